@@ -1,0 +1,1 @@
+//! The Device trait on NVIDIA's driver.

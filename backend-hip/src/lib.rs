@@ -1,0 +1,1 @@
+//! The Device trait on AMD's HIP runtime.

@@ -1,0 +1,1 @@
+//! Reads AMD code objects and offload bundles.

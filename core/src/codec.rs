@@ -1,0 +1,97 @@
+//! How messages become bytes: `postcard`, with a length in front where they share a byte stream.
+
+use bytes::{Buf, BytesMut};
+use postcard::ser_flavors::Size;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::failure::Failure;
+use crate::limits::MESSAGE_BYTES;
+
+const PREFIX: usize = size_of::<u32>();
+
+/// The size of a message's encoding.
+pub fn encoded_len(message: &impl Serialize) -> usize {
+    postcard::serialize_with_flavor(message, Size::default()).expect("our messages all encode")
+}
+
+/// Encodes a message into room of at least its [`encoded_len`].
+pub fn encode_into(message: &impl Serialize, room: &mut [u8]) {
+    postcard::to_slice(message, room).expect("the caller measured the message");
+}
+
+/// Encodes a message.
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    let mut bytes = vec![0; encoded_len(message)];
+    encode_into(message, &mut bytes);
+    bytes
+}
+
+/// Decodes a message from the front of `bytes`.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
+    postcard::from_bytes(bytes)
+        .map_err(|error| Failure::Protocol(format!("a malformed message: {error}")))
+}
+
+/// Messages on their way into records, where small ones share a record and large ones span several.
+#[derive(Default)]
+pub struct Outbox(BytesMut);
+
+impl Outbox {
+    /// Appends a message.
+    pub fn push(&mut self, message: &impl Serialize) {
+        let len = encoded_len(message);
+        encode_into(message, self.frame(len));
+    }
+
+    /// Appends a message that is already encoded.
+    pub fn push_encoded(&mut self, message: &[u8]) {
+        self.frame(message.len()).copy_from_slice(message);
+    }
+
+    /// Bytes that wait for a record.
+    pub fn waiting(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Moves as many bytes as fit into a record's body, and returns how many.
+    pub fn fill(&mut self, body: &mut [u8]) -> usize {
+        let len = body.len().min(self.0.len());
+        self.0.copy_to_slice(&mut body[..len]);
+        len
+    }
+
+    fn frame(&mut self, len: usize) -> &mut [u8] {
+        self.0.extend_from_slice(&(len as u32).to_le_bytes());
+        let start = self.0.len();
+        self.0.resize(start + len, 0);
+        &mut self.0[start..]
+    }
+}
+
+/// Puts messages back together from the bodies of records. Emptied after each body, it holds at
+/// most that body and one message.
+#[derive(Default)]
+pub struct Inbox(BytesMut);
+
+impl Inbox {
+    /// Appends the used part of a record's body.
+    pub fn extend(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    /// Takes the next message, if all of it is here.
+    pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Failure> {
+        let Some((prefix, rest)) = self.0.split_first_chunk::<PREFIX>() else { return Ok(None) };
+        let len = u32::from_le_bytes(*prefix) as usize;
+        if len > MESSAGE_BYTES {
+            return Err(Failure::Protocol(format!(
+                "a message of {len} bytes; the limit is {MESSAGE_BYTES}"
+            )));
+        }
+        let Some(bytes) = rest.get(..len) else { return Ok(None) };
+        let message = decode(bytes)?;
+        self.0.advance(PREFIX + len);
+        Ok(Some(message))
+    }
+}

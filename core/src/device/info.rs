@@ -1,0 +1,114 @@
+//! What the client is told about a GPU and its modules, so that it can answer queries itself.
+
+use serde::{Deserialize, Serialize};
+
+use super::Extent;
+
+/// Whose machine code a GPU runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Vendor {
+    /// AMD code objects. The simulator is one of these.
+    #[default]
+    Amd,
+    /// PTX, cubins and fat binaries.
+    Nvidia,
+}
+
+/// A GPU, as the program has it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    /// Whose machine code it runs.
+    pub vendor: Vendor,
+    /// Its product name.
+    pub name: String,
+    /// Its target, with any features: `gfx90a:sramecc+:xnack-`, `sm_90`.
+    pub arch: String,
+    /// The memory that the client allocates in, aligned to 4 KiB or more.
+    pub arena: Extent,
+    /// Compute units that the program has, the reserved ones left out.
+    pub compute_units: u32,
+    /// Compute units that only the pump uses.
+    pub reserved_units: u32,
+    /// Threads in a wave.
+    pub wave_size: u32,
+    /// The most threads in a block.
+    pub max_block_threads: u32,
+    /// The most threads in each dimension of a block.
+    pub max_block: [u32; 3],
+    /// The most blocks in each dimension of a grid.
+    pub max_grid: [u32; 3],
+    /// The most shared memory of one block.
+    pub block_shared_bytes: u32,
+    /// Shared memory of one compute unit.
+    pub unit_shared_bytes: u32,
+    /// The most threads resident on one compute unit.
+    pub unit_threads: u32,
+    /// 32-bit registers of one compute unit.
+    pub unit_registers: u32,
+    /// The last-level cache.
+    pub l2_bytes: u32,
+    /// The core clock.
+    pub clock_khz: u32,
+    /// The memory clock.
+    pub memory_clock_khz: u32,
+    /// The width of the memory bus.
+    pub memory_bus_bits: u32,
+    /// The rate of the timer that stamps events.
+    pub timer_khz: u32,
+    /// Whether it takes cooperative launches.
+    pub cooperative: bool,
+}
+
+/// What a loaded module holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModuleInfo {
+    /// Its kernels. A launch names one by its index here.
+    pub kernels: Vec<KernelInfo>,
+    /// Its variables in GPU memory, which lie outside the arena.
+    pub globals: Vec<GlobalInfo>,
+}
+
+/// A kernel of a loaded module.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KernelInfo {
+    /// Its symbol, as mangled.
+    pub name: String,
+    /// Its explicit arguments. The back end fills in any hidden ones.
+    pub params: Vec<Param>,
+    /// The most threads in a block of it.
+    pub max_block_threads: u32,
+    /// The shared memory that it declares.
+    pub shared_bytes: u32,
+    /// Private memory of each thread.
+    pub private_bytes: u32,
+    /// Vector registers of each thread.
+    pub registers: u32,
+    /// Whether it may call on its host, as `printf`, `assert` and `malloc` do.
+    pub calls_host: bool,
+}
+
+impl KernelInfo {
+    /// The bytes up to the end of its last explicit argument.
+    pub fn argument_bytes(&self) -> usize {
+        let ends = self.params.iter().map(|param| param.offset as usize + param.size as usize);
+        ends.max().unwrap_or(0)
+    }
+}
+
+/// Where one argument lies in [`Launch::args`](super::Launch::args).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Param {
+    /// Its first byte.
+    pub offset: u32,
+    /// Its size.
+    pub size: u32,
+}
+
+/// A variable of a loaded module.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GlobalInfo {
+    /// Its symbol, as mangled.
+    pub name: String,
+    /// Where it lies.
+    pub extent: Extent,
+}

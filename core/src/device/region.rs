@@ -1,0 +1,103 @@
+//! Addresses and shapes in GPU memory.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// An address in GPU memory. It is the same number on the client and on the GPU.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct DeviceAddr(pub u64);
+
+impl DeviceAddr {
+    /// The address `bytes` further on.
+    #[must_use]
+    pub fn offset(self, bytes: u64) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
+impl fmt::Debug for DeviceAddr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+/// An unbroken range of GPU memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    /// The first byte.
+    pub addr: DeviceAddr,
+    /// The number of bytes.
+    pub len: u64,
+}
+
+impl Extent {
+    /// Whether `other` lies wholly inside this range.
+    pub fn contains(&self, other: Extent) -> bool {
+        let skipped = other.addr.0.checked_sub(self.addr.0);
+        skipped.is_some_and(|skipped| skipped <= self.len && other.len <= self.len - skipped)
+    }
+}
+
+/// A box of bytes: `depth` layers of `height` rows of `width` bytes.
+///
+/// A copy numbers these bytes from zero, row by row and layer by layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Region {
+    /// The first byte.
+    pub addr: DeviceAddr,
+    /// Bytes in a row.
+    pub width: u64,
+    /// Rows in a layer.
+    pub height: u64,
+    /// Layers.
+    pub depth: u64,
+    /// Bytes from one row to the next.
+    pub row_pitch: u64,
+    /// Bytes from one layer to the next.
+    pub layer_pitch: u64,
+}
+
+impl Region {
+    /// A single row.
+    pub fn linear(addr: DeviceAddr, len: u64) -> Self {
+        Self { addr, width: len, height: 1, depth: 1, row_pitch: len, layer_pitch: len }
+    }
+
+    /// The number of bytes in the box, pitches left out.
+    pub fn bytes(&self) -> u64 {
+        self.width.saturating_mul(self.height).saturating_mul(self.depth)
+    }
+
+    /// The range from its first byte to its last, or `None` if it is empty, its rows or layers
+    /// overlap, or it runs off the address space.
+    pub fn span(&self) -> Option<Extent> {
+        let repeat = |inner: u64, count: u64, pitch: u64| match count {
+            0 => None,
+            1 => Some(inner),
+            _ if pitch < inner => None,
+            _ => pitch.checked_mul(count - 1)?.checked_add(inner),
+        };
+        let layer = repeat(self.width, self.height, self.row_pitch)?;
+        let len = repeat(layer, self.depth, self.layer_pitch)?;
+        self.addr.0.checked_add(len)?;
+        (self.width > 0).then_some(Extent { addr: self.addr, len })
+    }
+
+    /// The unbroken ranges that hold bytes `start..start + len`, in order. The region must have a
+    /// [`span`](Self::span) and hold those bytes.
+    pub fn runs(&self, start: u64, len: u64) -> impl Iterator<Item = Extent> + use<> {
+        let (region, end, mut at) = (*self, start + len, start);
+        std::iter::from_fn(move || {
+            (at < end).then(|| {
+                let (row, column) = (at / region.width, at % region.width);
+                let offset = row / region.height * region.layer_pitch
+                    + row % region.height * region.row_pitch
+                    + column;
+                let len = (region.width - column).min(end - at);
+                at += len;
+                Extent { addr: region.addr.offset(offset), len }
+            })
+        })
+    }
+}

@@ -1,0 +1,30 @@
+//! The ceiling on every queue and input that a schedule does not size.
+
+/// Device queues that a session's streams are spread over.
+pub const QUEUES: usize = 16;
+/// Launches that one device queue may hold. NVIDIA's driver blocks the caller at 1,021.
+pub const QUEUE_DEPTH: u64 = 512;
+/// Bytes of arguments in one launch.
+pub const ARGUMENT_BYTES: usize = 32 << 10;
+/// Bytes in one code object, after decompression.
+pub const MODULE_BYTES: usize = 256 << 20;
+/// Modules that a session may load. None is unloaded before it ends: the bus would show it.
+pub const MODULES: u32 = 16_384;
+/// Live allocations in a session.
+pub const ALLOCATIONS: usize = 1 << 20;
+/// Processes attached to a session at once.
+pub const PROCESSES: usize = 256;
+/// Live streams of one process.
+pub const STREAMS: usize = 16_384;
+/// Live events of one process.
+pub const EVENTS: usize = 1 << 20;
+/// Unsettled operations in one stream. One more blocks the program's call.
+pub const STREAM_OPS: u64 = 8192;
+/// Unsettled operations in one process, beyond which a stream may hold only [`STREAM_OPS_ASSURED`].
+pub const PROCESS_OPS: u64 = 65_536;
+/// Unsettled operations that a stream may hold however busy the others are.
+pub const STREAM_OPS_ASSURED: u64 = 16;
+/// Bytes of bulk data or code in one message between a program and its client.
+pub const PIECE_BYTES: usize = 256 << 10;
+/// Bytes in one encoded message of any kind. A module's table of kernels is the largest.
+pub const MESSAGE_BYTES: usize = 4 << 20;

@@ -1,0 +1,138 @@
+//! What a program's process and its client say to each other.
+//!
+//! The process numbers its own streams, transfers and questions, and uses no number twice. It
+//! counts the operations of each stream, so a [`Point`] names one without asking. Bulk data is
+//! pulled: the client asks for each piece when it has room and stream order allows.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::device::{DeviceAddr, DeviceInfo, Launch, ModuleId, ModuleInfo, Region};
+use crate::failure::Failure;
+
+/// Changes whenever these messages do. A library and a client that differ refuse each other.
+pub const VERSION: u32 = 1;
+
+/// A message from a process to its client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// Appends an operation to a stream, which its first operation creates.
+    Enqueue(StreamId, Op),
+    /// Forgets a stream once all its operations have settled.
+    DestroyStream(StreamId),
+    /// Answers the oldest unanswered [`Notice::Fetch`], with exactly the bytes asked for.
+    Piece(Bytes),
+    /// Answers a [`Notice::Call`]: the host function has returned.
+    Returned(StreamId),
+    /// Asks for memory, aligned to 256 bytes. Answered by [`Notice::Allocated`].
+    Allocate(Question, u64),
+    /// Frees an allocation at once. The process has seen its last use settle.
+    Free(DeviceAddr),
+    /// Answered by [`Notice::FreeBytes`].
+    FreeBytes(Question),
+    /// The next part of a code object, of at most [`PIECE_BYTES`](crate::limits::PIECE_BYTES).
+    Code(Bytes),
+    /// Loads the parts sent since the last load. Answered by [`Notice::Loaded`].
+    Load(Question),
+}
+
+/// One step of a stream.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Op {
+    /// Work that involves only the GPU.
+    Gpu(GpuOp),
+    /// A copy from the process's memory, which the client asks for with [`Notice::Fetch`].
+    Upload {
+        /// Names the source in those notices.
+        transfer: TransferId,
+        /// The destination.
+        to: Region,
+        /// Whether an earlier download may still write the source. If so, it is not read until
+        /// all earlier operations of the stream have settled.
+        after_downloads: bool,
+    },
+    /// A copy to the process's memory, which arrives as [`Notice::Store`].
+    Download {
+        /// Names the destination in those notices.
+        transfer: TransferId,
+        /// The source.
+        from: Region,
+    },
+    /// Reads the GPU's timer. The value arrives as [`Notice::Stamped`].
+    Stamp,
+    /// Holds the stream until a point, already enqueued, of another stream of this process. This
+    /// settles only after that point has.
+    Wait(Point),
+    /// Sends [`Notice::Call`] once all earlier operations have settled, and holds the stream
+    /// until [`Request::Returned`].
+    Call,
+    /// Frees an allocation once all earlier operations have settled.
+    Free(DeviceAddr),
+}
+
+/// Work that involves only the GPU. It travels to the server as it is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GpuOp {
+    /// One of the program's kernels.
+    Launch(Launch),
+    /// A copy between two regions of the same width, height and depth.
+    Copy {
+        /// The source.
+        from: Region,
+        /// The destination.
+        to: Region,
+    },
+    /// Sets byte `i` of each row to byte `i % 4` of a pattern.
+    Fill {
+        /// The destination.
+        to: Region,
+        /// The pattern.
+        pattern: [u8; 4],
+    },
+}
+
+/// A message from a client to a process. The process handles them in order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    /// Always the first: the [`VERSION`] and the session's GPU.
+    Attached(u32, Box<DeviceInfo>),
+    /// Every operation up to this point has finished, and its downloads have all been stored.
+    Settled(Point),
+    /// Asks for the next bytes of an upload, at most [`PIECE_BYTES`](crate::limits::PIECE_BYTES).
+    Fetch(TransferId, u32),
+    /// The next bytes of a download, at most [`PIECE_BYTES`](crate::limits::PIECE_BYTES).
+    Store(TransferId, Bytes),
+    /// The GPU's timer at an [`Op::Stamp`]. It comes before that point settles.
+    Stamped(Point, u64),
+    /// The [`Op::Call`] at this point is due.
+    Call(Point),
+    /// The address, or `None` if the arena has no room.
+    Allocated(Question, Option<DeviceAddr>),
+    /// The bytes of the arena that are free.
+    FreeBytes(Question, u64),
+    /// The module, or why the GPU would not take it.
+    Loaded(Question, Result<(ModuleId, ModuleInfo), String>),
+    /// Always the last: nothing more will settle or be answered.
+    Failed(Failure),
+}
+
+/// The moment when a stream's first `count` operations are done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Point {
+    /// The stream.
+    pub stream: StreamId,
+    /// The number of operations.
+    pub count: u64,
+}
+
+/// A stream of one process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StreamId(pub u64);
+
+/// An upload or download of one process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TransferId(pub u64);
+
+/// Pairs a request with its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Question(pub u64);

@@ -1,0 +1,1 @@
+//! A drop-in libamdhip64.so.

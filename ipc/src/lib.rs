@@ -1,0 +1,15 @@
+//! Message rings in memory that two processes share.
+//!
+//! A ring has one [`Producer`] and one [`Consumer`]. Its memory is an anonymous file, which one
+//! process makes with [`ring`] and hands to the other over a Unix socket. That socket stays open,
+//! and its closing is how each process learns that the other has gone.
+
+mod bell;
+mod mapping;
+mod ring;
+mod socket;
+
+pub use ring::{Closed, Closer, Consumer, Producer, ring};
+pub use socket::{
+    Attachment, Listener, SESSION_VARIABLE, receive_files, send_files, wait_for_close,
+};

@@ -1,0 +1,77 @@
+//! A ring's memory: one page of counters, then the data, mapped twice in a row so that a message
+//! that wraps round is still one slice.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
+
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    capacity: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and this type hands out only raw pointers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Makes a zeroed file with room for at least `capacity` bytes of data.
+    pub(crate) fn create_file(capacity: usize) -> io::Result<OwnedFd> {
+        let file = fs::memfd_create("evenbeat", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let size = page_size() + capacity.max(1).next_multiple_of(page_size());
+        fs::ftruncate(&file, size as u64)?;
+        // Shrinking it would turn the other process's next access into SIGBUS.
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    }
+
+    pub(crate) fn map(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let page = page_size();
+        let size = usize::try_from(fs::fstat(file)?.st_size).unwrap_or(0);
+        if size <= page || !size.is_multiple_of(page) || size > isize::MAX as usize / 2 {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "the file is not a ring"));
+        }
+        let capacity = size - page;
+        let (none, private) = (ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), size + capacity, none, private) }?;
+        let mapping =
+            Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, capacity };
+        let (access, shared) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: all three ranges lie within the reservation just made, which nothing uses yet.
+        unsafe {
+            mm::mmap(base, size, access, shared, file, 0)?;
+            mm::mmap(base.byte_add(size), capacity, access, shared, file, page as u64)?;
+            // Rings carry plaintext. Kernels without this advice still work.
+            let _ = mm::madvise(base, size + capacity, Advice::LinuxDontDump);
+        }
+        Ok(mapping)
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// The page of counters.
+    pub(crate) fn counters(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+
+    /// The byte at a position of the endless stream. `capacity` bytes from it are mapped.
+    pub(crate) fn data(&self, position: u64) -> *mut u8 {
+        self.base.as_ptr().wrapping_add(page_size() + (position % self.capacity as u64) as usize)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` reserved, and every borrow of it has ended.
+        let _ = unsafe { mm::munmap(self.counters().cast(), page_size() + 2 * self.capacity) };
+    }
+}

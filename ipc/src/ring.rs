@@ -1,0 +1,196 @@
+//! A queue of messages from one producer to one consumer.
+//!
+//! The two processes belong to one user and trust each other not to write a message that they
+//! have handed over. Counters and lengths are still checked, so that a process that scribbles on
+//! the ring as it crashes closes it rather than send the other out of bounds.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::Instant;
+use std::{io, slice};
+
+use crate::bell::Bell;
+use crate::mapping::Mapping;
+
+/// Each message follows a word with its length, and is padded to a multiple of this.
+const FRAME: usize = 16;
+
+/// Makes the file of a ring that holds at least `count` messages of `len` bytes. Each end opens it
+/// once.
+pub fn ring(count: usize, len: usize) -> io::Result<OwnedFd> {
+    Mapping::create_file(count * framed(len))
+}
+
+/// The ring was closed, and any messages in it have been read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Closed;
+
+/// The writing end of a ring. Dropping it closes the ring.
+pub struct Producer {
+    shared: Closer,
+    written: u64,
+    reserved: usize,
+}
+
+impl Producer {
+    /// Maps a file made by [`ring`].
+    pub fn open(file: impl AsFd) -> io::Result<Self> {
+        Ok(Self { shared: Closer::open(file)?, written: 0, reserved: 0 })
+    }
+
+    /// Room for the next message, or `None` if there is none by the deadline. With no deadline
+    /// it waits for good. A message larger than the whole ring closes it.
+    pub fn reserve(
+        &mut self,
+        len: usize,
+        deadline: Option<Instant>,
+    ) -> Result<Option<&mut [u8]>, Closed> {
+        let (counters, capacity) = (self.shared.counters(), self.shared.0.capacity());
+        if len > capacity - FRAME {
+            self.shared.close();
+        }
+        let fits = || self.backlog() <= capacity - framed(len);
+        let ready = counters.room.wait(deadline, || self.shared.is_closed() || fits());
+        if self.shared.is_closed() {
+            return Err(Closed);
+        }
+        self.reserved = if ready { len } else { 0 };
+        let start = self.shared.0.data(self.written).wrapping_add(FRAME);
+        // SAFETY: a whole capacity is mapped from any position, the consumer has released these
+        // bytes, and it will not look at them before `commit`, which ends this borrow.
+        Ok(ready.then(|| unsafe { slice::from_raw_parts_mut(start, len) }))
+    }
+
+    /// Hands over the first `len` bytes of the room that [`reserve`](Self::reserve) just gave.
+    pub fn commit(&mut self, len: usize) {
+        assert!(
+            len <= self.reserved && len > 0,
+            "a message is not empty, and fits its reservation"
+        );
+        self.reserved = 0;
+        // SAFETY: the word is mapped, aligned as every position is, and part of the reservation.
+        unsafe { self.shared.0.data(self.written).cast::<u64>().write(len as u64) };
+        self.written += framed(len) as u64;
+        let counters = self.shared.counters();
+        counters.written.0.store(self.written, Ordering::Release);
+        counters.messages.ring();
+    }
+
+    /// Bytes of the ring that the consumer has yet to release.
+    pub fn backlog(&self) -> usize {
+        self.written.wrapping_sub(self.shared.counters().read.0.load(Ordering::Acquire)) as usize
+    }
+
+    /// A handle that can close the ring from another thread.
+    pub fn closer(&self) -> Closer {
+        self.shared.clone()
+    }
+}
+
+/// The reading end of a ring. Dropping it closes the ring.
+pub struct Consumer {
+    shared: Closer,
+    read: u64,
+    peeked: usize,
+}
+
+impl Consumer {
+    /// Maps a file made by [`ring`].
+    pub fn open(file: impl AsFd) -> io::Result<Self> {
+        Ok(Self { shared: Closer::open(file)?, read: 0, peeked: 0 })
+    }
+
+    /// The oldest message, or `None` if there is none by the deadline. With no deadline it waits
+    /// for good. The message stays in the ring until [`pop`](Self::pop).
+    pub fn peek(&mut self, deadline: Option<Instant>) -> Result<Option<&mut [u8]>, Closed> {
+        let counters = self.shared.counters();
+        let unread = || counters.written.0.load(Ordering::Acquire).wrapping_sub(self.read) as usize;
+        if !counters.messages.wait(deadline, || self.shared.is_closed() || unread() > 0) {
+            return Ok(None);
+        }
+        let (unread, start) = (unread(), self.shared.0.data(self.read));
+        if unread == 0 {
+            return Err(Closed);
+        }
+        // SAFETY: the word is mapped, and aligned as every position is.
+        let len = unsafe { start.cast::<u64>().read_volatile() } as usize;
+        if unread > self.shared.0.capacity() || len > unread || framed(len) > unread {
+            self.shared.close();
+            return Err(Closed);
+        }
+        self.peeked = framed(len);
+        // SAFETY: the message is within one capacity of `start`, and the producer leaves it alone
+        // until `pop`, which ends this borrow.
+        Ok(Some(unsafe { slice::from_raw_parts_mut(start.wrapping_add(FRAME), len) }))
+    }
+
+    /// Releases the message that [`peek`](Self::peek) last gave.
+    pub fn pop(&mut self) {
+        self.read += std::mem::take(&mut self.peeked) as u64;
+        let counters = self.shared.counters();
+        counters.read.0.store(self.read, Ordering::Release);
+        counters.room.ring();
+    }
+
+    /// A handle that can close the ring from another thread.
+    pub fn closer(&self) -> Closer {
+        self.shared.clone()
+    }
+}
+
+/// Closes a ring from any thread.
+#[derive(Clone)]
+pub struct Closer(Arc<Mapping>);
+
+impl Closer {
+    /// Wakes both ends. The producer can write no more; the consumer reads what is left.
+    pub fn close(&self) {
+        let counters = self.counters();
+        counters.closed.store(1, Ordering::Release);
+        counters.messages.ring();
+        counters.room.ring();
+    }
+
+    fn open(file: impl AsFd) -> io::Result<Self> {
+        Ok(Self(Arc::new(Mapping::map(file.as_fd())?)))
+    }
+
+    fn is_closed(&self) -> bool {
+        self.counters().closed.load(Ordering::Acquire) != 0
+    }
+
+    fn counters(&self) -> &Counters {
+        // SAFETY: the page is mapped while `self` lives, is larger and more aligned than
+        // `Counters`, and any bytes are valid for its atomics.
+        unsafe { &*self.0.counters().cast() }
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}
+
+#[repr(C)]
+struct Counters {
+    written: OwnCacheLine,
+    read: OwnCacheLine,
+    messages: Bell,
+    room: Bell,
+    closed: AtomicU32,
+}
+
+#[repr(C, align(128))]
+struct OwnCacheLine(AtomicU64);
+
+fn framed(len: usize) -> usize {
+    FRAME + len.next_multiple_of(FRAME)
+}

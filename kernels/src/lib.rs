@@ -1,0 +1,1 @@
+//! The built-in GPU kernels and their built code.

@@ -1,0 +1,1 @@
+//! Threads, clocks and sockets around the core: client, server and relay.

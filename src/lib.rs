@@ -1,0 +1,1 @@
+//! Runs a GPU program on a remote GPU through an encrypted, fixed-rate stream.
