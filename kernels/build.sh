@@ -1,0 +1,63 @@
+#!/bin/bash
+# Builds header-free HIP C++ for AMD and NVIDIA GPUs, to the same bytes on every machine.
+set -euo pipefail
+
+usage() {
+    cat >&2 <<'END'
+usage: build.sh [--check] [SOURCE FOLDER [TARGET...]]
+
+Builds SOURCE, say x.hip, into FOLDER/x.TARGET.hsaco, or FOLDER/x.ptx for the target ptx.
+The targets default to gfx90a gfx942 gfx1100 ptx. SOURCE may include "prelude.h".
+With no SOURCE, builds evenbeat's own kernels.
+With --check, writes nothing, and fails unless FOLDER already holds the same bytes.
+END
+    exit 2
+}
+
+here=$(dirname "$(realpath "$0")")
+check=false
+if [[ ${1-} == --check ]]; then
+    check=true
+    shift
+fi
+(($#)) || set -- "$here/src/builtins.hip" "$here/code"
+[[ $# -ge 2 && $1 != -* ]] || usage
+source=$1 folder=$2
+shift 2
+(($#)) || set -- gfx90a gfx942 gfx1100 ptx
+
+for tool in clang++-19 ld.lld-19 llvm-objcopy-19; do
+    if ! command -v $tool >/dev/null; then
+        echo "build.sh: $tool is missing; install clang-19, lld-19 and llvm-19" >&2
+        exit 1
+    fi
+done
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+name=$(basename "${source%.*}")
+# By default the compiler's version and a hash of the source's path would end up in the code.
+compile=(clang++-19 -std=c++17 -O3 -Wall -Wextra -Werror --cuda-device-only -nogpuinc -nogpulib
+    -fno-ident -fuse-cuid=none -I "$here/src")
+
+status=0
+for target; do
+    if [[ $target == ptx ]]; then
+        file=$name.ptx
+        # A path with no toolkit in it keeps an installed one from choosing the PTX version.
+        "${compile[@]}" -x cuda --cuda-path="$work" --cuda-gpu-arch=sm_70 --cuda-feature=+ptx70 \
+            -S "$source" -o "$work/$file"
+    else
+        file=$name.$target.hsaco
+        "${compile[@]}" -x hip --offload-arch="$target" --no-gpu-bundle-output \
+            "$source" -o "$work/$file"
+        llvm-objcopy-19 --remove-section .comment "$work/$file"
+    fi
+    if ! $check; then
+        install -D -m 644 "$work/$file" "$folder/$file"
+    elif ! cmp -s "$work/$file" "$folder/$file"; then
+        echo "build.sh: $folder/$file does not match $source; rebuild it without --check" >&2
+        status=1
+    fi
+done
+exit $status
