@@ -15,6 +15,12 @@
 //
 // A round after the end does nothing. PageRank is rounds 0 to N, for N steps of the iteration.
 
+// graph.hip includes this after HIP's headers. The code in built/ is made without them:
+//     kernels/build.sh examples/graph/kernels.hip examples/graph/built
+#ifndef __global__
+#include "prelude.h"
+#endif
+
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
