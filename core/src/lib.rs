@@ -9,4 +9,5 @@ pub mod codec;
 pub mod device;
 pub mod failure;
 pub mod limits;
+pub mod order;
 pub mod program;

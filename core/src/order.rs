@@ -1,0 +1,410 @@
+//! The order of one process's streams and events.
+//!
+//! The client knows only plain streams and [`Op::Wait`]. The rules of the null stream, and events,
+//! are turned into those here, and a wait that could change nothing is left out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::limits::{EVENTS, PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
+use crate::program::{Op, Point, Request, StreamId};
+
+/// The stream that every process has. It waits for all blocking streams, and they wait for it.
+pub const NULL_STREAM: StreamId = StreamId(0);
+
+/// Whether a stream takes turns with [`NULL_STREAM`]. A per-thread stream is a blocking one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamKind {
+    /// It does.
+    Blocking,
+    /// It does not.
+    NonBlocking,
+}
+
+/// An event of one process. No number is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EventId(pub u64);
+
+/// What an event holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// Whether recording it reads the GPU's timer.
+    pub timed: bool,
+    /// Where it was last recorded.
+    pub point: Option<Point>,
+    /// The timer at that point, once it is known.
+    pub stamp: Option<u64>,
+}
+
+/// Why a call on an [`Order`] did not take effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum OrderError {
+    /// The stream is at its limit. Call again once more has settled.
+    #[error("the stream is full")]
+    Full,
+    /// The stream was destroyed, or never made.
+    #[error("no such stream")]
+    NoStream,
+    /// The event was destroyed, or never made.
+    #[error("no such event")]
+    NoEvent,
+    /// The process is at [`STREAMS`].
+    #[error("a process may have {STREAMS} streams")]
+    TooManyStreams,
+    /// The process is at [`EVENTS`].
+    #[error("a process may have {EVENTS} events")]
+    TooManyEvents,
+}
+
+/// Takes the requests that a call gives rise to. They must reach the client in this order.
+pub type Emit<'a> = &'a mut dyn FnMut(Request);
+
+/// The streams and events of one process.
+pub struct Order {
+    streams: BTreeMap<StreamId, Stream>,
+    /// The streams with unsettled operations, so that idle ones cost nothing.
+    busy: BTreeSet<StreamId>,
+    unsettled: u64,
+    events: BTreeMap<EventId, Event>,
+    awaiting_stamp: BTreeMap<Point, EventId>,
+    promised: Option<Point>,
+    last_id: u64,
+}
+
+impl Default for Order {
+    fn default() -> Self {
+        Self {
+            streams: BTreeMap::from([(NULL_STREAM, Stream::new(StreamKind::Blocking))]),
+            busy: BTreeSet::new(),
+            unsettled: 0,
+            events: BTreeMap::new(),
+            awaiting_stamp: BTreeMap::new(),
+            promised: None,
+            last_id: 0,
+        }
+    }
+}
+
+impl Order {
+    /// Makes a stream. A destroyed one counts toward the limit until its work has settled.
+    pub fn create_stream(&mut self, kind: StreamKind) -> Result<StreamId, OrderError> {
+        if self.streams.len() >= STREAMS {
+            return Err(OrderError::TooManyStreams);
+        }
+        self.last_id += 1;
+        self.streams.insert(StreamId(self.last_id), Stream::new(kind));
+        Ok(StreamId(self.last_id))
+    }
+
+    /// Closes a stream to new work. What it holds still runs, and is still waited for.
+    pub fn destroy_stream(&mut self, id: StreamId, emit: Emit<'_>) -> Result<(), OrderError> {
+        let stream = self.streams.get_mut(&id).filter(|stream| stream.open && id != NULL_STREAM);
+        stream.ok_or(OrderError::NoStream)?.open = false;
+        self.forget_if_over(id, emit);
+        Ok(())
+    }
+
+    /// Sends the waits that a stream owes before its next operation, and checks that there is
+    /// room for that one. After [`OrderError::Full`], no wait is sent twice.
+    pub fn admit(&mut self, id: StreamId, emit: Emit<'_>) -> Result<(), OrderError> {
+        let before = match self.open(id)?.kind {
+            StreamKind::Blocking if id == NULL_STREAM => self.frontier(id)?,
+            StreamKind::Blocking if self.busy.contains(&NULL_STREAM) => vec![self.end(NULL_STREAM)],
+            _ => Vec::new(),
+        };
+        for point in before.into_iter().chain(self.promised) {
+            self.wait(id, point, emit)?;
+        }
+        self.room(id)
+    }
+
+    /// Appends an operation to a stream that was just [admitted](Self::admit).
+    pub fn append(&mut self, id: StreamId, op: Op, emit: Emit<'_>) -> Point {
+        let stream = self.streams.get_mut(&id).expect("the stream was admitted");
+        stream.enqueued += 1;
+        self.unsettled += 1;
+        self.busy.insert(id);
+        emit(Request::Enqueue(id, op));
+        Point { stream: id, count: stream.enqueued }
+    }
+
+    /// Holds a stream until a point.
+    pub fn wait(&mut self, id: StreamId, point: Point, emit: Emit<'_>) -> Result<(), OrderError> {
+        let waited = self.open(id)?.waited.get(&point.stream);
+        if point.stream == id || self.is_settled(point) || waited >= Some(&point.count) {
+            return Ok(());
+        }
+        self.room(id)?;
+        self.append(id, Op::Wait(point), emit);
+        self.streams.entry(id).and_modify(|stream| {
+            stream.waited.insert(point.stream, point.count);
+        });
+        Ok(())
+    }
+
+    /// The unsettled points that synchronising a stream waits for.
+    pub fn frontier(&self, id: StreamId) -> Result<Vec<Point>, OrderError> {
+        self.open(id)?;
+        if id != NULL_STREAM {
+            return Ok(self.busy.get(&id).map(|&id| self.end(id)).into_iter().collect());
+        }
+        let blocking = self.busy.iter().filter(|id| self.streams[id].kind == StreamKind::Blocking);
+        Ok(blocking.map(|&id| self.end(id)).collect())
+    }
+
+    /// The end of every stream with unsettled work, destroyed ones too.
+    pub fn whole_frontier(&self) -> Vec<Point> {
+        self.busy.iter().map(|&id| self.end(id)).collect()
+    }
+
+    /// Whether all operations up to a point have finished.
+    pub fn is_settled(&self, point: Point) -> bool {
+        self.streams.get(&point.stream).is_none_or(|stream| point.count <= stream.settled)
+    }
+
+    /// Lets the program take the operation at a point for done, if nothing unfinished is ahead of
+    /// it. All later work of every stream then waits for it, so the program cannot tell, and is
+    /// spared a round trip. Only for operations that no longer touch the process's memory.
+    pub fn promise(&mut self, point: Point) -> bool {
+        let before = Point { count: point.count.saturating_sub(1), ..point };
+        let follows = |old: Point| old.stream == point.stream && old.count <= point.count;
+        let can = self.looks_done(before)
+            && self.promised.is_none_or(|old| follows(old) || self.is_settled(old));
+        if can {
+            self.promised = Some(point);
+        }
+        can
+    }
+
+    /// Whether a point is settled or [promised](Self::promise).
+    pub fn looks_done(&self, point: Point) -> bool {
+        let covers = |last: Point| last.stream == point.stream && point.count <= last.count;
+        self.is_settled(point) || self.promised.is_some_and(covers)
+    }
+
+    /// Takes the client's word that a point has settled.
+    pub fn settle(&mut self, point: Point, emit: Emit<'_>) {
+        let Some(stream) = self.streams.get_mut(&point.stream) else { return };
+        let settled = point.count.clamp(stream.settled, stream.enqueued);
+        self.unsettled -= settled - stream.settled;
+        stream.settled = settled;
+        if settled == stream.enqueued {
+            stream.waited.clear();
+            self.busy.remove(&point.stream);
+            self.forget_if_over(point.stream, emit);
+        }
+    }
+
+    /// Makes an event.
+    pub fn create_event(&mut self, timed: bool) -> Result<EventId, OrderError> {
+        if self.events.len() >= EVENTS {
+            return Err(OrderError::TooManyEvents);
+        }
+        self.last_id += 1;
+        self.events.insert(EventId(self.last_id), Event { timed, point: None, stamp: None });
+        Ok(EventId(self.last_id))
+    }
+
+    /// Forgets an event. Waits on it that are already enqueued still hold.
+    pub fn destroy_event(&mut self, id: EventId) -> Result<(), OrderError> {
+        self.events.remove(&id).map(drop).ok_or(OrderError::NoEvent)
+    }
+
+    /// What an event holds.
+    pub fn event(&self, id: EventId) -> Result<Event, OrderError> {
+        self.events.get(&id).copied().ok_or(OrderError::NoEvent)
+    }
+
+    /// Moves an event to the end of a stream. Only a timed one costs an operation.
+    pub fn record(
+        &mut self,
+        id: EventId,
+        stream: StreamId,
+        emit: Emit<'_>,
+    ) -> Result<(), OrderError> {
+        let timed = self.event(id)?.timed;
+        self.admit(stream, emit)?;
+        if timed {
+            let point = self.append(stream, Op::Stamp, emit);
+            self.awaiting_stamp.insert(point, id);
+        }
+        self.events.insert(id, Event { timed, point: Some(self.end(stream)), stamp: None });
+        Ok(())
+    }
+
+    /// Takes the GPU's timer at a point, unless its event has since been moved or destroyed.
+    pub fn stamp(&mut self, point: Point, timer: u64) {
+        let event = self.awaiting_stamp.remove(&point).and_then(|id| self.events.get_mut(&id));
+        if let Some(event) = event.filter(|event| event.point == Some(point)) {
+            event.stamp = Some(timer);
+        }
+    }
+
+    fn open(&self, id: StreamId) -> Result<&Stream, OrderError> {
+        self.streams.get(&id).filter(|stream| stream.open).ok_or(OrderError::NoStream)
+    }
+
+    fn end(&self, id: StreamId) -> Point {
+        Point { stream: id, count: self.streams[&id].enqueued }
+    }
+
+    fn room(&self, id: StreamId) -> Result<(), OrderError> {
+        let stream = self.open(id)?;
+        let most = if self.unsettled < PROCESS_OPS { STREAM_OPS } else { STREAM_OPS_ASSURED };
+        if stream.enqueued - stream.settled < most { Ok(()) } else { Err(OrderError::Full) }
+    }
+
+    /// The client hears of a stream's end only now, so that no wait can name one it has forgotten.
+    fn forget_if_over(&mut self, id: StreamId, emit: Emit<'_>) {
+        if self.streams[&id].open || self.busy.contains(&id) {
+            return;
+        }
+        if self.streams.remove(&id).is_some_and(|stream| stream.enqueued > 0) {
+            emit(Request::DestroyStream(id));
+        }
+        for &other in &self.busy {
+            self.streams.entry(other).and_modify(|other| {
+                other.waited.remove(&id);
+            });
+        }
+    }
+}
+
+struct Stream {
+    kind: StreamKind,
+    open: bool,
+    enqueued: u64,
+    settled: u64,
+    /// How far into each other stream it has already waited.
+    waited: BTreeMap<StreamId, u64>,
+}
+
+impl Stream {
+    fn new(kind: StreamKind) -> Self {
+        Self { kind, open: true, enqueued: 0, settled: 0, waited: BTreeMap::new() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Enqueues one operation, and gives its point and the waits that went before it.
+    fn work(order: &mut Order, id: StreamId) -> Result<(Point, Vec<Point>), OrderError> {
+        let mut waits = Vec::new();
+        order.admit(id, &mut |request| match request {
+            Request::Enqueue(stream, Op::Wait(point)) if stream == id => waits.push(point),
+            other => panic!("{other:?} is no wait"),
+        })?;
+        Ok((order.append(id, Op::Call, &mut drop), waits))
+    }
+
+    fn with_streams<const N: usize>(kinds: [StreamKind; N]) -> (Order, [StreamId; N]) {
+        let mut order = Order::default();
+        let streams = kinds.map(|kind| order.create_stream(kind).unwrap());
+        (order, streams)
+    }
+
+    #[test]
+    fn only_blocking_streams_take_turns_with_the_null_stream() {
+        use StreamKind::*;
+        let (mut order, [a, b, free]) = with_streams([Blocking, Blocking, NonBlocking]);
+        let (in_a, _) = work(&mut order, a).unwrap();
+        let (in_b, waits) = work(&mut order, b).unwrap();
+        assert_eq!(waits, []);
+        work(&mut order, free).unwrap();
+        assert_eq!(work(&mut order, NULL_STREAM).unwrap().1, [in_a, in_b]);
+        let (in_null, waits) = work(&mut order, NULL_STREAM).unwrap();
+        assert_eq!(waits, [], "it has waited already");
+        assert_eq!(work(&mut order, a).unwrap().1, [in_null]);
+        assert_eq!(work(&mut order, a).unwrap().1, []);
+        assert_eq!(work(&mut order, free).unwrap().1, []);
+        order.settle(in_null, &mut drop);
+        assert_eq!(work(&mut order, b).unwrap().1, [], "the null stream is idle");
+        assert_eq!(order.frontier(NULL_STREAM).unwrap().len(), 2);
+        assert_eq!(order.whole_frontier().len(), 3);
+    }
+
+    #[test]
+    fn a_destroyed_stream_keeps_its_work() {
+        let (mut order, [a]) = with_streams([StreamKind::Blocking]);
+        let (point, _) = work(&mut order, a).unwrap();
+        let mut sent = Vec::new();
+        order.destroy_stream(a, &mut |request| sent.push(request)).unwrap();
+        assert_eq!(sent, []);
+        assert_eq!(work(&mut order, a), Err(OrderError::NoStream));
+        assert_eq!(work(&mut order, NULL_STREAM).unwrap().1, [point]);
+        order.settle(point, &mut |request| sent.push(request));
+        assert_eq!(sent, [Request::DestroyStream(a)]);
+        assert!(order.is_settled(point));
+        assert_eq!(order.destroy_stream(NULL_STREAM, &mut drop), Err(OrderError::NoStream));
+    }
+
+    #[test]
+    fn an_event_takes_only_the_stamp_of_its_last_record() {
+        let mut order = Order::default();
+        let [timed, plain] = [true, false].map(|timed| order.create_event(timed).unwrap());
+        for event in [timed, timed, plain] {
+            order.record(event, NULL_STREAM, &mut drop).unwrap();
+        }
+        let at = |count| Point { stream: NULL_STREAM, count };
+        assert_eq!(order.event(plain).unwrap().point, Some(at(2)));
+        order.stamp(at(1), 10);
+        assert_eq!(order.event(timed).unwrap().stamp, None);
+        order.stamp(at(2), 20);
+        assert_eq!(order.event(timed).unwrap().stamp, Some(20));
+    }
+
+    #[test]
+    fn every_stream_waits_for_a_promise() {
+        let (mut order, [free]) = with_streams([StreamKind::NonBlocking]);
+        let (first, _) = work(&mut order, NULL_STREAM).unwrap();
+        let (second, _) = work(&mut order, NULL_STREAM).unwrap();
+        assert!(!order.promise(second), "unfinished work is ahead of it");
+        assert!(order.promise(first) && order.promise(second));
+        assert!(order.looks_done(second) && !order.is_settled(second));
+        let (other, waits) = work(&mut order, free).unwrap();
+        assert_eq!(waits, [second]);
+        assert!(!order.promise(other));
+    }
+
+    #[test]
+    fn operations_stop_at_their_limits() {
+        let mut order = Order::default();
+        let fill = |order: &mut Order| {
+            let stream = order.create_stream(StreamKind::NonBlocking).unwrap();
+            (stream, std::iter::from_fn(|| work(order, stream).ok()).count() as u64)
+        };
+        let (first, taken) = fill(&mut order);
+        assert_eq!(taken, STREAM_OPS);
+        while order.unsettled < PROCESS_OPS {
+            assert_eq!(fill(&mut order).1, STREAM_OPS);
+        }
+        assert_eq!(fill(&mut order).1, STREAM_OPS_ASSURED);
+        assert_eq!(work(&mut order, first), Err(OrderError::Full));
+        order.settle(Point { stream: first, count: 100 }, &mut drop);
+        assert!(work(&mut order, first).is_ok());
+    }
+
+    #[test]
+    fn the_null_stream_can_wait_for_more_streams_than_it_holds_operations() {
+        let mut order = Order::default();
+        while let Ok(stream) = order.create_stream(StreamKind::Blocking) {
+            work(&mut order, stream).unwrap();
+        }
+        let mut waits = 0;
+        assert_eq!(order.admit(NULL_STREAM, &mut |_| waits += 1), Err(OrderError::Full));
+        for point in order.whole_frontier().into_iter().take(1 + waits) {
+            order.settle(point, &mut drop);
+        }
+        assert_eq!(order.admit(NULL_STREAM, &mut |_| waits += 1), Ok(()));
+        assert_eq!(waits, STREAMS - 1);
+    }
+
+    #[test]
+    fn events_stop_at_their_limit() {
+        let mut order = Order::default();
+        assert_eq!(std::iter::from_fn(|| order.create_event(false).ok()).count(), EVENTS);
+        order.destroy_event(EventId(1)).unwrap();
+        assert!(order.create_event(false).is_ok());
+    }
+}
