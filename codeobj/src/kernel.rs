@@ -1,0 +1,181 @@
+//! A kernel's metadata and descriptor.
+
+use evenbeat_core::device::{KernelInfo, Param};
+use evenbeat_core::limits::ARGUMENT_BYTES;
+use serde::Deserialize;
+
+use crate::Error;
+
+/// A kernel of a code object. All its arguments lie within [`kernarg_bytes`](Self::kernarg_bytes).
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    /// What a program is told about it.
+    pub info: KernelInfo,
+    /// The arguments that the runtime fills in.
+    pub hidden: Vec<HiddenArg>,
+    /// The size of its explicit and hidden arguments together.
+    pub kernarg_bytes: u32,
+    /// The alignment of its arguments.
+    pub kernarg_align: u32,
+    /// Threads in a wave.
+    pub wave_size: u32,
+    /// Whether its stack may outgrow [`KernelInfo::private_bytes`], through recursion or pointers.
+    pub dynamic_stack: bool,
+    /// The symbol of its descriptor.
+    pub symbol: String,
+    /// Where its descriptor lies in the code object.
+    pub descriptor_addr: u64,
+    /// Its descriptor.
+    pub descriptor: Descriptor,
+}
+
+/// An argument that the runtime fills in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HiddenArg {
+    /// Its `.value_kind`, such as `hidden_block_count_x`.
+    pub kind: String,
+    /// Where it lies.
+    pub param: Param,
+}
+
+/// What the GPU reads to start a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Descriptor {
+    /// The shared memory that the kernel declares.
+    pub shared_bytes: u32,
+    /// Private memory of each thread.
+    pub private_bytes: u32,
+    /// The size of the arguments. Older compilers leave it zero.
+    pub kernarg_bytes: u32,
+    /// From the descriptor to the first instruction.
+    pub entry_offset: i64,
+    /// `COMPUTE_PGM_RSRC1`: register counts and float modes.
+    pub rsrc1: u32,
+    /// `COMPUTE_PGM_RSRC2`: the registers that the hardware fills.
+    pub rsrc2: u32,
+    /// `COMPUTE_PGM_RSRC3`.
+    pub rsrc3: u32,
+    /// The registers that the command processor fills, and other flags.
+    pub properties: u16,
+    /// The words of the arguments that are loaded into registers: the count in the low 7 bits and
+    /// the first above them.
+    pub preload: u16,
+}
+
+impl Descriptor {
+    /// Its size in memory.
+    pub const BYTES: usize = 64;
+
+    /// Reads a descriptor.
+    pub fn new(bytes: &[u8; Self::BYTES]) -> Self {
+        let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| bytes[at + i]));
+        Self {
+            shared_bytes: word(0),
+            private_bytes: word(4),
+            kernarg_bytes: word(8),
+            entry_offset: i64::from(word(20) as i32) << 32 | i64::from(word(16)),
+            rsrc3: word(44),
+            rsrc1: word(48),
+            rsrc2: word(52),
+            properties: word(56) as u16,
+            preload: (word(56) >> 16) as u16,
+        }
+    }
+}
+
+/// Room for the hidden arguments behind the longest list of explicit ones.
+const MAX_KERNARG_BYTES: u32 = ARGUMENT_BYTES as u32 + 1024;
+
+/// Reads the MessagePack note. `descriptor` finds the address and contents of one by its symbol.
+pub(crate) fn from_metadata(
+    note: &[u8],
+    mut descriptor: impl FnMut(&str) -> Result<(u64, Descriptor), Error>,
+) -> Result<Vec<Kernel>, Error> {
+    let mut reader = rmp_serde::Deserializer::from_read_ref(note);
+    reader.set_max_depth(16);
+    let metadata = Metadata::deserialize(&mut reader).map_err(Error::malformed)?;
+    let kernel = |entry: KernelEntry| {
+        let (addr, descriptor) = descriptor(&entry.symbol)?;
+        entry.into_kernel(addr, descriptor)
+    };
+    metadata.kernels.into_iter().map(kernel).collect()
+}
+
+#[derive(Deserialize)]
+struct Metadata {
+    #[serde(rename = "amdhsa.kernels", default)]
+    kernels: Vec<KernelEntry>,
+}
+
+#[derive(Deserialize)]
+struct KernelEntry {
+    #[serde(rename = ".name")]
+    name: String,
+    #[serde(rename = ".symbol")]
+    symbol: String,
+    #[serde(rename = ".args", default)]
+    args: Vec<ArgEntry>,
+    #[serde(rename = ".kernarg_segment_size")]
+    kernarg_bytes: u32,
+    #[serde(rename = ".kernarg_segment_align")]
+    kernarg_align: u32,
+    #[serde(rename = ".max_flat_workgroup_size")]
+    max_block_threads: u32,
+    #[serde(rename = ".wavefront_size")]
+    wave_size: u32,
+    #[serde(rename = ".vgpr_count")]
+    registers: u32,
+    #[serde(rename = ".uses_dynamic_stack", default)]
+    dynamic_stack: bool,
+}
+
+#[derive(Deserialize)]
+struct ArgEntry {
+    #[serde(rename = ".offset")]
+    offset: u32,
+    #[serde(rename = ".size")]
+    size: u32,
+    #[serde(rename = ".value_kind")]
+    kind: String,
+}
+
+impl KernelEntry {
+    fn into_kernel(self, descriptor_addr: u64, descriptor: Descriptor) -> Result<Kernel, Error> {
+        if self.kernarg_bytes > MAX_KERNARG_BYTES {
+            let bytes = self.kernarg_bytes;
+            return Err(Error::Unsupported(format!("a kernel with {bytes} bytes of arguments")));
+        }
+        let (mut params, mut hidden) = (Vec::new(), Vec::new());
+        for ArgEntry { offset, size, kind } in self.args {
+            if offset.saturating_add(size) > self.kernarg_bytes {
+                return Err(Error::malformed("an argument lies outside its kernel's arguments"));
+            }
+            if kind.starts_with("hidden_") {
+                hidden.push(HiddenArg { kind, param: Param { offset, size } });
+            } else {
+                params.push(Param { offset, size });
+            }
+        }
+        let to_host = ["hidden_hostcall_buffer", "hidden_printf_buffer"];
+        let info = KernelInfo {
+            name: self.name,
+            params,
+            max_block_threads: self.max_block_threads,
+            shared_bytes: descriptor.shared_bytes,
+            private_bytes: descriptor.private_bytes,
+            registers: self.registers,
+            calls_host: hidden.iter().any(|arg| to_host.contains(&arg.kind.as_str())),
+        };
+        Ok(Kernel {
+            info,
+            hidden,
+            kernarg_bytes: self.kernarg_bytes,
+            kernarg_align: self.kernarg_align,
+            wave_size: self.wave_size,
+            dynamic_stack: self.dynamic_stack,
+            symbol: self.symbol,
+            descriptor_addr,
+            descriptor,
+        })
+    }
+}

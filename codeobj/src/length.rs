@@ -1,0 +1,86 @@
+//! Finds where an image ends. HIP's calls pass only a pointer to its start.
+
+use evenbeat_core::limits::MODULE_BYTES;
+use object::elf::{ELFMAG, SHT_NOBITS};
+
+use crate::bundle::{COMPRESSED_MAGIC, Compressed, MAGIC, Method, index};
+use crate::{Error, number};
+
+/// The length of an image whose first `n` bytes `front(n)` gives, or `None` if there are fewer.
+///
+/// It asks for four bytes, and after that only for bytes that the image says it has.
+pub fn image_len<'a>(front: impl Fn(usize) -> Option<&'a [u8]>) -> Result<usize, Error> {
+    let front = |len: u64| usize::try_from(len).ok().and_then(&front).ok_or_else(Error::truncated);
+    let magic = front(4).map_err(|_| Error::Unrecognised)?;
+    let len = if magic == ELFMAG {
+        elf_len(&front)?
+    } else if magic == COMPRESSED_MAGIC {
+        compressed_len(&front)?
+    } else if MAGIC.starts_with(magic) {
+        let (entries, index_end) = index(&front)?;
+        entries.iter().map(|entry| entry.at.saturating_add(entry.len)).fold(index_end, u64::max)
+    } else {
+        return Err(Error::Unrecognised);
+    };
+    // A bundle holds code for many targets, so it may be larger than any one module.
+    usize::try_from(len).ok().filter(|&len| len <= 16 * MODULE_BYTES).ok_or(Error::TooLarge)
+}
+
+/// Gives the first bytes of an image.
+pub(crate) type Front<'f, 'a> = &'f dyn Fn(u64) -> Result<&'a [u8], Error>;
+
+/// The number in the `len` bytes at `at`.
+pub(crate) fn field(front: Front, at: u64, len: u64) -> Result<u64, Error> {
+    let end = at.checked_add(len).filter(|&end| end <= MODULE_BYTES as u64);
+    number(front(end.ok_or(Error::TooLarge)?)?, at, len)
+}
+
+fn elf_len(front: Front) -> Result<u64, Error> {
+    const PROGRAM_HEADER: u64 = 56;
+    const SECTION_HEADER: u64 = 64;
+    if field(front, 4, 2)? != 0x0102 {
+        return Err(Error::Unrecognised);
+    }
+    let mut end = 64;
+    let mut cover = |at: u64, len: u64| end = at.saturating_add(len).max(end);
+    let (segments, sections) = (field(front, 32, 4)?, field(front, 40, 4)?);
+    for at in (0..field(front, 56, 2)?).map(|i| segments + i * PROGRAM_HEADER) {
+        cover(at, PROGRAM_HEADER);
+        cover(field(front, at + 8, 8)?, field(front, at + 32, 8)?);
+    }
+    for at in (0..field(front, 60, 2)?).map(|i| sections + i * SECTION_HEADER) {
+        cover(at, SECTION_HEADER);
+        if field(front, at + 4, 4)? != u64::from(SHT_NOBITS) {
+            cover(field(front, at + 24, 8)?, field(front, at + 32, 8)?);
+        }
+    }
+    Ok(end)
+}
+
+fn compressed_len(front: Front) -> Result<u64, Error> {
+    let header = Compressed::read(front)?;
+    match (header.total_len, header.method) {
+        (Some(len), _) if len >= header.len => Ok(len),
+        (Some(_), _) => Err(Error::truncated()),
+        (None, Method::Zstd) => zstd_frame_end(front, header.len),
+        (None, Method::Zlib) => {
+            Err(Error::Unsupported("finding the end of a version 1 zlib bundle".into()))
+        }
+    }
+}
+
+/// Walks the blocks of a frame (RFC 8878), since a version 1 header does not give its length.
+fn zstd_frame_end(front: Front, start: u64) -> Result<u64, Error> {
+    let flags = field(front, start + 4, 1)? as usize;
+    let single_segment = (flags >> 5 & 1) as u64;
+    let content_size = [single_segment, 2, 4, 8][flags >> 6];
+    let mut at = start + 5 + (1 - single_segment) + [0, 1, 2, 4][flags & 3] + content_size;
+    loop {
+        let block = field(front, at, 3)?;
+        let run_length = block >> 1 & 3 == 1;
+        at += 3 + if run_length { 1 } else { block >> 3 };
+        if block & 1 == 1 {
+            return Ok(at + if flags & 4 != 0 { 4 } else { 0 });
+        }
+    }
+}

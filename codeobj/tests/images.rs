@@ -1,0 +1,157 @@
+//! Reads what clang writes, whole and damaged.
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+use evenbeat_codeobj::{
+    CodeObject, Error, RelocationValue, Target, host_targets, image_len, select, targets,
+};
+use evenbeat_core::device::Param;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+const SOURCE: &str = r#"
+struct dim3 { unsigned x, y, z; };
+extern "C" int hipLaunchKernel(const void*, dim3, dim3, void**, unsigned long, void*);
+extern "C" {
+__attribute__((device)) int table[5] = {1, 2, 3, 4, 5};
+__attribute__((device)) int* third = table + 2;
+__attribute__((global)) void scale(char by, double* values) {
+    __attribute__((shared)) volatile int tile[8];
+    tile[by] = *third;
+    *values = tile[0] + __builtin_amdgcn_workgroup_size_x();
+}
+}"#;
+const SEED: u64 = 0x5eed;
+
+fn clang(flags: &str) -> Vec<u8> {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("k.hip"), SOURCE).unwrap();
+    let status = Command::new("clang++-19")
+        .args("-x hip -nogpulib -nogpuinc -O1 k.hip -o out".split(' ').chain(flags.split(' ')))
+        .current_dir(&dir)
+        .status()
+        .expect("these tests need clang-19, clang-tools-19 and lld-19");
+    assert!(status.success());
+    std::fs::read(dir.path().join("out")).unwrap()
+}
+
+const THREE: &str =
+    "--offload-arch=gfx90a:xnack+ --offload-arch=gfx90a:xnack- --offload-arch=gfx942";
+static BUNDLE: LazyLock<Vec<u8>> = LazyLock::new(|| clang(&format!("--cuda-device-only {THREE}")));
+
+fn target(id: &str) -> Target {
+    id.parse().unwrap()
+}
+
+fn compress(version: u16, method: u16, stated_len: usize) -> Vec<u8> {
+    let data = match method {
+        0 => miniz_oxide::deflate::compress_to_vec_zlib(&BUNDLE, 1),
+        _ => ruzstd::encoding::compress_to_vec(
+            &BUNDLE[..],
+            ruzstd::encoding::CompressionLevel::Fastest,
+        ),
+    };
+    let sizes = match version {
+        1 => (stated_len as u32).to_le_bytes().to_vec(),
+        2 => [data.len() as u32 + 24, stated_len as u32].map(u32::to_le_bytes).concat(),
+        _ => [data.len() as u64 + 32, stated_len as u64].map(u64::to_le_bytes).concat(),
+    };
+    [b"CCOB", &version.to_le_bytes()[..], &method.to_le_bytes(), &sizes, &[0; 8], &data].concat()
+}
+
+#[test]
+fn reads_each_version() {
+    for version in 4..=6 {
+        let file = clang(&format!(
+            "--cuda-device-only --no-gpu-bundle-output --offload-arch=gfx90a:sramecc+ \
+             -Wno-everything \
+             -mcode-object-version={version}"
+        ));
+        let code = CodeObject::parse(&file).unwrap();
+        assert_eq!((code.version, &code.target), (version, &target("gfx90a:sramecc+")));
+        let [kernel] = &code.kernels[..] else { panic!("expected one kernel") };
+        assert_eq!((kernel.info.name.as_str(), kernel.info.shared_bytes), ("scale", 32));
+        assert_eq!(
+            kernel.info.params,
+            [Param { offset: 0, size: 1 }, Param { offset: 8, size: 8 }]
+        );
+        let global = |name: &str| code.globals.iter().find(|global| global.name == name).unwrap();
+        assert_eq!(global("table").len, 20);
+        let pointer = code.relocations.iter().find(|r| r.addr == global("third").addr).unwrap();
+        assert_eq!(pointer.value, RelocationValue::Address(global("table").addr + 8));
+        assert_eq!(image_len(|len| file.get(..len)), Ok(file.len()));
+    }
+}
+
+#[test]
+fn selects_by_processor_and_features() {
+    for (gpu, expected) in [
+        ("gfx90a:sramecc+:xnack-", "gfx90a:xnack-"),
+        ("gfx90a:xnack+", "gfx90a:xnack+"),
+        ("amdgcn-amd-amdhsa--gfx942:xnack-", "gfx942"),
+    ] {
+        let code = select(&BUNDLE, &target(gpu)).unwrap();
+        assert_eq!(CodeObject::parse(&code).unwrap().target, target(expected));
+    }
+    assert_eq!(
+        select(&BUNDLE, &target("gfx1100")).unwrap_err().to_string(),
+        "the image has no code for gfx1100; it has [gfx90a:xnack+, gfx90a:xnack-, gfx942]"
+    );
+    assert!(target("gfx9-4-generic").runs_on(&target("gfx942:xnack-")));
+    assert!(!target("gfx9-generic").runs_on(&target("gfx90a")));
+}
+
+#[test]
+fn expands_every_kind_of_compressed_bundle() {
+    let by_clang = clang(&format!("--cuda-device-only --offload-compress {THREE}"));
+    let ours = [(1, 1), (2, 0), (2, 1), (3, 0), (3, 1)].map(|(v, m)| compress(v, m, BUNDLE.len()));
+    for image in ours.iter().chain([&by_clang, &BUNDLE]) {
+        assert_eq!(targets(image).unwrap().len(), 3);
+        CodeObject::parse(&select(image, &target("gfx942")).unwrap()).unwrap();
+        assert_eq!(image_len(|len| image.get(..len)), Ok(image.len()));
+    }
+    assert_eq!(targets(&compress(3, 1, 1 << 40)), Err(Error::TooLarge));
+    assert!(matches!(targets(&compress(3, 1, 100)), Err(Error::Malformed(_))));
+}
+
+#[test]
+fn lists_the_targets_of_a_host_file() {
+    let found = host_targets(&clang(&format!("-c {THREE}"))).unwrap();
+    assert_eq!(found, ["gfx90a:xnack+", "gfx90a:xnack-", "gfx942"].map(target));
+    let ourselves = std::fs::read(std::env::current_exe().unwrap()).unwrap();
+    assert_eq!(host_targets(&ourselves), Ok(Vec::new()));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 3000,
+        rng_seed: RngSeed::Fixed(SEED),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn damage_gives_an_error_or_a_consistent_object(
+        kind in 0..3usize,
+        damage in prop::collection::vec((any::<Index>(), any::<u8>()), 1..24),
+    ) {
+        static IMAGES: LazyLock<[Vec<u8>; 3]> = LazyLock::new(|| {
+            let bare = select(&BUNDLE, &target("gfx942")).unwrap().into_owned();
+            [bare, BUNDLE.clone(), compress(1, 1, BUNDLE.len())]
+        });
+        let mut image = IMAGES[kind].clone();
+        for (at, byte) in damage {
+            *at.get_mut(&mut image) = byte;
+        }
+        let _ = image_len(|len| image.get(..len));
+        let file = select(&image, &target("gfx942")).unwrap_or_default();
+        if let Ok(code) = CodeObject::parse(&file) {
+            let ends = code.segments.iter().map(|s| s.addr + s.bytes.len() as u64)
+                .chain(code.globals.iter().map(|g| g.addr + g.len))
+                .chain(code.relocations.iter().map(|r| r.addr + r.bytes.len() as u64));
+            prop_assert!(ends.max() <= Some(code.memory_bytes), "seed {SEED:#x}");
+        }
+    }
+}
