@@ -1,0 +1,44 @@
+//! Where things lie in the GPU's address space. Unmapped gaps keep them apart.
+
+use std::io;
+use std::ops::Range;
+
+use super::scheduler::ALL_QUEUES;
+use crate::Memory;
+
+pub const PAGE: u64 = 4096;
+pub const GAP: u64 = 2 << 20;
+
+/// Linux puts nothing of a process here unless it is asked to.
+const BASE: u64 = 0x2000_0000_0000;
+
+pub const ARENA: Range<u64> = area(0);
+pub const PRIVATE: Range<u64> = area(1);
+pub const MODULES: Range<u64> = area(2);
+/// What kernels get from `malloc`.
+pub const HEAP: Range<u64> = area(3);
+/// What kernels call their host through.
+pub const HOSTCALL: Range<u64> = area(4);
+const LAUNCHES: Range<u64> = area(5);
+
+/// The memory in which a queue's running kernel finds its packet and arguments.
+pub fn launch_area(queue: usize) -> u64 {
+    LAUNCHES.start + queue as u64 * GAP
+}
+
+/// Maps what a GPU has from the start.
+pub fn map(memory: &mut Memory, arena_bytes: u64, private_bytes: u64) -> io::Result<()> {
+    let launches = (0..ALL_QUEUES).map(|queue| (launch_area(queue)..LAUNCHES.end, 64 << 10));
+    let fixed = [(ARENA, arena_bytes), (PRIVATE, private_bytes), (HOSTCALL, 32 << 20)];
+    for (area, len) in fixed.into_iter().chain(launches).filter(|(_, len)| *len > 0) {
+        if len > area.end - area.start {
+            return Err(io::Error::other(format!("it cannot have {len} bytes of memory")));
+        }
+        memory.map(area.start, len.next_multiple_of(PAGE))?;
+    }
+    Ok(())
+}
+
+const fn area(index: u64) -> Range<u64> {
+    BASE + (index << 40)..BASE + ((index + 1) << 40) - GAP
+}

@@ -1,0 +1,264 @@
+//! The simulator as a [`Device`].
+
+mod engine;
+mod gcm;
+mod hostcall;
+mod launch;
+mod layout;
+mod model;
+mod native;
+mod scheduler;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use evenbeat_codeobj::CodeObject;
+use evenbeat_core::device::{
+    Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Extent, Fence,
+    GlobalInfo, HostBuffer, KernelInfo, Launch, ModuleId, ModuleInfo, Queue, Setup, Vendor,
+};
+use evenbeat_core::limits::{MODULES, QUEUES};
+
+use self::engine::{Engine, EngineId, Hardware, Room};
+use self::hostcall::Host;
+use self::launch::{KernelLaunch, LoadedKernel};
+use self::native::Job;
+use self::scheduler::{Scheduler, Work};
+use crate::{Arch, Machine};
+
+/// Which GPU to simulate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SimConfig {
+    /// Its instruction set.
+    pub arch: Arch,
+    /// Decides how queues, blocks and waves interleave. The same seed and calls give the same run.
+    pub seed: u64,
+    /// Whether our own kernels run as their shipped machine code, which is far slower.
+    pub machine_code_builtins: bool,
+    /// All its compute units, the reserved ones included. From 1 to 128.
+    pub compute_units: u32,
+    /// Multiplies the modelled time of all work. From 1 to 1,000,000.
+    pub slowdown: u32,
+}
+
+impl Default for SimConfig {
+    fn default() -> Self {
+        let arch = Arch::default();
+        Self { arch, seed: 0, machine_code_builtins: false, compute_units: 16, slowdown: 1 }
+    }
+}
+
+/// A simulated GPU. It has no threads and reads no clock: it runs only inside
+/// [`advance`](Device::advance) and the calls that wait.
+///
+/// Work counts as submitted at the time of the next call of `advance`.
+pub struct SimGpu {
+    info: DeviceInfo,
+    arch: Arch,
+    scheduler: Scheduler,
+    modules: BTreeMap<ModuleId, Vec<Arc<LoadedKernel>>>,
+    next_module: u64,
+    /// For each fence, a queue and the number of its items that must have finished.
+    fences: Vec<(usize, u64)>,
+}
+
+impl SimGpu {
+    /// Opens a GPU. The arena is 4 GiB unless the setup says otherwise.
+    pub fn open(config: &SimConfig, setup: &Setup) -> Result<Self, DeviceError> {
+        let info = describe(config, setup).map_err(DeviceError::Unavailable)?;
+        let mut machine = Machine::new(config.arch);
+        let unavailable = |error| DeviceError::Unavailable(format!("no simulated GPU: {error}"));
+        layout::map(&mut machine.memory, info.arena.len, setup.private_bytes)
+            .map_err(unavailable)?;
+        let host = Host::new(&mut machine.memory, info.compute_units + info.reserved_units)?;
+        let buffers = setup.host_buffers.iter().map(|&len| vec![0; len]).collect();
+        let engines = [info.compute_units, info.reserved_units, 1, 1].map(Engine::new);
+        let hardware = Hardware { machine, host, buffers };
+        Ok(Self {
+            info,
+            arch: config.arch,
+            scheduler: Scheduler::new(hardware, engines, config),
+            modules: BTreeMap::new(),
+            next_module: layout::MODULES.start,
+            fences: vec![(0, 0); setup.fences as usize],
+        })
+    }
+
+    /// The simulated time that calls have spent waiting: in [`load`](Device::load), in
+    /// [`drain`](Device::drain), and for room in an overfull queue.
+    pub fn blocked(&self) -> Duration {
+        Duration::from_nanos(self.scheduler.blocked())
+    }
+
+    /// The index of a queue, and the engine that runs its kernels.
+    fn route(&self, queue: Queue) -> Result<(usize, EngineId), DeviceError> {
+        self.scheduler.alive()?;
+        let pump =
+            if self.info.reserved_units > 0 { EngineId::Reserved } else { EngineId::Program };
+        match queue {
+            Queue::Program(n) if usize::from(n) < QUEUES => Ok((n.into(), EngineId::Program)),
+            Queue::Pump(n) if usize::from(n) < Queue::PUMPS => Ok((QUEUES + usize::from(n), pump)),
+            _ => Err(refused(format_args!("there is no queue {queue:?}"))),
+        }
+    }
+
+    /// Gives an image its memory, and returns its kernels and variables.
+    fn place(
+        &mut self,
+        image: &[u8],
+    ) -> Result<(Vec<Arc<LoadedKernel>>, Vec<GlobalInfo>), DeviceError> {
+        let file = evenbeat_codeobj::select(image, &self.arch.target()).map_err(refused)?;
+        let object = CodeObject::parse(&file).map_err(refused)?;
+        let (base, len) = (self.next_module, object.memory_bytes.next_multiple_of(layout::PAGE));
+        if base + len > layout::MODULES.end {
+            return Err(refused("the GPU has no room for the module"));
+        }
+        let machine = &mut self.scheduler.hardware.machine;
+        machine.memory.map(base, len).map_err(refused)?;
+        if let Err(fault) = machine.load(&object, base) {
+            machine.memory.unmap(base);
+            return Err(refused(fault));
+        }
+        self.next_module = (base + len + layout::GAP).next_multiple_of(layout::GAP);
+        let kernels = object.kernels.into_iter().map(|k| Arc::new(LoadedKernel::new(k, base)));
+        let globals = object.globals.into_iter().map(|global| GlobalInfo {
+            name: global.name,
+            extent: Extent { addr: DeviceAddr(base + global.addr), len: global.len },
+        });
+        Ok((kernels.collect(), globals.collect()))
+    }
+
+    fn check_cooperative(&self, launch: &Launch, kernel: &KernelInfo) -> Result<(), DeviceError> {
+        let waves = launch.block.iter().product::<u32>().div_ceil(self.info.wave_size);
+        let need = Room { waves, shared_bytes: kernel.shared_bytes + launch.shared_bytes };
+        let most = need.per_unit() * self.info.compute_units;
+        if launch.grid.iter().map(|&n| u128::from(n)).product::<u128>() > most.into() {
+            let name = &kernel.name;
+            return Err(refused(format_args!("only {most} blocks of {name} can be resident")));
+        }
+        Ok(())
+    }
+}
+
+impl Device for SimGpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn private_memory(&self) -> DeviceAddr {
+        DeviceAddr(layout::PRIVATE.start)
+    }
+
+    fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
+        self.scheduler.alive()?;
+        if self.modules.contains_key(&module) || self.modules.len() >= MODULES as usize {
+            return Err(refused(format_args!("{module:?} is in use, or is one module too many")));
+        }
+        self.scheduler.drain()?;
+        self.scheduler.stall(model::load_ns(image.len()));
+        let (kernels, globals) = self.place(image)?;
+        let info =
+            ModuleInfo { kernels: kernels.iter().map(|k| k.info.clone()).collect(), globals };
+        self.modules.insert(module, kernels);
+        Ok(info)
+    }
+
+    fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
+        let (queue, engine) = self.route(queue)?;
+        let kernel = self.modules.get(&launch.module).and_then(|m| m.get(launch.kernel as usize));
+        let kernel = kernel.ok_or_else(|| refused("no such kernel is loaded"))?;
+        launch.check(&self.info, &kernel.info).map_err(refused)?;
+        if launch.cooperative {
+            self.check_cooperative(launch, &kernel.info)?;
+        }
+        let work = Work::Kernel(KernelLaunch { kernel: kernel.clone(), launch: launch.clone() });
+        Ok(self.scheduler.submit(queue, engine, work)?)
+    }
+
+    fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
+        let (queue, engine) = self.route(queue)?;
+        Ok(self.scheduler.submit(queue, engine, Work::Job(Job::builtin(kernel.clone())))?)
+    }
+
+    fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
+        &mut self.scheduler.hardware.buffers[buffer.0 as usize]
+    }
+
+    fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
+        let (queue, _) = self.route(queue)?;
+        let buffer = self.scheduler.hardware.buffers.get(dma.buffer.0 as usize);
+        if buffer.is_none_or(|buffer| buffer.len() < dma.len) {
+            return Err(refused(format_args!("{:?} has no {} bytes", dma.buffer, dma.len)));
+        }
+        let engine = if dma.direction == Direction::Up { EngineId::Up } else { EngineId::Down };
+        Ok(self.scheduler.submit(queue, engine, Work::Job(Job::dma(dma)))?)
+    }
+
+    fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        let (queue, _) = self.route(queue)?;
+        let place = self.fences.get_mut(fence.0 as usize).ok_or_else(|| no_fence(fence))?;
+        *place = (queue, self.scheduler.submitted(queue));
+        Ok(())
+    }
+
+    fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
+        self.scheduler.alive()?;
+        let (queue, count) = *self.fences.get(fence.0 as usize).ok_or_else(|| no_fence(fence))?;
+        Ok(self.scheduler.finished(queue) >= count)
+    }
+
+    fn drain(&mut self) -> Result<(), DeviceError> {
+        Ok(self.scheduler.drain()?)
+    }
+
+    fn advance(&mut self, now: Duration) -> Option<Duration> {
+        // Leaves centuries of room for sums of times.
+        let now = now.as_nanos().min(1 << 62) as u64;
+        self.scheduler.advance(now).map(Duration::from_nanos)
+    }
+}
+
+fn refused(why: impl ToString) -> DeviceError {
+    DeviceError::Refused(why.to_string())
+}
+
+fn no_fence(fence: Fence) -> DeviceError {
+    refused(format_args!("there is no {fence:?}"))
+}
+
+fn describe(config: &SimConfig, setup: &Setup) -> Result<DeviceInfo, String> {
+    let units = config.compute_units;
+    if !(1..=128).contains(&units) || !(1..=1_000_000).contains(&config.slowdown) {
+        return Err("the simulator takes 1 to 128 compute units, 1 to 1000000 times slower".into());
+    }
+    let reserved_units = setup.reserved_units.unwrap_or(units / 8);
+    if reserved_units >= units {
+        return Err(format!("reserving {reserved_units} of {units} compute units leaves none"));
+    }
+    Ok(DeviceInfo {
+        vendor: Vendor::Amd,
+        name: format!("evenbeat simulated {}", config.arch),
+        arch: config.arch.target().to_string(),
+        arena: Extent {
+            addr: DeviceAddr(layout::ARENA.start),
+            len: setup.arena_bytes.unwrap_or(4 << 30),
+        },
+        compute_units: units - reserved_units,
+        reserved_units,
+        wave_size: 64,
+        max_block_threads: 1024,
+        max_block: [1024; 3],
+        max_grid: [i32::MAX as u32, 65_536, 65_536],
+        block_shared_bytes: Machine::SHARED_BYTES,
+        unit_shared_bytes: Room::UNIT.shared_bytes,
+        unit_threads: Room::UNIT.waves * 64,
+        unit_registers: 128 << 10,
+        l2_bytes: 8 << 20,
+        clock_khz: Machine::CLOCK_KHZ,
+        memory_clock_khz: 1_000_000,
+        memory_bus_bits: 64,
+        timer_khz: Machine::TIMER_KHZ,
+        cooperative: true,
+    })
+}

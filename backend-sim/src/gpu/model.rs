@@ -1,0 +1,58 @@
+//! How long work takes, in nanoseconds.
+//!
+//! Machine code is modelled a little faster than a host core runs it, so that under a real clock
+//! the host sets the pace. DMA and our own kernels are modelled nearer to a real GPU.
+
+use std::ops::Range;
+
+use crate::machine::Usage;
+
+/// From the end of one item of a queue to the start of the next.
+pub const LATENCY_NS: Range<u64> = 2000..4000;
+/// Instructions in a block's turn.
+pub const TURN: Range<u64> = 32..512;
+/// The host time that one call of `advance` may start work for.
+pub const SLICE_NS: u64 = 40_000;
+/// Bytes that DMA or a native kernel moves in one turn.
+pub const CHUNK_BYTES: u64 = 16 << 10;
+/// Work on other engines takes this many times longer beside a purely memory-bound program.
+const MOST_STRETCH: u64 = 3;
+
+/// The price of one turn.
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    /// Simulated time.
+    pub ns: u64,
+    /// The part of that time in which the memory is busy.
+    pub memory_ns: u64,
+    /// An estimate of the host's time, which bounds a call of `advance`.
+    pub host_ns: u64,
+}
+
+impl Cost {
+    pub fn executing(usage: Usage) -> Self {
+        let memory_ns = 2 * u64::from(usage.memory_accesses);
+        let busy =
+            20 * u64::from(usage.instructions) + u64::from(usage.shared_accesses) + memory_ns;
+        Self { ns: busy + u64::from(usage.sleep_cycles), memory_ns, host_ns: 300 + 3 * busy / 2 }
+    }
+
+    /// Moving `bytes` that lie in `runs` unbroken ranges.
+    pub fn moving(bytes: u64, runs: u64) -> Self {
+        let memory_ns = bytes / 16 + 4 * runs;
+        Self { ns: 200 + memory_ns, memory_ns, host_ns: 300 + bytes / 2 + 30 * runs }
+    }
+
+    pub fn ciphering(bytes: u64) -> Self {
+        Self { host_ns: 1000 + bytes, ..Self::moving(bytes, 1) }
+    }
+
+    /// Its simulated time while the program runs a turn like `beside`.
+    pub fn ns_beside(self, beside: Cost) -> u64 {
+        self.ns + self.memory_ns * (MOST_STRETCH - 1) * beside.memory_ns / beside.ns.max(1)
+    }
+}
+
+pub fn load_ns(image_bytes: usize) -> u64 {
+    200_000 + image_bytes as u64 / 4
+}

@@ -1,0 +1,241 @@
+//! DMA, and our own kernels as native code. Both run a chunk at a time.
+
+use evenbeat_core::device::{
+    Builtin, DeviceAddr, Direction, Dma, Extent, KEY_CELL_BYTES, MAC_BYTES, Region, TagAt,
+};
+use evenbeat_core::failure::FaultKind;
+
+use super::engine::Hardware;
+use super::gcm::Gcm;
+use super::model::{CHUNK_BYTES, Cost};
+use crate::{Fault, Machine, Memory};
+
+/// The most rows of a region in one turn.
+const CHUNK_ROWS: u64 = 256;
+
+pub struct Job {
+    kind: Kind,
+    /// Bytes moved so far.
+    done: u64,
+    finished: bool,
+    gcm: Option<Box<Gcm>>,
+}
+
+enum Kind {
+    Dma(Dma),
+    Builtin(Builtin),
+}
+
+impl Job {
+    pub fn dma(dma: Dma) -> Self {
+        Self { kind: Kind::Dma(dma), done: 0, finished: false, gcm: None }
+    }
+
+    pub fn builtin(kernel: Builtin) -> Self {
+        Self { kind: Kind::Builtin(kernel), done: 0, finished: false, gcm: None }
+    }
+
+    pub fn finished(&self) -> bool {
+        self.finished
+    }
+
+    pub fn turn(&mut self, on: &mut Hardware, now: u64) -> Result<Cost, Fault> {
+        let (total, width) = self.kind.size();
+        let len = (total - self.done).min(CHUNK_BYTES).min(width.saturating_mul(CHUNK_ROWS));
+        let mut chunk = Chunk {
+            memory: &mut on.machine.memory,
+            at: self.done,
+            bytes: vec![0; len as usize],
+            last: self.done + len == total,
+        };
+        match &self.kind {
+            Kind::Dma(dma) => chunk.dma(dma, &mut on.buffers[dma.buffer.0 as usize]),
+            Kind::Builtin(kernel) => chunk.builtin(kernel, &mut self.gcm, now),
+        }
+        .map_err(|fault| fault.within(self.kind.name()))?;
+        (self.done, self.finished) = (self.done + len, chunk.last);
+        Ok(match self.gcm {
+            Some(_) => Cost::ciphering(len),
+            None => Cost::moving(len, len.div_ceil(width.max(1))),
+        })
+    }
+}
+
+impl Kind {
+    /// The bytes that it moves, and how many of them lie together.
+    fn size(&self) -> (u64, u64) {
+        match *self {
+            Self::Dma(dma) => (dma.len as u64, u64::MAX),
+            Self::Builtin(ref kernel) => match *kernel {
+                Builtin::NoOp | Builtin::Progress { .. } | Builtin::InstallKey { .. } => (0, 0),
+                Builtin::Seal { len, .. } | Builtin::Open { len, .. } => (len.into(), u64::MAX),
+                Builtin::CopyIn { to: region, len, .. }
+                | Builtin::CopyOut { from: region, len, .. } => (len, region.width),
+                Builtin::Copy { to, .. } | Builtin::Fill { to, .. } => (to.bytes(), to.width),
+            },
+        }
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Dma(_) => "DMA",
+            Self::Builtin(Builtin::NoOp) => "kernel no_op",
+            Self::Builtin(Builtin::Progress { .. }) => "kernel progress",
+            Self::Builtin(Builtin::InstallKey { .. }) => "kernel install_key",
+            Self::Builtin(Builtin::Seal { .. }) => "kernel seal",
+            Self::Builtin(Builtin::Open { .. }) => "kernel open",
+            Self::Builtin(Builtin::CopyIn { .. }) => "kernel copy_in",
+            Self::Builtin(Builtin::CopyOut { .. }) => "kernel copy_out",
+            Self::Builtin(Builtin::Copy { .. }) => "kernel copy",
+            Self::Builtin(Builtin::Fill { .. }) => "kernel fill",
+        }
+    }
+}
+
+/// The part of a job that one turn does.
+struct Chunk<'a> {
+    memory: &'a mut Memory,
+    at: u64,
+    bytes: Vec<u8>,
+    last: bool,
+}
+
+impl Chunk<'_> {
+    fn dma(&mut self, dma: &Dma, buffer: &mut [u8]) -> Result<(), Fault> {
+        let host = &mut buffer[self.at as usize..][..self.bytes.len()];
+        match dma.direction {
+            _ if host.is_empty() => Ok(()),
+            Direction::Up => self.memory.write(dma.addr.offset(self.at).0, host),
+            Direction::Down => self.memory.read(dma.addr.offset(self.at).0, host),
+        }
+    }
+
+    fn builtin(
+        &mut self,
+        kernel: &Builtin,
+        gcm: &mut Option<Box<Gcm>>,
+        now: u64,
+    ) -> Result<(), Fault> {
+        let mut start_gcm = |memory: &Memory, cell: DeviceAddr, nonce| match gcm.take() {
+            Some(started) => Ok::<_, Fault>(started),
+            None => Ok(Box::new(Gcm::new(&memory.array(cell.0)?, nonce))),
+        };
+        match *kernel {
+            Builtin::NoOp => {}
+            Builtin::Progress { tag, stamp } => {
+                if let Some(stamp) = stamp {
+                    let timer = now / u64::from(1_000_000 / Machine::TIMER_KHZ);
+                    self.memory.set_word(stamp.0, timer.max(1))?;
+                }
+                self.publish(tag)?;
+            }
+            Builtin::InstallKey { cell, ref key } => {
+                self.memory.check(cell.0, KEY_CELL_BYTES as usize)?;
+                self.memory.write(cell.0, &key.0)?;
+            }
+            Builtin::Seal { cell, ref nonce, after, from, used, len, to, .. } => {
+                self.demand(after, |word| word >= after.tag.0)?;
+                let mut cipher = start_gcm(self.memory, cell, nonce)?;
+                self.read(Region::linear(from, len.into()), 0)?;
+                let used = u64::from(used).saturating_sub(self.at) as usize;
+                self.bytes.get_mut(used..).unwrap_or_default().fill(0);
+                cipher.seal(&mut self.bytes);
+                self.write(Region::linear(to, len.into()), 0)?;
+                if self.last {
+                    self.memory.write(to.offset(len.into()).0, &cipher.mac(len))?;
+                }
+                *gcm = Some(cipher);
+            }
+            Builtin::Open { cell, ref nonce, from, len, to, tag, failures, .. } => {
+                let mut cipher = start_gcm(self.memory, cell, nonce)?;
+                self.read(Region::linear(from, len.into()), 0)?;
+                cipher.open(&mut self.bytes);
+                self.write(Region::linear(to, len.into()), 0)?;
+                if self.last {
+                    let mac: [u8; MAC_BYTES] = self.memory.array(from.offset(len.into()).0)?;
+                    if mac == cipher.mac(len) {
+                        self.publish(tag)?;
+                    } else {
+                        let count = self.memory.word(failures.0)?.wrapping_add(1);
+                        self.memory.set_word(failures.0, count)?;
+                    }
+                }
+                *gcm = Some(cipher);
+            }
+            Builtin::CopyIn { tag, from, to, start, len } => {
+                self.demand(tag, |word| word == tag.tag.0)?;
+                self.read(Region::linear(from, len), 0)?;
+                self.write(to, start)?;
+            }
+            Builtin::CopyOut { from, start, len, to, tag, .. } => {
+                self.read(from, start)?;
+                self.write(Region::linear(to, len), 0)?;
+                if self.last && len % 16 != 0 {
+                    self.memory.write(to.offset(len).0, &[0; 16][len as usize % 16..])?;
+                }
+                self.publish(tag)?;
+            }
+            Builtin::Copy { from, to } => {
+                self.read(from, 0)?;
+                self.write(to, 0)?;
+            }
+            Builtin::Fill { to, pattern } => {
+                let longest = self.bytes.len().min(to.width as usize);
+                let row = pattern.repeat(longest / 4 + 2);
+                let mut at = self.at;
+                for run in self.runs(to, 0)? {
+                    let phase = (at % to.width % 4) as usize;
+                    self.memory.write(run.addr.0, &row[phase..][..run.len as usize])?;
+                    at += run.len;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Traps before the first chunk unless a tag's word is right.
+    fn demand(&self, tag: TagAt, right: impl Fn(u64) -> bool) -> Result<(), Fault> {
+        if self.at == 0 && !right(self.memory.word(tag.word.0)?) {
+            let why = format!("trap: the word at {:?} lacks tag {}", tag.word, tag.tag.0);
+            return Err(Fault::new(FaultKind::Trap, why));
+        }
+        Ok(())
+    }
+
+    /// Writes a tag after the last chunk.
+    fn publish(&mut self, tag: TagAt) -> Result<(), Fault> {
+        if self.last { self.memory.set_word(tag.word.0, tag.tag.0) } else { Ok(()) }
+    }
+
+    /// Where this chunk lies in a region, if the job starts at byte `start` of it.
+    fn runs(
+        &self,
+        region: Region,
+        start: u64,
+    ) -> Result<impl Iterator<Item = Extent> + use<>, Fault> {
+        let (start, len) = (start.saturating_add(self.at), self.bytes.len() as u64);
+        let holds = region.span().is_some() && len <= region.bytes().saturating_sub(start);
+        if !holds && (len > 0 || !self.last) {
+            return Err(Fault::new(FaultKind::Address, format_args!("{region:?} lacks the bytes")));
+        }
+        Ok(region.runs(start, len))
+    }
+
+    fn read(&mut self, region: Region, start: u64) -> Result<(), Fault> {
+        let mut at = 0;
+        for run in self.runs(region, start)? {
+            self.memory.read(run.addr.0, &mut self.bytes[at..][..run.len as usize])?;
+            at += run.len as usize;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, region: Region, start: u64) -> Result<(), Fault> {
+        let mut at = 0;
+        for run in self.runs(region, start)? {
+            self.memory.write(run.addr.0, &self.bytes[at..][..run.len as usize])?;
+            at += run.len as usize;
+        }
+        Ok(())
+    }
+}

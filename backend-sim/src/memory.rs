@@ -1,0 +1,147 @@
+//! The GPU's address space.
+
+use std::cell::Cell;
+use std::io;
+use std::ptr;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use crate::Fault;
+
+/// A sparse address space. An access must lie within one mapping.
+#[derive(Debug, Default)]
+pub struct Memory {
+    /// Sorted by address, and disjoint.
+    mappings: Vec<Mapping>,
+    /// The mapping that was used last.
+    recent: Cell<Window>,
+}
+
+// SAFETY: its own pages belong to no thread, and `map_host` demands the same of the host's.
+unsafe impl Send for Memory {}
+
+impl Memory {
+    /// Maps zeros, which take none of the host's memory until they are touched.
+    pub fn map(&mut self, addr: u64, len: u64) -> io::Result<()> {
+        let index = self.vacancy(addr, len)?;
+        let len = usize::try_from(len).map_err(io::Error::other)?;
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel chooses the place, so nothing is replaced.
+        let host = unsafe { mmap_anonymous(ptr::null_mut(), len, access, flags) }?.cast();
+        self.mappings.insert(index, Mapping { window: Window { addr, len, host }, owned: true });
+        Ok(())
+    }
+
+    /// Maps the host's memory at its own address.
+    ///
+    /// # Safety
+    ///
+    /// Until it is unmapped, whatever part of it is accessed must be valid for that access from
+    /// any thread. Other threads may race with a kernel only on words that both use atomically.
+    pub unsafe fn map_host(&mut self, host: *mut u8, len: usize) -> io::Result<()> {
+        let addr = host as u64;
+        let index = self.vacancy(addr, len as u64)?;
+        self.mappings.insert(index, Mapping { window: Window { addr, len, host }, owned: false });
+        Ok(())
+    }
+
+    /// Removes the mapping that starts at an address, and gives its length.
+    pub fn unmap(&mut self, addr: u64) -> Option<u64> {
+        let index = self.mappings.binary_search_by_key(&addr, |m| m.window.addr).ok()?;
+        self.recent.take();
+        Some(self.mappings.remove(index).window.len as u64)
+    }
+
+    /// Copies bytes out.
+    #[inline]
+    pub fn read(&self, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
+        let from = self.locate(addr, into.len())?;
+        // SAFETY: `locate` found that many bytes there.
+        unsafe { ptr::copy(from, into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    /// Copies bytes in.
+    #[inline]
+    pub fn write(&mut self, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
+        let to = self.locate(addr, bytes.len())?;
+        // SAFETY: `locate` found that many bytes there.
+        unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn array<const N: usize>(&self, addr: u64) -> Result<[u8; N], Fault> {
+        let mut bytes = [0; N];
+        self.read(addr, &mut bytes).map(|()| bytes)
+    }
+
+    pub(crate) fn word(&self, addr: u64) -> Result<u64, Fault> {
+        self.array(addr).map(u64::from_le_bytes)
+    }
+
+    pub(crate) fn set_word(&mut self, addr: u64, value: u64) -> Result<(), Fault> {
+        self.write(addr, &value.to_le_bytes())
+    }
+
+    /// Faults unless these bytes are mapped.
+    pub(crate) fn check(&self, addr: u64, len: usize) -> Result<(), Fault> {
+        self.locate(addr, len).map(drop)
+    }
+
+    #[inline]
+    fn locate(&self, addr: u64, len: usize) -> Result<*mut u8, Fault> {
+        self.recent.get().locate(addr, len).map_or_else(|| self.search(addr, len), Ok)
+    }
+
+    #[inline(never)]
+    fn search(&self, addr: u64, len: usize) -> Result<*mut u8, Fault> {
+        let below = &self.mappings[..self.mappings.partition_point(|m| m.window.addr <= addr)];
+        let window = below.last().map(|mapping| mapping.window).unwrap_or_default();
+        self.recent.set(window);
+        window.locate(addr, len).ok_or_else(|| Fault::unmapped(addr, len))
+    }
+
+    /// Where in the list a new mapping belongs.
+    fn vacancy(&self, addr: u64, len: u64) -> io::Result<usize> {
+        let end = addr.checked_add(len).filter(|_| len > 0).ok_or(io::ErrorKind::InvalidInput)?;
+        let index = self.mappings.partition_point(|m| m.window.addr < end);
+        match self.mappings[..index].last() {
+            Some(Mapping { window, .. }) if window.addr + window.len as u64 > addr => {
+                Err(io::ErrorKind::AddrInUse.into())
+            }
+            _ => Ok(index),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Window {
+    addr: u64,
+    len: usize,
+    host: *mut u8,
+}
+
+impl Window {
+    #[inline]
+    fn locate(self, addr: u64, len: usize) -> Option<*mut u8> {
+        let skip = addr.wrapping_sub(self.addr) as usize;
+        (skip < self.len && len <= self.len - skip).then(|| self.host.wrapping_add(skip))
+    }
+}
+
+#[derive(Debug)]
+struct Mapping {
+    window: Window,
+    owned: bool,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: `map` made these pages, and no pointer to them outlives an access.
+            let _ = unsafe { munmap(self.window.host.cast(), self.window.len) };
+        }
+    }
+}

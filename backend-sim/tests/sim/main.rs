@@ -1,0 +1,4 @@
+//! The simulator's tests.
+
+mod bench;
+mod timing;
