@@ -1,0 +1,214 @@
+//! The calls of an open device.
+
+use std::collections::HashMap;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+
+use evenbeat_core::device::{
+    Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Dma, Extent, Fence, HostBuffer, Launch,
+    ModuleId, ModuleInfo, Queue, Region,
+};
+use evenbeat_kernels::Plan;
+use zeroize::Zeroize;
+
+use crate::{Dispatch, Driver, Module};
+
+/// How long closing waits for the program's kernels, which may never end.
+const KERNEL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long it then waits for the memory to be cleared.
+const CLEAR_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A [`Device`] on a real driver.
+pub struct DriverDevice<D: Driver> {
+    pub(crate) context: Context<D>,
+    pub(crate) info: DeviceInfo,
+    pub(crate) private: Extent,
+    pub(crate) streams: Streams<D::Stream>,
+    pub(crate) fences: Vec<D::Event>,
+    pub(crate) buffers: Vec<NonNull<[u8]>>,
+    /// In the order of `Kernel::ALL`.
+    pub(crate) builtins: Vec<D::Function>,
+    pub(crate) modules: HashMap<ModuleId, Module<D::Function>>,
+}
+
+/// A driver, and the fault that killed its context.
+pub(crate) struct Context<D> {
+    pub driver: ManuallyDrop<D>,
+    pub fault: Option<DeviceError>,
+}
+
+pub(crate) struct Streams<S> {
+    pub program: Vec<S>,
+    pub pump: Vec<S>,
+}
+
+impl<D: Driver> Device for DriverDevice<D> {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn private_memory(&self) -> DeviceAddr {
+        self.private.addr
+    }
+
+    fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
+        self.context.call(|driver| {
+            if self.modules.contains_key(&module) {
+                return Err(DeviceError::Refused(format!("module {} is loaded already", module.0)));
+            }
+            let loaded = driver.load(image)?;
+            Ok(self.modules.entry(module).or_insert(loaded).info.clone())
+        })
+    }
+
+    fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
+        self.context.call(|driver| {
+            let module = self.modules.get(&launch.module).ok_or_else(|| missing("module"))?;
+            let index = launch.kernel as usize;
+            let kernel = module.info.kernels.get(index).ok_or_else(|| missing("kernel"))?;
+            launch
+                .check(&self.info, kernel)
+                .map_err(|bad| DeviceError::Refused(bad.to_string()))?;
+            let &Launch { grid, block, short_by, shared_bytes, cooperative, ref args, .. } = launch;
+            let dispatch = Dispatch { grid, block, short_by, shared_bytes, cooperative, args };
+            // SAFETY: `check` compared the length of the arguments with the kernel's.
+            unsafe { driver.launch(self.streams.get(queue)?, &module.functions[index], &dispatch) }
+        })
+    }
+
+    fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
+        let units = match queue {
+            Queue::Pump(_) if self.info.reserved_units > 0 => self.info.reserved_units,
+            _ => self.info.compute_units,
+        };
+        self.context.call(|driver| {
+            let stream = self.streams.get(queue)?;
+            Plan::with(kernel, units, |plan| {
+                let dispatch = Dispatch {
+                    grid: [plan.blocks, 1, 1],
+                    block: [plan.threads, 1, 1],
+                    short_by: [0; 3],
+                    shared_bytes: 0,
+                    cooperative: false,
+                    args: plan.args(),
+                };
+                // SAFETY: a plan holds the whole of its kernel's argument.
+                unsafe { driver.launch(stream, &self.builtins[plan.kernel as usize], &dispatch) }
+            })
+        })
+    }
+
+    fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
+        // SAFETY: the memory was zeroed at the start and lives as long as the driver. The contract
+        // keeps the caller away from it during a DMA.
+        unsafe { self.buffers[buffer.0 as usize].as_mut() }
+    }
+
+    fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
+        self.context.call(|driver| {
+            let stream = self.streams.get(queue)?;
+            let buffer = self.buffers.get(dma.buffer.0 as usize);
+            let buffer = buffer.filter(|buffer| dma.len <= buffer.len());
+            let host = buffer.ok_or_else(|| missing("host buffer of that size"))?.cast();
+            if dma.len == 0 {
+                return Ok(());
+            }
+            // SAFETY: the buffer came from `pin`, and is long enough.
+            unsafe { driver.copy(stream, dma.direction, host, dma.addr, dma.len) }
+        })
+    }
+
+    fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        self.context
+            .call(|driver| driver.record(self.streams.get(queue)?, event(&self.fences, fence)?))
+    }
+
+    fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
+        self.context.call(|driver| driver.is_reached(event(&self.fences, fence)?))
+    }
+
+    fn drain(&mut self) -> Result<(), DeviceError> {
+        self.context.call(|driver| self.streams.all().try_for_each(|s| driver.synchronize(s)))
+    }
+}
+
+impl<D: Driver> DriverDevice<D> {
+    /// Submits the clearing of the private memory, where the keys are, and then of the arena.
+    pub(crate) fn clear(&mut self, queue: Queue) -> Result<(), DeviceError> {
+        [self.private, self.info.arena].into_iter().try_for_each(|Extent { addr, len }| {
+            self.builtin(queue, &Builtin::Fill { to: Region::linear(addr, len), pattern: [0; 4] })
+        })
+    }
+
+    /// Whether the GPU stops running within `patience`, by finishing or by a fault.
+    fn stops_within(&mut self, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        self.streams.all().all(|stream| {
+            while self.context.call(|driver| driver.is_idle(stream)) == Ok(false) {
+                if Instant::now() >= deadline {
+                    return false;
+                }
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            true
+        })
+    }
+}
+
+impl<D: Driver> Drop for DriverDevice<D> {
+    fn drop(&mut self) {
+        // The reserved units can still clear the memory beside a kernel that never ends. After a
+        // fault nothing can, and the memory goes back to the driver as it is.
+        let stopped = self.stops_within(KERNEL_PATIENCE);
+        let _ = self.clear(if stopped { Queue::Program(0) } else { Queue::Pump(0) });
+        let stopped = self.stops_within(CLEAR_PATIENCE);
+        for buffer in 0..self.buffers.len() {
+            self.host_buffer(HostBuffer(buffer as u32)).zeroize();
+        }
+        // Otherwise the context is left for the end of the process, which stops its kernels.
+        if stopped {
+            // SAFETY: this is the driver's last use.
+            unsafe { ManuallyDrop::drop(&mut self.context.driver) };
+        }
+    }
+}
+
+impl<D> Context<D> {
+    /// Calls the driver unless its context is dead, and remembers if that call finds it so.
+    fn call<T>(
+        &mut self,
+        call: impl FnOnce(&mut D) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        if let Some(fault) = &self.fault {
+            return Err(fault.clone());
+        }
+        call(&mut self.driver).inspect_err(|error| {
+            if matches!(error, DeviceError::Fault(..)) {
+                self.fault = Some(error.clone());
+            }
+        })
+    }
+}
+
+impl<S> Streams<S> {
+    fn get(&self, queue: Queue) -> Result<&S, DeviceError> {
+        match queue {
+            Queue::Program(index) => self.program.get(usize::from(index)),
+            Queue::Pump(index) => self.pump.get(usize::from(index)),
+        }
+        .ok_or_else(|| missing("queue"))
+    }
+
+    fn all(&self) -> impl Iterator<Item = &S> {
+        self.pump.iter().chain(&self.program)
+    }
+}
+
+fn event<E>(fences: &[E], fence: Fence) -> Result<&E, DeviceError> {
+    fences.get(fence.0 as usize).ok_or_else(|| missing("fence"))
+}
+
+fn missing(what: &str) -> DeviceError {
+    DeviceError::Refused(format!("the device has no such {what}"))
+}

@@ -1,0 +1,139 @@
+//! Takes all that a session needs from the driver, and uses each piece once, so that the driver
+//! has nothing left to set up beneath a later call.
+
+use std::collections::HashMap;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use evenbeat_core::device::{
+    Builtin, Device, DeviceError, Direction, Dma, Extent, Fence, HostBuffer, KEY_CELL_BYTES, Key,
+    Queue, Region, SCRATCH_BYTES, Setup, Tag, TagAt,
+};
+use evenbeat_core::limits::QUEUES;
+use evenbeat_kernels::Kernel;
+
+use crate::device::{Context, Streams};
+use crate::{Driver, DriverDevice, Module, Units};
+
+/// The private memory that warming up uses: a key, scratch memory and a few words.
+const WARM_BYTES: u64 = KEY_CELL_BYTES + SCRATCH_BYTES + 256;
+/// A default arena is a multiple of this, the largest page that GPUs commonly map.
+const ARENA_STEP: u64 = 2 << 20;
+
+impl<D: Driver> DriverDevice<D> {
+    /// Opens a device on a driver's fresh context.
+    pub fn open(mut driver: D, setup: &Setup) -> Result<Self, DeviceError> {
+        let mut info = driver.info()?;
+        if let Some(units) = setup.reserved_units.filter(|&units| units >= info.compute_units) {
+            return Err(DeviceError::Refused(format!(
+                "cannot reserve {units} compute units: the GPU has {}, and the program needs some",
+                info.compute_units
+            )));
+        }
+        info.reserved_units = driver.reserve_units(setup.reserved_units)?;
+        info.compute_units -= info.reserved_units;
+
+        let streams = Streams {
+            pump: repeat(Queue::PUMPS, || driver.stream(Units::Reserved))?,
+            program: repeat(QUEUES, || driver.stream(Units::Rest))?,
+        };
+        let fences = repeat(setup.fences as usize, || driver.event())?;
+        let buffers = setup.host_buffers.iter().map(|&len| zeroed_buffer(&mut driver, len));
+        let buffers = buffers.collect::<Result<_, _>>()?;
+        let builtins = in_kernel_order(driver.load_builtins()?)?;
+        let len = setup.private_bytes.max(WARM_BYTES);
+        let private = Extent { addr: driver.allocate(len)?, len };
+        info.arena = allocate_arena(&mut driver, setup.arena_bytes)?;
+
+        let context = Context { driver: ManuallyDrop::new(driver), fault: None };
+        let modules = HashMap::new();
+        let mut device =
+            Self { context, info, private, streams, fences, buffers, builtins, modules };
+        device.clear(Queue::Program(0))?;
+        device.drain()?;
+        device.warm_queues()?;
+        for queue in [Queue::Pump(0), Queue::Program(0)] {
+            device.warm_builtins(queue)?;
+        }
+        Ok(device)
+    }
+
+    /// Copies only zeros, so both memories stay clear.
+    fn warm_queues(&mut self) -> Result<(), DeviceError> {
+        let largest = (0..self.buffers.len()).max_by_key(|&index| self.buffers[index].len());
+        let pumps = (0..Queue::PUMPS as u8).map(Queue::Pump);
+        for queue in pumps.chain((0..QUEUES as u8).map(Queue::Program)) {
+            self.builtin(queue, &Builtin::NoOp)?;
+            if let (Queue::Pump(_), Some(index)) = (queue, largest) {
+                let len = self.buffers[index].len().min(WARM_BYTES as usize);
+                let (buffer, addr) = (HostBuffer(index as u32), self.private.addr);
+                for direction in [Direction::Up, Direction::Down] {
+                    self.dma(queue, Dma { direction, buffer, addr, len })?;
+                }
+            }
+        }
+        for fence in 0..self.fences.len() as u32 {
+            self.signal(Queue::Pump(0), Fence(fence))?;
+        }
+        self.drain()
+    }
+
+    fn warm_builtins(&mut self, queue: Queue) -> Result<(), DeviceError> {
+        let cell = self.private.addr;
+        let scratch = cell.offset(KEY_CELL_BYTES);
+        let [word, failures, from, to] =
+            [0, 8, 16, 32].map(|at| scratch.offset(SCRATCH_BYTES + at));
+        let (tag, nonce, len) = (TagAt { word, tag: Tag(1) }, [0; 12], 0);
+        let nothing = Region::linear(from, 0);
+        for builtin in [
+            Builtin::Progress { tag, stamp: None },
+            Builtin::InstallKey { cell, key: Key([0; 32]) },
+            Builtin::Seal { cell, nonce, scratch, after: tag, from, used: 0, len, to },
+            Builtin::Open { cell, nonce, scratch, from: to, len, to: from, tag, failures },
+            Builtin::CopyIn { tag, from, to: nothing, start: 0, len: 0 },
+            Builtin::CopyOut { from: nothing, start: 0, len: 0, to, tag, scratch },
+            Builtin::Copy { from: nothing, to: nothing },
+            Builtin::Fill { to: Region::linear(cell, WARM_BYTES), pattern: [0; 4] },
+        ] {
+            self.builtin(queue, &builtin)?;
+        }
+        self.drain()
+    }
+}
+
+fn repeat<T>(
+    count: usize,
+    mut make: impl FnMut() -> Result<T, DeviceError>,
+) -> Result<Vec<T>, DeviceError> {
+    (0..count).map(|_| make()).collect()
+}
+
+fn zeroed_buffer(driver: &mut impl Driver, len: usize) -> Result<NonNull<[u8]>, DeviceError> {
+    let start = driver.pin(len.max(1))?;
+    // SAFETY: `pin` gave at least `len` bytes, which nothing else uses.
+    unsafe { start.write_bytes(0, len) };
+    Ok(NonNull::slice_from_raw_parts(start, len))
+}
+
+fn in_kernel_order<F>(module: Module<F>) -> Result<Vec<F>, DeviceError> {
+    let names = module.info.kernels.into_iter().map(|kernel| kernel.name);
+    let mut functions: HashMap<_, _> = names.zip(module.functions).collect();
+    let take = |name: &str| {
+        let lacking = || DeviceError::Refused(format!("the built-in kernels lack {name}"));
+        functions.remove(name).ok_or_else(lacking)
+    };
+    Kernel::ALL.into_iter().map(Kernel::name).map(take).collect()
+}
+
+fn allocate_arena(driver: &mut impl Driver, asked: Option<u64>) -> Result<Extent, DeviceError> {
+    let free = driver.free_bytes()?;
+    // The driver still needs room for the program's modules and its kernels' private memory.
+    let spare = (free / 32).max(512 << 20).min(free / 2);
+    let len = asked.unwrap_or((free - spare) / ARENA_STEP * ARENA_STEP);
+    if len > free {
+        return Err(DeviceError::Refused(format!(
+            "an arena of {len} bytes does not fit in the {free} that the GPU has free"
+        )));
+    }
+    Ok(Extent { addr: driver.allocate_arena(len.max(1))?, len })
+}
