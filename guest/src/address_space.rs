@@ -1,0 +1,151 @@
+//! The process's own mappings: pinned memory, and the range that stands for the arena.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::{io, ptr};
+
+use evenbeat_core::device::{DeviceAddr, Extent};
+
+use crate::Error;
+
+const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+/// The search for what is in the arena's way stops at ranges of this size.
+const GRANULE: u64 = 1 << 20;
+
+/// The arena's addresses, kept free of host memory so that a pointer says which side it is on.
+pub(crate) struct Reservation {
+    arena: Extent,
+    /// Where the process had something already, in order. No allocation may lie here.
+    taken: Vec<Range<u64>>,
+}
+
+impl Reservation {
+    /// Reserves the range for the life of the process. A forked child inherits it.
+    pub(crate) fn of(arena: Extent) -> Result<&'static Self, Error> {
+        static RESERVED: OnceLock<io::Result<Reservation>> = OnceLock::new();
+        let problem = match RESERVED.get_or_init(|| Self::new(arena)) {
+            Ok(reserved) if reserved.arena == arena => return Ok(reserved),
+            Ok(_) => "they belong to another session".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        Err(Error::Attach(format!("cannot reserve the addresses of GPU memory: {problem}")))
+    }
+
+    /// Whether no host memory shares an address with this part of the arena.
+    pub(crate) fn is_clear(&self, extent: Extent) -> bool {
+        let next = self.taken.partition_point(|taken| taken.end <= extent.addr.0);
+        self.taken.get(next).is_none_or(|taken| taken.start >= extent.addr.0 + extent.len)
+    }
+
+    /// Puts zeroed host memory at the whole pages that start at `extent`, or takes it away.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses what is at those pages now.
+    pub(crate) unsafe fn back(&self, extent: Extent, backed: bool) -> Result<(), Error> {
+        if !self.arena.contains(extent) || !self.is_clear(extent) {
+            return Err(Error::NoBuffer);
+        }
+        let (access, flags) =
+            if backed { (READ_WRITE, 0) } else { (libc::PROT_NONE, libc::MAP_NORESERVE) };
+        // SAFETY: the pages are part of the reservation, and unused.
+        unsafe { mmap(extent, access, flags | libc::MAP_FIXED) }.map_err(|_| Error::OutOfMemory)?;
+        Ok(())
+    }
+
+    fn new(arena: Extent) -> io::Result<Self> {
+        let mut reservation = Self { arena, taken: Vec::new() };
+        reservation.claim(arena)?;
+        Ok(reservation)
+    }
+
+    fn claim(&mut self, extent: Extent) -> io::Result<()> {
+        let flags = libc::MAP_NORESERVE | libc::MAP_FIXED_NOREPLACE;
+        // SAFETY: this mapping replaces nothing.
+        match unsafe { mmap(extent, libc::PROT_NONE, flags) } {
+            Ok(addr) if addr == extent.addr => return Ok(()),
+            // SAFETY: an old kernel took the address for a hint, and nothing knows the new one.
+            Ok(addr) => unsafe { unmap(Extent { addr, ..extent }) },
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(error),
+        }
+        if extent.len <= GRANULE {
+            self.taken.push(extent.addr.0..extent.addr.0 + extent.len);
+            return Ok(());
+        }
+        let half = (extent.len / 2).next_multiple_of(page_bytes());
+        self.claim(Extent { len: half, ..extent })?;
+        self.claim(Extent { addr: extent.addr.offset(half), len: extent.len - half })
+    }
+}
+
+pub(crate) fn page_bytes() -> u64 {
+    // SAFETY: this reads a constant of the system.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// New zeroed memory.
+pub(crate) fn map(len: u64) -> Result<Extent, Error> {
+    // SAFETY: a mapping at an address of the kernel's choice disturbs nothing.
+    let addr = unsafe { mmap(Extent { addr: DeviceAddr(0), len }, READ_WRITE, 0) };
+    Ok(Extent { addr: addr.map_err(|_| Error::OutOfMemory)?, len })
+}
+
+/// # Safety
+///
+/// The extent came from [`map`], and nothing uses it any more.
+pub(crate) unsafe fn unmap(extent: Extent) {
+    // SAFETY: the caller's promise.
+    unsafe { libc::munmap(pointer(extent.addr).cast(), extent.len as usize) };
+}
+
+/// Whether the process has memory at every page of a range.
+pub(crate) fn is_mapped(extent: Extent) -> bool {
+    let skipped = extent.addr.0 % page_bytes();
+    let (start, len) = (DeviceAddr(extent.addr.0 - skipped), extent.len.saturating_add(skipped));
+    // SAFETY: an asynchronous `msync` changes nothing, and fails on a range with holes.
+    unsafe { libc::msync(pointer(start).cast(), len as usize, libc::MS_ASYNC) == 0 }
+}
+
+/// Host and GPU memory share one space of addresses, so one type serves for both.
+pub(crate) fn pointer(addr: DeviceAddr) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(addr.0 as usize)
+}
+
+pub(crate) fn address(pointer: *const u8) -> DeviceAddr {
+    DeviceAddr(pointer.expose_provenance() as u64)
+}
+
+unsafe fn mmap(extent: Extent, access: i32, flags: i32) -> io::Result<DeviceAddr> {
+    let (at, len) = (pointer(extent.addr).cast(), extent.len as usize);
+    // SAFETY: the caller answers for whatever the flags let this replace.
+    match unsafe { libc::mmap(at, len, access, flags | ANONYMOUS, -1, 0) } {
+        libc::MAP_FAILED => Err(io::Error::last_os_error()),
+        mapped => Ok(address(mapped.cast())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reservation_goes_round_what_the_process_has() {
+        let arena = Extent { addr: DeviceAddr(0x2b00_0000_0000), len: 64 * GRANULE };
+        let part = |start, len| Extent { addr: arena.addr.offset(start), len };
+        let own = part(10 * GRANULE, page_bytes());
+        // SAFETY: this replaces nothing, and the byte is within it.
+        unsafe { pointer(mmap(own, READ_WRITE, libc::MAP_FIXED_NOREPLACE).unwrap()).write(7) };
+        let reservation = Reservation::new(arena).unwrap();
+        assert!(is_mapped(part(11 * GRANULE, 53 * GRANULE)));
+        assert!(reservation.is_clear(part(0, 10 * GRANULE)));
+        assert!(!reservation.is_clear(part(0, 10 * GRANULE + 1)));
+        assert!(reservation.is_clear(part(11 * GRANULE, GRANULE)));
+        // SAFETY: the first is refused, and the second reads the byte written above.
+        unsafe {
+            assert_eq!(reservation.back(own, true), Err(Error::NoBuffer));
+            assert_eq!(pointer(own.addr).read(), 7);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Copies and fills of every shape, in stream order.
+
+use std::ptr;
+
+use evenbeat_core::device::{DeviceAddr, Region};
+use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
+
+use crate::address_space::{address, pointer};
+use crate::buffers::Place;
+use crate::link::Admitted;
+use crate::transfer::{Role, Transfer};
+use crate::{Error, Process};
+
+/// An upload of up to this size is copied aside, so that its call need not wait for the GPU.
+const SNAPSHOT_BYTES: u64 = 4 << 20;
+/// What all such copies may hold at once. Past it, the call waits.
+const STAGED_BYTES: u64 = 32 << 20;
+
+/// When a call returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Until {
+    /// As soon as it is done with any memory that is not pinned.
+    Enqueued,
+    /// Once nothing that the program can do would show the work unfinished.
+    Done,
+}
+
+impl Process {
+    /// Copies to GPU memory. The bytes are consumed before it returns.
+    pub fn upload(&self, stream: StreamId, to: DeviceAddr, bytes: &[u8]) -> Result<(), Error> {
+        if bytes.is_empty() {
+            return self.check();
+        }
+        let len = bytes.len() as u64;
+        let (to, from) = (Region::linear(to, len), Region::linear(address(bytes.as_ptr()), len));
+        // SAFETY: the slice is readable, and pageable memory is not used after the call.
+        unsafe { self.transfer(stream, self.gpu_side(to)?, Side::pageable(from), Until::Enqueued) }
+    }
+
+    /// Copies from GPU memory, and waits for the bytes.
+    pub fn download(&self, stream: StreamId, to: &mut [u8], from: DeviceAddr) -> Result<(), Error> {
+        if to.is_empty() {
+            return self.check();
+        }
+        let len = to.len() as u64;
+        let (to, from) = (Region::linear(address(to.as_mut_ptr()), len), Region::linear(from, len));
+        // SAFETY: the slice is writable, and pageable memory is not used after the call.
+        unsafe { self.transfer(stream, Side::pageable(to), self.gpu_side(from)?, Until::Done) }
+    }
+
+    /// Copies within GPU memory, without waiting.
+    pub fn copy_on_gpu(&self, stream: StreamId, to: Region, from: Region) -> Result<(), Error> {
+        if is_empty(to, from)? {
+            return self.check();
+        }
+        // SAFETY: neither side is host memory.
+        unsafe { self.transfer(stream, self.gpu_side(to)?, self.gpu_side(from)?, Until::Enqueued) }
+    }
+
+    /// Copies between two regions of the same width, height and depth, on whichever side their
+    /// addresses say. Pinned memory is read and written in stream order.
+    ///
+    /// # Safety
+    ///
+    /// A region outside every [`Buffer`](crate::Buffer) is host memory that is valid for the call.
+    pub unsafe fn copy(
+        &self,
+        stream: StreamId,
+        to: Region,
+        from: Region,
+        until: Until,
+    ) -> Result<(), Error> {
+        if is_empty(to, from)? {
+            return self.check();
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(stream, self.side(to)?, self.side(from)?, until) }
+    }
+
+    /// Sets byte `i` of each row of a region of any buffer to byte `i % 4` of a pattern.
+    pub fn fill(
+        &self,
+        stream: StreamId,
+        to: Region,
+        pattern: [u8; 4],
+        until: Until,
+    ) -> Result<(), Error> {
+        if to.bytes() == 0 {
+            return self.check();
+        }
+        let to = self.side(to)?;
+        if !to.place.ok_or(Error::NoBuffer)?.buffer.kind.is_host() {
+            let mut admitted = self.link.admit(stream)?;
+            let point = admitted.append(Op::Gpu(GpuOp::Fill { to: to.region, pattern }));
+            return self.finish(admitted, point, until);
+        }
+        self.on_host(stream, until, move || {
+            for row in to.region.runs(0, to.region.bytes()) {
+                for at in 0..row.len as usize {
+                    // SAFETY: the row is in a buffer, and freeing that waits for this stream.
+                    unsafe { pointer(row.addr).add(at).write(pattern[at % 4]) };
+                }
+            }
+        })
+    }
+
+    /// Each side has a span, and a pageable one is valid for the call.
+    unsafe fn transfer(
+        &self,
+        stream: StreamId,
+        to: Side,
+        from: Side,
+        until: Until,
+    ) -> Result<(), Error> {
+        let pageable = to.place.is_none() || from.place.is_none();
+        let until_unused = if pageable { Until::Done } else { until };
+        if to.is_host() && from.is_host() {
+            return self.on_host(stream, until_unused, move || {
+                let rows = |side: Side| side.region.runs(0, side.region.bytes());
+                for (to, from) in rows(to).zip(rows(from)) {
+                    // SAFETY: pageable rows last as long as the call, and others until a free,
+                    // which waits for this stream.
+                    unsafe { ptr::copy(pointer(from.addr), pointer(to.addr), to.len as usize) };
+                }
+            });
+        }
+        match (to.on_gpu(), from.on_gpu()) {
+            (Some(gpu_to), Some(gpu_from)) => {
+                let shared = to.is_host() || from.is_host();
+                if shared {
+                    self.coherence.push_before(stream)?;
+                }
+                let mut admitted = self.link.admit(stream)?;
+                let point = admitted.append(Op::Gpu(GpuOp::Copy { from: gpu_from, to: gpu_to }));
+                if !shared {
+                    return self.finish(admitted, point, until);
+                }
+                drop(admitted);
+                if let Some(place) = to.place.filter(|_| to.is_host()) {
+                    self.coherence.written(point, Some(place.buffer.extent.addr))?;
+                }
+                self.wait_if(until, point)
+            }
+            // SAFETY: the caller's promise.
+            (Some(to), None) => unsafe { self.send(stream, to, from, until) },
+            (None, gpu_from) => {
+                let role = Role::Sink(to.place.map(|place| place.buffer.id));
+                // SAFETY: the call waits for a pageable region, and a free waits for a pinned one.
+                let sink = unsafe { Transfer::new(to.region, role) };
+                let from = gpu_from.ok_or(Error::NoBuffer)?;
+                let point = self.link.admit(stream)?.download(sink, from);
+                self.wait_if(until_unused, point)
+            }
+        }
+    }
+
+    unsafe fn send(
+        &self,
+        stream: StreamId,
+        to: Region,
+        from: Side,
+        until: Until,
+    ) -> Result<(), Error> {
+        // SAFETY: a pageable region is copied or waited for, and a free waits for a pinned one.
+        let source = unsafe { Transfer::new(from.region, Role::Source) };
+        let (mut admitted, len) = (self.link.admit(stream)?, source.left());
+        let state = &admitted.state;
+        let unwritten = !state.calls.is_empty()
+            || from.place.is_some_and(|place| state.downloads.contains_key(&place.buffer.id));
+        if from.place.is_some() && until == Until::Enqueued {
+            admitted.upload(to, source, unwritten);
+            return Ok(());
+        }
+        if !unwritten && len <= SNAPSHOT_BYTES && state.staged + len <= STAGED_BYTES {
+            let point = admitted.upload(to, source.snapshot(), false);
+            return self.finish(admitted, point, until);
+        }
+        let point = admitted.upload(to, source, unwritten);
+        drop(admitted);
+        self.wait(&[point])
+    }
+
+    /// Returns from a call whose operation touches only GPU memory from here on.
+    fn finish(&self, mut admitted: Admitted<'_>, point: Point, until: Until) -> Result<(), Error> {
+        let promised = until == Until::Done && admitted.state.order.promise(point);
+        drop(admitted);
+        if promised { self.coherence.pull() } else { self.wait_if(until, point) }
+    }
+
+    fn wait_if(&self, until: Until, point: Point) -> Result<(), Error> {
+        if until == Until::Done { self.wait(&[point]) } else { Ok(()) }
+    }
+
+    fn on_host(
+        &self,
+        stream: StreamId,
+        until: Until,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<(), Error> {
+        if until == Until::Enqueued {
+            return self.call(stream, work);
+        }
+        let before = self.link.admit(stream)?.state.order.frontier(stream)?;
+        self.wait(&before)?;
+        work();
+        Ok(())
+    }
+
+    fn side(&self, region: Region) -> Result<Side, Error> {
+        let span = region.span().ok_or(Error::BadRegion)?;
+        match self.buffers()?.locate(region.addr) {
+            Some(place) if span.len > place.room() => Err(Error::BadRegion),
+            Some(place) => {
+                Ok(Side { region: Region { addr: place.addr(), ..region }, place: Some(place) })
+            }
+            None if region.addr.0 == 0 || self.is_on_gpu(region.addr) => Err(Error::NoBuffer),
+            None => Ok(Side::pageable(region)),
+        }
+    }
+
+    fn gpu_side(&self, region: Region) -> Result<Side, Error> {
+        Some(self.side(region)?).filter(|side| side.on_gpu().is_some()).ok_or(Error::NoBuffer)
+    }
+}
+
+/// One end of a copy, at the addresses where the program has it.
+#[derive(Clone, Copy)]
+struct Side {
+    region: Region,
+    /// `None` for pageable memory.
+    place: Option<Place>,
+}
+
+impl Side {
+    fn pageable(region: Region) -> Self {
+        Self { region, place: None }
+    }
+
+    fn is_host(&self) -> bool {
+        self.place.is_none_or(|place| place.buffer.kind.is_host())
+    }
+
+    fn on_gpu(&self) -> Option<Region> {
+        let place = self.place?;
+        Some(Region { addr: place.buffer.on_gpu?.offset(place.offset), ..self.region })
+    }
+}
+
+fn is_empty(to: Region, from: Region) -> Result<bool, Error> {
+    let shape = |region: Region| [region.width, region.height, region.depth];
+    if shape(to) == shape(from) { Ok(to.bytes() == 0) } else { Err(Error::BadRegion) }
+}

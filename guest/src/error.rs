@@ -1,0 +1,61 @@
+//! Why a call failed.
+
+use evenbeat_core::device::BadLaunch;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::order::OrderError;
+
+/// Why a call on a [`Process`](crate::Process) failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The environment names no session.
+    #[error("there is no session: start this program with `evenbeat run`")]
+    NoSession,
+    /// The session could not be joined.
+    #[error("cannot attach to the session: {0}")]
+    Attach(String),
+    /// The session can do no more work. Every later call fails the same way.
+    #[error(transparent)]
+    Failed(#[from] Failure),
+    /// This is a forked child, and the call was on its parent's attachment.
+    #[error("a forked child cannot use its parent's GPU state")]
+    Forked,
+    /// A stale stream or event, or too many.
+    #[error(transparent)]
+    Order(#[from] OrderError),
+    /// The event has no time, since it is untimed or was never recorded.
+    #[error("the event has no time")]
+    Untimed,
+    /// The event has yet to happen.
+    #[error("the event has yet to happen")]
+    NotReady,
+    /// There is no room on the GPU, or in the process.
+    #[error("out of memory")]
+    OutOfMemory,
+    /// The address is not in, or not the start of, a buffer of the right kind.
+    #[error("no such buffer")]
+    NoBuffer,
+    /// Part of the range is a buffer already.
+    #[error("the memory is registered already")]
+    Registered,
+    /// The rows of a region overlap, it leaves its buffer, or it has not the other's shape.
+    #[error("the region does not fit its buffer")]
+    BadRegion,
+    /// The launch is beyond the GPU or the kernel.
+    #[error(transparent)]
+    Launch(#[from] BadLaunch),
+    /// A cooperative launch has more blocks than the GPU holds at once.
+    #[error("the GPU holds {0} blocks of this cooperative launch at once")]
+    NotResident(u64),
+    /// The image holds no code for this GPU.
+    #[error(transparent)]
+    Image(#[from] evenbeat_codeobj::Error),
+    /// The GPU's driver would not load the code.
+    #[error("the GPU refused the module: {0}")]
+    Refused(String),
+    /// The module has no kernel or variable of this name.
+    #[error("the module has no `{0}`")]
+    NoSymbol(String),
+    /// This session cannot do what the text names.
+    #[error("{0} is not supported")]
+    Unsupported(&'static str),
+}

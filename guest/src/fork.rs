@@ -1,0 +1,66 @@
+//! Keeps a forked child out of its parent's session.
+//!
+//! The child has the parent's rings and locks but none of its threads, so it must touch neither.
+//! It must also let go of the socket, or the client would take the parent for alive as long as the
+//! child is.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Once;
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+
+use evenbeat_core::limits::PROCESSES;
+
+use crate::Error;
+
+const VACANT: RawFd = -1;
+
+/// The number of forks between the first process and this one.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// Atomics, since another thread could hold a lock at the moment of the fork.
+static SOCKETS: [AtomicI32; PROCESSES] = [const { AtomicI32::new(VACANT) }; PROCESSES];
+
+/// A socket that is closed in every forked child.
+pub(crate) struct Unshared {
+    socket: UnixStream,
+    slot: &'static AtomicI32,
+    generation: u32,
+}
+
+impl Unshared {
+    pub(crate) fn new(socket: UnixStream) -> Result<Self, Error> {
+        static HANDLER: Once = Once::new();
+        // SAFETY: the handler only uses atomics and `close`, which a forked child may.
+        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        let fd = socket.as_raw_fd();
+        let claim = |slot: &&AtomicI32| {
+            slot.compare_exchange(VACANT, fd, Ordering::SeqCst, Ordering::SeqCst).is_ok()
+        };
+        let slot = SOCKETS.iter().find(claim).ok_or_else(|| {
+            Error::Attach(format!("a process may hold {PROCESSES} attachments at once"))
+        })?;
+        Ok(Self { socket, slot, generation: GENERATION.load(Ordering::Relaxed) })
+    }
+
+    /// The socket, in the process that opened it. A child must never drop `self`.
+    pub(crate) fn get(&self) -> Result<&UnixStream, Error> {
+        let ours = self.generation == GENERATION.load(Ordering::Relaxed);
+        ours.then_some(&self.socket).ok_or(Error::Forked)
+    }
+}
+
+impl Drop for Unshared {
+    fn drop(&mut self) {
+        self.slot.store(VACANT, Ordering::SeqCst);
+    }
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+    for fd in SOCKETS.iter().map(|slot| slot.swap(VACANT, Ordering::Relaxed)) {
+        if fd != VACANT {
+            // SAFETY: the descriptor's owner is of an older generation, so it never uses it again.
+            unsafe { libc::close(fd) };
+        }
+    }
+}

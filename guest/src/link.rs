@@ -1,0 +1,205 @@
+//! What the program's threads share with the service thread, and their way to the client.
+
+use std::collections::HashMap;
+use std::net::Shutdown;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use evenbeat_core::codec;
+use evenbeat_core::device::Region;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::order::{Emit, Order, OrderError};
+use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
+use evenbeat_ipc::{Closer, Producer};
+
+use crate::fork::Unshared;
+use crate::module::Loaded;
+use crate::transfer::{Role, Transfer};
+use crate::{Error, lock};
+
+pub(crate) type HostFunction = Box<dyn FnOnce() + Send>;
+pub(crate) type Loading = Arc<OnceLock<Result<Arc<Loaded>, String>>>;
+
+pub(crate) struct Link {
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Taken after `state`, where both are.
+    requests: Mutex<Producer>,
+    rings: [Closer; 2],
+    pub(crate) socket: Unshared,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) order: Order,
+    /// Set only by the service thread as it ends, so whoever sees it has their memory back.
+    pub(crate) failure: Option<Failure>,
+    pub(crate) transfers: HashMap<TransferId, Transfer>,
+    /// Bytes that snapshots hold.
+    pub(crate) staged: u64,
+    /// The unfinished downloads into each pinned buffer that has any.
+    pub(crate) downloads: HashMap<u64, u64>,
+    /// Host functions that have yet to return. One that has started is `None`.
+    pub(crate) calls: HashMap<Point, Option<HostFunction>>,
+    pub(crate) answers: HashMap<Question, Notice>,
+    pub(crate) loads: HashMap<Question, Loading>,
+    last_number: u64,
+}
+
+/// A stream with room for one operation. It holds the state's lock.
+pub(crate) struct Admitted<'a> {
+    link: &'a Link,
+    stream: StreamId,
+    pub(crate) state: MutexGuard<'a, State>,
+}
+
+impl Link {
+    pub(crate) fn new(requests: Producer, notices: Closer, socket: Unshared) -> Self {
+        Self {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            rings: [requests.closer(), notices],
+            requests: Mutex::new(requests),
+            socket,
+        }
+    }
+
+    /// The state, if the session still works.
+    pub(crate) fn state(&self) -> Result<MutexGuard<'_, State>, Error> {
+        self.socket.get()?;
+        working(lock(&self.state))
+    }
+
+    /// Changes the state, and wakes whoever waits on it.
+    pub(crate) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut lock(&self.state));
+        self.changed.notify_all();
+        result
+    }
+
+    /// Waits until `ready` gives something.
+    pub(crate) fn wait_for<T>(
+        &self,
+        mut ready: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<(T, MutexGuard<'_, State>), Error> {
+        let mut state = self.state()?;
+        loop {
+            if let Some(value) = ready(&mut state) {
+                return Ok((value, state));
+            }
+            state = working(self.changed.wait(state).unwrap_or_else(PoisonError::into_inner))?;
+        }
+    }
+
+    /// Waits for points to settle.
+    pub(crate) fn settle(&self, mut points: &[Point]) -> Result<(), Error> {
+        let settled = |state: &mut State| {
+            while points.first().is_some_and(|&point| state.order.is_settled(point)) {
+                points = &points[1..];
+            }
+            points.is_empty().then_some(())
+        };
+        self.wait_for(settled).map(drop)
+    }
+
+    /// Makes a call on the order, again and again while its stream is full.
+    pub(crate) fn order(
+        &self,
+        mut call: impl FnMut(&mut Order, Emit<'_>) -> Result<(), OrderError>,
+    ) -> Result<MutexGuard<'_, State>, Error> {
+        let (result, state) = self.wait_for(|state| {
+            let result = call(&mut state.order, &mut |request| self.send(&request));
+            (result != Err(OrderError::Full)).then_some(result)
+        })?;
+        result?;
+        Ok(state)
+    }
+
+    pub(crate) fn admit(&self, stream: StreamId) -> Result<Admitted<'_>, Error> {
+        let state = self.order(|order, emit| order.admit(stream, emit))?;
+        Ok(Admitted { link: self, stream, state })
+    }
+
+    /// Asks something that the client answers by itself.
+    pub(crate) fn ask(&self, request: impl FnOnce(Question) -> Request) -> Result<Notice, Error> {
+        let question = Question(self.state()?.number());
+        self.send(&request(question));
+        Ok(self.wait_for(|state| state.answers.remove(&question))?.0)
+    }
+
+    /// Writes a request. If the ring is closed, the service thread is about to report why.
+    pub(crate) fn send(&self, request: &Request) {
+        let len = codec::encoded_len(request);
+        let mut requests = lock(&self.requests);
+        if let Ok(Some(room)) = requests.reserve(len, None) {
+            codec::encode_into(request, room);
+            requests.commit(len);
+        }
+    }
+
+    /// Ends the attachment, and with it both of its threads.
+    pub(crate) fn close(&self) {
+        if let Ok(socket) = self.socket.get() {
+            self.rings.iter().for_each(Closer::close);
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    /// Undoes what [`Admitted`] counted when the transfer started.
+    pub(crate) fn retire(&mut self, transfer: &Transfer) {
+        match transfer.role {
+            Role::Snapshot(ref bytes) => self.staged -= bytes.len() as u64,
+            Role::Sink(Some(buffer)) => {
+                if let Some(left @ 2..) = self.downloads.remove(&buffer) {
+                    self.downloads.insert(buffer, left - 1);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Admitted<'_> {
+    pub(crate) fn append(&mut self, op: Op) -> Point {
+        self.state.order.append(self.stream, op, &mut |request| self.link.send(&request))
+    }
+
+    pub(crate) fn upload(&mut self, to: Region, source: Transfer, after_downloads: bool) -> Point {
+        let transfer = self.start(source);
+        self.append(Op::Upload { transfer, to, after_downloads })
+    }
+
+    pub(crate) fn download(&mut self, sink: Transfer, from: Region) -> Point {
+        let transfer = self.start(sink);
+        self.append(Op::Download { transfer, from })
+    }
+
+    pub(crate) fn call(&mut self, function: HostFunction) {
+        let point = self.append(Op::Call);
+        self.state.calls.insert(point, Some(function));
+    }
+
+    fn start(&mut self, transfer: Transfer) -> TransferId {
+        match transfer.role {
+            Role::Snapshot(ref bytes) => self.state.staged += bytes.len() as u64,
+            Role::Sink(Some(buffer)) => *self.state.downloads.entry(buffer).or_default() += 1,
+            _ => {}
+        }
+        let id = TransferId(self.state.number());
+        self.state.transfers.insert(id, transfer);
+        id
+    }
+}
+
+fn working(state: MutexGuard<'_, State>) -> Result<MutexGuard<'_, State>, Error> {
+    match &state.failure {
+        Some(failure) => Err(failure.clone().into()),
+        None => Ok(state),
+    }
+}

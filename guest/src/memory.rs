@@ -1,0 +1,193 @@
+//! Allocation, on the GPU and on the host.
+
+use std::sync::MutexGuard;
+
+use evenbeat_core::device::{DeviceAddr, Extent};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::program::{Notice, Op, Request, StreamId};
+
+use crate::address_space::{self, page_bytes};
+use crate::buffers::{Buffer, Buffers, Kind, Place};
+use crate::{Error, Process, lock};
+
+/// What the client aligns allocations to. A shadow keeps its buffer's alignment up to this.
+const ALIGNMENT: u64 = 256;
+
+impl Process {
+    /// Allocates GPU memory, aligned to 256 bytes, with no round trip to the GPU. `flags` are
+    /// kept for [`locate`](Self::locate). Even an empty allocation has an address of its own.
+    pub fn allocate(&self, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
+        let len = len.max(1);
+        let addr = self.take_from_arena(len)?;
+        self.buffers()?.insert(Extent { addr, len }, Kind::Device, flags, Some(addr));
+        Ok(addr)
+    }
+
+    /// Allocates zeroed host memory that copies read and write in stream order. It takes no GPU
+    /// memory until a kernel can reach it.
+    pub fn allocate_pinned(&self, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
+        self.check()?;
+        let extent = address_space::map(len.max(1))?;
+        self.buffers()?.insert(extent, Kind::Pinned, flags, None);
+        Ok(extent.addr)
+    }
+
+    /// Allocates zeroed memory that has one address on the host and on the GPU, and is coherent
+    /// at synchronisation points.
+    pub fn allocate_managed(&self, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
+        let reservation = self.reservation.ok_or(Error::Unsupported("managed memory"))?;
+        let (len, page) = (len.max(1), page_bytes());
+        let pages = len.checked_next_multiple_of(page).ok_or(Error::OutOfMemory)?;
+        let allocation = self.take_from_arena(pages.saturating_add(page - ALIGNMENT))?;
+        let extent = Extent { addr: DeviceAddr(allocation.0.next_multiple_of(page)), len };
+        // SAFETY: the pages lie within the new allocation, so nothing else has them.
+        unsafe { reservation.back(extent, true) }
+            // SAFETY: the memory stays until `release`, which ends the sharing first.
+            .and_then(|()| unsafe { self.coherence.share(extent, extent.addr) })
+            .inspect_err(|_| self.link.send(&Request::Free(allocation)))?;
+        self.buffers()?.insert(extent, Kind::Managed, flags, Some(allocation));
+        Ok(extent.addr)
+    }
+
+    /// Treats memory of the program's own as pinned.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays valid until it is [unregistered](Self::unregister).
+    pub unsafe fn register(&self, extent: Extent, flags: u32) -> Result<(), Error> {
+        if extent.len == 0 || !address_space::is_mapped(extent) {
+            return Err(Error::BadRegion);
+        }
+        let mut buffers = self.buffers()?;
+        if buffers.overlaps(extent) {
+            return Err(Error::Registered);
+        }
+        if self.is_on_gpu(extent.addr) {
+            return Err(Error::BadRegion);
+        }
+        buffers.insert(extent, Kind::Registered, flags, None);
+        Ok(())
+    }
+
+    /// Waits for all streams, and forgets the registered memory that starts at an address.
+    pub fn unregister(&self, addr: DeviceAddr) -> Result<(), Error> {
+        self.remove(addr, &[Kind::Registered])
+    }
+
+    /// Waits for all streams, and frees the allocation of any kind that starts at an address.
+    pub fn free(&self, addr: DeviceAddr) -> Result<(), Error> {
+        self.remove(addr, &[Kind::Device, Kind::Pinned, Kind::Managed])
+    }
+
+    /// Frees GPU memory once a stream's earlier work is done, without waiting.
+    pub fn free_after(&self, stream: StreamId, addr: DeviceAddr) -> Result<(), Error> {
+        let mut admitted = self.link.admit(stream)?;
+        self.buffers()?.remove(addr, &[Kind::Device]).ok_or(Error::NoBuffer)?;
+        admitted.append(Op::Free(addr));
+        Ok(())
+    }
+
+    /// The bytes of the arena that no process has.
+    pub fn free_bytes(&self) -> Result<u64, Error> {
+        match self.link.ask(Request::FreeBytes)? {
+            Notice::FreeBytes(_, bytes) => Ok(bytes),
+            _ => Err(wrong_answer()),
+        }
+    }
+
+    /// The buffer that an address of either side lies in.
+    pub fn locate(&self, addr: DeviceAddr) -> Option<Place> {
+        self.buffers().ok()?.locate(addr)
+    }
+
+    /// Every buffer of this process.
+    pub fn all_buffers(&self) -> Result<Vec<Buffer>, Error> {
+        Ok(self.buffers()?.iter().copied().collect())
+    }
+
+    /// Where kernels have a byte. Pinned memory gets a shadow on the GPU at the first asking, and
+    /// is coherent at synchronisation points from then on.
+    pub fn reach(&self, place: Place) -> Result<DeviceAddr, Error> {
+        if let Some(on_gpu) = place.buffer.on_gpu {
+            return Ok(on_gpu.offset(place.offset));
+        }
+        let Buffer { extent, id, .. } = place.buffer;
+        // The shadow is filled from the host's memory, which must hold these by then.
+        drop(self.link.wait_for(|state| (!state.downloads.contains_key(&id)).then_some(()))?);
+        let _alone = lock(&self.shadowing);
+        let buffer = self.locate(extent.addr).ok_or(Error::NoBuffer)?.buffer;
+        if let Some(on_gpu) = buffer.on_gpu {
+            return Ok(on_gpu.offset(place.offset));
+        }
+        let skipped = extent.addr.0 % ALIGNMENT;
+        let allocation = self.take_from_arena(extent.len + skipped)?;
+        let on_gpu = allocation.offset(skipped);
+        // SAFETY: the memory stays until `release`, which ends the sharing first.
+        unsafe { self.coherence.share(extent, on_gpu) }
+            .inspect_err(|_| self.link.send(&Request::Free(allocation)))?;
+        self.buffers()?.shadow(extent.addr, on_gpu, allocation);
+        Ok(on_gpu.offset(place.offset))
+    }
+
+    /// Taken after the link's state, where both are.
+    pub(crate) fn buffers(&self) -> Result<MutexGuard<'_, Buffers>, Error> {
+        self.link.socket.get()?;
+        Ok(lock(&self.buffers))
+    }
+
+    /// Whether an address is one of the arena's, allocated or not, and so no host memory.
+    pub(crate) fn is_on_gpu(&self, addr: DeviceAddr) -> bool {
+        let byte = Extent { addr, len: 1 };
+        self.gpu().arena.contains(byte) && self.reservation.is_some_and(|it| it.is_clear(byte))
+    }
+
+    fn take_from_arena(&self, len: u64) -> Result<DeviceAddr, Error> {
+        // What collides with host memory is held until the search is over, to get past it.
+        let mut colliding = Vec::new();
+        let found = loop {
+            match self.link.ask(|question| Request::Allocate(question, len))? {
+                Notice::Allocated(_, Some(addr))
+                    if self.reservation.is_some_and(|it| !it.is_clear(Extent { addr, len })) =>
+                {
+                    colliding.push(addr);
+                }
+                Notice::Allocated(_, addr) => break addr,
+                _ => return Err(wrong_answer()),
+            }
+        };
+        colliding.into_iter().for_each(|addr| self.link.send(&Request::Free(addr)));
+        found.ok_or(Error::OutOfMemory)
+    }
+
+    fn remove(&self, addr: DeviceAddr, kinds: &[Kind]) -> Result<(), Error> {
+        let fits = |place: &Place| place.offset == 0 && kinds.contains(&place.buffer.kind);
+        self.check()?;
+        self.locate(addr).filter(fits).ok_or(Error::NoBuffer)?;
+        self.synchronize()?;
+        let buffer = self.buffers()?.remove(addr, kinds).ok_or(Error::NoBuffer)?;
+        self.release(buffer)
+    }
+
+    fn release(&self, buffer: Buffer) -> Result<(), Error> {
+        if buffer.kind.is_host() && buffer.on_gpu.is_some() {
+            self.coherence.unshare(buffer.extent.addr)?;
+        }
+        match (buffer.kind, self.reservation) {
+            // SAFETY: the buffer was mapped here, and its last use has settled.
+            (Kind::Pinned, _) => unsafe { address_space::unmap(buffer.extent) },
+            (Kind::Managed, Some(reservation)) => {
+                // SAFETY: as above.
+                unsafe { reservation.back(buffer.extent, false) }?
+            }
+            _ => {}
+        }
+        if let Some(allocation) = buffer.allocation {
+            self.link.send(&Request::Free(allocation));
+        }
+        Ok(())
+    }
+}
+
+fn wrong_answer() -> Error {
+    Failure::Protocol("the client answered another question".into()).into()
+}

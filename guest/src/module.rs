@@ -1,0 +1,181 @@
+//! Modules and launches.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use evenbeat_core::device::{
+    BadLaunch, DeviceAddr, Extent, KernelInfo, Launch, ModuleId, ModuleInfo, Vendor,
+};
+use evenbeat_core::limits::{ARGUMENT_BYTES, MODULE_BYTES, PIECE_BYTES};
+use evenbeat_core::program::{GpuOp, Op, Question, Request, StreamId};
+
+use crate::buffers::Kind;
+use crate::link::Loading;
+use crate::{Error, Process, lock};
+
+/// Code that is on the GPU or on its way. It stays there until the session ends.
+#[derive(Clone)]
+pub struct Module(Loading);
+
+/// A kernel of a loaded module.
+#[derive(Clone)]
+pub struct Kernel {
+    module: Arc<Loaded>,
+    index: u32,
+}
+
+impl Kernel {
+    /// Its arguments and needs.
+    pub fn info(&self) -> &KernelInfo {
+        &self.module.info.kernels[self.index as usize]
+    }
+}
+
+/// The shape of a launch. Its fields are those of [`Launch`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Grid {
+    /// Blocks in the grid.
+    pub blocks: [u32; 3],
+    /// Threads in a block.
+    pub block: [u32; 3],
+    /// Threads missing from the last block of each dimension.
+    pub short_by: [u16; 3],
+    /// Bytes of shared memory per block, beyond what the kernel declares.
+    pub shared_bytes: u32,
+    /// Whether all blocks must be resident at once.
+    pub cooperative: bool,
+}
+
+impl Process {
+    /// The code that this GPU needs out of an image, which may be a bundle for several.
+    pub fn select<'a>(&self, image: &'a [u8]) -> Result<Cow<'a, [u8]>, Error> {
+        match self.gpu().vendor {
+            Vendor::Amd => Ok(evenbeat_codeobj::select(image, &self.gpu().arch.parse()?)?),
+            Vendor::Nvidia if image.len() > MODULE_BYTES => {
+                Err(evenbeat_codeobj::Error::TooLarge.into())
+            }
+            Vendor::Nvidia => Ok(image.into()),
+        }
+    }
+
+    /// Sends the [selected](Self::select) code of an image, without waiting for the GPU.
+    pub fn load(&self, image: &[u8]) -> Result<Module, Error> {
+        let (code, loading) = (self.select(image)?, Loading::default());
+        let question = {
+            let mut state = self.link.state()?;
+            let question = Question(state.number());
+            state.loads.insert(question, loading.clone());
+            question
+        };
+        let _alone = lock(&self.loading);
+        for part in code.chunks(PIECE_BYTES) {
+            self.link.send(&Request::Code(Bytes::copy_from_slice(part)));
+        }
+        self.link.send(&Request::Load(question));
+        Ok(Module(loading))
+    }
+
+    /// Waits for the GPU to take or refuse a module.
+    pub fn wait_loaded(&self, module: &Module) -> Result<(), Error> {
+        self.loaded(module).map(drop)
+    }
+
+    /// A kernel, by its mangled name. Waits for the module.
+    pub fn kernel(&self, module: &Module, name: &str) -> Result<Kernel, Error> {
+        let module = self.loaded(module)?;
+        let index = *module.by_name.get(name).ok_or_else(|| Error::NoSymbol(name.into()))?;
+        Ok(Kernel { module, index })
+    }
+
+    /// A variable, by its mangled name, which copies can use from now on. Waits for the module.
+    pub fn global(&self, module: &Module, name: &str) -> Result<Extent, Error> {
+        let module = self.loaded(module)?;
+        let global = module.info.globals.iter().find(|global| global.name == name);
+        let extent = global.ok_or_else(|| Error::NoSymbol(name.into()))?.extent;
+        let mut buffers = self.buffers()?;
+        if extent.len > 0 && !buffers.overlaps(extent) {
+            buffers.insert(extent, Kind::Global, 0, None);
+        }
+        Ok(extent)
+    }
+
+    /// Enqueues a launch. `args` are laid out as [`KernelInfo::params`] says.
+    pub fn launch(
+        &self,
+        stream: StreamId,
+        kernel: &Kernel,
+        grid: Grid,
+        mut args: Vec<u8>,
+    ) -> Result<(), Error> {
+        if args.len() > ARGUMENT_BYTES {
+            return Err(BadLaunch::Arguments { expected: ARGUMENT_BYTES, given: args.len() }.into());
+        }
+        self.translate(kernel.info(), &mut args)?;
+        let Grid { blocks, block, short_by, shared_bytes, cooperative } = grid;
+        let launch = Launch {
+            module: kernel.module.id,
+            kernel: kernel.index,
+            grid: blocks,
+            block,
+            short_by,
+            shared_bytes,
+            cooperative,
+            args: args.into(),
+        };
+        launch.check(self.gpu(), kernel.info())?;
+        if cooperative {
+            self.check_resident(kernel, grid)?;
+        }
+        self.coherence.push_before(stream)?;
+        let point = self.link.admit(stream)?.append(Op::Gpu(GpuOp::Launch(launch)));
+        self.coherence.written(point, None)
+    }
+
+    fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {
+        self.link.wait_for(|_| module.0.get().cloned())?.0.map_err(Error::Refused)
+    }
+
+    /// Replaces pointers to pinned memory, in structures too, with ones that kernels can use.
+    fn translate(&self, kernel: &KernelInfo, args: &mut [u8]) -> Result<(), Error> {
+        if !self.buffers()?.has_movable() {
+            return Ok(());
+        }
+        for param in kernel.params.iter().filter(|param| param.offset % 8 == 0) {
+            let start = param.offset as usize;
+            let bytes = args.get_mut(start..start + param.size as usize).unwrap_or_default();
+            for word in bytes.as_chunks_mut().0 {
+                let place = self.buffers()?.locate_movable(DeviceAddr(u64::from_ne_bytes(*word)));
+                if let Some(place) = place {
+                    *word = self.reach(place)?.0.to_ne_bytes();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_resident(&self, kernel: &Kernel, grid: Grid) -> Result<(), Error> {
+        if !self.gpu().cooperative {
+            return Err(Error::Unsupported("cooperative launch on this GPU"));
+        }
+        let threads = grid.block.iter().product();
+        let per_unit = self.resident_blocks(kernel, threads, grid.shared_bytes.into());
+        let most = u64::from(per_unit) * u64::from(self.gpu().compute_units);
+        let blocks: u128 = grid.blocks.iter().map(|&n| u128::from(n)).product();
+        if blocks > most.into() { Err(Error::NotResident(most)) } else { Ok(()) }
+    }
+}
+
+pub(crate) struct Loaded {
+    id: ModuleId,
+    info: ModuleInfo,
+    by_name: HashMap<String, u32>,
+}
+
+impl Loaded {
+    pub(crate) fn new(id: ModuleId, info: ModuleInfo) -> Self {
+        let by_name = info.kernels.iter().map(|kernel| kernel.name.clone()).zip(0..).collect();
+        Self { id, info, by_name }
+    }
+}

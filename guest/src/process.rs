@@ -1,0 +1,221 @@
+//! Attaching to a session, and its streams and events.
+
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use evenbeat_core::device::DeviceInfo;
+use evenbeat_core::order::{EventId, StreamKind};
+use evenbeat_core::program::{Notice, Point, StreamId, VERSION};
+use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
+
+use crate::address_space::Reservation;
+use crate::buffers::Buffers;
+use crate::coherence::Coherence;
+use crate::fork::Unshared;
+use crate::link::Link;
+use crate::{Error, service};
+
+/// One process's attachment to a session. Any number of threads may use it at once.
+///
+/// Dropping it abandons unfinished work, and the client frees its GPU memory. In a forked child,
+/// every call that needs the session fails with [`Error::Forked`]; the child may attach anew.
+pub struct Process {
+    pub(crate) link: Arc<Link>,
+    pub(crate) coherence: Arc<Coherence>,
+    pub(crate) buffers: Mutex<Buffers>,
+    /// Keeps the parts of one module together.
+    pub(crate) loading: Mutex<()>,
+    /// Keeps two threads from giving one buffer a shadow each.
+    pub(crate) shadowing: Mutex<()>,
+    pub(crate) reservation: Option<&'static Reservation>,
+    gpu: DeviceInfo,
+    service: Option<JoinHandle<()>>,
+}
+
+impl Process {
+    /// Attaches to the session that `evenbeat run` started this program in, and
+    /// [reserves](Self::reserve_addresses) its addresses.
+    pub fn from_environment() -> Result<Self, Error> {
+        let name = std::env::var(SESSION_VARIABLE).map_err(|_| Error::NoSession)?;
+        Self::attach(Attachment::connect(&name).map_err(cannot_attach)?)?.reserve_addresses()
+    }
+
+    /// Attaches through rings that a client has offered.
+    pub fn attach(attachment: Attachment) -> Result<Self, Error> {
+        let Attachment { producer, mut consumer, socket } = attachment;
+        let link = Arc::new(Link::new(producer, consumer.closer(), Unshared::new(socket)?));
+        let start = || {
+            service::watch(link.clone()).map_err(cannot_attach)?;
+            let gpu = match service::next(&mut consumer)? {
+                Notice::Attached(VERSION, gpu) => *gpu,
+                Notice::Failed(failure) => return Err(failure.into()),
+                _ => return Err(cannot_attach("it is of another version of evenbeat")),
+            };
+            Ok(Self {
+                coherence: Arc::new(Coherence::new(link.clone())),
+                buffers: Mutex::default(),
+                loading: Mutex::default(),
+                shadowing: Mutex::default(),
+                reservation: None,
+                gpu,
+                service: Some(service::serve(link.clone(), consumer).map_err(cannot_attach)?),
+                link: link.clone(),
+            })
+        };
+        start().inspect_err(|_| link.close())
+    }
+
+    /// Keeps host memory away from the arena's addresses, for the life of the process. Managed
+    /// memory and [`copy`](Self::copy) need this. Only one arena can be reserved.
+    pub fn reserve_addresses(mut self) -> Result<Self, Error> {
+        self.reservation = Some(Reservation::of(self.gpu.arena)?);
+        Ok(self)
+    }
+
+    /// The session's GPU.
+    pub fn gpu(&self) -> &DeviceInfo {
+        &self.gpu
+    }
+
+    /// Fails if the session has.
+    pub fn check(&self) -> Result<(), Error> {
+        self.link.state().map(drop)
+    }
+
+    /// Makes a stream.
+    pub fn create_stream(&self, kind: StreamKind) -> Result<StreamId, Error> {
+        Ok(self.link.state()?.order.create_stream(kind)?)
+    }
+
+    /// Closes a stream to new work, without waiting. What it holds still runs.
+    pub fn destroy_stream(&self, stream: StreamId) -> Result<(), Error> {
+        self.link.order(|order, emit| order.destroy_stream(stream, emit)).map(drop)
+    }
+
+    /// Waits for a stream's work, and for the null stream that of all blocking streams too.
+    pub fn synchronize_stream(&self, stream: StreamId) -> Result<(), Error> {
+        let points = self.link.state()?.order.frontier(stream)?;
+        self.wait(&points)
+    }
+
+    /// Whether the work that [`synchronize_stream`](Self::synchronize_stream) waits for is done.
+    pub fn is_idle(&self, stream: StreamId) -> Result<bool, Error> {
+        let points = self.link.state()?.order.frontier(stream)?;
+        self.poll(&points)
+    }
+
+    /// Waits for the work of all streams, destroyed ones too.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        let points = self.link.state()?.order.whole_frontier();
+        self.wait(&points)
+    }
+
+    /// Runs a function, on a thread of its own, once a stream's earlier work is done, and holds
+    /// the stream until it returns. If the session fails first, it is dropped without running.
+    pub fn call(
+        &self,
+        stream: StreamId,
+        function: impl FnOnce() + Send + 'static,
+    ) -> Result<(), Error> {
+        let coherence = self.coherence.clone();
+        let coherent = move || {
+            if coherence.pull().is_ok() {
+                function();
+                let _ = coherence.flush();
+            }
+        };
+        self.link.admit(stream)?.call(Box::new(coherent));
+        Ok(())
+    }
+
+    /// Makes an event. Recording a timed one costs a launch.
+    pub fn create_event(&self, timed: bool) -> Result<EventId, Error> {
+        Ok(self.link.state()?.order.create_event(timed)?)
+    }
+
+    /// Forgets an event, without waiting.
+    pub fn destroy_event(&self, event: EventId) -> Result<(), Error> {
+        Ok(self.link.state()?.order.destroy_event(event)?)
+    }
+
+    /// Fails unless the event exists.
+    pub fn check_event(&self, event: EventId) -> Result<(), Error> {
+        self.point_of(event).map(drop)
+    }
+
+    /// Moves an event to the end of a stream.
+    pub fn record(&self, event: EventId, stream: StreamId) -> Result<(), Error> {
+        self.link.order(|order, emit| order.record(event, stream, emit)).map(drop)
+    }
+
+    /// Holds a stream until the place where an event is now. One never recorded holds nothing.
+    pub fn wait_event(&self, stream: StreamId, event: EventId) -> Result<(), Error> {
+        let point = self.point_of(event)?.unwrap_or(Point { stream, count: 0 });
+        self.link.order(|order, emit| order.wait(stream, point, emit)).map(drop)
+    }
+
+    /// Waits for an event.
+    pub fn synchronize_event(&self, event: EventId) -> Result<(), Error> {
+        self.wait(self.point_of(event)?.as_slice())
+    }
+
+    /// Whether an event has happened. True of one never recorded.
+    pub fn has_happened(&self, event: EventId) -> Result<bool, Error> {
+        self.poll(self.point_of(event)?.as_slice())
+    }
+
+    /// The milliseconds from one event to another by the GPU's timer; negative if `stop` came first.
+    pub fn elapsed_ms(&self, start: EventId, stop: EventId) -> Result<f64, Error> {
+        let state = self.link.state()?;
+        let events = [state.order.event(start)?, state.order.event(stop)?];
+        if events.iter().any(|event| !event.timed || event.point.is_none()) {
+            return Err(Error::Untimed);
+        }
+        let [Some(start), Some(stop)] = events.map(|event| event.stamp) else {
+            return Err(Error::NotReady);
+        };
+        Ok(stop.wrapping_sub(start) as i64 as f64 / f64::from(self.gpu.timer_khz))
+    }
+
+    /// A synchronisation point: shared memory is made coherent on both sides of the wait.
+    pub(crate) fn wait(&self, points: &[Point]) -> Result<(), Error> {
+        if !points.is_empty() {
+            self.coherence.push_to_running()?;
+        }
+        self.link.settle(points)?;
+        self.coherence.pull()
+    }
+
+    fn poll(&self, points: &[Point]) -> Result<bool, Error> {
+        let state = self.link.state()?;
+        let done = points.iter().all(|&point| state.order.looks_done(point));
+        drop(state);
+        if done {
+            self.coherence.pull()?;
+        }
+        Ok(done)
+    }
+
+    fn point_of(&self, event: EventId) -> Result<Option<Point>, Error> {
+        Ok(self.link.state()?.order.event(event)?.point)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let service = self.service.take();
+        if self.link.socket.get().is_err() {
+            // The thread is the parent's. Its share of the link keeps the rings open here.
+            return std::mem::forget(service);
+        }
+        self.link.close();
+        let other = |service: &JoinHandle<()>| service.thread().id() != std::thread::current().id();
+        if let Some(service) = service.filter(other) {
+            let _ = service.join();
+        }
+    }
+}
+
+fn cannot_attach(why: impl ToString) -> Error {
+    Error::Attach(why.to_string())
+}

@@ -1,0 +1,154 @@
+//! The threads that serve the client while the program does other things.
+
+use std::cell::Cell;
+use std::mem::{self, MaybeUninit};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::{io, ptr};
+
+use evenbeat_core::codec;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::limits::PIECE_BYTES;
+use evenbeat_core::program::{Notice, Point, Request, TransferId};
+use evenbeat_ipc::{Consumer, wait_for_close};
+
+use crate::link::Link;
+use crate::module::Loaded;
+use crate::transfer::Transfer;
+
+/// Host functions are the program's code, and get the stack that its own threads would.
+const STACK_BYTES: usize = 8 << 20;
+
+thread_local! {
+    static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is running a host function, and so must not wait for that stream.
+pub fn in_host_function() -> bool {
+    IN_HOST_FUNCTION.get()
+}
+
+/// Closes the rings once the client has gone, which a killed one cannot do itself.
+pub(crate) fn watch(link: Arc<Link>) -> io::Result<()> {
+    let watch = move || {
+        if let Ok(socket) = link.socket.get() {
+            wait_for_close(socket);
+        }
+        link.close();
+    };
+    spawn("evenbeat-watch", watch).map(drop)
+}
+
+/// Handles notices until the session fails or the link is closed.
+pub(crate) fn serve(link: Arc<Link>, mut notices: Consumer) -> io::Result<JoinHandle<()>> {
+    spawn("evenbeat-serve", move || {
+        let serve = AssertUnwindSafe(|| {
+            loop {
+                if let Err(failure) = next(&mut notices).and_then(|notice| handle(&link, notice)) {
+                    return failure;
+                }
+            }
+        });
+        let failure = catch_unwind(serve)
+            .unwrap_or_else(|_| Failure::Protocol("the guest library panicked".into()));
+        link.close();
+        // Dropped outside the lock: host functions may own anything.
+        let _abandoned = link.update(|state| {
+            state.failure = Some(failure);
+            (mem::take(&mut state.calls), mem::take(&mut state.transfers))
+        });
+    })
+}
+
+pub(crate) fn next(notices: &mut Consumer) -> Result<Notice, Failure> {
+    let Ok(Some(bytes)) = notices.peek(None) else {
+        return Err(Failure::Link("the session's client has gone".into()));
+    };
+    let notice = codec::decode(bytes);
+    notices.pop();
+    notice
+}
+
+fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
+    match notice {
+        Notice::Settled(point) => {
+            link.update(|state| state.order.settle(point, &mut |request| link.send(&request)));
+        }
+        Notice::Stamped(point, timer) => link.update(|state| state.order.stamp(point, timer)),
+        Notice::Fetch(_, len) if len as usize > PIECE_BYTES => return Err(unexpected("fetch")),
+        Notice::Fetch(id, len) => {
+            let bytes = advance(link, id, |source| source.read(len.into()))?;
+            link.send(&Request::Piece(bytes.into()));
+        }
+        Notice::Store(id, bytes) => advance(link, id, |sink| sink.write(&bytes))?,
+        Notice::Call(point) => call(link, point)?,
+        Notice::Allocated(question, _) | Notice::FreeBytes(question, _) => {
+            link.update(|state| state.answers.insert(question, notice));
+        }
+        Notice::Loaded(question, result) => {
+            let result = result.map(|(id, info)| Arc::new(Loaded::new(id, info)));
+            let load = link.update(|state| state.loads.remove(&question)?.set(result).ok());
+            load.ok_or_else(|| unexpected("module"))?;
+        }
+        Notice::Attached(..) => return Err(unexpected("greeting")),
+        Notice::Failed(failure) => return Err(failure),
+    }
+    Ok(())
+}
+
+/// Moves one piece, with the transfer taken out of the state so that the program is not held up.
+fn advance<T>(
+    link: &Link,
+    id: TransferId,
+    step: impl FnOnce(&mut Transfer) -> Option<T>,
+) -> Result<T, Failure> {
+    let transfer = link.state().ok().and_then(|mut state| state.transfers.remove(&id));
+    let mut transfer = transfer.ok_or_else(|| unexpected("transfer"))?;
+    let result = step(&mut transfer).ok_or_else(|| unexpected("piece"))?;
+    if transfer.left() == 0 {
+        link.update(|state| state.retire(&transfer));
+    } else if let Ok(mut state) = link.state() {
+        state.transfers.insert(id, transfer);
+    }
+    Ok(result)
+}
+
+/// Each call has a thread, so one that blocks holds only its own stream. A stream has at most one.
+fn call(link: &Arc<Link>, point: Point) -> Result<(), Failure> {
+    let function = link.update(|state| state.calls.get_mut(&point)?.take());
+    let (function, link) = (function.ok_or_else(|| unexpected("call"))?, link.clone());
+    let run = move || {
+        IN_HOST_FUNCTION.set(true);
+        // The panic has been printed, and must not leave the stream held for good.
+        let _ = catch_unwind(AssertUnwindSafe(function));
+        if link.socket.get().is_ok() {
+            link.update(|state| state.calls.remove(&point));
+            link.send(&Request::Returned(point.stream));
+        }
+    };
+    spawn("evenbeat-call", run)
+        .map(drop)
+        .map_err(|error| Failure::Launch(format!("no thread for a host function: {error}")))
+}
+
+fn unexpected(what: &str) -> Failure {
+    Failure::Protocol(format!("the client named an unexpected {what}"))
+}
+
+/// Starts a thread that takes none of the signals that are meant for the program's own.
+fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` fills the first set, and `pthread_sigmask` the second.
+    unsafe {
+        libc::sigfillset(blocked.as_mut_ptr());
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL] {
+            libc::sigdelset(blocked.as_mut_ptr(), fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
+    }
+    let thread = thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(run);
+    // SAFETY: the set was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    thread
+}

@@ -1,0 +1,98 @@
+//! The process's end of an upload or a download.
+
+use std::{ptr, slice};
+
+use evenbeat_core::device::{DeviceAddr, Region};
+
+use crate::address_space::{address, pointer};
+
+/// Host memory that the client reads or writes piece by piece.
+pub(crate) struct Transfer {
+    host: Region,
+    done: u64,
+    pub(crate) role: Role,
+}
+
+pub(crate) enum Role {
+    /// Memory that is read in place.
+    Source,
+    /// A copy of memory that the program has back.
+    Snapshot(Vec<u8>),
+    /// Memory that is written in place, with its buffer's number if it is pinned.
+    Sink(Option<u64>),
+    /// Takes only the bytes that differ from its twin at this address, which then takes all.
+    Merge(DeviceAddr),
+}
+
+impl Transfer {
+    /// # Safety
+    ///
+    /// The region has a span. It, and any twin, stay valid for the role until the transfer has
+    /// settled or the session has failed.
+    pub(crate) unsafe fn new(host: Region, role: Role) -> Self {
+        Self { host, done: 0, role }
+    }
+
+    /// The same upload, from a copy made now.
+    pub(crate) fn snapshot(mut self) -> Self {
+        let bytes = self.read(self.left()).unwrap_or_default();
+        let host = Region::linear(address(bytes.as_ptr()), bytes.len() as u64);
+        Self { host, done: 0, role: Role::Snapshot(bytes) }
+    }
+
+    pub(crate) fn left(&self) -> u64 {
+        self.host.bytes() - self.done
+    }
+
+    /// The next bytes, or `None` if this is no upload or has fewer.
+    pub(crate) fn read(&mut self, len: u64) -> Option<Vec<u8>> {
+        if len > self.left() || !matches!(self.role, Role::Source | Role::Snapshot(_)) {
+            return None;
+        }
+        let mut bytes = Vec::with_capacity(len as usize);
+        for run in self.host.runs(self.done, len) {
+            // SAFETY: the run is part of the region, which `new` was promised to be readable.
+            let run = unsafe { slice::from_raw_parts(pointer(run.addr), run.len as usize) };
+            bytes.extend_from_slice(run);
+        }
+        self.done += len;
+        Some(bytes)
+    }
+
+    /// Takes the next bytes, or gives `None` if this is no download or has less room.
+    pub(crate) fn write(&mut self, mut bytes: &[u8]) -> Option<()> {
+        let len = bytes.len() as u64;
+        if len > self.left() {
+            return None;
+        }
+        for run in self.host.runs(self.done, len) {
+            let (new, to) = (bytes.split_off(..run.len as usize)?, pointer(run.addr));
+            match self.role {
+                Role::Source | Role::Snapshot(_) => return None,
+                // SAFETY: the run is part of the region, which `new` was promised to be writable.
+                Role::Sink(_) => unsafe { ptr::copy_nonoverlapping(new.as_ptr(), to, new.len()) },
+                Role::Merge(twin) => {
+                    let twin = pointer(twin.offset(run.addr.0 - self.host.addr.0));
+                    // SAFETY: as above, and the twin is this transfer's alone while it lasts.
+                    unsafe { merge(new, slice::from_raw_parts_mut(twin, new.len()), to) };
+                }
+            }
+        }
+        self.done += len;
+        Some(())
+    }
+}
+
+/// Writes only the bytes that the GPU changed: the program may be writing their neighbours.
+unsafe fn merge(new: &[u8], twin: &mut [u8], host: *mut u8) {
+    const BLOCK: usize = 256;
+    for (block, (new, twin)) in new.chunks(BLOCK).zip(twin.chunks_mut(BLOCK)).enumerate() {
+        if new != twin {
+            for at in (0..new.len()).filter(|&at| new[at] != twin[at]) {
+                // SAFETY: the caller gives as many writable bytes at `host` as `new` has.
+                unsafe { host.add(block * BLOCK + at).write_volatile(new[at]) };
+            }
+            twin.copy_from_slice(new);
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! A process against a client that the test plays by hand.
+
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use evenbeat_core::codec;
+use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent, Region};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::limits::{MESSAGE_BYTES, STREAM_OPS};
+use evenbeat_core::program::{Notice, Op, Point, Request, TransferId, VERSION};
+use evenbeat_guest::{Error, NULL_STREAM, Process, StreamKind, Until};
+use evenbeat_ipc::Attachment;
+
+const ARENA: Extent = Extent { addr: DeviceAddr(0x2a00_0000_0000), len: 1 << 30 };
+
+struct Client(Attachment);
+
+impl Client {
+    fn greeting(version: u32) -> (Self, Result<Process, Error>) {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let mut client = Self(Attachment::offer(ours, MESSAGE_BYTES).unwrap());
+        let gpu = DeviceInfo { arena: ARENA, timer_khz: 100_000, ..DeviceInfo::default() };
+        client.tell(Notice::Attached(version, Box::new(gpu)));
+        let process = Process::attach(Attachment::take(theirs).unwrap());
+        (client, process.and_then(Process::reserve_addresses))
+    }
+
+    /// A process that has allocated the first page of the arena.
+    fn start() -> (Self, Process) {
+        let (mut client, process) = Self::greeting(VERSION);
+        let process = process.unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| assert_eq!(process.allocate(4096, 0), Ok(ARENA.addr)));
+            let Request::Allocate(question, 4096) = client.next() else { panic!() };
+            client.tell(Notice::Allocated(question, Some(ARENA.addr)));
+        });
+        (client, process)
+    }
+
+    fn tell(&mut self, notice: Notice) {
+        let bytes = codec::encode(&notice);
+        self.0.producer.reserve(bytes.len(), None).unwrap().unwrap().copy_from_slice(&bytes);
+        self.0.producer.commit(bytes.len());
+    }
+
+    fn within(&mut self, time: Duration) -> Option<Request> {
+        let bytes = self.0.consumer.peek(Some(Instant::now() + time)).unwrap()?;
+        let request = codec::decode(bytes).unwrap();
+        self.0.consumer.pop();
+        Some(request)
+    }
+
+    fn next(&mut self) -> Request {
+        self.within(Duration::from_secs(30)).expect("a request")
+    }
+
+    fn op(&mut self) -> Op {
+        match self.next() {
+            Request::Enqueue(_, op) => op,
+            other => panic!("{other:?} is no operation"),
+        }
+    }
+
+    fn fetch(&mut self, transfer: TransferId, len: u32) -> Vec<u8> {
+        self.tell(Notice::Fetch(transfer, len));
+        let Request::Piece(bytes) = self.next() else { panic!() };
+        bytes.into()
+    }
+}
+
+fn at(count: u64) -> Point {
+    Point { stream: NULL_STREAM, count }
+}
+
+fn gpu(len: u64) -> Region {
+    Region::linear(ARENA.addr, len)
+}
+
+#[test]
+fn a_pageable_source_is_consumed_before_the_call_returns() {
+    let (mut client, process) = Client::start();
+    let mut bytes = vec![1, 2, 3, 4];
+    process.upload(NULL_STREAM, ARENA.addr, &bytes).unwrap();
+    bytes.fill(0);
+    let Op::Upload { transfer, after_downloads: false, .. } = client.op() else { panic!() };
+    assert_eq!([client.fetch(transfer, 3), client.fetch(transfer, 1)].concat(), [1, 2, 3, 4]);
+}
+
+#[test]
+fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
+    let (mut client, process) = Client::start();
+    let pinned = process.allocate_pinned(8, 0).unwrap();
+    let rows = |addr, row_pitch| Region { addr, height: 2, row_pitch, ..gpu(2) };
+    let copies = [(Region::linear(pinned, 8), gpu(8)), (rows(ARENA.addr, 2), rows(pinned, 4))];
+    for (to, from) in copies {
+        // SAFETY: both regions lie in buffers.
+        unsafe { process.copy(NULL_STREAM, to, from, Until::Enqueued) }.unwrap();
+    }
+    let Op::Download { transfer, .. } = client.op() else { panic!() };
+    client.tell(Notice::Store(transfer, (1..=8).collect()));
+    let Op::Upload { transfer, after_downloads: true, .. } = client.op() else { panic!() };
+    assert_eq!(client.fetch(transfer, 4), [1, 2, 5, 6]);
+}
+
+#[test]
+fn regions_outside_an_allocation_never_reach_the_client() {
+    let (mut client, process) = Client::start();
+    let fill = |to| process.fill(NULL_STREAM, to, [0; 4], Until::Enqueued);
+    assert_eq!(fill(gpu(4097)), Err(Error::BadRegion));
+    assert_eq!(fill(Region { height: 2, row_pitch: 7, ..gpu(8) }), Err(Error::BadRegion));
+    assert_eq!(fill(Region::linear(ARENA.addr.offset(4096), 1)), Err(Error::NoBuffer));
+    assert_eq!(process.free(ARENA.addr.offset(1)), Err(Error::NoBuffer));
+    assert_eq!(fill(gpu(0)), Ok(()));
+    assert_eq!(client.within(Duration::ZERO), None);
+}
+
+#[test]
+fn one_operation_past_the_limit_blocks_only_its_own_call() {
+    let (mut client, process) = Client::start();
+    let fill = |stream| process.fill(stream, gpu(1), [0; 4], Until::Enqueued).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| (0..=STREAM_OPS).for_each(|_| fill(NULL_STREAM)));
+        (0..STREAM_OPS).for_each(|_| drop(client.op()));
+        assert_eq!(client.within(Duration::from_millis(50)), None);
+        let other = process.create_stream(StreamKind::NonBlocking).unwrap();
+        fill(other);
+        assert!(matches!(client.next(), Request::Enqueue(stream, _) if stream == other));
+        client.tell(Notice::Settled(at(1)));
+        assert!(matches!(client.next(), Request::Enqueue(NULL_STREAM, _)));
+    });
+}
+
+#[test]
+fn notices_are_handled_while_a_host_function_runs() {
+    let (mut client, process) = Client::start();
+    let (release, released) = mpsc::channel();
+    process.call(NULL_STREAM, move || released.recv().unwrap()).unwrap();
+    assert_eq!(client.op(), Op::Call);
+    client.tell(Notice::Call(at(1)));
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(process.free_bytes(), Ok(5)));
+        let Request::FreeBytes(question) = client.next() else { panic!() };
+        client.tell(Notice::FreeBytes(question, 5));
+    });
+    release.send(()).unwrap();
+    assert_eq!(client.next(), Request::Returned(NULL_STREAM));
+}
+
+#[test]
+fn events_are_timed_by_the_gpu() {
+    let (mut client, process) = Client::start();
+    let [start, stop] = [(); 2].map(|()| process.create_event(true).unwrap());
+    process.record(start, NULL_STREAM).unwrap();
+    assert_eq!(process.elapsed_ms(start, stop), Err(Error::Untimed));
+    process.record(stop, NULL_STREAM).unwrap();
+    assert_eq!(process.elapsed_ms(start, stop), Err(Error::NotReady));
+    client.tell(Notice::Stamped(at(1), 100_000));
+    client.tell(Notice::Stamped(at(2), 350_000));
+    client.tell(Notice::Settled(at(2)));
+    process.synchronize_event(stop).unwrap();
+    assert_eq!(process.elapsed_ms(start, stop), Ok(2.5));
+    assert_eq!(process.elapsed_ms(stop, start), Ok(-2.5));
+}
+
+#[test]
+fn a_failure_ends_a_wait_and_stays() {
+    let (mut client, process) = Client::start();
+    let failed = Err(Error::Failed(Failure::Ended));
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(process.download(NULL_STREAM, &mut [0], ARENA.addr), failed));
+        client.op();
+        client.tell(Notice::Failed(Failure::Ended));
+    });
+    assert_eq!(process.synchronize(), failed);
+    assert_eq!(process.allocate(1, 0).map(drop), failed);
+}
+
+#[test]
+fn a_killed_client_ends_a_wait() {
+    let (client, process) = Client::start();
+    process.upload(NULL_STREAM, ARENA.addr, &[1]).unwrap();
+    // A kill closes the socket, but not the rings.
+    drop(client.0.socket);
+    assert!(matches!(process.synchronize(), Err(Error::Failed(Failure::Link(_)))));
+}
+
+#[test]
+fn a_client_that_overruns_a_transfer_is_refused() {
+    let (mut client, process) = Client::start();
+    process.upload(NULL_STREAM, ARENA.addr, &[1]).unwrap();
+    let Op::Upload { transfer, .. } = client.op() else { panic!() };
+    client.tell(Notice::Fetch(transfer, 2));
+    assert!(matches!(process.synchronize(), Err(Error::Failed(Failure::Protocol(_)))));
+}
+
+#[test]
+fn another_version_is_refused() {
+    assert!(matches!(Client::greeting(VERSION + 1).1, Err(Error::Attach(_))));
+}
+
+#[test]
+fn a_forked_child_leaves_the_session_alone() {
+    let (mut client, process) = Client::start();
+    let mut status = 0;
+    // SAFETY: the child makes only calls that take no lock of another thread's, and then exits.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let refused = process.upload(NULL_STREAM, ARENA.addr, &[1]) == Err(Error::Forked);
+            drop(process);
+            libc::_exit((!refused).into());
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+    process.upload(NULL_STREAM, ARENA.addr, &[2]).unwrap();
+    let Op::Upload { transfer, .. } = client.op() else { panic!() };
+    assert_eq!(client.fetch(transfer, 1), [2]);
+}
