@@ -1,0 +1,105 @@
+//! Submits a kernel through whichever of HIP's three calls can express its shape.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use evenbeat_backend_driver::Dispatch;
+use evenbeat_core::device::DeviceError;
+use zeroize::Zeroizing;
+
+use crate::module::{Function, refused};
+use crate::runtime::{Runtime, call};
+use crate::sys;
+
+/// The most bytes of arguments, hidden ones included. With the ring that
+/// [`ENVIRONMENT`](crate::ENVIRONMENT) asks for, two full queues of such launches fit in the three
+/// quarters that a stream may fill before it waits.
+const MOST_KERNARG_BYTES: usize = 11 << 10;
+
+/// Where launches go.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    pub handle: sys::Stream,
+    /// The compute units that it has.
+    pub units: u32,
+}
+
+pub fn launch(
+    hip: &Runtime,
+    stream: Stream,
+    function: &Function,
+    dispatch: &Dispatch<'_>,
+) -> Result<(), DeviceError> {
+    let &Dispatch { grid, block, short_by, shared_bytes: shared, cooperative, args } = dispatch;
+    if function.kernarg_bytes > MOST_KERNARG_BYTES {
+        return Err(refused(format!(
+            "{} takes {} bytes of arguments, and the limit on ROCm is {MOST_KERNARG_BYTES}",
+            function.name, function.kernarg_bytes
+        )));
+    }
+    // The runtime reads wherever the kernel's metadata says, whatever length it is given.
+    let mut buffer = Zeroizing::new(vec![0; function.kernarg_bytes.max(args.len())]);
+    buffer[..args.len()].copy_from_slice(args);
+    let len = args.len();
+    let mut extra = sys::extra(buffer.as_ptr(), &len);
+    let extra = extra.as_mut_ptr().cast();
+    let (kernel, queue, [bx, by, bz]) = (function.handle, stream.handle, block);
+
+    if cooperative {
+        let launch = hip.hipModuleLaunchCooperativeKernel;
+        let launch = launch.ok_or_else(|| refused("a cooperative launch needs ROCm 5.5"))?;
+        check_resident(hip, stream, function, dispatch)?;
+        let param = |offset| buffer.as_ptr().wrapping_add(offset as usize) as *mut c_void;
+        let mut params: Vec<_> = function.params.iter().map(|p| param(p.offset)).collect();
+        let ([x, y, z], params) = (grid, params.as_mut_ptr());
+        // SAFETY: the handles are live, and each argument points into the buffer.
+        let status = unsafe { launch(kernel, x, y, z, bx, by, bz, shared, queue, params) };
+        hip.check("hipModuleLaunchCooperativeKernel", status)
+    } else if short_by != [0; 3] {
+        let launch = hip.hipExtModuleLaunchKernel;
+        let launch = launch.ok_or_else(|| refused("this runtime cannot launch a partial block"))?;
+        let threads = |i: usize| grid[i].wrapping_mul(block[i]).wrapping_sub(short_by[i].into());
+        let ([x, y, z], shared, none) = ([0, 1, 2].map(threads), shared as usize, <_>::default());
+        // SAFETY: the handles are live, and the buffer holds every argument.
+        let status = unsafe {
+            launch(kernel, x, y, z, bx, by, bz, shared, queue, null_mut(), extra, none, none, 0)
+        };
+        hip.check("hipExtModuleLaunchKernel", status)
+    } else {
+        let ([x, y, z], params) = (grid, null_mut());
+        // SAFETY: the handles are live, and the buffer holds every argument.
+        unsafe {
+            call!(
+                hip,
+                hipModuleLaunchKernel(kernel, x, y, z, bx, by, bz, shared, queue, params, extra)
+            )
+        }
+    }
+}
+
+/// The runtime checks a cooperative grid against the whole GPU, which the program does not have.
+fn check_resident(
+    hip: &Runtime,
+    stream: Stream,
+    function: &Function,
+    dispatch: &Dispatch<'_>,
+) -> Result<(), DeviceError> {
+    if dispatch.short_by != [0; 3] {
+        return Err(refused("a cooperative launch cannot have a partial block"));
+    }
+    let threads = dispatch.block.iter().product::<u32>() as i32;
+    let (kernel, shared, mut each) = (function.handle, dispatch.shared_bytes as usize, 0);
+    // SAFETY: the function is live, and the pointer is to a local.
+    unsafe {
+        call!(
+            hip,
+            hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(&mut each, kernel, threads, shared)
+        )
+    }?;
+    let blocks: u128 = dispatch.grid.iter().map(|&blocks| u128::from(blocks)).product();
+    let most = each.max(0) as u128 * u128::from(stream.units);
+    if blocks > most {
+        return Err(refused(format!("a cooperative grid has {blocks} blocks, and {most} fit")));
+    }
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! Loads code objects.
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+
+use evenbeat_backend_driver::Module;
+use evenbeat_codeobj::{self as codeobj, CodeObject};
+use evenbeat_core::device::{DeviceAddr, DeviceError, Extent, GlobalInfo, ModuleInfo, Param};
+
+use crate::runtime::{Runtime, call};
+use crate::sys;
+
+/// A module, which is unloaded when this is dropped.
+pub struct Loaded {
+    hip: &'static Runtime,
+    handle: sys::Module,
+    /// The runtime goes on reading the file in place, and takes it to be aligned.
+    _file: Vec<u64>,
+}
+
+pub struct Function {
+    pub handle: sys::Function,
+    pub name: String,
+    pub params: Vec<Param>,
+    /// The size of its explicit and hidden arguments together.
+    pub kernarg_bytes: usize,
+}
+
+/// Loads the code for `arch` from an image.
+///
+/// The runtime takes no length and trusts what it reads, so it gets only one code object that we
+/// have read ourselves.
+pub fn load(
+    hip: &'static Runtime,
+    arch: &str,
+    image: &[u8],
+) -> Result<(Loaded, Module<Function>), DeviceError> {
+    let file = codeobj::select(image, &arch.parse().map_err(refused)?).map_err(refused)?;
+    let code = CodeObject::parse(&file).map_err(refused)?;
+    if codeobj::image_len(|len| file.get(..len)).map_err(refused)? > file.len() {
+        return Err(refused("the image is malformed: a section lies outside it"));
+    }
+    let word = |bytes: &[u8]| std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0));
+    let words: Vec<_> = file.chunks(8).map(word).map(u64::from_ne_bytes).collect();
+    let mut handle = sys::Module::default();
+    // SAFETY: all that the file's headers point to lies within it, and it outlives the module.
+    unsafe { call!(hip, hipModuleLoadData(&mut handle, words.as_ptr().cast())) }?;
+    let loaded = Loaded { hip, handle, _file: words };
+
+    let functions = code.kernels.iter().map(|kernel| loaded.function(kernel));
+    let functions = functions.collect::<Result<_, _>>()?;
+    let globals = code.globals.into_iter().map(|global| loaded.global(global.name));
+    let globals = globals.collect::<Result<_, _>>()?;
+    let kernels = code.kernels.into_iter().map(|kernel| kernel.info).collect();
+    Ok((loaded, Module { info: ModuleInfo { kernels, globals }, functions }))
+}
+
+impl Loaded {
+    fn function(&self, kernel: &codeobj::Kernel) -> Result<Function, DeviceError> {
+        let (name, params) = (kernel.info.name.clone(), kernel.info.params.clone());
+        let (symbol, mut handle) = (symbol(&name)?, sys::Function::default());
+        // SAFETY: the module is loaded, and the pointers are to locals.
+        unsafe {
+            call!(self.hip, hipModuleGetFunction(&mut handle, self.handle, symbol.as_ptr()))
+        }?;
+        Ok(Function { handle, name, params, kernarg_bytes: kernel.kernarg_bytes as usize })
+    }
+
+    fn global(&self, name: String) -> Result<GlobalInfo, DeviceError> {
+        let (symbol, mut addr, mut len) = (symbol(&name)?, null_mut(), 0);
+        // SAFETY: the module is loaded, and the pointers are to locals.
+        unsafe {
+            call!(self.hip, hipModuleGetGlobal(&mut addr, &mut len, self.handle, symbol.as_ptr()))
+        }?;
+        Ok(GlobalInfo { name, extent: Extent { addr: DeviceAddr(addr as u64), len: len as u64 } })
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // SAFETY: the module is loaded, and none of its kernels is running.
+        unsafe { (self.hip.hipModuleUnload)(self.handle) };
+    }
+}
+
+fn symbol(name: &str) -> Result<CString, DeviceError> {
+    CString::new(name).map_err(|_| refused("the image is malformed: a name holds a zero byte"))
+}
+
+pub fn refused(why: impl ToString) -> DeviceError {
+    DeviceError::Refused(why.to_string())
+}

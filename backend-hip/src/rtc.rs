@@ -1,0 +1,84 @@
+//! Compiles our kernels with hipRTC, for a GPU that has no shipped code.
+
+use std::ffi::{CString, c_char, c_int, c_uint};
+use std::ptr::null;
+
+use evenbeat_core::device::DeviceError;
+use libloading::Library;
+
+use crate::runtime::{Runtime, places};
+
+/// The code object of our kernels for `arch`.
+pub fn compile(hip: &Runtime, arch: &str) -> Result<Vec<u8>, DeviceError> {
+    // SAFETY: hipRTC's initialisers ask nothing of the process.
+    let open = |path| unsafe { Library::new(path) }.ok();
+    let own = places("libhiprtc.so", &[hip.version()?.0]).into_iter().find_map(open);
+    // It shares the compiler with the runtime, so it stays loaded. Early runtimes contain it.
+    let library = own.map_or(&hip.library, |library| Box::leak(Box::new(library)));
+    build(library, arch).map_err(|why| {
+        DeviceError::Unavailable(format!(
+            "evenbeat ships no kernels for {arch}, and hipRTC could not compile them: {why}"
+        ))
+    })
+}
+
+type Program = usize;
+type Strings = *const *const c_char;
+type Create = unsafe extern "C" fn(
+    *mut Program,
+    *const c_char,
+    *const c_char,
+    c_int,
+    Strings,
+    Strings,
+) -> c_uint;
+type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_uint;
+type Destroy = unsafe extern "C" fn(*mut Program) -> c_uint;
+type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_uint;
+type Get = unsafe extern "C" fn(Program, *mut u8) -> c_uint;
+type Error = Box<dyn std::error::Error>;
+
+fn build(library: &Library, arch: &str) -> Result<Vec<u8>, Error> {
+    let source = CString::new(evenbeat_kernels::SOURCE)?;
+    let target = CString::new(format!("--gpu-architecture={arch}"))?;
+    let options = [target.as_ptr(), c"-O3".as_ptr(), c"-std=c++17".as_ptr()];
+    let (name, mut program) = (c"builtins.hip".as_ptr(), 0);
+    // SAFETY: each type is that of hipRTC's function of the name, the strings outlive the calls,
+    // and the program is used only until it is destroyed.
+    unsafe {
+        let create = library.get::<Create>(b"hiprtcCreateProgram")?;
+        let compile = library.get::<Compile>(b"hiprtcCompileProgram")?;
+        let destroy = library.get::<Destroy>(b"hiprtcDestroyProgram")?;
+        check(create(&mut program, source.as_ptr(), name, 0, null(), null()))?;
+        let built = match check(compile(program, options.len() as c_int, options.as_ptr())) {
+            Ok(()) => read(library, program, "hiprtcGetCode"),
+            Err(error) => {
+                let log = read(library, program, "hiprtcGetProgramLog").unwrap_or_default();
+                let log = String::from_utf8_lossy(&log);
+                Err(format!("{error}\n{}", log.trim_end_matches(['\0', '\n'])).into())
+            }
+        };
+        destroy(&mut program);
+        built
+    }
+}
+
+/// # Safety
+///
+/// The program is live, and `getter` fills as many bytes as its namesake with `Size` gives.
+unsafe fn read(library: &Library, program: Program, getter: &str) -> Result<Vec<u8>, Error> {
+    let mut len = 0;
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        check(library.get::<GetSize>(format!("{getter}Size").as_bytes())?(program, &mut len))?;
+        // Some versions end a log with a zero that they do not count.
+        let mut bytes = vec![0; len + 1];
+        check(library.get::<Get>(getter.as_bytes())?(program, bytes.as_mut_ptr()))?;
+        bytes.truncate(len);
+        Ok(bytes)
+    }
+}
+
+fn check(status: c_uint) -> Result<(), Error> {
+    if status == 0 { Ok(()) } else { Err(format!("error {status}").into()) }
+}
