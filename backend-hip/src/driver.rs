@@ -98,8 +98,10 @@ unsafe impl Driver for Hip {
     fn stream(&mut self, units: Units) -> Result<Stream, DeviceError> {
         let alike: Vec<_> = self.streams.iter().filter(|(side, _)| *side == units).collect();
         if units == Units::Rest && alike.len() == PROGRAM_STREAMS {
+            // From the back, since most programs use only the first few queues.
+            let (_, shared) = alike[PROGRAM_STREAMS - 1 - self.shared_streams % PROGRAM_STREAMS];
             self.shared_streams += 1;
-            return Ok(alike[PROGRAM_STREAMS - 1 - (self.shared_streams - 1) % PROGRAM_STREAMS].1);
+            return Ok(*shared);
         }
         let (mask, mut handle) = (self.split.mask(units), sys::Stream::default());
         let (words, mask) = (mask.len() as u32, mask.as_ptr());
@@ -143,7 +145,7 @@ unsafe impl Driver for Hip {
 
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {
         let shipped = evenbeat_kernels::amd_code(&self.info.arch);
-        // ROCm 5's loader does not take the format of the shipped code.
+        // An old loader may not know the format of the shipped code.
         match shipped.map(|code| self.load(code)) {
             Some(Ok(module)) => Ok(module),
             Some(Err(_)) | None => self.load(&rtc::compile(self.hip, &self.info.arch)?),

@@ -1,0 +1,24 @@
+#!/bin/bash
+# Installs AMD's HIP runtime and hipRTC from conda-forge into a folder, unless they are there.
+set -euo pipefail
+
+if (($# != 1)); then
+    echo "usage: install-rocm.sh FOLDER" >&2
+    exit 2
+fi
+folder=$1
+packages=(hip-runtime-amd=6.3.3 rocm-device-libs)
+
+# Tests call this side by side.
+mkdir -p "$(dirname "$folder")"
+exec 9>"$folder.lock"
+flock 9
+[[ $(cat "$folder/installed" 2>/dev/null) != "${packages[*]}" ]] || exit 0
+
+if ! command -v micromamba >/dev/null; then
+    echo "install-rocm.sh: the ROCm tests need micromamba on PATH, to install ${packages[*]}" >&2
+    exit 1
+fi
+micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
+    "${packages[@]}"
+echo "${packages[*]}" >"$folder/installed"

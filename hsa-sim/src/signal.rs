@@ -1,0 +1,218 @@
+//! Signals: words that the host and the GPU both change and wait on.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::{Condvar, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::abi::{Context, Out, Status, Unused, deliver, lock};
+use crate::agent::Agent;
+use crate::memory;
+
+/// `amd_signal_t`. A signal's handle is its address, and kernels reach it there.
+#[repr(C, align(64))]
+pub struct Signal {
+    kind: AtomicI64,
+    value: AtomicI64,
+    interrupt: [u64; 2],
+    started: AtomicU64,
+    ended: AtomicU64,
+}
+
+impl Signal {
+    pub fn new(value: i64) -> Result<&'static Self, Status> {
+        const USER: i64 = 1;
+        const BATCH: usize = 1024;
+        let mut spare = lock(&SPARE);
+        if spare.is_empty() {
+            let addr = memory::allocate(Agent::CPU, BATCH * size_of::<Self>())?;
+            // SAFETY: these pages are never released, and zeros are a valid signal.
+            spare.extend(unsafe { std::slice::from_raw_parts(addr as *const Self, BATCH) });
+        }
+        let signal = spare.pop().expect("just filled");
+        signal.kind.store(USER, SeqCst);
+        signal.value.store(value, SeqCst);
+        Ok(signal)
+    }
+
+    pub fn value(&self) -> i64 {
+        self.value.load(SeqCst)
+    }
+
+    /// Reports the end of work that began at `started`.
+    pub fn complete(&self, started: u64) {
+        self.started.store(started, SeqCst);
+        self.ended.store(now(), SeqCst);
+        hsa_signal_subtract_relaxed(self, 1);
+    }
+}
+
+/// `hsa_signal_condition_t`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Condition(u32);
+
+impl Condition {
+    pub fn holds(self, value: i64, other: i64) -> bool {
+        match self.0 {
+            0 => value == other,
+            1 => value != other,
+            2 => value < other,
+            _ => value >= other,
+        }
+    }
+}
+
+/// Nanoseconds since the first call, and never zero.
+pub fn now() -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_nanos() as u64 + 1
+}
+
+/// Wakes every thread in [`wait`].
+pub fn changed() {
+    *lock(&CHANGES) += 1;
+    CHANGED.notify_all();
+}
+
+/// Calls `done` after each change, until it is true or the time is up.
+pub fn wait(timeout: Duration, mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    loop {
+        let seen = *lock(&CHANGES);
+        if done() {
+            return;
+        }
+        let Some(left) = timeout.checked_sub(start.elapsed()) else { return };
+        drop(CHANGED.wait_timeout_while(lock(&CHANGES), left, |changes| *changes == seen));
+    }
+}
+
+/// Calls each handler when its condition holds. They have a thread of their own, since one may
+/// run a program's callback.
+pub fn run_handlers() -> ! {
+    loop {
+        let mut due = None;
+        wait(Duration::MAX, || {
+            let mut handlers = lock(&HANDLERS);
+            let at = handlers.iter().position(|h| h.condition.holds(h.signal.value(), h.other));
+            due = at.map(|at| handlers.remove(at));
+            due.is_some()
+        });
+        let again = due.filter(|handler| (handler.call)(handler.signal.value(), handler.context));
+        lock(&HANDLERS).extend(again);
+    }
+}
+
+struct Handler {
+    signal: &'static Signal,
+    condition: Condition,
+    other: i64,
+    call: extern "C" fn(i64, Context) -> bool,
+    context: Context,
+}
+
+static SPARE: Mutex<Vec<&'static Signal>> = Mutex::new(Vec::new());
+static HANDLERS: Mutex<Vec<Handler>> = Mutex::new(Vec::new());
+static CHANGES: Mutex<u64> = Mutex::new(0);
+static CHANGED: Condvar = Condvar::new();
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_create(value: i64, _: u32, _: Unused, signal: Out<&Signal>) -> Status {
+    deliver(signal, Signal::new(value))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_amd_signal_create(
+    value: i64,
+    _: u32,
+    _: Unused,
+    _: u64,
+    signal: Out<&Signal>,
+) -> Status {
+    deliver(signal, Signal::new(value))
+}
+
+/// The signal is not used again, since a packet or a handler may still name it.
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_destroy(signal: Option<&Signal>) -> Status {
+    signal.map_or(Status::INVALID_ARGUMENT, |_| Status::OK)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_amd_signal_value_pointer(signal: &Signal, value: Out<*mut i64>) -> Status {
+    deliver(value, Ok(signal.value.as_ptr()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_load_relaxed(signal: &Signal) -> i64 {
+    signal.value()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_silent_store_relaxed(signal: &Signal, value: i64) {
+    signal.value.store(value, SeqCst);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_store_relaxed(signal: &Signal, value: i64) {
+    signal.value.store(value, SeqCst);
+    changed();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_store_screlease(signal: &Signal, value: i64) {
+    hsa_signal_store_relaxed(signal, value);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_add_relaxed(signal: &Signal, value: i64) {
+    signal.value.fetch_add(value, SeqCst);
+    changed();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_subtract_relaxed(signal: &Signal, value: i64) {
+    hsa_signal_add_relaxed(signal, -value);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_signal_wait_scacquire(
+    signal: &Signal,
+    condition: Condition,
+    other: i64,
+    nanos: u64,
+) -> i64 {
+    wait(Duration::from_nanos(nanos), || condition.holds(signal.value(), other));
+    signal.value()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_amd_signal_async_handler(
+    signal: &'static Signal,
+    condition: Condition,
+    other: i64,
+    call: extern "C" fn(i64, Context) -> bool,
+    context: Context,
+) -> Status {
+    lock(&HANDLERS).push(Handler { signal, condition, other, call, context });
+    changed();
+    Status::OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_amd_profiling_get_async_copy_time(
+    signal: &Signal,
+    times: Out<[u64; 2]>,
+) -> Status {
+    deliver(times, Ok([signal.started.load(SeqCst), signal.ended.load(SeqCst)]))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hsa_amd_profiling_get_dispatch_time(
+    _: Agent,
+    signal: &Signal,
+    times: Out<[u64; 2]>,
+) -> Status {
+    hsa_amd_profiling_get_async_copy_time(signal, times)
+}
