@@ -1,0 +1,359 @@
+//! [`Driver`] on a GPU's primary context, split into two green contexts.
+
+use std::ffi::CStr;
+use std::ptr::{self, NonNull};
+
+use evenbeat_backend_driver::{ARENA_ADDR, Dispatch, Driver, Module, Units};
+use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, Vendor};
+
+use crate::api::{
+    Access, AllocationProperties, Api, Handle, Location, NOT_READY, Resource, Status, call, get,
+};
+use crate::image::Image;
+use crate::module::{self, Function};
+
+/// The fewest compute units that recent GPUs split off without breaking up a cluster.
+const DEFAULT_RESERVED_UNITS: u32 = 8;
+
+const RESOURCE_TYPE_SM: u32 = 1;
+const SPLIT_IGNORE_SM_COSCHEDULING: u32 = 1;
+const GREEN_CTX_DEFAULT_STREAM: u32 = 1;
+const STREAM_NON_BLOCKING: u32 = 1;
+const EVENT_DISABLE_TIMING: u32 = 2;
+const LOCATION_TYPE_DEVICE: u32 = 1;
+const ALLOCATION_TYPE_PINNED: u32 = 1;
+const ACCESS_READ_WRITE: u32 = 3;
+const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
+
+pub struct Cuda {
+    api: Api,
+    gpu: i32,
+    context: Handle,
+    /// The green contexts of the reserved units and of the rest.
+    split: Option<[Handle; 2]>,
+    /// Released in reverse.
+    owned: Vec<Owned>,
+    /// Room for a launch's pointers to its arguments.
+    params: Vec<*const u8>,
+}
+
+enum Owned {
+    GreenContext(Handle),
+    Stream(Handle),
+    Event(Handle),
+    Module(Handle),
+    Memory(u64),
+    Pinned(NonNull<u8>),
+    Addresses(u64, u64),
+    Pages(u64),
+    Mapping(u64, u64),
+}
+
+impl Cuda {
+    pub fn new(api: Api, ordinal: u32) -> Result<Self, DeviceError> {
+        let unavailable = |error| DeviceError::Unavailable(format!("no NVIDIA GPU: {error}"));
+        // SAFETY: these calls take only numbers and places for their results.
+        unsafe {
+            call!(api, cuInit(0)).map_err(unavailable)?;
+            let count = get!(api, cuDeviceGetCount()).map_err(unavailable)?;
+            if i64::from(ordinal) >= count.into() {
+                let message = format!("no NVIDIA GPU {ordinal}: this machine has {count}");
+                return Err(DeviceError::Unavailable(message));
+            }
+            let gpu = get!(api, cuDeviceGet(ordinal as i32)).map_err(unavailable)?;
+            let context = get!(api, cuDevicePrimaryCtxRetain(gpu)).map_err(unavailable)?;
+            Ok(Self { api, gpu, context, split: None, owned: Vec::new(), params: Vec::new() })
+        }
+    }
+
+    /// Makes our context this thread's, since one thread may drive several GPUs.
+    fn enter(&self) -> Result<(), DeviceError> {
+        // SAFETY: the context is retained until `drop`.
+        unsafe { call!(self.api, cuCtxSetCurrent(self.context)) }
+    }
+
+    fn attribute(&self, attribute: u32) -> Result<u32, DeviceError> {
+        // SAFETY: the call takes only numbers and a place for its result.
+        unsafe { get!(self.api, cuDeviceGetAttribute(attribute, self.gpu)).map(|n| n as u32) }
+    }
+
+    fn green_context(&mut self, units: &mut Resource) -> Result<Handle, DeviceError> {
+        // SAFETY: the driver filled in `units`, and made the descriptor.
+        let context = unsafe {
+            let descriptor = get!(self.api, cuDevResourceGenerateDesc(units, 1))?;
+            get!(self.api, cuGreenCtxCreate(descriptor, self.gpu, GREEN_CTX_DEFAULT_STREAM))?
+        };
+        self.owned.push(Owned::GreenContext(context));
+        Ok(context)
+    }
+
+    fn is_done(&self, call: &str, status: Status) -> Result<bool, DeviceError> {
+        if status == NOT_READY { Ok(false) } else { self.api.check(call, status).map(|()| true) }
+    }
+}
+
+// SAFETY: `pin` hands out whole allocations of the driver, which only `drop` frees.
+unsafe impl Driver for Cuda {
+    type Stream = Handle;
+    type Event = Handle;
+    type Function = Function;
+
+    fn info(&mut self) -> Result<DeviceInfo, DeviceError> {
+        let mut name = [0u8; 256];
+        // SAFETY: the buffer is longer than the length given.
+        unsafe { call!(self.api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.gpu))? };
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        // The numbers are those of `CUdevice_attribute`.
+        let read = |attribute| self.attribute(attribute);
+        Ok(DeviceInfo {
+            vendor: Vendor::Nvidia,
+            name: name.to_string_lossy().into_owned(),
+            arch: format!("sm_{}{}", read(75)?, read(76)?),
+            arena: Extent::default(),
+            compute_units: read(16)?,
+            reserved_units: 0,
+            wave_size: read(10)?,
+            max_block_threads: read(1)?,
+            max_block: [read(2)?, read(3)?, read(4)?],
+            max_grid: [read(5)?, read(6)?, read(7)?],
+            block_shared_bytes: read(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            unit_shared_bytes: read(81)?,
+            unit_threads: read(39)?,
+            unit_registers: read(82)?,
+            l2_bytes: read(38)?,
+            clock_khz: read(13)?,
+            memory_clock_khz: read(36)?,
+            memory_bus_bits: read(37)?,
+            // `%globaltimer` counts nanoseconds.
+            timer_khz: 1_000_000,
+            cooperative: read(95)? != 0,
+        })
+    }
+
+    fn reserve_units(&mut self, units: Option<u32>) -> Result<u32, DeviceError> {
+        let units = units.unwrap_or(DEFAULT_RESERVED_UNITS);
+        if units == 0 {
+            return Ok(0);
+        }
+        self.enter()?;
+        let flags = if units < DEFAULT_RESERVED_UNITS { SPLIT_IGNORE_SM_COSCHEDULING } else { 0 };
+        let [mut whole, mut reserved, mut rest] = <[Resource; 3]>::default();
+        let mut groups = 1;
+        // SAFETY: there is room for the one group asked for, and for the remainder.
+        unsafe {
+            call!(self.api, cuDeviceGetDevResource(self.gpu, &raw mut whole, RESOURCE_TYPE_SM))?;
+            let (first, others) = (&raw mut reserved, &raw mut rest);
+            call!(
+                self.api,
+                cuDevSmResourceSplitByCount(first, &mut groups, &whole, others, flags, units)
+            )?;
+        }
+        if groups != 1 || rest.units == 0 {
+            let message = format!("cannot split {units} of {} compute units off", whole.units);
+            return Err(DeviceError::Refused(message));
+        }
+        self.split = Some([self.green_context(&mut reserved)?, self.green_context(&mut rest)?]);
+        Ok(whole.units - rest.units)
+    }
+
+    fn stream(&mut self, units: Units) -> Result<Handle, DeviceError> {
+        self.enter()?;
+        // SAFETY: the green contexts live until `drop`.
+        let stream = unsafe {
+            match (self.split, units) {
+                (None, _) => get!(self.api, cuStreamCreate(STREAM_NON_BLOCKING))?,
+                (Some([green, _]), Units::Reserved) | (Some([_, green]), Units::Rest) => {
+                    get!(self.api, cuGreenCtxStreamCreate(green, STREAM_NON_BLOCKING, 0))?
+                }
+            }
+        };
+        self.owned.push(Owned::Stream(stream));
+        Ok(stream)
+    }
+
+    fn event(&mut self) -> Result<Handle, DeviceError> {
+        self.enter()?;
+        // SAFETY: the call takes only flags and a place for its result.
+        let event = unsafe { get!(self.api, cuEventCreate(EVENT_DISABLE_TIMING))? };
+        self.owned.push(Owned::Event(event));
+        Ok(event)
+    }
+
+    fn free_bytes(&mut self) -> Result<u64, DeviceError> {
+        self.enter()?;
+        // SAFETY: the call takes only places for its results.
+        unsafe { get!(self.api, cuMemGetInfo_v2(&mut 0)) }
+    }
+
+    fn allocate(&mut self, bytes: u64) -> Result<DeviceAddr, DeviceError> {
+        self.enter()?;
+        // SAFETY: the call takes only a size and a place for its result.
+        let addr = unsafe { get!(self.api, cuMemAlloc_v2(bytes))? };
+        self.owned.push(Owned::Memory(addr));
+        Ok(DeviceAddr(addr))
+    }
+
+    fn allocate_arena(&mut self, bytes: u64) -> Result<DeviceAddr, DeviceError> {
+        self.enter()?;
+        let location = Location { kind: LOCATION_TYPE_DEVICE, id: self.gpu };
+        let kind = ALLOCATION_TYPE_PINNED;
+        let properties = AllocationProperties { kind, handle_types: 0, location, unused: [0; 2] };
+        let access = Access { location, flags: ACCESS_READ_WRITE };
+        // SAFETY: the structures outlive the calls, and only addresses just reserved are mapped.
+        unsafe {
+            let page = get!(self.api, cuMemGetAllocationGranularity(&properties, 0))?;
+            let len = bytes.next_multiple_of(page);
+            let addr = get!(self.api, cuMemAddressReserve(len, 0, ARENA_ADDR.0, 0))?;
+            self.owned.push(Owned::Addresses(addr, len));
+            let pages = get!(self.api, cuMemCreate(len, &properties, 0))?;
+            self.owned.push(Owned::Pages(pages));
+            call!(self.api, cuMemMap(addr, len, 0, pages, 0))?;
+            self.owned.push(Owned::Mapping(addr, len));
+            call!(self.api, cuMemSetAccess(addr, len, &access, 1))?;
+            Ok(DeviceAddr(addr))
+        }
+    }
+
+    fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError> {
+        self.enter()?;
+        // SAFETY: the call takes only numbers and a place for its result.
+        let start = NonNull::new(unsafe { get!(self.api, cuMemHostAlloc(bytes, 0))? });
+        let start = start.ok_or_else(|| DeviceError::Refused("no pinned memory".into()))?;
+        self.owned.push(Owned::Pinned(start));
+        Ok(start)
+    }
+
+    fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {
+        self.load(evenbeat_kernels::PTX.to_bytes())
+    }
+
+    fn load(&mut self, image: &[u8]) -> Result<Module<Function>, DeviceError> {
+        let image = Image::check(image).map_err(|bad| DeviceError::Refused(bad.to_string()))?;
+        self.enter()?;
+        let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let (handle, module) = module::load(&self.api, &image, shared_bytes)?;
+        self.owned.push(Owned::Module(handle));
+        Ok(module)
+    }
+
+    unsafe fn launch(
+        &mut self,
+        &stream: &Handle,
+        function: &Function,
+        dispatch: &Dispatch<'_>,
+    ) -> Result<(), DeviceError> {
+        self.enter()?;
+        let &Dispatch { grid: [gx, gy, gz], block: [x, y, z], shared_bytes, args, .. } = dispatch;
+        self.params.clear();
+        self.params.extend(function.offsets.iter().map(|&at| args.as_ptr().wrapping_add(at)));
+        let (kernel, params) = (function.handle, self.params.as_mut_ptr());
+        // SAFETY: the caller promises that each parameter lies within `args`, and the driver has
+        // copied them by the time it returns.
+        unsafe {
+            if dispatch.cooperative {
+                call!(
+                    self.api,
+                    cuLaunchCooperativeKernel(
+                        kernel,
+                        gx,
+                        gy,
+                        gz,
+                        x,
+                        y,
+                        z,
+                        shared_bytes,
+                        stream,
+                        params
+                    )
+                )
+            } else {
+                let extra = ptr::null_mut();
+                call!(
+                    self.api,
+                    cuLaunchKernel(
+                        kernel,
+                        gx,
+                        gy,
+                        gz,
+                        x,
+                        y,
+                        z,
+                        shared_bytes,
+                        stream,
+                        params,
+                        extra
+                    )
+                )
+            }
+        }
+    }
+
+    unsafe fn copy(
+        &mut self,
+        &stream: &Handle,
+        direction: Direction,
+        host: NonNull<u8>,
+        DeviceAddr(gpu): DeviceAddr,
+        len: usize,
+    ) -> Result<(), DeviceError> {
+        self.enter()?;
+        let host = host.as_ptr();
+        // SAFETY: the caller promises `len` pinned bytes, and the driver checks the GPU's side.
+        unsafe {
+            match direction {
+                Direction::Up => call!(self.api, cuMemcpyHtoDAsync_v2(gpu, host, len, stream)),
+                Direction::Down => call!(self.api, cuMemcpyDtoHAsync_v2(host, gpu, len, stream)),
+            }
+        }
+    }
+
+    fn record(&mut self, &stream: &Handle, &event: &Handle) -> Result<(), DeviceError> {
+        self.enter()?;
+        // SAFETY: streams and events live until `drop`.
+        unsafe { call!(self.api, cuEventRecord(event, stream)) }
+    }
+
+    fn is_reached(&mut self, &event: &Handle) -> Result<bool, DeviceError> {
+        self.enter()?;
+        // SAFETY: events live until `drop`.
+        self.is_done("cuEventQuery", unsafe { (self.api.cuEventQuery)(event) })
+    }
+
+    fn is_idle(&mut self, &stream: &Handle) -> Result<bool, DeviceError> {
+        self.enter()?;
+        // SAFETY: streams live until `drop`.
+        self.is_done("cuStreamQuery", unsafe { (self.api.cuStreamQuery)(stream) })
+    }
+
+    fn synchronize(&mut self, &stream: &Handle) -> Result<(), DeviceError> {
+        self.enter()?;
+        // SAFETY: streams live until `drop`.
+        unsafe { call!(self.api, cuStreamSynchronize(stream)) }
+    }
+}
+
+impl Drop for Cuda {
+    /// After a fault most of these calls fail, and releasing the context frees what they leave.
+    fn drop(&mut self) {
+        let _ = self.enter();
+        let api = &self.api;
+        // SAFETY: each thing is ours, is released once, and goes before what it was made from.
+        unsafe {
+            for thing in self.owned.drain(..).rev() {
+                match thing {
+                    Owned::GreenContext(context) => (api.cuGreenCtxDestroy)(context),
+                    Owned::Stream(stream) => (api.cuStreamDestroy_v2)(stream),
+                    Owned::Event(event) => (api.cuEventDestroy_v2)(event),
+                    Owned::Module(module) => (api.cuModuleUnload)(module),
+                    Owned::Memory(addr) => (api.cuMemFree_v2)(addr),
+                    Owned::Pinned(start) => (api.cuMemFreeHost)(start.as_ptr()),
+                    Owned::Addresses(addr, len) => (api.cuMemAddressFree)(addr, len),
+                    Owned::Pages(pages) => (api.cuMemRelease)(pages),
+                    Owned::Mapping(addr, len) => (api.cuMemUnmap)(addr, len),
+                };
+            }
+            (api.cuCtxSetCurrent)(Handle::default());
+            (api.cuDevicePrimaryCtxRelease_v2)(self.gpu);
+        }
+    }
+}

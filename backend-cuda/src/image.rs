@@ -1,0 +1,222 @@
+//! Checks a peer's code object before the driver sees it.
+//!
+//! The driver takes an image with no length, and believes the sizes and pointers inside it.
+
+use std::collections::BTreeSet;
+use std::ffi::c_void;
+
+use object::LittleEndian as LE;
+use object::elf::{FileHeader64, SHT_NOBITS, SHT_SYMTAB, STT_OBJECT};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+
+const ELF_MAGIC: &[u8] = b"\x7fELF";
+const FATBIN_MAGIC: &[u8] = &0xba55_ed50_u32.to_le_bytes();
+/// The flags of a fat binary's entry for LZ4 and for Zstandard.
+const COMPRESSED: usize = 0x2000 | 0x8000;
+/// NVIDIA's kinds of section for global, local and shared memory, which have no bytes in the file.
+const EMPTY_SECTIONS: [u32; 4] = [SHT_NOBITS, 0x7000_0007, 0x7000_0009, 0x7000_000a];
+/// NVIDIA's kind of symbol for a variable.
+const STT_CUDA_OBJECT: u8 = 13;
+/// The functions through which a kernel reaches its host.
+const HOST_CALLS: [&str; 2] = ["vprintf", "__assertfail"];
+
+/// PTX, a cubin or a fat binary that ends where it says it does.
+#[derive(Debug, Default)]
+pub struct Image {
+    /// The bytes, aligned, and followed by a NUL.
+    words: Vec<u64>,
+    /// Names that may be variables. The driver cannot list those, but it can confirm one.
+    /// Compressed entries of a fat binary add none.
+    pub names: BTreeSet<String>,
+    /// Whether any of its kernels may call on the host.
+    pub calls_host: bool,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadImage {
+    #[error("the code object is not PTX, a cubin or a fat binary")]
+    Unknown,
+    #[error("the cubin is cut short or malformed")]
+    Cubin,
+    #[error("the fat binary is cut short or malformed")]
+    FatBinary,
+}
+
+impl Image {
+    pub fn check(bytes: &[u8]) -> Result<Self, BadImage> {
+        let mut image = Self::default();
+        if bytes.starts_with(FATBIN_MAGIC) {
+            image.read_fat_binary(bytes)?;
+        } else {
+            image.read_code(bytes)?;
+        }
+        let (whole, rest) = bytes.as_chunks();
+        let mut last = [0; 8];
+        last[..rest.len()].copy_from_slice(rest);
+        image.words = whole.iter().chain([&last]).map(|&word| u64::from_ne_bytes(word)).collect();
+        Ok(image)
+    }
+
+    pub fn as_ptr(&self) -> *const c_void {
+        self.words.as_ptr().cast()
+    }
+
+    fn read_fat_binary(&mut self, bytes: &[u8]) -> Result<(), BadImage> {
+        let (mut entries, _) =
+            split_payload(bytes, number::<2>(bytes, 6)?, 16, number::<8>(bytes, 8)?)?;
+        while !entries.is_empty() {
+            let (header, len) = (number::<4>(entries, 4)?, number::<8>(entries, 8)?);
+            let (payload, rest) = split_payload(entries, header, 64, len)?;
+            if number::<8>(entries, 40)? & COMPRESSED != 0 {
+                if number::<4>(entries, 16)? > len {
+                    return Err(BadImage::FatBinary);
+                }
+                self.calls_host = true;
+            } else if matches!(number::<2>(entries, 0)?, 1 | 2) {
+                // Those kinds are PTX and cubins. The others are for the linker.
+                self.read_code(payload)?;
+            }
+            entries = rest;
+        }
+        Ok(())
+    }
+
+    fn read_code(&mut self, bytes: &[u8]) -> Result<(), BadImage> {
+        if bytes.starts_with(ELF_MAGIC) {
+            self.read_cubin(bytes).ok_or(BadImage::Cubin)
+        } else {
+            self.read_ptx(bytes).ok_or(BadImage::Unknown)
+        }
+    }
+
+    fn read_cubin(&mut self, bytes: &[u8]) -> Option<()> {
+        let header = FileHeader64::<LE>::parse(bytes).ok()?;
+        header.endian().ok()?;
+        for segment in header.program_headers(LE, bytes).ok()? {
+            segment.data(LE, bytes).ok()?;
+        }
+        let sections = header.sections(LE, bytes).ok()?;
+        for section in sections.iter() {
+            sections.section_name(LE, section).ok()?;
+            if !EMPTY_SECTIONS.contains(&section.sh_type(LE)) {
+                section.data(LE, bytes).ok()?;
+            }
+        }
+        let symbols = sections.symbols(LE, bytes, SHT_SYMTAB).ok()?;
+        // Symbols can share one long name, so their names could add up to far more than the file.
+        let mut allowance = bytes.len();
+        for symbol in symbols.iter() {
+            let name = String::from_utf8_lossy(symbols.symbol_name(LE, symbol).ok()?);
+            allowance = allowance.checked_sub(name.len())?;
+            self.calls_host |= HOST_CALLS.contains(&&*name);
+            if matches!(symbol.st_type(), STT_OBJECT | STT_CUDA_OBJECT) {
+                self.names.insert(name.into_owned());
+            }
+        }
+        Some(())
+    }
+
+    fn read_ptx(&mut self, bytes: &[u8]) -> Option<()> {
+        // The driver's other formats, some of which hold pointers, begin with a byte above 127 or
+        // a control character.
+        bytes.first().filter(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())?;
+        let text = str::from_utf8(bytes.split(|&byte| byte == 0).next()?).ok()?;
+        text.find(".version")?;
+        let mut declaring = false;
+        for word in text.split(|c: char| c.is_ascii_whitespace() || "[;=,()".contains(c)) {
+            self.calls_host |= HOST_CALLS.contains(&word);
+            declaring |= matches!(word, ".global" | ".const");
+            if declaring && word.starts_with(|c: char| c != '.' && !c.is_ascii_digit()) {
+                self.names.insert(word.to_owned());
+                declaring = false;
+            }
+        }
+        Some(())
+    }
+}
+
+/// The little-endian number of `N` bytes in a fat binary's header.
+fn number<const N: usize>(bytes: &[u8], at: usize) -> Result<usize, BadImage> {
+    let field = bytes.get(at..at + N).ok_or(BadImage::FatBinary)?;
+    Ok(field.iter().rev().fold(0, |value, &byte| value << 8 | usize::from(byte)))
+}
+
+/// The `len` bytes behind a header of at least `least` bytes, and what follows them.
+fn split_payload(
+    bytes: &[u8],
+    header: usize,
+    least: usize,
+    len: usize,
+) -> Result<(&[u8], &[u8]), BadImage> {
+    let body = bytes.get(header..).filter(|_| header >= least);
+    body.and_then(|body| body.split_at_checked(len)).ok_or(BadImage::FatBinary)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PTX: &[u8] = b".version 7.0\n.visible .global .align 4 .u32 count = 1;\n\
+        .const .align 8 .b8 table[16];\n.entry k() { ld.global.u32 %r, [other]; }";
+
+    fn fat_binary(payload: &[u8]) -> Vec<u8> {
+        let len = payload.len() as u64;
+        let mut bytes = [0x0010_0001_ba55_ed50, 64 + len, 64 << 32 | 1, len, 0, 0, 0, 0, 0, 0]
+            .map(u64::to_le_bytes)
+            .concat();
+        bytes.extend(payload);
+        bytes
+    }
+
+    /// Any ELF file serves, since the driver judges whose code it is.
+    fn elf() -> &'static [u8] {
+        evenbeat_kernels::amd_code("gfx90a").unwrap()
+    }
+
+    #[test]
+    fn variables_are_found_in_ptx_alone_or_in_a_fat_binary() {
+        for bytes in [PTX, &fat_binary(PTX)] {
+            let image = Image::check(bytes).unwrap();
+            assert_eq!(Vec::from_iter(image.names), ["count", "table"]);
+            assert!(!image.calls_host);
+        }
+        assert!(Image::check(b".version 7.0\n.extern .func vprintf(").unwrap().calls_host);
+    }
+
+    #[test]
+    fn ptx_of_any_length_gets_a_nul() {
+        for len in 8..25 {
+            let words = Image::check(&PTX[..len]).unwrap().words;
+            let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+            assert_eq!(bytes[..=len], [&PTX[..len], &[0]].concat());
+        }
+    }
+
+    #[test]
+    fn a_wrapper_that_holds_a_pointer_is_refused() {
+        let wrapper = [&0x4662_43b1_u32.to_le_bytes()[..], b".version"].concat();
+        assert_eq!(Image::check(&wrapper).unwrap_err(), BadImage::Unknown);
+        assert_eq!(Image::check(&[]).unwrap_err(), BadImage::Unknown);
+    }
+
+    #[test]
+    fn an_image_that_is_cut_short_is_refused() {
+        assert!(Image::check(elf()).unwrap().names.contains("evenbeat_seal.kd"));
+        for len in (4..elf().len()).step_by(997) {
+            assert_eq!(Image::check(&elf()[..len]).unwrap_err(), BadImage::Cubin);
+            assert_eq!(Image::check(&fat_binary(&elf()[..len])).unwrap_err(), BadImage::Cubin);
+        }
+        let whole = fat_binary(PTX);
+        for len in 4..whole.len() {
+            assert_eq!(Image::check(&whole[..len]).unwrap_err(), BadImage::FatBinary);
+        }
+    }
+
+    #[test]
+    fn a_section_that_lies_outside_its_file_is_refused() {
+        let mut bytes = elf().to_vec();
+        let first_size = number::<8>(&bytes, 0x28).unwrap() + 64 + 32;
+        bytes[first_size + 4] = 1;
+        assert_eq!(Image::check(&bytes).unwrap_err(), BadImage::Cubin);
+    }
+}

@@ -1,0 +1,129 @@
+//! Loads an image, and asks the driver what it holds.
+
+use std::ffi::{CStr, CString};
+
+use evenbeat_backend_driver::Module;
+use evenbeat_core::device::{
+    DeviceAddr, DeviceError, Extent, GlobalInfo, KernelInfo, ModuleInfo, Param,
+};
+
+use crate::api::{Api, Handle, INVALID_VALUE, NOT_FOUND, call, get};
+use crate::image::Image;
+
+const JIT_ERROR_LOG_BUFFER: u32 = 5;
+const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: u32 = 6;
+const MAX_THREADS_PER_BLOCK: u32 = 0;
+const SHARED_SIZE_BYTES: u32 = 1;
+const LOCAL_SIZE_BYTES: u32 = 3;
+const NUM_REGS: u32 = 4;
+const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+
+pub struct Function {
+    pub handle: Handle,
+    /// Where each of its parameters starts.
+    pub offsets: Vec<usize>,
+}
+
+/// Loads an image into the current context, whose blocks may have `shared_bytes`.
+pub fn load(
+    api: &Api,
+    image: &Image,
+    shared_bytes: u32,
+) -> Result<(Handle, Module<Function>), DeviceError> {
+    let handle = compile(api, image)?;
+    let describe = || {
+        let mut kernels = Vec::new();
+        for function in functions(api, handle)? {
+            kernels.push(prepare(api, function, shared_bytes, image.calls_host)?);
+        }
+        // The driver's order is its own affair.
+        kernels.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+        let (kernels, functions) = kernels.into_iter().unzip();
+        let globals = image.names.iter().filter_map(|name| global(api, handle, name).transpose());
+        let globals = globals.collect::<Result<_, _>>()?;
+        Ok((handle, Module { info: ModuleInfo { kernels, globals }, functions }))
+    };
+    // SAFETY: if it fails, nothing has kept the module.
+    describe().inspect_err(|_| _ = unsafe { (api.cuModuleUnload)(handle) })
+}
+
+fn compile(api: &Api, image: &Image) -> Result<Handle, DeviceError> {
+    let mut log = [0u8; 1024];
+    let mut options = [JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr() as usize, log.len() - 1];
+    let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+    // SAFETY: an `Image` ends where its contents say it does, and the log is as long as stated.
+    let loaded = unsafe { get!(api, cuModuleLoadDataEx(image.as_ptr(), 2, options, values)) };
+    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+    loaded.map_err(|error| match error {
+        DeviceError::Refused(why) if !log.is_empty() => {
+            DeviceError::Refused(format!("{why}: {}", log.trim_end()))
+        }
+        other => other,
+    })
+}
+
+fn functions(api: &Api, module: Handle) -> Result<Vec<Handle>, DeviceError> {
+    // SAFETY: the module is loaded, and the list is as long as stated.
+    unsafe {
+        let count = get!(api, cuModuleGetFunctionCount(module))?;
+        let mut functions = vec![Handle::default(); count as usize];
+        if count > 0 {
+            call!(api, cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module))?;
+        }
+        Ok(functions)
+    }
+}
+
+/// Makes a kernel ready for any launch that fits the GPU, and describes it.
+fn prepare(
+    api: &Api,
+    handle: Handle,
+    block_shared_bytes: u32,
+    calls_host: bool,
+) -> Result<(KernelInfo, Function), DeviceError> {
+    // SAFETY: the function's module is loaded, and the name is copied while it still is.
+    let info = unsafe {
+        call!(api, cuFuncLoad(handle))?;
+        let read = |attribute| get!(api, cuFuncGetAttribute(attribute, handle)).map(|n| n as u32);
+        let shared_bytes = read(SHARED_SIZE_BYTES)?;
+        let dynamic = block_shared_bytes.saturating_sub(shared_bytes) as i32;
+        call!(api, cuFuncSetAttribute(handle, MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))?;
+        KernelInfo {
+            name: CStr::from_ptr(get!(api, cuFuncGetName(handle))?).to_string_lossy().into_owned(),
+            params: params(api, handle)?,
+            max_block_threads: read(MAX_THREADS_PER_BLOCK)?,
+            shared_bytes,
+            private_bytes: read(LOCAL_SIZE_BYTES)?,
+            registers: read(NUM_REGS)?,
+            calls_host,
+        }
+    };
+    let offsets = info.params.iter().map(|param| param.offset as usize).collect();
+    Ok((info, Function { handle, offsets }))
+}
+
+fn params(api: &Api, function: Handle) -> Result<Vec<Param>, DeviceError> {
+    let mut params = Vec::new();
+    loop {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the function's module is loaded.
+        match unsafe { (api.cuFuncGetParamInfo)(function, params.len(), &mut offset, &mut size) } {
+            // The only way to count them is to ask for one too many.
+            INVALID_VALUE => return Ok(params),
+            status => api.check("cuFuncGetParamInfo", status)?,
+        }
+        params.push(Param { offset: offset as u32, size: size as u32 });
+    }
+}
+
+fn global(api: &Api, module: Handle, name: &str) -> Result<Option<GlobalInfo>, DeviceError> {
+    let Ok(symbol) = CString::new(name) else { return Ok(None) };
+    let (mut addr, mut len) = (0, 0);
+    // SAFETY: the module is loaded, and the name ends in a NUL.
+    match unsafe { (api.cuModuleGetGlobal_v2)(&mut addr, &mut len, module, symbol.as_ptr()) } {
+        NOT_FOUND => return Ok(None),
+        status => api.check("cuModuleGetGlobal", status)?,
+    }
+    Ok(Some(GlobalInfo { name: name.to_owned(), extent: Extent { addr: DeviceAddr(addr), len } }))
+}
