@@ -1,1 +1,112 @@
-//! The checks that every Device must pass.
+//! The checks that every [`Device`] must pass.
+//!
+//! A check opens a device of its own, and panics if that breaks the contract.
+
+#![forbid(unsafe_code)]
+
+mod cipher;
+mod copies;
+mod faults;
+mod modules;
+mod probe;
+mod queues;
+mod rig;
+
+use evenbeat_core::device::{Device, DeviceError, Setup};
+
+pub use self::probe::Probe;
+use self::rig::Rig;
+
+/// How much work the checks do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    /// Tens of KiB at a time, for a GPU whose instructions are emulated.
+    Small,
+    /// Up to a MiB at a time.
+    Medium,
+    /// For a real GPU. The largest checks pass 4 GiB, and need 16 GiB on the GPU and 8 on the host.
+    Large,
+}
+
+/// One part of the contract.
+pub struct Check {
+    /// What it checks.
+    pub name: &'static str,
+    /// Whether it faults or never ends, which on a real driver spoils the GPU for the process.
+    pub needs_own_process: bool,
+    run: fn(&mut Rig<'_>),
+}
+
+macro_rules! checks {
+    ($($own_process:literal: [$($module:ident::$name:ident,)*],)*) => {
+        &[$($(Check {
+            name: stringify!($name),
+            needs_own_process: $own_process,
+            run: $module::$name,
+        },)*)*]
+    };
+}
+
+/// Every check.
+pub const CHECKS: &[Check] = checks! {
+    false: [
+        queues::info_matches_the_setup,
+        queues::memory_starts_as_zeros,
+        queues::dma_moves_exactly_its_bytes,
+        queues::a_queue_runs_in_order,
+        queues::progress_stamps_rise,
+        queues::no_queue_waits_for_another,
+        queues::a_full_queue_does_not_block,
+        modules::kernels_are_described,
+        modules::launches_get_their_shape_and_arguments,
+        modules::a_block_may_have_all_the_shared_memory,
+        modules::each_module_has_its_own_variables,
+        modules::cooperative_blocks_meet,
+        modules::bad_images_are_refused,
+        copies::fill_writes_its_region,
+        copies::copy_writes_its_region,
+        copies::copy_in_writes_its_range,
+        copies::copy_out_pads_and_tags,
+        copies::long_rows_are_copied_whole,
+        cipher::seal_matches_aes_gcm,
+        cipher::open_matches_aes_gcm,
+        cipher::open_counts_forgeries,
+        cipher::a_cell_keeps_nothing_of_an_old_key,
+        cipher::changing_plaintext_seals_to_a_valid_record,
+        cipher::the_longest_record_matches_aes_gcm,
+        cipher::the_self_test_passes_and_cleans_up,
+    ],
+    true: [
+        faults::a_bad_address_faults,
+        faults::a_trap_faults,
+        faults::copy_in_traps_on_an_older_tag,
+        faults::copy_in_traps_on_a_newer_tag,
+        faults::seal_traps_on_an_older_tag,
+        faults::closing_does_not_wait_for_an_endless_kernel,
+    ],
+};
+
+impl Check {
+    /// Runs it on a device from `open`. The same seed gives the same inputs.
+    pub fn run<D: Device + 'static>(
+        &self,
+        open: impl Fn(&Setup) -> Result<D, DeviceError>,
+        size: Size,
+        seed: u64,
+    ) {
+        println!("{} with seed {seed}", self.name);
+        let open = |setup: &Setup| -> Box<dyn Device> { Box::new(open(setup).expect("opening")) };
+        (self.run)(&mut Rig::new(&open, size, seed));
+    }
+}
+
+/// Runs every check that leaves the GPU usable.
+pub fn run_harmless<D: Device + 'static>(
+    open: impl Fn(&Setup) -> Result<D, DeviceError>,
+    size: Size,
+    seed: u64,
+) {
+    for check in CHECKS.iter().filter(|check| !check.needs_own_process) {
+        check.run(&open, size, seed);
+    }
+}

@@ -11,3 +11,4 @@ pub mod failure;
 pub mod limits;
 pub mod order;
 pub mod program;
+pub mod self_test;

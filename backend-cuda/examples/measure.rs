@@ -1,0 +1,127 @@
+//! Measures the builtins on the first NVIDIA GPU, and whether a busy program delays the pump.
+
+use std::error::Error;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use evenbeat_backend_cuda::{ENVIRONMENT, open};
+use evenbeat_conformance::Probe;
+use evenbeat_core::device::{
+    Builtin, Device, DeviceError, Direction, Dma, Fence, HostBuffer, KEY_CELL_BYTES, Key, Launch,
+    ModuleId, Queue, Region, SCRATCH_BYTES, Setup, Tag, TagAt,
+};
+use evenbeat_core::limits::QUEUES;
+use evenbeat_core::self_test::time_cipher;
+
+const RECORD_BYTES: usize = 64 << 10;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    if ENVIRONMENT.iter().any(|&(name, value)| std::env::var(name).as_deref() != Ok(value)) {
+        let mut again = Command::new(std::env::current_exe()?);
+        return Err(again.envs(ENVIRONMENT.iter().copied()).exec().into());
+    }
+    for reserved_units in [Some(0), None] {
+        let host_buffers = vec![RECORD_BYTES];
+        let setup = Setup {
+            reserved_units,
+            private_bytes: 1 << 20,
+            host_buffers,
+            fences: 1,
+            arena_bytes: None,
+        };
+        let start = Instant::now();
+        let mut device = open(0, &setup)?;
+        let info = device.info();
+        println!("{}, {} units reserved, arena {:?}", info.name, info.reserved_units, info.arena);
+        println!("  opened in {:.1?}", start.elapsed());
+        cipher(&mut device)?;
+        if reserved_units == Some(0) {
+            copies(&mut device)?;
+        } else {
+            pump(&mut device)?;
+        }
+    }
+    Ok(())
+}
+
+fn cipher(device: &mut impl Device) -> Result<(), DeviceError> {
+    for len in [0, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 16 << 20, 256 << 20] {
+        let times = time_cipher(device, Queue::Pump(0), len)?;
+        let [seal, open] = [times.seal, times.open].map(|time| speed(len.into(), time));
+        println!("  {len:>9} bytes: seal {seal}, open {open}");
+    }
+    let install = Builtin::InstallKey { cell: device.private_memory(), key: Key([1; 32]) };
+    println!("  installing a key: {:.1?}", mean_time(device, &install)?);
+    Ok(())
+}
+
+fn copies(device: &mut impl Device) -> Result<(), DeviceError> {
+    const LEN: u64 = 1 << 30;
+    let arena = device.info().arena.addr;
+    let to = Region::linear(arena, LEN);
+    let time = mean_time(device, &Builtin::Fill { to, pattern: [0; 4] })?;
+    println!("  fill: {}", speed(LEN, time));
+    for offset in [0, 4, 1] {
+        let from = Region::linear(arena.offset(2 * LEN + offset), LEN);
+        let time = mean_time(device, &Builtin::Copy { from, to })?;
+        println!("  copy from offset {offset}: {}", speed(LEN, time));
+    }
+    Ok(())
+}
+
+/// Times a record's trip on each pump queue, and again with every program queue stuck behind a
+/// kernel that fills the program's compute units.
+fn pump(device: &mut impl Device) -> Result<(), DeviceError> {
+    let probe = Probe::load(device, ModuleId(0));
+    let gate = TagAt { word: device.info().arena.addr, tag: Tag(1) };
+    trips(device, "idle")?;
+    let wait = probe.launch("probe_wait", &[gate.word.0]);
+    let wait =
+        Launch { grid: [2 * device.info().compute_units, 1, 1], block: [1024, 1, 1], ..wait };
+    for queue in (0..QUEUES as u8).map(Queue::Program) {
+        device.launch(queue, &wait)?;
+        (0..100).try_for_each(|_| device.builtin(queue, &Builtin::NoOp))?;
+    }
+    trips(device, "busy")?;
+    device.builtin(Queue::Pump(0), &Builtin::Progress { tag: gate, stamp: None })?;
+    device.drain()
+}
+
+fn trips(device: &mut impl Device, program: &str) -> Result<(), DeviceError> {
+    let (cell, len) = (device.private_memory(), RECORD_BYTES as u32);
+    let scratch = cell.offset(KEY_CELL_BYTES);
+    let from = scratch.offset(SCRATCH_BYTES);
+    let (to, after) = (from.offset(len.into()), TagAt { word: scratch, tag: Tag(0) });
+    let seal = Builtin::Seal { cell, nonce: [0; 12], scratch, after, from, used: len, len, to };
+    let dma = |direction, addr| Dma { direction, buffer: HostBuffer(0), addr, len: RECORD_BYTES };
+    for queue in (0..Queue::PUMPS as u8).map(Queue::Pump) {
+        let mut times = Vec::new();
+        for _ in 0..500 {
+            let start = Instant::now();
+            device.dma(queue, dma(Direction::Up, from))?;
+            device.builtin(queue, &seal)?;
+            device.dma(queue, dma(Direction::Down, to))?;
+            device.signal(queue, Fence(0))?;
+            while !device.reached(Fence(0))? {}
+            times.push(start.elapsed());
+        }
+        times.sort();
+        let [median, p99, most] = [250, 495, 499].map(|rank| times[rank]);
+        println!(
+            "  {queue:?}, program {program}: median {median:.1?}, p99 {p99:.1?}, most {most:.1?}"
+        );
+    }
+    Ok(())
+}
+
+fn mean_time(device: &mut impl Device, builtin: &Builtin) -> Result<Duration, DeviceError> {
+    let start = Instant::now();
+    (0..20).try_for_each(|_| device.builtin(Queue::Pump(0), builtin))?;
+    device.drain()?;
+    Ok(start.elapsed() / 20)
+}
+
+fn speed(bytes: u64, time: Duration) -> String {
+    format!("{time:>8.1?} {:>6.1} GB/s", bytes as f64 / time.as_secs_f64() / 1e9)
+}

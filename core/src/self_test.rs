@@ -1,0 +1,164 @@
+//! A known-answer test of the builtins, for the start of a session, and a measure of their speed.
+
+mod speed;
+
+pub use self::speed::{CipherTimes, time_cipher};
+use crate::device::{
+    Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, HostBuffer, KEY_CELL_BYTES, Key,
+    MAC_BYTES, Nonce, Queue, Region, SCRATCH_BYTES, Tag, TagAt,
+};
+
+/// The private memory that [`self_test`] needs.
+pub const PRIVATE_BYTES: u64 = KEY_CELL_BYTES + SCRATCH_BYTES + 2 * SLOT_BYTES + REPORT_BYTES;
+/// The size that host buffer 0 must have.
+pub const HOST_BYTES: usize = REPORT_BYTES as usize;
+
+const SLOT_BYTES: u64 = 80 << 10;
+const KEY: [u8; 32] = *b"evenbeat's key for known answers";
+const NONCE: Nonce = *b"only a test.";
+const PATTERN: [u8; 4] = *b"beat";
+/// Long enough for several blocks of threads, each with several rows, and ragged at both ends.
+const LEN: u32 = 70_001;
+const USED: u32 = 69_990;
+const MAC: [u8; MAC_BYTES] = [
+    0x90, 0xdb, 0x98, 0xf1, 0x2c, 0xad, 0x64, 0x87, 0x97, 0x15, 0x8c, 0xae, 0xcc, 0x45, 0x6d, 0x1f,
+];
+
+/// Where each result goes in the report, which is all that is read back.
+const STAMP: u64 = 0;
+const PROGRESS_TAG: u64 = 8;
+const OPEN_TAG: u64 = 16;
+const FORGED_TAG: u64 = 24;
+const FAILURES: u64 = 32;
+const COPY_TAG: u64 = 40;
+const SEALED_MAC: u64 = 48;
+const OPENED_END: u64 = 64;
+const SCATTERED: u64 = 80;
+const REPORT_BYTES: u64 = 96;
+
+/// Runs every builtin on a pump queue, and fails with [`DeviceError::Refused`] on a wrong answer.
+///
+/// It needs [`PRIVATE_BYTES`] of private memory, all zeros, and [`HOST_BYTES`] of host buffer 0,
+/// and leaves both as zeros. It drains the device, and makes the same calls every time.
+pub fn self_test(device: &mut dyn Device) -> Result<(), DeviceError> {
+    let queue = Queue::Pump(0);
+    let cell = device.private_memory();
+    let report = cell.offset(PRIVATE_BYTES - REPORT_BYTES);
+    for builtin in &steps(cell, report) {
+        device.builtin(queue, builtin)?;
+    }
+    let report = read::<HOST_BYTES>(device, queue, report)?;
+    clear(device, queue, Region::linear(cell, PRIVATE_BYTES))?;
+    match wrong_answer(&report) {
+        Some(what) => Err(DeviceError::Refused(format!(
+            "the built-in kernels failed their self-test on {}: {what} is wrong",
+            device.info().name
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
+    let scratch = cell.offset(KEY_CELL_BYTES);
+    let plain = scratch.offset(SCRATCH_BYTES);
+    let sealed = plain.offset(SLOT_BYTES);
+    let tag = |at| TagAt { word: report.offset(at), tag: Tag(at) };
+    let (nonce, len, failures) = (NONCE, LEN, report.offset(FAILURES));
+    let open = |at| Builtin::Open {
+        cell,
+        nonce,
+        scratch,
+        from: sealed,
+        len,
+        to: plain,
+        tag: tag(at),
+        failures,
+    };
+    let after = tag(PROGRESS_TAG);
+    let whole = Region::linear(plain, LEN.into());
+    let mac = Region::linear(sealed.offset(LEN.into()), 16);
+    let rows = Region { height: 3, row_pitch: 5, ..Region::linear(report.offset(SCATTERED), 3) };
+    let (start, end) = (u64::from(LEN) - 15, report.offset(OPENED_END));
+    [
+        Builtin::NoOp,
+        Builtin::Progress { tag: after, stamp: Some(report.offset(STAMP)) },
+        Builtin::InstallKey { cell, key: Key(KEY) },
+        Builtin::Fill { to: whole, pattern: PATTERN },
+        Builtin::Seal { cell, nonce, scratch, after, from: plain, used: USED, len, to: sealed },
+        Builtin::Copy { from: mac, to: Region::linear(report.offset(SEALED_MAC), 16) },
+        Builtin::Fill { to: whole, pattern: [0xff; 4] },
+        open(OPEN_TAG),
+        Builtin::CopyOut { from: whole, start, len: 15, to: end, tag: tag(COPY_TAG), scratch },
+        Builtin::CopyIn { tag: after, from: plain, to: rows, start: 1, len: 7 },
+        Builtin::Fill { to: Region::linear(sealed.offset(40_000), 4), pattern: [0; 4] },
+        open(FORGED_TAG),
+    ]
+}
+
+fn wrong_answer(report: &[u8]) -> Option<&'static str> {
+    let expected: [(&str, u64, &[u8]); 8] = [
+        ("a progress tag", PROGRESS_TAG, &PROGRESS_TAG.to_le_bytes()),
+        ("a sealed record's MAC", SEALED_MAC, &MAC),
+        ("an opened record's tag", OPEN_TAG, &OPEN_TAG.to_le_bytes()),
+        ("an opened record's data", OPENED_END, b"atbe\0\0\0\0\0\0\0\0\0\0\0\0"),
+        ("a copy's tag", COPY_TAG, &COPY_TAG.to_le_bytes()),
+        ("a strided copy", SCATTERED, b"\0be\0\0atb\0\0ea\0\0\0\0"),
+        ("a forged record's tag", FORGED_TAG, &[0; 8]),
+        ("the count of forged records", FAILURES, &1u64.to_le_bytes()),
+    ];
+    let holds = |at: u64, bytes| report[at as usize..].starts_with(bytes);
+    let wrong = expected.iter().find(|&&(_, at, bytes)| !holds(at, bytes)).map(|answer| answer.0);
+    wrong.or(holds(STAMP, &[0; 8]).then_some("the timer"))
+}
+
+/// Reads GPU memory through host buffer 0, once the device has drained.
+fn read<const N: usize>(
+    device: &mut dyn Device,
+    queue: Queue,
+    addr: DeviceAddr,
+) -> Result<[u8; N], DeviceError> {
+    let buffer = HostBuffer(0);
+    if device.host_buffer(buffer).len() < N {
+        return Err(DeviceError::Refused(format!("host buffer 0 must hold {N} bytes")));
+    }
+    device.dma(queue, Dma { direction: Direction::Down, buffer, addr, len: N })?;
+    device.drain()?;
+    let mut bytes = [0; N];
+    device.host_buffer(buffer)[..N].swap_with_slice(&mut bytes);
+    Ok(bytes)
+}
+
+fn clear(device: &mut dyn Device, queue: Queue, to: Region) -> Result<(), DeviceError> {
+    device.builtin(queue, &Builtin::Fill { to, pattern: [0; 4] })?;
+    device.drain()
+}
+
+#[cfg(test)]
+mod tests {
+    use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
+
+    use super::*;
+
+    #[test]
+    fn the_known_answers_are_those_of_aes_gcm() {
+        let mut bytes: Vec<u8> = PATTERN.into_iter().cycle().take(USED as usize).collect();
+        bytes.resize(LEN as usize, 0);
+        let cipher = Aes256Gcm::new(&KEY.into());
+        let mac = cipher.encrypt_in_place_detached(&NONCE.into(), &[], &mut bytes).unwrap();
+        assert_eq!(<[u8; 16]>::from(mac), MAC);
+        assert_ne!(bytes[40_000..][..4], [0; 4], "the forgery would change nothing");
+    }
+
+    #[test]
+    fn each_wrong_byte_of_a_report_is_noticed() {
+        let words = [5, PROGRESS_TAG, OPEN_TAG, 0, 1, COPY_TAG].map(u64::to_le_bytes);
+        let copies = b"atbe\0\0\0\0\0\0\0\0\0\0\0\0\0be\0\0atb\0\0ea\0\0\0\0";
+        let right = [words.as_flattened(), &MAC, copies].concat();
+        assert_eq!((right.len(), wrong_answer(&right)), (HOST_BYTES, None));
+        for at in [0].into_iter().chain(8..HOST_BYTES) {
+            let mut report = right.clone();
+            report[at] ^= 5;
+            assert!(wrong_answer(&report).is_some(), "byte {at}");
+        }
+    }
+}
