@@ -1,6 +1,6 @@
 //! How messages become bytes: `postcard`, with a length in front where they share a byte stream.
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -41,12 +41,10 @@ impl Outbox {
     /// Appends a message.
     pub fn push(&mut self, message: &impl Serialize) {
         let len = encoded_len(message);
-        encode_into(message, self.frame(len));
-    }
-
-    /// Appends a message that is already encoded.
-    pub fn push_encoded(&mut self, message: &[u8]) {
-        self.frame(message.len()).copy_from_slice(message);
+        self.0.extend_from_slice(&(len as u32).to_le_bytes());
+        let start = self.0.len();
+        self.0.resize(start + len, 0);
+        encode_into(message, &mut self.0[start..]);
     }
 
     /// Bytes that wait for a record.
@@ -54,18 +52,9 @@ impl Outbox {
         self.0.len()
     }
 
-    /// Moves as many bytes as fit into a record's body, and returns how many.
-    pub fn fill(&mut self, body: &mut [u8]) -> usize {
-        let len = body.len().min(self.0.len());
-        self.0.copy_to_slice(&mut body[..len]);
-        len
-    }
-
-    fn frame(&mut self, len: usize) -> &mut [u8] {
-        self.0.extend_from_slice(&(len as u32).to_le_bytes());
-        let start = self.0.len();
-        self.0.resize(start + len, 0);
-        &mut self.0[start..]
+    /// Takes as many bytes as fit a record.
+    pub fn take(&mut self, capacity: usize) -> Bytes {
+        self.0.split_to(capacity.min(self.0.len())).freeze()
     }
 }
 

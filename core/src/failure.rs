@@ -28,6 +28,39 @@ pub enum Failure {
     Ended,
 }
 
+impl Failure {
+    /// Replaces control characters, so that a peer's words stay text on a terminal and in logs.
+    #[must_use]
+    pub fn printable(mut self) -> Self {
+        if let Some(text) = self.text_mut() {
+            *text = printable(text);
+        }
+        self
+    }
+
+    pub(crate) fn text_mut(&mut self) -> Option<&mut String> {
+        match self {
+            Self::Fault(_, text)
+            | Self::Launch(text)
+            | Self::WorkerDied(text)
+            | Self::Integrity(text)
+            | Self::Protocol(text)
+            | Self::Link(text) => Some(text),
+            Self::Ended => None,
+        }
+    }
+}
+
+/// A peer's text, with each control character replaced by a space.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// Fails with [`Failure::Protocol`] unless a peer has kept a rule.
+pub(crate) fn ensure(kept: bool, breach: &str) -> Result<(), Failure> {
+    if kept { Ok(()) } else { Err(Failure::Protocol(breach.into())) }
+}
+
 /// The kinds of GPU fault that drivers tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FaultKind {

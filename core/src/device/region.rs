@@ -69,6 +69,11 @@ impl Region {
         self.width.saturating_mul(self.height).saturating_mul(self.depth)
     }
 
+    /// Whether both have the same width, height and depth.
+    pub fn same_shape(&self, other: &Self) -> bool {
+        (self.width, self.height, self.depth) == (other.width, other.height, other.depth)
+    }
+
     /// The range from its first byte to its last, or `None` if it is empty, its rows or layers
     /// overlap, or it runs off the address space.
     pub fn span(&self) -> Option<Extent> {

@@ -1,0 +1,131 @@
+//! Allocation within the arena. It happens on the client, so it costs no driver call.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::device::{DeviceAddr, Extent};
+use crate::limits::ALLOCATIONS;
+
+const ALIGNMENT: u64 = 256;
+
+/// A best-fit allocator that merges neighbouring gaps. Each allocation has an owner.
+pub(crate) struct Arena<O> {
+    gaps: BTreeMap<u64, u64>,
+    gaps_by_len: BTreeSet<(u64, u64)>,
+    allocations: BTreeMap<u64, (u64, O)>,
+    free_bytes: u64,
+}
+
+impl<O: Copy + PartialEq> Arena<O> {
+    pub(crate) fn new(extent: Extent) -> Self {
+        let (gaps, gaps_by_len, allocations) = Default::default();
+        let mut arena = Self { gaps, gaps_by_len, allocations, free_bytes: 0 };
+        let start = extent.addr.0.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX);
+        let end = extent.addr.0.saturating_add(extent.len) / ALIGNMENT * ALIGNMENT;
+        arena.add_gap(start, end.saturating_sub(start));
+        arena
+    }
+
+    pub(crate) fn free_bytes(&self) -> u64 {
+        self.free_bytes
+    }
+
+    pub(crate) fn allocate(&mut self, len: u64, owner: O) -> Option<DeviceAddr> {
+        let len = len.max(1).checked_next_multiple_of(ALIGNMENT)?;
+        let &(gap, addr) = self
+            .gaps_by_len
+            .range((len, 0)..)
+            .next()
+            .filter(|_| self.allocations.len() < ALLOCATIONS)?;
+        self.remove_gap(addr, gap);
+        self.add_gap(addr + len, gap - len);
+        self.allocations.insert(addr, (len, owner));
+        Some(DeviceAddr(addr))
+    }
+
+    /// Says whether the owner had an allocation there.
+    pub(crate) fn free(&mut self, DeviceAddr(addr): DeviceAddr, owner: O) -> bool {
+        let Some(&(len, _)) = self.allocations.get(&addr).filter(|(_, holder)| *holder == owner)
+        else {
+            return false;
+        };
+        self.allocations.remove(&addr);
+        let (mut start, mut end) = (addr, addr + len);
+        if let Some((&before, &gap)) =
+            self.gaps.range(..addr).next_back().filter(|(at, gap)| *at + *gap == addr)
+        {
+            self.remove_gap(before, gap);
+            start = before;
+        }
+        if let Some(&gap) = self.gaps.get(&end) {
+            self.remove_gap(end, gap);
+            end += gap;
+        }
+        self.add_gap(start, end - start);
+        true
+    }
+
+    pub(crate) fn free_all(&mut self, owner: O) {
+        let owned = self.allocations.iter().filter(|(_, (_, holder))| *holder == owner);
+        for addr in owned.map(|(&addr, _)| addr).collect::<Vec<_>>() {
+            self.free(DeviceAddr(addr), owner);
+        }
+    }
+
+    fn add_gap(&mut self, addr: u64, len: u64) {
+        if len > 0 {
+            self.gaps.insert(addr, len);
+            self.gaps_by_len.insert((len, addr));
+            self.free_bytes += len;
+        }
+    }
+
+    fn remove_gap(&mut self, addr: u64, len: u64) {
+        self.gaps.remove(&addr);
+        self.gaps_by_len.remove(&(len, addr));
+        self.free_bytes -= len;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const EXTENT: Extent = Extent { addr: DeviceAddr(1 << 40), len: 1 << 20 };
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: prop::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn allocations_never_overlap_and_gaps_merge(steps in prop::collection::vec((0..200_000u64, any::<bool>()), 1..100)) {
+            let (mut arena, mut live) = (Arena::new(EXTENT), Vec::<Extent>::new());
+            for (number, frees) in steps {
+                if frees && !live.is_empty() {
+                    let addr = live.swap_remove(number as usize % live.len()).addr;
+                    prop_assert!(!arena.free(addr, 1) && arena.free(addr, 0) && !arena.free(addr, 0), "seed 1");
+                } else if let Some(addr) = arena.allocate(number, 0) {
+                    let new = Extent { addr, len: number.max(1) };
+                    let apart = |old: &Extent| old.addr.0 + old.len <= addr.0 || addr.0 + new.len <= old.addr.0;
+                    prop_assert!(EXTENT.contains(new) && addr.0 % ALIGNMENT == 0 && live.iter().all(apart), "seed 1");
+                    live.push(new);
+                }
+            }
+            arena.free_all(0);
+            prop_assert_eq!(arena.allocate(EXTENT.len + 1, 0), None, "seed 1");
+            prop_assert_eq!(arena.allocate(EXTENT.len, 0), Some(EXTENT.addr), "seed 1");
+        }
+    }
+
+    #[test]
+    fn the_count_of_allocations_has_a_ceiling() {
+        let mut arena = Arena::new(Extent { len: 1 << 40, ..EXTENT });
+        assert_eq!(arena.allocate(u64::MAX, ()), None);
+        assert!((0..ALLOCATIONS).all(|_| arena.allocate(1, ()).is_some()));
+        assert_eq!(arena.allocate(1, ()), None);
+    }
+}

@@ -1,0 +1,126 @@
+//! Data down: put back in order, and dealt out to the downloads that it belongs to.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::{Buf, Bytes};
+
+use super::processes::{ProcessId, Processes};
+use super::queues::Queues;
+use crate::device::Direction;
+use crate::failure::{Failure, ensure};
+use crate::limits::{PIECE_BYTES, QUEUES};
+use crate::message::Instruction;
+use crate::program::{Notice, TransferId};
+use crate::record::{COPY_ALIGNMENT, Header, QueueId};
+use crate::terms::{Connection, Terms};
+
+/// With this much waiting for processes to take it, the server gets no more credit.
+const STORED_BYTES: usize = 8 << 20;
+
+pub(super) struct Downloads {
+    queues: [Queue; QUEUES],
+    connections: Vec<Counts>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Downloads with bytes yet to come, and how many.
+    expected: VecDeque<(ProcessId, TransferId, u64)>,
+    /// Where in the queue's stream the last of them ends.
+    end: u64,
+    delivered: u64,
+    /// Records that overtook an earlier one on another connection, by offset.
+    early: BTreeMap<u64, (Connection, Bytes)>,
+}
+
+/// Records with content.
+struct Counts {
+    window: u64,
+    received: u64,
+    delivered: u64,
+    released: u64,
+}
+
+impl Downloads {
+    pub(super) fn new(terms: &Terms) -> Self {
+        let counts = |connection| Counts {
+            window: terms.flow(connection, Direction::Down).window,
+            received: 0,
+            delivered: 0,
+            released: 0,
+        };
+        Self { queues: Default::default(), connections: terms.connections().map(counts).collect() }
+    }
+
+    /// Returns where its bytes will end in the queue's stream.
+    pub(super) fn expect(
+        &mut self,
+        queue: QueueId,
+        process: ProcessId,
+        transfer: TransferId,
+        len: u64,
+    ) -> u64 {
+        let queue = &mut self.queues[queue.index()];
+        queue.expected.push_back((process, transfer, len));
+        queue.end += len.next_multiple_of(COPY_ALIGNMENT);
+        queue.end
+    }
+
+    pub(super) fn has_delivered(&self, queue: QueueId, end: u64) -> bool {
+        end <= self.queues[queue.index()].delivered
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        connection: Connection,
+        header: &Header,
+        content: Bytes,
+        processes: &mut Processes,
+    ) -> Result<(), Failure> {
+        if header.is_cover() {
+            return Ok(());
+        }
+        let (queue, counts) =
+            (&mut self.queues[header.queue.index()], &mut self.connections[connection.index()]);
+        counts.received += 1;
+        ensure(counts.received - counts.released <= counts.window, "data down beyond its credit")?;
+        let fits = header.offset >= queue.delivered
+            && u64::from(header.used).is_multiple_of(COPY_ALIGNMENT);
+        ensure(
+            fits && queue.early.insert(header.offset, (connection, content)).is_none(),
+            "misplaced data down",
+        )?;
+        while let Some((connection, content)) = queue.early.remove(&queue.delivered) {
+            self.connections[connection.index()].delivered += 1;
+            queue.deliver(content, processes)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the server credit for delivered records, unless the processes have fallen behind.
+    pub(super) fn release(&mut self, processes: &Processes, queues: &mut Queues) {
+        for (index, counts) in self.connections.iter_mut().enumerate() {
+            if counts.released < counts.delivered && processes.stored_bytes() < STORED_BYTES {
+                counts.released = counts.delivered;
+                queues.instruct(&Instruction::Released(Connection(index as u8), counts.released));
+            }
+        }
+    }
+}
+
+impl Queue {
+    fn deliver(&mut self, mut content: Bytes, processes: &mut Processes) -> Result<(), Failure> {
+        self.delivered += content.len() as u64;
+        while !content.is_empty() {
+            let download = self.expected.front_mut();
+            let (process, transfer, left) = download
+                .ok_or_else(|| Failure::Protocol("data down that was not asked for".into()))?;
+            let len = (*left).min(content.len().min(PIECE_BYTES) as u64);
+            processes.tell(*process, Notice::Store(*transfer, content.slice(..len as usize)));
+            content.advance(len.next_multiple_of(COPY_ALIGNMENT) as usize);
+            *left -= len;
+            self.expected.pop_front_if(|(_, _, left)| *left == 0);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! The attached processes, and the notices that wait for each.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::failure::{Failure, ensure};
+use crate::limits::PROCESSES;
+use crate::program::Notice;
+
+/// A process that lets this many notices pile up and still makes requests is failed.
+const UNREAD_NOTICES: usize = 1 << 20;
+
+/// An attached process. No number is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ProcessId(u64);
+
+#[derive(Default)]
+pub(super) struct Processes {
+    all: BTreeMap<ProcessId, Process>,
+    admitted: u64,
+    stored_bytes: usize,
+}
+
+#[derive(Default)]
+struct Process {
+    notices: VecDeque<Notice>,
+    failed: bool,
+}
+
+impl Processes {
+    pub(super) fn admit(&mut self) -> Option<ProcessId> {
+        (self.all.len() < PROCESSES).then(|| {
+            self.admitted += 1;
+            self.all.insert(ProcessId(self.admitted), Process::default());
+            ProcessId(self.admitted)
+        })
+    }
+
+    pub(super) fn remove(&mut self, id: ProcessId) {
+        while self.next_notice(id).is_some() {}
+        self.all.remove(&id);
+    }
+
+    pub(super) fn is_live(&self, id: ProcessId) -> bool {
+        self.all.get(&id).is_some_and(|process| !process.failed)
+    }
+
+    pub(super) fn check_reading(&self, id: ProcessId) -> Result<(), Failure> {
+        let unread = self.all.get(&id).map_or(0, |process| process.notices.len());
+        ensure(unread < UNREAD_NOTICES, "the process does not read its notices")
+    }
+
+    /// Queues a notice, unless the process has failed or gone.
+    pub(super) fn tell(&mut self, id: ProcessId, notice: Notice) {
+        if let Some(process) = self.all.get_mut(&id).filter(|process| !process.failed) {
+            self.stored_bytes += stored_bytes(&notice);
+            process.notices.push_back(notice);
+        }
+    }
+
+    pub(super) fn fail(&mut self, id: ProcessId, failure: &Failure) {
+        self.tell(id, Notice::Failed(failure.clone()));
+        self.all.entry(id).and_modify(|process| process.failed = true);
+    }
+
+    pub(super) fn fail_all(&mut self, failure: &Failure) {
+        for id in self.all.keys().copied().collect::<Vec<_>>() {
+            self.fail(id, failure);
+        }
+    }
+
+    pub(super) fn next_notice(&mut self, id: ProcessId) -> Option<Notice> {
+        let notice = self.all.get_mut(&id)?.notices.pop_front()?;
+        self.stored_bytes -= stored_bytes(&notice);
+        Some(notice)
+    }
+
+    pub(super) fn has_notices(&self) -> bool {
+        self.all.values().any(|process| !process.notices.is_empty())
+    }
+
+    /// Bytes of downloads that wait in notices.
+    pub(super) fn stored_bytes(&self) -> usize {
+        self.stored_bytes
+    }
+}
+
+fn stored_bytes(notice: &Notice) -> usize {
+    if let Notice::Store(_, bytes) = notice { bytes.len() } else { 0 }
+}

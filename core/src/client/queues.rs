@@ -1,0 +1,117 @@
+//! The client's view of the server's queues, and the messages on their way there.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::processes::{ProcessId, Processes};
+use crate::codec::Outbox;
+use crate::credit::Credit;
+use crate::failure::{Failure, ensure};
+use crate::limits::QUEUES;
+use crate::message::{Command, Instruction};
+use crate::program::{Notice, Point};
+use crate::record::QueueId;
+use crate::terms::Terms;
+
+/// Messages are encoded this many records ahead, so that filling a record is only a copy.
+const RECORDS_AHEAD: usize = 4;
+
+pub(super) struct Queues {
+    queues: [Queue; QUEUES],
+    credit: Credit,
+    outbox: Outbox,
+    capacity: usize,
+}
+
+#[derive(Default)]
+struct Queue {
+    completed: u64,
+    /// The cost of each command that is sent and not complete.
+    costs: VecDeque<u64>,
+    stamps: VecDeque<(ProcessId, Point)>,
+    /// Streams with work in flight here.
+    streams: usize,
+}
+
+impl Queues {
+    pub(super) fn new(terms: &Terms) -> Self {
+        let capacity = terms.schedule.commands.record as usize;
+        Self {
+            queues: Default::default(),
+            credit: Command::credit(),
+            outbox: Outbox::default(),
+            capacity,
+        }
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.outbox.waiting() < RECORDS_AHEAD * self.capacity
+    }
+
+    pub(super) fn instruct(&mut self, instruction: &Instruction) {
+        self.outbox.push(instruction);
+    }
+
+    pub(super) fn take_record(&mut self) -> Bytes {
+        self.outbox.take(self.capacity)
+    }
+
+    /// The queue with the fewest busy streams. Streams share one only when all are busy.
+    pub(super) fn least_busy(&self) -> QueueId {
+        QueueId::all().min_by_key(|queue| self.queues[queue.index()].streams).unwrap_or_default()
+    }
+
+    pub(super) fn join(&mut self, queue: QueueId) {
+        self.queues[queue.index()].streams += 1;
+    }
+
+    pub(super) fn leave(&mut self, queue: QueueId) {
+        self.queues[queue.index()].streams -= 1;
+    }
+
+    /// Sends a command if the queue has credit, and returns its number.
+    pub(super) fn send(&mut self, id: QueueId, command: Command) -> Option<u64> {
+        let cost = command.cost();
+        self.credit.take(id, cost).then(|| {
+            self.outbox.push(&Instruction::Enqueue(id, command));
+            let queue = &mut self.queues[id.index()];
+            queue.costs.push_back(cost);
+            queue.completed + queue.costs.len() as u64
+        })
+    }
+
+    pub(super) fn is_complete(&self, queue: QueueId, command: u64) -> bool {
+        command <= self.queues[queue.index()].completed
+    }
+
+    pub(super) fn complete(&mut self, completed: &[u64; QUEUES]) -> Result<(), Failure> {
+        for (id, queue) in QueueId::all().zip(&mut self.queues) {
+            let newly = completed[id.index()].wrapping_sub(queue.completed);
+            ensure(
+                newly <= queue.costs.len() as u64,
+                "the server completed commands that were not sent",
+            )?;
+            self.credit.give_back(id, queue.costs.drain(..newly as usize).sum());
+            queue.completed += newly;
+        }
+        Ok(())
+    }
+
+    pub(super) fn expect_stamp(&mut self, queue: QueueId, process: ProcessId, point: Point) {
+        self.queues[queue.index()].stamps.push_back((process, point));
+    }
+
+    pub(super) fn stamped(
+        &mut self,
+        queue: QueueId,
+        time: u64,
+        processes: &mut Processes,
+    ) -> Result<(), Failure> {
+        let stamp = self.queues[queue.index()].stamps.pop_front();
+        let (process, point) =
+            stamp.ok_or_else(|| Failure::Protocol("a time that was not asked for".into()))?;
+        processes.tell(process, Notice::Stamped(point, time));
+        Ok(())
+    }
+}

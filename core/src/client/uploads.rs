@@ -1,0 +1,192 @@
+//! Data up: fetched from processes a little ahead, and packed into records as slots come free.
+//!
+//! The uploads of a queue form one stream of bytes, and a record carries a stretch of one stream.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+
+use super::processes::{ProcessId, Processes};
+use crate::credit::Credit;
+use crate::failure::{Failure, ensure};
+use crate::limits::{PIECE_BYTES, QUEUES};
+use crate::program::{Notice, TransferId};
+use crate::record::{COPY_ALIGNMENT, HEAD_BYTES, Header, QueueId};
+use crate::terms::Terms;
+
+/// Each queue holds this much beyond two records, fetched or asked for.
+const FETCH_AHEAD_BYTES: usize = 2 << 20;
+
+/// Stands in for the data of a process that has gone, whose commands were already sent.
+static ZEROS: [u8; PIECE_BYTES] = [0; PIECE_BYTES];
+
+/// The content of one record, not yet copied into it.
+#[derive(Default)]
+pub struct Load {
+    header: Header,
+    pieces: Vec<Bytes>,
+}
+
+impl Load {
+    /// Whether the record will be cover.
+    pub fn is_empty(&self) -> bool {
+        self.header.is_cover()
+    }
+
+    /// Copies it into a record's body, and returns the header for it.
+    pub fn write(self, record: &mut [u8]) -> Header {
+        let mut room = &mut record[HEAD_BYTES..][..self.header.used as usize];
+        for piece in self.pieces {
+            let (place, rest) = room.split_at_mut(padded(piece.len()).min(room.len()));
+            place[..piece.len()].copy_from_slice(&piece);
+            place[piece.len()..].fill(0);
+            room = rest;
+        }
+        self.header
+    }
+
+    pub(super) fn messages(bytes: Bytes) -> Self {
+        Self {
+            header: Header { used: bytes.len() as u32, ..Header::default() },
+            pieces: vec![bytes],
+        }
+    }
+}
+
+pub(super) struct Uploads {
+    queues: [Queue; QUEUES],
+    /// For each process, the pieces that it has been asked for: their queue, number and size.
+    asked: BTreeMap<ProcessId, VecDeque<(QueueId, u64, usize)>>,
+    slots: Credit,
+    capacity: usize,
+    turn: QueueId,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Uploads with bytes that have not been asked for, and how many.
+    unasked: VecDeque<(ProcessId, TransferId, u64)>,
+    /// `None` until its process has answered.
+    pieces: VecDeque<Option<Bytes>>,
+    /// The number of the first of those.
+    first_piece: u64,
+    /// Their sizes, padded.
+    held_bytes: usize,
+    /// Bytes of the stream that have gone into records.
+    offset: u64,
+}
+
+impl Uploads {
+    pub(super) fn new(terms: &Terms) -> Self {
+        let lane = terms.schedule.up;
+        let (queues, asked, turn) = Default::default();
+        Self {
+            queues,
+            asked,
+            slots: Credit::slots(lane.window),
+            capacity: lane.record as usize,
+            turn,
+        }
+    }
+
+    pub(super) fn expect(
+        &mut self,
+        queue: QueueId,
+        process: ProcessId,
+        transfer: TransferId,
+        len: u64,
+    ) {
+        self.queues[queue.index()].unasked.push_back((process, transfer, len));
+    }
+
+    /// Asks for as much as there is room for.
+    pub(super) fn fetch(&mut self, processes: &mut Processes) {
+        for (id, queue) in QueueId::all().zip(&mut self.queues) {
+            while queue.held_bytes < 2 * self.capacity + FETCH_AHEAD_BYTES {
+                let Some((process, transfer, left)) = queue.unasked.front_mut() else { break };
+                let len = (*left).min(PIECE_BYTES as u64) as usize;
+                let live = processes.is_live(*process);
+                if live {
+                    processes.tell(*process, Notice::Fetch(*transfer, len as u32));
+                    let number = queue.first_piece + queue.pieces.len() as u64;
+                    self.asked.entry(*process).or_default().push_back((id, number, len));
+                }
+                queue.pieces.push_back((!live).then(|| Bytes::from_static(&ZEROS[..len])));
+                queue.held_bytes += padded(len);
+                *left -= len as u64;
+                queue.unasked.pop_front_if(|(_, _, left)| *left == 0);
+            }
+        }
+    }
+
+    pub(super) fn supply(&mut self, process: ProcessId, bytes: Bytes) -> Result<(), Failure> {
+        let asked = self
+            .asked
+            .get_mut(&process)
+            .and_then(|asked| asked.pop_front_if(|piece| piece.2 == bytes.len()));
+        let (queue, number, _) =
+            asked.ok_or_else(|| Failure::Protocol("data that was not asked for".into()))?;
+        self.queues[queue.index()].place(number, bytes);
+        Ok(())
+    }
+
+    pub(super) fn abandon(&mut self, process: ProcessId) {
+        for (queue, number, len) in self.asked.remove(&process).unwrap_or_default() {
+            self.queues[queue.index()].place(number, Bytes::from_static(&ZEROS[..len]));
+        }
+    }
+
+    /// Takes what is ready of the next queue that can have a slot.
+    pub(super) fn take_record(&mut self, processes: &mut Processes) -> Load {
+        let is_ready = |queue: &Queue| matches!(queue.pieces.front(), Some(Some(_)));
+        let mut round = self.turn.round();
+        let Some(id) =
+            round.find(|&id| is_ready(&self.queues[id.index()]) && self.slots.take(id, 1))
+        else {
+            return Load::default();
+        };
+        let queue = &mut self.queues[id.index()];
+        let (mut pieces, mut used) = (Vec::new(), 0);
+        while used < self.capacity {
+            let Some(Some(piece)) = queue.pieces.front_mut() else { break };
+            let part = piece.split_to(piece.len().min(self.capacity - used));
+            if piece.is_empty() {
+                queue.pieces.pop_front();
+                queue.first_piece += 1;
+            }
+            used += padded(part.len());
+            pieces.push(part);
+        }
+        let header =
+            Header { used: used as u32, queue: id, offset: queue.offset, ..Header::default() };
+        queue.offset += used as u64;
+        queue.held_bytes -= used;
+        self.turn = id;
+        self.fetch(processes);
+        Load { header, pieces }
+    }
+
+    /// Takes back the slots that were freed between two reports.
+    pub(super) fn free(
+        &mut self,
+        before: &[u64; QUEUES],
+        now: &[u64; QUEUES],
+    ) -> Result<(), Failure> {
+        for queue in QueueId::all() {
+            let newly = now[queue.index()].wrapping_sub(before[queue.index()]);
+            ensure(newly <= self.slots.held(queue), "the server freed slots that were not filled")?;
+            self.slots.give_back(queue, newly);
+        }
+        Ok(())
+    }
+}
+
+impl Queue {
+    fn place(&mut self, number: u64, bytes: Bytes) {
+        self.pieces[(number - self.first_piece) as usize] = Some(bytes);
+    }
+}
+
+fn padded(len: usize) -> usize {
+    len.next_multiple_of(COPY_ALIGNMENT as usize)
+}

@@ -1,0 +1,131 @@
+//! How each end decides that a record is its flow's last.
+
+use std::time::Duration;
+
+use crate::device::Direction;
+use crate::failure::Failure;
+use crate::flow::Arrival;
+use crate::length::{Length, step_from};
+use crate::terms::{Beat, Connection, Flow, Terms};
+
+/// The client says this long before a step of the ladder that the session ends there.
+///
+/// It never says so earlier. If it did, an attacker could hold records back and see from the
+/// server's stopping whether the program had ended before he began.
+pub const NOTICE: Duration = Duration::from_millis(200);
+
+/// What one end knows of when the session ends. All its flows share it, so they end together.
+#[derive(Debug)]
+pub struct Ending {
+    padded: bool,
+    commands: Beat,
+    end: Option<Duration>,
+    program_ended: bool,
+    broken: Option<Failure>,
+}
+
+/// What a record must say about the session's end.
+#[derive(Debug, Default)]
+pub struct Verdict {
+    /// The session ends at the next step.
+    pub closing: bool,
+    /// No record follows.
+    pub last: bool,
+    /// Why the link is closing early. It takes the place of the body.
+    pub failure: Option<Failure>,
+}
+
+impl Ending {
+    /// At the session's start.
+    pub fn new(terms: &Terms) -> Self {
+        let end = match terms.length {
+            Length::Ladder => None,
+            Length::Fixed(length) => Some(length),
+        };
+        let commands = terms.flow(Connection::COMMANDS, Direction::Up).sends();
+        Self { padded: terms.mode.is_padded(), commands, end, program_ended: false, broken: None }
+    }
+
+    /// Tells the client's end that the session is not needed any more. Returns when it will end.
+    pub fn program_ended(&mut self, now: Duration) -> Duration {
+        self.program_ended = true;
+        let next_record = self.commands.tick(self.commands.index_from(now));
+        self.end.unwrap_or_else(|| self.step_announced_at(next_record).max(now))
+    }
+
+    /// Ends every flow at its next tick. Only what the observer did or can see may lead here.
+    pub fn break_off(&mut self, failure: Failure) {
+        self.end = Some(Duration::ZERO);
+        self.broken.get_or_insert(failure);
+    }
+
+    /// Why the link closed early, if it did.
+    pub fn broken(&self) -> Option<&Failure> {
+        self.broken.as_ref()
+    }
+
+    /// When the session ends, if that is settled.
+    pub fn end(&self) -> Option<Duration> {
+        self.end
+    }
+
+    /// Decides for the record of a flow that is due at `due`.
+    pub fn decide(&mut self, flow: &Flow, due: Duration) -> Verdict {
+        let for_commands = flow.connection == Connection::COMMANDS;
+        let mut closing = false;
+        if for_commands && self.program_ended && self.end.is_none() {
+            let step = self.step_announced_at(due);
+            closing = !self.padded || step != self.step_announced_at(due + self.commands.period);
+            self.end = closing.then_some(step);
+        }
+        let last = self.end.is_some_and(|end| due >= end);
+        Verdict { closing, last, failure: for_commands.then(|| self.broken.clone()).flatten() }
+    }
+
+    /// Takes note of what a record from the other end says.
+    pub fn hear(&mut self, arrival: &Arrival) {
+        if arrival.header.closing && self.end.is_none() {
+            self.end = Some(self.step_announced_at(arrival.due));
+        }
+        if let Some(failure) = arrival.failure.as_ref().filter(|_| arrival.header.last) {
+            // The other end's reason explains any closed socket that we may have noticed first.
+            self.broken.take_if(|ours| matches!(ours, Failure::Link(_)));
+            self.break_off(failure.clone());
+        }
+    }
+
+    fn step_announced_at(&self, due: Duration) -> Duration {
+        if self.padded { step_from(due + NOTICE) } else { Duration::ZERO }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// When the notice and the last record are due, for a program that ends at `ended_ms`.
+    fn notice_and_last(ended_ms: u64) -> (u128, u128) {
+        let terms = Terms::default();
+        let flow = terms.flow(Connection::COMMANDS, Direction::Up);
+        let (mut ending, mut notice, mut promised) = (Ending::new(&terms), 0, None);
+        for due in (0..).map(|index| flow.sends().tick(index)) {
+            if due >= Duration::from_millis(ended_ms) && promised.is_none() {
+                promised = Some(ending.program_ended(Duration::from_millis(ended_ms)));
+            }
+            let verdict = ending.decide(&flow, due);
+            notice = if verdict.closing { due.as_millis() } else { notice };
+            if verdict.last {
+                assert_eq!(ending.end(), promised);
+                return (notice, due.as_millis());
+            }
+        }
+        unreachable!()
+    }
+
+    #[test]
+    fn the_notice_shows_no_more_than_the_step() {
+        assert_eq!([0, 1, 500, 800].map(notice_and_last), [(800, 1000); 4]);
+        assert_eq!([801, 900, 1048].map(notice_and_last), [(1048, 1252); 3]);
+        assert_eq!(notice_and_last(1049), (1360, 1564));
+    }
+}

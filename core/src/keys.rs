@@ -1,0 +1,135 @@
+//! The key schedule: a key for each purpose, connection, GPU, lane, direction and epoch.
+
+use serde::{Deserialize, Serialize};
+
+use crate::device::{Direction, Key, MAC_BYTES, Nonce};
+use crate::failure::Failure;
+use crate::terms::{Connection, Flow};
+
+/// A peer's counter may skip this many epochs at once. Each costs us a derivation.
+const LONGEST_SKIP: u64 = 4096;
+
+/// AES-256-GCM and a key derivation function, which the core takes from its caller.
+pub trait Cipher: Send + Sized {
+    /// HKDF-Expand with SHA-256.
+    fn derive(secret: &Key, label: &[u8]) -> Key;
+
+    /// Expands a key. The expansion is wiped when dropped.
+    fn new(key: &Key) -> Self;
+
+    /// Encrypts in place, and returns the MAC.
+    fn seal(&self, nonce: Nonce, associated: &[u8], data: &mut [u8]) -> [u8; MAC_BYTES];
+
+    /// Decrypts in place, and says whether the MAC was right. If not, `data` means nothing.
+    #[must_use]
+    fn open(&self, nonce: Nonce, associated: &[u8], data: &mut [u8], mac: &[u8; MAC_BYTES])
+    -> bool;
+}
+
+/// The secrets of one flow. Each starts a [`Chain`].
+pub struct FlowSecrets {
+    /// For headers.
+    pub header: Key,
+    /// For bodies that a CPU seals and a CPU opens, the server's own cover among them.
+    pub host: Key,
+    /// For bodies that the GPU seals or opens.
+    pub gpu: Key,
+}
+
+impl FlowSecrets {
+    /// Derives them from the secret that a connection's handshake exported.
+    pub fn derive<C: Cipher>(
+        exported: &Key,
+        gpu: u8,
+        connection: Connection,
+        direction: Direction,
+    ) -> Self {
+        let secret = |purpose: &[u8]| {
+            let label = [b"evenbeat ", purpose, &[gpu, connection.0, direction as u8]].concat();
+            C::derive(exported, &label)
+        };
+        Self { header: secret(b"header"), host: secret(b"host"), gpu: secret(b"gpu") }
+    }
+}
+
+/// The secrets of one connection that the worker passes to the GPU.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuSecrets {
+    /// Opens data up.
+    pub up: Key,
+    /// Seals data down. On the connection for commands, it seals the status block for the bus.
+    pub down: Key,
+}
+
+/// The keys of successive epochs. Moving to an epoch destroys the means to derive earlier ones.
+pub struct Chain<C> {
+    /// The secret of the epoch after this one.
+    next: Key,
+    key: Key,
+    cipher: C,
+    epoch: u64,
+    epoch_records: u64,
+}
+
+impl<C: Cipher> Chain<C> {
+    /// Starts at epoch zero.
+    pub fn new(secret: &Key, flow: &Flow) -> Self {
+        let key = C::derive(secret, b"key");
+        Self {
+            next: C::derive(secret, b"next"),
+            cipher: C::new(&key),
+            key,
+            epoch: 0,
+            epoch_records: flow.epoch_records,
+        }
+    }
+
+    /// Whether a counter belongs to the current epoch.
+    pub fn covers(&self, counter: u64) -> bool {
+        counter / self.epoch_records == self.epoch
+    }
+
+    /// Moves on to a counter's epoch.
+    pub fn advance(&mut self, counter: u64) -> Result<(), Failure> {
+        let skip = (counter / self.epoch_records)
+            .checked_sub(self.epoch)
+            .filter(|&skip| skip <= LONGEST_SKIP);
+        let skip = skip
+            .ok_or_else(|| Failure::Protocol("a counter is outside the epochs at hand".into()))?;
+        for _ in 0..skip {
+            self.key = C::derive(&self.next, b"key");
+            self.next = C::derive(&self.next, b"next");
+        }
+        if skip > 0 {
+            self.epoch += skip;
+            self.cipher = C::new(&self.key);
+        }
+        Ok(())
+    }
+
+    /// The current epoch's key.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// Seals `sealed` in place. Its last bytes take the MAC. No counter may be used twice.
+    pub fn seal(&mut self, counter: u64, associated: &[u8], sealed: &mut [u8]) {
+        self.advance(counter).expect("our own counters rise slowly");
+        let (data, mac) = sealed.split_last_chunk_mut().expect("the caller leaves room for a MAC");
+        *mac = self.cipher.seal(nonce(counter), associated, data);
+    }
+
+    /// The inverse of [`seal`](Self::seal). Says whether the MAC was right.
+    #[must_use]
+    pub fn open(&mut self, counter: u64, associated: &[u8], sealed: &mut [u8]) -> bool {
+        let Some((data, mac)) = sealed.split_last_chunk_mut() else { return false };
+        self.advance(counter).is_ok() && self.cipher.open(nonce(counter), associated, data, mac)
+    }
+}
+
+/// The nonce for a counter.
+pub fn nonce(counter: u64) -> Nonce {
+    let mut nonce = [0; 12];
+    nonce[4..].copy_from_slice(&counter.to_be_bytes());
+    nonce
+}

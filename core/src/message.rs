@@ -1,0 +1,74 @@
+//! What the client and the worker say to each other on the command lane.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::codec::encoded_len;
+use crate::credit::Credit;
+use crate::device::{ModuleInfo, Region};
+use crate::limits::{ARGUMENT_BYTES, QUEUES};
+use crate::program::GpuOp;
+use crate::record::QueueId;
+use crate::terms::Connection;
+
+/// A message from the client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Instruction {
+    /// Appends a command to a queue. The commands of each queue are numbered from one.
+    Enqueue(QueueId, Command),
+    /// The next part of a code object.
+    Code(Bytes),
+    /// Loads the parts sent since the last load. Loads are numbered from zero.
+    Load,
+    /// The client has room again for all of this many records of a connection.
+    Released(Connection, u64),
+}
+
+/// One step of a queue.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    /// Work that involves only the GPU.
+    Gpu(GpuOp),
+    /// Fills a region from the queue's stream of data up.
+    Upload(Region),
+    /// Appends a region to the queue's stream of data down.
+    Download(Region),
+    /// Reads the GPU's timer.
+    Stamp,
+    /// Holds the queue until this many commands of another are complete.
+    Wait(QueueId, u64),
+}
+
+impl Command {
+    /// The credit for commands that the server holds, in bytes of their [`cost`](Self::cost).
+    pub(crate) fn credit() -> Credit {
+        Credit::new(2 * ARGUMENT_BYTES as u64, 4 << 20)
+    }
+
+    /// About what holding it costs the server.
+    pub(crate) fn cost(&self) -> u64 {
+        128 + encoded_len(self) as u64
+    }
+}
+
+/// A message from the worker.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Report {
+    /// How far everything has come.
+    Progress(Box<Progress>),
+    /// The timer at a queue's oldest unreported [`Command::Stamp`], which is not yet complete.
+    Stamped(QueueId, u64),
+    /// Answers the oldest unanswered [`Instruction::Load`].
+    Loaded(Result<ModuleInfo, String>),
+}
+
+/// Counts since the session's start. They are also the client's credit.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The commands of each queue that are complete.
+    pub completed: [u64; QUEUES],
+    /// The slots of each queue whose data up has all been copied in.
+    pub freed: [u64; QUEUES],
+    /// The records with content that the worker has taken from each connection.
+    pub taken: Vec<u64>,
+}

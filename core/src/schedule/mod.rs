@@ -1,0 +1,148 @@
+//! The public schedule: the size and rate of every record and batch.
+
+mod file;
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::file::{FILE_BYTES, ScheduleError, parse_duration, parse_size};
+use crate::device::Direction;
+use crate::record::OVERHEAD_BYTES;
+
+/// The shipped schedules, by name. The first is the default.
+pub const PRESETS: [(&str, &str); 4] = [
+    ("wan", include_str!("../../schedules/wan.toml")),
+    ("lan", include_str!("../../schedules/lan.toml")),
+    ("max", include_str!("../../schedules/max.toml")),
+    ("paper", include_str!("../../schedules/paper.toml")),
+];
+
+const INTERVALS: RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_secs(1);
+const RECORDS: RangeInclusive<u32> = 1 << 10..=16 << 20;
+const WINDOWS: RangeInclusive<u32> = 1..=4096;
+const WINDOW_BYTES: u64 = 1 << 30;
+const LAUNCHES: RangeInclusive<u32> = 4..=512;
+const CONNECTIONS: RangeInclusive<u8> = 1..=8;
+const LONGEST_OPENING: Duration = Duration::from_secs(600);
+
+/// Everything that an observer is meant to learn about a session, but for its length.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schedule {
+    /// Commands up, and reports down.
+    pub commands: Lane,
+    /// Bulk data to the GPU.
+    pub up: Lane,
+    /// Bulk data from the GPU.
+    pub down: Lane,
+    /// Submissions in the batch of each command tick.
+    pub launches: u32,
+    /// Connections that take turns with the records of the data lanes.
+    pub connections: u8,
+    /// The time at the start in which modules load and the bus is otherwise silent.
+    pub opening: Duration,
+}
+
+/// A sequence of equal records at equal intervals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lane {
+    /// The time from one record to the next.
+    pub interval: Duration,
+    /// The bytes that a record can carry.
+    pub record: u32,
+    /// Records with content that may be unacknowledged.
+    pub window: u32,
+}
+
+/// A rule that a schedule breaks.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("`{key}` {problem}")]
+pub struct Impossible {
+    /// The key, as a file spells it: `up.record`.
+    pub key: String,
+    /// What is wrong with its value.
+    pub problem: String,
+}
+
+impl Schedule {
+    /// A shipped schedule.
+    pub fn preset(name: &str) -> Option<Self> {
+        let (_, text) = PRESETS.iter().find(|(preset, _)| *preset == name)?;
+        Some(Self::from_toml(text).expect("the presets are valid"))
+    }
+
+    /// Checks every limit. The rest of the core relies on this.
+    pub fn check(&self) -> Result<(), Impossible> {
+        for (name, lane) in [("commands", self.commands), ("up", self.up), ("down", self.down)] {
+            let key = |key| format!("{name}.{key}");
+            require(
+                INTERVALS.contains(&lane.interval),
+                key("interval"),
+                "must be from 20us to 1s",
+            )?;
+            require(RECORDS.contains(&lane.record), key("record"), "must be from 1 KiB to 16 MiB")?;
+            require(
+                lane.record.is_multiple_of(16),
+                key("record"),
+                "must be a multiple of 16 bytes",
+            )?;
+            require(WINDOWS.contains(&lane.window), key("window"), "must be from 1 to 4096")?;
+            let bytes = u64::from(lane.window) * u64::from(lane.record);
+            require(bytes <= WINDOW_BYTES, key("window"), "must hold at most 1 GiB of records")?;
+        }
+        require(LAUNCHES.contains(&self.launches), "commands.launches", "must be from 4 to 512")?;
+        let time_for_each = self.commands.interval / self.launches;
+        let possible = time_for_each >= Duration::from_micros(1);
+        require(
+            possible,
+            "commands.launches",
+            "must be at most one for each microsecond of the interval",
+        )?;
+        require(CONNECTIONS.contains(&self.connections), "connections", "must be from 1 to 8")?;
+        require(self.opening <= LONGEST_OPENING, "opening", "must be at most 10 minutes")
+    }
+
+    /// The data lane of a direction.
+    pub fn data(&self, direction: Direction) -> Lane {
+        match direction {
+            Direction::Up => self.up,
+            Direction::Down => self.down,
+        }
+    }
+
+    /// What it sends in one direction, not counting TCP's headers.
+    pub fn bytes_per_second(&self, direction: Direction) -> f64 {
+        let rate = |lane: Lane| {
+            (lane.record as usize + OVERHEAD_BYTES) as f64 / lane.interval.as_secs_f64()
+        };
+        rate(self.commands) + rate(self.data(direction))
+    }
+}
+
+impl Default for Schedule {
+    fn default() -> Self {
+        Self::preset(PRESETS[0].0).expect("the first preset exists")
+    }
+}
+
+fn require(holds: bool, key: impl Into<String>, problem: &str) -> Result<(), Impossible> {
+    if holds { Ok(()) } else { Err(Impossible { key: key.into(), problem: problem.into() }) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn presets_cost_what_their_names_say() {
+        let megabits =
+            |name| Schedule::preset(name).unwrap().bytes_per_second(Direction::Up) * 8e-6;
+        assert!((95.0..110.0).contains(&megabits("wan")));
+        assert!((9_500.0..10_000.0).contains(&megabits("lan")));
+        assert!(megabits("max") > megabits("lan"));
+        let paper = Schedule::preset("paper").unwrap();
+        assert_eq!((paper.launches, paper.commands.interval), (32, Duration::from_millis(15)));
+        assert_eq!((paper.down.record, paper.down.interval), (1 << 20, Duration::from_millis(30)));
+    }
+}

@@ -1,0 +1,176 @@
+//! Takes one connection's data up from the wire's process, across the bus, into slots.
+
+use super::conveyor::Conveyor;
+use super::layout::{DMA_UP, Dock, Layout, OPEN, Slot, Word};
+use super::staging::Staging;
+use super::{Port, Stop};
+use crate::device::{
+    Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, Key, MAC_BYTES, Region, Tag,
+};
+use crate::keys::{Chain, Cipher, nonce};
+use crate::record::{HEAD_BYTES, Header};
+use crate::terms::Flow;
+
+pub(super) struct Inflow<C> {
+    flow: Flow,
+    conveyor: Conveyor<Item>,
+    chain: Chain<C>,
+    key_cell: DeviceAddr,
+    key: KeyState,
+    /// Crosses the bus when no record has come, so that the tick takes the same work.
+    filler: Vec<u8>,
+    /// Records with content.
+    taken: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Item {
+    /// `None` for the filler, which no key opens.
+    counter: Option<u64>,
+    slot: Option<(Slot, Tag)>,
+    len: usize,
+}
+
+/// The time at which a new epoch's first record reaches the bus depends on the backlog, and so on
+/// the program. Its key therefore goes in a batch, in place of a no-op.
+#[derive(PartialEq)]
+enum KeyState {
+    Installed,
+    Wanted,
+    InBatch,
+}
+
+impl<C: Cipher> Inflow<C> {
+    pub(super) fn new(flow: Flow, dock: &Dock, secret: &Key) -> Self {
+        let mut filler = vec![0; flow.capacity + MAC_BYTES];
+        Chain::<C>::new(&C::derive(secret, b"filler"), &flow).seal(0, &[], &mut filler);
+        Self {
+            conveyor: Conveyor::new(dock, flow.mode.is_padded()),
+            chain: Chain::new(secret, &flow),
+            key_cell: dock.key_cell,
+            key: KeyState::Installed,
+            filler,
+            taken: 0,
+            flow,
+        }
+    }
+
+    pub(super) fn flow(&self) -> &Flow {
+        &self.flow
+    }
+
+    pub(super) fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    pub(super) fn install_key(&self) -> Builtin {
+        Builtin::InstallKey { cell: self.key_cell, key: self.chain.key().clone() }
+    }
+
+    /// Called as each batch is planned, when the one before has been submitted. Returns a launch
+    /// for the [`OPEN`] queue, if one is needed and `may` allows.
+    pub(super) fn key_for_batch(&mut self, may: bool) -> Option<Builtin> {
+        match self.key {
+            KeyState::Wanted if may => self.key = KeyState::InBatch,
+            KeyState::InBatch => self.key = KeyState::Installed,
+            KeyState::Wanted | KeyState::Installed => {}
+        }
+        (self.key == KeyState::InBatch).then(|| self.install_key())
+    }
+
+    /// Starts the DMA of the next record. With no `staging`, the session has failed, and only the
+    /// filler crosses.
+    pub(super) fn dma(
+        &mut self,
+        device: &mut dyn Device,
+        port: &mut dyn Port,
+        staging: Option<&mut Staging>,
+    ) -> Result<(), Stop> {
+        self.conveyor.retire(device)?;
+        let (connection, whole) = (self.flow.connection, self.filler.len());
+        let (mut item, mut body, mut taken) = (Item { len: whole, ..Item::default() }, None, false);
+        if let Some((record, staging)) =
+            port.peek(connection).zip(staging).filter(|_| self.conveyor.has_room())
+        {
+            let header = Header::read(record, self.flow.capacity)?;
+            if self.has_key(header.gpu_counter)? {
+                let slot = (!header.is_cover()).then(|| staging.admit(&header)).transpose()?;
+                item = Item { counter: header.gpu_counter, slot, len: record.len() - HEAD_BYTES };
+                (body, taken) = (Some(&record[HEAD_BYTES..]), true);
+            }
+        }
+        let boards =
+            item.slot.is_some() || (self.flow.mode.is_padded() && self.conveyor.is_empty());
+        if let Some(bay) = self.conveyor.board(boards.then_some(item)) {
+            if boards {
+                device.host_buffer(bay.buffer)[..item.len]
+                    .copy_from_slice(body.unwrap_or(&self.filler));
+            }
+            device.dma(
+                DMA_UP,
+                Dma { direction: Direction::Up, buffer: bay.buffer, addr: bay.addr, len: item.len },
+            )?;
+            device.signal(DMA_UP, bay.fence)?;
+        }
+        if taken {
+            port.pop(connection);
+            self.taken += u64::from(item.slot.is_some());
+        }
+        Ok(())
+    }
+
+    /// Launches the kernel that puts the oldest record in its slot and tags it.
+    pub(super) fn stage(
+        &mut self,
+        device: &mut dyn Device,
+        layout: &Layout,
+    ) -> Result<(), DeviceError> {
+        let Some((bay, item)) = self.conveyor.promote(device)? else { return Ok(()) };
+        let Item { counter, slot, len } =
+            item.unwrap_or(Item { len: self.filler.len(), ..Item::default() });
+        let (to, tag) = match slot {
+            Some((slot, tag)) => {
+                (layout.slot(Direction::Up, slot), layout.tag_at(Direction::Up, slot, tag))
+            }
+            None => (layout.cover_slot(Direction::Up), layout.no_tag()),
+        };
+        let (len, scratch) = ((len - MAC_BYTES) as u32, layout.scratch(OPEN));
+        let kernel = if self.flow.reaches_gpu() {
+            let failures = counter.map_or(layout.sink, |_| layout.word(Word::Failures));
+            let nonce = nonce(counter.unwrap_or(0));
+            Builtin::Open {
+                cell: self.key_cell,
+                nonce,
+                scratch,
+                from: bay.addr,
+                len,
+                to,
+                tag,
+                failures,
+            }
+        } else {
+            let len = len.into();
+            Builtin::CopyOut {
+                from: Region::linear(bay.addr, len),
+                start: 0,
+                len,
+                to,
+                tag,
+                scratch,
+            }
+        };
+        device.builtin(OPEN, &kernel)?;
+        device.signal(OPEN, bay.fence)
+    }
+
+    /// Whether the GPU will hold the key for a counter by the time that it opens the record.
+    fn has_key(&mut self, counter: Option<u64>) -> Result<bool, Stop> {
+        let Some(counter) = counter else { return Ok(true) };
+        let old_key_needed = self.conveyor.in_first_step().any(|item| item.counter.is_some());
+        if !self.chain.covers(counter) && self.key == KeyState::Installed && !old_key_needed {
+            self.chain.advance(counter)?;
+            self.key = KeyState::Wanted;
+        }
+        Ok(self.chain.covers(counter) && self.key == KeyState::Installed)
+    }
+}

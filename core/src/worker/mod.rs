@@ -1,0 +1,421 @@
+//! The worker: the server's side of a session, which owns the GPU and never sees a socket.
+//!
+//! Its calls on [`Device`] are the bus observer's whole view. In a padded mode they come from its
+//! timetable, and commands decide only what each one holds.
+
+mod conveyor;
+mod inflow;
+mod layout;
+mod modules;
+mod outflow;
+mod queues;
+mod staging;
+mod timetable;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use self::inflow::Inflow;
+use self::layout::{COVER, Layout, OPEN, Planner, SEAL, STATUS, Word};
+use self::modules::Modules;
+use self::outflow::{Landed, Outflow, Source};
+use self::queues::{Queues, Submission};
+use self::staging::{Parcel, Staging};
+use self::timetable::{Task, Timetable};
+use crate::codec::{Inbox, Outbox};
+use crate::device::{Builtin, Device, DeviceAddr, DeviceError, Direction, Setup};
+use crate::failure::{Failure, FaultKind, ensure};
+use crate::keys::{Chain, Cipher, GpuSecrets};
+use crate::message::{Command, Instruction, Progress, Report};
+use crate::program::GpuOp;
+use crate::record::{HEAD_BYTES, Header};
+use crate::terms::{Connection, Flow, Mode, Terms};
+
+/// How often a mode without padding looks at a GPU that has work.
+const POLL: Duration = Duration::from_micros(50);
+
+/// The worker's view of the wire's process: a queue of records each way for each connection, with
+/// their headers in the clear.
+///
+/// Each queue holds [`port_records`] of its flow. Cover joins a queue only when that is empty, so
+/// a backlog always clears.
+pub trait Port {
+    /// The oldest record from the client.
+    fn peek(&mut self, connection: Connection) -> Option<&[u8]>;
+
+    /// Drops the record that [`peek`](Self::peek) gave.
+    fn pop(&mut self, connection: Connection);
+
+    /// Whether a record for the client has yet to be sent.
+    fn has_backlog(&self, connection: Connection) -> bool;
+
+    /// Queues a record for the client, and says whether there was room. `write` is given space
+    /// for the flow's largest.
+    fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool;
+}
+
+/// The records that a [`Port`] must have room for: the window, one of cover, and one in the making.
+pub fn port_records(flow: &Flow) -> usize {
+    flow.window as usize + 2
+}
+
+/// What a device must be opened with for a session on these terms.
+pub fn setup(terms: &Terms) -> Setup {
+    let (Planner { private_bytes, host_buffers, .. }, ..) = Planner::plan(terms, DeviceAddr(0));
+    Setup { private_bytes, fences: host_buffers.len() as u32, host_buffers, ..Setup::default() }
+}
+
+/// The server's state for one GPU.
+pub struct Worker<C> {
+    terms: Terms,
+    layout: Layout,
+    timetable: Timetable,
+    status: Outflow<C, ()>,
+    status_chain: Chain<C>,
+    status_copy: Vec<u8>,
+    lanes: Vec<Lane<C>>,
+    queues: Queues,
+    staging: Staging,
+    modules: Modules,
+    inbox: Inbox,
+    outbox: Outbox,
+    commands_taken: u64,
+    reported: Progress,
+    batch: VecDeque<Submission>,
+    /// In `batched` mode, the earliest time for the next batch.
+    next_batch: Duration,
+    /// After a failure that spares the GPU, the pump goes on with cover alone.
+    failed: bool,
+}
+
+/// One data connection.
+struct Lane<C> {
+    up: Inflow<C>,
+    down: Outflow<C, Parcel>,
+    /// Records down with content that have been sealed, and that the client has released.
+    sent: u64,
+    released: u64,
+}
+
+/// Why a task was cut short.
+enum Stop {
+    Gpu(DeviceError),
+    Session(Failure),
+}
+
+impl<C: Cipher> Worker<C> {
+    /// Takes a device opened with the [`setup`] of checked terms, and one secret a connection.
+    pub fn new(
+        terms: &Terms,
+        secrets: &[GpuSecrets],
+        device: &mut dyn Device,
+    ) -> Result<Self, DeviceError> {
+        let (_, layout, docks) = Planner::plan(terms, device.private_memory());
+        let status_flow = terms.flow(Connection::COMMANDS, Direction::Down);
+        let status =
+            Outflow::new(status_flow, layout.status_bytes, STATUS, &docks.status, &secrets[0].down);
+        status.install_key(device)?;
+        let mut lanes = Vec::new();
+        for (connection, up_dock, down_dock) in &docks.data {
+            let (secrets, down) =
+                (&secrets[connection.index()], terms.flow(*connection, Direction::Down));
+            let up = Inflow::new(terms.flow(*connection, Direction::Up), up_dock, &secrets.up);
+            let down = Outflow::new(down, down.capacity, SEAL, down_dock, &secrets.down);
+            device.builtin(OPEN, &up.install_key())?;
+            down.install_key(device)?;
+            lanes.push(Lane { up, down, sent: 0, released: 0 });
+        }
+        device.drain()?;
+        Ok(Self {
+            terms: terms.clone(),
+            timetable: Timetable::new(terms),
+            status,
+            status_chain: Chain::new(&secrets[0].down, &status_flow),
+            status_copy: Vec::new(),
+            queues: Queues::new(&layout),
+            staging: Staging::new(&terms.schedule, &layout),
+            modules: Modules::default(),
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            commands_taken: 0,
+            reported: Progress { taken: vec![0; 1 + lanes.len()], ..Progress::default() },
+            batch: VecDeque::new(),
+            next_batch: Duration::ZERO,
+            failed: false,
+            layout,
+            lanes,
+        })
+    }
+
+    /// Does the next thing that is due, and returns when to call again: `None` means when a
+    /// command comes. An error is a GPU fault, which has been reported and ends the worker.
+    pub fn step(
+        &mut self,
+        now: Duration,
+        device: &mut dyn Device,
+        port: &mut dyn Port,
+    ) -> Result<Option<Duration>, Failure> {
+        let (padded, opening) = (self.terms.mode.is_padded(), self.terms.schedule.opening);
+        let outcome = match padded {
+            false => self.poll(now, device, port),
+            true if now < opening => self.attend(device, port),
+            true => {
+                self.timetable.pop(now).map_or(Ok(()), |task| self.run(task, now, device, port))
+            }
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Stop::Session(failure)) => self.fail(&failure, port),
+            Err(Stop::Gpu(error)) => {
+                let failure = match error {
+                    DeviceError::Fault(kind, text) => Failure::Fault(kind, text),
+                    other => Failure::Fault(FaultKind::Other, other.to_string()),
+                };
+                self.fail(&failure, port);
+                return Err(failure);
+            }
+        }
+        Ok(match padded {
+            false => self.is_busy(port).then_some(now + POLL),
+            true if now < opening => Some(opening.min(now + self.terms.schedule.commands.interval)),
+            true => Some(self.timetable.due()),
+        })
+    }
+
+    /// In a mode without padding, does all that can be done.
+    fn poll(
+        &mut self,
+        now: Duration,
+        device: &mut dyn Device,
+        port: &mut dyn Port,
+    ) -> Result<(), Stop> {
+        for task in self.timetable.tasks() {
+            self.run(task, now, device, port)?;
+        }
+        while !self.batch.is_empty() {
+            self.run(Task::Submit, now, device, port)?;
+        }
+        Ok(())
+    }
+
+    fn is_busy(&self, port: &mut dyn Port) -> bool {
+        let in_transit = |lane: &Lane<C>| {
+            !lane.down.is_empty() || port.peek(lane.up.flow().connection).is_some()
+        };
+        let has_work =
+            !self.queues.is_idle() || self.staging.has_data_down() || self.modules.wants_load();
+        let has_news = self.outbox.waiting() > 0 || self.progress() != self.reported;
+        !self.failed && (has_work || has_news || self.lanes.iter().any(in_transit))
+    }
+
+    fn run(
+        &mut self,
+        task: Task,
+        now: Duration,
+        device: &mut dyn Device,
+        port: &mut dyn Port,
+    ) -> Result<(), Stop> {
+        let padded = self.terms.mode.is_padded();
+        match task {
+            Task::SealStatus => {
+                let wanted = self.status.is_empty() && (padded || !self.queues.is_idle());
+                let (from, used) = (self.layout.status(), self.layout.status_bytes as u32);
+                let source = Source { from, used, after: self.layout.no_tag(), note: () };
+                self.status.seal(device, &self.layout, wanted.then_some(source))?;
+            }
+            Task::DmaStatus => self.status.dma(device)?,
+            Task::Plan => {
+                self.read_status(device)?;
+                self.attend(device, port)?;
+                self.plan(now);
+            }
+            Task::Submit => self.submit(device, port)?,
+            Task::DmaUp(i) => {
+                let lane = &mut self.lanes[i].up;
+                let staging = (!self.failed).then_some(&mut self.staging);
+                lane.dma(device, port, staging)?;
+            }
+            Task::StageUp(i) => self.lanes[i].up.stage(device, &self.layout)?,
+            Task::SealDown(i) => {
+                let Lane { down, sent, released, .. } = &mut self.lanes[i];
+                let may_send =
+                    down.has_room() && *sent - *released < down.flow().window && !self.failed;
+                let parcel = may_send.then(|| self.staging.next_parcel()).flatten();
+                *sent += u64::from(parcel.is_some());
+                let (from, after) = (self.layout.cover_slot(Direction::Down), self.layout.no_tag());
+                let cover = (padded && down.is_empty()).then(|| Source {
+                    from,
+                    used: 0,
+                    after,
+                    note: Parcel::default(),
+                });
+                down.seal(device, &self.layout, parcel.or(cover))?;
+            }
+            Task::DmaDown(i) => self.lanes[i].down.dma(device)?,
+            Task::CollectDown(i) => self.collect(i, device, port)?,
+        }
+        Ok(())
+    }
+
+    fn read_status(&mut self, device: &mut dyn Device) -> Result<(), Stop> {
+        let Some(Landed { counter, body, .. }) = self.status.collect(device)? else {
+            return Ok(());
+        };
+        body.clone_into(&mut self.status_copy);
+        let intact = counter
+            .is_none_or(|counter| self.status_chain.open(counter, &[], &mut self.status_copy));
+        if !intact || self.layout.read(&self.status_copy, Word::Failures) > 0 {
+            return Err(Failure::Integrity(
+                "data was altered between the server and its GPU".into(),
+            )
+            .into());
+        }
+        self.queues.observe(&self.status_copy, &mut self.staging, &mut self.outbox);
+        Ok(())
+    }
+
+    /// Takes in commands, loads modules if nothing is running, and reports.
+    fn attend(&mut self, device: &mut dyn Device, port: &mut dyn Port) -> Result<(), Stop> {
+        let capacity = self.terms.schedule.commands.record as usize;
+        // The client gets no more credit until this has reported, so the loop ends.
+        while let Some(record) = port.peek(Connection::COMMANDS) {
+            if !self.failed {
+                self.inbox.extend(Header::read(record, capacity)?.content(record));
+            }
+            port.pop(Connection::COMMANDS);
+            self.commands_taken += 1;
+            while let Some(instruction) = if self.failed { None } else { self.inbox.pop()? } {
+                self.obey(instruction, device)?;
+            }
+        }
+        if self.failed {
+            return Ok(());
+        }
+        if self.queues.has_drained() {
+            self.modules.load(device, &mut self.outbox)?;
+        }
+        // While a report waits to be sent, later ones merge here and so add no delay of their own.
+        if !port.has_backlog(Connection::COMMANDS) {
+            let progress = self.progress();
+            if progress != self.reported && self.outbox.waiting() < capacity {
+                self.outbox.push(&Report::Progress(Box::new(progress.clone())));
+                self.reported = progress;
+            }
+            let reports = self.outbox.take(capacity);
+            if !reports.is_empty() {
+                port.push(Connection::COMMANDS, &mut |record| {
+                    record[HEAD_BYTES..][..reports.len()].copy_from_slice(&reports);
+                    Header { used: reports.len() as u32, ..Header::default() }.write(record);
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, instruction: Instruction, device: &dyn Device) -> Result<(), Failure> {
+        match instruction {
+            Instruction::Enqueue(queue, command) => {
+                if let Command::Gpu(GpuOp::Launch(launch)) = &command {
+                    self.modules.check(launch, device.info())?;
+                }
+                self.queues.enqueue(queue, command)
+            }
+            Instruction::Code(part) => self.modules.append(&part),
+            Instruction::Load => self.modules.complete(),
+            Instruction::Released(connection, count) => {
+                let lane = self.lanes.get_mut(connection.index().wrapping_sub(1));
+                let lane = lane.filter(|lane| (lane.released..=lane.sent).contains(&count));
+                lane.ok_or_else(|| {
+                    Failure::Protocol("credit for records that were not sent".into())
+                })?
+                .released = count;
+                Ok(())
+            }
+        }
+    }
+
+    fn progress(&self) -> Progress {
+        let taken = std::iter::once(self.commands_taken)
+            .chain(self.lanes.iter().map(|lane| lane.up.taken()));
+        Progress {
+            completed: self.queues.completed(),
+            freed: self.staging.freed(),
+            taken: taken.collect(),
+        }
+    }
+
+    fn plan(&mut self, now: Duration) {
+        for lane in &mut self.lanes {
+            let install = lane.up.key_for_batch(self.batch.is_empty());
+            self.batch.extend(install.map(|kernel| Submission::Builtin(OPEN, kernel)));
+        }
+        // A load would stall the pump until the program's work had drained, so drain it first.
+        if self.failed || self.modules.wants_load() || now < self.next_batch {
+            return;
+        }
+        let schedule = &self.terms.schedule;
+        let size =
+            if self.terms.mode == Mode::Baseline { usize::MAX } else { schedule.launches as usize };
+        self.queues.plan(&mut self.batch, size, &mut self.staging);
+        if self.terms.mode == Mode::Batched && !self.batch.is_empty() {
+            self.next_batch = now + schedule.commands.interval;
+        }
+    }
+
+    fn submit(&mut self, device: &mut dyn Device, port: &mut dyn Port) -> Result<(), DeviceError> {
+        match self.batch.pop_front() {
+            None => device.builtin(COVER, &Builtin::NoOp),
+            Some(Submission::Builtin(queue, kernel)) => device.builtin(queue, &kernel),
+            Some(Submission::Launch(queue, launch)) => match device.launch(queue, &launch) {
+                Err(DeviceError::Refused(why)) => {
+                    self.fail(&Failure::Launch(why), port);
+                    Ok(())
+                }
+                outcome => outcome,
+            },
+        }
+    }
+
+    /// Hands a record down to the wire's process.
+    fn collect(
+        &mut self,
+        lane: usize,
+        device: &mut dyn Device,
+        port: &mut dyn Port,
+    ) -> Result<(), Stop> {
+        let down = &mut self.lanes[lane].down;
+        let connection = down.flow().connection;
+        let Some(Landed { note, counter, body }) = down.collect(device)? else { return Ok(()) };
+        self.staging.landed(&note);
+        if note.header.is_cover() && port.has_backlog(connection) {
+            return Ok(());
+        }
+        let queued = port.push(connection, &mut |record| {
+            record[HEAD_BYTES..][..body.len()].copy_from_slice(body);
+            Header { gpu_counter: counter, ..note.header }.write(record);
+        });
+        Ok(ensure(queued, "credit for records that have not left the server")?)
+    }
+
+    fn fail(&mut self, failure: &Failure, port: &mut dyn Port) {
+        if !std::mem::replace(&mut self.failed, true) {
+            // What follows a launch that did not happen must not run.
+            self.batch.clear();
+            port.push(Connection::COMMANDS, &mut |record| {
+                Header::for_failure(failure, record).write(record)
+            });
+        }
+    }
+}
+
+impl From<DeviceError> for Stop {
+    fn from(error: DeviceError) -> Self {
+        Self::Gpu(error)
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Session(failure)
+    }
+}

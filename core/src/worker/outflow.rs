@@ -1,0 +1,142 @@
+//! Seals stretches of GPU memory and brings them across the bus: data down, or the status block.
+
+use super::conveyor::Conveyor;
+use super::layout::{DMA_DOWN, Dock, Layout};
+use crate::device::{
+    Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, Key, MAC_BYTES, Queue, Region, TagAt,
+};
+use crate::keys::{Chain, Cipher, nonce};
+use crate::terms::{Flow, Mode};
+
+pub(super) struct Outflow<C, T> {
+    flow: Flow,
+    /// The size of a padded record.
+    capacity: usize,
+    queue: Queue,
+    conveyor: Conveyor<Item<T>>,
+    chain: Chain<C>,
+    key_cell: DeviceAddr,
+    /// Seals so far, those into the spare bay too. It follows from the schedule alone.
+    counter: u64,
+}
+
+/// What to seal.
+#[derive(Clone, Copy)]
+pub(super) struct Source<T> {
+    pub(super) from: DeviceAddr,
+    pub(super) used: u32,
+    pub(super) after: TagAt,
+    /// Comes back with the record.
+    pub(super) note: T,
+}
+
+/// A record that has wholly reached the host.
+pub(super) struct Landed<'a, T> {
+    pub(super) note: T,
+    /// `None` in a mode where the GPU does not seal.
+    pub(super) counter: Option<u64>,
+    /// With room for a MAC at its end.
+    pub(super) body: &'a [u8],
+}
+
+#[derive(Clone, Copy)]
+struct Item<T> {
+    note: T,
+    counter: u64,
+    len: usize,
+}
+
+impl<C: Cipher, T: Copy> Outflow<C, T> {
+    pub(super) fn new(
+        flow: Flow,
+        capacity: usize,
+        queue: Queue,
+        dock: &Dock,
+        secret: &Key,
+    ) -> Self {
+        let (conveyor, chain) =
+            (Conveyor::new(dock, flow.mode.is_padded()), Chain::new(secret, &flow));
+        Self { flow, capacity, queue, conveyor, chain, key_cell: dock.key_cell, counter: 0 }
+    }
+
+    pub(super) fn flow(&self) -> &Flow {
+        &self.flow
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.conveyor.has_room()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.conveyor.is_empty()
+    }
+
+    pub(super) fn install_key(&self, device: &mut dyn Device) -> Result<(), DeviceError> {
+        device.builtin(
+            self.queue,
+            &Builtin::InstallKey { cell: self.key_cell, key: self.chain.key().clone() },
+        )
+    }
+
+    /// Launches the kernel that fills a bay. There must be room for a source.
+    pub(super) fn seal(
+        &mut self,
+        device: &mut dyn Device,
+        layout: &Layout,
+        source: Option<Source<T>>,
+    ) -> Result<(), DeviceError> {
+        let len = source
+            .filter(|_| !self.flow.mode.is_padded())
+            .map_or(self.capacity, |source| source.used as usize);
+        let item = source.map(|source| Item { note: source.note, counter: self.counter, len });
+        let Some(bay) = self.conveyor.board(item) else { return Ok(()) };
+        // The status block can be larger than a slot, so it stands in for itself.
+        let idle = if self.flow.connection.index() == 0 {
+            layout.status()
+        } else {
+            layout.cover_slot(Direction::Down)
+        };
+        let (from, used, after) = source
+            .map_or((idle, 0, layout.no_tag()), |source| (source.from, source.used, source.after));
+        let kernel = if self.flow.mode == Mode::Encrypted {
+            if !self.chain.covers(self.counter) {
+                self.chain.advance(self.counter).expect("the counter rises by one");
+                self.install_key(device)?;
+            }
+            let (cell, nonce, scratch) =
+                (self.key_cell, nonce(self.counter), layout.scratch(self.queue));
+            Builtin::Seal { cell, nonce, scratch, after, from, used, len: len as u32, to: bay.addr }
+        } else {
+            Builtin::Copy {
+                from: Region::linear(from, len as u64),
+                to: Region::linear(bay.addr, len as u64),
+            }
+        };
+        self.counter += 1;
+        device.builtin(self.queue, &kernel)?;
+        device.signal(self.queue, bay.fence)
+    }
+
+    /// Starts the DMA of the oldest bay that is full.
+    pub(super) fn dma(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
+        let Some((bay, item)) = self.conveyor.promote(device)? else { return Ok(()) };
+        let len = item.map_or(self.capacity, |item| item.len) + MAC_BYTES;
+        device.dma(
+            DMA_DOWN,
+            Dma { direction: Direction::Down, buffer: bay.buffer, addr: bay.addr, len },
+        )?;
+        device.signal(DMA_DOWN, bay.fence)
+    }
+
+    /// The oldest record whose DMA is over. A torn or late one never gets this far.
+    pub(super) fn collect<'a>(
+        &mut self,
+        device: &'a mut dyn Device,
+    ) -> Result<Option<Landed<'a, T>>, DeviceError> {
+        let Some((bay, Item { note, counter, len })) = self.conveyor.retire(device)? else {
+            return Ok(None);
+        };
+        let counter = (self.flow.mode == Mode::Encrypted).then_some(counter);
+        Ok(Some(Landed { note, counter, body: &device.host_buffer(bay.buffer)[..len + MAC_BYTES] }))
+    }
+}

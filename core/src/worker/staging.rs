@@ -1,0 +1,252 @@
+//! The staging rings: which slot holds which stretch of each queue's data, and under what tag.
+//!
+//! A tag is known to be in its word only from a copy of the status block. Nothing that needs the
+//! slot is submitted before then, so no kernel ever waits for a tag.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::layout::{Layout, Slot, Word};
+use super::outflow::Source;
+use crate::credit::Credit;
+use crate::device::{Builtin, Direction, Queue, Region, Tag};
+use crate::failure::{Failure, ensure};
+use crate::limits::QUEUES;
+use crate::record::{COPY_ALIGNMENT, Header, QueueId};
+use crate::schedule::{Lane, Schedule};
+
+pub(super) struct Staging {
+    layout: Layout,
+    latest_tag: Tag,
+    up: Ring,
+    down: Ring,
+    arrived: [Arrived; QUEUES],
+    /// For each queue, the slots that it has filled or is filling, in order.
+    leaving: [Leaving; QUEUES],
+    turn: QueueId,
+    freed: [u64; QUEUES],
+}
+
+/// One launch's share of a copy.
+pub(super) struct Step {
+    pub(super) kernel: Builtin,
+    pub(super) len: u64,
+    /// A slot up that is free once the launch has finished.
+    pub(super) empties: Option<Slot>,
+}
+
+/// A stretch of a slot on its way to the client.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Parcel {
+    pub(super) header: Header,
+    /// The slot, if this is the last of it.
+    empties: Option<Slot>,
+}
+
+struct Ring {
+    free: Vec<Slot>,
+    credit: Credit,
+    capacity: u64,
+}
+
+#[derive(Default)]
+struct Arrived {
+    /// By their offset in the queue's stream.
+    records: BTreeMap<u64, Staged>,
+    /// The bytes of that stream for which a copy-in has been submitted.
+    consumed: u64,
+}
+
+struct Staged {
+    slot: Slot,
+    tag: Tag,
+    used: u64,
+    tagged: bool,
+}
+
+#[derive(Default)]
+struct Leaving {
+    slots: VecDeque<Filling>,
+    /// The bytes of the queue's stream that have been given out for sealing.
+    sealed: u64,
+}
+
+/// A slot down. It is only appended to, and each copy-out gives it a higher tag, so its front can
+/// be sealed while later copies wait behind a long kernel.
+struct Filling {
+    slot: Slot,
+    filled: u64,
+    /// Copy-outs not known to be over: their tag, where they end, and their launch in the queue.
+    unseen: VecDeque<(Tag, u64, u64)>,
+    /// The latest that is.
+    seen: (Tag, u64),
+    sealed: u64,
+}
+
+impl Staging {
+    pub(super) fn new(schedule: &Schedule, layout: &Layout) -> Self {
+        let ring = |direction| {
+            let Lane { window, record, .. } = schedule.data(direction);
+            Ring {
+                free: layout.slots(direction).rev().collect(),
+                credit: Credit::slots(window),
+                capacity: record.into(),
+            }
+        };
+        let (latest_tag, arrived, leaving, turn, freed) = Default::default();
+        let (up, down) = (ring(Direction::Up), ring(Direction::Down));
+        Self { layout: layout.clone(), latest_tag, up, down, arrived, leaving, turn, freed }
+    }
+
+    /// Finds a slot and a tag for a record of data up.
+    pub(super) fn admit(&mut self, header: &Header) -> Result<(Slot, Tag), Failure> {
+        let (used, tag) = (u64::from(header.used), self.next_tag());
+        let arrived = &mut self.arrived[header.queue.index()];
+        let fits = used.is_multiple_of(COPY_ALIGNMENT)
+            && header.offset >= arrived.consumed
+            && !arrived.records.contains_key(&header.offset);
+        ensure(fits, "misplaced data up")?;
+        let slot = self
+            .up
+            .take(header.queue)
+            .ok_or_else(|| Failure::Protocol("data up beyond its credit".into()))?;
+        arrived.records.insert(header.offset, Staged { slot, tag, used, tagged: false });
+        Ok((slot, tag))
+    }
+
+    /// The next copy-in of an upload that has come as far as `start`, if its data is staged.
+    pub(super) fn copy_in(&mut self, queue: QueueId, to: Region, start: u64) -> Option<Step> {
+        let arrived = &mut self.arrived[queue.index()];
+        let entry = arrived.records.first_entry().filter(|entry| entry.get().tagged)?;
+        let &Staged { slot, tag, used, .. } = entry.get();
+        let skipped =
+            arrived.consumed.checked_sub(*entry.key()).filter(|&skipped| skipped < used)?;
+        let len = (used - skipped).min(to.bytes() - start);
+        arrived.consumed += len.next_multiple_of(COPY_ALIGNMENT);
+        let empties =
+            (skipped + len.next_multiple_of(COPY_ALIGNMENT) == used).then(|| entry.remove().slot);
+        let from = self.layout.slot(Direction::Up, slot).offset(skipped);
+        let tag = self.layout.tag_at(Direction::Up, slot, tag);
+        Some(Step { kernel: Builtin::CopyIn { tag, from, to, start, len }, len, empties })
+    }
+
+    pub(super) fn free_up(&mut self, queue: QueueId, slot: Slot) {
+        self.up.give_back(queue, slot);
+        self.freed[queue.index()] += 1;
+    }
+
+    pub(super) fn freed(&self) -> [u64; QUEUES] {
+        self.freed
+    }
+
+    /// The next copy-out of a download that has come as far as `start`, if a slot has room. It
+    /// will be the queue's launch number `launch`.
+    pub(super) fn copy_out(
+        &mut self,
+        queue: QueueId,
+        from: Region,
+        start: u64,
+        launch: u64,
+    ) -> Option<Step> {
+        let tag = self.next_tag();
+        let (slots, capacity) = (&mut self.leaving[queue.index()].slots, self.down.capacity);
+        if slots.back().is_none_or(|filling| filling.filled == capacity) {
+            let slot = self.down.take(queue)?;
+            slots.push_back(Filling {
+                slot,
+                filled: 0,
+                unseen: VecDeque::new(),
+                seen: (Tag(0), 0),
+                sealed: 0,
+            });
+        }
+        let filling = slots.back_mut()?;
+        let to = self.layout.slot(Direction::Down, filling.slot).offset(filling.filled);
+        let len = (capacity - filling.filled).min(from.bytes() - start);
+        filling.filled += len.next_multiple_of(COPY_ALIGNMENT);
+        filling.unseen.push_back((tag, filling.filled, launch));
+        let tag = self.layout.tag_at(Direction::Down, filling.slot, tag);
+        let scratch = self.layout.scratch(Queue::Program(queue.index() as u8));
+        Some(Step {
+            kernel: Builtin::CopyOut { from, start, len, to, tag, scratch },
+            len,
+            empties: None,
+        })
+    }
+
+    /// Gives out what is ready of the next queue's data down.
+    pub(super) fn next_parcel(&mut self) -> Option<Source<Parcel>> {
+        let is_ready = |leaving: &Leaving| {
+            leaving.slots.front().is_some_and(|filling| filling.sealed < filling.seen.1)
+        };
+        let queue = self.turn.round().find(|queue| is_ready(&self.leaving[queue.index()]))?;
+        self.turn = queue;
+        let leaving = &mut self.leaving[queue.index()];
+        let filling = leaving.slots.front_mut()?;
+        let (slot, (tag, end)) = (filling.slot, filling.seen);
+        let start = std::mem::replace(&mut filling.sealed, end);
+        let header = Header {
+            used: (end - start) as u32,
+            queue,
+            offset: leaving.sealed,
+            ..Header::default()
+        };
+        leaving.sealed += end - start;
+        let empties =
+            leaving.slots.pop_front_if(|_| end == self.down.capacity).map(|filling| filling.slot);
+        Some(Source {
+            from: self.layout.slot(Direction::Down, slot).offset(start),
+            used: header.used,
+            after: self.layout.tag_at(Direction::Down, slot, tag),
+            note: Parcel { header, empties },
+        })
+    }
+
+    /// All seals share a queue, so when a slot's last parcel has landed, none is reading it.
+    pub(super) fn landed(&mut self, parcel: &Parcel) {
+        if let Some(slot) = parcel.empties {
+            self.down.give_back(parcel.header.queue, slot);
+        }
+    }
+
+    /// Reads a queue's tags in a copy of the status block. Returns the latest launch that they
+    /// show to be over.
+    pub(super) fn observe(&mut self, queue: QueueId, status: &[u8]) -> u64 {
+        let tag_of = |direction, slot| Tag(self.layout.read(status, Word::Tag(direction, slot)));
+        for staged in self.arrived[queue.index()].records.values_mut() {
+            staged.tagged |= tag_of(Direction::Up, staged.slot) == staged.tag;
+        }
+        let mut latest = 0;
+        for filling in &mut self.leaving[queue.index()].slots {
+            let there = tag_of(Direction::Down, filling.slot);
+            while let Some((tag, end, launch)) =
+                filling.unseen.pop_front_if(|(tag, ..)| *tag <= there)
+            {
+                (filling.seen, latest) = ((tag, end), launch);
+            }
+        }
+        latest
+    }
+
+    pub(super) fn has_data_down(&self) -> bool {
+        self.leaving
+            .iter()
+            .flat_map(|leaving| leaving.slots.front())
+            .any(|filling| filling.sealed < filling.filled)
+    }
+
+    fn next_tag(&mut self) -> Tag {
+        self.latest_tag.0 += 1;
+        self.latest_tag
+    }
+}
+
+impl Ring {
+    fn take(&mut self, queue: QueueId) -> Option<Slot> {
+        self.credit.take(queue, 1).then(|| self.free.pop().expect("there is a slot for all credit"))
+    }
+
+    fn give_back(&mut self, queue: QueueId, slot: Slot) {
+        self.credit.give_back(queue, 1);
+        self.free.push(slot);
+    }
+}
