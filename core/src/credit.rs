@@ -30,16 +30,18 @@ impl Credit {
         self.held[queue.index()]
     }
 
+    pub(crate) fn allows(&self, queue: QueueId, amount: u64) -> bool {
+        let wanted =
+            QueueId::all().map(|other| self.held(other) + if other == queue { amount } else { 0 });
+        wanted.map(|wanted| wanted.saturating_sub(self.assured)).sum::<u64>() <= self.shared
+    }
+
     /// Takes all of `amount` or nothing.
     #[must_use]
     pub(crate) fn take(&mut self, queue: QueueId, amount: u64) -> bool {
-        self.held[queue.index()] += amount;
-        let granted = self.held.iter().map(|held| held.saturating_sub(self.assured)).sum::<u64>()
-            <= self.shared;
-        if !granted {
-            self.give_back(queue, amount);
-        }
-        granted
+        let allowed = self.allows(queue, amount);
+        self.held[queue.index()] += if allowed { amount } else { 0 };
+        allowed
     }
 
     pub(crate) fn give_back(&mut self, queue: QueueId, amount: u64) {

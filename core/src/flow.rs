@@ -63,6 +63,9 @@ impl<C: Cipher> Sender<C> {
     ) -> &'a [u8] {
         if let Some(failure) = &verdict.failure {
             header = Header::for_failure(failure, record);
+        } else if header.failure && verdict.last {
+            // A failure in the last record means that the link broke, and this one has not.
+            header = Header::default();
         }
         (header.closing, header.last) = (verdict.closing, verdict.last);
         let needless =

@@ -1,1 +1,23 @@
-//! Threads, clocks and sockets around the core: client, server and relay.
+//! Threads, clocks and sockets around the core: the client, the server, its worker and the relay.
+
+#![forbid(unsafe_code)]
+
+mod cipher;
+pub mod client;
+mod clock;
+mod handshake;
+pub mod identity;
+mod link;
+mod net;
+pub mod relay;
+pub mod server;
+mod tls;
+pub mod worker;
+
+pub use cipher::{HostCipher, random};
+pub use handshake::HandshakeError;
+
+/// Starts a named thread that nobody joins.
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
+}

@@ -23,7 +23,7 @@ pub use self::uploads::Load;
 use self::uploads::Uploads;
 use crate::arena::Arena;
 use crate::codec::Inbox;
-use crate::device::{DeviceInfo, Region};
+use crate::device::{DeviceInfo, Direction, Region};
 use crate::failure::{Failure, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
@@ -48,7 +48,7 @@ pub struct Client {
 impl Client {
     /// For a session on checked terms.
     pub fn new(terms: &Terms, gpu: DeviceInfo) -> Self {
-        let window = |connection| terms.flow(connection, crate::device::Direction::Up).window;
+        let window = |connection| terms.flow(connection, Direction::Up).window;
         let transit: Vec<_> =
             terms.connections().map(|connection| (0, window(connection))).collect();
         Self {
@@ -88,6 +88,11 @@ impl Client {
         self.advance();
     }
 
+    /// Whether a process has been admitted and not detached.
+    pub fn is_attached(&self, process: ProcessId) -> bool {
+        self.parts.processes.contains(process)
+    }
+
     /// Handles a request. One that breaks the rules fails its process and no other.
     pub fn request(&mut self, process: ProcessId, request: Request) {
         if !self.parts.processes.is_live(process) {
@@ -114,11 +119,20 @@ impl Client {
         self.parts.processes.has_notices()
     }
 
+    /// Whether a connection's next record would be more than cover.
+    pub fn has_content(&self, connection: Connection) -> bool {
+        let (sent, window) = self.transit[connection.index()];
+        let ready = match connection {
+            Connection::COMMANDS => self.parts.queues.has_record(),
+            _ => self.parts.uploads.next_queue().is_some(),
+        };
+        ready && self.failure.is_none() && sent - self.progress.taken[connection.index()] < window
+    }
+
     /// Takes the content of a connection's next record, which may be none. It costs little, and
     /// leaves the copying to [`Load::write`].
     pub fn load(&mut self, connection: Connection) -> Load {
-        let (sent, window) = &mut self.transit[connection.index()];
-        if self.failure.is_some() || *sent - self.progress.taken[connection.index()] >= *window {
+        if !self.has_content(connection) {
             return Load::default();
         }
         let Parts { queues, uploads, processes, .. } = &mut self.parts;
@@ -126,7 +140,7 @@ impl Client {
             Connection::COMMANDS => Load::messages(queues.take_record()),
             _ => uploads.take_record(processes),
         };
-        *sent += u64::from(!load.is_empty());
+        self.transit[connection.index()].0 += 1;
         load
     }
 

@@ -40,6 +40,10 @@ impl Processes {
         self.all.remove(&id);
     }
 
+    pub(super) fn contains(&self, id: ProcessId) -> bool {
+        self.all.contains_key(&id)
+    }
+
     pub(super) fn is_live(&self, id: ProcessId) -> bool {
         self.all.get(&id).is_some_and(|process| !process.failed)
     }

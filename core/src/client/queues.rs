@@ -53,6 +53,10 @@ impl Queues {
         self.outbox.push(instruction);
     }
 
+    pub(super) fn has_record(&self) -> bool {
+        self.outbox.waiting() > 0
+    }
+
     pub(super) fn take_record(&mut self) -> Bytes {
         self.outbox.take(self.capacity)
     }

@@ -136,13 +136,15 @@ impl Uploads {
         }
     }
 
-    /// Takes what is ready of the next queue that can have a slot.
-    pub(super) fn take_record(&mut self, processes: &mut Processes) -> Load {
+    /// The next queue that has data ready and can have a slot.
+    pub(super) fn next_queue(&self) -> Option<QueueId> {
         let is_ready = |queue: &Queue| matches!(queue.pieces.front(), Some(Some(_)));
-        let mut round = self.turn.round();
-        let Some(id) =
-            round.find(|&id| is_ready(&self.queues[id.index()]) && self.slots.take(id, 1))
-        else {
+        self.turn.round().find(|&id| is_ready(&self.queues[id.index()]) && self.slots.allows(id, 1))
+    }
+
+    /// Takes as much of that queue's data as is ready and fits.
+    pub(super) fn take_record(&mut self, processes: &mut Processes) -> Load {
+        let Some(id) = self.next_queue().filter(|&id| self.slots.take(id, 1)) else {
             return Load::default();
         };
         let queue = &mut self.queues[id.index()];

@@ -59,6 +59,13 @@ pub fn port_records(flow: &Flow) -> usize {
     flow.window as usize + 2
 }
 
+/// Whether a verified record from the client is passed to the worker. Cover for the GPU is, so that
+/// it takes the same path as data, unless records are already waiting.
+pub fn joins_port(flow: &Flow, header: &Header, has_backlog: bool) -> bool {
+    let takes_cover = flow.mode.is_padded() && flow.connection != Connection::COMMANDS;
+    if header.is_cover() { takes_cover && !has_backlog } else { !header.failure }
+}
+
 /// What a device must be opened with for a session on these terms.
 pub fn setup(terms: &Terms) -> Setup {
     let (Planner { private_bytes, host_buffers, .. }, ..) = Planner::plan(terms, DeviceAddr(0));

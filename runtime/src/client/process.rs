@@ -1,0 +1,71 @@
+//! The threads that serve one process of the program, through its two rings.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use evenbeat_core::client::{Client, ProcessId};
+use evenbeat_core::codec;
+use evenbeat_core::limits::{MESSAGE_BYTES, PROCESSES};
+use evenbeat_ipc::{Attachment, Consumer, Producer, wait_for_close};
+
+use super::Shared;
+use crate::spawn;
+
+pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
+    let process = shared.update(Client::attach);
+    let process = process
+        .ok_or_else(|| io::Error::other(format!("a session has at most {PROCESSES} processes")))?;
+    start(shared, process, socket).inspect_err(|_| detach(shared, process))
+}
+
+fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Result<()> {
+    let Attachment { producer, consumer, socket } = Attachment::offer(socket, MESSAGE_BYTES)?;
+    let (watched, closers) = (socket.try_clone()?, [producer.closer(), consumer.closer()]);
+    spawn("watch", move || {
+        wait_for_close(&watched);
+        closers.iter().for_each(|closer| closer.close());
+    })?;
+    let (for_notices, for_requests) = (Arc::clone(shared), Arc::clone(shared));
+    spawn("notices", move || write_notices(&for_notices, process, producer))?;
+    spawn("requests", move || {
+        read_requests(&for_requests, process, consumer);
+        detach(&for_requests, process);
+        let _ = socket.shutdown(Shutdown::Both);
+    })
+}
+
+fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer) {
+    while let Ok(Some(Ok(request))) =
+        ring.peek(None).map(|message| message.map(|bytes| codec::decode(bytes)))
+    {
+        ring.pop();
+        shared.update(|client| client.request(process, request));
+    }
+}
+
+fn write_notices(shared: &Shared, process: ProcessId, mut ring: Producer) {
+    loop {
+        let mut client = shared.client.lock();
+        let notice = loop {
+            match client.notice(process) {
+                Some(notice) => break notice,
+                None if client.is_attached(process) => shared.notices.wait(&mut client),
+                None => return,
+            }
+        };
+        // Taking a download can give the server credit.
+        shared.wake(&client);
+        drop(client);
+        let len = codec::encoded_len(&notice);
+        let Ok(Some(room)) = ring.reserve(len, None) else { return };
+        codec::encode_into(&notice, room);
+        ring.commit(len);
+    }
+}
+
+fn detach(shared: &Shared, process: ProcessId) {
+    shared.update(|client| client.detach(process));
+    shared.notices.notify_all();
+}

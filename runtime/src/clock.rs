@@ -1,0 +1,52 @@
+//! A session's clock, which the wire's process and the worker can share.
+
+use std::num::NonZeroU64;
+use std::time::{Duration, Instant};
+
+use rustix::thread::set_current_timer_slack;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+/// Lets every thread start before the first tick.
+const RUN_UP: Duration = Duration::from_millis(10);
+
+/// Counts from a session's start, on the system's monotonic clock.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Clock {
+    start: Duration,
+}
+
+impl Clock {
+    /// One that starts in a moment.
+    pub(crate) fn starting() -> Self {
+        Self { start: monotonic() + RUN_UP }
+    }
+
+    /// Zero until the start.
+    pub(crate) fn now(self) -> Duration {
+        monotonic().saturating_sub(self.start)
+    }
+
+    /// The moment that is `lead` before a time.
+    pub(crate) fn instant_before(self, time: Duration, lead: Duration) -> Instant {
+        Instant::now() + self.until(time, lead)
+    }
+
+    /// Sleeps until `lead` before a time.
+    pub(crate) fn sleep_before(self, time: Duration, lead: Duration) {
+        std::thread::sleep(self.until(time, lead));
+    }
+
+    fn until(self, time: Duration, lead: Duration) -> Duration {
+        (self.start + time).saturating_sub(monotonic() + lead)
+    }
+}
+
+/// Makes this thread's sleeps end on time, and not up to 50 us later.
+pub(crate) fn sharpen_sleeps() {
+    let _ = set_current_timer_slack(NonZeroU64::new(1));
+}
+
+fn monotonic() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}

@@ -1,0 +1,241 @@
+//! What is said inside TLS, before a connection switches to records.
+//!
+//! ```text
+//! commands:  Hello::Open ->  <- SessionId                    <- DeviceInfo   Start ->  records
+//! data:                             Hello::Join ->  <- ()                              records
+//! ```
+//!
+//! Each answer is a `Result`, whose error is the server's reason for refusing. Records start with
+//! the byte after the TLS record that ends a direction's last message.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::{Duration, Instant};
+
+use evenbeat_core::codec::{self, Inbox, Outbox};
+use evenbeat_core::device::{Direction, Key};
+use evenbeat_core::failure::printable;
+use evenbeat_core::keys::FlowSecrets;
+use evenbeat_core::terms::{Connection, Terms};
+use rustls::AlertDescription;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::cipher::HostCipher;
+use crate::identity::PublicKey;
+use crate::tls;
+
+/// The version of the handshake and of everything after it.
+pub(crate) const VERSION: u32 = 1;
+/// The time allowed for each step, and for TLS and the greeting together.
+pub(crate) const STEP_TIME: Duration = Duration::from_secs(10);
+/// The time allowed for opening a GPU, which may mean compiling our kernels.
+pub(crate) const OPEN_TIME: Duration = Duration::from_secs(180);
+
+const TLS_HEADER_BYTES: usize = 5;
+const EXPORTER_LABEL: &[u8] = b"EXPORTER-evenbeat";
+
+/// Why a session could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum HandshakeError {
+    /// The other end's key is not one that this end was given.
+    #[error("wrong key: the other end's key is not the one that was pinned")]
+    WrongKey,
+    /// The other end was not given this end's key.
+    #[error("wrong key: the other end does not accept this end's key")]
+    KeyNotAccepted,
+    /// The server gave a reason.
+    #[error("the server refused the session: {0}")]
+    Refused(String),
+    /// The terms break a limit.
+    #[error("{0}")]
+    Terms(String),
+    /// The other end is not evenbeat, or something altered the handshake.
+    #[error("the handshake failed: {0}")]
+    Broken(String),
+    /// The network or this machine failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// A client's first message. It follows [`VERSION`], which is a message of its own.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Hello {
+    Open(Terms),
+    Join(SessionId, Connection),
+}
+
+/// The client's last message. Its clock starts as it sends this, and the server's as it arrives.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Start;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct SessionId(pub(crate) [u8; 16]);
+
+/// A connection on which both ends have proved their keys.
+pub(crate) struct Channel {
+    socket: TcpStream,
+    tls: rustls::Connection,
+    inbox: Inbox,
+}
+
+/// A connection that has left TLS, with the secrets of its records.
+pub(crate) struct Wire {
+    pub(crate) connection: Connection,
+    pub(crate) socket: TcpStream,
+    pub(crate) up: FlowSecrets,
+    pub(crate) down: FlowSecrets,
+}
+
+impl Channel {
+    pub(crate) fn establish(
+        socket: TcpStream,
+        tls: Result<impl Into<rustls::Connection>, rustls::Error>,
+        deadline: Instant,
+    ) -> Result<Self, HandshakeError> {
+        socket.set_nodelay(true)?;
+        socket.set_write_timeout(Some(STEP_TIME))?;
+        let mut channel = Self { socket, tls: tls?.into(), inbox: Inbox::default() };
+        channel.flush()?;
+        while channel.tls.is_handshaking() {
+            channel.read_record(deadline)?;
+        }
+        Ok(channel)
+    }
+
+    pub(crate) fn peer(&self) -> Option<PublicKey> {
+        tls::public_key(self.tls.peer_certificates()?.first()?)
+    }
+
+    pub(crate) fn send(&mut self, message: &impl Serialize) -> Result<(), HandshakeError> {
+        let mut outbox = Outbox::default();
+        outbox.push(message);
+        self.tls.writer().write_all(&outbox.take(usize::MAX))?;
+        Ok(self.flush()?)
+    }
+
+    pub(crate) fn receive<T: DeserializeOwned>(
+        &mut self,
+        deadline: Instant,
+    ) -> Result<T, HandshakeError> {
+        loop {
+            if let Some(message) =
+                self.inbox.pop().map_err(|error| HandshakeError::Broken(error.to_string()))?
+            {
+                return Ok(message);
+            }
+            self.read_record(deadline)?;
+        }
+    }
+
+    /// Receives one of the server's answers.
+    pub(crate) fn answer<T: DeserializeOwned>(
+        &mut self,
+        time: Duration,
+    ) -> Result<T, HandshakeError> {
+        let answer: Result<T, String> = self.receive(Instant::now() + time)?;
+        answer.map_err(|reason| HandshakeError::Refused(printable(&reason)))
+    }
+
+    /// Answers with a reason, and returns it as an error.
+    pub(crate) fn refuse(&mut self, reason: String) -> HandshakeError {
+        if self.send(&Err::<(), _>(&reason)).is_ok() {
+            self.linger();
+        }
+        HandshakeError::Terms(reason)
+    }
+
+    /// Derives the secrets of the connection's records. They differ unless both ends agree on
+    /// the version, the terms, the session and the connection.
+    pub(crate) fn wire(
+        &self,
+        terms: &Terms,
+        session: SessionId,
+        connection: Connection,
+    ) -> Result<Wire, HandshakeError> {
+        let (mut exported, context) =
+            (Key([0; 32]), codec::encode(&(VERSION, terms, session, connection)));
+        self.tls.export_keying_material(&mut exported.0, EXPORTER_LABEL, Some(&context))?;
+        let secrets =
+            |direction| FlowSecrets::derive::<HostCipher>(&exported, 0, connection, direction);
+        Ok(Wire {
+            connection,
+            socket: self.socket.try_clone()?,
+            up: secrets(Direction::Up),
+            down: secrets(Direction::Down),
+        })
+    }
+
+    /// Hands rustls exactly one of its records, so that it never swallows one of ours.
+    fn read_record(&mut self, deadline: Instant) -> Result<(), HandshakeError> {
+        let mut record = vec![0; TLS_HEADER_BYTES];
+        self.read_exact(&mut record, deadline)?;
+        if !(20..=23).contains(&record[0]) {
+            return Err(HandshakeError::Broken("the other end does not speak TLS".into()));
+        }
+        record
+            .resize(TLS_HEADER_BYTES + usize::from(u16::from_be_bytes([record[3], record[4]])), 0);
+        self.read_exact(&mut record[TLS_HEADER_BYTES..], deadline)?;
+        let mut rest = &record[..];
+        while !rest.is_empty() && self.tls.read_tls(&mut rest)? > 0 {}
+        let state = self.tls.process_new_packets();
+        let flushed = self.flush();
+        let mut plain = vec![0; state.inspect_err(|_| self.linger())?.plaintext_bytes_to_read()];
+        self.tls.reader().read_exact(&mut plain)?;
+        self.inbox.extend(&plain);
+        Ok(flushed?)
+    }
+
+    /// The deadline is for all of it, so that a peer cannot hold on by sending a byte at a time.
+    fn read_exact(
+        &mut self,
+        mut buffer: &mut [u8],
+        deadline: Instant,
+    ) -> Result<(), HandshakeError> {
+        while !buffer.is_empty() {
+            let left =
+                deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
+            self.socket.set_read_timeout(Some(
+                left.ok_or(HandshakeError::Broken("it took too long".into()))?,
+            ))?;
+            match self.socket.read(buffer) {
+                Ok(0) => {
+                    return Err(HandshakeError::Broken(
+                        "the other end closed the connection".into(),
+                    ));
+                }
+                Ok(len) => buffer = &mut buffer[len..],
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock
+                    ) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        while self.tls.wants_write() {
+            self.tls.write_tls(&mut self.socket)?;
+        }
+        Ok(())
+    }
+
+    /// Closing with unread bytes resets the connection, and the peer would lose our last words.
+    fn linger(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
+        let _ = self.read_exact(&mut [0; 16 << 10], Instant::now() + Duration::from_secs(1));
+    }
+}
+
+impl From<rustls::Error> for HandshakeError {
+    fn from(error: rustls::Error) -> Self {
+        match error {
+            rustls::Error::AlertReceived(AlertDescription::AccessDenied) => Self::KeyNotAccepted,
+            error if error == tls::UNKNOWN_KEY => Self::WrongKey,
+            error => Self::Broken(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The long-term keys by which a client and a server know each other, and their files.
+
+use std::fmt;
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
+use evenbeat_core::device::Key;
+use zeroize::Zeroizing;
+
+use crate::cipher::random;
+
+/// The digit in each prefix is the format's version.
+const PUBLIC_PREFIX: &str = "evenbeat-public-1:";
+const SECRET_PREFIX: &str = "evenbeat-secret-1:";
+const FILE_BYTES: u64 = 4096;
+
+/// The public half of an Ed25519 key, written `evenbeat-public-1:` and 64 hexadecimal digits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PublicKey(pub(crate) [u8; 32]);
+
+/// The secret half of an Ed25519 key.
+#[derive(Clone, Debug)]
+pub struct SecretKey(Key);
+
+/// Why a key could not be read or written.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", path.display())]
+pub struct KeyFileError {
+    path: PathBuf,
+    problem: String,
+}
+
+impl SecretKey {
+    /// Makes a new key.
+    pub fn generate() -> Self {
+        Self(Key(random()))
+    }
+
+    /// Its public half.
+    pub fn public(&self) -> PublicKey {
+        PublicKey(
+            self.pair().public_key().as_ref().try_into().expect("an Ed25519 key has 32 bytes"),
+        )
+    }
+
+    /// Reads a key file, which only its owner may have access to.
+    pub fn load(path: &Path) -> Result<Self, KeyFileError> {
+        let fail = |problem: String| KeyFileError { path: path.into(), problem };
+        let file = File::open(path).map_err(|error| fail(error.to_string()))?;
+        let mut bytes = Zeroizing::new(Vec::with_capacity(FILE_BYTES as usize + 1));
+        let metadata =
+            (&file).take(FILE_BYTES + 1).read_to_end(&mut bytes).and_then(|_| file.metadata());
+        let metadata = metadata.map_err(|error| fail(error.to_string()))?;
+        let key = Self::parse(&bytes).map_err(fail)?;
+        if metadata.is_file() && metadata.mode() & 0o077 != 0 {
+            return Err(fail("other users have access to this key; run `chmod 600` on it".into()));
+        }
+        Ok(key)
+    }
+
+    /// Writes a new key file, with mode 0600. It never overwrites one.
+    pub fn save(&self, path: &Path) -> Result<(), KeyFileError> {
+        let secret = Zeroizing::new(hex::encode(self.0.0));
+        let text = Zeroizing::new(format!("# {}\n{SECRET_PREFIX}{}\n", self.public(), *secret));
+        let created = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+        created
+            .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()))
+            .map_err(|error| {
+                let exists = error.kind() == io::ErrorKind::AlreadyExists;
+                let problem = if exists {
+                    "it exists, and a key is never overwritten".into()
+                } else {
+                    error.to_string()
+                };
+                KeyFileError { path: path.into(), problem }
+            })
+    }
+
+    pub(crate) fn pair(&self) -> Ed25519KeyPair {
+        Ed25519KeyPair::from_seed_unchecked(&self.0.0).expect("any 32 bytes are a seed")
+    }
+
+    /// No message quotes the file, which may hold a secret in some other form.
+    fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let text = str::from_utf8(bytes).ok().filter(|text| text.len() as u64 <= FILE_BYTES);
+        let text = text.ok_or("not a key file, which is a few lines of UTF-8 text")?;
+        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+        let mut lines = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+        let (line, number) =
+            lines.next().ok_or("it holds no key; make one with `evenbeat keygen`")?;
+        if let Some((_, number)) = lines.next() {
+            return Err(format!("line {number}: a key file holds one key and nothing else"));
+        }
+        if line.starts_with(PUBLIC_PREFIX) {
+            return Err(format!("line {number}: this is a public key, and a secret one is needed"));
+        }
+        decode(line, SECRET_PREFIX).map(Self).map_err(|problem| format!("line {number}: {problem}"))
+    }
+}
+
+impl FromStr for PublicKey {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        decode(text.trim(), PUBLIC_PREFIX).map(|key| Self(key.0))
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{PUBLIC_PREFIX}{}", hex::encode(self.0))
+    }
+}
+
+impl fmt::Debug for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+fn decode(text: &str, prefix: &str) -> Result<Key, String> {
+    let mut key = Key([0; 32]);
+    let decoded =
+        text.strip_prefix(prefix).and_then(|digits| hex::decode_to_slice(digits, &mut key.0).ok());
+    decoded.map(|()| key).ok_or_else(|| format!("expected `{prefix}` and 64 hexadecimal digits"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, Permissions};
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    /// Version 1 of the format, with the first key of RFC 8032.
+    const FILE: &str = "# a comment\nevenbeat-secret-1:9d61b19deffd5a60ba844af492ec2cc44449c5697b326919703bac031cae7f60\n";
+    const PUBLIC: &str =
+        "evenbeat-public-1:d75a980182b10ab7d54bfed3c964073a0ee172f3daa62325af021a68f707511a";
+
+    #[test]
+    fn version_1_reads_however_it_was_saved() {
+        for text in [FILE.into(), format!("\u{feff}{}", FILE.replace('\n', " \r\n\r\n"))] {
+            assert_eq!(
+                SecretKey::parse(text.as_bytes()).unwrap().public(),
+                PUBLIC.parse().unwrap()
+            );
+        }
+        assert!(SecretKey::parse(PUBLIC.as_bytes()).unwrap_err().contains("this is a public key"));
+        let error = SecretKey::parse(&FILE.as_bytes()[..FILE.len() - 3]).unwrap_err();
+        assert!(error.starts_with("line 2: expected") && !error.contains("9d61"), "{error}");
+    }
+
+    #[test]
+    fn files_are_private_and_never_overwritten() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, key) = (folder.path().join("key"), SecretKey::generate());
+        key.save(&path).unwrap();
+        assert!(
+            SecretKey::generate()
+                .save(&path)
+                .unwrap_err()
+                .to_string()
+                .contains("never overwritten")
+        );
+        assert_eq!(SecretKey::load(&path).unwrap().public(), key.public());
+        fs::set_permissions(&path, Permissions::from_mode(0o640)).unwrap();
+        assert!(SecretKey::load(&path).unwrap_err().to_string().contains("chmod 600"));
+    }
+}

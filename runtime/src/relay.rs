@@ -1,0 +1,147 @@
+//! Forwards connections to a server. It holds no key, so it sees just what the wire observer does.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use evenbeat_core::device::Direction;
+use tracing::warn;
+
+use crate::clock::sharpen_sleeps;
+use crate::net::{accept_for_good, dial};
+use crate::spawn;
+
+/// Connections that a relay carries at once. More are closed unanswered.
+pub const CONNECTIONS: usize = 256;
+/// The longest delay. The handshake allows for it.
+pub const LONGEST_DELAY: Duration = Duration::from_secs(2);
+
+const CHUNK_BYTES: usize = 128 << 10;
+/// Chunks that one direction of a connection can hold back, so at most 128 MiB.
+const DELAYED_CHUNKS: usize = 1024;
+/// A connection that is silent for this long in one direction is closed.
+const SILENCE: Duration = Duration::from_secs(300);
+
+/// Bytes that reached the relay together.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting {
+    /// When, since the relay began to listen.
+    pub time: Duration,
+    /// Their connection, counted in order of arrival.
+    pub connection: u64,
+    /// Their direction.
+    pub direction: Direction,
+    /// How many.
+    pub bytes: usize,
+}
+
+/// A relay that is listening.
+pub struct Relay {
+    listener: TcpListener,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    to: Vec<SocketAddr>,
+    delay: Duration,
+    start: Instant,
+    observe: Box<dyn Fn(Sighting) + Send + Sync>,
+}
+
+impl Relay {
+    /// Starts to listen. `delay` is added in each direction, and `observe` is told of all bytes
+    /// before they are passed on.
+    pub fn bind(
+        address: impl ToSocketAddrs,
+        to: Vec<SocketAddr>,
+        delay: Duration,
+        observe: impl Fn(Sighting) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let shared = Shared { to, delay, start: Instant::now(), observe: Box::new(observe) };
+        Ok(Self { listener: TcpListener::bind(address)?, shared: Arc::new(shared) })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Relays for good.
+    pub fn run(self) -> ! {
+        let mut connection = 0;
+        accept_for_good(&self.listener, |client, _| {
+            // Each connection's thread holds one reference.
+            if Arc::strong_count(&self.shared) > CONNECTIONS {
+                return Ok(());
+            }
+            let (shared, number) = (Arc::clone(&self.shared), connection);
+            connection += 1;
+            spawn("relay", move || {
+                if let Err(error) = shared.carry(number, &client) {
+                    warn!("connection {number}: {error}");
+                }
+            })
+        })
+    }
+}
+
+impl Shared {
+    fn carry(&self, connection: u64, client: &TcpStream) -> io::Result<()> {
+        let server = dial(self.to.iter().copied())?;
+        for socket in [client, &server] {
+            socket.set_nodelay(true)?;
+            socket.set_read_timeout(Some(SILENCE))?;
+            socket.set_write_timeout(Some(SILENCE))?;
+        }
+        std::thread::scope(|scope| {
+            for (direction, from, to) in
+                [(Direction::Up, client, &server), (Direction::Down, &server, client)]
+            {
+                let (delayed, due) = mpsc::sync_channel(DELAYED_CHUNKS);
+                let thread = std::thread::Builder::new;
+                thread().spawn_scoped(scope, move || pass_on(&due, from, to))?;
+                thread().spawn_scoped(scope, move || {
+                    self.take_in(connection, direction, from, &delayed)
+                })?;
+            }
+            Ok(())
+        })
+    }
+
+    fn take_in(
+        &self,
+        connection: u64,
+        direction: Direction,
+        mut from: &TcpStream,
+        delayed: &mpsc::SyncSender<Chunk>,
+    ) {
+        let mut buffer = vec![0; CHUNK_BYTES];
+        loop {
+            let bytes = match from.read(&mut buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Ok(0) | Err(_) => return,
+                Ok(bytes) => bytes,
+            };
+            let now = Instant::now();
+            (self.observe)(Sighting { time: now - self.start, connection, direction, bytes });
+            if delayed.send((now + self.delay, buffer[..bytes].to_vec())).is_err() {
+                return;
+            }
+        }
+    }
+}
+
+type Chunk = (Instant, Vec<u8>);
+
+fn pass_on(chunks: &mpsc::Receiver<Chunk>, from: &TcpStream, mut to: &TcpStream) {
+    sharpen_sleeps();
+    for (due, bytes) in chunks {
+        std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        if to.write_all(&bytes).is_err() {
+            let _ = from.shutdown(Shutdown::Read);
+            break;
+        }
+    }
+    let _ = to.shutdown(Shutdown::Write);
+}

@@ -1,0 +1,132 @@
+//! The wire process's hold on its worker.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command, Stdio};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use evenbeat_core::device::{DeviceInfo, Direction};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::keys::GpuSecrets;
+use evenbeat_core::terms::Terms;
+use evenbeat_core::worker::port_records;
+use evenbeat_ipc::{Consumer, Producer, ring, send_files, wait_for_close};
+use parking_lot::Mutex;
+
+use crate::clock::Clock;
+use crate::handshake::OPEN_TIME;
+use crate::spawn;
+use crate::worker::{EXIT_TIME, Orders, read_message, write_message};
+
+/// A worker. Dropping this ends it, and returns once it has gone.
+pub(super) struct Child {
+    socket: UnixStream,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    process: Mutex<process::Child>,
+    /// How it ended.
+    fate: OnceLock<String>,
+}
+
+/// For each connection, the rings to and from the worker.
+pub(super) type Rings = Vec<(Producer, Consumer)>;
+
+impl Child {
+    /// Starts a worker and waits for it to open its GPU.
+    pub(super) fn start(
+        command: Command,
+        terms: &Terms,
+        secrets: Vec<GpuSecrets>,
+    ) -> Result<(Self, Rings, DeviceInfo), String> {
+        let cannot = |error: io::Error| format!("it cannot start a worker: {error}");
+        let child = Self::spawn(command).map_err(cannot)?;
+        let rings = child.brief(terms, secrets).map_err(cannot)?;
+        let opened: Result<DeviceInfo, String> =
+            read_message(&child.socket).map_err(|error| match error.kind() {
+                io::ErrorKind::WouldBlock => {
+                    format!("its GPU did not open in {} s", OPEN_TIME.as_secs())
+                }
+                _ => format!("its worker died as it opened the GPU ({})", child.shared.reap()),
+            })?;
+        let gpu = opened?;
+        child.watch(&rings).map_err(cannot)?;
+        Ok((child, rings, gpu))
+    }
+
+    /// If this fails the worker is dead, which the session learns in the usual way.
+    pub(super) fn start_clock(&self, clock: Clock) {
+        let _ = write_message(&self.socket, &clock);
+    }
+
+    /// For when the worker's rings have closed.
+    pub(super) fn death(&self) -> Failure {
+        Failure::WorkerDied(self.shared.fate.get().map_or("it exited", String::as_str).into())
+    }
+
+    fn spawn(mut command: Command) -> io::Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        // A driver prints a kernel's `printf` and assertions, and those are the program's secrets.
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        // In a group of its own, it does not get the terminal's Ctrl-C.
+        let process = Mutex::new(command.process_group(0).spawn()?);
+        Ok(Self { socket, shared: Arc::new(Shared { process, fate: OnceLock::new() }) })
+    }
+
+    fn brief(&self, terms: &Terms, secrets: Vec<GpuSecrets>) -> io::Result<Rings> {
+        let mut rings = Vec::new();
+        self.socket.set_read_timeout(Some(OPEN_TIME))?;
+        write_message(&self.socket, &Orders { terms: terms.clone(), secrets })?;
+        for connection in terms.connections() {
+            let flows =
+                [Direction::Up, Direction::Down].map(|direction| terms.flow(connection, direction));
+            let [up, down] = flows.map(|flow| ring(port_records(&flow), flow.record_bytes()));
+            let (up, down) = (up?, down?);
+            send_files(&self.socket, &[up.as_fd(), down.as_fd()])?;
+            rings.push((Producer::open(up)?, Consumer::open(down)?));
+        }
+        Ok(rings)
+    }
+
+    fn watch(&self, rings: &Rings) -> io::Result<()> {
+        let closers: Vec<_> =
+            rings.iter().flat_map(|(up, down)| [up.closer(), down.closer()]).collect();
+        let (socket, shared) = (self.socket.try_clone()?, Arc::clone(&self.shared));
+        socket.set_read_timeout(None)?;
+        spawn("watch", move || {
+            wait_for_close(&socket);
+            shared.reap();
+            closers.iter().for_each(|closer| closer.close());
+        })
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
+        self.shared.reap();
+    }
+}
+
+impl Shared {
+    /// Waits for a worker that is on its way out, and kills it if it is stuck.
+    fn reap(&self) -> &str {
+        const PAUSE: Duration = Duration::from_millis(5);
+        self.fate.get_or_init(|| {
+            let mut process = self.process.lock();
+            for _ in 0..EXIT_TIME.as_millis() / PAUSE.as_millis() {
+                if !matches!(process.try_wait(), Ok(None)) {
+                    break;
+                }
+                std::thread::sleep(PAUSE);
+            }
+            let _ = process.kill();
+            process.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+        })
+    }
+}
