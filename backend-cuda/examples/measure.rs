@@ -70,33 +70,41 @@ fn copies(device: &mut impl Device) -> Result<(), DeviceError> {
     Ok(())
 }
 
-/// Times a record's trip on each pump queue, and again with every program queue stuck behind a
-/// kernel that fills the program's compute units.
+/// Times a record's trip on the pump's queues, while some of the program's queues are stuck behind
+/// a kernel of one thread, or one that fills the program's compute units and hammers one word.
 fn pump(device: &mut impl Device) -> Result<(), DeviceError> {
     let probe = Probe::load(device, ModuleId(0));
-    let gate = TagAt { word: device.info().arena.addr, tag: Tag(1) };
-    trips(device, "idle")?;
-    let wait = probe.launch("probe_wait", &[gate.word.0]);
-    let wait =
-        Launch { grid: [2 * device.info().compute_units, 1, 1], block: [1024, 1, 1], ..wait };
-    for queue in (0..QUEUES as u8).map(Queue::Program) {
-        device.launch(queue, &wait)?;
-        (0..100).try_for_each(|_| device.builtin(queue, &Builtin::NoOp))?;
+    let full = [2 * device.info().compute_units, 1024];
+    let loads =
+        [(0, [0, 0]), (1, [1, 1]), (1, full), (QUEUES, [1, 1]), (QUEUES, full), (0, [0, 0])];
+    for (word, (queues, [blocks, threads])) in (0..).step_by(8).zip(loads) {
+        let gate = TagAt { word: device.info().arena.addr.offset(word), tag: Tag(1) };
+        let wait = probe.launch("probe_wait", &[gate.word.0]);
+        let wait = Launch { grid: [blocks, 1, 1], block: [threads, 1, 1], ..wait };
+        for queue in (0..queues as u8).map(Queue::Program) {
+            device.launch(queue, &wait)?;
+            (0..100).try_for_each(|_| device.builtin(queue, &Builtin::NoOp))?;
+        }
+        let times = trips(device)?;
+        let [median, p99, most] = [50, 99, 100].map(|rank| times[(times.len() - 1) * rank / 100]);
+        print!("  64 KiB up, sealed and down, beside {queues} queues of {blocks} x {threads}: ");
+        println!("median {median:.1?}, p99 {p99:.1?}, most {most:.1?}");
+        device.builtin(Queue::Pump(0), &Builtin::Progress { tag: gate, stamp: None })?;
+        device.drain()?;
     }
-    trips(device, "busy")?;
-    device.builtin(Queue::Pump(0), &Builtin::Progress { tag: gate, stamp: None })?;
-    device.drain()
+    Ok(())
 }
 
-fn trips(device: &mut impl Device, program: &str) -> Result<(), DeviceError> {
+/// Returns the times in rising order.
+fn trips(device: &mut impl Device) -> Result<Vec<Duration>, DeviceError> {
     let (cell, len) = (device.private_memory(), RECORD_BYTES as u32);
     let scratch = cell.offset(KEY_CELL_BYTES);
     let from = scratch.offset(SCRATCH_BYTES);
     let (to, after) = (from.offset(len.into()), TagAt { word: scratch, tag: Tag(0) });
     let seal = Builtin::Seal { cell, nonce: [0; 12], scratch, after, from, used: len, len, to };
     let dma = |direction, addr| Dma { direction, buffer: HostBuffer(0), addr, len: RECORD_BYTES };
+    let mut times = Vec::new();
     for queue in (0..Queue::PUMPS as u8).map(Queue::Pump) {
-        let mut times = Vec::new();
         for _ in 0..500 {
             let start = Instant::now();
             device.dma(queue, dma(Direction::Up, from))?;
@@ -106,13 +114,9 @@ fn trips(device: &mut impl Device, program: &str) -> Result<(), DeviceError> {
             while !device.reached(Fence(0))? {}
             times.push(start.elapsed());
         }
-        times.sort();
-        let [median, p99, most] = [250, 495, 499].map(|rank| times[rank]);
-        println!(
-            "  {queue:?}, program {program}: median {median:.1?}, p99 {p99:.1?}, most {most:.1?}"
-        );
     }
-    Ok(())
+    times.sort();
+    Ok(times)
 }
 
 fn mean_time(device: &mut impl Device, builtin: &Builtin) -> Result<Duration, DeviceError> {

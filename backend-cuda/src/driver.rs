@@ -14,6 +14,8 @@ use crate::module::{self, Function};
 
 /// The fewest compute units that recent GPUs split off without breaking up a cluster.
 const DEFAULT_RESERVED_UNITS: u32 = 8;
+/// The driver ignores the address asked for when a range is small.
+const RESERVATION_STEP: u64 = 1 << 30;
 
 const RESOURCE_TYPE_SM: u32 = 1;
 const SPLIT_IGNORE_SM_COSCHEDULING: u32 = 1;
@@ -203,8 +205,9 @@ unsafe impl Driver for Cuda {
         unsafe {
             let page = get!(self.api, cuMemGetAllocationGranularity(&properties, 0))?;
             let len = bytes.next_multiple_of(page);
-            let addr = get!(self.api, cuMemAddressReserve(len, 0, ARENA_ADDR.0, 0))?;
-            self.owned.push(Owned::Addresses(addr, len));
+            let range = len.next_multiple_of(RESERVATION_STEP);
+            let addr = get!(self.api, cuMemAddressReserve(range, 0, ARENA_ADDR.0, 0))?;
+            self.owned.push(Owned::Addresses(addr, range));
             let pages = get!(self.api, cuMemCreate(len, &properties, 0))?;
             self.owned.push(Owned::Pages(pages));
             call!(self.api, cuMemMap(addr, len, 0, pages, 0))?;

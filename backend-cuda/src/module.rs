@@ -122,7 +122,8 @@ fn global(api: &Api, module: Handle, name: &str) -> Result<Option<GlobalInfo>, D
     let (mut addr, mut len) = (0, 0);
     // SAFETY: the module is loaded, and the name ends in a NUL.
     match unsafe { (api.cuModuleGetGlobal_v2)(&mut addr, &mut len, module, symbol.as_ptr()) } {
-        NOT_FOUND => return Ok(None),
+        // The second is the answer for the symbols that the compiler adds for itself.
+        NOT_FOUND | INVALID_VALUE => return Ok(None),
         status => api.check("cuModuleGetGlobal", status)?,
     }
     Ok(Some(GlobalInfo { name: name.to_owned(), extent: Extent { addr: DeviceAddr(addr), len } }))

@@ -9,6 +9,7 @@ use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Dma, Extent, Fence, HostBuffer, Launch,
     ModuleId, ModuleInfo, Queue, Region,
 };
+use evenbeat_core::limits::QUEUES;
 use evenbeat_kernels::Plan;
 use zeroize::Zeroize;
 
@@ -17,7 +18,7 @@ use crate::{Dispatch, Driver, Module};
 /// How long closing waits for the program's kernels, which may never end.
 const KERNEL_PATIENCE: Duration = Duration::from_secs(2);
 /// How long it then waits for the memory to be cleared.
-const CLEAR_PATIENCE: Duration = Duration::from_secs(5);
+const CLEAR_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A [`Device`] on a real driver.
 pub struct DriverDevice<D: Driver> {
@@ -129,7 +130,9 @@ impl<D: Driver> Device for DriverDevice<D> {
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {
-        self.context.call(|driver| self.streams.all().try_for_each(|s| driver.synchronize(s)))
+        self.context.call(|driver| {
+            queues().try_for_each(|queue| driver.synchronize(self.streams.get(queue)?))
+        })
     }
 }
 
@@ -141,11 +144,12 @@ impl<D: Driver> DriverDevice<D> {
         })
     }
 
-    /// Whether the GPU stops running within `patience`, by finishing or by a fault.
-    fn stops_within(&mut self, patience: Duration) -> bool {
+    /// Whether some queues stop running within `patience`, by finishing or by a fault.
+    fn stop_within(&mut self, queues: impl IntoIterator<Item = Queue>, patience: Duration) -> bool {
         let deadline = Instant::now() + patience;
-        self.streams.all().all(|stream| {
-            while self.context.call(|driver| driver.is_idle(stream)) == Ok(false) {
+        queues.into_iter().all(|queue| {
+            while self.context.call(|driver| driver.is_idle(self.streams.get(queue)?)) == Ok(false)
+            {
                 if Instant::now() >= deadline {
                     return false;
                 }
@@ -160,14 +164,15 @@ impl<D: Driver> Drop for DriverDevice<D> {
     fn drop(&mut self) {
         // The reserved units can still clear the memory beside a kernel that never ends. After a
         // fault nothing can, and the memory goes back to the driver as it is.
-        let stopped = self.stops_within(KERNEL_PATIENCE);
-        let _ = self.clear(if stopped { Queue::Program(0) } else { Queue::Pump(0) });
-        let stopped = self.stops_within(CLEAR_PATIENCE);
+        let stopped = self.stop_within(queues(), KERNEL_PATIENCE);
+        let queue = if stopped { Queue::Program(0) } else { Queue::Pump(0) };
+        let _ = self.clear(queue);
+        let cleared = self.stop_within([queue], CLEAR_PATIENCE);
         for buffer in 0..self.buffers.len() {
             self.host_buffer(HostBuffer(buffer as u32)).zeroize();
         }
         // Otherwise the context is left for the end of the process, which stops its kernels.
-        if stopped {
+        if cleared && self.stop_within(queues(), Duration::ZERO) {
             // SAFETY: this is the driver's last use.
             unsafe { ManuallyDrop::drop(&mut self.context.driver) };
         }
@@ -199,10 +204,10 @@ impl<S> Streams<S> {
         }
         .ok_or_else(|| missing("queue"))
     }
+}
 
-    fn all(&self) -> impl Iterator<Item = &S> {
-        self.pump.iter().chain(&self.program)
-    }
+pub(crate) fn queues() -> impl Iterator<Item = Queue> {
+    (0..Queue::PUMPS as u8).map(Queue::Pump).chain((0..QUEUES as u8).map(Queue::Program))
 }
 
 fn event<E>(fences: &[E], fence: Fence) -> Result<&E, DeviceError> {

@@ -12,7 +12,7 @@ use evenbeat_core::device::{
 use evenbeat_core::limits::QUEUES;
 use evenbeat_kernels::Kernel;
 
-use crate::device::{Context, Streams};
+use crate::device::{Context, Streams, queues};
 use crate::{Driver, DriverDevice, Module, Units};
 
 /// The private memory that warming up uses: a key, scratch memory and a few words.
@@ -61,8 +61,7 @@ impl<D: Driver> DriverDevice<D> {
     /// Copies only zeros, so both memories stay clear.
     fn warm_queues(&mut self) -> Result<(), DeviceError> {
         let largest = (0..self.buffers.len()).max_by_key(|&index| self.buffers[index].len());
-        let pumps = (0..Queue::PUMPS as u8).map(Queue::Pump);
-        for queue in pumps.chain((0..QUEUES as u8).map(Queue::Program)) {
+        for queue in queues() {
             self.builtin(queue, &Builtin::NoOp)?;
             if let (Queue::Pump(_), Some(index)) = (queue, largest) {
                 let len = self.buffers[index].len().min(WARM_BYTES as usize);

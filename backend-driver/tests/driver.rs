@@ -1,0 +1,172 @@
+//! What `DriverDevice` asks of a driver, and what it keeps from it. The conformance suite checks
+//! the results, on each real back end.
+
+use std::cell::RefCell;
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+use evenbeat_backend_driver::{ARENA_ADDR, Dispatch, Driver, DriverDevice, Module, Units};
+use evenbeat_core::device::{
+    Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Fence, HostBuffer,
+    KernelInfo, ModuleInfo, Queue, Setup,
+};
+use evenbeat_core::failure::FaultKind;
+use evenbeat_kernels::Kernel;
+
+type Outcome<T = ()> = Result<T, DeviceError>;
+
+/// What the driver has been asked, and how it is to answer.
+#[derive(Default)]
+struct Script {
+    launches: Vec<(Units, Kernel)>,
+    copies: usize,
+    error: Option<DeviceError>,
+    program_never_ends: bool,
+    released: bool,
+}
+
+struct Scripted(Rc<RefCell<Script>>);
+
+// SAFETY: pinned memory is leaked, so it outlives the driver.
+unsafe impl Driver for Scripted {
+    type Stream = Units;
+    type Event = ();
+    type Function = Kernel;
+
+    fn info(&mut self) -> Outcome<DeviceInfo> {
+        Ok(DeviceInfo { compute_units: 20, ..DeviceInfo::default() })
+    }
+    fn reserve_units(&mut self, units: Option<u32>) -> Outcome<u32> {
+        Ok(units.unwrap_or(4))
+    }
+    fn stream(&mut self, units: Units) -> Outcome<Units> {
+        Ok(units)
+    }
+    fn event(&mut self) -> Outcome {
+        Ok(())
+    }
+    fn free_bytes(&mut self) -> Outcome<u64> {
+        Ok(64 << 30)
+    }
+    fn allocate(&mut self, _: u64) -> Outcome<DeviceAddr> {
+        Ok(DeviceAddr(4096))
+    }
+    fn allocate_arena(&mut self, _: u64) -> Outcome<DeviceAddr> {
+        Ok(ARENA_ADDR)
+    }
+    fn pin(&mut self, bytes: usize) -> Outcome<NonNull<u8>> {
+        Ok(NonNull::from(vec![0xff_u8; bytes].leak()).cast())
+    }
+    fn load_builtins(&mut self) -> Outcome<Module<Kernel>> {
+        let functions: Vec<Kernel> = Kernel::ALL.into_iter().rev().collect();
+        let named =
+            |kernel: &Kernel| KernelInfo { name: kernel.name().into(), ..Default::default() };
+        let kernels = functions.iter().map(named).collect();
+        Ok(Module { info: ModuleInfo { kernels, globals: Vec::new() }, functions })
+    }
+    fn load(&mut self, _: &[u8]) -> Outcome<Module<Kernel>> {
+        self.load_builtins()
+    }
+    unsafe fn launch(&mut self, &units: &Units, &kernel: &Kernel, _: &Dispatch<'_>) -> Outcome {
+        let mut script = self.0.borrow_mut();
+        script.launches.push((units, kernel));
+        script.error.take().map_or(Ok(()), Err)
+    }
+    unsafe fn copy(
+        &mut self,
+        _: &Units,
+        _: Direction,
+        _: NonNull<u8>,
+        _: DeviceAddr,
+        _: usize,
+    ) -> Outcome {
+        self.0.borrow_mut().copies += 1;
+        Ok(())
+    }
+    fn record(&mut self, _: &Units, _: &()) -> Outcome {
+        Ok(())
+    }
+    fn is_reached(&mut self, _: &()) -> Outcome<bool> {
+        Ok(true)
+    }
+    fn is_idle(&mut self, &units: &Units) -> Outcome<bool> {
+        Ok(units == Units::Reserved || !self.0.borrow().program_never_ends)
+    }
+    fn synchronize(&mut self, _: &Units) -> Outcome {
+        Ok(())
+    }
+}
+
+impl Drop for Scripted {
+    fn drop(&mut self) {
+        self.0.borrow_mut().released = true;
+    }
+}
+
+fn open() -> (DriverDevice<Scripted>, Rc<RefCell<Script>>) {
+    let script = Rc::<RefCell<Script>>::default();
+    let setup = Setup { host_buffers: vec![10], fences: 1, ..Setup::default() };
+    (DriverDevice::open(Scripted(script.clone()), &setup).unwrap(), script)
+}
+
+#[test]
+fn opening_takes_nearly_all_memory_and_runs_every_kernel() {
+    let (mut device, script) = open();
+    let info = device.info();
+    assert_eq!((info.arena.len, info.compute_units, info.reserved_units), (62 << 30, 16, 4));
+    assert_eq!(device.host_buffer(HostBuffer(0)), [0; 10]);
+    for kernel in Kernel::ALL {
+        for units in [Units::Reserved, Units::Rest] {
+            assert!(script.borrow().launches.contains(&(units, kernel)), "{units:?} {kernel:?}");
+        }
+    }
+}
+
+#[test]
+fn a_setup_that_does_not_fit_is_refused() {
+    let too_much = Setup { arena_bytes: Some((64 << 30) + 1), ..Setup::default() };
+    let too_many = Setup { reserved_units: Some(20), ..Setup::default() };
+    for (setup, words) in [(too_much, "does not fit"), (too_many, "cannot reserve 20")] {
+        let script = Rc::<RefCell<Script>>::default();
+        let error = DriverDevice::open(Scripted(script.clone()), &setup).err().unwrap();
+        assert!(error.to_string().contains(words), "{error}");
+        assert!(script.borrow().released);
+    }
+}
+
+#[test]
+fn a_dma_past_its_buffer_never_reaches_the_driver() {
+    let (mut device, script) = open();
+    script.take();
+    let dma =
+        |len| Dma { direction: Direction::Down, buffer: HostBuffer(0), addr: ARENA_ADDR, len };
+    assert_eq!(device.dma(Queue::Pump(0), dma(10)), Ok(()));
+    assert!(matches!(device.dma(Queue::Pump(0), dma(11)), Err(DeviceError::Refused(_))));
+    assert_eq!(script.borrow().copies, 1);
+}
+
+#[test]
+fn a_fault_lasts_and_a_refusal_does_not() {
+    let (mut device, script) = open();
+    let fault = DeviceError::Fault(FaultKind::Trap, "trap".into());
+    for (error, later) in
+        [(DeviceError::Refused("no".into()), Ok(true)), (fault.clone(), Err(fault))]
+    {
+        script.borrow_mut().error = Some(error.clone());
+        assert_eq!(device.builtin(Queue::Pump(0), &Builtin::NoOp), Err(error));
+        assert_eq!(device.reached(Fence(0)), later);
+    }
+    drop(device);
+    assert!(script.borrow().released);
+}
+
+#[test]
+fn closing_clears_both_memories_and_releases_only_a_gpu_that_has_stopped() {
+    for (program_never_ends, units) in [(false, Units::Rest), (true, Units::Reserved)] {
+        let (device, script) = open();
+        script.replace(Script { program_never_ends, ..Script::default() });
+        drop(device);
+        assert_eq!(script.borrow().launches, [(units, Kernel::Fill); 2]);
+        assert_eq!(script.borrow().released, !program_never_ends);
+    }
+}
