@@ -1,0 +1,4 @@
+//! Checks of the built code that need no GPU.
+
+mod built;
+mod secrets;
