@@ -6,11 +6,13 @@
 mod arch;
 mod fault;
 mod gpu;
+mod isa;
 mod machine;
 mod memory;
 
 pub use self::arch::{Arch, UnknownArch};
 pub use self::fault::Fault;
 pub use self::gpu::{SimConfig, SimGpu};
+pub use self::isa::{Description, describe};
 pub use self::machine::{Dispatch, Machine, Run};
 pub use self::memory::Memory;

@@ -3,7 +3,10 @@
 use std::cell::Cell;
 use std::io;
 use std::ptr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use evenbeat_core::failure::FaultKind;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use crate::Fault;
@@ -83,6 +86,31 @@ impl Memory {
 
     pub(crate) fn set_word(&mut self, addr: u64, value: u64) -> Result<(), Fault> {
         self.write(addr, &value.to_le_bytes())
+    }
+
+    /// Replaces a number of 4 or 8 bytes, and gives the old one. The host may share the word.
+    pub(crate) fn update_atomically(
+        &mut self,
+        addr: u64,
+        wide: bool,
+        f: impl Fn(u64) -> u64,
+    ) -> Result<u64, Fault> {
+        let len = if wide { 8 } else { 4 };
+        let place = self.locate(addr, len)?;
+        if !place.addr().is_multiple_of(len) {
+            return Err(Fault::new(
+                FaultKind::Address,
+                format_args!("misaligned atomic at {addr:#x}"),
+            ));
+        }
+        Ok(if wide {
+            // SAFETY: the word is mapped and aligned, and others that share it use atomics.
+            unsafe { AtomicU64::from_ptr(place.cast()) }.update(SeqCst, SeqCst, f)
+        } else {
+            // SAFETY: as above.
+            let word = unsafe { AtomicU32::from_ptr(place.cast()) };
+            word.update(SeqCst, SeqCst, |old| f(old.into()) as u32).into()
+        })
     }
 
     /// Faults unless these bytes are mapped.

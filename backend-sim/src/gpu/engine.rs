@@ -161,7 +161,9 @@ impl Engine {
                 let turn = dice.roll(model::TURN) as u32;
                 let usage = on.machine.run_block(grid, block, turn, self.clock)?;
                 if *calls_host {
-                    on.host.serve(&mut on.machine.memory).map_err(|f| f.within(grid.name()))?;
+                    on.host
+                        .serve(&mut on.machine.memory)
+                        .map_err(|f| f.within(format_args!("kernel {}", grid.name())))?;
                 }
                 (Cost::executing(usage), block.finished())
             }

@@ -13,12 +13,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use evenbeat_codeobj::CodeObject;
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Extent, Fence,
     GlobalInfo, HostBuffer, KernelInfo, Launch, ModuleId, ModuleInfo, Queue, Setup, Vendor,
 };
 use evenbeat_core::limits::{MODULES, QUEUES};
+use evenbeat_kernels::Plan;
 
 use self::engine::{Engine, EngineId, Hardware, Room};
 use self::hostcall::Host;
@@ -58,6 +60,8 @@ pub struct SimGpu {
     arch: Arch,
     scheduler: Scheduler,
     modules: BTreeMap<ModuleId, Vec<Arc<LoadedKernel>>>,
+    /// Our own kernels, if they run as machine code.
+    shipped: Option<Vec<Arc<LoadedKernel>>>,
     next_module: u64,
     /// For each fence, a queue and the number of its items that must have finished.
     fences: Vec<(usize, u64)>,
@@ -75,14 +79,20 @@ impl SimGpu {
         let buffers = setup.host_buffers.iter().map(|&len| vec![0; len]).collect();
         let engines = [info.compute_units, info.reserved_units, 1, 1].map(Engine::new);
         let hardware = Hardware { machine, host, buffers };
-        Ok(Self {
+        let mut gpu = Self {
             info,
             arch: config.arch,
             scheduler: Scheduler::new(hardware, engines, config),
             modules: BTreeMap::new(),
+            shipped: None,
             next_module: layout::MODULES.start,
             fences: vec![(0, 0); setup.fences as usize],
-        })
+        };
+        if config.machine_code_builtins {
+            let code = evenbeat_kernels::amd_code(&gpu.info.arch).unwrap_or_default();
+            gpu.shipped = Some(gpu.place(code)?.0);
+        }
+        Ok(gpu)
     }
 
     /// The simulated time that calls have spent waiting: in [`load`](Device::load), in
@@ -178,7 +188,15 @@ impl Device for SimGpu {
 
     fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
         let (queue, engine) = self.route(queue)?;
-        Ok(self.scheduler.submit(queue, engine, Work::Job(Job::builtin(kernel.clone())))?)
+        let units = match engine {
+            EngineId::Reserved => self.info.reserved_units,
+            _ => self.info.compute_units,
+        };
+        let work = match &self.shipped {
+            Some(shipped) => Plan::with(kernel, units, |plan| planned(shipped, plan))?,
+            None => Work::Job(Job::builtin(kernel.clone())),
+        };
+        Ok(self.scheduler.submit(queue, engine, work)?)
     }
 
     fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
@@ -217,6 +235,24 @@ impl Device for SimGpu {
         let now = now.as_nanos().min(1 << 62) as u64;
         self.scheduler.advance(now).map(Duration::from_nanos)
     }
+}
+
+/// A launch of the shipped machine code.
+fn planned(shipped: &[Arc<LoadedKernel>], plan: &Plan) -> Result<Work, DeviceError> {
+    let name = plan.kernel.name();
+    let kernel = shipped.iter().find(|kernel| kernel.info.name == name);
+    let kernel = kernel.ok_or_else(|| refused(format_args!("the shipped code lacks {name}")))?;
+    let launch = Launch {
+        module: ModuleId(0),
+        kernel: 0,
+        grid: [plan.blocks, 1, 1],
+        block: [plan.threads, 1, 1],
+        short_by: [0; 3],
+        shared_bytes: 0,
+        cooperative: false,
+        args: Bytes::copy_from_slice(plan.args()),
+    };
+    Ok(Work::Kernel(KernelLaunch { kernel: kernel.clone(), launch }))
 }
 
 fn refused(why: impl ToString) -> DeviceError {

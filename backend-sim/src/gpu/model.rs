@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-use crate::machine::Usage;
+use crate::isa::Usage;
 
 /// From the end of one item of a queue to the start of the next.
 pub const LATENCY_NS: Range<u64> = 2000..4000;
-/// Instructions in a block's turn.
+/// The effort of a block's turn, in simple instructions.
 pub const TURN: Range<u64> = 32..512;
 /// The host time that one call of `advance` may start work for.
 pub const SLICE_NS: u64 = 40_000;
@@ -34,7 +34,11 @@ impl Cost {
         let memory_ns = 2 * u64::from(usage.memory_accesses);
         let busy =
             20 * u64::from(usage.instructions) + u64::from(usage.shared_accesses) + memory_ns;
-        Self { ns: busy + u64::from(usage.sleep_cycles), memory_ns, host_ns: 300 + 3 * busy / 2 }
+        Self {
+            ns: busy + u64::from(usage.sleep_cycles),
+            memory_ns,
+            host_ns: 300 + 30 * u64::from(usage.effort()),
+        }
     }
 
     /// Moving `bytes` that lie in `runs` unbroken ranges.

@@ -1,5 +1,6 @@
 //! Runs machine code, with no notion of queues or of how long anything takes.
 
+mod block;
 mod code;
 mod grid;
 
@@ -9,17 +10,21 @@ use std::time::Duration;
 use evenbeat_codeobj::{CodeObject, RelocationValue};
 use evenbeat_core::failure::FaultKind;
 
+pub(crate) use self::block::Block;
+use self::block::Spares;
 use self::code::Code;
 pub use self::grid::Dispatch;
-pub(crate) use self::grid::{Block, Grid, Usage};
+pub(crate) use self::grid::Grid;
+use crate::isa::Workspace;
 use crate::{Arch, Fault, Memory};
 
 /// An address space, the code that is loaded in it, and the means to run that code.
 pub struct Machine {
     /// All that kernels can reach.
     pub memory: Memory,
-    arch: Arch,
     code: Code,
+    spares: Spares,
+    workspace: Box<Workspace>,
 }
 
 /// A kernel that has been started on a [`Machine`].
@@ -44,15 +49,23 @@ impl Machine {
 
     /// A machine with no memory.
     pub fn new(arch: Arch) -> Self {
-        Self { memory: Memory::default(), arch, code: Code::default() }
+        Self {
+            memory: Memory::default(),
+            code: Code::new(arch),
+            spares: Spares::default(),
+            workspace: Box::default(),
+        }
     }
 
     /// Copies a code object to `base` and relocates it. Its
     /// [`memory_bytes`](CodeObject::memory_bytes) there must be mapped and hold zeros.
     pub fn load(&mut self, object: &CodeObject, base: u64) -> Result<(), Fault> {
         let refuse = |why: String| Err(Fault::new(FaultKind::Other, why));
-        if !object.target.runs_on(&self.arch.target()) {
-            return refuse(format!("code for {} does not run on {}", object.target, self.arch));
+        if !object.target.runs_on(&self.code.arch.target()) {
+            return refuse(format!(
+                "code for {} does not run on {}",
+                object.target, self.code.arch
+            ));
         }
         self.memory.check(base, object.memory_bytes as usize)?;
         for segment in &object.segments {
@@ -85,8 +98,8 @@ impl Machine {
     /// `now`. Returns whether it has finished.
     pub fn run(&mut self, run: &mut Run, instructions: u64, now: Duration) -> Result<bool, Fault> {
         const TURN: u32 = 2048;
-        let until = run.grid.executed().saturating_add(instructions);
-        while run.grid.executed() < until {
+        let until = run.grid.executed.saturating_add(instructions);
+        while run.grid.executed < until {
             let room = run.resident.len() * run.grid.block_waves() < Self::RUN_WAVES;
             if room && run.grid.has_blocks() {
                 run.resident.push_back(self.next_block(&mut run.grid));
@@ -106,6 +119,6 @@ impl Machine {
 impl Run {
     /// The instructions executed so far, each counted once for a whole wave.
     pub fn instructions(&self) -> u64 {
-        self.grid.executed()
+        self.grid.executed
     }
 }

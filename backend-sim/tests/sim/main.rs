@@ -1,4 +1,5 @@
 //! The simulator's tests.
 
 mod bench;
+mod conformance;
 mod timing;

@@ -1,0 +1,148 @@
+//! The FLAT and MUBUF encodings, which share their opcodes.
+
+use super::atomic::{self, Combine};
+use super::transfer::{Action, Size};
+use super::{Access, BufferPlace, Place};
+use crate::isa::Inst;
+use crate::isa::decoder::{Decoder, LITERAL};
+use crate::isa::operand::Type;
+use crate::{Arch, Fault};
+
+/// In place of a scalar base.
+const NO_BASE: u32 = 0x7f;
+
+/// Flat, scratch and global instructions.
+pub fn decode_flat(d: &mut Decoder) -> Result<Inst, Fault> {
+    let (addr, base, offset) = (d.field(32..40), d.field(48..55), d.signed(0..13));
+    let based = base != NO_BASE;
+    let segment = d.field(14..16);
+    // On gfx942 this bit of a scratch instruction says that it has a vector address.
+    let scratch_flag = segment == 1 && d.arch == Arch::Gfx942;
+    let (prefix, place) = match segment {
+        0 => ("flat", Place::Flat { addr: d.vector(addr, 2, false), offset: offset & 0xfff }),
+        1 => {
+            let has_addr = if scratch_flag { d.flag(13) } else { !based };
+            let addr = has_addr.then(|| d.vector(addr, 1, false));
+            ("scratch", Place::Private { addr, base: based.then(|| d.scalar(base, 1)), offset })
+        }
+        2 => {
+            let addr = d.vector(addr, if based { 1 } else { 2 }, false);
+            ("global", Place::Global { addr, base: based.then(|| d.scalar(base, 2)), offset })
+        }
+        _ => return Err(d.unknown()),
+    };
+    let action = action(d, prefix, d.field(56..64), d.flag(16))?;
+    if d.flag(13) && !scratch_flag {
+        return Err(d.unsupported("lds"));
+    }
+    Ok(Inst::Access(Access { place, action }))
+}
+
+pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
+    let cache_control = match (d.field(18..25), d.arch) {
+        (0x28, _) => Some("buffer_wbl2"),
+        (0x29, Arch::Gfx90a) => Some("buffer_invl2"),
+        (0x29, Arch::Gfx942) => Some("buffer_inv"),
+        (0x3e, _) => Some("buffer_wbinvl1"),
+        (0x3f, _) => Some("buffer_wbinvl1_vol"),
+        _ => None,
+    };
+    if let Some(name) = cache_control {
+        d.name = name.into();
+        return Ok(Inst::Nothing);
+    }
+    let action = action(d, "buffer", d.field(40..48), d.flag(14))?;
+    if d.flag(16) || d.field(56..64) == LITERAL {
+        return Err(d.unsupported("lds or a literal"));
+    }
+    let (has_addr, has_index) = (d.flag(12), d.flag(13));
+    let words = u8::from(has_addr) + u8::from(has_index);
+    let first = (words > 0).then(|| d.vector(d.field(32..40), words, false));
+    let place = Place::Buffer(BufferPlace {
+        buffer: d.scalar(4 * d.field(48..53), 4),
+        index: first.filter(|_| has_index),
+        addr: first.filter(|_| has_addr).map(|first| first + u16::from(has_index)),
+        base: d.source(d.field(56..64), Type::Int32)?,
+        offset: d.field(0..12),
+    });
+    Ok(Inst::Access(Access { place, action }))
+}
+
+fn action(d: &mut Decoder, prefix: &str, dest: u32, returns: bool) -> Result<Action, Fault> {
+    let (opcode, data, accumulator) = (d.field(18..25), d.field(40..48), d.flag(55));
+    if let Some(&(_, name, size)) = MOVES.iter().find(|row| row.0 == opcode) {
+        d.name = format!("{prefix}_{name}").into();
+        return Ok(if name.starts_with("load") {
+            Action::Load { dest: d.vector(dest, size.words(), accumulator), size }
+        } else {
+            Action::Store { data: d.vector(data, size.words(), accumulator), size }
+        });
+    }
+    let integer = INTEGER_ATOMICS.get((opcode % 0x20) as usize).filter(|_| opcode >= 0x40);
+    let (name, wide, combine) = match (integer, FLOAT_ATOMICS.iter().find(|row| row.0 == opcode)) {
+        (Some(&(name, narrow, _)), _) if opcode < 0x60 => (name.to_owned(), false, narrow),
+        (Some(&(name, _, wide)), _) => (format!("{name}_x2"), true, wide),
+        (_, Some(&(_, name, combine))) => (name.to_owned(), name.ends_with("64"), combine),
+        _ => return Err(d.unknown()),
+    };
+    d.name = format!("{prefix}_atomic_{name}").into();
+    let words = 1 + u8::from(wide);
+    let data_words = if name.starts_with("cmpswap") { 2 * words } else { words };
+    let data = d.vector(data, data_words, accumulator);
+    let dest = match prefix {
+        "buffer" => returns.then_some(data),
+        _ => returns.then(|| d.vector(dest, words, accumulator)),
+    };
+    Ok(Action::Atomic { dest, data: [data, data + u16::from(words)], wide, combine })
+}
+
+const MOVES: &[(u32, &str, Size)] = &[
+    (0x10, "load_ubyte", Size::unsigned(1)),
+    (0x11, "load_sbyte", Size::signed(1)),
+    (0x12, "load_ushort", Size::unsigned(2)),
+    (0x13, "load_sshort", Size::signed(2)),
+    (0x14, "load_dword", Size::unsigned(4)),
+    (0x15, "load_dwordx2", Size::unsigned(8)),
+    (0x16, "load_dwordx3", Size::unsigned(12)),
+    (0x17, "load_dwordx4", Size::unsigned(16)),
+    (0x18, "store_byte", Size::unsigned(1)),
+    (0x19, "store_byte_d16_hi", Size::unsigned(1).upper()),
+    (0x1a, "store_short", Size::unsigned(2)),
+    (0x1b, "store_short_d16_hi", Size::unsigned(2).upper()),
+    (0x1c, "store_dword", Size::unsigned(4)),
+    (0x1d, "store_dwordx2", Size::unsigned(8)),
+    (0x1e, "store_dwordx3", Size::unsigned(12)),
+    (0x1f, "store_dwordx4", Size::unsigned(16)),
+    (0x20, "load_ubyte_d16", Size::unsigned(1).lower()),
+    (0x21, "load_ubyte_d16_hi", Size::unsigned(1).upper()),
+    (0x22, "load_sbyte_d16", Size::signed(1).lower()),
+    (0x23, "load_sbyte_d16_hi", Size::signed(1).upper()),
+    (0x24, "load_short_d16", Size::unsigned(2).lower()),
+    (0x25, "load_short_d16_hi", Size::unsigned(2).upper()),
+];
+
+/// On one word from opcode 0x40, and on two from 0x60.
+const INTEGER_ATOMICS: &[(&str, Combine, Combine)] = &[
+    ("swap", atomic::SWAP, atomic::SWAP),
+    ("cmpswap", atomic::COMPARE_SWAP, atomic::COMPARE_SWAP),
+    ("add", atomic::ADD, atomic::ADD),
+    ("sub", atomic::SUBTRACT, atomic::SUBTRACT),
+    ("smin", atomic::signed_min::<32>, atomic::signed_min::<64>),
+    ("umin", atomic::MIN, atomic::MIN),
+    ("smax", atomic::signed_max::<32>, atomic::signed_max::<64>),
+    ("umax", atomic::MAX, atomic::MAX),
+    ("and", atomic::AND, atomic::AND),
+    ("or", atomic::OR, atomic::OR),
+    ("xor", atomic::XOR, atomic::XOR),
+    ("inc", atomic::INCREMENT, atomic::INCREMENT),
+    ("dec", atomic::DECREMENT, atomic::DECREMENT),
+];
+
+const FLOAT_ATOMICS: &[(u32, &str, Combine)] = &[
+    (0x4d, "add_f32", atomic::add::<f32>),
+    (0x4e, "pk_add_f16", atomic::ADD_HALVES),
+    (0x4f, "add_f64", atomic::add::<f64>),
+    (0x50, "min_f64", atomic::min::<f64>),
+    (0x51, "max_f64", atomic::max::<f64>),
+    (0x52, "pk_add_bf16", atomic::ADD_BFLOATS),
+];

@@ -1,0 +1,215 @@
+//! Vector loads, stores and atomics, in every address space.
+//!
+//! An instruction is a [`Place`], which gives each lane an address, and an [`Action`] there.
+
+mod atomic;
+mod ds;
+mod flat;
+mod space;
+mod transfer;
+
+pub use self::ds::decode_ds;
+pub use self::flat::{decode_buffer, decode_flat};
+use self::space::{Private, Shared};
+use self::transfer::{Action, Addresses};
+use super::operand::Operand;
+use super::wave::{Context, Lanes, Wave, active};
+use crate::{Fault, Machine};
+
+pub struct Access {
+    place: Place,
+    action: Action,
+}
+
+enum Place {
+    /// A 64-bit address in any space.
+    Flat {
+        addr: u16,
+        offset: i64,
+    },
+    /// A 64-bit address, or a scalar base and a 32-bit offset.
+    Global {
+        addr: u16,
+        base: Option<u8>,
+        offset: i64,
+    },
+    Private {
+        addr: Option<u16>,
+        base: Option<u8>,
+        offset: i64,
+    },
+    /// Some instructions do a second action at a second offset.
+    Shared {
+        addr: u16,
+        offset: u32,
+        second: Option<(u32, Action)>,
+    },
+    Buffer(BufferPlace),
+}
+
+struct BufferPlace {
+    /// The first of the four registers of a [`Buffer`].
+    buffer: u8,
+    index: Option<u16>,
+    addr: Option<u16>,
+    base: Operand,
+    offset: u32,
+}
+
+/// A buffer resource descriptor.
+pub struct Buffer {
+    pub base: u64,
+    stride: u32,
+    records: u32,
+    /// Whether it interleaves the threads of a wave, as only private memory does.
+    by_thread: bool,
+}
+
+impl Buffer {
+    /// What a kernel is given for its private memory. Its base counts bytes of the whole wave.
+    pub const PRIVATE: [u32; 4] = [0, 1 << 31, u32::MAX, 1 << 23];
+
+    pub fn read(wave: &Wave, register: u8) -> Self {
+        let head = wave.pair(register);
+        Self {
+            base: head & ((1 << 48) - 1),
+            stride: (head >> 48) as u32 & 0x3fff,
+            records: wave.scalar(register + 2),
+            by_thread: wave.scalar(register + 3) & Self::PRIVATE[3] != 0,
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.records) * u64::from(self.stride.max(1))
+    }
+}
+
+impl Access {
+    pub fn execute(&self, wave: &mut Wave, context: &mut Context) -> Result<(), Fault> {
+        let (exec, action) = (wave.exec(), &self.action);
+        match self.place {
+            Place::Flat { addr, offset } => {
+                let addrs = wide(wave, addr, offset);
+                let within = |aperture: u64| {
+                    let lanes = active(exec).filter(|&lane| addrs[lane] >> 32 == aperture >> 32);
+                    lanes.fold(0, |mask, lane| mask | 1 << lane)
+                };
+                let [in_shared, in_private] =
+                    [Machine::SHARED_APERTURE, Machine::PRIVATE_APERTURE].map(within);
+                shared(action, wave, context, &addrs, in_shared)?;
+                private(action, wave, context, &addrs, in_private)?;
+                global(action, wave, context, &addrs, exec & !in_shared & !in_private)
+            }
+            Place::Global { addr, base: None, offset } => {
+                global(action, wave, context, &wide(wave, addr, offset), exec)
+            }
+            Place::Global { addr, base: Some(base), offset } => {
+                let addrs = narrow(wave.vector(addr), wave.pair(base).wrapping_add_signed(offset));
+                global(action, wave, context, &addrs, exec)
+            }
+            Place::Private { addr, base, offset } => {
+                let base = u64::from(base.map_or(0, |base| wave.scalar(base)));
+                let addrs = narrow(lanes_or_zero(wave, addr), base.wrapping_add_signed(offset));
+                private(action, wave, context, &addrs, exec)
+            }
+            Place::Shared { addr, offset, second: None } => {
+                shared(action, wave, context, &narrow(wave.vector(addr), offset.into()), exec)
+            }
+            Place::Shared { addr, offset, second: Some((second_offset, ref second)) } => {
+                // The first action may overwrite the address.
+                let addrs = *wave.vector(addr);
+                shared(action, wave, context, &narrow(&addrs, offset.into()), exec)?;
+                shared(second, wave, context, &narrow(&addrs, second_offset.into()), exec)
+            }
+            Place::Buffer(ref place) => place.execute(action, wave, context),
+        }
+    }
+}
+
+impl BufferPlace {
+    fn execute(
+        &self,
+        action: &Action,
+        wave: &mut Wave,
+        context: &mut Context,
+    ) -> Result<(), Fault> {
+        let (exec, buffer) = (wave.exec(), Buffer::read(wave, self.buffer));
+        let base = u64::from(wave.uniform(self.base) as u32);
+        if buffer.by_thread {
+            let start = (buffer.base + base) / 64 + u64::from(self.offset);
+            return private(
+                action,
+                wave,
+                context,
+                &narrow(lanes_or_zero(wave, self.addr), start),
+                exec,
+            );
+        }
+        let (indices, addrs) = (*lanes_or_zero(wave, self.index), *lanes_or_zero(wave, self.addr));
+        // Each word is checked on its own. Outside the buffer it reads as zero and is not written.
+        for (skip, bytes, action) in action.by_word() {
+            let offsets: Addresses = std::array::from_fn(|lane| {
+                let within_record = addrs[lane].wrapping_add(self.offset + skip);
+                u64::from(indices[lane]) * u64::from(buffer.stride)
+                    + u64::from(within_record)
+                    + base
+            });
+            let inside = active(exec).filter(|&lane| offsets[lane] + bytes <= buffer.bytes());
+            let inside = inside.fold(0, |mask, lane| mask | 1 << lane);
+            global(&action, wave, context, &offsets.map(|offset| buffer.base + offset), inside)?;
+            shared(&action, wave, context, &[u64::MAX; 64], exec & !inside)?;
+        }
+        Ok(())
+    }
+}
+
+fn global(
+    action: &Action,
+    wave: &mut Wave,
+    context: &mut Context,
+    addrs: &Addresses,
+    lanes: u64,
+) -> Result<(), Fault> {
+    context.usage.memory_accesses += lanes.count_ones();
+    action.perform(context.memory, wave.vectors_and_private().0, addrs, lanes)
+}
+
+fn shared(
+    action: &Action,
+    wave: &mut Wave,
+    context: &mut Context,
+    addrs: &Addresses,
+    lanes: u64,
+) -> Result<(), Fault> {
+    context.usage.shared_accesses += lanes.count_ones();
+    action.perform(&mut Shared(context.shared), wave.vectors_and_private().0, addrs, lanes)
+}
+
+fn private(
+    action: &Action,
+    wave: &mut Wave,
+    context: &mut Context,
+    addrs: &Addresses,
+    lanes: u64,
+) -> Result<(), Fault> {
+    context.usage.memory_accesses += lanes.count_ones();
+    let (vectors, private) = wave.vectors_and_private();
+    action.perform(&mut Private(private), vectors, addrs, lanes)
+}
+
+fn lanes_or_zero(wave: &Wave, register: Option<u16>) -> &Lanes {
+    register.map_or(&[0; 64], |register| wave.vector(register))
+}
+
+#[inline]
+fn narrow(offsets: &Lanes, base: u64) -> Addresses {
+    std::array::from_fn(|lane| base.wrapping_add(offsets[lane].into()))
+}
+
+#[inline]
+fn wide(wave: &Wave, register: u16, offset: i64) -> Addresses {
+    let (lower, upper) = (wave.vector(register), wave.vector(register + 1));
+    std::array::from_fn(|i| {
+        (u64::from(upper[i]) << 32 | u64::from(lower[i])).wrapping_add_signed(offset)
+    })
+}

@@ -1,0 +1,145 @@
+//! Reads the fields and operands of one instruction.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::ops::Range;
+
+use evenbeat_core::failure::FaultKind;
+
+use super::float::{Float, Half};
+use super::operand::{ACCUMULATORS, EXEC, M0, Operand, Type, VCC};
+use super::{Description, refused};
+use crate::{Arch, Fault, Machine};
+
+/// The operand code for the word that follows the instruction.
+pub const LITERAL: u32 = 255;
+
+/// It notes what it hands out, so that a [`Description`] shows what execution will really use.
+pub struct Decoder {
+    pub arch: Arch,
+    pub len: u8,
+    pub name: Cow<'static, str>,
+    bits: u64,
+    /// With the number of words of each.
+    registers: Vec<(Operand, u8)>,
+}
+
+impl Decoder {
+    pub fn new(arch: Arch, bytes: [u8; 8]) -> Self {
+        let bits = u64::from_le_bytes(bytes);
+        Self { arch, len: 4, name: Cow::Borrowed(""), bits, registers: Vec::new() }
+    }
+
+    pub fn field(&self, bits: Range<u32>) -> u32 {
+        (self.bits >> bits.start & ((1 << bits.len()) - 1)) as u32
+    }
+
+    pub fn signed(&self, bits: Range<u32>) -> i64 {
+        (self.bits << (64 - bits.end)) as i64 >> (64 - bits.len())
+    }
+
+    pub fn flag(&self, bit: u32) -> bool {
+        self.bits >> bit & 1 == 1
+    }
+
+    /// `code` has at most 7 bits.
+    pub fn scalar(&mut self, code: u32, words: u8) -> u8 {
+        let register = code as u8 & 0x7f;
+        self.registers.push((Operand::Scalar(register), words));
+        register
+    }
+
+    /// `code` has at most 8 bits.
+    pub fn vector(&mut self, code: u32, words: u8, accumulator: bool) -> u16 {
+        let register = u16::from(code as u8) + if accumulator { ACCUMULATORS } else { 0 };
+        self.registers.push((Operand::Vector(register), words));
+        register
+    }
+
+    /// A source by its 9-bit code.
+    pub fn source(&mut self, code: u32, ty: Type) -> Result<Operand, Fault> {
+        // Read as one word, an aperture gives its upper half.
+        let aperture = |addr: u64| if ty.words() == 2 { addr } else { addr >> 32 };
+        Ok(Operand::Constant(match code {
+            0..=127 => return Ok(Operand::Scalar(self.scalar(code, ty.words()))),
+            128..=192 => u64::from(code - 128),
+            193..=208 => (192 - i64::from(code)) as u64,
+            235 => aperture(Machine::SHARED_APERTURE),
+            236 => aperture(Machine::SHARED_APERTURE | u64::from(u32::MAX)),
+            237 => aperture(Machine::PRIVATE_APERTURE),
+            238 => aperture(Machine::PRIVATE_APERTURE | u64::from(u32::MAX)),
+            240..=248 => inline_float(code - 240, ty),
+            251 => return Ok(Operand::VccIsZero),
+            252 => return Ok(Operand::ExecIsZero),
+            253 => return Ok(Operand::Scc),
+            LITERAL => {
+                self.len = 8;
+                match ty {
+                    Type::Double => u64::from(self.field(32..64)) << 32,
+                    Type::Signed64 => self.signed(32..64) as u64,
+                    _ => self.field(32..64).into(),
+                }
+            }
+            256.. if ty != Type::Mask => {
+                return Ok(Operand::Vector(self.vector(code - 256, ty.words(), false)));
+            }
+            _ => return Err(self.unsupported(format_args!("operand {code}"))),
+        }))
+    }
+
+    /// The fault for an opcode that no table has.
+    pub fn unknown(&self) -> Fault {
+        let word = self.field(0..32);
+        let why = match refused::name(self.arch, word) {
+            Some(name) => format!("the simulator does not execute {name}"),
+            None => format!("unknown instruction {word:#010x}"),
+        };
+        Fault::new(FaultKind::Instruction, why)
+    }
+
+    /// The fault for a form of a known instruction.
+    pub fn unsupported(&self, form: impl Display) -> Fault {
+        let why = format_args!("the simulator does not execute {} with {form}", self.name);
+        Fault::new(FaultKind::Instruction, why)
+    }
+
+    pub fn description(self) -> Description {
+        let registers = self.registers.into_iter().map(|(operand, words)| spell(operand, words));
+        Description { name: self.name.into(), len: self.len.into(), registers: registers.collect() }
+    }
+}
+
+fn inline_float(index: u32, ty: Type) -> u64 {
+    // The last is the hardware's 1/2π, which is not the nearest double.
+    let values =
+        [0.5, -0.5, 1.0, -1.0, 2.0, -2.0, 4.0, -4.0, f64::from_bits(0x3fc4_5f30_6dc9_c882)];
+    let value = values[index as usize];
+    match ty {
+        Type::Half | Type::HalfPair => Half::narrow(value).0.into(),
+        Type::Int16 | Type::Int32 | Type::Single | Type::SinglePair => {
+            (value as f32).to_bits().into()
+        }
+        Type::Unsigned64 | Type::Signed64 | Type::Double | Type::Mask => value.to_bits(),
+    }
+}
+
+fn spell(operand: Operand, words: u8) -> String {
+    let pairs = [(102, "flat_scratch"), (104, "xnack_mask"), (VCC, "vcc"), (EXEC, "exec")];
+    let (file, first) = match operand {
+        Operand::Scalar(M0) => return "m0".into(),
+        Operand::Scalar(register) => match pairs.iter().find(|pair| pair.0 == register & !1) {
+            Some((_, name)) if words == 2 => return (*name).into(),
+            Some((_, name)) => {
+                return format!("{name}_{}", ["lo", "hi"][usize::from(register & 1)]);
+            }
+            None => ('s', register.into()),
+        },
+        Operand::Vector(register @ ACCUMULATORS..) => ('a', register - ACCUMULATORS),
+        Operand::Vector(register) => ('v', register),
+        _ => unreachable!("only registers are noted"),
+    };
+    match words {
+        1 => format!("{file}{first}"),
+        _ => format!("{file}[{first}:{}]", first + u16::from(words) - 1),
+    }
+}

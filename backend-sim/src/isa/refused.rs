@@ -1,0 +1,41 @@
+//! Names for real instructions that the simulator does not execute.
+
+use crate::Arch;
+
+/// The mnemonic, or family of mnemonics, of an instruction that starts with this word.
+pub fn name(arch: Arch, word: u32) -> Option<&'static str> {
+    let opcode = |shift: u32, bits: u32| word >> shift & ((1 << bits) - 1);
+    Some(match word >> 23 {
+        0x0fc..=0x0ff if opcode(9, 8) == 0x37 => "v_screen_partition_4se_b32",
+        0x180..=0x187 => match opcode(18, 8) {
+            0x05..=0x07 | 0x15..=0x17 => "s_scratch_*",
+            0x10..=0x12 | 0x18..=0x1a => "s_store_*",
+            0x40..=0xac => "s_atomic_*",
+            _ => return None,
+        },
+        0x1a0..=0x1a6 => match opcode(16, 10) {
+            0x1c4..=0x1c7 => "v_cube*",
+            0x1e5..=0x1e7 => "v_*qsad_*",
+            0x2a4 | 0x2a5 if arch == Arch::Gfx942 => "v_cvt_sr_*",
+            _ => return None,
+        },
+        0x1a7 => match (arch, opcode(16, 7)) {
+            (Arch::Gfx942, 0x62..=0x6c | 0x78..) => "v_smfmac_* (a matrix instruction)",
+            (_, 0x3e..) => "v_mfma_* (a matrix instruction)",
+            _ => return None,
+        },
+        0x1b0..=0x1b7 => match opcode(17, 8) {
+            0x1d | 0xb6 => "ds_*_addtid_b32",
+            0x7e => "ds_condxchg32_rtn_b64",
+            0x98..=0x9c => "ds_gws_sema_*",
+            0xbd => "ds_consume",
+            0xbe => "ds_append",
+            _ => return None,
+        },
+        0x1b8..=0x1bf if (0x26..=0x2a).contains(&opcode(18, 7)) => "*_load_lds_*",
+        0x1c0..=0x1c7 if matches!(opcode(18, 7), 0..=0xf | 0x26 | 0x27) => "buffer_*_format_*",
+        0x1d0..=0x1d7 => "tbuffer_*",
+        0x1e0..=0x1e7 => "image_* (an image instruction)",
+        _ => return None,
+    })
+}

@@ -1,0 +1,238 @@
+//! Branches, calls, barriers, traps and the hardware's own registers.
+
+use evenbeat_core::failure::FaultKind;
+
+use crate::isa::Inst;
+use crate::isa::decoder::{Decoder, LITERAL};
+use crate::isa::operand::{M0, Operand, Type};
+use crate::isa::wave::{Context, Flow, Wave};
+use crate::{Fault, Machine};
+
+pub enum Control {
+    End,
+    Barrier,
+    /// Waits until one more wave than the operand says has arrived.
+    GridBarrier(Operand),
+    Sleep {
+        cycles: u32,
+    },
+    Trap,
+    /// Taken if the operand is as `when` says.
+    Branch {
+        test: Operand,
+        when: bool,
+        offset: i64,
+    },
+    /// Saves the address of the next instruction, and goes to a target plus an offset. With no
+    /// target, the offset counts from that address.
+    Jump {
+        link: Option<u8>,
+        target: Option<Operand>,
+        offset: i64,
+    },
+    ReadClock {
+        dest: u8,
+        khz: u32,
+    },
+    GetRegister {
+        dest: u8,
+        field: Field,
+    },
+    SetRegister {
+        value: Operand,
+        field: Field,
+    },
+    /// Sets the parts of `m0` that say which vector operands are offset, and by how much.
+    Index {
+        on: Option<bool>,
+        by: Option<Operand>,
+        operands: Option<u32>,
+    },
+    /// A move with `m0` added to the number of one register.
+    MoveRelative {
+        dest: u8,
+        source: u8,
+        words: u8,
+        offset_source: bool,
+    },
+}
+
+/// Some bits of a hardware register.
+#[derive(Clone, Copy)]
+pub struct Field {
+    register: u32,
+    shift: u32,
+    mask: u32,
+}
+
+const MODE: u32 = 1;
+const MEMORY_BASES: u32 = 15;
+/// The trap that a debugger would stop at. With none attached, it does nothing.
+const DEBUG_TRAP: u32 = 3;
+
+impl Control {
+    #[inline]
+    pub fn execute(&self, wave: &mut Wave, context: &mut Context) -> Result<Flow, Fault> {
+        match *self {
+            Self::End => return Ok(Flow::End),
+            Self::Barrier => return Ok(Flow::Barrier),
+            Self::GridBarrier(others) => return Ok(meet(wave, context, others)),
+            Self::Sleep { cycles } => {
+                context.usage.sleep_cycles = context.usage.sleep_cycles.max(cycles);
+                return Ok(Flow::Yield);
+            }
+            Self::Trap => return Err(Fault::new(FaultKind::Trap, "trap, as from a failed assert")),
+            Self::Branch { test, when, offset } => {
+                if (wave.uniform(test) != 0) == when {
+                    wave.pc = wave.pc.wrapping_add_signed(offset);
+                }
+            }
+            Self::Jump { link, target, offset } => {
+                let base = target.map_or(wave.pc, |target| wave.uniform(target));
+                link.into_iter().for_each(|link| wave.set_pair(link, wave.pc));
+                wave.pc = base.wrapping_add_signed(offset);
+            }
+            Self::ReadClock { dest, khz } => {
+                let ns = context.now + u64::from(context.usage.instructions);
+                wave.set_pair(dest, ns / u64::from(1_000_000 / khz));
+            }
+            Self::GetRegister { dest, field } => {
+                let value = match field.register {
+                    MODE => wave.mode,
+                    MEMORY_BASES => {
+                        (Machine::SHARED_APERTURE >> 32 | Machine::PRIVATE_APERTURE >> 48) as u32
+                    }
+                    _ => 0,
+                };
+                wave.scalars[usize::from(dest)] = (value & field.mask) >> field.shift;
+            }
+            Self::SetRegister { value, field: Field { register: MODE, shift, mask } } => {
+                wave.mode = wave.mode & !mask | (wave.uniform(value) as u32) << shift & mask;
+                Wave::check_mode(wave.mode)?;
+            }
+            Self::SetRegister { .. } => {}
+            Self::Index { on, by, operands } => {
+                let m0 = wave.scalar(M0);
+                let by = by.map_or(m0, |by| wave.uniform(by) as u32) & 0xff;
+                let operands = operands.unwrap_or(m0 >> 12) & 0xf;
+                wave.scalars[usize::from(M0)] = m0 & !0xf0ff | operands << 12 | by;
+                wave.indexing = on.unwrap_or(wave.indexing);
+            }
+            Self::MoveRelative { dest, source, words, offset_source } => {
+                let place = |register: u8, offset: bool| {
+                    (usize::from(register) + usize::from(offset) * wave.scalar(M0) as usize) % 128
+                };
+                let (from, to) = (place(source, offset_source), place(dest, !offset_source));
+                wave.scalars.copy_within(from..from + usize::from(words), to);
+            }
+        }
+        Ok(Flow::Next)
+    }
+}
+
+/// A wave that must wait repeats the instruction until the round is over.
+fn meet(wave: &mut Wave, context: &mut Context, others: Operand) -> Flow {
+    let barrier = &mut *context.grid_barrier;
+    if wave.grid_round.is_none() {
+        wave.grid_round = Some(barrier.round);
+        barrier.arrived += 1;
+        if barrier.arrived > wave.uniform(others) as u32 {
+            (barrier.arrived, barrier.round) = (0, barrier.round + 1);
+        }
+    }
+    if wave.grid_round.take_if(|round| *round != barrier.round).is_some() {
+        return Flow::Next;
+    }
+    wave.pc -= 8;
+    Flow::Yield
+}
+
+pub fn decode_sopp(d: &mut Decoder) -> Result<Inst, Fault> {
+    let (value, offset) = (d.field(0..16), 4 * d.signed(0..16));
+    let branch = |test, when| Some(Control::Branch { test, when, offset });
+    let index = |on, operands| Some(Control::Index { on, by: None, operands });
+    let (name, control) = match d.field(16..23) {
+        0x00 => ("s_nop", None),
+        0x01 => ("s_endpgm", Some(Control::End)),
+        0x02 => ("s_branch", branch(Operand::Constant(0), false)),
+        0x03 => ("s_wakeup", None),
+        0x04 => ("s_cbranch_scc0", branch(Operand::Scc, false)),
+        0x05 => ("s_cbranch_scc1", branch(Operand::Scc, true)),
+        0x06 => ("s_cbranch_vccz", branch(Operand::VccIsZero, true)),
+        0x07 => ("s_cbranch_vccnz", branch(Operand::VccIsZero, false)),
+        0x08 => ("s_cbranch_execz", branch(Operand::ExecIsZero, true)),
+        0x09 => ("s_cbranch_execnz", branch(Operand::ExecIsZero, false)),
+        0x0a => ("s_barrier", Some(Control::Barrier)),
+        0x0c => ("s_waitcnt", None),
+        0x0d => ("s_sethalt", (value & 1 == 1).then_some(Control::Trap)),
+        0x0e => ("s_sleep", Some(Control::Sleep { cycles: 64 * (value & 0x7f) })),
+        0x0f => ("s_setprio", None),
+        0x10 => ("s_sendmsg", None),
+        0x12 => ("s_trap", (value != DEBUG_TRAP).then_some(Control::Trap)),
+        0x13 => ("s_icache_inv", None),
+        0x14 => ("s_incperflevel", None),
+        0x15 => ("s_decperflevel", None),
+        0x16 => ("s_ttracedata", None),
+        0x1c => ("s_set_gpr_idx_off", index(Some(false), None)),
+        0x1d => ("s_set_gpr_idx_mode", index(None, Some(value))),
+        _ => return Err(d.unknown()),
+    };
+    d.name = name.into();
+    Ok(control.map_or(Inst::Nothing, Inst::Control))
+}
+
+pub(super) fn decode_sop1(d: &mut Decoder) -> Result<Option<Inst>, Fault> {
+    let (opcode, dest, source) = (d.field(8..16), d.field(16..23), d.field(0..8));
+    let (name, control) = match opcode {
+        0x1c..=0x1e => {
+            let link = (opcode != 0x1d).then(|| d.scalar(dest, 2));
+            let target =
+                (opcode != 0x1c).then(|| d.source(source, Type::Unsigned64)).transpose()?;
+            let names = ["s_getpc_b64", "s_setpc_b64", "s_swappc_b64"];
+            (names[opcode as usize - 0x1c], Control::Jump { link, target, offset: 0 })
+        }
+        0x2a..=0x2d if source < 128 => {
+            let (words, offset_source) = (1 + opcode as u8 % 2, opcode < 0x2c);
+            let (dest, source) = (d.scalar(dest, words), d.scalar(source, words));
+            let names = ["s_movrels_b32", "s_movrels_b64", "s_movreld_b32", "s_movreld_b64"];
+            let control = Control::MoveRelative { dest, source, words, offset_source };
+            (names[opcode as usize - 0x2a], control)
+        }
+        0x32 => {
+            let by = Some(d.source(source, Type::Int32)?);
+            ("s_set_gpr_idx_idx", Control::Index { on: None, by, operands: None })
+        }
+        _ => return Ok(None),
+    };
+    d.name = name.into();
+    Ok(Some(Inst::Control(control)))
+}
+
+pub(super) fn decode_sopc(d: &mut Decoder) -> Result<Option<Inst>, Fault> {
+    if d.field(16..23) != 0x11 {
+        return Ok(None);
+    }
+    d.name = "s_set_gpr_idx_on".into();
+    let (by, operands) = (Some(d.source(d.field(0..8), Type::Int32)?), Some(d.field(8..16)));
+    Ok(Some(Inst::Control(Control::Index { on: Some(true), by, operands })))
+}
+
+pub(super) fn decode_sopk(d: &mut Decoder) -> Result<Inst, Fault> {
+    let (opcode, register, shift) = (d.field(23..28), d.field(16..23), d.field(6..11));
+    let mask = u32::MAX >> (31 - d.field(11..16)) << shift;
+    let field = Field { register: d.field(0..6), shift, mask };
+    let mut set =
+        |code| Ok::<_, Fault>(Control::SetRegister { value: d.source(code, Type::Int32)?, field });
+    let (name, control) = match opcode {
+        0x12 => ("s_setreg_b32", set(register)?),
+        0x14 => ("s_setreg_imm32_b32", set(LITERAL)?),
+        0x11 => ("s_getreg_b32", Control::GetRegister { dest: d.scalar(register, 1), field }),
+        0x15 => {
+            let (link, offset) = (Some(d.scalar(register, 2)), 4 * d.signed(0..16));
+            ("s_call_b64", Control::Jump { link, target: None, offset })
+        }
+        _ => return Err(d.unknown()),
+    };
+    d.name = name.into();
+    Ok(Inst::Control(control))
+}

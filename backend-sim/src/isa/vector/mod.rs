@@ -1,0 +1,118 @@
+//! Vector arithmetic.
+//!
+//! Each instruction gathers its sources, applies a formula to all 64 lanes, and writes the lanes
+//! that are on. Only the middle step differs between opcodes. The others deal with the modifiers
+//! of every encoding, so a formula knows nothing of them.
+
+mod compare;
+mod convert;
+mod cross_lane;
+mod decode;
+mod formula;
+mod integer;
+mod modifiers;
+mod packed;
+mod real;
+mod table;
+
+use self::cross_lane::Dpp;
+pub use self::cross_lane::{CrossLane, Permute};
+pub use self::decode::{decode_short, decode_vop3};
+use self::formula::{Apply, FLAGS, Results};
+use self::modifiers::{Dest, Source};
+pub use self::packed::decode_vop3p;
+use super::operand::{M0, Operand};
+use super::wave::{Lanes, Wave, Workspace, compress};
+
+#[derive(Clone)]
+pub struct Arithmetic {
+    apply: &'static Apply,
+    sources: Vec<Source>,
+    /// In a packed instruction, the sources for the upper half of the result.
+    upper_sources: Vec<Source>,
+    dest: Option<Dest>,
+    /// The scalar registers that take a comparison or a carry.
+    flags: Option<u8>,
+    writes_exec: bool,
+    dpp: Option<Dpp>,
+}
+
+impl Arithmetic {
+    #[inline]
+    pub fn execute(&self, wave: &mut Wave, workspace: &mut Workspace) {
+        if wave.indexing {
+            self.indexed(wave.scalar(M0)).run(wave, workspace);
+        } else {
+            self.run(wave, workspace);
+        }
+    }
+
+    fn run(&self, wave: &mut Wave, workspace: &mut Workspace) {
+        let Workspace { sources: room, results: [results, upper] } = workspace;
+        let lanes = self.evaluate(&self.sources, wave, room, results);
+        if let Some(dest) = &self.dest {
+            if self.upper_sources.is_empty() {
+                dest.write(results, wave, lanes);
+            } else {
+                self.evaluate(&self.upper_sources, wave, room, upper);
+                dest.write_packed(results, upper, wave, lanes);
+            }
+        }
+        if let Some(register) = self.flags {
+            let flags = compress(&results[FLAGS]) & lanes;
+            wave.set_pair(register, flags);
+            if self.writes_exec {
+                wave.set_exec(flags);
+            }
+        }
+    }
+
+    /// Returns the lanes that are to be written.
+    #[inline]
+    fn evaluate(
+        &self,
+        sources: &[Source],
+        wave: &Wave,
+        room: &mut [[Lanes; 2]; 4],
+        results: &mut Results,
+    ) -> u64 {
+        let mut lanes = wave.exec();
+        let mut inputs = [[&[0; 64]; 2]; 4];
+        for (index, (source, room)) in sources.iter().zip(room).enumerate() {
+            inputs[index] = match (&self.dpp, source.in_place(wave)) {
+                (Some(dpp), _) if index == 0 => {
+                    source.gather(wave, room);
+                    lanes = dpp.shuffle(room, lanes);
+                    room.each_ref()
+                }
+                (_, Some(registers)) => registers,
+                _ => {
+                    source.gather(wave, room);
+                    room.each_ref()
+                }
+            };
+        }
+        (self.apply)(&inputs, results);
+        lanes
+    }
+
+    /// This instruction with its vector registers offset as `m0` says.
+    #[cold]
+    fn indexed(&self, m0: u32) -> Self {
+        let offset = |register: &mut u16, bit: usize| {
+            if m0 >> (12 + bit) & 1 == 1 {
+                *register = *register & 0x100 | (*register + u16::from(m0 as u8)) & 0xff;
+            }
+        };
+        let mut inst = self.clone();
+        for sources in [&mut inst.sources, &mut inst.upper_sources] {
+            for (index, source) in sources.iter_mut().enumerate() {
+                if let Operand::Vector(register) = &mut source.operand {
+                    offset(register, index);
+                }
+            }
+        }
+        inst.dest.iter_mut().for_each(|dest| offset(&mut dest.register, 3));
+        inst
+    }
+}

@@ -1,0 +1,131 @@
+//! The table of vector opcodes, numbered as the VOP3 encoding numbers them.
+
+use std::sync::LazyLock;
+
+use super::formula::{Apply, Formula, Outcome, compile, compile_for_host};
+use super::{compare, convert, integer, packed, real};
+use crate::isa::decoder::Decoder;
+use crate::isa::operand::Type;
+use crate::{Arch, Fault};
+
+/// Where the opcodes of each shorter encoding start. Comparisons start at zero.
+pub const VOP2: u32 = 0x100;
+pub const VOP1: u32 = 0x140;
+pub const VOP3P: u32 = 0x380;
+
+pub struct Op {
+    pub code: u32,
+    pub name: String,
+    pub sources: &'static [Type],
+    pub value: Option<Type>,
+    pub flag: bool,
+    pub form: Form,
+    pub apply: &'static Apply,
+    /// What an integer instruction does with its clamp bit set.
+    pub saturating: Option<&'static Apply>,
+    only: Option<Arch>,
+}
+
+/// How an instruction's operands differ from the usual.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Plain,
+    /// The third source is the destination.
+    Accumulate,
+    /// The source with this index is the literal.
+    Literal(usize),
+    /// The third source is the lane's number.
+    WithLane,
+    WritesExec,
+    /// Whether the source, and the destination, are accumulation registers.
+    Accumulators(bool, bool),
+    /// The formula is applied to each half of the operands.
+    Packed,
+    /// Each half of the result comes from one source.
+    PackedMove,
+    /// Each source is a single or a half. A half result goes to the upper word if this says so.
+    Mixed {
+        upper: bool,
+    },
+}
+
+impl Op {
+    pub fn form(&mut self, form: Form) -> &mut Self {
+        self.form = form;
+        self
+    }
+
+    pub fn only(&mut self, arch: Arch) -> &mut Self {
+        self.only = Some(arch);
+        self
+    }
+
+    pub fn saturating<Args>(&mut self, formula: impl Formula<Args>) -> &mut Self {
+        self.saturating = Some(Box::leak(compile(formula)));
+        self
+    }
+}
+
+/// It is built once, and lives as long as the process.
+pub struct Table(Vec<Op>);
+
+impl Table {
+    pub fn add<Args, F: Formula<Args>>(&mut self, code: u32, name: &str, formula: F) -> &mut Op {
+        let shape = (F::SOURCES, F::Outcome::VALUE, F::Outcome::FLAG);
+        self.push(code, name, shape, Box::leak(compile(formula)))
+    }
+
+    /// Like [`add`](Self::add), through [`compile_for_host`].
+    pub fn fast<Args, F: Formula<Args>>(&mut self, code: u32, name: &str, formula: F) -> &mut Op {
+        let shape = (F::SOURCES, F::Outcome::VALUE, F::Outcome::FLAG);
+        self.push(code, name, shape, Box::leak(compile_for_host(formula)))
+    }
+
+    /// Adds an opcode with the formula of an earlier one.
+    pub fn like(&mut self, code: u32, name: &str, model: &str) -> &mut Op {
+        let model = self.0.iter().rfind(|op| op.name == model).expect("the model comes first");
+        let Op { sources, value, flag, apply, saturating, .. } = *model;
+        let op = self.push(code, name, (sources, value, flag), apply);
+        op.saturating = saturating;
+        op
+    }
+
+    fn push(
+        &mut self,
+        code: u32,
+        name: &str,
+        (sources, value, flag): (&'static [Type], Option<Type>, bool),
+        apply: &'static Apply,
+    ) -> &mut Op {
+        let (name, form) = (name.to_owned(), Form::Plain);
+        self.0.push_mut(Op {
+            code,
+            name,
+            sources,
+            value,
+            flag,
+            form,
+            apply,
+            saturating: None,
+            only: None,
+        })
+    }
+}
+
+/// Looks an opcode up, and tells the decoder its name.
+pub fn find(d: &mut Decoder, code: u32) -> Result<&'static Op, Fault> {
+    static OPS: LazyLock<Vec<Op>> = LazyLock::new(|| {
+        let mut table = Table(Vec::new());
+        for fill in [integer::fill, real::fill, convert::fill, compare::fill, packed::fill] {
+            fill(&mut table);
+        }
+        table.0.sort_by_key(|op| op.code);
+        table.0
+    });
+    let candidates = OPS[OPS.partition_point(|op| op.code < code)..].iter();
+    let mut same_code = candidates.take_while(|op| op.code == code);
+    let op = same_code.find(|op| op.only.is_none_or(|arch| arch == d.arch));
+    let op = op.ok_or_else(|| d.unknown())?;
+    d.name = op.name.as_str().into();
+    Ok(op)
+}

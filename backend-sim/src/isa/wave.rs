@@ -1,0 +1,247 @@
+//! The state of a wave, and what it shares with others.
+
+use evenbeat_core::failure::FaultKind;
+
+use super::operand::{EXEC, Operand, VCC};
+use crate::{Fault, Memory};
+
+/// A vector register: one word for each thread of a wave.
+pub type Lanes = [u32; 64];
+
+/// Every register that an instruction can name, and room for a wide operand that starts at the
+/// last. The host commits only the pages that a kernel touches.
+const VECTOR_REGISTERS: usize = 512 + 8;
+const SCALAR_REGISTERS: usize = 128 + 16;
+
+/// As on a real GPU, what is not set when a wave starts is left over from an earlier one.
+pub struct Wave {
+    pub pc: u64,
+    pub scc: bool,
+    /// The `MODE` register: rounding, and whether denormals are kept.
+    pub mode: u32,
+    /// Whether `m0` is added to the numbers of vector registers.
+    pub indexing: bool,
+    /// The round of the [`GridBarrier`] that it waits in.
+    pub grid_round: Option<u64>,
+    pub scalars: [u32; SCALAR_REGISTERS],
+    /// The private memory of each thread, as far as it has been written.
+    pub private: [Vec<u8>; 64],
+    vectors: Box<[u32]>,
+}
+
+impl Default for Wave {
+    fn default() -> Self {
+        Self {
+            pc: 0,
+            scc: false,
+            mode: 0,
+            indexing: false,
+            grid_round: None,
+            scalars: [0; SCALAR_REGISTERS],
+            private: [const { Vec::new() }; 64],
+            vectors: vec![0; VECTOR_REGISTERS * 64].into(),
+        }
+    }
+}
+
+impl Wave {
+    #[inline]
+    pub fn vectors(&self) -> &[Lanes] {
+        self.vectors.as_chunks().0
+    }
+
+    #[inline]
+    pub fn vector(&self, register: u16) -> &Lanes {
+        &self.vectors()[usize::from(register)]
+    }
+
+    #[inline]
+    pub fn vector_mut(&mut self, register: u16) -> &mut Lanes {
+        &mut self.vectors.as_chunks_mut().0[usize::from(register)]
+    }
+
+    #[inline]
+    pub fn vectors_and_private(&mut self) -> (&mut [Lanes], &mut [Vec<u8>; 64]) {
+        (self.vectors.as_chunks_mut().0, &mut self.private)
+    }
+
+    /// Writes only the lanes in `mask`.
+    #[inline]
+    pub fn blend(&mut self, register: u16, values: &Lanes, mask: u64) {
+        let lanes = self.vector_mut(register);
+        if mask == u64::MAX {
+            *lanes = *values;
+        } else {
+            for ((lane, value), on) in lanes.iter_mut().zip(values).zip(&expand(mask)) {
+                *lane = *lane & !on | value & on;
+            }
+        }
+    }
+
+    #[inline]
+    pub fn scalar(&self, register: u8) -> u32 {
+        self.scalars[usize::from(register)]
+    }
+
+    #[inline]
+    pub fn pair(&self, register: u8) -> u64 {
+        u64::from(self.scalar(register)) | u64::from(self.scalar(register + 1)) << 32
+    }
+
+    #[inline]
+    pub fn set_pair(&mut self, register: u8, value: u64) {
+        self.scalars[usize::from(register)] = value as u32;
+        self.scalars[usize::from(register) + 1] = (value >> 32) as u32;
+    }
+
+    #[inline]
+    pub fn exec(&self) -> u64 {
+        self.pair(EXEC)
+    }
+
+    pub fn restart(&mut self, pc: u64, mode: u32) {
+        (self.pc, self.mode, self.indexing, self.grid_round) = (pc, mode, false, None);
+    }
+
+    /// Faults on a value of the `MODE` register that is not simulated.
+    pub fn check_mode(mode: u32) -> Result<(), Fault> {
+        if mode & 0xf != 0 {
+            let why = "the simulator has no rounding mode but round-to-nearest";
+            return Err(Fault::new(FaultKind::Instruction, why));
+        }
+        Ok(())
+    }
+
+    /// Whether single-precision denormals count as zero.
+    #[inline]
+    pub fn flushes(&self) -> bool {
+        self.mode & 0x30 == 0
+    }
+
+    pub fn set_exec(&mut self, mask: u64) {
+        self.set_pair(EXEC, mask);
+    }
+
+    /// The 64 bits at an operand that is the same in every lane. Of any other, the first active
+    /// lane's word.
+    #[inline]
+    pub fn uniform(&self, operand: Operand) -> u64 {
+        match operand {
+            Operand::Scalar(register) => self.pair(register),
+            Operand::Constant(value) => value,
+            Operand::VccIsZero => (self.pair(VCC) == 0).into(),
+            Operand::ExecIsZero => (self.exec() == 0).into(),
+            Operand::Scc => self.scc.into(),
+            Operand::Vector(register) => self.vector(register)[self.first_lane()].into(),
+            Operand::Lane => self.first_lane() as u64,
+        }
+    }
+
+    fn first_lane(&self) -> usize {
+        self.exec().trailing_zeros() as usize % 64
+    }
+}
+
+/// What an instruction can reach beyond its wave.
+pub struct Context<'a> {
+    pub memory: &'a mut Memory,
+    /// The block's shared memory.
+    pub shared: &'a mut [u8],
+    pub grid_barrier: &'a mut GridBarrier,
+    pub workspace: &'a mut Workspace,
+    /// In nanoseconds.
+    pub now: u64,
+    pub usage: Usage,
+}
+
+/// What a turn of a block used.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    /// Counted once for a whole wave.
+    pub instructions: u32,
+    /// Instructions that were met for the first time.
+    pub decoded: u32,
+    /// Counted for each lane.
+    pub memory_accesses: u32,
+    /// Counted for each lane.
+    pub shared_accesses: u32,
+    pub sleep_cycles: u32,
+}
+
+impl Usage {
+    /// The host's effort, in units of a simple instruction.
+    #[inline]
+    pub fn effort(&self) -> u32 {
+        self.instructions + 32 * self.decoded + self.memory_accesses / 8 + self.shared_accesses / 16
+    }
+}
+
+/// The barrier of the global wave sync unit, at which the blocks of a cooperative launch meet.
+#[derive(Default)]
+pub struct GridBarrier {
+    pub arrived: u32,
+    pub round: u64,
+}
+
+/// Room for a vector instruction's operands and results.
+#[repr(align(64))]
+pub struct Workspace {
+    pub sources: [[Lanes; 2]; 4],
+    pub results: [[Lanes; 3]; 2],
+}
+
+impl Default for Workspace {
+    fn default() -> Self {
+        Self { sources: [[[0; 64]; 2]; 4], results: [[[0; 64]; 3]; 2] }
+    }
+}
+
+/// What a wave does after an instruction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flow {
+    Next,
+    /// Lets other waves go first.
+    Yield,
+    /// Waits for the rest of its block.
+    Barrier,
+    End,
+}
+
+/// Each lane's bit in its half of a mask.
+const LANE_BITS: [u32; 32] = {
+    let (mut bits, mut lane) = ([0; 32], 0);
+    while lane < 32 {
+        bits[lane] = 1 << lane;
+        lane += 1;
+    }
+    bits
+};
+
+/// All ones in the lanes of a mask, and zeros in the rest.
+#[inline]
+pub fn expand(mask: u64) -> Lanes {
+    let mut lanes = [0; 64];
+    for (half, word) in lanes.as_chunks_mut::<32>().0.iter_mut().zip([mask, mask >> 32]) {
+        for (lane, bit) in half.iter_mut().zip(LANE_BITS) {
+            *lane = if word as u32 & bit == bit { u32::MAX } else { 0 };
+        }
+    }
+    lanes
+}
+
+/// The inverse of [`expand`].
+#[inline]
+pub fn compress(lanes: &Lanes) -> u64 {
+    let word = |half: &[u32]| half.iter().zip(LANE_BITS).fold(0, |word, (on, bit)| word | on & bit);
+    u64::from(word(&lanes[..32])) | u64::from(word(&lanes[32..])) << 32
+}
+
+/// The numbers of the lanes in a mask.
+#[inline]
+pub fn active(mut mask: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize % 64);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
