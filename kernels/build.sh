@@ -7,7 +7,8 @@ usage() {
 usage: build.sh [--check] [SOURCE FOLDER [TARGET...]]
 
 Builds SOURCE, say x.hip, into FOLDER/x.TARGET.hsaco, or FOLDER/x.ptx for the target ptx.
-The targets default to gfx90a gfx942 gfx1100 ptx. SOURCE may include "prelude.h".
+The targets default to gfx90a gfx942 gfx1100 ptx. SOURCE may include "prelude.h",
+and may have a line "// AMD flags: FLAG..." for the compiler.
 With no SOURCE, builds evenbeat's own kernels.
 With --check, writes nothing, and fails unless FOLDER already holds the same bytes.
 END
@@ -39,6 +40,7 @@ name=$(basename "${source%.*}")
 # By default the compiler's version and a hash of the source's path would end up in the code.
 compile=(clang++-19 -std=c++17 -O3 -Wall -Wextra -Werror --cuda-device-only -nogpuinc -nogpulib
     -fno-ident -fuse-cuid=none -I "$here/src")
+read -ra amd_flags <<<"$(sed -n 's|^// AMD flags: ||p' "$source")"
 
 status=0
 for target; do
@@ -50,7 +52,7 @@ for target; do
     else
         file=$name.$target.hsaco
         "${compile[@]}" -x hip --offload-arch="$target" --no-gpu-bundle-output \
-            "$source" -o "$work/$file"
+            "${amd_flags[@]}" "$source" -o "$work/$file"
         llvm-objcopy-19 --remove-section .comment "$work/$file"
     fi
     if ! $check; then

@@ -1,4 +1,6 @@
-// The module that the checks load, standing in for a program's kernels.
+// The module that the checks load, standing in for a program's kernels. ROCm launches a partial
+// block only of a kernel that was built for one.
+// AMD flags: -fno-offload-uniform-block
 #include "prelude.h"
 
 using namespace evenbeat;
