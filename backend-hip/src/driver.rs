@@ -6,18 +6,14 @@ use std::ptr::NonNull;
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
 use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction};
+use evenbeat_kernels::{SOURCE, amd_code};
 
-use crate::launch::{self, Stream};
 use crate::memory::Memory;
 use crate::module::{self, Function, Loaded, refused};
 use crate::runtime::{Runtime, call};
+use crate::sys::{self, Stream};
 use crate::units::{MASK_VARIABLES, Split};
-use crate::{info, rtc, sys};
-
-/// A stream with a mask has a hardware queue to itself, and a data-centre GPU has 24 for
-/// compute. Beyond that it runs queues in time slices, the pump's among them. The pump takes six
-/// and the runtime up to four, so the program's queues share this many.
-const PROGRAM_STREAMS: usize = 12;
+use crate::{info, launch, rtc};
 
 /// The runtime keeps the record of each launch until a marker follows it in its stream, and
 /// nothing else marks the program's streams. So after this many launches the next stream in turn
@@ -34,8 +30,7 @@ pub struct Hip {
     gpu: i32,
     info: DeviceInfo,
     split: Split,
-    streams: Vec<(Units, Stream)>,
-    shared_streams: usize,
+    streams: Vec<Stream>,
     launches: usize,
     marker: sys::Event,
     events: Vec<sys::Event>,
@@ -59,7 +54,6 @@ impl Hip {
             info,
             split,
             streams: Vec::new(),
-            shared_streams: 0,
             launches: 0,
             marker: sys::Event::default(),
             events: Vec::new(),
@@ -96,20 +90,13 @@ unsafe impl Driver for Hip {
     }
 
     fn stream(&mut self, units: Units) -> Result<Stream, DeviceError> {
-        let alike: Vec<_> = self.streams.iter().filter(|(side, _)| *side == units).collect();
-        if units == Units::Rest && alike.len() == PROGRAM_STREAMS {
-            // From the back, since most programs use only the first few queues.
-            let (_, shared) = alike[PROGRAM_STREAMS - 1 - self.shared_streams % PROGRAM_STREAMS];
-            self.shared_streams += 1;
-            return Ok(*shared);
-        }
-        let (mask, mut handle) = (self.split.mask(units), sys::Stream::default());
+        // Streams share four hardware queues, but one with a mask gets its own, even a full mask.
+        let (mask, mut handle) = (self.split.mask(units), Stream::default());
         let (words, mask) = (mask.len() as u32, mask.as_ptr());
         // SAFETY: the mask is as long as we say.
         unsafe { call!(self.hip, hipExtStreamCreateWithCUMask(&mut handle, words, mask)) }?;
-        let stream = Stream { handle, units: self.info.compute_units - self.split.reserved };
-        self.streams.push((units, stream));
-        Ok(stream)
+        self.streams.push(handle);
+        Ok(handle)
     }
 
     fn event(&mut self) -> Result<sys::Event, DeviceError> {
@@ -144,11 +131,11 @@ unsafe impl Driver for Hip {
     }
 
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {
-        let shipped = evenbeat_kernels::amd_code(&self.info.arch);
-        // An old loader may not know the format of the shipped code.
+        let shipped = amd_code(&self.info.arch);
+        // ROCm 5.2 does not know the format of the shipped code.
         match shipped.map(|code| self.load(code)) {
             Some(Ok(module)) => Ok(module),
-            Some(Err(_)) | None => self.load(&rtc::compile(self.hip, &self.info.arch)?),
+            Some(Err(_)) | None => self.load(&rtc::compile(self.hip, SOURCE, &self.info.arch)?),
         }
     }
 
@@ -168,8 +155,12 @@ unsafe impl Driver for Hip {
     ) -> Result<(), DeviceError> {
         self.launches += 1;
         if self.launches.is_multiple_of(LAUNCHES_PER_MARKER) {
-            let (_, next) = self.streams[self.launches / LAUNCHES_PER_MARKER % self.streams.len()];
+            let next = self.streams[self.launches / LAUNCHES_PER_MARKER % self.streams.len()];
             self.record(&next, &{ self.marker })?;
+        }
+        if dispatch.cooperative {
+            let units = self.info.compute_units - self.split.reserved;
+            launch::check_resident(self.hip, units, function, dispatch)?;
         }
         launch::launch(self.hip, *stream, function, dispatch)
     }
@@ -188,12 +179,12 @@ unsafe impl Driver for Hip {
             Direction::Down => (host, gpu, sys::DEVICE_TO_HOST),
         };
         // SAFETY: the caller vouches for the host's side, and the runtime checks the GPU's.
-        unsafe { call!(self.hip, hipMemcpyAsync(to, from, len, kind, stream.handle)) }
+        unsafe { call!(self.hip, hipMemcpyAsync(to, from, len, kind, *stream)) }
     }
 
     fn record(&mut self, stream: &Stream, event: &sys::Event) -> Result<(), DeviceError> {
         // SAFETY: handles live as long as the driver.
-        unsafe { call!(self.hip, hipEventRecord(*event, stream.handle)) }
+        unsafe { call!(self.hip, hipEventRecord(*event, *stream)) }
     }
 
     fn is_reached(&mut self, event: &sys::Event) -> Result<bool, DeviceError> {
@@ -203,12 +194,12 @@ unsafe impl Driver for Hip {
 
     fn is_idle(&mut self, stream: &Stream) -> Result<bool, DeviceError> {
         // SAFETY: handles live as long as the driver.
-        self.hip.is_ready("hipStreamQuery", unsafe { (self.hip.hipStreamQuery)(stream.handle) })
+        self.hip.is_ready("hipStreamQuery", unsafe { (self.hip.hipStreamQuery)(*stream) })
     }
 
     fn synchronize(&mut self, stream: &Stream) -> Result<(), DeviceError> {
         // SAFETY: handles live as long as the driver.
-        unsafe { call!(self.hip, hipStreamSynchronize(stream.handle)) }
+        unsafe { call!(self.hip, hipStreamSynchronize(*stream)) }
     }
 }
 
@@ -219,8 +210,8 @@ impl Drop for Hip {
             for &event in &self.events {
                 (self.hip.hipEventDestroy)(event);
             }
-            for (_, stream) in &self.streams {
-                (self.hip.hipStreamDestroy)(stream.handle);
+            for &stream in &self.streams {
+                (self.hip.hipStreamDestroy)(stream);
             }
         }
     }

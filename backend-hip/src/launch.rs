@@ -12,21 +12,13 @@ use crate::runtime::{Runtime, call};
 use crate::sys;
 
 /// The most bytes of arguments, hidden ones included. With the ring that
-/// [`ENVIRONMENT`](crate::ENVIRONMENT) asks for, two full queues of such launches fit in the three
+/// [`ENVIRONMENT`](crate::ENVIRONMENT) asks for, a full queue of such launches fits in the three
 /// quarters that a stream may fill before it waits.
 const MOST_KERNARG_BYTES: usize = 11 << 10;
 
-/// Where launches go.
-#[derive(Clone, Copy)]
-pub struct Stream {
-    pub handle: sys::Stream,
-    /// The compute units that it has.
-    pub units: u32,
-}
-
 pub fn launch(
     hip: &Runtime,
-    stream: Stream,
+    queue: sys::Stream,
     function: &Function,
     dispatch: &Dispatch<'_>,
 ) -> Result<(), DeviceError> {
@@ -43,12 +35,11 @@ pub fn launch(
     let len = args.len();
     let mut extra = sys::extra(buffer.as_ptr(), &len);
     let extra = extra.as_mut_ptr().cast();
-    let (kernel, queue, [bx, by, bz]) = (function.handle, stream.handle, block);
+    let (kernel, [bx, by, bz]) = (function.handle, block);
 
     if cooperative {
         let launch = hip.hipModuleLaunchCooperativeKernel;
         let launch = launch.ok_or_else(|| refused("a cooperative launch needs ROCm 5.5"))?;
-        check_resident(hip, stream, function, dispatch)?;
         let param = |offset| buffer.as_ptr().wrapping_add(offset as usize) as *mut c_void;
         let mut params: Vec<_> = function.params.iter().map(|p| param(p.offset)).collect();
         let ([x, y, z], params) = (grid, params.as_mut_ptr());
@@ -78,9 +69,9 @@ pub fn launch(
 }
 
 /// The runtime checks a cooperative grid against the whole GPU, which the program does not have.
-fn check_resident(
+pub fn check_resident(
     hip: &Runtime,
-    stream: Stream,
+    units: u32,
     function: &Function,
     dispatch: &Dispatch<'_>,
 ) -> Result<(), DeviceError> {
@@ -97,7 +88,7 @@ fn check_resident(
         )
     }?;
     let blocks: u128 = dispatch.grid.iter().map(|&blocks| u128::from(blocks)).product();
-    let most = each.max(0) as u128 * u128::from(stream.units);
+    let most = each.max(0) as u128 * u128::from(units);
     if blocks > most {
         return Err(refused(format!("a cooperative grid has {blocks} blocks, and {most} fit")));
     }

@@ -22,7 +22,7 @@ use evenbeat_core::device::{Device, DeviceError, Setup};
 ///
 /// Each stream copies arguments into a ring, and a launch waits if the ring is full. The default
 /// of 1 MiB is too small for a full queue.
-pub const ENVIRONMENT: [(&str, &str); 1] = [("HSA_KERNARG_POOL_SIZE", "16777216")];
+pub const ENVIRONMENT: [(&str, &str); 1] = [("HSA_KERNARG_POOL_SIZE", "8388608")];
 
 /// Opens the GPU that HIP numbers `gpu`.
 pub fn open(gpu: u32, setup: &Setup) -> Result<impl Device + use<>, DeviceError> {

@@ -8,14 +8,14 @@ use libloading::Library;
 
 use crate::runtime::{Runtime, places};
 
-/// The code object of our kernels for `arch`.
-pub fn compile(hip: &Runtime, arch: &str) -> Result<Vec<u8>, DeviceError> {
+/// The code object of `source` for `arch`.
+pub fn compile(hip: &Runtime, source: &str, arch: &str) -> Result<Vec<u8>, DeviceError> {
     // SAFETY: hipRTC's initialisers ask nothing of the process.
     let open = |path| unsafe { Library::new(path) }.ok();
     let own = places("libhiprtc.so", &[hip.version()?.0]).into_iter().find_map(open);
     // It shares the compiler with the runtime, so it stays loaded. Early runtimes contain it.
     let library = own.map_or(&hip.library, |library| Box::leak(Box::new(library)));
-    build(library, arch).map_err(|why| {
+    build(library, source, arch).map_err(|why| {
         DeviceError::Unavailable(format!(
             "evenbeat ships no kernels for {arch}, and hipRTC could not compile them: {why}"
         ))
@@ -38,8 +38,8 @@ type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_uint;
 type Get = unsafe extern "C" fn(Program, *mut u8) -> c_uint;
 type Error = Box<dyn std::error::Error>;
 
-fn build(library: &Library, arch: &str) -> Result<Vec<u8>, Error> {
-    let source = CString::new(evenbeat_kernels::SOURCE)?;
+fn build(library: &Library, source: &str, arch: &str) -> Result<Vec<u8>, Error> {
+    let source = CString::new(source)?;
     let target = CString::new(format!("--gpu-architecture={arch}"))?;
     let options = [target.as_ptr(), c"-O3".as_ptr(), c"-std=c++17".as_ptr()];
     let (name, mut program) = (c"builtins.hip".as_ptr(), 0);
@@ -81,4 +81,48 @@ unsafe fn read(library: &Library, program: Program, getter: &str) -> Result<Vec<
 
 fn check(status: c_uint) -> Result<(), Error> {
     if status == 0 { Ok(()) } else { Err(format!("error {status}").into()) }
+}
+
+#[cfg(all(test, not(feature = "hip-sys")))]
+mod tests {
+    use evenbeat_codeobj::CodeObject;
+    use evenbeat_hsa_sim::Rocm;
+    use evenbeat_kernels::{Kernel, SOURCE};
+
+    use super::*;
+
+    fn started() -> &'static Runtime {
+        let hip = Runtime::get().unwrap();
+        hip.select(0).unwrap();
+        hip
+    }
+
+    fn builds(arch: &str, wave_size: u32) {
+        let image = compile(started(), SOURCE, arch).unwrap();
+        let file = evenbeat_codeobj::select(&image, &arch.parse().unwrap()).unwrap();
+        let kernels = CodeObject::parse(&file).unwrap().kernels;
+        for name in Kernel::ALL.map(Kernel::name) {
+            let kernel = kernels.iter().find(|kernel| kernel.info.name == name).expect(name);
+            assert_eq!((kernel.wave_size, kernel.info.private_bytes), (wave_size, 0), "{name}");
+        }
+    }
+
+    #[test]
+    fn rocm_6_builds_for_narrow_waves() {
+        Rocm::six("gfx90a").isolate(&[], || builds("gfx1201", 32));
+    }
+
+    #[test]
+    fn rocm_5_builds_for_wide_waves() {
+        Rocm::five().isolate(&[], || builds("gfx908:sramecc+:xnack-", 64));
+    }
+
+    #[test]
+    fn a_failure_names_the_target_and_quotes_the_compiler() {
+        Rocm::six("gfx90a").isolate(&[], || {
+            let error = compile(started(), "#error no good", "gfx908").unwrap_err().to_string();
+            assert!(error.starts_with("evenbeat ships no kernels for gfx908"), "{error}");
+            assert!(error.contains("error: no good"), "{error}");
+        });
+    }
 }

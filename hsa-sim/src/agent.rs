@@ -3,7 +3,7 @@
 use std::env;
 use std::sync::{LazyLock, Once};
 
-use evenbeat_backend_sim::{Arch, Machine};
+use evenbeat_backend_sim::Machine;
 use evenbeat_codeobj::Target;
 
 use crate::abi::{Answer, Context, Out, Status, Unused, deliver, iterate};
@@ -139,8 +139,7 @@ extern "C" fn hsa_agent_get_info(agent: Agent, attribute: u32, answer: Answer) -
         0xa00a => answer.put(32_u32),     // waves of a unit
         0xa00b => answer.put(4_u32),      // SIMDs of a unit
         0xa00e => answer.put([0_u64; 2]), // registers that flush the host's writes
-        // Cooperative launches. On gfx90a they need hardware that the simulator lacks.
-        0xa010 => answer.put(machine::arch() == Arch::Gfx942),
+        0xa010 => answer.put(true),       // cooperative launches
         0xa011 => answer.text("GPU-0000000000000001"),
         0xa013 => answer.put(false), // the host reaches GPU memory
         0xa015 => answer.put(memory::free_gpu_bytes()),

@@ -88,6 +88,19 @@ impl Rocm {
         })
     }
 
+    /// Runs the body of the current test on this machine, in a process of its own with these
+    /// variables. Returns true in the first process and false in that one.
+    pub fn isolate(&self, variables: &[(&str, &str)], body: impl FnOnce()) -> bool {
+        let Some(mut command) = self.rerun() else {
+            body();
+            return false;
+        };
+        let done = command.envs(variables.iter().copied()).output().expect("the test starts");
+        let [out, err] = [&done.stdout, &done.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        assert!(done.status.success() && out.contains("1 passed"), "{}\n{out}{err}", done.status);
+        true
+    }
+
     /// The kernels that have started so far, in order.
     pub fn dispatches(&self) -> Vec<Dispatched> {
         let parse = |line: &str| {

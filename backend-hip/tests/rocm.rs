@@ -1,0 +1,166 @@
+//! The back end on AMD's own HIP runtime, with the simulator for a GPU.
+
+use std::process::Output;
+
+use evenbeat_backend_hip::{ENVIRONMENT, open};
+use evenbeat_core::device::{Device, DeviceError, Setup};
+use evenbeat_core::self_test::{HOST_BYTES, PRIVATE_BYTES, self_test};
+use evenbeat_hsa_sim::Rocm;
+
+/// It cannot load the shipped code, which is of a later format, so this goes through its hipRTC.
+#[test]
+fn rocm_5_describes_the_gpu_and_gives_the_known_answers() {
+    passes_on(&Rocm::five(), || {
+        let (private_bytes, host_buffers) = (PRIVATE_BYTES, vec![HOST_BYTES]);
+        let mut device = open(0, &Setup { private_bytes, host_buffers, ..small(Some(3)) }).unwrap();
+        let info = device.info();
+        assert_eq!((&*info.name, &*info.arch), ("Simulated GPU", "gfx90a:sramecc+:xnack-"));
+        assert_eq!((info.compute_units, info.reserved_units), (Rocm::UNITS - 3, 3));
+        assert_eq!((info.unit_threads, info.unit_shared_bytes), (2048, 64 << 10));
+        assert!(!info.cooperative);
+        assert_eq!(self_test(&mut device), Ok(()));
+    });
+}
+
+#[test]
+fn a_missing_gpu_is_unavailable() {
+    passes_on(&Rocm::five(), || {
+        let expected = DeviceError::Unavailable("there is no AMD GPU 1; ROCm finds 1".into());
+        assert_eq!(open(1, &small(None)).err(), Some(expected));
+    });
+}
+
+#[test]
+fn variables_that_break_the_schedule_are_refused() {
+    let rocm = Rocm::five();
+    for name in ["AMD_SERIALIZE_KERNEL", "HSA_CU_MASK"] {
+        let Some(mut command) = rocm.rerun() else {
+            return println!("{}", open(0, &small(None)).err().unwrap());
+        };
+        let output = command.env(name, "3").output().unwrap();
+        assert!(text(&output).contains(&format!("unset {name}")), "{}", text(&output));
+    }
+}
+
+/// With `hip-sys` the runtime is the one that was linked, which is the system's.
+#[cfg(not(feature = "hip-sys"))]
+mod rocm_6 {
+    use std::collections::{BTreeMap, BTreeSet};
+    use std::os::unix::process::ExitStatusExt;
+
+    use evenbeat_backend_driver::ARENA_ADDR;
+    use evenbeat_conformance::{CHECKS, Probe, Size, run_harmless};
+    use evenbeat_core::device::{Launch, ModuleId, Queue};
+    use evenbeat_core::limits::QUEUES;
+
+    use super::*;
+
+    const SEED: u64 = 1;
+
+    #[test]
+    fn conforms_on_gfx90a() {
+        passes_on(&Rocm::six("gfx90a"), || run_harmless(|s| open(0, s), Size::Small, SEED));
+    }
+
+    #[test]
+    fn conforms_on_gfx942() {
+        passes_on(&Rocm::six("gfx942"), || run_harmless(|s| open(0, s), Size::Small, SEED));
+    }
+
+    #[test]
+    fn hiprtc_builds_kernels_that_give_the_known_answers() {
+        assert!(evenbeat_kernels::amd_code("gfx940").is_none());
+        passes_on(&Rocm::six("gfx940"), || run_check("the_self_test_passes_and_cleans_up"));
+    }
+
+    /// ROCm gives no error for a fault. It aborts the process.
+    #[test]
+    fn each_fault_ends_the_process() {
+        const CHECK_VARIABLE: &str = "CONFORMANCE_CHECK";
+        let rocm = Rocm::six("gfx90a");
+        for (name, cause, kernel) in [
+            ("a_bad_address_faults", "Memory access fault", "probe_places"),
+            ("a_trap_faults", "Exception", "probe_trap"),
+            ("copy_in_traps_on_an_older_tag", "Exception", "evenbeat_copy_in"),
+            ("copy_in_traps_on_a_newer_tag", "Exception", "evenbeat_copy_in"),
+            ("seal_traps_on_an_older_tag", "Exception", "evenbeat_seal"),
+        ] {
+            let Some(mut command) = rocm.rerun() else {
+                return run_check(&std::env::var(CHECK_VARIABLE).unwrap());
+            };
+            let output = command.env(CHECK_VARIABLE, name).output().unwrap();
+            assert_eq!(output.status.signal(), Some(6), "{name}: {}", text(&output));
+            let words = format!("{cause} on the simulated GPU: kernel {kernel},");
+            assert!(text(&output).contains(&words), "{name}: {}", text(&output));
+        }
+    }
+
+    #[test]
+    fn closing_does_not_wait_for_an_endless_kernel() {
+        let name = "closing_does_not_wait_for_an_endless_kernel";
+        passes_on(&Rocm::six("gfx90a"), || run_check(name));
+    }
+
+    #[test]
+    fn each_queue_has_a_hardware_queue_on_its_own_side_of_the_gpu() {
+        let rocm = Rocm::six("gfx942");
+        let ran = passes_on(&rocm, || {
+            let mut device = open(0, &small(Some(1))).unwrap();
+            let info = device.info();
+            assert_eq!((info.compute_units, info.reserved_units), (Rocm::UNITS - 8, 8));
+            assert_eq!((info.arena.addr, &*info.arch), (ARENA_ADDR, "gfx942:sramecc+:xnack-"));
+            let probe = Probe::load(&mut device, ModuleId(0));
+            for queue in (0..QUEUES as u8).map(Queue::Program) {
+                device.launch(queue, &probe.launch("probe_count", &[])).unwrap();
+            }
+            device.drain().unwrap();
+        });
+        if ran {
+            // Opening has used every queue.
+            let mut queues = BTreeMap::<_, BTreeSet<_>>::new();
+            for dispatch in rocm.dispatches() {
+                queues.entry(dispatch.units).or_default().insert(dispatch.queue);
+                assert!(dispatch.kernel != "probe_count" || dispatch.units == 0x00ff_ffff);
+            }
+            let counts = Vec::from_iter(queues.iter().map(|(&units, ids)| (units, ids.len())));
+            assert_eq!(counts, [(0x00ff_ffff, QUEUES), (0xff00_0000, Queue::PUMPS)]);
+        }
+    }
+
+    #[test]
+    fn a_cooperative_grid_must_fit_the_programs_units() {
+        passes_on(&Rocm::six("gfx942"), || {
+            let mut device = open(0, &small(None)).unwrap();
+            let (info, probe) = (device.info().clone(), Probe::load(&mut device, ModuleId(0)));
+            // A block that takes all the shared memory has a unit to itself.
+            let launch = |blocks| Launch {
+                grid: [blocks, 1, 1],
+                shared_bytes: info.block_shared_bytes,
+                cooperative: true,
+                ..probe.launch("probe_count", &[])
+            };
+            assert_eq!(device.launch(Queue::Program(0), &launch(24)), Ok(()));
+            let refusal =
+                DeviceError::Refused("a cooperative grid has 25 blocks, and 24 fit".into());
+            assert_eq!(device.launch(Queue::Program(0), &launch(25)), Err(refusal));
+        });
+    }
+
+    fn run_check(name: &str) {
+        let check = CHECKS.iter().find(|check| check.name == name).unwrap();
+        check.run(|setup| open(0, setup), Size::Small, SEED);
+    }
+}
+
+fn passes_on(rocm: &Rocm, body: impl FnOnce()) -> bool {
+    rocm.isolate(&ENVIRONMENT, body)
+}
+
+fn small(reserved_units: Option<u32>) -> Setup {
+    Setup { arena_bytes: Some(1 << 20), reserved_units, ..Setup::default() }
+}
+
+fn text(output: &Output) -> String {
+    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    format!("{}\n{out}{err}", output.status)
+}
