@@ -1,1 +1,32 @@
-//! Runs a GPU program on a remote GPU through an encrypted, fixed-rate stream.
+//! Runs GPU work on a remote GPU through an encrypted stream of fixed-size records at a fixed
+//! rate, so that sizes and timing tell an observer nothing.
+//!
+//! A program gets a [`Session`] from `evenbeat run` with [`Session::inherit`], or makes its own
+//! with [`Session::connect`].
+//!
+//! ```no_run
+//! use evenbeat::{Grid, Session};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let session = Session::inherit()?;
+//! let gpu = session.gpu();
+//! let scale = gpu.load(&std::fs::read("scale.hsaco")?)?.kernel("scale")?;
+//! let stream = gpu.stream()?;
+//! let numbers = stream.upload(&[1.0_f32, 2.0, 3.0])?;
+//! stream.launch(&scale, Grid::new(1, 3), &[&numbers, &10.0_f32])?;
+//! assert_eq!(stream.download(&numbers)?, [10.0, 20.0, 30.0]);
+//! # Ok(())
+//! # }
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod api;
+
+pub use bytemuck::Pod;
+pub use evenbeat_core::terms::Mode;
+pub use evenbeat_runtime::identity::{KeyFileError, PublicKey, SecretKey};
+
+pub use self::api::{
+    Arg, Buffer, Error, ErrorKind, Event, Gpu, Grid, Kernel, Module, Options, Session, Stream,
+};

@@ -16,6 +16,7 @@ pub const EPOCH_BYTES: u64 = 16 << 30;
 
 /// How much a session hides. Each mode adds to the one before; all encrypt the wire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Mode {
     /// Each call is forwarded as it comes. Sizes and times show.
     Baseline,

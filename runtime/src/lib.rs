@@ -10,12 +10,14 @@ pub mod identity;
 mod link;
 mod net;
 pub mod relay;
+mod schedule;
 pub mod server;
 mod tls;
 pub mod worker;
 
 pub use cipher::{HostCipher, random};
 pub use handshake::HandshakeError;
+pub use schedule::load_schedule;
 
 /// Starts a named thread that nobody joins.
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {

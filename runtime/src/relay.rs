@@ -26,7 +26,7 @@ const SILENCE: Duration = Duration::from_secs(300);
 /// Bytes that reached the relay together.
 #[derive(Clone, Copy, Debug)]
 pub struct Sighting {
-    /// When, since the relay began to listen.
+    /// When, since the relay began to run.
     pub time: Duration,
     /// Their connection, counted in order of arrival.
     pub connection: u64,
@@ -39,7 +39,8 @@ pub struct Sighting {
 /// A relay that is listening.
 pub struct Relay {
     listener: TcpListener,
-    shared: Arc<Shared>,
+    to: Vec<SocketAddr>,
+    delay: Duration,
 }
 
 struct Shared {
@@ -50,16 +51,13 @@ struct Shared {
 }
 
 impl Relay {
-    /// Starts to listen. `delay` is added in each direction, and `observe` is told of all bytes
-    /// before they are passed on.
+    /// Starts to listen. `delay` is added in each direction.
     pub fn bind(
         address: impl ToSocketAddrs,
         to: Vec<SocketAddr>,
         delay: Duration,
-        observe: impl Fn(Sighting) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let shared = Shared { to, delay, start: Instant::now(), observe: Box::new(observe) };
-        Ok(Self { listener: TcpListener::bind(address)?, shared: Arc::new(shared) })
+        Ok(Self { listener: TcpListener::bind(address)?, to, delay })
     }
 
     /// Where it listens.
@@ -67,15 +65,18 @@ impl Relay {
         self.listener.local_addr()
     }
 
-    /// Relays for good.
-    pub fn run(self) -> ! {
+    /// Relays for good. `observe` is told of all bytes before they are passed on.
+    pub fn run(self, observe: impl Fn(Sighting) + Send + Sync + 'static) -> ! {
+        let Self { listener, to, delay } = self;
+        let shared =
+            Arc::new(Shared { to, delay, start: Instant::now(), observe: Box::new(observe) });
         let mut connection = 0;
-        accept_for_good(&self.listener, |client, _| {
+        accept_for_good(&listener, |client, _| {
             // Each connection's thread holds one reference.
-            if Arc::strong_count(&self.shared) > CONNECTIONS {
+            if Arc::strong_count(&shared) > CONNECTIONS {
                 return Ok(());
             }
-            let (shared, number) = (Arc::clone(&self.shared), connection);
+            let (shared, number) = (Arc::clone(&shared), connection);
             connection += 1;
             spawn("relay", move || {
                 if let Err(error) = shared.carry(number, &client) {

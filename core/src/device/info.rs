@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Extent;
+use crate::limits::ARGUMENT_BYTES;
 
 /// Whose machine code a GPU runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,6 +93,35 @@ impl KernelInfo {
     pub fn argument_bytes(&self) -> usize {
         let ends = self.params.iter().map(|param| param.offset as usize + param.size as usize);
         ends.max().unwrap_or(0)
+    }
+
+    /// Lays out the bytes of each argument, or says how they differ from what it declares.
+    pub fn pack<'a>(
+        &self,
+        args: impl ExactSizeIterator<Item = &'a [u8]>,
+    ) -> Result<Vec<u8>, String> {
+        let (name, len) = (self.name.escape_debug(), self.argument_bytes());
+        if args.len() != self.params.len() {
+            return Err(format!(
+                "`{name}` takes {} arguments, not {}",
+                self.params.len(),
+                args.len()
+            ));
+        }
+        if len > ARGUMENT_BYTES {
+            return Err(format!("`{name}` takes more than {ARGUMENT_BYTES} bytes of arguments"));
+        }
+        let mut packed = vec![0; len];
+        for ((&Param { offset, size }, arg), place) in self.params.iter().zip(args).zip(1..) {
+            if arg.len() != size as usize {
+                return Err(format!(
+                    "argument {place} of `{name}` has {size} bytes, not {}",
+                    arg.len()
+                ));
+            }
+            packed[offset as usize..][..arg.len()].copy_from_slice(arg);
+        }
+        Ok(packed)
     }
 }
 

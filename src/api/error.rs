@@ -1,0 +1,79 @@
+//! Why a call failed.
+
+use evenbeat_core::failure::Failure;
+use evenbeat_guest as guest;
+use evenbeat_runtime::HandshakeError;
+
+/// Why a call failed. Its text gives the details.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Error {
+    kind: ErrorKind,
+    text: String,
+}
+
+/// What a caller may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The call was wrong, and did nothing.
+    Invalid,
+    /// There is no room in the GPU's memory. The session goes on.
+    OutOfMemory,
+    /// No session could be had.
+    Connect,
+    /// One end does not know the other's key.
+    WrongKey,
+    /// A kernel faulted, or the GPU was lost. Every later call fails too.
+    Gpu,
+    /// A record was altered, dropped, repeated or reordered. Every later call fails too.
+    Integrity,
+    /// The link was lost. Every later call fails too.
+    Link,
+    /// The session has reached its length.
+    Ended,
+}
+
+impl Error {
+    /// What kind of error it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn new(kind: ErrorKind, text: impl ToString) -> Self {
+        Self { kind, text: text.to_string() }
+    }
+
+    // These are not `From`, which would make the types of the inner crates public.
+
+    pub(crate) fn failure(failure: Failure) -> Self {
+        let kind = match failure {
+            Failure::Fault(..) | Failure::Launch(_) | Failure::WorkerDied(_) => ErrorKind::Gpu,
+            Failure::Integrity(_) => ErrorKind::Integrity,
+            Failure::Protocol(_) | Failure::Link(_) => ErrorKind::Link,
+            Failure::Ended => ErrorKind::Ended,
+        };
+        Self::new(kind, failure)
+    }
+
+    pub(crate) fn guest(error: guest::Error) -> Self {
+        match error {
+            guest::Error::Failed(failure) => Self::failure(failure),
+            guest::Error::NoSession | guest::Error::Attach(_) => {
+                Self::new(ErrorKind::Connect, error)
+            }
+            guest::Error::OutOfMemory => Self::new(ErrorKind::OutOfMemory, error),
+            _ => Self::new(ErrorKind::Invalid, error),
+        }
+    }
+
+    pub(crate) fn handshake(error: HandshakeError) -> Self {
+        match error {
+            HandshakeError::WrongKey | HandshakeError::KeyNotAccepted => {
+                Self::new(ErrorKind::WrongKey, error)
+            }
+            HandshakeError::Terms(_) => Self::new(ErrorKind::Invalid, error),
+            _ => Self::new(ErrorKind::Connect, error),
+        }
+    }
+}

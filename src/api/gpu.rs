@@ -1,0 +1,81 @@
+//! A GPU and the code on it.
+
+use std::sync::Arc;
+
+use evenbeat_guest::{self as guest, Process};
+
+use super::{Error, Stream};
+
+/// A session's GPU. Queries cost no round trip.
+#[derive(Clone)]
+pub struct Gpu {
+    pub(super) process: Arc<Process>,
+}
+
+impl Gpu {
+    /// Its product name.
+    pub fn name(&self) -> &str {
+        &self.process.gpu().name
+    }
+
+    /// The target to build code for, without features: `gfx90a`, `gfx942`, `sm_90`.
+    pub fn arch(&self) -> &str {
+        let arch = &self.process.gpu().arch;
+        arch.split_once(':').map_or(arch, |(processor, _)| processor)
+    }
+
+    /// The compute units that kernels run on, the reserved ones left out.
+    pub fn compute_units(&self) -> u32 {
+        self.process.gpu().compute_units
+    }
+
+    /// The memory that buffers can take in all.
+    pub fn memory_bytes(&self) -> u64 {
+        self.process.gpu().arena.len
+    }
+
+    /// Loads a code object or an offload bundle for an AMD GPU, or PTX, a cubin or a fat binary
+    /// for an NVIDIA one. It stays loaded until the session ends.
+    ///
+    /// A load shows on the server's bus, so load all code first, in the opening phase.
+    pub fn load(&self, image: &[u8]) -> Result<Module, Error> {
+        let module = self.process.load(image).map_err(Error::guest)?;
+        self.process.wait_loaded(&module).map_err(Error::guest)?;
+        Ok(Module { gpu: self.clone(), module })
+    }
+
+    /// Makes a stream, which is independent of all others.
+    pub fn stream(&self) -> Result<Stream, Error> {
+        Stream::new(self.clone())
+    }
+
+    /// Waits for all streams.
+    pub fn wait(&self) -> Result<(), Error> {
+        self.process.synchronize().map_err(Error::guest)
+    }
+
+    pub(super) fn new(process: Process) -> Self {
+        Self { process: Arc::new(process) }
+    }
+}
+
+/// Code on a GPU.
+pub struct Module {
+    gpu: Gpu,
+    module: guest::Module,
+}
+
+impl Module {
+    /// A kernel, by its symbol. Declare it `extern "C"` to keep that from being mangled.
+    pub fn kernel(&self, name: &str) -> Result<Kernel, Error> {
+        let kernel = self.gpu.process.kernel(&self.module, name).map_err(Error::guest)?;
+        Ok(Kernel { gpu: self.gpu.clone(), kernel })
+    }
+}
+
+/// A function that a [`Stream`] can launch.
+#[derive(Clone)]
+pub struct Kernel {
+    pub(super) gpu: Gpu,
+    pub(super) kernel: guest::Kernel,
+}

@@ -1,0 +1,104 @@
+//! Getting a session, and ending it.
+
+use std::net::ToSocketAddrs;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use evenbeat_core::length::Length;
+use evenbeat_core::terms::{Mode, Terms};
+use evenbeat_guest::Process;
+use evenbeat_ipc::Attachment;
+use evenbeat_runtime::identity::{PublicKey, SecretKey};
+use evenbeat_runtime::{client, load_schedule};
+
+use super::{Error, ErrorKind, Gpu};
+
+/// The terms of a session. The default is `encrypted` mode, on the `wan` schedule, to the next
+/// step of the ladder.
+#[derive(Clone, Debug, Default)]
+pub struct Options(Terms);
+
+impl Options {
+    /// Sets how much is hidden. A server accepts only [`Mode::Encrypted`] unless told otherwise.
+    #[must_use]
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.0.mode = mode;
+        self
+    }
+
+    /// Sets the schedule, by the name of a preset or the path of a file.
+    pub fn schedule(mut self, name_or_path: impl AsRef<Path>) -> Result<Self, Error> {
+        self.0.schedule = load_schedule(name_or_path.as_ref())
+            .map_err(|why| Error::new(ErrorKind::Invalid, why))?;
+        Ok(self)
+    }
+
+    /// Fixes the session's length, so that it shows nothing of the program's.
+    #[must_use]
+    pub fn duration(mut self, duration: Duration) -> Self {
+        self.0.length = Length::Fixed(duration);
+        self
+    }
+}
+
+/// A GPU behind a schedule.
+///
+/// Dropping one that came from [`connect`](Self::connect) waits as [`close`](Self::close) does.
+pub struct Session {
+    gpu: Gpu,
+    /// The client, if it runs in this process.
+    own: Option<client::Session>,
+}
+
+impl Session {
+    /// Joins the session that `evenbeat run` started this program in. That session keeps its
+    /// schedule even if this process crashes or is killed.
+    pub fn inherit() -> Result<Self, Error> {
+        Ok(Self { gpu: Gpu::new(Process::from_environment().map_err(Error::guest)?), own: None })
+    }
+
+    /// Starts a session with a server. Its schedule runs on threads of this process, so an
+    /// observer sees it if the process dies.
+    pub fn connect(
+        server: impl ToSocketAddrs,
+        key: &SecretKey,
+        server_key: PublicKey,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let own = client::Session::connect(server, key, server_key, options.0)
+            .map_err(Error::handshake)?;
+        let attach = || {
+            let pair = UnixStream::pair()
+                .and_then(|(ours, theirs)| own.admit(theirs).and_then(|()| Attachment::take(ours)));
+            Process::attach(pair.map_err(|error| Error::new(ErrorKind::Connect, error))?)
+                .map_err(Error::guest)
+        };
+        let process = attach().inspect_err(|_| own.cut_short())?;
+        Ok(Self { gpu: Gpu::new(process), own: Some(own) })
+    }
+
+    /// The session's GPU.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// Leaves the session, and abandons work that was not waited for. If this process holds the
+    /// schedule, it first sends cover until the session's length is up; an error then means that
+    /// the link closed early.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.pad()
+    }
+
+    fn pad(&mut self) -> Result<(), Error> {
+        let Some(own) = self.own.take() else { return Ok(()) };
+        own.program_ended();
+        own.wait().map_err(Error::failure)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let _ = self.pad();
+    }
+}

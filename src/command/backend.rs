@@ -1,0 +1,121 @@
+//! Choosing a back end, and opening its GPU in this process or in a worker.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use clap::ValueEnum;
+use evenbeat_backend_sim::{Arch, SimConfig, SimGpu};
+use evenbeat_core::device::{Device, DeviceError, Setup};
+use evenbeat_core::schedule::parse_size;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Backend {
+    /// The simulated AMD GPU
+    Sim,
+    /// An AMD GPU, through ROCm
+    Hip,
+    /// An NVIDIA GPU
+    Cuda,
+}
+
+/// The GPU that a server offers.
+#[derive(Clone, Default, clap::Args)]
+#[group(id = "gpu")]
+pub struct GpuArgs {
+    /// The kind of GPU [default: a real one if there is one, else sim]
+    #[arg(long)]
+    pub backend: Option<Backend>,
+    /// The GPU memory that a session can allocate [default: nearly all that is free]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub arena: Option<u64>,
+    /// The simulator's target, gfx90a or gfx942 [default: the program's, else gfx90a]
+    #[arg(long, value_name = "TARGET")]
+    pub sim_arch: Option<Arch>,
+    /// Have the simulator run evenbeat's own kernels as their machine code, which is far slower
+    #[arg(long)]
+    pub sim_machine_code: bool,
+}
+
+impl GpuArgs {
+    /// Settles the back end, and says which it is if the user did not.
+    pub fn choose(mut self) -> Self {
+        if self.backend.is_none() {
+            // The question loads the driver's library, so it is put to a process of its own.
+            let has = |&backend: &Backend| {
+                let mut probe = Self { backend: Some(backend), ..Self::default() }.worker(0);
+                let quiet = probe
+                    .arg("--probe")
+                    .stdin(Stdio::null())
+                    .stdout(Stdio::null())
+                    .stderr(Stdio::null());
+                quiet.status().is_ok_and(|status| status.success())
+            };
+            self.backend = [Backend::Hip, Backend::Cuda].into_iter().find(has);
+            match self.backend {
+                Some(backend) => say!("using the {} back end", backend.name()),
+                None => say!("found no GPU, so using the simulator"),
+            }
+        }
+        Self { backend: Some(self.backend()), ..self }
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.backend.unwrap_or(Backend::Sim)
+    }
+
+    /// The command for a worker on one of the GPUs.
+    pub fn worker(&self, gpu: u32) -> Command {
+        // This path still works after the installed file has been replaced.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("evenbeat").args([
+            "worker",
+            "--backend",
+            &self.backend().name(),
+            "--index",
+            &gpu.to_string(),
+        ]);
+        command.args(self.arena.map(|bytes| format!("--arena={bytes}")));
+        command.args(self.sim_arch.map(|arch| format!("--sim-arch={arch}")));
+        command.args(self.sim_machine_code.then_some("--sim-machine-code"));
+        command.envs(self.backend().environment().iter().copied());
+        command
+    }
+
+    pub fn open(&self, gpu: u32, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {
+        let setup = Setup { arena_bytes: self.arena, ..setup };
+        Ok(match self.backend() {
+            Backend::Sim => {
+                let (arch, machine_code_builtins) =
+                    (self.sim_arch.unwrap_or_default(), self.sim_machine_code);
+                Box::new(SimGpu::open(
+                    &SimConfig { arch, machine_code_builtins, ..SimConfig::default() },
+                    &setup,
+                )?)
+            }
+            Backend::Hip => Box::new(evenbeat_backend_hip::open(gpu, &setup)?),
+            Backend::Cuda => Box::new(evenbeat_backend_cuda::open(gpu, &setup)?),
+        })
+    }
+}
+
+impl Backend {
+    pub fn is_present(self) -> bool {
+        match self {
+            Self::Sim => true,
+            Self::Hip => evenbeat_backend_hip::is_present(),
+            Self::Cuda => evenbeat_backend_cuda::is_present(),
+        }
+    }
+
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+
+    fn environment(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Sim => &[],
+            Self::Hip => &evenbeat_backend_hip::ENVIRONMENT[..],
+            Self::Cuda => evenbeat_backend_cuda::ENVIRONMENT,
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Checks and times the GPU's AES-256-GCM.
+
+use std::time::Duration;
+
+use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
+use anyhow::{Result, ensure};
+use evenbeat_core::device::{
+    Builtin, KEY_CELL_BYTES, Key, MAC_BYTES, Nonce, SCRATCH_BYTES, Tag, TagAt,
+};
+use evenbeat_core::keys::Cipher;
+use evenbeat_core::self_test::time_cipher;
+use evenbeat_runtime::{HostCipher, random};
+use rand_xoshiro::Xoshiro256PlusPlus;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+use super::native::{Native, QUEUE};
+use super::work::{Figure, Unit, timed};
+use crate::workload::Runner;
+
+const TRIALS: u32 = 200;
+const LONGEST_BITS: u32 = 21;
+
+/// Seals and opens with random keys and lengths, against another implementation. Returns how often.
+pub fn check(gpu: &Native) -> Result<u32> {
+    let (cell, scratch) =
+        (gpu.zeros::<u8>(KEY_CELL_BYTES as usize)?, gpu.zeros::<u8>(SCRATCH_BYTES as usize)?);
+    let (cell, scratch, seed) = (cell.addr(), scratch.addr(), u64::from_le_bytes(random()));
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
+    for trial in 0..TRIALS {
+        let len = rng.next_u32() % (2 << (trial % LONGEST_BITS));
+        let (mut key, mut nonce, mut plain) = ([0; 32], Nonce::default(), vec![0; len as usize]);
+        [&mut key[..], &mut nonce, &mut plain].into_iter().for_each(|bytes| rng.fill_bytes(bytes));
+        let mut sealed = plain.clone();
+        ensure!(
+            Aes256Gcm::new(&key.into()).encrypt_in_place(&nonce.into(), &[], &mut sealed).is_ok()
+        );
+
+        let (from, to) = (gpu.upload(&plain)?, gpu.zeros::<u8>(len as usize + MAC_BYTES)?);
+        let (theirs, opened, words) =
+            (gpu.upload(&sealed)?, gpu.zeros::<u8>(len as usize)?, gpu.zeros::<u64>(2)?);
+        let (tag, failures) = (TagAt { word: words.addr(), tag: Tag(1) }, words.addr().offset(8));
+        for kernel in [
+            Builtin::InstallKey { cell, key: Key(key) },
+            Builtin::Open {
+                cell,
+                nonce,
+                scratch,
+                from: theirs.addr(),
+                len,
+                to: opened.addr(),
+                tag,
+                failures,
+            },
+            Builtin::Seal {
+                cell,
+                nonce,
+                scratch,
+                after: tag,
+                from: from.addr(),
+                used: len,
+                len,
+                to: to.addr(),
+            },
+        ] {
+            gpu.device().builtin(QUEUE, &kernel)?;
+        }
+        let agrees = gpu.download::<u8>(&to)? == sealed && gpu.download::<u8>(&opened)? == plain;
+        ensure!(
+            agrees && gpu.download::<u64>(&words)? == [1, 0],
+            "the GPU's cipher is wrong on {len} bytes (seed {seed})"
+        );
+    }
+    Ok(TRIALS)
+}
+
+/// The time of a record on the whole GPU, beside that of the host's cipher on one core.
+pub fn measure(gpu: &Native, len: u32) -> Result<Vec<(Figure, Duration)>> {
+    let ours = time_cipher(&mut **gpu.device(), QUEUE, len)?;
+    let (cipher, nonce, mut data) =
+        (HostCipher::new(&Key(random())), random(), vec![1; len as usize]);
+    let (mac, seal) = timed(|| Ok(cipher.seal(nonce, &[], &mut data)))?;
+    let (intact, open) = timed(|| Ok(cipher.open(nonce, &[], &mut data, &mac)))?;
+    ensure!(intact, "the host's cipher is wrong");
+    let row = |verb, time, ours| {
+        let name =
+            format!("{verb} {}: one CPU core, and the whole GPU", bytesize::ByteSize(len.into()));
+        (Figure { name, time, unit: Unit::Bytes(len.into()) }, ours)
+    };
+    Ok(vec![row("seal", seal, ours.seal), row("open", open, ours.open)])
+}

@@ -1,0 +1,169 @@
+//! The whole GPU, straight through its back end, with no session in between.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use evenbeat::{Arg, Pod};
+use evenbeat_core::device::{
+    Builtin, Device, DeviceAddr, DeviceInfo, Direction, Dma, HostBuffer, Launch, ModuleId,
+    ModuleInfo, Queue, Region, Setup,
+};
+
+use crate::command::backend::GpuArgs;
+use crate::workload::{Runner, code_for};
+
+pub const QUEUE: Queue = Queue::Program(0);
+
+/// Pageable memory crosses through two pinned buffers of this size in turn, as in a vendor's runtime.
+const BOUNCE_BYTES: usize = 4 << 20;
+const MODULE: ModuleId = ModuleId(0);
+
+pub struct Native {
+    device: RefCell<Box<dyn Device>>,
+    info: DeviceInfo,
+    module: ModuleInfo,
+    /// The buffers that exist, as a stack: the room of one is reused once all above it are gone.
+    buffers: RefCell<Vec<(u64, Rc<Cell<bool>>)>>,
+}
+
+pub struct NativeBuffer {
+    addr: u64,
+    bytes: usize,
+    live: Rc<Cell<bool>>,
+}
+
+impl Native {
+    pub fn open(gpu: &GpuArgs) -> Result<Self> {
+        let setup = Setup {
+            reserved_units: Some(0),
+            host_buffers: vec![BOUNCE_BYTES; 2],
+            ..Setup::default()
+        };
+        let mut device = gpu.open(0, setup)?;
+        let info = device.info().clone();
+        let module =
+            device.load(MODULE, code_for(info.arch.split(':').next().unwrap_or_default())?)?;
+        Ok(Self { device: RefCell::new(device), info, module, buffers: RefCell::default() })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.info.name
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.info.arena.len
+    }
+
+    pub fn device(&self) -> RefMut<'_, Box<dyn Device>> {
+        self.device.borrow_mut()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<NativeBuffer> {
+        let (mut buffers, arena) = (self.buffers.borrow_mut(), self.info.arena);
+        while buffers.pop_if(|(_, live)| !live.get()).is_some() {}
+        let start = buffers.last().map_or(0, |&(end, _)| end);
+        let (end, live) = ((start + bytes as u64).next_multiple_of(256), Rc::new(Cell::new(true)));
+        ensure!(end <= arena.len, "the GPU is out of memory");
+        buffers.push((end, Rc::clone(&live)));
+        Ok(NativeBuffer { addr: arena.addr.0 + start, bytes, live })
+    }
+}
+
+impl Runner for Native {
+    type Buffer<T: Pod> = NativeBuffer;
+
+    fn compute_units(&self) -> u32 {
+        self.info.compute_units
+    }
+
+    fn zeros<T: Pod>(&self, len: usize) -> Result<NativeBuffer> {
+        let buffer = self.allocate(len * size_of::<T>())?;
+        if len > 0 {
+            self.device()
+                .builtin(QUEUE, &Builtin::Fill { to: buffer.region(), pattern: [0; 4] })?;
+        }
+        Ok(buffer)
+    }
+
+    fn upload<T: Pod>(&self, values: &[T]) -> Result<NativeBuffer> {
+        let (buffer, mut device) = (self.allocate(size_of_val(values))?, self.device());
+        for (index, part) in bytemuck::cast_slice::<T, u8>(values).chunks(BOUNCE_BYTES).enumerate()
+        {
+            let dma = buffer.dma(Direction::Up, index);
+            device.host_buffer(dma.buffer)[..dma.len].copy_from_slice(part);
+            device.drain()?;
+            device.dma(QUEUE, dma)?;
+        }
+        device.drain()?;
+        Ok(buffer)
+    }
+
+    fn download<T: Pod>(&self, buffer: &NativeBuffer) -> Result<Vec<T>> {
+        let (mut values, mut device) =
+            (vec![T::zeroed(); buffer.bytes / size_of::<T>()], self.device());
+        let mut dmas = (0..buffer.bytes.div_ceil(BOUNCE_BYTES))
+            .map(|index| buffer.dma(Direction::Down, index));
+        dmas.next().map_or(Ok(()), |first| device.dma(QUEUE, first))?;
+        for (index, part) in
+            bytemuck::cast_slice_mut::<T, u8>(&mut values).chunks_mut(BOUNCE_BYTES).enumerate()
+        {
+            device.drain()?;
+            dmas.next().map_or(Ok(()), |next| device.dma(QUEUE, next))?;
+            part.copy_from_slice(&device.host_buffer(HostBuffer(index as u32 % 2))[..part.len()]);
+        }
+        Ok(values)
+    }
+
+    fn launch(&self, name: &str, blocks: u32, threads: u32, args: &[&dyn Arg]) -> Result<()> {
+        let (info, kernel) = self
+            .module
+            .kernels
+            .iter()
+            .zip(0..)
+            .find(|(info, _)| info.name == name)
+            .context("no such kernel")?;
+        let args =
+            info.pack(args.iter().map(|arg| arg.bytes())).map_err(anyhow::Error::msg)?.into();
+        let (grid, block) = ([blocks, 1, 1], [threads, 1, 1]);
+        let launch = Launch {
+            module: MODULE,
+            kernel,
+            grid,
+            block,
+            short_by: [0; 3],
+            shared_bytes: 0,
+            cooperative: false,
+            args,
+        };
+        Ok(self.device().launch(QUEUE, &launch)?)
+    }
+}
+
+impl NativeBuffer {
+    pub fn addr(&self) -> DeviceAddr {
+        DeviceAddr(self.addr)
+    }
+
+    pub fn region(&self) -> Region {
+        Region::linear(self.addr(), self.bytes as u64)
+    }
+
+    fn dma(&self, direction: Direction, index: usize) -> Dma {
+        let start = index * BOUNCE_BYTES;
+        let (addr, len) = (self.addr().offset(start as u64), BOUNCE_BYTES.min(self.bytes - start));
+        Dma { direction, buffer: HostBuffer(index as u32 % 2), addr, len }
+    }
+}
+
+impl Arg for NativeBuffer {
+    fn bytes(&self) -> &[u8] {
+        self.addr.bytes()
+    }
+}
+
+impl Drop for NativeBuffer {
+    fn drop(&mut self) {
+        self.live.set(false);
+    }
+}

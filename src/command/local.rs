@@ -1,0 +1,43 @@
+//! A server of this process's own, on loopback, with keys that last as long as it does.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use evenbeat::{Mode, PublicKey, SecretKey};
+use evenbeat_runtime::server::{Config, Monitor, Server};
+
+use super::backend::GpuArgs;
+
+pub const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
+
+/// Dropping it waits until its workers have cleared the GPU.
+pub struct LocalServer {
+    pub address: SocketAddr,
+    pub client_key: SecretKey,
+    pub server_key: PublicKey,
+    monitor: Monitor,
+}
+
+impl LocalServer {
+    pub fn start(gpu: GpuArgs, modes: &[Mode]) -> Result<Self> {
+        let (client_key, key) = (SecretKey::generate(), SecretKey::generate());
+        let (server_key, clients) = (key.public(), vec![client_key.public()]);
+        let config = Config {
+            key,
+            clients,
+            modes: modes.into(),
+            gpus: 1,
+            worker: Box::new(move |index| gpu.worker(index)),
+        };
+        let server = Server::bind(LOOPBACK, config).context("cannot listen on loopback")?;
+        let (address, monitor) = (server.address()?, server.monitor());
+        std::thread::spawn(move || server.run());
+        Ok(Self { address, client_key, server_key, monitor })
+    }
+}
+
+impl Drop for LocalServer {
+    fn drop(&mut self) {
+        self.monitor.wait_until_idle();
+    }
+}
