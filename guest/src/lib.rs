@@ -16,6 +16,7 @@ mod module;
 mod occupancy;
 mod process;
 mod service;
+mod thread;
 mod transfer;
 
 pub use evenbeat_core::order::{EventId, NULL_STREAM, OrderError, StreamKind};

@@ -4,6 +4,7 @@ use std::sync::MutexGuard;
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 use evenbeat_core::failure::Failure;
+use evenbeat_core::order::EventId;
 use evenbeat_core::program::{Notice, Op, Request, StreamId};
 
 use crate::address_space::{self, page_bytes};
@@ -85,6 +86,13 @@ impl Process {
         self.buffers()?.remove(addr, &[Kind::Device]).ok_or(Error::NoBuffer)?;
         admitted.append(Op::Free(addr));
         Ok(())
+    }
+
+    /// Waits for an event, and frees GPU memory that no work after that event uses.
+    pub fn free_at(&self, event: EventId, addr: DeviceAddr) -> Result<(), Error> {
+        self.synchronize_event(event)?;
+        let buffer = self.buffers()?.remove(addr, &[Kind::Device]).ok_or(Error::NoBuffer)?;
+        self.release(buffer)
     }
 
     /// The bytes of the arena that no process has.

@@ -82,6 +82,11 @@ impl Process {
         self.loaded(module).map(drop)
     }
 
+    /// The mangled names of a module's variables. Waits for the module.
+    pub fn global_names(&self, module: &Module) -> Result<Vec<String>, Error> {
+        Ok(self.loaded(module)?.info.globals.iter().map(|global| global.name.clone()).collect())
+    }
+
     /// A kernel, by its mangled name. Waits for the module.
     pub fn kernel(&self, module: &Module, name: &str) -> Result<Kernel, Error> {
         let module = self.loaded(module)?;

@@ -1,7 +1,6 @@
 //! Attaching to a session, and its streams and events.
 
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 
 use evenbeat_core::device::DeviceInfo;
 use evenbeat_core::order::{EventId, StreamKind};
@@ -13,6 +12,7 @@ use crate::buffers::Buffers;
 use crate::coherence::Coherence;
 use crate::fork::Unshared;
 use crate::link::Link;
+use crate::thread::Thread;
 use crate::{Error, service};
 
 /// One process's attachment to a session. Any number of threads may use it at once.
@@ -29,7 +29,7 @@ pub struct Process {
     pub(crate) shadowing: Mutex<()>,
     pub(crate) reservation: Option<&'static Reservation>,
     gpu: DeviceInfo,
-    service: Option<JoinHandle<()>>,
+    service: Option<Thread>,
 }
 
 impl Process {
@@ -209,9 +209,8 @@ impl Drop for Process {
             return std::mem::forget(service);
         }
         self.link.close();
-        let other = |service: &JoinHandle<()>| service.thread().id() != std::thread::current().id();
-        if let Some(service) = service.filter(other) {
-            let _ = service.join();
+        if let Some(service) = service {
+            service.join();
         }
     }
 }

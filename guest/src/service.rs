@@ -1,11 +1,9 @@
 //! The threads that serve the client while the program does other things.
 
 use std::cell::Cell;
-use std::mem::{self, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
-use std::{io, ptr};
+use std::{io, mem};
 
 use evenbeat_core::codec;
 use evenbeat_core::failure::Failure;
@@ -15,10 +13,8 @@ use evenbeat_ipc::{Consumer, wait_for_close};
 
 use crate::link::Link;
 use crate::module::Loaded;
+use crate::thread::{Thread, spawn};
 use crate::transfer::Transfer;
-
-/// Host functions are the program's code, and get the stack that its own threads would.
-const STACK_BYTES: usize = 8 << 20;
 
 thread_local! {
     static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
@@ -37,12 +33,12 @@ pub(crate) fn watch(link: Arc<Link>) -> io::Result<()> {
         }
         link.close();
     };
-    spawn("evenbeat-watch", watch).map(drop)
+    spawn(c"evenbeat-watch", watch).map(drop)
 }
 
 /// Handles notices until the session fails or the link is closed.
-pub(crate) fn serve(link: Arc<Link>, mut notices: Consumer) -> io::Result<JoinHandle<()>> {
-    spawn("evenbeat-serve", move || {
+pub(crate) fn serve(link: Arc<Link>, mut notices: Consumer) -> io::Result<Thread> {
+    spawn(c"evenbeat-serve", move || {
         let serve = AssertUnwindSafe(|| {
             loop {
                 if let Err(failure) = next(&mut notices).and_then(|notice| handle(&link, notice)) {
@@ -127,28 +123,11 @@ fn call(link: &Arc<Link>, point: Point) -> Result<(), Failure> {
             link.send(&Request::Returned(point.stream));
         }
     };
-    spawn("evenbeat-call", run)
+    spawn(c"evenbeat-call", run)
         .map(drop)
         .map_err(|error| Failure::Launch(format!("no thread for a host function: {error}")))
 }
 
 fn unexpected(what: &str) -> Failure {
     Failure::Protocol(format!("the client named an unexpected {what}"))
-}
-
-/// Starts a thread that takes none of the signals that are meant for the program's own.
-fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` fills the first set, and `pthread_sigmask` the second.
-    unsafe {
-        libc::sigfillset(blocked.as_mut_ptr());
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL] {
-            libc::sigdelset(blocked.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
-    }
-    let thread = thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(run);
-    // SAFETY: the set was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    thread
 }
