@@ -1,0 +1,158 @@
+//! Advice about managed memory. It is kept for the program to read back, and changes nothing:
+//! both sides always hold a whole copy.
+
+use std::ops::Range;
+
+use evenbeat_guest::{Kind, Place, lock};
+
+use crate::device::check_device;
+use crate::entry::api;
+use crate::ffi::{Handle, In, Out, Ptr, require};
+use crate::memory::{ATTACH_GLOBAL, ATTACH_HOST, HOST_NON_COHERENT, flags_of, kind_of};
+use crate::pointer::NO_DEVICE;
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+
+const CPU: i32 = -1;
+const ATTACH_SINGLE: u32 = 4;
+const PAGE: u64 = 4096;
+
+/// The advice on each page of a buffer, up to the last that has any.
+#[derive(Default)]
+pub struct Advice(Vec<Page>);
+
+#[derive(Clone, Copy, Default)]
+struct Page {
+    read_mostly: bool,
+    coarse: bool,
+    preferred: Option<i32>,
+    prefetched: Option<i32>,
+    accessed_by_gpu: bool,
+    accessed_by_cpu: bool,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemAdvise(ptr: Ptr, len: u64, advice: u32, device: i32) -> Status {
+    api(|rt| {
+        if !matches!(advice, 1 | 2) {
+            check_processor(device)?;
+        }
+        require(matches!(advice, 1..=6 | 100 | 101))?;
+        change(rt, &range(rt, ptr, len)?, len, |page| match advice {
+            1 | 2 => page.read_mostly = advice == 1,
+            3 | 4 => page.preferred = (advice == 3).then_some(device),
+            5 | 6 if device == CPU => page.accessed_by_cpu = advice == 5,
+            5 | 6 => page.accessed_by_gpu = advice == 5,
+            _ => page.coarse = advice == 100,
+        });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPrefetchAsync(ptr: Ptr, len: u64, device: i32, stream: Handle) -> Status {
+    api(|rt| {
+        require(!ptr.is_null() && len > 0)?;
+        rt.stream(stream)?;
+        let place = range(rt, ptr, len)?;
+        check_processor(device)?;
+        change(rt, &place, len, |page| page.prefetched = Some(device));
+        Ok(())
+    })
+}
+
+/// Managed memory is always open to every stream and to the host, which meets any attachment.
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamAttachMemAsync(stream: Handle, ptr: Ptr, len: u64, flags: u32) -> Status {
+    api(|rt| {
+        ptr.addr().and(rt.stream(stream))?;
+        let single = flags == ATTACH_SINGLE && !stream.is_null();
+        require(single || [ATTACH_GLOBAL, ATTACH_HOST].contains(&flags))?;
+        let buffer = rt.place(ptr)?.buffer;
+        require(len == 0 || len == buffer.extent.len || !buffer.kind.is_host())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemRangeGetAttribute(
+    value: Out<i32>,
+    size: usize,
+    attribute: u32,
+    ptr: Ptr,
+    len: u64,
+) -> Status {
+    api(|rt| get(rt, &value, size, attribute, ptr, len))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemRangeGetAttributes(
+    values: In<Out<i32>>,
+    sizes: In<usize>,
+    attributes: In<u32>,
+    count: usize,
+    ptr: Ptr,
+    len: u64,
+) -> Status {
+    api(|rt| {
+        require(count > 0)?;
+        let (values, sizes) = (values.array(count)?, sizes.array(count)?);
+        let mut asked = attributes.array(count)?.iter().enumerate();
+        asked.try_for_each(|(i, &attribute)| get(rt, &values[i], sizes[i], attribute, ptr, len))
+    })
+}
+
+/// A range has an attribute only if all its pages do.
+fn get(rt: &Runtime, value: &Out<i32>, size: usize, attribute: u32, ptr: Ptr, len: u64) -> Result {
+    const ACCESSED_BY: u32 = 3;
+    const COHERENCY: u32 = 100;
+    let place = range(rt, ptr, len)?;
+    require(size == 4 || attribute == ACCESSED_BY && size > 0 && size.is_multiple_of(4))?;
+    require(kind_of(&place) == Kind::Managed || attribute == COHERENCY)?;
+    let notes = lock(&rt.notes);
+    let advised = notes.get(&place.buffer.id).map_or(&[][..], |notes| &notes.advice.0);
+    let common = |field: fn(Page) -> Option<i32>| {
+        let mut all =
+            pages(&place, len).map(|at| field(advised.get(at).copied().unwrap_or_default()));
+        let first = all.next()?;
+        if all.all(|other| other == first) { first } else { None }
+    };
+    value.set(match attribute {
+        1 => common(|page| Some(page.read_mostly.into())).unwrap_or(0),
+        2 => common(|page| page.preferred).unwrap_or(NO_DEVICE),
+        4 => common(|page| page.prefetched).unwrap_or(NO_DEVICE),
+        ACCESSED_BY => {
+            let gpu = common(|page| page.accessed_by_gpu.then_some(0));
+            let mut by = gpu.into_iter().chain(common(|page| page.accessed_by_cpu.then_some(CPU)));
+            return (0..size / 4).try_for_each(|i| value.set_at(i, by.next().unwrap_or(NO_DEVICE)));
+        }
+        // Fine, coarse or mixed, as it was asked for.
+        COHERENCY if kind_of(&place) == Kind::Managed => {
+            common(|page| Some(page.coarse.into())).unwrap_or(2)
+        }
+        COHERENCY if place.buffer.kind.is_host() => {
+            (flags_of(&place) & HOST_NON_COHERENT != 0).into()
+        }
+        COHERENCY => (flags_of(&place) == 0).into(),
+        _ => return Err(Error::InvalidValue),
+    })
+}
+
+fn change(rt: &Runtime, place: &Place, len: u64, change: impl Fn(&mut Page)) {
+    let (mut notes, pages) = (lock(&rt.notes), pages(place, len));
+    let Advice(advised) = &mut notes.entry(place.buffer.id).or_default().advice;
+    advised.resize(advised.len().max(pages.end), Page::default());
+    advised[pages].iter_mut().for_each(change);
+}
+
+fn range(rt: &Runtime, ptr: Ptr, len: u64) -> Result<Place> {
+    let place = rt.place(ptr)?;
+    require((1..=place.room()).contains(&len)).map(|()| place)
+}
+
+fn pages(place: &Place, len: u64) -> Range<usize> {
+    (place.offset / PAGE) as usize..(place.offset + len).div_ceil(PAGE) as usize
+}
+
+fn check_processor(device: i32) -> Result {
+    if device == CPU { Ok(()) } else { check_device(device) }
+}

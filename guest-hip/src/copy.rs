@@ -1,0 +1,221 @@
+//! Copies of unbroken ranges. A copy goes where its pointers say, whatever kind it is given.
+
+use evenbeat_core::device::Region;
+use evenbeat_guest::{StreamId, Until};
+
+use crate::device::check_device;
+use crate::entry::api;
+use crate::ffi::{Handle, Ptr, require, require_or};
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+
+/// `hipMemcpyKind`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    HostToHost,
+    HostToDevice,
+    DeviceToHost,
+    DeviceToDevice,
+    Inferred,
+}
+
+impl Way {
+    pub fn from_number(kind: u32) -> Result<Self> {
+        Ok(match kind {
+            0 => Self::HostToHost,
+            1 => Self::HostToDevice,
+            2 => Self::DeviceToHost,
+            3 | 1024 => Self::DeviceToDevice,
+            4 => Self::Inferred,
+            _ => return Err(Error::InvalidMemcpyDirection),
+        })
+    }
+}
+
+impl Runtime {
+    /// Copies between regions that the program has named.
+    pub fn copy(&self, stream: StreamId, to: Region, from: Region, until: Until) -> Result {
+        let on_gpu = |side: Region| {
+            self.process.locate(side.addr).is_some_and(|place| !place.buffer.kind.is_host())
+        };
+        // No call waits for a copy within the GPU.
+        let waits = until == Until::Done && !(on_gpu(to) && on_gpu(from));
+        let until = if waits { Until::Done } else { Until::Enqueued };
+        // SAFETY: HIP has the program answer for memory that is in no buffer.
+        Ok(unsafe { self.process.copy(stream, to, from, until) }?)
+    }
+
+    /// Fails if a copy is said to involve the GPU, and neither end is in a buffer.
+    pub fn check_way(&self, to: Ptr, from: Ptr, way: Way) -> Result {
+        let on_host = matches!(way, Way::HostToHost | Way::Inferred);
+        require(on_host || self.place(to).is_ok() || self.place(from).is_ok())
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy(to: Ptr, from: Ptr, len: u64, kind: u32) -> Status {
+    hipMemcpyWithStream(to, from, len, kind, Handle::NULL)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyWithStream(
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    kind: u32,
+    stream: Handle,
+) -> Status {
+    api(|rt| {
+        let stream = rt.stream(stream)?;
+        if len == 0 {
+            return Ok(());
+        }
+        to.addr().and(from.addr())?;
+        linear(rt, stream, to, from, len, Way::from_number(kind)?, Until::Done)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpyAsync(
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    kind: u32,
+    stream: Handle,
+) -> Status {
+    api(|rt| {
+        let way = Way::from_number(kind)?;
+        linear(rt, rt.stream(stream)?, to, from, len, way, Until::Enqueued)
+    })
+}
+
+macro_rules! one_way {
+    ($($now:ident, $later:ident: $way:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $now(to: Ptr, from: Ptr, len: u64) -> Status {
+            hipMemcpy(to, from, len, Way::$way as u32)
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $later(to: Ptr, from: Ptr, len: u64, stream: Handle) -> Status {
+            hipMemcpyAsync(to, from, len, Way::$way as u32, stream)
+        }
+    )*};
+}
+
+one_way! {
+    hipMemcpyHtoD, hipMemcpyHtoDAsync: HostToDevice;
+    hipMemcpyDtoH, hipMemcpyDtoHAsync: DeviceToHost;
+    hipMemcpyDtoD, hipMemcpyDtoDAsync: DeviceToDevice;
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyPeer(to: Ptr, to_gpu: i32, from: Ptr, from_gpu: i32, len: u64) -> Status {
+    hipMemcpyPeerAsync(to, to_gpu, from, from_gpu, len, Handle::NULL)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyPeerAsync(
+    to: Ptr,
+    to_gpu: i32,
+    from: Ptr,
+    from_gpu: i32,
+    len: u64,
+    stream: Handle,
+) -> Status {
+    api(|rt| {
+        check_device(to_gpu).and(check_device(from_gpu))?;
+        linear(rt, rt.stream(stream)?, to, from, len, Way::DeviceToDevice, Until::Enqueued)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpyToSymbol(
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    offset: u64,
+    kind: u32,
+) -> Status {
+    api(|rt| {
+        let (to, way) = in_symbol(rt, to, offset, len, kind, Way::HostToDevice)?;
+        linear(rt, rt.stream(Handle::NULL)?, to, from, len, way, Until::Done)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpyToSymbolAsync(
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    offset: u64,
+    kind: u32,
+    stream: Handle,
+) -> Status {
+    api(|rt| {
+        let (to, way) = in_symbol(rt, to, offset, len, kind, Way::HostToDevice)?;
+        linear(rt, rt.stream(stream)?, to, from, len, way, Until::Enqueued)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpyFromSymbol(
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    offset: u64,
+    kind: u32,
+) -> Status {
+    api(|rt| {
+        let (from, way) = in_symbol(rt, from, offset, len, kind, Way::DeviceToHost)?;
+        linear(rt, rt.stream(Handle::NULL)?, to, from, len, way, Until::Done)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpyFromSymbolAsync(
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    offset: u64,
+    kind: u32,
+    stream: Handle,
+) -> Status {
+    api(|rt| {
+        let (from, way) = in_symbol(rt, from, offset, len, kind, Way::DeviceToHost)?;
+        linear(rt, rt.stream(stream)?, to, from, len, way, Until::Enqueued)
+    })
+}
+
+fn linear(
+    rt: &Runtime,
+    stream: StreamId,
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    way: Way,
+    until: Until,
+) -> Result {
+    if len == 0 {
+        return Ok(());
+    }
+    rt.check_way(to, from, way)?;
+    rt.copy(stream, Region::linear(to.addr()?, len), Region::linear(from.addr()?, len), until)
+}
+
+/// The start of a range of a variable, for a copy that goes the `expected` way or within the GPU.
+fn in_symbol(
+    rt: &Runtime,
+    symbol: Ptr,
+    offset: u64,
+    len: u64,
+    kind: u32,
+    expected: Way,
+) -> Result<(Ptr, Way)> {
+    let way = Way::from_number(kind)?;
+    let allowed = [expected, Way::DeviceToDevice, Way::Inferred].contains(&way);
+    require_or(allowed, Error::InvalidMemcpyDirection)?;
+    let variable = rt.variable(symbol)?;
+    require(offset.checked_add(len).is_some_and(|end| end <= variable.len))?;
+    Ok((variable.addr.offset(offset).into(), way))
+}

@@ -1,0 +1,87 @@
+//! Events.
+
+use evenbeat_guest::EventId;
+
+use crate::entry::{api, refuse};
+use crate::ffi::{Class, Handle, Out, require, require_or};
+use crate::status::{Error, Result, Status};
+
+const BLOCKING_SYNC: u32 = 0x1;
+const DISABLE_TIMING: u32 = 0x2;
+const INTERPROCESS: u32 = 0x4;
+/// How far an event's writes are flushed. At most one may be given, and all are met.
+const SCOPES: u32 = 0xe000_0000;
+
+pub fn event_id(event: Handle) -> Result<EventId> {
+    event.number(Class::Event).map(EventId).ok_or(Error::InvalidHandle)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipEventCreate(event: Out<Handle>) -> Status {
+    hipEventCreateWithFlags(event, 0)
+}
+
+/// An event may be made for other processes, though handing it to one is refused.
+#[unsafe(no_mangle)]
+extern "C" fn hipEventCreateWithFlags(event: Out<Handle>, flags: u32) -> Status {
+    api(|rt| {
+        event.check()?;
+        let timed = flags & DISABLE_TIMING == 0;
+        require(flags & !(BLOCKING_SYNC | DISABLE_TIMING | INTERPROCESS | SCOPES) == 0)?;
+        require((flags & SCOPES).count_ones() <= 1 && !(timed && flags & INTERPROCESS != 0))?;
+        event.set(Handle::new(Class::Event, rt.process.create_event(timed)?.0))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipEventDestroy(event: Handle) -> Status {
+    api(|rt| {
+        require_or(!event.is_null(), Error::InvalidHandle)?;
+        let destroyed = event_id(event).is_ok_and(|id| rt.process.destroy_event(id).is_ok());
+        require_or(destroyed, Error::ContextIsDestroyed)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipEventRecord(event: Handle, stream: Handle) -> Status {
+    api(|rt| Ok(rt.process.record(event_id(event)?, rt.stream(stream)?)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) -> Status {
+    match flags {
+        0 => hipEventRecord(event, stream),
+        1 => api(|_| Err(refuse("hipEventRecordExternal"))),
+        _ => api(|_| Err(Error::InvalidValue)),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipEventSynchronize(event: Handle) -> Status {
+    api(|rt| {
+        rt.process.synchronize_event(event_id(event)?)?;
+        rt.trim_pools()
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipEventQuery(event: Handle) -> Status {
+    api(|rt| require_or(rt.process.has_happened(event_id(event)?)?, Error::NotReady))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipEventElapsedTime(ms: Out<f32>, start: Handle, stop: Handle) -> Status {
+    api(|rt| {
+        ms.check()?;
+        ms.set(rt.process.elapsed_ms(event_id(start)?, event_id(stop)?)? as f32)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamWaitEvent(stream: Handle, event: Handle, flags: u32) -> Status {
+    api(|rt| {
+        let (event, stream) = (event_id(event)?, rt.stream_or(stream, Error::InvalidHandle)?);
+        require(flags == 0)?;
+        Ok(rt.process.wait_event(stream, event)?)
+    })
+}

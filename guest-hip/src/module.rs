@@ -1,0 +1,231 @@
+//! Modules, and the handles of their kernels.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::{CString, OsStr};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::slice;
+use std::sync::Arc;
+
+use evenbeat_core::device::{Extent, Region};
+use evenbeat_core::limits::MODULE_BYTES;
+use evenbeat_guest::{Kernel, Module, Until, lock};
+
+use crate::entry::api;
+use crate::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+
+/// A module has a variable with this after its name for the first value of each `__managed__` one.
+const MANAGED_SUFFIX: &str = ".managed";
+
+#[derive(Default)]
+pub struct Modules {
+    /// The program's own binaries, and what it has loaded since.
+    loaded: HashMap<Handle, Loaded>,
+    functions: HashMap<Handle, Arc<Function>>,
+    by_stub: HashMap<Ptr, Arc<Function>>,
+}
+
+pub struct Loaded {
+    pub module: Module,
+    /// Where its `__managed__` variables are.
+    pub managed: HashMap<String, Extent>,
+    functions: HashMap<String, Arc<Function>>,
+}
+
+/// What a `hipFunction_t` names.
+pub struct Function {
+    pub handle: Handle,
+    pub kernel: Kernel,
+    pub name: CString,
+    module: Handle,
+}
+
+impl Modules {
+    /// The module with this handle. If there is none, an image is sent for it.
+    pub fn load<'a>(
+        &mut self,
+        rt: &Runtime,
+        handle: Handle,
+        image: impl FnOnce() -> Result<&'a [u8]>,
+    ) -> Result<&mut Loaded> {
+        Ok(match self.loaded.entry(handle) {
+            Entry::Occupied(loaded) => loaded.into_mut(),
+            Entry::Vacant(vacant) => vacant.insert(Loaded::new(rt.process.load(image()?)?)),
+        })
+    }
+
+    /// Makes a module's handles stale. Its code stays on the GPU, so launches already made run.
+    pub fn forget(&mut self, handle: Handle) -> Option<Loaded> {
+        let loaded = self.loaded.remove(&handle)?;
+        if !loaded.functions.is_empty() {
+            self.functions.retain(|_, function| function.module != handle);
+            self.by_stub.retain(|_, function| function.module != handle);
+        }
+        Some(loaded)
+    }
+}
+
+impl Loaded {
+    fn new(module: Module) -> Self {
+        Self { module, managed: HashMap::new(), functions: HashMap::new() }
+    }
+
+    /// Tells the module's code where a `__managed__` variable is.
+    pub fn point(&mut self, rt: &Runtime, name: &str, variable: Extent) -> Result {
+        // The compiler leaves out the pointer to a variable that no kernel uses.
+        if rt.process.global_names(&self.module)?.iter().any(|global| global == name) {
+            let slot = rt.process.global(&self.module, name)?;
+            rt.process.upload(rt.own_stream, slot.addr, &variable.addr.0.to_ne_bytes())?;
+            rt.process.synchronize_stream(rt.own_stream)?;
+        }
+        self.managed.insert(name.into(), variable);
+        Ok(())
+    }
+}
+
+impl Runtime {
+    /// The kernel that a `hipFunction_t` names.
+    pub fn function(&self, handle: Handle) -> Result<Arc<Function>> {
+        lock(&self.modules).functions.get(&handle).cloned().ok_or(Error::InvalidHandle)
+    }
+
+    /// The kernel that a `__global__` function's address names.
+    pub fn function_of(&self, stub: Ptr) -> Result<Arc<Function>> {
+        if let Some(function) = lock(&self.modules).by_stub.get(&stub) {
+            return Ok(function.clone());
+        }
+        let (binary, module, name) = self.registered_kernel(stub)?;
+        let function = self.function_in(binary, &module, name).map_err(|error| match error {
+            Error::NotFound => Error::InvalidDeviceFunction,
+            _ => error,
+        })?;
+        lock(&self.modules).by_stub.insert(stub, function.clone());
+        Ok(function)
+    }
+
+    fn function_in(&self, handle: Handle, module: &Module, name: String) -> Result<Arc<Function>> {
+        let kernel = self.process.kernel(module, &name)?;
+        let mut modules = lock(&self.modules);
+        let loaded = modules.loaded.get_mut(&handle).ok_or(Error::NotFound)?;
+        let function = loaded.functions.entry(name).or_insert_with_key(|name| {
+            let name = CString::new(name.as_str()).unwrap_or_default();
+            Arc::new(Function {
+                handle: self.new_handle(Class::Function),
+                kernel,
+                name,
+                module: handle,
+            })
+        });
+        let function = function.clone();
+        modules.functions.insert(function.handle, function.clone());
+        Ok(function)
+    }
+
+    fn module(&self, handle: Handle) -> Result<Module> {
+        require_or(!handle.is_null(), Error::InvalidHandle)?;
+        Ok(lock(&self.modules).loaded.get(&handle).ok_or(Error::NotFound)?.module.clone())
+    }
+
+    fn load_module(&self, image: &[u8]) -> Result<Handle> {
+        let mut loaded = Loaded::new(self.process.load(image)?);
+        for global in self.process.global_names(&loaded.module)? {
+            if let Some(name) = global.strip_suffix(MANAGED_SUFFIX) {
+                let Extent { addr: initial, len } = self.process.global(&loaded.module, &global)?;
+                let addr = self.process.allocate_managed(len, 0)?;
+                let [to, from] = [addr, initial].map(|addr| Region::linear(addr, len));
+                self.copy(self.own_stream, to, from, Until::Done)?;
+                loaded.point(self, name, Extent { addr, len })?;
+            }
+        }
+        let handle = self.new_handle(Class::Module);
+        lock(&self.modules).loaded.insert(handle, loaded);
+        Ok(handle)
+    }
+}
+
+/// The image that starts at an address, as long as its own header says it is.
+///
+/// # Safety
+///
+/// An image is there, and stays for `'a`.
+pub unsafe fn image_at<'a>(image: Ptr) -> Result<&'a [u8]> {
+    image.addr()?;
+    // SAFETY: `image_len` asks only for bytes that the image says it has.
+    let front = |len| unsafe { slice::from_raw_parts(image.raw::<u8>(), len) };
+    let len = evenbeat_codeobj::image_len(|len| Some(front(len)));
+    Ok(front(len.map_err(evenbeat_guest::Error::from)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipModuleLoad(module: Out<Handle>, path: In<u8>) -> Status {
+    /// A bundle may hold a module of the largest size for each of several GPUs.
+    const FILE_BYTES: u64 = 8 * MODULE_BYTES as u64;
+    api(|rt| {
+        module.check().and(path.name())?;
+        let mut image = Vec::new();
+        File::open(OsStr::from_bytes(path.text()?.to_bytes()))
+            .and_then(|file| file.take(FILE_BYTES).read_to_end(&mut image))
+            .or(Err(Error::FileNotFound))?;
+        module.set(rt.load_module(&image)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipModuleLoadData(module: Out<Handle>, image: In<u8>) -> Status {
+    api(|rt| {
+        module.check()?;
+        // SAFETY: HIP has the program pass an image that lasts for the call.
+        module.set(rt.load_module(unsafe { image_at(image.ptr()) }?)?)
+    })
+}
+
+/// The options that follow are for a compiler, and code objects need none.
+#[unsafe(no_mangle)]
+extern "C" fn hipModuleLoadDataEx(module: Out<Handle>, image: In<u8>) -> Status {
+    hipModuleLoadData(module, image)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipModuleLoadFatBinary(module: Out<Handle>, image: In<u8>) -> Status {
+    hipModuleLoadData(module, image)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipModuleUnload(module: Handle) -> Status {
+    api(|rt| {
+        rt.module(module)?;
+        let loaded = lock(&rt.modules).forget(module).ok_or(Error::NotFound)?;
+        loaded.managed.values().try_for_each(|variable| rt.free(variable.addr.into()))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipModuleGetFunction(function: Out<Handle>, module: Handle, name: In<u8>) -> Status {
+    api(|rt| {
+        let name = function.check().and(name.name())?;
+        function.set(rt.function_in(module, &rt.module(module)?, name)?.handle)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipModuleGetGlobal(
+    ptr: Out<Ptr>,
+    len: Out<u64>,
+    module: Handle,
+    name: In<u8>,
+) -> Status {
+    api(|rt| {
+        let name = require(!ptr.is_null() || !len.is_null()).and(name.name())?;
+        let code = rt.module(module)?;
+        let managed =
+            lock(&rt.modules).loaded.get(&module).and_then(|it| it.managed.get(&name).copied());
+        let variable = managed.map_or_else(|| rt.process.global(&code, &name), Ok)?;
+        ptr.offer(variable.addr.into());
+        len.offer(variable.len);
+        Ok(())
+    })
+}

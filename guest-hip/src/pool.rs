@@ -1,0 +1,333 @@
+//! Stream-ordered allocation.
+//!
+//! A block that is freed in a stream stays in its pool. That stream may have it again at once, and
+//! any other once the free has happened. What a pool holds beyond its threshold goes back to the
+//! arena at the next synchronisation.
+
+use std::collections::{BTreeMap, HashMap};
+
+use evenbeat_core::device::DeviceAddr;
+use evenbeat_guest::{EventId, Kind, StreamId, lock};
+
+use crate::device::check_device;
+use crate::entry::{api, refuse};
+use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
+use crate::library::Abi;
+use crate::memory::give;
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+
+const DEFAULT_POOL: Handle = Handle::new(Class::Pool, 0);
+/// Freed blocks that a pool keeps. One more goes back to the arena in stream order.
+const IDLE_BLOCKS: usize = 256;
+
+const REUSE_OPPORTUNISTIC: u32 = 2;
+const RELEASE_THRESHOLD: u32 = 4;
+const RESERVED: u32 = 5;
+const RESERVED_HIGH: u32 = 6;
+const USED: u32 = 7;
+const USED_HIGH: u32 = 8;
+
+pub struct Pools {
+    all: BTreeMap<Handle, Pool>,
+    current: Handle,
+    /// The pool and size of each block that the program has.
+    lent: HashMap<Ptr, (Handle, u64)>,
+}
+
+#[derive(Default)]
+struct Pool {
+    idle: Vec<Idle>,
+    /// Zero for no limit.
+    most: u64,
+    threshold: u64,
+    /// The three kinds of reuse, by attribute, that the program has switched off.
+    forbidden: [bool; 3],
+    used: u64,
+    used_high: u64,
+    reserved_high: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Idle {
+    addr: DeviceAddr,
+    len: u64,
+    stream: StreamId,
+    freed: EventId,
+}
+
+/// The front of `hipMemPoolProps`.
+#[repr(C)]
+struct Properties {
+    kind: u32,
+    shareable_as: u32,
+    location: Location,
+    security: Ptr,
+    most: u64,
+}
+
+impl Default for Pools {
+    fn default() -> Self {
+        let all = BTreeMap::from([(DEFAULT_POOL, Pool::default())]);
+        Self { all, current: DEFAULT_POOL, lent: HashMap::new() }
+    }
+}
+
+impl Pools {
+    /// Ends any pool's claim on a block that is about to be freed, and says which had one. Fails
+    /// if the block was freed before.
+    pub fn take_out(&mut self, ptr: Ptr) -> Result<Option<Handle>> {
+        let mut idle = self.all.values().flat_map(|pool| &pool.idle);
+        require(!idle.any(|block| Ptr::from(block.addr) == ptr))?;
+        let Some((handle, len)) = self.lent.remove(&ptr) else { return Ok(None) };
+        Ok(self.all.get_mut(&handle).map(|pool| pool.used -= len).map(|()| handle))
+    }
+
+    pub fn forget_all(&mut self, rt: &Runtime) -> Result {
+        std::mem::take(self).all.values_mut().try_for_each(|pool| pool.trim(rt, 0))
+    }
+
+    fn pool(&mut self, handle: Handle) -> Result<&mut Pool> {
+        self.all.get_mut(&handle).ok_or(Error::InvalidValue)
+    }
+}
+
+impl Pool {
+    fn reserved(&self) -> u64 {
+        self.used + self.idle.iter().map(|block| block.len).sum::<u64>()
+    }
+
+    /// Takes an idle block that is at most an eighth too large.
+    fn reuse(&mut self, rt: &Runtime, len: u64, stream: StreamId) -> Result<Option<Idle>> {
+        let from_others = !self.forbidden[REUSE_OPPORTUNISTIC as usize - 1];
+        for (index, &block) in self.idle.iter().enumerate() {
+            if block.len.checked_sub(len).is_some_and(|spare| spare <= len / 8)
+                && (block.stream == stream
+                    || from_others && rt.process.has_happened(block.freed)?)
+            {
+                rt.process.destroy_event(block.freed)?;
+                return Ok(Some(self.idle.remove(index)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives back blocks whose free has happened, while the pool holds more than `keep` bytes.
+    fn trim(&mut self, rt: &Runtime, keep: u64) -> Result {
+        let mut reserved = self.reserved();
+        for index in (0..self.idle.len()).rev() {
+            if reserved > keep && rt.process.has_happened(self.idle[index].freed)? {
+                let block = self.idle.remove(index);
+                reserved -= block.len;
+                block.release(rt)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Idle {
+    /// Waits for the free to happen.
+    fn release(self, rt: &Runtime) -> Result {
+        rt.process.free_at(self.freed, self.addr)?;
+        Ok(rt.process.destroy_event(self.freed)?)
+    }
+}
+
+impl Runtime {
+    pub fn trim_pools(&self) -> Result {
+        lock(&self.pools).all.values_mut().try_for_each(|pool| pool.trim(self, pool.threshold))
+    }
+
+    /// Gives back every idle block, however long that takes, and says whether there were any.
+    pub fn empty_pools(&self) -> Result<bool> {
+        let idle: Vec<_> =
+            lock(&self.pools).all.values_mut().flat_map(|pool| pool.idle.drain(..)).collect();
+        idle.iter().try_for_each(|block| block.release(self))?;
+        Ok(!idle.is_empty())
+    }
+
+    fn allocate_from(&self, handle: Handle, len: u64, stream: StreamId) -> Result<DeviceAddr> {
+        let mut pools = lock(&self.pools);
+        let pool = pools.pool(handle)?;
+        let (addr, len) = match pool.reuse(self, len, stream)? {
+            Some(block) => (block.addr, block.len),
+            None => {
+                let fits = pool.most == 0 || pool.used.saturating_add(len) <= pool.most;
+                require_or(fits, Error::OutOfMemory)?;
+                drop(pools);
+                let addr = self.allocate(len, 0)?;
+                pools = lock(&self.pools);
+                (addr, len)
+            }
+        };
+        if let Ok(pool) = pools.pool(handle) {
+            pool.used += len;
+            pool.used_high = pool.used_high.max(pool.used);
+            pool.reserved_high = pool.reserved_high.max(pool.reserved());
+            pools.lent.insert(addr.into(), (handle, len));
+        }
+        Ok(addr)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMallocAsync(ptr: Out<Ptr>, len: u64, stream: Handle) -> Status {
+    let current = Runtime::attached().map_or(DEFAULT_POOL, |rt| lock(&rt.pools).current);
+    hipMallocFromPoolAsync(ptr, len, current, stream)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMallocFromPoolAsync(
+    ptr: Out<Ptr>,
+    len: u64,
+    pool: Handle,
+    stream: Handle,
+) -> Status {
+    api(|rt| {
+        require(!ptr.is_null() && !pool.is_null())?;
+        let stream = rt.stream_or(stream, Error::InvalidHandle)?;
+        give(&ptr, len, || rt.allocate_from(pool, len, stream))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipFreeAsync(ptr: Ptr, stream: Handle) -> Status {
+    api(|rt| {
+        let (addr, stream) = (ptr.addr()?, rt.stream_or(stream, Error::InvalidHandle)?);
+        let buffer = rt.place(ptr)?.buffer;
+        if buffer.kind != Kind::Device || lock(&rt.virtual_memory).holds(ptr) {
+            return rt.free(ptr);
+        }
+        let home = lock(&rt.pools).take_out(ptr)?;
+        lock(&rt.notes).remove(&buffer.id);
+        if let Some(home) = home {
+            let freed = rt.process.create_event(false)?;
+            rt.process.record(freed, stream)?;
+            match lock(&rt.pools).pool(home) {
+                Ok(pool) if pool.idle.len() < IDLE_BLOCKS => {
+                    pool.idle.push(Idle { addr, len: buffer.extent.len, stream, freed });
+                    return Ok(());
+                }
+                _ => rt.process.destroy_event(freed)?,
+            }
+        }
+        Ok(rt.process.free_after(stream, addr)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolCreate(pool: Out<Handle>, properties: In<Properties>) -> Status {
+    const PINNED: u32 = 1;
+    api(|rt| {
+        let properties = pool.check().and(properties.get())?;
+        require(properties.kind == PINNED && properties.location == Location::GPU)?;
+        if properties.shareable_as != 0 {
+            return Err(refuse("hipMemPoolCreate with handles for other processes"));
+        }
+        let most = if Abi::get() == Abi::V5 { 0 } else { properties.most };
+        let handle = rt.new_handle(Class::Pool);
+        lock(&rt.pools).all.insert(handle, Pool { most, ..Pool::default() });
+        pool.set(handle)
+    })
+}
+
+/// Blocks that the program still has become ordinary allocations.
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolDestroy(pool: Handle) -> Status {
+    api(|rt| {
+        require(pool != DEFAULT_POOL)?;
+        let mut pools = lock(&rt.pools);
+        let mut destroyed = pools.all.remove(&pool).ok_or(Error::InvalidValue)?;
+        if pools.current == pool {
+            pools.current = DEFAULT_POOL;
+        }
+        destroyed.trim(rt, 0)?;
+        pools.pool(DEFAULT_POOL)?.idle.append(&mut destroyed.idle);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolTrimTo(pool: Handle, keep: u64) -> Status {
+    api(|rt| lock(&rt.pools).pool(pool)?.trim(rt, keep))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDeviceGetDefaultMemPool(pool: Out<Handle>, device: i32) -> Status {
+    api(|_| pool.check().and(check_device(device)).and_then(|()| pool.set(DEFAULT_POOL)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDeviceGetMemPool(pool: Out<Handle>, device: i32) -> Status {
+    api(|rt| require(device == 0).and_then(|()| pool.set(lock(&rt.pools).current)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDeviceSetMemPool(device: i32, pool: Handle) -> Status {
+    api(|rt| {
+        let mut pools = lock(&rt.pools);
+        require(device == 0 && pools.all.contains_key(&pool))?;
+        pools.current = pool;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolSetAttribute(pool: Handle, attribute: u32, value: In<u8>) -> Status {
+    api(|rt| {
+        let mut pools = lock(&rt.pools);
+        let (pool, size) = (pools.pool(pool)?, || value.cast::<u64>().get().copied());
+        match attribute {
+            1..=3 => pool.forbidden[attribute as usize - 1] = *value.cast::<i32>().get()? == 0,
+            RELEASE_THRESHOLD => pool.threshold = size()?,
+            RESERVED_HIGH if size()? == 0 => pool.reserved_high = 0,
+            USED_HIGH if size()? == 0 => pool.used_high = 0,
+            _ => return Err(Error::InvalidValue),
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolGetAttribute(pool: Handle, attribute: u32, value: Out<()>) -> Status {
+    api(|rt| {
+        let mut pools = lock(&rt.pools);
+        let pool = pools.pool(pool)?;
+        value.cast().set(match attribute {
+            1..=3 => return value.cast().set(i32::from(!pool.forbidden[attribute as usize - 1])),
+            RELEASE_THRESHOLD => pool.threshold,
+            RESERVED => pool.reserved(),
+            RESERVED_HIGH => pool.reserved_high,
+            USED => pool.used,
+            USED_HIGH => pool.used_high,
+            _ => return Err(Error::InvalidValue),
+        })
+    })
+}
+
+/// A GPU can always read and write its own pools, so that is all that can be asked for.
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolSetAccess(pool: Handle, accesses: In<Access>, count: usize) -> Status {
+    api(|rt| {
+        lock(&rt.pools).pool(pool).and(accesses.array(0))?;
+        require_or(count <= 1, Error::InvalidDevice)?;
+        accesses.array(count)?.iter().try_for_each(|access| {
+            require(access.location.kind == Location::GPU.kind)?;
+            require_or(
+                access.location == Location::GPU && access.flags != 0,
+                Error::InvalidDevice,
+            )?;
+            require(access.flags <= Access::READ_WRITE)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolGetAccess(flags: Out<u32>, pool: Handle, location: In<Location>) -> Status {
+    api(|rt| {
+        lock(&rt.pools).pool(pool)?;
+        require(*location.get()? == Location::GPU)?;
+        flags.set(Access::READ_WRITE)
+    })
+}

@@ -1,0 +1,109 @@
+//! The process's one attachment, and the state that HIP keeps beside it.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use evenbeat_core::device::Vendor;
+use evenbeat_guest::{Process, StreamId, StreamKind, lock};
+
+use crate::entry::notice;
+use crate::ffi::{Class, Handle};
+use crate::module::Modules;
+use crate::pointer::Notes;
+use crate::pool::Pools;
+use crate::registry::{REGISTRY, Registry};
+use crate::status::{Error, Result};
+use crate::stream::Stream;
+use crate::virtual_memory::VirtualMemory;
+
+/// It is never dropped: the program may call from its last destructor.
+static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
+static ATTACHING: Mutex<()> = Mutex::new(());
+
+pub struct Runtime {
+    pub process: Process,
+    /// For the library's own copies, which must not wait for the program's streams.
+    pub own_stream: StreamId,
+    pub device_flags: AtomicU32,
+    pub streams: Mutex<HashMap<StreamId, Stream>>,
+    pub modules: Mutex<Modules>,
+    /// By the number of the buffer.
+    pub notes: Mutex<HashMap<u64, Notes>>,
+    pub pools: Mutex<Pools>,
+    pub virtual_memory: Mutex<VirtualMemory>,
+    last_handle: AtomicU64,
+}
+
+impl Runtime {
+    /// Attaches at the first call, and at the first call in a forked child.
+    pub fn get() -> Result<&'static Self> {
+        if let Some(runtime) = Self::attached() {
+            return Ok(runtime);
+        }
+        watch_forks();
+        let _alone = lock(&ATTACHING);
+        if let Some(runtime) = Self::attached() {
+            return Ok(runtime);
+        }
+        let runtime = Box::leak(Box::new(Self::new(Process::from_environment()?)?));
+        RUNTIME.store(runtime, Ordering::Release);
+        Ok(runtime)
+    }
+
+    pub fn attached() -> Option<&'static Self> {
+        // SAFETY: the pointer is null or came from a leaked box.
+        unsafe { RUNTIME.load(Ordering::Acquire).as_ref() }
+    }
+
+    /// A handle that nothing has had.
+    pub fn new_handle(&self, class: Class) -> Handle {
+        Handle::new(class, self.last_handle.fetch_add(1, Ordering::Relaxed) + 1)
+    }
+
+    fn new(process: Process) -> Result<Self> {
+        if process.gpu().vendor != Vendor::Amd {
+            notice(&format!("HIP needs an AMD GPU, and the session has {}", process.gpu().name));
+            return Err(Error::NoDevice);
+        }
+        Ok(Self {
+            own_stream: process.create_stream(StreamKind::NonBlocking)?,
+            process,
+            device_flags: AtomicU32::new(0),
+            streams: Mutex::default(),
+            modules: Mutex::default(),
+            notes: Mutex::default(),
+            pools: Mutex::default(),
+            virtual_memory: Mutex::default(),
+            last_handle: AtomicU64::new(0),
+        })
+    }
+}
+
+/// Makes a forked child start afresh, with only what the program has registered.
+pub fn watch_forks() {
+    type Held = (MutexGuard<'static, ()>, MutexGuard<'static, Registry>);
+    thread_local! {
+        /// Held across the fork, so that the child does not find them locked by a thread that it
+        /// lacks. A raw box has no destructor, and so outlasts the thread's others.
+        static HELD: Cell<*mut Held> = const { Cell::new(ptr::null_mut()) };
+    }
+    extern "C" fn before() {
+        HELD.set(Box::into_raw(Box::new((lock(&ATTACHING), lock(&REGISTRY)))));
+    }
+    extern "C" fn after() {
+        // SAFETY: `before` made the box, in this thread and for this fork.
+        drop(unsafe { Box::from_raw(HELD.get()) });
+    }
+    extern "C" fn in_child() {
+        RUNTIME.store(ptr::null_mut(), Ordering::Relaxed);
+        after();
+    }
+    static HANDLERS: Once = Once::new();
+    HANDLERS.call_once(|| {
+        // SAFETY: the handlers live as long as the process, since the library is never unloaded.
+        _ = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) }
+    });
+}

@@ -1,0 +1,158 @@
+//! HIP's error codes, and their names.
+
+use std::ffi::c_char;
+
+use evenbeat_core::device::BadLaunch;
+use evenbeat_core::failure::{Failure, FaultKind};
+use evenbeat_guest::OrderError;
+
+use crate::entry::{local, notice};
+use crate::ffi::{Out, require};
+
+/// `hipError_t`: zero, or an [`Error`].
+pub type Status = u32;
+
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+macro_rules! codes {
+    (
+        given { $($given:ident = $code:literal: $text:literal,)* }
+        others { $($other:ident = $other_code:literal,)* }
+    ) => {
+        /// The errors that this library gives.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Error {
+            $($given = $code,)*
+        }
+
+        /// A code's name and description, each with a terminator. One that only AMD's runtime
+        /// gives is described by its name.
+        fn describe(status: Status) -> Option<[&'static str; 2]> {
+            Some(match status {
+                0 => ["hipSuccess\0", "no error\0"],
+                $($code => [concat!("hipError", stringify!($given), "\0"), concat!($text, "\0")],)*
+                $($other_code => [concat!("hipError", stringify!($other), "\0"); 2],)*
+                _ => return None,
+            })
+        }
+    };
+}
+
+codes! {
+    given {
+        InvalidValue = 1: "invalid argument",
+        OutOfMemory = 2: "out of memory",
+        NotInitialized = 3: "initialization error",
+        Deinitialized = 4: "driver shutting down",
+        InvalidConfiguration = 9: "invalid configuration argument",
+        InvalidPitchValue = 12: "invalid pitch argument",
+        InvalidSymbol = 13: "invalid device symbol",
+        InvalidDevicePointer = 17: "invalid device pointer",
+        InvalidMemcpyDirection = 21: "invalid copy direction for memcpy",
+        MissingConfiguration = 52: "__global__ function call is not configured",
+        InvalidDeviceFunction = 98: "invalid device function",
+        NoDevice = 100: "no ROCm-capable device is detected",
+        InvalidDevice = 101: "invalid device ordinal",
+        InvalidImage = 200: "device kernel image is invalid",
+        InvalidContext = 201: "invalid device context",
+        NoBinaryForGpu = 209: "no kernel image is available for execution on the device",
+        UnsupportedLimit = 215: "limit is not supported on this architecture",
+        ContextAlreadyInUse = 216: "exclusive-thread device already in use by a different thread",
+        FileNotFound = 301: "file not found",
+        InvalidHandle = 400: "invalid resource handle",
+        NotFound = 500: "named symbol not found",
+        NotReady = 600: "device not ready",
+        IllegalAddress = 700: "an illegal memory access was encountered",
+        ContextIsDestroyed = 709: "context is destroyed",
+        Assert = 710: "device-side assert triggered",
+        HostMemoryAlreadyRegistered = 712: "part or all of the requested memory range is already mapped",
+        HostMemoryNotRegistered = 713: "pointer does not correspond to a registered memory region",
+        LaunchFailure = 719: "unspecified launch failure",
+        CooperativeLaunchTooLarge = 720: "too many blocks in cooperative launch",
+        NotSupported = 801: "operation not supported",
+        Unknown = 999: "unknown error",
+    }
+    others {
+        ProfilerDisabled = 5, ProfilerNotInitialized = 6, ProfilerAlreadyStarted = 7,
+        ProfilerAlreadyStopped = 8, InsufficientDriver = 35, PriorLaunchFailure = 53,
+        ContextAlreadyCurrent = 202, MapFailed = 205, UnmapFailed = 206, ArrayIsMapped = 207,
+        AlreadyMapped = 208, AlreadyAcquired = 210, NotMapped = 211, NotMappedAsArray = 212,
+        NotMappedAsPointer = 213, ECCNotCorrectable = 214, PeerAccessUnsupported = 217,
+        InvalidKernelFile = 218, InvalidGraphicsContext = 219, InvalidSource = 300,
+        SharedObjectSymbolNotFound = 302, SharedObjectInitFailed = 303, OperatingSystem = 304,
+        IllegalState = 401, LaunchOutOfResources = 701, LaunchTimeOut = 702,
+        PeerAccessAlreadyEnabled = 704, PeerAccessNotEnabled = 705, SetOnActiveProcess = 708,
+        StreamCaptureUnsupported = 900, StreamCaptureInvalidated = 901, StreamCaptureMerge = 902,
+        StreamCaptureUnmatched = 903, StreamCaptureUnjoined = 904, StreamCaptureIsolation = 905,
+        StreamCaptureImplicit = 906, CapturedEvent = 907, StreamCaptureWrongThread = 908,
+        GraphExecUpdateFailure = 910, RuntimeMemory = 1052, RuntimeOther = 1053,
+    }
+}
+
+impl From<evenbeat_guest::Error> for Error {
+    /// What a code cannot say goes to stderr.
+    fn from(error: evenbeat_guest::Error) -> Self {
+        use evenbeat_guest::Error as Guest;
+        let told = |code| {
+            notice(&error.to_string());
+            code
+        };
+        match &error {
+            Guest::NoSession | Guest::Attach(_) => told(Self::NoDevice),
+            Guest::Failed(failure) => told(failure.into()),
+            Guest::Forked => told(Self::NotInitialized),
+            Guest::Order(OrderError::NoStream) => Self::ContextIsDestroyed,
+            Guest::Order(OrderError::NoEvent) | Guest::Untimed => Self::InvalidHandle,
+            Guest::Order(_) => told(Self::OutOfMemory),
+            Guest::NotReady => Self::NotReady,
+            Guest::OutOfMemory => Self::OutOfMemory,
+            Guest::NoBuffer | Guest::BadRegion => Self::InvalidValue,
+            Guest::Registered => Self::HostMemoryAlreadyRegistered,
+            Guest::Launch(BadLaunch::Grid | BadLaunch::Block) => Self::InvalidConfiguration,
+            Guest::Launch(BadLaunch::Bounds) => told(Self::LaunchFailure),
+            Guest::Launch(BadLaunch::Shared | BadLaunch::Arguments { .. }) => Self::InvalidValue,
+            Guest::NotResident(_) => Self::CooperativeLaunchTooLarge,
+            Guest::Image(evenbeat_codeobj::Error::NoCode { .. }) => told(Self::NoBinaryForGpu),
+            Guest::Image(_) | Guest::Refused(_) => told(Self::InvalidImage),
+            Guest::NoSymbol(_) => Self::NotFound,
+            Guest::Unsupported(_) => told(Self::NotSupported),
+        }
+    }
+}
+
+impl From<&Failure> for Error {
+    fn from(failure: &Failure) -> Self {
+        match failure {
+            Failure::Fault(FaultKind::Address, _) => Self::IllegalAddress,
+            Failure::Fault(FaultKind::Trap, _) => Self::Assert,
+            Failure::Fault(..) | Failure::Launch(_) | Failure::WorkerDied(_) => Self::LaunchFailure,
+            Failure::Ended => Self::Deinitialized,
+            Failure::Integrity(_) | Failure::Protocol(_) | Failure::Link(_) => Self::Unknown,
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGetErrorName(status: Status) -> *const c_char {
+    describe_any(status)[0]
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGetErrorString(status: Status) -> *const c_char {
+    describe_any(status)[1]
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDrvGetErrorName(status: Status, name: Out<*const c_char>) -> Status {
+    local(|| name.set(hipGetErrorName(status)).and(require(describe(status).is_some())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDrvGetErrorString(status: Status, text: Out<*const c_char>) -> Status {
+    local(|| text.set(hipGetErrorString(status)).and(require(describe(status).is_some())))
+}
+
+fn describe_any(status: Status) -> [*const c_char; 2] {
+    let texts = describe(status).or(describe(Error::Unknown as Status));
+    texts.unwrap_or(["\0"; 2]).map(|text| text.as_ptr().cast())
+}

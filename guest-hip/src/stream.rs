@@ -1,0 +1,264 @@
+//! Streams, and the host functions in them.
+
+use std::cell::Cell;
+use std::ptr;
+
+use evenbeat_guest::{NULL_STREAM, StreamId, StreamKind, lock};
+
+use crate::entry::{api, local, quietly, refuse};
+use crate::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
+use crate::per_thread;
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+
+const LEGACY: Handle = Handle(1);
+const PER_THREAD: Handle = Handle(2);
+const NON_BLOCKING: u32 = 1;
+const HIGHEST_PRIORITY: i32 = -1;
+const LOWEST_PRIORITY: i32 = 1;
+
+pub type HostFunction = Option<extern "C" fn(Ptr)>;
+pub type Callback = Option<extern "C" fn(Handle, Status, Ptr)>;
+
+/// What a stream was made with.
+#[derive(Clone, Copy, Default)]
+pub struct Stream {
+    flags: u32,
+    priority: i32,
+}
+
+thread_local! {
+    /// The runtime is there to tell a forked child that the stream was its parent's.
+    static OWN_STREAM: Cell<Option<(&'static Runtime, StreamId)>> = const { Cell::new(None) };
+    static THREAD_END: ThreadEnd = const { ThreadEnd };
+    static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
+}
+
+impl Runtime {
+    /// The stream that a handle names in this thread.
+    pub fn stream(&'static self, handle: Handle) -> Result<StreamId> {
+        match handle {
+            Handle::NULL | LEGACY if !per_thread::is_default() => Ok(NULL_STREAM),
+            Handle::NULL | LEGACY | PER_THREAD => self.thread_stream(),
+            _ => handle
+                .number(Class::Stream)
+                .map(StreamId)
+                .filter(|id| lock(&self.streams).contains_key(id))
+                .ok_or(Error::ContextIsDestroyed),
+        }
+    }
+
+    /// The same, for the calls that give another error for a bad handle.
+    pub fn stream_or(&'static self, handle: Handle, error: Error) -> Result<StreamId> {
+        self.stream(handle).map_err(|_| error)
+    }
+
+    pub fn destroy_stream(&self, id: StreamId) -> Result {
+        lock(&self.streams).remove(&id).ok_or(Error::ContextIsDestroyed)?;
+        Ok(self.process.destroy_stream(id)?)
+    }
+
+    fn create_stream(&self, stream: Stream) -> Result<StreamId> {
+        let id = self.process.create_stream(match stream.flags {
+            0 => StreamKind::Blocking,
+            NON_BLOCKING => StreamKind::NonBlocking,
+            _ => return Err(Error::InvalidValue),
+        })?;
+        lock(&self.streams).insert(id, stream);
+        Ok(id)
+    }
+
+    fn thread_stream(&'static self) -> Result<StreamId> {
+        if let Some((owner, id)) = OWN_STREAM.get()
+            && ptr::eq(owner, self)
+            && lock(&self.streams).contains_key(&id)
+        {
+            return Ok(id);
+        }
+        let id = self.create_stream(Stream::default())?;
+        OWN_STREAM.set(Some((self, id)));
+        // This fails in a thread that is already ending, whose stream then stays.
+        let _ = THREAD_END.try_with(|_| ());
+        Ok(id)
+    }
+
+    fn made_with(&'static self, handle: Handle) -> Result<Stream> {
+        let id = self.stream(handle)?;
+        Ok(lock(&self.streams).get(&id).copied().unwrap_or_default())
+    }
+
+    /// One bit for each compute unit.
+    fn all_units(&self) -> impl Iterator<Item = u32> {
+        let units = self.process.gpu().compute_units;
+        (0..units).step_by(32).map(move |first| u32::MAX >> 32u32.saturating_sub(units - first))
+    }
+}
+
+/// Destroys a thread's own stream when the thread ends.
+struct ThreadEnd;
+
+impl Drop for ThreadEnd {
+    fn drop(&mut self) {
+        if let Some((owner, id)) = OWN_STREAM.take()
+            && Runtime::attached().is_some_and(|runtime| ptr::eq(owner, runtime))
+        {
+            quietly(|| owner.destroy_stream(id));
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamCreate(stream: Out<Handle>) -> Status {
+    hipStreamCreateWithPriority(stream, 0, 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamCreateWithFlags(stream: Out<Handle>, flags: u32) -> Status {
+    hipStreamCreateWithPriority(stream, flags, 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamCreateWithPriority(
+    stream: Out<Handle>,
+    flags: u32,
+    priority: i32,
+) -> Status {
+    api(|rt| {
+        stream.check()?;
+        let priority = priority.clamp(HIGHEST_PRIORITY, LOWEST_PRIORITY);
+        stream.set(Handle::new(Class::Stream, rt.create_stream(Stream { flags, priority })?.0))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipExtStreamCreateWithCUMask(
+    stream: Out<Handle>,
+    words: u32,
+    mask: In<u32>,
+) -> Status {
+    api(|rt| {
+        require_or(!stream.is_null(), Error::InvalidHandle)?;
+        require(words > 0)?;
+        let mask = mask.array(words as usize)?;
+        let chosen = || rt.all_units().zip(mask).map(|(all, word)| all & word);
+        // A mask that chooses no unit means all of them.
+        if !chosen().eq(rt.all_units()) && chosen().any(|word| word != 0) {
+            return Err(refuse("hipExtStreamCreateWithCUMask with only some compute units"));
+        }
+        stream.set(Handle::new(Class::Stream, rt.create_stream(Stream::default())?.0))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipExtStreamGetCUMask(stream: Handle, words: u32, mask: Out<u32>) -> Status {
+    api(|rt| {
+        require(!mask.is_null() && words as usize >= rt.all_units().count())?;
+        rt.stream(stream)?;
+        rt.all_units().enumerate().try_for_each(|(index, word)| mask.set_at(index, word))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamDestroy(stream: Handle) -> Status {
+    api(|rt| {
+        require_or(![Handle::NULL, LEGACY, PER_THREAD].contains(&stream), Error::InvalidHandle)?;
+        rt.destroy_stream(rt.stream(stream)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDeviceGetStreamPriorityRange(lowest: Out<i32>, highest: Out<i32>) -> Status {
+    api(|_| {
+        lowest.offer(LOWEST_PRIORITY);
+        highest.offer(HIGHEST_PRIORITY);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamGetFlags(stream: Handle, flags: Out<u32>) -> Status {
+    api(|rt| {
+        require(!flags.is_null() && (!stream.is_null() || per_thread::is_default()))?;
+        flags.set(rt.made_with(stream)?.flags)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamGetPriority(stream: Handle, priority: Out<i32>) -> Status {
+    api(|rt| priority.check().and_then(|()| priority.set(rt.made_with(stream)?.priority)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamGetDevice(stream: Handle, device: Out<i32>) -> Status {
+    api(|rt| device.check().and(rt.stream(stream)).and_then(|_| device.set(0)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGetStreamDeviceId(stream: Handle) -> i32 {
+    quietly(|| Runtime::get()?.stream(stream)).map_or(-1, |_| 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamGetId(stream: Handle, id: Out<u64>) -> Status {
+    api(|rt| id.set(rt.stream_or(stream, Error::InvalidHandle)?.0))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamSynchronize(stream: Handle) -> Status {
+    api(|rt| {
+        rt.process.synchronize_stream(rt.stream(stream)?)?;
+        rt.trim_pools()
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamQuery(stream: Handle) -> Status {
+    api(|rt| require_or(rt.process.is_idle(rt.stream(stream)?)?, Error::NotReady))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamAddCallback(
+    stream: Handle,
+    callback: Callback,
+    data: Ptr,
+    flags: u32,
+) -> Status {
+    api(|rt| {
+        let callback = callback.filter(|_| flags == 0).ok_or(Error::InvalidValue)?;
+        Ok(rt.process.call(rt.stream(stream)?, move || callback(stream, 0, data))?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipLaunchHostFunc(stream: Handle, function: HostFunction, data: Ptr) -> Status {
+    api(|rt| {
+        let function = function.ok_or(Error::InvalidValue)?;
+        Ok(rt.process.call(rt.stream(stream)?, move || function(data))?)
+    })
+}
+
+/// Libraries ask this before they allocate. No stream captures, since beginning to is refused.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamIsCapturing(stream: Handle, capturing: Out<u32>) -> Status {
+    api(|rt| capturing.check().and(rt.stream(stream)).and_then(|_| capturing.set(0)))
+}
+
+/// The other results, of this and of the next, have a meaning only during a capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamGetCaptureInfo(stream: Handle, capturing: Out<u32>) -> Status {
+    hipStreamIsCapturing(stream, capturing)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamGetCaptureInfo_v2(stream: Handle, capturing: Out<u32>) -> Status {
+    hipStreamIsCapturing(stream, capturing)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) -> Status {
+    local(|| {
+        let mode = mode.filter(|mode| **mode <= 2).ok_or(Error::InvalidValue)?;
+        *mode = CAPTURE_MODE.replace(*mode);
+        Ok(())
+    })
+}

@@ -1,0 +1,108 @@
+//! Streams that write a word of memory, or wait for one.
+//!
+//! AMD's runtime waits in a spinning kernel. Here a host function polls, so nothing spins on the GPU.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use evenbeat_core::device::Region;
+use evenbeat_guest::{Place, Until};
+
+use crate::entry::api;
+use crate::ffi::{Handle, Ptr, require};
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+
+const POLL: Duration = Duration::from_millis(1);
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamWriteValue32(stream: Handle, ptr: Ptr, value: u32, _flags: u32) -> Status {
+    api(|rt| write(rt, stream, ptr, value.into(), 4))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamWriteValue64(stream: Handle, ptr: Ptr, value: u64, _flags: u32) -> Status {
+    api(|rt| write(rt, stream, ptr, value, 8))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamWaitValue32(
+    stream: Handle,
+    ptr: Ptr,
+    value: u32,
+    test: u32,
+    mask: u32,
+) -> Status {
+    api(|rt| wait(rt, stream, ptr, 4, condition(test, value.into(), mask.into())?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipStreamWaitValue64(
+    stream: Handle,
+    ptr: Ptr,
+    value: u64,
+    test: u32,
+    mask: u64,
+) -> Status {
+    api(|rt| wait(rt, stream, ptr, 8, condition(test, value, mask)?))
+}
+
+fn write(rt: &'static Runtime, stream: Handle, ptr: Ptr, value: u64, len: u64) -> Result {
+    let (place, stream) = (word(rt, ptr, len)?, rt.stream(stream)?);
+    if place.buffer.kind.is_host() {
+        let ptr = Ptr::from(place.addr());
+        // SAFETY: the word is aligned and in a buffer, and freeing that waits for this stream.
+        let store = move || unsafe {
+            match len {
+                4 => AtomicU32::from_ptr(ptr.raw()).store(value as u32, Ordering::Release),
+                _ => AtomicU64::from_ptr(ptr.raw()).store(value, Ordering::Release),
+            }
+        };
+        return Ok(rt.process.call(stream, store)?);
+    }
+    // The low half goes first, so a counter that grows is never seen ahead of itself.
+    for (half, &pattern) in value.to_le_bytes()[..len as usize].as_chunks().0.iter().enumerate() {
+        let to = Region::linear(place.addr().offset(4 * half as u64), 4);
+        rt.process.fill(stream, to, pattern, Until::Enqueued)?;
+    }
+    Ok(())
+}
+
+fn wait(
+    rt: &'static Runtime,
+    stream: Handle,
+    ptr: Ptr,
+    len: u64,
+    holds: impl Fn(u64) -> bool + Send + 'static,
+) -> Result {
+    let from = Region::linear(word(rt, ptr, len)?.addr(), len);
+    let read = move || -> Result<u64> {
+        let mut value = 0u64;
+        let to = Region::linear(Ptr::of(&raw mut value).addr()?, len);
+        // SAFETY: `value` has room for the word, and outlives the call.
+        unsafe { rt.process.copy(rt.own_stream, to, from, Until::Done) }?;
+        Ok(value)
+    };
+    let poll = move || {
+        while read().is_ok_and(|value| !holds(value)) {
+            thread::sleep(POLL);
+        }
+    };
+    Ok(rt.process.call(rt.stream(stream)?, poll)?)
+}
+
+fn condition(test: u32, value: u64, mask: u64) -> Result<impl Fn(u64) -> bool + Send> {
+    require(test <= 3)?;
+    Ok(move |word: u64| match test {
+        0 => word & mask >= value,
+        1 => word & mask == value,
+        2 => word & mask & value != 0,
+        _ => !(word | value) & mask != 0,
+    })
+}
+
+fn word(rt: &Runtime, ptr: Ptr, len: u64) -> Result<Place> {
+    let fits = |place: &Place| place.room() >= len && place.addr().0.is_multiple_of(len);
+    rt.process.locate(ptr.addr()?).filter(fits).ok_or(Error::InvalidValue)
+}

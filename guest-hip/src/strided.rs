@@ -1,0 +1,252 @@
+//! Copies in two and three dimensions.
+
+use evenbeat_core::device::Region;
+use evenbeat_guest::Until;
+
+use crate::copy::Way;
+use crate::entry::{api, refuse};
+use crate::ffi::{Handle, In, Pitched, Ptr, Size3, require, require_or};
+use crate::library::Abi;
+use crate::memory::MAX_PITCH;
+use crate::pointer::MemoryType;
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+
+const ARRAYS: &str = "a copy to or from an array";
+
+/// `hipMemcpy3DParms`.
+#[repr(C)]
+pub struct Copy3D {
+    from: End3D,
+    to: End3D,
+    size: Size3,
+    kind: u32,
+}
+
+#[repr(C)]
+struct End3D {
+    array: Ptr,
+    origin: Size3,
+    memory: Pitched,
+}
+
+/// `hip_Memcpy2D`.
+#[repr(C)]
+struct DriverCopy2D {
+    from: DriverEnd2D,
+    to: DriverEnd2D,
+    size: [u64; 2],
+}
+
+#[repr(C)]
+struct DriverEnd2D {
+    origin: [u64; 2],
+    memory: Memory,
+    pitch: u64,
+}
+
+/// `HIP_MEMCPY3D`, whose numbers have 32 bits before ROCm 6.
+#[repr(C)]
+struct DriverCopy3D<N> {
+    from_origin: [N; 4],
+    from: Memory,
+    from_steps: [N; 2],
+    to_origin: [N; 4],
+    to: Memory,
+    to_steps: [N; 2],
+    size: [N; 3],
+}
+
+#[repr(C)]
+struct Memory {
+    memory_type: u32,
+    host: Ptr,
+    device: Ptr,
+    array: Ptr,
+}
+
+/// One end of a copy, whichever structure named it.
+struct End {
+    ptr: Ptr,
+    /// Whether it is said to be on the GPU.
+    on_gpu: bool,
+    origin: [u64; 3],
+    /// Zero for rows with no gap.
+    pitch: u64,
+    /// The rows in a layer, or zero for as many as are copied.
+    rows: u64,
+}
+
+impl Memory {
+    fn end(&self, origin: [u64; 3], [pitch, rows]: [u64; 2]) -> Result<End> {
+        let (ptr, on_gpu) = match MemoryType::from_number(self.memory_type)? {
+            MemoryType::Host => (self.host, false),
+            MemoryType::Device => (self.device, true),
+            MemoryType::Unified | MemoryType::Managed => (self.device, false),
+            MemoryType::Array => return Err(refuse(ARRAYS)),
+        };
+        Ok(End { ptr, on_gpu, origin, pitch, rows })
+    }
+}
+
+impl End {
+    fn region(&self, rt: &Runtime, [width, height, depth]: [u64; 3]) -> Result<Region> {
+        let [x, y, z] = self.origin;
+        let row_pitch = if self.pitch == 0 { width } else { self.pitch };
+        let rows = if self.rows == 0 { height } else { self.rows };
+        require(width <= row_pitch && height <= rows)?;
+        let layer_pitch = row_pitch.saturating_mul(rows);
+        let before = layer_pitch.saturating_mul(z).saturating_add(row_pitch.saturating_mul(y));
+        let skipped = before.saturating_add(x);
+        match rt.place(self.ptr) {
+            Ok(place) => require(skipped < place.room())?,
+            Err(_) => require(!self.on_gpu && skipped < isize::MAX as u64)?,
+        }
+        let addr = self.ptr.addr()?.offset(skipped);
+        Ok(Region { addr, width, height, depth, row_pitch, layer_pitch })
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy2D(
+    to: Ptr,
+    to_pitch: u64,
+    from: Ptr,
+    from_pitch: u64,
+    width: u64,
+    height: u64,
+    kind: u32,
+) -> Status {
+    let ends = [(to, to_pitch), (from, from_pitch)];
+    api(|rt| copy_2d(rt, ends, [width, height], kind, Handle::NULL, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy2DAsync(
+    to: Ptr,
+    to_pitch: u64,
+    from: Ptr,
+    from_pitch: u64,
+    width: u64,
+    height: u64,
+    kind: u32,
+    stream: Handle,
+) -> Status {
+    let ends = [(to, to_pitch), (from, from_pitch)];
+    api(|rt| copy_2d(rt, ends, [width, height], kind, stream, Until::Enqueued))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy3D(copy: In<Copy3D>) -> Status {
+    api(|rt| copy_3d(rt, copy.get()?, Handle::NULL, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy3DAsync(copy: In<Copy3D>, stream: Handle) -> Status {
+    api(|rt| copy_3d(rt, copy.get()?, stream, Until::Enqueued))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyParam2D(copy: In<DriverCopy2D>) -> Status {
+    api(|rt| driver_2d(rt, copy.get()?, Handle::NULL, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDrvMemcpy2DUnaligned(copy: In<DriverCopy2D>) -> Status {
+    hipMemcpyParam2D(copy)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyParam2DAsync(copy: In<DriverCopy2D>, stream: Handle) -> Status {
+    api(|rt| driver_2d(rt, copy.get()?, stream, Until::Enqueued))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDrvMemcpy3D(copy: In<u8>) -> Status {
+    api(|rt| driver_3d(rt, &copy, Handle::NULL, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDrvMemcpy3DAsync(copy: In<u8>, stream: Handle) -> Status {
+    api(|rt| driver_3d(rt, &copy, stream, Until::Enqueued))
+}
+
+fn copy_2d(
+    rt: &'static Runtime,
+    ends: [(Ptr, u64); 2],
+    [width, height]: [u64; 2],
+    kind: u32,
+    stream: Handle,
+    until: Until,
+) -> Result {
+    let on_gpu = said_on_gpu(Way::from_number(kind)?);
+    rt.stream_or(stream, Error::InvalidValue)?;
+    let end = |side: usize| {
+        let (ptr, pitch) = ends[side];
+        require_or(width <= pitch, Error::InvalidPitchValue)?;
+        Ok(End { ptr, on_gpu: on_gpu[side], origin: [0; 3], pitch, rows: 0 })
+    };
+    run(rt, [end(0), end(1)], [width, height, 1], stream, until)
+}
+
+fn copy_3d(rt: &'static Runtime, copy: &Copy3D, stream: Handle, until: Until) -> Result {
+    let (ends, Size3(size)) = ([&copy.to, &copy.from], copy.size);
+    require(ends.iter().all(|end| end.array.is_null() != end.memory.ptr.is_null()))?;
+    if ends.iter().any(|end| !end.array.is_null()) {
+        return Err(refuse(ARRAYS));
+    }
+    let wide_enough = ends.iter().all(|end| end.memory.pitch >= end.memory.width);
+    require_or(wide_enough, Error::InvalidPitchValue)?;
+    for End3D { origin: Size3([x, ..]), memory, .. } in ends {
+        require(memory.pitch < MAX_PITCH && x.saturating_add(size[0]) <= memory.pitch)?;
+    }
+    let way = Way::from_number(copy.kind)?;
+    rt.check_way(copy.to.memory.ptr, copy.from.memory.ptr, way)?;
+    let end = |side: usize| {
+        let End3D { origin: Size3(origin), memory, .. } = *ends[side];
+        let Pitched { ptr, pitch, height: rows, .. } = memory;
+        Ok(End { ptr, on_gpu: said_on_gpu(way)[side], origin, pitch, rows })
+    };
+    run(rt, [end(0), end(1)], size, stream, until)
+}
+
+fn driver_2d(rt: &'static Runtime, copy: &DriverCopy2D, stream: Handle, until: Until) -> Result {
+    let end = |end: &DriverEnd2D| end.memory.end([end.origin[0], end.origin[1], 0], [end.pitch, 0]);
+    run(rt, [end(&copy.to), end(&copy.from)], [copy.size[0], copy.size[1], 1], stream, until)
+}
+
+fn driver_3d(rt: &'static Runtime, copy: &In<u8>, stream: Handle, until: Until) -> Result {
+    fn read<N: Copy + Into<u64>>(copy: &DriverCopy3D<N>) -> ([Result<End>; 2], [u64; 3]) {
+        let end = |memory: &Memory, [x, y, z, _]: [N; 4], steps: [N; 2]| {
+            memory.end([x, y, z].map(N::into), steps.map(N::into))
+        };
+        let to = end(&copy.to, copy.to_origin, copy.to_steps);
+        ([to, end(&copy.from, copy.from_origin, copy.from_steps)], copy.size.map(N::into))
+    }
+    let (ends, size) = match Abi::get() {
+        Abi::V5 => read::<u32>(copy.cast().get()?),
+        _ => read::<u64>(copy.cast().get()?),
+    };
+    run(rt, ends, size, stream, until)
+}
+
+/// A copy of nothing succeeds whatever its ends are.
+fn run(
+    rt: &'static Runtime,
+    [to, from]: [Result<End>; 2],
+    size: [u64; 3],
+    stream: Handle,
+    until: Until,
+) -> Result {
+    let stream = rt.stream(stream)?;
+    if size.contains(&0) {
+        return Ok(());
+    }
+    let (to, from) = (to?, from?);
+    rt.copy(stream, to.region(rt, size)?, from.region(rt, size)?, until)
+}
+
+/// For the destination and the source.
+fn said_on_gpu(way: Way) -> [bool; 2] {
+    [Way::HostToDevice, Way::DeviceToHost].map(|it| way == it || way == Way::DeviceToDevice)
+}

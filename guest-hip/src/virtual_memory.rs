@@ -1,0 +1,262 @@
+//! Reserving addresses, and mapping memory at them.
+//!
+//! The bus would show a change to the GPU's page tables, so none is made. A reservation is an
+//! allocation of its full size, and a handle's bytes are copied in and out as it is mapped and
+//! unmapped. It can therefore be mapped at only one place at a time.
+
+use std::collections::{BTreeMap, HashMap};
+
+use evenbeat_core::device::{DeviceAddr, Extent, Region};
+use evenbeat_guest::lock;
+
+use crate::entry::{api, refuse};
+use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+
+const GRANULE: u64 = 4096;
+
+#[derive(Default)]
+pub struct VirtualMemory {
+    /// Each range, by its start, with the allocation that it lies in.
+    reserved: BTreeMap<Ptr, (Extent, DeviceAddr)>,
+    mappings: BTreeMap<DeviceAddr, Mapping>,
+    backings: HashMap<Handle, Backing>,
+}
+
+struct Mapping {
+    len: u64,
+    backing: Handle,
+    access: u32,
+}
+
+struct Backing {
+    len: u64,
+    properties: Properties,
+    /// The program's references, its mapping left out.
+    references: u64,
+    mapped: bool,
+    /// Where its bytes are kept while it is not mapped, once it has been.
+    kept: Option<DeviceAddr>,
+}
+
+/// `hipMemAllocationProp`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Properties {
+    kind: u32,
+    shareable_as: u32,
+    location: Location,
+    metadata: Ptr,
+    flags: u32,
+}
+
+impl Properties {
+    fn check(&self) -> Result {
+        const PINNED: u32 = 1;
+        require(self.kind == PINNED && self.location == Location::GPU)
+    }
+}
+
+impl VirtualMemory {
+    /// Whether a pointer starts a reservation, which only `hipMemAddressFree` may free.
+    pub fn holds(&self, ptr: Ptr) -> bool {
+        self.reserved.contains_key(&ptr)
+    }
+
+    fn backing(&mut self, handle: Handle) -> Result<&mut Backing> {
+        self.backings.get_mut(&handle).filter(|it| it.references > 0).ok_or(Error::InvalidValue)
+    }
+
+    fn mapping_at(&self, ptr: Ptr) -> Result<&Mapping> {
+        let addr = ptr.addr()?;
+        let last = self.mappings.range(..=addr).next_back();
+        let found = last.filter(|(start, mapping)| addr.0 - start.0 < mapping.len);
+        Ok(found.ok_or(Error::InvalidValue)?.1)
+    }
+
+    fn is_vacant(&self, extent: Extent) -> bool {
+        let last = self.mappings.range(..extent.addr.offset(extent.len)).next_back();
+        last.is_none_or(|(start, mapping)| start.offset(mapping.len) <= extent.addr)
+    }
+
+    /// The starts of the mappings that cover a range exactly.
+    fn covering(&self, ptr: Ptr, len: u64) -> Result<Vec<DeviceAddr>> {
+        let (start, mut covered, mut starts) = (ptr.addr()?, 0, Vec::new());
+        while covered < len {
+            starts.push(start.offset(covered));
+            covered += self.mappings.get(&start.offset(covered)).ok_or(Error::InvalidValue)?.len;
+        }
+        require(len > 0 && covered == len).map(|()| starts)
+    }
+
+    fn drop_if_unused(&mut self, rt: &Runtime, handle: Handle) -> Result {
+        if self.backings.get(&handle).is_some_and(|it| it.references == 0 && !it.mapped)
+            && let Some(Backing { kept: Some(kept), .. }) = self.backings.remove(&handle)
+        {
+            rt.process.free_after(rt.own_stream, kept)?;
+        }
+        Ok(())
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemGetAllocationGranularity(
+    granule: Out<u64>,
+    properties: In<Properties>,
+    option: u32,
+) -> Status {
+    api(|_| properties.get()?.check().and(require(option <= 1)).and_then(|()| granule.set(GRANULE)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemAddressReserve(
+    ptr: Out<Ptr>,
+    len: u64,
+    alignment: u64,
+    _hint: Ptr,
+    flags: u64,
+) -> Status {
+    api(|rt| {
+        require(!ptr.is_null() && flags == 0)?;
+        let valid = len > 0 && len.is_multiple_of(GRANULE) && alignment.count_ones() <= 1;
+        require_or(valid, Error::OutOfMemory)?;
+        let alignment = alignment.max(GRANULE);
+        let allocation = rt.allocate(len.saturating_add(alignment), 0)?;
+        let addr = DeviceAddr(allocation.0.next_multiple_of(alignment));
+        lock(&rt.virtual_memory).reserved.insert(addr.into(), (Extent { addr, len }, allocation));
+        ptr.set(addr.into())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemAddressFree(ptr: Ptr, len: u64) -> Status {
+    api(|rt| {
+        let mut memory = lock(&rt.virtual_memory);
+        let &(extent, allocation) = memory.reserved.get(&ptr).ok_or(Error::InvalidValue)?;
+        require(len == extent.len && memory.is_vacant(extent))?;
+        memory.reserved.remove(&ptr);
+        drop(memory);
+        Ok(rt.process.free(allocation)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemCreate(
+    handle: Out<Handle>,
+    len: u64,
+    properties: In<Properties>,
+    flags: u64,
+) -> Status {
+    api(|rt| {
+        let properties = *properties.get()?;
+        require(!handle.is_null() && flags == 0).and(properties.check())?;
+        if properties.shareable_as != 0 {
+            return Err(refuse("hipMemCreate with handles for other processes"));
+        }
+        require_or(len <= rt.process.gpu().arena.len, Error::OutOfMemory)?;
+        require(len > 0 && len.is_multiple_of(GRANULE))?;
+        let backing = Backing { len, properties, references: 1, mapped: false, kept: None };
+        let new = rt.new_handle(Class::Backing);
+        lock(&rt.virtual_memory).backings.insert(new, backing);
+        handle.set(new)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemRelease(handle: Handle) -> Status {
+    api(|rt| {
+        let mut memory = lock(&rt.virtual_memory);
+        memory.backing(handle)?.references -= 1;
+        memory.drop_if_unused(rt, handle)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemRetainAllocationHandle(handle: Out<Handle>, ptr: Ptr) -> Status {
+    api(|rt| {
+        let mut memory = lock(&rt.virtual_memory);
+        let found = memory.mapping_at(ptr)?.backing;
+        handle.set(found)?;
+        memory.backings.entry(found).and_modify(|backing| backing.references += 1);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemGetAllocationPropertiesFromHandle(
+    out: Out<Properties>,
+    handle: Handle,
+) -> Status {
+    api(|rt| out.set(lock(&rt.virtual_memory).backing(handle)?.properties))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemMap(ptr: Ptr, len: u64, offset: u64, handle: Handle, flags: u64) -> Status {
+    api(|rt| {
+        let (mut memory, extent) = (lock(&rt.virtual_memory), Extent { addr: ptr.addr()?, len });
+        let around = memory.reserved.range(..=ptr).next_back();
+        require(around.is_some_and(|(_, (reserved, _))| reserved.contains(extent)))?;
+        require(offset == 0 && flags == 0 && memory.is_vacant(extent))?;
+        let backing = memory.backing(handle)?;
+        require(len == backing.len)?;
+        if backing.mapped {
+            return Err(refuse("hipMemMap of one handle at two places"));
+        }
+        if let Some(kept) = backing.kept.take() {
+            copy(rt, extent.addr, kept, len)?;
+            rt.process.free_after(rt.own_stream, kept)?;
+        }
+        backing.mapped = true;
+        memory.mappings.insert(extent.addr, Mapping { len, backing: handle, access: 0 });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemUnmap(ptr: Ptr, len: u64) -> Status {
+    api(|rt| {
+        rt.process.synchronize()?;
+        let mut memory = lock(&rt.virtual_memory);
+        for start in memory.covering(ptr, len)? {
+            let handle = memory.mappings[&start].backing;
+            if let Ok(backing) = memory.backing(handle) {
+                let kept = *backing.kept.insert(rt.allocate(backing.len, 0)?);
+                copy(rt, kept, start, backing.len)?;
+            }
+            memory.mappings.remove(&start);
+            memory.backings.entry(handle).and_modify(|backing| backing.mapped = false);
+            memory.drop_if_unused(rt, handle)?;
+        }
+        Ok(())
+    })
+}
+
+/// Access is kept for the program to read back. A kernel that exceeds it does not fault.
+#[unsafe(no_mangle)]
+extern "C" fn hipMemSetAccess(ptr: Ptr, len: u64, accesses: In<Access>, count: usize) -> Status {
+    api(|rt| {
+        let accesses = accesses.array(count)?;
+        let valid = |it: &Access| it.location == Location::GPU && it.flags <= Access::READ_WRITE;
+        let last = accesses.last().filter(|_| accesses.iter().all(valid));
+        let access = last.ok_or(Error::InvalidValue)?.flags;
+        let mut memory = lock(&rt.virtual_memory);
+        for start in memory.covering(ptr, len)? {
+            memory.mappings.entry(start).and_modify(|mapping| mapping.access = access);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemGetAccess(flags: Out<u64>, location: In<Location>, ptr: Ptr) -> Status {
+    api(|rt| {
+        require(*location.get()? == Location::GPU)?;
+        flags.set(lock(&rt.virtual_memory).mapping_at(ptr)?.access.into())
+    })
+}
+
+fn copy(rt: &Runtime, to: DeviceAddr, from: DeviceAddr, len: u64) -> Result {
+    rt.process.copy_on_gpu(rt.own_stream, Region::linear(to, len), Region::linear(from, len))?;
+    Ok(rt.process.synchronize_stream(rt.own_stream)?)
+}

@@ -1,0 +1,76 @@
+//! The drop-in HIP library that this binary carries, and how a program is made to load it.
+
+use std::ffi::OsString;
+use std::fs::{self, Permissions};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io};
+
+use rustix::fs::{StatVfsMountFlags, statvfs};
+use tempfile::TempDir;
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libamdhip64.so"));
+/// Built from `guest-hip/audit.c`.
+const AUDITOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/audit.so"));
+
+const LIBRARY_FILE: &str = "libamdhip64.so";
+const AUDITOR_FILE: &str = "audit.so";
+
+/// Holds the library's files. Keep it until the program has ended.
+pub struct Guard {
+    _files: TempDir,
+}
+
+/// Makes a command, and its descendants, load our library in place of any `libamdhip64`.
+///
+/// This sets `EVENBEAT_HIP_LIBRARY` and adds to `LD_AUDIT`. The loader's other settings, and
+/// programs that load no such library, are left as they are.
+pub fn inject(command: &mut Command) -> io::Result<Guard> {
+    let files = unpack_somewhere()?;
+    let mut auditors = OsString::from(files.path().join(AUDITOR_FILE));
+    let given = command.get_envs().find(|(name, _)| *name == "LD_AUDIT");
+    let others = given.map_or_else(|| env::var_os("LD_AUDIT"), |(_, value)| value.map(Into::into));
+    if let Some(others) = others.filter(|others| !others.is_empty()) {
+        auditors.push(":");
+        auditors.push(others);
+    }
+    command.env("LD_AUDIT", auditors).env("EVENBEAT_HIP_LIBRARY", files.path().join(LIBRARY_FILE));
+    Ok(Guard { _files: files })
+}
+
+/// The user's own places come first. A descendant that outlives the files still has their names,
+/// and in a shared directory another user could take those up.
+fn unpack_somewhere() -> io::Result<TempDir> {
+    let variable = |name| env::var_os(name).map(PathBuf::from);
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let own = [variable("XDG_RUNTIME_DIR"), cache];
+    if let Some(files) = own.iter().flatten().find_map(|place| unpack(place).ok()) {
+        return Ok(files);
+    }
+    let place = env::temp_dir();
+    unpack(&place).map_err(|error| {
+        let place = place.display();
+        let why = format!("cannot put the HIP library in {place}: {error}; set TMPDIR to another");
+        io::Error::new(error.kind(), why)
+    })
+}
+
+fn unpack(place: &Path) -> io::Result<TempDir> {
+    if place.as_os_str().as_bytes().iter().any(|byte| b":$".contains(byte)) {
+        return Err(io::Error::other("the loader cannot take a path with `:` or `$`"));
+    }
+    if statvfs(place)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
+        return Err(io::Error::other("it is mounted noexec"));
+    }
+    let private = Permissions::from_mode(0o700);
+    let files =
+        tempfile::Builder::new().prefix("evenbeat-").permissions(private).tempdir_in(place)?;
+    fs::write(files.path().join(AUDITOR_FILE), AUDITOR)?;
+    fs::write(files.path().join(LIBRARY_FILE), LIBRARY)?;
+    for major in 5..=7 {
+        symlink(LIBRARY_FILE, files.path().join(format!("{LIBRARY_FILE}.{major}")))?;
+    }
+    Ok(files)
+}
