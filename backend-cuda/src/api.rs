@@ -59,6 +59,24 @@ pub struct Access {
     pub flags: u32,
 }
 
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig<'a> {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub stream: Handle,
+    pub attributes: &'a LaunchAttribute,
+    pub attribute_count: u32,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
+pub struct LaunchAttribute {
+    pub id: u32,
+    pub value: [u64; 8],
+}
+
 /// Calls an entry point, and turns its status into a `Result`.
 macro_rules! call {
     ($api:expr, $name:ident($($arg:expr),* $(,)?)) => {
@@ -150,8 +168,7 @@ entry_points! {
     cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize);
     cuFuncGetAttribute(*mut i32, u32, Handle);
     cuFuncSetAttribute(Handle, u32, i32);
-    cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *const u8, *mut usize);
-    cuLaunchCooperativeKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *const u8);
+    cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *const u8, *mut usize);
 }
 
 impl Api {

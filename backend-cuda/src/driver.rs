@@ -7,7 +7,8 @@ use evenbeat_backend_driver::{ARENA_ADDR, Dispatch, Driver, Module, Units};
 use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, Vendor};
 
 use crate::api::{
-    Access, AllocationProperties, Api, Handle, Location, NOT_READY, Resource, Status, call, get,
+    Access, AllocationProperties, Api, Handle, LaunchAttribute, LaunchConfig, Location, NOT_READY,
+    Resource, Status, call, get,
 };
 use crate::image::Image;
 use crate::module::{self, Function};
@@ -26,6 +27,7 @@ const LOCATION_TYPE_DEVICE: u32 = 1;
 const ALLOCATION_TYPE_PINNED: u32 = 1;
 const ACCESS_READ_WRITE: u32 = 3;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
+const COOPERATIVE: LaunchAttribute = LaunchAttribute { id: 2, value: [1, 0, 0, 0, 0, 0, 0, 0] };
 
 pub struct Cuda {
     api: Api,
@@ -246,49 +248,16 @@ unsafe impl Driver for Cuda {
         dispatch: &Dispatch<'_>,
     ) -> Result<(), DeviceError> {
         self.enter()?;
-        let &Dispatch { grid: [gx, gy, gz], block: [x, y, z], shared_bytes, args, .. } = dispatch;
+        let &Dispatch { grid, block, shared_bytes, cooperative, args, .. } = dispatch;
+        let (attributes, attribute_count) = (&COOPERATIVE, cooperative.into());
+        let config =
+            LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
         self.params.clear();
         self.params.extend(function.offsets.iter().map(|&at| args.as_ptr().wrapping_add(at)));
         let (kernel, params) = (function.handle, self.params.as_mut_ptr());
         // SAFETY: the caller promises that each parameter lies within `args`, and the driver has
         // copied them by the time it returns.
-        unsafe {
-            if dispatch.cooperative {
-                call!(
-                    self.api,
-                    cuLaunchCooperativeKernel(
-                        kernel,
-                        gx,
-                        gy,
-                        gz,
-                        x,
-                        y,
-                        z,
-                        shared_bytes,
-                        stream,
-                        params
-                    )
-                )
-            } else {
-                let extra = ptr::null_mut();
-                call!(
-                    self.api,
-                    cuLaunchKernel(
-                        kernel,
-                        gx,
-                        gy,
-                        gz,
-                        x,
-                        y,
-                        z,
-                        shared_bytes,
-                        stream,
-                        params,
-                        extra
-                    )
-                )
-            }
-        }
+        unsafe { call!(self.api, cuLaunchKernelEx(&config, kernel, params, ptr::null_mut())) }
     }
 
     unsafe fn copy(
