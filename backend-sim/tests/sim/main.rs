@@ -1,5 +1,10 @@
 //! The simulator's tests.
 
-mod bench;
+mod compiler;
 mod conformance;
+mod decoder;
+mod faults;
+mod host_calls;
+mod rig;
+mod semantics;
 mod timing;

@@ -5,48 +5,146 @@ use std::time::Duration;
 use aes_gcm::aead::Aead;
 use aes_gcm::{Aes256Gcm, KeyInit};
 use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::device::{Builtin, Device, Fence, KEY_CELL_BYTES, Key, Region, Tag, TagAt};
+use evenbeat_core::device::{
+    Builtin, Device, Fence, KEY_CELL_BYTES, Key, ModuleId, Queue, Region, Tag, TagAt,
+};
 use evenbeat_core::limits::QUEUE_DEPTH;
 
-use crate::bench::{Bench, PROGRAM, PUMP};
+use crate::compiler::BEHAVIOUR;
+use crate::rig::{PROGRAM, PUMP, Rig};
 
 #[test]
 fn a_large_fill_takes_effect_over_many_calls() {
-    let mut bench = Bench::new(&SimConfig::default(), None);
-    let to = Region::linear(bench.alloc(1 << 30), 1 << 30);
-    bench.gpu.builtin(PROGRAM, &Builtin::Fill { to, pattern: [1, 2, 3, 4] }).unwrap();
-    bench.gpu.signal(PROGRAM, Fence(0)).unwrap();
-    assert!(bench.gpu.advance(Duration::ZERO) > Some(Duration::ZERO));
-    bench.now = Duration::from_millis(1);
-    assert!(bench.gpu.advance(bench.now).unwrap() < bench.now);
-    assert!(!bench.gpu.reached(Fence(0)).unwrap());
-    assert_eq!(bench.download(to.addr, 5), [1, 2, 3, 4, 1]);
-    assert_eq!(bench.download(to.addr.offset(1 << 29), 4), [0; 4]);
+    let mut rig = Rig::new(&SimConfig::default(), None);
+    let to = Region::linear(rig.alloc(1 << 30), 1 << 30);
+    rig.gpu.builtin(PROGRAM, &Builtin::Fill { to, pattern: [1, 2, 3, 4] }).unwrap();
+    rig.gpu.signal(PROGRAM, Fence(0)).unwrap();
+    assert!(rig.gpu.advance(Duration::ZERO) > Some(Duration::ZERO));
+    rig.now = Duration::from_millis(1);
+    assert!(rig.gpu.advance(rig.now).unwrap() < rig.now);
+    assert!(!rig.gpu.reached(Fence(0)).unwrap());
+    assert_eq!(rig.download(to.addr, 5), [1, 2, 3, 4, 1]);
+    assert_eq!(rig.download(to.addr.offset(1 << 29), 4), [0; 4]);
 }
 
 #[test]
 fn only_an_overfull_queue_blocks() {
-    let mut bench = Bench::new(&SimConfig::default(), None);
+    let mut rig = Rig::new(&SimConfig::default(), None);
     for _ in 0..=QUEUE_DEPTH {
-        bench.gpu.builtin(PROGRAM, &Builtin::NoOp).unwrap();
+        rig.gpu.builtin(PROGRAM, &Builtin::NoOp).unwrap();
     }
-    assert_eq!(bench.gpu.blocked(), Duration::ZERO);
-    bench.gpu.builtin(PROGRAM, &Builtin::NoOp).unwrap();
-    assert!(bench.gpu.blocked() > Duration::ZERO);
+    assert_eq!(rig.gpu.blocked(), Duration::ZERO);
+    rig.gpu.builtin(PROGRAM, &Builtin::NoOp).unwrap();
+    assert!(rig.gpu.blocked() > Duration::ZERO);
 }
 
 #[test]
 fn a_record_of_many_chunks_seals_in_microseconds() {
-    let mut bench = Bench::new(&SimConfig::default(), None);
+    let mut rig = Rig::new(&SimConfig::default(), None);
     let (key, nonce, len) = ([7; 32], [9; 12], 100_003);
     let plain: Vec<u8> = (0..len).map(|i| (i % 251) as u8).collect();
-    let (cell, from) = (bench.alloc(KEY_CELL_BYTES), bench.upload(&plain));
-    let (to, scratch) = (bench.alloc(200_000), bench.alloc(4096));
+    let (cell, from) = (rig.alloc(KEY_CELL_BYTES), rig.upload(&plain));
+    let (to, scratch) = (rig.alloc(200_000), rig.alloc(4096));
     let after = TagAt { word: scratch, tag: Tag(0) };
     let seal = Builtin::Seal { cell, nonce, scratch, after, from, used: len, len, to };
-    bench.gpu.builtin(PUMP, &Builtin::InstallKey { cell, key: Key(key) }).unwrap();
-    bench.gpu.builtin(PUMP, &seal).unwrap();
-    assert!((10..100).contains(&bench.finish(PUMP).as_micros()));
+    rig.gpu.builtin(PUMP, &Builtin::InstallKey { cell, key: Key(key) }).unwrap();
+    rig.gpu.builtin(PUMP, &seal).unwrap();
+    assert!((10..100).contains(&rig.finish(PUMP).unwrap().as_micros()));
     let expected = Aes256Gcm::new(&key.into()).encrypt(&nonce.into(), &plain[..]).unwrap();
-    assert!(bench.download(to, expected.len()) == expected);
+    assert!(rig.download(to, expected.len()) == expected);
+}
+
+#[test]
+fn kernels_take_time_by_what_they_execute() {
+    let mut rig = Rig::with_code(&SimConfig::default(), None, &BEHAVIOUR);
+    let out = rig.alloc(4096).0;
+    let [short, long] = [10_000, 30_000].map(|steps| rig.kernel("compute", 2, 64, &[out, steps]));
+    let alone = rig.run(&short).unwrap();
+    assert!((2.9..3.1).contains(&rig.run(&long).unwrap().div_duration_f64(alone)));
+    rig.gpu.launch(Queue::Program(1), &long).unwrap();
+    assert!((1.5..2.5).contains(&rig.run(&short).unwrap().div_duration_f64(alone)));
+}
+
+#[test]
+fn a_kernel_reads_the_simulated_clock() {
+    let mut rig = Rig::with_code(&SimConfig::default(), None, &BEHAVIOUR);
+    let five_ms = 5 * u64::from(rig.gpu.info().timer_khz);
+    let took = rig.run(&rig.kernel("wait", 1, 64, &[0, five_ms])).unwrap();
+    assert!((5000..5020).contains(&took.as_micros()), "{took:?}");
+}
+
+/// How long the pump takes to fill a MiB while the program keeps every compute unit busy.
+fn pump_beside(kernel: Option<&str>, reserved_units: u32) -> Duration {
+    let mut rig = Rig::with_code(&SimConfig::default(), Some(reserved_units), &BEHAVIOUR);
+    let to = Region::linear(rig.alloc(1 << 20), 1 << 20);
+    if let Some(name) = kernel {
+        rig.gpu.launch(PROGRAM, &rig.kernel(name, 64, 1024, &[to.addr.0, 500])).unwrap();
+    }
+    rig.gpu.advance(rig.now);
+    rig.now += Duration::from_millis(1);
+    rig.finish(PUMP).unwrap();
+    while rig.gpu.advance(rig.now).is_some_and(|next| next <= rig.now) {}
+    rig.gpu.builtin(PUMP, &Builtin::Fill { to, pattern: [0; 4] }).unwrap();
+    rig.finish(PUMP).unwrap()
+}
+
+#[test]
+fn reserved_units_shield_the_pump_from_all_but_memory_traffic() {
+    let idle = pump_beside(None, 2);
+    let slowed = |kernel, reserved| pump_beside(Some(kernel), reserved).div_duration_f64(idle);
+    for (kernel, reserved, expected) in
+        [("compute", 2, 0.9..1.1), ("stream", 2, 1.5..3.0), ("compute", 0, 20.0..1e6)]
+    {
+        let ratio = slowed(kernel, reserved);
+        assert!(
+            expected.contains(&ratio),
+            "{ratio} times beside {kernel}, with {reserved} reserved"
+        );
+    }
+}
+
+#[test]
+fn the_pump_keeps_up_when_the_clock_outruns_an_endless_kernel() {
+    let mut rig = Rig::with_code(&SimConfig::default(), None, &BEHAVIOUR);
+    let out = rig.alloc(4096).0;
+    rig.gpu.launch(PROGRAM, &rig.kernel("compute", 1000, 256, &[out, u64::MAX])).unwrap();
+    for _ in 0..100 {
+        rig.gpu.builtin(PUMP, &Builtin::NoOp).unwrap();
+        rig.gpu.signal(PUMP, Fence(0)).unwrap();
+        for _ in 0..4 {
+            rig.now += Duration::from_millis(1);
+            rig.gpu.advance(rig.now);
+        }
+        assert!(rig.gpu.reached(Fence(0)).unwrap());
+    }
+}
+
+#[test]
+fn a_load_waits_for_submitted_work() {
+    let mut rig = Rig::with_code(&SimConfig::default(), None, &BEHAVIOUR);
+    let five_ms = 5 * u64::from(rig.gpu.info().timer_khz);
+    rig.gpu.launch(PROGRAM, &rig.kernel("wait", 1, 64, &[0, five_ms])).unwrap();
+    rig.gpu.load(ModuleId(1), &BEHAVIOUR).unwrap();
+    rig.gpu.builtin(PUMP, &Builtin::NoOp).unwrap();
+    assert_eq!(rig.finish(PUMP).unwrap().as_millis(), 5);
+}
+
+#[test]
+fn the_seed_alone_decides_how_blocks_and_queues_interleave() {
+    let race = |seed| {
+        let mut rig = Rig::with_code(&SimConfig { seed, ..SimConfig::default() }, None, &BEHAVIOUR);
+        let out = rig.alloc(4096);
+        for queue in 0..3 {
+            let launch = rig.kernel("race", 30, 64, &[out.0, 30 * u64::from(queue)]);
+            rig.gpu.launch(Queue::Program(queue), &launch).unwrap();
+        }
+        rig.gpu.drain().unwrap();
+        let order: Vec<u8> = rig.download(out.offset(4), 4 * 90).into_iter().step_by(4).collect();
+        (order, rig.gpu.blocked())
+    };
+    let (order, _) = race(1);
+    assert_eq!(race(1), race(1));
+    assert_ne!(order, race(2).0);
+    assert!(!order.iter().map(|block| block / 30).is_sorted());
+    assert!(!order.iter().filter(|&&block| block < 30).is_sorted());
 }

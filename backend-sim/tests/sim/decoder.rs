@@ -1,0 +1,118 @@
+//! Our decoder beside LLVM's: the same mnemonic, length and registers, or a refusal by name.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::path::Path;
+use std::process::Command;
+
+use evenbeat_backend_sim::{Arch, describe};
+
+use crate::compiler::output;
+
+pub fn agrees_on_file(arch: Arch, file: &Path) {
+    let listing = disassemble(arch, file);
+    let lines: BTreeSet<_> = listing.lines().filter_map(Line::parse).collect();
+    assert!(!lines.is_empty());
+    let wrong: Vec<_> = lines.iter().filter_map(|line| line.disagreement(arch)).collect();
+    assert!(wrong.is_empty(), "on {arch}:\n{}", wrong.join("\n"));
+}
+
+/// Each encoding's fixed bits, the shift and count of its opcodes, and fillings of its operands.
+/// LLVM rejects an instruction whose unused fields are not zero, so there are several.
+const ENCODINGS: &[(u64, u32, u64, &[u64])] = &[
+    (0x8000_0000, 23, 0x60, &[0x08_0402]),
+    (0xb000_0000, 23, 0x1d, &[0x04_0001, 1]),
+    (0xbe80_0000, 8, 0x40, &[0x04_0002, 2, 0x04_0000]),
+    (0xbf00_0000, 16, 0x20, &[0x0402]),
+    (0xbf80_0000, 16, 0x20, &[0]),
+    (0xc000_0000, 18, 0x100, &[0x02_0402, 0x0400, 0x08 << 32 | 0x0402, 0]),
+    (0, 25, 0x3e, &[0x0c_0902, 0x0606_0602_000c_08f9, 0xff00_e402_000c_08fa]),
+    (0x7c00_0000, 17, 0x100, &[0x0902, 0x0606_8802_0000_08f9]),
+    (0x7e00_0000, 9, 0x80, &[0x0c_0102, 0, 0x0006_0602_000c_00f9]),
+    (0xd000_0000, 16, 0x300, &[0x0422_0902 << 32 | 6, 0x22_0902 << 32 | 6, 0x02_0902 << 32 | 6]),
+    (0xd000_0000, 16, 0x300, &[0x0902 << 32 | 6, 0x0802 << 32 | 6, 0x0102 << 32 | 6]),
+    (0xd380_4000, 16, 0x80, &[0x1c22_0902 << 32 | 6, 0x1802_0902 << 32 | 6, 0x1800_0102 << 32]),
+    (0xd800_0000, 17, 0x100, &[0, 1 << 16, 0x0806_0402 << 32, 0x0800_0402 << 32, 0x0402 << 32]),
+    (0xdc00_0000, 18, 0x80, &[0, 0x0800_0402_0001_0000, 0x087f_0002_0000_4000]),
+    (0xdc00_8000, 18, 0x80, &[0x007f_0402 << 32, 0x0886_0402_0001_0000]),
+    (0xe000_0000, 18, 0x80, &[0, 0x0902_0402_0000_3000]),
+    (0xf000_0100, 18, 0x80, &[0]),
+];
+
+#[test]
+fn every_opcode_is_decoded_or_refused_by_name() {
+    let mut source = String::new();
+    for &(fixed, shift, count, fillings) in ENCODINGS {
+        for bits in (0..count).flat_map(|op| fillings.iter().map(move |f| fixed | op << shift | f))
+        {
+            // The label and the filler bring the disassembler back in step.
+            writeln!(source, "at{}: .quad {bits}\ns_nop 0", source.len()).unwrap();
+        }
+    }
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("all.s"), source).unwrap();
+    for arch in Arch::ALL {
+        let flags = format!("-triple=amdgcn-amd-amdhsa -mcpu={arch} -filetype=obj all.s -o all.o");
+        output(Command::new("llvm-mc-19").args(flags.split(' ')).current_dir(&dir));
+        agrees_on_file(arch, &dir.path().join("all.o"));
+    }
+}
+
+fn disassemble(arch: Arch, file: &Path) -> String {
+    output(Command::new("llvm-objdump-19").arg("-d").arg(format!("--mcpu={arch}")).arg(file))
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Line<'a> {
+    text: &'a str,
+    bytes: Vec<u8>,
+}
+
+impl<'a> Line<'a> {
+    /// From `\tv_mov_b32_e32 v1, 0   // 000000001604: 7E020280`.
+    fn parse(line: &'a str) -> Option<Self> {
+        let (text, comment) = line.strip_prefix('\t')?.split_once("//")?;
+        let words =
+            comment.split_whitespace().skip(1).map_while(|w| u32::from_str_radix(w, 16).ok());
+        let bytes = words.flat_map(u32::to_le_bytes).collect();
+        (!text.starts_with('.') && !text.contains("/*")).then(|| Self { text: text.trim(), bytes })
+    }
+
+    fn disagreement(&self, arch: Arch) -> Option<String> {
+        let mut words = self.text.split(|c: char| " ,|()-".contains(c));
+        let mnemonic = words.next().unwrap();
+        let suffixes = ["_e32", "_e64", "_sdwa", "_dpp"];
+        let name = suffixes.iter().fold(mnemonic, |name, suffix| name.trim_end_matches(suffix));
+        let registers: BTreeSet<_> = words.filter(|word| is_register(word)).collect();
+        let agrees = match describe(arch, std::array::from_fn(|i| *self.bytes.get(i).unwrap_or(&0)))
+        {
+            Ok(ours) => {
+                let same =
+                    ours.registers.iter().map(String::as_str).collect::<BTreeSet<_>>() == registers;
+                (same && ours.name == name && ours.len == self.bytes.len())
+                    .then_some(())
+                    .ok_or(format!("{ours:?}"))
+            }
+            Err(fault) => {
+                let fault = fault.to_string();
+                let refused = fault.strip_prefix("the simulator does not execute ").unwrap_or("?");
+                let pattern = refused.split(' ').next().unwrap();
+                matches(pattern, name).then_some(()).ok_or(fault)
+            }
+        };
+        agrees.err().map(|ours| format!("{} {:02x?}: {ours}", self.text, self.bytes))
+    }
+}
+
+fn is_register(word: &str) -> bool {
+    let numbered = word.strip_prefix(['s', 'v', 'a']).map(|rest| rest.trim_start_matches('['));
+    let named = ["vcc", "exec", "m0", "flat_scratch", "xnack_mask"];
+    numbered.is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+        || named.iter().any(|name| word.starts_with(name))
+}
+
+/// A star stands for any text.
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((head, tail)) = pattern.split_once('*') else { return pattern == name };
+    name.strip_prefix(head).is_some_and(|rest| (0..=rest.len()).any(|i| matches(tail, &rest[i..])))
+}

@@ -1,0 +1,114 @@
+//! Bad kernels and bad setups give errors that say what is wrong, and never a panic.
+
+use std::time::Duration;
+
+use evenbeat_backend_sim::{Arch, Dispatch, Machine, SimConfig, SimGpu, describe};
+use evenbeat_codeobj::CodeObject;
+use evenbeat_core::device::{Device, DeviceError, ModuleId, Setup};
+use evenbeat_core::failure::FaultKind::{Address, Instruction};
+use rand_xoshiro::Xoshiro256PlusPlus;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+use crate::compiler::BEHAVIOUR;
+use crate::rig::Rig;
+
+#[test]
+fn a_fault_names_the_kernel_and_the_cause() {
+    for (name, arg, kind, cause) in [
+        ("stray", 0x1234, Address, "no memory for 4 bytes at 0x1234"),
+        ("stray", 0x2000_ffff_fffe, Address, "no memory for 4 bytes at 0x2000fffffffe"),
+        ("misalign", 0, Address, "misaligned atomic at 0x200000000002"),
+        ("jump", 0x1000, Address, "no code at 0x1000"),
+        ("overflow", 1000, Address, "is beyond a thread's private memory"),
+        ("garbage", 0, Instruction, "unknown instruction 0xffffffff"),
+        ("matrix", 0, Instruction, "does not execute v_mfma_* (a matrix instruction)"),
+    ] {
+        let mut rig = Rig::with_code(&SimConfig::default(), None, &BEHAVIOUR);
+        let out = rig.alloc(256).0;
+        let error = rig.run(&rig.kernel(name, 1, 64, &[out, arg])).unwrap_err();
+        let DeviceError::Fault(found, words) = &error else { panic!("{error}") };
+        assert!(
+            words.starts_with(&format!("kernel {name}, ")) && words.ends_with(cause),
+            "{words}"
+        );
+        assert_eq!(*found, kind);
+        assert_eq!((rig.gpu.advance(Duration::MAX), rig.gpu.drain()), (None, Err(error)));
+    }
+}
+
+#[test]
+fn code_for_another_target_is_refused() {
+    let mut rig = Rig::new(&SimConfig { arch: Arch::Gfx942, ..SimConfig::default() }, None);
+    let refusal = "the image has no code for gfx942:sramecc+:xnack-; it has [gfx90a]";
+    assert_eq!(rig.gpu.load(ModuleId(0), &BEHAVIOUR), Err(DeviceError::Refused(refusal.into())));
+}
+
+#[test]
+fn an_impossible_gpu_does_not_open() {
+    let (config, setup) = (SimConfig::default(), Setup::default());
+    for (config, setup) in [
+        (&SimConfig { compute_units: 0, ..config }, &setup),
+        (&SimConfig { compute_units: 129, ..config }, &setup),
+        (&SimConfig { slowdown: 0, ..config }, &setup),
+        (&config, &Setup { reserved_units: Some(16), ..setup.clone() }),
+        (&config, &Setup { arena_bytes: Some(u64::MAX), ..setup.clone() }),
+    ] {
+        assert!(matches!(SimGpu::open(config, setup), Err(DeviceError::Unavailable(_))));
+    }
+    assert!(SimGpu::open(&SimConfig { compute_units: 128, ..config }, &setup).is_ok());
+}
+
+/// Each program runs on the registers that the last one left, so their values grow arbitrary too.
+#[test]
+fn arbitrary_instructions_end_or_fault() {
+    const SEED: u64 = 0xf022;
+    const BASE: u64 = 1 << 40;
+    println!("seed {SEED:#x}");
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(SEED);
+    let mut object = CodeObject::parse(&BEHAVIOUR).unwrap();
+    let kernel = object.kernels.iter().find(|kernel| kernel.info.name == "blank").unwrap();
+    let descriptor = BASE + kernel.descriptor_addr;
+    let entry = descriptor.wrapping_add_signed(kernel.descriptor.entry_offset);
+    let (grid, block, shared_bytes) = ([64, 1, 1], [64, 1, 1], 4096);
+    let dispatch = Dispatch { descriptor, grid, block, shared_bytes, ..Dispatch::default() };
+    for arch in Arch::ALL {
+        object.target = arch.target();
+        let mut machine = Machine::new(arch);
+        machine.memory.map(BASE, object.memory_bytes).unwrap();
+        machine.memory.map(0, 1 << 32).unwrap();
+        let mut ended = 0;
+        for _ in 0..20_000 {
+            machine.unload(BASE);
+            machine.load(&object, BASE).unwrap();
+            let valid = std::iter::repeat_with(|| arbitrary(&mut random))
+                .filter_map(|bytes| Some(bytes[..describe(arch, bytes).ok()?.len].to_vec()));
+            machine.memory.write(entry, &valid.take(6).flatten().collect::<Vec<_>>()).unwrap();
+            let mut run = machine.start(&dispatch).unwrap();
+            ended += u32::from(machine.run(&mut run, 1, Duration::ZERO) == Ok(true));
+        }
+        assert!((2000..20_000).contains(&ended), "{ended} programs ended");
+    }
+}
+
+/// Each encoding is about as likely as any other.
+fn arbitrary(random: &mut impl RngCore) -> [u8; 8] {
+    let starts = [
+        (0, 1),
+        (0x7c, 7),
+        (0x7e, 7),
+        (0x80, 2),
+        (0xb0, 4),
+        (0xbe, 7),
+        (0xc0, 6),
+        (0xd0, 6),
+        (0xd2, 8),
+        (0xd3, 8),
+        (0xd8, 6),
+        (0xdc, 6),
+        (0xe0, 6),
+    ];
+    let (start, bits) = starts[random.next_u32() as usize % starts.len()];
+    let mut bytes = random.next_u64().to_le_bytes();
+    bytes[3] = start | (u32::from(bytes[3]) >> bits) as u8;
+    bytes
+}
