@@ -9,8 +9,9 @@ use std::time::Duration;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use evenbeat_backend_sim::{Arch, Dispatch, Machine};
 use evenbeat_codeobj::CodeObject;
+use rustix::time::{ClockId, clock_gettime};
 
-const SIZE: usize = 256;
+const SIZE: usize = 128;
 /// Addresses in one mapping.
 const CODE: u64 = 1 << 20;
 const ARGUMENTS: u64 = 2 << 20;
@@ -27,6 +28,11 @@ fn compile() -> Vec<u8> {
 
 fn matrix(element: impl Fn(usize, usize) -> usize) -> Vec<u8> {
     (0..SIZE * SIZE).flat_map(|i| (element(i / SIZE, i % SIZE) as f32).to_le_bytes()).collect()
+}
+
+/// Unlike the wall clock, it leaves out what other processes take.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap()
 }
 
 fn product(criterion: &mut Criterion) {
@@ -61,7 +67,13 @@ fn product(criterion: &mut Criterion) {
         let mut got = vec![0; expected.len()];
         machine.memory.read(out, &mut got).unwrap();
         assert!(got == expected, "the product is wrong");
-        group.bench_function(&kernel.info.name, |bencher| bencher.iter(|| multiply(&mut machine)));
+        group.bench_function(&kernel.info.name, |bencher| {
+            bencher.iter_custom(|times| {
+                let start = cpu_time();
+                (0..times).for_each(|_| _ = multiply(&mut machine));
+                cpu_time() - start
+            });
+        });
     }
 }
 

@@ -59,19 +59,18 @@ impl Memory {
     /// Copies bytes out.
     #[inline]
     pub fn read(&self, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
-        let from = self.locate(addr, into.len())?;
-        // SAFETY: `locate` found that many bytes there.
-        unsafe { ptr::copy(from, into.as_mut_ptr(), into.len()) };
-        Ok(())
+        self.cursor().read(addr, into)
     }
 
     /// Copies bytes in.
     #[inline]
     pub fn write(&mut self, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
-        let to = self.locate(addr, bytes.len())?;
-        // SAFETY: `locate` found that many bytes there.
-        unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
-        Ok(())
+        self.cursor().write(addr, bytes)
+    }
+
+    #[inline]
+    pub(crate) fn cursor(&self) -> Cursor<'_> {
+        Cursor { memory: self, window: self.recent.get() }
     }
 
     #[inline]
@@ -88,8 +87,58 @@ impl Memory {
         self.write(addr, &value.to_le_bytes())
     }
 
+    /// Faults unless these bytes are mapped.
+    pub(crate) fn check(&self, addr: u64, len: usize) -> Result<(), Fault> {
+        self.cursor().locate(addr, len).map(drop)
+    }
+
+    /// The mapping that holds these bytes.
+    #[cold]
+    fn search(&self, addr: u64, len: usize) -> Result<Window, Fault> {
+        let below = &self.mappings[..self.mappings.partition_point(|m| m.window.addr <= addr)];
+        let window = below.last().map(|mapping| mapping.window).filter(|w| w.holds(addr, len));
+        window.inspect(|&window| self.recent.set(window)).ok_or_else(|| Fault::unmapped(addr, len))
+    }
+
+    /// Where in the list a new mapping belongs.
+    fn vacancy(&self, addr: u64, len: u64) -> io::Result<usize> {
+        let end = addr.checked_add(len).filter(|_| len > 0).ok_or(io::ErrorKind::InvalidInput)?;
+        let index = self.mappings.partition_point(|m| m.window.addr < end);
+        match self.mappings[..index].last() {
+            Some(Mapping { window, .. }) if window.addr + window.len as u64 > addr => {
+                Err(io::ErrorKind::AddrInUse.into())
+            }
+            _ => Ok(index),
+        }
+    }
+}
+
+/// For a series of accesses: it keeps the latest mapping where a loop can hold it in registers.
+pub(crate) struct Cursor<'a> {
+    memory: &'a Memory,
+    window: Window,
+}
+
+impl Cursor<'_> {
+    #[inline(always)]
+    pub fn read(&mut self, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
+        let from = self.locate(addr, into.len())?;
+        // SAFETY: `locate` found that many bytes there.
+        unsafe { ptr::copy(from, into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn write(&mut self, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
+        let to = self.locate(addr, bytes.len())?;
+        // SAFETY: `locate` found that many bytes there. No reference to mapped bytes is ever made,
+        // and a `Memory` is not shared between threads.
+        unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
+        Ok(())
+    }
+
     /// Replaces a number of 4 or 8 bytes, and gives the old one. The host may share the word.
-    pub(crate) fn update_atomically(
+    pub fn update_atomically(
         &mut self,
         addr: u64,
         wide: bool,
@@ -113,34 +162,12 @@ impl Memory {
         })
     }
 
-    /// Faults unless these bytes are mapped.
-    pub(crate) fn check(&self, addr: u64, len: usize) -> Result<(), Fault> {
-        self.locate(addr, len).map(drop)
-    }
-
-    #[inline]
-    fn locate(&self, addr: u64, len: usize) -> Result<*mut u8, Fault> {
-        self.recent.get().locate(addr, len).map_or_else(|| self.search(addr, len), Ok)
-    }
-
-    #[inline(never)]
-    fn search(&self, addr: u64, len: usize) -> Result<*mut u8, Fault> {
-        let below = &self.mappings[..self.mappings.partition_point(|m| m.window.addr <= addr)];
-        let window = below.last().map(|mapping| mapping.window).unwrap_or_default();
-        self.recent.set(window);
-        window.locate(addr, len).ok_or_else(|| Fault::unmapped(addr, len))
-    }
-
-    /// Where in the list a new mapping belongs.
-    fn vacancy(&self, addr: u64, len: u64) -> io::Result<usize> {
-        let end = addr.checked_add(len).filter(|_| len > 0).ok_or(io::ErrorKind::InvalidInput)?;
-        let index = self.mappings.partition_point(|m| m.window.addr < end);
-        match self.mappings[..index].last() {
-            Some(Mapping { window, .. }) if window.addr + window.len as u64 > addr => {
-                Err(io::ErrorKind::AddrInUse.into())
-            }
-            _ => Ok(index),
+    #[inline(always)]
+    fn locate(&mut self, addr: u64, len: usize) -> Result<*mut u8, Fault> {
+        if !self.window.holds(addr, len) {
+            self.window = self.memory.search(addr, len)?;
         }
+        Ok(self.window.host.wrapping_add(addr.wrapping_sub(self.window.addr) as usize))
     }
 }
 
@@ -152,10 +179,9 @@ struct Window {
 }
 
 impl Window {
-    #[inline]
-    fn locate(self, addr: u64, len: usize) -> Option<*mut u8> {
-        let skip = addr.wrapping_sub(self.addr) as usize;
-        (skip < self.len && len <= self.len - skip).then(|| self.host.wrapping_add(skip))
+    #[inline(always)]
+    fn holds(self, addr: u64, len: usize) -> bool {
+        addr.wrapping_sub(self.addr) < self.len.saturating_sub(len.saturating_sub(1)) as u64
     }
 }
 

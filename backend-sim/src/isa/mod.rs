@@ -34,6 +34,8 @@ pub fn describe(arch: Arch, bytes: [u8; 8]) -> Result<Description, Fault> {
 }
 
 /// A decoded instruction.
+// A plain tag is quicker to branch on than one hidden in a field.
+#[repr(u8)]
 pub enum Inst {
     Nothing,
     Scalar(scalar::Arithmetic),

@@ -171,7 +171,7 @@ fn global(
     lanes: u64,
 ) -> Result<(), Fault> {
     context.usage.memory_accesses += lanes.count_ones();
-    action.perform(context.memory, wave.vectors_and_private().0, addrs, lanes)
+    action.perform(context.memory.cursor(), wave.vectors_and_private().0, addrs, lanes)
 }
 
 fn shared(
@@ -182,7 +182,7 @@ fn shared(
     lanes: u64,
 ) -> Result<(), Fault> {
     context.usage.shared_accesses += lanes.count_ones();
-    action.perform(&mut Shared(context.shared), wave.vectors_and_private().0, addrs, lanes)
+    action.perform(Shared(context.shared), wave.vectors_and_private().0, addrs, lanes)
 }
 
 fn private(
@@ -194,7 +194,7 @@ fn private(
 ) -> Result<(), Fault> {
     context.usage.memory_accesses += lanes.count_ones();
     let (vectors, private) = wave.vectors_and_private();
-    action.perform(&mut Private(private), vectors, addrs, lanes)
+    action.perform(Private(private), vectors, addrs, lanes)
 }
 
 fn lanes_or_zero(wave: &Wave, register: Option<u16>) -> &Lanes {

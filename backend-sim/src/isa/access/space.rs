@@ -2,53 +2,53 @@
 
 use evenbeat_core::failure::FaultKind;
 
-use crate::{Fault, Memory};
+use crate::Fault;
+use crate::memory::Cursor;
 
 /// The hardware's limit on the private memory of one thread.
 const PRIVATE_BYTES: usize = 128 << 10;
 
+/// Each call moves a number of bytes that is a constant once it is inlined.
 pub trait Space {
-    fn load<const N: usize>(&mut self, lane: usize, addr: u64) -> Result<[u8; N], Fault>;
-    fn store<const N: usize>(
-        &mut self,
-        lane: usize,
-        addr: u64,
-        bytes: [u8; N],
-    ) -> Result<(), Fault>;
+    fn load(&mut self, lane: usize, addr: u64, into: &mut [u8]) -> Result<(), Fault>;
+    fn store(&mut self, lane: usize, addr: u64, bytes: &[u8]) -> Result<(), Fault>;
 
     /// Replaces a number of 4 or 8 bytes, and gives the old one.
-    fn update<const N: usize>(
+    #[inline(always)]
+    fn update(
         &mut self,
         lane: usize,
         addr: u64,
+        len: usize,
         f: impl Fn(u64) -> u64,
     ) -> Result<u64, Fault> {
         let mut bytes = [0; 8];
-        bytes[..N].copy_from_slice(&self.load::<N>(lane, addr)?);
+        self.load(lane, addr, &mut bytes[..len])?;
         let old = u64::from_le_bytes(bytes);
-        let new = f(old).to_le_bytes();
-        self.store::<N>(lane, addr, std::array::from_fn(|i| new[i])).map(|()| old)
+        self.store(lane, addr, &f(old).to_le_bytes()[..len]).map(|()| old)
     }
 }
 
-impl Space for Memory {
-    #[inline]
-    fn load<const N: usize>(&mut self, _: usize, addr: u64) -> Result<[u8; N], Fault> {
-        self.array(addr)
+impl Space for Cursor<'_> {
+    #[inline(always)]
+    fn load(&mut self, _: usize, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
+        self.read(addr, into)
     }
 
-    #[inline]
-    fn store<const N: usize>(&mut self, _: usize, addr: u64, bytes: [u8; N]) -> Result<(), Fault> {
-        self.write(addr, &bytes)
+    #[inline(always)]
+    fn store(&mut self, _: usize, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
+        self.write(addr, bytes)
     }
 
-    fn update<const N: usize>(
+    #[inline(always)]
+    fn update(
         &mut self,
         _: usize,
         addr: u64,
+        len: usize,
         f: impl Fn(u64) -> u64,
     ) -> Result<u64, Fault> {
-        self.update_atomically(addr, N == 8, f)
+        self.update_atomically(addr, len == 8, f)
     }
 }
 
@@ -57,15 +57,19 @@ impl Space for Memory {
 pub struct Shared<'a>(pub &'a mut [u8]);
 
 impl Space for Shared<'_> {
-    #[inline]
-    fn load<const N: usize>(&mut self, _: usize, addr: u64) -> Result<[u8; N], Fault> {
-        Ok(place(self.0, addr).map_or([0; N], |place| *place))
+    #[inline(always)]
+    fn load(&mut self, _: usize, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
+        match place(self.0, addr, into.len()) {
+            Some(place) => into.copy_from_slice(place),
+            None => into.fill(0),
+        }
+        Ok(())
     }
 
-    #[inline]
-    fn store<const N: usize>(&mut self, _: usize, addr: u64, bytes: [u8; N]) -> Result<(), Fault> {
-        if let Some(place) = place(self.0, addr) {
-            *place = bytes;
+    #[inline(always)]
+    fn store(&mut self, _: usize, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
+        if let Some(place) = place(self.0, addr, bytes.len()) {
+            place.copy_from_slice(bytes);
         }
         Ok(())
     }
@@ -76,38 +80,40 @@ impl Space for Shared<'_> {
 pub struct Private<'a>(pub &'a mut [Vec<u8>; 64]);
 
 impl Private<'_> {
-    #[inline]
-    fn reach<const N: usize>(&mut self, lane: usize, addr: u64) -> Result<&mut [u8; N], Fault> {
-        let (bytes, end) = (&mut self.0[lane], addr as u32 as usize + N);
-        if end > bytes.len() && end <= PRIVATE_BYTES {
-            bytes.resize(end.next_power_of_two().max(64), 0);
+    #[inline(always)]
+    fn reach(&mut self, lane: usize, addr: u64, len: usize) -> Result<&mut [u8], Fault> {
+        let (bytes, start) = (&mut self.0[lane], addr as u32 as usize);
+        if start + len > bytes.len() {
+            grow(bytes, start + len)?;
         }
-        place(bytes, addr).ok_or_else(|| {
-            let why = format_args!("byte {:#x} is beyond a thread's private memory", addr as u32);
-            Fault::new(FaultKind::Address, why)
-        })
+        Ok(&mut bytes[start..start + len])
     }
 }
 
 impl Space for Private<'_> {
-    #[inline]
-    fn load<const N: usize>(&mut self, lane: usize, addr: u64) -> Result<[u8; N], Fault> {
-        self.reach(lane, addr).copied()
+    #[inline(always)]
+    fn load(&mut self, lane: usize, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
+        self.reach(lane, addr, into.len()).map(|place| into.copy_from_slice(place))
     }
 
-    #[inline]
-    fn store<const N: usize>(
-        &mut self,
-        lane: usize,
-        addr: u64,
-        bytes: [u8; N],
-    ) -> Result<(), Fault> {
-        self.reach(lane, addr).map(|place| *place = bytes)
+    #[inline(always)]
+    fn store(&mut self, lane: usize, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
+        self.reach(lane, addr, bytes.len()).map(|place| place.copy_from_slice(bytes))
     }
 }
 
-#[inline]
-fn place<const N: usize>(bytes: &mut [u8], addr: u64) -> Option<&mut [u8; N]> {
+#[cold]
+fn grow(private: &mut Vec<u8>, len: usize) -> Result<(), Fault> {
+    if len > PRIVATE_BYTES {
+        let why = format_args!("byte {:#x} is beyond a thread's private memory", len - 1);
+        return Err(Fault::new(FaultKind::Address, why));
+    }
+    private.resize(len.next_power_of_two().max(64), 0);
+    Ok(())
+}
+
+#[inline(always)]
+fn place(bytes: &mut [u8], addr: u64, len: usize) -> Option<&mut [u8]> {
     let start = addr as u32 as usize;
-    bytes.get_mut(start..start + N)?.try_into().ok()
+    bytes.get_mut(start..start + len)
 }

@@ -44,17 +44,25 @@ impl Size {
     pub fn words(self) -> u8 {
         self.bytes.div_ceil(4)
     }
+
+    /// What a register holds once a value of less than a word is loaded into it.
+    #[inline]
+    fn fit(self, value: u32, old: u32) -> u32 {
+        let spare = if self.bytes == 1 { 24 } else { 16 };
+        let value = if self.signed { ((value << spare) as i32 >> spare) as u32 } else { value };
+        self.half.map_or(value, |at| old & !(0xffff << at) | (value & 0xffff) << at)
+    }
 }
 
 impl Action {
     pub fn perform(
         &self,
-        space: &mut impl Space,
+        space: impl Space,
         vectors: &mut [Lanes],
         addrs: &Addresses,
         lanes: u64,
     ) -> Result<(), Fault> {
-        let mut transfer = Transfer { space, vectors, addrs, lanes };
+        let transfer = Transfer { space, vectors, addrs, lanes };
         match *self {
             Self::Load { dest, size } => match size.bytes {
                 1 => transfer.load::<1>(dest, size),
@@ -101,70 +109,75 @@ impl Action {
 }
 
 struct Transfer<'a, S> {
-    space: &'a mut S,
+    space: S,
     vectors: &'a mut [Lanes],
     addrs: &'a Addresses,
     lanes: u64,
 }
 
 impl<S: Space> Transfer<'_, S> {
-    fn load<const N: usize>(&mut self, dest: u16, size: Size) -> Result<(), Fault> {
-        let registers = &mut self.vectors[dest.into()..][..N.div_ceil(4)];
-        for lane in active(self.lanes) {
-            let bytes = self.space.load::<N>(lane, self.addrs[lane])?;
-            for (register, word) in registers.iter_mut().zip(bytes.as_chunks().0) {
-                register[lane] = u32::from_le_bytes(*word);
+    #[inline(never)]
+    fn load<const BYTES: usize>(self, dest: u16, size: Size) -> Result<(), Fault> {
+        let Self { mut space, vectors, addrs, lanes } = self;
+        let registers = &mut vectors[dest.into()..][..BYTES.div_ceil(4)];
+        each_lane(lanes, |lane| {
+            let mut words = [[0; 4]; 4];
+            space.load(lane, addrs[lane], &mut words.as_flattened_mut()[..BYTES])?;
+            for (register, word) in registers.iter_mut().zip(words.map(u32::from_le_bytes)) {
+                register[lane] = if BYTES < 4 { size.fit(word, register[lane]) } else { word };
             }
-            if N < 4 {
-                let value = match (N, size.signed) {
-                    (1, false) => bytes[0].into(),
-                    (1, true) => bytes[0] as i8 as u32,
-                    (_, false) => u16::from_le_bytes([bytes[0], bytes[N - 1]]).into(),
-                    (_, true) => i16::from_le_bytes([bytes[0], bytes[N - 1]]) as u32,
-                };
-                let word = &mut registers[0][lane];
-                *word =
-                    size.half.map_or(value, |at| *word & !(0xffff << at) | (value & 0xffff) << at);
-            }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
-    fn store<const N: usize>(&mut self, data: u16, size: Size) -> Result<(), Fault> {
-        let registers = &self.vectors[data.into()..][..N.div_ceil(4)];
-        let shift = if N < 4 { size.half.unwrap_or(0) % 32 } else { 0 };
-        for lane in active(self.lanes) {
-            let mut bytes = [0; N];
-            for (chunk, register) in bytes.chunks_mut(4).zip(registers) {
-                chunk.copy_from_slice(&(register[lane] >> shift).to_le_bytes()[..N.min(4)]);
+    #[inline(never)]
+    fn store<const BYTES: usize>(self, data: u16, size: Size) -> Result<(), Fault> {
+        let Self { mut space, vectors, addrs, lanes } = self;
+        let registers = &vectors[data.into()..][..BYTES.div_ceil(4)];
+        let shift = if BYTES < 4 { size.half.unwrap_or(0) % 32 } else { 0 };
+        each_lane(lanes, |lane| {
+            let mut words = [[0; 4]; 4];
+            for (word, register) in words.iter_mut().zip(registers) {
+                *word = (register[lane] >> shift).to_le_bytes();
             }
-            self.space.store(lane, self.addrs[lane], bytes)?;
-        }
-        Ok(())
+            space.store(lane, addrs[lane], &words.as_flattened()[..BYTES])
+        })
     }
 
-    fn atomic<const N: usize>(
-        &mut self,
+    #[inline(never)]
+    fn atomic<const BYTES: usize>(
+        self,
         dest: Option<u16>,
         data: [u16; 2],
         combine: Combine,
     ) -> Result<(), Fault> {
-        for lane in active(self.lanes) {
+        let Self { mut space, vectors, addrs, lanes } = self;
+        for lane in active(lanes) {
             let [first, second] = data.map(|register| {
-                let words = self.vectors[register.into()..][..N / 4].iter().rev();
+                let words = vectors[register.into()..][..BYTES / 4].iter().rev();
                 words.fold(0, |value, word| value << 32 | u64::from(word[lane]))
             });
-            let old = self
-                .space
-                .update::<N>(lane, self.addrs[lane], |old| combine(old, first, second))?;
+            let old = space.update(lane, addrs[lane], BYTES, |old| combine(old, first, second))?;
             if let Some(dest) = dest {
-                for (register, word) in
-                    self.vectors[dest.into()..][..N / 4].iter_mut().zip([old, old >> 32])
-                {
+                let registers = &mut vectors[dest.into()..][..BYTES / 4];
+                for (register, word) in registers.iter_mut().zip([old, old >> 32]) {
                     register[lane] = word as u32;
                 }
             }
         }
         Ok(())
     }
+}
+
+/// Takes each unbroken run of lanes in a counted loop, which is quicker than a search for each.
+#[inline(always)]
+fn each_lane(mut mask: u64, mut f: impl FnMut(usize) -> Result<(), Fault>) -> Result<(), Fault> {
+    while mask != 0 {
+        let rest = mask & (mask | (mask - 1)).wrapping_add(1);
+        for lane in mask.trailing_zeros()..64 - (mask ^ rest).leading_zeros() {
+            f(lane as usize)?;
+        }
+        mask = rest;
+    }
+    Ok(())
 }
