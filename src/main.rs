@@ -9,6 +9,7 @@ macro_rules! say {
 }
 
 mod command;
+mod guest_library;
 #[path = "../examples/graph/workload/mod.rs"]
 mod workload;
 

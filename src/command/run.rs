@@ -71,6 +71,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let listener = Listener::bind(&name).context("cannot make the session's socket")?;
     let mut command = Command::new(program);
     command.args(arguments).env(SESSION_VARIABLE, name);
+    let _library = crate::guest_library::inject(&mut command)?;
 
     let (session, local) = connect(&args, program, terms.clone())?;
     let child = match command.spawn() {
