@@ -11,6 +11,7 @@ use evenbeat_guest::lock;
 
 use crate::entry::{api, refuse};
 use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
+use crate::library::Abi;
 use crate::runtime::Runtime;
 use crate::status::{Error, Result, Status};
 
@@ -40,21 +41,20 @@ struct Backing {
     kept: Option<DeviceAddr>,
 }
 
-/// `hipMemAllocationProp`.
+/// `hipMemAllocationProp`, whose fields had another order before ROCm 5.3.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Properties {
-    kind: u32,
-    shareable_as: u32,
-    location: Location,
-    metadata: Ptr,
-    flags: u32,
-}
+struct Properties([u32; 8]);
 
 impl Properties {
-    fn check(&self) -> Result {
-        const PINNED: u32 = 1;
-        require(self.kind == PINNED && self.location == Location::GPU)
+    /// The kinds of handle that other processes are to get. Fails unless this asks for pinned
+    /// memory (1) on device (1) number 0.
+    fn shareable_as(&self) -> Result<u32> {
+        match self.0 {
+            [1, handles, 1, 0, ..] => Ok(handles),
+            [_, 1, 0, handles, 1, ..] if Abi::get() == Abi::V5 => Ok(handles),
+            _ => Err(Error::InvalidValue),
+        }
     }
 }
 
@@ -106,7 +106,13 @@ extern "C" fn hipMemGetAllocationGranularity(
     properties: In<Properties>,
     option: u32,
 ) -> Status {
-    api(|_| properties.get()?.check().and(require(option <= 1)).and_then(|()| granule.set(GRANULE)))
+    api(|_| {
+        properties
+            .get()?
+            .shareable_as()
+            .and(require(option <= 1))
+            .and_then(|()| granule.set(GRANULE))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -150,8 +156,8 @@ extern "C" fn hipMemCreate(
 ) -> Status {
     api(|rt| {
         let properties = *properties.get()?;
-        require(!handle.is_null() && flags == 0).and(properties.check())?;
-        if properties.shareable_as != 0 {
+        require(!handle.is_null() && flags == 0)?;
+        if properties.shareable_as()? != 0 {
             return Err(refuse("hipMemCreate with handles for other processes"));
         }
         require_or(len <= rt.process.gpu().arena.len, Error::OutOfMemory)?;

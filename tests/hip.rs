@@ -1,0 +1,256 @@
+//! The drop-in HIP library, as programs meet it under `evenbeat run`. They are in `tests/hip/`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+#[path = "../guest-hip/exports.rs"]
+mod exports;
+
+const HIPCC: &str = "hipcc --offload-arch=gfx90a -std=c++17 -O1 -w -pthread";
+/// Debian's, of ROCm 5.2.
+const REAL_LIBRARY: &str = "libamdhip64.so.5";
+
+static CALLS: LazyLock<PathBuf> = LazyLock::new(|| build(HIPCC, "calls.hip", "calls"));
+static LOADER: LazyLock<PathBuf> = LazyLock::new(|| build("cc -ldl", "loader.c", "loader"));
+
+/// A test for each case of `calls.hip` that needs nothing more, and one that none is left out.
+macro_rules! cases {
+    ($($case:ident)*) => {
+        $(#[test]
+        fn $case() {
+            case(stringify!($case), &mut in_session(&*CALLS));
+        })*
+
+        #[test]
+        fn every_case_is_run() {
+            let this = include_str!("hip.rs");
+            for file in fs::read_dir(sources()).unwrap() {
+                let source = fs::read_to_string(file.unwrap().path()).unwrap();
+                let heads = source.lines().filter(|line| line.ends_with(") {"));
+                for name in heads.filter_map(|line| line.split_once("CASE(")?.1.split(')').next()) {
+                    let listed = [$(stringify!($case)),*].contains(&name);
+                    assert!(listed || this.contains(&format!("\"{name}\"")), "{name} is never run");
+                }
+            }
+        }
+    };
+}
+
+cases! {
+    devices launches launch_errors_are_kept grid_times_block_does_not_wrap variables occupancy
+    allocation copies strided_copies_move_their_bytes fills pinned_memory_is_read_in_stream_order
+    managed_memory host_and_gpu_write_neighbours kernels_reach_pinned_memory
+    stream_ordered_allocation stream_handles the_null_stream_takes_turns events
+    a_wait_returns_when_work_is_done a_device_sync_covers_every_stream
+    a_destroyed_stream_finishes_its_work threads_do_not_share_buffers
+    a_long_copy_outlasts_the_staging_rings a_held_stream_starves_no_other streams_wait_for_values
+    only_memory_that_kernels_reach_costs_the_gpu a_full_arena_takes_memory_back advice_is_read_back
+    virtual_memory_keeps_its_bytes cooperative_launch a_forked_child_attaches_anew
+    per_thread_calls_have_their_own_default
+}
+
+#[test]
+fn modules_load_from_a_compressed_bundle() {
+    let clang = "clang++-19 -x hip -O2 --cuda-device-only -nogpulib -nogpuinc --offload-compress \
+                 --offload-arch=gfx942 --offload-arch=gfx90a";
+    let module = build(clang, "module.hip", "module");
+    assert!(fs::read(&module).unwrap().starts_with(b"CCOB"));
+    case("modules", in_session(&*CALLS).env("MODULE", module));
+}
+
+#[test]
+fn a_fault_is_never_lost() {
+    let ran = Ran::of(in_session(&*CALLS).arg("a_fault_is_never_lost"));
+    assert_eq!(ran.out.matches(": 700\n").count(), 4, "{ran:#?}");
+    assert!(ran.err.contains("GPU fault") && ran.err.contains("scale_add"), "{ran:#?}");
+}
+
+#[test]
+fn a_kernels_text_is_dropped_with_one_notice() {
+    let ran = case("a_kernels_text_is_dropped", &mut in_session(&*CALLS));
+    assert_eq!(ran.err.matches("its text is dropped").count(), 1, "{ran:#?}");
+    assert!(!(ran.out + &ran.err).contains("secret"));
+}
+
+#[test]
+fn exit_waits_for_work() {
+    let ran = case("exit_waits_for_work", &mut in_session(&*CALLS));
+    assert!(ran.out.ends_with("the last work ran\n"), "{ran:#?}");
+}
+
+#[test]
+fn a_killed_client_ends_the_programs_wait() {
+    // The shell stands between, so that the program is not killed along with its parent.
+    let home = tempfile::tempdir_in(scratch()).unwrap();
+    let mut command = in_session("sh");
+    command.args(["-c", r#""$0" "$1" & wait"#]).arg(&*CALLS).arg("a_dead_client_ends_a_wait");
+    command.env("XDG_RUNTIME_DIR", home.path()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut client = command.spawn().unwrap();
+    let mut lines = BufReader::new(client.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line == "waiting"));
+    client.kill().unwrap();
+    client.wait().unwrap();
+    assert_eq!(lines.collect::<Vec<_>>(), ["hipDeviceSynchronize(): 999"]);
+}
+
+#[test]
+fn each_name_of_the_library_speaks_its_own_version() {
+    let wheel = scratch().join("wheel.libs/libamdhip64-0a1b2c3d.so.7");
+    fs::create_dir_all(wheel.parent().unwrap()).unwrap();
+    fs::write(&wheel, "a wheel's own runtime, which must not be opened").unwrap();
+    let five = "ROCm 5, device memory 1, own memory 1, last error 0, copied 77, 792 bytes";
+    let six = "ROCm 6, device memory 2, own memory 0, last error 0, copied 77, 1472 bytes";
+    let seven = "ROCm 7, device memory 2, own memory 0, last error 101, copied 77, 1472 bytes";
+    let names = [
+        (PathBuf::from("libamdhip64.so.5"), five),
+        (real_library(), five),
+        ("libamdhip64.so.6".into(), six),
+        ("/opt/rocm/lib/libamdhip64.so".into(), six),
+        ("libamdhip64.so.7".into(), seven),
+        (wheel, seven),
+    ];
+    let mut command = in_session("sh");
+    command.args(["-c", r#"for name; do "$0" describe "$name"; done"#]).arg(&*LOADER);
+    let ran = Ran::of(command.args(names.iter().map(|(name, _)| name))).succeeded();
+    assert_eq!(ran.out, names.map(|(_, line)| format!("{line}: gfx90a 64 1\n")).concat());
+}
+
+#[test]
+fn a_library_with_an_rpath_uses_the_gpu_as_it_is_loaded_and_unloaded() {
+    let rpath =
+        format!("--disable-new-dtags,-rpath,{}", real_library().parent().unwrap().display());
+    let plugin = build(&format!("{HIPCC} -shared -fPIC -Wl,{rpath}"), "plugin.hip", "plugin.so");
+    let ran = Ran::of(in_session(&*LOADER).arg("reopen").arg(plugin)).succeeded();
+    assert_eq!(ran.out, "loaded 3\nsquared 9\nunloaded 4\n".repeat(2));
+    assert!(
+        ran.err.lines().all(|line| line.starts_with("evenbeat: ")),
+        "the loader spoke: {ran:#?}"
+    );
+}
+
+#[test]
+fn with_no_session_there_is_no_device() {
+    let mut command = in_session("env");
+    let ran = Ran::of(command.args(["-u", "EVENBEAT_SESSION"]).arg(&*LOADER).args([
+        "call",
+        REAL_LIBRARY,
+        "hipDeviceSynchronize",
+    ]));
+    assert_eq!(ran.out, "hipDeviceSynchronize 100\n");
+    assert_eq!(ran.err.matches("there is no session").count(), 1, "{ran:#?}");
+}
+
+#[test]
+fn the_users_loader_settings_are_kept_and_the_files_are_private_and_removed() {
+    let script = r#"echo "$LD_LIBRARY_PATH ${LD_AUDIT#*:}"; dirname "$EVENBEAT_HIP_LIBRARY"
+                    stat -c %a "$(dirname "$EVENBEAT_HIP_LIBRARY")""#;
+    let mut command = in_session("sh");
+    command.args(["-c", script]).env("LD_LIBRARY_PATH", "/mine").env("LD_AUDIT", "/my/audit.so");
+    let ran = Ran::of(&mut command).succeeded();
+    let [settings, files, mode] = ran.out.lines().collect::<Vec<_>>()[..] else {
+        panic!("{ran:#?}")
+    };
+    assert_eq!([settings, mode], ["/mine /my/audit.so", "700"]);
+    assert!(!Path::new(files).exists());
+}
+
+#[test]
+fn every_symbol_of_the_real_library_is_exported_under_its_version() {
+    let ours = symbols(&Path::new(env!("OUT_DIR")).join("libamdhip64.so"));
+    let listed = exports::all().into_iter().map(|it| format!("{}@@{}", it.name, it.version));
+    assert_eq!(ours, listed.collect());
+    let real = symbols(&real_library());
+    assert!(real.len() > 400);
+    assert_eq!(real.difference(&ours).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn every_refused_call_fails_and_names_itself_once() {
+    let refused =
+        exports::all().into_iter().filter(|it| it.refusal == Some(exports::NOT_SUPPORTED));
+    let names: Vec<_> = refused.map(|export| export.name).collect();
+    let ran = Ran::of(in_session(&*LOADER).args(["call", REAL_LIBRARY]).args(&names)).succeeded();
+    for name in names {
+        assert!(ran.out.contains(&format!("{name} 801\n")), "{name}");
+        assert_eq!(ran.err.matches(&format!(": {name} is not supported\n")).count(), 1, "{name}");
+    }
+}
+
+#[test]
+fn the_docs_list_exactly_the_supported_calls() {
+    let docs = include_str!("../docs/hip.md");
+    let table = docs.split("\n## ").find(|part| part.starts_with("Supported calls")).unwrap();
+    let rows = table.lines().filter(|line| line.starts_with('|'));
+    let listed: BTreeSet<_> = rows.flat_map(|row| row.split('`').skip(1).step_by(2)).collect();
+    let supported = exports::all().into_iter().filter(|export| export.refusal.is_none());
+    let public = |name: &&str| name.starts_with("hip") && !name.ends_with("_spt");
+    let supported: BTreeSet<_> = supported.map(|export| export.name).filter(public).collect();
+    assert_eq!(listed.symmetric_difference(&supported).collect::<Vec<_>>(), [&""; 0]);
+}
+
+#[derive(Debug)]
+struct Ran {
+    success: bool,
+    out: String,
+    err: String,
+}
+
+impl Ran {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap_or_else(|error| {
+            panic!("these tests need {:?}, which did not start: {error}", command.get_program())
+        });
+        let [out, err] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into());
+        Self { success: output.status.success(), out, err }
+    }
+
+    fn succeeded(self) -> Self {
+        assert!(self.success, "{}{}", self.out, self.err);
+        self
+    }
+}
+
+fn case(name: &str, calls: &mut Command) -> Ran {
+    Ran::of(calls.arg(name)).succeeded()
+}
+
+fn in_session(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_evenbeat"));
+    command.args(["run", "--backend", "sim", "--"]).arg(program.as_ref());
+    command
+}
+
+fn build(compiler: &str, source: &str, output: &str) -> PathBuf {
+    let (mut words, output) = (compiler.split_whitespace(), scratch().join(output));
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words).arg(sources().join(source)).arg("-o").arg(&output);
+    Ran::of(&mut command).succeeded();
+    output
+}
+
+/// The symbols that a library exports, each with its version.
+fn symbols(file: &Path) -> BTreeSet<String> {
+    let listing =
+        Ran::of(Command::new("nm").args(["--dynamic", "--defined-only"]).arg(file)).succeeded().out;
+    listing.split_whitespace().filter(|word| word.contains('@')).map(Into::into).collect()
+}
+
+fn real_library() -> PathBuf {
+    let found = Ran::of(Command::new("cc").arg(format!("-print-file-name={REAL_LIBRARY}"))).out;
+    fs::canonicalize(found.trim()).expect("these tests need Debian's libamdhip64-dev")
+}
+
+fn sources() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/hip")
+}
+
+fn scratch() -> PathBuf {
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).join("hip");
+    fs::create_dir_all(&scratch).unwrap();
+    scratch
+}

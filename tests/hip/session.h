@@ -1,0 +1,249 @@
+// What holds only in a session, or needs the simulator or a process of its own.
+
+#include <hip/hip_cooperative_groups.h>
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+SESSION_CASE(a_long_copy_outlasts_the_staging_rings) {
+    // Over 256 records each way on the default schedule, and too large to be copied aside.
+    const Ints values = counting(5 << 20);
+    HOLDS(Gpu(values).read() == values);
+}
+
+SESSION_CASE(a_held_stream_starves_no_other) {
+    Gpu held(Ints(1000)), other({1});
+    Stream free(hipStreamNonBlocking);
+    int* pinned;
+    OK(hipHostMalloc(&pinned, held.bytes()));
+    std::fill_n(pinned, held.count, 7);
+    Gate gate(nullptr);
+    for (int i = 0; i < 300; i++) OK(hipMemcpyAsync(held.data, pinned, held.bytes(), hipMemcpyDefault));
+    append(other.data, 1, 2, free);
+    IS(other.read(free)[0], 12);
+    IS(held.read(free)[0], 0);
+    gate.open();
+    IS(held.read()[0], 7);
+}
+
+extern "C" hipError_t hipStreamQuery_spt(hipStream_t);
+
+SESSION_CASE(per_thread_calls_have_their_own_default) {
+    Gate gate(hipStreamPerThread);
+    IS(hipStreamQuery_spt(nullptr), hipErrorNotReady);
+    std::thread([] {
+        IS(hipStreamQuery_spt(nullptr), hipSuccess);
+        IS(hipStreamQuery(nullptr), hipErrorNotReady);
+    }).join();
+}
+
+SESSION_CASE(streams_wait_for_values) {
+    Gpu word({0, 0}), value({1});
+    Stream waiter(hipStreamNonBlocking), writer(hipStreamNonBlocking);
+    OK(hipStreamWaitValue64(waiter, word.data, 3ULL << 32, hipStreamWaitValueGte, ~0ULL));
+    append(value.data, 1, 3, waiter);
+    OK(hipStreamWriteValue32(writer, word.data + 1, 2, 0));
+    append(value.data, 1, 2, writer);
+    OK(hipStreamSynchronize(writer));
+    IS(hipStreamQuery(waiter), hipErrorNotReady);
+    OK(hipStreamWriteValue64(writer, word.data, 3ULL << 32, 0));
+    IS(value.read(waiter)[0], 123);
+}
+
+SESSION_CASE(only_memory_that_kernels_reach_costs_the_gpu) {
+    size_t before, after, total;
+    int* pinned;
+    OK(hipMemGetInfo(&before, &total));
+    OK(hipHostMalloc(&pinned, 1 << 16));
+    scale_add<<<1, 1>>>(nullptr, 0, 0, 0);
+    OK(hipMemGetInfo(&after, &total));
+    IS(before - after, 0);
+    append(pinned, 1, 1);
+    OK(hipMemGetInfo(&after, &total));
+    IS(before - after, 1 << 16);
+    OK(hipHostFree(pinned));
+    OK(hipMemGetInfo(&after, &total));
+    IS(before - after, 0);
+}
+
+SESSION_CASE(a_full_arena_takes_memory_back) {
+    size_t free, total;
+    void *first, *second;
+    OK(hipMemGetInfo(&free, &total));
+    OK(hipMallocAsync(&first, free / 4 * 3, nullptr));
+    IS(hipMalloc(&second, free / 2), hipErrorOutOfMemory);
+    OK(hipFreeAsync(first, nullptr));
+    IS(hipFreeAsync(first, nullptr), hipErrorInvalidValue);
+    IS(hipMalloc(&second, free / 2), hipSuccess);
+    OK(hipDeviceReset());
+    OK(hipMemGetInfo(&total, nullptr));
+    HOLDS(total == free);
+    IS(hipMemcpy(&total, second, 4, hipMemcpyDefault), hipErrorInvalidValue);
+}
+
+SESSION_CASE(advice_is_read_back) {
+    char* managed;
+    int value = 0;
+    OK(hipMallocManaged(&managed, 8192));
+    OK(hipMemAdvise(managed, 4096, hipMemAdviseSetReadMostly, 0));
+    OK(hipMemPrefetchAsync(managed, 8192, hipCpuDeviceId));
+    OK(hipMemRangeGetAttribute(&value, 4, hipMemRangeAttributeReadMostly, managed, 4096));
+    IS(value, 1);
+    OK(hipMemRangeGetAttribute(&value, 4, hipMemRangeAttributeReadMostly, managed, 8192));
+    IS(value, 0);
+    OK(hipMemRangeGetAttribute(&value, 4, hipMemRangeAttributeLastPrefetchLocation, managed, 8192));
+    IS(value, hipCpuDeviceId);
+    IS(hipMemAdvise(managed, 8193, hipMemAdviseSetReadMostly, 0), hipErrorInvalidValue);
+    OK(hipFree(managed));
+}
+
+SESSION_CASE(virtual_memory_keeps_its_bytes) {
+    hipMemAllocationProp properties = {};
+    properties.type = hipMemAllocationTypePinned;
+    properties.location.type = hipMemLocationTypeDevice;
+    hipMemAccessDesc access = {properties.location, hipMemAccessFlagsProtReadWrite};
+    hipMemGenericAllocationHandle_t handle;
+    size_t granule;
+    char* range;
+    int value = 0;
+    OK(hipMemGetAllocationGranularity(&granule, &properties, hipMemAllocationGranularityMinimum));
+    OK(hipMemAddressReserve((void**)&range, 2 * granule, 1 << 20, nullptr, 0));
+    IS(size_t(range) % (1 << 20), 0);
+    OK(hipMemCreate(&handle, granule, &properties, 0));
+    OK(hipMemMap(range, granule, 0, handle, 0));
+    OK(hipMemSetAccess(range, granule, &access, 1));
+    OK(hipMemsetD32(range, 7, 1));
+    IS(hipMemMap(range + granule, granule, 0, handle, 0), hipErrorNotSupported);
+    OK(hipMemUnmap(range, granule));
+    OK(hipMemMap(range + granule, granule, 0, handle, 0));
+    OK(hipMemRelease(handle));
+    OK(hipMemcpyDtoH(&value, range + granule, 4));
+    IS(value, 7);
+    IS(hipMemAddressFree(range, 2 * granule), hipErrorInvalidValue);
+    OK(hipMemUnmap(range + granule, granule));
+    IS(hipMemAddressFree(range, 2 * granule), hipSuccess);
+}
+
+__global__ void rotate_blocks(int* values) {
+    int next = values[(blockIdx.x + 1) % gridDim.x];
+    cooperative_groups::this_grid().sync();
+    values[blockIdx.x] = next;
+}
+
+SESSION_CASE(cooperative_launch) {
+    Gpu values(counting(4));
+    void* arguments[] = {&values.data};
+    OK(hipLaunchCooperativeKernel((void*)rotate_blocks, 4, 64, arguments, 0, nullptr));
+    HOLDS(values.read() == Ints({1, 2, 3, 0}));
+    IS(hipLaunchCooperativeKernel((void*)rotate_blocks, 1 << 20, 64, arguments, 0, nullptr), hipErrorCooperativeLaunchTooLarge);
+}
+
+SESSION_CASE(modules) {
+    const char* path = std::getenv("MODULE");
+    hipModule_t module, from_memory;
+    hipFunction_t function, same;
+    IS(hipModuleLoad(&module, "/no/such/file"), hipErrorFileNotFound);
+    IS(hipModuleLoadData(&module, "this is no code object"), hipErrorInvalidImage);
+    OK(hipModuleLoad(&module, path));
+    IS(hipModuleGetFunction(&function, module, "absent"), hipErrorNotFound);
+    OK(hipModuleGetFunction(&function, module, "stamp"));
+    OK(hipModuleGetFunction(&same, module, "stamp"));
+    HOLDS(function == same && std::strcmp(hipKernelNameRef(function), "stamp") == 0);
+
+    Gpu values(Ints(8));
+    struct { int* out; int addend; } packed = {values.data, 1};
+    size_t size = sizeof packed;
+    void* each[] = {&packed.out, &packed.addend};
+    void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, &packed, HIP_LAUNCH_PARAM_BUFFER_SIZE, &size, HIP_LAUNCH_PARAM_END};
+    OK(hipModuleLaunchKernel(function, 2, 1, 1, 4, 1, 1, 0, nullptr, each, nullptr));
+    HOLDS(values.read() == Ints(8, 41));
+    IS(hipModuleLaunchKernel(function, 2, 1, 1, 4, 1, 1, 0, nullptr, each, extra), hipErrorInvalidValue);
+
+    // These sizes are in threads, and leave the last block short.
+    void* base;
+    hipEvent_t start, stop;
+    float ms = 0;
+    OK(hipModuleGetGlobal(&base, &size, module, "base"));
+    OK(hipMemsetD32(base, 50, 1));
+    OK(hipEventCreate(&start));
+    OK(hipEventCreate(&stop));
+    OK(hipExtModuleLaunchKernel(function, 6, 1, 1, 4, 1, 1, 0, nullptr, nullptr, extra, start, stop));
+    OK(hipModuleUnload(module));
+    HOLDS(values.read() == Ints({51, 51, 51, 51, 51, 51, 41, 41}));
+    OK(hipEventElapsedTime(&ms, start, stop));
+    HOLDS(ms > 0);
+    IS(hipModuleLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, nullptr, each, nullptr), hipErrorInvalidHandle);
+    IS(hipModuleUnload(module), hipErrorNotFound);
+
+    // Each load has variables of its own.
+    std::vector<char> image(1 << 20);
+    std::FILE* file = std::fopen(path, "rb");
+    image.resize(std::fread(image.data(), 1, image.size(), file));
+    std::fclose(file);
+    OK(hipModuleLoadData(&from_memory, image.data()));
+    OK(hipModuleGetFunction(&function, from_memory, "stamp"));
+    OK(hipModuleLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, nullptr, each, nullptr));
+    IS(values.read()[0], 41);
+}
+
+SESSION_CASE(a_fault_is_never_lost) {
+    void* memory;
+    scale_add<<<1, 1>>>(reinterpret_cast<int*>(64), 1, 1, 1);
+    IS(hipDeviceSynchronize(), hipErrorIllegalAddress);
+    IS(hipMalloc(&memory, 1), hipErrorIllegalAddress);
+    IS(hipGetLastError(), hipErrorIllegalAddress);
+    IS(hipGetLastError(), hipErrorIllegalAddress);
+}
+
+__global__ void tell_secret(int* value) {
+    printf("the secret is %d\n", *value);
+    *value = 2;
+}
+
+SESSION_CASE(a_kernels_text_is_dropped) {
+    Gpu value({1});
+    tell_secret<<<1, 1>>>(value.data);
+    tell_secret<<<1, 1>>>(value.data);
+    IS(value.read()[0], 2);
+}
+
+SESSION_CASE(a_forked_child_attaches_anew) {
+    Gpu parents({1});
+    managed_count = 20;
+    Gate gate(nullptr);
+    append(parents.data, 1, 2);
+    for (bool uses_gpu : {false, true}) {
+        pid_t child = fork();
+        if (child == 0 && uses_gpu) {
+            Gpu own({3});
+            append(own.data, 1, 4);
+            count_up<<<1, 1>>>();
+            IS(own.read()[0], 34);
+            IS(managed_count, 21);
+            IS(hipMemset(parents.data, 0, 4), hipErrorInvalidValue);
+        }
+        // This runs the destructors that wait for all work, of which the parent's is none.
+        if (child == 0) std::exit(failures != 0);
+        int status = -1;
+        waitpid(child, &status, 0);
+        IS(status, 0);
+    }
+    gate.open();
+    IS(parents.read()[0], 12);
+    IS(managed_count, 20);
+}
+
+SESSION_CASE(exit_waits_for_work) {
+    auto late = [](hipStream_t, hipError_t, void*) { std::puts("the last work ran"); };
+    scale_add<<<1, 1>>>(nullptr, 0, 0, 0);
+    OK(hipStreamAddCallback(nullptr, late, nullptr, 0));
+}
+
+// The test kills the client once this has said that it waits.
+SESSION_CASE(a_dead_client_ends_a_wait) {
+    Gpu word({0});
+    OK(hipStreamWaitValue32(nullptr, word.data, 1, hipStreamWaitValueEq, ~0U));
+    std::puts("waiting");
+    IS(hipDeviceSynchronize(), hipErrorUnknown);
+    std::exit(0);
+}
