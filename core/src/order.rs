@@ -214,7 +214,8 @@ impl Order {
         self.events.get(&id).copied().ok_or(OrderError::NoEvent)
     }
 
-    /// Moves an event to the end of a stream. Only a timed one costs an operation.
+    /// Moves an event to the end of a stream. An untimed one on a busy stream is stamped too: the
+    /// server would otherwise learn of it only after the kernels that follow it in a batch.
     pub fn record(
         &mut self,
         id: EventId,
@@ -223,7 +224,7 @@ impl Order {
     ) -> Result<(), OrderError> {
         let timed = self.event(id)?.timed;
         self.admit(stream, emit)?;
-        if timed {
+        if timed || !self.looks_done(self.end(stream)) {
             let point = self.append(stream, Op::Stamp, emit);
             self.awaiting_stamp.insert(point, id);
         }

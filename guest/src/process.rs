@@ -128,7 +128,7 @@ impl Process {
         Ok(())
     }
 
-    /// Makes an event. Recording a timed one costs a launch.
+    /// Makes an event.
     pub fn create_event(&self, timed: bool) -> Result<EventId, Error> {
         Ok(self.link.state()?.order.create_event(timed)?)
     }

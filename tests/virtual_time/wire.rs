@@ -1,0 +1,101 @@
+//! The wire observer: one direction of one connection, with a delay, a log and a way to tamper.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use evenbeat_core::ending::Ending;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::flow::{Arrival, Receiver, Sender};
+use evenbeat_core::keys::FlowSecrets;
+use evenbeat_core::record::Header;
+use evenbeat_core::terms::Flow;
+
+use crate::nonces::Watched;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Attack {
+    /// Flips a bit of the byte this far through the record, in thousandths.
+    Flip(usize),
+    Replay,
+    Drop,
+    Swap,
+}
+
+pub struct Wire {
+    pub flow: Flow,
+    pub sender: Sender<Watched>,
+    receiver: Option<Receiver<Watched>>,
+    /// When each record was sent, and its bytes.
+    pub log: Vec<(Duration, Vec<u8>)>,
+    /// Strikes the first record that is sent at or after a time.
+    pub attack: Option<(Duration, Attack)>,
+    /// Records sent in this time are held back until its end.
+    pub stall: std::ops::Range<Duration>,
+    delay: Duration,
+    held: Option<Vec<u8>>,
+    in_flight: VecDeque<(Duration, Vec<u8>)>,
+    arrived: Vec<u8>,
+}
+
+impl Wire {
+    pub fn new(flow: Flow, secrets: &FlowSecrets, delay: Duration) -> Self {
+        let (sender, receiver) = (Sender::new(flow, secrets), Some(Receiver::new(flow, secrets)));
+        let (log, attack, stall, held, in_flight, arrived) = Default::default();
+        Self { flow, sender, receiver, log, attack, stall, delay, held, in_flight, arrived }
+    }
+
+    /// Sends a record if one is due. `fill` puts its content in place.
+    pub fn send(
+        &mut self,
+        now: Duration,
+        ending: &mut Ending,
+        fill: impl FnOnce(&mut [u8]) -> Header,
+    ) {
+        if self.sender.due(now) != Some(now) {
+            return;
+        }
+        // Not zeros, so that padding which is left as it was found would show.
+        let mut room = vec![0xa5; self.flow.record_bytes()];
+        let header = fill(&mut room);
+        let mut record =
+            self.sender.finish(now, header, ending.decide(&self.flow, now), &mut room).to_vec();
+        if record.is_empty() {
+            return;
+        }
+        self.log.push((now, record.clone()));
+        match self.attack.take_if(|(from, _)| now >= *from).map(|(_, attack)| attack) {
+            Some(Attack::Flip(place)) => {
+                let at = (record.len() - 1) * place / 1000;
+                record[at] ^= 4;
+            }
+            Some(Attack::Replay) => record.extend_from_within(..),
+            Some(Attack::Drop) => return,
+            Some(Attack::Swap) => return self.held = Some(record),
+            None => record.extend(self.held.take().unwrap_or_default()),
+        }
+        let leaves = if self.stall.contains(&now) { self.stall.end } else { now };
+        self.in_flight.push_back((leaves + self.delay, record));
+    }
+
+    pub fn next_arrival(&self) -> Option<Duration> {
+        self.in_flight.front().map(|(time, _)| *time)
+    }
+
+    /// The next record that has arrived, opened. After an error, the rest are thrown away.
+    pub fn receive(&mut self, now: Duration) -> Option<Result<(Arrival, Vec<u8>), Failure>> {
+        while let Some((_, bytes)) = self.in_flight.pop_front_if(|(time, _)| *time <= now) {
+            self.arrived.extend(bytes);
+        }
+        let receiver = self.receiver.as_mut()?;
+        let outcome = match receiver.record_len(self.arrived.first_chunk()?) {
+            Ok(len) if len > self.arrived.len() => return None,
+            Ok(len) => {
+                let mut record: Vec<_> = self.arrived.drain(..len).collect();
+                receiver.open(&mut record).map(|arrival| (arrival, record))
+            }
+            Err(failure) => Err(failure),
+        };
+        self.receiver.take_if(|_| outcome.is_err());
+        Some(outcome)
+    }
+}
