@@ -1,0 +1,47 @@
+//! A program for the tests of the command, which does what its argument says.
+
+use std::error::Error;
+use std::time::Duration;
+
+use evenbeat::{Grid, Session};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let session = Session::inherit()?;
+    let gpu = session.gpu();
+    let probe: &[u8] = match gpu.arch() {
+        "gfx90a" => include_bytes!("../../conformance/code/probe.gfx90a.hsaco"),
+        "gfx942" => include_bytes!("../../conformance/code/probe.gfx942.hsaco"),
+        "gfx1100" => include_bytes!("../../conformance/code/probe.gfx1100.hsaco"),
+        _ => include_bytes!("../../conformance/code/probe.ptx"),
+    };
+    let (module, stream) = (gpu.load(probe)?, gpu.stream()?);
+    let (places, count) = (module.kernel("probe_places")?, module.kernel("probe_count")?);
+    let round = |salt: u32| -> Result<(), Box<dyn Error>> {
+        let values: Vec<_> = (0..50_000).map(|index| index ^ salt).collect();
+        let buffer = stream.upload(&values)?;
+        (0..100).try_for_each(|_| stream.launch(&count, Grid::new(1, 64), &[]))?;
+        assert!(stream.download(&buffer)? == values, "wrong data was delivered");
+        Ok(())
+    };
+    let outcome = match std::env::args().nth(1).as_deref() {
+        Some("once") => round(0),
+        Some("flood") => (0..).try_for_each(round),
+        Some("killed") => {
+            std::thread::spawn(|| {
+                std::thread::sleep(Duration::from_millis(500));
+                rustix::process::kill_process(
+                    rustix::process::getpid(),
+                    rustix::process::Signal::KILL,
+                )
+            });
+            (0..).try_for_each(round)
+        }
+        Some("fault") => {
+            round(0)?;
+            stream.launch(&places, Grid::new(1, 1), &[&0_u8, &16_u64, &0_u16, &0_u32])?;
+            stream.wait().map_err(Into::into)
+        }
+        _ => Err("usage: behave once|flood|killed|fault".into()),
+    };
+    outcome.inspect_err(|error| println!("{error}"))
+}

@@ -1,0 +1,70 @@
+//! The graph example, as an ordinary HIP program and through the Rust API, and the benchmark.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::harness::{Server, built, evenbeat, outcome, run_locally};
+
+const SAMPLE: &str = include_str!("../../examples/graph/sample.gr");
+/// The paths are 1-2-3-6-7, and 1-4-5-2-3-6-7-8-10.
+const SEARCHES: &str = "\
+graph: 12 nodes, 22 arcs
+bfs: 10 reached from node 1, the farthest is node 7 at 4; matches the CPU
+sssp: 10 reached from node 1, the farthest is node 10 at 210; matches the CPU
+";
+
+/// Runs a program on the sample with a server of its own, and on a grid through a relay.
+fn solves(program: &Path) -> String {
+    let server = Server::start(&[]);
+    let file = server.folder.path().join("a graph.gr");
+    let on_file = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        outcome(run_locally(&["--"]).arg(program).arg(&file))
+    };
+    let sample =
+        on_file(&format!("\u{feff}{}", SAMPLE.replace('\n', " \r\n"))).expect(0, "").stdout;
+    assert!(
+        sample.starts_with(SEARCHES) && sample.matches("matches the CPU").count() == 3,
+        "{sample}"
+    );
+    on_file("p sp 2 1\n\na 1 3 5\n").expect(2, "line 3: a node must be a whole number from 1 to 2");
+
+    let (_relay, address) = server.relay(&["--delay", "5ms"]);
+    let grid = outcome(server.run(&address, &["--"]).arg(program).args(["--grid", "3000"]))
+        .expect(0, "")
+        .stdout;
+    assert_eq!(grid.matches("matches the CPU").count(), 3, "{grid}");
+    grid.lines().take(3).collect()
+}
+
+#[test]
+fn the_rust_example_matches_the_cpu() {
+    assert!(solves(&built("examples/graph")).starts_with("graph: 3000 nodes"));
+}
+
+#[test]
+fn the_unmodified_hip_example_gives_the_same_answers() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, program) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/examples/graph/graph.hip"),
+        folder.path().join("graph"),
+    );
+    let built_by_hipcc =
+        Command::new("hipcc").args(["--offload-arch=gfx90a", source, "-o"]).arg(&program).output();
+    let built_by_hipcc =
+        built_by_hipcc.expect("hipcc is needed; install Debian's hipcc and libamdhip64-dev");
+    assert!(built_by_hipcc.status.success(), "{built_by_hipcc:?}");
+    let rust =
+        outcome(run_locally(&["--"]).arg(built("examples/graph")).args(["--grid", "3000"])).stdout;
+    assert_eq!(solves(&program), rust.lines().take(3).collect::<String>());
+}
+
+#[test]
+fn the_benchmark_checks_its_results_and_prints_both_columns() {
+    let shown =
+        outcome(&mut evenbeat(&["bench", "--backend", "sim", "--nodes", "500", "--data", "300KB"]))
+            .expect(0, "")
+            .stdout;
+    let upload = shown.lines().find(|line| line.starts_with("upload of 293.0 KiB")).expect(&shown);
+    assert!(upload.matches("GB/s").count() == 2 && shown.contains("came back intact"), "{shown}");
+}

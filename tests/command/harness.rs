@@ -1,0 +1,147 @@
+//! Starts the command's processes, and ends them when a test does.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+/// A file that cargo built, found from the test's own path so that they can be moved together.
+pub fn built(name: &str) -> PathBuf {
+    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    assert!(
+        path.exists(),
+        "{} is missing; `cargo test` with no target named builds it",
+        path.display()
+    );
+    path
+}
+
+pub fn evenbeat(args: &[&str]) -> Command {
+    let mut command = Command::new(built("evenbeat"));
+    command.args(args).stdin(Stdio::null());
+    command
+}
+
+pub fn backend() -> String {
+    std::env::var("EVENBEAT_TEST_BACKEND").unwrap_or("sim".into())
+}
+
+/// `evenbeat run` with a server of its own.
+pub fn run_locally(args: &[&str]) -> Command {
+    let mut command = evenbeat(&["run", "--backend", &backend()]);
+    command.args(args);
+    command
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn outcome(command: &mut Command) -> Outcome {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    Outcome {
+        status,
+        stdout: String::from_utf8(stdout).unwrap(),
+        stderr: String::from_utf8(stderr).unwrap(),
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn expect(self, code: i32, words: &str) -> Self {
+        assert!(self.status.code() == Some(code) && self.stderr.contains(words), "{self:#?}");
+        self
+    }
+}
+
+/// A process whose messages a test follows. Dropping it kills it.
+pub struct Running {
+    pub child: Child,
+    messages: Receiver<String>,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let (lines, (sender, messages)) =
+            (BufReader::new(child.stderr.take().unwrap()).lines(), mpsc::channel());
+        std::thread::spawn(move || {
+            lines.map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        Self { child, messages }
+    }
+
+    /// Waits for a message, and returns what follows the words in its line.
+    #[track_caller]
+    pub fn await_message(&mut self, words: &str) -> String {
+        let mut heard = String::new();
+        while let Ok(line) = self.messages.recv_timeout(Duration::from_secs(60)) {
+            if let Some((_, rest)) = line.split_once(words) {
+                return rest.trim().into();
+            }
+            heard += &format!("{line}\n");
+        }
+        panic!("it never said {words:?}, only:\n{heard}");
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// A separate `evenbeat serve`, with its keys and a client's.
+pub struct Server {
+    pub process: Running,
+    pub address: String,
+    pub public: String,
+    pub folder: TempDir,
+}
+
+impl Server {
+    pub fn start(args: &[&str]) -> Self {
+        let folder = TempDir::new().unwrap();
+        let [public, client] = ["server", "client"].map(|name| keygen(&folder.path().join(name)));
+        let mut command = evenbeat(&[
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+            "--allow",
+            &client,
+            "--backend",
+            &backend(),
+        ]);
+        let mut process =
+            Running::start(command.args(args).arg("--key").arg(folder.path().join("server")));
+        Self { address: process.await_message("listening on"), process, public, folder }
+    }
+
+    /// `evenbeat run` against this server, by way of an address.
+    pub fn run(&self, address: &str, args: &[&str]) -> Command {
+        let mut command = evenbeat(&["run", "--server", address, "--server-key", &self.public]);
+        command.arg("--key").arg(self.folder.path().join("client")).args(args);
+        command
+    }
+
+    /// An `evenbeat relay` to this server, and its address.
+    pub fn relay(&self, args: &[&str]) -> (Running, String) {
+        let mut relay = Running::start(
+            evenbeat(&["relay", "--listen", "127.0.0.1:0", "--to", &self.address]).args(args),
+        );
+        let address = relay.await_message("listening on");
+        (relay, address)
+    }
+}
+
+pub fn keygen(path: &Path) -> String {
+    let made = outcome(evenbeat(&["keygen", "--out"]).arg(path)).expect(0, "");
+    made.stdout.strip_suffix('\n').unwrap().into()
+}

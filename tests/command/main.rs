@@ -1,0 +1,11 @@
+//! The built command, on loopback, as a user runs it.
+//!
+//! With `EVENBEAT_TEST_BACKEND` set to `hip` or `cuda`, and `--test-threads 1`, the servers use a
+//! real GPU.
+
+mod api;
+mod attacks;
+mod graph;
+mod harness;
+mod running;
+mod shape;

@@ -1,0 +1,115 @@
+//! What `evenbeat run` passes on, and what it says of bad input.
+
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::harness::{Running, built, evenbeat, outcome, run_locally};
+
+fn signal(running: &Running, signal: Signal) {
+    kill_process(Pid::from_child(&running.child), signal).unwrap();
+}
+
+#[test]
+fn streams_arguments_and_the_exit_status_are_the_programs() {
+    let script = r#"cat; echo "$1"; echo complaint >&2; exit 7"#;
+    let mut command = run_locally(&["--", "sh", "-c", script, "sh", "--mode $(x)"]);
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child.stdin.take().unwrap().write_all(b"input\n").unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(7), &b"input\n--mode $(x)\n"[..]));
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(
+        stderr.lines().filter(|line| !line.starts_with("evenbeat: ")).collect::<Vec<_>>(),
+        ["complaint"]
+    );
+    assert!(stderr.contains("104.0 Mb/s up and 104.0 Mb/s down, 93.6 GB an hour"), "{stderr}");
+}
+
+#[test]
+fn a_signal_goes_to_the_program_and_only_a_second_interrupt_cuts_the_padding() {
+    let mut run = Running::start(&mut run_locally(&[
+        "--duration",
+        "1h",
+        "--",
+        "sh",
+        "-c",
+        "echo ready >&2; exec sleep 60",
+    ]));
+    run.await_message("ready");
+    signal(&run, Signal::TERM);
+    run.await_message("padding goes on for");
+    signal(&run, Signal::TERM);
+    run.await_message("press Ctrl-C twice");
+    signal(&run, Signal::INT);
+    run.await_message("press Ctrl-C once more");
+    signal(&run, Signal::INT);
+    run.await_message("warning: cutting the padding short");
+    assert_eq!(run.child.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
+}
+
+#[test]
+fn several_processes_share_a_session_in_every_mode() {
+    for mode in ["baseline", "batched", "managed", "encrypted"] {
+        let script = r#""$0" once & first=$!; "$0" once && wait $first && "$0" once"#;
+        outcome(
+            run_locally(&["--mode", mode, "--", "sh", "-c", script]).arg(built("examples/behave")),
+        )
+        .expect(0, "");
+    }
+}
+
+#[test]
+fn a_schedule_file_with_several_connections_carries_a_session() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let lane = "interval = \"2 ms\"\r\nrecord = \"8 KiB\"\r\n";
+    let text = format!(
+        "\u{feff}connections = 3\r\n[commands]\r\n{lane}launches = 16\r\n[up]\r\n{lane}[down]\r\n{lane}"
+    );
+    let run = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        outcome(
+            run_locally(&["--schedule"])
+                .arg(file.path())
+                .arg("--")
+                .arg(built("examples/behave"))
+                .arg("once"),
+        )
+    };
+    run(&text).expect(0, "66.0 Mb/s up");
+    run(&text.replace("launches", "lunches")).expect(125, "line 5: unknown field `lunches`");
+}
+
+#[test]
+fn bad_input_is_named() {
+    outcome(&mut run_locally(&["--", "no-such-program"])).expect(127, "cannot run no-such-program");
+    outcome(&mut run_locally(&["--", "/"])).expect(126, "cannot run /");
+    outcome(&mut run_locally(&["--schedule", "wna", "--", "true"]))
+        .expect(125, "neither a file nor a preset (wan, lan");
+    outcome(&mut run_locally(&["--duration", "1ms", "--", "true"])).expect(125, "from 100ms");
+    outcome(&mut run_locally(&["--duration", "soon", "--", "true"])).expect(2, "not a time");
+    outcome(&mut run_locally(&["--mode", "safe", "--", "true"])).expect(2, "the modes are");
+    outcome(&mut evenbeat(&["run", "--server", "127.0.0.1:1", "--", "true"]))
+        .expect(2, "--server-key");
+    outcome(&mut std::process::Command::new(built("examples/graph")))
+        .expect(1, "start this program with `evenbeat run`");
+}
+
+#[test]
+fn a_missing_gpu_is_a_clear_error() {
+    // These variables hide any GPU that the machine has.
+    for (backend, vendor) in [("cuda", "NVIDIA"), ("hip", "AMD")] {
+        let mut command = evenbeat(&["run", "--backend", backend, "--", "echo", "started"]);
+        let run =
+            outcome(command.env("CUDA_VISIBLE_DEVICES", "-1").env("ROCR_VISIBLE_DEVICES", "-1"))
+                .expect(125, vendor);
+        assert_eq!(run.stdout, "");
+    }
+}

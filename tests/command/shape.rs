@@ -1,0 +1,64 @@
+//! On real sockets, the bytes of a session follow from its terms alone.
+
+use std::os::unix::process::ExitStatusExt;
+
+use crate::harness::{Outcome, Server, built, evenbeat, outcome};
+
+/// Runs a program through a relay, and returns the bytes up and down in the relay's trace.
+fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u64; 2]) {
+    let trace = server.folder.path().join("trace.csv");
+    let (_relay, address) = server.relay(&["--trace", trace.to_str().unwrap()]);
+    let mut command = server.run(&address, args);
+    match behaviour {
+        "idle" => command.args(["--", "true"]),
+        _ => command.arg("--").arg(built("examples/behave")).arg(behaviour),
+    };
+    let (outcome, trace) = (outcome(&mut command), std::fs::read_to_string(trace).unwrap());
+    let rows = trace.strip_prefix("microseconds,connection,direction,bytes\n").unwrap().lines();
+    let bytes = |way| {
+        rows.clone()
+            .filter_map(|row| row.split_once(way))
+            .map(|(_, bytes)| bytes.parse::<u64>().unwrap())
+            .sum()
+    };
+    let bytes = [",up,", ",down,"].map(bytes);
+    println!("{behaviour}: {bytes:?} bytes; {}", outcome.stdout.trim());
+    (outcome, bytes)
+}
+
+#[test]
+fn byte_counts_are_equal_when_a_program_idles_floods_faults_or_is_killed() {
+    let server = Server::start(&["--arena", "1GiB"]);
+    let [idle, flood, fault, killed] = ["idle", "flood", "fault", "killed"]
+        .map(|behaviour| watched(&server, &["--duration", "3s"], behaviour));
+    assert_eq!([flood.1, fault.1, killed.1], [idle.1; 3]);
+    // 751 records of commands and 501 of data, and the handshakes.
+    let records = 751 * (8192 + 64) + 501 * (65_536 + 64);
+    assert!(idle.1.iter().all(|bytes| (records..records + 8192).contains(bytes)));
+
+    idle.0.expect(0, "padding goes on for");
+    assert!(flood.0.expect(1, "reached its length").stdout.contains("reached its length"));
+    assert!(fault.0.expect(1, "GPU").stdout.contains("GPU"));
+    assert_eq!(killed.0.status.signal(), Some(9));
+}
+
+#[test]
+fn without_padding_they_differ_and_a_server_must_be_told_to_allow_that() {
+    let server = Server::start(&["--allow-mode", "baseline,managed"]);
+    let [idle, once] =
+        ["idle", "once"].map(|behaviour| watched(&server, &["--mode", "baseline"], behaviour));
+    assert!(idle.1[0] + 200_000 < once.1[0] && idle.1[1] + 200_000 < once.1[1]);
+    once.0.expect(0, "warning: in `baseline` mode sizes and times show");
+    watched(&server, &["--mode", "managed"], "once").0.expect(0, "the server's CPU sees the data");
+    watched(&server, &["--mode", "batched"], "once").0.expect(125, "--allow-mode batched");
+}
+
+#[test]
+fn the_demo_shows_both() {
+    let shown = outcome(&mut evenbeat(&["demo"])).expect(0, "").stdout;
+    let (baseline, encrypted) = shown.split_once("\nencrypted").unwrap();
+    assert!(
+        baseline.contains("saw is different") && encrypted.contains("saw is the same"),
+        "{shown}"
+    );
+}
