@@ -97,6 +97,7 @@ fn prepare(
             private_bytes: read(LOCAL_SIZE_BYTES)?,
             registers: read(NUM_REGS)?,
             calls_host,
+            whole_blocks: true,
         }
     };
     let offsets = info.params.iter().map(|param| param.offset as usize).collect();

@@ -127,6 +127,8 @@ struct KernelEntry {
     registers: u32,
     #[serde(rename = ".uses_dynamic_stack", default)]
     dynamic_stack: bool,
+    #[serde(rename = ".uniform_work_group_size", default)]
+    whole_blocks: u32,
 }
 
 #[derive(Deserialize)]
@@ -165,6 +167,7 @@ impl KernelEntry {
             private_bytes: descriptor.private_bytes,
             registers: self.registers,
             calls_host: hidden.iter().any(|arg| to_host.contains(&arg.kind.as_str())),
+            whole_blocks: self.whole_blocks != 0,
         };
         Ok(Kernel {
             info,

@@ -86,6 +86,8 @@ pub struct KernelInfo {
     pub registers: u32,
     /// Whether it may call on its host, as `printf`, `assert` and `malloc` do.
     pub calls_host: bool,
+    /// Whether it was built for whole blocks only, so that its driver refuses a short one.
+    pub whole_blocks: bool,
 }
 
 impl KernelInfo {
