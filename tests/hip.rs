@@ -50,16 +50,18 @@ cases! {
     a_long_copy_outlasts_the_staging_rings a_held_stream_starves_no_other streams_wait_for_values
     only_memory_that_kernels_reach_costs_the_gpu a_full_arena_takes_memory_back advice_is_read_back
     virtual_memory_keeps_its_bytes cooperative_launch a_forked_child_attaches_anew
-    per_thread_calls_have_their_own_default
+    per_thread_calls_have_their_own_default another_stream_gets_a_freed_block_only_after_the_free
 }
 
 #[test]
 fn modules_load_from_a_compressed_bundle() {
-    let clang = "clang++-19 -x hip -O2 --cuda-device-only -nogpulib -nogpuinc --offload-compress \
-                 --offload-arch=gfx942 --offload-arch=gfx90a";
-    let module = build(clang, "module.hip", "module");
+    let clang =
+        "clang++-19 -x hip -O2 --cuda-device-only -nogpulib -nogpuinc --offload-arch=gfx90a";
+    let flags = "--offload-arch=gfx942 --offload-compress -fno-offload-uniform-block";
+    let module = build(&format!("{clang} {flags}"), "module.hip", "module");
+    let whole = build(clang, "module.hip", "whole-blocks");
     assert!(fs::read(&module).unwrap().starts_with(b"CCOB"));
-    case("modules", in_session(&*CALLS).env("MODULE", module));
+    case("modules", in_session(&*CALLS).env("MODULE", module).env("WHOLE_BLOCKS", whole));
 }
 
 #[test]

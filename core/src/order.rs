@@ -129,8 +129,7 @@ impl Order {
 
     /// Holds a stream until a point.
     pub fn wait(&mut self, id: StreamId, point: Point, emit: Emit<'_>) -> Result<(), OrderError> {
-        let waited = self.open(id)?.waited.get(&point.stream);
-        if point.stream == id || self.is_settled(point) || waited >= Some(&point.count) {
+        if self.follows(id, point)? || self.is_settled(point) {
             return Ok(());
         }
         self.room(id)?;
@@ -139,6 +138,11 @@ impl Order {
             stream.waited.insert(point.stream, point.count);
         });
         Ok(())
+    }
+
+    /// Whether a point is in a stream, or the stream still holds a wait that covers it.
+    pub fn follows(&self, id: StreamId, point: Point) -> Result<bool, OrderError> {
+        Ok(self.open(id)?.waited.get(&point.stream) >= Some(&point.count) || point.stream == id)
     }
 
     /// The unsettled points that synchronising a stream waits for.

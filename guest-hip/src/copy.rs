@@ -35,12 +35,13 @@ impl Way {
 impl Runtime {
     /// Copies between regions that the program has named.
     pub fn copy(&self, stream: StreamId, to: Region, from: Region, until: Until) -> Result {
-        let on_gpu = |side: Region| {
-            self.process.locate(side.addr).is_some_and(|place| !place.buffer.kind.is_host())
+        let on_host = |side: Region| Some(self.process.locate(side.addr)?.buffer.kind.is_host());
+        // Whatever the call, AMD's runtime waits for pageable memory, and never within the GPU.
+        let until = match (on_host(to), on_host(from)) {
+            (None, _) | (_, None) => Until::Done,
+            (Some(false), Some(false)) => Until::Enqueued,
+            _ => until,
         };
-        // No call waits for a copy within the GPU.
-        let waits = until == Until::Done && !(on_gpu(to) && on_gpu(from));
-        let until = if waits { Until::Done } else { Until::Enqueued };
         // SAFETY: HIP has the program answer for memory that is in no buffer.
         Ok(unsafe { self.process.copy(stream, to, from, until) }?)
     }

@@ -9,6 +9,7 @@ use evenbeat_guest::Grid;
 use crate::entry::{api, local, notice};
 use crate::event::event_id;
 use crate::ffi::{Dim3, Handle, In, Out, Ptr, require, require_or};
+use crate::library::Abi;
 use crate::module::Function;
 use crate::runtime::Runtime;
 use crate::status::{Error, Result, Status};
@@ -92,6 +93,7 @@ impl Launch<'_> {
             blocks[i] = threads.div_ceil(block[i]);
             short_by[i] = ((block[i] - threads % block[i]) % block[i]) as u16;
         }
+        require(*short_by == [0; 3] || !self.function.kernel.info().whole_blocks)?;
         Ok(self)
     }
 
@@ -109,6 +111,9 @@ impl Launch<'_> {
             _ => Err(Error::InvalidValue),
         };
         let (start, stop) = (event(start)?, event(stop)?);
+        // Only ROCm 6 does not call this an invalid configuration.
+        let threads: u128 = self.grid.block.iter().map(|&n| u128::from(n)).product();
+        require(threads <= rt.process.gpu().max_block_threads.into() || Abi::get() != Abi::V6)?;
         if let Some(start) = start {
             rt.process.record(start, stream)?;
         }

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
+use std::ptr;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::{fs, ptr};
 
 use crate::entry::local;
 use crate::ffi::{In, Out, Ptr, require};
@@ -18,14 +18,12 @@ pub enum Abi {
 }
 
 impl Abi {
-    /// It is in the name that the loader was asked for, or in that of the file which that name
-    /// links to. With neither it is 6, whose structures 7 shares.
+    /// It is in the name that the loader was asked for. With none it is 6, whose structures 7 shares.
     pub fn get() -> Self {
         static KNOWN: AtomicU8 = AtomicU8::new(0);
         Self::from_major(KNOWN.load(Ordering::Relaxed)).unwrap_or_else(|| {
             let path = own_path().map(CStr::to_string_lossy).unwrap_or_default();
-            let linked = || Self::from_path(fs::canonicalize(&*path).ok()?.to_str()?);
-            let abi = Self::from_path(&path).or_else(linked).unwrap_or(Self::V6);
+            let abi = Self::from_path(&path).unwrap_or(Self::V6);
             KNOWN.store(abi as u8, Ordering::Relaxed);
             abi
         })

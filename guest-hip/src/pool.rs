@@ -1,8 +1,8 @@
 //! Stream-ordered allocation.
 //!
 //! A block that is freed in a stream stays in its pool. That stream may have it again at once, and
-//! any other once the free has happened. What a pool holds beyond its threshold goes back to the
-//! arena at the next synchronisation.
+//! any other once it waits for the free or that has happened. What a pool holds beyond its
+//! threshold goes back to the arena at the next synchronisation.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -21,7 +21,6 @@ const DEFAULT_POOL: Handle = Handle::new(Class::Pool, 0);
 /// Freed blocks that a pool keeps. One more goes back to the arena in stream order.
 const IDLE_BLOCKS: usize = 256;
 
-const REUSE_OPPORTUNISTIC: u32 = 2;
 const RELEASE_THRESHOLD: u32 = 4;
 const RESERVED: u32 = 5;
 const RESERVED_HIGH: u32 = 6;
@@ -99,11 +98,12 @@ impl Pool {
 
     /// Takes an idle block that is at most an eighth too large.
     fn reuse(&mut self, rt: &Runtime, len: u64, stream: StreamId) -> Result<Option<Idle>> {
-        let from_others = !self.forbidden[REUSE_OPPORTUNISTIC as usize - 1];
+        let [after_waits, once_done, _] = self.forbidden.map(|forbidden| !forbidden);
         for (index, &block) in self.idle.iter().enumerate() {
             if block.len.checked_sub(len).is_some_and(|spare| spare <= len / 8)
                 && (block.stream == stream
-                    || from_others && rt.process.has_happened(block.freed)?)
+                    || after_waits && rt.process.follows(stream, block.freed)?
+                    || once_done && rt.process.has_happened(block.freed)?)
             {
                 rt.process.destroy_event(block.freed)?;
                 return Ok(Some(self.idle.remove(index)));

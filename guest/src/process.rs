@@ -154,6 +154,12 @@ impl Process {
         self.link.order(|order, emit| order.wait(stream, point, emit)).map(drop)
     }
 
+    /// Whether an event is in a stream, or the stream is known to be waiting for it.
+    pub fn follows(&self, stream: StreamId, event: EventId) -> Result<bool, Error> {
+        let Some(point) = self.point_of(event)? else { return Ok(true) };
+        Ok(self.link.state()?.order.follows(stream, point)?)
+    }
+
     /// Waits for an event.
     pub fn synchronize_event(&self, event: EventId) -> Result<(), Error> {
         self.wait(self.point_of(event)?.as_slice())

@@ -125,7 +125,8 @@ CASE(launch_errors_are_kept) {
     IS(hipGetLastError(), hipErrorInvalidConfiguration);
     IS(hipGetLastError(), hipSuccess);
     scale_add<<<1, 2048>>>(values.data, 1, 0, 0);
-    IS(hipGetLastError(), hipErrorInvalidConfiguration);
+    // The code for this differs between versions of ROCm.
+    HOLDS(hipGetLastError() != hipSuccess);
     scale_add<<<1, 1, 1 << 20>>>(values.data, 1, 0, 0);
     IS(hipGetLastError(), hipErrorInvalidValue);
     reverse<<<1, 256, 1024>>>(values.data);

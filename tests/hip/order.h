@@ -102,6 +102,8 @@ CASE(a_wait_returns_when_work_is_done) {
     IS(after_waiting(stream, for_null_stream), 42);
     IS(after_waiting(stream, for_event), 42);
     IS(after_waiting(stream, for_upload), 42);
+    auto for_pageable = [&] { OK(hipMemcpyAsync(other.data, &event, 4, hipMemcpyDefault, stream)); };
+    IS(after_waiting(stream, for_pageable), 42);
 }
 
 CASE(a_device_sync_covers_every_stream) {

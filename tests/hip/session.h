@@ -81,6 +81,21 @@ SESSION_CASE(a_full_arena_takes_memory_back) {
     IS(hipMemcpy(&total, second, 4, hipMemcpyDefault), hipErrorInvalidValue);
 }
 
+SESSION_CASE(another_stream_gets_a_freed_block_only_after_the_free) {
+    Stream freer(hipStreamNonBlocking), other(hipStreamNonBlocking);
+    void *freed, *early, *late;
+    hipEvent_t event;
+    OK(hipEventCreate(&event));
+    Gate gate(freer);
+    OK(hipMallocAsync(&freed, 4096, freer));
+    OK(hipFreeAsync(freed, freer));
+    OK(hipEventRecord(event, freer));
+    OK(hipMallocAsync(&early, 4096, other));
+    OK(hipStreamWaitEvent(other, event, 0));
+    OK(hipMallocAsync(&late, 4096, other));
+    HOLDS(early != freed && late == freed);
+}
+
 SESSION_CASE(advice_is_read_back) {
     char* managed;
     int value = 0;
@@ -139,12 +154,11 @@ SESSION_CASE(cooperative_launch) {
 }
 
 SESSION_CASE(modules) {
-    const char* path = std::getenv("MODULE");
     hipModule_t module, from_memory;
     hipFunction_t function, same;
     IS(hipModuleLoad(&module, "/no/such/file"), hipErrorFileNotFound);
     IS(hipModuleLoadData(&module, "this is no code object"), hipErrorInvalidImage);
-    OK(hipModuleLoad(&module, path));
+    OK(hipModuleLoad(&module, std::getenv("MODULE")));
     IS(hipModuleGetFunction(&function, module, "absent"), hipErrorNotFound);
     OK(hipModuleGetFunction(&function, module, "stamp"));
     OK(hipModuleGetFunction(&same, module, "stamp"));
@@ -175,15 +189,16 @@ SESSION_CASE(modules) {
     IS(hipModuleLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, nullptr, each, nullptr), hipErrorInvalidHandle);
     IS(hipModuleUnload(module), hipErrorNotFound);
 
-    // Each load has variables of its own.
+    // Each load has variables of its own. This build of the kernel takes no short block.
     std::vector<char> image(1 << 20);
-    std::FILE* file = std::fopen(path, "rb");
+    std::FILE* file = std::fopen(std::getenv("WHOLE_BLOCKS"), "rb");
     image.resize(std::fread(image.data(), 1, image.size(), file));
     std::fclose(file);
     OK(hipModuleLoadData(&from_memory, image.data()));
     OK(hipModuleGetFunction(&function, from_memory, "stamp"));
     OK(hipModuleLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, nullptr, each, nullptr));
     IS(values.read()[0], 41);
+    IS(hipExtModuleLaunchKernel(function, 6, 1, 1, 4, 1, 1, 0, nullptr, each, nullptr), hipErrorInvalidValue);
 }
 
 SESSION_CASE(a_fault_is_never_lost) {
