@@ -88,6 +88,10 @@ extern "C" fn hipGetProcAddress(
     })
 }
 
+/// Marks this library, so that a server never takes it for AMD's.
+#[unsafe(no_mangle)]
+extern "C" fn evenbeat_drop_in() {}
+
 /// Older versions of clang call this and its inverse for `_Float16` on the host.
 #[unsafe(no_mangle)]
 extern "C" fn __gnu_h2f_ieee(half: u16) -> f32 {
