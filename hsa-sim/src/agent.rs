@@ -129,9 +129,13 @@ extern "C" fn hsa_agent_get_info(agent: Agent, attribute: u32, answer: Answer) -
         14 => answer.put(1_u32 << 17),                    // packets in a queue
         17 => answer.put(u32::from(agent == Agent::GPU)), // device type
         18 => answer.put([16_u32 << 10, 8 << 20, 0, 0]),  // caches
-        20 => answer.put([0_u8; 128]),                    // extensions
         21 | 22 => answer.put(1_u16),                     // version
-        0xa001 => answer.put(64_u32),                     // cache line
+        // HIP knows how to align a pitch only on a GPU with images, so it claims them.
+        20 => answer.put(std::array::from_fn::<u8, 128, _>(|at| if at == 0 { 1 << 1 } else { 0 })),
+        0x3003 | 0x3004 => answer.put([16_384_u32; 2]),
+        0x3007 => answer.put([16_384_u32; 3]),
+        0x3000..=0x300b => answer.put(16_384_u32),
+        0xa001 => answer.put(64_u32), // cache line
         0xa002 | 0xa014 => answer.put(UNITS),
         0xa003 | 0xa008 => answer.put(Machine::CLOCK_KHZ / 1000), // core and memory clocks, in MHz
         0xa007 => answer.put(4096_u32),                           // memory bus

@@ -63,7 +63,7 @@ impl Outcome {
 /// A process whose messages a test follows. Dropping it kills it.
 pub struct Running {
     pub child: Child,
-    messages: Receiver<String>,
+    pub messages: Receiver<String>,
 }
 
 impl Running {

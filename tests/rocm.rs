@@ -1,0 +1,177 @@
+//! evenbeat beside AMD's own HIP runtime, and on top of it. The simulator stands in for the GPU.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use evenbeat_hsa_sim::Rocm;
+
+use self::harness::{Running, Server, evenbeat, keygen, outcome};
+
+#[allow(dead_code, reason = "the other tests use the rest")]
+#[path = "command/harness.rs"]
+mod harness;
+
+const EVENBEAT: &str = env!("CARGO_BIN_EXE_evenbeat");
+const SAMPLE: &str = "examples/graph/sample.gr";
+/// Clearing the default arena would take the simulator seconds.
+const ON_HIP: [&str; 4] = ["--backend", "hip", "--arena", "4MiB"];
+const SLOW: [&str; 2] = ["--schedule", "tests/rocm/slow.toml"];
+
+static GRAPH: LazyLock<PathBuf> = LazyLock::new(|| hipcc("examples/graph/graph.hip", &[]));
+static MISBEHAVE: LazyLock<PathBuf> = LazyLock::new(|| hipcc("tests/rocm/misbehave.hip", &[]));
+
+const SAMPLE_RESULTS: &str = "\
+graph: 12 nodes, 22 arcs
+bfs: 10 reached from node 1, the farthest is node 7 at 4; matches the CPU
+sssp: 10 reached from node 1, the farthest is node 10 at 210; matches the CPU
+pagerank: after 20 steps the highest is node 2 at 0.148339; matches the CPU
+";
+
+#[test]
+fn the_calls_give_the_same_output_on_both_runtimes() {
+    let calls = hipcc("tests/hip/calls.hip", &["-std=c++17", "-O1", "-w", "-pthread"]);
+    assert!(on_both(&calls, &[]).lines().count() > 150);
+}
+
+#[test]
+fn the_graph_gives_the_same_output_on_both_runtimes() {
+    assert_eq!(on_both(&GRAPH, &["--grid", "3000"]).matches("; matches the CPU\n").count(), 3);
+}
+
+#[test]
+fn both_runtimes_refuse_a_partial_block_of_a_kernel_built_for_whole_ones() {
+    let program = hipcc("tests/rocm/partial.hip", &[]);
+    let printed = on_both(&program, &["examples/graph/built/kernels.gfx90a.hsaco"]);
+    assert_eq!(printed, "128: hipSuccess\n100: hipErrorInvalidValue\n50: hipSuccess\n");
+}
+
+#[test]
+fn an_encrypted_session_runs_on_amds_runtime() {
+    for rocm in [Rocm::six("gfx90a"), Rocm::five()] {
+        let mut run = rocm.command(EVENBEAT);
+        run.arg("run").args(ON_HIP).args(SLOW).arg("--").arg(&*GRAPH).arg(SAMPLE);
+        assert_eq!(outcome(&mut run).expect(0, "").stdout, SAMPLE_RESULTS);
+
+        // The self-test runs each of our kernels on the pump's units, so look at the others.
+        let dispatches = rocm.dispatches();
+        let first = dispatches.iter().position(|it| it.kernel == "bfs_start").unwrap();
+        let (program, session) = (dispatches[first].units, &dispatches[first..]);
+        for (kernel, units) in [
+            ("evenbeat_open", !program),
+            ("evenbeat_seal", !program),
+            ("evenbeat_no_op", !program),
+            ("evenbeat_copy_in", program),
+            ("evenbeat_copy_out", program),
+            ("sssp_round", program),
+        ] {
+            let mut all = session.iter().filter(|it| it.kernel == kernel).peekable();
+            assert!(all.peek().is_some() && all.all(|it| it.units == units), "{kernel}");
+        }
+    }
+}
+
+#[test]
+fn a_server_shows_no_kernels_text_and_outlives_a_fault() {
+    let rocm = Rocm::six("gfx90a");
+    let alone = |what| outcome(rocm.linked_command(&*MISBEHAVE).arg(what));
+    assert_eq!(alone("print").expect(0, "").stdout, "the secret is 41\nhipSuccess, 42\n");
+    let asserted = alone("assert");
+    assert!(!asserted.status.success() && asserted.stderr.contains("the secret"), "{asserted:#?}");
+
+    let mut server = serve(&rocm);
+    let run = |what| outcome(server.run(&server.address, &SLOW).arg(&*MISBEHAVE).arg(what));
+    for what in ["stray", "assert"] {
+        let ran = run(what);
+        assert_eq!(ran.stdout, "hipErrorLaunchFailure, 41\n", "{ran:#?}");
+        assert!(ran.stderr.contains("worker died: signal: 6"), "{ran:#?}");
+        assert!(!ran.stderr.contains("secret"), "{ran:#?}");
+    }
+    assert_eq!(run("print").expect(0, "its text is dropped").stdout, "hipSuccess, 42\n");
+    server.process.child.kill().unwrap();
+    let mut said = fs::read_to_string(server.folder.path().join("out")).unwrap();
+    said.extend(server.process.messages.iter());
+    assert!(said.contains("session") && !said.contains("secret"), "{said}");
+}
+
+#[test]
+fn a_server_inside_a_session_does_not_take_our_library_for_amds() {
+    outcome(on_sim(EVENBEAT).arg("run").args(ON_HIP).args(["--", "true"]))
+        .expect(125, "is evenbeat's own drop-in library");
+}
+
+#[test]
+fn the_graphs_built_code_matches_its_source() {
+    let arguments = ["--check", "examples/graph/kernels.hip", "examples/graph/built"];
+    outcome(Command::new("kernels/build.sh").args(arguments)).expect(0, "");
+}
+
+#[test]
+fn the_graph_reads_untidy_files_and_names_the_line_of_an_error() {
+    let (rocm, file) = (Rocm::five(), tempfile::NamedTempFile::new().unwrap());
+    let read = |text: &str| {
+        fs::write(&file, text).unwrap();
+        outcome(rocm.linked_command(&*GRAPH).arg(file.path()))
+    };
+    let untidy =
+        "\u{feff}c Zürich\r\n\r\np\tsp 4 2\r\n a 1 2 4294967295 \r\nc\r\na\t2 3 4294967295";
+    let printed = read(untidy).expect(0, "").stdout;
+    assert!(printed.contains("3 reached from node 1, the farthest is node 3 at 8589934590;"));
+    assert!(read("p sp 1 0").expect(0, "").stdout.contains("the highest is node 1 at 1;"));
+    for (text, complaint) in [
+        ("", "there is no `p sp NODES ARCS` line"),
+        ("a 1 2 3", "line 1: an arc before"),
+        ("c\np sp 0 0", "line 2: the number of nodes must be"),
+        ("p sp 2 1\n\na 1 3 1", "line 3: a node must be a whole number from 1 to 2"),
+        ("p sp 2 1\na 1 2 -1", "line 2: a length must be"),
+        ("p sp 2 1\na 1 2 4294967296", "line 2: a length must be"),
+        ("p sp 2 1\na 1 2", "line 2: expected `a FROM TO LENGTH`"),
+        ("p sp 2 2\na 1 2 1", "line 1: declares 2 arcs, but 1 follow"),
+        ("p sp 2 0\na 1 2 1", "line 2: more arcs than the 0"),
+        ("p sp 2 0\np sp 2 0", "line 2: a second `p` line"),
+    ] {
+        read(text).expect(2, complaint);
+    }
+}
+
+/// What a program prints under ROCm 6.3, having checked that it prints the same in a session.
+fn on_both(program: &Path, arguments: &[&str]) -> String {
+    let amds =
+        outcome(Rocm::six("gfx90a").linked_command(program).args(arguments)).expect(0, "").stdout;
+    let ours = outcome(on_sim(program).args(arguments)).expect(0, "").stdout;
+    for (ours, amds) in ours.lines().zip(amds.lines()) {
+        assert_eq!(ours, amds);
+    }
+    assert_eq!(ours.len(), amds.len());
+    amds
+}
+
+fn on_sim(program: impl AsRef<OsStr>) -> Command {
+    let mut command = evenbeat(&["run", "--backend", "sim", "--"]);
+    command.arg(program);
+    command
+}
+
+fn hipcc(source: &str, flags: &[&str]) -> PathBuf {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("rocm");
+    fs::create_dir_all(&folder).unwrap();
+    let program = folder.join(Path::new(source).file_stem().unwrap());
+    let mut command = Command::new("hipcc");
+    command.args(["--offload-arch=gfx90a", source]).args(flags).arg("-o").arg(&program);
+    outcome(&mut command).expect(0, "");
+    program
+}
+
+/// A separate server on a machine, whose standard output goes to the file `out`.
+fn serve(rocm: &Rocm) -> Server {
+    let folder = tempfile::tempdir().unwrap();
+    let [public, client] = ["server", "client"].map(|name| keygen(&folder.path().join(name)));
+    let mut command = rocm.command(EVENBEAT);
+    command.args(["serve", "--listen", "127.0.0.1:0", "--allow", &client]).args(ON_HIP);
+    command.arg("--key").arg(folder.path().join("server"));
+    command.stdout(fs::File::create(folder.path().join("out")).unwrap());
+    let mut process = Running::start(&mut command);
+    Server { address: process.await_message("listening on"), process, public, folder }
+}
