@@ -9,6 +9,9 @@ use crate::Memory;
 pub const PAGE: u64 = 4096;
 pub const GAP: u64 = 2 << 20;
 
+/// The memory of all modules together, their variables included.
+pub const MODULE_BYTES: u64 = 8 << 30;
+
 /// Linux puts nothing of a process here unless it is asked to.
 const BASE: u64 = 0x2000_0000_0000;
 

@@ -63,6 +63,7 @@ pub struct SimGpu {
     /// Our own kernels, if they run as machine code.
     shipped: Option<Vec<Arc<LoadedKernel>>>,
     next_module: u64,
+    module_bytes: u64,
     /// For each fence, a queue and the number of its items that must have finished.
     fences: Vec<(usize, u64)>,
 }
@@ -86,6 +87,7 @@ impl SimGpu {
             modules: BTreeMap::new(),
             shipped: None,
             next_module: layout::MODULES.start,
+            module_bytes: 0,
             fences: vec![(0, 0); setup.fences as usize],
         };
         if config.machine_code_builtins {
@@ -121,7 +123,7 @@ impl SimGpu {
         let file = evenbeat_codeobj::select(image, &self.arch.target()).map_err(refused)?;
         let object = CodeObject::parse(&file).map_err(refused)?;
         let (base, len) = (self.next_module, object.memory_bytes.next_multiple_of(layout::PAGE));
-        if base + len > layout::MODULES.end {
+        if self.module_bytes + len > layout::MODULE_BYTES {
             return Err(refused("the GPU has no room for the module"));
         }
         let machine = &mut self.scheduler.hardware.machine;
@@ -130,6 +132,7 @@ impl SimGpu {
             machine.memory.unmap(base);
             return Err(refused(fault));
         }
+        self.module_bytes += len;
         self.next_module = (base + len + layout::GAP).next_multiple_of(layout::GAP);
         let kernels = object.kernels.into_iter().map(|k| Arc::new(LoadedKernel::new(k, base)));
         let globals = object.globals.into_iter().map(|global| GlobalInfo {

@@ -44,11 +44,11 @@ impl Cost {
     /// Moving `bytes` that lie in `runs` unbroken ranges.
     pub fn moving(bytes: u64, runs: u64) -> Self {
         let memory_ns = bytes / 16 + 4 * runs;
-        Self { ns: 200 + memory_ns, memory_ns, host_ns: 300 + bytes / 2 + 30 * runs }
+        Self { ns: 200 + memory_ns, memory_ns, host_ns: 300 + bytes + 30 * runs }
     }
 
     pub fn ciphering(bytes: u64) -> Self {
-        Self { host_ns: 1000 + bytes, ..Self::moving(bytes, 1) }
+        Self { host_ns: 1000 + 5 * bytes / 2, ..Self::moving(bytes, 1) }
     }
 
     /// Its simulated time while the program runs a turn like `beside`.

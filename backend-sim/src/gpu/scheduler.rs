@@ -200,7 +200,8 @@ impl Scheduler {
             self.promote(queue, time);
             return 300;
         }
-        let contended = id != EngineId::Program && self.engines[0].clock() >= time;
+        let contended =
+            id != EngineId::Program && self.engines[EngineId::Program as usize].clock() >= time;
         let beside = if contended { self.program_turn } else { Cost::default() };
         let engine = &mut self.engines[id as usize];
         engine.idle_until(time);

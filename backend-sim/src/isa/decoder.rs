@@ -103,6 +103,15 @@ impl Decoder {
         Fault::new(FaultKind::Instruction, why)
     }
 
+    /// One more than the highest vector register that it has handed out.
+    pub fn vector_registers(&self) -> u16 {
+        let end = |&(operand, words): &(Operand, u8)| match operand {
+            Operand::Vector(register) => register + u16::from(words),
+            _ => 0,
+        };
+        self.registers.iter().map(end).max().unwrap_or(0)
+    }
+
     pub fn description(self) -> Description {
         let registers = self.registers.into_iter().map(|(operand, words)| spell(operand, words));
         Description { name: self.name.into(), len: self.len.into(), registers: registers.collect() }

@@ -29,14 +29,38 @@ pub struct Description {
 /// Decodes the instruction at the front of these bytes, or says why it cannot be executed.
 pub fn describe(arch: Arch, bytes: [u8; 8]) -> Result<Description, Fault> {
     let mut decoder = Decoder::new(arch, bytes);
-    Inst::decode_with(&mut decoder)?;
+    Inst::decode(&mut decoder)?;
     Ok(decoder.description())
 }
 
-/// A decoded instruction.
+/// An instruction, ready to execute.
+pub struct Decoded {
+    inst: Inst,
+    len: u8,
+    vector_registers: u16,
+}
+
+impl Decoded {
+    pub fn new(arch: Arch, bytes: [u8; 8]) -> Result<Self, Fault> {
+        let mut decoder = Decoder::new(arch, bytes);
+        let inst = Inst::decode(&mut decoder)?;
+        Ok(Self { inst, len: decoder.len, vector_registers: decoder.vector_registers() })
+    }
+
+    /// Moves the wave's program counter on, unless it faults.
+    #[inline]
+    pub fn execute(&self, wave: &mut Wave, context: &mut Context) -> Result<Flow, Fault> {
+        let pc = wave.pc;
+        wave.pc += u64::from(self.len);
+        wave.provide(self.vector_registers);
+        context.usage.instructions += 1;
+        self.inst.execute(wave, context).inspect_err(|_| wave.pc = pc)
+    }
+}
+
 // A plain tag is quicker to branch on than one hidden in a field.
 #[repr(u8)]
-pub enum Inst {
+enum Inst {
     Nothing,
     Scalar(scalar::Arithmetic),
     Control(scalar::Control),
@@ -47,15 +71,9 @@ pub enum Inst {
 }
 
 impl Inst {
-    /// Also gives its length.
-    pub fn decode(arch: Arch, bytes: [u8; 8]) -> Result<(Self, u8), Fault> {
-        let mut decoder = Decoder::new(arch, bytes);
-        Ok((Self::decode_with(&mut decoder)?, decoder.len))
-    }
-
     /// The wave's program counter is already past this instruction.
     #[inline]
-    pub fn execute(&self, wave: &mut Wave, context: &mut Context) -> Result<Flow, Fault> {
+    fn execute(&self, wave: &mut Wave, context: &mut Context) -> Result<Flow, Fault> {
         match self {
             Self::Nothing => {}
             Self::Scalar(inst) => inst.execute(wave),
@@ -68,7 +86,7 @@ impl Inst {
         Ok(Flow::Next)
     }
 
-    fn decode_with(d: &mut Decoder) -> Result<Self, Fault> {
+    fn decode(d: &mut Decoder) -> Result<Self, Fault> {
         d.len = if d.field(30..32) == 3 { 8 } else { 4 };
         match d.field(23..32) {
             0x000..=0x0ff => vector::decode_short(d),

@@ -8,9 +8,7 @@ use crate::{Fault, Memory};
 /// A vector register: one word for each thread of a wave.
 pub type Lanes = [u32; 64];
 
-/// Every register that an instruction can name, and room for a wide operand that starts at the
-/// last. The host commits only the pages that a kernel touches.
-const VECTOR_REGISTERS: usize = 512 + 8;
+/// Room for a wide operand that starts at the last register.
 const SCALAR_REGISTERS: usize = 128 + 16;
 
 /// As on a real GPU, what is not set when a wave starts is left over from an earlier one.
@@ -26,7 +24,8 @@ pub struct Wave {
     pub scalars: [u32; SCALAR_REGISTERS],
     /// The private memory of each thread, as far as it has been written.
     pub private: [Vec<u8>; 64],
-    vectors: Box<[u32]>,
+    /// As many as its instructions have named so far.
+    vectors: Vec<Lanes>,
 }
 
 impl Default for Wave {
@@ -39,30 +38,40 @@ impl Default for Wave {
             grid_round: None,
             scalars: [0; SCALAR_REGISTERS],
             private: [const { Vec::new() }; 64],
-            vectors: vec![0; VECTOR_REGISTERS * 64].into(),
+            vectors: vec![[0; 64]],
         }
     }
 }
 
 impl Wave {
+    /// Makes sure that it has this many vector registers, and a few to spare: an instruction may
+    /// look at the registers after an operand and then ignore them.
+    #[inline]
+    pub fn provide(&mut self, registers: u16) {
+        let needed = usize::from(registers) + 4;
+        if self.vectors.len() < needed {
+            self.vectors.resize(needed.next_multiple_of(16), [0; 64]);
+        }
+    }
+
     #[inline]
     pub fn vectors(&self) -> &[Lanes] {
-        self.vectors.as_chunks().0
+        &self.vectors
     }
 
     #[inline]
     pub fn vector(&self, register: u16) -> &Lanes {
-        &self.vectors()[usize::from(register)]
+        &self.vectors[usize::from(register)]
     }
 
     #[inline]
     pub fn vector_mut(&mut self, register: u16) -> &mut Lanes {
-        &mut self.vectors.as_chunks_mut().0[usize::from(register)]
+        &mut self.vectors[usize::from(register)]
     }
 
     #[inline]
     pub fn vectors_and_private(&mut self) -> (&mut [Lanes], &mut [Vec<u8>; 64]) {
-        (self.vectors.as_chunks_mut().0, &mut self.private)
+        (&mut self.vectors, &mut self.private)
     }
 
     /// Writes only the lanes in `mask`.
@@ -149,9 +158,16 @@ pub struct Context<'a> {
     pub shared: &'a mut [u8],
     pub grid_barrier: &'a mut GridBarrier,
     pub workspace: &'a mut Workspace,
-    /// In nanoseconds.
+    /// When the turn began, in nanoseconds.
     pub now: u64,
     pub usage: Usage,
+}
+
+impl Context<'_> {
+    /// The time that a wave reads, which moves on within a turn.
+    pub fn clock(&self) -> u64 {
+        self.now + u64::from(self.usage.instructions)
+    }
 }
 
 /// What a turn of a block used.

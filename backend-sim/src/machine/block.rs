@@ -51,7 +51,7 @@ impl Machine {
             shared: &mut block.shared,
             grid_barrier: &mut grid.barrier,
             workspace: &mut self.workspace,
-            now,
+            now: now.max(grid.clock),
             usage: Usage::default(),
         };
         let mut asleep = 0;
@@ -74,6 +74,7 @@ impl Machine {
             }
         }
         let usage = context.usage;
+        grid.clock = context.clock();
         grid.executed += u64::from(usage.instructions);
         Ok(usage)
     }
@@ -92,11 +93,7 @@ fn run_wave(
     effort: u32,
 ) -> Result<Flow, Fault> {
     while context.usage.effort() < effort {
-        let pc = wave.pc;
-        let (inst, len) = code.fetch(pc, context)?;
-        wave.pc += u64::from(*len);
-        context.usage.instructions += 1;
-        match inst.execute(wave, context).inspect_err(|_| wave.pc = pc)? {
+        match code.fetch(wave.pc, context)?.execute(wave, context)? {
             Flow::Next => {}
             other => return Ok(other),
         }

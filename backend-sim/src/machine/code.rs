@@ -6,7 +6,7 @@ use std::sync::Arc;
 use evenbeat_codeobj::CodeObject;
 use evenbeat_core::failure::FaultKind;
 
-use crate::isa::{Context, Inst};
+use crate::isa::{Context, Decoded};
 use crate::{Arch, Fault, Memory};
 
 pub struct Code {
@@ -18,6 +18,9 @@ pub struct Code {
     recent: usize,
 }
 
+/// A text that has more decoded instructions than this starts afresh.
+const MOST_DECODED: usize = 1 << 20;
+
 /// An executable segment.
 struct Text {
     /// Where its code object is loaded.
@@ -25,8 +28,7 @@ struct Text {
     start: u64,
     /// For each word, zero, or one more than the index of the instruction that starts there.
     slots: Vec<u32>,
-    /// With their lengths.
-    decoded: Vec<(Inst, u8)>,
+    decoded: Vec<Decoded>,
 }
 
 impl Code {
@@ -54,7 +56,7 @@ impl Code {
     }
 
     #[inline]
-    pub fn fetch(&mut self, pc: u64, context: &mut Context) -> Result<&(Inst, u8), Fault> {
+    pub fn fetch(&mut self, pc: u64, context: &mut Context) -> Result<&Decoded, Fault> {
         let known = self.texts.get(self.recent).and_then(|text| Some(text.slots[text.word(pc)?]));
         let slot = match known {
             Some(slot @ 1..) => slot,
@@ -81,7 +83,10 @@ impl Code {
             .ok_or_else(|| Fault::new(FaultKind::Address, format_args!("no code at {pc:#x}")))?;
         self.recent = index;
         if text.slots[word] == 0 {
-            text.decoded.push(Inst::decode(self.arch, bytes_at(context.memory, pc))?);
+            if text.decoded.len() == MOST_DECODED {
+                (text.slots, text.decoded) = (vec![0; text.slots.len()], Vec::new());
+            }
+            text.decoded.push(Decoded::new(self.arch, bytes_at(context.memory, pc))?);
             text.slots[word] = text.decoded.len() as u32;
             context.usage.decoded += 1;
         }

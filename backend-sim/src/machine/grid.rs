@@ -34,6 +34,8 @@ pub struct Dispatch {
 pub(crate) struct Grid {
     pub(super) barrier: GridBarrier,
     pub(super) executed: u64,
+    /// The latest time that its waves can have read, so that none reads an earlier one.
+    pub(super) clock: u64,
     name: Arc<str>,
     dispatch: Dispatch,
     descriptor: Descriptor,
@@ -64,6 +66,7 @@ impl Grid {
         Ok(Self {
             barrier: GridBarrier::default(),
             executed: 0,
+            clock: 0,
             user_scalars: user_scalars(machine, dispatch, &descriptor).map_err(named)?,
             name,
             dispatch: *dispatch,

@@ -21,6 +21,10 @@ KERNEL wait(u64* out, u64 ticks) {
     while (__builtin_amdgcn_s_memrealtime() - start < ticks) __builtin_amdgcn_s_sleep(8);
 }
 
+#ifdef BALLAST
+DEVICE u8 ballast[BALLAST];
+#endif
+
 KERNEL halve(f32* value, u64) { *value *= 0.5f; }
 
 KERNEL fp8(f32* values, u64) {

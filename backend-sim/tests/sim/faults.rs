@@ -9,7 +9,7 @@ use evenbeat_core::failure::FaultKind::{Address, Instruction};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
-use crate::compiler::BEHAVIOUR;
+use crate::compiler::{self, BEHAVIOUR, Library};
 use crate::rig::Rig;
 
 #[test]
@@ -41,6 +41,18 @@ fn code_for_another_target_is_refused() {
     let mut rig = Rig::new(&SimConfig { arch: Arch::Gfx942, ..SimConfig::default() }, None);
     let refusal = "the image has no code for gfx942:sramecc+:xnack-; it has [gfx90a]";
     assert_eq!(rig.gpu.load(ModuleId(0), &BEHAVIOUR), Err(DeviceError::Refused(refusal.into())));
+}
+
+#[test]
+fn modules_have_eight_gib_between_them() {
+    let code =
+        compiler::for_gpu("behaviour", Arch::Gfx90a, "-O1 -DBALLAST=0x7ff00000", Library::None);
+    let mut rig = Rig::new(&SimConfig::default(), None);
+    for module in 0..4 {
+        rig.gpu.load(ModuleId(module), &code).unwrap();
+    }
+    let refusal = DeviceError::Refused("the GPU has no room for the module".into());
+    assert_eq!(rig.gpu.load(ModuleId(4), &code), Err(refusal));
 }
 
 #[test]

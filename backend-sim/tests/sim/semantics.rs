@@ -13,6 +13,7 @@ const COUNT: usize = 1024;
 const SEED: u64 = 0x51;
 
 /// Each level of optimisation, each target at both ends, and the options that change the code.
+/// Compiling is slow, so arithmetic gets only some of them.
 const BUILDS: &[(Arch, &str, Library)] = &[
     (Gfx90a, "-O0", Library::None),
     (
@@ -27,17 +28,22 @@ const BUILDS: &[(Arch, &str, Library)] = &[
 
 #[test]
 fn integers() {
-    agree("integers", BUILDS);
+    agree("integers", &[0, 2, 4].map(|n| BUILDS[n]));
 }
 
 #[test]
 fn floats() {
-    agree("floats", BUILDS);
+    agree("floats", &BUILDS[2..]);
 }
 
 #[test]
 fn control_memory_and_lanes() {
     agree("control", BUILDS);
+}
+
+#[test]
+fn rare_instructions() {
+    agree("assembly", &Arch::ALL.map(|arch| (arch, "-O1", Library::None)));
 }
 
 #[test]

@@ -93,8 +93,7 @@ impl Control {
                 wave.pc = base.wrapping_add_signed(offset);
             }
             Self::ReadClock { dest, khz } => {
-                let ns = context.now + u64::from(context.usage.instructions);
-                wave.set_pair(dest, ns / u64::from(1_000_000 / khz));
+                wave.set_pair(dest, context.clock() / u64::from(1_000_000 / khz));
             }
             Self::GetRegister { dest, field } => {
                 let value = match field.register {

@@ -21,7 +21,7 @@ pub use self::decode::{decode_short, decode_vop3};
 use self::formula::{Apply, FLAGS, Results};
 use self::modifiers::{Dest, Source};
 pub use self::packed::decode_vop3p;
-use super::operand::{M0, Operand};
+use super::operand::{ACCUMULATORS, M0, Operand};
 use super::wave::{Lanes, Wave, Workspace, compress};
 
 #[derive(Clone)]
@@ -41,6 +41,7 @@ impl Arithmetic {
     #[inline]
     pub fn execute(&self, wave: &mut Wave, workspace: &mut Workspace) {
         if wave.indexing {
+            wave.provide(2 * ACCUMULATORS);
             self.indexed(wave.scalar(M0)).run(wave, workspace);
         } else {
             self.run(wave, workspace);
