@@ -1,7 +1,7 @@
 //! Copies of unbroken ranges. A copy goes where its pointers say, whatever kind it is given.
 
 use evenbeat_core::device::Region;
-use evenbeat_guest::{StreamId, Until};
+use evenbeat_guest::{Place, StreamId, Until};
 
 use crate::device::check_device;
 use crate::entry::api;
@@ -35,15 +35,19 @@ impl Way {
 impl Runtime {
     /// Copies between regions that the program has named.
     pub fn copy(&self, stream: StreamId, to: Region, from: Region, until: Until) -> Result {
-        let on_host = |side: Region| Some(self.process.locate(side.addr)?.buffer.kind.is_host());
-        // Whatever the call, AMD's runtime waits for pageable memory, and never within the GPU.
-        let until = match (on_host(to), on_host(from)) {
-            (None, _) | (_, None) => Until::Done,
-            (Some(false), Some(false)) => Until::Enqueued,
-            _ => until,
+        // Whatever the call, AMD's runtime waits for pageable memory, and not within the GPU.
+        let until = match [to, from].map(|side| self.process.locate(side.addr)) {
+            [Some(to), Some(from)] if self.is_plain(&to) && self.is_plain(&from) => Until::Enqueued,
+            [Some(_), Some(_)] => until,
+            _ => Until::Done,
         };
         // SAFETY: HIP has the program answer for memory that is in no buffer.
         Ok(unsafe { self.process.copy(stream, to, from, until) }?)
+    }
+
+    /// Whether a place is in GPU memory that the program has not asked calls to wait for.
+    pub fn is_plain(&self, place: &Place) -> bool {
+        !place.buffer.kind.is_host() && !self.syncs_memops(place)
     }
 
     /// Fails if a copy is said to involve the GPU, and neither end is in a buffer.

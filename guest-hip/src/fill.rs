@@ -68,8 +68,7 @@ impl Fill {
         api(|rt| {
             // AMD's runtime does not wait for a fill from the start of GPU memory.
             let start = rt.process.locate(self.to.addr);
-            let eager =
-                start.is_some_and(|place| place.offset == 0 && !place.buffer.kind.is_host());
+            let eager = start.is_some_and(|place| place.offset == 0 && rt.is_plain(&place));
             let until = if eager || stream.is_some() { Until::Enqueued } else { Until::Done };
             let stream = rt.stream(stream.unwrap_or_default())?;
             Ok(rt.process.fill(stream, self.to, self.pattern, until)?)

@@ -128,14 +128,14 @@ extern "C" fn hipMallocManaged(ptr: Out<Ptr>, len: u64, flags: u32) -> Status {
     })
 }
 
-/// Memory that is asked to be mapped or coherent is meant for kernels, and gets one address on
+/// Memory with a flag about mapping or coherence is meant for kernels, and gets one address on
 /// both sides. Other memory costs the GPU nothing until a kernel is given it.
 #[unsafe(no_mangle)]
 extern "C" fn hipHostMalloc(ptr: Out<Ptr>, len: u64, flags: u32) -> Status {
     api(|rt| {
         ptr.set(Ptr::NULL)?;
         require(flags & HOST_COHERENT == 0 || flags & HOST_NON_COHERENT == 0)?;
-        give(&ptr, len, || match flags & (HOST_MAPPED | HOST_COHERENT) {
+        give(&ptr, len, || match flags & (HOST_MAPPED | HOST_COHERENT | HOST_NON_COHERENT) {
             0 => Ok(rt.process.allocate_pinned(len, flags & !MAPPED)?),
             _ => rt.allocate_managed(len, flags | MAPPED),
         })

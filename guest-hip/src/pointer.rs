@@ -28,9 +28,15 @@ const LAST_ATTRIBUTE: u32 = 17;
 /// What the program has said about a buffer, for it to read back.
 #[derive(Default)]
 pub struct Notes {
-    /// Met whether set or not: no call returns in a way that shows its work unfinished.
+    /// Whether plain copies and fills wait even when they stay within the GPU.
     sync_memops: bool,
     pub advice: Advice,
+}
+
+impl Runtime {
+    pub fn syncs_memops(&self, place: &Place) -> bool {
+        lock(&self.notes).get(&place.buffer.id).is_some_and(|notes| notes.sync_memops)
+    }
 }
 
 /// `hipMemoryType`, whose numbers changed in ROCm 6.
@@ -117,8 +123,9 @@ extern "C" fn hipDrvPointerGetAttributes(
     })
 }
 
+/// Programs pass a `bool` or an `int`, and the first byte serves for both.
 #[unsafe(no_mangle)]
-extern "C" fn hipPointerSetAttribute(value: In<u32>, attribute: u32, ptr: Ptr) -> Status {
+extern "C" fn hipPointerSetAttribute(value: In<u8>, attribute: u32, ptr: Ptr) -> Status {
     api(|rt| {
         require(!ptr.is_null() && attribute == SYNC_MEMOPS && *value.get()? <= 1)?;
         let buffer = rt.place(ptr).or(Err(Error::InvalidDevicePointer))?.buffer;
@@ -149,12 +156,11 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
         value.cast().set(found.unwrap_or_default()).and(known)
     }
     let place = rt.place(ptr).ok();
-    let synced = |id| lock(&rt.notes).get(&id).is_some_and(|notes| notes.sync_memops);
     match attribute {
         MEMORY_TYPE => answer(value, place.map(|it| MemoryType::of(&it).number())),
         DEVICE_POINTER => answer(value, place.map(|it| for_kernels(&it))),
         HOST_POINTER => answer(value, place.and_then(|it| on_host(&it))),
-        SYNC_MEMOPS => answer(value, place.map(|it| synced(it.buffer.id))),
+        SYNC_MEMOPS => answer(value, place.map(|it| rt.syncs_memops(&it))),
         BUFFER_ID => answer(value, place.map(|it| it.buffer.id as u32)),
         IS_MANAGED => answer(value, place.map(|it| kind_of(&it) == Kind::Managed)),
         DEVICE_ORDINAL => {

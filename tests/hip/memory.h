@@ -158,6 +158,12 @@ CASE(managed_memory) {
     IS(head->value * 100 + tail->value, 420);
     OK(hipFree(head));
     OK(hipFree(tail));
+    OK(hipHostMalloc(&head, 2 * sizeof(Link), hipHostMallocNonCoherent));
+    head[0] = {&head[1], 1}, head[1] = {nullptr, 3};
+    double_list<<<1, 1>>>(head);
+    OK(hipDeviceSynchronize());
+    IS(head[1].value, 6);
+    OK(hipHostFree(head));
 
     managed_count *= 2;
     count_up<<<1, 1>>>();

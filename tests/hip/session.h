@@ -1,7 +1,7 @@
 // What holds only in a session, or needs the simulator or a process of its own.
 
+#include <dlfcn.h>
 #include <hip/hip_cooperative_groups.h>
-#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -94,6 +94,21 @@ SESSION_CASE(another_stream_gets_a_freed_block_only_after_the_free) {
     OK(hipStreamWaitEvent(other, event, 0));
     OK(hipMallocAsync(&late, 4096, other));
     HOLDS(early != freed && late == freed);
+}
+
+SESSION_CASE(a_copy_within_the_gpu_waits_only_if_asked_to) {
+    Gpu pair({1, 2});
+    Stream stream;
+    auto copy = [&] { OK(hipMemcpy(pair.data, pair.data + 1, 4, hipMemcpyDeviceToDevice)); };
+    {
+        Gate gate(stream);
+        copy();
+    }
+    bool wait = true;
+    // Debian's library lacks this call, so the program cannot be linked to it.
+    auto set = (hipError_t(*)(bool*, int, void*))dlsym(RTLD_DEFAULT, "hipPointerSetAttribute");
+    OK(set(&wait, HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS, pair.data));
+    IS(after_waiting(stream, copy), 42);
 }
 
 SESSION_CASE(advice_is_read_back) {
