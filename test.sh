@@ -1,0 +1,17 @@
+#!/bin/bash
+# Runs every test, with no GPU. On Debian it first installs the compilers that the tests use.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+packages=(g++ clang-19 clang-tools-19 lld-19 llvm-19 hipcc libamdhip64-dev rocm-device-libs)
+if ! command -v dpkg-query >/dev/null; then
+    echo "test.sh: this is not Debian; the tests need the likes of: ${packages[*]}" >&2
+elif [[ $(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort -u) != installed ]]; then
+    as_root=(env DEBIAN_FRONTEND=noninteractive)
+    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+    "${as_root[@]}" apt-get update
+    "${as_root[@]}" apt-get install --yes --no-install-recommends "${packages[@]}"
+fi
+
+cargo test --locked --workspace --no-fail-fast
+cargo test --locked --package evenbeat-backend-hip --features hip-sys --lib
