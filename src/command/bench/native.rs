@@ -2,11 +2,12 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use evenbeat::{Arg, Pod};
 use evenbeat_core::device::{
-    Builtin, Device, DeviceAddr, DeviceInfo, Direction, Dma, HostBuffer, Launch, ModuleId,
+    Builtin, Device, DeviceAddr, DeviceInfo, Direction, Dma, Fence, HostBuffer, Launch, ModuleId,
     ModuleInfo, Queue, Region, Setup,
 };
 
@@ -23,6 +24,7 @@ pub struct Native {
     device: RefCell<Box<dyn Device>>,
     info: DeviceInfo,
     module: ModuleInfo,
+    opened: Instant,
     /// The buffers that exist, as a stack: the room of one is reused once all above it are gone.
     buffers: RefCell<Vec<(u64, Rc<Cell<bool>>)>>,
 }
@@ -37,14 +39,14 @@ impl Native {
     pub fn open(gpu: &GpuArgs) -> Result<Self> {
         let setup = Setup {
             reserved_units: Some(0),
-            host_buffers: vec![BOUNCE_BYTES; 2],
+            host_buffers: vec![BOUNCE_BYTES; 2], fences: 1,
             ..Setup::default()
         };
         let mut device = gpu.open(0, setup)?;
         let info = device.info().clone();
         let module =
             device.load(MODULE, code_for(info.arch.split(':').next().unwrap_or_default())?)?;
-        Ok(Self { device: RefCell::new(device), info, module, buffers: RefCell::default() })
+        Ok(Self { device: RefCell::new(device), info, module, opened: Instant::now(), buffers: RefCell::default() })
     }
 
     pub fn name(&self) -> &str {
@@ -57,6 +59,15 @@ impl Native {
 
     pub fn device(&self) -> RefMut<'_, Box<dyn Device>> {
         self.device.borrow_mut()
+    }
+
+    /// Spins on the one queue, as a vendor's runtime does by default.
+    fn wait(&self, device: &mut dyn Device) -> Result<()> {
+        device.signal(QUEUE, Fence(0))?;
+        while !device.reached(Fence(0))? {
+            device.advance(self.opened.elapsed());
+        }
+        Ok(())
     }
 
     fn allocate(&self, bytes: usize) -> Result<NativeBuffer> {
@@ -92,10 +103,10 @@ impl Runner for Native {
         {
             let dma = buffer.dma(Direction::Up, index);
             device.host_buffer(dma.buffer)[..dma.len].copy_from_slice(part);
-            device.drain()?;
+            self.wait(&mut **device)?;
             device.dma(QUEUE, dma)?;
         }
-        device.drain()?;
+        self.wait(&mut **device)?;
         Ok(buffer)
     }
 
@@ -108,7 +119,7 @@ impl Runner for Native {
         for (index, part) in
             bytemuck::cast_slice_mut::<T, u8>(&mut values).chunks_mut(BOUNCE_BYTES).enumerate()
         {
-            device.drain()?;
+            self.wait(&mut **device)?;
             dmas.next().map_or(Ok(()), |next| device.dma(QUEUE, next))?;
             part.copy_from_slice(&device.host_buffer(HostBuffer(index as u32 % 2))[..part.len()]);
         }
