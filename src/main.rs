@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use self::command::{bench, demo, keygen, relay, run, serve, worker};
+use self::command::{bench, demo, hold, keygen, relay, run, serve, worker};
 
 /// Runs an unmodified GPU program on a remote GPU, through an encrypted stream of fixed-size
 /// records at a fixed rate.
@@ -27,7 +27,7 @@ enum Command {
     /// Show what an observer sees of a search on the simulator, with and without protection
     Demo,
     /// Run a program in a session
-    Run(run::Args),
+    Run(hold::Args),
     /// Make a key, and print its public half
     Keygen(keygen::Args),
     /// Offer this machine's GPUs to clients
@@ -38,13 +38,16 @@ enum Command {
     Bench(bench::Args),
     #[command(hide = true)]
     Worker(worker::Args),
+    #[command(hide = true)]
+    Hold(hold::Args),
 }
 
 fn main() -> ExitCode {
     let done = |()| ExitCode::SUCCESS;
     let (outcome, failure) = match Command::parse() {
         Command::Demo => (demo::main().map(done), 1),
-        Command::Run(args) => (run::main(args), run::FAILED),
+        Command::Run(args) => (run::main(&args), run::FAILED),
+        Command::Hold(args) => (hold::main(&args), 1),
         Command::Keygen(args) => (keygen::main(&args).map(done), 1),
         Command::Serve(args) => (serve::main(args).map(done), 1),
         Command::Relay(args) => (relay::main(args).map(done), 1),

@@ -20,7 +20,7 @@ pub struct Ending {
     padded: bool,
     commands: Beat,
     end: Option<Duration>,
-    program_ended: bool,
+    program_ended: Option<Duration>,
     broken: Option<Failure>,
 }
 
@@ -43,12 +43,12 @@ impl Ending {
             Length::Fixed(length) => Some(length),
         };
         let commands = terms.flow(Connection::COMMANDS, Direction::Up).sends();
-        Self { padded: terms.mode.is_padded(), commands, end, program_ended: false, broken: None }
+        Self { padded: terms.mode.is_padded(), commands, end, program_ended: None, broken: None }
     }
 
     /// Tells the client's end that the session is not needed any more. Returns when it will end.
     pub fn program_ended(&mut self, now: Duration) -> Duration {
-        self.program_ended = true;
+        self.program_ended.get_or_insert(now);
         let next_record = self.commands.tick(self.commands.index_from(now));
         self.end.unwrap_or_else(|| self.step_announced_at(next_record).max(now))
     }
@@ -73,7 +73,10 @@ impl Ending {
     pub fn decide(&mut self, flow: &Flow, due: Duration) -> Verdict {
         let for_commands = flow.connection == Connection::COMMANDS;
         let mut closing = false;
-        if for_commands && self.program_ended && self.end.is_none() {
+        // A record that was held up must not speak of an end that came after its tick. Whoever held
+        // it up would learn whether the program had ended by a time of his own choosing.
+        let program_ended = self.program_ended.is_some_and(|time| time <= due);
+        if for_commands && program_ended && self.end.is_none() {
             let step = self.step_announced_at(due);
             closing = !self.padded || step != self.step_announced_at(due + self.commands.period);
             self.end = closing.then_some(step);
@@ -120,6 +123,16 @@ mod tests {
             }
         }
         unreachable!()
+    }
+
+    #[test]
+    fn a_late_record_says_only_what_it_would_have_said_on_time() {
+        let terms = Terms::default();
+        let (flow, mut ending) =
+            (terms.flow(Connection::COMMANDS, Direction::Up), Ending::new(&terms));
+        ending.program_ended(Duration::from_millis(900));
+        let closes = |ms| ending.decide(&flow, Duration::from_millis(ms)).closing;
+        assert_eq!([800, 1048].map(closes), [false, true]);
     }
 
     #[test]

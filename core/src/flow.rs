@@ -23,13 +23,15 @@ pub struct Sender<C> {
     /// When the latest of them was due.
     latest: Duration,
     done: bool,
+    /// Where the GPU seals the bodies: the CPU's cover for the next record, already sealed.
+    standby: Option<Vec<u8>>,
 }
 
 impl<C: Cipher> Sender<C> {
     /// The client's end of a flow up, or the server's end of a flow down.
     pub fn new(flow: Flow, secrets: &FlowSecrets) -> Self {
         let keys = Keys::new(&flow, secrets, flow.direction == Direction::Up);
-        Self { flow, keys, index: 0, latest: Duration::ZERO, done: false }
+        Self { flow, keys, index: 0, latest: Duration::ZERO, done: false, standby: None }
     }
 
     /// Its flow.
@@ -51,11 +53,22 @@ impl<C: Cipher> Sender<C> {
         })
     }
 
+    /// Call once before each record, well ahead of its tick. On the server it seals cover that is
+    /// used only if the GPU is late or dead, so that the work is the same when it is not.
+    pub fn prepare(&mut self) {
+        if self.flow.reaches_gpu() && self.keys.gpu.is_none() {
+            let standby = self.standby.get_or_insert_default();
+            standby.clear();
+            standby.resize(self.flow.record_bytes(), 0);
+            self.keys.host.seal(self.index, &[], &mut standby[HEAD_BYTES..]);
+        }
+    }
+
     /// Seals the record that is due at `due`, in place, and returns the bytes to send then. A mode
     /// without padding may send none. `record` has room for the flow's largest, and holds the body
     /// that `header` describes.
     pub fn finish<'a>(
-        &mut self,
+        &'a mut self,
         due: Duration,
         mut header: Header,
         verdict: Verdict,
@@ -73,9 +86,14 @@ impl<C: Cipher> Sender<C> {
         if needless && !self.flow.mode.is_padded() {
             return &[];
         }
-        let record = &mut record[..record_len(&self.flow, &header)];
+        let standby = self.standby.as_deref_mut().filter(|_| header.gpu_counter.is_none());
+        let is_sealed = header.gpu_counter.is_some() || standby.is_some();
+        if standby.is_some() {
+            header = Header { last: header.last, ..Header::default() };
+        }
+        let record = &mut standby.unwrap_or(record)[..record_len(&self.flow, &header)];
         let (head, body) = record.split_at_mut(HEAD_BYTES);
-        if header.gpu_counter.is_none() {
+        if !is_sealed {
             let padding = header.used as usize..body.len() - MAC_BYTES;
             body[padding].fill(0);
             header.gpu_counter = self.keys.gpu.is_some().then_some(self.index);

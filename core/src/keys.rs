@@ -27,13 +27,15 @@ pub trait Cipher: Send + Sized {
 }
 
 /// The secrets of one flow. Each starts a [`Chain`].
+///
+/// Secrets are boxed throughout, since moving one would leave a copy that nothing wipes.
 pub struct FlowSecrets {
     /// For headers.
-    pub header: Key,
+    pub header: Box<Key>,
     /// For bodies that a CPU seals and a CPU opens, the server's own cover among them.
-    pub host: Key,
+    pub host: Box<Key>,
     /// For bodies that the GPU seals or opens.
-    pub gpu: Key,
+    pub gpu: Box<Key>,
 }
 
 impl FlowSecrets {
@@ -46,7 +48,7 @@ impl FlowSecrets {
     ) -> Self {
         let secret = |purpose: &[u8]| {
             let label = [b"evenbeat ", purpose, &[gpu, connection.0, direction as u8]].concat();
-            C::derive(exported, &label)
+            Box::new(C::derive(exported, &label))
         };
         Self { header: secret(b"header"), host: secret(b"host"), gpu: secret(b"gpu") }
     }
@@ -56,16 +58,16 @@ impl FlowSecrets {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuSecrets {
     /// Opens data up.
-    pub up: Key,
+    pub up: Box<Key>,
     /// Seals data down. On the connection for commands, it seals the status block for the bus.
-    pub down: Key,
+    pub down: Box<Key>,
 }
 
 /// The keys of successive epochs. Moving to an epoch destroys the means to derive earlier ones.
 pub struct Chain<C> {
     /// The secret of the epoch after this one.
-    next: Key,
-    key: Key,
+    next: Box<Key>,
+    key: Box<Key>,
     cipher: C,
     epoch: u64,
     epoch_records: u64,
@@ -74,9 +76,9 @@ pub struct Chain<C> {
 impl<C: Cipher> Chain<C> {
     /// Starts at epoch zero.
     pub fn new(secret: &Key, flow: &Flow) -> Self {
-        let key = C::derive(secret, b"key");
+        let key = Box::new(C::derive(secret, b"key"));
         Self {
-            next: C::derive(secret, b"next"),
+            next: Box::new(C::derive(secret, b"next")),
             cipher: C::new(&key),
             key,
             epoch: 0,
@@ -97,8 +99,8 @@ impl<C: Cipher> Chain<C> {
         let skip = skip
             .ok_or_else(|| Failure::Protocol("a counter is outside the epochs at hand".into()))?;
         for _ in 0..skip {
-            self.key = C::derive(&self.next, b"key");
-            self.next = C::derive(&self.next, b"next");
+            *self.key = C::derive(&self.next, b"key");
+            *self.next = C::derive(&self.next, b"next");
         }
         if skip > 0 {
             self.epoch += skip;

@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cipher::HostCipher;
 use crate::identity::PublicKey;
+use crate::net::read_by;
 use crate::tls;
 
 /// The version of the handshake and of everything after it.
@@ -186,34 +187,14 @@ impl Channel {
         Ok(flushed?)
     }
 
-    /// The deadline is for all of it, so that a peer cannot hold on by sending a byte at a time.
-    fn read_exact(
-        &mut self,
-        mut buffer: &mut [u8],
-        deadline: Instant,
-    ) -> Result<(), HandshakeError> {
-        while !buffer.is_empty() {
-            let left =
-                deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
-            self.socket.set_read_timeout(Some(
-                left.ok_or(HandshakeError::Broken("it took too long".into()))?,
-            ))?;
-            match self.socket.read(buffer) {
-                Ok(0) => {
-                    return Err(HandshakeError::Broken(
-                        "the other end closed the connection".into(),
-                    ));
-                }
-                Ok(len) => buffer = &mut buffer[len..],
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock
-                    ) => {}
-                Err(error) => return Err(error.into()),
+    fn read_exact(&self, buffer: &mut [u8], deadline: Instant) -> Result<(), HandshakeError> {
+        read_by(&self.socket, buffer, deadline).map_err(|error| match error.kind() {
+            io::ErrorKind::TimedOut => HandshakeError::Broken("it took too long".into()),
+            io::ErrorKind::UnexpectedEof => {
+                HandshakeError::Broken("the other end closed the connection".into())
             }
-        }
-        Ok(())
+            _ => error.into(),
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {

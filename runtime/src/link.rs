@@ -3,7 +3,7 @@
 //! A sender looks only at the clock. Whatever its source has not finished in time goes in a later
 //! record.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::mpsc;
 use std::thread;
@@ -20,9 +20,12 @@ use parking_lot::Mutex;
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
 use crate::handshake::Wire;
+use crate::net::read_by;
 
 /// A link that is silent, or behind its schedule, for this long is lost.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// The two ends' clocks may differ by one part in this many.
+const DRIFT: u32 = 1000;
 /// How long a broken link stays open for the other end's last records.
 const LINGER: Duration = Duration::from_secs(1);
 /// How often an idle sender of a mode without padding looks for the session's end.
@@ -69,8 +72,8 @@ impl Link {
         on_break: impl Fn(&Failure) + Sync,
     ) -> Result<(), Failure> {
         let break_off = &|failure: Failure| {
+            self.ending.lock().break_off(failure.clone());
             on_break(&failure);
-            self.ending.lock().break_off(failure);
         };
         let (mut sockets, mut parts) = (Vec::new(), Vec::new());
         for (Wire { connection, socket, up, down }, source, sink) in ends {
@@ -80,7 +83,6 @@ impl Link {
             );
             let (ours, theirs) = if sends == Direction::Up { (up, down) } else { (down, up) };
             socket.set_write_timeout(Some(PATIENCE)).map_err(lost)?;
-            socket.set_read_timeout(Some(PATIENCE + theirs.0.sends().period)).map_err(lost)?;
             parts.push((
                 Sender::new(ours.0, &ours.1),
                 source,
@@ -132,15 +134,18 @@ impl Link {
     ) -> Result<(), Failure> {
         sharpen_sleeps();
         let flow = *sender.flow();
-        // The server's records come from the GPU, and it has only the last stride to finish them.
-        let lead = flow.stride() * if flow.direction == Direction::Up { 2 } else { 1 };
+        // The server has the last stride to finish a record. The client also copies it and hashes
+        // it twice.
+        let lead = flow.stride() * if flow.direction == Direction::Up { 3 } else { 1 };
         while sender.due(self.clock.now()).is_some() {
+            sender.prepare();
             if !flow.mode.is_padded() {
                 source.wait(Instant::now() + IDLE);
             }
             let Some(due) = sender.due(self.clock.now()) else { break };
             self.clock.sleep_before(due, lead);
-            let (header, record) = source.next(self.clock.instant_before(due, lead / 2));
+            let (header, record) =
+                source.next(self.clock.instant_before(due, lead - flow.stride() / 2));
             let verdict = self.ending.lock().decide(&flow, due);
             let record = sender.finish(due, header, verdict, record);
             self.clock.sleep_before(due, Duration::ZERO);
@@ -155,17 +160,24 @@ impl Link {
 
     fn receive(
         &self,
-        mut socket: &TcpStream,
+        socket: &TcpStream,
         receiver: &mut Receiver<HostCipher>,
         sink: &mut impl Sink,
     ) -> Result<(), Failure> {
+        let flow = *receiver.flow();
         loop {
-            let room = sink.room();
+            let (room, deadline) = (sink.room(), Instant::now() + PATIENCE + flow.sends().period);
             let head = room.first_chunk_mut::<HEAD_BYTES>().expect("a record has a head");
-            socket.read_exact(head).map_err(lost)?;
+            read_by(socket, head, deadline).map_err(lost)?;
             let len = receiver.record_len(head)?;
-            socket.read_exact(&mut room[HEAD_BYTES..len]).map_err(lost)?;
+            read_by(socket, &mut room[HEAD_BYTES..len], deadline).map_err(lost)?;
             let arrival = receiver.open(&mut room[..len])?;
+            // Or a relay could hold the GPU long after its client had gone, by doling out old records.
+            if flow.mode.is_padded()
+                && self.clock.now() > arrival.due + arrival.due / DRIFT + PATIENCE
+            {
+                return Err(too_slow());
+            }
             let last = arrival.header.last;
             self.ending.lock().hear(&arrival);
             sink.accept(arrival, len)?;
@@ -178,7 +190,9 @@ impl Link {
 
 fn lost(error: io::Error) -> Failure {
     Failure::Link(match error.kind() {
-        io::ErrorKind::WouldBlock => format!("nothing has moved for {} s", PATIENCE.as_secs()),
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+            format!("no record has got through for {} s", PATIENCE.as_secs())
+        }
         io::ErrorKind::UnexpectedEof => {
             "a connection closed before the session's last record".into()
         }
@@ -188,7 +202,5 @@ fn lost(error: io::Error) -> Failure {
 
 fn too_slow() -> Failure {
     let behind = PATIENCE.as_secs();
-    Failure::Link(format!(
-        "sending is {behind} s behind: the network or a CPU is too slow for the schedule"
-    ))
+    Failure::Link(format!("it is {behind} s behind its schedule: the network or a CPU is too slow"))
 }

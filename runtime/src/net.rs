@@ -1,8 +1,8 @@
-//! Connecting and accepting.
+//! Connecting, accepting, and reading against a deadline.
 
-use std::io;
+use std::io::{self, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::handshake::STEP_TIME;
 
@@ -25,5 +25,52 @@ pub(crate) fn accept_for_good(
             // Out of descriptors or threads, most likely. Trying again at once would spin.
             std::thread::sleep(Duration::from_millis(100));
         }
+    }
+}
+
+/// Fills a buffer. The deadline is for all of it, so that a peer cannot hold on by sending a byte
+/// at a time.
+pub(crate) fn read_by(
+    mut socket: &TcpStream,
+    mut buffer: &mut [u8],
+    deadline: Instant,
+) -> io::Result<()> {
+    while !buffer.is_empty() {
+        let left = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
+        socket.set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?))?;
+        match socket.read(buffer) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(len) => buffer = &mut buffer[len..],
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock
+                ) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_trickle_does_not_put_the_deadline_off() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut peer = dial([listener.local_addr().unwrap()]).unwrap();
+        std::thread::spawn(move || {
+            for _ in 0..1000 {
+                std::thread::sleep(Duration::from_millis(2));
+                peer.write_all(&[0])?;
+            }
+            io::Result::Ok(())
+        });
+        let deadline = Instant::now() + Duration::from_millis(100);
+        let outcome = read_by(&listener.accept().unwrap().0, &mut [0; 1000], deadline);
+        assert_eq!(outcome.unwrap_err().kind(), io::ErrorKind::TimedOut);
     }
 }

@@ -12,7 +12,7 @@ use evenbeat_core::limits::MESSAGE_BYTES;
 use evenbeat_core::terms::{Connection, Terms};
 use evenbeat_core::worker::{self, Port, Worker};
 use evenbeat_ipc::{Consumer, Producer, receive_files, wait_for_close};
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -37,8 +37,6 @@ pub(crate) struct Orders {
 
 /// Serves one session for the server that started this process, which is on standard input.
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
-    // ROCm aborts on a GPU fault, and a core file would hold the keys and the program's code.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Orders { terms, secrets } = read_message(&socket)?;
     let mut rings = Rings { pairs: Vec::new(), record_bytes: Vec::new(), closed: false };

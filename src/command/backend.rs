@@ -1,6 +1,5 @@
 //! Choosing a back end, and opening its GPU in this process or in a worker.
 
-use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use clap::ValueEnum;
@@ -65,15 +64,8 @@ impl GpuArgs {
 
     /// The command for a worker on one of the GPUs.
     pub fn worker(&self, gpu: u32) -> Command {
-        // This path still works after the installed file has been replaced.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("evenbeat").args([
-            "worker",
-            "--backend",
-            &self.backend().name(),
-            "--index",
-            &gpu.to_string(),
-        ]);
+        let mut command = super::myself("worker");
+        command.args(["--backend", &self.backend().name(), "--index", &gpu.to_string()]);
         command.args(self.arena.map(|bytes| format!("--arena={bytes}")));
         command.args(self.sim_arch.map(|arch| format!("--sim-arch={arch}")));
         command.args(self.sim_machine_code.then_some("--sim-machine-code"));

@@ -1,85 +1,49 @@
-//! `evenbeat run`: holds a session, and starts a program in it.
+//! `evenbeat run`: starts a session and then a program, and stands between the program and its user
+//! until both have ended.
 
-use std::ffi::{OsStr, OsString};
-use std::io;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
-use std::time::Duration;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use evenbeat::{Mode, PublicKey, SecretKey};
-use evenbeat_backend_sim::Arch;
-use evenbeat_core::device::Direction;
-use evenbeat_core::length::Length;
-use evenbeat_core::schedule::parse_duration;
-use evenbeat_core::terms::Terms;
-use evenbeat_ipc::{Listener, SESSION_VARIABLE};
-use evenbeat_runtime::client::Session;
-use evenbeat_runtime::{HandshakeError, load_schedule, random};
+use anyhow::{Context, Result};
+use evenbeat_ipc::SESSION_VARIABLE;
+use rustix::process::{Pid, Signal, kill_process};
+use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::backend::{Backend, GpuArgs};
-use super::local::LocalServer;
-use super::supervise::supervise;
+use super::hold::{Args, Order, READY};
 
 /// The exit statuses that are not the program's, as `env` has them.
 pub const FAILED: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-/// A larger program is not searched for the targets that it carries.
-const SEARCHED_BYTES: u64 = 1 << 30;
+/// Signals that would end this process, and with it the schedule. They go to the program instead.
+const PASSED_ON: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+/// `si_code` of a signal from the terminal.
+const SI_KERNEL: i32 = 0x80;
+/// A Ctrl-C this long before the program's end is taken to have caused it, and counts as the first.
+const RECENT: Duration = Duration::from_secs(2);
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// The server or relay to use [default: a server of its own, on loopback]
-    #[arg(long, value_name = "ADDR", requires_all = ["key", "server_key"], conflicts_with = "gpu")]
-    server: Option<String>,
-    /// This client's secret key, from `evenbeat keygen`
-    #[arg(long, value_name = "FILE", requires = "server")]
-    key: Option<PathBuf>,
-    /// The server's public key
-    #[arg(long, value_name = "PUBLIC", requires = "server")]
-    server_key: Option<PublicKey>,
-    /// How much to hide: baseline, batched, managed or encrypted
-    #[arg(long, default_value_t)]
-    mode: Mode,
-    /// A preset (wan, lan, max, paper) or a TOML file
-    #[arg(long, value_name = "NAME|FILE", default_value = "wan")]
-    schedule: PathBuf,
-    /// End the session at exactly this length [default: at the next step of the ladder]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    duration: Option<Duration>,
-    /// The number of GPUs
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    gpus: u32,
-    #[command(flatten)]
-    gpu: GpuArgs,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    program: Vec<OsString>,
-}
+type Signals = SignalsInfo<WithRawSiginfo>;
 
-pub fn main(args: Args) -> Result<ExitCode> {
-    ensure!(args.gpus == 1, "a session has exactly one GPU in this version");
-    let schedule = load_schedule(&args.schedule).map_err(anyhow::Error::msg)?;
-    let length = args.duration.map_or(Length::Ladder, Length::Fixed);
-    let terms = Terms { mode: args.mode, schedule, length, ..Terms::default() };
-    terms.check().map_err(anyhow::Error::msg)?;
-    let (program, arguments) = args.program.split_first().context("no program was given")?;
-
-    let name = format!("evenbeat-{:032x}", u128::from_le_bytes(random()));
-    let listener = Listener::bind(&name).context("cannot make the session's socket")?;
-    let mut command = Command::new(program);
-    command.args(arguments).env(SESSION_VARIABLE, name);
-    let _library = crate::guest_library::inject(&mut command)?;
-
-    let (session, local) = connect(&args, program, terms.clone())?;
-    let child = match command.spawn() {
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let Some((mut holder, name)) = Holder::start().context("cannot start the session's process")?
+    else {
+        return Ok(FAILED.into());
+    };
+    let mut command = Command::new(&args.program[0]);
+    command.args(&args.program[1..]).env(SESSION_VARIABLE, name);
+    let library = crate::guest_library::inject(&mut command)?;
+    let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => {
-            say!("error: cannot run {}: {error}", program.display());
-            session.cut_short();
-            let _ = session.wait();
+            say!("error: cannot run {}: {error}", args.program[0].display());
             return Ok(if error.kind() == io::ErrorKind::NotFound {
                 NOT_FOUND
             } else {
@@ -88,88 +52,113 @@ pub fn main(args: Args) -> Result<ExitCode> {
             .into());
         }
     };
-    let admitting = session.clone();
-    std::thread::spawn(move || {
-        while let Ok(socket) = listener.accept() {
-            if let Err(error) = admitting.admit(socket) {
-                say!("warning: a process could not join the session: {error}");
+    // Only now, so that the program has the dispositions that this process was given.
+    let mut signals = Signals::new(PASSED_ON.into_iter().chain([SIGCHLD]))?;
+    let (status, interrupted) = await_program(&mut child, &mut signals)?;
+    let session_held = await_session(&mut holder, &mut signals, interrupted)?;
+    drop((holder, library));
+    if let Some(signal) = status.signal() {
+        // The program has left any core file that is wanted.
+        super::forbid_core_files();
+        let _ = signal_hook::low_level::emulate_default_handler(signal);
+        return Ok((128 + signal as u8).into());
+    }
+    Ok(if status.success() && !session_held { FAILED } else { status.code().unwrap_or(0) as u8 }
+        .into())
+}
+
+/// Passes signals on. Also says whether a Ctrl-C ended the program.
+fn await_program(child: &mut Child, signals: &mut Signals) -> Result<(ExitStatus, bool)> {
+    let mut interrupted = None::<Instant>;
+    loop {
+        let status = child.try_wait()?;
+        let received = if status.is_some() { signals.pending() } else { signals.wait() };
+        for info in received.filter(|info| info.si_signo != SIGCHLD) {
+            interrupted = (info.si_signo == SIGINT).then(Instant::now).or(interrupted);
+            // The terminal's keys reach the program too, but a hangup may reach only us.
+            let is_ours_alone =
+                info.si_code != SI_KERNEL || matches!(info.si_signo, SIGHUP | SIGALRM);
+            if let Some(signal) =
+                Signal::from_named_raw(info.si_signo).filter(|_| is_ours_alone && status.is_none())
+            {
+                let _ = kill_process(Pid::from_child(child), signal);
             }
         }
-    });
-    let ending = supervise(&session, child, terms.mode.is_padded());
-    drop(local);
-    Ok(ending?.into_exit_code())
-}
-
-/// What an observer or the server can see in a mode that is not `encrypted`.
-pub fn exposure(mode: Mode) -> &'static str {
-    if mode.is_padded() {
-        "the server's CPU sees the data"
-    } else {
-        "sizes and times show, and the server's CPU sees the data"
+        if let Some(status) = status {
+            return Ok((status, interrupted.is_some_and(|at| at.elapsed() < RECENT)));
+        }
     }
 }
 
-fn connect(args: &Args, program: &OsStr, terms: Terms) -> Result<(Session, Option<LocalServer>)> {
-    if let (Some(server), Some(key), Some(server_key)) = (&args.server, &args.key, args.server_key)
-    {
-        let key = SecretKey::load(key)?;
-        describe(&terms);
-        let session =
-            Session::connect(server.as_str(), &key, server_key, terms).map_err(
-                |error| match error {
-                    HandshakeError::WrongKey => {
-                        "wrong key: the server's key is not the one in --server-key".into()
-                    }
-                    HandshakeError::KeyNotAccepted => {
-                        format!("wrong key: the server does not allow {}", key.public())
-                    }
-                    error => error.to_string(),
-                },
-            );
-        return Ok((session.map_err(anyhow::Error::msg).with_context(|| server.clone())?, None));
-    }
-    let mut gpu = args.gpu.clone().choose();
-    if gpu.backend() == Backend::Sim {
-        gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(program));
-    }
-    let local = LocalServer::start(gpu, &[terms.mode])?;
-    describe(&terms);
-    let session = Session::connect(local.address, &local.client_key, local.server_key, terms);
-    let session = session.map_err(|error| match error {
-        HandshakeError::Refused(reason) => anyhow::Error::msg(reason),
-        error => error.into(),
-    })?;
-    Ok((session, Some(local)))
-}
-
-fn describe(terms: &Terms) {
-    if terms.mode != Mode::Encrypted {
-        say!("warning: in `{}` mode {}", terms.mode, exposure(terms.mode));
-    }
-    if terms.mode.is_padded() {
-        let [up, down] = [Direction::Up, Direction::Down]
-            .map(|direction| terms.schedule.bytes_per_second(direction));
-        let (megabits, hourly) = (|rate: f64| rate * 8e-6, (up + down) * 3600e-9);
-        say!(
-            "the schedule sends {:.1} Mb/s up and {:.1} Mb/s down, {hourly:.1} GB an hour",
-            megabits(up),
-            megabits(down)
-        );
+/// Waits out the padding. Says whether the session's link held.
+fn await_session(
+    holder: &mut Holder,
+    signals: &mut Signals,
+    mut interrupted: bool,
+) -> Result<bool> {
+    holder.order(Order::ProgramEnded);
+    loop {
+        if let Some(status) = holder.process.try_wait()? {
+            if status.signal().is_some() {
+                say!("error: the session's process died ({status})");
+            }
+            return Ok(status.success());
+        }
+        for signal in signals.wait().map(|info| info.si_signo).filter(|&signal| signal != SIGCHLD) {
+            if signal == SIGINT && std::mem::replace(&mut interrupted, true) {
+                say!(
+                    "warning: cutting the padding short, which shows about when the program ended"
+                );
+                holder.order(Order::CutShort);
+            } else {
+                let how = if interrupted { "once more" } else { "twice" };
+                say!("padding hides when the program ended; to cut it short, press Ctrl-C {how}");
+            }
+        }
     }
 }
 
-/// A target of the simulator's that the program has code for.
-fn carried_arch(program: &OsStr) -> Option<Arch> {
-    let path = match program.as_encoded_bytes().contains(&b'/') {
-        true => program.into(),
-        false => std::env::split_paths(&std::env::var_os("PATH")?)
-            .map(|folder| folder.join(program))
-            .find(|path| path.is_file())?,
-    };
-    let is_small = |path: &Path| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.len() <= SEARCHED_BYTES)
-    };
-    let bytes = is_small(&path).then(|| std::fs::read(&path))?.ok()?;
-    Arch::running(&evenbeat_codeobj::host_targets(&bytes).ok()?)
+/// The process that holds the session. Dropping this ends it, and passes its last words on.
+struct Holder {
+    process: Child,
+    socket: UnixStream,
+    echo: Option<JoinHandle<()>>,
+}
+
+impl Holder {
+    /// Returns once the session has begun, with its name, or with nothing once the holder has said
+    /// why it could not.
+    fn start() -> io::Result<Option<(Self, String)>> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let mut command = super::myself("hold");
+        command.args(std::env::args_os().skip(2)).process_group(0);
+        let process = command
+            .stdout(OwnedFd::from(theirs.try_clone()?))
+            .stderr(OwnedFd::from(theirs))
+            .spawn()?;
+        drop(command);
+        let mut lines = BufReader::new(socket.try_clone()?).lines().map_while(Result::ok);
+        let mut holder = Self { process, socket, echo: None };
+        let echo = |line: String| _ = io::stderr().write_all((line + "\n").as_bytes());
+        while let Some(line) = lines.next() {
+            if let Some(name) = line.strip_prefix(READY) {
+                holder.echo = Some(std::thread::spawn(move || lines.for_each(echo)));
+                return Ok(Some((holder, name.into())));
+            }
+            echo(line);
+        }
+        Ok(None)
+    }
+
+    fn order(&mut self, order: Order) {
+        let _ = self.socket.write_all(&[order as u8]);
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        self.order(Order::CutShort);
+        let _ = self.process.wait();
+        let _ = self.echo.take().map(JoinHandle::join);
+    }
 }

@@ -30,6 +30,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
+    super::forbid_core_files();
     let Args { listen, key, allow: clients, allow_mode: mut modes, gpus, gpu } = args;
     let (key, gpu) = (SecretKey::load(&key)?, gpu.choose());
     for index in 0..gpus {
@@ -37,7 +38,7 @@ pub fn main(args: Args) -> Result<()> {
         ensure!(checked.status.success(), "GPU {index}: {}", super::worker::complaint(&checked));
     }
     for mode in modes.iter().filter(|&&mode| mode != Mode::Encrypted) {
-        say!("warning: accepting `{mode}` mode, in which {}", super::run::exposure(*mode));
+        say!("warning: accepting `{mode}` mode, in which {}", super::hold::exposure(*mode));
     }
     modes.push(Mode::Encrypted);
     let config =

@@ -24,6 +24,8 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
+    // ROCm aborts on a GPU fault.
+    super::forbid_core_files();
     if args.probe {
         ensure!(args.gpu.backend().is_present(), "there is no such GPU");
     } else if args.check {

@@ -56,6 +56,18 @@ fn a_signal_goes_to_the_program_and_only_a_second_interrupt_cuts_the_padding() {
 }
 
 #[test]
+fn a_program_that_dies_by_a_signal_leaves_no_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = run_locally(&["--", "sh", "-c", r#"ls "$XDG_RUNTIME_DIR"; kill -TERM $$"#]);
+    let run = outcome(command.env("XDG_RUNTIME_DIR", folder.path()));
+    assert!(
+        run.stdout.starts_with("evenbeat-") && run.status.signal() == Some(Signal::TERM.as_raw()),
+        "{run:#?}"
+    );
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
 fn several_processes_share_a_session_in_every_mode() {
     for mode in ["baseline", "batched", "managed", "encrypted"] {
         let script = r#""$0" once & first=$!; "$0" once && wait $first && "$0" once"#;

@@ -1,8 +1,10 @@
 //! On real sockets, the bytes of a session follow from its terms alone.
 
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 
-use crate::harness::{Outcome, Server, built, evenbeat, outcome};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use crate::harness::{Outcome, Running, Server, built, evenbeat, outcome};
 
 /// Runs a program through a relay, and returns the bytes up and down in the relay's trace.
 fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u64; 2]) {
@@ -40,6 +42,17 @@ fn byte_counts_are_equal_when_a_program_idles_floods_faults_or_is_killed() {
     assert!(flood.0.expect(1, "reached its length").stdout.contains("reached its length"));
     assert!(fault.0.expect(1, "GPU").stdout.contains("GPU"));
     assert_eq!(killed.0.status.signal(), Some(9));
+}
+
+#[test]
+fn the_schedule_goes_on_while_the_programs_job_is_stopped() {
+    let mut server = Server::start(&[]);
+    let mut command =
+        server.run(&server.address, &["--duration", "2s", "--", "sh", "-c", "kill -STOP 0"]);
+    let mut run = Running::start(command.process_group(0));
+    assert_eq!(server.process.await_message("GPU 0: the session"), "has ended");
+    kill_process_group(Pid::from_child(&run.child), Signal::CONT).unwrap();
+    assert!(run.child.wait().unwrap().success());
 }
 
 #[test]

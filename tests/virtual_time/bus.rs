@@ -57,13 +57,11 @@ impl Device for Bus {
     }
 
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
-        let refused = self.refuses_launches;
-        let gpu = self.see(Call::Submit);
-        if refused {
-            Err(DeviceError::Refused("too many resources".into()))
-        } else {
-            gpu.launch(queue, launch)
+        // A launch that the driver refuses never reaches the bus.
+        if self.refuses_launches {
+            return Err(DeviceError::Refused("too many resources".into()));
         }
+        self.see(Call::Submit).launch(queue, launch)
     }
 
     fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {

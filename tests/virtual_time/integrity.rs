@@ -75,6 +75,8 @@ fn the_gpu_itself_rejects_data_that_was_altered_on_the_bus() {
         matches!(&world.process.failure, Some(Failure::Integrity(text)) if text.contains("its GPU"))
     );
     assert!(world.check(&expected) > 0 && world.now >= ms(200));
+    // The worker learns of the session's end from this port, so it must still be reading it.
+    assert!(world.port.to_worker[0].is_empty());
 }
 
 #[test]

@@ -56,6 +56,7 @@ impl Wire {
         }
         // Not zeros, so that padding which is left as it was found would show.
         let mut room = vec![0xa5; self.flow.record_bytes()];
+        self.sender.prepare();
         let header = fill(&mut room);
         let mut record =
             self.sender.finish(now, header, ending.decide(&self.flow, now), &mut room).to_vec();

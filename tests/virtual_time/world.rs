@@ -217,6 +217,7 @@ impl World {
                         self.client_ending.break_off(failure);
                     }
                 }
+                self.client.advance();
             }
         }
         self.process.serve(&mut self.client);

@@ -144,7 +144,8 @@ impl Client {
         load
     }
 
-    /// Handles the content of a verified record from the server, cover too.
+    /// Handles the content of a verified record from the server. Call [`advance`](Self::advance)
+    /// after one or several, cover too.
     pub fn receive(&mut self, connection: Connection, header: &Header, content: Bytes) {
         if self.failure.is_some() {
             return;
@@ -154,9 +155,15 @@ impl Client {
             Connection::COMMANDS => self.receive_reports(&content),
             _ => downloads.receive(connection, header, content, processes),
         };
-        match outcome {
-            Ok(()) => self.advance(),
-            Err(failure) => self.fail(failure),
+        outcome.unwrap_or_else(|failure| self.fail(failure));
+    }
+
+    /// Settles what has finished, and readies what may be sent next.
+    pub fn advance(&mut self) {
+        if self.failure.is_none() {
+            self.streams.settle(&mut self.parts);
+            self.release();
+            self.dispatch();
         }
     }
 
@@ -248,12 +255,6 @@ impl Client {
         self.modules.abandon(process);
         self.parts.uploads.abandon(process);
         self.streams.abandon(process, &mut self.parts);
-    }
-
-    fn advance(&mut self) {
-        self.streams.settle(&mut self.parts);
-        self.release();
-        self.dispatch();
     }
 
     fn release(&mut self) {

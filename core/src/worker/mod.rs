@@ -31,6 +31,9 @@ use crate::program::GpuOp;
 use crate::record::{HEAD_BYTES, Header};
 use crate::terms::{Connection, Flow, Mode, Terms};
 
+/// Command records decoded in one tick. One more than arrive lets a backlog clear, and no more than
+/// that keeps the work from running into the batch.
+const RECORDS_PER_TICK: usize = 2;
 /// How often a mode without padding looks at a GPU that has work.
 const POLL: Duration = Duration::from_micros(50);
 
@@ -165,7 +168,7 @@ impl<C: Cipher> Worker<C> {
         let (padded, opening) = (self.terms.mode.is_padded(), self.terms.schedule.opening);
         let outcome = match padded {
             false => self.poll(now, device, port),
-            true if now < opening => self.attend(device, port),
+            true if now < opening => self.attend(usize::MAX, device, port),
             true => {
                 self.timetable.pop(now).map_or(Ok(()), |task| self.run(task, now, device, port))
             }
@@ -233,7 +236,7 @@ impl<C: Cipher> Worker<C> {
             Task::DmaStatus => self.status.dma(device)?,
             Task::Plan => {
                 self.read_status(device)?;
-                self.attend(device, port)?;
+                self.attend(if padded { RECORDS_PER_TICK } else { usize::MAX }, device, port)?;
                 self.plan(now);
             }
             Task::Submit => self.submit(device, port)?,
@@ -265,9 +268,8 @@ impl<C: Cipher> Worker<C> {
     }
 
     fn read_status(&mut self, device: &mut dyn Device) -> Result<(), Stop> {
-        let Some(Landed { counter, body, .. }) = self.status.collect(device)? else {
-            return Ok(());
-        };
+        let landed = self.status.collect(device)?.filter(|_| !self.failed);
+        let Some(Landed { counter, body, .. }) = landed else { return Ok(()) };
         body.clone_into(&mut self.status_copy);
         let intact = counter
             .is_none_or(|counter| self.status_chain.open(counter, &[], &mut self.status_copy));
@@ -281,11 +283,17 @@ impl<C: Cipher> Worker<C> {
         Ok(())
     }
 
-    /// Takes in commands, loads modules if nothing is running, and reports.
-    fn attend(&mut self, device: &mut dyn Device, port: &mut dyn Port) -> Result<(), Stop> {
+    /// Takes in some records of commands, loads modules if nothing is running, and reports.
+    fn attend(
+        &mut self,
+        most: usize,
+        device: &mut dyn Device,
+        port: &mut dyn Port,
+    ) -> Result<(), Stop> {
         let capacity = self.terms.schedule.commands.record as usize;
         // The client gets no more credit until this has reported, so the loop ends.
-        while let Some(record) = port.peek(Connection::COMMANDS) {
+        for _ in 0..most {
+            let Some(record) = port.peek(Connection::COMMANDS) else { break };
             if !self.failed {
                 self.inbox.extend(Header::read(record, capacity)?.content(record));
             }
@@ -376,7 +384,7 @@ impl<C: Cipher> Worker<C> {
             Some(Submission::Launch(queue, launch)) => match device.launch(queue, &launch) {
                 Err(DeviceError::Refused(why)) => {
                     self.fail(&Failure::Launch(why), port);
-                    Ok(())
+                    device.builtin(COVER, &Builtin::NoOp)
                 }
                 outcome => outcome,
             },

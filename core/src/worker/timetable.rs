@@ -48,7 +48,7 @@ impl Timetable {
             let mut tasks: Vec<_> =
                 tasks.iter().map(|&(strides, task)| (stride * strides, task)).collect();
             // Planning takes longer with more to plan, so the batch starts a while after it.
-            let (start, room) = (stride * 5 / 2, beat.period - stride / 2);
+            let (start, room) = (stride * 3, beat.period - stride);
             tasks.extend(
                 (0..batch).map(|place| (start + SPACING.min(room / batch) * place, Task::Submit)),
             );

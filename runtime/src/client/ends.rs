@@ -1,5 +1,9 @@
 //! Where the client's records come from and go to. Bulk bytes are copied outside its lock.
 
+use std::iter;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -7,10 +11,16 @@ use evenbeat_core::client::Load;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
 use evenbeat_core::record::Header;
-use evenbeat_core::terms::{Connection, Flow};
+use evenbeat_core::terms::{Connection, Flow, Terms};
 
 use super::Shared;
 use crate::link::{Sink, Source};
+
+/// Records that may wait for the client, beyond a window of data. One more fails the program, and
+/// the schedule goes on.
+const INTAKE_RECORDS: usize = 16_384;
+/// Records taken in under one holding of the lock.
+const INTAKE_BATCH: usize = 256;
 
 pub(super) struct ClientSource<'a> {
     shared: &'a Shared,
@@ -49,15 +59,39 @@ impl Source for ClientSource<'_> {
     }
 }
 
+/// Hands records to [`take_in`]. Taking the client's lock here would let a busy program keep the
+/// socket from draining.
 pub(super) struct ClientSink<'a> {
-    shared: &'a Shared,
+    intake: &'a Intake,
     connection: Connection,
     record: Vec<u8>,
 }
 
+/// Verified records that the client has yet to see.
+pub(super) struct Intake {
+    records: SyncSender<Received>,
+    overflowed: Arc<AtomicBool>,
+}
+
+type Received = (Connection, Arrival, Bytes);
+
+impl Intake {
+    /// Also returns the work of the thread that empties it, which ends once this is dropped.
+    pub(super) fn new<'a>(
+        shared: &'a Shared,
+        terms: &Terms,
+    ) -> (Self, impl FnOnce() + Send + use<'a>) {
+        let (records, received) =
+            mpsc::sync_channel(INTAKE_RECORDS + terms.schedule.down.window as usize);
+        let intake = Self { records, overflowed: Arc::default() };
+        let overflowed = Arc::clone(&intake.overflowed);
+        (intake, move || take_in(shared, &received, &overflowed))
+    }
+}
+
 impl<'a> ClientSink<'a> {
-    pub(super) fn new(shared: &'a Shared, flow: Flow) -> Self {
-        Self { shared, connection: flow.connection, record: vec![0; flow.record_bytes()] }
+    pub(super) fn new(intake: &'a Intake, flow: Flow) -> Self {
+        Self { intake, connection: flow.connection, record: vec![0; flow.record_bytes()] }
     }
 }
 
@@ -66,16 +100,32 @@ impl Sink for ClientSink<'_> {
         &mut self.record
     }
 
-    fn accept(
-        &mut self,
-        Arrival { header, failure, .. }: Arrival,
-        _: usize,
-    ) -> Result<(), Failure> {
-        let content = Bytes::copy_from_slice(header.content(&self.record));
-        self.shared.update(|client| match failure {
-            Some(failure) => client.fail(failure),
-            None => client.receive(self.connection, &header, content),
-        });
+    fn accept(&mut self, arrival: Arrival, _: usize) -> Result<(), Failure> {
+        let content = Bytes::copy_from_slice(arrival.header.content(&self.record));
+        if self.intake.records.try_send((self.connection, arrival, content)).is_err() {
+            self.intake.overflowed.store(true, Ordering::SeqCst);
+        }
         Ok(())
+    }
+}
+
+fn take_in(shared: &Shared, received: &Receiver<Received>, overflowed: &AtomicBool) {
+    for first in received {
+        shared.update(|client| {
+            for (connection, arrival, content) in
+                iter::once(first).chain(received.try_iter().take(INTAKE_BATCH))
+            {
+                match arrival.failure {
+                    _ if overflowed.load(Ordering::SeqCst) => {
+                        client.fail(Failure::Link(
+                            "the client cannot keep up with the schedule".into(),
+                        ));
+                    }
+                    Some(failure) => client.fail(failure),
+                    None => client.receive(connection, &arrival.header, content),
+                }
+            }
+            client.advance();
+        });
     }
 }

@@ -15,7 +15,7 @@ use evenbeat_core::failure::{Failure, printable};
 use evenbeat_core::terms::{Connection, Terms};
 use parking_lot::{Condvar, Mutex};
 
-use self::ends::{ClientSink, ClientSource};
+use self::ends::{ClientSink, ClientSource, Intake};
 use crate::clock::Clock;
 use crate::handshake::{
     Channel, HandshakeError, Hello, OPEN_TIME, STEP_TIME, Start, VERSION, Wire,
@@ -129,14 +129,8 @@ impl Session {
         }));
         let shared = Arc::clone(&session.0);
         spawn("session", move || {
-            let ends = wires.into_iter().map(|wire| {
-                let source = ClientSource::new(&shared, terms.flow(wire.connection, Direction::Up));
-                let sink = ClientSink::new(&shared, terms.flow(wire.connection, Direction::Down));
-                (wire, source, sink)
-            });
-            let fail = |failure: &Failure| shared.update(|client| client.fail(failure.clone()));
-            let outcome = shared.link.run(&terms, Direction::Up, ends.collect(), fail);
-            fail(outcome.as_ref().err().unwrap_or(&Failure::Ended));
+            let outcome = shared.run(&terms, wires);
+            shared.update(|client| client.fail(outcome.clone().err().unwrap_or(Failure::Ended)));
             *shared.outcome.lock() = Some(outcome);
             shared.ended.notify_all();
         })?;
@@ -145,6 +139,22 @@ impl Session {
 }
 
 impl Shared {
+    fn run(&self, terms: &Terms, wires: Vec<Wire>) -> Result<(), Failure> {
+        std::thread::scope(|scope| {
+            let (intake, take_in) = Intake::new(self, terms);
+            let started =
+                std::thread::Builder::new().name("intake".into()).spawn_scoped(scope, take_in);
+            started.map_err(|error| Failure::Link(error.to_string()))?;
+            let ends = wires.into_iter().map(|wire| {
+                let source = ClientSource::new(self, terms.flow(wire.connection, Direction::Up));
+                let sink = ClientSink::new(&intake, terms.flow(wire.connection, Direction::Down));
+                (wire, source, sink)
+            });
+            let fail = |failure: &Failure| self.update(|client| client.fail(failure.clone()));
+            self.link.run(terms, Direction::Up, ends.collect(), fail)
+        })
+    }
+
     /// Changes the client, and wakes the threads that may have work as a result.
     fn update<T>(&self, change: impl FnOnce(&mut Client) -> T) -> T {
         let mut client = self.client.lock();

@@ -39,14 +39,21 @@ impl Native {
     pub fn open(gpu: &GpuArgs) -> Result<Self> {
         let setup = Setup {
             reserved_units: Some(0),
-            host_buffers: vec![BOUNCE_BYTES; 2], fences: 1,
+            host_buffers: vec![BOUNCE_BYTES; 2],
+            fences: 1,
             ..Setup::default()
         };
         let mut device = gpu.open(0, setup)?;
         let info = device.info().clone();
         let module =
             device.load(MODULE, code_for(info.arch.split(':').next().unwrap_or_default())?)?;
-        Ok(Self { device: RefCell::new(device), info, module, opened: Instant::now(), buffers: RefCell::default() })
+        Ok(Self {
+            device: RefCell::new(device),
+            info,
+            module,
+            opened: Instant::now(),
+            buffers: RefCell::default(),
+        })
     }
 
     pub fn name(&self) -> &str {

@@ -29,7 +29,9 @@ pub enum Unit {
 impl Unit {
     pub fn show(self, time: Duration) -> String {
         match self {
-            Self::Time if time < Duration::from_millis(1) => format!("{:.1} us", time.as_secs_f64() * 1e6),
+            Self::Time if time < Duration::from_millis(1) => {
+                format!("{:.1} us", time.as_secs_f64() * 1e6)
+            }
             Self::Time => format!("{:.1} ms", time.as_secs_f64() * 1e3),
             Self::Bytes(bytes) => format!("{:.3} GB/s", bytes as f64 / time.as_secs_f64() / 1e9),
         }
