@@ -28,7 +28,7 @@ fn main() {
 }
 
 fn build_archive(out: &Path) -> PathBuf {
-    // Beside `build/`, so that clippy, the tests and the build, each with its own OUT_DIR, share it.
+    // Beside `build/`, so that clippy and the build, each with its own OUT_DIR, share it.
     let build = out.ancestors().nth(2).filter(|build| build.ends_with("build"));
     let directory = build.and_then(Path::parent).unwrap_or(out).join("guest-library");
     let (target, profile) = (variable("TARGET"), variable("PROFILE"));

@@ -51,7 +51,7 @@ cases! {
     only_memory_that_kernels_reach_costs_the_gpu a_full_arena_takes_memory_back advice_is_read_back
     virtual_memory_keeps_its_bytes cooperative_launch a_forked_child_attaches_anew
     per_thread_calls_have_their_own_default another_stream_gets_a_freed_block_only_after_the_free
-    a_copy_within_the_gpu_waits_only_if_asked_to
+    a_copy_within_the_gpu_waits_only_if_asked_to a_strided_pageable_source_is_consumed_at_once
 }
 
 #[test]

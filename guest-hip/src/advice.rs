@@ -37,8 +37,9 @@ extern "C" fn hipMemAdvise(ptr: Ptr, len: u64, advice: u32, device: i32) -> Stat
         if !matches!(advice, 1 | 2) {
             check_processor(device)?;
         }
-        require(matches!(advice, 1..=6 | 100 | 101))?;
-        change(rt, &range(rt, ptr, len)?, len, |page| match advice {
+        let place = range(rt, ptr, len)?;
+        require(matches!(advice, 1..=6 | 100 | 101) && place.buffer.kind.is_host())?;
+        change(rt, &place, len, |page| match advice {
             1 | 2 => page.read_mostly = advice == 1,
             3 | 4 => page.preferred = (advice == 3).then_some(device),
             5 | 6 if device == CPU => page.accessed_by_cpu = advice == 5,

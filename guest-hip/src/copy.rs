@@ -35,12 +35,10 @@ impl Way {
 impl Runtime {
     /// Copies between regions that the program has named.
     pub fn copy(&self, stream: StreamId, to: Region, from: Region, until: Until) -> Result {
-        // Whatever the call, AMD's runtime waits for pageable memory, and not within the GPU.
-        let until = match [to, from].map(|side| self.process.locate(side.addr)) {
-            [Some(to), Some(from)] if self.is_plain(&to) && self.is_plain(&from) => Until::Enqueued,
-            [Some(_), Some(_)] => until,
-            _ => Until::Done,
-        };
+        // Whatever the call, AMD's runtime does not wait for a copy within the GPU.
+        let plain =
+            |side: Region| self.process.locate(side.addr).is_some_and(|it| self.is_plain(&it));
+        let until = if plain(to) && plain(from) { Until::Enqueued } else { until };
         // SAFETY: HIP has the program answer for memory that is in no buffer.
         Ok(unsafe { self.process.copy(stream, to, from, until) }?)
     }
@@ -134,62 +132,25 @@ extern "C" fn hipMemcpyPeerAsync(
     })
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn hipMemcpyToSymbol(
-    to: Ptr,
-    from: Ptr,
-    len: u64,
-    offset: u64,
-    kind: u32,
-) -> Status {
-    api(|rt| {
-        let (to, way) = in_symbol(rt, to, offset, len, kind, Way::HostToDevice)?;
-        linear(rt, rt.stream(Handle::NULL)?, to, from, len, way, Until::Done)
-    })
+macro_rules! symbol_copies {
+    ($($now:ident, $later:ident: $way:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $now(to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32) -> Status {
+            api(|rt| with_symbol(rt, [to, from], len, offset, kind, Way::$way, None))
+        }
+
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $later(
+            to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32, stream: Handle,
+        ) -> Status {
+            api(|rt| with_symbol(rt, [to, from], len, offset, kind, Way::$way, Some(stream)))
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn hipMemcpyToSymbolAsync(
-    to: Ptr,
-    from: Ptr,
-    len: u64,
-    offset: u64,
-    kind: u32,
-    stream: Handle,
-) -> Status {
-    api(|rt| {
-        let (to, way) = in_symbol(rt, to, offset, len, kind, Way::HostToDevice)?;
-        linear(rt, rt.stream(stream)?, to, from, len, way, Until::Enqueued)
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn hipMemcpyFromSymbol(
-    to: Ptr,
-    from: Ptr,
-    len: u64,
-    offset: u64,
-    kind: u32,
-) -> Status {
-    api(|rt| {
-        let (from, way) = in_symbol(rt, from, offset, len, kind, Way::DeviceToHost)?;
-        linear(rt, rt.stream(Handle::NULL)?, to, from, len, way, Until::Done)
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn hipMemcpyFromSymbolAsync(
-    to: Ptr,
-    from: Ptr,
-    len: u64,
-    offset: u64,
-    kind: u32,
-    stream: Handle,
-) -> Status {
-    api(|rt| {
-        let (from, way) = in_symbol(rt, from, offset, len, kind, Way::DeviceToHost)?;
-        linear(rt, rt.stream(stream)?, to, from, len, way, Until::Enqueued)
-    })
+symbol_copies! {
+    hipMemcpyToSymbol, hipMemcpyToSymbolAsync: HostToDevice;
+    hipMemcpyFromSymbol, hipMemcpyFromSymbolAsync: DeviceToHost;
 }
 
 fn linear(
@@ -205,22 +166,28 @@ fn linear(
         return Ok(());
     }
     rt.check_way(to, from, way)?;
+    // AMD's runtime waits for an unbroken copy from pageable memory, though not for a strided one.
+    let until = if rt.place(from).is_ok() { until } else { Until::Done };
     rt.copy(stream, Region::linear(to.addr()?, len), Region::linear(from.addr()?, len), until)
 }
 
-/// The start of a range of a variable, for a copy that goes the `expected` way or within the GPU.
-fn in_symbol(
-    rt: &Runtime,
-    symbol: Ptr,
-    offset: u64,
+/// A copy that goes the `expected` way or within the GPU. A symbol names that way's end on the GPU.
+fn with_symbol(
+    rt: &'static Runtime,
+    [mut to, mut from]: [Ptr; 2],
     len: u64,
+    offset: u64,
     kind: u32,
     expected: Way,
-) -> Result<(Ptr, Way)> {
+    stream: Option<Handle>,
+) -> Result {
     let way = Way::from_number(kind)?;
     let allowed = [expected, Way::DeviceToDevice, Way::Inferred].contains(&way);
     require_or(allowed, Error::InvalidMemcpyDirection)?;
-    let variable = rt.variable(symbol)?;
+    let symbol = if expected == Way::HostToDevice { &mut to } else { &mut from };
+    let variable = rt.variable(*symbol)?;
     require(offset.checked_add(len).is_some_and(|end| end <= variable.len))?;
-    Ok((variable.addr.offset(offset).into(), way))
+    *symbol = variable.addr.offset(offset).into();
+    let until = if stream.is_some() { Until::Enqueued } else { Until::Done };
+    linear(rt, rt.stream(stream.unwrap_or_default())?, to, from, len, way, until)
 }

@@ -117,7 +117,9 @@ extern "C" fn hipKernelNameRefByPtr(stub: Ptr) -> Ptr {
 
 /// Each query of occupancy, for a `__global__` function or a handle, and with flags or without.
 macro_rules! occupancy {
-    ($($name:ident($($out:ident),+; $find:ident: $type:ty; $($arg:ident: $arg_type:ty),+ $(; $flags:ident)?) = $query:ident;)*) => {$(
+    ($($name:ident(
+        $($out:ident),+; $find:ident: $type:ty; $($arg:ident: $arg_type:ty),+ $(; $flags:ident)?
+    ) = $query:ident;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name(
             $($out: Out<u32>,)+ function: $type, $($arg: $arg_type,)+ $($flags: u32)?

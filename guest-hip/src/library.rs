@@ -18,7 +18,7 @@ pub enum Abi {
 }
 
 impl Abi {
-    /// It is in the name that the loader was asked for. With none it is 6, whose structures 7 shares.
+    /// It is in the name that the loader was given. With none it is 6, whose structures 7 shares.
     pub fn get() -> Self {
         static KNOWN: AtomicU8 = AtomicU8::new(0);
         Self::from_major(KNOWN.load(Ordering::Relaxed)).unwrap_or_else(|| {

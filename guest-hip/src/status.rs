@@ -65,7 +65,8 @@ codes! {
         IllegalAddress = 700: "an illegal memory access was encountered",
         ContextIsDestroyed = 709: "context is destroyed",
         Assert = 710: "device-side assert triggered",
-        HostMemoryAlreadyRegistered = 712: "part or all of the requested memory range is already mapped",
+        HostMemoryAlreadyRegistered = 712:
+            "part or all of the requested memory range is already mapped",
         HostMemoryNotRegistered = 713: "pointer does not correspond to a registered memory region",
         LaunchFailure = 719: "unspecified launch failure",
         CooperativeLaunchTooLarge = 720: "too many blocks in cooperative launch",

@@ -1,6 +1,6 @@
 //! Streams that write a word of memory, or wait for one.
 //!
-//! AMD's runtime waits in a spinning kernel. Here a host function polls, so nothing spins on the GPU.
+//! AMD's runtime waits in a spinning kernel. Here a host function polls, and the GPU does not spin.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::thread;

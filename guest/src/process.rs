@@ -170,7 +170,7 @@ impl Process {
         self.poll(self.point_of(event)?.as_slice())
     }
 
-    /// The milliseconds from one event to another by the GPU's timer; negative if `stop` came first.
+    /// Milliseconds from one event to another by the GPU's timer; negative if `stop` came first.
     pub fn elapsed_ms(&self, start: EventId, stop: EventId) -> Result<f64, Error> {
         let state = self.link.state()?;
         let events = [state.order.event(start)?, state.order.event(stop)?];

@@ -22,8 +22,8 @@ struct Case {
 static std::vector<Case> cases;
 static std::atomic<int> failures;
 
-#define DEFINE_CASE(name, portable)                                                \
-    static void name();                                                            \
+#define DEFINE_CASE(name, portable)                                                     \
+    static void name();                                                                 \
     static const bool name##_listed = (cases.push_back({#name, name, portable}), true); \
     static void name()
 
@@ -77,7 +77,9 @@ struct Gpu {
 struct Stream {
     hipStream_t handle;
 
-    explicit Stream(unsigned flags = hipStreamDefault) { OK(hipStreamCreateWithFlags(&handle, flags)); }
+    explicit Stream(unsigned flags = hipStreamDefault) {
+        OK(hipStreamCreateWithFlags(&handle, flags));
+    }
     Stream(const Stream&) = delete;
     ~Stream() { OK(hipStreamDestroy(handle)); }
     operator hipStream_t() const { return handle; }

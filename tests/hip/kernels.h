@@ -53,12 +53,14 @@ CASE(devices) {
     IS(properties.warpSize, 64);
     IS(properties.sharedMemPerBlock, 65536);
     IS(properties.canMapHostMemory, 1);
-    HOLDS(properties.arch.hasDoubles && properties.arch.has3dGrid && !properties.arch.hasFunnelShift);
+    HOLDS(properties.arch.hasDoubles && properties.arch.has3dGrid &&
+          !properties.arch.hasFunnelShift);
     auto attribute = [&](hipDeviceAttribute_t which) {
         OK(hipDeviceGetAttribute(&value, which, 0));
         return value;
     };
-#define AGREES(which, field) HOLDS(attribute(hipDeviceAttribute##which) == (long long)properties.field)
+#define AGREES(which, field) \
+    HOLDS(attribute(hipDeviceAttribute##which) == (long long)properties.field)
     AGREES(MultiprocessorCount, multiProcessorCount);
     AGREES(MaxThreadsPerBlock, maxThreadsPerBlock);
     AGREES(MaxThreadsPerMultiProcessor, maxThreadsPerMultiProcessor);
@@ -112,7 +114,8 @@ CASE(launches) {
     float ms = -1;
     OK(hipEventCreate(&start));
     OK(hipEventCreate(&stop));
-    OK(hipExtLaunchKernel((void*)reverse, 1, 128, arguments, reversed.bytes(), nullptr, start, stop, 0));
+    OK(hipExtLaunchKernel((void*)reverse, 1, 128, arguments, reversed.bytes(), nullptr, start, stop,
+                          0));
     OK(hipEventSynchronize(stop));
     OK(hipEventElapsedTime(&ms, start, stop));
     HOLDS(ms > 0 && reversed.read() == counting(128));
@@ -159,7 +162,8 @@ CASE(variables) {
     OK(hipMemcpy(values.data(), address + 3, 4, hipMemcpyDefault));
     IS(values[0], 12);
     IS(hipMemcpyToSymbol(HIP_SYMBOL(table), &three, 4, 13), hipErrorInvalidValue);
-    IS(hipMemcpyToSymbol(HIP_SYMBOL(table), &three, 4, 0, hipMemcpyDeviceToHost), hipErrorInvalidMemcpyDirection);
+    IS(hipMemcpyToSymbol(HIP_SYMBOL(table), &three, 4, 0, hipMemcpyDeviceToHost),
+       hipErrorInvalidMemcpyDirection);
     IS(hipGetSymbolSize(&size, (const void*)&three), hipErrorInvalidSymbol);
 }
 
@@ -173,7 +177,8 @@ CASE(occupancy) {
     IS(blocks, 8);
     OK(hipOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, scale_add, 256, 20000));
     IS(blocks, 3);
-    IS(hipOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, scale_add, 0, 0), hipErrorInvalidValue);
+    IS(hipOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, scale_add, 0, 0),
+       hipErrorInvalidValue);
     OK(hipOccupancyMaxPotentialBlockSize(&blocks, &threads, scale_add, 0, 512));
     IS(threads, 512);
     int units = 0;

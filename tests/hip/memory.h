@@ -29,7 +29,8 @@ CASE(allocation) {
     OK(hipPointerGetAttributes(&attributes, pinned + 1));
     HOLDS(attributes.hostPointer == pinned + 1 && attributes.devicePointer == pinned + 1);
     OK(hipHostFree(pinned));
-    IS(hipHostMalloc(&pinned, 64, hipHostMallocCoherent | hipHostMallocNonCoherent), hipErrorInvalidValue);
+    IS(hipHostMalloc(&pinned, 64, hipHostMallocCoherent | hipHostMallocNonCoherent),
+       hipErrorInvalidValue);
     IS(hipHostUnregister(&local), hipErrorHostMemoryNotRegistered);
 }
 
@@ -84,11 +85,14 @@ CASE(strided_copies_move_their_bytes) {
     IS(box(first, {4, 2, 2}, block(source), {0, 0, 0}), hipErrorInvalidValue);
 
     Ints packed(6);
-    OK(hipMemcpy2DAsync(first.ptr, first.pitch, source.data(), 32, 8, 3, hipMemcpyHostToDevice, nullptr));
+    OK(hipMemcpy2DAsync(first.ptr, first.pitch, source.data(), 32, 8, 3, hipMemcpyHostToDevice,
+                        nullptr));
     OK(hipMemcpy2D(packed.data(), 8, first.ptr, first.pitch, 8, 3, hipMemcpyDeviceToHost));
     HOLDS(packed == Ints({0, 1, 8, 9, 16, 17}));
-    IS(hipMemcpy2D(packed.data(), 4, first.ptr, first.pitch, 8, 3, hipMemcpyDeviceToHost), hipErrorInvalidPitchValue);
-    IS(hipMemcpy2D(second.ptr, 8, first.ptr, first.pitch, 8, 16, hipMemcpyDeviceToDevice), hipErrorInvalidValue);
+    IS(hipMemcpy2D(packed.data(), 4, first.ptr, first.pitch, 8, 3, hipMemcpyDeviceToHost),
+       hipErrorInvalidPitchValue);
+    IS(hipMemcpy2D(second.ptr, 8, first.ptr, first.pitch, 8, 16, hipMemcpyDeviceToDevice),
+       hipErrorInvalidValue);
     OK(hipFree(first.ptr));
     OK(hipFree(second.ptr));
 }
@@ -175,7 +179,8 @@ CASE(managed_memory) {
     OK(hipMallocManaged(&values, 3000 * 4));
     std::fill_n(values, 3000, 1);
     auto append_three = [](hipStream_t, hipError_t, void* data) {
-        for (int i = 0; i < 3000; i++) static_cast<int*>(data)[i] = static_cast<int*>(data)[i] * 10 + 3;
+        for (int i = 0; i < 3000; i++)
+            static_cast<int*>(data)[i] = static_cast<int*>(data)[i] * 10 + 3;
     };
     append(values, 3000, 2);
     OK(hipStreamAddCallback(nullptr, append_three, values, 0));

@@ -102,7 +102,9 @@ CASE(a_wait_returns_when_work_is_done) {
     IS(after_waiting(stream, for_null_stream), 42);
     IS(after_waiting(stream, for_event), 42);
     IS(after_waiting(stream, for_upload), 42);
-    auto for_pageable = [&] { OK(hipMemcpyAsync(other.data, &event, 4, hipMemcpyDefault, stream)); };
+    auto for_pageable = [&] {
+        OK(hipMemcpyAsync(other.data, &event, 4, hipMemcpyDefault, stream));
+    };
     IS(after_waiting(stream, for_pageable), 42);
 }
 
@@ -132,7 +134,8 @@ CASE(threads_do_not_share_buffers) {
             Gpu values(Ints(3000));
             for (int round = 0; round < 4; round++) {
                 Ints host(values.count, number * 10 + round);
-                OK(hipMemcpyAsync(values.data, host.data(), values.bytes(), hipMemcpyDefault, hipStreamPerThread));
+                OK(hipMemcpyAsync(values.data, host.data(), values.bytes(), hipMemcpyDefault,
+                                  hipStreamPerThread));
                 append(values.data, values.count, 9, hipStreamPerThread);
                 right += values.read(hipStreamPerThread) == Ints(values.count, host[0] * 10 + 9);
             }

@@ -1,5 +1,5 @@
-// A library that uses the GPU in a constructor and a destructor, which run while the loader holds its
-// lock. Its kernel is registered only after the one and until the other.
+// A library that uses the GPU in a constructor and a destructor, which run while the loader holds
+// its lock. Its kernel is registered only after the one and until the other.
 
 #include <hip/hip_runtime.h>
 

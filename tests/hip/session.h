@@ -18,7 +18,8 @@ SESSION_CASE(a_held_stream_starves_no_other) {
     OK(hipHostMalloc(&pinned, held.bytes()));
     std::fill_n(pinned, held.count, 7);
     Gate gate(nullptr);
-    for (int i = 0; i < 300; i++) OK(hipMemcpyAsync(held.data, pinned, held.bytes(), hipMemcpyDefault));
+    for (int i = 0; i < 300; i++)
+        OK(hipMemcpyAsync(held.data, pinned, held.bytes(), hipMemcpyDefault));
     append(other.data, 1, 2, free);
     IS(other.read(free)[0], 12);
     IS(held.read(free)[0], 0);
@@ -111,6 +112,15 @@ SESSION_CASE(a_copy_within_the_gpu_waits_only_if_asked_to) {
     IS(after_waiting(stream, copy), 42);
 }
 
+SESSION_CASE(a_strided_pageable_source_is_consumed_at_once) {
+    Gpu values(Ints(2));
+    Ints host = {1, 2, 3, 4};
+    OK(hipMemset(values.data, 0, values.bytes()));
+    OK(hipMemcpy2DAsync(values.data, 4, host.data(), 8, 4, 2, hipMemcpyHostToDevice, nullptr));
+    host.assign(4, 0);
+    HOLDS(values.read() == Ints({1, 3}));
+}
+
 SESSION_CASE(advice_is_read_back) {
     char* managed;
     int value = 0;
@@ -123,6 +133,7 @@ SESSION_CASE(advice_is_read_back) {
     IS(value, 0);
     OK(hipMemRangeGetAttribute(&value, 4, hipMemRangeAttributeLastPrefetchLocation, managed, 8192));
     IS(value, hipCpuDeviceId);
+    IS(hipMemAdvise(Gpu({1}).data, 4, hipMemAdviseSetReadMostly, 0), hipErrorInvalidValue);
     IS(hipMemAdvise(managed, 8193, hipMemAdviseSetReadMostly, 0), hipErrorInvalidValue);
     OK(hipFree(managed));
 }
@@ -165,7 +176,8 @@ SESSION_CASE(cooperative_launch) {
     void* arguments[] = {&values.data};
     OK(hipLaunchCooperativeKernel((void*)rotate_blocks, 4, 64, arguments, 0, nullptr));
     HOLDS(values.read() == Ints({1, 2, 3, 0}));
-    IS(hipLaunchCooperativeKernel((void*)rotate_blocks, 1 << 20, 64, arguments, 0, nullptr), hipErrorCooperativeLaunchTooLarge);
+    IS(hipLaunchCooperativeKernel((void*)rotate_blocks, 1 << 20, 64, arguments, 0, nullptr),
+       hipErrorCooperativeLaunchTooLarge);
 }
 
 SESSION_CASE(modules) {
@@ -180,13 +192,18 @@ SESSION_CASE(modules) {
     HOLDS(function == same && std::strcmp(hipKernelNameRef(function), "stamp") == 0);
 
     Gpu values(Ints(8));
-    struct { int* out; int addend; } packed = {values.data, 1};
+    struct {
+        int* out;
+        int addend;
+    } packed = {values.data, 1};
     size_t size = sizeof packed;
     void* each[] = {&packed.out, &packed.addend};
-    void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, &packed, HIP_LAUNCH_PARAM_BUFFER_SIZE, &size, HIP_LAUNCH_PARAM_END};
+    void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, &packed, HIP_LAUNCH_PARAM_BUFFER_SIZE, &size,
+                     HIP_LAUNCH_PARAM_END};
     OK(hipModuleLaunchKernel(function, 2, 1, 1, 4, 1, 1, 0, nullptr, each, nullptr));
     HOLDS(values.read() == Ints(8, 41));
-    IS(hipModuleLaunchKernel(function, 2, 1, 1, 4, 1, 1, 0, nullptr, each, extra), hipErrorInvalidValue);
+    IS(hipModuleLaunchKernel(function, 2, 1, 1, 4, 1, 1, 0, nullptr, each, extra),
+       hipErrorInvalidValue);
 
     // These sizes are in threads, and leave the last block short.
     void* base;
@@ -196,12 +213,14 @@ SESSION_CASE(modules) {
     OK(hipMemsetD32(base, 50, 1));
     OK(hipEventCreate(&start));
     OK(hipEventCreate(&stop));
-    OK(hipExtModuleLaunchKernel(function, 6, 1, 1, 4, 1, 1, 0, nullptr, nullptr, extra, start, stop));
+    OK(hipExtModuleLaunchKernel(function, 6, 1, 1, 4, 1, 1, 0, nullptr, nullptr, extra, start,
+                                stop));
     OK(hipModuleUnload(module));
     HOLDS(values.read() == Ints({51, 51, 51, 51, 51, 51, 41, 41}));
     OK(hipEventElapsedTime(&ms, start, stop));
     HOLDS(ms > 0);
-    IS(hipModuleLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, nullptr, each, nullptr), hipErrorInvalidHandle);
+    IS(hipModuleLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, nullptr, each, nullptr),
+       hipErrorInvalidHandle);
     IS(hipModuleUnload(module), hipErrorNotFound);
 
     // Each load has variables of its own. This build of the kernel takes no short block.
@@ -213,7 +232,8 @@ SESSION_CASE(modules) {
     OK(hipModuleGetFunction(&function, from_memory, "stamp"));
     OK(hipModuleLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, nullptr, each, nullptr));
     IS(values.read()[0], 41);
-    IS(hipExtModuleLaunchKernel(function, 6, 1, 1, 4, 1, 1, 0, nullptr, each, nullptr), hipErrorInvalidValue);
+    IS(hipExtModuleLaunchKernel(function, 6, 1, 1, 4, 1, 1, 0, nullptr, each, nullptr),
+       hipErrorInvalidValue);
 }
 
 SESSION_CASE(a_fault_is_never_lost) {
