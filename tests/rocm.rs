@@ -20,6 +20,8 @@ const SAMPLE: &str = "examples/graph/sample.gr";
 const ON_HIP: [&str; 4] = ["--backend", "hip", "--arena", "4MiB"];
 const SLOW: [&str; 2] = ["--schedule", "tests/rocm/slow.toml"];
 
+static CALLS: LazyLock<PathBuf> =
+    LazyLock::new(|| hipcc("tests/hip/calls.hip", &["-std=c++17", "-O1", "-w", "-pthread"]));
 static GRAPH: LazyLock<PathBuf> = LazyLock::new(|| hipcc("examples/graph/graph.hip", &[]));
 static MISBEHAVE: LazyLock<PathBuf> = LazyLock::new(|| hipcc("tests/rocm/misbehave.hip", &[]));
 
@@ -32,8 +34,7 @@ pagerank: after 20 steps the highest is node 2 at 0.148339; matches the CPU
 
 #[test]
 fn the_calls_give_the_same_output_on_both_runtimes() {
-    let calls = hipcc("tests/hip/calls.hip", &["-std=c++17", "-O1", "-w", "-pthread"]);
-    assert!(on_both(&calls, &[]).lines().count() > 150);
+    assert!(on_both(&CALLS, &[]).lines().count() > 150);
 }
 
 #[test]
@@ -71,6 +72,15 @@ fn an_encrypted_session_runs_on_amds_runtime() {
             assert!(all.peek().is_some() && all.all(|it| it.units == units), "{kernel}");
         }
     }
+}
+
+/// These depend on how the runtime loads a module, and the program has a `__managed__` variable.
+#[test]
+fn variables_and_cooperative_launches_work_on_amds_runtime() {
+    let rocm = Rocm::six("gfx90a");
+    let mut run = rocm.command(EVENBEAT);
+    run.arg("run").args(ON_HIP).args(SLOW).arg(&*CALLS).args(["variables", "cooperative_launch"]);
+    outcome(&mut run).expect(0, "");
 }
 
 #[test]

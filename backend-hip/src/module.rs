@@ -1,10 +1,11 @@
 //! Loads code objects.
 
+use std::collections::HashSet;
 use std::ffi::CString;
 use std::ptr::null_mut;
 
 use evenbeat_backend_driver::Module;
-use evenbeat_codeobj::{self as codeobj, CodeObject};
+use evenbeat_codeobj::{self as codeobj, CodeObject, Global};
 use evenbeat_core::device::{DeviceAddr, DeviceError, Extent, GlobalInfo, ModuleInfo, Param};
 
 use crate::runtime::{Runtime, call};
@@ -49,8 +50,12 @@ pub fn load(
 
     let functions = code.kernels.iter().map(|kernel| loaded.function(kernel));
     let functions = functions.collect::<Result<_, _>>()?;
-    let globals = code.globals.into_iter().map(|global| loaded.global(global.name));
-    let globals = globals.collect::<Result<_, _>>()?;
+    let base = DeviceAddr(loaded.base(&code.globals)?);
+    let place = |Global { name, addr, len }| GlobalInfo {
+        name,
+        extent: Extent { addr: base.offset(addr), len },
+    };
+    let globals = code.globals.into_iter().map(place).collect();
     let kernels = code.kernels.into_iter().map(|kernel| kernel.info).collect();
     Ok((loaded, Module { info: ModuleInfo { kernels, globals }, functions }))
 }
@@ -66,13 +71,24 @@ impl Loaded {
         Ok(Function { handle, name, params, kernarg_bytes: kernel.kernarg_bytes as usize })
     }
 
-    fn global(&self, name: String) -> Result<GlobalInfo, DeviceError> {
-        let (symbol, mut addr, mut len) = (symbol(&name)?, null_mut(), 0);
-        // SAFETY: the module is loaded, and the pointers are to locals.
-        unsafe {
-            call!(self.hip, hipModuleGetGlobal(&mut addr, &mut len, self.handle, symbol.as_ptr()))
-        }?;
-        Ok(GlobalInfo { name, extent: Extent { addr: DeviceAddr(addr as u64), len: len as u64 } })
+    /// Where the runtime put a module that has variables. Asking about each is also what lets a
+    /// copy reach it.
+    fn base(&self, globals: &[Global]) -> Result<u64, DeviceError> {
+        let managed = globals.iter().filter_map(|global| global.name.strip_suffix(".managed"));
+        let managed: HashSet<_> = managed.collect();
+        let mut base = 0;
+        // For a `__managed__` variable it gives memory of its own, not the module's pointer to that.
+        for global in globals.iter().filter(|global| !managed.contains(&*global.name)) {
+            let (name, mut addr, mut len) = (symbol(&global.name)?, null_mut(), 0);
+            // SAFETY: the module is loaded, and the pointers are to locals.
+            unsafe {
+                call!(self.hip, hipModuleGetGlobal(&mut addr, &mut len, self.handle, name.as_ptr()))
+            }?;
+            if len > 0 {
+                base = (addr as u64).wrapping_sub(global.addr);
+            }
+        }
+        Ok(base)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::process::Output;
 
 use evenbeat_backend_hip::{ENVIRONMENT, open};
-use evenbeat_core::device::{Device, DeviceError, Setup};
+use evenbeat_core::device::{Builtin, Device, DeviceError, Queue, Setup};
 use evenbeat_core::self_test::{HOST_BYTES, PRIVATE_BYTES, self_test};
 use evenbeat_hsa_sim::Rocm;
 
@@ -19,6 +19,24 @@ fn rocm_5_describes_the_gpu_and_gives_the_known_answers() {
         assert_eq!((info.unit_threads, info.unit_shared_bytes), (2048, 64 << 10));
         assert!(!info.cooperative);
         assert_eq!(self_test(&mut device), Ok(()));
+    });
+}
+
+/// Nothing signals a fence on the program's queues, and ROCm 5 keeps each launch until one.
+#[test]
+fn launches_with_no_fence_do_not_pile_up_in_the_runtime() {
+    passes_on(&Rocm::five(), || {
+        let mut device = open(0, &small(None)).unwrap();
+        let mut heap_after = |launches| {
+            for _ in 0..launches {
+                device.builtin(Queue::Program(1), &Builtin::NoOp).unwrap();
+            }
+            // SAFETY: it only reads the allocator's counters.
+            unsafe { libc::mallinfo2() }.uordblks
+        };
+        let (early, late) = (heap_after(20_000), heap_after(100_000));
+        // Each would keep 650 bytes.
+        assert!(late < early + 100_000 * 300, "from {early} to {late} bytes");
     });
 }
 
@@ -50,7 +68,7 @@ mod rocm_6 {
 
     use evenbeat_backend_driver::ARENA_ADDR;
     use evenbeat_conformance::{CHECKS, Probe, Size, run_harmless};
-    use evenbeat_core::device::{Launch, ModuleId, Queue};
+    use evenbeat_core::device::{Launch, ModuleId};
     use evenbeat_core::limits::QUEUES;
 
     use super::*;
