@@ -17,7 +17,8 @@ use crate::{info, launch, rtc};
 
 /// The runtime keeps the record of each launch until a marker follows it in its stream, and
 /// nothing else marks the program's streams. So after this many launches the next stream in turn
-/// gets one, wherever those launches went.
+/// gets one, wherever those launches went. Each stream's turn comes before ROCm 6.3 would add a
+/// marker itself, which it does after 1,000 launches on one stream.
 const LAUNCHES_PER_MARKER: usize = 32;
 
 /// Variables under which a launch or a copy waits for the GPU.
