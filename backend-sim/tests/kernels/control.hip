@@ -30,6 +30,9 @@ VECTOR(recursion, u32, return fibonacci(a % 7))
 BOTH(pointers, u64, return operations[c % 2](a, b))
 VECTOR(structures, u32, Many many; for (u32 n = 0; n < 40; n++) many.words[n] = a * n + b;
        return reverse(many).words[c % 40])
+// A frame beyond the reach of an instruction's own offset.
+VECTOR(large_frame, u32, volatile u32 frame[3000]; frame[2999] = a; frame[1500] = b; frame[c % 1400] = c;
+       return mix(u32(frame[2999]), u32(frame[1500]), u32(frame[c % 1400]), fibonacci(a % 3)))
 
 DEVICE const u16 squares[] = {0, 1, 4, 9, 16, 25, 36, 49};
 BOTH(constants, u32, return squares[a % 8] + "some text"[b % 9])

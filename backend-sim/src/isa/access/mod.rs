@@ -87,65 +87,64 @@ impl Buffer {
 impl Access {
     pub fn execute(&self, wave: &mut Wave, context: &mut Context) -> Result<(), Fault> {
         let (exec, action) = (wave.exec(), &self.action);
+        let mut reach = Reach { wave, context };
         match self.place {
             Place::Flat { addr, offset } => {
-                let addrs = wide(wave, addr, offset);
+                let addrs = wide(reach.wave, addr, offset);
                 let within = |aperture: u64| {
                     let lanes = active(exec).filter(|&lane| addrs[lane] >> 32 == aperture >> 32);
                     lanes.fold(0, |mask, lane| mask | 1 << lane)
                 };
                 let [in_shared, in_private] =
                     [Machine::SHARED_APERTURE, Machine::PRIVATE_APERTURE].map(within);
-                shared(action, wave, context, &addrs, in_shared)?;
-                private(action, wave, context, &addrs, in_private)?;
-                global(action, wave, context, &addrs, exec & !in_shared & !in_private)
+                reach.shared(action, &addrs, in_shared)?;
+                reach.private(action, &addrs, in_private)?;
+                reach.global(action, &addrs, exec & !in_shared & !in_private)
             }
             Place::Global { addr, base: None, offset } => {
-                global(action, wave, context, &wide(wave, addr, offset), exec)
+                reach.global(action, &wide(reach.wave, addr, offset), exec)
             }
             Place::Global { addr, base: Some(base), offset } => {
-                let addrs = narrow(wave.vector(addr), wave.pair(base).wrapping_add_signed(offset));
-                global(action, wave, context, &addrs, exec)
+                let addrs = narrow(
+                    reach.wave.vector(addr),
+                    reach.wave.pair(base).wrapping_add_signed(offset),
+                );
+                reach.global(action, &addrs, exec)
             }
             Place::Private { addr, base, offset } => {
-                let base = u64::from(base.map_or(0, |base| wave.scalar(base)));
-                let addrs = narrow(lanes_or_zero(wave, addr), base.wrapping_add_signed(offset));
-                private(action, wave, context, &addrs, exec)
+                let base = u64::from(base.map_or(0, |base| reach.wave.scalar(base)));
+                let addrs =
+                    narrow(lanes_or_zero(reach.wave, addr), base.wrapping_add_signed(offset));
+                reach.private(action, &addrs, exec)
             }
             Place::Shared { addr, offset, second: None } => {
-                shared(action, wave, context, &narrow(wave.vector(addr), offset.into()), exec)
+                reach.shared(action, &narrow(reach.wave.vector(addr), offset.into()), exec)
             }
             Place::Shared { addr, offset, second: Some((second_offset, ref second)) } => {
                 // The first action may overwrite the address.
-                let addrs = *wave.vector(addr);
-                shared(action, wave, context, &narrow(&addrs, offset.into()), exec)?;
-                shared(second, wave, context, &narrow(&addrs, second_offset.into()), exec)
+                let addrs = *reach.wave.vector(addr);
+                reach.shared(action, &narrow(&addrs, offset.into()), exec)?;
+                reach.shared(second, &narrow(&addrs, second_offset.into()), exec)
             }
-            Place::Buffer(ref place) => place.execute(action, wave, context),
+            Place::Buffer(ref place) => place.execute(action, reach),
         }
     }
 }
 
 impl BufferPlace {
-    fn execute(
-        &self,
-        action: &Action,
-        wave: &mut Wave,
-        context: &mut Context,
-    ) -> Result<(), Fault> {
-        let (exec, buffer) = (wave.exec(), Buffer::read(wave, self.buffer));
-        let base = u64::from(wave.uniform(self.base) as u32);
+    fn execute(&self, action: &Action, mut reach: Reach) -> Result<(), Fault> {
+        let (exec, buffer) = (reach.wave.exec(), Buffer::read(reach.wave, self.buffer));
+        let base = u64::from(reach.wave.uniform(self.base) as u32);
         if buffer.by_thread {
             let start = (buffer.base + base) / 64 + u64::from(self.offset);
-            return private(
+            return reach.private(
                 action,
-                wave,
-                context,
-                &narrow(lanes_or_zero(wave, self.addr), start),
+                &narrow(lanes_or_zero(reach.wave, self.addr), start),
                 exec,
             );
         }
-        let (indices, addrs) = (*lanes_or_zero(wave, self.index), *lanes_or_zero(wave, self.addr));
+        let (indices, addrs) =
+            (*lanes_or_zero(reach.wave, self.index), *lanes_or_zero(reach.wave, self.addr));
         // Each word is checked on its own. Outside the buffer it reads as zero and is not written.
         for (skip, bytes, action) in action.by_word() {
             let offsets: Addresses = std::array::from_fn(|lane| {
@@ -156,45 +155,41 @@ impl BufferPlace {
             });
             let inside = active(exec).filter(|&lane| offsets[lane] + bytes <= buffer.bytes());
             let inside = inside.fold(0, |mask, lane| mask | 1 << lane);
-            global(&action, wave, context, &offsets.map(|offset| buffer.base + offset), inside)?;
-            shared(&action, wave, context, &[u64::MAX; 64], exec & !inside)?;
+            reach.global(&action, &offsets.map(|offset| buffer.base + offset), inside)?;
+            // Shared memory does just that beyond its end.
+            reach.shared(&action, &[u64::MAX; 64], exec & !inside)?;
         }
         Ok(())
     }
 }
 
-fn global(
-    action: &Action,
-    wave: &mut Wave,
-    context: &mut Context,
-    addrs: &Addresses,
-    lanes: u64,
-) -> Result<(), Fault> {
-    context.usage.memory_accesses += lanes.count_ones();
-    action.perform(context.memory.cursor(), wave.vectors_and_private().0, addrs, lanes)
+/// All the memory that a wave can reach.
+struct Reach<'a, 'b> {
+    wave: &'a mut Wave,
+    context: &'a mut Context<'b>,
 }
 
-fn shared(
-    action: &Action,
-    wave: &mut Wave,
-    context: &mut Context,
-    addrs: &Addresses,
-    lanes: u64,
-) -> Result<(), Fault> {
-    context.usage.shared_accesses += lanes.count_ones();
-    action.perform(Shared(context.shared), wave.vectors_and_private().0, addrs, lanes)
-}
+impl Reach<'_, '_> {
+    fn global(&mut self, action: &Action, addrs: &Addresses, lanes: u64) -> Result<(), Fault> {
+        self.context.usage.memory_accesses += lanes.count_ones();
+        action.perform(
+            self.context.memory.cursor(),
+            self.wave.vectors_and_private().0,
+            addrs,
+            lanes,
+        )
+    }
 
-fn private(
-    action: &Action,
-    wave: &mut Wave,
-    context: &mut Context,
-    addrs: &Addresses,
-    lanes: u64,
-) -> Result<(), Fault> {
-    context.usage.memory_accesses += lanes.count_ones();
-    let (vectors, private) = wave.vectors_and_private();
-    action.perform(Private(private), vectors, addrs, lanes)
+    fn shared(&mut self, action: &Action, addrs: &Addresses, lanes: u64) -> Result<(), Fault> {
+        self.context.usage.shared_accesses += lanes.count_ones();
+        action.perform(Shared(self.context.shared), self.wave.vectors_and_private().0, addrs, lanes)
+    }
+
+    fn private(&mut self, action: &Action, addrs: &Addresses, lanes: u64) -> Result<(), Fault> {
+        self.context.usage.memory_accesses += lanes.count_ones();
+        let (vectors, private) = self.wave.vectors_and_private();
+        action.perform(Private(private), vectors, addrs, lanes)
+    }
 }
 
 fn lanes_or_zero(wave: &Wave, register: Option<u16>) -> &Lanes {
