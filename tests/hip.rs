@@ -69,7 +69,7 @@ fn modules_load_from_a_compressed_bundle() {
 fn a_fault_is_never_lost() {
     let ran = Ran::of(in_session(&*CALLS).arg("a_fault_is_never_lost"));
     assert_eq!(ran.out.matches(": 700\n").count(), 4, "{ran:#?}");
-    assert!(ran.err.contains("GPU fault") && ran.err.contains("scale_add"), "{ran:#?}");
+    assert!(ran.err.matches("GPU fault").count() == 1 && ran.err.contains("scale_add"), "{ran:#?}");
 }
 
 #[test]

@@ -100,7 +100,9 @@ impl From<evenbeat_guest::Error> for Error {
         };
         match &error {
             Guest::NoSession | Guest::Attach(_) => told(Self::NoDevice),
-            Guest::Failed(failure) => told(failure.into()),
+            // `evenbeat run` prints the others. These two may be news of its own end.
+            Guest::Failed(Failure::Link(_) | Failure::Protocol(_)) => told(Self::Unknown),
+            Guest::Failed(failure) => failure.into(),
             Guest::Forked => told(Self::NotInitialized),
             Guest::Order(OrderError::NoStream) => Self::ContextIsDestroyed,
             Guest::Order(OrderError::NoEvent) | Guest::Untimed => Self::InvalidHandle,

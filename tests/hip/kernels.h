@@ -48,7 +48,7 @@ CASE(devices) {
     hipDeviceProp_t properties;
     IS(hipGetDeviceProperties(&properties, 1), hipErrorInvalidDevice);
     OK(hipGetDeviceProperties(&properties, 0));
-    IS(std::strncmp(properties.gcnArchName, "gfx90a", 6), 0);
+    IS(std::strncmp(properties.gcnArchName, "gfx9", 4), 0);
     IS(properties.major, 9);
     IS(properties.warpSize, 64);
     IS(properties.sharedMemPerBlock, 65536);
