@@ -1,4 +1,4 @@
-// The product of two square matrices whose size is a multiple of 16, with a thread for each element.
+// The product of square matrices whose size is a multiple of 16, with a thread for each element.
 #define KERNEL extern "C" __attribute__((global)) void
 
 #define PLACE                                                                              \

@@ -77,7 +77,7 @@ impl Host {
 
     fn answer(&mut self, service: u32, memory: &mut Memory, slots: u64) -> Result<u64, Fault> {
         match (service, memory.word(slots)?) {
-            // This serves as the name of a message that goes on, and as the result of one that ends.
+            // Zero names a message that goes on, and is the result of one that ends.
             (PRINTF, _) => Ok(0),
             (DEVICE_MEMORY, 0) => {
                 let len = memory.word(slots + 8)?;

@@ -9,12 +9,15 @@
     ({ auto d = c; asm volatile(text : "+&" kind(d) : kind(a), kind(b) : CLOBBERS); d; })
 #define V(name, T, text, ...) VECTOR(name, T, return EITHER(RUN("v", text), T(__VA_ARGS__)))
 #define S(name, T, text, ...) \
-    FUNCTION(name, T, return EITHER(RUN("s", text), T(__VA_ARGS__))) ENTRY(scalar_##name, name, block())
+    FUNCTION(name, T, return EITHER(RUN("s", text), T(__VA_ARGS__))) \
+    ENTRY(scalar_##name, name, block())
 
 S(shift_add, u32, "s_lshl2_add_u32 %0, %1, %2\ns_addc_u32 %0, %0, 0",
   4 * a + b + (4ul * a + b > 0xffffffff))
-S(signed_overflow, u32, "s_sub_i32 %0, %1, %2\ns_cselect_b32 %0, 1, 0", i64(i32(a)) - i32(b) != i32(a - b))
-S(extremes, u32, "s_min_i32 %0, %0, %1\ns_max_u32 %0, %0, %2", E(max)(u32(E(min)(i32(c), i32(a))), b))
+S(signed_overflow, u32, "s_sub_i32 %0, %1, %2\ns_cselect_b32 %0, 1, 0",
+  i64(i32(a)) - i32(b) != i32(a - b))
+S(extremes, u32, "s_min_i32 %0, %0, %1\ns_max_u32 %0, %0, %2",
+  E(max)(u32(E(min)(i32(c), i32(a))), b))
 S(pack, u32, "s_pack_lh_b32_b16 %0, %0, %1\ns_pack_hh_b32_b16 %0, %0, %2", a >> 16 | b >> 16 << 16)
 S(set_bits, u32, "s_bitset1_b32 %0, %1\ns_bitset0_b32 %0, %2", (c | 1u << a % 32) & ~(1u << b % 32))
 S(short_constants, u32, "s_cmpk_ge_u32 %1, 0x8000\ns_cmovk_i32 %0, 0xfff0\n"
@@ -35,7 +38,8 @@ V(mad24, i32, "v_mad_i32_i24 %0, %1, %2, %0", low24(a) * low24(b) + c)
 V(mad16, u32, "v_mad_i32_i16 %0, %1, %2, %0 op_sel:[1,0,0,0]", i16(a >> 16) * i16(b) + c)
 V(upper_result, u32, "v_max3_i16 %0, %1, %2, %2 op_sel:[0,1,0,1]",
   halves(c, E(max)(i16(a), E(max)(i16(b), i16(b >> 16)))))
-V(clamped_mad, u32, "v_mad_u16 %0, %1, %2, 9 clamp", halves(within(i64(u16(a)) * u16(b) + 9, 0, 65535), c >> 16))
+V(clamped_mad, u32, "v_mad_u16 %0, %1, %2, 9 clamp",
+  halves(within(i64(u16(a)) * u16(b) + 9, 0, 65535), c >> 16))
 V(reversed, u32, "v_subrev_u16 %0, %1, %2\nv_xnor_b32 %0, %0, %1", ~(u16(b - a) ^ a))
 V(narrowed, u32, "v_cvt_pk_i16_i32 %0, %1, %2",
   halves(within(i32(a), -32768, 32767), within(i32(b), -32768, 32767)))
@@ -48,7 +52,9 @@ V(compare_and_mask, u32, "s_mov_b64 s[40:41], exec\nv_cmpx_lt_u32 vcc, %1, %2\nv
 VECTOR(swap, u32, EITHER(({ asm("v_swap_b32 %0, %1" : "+v"(a), "+v"(b)); }), (c = a, a = b, b = c));
        return mix(a, b))
 
-INLINE f32 flushed(f32 value) { return E(abs)(value) < 0x1p-126f ? E(copysign)(0.f, value) : value; }
+INLINE f32 flushed(f32 value) {
+    return E(abs)(value) < 0x1p-126f ? E(copysign)(0.f, value) : value;
+}
 INLINE f32 half(f32 word, int upper) { return as<f16>(raw(word) >> 16 * upper); }
 
 V(subtract_reversed, f32, "v_subrev_f32 %0, %1, %2", b - a)

@@ -31,7 +31,8 @@ BOTH(pointers, u64, return operations[c % 2](a, b))
 VECTOR(structures, u32, Many many; for (u32 n = 0; n < 40; n++) many.words[n] = a * n + b;
        return reverse(many).words[c % 40])
 // A frame beyond the reach of an instruction's own offset.
-VECTOR(large_frame, u32, volatile u32 frame[3000]; frame[2999] = a; frame[1500] = b; frame[c % 1400] = c;
+VECTOR(large_frame, u32, volatile u32 frame[3000];
+       frame[2999] = a; frame[1500] = b; frame[c % 1400] = c;
        return mix(u32(frame[2999]), u32(frame[1500]), u32(frame[c % 1400]), fibonacci(a % 3)))
 
 DEVICE const u16 squares[] = {0, 1, 4, 9, 16, 25, 36, 49};
@@ -75,7 +76,8 @@ template <class T> INLINE u64 atomics(T* place, T a, T b, T c) {
     old[3] = ATOMIC(fetch_max, b), old[4] = ATOMIC(fetch_and, c), old[5] = ATOMIC(fetch_or, a);
     old[6] = ATOMIC(fetch_xor, b), old[7] = ATOMIC(fetch_nand, c), old[8] = ATOMIC(exchange_n, b);
     ATOMIC(fetch_add, a);
-    return mix(expected, old[0], old[1], old[2], old[3], old[4], old[5], old[6], old[7], old[8], *place);
+    return mix(expected, old[0], old[1], old[2], old[3], old[4], old[5], old[6], old[7],
+               old[8], *place);
 }
 template <class T> INLINE u64 float_atomics(T* place, T a, T b, T c) {
     *place = a;
@@ -84,7 +86,8 @@ template <class T> INLINE u64 float_atomics(T* place, T a, T b, T c) {
 }
 INLINE u64 wrapping_atomics(u32* place, u32 a, u32 top) {
     *place = a;
-    EITHER(__builtin_amdgcn_atomic_inc32(place, top, __ATOMIC_RELAXED, ""), *place = a >= top ? 0 : a + 1);
+    EITHER(__builtin_amdgcn_atomic_inc32(place, top, __ATOMIC_RELAXED, ""),
+           *place = a >= top ? 0 : a + 1);
     u32 raised = *place;
     *place = a;
     EITHER(__builtin_amdgcn_atomic_dec32(place, top, __ATOMIC_RELAXED, ""),
@@ -149,7 +152,8 @@ template <class F> INLINE u64 lanes_where(F f) {
 #define FROM(lane) u32(wave[lane])
 
 VECTOR(votes, u32,
-       u64 odd = EITHER(__builtin_amdgcn_ballot_w64(a % 2), lanes_where([&](u32 n) { return wave[n] % 2; }));
+       u64 odd = EITHER(__builtin_amdgcn_ballot_w64(a % 2),
+                        lanes_where([&](u32 n) { return wave[n] % 2; }));
        u32 below = EITHER(__builtin_amdgcn_mbcnt_hi(odd >> 32, __builtin_amdgcn_mbcnt_lo(odd, 0)),
                           __builtin_popcountl(odd & (1ul << lane) - 1));
        if (a % 2 == 0) return mix(odd, below);
@@ -158,16 +162,19 @@ VECTOR(shuffles, u32,
        return mix(EITHER(__builtin_amdgcn_ds_bpermute(b % 64 * 4, a), FROM(b % 64)),
                   EITHER(__builtin_amdgcn_ds_permute((lane + 5) * 4, a), FROM((lane + 59) % 64)),
                   EITHER(__builtin_amdgcn_ds_swizzle(a, 0x801b), FROM(lane ^ 3)),
-                  EITHER(__builtin_amdgcn_ds_swizzle(a, 4 << 10 | 1 << 5 | 0x17), FROM((lane & ~8 | 1) ^ 4)),
+                  EITHER(__builtin_amdgcn_ds_swizzle(a, 4 << 10 | 1 << 5 | 0x17),
+                         FROM((lane & ~8 | 1) ^ 4)),
                   EITHER(__builtin_amdgcn_readlane(a, 37), FROM(37))))
 
 // A lane with no source keeps `b`.
 #define DPP(control, has_source, source) \
-    EITHER(__builtin_amdgcn_update_dpp(b, a, control, 0xf, 0xf, false), (has_source) ? FROM(source) : b)
+    EITHER(__builtin_amdgcn_update_dpp(b, a, control, 0xf, 0xf, false), \
+           (has_source) ? FROM(source) : b)
 VECTOR(dpp_rows, u32, u32 column = lane % 16, row = lane - column;
        return mix(DPP(0xb1, true, lane ^ 1), DPP(0x103, column < 13, lane + 3),
                   DPP(0x112, column >= 2, lane - 2), DPP(0x125, true, row + (column + 11) % 16),
-                  DPP(0x140, true, row + 15 - column), DPP(0x141, true, lane / 8 * 8 + 7 - lane % 8),
+                  DPP(0x140, true, row + 15 - column),
+                  DPP(0x141, true, lane / 8 * 8 + 7 - lane % 8),
                   DPP(0x153, true, row + 3)))
 VECTOR(dpp_wave, u32,
        return mix(DPP(0x130, lane < 63, lane + 1), DPP(0x134, true, (lane + 1) % 64),

@@ -23,15 +23,17 @@ template <class To, class T> INLINE To whole(T value) {
     VECTOR(divide_##T, T, return T(a / b))                                                        \
     VECTOR(invert_##T, T, return mix(T(T(1) / a), T(b / T(3))))                                   \
     VECTOR(root_##T, T, return E(sqrt)(a))                                                        \
-    VECTOR(round_##T, T, return mix(E(floor)(a), E(ceil)(b), E(trunc)(c), E(rint)(a), E(round)(b))) \
+    VECTOR(round_##T, T,                                                                          \
+           return mix(E(floor)(a), E(ceil)(b), E(trunc)(c), E(rint)(a), E(round)(b)))             \
     VECTOR(limit_##T, T, return mix(least(a, b), most(b, c), least(least(a, c), T(b * b)),        \
                                     least(most(T(a * c), T(0)), T(1)),                            \
                                     least(most(b, T(2)), T(4)), E(copysign)(a, b)))               \
     BOTH(compare_##T, T, return mix(a < b, a <= c, a > c, a >= b, a == b, a != c, !(b < c),       \
                                     !(b >= a), __builtin_isunordered(a, c),                       \
                                     __builtin_islessgreater(b, c), a < c ? -b : c))               \
-    VECTOR(classify_##T, T, return mix(__builtin_isfpclass(a, 0x155), __builtin_isfpclass(a, 0xcc), \
-                                       __builtin_isfpclass(a, 0x30f), __builtin_isfpclass(a, 0x3c))) \
+    VECTOR(classify_##T, T,                                                                       \
+           return mix(__builtin_isfpclass(a, 0x155), __builtin_isfpclass(a, 0xcc),                \
+                      __builtin_isfpclass(a, 0x30f), __builtin_isfpclass(a, 0x3c)))               \
     VECTOR(convert_##T, T, return mix(f16(a), f32(b), f64(c)))                                    \
     VECTOR(to_integer_##T, T, return mix(whole<i16>(a), whole<u16>(b), whole<i32>(c),             \
                                          whole<u32>(a), whole<i64>(b), whole<u64>(c)))            \
@@ -60,10 +62,12 @@ VECTOR(scale_f32, f32, int by; f32 mantissa = __builtin_frexpf(a, &by);
 VECTOR(scale_f64, f64, int by; f64 mantissa = __builtin_frexp(a, &by);
        return mix(mantissa, __builtin_isfinite(a) ? by : 0, __builtin_ldexp(b, i16(raw(c)) / 16)))
 // Quotients that are denormal, which the last step of a division must round only once.
-VECTOR(tiny_quotient_f32, u32, return as<f32>(a & 0x03ffffff) / as<f32>(b & 0x03ffffff | 0x40000000))
+VECTOR(tiny_quotient_f32, u32,
+       return as<f32>(a & 0x03ffffff) / as<f32>(b & 0x03ffffff | 0x40000000))
 VECTOR(tiny_quotient_f64, u64, return as<f64>(a >> 9) / as<f64>(b >> 9 | 1ul << 62))
 VECTOR(median, f32, if (a != a || b != b || c != c) return 0.f;
-       return EITHER(__builtin_amdgcn_fmed3f(a, b, c), most(least(a, b), least(most(a, b), c))) + 0.f)
+       return EITHER(__builtin_amdgcn_fmed3f(a, b, c),
+                     most(least(a, b), least(most(a, b), c))) + 0.f)
 VECTOR(fraction, f32, f32 below_one = 0x1.fffffep-1f; f32 rest = a - E(floor)(a);
        return EITHER(__builtin_amdgcn_fractf(a), rest > below_one ? below_one : rest))
 
@@ -78,4 +82,5 @@ VECTOR(pack_toward_zero, f32,
 // Small whole numbers, whose sum is exact in any order.
 INLINE f16x2 small(u32 bits) { return {f16(i8(bits)), f16(i8(bits >> 8))}; }
 VECTOR(dot_halves, u32, f16x2 x = small(a), y = small(b).yx; f32 z = i16(c);
-       return EITHER(__builtin_amdgcn_fdot2(x, -y, z, false), z - f32(x.x) * y.x - f32(x.y) * y.y) + 0.f)
+       return EITHER(__builtin_amdgcn_fdot2(x, -y, z, false),
+                     z - f32(x.x) * y.x - f32(x.y) * y.y) + 0.f)

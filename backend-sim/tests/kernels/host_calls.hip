@@ -11,7 +11,8 @@ extern "C" DEVICE void __ockl_grid_sync();
 DEVICE u32 index() { return block() * 128 + thread(); }
 
 KERNEL print(u64* out) {
-    printf("thread %d has %s\n", index(), "a text that is too long to fit in just one packet's lane");
+    printf("thread %d has %s\n", index(),
+           "a text that is too long to fit in just one packet's lane");
     out[index()] = index() + 1;
 }
 

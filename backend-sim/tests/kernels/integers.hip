@@ -72,7 +72,8 @@ INLINE u32 byte(u64 word, u32 n) { return word >> 8 * n & 0xff; }
 INLINE u32 apart(u32 a, u32 b) { return a > b ? a - b : b - a; }
 template <class T, int BITS> INLINE i64 dot(u32 a, u32 b) {
     i64 sum = 0;
-    for (int n = 0; n < 32; n += BITS) sum += i64(T(a << n) >> 32 - BITS) * (T(b << n) >> 32 - BITS);
+    for (int n = 0; n < 32; n += BITS)
+        sum += i64(T(a << n) >> 32 - BITS) * (T(b << n) >> 32 - BITS);
     return sum;
 }
 

@@ -37,7 +37,9 @@ pub fn fill(t: &mut Table) {
     t.add(0x295, "v_cvt_pknorm_u16_f32", |a: f32, b: f32| pack([a, b], unsigned_norm));
     t.add(0x296, "v_cvt_pkrtz_f16_f32", |a: f32, b: f32| [a, b].map(Half::toward_zero));
     t.add(0x297, "v_cvt_pk_u16_u32", |a: u32, b: u32| pack([a, b], |x| x.min(0xffff) as u16));
-    t.add(0x298, "v_cvt_pk_i16_i32", |a: i32, b: i32| pack([a, b], |x| x.clamp(-0x8000, 0x7fff) as u16));
+    t.add(0x298, "v_cvt_pk_i16_i32", |a: i32, b: i32| {
+        pack([a, b], |x| x.clamp(-0x8000, 0x7fff) as u16)
+    });
     t.add(0x299, "v_cvt_pknorm_i16_f16", |a: Half, b: Half| pack([a, b], signed_norm));
     t.add(0x29a, "v_cvt_pknorm_u16_f16", |a: Half, b: Half| pack([a, b], unsigned_norm));
     t.add(VOP1 + 0x4f, "v_sat_pk_u8_i16", |a: i32| {
@@ -50,8 +52,9 @@ pub fn fill(t: &mut Table) {
     t.like(0x1f0, "v_cvt_pkaccum_u8_f32", "v_cvt_pk_u8_f32").form(Form::Accumulate);
 
     for (index, name, format) in [(0, "fp8", Fp8::E4M3), (1, "bf8", Fp8::E5M2)] {
-        t.add(VOP1 + 0x54 + index, &format!("v_cvt_f32_{name}"), move |a: u32| format.widen(a as u8))
-            .only(Arch::Gfx942);
+        t.add(VOP1 + 0x54 + index, &format!("v_cvt_f32_{name}"), move |a: u32| {
+            format.widen(a as u8)
+        }).only(Arch::Gfx942);
         t.add(VOP1 + 0x56 + index, &format!("v_cvt_pk_f32_{name}"), move |a: u16| {
             a.to_le_bytes().map(|byte| format.widen(byte))
         }).only(Arch::Gfx942);

@@ -58,8 +58,8 @@ fn moves_and_bits(t: &mut Table) {
     t.add(VOP1 + 0x2e, "v_ffbl_b32", |a: u32| found(a.trailing_zeros()));
     t.add(VOP1 + 0x2f, "v_ffbh_i32", |a: i32| found((a ^ a >> 31).leading_zeros()));
     t.add(0x28b, "v_bcnt_u32_b32", |a: u32, b: u32| b.wrapping_add(a.count_ones()));
-    for (code, name, first) in [(0x28c, "v_mbcnt_lo_u32_b32", 0), (0x28d, "v_mbcnt_hi_u32_b32", 32)] {
-        t.add(code, name, move |a: u32, b: u32, lane: u32| {
+    for (code, half, first) in [(0x28c, "lo", 0), (0x28d, "hi", 32)] {
+        t.add(code, &format!("v_mbcnt_{half}_u32_b32"), move |a: u32, b: u32, lane: u32| {
             b.wrapping_add((u64::from(a) << first & !(u64::MAX << (lane % 64))).count_ones())
         }).form(Form::WithLane);
     }

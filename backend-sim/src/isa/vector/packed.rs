@@ -138,11 +138,11 @@ pub(super) fn fill(t: &mut Table) {
     });
     t.like(VOP2 + 0x37, "v_dot2c_f32_f16", "v_dot2_f32_f16").form(Form::Accumulate);
     for (index, bits) in (0..).zip([16, 8, 4]) {
-        let name = |kind: &str, sign: char| format!("v_dot{}{kind}_{sign}32_{sign}{bits}", 32 / bits);
+        let name = |kind, sign| format!("v_dot{}{kind}_{sign}32_{sign}{bits}", 32 / bits);
         let signed = move |a: u32, b: u32, c: i32| dot(a, b, bits, true) + i64::from(c);
         let unsigned = move |a: u32, b: u32, c: u32| dot(a, b, bits, false) + i64::from(c);
         t.add(VOP3P + 0x26 + 2 * index, &name("", 'i'), move |a, b, c| signed(a, b, c) as i32)
-            .saturating(move |a, b, c| signed(a, b, c).clamp(i32::MIN.into(), i32::MAX.into()) as i32);
+            .saturating(move |a, b, c| signed(a, b, c).clamp(-1 << 31, i32::MAX.into()) as i32);
         t.add(VOP3P + 0x27 + 2 * index, &name("", 'u'), move |a, b, c| unsigned(a, b, c) as u32)
             .saturating(move |a, b, c| unsigned(a, b, c).min(u32::MAX.into()) as u32);
         t.like(VOP2 + 0x38 + index, &name("c", 'i'), &name("", 'i')).form(Form::Accumulate);
