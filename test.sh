@@ -14,4 +14,4 @@ elif [[ $(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort 
 fi
 
 cargo test --locked --workspace --no-fail-fast
-cargo test --locked --package evenbeat-backend-hip --features hip-sys --lib
+cargo test --locked --package evenbeat-backend-hip --features hip-sys

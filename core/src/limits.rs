@@ -1,7 +1,8 @@
 //! The ceiling on every queue and input that a schedule does not size.
 
-/// Device queues that a session's streams are spread over.
-pub const QUEUES: usize = 16;
+/// Device queues that a session's streams are spread over. On AMD each takes a hardware queue, as do
+/// the pump's, and a GPU with too many takes turns among them.
+pub const QUEUES: usize = 12;
 /// Launches that one device queue may hold. NVIDIA's driver blocks the caller at 1,021.
 pub const QUEUE_DEPTH: u64 = 512;
 /// Bytes of arguments in one launch.
