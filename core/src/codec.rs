@@ -84,3 +84,35 @@ impl Inbox {
         Ok(Some(message))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_share_and_span_records() {
+        let messages = [1, 0, 5000, 2, 3].map(|len| vec![len as u8; len]);
+        let (mut outbox, mut inbox, mut received) =
+            (Outbox::default(), Inbox::default(), Vec::new());
+        messages.iter().for_each(|message| outbox.push(message));
+        let records =
+            std::iter::from_fn(|| Some(outbox.take(1024)).filter(|record| !record.is_empty()));
+        let counts: Vec<_> = records
+            .map(|record| {
+                inbox.extend(&record);
+                received.extend(std::iter::from_fn(|| inbox.pop::<Vec<u8>>().unwrap()));
+                received.len()
+            })
+            .collect();
+        assert_eq!((counts, received), (vec![2, 2, 2, 2, 5], messages.into()));
+    }
+
+    #[test]
+    fn a_message_past_the_limit_is_refused_before_it_arrives() {
+        for (len, allowed) in [(MESSAGE_BYTES, true), (MESSAGE_BYTES + 1, false)] {
+            let mut inbox = Inbox::default();
+            inbox.extend(&(len as u32).to_le_bytes());
+            assert_eq!(inbox.pop::<u8>().is_ok(), allowed);
+        }
+    }
+}

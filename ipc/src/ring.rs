@@ -194,3 +194,74 @@ struct OwnCacheLine(AtomicU64);
 fn framed(len: usize) -> usize {
     FRAME + len.next_multiple_of(FRAME)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair(count: usize, len: usize) -> (Producer, Consumer) {
+        let file = ring(count, len).unwrap();
+        (Producer::open(&file).unwrap(), Consumer::open(&file).unwrap())
+    }
+
+    fn try_push(producer: &mut Producer, len: usize) -> Result<bool, Closed> {
+        let fits = producer.reserve(len, Some(Instant::now()))?.is_some();
+        fits.then(|| producer.commit(len));
+        Ok(fits)
+    }
+
+    #[test]
+    fn messages_of_every_size_wrap_round_whole_and_in_order() {
+        let (mut producer, mut consumer) = pair(1, 3000);
+        let message = |index: usize| (0..=index * 37 % 3000).map(move |at| (at + index) as u8);
+        std::thread::spawn(move || {
+            for bytes in (0..5000).map(|index| message(index).collect::<Vec<_>>()) {
+                producer.reserve(3000, None).unwrap().unwrap()[..bytes.len()]
+                    .copy_from_slice(&bytes);
+                producer.commit(bytes.len());
+            }
+        });
+        for index in 0..5000 {
+            assert!(
+                consumer.peek(None).unwrap().unwrap().iter().copied().eq(message(index)),
+                "{index}"
+            );
+            consumer.pop();
+        }
+        assert_eq!(consumer.peek(None), Err(Closed));
+    }
+
+    #[test]
+    fn it_holds_what_was_asked_and_no_more() {
+        let len = rustix::param::page_size() - FRAME;
+        let (mut producer, mut consumer) = pair(3, len);
+        assert_eq!(consumer.peek(Some(Instant::now())), Ok(None));
+        assert_eq!(
+            [len, len, len, 1].map(|len| try_push(&mut producer, len)),
+            [true, true, true, false].map(Ok)
+        );
+        assert!(consumer.peek(None).is_ok());
+        consumer.pop();
+        assert_eq!(try_push(&mut producer, len), Ok(true));
+        assert_eq!(try_push(&mut producer, 4 * len), Err(Closed));
+    }
+
+    #[test]
+    fn closing_wakes_a_producer_that_waits_for_room() {
+        let (mut producer, consumer) = pair(1, 100);
+        while try_push(&mut producer, 100) == Ok(true) {}
+        let waiting = std::thread::spawn(move || producer.reserve(100, None).map(drop));
+        drop(consumer);
+        assert_eq!(waiting.join().unwrap(), Err(Closed));
+    }
+
+    #[test]
+    fn a_scribbled_counter_closes_the_ring() {
+        for written in [1, FRAME as u64, u64::MAX] {
+            let (mut producer, mut consumer) = pair(1, 100);
+            try_push(&mut producer, 100).unwrap();
+            producer.shared.counters().written.0.store(written, Ordering::Release);
+            assert_eq!(consumer.peek(None), Err(Closed), "{written}");
+        }
+    }
+}

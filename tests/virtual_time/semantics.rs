@@ -1,11 +1,14 @@
 //! A program gets the results and the order that a local GPU gives.
 
+use std::time::Duration;
+
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{DeviceAddr, Region};
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::QUEUES;
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request};
-use evenbeat_core::terms::Mode;
+use evenbeat_core::schedule::Lane;
+use evenbeat_core::terms::{Connection, Mode};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
@@ -49,7 +52,15 @@ fn random_program(mode: Mode, seed: u64) {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
     let mut below = move |bound: u64| rng.next_u64() % bound;
     let config = SimConfig { seed, slowdown: 1 + below(3).pow(4) as u32, ..SimConfig::default() };
-    let mut world = World::with_gpu(terms(mode, 1 + below(3) as u8, Length::Ladder), &config);
+    let mut terms = terms(mode, 1 + below(8) as u8, Length::Ladder);
+    let schedule = &mut terms.schedule;
+    for lane in [&mut schedule.commands, &mut schedule.up, &mut schedule.down] {
+        let (interval, record) =
+            (Duration::from_micros(100 + below(1500)), 1024 + 16 * below(200) as u32);
+        *lane = Lane { interval, record, window: 1 + below(4).pow(2) as u32 };
+    }
+    (schedule.launches, schedule.opening) = (4 + below(20) as u32, ms(below(3) * 10));
+    let mut world = World::with_gpu(terms, &config);
     world.load_probe();
     let streams: Vec<_> = (0..1 + below(2 * QUEUES as u64)).map(|_| world.stream()).collect();
     let buffers = 2 + below(30);
@@ -118,6 +129,12 @@ fn random_program(mode: Mode, seed: u64) {
             _ => world.enqueue(stream, if below(2) == 0 { Op::Stamp } else { Op::Call }),
         };
         used.iter().for_each(|&buffer| last_use[buffer as usize] = Some(point));
+        if below(40) == 0 {
+            let wires = if below(2) == 0 { &mut world.up } else { &mut world.down };
+            let connection = below(wires.len() as u64) as usize;
+            wires[connection].stall =
+                world.now..world.now.max(wires[connection].stall.end) + ms(below(30));
+        }
         if below(20) == 0 {
             world.run_to(world.now + ms(below(8)));
         }
@@ -127,9 +144,11 @@ fn random_program(mode: Mode, seed: u64) {
     assert!(world.read(streams[0], Region::linear(base, buffers * BUFFER)) == reference.bytes);
 }
 
+/// Each also has a random schedule, stalls on the network, and perhaps a slow GPU.
 #[test]
 fn random_programs_on_many_streams_match_a_sequential_reference() {
-    for (seed, mode) in (0..80).zip(MODES.into_iter().cycle()) {
+    let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(60, |count| count.parse().unwrap());
+    for (seed, mode) in (0..seeds).zip(MODES.into_iter().cycle()) {
         println!("seed {seed}, {mode}");
         random_program(mode, seed);
     }
@@ -186,6 +205,23 @@ fn a_blocked_stream_cannot_starve_the_one_that_it_waits_for() {
         assert!(world.read(blocked, region) == noise(2, region.width), "{mode}");
         assert!(world.process.stored[&before] == vec![0; region.width as usize]);
     }
+}
+
+#[test]
+fn a_stream_that_has_taken_all_command_credit_leaves_the_others_theirs() {
+    let mut terms = terms(Mode::Encrypted, 1, Length::Ladder);
+    (terms.schedule.commands.record, terms.schedule.launches) = (64 << 10, 128);
+    let mut world = World::new(terms);
+    let ([greedy, helper], word) = ([(); 2].map(|()| world.stream()), world.allocate(8));
+    world.load_probe();
+    let gate = world.block(greedy);
+    // The shared credit is for fewer than 32,768 commands.
+    let fill = |count: u32| Op::Gpu(GpuOp::Fill { to: word, pattern: count.to_le_bytes() });
+    (1..=35_000).for_each(|count| _ = world.enqueue(greedy, fill(count)));
+    world.run_to(ms(100));
+    assert!(!world.client.has_content(Connection::COMMANDS));
+    world.upload(helper, gate, &[1; 8]);
+    assert_eq!(world.read(greedy, word), 35_000_u32.to_le_bytes().repeat(2));
 }
 
 #[test]
