@@ -47,6 +47,9 @@ impl Hip {
         if let Some(name) = BLOCKING_VARIABLES.into_iter().find(is_on) {
             return Err(refused(format!("unset {name}: it makes the schedule wait for the GPU")));
         }
+        if env::var_os("HSA_ENABLE_SDMA").is_some_and(|value| value == "0") {
+            return Err(refused("unset HSA_ENABLE_SDMA: without it, copies wait for kernels"));
+        }
         let info = info::query(hip, gpu)?;
         let split = Split::new(&info.arch, hip.version()?, info.compute_units, Some(0))?;
         let mut driver = Self {

@@ -19,10 +19,15 @@ use evenbeat_backend_driver::DriverDevice;
 use evenbeat_core::device::{Device, DeviceError, Setup};
 
 /// What the environment of a process should hold before it calls [`open`].
-///
-/// Each stream copies arguments into a ring, and a launch waits if the ring is full. The default
-/// of 1 MiB is too small for a full queue.
-pub const ENVIRONMENT: [(&str, &str); 1] = [("HSA_KERNARG_POOL_SIZE", "8388608")];
+pub const ENVIRONMENT: &[(&str, &str)] = &[
+    // Each stream copies arguments into a ring, and a launch waits if the ring is full. The default
+    // of 1 MiB is too small for a full queue.
+    ("HSA_KERNARG_POOL_SIZE", "8388608"),
+    // Otherwise a small DMA may run as a kernel, and not start on the clock.
+    ("GPU_FORCE_BLIT_COPY_SIZE", "0"),
+    // Otherwise a thread of the runtime's makes each submission, and waits for the program's queues.
+    ("AMD_DIRECT_DISPATCH", "1"),
+];
 
 /// Opens the GPU that HIP numbers `gpu`.
 pub fn open(gpu: u32, setup: &Setup) -> Result<impl Device + use<>, DeviceError> {

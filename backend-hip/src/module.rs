@@ -41,6 +41,7 @@ pub fn load(
     if codeobj::image_len(|len| file.get(..len)).map_err(refused)? > file.len() {
         return Err(refused("the image is malformed: a section lies outside it"));
     }
+    check_managed(&code.globals)?;
     let word = |bytes: &[u8]| std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0));
     let words: Vec<_> = file.chunks(8).map(word).map(u64::from_ne_bytes).collect();
     let mut handle = sys::Module::default();
@@ -58,6 +59,20 @@ pub fn load(
     let globals = code.globals.into_iter().map(place).collect();
     let kernels = code.kernels.into_iter().map(|kernel| kernel.info).collect();
     Ok((loaded, Module { info: ModuleInfo { kernels, globals }, functions }))
+}
+
+/// The runtime takes any variable with `.managed` in its name for the storage of another, which it
+/// then uses as a pointer without looking at whether it exists or what size it has.
+fn check_managed(globals: &[Global]) -> Result<(), DeviceError> {
+    let pointers: HashSet<_> =
+        globals.iter().filter(|global| global.len == 8).map(|global| &*global.name).collect();
+    let is_paired =
+        |name: &str| name.strip_suffix(".managed").is_some_and(|name| pointers.contains(name));
+    match globals.iter().all(|global| !global.name.contains(".managed") || is_paired(&global.name))
+    {
+        true => Ok(()),
+        false => Err(refused("the image is malformed: a managed variable has no pointer")),
+    }
 }
 
 impl Loaded {
@@ -105,4 +120,20 @@ fn symbol(name: &str) -> Result<CString, DeviceError> {
 
 pub fn refused(why: impl ToString) -> DeviceError {
     DeviceError::Refused(why.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_managed_variable_needs_its_pointer() {
+        let allowed = |globals: &[(&str, u64)]| {
+            let global = |&(name, len): &(&str, u64)| Global { name: name.into(), addr: 0, len };
+            check_managed(&globals.iter().map(global).collect::<Vec<_>>()).is_ok()
+        };
+        assert!(allowed(&[("x", 8), ("x.managed", 100), ("y", 3)]));
+        assert!(!allowed(&[("x.managed", 100)]) && !allowed(&[("x", 64), ("x.managed", 100)]));
+        assert!(!allowed(&[("x", 8), ("x.managed.1", 100)]));
+    }
 }

@@ -171,7 +171,7 @@ mod rocm_6 {
 }
 
 fn passes_on(rocm: &Rocm, body: impl FnOnce()) -> bool {
-    rocm.isolate(&ENVIRONMENT, body)
+    rocm.isolate(ENVIRONMENT, body)
 }
 
 fn small(reserved_units: Option<u32>) -> Setup {

@@ -134,6 +134,8 @@ fn expand(image: &[u8]) -> Result<Cow<'_, [u8]>, Error> {
             miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(data, limit as usize)
                 .map_err(Error::malformed)?
         }
+        // The decoder holds back a whole window before it gives a byte, so `take` does not bound it.
+        Method::Zstd if zstd_window(data)? > MODULE_BYTES as u64 => return Err(Error::TooLarge),
         Method::Zstd => {
             let decoder =
                 ruzstd::decoding::StreamingDecoder::new(data).map_err(Error::malformed)?;
@@ -146,6 +148,18 @@ fn expand(image: &[u8]) -> Result<Cow<'_, [u8]>, Error> {
         return Err(Error::malformed("it does not expand to the size that it states"));
     }
     Ok(Cow::Owned(expanded))
+}
+
+/// The window that a frame's header declares (RFC 8878, section 3.1.1.1).
+fn zstd_window(frame: &[u8]) -> Result<u64, Error> {
+    let front: Front = &|len| slice(frame, 0, len);
+    let descriptor = field(front, 4, 1)? as usize;
+    if descriptor & 0x20 == 0 {
+        let window = field(front, 5, 1)?;
+        return Ok((8 + (window & 7)) << (7 + (window >> 3)));
+    }
+    // A single segment is its own window, and its size follows any dictionary's ID.
+    field(front, 5 + [0, 1, 2, 4][descriptor & 3], [1, 2, 4, 8][descriptor >> 6])
 }
 
 fn code_objects(image: &[u8]) -> Result<Vec<(Target, &[u8])>, Error> {

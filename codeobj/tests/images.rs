@@ -117,6 +117,17 @@ fn expands_every_kind_of_compressed_bundle() {
 }
 
 #[test]
+fn a_huge_window_is_refused_before_anything_expands() {
+    let one_terabyte = [&[0x00, 0xf0][..], &[0xe0, 0, 0, 0, 0, 0, 1, 0, 0]];
+    for header in one_terabyte {
+        let run = [0x02, 0x00, 0x10, 0];
+        let frame = [&[0x28, 0xb5, 0x2f, 0xfd], header, &run.repeat(100)].concat();
+        let image = [&b"CCOB\x01\x00\x01\x00\x10\x00\x00\x00"[..], &[0; 8], &frame].concat();
+        assert_eq!(evenbeat_codeobj::targets(&image), Err(evenbeat_codeobj::Error::TooLarge));
+    }
+}
+
+#[test]
 fn lists_the_targets_of_a_host_file() {
     let found = host_targets(&clang(&format!("-c {THREE}"))).unwrap();
     assert_eq!(found, ["gfx90a:xnack+", "gfx90a:xnack-", "gfx942"].map(target));

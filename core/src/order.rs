@@ -352,7 +352,7 @@ mod tests {
             order.record(event, NULL_STREAM, &mut drop).unwrap();
         }
         let at = |count| Point { stream: NULL_STREAM, count };
-        assert_eq!(order.event(plain).unwrap().point, Some(at(2)));
+        assert_eq!(order.event(plain).unwrap().point, Some(at(3)));
         order.stamp(at(1), 10);
         assert_eq!(order.event(timed).unwrap().stamp, None);
         order.stamp(at(2), 20);

@@ -118,6 +118,7 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_copy_in(Copy
 extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_copy_out(CopyOutArgs args) {
     copy(args.copy);
     if (blockIdx.x == 0 && threadIdx.x < args.padding_bytes) args.padding[threadIdx.x] = 0;
+    finish_writes();
     __syncthreads();
     if (threadIdx.x == 0 && finishes_last(args.scratch, args.blocks)) {
         store_release(args.done.word, args.done.tag);

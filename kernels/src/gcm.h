@@ -148,6 +148,7 @@ template <bool SEALING> EVENBEAT_FN bool crypt(const Record &record, u32 used, Q
     if (thread <= ROUNDS) shared.round_keys[thread] = cell->round_keys[thread];
     __syncthreads();
     Quad hash = crypt_share<SEALING>(record, used, shared);
+    finish_writes();
     __syncthreads();
 
     Quad *sums = shared.stride.entries;

@@ -27,7 +27,17 @@ extern "C" __global__ void evenbeat_progress(ProgressArgs args) {
     store_release(args.done.word, args.done.tag);
 }
 
-// Counts a block as finished. One thread calls this, after a barrier that follows the block's
+// Every thread calls this after its last write, and before a barrier. On AMD a barrier need not
+// wait for stores, and a later fence waits only for those of its own wave.
+EVENBEAT_FN void finish_writes() {
+#if defined(__GFX9__)
+    asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#elif !defined(__NVPTX__)
+    fence();
+#endif
+}
+
+// Counts a block as finished. One thread calls this, after the barrier that follows the block's
 // writes. The caller that is told true sees the writes of every block.
 EVENBEAT_FN bool finishes_last(Scratch *scratch, u32 blocks) {
     fence();

@@ -106,7 +106,7 @@ impl Backend {
     fn environment(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Sim => &[],
-            Self::Hip => &evenbeat_backend_hip::ENVIRONMENT[..],
+            Self::Hip => evenbeat_backend_hip::ENVIRONMENT,
             Self::Cuda => evenbeat_backend_cuda::ENVIRONMENT,
         }
     }
