@@ -5,7 +5,13 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
+
+use evenbeat_core::codec;
+use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent};
+use evenbeat_core::limits::MESSAGE_BYTES;
+use evenbeat_core::program::{Notice, Request, VERSION};
+use evenbeat_ipc::{Attachment, Listener, SESSION_VARIABLE};
 
 #[path = "../guest-hip/exports.rs"]
 mod exports;
@@ -133,6 +139,38 @@ fn a_library_with_an_rpath_uses_the_gpu_as_it_is_loaded_and_unloaded() {
         ran.err.lines().all(|line| line.starts_with("evenbeat: ")),
         "the loader spoke: {ran:#?}"
     );
+}
+
+#[test]
+fn a_programs_code_is_sent_before_its_first_call() {
+    // This test is the client. Listing the cases makes no call, but registering a `__managed__`
+    // variable allocates, and the client hangs up on that.
+    let name = format!("evenbeat-test-{}", std::process::id());
+    let listener = Arc::new(Listener::bind(&name).unwrap());
+    let accepting = listener.clone();
+    let client = std::thread::spawn(move || {
+        let mut rings = Attachment::offer(accepting.accept().unwrap(), MESSAGE_BYTES).unwrap();
+        let arena = Extent { addr: DeviceAddr(1 << 45), len: 1 << 20 };
+        let gpu = DeviceInfo { arch: "gfx90a".into(), arena, ..DeviceInfo::default() };
+        let greeting = codec::encode(&Notice::Attached(VERSION, gpu.into()));
+        rings.producer.reserve(greeting.len(), None).unwrap().unwrap().copy_from_slice(&greeting);
+        rings.producer.commit(greeting.len());
+        let mut sent = Vec::new();
+        while !matches!(sent.last(), Some(Request::Load(_) | Request::Allocate(..)))
+            && let Ok(Some(bytes)) = rings.consumer.peek(None)
+        {
+            sent.push(codec::decode(bytes).unwrap());
+            rings.consumer.pop();
+        }
+        sent
+    });
+    let mut command = in_session("env");
+    command.arg(format!("{SESSION_VARIABLE}={name}")).arg(&*CALLS).arg("--list");
+    Ran::of(&mut command).succeeded();
+    listener.close();
+    let sent = client.join().unwrap();
+    let [Request::Code(code), .., Request::Load(_)] = &sent[..] else { panic!("{sent:?}") };
+    assert!(code.starts_with(b"\x7fELF"));
 }
 
 #[test]

@@ -34,8 +34,13 @@ impl Reservation {
 
     /// Whether no host memory shares an address with this part of the arena.
     pub(crate) fn is_clear(&self, extent: Extent) -> bool {
+        self.collision(extent).is_none()
+    }
+
+    /// The first range of host memory that does.
+    pub(crate) fn collision(&self, extent: Extent) -> Option<&Range<u64>> {
         let next = self.taken.partition_point(|taken| taken.end <= extent.addr.0);
-        self.taken.get(next).is_none_or(|taken| taken.start >= extent.addr.0 + extent.len)
+        self.taken.get(next).filter(|taken| taken.start < extent.addr.0 + extent.len)
     }
 
     /// Puts zeroed host memory at the whole pages that start at `extent`, or takes it away.
@@ -71,7 +76,9 @@ impl Reservation {
             Err(error) => return Err(error),
         }
         if extent.len <= GRANULE {
-            self.taken.push(extent.addr.0..extent.addr.0 + extent.len);
+            let joined = self.taken.pop_if(|last| last.end == extent.addr.0);
+            let start = joined.map_or(extent.addr.0, |last| last.start);
+            self.taken.push(start..extent.addr.0 + extent.len);
             return Ok(());
         }
         let half = (extent.len / 2).next_multiple_of(page_bytes());

@@ -150,20 +150,25 @@ impl Process {
     }
 
     fn take_from_arena(&self, len: u64) -> Result<DeviceAddr, Error> {
-        // What collides with host memory is held until the search is over, to get past it.
-        let mut colliding = Vec::new();
+        let ask = |len| match self.link.ask(|question| Request::Allocate(question, len))? {
+            Notice::Allocated(_, addr) => Ok(addr),
+            _ => Err(wrong_answer()),
+        };
+        // What collides with host memory is held until the search is over, and so is the rest of
+        // that range, so that the next try lies beyond it.
+        let mut held = Vec::new();
         let found = loop {
-            match self.link.ask(|question| Request::Allocate(question, len))? {
-                Notice::Allocated(_, Some(addr))
-                    if self.reservation.is_some_and(|it| !it.is_clear(Extent { addr, len })) =>
-                {
-                    colliding.push(addr);
-                }
-                Notice::Allocated(_, addr) => break addr,
-                _ => return Err(wrong_answer()),
+            let Some(addr) = ask(len)? else { break None };
+            let extent = Extent { addr, len: len.next_multiple_of(ALIGNMENT) };
+            let Some(taken) = self.reservation.and_then(|it| it.collision(extent)) else {
+                break Some(addr);
+            };
+            held.push(addr);
+            if let rest @ 1.. = taken.end.saturating_sub(addr.0 + extent.len) {
+                held.extend(ask(rest)?);
             }
         };
-        colliding.into_iter().for_each(|addr| self.link.send(&Request::Free(addr)));
+        held.into_iter().for_each(|addr| self.link.send(&Request::Free(addr)));
         found.ok_or(Error::OutOfMemory)
     }
 

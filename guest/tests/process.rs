@@ -14,11 +14,16 @@ use evenbeat_guest::{Error, NULL_STREAM, Process, StreamKind, Until};
 use evenbeat_ipc::Attachment;
 
 const ARENA: Extent = Extent { addr: DeviceAddr(0x2a00_0000_0000), len: 1 << 30 };
+/// The process has a page of its own here before the arena is reserved.
+const TAKEN: DeviceAddr = DeviceAddr(ARENA.addr.0 + (512 << 20));
 
 struct Client(Attachment);
 
 impl Client {
     fn greeting(version: u32) -> (Self, Result<Process, Error>) {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        // SAFETY: this replaces nothing. Only the first test's call succeeds.
+        unsafe { libc::mmap(TAKEN.0 as *mut _, 4096, libc::PROT_READ, flags, -1, 0) };
         let (ours, theirs) = UnixStream::pair().unwrap();
         let mut client = Self(Attachment::offer(ours, MESSAGE_BYTES).unwrap());
         let gpu = DeviceInfo { arena: ARENA, timer_khz: 100_000, ..DeviceInfo::default() };
@@ -114,6 +119,21 @@ fn regions_outside_an_allocation_never_reach_the_client() {
     assert_eq!(process.free(ARENA.addr.offset(1)), Err(Error::NoBuffer));
     assert_eq!(fill(gpu(0)), Ok(()));
     assert_eq!(client.within(Duration::ZERO), None);
+}
+
+#[test]
+fn an_allocation_never_lies_where_the_process_has_memory() {
+    let (mut client, process) = Client::start();
+    let (rest, beyond) = (TAKEN.offset(256), TAKEN.offset(1 << 20));
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(process.allocate(10, 0), Ok(beyond)));
+        for (wanted, addr) in [(10, TAKEN), ((1 << 20) - 256, rest), (10, beyond)] {
+            let Request::Allocate(question, len) = client.next() else { panic!() };
+            client.tell(Notice::Allocated(question, Some(addr)));
+            assert_eq!(len, wanted);
+        }
+    });
+    assert_eq!([client.next(), client.next()], [TAKEN, rest].map(Request::Free));
 }
 
 #[test]
