@@ -48,6 +48,17 @@ struct Shared {
     mirrors: BTreeMap<DeviceAddr, Mirror>,
     /// The last operation in each stream whose writes no pull is sure to have seen.
     writers: BTreeMap<StreamId, u64>,
+    /// Such operations that have had their push, and have yet to be given their place.
+    entering: usize,
+}
+
+/// The shared buffers that an operation on the GPU may write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Writes {
+    None,
+    /// The one at this host address.
+    One(DeviceAddr),
+    Any,
 }
 
 struct Mirror {
@@ -89,49 +100,67 @@ impl Coherence {
         self.link.settle(shared.last.as_slice())
     }
 
-    /// Sends the host's changes, and makes a stream's next operation wait for them.
-    pub(crate) fn push_before(&self, stream: StreamId) -> Result<(), Error> {
-        let Some(last) = self.push(|_| true)? else { return Ok(()) };
-        self.link.order(|order, emit| order.wait(stream, last, emit)).map(drop)
+    /// Sends the host's changes, and enqueues an operation that waits for them.
+    pub(crate) fn enqueue(
+        &self,
+        stream: StreamId,
+        op: GpuOp,
+        writes: Writes,
+    ) -> Result<Point, Error> {
+        let append = |after: Option<Point>| {
+            if let Some(point) = after {
+                drop(self.link.order(|order, emit| order.wait(stream, point, emit))?);
+            }
+            Ok(self.link.admit(stream)?.append(Op::Gpu(op)))
+        };
+        let Some(mut shared) = self.shared()? else { return append(None) };
+        let last = self.push(&mut shared)?;
+        if writes == Writes::None {
+            drop(shared);
+            return append(last);
+        }
+        for (&host, mirror) in &mut shared.mirrors {
+            mirror.written |= [Writes::Any, Writes::One(host)].contains(&writes);
+        }
+        // A full stream may be waiting for a host function, which needs the lock.
+        shared.entering += 1;
+        drop(shared);
+        let appended = append(last);
+        let mut shared = lock(&self.shared);
+        shared.entering -= 1;
+        if let Ok(point) = appended {
+            let count = shared.writers.entry(point.stream).or_default();
+            *count = point.count.max(*count);
+        }
+        appended
     }
 
     /// Sends the host's changes to kernels that have been launched already, if there are any.
     pub(crate) fn push_to_running(&self) -> Result<(), Error> {
-        self.push(|shared| !shared.writers.is_empty()).map(drop)
+        let Some(mut shared) = self.shared()?.filter(|it| it.has_writers()) else { return Ok(()) };
+        self.push(&mut shared).map(drop)
     }
 
     /// Sends the host's changes, and waits for them to arrive.
     pub(crate) fn flush(&self) -> Result<(), Error> {
-        self.link.settle(self.push(|_| true)?.as_slice())
-    }
-
-    /// Notes that an operation may write the buffer at this host address, or with `None`, any.
-    pub(crate) fn written(&self, point: Point, only: Option<DeviceAddr>) -> Result<(), Error> {
-        let Some(mut shared) = self.shared()? else { return Ok(()) };
-        for (&host, mirror) in &mut shared.mirrors {
-            mirror.written |= only.is_none_or(|only| only == host);
-        }
-        if !shared.mirrors.is_empty() {
-            let count = shared.writers.entry(point.stream).or_default();
-            *count = point.count.max(*count);
-        }
-        Ok(())
+        let last = self.shared()?.map(|mut shared| self.push(&mut shared)).transpose()?;
+        self.link.settle(last.flatten().as_slice())
     }
 
     /// Takes the GPU's changes. It costs nothing if no work could have made any.
     pub(crate) fn pull(&self) -> Result<(), Error> {
-        let Some(mut shared) = self.shared()? else { return Ok(()) };
-        let Shared { stream: Some(stream), last, mirrors, writers } = &mut *shared else {
+        let Some(mut shared) = self.shared()?.filter(|it| it.has_writers()) else { return Ok(()) };
+        let state = self.link.state()?;
+        shared
+            .writers
+            .retain(|&stream, &mut count| !state.order.is_settled(Point { stream, count }));
+        drop(state);
+        let unfinished = shared.has_writers();
+        let Shared { stream: Some(stream), last, mirrors, .. } = &mut *shared else {
             return Ok(());
         };
-        if writers.is_empty() {
-            return Ok(());
-        }
-        let state = self.link.state()?;
-        writers.retain(|&stream, &mut count| !state.order.is_settled(Point { stream, count }));
-        drop(state);
         for mirror in mirrors.values_mut().filter(|mirror| mirror.written) {
-            mirror.written = !writers.is_empty();
+            mirror.written = unfinished;
             let Mirror { host, on_gpu, twin, .. } = *mirror;
             let (to, from) =
                 (Region::linear(host.addr, host.len), Region::linear(on_gpu, host.len));
@@ -142,11 +171,8 @@ impl Coherence {
         self.link.settle(last.as_slice())
     }
 
-    fn push(&self, wanted: impl FnOnce(&Shared) -> bool) -> Result<Option<Point>, Error> {
-        let Some(mut shared) = self.shared()?.filter(|shared| wanted(shared)) else {
-            return Ok(None);
-        };
-        let Shared { stream: Some(stream), last, mirrors, .. } = &mut *shared else {
+    fn push(&self, shared: &mut Shared) -> Result<Option<Point>, Error> {
+        let Shared { stream: Some(stream), last, mirrors, .. } = shared else {
             return Ok(None);
         };
         for mirror in mirrors.values_mut() {
@@ -166,6 +192,12 @@ impl Coherence {
     fn shared(&self) -> Result<Option<MutexGuard<'_, Shared>>, Error> {
         self.link.socket.get()?;
         Ok(self.used.load(Ordering::Acquire).then(|| lock(&self.shared)))
+    }
+}
+
+impl Shared {
+    fn has_writers(&self) -> bool {
+        self.entering > 0 || !self.writers.is_empty()
     }
 }
 

@@ -7,6 +7,7 @@ use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
 use crate::address_space::{address, pointer};
 use crate::buffers::Place;
+use crate::coherence::Writes;
 use crate::link::Admitted;
 use crate::transfer::{Role, Transfer};
 use crate::{Error, Process};
@@ -126,20 +127,15 @@ impl Process {
         }
         match (to.on_gpu(), from.on_gpu()) {
             (Some(gpu_to), Some(gpu_from)) => {
-                let shared = to.is_host() || from.is_host();
-                if shared {
-                    self.coherence.push_before(stream)?;
-                }
-                let mut admitted = self.link.admit(stream)?;
-                let point = admitted.append(Op::Gpu(GpuOp::Copy { from: gpu_from, to: gpu_to }));
-                if !shared {
+                let copy = GpuOp::Copy { from: gpu_from, to: gpu_to };
+                if !to.is_host() && !from.is_host() {
+                    let mut admitted = self.link.admit(stream)?;
+                    let point = admitted.append(Op::Gpu(copy));
                     return self.finish(admitted, point, until);
                 }
-                drop(admitted);
-                if let Some(place) = to.place.filter(|_| to.is_host()) {
-                    self.coherence.written(point, Some(place.buffer.extent.addr))?;
-                }
-                self.wait_if(until, point)
+                let written = to.place.filter(|_| to.is_host());
+                let writes = written.map_or(Writes::None, |it| Writes::One(it.buffer.extent.addr));
+                self.wait_if(until, self.coherence.enqueue(stream, copy, writes)?)
             }
             // SAFETY: the caller's promise.
             (Some(to), None) => unsafe { self.send(stream, to, from, until) },

@@ -9,9 +9,10 @@ use evenbeat_core::device::{
     BadLaunch, DeviceAddr, Extent, KernelInfo, Launch, ModuleId, ModuleInfo, Vendor,
 };
 use evenbeat_core::limits::{ARGUMENT_BYTES, MODULE_BYTES, PIECE_BYTES};
-use evenbeat_core::program::{GpuOp, Op, Question, Request, StreamId};
+use evenbeat_core::program::{GpuOp, Question, Request, StreamId};
 
 use crate::buffers::Kind;
+use crate::coherence::Writes;
 use crate::link::Loading;
 use crate::{Error, Process, lock};
 
@@ -133,9 +134,7 @@ impl Process {
         if cooperative {
             self.check_resident(kernel, grid)?;
         }
-        self.coherence.push_before(stream)?;
-        let point = self.link.admit(stream)?.append(Op::Gpu(GpuOp::Launch(launch)));
-        self.coherence.written(point, None)
+        self.coherence.enqueue(stream, GpuOp::Launch(launch), Writes::Any).map(drop)
     }
 
     fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {

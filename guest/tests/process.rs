@@ -153,6 +153,41 @@ fn one_operation_past_the_limit_blocks_only_its_own_call() {
 }
 
 #[test]
+fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
+    let (mut client, process) = Client::start();
+    let managed = ARENA.addr.offset(1 << 20);
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(process.allocate_managed(4096, 0), Ok(managed)));
+        let Request::Allocate(question, _) = client.next() else { panic!() };
+        client.tell(Notice::Allocated(question, Some(managed)));
+    });
+    client.op();
+    for _ in 0..STREAM_OPS {
+        process.fill(NULL_STREAM, gpu(1), [0; 4], Until::Enqueued).unwrap();
+        client.op();
+    }
+    let byte = |at| Region::linear(managed.offset(at), 1);
+    // SAFETY: the byte is in the managed buffer.
+    let write = |at| unsafe { (managed.offset(at).0 as *mut u8).write(1) };
+    let other = process.create_stream(StreamKind::NonBlocking).unwrap();
+    let sent = thread::scope(|scope| {
+        // This copy has had its push once that byte is sent, and then finds its stream full.
+        write(0);
+        scope.spawn(|| process.copy_on_gpu(NULL_STREAM, byte(2000), gpu(1)).unwrap());
+        client.op();
+        [1000, 3000].into_iter().for_each(write);
+        process.copy_on_gpu(other, gpu(1), byte(0)).unwrap();
+        let sent = [client.op(), client.op()];
+        client.tell(Notice::Settled(at(STREAM_OPS)));
+        sent
+    });
+    let [Op::Upload { to: first, .. }, Op::Upload { to: second, .. }] = sent else {
+        panic!("{sent:?}")
+    };
+    assert_eq!([first, second], [byte(1000), byte(3000)]);
+}
+
+#[test]
 fn notices_are_handled_while_a_host_function_runs() {
     let (mut client, process) = Client::start();
     let (release, released) = mpsc::channel();
