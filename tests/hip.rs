@@ -22,6 +22,11 @@ const REAL_LIBRARY: &str = "libamdhip64.so.5";
 
 static CALLS: LazyLock<PathBuf> = LazyLock::new(|| build(HIPCC, "calls.hip", "calls"));
 static LOADER: LazyLock<PathBuf> = LazyLock::new(|| build("cc -ldl", "loader.c", "loader"));
+static PLUGIN: LazyLock<PathBuf> = LazyLock::new(|| {
+    let rpath =
+        format!("--disable-new-dtags,-rpath,{}", real_library().parent().unwrap().display());
+    build(&format!("{HIPCC} -shared -fPIC -Wl,{rpath}"), "plugin.hip", "plugin.so")
+});
 
 /// A test for each case of `calls.hip` that needs nothing more, and one that none is left out.
 macro_rules! cases {
@@ -58,6 +63,8 @@ cases! {
     virtual_memory_keeps_its_bytes cooperative_launch a_forked_child_attaches_anew
     per_thread_calls_have_their_own_default another_stream_gets_a_freed_block_only_after_the_free
     a_copy_within_the_gpu_waits_only_if_asked_to a_strided_pageable_source_is_consumed_at_once
+    a_thread_ends_after_its_own_stream on_rocm_5_a_blocking_stream_is_busy_while_the_null_stream_is
+    the_end_of_pinned_memory_is_its_own a_query_sends_the_hosts_writes_to_a_running_kernel
 }
 
 #[test]
@@ -130,15 +137,20 @@ fn each_name_of_the_library_speaks_its_own_version() {
 
 #[test]
 fn a_library_with_an_rpath_uses_the_gpu_as_it_is_loaded_and_unloaded() {
-    let rpath =
-        format!("--disable-new-dtags,-rpath,{}", real_library().parent().unwrap().display());
-    let plugin = build(&format!("{HIPCC} -shared -fPIC -Wl,{rpath}"), "plugin.hip", "plugin.so");
-    let ran = Ran::of(in_session(&*LOADER).arg("reopen").arg(plugin)).succeeded();
+    let ran = Ran::of(in_session(&*LOADER).arg("reopen").arg(&*PLUGIN)).succeeded();
     assert_eq!(ran.out, "loaded 3\nsquared 9\nunloaded 4\n".repeat(2));
     assert!(
         ran.err.lines().all(|line| line.starts_with("evenbeat: ")),
         "the loader spoke: {ran:#?}"
     );
+}
+
+#[test]
+fn a_kernel_outlives_another_library_that_defines_it() {
+    let copy = scratch().join("plugin-copy.so");
+    fs::copy(&*PLUGIN, &copy).unwrap();
+    let ran = Ran::of(in_session(&*LOADER).arg("outlive").arg(&*PLUGIN).arg(copy)).succeeded();
+    assert_eq!(ran.out, "loaded 3\nloaded 3\nunloaded 4\nsquared 25\nunloaded 4\n");
 }
 
 #[test]

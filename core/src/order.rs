@@ -155,6 +155,14 @@ impl Order {
         Ok(blocking.map(|&id| self.end(id)).collect())
     }
 
+    /// The same, and for a blocking stream the null stream's unfinished work too.
+    pub fn ahead(&self, id: StreamId) -> Result<Vec<Point>, OrderError> {
+        let (mut points, null) = (self.frontier(id)?, self.end(NULL_STREAM));
+        let takes_turns = id != NULL_STREAM && self.open(id)?.kind == StreamKind::Blocking;
+        points.extend((takes_turns && !self.looks_done(null)).then_some(null));
+        Ok(points)
+    }
+
     /// The end of every stream with unsettled work, destroyed ones too.
     pub fn whole_frontier(&self) -> Vec<Point> {
         self.busy.iter().map(|&id| self.end(id)).collect()

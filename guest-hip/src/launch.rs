@@ -119,10 +119,7 @@ impl Launch<'_> {
         }
         rt.process.launch(stream, kernel, self.grid, self.args)?;
         if kernel.info().calls_host {
-            notice(
-                "a kernel may use printf, assert or malloc: its text is dropped, and device-side \
-                 malloc is not supported",
-            );
+            notice("a kernel may use printf or assert: its text is dropped");
         }
         stop.map_or(Ok(()), |stop| Ok(rt.process.record(stop, stream)?))
     }

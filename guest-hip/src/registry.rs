@@ -23,8 +23,8 @@ const WRAPPER_MAGIC: u32 = 0x4849_5046;
 
 pub static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     binaries: BTreeMap::new(),
-    kernels: BTreeMap::new(),
-    variables: BTreeMap::new(),
+    kernels: Symbols(BTreeMap::new()),
+    variables: Symbols(BTreeMap::new()),
     eager_bytes: EAGER_BYTES,
     last_binary: 0,
 });
@@ -32,9 +32,9 @@ pub static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
 pub struct Registry {
     binaries: BTreeMap<Handle, Binary>,
     /// By the address of the host's stub.
-    kernels: BTreeMap<Ptr, Symbol>,
+    kernels: Symbols,
     /// By the address of the host's stand-in.
-    variables: BTreeMap<Ptr, Symbol>,
+    variables: Symbols,
     eager_bytes: usize,
     last_binary: u64,
 }
@@ -45,10 +45,9 @@ struct Binary {
     managed: Vec<Managed>,
 }
 
-struct Symbol {
-    binary: Handle,
-    name: CString,
-}
+/// Names by address and binary. The loader gives a symbol that several libraries define one
+/// address, which stands for the oldest of their binaries.
+struct Symbols(BTreeMap<(Ptr, Handle), CString>);
 
 /// A `__managed__` variable. Code on both sides reaches it through a pointer.
 #[derive(Clone)]
@@ -70,18 +69,36 @@ struct Wrapper {
 impl Registry {
     /// The name of the kernel with this stub. It lasts as long as the stub.
     pub fn kernel_name(&self, stub: Ptr) -> Option<Ptr> {
-        self.kernels.get(&stub).map(|symbol| Ptr::of(symbol.name.as_ptr()))
+        self.kernels.get(stub).map(|(_, name)| Ptr::of(name.as_ptr()))
     }
 
     /// Whether a `__managed__` variable starts here.
     pub fn is_managed(&self, ptr: Ptr) -> bool {
-        self.binaries.values().flat_map(|binary| &binary.managed).any(|it| it.get() == ptr)
+        self.managed().any(|it| it.get() == ptr)
+    }
+
+    fn managed(&self) -> impl Iterator<Item = &Managed> {
+        self.binaries.values().flat_map(|binary| &binary.managed)
     }
 }
 
-impl Symbol {
-    fn find(table: &BTreeMap<Ptr, Self>, at: Ptr) -> Option<(Handle, String)> {
-        table.get(&at).map(|symbol| (symbol.binary, symbol.name.to_string_lossy().into_owned()))
+impl Symbols {
+    fn get(&self, at: Ptr) -> Option<(Handle, &CString)> {
+        let (&(found, binary), name) = self.0.range((at, Handle::NULL)..).next()?;
+        (found == at).then_some((binary, name))
+    }
+
+    fn find(&self, at: Ptr) -> Option<(Handle, String)> {
+        self.get(at).map(|(binary, name)| (binary, name.to_string_lossy().into_owned()))
+    }
+
+    fn add(&mut self, at: Ptr, binary: Handle, name: &In<u8>) -> Result {
+        self.0.insert((at, binary), name.text()?.into());
+        Ok(())
+    }
+
+    fn forget(&mut self, binary: Handle) {
+        self.0.retain(|&(_, owner), _| owner != binary);
     }
 }
 
@@ -108,14 +125,14 @@ impl Managed {
 impl Runtime {
     /// The binary, loaded module and name of the kernel with this stub.
     pub fn registered_kernel(&self, stub: Ptr) -> Result<(Handle, Module, String)> {
-        let found = Symbol::find(&lock(&REGISTRY).kernels, stub);
+        let found = lock(&REGISTRY).kernels.find(stub);
         let (binary, name) = found.ok_or(Error::InvalidDeviceFunction)?;
         Ok((binary, self.ready_module(binary)?, name))
     }
 
     /// Where the variable with this stand-in lies.
     pub fn variable(&self, symbol: Ptr) -> Result<Extent> {
-        let found = Symbol::find(&lock(&REGISTRY).variables, symbol);
+        let found = lock(&REGISTRY).variables.find(symbol);
         let Some((binary, name)) = found else {
             // The program names a `__managed__` variable by where it is.
             let managed = self.place(symbol).ok().filter(|it| it.buffer.kind == Kind::Managed);
@@ -173,8 +190,8 @@ extern "C" fn __hipUnregisterFatBinary(binary: Handle) {
         let finished = runtime.map(|rt| rt.process.synchronize());
         let mut registry = lock(&REGISTRY);
         registry.binaries.remove(&binary);
-        registry.kernels.retain(|_, symbol| symbol.binary != binary);
-        registry.variables.retain(|_, symbol| symbol.binary != binary);
+        registry.kernels.forget(binary);
+        registry.variables.forget(binary);
         drop(registry);
         if let Some(rt) = Runtime::attached() {
             lock(&rt.modules).forget(binary);
@@ -185,16 +202,12 @@ extern "C" fn __hipUnregisterFatBinary(binary: Handle) {
 
 #[unsafe(no_mangle)]
 extern "C" fn __hipRegisterFunction(binary: Handle, stub: Ptr, _function: Ptr, name: In<u8>) {
-    quietly(|| {
-        Ok(lock(&REGISTRY).kernels.insert(stub, Symbol { binary, name: name.text()?.into() }))
-    });
+    quietly(|| lock(&REGISTRY).kernels.add(stub, binary, &name));
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn __hipRegisterVar(binary: Handle, at: Ptr, name: In<u8>) {
-    quietly(|| {
-        Ok(lock(&REGISTRY).variables.insert(at, Symbol { binary, name: name.text()?.into() }))
-    });
+    quietly(|| lock(&REGISTRY).variables.add(at, binary, &name));
 }
 
 #[unsafe(no_mangle)]
@@ -207,11 +220,14 @@ extern "C" fn __hipRegisterManagedVar(
 ) {
     quietly(|| {
         require(!slot.is_null() && !initial.is_null())?;
-        // With no session the variable stays where its initial value is, and host code still works.
-        // SAFETY: the program passes the address of its pointer.
-        unsafe { slot.raw::<Ptr>().write(initial) };
         let variable = Managed { slot, name: name.name()?, len };
         let mut registry = lock(&REGISTRY);
+        // One that an older binary defines too keeps its value.
+        if registry.managed().all(|it| it.slot != slot) {
+            // With no session it stays where its initial value is, and host code still works.
+            // SAFETY: the program passes the address of its pointer.
+            unsafe { slot.raw::<Ptr>().write(initial) };
+        }
         registry
             .binaries
             .get_mut(&binary)

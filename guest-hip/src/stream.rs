@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::ptr;
 
-use evenbeat_guest::{NULL_STREAM, StreamId, StreamKind, lock};
+use evenbeat_guest::{NULL_STREAM, Process, StreamId, StreamKind, in_host_function, lock};
 
 use crate::entry::{api, local, quietly, refuse};
 use crate::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
+use crate::library::Abi;
 use crate::per_thread;
 use crate::runtime::Runtime;
 use crate::status::{Error, Result, Status};
@@ -53,8 +54,12 @@ impl Runtime {
         self.stream(handle).map_err(|_| error)
     }
 
+    /// As in AMD's runtime, this waits for the stream's work.
     pub fn destroy_stream(&self, id: StreamId) -> Result {
         lock(&self.streams).remove(&id).ok_or(Error::ContextIsDestroyed)?;
+        if !in_host_function() {
+            self.process.synchronize_stream(id)?;
+        }
         Ok(self.process.destroy_stream(id)?)
     }
 
@@ -203,17 +208,26 @@ extern "C" fn hipStreamGetId(stream: Handle, id: Out<u64>) -> Status {
     api(|rt| id.set(rt.stream_or(stream, Error::InvalidHandle)?.0))
 }
 
+/// In ROCm 5, this and the next also cover the null stream's work, if the stream is a blocking one.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamSynchronize(stream: Handle) -> Status {
     api(|rt| {
-        rt.process.synchronize_stream(rt.stream(stream)?)?;
+        let wait = if Abi::get() == Abi::V5 {
+            Process::wait_for_turn
+        } else {
+            Process::synchronize_stream
+        };
+        wait(&rt.process, rt.stream(stream)?)?;
         rt.trim_pools()
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamQuery(stream: Handle) -> Status {
-    api(|rt| require_or(rt.process.is_idle(rt.stream(stream)?)?, Error::NotReady))
+    api(|rt| {
+        let is_done = if Abi::get() == Abi::V5 { Process::has_turn } else { Process::is_idle };
+        require_or(is_done(&rt.process, rt.stream(stream)?)?, Error::NotReady)
+    })
 }
 
 #[unsafe(no_mangle)]

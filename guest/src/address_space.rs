@@ -71,7 +71,7 @@ impl Reservation {
         match unsafe { mmap(extent, libc::PROT_NONE, flags) } {
             Ok(addr) if addr == extent.addr => return Ok(()),
             // SAFETY: an old kernel took the address for a hint, and nothing knows the new one.
-            Ok(addr) => unsafe { unmap(Extent { addr, ..extent }) },
+            Ok(addr) => unsafe { munmap(Extent { addr, ..extent }) },
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error),
         }
@@ -92,19 +92,21 @@ pub(crate) fn page_bytes() -> u64 {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
-/// New zeroed memory.
+/// New zeroed memory. A spare page on each side keeps its ends from being another buffer's too.
 pub(crate) fn map(len: u64) -> Result<Extent, Error> {
+    let whole = Extent { addr: DeviceAddr(0), len: len.saturating_add(2 * page_bytes()) };
     // SAFETY: a mapping at an address of the kernel's choice disturbs nothing.
-    let addr = unsafe { mmap(Extent { addr: DeviceAddr(0), len }, READ_WRITE, 0) };
-    Ok(Extent { addr: addr.map_err(|_| Error::OutOfMemory)?, len })
+    let addr = unsafe { mmap(whole, READ_WRITE, 0) }.map_err(|_| Error::OutOfMemory)?;
+    Ok(Extent { addr: addr.offset(page_bytes()), len })
 }
 
 /// # Safety
 ///
 /// The extent came from [`map`], and nothing uses it any more.
 pub(crate) unsafe fn unmap(extent: Extent) {
+    let page = page_bytes();
     // SAFETY: the caller's promise.
-    unsafe { libc::munmap(pointer(extent.addr).cast(), extent.len as usize) };
+    unsafe { munmap(Extent { addr: DeviceAddr(extent.addr.0 - page), len: extent.len + 2 * page }) }
 }
 
 /// Whether the process has memory at every page of a range.
@@ -131,6 +133,11 @@ unsafe fn mmap(extent: Extent, access: i32, flags: i32) -> io::Result<DeviceAddr
         libc::MAP_FAILED => Err(io::Error::last_os_error()),
         mapped => Ok(address(mapped.cast())),
     }
+}
+
+unsafe fn munmap(extent: Extent) {
+    // SAFETY: the caller answers for nothing using the pages.
+    unsafe { libc::munmap(pointer(extent.addr).cast(), extent.len as usize) };
 }
 
 #[cfg(test)]

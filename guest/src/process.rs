@@ -104,6 +104,19 @@ impl Process {
         self.poll(&points)
     }
 
+    /// Waits for all that a stream's next operation would, which for a blocking stream includes
+    /// the null stream's work.
+    pub fn wait_for_turn(&self, stream: StreamId) -> Result<(), Error> {
+        let points = self.link.state()?.order.ahead(stream)?;
+        self.wait(&points)
+    }
+
+    /// Whether the work that [`wait_for_turn`](Self::wait_for_turn) waits for is done.
+    pub fn has_turn(&self, stream: StreamId) -> Result<bool, Error> {
+        let points = self.link.state()?.order.ahead(stream)?;
+        self.poll(&points)
+    }
+
     /// Waits for the work of all streams, destroyed ones too.
     pub fn synchronize(&self) -> Result<(), Error> {
         let points = self.link.state()?.order.whole_frontier();
@@ -178,7 +191,8 @@ impl Process {
             return Err(Error::Untimed);
         }
         let [Some(start), Some(stop)] = events.map(|event| event.stamp) else {
-            return Err(Error::NotReady);
+            drop(state);
+            return self.coherence.push_to_running().and(Err(Error::NotReady));
         };
         Ok(stop.wrapping_sub(start) as i64 as f64 / f64::from(self.gpu.timer_khz))
     }
@@ -198,6 +212,9 @@ impl Process {
         drop(state);
         if done {
             self.coherence.pull()?;
+        } else {
+            // The work may be waiting for something that the host has written.
+            self.coherence.push_to_running()?;
         }
         Ok(done)
     }

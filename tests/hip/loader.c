@@ -4,6 +4,7 @@
  *   loader describe LIBRARY       prints what differs between versions
  *   loader call LIBRARY NAME...   calls each NAME twice with no arguments, and prints its result
  *   loader reopen LIBRARY         twice opens it, calls its `run`, and closes it
+ *   loader outlive LIBRARY COPY   calls its `run` after a copy has come and gone
  */
 
 #include <dlfcn.h>
@@ -67,6 +68,11 @@ static void describe(void) {
 int main(int count, char **arguments) {
     if (count < 3) return 2;
     open_library(arguments[2]);
+    if (strcmp(arguments[1], "outlive") == 0) {
+        dlopen(arguments[2], RTLD_NOW | RTLD_GLOBAL);
+        dlclose(dlopen(arguments[3], RTLD_NOW));
+        return CALL(run, 5) < 0;
+    }
     if (strcmp(arguments[1], "describe") == 0) describe();
     if (strcmp(arguments[1], "reopen") == 0) {
         CALL(run, 3);

@@ -226,6 +226,18 @@ CASE(kernels_reach_pinned_memory) {
     HOLDS(own == Ints(100, 45));
 }
 
+__global__ void measure(int* length, int* begin, int* end) { *length = end - begin; }
+
+CASE(the_end_of_pinned_memory_is_its_own) {
+    const int count = 1 << 14;
+    Gpu lengths(Ints(8));
+    int* pinned[8];
+    for (int*& each : pinned) OK(hipHostMalloc(&each, count * 4));
+    for (int i = 0; i < 8; i++) measure<<<1, 1>>>(lengths.data + i, pinned[i], pinned[i] + count);
+    HOLDS(lengths.read() == Ints(8, count));
+    for (int* each : pinned) OK(hipHostFree(each));
+}
+
 CASE(stream_ordered_allocation) {
     Stream stream;
     hipMemPool_t pool;

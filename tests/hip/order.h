@@ -119,11 +119,35 @@ CASE(a_device_sync_covers_every_stream) {
 CASE(a_destroyed_stream_finishes_its_work) {
     hipStream_t stream;
     OK(hipStreamCreateWithFlags(&stream, hipStreamNonBlocking));
-    auto destroy = [&] {
-        OK(hipStreamDestroy(stream));
-        OK(hipDeviceSynchronize());
+    IS(after_waiting(stream, [&] { OK(hipStreamDestroy(stream)); }), 42);
+}
+
+CASE(a_thread_ends_after_its_own_stream) {
+    Gpu value({4});
+    int* pinned;
+    OK(hipHostMalloc(&pinned, 4));
+    *pinned = 0;
+    auto dawdle = [](hipStream_t, hipError_t, void*) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
     };
-    IS(after_waiting(stream, destroy), 42);
+    std::thread([&] {
+        OK(hipStreamAddCallback(hipStreamPerThread, dawdle, nullptr, 0));
+        append(value.data, 1, 2, hipStreamPerThread);
+        OK(hipMemcpyAsync(pinned, value.data, 4, hipMemcpyDeviceToHost, hipStreamPerThread));
+    }).join();
+    IS(*pinned, 42);
+    OK(hipHostFree(pinned));
+}
+
+// ROCm 6 dropped this.
+SESSION_CASE(on_rocm_5_a_blocking_stream_is_busy_while_the_null_stream_is) {
+    Stream blocking, free(hipStreamNonBlocking);
+    auto wait = [&] { OK(hipStreamSynchronize(blocking)); };
+    IS(after_waiting(nullptr, wait), 42);
+    Gate gate(nullptr);
+    IS(hipStreamQuery(blocking), hipErrorNotReady);
+    IS(hipStreamQuery(free), hipSuccess);
+    gate.open();
 }
 
 CASE(threads_do_not_share_buffers) {

@@ -51,6 +51,28 @@ SESSION_CASE(streams_wait_for_values) {
     IS(value.read(waiter)[0], 123);
 }
 
+__global__ void await_flag(int* flag, int value) {
+    while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) != value) {}
+}
+
+SESSION_CASE(a_query_sends_the_hosts_writes_to_a_running_kernel) {
+    Stream stream;
+    hipEvent_t event;
+    int *flag, round = 0;
+    OK(hipEventCreate(&event));
+    OK(hipHostMalloc(&flag, 4, hipHostMallocMapped));
+    auto polled = [&](auto query) {
+        await_flag<<<1, 1, 0, stream>>>(flag, ++round);
+        OK(hipEventRecord(event, stream));
+        *flag = round;
+        for (int i = 0; i < 20000 && query() == hipErrorNotReady; i++) usleep(1000);
+        return query();
+    };
+    IS(polled([&] { return hipStreamQuery(stream); }), hipSuccess);
+    IS(polled([&] { return hipEventQuery(event); }), hipSuccess);
+    OK(hipHostFree(flag));
+}
+
 SESSION_CASE(only_memory_that_kernels_reach_costs_the_gpu) {
     size_t before, after, total;
     int* pinned;
