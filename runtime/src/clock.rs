@@ -37,6 +37,14 @@ impl Clock {
         std::thread::sleep(self.until(time, lead));
     }
 
+    /// Returns at a time, as nearly as it can: it sleeps until `spin` before, and then spins.
+    pub(crate) fn wait_until(self, time: Duration, spin: Duration) {
+        self.sleep_before(time, spin);
+        while !self.until(time, Duration::ZERO).is_zero() {
+            std::hint::spin_loop();
+        }
+    }
+
     fn until(self, time: Duration, lead: Duration) -> Duration {
         (self.start + time).saturating_sub(monotonic() + lead)
     }

@@ -26,6 +26,9 @@ use crate::net::read_by;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The two ends' clocks may differ by one part in this many.
 const DRIFT: u32 = 1000;
+/// A core wakes sooner when its neighbours are busy, which would show the program's load. So the end
+/// of the wait for a tick is a spin.
+const SPIN: Duration = Duration::from_micros(100);
 /// How long a broken link stays open for the other end's last records.
 const LINGER: Duration = Duration::from_secs(1);
 /// How often an idle sender of a mode without padding looks for the session's end.
@@ -148,7 +151,7 @@ impl Link {
                 source.next(self.clock.instant_before(due, lead - flow.stride() / 2));
             let verdict = self.ending.lock().decide(&flow, due);
             let record = sender.finish(due, header, verdict, record);
-            self.clock.sleep_before(due, Duration::ZERO);
+            self.clock.wait_until(due, SPIN.min(flow.stride() / 2));
             socket.write_all(record).map_err(lost)?;
             source.sent();
             if self.clock.now() > due + PATIENCE {
