@@ -18,8 +18,7 @@ pub enum Backend {
 }
 
 /// The GPU that a server offers.
-#[derive(Clone, Default, clap::Args)]
-#[group(id = "gpu")]
+#[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct GpuArgs {
     /// The kind of GPU [default: a real one if there is one, else sim]
     #[arg(long)]

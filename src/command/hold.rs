@@ -50,7 +50,7 @@ enum Event {
 #[derive(clap::Args)]
 pub struct Args {
     /// The server or relay to use [default: a server of its own, on loopback]
-    #[arg(long, value_name = "ADDR", requires_all = ["key", "server_key"], conflicts_with = "gpu")]
+    #[arg(long, value_name = "ADDR", requires_all = ["key", "server_key"])]
     server: Option<String>,
     /// This client's secret key, from `evenbeat keygen`
     #[arg(long, value_name = "FILE", requires = "server")]
@@ -160,6 +160,11 @@ fn connect(args: &Args, program: &OsStr, terms: Terms) -> Result<(Session, Optio
     if let (Some(server), Some(key), Some(server_key)) = (&args.server, &args.key, args.server_key)
     {
         let key = SecretKey::load(key)?;
+        if args.gpu != GpuArgs::default() {
+            say!(
+                "warning: --backend, --arena and --sim-* have no effect here: the server sets them"
+            );
+        }
         describe(&terms);
         let session =
             Session::connect(server.as_str(), &key, server_key, terms).map_err(
