@@ -59,12 +59,16 @@ cases! {
     a_wait_returns_when_work_is_done a_device_sync_covers_every_stream
     a_destroyed_stream_finishes_its_work threads_do_not_share_buffers
     a_long_copy_outlasts_the_staging_rings a_held_stream_starves_no_other streams_wait_for_values
-    only_memory_that_kernels_reach_costs_the_gpu a_full_arena_takes_memory_back advice_is_read_back
+    a_full_arena_takes_memory_back advice_is_read_back
     virtual_memory_keeps_its_bytes cooperative_launch a_forked_child_attaches_anew
     per_thread_calls_have_their_own_default another_stream_gets_a_freed_block_only_after_the_free
     a_copy_within_the_gpu_waits_only_if_asked_to a_strided_pageable_source_is_consumed_at_once
     a_thread_ends_after_its_own_stream on_rocm_5_a_blocking_stream_is_busy_while_the_null_stream_is
     the_end_of_pinned_memory_is_its_own a_query_sends_the_hosts_writes_to_a_running_kernel
+    pinned_memory_is_reached_through_memory pinned_memory_keeps_to_its_share_of_the_arena
+    registered_memory_costs_the_gpu_only_once_kernels_reach_it
+    a_launch_does_not_wait_for_a_download_into_its_pinned_memory
+    a_variable_is_copied_by_the_address_that_a_kernel_gave
 }
 
 #[test]
@@ -81,7 +85,7 @@ fn modules_load_from_a_compressed_bundle() {
 #[test]
 fn a_fault_is_never_lost() {
     let ran = Ran::of(in_session(&*CALLS).arg("a_fault_is_never_lost"));
-    assert_eq!(ran.out.matches(": 700\n").count(), 4, "{ran:#?}");
+    assert_eq!(ran.out.matches(": 700\n").count(), 5, "{ran:#?}");
     assert!(ran.err.matches("GPU fault").count() == 1 && ran.err.contains("scale_add"), "{ran:#?}");
 }
 

@@ -158,7 +158,9 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
     let place = rt.place(ptr).ok();
     match attribute {
         MEMORY_TYPE => answer(value, place.map(|it| MemoryType::of(&it).number())),
-        DEVICE_POINTER => answer(value, place.map(|it| for_kernels(&it))),
+        DEVICE_POINTER => {
+            answer(value, place.map(|it| rt.process.reach(it)).transpose()?.map(Ptr::from))
+        }
         HOST_POINTER => answer(value, place.and_then(|it| on_host(&it))),
         SYNC_MEMOPS => answer(value, place.map(|it| rt.syncs_memops(&it))),
         BUFFER_ID => answer(value, place.map(|it| it.buffer.id as u32)),
@@ -176,7 +178,8 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
     }
 }
 
-/// Asking makes no shadow: a launch takes the host's own pointer as an argument.
+/// Libraries ask for all attributes just to learn a pointer's kind, so this makes no shadow. A
+/// launch takes the host's own pointer as an argument.
 fn for_kernels(place: &Place) -> Ptr {
     place.buffer.on_gpu.map_or(place.addr(), |start| start.offset(place.offset)).into()
 }

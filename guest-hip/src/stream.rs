@@ -239,7 +239,13 @@ pub extern "C" fn hipStreamAddCallback(
 ) -> Status {
     api(|rt| {
         let callback = callback.filter(|_| flags == 0).ok_or(Error::InvalidValue)?;
-        Ok(rt.process.call(rt.stream(stream)?, move || callback(stream, 0, data))?)
+        Ok(rt.process.call_with_outcome(rt.stream(stream)?, move |outcome| {
+            callback(
+                stream,
+                outcome.map_or_else(|error| Error::from(error) as Status, |()| 0),
+                data,
+            )
+        })?)
     })
 }
 

@@ -145,6 +145,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn no_mapping_ends_where_another_starts() {
+        let all = [(); 8].map(|()| map(GRANULE).unwrap());
+        assert!(
+            all.iter().all(|one| all.iter().all(|other| one.addr.offset(one.len) != other.addr))
+        );
+    }
+
+    #[test]
     fn a_reservation_goes_round_what_the_process_has() {
         let arena = Extent { addr: DeviceAddr(0x2b00_0000_0000), len: 64 * GRANULE };
         let part = |start, len| Extent { addr: arena.addr.offset(start), len };

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 
+use crate::address_space::is_mapped;
+
 /// Memory that the session knows about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buffer {
@@ -15,7 +17,7 @@ pub struct Buffer {
     pub flags: u32,
     /// A number that no other buffer of this process has had.
     pub id: u64,
-    /// Where kernels have it. Host memory has no such place until a kernel can reach it.
+    /// Where kernels have it. Host memory outside the arena has none until a kernel can reach it.
     pub on_gpu: Option<DeviceAddr>,
     /// The allocation in the arena that goes when this does.
     pub(crate) allocation: Option<DeviceAddr>,
@@ -72,6 +74,8 @@ pub(crate) struct Buffers {
     movable: BTreeMap<DeviceAddr, u64>,
     /// From where kernels have such a buffer to where the program has it.
     shadows: BTreeMap<DeviceAddr, DeviceAddr>,
+    /// The variables of modules in use, whose addresses a program may have had from a kernel.
+    variables: BTreeMap<DeviceAddr, Buffer>,
     last_id: u64,
 }
 
@@ -83,7 +87,7 @@ impl Buffers {
         flags: u32,
         allocation: Option<DeviceAddr>,
     ) {
-        let movable = matches!(kind, Kind::Pinned | Kind::Registered);
+        let movable = matches!(kind, Kind::Pinned | Kind::Registered) && allocation.is_none();
         if movable {
             self.movable.insert(extent.addr, extent.len);
         }
@@ -91,6 +95,14 @@ impl Buffers {
         let on_gpu = (!movable).then_some(extent.addr);
         let buffer = Buffer { extent, kind, flags, id: self.last_id, on_gpu, allocation };
         self.all.insert(extent.addr, buffer);
+    }
+
+    /// Adds a variable that gives way to any memory that the host has at its address.
+    pub(crate) fn note_variable(&mut self, extent: Extent) {
+        self.last_id += 1;
+        let (id, on_gpu) = (self.last_id, Some(extent.addr));
+        let buffer = Buffer { extent, kind: Kind::Global, flags: 0, id, on_gpu, allocation: None };
+        self.variables.insert(extent.addr, buffer);
     }
 
     /// Gives the host buffer at an address its place on the GPU.
@@ -119,10 +131,18 @@ impl Buffers {
             (offset < buffer.extent.len).then_some(Place { buffer: *buffer, offset })
         };
         let direct = self.all.range(..=addr).next_back();
-        direct.and_then(|(&start, buffer)| within(start, buffer)).or_else(|| {
+        let shadowed = || {
             let (&start, host) = self.shadows.range(..=addr).next_back()?;
             within(start, self.all.get(host)?)
-        })
+        };
+        let variable = || {
+            let (&start, buffer) = self.variables.range(..=addr).next_back()?;
+            within(start, buffer).filter(|_| !is_mapped(Extent { addr, len: 1 }))
+        };
+        direct
+            .and_then(|(&start, buffer)| within(start, buffer))
+            .or_else(shadowed)
+            .or_else(variable)
     }
 
     /// The place of a host pointer that a kernel could not use as it is. It may be a buffer's end.

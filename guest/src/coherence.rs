@@ -9,28 +9,21 @@
 //! program's.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::{mem, ptr, slice};
 
 use evenbeat_core::device::{DeviceAddr, Extent, Region};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
-use crate::address_space::{self, pointer};
+use crate::dormant::Dormant;
 use crate::link::Link;
+use crate::mirror::Mirror;
 use crate::transfer::{Role, Transfer};
 use crate::{Error, lock};
 
-/// The host's memory is compared in blocks of this size.
-const BLOCK: usize = 4096;
-/// While the GPU may be writing a buffer, this many changed runs are sent exactly.
-const EXACT_RUNS: usize = 256;
-/// Beyond them, runs closer than this are joined, which rewrites the bytes between.
-const NEAR: usize = 64;
-/// The same distance while the GPU's copy is known to equal the twin, and joining is harmless.
-const FAR: usize = 64 << 10;
+/// After a host function, unfinished uploads of up to this size are searched for pointers again.
+pub(crate) const SEARCHED_AGAIN: u64 = 64 << 10;
 
 pub(crate) struct Coherence {
     link: Arc<Link>,
@@ -38,12 +31,24 @@ pub(crate) struct Coherence {
     used: AtomicBool,
     /// Taken before the link's state, and held through a pull.
     shared: Mutex<Shared>,
+    /// Taken before `shared`.
+    arrivals: Mutex<Arrivals>,
+    /// A buffer leaves it only under the lock of `shared`.
+    pub(crate) dormant: Dormant,
+}
+
+/// Downloads that were enqueued before their buffer was shared, and so go to the host's copy.
+#[derive(Default)]
+struct Arrivals {
+    /// The last host function that waits for some and then pushes.
+    last: Option<Point>,
+    /// How far into each stream those functions wait.
+    awaited: BTreeMap<StreamId, u64>,
 }
 
 #[derive(Default)]
 struct Shared {
-    stream: Option<StreamId>,
-    /// The end of that stream.
+    /// The end of the stream that pushes and pulls go through.
     last: Option<Point>,
     mirrors: BTreeMap<DeviceAddr, Mirror>,
     /// The last operation in each stream whose writes no pull is sure to have seen.
@@ -61,17 +66,15 @@ pub(crate) enum Writes {
     Any,
 }
 
-struct Mirror {
-    host: Extent,
-    on_gpu: DeviceAddr,
-    twin: Extent,
-    /// Whether the GPU's copy may differ from the twin.
-    written: bool,
-}
-
 impl Coherence {
     pub(crate) fn new(link: Arc<Link>) -> Self {
-        Self { link, used: AtomicBool::new(false), shared: Mutex::default() }
+        Self {
+            link,
+            used: AtomicBool::new(false),
+            shared: Mutex::default(),
+            arrivals: Mutex::default(),
+            dormant: Dormant::default(),
+        }
     }
 
     /// Starts to keep host memory and an unused range of GPU memory the same.
@@ -82,33 +85,73 @@ impl Coherence {
     pub(crate) unsafe fn share(&self, host: Extent, on_gpu: DeviceAddr) -> Result<(), Error> {
         self.used.store(true, Ordering::Release);
         let Some(mut shared) = self.shared()? else { return Ok(()) };
-        let stream = match shared.stream {
-            Some(stream) => stream,
-            None => self.link.state()?.order.create_stream(StreamKind::NonBlocking)?,
-        };
-        shared.stream = Some(stream);
-        let twin = address_space::map(host.len)?;
-        shared.mirrors.insert(host.addr, Mirror { host, on_gpu, twin, written: false });
-        let zeros = GpuOp::Fill { to: Region::linear(on_gpu, host.len), pattern: [0; 4] };
-        shared.last = Some(self.link.admit(stream)?.append(Op::Gpu(zeros)));
-        Ok(())
+        self.start(&mut shared, host, on_gpu)
+    }
+
+    /// Shares memory that has one address on both sides once it is [woken](Self::wake).
+    ///
+    /// # Safety
+    ///
+    /// As for [`share`](Self::share).
+    pub(crate) unsafe fn share_later(&self, extent: Extent) {
+        self.used.store(true, Ordering::Release);
+        self.dormant.insert(extent);
+    }
+
+    /// Shares whichever of the buffers at these addresses are dormant.
+    pub(crate) fn wake(&self, buffers: &[DeviceAddr]) -> Result<(), Error> {
+        if buffers.is_empty() {
+            return Ok(());
+        }
+        let Some(mut shared) = self.shared()? else { return Ok(()) };
+        buffers.iter().try_for_each(|&addr| self.wake_one(&mut shared, addr).map(drop))
+    }
+
+    /// Wakes the buffers that an upload points to, in time for kernels that are running already.
+    ///
+    /// # Safety
+    ///
+    /// The region is readable host memory.
+    pub(crate) unsafe fn wake_for_upload(&self, source: Region) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        let named = unsafe { self.dormant.named_in_region(source) };
+        self.wake(&named)?;
+        let running = !named.is_empty() && self.shared()?.is_some_and(|it| it.has_writers());
+        if running { self.flush() } else { Ok(()) }
+    }
+
+    /// Sends what a host function has changed. It may have put pointers into an upload's source.
+    pub(crate) fn after_host_function(&self) -> Result<(), Error> {
+        if !self.dormant.is_empty() {
+            let state = self.link.state()?;
+            let sources = state.transfers.values().filter_map(Transfer::source);
+            let small = sources.filter(|source| source.bytes() <= SEARCHED_AGAIN);
+            // SAFETY: a transfer's memory is valid while the state holds it.
+            let named = small.flat_map(|source| unsafe { self.dormant.named_in_region(source) });
+            let named: Vec<_> = named.collect();
+            drop(state);
+            self.wake(&named)?;
+        }
+        self.flush()
     }
 
     pub(crate) fn unshare(&self, host: DeviceAddr) -> Result<(), Error> {
         let Some(mut shared) = self.shared()? else { return Ok(()) };
+        self.dormant.remove(host);
         let _mirror = shared.mirrors.remove(&host);
         self.link.settle(shared.last.as_slice())
     }
 
     /// Sends the host's changes, and enqueues an operation that waits for them.
     pub(crate) fn enqueue(
-        &self,
+        self: &Arc<Self>,
         stream: StreamId,
         op: GpuOp,
         writes: Writes,
     ) -> Result<Point, Error> {
-        let append = |after: Option<Point>| {
-            if let Some(point) = after {
+        let arrived = self.push_after_downloads()?;
+        let append = |pushed: Option<Point>| {
+            for point in [arrived, pushed].into_iter().flatten() {
                 drop(self.link.order(|order, emit| order.wait(stream, point, emit))?);
             }
             Ok(self.link.admit(stream)?.append(Op::Gpu(op)))
@@ -129,8 +172,7 @@ impl Coherence {
         let mut shared = lock(&self.shared);
         shared.entering -= 1;
         if let Ok(point) = appended {
-            let count = shared.writers.entry(point.stream).or_default();
-            *count = point.count.max(*count);
+            extend_to(&mut shared.writers, point);
         }
         appended
     }
@@ -142,7 +184,7 @@ impl Coherence {
     }
 
     /// Sends the host's changes, and waits for them to arrive.
-    pub(crate) fn flush(&self) -> Result<(), Error> {
+    fn flush(&self) -> Result<(), Error> {
         let last = self.shared()?.map(|mut shared| self.push(&mut shared)).transpose()?;
         self.link.settle(last.flatten().as_slice())
     }
@@ -156,9 +198,7 @@ impl Coherence {
             .retain(|&stream, &mut count| !state.order.is_settled(Point { stream, count }));
         drop(state);
         let unfinished = shared.has_writers();
-        let Shared { stream: Some(stream), last, mirrors, .. } = &mut *shared else {
-            return Ok(());
-        };
+        let Shared { last: Some(last), mirrors, .. } = &mut *shared else { return Ok(()) };
         for mirror in mirrors.values_mut().filter(|mirror| mirror.written) {
             mirror.written = unfinished;
             let Mirror { host, on_gpu, twin, .. } = *mirror;
@@ -166,27 +206,95 @@ impl Coherence {
                 (Region::linear(host.addr, host.len), Region::linear(on_gpu, host.len));
             // SAFETY: the lock keeps the mirror, and its twin, for this until it has settled.
             let sink = unsafe { Transfer::new(to, Role::Merge(twin.addr)) };
-            *last = Some(self.link.admit(*stream)?.download(sink, from));
+            *last = self.link.admit(last.stream)?.download(sink, from);
         }
-        self.link.settle(last.as_slice())
+        self.link.settle(&[*last])
+    }
+
+    fn start(&self, shared: &mut Shared, host: Extent, on_gpu: DeviceAddr) -> Result<(), Error> {
+        let stream = self.stream_or_new(shared.last)?;
+        let mirror = Mirror::new(host, on_gpu, shared.has_writers())?;
+        let zeros = GpuOp::Fill { to: Region::linear(on_gpu, host.len), pattern: [0; 4] };
+        shared.last = Some(self.link.admit(stream)?.append(Op::Gpu(zeros)));
+        shared.mirrors.insert(host.addr, mirror);
+        Ok(())
+    }
+
+    fn wake_one(&self, shared: &mut Shared, addr: DeviceAddr) -> Result<bool, Error> {
+        let Some(extent) = self.dormant.get(addr) else { return Ok(false) };
+        self.start(shared, extent, addr)?;
+        self.dormant.remove(addr);
+        Ok(true)
     }
 
     fn push(&self, shared: &mut Shared) -> Result<Option<Point>, Error> {
-        let Shared { stream: Some(stream), last, mirrors, .. } = shared else {
-            return Ok(None);
-        };
-        for mirror in mirrors.values_mut() {
-            for run in mirror.take_changes() {
+        let mut unread: Vec<_> = shared.mirrors.keys().copied().collect();
+        let mut changed = Vec::new();
+        let mut woken = Ok(());
+        while let Some(mirror) = unread.pop().and_then(|host| shared.mirrors.get_mut(&host)) {
+            let (runs, twin) = (mirror.take_changes(), mirror.twin);
+            let on_gpu = mirror.on_gpu;
+            for run in &runs {
+                // A run may hold only the bytes of a pointer that differ from the last one's.
+                let start = run.start.saturating_sub(7) as u64;
+                let around = Region::linear(
+                    twin.addr.offset(start),
+                    twin.len.min(run.end as u64 + 7) - start,
+                );
+                // SAFETY: the region is part of the twin.
+                for addr in unsafe { self.dormant.named_in_region(around) } {
+                    match self.wake_one(shared, addr) {
+                        Ok(new) => unread.extend(new.then_some(addr)),
+                        // The twins are ahead of the GPU by now, so their changes must still go.
+                        Err(error) => woken = Err(error),
+                    }
+                }
+            }
+            changed.push((twin.addr, on_gpu, runs));
+        }
+        // In reverse, so that a buffer is on the GPU before the pointer that woke it.
+        for (twin, on_gpu, runs) in changed.into_iter().rev() {
+            let stream = self.stream_or_new(shared.last)?;
+            for run in runs {
                 let at = |base: DeviceAddr| {
                     Region::linear(base.offset(run.start as u64), run.len() as u64)
                 };
                 // SAFETY: the twin lives until `unshare` has seen this settle. A later push may
                 // change it first, but then sends those bytes again.
-                let source = unsafe { Transfer::new(at(mirror.twin.addr), Role::Source) };
-                *last = Some(self.link.admit(*stream)?.upload(at(mirror.on_gpu), source, false));
+                let source = unsafe { Transfer::new(at(twin), Role::Source) };
+                shared.last = Some(self.link.admit(stream)?.upload(at(on_gpu), source, false));
             }
         }
-        Ok(*last)
+        woken.map(|()| shared.last)
+    }
+
+    /// A point by which all [`Arrivals`] are on the GPU. It does not wait for them.
+    fn push_after_downloads(self: &Arc<Self>) -> Result<Option<Point>, Error> {
+        if self.shared()?.is_none() {
+            return Ok(None);
+        }
+        let mut arrivals = lock(&self.arrivals);
+        let (shared, state) = (lock(&self.shared), self.link.state()?);
+        let late = state.downloads.iter().filter(|(host, _)| shared.mirrors.contains_key(host));
+        let ends = late.flat_map(|(_, downloads)| &downloads.ends);
+        let new = ends.filter(|&(stream, count)| arrivals.awaited.get(stream) < Some(count));
+        let points: Vec<_> = new.map(|(&stream, &count)| Point { stream, count }).collect();
+        drop((shared, state));
+        if !points.is_empty() {
+            let (this, awaited) = (self.clone(), points.clone());
+            let push = move |_| drop(this.link.settle(&awaited).and_then(|()| this.flush()));
+            let stream = self.stream_or_new(arrivals.last)?;
+            arrivals.last = Some(self.link.admit(stream)?.call(Box::new(push)));
+            points.into_iter().for_each(|point| extend_to(&mut arrivals.awaited, point));
+        }
+        Ok(arrivals.last)
+    }
+
+    fn stream_or_new(&self, last: Option<Point>) -> Result<StreamId, Error> {
+        match last {
+            Some(last) => Ok(last.stream),
+            None => Ok(self.link.state()?.order.create_stream(StreamKind::NonBlocking)?),
+        }
     }
 
     fn shared(&self) -> Result<Option<MutexGuard<'_, Shared>>, Error> {
@@ -201,79 +309,7 @@ impl Shared {
     }
 }
 
-impl Mirror {
-    /// Brings the twin up to date, and says where it was not.
-    fn take_changes(&mut self) -> Vec<Range<usize>> {
-        let mut runs = Runs { all: Vec::new(), gap: if self.written { 0 } else { FAR } };
-        let mut copy = [0; BLOCK];
-        for start in (0..self.host.len as usize).step_by(BLOCK) {
-            let len = BLOCK.min(self.host.len as usize - start);
-            let [host, twin] =
-                [self.host, self.twin].map(|it| pointer(it.addr).wrapping_add(start));
-            // SAFETY: both blocks are valid. The program may be writing its own, so that is only
-            // compared and copied; only this thread writes the twin, under the lock.
-            unsafe {
-                if libc::memcmp(host.cast(), twin.cast(), len) != 0 {
-                    ptr::copy_nonoverlapping(host, copy.as_mut_ptr(), len);
-                    runs.compare(start, &copy[..len], slice::from_raw_parts(twin, len));
-                    ptr::copy_nonoverlapping(copy.as_ptr(), twin, len);
-                }
-            }
-        }
-        runs.all
-    }
-}
-
-impl Drop for Mirror {
-    fn drop(&mut self) {
-        // SAFETY: a mirror goes only after its transfers have settled or the session has failed.
-        unsafe { address_space::unmap(self.twin) };
-    }
-}
-
-/// Changed bytes in order, with those at most `gap` apart joined.
-struct Runs {
-    all: Vec<Range<usize>>,
-    gap: usize,
-}
-
-impl Runs {
-    fn compare(&mut self, start: usize, new: &[u8], old: &[u8]) {
-        let mut changed = (0..new.len()).filter(|&at| new[at] != old[at]).map(|at| start + at);
-        if self.gap < new.len() {
-            changed.for_each(|at| self.add(at..at + 1));
-        } else if let Some(first) = changed.next() {
-            self.add(first..changed.next_back().unwrap_or(first) + 1);
-        }
-    }
-
-    fn add(&mut self, run: Range<usize>) {
-        match self.all.last_mut() {
-            Some(last) if run.start - last.end <= self.gap => last.end = run.end,
-            _ => self.all.push(run),
-        }
-        if self.gap == 0 && self.all.len() > EXACT_RUNS {
-            self.gap = NEAR;
-            mem::take(&mut self.all).into_iter().for_each(|run| self.add(run));
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn every_other_byte(count: usize) -> Vec<Range<usize>> {
-        let mut runs = Runs { all: Vec::new(), gap: 0 };
-        runs.compare(0, &[1, 0].repeat(count), &[0, 0].repeat(count));
-        runs.all
-    }
-
-    #[test]
-    fn runs_are_exact_up_to_their_limit() {
-        let exact: Vec<_> = (0..EXACT_RUNS).map(|i| 2 * i..2 * i + 1).collect();
-        assert_eq!(every_other_byte(EXACT_RUNS), exact);
-        let joined = 0..2 * EXACT_RUNS + 1;
-        assert_eq!(every_other_byte(EXACT_RUNS + 1), [joined]);
-    }
+fn extend_to(ends: &mut BTreeMap<StreamId, u64>, point: Point) {
+    let count = ends.entry(point.stream).or_default();
+    *count = point.count.max(*count);
 }

@@ -1,11 +1,12 @@
 //! What the program's threads share with the service thread, and their way to the client.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::net::Shutdown;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use evenbeat_core::codec;
-use evenbeat_core::device::Region;
+use evenbeat_core::device::{DeviceAddr, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::order::{Emit, Order, OrderError};
 use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
@@ -16,7 +17,8 @@ use crate::module::Loaded;
 use crate::transfer::{Role, Transfer};
 use crate::{Error, lock};
 
-pub(crate) type HostFunction = Box<dyn FnOnce() + Send>;
+/// It is given the session's failure, if that comes before its turn.
+pub(crate) type HostFunction = Box<dyn FnOnce(Result<(), Error>) + Send>;
 pub(crate) type Loading = Arc<OnceLock<Result<Arc<Loaded>, String>>>;
 
 pub(crate) struct Link {
@@ -37,12 +39,19 @@ pub(crate) struct State {
     /// Bytes that snapshots hold.
     pub(crate) staged: u64,
     /// The unfinished downloads into each pinned buffer that has any.
-    pub(crate) downloads: HashMap<u64, u64>,
+    pub(crate) downloads: HashMap<DeviceAddr, Downloads>,
     /// Host functions that have yet to return. One that has started is `None`.
     pub(crate) calls: HashMap<Point, Option<HostFunction>>,
     pub(crate) answers: HashMap<Question, Notice>,
     pub(crate) loads: HashMap<Question, Loading>,
     last_number: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Downloads {
+    count: u64,
+    /// The last of them in each stream.
+    pub(crate) ends: BTreeMap<StreamId, u64>,
 }
 
 /// A stream with room for one operation. It holds the state's lock.
@@ -101,6 +110,14 @@ impl Link {
         self.wait_for(settled).map(drop)
     }
 
+    /// Waits for a stream's running host function, if it has one, even if the session has failed.
+    pub(crate) fn wait_for_call(&self, stream: StreamId) {
+        let running = |state: &mut State| {
+            state.calls.iter().any(|(point, function)| point.stream == stream && function.is_none())
+        };
+        drop(self.changed.wait_while(lock(&self.state), running));
+    }
+
     /// Makes a call on the order, again and again while its stream is full.
     pub(crate) fn order(
         &self,
@@ -156,8 +173,11 @@ impl State {
         match transfer.role {
             Role::Snapshot(ref bytes) => self.staged -= bytes.len() as u64,
             Role::Sink(Some(buffer)) => {
-                if let Some(left @ 2..) = self.downloads.remove(&buffer) {
-                    self.downloads.insert(buffer, left - 1);
+                if let Entry::Occupied(mut downloads) = self.downloads.entry(buffer) {
+                    downloads.get_mut().count -= 1;
+                    if downloads.get().count == 0 {
+                        downloads.remove();
+                    }
                 }
             }
             _ => {}
@@ -176,20 +196,26 @@ impl Admitted<'_> {
     }
 
     pub(crate) fn download(&mut self, sink: Transfer, from: Region) -> Point {
+        let pinned = if let Role::Sink(buffer) = sink.role { buffer } else { None };
         let transfer = self.start(sink);
-        self.append(Op::Download { transfer, from })
+        let point = self.append(Op::Download { transfer, from });
+        if let Some(buffer) = pinned {
+            let downloads = self.state.downloads.entry(buffer).or_default();
+            downloads.count += 1;
+            downloads.ends.insert(point.stream, point.count);
+        }
+        point
     }
 
-    pub(crate) fn call(&mut self, function: HostFunction) {
+    pub(crate) fn call(&mut self, function: HostFunction) -> Point {
         let point = self.append(Op::Call);
         self.state.calls.insert(point, Some(function));
+        point
     }
 
     fn start(&mut self, transfer: Transfer) -> TransferId {
-        match transfer.role {
-            Role::Snapshot(ref bytes) => self.state.staged += bytes.len() as u64,
-            Role::Sink(Some(buffer)) => *self.state.downloads.entry(buffer).or_default() += 1,
-            _ => {}
+        if let Role::Snapshot(ref bytes) = transfer.role {
+            self.state.staged += bytes.len() as u64;
         }
         let id = TransferId(self.state.number());
         self.state.transfers.insert(id, transfer);

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use bytes::Bytes;
 use evenbeat_core::device::{
@@ -92,6 +92,11 @@ impl Process {
     pub fn kernel(&self, module: &Module, name: &str) -> Result<Kernel, Error> {
         let module = self.loaded(module)?;
         let index = *module.by_name.get(name).ok_or_else(|| Error::NoSymbol(name.into()))?;
+        let mut buffers = self.buffers()?;
+        module.noted.call_once(|| {
+            let variables = module.info.globals.iter().filter(|global| global.extent.len > 0);
+            variables.for_each(|global| buffers.note_variable(global.extent));
+        });
         Ok(Kernel { module, index })
     }
 
@@ -119,6 +124,7 @@ impl Process {
             return Err(BadLaunch::Arguments { expected: ARGUMENT_BYTES, given: args.len() }.into());
         }
         self.translate(kernel.info(), &mut args)?;
+        self.coherence.wake(&self.coherence.dormant.named_in(&args))?;
         let Grid { blocks, block, short_by, shared_bytes, cooperative } = grid;
         let launch = Launch {
             module: kernel.module.id,
@@ -175,11 +181,13 @@ pub(crate) struct Loaded {
     id: ModuleId,
     info: ModuleInfo,
     by_name: HashMap<String, u32>,
+    /// Tells the table of buffers about the variables.
+    noted: Once,
 }
 
 impl Loaded {
     pub(crate) fn new(id: ModuleId, info: ModuleInfo) -> Self {
         let by_name = info.kernels.iter().map(|kernel| kernel.name.clone()).zip(0..).collect();
-        Self { id, info, by_name }
+        Self { id, info, by_name, noted: Once::new() }
     }
 }

@@ -1,5 +1,6 @@
 //! Attaching to a session, and its streams and events.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::DeviceInfo;
@@ -27,6 +28,8 @@ pub struct Process {
     pub(crate) loading: Mutex<()>,
     /// Keeps two threads from giving one buffer a shadow each.
     pub(crate) shadowing: Mutex<()>,
+    /// The bytes of the arena that pinned memory has taken for its own addresses.
+    pub(crate) pinned_in_arena: AtomicU64,
     pub(crate) reservation: Option<&'static Reservation>,
     gpu: DeviceInfo,
     service: Option<Thread>,
@@ -56,6 +59,7 @@ impl Process {
                 buffers: Mutex::default(),
                 loading: Mutex::default(),
                 shadowing: Mutex::default(),
+                pinned_in_arena: AtomicU64::new(0),
                 reservation: None,
                 gpu,
                 service: Some(service::serve(link.clone(), consumer).map_err(cannot_attach)?),
@@ -130,11 +134,21 @@ impl Process {
         stream: StreamId,
         function: impl FnOnce() + Send + 'static,
     ) -> Result<(), Error> {
+        self.call_with_outcome(stream, |outcome| outcome.map_or((), |()| function()))
+    }
+
+    /// The same, for a function that runs after a failure too, and is told of it.
+    pub fn call_with_outcome(
+        &self,
+        stream: StreamId,
+        function: impl FnOnce(Result<(), Error>) + Send + 'static,
+    ) -> Result<(), Error> {
         let coherence = self.coherence.clone();
-        let coherent = move || {
-            if coherence.pull().is_ok() {
-                function();
-                let _ = coherence.flush();
+        let coherent = move |outcome: Result<(), Error>| {
+            let worked = outcome.is_ok();
+            function(outcome.and_then(|()| coherence.pull()));
+            if worked {
+                let _ = coherence.after_host_function();
             }
         };
         self.link.admit(stream)?.call(Box::new(coherent));

@@ -1,9 +1,11 @@
 //! The threads that serve the client while the program does other things.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::{io, mem};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use evenbeat_core::codec;
 use evenbeat_core::failure::Failure;
@@ -15,6 +17,9 @@ use crate::link::Link;
 use crate::module::Loaded;
 use crate::thread::{Thread, spawn};
 use crate::transfer::Transfer;
+
+/// How long host functions have to hear of a failure before the program's own threads do.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 thread_local! {
     static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
@@ -49,11 +54,14 @@ pub(crate) fn serve(link: Arc<Link>, mut notices: Consumer) -> io::Result<Thread
         let failure = catch_unwind(serve)
             .unwrap_or_else(|_| Failure::Protocol("the guest library panicked".into()));
         link.close();
-        // Dropped outside the lock: host functions may own anything.
-        let _abandoned = link.update(|state| {
-            state.failure = Some(failure);
-            (mem::take(&mut state.calls), mem::take(&mut state.transfers))
+        // A wait that ends may free what a host function uses, so those go first. But one of them
+        // may be waiting for the program.
+        let _ = abandon_calls(&link, &failure).recv_timeout(HEAD_START);
+        link.update(|state| {
+            state.failure = Some(failure.clone());
+            state.transfers.clear();
         });
+        abandon_calls(&link, &failure);
     })
 }
 
@@ -117,7 +125,7 @@ fn call(link: &Arc<Link>, point: Point) -> Result<(), Failure> {
     let run = move || {
         IN_HOST_FUNCTION.set(true);
         // The panic has been printed, and must not leave the stream held for good.
-        let _ = catch_unwind(AssertUnwindSafe(function));
+        let _ = catch_unwind(AssertUnwindSafe(|| function(Ok(()))));
         if link.socket.get().is_ok() {
             link.update(|state| state.calls.remove(&point));
             link.send(&Request::Returned(point.stream));
@@ -126,6 +134,28 @@ fn call(link: &Arc<Link>, point: Point) -> Result<(), Failure> {
     spawn(c"evenbeat-call", run)
         .map(drop)
         .map_err(|error| Failure::Launch(format!("no thread for a host function: {error}")))
+}
+
+/// Gives a failure to the host functions that have yet to start, in each stream's order. The
+/// channel closes when all have returned.
+fn abandon_calls(link: &Arc<Link>, failure: &Failure) -> mpsc::Receiver<()> {
+    let (unfinished, finished) = mpsc::channel();
+    let calls: BTreeMap<_, _> = link.update(|state| {
+        let waiting = state.calls.extract_if(|_, function| function.is_some());
+        waiting.filter_map(|(point, function)| Some((point, function?))).collect()
+    });
+    if !calls.is_empty() {
+        let (link, failure) = (link.clone(), failure.clone());
+        let _ = spawn(c"evenbeat-call", move || {
+            IN_HOST_FUNCTION.set(true);
+            for (point, function) in calls {
+                link.wait_for_call(point.stream);
+                function(Err(failure.clone().into()));
+            }
+            drop(unfinished);
+        });
+    }
+    finished
 }
 
 fn unexpected(what: &str) -> Failure {

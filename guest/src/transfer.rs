@@ -18,8 +18,8 @@ pub(crate) enum Role {
     Source,
     /// A copy of memory that the program has back.
     Snapshot(Vec<u8>),
-    /// Memory that is written in place, with its buffer's number if it is pinned.
-    Sink(Option<u64>),
+    /// Memory that is written in place, with its buffer's address if it is pinned.
+    Sink(Option<DeviceAddr>),
     /// Takes only the bytes that differ from its twin at this address, which then takes all.
     Merge(DeviceAddr),
 }
@@ -38,6 +38,11 @@ impl Transfer {
         let bytes = self.read(self.left()).unwrap_or_default();
         let host = Region::linear(address(bytes.as_ptr()), bytes.len() as u64);
         Self { host, done: 0, role: Role::Snapshot(bytes) }
+    }
+
+    /// The memory of an upload that reads it in place.
+    pub(crate) fn source(&self) -> Option<Region> {
+        matches!(self.role, Role::Source).then_some(self.host)
     }
 
     pub(crate) fn left(&self) -> u64 {

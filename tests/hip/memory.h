@@ -226,6 +226,100 @@ CASE(kernels_reach_pinned_memory) {
     HOLDS(own == Ints(100, 45));
 }
 
+__device__ Link* first_link;
+
+__global__ void double_list_at(Link** head) {
+    for (Link* link = head ? *head : first_link; link; link = link->next) link->value *= 2;
+}
+
+CASE(pinned_memory_is_reached_through_memory) {
+    Gpu table(Ints(2));
+    Link **on_gpu = (Link**)table.data, **pinned, **managed;
+    OK(hipHostMalloc(&pinned, 8));
+    OK(hipMallocManaged(&managed, 8));
+    // Each way gets new buffers, and the second is reached only through the first.
+    auto doubled = [](auto hand_over) {
+        Link *head, *tail;
+        OK(hipHostMalloc(&head, sizeof(Link)));
+        OK(hipHostMalloc(&tail, sizeof(Link)));
+        *head = {tail, 1}, *tail = {nullptr, 2};
+        Link** where = hand_over(head);
+        double_list_at<<<1, 1>>>(where);
+        OK(hipDeviceSynchronize());
+        int found = head->value * 10 + tail->value;
+        OK(hipHostFree(head));
+        OK(hipHostFree(tail));
+        return found;
+    };
+    auto copied = [&](Link* head) {
+        OK(hipMemcpy(on_gpu, &head, 8, hipMemcpyHostToDevice));
+        return on_gpu;
+    };
+    auto in_a_variable = [](Link* head) {
+        hipPointerAttribute_t attributes;
+        OK(hipPointerGetAttributes(&attributes, head));
+        OK(hipMemcpyToSymbol(HIP_SYMBOL(first_link), &attributes.devicePointer, 8));
+        return nullptr;
+    };
+    auto in_managed_memory = [&](Link* head) { return &(*managed = head); };
+    struct {
+        Link *head, **to;
+    } late;
+    auto by_a_callback = [&](Link* head) {
+        late = {head, pinned};
+        auto store = [](hipStream_t, hipError_t, void* data) {
+            std::this_thread::sleep_for(std::chrono::milliseconds(50));
+            auto late_one = static_cast<decltype(late)*>(data);
+            *late_one->to = late_one->head;
+        };
+        OK(hipStreamAddCallback(nullptr, store, &late, 0));
+        OK(hipMemcpyAsync(on_gpu, pinned, 8, hipMemcpyHostToDevice));
+        return on_gpu;
+    };
+    auto asked_for = [&](Link* head) {
+        Link* for_kernels;
+        OK(hipHostGetDevicePointer((void**)&for_kernels, head, 0));
+        HOLDS(for_kernels == head);
+        return copied(for_kernels);
+    };
+    IS(doubled(copied), 24);
+    IS(doubled(in_a_variable), 24);
+    IS(doubled(by_a_callback), 24);
+    IS(doubled(asked_for), 24);
+    IS(doubled(in_managed_memory), 24);
+    OK(hipHostFree(pinned));
+    OK(hipFree(managed));
+}
+
+CASE(a_launch_does_not_wait_for_a_download_into_its_pinned_memory) {
+    Gpu value({4});
+    Stream stream;
+    int* pinned;
+    OK(hipHostMalloc(&pinned, 4));
+    append(value.data, 1, 1);
+    {
+        Gate gate(stream);
+        OK(hipMemcpyAsync(pinned, value.data, 4, hipMemcpyDeviceToHost, stream));
+        append(pinned, 1, 2, stream);
+        append(pinned, 1, 3, stream);
+    }
+    IS(*pinned, 4123);
+    OK(hipHostFree(pinned));
+}
+
+__device__ int unnamed = 17;
+
+__global__ void tell_address(int** address) { *address = &unnamed; }
+
+SESSION_CASE(a_variable_is_copied_by_the_address_that_a_kernel_gave) {
+    Gpu slot(Ints(2));
+    int *address, value = 0;
+    tell_address<<<1, 1>>>((int**)slot.data);
+    OK(hipMemcpy(&address, slot.data, 8, hipMemcpyDefault));
+    OK(hipMemcpy(&value, address, 4, hipMemcpyDefault));
+    IS(value, 17);
+}
+
 __global__ void measure(int* length, int* begin, int* end) { *length = end - begin; }
 
 CASE(the_end_of_pinned_memory_is_its_own) {

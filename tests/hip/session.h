@@ -73,18 +73,33 @@ SESSION_CASE(a_query_sends_the_hosts_writes_to_a_running_kernel) {
     OK(hipHostFree(flag));
 }
 
-SESSION_CASE(only_memory_that_kernels_reach_costs_the_gpu) {
+SESSION_CASE(registered_memory_costs_the_gpu_only_once_kernels_reach_it) {
     size_t before, after, total;
-    int* pinned;
+    int* own = (int*)std::aligned_alloc(256, 1 << 16);
     OK(hipMemGetInfo(&before, &total));
-    OK(hipHostMalloc(&pinned, 1 << 16));
+    OK(hipHostRegister(own, 1 << 16, 0));
     scale_add<<<1, 1>>>(nullptr, 0, 0, 0);
     OK(hipMemGetInfo(&after, &total));
     IS(before - after, 0);
-    append(pinned, 1, 1);
+    append(own, 1, 1);
     OK(hipMemGetInfo(&after, &total));
     IS(before - after, 1 << 16);
-    OK(hipHostFree(pinned));
+    OK(hipHostUnregister(own));
+    OK(hipMemGetInfo(&after, &total));
+    IS(before - after, 0);
+}
+
+SESSION_CASE(pinned_memory_keeps_to_its_share_of_the_arena) {
+    size_t before, after, total;
+    OK(hipMemGetInfo(&before, &total));
+    // The second round finds the budget given back.
+    for (int round = 0; round < 2; round++) {
+        void* pinned[40];
+        for (void*& each : pinned) OK(hipHostMalloc(&each, total / 128));
+        OK(hipMemGetInfo(&after, &total));
+        HOLDS(before - after > total / 32 && before - after < total / 16);
+        for (void* each : pinned) OK(hipHostFree(each));
+    }
     OK(hipMemGetInfo(&after, &total));
     IS(before - after, 0);
 }
@@ -260,8 +275,16 @@ SESSION_CASE(modules) {
 
 SESSION_CASE(a_fault_is_never_lost) {
     void* memory;
+    static std::atomic<hipError_t> told;
+    auto tell = [](hipStream_t, hipError_t error, void*) { told = error; };
+    // The gate outlives the case, since its destructor expects a GPU that works.
+    Gate* gate = new Gate(nullptr);
     scale_add<<<1, 1>>>(reinterpret_cast<int*>(64), 1, 1, 1);
+    OK(hipStreamAddCallback(nullptr, tell, nullptr, 0));
+    gate->open();
     IS(hipDeviceSynchronize(), hipErrorIllegalAddress);
+    for (int i = 0; i < 10000 && !told; i++) usleep(1000);
+    IS(told.load(), hipErrorIllegalAddress);
     IS(hipMalloc(&memory, 1), hipErrorIllegalAddress);
     IS(hipGetLastError(), hipErrorIllegalAddress);
     IS(hipGetLastError(), hipErrorIllegalAddress);
