@@ -40,12 +40,7 @@ fn build_archive(out: &Path) -> PathBuf {
         cargo.arg("--release");
         &["release.panic='unwind'", "release.lto='thin'"]
     } else {
-        &[
-            "dev.panic='unwind'",
-            "dev.opt-level=0",
-            "dev.package.evenbeat-guest.opt-level=1",
-            "dev.package.memchr.opt-level=2",
-        ]
+        &["dev.panic='unwind'", "dev.opt-level=0", "dev.package.evenbeat-guest.opt-level=1"]
     };
     cargo.args(settings.iter().map(|setting| format!("--config=profile.{setting}")));
     // The outer cargo holds the lock on its own directories. Its clippy, and its flags for

@@ -65,8 +65,8 @@ cases! {
     a_copy_within_the_gpu_waits_only_if_asked_to a_strided_pageable_source_is_consumed_at_once
     a_thread_ends_after_its_own_stream on_rocm_5_a_blocking_stream_is_busy_while_the_null_stream_is
     the_end_of_pinned_memory_is_its_own a_query_sends_the_hosts_writes_to_a_running_kernel
-    pinned_memory_is_reached_through_memory pinned_memory_keeps_to_its_share_of_the_arena
-    registered_memory_costs_the_gpu_only_once_kernels_reach_it
+    pinned_memory_is_reached_through_memory_by_its_device_pointer
+    only_memory_that_kernels_reach_costs_the_gpu
     a_launch_does_not_wait_for_a_download_into_its_pinned_memory
     a_variable_is_copied_by_the_address_that_a_kernel_gave
 }

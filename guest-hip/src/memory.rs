@@ -128,8 +128,8 @@ extern "C" fn hipMallocManaged(ptr: Out<Ptr>, len: u64, flags: u32) -> Status {
     })
 }
 
-/// Memory with a flag about mapping or coherence is meant for kernels, and is coherent from the
-/// start. Other memory is not until a kernel is given it.
+/// Memory with a flag about mapping or coherence is meant for kernels, and gets one address on
+/// both sides. Other memory costs the GPU nothing until a kernel is given it.
 #[unsafe(no_mangle)]
 extern "C" fn hipHostMalloc(ptr: Out<Ptr>, len: u64, flags: u32) -> Status {
     api(|rt| {

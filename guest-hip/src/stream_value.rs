@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use evenbeat_core::device::{DeviceAddr, Region};
+use evenbeat_core::device::Region;
 use evenbeat_guest::{Place, Until};
 
 use crate::entry::api;
@@ -60,10 +60,6 @@ fn write(rt: &'static Runtime, stream: Handle, ptr: Ptr, value: u64, len: u64) -
             }
         };
         return Ok(rt.process.call(stream, store)?);
-    }
-    // The value may be a pointer, which the two halves would hide.
-    if let Some(target) = rt.process.locate(DeviceAddr(value)) {
-        rt.process.reach(target)?;
     }
     // The low half goes first, so a counter that grows is never seen ahead of itself.
     for (half, &pattern) in value.to_le_bytes()[..len as usize].as_chunks().0.iter().enumerate() {

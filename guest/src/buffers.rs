@@ -17,7 +17,7 @@ pub struct Buffer {
     pub flags: u32,
     /// A number that no other buffer of this process has had.
     pub id: u64,
-    /// Where kernels have it. Host memory outside the arena has none until a kernel can reach it.
+    /// Where kernels have it. Host memory has no such place until a kernel can reach it.
     pub on_gpu: Option<DeviceAddr>,
     /// The allocation in the arena that goes when this does.
     pub(crate) allocation: Option<DeviceAddr>,
@@ -87,7 +87,7 @@ impl Buffers {
         flags: u32,
         allocation: Option<DeviceAddr>,
     ) {
-        let movable = matches!(kind, Kind::Pinned | Kind::Registered) && allocation.is_none();
+        let movable = matches!(kind, Kind::Pinned | Kind::Registered);
         if movable {
             self.movable.insert(extent.addr, extent.len);
         }

@@ -16,14 +16,10 @@ use evenbeat_core::device::{DeviceAddr, Extent, Region};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
-use crate::dormant::Dormant;
 use crate::link::Link;
 use crate::mirror::Mirror;
 use crate::transfer::{Role, Transfer};
 use crate::{Error, lock};
-
-/// After a host function, unfinished uploads of up to this size are searched for pointers again.
-pub(crate) const SEARCHED_AGAIN: u64 = 64 << 10;
 
 pub(crate) struct Coherence {
     link: Arc<Link>,
@@ -33,8 +29,6 @@ pub(crate) struct Coherence {
     shared: Mutex<Shared>,
     /// Taken before `shared`.
     arrivals: Mutex<Arrivals>,
-    /// A buffer leaves it only under the lock of `shared`.
-    pub(crate) dormant: Dormant,
 }
 
 /// Downloads that were enqueued before their buffer was shared, and so go to the host's copy.
@@ -73,7 +67,6 @@ impl Coherence {
             used: AtomicBool::new(false),
             shared: Mutex::default(),
             arrivals: Mutex::default(),
-            dormant: Dormant::default(),
         }
     }
 
@@ -85,59 +78,17 @@ impl Coherence {
     pub(crate) unsafe fn share(&self, host: Extent, on_gpu: DeviceAddr) -> Result<(), Error> {
         self.used.store(true, Ordering::Release);
         let Some(mut shared) = self.shared()? else { return Ok(()) };
-        self.start(&mut shared, host, on_gpu)
-    }
-
-    /// Shares memory that has one address on both sides once it is [woken](Self::wake).
-    ///
-    /// # Safety
-    ///
-    /// As for [`share`](Self::share).
-    pub(crate) unsafe fn share_later(&self, extent: Extent) {
-        self.used.store(true, Ordering::Release);
-        self.dormant.insert(extent);
-    }
-
-    /// Shares whichever of the buffers at these addresses are dormant.
-    pub(crate) fn wake(&self, buffers: &[DeviceAddr]) -> Result<(), Error> {
-        if buffers.is_empty() {
-            return Ok(());
-        }
-        let Some(mut shared) = self.shared()? else { return Ok(()) };
-        buffers.iter().try_for_each(|&addr| self.wake_one(&mut shared, addr).map(drop))
-    }
-
-    /// Wakes the buffers that an upload points to, in time for kernels that are running already.
-    ///
-    /// # Safety
-    ///
-    /// The region is readable host memory.
-    pub(crate) unsafe fn wake_for_upload(&self, source: Region) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
-        let named = unsafe { self.dormant.named_in_region(source) };
-        self.wake(&named)?;
-        let running = !named.is_empty() && self.shared()?.is_some_and(|it| it.has_writers());
-        if running { self.flush() } else { Ok(()) }
-    }
-
-    /// Sends what a host function has changed. It may have put pointers into an upload's source.
-    pub(crate) fn after_host_function(&self) -> Result<(), Error> {
-        if !self.dormant.is_empty() {
-            let state = self.link.state()?;
-            let sources = state.transfers.values().filter_map(Transfer::source);
-            let small = sources.filter(|source| source.bytes() <= SEARCHED_AGAIN);
-            // SAFETY: a transfer's memory is valid while the state holds it.
-            let named = small.flat_map(|source| unsafe { self.dormant.named_in_region(source) });
-            let named: Vec<_> = named.collect();
-            drop(state);
-            self.wake(&named)?;
-        }
-        self.flush()
+        let stream = self.stream_or_new(shared.last)?;
+        let mirror = Mirror::new(host, on_gpu, shared.has_writers())?;
+        let zeros = GpuOp::Fill { to: Region::linear(on_gpu, host.len), pattern: [0; 4] };
+        shared.last = Some(self.link.admit(stream)?.append(Op::Gpu(zeros)));
+        shared.mirrors.insert(host.addr, mirror);
+        Ok(())
     }
 
     pub(crate) fn unshare(&self, host: DeviceAddr) -> Result<(), Error> {
         let Some(mut shared) = self.shared()? else { return Ok(()) };
-        self.dormant.remove(host);
+
         let _mirror = shared.mirrors.remove(&host);
         self.link.settle(shared.last.as_slice())
     }
@@ -184,7 +135,7 @@ impl Coherence {
     }
 
     /// Sends the host's changes, and waits for them to arrive.
-    fn flush(&self) -> Result<(), Error> {
+    pub(crate) fn flush(&self) -> Result<(), Error> {
         let last = self.shared()?.map(|mut shared| self.push(&mut shared)).transpose()?;
         self.link.settle(last.flatten().as_slice())
     }
@@ -211,61 +162,20 @@ impl Coherence {
         self.link.settle(&[*last])
     }
 
-    fn start(&self, shared: &mut Shared, host: Extent, on_gpu: DeviceAddr) -> Result<(), Error> {
-        let stream = self.stream_or_new(shared.last)?;
-        let mirror = Mirror::new(host, on_gpu, shared.has_writers())?;
-        let zeros = GpuOp::Fill { to: Region::linear(on_gpu, host.len), pattern: [0; 4] };
-        shared.last = Some(self.link.admit(stream)?.append(Op::Gpu(zeros)));
-        shared.mirrors.insert(host.addr, mirror);
-        Ok(())
-    }
-
-    fn wake_one(&self, shared: &mut Shared, addr: DeviceAddr) -> Result<bool, Error> {
-        let Some(extent) = self.dormant.get(addr) else { return Ok(false) };
-        self.start(shared, extent, addr)?;
-        self.dormant.remove(addr);
-        Ok(true)
-    }
-
     fn push(&self, shared: &mut Shared) -> Result<Option<Point>, Error> {
-        let mut unread: Vec<_> = shared.mirrors.keys().copied().collect();
-        let mut changed = Vec::new();
-        let mut woken = Ok(());
-        while let Some(mirror) = unread.pop().and_then(|host| shared.mirrors.get_mut(&host)) {
-            let (runs, twin) = (mirror.take_changes(), mirror.twin);
-            let on_gpu = mirror.on_gpu;
-            for run in &runs {
-                // A run may hold only the bytes of a pointer that differ from the last one's.
-                let start = run.start.saturating_sub(7) as u64;
-                let around = Region::linear(
-                    twin.addr.offset(start),
-                    twin.len.min(run.end as u64 + 7) - start,
-                );
-                // SAFETY: the region is part of the twin.
-                for addr in unsafe { self.dormant.named_in_region(around) } {
-                    match self.wake_one(shared, addr) {
-                        Ok(new) => unread.extend(new.then_some(addr)),
-                        // The twins are ahead of the GPU by now, so their changes must still go.
-                        Err(error) => woken = Err(error),
-                    }
-                }
-            }
-            changed.push((twin.addr, on_gpu, runs));
-        }
-        // In reverse, so that a buffer is on the GPU before the pointer that woke it.
-        for (twin, on_gpu, runs) in changed.into_iter().rev() {
-            let stream = self.stream_or_new(shared.last)?;
-            for run in runs {
+        let Shared { last: Some(last), mirrors, .. } = shared else { return Ok(None) };
+        for mirror in mirrors.values_mut() {
+            for run in mirror.take_changes() {
                 let at = |base: DeviceAddr| {
                     Region::linear(base.offset(run.start as u64), run.len() as u64)
                 };
                 // SAFETY: the twin lives until `unshare` has seen this settle. A later push may
                 // change it first, but then sends those bytes again.
-                let source = unsafe { Transfer::new(at(twin), Role::Source) };
-                shared.last = Some(self.link.admit(stream)?.upload(at(on_gpu), source, false));
+                let source = unsafe { Transfer::new(at(mirror.twin.addr), Role::Source) };
+                *last = self.link.admit(last.stream)?.upload(at(mirror.on_gpu), source, false);
             }
         }
-        woken.map(|()| shared.last)
+        Ok(Some(*last))
     }
 
     /// A point by which all [`Arrivals`] are on the GPU. It does not wait for them.

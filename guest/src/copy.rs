@@ -7,7 +7,7 @@ use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
 use crate::address_space::{address, pointer};
 use crate::buffers::Place;
-use crate::coherence::{SEARCHED_AGAIN, Writes};
+use crate::coherence::Writes;
 use crate::link::Admitted;
 use crate::transfer::{Role, Transfer};
 use crate::{Error, Process};
@@ -157,31 +157,23 @@ impl Process {
         from: Side,
         until: Until,
     ) -> Result<(), Error> {
-        // SAFETY: the region is valid for the call.
-        let search = || unsafe { self.coherence.wake_for_upload(from.region) };
-        let racing = !self.link.state()?.calls.is_empty();
-        search()?;
         // SAFETY: a pageable region is copied or waited for, and a free waits for a pinned one.
         let source = unsafe { Transfer::new(from.region, Role::Source) };
         let (mut admitted, len) = (self.link.admit(stream)?, source.left());
         let state = &admitted.state;
         let unwritten = !state.calls.is_empty()
             || from.place.is_some_and(|it| state.downloads.contains_key(&it.buffer.extent.addr));
-        // A host function may have written the source, and returned, since the search.
-        let search_again = || if racing && len <= SEARCHED_AGAIN { search() } else { Ok(()) };
         if from.place.is_some() && until == Until::Enqueued {
             admitted.upload(to, source, unwritten);
-            drop(admitted);
-            return search_again();
+            return Ok(());
         }
-        if !unwritten && !racing && len <= SNAPSHOT_BYTES && state.staged + len <= STAGED_BYTES {
+        if !unwritten && len <= SNAPSHOT_BYTES && state.staged + len <= STAGED_BYTES {
             let point = admitted.upload(to, source.snapshot(), false);
             return self.finish(admitted, point, until);
         }
         let point = admitted.upload(to, source, unwritten);
         drop(admitted);
-        // The wait comes whatever the search says: the source is in use until then.
-        search_again().and(self.wait(&[point]))
+        self.wait(&[point])
     }
 
     /// Returns from a call whose operation touches only GPU memory from here on.
@@ -214,12 +206,7 @@ impl Process {
         let span = region.span().ok_or(Error::BadRegion)?;
         match self.buffers()?.locate(region.addr) {
             Some(place) if span.len > place.room() => Err(Error::BadRegion),
-            Some(mut place) => {
-                if place.buffer.kind.is_host()
-                    && self.coherence.dormant.get(place.buffer.extent.addr).is_some()
-                {
-                    place.buffer.on_gpu = None;
-                }
+            Some(place) => {
                 Ok(Side { region: Region { addr: place.addr(), ..region }, place: Some(place) })
             }
             None if region.addr.0 == 0 || self.is_on_gpu(region.addr) => Err(Error::NoBuffer),

@@ -8,7 +8,7 @@ mod address_space;
 mod buffers;
 mod coherence;
 mod copy;
-mod dormant;
+
 mod error;
 mod fork;
 mod link;

@@ -1,7 +1,6 @@
 //! Allocation, on the GPU and on the host.
 
 use std::sync::MutexGuard;
-use std::sync::atomic::Ordering::Relaxed;
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 use evenbeat_core::failure::Failure;
@@ -14,8 +13,6 @@ use crate::{Error, Process, lock};
 
 /// What the client aligns allocations to. A shadow keeps its buffer's alignment up to this.
 const ALIGNMENT: u64 = 256;
-/// Pinned memory may take one part in this many of the arena.
-const PINNED_SHARE: u64 = 16;
 
 impl Process {
     /// Allocates GPU memory, aligned to 256 bytes, with no round trip to the GPU. `flags` are
@@ -27,25 +24,11 @@ impl Process {
         Ok(addr)
     }
 
-    /// Allocates zeroed host memory that copies read and write in stream order. Within a budget it
-    /// has one address on both sides. It is coherent only once a kernel can reach it.
+    /// Allocates zeroed host memory that copies read and write in stream order. It takes no GPU
+    /// memory until a kernel can reach it.
     pub fn allocate_pinned(&self, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
         self.check()?;
-        let (len, budget) = (len.max(1), self.gpu().arena.len / PINNED_SHARE);
-        // No buffer takes over half of what is left, so that a large one leaves room for flags.
-        let cost = footprint(len);
-        let spend = |spent: u64| (cost <= (budget - spent) / 2).then(|| spent + cost);
-        if self.pinned_in_arena.fetch_update(Relaxed, Relaxed, spend).is_ok() {
-            if let Ok((extent, allocation)) = self.back_in_arena(len) {
-                // SAFETY: the memory stays until `release`, which ends the sharing first.
-                unsafe { self.coherence.share_later(extent) };
-                self.buffers()?.insert(extent, Kind::Pinned, flags, Some(allocation));
-                return Ok(extent.addr);
-            }
-            self.pinned_in_arena.fetch_sub(cost, Relaxed);
-            self.check()?;
-        }
-        let extent = address_space::map(len)?;
+        let extent = address_space::map(len.max(1))?;
         self.buffers()?.insert(extent, Kind::Pinned, flags, None);
         Ok(extent.addr)
     }
@@ -53,9 +36,15 @@ impl Process {
     /// Allocates zeroed memory that has one address on the host and on the GPU, and is coherent
     /// at synchronisation points.
     pub fn allocate_managed(&self, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
-        let (extent, allocation) = self.back_in_arena(len.max(1))?;
-        // SAFETY: the memory stays until `release`, which ends the sharing first.
-        unsafe { self.coherence.share(extent, extent.addr) }
+        let reservation = self.reservation.ok_or(Error::Unsupported("managed memory"))?;
+        let (len, page) = (len.max(1), page_bytes());
+        let pages = len.checked_next_multiple_of(page).ok_or(Error::OutOfMemory)?;
+        let allocation = self.take_from_arena(pages.saturating_add(page - ALIGNMENT))?;
+        let extent = Extent { addr: DeviceAddr(allocation.0.next_multiple_of(page)), len };
+        // SAFETY: the pages lie within the new allocation, so nothing else has them.
+        unsafe { reservation.back(extent, true) }
+            // SAFETY: the memory stays until `release`, which ends the sharing first.
+            .and_then(|()| unsafe { self.coherence.share(extent, extent.addr) })
             .inspect_err(|_| self.link.send(&Request::Free(allocation)))?;
         self.buffers()?.insert(extent, Kind::Managed, flags, Some(allocation));
         Ok(extent.addr)
@@ -124,14 +113,13 @@ impl Process {
         Ok(self.buffers()?.iter().copied().collect())
     }
 
-    /// Where kernels have a byte. Pinned memory is coherent at synchronisation points from the
-    /// first asking, when it gets a shadow on the GPU if it lies outside the arena.
+    /// Where kernels have a byte. Pinned memory gets a shadow on the GPU at the first asking, and
+    /// is coherent at synchronisation points from then on.
     pub fn reach(&self, place: Place) -> Result<DeviceAddr, Error> {
-        let extent = place.buffer.extent;
         if let Some(on_gpu) = place.buffer.on_gpu {
-            self.coherence.wake(&[extent.addr])?;
             return Ok(on_gpu.offset(place.offset));
         }
+        let extent = place.buffer.extent;
         let _alone = lock(&self.shadowing);
         let buffer = self.locate(extent.addr).ok_or(Error::NoBuffer)?.buffer;
         if let Some(on_gpu) = buffer.on_gpu {
@@ -157,17 +145,6 @@ impl Process {
     pub(crate) fn is_on_gpu(&self, addr: DeviceAddr) -> bool {
         let byte = Extent { addr, len: 1 };
         self.gpu().arena.contains(byte) && self.reservation.is_some_and(|it| it.is_clear(byte))
-    }
-
-    /// Host memory at the addresses of a new allocation, and that allocation.
-    fn back_in_arena(&self, len: u64) -> Result<(Extent, DeviceAddr), Error> {
-        let reservation = self.reservation.ok_or(Error::Unsupported("managed memory"))?;
-        let allocation = self.take_from_arena(footprint(len))?;
-        let extent = Extent { addr: DeviceAddr(allocation.0.next_multiple_of(page_bytes())), len };
-        // SAFETY: the pages lie within the new allocation, so nothing else has them.
-        unsafe { reservation.back(extent, true) }
-            .inspect_err(|_| self.link.send(&Request::Free(allocation)))?;
-        Ok((extent, allocation))
     }
 
     fn take_from_arena(&self, len: u64) -> Result<DeviceAddr, Error> {
@@ -206,29 +183,20 @@ impl Process {
         if buffer.kind.is_host() && buffer.on_gpu.is_some() {
             self.coherence.unshare(buffer.extent.addr)?;
         }
-        let in_arena = buffer.on_gpu == Some(buffer.extent.addr);
         match (buffer.kind, self.reservation) {
-            (Kind::Pinned | Kind::Managed, Some(reservation)) if in_arena => {
-                // SAFETY: the buffer was mapped here, and its last use has settled.
+            // SAFETY: the buffer was mapped here, and its last use has settled.
+            (Kind::Pinned, _) => unsafe { address_space::unmap(buffer.extent) },
+            (Kind::Managed, Some(reservation)) => {
+                // SAFETY: as above.
                 unsafe { reservation.back(buffer.extent, false) }?
             }
-            // SAFETY: as above.
-            (Kind::Pinned, _) => unsafe { address_space::unmap(buffer.extent) },
             _ => {}
-        }
-        if buffer.kind == Kind::Pinned && in_arena {
-            self.pinned_in_arena.fetch_sub(footprint(buffer.extent.len), Relaxed);
         }
         if let Some(allocation) = buffer.allocation {
             self.link.send(&Request::Free(allocation));
         }
         Ok(())
     }
-}
-
-/// Room for whole pages wherever the allocation starts, and for a gap before the next buffer.
-fn footprint(len: u64) -> u64 {
-    len.div_ceil(page_bytes()).saturating_add(1).saturating_mul(page_bytes())
 }
 
 fn wrong_answer() -> Error {

@@ -124,7 +124,7 @@ impl Process {
             return Err(BadLaunch::Arguments { expected: ARGUMENT_BYTES, given: args.len() }.into());
         }
         self.translate(kernel.info(), &mut args)?;
-        self.coherence.wake(&self.coherence.dormant.named_in(&args))?;
+
         let Grid { blocks, block, short_by, shared_bytes, cooperative } = grid;
         let launch = Launch {
             module: kernel.module.id,

@@ -1,6 +1,5 @@
 //! Attaching to a session, and its streams and events.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::DeviceInfo;
@@ -28,8 +27,7 @@ pub struct Process {
     pub(crate) loading: Mutex<()>,
     /// Keeps two threads from giving one buffer a shadow each.
     pub(crate) shadowing: Mutex<()>,
-    /// The bytes of the arena that pinned memory has taken for its own addresses.
-    pub(crate) pinned_in_arena: AtomicU64,
+
     pub(crate) reservation: Option<&'static Reservation>,
     gpu: DeviceInfo,
     service: Option<Thread>,
@@ -59,7 +57,7 @@ impl Process {
                 buffers: Mutex::default(),
                 loading: Mutex::default(),
                 shadowing: Mutex::default(),
-                pinned_in_arena: AtomicU64::new(0),
+
                 reservation: None,
                 gpu,
                 service: Some(service::serve(link.clone(), consumer).map_err(cannot_attach)?),
@@ -148,7 +146,7 @@ impl Process {
             let worked = outcome.is_ok();
             function(outcome.and_then(|()| coherence.pull()));
             if worked {
-                let _ = coherence.after_host_function();
+                let _ = coherence.flush();
             }
         };
         self.link.admit(stream)?.call(Box::new(coherent));

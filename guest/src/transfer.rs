@@ -40,11 +40,6 @@ impl Transfer {
         Self { host, done: 0, role: Role::Snapshot(bytes) }
     }
 
-    /// The memory of an upload that reads it in place.
-    pub(crate) fn source(&self) -> Option<Region> {
-        matches!(self.role, Role::Source).then_some(self.host)
-    }
-
     pub(crate) fn left(&self) -> u64 {
         self.host.bytes() - self.done
     }

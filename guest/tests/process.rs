@@ -1,7 +1,6 @@
 //! A process against a client that the test plays by hand.
 
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,7 +9,7 @@ use evenbeat_core::codec;
 use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::{MESSAGE_BYTES, STREAM_OPS};
-use evenbeat_core::program::{GpuOp, Notice, Op, Point, Request, TransferId, VERSION};
+use evenbeat_core::program::{Notice, Op, Point, Request, TransferId, VERSION};
 use evenbeat_guest::{Error, NULL_STREAM, Process, StreamKind, Until};
 use evenbeat_ipc::Attachment;
 
@@ -43,18 +42,6 @@ impl Client {
             client.tell(Notice::Allocated(question, Some(ARENA.addr)));
         });
         (client, process)
-    }
-
-    /// Answers an allocation. The tests share one reservation, so each gets other pages.
-    fn allocate(&mut self, call: impl Send + FnOnce() -> Result<DeviceAddr, Error>) -> DeviceAddr {
-        static GIVEN: AtomicU64 = AtomicU64::new(1);
-        let addr = ARENA.addr.offset(GIVEN.fetch_add(1, Ordering::Relaxed) << 20);
-        thread::scope(|scope| {
-            scope.spawn(|| assert_eq!(call(), Ok(addr)));
-            let Request::Allocate(question, _) = self.next() else { panic!() };
-            self.tell(Notice::Allocated(question, Some(addr)));
-        });
-        addr
     }
 
     fn tell(&mut self, notice: Notice) {
@@ -109,7 +96,7 @@ fn a_pageable_source_is_consumed_before_the_call_returns() {
 #[test]
 fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
     let (mut client, process) = Client::start();
-    let pinned = client.allocate(|| process.allocate_pinned(8, 0));
+    let pinned = process.allocate_pinned(8, 0).unwrap();
     let rows = |addr, row_pitch| Region { addr, height: 2, row_pitch, ..gpu(2) };
     let copies = [(Region::linear(pinned, 8), gpu(8)), (rows(ARENA.addr, 2), rows(pinned, 4))];
     for (to, from) in copies {
@@ -120,19 +107,6 @@ fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
     client.tell(Notice::Store(transfer, (1..=8).collect()));
     let Op::Upload { transfer, after_downloads: true, .. } = client.op() else { panic!() };
     assert_eq!(client.fetch(transfer, 4), [1, 2, 5, 6]);
-}
-
-#[test]
-fn pinned_memory_is_shared_only_once_a_pointer_to_it_goes_up() {
-    let (mut client, process) = Client::start();
-    let pinned = client.allocate(|| process.allocate_pinned(8, 0));
-    process.upload(NULL_STREAM, ARENA.addr, &pinned.offset(9).0.to_le_bytes()).unwrap();
-    assert!(matches!(client.op(), Op::Upload { .. }));
-    process.upload(NULL_STREAM, ARENA.addr, &pinned.0.to_le_bytes()).unwrap();
-    assert_eq!(
-        client.op(),
-        Op::Gpu(GpuOp::Fill { to: Region::linear(pinned, 8), pattern: [0; 4] })
-    );
 }
 
 #[test]
@@ -181,7 +155,12 @@ fn one_operation_past_the_limit_blocks_only_its_own_call() {
 #[test]
 fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
     let (mut client, process) = Client::start();
-    let managed = client.allocate(|| process.allocate_managed(4096, 0));
+    let managed = ARENA.addr.offset(1 << 20);
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(process.allocate_managed(4096, 0), Ok(managed)));
+        let Request::Allocate(question, _) = client.next() else { panic!() };
+        client.tell(Notice::Allocated(question, Some(managed)));
+    });
     client.op();
     for _ in 0..STREAM_OPS {
         process.fill(NULL_STREAM, gpu(1), [0; 4], Until::Enqueued).unwrap();

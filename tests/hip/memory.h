@@ -226,69 +226,21 @@ CASE(kernels_reach_pinned_memory) {
     HOLDS(own == Ints(100, 45));
 }
 
-__device__ Link* first_link;
-
 __global__ void double_list_at(Link** head) {
-    for (Link* link = head ? *head : first_link; link; link = link->next) link->value *= 2;
+    for (Link* link = *head; link; link = link->next) link->value *= 2;
 }
 
-CASE(pinned_memory_is_reached_through_memory) {
+CASE(pinned_memory_is_reached_through_memory_by_its_device_pointer) {
     Gpu table(Ints(2));
-    Link **on_gpu = (Link**)table.data, **pinned, **managed;
-    OK(hipHostMalloc(&pinned, 8));
-    OK(hipMallocManaged(&managed, 8));
-    // Each way gets new buffers, and the second is reached only through the first.
-    auto doubled = [](auto hand_over) {
-        Link *head, *tail;
-        OK(hipHostMalloc(&head, sizeof(Link)));
-        OK(hipHostMalloc(&tail, sizeof(Link)));
-        *head = {tail, 1}, *tail = {nullptr, 2};
-        Link** where = hand_over(head);
-        double_list_at<<<1, 1>>>(where);
-        OK(hipDeviceSynchronize());
-        int found = head->value * 10 + tail->value;
-        OK(hipHostFree(head));
-        OK(hipHostFree(tail));
-        return found;
-    };
-    auto copied = [&](Link* head) {
-        OK(hipMemcpy(on_gpu, &head, 8, hipMemcpyHostToDevice));
-        return on_gpu;
-    };
-    auto in_a_variable = [](Link* head) {
-        hipPointerAttribute_t attributes;
-        OK(hipPointerGetAttributes(&attributes, head));
-        OK(hipMemcpyToSymbol(HIP_SYMBOL(first_link), &attributes.devicePointer, 8));
-        return nullptr;
-    };
-    auto in_managed_memory = [&](Link* head) { return &(*managed = head); };
-    struct {
-        Link *head, **to;
-    } late;
-    auto by_a_callback = [&](Link* head) {
-        late = {head, pinned};
-        auto store = [](hipStream_t, hipError_t, void* data) {
-            std::this_thread::sleep_for(std::chrono::milliseconds(50));
-            auto late_one = static_cast<decltype(late)*>(data);
-            *late_one->to = late_one->head;
-        };
-        OK(hipStreamAddCallback(nullptr, store, &late, 0));
-        OK(hipMemcpyAsync(on_gpu, pinned, 8, hipMemcpyHostToDevice));
-        return on_gpu;
-    };
-    auto asked_for = [&](Link* head) {
-        Link* for_kernels;
-        OK(hipHostGetDevicePointer((void**)&for_kernels, head, 0));
-        HOLDS(for_kernels == head);
-        return copied(for_kernels);
-    };
-    IS(doubled(copied), 24);
-    IS(doubled(in_a_variable), 24);
-    IS(doubled(by_a_callback), 24);
-    IS(doubled(asked_for), 24);
-    IS(doubled(in_managed_memory), 24);
-    OK(hipHostFree(pinned));
-    OK(hipFree(managed));
+    Link *head, *for_kernels;
+    OK(hipHostMalloc(&head, sizeof(Link)));
+    *head = {nullptr, 21};
+    OK(hipHostGetDevicePointer((void**)&for_kernels, head, 0));
+    OK(hipMemcpy(table.data, &for_kernels, 8, hipMemcpyHostToDevice));
+    double_list_at<<<1, 1>>>((Link**)table.data);
+    OK(hipDeviceSynchronize());
+    IS(head->value, 42);
+    OK(hipHostFree(head));
 }
 
 CASE(a_launch_does_not_wait_for_a_download_into_its_pinned_memory) {

@@ -73,33 +73,18 @@ SESSION_CASE(a_query_sends_the_hosts_writes_to_a_running_kernel) {
     OK(hipHostFree(flag));
 }
 
-SESSION_CASE(registered_memory_costs_the_gpu_only_once_kernels_reach_it) {
+SESSION_CASE(only_memory_that_kernels_reach_costs_the_gpu) {
     size_t before, after, total;
-    int* own = (int*)std::aligned_alloc(256, 1 << 16);
+    int* pinned;
     OK(hipMemGetInfo(&before, &total));
-    OK(hipHostRegister(own, 1 << 16, 0));
+    OK(hipHostMalloc(&pinned, 1 << 16));
     scale_add<<<1, 1>>>(nullptr, 0, 0, 0);
     OK(hipMemGetInfo(&after, &total));
     IS(before - after, 0);
-    append(own, 1, 1);
+    append(pinned, 1, 1);
     OK(hipMemGetInfo(&after, &total));
     IS(before - after, 1 << 16);
-    OK(hipHostUnregister(own));
-    OK(hipMemGetInfo(&after, &total));
-    IS(before - after, 0);
-}
-
-SESSION_CASE(pinned_memory_keeps_to_its_share_of_the_arena) {
-    size_t before, after, total;
-    OK(hipMemGetInfo(&before, &total));
-    // The second round finds the budget given back.
-    for (int round = 0; round < 2; round++) {
-        void* pinned[40];
-        for (void*& each : pinned) OK(hipHostMalloc(&each, total / 128));
-        OK(hipMemGetInfo(&after, &total));
-        HOLDS(before - after > total / 32 && before - after < total / 16);
-        for (void* each : pinned) OK(hipHostFree(each));
-    }
+    OK(hipHostFree(pinned));
     OK(hipMemGetInfo(&after, &total));
     IS(before - after, 0);
 }
