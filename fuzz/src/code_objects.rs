@@ -1,0 +1,68 @@
+//! AMD code objects, offload bundles, and the host files that carry them.
+
+use evenbeat_backend_sim::Arch;
+use evenbeat_codeobj::{CodeObject, Target, host_targets, image_len, select, targets};
+use ruzstd::encoding::{CompressionLevel, compress_to_vec};
+
+use crate::program::PROBE;
+
+const OTHERS: [&[u8]; 2] = [
+    include_bytes!("../../conformance/code/probe.gfx942.hsaco"),
+    include_bytes!("../../examples/graph/built/kernels.gfx90a.hsaco"),
+];
+
+/// All that an accepted object names must lie within what it says it has.
+pub fn check(input: &[u8]) -> bool {
+    let _ = image_len(|len| input.get(..len));
+    let is_host = host_targets(input).is_ok_and(|found| !found.is_empty());
+    for target in targets(input).unwrap_or_default() {
+        assert_eq!(target.to_string().parse::<Target>().as_ref(), Ok(&target));
+    }
+    let file = Arch::ALL.iter().find_map(|arch| select(input, &arch.target()).ok());
+    let Some(Ok(code)) = file.as_deref().map(CodeObject::parse) else { return is_host };
+    let segments = code.segments.iter().map(|segment| (segment.addr, segment.bytes.len() as u64));
+    let globals = code.globals.iter().map(|global| (global.addr, global.len));
+    let relocations = code.relocations.iter().map(|word| (word.addr, word.bytes.len() as u64));
+    let descriptors = code.kernels.iter().map(|kernel| (kernel.descriptor_addr, 64));
+    for (addr, len) in segments.chain(globals).chain(relocations).chain(descriptors) {
+        assert!(addr + len <= code.memory_bytes);
+    }
+    for kernel in &code.kernels {
+        let params = kernel.info.params.iter().chain(kernel.hidden.iter().map(|arg| &arg.param));
+        params.for_each(|param| assert!(param.offset + param.size <= kernel.kernarg_bytes));
+    }
+    true
+}
+
+/// Our own code objects: bare, bundled, compressed in each way, and in a host's file.
+pub fn seeds() -> Vec<Vec<u8>> {
+    let id = b"hipv4-amdgcn-amd-amdhsa--gfx90a:xnack-";
+    let fields = [1, 56 + id.len(), PROBE.len(), id.len()].map(usize::to_le_bytes).concat();
+    let bundle = [b"__CLANG_OFFLOAD_BUNDLE__", &fields[..], id, PROBE].concat();
+    let zlib = miniz_oxide::deflate::compress_to_vec_zlib(&bundle, 9);
+    let zstd = compress_to_vec(&bundle[..], CompressionLevel::Fastest);
+    let compressed =
+        [(1, 1, &zstd), (2, 0, &zlib), (3, 1, &zstd)].map(|(version, method, data)| {
+            let sizes = match version {
+                1 => vec![bundle.len()],
+                2 => vec![24 + data.len(), bundle.len()],
+                _ => vec![32 + data.len(), 0, bundle.len(), 0],
+            };
+            let sizes = sizes.into_iter().flat_map(|size| (size as u32).to_le_bytes());
+            let front = b"CCOB".iter().copied().chain([version, 0, method, 0]).chain(sizes);
+            front.chain([0; 8]).chain(data.iter().copied()).collect::<Vec<_>>()
+        });
+    let bare = OTHERS.into_iter().chain([PROBE]).map(Vec::from);
+    bare.chain([host_file(&compressed[1]), bundle]).chain(compressed).collect()
+}
+
+/// An ELF file whose first section holds a bundle, and whose second holds that section's name.
+fn host_file(bundle: &[u8]) -> Vec<u8> {
+    const NAME: &[u8] = b"\0.hip_fatbin\0";
+    let header =
+        [0x0001_0102_464c_457f, 0, 0x0001_003e_0001, 0, 0, 64, 64 << 32, 0x0002_0003_0040_0000];
+    let section = |name, kind: usize, at, len| [kind << 32 | name, 0, 0, at, len, 0, 0, 0];
+    let sections = [section(1, 1, 256 + NAME.len(), bundle.len()), section(0, 3, 256, NAME.len())];
+    let words = [header, [0; 8]].into_iter().chain(sections).flatten();
+    words.flat_map(usize::to_le_bytes).chain([NAME, bundle].concat()).collect()
+}

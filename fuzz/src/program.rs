@@ -1,0 +1,147 @@
+//! A program that makes every kind of request, and a record of its session for the seeds.
+
+use bytes::Bytes;
+use evenbeat_core::client::{Client, ProcessId};
+use evenbeat_core::codec;
+use evenbeat_core::device::{Device, DeviceAddr, Launch, ModuleId, ModuleInfo, Region};
+use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId, TransferId};
+use evenbeat_core::terms::Terms;
+
+use crate::script;
+use crate::session::{self, Server};
+
+pub const PROBE: &[u8] = include_bytes!("../../conformance/code/probe.gfx90a.hsaco");
+/// The kind of step in which only time passes. Lower kinds are connections or processes.
+pub const TICK: u8 = 3;
+
+/// An honest process.
+pub struct Program {
+    pub id: ProcessId,
+    /// Its requests since its module was loaded, as steps.
+    pub requests: Vec<u8>,
+    /// Whether it has read a word that its kernel wrote.
+    pub done: bool,
+    memory: DeviceAddr,
+}
+
+/// An honest client and server.
+pub struct Pair {
+    pub terms: Terms,
+    pub client: Client,
+    pub server: Server,
+    /// The records each way, as steps.
+    pub up: Vec<u8>,
+    pub down: Vec<u8>,
+}
+
+impl Program {
+    /// Asks for memory and a module. The rest follows from the answers.
+    pub fn start(client: &mut Client) -> Self {
+        let id = client.attach().unwrap();
+        client.request(id, Request::Allocate(Question(0), 8192));
+        client.request(id, Request::Code(Bytes::from_static(PROBE)));
+        client.request(id, Request::Load(Question(1)));
+        Self { id, requests: Vec::new(), done: false, memory: DeviceAddr(0) }
+    }
+
+    pub fn serve(&mut self, client: &mut Client) {
+        while let Some(notice) = client.notice(self.id) {
+            let requests = match notice {
+                Notice::Allocated(Question(0), Some(addr)) => {
+                    self.memory = addr;
+                    continue;
+                }
+                Notice::Loaded(Question(1), Ok((module, info))) => self.work(module, &info),
+                Notice::Fetch(_, len) => vec![Request::Piece(vec![7; len as usize].into())],
+                Notice::Call(point) => vec![Request::Returned(point.stream)],
+                Notice::Store(TransferId(3), word) => {
+                    self.done = word[..] == 9_u64.to_le_bytes();
+                    continue;
+                }
+                _ => continue,
+            };
+            for request in requests {
+                script::append(&mut self.requests, 0, &codec::encode(&request));
+                client.request(self.id, request);
+            }
+        }
+    }
+
+    fn work(&self, module: ModuleId, info: &ModuleInfo) -> Vec<Request> {
+        let line = |at, len| Region::linear(self.memory.offset(at), len);
+        let boxed =
+            |at| Region { height: 3, depth: 2, row_pitch: 16, layer_pitch: 64, ..line(at, 5) };
+        let values = [9, self.memory.0, 0, 0].map(u64::to_le_bytes);
+        let args = values.iter().zip([1, 8, 2, 4]).map(|(value, len)| &value[..len]);
+        let places = (0..).zip(&info.kernels).find(|(_, kernel)| kernel.name == "probe_places");
+        let launch = places.and_then(|(kernel, info)| {
+            let (grid, block, short_by, args) = ([1; 3], [1; 3], [0; 3], info.pack(args).ok()?);
+            let (shared_bytes, cooperative, args) = (0, false, args.into());
+            Some(Launch { module, kernel, grid, block, short_by, shared_bytes, cooperative, args })
+        });
+        let first = [
+            Op::Upload { transfer: TransferId(1), to: line(0, 1100), after_downloads: false },
+            Op::Gpu(GpuOp::Fill { to: boxed(2048), pattern: [1, 2, 3, 4] }),
+            Op::Gpu(GpuOp::Copy { from: boxed(2048), to: boxed(8) }),
+            Op::Stamp,
+            Op::Download { transfer: TransferId(2), from: line(0, 1100) },
+        ];
+        let second = [Op::Wait(Point { stream: StreamId(1), count: 5 }), Op::Call]
+            .into_iter()
+            .chain(launch.map(|launch| Op::Gpu(GpuOp::Launch(launch))))
+            .chain([Op::Download { transfer: TransferId(3), from: line(0, 8) }])
+            .chain([Op::Free(self.memory)]);
+        let others = [
+            Request::DestroyStream(StreamId(1)),
+            Request::Allocate(Question(2), 100),
+            Request::Free(self.memory.offset(8192)),
+            Request::FreeBytes(Question(3)),
+            Request::Code(Bytes::from_static(b"no code")),
+            Request::Load(Question(4)),
+        ];
+        let on = |stream| move |op| Request::Enqueue(StreamId(stream), op);
+        first.into_iter().map(on(1)).chain(second.map(on(2))).chain(others).collect()
+    }
+}
+
+impl Pair {
+    pub fn new(choice: u8) -> Self {
+        let terms = session::terms(choice);
+        let server = Server::new(&terms);
+        let client = Client::new(&terms, server.gpu.info().clone());
+        Self { terms, client, server, up: Vec::new(), down: Vec::new() }
+    }
+
+    /// Starts the program, and runs until it is about to hear that its module has been loaded.
+    pub fn load(&mut self) -> Program {
+        let mut program = Program::start(&mut self.client);
+        program.serve(&mut self.client);
+        while !self.client.has_notices() {
+            self.tick();
+        }
+        program
+    }
+
+    /// Runs a program that has been loaded to its end.
+    pub fn finish(&mut self, program: &mut Program) {
+        while !program.done {
+            assert_eq!(self.client.failure(), None);
+            program.serve(&mut self.client);
+            script::append(&mut program.requests, TICK, &[]);
+            self.tick();
+        }
+    }
+
+    pub fn tick(&mut self) {
+        for (connection, record) in session::send(&mut self.client, &self.terms) {
+            script::append(&mut self.up, connection.0, &record);
+            assert!(self.server.take(connection, &record), "our client broke the link");
+        }
+        for (connection, record) in self.server.tick() {
+            script::append(&mut self.down, connection.0, &record);
+            assert!(session::receive(&mut self.client, connection, &record));
+        }
+        script::append(&mut self.up, TICK, &[]);
+        script::append(&mut self.down, TICK, &[]);
+    }
+}
