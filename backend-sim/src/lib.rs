@@ -13,6 +13,6 @@ mod memory;
 pub use self::arch::{Arch, UnknownArch};
 pub use self::fault::Fault;
 pub use self::gpu::{SimConfig, SimGpu};
-pub use self::isa::{Description, describe};
+pub use self::isa::{AddressSpace, Description, Step, describe};
 pub use self::machine::{Dispatch, Machine, Run};
 pub use self::memory::Memory;

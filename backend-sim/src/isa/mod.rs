@@ -7,11 +7,13 @@ mod float;
 mod operand;
 mod refused;
 mod scalar;
+mod trace;
 mod vector;
 mod wave;
 
 pub use self::access::Buffer;
 use self::decoder::Decoder;
+pub use self::trace::{AddressSpace, Step};
 pub use self::wave::{Context, Flow, GridBarrier, Lanes, Usage, Wave, Workspace};
 use crate::{Arch, Fault};
 

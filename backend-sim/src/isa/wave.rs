@@ -3,7 +3,7 @@
 use evenbeat_core::failure::FaultKind;
 
 use super::operand::{EXEC, Operand, VCC};
-use crate::{Fault, Memory};
+use crate::{AddressSpace, Fault, Memory, Step};
 
 /// A vector register: one word for each thread of a wave.
 pub type Lanes = [u32; 64];
@@ -161,12 +161,21 @@ pub struct Context<'a> {
     /// When the turn began, in nanoseconds.
     pub now: u64,
     pub usage: Usage,
+    pub trace: Option<&'a mut Vec<Step>>,
 }
 
 impl Context<'_> {
     /// The time that a wave reads, which moves on within a turn.
     pub fn clock(&self) -> u64 {
         self.now + u64::from(self.usage.instructions)
+    }
+
+    /// Adds an access to the trace, if one is kept.
+    #[inline]
+    pub fn note(&mut self, space: AddressSpace, bytes: u8, addrs: &[u64], lanes: u64) {
+        if let Some(trace) = &mut self.trace {
+            trace.push(Step::access(space, bytes, addrs, lanes));
+        }
     }
 }
 

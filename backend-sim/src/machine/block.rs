@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use super::{Code, Grid, Machine};
-use crate::Fault;
 use crate::isa::{Context, Flow, Usage, Wave};
+use crate::{Fault, Step};
 
 /// Shared memory is given out in pieces of this size.
 const SHARED_GRANULE: usize = 512;
@@ -53,6 +53,7 @@ impl Machine {
             workspace: &mut self.workspace,
             now: now.max(grid.clock),
             usage: Usage::default(),
+            trace: self.trace.as_mut(),
         };
         let mut asleep = 0;
         while context.usage.effort() < effort && asleep < block.ready.len() {
@@ -93,6 +94,10 @@ fn run_wave(
     effort: u32,
 ) -> Result<Flow, Fault> {
     while context.usage.effort() < effort {
+        if let Some(trace) = &mut context.trace {
+            std::hint::cold_path();
+            trace.push(Step::Instruction { pc: wave.pc, exec: wave.exec() });
+        }
         match code.fetch(wave.pc, context)?.execute(wave, context)? {
             Flow::Next => {}
             other => return Ok(other),

@@ -16,12 +16,14 @@ use self::code::Code;
 pub use self::grid::Dispatch;
 pub(crate) use self::grid::Grid;
 use crate::isa::Workspace;
-use crate::{Arch, Fault, Memory};
+use crate::{Arch, Fault, Memory, Step};
 
 /// An address space, the code that is loaded in it, and the means to run that code.
 pub struct Machine {
     /// All that kernels can reach.
     pub memory: Memory,
+    /// While there is one, it takes each step of every wave. It grows without limit.
+    pub trace: Option<Vec<Step>>,
     code: Code,
     spares: Spares,
     workspace: Box<Workspace>,
@@ -51,6 +53,7 @@ impl Machine {
     pub fn new(arch: Arch) -> Self {
         Self {
             memory: Memory::default(),
+            trace: None,
             code: Code::new(arch),
             spares: Spares::default(),
             workspace: Box::default(),

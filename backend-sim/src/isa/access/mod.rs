@@ -14,7 +14,7 @@ use self::space::{Private, Shared};
 use self::transfer::{Action, Addresses};
 use super::operand::Operand;
 use super::wave::{Context, Lanes, Wave, active};
-use crate::{Fault, Machine};
+use crate::{AddressSpace, Fault, Machine};
 
 pub struct Access {
     place: Place,
@@ -172,6 +172,7 @@ struct Reach<'a, 'b> {
 impl Reach<'_, '_> {
     fn global(&mut self, action: &Action, addrs: &Addresses, lanes: u64) -> Result<(), Fault> {
         self.context.usage.memory_accesses += lanes.count_ones();
+        self.context.note(AddressSpace::Global, action.bytes(), addrs, lanes);
         action.perform(
             self.context.memory.cursor(),
             self.wave.vectors_and_private().0,
@@ -182,11 +183,13 @@ impl Reach<'_, '_> {
 
     fn shared(&mut self, action: &Action, addrs: &Addresses, lanes: u64) -> Result<(), Fault> {
         self.context.usage.shared_accesses += lanes.count_ones();
+        self.context.note(AddressSpace::Shared, action.bytes(), addrs, lanes);
         action.perform(Shared(self.context.shared), self.wave.vectors_and_private().0, addrs, lanes)
     }
 
     fn private(&mut self, action: &Action, addrs: &Addresses, lanes: u64) -> Result<(), Fault> {
         self.context.usage.memory_accesses += lanes.count_ones();
+        self.context.note(AddressSpace::Private, action.bytes(), addrs, lanes);
         let (vectors, private) = self.wave.vectors_and_private();
         action.perform(Private(private), vectors, addrs, lanes)
     }

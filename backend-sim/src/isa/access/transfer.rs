@@ -89,6 +89,15 @@ impl Action {
         }
     }
 
+    /// What it moves in each lane.
+    #[inline]
+    pub fn bytes(&self) -> u8 {
+        match *self {
+            Self::Load { size, .. } | Self::Store { size, .. } => size.bytes,
+            Self::Atomic { wide, .. } => 4 << u8::from(wide),
+        }
+    }
+
     /// The same as actions of at most a word each, with the offset and size of each. An atomic
     /// stays whole.
     pub fn by_word(self) -> impl Iterator<Item = (u32, u64, Self)> {

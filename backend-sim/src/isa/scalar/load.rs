@@ -5,7 +5,7 @@ use crate::isa::Inst;
 use crate::isa::access::Buffer;
 use crate::isa::decoder::Decoder;
 use crate::isa::wave::{Context, Wave};
-use crate::{Fault, Machine};
+use crate::{AddressSpace, Fault, Machine};
 
 pub struct Load {
     dest: u8,
@@ -30,6 +30,7 @@ impl Load {
         };
         if present > 0 {
             let addr = base.wrapping_add(offset) & !3;
+            context.note(AddressSpace::Global, 4 * present as u8, &[addr], 1);
             context.memory.read(addr, words[..present as usize].as_flattened_mut())?;
         }
         let registers = &mut wave.scalars[self.dest.into()..][..self.words.into()];
