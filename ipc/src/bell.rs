@@ -1,21 +1,22 @@
 //! Lets one thread sleep until another process has changed something.
 
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use rustix::thread::futex::{self, Flags, Timespec};
+use crate::sync::{Futex, fence};
 
 /// One while its owner is asleep or about to be. Ringing costs a system call only then.
+#[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Bell(AtomicU32);
+pub(crate) struct Bell(Futex);
 
 impl Bell {
     /// Call after the change.
     pub(crate) fn ring(&self) {
         // Pairs with the fence in `wait`: either it sees the change, or we see it asleep.
         fence(Ordering::SeqCst);
-        if self.0.load(Ordering::Relaxed) != 0 && self.0.swap(0, Ordering::Relaxed) != 0 {
-            let _ = futex::wake(&self.0, Flags::empty(), 1);
+        if self.0.word.load(Ordering::Relaxed) != 0 && self.0.word.swap(0, Ordering::Relaxed) != 0 {
+            self.0.wake();
         }
     }
 
@@ -26,14 +27,12 @@ impl Bell {
             if left.is_some_and(|left| left.is_zero()) {
                 return false;
             }
-            self.0.store(1, Ordering::Relaxed);
+            self.0.word.store(1, Ordering::Relaxed);
             fence(Ordering::SeqCst);
             if !ready() {
-                let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-                // Every outcome, a signal included, leads back to `ready`.
-                let _ = futex::wait(&self.0, Flags::empty(), 1, timeout.as_ref());
+                self.0.sleep(1, left);
             }
-            self.0.store(0, Ordering::Relaxed);
+            self.0.word.store(0, Ordering::Relaxed);
         }
         true
     }

@@ -63,8 +63,9 @@ impl Mapping {
         self.base.as_ptr()
     }
 
-    /// The byte at a position of the endless stream. `capacity` bytes from it are mapped.
-    pub(crate) fn data(&self, position: u64) -> *mut u8 {
+    /// The bytes at a position of the endless stream, for a caller that is about to touch them.
+    pub(crate) fn data(&self, position: u64, len: usize) -> *mut u8 {
+        assert!(len <= self.capacity, "one capacity is mapped from any position");
         self.base.as_ptr().wrapping_add(page_size() + (position % self.capacity as u64) as usize)
     }
 }

@@ -6,12 +6,13 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 use std::{io, slice};
 
 use crate::bell::Bell;
 use crate::mapping::Mapping;
+use crate::sync::{AtomicU32, AtomicU64};
 
 /// Each message follows a word with its length, and is padded to a multiple of this.
 const FRAME: usize = 16;
@@ -56,10 +57,10 @@ impl Producer {
             return Err(Closed);
         }
         self.reserved = if ready { len } else { 0 };
-        let start = self.shared.0.data(self.written).wrapping_add(FRAME);
-        // SAFETY: a whole capacity is mapped from any position, the consumer has released these
-        // bytes, and it will not look at them before `commit`, which ends this borrow.
-        Ok(ready.then(|| unsafe { slice::from_raw_parts_mut(start, len) }))
+        let start = ready.then(|| self.shared.0.data(self.written + FRAME as u64, len));
+        // SAFETY: the consumer has released these bytes, and will not look at them before `commit`,
+        // which ends this borrow.
+        Ok(start.map(|start| unsafe { slice::from_raw_parts_mut(start, len) }))
     }
 
     /// Hands over the first `len` bytes of the room that [`reserve`](Self::reserve) just gave.
@@ -70,7 +71,7 @@ impl Producer {
         );
         self.reserved = 0;
         // SAFETY: the word is mapped, aligned as every position is, and part of the reservation.
-        unsafe { self.shared.0.data(self.written).cast::<u64>().write(len as u64) };
+        unsafe { self.shared.0.data(self.written, FRAME).cast::<u64>().write(len as u64) };
         self.written += framed(len) as u64;
         let counters = self.shared.counters();
         counters.written.0.store(self.written, Ordering::Release);
@@ -109,20 +110,21 @@ impl Consumer {
         if !counters.messages.wait(deadline, || self.shared.is_closed() || unread() > 0) {
             return Ok(None);
         }
-        let (unread, start) = (unread(), self.shared.0.data(self.read));
+        let unread = unread();
         if unread == 0 {
             return Err(Closed);
         }
         // SAFETY: the word is mapped, and aligned as every position is.
-        let len = unsafe { start.cast::<u64>().read_volatile() } as usize;
+        let len =
+            unsafe { self.shared.0.data(self.read, FRAME).cast::<u64>().read_volatile() } as usize;
         if unread > self.shared.0.capacity() || len > unread || framed(len) > unread {
             self.shared.close();
             return Err(Closed);
         }
         self.peeked = framed(len);
-        // SAFETY: the message is within one capacity of `start`, and the producer leaves it alone
-        // until `pop`, which ends this borrow.
-        Ok(Some(unsafe { slice::from_raw_parts_mut(start.wrapping_add(FRAME), len) }))
+        let start = self.shared.0.data(self.read + FRAME as u64, len);
+        // SAFETY: the producer leaves the message alone until `pop`, which ends this borrow.
+        Ok(Some(unsafe { slice::from_raw_parts_mut(start, len) }))
     }
 
     /// Releases the message that [`peek`](Self::peek) last gave.
@@ -179,8 +181,9 @@ impl Drop for Consumer {
     }
 }
 
+#[derive(Default)]
 #[repr(C)]
-struct Counters {
+pub(crate) struct Counters {
     written: OwnCacheLine,
     read: OwnCacheLine,
     messages: Bell,
@@ -188,6 +191,7 @@ struct Counters {
     closed: AtomicU32,
 }
 
+#[derive(Default)]
 #[repr(C, align(128))]
 struct OwnCacheLine(AtomicU64);
 
