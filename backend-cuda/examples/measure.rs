@@ -24,6 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for reserved_units in [Some(0), None] {
         let host_buffers = vec![RECORD_BYTES];
         let setup = Setup {
+            gpu: Default::default(),
             reserved_units,
             private_bytes: 1 << 20,
             host_buffers,

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
-use evenbeat_backend_driver::{ARENA_ADDR, Dispatch, Driver, Module, Units};
+use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
 use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, Vendor};
 
 use crate::api::{
@@ -197,7 +197,7 @@ unsafe impl Driver for Cuda {
         Ok(DeviceAddr(addr))
     }
 
-    fn allocate_arena(&mut self, bytes: u64) -> Result<DeviceAddr, DeviceError> {
+    fn allocate_arena(&mut self, place: DeviceAddr, bytes: u64) -> Result<DeviceAddr, DeviceError> {
         self.enter()?;
         let location = Location { kind: LOCATION_TYPE_DEVICE, id: self.gpu };
         let kind = ALLOCATION_TYPE_PINNED;
@@ -208,7 +208,7 @@ unsafe impl Driver for Cuda {
             let page = get!(self.api, cuMemGetAllocationGranularity(&properties, 0))?;
             let len = bytes.next_multiple_of(page);
             let range = len.next_multiple_of(RESERVATION_STEP);
-            let addr = get!(self.api, cuMemAddressReserve(range, 0, ARENA_ADDR.0, 0))?;
+            let addr = get!(self.api, cuMemAddressReserve(range, 0, place.0, 0))?;
             self.owned.push(Owned::Addresses(addr, range));
             let pages = get!(self.api, cuMemCreate(len, &properties, 0))?;
             self.owned.push(Owned::Pages(pages));

@@ -10,10 +10,6 @@ use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Modu
 
 pub use self::device::DriverDevice;
 
-/// Where a driver puts the arena if it can choose. Neither Linux nor a driver puts anything here
-/// unasked, so the program's process can keep the same range free.
-pub const ARENA_ADDR: DeviceAddr = DeviceAddr(0x2000_0000_0000);
-
 /// A context on one GPU.
 ///
 /// The driver owns all that it hands out, and releases it when dropped. It is not dropped while
@@ -56,8 +52,8 @@ pub unsafe trait Driver {
     /// Allocates GPU memory, aligned to 256 bytes. `bytes` is never zero, here or below.
     fn allocate(&mut self, bytes: u64) -> Result<DeviceAddr, DeviceError>;
 
-    /// Allocates the arena, aligned to 4 KiB, and at [`ARENA_ADDR`] if the driver can.
-    fn allocate_arena(&mut self, bytes: u64) -> Result<DeviceAddr, DeviceError>;
+    /// Allocates the arena, aligned to 4 KiB, and at `place` if the driver can.
+    fn allocate_arena(&mut self, place: DeviceAddr, bytes: u64) -> Result<DeviceAddr, DeviceError>;
 
     /// Allocates pinned host memory.
     fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError>;

@@ -43,7 +43,7 @@ impl<D: Driver> DriverDevice<D> {
         let builtins = in_kernel_order(driver.load_builtins()?)?;
         let len = setup.private_bytes.max(WARM_BYTES);
         let private = Extent { addr: driver.allocate(len)?, len };
-        info.arena = allocate_arena(&mut driver, setup.arena_bytes)?;
+        info.arena = allocate_arena(&mut driver, setup)?;
 
         let context = Context { driver: ManuallyDrop::new(driver), fault: None };
         let modules = HashMap::new();
@@ -124,15 +124,15 @@ fn in_kernel_order<F>(module: Module<F>) -> Result<Vec<F>, DeviceError> {
     Kernel::ALL.into_iter().map(Kernel::name).map(take).collect()
 }
 
-fn allocate_arena(driver: &mut impl Driver, asked: Option<u64>) -> Result<Extent, DeviceError> {
+fn allocate_arena(driver: &mut impl Driver, setup: &Setup) -> Result<Extent, DeviceError> {
     let free = driver.free_bytes()?;
     // The driver still needs room for the program's modules and its kernels' private memory.
     let spare = (free / 32).max(512 << 20).min(free / 2);
-    let len = asked.unwrap_or((free - spare) / ARENA_STEP * ARENA_STEP);
+    let len = setup.arena_bytes.unwrap_or((free - spare) / ARENA_STEP * ARENA_STEP);
     if len > free {
         return Err(DeviceError::Refused(format!(
             "an arena of {len} bytes does not fit in the {free} that the GPU has free"
         )));
     }
-    Ok(Extent { addr: driver.allocate_arena(len.max(1))?, len })
+    Ok(Extent { addr: driver.allocate_arena(setup.gpu.arena_room().addr, len.max(1))?, len })
 }

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::ptr::NonNull;
 use std::rc::Rc;
 
-use evenbeat_backend_driver::{ARENA_ADDR, Dispatch, Driver, DriverDevice, Module, Units};
+use evenbeat_backend_driver::{Dispatch, Driver, DriverDevice, Module, Units};
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Fence, HostBuffer,
     KernelInfo, ModuleInfo, Queue, Setup,
@@ -51,8 +51,8 @@ unsafe impl Driver for Scripted {
     fn allocate(&mut self, _: u64) -> Outcome<DeviceAddr> {
         Ok(DeviceAddr(4096))
     }
-    fn allocate_arena(&mut self, _: u64) -> Outcome<DeviceAddr> {
-        Ok(ARENA_ADDR)
+    fn allocate_arena(&mut self, place: DeviceAddr, _: u64) -> Outcome<DeviceAddr> {
+        Ok(place)
     }
     fn pin(&mut self, bytes: usize) -> Outcome<NonNull<u8>> {
         Ok(NonNull::from(vec![0xff_u8; bytes].leak()).cast())
@@ -138,8 +138,12 @@ fn a_setup_that_does_not_fit_is_refused() {
 fn a_dma_past_its_buffer_never_reaches_the_driver() {
     let (mut device, script) = open();
     script.take();
-    let dma =
-        |len| Dma { direction: Direction::Down, buffer: HostBuffer(0), addr: ARENA_ADDR, len };
+    let dma = |len| Dma {
+        direction: Direction::Down,
+        buffer: HostBuffer(0),
+        addr: evenbeat_core::device::GpuId(0).arena_room().addr,
+        len,
+    };
     assert_eq!(device.dma(Queue::Pump(0), dma(10)), Ok(()));
     assert!(matches!(device.dma(Queue::Pump(0), dma(11)), Err(DeviceError::Refused(_))));
     assert_eq!(script.borrow().copies, 1);

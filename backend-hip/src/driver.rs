@@ -122,8 +122,8 @@ unsafe impl Driver for Hip {
         Ok(self.keep(Memory::on_gpu(self.hip, bytes as usize)?).gpu_addr())
     }
 
-    fn allocate_arena(&mut self, bytes: u64) -> Result<DeviceAddr, DeviceError> {
-        match Memory::at_arena_addr(self.hip, self.gpu, bytes as usize) {
+    fn allocate_arena(&mut self, place: DeviceAddr, bytes: u64) -> Result<DeviceAddr, DeviceError> {
+        match Memory::placed(self.hip, self.gpu, place, bytes as usize) {
             Some(memory) => Ok(self.keep(memory).gpu_addr()),
             None => self.allocate(bytes),
         }

@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 
-use evenbeat_backend_driver::ARENA_ADDR;
 use evenbeat_core::device::{DeviceAddr, DeviceError};
 
 use crate::runtime::{Runtime, call};
@@ -42,14 +41,14 @@ impl Memory {
         Ok(Self { hip, addr, kind: Kind::Gpu })
     }
 
-    /// GPU memory at [`ARENA_ADDR`], if the runtime can choose addresses and that one is free.
-    pub fn at_arena_addr(hip: &'static Runtime, gpu: i32, len: usize) -> Option<Self> {
+    /// GPU memory at an address, if the runtime can choose addresses and that one is free.
+    pub fn placed(hip: &'static Runtime, gpu: i32, place: DeviceAddr, len: usize) -> Option<Self> {
         info::attribute(hip, gpu, sys::VIRTUAL_MEMORY).ok().filter(|&has| has != 0)?;
         let location = sys::Location { kind: sys::ON_DEVICE, id: gpu };
         let kind =
             sys::AllocationKind { kind: sys::PINNED, shareable_as: 0, location, unused: [0; 2] };
         let access = sys::Access { location, flags: sys::READ_WRITE };
-        let hint = ARENA_ADDR.0 as *mut c_void;
+        let hint = place.0 as *mut c_void;
         let (mut granule, mut addr, mut allocation) = (0, null_mut(), sys::Allocation::default());
         let done = |status| (status == sys::SUCCESS).then_some(());
         // SAFETY: the pointers are to locals, and we map only the range that we reserved.

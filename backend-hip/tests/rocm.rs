@@ -66,8 +66,8 @@ mod rocm_6 {
     use std::collections::{BTreeMap, BTreeSet};
     use std::os::unix::process::ExitStatusExt;
 
-    use evenbeat_backend_driver::ARENA_ADDR;
     use evenbeat_conformance::{CHECKS, Probe, Size, run_harmless};
+    use evenbeat_core::device::GpuId;
     use evenbeat_core::device::{Launch, ModuleId};
     use evenbeat_core::limits::QUEUES;
 
@@ -126,7 +126,10 @@ mod rocm_6 {
             let mut device = open(0, &small(Some(1))).unwrap();
             let info = device.info();
             assert_eq!((info.compute_units, info.reserved_units), (Rocm::UNITS - 8, 8));
-            assert_eq!((info.arena.addr, &*info.arch), (ARENA_ADDR, "gfx942:sramecc+:xnack-"));
+            assert_eq!(
+                (info.arena.addr, &*info.arch),
+                (GpuId(0).arena_room().addr, "gfx942:sramecc+:xnack-")
+            );
             let probe = Probe::load(&mut device, ModuleId(0));
             for queue in (0..QUEUES as u8).map(Queue::Program) {
                 device.launch(queue, &probe.launch("probe_count", &[])).unwrap();

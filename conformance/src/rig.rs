@@ -74,6 +74,7 @@ impl Size {
 impl<'a> Rig<'a> {
     pub fn new(open: Open<'a>, size: Size, seed: u64) -> Self {
         let setup = Setup {
+            gpu: Default::default(),
             arena_bytes: Some(size.pick(1 << 20, 16 << 20, 256 << 20)),
             private_bytes: 512 << 10,
             reserved_units: None,

@@ -38,6 +38,15 @@ impl Failure {
         self
     }
 
+    /// Says which server or GPU it befell.
+    #[must_use]
+    pub fn at(mut self, place: impl std::fmt::Display) -> Self {
+        if let Some(text) = self.text_mut() {
+            *text = format!("{place}: {text}");
+        }
+        self
+    }
+
     pub(crate) fn text_mut(&mut self) -> Option<&mut String> {
         match self {
             Self::Fault(_, text)

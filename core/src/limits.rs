@@ -1,6 +1,8 @@
 //! The ceiling on every queue and input that a schedule does not size.
 
-/// Device queues that a session's streams are spread over. On AMD each takes a hardware queue, as do
+/// GPUs in a session, on all its servers together.
+pub const GPUS: u8 = 64;
+/// Device queues that the streams of a GPU are spread over. On AMD each takes a hardware queue, as do
 /// the pump's, and a GPU with too many takes turns among them.
 pub const QUEUES: usize = 12;
 /// Launches that one device queue may hold. NVIDIA's driver blocks the caller at 1,021.

@@ -9,7 +9,7 @@ use crate::device::{ModuleInfo, Region};
 use crate::limits::{ARGUMENT_BYTES, QUEUES};
 use crate::program::GpuOp;
 use crate::record::QueueId;
-use crate::terms::Connection;
+use crate::terms::{Connection, Hop};
 
 /// A message from the client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +37,12 @@ pub enum Command {
     Stamp,
     /// Holds the queue until this many commands of another are complete.
     Wait(QueueId, u64),
+    /// The same, for a queue of the GPU that is this far back.
+    WaitForPeer(Hop, QueueId, u64),
+    /// Copies a region into a slot, from which it goes to the GPU that is this far on.
+    Send(Hop, u32, Region),
+    /// Fills a region from a slot, once the GPU that is this far back has sent it.
+    Receive(Hop, u32, Region),
 }
 
 impl Command {

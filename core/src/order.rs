@@ -5,13 +5,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::device::{GpuId, Region};
 use crate::limits::{EVENTS, PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
 use crate::program::{Op, Point, Request, StreamId};
 
-/// The stream that every process has. It waits for all blocking streams, and they wait for it.
+/// The first GPU's null stream. Each GPU has one, which waits for all its blocking streams, as they
+/// wait for it.
 pub const NULL_STREAM: StreamId = StreamId(0);
 
-/// Whether a stream takes turns with [`NULL_STREAM`]. A per-thread stream is a blocking one.
+/// Whether a stream takes turns with its GPU's null stream. A per-thread stream is a blocking one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamKind {
     /// It does.
@@ -72,8 +74,16 @@ pub struct Order {
 
 impl Default for Order {
     fn default() -> Self {
+        Self::new(1)
+    }
+}
+
+impl Order {
+    /// For a session of some GPUs.
+    pub fn new(gpus: usize) -> Self {
+        let null = |gpu| (StreamId::new(gpu, 0), Stream::new(StreamKind::Blocking));
         Self {
-            streams: BTreeMap::from([(NULL_STREAM, Stream::new(StreamKind::Blocking))]),
+            streams: GpuId::all(gpus).map(null).collect(),
             busy: BTreeSet::new(),
             unsettled: 0,
             events: BTreeMap::new(),
@@ -82,22 +92,22 @@ impl Default for Order {
             last_id: 0,
         }
     }
-}
 
-impl Order {
     /// Makes a stream. A destroyed one counts toward the limit until its work has settled.
-    pub fn create_stream(&mut self, kind: StreamKind) -> Result<StreamId, OrderError> {
+    pub fn create_stream(&mut self, gpu: GpuId, kind: StreamKind) -> Result<StreamId, OrderError> {
+        self.open(StreamId::new(gpu, 0))?;
         if self.streams.len() >= STREAMS {
             return Err(OrderError::TooManyStreams);
         }
         self.last_id += 1;
-        self.streams.insert(StreamId(self.last_id), Stream::new(kind));
-        Ok(StreamId(self.last_id))
+        let id = StreamId::new(gpu, self.last_id);
+        self.streams.insert(id, Stream::new(kind));
+        Ok(id)
     }
 
     /// Closes a stream to new work. What it holds still runs, and is still waited for.
     pub fn destroy_stream(&mut self, id: StreamId, emit: Emit<'_>) -> Result<(), OrderError> {
-        let stream = self.streams.get_mut(&id).filter(|stream| stream.open && id != NULL_STREAM);
+        let stream = self.streams.get_mut(&id).filter(|stream| stream.open && id != id.null());
         stream.ok_or(OrderError::NoStream)?.open = false;
         self.forget_if_over(id, emit);
         Ok(())
@@ -107,8 +117,8 @@ impl Order {
     /// room for that one. After [`OrderError::Full`], no wait is sent twice.
     pub fn admit(&mut self, id: StreamId, emit: Emit<'_>) -> Result<(), OrderError> {
         let before = match self.open(id)?.kind {
-            StreamKind::Blocking if id == NULL_STREAM => self.frontier(id)?,
-            StreamKind::Blocking if self.busy.contains(&NULL_STREAM) => vec![self.end(NULL_STREAM)],
+            StreamKind::Blocking if id == id.null() => self.frontier(id)?,
+            StreamKind::Blocking if self.busy.contains(&id.null()) => vec![self.end(id.null())],
             _ => Vec::new(),
         };
         for point in before.into_iter().chain(self.promised) {
@@ -119,12 +129,27 @@ impl Order {
 
     /// Appends an operation to a stream that was just [admitted](Self::admit).
     pub fn append(&mut self, id: StreamId, op: Op, emit: Emit<'_>) -> Point {
-        let stream = self.streams.get_mut(&id).expect("the stream was admitted");
-        stream.enqueued += 1;
-        self.unsettled += 1;
-        self.busy.insert(id);
         emit(Request::Enqueue(id, op));
-        Point { stream: id, count: stream.enqueued }
+        self.count(id)
+    }
+
+    /// Appends the two halves of a copy between GPUs, and gives the point at which it has arrived.
+    pub fn carry(
+        &mut self,
+        from: (StreamId, Region),
+        to: (StreamId, Region),
+        emit: Emit<'_>,
+    ) -> Result<Point, OrderError> {
+        self.admit(from.0, emit)?;
+        self.admit(to.0, emit)?;
+        emit(Request::Carry { from, to });
+        self.count(from.0);
+        Ok(self.count(to.0))
+    }
+
+    /// The end of a stream that exists.
+    pub fn end(&self, id: StreamId) -> Point {
+        Point { stream: id, count: self.streams[&id].enqueued }
     }
 
     /// Holds a stream until a point.
@@ -148,17 +173,18 @@ impl Order {
     /// The unsettled points that synchronising a stream waits for.
     pub fn frontier(&self, id: StreamId) -> Result<Vec<Point>, OrderError> {
         self.open(id)?;
-        if id != NULL_STREAM {
+        if id != id.null() {
             return Ok(self.busy.get(&id).map(|&id| self.end(id)).into_iter().collect());
         }
-        let blocking = self.busy.iter().filter(|id| self.streams[id].kind == StreamKind::Blocking);
+        let blocking =
+            self.busy_on(id.gpu()).filter(|id| self.streams[id].kind == StreamKind::Blocking);
         Ok(blocking.map(|&id| self.end(id)).collect())
     }
 
     /// The same, and for a blocking stream the null stream's unfinished work too.
     pub fn ahead(&self, id: StreamId) -> Result<Vec<Point>, OrderError> {
-        let (mut points, null) = (self.frontier(id)?, self.end(NULL_STREAM));
-        let takes_turns = id != NULL_STREAM && self.open(id)?.kind == StreamKind::Blocking;
+        let (mut points, null) = (self.frontier(id)?, self.end(id.null()));
+        let takes_turns = id != id.null() && self.open(id)?.kind == StreamKind::Blocking;
         points.extend((takes_turns && !self.looks_done(null)).then_some(null));
         Ok(points)
     }
@@ -166,6 +192,11 @@ impl Order {
     /// The end of every stream with unsettled work, destroyed ones too.
     pub fn whole_frontier(&self) -> Vec<Point> {
         self.busy.iter().map(|&id| self.end(id)).collect()
+    }
+
+    /// The same, for the streams of one GPU.
+    pub fn gpu_frontier(&self, gpu: GpuId) -> Vec<Point> {
+        self.busy_on(gpu).map(|&id| self.end(id)).collect()
     }
 
     /// Whether all operations up to a point have finished.
@@ -256,8 +287,16 @@ impl Order {
         self.streams.get(&id).filter(|stream| stream.open).ok_or(OrderError::NoStream)
     }
 
-    fn end(&self, id: StreamId) -> Point {
-        Point { stream: id, count: self.streams[&id].enqueued }
+    fn busy_on(&self, gpu: GpuId) -> impl Iterator<Item = &StreamId> {
+        self.busy.range(StreamId::new(gpu, 0)..).take_while(move |id| id.gpu() == gpu)
+    }
+
+    fn count(&mut self, id: StreamId) -> Point {
+        let stream = self.streams.get_mut(&id).expect("the stream was admitted");
+        stream.enqueued += 1;
+        self.unsettled += 1;
+        self.busy.insert(id);
+        Point { stream: id, count: stream.enqueued }
     }
 
     fn room(&self, id: StreamId) -> Result<(), OrderError> {
@@ -313,7 +352,7 @@ mod tests {
 
     fn with_streams<const N: usize>(kinds: [StreamKind; N]) -> (Order, [StreamId; N]) {
         let mut order = Order::default();
-        let streams = kinds.map(|kind| order.create_stream(kind).unwrap());
+        let streams = kinds.map(|kind| order.create_stream(GpuId(0), kind).unwrap());
         (order, streams)
     }
 
@@ -384,7 +423,7 @@ mod tests {
     fn operations_stop_at_their_limits() {
         let mut order = Order::default();
         let fill = |order: &mut Order| {
-            let stream = order.create_stream(StreamKind::NonBlocking).unwrap();
+            let stream = order.create_stream(GpuId(0), StreamKind::NonBlocking).unwrap();
             (stream, std::iter::from_fn(|| work(order, stream).ok()).count() as u64)
         };
         let (first, taken) = fill(&mut order);
@@ -401,7 +440,7 @@ mod tests {
     #[test]
     fn the_null_stream_can_wait_for_more_streams_than_it_holds_operations() {
         let mut order = Order::default();
-        while let Ok(stream) = order.create_stream(StreamKind::Blocking) {
+        while let Ok(stream) = order.create_stream(GpuId(0), StreamKind::Blocking) {
             work(&mut order, stream).unwrap();
         }
         let mut waits = 0;

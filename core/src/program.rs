@@ -7,33 +7,42 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{DeviceAddr, DeviceInfo, Launch, ModuleId, ModuleInfo, Region};
+use crate::device::{DeviceAddr, DeviceInfo, GpuId, Launch, ModuleId, ModuleInfo, Region};
 use crate::failure::Failure;
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// A message from a process to its client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     /// Appends an operation to a stream, which its first operation creates.
     Enqueue(StreamId, Op),
+    /// Appends an operation to each of two streams on different GPUs. The first reads a region, and
+    /// the second writes those bytes to one of the same shape. It has at most
+    /// [`Session::carry_bytes`].
+    Carry {
+        /// The source.
+        from: (StreamId, Region),
+        /// The destination.
+        to: (StreamId, Region),
+    },
     /// Forgets a stream once all its operations have settled.
     DestroyStream(StreamId),
-    /// Answers the oldest unanswered [`Notice::Fetch`], with exactly the bytes asked for.
-    Piece(Bytes),
+    /// Answers a GPU's oldest unanswered [`Notice::Fetch`], with exactly the bytes asked for.
+    Piece(GpuId, Bytes),
     /// Answers a [`Notice::Call`]: the host function has returned.
     Returned(StreamId),
     /// Asks for memory, aligned to 256 bytes. Answered by [`Notice::Allocated`].
-    Allocate(Question, u64),
+    Allocate(Question, GpuId, u64),
     /// Frees an allocation at once. The process has seen its last use settle.
     Free(DeviceAddr),
     /// Answered by [`Notice::FreeBytes`].
-    FreeBytes(Question),
+    FreeBytes(Question, GpuId),
     /// The next part of a code object, of at most [`PIECE_BYTES`](crate::limits::PIECE_BYTES).
-    Code(Bytes),
+    Code(GpuId, Bytes),
     /// Loads the parts sent since the last load. Answered by [`Notice::Loaded`].
-    Load(Question),
+    Load(Question, GpuId),
 }
 
 /// One step of a stream.
@@ -60,8 +69,8 @@ pub enum Op {
     },
     /// Reads the GPU's timer. The value arrives as [`Notice::Stamped`].
     Stamp,
-    /// Holds the stream until a point, already enqueued, of another stream of this process. This
-    /// settles only after that point has.
+    /// Holds the stream until a point, already enqueued, of another stream of this process, on
+    /// any GPU. This settles only after that point has.
     Wait(Point),
     /// Sends [`Notice::Call`] once all earlier operations have settled, and holds the stream
     /// until [`Request::Returned`].
@@ -94,12 +103,12 @@ pub enum GpuOp {
 /// A message from a client to a process. The process handles them in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
-    /// Always the first: the [`VERSION`] and the session's GPU.
-    Attached(u32, Box<DeviceInfo>),
+    /// Always the first: the [`VERSION`], and what the session offers.
+    Attached(u32, Session),
     /// Every operation up to this point has finished, and its downloads have all been stored.
     Settled(Point),
     /// Asks for the next bytes of an upload, at most [`PIECE_BYTES`](crate::limits::PIECE_BYTES).
-    Fetch(TransferId, u32),
+    Fetch(GpuId, TransferId, u32),
     /// The next bytes of a download, at most [`PIECE_BYTES`](crate::limits::PIECE_BYTES).
     Store(TransferId, Bytes),
     /// The GPU's timer at an [`Op::Stamp`]. It comes before that point settles.
@@ -116,6 +125,15 @@ pub enum Notice {
     Failed(Failure),
 }
 
+/// What a session offers to its processes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Session {
+    /// Its GPUs, whose arenas do not overlap.
+    pub gpus: Vec<DeviceInfo>,
+    /// The most bytes in one [`Request::Carry`].
+    pub carry_bytes: u64,
+}
+
 /// The moment when a stream's first `count` operations are done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Point {
@@ -125,9 +143,26 @@ pub struct Point {
     pub count: u64,
 }
 
-/// A stream of one process.
+/// A stream of one process. Bits 48 and up say which GPU it is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StreamId(pub u64);
+
+impl StreamId {
+    /// The stream with a number on a GPU. Number zero is the GPU's null stream.
+    pub const fn new(gpu: GpuId, number: u64) -> Self {
+        Self((gpu.0 as u64) << 48 | number)
+    }
+
+    /// The GPU that it is on.
+    pub fn gpu(self) -> GpuId {
+        GpuId((self.0 >> 48) as u8)
+    }
+
+    /// The null stream of its GPU.
+    pub fn null(self) -> Self {
+        Self::new(self.gpu(), 0)
+    }
+}
 
 /// An upload or download of one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -6,13 +6,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::Direction;
+use crate::credit::Credit;
+use crate::device::{Direction, GpuId};
 use crate::length::{self, Length};
+use crate::limits::{GPUS, QUEUES};
 use crate::record::OVERHEAD_BYTES;
 use crate::schedule::{Lane, Schedule};
 
 /// The most bytes sealed under one key. TLS 1.3 allows AES-GCM over twenty times as many.
 pub const EPOCH_BYTES: u64 = 16 << 30;
+
+/// A report of progress between two GPUs: the commands that each queue has completed.
+pub(crate) const PROGRESS_BYTES: usize = QUEUES * size_of::<u64>();
 
 /// How much a session hides. Each mode adds to the one before; all encrypt the wire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -71,6 +76,8 @@ pub struct Terms {
     pub length: Length,
     /// Keys rotate after about this many bytes of records. At most [`EPOCH_BYTES`].
     pub epoch_bytes: u64,
+    /// The GPUs that it takes on each of its servers. Each has connections of its own.
+    pub gpus: u8,
 }
 
 impl Default for Terms {
@@ -80,6 +87,7 @@ impl Default for Terms {
             schedule: Schedule::default(),
             length: Length::default(),
             epoch_bytes: EPOCH_BYTES,
+            gpus: 1,
         }
     }
 }
@@ -94,22 +102,60 @@ impl Terms {
         if self.epoch_bytes > EPOCH_BYTES {
             return Err("keys must rotate at least every 16 GiB".into());
         }
+        if !(1..=GPUS).contains(&self.gpus) {
+            return Err(format!("a session has from 1 to {GPUS} GPUs"));
+        }
         Ok(())
     }
 
-    /// The session's connections, the one for commands first.
+    /// The connections of one GPU to the client, the one for commands first.
     pub fn connections(&self) -> impl Iterator<Item = Connection> + use<> {
         (0..=self.schedule.connections).map(Connection)
     }
 
-    /// The records that go one way on one connection.
+    /// The lanes from one GPU to the others of its server.
+    pub fn hops(&self) -> impl Iterator<Item = Hop> + Clone + use<> {
+        (1..self.gpus).map(Hop)
+    }
+
+    /// The lane from one GPU to another, if they are different GPUs of one server.
+    pub fn hop(&self, from: GpuId, to: GpuId) -> Option<Hop> {
+        let together = from != to && from.0 / self.gpus == to.0 / self.gpus;
+        together.then(|| Hop((to.0 % self.gpus + self.gpus - from.0 % self.gpus) % self.gpus))
+    }
+
+    /// Where a worker's port has a hop's records, and where its reports of progress. Down, each
+    /// leads to the GPU that far on; up, it comes from the GPU that far back.
+    pub fn hop_connections(&self, hop: Hop) -> [Connection; 2] {
+        [0, self.gpus - 1].map(|skipped| Connection(self.schedule.connections + skipped + hop.0))
+    }
+
+    /// The slots for copies from one GPU to one other.
+    pub(crate) fn hop_credit(&self) -> Credit {
+        Credit::slots(self.schedule.peers.window.div_ceil(u32::from(self.gpus - 1).max(1)))
+    }
+
+    /// The records that go one way on one connection, or on either connection of a hop.
     pub fn flow(&self, connection: Connection, direction: Direction) -> Flow {
+        let (data, hops) = (self.schedule.connections, self.gpus - 1);
+        let shared = |lane: Lane, turn: u8, turns: u8| {
+            (
+                Lane { window: lane.window.div_ceil(turns.into()), ..lane },
+                u32::from(turn),
+                u32::from(turns),
+            )
+        };
         let (lane, turn, turns) = match connection.0 {
-            0 => (self.schedule.commands, 0, 1),
-            n => (
-                self.schedule.data(direction),
-                u32::from(n - 1),
-                u32::from(self.schedule.connections),
+            0 => shared(self.schedule.commands, 0, 1),
+            n if n <= data => shared(self.schedule.data(direction), n - 1, data),
+            n if n <= data + hops => {
+                let window = self.hop_credit().total() as u32;
+                (Lane { window, ..self.schedule.peers }, (n - data - 1).into(), hops.into())
+            }
+            _ => shared(
+                Lane { record: PROGRESS_BYTES as u32, window: 1, ..self.schedule.commands },
+                0,
+                1,
             ),
         };
         let Lane { interval, record, window } = lane;
@@ -119,13 +165,25 @@ impl Terms {
             mode: self.mode,
             beat: Beat { first: interval * turn, period: interval * turns },
             capacity: record as usize,
-            window: window.div_ceil(turns).into(),
+            window: window.into(),
             epoch_records: (self.epoch_bytes / u64::from(record)).max(16),
         }
     }
 }
 
-/// One of a session's connections. Number zero carries commands, and the rest carry data.
+/// How many places on one GPU is from another, where the GPUs of a server stand in a ring. Both
+/// know the lane from the first to the second by this number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hop(pub u8);
+
+impl Hop {
+    /// Its place in [`Terms::hops`], if it has one.
+    pub fn index(self) -> usize {
+        usize::from(self.0).wrapping_sub(1)
+    }
+}
+
+/// One of a GPU's connections. Number zero carries commands, and the rest carry data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Connection(pub u8);
 

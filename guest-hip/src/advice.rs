@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use evenbeat_guest::{Kind, Place, lock};
 
-use crate::device::check_device;
 use crate::entry::api;
 use crate::ffi::{Handle, In, Out, Ptr, require};
 use crate::memory::{ATTACH_GLOBAL, ATTACH_HOST, HOST_NON_COHERENT, flags_of, kind_of};
@@ -27,7 +26,8 @@ struct Page {
     coarse: bool,
     preferred: Option<i32>,
     prefetched: Option<i32>,
-    accessed_by_gpu: bool,
+    /// A bit for each GPU.
+    accessed_by_gpus: u64,
     accessed_by_cpu: bool,
 }
 
@@ -35,7 +35,7 @@ struct Page {
 extern "C" fn hipMemAdvise(ptr: Ptr, len: u64, advice: u32, device: i32) -> Status {
     api(|rt| {
         if !matches!(advice, 1 | 2) {
-            check_processor(device)?;
+            check_processor(rt, device)?;
         }
         let place = range(rt, ptr, len)?;
         require(matches!(advice, 1..=6 | 100 | 101) && place.buffer.kind.is_host())?;
@@ -43,7 +43,8 @@ extern "C" fn hipMemAdvise(ptr: Ptr, len: u64, advice: u32, device: i32) -> Stat
             1 | 2 => page.read_mostly = advice == 1,
             3 | 4 => page.preferred = (advice == 3).then_some(device),
             5 | 6 if device == CPU => page.accessed_by_cpu = advice == 5,
-            5 | 6 => page.accessed_by_gpu = advice == 5,
+            5 => page.accessed_by_gpus |= 1 << device,
+            6 => page.accessed_by_gpus &= !(1 << device),
             _ => page.coarse = advice == 100,
         });
         Ok(())
@@ -56,7 +57,7 @@ extern "C" fn hipMemPrefetchAsync(ptr: Ptr, len: u64, device: i32, stream: Handl
         require(!ptr.is_null() && len > 0)?;
         rt.stream(stream)?;
         let place = range(rt, ptr, len)?;
-        check_processor(device)?;
+        check_processor(rt, device)?;
         change(rt, &place, len, |page| page.prefetched = Some(device));
         Ok(())
     })
@@ -111,24 +112,26 @@ fn get(rt: &Runtime, value: &Out<i32>, size: usize, attribute: u32, ptr: Ptr, le
     require(kind_of(&place) == Kind::Managed || attribute == COHERENCY)?;
     let notes = lock(&rt.notes);
     let advised = notes.get(&place.buffer.id).map_or(&[][..], |notes| &notes.advice.0);
-    let common = |field: fn(Page) -> Option<i32>| {
+    let common = |field: &dyn Fn(Page) -> Option<i32>| {
         let mut all =
             pages(&place, len).map(|at| field(advised.get(at).copied().unwrap_or_default()));
         let first = all.next()?;
         if all.all(|other| other == first) { first } else { None }
     };
     value.set(match attribute {
-        1 => common(|page| Some(page.read_mostly.into())).unwrap_or(0),
-        2 => common(|page| page.preferred).unwrap_or(NO_DEVICE),
-        4 => common(|page| page.prefetched).unwrap_or(NO_DEVICE),
+        1 => common(&|page| Some(page.read_mostly.into())).unwrap_or(0),
+        2 => common(&|page| page.preferred).unwrap_or(NO_DEVICE),
+        4 => common(&|page| page.prefetched).unwrap_or(NO_DEVICE),
         ACCESSED_BY => {
-            let gpu = common(|page| page.accessed_by_gpu.then_some(0));
-            let mut by = gpu.into_iter().chain(common(|page| page.accessed_by_cpu.then_some(CPU)));
+            let gpus = rt.gpus().filter_map(|gpu| {
+                common(&|page| (page.accessed_by_gpus >> gpu.0 & 1 == 1).then_some(gpu.0.into()))
+            });
+            let mut by = gpus.chain(common(&|page| page.accessed_by_cpu.then_some(CPU)));
             return (0..size / 4).try_for_each(|i| value.set_at(i, by.next().unwrap_or(NO_DEVICE)));
         }
         // Fine, coarse or mixed, as it was asked for.
         COHERENCY if kind_of(&place) == Kind::Managed => {
-            common(|page| Some(page.coarse.into())).unwrap_or(2)
+            common(&|page| Some(page.coarse.into())).unwrap_or(2)
         }
         COHERENCY if place.buffer.kind.is_host() => {
             (flags_of(&place) & HOST_NON_COHERENT != 0).into()
@@ -154,6 +157,6 @@ fn pages(place: &Place, len: u64) -> Range<usize> {
     (place.offset / PAGE) as usize..(place.offset + len).div_ceil(PAGE) as usize
 }
 
-fn check_processor(device: i32) -> Result {
-    if device == CPU { Ok(()) } else { check_device(device) }
+fn check_processor(rt: &Runtime, device: i32) -> Result {
+    if device == CPU { Ok(()) } else { rt.gpu(device).map(drop) }
 }

@@ -2,24 +2,27 @@
 
 use evenbeat_core::device::DeviceInfo;
 
-use crate::device::check_device;
 use crate::entry::api;
 use crate::ffi::{Out, Ptr};
 use crate::memory::{MAX_PITCH, PITCH_ALIGNMENT};
 use crate::properties::{Architecture, COPY_ENGINES, constant_bytes, unit_blocks};
 use crate::status::{Error, Status};
 
+const PCI_BUS: u32 = 67;
 /// The two attributes whose value is a pointer, to a register that flushes the GPU's host path.
 const FLUSH_REGISTERS: [u32; 2] = [10_005, 10_006];
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetAttribute(value: Out<()>, attribute: u32, device: i32) -> Status {
     api(|rt| {
-        value.check().and(check_device(device))?;
+        let gpu = value.check().and(rt.info(device))?;
+        if attribute == PCI_BUS {
+            return value.cast().set(device);
+        }
         if FLUSH_REGISTERS.contains(&attribute) {
             return value.cast().set(Ptr::NULL);
         }
-        value.cast().set(value_of(attribute, rt.process.gpu()).ok_or(Error::InvalidValue)?)
+        value.cast().set(value_of(attribute, gpu).ok_or(Error::InvalidValue)?)
     })
 }
 

@@ -1,61 +1,76 @@
 //! Contexts. As in AMD's runtime, a context is only another name for its GPU.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::atomic::Ordering;
 
-use crate::device::{self, check_device};
+use evenbeat_guest::GpuId;
+
+use crate::device;
 use crate::entry::api;
-use crate::ffi::{Class, Handle, Out, require, require_or};
+use crate::ffi::{Class, Handle, Out};
+use crate::runtime::{Runtime, current, make_current};
 use crate::status::{Error, Result, Status};
 
-const CONTEXT: Handle = Handle::new(Class::Context, 1);
+/// How deep a thread's stack of contexts may be.
+const DEPTH: usize = 1 << 16;
 
 thread_local! {
-    /// The height of this thread's stack of contexts, which are all the same one.
-    static DEPTH: Cell<u64> = const { Cell::new(0) };
+    /// The GPU that was current before each push.
+    static BENEATH: RefCell<Vec<GpuId>> = const { RefCell::new(Vec::new()) };
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxCreate(context: Out<Handle>, flags: u32, device: i32) -> Status {
     api(|rt| {
-        require(device == 0)?;
-        context.set(CONTEXT)?;
-        rt.device_flags.store(flags, Ordering::Relaxed);
-        push(CONTEXT)
+        let gpu = rt.gpu(device).or(Err(Error::InvalidValue))?;
+        context.set(context_of(gpu))?;
+        rt.device(gpu).flags.store(flags, Ordering::Relaxed);
+        push(gpu)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxDestroy(context: Handle) -> Status {
-    api(|_| require(context == CONTEXT).map(|()| _ = pop()))
+    api(|rt| {
+        if gpu_of(rt, context).or(Err(Error::InvalidValue))? == current() {
+            let _ = pop();
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxPushCurrent(context: Handle) -> Status {
-    api(|_| push(context))
+    api(|rt| push(gpu_of(rt, context)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxPopCurrent(context: Out<Handle>) -> Status {
-    api(|_| pop().map(|()| context.offer(CONTEXT)))
+    api(|_| pop().map(|gpu| context.offer(context_of(gpu))))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxSetCurrent(context: Handle) -> Status {
-    api(|_| {
+    api(|rt| {
         let _ = pop();
-        if context.is_null() { Ok(()) } else { push(context) }
+        if context.is_null() { Ok(()) } else { push(gpu_of(rt, context)?) }
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxGetCurrent(context: Out<Handle>) -> Status {
-    api(|_| context.set(CONTEXT))
+    api(|_| context.set(context_of(current())))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDevicePrimaryCtxRetain(context: Out<Handle>, device: i32) -> Status {
-    api(|_| check_device(device).and_then(|()| context.set(CONTEXT)))
+    api(|rt| context.set(context_of(rt.gpu(device)?)))
+}
+
+/// The primary context lasts as long as the process, so this only checks the number.
+#[unsafe(no_mangle)]
+extern "C" fn hipDevicePrimaryCtxRelease(device: i32) -> Status {
+    api(|rt| rt.gpu(device).map(drop))
 }
 
 #[unsafe(no_mangle)]
@@ -64,8 +79,8 @@ extern "C" fn hipDevicePrimaryCtxGetState(
     flags: Out<u32>,
     active: Out<i32>,
 ) -> Status {
-    api(|_| {
-        check_device(device)?;
+    api(|rt| {
+        rt.gpu(device)?;
         flags.offer(0);
         active.offer(1);
         Ok(())
@@ -74,12 +89,12 @@ extern "C" fn hipDevicePrimaryCtxGetState(
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDevicePrimaryCtxSetFlags(device: i32, _flags: u32) -> Status {
-    api(|_| check_device(device).and(Err(Error::ContextAlreadyInUse)))
+    api(|rt| rt.gpu(device).and(Err(Error::ContextAlreadyInUse)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDevicePrimaryCtxReset(device: i32) -> Status {
-    if device == 0 { device::hipDeviceReset() } else { device::hipSetDevice(device) }
+    api(|rt| rt.reset(rt.gpu(device)?))
 }
 
 macro_rules! aliases {
@@ -99,17 +114,25 @@ aliases! {
     hipCtxSetCacheConfig = hipDeviceSetCacheConfig(preference: u32);
     hipCtxGetSharedMemConfig = hipDeviceGetSharedMemConfig(bank_size: Out<u32>);
     hipCtxSetSharedMemConfig = hipDeviceSetSharedMemConfig(bank_size: u32);
-    // The primary context lasts as long as the process, so this only checks the number.
-    hipDevicePrimaryCtxRelease = hipSetDevice(device: i32);
 }
 
-fn push(context: Handle) -> Result {
-    require_or(context == CONTEXT, Error::InvalidContext)?;
-    DEPTH.set(DEPTH.get() + 1);
-    Ok(())
+fn context_of(gpu: GpuId) -> Handle {
+    Handle::new(Class::Context, u64::from(gpu.0) + 1)
 }
 
-fn pop() -> Result {
-    DEPTH.set(DEPTH.get().checked_sub(1).ok_or(Error::InvalidContext)?);
-    Ok(())
+fn gpu_of(rt: &Runtime, context: Handle) -> Result<GpuId> {
+    rt.gpus().find(|&gpu| context_of(gpu) == context).ok_or(Error::InvalidContext)
+}
+
+fn push(gpu: GpuId) -> Result {
+    let pushed =
+        BENEATH.with_borrow_mut(|stack| (stack.len() < DEPTH).then(|| stack.push(current())));
+    pushed.map(|()| make_current(gpu)).ok_or(Error::OutOfMemory)
+}
+
+/// Gives the GPU that was current.
+fn pop() -> Result<GpuId> {
+    let popped = current();
+    make_current(BENEATH.with_borrow_mut(Vec::pop).ok_or(Error::InvalidContext)?);
+    Ok(popped)
 }

@@ -3,7 +3,6 @@
 use evenbeat_core::device::Region;
 use evenbeat_guest::{Place, StreamId, Until};
 
-use crate::device::check_device;
 use crate::entry::api;
 use crate::ffi::{Handle, Ptr, require, require_or};
 use crate::runtime::Runtime;
@@ -35,10 +34,12 @@ impl Way {
 impl Runtime {
     /// Copies between regions that the program has named.
     pub fn copy(&self, stream: StreamId, to: Region, from: Region, until: Until) -> Result {
-        // Whatever the call, AMD's runtime does not wait for a copy within the GPU.
-        let plain =
-            |side: Region| self.process.locate(side.addr).is_some_and(|it| self.is_plain(&it));
-        let until = if plain(to) && plain(from) { Until::Enqueued } else { until };
+        // Whatever the call, AMD's runtime does not wait for a copy within a GPU.
+        let plain = |side: Region| {
+            self.process.locate(side.addr).filter(|it| self.is_plain(it)).map(|it| it.buffer.gpu)
+        };
+        let within = plain(to).is_some_and(|gpu| plain(from) == Some(gpu) && gpu == stream.gpu());
+        let until = if within { Until::Enqueued } else { until };
         // SAFETY: HIP has the program answer for memory that is in no buffer.
         Ok(unsafe { self.process.copy(stream, to, from, until) }?)
     }
@@ -114,7 +115,7 @@ one_way! {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipMemcpyPeer(to: Ptr, to_gpu: i32, from: Ptr, from_gpu: i32, len: u64) -> Status {
-    hipMemcpyPeerAsync(to, to_gpu, from, from_gpu, len, Handle::NULL)
+    api(|rt| between_gpus(rt, Handle::NULL, (to, to_gpu), (from, from_gpu), len, Until::Done))
 }
 
 #[unsafe(no_mangle)]
@@ -126,10 +127,7 @@ extern "C" fn hipMemcpyPeerAsync(
     len: u64,
     stream: Handle,
 ) -> Status {
-    api(|rt| {
-        check_device(to_gpu).and(check_device(from_gpu))?;
-        linear(rt, rt.stream(stream)?, to, from, len, Way::DeviceToDevice, Until::Enqueued)
-    })
+    api(|rt| between_gpus(rt, stream, (to, to_gpu), (from, from_gpu), len, Until::Enqueued))
 }
 
 macro_rules! symbol_copies {
@@ -169,6 +167,18 @@ fn linear(
     // AMD's runtime waits for an unbroken copy from pageable memory, though not for a strided one.
     let until = if rt.place(from).is_ok() { until } else { Until::Done };
     rt.copy(stream, Region::linear(to.addr()?, len), Region::linear(from.addr()?, len), until)
+}
+
+fn between_gpus(
+    rt: &'static Runtime,
+    stream: Handle,
+    (to, to_gpu): (Ptr, i32),
+    (from, from_gpu): (Ptr, i32),
+    len: u64,
+    until: Until,
+) -> Result {
+    rt.gpu(to_gpu).and(rt.gpu(from_gpu))?;
+    linear(rt, rt.stream(stream)?, to, from, len, Way::DeviceToDevice, until)
 }
 
 /// A copy that goes the `expected` way or within the GPU. A symbol names that way's end on the GPU.

@@ -1,19 +1,17 @@
-//! Choosing and resetting the GPU, its settings, and its peers, of which it has none.
+//! Choosing and resetting a GPU, its settings, and its peers.
+//!
+//! No kernel can reach another GPU's memory: the bus would show each access. Copies can.
 
 use std::sync::atomic::Ordering;
 
-use evenbeat_guest::{Kind, lock};
+use evenbeat_guest::{GpuId, Kind, lock};
 
 use crate::entry::{api, local, refuse};
 use crate::ffi::{In, Out, require, require_or};
 use crate::properties::Architecture;
 use crate::registry::REGISTRY;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, current, make_current};
 use crate::status::{Error, Result, Status};
-
-/// A remote GPU is on no bus of this machine.
-const PCI_BUS_ID: &str = "0000:00:00.0";
-pub const UUID: [u8; 16] = *b"evenbeat-gpu-000";
 
 const LIMIT_STACK: u32 = 0;
 const LIMIT_PRINTF: u32 = 1;
@@ -21,9 +19,13 @@ const LIMIT_HEAP: u32 = 2;
 /// What AMD's runtime, at the other end, gives each thread of a kernel that recurses.
 const STACK_BYTES: u64 = 1024;
 
-/// A session has one GPU.
-pub fn check_device(device: i32) -> Result {
-    require_or(device == 0, Error::InvalidDevice)
+/// A remote GPU is on no bus of this machine, so its number stands for its bus.
+fn pci_bus_id(gpu: GpuId) -> String {
+    format!("0000:{:02x}:00.0", gpu.0)
+}
+
+pub fn uuid(gpu: GpuId) -> [u8; 16] {
+    *format!("evenbeat-gpu-{:03}", gpu.0).as_bytes().first_chunk().expect("it has three digits")
 }
 
 #[unsafe(no_mangle)]
@@ -35,33 +37,37 @@ extern "C" fn hipInit(flags: u32) -> Status {
 extern "C" fn hipGetDeviceCount(count: Out<i32>) -> Status {
     local(|| {
         count.set(0)?;
-        Runtime::get()?;
-        count.set(1)
+        count.set(Runtime::get()?.gpus().count() as i32)
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipGetDevice(device: Out<i32>) -> Status {
-    api(|_| device.set(0))
+    api(|_| device.set(current().0.into()))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipSetDevice(device: i32) -> Status {
-    api(|_| check_device(device))
+    api(|rt| rt.gpu(device).map(make_current))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipSetValidDevices(devices: In<i32>, count: i32) -> Status {
-    api(|_| match count {
-        0 => Ok(()),
-        1 => check_device(*devices.get()?),
-        _ => Err(Error::InvalidValue),
+    api(|rt| {
+        let count = usize::try_from(count).ok().filter(|&count| count <= rt.gpus().count());
+        let devices = match count.ok_or(Error::InvalidValue)? {
+            0 => &[],
+            count => devices.array(count)?,
+        };
+        let gpus = devices.iter().map(|&device| rt.gpu(device)).collect::<Result<Vec<_>>>()?;
+        make_current(gpus.first().copied().unwrap_or_else(current));
+        Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGet(device: Out<i32>, ordinal: i32) -> Status {
-    api(|_| device.check().and(check_device(ordinal)).and_then(|()| device.set(0)))
+    api(|rt| device.check().and(rt.gpu(ordinal)).and_then(|_| device.set(ordinal)))
 }
 
 #[unsafe(no_mangle)]
@@ -82,32 +88,37 @@ extern "C" fn hipChooseDeviceR0600(device: Out<i32>, wanted: In<u8>) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn hipDeviceSynchronize() -> Status {
     api(|rt| {
-        rt.process.synchronize()?;
+        rt.process.synchronize_gpu(current())?;
         rt.trim_pools()
     })
 }
 
-/// Modules stay, and so do `__managed__` variables.
 #[unsafe(no_mangle)]
-pub extern "C" fn hipDeviceReset() -> Status {
-    api(|rt| {
-        rt.process.synchronize()?;
-        let streams: Vec<_> = lock(&rt.streams).keys().copied().collect();
-        streams.into_iter().try_for_each(|stream| rt.destroy_stream(stream))?;
-        lock(&rt.pools).forget_all(rt)?;
-        *lock(&rt.virtual_memory) = Default::default();
-        lock(&rt.notes).clear();
-        for buffer in rt.process.all_buffers()? {
+extern "C" fn hipDeviceReset() -> Status {
+    api(|rt| rt.reset(current()))
+}
+
+impl Runtime {
+    /// Modules stay, and so do `__managed__` variables.
+    pub fn reset(&self, gpu: GpuId) -> Result {
+        self.process.synchronize_gpu(gpu)?;
+        let streams: Vec<_> =
+            lock(&self.streams).keys().copied().filter(|id| id.gpu() == gpu).collect();
+        streams.into_iter().try_for_each(|stream| self.destroy_stream(stream))?;
+        lock(&self.pools).forget(self, gpu)?;
+        lock(&self.virtual_memory).forget(self, gpu);
+        for buffer in self.process.all_buffers()?.into_iter().filter(|buffer| buffer.gpu == gpu) {
+            lock(&self.notes).remove(&buffer.id);
             match buffer.kind {
                 Kind::Global => {}
                 Kind::Managed if lock(&REGISTRY).is_managed(buffer.extent.addr.into()) => {}
-                Kind::Registered => rt.process.unregister(buffer.extent.addr)?,
-                _ => rt.process.free(buffer.extent.addr)?,
+                Kind::Registered => self.process.unregister(buffer.extent.addr)?,
+                _ => self.process.free(buffer.extent.addr)?,
             }
         }
-        rt.device_flags.store(0, Ordering::Relaxed);
+        self.device(gpu).flags.store(0, Ordering::Relaxed);
         Ok(())
-    })
+    }
 }
 
 /// The flags say how a thread should wait. They are kept, and every wait sleeps.
@@ -117,55 +128,55 @@ extern "C" fn hipSetDeviceFlags(flags: u32) -> Status {
     const ALWAYS_MET: u32 = 0x18;
     api(|rt| {
         require((flags & WAITING).count_ones() <= 1 && flags & !(WAITING | ALWAYS_MET) == 0)?;
-        rt.device_flags.store(flags & WAITING, Ordering::Relaxed);
+        rt.device(current()).flags.store(flags & WAITING, Ordering::Relaxed);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipGetDeviceFlags(flags: Out<u32>) -> Status {
-    api(|rt| flags.set(rt.device_flags.load(Ordering::Relaxed)))
+    api(|rt| flags.set(rt.device(current()).flags.load(Ordering::Relaxed)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetName(name: Out<u8>, room: i32, device: i32) -> Status {
-    api(|rt| {
-        check_device(device)?;
-        name.set_text(&rt.process.gpu().name, room.try_into().unwrap_or(0))
-    })
+    api(|rt| name.set_text(&rt.info(device)?.name, room.try_into().unwrap_or(0)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipDeviceGetUuid(uuid: Out<[u8; 16]>, device: i32) -> Status {
-    api(|_| check_device(device).and_then(|()| uuid.set(UUID)))
+extern "C" fn hipDeviceGetUuid(out: Out<[u8; 16]>, device: i32) -> Status {
+    api(|rt| out.set(uuid(rt.gpu(device)?)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceTotalMem(bytes: Out<u64>, device: i32) -> Status {
-    api(|rt| check_device(device).and_then(|()| bytes.set(rt.process.gpu().arena.len)))
+    api(|rt| bytes.set(rt.info(device)?.arena.len))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceComputeCapability(major: Out<u32>, minor: Out<u32>, device: i32) -> Status {
     api(|rt| {
-        check_device(device).and(minor.check())?;
-        let architecture = Architecture::of(&rt.process.gpu().arch);
+        let architecture = Architecture::of(&rt.info(device)?.arch);
+        minor.check()?;
         major.set(architecture.major).and_then(|()| minor.set(architecture.minor))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetPCIBusId(id: Out<u8>, room: i32, device: i32) -> Status {
-    api(|_| {
-        let room = room.try_into().unwrap_or(0);
-        check_device(device)?;
-        id.set_text(PCI_BUS_ID, room).and(require(room > PCI_BUS_ID.len()))
+    api(|rt| {
+        let (text, room) = (pci_bus_id(rt.gpu(device)?), room.try_into().unwrap_or(0));
+        id.set_text(&text, room).and(require(room > text.len()))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetByPCIBusId(device: Out<i32>, id: In<u8>) -> Status {
-    api(|_| require(id.name()? == PCI_BUS_ID).and_then(|()| device.set(0)))
+    api(|rt| {
+        let id = id.name()?;
+        device
+            .set(rt.gpus().find(|&gpu| pci_bus_id(gpu) == id).ok_or(Error::InvalidValue)?.0.into())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -173,7 +184,7 @@ extern "C" fn hipDeviceGetLimit(value: Out<u64>, limit: u32) -> Status {
     api(|rt| match value.check().map(|()| limit)? {
         LIMIT_STACK => value.set(STACK_BYTES),
         LIMIT_PRINTF => Err(Error::UnsupportedLimit),
-        LIMIT_HEAP => value.set(rt.process.gpu().arena.len),
+        LIMIT_HEAP => value.set(rt.process.gpu(current()).arena.len),
         _ => Err(Error::InvalidValue),
     })
 }
@@ -213,8 +224,11 @@ pub extern "C" fn hipDeviceGetSharedMemConfig(bank_size: Out<u32>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) -> Status {
-    api(|_| {
-        can.check().and(require_or(device == peer, Error::InvalidDevice))?;
+    api(|rt| {
+        can.check()?;
+        if device != peer {
+            rt.gpu(device).and(rt.gpu(peer))?;
+        }
         can.set(0)
     })
 }
@@ -230,13 +244,12 @@ extern "C" fn hipDeviceDisablePeerAccess(_peer: i32) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipDeviceGetP2PAttribute(
-    value: Out<i32>,
-    _which: u32,
-    _from: i32,
-    _to: i32,
-) -> Status {
-    api(|_| value.check().and(Err(Error::InvalidDevice)))
+extern "C" fn hipDeviceGetP2PAttribute(value: Out<i32>, which: u32, from: i32, to: i32) -> Status {
+    api(|rt| {
+        value.check().and(rt.gpu(from)).and(rt.gpu(to))?;
+        require_or(from != to, Error::InvalidDevice)?;
+        require(which <= 3).and_then(|()| value.set(0))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -246,9 +259,10 @@ extern "C" fn hipExtGetLinkTypeAndHopCount(
     kind: Out<u32>,
     hops: Out<u32>,
 ) -> Status {
-    api(|_| {
+    api(|rt| {
         require(!kind.is_null() && !hops.is_null() && a != b && a >= 0 && b >= 0)?;
-        Err(Error::InvalidDevice)
+        rt.gpu(a).and(rt.gpu(b))?;
+        Err(refuse("hipExtGetLinkTypeAndHopCount"))
     })
 }
 

@@ -1,9 +1,10 @@
 //! Events.
 
-use evenbeat_guest::EventId;
+use evenbeat_guest::{EventId, StreamId};
 
 use crate::entry::{api, refuse};
 use crate::ffi::{Class, Handle, Out, require, require_or};
+use crate::runtime::current;
 use crate::status::{Error, Result, Status};
 
 const BLOCKING_SYNC: u32 = 0x1;
@@ -12,8 +13,18 @@ const INTERPROCESS: u32 = 0x4;
 /// How far an event's writes are flushed. At most one may be given, and all are met.
 const SCOPES: u32 = 0xe000_0000;
 
+/// A handle holds, above its event's number, the GPU that was current when that was made.
+const GPU_SHIFT: u32 = 48;
+
 pub fn event_id(event: Handle) -> Result<EventId> {
-    event.number(Class::Event).map(EventId).ok_or(Error::InvalidHandle)
+    let number = event.number(Class::Event).ok_or(Error::InvalidHandle)?;
+    Ok(EventId(number % (1 << GPU_SHIFT)))
+}
+
+/// The same, for an event that is to be recorded in a stream, which must be on its GPU.
+pub fn event_for(event: Handle, stream: StreamId) -> Result<EventId> {
+    let gpu = event.number(Class::Event).map(|number| number >> GPU_SHIFT);
+    require_or(gpu == Some(stream.gpu().0.into()), Error::InvalidHandle).and(event_id(event))
 }
 
 #[unsafe(no_mangle)]
@@ -29,7 +40,10 @@ extern "C" fn hipEventCreateWithFlags(event: Out<Handle>, flags: u32) -> Status 
         let timed = flags & DISABLE_TIMING == 0;
         require(flags & !(BLOCKING_SYNC | DISABLE_TIMING | INTERPROCESS | SCOPES) == 0)?;
         require((flags & SCOPES).count_ones() <= 1 && !(timed && flags & INTERPROCESS != 0))?;
-        event.set(Handle::new(Class::Event, rt.process.create_event(timed)?.0))
+        event.set(Handle::new(
+            Class::Event,
+            u64::from(current().0) << GPU_SHIFT | rt.process.create_event(timed)?.0,
+        ))
     })
 }
 
@@ -44,7 +58,10 @@ extern "C" fn hipEventDestroy(event: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEventRecord(event: Handle, stream: Handle) -> Status {
-    api(|rt| Ok(rt.process.record(event_id(event)?, rt.stream(stream)?)?))
+    api(|rt| {
+        let stream = event_id(event).and_then(|_| rt.stream(stream))?;
+        Ok(rt.process.record(event_for(event, stream)?, stream)?)
+    })
 }
 
 #[unsafe(no_mangle)]

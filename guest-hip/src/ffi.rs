@@ -205,7 +205,10 @@ pub struct Location {
 }
 
 impl Location {
-    pub const GPU: Self = Self { kind: 1, device: 0 };
+    /// Its device's number, unless it is no device.
+    pub fn device(&self) -> Result<i32> {
+        require(self.kind == 1).map(|()| self.device)
+    }
 }
 
 /// `hipMemAccessDesc`.

@@ -29,7 +29,7 @@ struct Attributes {
 
 impl Attributes {
     fn of(rt: &Runtime, kernel: &Kernel) -> Self {
-        let (info, most_shared) = (kernel.info(), rt.process.gpu().block_shared_bytes);
+        let (info, most_shared) = (kernel.info(), rt.process.gpu(kernel.gpu()).block_shared_bytes);
         Self {
             binary_version: BINARY_VERSION,
             cache_mode: 0,
@@ -170,7 +170,7 @@ fn best_block(
     shared: u64,
     limit: i32,
 ) -> Result {
-    let gpu = rt.process.gpu();
+    let gpu = rt.process.gpu(kernel.gpu());
     let limit = if limit > 0 { limit as u32 } else { u32::MAX };
     let most = kernel.info().max_block_threads.min(gpu.max_block_threads);
     let best = limit.min(most).min(rt.process.resident_threads(kernel));

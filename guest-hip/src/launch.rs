@@ -1,17 +1,18 @@
 //! Launches.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use evenbeat_core::device::KernelInfo;
 use evenbeat_core::limits::ARGUMENT_BYTES;
-use evenbeat_guest::Grid;
+use evenbeat_guest::{Grid, StreamId};
 
 use crate::entry::{api, local, notice};
-use crate::event::event_id;
+use crate::event::event_for;
 use crate::ffi::{Dim3, Handle, In, Out, Ptr, require, require_or};
 use crate::library::Abi;
 use crate::module::Function;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, current};
 use crate::status::{Error, Result, Status};
 
 /// A pointer to each argument.
@@ -60,6 +61,11 @@ impl Configuration {
         CONFIGURED.with(|stack| stack[DEPTH.get()].take()).ok_or(Error::MissingConfiguration)
     }
 
+    /// A `__global__` function runs on its stream's GPU, whichever is current.
+    fn function(self, rt: &'static Runtime, stub: Ptr) -> Result<Arc<Function>> {
+        rt.function_on(rt.stream(self.stream).map_or(current(), StreamId::gpu), stub)
+    }
+
     fn of(self, function: &Function, args: Vec<u8>) -> Launch<'_> {
         let Self { blocks: Dim3(blocks), block: Dim3(block), shared, stream } = self;
         let shared_bytes = shared.try_into().unwrap_or(u32::MAX);
@@ -105,7 +111,7 @@ impl Launch<'_> {
     fn run_between(self, rt: &'static Runtime, start: Handle, stop: Handle) -> Result {
         let (stream, kernel) =
             (rt.stream_or(self.stream, Error::InvalidValue)?, &self.function.kernel);
-        let event = |handle: Handle| match event_id(handle) {
+        let event = |handle: Handle| match event_for(handle, stream) {
             _ if handle.is_null() => Ok(None),
             Ok(id) if rt.process.check_event(id).is_ok() => Ok(Some(id)),
             _ => Err(Error::InvalidValue),
@@ -113,7 +119,10 @@ impl Launch<'_> {
         let (start, stop) = (event(start)?, event(stop)?);
         // Only ROCm 6 does not call this an invalid configuration.
         let threads: u128 = self.grid.block.iter().map(|&n| u128::from(n)).product();
-        require(threads <= rt.process.gpu().max_block_threads.into() || Abi::get() != Abi::V6)?;
+        require(
+            threads <= rt.process.gpu(stream.gpu()).max_block_threads.into()
+                || Abi::get() != Abi::V6,
+        )?;
         if let Some(start) = start {
             rt.process.record(start, stream)?;
         }
@@ -178,7 +187,7 @@ extern "C" fn hipExtLaunchKernel(
     let configuration = Configuration { blocks, block, shared, stream };
     api(|rt| {
         configuration
-            .with(&*rt.function_of(stub)?, &params, &In::NULL)?
+            .with(&*configuration.function(rt, stub)?, &params, &In::NULL)?
             .run_between(rt, start, stop)
     })
 }
@@ -193,7 +202,12 @@ pub extern "C" fn hipLaunchCooperativeKernel(
     stream: Handle,
 ) -> Status {
     let configuration = Configuration { blocks, block, shared: shared.into(), stream };
-    api(|rt| configuration.with(&*rt.function_of(stub)?, &params, &In::NULL)?.cooperative().run(rt))
+    api(|rt| {
+        configuration
+            .with(&*configuration.function(rt, stub)?, &params, &In::NULL)?
+            .cooperative()
+            .run(rt)
+    })
 }
 
 /// The calls that take a handle and six sizes, each under all its names.
@@ -263,7 +277,7 @@ extern "C" fn hipSetupArgument(value: In<u8>, len: usize, offset: usize) -> Stat
 extern "C" fn hipLaunchByPtr(stub: Ptr) -> Status {
     api(|rt| {
         let (mut args, configuration) = (SET_UP.take(), Configuration::pop()?);
-        let function = rt.function_of(stub)?;
+        let function = configuration.function(rt, stub)?;
         args.truncate(function.kernel.info().argument_bytes());
         configuration.of(&function, args).run(rt)
     })

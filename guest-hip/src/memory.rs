@@ -1,12 +1,12 @@
 //! Allocation.
 
 use evenbeat_core::device::{DeviceAddr, Extent};
-use evenbeat_guest::{Kind, Place, lock};
+use evenbeat_guest::{GpuId, Kind, Place, lock};
 
 use crate::entry::api;
 use crate::ffi::{Out, Pitched, Ptr, Size3, require, require_or};
 use crate::library::Abi;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, current};
 use crate::status::{Error, Result, Status};
 
 pub const PITCH_ALIGNMENT: u64 = 256;
@@ -39,8 +39,8 @@ impl Runtime {
     }
 
     /// Allocates GPU memory, taking it back from the pools if need be.
-    pub fn allocate(&self, len: u64, flags: u32) -> Result<DeviceAddr> {
-        self.or_reclaim(len, || self.process.allocate(len, flags))
+    pub fn allocate(&self, gpu: GpuId, len: u64, flags: u32) -> Result<DeviceAddr> {
+        self.or_reclaim(gpu, len, || self.process.allocate(gpu, len, flags))
     }
 
     /// Waits for all streams, and frees an allocation of any kind.
@@ -54,15 +54,16 @@ impl Runtime {
     }
 
     fn allocate_managed(&self, len: u64, flags: u32) -> Result<DeviceAddr> {
-        self.or_reclaim(len, || self.process.allocate_managed(len, flags))
+        self.or_reclaim(current(), len, || self.process.allocate_managed(current(), len, flags))
     }
 
     fn or_reclaim(
         &self,
+        gpu: GpuId,
         len: u64,
         allocate: impl Fn() -> std::result::Result<DeviceAddr, evenbeat_guest::Error>,
     ) -> Result<DeviceAddr> {
-        require_or(len <= self.process.gpu().arena.len, Error::OutOfMemory)?;
+        require_or(len <= self.process.gpu(gpu).arena.len, Error::OutOfMemory)?;
         match allocate() {
             Err(evenbeat_guest::Error::OutOfMemory) if self.empty_pools()? => Ok(allocate()?),
             result => Ok(result?),
@@ -78,7 +79,7 @@ pub fn give(ptr: &Out<Ptr>, len: u64, allocate: impl FnOnce() -> Result<DeviceAd
 
 #[unsafe(no_mangle)]
 extern "C" fn hipMalloc(ptr: Out<Ptr>, len: u64) -> Status {
-    api(|rt| give(&ptr, len, || rt.allocate(len, 0)))
+    api(|rt| give(&ptr, len, || rt.allocate(current(), len, 0)))
 }
 
 /// The host can touch signal memory, so that is mapped. The other kinds differ only in caching.
@@ -88,7 +89,7 @@ extern "C" fn hipExtMallocWithFlags(ptr: Out<Ptr>, len: u64, flags: u32) -> Stat
     api(|rt| match flags {
         SIGNAL if len == 8 => give(&ptr, len, || rt.allocate_managed(len, flags | MAPPED)),
         SIGNAL | 5.. => Err(Error::InvalidValue),
-        _ => give(&ptr, len, || rt.allocate(len, flags)),
+        _ => give(&ptr, len, || rt.allocate(current(), len, flags)),
     })
 }
 
@@ -136,7 +137,7 @@ extern "C" fn hipHostMalloc(ptr: Out<Ptr>, len: u64, flags: u32) -> Status {
         ptr.set(Ptr::NULL)?;
         require(flags & HOST_COHERENT == 0 || flags & HOST_NON_COHERENT == 0)?;
         give(&ptr, len, || match flags & (HOST_MAPPED | HOST_COHERENT | HOST_NON_COHERENT) {
-            0 => Ok(rt.process.allocate_pinned(len, flags & !MAPPED)?),
+            0 => Ok(rt.process.allocate_pinned(current(), len, flags & !MAPPED)?),
             _ => rt.allocate_managed(len, flags | MAPPED),
         })
     })
@@ -178,7 +179,7 @@ extern "C" fn hipHostRegister(ptr: Ptr, len: u64, flags: u32) -> Status {
         require(flags <= 0xf)?;
         let extent = Extent { addr: ptr.addr()?, len };
         // SAFETY: HIP has the program keep registered memory until it unregisters it.
-        match unsafe { rt.process.register(extent, flags) } {
+        match unsafe { rt.process.register(current(), extent, flags) } {
             // Before ROCm 7, registering memory again is no error.
             Err(evenbeat_guest::Error::Registered)
                 if Abi::get() < Abi::V7 && rt.place(ptr).is_ok_and(|it| len <= it.room()) =>
@@ -205,7 +206,7 @@ extern "C" fn hipHostUnregister(ptr: Ptr) -> Status {
 extern "C" fn hipHostGetDevicePointer(on_gpu: Out<Ptr>, ptr: Ptr, flags: u32) -> Status {
     api(|rt| {
         require(!on_gpu.is_null() && flags == 0)?;
-        on_gpu.set(rt.process.reach(rt.place(ptr)?)?.into())
+        on_gpu.set(rt.process.reach(rt.place(ptr)?, current())?.into())
     })
 }
 
@@ -221,8 +222,8 @@ extern "C" fn hipHostGetFlags(flags: Out<u32>, ptr: Ptr) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn hipMemGetInfo(free: Out<u64>, total: Out<u64>) -> Status {
     api(|rt| {
-        free.offer(rt.process.free_bytes()?);
-        total.offer(rt.process.gpu().arena.len);
+        free.offer(rt.process.free_bytes(current())?);
+        total.offer(rt.process.gpu(current()).arena.len);
         Ok(())
     })
 }
@@ -232,6 +233,6 @@ fn allocate_pitched(rt: &Runtime, Size3([width, height, depth]): Size3) -> Resul
         return Ok(Pitched { ptr: Ptr::NULL, pitch: 0, width, height });
     }
     let pitch = width.checked_next_multiple_of(PITCH_ALIGNMENT).ok_or(Error::InvalidValue)?;
-    let addr = rt.allocate(pitch.saturating_mul(height).saturating_mul(depth), 0)?;
+    let addr = rt.allocate(current(), pitch.saturating_mul(height).saturating_mul(depth), 0)?;
     Ok(Pitched { ptr: addr.into(), pitch, width, height })
 }

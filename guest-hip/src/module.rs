@@ -1,7 +1,7 @@
 //! Modules, and the handles of their kernels.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::Read;
@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use evenbeat_core::device::{Extent, Region};
 use evenbeat_core::limits::MODULE_BYTES;
-use evenbeat_guest::{Kernel, Module, Until, lock};
+use evenbeat_guest::{GpuId, Kernel, Module, Until, lock};
 
 use crate::entry::api;
 use crate::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, current};
 use crate::status::{Error, Result, Status};
 
 /// A module has a variable with this after its name for the first value of each `__managed__` one.
@@ -23,10 +23,10 @@ const MANAGED_SUFFIX: &str = ".managed";
 
 #[derive(Default)]
 pub struct Modules {
-    /// The program's own binaries, and what it has loaded since.
-    loaded: HashMap<Handle, Loaded>,
+    /// The program's own binaries, on each GPU that has them, and what it has loaded since.
+    loaded: BTreeMap<(Handle, GpuId), Loaded>,
     functions: HashMap<Handle, Arc<Function>>,
-    by_stub: HashMap<Ptr, Arc<Function>>,
+    by_stub: HashMap<(Ptr, GpuId), Arc<Function>>,
 }
 
 pub struct Loaded {
@@ -45,27 +45,35 @@ pub struct Function {
 }
 
 impl Modules {
-    /// The module with this handle. If there is none, an image is sent for it.
+    /// The module with this handle on a GPU. If there is none, an image is sent for it.
     pub fn load<'a>(
         &mut self,
         rt: &Runtime,
-        handle: Handle,
+        (handle, gpu): (Handle, GpuId),
         image: impl FnOnce() -> Result<&'a [u8]>,
     ) -> Result<&mut Loaded> {
-        Ok(match self.loaded.entry(handle) {
+        Ok(match self.loaded.entry((handle, gpu)) {
             Entry::Occupied(loaded) => loaded.into_mut(),
-            Entry::Vacant(vacant) => vacant.insert(Loaded::new(rt.process.load(image()?)?)),
+            Entry::Vacant(vacant) => vacant.insert(Loaded::new(rt.process.load(gpu, image()?)?)),
         })
     }
 
     /// Makes a module's handles stale. Its code stays on the GPU, so launches already made run.
-    pub fn forget(&mut self, handle: Handle) -> Option<Loaded> {
-        let loaded = self.loaded.remove(&handle)?;
-        if !loaded.functions.is_empty() {
+    pub fn forget(&mut self, handle: Handle) -> Vec<Loaded> {
+        let all =
+            self.loaded.extract_if((handle, GpuId(0))..=(handle, GpuId(u8::MAX)), |_, _| true);
+        let loaded: Vec<_> = all.map(|(_, loaded)| loaded).collect();
+        if loaded.iter().any(|loaded| !loaded.functions.is_empty()) {
             self.functions.retain(|_, function| function.module != handle);
             self.by_stub.retain(|_, function| function.module != handle);
         }
-        Some(loaded)
+        loaded
+    }
+
+    /// A module that the program has loaded itself, which is on one GPU.
+    fn get(&self, handle: Handle) -> Option<&Loaded> {
+        let (key, loaded) = self.loaded.range((handle, GpuId(0))..).next()?;
+        (key.0 == handle).then_some(loaded)
     }
 }
 
@@ -78,9 +86,13 @@ impl Loaded {
     pub fn point(&mut self, rt: &Runtime, name: &str, variable: Extent) -> Result {
         // The compiler leaves out the pointer to a variable that no kernel uses.
         if rt.process.global_names(&self.module)?.iter().any(|global| global == name) {
-            let slot = rt.process.global(&self.module, name)?;
-            rt.process.upload(rt.own_stream, slot.addr, &variable.addr.0.to_ne_bytes())?;
-            rt.process.synchronize_stream(rt.own_stream)?;
+            let (slot, gpu) = (rt.process.global(&self.module, name)?, self.module.gpu());
+            let (addr, stream) = (
+                rt.process.reach(rt.place(variable.addr.into())?, gpu)?,
+                rt.device(gpu).own_stream,
+            );
+            rt.process.upload(stream, slot.addr, &addr.0.to_ne_bytes())?;
+            rt.process.synchronize_stream(stream)?;
         }
         self.managed.insert(name.into(), variable);
         Ok(())
@@ -93,24 +105,29 @@ impl Runtime {
         lock(&self.modules).functions.get(&handle).cloned().ok_or(Error::InvalidHandle)
     }
 
-    /// The kernel that a `__global__` function's address names.
+    /// The kernel that a `__global__` function's address names, on the current GPU.
     pub fn function_of(&self, stub: Ptr) -> Result<Arc<Function>> {
-        if let Some(function) = lock(&self.modules).by_stub.get(&stub) {
+        self.function_on(current(), stub)
+    }
+
+    /// The same, on any GPU.
+    pub fn function_on(&self, gpu: GpuId, stub: Ptr) -> Result<Arc<Function>> {
+        if let Some(function) = lock(&self.modules).by_stub.get(&(stub, gpu)) {
             return Ok(function.clone());
         }
-        let (binary, module, name) = self.registered_kernel(stub)?;
+        let (binary, module, name) = self.registered_kernel(gpu, stub)?;
         let function = self.function_in(binary, &module, name).map_err(|error| match error {
             Error::NotFound => Error::InvalidDeviceFunction,
             _ => error,
         })?;
-        lock(&self.modules).by_stub.insert(stub, function.clone());
+        lock(&self.modules).by_stub.insert((stub, gpu), function.clone());
         Ok(function)
     }
 
     fn function_in(&self, handle: Handle, module: &Module, name: String) -> Result<Arc<Function>> {
         let kernel = self.process.kernel(module, &name)?;
         let mut modules = lock(&self.modules);
-        let loaded = modules.loaded.get_mut(&handle).ok_or(Error::NotFound)?;
+        let loaded = modules.loaded.get_mut(&(handle, module.gpu())).ok_or(Error::NotFound)?;
         let function = loaded.functions.entry(name).or_insert_with_key(|name| {
             let name = CString::new(name.as_str()).unwrap_or_default();
             Arc::new(Function {
@@ -127,22 +144,23 @@ impl Runtime {
 
     fn module(&self, handle: Handle) -> Result<Module> {
         require_or(!handle.is_null(), Error::InvalidHandle)?;
-        Ok(lock(&self.modules).loaded.get(&handle).ok_or(Error::NotFound)?.module.clone())
+        Ok(lock(&self.modules).get(handle).ok_or(Error::NotFound)?.module.clone())
     }
 
     fn load_module(&self, image: &[u8]) -> Result<Handle> {
-        let mut loaded = Loaded::new(self.process.load(image)?);
+        let gpu = current();
+        let mut loaded = Loaded::new(self.process.load(gpu, image)?);
         for global in self.process.global_names(&loaded.module)? {
             if let Some(name) = global.strip_suffix(MANAGED_SUFFIX) {
                 let Extent { addr: initial, len } = self.process.global(&loaded.module, &global)?;
-                let addr = self.process.allocate_managed(len, 0)?;
+                let addr = self.process.allocate_managed(gpu, len, 0)?;
                 let [to, from] = [addr, initial].map(|addr| Region::linear(addr, len));
-                self.copy(self.own_stream, to, from, Until::Done)?;
+                self.copy(self.device(gpu).own_stream, to, from, Until::Done)?;
                 loaded.point(self, name, Extent { addr, len })?;
             }
         }
         let handle = self.new_handle(Class::Module);
-        lock(&self.modules).loaded.insert(handle, loaded);
+        lock(&self.modules).loaded.insert((handle, gpu), loaded);
         Ok(handle)
     }
 }
@@ -198,8 +216,11 @@ extern "C" fn hipModuleLoadFatBinary(module: Out<Handle>, image: In<u8>) -> Stat
 extern "C" fn hipModuleUnload(module: Handle) -> Status {
     api(|rt| {
         rt.module(module)?;
-        let loaded = lock(&rt.modules).forget(module).ok_or(Error::NotFound)?;
-        loaded.managed.values().try_for_each(|variable| rt.free(variable.addr.into()))
+        let loaded = lock(&rt.modules).forget(module);
+        loaded
+            .iter()
+            .flat_map(|loaded| loaded.managed.values())
+            .try_for_each(|variable| rt.free(variable.addr.into()))
     })
 }
 
@@ -221,8 +242,7 @@ extern "C" fn hipModuleGetGlobal(
     api(|rt| {
         let name = require(!ptr.is_null() || !len.is_null()).and(name.name())?;
         let code = rt.module(module)?;
-        let managed =
-            lock(&rt.modules).loaded.get(&module).and_then(|it| it.managed.get(&name).copied());
+        let managed = lock(&rt.modules).get(module).and_then(|it| it.managed.get(&name).copied());
         let variable = managed.map_or_else(|| rt.process.global(&code, &name), Ok)?;
         ptr.offer(variable.addr.into());
         len.offer(variable.len);

@@ -7,7 +7,7 @@ use crate::entry::{api, refuse};
 use crate::ffi::{In, Out, Ptr, require};
 use crate::library::Abi;
 use crate::memory::{flags_of, kind_of};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, current};
 use crate::status::{Error, Result, Status};
 
 pub const NO_DEVICE: i32 = -2;
@@ -89,8 +89,8 @@ extern "C" fn hipPointerGetAttributes(attributes: Out<Attributes>, ptr: Ptr) -> 
         let named = managed && Abi::get() >= Abi::V6;
         attributes.set(Attributes {
             memory_type: if named { MemoryType::Managed } else { MemoryType::of(&place) }.number(),
-            device: 0,
-            on_gpu: for_kernels(&place),
+            device: place.buffer.gpu.0.into(),
+            on_gpu: for_kernels(rt, &place),
             on_host: on_host(&place).unwrap_or_default(),
             is_managed: managed.into(),
             flags: flags_of(&place),
@@ -159,15 +159,20 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
     match attribute {
         MEMORY_TYPE => answer(value, place.map(|it| MemoryType::of(&it).number())),
         DEVICE_POINTER => {
-            answer(value, place.map(|it| rt.process.reach(it)).transpose()?.map(Ptr::from))
+            let user = |it: Place| if it.buffer.kind.is_host() { current() } else { it.buffer.gpu };
+            answer(
+                value,
+                place.map(|it| rt.process.reach(it, user(it))).transpose()?.map(Ptr::from),
+            )
         }
         HOST_POINTER => answer(value, place.and_then(|it| on_host(&it))),
         SYNC_MEMOPS => answer(value, place.map(|it| rt.syncs_memops(&it))),
         BUFFER_ID => answer(value, place.map(|it| it.buffer.id as u32)),
         IS_MANAGED => answer(value, place.map(|it| kind_of(&it) == Kind::Managed)),
-        DEVICE_ORDINAL => {
-            value.cast().set(place.map_or(NO_DEVICE, |_| 0)).and(require(place.is_some()))
-        }
+        DEVICE_ORDINAL => value
+            .cast()
+            .set(place.map_or(NO_DEVICE, |it| it.buffer.gpu.0.into()))
+            .and(require(place.is_some())),
         RANGE_START => answer(value, place.map(|it| Ptr::from(it.buffer.extent.addr))),
         RANGE_SIZE if Abi::get() >= Abi::V7 => answer(value, place.map(|it| it.buffer.extent.len)),
         RANGE_SIZE => answer(value, place.map(|it| it.buffer.extent.len as u32)),
@@ -180,8 +185,8 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
 
 /// Libraries ask for all attributes just to learn a pointer's kind, so this makes no shadow. A
 /// launch takes the host's own pointer as an argument.
-fn for_kernels(place: &Place) -> Ptr {
-    place.buffer.on_gpu.map_or(place.addr(), |start| start.offset(place.offset)).into()
+fn for_kernels(rt: &Runtime, place: &Place) -> Ptr {
+    rt.process.on_gpu(place, current()).unwrap_or(place.addr()).into()
 }
 
 fn on_host(place: &Place) -> Option<Ptr> {

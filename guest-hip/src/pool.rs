@@ -7,9 +7,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use evenbeat_core::device::DeviceAddr;
-use evenbeat_guest::{EventId, Kind, StreamId, lock};
+use evenbeat_guest::{EventId, GpuId, Kind, StreamId, lock};
 
-use crate::device::check_device;
 use crate::entry::{api, refuse};
 use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
 use crate::library::Abi;
@@ -17,7 +16,6 @@ use crate::memory::give;
 use crate::runtime::Runtime;
 use crate::status::{Error, Result, Status};
 
-const DEFAULT_POOL: Handle = Handle::new(Class::Pool, 0);
 /// Freed blocks that a pool keeps. One more goes back to the arena in stream order.
 const IDLE_BLOCKS: usize = 256;
 
@@ -27,15 +25,18 @@ const RESERVED_HIGH: u32 = 6;
 const USED: u32 = 7;
 const USED_HIGH: u32 = 8;
 
+#[derive(Default)]
 pub struct Pools {
     all: BTreeMap<Handle, Pool>,
-    current: Handle,
+    /// For each GPU, the pool that the program has put in place of its default one.
+    chosen: HashMap<GpuId, Handle>,
     /// The pool and size of each block that the program has.
     lent: HashMap<Ptr, (Handle, u64)>,
 }
 
 #[derive(Default)]
 struct Pool {
+    gpu: GpuId,
     idle: Vec<Idle>,
     /// Zero for no limit.
     most: u64,
@@ -65,13 +66,6 @@ struct Properties {
     most: u64,
 }
 
-impl Default for Pools {
-    fn default() -> Self {
-        let all = BTreeMap::from([(DEFAULT_POOL, Pool::default())]);
-        Self { all, current: DEFAULT_POOL, lent: HashMap::new() }
-    }
-}
-
 impl Pools {
     /// Ends any pool's claim on a block that is about to be freed, and says which had one. Fails
     /// if the block was freed before.
@@ -82,13 +76,37 @@ impl Pools {
         Ok(self.all.get_mut(&handle).map(|pool| pool.used -= len).map(|()| handle))
     }
 
-    pub fn forget_all(&mut self, rt: &Runtime) -> Result {
-        std::mem::take(self).all.values_mut().try_for_each(|pool| pool.trim(rt, 0))
+    /// Forgets the pools of a GPU, and the blocks that they have lent.
+    pub fn forget(&mut self, rt: &Runtime, gpu: GpuId) -> Result {
+        self.chosen.remove(&gpu);
+        self.lent.retain(|&ptr, _| rt.place(ptr).is_ok_and(|place| place.buffer.gpu != gpu));
+        self.all
+            .extract_if(.., |_, pool| pool.gpu == gpu)
+            .try_for_each(|(_, mut pool)| pool.trim(rt, 0))?;
+        // The program may still have its handle.
+        self.default_pool(gpu);
+        Ok(())
+    }
+
+    /// A GPU's default pool, which is made when first asked for.
+    fn default_pool(&mut self, gpu: GpuId) -> Handle {
+        let handle = default_handle(gpu);
+        self.all.entry(handle).or_insert_with(|| Pool { gpu, ..Pool::default() });
+        handle
+    }
+
+    fn current(&mut self, gpu: GpuId) -> Handle {
+        self.chosen.get(&gpu).copied().unwrap_or_else(|| self.default_pool(gpu))
     }
 
     fn pool(&mut self, handle: Handle) -> Result<&mut Pool> {
         self.all.get_mut(&handle).ok_or(Error::InvalidValue)
     }
+}
+
+/// It is far above the numbers of the pools that a program makes.
+fn default_handle(gpu: GpuId) -> Handle {
+    Handle::new(Class::Pool, (1 << 48) + u64::from(gpu.0))
 }
 
 impl Pool {
@@ -155,8 +173,9 @@ impl Runtime {
             None => {
                 let fits = pool.most == 0 || pool.used.saturating_add(len) <= pool.most;
                 require_or(fits, Error::OutOfMemory)?;
+                let gpu = pool.gpu;
                 drop(pools);
-                let addr = self.allocate(len, 0)?;
+                let addr = self.allocate(gpu, len, 0)?;
                 pools = lock(&self.pools);
                 (addr, len)
             }
@@ -173,8 +192,11 @@ impl Runtime {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipMallocAsync(ptr: Out<Ptr>, len: u64, stream: Handle) -> Status {
-    let current = Runtime::attached().map_or(DEFAULT_POOL, |rt| lock(&rt.pools).current);
-    hipMallocFromPoolAsync(ptr, len, current, stream)
+    api(|rt| {
+        let stream = ptr.check().and(rt.stream_or(stream, Error::InvalidHandle))?;
+        let pool = lock(&rt.pools).current(stream.gpu());
+        give(&ptr, len, || rt.allocate_from(pool, len, stream))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -221,13 +243,14 @@ extern "C" fn hipMemPoolCreate(pool: Out<Handle>, properties: In<Properties>) ->
     const PINNED: u32 = 1;
     api(|rt| {
         let properties = pool.check().and(properties.get())?;
-        require(properties.kind == PINNED && properties.location == Location::GPU)?;
+        let gpu = rt.gpu(properties.location.device()?).or(Err(Error::InvalidValue))?;
+        require(properties.kind == PINNED)?;
         if properties.shareable_as != 0 {
             return Err(refuse("hipMemPoolCreate with handles for other processes"));
         }
         let most = if Abi::get() == Abi::V5 { 0 } else { properties.most };
         let handle = rt.new_handle(Class::Pool);
-        lock(&rt.pools).all.insert(handle, Pool { most, ..Pool::default() });
+        lock(&rt.pools).all.insert(handle, Pool { gpu, most, ..Pool::default() });
         pool.set(handle)
     })
 }
@@ -236,14 +259,13 @@ extern "C" fn hipMemPoolCreate(pool: Out<Handle>, properties: In<Properties>) ->
 #[unsafe(no_mangle)]
 extern "C" fn hipMemPoolDestroy(pool: Handle) -> Status {
     api(|rt| {
-        require(pool != DEFAULT_POOL)?;
+        require(rt.gpus().all(|gpu| pool != default_handle(gpu)))?;
         let mut pools = lock(&rt.pools);
         let mut destroyed = pools.all.remove(&pool).ok_or(Error::InvalidValue)?;
-        if pools.current == pool {
-            pools.current = DEFAULT_POOL;
-        }
+        pools.chosen.retain(|_, chosen| *chosen != pool);
         destroyed.trim(rt, 0)?;
-        pools.pool(DEFAULT_POOL)?.idle.append(&mut destroyed.idle);
+        let heir = pools.default_pool(destroyed.gpu);
+        pools.pool(heir)?.idle.append(&mut destroyed.idle);
         Ok(())
     })
 }
@@ -255,20 +277,23 @@ extern "C" fn hipMemPoolTrimTo(pool: Handle, keep: u64) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetDefaultMemPool(pool: Out<Handle>, device: i32) -> Status {
-    api(|_| pool.check().and(check_device(device)).and_then(|()| pool.set(DEFAULT_POOL)))
+    api(|rt| {
+        pool.check().and(rt.gpu(device)).and_then(|gpu| pool.set(lock(&rt.pools).default_pool(gpu)))
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetMemPool(pool: Out<Handle>, device: i32) -> Status {
-    api(|rt| require(device == 0).and_then(|()| pool.set(lock(&rt.pools).current)))
+    api(|rt| pool.set(lock(&rt.pools).current(rt.gpu(device).or(Err(Error::InvalidValue))?)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceSetMemPool(device: i32, pool: Handle) -> Status {
     api(|rt| {
         let mut pools = lock(&rt.pools);
-        require(device == 0 && pools.all.contains_key(&pool))?;
-        pools.current = pool;
+        let gpu = rt.gpu(device).or(Err(Error::InvalidValue))?;
+        require_or(pools.pool(pool)?.gpu == gpu, Error::InvalidDevice)?;
+        pools.chosen.insert(gpu, pool);
         Ok(())
     })
 }
@@ -306,18 +331,16 @@ extern "C" fn hipMemPoolGetAttribute(pool: Handle, attribute: u32, value: Out<()
     })
 }
 
-/// A GPU can always read and write its own pools, so that is all that can be asked for.
+/// A GPU can always read and write its own pools, and never those of another.
 #[unsafe(no_mangle)]
 extern "C" fn hipMemPoolSetAccess(pool: Handle, accesses: In<Access>, count: usize) -> Status {
     api(|rt| {
-        lock(&rt.pools).pool(pool).and(accesses.array(0))?;
-        require_or(count <= 1, Error::InvalidDevice)?;
+        let home = lock(&rt.pools).pool(pool)?.gpu;
+        accesses.array(0)?;
+        require_or(count <= rt.gpus().count(), Error::InvalidDevice)?;
         accesses.array(count)?.iter().try_for_each(|access| {
-            require(access.location.kind == Location::GPU.kind)?;
-            require_or(
-                access.location == Location::GPU && access.flags != 0,
-                Error::InvalidDevice,
-            )?;
+            let is_home = rt.gpu(access.location.device()?)? == home;
+            require_or(is_home == (access.flags != 0), Error::InvalidDevice)?;
             require(access.flags <= Access::READ_WRITE)
         })
     })
@@ -326,8 +349,8 @@ extern "C" fn hipMemPoolSetAccess(pool: Handle, accesses: In<Access>, count: usi
 #[unsafe(no_mangle)]
 extern "C" fn hipMemPoolGetAccess(flags: Out<u32>, pool: Handle, location: In<Location>) -> Status {
     api(|rt| {
-        lock(&rt.pools).pool(pool)?;
-        require(*location.get()? == Location::GPU)?;
-        flags.set(Access::READ_WRITE)
+        let home = lock(&rt.pools).pool(pool)?.gpu;
+        let gpu = rt.gpu(location.get()?.device()?).or(Err(Error::InvalidValue))?;
+        flags.set(if gpu == home { Access::READ_WRITE } else { 0 })
     })
 }

@@ -2,9 +2,9 @@
 //!
 //! A field that is zero here, as all those about textures are, is folded into an array.
 
-use evenbeat_core::device::DeviceInfo;
+use evenbeat_core::device::{DeviceInfo, GpuId};
 
-use crate::device::{UUID, check_device};
+use crate::device::uuid;
 use crate::entry::api;
 use crate::ffi::Out;
 use crate::memory::{MAX_PITCH, PITCH_ALIGNMENT};
@@ -57,22 +57,22 @@ extern "C" fn hipGetDeviceProperties(out: Out<Properties5>, device: i32) -> Stat
 #[unsafe(no_mangle)]
 extern "C" fn hipGetDevicePropertiesR0000(out: Out<Properties5>, device: i32) -> Status {
     api(|rt| {
-        out.check().and(check_device(device))?;
-        out.set(Properties5::of(rt.process.gpu()))
+        let id = out.check().and(rt.gpu(device))?;
+        out.set(Properties5::of(id, rt.process.gpu(id)))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipGetDevicePropertiesR0600(out: Out<Properties6>, device: i32) -> Status {
     api(|rt| {
-        out.check().and(check_device(device))?;
-        out.set(Properties6::of(rt.process.gpu()))
+        let id = out.check().and(rt.gpu(device))?;
+        out.set(Properties6::of(id, rt.process.gpu(id)))
     })
 }
 
 /// A C structure, each field with its value.
 macro_rules! layout {
-    ($name:ident, $size:literal, |$gpu:ident| $($field:ident: $type:ty = $value:expr,)*) => {
+    ($name:ident, $size:literal, |$id:ident, $gpu:ident| $($field:ident: $type:ty = $value:expr,)*) => {
         #[repr(C)]
         struct $name {
             $($field: $type,)*
@@ -81,7 +81,7 @@ macro_rules! layout {
         const _: () = assert!(size_of::<$name>() == $size);
 
         impl $name {
-            fn of($gpu: &DeviceInfo) -> Self {
+            fn of($id: GpuId, $gpu: &DeviceInfo) -> Self {
                 Self { $($field: $value,)* }
             }
         }
@@ -89,7 +89,7 @@ macro_rules! layout {
 }
 
 layout! {
-    Properties5, 792, |gpu|
+    Properties5, 792, |id, gpu|
     name: [u8; 256] = text(&gpu.name),
     total_global_mem: u64 = gpu.arena.len,
     shared_mem_per_block: u64 = gpu.block_shared_bytes.into(),
@@ -111,7 +111,7 @@ layout! {
     clock_instruction_rate: u32 = gpu.clock_khz,
     arch: u32 = FEATURES,
     concurrent_kernels: u32 = 1,
-    pci: [u32; 3] = [0; 3],
+    pci: [u32; 3] = [0, id.0.into(), 0],
     max_shared_memory_per_multi_processor: u64 = gpu.unit_shared_bytes.into(),
     is_multi_gpu_board: u32 = 0,
     can_map_host_memory: u32 = 1,
@@ -131,9 +131,9 @@ layout! {
 }
 
 layout! {
-    Properties6, 1472, |gpu|
+    Properties6, 1472, |id, gpu|
     name: [u8; 256] = text(&gpu.name),
-    uuid: [u8; 16] = UUID,
+    uuid: [u8; 16] = uuid(id),
     luid: [u32; 3] = [0; 3],
     total_global_mem: u64 = gpu.arena.len,
     shared_mem_per_block: u64 = gpu.block_shared_bytes.into(),
@@ -158,7 +158,7 @@ layout! {
     max_textures_and_surfaces: [u32; 40] = [0; 40],
     surface_alignment: u64 = PITCH_ALIGNMENT,
     concurrent_kernels: u32 = 1,
-    ecc_to_tcc_driver: [u32; 5] = [0; 5],
+    ecc_to_tcc_driver: [u32; 5] = [0, id.0.into(), 0, 0, 0],
     async_engine_count: u32 = COPY_ENGINES,
     unified_addressing: u32 = 1,
     memory_clock_rate: u32 = gpu.memory_clock_khz,

@@ -8,12 +8,12 @@ use std::ptr;
 use std::sync::Mutex;
 
 use evenbeat_core::device::Extent;
-use evenbeat_guest::{Kind, Module, in_host_function, lock};
+use evenbeat_guest::{GpuId, Kind, Module, in_host_function, lock};
 
 use crate::entry::{api, notice, quietly};
 use crate::ffi::{Class, Handle, In, Out, Ptr, require};
 use crate::module::image_at;
-use crate::runtime::{Runtime, watch_forks};
+use crate::runtime::{Runtime, current, watch_forks};
 use crate::status::{Error, Result, Status};
 
 /// Code that is sent as it is registered, while the session's opening phase lets it load unseen.
@@ -111,7 +111,7 @@ impl Managed {
     /// Moves the variable into managed memory of this process, unless it is there.
     fn settle(&self, rt: &Runtime) -> Result<Ptr> {
         if rt.place(self.get()).is_err() {
-            let new = Ptr::from(rt.process.allocate_managed(self.len, 0)?);
+            let new = Ptr::from(rt.process.allocate_managed(GpuId(0), self.len, 0)?);
             // SAFETY: both hold `len` bytes, and the slot is as in `get`.
             unsafe {
                 ptr::copy(self.get().raw::<u8>(), new.raw(), self.len as usize);
@@ -124,13 +124,13 @@ impl Managed {
 
 impl Runtime {
     /// The binary, loaded module and name of the kernel with this stub.
-    pub fn registered_kernel(&self, stub: Ptr) -> Result<(Handle, Module, String)> {
+    pub fn registered_kernel(&self, gpu: GpuId, stub: Ptr) -> Result<(Handle, Module, String)> {
         let found = lock(&REGISTRY).kernels.find(stub);
         let (binary, name) = found.ok_or(Error::InvalidDeviceFunction)?;
-        Ok((binary, self.ready_module(binary)?, name))
+        Ok((binary, self.ready_module(gpu, binary)?, name))
     }
 
-    /// Where the variable with this stand-in lies.
+    /// Where the variable with this stand-in lies on the current GPU.
     pub fn variable(&self, symbol: Ptr) -> Result<Extent> {
         let found = lock(&REGISTRY).variables.find(symbol);
         let Some((binary, name)) = found else {
@@ -139,15 +139,16 @@ impl Runtime {
             let registered = managed.filter(|_| lock(&REGISTRY).is_managed(symbol));
             return registered.map(|place| place.buffer.extent).ok_or(Error::InvalidSymbol);
         };
-        let found = self.process.global(&self.ready_module(binary)?, &name).map_err(Error::from);
+        let found =
+            self.process.global(&self.ready_module(current(), binary)?, &name).map_err(Error::from);
         found.map_err(|error| if error == Error::NotFound { Error::InvalidSymbol } else { error })
     }
 
     /// A binary's module, sent if need be, with its `__managed__` variables in place.
-    fn ready_module(&self, handle: Handle) -> Result<Module> {
+    fn ready_module(&self, gpu: GpuId, handle: Handle) -> Result<Module> {
         let binary = lock(&REGISTRY).binaries.get(&handle).cloned().ok_or(Error::InvalidImage)?;
         let mut modules = lock(&self.modules);
-        let loaded = modules.load(self, handle, || {
+        let loaded = modules.load(self, (handle, gpu), || {
             // SAFETY: the image is part of the program until its binary is unregistered.
             unsafe { image_at(binary.image) }
         })?;
@@ -249,15 +250,21 @@ extern "C" fn hipGetSymbolSize(len: Out<u64>, symbol: Ptr) -> Status {
     api(|rt| len.check().and_then(|()| len.set(rt.variable(symbol)?.len)))
 }
 
-/// Says nothing of an image with no code for this GPU: the program may never use it.
+/// Says nothing of an image with no code for a GPU: the program may never use it.
 fn send_early(handle: Handle, image: Ptr) -> Option<()> {
     let rt = (lock(&REGISTRY).eager_bytes > 0).then(Runtime::get)?.ok()?;
     // SAFETY: the image is part of the program, which is running its constructors.
-    let code = rt.process.select(unsafe { image_at(image) }.ok()?).ok()?;
+    let image = unsafe { image_at(image) }.ok()?;
+    // Each GPU has a link of its own, so the largest code counts.
+    let codes: Vec<_> =
+        rt.gpus().filter_map(|gpu| Some((gpu, rt.process.select(gpu, image).ok()?))).collect();
     let mut registry = lock(&REGISTRY);
-    let left = registry.eager_bytes.checked_sub(code.len());
+    let left = registry.eager_bytes.checked_sub(codes.iter().map(|(_, code)| code.len()).max()?);
     registry.eager_bytes = left.unwrap_or(0);
     drop(registry);
     left?;
-    lock(&rt.modules).load(rt, handle, || Ok(&code)).ok().map(drop)
+    let mut modules = lock(&rt.modules);
+    codes
+        .iter()
+        .try_for_each(|(gpu, code)| modules.load(rt, (handle, *gpu), || Ok(code)).ok().map(drop))
 }

@@ -6,8 +6,8 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, Once};
 
-use evenbeat_core::device::Vendor;
-use evenbeat_guest::{Process, StreamId, StreamKind, lock};
+use evenbeat_core::device::{DeviceInfo, Vendor};
+use evenbeat_guest::{GpuId, Process, StreamId, StreamKind, lock};
 
 use crate::entry::notice;
 use crate::ffi::{Class, Handle};
@@ -23,11 +23,29 @@ use crate::virtual_memory::VirtualMemory;
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
 static ATTACHING: Mutex<()> = Mutex::new(());
 
-pub struct Runtime {
-    pub process: Process,
+thread_local! {
+    static CURRENT: Cell<GpuId> = const { Cell::new(GpuId(0)) };
+}
+
+/// The GPU that this thread has chosen.
+pub fn current() -> GpuId {
+    CURRENT.get()
+}
+
+pub fn make_current(gpu: GpuId) {
+    CURRENT.set(gpu);
+}
+
+/// What HIP keeps for each GPU.
+pub struct Device {
     /// For the library's own copies, which must not wait for the program's streams.
     pub own_stream: StreamId,
-    pub device_flags: AtomicU32,
+    pub flags: AtomicU32,
+}
+
+pub struct Runtime {
+    pub process: Process,
+    devices: Vec<Device>,
     pub streams: Mutex<HashMap<StreamId, Stream>>,
     pub modules: Mutex<Modules>,
     /// By the number of the buffer.
@@ -58,20 +76,40 @@ impl Runtime {
         unsafe { RUNTIME.load(Ordering::Acquire).as_ref() }
     }
 
+    /// The GPU with a number that the program has given.
+    pub fn gpu(&self, device: i32) -> Result<GpuId> {
+        self.gpus().find(|gpu| i32::from(gpu.0) == device).ok_or(Error::InvalidDevice)
+    }
+
+    pub fn gpus(&self) -> impl Iterator<Item = GpuId> + use<> {
+        GpuId::all(self.devices.len())
+    }
+
+    pub fn info(&self, device: i32) -> Result<&DeviceInfo> {
+        Ok(self.process.gpu(self.gpu(device)?))
+    }
+
+    pub fn device(&self, gpu: GpuId) -> &Device {
+        &self.devices[gpu.index()]
+    }
+
     /// A handle that nothing has had.
     pub fn new_handle(&self, class: Class) -> Handle {
         Handle::new(class, self.last_handle.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
     fn new(process: Process) -> Result<Self> {
-        if process.gpu().vendor != Vendor::Amd {
-            notice(&format!("HIP needs an AMD GPU, and the session has {}", process.gpu().name));
+        if let Some(other) = process.gpus().iter().find(|gpu| gpu.vendor != Vendor::Amd) {
+            notice(&format!("HIP needs an AMD GPU, and the session has {}", other.name));
             return Err(Error::NoDevice);
         }
+        let device = |gpu| {
+            let own_stream = process.create_stream(gpu, StreamKind::NonBlocking)?;
+            Ok(Device { own_stream, flags: AtomicU32::new(0) })
+        };
         Ok(Self {
-            own_stream: process.create_stream(StreamKind::NonBlocking)?,
+            devices: GpuId::all(process.gpus().len()).map(device).collect::<Result<_>>()?,
             process,
-            device_flags: AtomicU32::new(0),
             streams: Mutex::default(),
             modules: Mutex::default(),
             notes: Mutex::default(),

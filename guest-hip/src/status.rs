@@ -105,7 +105,9 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::Failed(failure) => failure.into(),
             Guest::Forked => told(Self::NotInitialized),
             Guest::Order(OrderError::NoStream) => Self::ContextIsDestroyed,
-            Guest::Order(OrderError::NoEvent) | Guest::Untimed => Self::InvalidHandle,
+            Guest::Order(OrderError::NoEvent) | Guest::Untimed | Guest::WrongGpu => {
+                Self::InvalidHandle
+            }
             Guest::Order(_) => told(Self::OutOfMemory),
             Guest::NotReady => Self::NotReady,
             Guest::OutOfMemory => Self::OutOfMemory,

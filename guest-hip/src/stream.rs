@@ -3,13 +3,14 @@
 use std::cell::Cell;
 use std::ptr;
 
-use evenbeat_guest::{NULL_STREAM, Process, StreamId, StreamKind, in_host_function, lock};
+use evenbeat_core::limits::GPUS;
+use evenbeat_guest::{Process, StreamId, StreamKind, in_host_function, lock};
 
 use crate::entry::{api, local, quietly, refuse};
 use crate::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
 use crate::library::Abi;
 use crate::per_thread;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, current};
 use crate::status::{Error, Result, Status};
 
 const LEGACY: Handle = Handle(1);
@@ -29,8 +30,9 @@ pub struct Stream {
 }
 
 thread_local! {
-    /// The runtime is there to tell a forked child that the stream was its parent's.
-    static OWN_STREAM: Cell<Option<(&'static Runtime, StreamId)>> = const { Cell::new(None) };
+    /// For each GPU. The runtime is there to tell a forked child that the stream was its parent's.
+static OWN_STREAMS: [Cell<Option<(&'static Runtime, StreamId)>>; GPUS as usize] =
+        const { [const { Cell::new(None) }; GPUS as usize] };
     static THREAD_END: ThreadEnd = const { ThreadEnd };
     static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
 }
@@ -39,7 +41,7 @@ impl Runtime {
     /// The stream that a handle names in this thread.
     pub fn stream(&'static self, handle: Handle) -> Result<StreamId> {
         match handle {
-            Handle::NULL | LEGACY if !per_thread::is_default() => Ok(NULL_STREAM),
+            Handle::NULL | LEGACY if !per_thread::is_default() => Ok(StreamId::new(current(), 0)),
             Handle::NULL | LEGACY | PER_THREAD => self.thread_stream(),
             _ => handle
                 .number(Class::Stream)
@@ -64,24 +66,27 @@ impl Runtime {
     }
 
     fn create_stream(&self, stream: Stream) -> Result<StreamId> {
-        let id = self.process.create_stream(match stream.flags {
-            0 => StreamKind::Blocking,
-            NON_BLOCKING => StreamKind::NonBlocking,
-            _ => return Err(Error::InvalidValue),
-        })?;
+        let id = self.process.create_stream(
+            current(),
+            match stream.flags {
+                0 => StreamKind::Blocking,
+                NON_BLOCKING => StreamKind::NonBlocking,
+                _ => return Err(Error::InvalidValue),
+            },
+        )?;
         lock(&self.streams).insert(id, stream);
         Ok(id)
     }
 
     fn thread_stream(&'static self) -> Result<StreamId> {
-        if let Some((owner, id)) = OWN_STREAM.get()
+        if let Some((owner, id)) = OWN_STREAMS.with(|own| own[current().index()].get())
             && ptr::eq(owner, self)
             && lock(&self.streams).contains_key(&id)
         {
             return Ok(id);
         }
         let id = self.create_stream(Stream::default())?;
-        OWN_STREAM.set(Some((self, id)));
+        OWN_STREAMS.with(|own| own[current().index()].set(Some((self, id))));
         // This fails in a thread that is already ending, whose stream then stays.
         let _ = THREAD_END.try_with(|_| ());
         Ok(id)
@@ -94,20 +99,22 @@ impl Runtime {
 
     /// One bit for each compute unit.
     fn all_units(&self) -> impl Iterator<Item = u32> {
-        let units = self.process.gpu().compute_units;
+        let units = self.process.gpu(current()).compute_units;
         (0..units).step_by(32).map(move |first| u32::MAX >> 32u32.saturating_sub(units - first))
     }
 }
 
-/// Destroys a thread's own stream when the thread ends.
+/// Destroys a thread's own streams when the thread ends.
 struct ThreadEnd;
 
 impl Drop for ThreadEnd {
     fn drop(&mut self) {
-        if let Some((owner, id)) = OWN_STREAM.take()
-            && Runtime::attached().is_some_and(|runtime| ptr::eq(owner, runtime))
+        for (owner, id) in
+            OWN_STREAMS.with(|own| own.each_ref().map(Cell::take)).into_iter().flatten()
         {
-            quietly(|| owner.destroy_stream(id));
+            if Runtime::attached().is_some_and(|runtime| ptr::eq(owner, runtime)) {
+                quietly(|| owner.destroy_stream(id));
+            }
         }
     }
 }
@@ -195,12 +202,12 @@ pub extern "C" fn hipStreamGetPriority(stream: Handle, priority: Out<i32>) -> St
 
 #[unsafe(no_mangle)]
 extern "C" fn hipStreamGetDevice(stream: Handle, device: Out<i32>) -> Status {
-    api(|rt| device.check().and(rt.stream(stream)).and_then(|_| device.set(0)))
+    api(|rt| device.check().and(rt.stream(stream)).and_then(|id| device.set(id.gpu().0.into())))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipGetStreamDeviceId(stream: Handle) -> i32 {
-    quietly(|| Runtime::get()?.stream(stream)).map_or(-1, |_| 0)
+    quietly(|| Runtime::get()?.stream(stream)).map_or(-1, |id| id.gpu().0.into())
 }
 
 #[unsafe(no_mangle)]

@@ -76,12 +76,13 @@ fn wait(
     len: u64,
     holds: impl Fn(u64) -> bool + Send + 'static,
 ) -> Result {
-    let from = Region::linear(word(rt, ptr, len)?.addr(), len);
+    let place = word(rt, ptr, len)?;
+    let (from, own) = (Region::linear(place.addr(), len), rt.device(place.buffer.gpu).own_stream);
     let read = move || -> Result<u64> {
         let mut value = 0u64;
         let to = Region::linear(Ptr::of(&raw mut value).addr()?, len);
         // SAFETY: `value` has room for the word, and outlives the call.
-        unsafe { rt.process.copy(rt.own_stream, to, from, Until::Done) }?;
+        unsafe { rt.process.copy(own, to, from, Until::Done) }?;
         Ok(value)
     };
     let poll = move || {

@@ -2,17 +2,18 @@
 //!
 //! The bus would show a change to the GPU's page tables, so none is made. A reservation is an
 //! allocation of its full size, and a handle's bytes are copied in and out as it is mapped and
-//! unmapped. It can therefore be mapped at only one place at a time.
+//! unmapped. It can therefore be mapped at only one place at a time, and only on the GPU that was
+//! current when the addresses were reserved.
 
 use std::collections::{BTreeMap, HashMap};
 
 use evenbeat_core::device::{DeviceAddr, Extent, Region};
-use evenbeat_guest::lock;
+use evenbeat_guest::{GpuId, StreamId, lock};
 
 use crate::entry::{api, refuse};
 use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
 use crate::library::Abi;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, current};
 use crate::status::{Error, Result, Status};
 
 const GRANULE: u64 = 4096;
@@ -32,6 +33,7 @@ struct Mapping {
 }
 
 struct Backing {
+    gpu: GpuId,
     len: u64,
     properties: Properties,
     /// The program's references, its mapping left out.
@@ -47,14 +49,15 @@ struct Backing {
 struct Properties([u32; 8]);
 
 impl Properties {
-    /// The kinds of handle that other processes are to get. Fails unless this asks for pinned
-    /// memory (1) on device (1) number 0.
-    fn shareable_as(&self) -> Result<u32> {
-        match self.0 {
-            [1, handles, 1, 0, ..] => Ok(handles),
-            [_, 1, 0, handles, 1, ..] if Abi::get() == Abi::V5 => Ok(handles),
-            _ => Err(Error::InvalidValue),
-        }
+    /// The GPU, and the kinds of handle that other processes are to get. Fails unless this asks for
+    /// pinned memory (1) on a device (1).
+    fn read(&self, rt: &Runtime) -> Result<(GpuId, u32)> {
+        let (device, handles) = match self.0 {
+            [1, handles, 1, device, ..] => (device, handles),
+            [_, 1, device, handles, 1, ..] if Abi::get() == Abi::V5 => (device, handles),
+            _ => return Err(Error::InvalidValue),
+        };
+        Ok((rt.gpu(device as i32).or(Err(Error::InvalidValue))?, handles))
     }
 }
 
@@ -62,6 +65,14 @@ impl VirtualMemory {
     /// Whether a pointer starts a reservation, which only `hipMemAddressFree` may free.
     pub fn holds(&self, ptr: Ptr) -> bool {
         self.reserved.contains_key(&ptr)
+    }
+
+    /// Forgets all that is on a GPU, whose memory the caller then frees.
+    pub fn forget(&mut self, rt: &Runtime, gpu: GpuId) {
+        let elsewhere = |addr| !rt.process.gpu(gpu).arena.contains(Extent { addr, len: 1 });
+        self.reserved.retain(|_, (extent, _)| elsewhere(extent.addr));
+        self.mappings.retain(|&addr, _| elsewhere(addr));
+        self.backings.retain(|_, backing| backing.gpu != gpu);
     }
 
     fn backing(&mut self, handle: Handle) -> Result<&mut Backing> {
@@ -94,7 +105,7 @@ impl VirtualMemory {
         if self.backings.get(&handle).is_some_and(|it| it.references == 0 && !it.mapped)
             && let Some(Backing { kept: Some(kept), .. }) = self.backings.remove(&handle)
         {
-            rt.process.free_after(rt.own_stream, kept)?;
+            rt.process.free_after(own_stream(rt, kept)?, kept)?;
         }
         Ok(())
     }
@@ -106,12 +117,8 @@ extern "C" fn hipMemGetAllocationGranularity(
     properties: In<Properties>,
     option: u32,
 ) -> Status {
-    api(|_| {
-        properties
-            .get()?
-            .shareable_as()
-            .and(require(option <= 1))
-            .and_then(|()| granule.set(GRANULE))
+    api(|rt| {
+        properties.get()?.read(rt).and(require(option <= 1)).and_then(|()| granule.set(GRANULE))
     })
 }
 
@@ -128,7 +135,7 @@ extern "C" fn hipMemAddressReserve(
         let valid = len > 0 && len.is_multiple_of(GRANULE) && alignment.count_ones() <= 1;
         require_or(valid, Error::OutOfMemory)?;
         let alignment = alignment.max(GRANULE);
-        let allocation = rt.allocate(len.saturating_add(alignment), 0)?;
+        let allocation = rt.allocate(current(), len.saturating_add(alignment), 0)?;
         let addr = DeviceAddr(allocation.0.next_multiple_of(alignment));
         lock(&rt.virtual_memory).reserved.insert(addr.into(), (Extent { addr, len }, allocation));
         ptr.set(addr.into())
@@ -157,12 +164,13 @@ extern "C" fn hipMemCreate(
     api(|rt| {
         let properties = *properties.get()?;
         require(!handle.is_null() && flags == 0)?;
-        if properties.shareable_as()? != 0 {
+        let (gpu, shareable_as) = properties.read(rt)?;
+        if shareable_as != 0 {
             return Err(refuse("hipMemCreate with handles for other processes"));
         }
-        require_or(len <= rt.process.gpu().arena.len, Error::OutOfMemory)?;
+        require_or(len <= rt.process.gpu(gpu).arena.len, Error::OutOfMemory)?;
         require(len > 0 && len.is_multiple_of(GRANULE))?;
-        let backing = Backing { len, properties, references: 1, mapped: false, kept: None };
+        let backing = Backing { gpu, len, properties, references: 1, mapped: false, kept: None };
         let new = rt.new_handle(Class::Backing);
         lock(&rt.virtual_memory).backings.insert(new, backing);
         handle.set(new)
@@ -209,9 +217,12 @@ extern "C" fn hipMemMap(ptr: Ptr, len: u64, offset: u64, handle: Handle, flags: 
         if backing.mapped {
             return Err(refuse("hipMemMap of one handle at two places"));
         }
+        if backing.gpu != rt.place(ptr)?.buffer.gpu {
+            return Err(refuse("hipMemMap at addresses that were reserved on another GPU"));
+        }
         if let Some(kept) = backing.kept.take() {
             copy(rt, extent.addr, kept, len)?;
-            rt.process.free_after(rt.own_stream, kept)?;
+            rt.process.free_after(own_stream(rt, kept)?, kept)?;
         }
         backing.mapped = true;
         memory.mappings.insert(extent.addr, Mapping { len, backing: handle, access: 0 });
@@ -227,7 +238,7 @@ extern "C" fn hipMemUnmap(ptr: Ptr, len: u64) -> Status {
         for start in memory.covering(ptr, len)? {
             let handle = memory.mappings[&start].backing;
             if let Ok(backing) = memory.backing(handle) {
-                let kept = *backing.kept.insert(rt.allocate(backing.len, 0)?);
+                let kept = *backing.kept.insert(rt.allocate(backing.gpu, backing.len, 0)?);
                 copy(rt, kept, start, backing.len)?;
             }
             memory.mappings.remove(&start);
@@ -243,7 +254,9 @@ extern "C" fn hipMemUnmap(ptr: Ptr, len: u64) -> Status {
 extern "C" fn hipMemSetAccess(ptr: Ptr, len: u64, accesses: In<Access>, count: usize) -> Status {
     api(|rt| {
         let accesses = accesses.array(count)?;
-        let valid = |it: &Access| it.location == Location::GPU && it.flags <= Access::READ_WRITE;
+        let home = i32::from(rt.place(ptr)?.buffer.gpu.0);
+        let valid =
+            |it: &Access| it.location.device() == Ok(home) && it.flags <= Access::READ_WRITE;
         let last = accesses.last().filter(|_| accesses.iter().all(valid));
         let access = last.ok_or(Error::InvalidValue)?.flags;
         let mut memory = lock(&rt.virtual_memory);
@@ -257,12 +270,18 @@ extern "C" fn hipMemSetAccess(ptr: Ptr, len: u64, accesses: In<Access>, count: u
 #[unsafe(no_mangle)]
 extern "C" fn hipMemGetAccess(flags: Out<u64>, location: In<Location>, ptr: Ptr) -> Status {
     api(|rt| {
-        require(*location.get()? == Location::GPU)?;
-        flags.set(lock(&rt.virtual_memory).mapping_at(ptr)?.access.into())
+        let gpu = rt.gpu(location.get()?.device()?).or(Err(Error::InvalidValue))?;
+        let access = lock(&rt.virtual_memory).mapping_at(ptr)?.access;
+        flags.set(if rt.place(ptr)?.buffer.gpu == gpu { access.into() } else { 0 })
     })
 }
 
 fn copy(rt: &Runtime, to: DeviceAddr, from: DeviceAddr, len: u64) -> Result {
-    rt.process.copy_on_gpu(rt.own_stream, Region::linear(to, len), Region::linear(from, len))?;
-    Ok(rt.process.synchronize_stream(rt.own_stream)?)
+    let stream = own_stream(rt, to)?;
+    rt.process.copy_on_gpu(stream, Region::linear(to, len), Region::linear(from, len))?;
+    Ok(rt.process.synchronize_stream(stream)?)
+}
+
+fn own_stream(rt: &Runtime, addr: DeviceAddr) -> Result<StreamId> {
+    Ok(rt.device(rt.place(addr.into())?.buffer.gpu).own_stream)
 }

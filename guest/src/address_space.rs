@@ -1,4 +1,4 @@
-//! The process's own mappings: pinned memory, and the range that stands for the arena.
+//! The process's own mappings: pinned memory, and the ranges that stand for the arenas.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -13,28 +13,29 @@ const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 /// The search for what is in the arena's way stops at ranges of this size.
 const GRANULE: u64 = 1 << 20;
 
-/// The arena's addresses, kept free of host memory so that a pointer says which side it is on.
+/// The arenas' addresses, kept free of host memory so that a pointer says which side it is on.
 pub(crate) struct Reservation {
-    arena: Extent,
+    arenas: Vec<Extent>,
     /// Where the process had something already, in order. No allocation may lie here.
     taken: Vec<Range<u64>>,
 }
 
 impl Reservation {
-    /// Reserves the range for the life of the process. A forked child inherits it.
-    pub(crate) fn of(arena: Extent) -> Result<&'static Self, Error> {
+    /// Reserves the ranges for the life of the process. A forked child inherits them.
+    pub(crate) fn of(mut arenas: Vec<Extent>) -> Result<&'static Self, Error> {
         static RESERVED: OnceLock<io::Result<Reservation>> = OnceLock::new();
-        let problem = match RESERVED.get_or_init(|| Self::new(arena)) {
-            Ok(reserved) if reserved.arena == arena => return Ok(reserved),
+        arenas.sort_by_key(|arena| arena.addr);
+        let problem = match RESERVED.get_or_init(|| Self::new(&arenas)) {
+            Ok(reserved) if reserved.arenas == arenas => return Ok(reserved),
             Ok(_) => "they belong to another session".to_owned(),
             Err(error) => error.to_string(),
         };
         Err(Error::Attach(format!("cannot reserve the addresses of GPU memory: {problem}")))
     }
 
-    /// Whether no host memory shares an address with this part of the arena.
+    /// Whether this is part of an arena, and no host memory shares an address with it.
     pub(crate) fn is_clear(&self, extent: Extent) -> bool {
-        self.collision(extent).is_none()
+        self.arenas.iter().any(|arena| arena.contains(extent)) && self.collision(extent).is_none()
     }
 
     /// The first range of host memory that does.
@@ -49,7 +50,7 @@ impl Reservation {
     ///
     /// Nothing uses what is at those pages now.
     pub(crate) unsafe fn back(&self, extent: Extent, backed: bool) -> Result<(), Error> {
-        if !self.arena.contains(extent) || !self.is_clear(extent) {
+        if !self.is_clear(extent) {
             return Err(Error::NoBuffer);
         }
         let (access, flags) =
@@ -59,9 +60,9 @@ impl Reservation {
         Ok(())
     }
 
-    fn new(arena: Extent) -> io::Result<Self> {
-        let mut reservation = Self { arena, taken: Vec::new() };
-        reservation.claim(arena)?;
+    fn new(arenas: &[Extent]) -> io::Result<Self> {
+        let mut reservation = Self { arenas: arenas.into(), taken: Vec::new() };
+        arenas.iter().try_for_each(|&arena| reservation.claim(arena))?;
         Ok(reservation)
     }
 
@@ -159,7 +160,7 @@ mod tests {
         let own = part(10 * GRANULE, page_bytes());
         // SAFETY: this replaces nothing, and the byte is within it.
         unsafe { pointer(mmap(own, READ_WRITE, libc::MAP_FIXED_NOREPLACE).unwrap()).write(7) };
-        let reservation = Reservation::new(arena).unwrap();
+        let reservation = Reservation::new(&[arena]).unwrap();
         assert!(is_mapped(part(11 * GRANULE, 53 * GRANULE)));
         assert!(reservation.is_clear(part(0, 10 * GRANULE)));
         assert!(!reservation.is_clear(part(0, 10 * GRANULE + 1)));

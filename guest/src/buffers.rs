@@ -1,8 +1,8 @@
 //! The table that says what an address is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use evenbeat_core::device::{DeviceAddr, Extent};
+use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
 use crate::address_space::is_mapped;
 
@@ -17,10 +17,17 @@ pub struct Buffer {
     pub flags: u32,
     /// A number that no other buffer of this process has had.
     pub id: u64,
-    /// Where kernels have it. Host memory has no such place until a kernel can reach it.
-    pub on_gpu: Option<DeviceAddr>,
-    /// The allocation in the arena that goes when this does.
+    /// The GPU that it is on, or that host memory was made for.
+    pub gpu: GpuId,
+    /// The allocation in that GPU's arena that goes when this does.
     pub(crate) allocation: Option<DeviceAddr>,
+}
+
+/// A host buffer's copy on a GPU, at another address.
+#[derive(Clone, Copy)]
+pub(crate) struct Shadow {
+    pub(crate) addr: DeviceAddr,
+    pub(crate) allocation: DeviceAddr,
 }
 
 /// The kinds of [`Buffer`].
@@ -34,7 +41,7 @@ pub enum Kind {
     Pinned,
     /// The program's own memory, treated as pinned.
     Registered,
-    /// Memory with one address on both sides.
+    /// Memory with one address on the host and on its own GPU.
     Managed,
 }
 
@@ -69,48 +76,62 @@ impl Place {
 #[derive(Default)]
 pub(crate) struct Buffers {
     all: BTreeMap<DeviceAddr, Buffer>,
-    /// The extents of host buffers that kernels have elsewhere or not at all, so that searching
-    /// a launch's arguments costs nothing when there are none.
-    movable: BTreeMap<DeviceAddr, u64>,
-    /// From where kernels have such a buffer to where the program has it.
-    shadows: BTreeMap<DeviceAddr, DeviceAddr>,
+    /// The host buffers that some GPU's kernels have elsewhere or not at all, so that
+    /// searching a launch's arguments costs nothing when there are none.
+    movable: BTreeSet<DeviceAddr>,
+    /// By where the program has their buffers.
+    shadows: BTreeMap<(DeviceAddr, GpuId), Shadow>,
+    /// From where each of those lies to where the program has its buffer.
+    shadowed: BTreeMap<DeviceAddr, DeviceAddr>,
     /// The variables of modules in use, whose addresses a program may have had from a kernel.
     variables: BTreeMap<DeviceAddr, Buffer>,
     last_id: u64,
+    /// Whether the session has more GPUs than one.
+    several: bool,
 }
 
 impl Buffers {
+    pub(crate) fn new(gpus: usize) -> Self {
+        Self { several: gpus > 1, ..Self::default() }
+    }
+
     pub(crate) fn insert(
         &mut self,
+        gpu: GpuId,
         extent: Extent,
         kind: Kind,
         flags: u32,
         allocation: Option<DeviceAddr>,
     ) {
-        let movable = matches!(kind, Kind::Pinned | Kind::Registered);
-        if movable {
-            self.movable.insert(extent.addr, extent.len);
+        if kind.is_host() && (kind != Kind::Managed || self.several) {
+            self.movable.insert(extent.addr);
         }
         self.last_id += 1;
-        let on_gpu = (!movable).then_some(extent.addr);
-        let buffer = Buffer { extent, kind, flags, id: self.last_id, on_gpu, allocation };
-        self.all.insert(extent.addr, buffer);
+        self.all
+            .insert(extent.addr, Buffer { extent, kind, flags, id: self.last_id, gpu, allocation });
     }
 
     /// Adds a variable that gives way to any memory that the host has at its address.
-    pub(crate) fn note_variable(&mut self, extent: Extent) {
+    pub(crate) fn note_variable(&mut self, gpu: GpuId, extent: Extent) {
         self.last_id += 1;
-        let (id, on_gpu) = (self.last_id, Some(extent.addr));
-        let buffer = Buffer { extent, kind: Kind::Global, flags: 0, id, on_gpu, allocation: None };
+        let id = self.last_id;
+        let buffer = Buffer { extent, kind: Kind::Global, flags: 0, id, gpu, allocation: None };
         self.variables.insert(extent.addr, buffer);
     }
 
-    /// Gives the host buffer at an address its place on the GPU.
-    pub(crate) fn shadow(&mut self, host: DeviceAddr, on_gpu: DeviceAddr, allocation: DeviceAddr) {
-        if let Some(buffer) = self.all.get_mut(&host) {
-            (buffer.on_gpu, buffer.allocation) = (Some(on_gpu), Some(allocation));
-            self.shadows.insert(on_gpu, host);
+    /// Gives the host buffer at an address its place on a GPU.
+    pub(crate) fn shadow(&mut self, host: DeviceAddr, gpu: GpuId, shadow: Shadow) {
+        self.shadows.insert((host, gpu), shadow);
+        self.shadowed.insert(shadow.addr, host);
+    }
+
+    /// Where a GPU's kernels have a byte, if they can reach it.
+    pub(crate) fn on_gpu(&self, place: &Place, gpu: GpuId) -> Option<DeviceAddr> {
+        let Buffer { extent, kind, gpu: home, .. } = place.buffer;
+        if home == gpu && !matches!(kind, Kind::Pinned | Kind::Registered) {
+            return Some(place.addr());
         }
+        Some(self.shadows.get(&(extent.addr, gpu))?.addr.offset(place.offset))
     }
 
     /// Takes out the buffer that starts at an address, if it is of one of these kinds.
@@ -118,10 +139,15 @@ impl Buffers {
         let buffer = *self.all.get(&addr).filter(|buffer| kinds.contains(&buffer.kind))?;
         self.all.remove(&addr);
         self.movable.remove(&addr);
-        if let Some(on_gpu) = buffer.on_gpu {
-            self.shadows.remove(&on_gpu);
-        }
         Some(buffer)
+    }
+
+    /// Takes out the shadows of the host buffer at an address.
+    pub(crate) fn remove_shadows(&mut self, host: DeviceAddr) -> Vec<(GpuId, Shadow)> {
+        let all = self.shadows.extract_if((host, GpuId(0))..=(host, GpuId(u8::MAX)), |_, _| true);
+        all.map(|((_, gpu), shadow)| (gpu, shadow))
+            .inspect(|(_, shadow)| _ = self.shadowed.remove(&shadow.addr))
+            .collect()
     }
 
     /// The byte at an address of either side.
@@ -132,7 +158,7 @@ impl Buffers {
         };
         let direct = self.all.range(..=addr).next_back();
         let shadowed = || {
-            let (&start, host) = self.shadows.range(..=addr).next_back()?;
+            let (&start, host) = self.shadowed.range(..=addr).next_back()?;
             within(start, self.all.get(host)?)
         };
         let variable = || {
@@ -145,11 +171,25 @@ impl Buffers {
             .or_else(variable)
     }
 
-    /// The place of a host pointer that a kernel could not use as it is. It may be a buffer's end.
+    /// The place of a pointer to host memory that a kernel may have elsewhere. It may be a buffer's
+    /// end, or where another GPU has the buffer.
     pub(crate) fn locate_movable(&self, addr: DeviceAddr) -> Option<Place> {
-        let (start, &len) = self.movable.range(..=addr).next_back()?;
-        let offset = addr.0 - start.0;
-        (offset <= len).then(|| Place { buffer: self.all[start], offset })
+        let within = |start: DeviceAddr, host: &DeviceAddr| {
+            let (buffer, offset) = (*self.all.get(host)?, addr.0 - start.0);
+            (offset <= buffer.extent.len).then_some(Place { buffer, offset })
+        };
+        let direct =
+            self.movable.range(..=addr).next_back().and_then(|start| within(*start, start));
+        let shadowed = || {
+            let (&start, host) =
+                self.shadowed.range(..=addr).next_back().filter(|_| self.several)?;
+            within(start, host)
+        };
+        // The end of memory in an arena can be the start of another allocation there.
+        let is_its_own = |place: &Place| {
+            place.room() > 0 || self.all.get(&addr).is_none_or(|next| next.kind.is_host())
+        };
+        direct.or_else(shadowed).filter(is_its_own)
     }
 
     pub(crate) fn has_movable(&self) -> bool {

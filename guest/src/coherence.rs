@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use evenbeat_core::device::{DeviceAddr, Extent, Region};
+use evenbeat_core::device::{DeviceAddr, Extent, GpuId, Region};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
@@ -21,7 +21,9 @@ use crate::mirror::Mirror;
 use crate::transfer::{Role, Transfer};
 use crate::{Error, lock};
 
+/// Each GPU has one.
 pub(crate) struct Coherence {
+    gpu: GpuId,
     link: Arc<Link>,
     /// Spares a program with no such memory the lock.
     used: AtomicBool,
@@ -61,8 +63,9 @@ pub(crate) enum Writes {
 }
 
 impl Coherence {
-    pub(crate) fn new(link: Arc<Link>) -> Self {
+    pub(crate) fn new(link: Arc<Link>, gpu: GpuId) -> Self {
         Self {
+            gpu,
             link,
             used: AtomicBool::new(false),
             shared: Mutex::default(),
@@ -140,6 +143,11 @@ impl Coherence {
         self.link.settle(last.flatten().as_slice())
     }
 
+    /// Whether the GPU may have changes that the host has yet to take.
+    pub(crate) fn may_have_changes(&self) -> Result<bool, Error> {
+        Ok(self.shared()?.is_some_and(|shared| shared.has_writers()))
+    }
+
     /// Takes the GPU's changes. It costs nothing if no work could have made any.
     pub(crate) fn pull(&self) -> Result<(), Error> {
         let Some(mut shared) = self.shared()?.filter(|it| it.has_writers()) else { return Ok(()) };
@@ -203,7 +211,9 @@ impl Coherence {
     fn stream_or_new(&self, last: Option<Point>) -> Result<StreamId, Error> {
         match last {
             Some(last) => Ok(last.stream),
-            None => Ok(self.link.state()?.order.create_stream(StreamKind::NonBlocking)?),
+            None => {
+                Ok(self.link.state()?.order.create_stream(self.gpu, StreamKind::NonBlocking)?)
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use evenbeat_core::device::{DeviceAddr, Region};
+use evenbeat_core::device::{DeviceAddr, GpuId, Region};
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
 use crate::address_space::{address, pointer};
@@ -49,7 +49,7 @@ impl Process {
         unsafe { self.transfer(stream, Side::pageable(to), self.gpu_side(from)?, Until::Done) }
     }
 
-    /// Copies within GPU memory, without waiting.
+    /// Copies within GPU memory, or from one GPU to another, without waiting.
     pub fn copy_on_gpu(&self, stream: StreamId, to: Region, from: Region) -> Result<(), Error> {
         if is_empty(to, from)? {
             return self.check();
@@ -90,10 +90,13 @@ impl Process {
             return self.check();
         }
         let to = self.side(to)?;
-        if !to.place.ok_or(Error::NoBuffer)?.buffer.kind.is_host() {
-            let mut admitted = self.link.admit(stream)?;
-            let point = admitted.append(Op::Gpu(GpuOp::Fill { to: to.region, pattern }));
-            return self.finish(admitted, point, until);
+        to.place.ok_or(Error::NoBuffer)?;
+        if let Some(gpu) = to.gpu() {
+            return self.on(gpu, stream, |stream| {
+                let mut admitted = self.link.admit(stream)?;
+                let point = admitted.append(Op::Gpu(GpuOp::Fill { to: to.region, pattern }));
+                self.finish(admitted, point, until)
+            });
         }
         self.on_host(stream, until, move || {
             for row in to.region.runs(0, to.region.bytes()) {
@@ -114,18 +117,39 @@ impl Process {
         until: Until,
     ) -> Result<(), Error> {
         let pageable = to.place.is_none() || from.place.is_none();
-        let until_unused = if pageable { Until::Done } else { until };
-        if to.is_host() && from.is_host() {
-            return self.on_host(stream, until_unused, move || {
-                let rows = |side: Side| side.region.runs(0, side.region.bytes());
-                for (to, from) in rows(to).zip(rows(from)) {
-                    // SAFETY: pageable rows last as long as the call, and others until a free,
-                    // which waits for this stream.
-                    unsafe { ptr::copy(pointer(from.addr), pointer(to.addr), to.len as usize) };
-                }
-            });
+        match (to.gpu(), from.gpu()) {
+            (None, None) => {
+                self.on_host(stream, if pageable { Until::Done } else { until }, move || {
+                    let rows = |side: Side| side.region.runs(0, side.region.bytes());
+                    for (to, from) in rows(to).zip(rows(from)) {
+                        // SAFETY: pageable rows last as long as the call, and others until a free,
+                        // which waits for this stream.
+                        unsafe { ptr::copy(pointer(from.addr), pointer(to.addr), to.len as usize) };
+                    }
+                })
+            }
+            (Some(target), Some(source)) if target != source => {
+                self.wait_if(until, self.carry(stream, (target, to.region), (source, from.region))?)
+            }
+            (Some(gpu), _) | (_, Some(gpu)) => self.on(gpu, stream, |stream| {
+                // SAFETY: the caller's promise.
+                unsafe { self.transfer_on_gpu(stream, to, from, until) }
+            }),
         }
-        match (to.on_gpu(), from.on_gpu()) {
+    }
+
+    /// The same, where one side is on the stream's GPU, and the other is there too or on the host.
+    unsafe fn transfer_on_gpu(
+        &self,
+        stream: StreamId,
+        to: Side,
+        from: Side,
+        until: Until,
+    ) -> Result<(), Error> {
+        let on_gpu = |side: Side| {
+            Some(Region { addr: self.on_gpu(&side.place?, stream.gpu())?, ..side.region })
+        };
+        match (on_gpu(to), on_gpu(from)) {
             (Some(gpu_to), Some(gpu_from)) => {
                 let copy = GpuOp::Copy { from: gpu_from, to: gpu_to };
                 if !to.is_host() && !from.is_host() {
@@ -135,7 +159,10 @@ impl Process {
                 }
                 let written = to.place.filter(|_| to.is_host());
                 let writes = written.map_or(Writes::None, |it| Writes::One(it.buffer.extent.addr));
-                self.wait_if(until, self.coherence.enqueue(stream, copy, writes)?)
+                self.wait_if(
+                    until,
+                    self.coherence[stream.gpu().index()].enqueue(stream, copy, writes)?,
+                )
             }
             // SAFETY: the caller's promise.
             (Some(to), None) => unsafe { self.send(stream, to, from, until) },
@@ -145,7 +172,7 @@ impl Process {
                 let sink = unsafe { Transfer::new(to.region, role) };
                 let from = gpu_from.ok_or(Error::NoBuffer)?;
                 let point = self.link.admit(stream)?.download(sink, from);
-                self.wait_if(until_unused, point)
+                self.wait_if(if to.place.is_none() { Until::Done } else { until }, point)
             }
         }
     }
@@ -180,7 +207,7 @@ impl Process {
     fn finish(&self, mut admitted: Admitted<'_>, point: Point, until: Until) -> Result<(), Error> {
         let promised = until == Until::Done && admitted.state.order.promise(point);
         drop(admitted);
-        if promised { self.coherence.pull() } else { self.wait_if(until, point) }
+        if promised { self.pull() } else { self.wait_if(until, point) }
     }
 
     fn wait_if(&self, until: Until, point: Point) -> Result<(), Error> {
@@ -215,7 +242,7 @@ impl Process {
     }
 
     fn gpu_side(&self, region: Region) -> Result<Side, Error> {
-        Some(self.side(region)?).filter(|side| side.on_gpu().is_some()).ok_or(Error::NoBuffer)
+        Some(self.side(region)?).filter(|side| side.gpu().is_some()).ok_or(Error::NoBuffer)
     }
 }
 
@@ -236,9 +263,9 @@ impl Side {
         self.place.is_none_or(|place| place.buffer.kind.is_host())
     }
 
-    fn on_gpu(&self) -> Option<Region> {
-        let place = self.place?;
-        Some(Region { addr: place.buffer.on_gpu?.offset(place.offset), ..self.region })
+    /// `None` for host memory.
+    fn gpu(&self) -> Option<GpuId> {
+        self.place.filter(|_| !self.is_host()).map(|place| place.buffer.gpu)
     }
 }
 

@@ -22,7 +22,10 @@ pub enum Error {
     /// A stale stream or event, or too many.
     #[error(transparent)]
     Order(#[from] OrderError),
-    /// The event has no time, since it is untimed or was never recorded.
+    /// A kernel was launched in a stream of another GPU than its module's.
+    #[error("the kernel is on another GPU than the stream")]
+    WrongGpu,
+    /// The event has no time, since it is untimed or was never recorded, or is on another GPU.
     #[error("the event has no time")]
     Untimed,
     /// The event has yet to happen.

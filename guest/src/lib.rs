@@ -8,7 +8,7 @@ mod address_space;
 mod buffers;
 mod coherence;
 mod copy;
-
+mod crossing;
 mod error;
 mod fork;
 mod link;
@@ -21,6 +21,7 @@ mod service;
 mod thread;
 mod transfer;
 
+pub use evenbeat_core::device::GpuId;
 pub use evenbeat_core::order::{EventId, NULL_STREAM, OrderError, StreamKind};
 pub use evenbeat_core::program::StreamId;
 

@@ -2,13 +2,13 @@
 
 use std::sync::MutexGuard;
 
-use evenbeat_core::device::{DeviceAddr, Extent};
+use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::order::EventId;
 use evenbeat_core::program::{Notice, Op, Request, StreamId};
 
 use crate::address_space::{self, page_bytes};
-use crate::buffers::{Buffer, Buffers, Kind, Place};
+use crate::buffers::{Buffer, Buffers, Kind, Place, Shadow};
 use crate::{Error, Process, lock};
 
 /// What the client aligns allocations to. A shadow keeps its buffer's alignment up to this.
@@ -17,36 +17,36 @@ const ALIGNMENT: u64 = 256;
 impl Process {
     /// Allocates GPU memory, aligned to 256 bytes, with no round trip to the GPU. `flags` are
     /// kept for [`locate`](Self::locate). Even an empty allocation has an address of its own.
-    pub fn allocate(&self, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
+    pub fn allocate(&self, gpu: GpuId, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
         let len = len.max(1);
-        let addr = self.take_from_arena(len)?;
-        self.buffers()?.insert(Extent { addr, len }, Kind::Device, flags, Some(addr));
+        let addr = self.take_from_arena(gpu, len)?;
+        self.buffers()?.insert(gpu, Extent { addr, len }, Kind::Device, flags, Some(addr));
         Ok(addr)
     }
 
     /// Allocates zeroed host memory that copies read and write in stream order. It takes no GPU
     /// memory until a kernel can reach it.
-    pub fn allocate_pinned(&self, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
+    pub fn allocate_pinned(&self, gpu: GpuId, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
         self.check()?;
         let extent = address_space::map(len.max(1))?;
-        self.buffers()?.insert(extent, Kind::Pinned, flags, None);
+        self.buffers()?.insert(gpu, extent, Kind::Pinned, flags, None);
         Ok(extent.addr)
     }
 
-    /// Allocates zeroed memory that has one address on the host and on the GPU, and is coherent
+    /// Allocates zeroed memory that has one address on the host and on one GPU, and is coherent
     /// at synchronisation points.
-    pub fn allocate_managed(&self, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
+    pub fn allocate_managed(&self, gpu: GpuId, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
         let reservation = self.reservation.ok_or(Error::Unsupported("managed memory"))?;
         let (len, page) = (len.max(1), page_bytes());
         let pages = len.checked_next_multiple_of(page).ok_or(Error::OutOfMemory)?;
-        let allocation = self.take_from_arena(pages.saturating_add(page - ALIGNMENT))?;
+        let allocation = self.take_from_arena(gpu, pages.saturating_add(page - ALIGNMENT))?;
         let extent = Extent { addr: DeviceAddr(allocation.0.next_multiple_of(page)), len };
         // SAFETY: the pages lie within the new allocation, so nothing else has them.
         unsafe { reservation.back(extent, true) }
             // SAFETY: the memory stays until `release`, which ends the sharing first.
-            .and_then(|()| unsafe { self.coherence.share(extent, extent.addr) })
+            .and_then(|()| unsafe { self.coherence[gpu.index()].share(extent, extent.addr) })
             .inspect_err(|_| self.link.send(&Request::Free(allocation)))?;
-        self.buffers()?.insert(extent, Kind::Managed, flags, Some(allocation));
+        self.buffers()?.insert(gpu, extent, Kind::Managed, flags, Some(allocation));
         Ok(extent.addr)
     }
 
@@ -55,7 +55,7 @@ impl Process {
     /// # Safety
     ///
     /// The memory stays valid until it is [unregistered](Self::unregister).
-    pub unsafe fn register(&self, extent: Extent, flags: u32) -> Result<(), Error> {
+    pub unsafe fn register(&self, gpu: GpuId, extent: Extent, flags: u32) -> Result<(), Error> {
         if extent.len == 0 || !address_space::is_mapped(extent) {
             return Err(Error::BadRegion);
         }
@@ -66,7 +66,7 @@ impl Process {
         if self.is_on_gpu(extent.addr) {
             return Err(Error::BadRegion);
         }
-        buffers.insert(extent, Kind::Registered, flags, None);
+        buffers.insert(gpu, extent, Kind::Registered, flags, None);
         Ok(())
     }
 
@@ -75,7 +75,7 @@ impl Process {
         self.remove(addr, &[Kind::Registered])
     }
 
-    /// Waits for all streams, and frees the allocation of any kind that starts at an address.
+    /// Waits for all streams that can use it, and frees the allocation of any kind that starts at an address.
     pub fn free(&self, addr: DeviceAddr) -> Result<(), Error> {
         self.remove(addr, &[Kind::Device, Kind::Pinned, Kind::Managed])
     }
@@ -95,9 +95,9 @@ impl Process {
         self.release(buffer)
     }
 
-    /// The bytes of the arena that no process has.
-    pub fn free_bytes(&self) -> Result<u64, Error> {
-        match self.link.ask(Request::FreeBytes)? {
+    /// The bytes of a GPU's arena that no process has.
+    pub fn free_bytes(&self, gpu: GpuId) -> Result<u64, Error> {
+        match self.link.ask(|question| Request::FreeBytes(question, gpu))? {
             Notice::FreeBytes(_, bytes) => Ok(bytes),
             _ => Err(wrong_answer()),
         }
@@ -113,25 +113,30 @@ impl Process {
         Ok(self.buffers()?.iter().copied().collect())
     }
 
-    /// Where kernels have a byte. Pinned memory gets a shadow on the GPU at the first asking, and
-    /// is coherent at synchronisation points from then on.
-    pub fn reach(&self, place: Place) -> Result<DeviceAddr, Error> {
-        if let Some(on_gpu) = place.buffer.on_gpu {
-            return Ok(on_gpu.offset(place.offset));
+    /// Where a GPU's kernels have a byte, if they can reach it yet.
+    pub fn on_gpu(&self, place: &Place, gpu: GpuId) -> Option<DeviceAddr> {
+        self.buffers().ok()?.on_gpu(place, gpu)
+    }
+
+    /// Where a GPU's kernels have a byte. Host memory gets a shadow there at the first asking, and
+    /// is coherent at synchronisation points from then on. Another GPU's memory is out of reach.
+    pub fn reach(&self, place: Place, gpu: GpuId) -> Result<DeviceAddr, Error> {
+        if let Some(on_gpu) = self.on_gpu(&place, gpu) {
+            return Ok(on_gpu);
         }
         let extent = place.buffer.extent;
         let _alone = lock(&self.shadowing);
-        let buffer = self.locate(extent.addr).ok_or(Error::NoBuffer)?.buffer;
-        if let Some(on_gpu) = buffer.on_gpu {
-            return Ok(on_gpu.offset(place.offset));
+        self.locate(extent.addr).filter(|it| it.buffer.kind.is_host()).ok_or(Error::NoBuffer)?;
+        if let Some(on_gpu) = self.on_gpu(&place, gpu) {
+            return Ok(on_gpu);
         }
         let skipped = extent.addr.0 % ALIGNMENT;
-        let allocation = self.take_from_arena(extent.len + skipped)?;
+        let allocation = self.take_from_arena(gpu, extent.len + skipped)?;
         let on_gpu = allocation.offset(skipped);
         // SAFETY: the memory stays until `release`, which ends the sharing first.
-        unsafe { self.coherence.share(extent, on_gpu) }
+        unsafe { self.coherence[gpu.index()].share(extent, on_gpu) }
             .inspect_err(|_| self.link.send(&Request::Free(allocation)))?;
-        self.buffers()?.shadow(extent.addr, on_gpu, allocation);
+        self.buffers()?.shadow(extent.addr, gpu, Shadow { addr: on_gpu, allocation });
         Ok(on_gpu.offset(place.offset))
     }
 
@@ -141,14 +146,13 @@ impl Process {
         Ok(lock(&self.buffers))
     }
 
-    /// Whether an address is one of the arena's, allocated or not, and so no host memory.
+    /// Whether an address is one of an arena's, allocated or not, and so no host memory.
     pub(crate) fn is_on_gpu(&self, addr: DeviceAddr) -> bool {
-        let byte = Extent { addr, len: 1 };
-        self.gpu().arena.contains(byte) && self.reservation.is_some_and(|it| it.is_clear(byte))
+        self.reservation.is_some_and(|it| it.is_clear(Extent { addr, len: 1 }))
     }
 
-    fn take_from_arena(&self, len: u64) -> Result<DeviceAddr, Error> {
-        let ask = |len| match self.link.ask(|question| Request::Allocate(question, len))? {
+    fn take_from_arena(&self, gpu: GpuId, len: u64) -> Result<DeviceAddr, Error> {
+        let ask = |len| match self.link.ask(|question| Request::Allocate(question, gpu, len))? {
             Notice::Allocated(_, addr) => Ok(addr),
             _ => Err(wrong_answer()),
         };
@@ -173,20 +177,23 @@ impl Process {
     fn remove(&self, addr: DeviceAddr, kinds: &[Kind]) -> Result<(), Error> {
         let fits = |place: &Place| place.offset == 0 && kinds.contains(&place.buffer.kind);
         self.check()?;
-        self.locate(addr).filter(fits).ok_or(Error::NoBuffer)?;
-        self.synchronize()?;
+        let buffer = self.locate(addr).filter(fits).ok_or(Error::NoBuffer)?.buffer;
+        if buffer.kind.is_host() { self.synchronize() } else { self.synchronize_gpu(buffer.gpu) }?;
         let buffer = self.buffers()?.remove(addr, kinds).ok_or(Error::NoBuffer)?;
         self.release(buffer)
     }
 
     fn release(&self, buffer: Buffer) -> Result<(), Error> {
-        if buffer.kind.is_host() && buffer.on_gpu.is_some() {
-            self.coherence.unshare(buffer.extent.addr)?;
+        let shadows = self.buffers()?.remove_shadows(buffer.extent.addr);
+        for (gpu, shadow) in shadows {
+            self.coherence[gpu.index()].unshare(buffer.extent.addr)?;
+            self.link.send(&Request::Free(shadow.allocation));
         }
         match (buffer.kind, self.reservation) {
             // SAFETY: the buffer was mapped here, and its last use has settled.
             (Kind::Pinned, _) => unsafe { address_space::unmap(buffer.extent) },
             (Kind::Managed, Some(reservation)) => {
+                self.coherence[buffer.gpu.index()].unshare(buffer.extent.addr)?;
                 // SAFETY: as above.
                 unsafe { reservation.back(buffer.extent, false) }?
             }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Once};
 
 use bytes::Bytes;
 use evenbeat_core::device::{
-    BadLaunch, DeviceAddr, Extent, KernelInfo, Launch, ModuleId, ModuleInfo, Vendor,
+    BadLaunch, DeviceAddr, Extent, GpuId, KernelInfo, Launch, ModuleId, ModuleInfo, Vendor,
 };
 use evenbeat_core::limits::{ARGUMENT_BYTES, MODULE_BYTES, PIECE_BYTES};
 use evenbeat_core::program::{GpuOp, Question, Request, StreamId};
@@ -18,16 +18,29 @@ use crate::{Error, Process, lock};
 
 /// Code that is on the GPU or on its way. It stays there until the session ends.
 #[derive(Clone)]
-pub struct Module(Loading);
+pub struct Module(Loading, GpuId);
+
+impl Module {
+    /// The GPU that it is for.
+    pub fn gpu(&self) -> GpuId {
+        self.1
+    }
+}
 
 /// A kernel of a loaded module.
 #[derive(Clone)]
 pub struct Kernel {
     module: Arc<Loaded>,
     index: u32,
+    gpu: GpuId,
 }
 
 impl Kernel {
+    /// The GPU that it is on.
+    pub fn gpu(&self) -> GpuId {
+        self.gpu
+    }
+
     /// Its arguments and needs.
     pub fn info(&self) -> &KernelInfo {
         &self.module.info.kernels[self.index as usize]
@@ -50,10 +63,10 @@ pub struct Grid {
 }
 
 impl Process {
-    /// The code that this GPU needs out of an image, which may be a bundle for several.
-    pub fn select<'a>(&self, image: &'a [u8]) -> Result<Cow<'a, [u8]>, Error> {
-        match self.gpu().vendor {
-            Vendor::Amd => Ok(evenbeat_codeobj::select(image, &self.gpu().arch.parse()?)?),
+    /// The code that a GPU needs out of an image, which may be a bundle for several.
+    pub fn select<'a>(&self, gpu: GpuId, image: &'a [u8]) -> Result<Cow<'a, [u8]>, Error> {
+        match self.gpu(gpu).vendor {
+            Vendor::Amd => Ok(evenbeat_codeobj::select(image, &self.gpu(gpu).arch.parse()?)?),
             Vendor::Nvidia if image.len() > MODULE_BYTES => {
                 Err(evenbeat_codeobj::Error::TooLarge.into())
             }
@@ -62,8 +75,8 @@ impl Process {
     }
 
     /// Sends the [selected](Self::select) code of an image, without waiting for the GPU.
-    pub fn load(&self, image: &[u8]) -> Result<Module, Error> {
-        let (code, loading) = (self.select(image)?, Loading::default());
+    pub fn load(&self, gpu: GpuId, image: &[u8]) -> Result<Module, Error> {
+        let (code, loading) = (self.select(gpu, image)?, Loading::default());
         let question = {
             let mut state = self.link.state()?;
             let question = Question(state.number());
@@ -72,10 +85,10 @@ impl Process {
         };
         let _alone = lock(&self.loading);
         for part in code.chunks(PIECE_BYTES) {
-            self.link.send(&Request::Code(Bytes::copy_from_slice(part)));
+            self.link.send(&Request::Code(gpu, Bytes::copy_from_slice(part)));
         }
-        self.link.send(&Request::Load(question));
-        Ok(Module(loading))
+        self.link.send(&Request::Load(question, gpu));
+        Ok(Module(loading, gpu))
     }
 
     /// Waits for the GPU to take or refuse a module.
@@ -90,24 +103,24 @@ impl Process {
 
     /// A kernel, by its mangled name. Waits for the module.
     pub fn kernel(&self, module: &Module, name: &str) -> Result<Kernel, Error> {
-        let module = self.loaded(module)?;
+        let (gpu, module) = (module.gpu(), self.loaded(module)?);
         let index = *module.by_name.get(name).ok_or_else(|| Error::NoSymbol(name.into()))?;
         let mut buffers = self.buffers()?;
         module.noted.call_once(|| {
             let variables = module.info.globals.iter().filter(|global| global.extent.len > 0);
-            variables.for_each(|global| buffers.note_variable(global.extent));
+            variables.for_each(|global| buffers.note_variable(gpu, global.extent));
         });
-        Ok(Kernel { module, index })
+        Ok(Kernel { module, index, gpu })
     }
 
     /// A variable, by its mangled name, which copies can use from now on. Waits for the module.
     pub fn global(&self, module: &Module, name: &str) -> Result<Extent, Error> {
-        let module = self.loaded(module)?;
+        let (gpu, module) = (module.gpu(), self.loaded(module)?);
         let global = module.info.globals.iter().find(|global| global.name == name);
         let extent = global.ok_or_else(|| Error::NoSymbol(name.into()))?.extent;
         let mut buffers = self.buffers()?;
         if extent.len > 0 && !buffers.overlaps(extent) {
-            buffers.insert(extent, Kind::Global, 0, None);
+            buffers.insert(gpu, extent, Kind::Global, 0, None);
         }
         Ok(extent)
     }
@@ -120,10 +133,13 @@ impl Process {
         grid: Grid,
         mut args: Vec<u8>,
     ) -> Result<(), Error> {
+        if kernel.gpu != stream.gpu() {
+            return Err(Error::WrongGpu);
+        }
         if args.len() > ARGUMENT_BYTES {
             return Err(BadLaunch::Arguments { expected: ARGUMENT_BYTES, given: args.len() }.into());
         }
-        self.translate(kernel.info(), &mut args)?;
+        self.translate(kernel, &mut args)?;
 
         let Grid { blocks, block, short_by, shared_bytes, cooperative } = grid;
         let launch = Launch {
@@ -136,29 +152,31 @@ impl Process {
             cooperative,
             args: args.into(),
         };
-        launch.check(self.gpu(), kernel.info())?;
+        launch.check(self.gpu(kernel.gpu), kernel.info())?;
         if cooperative {
             self.check_resident(kernel, grid)?;
         }
-        self.coherence.enqueue(stream, GpuOp::Launch(launch), Writes::Any).map(drop)
+        self.coherence[kernel.gpu.index()]
+            .enqueue(stream, GpuOp::Launch(launch), Writes::Any)
+            .map(drop)
     }
 
     fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {
         self.link.wait_for(|_| module.0.get().cloned())?.0.map_err(Error::Refused)
     }
 
-    /// Replaces pointers to pinned memory, in structures too, with ones that kernels can use.
-    fn translate(&self, kernel: &KernelInfo, args: &mut [u8]) -> Result<(), Error> {
+    /// Replaces pointers to host memory, in structures too, with ones that the kernel can use.
+    fn translate(&self, kernel: &Kernel, args: &mut [u8]) -> Result<(), Error> {
         if !self.buffers()?.has_movable() {
             return Ok(());
         }
-        for param in kernel.params.iter().filter(|param| param.offset % 8 == 0) {
+        for param in kernel.info().params.iter().filter(|param| param.offset % 8 == 0) {
             let start = param.offset as usize;
             let bytes = args.get_mut(start..start + param.size as usize).unwrap_or_default();
             for word in bytes.as_chunks_mut().0 {
                 let place = self.buffers()?.locate_movable(DeviceAddr(u64::from_ne_bytes(*word)));
                 if let Some(place) = place {
-                    *word = self.reach(place)?.0.to_ne_bytes();
+                    *word = self.reach(place, kernel.gpu)?.0.to_ne_bytes();
                 }
             }
         }
@@ -166,12 +184,12 @@ impl Process {
     }
 
     fn check_resident(&self, kernel: &Kernel, grid: Grid) -> Result<(), Error> {
-        if !self.gpu().cooperative {
+        if !self.gpu(kernel.gpu).cooperative {
             return Err(Error::Unsupported("cooperative launch on this GPU"));
         }
         let threads = grid.block.iter().product();
         let per_unit = self.resident_blocks(kernel, threads, grid.shared_bytes.into());
-        let most = u64::from(per_unit) * u64::from(self.gpu().compute_units);
+        let most = u64::from(per_unit) * u64::from(self.gpu(kernel.gpu).compute_units);
         let blocks: u128 = grid.blocks.iter().map(|&n| u128::from(n)).product();
         if blocks > most.into() { Err(Error::NotResident(most)) } else { Ok(()) }
     }

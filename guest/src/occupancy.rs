@@ -9,7 +9,8 @@ const REGISTER_GRANULE: u32 = 8;
 impl Process {
     /// The threads of a kernel that one compute unit has the registers and the room for.
     pub fn resident_threads(&self, kernel: &Kernel) -> u32 {
-        let (gpu, wave) = (self.gpu(), self.gpu().wave_size.max(1));
+        let gpu = self.gpu(kernel.gpu());
+        let wave = gpu.wave_size.max(1);
         let granules = kernel.info().registers.div_ceil(REGISTER_GRANULE).max(1);
         let waves_per_simd = gpu.unit_registers / SIMDS / wave / REGISTER_GRANULE / granules;
         gpu.unit_threads.min(waves_per_simd.max(1) * SIMDS * wave)
@@ -17,7 +18,7 @@ impl Process {
 
     /// The blocks of a kernel that one compute unit holds at once.
     pub fn resident_blocks(&self, kernel: &Kernel, threads: u32, shared_bytes: u64) -> u32 {
-        let gpu = self.gpu();
+        let gpu = self.gpu(kernel.gpu());
         if threads == 0 || threads > gpu.max_block_threads {
             return 0;
         }

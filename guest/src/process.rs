@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use evenbeat_core::device::DeviceInfo;
-use evenbeat_core::order::{EventId, StreamKind};
-use evenbeat_core::program::{Notice, Point, StreamId, VERSION};
+use evenbeat_core::device::{DeviceInfo, GpuId};
+use evenbeat_core::order::{EventId, Order, StreamKind};
+use evenbeat_core::program::{Notice, Point, Session, StreamId, VERSION};
 use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
 
 use crate::address_space::Reservation;
@@ -21,7 +21,8 @@ use crate::{Error, service};
 /// every call that needs the session fails with [`Error::Forked`]; the child may attach anew.
 pub struct Process {
     pub(crate) link: Arc<Link>,
-    pub(crate) coherence: Arc<Coherence>,
+    /// One for each GPU.
+    pub(crate) coherence: Arc<[Arc<Coherence>]>,
     pub(crate) buffers: Mutex<Buffers>,
     /// Keeps the parts of one module together.
     pub(crate) loading: Mutex<()>,
@@ -29,7 +30,7 @@ pub struct Process {
     pub(crate) shadowing: Mutex<()>,
 
     pub(crate) reservation: Option<&'static Reservation>,
-    gpu: DeviceInfo,
+    pub(crate) session: Session,
     service: Option<Thread>,
 }
 
@@ -47,19 +48,23 @@ impl Process {
         let link = Arc::new(Link::new(producer, consumer.closer(), Unshared::new(socket)?));
         let start = || {
             service::watch(link.clone()).map_err(cannot_attach)?;
-            let gpu = match service::next(&mut consumer)? {
-                Notice::Attached(VERSION, gpu) => *gpu,
+            let session = match service::next(&mut consumer)? {
+                Notice::Attached(VERSION, session) => session,
                 Notice::Failed(failure) => return Err(failure.into()),
                 _ => return Err(cannot_attach("it is of another version of evenbeat")),
             };
+            let count = session.gpus.len();
+            link.state()?.order = Order::new(count);
             Ok(Self {
-                coherence: Arc::new(Coherence::new(link.clone())),
-                buffers: Mutex::default(),
+                coherence: GpuId::all(count)
+                    .map(|gpu| Arc::new(Coherence::new(link.clone(), gpu)))
+                    .collect(),
+                buffers: Mutex::new(Buffers::new(count)),
                 loading: Mutex::default(),
                 shadowing: Mutex::default(),
 
                 reservation: None,
-                gpu,
+                session,
                 service: Some(service::serve(link.clone(), consumer).map_err(cannot_attach)?),
                 link: link.clone(),
             })
@@ -67,16 +72,22 @@ impl Process {
         start().inspect_err(|_| link.close())
     }
 
-    /// Keeps host memory away from the arena's addresses, for the life of the process. Managed
-    /// memory and [`copy`](Self::copy) need this. Only one arena can be reserved.
+    /// Keeps host memory away from the arenas' addresses, for the life of the process. Managed
+    /// memory and [`copy`](Self::copy) need this. Only one session's can be reserved.
     pub fn reserve_addresses(mut self) -> Result<Self, Error> {
-        self.reservation = Some(Reservation::of(self.gpu.arena)?);
+        self.reservation =
+            Some(Reservation::of(self.gpus().iter().map(|gpu| gpu.arena).collect())?);
         Ok(self)
     }
 
-    /// The session's GPU.
-    pub fn gpu(&self) -> &DeviceInfo {
-        &self.gpu
+    /// The session's GPUs.
+    pub fn gpus(&self) -> &[DeviceInfo] {
+        &self.session.gpus
+    }
+
+    /// One of them. Every call here that takes a GPU needs it to be one of them.
+    pub fn gpu(&self, gpu: GpuId) -> &DeviceInfo {
+        &self.session.gpus[gpu.index()]
     }
 
     /// Fails if the session has.
@@ -85,8 +96,8 @@ impl Process {
     }
 
     /// Makes a stream.
-    pub fn create_stream(&self, kind: StreamKind) -> Result<StreamId, Error> {
-        Ok(self.link.state()?.order.create_stream(kind)?)
+    pub fn create_stream(&self, gpu: GpuId, kind: StreamKind) -> Result<StreamId, Error> {
+        Ok(self.link.state()?.order.create_stream(gpu, kind)?)
     }
 
     /// Closes a stream to new work, without waiting. What it holds still runs.
@@ -125,6 +136,12 @@ impl Process {
         self.wait(&points)
     }
 
+    /// The same, for the streams of one GPU.
+    pub fn synchronize_gpu(&self, gpu: GpuId) -> Result<(), Error> {
+        let points = self.link.state()?.order.gpu_frontier(gpu);
+        self.wait(&points)
+    }
+
     /// Runs a function, on a thread of its own, once a stream's earlier work is done, and holds
     /// the stream until it returns. If the session fails first, it is dropped without running.
     pub fn call(
@@ -144,9 +161,9 @@ impl Process {
         let coherence = self.coherence.clone();
         let coherent = move |outcome: Result<(), Error>| {
             let worked = outcome.is_ok();
-            function(outcome.and_then(|()| coherence.pull()));
+            function(outcome.and_then(|()| coherence.iter().try_for_each(|gpu| gpu.pull())));
             if worked {
-                let _ = coherence.flush();
+                let _ = coherence.iter().try_for_each(|gpu| gpu.flush());
             }
         };
         self.link.admit(stream)?.call(Box::new(coherent));
@@ -176,7 +193,7 @@ impl Process {
     /// Holds a stream until the place where an event is now. One never recorded holds nothing.
     pub fn wait_event(&self, stream: StreamId, event: EventId) -> Result<(), Error> {
         let point = self.point_of(event)?.unwrap_or(Point { stream, count: 0 });
-        self.link.order(|order, emit| order.wait(stream, point, emit)).map(drop)
+        self.follow(stream, point)
     }
 
     /// Whether an event is in a stream, or the stream is known to be waiting for it.
@@ -199,23 +216,34 @@ impl Process {
     pub fn elapsed_ms(&self, start: EventId, stop: EventId) -> Result<f64, Error> {
         let state = self.link.state()?;
         let events = [state.order.event(start)?, state.order.event(stop)?];
-        if events.iter().any(|event| !event.timed || event.point.is_none()) {
+        let [Some(gpu), Some(other)] = events.map(|event| Some(event.point?.stream.gpu())) else {
+            return Err(Error::Untimed);
+        };
+        if gpu != other || events.iter().any(|event| !event.timed) {
             return Err(Error::Untimed);
         }
         let [Some(start), Some(stop)] = events.map(|event| event.stamp) else {
             drop(state);
-            return self.coherence.push_to_running().and(Err(Error::NotReady));
+            return self.push_to_running().and(Err(Error::NotReady));
         };
-        Ok(stop.wrapping_sub(start) as i64 as f64 / f64::from(self.gpu.timer_khz))
+        Ok(stop.wrapping_sub(start) as i64 as f64 / f64::from(self.gpu(gpu).timer_khz))
     }
 
     /// A synchronisation point: shared memory is made coherent on both sides of the wait.
     pub(crate) fn wait(&self, points: &[Point]) -> Result<(), Error> {
         if !points.is_empty() {
-            self.coherence.push_to_running()?;
+            self.push_to_running()?;
         }
         self.link.settle(points)?;
-        self.coherence.pull()
+        self.pull()
+    }
+
+    pub(crate) fn pull(&self) -> Result<(), Error> {
+        self.coherence.iter().try_for_each(|gpu| gpu.pull())
+    }
+
+    fn push_to_running(&self) -> Result<(), Error> {
+        self.coherence.iter().try_for_each(|gpu| gpu.push_to_running())
     }
 
     fn poll(&self, points: &[Point]) -> Result<bool, Error> {
@@ -223,10 +251,10 @@ impl Process {
         let done = points.iter().all(|&point| state.order.looks_done(point));
         drop(state);
         if done {
-            self.coherence.pull()?;
+            self.pull()?;
         } else {
             // The work may be waiting for something that the host has written.
-            self.coherence.push_to_running()?;
+            self.push_to_running()?;
         }
         Ok(done)
     }

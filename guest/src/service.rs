@@ -80,10 +80,10 @@ fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
             link.update(|state| state.order.settle(point, &mut |request| link.send(&request)));
         }
         Notice::Stamped(point, timer) => link.update(|state| state.order.stamp(point, timer)),
-        Notice::Fetch(_, len) if len as usize > PIECE_BYTES => return Err(unexpected("fetch")),
-        Notice::Fetch(id, len) => {
+        Notice::Fetch(_, _, len) if len as usize > PIECE_BYTES => return Err(unexpected("fetch")),
+        Notice::Fetch(gpu, id, len) => {
             let bytes = advance(link, id, |source| source.read(len.into()))?;
-            link.send(&Request::Piece(bytes.into()));
+            link.send(&Request::Piece(gpu, bytes.into()));
         }
         Notice::Store(id, bytes) => advance(link, id, |sink| sink.write(&bytes))?,
         Notice::Call(point) => call(link, point)?,

@@ -9,10 +9,11 @@ use evenbeat_core::codec;
 use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::{MESSAGE_BYTES, STREAM_OPS};
-use evenbeat_core::program::{Notice, Op, Point, Request, TransferId, VERSION};
-use evenbeat_guest::{Error, NULL_STREAM, Process, StreamKind, Until};
+use evenbeat_core::program::{Notice, Op, Point, Request, Session, TransferId, VERSION};
+use evenbeat_guest::{Error, GpuId, NULL_STREAM, Process, StreamKind, Until};
 use evenbeat_ipc::Attachment;
 
+const GPU: GpuId = GpuId(0);
 const ARENA: Extent = Extent { addr: DeviceAddr(0x2a00_0000_0000), len: 1 << 30 };
 /// The process has a page of its own here before the arena is reserved.
 const TAKEN: DeviceAddr = DeviceAddr(ARENA.addr.0 + (512 << 20));
@@ -27,7 +28,7 @@ impl Client {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let mut client = Self(Attachment::offer(ours, MESSAGE_BYTES).unwrap());
         let gpu = DeviceInfo { arena: ARENA, timer_khz: 100_000, ..DeviceInfo::default() };
-        client.tell(Notice::Attached(version, Box::new(gpu)));
+        client.tell(Notice::Attached(version, Session { gpus: vec![gpu], carry_bytes: 1024 }));
         let process = Process::attach(Attachment::take(theirs).unwrap());
         (client, process.and_then(Process::reserve_addresses))
     }
@@ -37,8 +38,8 @@ impl Client {
         let (mut client, process) = Self::greeting(VERSION);
         let process = process.unwrap();
         thread::scope(|scope| {
-            scope.spawn(|| assert_eq!(process.allocate(4096, 0), Ok(ARENA.addr)));
-            let Request::Allocate(question, 4096) = client.next() else { panic!() };
+            scope.spawn(|| assert_eq!(process.allocate(GPU, 4096, 0), Ok(ARENA.addr)));
+            let Request::Allocate(question, GPU, 4096) = client.next() else { panic!() };
             client.tell(Notice::Allocated(question, Some(ARENA.addr)));
         });
         (client, process)
@@ -69,8 +70,8 @@ impl Client {
     }
 
     fn fetch(&mut self, transfer: TransferId, len: u32) -> Vec<u8> {
-        self.tell(Notice::Fetch(transfer, len));
-        let Request::Piece(bytes) = self.next() else { panic!() };
+        self.tell(Notice::Fetch(GPU, transfer, len));
+        let Request::Piece(GPU, bytes) = self.next() else { panic!() };
         bytes.into()
     }
 }
@@ -96,7 +97,7 @@ fn a_pageable_source_is_consumed_before_the_call_returns() {
 #[test]
 fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
     let (mut client, process) = Client::start();
-    let pinned = process.allocate_pinned(8, 0).unwrap();
+    let pinned = process.allocate_pinned(GPU, 8, 0).unwrap();
     let rows = |addr, row_pitch| Region { addr, height: 2, row_pitch, ..gpu(2) };
     let copies = [(Region::linear(pinned, 8), gpu(8)), (rows(ARENA.addr, 2), rows(pinned, 4))];
     for (to, from) in copies {
@@ -126,9 +127,9 @@ fn an_allocation_never_lies_where_the_process_has_memory() {
     let (mut client, process) = Client::start();
     let (rest, beyond) = (TAKEN.offset(256), TAKEN.offset(1 << 20));
     thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(process.allocate(10, 0), Ok(beyond)));
+        scope.spawn(|| assert_eq!(process.allocate(GPU, 10, 0), Ok(beyond)));
         for (wanted, addr) in [(10, TAKEN), ((1 << 20) - 256, rest), (10, beyond)] {
-            let Request::Allocate(question, len) = client.next() else { panic!() };
+            let Request::Allocate(question, GPU, len) = client.next() else { panic!() };
             client.tell(Notice::Allocated(question, Some(addr)));
             assert_eq!(len, wanted);
         }
@@ -144,7 +145,7 @@ fn one_operation_past_the_limit_blocks_only_its_own_call() {
         scope.spawn(|| (0..=STREAM_OPS).for_each(|_| fill(NULL_STREAM)));
         (0..STREAM_OPS).for_each(|_| drop(client.op()));
         assert_eq!(client.within(Duration::from_millis(50)), None);
-        let other = process.create_stream(StreamKind::NonBlocking).unwrap();
+        let other = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
         fill(other);
         assert!(matches!(client.next(), Request::Enqueue(stream, _) if stream == other));
         client.tell(Notice::Settled(at(1)));
@@ -157,8 +158,8 @@ fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
     let (mut client, process) = Client::start();
     let managed = ARENA.addr.offset(1 << 20);
     thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(process.allocate_managed(4096, 0), Ok(managed)));
-        let Request::Allocate(question, _) = client.next() else { panic!() };
+        scope.spawn(|| assert_eq!(process.allocate_managed(GPU, 4096, 0), Ok(managed)));
+        let Request::Allocate(question, GPU, _) = client.next() else { panic!() };
         client.tell(Notice::Allocated(question, Some(managed)));
     });
     client.op();
@@ -169,7 +170,7 @@ fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
     let byte = |at| Region::linear(managed.offset(at), 1);
     // SAFETY: the byte is in the managed buffer.
     let write = |at| unsafe { (managed.offset(at).0 as *mut u8).write(1) };
-    let other = process.create_stream(StreamKind::NonBlocking).unwrap();
+    let other = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
     let sent = thread::scope(|scope| {
         // This copy has had its push once that byte is sent, and then finds its stream full.
         write(0);
@@ -195,8 +196,8 @@ fn notices_are_handled_while_a_host_function_runs() {
     assert_eq!(client.op(), Op::Call);
     client.tell(Notice::Call(at(1)));
     thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(process.free_bytes(), Ok(5)));
-        let Request::FreeBytes(question) = client.next() else { panic!() };
+        scope.spawn(|| assert_eq!(process.free_bytes(GPU), Ok(5)));
+        let Request::FreeBytes(question, GPU) = client.next() else { panic!() };
         client.tell(Notice::FreeBytes(question, 5));
     });
     release.send(()).unwrap();
@@ -229,7 +230,7 @@ fn a_failure_ends_a_wait_and_stays() {
         client.tell(Notice::Failed(Failure::Ended));
     });
     assert_eq!(process.synchronize(), failed);
-    assert_eq!(process.allocate(1, 0).map(drop), failed);
+    assert_eq!(process.allocate(GPU, 1, 0).map(drop), failed);
 }
 
 #[test]
@@ -246,7 +247,7 @@ fn a_client_that_overruns_a_transfer_is_refused() {
     let (mut client, process) = Client::start();
     process.upload(NULL_STREAM, ARENA.addr, &[1]).unwrap();
     let Op::Upload { transfer, .. } = client.op() else { panic!() };
-    client.tell(Notice::Fetch(transfer, 2));
+    client.tell(Notice::Fetch(GPU, transfer, 2));
     assert!(matches!(process.synchronize(), Err(Error::Failed(Failure::Protocol(_)))));
 }
 

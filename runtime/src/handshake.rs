@@ -1,8 +1,8 @@
 //! What is said inside TLS, before a connection switches to records.
 //!
 //! ```text
-//! commands:  Hello::Open ->  <- SessionId                    <- DeviceInfo   Start ->  records
-//! data:                             Hello::Join ->  <- ()                              records
+//! the first:  Hello::Open ->  <- SessionId                    <- the GPUs   Start ->  records
+//! each other:                        Hello::Join ->  <- ()                            records
 //! ```
 //!
 //! Each answer is a `Result`, whose error is the server's reason for refusing. Records start with
@@ -13,7 +13,7 @@ use std::net::{Shutdown, TcpStream};
 use std::time::{Duration, Instant};
 
 use evenbeat_core::codec::{self, Inbox, Outbox};
-use evenbeat_core::device::{Direction, Key};
+use evenbeat_core::device::{Direction, GpuId, Key};
 use evenbeat_core::failure::printable;
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::terms::{Connection, Terms};
@@ -62,8 +62,19 @@ pub enum HandshakeError {
 /// A client's first message. It follows [`VERSION`], which is a message of its own.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Hello {
-    Open(Terms),
-    Join(SessionId, Connection),
+    /// With the number that this server's first GPU has in the session.
+    Open(Terms, GpuId),
+    Join(SessionId, Line),
+}
+
+/// One connection of one GPU.
+pub(crate) type Line = (GpuId, Connection);
+
+/// The connections to a server whose GPUs start at `first`, in the order in which they are made.
+pub(crate) fn lines(terms: &Terms, first: GpuId) -> impl Iterator<Item = Line> {
+    (0..terms.gpus).flat_map(move |gpu| {
+        terms.connections().map(move |connection| (GpuId(first.0 + gpu), connection))
+    })
 }
 
 /// The client's last message. Its clock starts as it sends this, and the server's as it arrives.
@@ -82,6 +93,7 @@ pub(crate) struct Channel {
 
 /// A connection that has left TLS, with the secrets of its records.
 pub(crate) struct Wire {
+    pub(crate) gpu: GpuId,
     pub(crate) connection: Connection,
     pub(crate) socket: TcpStream,
     pub(crate) up: FlowSecrets,
@@ -147,19 +159,20 @@ impl Channel {
     }
 
     /// Derives the secrets of the connection's records. They differ unless both ends agree on
-    /// the version, the terms, the session and the connection.
+    /// the version, the terms, the session, the GPU and the connection.
     pub(crate) fn wire(
         &self,
         terms: &Terms,
         session: SessionId,
-        connection: Connection,
+        (gpu, connection): Line,
     ) -> Result<Wire, HandshakeError> {
         let (mut exported, context) =
-            (Key([0; 32]), codec::encode(&(VERSION, terms, session, connection)));
+            (Key([0; 32]), codec::encode(&(VERSION, terms, session, gpu, connection)));
         self.tls.export_keying_material(&mut exported.0, EXPORTER_LABEL, Some(&context))?;
         let secrets =
-            |direction| FlowSecrets::derive::<HostCipher>(&exported, 0, connection, direction);
+            |direction| FlowSecrets::derive::<HostCipher>(&exported, gpu.0, connection, direction);
         Ok(Wire {
+            gpu,
             connection,
             socket: self.socket.try_clone()?,
             up: secrets(Direction::Up),

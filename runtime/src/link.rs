@@ -55,7 +55,7 @@ pub(crate) trait Sink: Send {
     fn accept(&mut self, arrival: Arrival, len: usize) -> Result<(), Failure>;
 }
 
-/// One end of a session's connections.
+/// One end of the connections between a client and one server.
 pub(crate) struct Link {
     pub(crate) clock: Clock,
     pub(crate) ending: Mutex<Ending>,
@@ -79,7 +79,7 @@ impl Link {
             on_break(&failure);
         };
         let (mut sockets, mut parts) = (Vec::new(), Vec::new());
-        for (Wire { connection, socket, up, down }, source, sink) in ends {
+        for (Wire { connection, socket, up, down, .. }, source, sink) in ends {
             let (up, down) = (
                 (terms.flow(connection, Direction::Up), up),
                 (terms.flow(connection, Direction::Down), down),

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::codec;
-use evenbeat_core::device::{Device, DeviceError, Direction, Setup};
+use evenbeat_core::device::{Device, DeviceError, Direction, GpuId, Setup};
 use evenbeat_core::keys::GpuSecrets;
 use evenbeat_core::limits::MESSAGE_BYTES;
 use evenbeat_core::terms::{Connection, Terms};
@@ -32,21 +32,22 @@ const NAP: Duration = Duration::from_millis(50);
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Orders {
     pub(crate) terms: Terms,
+    pub(crate) gpu: GpuId,
     pub(crate) secrets: Vec<GpuSecrets>,
 }
 
 /// Serves one session for the server that started this process, which is on standard input.
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Orders { terms, secrets } = read_message(&socket)?;
+    let Orders { terms, gpu, secrets } = read_message(&socket)?;
     let mut rings = Rings { pairs: Vec::new(), record_bytes: Vec::new(), closed: false };
-    for connection in terms.connections() {
+    for connection in worker::port_connections(&terms) {
         let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
             .map_err(|_| io::ErrorKind::UnexpectedEof)?;
         rings.pairs.push((Consumer::open(up)?, Producer::open(down)?));
         rings.record_bytes.push(terms.flow(connection, Direction::Down).record_bytes());
     }
-    let opened = open(worker::setup(&terms)).and_then(|mut device| {
+    let opened = open(Setup { gpu, ..worker::setup(&terms) }).and_then(|mut device| {
         let worker = Worker::new(&terms, &secrets, &mut *device)?;
         Ok((device, worker))
     });
@@ -84,7 +85,8 @@ fn pump(clock: Clock, mut worker: Worker<HostCipher>, device: &mut dyn Device, r
             if due.is_none() {
                 let commands =
                     rings.pairs[0].0.peek(Some(clock.instant_before(wake, Duration::ZERO)));
-                if !matches!(commands, Ok(None)) {
+                // Another worker may be waiting for room in a ring, so this one looks now and then.
+                if !matches!(commands, Ok(None)) || wake == now + NAP {
                     break;
                 }
             } else if wake > now + SPIN {

@@ -44,6 +44,11 @@ impl Error {
         Self { kind, text: text.to_string() }
     }
 
+    /// Says which server it befell.
+    pub(crate) fn at(self, server: &str) -> Self {
+        Self::new(self.kind, format!("{server}: {self}"))
+    }
+
     // These are not `From`, which would make the types of the inner crates public.
 
     pub(crate) fn failure(failure: Failure) -> Self {

@@ -2,36 +2,38 @@
 
 use std::sync::Arc;
 
-use evenbeat_guest::{self as guest, Process};
+use evenbeat_core::device::DeviceInfo;
+use evenbeat_guest::{self as guest, GpuId, Process};
 
 use super::{Error, Stream};
 
-/// A session's GPU. Queries cost no round trip.
+/// One of a session's GPUs. Queries cost no round trip.
 #[derive(Clone)]
 pub struct Gpu {
     pub(super) process: Arc<Process>,
+    pub(super) id: GpuId,
 }
 
 impl Gpu {
     /// Its product name.
     pub fn name(&self) -> &str {
-        &self.process.gpu().name
+        &self.info().name
     }
 
     /// The target to build code for, without features: `gfx90a`, `gfx942`, `sm_90`.
     pub fn arch(&self) -> &str {
-        let arch = &self.process.gpu().arch;
+        let arch = &self.info().arch;
         arch.split_once(':').map_or(arch, |(processor, _)| processor)
     }
 
     /// The compute units that kernels run on, the reserved ones left out.
     pub fn compute_units(&self) -> u32 {
-        self.process.gpu().compute_units
+        self.info().compute_units
     }
 
     /// The memory that buffers can take in all.
     pub fn memory_bytes(&self) -> u64 {
-        self.process.gpu().arena.len
+        self.info().arena.len
     }
 
     /// Loads a code object or an offload bundle for an AMD GPU, or PTX, a cubin or a fat binary
@@ -39,7 +41,7 @@ impl Gpu {
     ///
     /// A load shows on the server's bus, so load all code first, in the opening phase.
     pub fn load(&self, image: &[u8]) -> Result<Module, Error> {
-        let module = self.process.load(image).map_err(Error::guest)?;
+        let module = self.process.load(self.id, image).map_err(Error::guest)?;
         self.process.wait_loaded(&module).map_err(Error::guest)?;
         Ok(Module { gpu: self.clone(), module })
     }
@@ -49,13 +51,18 @@ impl Gpu {
         Stream::new(self.clone())
     }
 
-    /// Waits for all streams.
+    /// Waits for all its streams.
     pub fn wait(&self) -> Result<(), Error> {
-        self.process.synchronize().map_err(Error::guest)
+        self.process.synchronize_gpu(self.id).map_err(Error::guest)
     }
 
-    pub(super) fn new(process: Process) -> Self {
-        Self { process: Arc::new(process) }
+    pub(super) fn all(process: Process) -> Vec<Self> {
+        let process = Arc::new(process);
+        GpuId::all(process.gpus().len()).map(|id| Self { process: process.clone(), id }).collect()
+    }
+
+    fn info(&self) -> &DeviceInfo {
+        self.process.gpu(self.id)
     }
 }
 

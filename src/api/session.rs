@@ -34,6 +34,13 @@ impl Options {
         Ok(self)
     }
 
+    /// Sets the number of GPUs to take on each server, which is one unless set.
+    #[must_use]
+    pub fn gpus(mut self, gpus: u8) -> Self {
+        self.0.gpus = gpus;
+        self
+    }
+
     /// Fixes the session's length, so that it shows nothing of the program's.
     #[must_use]
     pub fn duration(mut self, duration: Duration) -> Self {
@@ -42,11 +49,11 @@ impl Options {
     }
 }
 
-/// A GPU behind a schedule.
+/// GPUs behind a schedule.
 ///
 /// Dropping one that came from [`connect`](Self::connect) waits as [`close`](Self::close) does.
 pub struct Session {
-    gpu: Gpu,
+    gpus: Vec<Gpu>,
     /// The client, if it runs in this process.
     own: Option<client::Session>,
 }
@@ -55,7 +62,7 @@ impl Session {
     /// Joins the session that `evenbeat run` started this program in. That session keeps its
     /// schedule even if this process crashes or is killed.
     pub fn inherit() -> Result<Self, Error> {
-        Ok(Self { gpu: Gpu::new(Process::from_environment().map_err(Error::guest)?), own: None })
+        Ok(Self { gpus: Gpu::all(Process::from_environment().map_err(Error::guest)?), own: None })
     }
 
     /// Starts a session with a server. Its schedule runs on threads of this process, so an
@@ -66,21 +73,41 @@ impl Session {
         server_key: PublicKey,
         options: Options,
     ) -> Result<Self, Error> {
-        let own = client::Session::connect(server, key, server_key, options.0)
-            .map_err(Error::handshake)?;
-        let attach = || {
-            let pair = UnixStream::pair()
-                .and_then(|(ours, theirs)| own.admit(theirs).and_then(|()| Attachment::take(ours)));
-            Process::attach(pair.map_err(|error| Error::new(ErrorKind::Connect, error))?)
-                .map_err(Error::guest)
-        };
-        let process = attach().inspect_err(|_| own.cut_short())?;
-        Ok(Self { gpu: Gpu::new(process), own: Some(own) })
+        Self::holding(
+            client::Session::connect(server, key, server_key, options.0)
+                .map_err(Error::handshake)?,
+        )
     }
 
-    /// The session's GPU.
+    /// The same with several servers, each given with its key. The session's GPUs are those of the
+    /// first, and then those of the next.
+    pub fn connect_all(
+        servers: &[(&str, PublicKey)],
+        key: &SecretKey,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let remote = |&(name, key): &(&str, PublicKey)| {
+            client::Remote::find(name, key).map_err(|error| Error::handshake(error.into()).at(name))
+        };
+        let remotes = servers.iter().map(remote).collect::<Result<Vec<_>, _>>()?;
+        let own =
+            client::Session::connect_all(&remotes, key, options.0).map_err(|(server, error)| {
+                match server {
+                    Some(server) => Error::handshake(error).at(servers[server].0),
+                    None => Error::handshake(error),
+                }
+            });
+        Self::holding(own?)
+    }
+
+    /// The session's first GPU.
     pub fn gpu(&self) -> &Gpu {
-        &self.gpu
+        &self.gpus[0]
+    }
+
+    /// All its GPUs.
+    pub fn gpus(&self) -> &[Gpu] {
+        &self.gpus
     }
 
     /// Leaves the session, and abandons work that was not waited for. If this process holds the
@@ -88,6 +115,17 @@ impl Session {
     /// the link closed early.
     pub fn close(mut self) -> Result<(), Error> {
         self.pad()
+    }
+
+    fn holding(own: client::Session) -> Result<Self, Error> {
+        let attach = || {
+            let pair = UnixStream::pair()
+                .and_then(|(ours, theirs)| own.admit(theirs).and_then(|()| Attachment::take(ours)));
+            Process::attach(pair.map_err(|error| Error::new(ErrorKind::Connect, error))?)
+                .map_err(Error::guest)
+        };
+        let process = attach().inspect_err(|_| own.cut_short())?;
+        Ok(Self { gpus: Gpu::all(process), own: Some(own) })
     }
 
     fn pad(&mut self) -> Result<(), Error> {

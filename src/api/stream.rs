@@ -98,7 +98,7 @@ impl Stream {
 
     pub(super) fn new(gpu: Gpu) -> Result<Self, Error> {
         Ok(Self {
-            id: gpu.process.create_stream(StreamKind::NonBlocking).map_err(Error::guest)?,
+            id: gpu.process.create_stream(gpu.id, StreamKind::NonBlocking).map_err(Error::guest)?,
             gpu,
         })
     }
@@ -167,7 +167,7 @@ impl<T> Buffer<T> {
     fn allocate(gpu: &Gpu, len: usize) -> Result<Self, Error> {
         let addr = gpu
             .process
-            .allocate(len.saturating_mul(size_of::<T>()) as u64, 0)
+            .allocate(gpu.id, len.saturating_mul(size_of::<T>()) as u64, 0)
             .map_err(Error::guest)?;
         Ok(Self { gpu: gpu.clone(), addr: addr.0, len, values: PhantomData })
     }

@@ -2,6 +2,7 @@
 
 use std::process::{Command, Stdio};
 
+use anyhow::ensure;
 use clap::ValueEnum;
 use evenbeat_backend_sim::{Arch, SimConfig, SimGpu};
 use evenbeat_core::device::{Device, DeviceError, Setup};
@@ -17,13 +18,16 @@ pub enum Backend {
     Cuda,
 }
 
-/// The GPU that a server offers.
+/// The GPUs that a server offers.
 #[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct GpuArgs {
     /// The kind of GPU [default: a real one if there is one, else sim]
     #[arg(long)]
     pub backend: Option<Backend>,
-    /// The GPU memory that a session can allocate [default: nearly all that is free]
+    /// The driver's number for each GPU; repeat one to share a card [default: 0,1,2 and so on]
+    #[arg(long, value_name = "N,N", value_delimiter = ',')]
+    pub devices: Vec<u32>,
+    /// The memory of each GPU that a session can allocate [default: nearly all that is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub arena: Option<u64>,
     /// The simulator's target, gfx90a or gfx942 [default: the program's, else gfx90a]
@@ -61,8 +65,21 @@ impl GpuArgs {
         self.backend.unwrap_or(Backend::Sim)
     }
 
+    /// Checks that these can be the arguments for a number of GPUs.
+    pub fn check(&self, gpus: u32) -> anyhow::Result<()> {
+        let named = self.devices.len();
+        ensure!(
+            [0, gpus as usize].contains(&named),
+            "--devices names {named} GPUs, and --gpus is {gpus}"
+        );
+        let shared = (1..named).any(|at| self.devices[..at].contains(&self.devices[at]));
+        ensure!(!shared || self.arena.is_some(), "GPUs that share a card need --arena");
+        Ok(())
+    }
+
     /// The command for a worker on one of the GPUs.
     pub fn worker(&self, gpu: u32) -> Command {
+        let gpu = self.devices.get(gpu as usize).copied().unwrap_or(gpu);
         let mut command = super::myself("worker");
         command.args(["--backend", &self.backend().name(), "--index", &gpu.to_string()]);
         command.args(self.arena.map(|bytes| format!("--arena={bytes}")));

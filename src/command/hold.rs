@@ -19,10 +19,11 @@ use evenbeat_backend_sim::Arch;
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
+use evenbeat_core::limits::GPUS;
 use evenbeat_core::schedule::parse_duration;
 use evenbeat_core::terms::Terms;
 use evenbeat_ipc::Listener;
-use evenbeat_runtime::client::Session;
+use evenbeat_runtime::client::{Remote, Session};
 use evenbeat_runtime::{HandshakeError, load_schedule, random};
 
 use super::backend::{Backend, GpuArgs};
@@ -49,15 +50,15 @@ enum Event {
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The server or relay to use [default: a server of its own, on loopback]
+    /// The server or relay to use; repeat it for more [default: a server of its own, on loopback]
     #[arg(long, value_name = "ADDR", requires_all = ["key", "server_key"])]
-    server: Option<String>,
+    server: Vec<String>,
     /// This client's secret key, from `evenbeat keygen`
     #[arg(long, value_name = "FILE", requires = "server")]
     key: Option<PathBuf>,
-    /// The server's public key
+    /// The server's public key; one for each --server, in order, or one for all
     #[arg(long, value_name = "PUBLIC", requires = "server")]
-    server_key: Option<PublicKey>,
+    server_key: Vec<PublicKey>,
     /// How much to hide: baseline, batched, managed or encrypted
     #[arg(long, default_value_t)]
     mode: Mode,
@@ -67,9 +68,9 @@ pub struct Args {
     /// End the session at exactly this length [default: at the next step of the ladder]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,
-    /// The number of GPUs
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    gpus: u32,
+    /// The number of GPUs, on each server
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=i64::from(GPUS)))]
+    gpus: u8,
     #[command(flatten)]
     gpu: GpuArgs,
     /// The program and its arguments
@@ -80,10 +81,10 @@ pub struct Args {
 /// Fails if no session could be had, or if its link broke.
 pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
-    ensure!(args.gpus == 1, "a session has exactly one GPU in this version");
+
     let schedule = load_schedule(&args.schedule).map_err(anyhow::Error::msg)?;
     let length = args.duration.map_or(Length::Ladder, Length::Fixed);
-    let terms = Terms { mode: args.mode, schedule, length, ..Terms::default() };
+    let terms = Terms { mode: args.mode, schedule, length, gpus: args.gpus, ..Terms::default() };
     terms.check().map_err(anyhow::Error::msg)?;
     let name = format!("evenbeat-{:032x}", u128::from_le_bytes(random()));
     let listener = Listener::bind(&name).context("cannot make the session's socket")?;
@@ -157,35 +158,15 @@ pub fn exposure(mode: Mode) -> &'static str {
 }
 
 fn connect(args: &Args, program: &OsStr, terms: Terms) -> Result<(Session, Option<LocalServer>)> {
-    if let (Some(server), Some(key), Some(server_key)) = (&args.server, &args.key, args.server_key)
-    {
-        let key = SecretKey::load(key)?;
-        if args.gpu != GpuArgs::default() {
-            say!(
-                "warning: --backend, --arena and --sim-* have no effect here: the server sets them"
-            );
-        }
-        describe(&terms);
-        let session =
-            Session::connect(server.as_str(), &key, server_key, terms).map_err(
-                |error| match error {
-                    HandshakeError::WrongKey => {
-                        "wrong key: the server's key is not the one in --server-key".into()
-                    }
-                    HandshakeError::KeyNotAccepted => {
-                        format!("wrong key: the server does not allow {}", key.public())
-                    }
-                    error => error.to_string(),
-                },
-            );
-        return Ok((session.map_err(anyhow::Error::msg).with_context(|| server.clone())?, None));
+    if let Some(key) = &args.key {
+        return Ok((connect_to_servers(args, &SecretKey::load(key)?, terms)?, None));
     }
     let mut gpu = args.gpu.clone().choose();
     if gpu.backend() == Backend::Sim {
         gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(program));
     }
-    let local = LocalServer::start(gpu, &[terms.mode])?;
-    describe(&terms);
+    let local = LocalServer::with_gpus(gpu, terms.gpus.into(), &[terms.mode])?;
+    describe(&terms, 1);
     let session = Session::connect(local.address, &local.client_key, local.server_key, terms);
     let session = session.map_err(|error| match error {
         HandshakeError::Refused(reason) => anyhow::Error::msg(reason),
@@ -194,13 +175,43 @@ fn connect(args: &Args, program: &OsStr, terms: Terms) -> Result<(Session, Optio
     Ok((session, Some(local)))
 }
 
-fn describe(terms: &Terms) {
+fn connect_to_servers(args: &Args, key: &SecretKey, terms: Terms) -> Result<Session> {
+    let (names, keys) = (&args.server, &args.server_key);
+    ensure!(
+        [1, names.len()].contains(&keys.len()),
+        "give one --server-key for each --server, or one for all"
+    );
+    if args.gpu != GpuArgs::default() {
+        say!(
+            "warning: --backend, --devices, --arena and --sim-* have no effect here: the server sets them"
+        );
+    }
+    describe(&terms, names.len());
+    let find =
+        |(name, key): (&String, &PublicKey)| Remote::find(name, *key).with_context(|| name.clone());
+    let servers = names.iter().zip(keys.iter().cycle()).map(find).collect::<Result<Vec<_>>>()?;
+    Session::connect_all(&servers, key, terms).map_err(|(server, error)| {
+        let why = match error {
+            HandshakeError::WrongKey => {
+                "wrong key: the server's key is not the one in --server-key".into()
+            }
+            HandshakeError::KeyNotAccepted => {
+                format!("wrong key: the server does not allow {}", key.public())
+            }
+            error => error.to_string(),
+        };
+        anyhow::Error::msg(server.map_or(why.clone(), |server| format!("{}: {why}", names[server])))
+    })
+}
+
+fn describe(terms: &Terms, servers: usize) {
     if terms.mode != Mode::Encrypted {
         say!("warning: in `{}` mode {}", terms.mode, exposure(terms.mode));
     }
     if terms.mode.is_padded() {
+        let gpus = servers * usize::from(terms.gpus);
         let [up, down] = [Direction::Up, Direction::Down]
-            .map(|direction| terms.schedule.bytes_per_second(direction));
+            .map(|direction| terms.schedule.bytes_per_second(direction) * gpus as f64);
         let (megabits, hourly) = (|rate: f64| rate * 8e-6, (up + down) * 3600e-9);
         say!(
             "the schedule sends {:.1} Mb/s up and {:.1} Mb/s down, {hourly:.1} GB an hour",

@@ -20,13 +20,18 @@ pub struct LocalServer {
 
 impl LocalServer {
     pub fn start(gpu: GpuArgs, modes: &[Mode]) -> Result<Self> {
+        Self::with_gpus(gpu, 1, modes)
+    }
+
+    pub fn with_gpus(gpu: GpuArgs, gpus: u32, modes: &[Mode]) -> Result<Self> {
+        gpu.check(gpus)?;
         let (client_key, key) = (SecretKey::generate(), SecretKey::generate());
         let (server_key, clients) = (key.public(), vec![client_key.public()]);
         let config = Config {
             key,
             clients,
             modes: modes.into(),
-            gpus: 1,
+            gpus,
             worker: Box::new(move |index| gpu.worker(index)),
         };
         let server = Server::bind(LOOPBACK, config).context("cannot listen on loopback")?;

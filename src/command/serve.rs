@@ -33,6 +33,7 @@ pub fn main(args: Args) -> Result<()> {
     super::forbid_core_files();
     let Args { listen, key, allow: clients, allow_mode: mut modes, gpus, gpu } = args;
     let (key, gpu) = (SecretKey::load(&key)?, gpu.choose());
+    gpu.check(gpus)?;
     for index in 0..gpus {
         let checked = gpu.worker(index).arg("--check").output().context("cannot start a worker")?;
         ensure!(checked.status.success(), "GPU {index}: {}", super::worker::complaint(&checked));

@@ -9,9 +9,8 @@ use evenbeat_core::length::Length;
 use evenbeat_core::record::{HEAD_BYTES, Header};
 use evenbeat_core::terms::{Connection, Mode};
 use evenbeat_runtime::HostCipher;
-
-use crate::wire::Attack;
-use crate::world::{MODES, World, ms, terms};
+use evenbeat_world::wire::Attack;
+use evenbeat_world::world::{MODES, World, ms, terms};
 
 /// The header, the body and the body's MAC, and then whole records.
 const ATTACKS: [Attack; 6] = [
@@ -25,7 +24,7 @@ const ATTACKS: [Attack; 6] = [
 
 fn attacked(mode: Mode, flow: usize, attack: Attack, program: impl FnOnce(&mut World)) -> World {
     let mut world = World::new(terms(mode, 1, Length::Fixed(ms(3000))));
-    world.up.iter_mut().chain(&mut world.down).nth(flow).unwrap().attack = Some((ms(40), attack));
+    world.sites[0].wires_mut().nth(flow).unwrap().attack = Some((ms(40), attack));
     world.load_probe();
     program(&mut world);
     world.finish();
@@ -59,7 +58,7 @@ fn the_link_closes_alike_whatever_the_record_held_and_whether_the_gpu_lives() {
         let idle = trace(|_| {});
         assert!(idle[0].len() < 50, "flow {flow}, {attack:?}");
         assert!(idle == trace(|world| drop(world.flood(100))), "flow {flow}, {attack:?}");
-        assert!(idle == trace(|world| world.worker = None), "flow {flow}, {attack:?}");
+        assert!(idle == trace(|world| world.sites[0].worker = None), "flow {flow}, {attack:?}");
     }
 }
 
@@ -69,14 +68,14 @@ fn the_gpu_itself_rejects_data_that_was_altered_on_the_bus() {
     world.load_probe();
     let expected = world.flood(50);
     world.run_to(ms(60));
-    world.bus.corrupts = true;
+    world.sites[0].bus.corrupts = true;
     world.finish();
     assert!(
         matches!(&world.process.failure, Some(Failure::Integrity(text)) if text.contains("its GPU"))
     );
     assert!(world.check(&expected) > 0 && world.now >= ms(200));
     // The worker learns of the session's end from this port, so it must still be reading it.
-    assert!(world.port.to_worker[0].is_empty());
+    assert!(world.sites[0].port.to_worker[0].is_empty());
 }
 
 #[test]

@@ -1,18 +1,17 @@
 //! A peer that holds the keys and breaks the rules gets an error, and causes no panic.
 
 use bytes::Bytes;
-use evenbeat_core::device::Region;
+use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::PROCESSES;
 use evenbeat_core::program::{GpuOp, Op, Point, Request, StreamId};
 use evenbeat_core::record::{HEAD_BYTES, Header};
 use evenbeat_core::terms::{Connection, Mode};
+use evenbeat_world::process::{NOWHERE, Process, noise};
+use evenbeat_world::world::{World, ms, terms};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
-
-use crate::process::{NOWHERE, Process, noise};
-use crate::world::{World, ms, terms};
 
 /// Changes a few bytes of the records that wait in a port, headers too, as a sender with keys could.
 #[test]
@@ -28,14 +27,17 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
         let (to_worker, connection) = (seed % 2 == 0, (seed / 2 % 2) as usize);
         let queue = |world: &World| {
             if to_worker {
-                world.port.to_worker[connection].len()
+                world.sites[0].port.to_worker[connection].len()
             } else {
-                world.port.from_worker[connection].len()
+                world.sites[0].port.from_worker[connection].len()
             }
         };
         assert!(world.run_until(|world| queue(world) > 0));
-        let queues =
-            if to_worker { &mut world.port.to_worker } else { &mut world.port.from_worker };
+        let queues = if to_worker {
+            &mut world.sites[0].port.to_worker
+        } else {
+            &mut world.sites[0].port.from_worker
+        };
         let record = &mut queues[connection][0];
         for _ in 0..=seed % 3 {
             // A header's queue, size and offset, or the first messages of a body.
@@ -58,6 +60,7 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
 fn data_down_that_nobody_asked_for_is_refused() {
     let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
     world.client.receive(
+        GpuId(0),
         Connection(1),
         &Header { used: 16, ..Header::default() },
         noise(0, 16).into(),
@@ -79,7 +82,7 @@ fn a_process_that_breaks_the_rules_fails_alone() {
             Op::Gpu(GpuOp::Copy { from: word, to: Region::linear(word.addr, 4) }),
         ),
         Request::Free(word.addr),
-        Request::Piece(Bytes::from_static(b"unasked")),
+        Request::Piece(GpuId(0), Bytes::from_static(b"unasked")),
         Request::Returned(stream),
         Request::Enqueue(stream, Op::Wait(Point { stream, count: 9 })),
     ] {

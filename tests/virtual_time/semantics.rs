@@ -3,18 +3,17 @@
 use std::time::Duration;
 
 use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::device::{DeviceAddr, Region};
+use evenbeat_core::device::{DeviceAddr, GpuId, Region};
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::QUEUES;
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request};
 use evenbeat_core::schedule::Lane;
 use evenbeat_core::terms::{Connection, Mode};
+use evenbeat_world::bus::Call;
+use evenbeat_world::process::{Process, noise};
+use evenbeat_world::world::{MODES, RECORD, World, ms, terms};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
-
-use crate::bus::Call;
-use crate::process::{Process, noise};
-use crate::world::{MODES, RECORD, World, ms, terms};
 
 const BUFFER: u64 = 4 * RECORD;
 
@@ -130,7 +129,8 @@ fn random_program(mode: Mode, seed: u64) {
         };
         used.iter().for_each(|&buffer| last_use[buffer as usize] = Some(point));
         if below(40) == 0 {
-            let wires = if below(2) == 0 { &mut world.up } else { &mut world.down };
+            let wires =
+                if below(2) == 0 { &mut world.sites[0].up } else { &mut world.sites[0].down };
             let connection = below(wires.len() as u64) as usize;
             wires[connection].stall =
                 world.now..world.now.max(wires[connection].stall.end) + ms(below(30));
@@ -219,7 +219,7 @@ fn a_stream_that_has_taken_all_command_credit_leaves_the_others_theirs() {
     let fill = |count: u32| Op::Gpu(GpuOp::Fill { to: word, pattern: count.to_le_bytes() });
     (1..=35_000).for_each(|count| _ = world.enqueue(greedy, fill(count)));
     world.run_to(ms(100));
-    assert!(!world.client.has_content(Connection::COMMANDS));
+    assert!(!world.client.has_content(GpuId(0), Connection::COMMANDS));
     world.upload(helper, gate, &[1; 8]);
     assert_eq!(world.read(greedy, word), 35_000_u32.to_le_bytes().repeat(2));
 }
@@ -279,7 +279,7 @@ fn stamps_follow_the_gpus_clock() {
     let stamps = &world.process.stamps;
     assert!(stamps.len() == 302 && stamps.values().is_sorted_by(|a, b| a < b));
     let elapsed = (stamps[&stop] - stamps[&start])
-        / u64::from(evenbeat_core::device::Device::info(&world.bus).timer_khz);
+        / u64::from(evenbeat_core::device::Device::info(&world.sites[0].bus).timer_khz);
     assert!((49..58).contains(&elapsed), "{elapsed} ms");
 }
 
@@ -288,10 +288,14 @@ fn a_late_module_loads_once_work_has_drained_and_a_bad_one_spoils_nothing() {
     let mut world = ready(Mode::Encrypted);
     let expected = world.flood(20);
     world.run_to(ms(40));
-    let blocked = world.bus.gpu.blocked();
+    let blocked = world.sites[0].bus.gpu.blocked();
     assert!(world.load(b"not a code object").is_err());
     world.load_probe();
-    assert!(world.bus.gpu.blocked() - blocked < ms(5), "{:?}", world.bus.gpu.blocked() - blocked);
+    assert!(
+        world.sites[0].bus.gpu.blocked() - blocked < ms(5),
+        "{:?}",
+        world.sites[0].bus.gpu.blocked() - blocked
+    );
     assert_eq!(
         world.bus_trace().iter().filter(|(_, call)| matches!(call, Call::Load(_))).count(),
         2
@@ -303,7 +307,7 @@ fn a_late_module_loads_once_work_has_drained_and_a_bad_one_spoils_nothing() {
 #[test]
 fn a_killed_process_gives_its_memory_back_and_leaves_the_session_usable() {
     let mut world = ready(Mode::Encrypted);
-    let all_free = world.ask(Request::FreeBytes(Question(0)));
+    let all_free = world.ask(Request::FreeBytes(Question(0), GpuId(0)));
     let (stream, region) = (world.stream(), world.allocate(300 * RECORD));
     world.process.stopped = true;
     world.upload(stream, region, &noise(3, region.width));
@@ -312,7 +316,7 @@ fn a_killed_process_gives_its_memory_back_and_leaves_the_session_usable() {
     world.kill_process();
     world.process = Process::attach(&mut world.client);
     assert!(
-        matches!((world.ask(Request::FreeBytes(Question(0))), &all_free), (Notice::FreeBytes(_, now), Notice::FreeBytes(_, all)) if now < *all)
+        matches!((world.ask(Request::FreeBytes(Question(0), GpuId(0))), &all_free), (Notice::FreeBytes(_, now), Notice::FreeBytes(_, all)) if now < *all)
     );
     world.load_probe();
     let expected = world.flood(2);
@@ -321,5 +325,5 @@ fn a_killed_process_gives_its_memory_back_and_leaves_the_session_usable() {
     world.kill_process();
     world.run_to(ms(1500));
     world.process = Process::attach(&mut world.client);
-    assert_eq!(world.ask(Request::FreeBytes(Question(0))), all_free);
+    assert_eq!(world.ask(Request::FreeBytes(Question(0), GpuId(0))), all_free);
 }

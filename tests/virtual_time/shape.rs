@@ -5,11 +5,10 @@ use evenbeat_core::device::Direction;
 use evenbeat_core::failure::{Failure, FaultKind};
 use evenbeat_core::length::Length;
 use evenbeat_core::terms::Mode;
-
-use crate::bus::Call;
-use crate::nonces;
-use crate::process::NOWHERE;
-use crate::world::{LAUNCHES, MODES, RECORD, World, ms, terms};
+use evenbeat_world::bus::Call;
+use evenbeat_world::nonces;
+use evenbeat_world::process::NOWHERE;
+use evenbeat_world::world::{LAUNCHES, MODES, RECORD, World, ms, terms};
 
 const LENGTH: Length = Length::Fixed(ms(300));
 
@@ -91,15 +90,15 @@ fn a_fault_a_dead_worker_and_a_killed_program_leave_the_wire_alone() {
             matches!(&failure, Failure::Fault(FaultKind::Address, text) if text.contains("probe_places")),
             "{failure}"
         );
-        assert!(faulting.worker.is_none() && faulting.wire_trace() == idle.wire_trace());
+        assert!(faulting.sites[0].worker.is_none() && faulting.wire_trace() == idle.wire_trace());
 
-        let aborted = busy_until(ms(70), |world| world.worker = None);
+        let aborted = busy_until(ms(70), |world| world.sites[0].worker = None);
         assert!(matches!(aborted.process.failure, Some(Failure::WorkerDied(_))));
         assert!(aborted.wire_trace() == idle.wire_trace());
 
         let killed = busy_until(ms(80), World::kill_process);
         let stopped = busy_until(ms(80), |world| world.process.stopped = true);
-        let refused = busy_until(ms(80), |world| world.bus.refuses_launches = true);
+        let refused = busy_until(ms(80), |world| world.sites[0].bus.refuses_launches = true);
         assert!(matches!(refused.process.failure, Some(Failure::Launch(_))));
         for world in [killed, stopped, refused] {
             assert!(
@@ -116,8 +115,8 @@ fn a_late_gpu_and_a_stalled_network_change_no_call_and_reuse_no_nonce() {
         let mut world =
             World::with_gpu(idle.terms.clone(), &SimConfig { slowdown, ..SimConfig::default() });
         world.load_probe();
-        world.up[1].stall = ms(100)..ms(130);
-        world.down[2].stall = ms(150)..ms(190);
+        world.sites[0].up[1].stall = ms(100)..ms(130);
+        world.sites[0].down[2].stall = ms(150)..ms(190);
         let expected = world.flood(100);
         world.finish();
         assert!(world.check(&expected) > 0 && world.process.failure.is_none(), "{slowdown}");
@@ -142,7 +141,7 @@ fn nothing_waits_for_a_kernel_that_never_ends() {
     });
     assert!(stuck.wire_trace() == idle.wire_trace() && stuck.bus_trace() == idle.bus_trace());
     // The simulator counts the time that a driver with a full queue would have blocked.
-    assert!(stuck.bus.gpu.blocked() < ms(5), "{:?}", stuck.bus.gpu.blocked());
+    assert!(stuck.sites[0].bus.gpu.blocked() < ms(5), "{:?}", stuck.sites[0].bus.gpu.blocked());
 }
 
 #[test]
@@ -170,8 +169,8 @@ fn bulk_data_is_sealed_on_the_wire_and_in_encrypted_mode_on_the_bus() {
             world.upload(stream, region, &SECRET.repeat(500));
             assert_eq!(world.read(stream, region), SECRET.repeat(500));
         });
-        let mut records = world.up.iter().chain(&world.down).flat_map(|wire| &wire.log);
+        let mut records = world.sites[0].wires().flat_map(|wire| &wire.log);
         assert!(!records.any(|(_, record)| holds_secret(record)), "{mode}");
-        assert_eq!(holds_secret(&world.bus.uploaded), mode != Mode::Encrypted, "{mode}");
+        assert_eq!(holds_secret(&world.sites[0].bus.uploaded), mode != Mode::Encrypted, "{mode}");
     }
 }

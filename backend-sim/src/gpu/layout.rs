@@ -3,6 +3,8 @@
 use std::io;
 use std::ops::Range;
 
+use evenbeat_core::device::{Extent, GpuId};
+
 use super::scheduler::ALL_QUEUES;
 use crate::Memory;
 
@@ -12,17 +14,20 @@ pub const GAP: u64 = 2 << 20;
 /// The memory of all modules together, their variables included.
 pub const MODULE_BYTES: u64 = 8 << 30;
 
-/// Linux puts nothing of a process here unless it is asked to.
-const BASE: u64 = 0x2000_0000_0000;
+/// Above the room of every arena. Linux puts nothing of a process here unless it is asked to.
+const BASE: u64 = 0x4000_0000_0000;
 
-pub const ARENA: Range<u64> = area(0);
-pub const PRIVATE: Range<u64> = area(1);
-pub const MODULES: Range<u64> = area(2);
+pub const PRIVATE: Range<u64> = area(2);
 /// What kernels get from `malloc`.
 pub const HEAP: Range<u64> = area(3);
 /// What kernels call their host through.
 pub const HOSTCALL: Range<u64> = area(4);
 const LAUNCHES: Range<u64> = area(5);
+
+/// Where a GPU's modules start. No two GPUs of a session have a variable at one address.
+pub fn modules(gpu: GpuId) -> u64 {
+    area(6).start + (u64::from(gpu.0) << 37)
+}
 
 /// The memory in which a queue's running kernel finds its packet and arguments.
 pub fn launch_area(queue: usize) -> u64 {
@@ -30,9 +35,16 @@ pub fn launch_area(queue: usize) -> u64 {
 }
 
 /// Maps what a GPU has from the start.
-pub fn map(memory: &mut Memory, arena_bytes: u64, private_bytes: u64) -> io::Result<()> {
+pub fn map(
+    memory: &mut Memory,
+    gpu: GpuId,
+    arena_bytes: u64,
+    private_bytes: u64,
+) -> io::Result<()> {
+    let Extent { addr, len } = gpu.arena_room();
     let launches = (0..ALL_QUEUES).map(|queue| (launch_area(queue)..LAUNCHES.end, 64 << 10));
-    let fixed = [(ARENA, arena_bytes), (PRIVATE, private_bytes), (HOSTCALL, 32 << 20)];
+    let fixed =
+        [(addr.0..addr.0 + len - GAP, arena_bytes), (PRIVATE, private_bytes), (HOSTCALL, 32 << 20)];
     for (area, len) in fixed.into_iter().chain(launches).filter(|(_, len)| *len > 0) {
         if len > area.end - area.start {
             return Err(io::Error::other(format!("it cannot have {len} bytes of memory")));

@@ -74,7 +74,7 @@ impl SimGpu {
         let info = describe(config, setup).map_err(DeviceError::Unavailable)?;
         let mut machine = Machine::new(config.arch);
         let unavailable = |error| DeviceError::Unavailable(format!("no simulated GPU: {error}"));
-        layout::map(&mut machine.memory, info.arena.len, setup.private_bytes)
+        layout::map(&mut machine.memory, setup.gpu, info.arena.len, setup.private_bytes)
             .map_err(unavailable)?;
         let host = Host::new(&mut machine.memory, info.compute_units + info.reserved_units)?;
         let buffers = setup.host_buffers.iter().map(|&len| vec![0; len]).collect();
@@ -86,7 +86,7 @@ impl SimGpu {
             scheduler: Scheduler::new(hardware, engines, config),
             modules: BTreeMap::new(),
             shipped: None,
-            next_module: layout::MODULES.start,
+            next_module: layout::modules(setup.gpu),
             module_bytes: 0,
             fences: vec![(0, 0); setup.fences as usize],
         };
@@ -280,7 +280,7 @@ fn describe(config: &SimConfig, setup: &Setup) -> Result<DeviceInfo, String> {
         name: format!("evenbeat simulated {}", config.arch),
         arch: config.arch.target().to_string(),
         arena: Extent {
-            addr: DeviceAddr(layout::ARENA.start),
+            addr: setup.gpu.arena_room().addr,
             len: setup.arena_bytes.unwrap_or(4 << 30),
         },
         compute_units: units - reserved_units,

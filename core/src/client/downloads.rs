@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::{Buf, Bytes};
 
+use super::carries::{Carries, Ticket};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use crate::device::Direction;
@@ -22,10 +23,18 @@ pub(super) struct Downloads {
     connections: Vec<Counts>,
 }
 
+/// Who a download is for.
+#[derive(Clone, Copy)]
+pub(super) enum Recipient {
+    Transfer(ProcessId, TransferId),
+    /// A GPU of another server.
+    Relay(Ticket),
+}
+
 #[derive(Default)]
 struct Queue {
     /// Downloads with bytes yet to come, and how many.
-    expected: VecDeque<(ProcessId, TransferId, u64)>,
+    expected: VecDeque<(Recipient, u64)>,
     /// Where in the queue's stream the last of them ends.
     end: u64,
     delivered: u64,
@@ -53,15 +62,9 @@ impl Downloads {
     }
 
     /// Returns where its bytes will end in the queue's stream.
-    pub(super) fn expect(
-        &mut self,
-        queue: QueueId,
-        process: ProcessId,
-        transfer: TransferId,
-        len: u64,
-    ) -> u64 {
+    pub(super) fn expect(&mut self, queue: QueueId, recipient: Recipient, len: u64) -> u64 {
         let queue = &mut self.queues[queue.index()];
-        queue.expected.push_back((process, transfer, len));
+        queue.expected.push_back((recipient, len));
         queue.end += len.next_multiple_of(COPY_ALIGNMENT);
         queue.end
     }
@@ -76,6 +79,7 @@ impl Downloads {
         header: &Header,
         content: Bytes,
         processes: &mut Processes,
+        carries: &mut Carries,
     ) -> Result<(), Failure> {
         if header.is_cover() {
             return Ok(());
@@ -92,7 +96,7 @@ impl Downloads {
         )?;
         while let Some((connection, content)) = queue.early.remove(&queue.delivered) {
             self.connections[connection.index()].delivered += 1;
-            queue.deliver(content, processes)?;
+            queue.deliver(content, processes, carries)?;
         }
         Ok(())
     }
@@ -109,17 +113,28 @@ impl Downloads {
 }
 
 impl Queue {
-    fn deliver(&mut self, mut content: Bytes, processes: &mut Processes) -> Result<(), Failure> {
+    fn deliver(
+        &mut self,
+        mut content: Bytes,
+        processes: &mut Processes,
+        carries: &mut Carries,
+    ) -> Result<(), Failure> {
         self.delivered += content.len() as u64;
         while !content.is_empty() {
             let download = self.expected.front_mut();
-            let (process, transfer, left) = download
+            let (recipient, left) = download
                 .ok_or_else(|| Failure::Protocol("data down that was not asked for".into()))?;
             let len = (*left).min(content.len().min(PIECE_BYTES) as u64);
-            processes.tell(*process, Notice::Store(*transfer, content.slice(..len as usize)));
+            let bytes = content.slice(..len as usize);
+            match *recipient {
+                Recipient::Transfer(process, transfer) => {
+                    processes.tell(process, Notice::Store(transfer, bytes))
+                }
+                Recipient::Relay(ticket) => carries.relay(ticket, &bytes),
+            }
             content.advance(len.next_multiple_of(COPY_ALIGNMENT) as usize);
             *left -= len;
-            self.expected.pop_front_if(|(_, _, left)| *left == 0);
+            self.expected.pop_front_if(|(_, left)| *left == 0);
         }
         Ok(())
     }

@@ -4,8 +4,11 @@
 //! host function before it has returned. So whatever the server holds can always finish, even
 //! where streams share a queue.
 
+mod carries;
 mod downloads;
+mod gpu;
 mod modules;
+mod parts;
 mod processes;
 mod queues;
 mod streams;
@@ -13,67 +16,36 @@ mod uploads;
 
 use bytes::Bytes;
 
-use self::downloads::Downloads;
-use self::modules::Modules;
+use self::parts::{Parts, Step};
 pub use self::processes::ProcessId;
-use self::processes::Processes;
-use self::queues::Queues;
-use self::streams::{Parts, Streams};
+use self::streams::Streams;
 pub use self::uploads::Load;
-use self::uploads::Uploads;
-use crate::arena::Arena;
-use crate::codec::Inbox;
-use crate::device::{DeviceInfo, Direction, Region};
+use crate::device::{DeviceInfo, GpuId, Region};
 use crate::failure::{Failure, ensure};
-use crate::limits::ARGUMENT_BYTES;
-use crate::message::{Progress, Report};
-use crate::program::{GpuOp, Notice, Op, Request, VERSION};
+use crate::program::{Notice, Request, Session, StreamId, VERSION};
 use crate::record::Header;
 use crate::terms::{Connection, Terms};
 
-/// The client's state for one GPU.
+/// The client's state for a whole session.
 pub struct Client {
-    gpu: DeviceInfo,
     streams: Streams,
     parts: Parts,
-    modules: Modules,
-    inbox: Inbox,
-    /// The latest report. The next may not go back on it.
-    progress: Progress,
-    /// For each connection, the records with content that have been sent, and its window.
-    transit: Vec<(u64, u64)>,
     failure: Option<Failure>,
 }
 
 impl Client {
-    /// For a session on checked terms.
-    pub fn new(terms: &Terms, gpu: DeviceInfo) -> Self {
-        let window = |connection| terms.flow(connection, Direction::Up).window;
-        let transit: Vec<_> =
-            terms.connections().map(|connection| (0, window(connection))).collect();
-        Self {
-            streams: Streams::default(),
-            parts: Parts {
-                processes: Processes::default(),
-                arena: Arena::new(gpu.arena),
-                queues: Queues::new(terms),
-                uploads: Uploads::new(terms),
-                downloads: Downloads::new(terms),
-            },
-            modules: Modules::default(),
-            inbox: Inbox::default(),
-            progress: Progress { taken: vec![0; transit.len()], ..Progress::default() },
-            transit,
-            failure: None,
-            gpu,
-        }
+    /// For a session on checked terms, with the GPUs of each server in turn. No arenas overlap.
+    pub fn new(terms: &Terms, gpus: Vec<DeviceInfo>) -> Self {
+        Self { streams: Streams::new(gpus.len()), parts: Parts::new(terms, gpus), failure: None }
     }
 
     /// Admits a process, unless there are too many.
     pub fn attach(&mut self) -> Option<ProcessId> {
-        let processes = &mut self.parts.processes;
+        let Parts { terms, processes, gpus, .. } = &mut self.parts;
         let process = processes.admit()?;
-        processes.tell(process, Notice::Attached(VERSION, Box::new(self.gpu.clone())));
+        let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
+        let session = Session { gpus, carry_bytes: terms.schedule.peers.record.into() };
+        processes.tell(process, Notice::Attached(VERSION, session));
         if let Some(failure) = &self.failure {
             processes.fail(process, failure);
         }
@@ -120,40 +92,30 @@ impl Client {
     }
 
     /// Whether a connection's next record would be more than cover.
-    pub fn has_content(&self, connection: Connection) -> bool {
-        let (sent, window) = self.transit[connection.index()];
-        let ready = match connection {
-            Connection::COMMANDS => self.parts.queues.has_record(),
-            _ => self.parts.uploads.next_queue().is_some(),
-        };
-        ready && self.failure.is_none() && sent - self.progress.taken[connection.index()] < window
+    pub fn has_content(&self, gpu: GpuId, connection: Connection) -> bool {
+        self.failure.is_none() && self.parts.gpus[gpu.index()].has_content(connection)
     }
 
     /// Takes the content of a connection's next record, which may be none. It costs little, and
     /// leaves the copying to [`Load::write`].
-    pub fn load(&mut self, connection: Connection) -> Load {
-        if !self.has_content(connection) {
+    pub fn load(&mut self, gpu: GpuId, connection: Connection) -> Load {
+        if !self.has_content(gpu, connection) {
             return Load::default();
         }
-        let Parts { queues, uploads, processes, .. } = &mut self.parts;
-        let load = match connection {
-            Connection::COMMANDS => Load::messages(queues.take_record()),
-            _ => uploads.take_record(processes),
-        };
-        self.transit[connection.index()].0 += 1;
-        load
+        self.parts.gpus[gpu.index()].load(connection, &mut self.parts.processes)
     }
 
     /// Handles the content of a verified record from the server. Call [`advance`](Self::advance)
     /// after one or several, cover too.
-    pub fn receive(&mut self, connection: Connection, header: &Header, content: Bytes) {
+    pub fn receive(&mut self, gpu: GpuId, connection: Connection, header: &Header, content: Bytes) {
         if self.failure.is_some() {
             return;
         }
-        let Parts { downloads, processes, .. } = &mut self.parts;
+        let Parts { gpus, processes, carries, .. } = &mut self.parts;
+        let gpu = &mut gpus[gpu.index()];
         let outcome = match connection {
-            Connection::COMMANDS => self.receive_reports(&content),
-            _ => downloads.receive(connection, header, content, processes),
+            Connection::COMMANDS => gpu.receive_reports(&content, processes),
+            _ => gpu.downloads.receive(connection, header, content, processes, carries),
         };
         outcome.unwrap_or_else(|failure| self.fail(failure));
     }
@@ -178,98 +140,82 @@ impl Client {
     }
 
     fn try_request(&mut self, process: ProcessId, request: Request) -> Result<(), Failure> {
-        let Parts { processes, arena, uploads, .. } = &mut self.parts;
-        processes.check_reading(process)?;
+        let parts = &mut self.parts;
+        parts.processes.check_reading(process)?;
         match request {
             Request::Enqueue(stream, op) => {
-                self.check(&op)?;
-                self.streams.enqueue(process, stream, op)?;
+                parts.gpu(stream.gpu())?.check(&op)?;
+                self.streams.enqueue(process, stream, Step::Op(op))?;
             }
+            Request::Carry { from, to } => self.carry(process, from, to)?,
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
-            Request::Piece(bytes) => uploads.supply(process, bytes)?,
+            Request::Piece(gpu, bytes) => parts.gpu(gpu)?.uploads.supply(process, bytes)?,
             Request::Returned(stream) => {
                 self.streams.returned(process, stream)?;
                 self.advance();
             }
-            Request::Allocate(question, len) => {
-                processes.tell(process, Notice::Allocated(question, arena.allocate(len, process)));
+            Request::Allocate(question, gpu, len) => {
+                let addr = parts.gpu(gpu)?.arena.allocate(len, process);
+                parts.processes.tell(process, Notice::Allocated(question, addr));
             }
-            Request::Free(addr) => ensure(arena.free(addr, process), "a free of no allocation")?,
-            Request::FreeBytes(question) => {
-                processes.tell(process, Notice::FreeBytes(question, arena.free_bytes()))
+            Request::Free(addr) => ensure(parts.free(addr, process), "a free of no allocation")?,
+            Request::FreeBytes(question, gpu) => {
+                let bytes = parts.gpu(gpu)?.arena.free_bytes();
+                parts.processes.tell(process, Notice::FreeBytes(question, bytes));
             }
-            Request::Code(part) => self.modules.append(process, &part),
-            Request::Load(question) => self.modules.submit(process, question, processes),
-        }
-        Ok(())
-    }
-
-    fn check(&self, op: &Op) -> Result<(), Failure> {
-        let known = |region: &Region| {
-            let inside = |span| self.gpu.arena.contains(span) || self.modules.has_global(span);
-            ensure(region.span().is_some_and(inside), "a copy outside the program's memory")
-        };
-        match op {
-            Op::Gpu(GpuOp::Launch(launch)) => {
-                let kernel = self.modules.kernel(launch);
-                let runs = kernel.is_some_and(|kernel| launch.check(&self.gpu, kernel).is_ok());
-                ensure(runs && launch.args.len() <= ARGUMENT_BYTES, "a launch that cannot run")
-            }
-            Op::Gpu(GpuOp::Copy { from, to }) => {
-                ensure(from.same_shape(to), "a copy between different shapes")?;
-                known(from).and(known(to))
-            }
-            Op::Gpu(GpuOp::Fill { to: region, .. })
-            | Op::Upload { to: region, .. }
-            | Op::Download { from: region, .. } => known(region),
-            Op::Stamp | Op::Wait(_) | Op::Call | Op::Free(_) => Ok(()),
-        }
-    }
-
-    fn receive_reports(&mut self, content: &[u8]) -> Result<(), Failure> {
-        self.inbox.extend(content);
-        while let Some(report) = self.inbox.pop()? {
-            let Parts { processes, queues, .. } = &mut self.parts;
-            match report {
-                Report::Progress(progress) => self.receive_progress(*progress)?,
-                Report::Stamped(queue, time) => queues.stamped(queue, time, processes)?,
-                Report::Loaded(outcome) => self.modules.loaded(outcome, processes)?,
+            Request::Code(gpu, part) => parts.gpu(gpu)?.modules.append(process, &part),
+            Request::Load(question, gpu) => {
+                if let Err(refusal) = parts.gpu(gpu)?.modules.submit(process, question) {
+                    parts.processes.tell(process, Notice::Loaded(question, Err(refusal)));
+                }
             }
         }
         Ok(())
     }
 
-    fn receive_progress(&mut self, progress: Progress) -> Result<(), Failure> {
-        let ranges =
-            self.progress.taken.iter().zip(&self.transit).map(|(&taken, &(sent, _))| taken..=sent);
-        let plausible = progress.taken.len() == self.transit.len()
-            && ranges.zip(&progress.taken).all(|(range, taken)| range.contains(taken));
-        ensure(plausible, "the server took records that were not sent")?;
-        self.parts.queues.complete(&progress.completed)?;
-        self.parts.uploads.free(&self.progress.freed, &progress.freed)?;
-        self.progress = progress;
-        Ok(())
+    fn carry(
+        &mut self,
+        process: ProcessId,
+        (sender, from): (StreamId, Region),
+        (receiver, to): (StreamId, Region),
+    ) -> Result<(), Failure> {
+        let (source, target) = (sender.gpu(), receiver.gpu());
+        self.parts.gpu(source)?.check_region(&from)?;
+        self.parts.gpu(target)?.check_region(&to)?;
+        let fits =
+            from.same_shape(&to) && from.bytes() <= self.parts.terms.schedule.peers.record.into();
+        ensure(fits && source != target, "a malformed copy between GPUs")?;
+        let ticket = self.parts.carries.ticket();
+        self.streams.enqueue(process, sender, Step::Send(ticket, from, target))?;
+        self.streams.enqueue(process, receiver, Step::Receive(ticket, to, source))
     }
 
     fn abandon(&mut self, process: ProcessId) {
-        self.modules.abandon(process);
-        self.parts.uploads.abandon(process);
+        for gpu in &mut self.parts.gpus {
+            gpu.modules.abandon(process);
+            gpu.uploads.abandon(process);
+        }
         self.streams.abandon(process, &mut self.parts);
     }
 
     fn release(&mut self) {
-        let Parts { downloads, processes, queues, .. } = &mut self.parts;
-        downloads.release(processes, queues);
+        for gpu in &mut self.parts.gpus {
+            gpu.downloads.release(&self.parts.processes, &mut gpu.queues);
+        }
     }
 
-    /// Code and commands take turns, so that neither holds up the other.
+    /// Code and commands take turns, so that neither holds up the other, and so do the GPUs.
     fn dispatch(&mut self) {
-        while self.parts.queues.has_room() {
-            let sent_commands = self.streams.dispatch(&mut self.parts);
-            if !self.modules.dispatch(&mut self.parts.queues) && !sent_commands {
-                break;
+        let mut moved = true;
+        while std::mem::take(&mut moved) {
+            for id in GpuId::all(self.parts.gpus.len()) {
+                moved |= self.streams.dispatch(id, &mut self.parts);
+                let gpu = &mut self.parts.gpus[id.index()];
+                moved |= gpu.queues.has_room() && gpu.modules.dispatch(&mut gpu.queues);
             }
         }
-        self.parts.uploads.fetch(&mut self.parts.processes);
+        for gpu in &mut self.parts.gpus {
+            gpu.uploads.fetch(&mut self.parts.processes);
+        }
     }
 }

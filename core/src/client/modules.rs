@@ -47,14 +47,10 @@ impl Modules {
         }
     }
 
-    pub(super) fn submit(
-        &mut self,
-        process: ProcessId,
-        question: Question,
-        processes: &mut Processes,
-    ) {
+    /// Queues the parts that a process has sent, or says why they cannot be loaded.
+    pub(super) fn submit(&mut self, process: ProcessId, question: Question) -> Result<(), String> {
         let count = self.kernels.len() + self.unanswered.len() + self.unsent.len();
-        let refusal = match self.partial.remove(&process) {
+        Err(match self.partial.remove(&process) {
             None => "the module is empty".into(),
             Some(None) => format!(
                 "a module is at most {} MiB, and at most {} MiB can wait to be sent",
@@ -65,12 +61,11 @@ impl Modules {
                 format!("a session loads at most {MODULES} modules")
             }
             Some(Some(image)) => {
-                return self
-                    .unsent
+                self.unsent
                     .push_back((Asker { process, question, len: image.len() }, image.into()));
+                return Ok(());
             }
-        };
-        processes.tell(process, Notice::Loaded(question, Err(refusal)));
+        })
     }
 
     pub(super) fn abandon(&mut self, process: ProcessId) {

@@ -2,37 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::downloads::Downloads;
-use super::processes::{ProcessId, Processes};
-use super::queues::Queues;
-use super::uploads::Uploads;
-use crate::arena::Arena;
-use crate::device::DeviceAddr;
+use super::parts::{Parts, Sent, Step};
+use super::processes::ProcessId;
+use crate::device::GpuId;
 use crate::failure::{Failure, ensure};
 use crate::limits::{PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
-use crate::message::Command;
+
 use crate::program::{Notice, Op, Point, StreamId};
 use crate::record::QueueId;
 
 /// A process's limits allow no more than this. Each of its streams is a call or a step behind.
 const MOST_OPS: u64 = PROCESS_OPS + STREAM_OPS + STREAM_OPS_ASSURED * STREAMS as u64;
 
-/// What operations act on.
-pub(super) struct Parts {
-    pub(super) processes: Processes,
-    pub(super) arena: Arena<ProcessId>,
-    pub(super) queues: Queues,
-    pub(super) uploads: Uploads,
-    pub(super) downloads: Downloads,
-}
-
 type Key = (ProcessId, StreamId);
 
-#[derive(Default)]
 pub(super) struct Streams {
     all: BTreeMap<Key, Stream>,
-    /// Streams with unsent operations, in the order of their turns.
-    waiting: VecDeque<Key>,
+    /// For each GPU, its streams with unsent operations, in the order of their turns.
+    waiting: Vec<VecDeque<Key>>,
     /// Streams with operations in flight.
     flying: BTreeSet<Key>,
     usage: BTreeMap<ProcessId, Usage>,
@@ -48,7 +35,7 @@ struct Usage {
 
 #[derive(Default)]
 struct Stream {
-    unsent: VecDeque<Op>,
+    unsent: VecDeque<Step>,
     flight: VecDeque<Sent>,
     settled: u64,
     /// Chosen afresh whenever nothing is in flight.
@@ -66,25 +53,19 @@ enum Call {
     Returned,
 }
 
-/// What an operation in flight needs in order to settle.
-#[derive(Default)]
-struct Sent {
-    /// The stream's latest command, up to this operation.
-    command: u64,
-    /// For a download, the end of its bytes in the queue's stream of data.
-    delivered: u64,
-    after: Option<Point>,
-    frees: Option<DeviceAddr>,
-}
-
 impl Streams {
+    pub(super) fn new(gpus: usize) -> Self {
+        let (all, flying, usage) = Default::default();
+        Self { all, waiting: vec![VecDeque::new(); gpus], flying, usage }
+    }
+
     pub(super) fn enqueue(
         &mut self,
         process: ProcessId,
         id: StreamId,
-        op: Op,
+        step: Step,
     ) -> Result<(), Failure> {
-        if let Op::Wait(point) = &op {
+        if let Step::Op(Op::Wait(point)) = &step {
             let enqueued = self
                 .all
                 .get(&(process, point.stream))
@@ -103,9 +84,9 @@ impl Streams {
         )?;
         usage.ops += 1;
         if stream.unsent.is_empty() {
-            self.waiting.push_back((process, id));
+            self.waiting[id.gpu().index()].push_back((process, id));
         }
-        stream.unsent.push_back(op);
+        stream.unsent.push_back(step);
         Ok(())
     }
 
@@ -124,24 +105,26 @@ impl Streams {
     }
 
     pub(super) fn abandon(&mut self, process: ProcessId, parts: &mut Parts) {
-        self.waiting.retain(|key| key.0 != process);
         self.usage.entry(process).or_default().abandoned = true;
         let range = (process, StreamId(0))..=(process, StreamId(u64::MAX));
         for key in self.all.range(range).map(|(key, _)| *key).collect::<Vec<_>>() {
-            self.all.entry(key).and_modify(|stream| stream.unsent.clear());
+            // A piece that has left one GPU holds its slot until the other has taken it.
+            let has_left = |step: &Step| matches!(*step, Step::Receive(ticket, ..) if parts.carries.slot(ticket).is_some());
+            self.all.entry(key).and_modify(|stream| stream.unsent.retain(has_left));
             self.destroy(process, key.1);
         }
         self.bury(process, parts);
     }
 
-    /// Gives each waiting stream one turn, while there is room. Says whether any moved.
-    pub(super) fn dispatch(&mut self, parts: &mut Parts) -> bool {
-        let mut moved = false;
-        for _ in 0..self.waiting.len() {
-            let Some(key) = self.waiting.pop_front_if(|_| parts.queues.has_room()) else { break };
+    /// Gives each waiting stream of a GPU one turn, while there is room. Says whether any moved.
+    pub(super) fn dispatch(&mut self, gpu: GpuId, parts: &mut Parts) -> bool {
+        let (mut moved, gpu) = (false, gpu.index());
+        for _ in 0..self.waiting[gpu].len() {
+            let has_room = parts.gpus[gpu].queues.has_room();
+            let Some(key) = self.waiting[gpu].pop_front_if(|_| has_room) else { break };
             let sent = self.send(key, parts);
             if self.all.get(&key).is_some_and(|stream| !stream.unsent.is_empty()) {
-                self.waiting.push_back(key);
+                self.waiting[gpu].push_back(key);
             }
             // One that needed no command settles now, with no word from the server.
             if sent && self.settle_one(key, parts) {
@@ -163,59 +146,32 @@ impl Streams {
 
     /// Sends a stream's next operation if it may go.
     fn send(&mut self, key @ (process, id): Key, parts: &mut Parts) -> bool {
-        let Some((stream, op)) =
+        let Some((stream, step)) =
             self.all.get(&key).and_then(|stream| Some((stream, stream.unsent.front()?)))
         else {
             return false;
         };
         let point = Point { stream: id, count: stream.settled + stream.flight.len() as u64 + 1 };
-        let latest = stream.flight.back();
-        let queue = latest.map_or_else(|| parts.queues.least_busy(), |_| stream.queue);
-        let mut sent = Sent { command: latest.map_or(0, |sent| sent.command), ..Sent::default() };
-        let command = match op {
-            Op::Gpu(op) => Some(Command::Gpu(op.clone())),
-            Op::Upload { after_downloads: true, .. } | Op::Call if latest.is_some() => {
+        let (gpu, latest) = (id.gpu(), stream.flight.back());
+        let queue =
+            latest.map_or_else(|| parts.gpus[gpu.index()].queues.least_busy(), |_| stream.queue);
+        let sent = match *step {
+            Step::Op(Op::Upload { after_downloads: true, .. } | Op::Call) if latest.is_some() => {
+                None
+            }
+            Step::Op(Op::Wait(awaited)) => self.send_wait(process, (gpu, queue), awaited, parts),
+            Step::Op(Op::Call) if stream.call == Call::Undue => {
+                parts.processes.tell(process, Notice::Call(point));
+                self.all.entry(key).and_modify(|stream| stream.call = Call::Running);
                 return false;
             }
-            Op::Upload { to, .. } => Some(Command::Upload(*to)),
-            Op::Download { from, .. } => Some(Command::Download(*from)),
-            Op::Stamp => Some(Command::Stamp),
-            Op::Wait(awaited) => match self.unsettled(process, *awaited) {
-                None => None,
-                Some((other, index)) => {
-                    let Some(target) = other.flight.get(index) else { return false };
-                    sent.after = Some(*awaited);
-                    let done = parts.queues.is_complete(other.queue, target.command);
-                    (!done).then_some(Command::Wait(other.queue, target.command))
-                }
-            },
-            Op::Call if stream.call == Call::Returned => None,
-            Op::Call => {
-                if stream.call == Call::Undue {
-                    parts.processes.tell(process, Notice::Call(point));
-                    self.all.entry(key).and_modify(|stream| stream.call = Call::Running);
-                }
-                return false;
-            }
-            Op::Free(_) => None,
+            Step::Op(Op::Call) if stream.call == Call::Running => None,
+            _ => parts.send(process, point, queue, step),
         };
-        if let Some(command) = command {
-            let Some(number) = parts.queues.send(queue, command) else { return false };
-            sent.command = number;
-        }
-        match *op {
-            Op::Upload { transfer, to, .. } => {
-                parts.uploads.expect(queue, process, transfer, to.bytes())
-            }
-            Op::Download { transfer, from } => {
-                sent.delivered = parts.downloads.expect(queue, process, transfer, from.bytes());
-            }
-            Op::Stamp => parts.queues.expect_stamp(queue, process, point),
-            Op::Free(addr) => sent.frees = Some(addr),
-            Op::Gpu(_) | Op::Wait(_) | Op::Call => {}
-        }
+        let Some(mut sent) = sent else { return false };
+        sent.command = sent.command.max(latest.map_or(0, |latest| latest.command));
         if self.flying.insert(key) {
-            parts.queues.join(queue);
+            parts.gpus[gpu.index()].queues.join(queue);
         }
         self.all.entry(key).and_modify(|stream| {
             stream.unsent.pop_front();
@@ -223,6 +179,22 @@ impl Streams {
             (stream.queue, stream.call) = (queue, Call::Undue);
         });
         true
+    }
+
+    fn send_wait(
+        &self,
+        process: ProcessId,
+        here: (GpuId, QueueId),
+        awaited: Point,
+        parts: &mut Parts,
+    ) -> Option<Sent> {
+        let Some((other, index)) = self.unsettled(process, awaited) else {
+            return Some(Sent::default());
+        };
+        let there = (awaited.stream.gpu(), other.queue);
+        let mut sent = parts.send_wait(here, there, other.flight.get(index)?.command)?;
+        sent.after = Some(awaited);
+        Some(sent)
     }
 
     /// The stream of a point that has not settled, and the point's place in its flight.
@@ -233,21 +205,20 @@ impl Streams {
 
     fn settle_one(&mut self, key @ (process, id): Key, parts: &mut Parts) -> bool {
         let Some(stream) = self.all.get(&key) else { return false };
+        let gpu = &parts.gpus[id.gpu().index()];
         let is_done = |sent: &&Sent| {
-            parts.queues.is_complete(stream.queue, sent.command)
-                && parts.downloads.has_delivered(stream.queue, sent.delivered)
+            gpu.queues.is_complete(stream.queue, sent.command)
+                && gpu.downloads.has_delivered(stream.queue, sent.delivered)
                 && sent.after.is_none_or(|point| self.unsettled(process, point).is_none())
         };
         let count = stream.flight.iter().take_while(is_done).count();
         let Some(stream) = self.all.get_mut(&key).filter(|_| count > 0) else { return false };
-        for addr in stream.flight.drain(..count).filter_map(|sent| sent.frees) {
-            parts.arena.free(addr, process);
-        }
+        stream.flight.drain(..count).for_each(|sent| parts.settled(process, &sent));
         stream.settled += count as u64;
         parts.processes.tell(process, Notice::Settled(Point { stream: id, count: stream.settled }));
         self.usage.entry(process).and_modify(|usage| usage.ops -= count as u64);
         if stream.flight.is_empty() {
-            parts.queues.leave(stream.queue);
+            parts.gpus[id.gpu().index()].queues.leave(stream.queue);
             self.flying.remove(&key);
             self.sweep(key);
             self.bury(process, parts);
@@ -271,7 +242,7 @@ impl Streams {
     fn bury(&mut self, process: ProcessId, parts: &mut Parts) {
         if self.usage.get(&process).is_some_and(|usage| usage.abandoned && usage.streams == 0) {
             self.usage.remove(&process);
-            parts.arena.free_all(process);
+            parts.gpus.iter_mut().for_each(|gpu| gpu.arena.free_all(process));
         }
     }
 }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 
 use super::processes::{ProcessId, Processes};
 use crate::credit::Credit;
+use crate::device::GpuId;
 use crate::failure::{Failure, ensure};
 use crate::limits::{PIECE_BYTES, QUEUES};
 use crate::program::{Notice, TransferId};
@@ -54,6 +55,7 @@ impl Load {
 }
 
 pub(super) struct Uploads {
+    gpu: GpuId,
     queues: [Queue; QUEUES],
     /// For each process, the pieces that it has been asked for: their queue, number and size.
     asked: BTreeMap<ProcessId, VecDeque<(QueueId, u64, usize)>>,
@@ -62,10 +64,17 @@ pub(super) struct Uploads {
     turn: QueueId,
 }
 
+/// What is left of an upload.
+pub(super) enum Upload {
+    /// A process has these many bytes.
+    Transfer(ProcessId, TransferId, u64),
+    /// They have come from a GPU of another server.
+    Relayed(Bytes),
+}
+
 #[derive(Default)]
 struct Queue {
-    /// Uploads with bytes that have not been asked for, and how many.
-    unasked: VecDeque<(ProcessId, TransferId, u64)>,
+    unasked: VecDeque<Upload>,
     /// `None` until its process has answered.
     pieces: VecDeque<Option<Bytes>>,
     /// The number of the first of those.
@@ -77,10 +86,11 @@ struct Queue {
 }
 
 impl Uploads {
-    pub(super) fn new(terms: &Terms) -> Self {
+    pub(super) fn new(terms: &Terms, gpu: GpuId) -> Self {
         let lane = terms.schedule.up;
         let (queues, asked, turn) = Default::default();
         Self {
+            gpu,
             queues,
             asked,
             slots: Credit::slots(lane.window),
@@ -89,32 +99,35 @@ impl Uploads {
         }
     }
 
-    pub(super) fn expect(
-        &mut self,
-        queue: QueueId,
-        process: ProcessId,
-        transfer: TransferId,
-        len: u64,
-    ) {
-        self.queues[queue.index()].unasked.push_back((process, transfer, len));
+    pub(super) fn expect(&mut self, queue: QueueId, upload: Upload) {
+        self.queues[queue.index()].unasked.push_back(upload);
     }
 
     /// Asks for as much as there is room for.
     pub(super) fn fetch(&mut self, processes: &mut Processes) {
         for (id, queue) in QueueId::all().zip(&mut self.queues) {
             while queue.held_bytes < 2 * self.capacity + FETCH_AHEAD_BYTES {
-                let Some((process, transfer, left)) = queue.unasked.front_mut() else { break };
+                let (process, transfer, left) = match queue.unasked.front_mut() {
+                    None => break,
+                    Some(Upload::Transfer(process, transfer, left)) => (process, transfer, left),
+                    Some(Upload::Relayed(bytes)) => {
+                        queue.held_bytes += padded(bytes.len());
+                        queue.pieces.push_back(Some(std::mem::take(bytes)));
+                        queue.unasked.pop_front();
+                        continue;
+                    }
+                };
                 let len = (*left).min(PIECE_BYTES as u64) as usize;
                 let live = processes.is_live(*process);
                 if live {
-                    processes.tell(*process, Notice::Fetch(*transfer, len as u32));
+                    processes.tell(*process, Notice::Fetch(self.gpu, *transfer, len as u32));
                     let number = queue.first_piece + queue.pieces.len() as u64;
                     self.asked.entry(*process).or_default().push_back((id, number, len));
                 }
                 queue.pieces.push_back((!live).then(|| Bytes::from_static(&ZEROS[..len])));
                 queue.held_bytes += padded(len);
                 *left -= len as u64;
-                queue.unasked.pop_front_if(|(_, _, left)| *left == 0);
+                queue.unasked.pop_front_if(|upload| matches!(upload, Upload::Transfer(_, _, 0)));
             }
         }
     }

@@ -76,6 +76,8 @@ pub trait Device {
 /// All that a back end must take from its driver when it opens.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Setup {
+    /// Which of its session's GPUs this is. That decides where its arena belongs.
+    pub gpu: GpuId,
     /// The size of the arena, or `None` for nearly all free memory.
     pub arena_bytes: Option<u64>,
     /// GPU memory outside the arena, for keys, slots and the status block.
@@ -87,6 +89,30 @@ pub struct Setup {
     pub host_buffers: Vec<usize>,
     /// The number of [`Fence`]s.
     pub fences: u32,
+}
+
+/// One of a session's GPUs. They are numbered from zero, server by server.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+pub struct GpuId(pub u8);
+
+impl GpuId {
+    /// The first `count` of them.
+    pub fn all(count: usize) -> impl Iterator<Item = Self> + Clone {
+        (0..count as u8).map(Self)
+    }
+
+    /// Its number.
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+
+    /// Where a back end puts its arena if it can choose. No two of a session overlap here, and
+    /// neither Linux nor a driver puts anything here unasked, so the program's process has room.
+    pub const fn arena_room(self) -> Extent {
+        Extent { addr: DeviceAddr(0x2000_0000_0000 + ((self.0 as u64) << 39)), len: 1 << 39 }
+    }
 }
 
 /// An in-order queue of the GPU.

@@ -37,6 +37,12 @@ impl Extent {
         let skipped = other.addr.0.checked_sub(self.addr.0);
         skipped.is_some_and(|skipped| skipped <= self.len && other.len <= self.len - skipped)
     }
+
+    /// Whether the two have a byte in common.
+    pub fn overlaps(&self, other: Extent) -> bool {
+        let end = |extent: &Self| extent.addr.0.saturating_add(extent.len);
+        self.addr.0.max(other.addr.0) < end(self).min(end(&other))
+    }
 }
 
 /// A box of bytes: `depth` layers of `height` rows of `width` bytes.
@@ -87,6 +93,27 @@ impl Region {
         let len = repeat(layer, self.depth, self.layer_pitch)?;
         self.addr.0.checked_add(len)?;
         (self.width > 0).then_some(Extent { addr: self.addr, len })
+    }
+
+    /// Cuts it into boxes of at most `most` bytes, in the order of its bytes. Regions of one shape
+    /// are cut alike. It must have a [`span`](Self::span).
+    pub fn pieces(&self, most: u64) -> impl Iterator<Item = Self> + use<> {
+        let whole = *self;
+        let columns = whole.width.min(most);
+        let rows = (most / whole.width).clamp(1, whole.height);
+        let layers = (most / (whole.width * whole.height)).clamp(1, whole.depth);
+        let starts = |len: u64, step: u64| (0..len).step_by(step as usize);
+        let corners = starts(whole.depth, layers).flat_map(move |z| {
+            starts(whole.height, rows)
+                .flat_map(move |y| starts(whole.width, columns).map(move |x| (x, y, z)))
+        });
+        corners.map(move |(x, y, z)| Self {
+            addr: whole.addr.offset(z * whole.layer_pitch + y * whole.row_pitch + x),
+            width: columns.min(whole.width - x),
+            height: rows.min(whole.height - y),
+            depth: layers.min(whole.depth - z),
+            ..whole
+        })
     }
 
     /// The unbroken ranges that hold bytes `start..start + len`, in order. The region must have a

@@ -47,7 +47,7 @@ impl Schedule {
                 format!("this is format version {version}, and this evenbeat reads {VERSION}");
             return Err(at(offset_of(text, "version"), problem));
         }
-        let File { commands, up, down, connections, opening, .. } =
+        let File { commands, up, down, peers, connections, opening, .. } =
             toml::from_str(text).map_err(syntax)?;
         let schedule = Self {
             commands: lane(DataLane {
@@ -57,6 +57,7 @@ impl Schedule {
             }),
             up: lane(up),
             down: lane(down),
+            peers: lane(peers.unwrap_or(up)),
             launches: commands.launches,
             connections: connections.unwrap_or(1),
             opening: opening.map_or(DEFAULT_OPENING, |Time(opening)| opening),
@@ -96,6 +97,7 @@ struct File {
     commands: CommandLane,
     up: DataLane,
     down: DataLane,
+    peers: Option<DataLane>,
 }
 
 #[derive(Deserialize)]
@@ -107,7 +109,7 @@ struct CommandLane {
     launches: u32,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct DataLane {
     interval: Time,
@@ -115,6 +117,7 @@ struct DataLane {
     window: Option<u32>,
 }
 
+#[derive(Clone, Copy)]
 struct Time(Duration);
 
 impl<'de> Deserialize<'de> for Time {
@@ -123,6 +126,7 @@ impl<'de> Deserialize<'de> for Time {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Size(u32);
 
 impl<'de> Deserialize<'de> for Size {
@@ -195,6 +199,7 @@ window = 7
             commands: lane(250, 4096, 1000),
             up: lane(1500, 1 << 20, 64),
             down: lane(1_000_000, 64 << 10, 7),
+            peers: lane(1500, 1 << 20, 64),
             launches: 8,
             connections: 1,
             opening: DEFAULT_OPENING,

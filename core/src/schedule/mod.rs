@@ -36,6 +36,8 @@ pub struct Schedule {
     pub up: Lane,
     /// Bulk data from the GPU.
     pub down: Lane,
+    /// Bulk data from each GPU to the others of its server. It never reaches the wire.
+    pub peers: Lane,
     /// Submissions in the batch of each command tick.
     pub launches: u32,
     /// Connections that take turns with the records of the data lanes.
@@ -74,7 +76,8 @@ impl Schedule {
 
     /// Checks every limit. The rest of the core relies on this.
     pub fn check(&self) -> Result<(), Impossible> {
-        for (name, lane) in [("commands", self.commands), ("up", self.up), ("down", self.down)] {
+        let Self { commands, up, down, peers, .. } = *self;
+        for (name, lane) in [("commands", commands), ("up", up), ("down", down), ("peers", peers)] {
             let key = |key| format!("{name}.{key}");
             require(
                 INTERVALS.contains(&lane.interval),

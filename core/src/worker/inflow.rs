@@ -1,12 +1,13 @@
-//! Takes one connection's data up from the wire's process, across the bus, into slots.
+//! Takes one connection's data up, from the wire's process or another GPU, across the bus, into slots.
 
 use super::conveyor::Conveyor;
 use super::layout::{DMA_UP, Dock, Layout, OPEN, Slot, Word};
-use super::staging::Staging;
+
 use super::{Port, Stop};
 use crate::device::{
     Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, Key, MAC_BYTES, Region, Tag,
 };
+use crate::failure::{Failure, ensure};
 use crate::keys::{Chain, Cipher, nonce};
 use crate::record::{HEAD_BYTES, Header};
 use crate::terms::Flow;
@@ -16,6 +17,7 @@ pub(super) struct Inflow<C> {
     conveyor: Conveyor<Item>,
     chain: Chain<C>,
     key_cell: DeviceAddr,
+    cover: DeviceAddr,
     key: KeyState,
     /// Crosses the bus when no record has come, so that the tick takes the same work.
     filler: Vec<u8>,
@@ -48,6 +50,7 @@ impl<C: Cipher> Inflow<C> {
             conveyor: Conveyor::new(dock, flow.mode.is_padded()),
             chain: Chain::new(secret, &flow),
             key_cell: dock.key_cell,
+            cover: dock.cover,
             key: KeyState::Installed,
             filler,
             taken: 0,
@@ -78,25 +81,28 @@ impl<C: Cipher> Inflow<C> {
         (self.key == KeyState::InBatch).then(|| self.install_key())
     }
 
-    /// Starts the DMA of the next record. With no `staging`, the session has failed, and only the
-    /// filler crosses.
+    /// Starts the DMA of the next record. `admit` finds a slot and a tag for it. Without that,
+    /// the session has failed, and only the filler crosses.
     pub(super) fn dma(
         &mut self,
         device: &mut dyn Device,
         port: &mut dyn Port,
-        staging: Option<&mut Staging>,
+        admit: Option<impl FnOnce(&Header) -> Result<(Slot, Tag), Failure>>,
     ) -> Result<(), Stop> {
         self.conveyor.retire(device)?;
         let (connection, whole) = (self.flow.connection, self.filler.len());
         let (mut item, mut body, mut taken) = (Item { len: whole, ..Item::default() }, None, false);
-        if let Some((record, staging)) =
-            port.peek(connection).zip(staging).filter(|_| self.conveyor.has_room())
+        if let Some((record, admit)) =
+            port.peek(connection).zip(admit).filter(|_| self.conveyor.has_room())
         {
             let header = Header::read(record, self.flow.capacity)?;
             if self.has_key(header.gpu_counter)? {
-                let slot = (!header.is_cover()).then(|| staging.admit(&header)).transpose()?;
-                item = Item { counter: header.gpu_counter, slot, len: record.len() - HEAD_BYTES };
-                (body, taken) = (Some(&record[HEAD_BYTES..]), true);
+                let padded = self.flow.mode.is_padded();
+                let len = if padded { whole } else { header.used as usize + MAC_BYTES };
+                body = record.get(HEAD_BYTES..HEAD_BYTES + len);
+                ensure(body.is_some(), "a record that is cut short")?;
+                let slot = (!header.is_cover()).then(|| admit(&header)).transpose()?;
+                (item, taken) = (Item { counter: header.gpu_counter, slot, len }, true);
             }
         }
         let boards =
@@ -129,10 +135,8 @@ impl<C: Cipher> Inflow<C> {
         let Item { counter, slot, len } =
             item.unwrap_or(Item { len: self.filler.len(), ..Item::default() });
         let (to, tag) = match slot {
-            Some((slot, tag)) => {
-                (layout.slot(Direction::Up, slot), layout.tag_at(Direction::Up, slot, tag))
-            }
-            None => (layout.cover_slot(Direction::Up), layout.no_tag()),
+            Some((slot, tag)) => (slot.addr, layout.tag_at(slot, tag)),
+            None => (self.cover, layout.no_tag()),
         };
         let (len, scratch) = ((len - MAC_BYTES) as u32, layout.scratch(OPEN));
         let kernel = if self.flow.reaches_gpu() {

@@ -7,6 +7,7 @@ use crate::device::{
 };
 use crate::limits::QUEUES;
 use crate::record::QueueId;
+use crate::schedule::Lane;
 use crate::terms::{Connection, Terms};
 
 /// Takes the no-ops, so that they never pile up in front of real work.
@@ -20,12 +21,17 @@ pub(super) const DMA_DOWN: Queue = Queue::Pump(5);
 
 /// Event times that can be on their way at once.
 pub(super) const STAMPS: usize = 128;
+const FIRST_TAG: usize = QUEUES + 1 + STAMPS;
 /// Records that can be between the host and the GPU on one flow, and one spare.
 const BAYS: usize = 4;
 
 /// A place for one record's plaintext in a staging ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Slot(pub(super) usize);
+pub(super) struct Slot {
+    pub(super) addr: DeviceAddr,
+    /// Its place among the tags of the status block.
+    word: usize,
+}
 
 /// A 64-bit word of the status block.
 #[derive(Clone, Copy)]
@@ -35,7 +41,7 @@ pub(super) enum Word {
     /// Records that the GPU found forged.
     Failures,
     Stamp(usize),
-    Tag(Direction, Slot),
+    Tag(Slot),
 }
 
 /// A place for one record's ciphertext on each side of the bus.
@@ -49,6 +55,8 @@ pub(super) struct Bay {
 /// What one flow has to itself.
 pub(super) struct Dock {
     pub(super) key_cell: DeviceAddr,
+    /// Stands in for a slot when a record is cover.
+    pub(super) cover: DeviceAddr,
     pub(super) bays: [Bay; BAYS],
 }
 
@@ -60,15 +68,15 @@ pub(super) struct Layout {
     /// Takes the tags and failures that mean nothing.
     pub(super) sink: DeviceAddr,
     scratch: DeviceAddr,
-    up: Ring,
-    down: Ring,
+    /// Up and down: the rings for the client's data, and then those of each hop.
+    pub(super) rings: Vec<[Ring; 2]>,
 }
 
 #[derive(Clone, Copy)]
-struct Ring {
-    addr: DeviceAddr,
+pub(super) struct Ring {
+    first: Slot,
     slots: usize,
-    capacity: u64,
+    pub(super) capacity: u64,
 }
 
 /// Hands out private memory, host buffers and fences. Run once with no device to learn the
@@ -79,7 +87,7 @@ pub(super) struct Planner {
     pub(super) host_buffers: Vec<usize>,
 }
 
-/// The docks of a session: that of the status block, and one each way for each data connection.
+/// The docks of a GPU: that of the status block, and one each way for each data connection and hop.
 pub(super) struct Docks {
     pub(super) status: Dock,
     pub(super) data: Vec<(Connection, Dock, Dock)>,
@@ -89,23 +97,36 @@ impl Planner {
     pub(super) fn plan(terms: &Terms, base: DeviceAddr) -> (Self, Layout, Docks) {
         let mut planner = Self { base, private_bytes: 0, host_buffers: Vec::new() };
         let schedule = &terms.schedule;
-        let slots = |direction| Credit::slots(schedule.data(direction).window).total() as usize;
-        let words = QUEUES + 1 + STAMPS + slots(Direction::Up) + slots(Direction::Down);
-        let status_bytes = (words * size_of::<u64>()).next_multiple_of(16);
+        let data =
+            |direction| (Credit::slots(schedule.data(direction).window), schedule.data(direction));
+        let hops = terms.hops().map(|_| [(); 2].map(|()| (terms.hop_credit(), schedule.peers)));
+        let lanes: Vec<_> =
+            std::iter::once([Direction::Up, Direction::Down].map(data)).chain(hops).collect();
+        let tags: u64 = lanes.iter().flatten().map(|(credit, _)| credit.total()).sum();
+        let status_bytes = ((FIRST_TAG + tags as usize) * size_of::<u64>()).next_multiple_of(16);
         planner.take(status_bytes as u64);
         let sink = planner.take(16);
         let scratch = planner.take(SCRATCH_BYTES * (QUEUES + Queue::PUMPS) as u64);
-        let [up, down] = [Direction::Up, Direction::Down].map(|direction| {
-            let (slots, capacity) = (slots(direction), schedule.data(direction).record.into());
+        let mut word = 0;
+        let mut ring = |(credit, lane): (Credit, Lane)| {
+            let (slots, capacity) = (credit.total() as usize, lane.record.into());
             // One more slot serves cover. It also lets a seal from mid-slot read a whole record.
-            Ring { addr: planner.take(capacity * (slots as u64 + 1)), slots, capacity }
-        });
-        let status = planner.dock(status_bytes);
-        let data = terms.connections().skip(1).map(|connection| {
-            (connection, planner.dock(up.capacity as usize), planner.dock(down.capacity as usize))
+            let first = Slot { addr: planner.take(capacity * (slots as u64 + 1)), word };
+            word += slots;
+            Ring { first, slots, capacity }
+        };
+        let rings: Vec<_> = lanes.into_iter().map(|pair| pair.map(&mut ring)).collect();
+        // The status block can be larger than a slot, so it stands in for itself.
+        let status = planner.dock(status_bytes, base);
+        let hops = terms.hops().map(|hop| terms.hop_connections(hop)[0]).zip(&rings[1..]);
+        let data =
+            terms.connections().skip(1).map(|connection| (connection, &rings[0])).chain(hops);
+        let data = data.map(|(connection, rings)| {
+            let [up, down] = rings.map(|ring| planner.dock(ring.capacity as usize, ring.cover()));
+            (connection, up, down)
         });
         let docks = Docks { status, data: data.collect() };
-        (planner, Layout { base, status_bytes, sink, scratch, up, down }, docks)
+        (planner, Layout { base, status_bytes, sink, scratch, rings }, docks)
     }
 
     fn take(&mut self, bytes: u64) -> DeviceAddr {
@@ -114,7 +135,7 @@ impl Planner {
         addr
     }
 
-    fn dock(&mut self, capacity: usize) -> Dock {
+    fn dock(&mut self, capacity: usize, cover: DeviceAddr) -> Dock {
         let key_cell = self.take(KEY_CELL_BYTES);
         let bays = std::array::from_fn(|_| {
             let index = self.host_buffers.len() as u32;
@@ -125,7 +146,24 @@ impl Planner {
                 fence: Fence(index),
             }
         });
-        Dock { key_cell, bays }
+        Dock { key_cell, cover, bays }
+    }
+}
+
+impl Ring {
+    pub(super) fn slots(self) -> impl DoubleEndedIterator<Item = Slot> {
+        (0..self.slots).map(move |index| self.slot(index))
+    }
+
+    fn slot(self, index: usize) -> Slot {
+        Slot {
+            addr: self.first.addr.offset(index as u64 * self.capacity),
+            word: self.first.word + index,
+        }
+    }
+
+    fn cover(self) -> DeviceAddr {
+        self.slot(self.slots).addr
     }
 }
 
@@ -145,8 +183,8 @@ impl Layout {
         )
     }
 
-    pub(super) fn tag_at(&self, direction: Direction, slot: Slot, tag: Tag) -> TagAt {
-        TagAt { word: self.word(Word::Tag(direction, slot)), tag }
+    pub(super) fn tag_at(&self, slot: Slot, tag: Tag) -> TagAt {
+        TagAt { word: self.word(Word::Tag(slot)), tag }
     }
 
     /// A tag that can be published to no effect, and that always counts as there for a seal.
@@ -162,37 +200,12 @@ impl Layout {
         self.scratch.offset(index * SCRATCH_BYTES)
     }
 
-    pub(super) fn slots(
-        &self,
-        direction: Direction,
-    ) -> impl DoubleEndedIterator<Item = Slot> + use<> {
-        (0..self.ring(direction).slots).map(Slot)
-    }
-
-    pub(super) fn slot(&self, direction: Direction, slot: Slot) -> DeviceAddr {
-        let ring = self.ring(direction);
-        ring.addr.offset(slot.0 as u64 * ring.capacity)
-    }
-
-    pub(super) fn cover_slot(&self, direction: Direction) -> DeviceAddr {
-        self.slot(direction, Slot(self.ring(direction).slots))
-    }
-
-    fn ring(&self, direction: Direction) -> Ring {
-        match direction {
-            Direction::Up => self.up,
-            Direction::Down => self.down,
-        }
-    }
-
     fn offset(&self, word: Word) -> usize {
-        let tags = QUEUES + 1 + STAMPS;
         let index = match word {
             Word::Progress(queue) => queue.index(),
             Word::Failures => QUEUES,
             Word::Stamp(index) => QUEUES + 1 + index,
-            Word::Tag(Direction::Up, slot) => tags + slot.0,
-            Word::Tag(Direction::Down, slot) => tags + self.up.slots + slot.0,
+            Word::Tag(slot) => FIRST_TAG + slot.word,
         };
         index * size_of::<u64>()
     }

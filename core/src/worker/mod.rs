@@ -4,9 +4,11 @@
 //! timetable, and commands decide only what each one holds.
 
 mod conveyor;
+mod handoffs;
 mod inflow;
 mod layout;
 mod modules;
+mod neighbours;
 mod outflow;
 mod queues;
 mod staging;
@@ -18,6 +20,7 @@ use std::time::Duration;
 use self::inflow::Inflow;
 use self::layout::{COVER, Layout, OPEN, Planner, SEAL, STATUS, Word};
 use self::modules::Modules;
+use self::neighbours::Neighbours;
 use self::outflow::{Landed, Outflow, Source};
 use self::queues::{Queues, Submission};
 use self::staging::{Parcel, Staging};
@@ -29,7 +32,7 @@ use crate::keys::{Chain, Cipher, GpuSecrets};
 use crate::message::{Command, Instruction, Progress, Report};
 use crate::program::GpuOp;
 use crate::record::{HEAD_BYTES, Header};
-use crate::terms::{Connection, Flow, Mode, Terms};
+use crate::terms::{Connection, Flow, Hop, Mode, Terms};
 
 /// Command records decoded in one tick. One more than arrive lets a backlog clear, and no more than
 /// that keeps the work from running into the batch.
@@ -37,8 +40,9 @@ const RECORDS_PER_TICK: usize = 2;
 /// How often a mode without padding looks at a GPU that has work.
 const POLL: Duration = Duration::from_micros(50);
 
-/// The worker's view of the wire's process: a queue of records each way for each connection, with
-/// their headers in the clear.
+/// The worker's view of the wire's process and of the session's other workers: a queue of records
+/// each way for each connection and each of [`Terms::hop_connections`], with their headers in the
+/// clear.
 ///
 /// Each queue holds [`port_records`] of its flow. Cover joins a queue only when that is empty, so
 /// a backlog always clears.
@@ -55,6 +59,11 @@ pub trait Port {
     /// Queues a record for the client, and says whether there was room. `write` is given space
     /// for the flow's largest.
     fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool;
+}
+
+/// The connections of a [`Port`], in the order of their numbers.
+pub fn port_connections(terms: &Terms) -> impl Iterator<Item = Connection> + use<> {
+    (0..=terms.schedule.connections + 2 * (terms.gpus - 1)).map(Connection)
 }
 
 /// The records that a [`Port`] must have room for: the window, one of cover, and one in the making.
@@ -87,6 +96,7 @@ pub struct Worker<C> {
     queues: Queues,
     staging: Staging,
     modules: Modules,
+    neighbours: Neighbours,
     inbox: Inbox,
     outbox: Outbox,
     commands_taken: u64,
@@ -98,8 +108,9 @@ pub struct Worker<C> {
     failed: bool,
 }
 
-/// One data connection.
+/// One data connection, or one hop.
 struct Lane<C> {
+    hop: Option<Hop>,
     up: Inflow<C>,
     down: Outflow<C, Parcel>,
     /// Records down with content that have been sealed, and that the client has released.
@@ -114,7 +125,8 @@ enum Stop {
 }
 
 impl<C: Cipher> Worker<C> {
-    /// Takes a device opened with the [`setup`] of checked terms, and one secret a connection.
+    /// Takes a device opened with the [`setup`] of checked terms, and one secret for each connection
+    /// and then each hop.
     pub fn new(
         terms: &Terms,
         secrets: &[GpuSecrets],
@@ -133,7 +145,8 @@ impl<C: Cipher> Worker<C> {
             let down = Outflow::new(down, down.capacity, SEAL, down_dock, &secrets.down);
             device.builtin(OPEN, &up.install_key())?;
             down.install_key(device)?;
-            lanes.push(Lane { up, down, sent: 0, released: 0 });
+            let hop = terms.hops().find(|&hop| terms.hop_connections(hop)[0] == *connection);
+            lanes.push(Lane { hop, up, down, sent: 0, released: 0 });
         }
         device.drain()?;
         Ok(Self {
@@ -145,10 +158,14 @@ impl<C: Cipher> Worker<C> {
             queues: Queues::new(&layout),
             staging: Staging::new(&terms.schedule, &layout),
             modules: Modules::default(),
+            neighbours: Neighbours::new(terms),
             inbox: Inbox::default(),
             outbox: Outbox::default(),
             commands_taken: 0,
-            reported: Progress { taken: vec![0; 1 + lanes.len()], ..Progress::default() },
+            reported: Progress {
+                taken: vec![0; terms.connections().count()],
+                ..Progress::default()
+            },
             batch: VecDeque::new(),
             next_batch: Duration::ZERO,
             failed: false,
@@ -214,7 +231,9 @@ impl<C: Cipher> Worker<C> {
         };
         let has_work =
             !self.queues.is_idle() || self.staging.has_data_down() || self.modules.wants_load();
-        let has_news = self.outbox.waiting() > 0 || self.progress() != self.reported;
+        let has_news = self.outbox.waiting() > 0
+            || self.progress() != self.reported
+            || self.neighbours.lack(&self.queues);
         !self.failed && (has_work || has_news || self.lanes.iter().any(in_transit))
     }
 
@@ -237,28 +256,25 @@ impl<C: Cipher> Worker<C> {
             Task::Plan => {
                 self.read_status(device)?;
                 self.attend(if padded { RECORDS_PER_TICK } else { usize::MAX }, device, port)?;
+                self.neighbours.exchange(&mut self.queues, port);
                 self.plan(now);
             }
             Task::Submit => self.submit(device, port)?,
             Task::DmaUp(i) => {
-                let lane = &mut self.lanes[i].up;
-                let staging = (!self.failed).then_some(&mut self.staging);
-                lane.dma(device, port, staging)?;
+                let Lane { hop, up, .. } = &mut self.lanes[i];
+                let admit = |header: &Header| self.staging.admit(*hop, header);
+                up.dma(device, port, (!self.failed).then_some(admit))?;
             }
             Task::StageUp(i) => self.lanes[i].up.stage(device, &self.layout)?,
             Task::SealDown(i) => {
-                let Lane { down, sent, released, .. } = &mut self.lanes[i];
-                let may_send =
-                    down.has_room() && *sent - *released < down.flow().window && !self.failed;
-                let parcel = may_send.then(|| self.staging.next_parcel()).flatten();
+                let Lane { hop, down, sent, released, .. } = &mut self.lanes[i];
+                // A hop's records have their slots at the other end before they leave.
+                let has_credit = hop.is_some() || *sent - *released < down.flow().window;
+                let may_send = down.has_room() && has_credit && !self.failed;
+                let parcel = may_send.then(|| self.staging.next_parcel(*hop)).flatten();
                 *sent += u64::from(parcel.is_some());
-                let (from, after) = (self.layout.cover_slot(Direction::Down), self.layout.no_tag());
-                let cover = (padded && down.is_empty()).then(|| Source {
-                    from,
-                    used: 0,
-                    after,
-                    note: Parcel::default(),
-                });
+                let cover = (padded && down.is_empty())
+                    .then(|| down.cover(&self.layout, Parcel::default()));
                 down.seal(device, &self.layout, parcel.or(cover))?;
             }
             Task::DmaDown(i) => self.lanes[i].down.dma(device)?,
@@ -333,7 +349,7 @@ impl<C: Cipher> Worker<C> {
                 if let Command::Gpu(GpuOp::Launch(launch)) = &command {
                     self.modules.check(launch, device.info())?;
                 }
-                self.queues.enqueue(queue, command)
+                self.queues.enqueue(queue, command, &self.staging)
             }
             Instruction::Code(part) => self.modules.append(&part),
             Instruction::Load => self.modules.complete(),
@@ -351,7 +367,7 @@ impl<C: Cipher> Worker<C> {
 
     fn progress(&self) -> Progress {
         let taken = std::iter::once(self.commands_taken)
-            .chain(self.lanes.iter().map(|lane| lane.up.taken()));
+            .chain(self.lanes.iter().filter(|lane| lane.hop.is_none()).map(|lane| lane.up.taken()));
         Progress {
             completed: self.queues.completed(),
             freed: self.staging.freed(),
@@ -391,7 +407,7 @@ impl<C: Cipher> Worker<C> {
         }
     }
 
-    /// Hands a record down to the wire's process.
+    /// Hands a record down to the wire's process, or to another worker.
     fn collect(
         &mut self,
         lane: usize,

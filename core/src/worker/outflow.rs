@@ -16,6 +16,7 @@ pub(super) struct Outflow<C, T> {
     conveyor: Conveyor<Item<T>>,
     chain: Chain<C>,
     key_cell: DeviceAddr,
+    cover: DeviceAddr,
     /// Seals so far, those into the spare bay too. It follows from the schedule alone.
     counter: u64,
 }
@@ -56,7 +57,8 @@ impl<C: Cipher, T: Copy> Outflow<C, T> {
     ) -> Self {
         let (conveyor, chain) =
             (Conveyor::new(dock, flow.mode.is_padded()), Chain::new(secret, &flow));
-        Self { flow, capacity, queue, conveyor, chain, key_cell: dock.key_cell, counter: 0 }
+        let Dock { key_cell, cover, .. } = *dock;
+        Self { flow, capacity, queue, conveyor, chain, key_cell, cover, counter: 0 }
     }
 
     pub(super) fn flow(&self) -> &Flow {
@@ -69,6 +71,11 @@ impl<C: Cipher, T: Copy> Outflow<C, T> {
 
     pub(super) fn is_empty(&self) -> bool {
         self.conveyor.is_empty()
+    }
+
+    /// Nothing, to be sealed as if it were something.
+    pub(super) fn cover(&self, layout: &Layout, note: T) -> Source<T> {
+        Source { from: self.cover, used: 0, after: layout.no_tag(), note }
     }
 
     pub(super) fn install_key(&self, device: &mut dyn Device) -> Result<(), DeviceError> {
@@ -90,14 +97,9 @@ impl<C: Cipher, T: Copy> Outflow<C, T> {
             .map_or(self.capacity, |source| source.used as usize);
         let item = source.map(|source| Item { note: source.note, counter: self.counter, len });
         let Some(bay) = self.conveyor.board(item) else { return Ok(()) };
-        // The status block can be larger than a slot, so it stands in for itself.
-        let idle = if self.flow.connection.index() == 0 {
-            layout.status()
-        } else {
-            layout.cover_slot(Direction::Down)
-        };
-        let (from, used, after) = source
-            .map_or((idle, 0, layout.no_tag()), |source| (source.from, source.used, source.after));
+        let (from, used, after) = source.map_or((self.cover, 0, layout.no_tag()), |source| {
+            (source.from, source.used, source.after)
+        });
         let kernel = if self.flow.mode == Mode::Encrypted {
             if !self.chain.covers(self.counter) {
                 self.chain.advance(self.counter).expect("the counter rises by one");

@@ -12,6 +12,7 @@ use crate::limits::{QUEUE_DEPTH, QUEUES};
 use crate::message::{Command, Report};
 use crate::program::GpuOp;
 use crate::record::QueueId;
+use crate::terms::Hop;
 
 /// One place in a batch.
 pub(super) enum Submission {
@@ -26,6 +27,8 @@ pub(super) struct Queues {
     /// The stamp words not in use, each with the value that it holds.
     free_stamps: Vec<Stamp>,
     turn: QueueId,
+    /// For each hop, the commands that the GPU that far back is known to have completed.
+    peers: Vec<[u64; QUEUES]>,
 }
 
 #[derive(Default)]
@@ -64,10 +67,16 @@ impl Queues {
             credit: Command::credit(),
             free_stamps: (0..STAMPS).map(|index| Stamp { index, stale: 0 }).collect(),
             turn: QueueId::default(),
+            peers: vec![[0; QUEUES]; layout.rings.len() - 1],
         }
     }
 
-    pub(super) fn enqueue(&mut self, queue: QueueId, command: Command) -> Result<(), Failure> {
+    pub(super) fn enqueue(
+        &mut self,
+        queue: QueueId,
+        command: Command,
+        staging: &Staging,
+    ) -> Result<(), Failure> {
         let well_formed = match &command {
             Command::Gpu(GpuOp::Copy { from, to }) => {
                 from.same_shape(to) && from.span().and(to.span()).is_some()
@@ -76,8 +85,12 @@ impl Queues {
             | Command::Upload(region)
             | Command::Download(region) => region.span().is_some(),
             Command::Gpu(GpuOp::Launch(_)) | Command::Stamp | Command::Wait(..) => true,
+            Command::WaitForPeer(hop, ..) => hop.index() < self.peers.len(),
+            Command::Send(hop, slot, region) | Command::Receive(hop, slot, region) => {
+                region.span().is_some() && staging.can_carry(*hop, *slot, region)
+            }
         };
-        ensure(well_formed, "a malformed copy")?;
+        ensure(well_formed, "a malformed command")?;
         ensure(self.credit.take(queue, command.cost()), "commands beyond their credit")?;
         self.queues[queue.index()].held.push_back(command);
         Ok(())
@@ -138,6 +151,10 @@ impl Queues {
         }
     }
 
+    pub(super) fn hear(&mut self, hop: Hop, completed: [u64; QUEUES]) {
+        self.peers[hop.index()] = completed;
+    }
+
     pub(super) fn completed(&self) -> [u64; QUEUES] {
         self.queues.each_ref().map(|queue| queue.completed)
     }
@@ -188,12 +205,19 @@ impl Queues {
                 effect = Some(Effect::Stamps(stamp));
                 Submission::Builtin(on(id), self.marker(id, Some(stamp)))
             }),
+            Command::Send(hop, slot, from) => staging
+                .send((id, queue.launches + 1), hop, slot, from)
+                .map(|kernel| Submission::Builtin(on(id), kernel)),
+            Command::Receive(hop, slot, to) => {
+                staging.receive(hop, slot, to).map(|kernel| Submission::Builtin(on(id), kernel))
+            }
             Command::Wait(other, count) => {
                 let over = other == id || count <= self.queues[other.index()].completed;
-                if over {
-                    self.queues[id.index()].pass(cost);
-                }
-                return over;
+                return self.queues[id.index()].pass_if(over, cost);
+            }
+            Command::WaitForPeer(hop, other, count) => {
+                let over = count <= self.peers[hop.index()][other.index()];
+                return self.queues[id.index()].pass_if(over, cost);
             }
         };
         let Some(submission) = submission else { return false };
@@ -201,9 +225,7 @@ impl Queues {
         let queue = &mut self.queues[id.index()];
         queue.effects.extend(effect.map(|effect| (queue.launches, effect)));
         queue.copied = copied;
-        if copied == 0 {
-            queue.pass(cost);
-        }
+        queue.pass_if(copied == 0, cost);
         true
     }
 
@@ -238,9 +260,12 @@ impl Queues {
 
 impl State {
     /// Lets go of the first held command. It is complete when the latest launch is over.
-    fn pass(&mut self, cost: u64) {
-        self.held.pop_front();
-        self.effects.push_back((self.launches, Effect::Completes(cost)));
+    fn pass_if(&mut self, done: bool, cost: u64) -> bool {
+        if done {
+            self.held.pop_front();
+            self.effects.push_back((self.launches, Effect::Completes(cost)));
+        }
+        done
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::handoffs::Handoffs;
 use super::layout::{Layout, Slot, Word};
 use super::outflow::Source;
 use crate::credit::Credit;
@@ -12,7 +13,8 @@ use crate::device::{Builtin, Direction, Queue, Region, Tag};
 use crate::failure::{Failure, ensure};
 use crate::limits::QUEUES;
 use crate::record::{COPY_ALIGNMENT, Header, QueueId};
-use crate::schedule::{Lane, Schedule};
+use crate::schedule::Schedule;
+use crate::terms::Hop;
 
 pub(super) struct Staging {
     layout: Layout,
@@ -24,6 +26,7 @@ pub(super) struct Staging {
     leaving: [Leaving; QUEUES],
     turn: QueueId,
     freed: [u64; QUEUES],
+    hops: Vec<Handoffs>,
 }
 
 /// One launch's share of a copy.
@@ -39,7 +42,7 @@ pub(super) struct Step {
 pub(super) struct Parcel {
     pub(super) header: Header,
     /// The slot, if this is the last of it.
-    empties: Option<Slot>,
+    pub(super) empties: Option<Slot>,
 }
 
 struct Ring {
@@ -85,21 +88,29 @@ struct Filling {
 impl Staging {
     pub(super) fn new(schedule: &Schedule, layout: &Layout) -> Self {
         let ring = |direction| {
-            let Lane { window, record, .. } = schedule.data(direction);
+            let ring = layout.rings[0][direction as usize];
             Ring {
-                free: layout.slots(direction).rev().collect(),
-                credit: Credit::slots(window),
-                capacity: record.into(),
+                free: ring.slots().rev().collect(),
+                credit: Credit::slots(schedule.data(direction).window),
+                capacity: ring.capacity,
             }
         };
+        let hops = layout.rings[1..].iter().map(|&rings| Handoffs::new(rings)).collect();
         let (latest_tag, arrived, leaving, turn, freed) = Default::default();
         let (up, down) = (ring(Direction::Up), ring(Direction::Down));
-        Self { layout: layout.clone(), latest_tag, up, down, arrived, leaving, turn, freed }
+        Self { layout: layout.clone(), latest_tag, up, down, arrived, leaving, turn, freed, hops }
     }
 
-    /// Finds a slot and a tag for a record of data up.
-    pub(super) fn admit(&mut self, header: &Header) -> Result<(Slot, Tag), Failure> {
+    /// Finds a slot and a tag for a record of data up: the client's, or that of a hop.
+    pub(super) fn admit(
+        &mut self,
+        hop: Option<Hop>,
+        header: &Header,
+    ) -> Result<(Slot, Tag), Failure> {
         let (used, tag) = (u64::from(header.used), self.next_tag());
+        if let Some(hop) = hop {
+            return self.hops[hop.index()].admit(header, tag);
+        }
         let arrived = &mut self.arrived[header.queue.index()];
         let fits = used.is_multiple_of(COPY_ALIGNMENT)
             && header.offset >= arrived.consumed
@@ -124,8 +135,8 @@ impl Staging {
         arrived.consumed += len.next_multiple_of(COPY_ALIGNMENT);
         let empties =
             (skipped + len.next_multiple_of(COPY_ALIGNMENT) == used).then(|| entry.remove().slot);
-        let from = self.layout.slot(Direction::Up, slot).offset(skipped);
-        let tag = self.layout.tag_at(Direction::Up, slot, tag);
+        let from = slot.addr.offset(skipped);
+        let tag = self.layout.tag_at(slot, tag);
         Some(Step { kernel: Builtin::CopyIn { tag, from, to, start, len }, len, empties })
     }
 
@@ -160,11 +171,11 @@ impl Staging {
             });
         }
         let filling = slots.back_mut()?;
-        let to = self.layout.slot(Direction::Down, filling.slot).offset(filling.filled);
+        let to = filling.slot.addr.offset(filling.filled);
         let len = (capacity - filling.filled).min(from.bytes() - start);
         filling.filled += len.next_multiple_of(COPY_ALIGNMENT);
         filling.unseen.push_back((tag, filling.filled, launch));
-        let tag = self.layout.tag_at(Direction::Down, filling.slot, tag);
+        let tag = self.layout.tag_at(filling.slot, tag);
         let scratch = self.layout.scratch(Queue::Program(queue.index() as u8));
         Some(Step {
             kernel: Builtin::CopyOut { from, start, len, to, tag, scratch },
@@ -173,8 +184,33 @@ impl Staging {
         })
     }
 
-    /// Gives out what is ready of the next queue's data down.
-    pub(super) fn next_parcel(&mut self) -> Option<Source<Parcel>> {
+    /// Whether a hop has a slot of this number that holds a region.
+    pub(super) fn can_carry(&self, hop: Hop, slot: u32, region: &Region) -> bool {
+        self.hops.get(hop.index()).is_some_and(|hop| hop.can_carry(slot, region))
+    }
+
+    /// The copy-out of a send to another GPU. It will be the queue's launch number `launch`.
+    pub(super) fn send(
+        &mut self,
+        (queue, launch): (QueueId, u64),
+        hop: Hop,
+        slot: u32,
+        from: Region,
+    ) -> Option<Builtin> {
+        let tag = self.next_tag();
+        self.hops[hop.index()].send(&self.layout, (queue, launch), slot, from, tag)
+    }
+
+    /// The copy-in of what another GPU has sent, if it is staged.
+    pub(super) fn receive(&mut self, hop: Hop, slot: u32, to: Region) -> Option<Builtin> {
+        self.hops[hop.index()].receive(&self.layout, slot, to)
+    }
+
+    /// Gives out what is ready for a hop, or of the next queue's data for the client.
+    pub(super) fn next_parcel(&mut self, hop: Option<Hop>) -> Option<Source<Parcel>> {
+        if let Some(hop) = hop {
+            return self.hops[hop.index()].next_parcel(&self.layout);
+        }
         let is_ready = |leaving: &Leaving| {
             leaving.slots.front().is_some_and(|filling| filling.sealed < filling.seen.1)
         };
@@ -194,9 +230,9 @@ impl Staging {
         let empties =
             leaving.slots.pop_front_if(|_| end == self.down.capacity).map(|filling| filling.slot);
         Some(Source {
-            from: self.layout.slot(Direction::Down, slot).offset(start),
+            from: slot.addr.offset(start),
             used: header.used,
-            after: self.layout.tag_at(Direction::Down, slot, tag),
+            after: self.layout.tag_at(slot, tag),
             note: Parcel { header, empties },
         })
     }
@@ -211,20 +247,20 @@ impl Staging {
     /// Reads a queue's tags in a copy of the status block. Returns the latest launch that they
     /// show to be over.
     pub(super) fn observe(&mut self, queue: QueueId, status: &[u8]) -> u64 {
-        let tag_of = |direction, slot| Tag(self.layout.read(status, Word::Tag(direction, slot)));
+        let tag_of = |slot| Tag(self.layout.read(status, Word::Tag(slot)));
         for staged in self.arrived[queue.index()].records.values_mut() {
-            staged.tagged |= tag_of(Direction::Up, staged.slot) == staged.tag;
+            staged.tagged |= tag_of(staged.slot) == staged.tag;
         }
         let mut latest = 0;
         for filling in &mut self.leaving[queue.index()].slots {
-            let there = tag_of(Direction::Down, filling.slot);
+            let there = tag_of(filling.slot);
             while let Some((tag, end, launch)) =
                 filling.unseen.pop_front_if(|(tag, ..)| *tag <= there)
             {
                 (filling.seen, latest) = ((tag, end), launch);
             }
         }
-        latest
+        self.hops.iter_mut().map(|hop| hop.observe(queue, tag_of)).fold(latest, u64::max)
     }
 
     pub(super) fn has_data_down(&self) -> bool {
@@ -232,6 +268,7 @@ impl Staging {
             .iter()
             .flat_map(|leaving| leaving.slots.front())
             .any(|filling| filling.sealed < filling.filled)
+            || self.hops.iter().any(Handoffs::has_data_down)
     }
 
     fn next_tag(&mut self) -> Tag {

@@ -9,7 +9,7 @@ use crate::terms::{Beat, Connection, Terms};
 /// driver takes for any launch, so that a real one does not push back those after it.
 const SPACING: Duration = Duration::from_micros(6);
 
-/// One step of the pump. An index counts the data connections from zero.
+/// One step of the pump. An index counts the data connections from zero, and then the hops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Task {
     SealStatus,
@@ -61,8 +61,16 @@ impl Timetable {
             0,
         );
         add(Connection::COMMANDS, Direction::Down, &[(2, Task::Plan)], schedule.launches);
-        for (i, connection) in terms.connections().skip(1).enumerate() {
-            add(connection, Direction::Up, &[(2, Task::DmaUp(i)), (3, Task::StageUp(i))], 0);
+        // Another GPU hands its record over two strides into the period.
+        let hops = terms.hops().map(|hop| (terms.hop_connections(hop)[0], 4));
+        let lanes = terms.connections().skip(1).map(|connection| (connection, 2)).chain(hops);
+        for (i, (connection, arrives)) in lanes.enumerate() {
+            add(
+                connection,
+                Direction::Up,
+                &[(arrives, Task::DmaUp(i)), (arrives + 1, Task::StageUp(i))],
+                0,
+            );
             add(
                 connection,
                 Direction::Down,

@@ -8,15 +8,16 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use evenbeat_core::client::Load;
+use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
 use evenbeat_core::record::Header;
-use evenbeat_core::terms::{Connection, Flow, Terms};
+use evenbeat_core::terms::{Connection, Flow};
 
 use super::Shared;
 use crate::link::{Sink, Source};
 
-/// Records that may wait for the client, beyond a window of data. One more fails the program, and
+/// Records that may wait for the client, beyond a window of data for each GPU. One more fails the program, and
 /// the schedule goes on.
 const INTAKE_RECORDS: usize = 16_384;
 /// Records taken in under one holding of the lock.
@@ -24,13 +25,14 @@ const INTAKE_BATCH: usize = 256;
 
 pub(super) struct ClientSource<'a> {
     shared: &'a Shared,
+    gpu: GpuId,
     connection: Connection,
     record: Vec<u8>,
 }
 
 impl<'a> ClientSource<'a> {
-    pub(super) fn new(shared: &'a Shared, flow: Flow) -> Self {
-        Self { shared, connection: flow.connection, record: vec![0; flow.record_bytes()] }
+    pub(super) fn new(shared: &'a Shared, gpu: GpuId, flow: Flow) -> Self {
+        Self { shared, gpu, connection: flow.connection, record: vec![0; flow.record_bytes()] }
     }
 }
 
@@ -40,7 +42,7 @@ impl Source for ClientSource<'_> {
         let mut client = self.shared.client.lock();
         content.wait_while_until(
             &mut client,
-            |client| !client.has_content(self.connection),
+            |client| !client.has_content(self.gpu, self.connection),
             deadline,
         );
     }
@@ -49,7 +51,7 @@ impl Source for ClientSource<'_> {
         // A flood of requests can hold the lock. It then costs a record's content, not its time.
         let load =
             self.shared.client.try_lock_until(deadline).map_or_else(Load::default, |mut client| {
-                let load = client.load(self.connection);
+                let load = client.load(self.gpu, self.connection);
                 if !load.is_empty() {
                     self.shared.wake(&client);
                 }
@@ -63,26 +65,26 @@ impl Source for ClientSource<'_> {
 /// socket from draining.
 pub(super) struct ClientSink<'a> {
     intake: &'a Intake,
+    gpu: GpuId,
     connection: Connection,
     record: Vec<u8>,
 }
 
 /// Verified records that the client has yet to see.
+#[derive(Clone)]
 pub(super) struct Intake {
     records: SyncSender<Received>,
     overflowed: Arc<AtomicBool>,
 }
 
-type Received = (Connection, Arrival, Bytes);
+type Received = (GpuId, Connection, Arrival, Bytes);
 
 impl Intake {
-    /// Also returns the work of the thread that empties it, which ends once this is dropped.
-    pub(super) fn new<'a>(
-        shared: &'a Shared,
-        terms: &Terms,
-    ) -> (Self, impl FnOnce() + Send + use<'a>) {
+    /// Also returns the work of the thread that empties it, which ends once every clone is dropped.
+    pub(super) fn new<'a>(shared: &'a Shared) -> (Self, impl FnOnce() + Send + use<'a>) {
+        let gpus = shared.links.len() * usize::from(shared.terms.gpus);
         let (records, received) =
-            mpsc::sync_channel(INTAKE_RECORDS + terms.schedule.down.window as usize);
+            mpsc::sync_channel(INTAKE_RECORDS + gpus * shared.terms.schedule.down.window as usize);
         let intake = Self { records, overflowed: Arc::default() };
         let overflowed = Arc::clone(&intake.overflowed);
         (intake, move || take_in(shared, &received, &overflowed))
@@ -90,8 +92,8 @@ impl Intake {
 }
 
 impl<'a> ClientSink<'a> {
-    pub(super) fn new(intake: &'a Intake, flow: Flow) -> Self {
-        Self { intake, connection: flow.connection, record: vec![0; flow.record_bytes()] }
+    pub(super) fn new(intake: &'a Intake, gpu: GpuId, flow: Flow) -> Self {
+        Self { intake, gpu, connection: flow.connection, record: vec![0; flow.record_bytes()] }
     }
 }
 
@@ -102,7 +104,7 @@ impl Sink for ClientSink<'_> {
 
     fn accept(&mut self, arrival: Arrival, _: usize) -> Result<(), Failure> {
         let content = Bytes::copy_from_slice(arrival.header.content(&self.record));
-        if self.intake.records.try_send((self.connection, arrival, content)).is_err() {
+        if self.intake.records.try_send((self.gpu, self.connection, arrival, content)).is_err() {
             self.intake.overflowed.store(true, Ordering::SeqCst);
         }
         Ok(())
@@ -112,7 +114,7 @@ impl Sink for ClientSink<'_> {
 fn take_in(shared: &Shared, received: &Receiver<Received>, overflowed: &AtomicBool) {
     for first in received {
         shared.update(|client| {
-            for (connection, arrival, content) in
+            for (gpu, connection, arrival, content) in
                 iter::once(first).chain(received.try_iter().take(INTAKE_BATCH))
             {
                 match arrival.failure {
@@ -121,8 +123,8 @@ fn take_in(shared: &Shared, received: &Receiver<Received>, overflowed: &AtomicBo
                             "the client cannot keep up with the schedule".into(),
                         ));
                     }
-                    Some(failure) => client.fail(failure),
-                    None => client.receive(connection, &arrival.header, content),
+                    Some(failure) => client.fail(shared.at_gpu(gpu, failure, arrival.header.last)),
+                    None => client.receive(gpu, connection, &arrival.header, content),
                 }
             }
             client.advance();

@@ -11,8 +11,7 @@ use std::time::Duration;
 
 use evenbeat_core::device::{DeviceInfo, Direction};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::keys::GpuSecrets;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::terms::Flow;
 use evenbeat_core::worker::port_records;
 use evenbeat_ipc::{Consumer, Producer, ring, send_files, wait_for_close};
 use parking_lot::Mutex;
@@ -38,25 +37,37 @@ struct Shared {
 pub(super) type Rings = Vec<(Producer, Consumer)>;
 
 impl Child {
-    /// Starts a worker and waits for it to open its GPU.
-    pub(super) fn start(
-        command: Command,
-        terms: &Terms,
-        secrets: Vec<GpuSecrets>,
-    ) -> Result<(Self, Rings, DeviceInfo), String> {
-        let cannot = |error: io::Error| format!("it cannot start a worker: {error}");
-        let child = Self::spawn(command).map_err(cannot)?;
-        let rings = child.brief(terms, secrets).map_err(cannot)?;
+    /// Starts a worker, and gives it its orders and the rings of its connections to the client.
+    pub(super) fn start(command: Command, orders: &Orders) -> io::Result<(Self, Rings)> {
+        let (child, mut rings) = (Self::spawn(command)?, Vec::new());
+        child.socket.set_read_timeout(Some(OPEN_TIME))?;
+        write_message(&child.socket, orders)?;
+        for connection in orders.terms.connections() {
+            let [up, down] = [Direction::Up, Direction::Down]
+                .map(|direction| ring_for(&orders.terms.flow(connection, direction)));
+            let (up, down) = (up?, down?);
+            child.give(&up, &down)?;
+            rings.push((Producer::open(up)?, Consumer::open(down)?));
+        }
+        Ok((child, rings))
+    }
+
+    /// Gives it the rings of its next connection.
+    pub(super) fn give(&self, up: &OwnedFd, down: &OwnedFd) -> io::Result<()> {
+        send_files(&self.socket, &[up.as_fd(), down.as_fd()])
+    }
+
+    /// Waits for it to open its GPU. From then on its death closes its rings.
+    pub(super) fn await_gpu(&self, rings: &Rings) -> Result<DeviceInfo, String> {
         let opened: Result<DeviceInfo, String> =
-            read_message(&child.socket).map_err(|error| match error.kind() {
+            read_message(&self.socket).map_err(|error| match error.kind() {
                 io::ErrorKind::WouldBlock => {
                     format!("its GPU did not open in {} s", OPEN_TIME.as_secs())
                 }
-                _ => format!("its worker died as it opened the GPU ({})", child.shared.reap()),
+                _ => format!("its worker died as it opened the GPU ({})", self.shared.reap()),
             })?;
         let gpu = opened?;
-        child.watch(&rings).map_err(cannot)?;
-        Ok((child, rings, gpu))
+        self.watch(rings).map(|()| gpu).map_err(cannot_start)
     }
 
     /// If this fails the worker is dead, which the session learns in the usual way.
@@ -78,21 +89,6 @@ impl Child {
         Ok(Self { socket, shared: Arc::new(Shared { process, fate: OnceLock::new() }) })
     }
 
-    fn brief(&self, terms: &Terms, secrets: Vec<GpuSecrets>) -> io::Result<Rings> {
-        let mut rings = Vec::new();
-        self.socket.set_read_timeout(Some(OPEN_TIME))?;
-        write_message(&self.socket, &Orders { terms: terms.clone(), secrets })?;
-        for connection in terms.connections() {
-            let flows =
-                [Direction::Up, Direction::Down].map(|direction| terms.flow(connection, direction));
-            let [up, down] = flows.map(|flow| ring(port_records(&flow), flow.record_bytes()));
-            let (up, down) = (up?, down?);
-            send_files(&self.socket, &[up.as_fd(), down.as_fd()])?;
-            rings.push((Producer::open(up)?, Consumer::open(down)?));
-        }
-        Ok(rings)
-    }
-
     fn watch(&self, rings: &Rings) -> io::Result<()> {
         let closers: Vec<_> =
             rings.iter().flat_map(|(up, down)| [up.closer(), down.closer()]).collect();
@@ -104,6 +100,14 @@ impl Child {
             closers.iter().for_each(|closer| closer.close());
         })
     }
+}
+
+pub(super) fn ring_for(flow: &Flow) -> io::Result<OwnedFd> {
+    ring(port_records(flow), flow.record_bytes())
+}
+
+pub(super) fn cannot_start(error: io::Error) -> String {
+    format!("it cannot start a worker: {error}")
 }
 
 impl Drop for Child {

@@ -1,6 +1,7 @@
 //! The server's wire process: it owns the sockets and the clock, and never loads a driver.
 
 mod child;
+mod crew;
 mod ends;
 mod session;
 
@@ -11,11 +12,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use evenbeat_core::terms::{Connection, Mode, Terms};
+use evenbeat_core::device::GpuId;
+use evenbeat_core::limits::GPUS;
+use evenbeat_core::terms::{Mode, Terms};
 use parking_lot::{Condvar, Mutex};
 use tracing::warn;
 
-use crate::handshake::{Channel, HandshakeError, Hello, STEP_TIME, SessionId, VERSION};
+use crate::handshake::{Channel, HandshakeError, Hello, Line, STEP_TIME, SessionId, VERSION};
 use crate::identity::{PublicKey, SecretKey};
 use crate::net::accept_for_good;
 use crate::{spawn, tls};
@@ -56,11 +59,12 @@ struct Shared {
     freed: Condvar,
 }
 
+#[derive(Clone)]
 struct Tenant {
     id: SessionId,
     client: Option<PublicKey>,
-    /// Takes the session's data connections.
-    joins: mpsc::SyncSender<(Connection, Channel)>,
+    /// Takes the session's other connections.
+    joins: mpsc::SyncSender<(Line, Channel)>,
 }
 
 impl Server {
@@ -114,13 +118,14 @@ fn serve(place: Greeting, socket: TcpStream) -> Result<(), HandshakeError> {
             .refuse(format!("the client speaks protocol {version}, and the server {VERSION}")));
     }
     match channel.receive(deadline)? {
-        Hello::Open(terms) => {
-            let (lease, joins) =
-                shared.lease(&terms, channel.peer()).map_err(|reason| channel.refuse(reason))?;
+        Hello::Open(terms, first) => {
+            let (lease, joins) = shared
+                .lease(&terms, first, channel.peer())
+                .map_err(|reason| channel.refuse(reason))?;
             drop(place);
-            session::run(&lease, channel, &terms, joins)
+            session::run(&lease, channel, &terms, first, joins)
         }
-        Hello::Join(id, connection) => {
+        Hello::Join(id, line) => {
             let is_meant = |tenant: &&Tenant| tenant.id == id && tenant.client == channel.peer();
             let joins = shared
                 .gpus
@@ -131,17 +136,18 @@ fn serve(place: Greeting, socket: TcpStream) -> Result<(), HandshakeError> {
                 .map(|tenant| tenant.joins.clone());
             let joins = joins.ok_or_else(|| channel.refuse("there is no such session".into()))?;
             joins
-                .try_send((connection, channel))
+                .try_send((line, channel))
                 .map_err(|_| HandshakeError::Broken("a connection too many".into()))
         }
     }
 }
 
 impl Shared {
-    /// Takes a GPU for a new session, or says why not.
+    /// Takes the GPUs for a new session, or says why not.
     fn lease(
         &self,
         terms: &Terms,
+        first: GpuId,
         client: Option<PublicKey>,
     ) -> Result<(Lease<'_>, session::Joins), String> {
         terms.check()?;
@@ -151,29 +157,43 @@ impl Shared {
                 "it does not accept `{mode}` mode unless started with `--allow-mode {mode}`"
             ));
         }
+        let (wanted, offered) = (usize::from(terms.gpus), self.config.gpus);
+        if first.index() + wanted > GPUS.into() {
+            return Err(format!("a session has at most {GPUS} GPUs"));
+        }
+        if wanted > offered as usize {
+            return Err(format!(
+                "the session needs {wanted} GPUs, and it was started with `--gpus {offered}`"
+            ));
+        }
+        let free = |gpus: &[Option<Tenant>]| -> Vec<_> {
+            (0..gpus.len()).filter(|&gpu| gpus[gpu].is_none()).take(wanted).collect()
+        };
         let mut gpus = self.gpus.lock();
-        self.freed.wait_while_for(&mut gpus, |gpus| gpus.iter().all(Option::is_some), BUSY_TIME);
-        let gpu = gpus
-            .iter()
-            .position(Option::is_none)
-            .ok_or("it is busy: each GPU serves one session at a time")?;
+        self.freed.wait_while_for(&mut gpus, |gpus| free(gpus).len() < wanted, BUSY_TIME);
+        let taken = free(&gpus);
+        if taken.len() < wanted {
+            return Err("it is busy: each GPU serves one session at a time".into());
+        }
         let (id, (joins, joined)) =
             (SessionId(crate::random()), mpsc::sync_channel(terms.connections().count()));
-        gpus[gpu] = Some(Tenant { id, client, joins });
-        Ok((Lease { shared: self, gpu, id }, joined))
+        let tenant = Tenant { id, client, joins };
+        taken.iter().for_each(|&gpu| gpus[gpu] = Some(tenant.clone()));
+        Ok((Lease { shared: self, gpus: taken, id }, joined))
     }
 }
 
-/// A GPU, held for a session.
+/// GPUs, held for a session.
 struct Lease<'a> {
     shared: &'a Shared,
-    gpu: usize,
+    gpus: Vec<usize>,
     id: SessionId,
 }
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        self.shared.gpus.lock()[self.gpu] = None;
+        let mut gpus = self.shared.gpus.lock();
+        self.gpus.iter().for_each(|&gpu| gpus[gpu] = None);
         self.shared.freed.notify_all();
     }
 }

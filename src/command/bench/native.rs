@@ -38,6 +38,7 @@ pub struct NativeBuffer {
 impl Native {
     pub fn open(gpu: &GpuArgs) -> Result<Self> {
         let setup = Setup {
+            gpu: Default::default(),
             reserved_units: Some(0),
             host_buffers: vec![BOUNCE_BYTES; 2],
             fences: 1,

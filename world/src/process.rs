@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, Bytes};
 use evenbeat_core::client::{Client, ProcessId};
-use evenbeat_core::device::{DeviceAddr, Launch, ModuleId, ModuleInfo, Region};
+use evenbeat_core::device::{DeviceAddr, GpuId, Launch, ModuleId, ModuleInfo, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::PIECE_BYTES;
 use evenbeat_core::order::{Order, StreamKind};
@@ -30,27 +30,31 @@ pub struct Process {
     pub stopped: bool,
     sources: BTreeMap<TransferId, Bytes>,
     answer: Option<Notice>,
-    probe: Option<(ModuleId, ModuleInfo)>,
+    /// On each GPU.
+    probes: Vec<(ModuleId, ModuleInfo)>,
     numbers: u64,
 }
 
 impl Process {
     pub fn attach(client: &mut Client) -> Self {
-        Self { id: client.attach(), ..Self::default() }
+        let mut process = Self { id: client.attach(), ..Self::default() };
+        process.serve(client);
+        process
     }
 
     pub fn serve(&mut self, client: &mut Client) {
         let Some(id) = self.id.filter(|_| !self.stopped) else { return };
         while let Some(notice) = client.notice(id) {
             match notice {
-                Notice::Attached(..) => {}
+                Notice::Attached(_, session) => self.order = Order::new(session.gpus.len()),
                 Notice::Settled(point) => {
                     self.order.settle(point, &mut |request| client.request(id, request))
                 }
-                Notice::Fetch(transfer, len) => {
+                Notice::Fetch(gpu, transfer, len) => {
                     client.request(
                         id,
                         Request::Piece(
+                            gpu,
                             self.sources.get_mut(&transfer).unwrap().copy_to_bytes(len as usize),
                         ),
                     );
@@ -81,7 +85,11 @@ impl World {
     }
 
     pub fn stream(&mut self) -> StreamId {
-        self.process.order.create_stream(StreamKind::NonBlocking).unwrap()
+        self.stream_on(GpuId(0))
+    }
+
+    pub fn stream_on(&mut self, gpu: GpuId) -> StreamId {
+        self.process.order.create_stream(gpu, StreamKind::NonBlocking).unwrap()
     }
 
     pub fn enqueue(&mut self, stream: StreamId, op: Op) -> Point {
@@ -90,29 +98,42 @@ impl World {
     }
 
     pub fn allocate(&mut self, len: u64) -> Region {
-        match self.ask(Request::Allocate(Question(0), len)) {
+        self.allocate_on(GpuId(0), len)
+    }
+
+    pub fn allocate_on(&mut self, gpu: GpuId, len: u64) -> Region {
+        match self.ask(Request::Allocate(Question(0), gpu, len)) {
             Notice::Allocated(_, addr) => Region::linear(addr.unwrap(), len),
             other => panic!("{other:?}"),
         }
     }
 
     pub fn load(&mut self, image: &'static [u8]) -> Result<(ModuleId, ModuleInfo), String> {
+        self.load_on(GpuId(0), image)
+    }
+
+    pub fn load_on(
+        &mut self,
+        gpu: GpuId,
+        image: &'static [u8],
+    ) -> Result<(ModuleId, ModuleInfo), String> {
         image
             .chunks(PIECE_BYTES)
-            .for_each(|part| self.request(Request::Code(Bytes::from_static(part))));
-        match self.ask(Request::Load(Question(0))) {
+            .for_each(|part| self.request(Request::Code(gpu, Bytes::from_static(part))));
+        match self.ask(Request::Load(Question(0), gpu)) {
             Notice::Loaded(_, outcome) => outcome,
             other => panic!("{other:?}"),
         }
     }
 
     pub fn load_probe(&mut self) {
-        self.process.probe = Some(self.load(PROBE).unwrap());
+        self.process.probes =
+            GpuId::all(self.sites.len()).map(|gpu| self.load_on(gpu, PROBE).unwrap()).collect();
     }
 
     /// Launches one block of a kernel of the conformance suite.
     pub fn launch(&mut self, stream: StreamId, name: &str, threads: u32, values: &[u64]) -> Point {
-        let (module, info) = self.process.probe.as_ref().unwrap();
+        let (module, info) = &self.process.probes[stream.gpu().index()];
         let (info, kernel) =
             info.kernels.iter().zip(0..).find(|(info, _)| info.name == name).unwrap();
         let words: Vec<_> = values.iter().map(|value| value.to_le_bytes()).collect();
@@ -134,7 +155,7 @@ impl World {
 
     /// Keeps a stream busy until the word at the returned place is not zero.
     pub fn block(&mut self, stream: StreamId) -> Region {
-        let gate = self.allocate(8);
+        let gate = self.allocate_on(stream.gpu(), 8);
         self.launch(stream, "probe_wait", 1, &[gate.addr.0]);
         gate
     }
@@ -148,6 +169,20 @@ impl World {
     pub fn download(&mut self, stream: StreamId, from: Region) -> (TransferId, Point) {
         let transfer = self.transfer();
         (transfer, self.enqueue(stream, Op::Download { transfer, from }))
+    }
+
+    /// Copies from one GPU to another, with a stream on each. Gives the end of the second.
+    pub fn carry(
+        &mut self,
+        (sender, from): (StreamId, Region),
+        (receiver, to): (StreamId, Region),
+    ) -> Point {
+        let (id, most) = (self.process.id.unwrap(), self.terms.schedule.peers.record.into());
+        for (from, to) in from.pieces(most).zip(to.pieces(most)) {
+            let emit = &mut |request| self.client.request(id, request);
+            self.process.order.carry((sender, from), (receiver, to), emit).unwrap();
+        }
+        self.process.order.end(receiver)
     }
 
     pub fn read(&mut self, stream: StreamId, from: Region) -> Vec<u8> {

@@ -1,0 +1,117 @@
+//! The client's state for one GPU: its memory, its modules, and what is on its way there and back.
+
+use super::downloads::Downloads;
+use super::modules::Modules;
+use super::processes::{ProcessId, Processes};
+use super::queues::Queues;
+use super::uploads::{Load, Uploads};
+use crate::arena::Arena;
+use crate::codec::Inbox;
+use crate::device::{DeviceInfo, Direction, GpuId, Region};
+use crate::failure::{Failure, ensure};
+use crate::limits::ARGUMENT_BYTES;
+use crate::message::{Progress, Report};
+use crate::program::{GpuOp, Op};
+use crate::terms::{Connection, Terms};
+
+pub(super) struct Gpu {
+    pub(super) info: DeviceInfo,
+    pub(super) arena: Arena<ProcessId>,
+    pub(super) queues: Queues,
+    pub(super) uploads: Uploads,
+    pub(super) downloads: Downloads,
+    pub(super) modules: Modules,
+    inbox: Inbox,
+    /// The latest report. The next may not go back on it.
+    progress: Progress,
+    /// For each connection, the records with content that have been sent, and its window.
+    transit: Vec<(u64, u64)>,
+}
+
+impl Gpu {
+    pub(super) fn new(terms: &Terms, id: GpuId, info: DeviceInfo) -> Self {
+        let window = |connection| terms.flow(connection, Direction::Up).window;
+        let transit: Vec<_> =
+            terms.connections().map(|connection| (0, window(connection))).collect();
+        Self {
+            arena: Arena::new(info.arena),
+            queues: Queues::new(terms),
+            uploads: Uploads::new(terms, id),
+            downloads: Downloads::new(terms),
+            modules: Modules::default(),
+            inbox: Inbox::default(),
+            progress: Progress { taken: vec![0; transit.len()], ..Progress::default() },
+            transit,
+            info,
+        }
+    }
+
+    pub(super) fn has_content(&self, connection: Connection) -> bool {
+        let (sent, window) = self.transit[connection.index()];
+        let ready = match connection {
+            Connection::COMMANDS => self.queues.has_record(),
+            _ => self.uploads.next_queue().is_some(),
+        };
+        ready && sent - self.progress.taken[connection.index()] < window
+    }
+
+    /// For a connection that has content.
+    pub(super) fn load(&mut self, connection: Connection, processes: &mut Processes) -> Load {
+        self.transit[connection.index()].0 += 1;
+        match connection {
+            Connection::COMMANDS => Load::messages(self.queues.take_record()),
+            _ => self.uploads.take_record(processes),
+        }
+    }
+
+    pub(super) fn check(&self, op: &Op) -> Result<(), Failure> {
+        match op {
+            Op::Gpu(GpuOp::Launch(launch)) => {
+                let kernel = self.modules.kernel(launch);
+                let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
+                ensure(runs && launch.args.len() <= ARGUMENT_BYTES, "a launch that cannot run")
+            }
+            Op::Gpu(GpuOp::Copy { from, to }) => {
+                ensure(from.same_shape(to), "a copy between different shapes")?;
+                self.check_region(from).and(self.check_region(to))
+            }
+            Op::Gpu(GpuOp::Fill { to: region, .. })
+            | Op::Upload { to: region, .. }
+            | Op::Download { from: region, .. } => self.check_region(region),
+            Op::Stamp | Op::Wait(_) | Op::Call | Op::Free(_) => Ok(()),
+        }
+    }
+
+    pub(super) fn check_region(&self, region: &Region) -> Result<(), Failure> {
+        let inside = |span| self.info.arena.contains(span) || self.modules.has_global(span);
+        ensure(region.span().is_some_and(inside), "a copy outside the program's memory")
+    }
+
+    pub(super) fn receive_reports(
+        &mut self,
+        content: &[u8],
+        processes: &mut Processes,
+    ) -> Result<(), Failure> {
+        self.inbox.extend(content);
+        while let Some(report) = self.inbox.pop()? {
+            match report {
+                Report::Progress(progress) => self.receive_progress(*progress)?,
+                Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
+                Report::Loaded(outcome) => self.modules.loaded(outcome, processes)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn receive_progress(&mut self, progress: Progress) -> Result<(), Failure> {
+        let ranges =
+            self.progress.taken.iter().zip(&self.transit).map(|(&taken, &(sent, _))| taken..=sent);
+        let plausible = progress.taken.len() == self.transit.len()
+            && ranges.zip(&progress.taken).all(|(range, taken)| range.contains(taken));
+        ensure(plausible, "the server took records that were not sent")?;
+        self.queues.complete(&progress.completed)?;
+        self.uploads.free(&self.progress.freed, &progress.freed)?;
+        self.progress = progress;
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! What the steps of streams act on, and the command that each step comes to.
+
+use super::carries::{Carries, Ticket};
+use super::downloads::Recipient;
+use super::gpu::Gpu;
+use super::processes::{ProcessId, Processes};
+use super::uploads::Upload;
+use crate::device::{DeviceAddr, DeviceInfo, GpuId, Region};
+use crate::failure::Failure;
+use crate::message::Command;
+use crate::program::{Op, Point};
+use crate::record::QueueId;
+use crate::terms::Terms;
+
+pub(super) struct Parts {
+    pub(super) terms: Terms,
+    pub(super) processes: Processes,
+    pub(super) gpus: Vec<Gpu>,
+    pub(super) carries: Carries,
+}
+
+/// One step of a stream.
+pub(super) enum Step {
+    Op(Op),
+    /// The first half of a piece of a copy, and the GPU that it goes to.
+    Send(Ticket, Region, GpuId),
+    /// The second half, and the GPU that it comes from.
+    Receive(Ticket, Region, GpuId),
+}
+
+/// What a step in flight needs in order to settle, and what follows when it has.
+#[derive(Default)]
+pub(super) struct Sent {
+    /// The stream's latest command, up to this step.
+    pub(super) command: u64,
+    /// For a download, the end of its bytes in the queue's stream of data.
+    pub(super) delivered: u64,
+    pub(super) after: Option<Point>,
+    frees: Option<Freed>,
+}
+
+enum Freed {
+    Memory(DeviceAddr),
+    Slot(Ticket),
+}
+
+impl Parts {
+    pub(super) fn new(terms: &Terms, gpus: Vec<DeviceInfo>) -> Self {
+        let gpus = GpuId::all(gpus.len()).zip(gpus).map(|(id, info)| Gpu::new(terms, id, info));
+        Self {
+            terms: terms.clone(),
+            processes: Processes::default(),
+            gpus: gpus.collect(),
+            carries: Carries::new(terms),
+        }
+    }
+
+    /// A GPU that a process has named.
+    pub(super) fn gpu(&mut self, id: GpuId) -> Result<&mut Gpu, Failure> {
+        self.gpus.get_mut(id.index()).ok_or_else(|| Failure::Protocol("no such GPU".into()))
+    }
+
+    /// Says whether the process had an allocation there.
+    pub(super) fn free(&mut self, addr: DeviceAddr, process: ProcessId) -> bool {
+        self.gpus.iter_mut().any(|gpu| gpu.arena.free(addr, process))
+    }
+
+    /// Sends the command for the step that will be a process's `point`, if it needs one, and makes
+    /// ready for what comes of it. Gives `None` if it must wait. The step waits for no other stream
+    /// and no host function.
+    pub(super) fn send(
+        &mut self,
+        process: ProcessId,
+        point: Point,
+        queue: QueueId,
+        step: &Step,
+    ) -> Option<Sent> {
+        let here = point.stream.gpu();
+        let Self { terms, gpus, carries, .. } = self;
+        let Gpu { queues, uploads, downloads, .. } = &mut gpus[here.index()];
+        let mut sent = Sent::default();
+        match *step {
+            Step::Op(Op::Gpu(ref op)) => {
+                sent.command = queues.send(queue, Command::Gpu(op.clone()))?
+            }
+            Step::Op(Op::Upload { transfer, to, .. }) => {
+                sent.command = queues.send(queue, Command::Upload(to))?;
+                uploads.expect(queue, Upload::Transfer(process, transfer, to.bytes()));
+            }
+            Step::Op(Op::Download { transfer, from }) => {
+                sent.command = queues.send(queue, Command::Download(from))?;
+                let recipient = Recipient::Transfer(process, transfer);
+                sent.delivered = downloads.expect(queue, recipient, from.bytes());
+            }
+            Step::Op(Op::Stamp) => {
+                sent.command = queues.send(queue, Command::Stamp)?;
+                queues.expect_stamp(queue, process, point);
+            }
+            Step::Op(Op::Free(addr)) => sent.frees = Some(Freed::Memory(addr)),
+            Step::Op(Op::Wait(_) | Op::Call) => {}
+            Step::Send(ticket, from, target) => {
+                let (slot, hop) =
+                    (carries.begin(ticket, (here, target), queue)?, terms.hop(here, target));
+                let command =
+                    hop.map_or(Command::Download(from), |hop| Command::Send(hop, slot, from));
+                let Some(command) = queues.send(queue, command) else {
+                    carries.end(ticket);
+                    return None;
+                };
+                sent.command = command;
+                if hop.is_none() {
+                    sent.delivered =
+                        downloads.expect(queue, Recipient::Relay(ticket), from.bytes());
+                }
+            }
+            Step::Receive(ticket, to, source) => {
+                if let Some(hop) = terms.hop(source, here) {
+                    sent.command =
+                        queues.send(queue, Command::Receive(hop, carries.slot(ticket)?, to))?;
+                } else {
+                    carries.has_relayed(ticket, to.bytes()).then_some(())?;
+                    sent.command = queues.send(queue, Command::Upload(to))?;
+                    uploads.expect(queue, Upload::Relayed(carries.take_relayed(ticket)));
+                }
+                sent.frees = Some(Freed::Slot(ticket));
+            }
+        }
+        Some(sent)
+    }
+
+    /// Has a queue wait for a command that has been sent to any. Gives `None` if it cannot yet: no
+    /// server hears from another, so the client then does the waiting.
+    pub(super) fn send_wait(
+        &mut self,
+        (here, queue): (GpuId, QueueId),
+        (there, other): (GpuId, QueueId),
+        command: u64,
+    ) -> Option<Sent> {
+        if self.gpus[there.index()].queues.is_complete(other, command) {
+            return Some(Sent::default());
+        }
+        let wait = match self.terms.hop(there, here) {
+            Some(hop) => Command::WaitForPeer(hop, other, command),
+            None => (here == there).then_some(Command::Wait(other, command))?,
+        };
+        let command = self.gpus[here.index()].queues.send(queue, wait)?;
+        Some(Sent { command, ..Sent::default() })
+    }
+
+    /// Does what follows from a step's settling.
+    pub(super) fn settled(&mut self, process: ProcessId, sent: &Sent) {
+        match sent.frees {
+            Some(Freed::Memory(addr)) => drop(self.free(addr, process)),
+            Some(Freed::Slot(ticket)) => self.carries.end(ticket),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Both ends of a session on one clock that jumps from event to event.
+
+use std::time::Duration;
+
+use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::client::Client;
+use evenbeat_core::device::{Device, GpuId};
+use evenbeat_core::ending::Ending;
+use evenbeat_core::length::Length;
+use evenbeat_core::schedule::{Lane, Schedule};
+use evenbeat_core::terms::{Mode, Terms};
+
+use crate::bus::Call;
+use crate::nonces;
+use crate::process::Process;
+use crate::site::{Endings, Site, behind};
+use crate::wire::Wire;
+
+pub const MODES: [Mode; 4] = [Mode::Baseline, Mode::Batched, Mode::Managed, Mode::Encrypted];
+pub const RECORD: u64 = 2048;
+pub const LAUNCHES: u32 = 8;
+
+/// How often the senders of a mode without padding are offered a turn, besides after each event.
+const IDLE: Duration = Duration::from_micros(500);
+/// A wait that lasts this long is a hang.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// Small records, short windows and brief epochs, so that every ring wraps and every key rotates.
+pub fn terms(mode: Mode, connections: u8, length: Length) -> Terms {
+    let lane =
+        |micros, record, window| Lane { interval: Duration::from_micros(micros), record, window };
+    let schedule = Schedule {
+        commands: lane(1000, 1024, 16),
+        up: lane(700, RECORD as u32, 6),
+        down: lane(900, RECORD as u32, 6),
+        peers: lane(800, RECORD as u32, 6),
+        launches: LAUNCHES,
+        connections,
+        opening: ms(20),
+    };
+    Terms { mode, schedule, length, epoch_bytes: 40 * RECORD, gpus: 1 }
+}
+
+pub struct World {
+    pub now: Duration,
+    pub terms: Terms,
+    pub client: Client,
+    pub process: Process,
+    /// One for each server.
+    pub endings: Vec<Endings>,
+    /// One for each GPU.
+    pub sites: Vec<Site>,
+}
+
+impl World {
+    pub fn new(terms: Terms) -> Self {
+        Self::with_gpu(terms, &SimConfig::default())
+    }
+
+    pub fn with_gpu(terms: Terms, config: &SimConfig) -> Self {
+        Self::with_servers(terms, 1, config)
+    }
+
+    /// Each server has the terms' number of GPUs, and each GPU a seed of its own.
+    pub fn with_servers(terms: Terms, servers: usize, config: &SimConfig) -> Self {
+        terms.check().unwrap();
+        nonces::forget();
+        let site = |gpu: GpuId| {
+            let seed = config.seed.wrapping_add(gpu.0.into());
+            Site::new(&terms, gpu, &SimConfig { seed, ..config.clone() })
+        };
+        let sites: Vec<_> = GpuId::all(servers * usize::from(terms.gpus)).map(site).collect();
+        let mut client =
+            Client::new(&terms, sites.iter().map(|site| site.bus.info().clone()).collect());
+        let endings = |_| Endings { client: Ending::new(&terms), server: Ending::new(&terms) };
+        Self {
+            now: Duration::ZERO,
+            process: Process::attach(&mut client),
+            endings: (0..servers).map(endings).collect(),
+            client,
+            terms,
+            sites,
+        }
+    }
+
+    /// Runs until the condition holds, or the session has ended. Says whether it holds.
+    pub fn run_until(&mut self, condition: impl Fn(&Self) -> bool) -> bool {
+        let deadline = self.now + PATIENCE;
+        loop {
+            self.process.serve(&mut self.client);
+            if condition(self) || !self.step() {
+                return condition(self);
+            }
+            assert!(self.now < deadline, "the session hangs");
+        }
+    }
+
+    pub fn run_to(&mut self, time: Duration) {
+        self.run_until(|world| world.now >= time);
+    }
+
+    /// Ends the program, and runs the session to its end.
+    pub fn finish(&mut self) {
+        for endings in &mut self.endings {
+            endings.client.program_ended(self.now);
+        }
+        self.run_until(|_| false);
+    }
+
+    /// The time and size of every record, flow by flow.
+    pub fn wire_trace(&self) -> Vec<Vec<(Duration, usize)>> {
+        let sizes =
+            |wire: &Wire| wire.log.iter().map(|(time, record)| (*time, record.len())).collect();
+        self.sites.iter().flat_map(Site::wires).map(sizes).collect()
+    }
+
+    /// Every call once the opening phase is over, GPU by GPU.
+    pub fn bus_trace(&self) -> Vec<(Duration, Call)> {
+        self.sites
+            .iter()
+            .flat_map(|site| &site.bus.calls)
+            .copied()
+            .filter(|(time, _)| *time >= self.terms.schedule.opening)
+            .collect()
+    }
+
+    /// Does all that is due, and moves the clock on. Says whether anything is left to happen.
+    fn step(&mut self) -> bool {
+        let server = |site: &Site| usize::from(site.gpu.0 / self.terms.gpus);
+        for site in &mut self.sites {
+            site.receive(self.now, &mut self.client, &mut self.endings[server(site)]);
+        }
+        self.process.serve(&mut self.client);
+        (0..self.sites.len()).for_each(|gpu| self.work(GpuId(gpu as u8)));
+        for site in &mut self.sites {
+            site.send(
+                self.now,
+                &mut self.client,
+                &mut self.endings[usize::from(site.gpu.0 / self.terms.gpus)],
+            );
+        }
+        let padded = self.terms.mode.is_padded();
+        let wires = || self.sites.iter().flat_map(Site::wires);
+        let sends = wires().filter_map(|wire| wire.sender.due(self.now));
+        let sends = sends.map(|due| if padded || due > self.now { due } else { self.now + IDLE });
+        let Some(on_wire) = sends.chain(wires().filter_map(Wire::next_arrival)).min() else {
+            return false;
+        };
+        self.now = self
+            .sites
+            .iter()
+            .flat_map(|site| [site.worker_due, site.gpu_due])
+            .flatten()
+            .fold(on_wire, Duration::min)
+            .max(self.now);
+        true
+    }
+
+    /// Lets a worker work. The ring of a hop is one queue, which the worker at its far end borrows.
+    fn work(&mut self, gpu: GpuId) {
+        let (terms, here) = (&self.terms, gpu.index());
+        let swap_rings = |sites: &mut [Site]| {
+            for hop in terms.hops() {
+                let [site, source] =
+                    sites.get_disjoint_mut([here, behind(terms, gpu, hop).index()]).unwrap();
+                for at in terms.hop_connections(hop).map(|connection| connection.index()) {
+                    std::mem::swap(&mut site.port.to_worker[at], &mut source.port.from_worker[at]);
+                    // As a real worker does after a nap.
+                    let has_mail = !site.port.to_worker[at].is_empty();
+                    site.worker_due = site.worker_due.or(has_mail.then_some(self.now + IDLE));
+                }
+            }
+        };
+        swap_rings(&mut self.sites);
+        self.sites[here].work(self.now);
+        swap_rings(&mut self.sites);
+    }
+}
