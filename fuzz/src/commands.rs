@@ -1,11 +1,10 @@
 //! A client that has the keys and a loaded module sends the worker whatever it likes.
 
 use evenbeat_core::record::Header;
-use evenbeat_core::terms::Connection;
 
 use crate::program::Pair;
 use crate::script;
-use crate::session::RECORD;
+use crate::session::{self, RECORD};
 
 /// Ticks after the last step, in which its commands run.
 const AFTERMATH: usize = 8;
@@ -15,14 +14,12 @@ pub fn check(input: &[u8]) -> bool {
     let Some((&choice, script)) = input.split_first() else { return false };
     let mut pair = Pair::new(choice);
     pair.load();
-    let (connections, mut records, mut answers) = (pair.terms.schedule.connections, 0, Vec::new());
+    let (mut records, mut answers) = (0, Vec::new());
     for (kind, record) in script::steps(script) {
-        if kind > connections {
-            answers.extend(pair.server.tick());
-        } else if pair.server.take(Connection(kind), record) {
-            records += 1;
-        } else {
-            return false;
+        match session::place(&pair.terms, kind) {
+            None => answers.extend(pair.server.tick()),
+            Some(place) if pair.server.take(place, record) => records += 1,
+            Some(_) => return false,
         }
     }
     answers.extend((0..AFTERMATH).flat_map(|_| pair.server.tick()));
@@ -38,5 +35,5 @@ pub fn seeds() -> Vec<Vec<u8>> {
         pair.finish(&mut program);
         pair.up
     };
-    (0..8).map(seed).collect()
+    (0..16).map(seed).collect()
 }

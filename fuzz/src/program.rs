@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
-use evenbeat_core::device::{Device, DeviceAddr, Launch, ModuleId, ModuleInfo, Region};
+use evenbeat_core::device::{DeviceAddr, GpuId, Launch, ModuleId, ModuleInfo, Region};
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId, TransferId};
 use evenbeat_core::terms::Terms;
 
@@ -11,8 +11,10 @@ use crate::script;
 use crate::session::{self, Server};
 
 pub const PROBE: &[u8] = include_bytes!("../../conformance/code/probe.gfx90a.hsaco");
-/// The kind of step in which only time passes. Lower kinds are connections or processes.
+/// A kind of step in which only time passes.
 pub const TICK: u8 = 3;
+
+const FIRST: GpuId = GpuId(0);
 
 /// An honest process.
 pub struct Program {
@@ -22,6 +24,8 @@ pub struct Program {
     /// Whether it has read a word that its kernel wrote.
     pub done: bool,
     memory: DeviceAddr,
+    /// Memory on a second GPU, if there is one.
+    afar: Option<DeviceAddr>,
 }
 
 /// An honest client and server.
@@ -38,10 +42,10 @@ impl Program {
     /// Asks for memory and a module. The rest follows from the answers.
     pub fn start(client: &mut Client) -> Self {
         let id = client.attach().unwrap();
-        client.request(id, Request::Allocate(Question(0), 8192));
-        client.request(id, Request::Code(Bytes::from_static(PROBE)));
-        client.request(id, Request::Load(Question(1)));
-        Self { id, requests: Vec::new(), done: false, memory: DeviceAddr(0) }
+        client.request(id, Request::Allocate(Question(0), FIRST, 8192));
+        client.request(id, Request::Code(FIRST, Bytes::from_static(PROBE)));
+        client.request(id, Request::Load(Question(1), FIRST));
+        Self { id, requests: Vec::new(), done: false, memory: DeviceAddr(0), afar: None }
     }
 
     pub fn serve(&mut self, client: &mut Client) {
@@ -52,7 +56,13 @@ impl Program {
                     continue;
                 }
                 Notice::Loaded(Question(1), Ok((module, info))) => self.work(module, &info),
-                Notice::Fetch(_, len) => vec![Request::Piece(vec![7; len as usize].into())],
+                Notice::Attached(_, session) => {
+                    self.afar = session.gpus.get(1).map(|gpu| gpu.arena.addr);
+                    continue;
+                }
+                Notice::Fetch(gpu, _, len) => {
+                    vec![Request::Piece(gpu, vec![7; len as usize].into())]
+                }
                 Notice::Call(point) => vec![Request::Returned(point.stream)],
                 Notice::Store(TransferId(3), word) => {
                     self.done = word[..] == 9_u64.to_le_bytes();
@@ -93,14 +103,23 @@ impl Program {
             .chain([Op::Free(self.memory)]);
         let others = [
             Request::DestroyStream(StreamId(1)),
-            Request::Allocate(Question(2), 100),
+            Request::Allocate(Question(2), FIRST, 100),
             Request::Free(self.memory.offset(8192)),
-            Request::FreeBytes(Question(3)),
-            Request::Code(Bytes::from_static(b"no code")),
-            Request::Load(Question(4)),
+            Request::FreeBytes(Question(3), FIRST),
+            Request::Code(FIRST, Bytes::from_static(b"no code")),
+            Request::Load(Question(4), FIRST),
         ];
         let on = |stream| move |op| Request::Enqueue(StreamId(stream), op);
-        first.into_iter().map(on(1)).chain(second.map(on(2))).chain(others).collect()
+        let (here, there) = (StreamId(2), StreamId::new(GpuId(1), 1));
+        let crossing = self.afar.map(|afar| {
+            let (near, far) = ((here, line(0, 100)), (there, Region::linear(afar, 100)));
+            let wait = Op::Wait(Point { stream: StreamId(1), count: 3 });
+            let [out, back] =
+                [(near, far), (far, near)].map(|(from, to)| Request::Carry { from, to });
+            [Request::Enqueue(there, wait), out, back]
+        });
+        let first = first.into_iter().map(on(1)).chain(crossing.into_iter().flatten());
+        first.chain(second.map(on(2))).chain(others).collect()
     }
 }
 
@@ -108,7 +127,7 @@ impl Pair {
     pub fn new(choice: u8) -> Self {
         let terms = session::terms(choice);
         let server = Server::new(&terms);
-        let client = Client::new(&terms, server.gpu.info().clone());
+        let client = Client::new(&terms, server.gpus());
         Self { terms, client, server, up: Vec::new(), down: Vec::new() }
     }
 
@@ -133,13 +152,13 @@ impl Pair {
     }
 
     pub fn tick(&mut self) {
-        for (connection, record) in session::send(&mut self.client, &self.terms) {
-            script::append(&mut self.up, connection.0, &record);
-            assert!(self.server.take(connection, &record), "our client broke the link");
+        for (place, record) in session::send(&mut self.client, &self.terms) {
+            script::append(&mut self.up, session::kind(place), &record);
+            assert!(self.server.take(place, &record), "our client broke the link");
         }
-        for (connection, record) in self.server.tick() {
-            script::append(&mut self.down, connection.0, &record);
-            assert!(session::receive(&mut self.client, connection, &record));
+        for (place, record) in self.server.tick() {
+            script::append(&mut self.down, session::kind(place), &record);
+            assert!(session::receive(&mut self.client, place, &record));
         }
         script::append(&mut self.up, TICK, &[]);
         script::append(&mut self.down, TICK, &[]);

@@ -1,31 +1,30 @@
-//! A server that has the keys tells a busy client whatever it likes, its GPU's properties too.
+//! A server that has the keys tells a busy client whatever it likes, its GPUs' properties too.
 
 use evenbeat_core::client::Client;
 use evenbeat_core::codec;
-use evenbeat_core::device::Device;
-use evenbeat_core::terms::Connection;
+use evenbeat_core::device::DeviceInfo;
 
 use crate::program::{Pair, Program};
 use crate::{script, session};
 
-/// The first step's kind chooses the terms, and its bytes are the GPU. Each other is a record, or
+/// The first step's kind chooses the terms, and its bytes are the GPUs. Each other is a record, or
 /// a tick.
 pub fn check(input: &[u8]) -> bool {
     let mut steps = script::steps(input);
-    let Some((choice, Ok(gpu))) = steps.next().map(|(choice, gpu)| (choice, codec::decode(gpu)))
-    else {
-        return false;
-    };
-    let terms = session::terms(choice);
-    let mut client = Client::new(&terms, gpu);
+    let Some((choice, gpus)) = steps.next() else { return false };
+    let (terms, gpus) = (session::terms(choice), codec::decode::<Vec<DeviceInfo>>(gpus));
+    let Some(gpus) = gpus.ok().filter(|gpus| gpus.len() == terms.gpus.into()) else { return false };
+    let mut client = Client::new(&terms, gpus);
     let mut program = Program::start(&mut client);
     session::send(&mut client, &terms);
     for (kind, record) in steps {
-        if kind > terms.schedule.connections {
-            program.serve(&mut client);
-            session::send(&mut client, &terms);
-        } else if !session::receive(&mut client, Connection(kind), record) {
-            return false;
+        match session::place(&terms, kind) {
+            Some(place) if session::receive(&mut client, place, record) => {}
+            Some(_) => return false,
+            None => {
+                program.serve(&mut client);
+                session::send(&mut client, &terms);
+            }
         }
     }
     client.detach(program.id);
@@ -36,10 +35,10 @@ pub fn check(input: &[u8]) -> bool {
 pub fn seeds() -> Vec<Vec<u8>> {
     let seed = |choice| {
         let mut pair = Pair::new(choice);
-        script::append(&mut pair.down, choice, &codec::encode(pair.server.gpu.info()));
+        script::append(&mut pair.down, choice, &codec::encode(&pair.server.gpus()));
         let mut program = pair.load();
         pair.finish(&mut program);
         pair.down
     };
-    (0..8).map(seed).collect()
+    (0..16).map(seed).collect()
 }

@@ -43,5 +43,5 @@ pub fn seeds() -> Vec<Vec<u8>> {
         pair.finish(&mut program);
         program.requests
     };
-    (0..8).map(seed).collect()
+    (0..16).map(seed).collect()
 }

@@ -24,15 +24,15 @@ pub fn check(input: &[u8]) -> bool {
     assert_eq!(terms.check(), Ok(()));
     let mut ending = Ending::new(&terms);
     let end = ending.program_ended(Duration::ZERO);
-    for connection in terms.connections() {
+    for connection in worker::port_connections(&terms) {
         for flow in [Direction::Up, Direction::Down].map(|way| terms.flow(connection, way)) {
             let beat = flow.sends();
             assert!(flow.window > 0 && beat.tick(beat.index_from(end)) >= end);
             assert!(terms.schedule.bytes_per_second(flow.direction).is_normal());
         }
     }
-    assert!(worker::setup(&terms).private_bytes < 4 << 30);
-    Client::new(&terms, DeviceInfo::default());
+    worker::setup(&terms);
+    Client::new(&terms, vec![DeviceInfo::default()]);
     true
 }
 

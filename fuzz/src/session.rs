@@ -6,66 +6,88 @@ use std::time::Duration;
 use bytes::Bytes;
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_core::client::Client;
-use evenbeat_core::device::{Device, Direction, Key, Setup};
+use evenbeat_core::device::{Device, DeviceInfo, Direction, GpuId, Key, Setup};
 use evenbeat_core::ending::Verdict;
 use evenbeat_core::flow::{Receiver, Sender};
 use evenbeat_core::keys::{FlowSecrets, GpuSecrets};
 use evenbeat_core::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
 use evenbeat_core::schedule::{Lane, Schedule};
 use evenbeat_core::terms::{Connection, Flow, Mode, Terms};
-use evenbeat_core::worker::{self, Port, Worker, joins_port, port_records};
+use evenbeat_core::worker::{self, Port, Worker, joins_port, port_connections, port_records};
 use evenbeat_runtime::HostCipher;
 
 pub const RECORD: usize = 1024;
 const TICK: Duration = Duration::from_micros(100);
 
-/// A record's connection, and its header and content in the clear.
-pub type Clear = (Connection, Vec<u8>);
+/// A record's GPU and connection, and its header and content in the clear.
+pub type Clear = (Place, Vec<u8>);
+pub type Place = (GpuId, Connection);
 
-/// Two bits choose the mode, and one the number of connections.
+/// Two bits choose the mode, one the number of connections, and one the number of GPUs.
 pub fn terms(choice: u8) -> Terms {
     let lane = Lane { interval: TICK, record: RECORD as u32, window: 4 };
     let (launches, connections, opening) = (8, 1 + (choice >> 2 & 1), 2 * TICK);
-    let schedule =
-        Schedule { commands: lane, up: lane, down: lane, launches, connections, opening };
+    let (commands, up, down, peers) = (lane, lane, lane, lane);
+    let schedule = Schedule { commands, up, down, peers, launches, connections, opening };
     let modes = [Mode::Baseline, Mode::Batched, Mode::Managed, Mode::Encrypted];
-    Terms { mode: modes[usize::from(choice & 3)], schedule, epoch_bytes: 0, ..Terms::default() }
+    let (mode, gpus) = (modes[usize::from(choice & 3)], 1 + (choice >> 3 & 1));
+    Terms { mode, schedule, gpus, epoch_bytes: 0, ..Terms::default() }
+}
+
+/// The kind of step for a record.
+pub fn kind((gpu, connection): Place) -> u8 {
+    gpu.0 << 2 | connection.0
+}
+
+/// Its inverse. In any other kind of step, time passes.
+pub fn place(terms: &Terms, wanted: u8) -> Option<Place> {
+    places(terms).find(|&place| kind(place) == wanted)
+}
+
+fn places(terms: &Terms) -> impl Iterator<Item = Place> {
+    let gpus = GpuId::all(terms.gpus.into());
+    gpus.flat_map(|gpu| terms.connections().map(move |connection| (gpu, connection)))
 }
 
 /// The records with content that a client sends in one tick.
 pub fn send(client: &mut Client, terms: &Terms) -> Vec<Clear> {
-    let next = |connection| {
+    let next = |(gpu, connection)| {
         let mut record = vec![0; HEAD_BYTES + RECORD];
-        let header = client.load(connection).write(&mut record);
-        clear(connection, header, record)
+        let header = client.load(gpu, connection).write(&mut record);
+        clear((gpu, connection), header, record)
     };
-    terms.connections().filter_map(next).collect()
+    places(terms).filter_map(next).collect()
 }
 
 /// Gives a client a record, unless its header is malformed. Says whether it did.
-pub fn receive(client: &mut Client, connection: Connection, record: &[u8]) -> bool {
+pub fn receive(client: &mut Client, (gpu, connection): Place, record: &[u8]) -> bool {
     let Some((header, record)) = whole(record) else { return false };
     let content = header.content(&record);
     match header.failure.then(|| evenbeat_core::codec::decode(content)) {
         Some(Ok(failure) | Err(failure)) => client.fail(failure),
-        None => client.receive(connection, &header, Bytes::copy_from_slice(content)),
+        None => client.receive(gpu, connection, &header, Bytes::copy_from_slice(content)),
     }
     client.advance();
     true
 }
 
-/// A worker on the simulator, and the wire's process in front of it.
+/// Workers on the simulator, and the wire's process in front of them.
 pub struct Server {
-    pub gpu: SimGpu,
+    terms: Terms,
+    crew: Vec<Member>,
+}
+
+struct Member {
+    gpu: SimGpu,
     worker: Option<Worker<HostCipher>>,
     links: Links,
     now: Duration,
 }
 
-struct Links(Vec<[Hop; 2]>);
+struct Links(Vec<[Leg; 2]>);
 
-/// Both ends of a flow, and its queue in the port.
-struct Hop {
+/// Both ends of a flow, and its queue in the port. Between GPUs, only the queue is used.
+struct Leg {
     sender: Sender<HostCipher>,
     receiver: Receiver<HostCipher>,
     queue: VecDeque<Vec<u8>>,
@@ -73,22 +95,17 @@ struct Hop {
 
 impl Server {
     pub fn new(terms: &Terms) -> Self {
-        let (mut links, mut secrets) = (Vec::new(), Vec::new());
-        for connection in terms.connections() {
-            let [(up_hop, up), (down_hop, down)] = [Direction::Up, Direction::Down]
-                .map(|direction| Hop::new(terms.flow(connection, direction)));
-            links.push([up_hop, down_hop]);
-            secrets.push(GpuSecrets { up, down });
-        }
-        let setup = Setup { arena_bytes: Some(64 << 10), ..worker::setup(terms) };
-        let mut gpu = SimGpu::open(&SimConfig::default(), &setup).unwrap();
-        let worker = Some(Worker::new(terms, &secrets, &mut gpu).unwrap());
-        Self { gpu, worker, links: Links(links), now: Duration::ZERO }
+        let crew = GpuId::all(terms.gpus.into()).map(|gpu| Member::new(terms, gpu)).collect();
+        Self { terms: terms.clone(), crew }
+    }
+
+    pub fn gpus(&self) -> Vec<DeviceInfo> {
+        self.crew.iter().map(|member| member.gpu.info().clone()).collect()
     }
 
     /// Takes a record as if from a client with the keys. Says whether the link would stay open.
-    pub fn take(&mut self, connection: Connection, record: &[u8]) -> bool {
-        let up = &mut self.links.0[connection.index()][0];
+    pub fn take(&mut self, (gpu, connection): Place, record: &[u8]) -> bool {
+        let up = &mut self.crew[gpu.index()].links.0[connection.index()][0];
         let flow = *up.sender.flow();
         let Some((header, record)) = up.carry(record) else { return false };
         if joins_port(&flow, &header, !up.queue.is_empty()) {
@@ -99,6 +116,40 @@ impl Server {
 
     /// Runs for a tick, and returns the records with content that reach the client.
     pub fn tick(&mut self) -> Vec<Clear> {
+        self.crew.iter_mut().for_each(Member::tick);
+        if let [first, second] = &mut self.crew[..] {
+            let both = first.links.0.iter_mut().zip(&mut second.links.0);
+            for (first, second) in both.skip(self.terms.connections().count()) {
+                first[0].queue.append(&mut second[1].queue);
+                second[0].queue.append(&mut first[1].queue);
+            }
+        }
+        let next = |(gpu, connection): Place| {
+            let down = &mut self.crew[gpu.index()].links.0[connection.index()][1];
+            let record = down.queue.pop_front()?;
+            let (header, record) = down.carry(&record)?;
+            clear((gpu, connection), header, record)
+        };
+        places(&self.terms).filter_map(next).collect()
+    }
+}
+
+impl Member {
+    fn new(terms: &Terms, gpu: GpuId) -> Self {
+        let (mut links, mut secrets) = (Vec::new(), Vec::new());
+        for connection in port_connections(terms) {
+            let [(up_leg, up), (down_leg, down)] = [Direction::Up, Direction::Down]
+                .map(|direction| Leg::new(terms.flow(connection, direction)));
+            links.push([up_leg, down_leg]);
+            secrets.push(GpuSecrets { up, down });
+        }
+        let setup = Setup { gpu, arena_bytes: Some(64 << 10), ..worker::setup(terms) };
+        let mut gpu = SimGpu::open(&SimConfig::default(), &setup).unwrap();
+        let worker = Some(Worker::new(terms, &secrets, &mut gpu).unwrap());
+        Self { gpu, worker, links: Links(links), now: Duration::ZERO }
+    }
+
+    fn tick(&mut self) {
         let end = self.now + TICK;
         while let Some(worker) = self.worker.as_mut().filter(|_| self.now < end) {
             match worker.step(self.now, &mut self.gpu, &mut self.links) {
@@ -110,19 +161,14 @@ impl Server {
                 Err(_) => self.worker = None,
             }
         }
-        let next = |[_, down]: &mut [Hop; 2]| {
-            let record = down.queue.pop_front()?;
-            let (header, record) = down.carry(&record)?;
-            clear(down.sender.flow().connection, header, record)
-        };
-        self.links.0.iter_mut().filter_map(next).collect()
     }
 }
 
-impl Hop {
+impl Leg {
+    /// Both ways have one secret, so what one GPU seals for another opens there.
     fn new(flow: Flow) -> (Self, Box<Key>) {
         let secrets =
-            FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 0, flow.connection, flow.direction);
+            FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 0, flow.connection, Direction::Up);
         let (sender, receiver) = (Sender::new(flow, &secrets), Receiver::new(flow, &secrets));
         (Self { sender, receiver, queue: VecDeque::new() }, secrets.gpu)
     }
@@ -152,7 +198,7 @@ impl Port for Links {
         let down = &mut self.0[connection.index()][1];
         let fits = down.queue.len() < port_records(down.sender.flow());
         if fits {
-            write(down.queue.push_back_mut(vec![0; OVERHEAD_BYTES + RECORD]));
+            write(down.queue.push_back_mut(vec![0; down.sender.flow().record_bytes()]));
         }
         fits
     }
@@ -165,8 +211,8 @@ fn whole(record: &[u8]) -> Option<(Header, Vec<u8>)> {
     Some((Header::read(&record, RECORD).ok()?, record))
 }
 
-fn clear(connection: Connection, header: Header, mut record: Vec<u8>) -> Option<Clear> {
+fn clear(place: Place, header: Header, mut record: Vec<u8>) -> Option<Clear> {
     header.write(&mut record);
     record.truncate(HEAD_BYTES + header.used as usize);
-    (!header.is_cover()).then_some((connection, record))
+    (!header.is_cover()).then_some((place, record))
 }
