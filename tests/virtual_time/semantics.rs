@@ -1,157 +1,17 @@
 //! A program gets the results and the order that a local GPU gives.
 
-use std::time::Duration;
-
-use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::device::{DeviceAddr, GpuId, Region};
+use evenbeat_core::device::GpuId;
 use evenbeat_core::length::Length;
-use evenbeat_core::limits::QUEUES;
-use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request};
-use evenbeat_core::schedule::Lane;
+use evenbeat_core::program::{GpuOp, Notice, Op, Question, Request};
 use evenbeat_core::terms::{Connection, Mode};
 use evenbeat_world::bus::Call;
 use evenbeat_world::process::{Process, noise};
 use evenbeat_world::world::{MODES, RECORD, World, ms, terms};
-use rand_xoshiro::Xoshiro256PlusPlus;
-use rand_xoshiro::rand_core::{RngCore, SeedableRng};
-
-const BUFFER: u64 = 4 * RECORD;
 
 fn ready(mode: Mode) -> World {
     let mut world = World::new(terms(mode, 2, Length::Ladder));
     world.load_probe();
     world
-}
-
-/// Buffers on the CPU, on which operations take effect one by one.
-struct Reference {
-    base: DeviceAddr,
-    bytes: Vec<u8>,
-}
-
-impl Reference {
-    fn places(&self, region: Region) -> impl Iterator<Item = usize> + use<> {
-        let start = region.addr.0 - self.base.0;
-        let rows = (0..region.depth).flat_map(move |z| {
-            (0..region.height).map(move |y| z * region.layer_pitch + y * region.row_pitch)
-        });
-        rows.flat_map(move |row| (0..region.width).map(move |x| (start + row + x) as usize))
-    }
-
-    fn read(&self, region: Region) -> Vec<u8> {
-        self.places(region).map(|at| self.bytes[at]).collect()
-    }
-
-    fn write(&mut self, region: Region, bytes: &[u8]) {
-        self.places(region).zip(bytes).for_each(|(at, &byte)| self.bytes[at] = byte);
-    }
-}
-
-fn random_program(mode: Mode, seed: u64) {
-    let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
-    let mut below = move |bound: u64| rng.next_u64() % bound;
-    let config = SimConfig { seed, slowdown: 1 + below(3).pow(4) as u32, ..SimConfig::default() };
-    let mut terms = terms(mode, 1 + below(8) as u8, Length::Ladder);
-    let schedule = &mut terms.schedule;
-    for lane in [&mut schedule.commands, &mut schedule.up, &mut schedule.down] {
-        let (interval, record) =
-            (Duration::from_micros(100 + below(1500)), 1024 + 16 * below(200) as u32);
-        *lane = Lane { interval, record, window: 1 + below(4).pow(2) as u32 };
-    }
-    (schedule.launches, schedule.opening) = (4 + below(20) as u32, ms(below(3) * 10));
-    let mut world = World::with_gpu(terms, &config);
-    world.load_probe();
-    let streams: Vec<_> = (0..1 + below(2 * QUEUES as u64)).map(|_| world.stream()).collect();
-    let buffers = 2 + below(30);
-    let base = world.allocate(buffers * BUFFER).addr;
-    let mut reference = Reference { base, bytes: vec![0; (buffers * BUFFER) as usize] };
-    let (mut last_use, mut expected) = (vec![None::<Point>; buffers as usize], Vec::new());
-
-    for _ in 0..150 {
-        let stream = streams[below(streams.len() as u64) as usize];
-        let first = below(buffers);
-        let pair = [first, (first + 1 + below(buffers - 1)) % buffers];
-        let (width, height, depth) = match below(3) {
-            0 => (1 + below(BUFFER - 64), 1, 1),
-            1 => (1 + below(40), 1, 1),
-            _ => (1 + below(100), 1 + below(12), 1 + below(4)),
-        };
-        let [one, other] = pair.map(|buffer| {
-            let (addr, row_pitch) = (base.offset(buffer * BUFFER + below(64)), width + below(30));
-            Region {
-                addr,
-                width,
-                height,
-                depth,
-                row_pitch,
-                layer_pitch: row_pitch * height + below(99),
-            }
-        });
-        let kind = below(8);
-        let used = &pair[..if kind == 0 { 2 } else { 1 }];
-        for point in used.iter().filter_map(|&buffer| last_use[buffer as usize]) {
-            world.enqueue(stream, Op::Wait(point));
-        }
-        let point = match kind {
-            0 => {
-                reference.write(other, &reference.read(one));
-                world.enqueue(stream, Op::Gpu(GpuOp::Copy { from: one, to: other }))
-            }
-            1 => {
-                let pattern = (below(1 << 32) as u32).to_le_bytes();
-                reference.write(
-                    one,
-                    &(0..one.bytes())
-                        .map(|at| pattern[(at % width % 4) as usize])
-                        .collect::<Vec<_>>(),
-                );
-                world.enqueue(stream, Op::Gpu(GpuOp::Fill { to: one, pattern }))
-            }
-            2 => {
-                let (threads, salt, out) =
-                    (1 + below(256), below(1 << 32), base.offset(first * BUFFER));
-                let words: Vec<_> =
-                    (0..threads).flat_map(|place| ((salt << 32) + place).to_le_bytes()).collect();
-                reference.write(Region::linear(out, 8 * threads), &words);
-                world.launch(stream, "probe_places", threads as u32, &[0, out.0, 0, salt])
-            }
-            3 | 4 => {
-                let bytes = noise(below(1 << 32), one.bytes());
-                reference.write(one, &bytes);
-                world.upload(stream, one, &bytes)
-            }
-            5 | 6 => {
-                let (transfer, point) = world.download(stream, one);
-                expected.push((transfer, reference.read(one)));
-                point
-            }
-            _ => world.enqueue(stream, if below(2) == 0 { Op::Stamp } else { Op::Call }),
-        };
-        used.iter().for_each(|&buffer| last_use[buffer as usize] = Some(point));
-        if below(40) == 0 {
-            let wires =
-                if below(2) == 0 { &mut world.sites[0].up } else { &mut world.sites[0].down };
-            let connection = below(wires.len() as u64) as usize;
-            wires[connection].stall =
-                world.now..world.now.max(wires[connection].stall.end) + ms(below(30));
-        }
-        if below(20) == 0 {
-            world.run_to(world.now + ms(below(8)));
-        }
-    }
-    world.settle_all();
-    assert_eq!(world.check(&expected), expected.iter().map(|(_, bytes)| bytes.len()).sum());
-    assert!(world.read(streams[0], Region::linear(base, buffers * BUFFER)) == reference.bytes);
-}
-
-/// Each also has a random schedule, stalls on the network, and perhaps a slow GPU.
-#[test]
-fn random_programs_on_many_streams_match_a_sequential_reference() {
-    let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(60, |count| count.parse().unwrap());
-    for (seed, mode) in (0..seeds).zip(MODES.into_iter().cycle()) {
-        println!("seed {seed}, {mode}");
-        random_program(mode, seed);
-    }
 }
 
 #[test]

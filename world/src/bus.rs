@@ -6,6 +6,7 @@ use std::time::Duration;
 use evenbeat_backend_sim::SimGpu;
 use evenbeat_core::device::*;
 
+use crate::monitor::Monitor;
 use crate::nonces;
 
 /// All that the observer learns of a call. It does not see inside a submission.
@@ -28,18 +29,41 @@ pub struct Bus {
     /// Flips a bit in each DMA toward the GPU.
     pub corrupts: bool,
     pub refuses_launches: bool,
+    /// Polls that found the GPU still at work.
+    pub unreached: u64,
+    pub monitor: Option<Monitor>,
+    /// Changes or drops each of our kernels, as a broken worker would.
+    pub flaw: Option<fn(Builtin) -> Option<Builtin>>,
     keys: HashMap<DeviceAddr, Key>,
 }
 
 impl Bus {
     pub fn new(gpu: SimGpu) -> Self {
-        let (now, calls, uploaded, keys) = Default::default();
-        Self { gpu, now, calls, uploaded, corrupts: false, refuses_launches: false, keys }
+        let (now, calls, uploaded, corrupts, refuses_launches, unreached, monitor, flaw, keys) =
+            Default::default();
+        Self {
+            gpu,
+            now,
+            calls,
+            uploaded,
+            corrupts,
+            refuses_launches,
+            unreached,
+            monitor,
+            flaw,
+            keys,
+        }
     }
 
     fn see(&mut self, call: Call) -> &mut SimGpu {
         self.calls.push((self.now, call));
         &mut self.gpu
+    }
+
+    fn watch(&mut self, check: impl FnOnce(&mut Monitor, &mut SimGpu, Duration)) {
+        if let Some(monitor) = &mut self.monitor {
+            check(monitor, &mut self.gpu, self.now);
+        }
     }
 }
 
@@ -61,19 +85,28 @@ impl Device for Bus {
         if self.refuses_launches {
             return Err(DeviceError::Refused("too many resources".into()));
         }
-        self.see(Call::Submit).launch(queue, launch)
+        self.see(Call::Submit).launch(queue, launch)?;
+        self.watch(|monitor, gpu, now| monitor.submitted(gpu, now, queue, None));
+        Ok(())
     }
 
     fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
+        let flawed = self.flaw.map(|flaw| flaw(kernel.clone()));
+        let Some(kernel) = flawed.as_ref().map_or(Some(kernel), Option::as_ref) else {
+            return Ok(());
+        };
         match kernel {
             Builtin::InstallKey { cell, key } => drop(self.keys.insert(*cell, key.clone())),
             Builtin::Seal { cell, nonce, .. } => nonces::note(&self.keys[cell], *nonce),
             _ => {}
         }
-        self.see(Call::Submit).builtin(queue, kernel)
+        self.see(Call::Submit).builtin(queue, kernel)?;
+        self.watch(|monitor, gpu, now| monitor.submitted(gpu, now, queue, Some(kernel)));
+        Ok(())
     }
 
     fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
+        self.watch(|monitor, gpu, _| monitor.touched(gpu, buffer));
         self.gpu.host_buffer(buffer)
     }
 
@@ -83,7 +116,9 @@ impl Device for Bus {
             bytes[0] ^= u8::from(self.corrupts);
             self.uploaded.extend_from_slice(bytes);
         }
-        self.see(Call::Dma(dma.direction, dma.len)).dma(queue, dma)
+        self.see(Call::Dma(dma.direction, dma.len)).dma(queue, dma)?;
+        self.watch(|monitor, gpu, _| monitor.dma_started(gpu, queue, dma.buffer));
+        Ok(())
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
@@ -91,7 +126,7 @@ impl Device for Bus {
     }
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
-        self.see(Call::Poll).reached(fence)
+        self.see(Call::Poll).reached(fence).inspect(|reached| self.unreached += u64::from(!reached))
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {

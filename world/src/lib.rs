@@ -7,6 +7,7 @@
 #![allow(missing_docs)]
 
 pub mod bus;
+pub mod monitor;
 pub mod nonces;
 pub mod process;
 pub mod site;

@@ -28,8 +28,9 @@ pub struct Process {
     pub slow_calls: BTreeSet<StreamId>,
     /// It reads no notices, as if stopped.
     pub stopped: bool,
+    /// The latest answer to a question.
+    pub answer: Option<Notice>,
     sources: BTreeMap<TransferId, Bytes>,
-    answer: Option<Notice>,
     /// On each GPU.
     probes: Vec<(ModuleId, ModuleInfo)>,
     numbers: u64,

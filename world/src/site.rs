@@ -1,6 +1,7 @@
 //! One GPU's share of a session: its wires, its worker and its bus.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,6 +16,7 @@ use evenbeat_core::terms::{Connection, Flow, Hop, Terms};
 use evenbeat_core::worker::{self, Port, Worker, joins_port, port_connections, port_records};
 
 use crate::bus::Bus;
+use crate::monitor;
 use crate::nonces::Watched;
 use crate::wire::Wire;
 
@@ -29,6 +31,12 @@ pub struct Site {
     pub bus: Bus,
     pub worker: Option<Worker<Watched>>,
     pub port: Queues,
+    /// The GPU does nothing in this time.
+    pub gpu_stall: Range<Duration>,
+    /// Nor does the worker in this one.
+    pub worker_stall: Range<Duration>,
+    /// In a mode without padding, the least time from one step of the worker to the next.
+    pub(crate) nap: Duration,
     pub(crate) worker_due: Option<Duration>,
     pub(crate) gpu_due: Option<Duration>,
     death_reported: bool,
@@ -67,7 +75,8 @@ impl Site {
                 .map(|from| Box::new(Watched::derive(&SECRET, &[from.0, hop.0])));
             secrets.push(GpuSecrets { up, down });
         }
-        let setup = Setup { gpu, arena_bytes: Some(64 << 20), ..worker::setup(terms) };
+        let mut setup = Setup { gpu, arena_bytes: Some(64 << 20), ..worker::setup(terms) };
+        setup.fences += monitor::FENCES;
         let mut bus = Bus::new(SimGpu::open(config, &setup).unwrap());
         let flows: Vec<_> = port_connections(terms)
             .map(|connection| terms.flow(connection, Direction::Down))
@@ -76,6 +85,9 @@ impl Site {
         Self {
             worker: Some(Worker::new(terms, &secrets, &mut bus).unwrap()),
             port: Queues { flows, to_worker: empty.clone(), from_worker: empty },
+            gpu_stall: Range::default(),
+            worker_stall: Range::default(),
+            nap: Duration::ZERO,
             worker_due: Some(Duration::ZERO),
             gpu_due: None,
             death_reported: false,
@@ -92,6 +104,11 @@ impl Site {
 
     pub fn wires_mut(&mut self) -> impl Iterator<Item = &mut Wire> {
         self.up.iter_mut().chain(&mut self.down)
+    }
+
+    /// Whether the worker waits for a command, as it does in a mode without padding.
+    pub fn is_idle(&self) -> bool {
+        self.worker_due.is_none()
     }
 
     pub(crate) fn receive(&mut self, now: Duration, client: &mut Client, endings: &mut Endings) {
@@ -148,15 +165,24 @@ impl Site {
             return (self.worker_due, self.gpu_due) = (None, None);
         };
         let catch_up = |gpu: &mut SimGpu| loop {
+            if self.gpu_stall.contains(&now) {
+                return Some(self.gpu_stall.end);
+            }
             match gpu.advance(now) {
                 Some(due) if due <= now => {}
                 due => return due,
             }
         };
         self.gpu_due = catch_up(&mut self.bus.gpu);
+        if self.worker_stall.contains(&now) {
+            self.worker_due = self.worker_due.map(|due| due.max(self.worker_stall.end));
+        }
         while self.worker_due.is_some_and(|due| due <= now) {
             match worker.step(now, &mut self.bus, &mut self.port) {
-                Ok(due) => self.worker_due = due,
+                Ok(due) => {
+                    self.worker_due = due
+                        .map(|due| if self.nap.is_zero() { due } else { due.max(now + self.nap) })
+                }
                 Err(_) => return self.worker = None,
             }
             self.gpu_due = catch_up(&mut self.bus.gpu);

@@ -19,6 +19,10 @@ pub enum Attack {
     Replay,
     Drop,
     Swap,
+    /// Leaves out the record's last byte.
+    Shorten,
+    /// Closes the connection this far through the record, in thousandths.
+    Cut(usize),
 }
 
 pub struct Wire {
@@ -35,13 +39,34 @@ pub struct Wire {
     held: Option<Vec<u8>>,
     in_flight: VecDeque<(Duration, Vec<u8>)>,
     arrived: Vec<u8>,
+    /// Nothing will follow what is in flight.
+    closed: bool,
+    /// Whether the relay has changed the stream at or before its last record, and whether the
+    /// receiver has failed.
+    tampered: bool,
+    failed: bool,
 }
 
 impl Wire {
     pub fn new(flow: Flow, secrets: &FlowSecrets, delay: Duration) -> Self {
         let (sender, receiver) = (Sender::new(flow, secrets), Some(Receiver::new(flow, secrets)));
         let (log, attack, stall, held, in_flight, arrived) = Default::default();
-        Self { flow, sender, receiver, log, attack, stall, delay, held, in_flight, arrived }
+        let (closed, tampered, failed) = Default::default();
+        Self {
+            flow,
+            sender,
+            receiver,
+            log,
+            attack,
+            stall,
+            delay,
+            held,
+            in_flight,
+            arrived,
+            closed,
+            tampered,
+            failed,
+        }
     }
 
     /// Sends a record if one is due. `fill` puts its content in place.
@@ -64,39 +89,69 @@ impl Wire {
             return;
         }
         self.log.push((now, record.clone()));
-        match self.attack.take_if(|(from, _)| now >= *from).map(|(_, attack)| attack) {
-            Some(Attack::Flip(place)) => {
-                let at = (record.len() - 1) * place / 1000;
+        let attack = self.attack.take_if(|(from, _)| now >= *from).map(|(_, attack)| attack);
+        let (is_last, place) =
+            (self.sender.due(now).is_none(), |place| (record.len() - 1) * place / 1000);
+        match attack {
+            Some(Attack::Flip(at)) => {
+                let at = place(at);
                 record[at] ^= 4;
             }
+            Some(Attack::Cut(at)) => record.truncate(place(at)),
+            Some(Attack::Shorten) => record.truncate(record.len() - 1),
             Some(Attack::Replay) => record.extend_from_within(..),
-            Some(Attack::Drop) => return,
-            Some(Attack::Swap) => return self.held = Some(record),
+            Some(Attack::Drop) => record.clear(),
+            Some(Attack::Swap) => self.held = Some(std::mem::take(&mut record)),
             None => record.extend(self.held.take().unwrap_or_default()),
         }
-        let leaves = if self.stall.contains(&now) { self.stall.end } else { now };
-        self.in_flight.push_back((leaves + self.delay, record));
+        // Nobody reads what follows the last record.
+        self.tampered |=
+            attack.is_some_and(|attack| !(is_last && matches!(attack, Attack::Replay)));
+        self.carry(now, record);
+        self.closed |= is_last || matches!(attack, Some(Attack::Cut(_)));
+    }
+
+    /// The relay sends bytes of its own choosing.
+    pub fn slip_in(&mut self, now: Duration, bytes: Vec<u8>) {
+        self.tampered |= !self.closed;
+        self.carry(now, bytes);
+    }
+
+    /// Whether the receiver has failed, if anything was done to its records.
+    pub fn has_noticed_all(&self) -> bool {
+        self.failed || !self.tampered
     }
 
     pub fn next_arrival(&self) -> Option<Duration> {
         self.in_flight.front().map(|(time, _)| *time)
     }
 
-    /// The next record that has arrived, opened. After an error, the rest are thrown away.
+    /// The next record that has arrived, opened. After an error or the last record, the rest are
+    /// thrown away.
     pub fn receive(&mut self, now: Duration) -> Option<Result<(Arrival, Vec<u8>), Failure>> {
         while let Some((_, bytes)) = self.in_flight.pop_front_if(|(time, _)| *time <= now) {
             self.arrived.extend(bytes);
         }
         let receiver = self.receiver.as_mut()?;
-        let outcome = match receiver.record_len(self.arrived.first_chunk()?) {
-            Ok(len) if len > self.arrived.len() => return None,
-            Ok(len) => {
+        let outcome = match self.arrived.first_chunk().map(|head| receiver.record_len(head)) {
+            Some(Ok(len)) if len <= self.arrived.len() => {
                 let mut record: Vec<_> = self.arrived.drain(..len).collect();
                 receiver.open(&mut record).map(|arrival| (arrival, record))
             }
-            Err(failure) => Err(failure),
+            Some(Err(failure)) => Err(failure),
+            _ if self.closed && self.in_flight.is_empty() => {
+                Err(Failure::Link("a connection closed before the session's last record".into()))
+            }
+            _ => return None,
         };
-        self.receiver.take_if(|_| outcome.is_err());
+        self.failed = outcome.is_err();
+        self.receiver
+            .take_if(|_| outcome.as_ref().map_or(true, |(arrival, _)| arrival.header.last));
         Some(outcome)
+    }
+
+    fn carry(&mut self, now: Duration, bytes: Vec<u8>) {
+        let leaves = if self.stall.contains(&now) { self.stall.end } else { now };
+        self.in_flight.extend((!self.closed).then_some((leaves + self.delay, bytes)));
     }
 }

@@ -11,6 +11,7 @@ use evenbeat_core::schedule::{Lane, Schedule};
 use evenbeat_core::terms::{Mode, Terms};
 
 use crate::bus::Call;
+use crate::monitor::Monitor;
 use crate::nonces;
 use crate::process::Process;
 use crate::site::{Endings, Site, behind};
@@ -54,6 +55,7 @@ pub struct World {
     pub endings: Vec<Endings>,
     /// One for each GPU.
     pub sites: Vec<Site>,
+    idle: Duration,
 }
 
 impl World {
@@ -84,6 +86,22 @@ impl World {
             client,
             terms,
             sites,
+            idle: IDLE,
+        }
+    }
+
+    /// Puts a monitor on every bus. Call before any time has passed.
+    pub fn watch(&mut self) {
+        for site in &mut self.sites {
+            site.bus.monitor = Some(Monitor::new(&self.terms));
+        }
+    }
+
+    /// Makes a mode without padding poll less often, so that long waits cost little.
+    pub fn poll_every(&mut self, time: Duration) {
+        if !self.terms.mode.is_padded() {
+            self.idle = time;
+            self.sites.iter_mut().for_each(|site| site.nap = time);
         }
     }
 
@@ -146,14 +164,19 @@ impl World {
         let padded = self.terms.mode.is_padded();
         let wires = || self.sites.iter().flat_map(Site::wires);
         let sends = wires().filter_map(|wire| wire.sender.due(self.now));
-        let sends = sends.map(|due| if padded || due > self.now { due } else { self.now + IDLE });
+        let sends =
+            sends.map(|due| if padded || due > self.now { due } else { self.now + self.idle });
         let Some(on_wire) = sends.chain(wires().filter_map(Wire::next_arrival)).min() else {
             return false;
         };
         self.now = self
             .sites
             .iter()
-            .flat_map(|site| [site.worker_due, site.gpu_due])
+            // A GPU catches up when its worker next looks, so it needs no events of its own. They
+            // stay where they give senders their turns.
+            .flat_map(|site| {
+                [site.worker_due, site.gpu_due.filter(|_| !padded && site.nap.is_zero())]
+            })
             .flatten()
             .fold(on_wire, Duration::min)
             .max(self.now);
@@ -171,7 +194,7 @@ impl World {
                     std::mem::swap(&mut site.port.to_worker[at], &mut source.port.from_worker[at]);
                     // As a real worker does after a nap.
                     let has_mail = !site.port.to_worker[at].is_empty();
-                    site.worker_due = site.worker_due.or(has_mail.then_some(self.now + IDLE));
+                    site.worker_due = site.worker_due.or(has_mail.then_some(self.now + self.idle));
                 }
             }
         };
