@@ -31,3 +31,10 @@ pub const STREAM_OPS_ASSURED: u64 = 16;
 pub const PIECE_BYTES: usize = 256 << 10;
 /// Bytes in one encoded message of any kind. A module's table of kernels is the largest.
 pub const MESSAGE_BYTES: usize = 4 << 20;
+/// Graphs and nodes of one process, together.
+pub const GRAPH_NODES: usize = 1 << 22;
+/// Queues, or streams, that the branches of a graph are spread over.
+pub const LANES: usize = 4;
+/// The memory in which a server keeps one GPU's scripts. A graph that finds no room there is
+/// launched node by node.
+pub const SCRIPT_BYTES: u64 = 256 << 20;

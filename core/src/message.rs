@@ -9,6 +9,7 @@ use crate::device::{ModuleInfo, Region};
 use crate::limits::{ARGUMENT_BYTES, QUEUES};
 use crate::program::GpuOp;
 use crate::record::QueueId;
+use crate::script::{Part, ScriptId, Shape, part_cost, work_in};
 use crate::terms::{Connection, Hop};
 
 /// A message from the client.
@@ -22,6 +23,10 @@ pub enum Instruction {
     Load,
     /// The client has room again for all of this many records of a connection.
     Released(Connection, u64),
+    /// Makes room for a script.
+    Keep(ScriptId, Shape),
+    /// Drops a script that no held command names.
+    Forget(ScriptId),
 }
 
 /// One step of a queue.
@@ -43,6 +48,8 @@ pub enum Command {
     Send(Hop, u32, Region),
     /// Fills a region from a slot, once the GPU that is this far back has sent it.
     Receive(Hop, u32, Region),
+    /// Writes some steps of a script.
+    Write(ScriptId, Part),
 }
 
 impl Command {
@@ -51,9 +58,22 @@ impl Command {
         Credit::new(2 * ARGUMENT_BYTES as u64, 4 << 20)
     }
 
+    /// The work for the GPU that it holds.
+    pub(crate) fn work(&self) -> impl Iterator<Item = &GpuOp> {
+        let (own, part) = match self {
+            Self::Gpu(op) => (Some(op), &[][..]),
+            Self::Write(_, part) => (None, &part[..]),
+            _ => (None, &[][..]),
+        };
+        own.into_iter().chain(work_in(part))
+    }
+
     /// About what holding it costs the server.
     pub(crate) fn cost(&self) -> u64 {
-        128 + encoded_len(self) as u64
+        128 + match self {
+            Self::Write(_, part) => part_cost(part),
+            _ => encoded_len(self) as u64,
+        }
     }
 }
 

@@ -147,6 +147,11 @@ impl Order {
         Ok(self.count(to.0))
     }
 
+    /// What kind of stream one is.
+    pub fn kind(&self, id: StreamId) -> Result<StreamKind, OrderError> {
+        Ok(self.open(id)?.kind)
+    }
+
     /// The end of a stream that exists.
     pub fn end(&self, id: StreamId) -> Point {
         Point { stream: id, count: self.streams[&id].enqueued }

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::{DeviceAddr, DeviceInfo, GpuId, Launch, ModuleId, ModuleInfo, Region};
 use crate::failure::Failure;
+use crate::record::QueueSet;
+use crate::script::{Part, ScriptId, Shape};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
 pub const VERSION: u32 = 2;
@@ -43,6 +45,8 @@ pub enum Request {
     Code(GpuId, Bytes),
     /// Loads the parts sent since the last load. Answered by [`Notice::Loaded`].
     Load(Question, GpuId),
+    /// Asks for room for a script. Answered by [`Notice::Reserved`].
+    Reserve(Question, GpuId, Shape),
 }
 
 /// One step of a stream.
@@ -77,6 +81,10 @@ pub enum Op {
     Call,
     /// Frees an allocation once all earlier operations have settled.
     Free(DeviceAddr),
+    /// Writes some steps of a script. The process orders the uses of each script.
+    Write(ScriptId, Part),
+    /// Gives up a script once all earlier operations have settled.
+    Forget(ScriptId),
 }
 
 /// Work that involves only the GPU. It travels to the server as it is.
@@ -97,6 +105,13 @@ pub enum GpuOp {
         to: Region,
         /// The pattern.
         pattern: [u8; 4],
+    },
+    /// Runs a script.
+    Replay {
+        /// The script.
+        script: ScriptId,
+        /// Takes its lanes after the first. The client chooses these, whatever the process says.
+        lent: QueueSet,
     },
 }
 
@@ -121,6 +136,8 @@ pub enum Notice {
     FreeBytes(Question, u64),
     /// The module, or why the GPU would not take it.
     Loaded(Question, Result<(ModuleId, ModuleInfo), String>),
+    /// The script, or `None` if the server has no room.
+    Reserved(Question, Option<ScriptId>),
     /// Always the last: nothing more will settle or be answered.
     Failed(Failure),
 }

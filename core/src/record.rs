@@ -115,6 +115,27 @@ impl QueueId {
     }
 }
 
+/// Some of the queues.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct QueueSet(u16);
+
+impl QueueSet {
+    /// Its members.
+    pub fn iter(self) -> impl Iterator<Item = QueueId> {
+        QueueId::all().filter(move |queue| self.0 >> queue.0 & 1 == 1)
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(self) -> bool {
+        self.iter().next().is_none()
+    }
+
+    /// Adds one.
+    pub fn insert(&mut self, queue: QueueId) {
+        self.0 |= 1 << queue.0;
+    }
+}
+
 impl TryFrom<u8> for QueueId {
     type Error = &'static str;
 

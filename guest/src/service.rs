@@ -87,7 +87,9 @@ fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
         }
         Notice::Store(id, bytes) => advance(link, id, |sink| sink.write(&bytes))?,
         Notice::Call(point) => call(link, point)?,
-        Notice::Allocated(question, _) | Notice::FreeBytes(question, _) => {
+        Notice::Allocated(question, _)
+        | Notice::FreeBytes(question, _)
+        | Notice::Reserved(question, _) => {
             link.update(|state| state.answers.insert(question, notice));
         }
         Notice::Loaded(question, result) => {

@@ -4,6 +4,7 @@ use super::downloads::Downloads;
 use super::modules::Modules;
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
+use super::scripts::Scripts;
 use super::uploads::{Load, Uploads};
 use crate::arena::Arena;
 use crate::codec::Inbox;
@@ -12,6 +13,7 @@ use crate::failure::{Failure, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
 use crate::program::{GpuOp, Op};
+use crate::script::{part_cost, work_in};
 use crate::terms::{Connection, Terms};
 
 pub(super) struct Gpu {
@@ -21,6 +23,7 @@ pub(super) struct Gpu {
     pub(super) uploads: Uploads,
     pub(super) downloads: Downloads,
     pub(super) modules: Modules,
+    pub(super) scripts: Scripts,
     inbox: Inbox,
     /// The latest report. The next may not go back on it.
     progress: Progress,
@@ -39,6 +42,7 @@ impl Gpu {
             uploads: Uploads::new(terms, id),
             downloads: Downloads::new(terms),
             modules: Modules::default(),
+            scripts: Scripts::default(),
             inbox: Inbox::default(),
             progress: Progress { taken: vec![0; transit.len()], ..Progress::default() },
             transit,
@@ -64,20 +68,23 @@ impl Gpu {
         }
     }
 
-    pub(super) fn check(&self, op: &Op) -> Result<(), Failure> {
+    /// Checks an operation as it is enqueued.
+    pub(super) fn check(&mut self, process: ProcessId, op: &Op) -> Result<(), Failure> {
         match op {
-            Op::Gpu(GpuOp::Launch(launch)) => {
-                let kernel = self.modules.kernel(launch);
-                let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
-                ensure(runs && launch.args.len() <= ARGUMENT_BYTES, "a launch that cannot run")
+            Op::Gpu(GpuOp::Replay { script, .. }) => self.scripts.check_replay(process, *script),
+            Op::Gpu(op) => self.check_work(op),
+            Op::Upload { to: region, .. } | Op::Download { from: region, .. } => {
+                self.check_region(region)
             }
-            Op::Gpu(GpuOp::Copy { from, to }) => {
-                ensure(from.same_shape(to), "a copy between different shapes")?;
-                self.check_region(from).and(self.check_region(to))
+            Op::Write(script, part) => {
+                ensure(
+                    part_cost(part) < 7 * ARGUMENT_BYTES as u64 / 4,
+                    "too large a part of a script",
+                )?;
+                work_in(part).try_for_each(|op| self.check_work(op))?;
+                self.scripts.check_part(process, *script, part)
             }
-            Op::Gpu(GpuOp::Fill { to: region, .. })
-            | Op::Upload { to: region, .. }
-            | Op::Download { from: region, .. } => self.check_region(region),
+            Op::Forget(script) => self.scripts.close(process, *script),
             Op::Stamp | Op::Wait(_) | Op::Call | Op::Free(_) => Ok(()),
         }
     }
@@ -101,6 +108,22 @@ impl Gpu {
             }
         }
         Ok(())
+    }
+
+    fn check_work(&self, op: &GpuOp) -> Result<(), Failure> {
+        match op {
+            GpuOp::Launch(launch) => {
+                let kernel = self.modules.kernel(launch);
+                let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
+                ensure(runs && launch.args.len() <= ARGUMENT_BYTES, "a launch that cannot run")
+            }
+            GpuOp::Copy { from, to } => {
+                ensure(from.same_shape(to), "a copy between different shapes")?;
+                self.check_region(from).and(self.check_region(to))
+            }
+            GpuOp::Fill { to, .. } => self.check_region(to),
+            GpuOp::Replay { .. } => ensure(false, "a replay within a script"),
+        }
     }
 
     fn receive_progress(&mut self, progress: Progress) -> Result<(), Failure> {

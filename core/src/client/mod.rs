@@ -11,6 +11,7 @@ mod modules;
 mod parts;
 mod processes;
 mod queues;
+mod scripts;
 mod streams;
 mod uploads;
 
@@ -144,7 +145,7 @@ impl Client {
         parts.processes.check_reading(process)?;
         match request {
             Request::Enqueue(stream, op) => {
-                parts.gpu(stream.gpu())?.check(&op)?;
+                parts.gpu(stream.gpu())?.check(process, &op)?;
                 self.streams.enqueue(process, stream, Step::Op(op))?;
             }
             Request::Carry { from, to } => self.carry(process, from, to)?,
@@ -162,6 +163,10 @@ impl Client {
             Request::FreeBytes(question, gpu) => {
                 let bytes = parts.gpu(gpu)?.arena.free_bytes();
                 parts.processes.tell(process, Notice::FreeBytes(question, bytes));
+            }
+            Request::Reserve(question, gpu, shape) => {
+                let script = parts.gpu(gpu)?.scripts.reserve(process, shape);
+                parts.processes.tell(process, Notice::Reserved(question, script));
             }
             Request::Code(gpu, part) => parts.gpu(gpu)?.modules.append(process, &part),
             Request::Load(question, gpu) => {

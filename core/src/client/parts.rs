@@ -8,8 +8,9 @@ use super::uploads::Upload;
 use crate::device::{DeviceAddr, DeviceInfo, GpuId, Region};
 use crate::failure::Failure;
 use crate::message::Command;
-use crate::program::{Op, Point};
+use crate::program::{GpuOp, Op, Point};
 use crate::record::QueueId;
+use crate::script::ScriptId;
 use crate::terms::Terms;
 
 pub(super) struct Parts {
@@ -42,6 +43,9 @@ pub(super) struct Sent {
 enum Freed {
     Memory(DeviceAddr),
     Slot(Ticket),
+    Script(GpuId, ScriptId),
+    /// Those that were lent to a replay in this one.
+    Queues(GpuId, QueueId),
 }
 
 impl Parts {
@@ -77,9 +81,24 @@ impl Parts {
     ) -> Option<Sent> {
         let here = point.stream.gpu();
         let Self { terms, gpus, carries, .. } = self;
-        let Gpu { queues, uploads, downloads, .. } = &mut gpus[here.index()];
+        let Gpu { queues, uploads, downloads, scripts, .. } = &mut gpus[here.index()];
         let mut sent = Sent::default();
         match *step {
+            Step::Op(Op::Gpu(GpuOp::Replay { script, .. })) => {
+                let lent = queues.lend(queue, scripts.lanes(script) - 1);
+                let Some(command) =
+                    queues.send(queue, Command::Gpu(GpuOp::Replay { script, lent }))
+                else {
+                    queues.end_replay(queue);
+                    return None;
+                };
+                (sent.command, sent.frees) = (command, Some(Freed::Queues(here, queue)));
+            }
+            Step::Op(Op::Write(script, ref part)) => {
+                scripts.announce(script, queues);
+                sent.command = queues.send(queue, Command::Write(script, part.clone()))?;
+            }
+            Step::Op(Op::Forget(script)) => sent.frees = Some(Freed::Script(here, script)),
             Step::Op(Op::Gpu(ref op)) => {
                 sent.command = queues.send(queue, Command::Gpu(op.clone()))?
             }
@@ -152,6 +171,11 @@ impl Parts {
         match sent.frees {
             Some(Freed::Memory(addr)) => drop(self.free(addr, process)),
             Some(Freed::Slot(ticket)) => self.carries.end(ticket),
+            Some(Freed::Script(gpu, script)) => {
+                let Gpu { scripts, queues, .. } = &mut self.gpus[gpu.index()];
+                scripts.forget(script, queues);
+            }
+            Some(Freed::Queues(gpu, queue)) => self.gpus[gpu.index()].queues.end_replay(queue),
             None => {}
         }
     }

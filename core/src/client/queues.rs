@@ -11,7 +11,7 @@ use crate::failure::{Failure, ensure};
 use crate::limits::QUEUES;
 use crate::message::{Command, Instruction};
 use crate::program::{Notice, Point};
-use crate::record::QueueId;
+use crate::record::{QueueId, QueueSet};
 use crate::terms::Terms;
 
 /// Messages are encoded this many records ahead, so that filling a record is only a copy.
@@ -32,6 +32,9 @@ struct Queue {
     stamps: VecDeque<(ProcessId, Point)>,
     /// Streams with work in flight here.
     streams: usize,
+    /// The replays in flight here, and the queues that are lent to them. Each counts as a stream there.
+    replays: usize,
+    lent: QueueSet,
 }
 
 impl Queues {
@@ -72,6 +75,32 @@ impl Queues {
 
     pub(super) fn leave(&mut self, queue: QueueId) {
         self.queues[queue.index()].streams -= 1;
+    }
+
+    /// Lends idle queues to a replay, as far as there are any. The replays of a queue run one after
+    /// another, so they share theirs.
+    pub(super) fn lend(&mut self, to: QueueId, wanted: usize) -> QueueSet {
+        let mut lent = self.queues[to.index()].lent;
+        let is_idle = |queue: &QueueId| *queue != to && self.queues[queue.index()].streams == 0;
+        let idle: Vec<_> = QueueId::all()
+            .filter(is_idle)
+            .take(wanted.saturating_sub(lent.iter().count()))
+            .collect();
+        for queue in idle {
+            self.join(queue);
+            lent.insert(queue);
+        }
+        let queue = &mut self.queues[to.index()];
+        (queue.replays, queue.lent) = (queue.replays + 1, lent);
+        if wanted > 0 { lent } else { QueueSet::default() }
+    }
+
+    pub(super) fn end_replay(&mut self, id: QueueId) {
+        let queue = &mut self.queues[id.index()];
+        queue.replays -= 1;
+        if queue.replays == 0 {
+            std::mem::take(&mut queue.lent).iter().for_each(|lent| self.leave(lent));
+        }
     }
 
     /// Sends a command if the queue has credit, and returns its number.

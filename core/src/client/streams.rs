@@ -242,7 +242,10 @@ impl Streams {
     fn bury(&mut self, process: ProcessId, parts: &mut Parts) {
         if self.usage.get(&process).is_some_and(|usage| usage.abandoned && usage.streams == 0) {
             self.usage.remove(&process);
-            parts.gpus.iter_mut().for_each(|gpu| gpu.arena.free_all(process));
+            for gpu in &mut parts.gpus {
+                gpu.arena.free_all(process);
+                gpu.scripts.forget_all(process, &mut gpu.queues);
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ mod modules;
 mod neighbours;
 mod outflow;
 mod queues;
+mod scripts;
 mod staging;
 mod timetable;
 
@@ -29,7 +30,7 @@ use crate::codec::{Inbox, Outbox};
 use crate::device::{Builtin, Device, DeviceAddr, DeviceError, Direction, Setup};
 use crate::failure::{Failure, FaultKind, ensure};
 use crate::keys::{Chain, Cipher, GpuSecrets};
-use crate::message::{Command, Instruction, Progress, Report};
+use crate::message::{Instruction, Progress, Report};
 use crate::program::GpuOp;
 use crate::record::{HEAD_BYTES, Header};
 use crate::terms::{Connection, Flow, Hop, Mode, Terms};
@@ -257,7 +258,7 @@ impl<C: Cipher> Worker<C> {
                 self.read_status(device)?;
                 self.attend(if padded { RECORDS_PER_TICK } else { usize::MAX }, device, port)?;
                 self.neighbours.exchange(&mut self.queues, port);
-                self.plan(now);
+                self.plan(now)?;
             }
             Task::Submit => self.submit(device, port)?,
             Task::DmaUp(i) => {
@@ -346,11 +347,15 @@ impl<C: Cipher> Worker<C> {
     fn obey(&mut self, instruction: Instruction, device: &dyn Device) -> Result<(), Failure> {
         match instruction {
             Instruction::Enqueue(queue, command) => {
-                if let Command::Gpu(GpuOp::Launch(launch)) = &command {
-                    self.modules.check(launch, device.info())?;
+                for op in command.work() {
+                    if let GpuOp::Launch(launch) = op {
+                        self.modules.check(launch, device.info())?;
+                    }
                 }
                 self.queues.enqueue(queue, command, &self.staging)
             }
+            Instruction::Keep(script, shape) => self.queues.scripts.keep(script, shape),
+            Instruction::Forget(script) => self.queues.scripts.forget(script),
             Instruction::Code(part) => self.modules.append(&part),
             Instruction::Load => self.modules.complete(),
             Instruction::Released(connection, count) => {
@@ -375,22 +380,23 @@ impl<C: Cipher> Worker<C> {
         }
     }
 
-    fn plan(&mut self, now: Duration) {
+    fn plan(&mut self, now: Duration) -> Result<(), Failure> {
         for lane in &mut self.lanes {
             let install = lane.up.key_for_batch(self.batch.is_empty());
             self.batch.extend(install.map(|kernel| Submission::Builtin(OPEN, kernel)));
         }
         // A load would stall the pump until the program's work had drained, so drain it first.
         if self.failed || self.modules.wants_load() || now < self.next_batch {
-            return;
+            return Ok(());
         }
         let schedule = &self.terms.schedule;
         let size =
             if self.terms.mode == Mode::Baseline { usize::MAX } else { schedule.launches as usize };
-        self.queues.plan(&mut self.batch, size, &mut self.staging);
+        self.queues.plan(&mut self.batch, size, &mut self.staging)?;
         if self.terms.mode == Mode::Batched && !self.batch.is_empty() {
             self.next_batch = now + schedule.commands.interval;
         }
+        Ok(())
     }
 
     fn submit(&mut self, device: &mut dyn Device, port: &mut dyn Port) -> Result<(), DeviceError> {

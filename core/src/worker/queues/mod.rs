@@ -1,8 +1,12 @@
 //! Holds each queue's commands until they can run without waiting, and deals them into batches.
 
+mod replay;
+
 use std::collections::VecDeque;
 
-use super::layout::{Layout, STAMPS, Slot, Word};
+use self::replay::Replay;
+use super::layout::{COVER, Layout, STAMPS, Slot, Word};
+use super::scripts::Scripts;
 use super::staging::{Staging, Step};
 use crate::codec::Outbox;
 use crate::credit::Credit;
@@ -14,13 +18,29 @@ use crate::program::GpuOp;
 use crate::record::QueueId;
 use crate::terms::Hop;
 
+/// Steps that submit nothing, such as waits, for each place in a batch. This bounds the planning.
+const STEPS_PER_PLACE: usize = 8;
+
 /// One place in a batch.
 pub(super) enum Submission {
     Launch(Queue, Launch),
     Builtin(Queue, Builtin),
 }
 
+impl Submission {
+    /// A replay is no single submission.
+    fn of(queue: Queue, op: GpuOp) -> Option<Self> {
+        Some(match op {
+            GpuOp::Launch(launch) => Self::Launch(queue, launch),
+            GpuOp::Copy { from, to } => Self::Builtin(queue, Builtin::Copy { from, to }),
+            GpuOp::Fill { to, pattern } => Self::Builtin(queue, Builtin::Fill { to, pattern }),
+            GpuOp::Replay { .. } => return None,
+        })
+    }
+}
+
 pub(super) struct Queues {
+    pub(super) scripts: Scripts,
     layout: Layout,
     queues: [State; QUEUES],
     credit: Credit,
@@ -36,6 +56,8 @@ struct State {
     held: VecDeque<Command>,
     /// The bytes of the first held copy that have been submitted.
     copied: u64,
+    /// How far the first held replay has come.
+    replay: Option<Box<Replay>>,
     completed: u64,
     /// Launches submitted, which are numbered from one.
     launches: u64,
@@ -62,6 +84,7 @@ struct Stamp {
 impl Queues {
     pub(super) fn new(layout: &Layout) -> Self {
         Self {
+            scripts: Scripts::default(),
             layout: layout.clone(),
             queues: Default::default(),
             credit: Command::credit(),
@@ -77,14 +100,15 @@ impl Queues {
         command: Command,
         staging: &Staging,
     ) -> Result<(), Failure> {
+        let is_sound = |op: &GpuOp| match op {
+            GpuOp::Copy { from, to } => from.same_shape(to) && from.span().and(to.span()).is_some(),
+            GpuOp::Fill { to, .. } => to.span().is_some(),
+            GpuOp::Launch(_) | GpuOp::Replay { .. } => true,
+        };
         let well_formed = match &command {
-            Command::Gpu(GpuOp::Copy { from, to }) => {
-                from.same_shape(to) && from.span().and(to.span()).is_some()
-            }
-            Command::Gpu(GpuOp::Fill { to: region, .. })
-            | Command::Upload(region)
-            | Command::Download(region) => region.span().is_some(),
-            Command::Gpu(GpuOp::Launch(_)) | Command::Stamp | Command::Wait(..) => true,
+            Command::Gpu(_) | Command::Write(..) => command.work().all(is_sound),
+            Command::Upload(region) | Command::Download(region) => region.span().is_some(),
+            Command::Stamp | Command::Wait(..) => true,
             Command::WaitForPeer(hop, ..) => hop.index() < self.peers.len(),
             Command::Send(hop, slot, region) | Command::Receive(hop, slot, region) => {
                 region.span().is_some() && staging.can_carry(*hop, *slot, region)
@@ -102,25 +126,30 @@ impl Queues {
         batch: &mut VecDeque<Submission>,
         size: usize,
         staging: &mut Staging,
-    ) {
-        let mut moved = true;
-        while std::mem::take(&mut moved) {
+    ) -> Result<(), Failure> {
+        for _ in 0..size.saturating_mul(STEPS_PER_PLACE) {
+            let mut moved = false;
             for queue in self.turn.round() {
-                // Each queue that gets work also needs a place for its progress kernel.
+                // Each queue that gets work also needs a place for its progress kernel. A replay may give
+                // its work to another queue than its own.
+                let lends = matches!(self.queues[queue.index()].held.front(), Some(Command::Gpu(GpuOp::Replay { lent, .. })) if !lent.is_empty());
                 let others = QueueId::all()
-                    .filter(|&other| other != queue && self.is_unmarked(other))
+                    .filter(|&other| (lends || other != queue) && self.is_unmarked(other))
                     .count();
-                if batch.len() + others + 2 <= size && self.step(queue, batch, staging) {
+                if batch.len() + others + 2 <= size && self.step(queue, batch, staging)? {
                     (moved, self.turn) = (true, queue);
                 }
+            }
+            if !moved {
+                break;
             }
         }
         for queue in QueueId::all() {
             if self.is_unmarked(queue) {
-                let kernel = self.marker(queue, None);
-                self.submit(queue, Submission::Builtin(on(queue), kernel), batch);
+                self.mark(queue, batch);
             }
         }
+        Ok(())
     }
 
     /// Reads a copy of the status block.
@@ -174,12 +203,10 @@ impl Queues {
         id: QueueId,
         batch: &mut VecDeque<Submission>,
         staging: &mut Staging,
-    ) -> bool {
+    ) -> Result<bool, Failure> {
         let queue = &self.queues[id.index()];
-        let Some(command) =
-            queue.held.front().filter(|_| queue.launches - queue.finished + 2 <= QUEUE_DEPTH)
-        else {
-            return false;
+        let Some(command) = queue.held.front().filter(|_| self.has_room(id)) else {
+            return Ok(false);
         };
         let (cost, mut copied, mut effect) = (command.cost(), 0, None);
         let mut copy = |step: Option<Step>, total: u64| {
@@ -188,14 +215,15 @@ impl Queues {
             Some(Submission::Builtin(on(id), kernel))
         };
         let submission = match *command {
-            Command::Gpu(GpuOp::Launch(ref launch)) => {
-                Some(Submission::Launch(on(id), launch.clone()))
+            Command::Gpu(GpuOp::Replay { script, lent }) => {
+                return self.replay(id, (script, lent, cost), batch);
             }
-            Command::Gpu(GpuOp::Copy { from, to }) => {
-                Some(Submission::Builtin(on(id), Builtin::Copy { from, to }))
-            }
-            Command::Gpu(GpuOp::Fill { to, pattern }) => {
-                Some(Submission::Builtin(on(id), Builtin::Fill { to, pattern }))
+            Command::Gpu(ref op) => Submission::of(on(id), op.clone()),
+            Command::Write(script, ref part) => {
+                self.scripts.write(script, part.clone())?;
+                // It takes a place, which bounds the work of planning a batch.
+                batch.push_back(Submission::Builtin(COVER, Builtin::NoOp));
+                return Ok(self.queues[id.index()].pass_if(true, cost));
             }
             Command::Upload(to) => copy(staging.copy_in(id, to, queue.copied), to.bytes()),
             Command::Download(from) => {
@@ -213,20 +241,20 @@ impl Queues {
             }
             Command::Wait(other, count) => {
                 let over = other == id || count <= self.queues[other.index()].completed;
-                return self.queues[id.index()].pass_if(over, cost);
+                return Ok(self.queues[id.index()].pass_if(over, cost));
             }
             Command::WaitForPeer(hop, other, count) => {
                 let over = count <= self.peers[hop.index()][other.index()];
-                return self.queues[id.index()].pass_if(over, cost);
+                return Ok(self.queues[id.index()].pass_if(over, cost));
             }
         };
-        let Some(submission) = submission else { return false };
+        let Some(submission) = submission else { return Ok(false) };
         self.submit(id, submission, batch);
         let queue = &mut self.queues[id.index()];
         queue.effects.extend(effect.map(|effect| (queue.launches, effect)));
         queue.copied = copied;
         queue.pass_if(copied == 0, cost);
-        true
+        Ok(true)
     }
 
     fn submit(&mut self, id: QueueId, submission: Submission, batch: &mut VecDeque<Submission>) {
@@ -239,6 +267,16 @@ impl Queues {
             queue.marked = queue.launches;
         }
         batch.push_back(submission);
+    }
+
+    fn mark(&mut self, id: QueueId, batch: &mut VecDeque<Submission>) {
+        self.submit(id, Submission::Builtin(on(id), self.marker(id, None)), batch);
+    }
+
+    /// Whether a driver would take a launch and its progress kernel without blocking.
+    fn has_room(&self, id: QueueId) -> bool {
+        let queue = &self.queues[id.index()];
+        queue.launches - queue.finished + 2 <= QUEUE_DEPTH
     }
 
     /// A progress kernel, for the queue's next launch.

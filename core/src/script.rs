@@ -1,0 +1,158 @@
+//! Scripts: the work of a graph that a server keeps, so that running it again is one small command.
+//!
+//! A script's steps lie lane after lane, and the arguments of its launches in one pool. It is
+//! written by commands in stream order, so a change never touches a replay that came before it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::codec::encoded_len;
+use crate::graph::Spread;
+use crate::limits::{ARGUMENT_BYTES, LANES};
+use crate::program::GpuOp;
+
+/// What a server needs for each step, and for a script besides.
+const STEP_BYTES: u64 = 160;
+const SHAPE_BYTES: u64 = 1024;
+/// A part is closed once it has this much. With one more step, it still fits a queue's own credit.
+const PART_BYTES: usize = ARGUMENT_BYTES / 2;
+
+/// A script on one GPU. The client numbers them, and no number is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ScriptId(pub u64);
+
+/// The room that a script takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    /// The steps in each lane.
+    pub lanes: [u32; LANES],
+    /// The size of its pool of arguments.
+    pub pool_bytes: u64,
+}
+
+/// One step of a lane.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    /// Work, and where in the pool any arguments belong.
+    Work(GpuOp, u64),
+    /// Work that is switched off.
+    Skip,
+    /// Lets other lanes know that this one has come so far.
+    Signal,
+    /// Holds the lane until another has passed its signal of this number, counted from zero.
+    Wait(u8, u32),
+}
+
+/// Some steps, each with its place. It replaces the step that is there, or comes just after the last.
+pub type Part = Vec<(u32, Step)>;
+
+/// Where a node's work lies in its script.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    step: u32,
+    pool_start: u64,
+    pool_bytes: usize,
+}
+
+/// A script that has yet to be sent.
+pub struct Draft {
+    /// The room that it takes.
+    pub shape: Shape,
+    /// All its steps.
+    pub steps: Part,
+    /// For each node that has work, where that is.
+    pub seats: Vec<Option<Seat>>,
+}
+
+impl Shape {
+    /// The steps of all lanes.
+    pub fn steps(&self) -> u64 {
+        self.lanes.iter().map(|&steps| u64::from(steps)).sum()
+    }
+
+    /// About what it costs a server to keep.
+    pub fn cost(&self) -> u64 {
+        self.pool_bytes.saturating_add(SHAPE_BYTES + STEP_BYTES * self.steps())
+    }
+
+    /// Whether a step can go at a place, when the script has `written` steps so far.
+    pub(crate) fn admits(&self, written: u64, place: u32, step: &Step) -> bool {
+        let sound = match step {
+            Step::Work(GpuOp::Replay { .. }, _) => false,
+            Step::Work(op, start) => {
+                start.saturating_add(arguments(op).len() as u64) <= self.pool_bytes
+            }
+            Step::Skip | Step::Signal => true,
+            Step::Wait(lane, _) => usize::from(*lane) < LANES,
+        };
+        sound && u64::from(place) <= written && u64::from(place) < self.steps()
+    }
+}
+
+impl Seat {
+    /// The step that puts other work here, or none, unless its arguments need more room.
+    pub fn change(&self, op: Option<GpuOp>) -> Option<(u32, Step)> {
+        let fits = op.as_ref().is_none_or(|op| arguments(op).len() <= self.pool_bytes);
+        fits.then(|| (self.step, op.map_or(Step::Skip, |op| Step::Work(op, self.pool_start))))
+    }
+}
+
+impl Draft {
+    /// Takes each node's work, if it has any, and whether that is switched on.
+    pub fn new(spread: &Spread, nodes: impl Iterator<Item = Option<(GpuOp, bool)>>) -> Self {
+        let (mut lanes, mut signals) = (<[Vec<Step>; LANES]>::default(), [0; LANES]);
+        let (mut seats, mut signal_of, mut pool_bytes) = (Vec::new(), Vec::new(), 0);
+        for (placement, work) in spread.nodes.iter().zip(nodes) {
+            let lane = &mut lanes[placement.lane];
+            let waits = (0..).zip(placement.waits).filter_map(|(other, node)| Some((other, node?)));
+            lane.extend(waits.map(|(other, node)| Step::Wait(other, signal_of[node as usize])));
+            seats.push(work.map(|(op, enabled)| {
+                let seat = Seat {
+                    step: lane.len() as u32,
+                    pool_start: pool_bytes,
+                    pool_bytes: arguments(&op).len(),
+                };
+                lane.push(if enabled { Step::Work(op, pool_bytes) } else { Step::Skip });
+                pool_bytes += seat.pool_bytes as u64;
+                seat
+            }));
+            signal_of.push(signals[placement.lane]);
+            if placement.awaited {
+                lane.push(Step::Signal);
+                signals[placement.lane] += 1;
+            }
+        }
+        let shape = Shape { lanes: lanes.each_ref().map(|lane| lane.len() as u32), pool_bytes };
+        for (seat, placement) in seats.iter_mut().zip(&spread.nodes) {
+            if let Some(seat) = seat {
+                seat.step += shape.lanes[..placement.lane].iter().sum::<u32>();
+            }
+        }
+        Self { shape, steps: (0..).zip(lanes.into_iter().flatten()).collect(), seats }
+    }
+}
+
+/// Cuts steps into parts that each fit one command.
+pub fn parts(steps: Part) -> impl Iterator<Item = Part> {
+    let mut steps = steps.into_iter().peekable();
+    std::iter::from_fn(move || {
+        let (mut part, mut bytes) = (Vec::new(), 0);
+        while let Some(step) = steps.next_if(|_| bytes < PART_BYTES) {
+            bytes += part_cost(std::slice::from_ref(&step)) as usize;
+            part.push(step);
+        }
+        (!part.is_empty()).then_some(part)
+    })
+}
+
+/// About what holding a part costs a server.
+pub(crate) fn part_cost(part: &[(u32, Step)]) -> u64 {
+    part.iter().map(|step| STEP_BYTES + encoded_len(step) as u64).sum()
+}
+
+pub(crate) fn work_in(part: &[(u32, Step)]) -> impl Iterator<Item = &GpuOp> {
+    part.iter().filter_map(|(_, step)| if let Step::Work(op, _) = step { Some(op) } else { None })
+}
+
+fn arguments(op: &GpuOp) -> &[u8] {
+    if let GpuOp::Launch(launch) = op { &launch.args } else { &[] }
+}
