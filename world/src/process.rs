@@ -30,6 +30,8 @@ pub struct Process {
     pub stopped: bool,
     /// The latest answer to a question.
     pub answer: Option<Notice>,
+    /// The notices that it has read.
+    pub(crate) heard: u64,
     sources: BTreeMap<TransferId, Bytes>,
     /// On each GPU.
     probes: Vec<(ModuleId, ModuleInfo)>,
@@ -46,6 +48,7 @@ impl Process {
     pub fn serve(&mut self, client: &mut Client) {
         let Some(id) = self.id.filter(|_| !self.stopped) else { return };
         while let Some(notice) = client.notice(id) {
+            self.heard += 1;
             match notice {
                 Notice::Attached(_, session) => self.order = Order::new(session.gpus.len()),
                 Notice::Settled(point) => {

@@ -23,8 +23,8 @@ pub const LAUNCHES: u32 = 8;
 
 /// How often the senders of a mode without padding are offered a turn, besides after each event.
 const IDLE: Duration = Duration::from_micros(500);
-/// A wait that lasts this long is a hang.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// A wait in which the process hears nothing for this long, and this many ticks, is a hang.
+const PATIENCE: (Duration, u32) = (Duration::from_secs(20), 5000);
 
 pub const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -107,11 +107,15 @@ impl World {
 
     /// Runs until the condition holds, or the session has ended. Says whether it holds.
     pub fn run_until(&mut self, condition: impl Fn(&Self) -> bool) -> bool {
-        let deadline = self.now + PATIENCE;
+        let patience = PATIENCE.0.max(self.terms.schedule.commands.interval * PATIENCE.1);
+        let (mut heard, mut deadline) = (self.process.heard, self.now + patience);
         loop {
             self.process.serve(&mut self.client);
             if condition(self) || !self.step() {
                 return condition(self);
+            }
+            if std::mem::replace(&mut heard, self.process.heard) < heard {
+                deadline = self.now + patience;
             }
             assert!(self.now < deadline, "the session hangs");
         }
