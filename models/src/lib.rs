@@ -16,6 +16,10 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use evenbeat_core::codec;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 pub use self::ring::{Closed, Closer, Consumer, Producer, ring};
 
 /// Names a flaw that a test of the checks has planted.
@@ -54,4 +58,20 @@ pub fn assert_caught(test: &str, flaw: &str, words: &str) {
 pub fn ends(count: usize, len: usize) -> (Producer, Consumer) {
     let file = ring(count, len).unwrap();
     (Producer::open(&file).unwrap(), Consumer::open(&file).unwrap())
+}
+
+/// Writes a message, which is lost if the ring has been closed.
+pub fn send(ring: &mut Producer, message: &impl Serialize) {
+    let bytes = codec::encode(message);
+    if let Ok(room) = ring.reserve(bytes.len(), None) {
+        room.unwrap().copy_from_slice(&bytes);
+        ring.commit(bytes.len());
+    }
+}
+
+/// Waits for a message.
+pub fn receive<T: DeserializeOwned>(ring: &mut Consumer) -> T {
+    let message = codec::decode(ring.peek(None).unwrap().unwrap());
+    ring.pop();
+    message.unwrap()
 }

@@ -4,8 +4,9 @@ use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub use loom::sync::atomic::{AtomicBool, AtomicU32};
-use loom::sync::{Condvar, Mutex, atomic};
+use loom::sync::atomic;
+pub(crate) use loom::sync::atomic::AtomicU32;
+pub use loom::sync::{LockResult, Mutex, MutexGuard};
 
 use crate::flaw;
 
@@ -19,6 +20,40 @@ pub fn has_flaw(name: &str) -> bool {
 pub fn fence(order: Ordering) {
     if !has_flaw("no fences") {
         atomic::fence(order);
+    }
+}
+
+/// A condition variable. Its flaws are `wakes one` and `wakes none`.
+#[derive(Default)]
+pub struct Condvar(loom::sync::Condvar);
+
+#[allow(missing_docs, reason = "each is as in `std`")]
+impl Condvar {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn wait<'a, T>(&self, guard: MutexGuard<'a, T>) -> LockResult<MutexGuard<'a, T>> {
+        self.0.wait(guard)
+    }
+
+    pub fn wait_while<'a, T>(
+        &self,
+        mut guard: MutexGuard<'a, T>,
+        mut condition: impl FnMut(&mut T) -> bool,
+    ) -> LockResult<MutexGuard<'a, T>> {
+        while condition(&mut guard) {
+            guard = self.wait(guard)?;
+        }
+        Ok(guard)
+    }
+
+    pub fn notify_all(&self) {
+        if has_flaw("wakes one") {
+            self.0.notify_one()
+        } else if !has_flaw("wakes none") {
+            self.0.notify_all()
+        }
     }
 }
 
@@ -39,9 +74,28 @@ impl AtomicU64 {
 /// As in the kernel, the word is compared under a lock that waking takes too.
 #[derive(Default)]
 pub(crate) struct Futex {
-    pub word: AtomicU32,
+    pub word: Word,
     lock: Mutex<()>,
-    woken: Condvar,
+    woken: loom::sync::Condvar,
+}
+
+/// A word that several threads write. Loom lets a store come between a swap and the value that the
+/// swap read, which no machine does. So a store is a swap here, which orders nothing more.
+#[derive(Default)]
+pub(crate) struct Word(AtomicU32);
+
+impl Word {
+    pub fn load(&self, order: Ordering) -> u32 {
+        self.0.load(order)
+    }
+
+    pub fn store(&self, value: u32, order: Ordering) {
+        self.swap(value, order);
+    }
+
+    pub fn swap(&self, value: u32, order: Ordering) -> u32 {
+        self.0.swap(value, order)
+    }
 }
 
 impl Futex {

@@ -2,8 +2,7 @@
 
 use std::iter;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -14,7 +13,8 @@ use evenbeat_core::flow::Arrival;
 use evenbeat_core::record::Header;
 use evenbeat_core::terms::{Connection, Flow};
 
-use super::Shared;
+use super::shared::Shared;
+use super::sync::{AtomicBool, Receiver, SyncSender, sync_channel};
 use crate::link::{Sink, Source};
 
 /// Records that may wait for the client, beyond a window of data for each GPU. One more fails the program, and
@@ -82,9 +82,9 @@ type Received = (GpuId, Connection, Arrival, Bytes);
 impl Intake {
     /// Also returns the work of the thread that empties it, which ends once every clone is dropped.
     pub(super) fn new<'a>(shared: &'a Shared) -> (Self, impl FnOnce() + Send + use<'a>) {
-        let gpus = shared.links.len() * usize::from(shared.terms.gpus);
+        let gpus = shared.servers.len() * usize::from(shared.terms.gpus);
         let (records, received) =
-            mpsc::sync_channel(INTAKE_RECORDS + gpus * shared.terms.schedule.down.window as usize);
+            sync_channel(INTAKE_RECORDS + gpus * shared.terms.schedule.down.window as usize);
         let intake = Self { records, overflowed: Arc::default() };
         let overflowed = Arc::clone(&intake.overflowed);
         (intake, move || take_in(shared, &received, &overflowed))

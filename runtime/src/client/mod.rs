@@ -3,6 +3,8 @@
 mod dial;
 mod ends;
 mod process;
+mod shared;
+mod sync;
 
 use std::io;
 use std::net::ToSocketAddrs;
@@ -11,14 +13,13 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use evenbeat_core::client::Client;
-use evenbeat_core::device::{Direction, GpuId};
+use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::terms::Terms;
-use parking_lot::{Condvar, Mutex};
 
 pub use self::dial::{ConnectError, Remote};
 use self::ends::{ClientSink, ClientSource, Intake};
+use self::shared::Shared;
 use crate::clock::Clock;
 use crate::handshake::{HandshakeError, Wire};
 use crate::identity::{PublicKey, SecretKey};
@@ -27,19 +28,10 @@ use crate::spawn;
 
 /// A running session. Clones refer to the same one, and it runs on to its end without them.
 #[derive(Clone)]
-pub struct Session(Arc<Shared>);
-
-struct Shared {
-    terms: Terms,
-    /// One for each server, with its name. They share a clock, and so end together.
-    links: Vec<(String, Link)>,
-    client: Mutex<Client>,
-    /// Signalled when the client may have notices.
-    notices: Condvar,
-    /// Signalled, in a mode without padding, when the client may have content for a record.
-    content: Option<Condvar>,
-    outcome: Mutex<Option<Result<(), Failure>>>,
-    ended: Condvar,
+pub struct Session {
+    shared: Arc<Shared>,
+    /// One for each server. They share a clock, and so end together.
+    links: Arc<[Link]>,
 }
 
 impl Session {
@@ -63,36 +55,26 @@ impl Session {
     ) -> Result<Self, ConnectError> {
         let (gpus, wires) = dial::connect(servers, key, &terms)?;
         let clock = Clock::starting();
-        let link = |server: &Remote| (server.name.clone(), Link::new(&terms, clock));
-        let session = Self(Arc::new(Shared {
-            links: servers.iter().map(link).collect(),
-            client: Mutex::new(Client::new(&terms, gpus)),
-            notices: Condvar::new(),
-            content: (!terms.mode.is_padded()).then(Condvar::new),
-            outcome: Mutex::new(None),
-            ended: Condvar::new(),
-            terms,
-        }));
-        let shared = Arc::clone(&session.0);
-        let started = spawn("session", move || {
-            let outcome = shared.run(wires);
-            shared.update(|client| client.fail(outcome.clone().err().unwrap_or(Failure::Ended)));
-            *shared.outcome.lock() = Some(outcome);
-            shared.ended.notify_all();
-        });
+        let names = servers.iter().map(|server| server.name.clone()).collect();
+        let session = Self {
+            links: servers.iter().map(|_| Link::new(&terms, clock)).collect(),
+            shared: Arc::new(Shared::new(terms, names, gpus)),
+        };
+        let running = session.clone();
+        let started = spawn("session", move || running.shared.end(running.run(wires)));
         started.map(|()| session).map_err(|error| (None, error.into()))
     }
 
     /// Serves a process at the other end of a socket, until it goes.
     pub fn admit(&self, socket: UnixStream) -> io::Result<()> {
-        process::serve(&self.0, socket)
+        process::serve(&self.shared, socket)
     }
 
     /// Lets the session end when its length allows. Returns how long that will be.
     pub fn program_ended(&self) -> Duration {
-        let Shared { terms, links, .. } = &*self.0;
-        let mut endings: Vec<_> = links.iter().map(|(_, link)| link.ending.lock()).collect();
-        let now = links[0].1.clock.now();
+        let (terms, links) = (&self.shared.terms, &self.links);
+        let mut endings: Vec<_> = links.iter().map(|link| link.ending.lock()).collect();
+        let now = links[0].clock.now();
         // A sender decides a little ahead of its tick, and all links must decide alike.
         let margin =
             if links.len() > 1 { terms.schedule.commands.interval } else { Duration::ZERO };
@@ -103,41 +85,34 @@ impl Session {
 
     /// Ends the session at the next tick. The observer sees when.
     pub fn cut_short(&self) {
-        for (_, link) in &self.0.links {
+        for link in self.links.iter() {
             link.ending.lock().break_off(Failure::Link("the client cut the session short".into()));
         }
     }
 
     /// Why the session can do no more work, if it cannot.
     pub fn failure(&self) -> Option<Failure> {
-        self.0.client.lock().failure().cloned()
+        self.shared.client.lock().failure().cloned()
     }
 
     /// Waits for the session's end. An error says why its link closed early.
     pub fn wait(&self) -> Result<(), Failure> {
-        let mut outcome = self.0.outcome.lock();
-        loop {
-            match &*outcome {
-                Some(outcome) => return outcome.clone(),
-                None => self.0.ended.wait(&mut outcome),
-            }
-        }
+        self.shared.wait()
     }
-}
 
-impl Shared {
     fn run(&self, wires: Vec<Vec<Wire>>) -> Result<(), Failure> {
         let unstarted = |error: io::Error| Failure::Link(error.to_string());
         let named = |name: &str| thread::Builder::new().name(name.into());
         thread::scope(|scope| {
-            let (intake, take_in) = Intake::new(self);
+            let (intake, take_in) = Intake::new(&self.shared);
             named("intake").spawn_scoped(scope, take_in).map_err(unstarted)?;
             let start = |(server, wires)| {
                 let intake = intake.clone();
                 let link = named("link")
                     .spawn_scoped(scope, move || self.run_link(server, wires, &intake));
-                link.map_err(unstarted)
-                    .inspect_err(|failure| self.update(|client| client.fail(failure.clone())))
+                link.map_err(unstarted).inspect_err(|failure| {
+                    self.shared.update(|client| client.fail(failure.clone()))
+                })
             };
             let links: Vec<_> = wires.into_iter().enumerate().map(start).collect();
             drop(intake);
@@ -149,45 +124,16 @@ impl Shared {
 
     fn run_link(&self, server: usize, wires: Vec<Wire>, intake: &Intake) -> Result<(), Failure> {
         let ends = wires.into_iter().map(|wire| {
-            let flow = |direction| self.terms.flow(wire.connection, direction);
-            let source = ClientSource::new(self, wire.gpu, flow(Direction::Up));
+            let flow = |direction| self.shared.terms.flow(wire.connection, direction);
+            let source = ClientSource::new(&self.shared, wire.gpu, flow(Direction::Up));
             let sink = ClientSink::new(intake, wire.gpu, flow(Direction::Down));
             (wire, source, sink)
         });
         let fail = |failure: &Failure| {
-            self.update(|client| client.fail(self.at_server(server, failure.clone())))
+            self.shared.update(|client| client.fail(self.shared.at_server(server, failure.clone())))
         };
-        let outcome = self.links[server].1.run(&self.terms, Direction::Up, ends.collect(), fail);
-        outcome.map_err(|failure| self.at_server(server, failure))
-    }
-
-    /// Names the server that a failure befell, if there are several.
-    fn at_server(&self, server: usize, failure: Failure) -> Failure {
-        if self.links.len() > 1 { failure.at(&self.links[server].0) } else { failure }
-    }
-
-    /// The same, and the GPU too, unless the failure is its whole link's.
-    fn at_gpu(&self, gpu: GpuId, failure: Failure, closes_link: bool) -> Failure {
-        let alone = self.links.len() == 1 && self.terms.gpus == 1;
-        let failure =
-            if alone || closes_link { failure } else { failure.at(format_args!("GPU {}", gpu.0)) };
-        self.at_server((gpu.0 / self.terms.gpus).into(), failure)
-    }
-
-    /// Changes the client, and wakes the threads that may have work as a result.
-    fn update<T>(&self, change: impl FnOnce(&mut Client) -> T) -> T {
-        let mut client = self.client.lock();
-        let result = change(&mut client);
-        self.wake(&client);
-        result
-    }
-
-    fn wake(&self, client: &Client) {
-        if client.has_notices() {
-            self.notices.notify_all();
-        }
-        if let Some(content) = &self.content {
-            content.notify_all();
-        }
+        let outcome =
+            self.links[server].run(&self.shared.terms, Direction::Up, ends.collect(), fail);
+        outcome.map_err(|failure| self.shared.at_server(server, failure))
     }
 }

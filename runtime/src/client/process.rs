@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use evenbeat_core::client::{Client, ProcessId};
@@ -10,7 +9,8 @@ use evenbeat_core::codec;
 use evenbeat_core::limits::{MESSAGE_BYTES, PROCESSES};
 use evenbeat_ipc::{Attachment, Consumer, Producer, wait_for_close};
 
-use super::Shared;
+use super::shared::Shared;
+use super::sync::UnixStream;
 use crate::spawn;
 
 pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {

@@ -1,0 +1,82 @@
+//! What the client's threads share, and how they wake each other.
+
+use evenbeat_core::client::Client;
+use evenbeat_core::device::{DeviceInfo, GpuId};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::terms::Terms;
+
+use super::sync::{Condvar, Mutex};
+
+pub(super) struct Shared {
+    pub(super) terms: Terms,
+    /// The name of each.
+    pub(super) servers: Vec<String>,
+    pub(super) client: Mutex<Client>,
+    /// Signalled when the client may have notices.
+    pub(super) notices: Condvar,
+    /// Signalled, in a mode without padding, when the client may have content for a record.
+    pub(super) content: Option<Condvar>,
+    outcome: Mutex<Option<Result<(), Failure>>>,
+    ended: Condvar,
+}
+
+impl Shared {
+    pub(super) fn new(terms: Terms, servers: Vec<String>, gpus: Vec<DeviceInfo>) -> Self {
+        Self {
+            client: Mutex::new(Client::new(&terms, gpus)),
+            notices: Condvar::new(),
+            content: (!terms.mode.is_padded()).then(Condvar::new),
+            outcome: Mutex::new(None),
+            ended: Condvar::new(),
+            terms,
+            servers,
+        }
+    }
+
+    /// Tells every process, and then whoever waits, that the session is over.
+    pub(super) fn end(&self, outcome: Result<(), Failure>) {
+        self.update(|client| client.fail(outcome.clone().err().unwrap_or(Failure::Ended)));
+        *self.outcome.lock() = Some(outcome);
+        self.ended.notify_all();
+    }
+
+    pub(super) fn wait(&self) -> Result<(), Failure> {
+        let mut outcome = self.outcome.lock();
+        loop {
+            match &*outcome {
+                Some(outcome) => return outcome.clone(),
+                None => self.ended.wait(&mut outcome),
+            }
+        }
+    }
+
+    /// Names the server that a failure befell, if there are several.
+    pub(super) fn at_server(&self, server: usize, failure: Failure) -> Failure {
+        if self.servers.len() > 1 { failure.at(&self.servers[server]) } else { failure }
+    }
+
+    /// The same, and the GPU too, unless the failure is its whole link's.
+    pub(super) fn at_gpu(&self, gpu: GpuId, failure: Failure, closes_link: bool) -> Failure {
+        let alone = self.servers.len() == 1 && self.terms.gpus == 1;
+        let failure =
+            if alone || closes_link { failure } else { failure.at(format_args!("GPU {}", gpu.0)) };
+        self.at_server((gpu.0 / self.terms.gpus).into(), failure)
+    }
+
+    /// Changes the client, and wakes the threads that may have work as a result.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Client) -> T) -> T {
+        let mut client = self.client.lock();
+        let result = change(&mut client);
+        self.wake(&client);
+        result
+    }
+
+    pub(super) fn wake(&self, client: &Client) {
+        if client.has_notices() {
+            self.notices.notify_all();
+        }
+        if let Some(content) = &self.content {
+            content.notify_all();
+        }
+    }
+}
