@@ -15,14 +15,14 @@ use evenbeat_world::world::MODES;
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
-use self::scenario::{Scale, Scenario};
+use self::scenario::{Action, Scale, Scenario};
 use self::session::Session;
 
 const SMALL: Scale =
     Scale { steps: 16, streams: 4, buffers: 3, connections: 2, burst: 12, rarity: 8 };
 const SEEDS: Range<u64> = 0..2000;
 /// Modes, faults, outcomes and the rest: each row of the tally.
-const ROWS: usize = 4 + 17 + 7 + 5;
+const ROWS: usize = 4 + 17 + 7 + 6;
 
 fn scenario(strategy: &impl Strategy<Value = Scenario>, seed: u64) -> Scenario {
     let rng = TestRng::from_seed(RngAlgorithm::XorShift, &noise(seed, 16));
@@ -39,6 +39,10 @@ fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
     let sites = &session.world.sites;
     let traits = [
         ("several GPUs", sites.len() > 1),
+        (
+            "a script",
+            scenario.program.steps.iter().any(|step| matches!(step.action, Action::Script(_))),
+        ),
         ("kernels", scenario.program.has_kernels),
         ("a slot reused", sites.iter().any(|site| site.bus.monitor.as_ref().unwrap().reuses > 0)),
         (

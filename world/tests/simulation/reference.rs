@@ -1,12 +1,19 @@
 //! Gives a program's steps to a session, and takes them one by one on plain memory too.
 
+use std::collections::VecDeque;
+
 use bytes::Bytes;
 use evenbeat_core::device::{DeviceAddr, GpuId, Region};
-use evenbeat_core::program::{GpuOp, Op, Point, Question, Request, StreamId, TransferId};
+use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId, TransferId};
+use evenbeat_core::record::QueueSet;
+use evenbeat_core::script::{self, Part, ScriptId, Shape};
 use evenbeat_world::process::noise;
 use evenbeat_world::world::World;
 
 use crate::scenario::{Action, BUFFER, Program, Step};
+
+/// Each lane of a script waits, works and signals.
+const LANE_STEPS: u32 = 3;
 
 /// The streams and buffers of a program, and what it should see.
 pub struct Reference {
@@ -14,6 +21,8 @@ pub struct Reference {
     streams: Vec<Vec<StreamId>>,
     buffers: Vec<Buffer>,
     has_kernels: bool,
+    /// Room for the scripts of the steps to come.
+    scripts: VecDeque<ScriptId>,
     downloads: Vec<(TransferId, Point, Vec<u8>)>,
     stamps: Vec<Point>,
     calls: Vec<Point>,
@@ -53,7 +62,7 @@ impl Buffer {
         }
     }
 
-    fn fill(&mut self, world: &mut World, stream: StreamId, to: Region, salt: u32) -> Point {
+    fn fill(&mut self, to: Region, salt: u32) -> GpuOp {
         let pattern = salt.to_le_bytes();
         for row in self.rows(to) {
             self.bytes[row]
@@ -61,7 +70,22 @@ impl Buffer {
                 .zip(pattern.iter().cycle())
                 .for_each(|(to, from)| *to = *from);
         }
-        world.enqueue(stream, Op::Gpu(GpuOp::Fill { to, pattern }))
+        GpuOp::Fill { to, pattern }
+    }
+
+    /// The lanes fill places that overlap, one after another, starting with any of them.
+    fn script(&mut self, lanes: usize, Step { shape, salt, .. }: Step) -> Part {
+        let (mut part, mut before) = (Vec::new(), None);
+        for lane in (0..lanes).map(|turn| (turn + salt as usize) % lanes) {
+            let salt = salt.rotate_left(lane as u32);
+            let wait = before
+                .replace(lane as u8)
+                .map_or(script::Step::Skip, |lane| script::Step::Wait(lane, 0));
+            let work = script::Step::Work(self.fill(self.region(shape, salt), salt), 0);
+            part.extend((LANE_STEPS * lane as u32..).zip([wait, work, script::Step::Signal]));
+        }
+        part.sort_by_key(|(place, _)| *place);
+        part
     }
 }
 
@@ -74,9 +98,19 @@ impl Reference {
             let addr = world.allocate_on(gpu, BUFFER).addr;
             Buffer { gpu, addr, bytes: vec![0; BUFFER as usize], last_use: None }
         };
-        let buffers = gpus.cycle().take(program.buffers).map(buffer).collect();
+        let buffers: Vec<_> = gpus.cycle().take(program.buffers).map(buffer).collect();
+        let reserve = |step: &Step| {
+            let Action::Script(count) = step.action else { return None };
+            let lanes = std::array::from_fn(|lane| if lane < count { LANE_STEPS } else { 0 });
+            let gpu = buffers[usize::from(step.buffer) % buffers.len()].gpu;
+            match world.ask(Request::Reserve(Question(0), gpu, Shape { lanes, pool_bytes: 0 })) {
+                Notice::Reserved(_, script) => script,
+                other => panic!("{other:?}"),
+            }
+        };
+        let scripts = program.steps.iter().filter_map(reserve).collect();
         let (has_kernels, downloads, stamps, calls) = (program.has_kernels, vec![], vec![], vec![]);
-        Self { streams, buffers, has_kernels, downloads, stamps, calls }
+        Self { streams, buffers, has_kernels, scripts, downloads, stamps, calls }
     }
 
     /// Enqueues a step, and returns its end.
@@ -105,11 +139,25 @@ impl Reference {
                 let values = [0, buffer.addr.0, 0, salt.into()];
                 world.launch(stream, "probe_places", threads as u32, &values);
             }
-            Action::Fill | Action::Kernel => _ = buffer.fill(world, stream, region, salt),
+            Action::Fill | Action::Kernel => {
+                _ = world.enqueue(stream, Op::Gpu(buffer.fill(region, salt)))
+            }
             Action::Burst(count) => (0..count).for_each(|index| {
                 let byte = Region::linear(buffer.addr.offset(index.into()), 1);
-                buffer.fill(world, stream, byte, salt ^ index);
+                world.enqueue(stream, Op::Gpu(buffer.fill(byte, salt ^ index)));
             }),
+            Action::Script(lanes) => {
+                let script = self.scripts.pop_front().unwrap();
+                for salt in [salt, !salt] {
+                    let part = buffer.script(lanes, Step { salt, ..step });
+                    world.enqueue(stream, Op::Write(script, part));
+                    world.enqueue(
+                        stream,
+                        Op::Gpu(GpuOp::Replay { script, lent: QueueSet::default() }),
+                    );
+                }
+                world.enqueue(stream, Op::Forget(script));
+            }
             Action::Stamp => self.stamps.push(world.enqueue(stream, Op::Stamp)),
             Action::Call => self.calls.push(world.enqueue(stream, Op::Call)),
             Action::Load => {

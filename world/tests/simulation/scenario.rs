@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use evenbeat_core::length::Length;
+use evenbeat_core::limits::LANES;
 use evenbeat_core::schedule::{Lane, Schedule};
 use evenbeat_core::terms::{Mode, Terms};
 use evenbeat_world::wire::Attack;
@@ -72,6 +73,8 @@ pub enum Action {
     Fill,
     Kernel,
     Burst(u32),
+    /// A script with this many lanes is replayed, changed, and replayed again.
+    Script(usize),
     Stamp,
     Call,
     /// Of a module that the GPU will refuse, for which the worker must still drain its queues.
@@ -160,6 +163,7 @@ pub fn program(scale: Scale) -> impl Strategy<Value = Program> {
         6 => select(&[Action::Fill, Action::Kernel, Action::Kernel]),
         4 => select(&[Action::Stamp, Action::Call, Action::Load, Action::Synchronize]),
         1 => (1..=scale.burst).prop_map(Action::Burst),
+        1 => (1..=LANES).prop_map(Action::Script),
         1 => (1..4_u32).prop_map(Action::Pause),
     ];
     let shape = prop_oneof![
