@@ -5,6 +5,8 @@ use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
 use evenbeat_core::device::{DeviceAddr, GpuId, Launch, ModuleId, ModuleInfo, Region};
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId, TransferId};
+use evenbeat_core::record::QueueSet;
+use evenbeat_core::script::{ScriptId, Shape, Step};
 use evenbeat_core::terms::Terms;
 
 use crate::script;
@@ -15,6 +17,8 @@ pub const PROBE: &[u8] = include_bytes!("../../conformance/code/probe.gfx90a.hsa
 pub const TICK: u8 = 3;
 
 const FIRST: GpuId = GpuId(0);
+/// A client gives this number to the first script.
+const SCRIPT: ScriptId = ScriptId(1);
 
 /// An honest process.
 pub struct Program {
@@ -96,9 +100,18 @@ impl Program {
             Op::Stamp,
             Op::Download { transfer: TransferId(2), from: line(0, 1100) },
         ];
+        let launch = launch.map(GpuOp::Launch);
+        let steps = [Step::Skip, Step::Signal, Step::Wait(0, 0)].into_iter();
+        let steps = steps.chain(launch.clone().map(|launch| Step::Work(launch, 0)));
+        let script = [
+            Op::Write(SCRIPT, (0..).zip(steps).collect()),
+            Op::Gpu(GpuOp::Replay { script: SCRIPT, lent: QueueSet::default() }),
+            Op::Forget(SCRIPT),
+        ];
         let second = [Op::Wait(Point { stream: StreamId(1), count: 5 }), Op::Call]
             .into_iter()
-            .chain(launch.map(|launch| Op::Gpu(GpuOp::Launch(launch))))
+            .chain(script)
+            .chain(launch.map(Op::Gpu))
             .chain([Op::Download { transfer: TransferId(3), from: line(0, 8) }])
             .chain([Op::Free(self.memory)]);
         let others = [
@@ -119,7 +132,12 @@ impl Program {
             [Request::Enqueue(there, wait), out, back]
         });
         let first = first.into_iter().map(on(1)).chain(crossing.into_iter().flatten());
-        first.chain(second.map(on(2))).chain(others).collect()
+        let shape = Shape { lanes: [2, 2, 0, 0], pool_bytes: 64 };
+        first
+            .chain([Request::Reserve(Question(5), FIRST, shape)])
+            .chain(second.map(on(2)))
+            .chain(others)
+            .collect()
     }
 }
 
