@@ -1,7 +1,11 @@
 //! AMD code objects, offload bundles, and the host files that carry them.
 
-use evenbeat_backend_sim::Arch;
+use std::time::Duration;
+
+use evenbeat_backend_sim::{Arch, SimConfig, SimGpu};
 use evenbeat_codeobj::{CodeObject, Target, host_targets, image_len, select, targets};
+use evenbeat_core::device::{Device, Launch, ModuleId, Queue, Setup};
+use evenbeat_core::limits::QUEUES;
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 use crate::program::PROBE;
@@ -11,7 +15,8 @@ const OTHERS: [&[u8]; 2] = [
     include_bytes!("../../examples/graph/built/kernels.gfx90a.hsaco"),
 ];
 
-/// All that an accepted object names must lie within what it says it has.
+/// All that an accepted object names must lie within what it says it has. Its kernels are
+/// then started, as a server on the simulator would.
 pub fn check(input: &[u8]) -> bool {
     let _ = image_len(|len| input.get(..len));
     let is_host = host_targets(input).is_ok_and(|found| !found.is_empty());
@@ -30,6 +35,28 @@ pub fn check(input: &[u8]) -> bool {
     for kernel in &code.kernels {
         let params = kernel.info.params.iter().chain(kernel.hidden.iter().map(|arg| &arg.param));
         params.for_each(|param| assert!(param.offset + param.size <= kernel.kernarg_bytes));
+    }
+    Arch::running(&[code.target]).is_some_and(|arch| start_kernels(arch, input))
+}
+
+/// Says whether the image could be loaded.
+fn start_kernels(arch: Arch, image: &[u8]) -> bool {
+    let setup = Setup { arena_bytes: Some(4096), ..Setup::default() };
+    let mut gpu = SimGpu::open(&SimConfig { arch, ..SimConfig::default() }, &setup).unwrap();
+    let (module, address) = (ModuleId(0), gpu.info().arena.addr.0.to_le_bytes());
+    let Ok(info) = gpu.load(module, image) else { return false };
+    let queues = (0..QUEUES as u8).map(Queue::Program);
+    for ((kernel, info), queue) in (0..).zip(info.kernels).zip(queues) {
+        let args = address.into_iter().cycle().take(info.argument_bytes()).collect();
+        let (grid, block, short_by, shared_bytes) = ([1; 3], [2, 1, 1], [0; 3], 16);
+        let cooperative = kernel % 2 == 1;
+        let launch =
+            Launch { module, kernel, grid, block, short_by, shared_bytes, cooperative, args };
+        let _ = gpu.launch(queue, &launch);
+    }
+    // Any load has ended by the first of these times.
+    for micros in [1_000_000, 1_000_010] {
+        gpu.advance(Duration::from_micros(micros));
     }
     true
 }
