@@ -79,7 +79,7 @@ fn flaw_fails(words: &str, flaw: Flaw) {
 }
 
 #[test]
-fn programs_on_many_streams_match_a_sequential_reference_in_every_mode() {
+fn random_programs_on_many_streams_match_a_sequential_reference() {
     holds(delayed(&[Mode::Baseline]), |mut scenario| {
         for mode in MODES {
             scenario.setting.terms.mode = mode;
