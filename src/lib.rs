@@ -28,5 +28,6 @@ pub use evenbeat_core::terms::Mode;
 pub use evenbeat_runtime::identity::{KeyFileError, PublicKey, SecretKey};
 
 pub use self::api::{
-    Arg, Buffer, Error, ErrorKind, Event, Gpu, Grid, Kernel, Module, Options, Session, Stream,
+    Arg, Barrier, Buffer, Error, ErrorKind, Event, Gpu, Graph, Grid, Instance, Kernel, Module,
+    Node, Options, Placed, Session, Stream, StreamPool, StreamSet, Work,
 };

@@ -23,7 +23,7 @@ pub enum StreamKind {
 }
 
 /// An event of one process. No number is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct EventId(pub u64);
 
 /// What an event holds.

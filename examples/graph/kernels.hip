@@ -131,6 +131,25 @@ extern "C" __global__ void sssp_round(const u32 *offsets, const u32 *heads, cons
     if (nearest != NO_DISTANCE) atomicMin(&next.nearest, nearest);
 }
 
+// For a search that several GPUs share, between two rounds when this one's frontier is empty. Each
+// distance becomes the least of those offered, `copies` per node. A node that comes nearer and has
+// arcs on this GPU joins the frontier of `round`, which is the next to launch.
+extern "C" __global__ void sssp_adopt(const u32 *offsets, u64 *distances, const u64 *offered,
+                                      u32 *queues, Frontier *frontiers, u32 copies, u32 nodes,
+                                      u32 round) {
+    Frontier &frontier = frontiers[round % 3];
+    for (u32 node = first_item(); node < nodes; node += item_stride()) {
+        u64 least = distances[node];
+        for (u64 copy = 0; copy < copies; copy++)
+            if (offered[copy * nodes + node] < least) least = offered[copy * nodes + node];
+        if (least == distances[node]) continue;
+        distances[node] = least;
+        if (offsets[node] == offsets[node + 1]) continue;
+        half_for(queues, nodes, round)[atomicAdd(&frontier.size, 1u)] = node;
+        atomicMin(&frontier.nearest, least);
+    }
+}
+
 // Round 0 gives each node the same rank, and each later one is a step of the power iteration.
 // Every arc counts once, whatever its length, and a node with no way out gives to all alike.
 //

@@ -1,5 +1,6 @@
 //! BFS and SSSP from node 1, and PageRank, through the Rust API, each checked against the CPU.
-//! It has the kernels, the input and the output of `graph.hip`.
+//! It has the kernels, the input and the output of `graph.hip`. With several GPUs, the two searches
+//! are spread over them.
 //!
 //! ```text
 //! cargo build --release --bins --example graph
@@ -8,6 +9,7 @@
 //! ```
 
 mod dimacs;
+mod several;
 mod workload;
 
 use std::process::ExitCode;
@@ -15,6 +17,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use evenbeat::Session;
 
+use self::several::Fleet;
 use self::workload::{ArcList, Graph, PAGERANK_STEPS, Remote, Solver, cpu};
 
 const SOURCE: u32 = 0;
@@ -23,7 +26,8 @@ fn main() -> ExitCode {
     // The code is loaded before the input is read, so that it falls in the opening phase.
     let outcome = Session::inherit().map_err(Into::into).and_then(|session| {
         let gpu = Remote::new(session.gpu())?;
-        Ok(input().map(|list| solve(&gpu, &list)))
+        let fleet = (session.gpus().len() > 1).then(|| Fleet::new(&session)).transpose()?;
+        Ok(input().map(|list| solve(&gpu, fleet.as_ref(), &list)))
     });
     let (status, error) = match outcome {
         Ok(Ok(Ok(right))) => return ExitCode::from(u8::from(!right)),
@@ -48,16 +52,17 @@ fn input() -> Result<ArcList> {
     }
 }
 
-fn solve(gpu: &Remote, list: &ArcList) -> Result<bool> {
+fn solve(gpu: &Remote, fleet: Option<&Fleet>, list: &ArcList) -> Result<bool> {
     println!("graph: {} nodes, {} arcs", list.nodes, list.arcs.len());
     let (graph, reversed) = (Graph::new(list, false), Graph::new(list, true));
     let solver = Solver::new(gpu, &graph)?;
 
-    let levels = solver.bfs(SOURCE)?;
+    let levels = fleet.map_or_else(|| solver.bfs(SOURCE), |fleet| fleet.bfs(&graph, SOURCE))?;
     describe_search("bfs", &levels, u32::MAX);
     let bfs = verdict(cpu::first_difference(&levels, &cpu::bfs(&graph, SOURCE)));
 
-    let distances = solver.sssp(SOURCE)?;
+    let distances =
+        fleet.map_or_else(|| solver.sssp(SOURCE), |fleet| fleet.sssp(&graph, SOURCE))?;
     describe_search("sssp", &distances, u64::MAX);
     let sssp = verdict(cpu::first_difference(&distances, &cpu::sssp(&graph, SOURCE)));
 

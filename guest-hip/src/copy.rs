@@ -49,6 +49,15 @@ impl Runtime {
         !place.buffer.kind.is_host() && !self.syncs_memops(place)
     }
 
+    /// The way that a copy between two regions goes.
+    pub fn way_of(&self, to: Region, from: Region) -> Way {
+        let on_gpu = |side: Region| {
+            self.process.locate(side.addr).is_some_and(|it| !it.buffer.kind.is_host())
+        };
+        [[Way::HostToHost, Way::HostToDevice], [Way::DeviceToHost, Way::DeviceToDevice]]
+            [usize::from(on_gpu(from))][usize::from(on_gpu(to))]
+    }
+
     /// Fails if a copy is said to involve the GPU, and neither end is in a buffer.
     pub fn check_way(&self, to: Ptr, from: Ptr, way: Way) -> Result {
         let on_host = matches!(way, Way::HostToHost | Way::Inferred);
@@ -165,7 +174,13 @@ fn linear(
     }
     rt.check_way(to, from, way)?;
     // AMD's runtime waits for an unbroken copy from pageable memory, though not for a strided one.
-    let until = if rt.place(from).is_ok() { until } else { Until::Done };
+    let until = if rt.place(from).is_ok()
+        || rt.process.capture_info(stream).is_ok_and(|info| info.is_some())
+    {
+        until
+    } else {
+        Until::Done
+    };
     rt.copy(stream, Region::linear(to.addr()?, len), Region::linear(from.addr()?, len), until)
 }
 
@@ -181,23 +196,43 @@ fn between_gpus(
     linear(rt, rt.stream(stream)?, to, from, len, Way::DeviceToDevice, until)
 }
 
-/// A copy that goes the `expected` way or within the GPU. A symbol names that way's end on the GPU.
 fn with_symbol(
     rt: &'static Runtime,
-    [mut to, mut from]: [Ptr; 2],
+    ends: [Ptr; 2],
     len: u64,
     offset: u64,
     kind: u32,
     expected: Way,
     stream: Option<Handle>,
 ) -> Result {
-    let way = Way::from_number(kind)?;
-    let allowed = [expected, Way::DeviceToDevice, Way::Inferred].contains(&way);
+    let [to, from] = symbol_ends(rt, ends, len, offset, kind, expected)?;
+    let until = if stream.is_some() { Until::Enqueued } else { Until::Done };
+    linear(
+        rt,
+        rt.stream(stream.unwrap_or_default())?,
+        to,
+        from,
+        len,
+        Way::from_number(kind)?,
+        until,
+    )
+}
+
+/// The destination and source of a copy that goes the `expected` way or within the GPU. A symbol
+/// names that way's end on the GPU.
+pub fn symbol_ends(
+    rt: &Runtime,
+    [mut to, mut from]: [Ptr; 2],
+    len: u64,
+    offset: u64,
+    kind: u32,
+    expected: Way,
+) -> Result<[Ptr; 2]> {
+    let allowed = [expected, Way::DeviceToDevice, Way::Inferred].contains(&Way::from_number(kind)?);
     require_or(allowed, Error::InvalidMemcpyDirection)?;
     let symbol = if expected == Way::HostToDevice { &mut to } else { &mut from };
     let variable = rt.variable(*symbol)?;
     require(offset.checked_add(len).is_some_and(|end| end <= variable.len))?;
     *symbol = variable.addr.offset(offset).into();
-    let until = if stream.is_some() { Until::Enqueued } else { Until::Done };
-    linear(rt, rt.stream(stream.unwrap_or_default())?, to, from, len, way, until)
+    Ok([to, from])
 }

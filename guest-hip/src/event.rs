@@ -1,8 +1,10 @@
 //! Events.
 
+use std::sync::Arc;
+
 use evenbeat_guest::{EventId, StreamId};
 
-use crate::entry::{api, refuse};
+use crate::entry::api;
 use crate::ffi::{Class, Handle, Out, require, require_or};
 use crate::runtime::current;
 use crate::status::{Error, Result, Status};
@@ -10,6 +12,8 @@ use crate::status::{Error, Result, Status};
 const BLOCKING_SYNC: u32 = 0x1;
 const DISABLE_TIMING: u32 = 0x2;
 const INTERPROCESS: u32 = 0x4;
+/// During a capture, this makes a node of a record or a wait, in place of an edge.
+const EXTERNAL: u32 = 1;
 /// How far an event's writes are flushed. At most one may be given, and all are met.
 const SCOPES: u32 = 0xe000_0000;
 
@@ -58,19 +62,21 @@ extern "C" fn hipEventDestroy(event: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEventRecord(event: Handle, stream: Handle) -> Status {
-    api(|rt| {
-        let stream = event_id(event).and_then(|_| rt.stream(stream))?;
-        Ok(rt.process.record(event_for(event, stream)?, stream)?)
-    })
+    hipEventRecordWithFlags(event, stream, 0)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) -> Status {
-    match flags {
-        0 => hipEventRecord(event, stream),
-        1 => api(|_| Err(refuse("hipEventRecordExternal"))),
-        _ => api(|_| Err(Error::InvalidValue)),
-    }
+    api(|rt| {
+        let stream =
+            require(flags <= EXTERNAL).and(event_id(event)).and_then(|_| rt.stream(stream))?;
+        let id = event_for(event, stream)?;
+        let node = || Ok(rt.process.record_work(id)?.with_note(Arc::new(event)));
+        if flags != EXTERNAL || !rt.process.capture(stream, node)? {
+            rt.process.record(id, stream)?;
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -97,8 +103,11 @@ extern "C" fn hipEventElapsedTime(ms: Out<f32>, start: Handle, stop: Handle) -> 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamWaitEvent(stream: Handle, event: Handle, flags: u32) -> Status {
     api(|rt| {
-        let (event, stream) = (event_id(event)?, rt.stream_or(stream, Error::InvalidHandle)?);
-        require(flags == 0)?;
-        Ok(rt.process.wait_event(stream, event)?)
+        let (id, stream) = (event_id(event)?, rt.stream_or(stream, Error::InvalidHandle)?);
+        let node = || Ok(rt.process.wait_work(id)?.with_note(Arc::new(event)));
+        match flags {
+            0 => Ok(rt.process.wait_event(stream, id)?),
+            _ => require(flags == EXTERNAL && rt.process.capture(stream, node)?),
+        }
     })
 }

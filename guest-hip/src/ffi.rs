@@ -59,6 +59,10 @@ pub enum Class {
     Pool = 0x60,
     Backing = 0x70,
     Context = 0x80,
+    Graph = 0x90,
+    Node = 0xa0,
+    Instance = 0xb0,
+    UserObject = 0xc0,
 }
 
 impl Handle {
@@ -82,6 +86,8 @@ impl Handle {
 pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
+    pub const NULL: Self = Self(ptr::null_mut());
+
     pub fn is_null(&self) -> bool {
         self.0.is_null()
     }
@@ -133,6 +139,11 @@ pub struct In<T>(*const T);
 impl<T> In<T> {
     pub const NULL: Self = Self(ptr::null());
 
+    /// For a pointer in a structure that the caller has passed, or one that is handed back to it.
+    pub fn at(ptr: Ptr) -> Self {
+        Self(ptr.raw())
+    }
+
     pub fn is_null(&self) -> bool {
         self.0.is_null()
     }
@@ -155,6 +166,11 @@ impl In<u8> {
     /// A `void*` as the type that the call's other arguments say it has.
     pub fn cast<T>(&self) -> In<T> {
         In(self.0.cast())
+    }
+
+    /// What lies further on in the same structure.
+    pub fn skip(&self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
     }
 
     /// A C string. Fails if it is null.

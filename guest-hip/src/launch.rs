@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use evenbeat_core::device::KernelInfo;
 use evenbeat_core::limits::ARGUMENT_BYTES;
-use evenbeat_guest::{Grid, StreamId};
+use evenbeat_guest::{Grid, Kernel, StreamId};
 
 use crate::entry::{api, local, notice};
 use crate::event::event_for;
@@ -127,9 +127,7 @@ impl Launch<'_> {
             rt.process.record(start, stream)?;
         }
         rt.process.launch(stream, kernel, self.grid, self.args)?;
-        if kernel.info().calls_host {
-            notice("a kernel may use printf or assert: its text is dropped");
-        }
+        mention_printf(kernel);
         stop.map_or(Ok(()), |stop| Ok(rt.process.record(stop, stream)?))
     }
 }
@@ -283,8 +281,14 @@ extern "C" fn hipLaunchByPtr(stub: Ptr) -> Status {
     })
 }
 
+pub fn mention_printf(kernel: &Kernel) {
+    if kernel.info().calls_host {
+        notice("a kernel may use printf or assert: its text is dropped");
+    }
+}
+
 /// Lays out a kernel's arguments. The bytes between them are zeros, not what the program had there.
-fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Vec<u8>> {
+pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Vec<u8>> {
     require(params.is_null() || extra.is_null())?;
     require(kernel.argument_bytes() <= ARGUMENT_BYTES)?;
     let mut args = vec![0; kernel.argument_bytes()];

@@ -17,6 +17,7 @@ mod event;
 mod ffi;
 mod fill;
 mod function;
+mod graph;
 mod launch;
 mod library;
 mod memory;

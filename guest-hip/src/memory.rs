@@ -46,6 +46,9 @@ impl Runtime {
     /// Waits for all streams, and frees an allocation of any kind.
     pub fn free(&self, ptr: Ptr) -> Result {
         let place = self.place(ptr)?;
+        if let Some(freed) = self.process.free_from_graph(ptr.addr()?) {
+            return Ok(freed.and_then(|()| self.process.synchronize_gpu(place.buffer.gpu))?);
+        }
         lock(&self.pools).take_out(ptr)?;
         require(!lock(&self.virtual_memory).holds(ptr))?;
         self.process.free(ptr.addr()?)?;

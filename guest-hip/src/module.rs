@@ -70,6 +70,17 @@ impl Modules {
         loaded
     }
 
+    /// What the program calls a kernel: its `__global__` function, or else its handle.
+    pub fn name_of(&self, kernel: &Kernel) -> Ptr {
+        let stub = self
+            .by_stub
+            .iter()
+            .find(|(_, function)| function.kernel == *kernel)
+            .map(|((stub, _), _)| *stub);
+        let handle = || self.functions.values().find(|function| function.kernel == *kernel);
+        stub.or_else(|| Some(Ptr(handle()?.handle.0 as usize))).unwrap_or_default()
+    }
+
     /// A module that the program has loaded itself, which is on one GPU.
     fn get(&self, handle: Handle) -> Option<&Loaded> {
         let (key, loaded) = self.loaded.range((handle, GpuId(0))..).next()?;

@@ -8,7 +8,7 @@ use crate::launch::Params;
 use crate::status::Status;
 use crate::stream::{Callback, HostFunction};
 use crate::strided::Copy3D;
-use crate::{copy, event, fill, launch, stream, strided};
+use crate::{copy, event, fill, graph, launch, stream, strided};
 
 thread_local! {
     static IS_DEFAULT: Cell<bool> = const { Cell::new(false) };
@@ -71,7 +71,13 @@ twins! {
     stream::hipStreamGetPriority(on: Handle, priority: Out<i32>);
     stream::hipStreamAddCallback(on: Handle, callback: Callback, data: Ptr, flags: u32);
     stream::hipLaunchHostFunc(on: Handle, function: HostFunction, data: Ptr);
-    stream::hipStreamIsCapturing(on: Handle, capturing: Out<u32>);
-    stream::hipStreamGetCaptureInfo(on: Handle, capturing: Out<u32>);
-    stream::hipStreamGetCaptureInfo_v2(on: Handle, capturing: Out<u32>);
+    graph::hipGraphLaunch(instance: Handle, on: Handle);
+    graph::hipStreamBeginCapture(on: Handle, mode: u32);
+    graph::hipStreamEndCapture(on: Handle, graph: Out<Handle>);
+    graph::hipStreamIsCapturing(on: Handle, status: Out<u32>);
+    graph::hipStreamGetCaptureInfo(on: Handle, status: Out<u32>, id: Out<u64>);
+    graph::hipStreamGetCaptureInfo_v2(
+        on: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, frontier: Out<Ptr>,
+        count: Out<usize>
+    );
 }

@@ -166,6 +166,12 @@ impl Runtime {
     }
 
     fn allocate_from(&self, handle: Handle, len: u64, stream: StreamId) -> Result<DeviceAddr> {
+        let (gpu, mut captured) = (lock(&self.pools).pool(handle)?.gpu, DeviceAddr::default());
+        let node =
+            || self.process.allocate_work(gpu, len).map(|(work, addr)| (captured = addr, work).1);
+        if self.process.capture(stream, node)? {
+            return Ok(captured);
+        }
         let mut pools = lock(&self.pools);
         let pool = pools.pool(handle)?;
         let (addr, len) = match pool.reuse(self, len, stream)? {
@@ -173,7 +179,6 @@ impl Runtime {
             None => {
                 let fits = pool.most == 0 || pool.used.saturating_add(len) <= pool.most;
                 require_or(fits, Error::OutOfMemory)?;
-                let gpu = pool.gpu;
                 drop(pools);
                 let addr = self.allocate(gpu, len, 0)?;
                 pools = lock(&self.pools);
@@ -218,6 +223,12 @@ extern "C" fn hipFreeAsync(ptr: Ptr, stream: Handle) -> Status {
     api(|rt| {
         let (addr, stream) = (ptr.addr()?, rt.stream_or(stream, Error::InvalidHandle)?);
         let buffer = rt.place(ptr)?.buffer;
+        if rt.process.capture(stream, || rt.process.free_work(addr))? {
+            return Ok(());
+        }
+        if let Some(freed) = rt.process.free_from_graph(addr) {
+            return Ok(freed?);
+        }
         if buffer.kind != Kind::Device || lock(&rt.virtual_memory).holds(ptr) {
             return rt.free(ptr);
         }

@@ -11,6 +11,7 @@ use evenbeat_guest::{GpuId, Process, StreamId, StreamKind, lock};
 
 use crate::entry::notice;
 use crate::ffi::{Class, Handle};
+use crate::graph::GraphState;
 use crate::module::Modules;
 use crate::pointer::Notes;
 use crate::pool::Pools;
@@ -48,6 +49,8 @@ pub struct Runtime {
     devices: Vec<Device>,
     pub streams: Mutex<HashMap<StreamId, Stream>>,
     pub modules: Mutex<Modules>,
+    /// Taken before the process's graphs, where both are.
+    pub graphs: Mutex<GraphState>,
     /// By the number of the buffer.
     pub notes: Mutex<HashMap<u64, Notes>>,
     pub pools: Mutex<Pools>,
@@ -112,6 +115,7 @@ impl Runtime {
             process,
             streams: Mutex::default(),
             modules: Mutex::default(),
+            graphs: Mutex::default(),
             notes: Mutex::default(),
             pools: Mutex::default(),
             virtual_memory: Mutex::default(),

@@ -4,7 +4,8 @@ use std::ffi::c_char;
 
 use evenbeat_core::device::BadLaunch;
 use evenbeat_core::failure::{Failure, FaultKind};
-use evenbeat_guest::OrderError;
+use evenbeat_core::graph::GraphError;
+use evenbeat_guest::{CaptureError, OrderError};
 
 use crate::entry::{local, notice};
 use crate::ffi::{Out, require};
@@ -59,7 +60,9 @@ codes! {
         UnsupportedLimit = 215: "limit is not supported on this architecture",
         ContextAlreadyInUse = 216: "exclusive-thread device already in use by a different thread",
         FileNotFound = 301: "file not found",
+        OperatingSystem = 304: "OS call failed or operation not supported on this OS",
         InvalidHandle = 400: "invalid resource handle",
+        IllegalState = 401: "the operation cannot be performed in the present state",
         NotFound = 500: "named symbol not found",
         NotReady = 600: "device not ready",
         IllegalAddress = 700: "an illegal memory access was encountered",
@@ -71,6 +74,19 @@ codes! {
         LaunchFailure = 719: "unspecified launch failure",
         CooperativeLaunchTooLarge = 720: "too many blocks in cooperative launch",
         NotSupported = 801: "operation not supported",
+        StreamCaptureUnsupported = 900: "operation not permitted when stream is capturing",
+        StreamCaptureInvalidated = 901: "operation failed due to a previous error during capture",
+        StreamCaptureMerge = 902: "operation would result in a merge of separate capture sequences",
+        StreamCaptureUnmatched = 903: "capture was not ended in the same stream as it began",
+        StreamCaptureUnjoined = 904: "capturing stream has unjoined work",
+        StreamCaptureIsolation = 905: "dependency created on uncaptured work in another stream",
+        StreamCaptureImplicit = 906:
+            "operation would make the legacy stream depend on a capturing blocking stream",
+        CapturedEvent = 907:
+            "operation not permitted on an event last recorded in a capturing stream",
+        StreamCaptureWrongThread = 908:
+            "attempt to terminate a thread-local capture sequence from another thread",
+        GraphExecUpdateFailure = 910: "the graph cannot update this instantiated graph",
         Unknown = 999: "unknown error",
     }
     others {
@@ -80,13 +96,9 @@ codes! {
         AlreadyMapped = 208, AlreadyAcquired = 210, NotMapped = 211, NotMappedAsArray = 212,
         NotMappedAsPointer = 213, ECCNotCorrectable = 214, PeerAccessUnsupported = 217,
         InvalidKernelFile = 218, InvalidGraphicsContext = 219, InvalidSource = 300,
-        SharedObjectSymbolNotFound = 302, SharedObjectInitFailed = 303, OperatingSystem = 304,
-        IllegalState = 401, LaunchOutOfResources = 701, LaunchTimeOut = 702,
-        PeerAccessAlreadyEnabled = 704, PeerAccessNotEnabled = 705, SetOnActiveProcess = 708,
-        StreamCaptureUnsupported = 900, StreamCaptureInvalidated = 901, StreamCaptureMerge = 902,
-        StreamCaptureUnmatched = 903, StreamCaptureUnjoined = 904, StreamCaptureIsolation = 905,
-        StreamCaptureImplicit = 906, CapturedEvent = 907, StreamCaptureWrongThread = 908,
-        GraphExecUpdateFailure = 910, RuntimeMemory = 1052, RuntimeOther = 1053,
+        SharedObjectSymbolNotFound = 302, SharedObjectInitFailed = 303, LaunchOutOfResources = 701,
+        LaunchTimeOut = 702, PeerAccessAlreadyEnabled = 704, PeerAccessNotEnabled = 705,
+        SetOnActiveProcess = 708, RuntimeMemory = 1052, RuntimeOther = 1053,
     }
 }
 
@@ -120,6 +132,21 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::Image(evenbeat_codeobj::Error::NoCode { .. }) => told(Self::NoBinaryForGpu),
             Guest::Image(_) | Guest::Refused(_) => told(Self::InvalidImage),
             Guest::NoSymbol(_) => Self::NotFound,
+            Guest::Graph(GraphError::TooLarge) => told(Self::OutOfMemory),
+            Guest::Graph(GraphError::Cycle) | Guest::StillLive => told(Self::InvalidValue),
+            Guest::Graph(_) | Guest::Mismatch(_) => Self::InvalidValue,
+            Guest::Capture(error) => match error {
+                CaptureError::Unsupported => Self::StreamCaptureUnsupported,
+                CaptureError::Spoilt => Self::StreamCaptureInvalidated,
+                CaptureError::Merge => Self::StreamCaptureMerge,
+                CaptureError::Unmatched => Self::StreamCaptureUnmatched,
+                CaptureError::Unjoined => Self::StreamCaptureUnjoined,
+                CaptureError::Isolation => Self::StreamCaptureIsolation,
+                CaptureError::Implicit => Self::StreamCaptureImplicit,
+                CaptureError::Event => Self::CapturedEvent,
+                CaptureError::WrongThread => Self::StreamCaptureWrongThread,
+                CaptureError::State => Self::IllegalState,
+            },
             Guest::Unsupported(_) => told(Self::NotSupported),
         }
     }

@@ -6,8 +6,9 @@ use std::ptr;
 use evenbeat_core::limits::GPUS;
 use evenbeat_guest::{Process, StreamId, StreamKind, in_host_function, lock};
 
-use crate::entry::{api, local, quietly, refuse};
+use crate::entry::{api, quietly, refuse};
 use crate::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
+use crate::graph::host_work;
 use crate::library::Abi;
 use crate::per_thread;
 use crate::runtime::{Runtime, current};
@@ -34,7 +35,7 @@ thread_local! {
 static OWN_STREAMS: [Cell<Option<(&'static Runtime, StreamId)>>; GPUS as usize] =
         const { [const { Cell::new(None) }; GPUS as usize] };
     static THREAD_END: ThreadEnd = const { ThreadEnd };
-    static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
+
 }
 
 impl Runtime {
@@ -59,7 +60,7 @@ impl Runtime {
     /// As in AMD's runtime, this waits for the stream's work.
     pub fn destroy_stream(&self, id: StreamId) -> Result {
         lock(&self.streams).remove(&id).ok_or(Error::ContextIsDestroyed)?;
-        if !in_host_function() {
+        if !in_host_function() && self.process.capture_info(id)?.is_none() {
             self.process.synchronize_stream(id)?;
         }
         Ok(self.process.destroy_stream(id)?)
@@ -259,33 +260,10 @@ pub extern "C" fn hipStreamAddCallback(
 #[unsafe(no_mangle)]
 pub extern "C" fn hipLaunchHostFunc(stream: Handle, function: HostFunction, data: Ptr) -> Status {
     api(|rt| {
-        let function = function.ok_or(Error::InvalidValue)?;
-        Ok(rt.process.call(rt.stream(stream)?, move || function(data))?)
-    })
-}
-
-/// Libraries ask this before they allocate. No stream captures, since beginning to is refused.
-#[unsafe(no_mangle)]
-pub extern "C" fn hipStreamIsCapturing(stream: Handle, capturing: Out<u32>) -> Status {
-    api(|rt| capturing.check().and(rt.stream(stream)).and_then(|_| capturing.set(0)))
-}
-
-/// The other results, of this and of the next, have a meaning only during a capture.
-#[unsafe(no_mangle)]
-pub extern "C" fn hipStreamGetCaptureInfo(stream: Handle, capturing: Out<u32>) -> Status {
-    hipStreamIsCapturing(stream, capturing)
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn hipStreamGetCaptureInfo_v2(stream: Handle, capturing: Out<u32>) -> Status {
-    hipStreamIsCapturing(stream, capturing)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) -> Status {
-    local(|| {
-        let mode = mode.filter(|mode| **mode <= 2).ok_or(Error::InvalidValue)?;
-        *mode = CAPTURE_MODE.replace(*mode);
+        let (call, stream) = (function.ok_or(Error::InvalidValue)?, rt.stream(stream)?);
+        if !rt.process.capture(stream, || Ok(host_work(call, data)))? {
+            rt.process.call(stream, move || call(data))?;
+        }
         Ok(())
     })
 }

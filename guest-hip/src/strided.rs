@@ -15,6 +15,7 @@ use crate::status::{Error, Result, Status};
 const ARRAYS: &str = "a copy to or from an array";
 
 /// `hipMemcpy3DParms`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Copy3D {
     from: End3D,
@@ -23,6 +24,7 @@ pub struct Copy3D {
     kind: u32,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct End3D {
     array: Ptr,
@@ -75,6 +77,58 @@ struct End {
     pitch: u64,
     /// The rows in a layer, or zero for as many as are copied.
     rows: u64,
+}
+
+/// The destination and the source of a copy, or why either is wrong, and its size.
+pub struct Ends([Result<End>; 2], [u64; 3]);
+
+impl Ends {
+    /// `None` for a copy of nothing, which succeeds whatever its ends are.
+    pub fn regions(self, rt: &Runtime) -> Result<Option<[Region; 2]>> {
+        let Self([to, from], size) = self;
+        if size.contains(&0) {
+            return Ok(None);
+        }
+        let (to, from) = (to?, from?);
+        Ok(Some([to.region(rt, size)?, from.region(rt, size)?]))
+    }
+
+    fn run(self, rt: &'static Runtime, stream: Handle, until: Until) -> Result {
+        let stream = rt.stream(stream)?;
+        self.regions(rt)?.map_or(Ok(()), |[to, from]| rt.copy(stream, to, from, until))
+    }
+}
+
+impl Copy3D {
+    pub fn between(to: Region, from: Region, kind: u32) -> Self {
+        let end = |Region { addr, width, height, depth, row_pitch, layer_pitch }| {
+            let height = layer_pitch.checked_div(row_pitch).filter(|_| depth > 1).unwrap_or(height);
+            let memory = Pitched { ptr: Ptr::from(addr), pitch: row_pitch, width, height };
+            End3D { array: Ptr::NULL, origin: Size3([0; 3]), memory }
+        };
+        Self { from: end(from), to: end(to), size: Size3([to.width, to.height, to.depth]), kind }
+    }
+
+    pub fn ends(&self, rt: &Runtime) -> Result<Ends> {
+        let (ends, Size3(size)) = ([&self.to, &self.from], self.size);
+        require(ends.iter().all(|end| end.array.is_null() != end.memory.ptr.is_null()))?;
+        if ends.iter().any(|end| !end.array.is_null()) {
+            return Err(refuse(ARRAYS));
+        }
+        let wide_enough = ends.iter().all(|end| end.memory.pitch >= end.memory.width);
+        require_or(wide_enough, Error::InvalidPitchValue)?;
+        for End3D { origin: Size3([x, ..]), memory, .. } in ends {
+            require(memory.pitch < MAX_PITCH && x.saturating_add(size[0]) <= memory.pitch)?;
+        }
+        let way = Way::from_number(self.kind)?;
+        rt.check_way(self.to.memory.ptr, self.from.memory.ptr, way)?;
+        let end = |side: usize| {
+            let End3D { origin: Size3(origin), memory, .. } = *ends[side];
+            let Pitched { ptr, pitch, height: rows, .. } = memory;
+            Ok(End { ptr, on_gpu: said_on_gpu(way)[side], origin, pitch, rows })
+        };
+        Ok(Ends([end(0), end(1)], size))
+    }
 }
 
 impl Memory {
@@ -138,12 +192,12 @@ pub extern "C" fn hipMemcpy2DAsync(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipMemcpy3D(copy: In<Copy3D>) -> Status {
-    api(|rt| copy_3d(rt, copy.get()?, Handle::NULL, Until::Done))
+    api(|rt| copy.get()?.ends(rt)?.run(rt, Handle::NULL, Until::Done))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipMemcpy3DAsync(copy: In<Copy3D>, stream: Handle) -> Status {
-    api(|rt| copy_3d(rt, copy.get()?, stream, Until::Enqueued))
+    api(|rt| copy.get()?.ends(rt)?.run(rt, stream, Until::Enqueued))
 }
 
 #[unsafe(no_mangle)]
@@ -163,12 +217,12 @@ extern "C" fn hipMemcpyParam2DAsync(copy: In<DriverCopy2D>, stream: Handle) -> S
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDrvMemcpy3D(copy: In<u8>) -> Status {
-    api(|rt| driver_3d(rt, &copy, Handle::NULL, Until::Done))
+    api(|rt| driver_3d(&copy)?.run(rt, Handle::NULL, Until::Done))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDrvMemcpy3DAsync(copy: In<u8>, stream: Handle) -> Status {
-    api(|rt| driver_3d(rt, &copy, stream, Until::Enqueued))
+    api(|rt| driver_3d(&copy)?.run(rt, stream, Until::Enqueued))
 }
 
 fn copy_2d(
@@ -186,64 +240,27 @@ fn copy_2d(
         require_or(width <= pitch, Error::InvalidPitchValue)?;
         Ok(End { ptr, on_gpu: on_gpu[side], origin: [0; 3], pitch, rows: 0 })
     };
-    run(rt, [end(0), end(1)], [width, height, 1], stream, until)
-}
-
-fn copy_3d(rt: &'static Runtime, copy: &Copy3D, stream: Handle, until: Until) -> Result {
-    let (ends, Size3(size)) = ([&copy.to, &copy.from], copy.size);
-    require(ends.iter().all(|end| end.array.is_null() != end.memory.ptr.is_null()))?;
-    if ends.iter().any(|end| !end.array.is_null()) {
-        return Err(refuse(ARRAYS));
-    }
-    let wide_enough = ends.iter().all(|end| end.memory.pitch >= end.memory.width);
-    require_or(wide_enough, Error::InvalidPitchValue)?;
-    for End3D { origin: Size3([x, ..]), memory, .. } in ends {
-        require(memory.pitch < MAX_PITCH && x.saturating_add(size[0]) <= memory.pitch)?;
-    }
-    let way = Way::from_number(copy.kind)?;
-    rt.check_way(copy.to.memory.ptr, copy.from.memory.ptr, way)?;
-    let end = |side: usize| {
-        let End3D { origin: Size3(origin), memory, .. } = *ends[side];
-        let Pitched { ptr, pitch, height: rows, .. } = memory;
-        Ok(End { ptr, on_gpu: said_on_gpu(way)[side], origin, pitch, rows })
-    };
-    run(rt, [end(0), end(1)], size, stream, until)
+    Ends([end(0), end(1)], [width, height, 1]).run(rt, stream, until)
 }
 
 fn driver_2d(rt: &'static Runtime, copy: &DriverCopy2D, stream: Handle, until: Until) -> Result {
     let end = |end: &DriverEnd2D| end.memory.end([end.origin[0], end.origin[1], 0], [end.pitch, 0]);
-    run(rt, [end(&copy.to), end(&copy.from)], [copy.size[0], copy.size[1], 1], stream, until)
+    Ends([end(&copy.to), end(&copy.from)], [copy.size[0], copy.size[1], 1]).run(rt, stream, until)
 }
 
-fn driver_3d(rt: &'static Runtime, copy: &In<u8>, stream: Handle, until: Until) -> Result {
-    fn read<N: Copy + Into<u64>>(copy: &DriverCopy3D<N>) -> ([Result<End>; 2], [u64; 3]) {
+/// Reads a `HIP_MEMCPY3D`.
+pub fn driver_3d(copy: &In<u8>) -> Result<Ends> {
+    fn read<N: Copy + Into<u64>>(copy: &DriverCopy3D<N>) -> Ends {
         let end = |memory: &Memory, [x, y, z, _]: [N; 4], steps: [N; 2]| {
             memory.end([x, y, z].map(N::into), steps.map(N::into))
         };
         let to = end(&copy.to, copy.to_origin, copy.to_steps);
-        ([to, end(&copy.from, copy.from_origin, copy.from_steps)], copy.size.map(N::into))
+        Ends([to, end(&copy.from, copy.from_origin, copy.from_steps)], copy.size.map(N::into))
     }
-    let (ends, size) = match Abi::get() {
+    Ok(match Abi::get() {
         Abi::V5 => read::<u32>(copy.cast().get()?),
         _ => read::<u64>(copy.cast().get()?),
-    };
-    run(rt, ends, size, stream, until)
-}
-
-/// A copy of nothing succeeds whatever its ends are.
-fn run(
-    rt: &'static Runtime,
-    [to, from]: [Result<End>; 2],
-    size: [u64; 3],
-    stream: Handle,
-    until: Until,
-) -> Result {
-    let stream = rt.stream(stream)?;
-    if size.contains(&0) {
-        return Ok(());
-    }
-    let (to, from) = (to?, from?);
-    rt.copy(stream, to.region(rt, size)?, from.region(rt, size)?, until)
+    })
 }
 
 /// For the destination and the source.

@@ -10,7 +10,7 @@ use crate::buffers::Place;
 use crate::coherence::Writes;
 use crate::link::Admitted;
 use crate::transfer::{Role, Transfer};
-use crate::{Error, Process};
+use crate::{CaptureError, Error, Process, Work};
 
 /// An upload of up to this size is copied aside, so that its call need not wait for the GPU.
 const SNAPSHOT_BYTES: u64 = 4 << 20;
@@ -32,6 +32,7 @@ impl Process {
         if bytes.is_empty() {
             return self.check();
         }
+        self.refuse_capture(stream)?;
         let len = bytes.len() as u64;
         let (to, from) = (Region::linear(to, len), Region::linear(address(bytes.as_ptr()), len));
         // SAFETY: the slice is readable, and pageable memory is not used after the call.
@@ -43,6 +44,7 @@ impl Process {
         if to.is_empty() {
             return self.check();
         }
+        self.refuse_capture(stream)?;
         let len = to.len() as u64;
         let (to, from) = (Region::linear(address(to.as_mut_ptr()), len), Region::linear(from, len));
         // SAFETY: the slice is writable, and pageable memory is not used after the call.
@@ -51,7 +53,7 @@ impl Process {
 
     /// Copies within GPU memory, or from one GPU to another, without waiting.
     pub fn copy_on_gpu(&self, stream: StreamId, to: Region, from: Region) -> Result<(), Error> {
-        if is_empty(to, from)? {
+        if self.capture(stream, || self.gpu_copy_work(to, from))? || is_empty(to, from)? {
             return self.check();
         }
         // SAFETY: neither side is host memory.
@@ -63,7 +65,8 @@ impl Process {
     ///
     /// # Safety
     ///
-    /// A region outside every [`Buffer`](crate::Buffer) is host memory that is valid for the call.
+    /// A region outside every [`Buffer`](crate::Buffer) is host memory that is valid for the call,
+    /// or for every launch of the graph if the stream is being captured.
     pub unsafe fn copy(
         &self,
         stream: StreamId,
@@ -71,11 +74,37 @@ impl Process {
         from: Region,
         until: Until,
     ) -> Result<(), Error> {
-        if is_empty(to, from)? {
+        // SAFETY: the caller's promise.
+        let work = || unsafe { self.copy_work(to, from) };
+        if is_empty(to, from)? || self.capture_unless_waiting(stream, until, work)? {
             return self.check();
         }
         // SAFETY: the caller's promise.
         unsafe { self.transfer(stream, self.side(to)?, self.side(from)?, until) }
+    }
+
+    /// The same without waiting, which reads and writes all host memory in stream order.
+    ///
+    /// # Safety
+    ///
+    /// Host memory that either region names is valid until the copy is done.
+    pub(crate) unsafe fn copy_in_order(
+        &self,
+        stream: StreamId,
+        to: Region,
+        from: Region,
+    ) -> Result<(), Error> {
+        if is_empty(to, from)? {
+            return self.check();
+        }
+        let side = |region| self.side(region).map(|side| Side { lasts: true, ..side });
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(stream, side(to)?, side(from)?, Until::Enqueued) }
+    }
+
+    /// The GPU that a region is on, or `None` for host memory.
+    pub(crate) fn gpu_of(&self, region: Region) -> Result<Option<GpuId>, Error> {
+        Ok(self.side(region)?.gpu())
     }
 
     /// Sets byte `i` of each row of a region of any buffer to byte `i % 4` of a pattern.
@@ -86,7 +115,9 @@ impl Process {
         pattern: [u8; 4],
         until: Until,
     ) -> Result<(), Error> {
-        if to.bytes() == 0 {
+        if self.capture_unless_waiting(stream, until, || self.fill_work(to, pattern))?
+            || to.bytes() == 0
+        {
             return self.check();
         }
         let to = self.side(to)?;
@@ -108,7 +139,18 @@ impl Process {
         })
     }
 
-    /// Each side has a span, and a pageable one is valid for the call.
+    fn capture_unless_waiting(
+        &self,
+        stream: StreamId,
+        until: Until,
+        work: impl FnOnce() -> Result<Work, Error>,
+    ) -> Result<bool, Error> {
+        self.capture(stream, || {
+            if until == Until::Done { Err(CaptureError::Unsupported.into()) } else { work() }
+        })
+    }
+
+    /// Each side has a span, and is valid for the call, or until the copy is done if it `lasts`.
     unsafe fn transfer(
         &self,
         stream: StreamId,
@@ -116,7 +158,7 @@ impl Process {
         from: Side,
         until: Until,
     ) -> Result<(), Error> {
-        let pageable = to.place.is_none() || from.place.is_none();
+        let pageable = !to.lasts || !from.lasts;
         match (to.gpu(), from.gpu()) {
             (None, None) => {
                 self.on_host(stream, if pageable { Until::Done } else { until }, move || {
@@ -172,7 +214,7 @@ impl Process {
                 let sink = unsafe { Transfer::new(to.region, role) };
                 let from = gpu_from.ok_or(Error::NoBuffer)?;
                 let point = self.link.admit(stream)?.download(sink, from);
-                self.wait_if(if to.place.is_none() { Until::Done } else { until }, point)
+                self.wait_if(if to.lasts { until } else { Until::Done }, point)
             }
         }
     }
@@ -189,8 +231,10 @@ impl Process {
         let (mut admitted, len) = (self.link.admit(stream)?, source.left());
         let state = &admitted.state;
         let unwritten = !state.calls.is_empty()
-            || from.place.is_some_and(|it| state.downloads.contains_key(&it.buffer.extent.addr));
-        if from.place.is_some() && until == Until::Enqueued {
+            || from
+                .place
+                .map_or(from.lasts, |it| state.downloads.contains_key(&it.buffer.extent.addr));
+        if from.lasts && until == Until::Enqueued {
             admitted.upload(to, source, unwritten);
             return Ok(());
         }
@@ -233,9 +277,11 @@ impl Process {
         let span = region.span().ok_or(Error::BadRegion)?;
         match self.buffers()?.locate(region.addr) {
             Some(place) if span.len > place.room() => Err(Error::BadRegion),
-            Some(place) => {
-                Ok(Side { region: Region { addr: place.addr(), ..region }, place: Some(place) })
-            }
+            Some(place) => Ok(Side {
+                region: Region { addr: place.addr(), ..region },
+                place: Some(place),
+                lasts: true,
+            }),
             None if region.addr.0 == 0 || self.is_on_gpu(region.addr) => Err(Error::NoBuffer),
             None => Ok(Side::pageable(region)),
         }
@@ -252,11 +298,13 @@ struct Side {
     region: Region,
     /// `None` for pageable memory.
     place: Option<Place>,
+    /// Whether it may be used after the call.
+    lasts: bool,
 }
 
 impl Side {
     fn pageable(region: Region) -> Self {
-        Self { region, place: None }
+        Self { region, place: None, lasts: false }
     }
 
     fn is_host(&self) -> bool {

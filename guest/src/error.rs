@@ -2,7 +2,10 @@
 
 use evenbeat_core::device::BadLaunch;
 use evenbeat_core::failure::Failure;
+use evenbeat_core::graph::{GraphError, Mismatch};
 use evenbeat_core::order::OrderError;
+
+use crate::CaptureError;
 
 /// Why a call on a [`Process`](crate::Process) failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,6 +61,18 @@ pub enum Error {
     /// The module has no kernel or variable of this name.
     #[error("the module has no `{0}`")]
     NoSymbol(String),
+    /// A stale graph or node, a bad edge, or a cycle.
+    #[error(transparent)]
+    Graph(#[from] GraphError),
+    /// A graph cannot update an instance.
+    #[error(transparent)]
+    Mismatch(Mismatch),
+    /// An instance would allocate memory that its last launch left live.
+    #[error("memory that the graph allocates has not been freed since its last launch")]
+    StillLive,
+    /// A rule of capturing was broken.
+    #[error(transparent)]
+    Capture(#[from] CaptureError),
     /// This session cannot do what the text names.
     #[error("{0} is not supported")]
     Unsupported(&'static str),

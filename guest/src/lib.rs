@@ -11,6 +11,7 @@ mod copy;
 mod crossing;
 mod error;
 mod fork;
+mod graph;
 mod link;
 mod memory;
 mod mirror;
@@ -28,6 +29,9 @@ pub use evenbeat_core::program::StreamId;
 pub use self::buffers::{Buffer, Kind, Place};
 pub use self::copy::Until;
 pub use self::error::Error;
+pub use self::graph::{
+    Action, Allocation, CaptureError, CaptureInfo, GraphMemory, Instance, Note, Work,
+};
 pub use self::module::{Grid, Kernel, Module};
 pub use self::process::Process;
 pub use self::service::in_host_function;

@@ -35,6 +35,12 @@ pub struct Kernel {
     gpu: GpuId,
 }
 
+impl PartialEq for Kernel {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.module, &other.module) && self.index == other.index
+    }
+}
+
 impl Kernel {
     /// The GPU that it is on.
     pub fn gpu(&self) -> GpuId {
@@ -136,6 +142,20 @@ impl Process {
         if kernel.gpu != stream.gpu() {
             return Err(Error::WrongGpu);
         }
+        if self.capture(stream, || self.launch_work(kernel, grid, std::mem::take(&mut args)))? {
+            return Ok(());
+        }
+        let launch = GpuOp::Launch(self.prepare(kernel, grid, args)?);
+        self.coherence[kernel.gpu.index()].enqueue(stream, launch, Writes::Any).map(drop)
+    }
+
+    /// Checks a launch, and makes its arguments fit for the GPU.
+    pub(crate) fn prepare(
+        &self,
+        kernel: &Kernel,
+        grid: Grid,
+        mut args: Vec<u8>,
+    ) -> Result<Launch, Error> {
         if args.len() > ARGUMENT_BYTES {
             return Err(BadLaunch::Arguments { expected: ARGUMENT_BYTES, given: args.len() }.into());
         }
@@ -156,9 +176,7 @@ impl Process {
         if cooperative {
             self.check_resident(kernel, grid)?;
         }
-        self.coherence[kernel.gpu.index()]
-            .enqueue(stream, GpuOp::Launch(launch), Writes::Any)
-            .map(drop)
+        Ok(launch)
     }
 
     fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {

@@ -11,6 +11,7 @@ use crate::address_space::Reservation;
 use crate::buffers::Buffers;
 use crate::coherence::Coherence;
 use crate::fork::Unshared;
+use crate::graph::GraphState;
 use crate::link::Link;
 use crate::thread::Thread;
 use crate::{Error, service};
@@ -24,6 +25,7 @@ pub struct Process {
     /// One for each GPU.
     pub(crate) coherence: Arc<[Arc<Coherence>]>,
     pub(crate) buffers: Mutex<Buffers>,
+    pub(crate) graph_state: GraphState,
     /// Keeps the parts of one module together.
     pub(crate) loading: Mutex<()>,
     /// Keeps two threads from giving one buffer a shadow each.
@@ -60,6 +62,7 @@ impl Process {
                     .map(|gpu| Arc::new(Coherence::new(link.clone(), gpu)))
                     .collect(),
                 buffers: Mutex::new(Buffers::new(count)),
+                graph_state: GraphState::default(),
                 loading: Mutex::default(),
                 shadowing: Mutex::default(),
 
@@ -102,17 +105,20 @@ impl Process {
 
     /// Closes a stream to new work, without waiting. What it holds still runs.
     pub fn destroy_stream(&self, stream: StreamId) -> Result<(), Error> {
+        self.leave_capture(stream);
         self.link.order(|order, emit| order.destroy_stream(stream, emit)).map(drop)
     }
 
     /// Waits for a stream's work, and for the null stream that of all blocking streams too.
     pub fn synchronize_stream(&self, stream: StreamId) -> Result<(), Error> {
+        self.refuse_capture(stream)?;
         let points = self.link.state()?.order.frontier(stream)?;
         self.wait(&points)
     }
 
     /// Whether the work that [`synchronize_stream`](Self::synchronize_stream) waits for is done.
     pub fn is_idle(&self, stream: StreamId) -> Result<bool, Error> {
+        self.refuse_capture(stream)?;
         let points = self.link.state()?.order.frontier(stream)?;
         self.poll(&points)
     }
@@ -120,12 +126,14 @@ impl Process {
     /// Waits for all that a stream's next operation would, which for a blocking stream includes
     /// the null stream's work.
     pub fn wait_for_turn(&self, stream: StreamId) -> Result<(), Error> {
+        self.refuse_capture(stream)?;
         let points = self.link.state()?.order.ahead(stream)?;
         self.wait(&points)
     }
 
     /// Whether the work that [`wait_for_turn`](Self::wait_for_turn) waits for is done.
     pub fn has_turn(&self, stream: StreamId) -> Result<bool, Error> {
+        self.refuse_capture(stream)?;
         let points = self.link.state()?.order.ahead(stream)?;
         self.poll(&points)
     }
@@ -158,6 +166,7 @@ impl Process {
         stream: StreamId,
         function: impl FnOnce(Result<(), Error>) + Send + 'static,
     ) -> Result<(), Error> {
+        self.refuse_capture(stream)?;
         let coherence = self.coherence.clone();
         let coherent = move |outcome: Result<(), Error>| {
             let worked = outcome.is_ok();
@@ -187,11 +196,17 @@ impl Process {
 
     /// Moves an event to the end of a stream.
     pub fn record(&self, event: EventId, stream: StreamId) -> Result<(), Error> {
+        if self.capture_record(event, stream)? {
+            return Ok(());
+        }
         self.link.order(|order, emit| order.record(event, stream, emit)).map(drop)
     }
 
     /// Holds a stream until the place where an event is now. One never recorded holds nothing.
     pub fn wait_event(&self, stream: StreamId, event: EventId) -> Result<(), Error> {
+        if self.capture_wait(stream, event)? {
+            return Ok(());
+        }
         let point = self.point_of(event)?.unwrap_or(Point { stream, count: 0 });
         self.follow(stream, point)
     }
@@ -204,11 +219,13 @@ impl Process {
 
     /// Waits for an event.
     pub fn synchronize_event(&self, event: EventId) -> Result<(), Error> {
+        self.refuse_captured_event(event)?;
         self.wait(self.point_of(event)?.as_slice())
     }
 
     /// Whether an event has happened. True of one never recorded.
     pub fn has_happened(&self, event: EventId) -> Result<bool, Error> {
+        self.refuse_captured_event(event)?;
         self.poll(self.point_of(event)?.as_slice())
     }
 

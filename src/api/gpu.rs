@@ -5,7 +5,7 @@ use std::sync::Arc;
 use evenbeat_core::device::DeviceInfo;
 use evenbeat_guest::{self as guest, GpuId, Process};
 
-use super::{Error, Stream};
+use super::{Error, ErrorKind, Graph, Stream};
 
 /// One of a session's GPUs. Queries cost no round trip.
 #[derive(Clone)]
@@ -51,6 +51,11 @@ impl Gpu {
         Stream::new(self.clone())
     }
 
+    /// Makes an empty graph.
+    pub fn graph(&self) -> Result<Graph, Error> {
+        Graph::new(self)
+    }
+
     /// Waits for all its streams.
     pub fn wait(&self) -> Result<(), Error> {
         self.process.synchronize_gpu(self.id).map_err(Error::guest)
@@ -59,6 +64,12 @@ impl Gpu {
     pub(super) fn all(process: Process) -> Vec<Self> {
         let process = Arc::new(process);
         GpuId::all(process.gpus().len()).map(|id| Self { process: process.clone(), id }).collect()
+    }
+
+    pub(super) fn check_session(&self, other: &Self) -> Result<(), Error> {
+        let same = Arc::ptr_eq(&self.process, &other.process);
+        same.then_some(())
+            .ok_or_else(|| Error::new(ErrorKind::Invalid, "it belongs to another session"))
     }
 
     fn info(&self) -> &DeviceInfo {

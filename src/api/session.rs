@@ -12,7 +12,7 @@ use evenbeat_ipc::Attachment;
 use evenbeat_runtime::identity::{PublicKey, SecretKey};
 use evenbeat_runtime::{client, load_schedule};
 
-use super::{Error, ErrorKind, Gpu};
+use super::{Error, ErrorKind, Gpu, StreamSet};
 
 /// The terms of a session. The default is `encrypted` mode, on the `wan` schedule, to the next
 /// step of the ladder.
@@ -108,6 +108,11 @@ impl Session {
     /// All its GPUs.
     pub fn gpus(&self) -> &[Gpu] {
         &self.gpus
+    }
+
+    /// Makes a stream on each of its GPUs.
+    pub fn streams(&self) -> Result<StreamSet<'static>, Error> {
+        StreamSet::on(self.gpus.iter())
     }
 
     /// Leaves the session, and abandons work that was not waited for. If this process holds the

@@ -1,13 +1,10 @@
-//! Streams, and the buffers and events that they work on.
-
-use std::marker::PhantomData;
-use std::sync::Arc;
+//! Streams and events.
 
 use bytemuck::Pod;
-use evenbeat_core::device::{DeviceAddr, Region};
 use evenbeat_guest::{self as guest, EventId, StreamId, StreamKind, Until};
 
-use super::{Error, ErrorKind, Gpu, Kernel};
+use super::buffer::{keep, pack};
+use super::{Arg, Buffer, Error, Gpu, Graph, Instance, Kernel};
 
 /// Work that runs in order. Only [`wait`](Self::wait) and downloads wait for the GPU, and they
 /// report any earlier fault. Dropping a stream does not drop its work.
@@ -17,6 +14,11 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// The GPU that it is on.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
     /// Allocates a buffer of `len` zeros.
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>, Error> {
         let buffer = Buffer::allocate(&self.gpu, len)?;
@@ -24,7 +26,7 @@ impl Stream {
             .process
             .fill(self.id, buffer.region(), [0; 4], Until::Enqueued)
             .map_err(Error::guest)?;
-        Ok(buffer)
+        self.keep(&[&buffer]).map(|()| buffer)
     }
 
     /// Allocates a buffer that holds `values`.
@@ -35,13 +37,13 @@ impl Stream {
 
     /// Reads a whole buffer.
     pub fn download<T: Pod>(&self, buffer: &Buffer<T>) -> Result<Vec<T>, Error> {
-        let mut values = vec![T::zeroed(); buffer.len];
+        let mut values = vec![T::zeroed(); buffer.len()];
         self.read(buffer, &mut values).map(|()| values)
     }
 
     /// Copies `values` to a buffer of the same length.
     pub fn write<T: Pod>(&self, buffer: &Buffer<T>, values: &[T]) -> Result<(), Error> {
-        self.check(buffer, values.len())?;
+        buffer.check(&self.gpu, values.len())?;
         self.gpu
             .process
             .upload(self.id, buffer.addr(), bytemuck::cast_slice(values))
@@ -50,17 +52,17 @@ impl Stream {
 
     /// Copies a buffer to `values` of the same length.
     pub fn read<T: Pod>(&self, buffer: &Buffer<T>, values: &mut [T]) -> Result<(), Error> {
-        self.check(buffer, values.len())?;
+        buffer.check(&self.gpu, values.len())?;
         self.gpu
             .process
             .download(self.id, bytemuck::cast_slice_mut(values), buffer.addr())
             .map_err(Error::guest)
     }
 
-    /// Copies one buffer to another of the same length.
+    /// Copies one buffer to another of the same length. Each may be on any GPU.
     pub fn copy<T: Pod>(&self, from: &Buffer<T>, to: &Buffer<T>) -> Result<(), Error> {
-        self.check(from, to.len).and(self.check(to, from.len))?;
-        self.gpu.process.copy_on_gpu(self.id, to.region(), from.region()).map_err(Error::guest)
+        from.check(&self.gpu, to.len())?;
+        self.copy_part((from, 0), (to, 0), to.len())
     }
 
     /// Launches a kernel. The number and sizes of the arguments must be those that it declares.
@@ -70,24 +72,40 @@ impl Stream {
         Grid(grid): Grid,
         args: &[&dyn Arg],
     ) -> Result<(), Error> {
-        self.check_gpu(&kernel.gpu)?;
-        let packed = kernel.kernel.info().pack(args.iter().map(|arg| arg.bytes()));
-        let packed = packed.map_err(|why| Error::new(ErrorKind::Invalid, why))?;
-        self.gpu.process.launch(self.id, &kernel.kernel, grid, packed).map_err(Error::guest)
+        self.gpu.check_session(&kernel.gpu)?;
+        self.gpu
+            .process
+            .launch(self.id, &kernel.kernel, grid, pack(kernel, args)?)
+            .map_err(Error::guest)?;
+        self.keep(args)
+    }
+
+    /// Launches a graph. Each node runs on its own GPU, whichever this stream is on.
+    pub fn replay(&self, instance: &mut Instance) -> Result<(), Error> {
+        self.gpu.check_session(&instance.gpu)?;
+        instance.with(|process, inner| process.replay(self.id, inner))
+    }
+
+    /// Makes a graph of what `enqueue` puts in this stream, in place of running it. Another stream that
+    /// [follows](Self::follow) one of its events is captured too, and must be followed in turn before
+    /// `enqueue` returns. A wait, or a copy to or from the host, is an error.
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<(), Error>) -> Result<Graph, Error> {
+        self.gpu.process.begin_capture(self.id, false, None).map_err(Error::guest)?;
+        let outcome = enqueue();
+        let graph =
+            self.gpu.process.end_capture(self.id).map(|id| Graph { gpu: self.gpu.clone(), id });
+        outcome.and(graph.map_err(Error::guest))
     }
 
     /// Marks the end of the work so far.
     pub fn record(&self) -> Result<Event, Error> {
-        let event = Event {
-            id: self.gpu.process.create_event(false).map_err(Error::guest)?,
-            gpu: self.gpu.clone(),
-        };
-        self.gpu.process.record(event.id, self.id).map(|()| event).map_err(Error::guest)
+        let event = Event::new(&self.gpu)?;
+        self.mark(&event).map(|()| event)
     }
 
-    /// Holds later work until an event has happened.
+    /// Holds later work until an event, on any GPU, has happened.
     pub fn follow(&self, event: &Event) -> Result<(), Error> {
-        self.check_gpu(&event.gpu)?;
+        self.gpu.check_session(&event.gpu)?;
         self.gpu.process.wait_event(self.id, event.id).map_err(Error::guest)
     }
 
@@ -103,20 +121,26 @@ impl Stream {
         })
     }
 
-    fn check<T>(&self, buffer: &Buffer<T>, len: usize) -> Result<(), Error> {
-        if buffer.len != len {
-            return Err(Error::new(
-                ErrorKind::Invalid,
-                format!("a copy of {len} values with a buffer of {}", buffer.len),
-            ));
-        }
-        self.check_gpu(&buffer.gpu)
+    pub(super) fn mark(&self, event: &Event) -> Result<(), Error> {
+        self.gpu.process.record(event.id, self.id).map_err(Error::guest)
     }
 
-    fn check_gpu(&self, gpu: &Gpu) -> Result<(), Error> {
-        let same = Arc::ptr_eq(&self.gpu.process, &gpu.process);
-        same.then_some(())
-            .ok_or_else(|| Error::new(ErrorKind::Invalid, "it belongs to another session"))
+    /// Copies some values that both buffers have, from and to an index of each.
+    pub(super) fn copy_part<T: Pod>(
+        &self,
+        (from, source): (&Buffer<T>, usize),
+        (to, target): (&Buffer<T>, usize),
+        len: usize,
+    ) -> Result<(), Error> {
+        self.gpu.check_session(from.gpu()).and(self.gpu.check_session(to.gpu()))?;
+        let [source, target] = [from.part(source..source + len), to.part(target..target + len)];
+        self.gpu.process.copy_on_gpu(self.id, target, source).map_err(Error::guest)?;
+        self.keep(&[from, to])
+    }
+
+    /// If the last call was captured, has its node keep the buffers among some arguments.
+    fn keep(&self, args: &[&dyn Arg]) -> Result<(), Error> {
+        self.gpu.process.note_captured(self.id, || keep(args)).map_err(Error::guest)
     }
 }
 
@@ -128,14 +152,18 @@ impl Drop for Stream {
 
 /// A place in a stream.
 pub struct Event {
-    gpu: Gpu,
-    id: EventId,
+    pub(super) gpu: Gpu,
+    pub(super) id: EventId,
 }
 
 impl Event {
     /// Waits until the work before it is done.
     pub fn wait(&self) -> Result<(), Error> {
         self.gpu.process.synchronize_event(self.id).map_err(Error::guest)
+    }
+
+    pub(super) fn new(gpu: &Gpu) -> Result<Self, Error> {
+        Ok(Self { id: gpu.process.create_event(false).map_err(Error::guest)?, gpu: gpu.clone() })
     }
 }
 
@@ -145,69 +173,9 @@ impl Drop for Event {
     }
 }
 
-/// An array in GPU memory. Dropping it waits for all streams, since any of them may be using it.
-pub struct Buffer<T> {
-    gpu: Gpu,
-    addr: u64,
-    len: usize,
-    values: PhantomData<T>,
-}
-
-impl<T> Buffer<T> {
-    /// The number of values.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether it has none.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    fn allocate(gpu: &Gpu, len: usize) -> Result<Self, Error> {
-        let addr = gpu
-            .process
-            .allocate(gpu.id, len.saturating_mul(size_of::<T>()) as u64, 0)
-            .map_err(Error::guest)?;
-        Ok(Self { gpu: gpu.clone(), addr: addr.0, len, values: PhantomData })
-    }
-
-    fn addr(&self) -> DeviceAddr {
-        DeviceAddr(self.addr)
-    }
-
-    fn region(&self) -> Region {
-        Region::linear(self.addr(), (self.len * size_of::<T>()) as u64)
-    }
-}
-
-impl<T> Drop for Buffer<T> {
-    fn drop(&mut self) {
-        let _ = self.gpu.process.free(self.addr());
-    }
-}
-
-/// An argument of a kernel: a plain value, or a [`Buffer`], which the kernel gets as a pointer.
-pub trait Arg {
-    /// What the kernel receives.
-    fn bytes(&self) -> &[u8];
-}
-
-impl<T: Pod> Arg for T {
-    fn bytes(&self) -> &[u8] {
-        bytemuck::bytes_of(self)
-    }
-}
-
-impl<T> Arg for Buffer<T> {
-    fn bytes(&self) -> &[u8] {
-        self.addr.bytes()
-    }
-}
-
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug)]
-pub struct Grid(guest::Grid);
+pub struct Grid(pub(super) guest::Grid);
 
 impl Grid {
     /// A row of blocks, each a row of threads.

@@ -6,7 +6,8 @@ use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
-use tempfile::TempDir;
+use evenbeat::{Gpu, Module, Options, SecretKey, Session};
+use tempfile::{NamedTempFile, TempDir};
 
 /// A file that cargo built, found from the test's own path so that they can be moved together.
 pub fn built(name: &str) -> PathBuf {
@@ -27,6 +28,31 @@ pub fn evenbeat(args: &[&str]) -> Command {
 
 pub fn backend() -> String {
     std::env::var("EVENBEAT_TEST_BACKEND").unwrap_or("sim".into())
+}
+
+/// The flags for a number of GPUs, which share one card if they are real.
+pub fn gpus(count: u8) -> [String; 3] {
+    let devices = vec!["0"; count.into()].join(",");
+    [format!("--gpus={count}"), format!("--devices={devices}"), "--arena=1GiB".into()]
+}
+
+/// A schedule that two cores can keep for several simulated GPUs, in several tests at once.
+pub fn light_schedule() -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    let lane = "interval = '8ms'\nrecord = '16 KiB'";
+    let text = format!("[commands]\n{lane}\nlaunches = 64\n[up]\n{lane}\n[down]\n{lane}");
+    std::fs::write(&file, text).unwrap();
+    file
+}
+
+/// The kernels of the conformance suite.
+pub fn probe(gpu: &Gpu) -> Module {
+    let code: &[u8] = match gpu.arch() {
+        "gfx90a" => include_bytes!("../../conformance/code/probe.gfx90a.hsaco"),
+        "gfx942" => include_bytes!("../../conformance/code/probe.gfx942.hsaco"),
+        _ => include_bytes!("../../conformance/code/probe.ptx"),
+    };
+    gpu.load(code).unwrap()
 }
 
 /// `evenbeat run` with a server of its own.
@@ -104,24 +130,30 @@ pub struct Server {
     pub address: String,
     pub public: String,
     pub folder: TempDir,
+    /// The public key of the client that it allows.
+    client: String,
 }
 
 impl Server {
     pub fn start(args: &[&str]) -> Self {
         let folder = TempDir::new().unwrap();
-        let [public, client] = ["server", "client"].map(|name| keygen(&folder.path().join(name)));
-        let mut command = evenbeat(&[
-            "serve",
-            "--listen",
-            "127.0.0.1:0",
-            "--allow",
-            &client,
-            "--backend",
-            &backend(),
-        ]);
-        let mut process =
-            Running::start(command.args(args).arg("--key").arg(folder.path().join("server")));
-        Self { address: process.await_message("listening on"), process, public, folder }
+        let client = keygen(&folder.path().join("client"));
+        Self::allowing(client, folder, args)
+    }
+
+    /// Another, with a key of its own, for the same client.
+    pub fn sibling(&self, args: &[&str]) -> Self {
+        Self::allowing(self.client.clone(), TempDir::new().unwrap(), args)
+    }
+
+    /// One with a number of GPUs, and a session of this process's that has them all.
+    pub fn with_session(count: u8) -> (Self, Session) {
+        let server = Self::start(&gpus(count).each_ref().map(String::as_str));
+        let key = SecretKey::load(&server.folder.path().join("client")).unwrap();
+        let options = Options::default().gpus(count).schedule(light_schedule()).unwrap();
+        let session =
+            Session::connect(&server.address, &key, server.public.parse().unwrap(), options);
+        (server, session.unwrap())
     }
 
     /// `evenbeat run` against this server, by way of an address.
@@ -138,6 +170,22 @@ impl Server {
         );
         let address = relay.await_message("listening on");
         (relay, address)
+    }
+
+    fn allowing(client: String, folder: TempDir, args: &[&str]) -> Self {
+        let public = keygen(&folder.path().join("server"));
+        let mut command = evenbeat(&[
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+            "--allow",
+            &client,
+            "--backend",
+            &backend(),
+        ]);
+        let mut process =
+            Running::start(command.args(args).arg("--key").arg(folder.path().join("server")));
+        Self { address: process.await_message("listening on"), process, public, folder, client }
     }
 }
 

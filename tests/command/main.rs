@@ -6,6 +6,8 @@
 mod api;
 mod attacks;
 mod graph;
+mod graphs;
 mod harness;
 mod running;
+mod several;
 mod shape;

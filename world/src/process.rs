@@ -137,7 +137,12 @@ impl World {
 
     /// Launches one block of a kernel of the conformance suite.
     pub fn launch(&mut self, stream: StreamId, name: &str, threads: u32, values: &[u64]) -> Point {
-        let (module, info) = &self.process.probes[stream.gpu().index()];
+        self.enqueue(stream, Op::Gpu(self.kernel(stream.gpu(), name, threads, values)))
+    }
+
+    /// The work of such a launch.
+    pub fn kernel(&self, gpu: GpuId, name: &str, threads: u32, values: &[u64]) -> GpuOp {
+        let (module, info) = &self.process.probes[gpu.index()];
         let (info, kernel) =
             info.kernels.iter().zip(0..).find(|(info, _)| info.name == name).unwrap();
         let words: Vec<_> = values.iter().map(|value| value.to_le_bytes()).collect();
@@ -154,7 +159,7 @@ impl World {
             cooperative: false,
             args,
         };
-        self.enqueue(stream, Op::Gpu(GpuOp::Launch(launch)))
+        GpuOp::Launch(launch)
     }
 
     /// Keeps a stream busy until the word at the returned place is not zero.

@@ -10,11 +10,17 @@ pub const PAGERANK_STEPS: u32 = 20;
 const BLOCK_THREADS: u32 = 256;
 const BLOCKS_PER_UNIT: u32 = 4;
 /// Asking whether a search has ended costs a round trip, and an empty round costs almost nothing.
-const ROUNDS_PER_CHECK: u32 = 64;
+pub const ROUNDS_PER_CHECK: u32 = 64;
 const WINDOW_ARCS: u64 = 32;
 
 /// The kernels' `Frontier`. Its first word is its size.
-type Frontier = [u32; 4];
+pub type Frontier = [u32; 4];
+
+/// The `window` of `sssp_round` for arcs of these lengths.
+pub fn window(weights: &[u32]) -> u64 {
+    let total: u64 = weights.iter().map(|&weight| u64::from(weight)).sum();
+    WINDOW_ARCS * (total / weights.len().max(1) as u64 + 1)
+}
 
 /// A graph on a GPU.
 pub struct Solver<'a, R: Runner> {
@@ -54,8 +60,7 @@ impl<'a, R: Runner> Solver<'a, R> {
     pub fn sssp(&self, source: u32) -> Result<Vec<u64>> {
         let Self { gpu, graph: Graph { nodes, weights, .. }, offsets, heads, queues, frontiers } =
             self;
-        let total: u64 = weights.iter().map(|&weight| u64::from(weight)).sum();
-        let window = WINDOW_ARCS * (total / weights.len().max(1) as u64 + 1);
+        let window = window(weights);
         let (weights, distances) = (gpu.upload(weights)?, gpu.zeros(*nodes as usize)?);
         let queued_for = gpu.zeros::<u32>(*nodes as usize)?;
         self.launch("sssp_start", &[&distances, &queued_for, queues, frontiers, nodes, &source])?;

@@ -1,0 +1,47 @@
+//! Making a graph ready to launch: sorting it, spreading it over lanes, and encoding its script.
+
+use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use evenbeat_core::device::{GpuId, Launch, ModuleId};
+use evenbeat_core::graph::{Body, Graphs, Plan};
+use evenbeat_core::program::GpuOp;
+use evenbeat_core::script::Draft;
+
+fn instantiate(criterion: &mut Criterion) {
+    let launch = GpuOp::Launch(Launch {
+        module: ModuleId(0),
+        kernel: 0,
+        grid: [64, 1, 1],
+        block: [256, 1, 1],
+        short_by: [0; 3],
+        shared_bytes: 0,
+        cooperative: false,
+        args: vec![0; 32].into(),
+    });
+    let mut group = criterion.benchmark_group("instantiate");
+    // Each node waits for those that are these many places before it.
+    for (name, reaches) in [("chain", &[1][..]), ("mesh", &[7, 8, 9])] {
+        for count in [10_000_usize, 100_000] {
+            let (mut graphs, mut nodes) = (Graphs::default(), Vec::new());
+            let graph = graphs.create().unwrap();
+            for at in 0..count {
+                let before: Vec<_> = reaches
+                    .iter()
+                    .filter_map(|&reach| Some(nodes[at.checked_sub(reach)?]))
+                    .collect();
+                nodes.push(graphs.add(graph, &before, Body::Work(launch.clone())).unwrap());
+            }
+            group.throughput(Throughput::Elements(count as u64));
+            group.bench_function(BenchmarkId::new(name, count), |bencher| {
+                bencher.iter(|| {
+                    let flat = graphs.flatten(graph).unwrap();
+                    let plan = Plan::new(&flat, |_| Some(GpuId(0)));
+                    let work = flat.nodes.iter().map(|node| Some((node.work.clone()?, true)));
+                    Draft::new(&plan.tasks[0].spread, work)
+                })
+            });
+        }
+    }
+}
+
+criterion_group! { name = benches; config = Criterion::default().sample_size(10); targets = instantiate }
+criterion_main!(benches);

@@ -1,0 +1,132 @@
+//! The program's own objects, which last for as long as it or any graph has a reference.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use evenbeat_guest::{Work, lock};
+
+use super::graph_id;
+use crate::entry::api;
+use crate::ffi::{Class, Handle, Out, Ptr, require};
+use crate::runtime::Runtime;
+use crate::status::{Error, Result, Status};
+use crate::stream::HostFunction;
+
+const NO_DESTRUCTOR_SYNC: u32 = 1;
+const MOVE: u32 = 1;
+
+#[derive(Default)]
+pub struct UserObjects(HashMap<Handle, Entry>);
+
+struct Entry {
+    object: Weak<Object>,
+    /// The program's own, while it has any.
+    references: Option<References>,
+}
+
+/// Dropping it runs the program's destructor, so no lock may be held then.
+struct Object {
+    handle: Handle,
+    destroy: extern "C" fn(Ptr),
+    data: Ptr,
+}
+
+#[derive(Clone)]
+struct References {
+    object: Arc<Object>,
+    count: u64,
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        (self.destroy)(self.data);
+        if let Some(rt) = Runtime::attached() {
+            lock(&rt.graphs).user_objects.0.remove(&self.handle);
+        }
+    }
+}
+
+impl Runtime {
+    fn object(&self, handle: Handle, count: u32) -> Result<Arc<Object>> {
+        require(count > 0 && i32::try_from(count).is_ok())?;
+        let found =
+            lock(&self.graphs).user_objects.0.get(&handle).map(|entry| entry.object.clone());
+        found.and_then(|object| object.upgrade()).ok_or(Error::InvalidValue)
+    }
+
+    /// Changes the number of the program's references. The caller has one more, so none is the last.
+    fn count_references(&self, object: &Arc<Object>, change: i64) {
+        if let Some(entry) = lock(&self.graphs).user_objects.0.get_mut(&object.handle) {
+            let count =
+                entry.references.take().map_or(0, |held| held.count).saturating_add_signed(change);
+            entry.references = (count > 0).then(|| References { object: object.clone(), count });
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipUserObjectCreate(
+    out: Out<Handle>,
+    data: Ptr,
+    destroy: HostFunction,
+    count: u32,
+    flags: u32,
+) -> Status {
+    api(|rt| {
+        let destroy = out.check().and(destroy.ok_or(Error::InvalidValue))?;
+        require(flags == NO_DESTRUCTOR_SYNC && count > 0 && i32::try_from(count).is_ok())?;
+        let handle = rt.new_handle(Class::UserObject);
+        let object = Arc::new(Object { handle, destroy, data });
+        let entry = Entry {
+            object: Arc::downgrade(&object),
+            references: Some(References { object, count: count.into() }),
+        };
+        lock(&rt.graphs).user_objects.0.insert(handle, entry);
+        out.set(handle)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipUserObjectRetain(handle: Handle, count: u32) -> Status {
+    api(|rt| rt.object(handle, count).map(|object| rt.count_references(&object, count.into())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipUserObjectRelease(handle: Handle, count: u32) -> Status {
+    api(|rt| rt.object(handle, count).map(|object| rt.count_references(&object, -i64::from(count))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGraphRetainUserObject(
+    graph: Handle,
+    handle: Handle,
+    count: u32,
+    flags: u32,
+) -> Status {
+    api(|rt| {
+        let object = require(flags <= MOVE).and(rt.object(handle, count))?;
+        count_in_graph(rt, graph, &object, count.into())?;
+        rt.count_references(&object, if flags == MOVE { -i64::from(count) } else { 0 });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGraphReleaseUserObject(graph: Handle, handle: Handle, count: u32) -> Status {
+    api(|rt| count_in_graph(rt, graph, &rt.object(handle, count)?, -i64::from(count)))
+}
+
+/// Changes the number of a graph's references. The caller has one more, so none is the last.
+fn count_in_graph(rt: &Runtime, graph: Handle, object: &Arc<Object>, change: i64) -> Result {
+    let mut graphs = rt.process.graphs();
+    let kept = graphs.kept(graph_id(graph)?)?;
+    let held = |work: &Work| {
+        Some(work.note_as::<References>().filter(|it| Arc::ptr_eq(&it.object, object))?.count)
+    };
+    let count = kept.iter().filter_map(held).sum::<u64>().saturating_add_signed(change);
+    kept.retain(|work| held(work).is_none());
+    kept.extend(
+        (count > 0).then(|| Work::keep(Arc::new(References { object: object.clone(), count }))),
+    );
+    Ok(())
+}

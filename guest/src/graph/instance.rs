@@ -1,0 +1,243 @@
+//! A graph that is ready to launch, and changes to one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use evenbeat_core::device::GpuId;
+use evenbeat_core::graph::{Flat, GraphError, GraphId, NodeId, Plan, Task};
+use evenbeat_core::order::StreamKind;
+use evenbeat_core::program::{Notice, Op, Point, Request};
+use evenbeat_core::script::{Draft, ScriptId, Seat, Step};
+
+use super::{Action, Work};
+use crate::{Error, Process};
+
+/// A copy of a graph as it was. Give it to [`Process::destroy_instance`] when it is done with.
+pub struct Instance {
+    pub(super) graph: Flat<Work>,
+    pub(super) enabled: Vec<bool>,
+    /// Whether a launch first frees what the one before left live.
+    pub frees_on_relaunch: bool,
+    /// Made anew after a change that its scripts have no room for.
+    pub(super) compiled: Option<Compiled>,
+    /// The end of its last launch. The next one waits for that, in whatever stream.
+    pub(super) last: Option<Point>,
+    places: HashMap<NodeId, usize>,
+}
+
+pub(super) struct Compiled {
+    pub(super) plan: Plan,
+    /// One for each task. Without it, the task's nodes are enqueued one by one.
+    pub(super) scripts: Vec<Option<Script>>,
+    /// The nodes that allocate or free.
+    pub(super) memory: Vec<usize>,
+    /// For each node in a script, its task and its seat.
+    seats: Vec<Option<(usize, Seat)>>,
+}
+
+pub(super) struct Script {
+    pub(super) id: ScriptId,
+    pub(super) gpu: GpuId,
+    /// The steps that the server has yet to be sent. They go with the next launch.
+    pub(super) unsent: BTreeMap<u32, Step>,
+}
+
+impl Instance {
+    /// The work that it has for a node of the graph that it was made from.
+    pub fn work(&self, node: NodeId) -> Result<&Work, Error> {
+        Ok(self.graph.nodes[self.place(node)?].work.as_ref().ok_or(GraphError::WrongKind)?)
+    }
+
+    /// Whether a kernel, copy or fill is switched on.
+    pub fn is_enabled(&self, node: NodeId) -> Result<bool, Error> {
+        match self.work(node)?.action {
+            Action::Launch(..) | Action::Copy(..) | Action::Fill(..) => {
+                Ok(self.enabled[self.place(node)?])
+            }
+            _ => Err(GraphError::WrongKind.into()),
+        }
+    }
+
+    fn place(&self, node: NodeId) -> Result<usize, Error> {
+        Ok(*self.places.get(&node).ok_or(GraphError::NoNode)?)
+    }
+}
+
+impl Process {
+    /// Sorts a graph, spreads it over queues and encodes it. This does not wait for the GPU.
+    pub fn instantiate(&self, graph: GraphId) -> Result<Instance, Error> {
+        let graph = self.graphs().flatten(graph)?;
+        // A child's ID is on two nodes, and names the first.
+        let places =
+            graph.nodes.iter().enumerate().rev().map(|(place, node)| (node.id, place)).collect();
+        let enabled = vec![true; graph.nodes.len()];
+        let compiled = Some(self.compile(&graph, &enabled)?);
+        Ok(Instance { graph, enabled, frees_on_relaunch: false, compiled, last: None, places })
+    }
+
+    /// Gives a node other work of its kind. Like every change, it leaves earlier launches alone.
+    pub fn set_work(&self, instance: &mut Instance, node: NodeId, work: Work) -> Result<(), Error> {
+        if !instance.work(node)?.is_like(&work) {
+            return Err(GraphError::WrongKind.into());
+        }
+        self.change(instance, instance.place(node)?, Some(work), None)
+    }
+
+    /// Switches a kernel, copy or fill on or off. One that is off still joins its edges.
+    pub fn set_enabled(
+        &self,
+        instance: &mut Instance,
+        node: NodeId,
+        enabled: bool,
+    ) -> Result<(), Error> {
+        instance.is_enabled(node)?;
+        self.change(instance, instance.place(node)?, None, Some(enabled))
+    }
+
+    /// Takes the work of every node from a graph of the same shape, or changes nothing.
+    pub fn update(&self, instance: &mut Instance, graph: GraphId) -> Result<(), Error> {
+        let old = self.update_part(instance, 0..instance.graph.nodes.len(), graph)?;
+        let old = std::mem::replace(&mut instance.graph.kept, old);
+        self.after_last(instance, Vec::new(), old)
+    }
+
+    /// The same, for the graph of a child node.
+    pub fn update_child(
+        &self,
+        instance: &mut Instance,
+        node: NodeId,
+        graph: GraphId,
+    ) -> Result<(), Error> {
+        let part = instance.graph.within(instance.place(node)?).ok_or(GraphError::WrongKind)?;
+        let kept = self.update_part(instance, part, graph)?;
+        instance.graph.kept.extend(kept);
+        Ok(())
+    }
+
+    /// Does not wait. What the instance holds is let go when its last launch has ended.
+    pub fn destroy_instance(&self, mut instance: Instance) -> Result<(), Error> {
+        self.decompile(&mut instance)?;
+        let kept = std::mem::take(&mut instance.graph.kept);
+        self.after_last(&instance, Vec::new(), kept)?;
+        drop(instance);
+        self.reap()
+    }
+
+    pub(super) fn compile(&self, graph: &Flat<Work>, enabled: &[bool]) -> Result<Compiled, Error> {
+        let plan = Plan::new(graph, Work::gpu);
+        let work = |place: u32| graph.nodes[place as usize].work.as_ref();
+        let (mut scripts, mut seats) = (Vec::new(), vec![None; graph.nodes.len()]);
+        for (index, Task { gpu, nodes, spread }) in plan.tasks.iter().enumerate() {
+            let ops =
+                nodes.iter().map(|&place| Some((work(place)?.op()?, enabled[place as usize])));
+            scripts.push(match *gpu {
+                Some(gpu) if ops.clone().flatten().nth(1).is_some() => {
+                    let draft =
+                        Draft::new(spread, ops.map(|op| op.map(|(op, on)| (op.clone(), on))));
+                    let answer =
+                        self.link.ask(|question| Request::Reserve(question, gpu, draft.shape))?;
+                    let id = if let Notice::Reserved(_, id) = answer { id } else { None };
+                    for (&place, seat) in nodes.iter().zip(draft.seats).filter(|_| id.is_some()) {
+                        seats[place as usize] = seat.map(|seat| (index, seat));
+                    }
+                    id.map(|id| Script { id, gpu, unsent: draft.steps.into_iter().collect() })
+                }
+                _ => None,
+            });
+        }
+        let is_memory = |&place: &usize| {
+            work(place as u32)
+                .is_some_and(|work| matches!(work.action, Action::Allocate(_) | Action::Free(_)))
+        };
+        Ok(Compiled {
+            memory: (0..graph.nodes.len()).filter(is_memory).collect(),
+            plan,
+            scripts,
+            seats,
+        })
+    }
+
+    /// Returns what the new graph keeps.
+    fn update_part(
+        &self,
+        instance: &mut Instance,
+        part: Range<usize>,
+        graph: GraphId,
+    ) -> Result<Vec<Work>, Error> {
+        let new = self.graphs().flatten(graph)?;
+        instance.graph.compare(part.clone(), &new, Work::is_like).map_err(Error::Mismatch)?;
+        for (place, node) in part.zip(new.nodes) {
+            self.change(instance, place, node.work, None)?;
+        }
+        Ok(new.kept)
+    }
+
+    fn change(
+        &self,
+        instance: &mut Instance,
+        place: usize,
+        work: Option<Work>,
+        enabled: Option<bool>,
+    ) -> Result<(), Error> {
+        let Some(current) = &mut instance.graph.nodes[place].work else { return Ok(()) };
+        let old = work.map(|work| std::mem::replace(current, work));
+        let was_on = instance.enabled[place];
+        let (on, old) = (enabled.unwrap_or(was_on), old.as_ref().unwrap_or(current));
+        instance.enabled[place] = on;
+        let Some(compiled) =
+            instance.compiled.as_mut().filter(|_| on != was_on || old.alone != current.alone)
+        else {
+            return Ok(());
+        };
+        let patched = old.gpu() == current.gpu()
+            && compiled.seats[place].is_none_or(|(task, seat)| {
+                let step = seat.change(current.op().filter(|_| on).cloned());
+                let script = compiled.scripts[task].as_mut();
+                script
+                    .zip(step)
+                    .map(|(script, (at, step))| script.unsent.insert(at, step))
+                    .is_some()
+            });
+        if patched { Ok(()) } else { self.decompile(instance) }
+    }
+
+    fn decompile(&self, instance: &mut Instance) -> Result<(), Error> {
+        let scripts = instance.compiled.take().into_iter().flat_map(|compiled| compiled.scripts);
+        self.after_last(instance, scripts.flatten().collect(), Vec::new())
+    }
+
+    /// Gives up some scripts and drops some work, once the last launch so far has ended.
+    fn after_last(
+        &self,
+        instance: &Instance,
+        scripts: Vec<Script>,
+        kept: Vec<Work>,
+    ) -> Result<(), Error> {
+        let state = self.link.state()?;
+        let last = instance.last.filter(|&last| !state.order.is_settled(last));
+        drop(state);
+        let later = |gpu, enqueue: &mut dyn FnMut(_) -> Result<(), Error>| {
+            let stream = self.create_stream(gpu, StreamKind::NonBlocking)?;
+            let waited = last.map_or(Ok(()), |last| self.follow(stream, last));
+            waited.and_then(|()| enqueue(stream)).and(self.destroy_stream(stream))
+        };
+        for gpu in
+            GpuId::all(self.gpus().len()).filter(|&gpu| scripts.iter().any(|it| it.gpu == gpu))
+        {
+            later(gpu, &mut |stream| {
+                let mut own = scripts.iter().filter(|script| script.gpu == gpu);
+                own.try_for_each(|script| {
+                    self.link.admit(stream).map(|mut it| _ = it.append(Op::Forget(script.id)))
+                })
+            })?;
+        }
+        let mut kept = Some(kept).filter(|kept| !kept.is_empty());
+        match last.filter(|_| kept.is_some()) {
+            Some(last) => later(last.stream.gpu(), &mut |stream| {
+                let kept = kept.take();
+                self.call(stream, move || drop(kept))
+            }),
+            None => Ok(()),
+        }
+    }
+}

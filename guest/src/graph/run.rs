@@ -1,0 +1,170 @@
+//! Launching an instance of a graph.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering;
+
+use evenbeat_core::graph::{Flat, Task};
+use evenbeat_core::order::StreamKind;
+use evenbeat_core::program::{GpuOp, Op, StreamId};
+use evenbeat_core::script::parts;
+
+use super::instance::{Compiled, Script};
+use super::{Action, Instance, Work};
+use crate::coherence::Writes;
+use crate::{Error, Process, Until};
+
+impl Process {
+    /// Enqueues an instance. Each node runs on its own GPU, whichever the stream is on.
+    pub fn replay(&self, stream: StreamId, instance: &mut Instance) -> Result<(), Error> {
+        self.with_compiled(stream, instance, |instance, compiled| {
+            self.account_for_memory(instance, compiled)?;
+            let mut lanes = vec![stream];
+            let ran = self
+                .fork(&mut lanes, compiled.plan.spread.lanes)
+                .and_then(|()| self.run(instance, compiled, &lanes));
+            let joined = lanes[1..].iter().map(|&lane| {
+                self.mark(lane)
+                    .and_then(|end| self.follow(stream, end))
+                    .and(self.destroy_stream(lane))
+            });
+            joined.fold(ran, Result::and)
+        })
+    }
+
+    /// Sends what the server is to keep of an instance, which its next launch would do otherwise.
+    pub fn upload_instance(&self, stream: StreamId, instance: &mut Instance) -> Result<(), Error> {
+        self.with_compiled(stream, instance, |_, compiled| {
+            let mut scripts = compiled.scripts.iter_mut().flatten();
+            scripts.try_for_each(|script| {
+                self.on(script.gpu, stream, |stream| self.send_script(stream, script))
+            })
+        })
+    }
+
+    /// Lets `enqueue` use an instance's scripts, after their last use and before their next.
+    fn with_compiled(
+        &self,
+        stream: StreamId,
+        instance: &mut Instance,
+        enqueue: impl FnOnce(&Instance, &mut Compiled) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.refuse_capture(stream)?;
+        instance.last.map_or(Ok(()), |last| self.follow(stream, last))?;
+        let mut compiled = match instance.compiled.take() {
+            Some(compiled) => compiled,
+            None => self.compile(&instance.graph, &instance.enabled)?,
+        };
+        let outcome = enqueue(instance, &mut compiled);
+        instance.compiled = Some(compiled);
+        instance.last = Some(self.mark(stream)?);
+        outcome
+    }
+
+    /// Marks what a launch allocates and frees, unless it would do either twice.
+    fn account_for_memory(&self, instance: &Instance, compiled: &Compiled) -> Result<(), Error> {
+        let steps = compiled.memory.iter().filter_map(|&place| {
+            match &instance.graph.nodes[place].work.as_ref()?.action {
+                Action::Allocate(allocation) => Some((allocation, true)),
+                Action::Free(allocation) => Some((allocation, false)),
+                _ => None,
+            }
+        });
+        let mut changed = HashMap::new();
+        for (allocation, live) in steps.clone() {
+            let was_live = changed
+                .insert(allocation.extent.addr, live)
+                .unwrap_or(allocation.live.load(Ordering::Relaxed));
+            match (was_live, live) {
+                (true, true) if !instance.frees_on_relaunch => return Err(Error::StillLive),
+                (false, false) => return Err(Error::NoBuffer),
+                _ => {}
+            }
+        }
+        for (allocation, live) in steps {
+            allocation.live.store(live, Ordering::Relaxed);
+            self.graph_memory(allocation.gpu, |_| ());
+        }
+        Ok(())
+    }
+
+    fn fork(&self, lanes: &mut Vec<StreamId>, count: usize) -> Result<(), Error> {
+        for _ in 1..count {
+            let (start, lane) = (
+                self.mark(lanes[0])?,
+                self.create_stream(lanes[0].gpu(), StreamKind::NonBlocking)?,
+            );
+            lanes.push(lane);
+            self.follow(lane, start)?;
+        }
+        Ok(())
+    }
+
+    fn run(
+        &self,
+        instance: &Instance,
+        compiled: &mut Compiled,
+        lanes: &[StreamId],
+    ) -> Result<(), Error> {
+        let Compiled { plan, scripts, .. } = compiled;
+        let mut ends = Vec::with_capacity(plan.tasks.len());
+        for ((task, placement), script) in plan.tasks.iter().zip(&plan.spread.nodes).zip(scripts) {
+            let lane = lanes[placement.lane];
+            let mut awaited =
+                placement.waits.iter().flatten().filter_map(|&earlier| ends[earlier as usize]);
+            awaited.try_for_each(|end| self.follow(lane, end))?;
+            match script {
+                Some(script) => {
+                    self.on(script.gpu, lane, |stream| self.replay_script(stream, script))?
+                }
+                None => self.run_one_by_one(lane, task, &instance.graph, &instance.enabled)?,
+            }
+            ends.push(placement.awaited.then(|| self.mark(lane)).transpose()?);
+        }
+        Ok(())
+    }
+
+    fn send_script(&self, stream: StreamId, script: &mut Script) -> Result<(), Error> {
+        for part in parts(std::mem::take(&mut script.unsent).into_iter().collect()) {
+            self.link.admit(stream)?.append(Op::Write(script.id, part));
+        }
+        Ok(())
+    }
+
+    fn replay_script(&self, stream: StreamId, script: &mut Script) -> Result<(), Error> {
+        self.send_script(stream, script)?;
+        self.enqueue(stream, GpuOp::Replay { script: script.id, lent: Default::default() })
+    }
+
+    fn run_one_by_one(
+        &self,
+        lane: StreamId,
+        task: &Task,
+        graph: &Flat<Work>,
+        enabled: &[bool],
+    ) -> Result<(), Error> {
+        let nodes = task.nodes.iter().map(|&place| place as usize).filter(|&place| enabled[place]);
+        let mut all = nodes.filter_map(|place| graph.nodes[place].work.as_ref());
+        if let Some(gpu) = task.gpu {
+            let mut ops = all.filter_map(Work::op).peekable();
+            return match ops.peek() {
+                Some(_) => self.on(gpu, lane, |stream| {
+                    ops.try_for_each(|op| self.enqueue(stream, op.clone()))
+                }),
+                None => Ok(()),
+            };
+        }
+        all.try_for_each(|work| match work.action.clone() {
+            // SAFETY: whoever made the work answered for its memory.
+            Action::Copy(to, from) => unsafe { self.copy_in_order(lane, to, from) },
+            Action::Fill(to, pattern) => self.fill(lane, to, pattern, Until::Enqueued),
+            Action::Call(function) => self.call(lane, move || function()),
+            Action::Record(event) => self.record(event, lane),
+            Action::Wait(event) => self.wait_event(lane, event),
+            Action::Launch(..) | Action::Allocate(_) | Action::Free(_) | Action::Keep => Ok(()),
+        })
+    }
+
+    fn enqueue(&self, stream: StreamId, op: GpuOp) -> Result<(), Error> {
+        self.coherence[stream.gpu().index()].enqueue(stream, op, Writes::Any).map(drop)
+    }
+}
