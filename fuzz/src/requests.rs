@@ -29,8 +29,13 @@ pub fn check(input: &[u8]) -> bool {
             failed |= matches!(notice, Notice::Failed(_));
         }
     }
-    let failure = pair.client.failure();
-    assert!(!matches!(failure, Some(Failure::Protocol(_))), "{failure:?}");
+    if let Some(Failure::Protocol(breach)) = pair.client.failure() {
+        // The process must order the uses of a script. Only the worker finds out that it has not.
+        assert!(
+            ["no such script", "a misplaced step of a script"].contains(&&**breach),
+            "{breach}"
+        );
+    }
     stored && !failed
 }
 
