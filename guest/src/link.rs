@@ -3,13 +3,14 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::net::Shutdown;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock, PoisonError};
 
 use evenbeat_core::codec;
 use evenbeat_core::device::{DeviceAddr, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::order::{Emit, Order, OrderError};
 use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
+use evenbeat_ipc::sync::{Condvar, Mutex, MutexGuard};
 use evenbeat_ipc::{Closer, Producer};
 
 use crate::fork::Unshared;

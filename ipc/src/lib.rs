@@ -8,7 +8,7 @@ mod bell;
 mod mapping;
 mod ring;
 mod socket;
-mod sync;
+pub mod sync;
 
 pub use ring::{Closed, Closer, Consumer, Producer, ring};
 pub use socket::{

@@ -1,6 +1,8 @@
-//! The primitives that rings are made of. `models` builds the rings on loom's in their place.
+//! The primitives of the rings, and of the link that a guest makes from them. `models` builds both
+//! on loom's in their place.
 
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+pub use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags, Timespec};
