@@ -40,6 +40,11 @@ impl Clock {
     /// Returns at a time, as nearly as it can: it sleeps until `spin` before, and then spins.
     pub(crate) fn wait_until(self, time: Duration, spin: Duration) {
         self.sleep_before(time, spin);
+        self.spin_until(time);
+    }
+
+    /// For a time that is near.
+    pub(crate) fn spin_until(self, time: Duration) {
         while !self.until(time, Duration::ZERO).is_zero() {
             std::hint::spin_loop();
         }

@@ -1,5 +1,7 @@
 //! The worker's process: it owns the GPU, and reaches the wire's process through rings.
 
+mod pace;
+
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -17,6 +19,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use self::pace::{Pace, Paced};
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
 use crate::spawn;
@@ -25,8 +28,13 @@ use crate::spawn;
 pub(crate) const EXIT_TIME: Duration = Duration::from_secs(15);
 /// A sleep overshoots by about this much, so the end of each wait is a spin.
 const SPIN: Duration = Duration::from_micros(20);
+/// A task starts this long before its first call, so that what it prepares does not delay that.
+const LEAD: Duration = Duration::from_micros(8);
 /// The longest that the worker goes without looking for the session's end.
 const NAP: Duration = Duration::from_millis(50);
+/// The same in a padded mode. After a long sleep a driver's calls take ten times as long, and
+/// overrun their slots.
+const PADDED_NAP: Duration = Duration::from_micros(120);
 
 /// The wire process's first message. The rings follow, and then the clock.
 #[derive(Serialize, Deserialize)]
@@ -66,18 +74,35 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         std::thread::sleep(EXIT_TIME);
         std::process::exit(1);
     })?;
-    pump(clock, worker, &mut *device, &mut rings);
+    pump(&terms, clock, worker, &mut *device, &mut rings);
     Ok(())
 }
 
-fn pump(clock: Clock, mut worker: Worker<HostCipher>, device: &mut dyn Device, rings: &mut Rings) {
+fn pump(
+    terms: &Terms,
+    clock: Clock,
+    mut worker: Worker<HostCipher>,
+    device: &mut dyn Device,
+    rings: &mut Rings,
+) {
     sharpen_sleeps();
+    let (mut pace, mut next) = (terms.mode.is_padded().then(|| Pace::new(terms)), None);
+    let (lead, nap) = if pace.is_some() { (LEAD, PADDED_NAP) } else { (Duration::ZERO, NAP) };
     while !rings.closed {
-        let Ok(due) = worker.step(clock.now(), device, rings) else { return };
+        let stepped = match pace.as_mut().zip(next) {
+            Some((pace, due)) => {
+                pace.begin(due);
+                worker.step(clock.now().max(due), &mut Paced { device, pace, clock }, rings)
+            }
+            None => worker.step(clock.now(), device, rings),
+        };
+        let Ok(stepped) = stepped else { return };
+        next = stepped;
+        let due = next.map(|due| due.saturating_sub(lead));
         // A simulated GPU runs here, between the worker's steps.
         loop {
             let now = clock.now();
-            let wake = [due, device.advance(now), Some(now + NAP)]
+            let wake = [due, device.advance(now), Some(now + nap)]
                 .into_iter()
                 .flatten()
                 .min()
@@ -86,7 +111,7 @@ fn pump(clock: Clock, mut worker: Worker<HostCipher>, device: &mut dyn Device, r
                 let commands =
                     rings.pairs[0].0.peek(Some(clock.instant_before(wake, Duration::ZERO)));
                 // Another worker may be waiting for room in a ring, so this one looks now and then.
-                if !matches!(commands, Ok(None)) || wake == now + NAP {
+                if !matches!(commands, Ok(None)) || wake == now + nap {
                     break;
                 }
             } else if wake > now + SPIN {
