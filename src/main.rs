@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use self::command::{bench, demo, hold, keygen, relay, run, serve, worker};
+use self::command::{audit, bench, demo, hold, keygen, relay, run, serve, worker};
 
 /// Runs an unmodified GPU program on a remote GPU, through an encrypted stream of fixed-size
 /// records at a fixed rate.
@@ -34,12 +34,16 @@ enum Command {
     Serve(serve::Args),
     /// Forward connections to a server, holding no key
     Relay(relay::Args),
+    /// Attack a program's own sessions, and report what they leak
+    Audit(audit::Args),
     /// Measure a session beside the same GPU used directly
     Bench(bench::Args),
     #[command(hide = true)]
     Worker(worker::Args),
     #[command(hide = true)]
     Hold(hold::Args),
+    #[command(hide = true, subcommand)]
+    AuditPart(audit::parts::Args),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +55,8 @@ fn main() -> ExitCode {
         Command::Keygen(args) => (keygen::main(&args).map(done), 1),
         Command::Serve(args) => (serve::main(args).map(done), 1),
         Command::Relay(args) => (relay::main(args).map(done), 1),
+        Command::Audit(args) => (audit::main(&args), audit::FAILED),
+        Command::AuditPart(args) => (audit::parts::main(args).map(done), 1),
         Command::Bench(args) => (bench::main(&args).map(done), 1),
         Command::Worker(args) => (worker::main(&args).map(done), 1),
     };

@@ -7,6 +7,7 @@ use evenbeat_core::device::{Device, DeviceError, Setup};
 use evenbeat_core::self_test::{self, self_test};
 use evenbeat_core::terms::Terms;
 
+use super::audit::tap::TapArgs;
 use super::backend::GpuArgs;
 
 #[derive(clap::Args)]
@@ -21,6 +22,8 @@ pub struct Args {
     /// Only open the GPU and test our kernels on it.
     #[arg(long)]
     check: bool,
+    #[command(flatten)]
+    tap: TapArgs,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -48,5 +51,6 @@ pub fn complaint(output: &Output) -> String {
 fn open(args: &Args, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {
     let private_bytes = setup.private_bytes.max(self_test::PRIVATE_BYTES);
     let mut device = args.gpu.open(args.index, Setup { private_bytes, ..setup })?;
-    self_test(&mut *device).map(|()| device)
+    self_test(&mut *device)?;
+    args.tap.around(device).map_err(|error| DeviceError::Unavailable(error.to_string()))
 }

@@ -1,0 +1,174 @@
+//! Runs trials in a warm session, in windows of one length that the secret does not move.
+
+use std::time::Duration;
+
+use evenbeat_core::device::Direction;
+use evenbeat_core::terms::Terms;
+use rand::seq::SliceRandom;
+
+use crate::trace::{Batch, Observer, Sighting, Trial};
+use crate::{Dice, Error};
+
+/// Windows are not fitted to a schedule that takes longer than this to repeat itself.
+const LONGEST_CYCLE: Duration = Duration::from_secs(1);
+/// The places in a command interval at which an observer's windows may begin.
+const PHASES: u64 = 32;
+const RECENT_ROUNDS: usize = 16;
+
+/// A session with a program in it and both observers on it, under real or virtual time.
+pub trait Rig {
+    /// The time on the observers' clock.
+    fn now(&self) -> Duration;
+
+    /// Leaves the session idle until a time.
+    fn idle_until(&mut self, time: Duration) -> Result<(), Error>;
+
+    /// Runs the program to its end. Nothing need notice that end before `closes`.
+    fn run(&mut self, input: usize, closes: Duration, dice: &mut Dice) -> Result<(), Error>;
+
+    /// Ends the session, and returns all that was seen of it.
+    fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error>;
+}
+
+/// What to record in one session.
+pub struct Plan<'a> {
+    /// The session's terms.
+    pub terms: &'a Terms,
+    /// The number of inputs.
+    pub inputs: usize,
+    /// The length of a trial, from [`fit_window`].
+    pub window: Duration,
+    /// The number of rounds.
+    pub rounds: usize,
+}
+
+/// Runs each input once, unwatched, and returns how long each took.
+pub fn rehearse(rig: &mut dyn Rig, inputs: usize, dice: &mut Dice) -> Result<Vec<Duration>, Error> {
+    let time = |input| {
+        let start = rig.now();
+        rig.run(input, start, dice).map(|()| rig.now() - start)
+    };
+    (0..inputs).map(time).collect()
+}
+
+/// Rounds a length up to whole periods of every flow, so that all windows hold the same ticks.
+pub fn fit_window(terms: &Terms, length: Duration) -> Duration {
+    let flows = terms.connections().flat_map(|connection| {
+        [Direction::Up, Direction::Down].map(|direction| terms.flow(connection, direction))
+    });
+    let cycle = flows.map(|flow| flow.sends().period.as_nanos()).try_fold(1, |cycle, period| {
+        let multiples = (1..).map(|count| count * cycle.max(period));
+        multiples
+            .take_while(|&time| time <= LONGEST_CYCLE.as_nanos())
+            .find(|time| time % cycle.min(period) == 0)
+    });
+    let cycle = cycle.unwrap_or(terms.schedule.commands.interval.as_nanos());
+    Duration::from_nanos((length.as_nanos().div_ceil(cycle).max(1) * cycle) as u64)
+}
+
+/// Records a session's trials, and ends it. `go_on` is called after each round. The rounds before
+/// a failure are returned with it.
+pub fn record(
+    mut rig: Box<dyn Rig + '_>,
+    plan: &Plan,
+    dice: &mut Dice,
+    mut go_on: impl FnMut() -> bool,
+) -> (Batch, Result<(), Error>) {
+    let mut order: Vec<_> = (0..plan.inputs).collect();
+    let mut rounds = Vec::new();
+    let mut run_rounds = || {
+        let (mut start, mut needs) = (rig.now() + plan.window, Vec::new());
+        while rounds.len() < plan.rounds {
+            order.shuffle(dice);
+            let (mut round, spacing) = (vec![(0, false); plan.inputs], spacing(&needs));
+            let mut need = 1;
+            for &input in &order {
+                rig.idle_until(start)?;
+                rig.run(input, start + plan.window, dice)?;
+                let windows = ((rig.now() - start).as_nanos() / plan.window.as_nanos()) as u32 + 1;
+                round[input] = (start.as_nanos() as u64, windows > 1);
+                (start, need) = (start + plan.window * windows.max(spacing), need.max(windows));
+            }
+            needs.push(need);
+            rounds.push(round);
+            if !go_on() {
+                break;
+            }
+        }
+        rig.idle_until(start)
+    };
+    let outcome = run_rounds();
+    let mut batch = Batch { mode: plan.terms.mode, rounds: Vec::new() };
+    if outcome.is_err() {
+        // Its last window may not have closed.
+        rounds.pop();
+    }
+    let seen = rig.finish().map(|seen| batch.rounds = cut(seen, &rounds, plan));
+    (batch, outcome.and(seen))
+}
+
+/// The windows from one start to the next, given how many each round so far has needed.
+///
+/// A run that outlasts its window puts the next off, so that the times of a round would depend on
+/// its order, and drift could pass for a leak. So once that has happened twice of late, every run
+/// gets as long.
+fn spacing(needs: &[u32]) -> u32 {
+    let mut recent = needs[needs.len().saturating_sub(RECENT_ROUNDS)..].to_vec();
+    recent.sort();
+    recent.into_iter().rev().nth(1).unwrap_or(1)
+}
+
+/// Deals sightings out to windows, each given by its start and whether its run outlasted it.
+fn cut(mut seen: Vec<Sighting>, rounds: &[Vec<(u64, bool)>], plan: &Plan) -> Vec<Vec<Trial>> {
+    seen.sort_by_key(|sighting| sighting.time);
+    let window = plan.window.as_nanos() as u64;
+    let interval = plan.terms.schedule.commands.interval.as_nanos() as u64;
+    let starts = || rounds.iter().flatten().map(|&(start, _)| start);
+    let leads = Observer::ALL.map(|observer| match plan.terms.mode.is_padded() {
+        true => quiet_lead(&seen, observer, starts(), interval),
+        false => 0,
+    });
+    let trial = |&(start, overran): &(u64, bool)| {
+        let views = Observer::ALL.into_iter().zip(leads).flat_map(|(observer, lead)| {
+            let from = start.saturating_sub(lead);
+            let view = between(&seen, observer, from, from + window);
+            view.map(move |sighting| Sighting { time: sighting.time - from, ..*sighting })
+        });
+        Trial { overran, sightings: views.collect() }
+    };
+    rounds.iter().map(|round| round.iter().map(trial).collect()).collect()
+}
+
+/// How far ahead of the program an observer's windows should open. An edge that cut through a tick
+/// would turn its jitter into noise in every count. The choice does not look at the inputs.
+fn quiet_lead(
+    seen: &[Sighting],
+    observer: Observer,
+    starts: impl Iterator<Item = u64>,
+    interval: u64,
+) -> u64 {
+    let step = interval / PHASES;
+    // Counted backward, from half an interval after the start.
+    let mut counts = [0.0; 2 * PHASES as usize];
+    for last in starts.map(|start| start + step * (PHASES / 2)) {
+        let first = (last + 1).saturating_sub(2 * PHASES * step);
+        for sighting in between(seen, observer, first, last) {
+            counts[((last - sighting.time) / step) as usize] += 1.0;
+        }
+    }
+    let crowding = |phase: u64| -> f64 {
+        let edge = (phase + PHASES / 2) as f64 - 0.5;
+        counts.iter().zip(0..).map(|(count, bin)| count / (f64::from(bin) - edge).powi(4)).sum()
+    };
+    (0..PHASES).min_by(|&a, &b| crowding(a).total_cmp(&crowding(b))).unwrap_or(0) * step
+}
+
+fn between(
+    seen: &[Sighting],
+    observer: Observer,
+    from: u64,
+    to: u64,
+) -> impl Iterator<Item = &Sighting> {
+    let [from, to] = [from, to].map(|time| seen.partition_point(|sighting| sighting.time < time));
+    seen[from..to].iter().filter(move |sighting| sighting.channel.observer() == observer)
+}

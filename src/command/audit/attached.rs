@@ -1,0 +1,60 @@
+//! The GPU as a built-in victim has it on real clocks: through the guest library.
+
+use std::os::unix::net::UnixStream;
+
+use evenbeat_audit::Error;
+use evenbeat_audit::victims::Gpu;
+use evenbeat_core::device::{DeviceAddr, DeviceInfo, GpuId};
+use evenbeat_guest::{Grid, Module, Process, StreamId, StreamKind};
+use evenbeat_ipc::Attachment;
+use evenbeat_runtime::client::Session;
+
+const GPU: GpuId = GpuId(0);
+
+pub struct Attached {
+    process: Process,
+    stream: StreamId,
+    module: Option<Module>,
+}
+
+impl Attached {
+    pub fn to(session: &Session) -> Result<Self, Error> {
+        let (ours, theirs) = UnixStream::pair()?;
+        session.admit(theirs)?;
+        let process = Process::attach(Attachment::take(ours)?)?;
+        Ok(Self {
+            stream: process.create_stream(GPU, StreamKind::NonBlocking)?,
+            process,
+            module: None,
+        })
+    }
+}
+
+impl Gpu for Attached {
+    fn info(&self) -> &DeviceInfo {
+        self.process.gpu(GPU)
+    }
+
+    fn load(&mut self, image: &'static [u8]) -> Result<(), Error> {
+        Ok(self.process.wait_loaded(self.module.insert(self.process.load(GPU, image)?))?)
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<DeviceAddr, Error> {
+        Ok(self.process.allocate(GPU, bytes as u64, 0)?)
+    }
+
+    fn write(&mut self, to: DeviceAddr, bytes: &[u8]) -> Result<(), Error> {
+        Ok(self.process.upload(self.stream, to, bytes)?)
+    }
+
+    fn launch(&mut self, kernel: &str, threads: u32, args: &[u64]) -> Result<(), Error> {
+        let kernel =
+            self.process.kernel(self.module.as_ref().ok_or("no code is loaded")?, kernel)?;
+        let grid = Grid { blocks: [1; 3], block: [threads, 1, 1], ..Grid::default() };
+        Ok(self.process.launch(self.stream, &kernel, grid, bytemuck::cast_slice(args).into())?)
+    }
+
+    fn read(&mut self, from: DeviceAddr, bytes: &mut [u8]) -> Result<(), Error> {
+        Ok(self.process.download(self.stream, bytes, from)?)
+    }
+}

@@ -1,0 +1,216 @@
+//! Gathers an audit's trials, session by session.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use evenbeat::Mode;
+use evenbeat_audit::Dice;
+use evenbeat_audit::simulated::Simulated;
+use evenbeat_audit::store::{Clock, LONGEST_WINDOW, Setup, Store};
+use evenbeat_audit::trials::{Plan, Rig, fit_window, record, rehearse};
+use evenbeat_audit::victims::Victim;
+use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::length::step_from;
+use evenbeat_core::schedule::{Lane, Schedule};
+use evenbeat_core::terms::Terms;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rand_xoshiro::rand_core::SeedableRng;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::live::Live;
+use super::parts::Cores;
+use super::{Args, Subject};
+use crate::command::backend::{Backend, GpuArgs};
+
+/// Trials are kept at the end of each session, so this is the most that a crash can lose.
+const SESSION_TIME: Duration = Duration::from_secs(60);
+/// Each run of a program loads its modules again, and a session has room for only so many.
+const SESSION_RUNS: usize = 200;
+
+pub struct Campaign<'a> {
+    args: &'a Args,
+    subject: &'a Subject<'a>,
+    store: &'a mut Store,
+    schedule: Schedule,
+    gpu: GpuArgs,
+    clock: Clock,
+    cores: Cores,
+    window: Option<Duration>,
+    dice: Dice,
+    note: Option<String>,
+}
+
+impl<'a> Campaign<'a> {
+    pub fn new(args: &'a Args, subject: &'a Subject<'a>, store: &'a mut Store) -> Result<Self> {
+        let schedule =
+            evenbeat_runtime::load_schedule(&args.schedule).map_err(anyhow::Error::msg)?;
+        args.gpu.check(1)?;
+        let mut gpu = args.gpu.clone();
+        let needs_real_clocks = match subject {
+            Subject::Victim(victim) => args.real_clocks || victim.name == Victim::PLANTED.name,
+            Subject::Program(program) => {
+                gpu = gpu.choose();
+                gpu.sim_arch = gpu.sim_arch.or_else(|| program.arch());
+                true
+            }
+        };
+        let clock = match gpu.backend() {
+            Backend::Sim if needs_real_clocks => Clock::RealWithSimulator,
+            Backend::Sim => Clock::Virtual,
+            _ => Clock::Real,
+        };
+        let (cores, dice) = (Cores::allowed()?, Dice::from_seed(evenbeat_runtime::random()));
+        let window = args.window.or(store.setup().map(|setup| setup.window));
+        Ok(Self { args, subject, store, schedule, gpu, clock, cores, window, dice, note: None })
+    }
+
+    /// May return a note for the report.
+    pub fn run(mut self) -> Result<Option<String>> {
+        let (stop, over) = (Arc::default(), Arc::new(AtomicBool::new(false)));
+        for signal in [SIGINT, SIGTERM, SIGHUP] {
+            // The first signal lets the trials so far be kept, and the second does not wait.
+            signal_hook::flag::register_conditional_default(signal, Arc::clone(&over))?;
+            signal_hook::flag::register(signal, Arc::clone(&over))?;
+            signal_hook::flag::register(signal, Arc::clone(&stop))?;
+        }
+        let Args { mode, no_control, trials, .. } = *self.args;
+        let control = (mode != Mode::Baseline && !no_control).then_some(Mode::Baseline);
+        let inputs = self.subject.inputs().len();
+        for mode in [mode].into_iter().chain(control) {
+            let mut left = (trials as usize).div_ceil(inputs);
+            let bar = progress_bar(mode, left * inputs)?;
+            while left > 0 {
+                left -=
+                    self.session(mode, left, &bar, &stop).map_err(|error| self.noting(error))?;
+            }
+        }
+        over.store(true, Ordering::SeqCst);
+        Ok(self.note)
+    }
+
+    /// Returns the number of rounds that it added.
+    fn session(
+        &mut self,
+        mode: Mode,
+        most: usize,
+        bar: &ProgressBar,
+        stop: &AtomicBool,
+    ) -> Result<usize> {
+        let terms = Terms { mode, schedule: self.schedule.clone(), ..Terms::default() };
+        let inputs = self.subject.inputs().len();
+        let (mut rig, gpu) = self.rig(&terms, stop)?;
+        let window = self.warm_up(&mut *rig, &terms, inputs)?;
+        let setup = self.setup(gpu, window);
+        self.store.admit(&setup).with_context(|| self.store_name())?;
+        let runs = SESSION_TIME.div_duration_f64(window) as usize;
+        let is_program = matches!(self.subject, Subject::Program(_));
+        let runs = if is_program { runs.min(SESSION_RUNS) } else { runs };
+        let plan = Plan { terms: &terms, inputs, window, rounds: (runs / inputs).clamp(1, most) };
+        let (batch, outcome) = record(rig, &plan, &mut self.dice, || {
+            bar.inc(inputs as u64);
+            !stop.load(Ordering::SeqCst)
+        });
+        let rounds = batch.rounds.len();
+        self.store.add(batch).with_context(|| self.store_name())?;
+        ensure!(!stop.load(Ordering::SeqCst), "the audit was interrupted");
+        outcome.map(|()| rounds).map_err(anyhow::Error::from_boxed)
+    }
+
+    /// Also returns the GPU's name.
+    fn rig<'r>(&self, terms: &Terms, stop: &'r AtomicBool) -> Result<(Box<dyn Rig + 'r>, String)>
+    where
+        'a: 'r,
+    {
+        if let (Clock::Virtual, Subject::Victim(victim)) = (self.clock, self.subject) {
+            let (arch, machine_code_builtins) =
+                (self.gpu.sim_arch.unwrap_or_default(), self.gpu.sim_machine_code);
+            let config = SimConfig { arch, machine_code_builtins, ..SimConfig::default() };
+            let rig =
+                Simulated::start(victim, terms, &config).map_err(anyhow::Error::from_boxed)?;
+            let name = rig.gpu_name().into();
+            return Ok((Box::new(rig), name));
+        }
+        let rig = Live::start(self.subject, &self.gpu, terms, &self.cores, stop)?;
+        let name = rig.gpu_name().map_err(anyhow::Error::from_boxed)?;
+        Ok((Box::new(rig), name))
+    }
+
+    /// Runs each input until caches are warm, and returns the length of a trial.
+    fn warm_up(&mut self, rig: &mut dyn Rig, terms: &Terms, inputs: usize) -> Result<Duration> {
+        let mut time = || rehearse(rig, inputs, &mut self.dice).map_err(anyhow::Error::from_boxed);
+        let mut times = time()?;
+        let wanted = match self.window {
+            Some(window) => window,
+            None => {
+                times = time()?;
+                let slowest = time()?.into_iter().chain(times.clone()).max().unwrap_or_default();
+                slowest * 3 / 2 + terms.schedule.commands.interval
+            }
+        };
+        let steps: Vec<_> = times.into_iter().map(step_from).collect();
+        if terms.mode.is_padded() && steps.iter().any(|&step| step != steps[0]) {
+            let note = "These inputs seem to end on different steps of the ladder, which a window \
+                does not show. Give `evenbeat run` a --duration.";
+            self.note = Some(note.into());
+        }
+        let window = fit_window(terms, wanted);
+        ensure!(window <= LONGEST_WINDOW, "a window is at most {LONGEST_WINDOW:?}, not {window:?}");
+        Ok(*self.window.insert(window))
+    }
+
+    fn setup(&self, gpu: String, window: Duration) -> Setup {
+        let (program, files) = match self.subject {
+            Subject::Victim(victim) => (victim.name.into(), 0),
+            Subject::Program(program) => (program.name(), program.checksum()),
+        };
+        let Schedule { commands, up, down, launches, connections, .. } = self.schedule;
+        let [commands, up, down] = [commands, up, down].map(|Lane { interval, record, window }| {
+            format!("{record} bytes every {interval:?} (window {window})")
+        });
+        let is_virtual = self.clock == Clock::Virtual;
+        Setup {
+            program,
+            inputs: self.subject.inputs(),
+            files,
+            gpu,
+            clock: self.clock,
+            cores: if is_virtual { "not modelled".into() } else { self.cores.describe() },
+            schedule: format!(
+                "commands {commands}, {launches} launches; up {up}; down {down}; \
+                 data connections: {connections}"
+            ),
+            window,
+            evenbeat: env!("CARGO_PKG_VERSION").into(),
+        }
+    }
+
+    fn store_name(&self) -> String {
+        self.args.keep.as_ref().map_or("the trials".into(), |path| format!("{path:?}"))
+    }
+
+    /// Says what an error has left the user with.
+    fn noting(&self, error: anyhow::Error) -> anyhow::Error {
+        let kept: usize = self.store.batches().iter().map(|batch| batch.trials().count()).sum();
+        match &self.args.keep {
+            Some(path) if kept > 0 => {
+                error.context(format!("stopped with {kept} trials in {path:?}"))
+            }
+            _ => error,
+        }
+    }
+}
+
+/// It is drawn on a clock of its own, and not when a trial ends.
+fn progress_bar(mode: Mode, trials: usize) -> Result<ProgressBar> {
+    let style =
+        ProgressStyle::with_template("{prefix:<10} {wide_bar} {pos}/{len} trials, {eta} left")?;
+    let bar = ProgressBar::new(trials as u64).with_style(style).with_prefix(mode.to_string());
+    let bar = bar.with_finish(ProgressFinish::AndClear);
+    match bar.is_hidden() {
+        true => say!("running {trials} trials in `{mode}` mode"),
+        false => bar.enable_steady_tick(Duration::from_millis(250)),
+    }
+    Ok(bar)
+}

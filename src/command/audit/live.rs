@@ -1,0 +1,199 @@
+//! A session on real clocks. This process is its client, and reaches the server through the relay.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use evenbeat::{PublicKey, SecretKey};
+use evenbeat_audit::trace::Sighting;
+use evenbeat_audit::trials::Rig;
+use evenbeat_audit::victims::{Gpu, Installed, Victim};
+use evenbeat_audit::{Dice, Error};
+use evenbeat_core::device::Direction;
+use evenbeat_core::terms::Terms;
+use evenbeat_ipc::{Listener, SESSION_VARIABLE};
+use evenbeat_runtime::client::Session;
+use evenbeat_runtime::relay::{self, Relay};
+use tempfile::TempDir;
+
+use super::attached::Attached;
+use super::parts::{Cores, Machine, Part};
+use super::program::Program;
+use super::recorder::{self, now};
+use super::{Subject, tap};
+use crate::command::backend::GpuArgs;
+use crate::command::local::LOOPBACK;
+use crate::guest_library::{self, Guard};
+
+const RECORDINGS: [&str; 2] = ["wire", "bus"];
+
+/// Its fields are dropped in the order in which a session must be taken apart.
+pub struct Live<'a> {
+    runner: Runner<'a>,
+    client: Client,
+    parts: [Part; 2],
+    folder: TempDir,
+    /// If this is set, the next record up is delayed on its way to the relay.
+    planted: Arc<AtomicBool>,
+    stop: &'a AtomicBool,
+}
+
+enum Runner<'a> {
+    Victim(Installed, Box<Attached>),
+    /// The command holds only the environment that leads to the session.
+    Program {
+        program: &'a Program<'a>,
+        base: Box<Command>,
+        _door: Door,
+        _library: Guard,
+    },
+}
+
+/// Dropping it ends the session.
+struct Client(Session);
+
+/// Admits a program's processes until it is dropped.
+struct Door {
+    name: String,
+    listener: Arc<Listener>,
+}
+
+impl<'a> Live<'a> {
+    pub fn start(
+        subject: &'a Subject<'a>,
+        gpu: &GpuArgs,
+        terms: &Terms,
+        cores: &Cores,
+        stop: &'a AtomicBool,
+    ) -> Result<Self> {
+        let (folder, key) = (tempfile::tempdir()?, SecretKey::generate());
+        let [wire, bus] = RECORDINGS.map(|name| folder.path().join(name));
+        let plants = matches!(subject, Subject::Victim(it) if it.name == Victim::PLANTED.name);
+        cores.enter(Machine::Server)?;
+        let mut server = server_command(key.public(), terms, gpu, &bus);
+        let (server, line) = Part::start(server.args(plants.then_some("--planted")))
+            .context("cannot start the server")?;
+        let (address, server_key) = line.split_once(' ').context("the server gave no key")?;
+        cores.enter(Machine::Relay)?;
+        let (relay, address) = Part::start(Part::command("relay").arg(address).arg(wire))
+            .context("cannot start the relay")?;
+        let (mut address, parts) = (address.parse()?, [relay, server]);
+        cores.enter(Machine::Client)?;
+        let planted = Arc::default();
+        if plants {
+            address = delaying_hop(address, Arc::clone(&planted))?;
+        }
+        let server_key = server_key.parse().map_err(|_| anyhow!("the server gave a bad key"))?;
+        let client = Client(Session::connect(address, &key, server_key, terms.clone())?);
+        let opened = now() + terms.schedule.opening;
+        let runner = Runner::new(subject, &client.0).map_err(anyhow::Error::from_boxed)?;
+        std::thread::sleep(opened.saturating_sub(now()));
+        Ok(Self { runner, client, parts, folder, planted, stop })
+    }
+
+    pub fn gpu_name(&self) -> Result<String, Error> {
+        Ok(Attached::to(&self.client.0)?.info().name.clone())
+    }
+}
+
+impl Rig for Live<'_> {
+    fn now(&self) -> Duration {
+        now()
+    }
+
+    fn idle_until(&mut self, time: Duration) -> Result<(), Error> {
+        std::thread::sleep(time.saturating_sub(now()));
+        Ok(self.client.0.failure().map_or(Ok(()), Err)?)
+    }
+
+    fn run(&mut self, input: usize, closes: Duration, dice: &mut Dice) -> Result<(), Error> {
+        self.planted.store(input == 1, Ordering::SeqCst);
+        let outcome = match &mut self.runner {
+            Runner::Victim(victim, gpu) => victim.run(&mut **gpu, input, dice),
+            Runner::Program { program, base, .. } => {
+                program.run(input, base, closes, self.stop).map_err(Error::from)
+            }
+        };
+        // A program's own words seldom say why its GPU failed.
+        outcome.map_err(|error| self.client.0.failure().map_or(error, Error::from))
+    }
+
+    fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error> {
+        let Self { runner, client, parts, folder, .. } = *self;
+        drop((runner, client, parts));
+        let mut seen = Vec::new();
+        for name in RECORDINGS {
+            let recorded = recorder::read(&folder.path().join(name));
+            seen.extend(recorded.with_context(|| format!("the recording of the {name} is void"))?);
+        }
+        Ok(seen)
+    }
+}
+
+impl<'a> Runner<'a> {
+    fn new(subject: &'a Subject<'a>, session: &Session) -> Result<Self, Error> {
+        match subject {
+            Subject::Victim(victim) => {
+                let mut gpu = Box::new(Attached::to(session)?);
+                Ok(Self::Victim(victim.install(&mut *gpu)?, gpu))
+            }
+            Subject::Program(program) => {
+                let (door, mut base) = (Door::open(session.clone())?, Box::new(Command::new("")));
+                let library = guest_library::inject(base.env(SESSION_VARIABLE, &door.name))?;
+                Ok(Self::Program { program, base, _door: door, _library: library })
+            }
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.0.cut_short();
+        let _ = self.0.wait();
+    }
+}
+
+impl Door {
+    fn open(session: Session) -> Result<Self, Error> {
+        let name = format!("evenbeat-{:032x}", u128::from_le_bytes(evenbeat_runtime::random()));
+        let listener = Arc::new(Listener::bind(&name)?);
+        let door = Self { name, listener: Arc::clone(&listener) };
+        std::thread::spawn(move || {
+            while let Ok(socket) = listener.accept() {
+                // A process that is turned away says so itself, and fails its trial.
+                let _ = session.admit(socket);
+            }
+        });
+        Ok(door)
+    }
+}
+
+impl Drop for Door {
+    fn drop(&mut self) {
+        self.listener.close();
+    }
+}
+
+fn server_command(client: PublicKey, terms: &Terms, gpu: &GpuArgs, bus: &Path) -> Command {
+    let (mut server, worker) = (Part::command("server"), gpu.worker(0));
+    server.args([client.to_string(), terms.mode.to_string(), "--".into()]);
+    server.args(worker.get_args().skip(1)).arg("--tap").arg(bus);
+    server.envs(worker.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    server
+}
+
+fn delaying_hop(to: SocketAddr, planted: Arc<AtomicBool>) -> Result<SocketAddr> {
+    let hop = Relay::bind(LOOPBACK, vec![to], Duration::ZERO)?;
+    let address = hop.address()?;
+    let delay = move |relay::Sighting { connection, direction, .. }| {
+        if (connection, direction) == (0, Direction::Up) && planted.swap(false, Ordering::SeqCst) {
+            tap::plant_delay();
+        }
+    };
+    std::thread::spawn(move || hop.run(delay));
+    Ok(address)
+}

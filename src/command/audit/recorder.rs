@@ -1,0 +1,94 @@
+//! Takes an observer's sightings to a file, at the same small cost whatever they are.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use evenbeat_audit::trace::{Channel, Sighting};
+use rustix::time::{ClockId, clock_gettime};
+
+/// Sightings that may wait to be written. With one more, the recording is void.
+const WAITING: usize = 1 << 18;
+/// The writer wakes by itself, so that noting a sighting never takes a system call.
+const WRITE_EVERY: Duration = Duration::from_millis(20);
+
+/// The clock that all of this machine's processes share.
+pub fn now() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+/// Dropping it completes the file.
+pub struct Recorder {
+    pen: Pen,
+    writer: Option<JoinHandle<io::Result<()>>>,
+}
+
+#[derive(Clone)]
+pub struct Pen {
+    /// `None` is the end, and is the file's last entry too.
+    sightings: SyncSender<Option<Sighting>>,
+    overflowed: Arc<AtomicBool>,
+}
+
+impl Recorder {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let mut file = BufWriter::new(File::create_new(path)?);
+        let (sightings, waiting) = mpsc::sync_channel(WAITING);
+        let pen = Pen { sightings, overflowed: Arc::default() };
+        let overflowed = Arc::clone(&pen.overflowed);
+        let write = move || loop {
+            std::thread::sleep(WRITE_EVERY);
+            for entry in waiting.try_iter() {
+                if overflowed.load(Ordering::SeqCst) {
+                    return Ok(());
+                }
+                postcard::to_io(&entry, &mut file).map_err(io::Error::other)?;
+                if entry.is_none() {
+                    return file.flush();
+                }
+            }
+        };
+        let writer = std::thread::Builder::new().name("recorder".into()).spawn(write)?;
+        Ok(Self { pen, writer: Some(writer) })
+    }
+
+    pub fn pen(&self) -> &Pen {
+        &self.pen
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        let _ = self.pen.sightings.send(None);
+        let _ = self.writer.take().map(JoinHandle::join);
+    }
+}
+
+impl Pen {
+    pub fn note(&self, time: Duration, channel: Channel, bytes: usize, took: Duration) {
+        let (time, bytes) = (time.as_nanos() as u64, bytes as u32);
+        let took = took.as_nanos().try_into().unwrap_or(u32::MAX);
+        if self.sightings.try_send(Some(Sighting { time, channel, bytes, took })).is_err() {
+            self.overflowed.store(true, Ordering::SeqCst);
+        }
+    }
+}
+
+/// Fails unless the file holds every sighting.
+pub fn read(path: &Path) -> Result<Vec<Sighting>> {
+    let (bytes, mut sightings) = (fs::read(path)?, Vec::new());
+    let mut rest = &bytes[..];
+    loop {
+        ensure!(!rest.is_empty(), "its process died, or could not write it in time");
+        let entry;
+        (entry, rest) = postcard::take_from_bytes(rest).ok().context("it breaks off")?;
+        let Some(sighting) = entry else { return Ok(sightings) };
+        sightings.push(sighting);
+    }
+}

@@ -1,0 +1,109 @@
+//! The bus observer: a [`Device`] that notes each call on the one within it.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use evenbeat_audit::trace::Channel;
+use evenbeat_core::device::*;
+
+use super::recorder::{Recorder, now};
+
+/// The leak that the `planted` victim has.
+const PLANTED_DELAY: Duration = Duration::from_micros(20);
+
+/// Only an audit's own server gives these to its worker.
+#[derive(clap::Args)]
+pub struct TapArgs {
+    /// Record every call in this file.
+    #[arg(long)]
+    tap: Option<PathBuf>,
+    /// Delay each launch whose first byte of arguments is not zero.
+    #[arg(long, requires = "tap")]
+    planted: bool,
+}
+
+struct Tap {
+    device: Box<dyn Device>,
+    recorder: Recorder,
+    planted: bool,
+}
+
+impl TapArgs {
+    pub fn around(&self, device: Box<dyn Device>) -> io::Result<Box<dyn Device>> {
+        let Some(path) = &self.tap else { return Ok(device) };
+        Ok(Box::new(Tap { device, recorder: Recorder::create(path)?, planted: self.planted }))
+    }
+}
+
+/// Spins, since a sleep would add far more than it was asked for.
+pub fn plant_delay() {
+    let end = now() + PLANTED_DELAY;
+    while now() < end {
+        std::hint::spin_loop();
+    }
+}
+
+impl Tap {
+    fn see<T>(
+        &mut self,
+        channel: impl FnOnce(&T) -> Channel,
+        bytes: usize,
+        call: impl FnOnce(&mut dyn Device) -> T,
+    ) -> T {
+        let start = now();
+        let outcome = call(&mut *self.device);
+        let took = now() - start;
+        self.recorder.pen().note(start, channel(&outcome), bytes, took);
+        outcome
+    }
+}
+
+impl Device for Tap {
+    fn info(&self) -> &DeviceInfo {
+        self.device.info()
+    }
+
+    fn private_memory(&self) -> DeviceAddr {
+        self.device.private_memory()
+    }
+
+    fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
+        self.see(|_| Channel::Load, image.len(), |device| device.load(module, image))
+    }
+
+    fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
+        if self.planted && launch.args.first().is_some_and(|&secret| secret != 0) {
+            plant_delay();
+        }
+        self.see(|_| Channel::Submit, 0, |device| device.launch(queue, launch))
+    }
+
+    fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
+        self.see(|_| Channel::Submit, 0, |device| device.builtin(queue, kernel))
+    }
+
+    fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
+        self.device.host_buffer(buffer)
+    }
+
+    fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
+        self.see(|_| Channel::Dma(dma.direction), dma.len, |device| device.dma(queue, dma))
+    }
+
+    fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        self.see(|_| Channel::Signal, 0, |device| device.signal(queue, fence))
+    }
+
+    fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
+        self.see(|answer| Channel::Poll(*answer == Ok(true)), 0, |device| device.reached(fence))
+    }
+
+    fn drain(&mut self) -> Result<(), DeviceError> {
+        self.see(|_| Channel::Drain, 0, |device| device.drain())
+    }
+
+    fn advance(&mut self, now: Duration) -> Option<Duration> {
+        self.device.advance(now)
+    }
+}
