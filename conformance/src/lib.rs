@@ -67,6 +67,7 @@ pub const CHECKS: &[Check] = checks! {
         copies::copy_writes_its_region,
         copies::copy_in_writes_its_range,
         copies::copy_out_pads_and_tags,
+        copies::patches_write_only_their_bytes,
         copies::long_rows_are_copied_whole,
         cipher::seal_matches_aes_gcm,
         cipher::open_matches_aes_gcm,

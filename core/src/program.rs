@@ -113,6 +113,13 @@ pub enum GpuOp {
         /// Takes its lanes after the first. The client chooses these, whatever the process says.
         lent: QueueSet,
     },
+    /// Applies patches that share no byte, while kernels may use the bytes beside them.
+    Patch {
+        /// Encoded [`Patch`](crate::device::Patch)es, aligned to 8 bytes.
+        from: DeviceAddr,
+        /// How many.
+        count: u16,
+    },
 }
 
 /// A message from a client to a process. The process handles them in order.

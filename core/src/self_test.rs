@@ -5,7 +5,7 @@ mod speed;
 pub use self::speed::{CipherTimes, time_cipher};
 use crate::device::{
     Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, HostBuffer, KEY_CELL_BYTES, Key,
-    MAC_BYTES, Nonce, Queue, Region, SCRATCH_BYTES, Tag, TagAt,
+    MAC_BYTES, Patch, Nonce, Queue, Region, SCRATCH_BYTES, Tag, TagAt,
 };
 
 /// The private memory that [`self_test`] needs.
@@ -34,7 +34,8 @@ const COPY_TAG: u64 = 40;
 const SEALED_MAC: u64 = 48;
 const OPENED_END: u64 = 64;
 const SCATTERED: u64 = 80;
-const REPORT_BYTES: u64 = 96;
+const PATCHED: u64 = 96;
+const REPORT_BYTES: u64 = 112;
 
 /// Runs every builtin on a pump queue, and fails with [`DeviceError::Refused`] on a wrong answer.
 ///
@@ -44,7 +45,7 @@ pub fn self_test(device: &mut dyn Device) -> Result<(), DeviceError> {
     let queue = Queue::Pump(0);
     let cell = device.private_memory();
     let report = cell.offset(PRIVATE_BYTES - REPORT_BYTES);
-    for builtin in &steps(cell, report) {
+    for builtin in steps(cell, report).iter().chain(&patch_steps(report)) {
         device.builtin(queue, builtin)?;
     }
     let report = read::<HOST_BYTES>(device, queue, report)?;
@@ -95,14 +96,28 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
     ]
 }
 
+/// Builds a patch of one word in the unused end of the second slot, and applies it.
+fn patch_steps(report: DeviceAddr) -> [Builtin; 5] {
+    let (from, to) = (DeviceAddr(report.0 - Patch::BYTES as u64), report.offset(PATCHED).0);
+    let fill = |at, len, pattern| Builtin::Fill { to: Region::linear(from.offset(at), len), pattern };
+    [
+        fill(0, 4, (to as u32).to_le_bytes()),
+        fill(4, 4, ((to >> 32) as u32).to_le_bytes()),
+        fill(8, 1, [0b1000_0110; 4]),
+        fill(8 + Patch::WORDS as u64, 16, PATTERN),
+        Builtin::Patch { from, count: 1 },
+    ]
+}
+
 fn wrong_answer(report: &[u8]) -> Option<&'static str> {
-    let expected: [(&str, u64, &[u8]); 8] = [
+    let expected: [(&str, u64, &[u8]); 9] = [
         ("a progress tag", PROGRESS_TAG, &PROGRESS_TAG.to_le_bytes()),
         ("a sealed record's MAC", SEALED_MAC, &MAC),
         ("an opened record's tag", OPEN_TAG, &OPEN_TAG.to_le_bytes()),
         ("an opened record's data", OPENED_END, b"atbe\0\0\0\0\0\0\0\0\0\0\0\0"),
         ("a copy's tag", COPY_TAG, &COPY_TAG.to_le_bytes()),
         ("a strided copy", SCATTERED, b"\0be\0\0atb\0\0ea\0\0\0\0"),
+        ("a patch", PATCHED, b"\0ea\0\0\0\0t\0\0\0\0\0\0\0\0"),
         ("a forged record's tag", FORGED_TAG, &[0; 8]),
         ("the count of forged records", FAILURES, &1u64.to_le_bytes()),
     ];

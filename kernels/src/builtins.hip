@@ -5,6 +5,7 @@
 #include "prelude.h"
 #include "tags.h"
 #include "copy.h"
+#include "patch.h"
 #include "ghash.h"
 #include "aes.h"
 #include "key.h"

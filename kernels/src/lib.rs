@@ -22,11 +22,12 @@ pub enum Kernel {
     CopyOut,
     Copy,
     Fill,
+    Patch,
 }
 
 impl Kernel {
     /// Every kernel, each at the index that `kernel as usize` gives.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::NoOp,
         Self::Progress,
         Self::InstallKey,
@@ -36,6 +37,7 @@ impl Kernel {
         Self::CopyOut,
         Self::Copy,
         Self::Fill,
+        Self::Patch,
     ];
 
     /// Its symbol in the built code.
@@ -50,6 +52,7 @@ impl Kernel {
             Self::CopyOut => "evenbeat_copy_out",
             Self::Copy => "evenbeat_copy",
             Self::Fill => "evenbeat_fill",
+            Self::Patch => "evenbeat_patch",
         }
     }
 }
@@ -83,6 +86,7 @@ pub const SOURCE: &str = concat!(
     include_str!("prelude.h"),
     include_str!("tags.h"),
     include_str!("copy.h"),
+    include_str!("patch.h"),
     include_str!("ghash.h"),
     include_str!("aes.h"),
     include_str!("key.h"),

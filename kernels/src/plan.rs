@@ -1,6 +1,6 @@
 //! From a [`Builtin`] to a launch. The arguments mirror the structures of the kernels' source.
 
-use evenbeat_core::device::{Builtin, DeviceAddr, Nonce, Region, TagAt};
+use evenbeat_core::device::{Builtin, DeviceAddr, Nonce, Patch, Region, TagAt};
 use zeroize::Zeroize;
 
 use crate::Kernel;
@@ -84,6 +84,12 @@ impl Plan {
                 let [to] = if to.width % 4 == 0 { flatten([to]) } else { [to] };
                 self.walk(&to, 0, to.bytes(), units).side(&to).bytes(&pattern).bytes(&pattern);
                 Kernel::Fill
+            }
+            Builtin::Patch { from, count } => {
+                let blocks = u32::from(count).div_ceil(COPY_THREADS / Patch::WORDS as u32);
+                (self.blocks, self.threads) = (blocks.max(1), COPY_THREADS);
+                self.longs([from.0, count.into()]);
+                Kernel::Patch
             }
         }
     }

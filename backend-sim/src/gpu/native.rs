@@ -1,7 +1,7 @@
 //! DMA, and our own kernels as native code. Both run a chunk at a time.
 
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, Direction, Dma, Extent, KEY_CELL_BYTES, MAC_BYTES, Region, TagAt,
+    Builtin, DeviceAddr, Direction, Dma, Extent, KEY_CELL_BYTES, MAC_BYTES, Patch, Region, TagAt,
 };
 use evenbeat_core::failure::FaultKind;
 
@@ -12,6 +12,7 @@ use crate::{Fault, Machine, Memory};
 
 /// The most rows of a region in one turn.
 const CHUNK_ROWS: u64 = 256;
+const PATCH_BYTES: u64 = Patch::BYTES as u64;
 
 pub struct Job {
     kind: Kind,
@@ -72,6 +73,7 @@ impl Kind {
                 Builtin::CopyIn { to: region, len, .. }
                 | Builtin::CopyOut { from: region, len, .. } => (len, region.width),
                 Builtin::Copy { to, .. } | Builtin::Fill { to, .. } => (to.bytes(), to.width),
+                Builtin::Patch { count, .. } => (u64::from(count) * PATCH_BYTES, PATCH_BYTES),
             },
         }
     }
@@ -88,6 +90,7 @@ impl Kind {
             Self::Builtin(Builtin::CopyOut { .. }) => "kernel copy_out",
             Self::Builtin(Builtin::Copy { .. }) => "kernel copy",
             Self::Builtin(Builtin::Fill { .. }) => "kernel fill",
+            Self::Builtin(Builtin::Patch { .. }) => "kernel patch",
         }
     }
 }
@@ -187,6 +190,16 @@ impl Chunk<'_> {
                     let phase = (at % to.width % 4) as usize;
                     self.memory.write(run.addr.0, &row[phase..][..run.len as usize])?;
                     at += run.len;
+                }
+            }
+            Builtin::Patch { from, .. } => {
+                // It takes the patches that start in this chunk.
+                let end = self.at + self.bytes.len() as u64;
+                for index in self.at.div_ceil(PATCH_BYTES)..end.div_ceil(PATCH_BYTES) {
+                    let bytes = self.memory.array(from.offset(index * PATCH_BYTES).0)?;
+                    for (addr, byte) in Patch::decode(&bytes).bytes() {
+                        self.memory.write(addr.0, &[byte])?;
+                    }
                 }
             }
         }

@@ -8,7 +8,7 @@ use super::scripts::Scripts;
 use super::uploads::{Load, Uploads};
 use crate::arena::Arena;
 use crate::codec::Inbox;
-use crate::device::{DeviceInfo, Direction, GpuId, Region};
+use crate::device::{DeviceInfo, Direction, GpuId, Patch, Region};
 use crate::failure::{Failure, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
@@ -122,6 +122,10 @@ impl Gpu {
                 self.check_region(from).and(self.check_region(to))
             }
             GpuOp::Fill { to, .. } => self.check_region(to),
+            &GpuOp::Patch { from, count } => {
+                ensure(from.0.is_multiple_of(8), "misaligned patches")?;
+                self.check_region(&Region::linear(from, u64::from(count) * Patch::BYTES as u64))
+            }
             GpuOp::Replay { .. } => ensure(false, "a replay within a script"),
         }
     }

@@ -120,6 +120,15 @@ pub enum Builtin {
         /// The pattern.
         pattern: [u8; 4],
     },
+    /// Applies patches that share no byte, while other kernels may use the bytes beside them.
+    ///
+    /// Those kernels see each word change at once, unless they keep changing its other bytes.
+    Patch {
+        /// Encoded [`Patch`](super::Patch)es, aligned to 8 bytes.
+        from: DeviceAddr,
+        /// How many.
+        count: u16,
+    },
 }
 
 /// A counter that says what a slot holds, or how far a queue has come. It never repeats.

@@ -2,6 +2,7 @@
 
 mod builtin;
 mod info;
+mod patch;
 mod region;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ pub use self::builtin::{
     Builtin, KEY_CELL_BYTES, Key, MAC_BYTES, Nonce, SCRATCH_BYTES, Tag, TagAt,
 };
 pub use self::info::{DeviceInfo, GlobalInfo, KernelInfo, ModuleInfo, Param, Vendor};
+pub use self::patch::Patch;
 pub use self::region::{DeviceAddr, Extent, Region};
 use crate::failure::FaultKind;
 

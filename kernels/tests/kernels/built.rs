@@ -56,6 +56,7 @@ fn each_plan_has_the_bytes_that_its_kernel_declares() {
         Builtin::CopyOut { from: region, start: 0, len: 0, to, tag, scratch },
         Builtin::Copy { from: region, to: region },
         Builtin::Fill { to: region, pattern: [0; 4] },
+        Builtin::Patch { from, count: 0 },
     ];
     let ptx = PTX.to_str().unwrap();
     for (builtin, kernel) in builtins.iter().zip(Kernel::ALL) {

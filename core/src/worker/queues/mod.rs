@@ -34,6 +34,7 @@ impl Submission {
             GpuOp::Launch(launch) => Self::Launch(queue, launch),
             GpuOp::Copy { from, to } => Self::Builtin(queue, Builtin::Copy { from, to }),
             GpuOp::Fill { to, pattern } => Self::Builtin(queue, Builtin::Fill { to, pattern }),
+            GpuOp::Patch { from, count } => Self::Builtin(queue, Builtin::Patch { from, count }),
             GpuOp::Replay { .. } => return None,
         })
     }
@@ -103,6 +104,7 @@ impl Queues {
         let is_sound = |op: &GpuOp| match op {
             GpuOp::Copy { from, to } => from.same_shape(to) && from.span().and(to.span()).is_some(),
             GpuOp::Fill { to, .. } => to.span().is_some(),
+            GpuOp::Patch { from, .. } => from.0.is_multiple_of(8),
             GpuOp::Launch(_) | GpuOp::Replay { .. } => true,
         };
         let well_formed = match &command {

@@ -1,0 +1,42 @@
+// Writes chosen bytes of memory that other kernels may be using.
+namespace evenbeat {
+
+constexpr u32 PATCH_WORDS = 16;
+// A neighbour in the same word that changes all the time must not hold a thread for ever.
+constexpr u32 PATCH_TRIES = 8;
+
+struct Patch {
+    u64 *to;
+    u8 masks[PATCH_WORDS];
+    u64 words[PATCH_WORDS];
+};
+
+struct PatchArgs {
+    const Patch *patches;
+    u64 count;
+};
+
+extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_patch(PatchArgs args) {
+    u64 index = (u64)blockIdx.x * (COPY_THREADS / PATCH_WORDS) + threadIdx.x / PATCH_WORDS;
+    if (index >= args.count) return;
+    const Patch &patch = args.patches[index];
+    u32 at = threadIdx.x % PATCH_WORDS, mask = patch.masks[at];
+    if (mask == 0) return;
+    u64 *to = patch.to + at, word = patch.words[at], bits = 0;
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) bits |= (u64)((mask >> i & 1) * 0xff) << i * 8;
+
+    u64 old = *(volatile u64 *)to;
+#pragma nounroll
+    for (u32 tries = 0; tries < PATCH_TRIES; tries++) {
+        u64 found = atomicCAS(to, old, (old & ~bits) | (word & bits));
+        if (found == old) return;
+        old = found;
+    }
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) {
+        if (mask >> i & 1) ((volatile u8 *)to)[i] = word >> i * 8;
+    }
+}
+
+} // namespace evenbeat
