@@ -68,6 +68,15 @@ impl Memory {
         self.cursor().write(addr, bytes)
     }
 
+    /// Copies between two places, which may overlap.
+    pub(crate) fn copy(&mut self, from: u64, to: u64, len: usize) -> Result<(), Fault> {
+        let mut cursor = self.cursor();
+        let (from, to) = (cursor.locate(from, len)?, cursor.locate(to, len)?);
+        // SAFETY: `locate` found that many bytes at each.
+        unsafe { ptr::copy(from, to, len) };
+        Ok(())
+    }
+
     #[inline]
     pub(crate) fn cursor(&self) -> Cursor<'_> {
         Cursor { memory: self, window: self.recent.get() }

@@ -46,7 +46,8 @@ impl Job {
         let mut chunk = Chunk {
             memory: &mut on.machine.memory,
             at: self.done,
-            bytes: vec![0; len as usize],
+            len: len as usize,
+            bytes: Vec::new(),
             last: self.done + len == total,
         };
         match &self.kind {
@@ -99,13 +100,15 @@ impl Kind {
 struct Chunk<'a> {
     memory: &'a mut Memory,
     at: u64,
+    len: usize,
+    /// What it has read, if it does not move the bytes directly.
     bytes: Vec<u8>,
     last: bool,
 }
 
 impl Chunk<'_> {
     fn dma(&mut self, dma: &Dma, buffer: &mut [u8]) -> Result<(), Fault> {
-        let host = &mut buffer[self.at as usize..][..self.bytes.len()];
+        let host = &mut buffer[self.at as usize..][..self.len];
         match dma.direction {
             _ if host.is_empty() => Ok(()),
             Direction::Up => self.memory.write(dma.addr.offset(self.at).0, host),
@@ -167,23 +170,18 @@ impl Chunk<'_> {
             }
             Builtin::CopyIn { tag, from, to, start, len } => {
                 self.demand(tag, |word| word == tag.tag.0)?;
-                self.read(Region::linear(from, len), 0)?;
-                self.write(to, start)?;
+                self.copy((Region::linear(from, len), 0), (to, start))?;
             }
             Builtin::CopyOut { from, start, len, to, tag, .. } => {
-                self.read(from, start)?;
-                self.write(Region::linear(to, len), 0)?;
+                self.copy((from, start), (Region::linear(to, len), 0))?;
                 if self.last && len % 16 != 0 {
                     self.memory.write(to.offset(len).0, &[0; 16][len as usize % 16..])?;
                 }
                 self.publish(tag)?;
             }
-            Builtin::Copy { from, to } => {
-                self.read(from, 0)?;
-                self.write(to, 0)?;
-            }
+            Builtin::Copy { from, to } => self.copy((from, 0), (to, 0))?,
             Builtin::Fill { to, pattern } => {
-                let longest = self.bytes.len().min(to.width as usize);
+                let longest = self.len.min(to.width as usize);
                 let row = pattern.repeat(longest / 4 + 2);
                 let mut at = self.at;
                 for run in self.runs(to, 0)? {
@@ -194,7 +192,7 @@ impl Chunk<'_> {
             }
             Builtin::Patch { from, .. } => {
                 // It takes the patches that start in this chunk.
-                let end = self.at + self.bytes.len() as u64;
+                let end = self.at + self.len as u64;
                 for index in self.at.div_ceil(PATCH_BYTES)..end.div_ceil(PATCH_BYTES) {
                     let bytes = self.memory.array(from.offset(index * PATCH_BYTES).0)?;
                     for (addr, byte) in Patch::decode(&bytes).bytes() {
@@ -226,7 +224,7 @@ impl Chunk<'_> {
         region: Region,
         start: u64,
     ) -> Result<impl Iterator<Item = Extent> + use<>, Fault> {
-        let (start, len) = (start.saturating_add(self.at), self.bytes.len() as u64);
+        let (start, len) = (start.saturating_add(self.at), self.len as u64);
         let holds = region.span().is_some() && len <= region.bytes().saturating_sub(start);
         if !holds && (len > 0 || !self.last) {
             return Err(Fault::new(FaultKind::Address, format_args!("{region:?} lacks the bytes")));
@@ -234,7 +232,20 @@ impl Chunk<'_> {
         Ok(region.runs(start, len))
     }
 
+    /// Each region comes with the byte of it at which the job starts.
+    fn copy(&mut self, from: (Region, u64), to: (Region, u64)) -> Result<(), Fault> {
+        let len = self.len;
+        let whole = |run: &Extent| run.len == len as u64;
+        match (self.runs(from.0, from.1)?.next(), self.runs(to.0, to.1)?.next()) {
+            (Some(from), Some(to)) if whole(&from) && whole(&to) => {
+                self.memory.copy(from.addr.0, to.addr.0, len)
+            }
+            _ => self.read(from.0, from.1).and_then(|()| self.write(to.0, to.1)),
+        }
+    }
+
     fn read(&mut self, region: Region, start: u64) -> Result<(), Fault> {
+        self.bytes = vec![0; self.len];
         let mut at = 0;
         for run in self.runs(region, start)? {
             self.memory.read(run.addr.0, &mut self.bytes[at..][..run.len as usize])?;

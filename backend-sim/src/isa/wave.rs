@@ -55,11 +55,6 @@ impl Wave {
     }
 
     #[inline]
-    pub fn vectors(&self) -> &[Lanes] {
-        &self.vectors
-    }
-
-    #[inline]
     pub fn vector(&self, register: u16) -> &Lanes {
         &self.vectors[usize::from(register)]
     }
@@ -243,7 +238,7 @@ const LANE_BITS: [u32; 32] = {
 };
 
 /// All ones in the lanes of a mask, and zeros in the rest.
-#[inline]
+#[inline(always)]
 pub fn expand(mask: u64) -> Lanes {
     let mut lanes = [0; 64];
     for (half, word) in lanes.as_chunks_mut::<32>().0.iter_mut().zip([mask, mask >> 32]) {

@@ -11,6 +11,10 @@ use crate::rig::Rig;
 /// As in `case.h`.
 const COUNT: usize = 1024;
 const SEED: u64 = 0x51;
+/// The sources in which no case involves another thread.
+const LANE_BY_LANE: [&str; 3] = ["integers", "floats", "maths"];
+/// The inputs of each block of such a case that are run in a thread alone.
+const ALONE: usize = 12;
 
 /// Each level of optimisation, each target at both ends, and the options that change the code.
 /// Compiling is slow, so arithmetic gets only some of them.
@@ -98,7 +102,19 @@ fn agree(source: &str, builds: &[(Arch, &str, Library)]) {
             let (threads, to) =
                 (if name.starts_with("scalar_") { 1 } else { 128 }, rig.alloc(8 * COUNT as u64));
             rig.run(&rig.kernel(&name, COUNT as u32 / threads, threads, &[from.0, to.0])).unwrap();
-            let got = rig.words(to, COUNT);
+            let mut got = rig.words(to, COUNT);
+            // A thread that runs alone takes another path, so some results come from that instead.
+            if threads > 1 && LANE_BY_LANE.contains(&source) {
+                let (blocks, to) = (COUNT as u32 / threads, rig.alloc(8 * COUNT as u64));
+                for at in 0..ALONE as u64 {
+                    rig.run(&rig.kernel(&name, blocks, 1, &[from.0 + 8 * at, to.0 + 8 * at]))
+                        .unwrap();
+                }
+                let alone = rig.words(to, COUNT);
+                (0..COUNT)
+                    .filter(|i| i % (threads as usize) < ALONE)
+                    .for_each(|i| got[i] = alone[i]);
+            }
             if let Some(i) = (0..COUNT).find(|&i| !close(&name, got[i], expected[i])) {
                 let (given, got, expected) =
                     ([0, 1, 2].map(|n| inputs[n * COUNT + i]), got[i], expected[i]);

@@ -11,7 +11,8 @@ pub type Inputs<'a> = [[&'a Lanes; 2]; 4];
 pub type Results = [Lanes; 3];
 pub const FLAGS: usize = 2;
 
-pub type Apply = dyn Fn(&Inputs, &mut Results) + Send + Sync;
+/// Its last argument is the number of lanes, from the first, whose results are wanted.
+pub type Apply = dyn Fn(&Inputs, &mut Results, usize) + Send + Sync;
 
 /// What one lane of an operand holds.
 pub trait Lane: Copy {
@@ -101,7 +102,7 @@ pub trait Formula<Args>: Send + Sync + 'static {
     type Outcome: Outcome;
     const SOURCES: &'static [Type];
 
-    fn apply(&self, inputs: &Inputs, results: &mut Results);
+    fn apply(&self, inputs: &Inputs, results: &mut Results, width: usize);
 }
 
 macro_rules! formula {
@@ -114,7 +115,10 @@ macro_rules! formula {
             const SOURCES: &'static [Type] = &[$($arg::TYPE),*];
 
             #[inline(always)]
-            fn apply(&self, inputs: &Inputs, results: &mut Results) {
+            fn apply(&self, inputs: &Inputs, results: &mut Results, width: usize) {
+                if width == 1 {
+                    return self($($arg::load(inputs[$index], 0)),*).store(results, 0);
+                }
                 for lane in 0..64 {
                     self($($arg::load(inputs[$index], lane)),*).store(results, lane);
                 }
@@ -128,7 +132,7 @@ formula!(A 0, B 1, C 2);
 formula!(A 0, B 1, C 2, D 3);
 
 pub fn compile<Args>(formula: impl Formula<Args>) -> Box<Apply> {
-    Box::new(move |inputs, results| formula.apply(inputs, results))
+    Box::new(move |inputs, results, width| formula.apply(inputs, results, width))
 }
 
 /// For a formula that baseline x86-64 would run through library calls or a lane at a time: one
@@ -137,11 +141,18 @@ pub fn compile_for_host<Args>(formula: impl Formula<Args>) -> Box<Apply> {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
         #[target_feature(enable = "avx2,fma")]
-        fn apply<Args>(formula: &impl Formula<Args>, inputs: &Inputs, results: &mut Results) {
-            formula.apply(inputs, results);
+        fn apply<Args>(
+            formula: &impl Formula<Args>,
+            inputs: &Inputs,
+            results: &mut Results,
+            width: usize,
+        ) {
+            formula.apply(inputs, results, width);
         }
         // SAFETY: this CPU has both features.
-        return Box::new(move |inputs, results| unsafe { apply(&formula, inputs, results) });
+        return Box::new(move |inputs, results, width| unsafe {
+            apply(&formula, inputs, results, width)
+        });
     }
     compile(formula)
 }

@@ -3,6 +3,8 @@
 //! Each instruction gathers its sources, applies a formula to all 64 lanes, and writes the lanes
 //! that are on. Only the middle step differs between opcodes. The others deal with the modifiers
 //! of every encoding, so a formula knows nothing of them.
+//!
+//! Much code runs in the first thread alone, so each step also comes with a `WIDTH` of one lane.
 
 mod compare;
 mod convert;
@@ -42,25 +44,29 @@ impl Arithmetic {
     pub fn execute(&self, wave: &mut Wave, workspace: &mut Workspace) {
         if wave.indexing {
             wave.provide(2 * ACCUMULATORS);
-            self.indexed(wave.scalar(M0)).run(wave, workspace);
+            self.indexed(wave.scalar(M0)).run::<64>(wave, workspace);
+        } else if wave.exec() == 1 {
+            self.run::<1>(wave, workspace);
         } else {
-            self.run(wave, workspace);
+            self.run::<64>(wave, workspace);
         }
     }
 
-    fn run(&self, wave: &mut Wave, workspace: &mut Workspace) {
+    fn run<const WIDTH: usize>(&self, wave: &mut Wave, workspace: &mut Workspace) {
         let Workspace { sources: room, results: [results, upper] } = workspace;
-        let lanes = self.evaluate(&self.sources, wave, room, results);
+        let lanes = self.evaluate::<WIDTH>(&self.sources, wave, room, results);
         if let Some(dest) = &self.dest {
             if self.upper_sources.is_empty() {
-                dest.write(results, wave, lanes);
+                dest.write::<WIDTH>(results, wave, lanes);
             } else {
-                self.evaluate(&self.upper_sources, wave, room, upper);
+                self.evaluate::<WIDTH>(&self.upper_sources, wave, room, upper);
                 dest.write_packed(results, upper, wave, lanes);
             }
         }
         if let Some(register) = self.flags {
-            let flags = compress(&results[FLAGS]) & lanes;
+            let flags =
+                if WIDTH == 1 { results[FLAGS][0].into() } else { compress(&results[FLAGS]) }
+                    & lanes;
             wave.set_pair(register, flags);
             if self.writes_exec {
                 wave.set_exec(flags);
@@ -69,8 +75,8 @@ impl Arithmetic {
     }
 
     /// Returns the lanes that are to be written.
-    #[inline]
-    fn evaluate(
+    #[inline(always)]
+    fn evaluate<const WIDTH: usize>(
         &self,
         sources: &[Source],
         wave: &Wave,
@@ -82,18 +88,18 @@ impl Arithmetic {
         for (index, (source, room)) in sources.iter().zip(room).enumerate() {
             inputs[index] = match (&self.dpp, source.in_place(wave)) {
                 (Some(dpp), _) if index == 0 => {
-                    source.gather(wave, room);
+                    source.gather::<WIDTH>(wave, room);
                     lanes = dpp.shuffle(room, lanes);
                     room.each_ref()
                 }
                 (_, Some(registers)) => registers,
                 _ => {
-                    source.gather(wave, room);
+                    source.gather::<WIDTH>(wave, room);
                     room.each_ref()
                 }
             };
         }
-        (self.apply)(&inputs, results);
+        (self.apply)(&inputs, results, WIDTH);
         lanes
     }
 

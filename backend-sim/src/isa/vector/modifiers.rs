@@ -75,22 +75,29 @@ impl Source {
         (plain && !self.flushed(wave)).then(|| [wave.vector(register), wave.vector(register + 1)])
     }
 
-    pub fn gather(&self, wave: &Wave, room: &mut [Lanes; 2]) {
-        let room = &mut room[..self.ty.words().into()];
+    #[inline(always)]
+    pub fn gather<const WIDTH: usize>(&self, wave: &Wave, [lower, upper]: &mut [Lanes; 2]) {
+        let (lower, upper, wide) = (&mut lower[..WIDTH], &mut upper[..WIDTH], self.ty.words() == 2);
         match self.operand {
             Operand::Vector(register) => {
-                room.copy_from_slice(&wave.vectors()[register.into()..][..room.len()]);
+                lower.copy_from_slice(&wave.vector(register)[..WIDTH]);
+                if wide {
+                    upper.copy_from_slice(&wave.vector(register + 1)[..WIDTH]);
+                }
             }
-            Operand::Lane => room[0] = std::array::from_fn(|lane| lane as u32),
-            uniform if self.ty == Type::Mask => return room[0] = expand(wave.uniform(uniform)),
+            Operand::Lane => (0..).zip(&mut *lower).for_each(|(lane, word)| *word = lane),
+            uniform if self.ty == Type::Mask => {
+                return lower.copy_from_slice(&expand(wave.uniform(uniform))[..WIDTH]);
+            }
             uniform => {
                 let value = wave.uniform(uniform);
-                room.iter_mut()
-                    .zip([value, value >> 32])
-                    .for_each(|(to, word)| to.fill(word as u32));
+                lower.fill(value as u32);
+                if wide {
+                    upper.fill((value >> 32) as u32);
+                }
             }
         }
-        let Some(top) = room.last_mut() else { return };
+        let top = if wide { upper } else { lower };
         match self.pick {
             Pick::Whole => {}
             Pick::Unsigned(part) => update(top, |word| part.extract(word, false)),
@@ -145,14 +152,18 @@ impl Dest {
     }
 
     #[inline]
-    pub fn write(&self, results: &mut Results, wave: &mut Wave, lanes: u64) {
+    pub fn write<const WIDTH: usize>(&self, results: &mut Results, wave: &mut Wave, lanes: u64) {
         self.finish(results, wave);
         if self.part != Part::WHOLE {
             self.place(&mut results[0], wave.vector(self.register));
         }
-        wave.blend(self.register, &results[0], lanes);
+        let mut blend = |register, values: &Lanes| match (WIDTH, lanes) {
+            (1, 1) => wave.vector_mut(register)[0] = values[0],
+            _ => wave.blend(register, values, lanes),
+        };
+        blend(self.register, &results[0]);
         if self.ty.words() == 2 {
-            wave.blend(self.register + 1, &results[1], lanes);
+            blend(self.register + 1, &results[1]);
         }
     }
 
@@ -212,8 +223,8 @@ impl Dest {
     }
 }
 
-#[inline]
-fn update(lanes: &mut Lanes, f: impl Fn(u32) -> u32) {
+#[inline(always)]
+fn update(lanes: &mut [u32], f: impl Fn(u32) -> u32) {
     lanes.iter_mut().for_each(|word| *word = f(*word));
 }
 
