@@ -69,6 +69,8 @@ cases! {
     only_memory_that_kernels_reach_costs_the_gpu
     a_launch_does_not_wait_for_a_download_into_its_pinned_memory
     a_variable_is_copied_by_the_address_that_a_kernel_gave
+    host_and_kernel_take_turns_without_a_call a_flag_arrives_after_the_data_in_another_buffer
+    no_write_is_lost_between_the_other_sides
 }
 
 #[test]

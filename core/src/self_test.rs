@@ -5,7 +5,7 @@ mod speed;
 pub use self::speed::{CipherTimes, time_cipher};
 use crate::device::{
     Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, HostBuffer, KEY_CELL_BYTES, Key,
-    MAC_BYTES, Patch, Nonce, Queue, Region, SCRATCH_BYTES, Tag, TagAt,
+    MAC_BYTES, Nonce, Patch, Queue, Region, SCRATCH_BYTES, Tag, TagAt,
 };
 
 /// The private memory that [`self_test`] needs.
@@ -99,7 +99,8 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
 /// Builds a patch of one word in the unused end of the second slot, and applies it.
 fn patch_steps(report: DeviceAddr) -> [Builtin; 5] {
     let (from, to) = (DeviceAddr(report.0 - Patch::BYTES as u64), report.offset(PATCHED).0);
-    let fill = |at, len, pattern| Builtin::Fill { to: Region::linear(from.offset(at), len), pattern };
+    let fill =
+        |at, len, pattern| Builtin::Fill { to: Region::linear(from.offset(at), len), pattern };
     [
         fill(0, 4, (to as u32).to_le_bytes()),
         fill(4, 4, ((to >> 32) as u32).to_le_bytes()),

@@ -51,9 +51,9 @@ fn value_of(attribute: u32, gpu: &DeviceInfo) -> Option<u32> {
         87 => gpu.wave_size,
         10_003 => Architecture::of(&gpu.arch).number(),
         10_017 => gpu.timer_khz,
-        // Mapped memory, concurrent kernels and copies, both L1 caches, managed memory, priorities,
-        // unified addresses, pools, registered memory, and waits for a value.
-        3 | 8 | 12 | 14 | 20 | 24 | 78 | 85 | 88 | 90 | 10_013 => 1,
+        // Mapped memory, concurrent kernels, managed access and copies, both L1 caches, managed
+        // memory, priorities, unified addresses, pools, registered memory, and waits for a value.
+        3 | 8 | 9 | 12 | 14 | 20 | 24 | 78 | 85 | 88 | 90 | 10_013 => 1,
         // Those that are no integer, or no longer in use.
         21 | 55 | 64 | 86 | 10_001 | 10_004 => return None,
         // The rest are features that a session lacks, and its place on a bus that it is not on.

@@ -127,7 +127,9 @@ layout! {
     texture_pitch_alignment: u64 = PITCH_ALIGNMENT,
     timeout_to_asic_revision: [u32; 9] = [0; 9],
     managed_memory: u32 = 1,
-    finer_host_access: [u32; 4] = [0; 4],
+    direct_managed_access_from_host: u32 = 0,
+    concurrent_managed_access: u32 = 1,
+    pageable_memory_access: [u32; 2] = [0; 2],
 }
 
 layout! {
@@ -171,7 +173,9 @@ layout! {
     shared_mem_per_multiprocessor: u64 = gpu.unit_shared_bytes.into(),
     regs_per_multiprocessor: u32 = gpu.unit_registers,
     managed_memory: u32 = 1,
-    multi_gpu_board_to_registered_pointer: [u32; 8] = [0; 8],
+    multi_gpu_board_to_pageable_access: [u32; 5] = [0; 5],
+    concurrent_managed_access: u32 = 1,
+    preemption_and_registered_pointer: [u32; 2] = [0; 2],
     cooperative_launch: u32 = gpu.cooperative.into(),
     cooperative_multi_device_launch: u32 = 0,
     shared_mem_per_block_optin: u64 = gpu.block_shared_bytes.into(),

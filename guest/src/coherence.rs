@@ -1,4 +1,4 @@
-//! Keeps memory that both the host and kernels touch coherent at synchronisation points.
+//! Keeps memory that both the host and kernels touch coherent.
 //!
 //! Each such buffer has a copy on the GPU, and a *twin* on the host that holds what the two last
 //! agreed on. A push sends what the host has changed since, before GPU work that could read it. A
@@ -6,7 +6,10 @@
 //! of one buffer at the same time.
 //!
 //! Both go through one stream of their own, which orders them, and which waits for none of the
-//! program's.
+//! program's. While kernels run for long, an [`exchange`] does both unasked.
+
+mod exchange;
+mod push;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,6 +54,10 @@ struct Shared {
     writers: BTreeMap<StreamId, u64>,
     /// Such operations that have had their push, and have yet to be given their place.
     entering: usize,
+    /// Whether the exchange's thread is there.
+    exchanging: bool,
+    /// Grows whenever what the exchange has found so far becomes stale.
+    epoch: u64,
 }
 
 /// The shared buffers that an operation on the GPU may write.
@@ -78,7 +85,11 @@ impl Coherence {
     /// # Safety
     ///
     /// The host memory stays valid until it is [unshared](Self::unshare).
-    pub(crate) unsafe fn share(&self, host: Extent, on_gpu: DeviceAddr) -> Result<(), Error> {
+    pub(crate) unsafe fn share(
+        self: &Arc<Self>,
+        host: Extent,
+        on_gpu: DeviceAddr,
+    ) -> Result<(), Error> {
         self.used.store(true, Ordering::Release);
         let Some(mut shared) = self.shared()? else { return Ok(()) };
         let stream = self.stream_or_new(shared.last)?;
@@ -86,14 +97,22 @@ impl Coherence {
         let zeros = GpuOp::Fill { to: Region::linear(on_gpu, host.len), pattern: [0; 4] };
         shared.last = Some(self.link.admit(stream)?.append(Op::Gpu(zeros)));
         shared.mirrors.insert(host.addr, mirror);
+        self.start_exchange(&mut shared);
         Ok(())
     }
 
     pub(crate) fn unshare(&self, host: DeviceAddr) -> Result<(), Error> {
         let Some(mut shared) = self.shared()? else { return Ok(()) };
-
+        shared.epoch += 1;
         let _mirror = shared.mirrors.remove(&host);
         self.link.settle(shared.last.as_slice())
+    }
+
+    /// Lets go of all host memory, once the session has failed.
+    pub(crate) fn abandon(&self) {
+        let mut shared = lock(&self.shared);
+        shared.epoch += 1;
+        shared.mirrors.clear();
     }
 
     /// Sends the host's changes, and enqueues an operation that waits for them.
@@ -127,6 +146,7 @@ impl Coherence {
         shared.entering -= 1;
         if let Ok(point) = appended {
             extend_to(&mut shared.writers, point);
+            self.start_exchange(&mut shared);
         }
         appended
     }
@@ -156,6 +176,7 @@ impl Coherence {
             .writers
             .retain(|&stream, &mut count| !state.order.is_settled(Point { stream, count }));
         drop(state);
+        shared.epoch += 1;
         let unfinished = shared.has_writers();
         let Shared { last: Some(last), mirrors, .. } = &mut *shared else { return Ok(()) };
         for mirror in mirrors.values_mut().filter(|mirror| mirror.written) {
@@ -168,22 +189,6 @@ impl Coherence {
             *last = self.link.admit(last.stream)?.download(sink, from);
         }
         self.link.settle(&[*last])
-    }
-
-    fn push(&self, shared: &mut Shared) -> Result<Option<Point>, Error> {
-        let Shared { last: Some(last), mirrors, .. } = shared else { return Ok(None) };
-        for mirror in mirrors.values_mut() {
-            for run in mirror.take_changes() {
-                let at = |base: DeviceAddr| {
-                    Region::linear(base.offset(run.start as u64), run.len() as u64)
-                };
-                // SAFETY: the twin lives until `unshare` has seen this settle. A later push may
-                // change it first, but then sends those bytes again.
-                let source = unsafe { Transfer::new(at(mirror.twin.addr), Role::Source) };
-                *last = self.link.admit(last.stream)?.upload(at(mirror.on_gpu), source, false);
-            }
-        }
-        Ok(Some(*last))
     }
 
     /// A point by which all [`Arrivals`] are on the GPU. It does not wait for them.
@@ -226,6 +231,10 @@ impl Coherence {
 impl Shared {
     fn has_writers(&self) -> bool {
         self.entering > 0 || !self.writers.is_empty()
+    }
+
+    fn is_written(&self) -> bool {
+        self.mirrors.values().any(|mirror| mirror.written)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{CaptureError, Error, Process, Work};
 /// An upload of up to this size is copied aside, so that its call need not wait for the GPU.
 const SNAPSHOT_BYTES: u64 = 4 << 20;
 /// What all such copies may hold at once. Past it, the call waits.
-const STAGED_BYTES: u64 = 32 << 20;
+pub(crate) const STAGED_BYTES: u64 = 32 << 20;
 
 /// When a call returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

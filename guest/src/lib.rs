@@ -6,6 +6,7 @@
 
 mod address_space;
 mod buffers;
+mod changes;
 mod coherence;
 mod copy;
 mod crossing;

@@ -9,6 +9,7 @@ use evenbeat_core::program::{Notice, Op, Request, StreamId};
 
 use crate::address_space::{self, page_bytes};
 use crate::buffers::{Buffer, Buffers, Kind, Place, Shadow};
+use crate::link::Link;
 use crate::{Error, Process, lock};
 
 /// What the client aligns allocations to. A shadow keeps its buffer's alignment up to this.
@@ -34,7 +35,7 @@ impl Process {
     }
 
     /// Allocates zeroed memory that has one address on the host and on one GPU, and is coherent
-    /// at synchronisation points.
+    /// between the two.
     pub fn allocate_managed(&self, gpu: GpuId, len: u64, flags: u32) -> Result<DeviceAddr, Error> {
         let reservation = self.reservation.ok_or(Error::Unsupported("managed memory"))?;
         let (len, page) = (len.max(1), page_bytes());
@@ -119,7 +120,7 @@ impl Process {
     }
 
     /// Where a GPU's kernels have a byte. Host memory gets a shadow there at the first asking, and
-    /// is coherent at synchronisation points from then on. Another GPU's memory is out of reach.
+    /// is kept coherent from then on. Another GPU's memory is out of reach.
     pub fn reach(&self, place: Place, gpu: GpuId) -> Result<DeviceAddr, Error> {
         if let Some(on_gpu) = self.on_gpu(&place, gpu) {
             return Ok(on_gpu);
@@ -152,10 +153,7 @@ impl Process {
     }
 
     fn take_from_arena(&self, gpu: GpuId, len: u64) -> Result<DeviceAddr, Error> {
-        let ask = |len| match self.link.ask(|question| Request::Allocate(question, gpu, len))? {
-            Notice::Allocated(_, addr) => Ok(addr),
-            _ => Err(wrong_answer()),
-        };
+        let ask = |len| ask_arena(&self.link, gpu, len);
         // What collides with host memory is held until the search is over, and so is the rest of
         // that range, so that the next try lies beyond it.
         let mut held = Vec::new();
@@ -203,6 +201,14 @@ impl Process {
             self.link.send(&Request::Free(allocation));
         }
         Ok(())
+    }
+}
+
+/// Allocates GPU memory, if there is room, at addresses that the host's memory may have too.
+pub(crate) fn ask_arena(link: &Link, gpu: GpuId, len: u64) -> Result<Option<DeviceAddr>, Error> {
+    match link.ask(|question| Request::Allocate(question, gpu, len))? {
+        Notice::Allocated(_, addr) => Ok(addr),
+        _ => Err(wrong_answer()),
     }
 }
 

@@ -292,6 +292,7 @@ impl Drop for Process {
         if let Some(service) = service {
             service.join();
         }
+        self.coherence.iter().for_each(|coherence| coherence.abandon());
     }
 }
 

@@ -5,6 +5,7 @@ use std::{ptr, slice};
 use evenbeat_core::device::{DeviceAddr, Region};
 
 use crate::address_space::{address, pointer};
+use crate::changes::Word;
 
 /// Host memory that the client reads or writes piece by piece.
 pub(crate) struct Transfer {
@@ -35,7 +36,11 @@ impl Transfer {
 
     /// The same upload, from a copy made now.
     pub(crate) fn snapshot(mut self) -> Self {
-        let bytes = self.read(self.left()).unwrap_or_default();
+        Self::of(self.read(self.left()).unwrap_or_default())
+    }
+
+    /// An upload of these bytes.
+    pub(crate) fn of(bytes: Vec<u8>) -> Self {
         let host = Region::linear(address(bytes.as_ptr()), bytes.len() as u64);
         Self { host, done: 0, role: Role::Snapshot(bytes) }
     }
@@ -73,26 +78,15 @@ impl Transfer {
                 Role::Sink(_) => unsafe { ptr::copy_nonoverlapping(new.as_ptr(), to, new.len()) },
                 Role::Merge(twin) => {
                     let twin = pointer(twin.offset(run.addr.0 - self.host.addr.0));
-                    // SAFETY: as above, and the twin is this transfer's alone while it lasts.
-                    unsafe { merge(new, slice::from_raw_parts_mut(twin, new.len()), to) };
+                    // SAFETY: the twin is this transfer's alone while it lasts.
+                    let twin = unsafe { slice::from_raw_parts_mut(twin, new.len()) };
+                    // SAFETY: the changed bytes are part of the run.
+                    Word::each_changed(run.addr, new, twin, |word| unsafe { word.store() });
+                    twin.copy_from_slice(new);
                 }
             }
         }
         self.done += len;
         Some(())
-    }
-}
-
-/// Writes only the bytes that the GPU changed: the program may be writing their neighbours.
-unsafe fn merge(new: &[u8], twin: &mut [u8], host: *mut u8) {
-    const BLOCK: usize = 256;
-    for (block, (new, twin)) in new.chunks(BLOCK).zip(twin.chunks_mut(BLOCK)).enumerate() {
-        if new != twin {
-            for at in (0..new.len()).filter(|&at| new[at] != twin[at]) {
-                // SAFETY: the caller gives as many writable bytes at `host` as `new` has.
-                unsafe { host.add(block * BLOCK + at).write_volatile(new[at]) };
-            }
-            twin.copy_from_slice(new);
-        }
     }
 }

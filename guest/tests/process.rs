@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::codec;
-use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent, Region};
+use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent, Patch, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::{MESSAGE_BYTES, STREAM_OPS};
 use evenbeat_core::program::{Notice, Op, Point, Request, Session, TransferId, VERSION};
@@ -175,17 +175,29 @@ fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
         // This copy has had its push once that byte is sent, and then finds its stream full.
         write(0);
         scope.spawn(|| process.copy_on_gpu(NULL_STREAM, byte(2000), gpu(1)).unwrap());
-        client.op();
+        let Request::Enqueue(stream, Op::Upload { .. }) = client.next() else { panic!() };
         [1000, 3000].into_iter().for_each(write);
-        process.copy_on_gpu(other, gpu(1), byte(0)).unwrap();
-        let sent = [client.op(), client.op()];
+        scope.spawn(|| process.copy_on_gpu(other, gpu(1), byte(0)).unwrap());
+        // The first upload has yet to read the twin, so the second push must not change that.
+        let early = client.within(Duration::from_millis(50));
+        client.tell(Notice::Settled(Point { stream, count: 2 }));
+        let asked = early.clone().unwrap_or_else(|| client.next());
+        let Request::Allocate(question, GPU, len) = asked else { panic!("{asked:?}") };
+        client.tell(Notice::Allocated(question, Some(ARENA.addr.offset(4096))));
+        let Op::Upload { transfer, .. } = client.op() else { panic!() };
+        client.tell(Notice::Fetch(GPU, transfer, len as u32));
+        let sent = loop {
+            if let Request::Piece(_, bytes) = client.next() {
+                break bytes;
+            }
+        };
         client.tell(Notice::Settled(at(STREAM_OPS)));
-        sent
+        (early, sent)
     });
-    let [Op::Upload { to: first, .. }, Op::Upload { to: second, .. }] = sent else {
-        panic!("{sent:?}")
-    };
-    assert_eq!([first, second], [byte(1000), byte(3000)]);
+    assert_eq!(sent.0, None);
+    let patches: Vec<_> = sent.1.as_chunks().0.iter().map(Patch::decode).collect();
+    let written: Vec<_> = patches.iter().flat_map(Patch::bytes).collect();
+    assert_eq!(written, [1000, 3000].map(|at| (managed.offset(at), 1)));
 }
 
 #[test]

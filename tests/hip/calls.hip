@@ -6,6 +6,7 @@
 
 #include "harness.h"
 
+#include "concurrent.h"
 #include "kernels.h"
 #include "memory.h"
 #include "order.h"
