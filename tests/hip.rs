@@ -70,7 +70,15 @@ cases! {
     a_launch_does_not_wait_for_a_download_into_its_pinned_memory
     a_variable_is_copied_by_the_address_that_a_kernel_gave
     host_and_kernel_take_turns_without_a_call a_flag_arrives_after_the_data_in_another_buffer
-    no_write_is_lost_between_the_other_sides
+    no_write_is_lost_between_the_other_sides a_graph_runs_its_nodes_in_the_order_of_its_edges
+    a_graph_copies_pageable_memory_in_its_own_order a_capture_refuses_what_cannot_be_a_node
+    a_captured_kernel_is_changed_through_its_own_parameters
+    graph_memory_and_user_objects_outlive_their_graph
+}
+
+#[test]
+fn work_crosses_between_two_gpus() {
+    case("two_gpus", &mut in_session_with(&["--gpus", "2"], &*CALLS));
 }
 
 #[test]
@@ -279,8 +287,12 @@ fn case(name: &str, calls: &mut Command) -> Ran {
 }
 
 fn in_session(program: impl AsRef<Path>) -> Command {
+    in_session_with(&[], program)
+}
+
+fn in_session_with(options: &[&str], program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_evenbeat"));
-    command.args(["run", "--backend", "sim", "--"]).arg(program.as_ref());
+    command.args(["run", "--backend", "sim"]).args(options).arg("--").arg(program.as_ref());
     command
 }
 

@@ -288,7 +288,10 @@ impl Process {
     }
 
     fn gpu_side(&self, region: Region) -> Result<Side, Error> {
-        Some(self.side(region)?).filter(|side| side.gpu().is_some()).ok_or(Error::NoBuffer)
+        let on_gpu = |place: Place| self.on_gpu(&place, place.buffer.gpu).is_some();
+        Some(self.side(region)?)
+            .filter(|side| side.place.is_some_and(on_gpu))
+            .ok_or(Error::NoBuffer)
     }
 }
 

@@ -7,6 +7,7 @@
 #include "harness.h"
 
 #include "concurrent.h"
+#include "graphs.h"
 #include "kernels.h"
 #include "memory.h"
 #include "order.h"
