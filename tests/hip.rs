@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use evenbeat_core::codec;
 use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent};
 use evenbeat_core::limits::MESSAGE_BYTES;
-use evenbeat_core::program::{Notice, Request, VERSION};
+use evenbeat_core::program::{Notice, Request, Session, VERSION};
 use evenbeat_ipc::{Attachment, Listener, SESSION_VARIABLE};
 
 #[path = "../guest-hip/exports.rs"]
@@ -178,11 +178,12 @@ fn a_programs_code_is_sent_before_its_first_call() {
         let mut rings = Attachment::offer(accepting.accept().unwrap(), MESSAGE_BYTES).unwrap();
         let arena = Extent { addr: DeviceAddr(1 << 45), len: 1 << 20 };
         let gpu = DeviceInfo { arch: "gfx90a".into(), arena, ..DeviceInfo::default() };
-        let greeting = codec::encode(&Notice::Attached(VERSION, gpu.into()));
+        let session = Session { gpus: vec![gpu], carry_bytes: 1 };
+        let greeting = codec::encode(&Notice::Attached(VERSION, session));
         rings.producer.reserve(greeting.len(), None).unwrap().unwrap().copy_from_slice(&greeting);
         rings.producer.commit(greeting.len());
         let mut sent = Vec::new();
-        while !matches!(sent.last(), Some(Request::Load(_) | Request::Allocate(..)))
+        while !matches!(sent.last(), Some(Request::Load(..) | Request::Allocate(..)))
             && let Ok(Some(bytes)) = rings.consumer.peek(None)
         {
             sent.push(codec::decode(bytes).unwrap());
@@ -195,7 +196,7 @@ fn a_programs_code_is_sent_before_its_first_call() {
     Ran::of(&mut command).succeeded();
     listener.close();
     let sent = client.join().unwrap();
-    let [Request::Code(code), .., Request::Load(_)] = &sent[..] else { panic!("{sent:?}") };
+    let [Request::Code(_, code), .., Request::Load(..)] = &sent[..] else { panic!("{sent:?}") };
     assert!(code.starts_with(b"\x7fELF"));
 }
 
