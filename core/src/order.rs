@@ -147,6 +147,11 @@ impl Order {
         Ok(self.count(to.0))
     }
 
+    /// Whether a destroyed stream still counts toward the limit.
+    pub fn has_lingering_streams(&self) -> bool {
+        self.busy.iter().any(|id| !self.streams[id].open)
+    }
+
     /// What kind of stream one is.
     pub fn kind(&self, id: StreamId) -> Result<StreamKind, OrderError> {
         Ok(self.open(id)?.kind)

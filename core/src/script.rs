@@ -10,9 +10,9 @@ use crate::graph::Spread;
 use crate::limits::{ARGUMENT_BYTES, LANES};
 use crate::program::GpuOp;
 
-/// What a server needs for each step, and for a script besides.
+/// What a server needs for each step, and for the rest of a script's last pages.
 const STEP_BYTES: u64 = 160;
-const SHAPE_BYTES: u64 = 1024;
+const SHAPE_BYTES: u64 = 32 << 10;
 /// A part is closed once it has this much. With one more step, it still fits a queue's own credit.
 const PART_BYTES: usize = ARGUMENT_BYTES / 2;
 

@@ -88,6 +88,7 @@ extern "C" fn hipChooseDeviceR0600(device: Out<i32>, wanted: In<u8>) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn hipDeviceSynchronize() -> Status {
     api(|rt| {
+        rt.process.refuse_captures_on(current())?;
         rt.process.synchronize_gpu(current())?;
         rt.trim_pools()
     })

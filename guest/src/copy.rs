@@ -209,7 +209,7 @@ impl Process {
             // SAFETY: the caller's promise.
             (Some(to), None) => unsafe { self.send(stream, to, from, until) },
             (None, gpu_from) => {
-                let role = Role::Sink(to.place.map(|place| place.buffer.extent.addr));
+                let role = Role::Sink(to.lasts.then(|| to.buffer()));
                 // SAFETY: the call waits for a pageable region, and a free waits for a pinned one.
                 let sink = unsafe { Transfer::new(to.region, role) };
                 let from = gpu_from.ok_or(Error::NoBuffer)?;
@@ -230,10 +230,7 @@ impl Process {
         let source = unsafe { Transfer::new(from.region, Role::Source) };
         let (mut admitted, len) = (self.link.admit(stream)?, source.left());
         let state = &admitted.state;
-        let unwritten = !state.calls.is_empty()
-            || from
-                .place
-                .map_or(from.lasts, |it| state.downloads.contains_key(&it.buffer.extent.addr));
+        let unwritten = !state.calls.is_empty() || state.downloads.contains_key(&from.buffer());
         if from.lasts && until == Until::Enqueued {
             admitted.upload(to, source, unwritten);
             return Ok(());
@@ -308,6 +305,11 @@ struct Side {
 impl Side {
     fn pageable(region: Region) -> Self {
         Self { region, place: None, lasts: false }
+    }
+
+    /// Where its buffer starts. All pageable memory counts as one buffer, at no address.
+    fn buffer(&self) -> DeviceAddr {
+        self.place.map(|place| place.buffer.extent.addr).unwrap_or_default()
     }
 
     fn is_host(&self) -> bool {

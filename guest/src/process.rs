@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
-use evenbeat_core::order::{EventId, Order, StreamKind};
+use evenbeat_core::order::{EventId, Order, OrderError, StreamKind};
 use evenbeat_core::program::{Notice, Point, Session, StreamId, VERSION};
 use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
 
@@ -98,9 +98,13 @@ impl Process {
         self.link.state().map(drop)
     }
 
-    /// Makes a stream.
+    /// Makes a stream. At the limit, it waits for the work of destroyed ones.
     pub fn create_stream(&self, gpu: GpuId, kind: StreamKind) -> Result<StreamId, Error> {
-        Ok(self.link.state()?.order.create_stream(gpu, kind)?)
+        let made = self.link.wait_for(|state| match state.order.create_stream(gpu, kind) {
+            Err(OrderError::TooManyStreams) if state.order.has_lingering_streams() => None,
+            made => Some(made),
+        });
+        Ok(made?.0?)
     }
 
     /// Closes a stream to new work, without waiting. What it holds still runs.

@@ -66,7 +66,7 @@ impl Link {
         Self { clock, ending: Mutex::new(Ending::new(terms)) }
     }
 
-    /// Runs until the session ends. `on_break` hears at once of any failure that this end notices.
+    /// Runs until the session ends. `on_break` hears at once of any failure that closes the link.
     pub(crate) fn run(
         &self,
         terms: &Terms,
@@ -74,6 +74,7 @@ impl Link {
         ends: Vec<(Wire, impl Source, impl Sink)>,
         on_break: impl Fn(&Failure) + Sync,
     ) -> Result<(), Failure> {
+        let on_break = &on_break;
         let break_off = &|failure: Failure| {
             self.ending.lock().break_off(failure.clone());
             on_break(&failure);
@@ -106,7 +107,7 @@ impl Link {
                     drop(sending);
                 };
                 let receive = move || {
-                    if let Err(failure) = self.receive(socket, receiver, sink) {
+                    if let Err(failure) = self.receive(socket, receiver, sink, on_break) {
                         break_off(failure);
                         let _ = io::copy(&mut { socket }, &mut io::sink());
                     }
@@ -166,6 +167,7 @@ impl Link {
         socket: &TcpStream,
         receiver: &mut Receiver<HostCipher>,
         sink: &mut impl Sink,
+        on_break: &impl Fn(&Failure),
     ) -> Result<(), Failure> {
         let flow = *receiver.flow();
         loop {
@@ -181,10 +183,11 @@ impl Link {
             {
                 return Err(too_slow());
             }
-            let last = arrival.header.last;
+            let last = arrival.header.last.then(|| arrival.failure.clone());
             self.ending.lock().hear(&arrival);
             sink.accept(arrival, len)?;
-            if last {
+            if let Some(failure) = last {
+                failure.iter().for_each(on_break);
                 return Ok(());
             }
         }

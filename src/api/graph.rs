@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use evenbeat_core::graph::{Body, GraphError, GraphId, Graphs, NodeId};
-use evenbeat_guest::{self as guest, Process};
+use evenbeat_guest::{self as guest, Note, Process};
 
 use super::buffer::{keep, pack};
 use super::{Arg, Buffer, Error, ErrorKind, Event, Gpu, Grid, Kernel};
@@ -36,7 +36,7 @@ pub struct Graph {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Node(NodeId);
 
-/// What a node does. It keeps the buffers that it names.
+/// What a node does. It keeps the buffers and events that it names.
 #[derive(Clone)]
 pub struct Work {
     body: Body<guest::Work>,
@@ -63,18 +63,24 @@ impl Work {
     /// A launch, as by [`Stream::launch`](super::Stream::launch).
     pub fn kernel(kernel: &Kernel, Grid(grid): Grid, args: &[&dyn Arg]) -> Result<Self, Error> {
         let packed = pack(kernel, args)?;
-        Self::of(&kernel.gpu, args, |process| process.launch_work(&kernel.kernel, grid, packed))
+        Self::of(&kernel.gpu, keep(args), |process| {
+            process.launch_work(&kernel.kernel, grid, packed)
+        })
     }
 
     /// A copy of one buffer to another of the same length, on any GPU.
     pub fn copy<T: Pod>(from: &Buffer<T>, to: &Buffer<T>) -> Result<Self, Error> {
         from.check(to.gpu(), to.len())?;
-        Self::of(to.gpu(), &[from, to], |process| process.gpu_copy_work(to.region(), from.region()))
+        Self::of(to.gpu(), keep(&[from, to]), |process| {
+            process.gpu_copy_work(to.region(), from.region())
+        })
     }
 
     /// Sets every byte of a buffer.
     pub fn fill<T: Pod>(buffer: &Buffer<T>, byte: u8) -> Result<Self, Error> {
-        Self::of(buffer.gpu(), &[buffer], |process| process.fill_work(buffer.region(), [byte; 4]))
+        Self::of(buffer.gpu(), keep(&[buffer]), |process| {
+            process.fill_work(buffer.region(), [byte; 4])
+        })
     }
 
     /// A function that runs on a thread of this process. It must not wait for the GPU.
@@ -89,28 +95,29 @@ impl Work {
 
     /// Moves an event here.
     pub fn record(event: &Event) -> Result<Self, Error> {
-        Self::of(&event.gpu, &[], |process| process.record_work(event.id))
+        Self::of(event.gpu(), event.keep(), |process| process.record_work(event.id()))
     }
 
     /// Waits for an event, where that is when the graph is launched.
     pub fn follow(event: &Event) -> Result<Self, Error> {
-        Self::of(&event.gpu, &[], |process| process.wait_work(event.id))
+        Self::of(event.gpu(), event.keep(), |process| process.wait_work(event.id()))
     }
 
     /// Frees a buffer that came from [`Graph::allocate`].
     pub fn free<T: Pod>(buffer: &Buffer<T>) -> Result<Self, Error> {
-        Self::of(buffer.gpu(), &[buffer], |process| process.free_work(buffer.addr()))
+        Self::of(buffer.gpu(), keep(&[buffer]), |process| process.free_work(buffer.addr()))
     }
 
     fn of(
         gpu: &Gpu,
-        args: &[&dyn Arg],
+        kept: Note,
         make: impl FnOnce(&Process) -> Result<guest::Work, guest::Error>,
     ) -> Result<Self, Error> {
-        let work = make(&gpu.process).map_err(Error::guest)?.with_note(keep(args));
+        let work = make(&gpu.process).map_err(Error::guest)?.with_note(kept);
         Ok(Self { body: Body::Work(work), gpu: Some(gpu.clone()) })
     }
 
+    /// A copy, so that the last share in what it keeps is not dropped while the graphs are locked.
     fn body(&self, gpu: &Gpu) -> Result<Body<guest::Work>, Error> {
         self.gpu.as_ref().map_or(Ok(()), |own| gpu.check_session(own)).map(|()| self.body.clone())
     }

@@ -1,7 +1,9 @@
 //! Streams and events.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
-use evenbeat_guest::{self as guest, EventId, StreamId, StreamKind, Until};
+use evenbeat_guest::{self as guest, EventId, Note, StreamId, StreamKind, Until};
 
 use super::buffer::{keep, pack};
 use super::{Arg, Buffer, Error, Gpu, Graph, Instance, Kernel};
@@ -105,8 +107,8 @@ impl Stream {
 
     /// Holds later work until an event, on any GPU, has happened.
     pub fn follow(&self, event: &Event) -> Result<(), Error> {
-        self.gpu.check_session(&event.gpu)?;
-        self.gpu.process.wait_event(self.id, event.id).map_err(Error::guest)
+        self.gpu.check_session(event.gpu())?;
+        self.gpu.process.wait_event(self.id, event.id()).map_err(Error::guest)
     }
 
     /// Waits until the work so far is done.
@@ -122,7 +124,7 @@ impl Stream {
     }
 
     pub(super) fn mark(&self, event: &Event) -> Result<(), Error> {
-        self.gpu.process.record(event.id, self.id).map_err(Error::guest)
+        self.gpu.process.record(event.id(), self.id).map_err(Error::guest)
     }
 
     /// Copies some values that both buffers have, from and to an index of each.
@@ -151,23 +153,39 @@ impl Drop for Stream {
 }
 
 /// A place in a stream.
-pub struct Event {
-    pub(super) gpu: Gpu,
-    pub(super) id: EventId,
+pub struct Event(Arc<Mark>);
+
+struct Mark {
+    gpu: Gpu,
+    id: EventId,
 }
 
 impl Event {
     /// Waits until the work before it is done.
     pub fn wait(&self) -> Result<(), Error> {
-        self.gpu.process.synchronize_event(self.id).map_err(Error::guest)
+        self.gpu().process.synchronize_event(self.id()).map_err(Error::guest)
     }
 
     pub(super) fn new(gpu: &Gpu) -> Result<Self, Error> {
-        Ok(Self { id: gpu.process.create_event(false).map_err(Error::guest)?, gpu: gpu.clone() })
+        let id = gpu.process.create_event(false).map_err(Error::guest)?;
+        Ok(Self(Arc::new(Mark { gpu: gpu.clone(), id })))
+    }
+
+    pub(super) fn gpu(&self) -> &Gpu {
+        &self.0.gpu
+    }
+
+    pub(super) fn id(&self) -> EventId {
+        self.0.id
+    }
+
+    /// What a node holds, so that the event lasts as long as it does.
+    pub(super) fn keep(&self) -> Note {
+        self.0.clone()
     }
 }
 
-impl Drop for Event {
+impl Drop for Mark {
     fn drop(&mut self) {
         let _ = self.gpu.process.destroy_event(self.id);
     }

@@ -185,6 +185,32 @@ fn live_memory_refuses_a_relaunch_unless_it_is_freed() -> Result<(), Error> {
 }
 
 #[test]
+fn instances_that_allocate_one_buffer_take_turns_and_keep_their_events() -> Result<(), Error> {
+    let (_server, session) = Server::with_session(1);
+    let (gpu, streams) = (session.gpu(), [session.streams()?, session.streams()?]);
+    let (opener, wait) = (gpu.stream()?, probe(gpu).kernel("probe_wait")?);
+    let (gate, outs) = (opener.upload(&[0_u64])?, [opener.upload(&[0_u8])?, opener.upload(&[0])?]);
+    opener.wait()?;
+    let mut graph = gpu.graph()?;
+    let (allocated, buffer) = graph.allocate::<u8>(gpu, 1, &[])?;
+    let fill = graph.add(Work::fill(&buffer, 1)?, &[allocated])?;
+    let waited = graph.add(Work::kernel(&wait, Grid::new(1, 1), &[&gate])?, &[fill])?;
+    let copy = graph.add(Work::copy(&buffer, &outs[0])?, &[waited])?;
+    let freed = graph.add(Work::free(&buffer)?, &[copy])?;
+    graph.add(Work::record(&opener.record()?)?, &[freed])?;
+    let mut instances = [graph.instantiate()?, graph.instantiate()?];
+    instances[1].set(fill, Work::fill(&buffer, 2)?)?;
+    instances[1].set(copy, Work::copy(&buffer, &outs[1])?)?;
+    instances[1].enable(waited, false)?;
+    streams.iter().zip(&mut instances).try_for_each(|(set, instance)| set[0].replay(instance))?;
+    // Two round trips are time enough for the second to have run, if nothing held it.
+    opener.download(&gate).and(opener.download(&gate)).and(opener.write(&gate, &[1]))?;
+    gpu.wait()?;
+    assert_eq!([opener.download(&outs[0])?, opener.download(&outs[1])?], [[1], [2]]);
+    Ok(())
+}
+
+#[test]
 fn an_empty_graph_launches_a_cycle_does_not_and_a_childs_fault_ends_its_parent() -> Result<(), Error>
 {
     let (_server, session) = Server::with_session(1);

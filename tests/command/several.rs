@@ -41,11 +41,14 @@ fn searches_across_two_servers_match_the_cpu_and_a_lost_one_is_named() {
     outcome(&mut run(&second, &["--gpus", "2", "--", "true"]))
         .expect(125, "the session needs 2 GPUs");
 
-    let mut running =
-        Running::start(&mut run(&second, &["--", "sh", "-c", "echo begun >&2; sleep 2"]));
+    let mut running = Running::start(&mut run(
+        &second,
+        &["--duration", "1h", "--", "sh", "-c", "echo begun >&2; sleep 2"],
+    ));
     running.await_message("begun");
     second.process.child.kill().unwrap();
     assert!(running.await_message("link lost: ").starts_with(&second.address));
+    // The other link ends too, long before its hour is up.
     assert_eq!(running.child.wait().unwrap().code(), Some(125));
 }
 

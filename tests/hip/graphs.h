@@ -90,6 +90,9 @@ SESSION_CASE(a_graph_copies_pageable_memory_in_its_own_order) {
         IS(host, 0);
     }
     IS(result, 37);
+    OK(hipGraphLaunch(instance, stream));
+    OK(hipMemcpyAsync(gpu.data, &result, 4, hipMemcpyHostToDevice, stream));
+    IS(gpu.read(stream)[0], 47);
     OK(hipGraphAddDependencies(graph, &down, &call, 1));
     hipGraphExec_t cyclic;
     IS(hipGraphInstantiate(&cyclic, graph, nullptr, nullptr, 0), hipErrorInvalidValue);

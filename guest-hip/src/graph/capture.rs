@@ -3,19 +3,19 @@
 //! A capture's mode says which other calls AMD's runtime must refuse meanwhile. None of those can
 //! disturb a capture here, so the mode decides only which thread may end it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+
+use evenbeat_guest::lock;
 
 use super::{graph_handle, graph_id, node_handle, node_ids};
-use crate::entry::{api, local};
+use crate::entry::{api, local, refuse};
 use crate::ffi::{Handle, In, Out, Ptr, require};
 use crate::status::{Error, Status};
 
 const RELAXED: u32 = 2;
 
 thread_local! {
-    static MODE: Cell<u32> = const { Cell::new(0) };
-    /// The array that this thread was last given.
-    static FRONTIER: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
+static MODE: Cell<u32> = const { Cell::new(0) };
 }
 
 #[unsafe(no_mangle)]
@@ -41,9 +41,7 @@ extern "C" fn hipStreamBeginCaptureToGraph(
             (rt.stream(stream)?, graph_id(graph)?, node_ids(&after, count)?);
         require(mode <= RELAXED)?;
         if !edge_data.is_null() {
-            return Err(crate::entry::refuse(
-                "hipStreamBeginCaptureToGraph with data for its edges",
-            ));
+            return Err(refuse("hipStreamBeginCaptureToGraph with data for its edges"));
         }
         Ok(rt.process.begin_capture(stream, mode != RELAXED, Some((graph, &after)))?)
     })
@@ -54,6 +52,12 @@ pub extern "C" fn hipStreamEndCapture(stream: Handle, graph: Out<Handle>) -> Sta
     api(|rt| {
         graph.check()?;
         let ended = rt.process.end_capture(rt.stream(stream)?);
+        let streams: Vec<_> = lock(&rt.graphs).frontiers.keys().copied().collect();
+        for stream in
+            streams.into_iter().filter(|&it| !matches!(rt.process.capture_info(it), Ok(Some(_))))
+        {
+            lock(&rt.graphs).frontiers.remove(&stream);
+        }
         graph.set(ended.clone().map_or(Handle::NULL, graph_handle))?;
         Ok(ended.map(drop)?)
     })
@@ -89,11 +93,13 @@ pub extern "C" fn hipStreamGetCaptureInfo_v2(
         graph.offer(graph_handle(info.graph));
         count.offer(info.frontier.len());
         if !frontier.is_null() {
-            FRONTIER.set(info.frontier.into_iter().map(node_handle).collect());
-            frontier
-                .set(FRONTIER.with_borrow(|nodes| {
-                    nodes.first().map_or(Ptr::NULL, |first| Ptr::of(first))
-                }))?;
+            let nodes: Vec<_> = info.frontier.into_iter().map(node_handle).collect();
+            let mut state = lock(&rt.graphs);
+            let kept = state.frontiers.entry(stream).or_default();
+            if *kept != nodes {
+                *kept = nodes;
+            }
+            frontier.set(kept.first().map_or(Ptr::NULL, |first| Ptr::of(first)))?;
         }
         status.set(1 + u32::from(info.spoilt))
     })

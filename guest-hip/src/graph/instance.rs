@@ -72,7 +72,10 @@ extern "C" fn hipGraphInstantiateWithFlags(
     graph: Handle,
     flags: u64,
 ) -> Status {
-    api(|rt| rt.instantiate(&instance, graph, flags).map(drop))
+    api(|rt| {
+        require(flags & UPLOAD == 0)
+            .and_then(|()| rt.instantiate(&instance, graph, flags).map(drop))
+    })
 }
 
 #[unsafe(no_mangle)]

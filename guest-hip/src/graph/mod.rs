@@ -13,7 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::graph::{Body, GraphError, GraphId, Graphs, NodeId};
-use evenbeat_guest::{Action, Instance, Work, lock};
+use evenbeat_guest::{Action, Instance, StreamId, Work, lock};
 
 pub use self::capture::{hipStreamBeginCapture, hipStreamEndCapture};
 pub use self::capture::{
@@ -34,6 +34,8 @@ pub struct GraphState {
     instances: HashMap<Handle, Arc<Mutex<Option<Instance>>>>,
     /// The copies of kernels' arguments that the program has pointers to.
     arguments: HashMap<NodeId, Arguments>,
+    /// For each captured stream, the array of nodes that the program was last given.
+    frontiers: HashMap<StreamId, Vec<Handle>>,
     user_objects: UserObjects,
 }
 

@@ -47,18 +47,21 @@ impl Drop for Object {
 }
 
 impl Runtime {
-    fn object(&self, handle: Handle, count: u32) -> Result<Arc<Object>> {
-        require(count > 0 && i32::try_from(count).is_ok())?;
+    /// `None` for one that has been destroyed, which AMD's runtime does not take for an error.
+    fn object(&self, handle: Handle, count: u32) -> Result<Option<Arc<Object>>> {
+        require(
+            handle.number(Class::UserObject).is_some() && count > 0 && i32::try_from(count).is_ok(),
+        )?;
         let found =
             lock(&self.graphs).user_objects.0.get(&handle).map(|entry| entry.object.clone());
-        found.and_then(|object| object.upgrade()).ok_or(Error::InvalidValue)
+        Ok(found.and_then(|object| object.upgrade()))
     }
 
-    /// Changes the number of the program's references. The caller has one more, so none is the last.
+    /// Changes the number of the program's references, unless it has too few to give up. The caller has one more, so none is the last.
     fn count_references(&self, object: &Arc<Object>, change: i64) {
         if let Some(entry) = lock(&self.graphs).user_objects.0.get_mut(&object.handle) {
-            let count =
-                entry.references.take().map_or(0, |held| held.count).saturating_add_signed(change);
+            let held = entry.references.take().map_or(0, |held| held.count);
+            let count = held.checked_add_signed(change).unwrap_or(held);
             entry.references = (count > 0).then(|| References { object: object.clone(), count });
         }
     }
@@ -88,12 +91,19 @@ extern "C" fn hipUserObjectCreate(
 
 #[unsafe(no_mangle)]
 extern "C" fn hipUserObjectRetain(handle: Handle, count: u32) -> Status {
-    api(|rt| rt.object(handle, count).map(|object| rt.count_references(&object, count.into())))
+    api(|rt| {
+        rt.object(handle, count)
+            .map(|object| object.map_or((), |object| rt.count_references(&object, count.into())))
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipUserObjectRelease(handle: Handle, count: u32) -> Status {
-    api(|rt| rt.object(handle, count).map(|object| rt.count_references(&object, -i64::from(count))))
+    api(|rt| {
+        rt.object(handle, count).map(|object| {
+            object.map_or((), |object| rt.count_references(&object, -i64::from(count)))
+        })
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -104,7 +114,8 @@ extern "C" fn hipGraphRetainUserObject(
     flags: u32,
 ) -> Status {
     api(|rt| {
-        let object = require(flags <= MOVE).and(rt.object(handle, count))?;
+        let object =
+            require(flags <= MOVE).and(rt.object(handle, count))?.ok_or(Error::InvalidValue)?;
         count_in_graph(rt, graph, &object, count.into())?;
         rt.count_references(&object, if flags == MOVE { -i64::from(count) } else { 0 });
         Ok(())
@@ -113,7 +124,10 @@ extern "C" fn hipGraphRetainUserObject(
 
 #[unsafe(no_mangle)]
 extern "C" fn hipGraphReleaseUserObject(graph: Handle, handle: Handle, count: u32) -> Status {
-    api(|rt| count_in_graph(rt, graph, &rt.object(handle, count)?, -i64::from(count)))
+    api(|rt| {
+        let object = graph_id(graph).and(rt.object(handle, count))?;
+        object.map_or(Ok(()), |object| count_in_graph(rt, graph, &object, -i64::from(count)))
+    })
 }
 
 /// Changes the number of a graph's references. The caller has one more, so none is the last.

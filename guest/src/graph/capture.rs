@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
 
+use evenbeat_core::device::GpuId;
 use evenbeat_core::graph::{Body, GraphId, NodeId};
 use evenbeat_core::order::{EventId, StreamKind};
 use evenbeat_core::program::StreamId;
@@ -32,8 +33,8 @@ pub enum CaptureError {
     /// A forked stream has work that the first does not wait for.
     #[error("a forked stream was not joined")]
     Unjoined,
-    /// A captured stream would wait for work outside its capture.
-    #[error("a stream that is being captured cannot wait for work outside it")]
+    /// A captured stream would wait for work from before a capture began.
+    #[error("a stream that is being captured cannot wait for work from before a capture")]
     Isolation,
     /// The null stream would have to take turns with a captured stream.
     #[error("the null stream cannot be used while a blocking stream is being captured")]
@@ -212,6 +213,15 @@ impl Process {
         self.capture(stream, || Err(CaptureError::Unsupported.into())).map(drop)
     }
 
+    /// The same, for all the streams of a GPU.
+    pub fn refuse_captures_on(&self, gpu: GpuId) -> Result<(), Error> {
+        let Some(mut captures) = self.captures() else { return Ok(()) };
+        let marks = captures.streams.iter().filter(|(stream, _)| stream.gpu() == gpu);
+        let all: Vec<_> = marks.map(|(_, mark)| mark.capture).collect();
+        all.into_iter()
+            .fold(Ok(()), |_, capture| Err(captures.spoil(capture, CaptureError::Unsupported)))
+    }
+
     /// Gives a note to the node that was just captured from a stream, if one was.
     pub fn note_captured(
         &self,
@@ -259,12 +269,12 @@ impl Process {
             (Some(&mut Mark { capture, .. }), Some(_)) => {
                 return Err(captures.spoil(capture, CaptureError::Merge));
             }
-            // Work that is over, or was never enqueued, is nothing to wait for.
+            // Any other event is waited for now, which also holds later launches in this stream.
             (Some(&mut Mark { capture, .. }), None) => {
-                let state = self.link.state()?;
-                if recorded.is_some_and(|point| !state.order.looks_done(point)) {
+                if recorded.is_some_and(|point| captures.streams.contains_key(&point.stream)) {
                     return Err(captures.spoil(capture, CaptureError::Isolation));
                 }
+                return Ok(false);
             }
         }
         Ok(true)

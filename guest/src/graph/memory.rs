@@ -4,11 +4,13 @@
 //! back once it is not live and no graph or instance names it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 use evenbeat_core::order::StreamKind;
+use evenbeat_core::program::Point;
 
 use super::{Action, Work};
 use crate::{Error, Process, lock};
@@ -23,6 +25,9 @@ pub struct Allocation {
     buffer: u64,
     /// Whether the last to be enqueued for it was its allocation, and not its free.
     pub(super) live: AtomicBool,
+    /// The end of the last launch that allocated or freed it. Every instance of its node, and of that
+    /// node's copies, has this one address, so the next to allocate waits for that.
+    pub(super) last: Mutex<Option<Point>>,
 }
 
 /// The bytes that the graphs of a process have on one GPU.
@@ -50,7 +55,8 @@ impl Process {
         self.reap()?;
         let buffer = self.locate(self.allocate(gpu, len, 0)?).ok_or(Error::NoBuffer)?.buffer;
         let (extent, live) = (buffer.extent, AtomicBool::new(false));
-        let allocation = Arc::new(Allocation { extent, gpu, buffer: buffer.id, live });
+        let allocation =
+            Arc::new(Allocation { extent, gpu, buffer: buffer.id, live, last: Mutex::default() });
         lock(&self.graph_state.allocations).all.insert(extent.addr, allocation.clone());
         self.graph_memory(gpu, |_| ());
         Ok((Work::on_gpu(Action::Allocate(allocation), gpu, None), extent.addr))

@@ -1,6 +1,7 @@
 //! Launching an instance of a graph.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use evenbeat_core::graph::{Flat, Task};
@@ -9,15 +10,19 @@ use evenbeat_core::program::{GpuOp, Op, StreamId};
 use evenbeat_core::script::parts;
 
 use super::instance::{Compiled, Script};
-use super::{Action, Instance, Work};
+use super::{Action, Allocation, Instance, Work};
 use crate::coherence::Writes;
-use crate::{Error, Process, Until};
+use crate::{Error, Process, Until, lock};
 
 impl Process {
     /// Enqueues an instance. Each node runs on its own GPU, whichever the stream is on.
     pub fn replay(&self, stream: StreamId, instance: &mut Instance) -> Result<(), Error> {
         self.with_compiled(stream, instance, |instance, compiled| {
-            self.account_for_memory(instance, compiled)?;
+            let memory = self.account_for_memory(instance, compiled)?;
+            memory
+                .iter()
+                .filter_map(|it| *lock(&it.last))
+                .try_for_each(|last| self.follow(stream, last))?;
             let mut lanes = vec![stream];
             let ran = self
                 .fork(&mut lanes, compiled.plan.spread.lanes)
@@ -27,7 +32,10 @@ impl Process {
                     .and_then(|end| self.follow(stream, end))
                     .and(self.destroy_stream(lane))
             });
-            joined.fold(ran, Result::and)
+            joined.fold(ran, Result::and)?;
+            let end = self.mark(stream)?;
+            memory.iter().for_each(|it| *lock(&it.last) = Some(end));
+            Ok(())
         })
     }
 
@@ -61,7 +69,11 @@ impl Process {
     }
 
     /// Marks what a launch allocates and frees, unless it would do either twice.
-    fn account_for_memory(&self, instance: &Instance, compiled: &Compiled) -> Result<(), Error> {
+    fn account_for_memory(
+        &self,
+        instance: &Instance,
+        compiled: &Compiled,
+    ) -> Result<Vec<Arc<Allocation>>, Error> {
         let steps = compiled.memory.iter().filter_map(|&place| {
             match &instance.graph.nodes[place].work.as_ref()?.action {
                 Action::Allocate(allocation) => Some((allocation, true)),
@@ -69,8 +81,11 @@ impl Process {
                 _ => None,
             }
         });
-        let mut changed = HashMap::new();
+        let (mut changed, mut allocated) = (HashMap::new(), HashSet::new());
         for (allocation, live) in steps.clone() {
+            if live && !allocated.insert(allocation.extent.addr) {
+                return Err(Error::Unsupported("a graph with two copies of a node that allocates"));
+            }
             let was_live = changed
                 .insert(allocation.extent.addr, live)
                 .unwrap_or(allocation.live.load(Ordering::Relaxed));
@@ -80,11 +95,11 @@ impl Process {
                 _ => {}
             }
         }
-        for (allocation, live) in steps {
+        for (allocation, live) in steps.clone() {
             allocation.live.store(live, Ordering::Relaxed);
             self.graph_memory(allocation.gpu, |_| ());
         }
-        Ok(())
+        Ok(steps.map(|(allocation, _)| allocation.clone()).collect())
     }
 
     fn fork(&self, lanes: &mut Vec<StreamId>, count: usize) -> Result<(), Error> {

@@ -9,7 +9,7 @@ mod sync;
 use std::io;
 use std::net::ToSocketAddrs;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -103,13 +103,15 @@ impl Session {
     fn run(&self, wires: Vec<Vec<Wire>>) -> Result<(), Failure> {
         let unstarted = |error: io::Error| Failure::Link(error.to_string());
         let named = |name: &str| thread::Builder::new().name(name.into());
+        let first_broken = &OnceLock::new();
         thread::scope(|scope| {
             let (intake, take_in) = Intake::new(&self.shared);
             named("intake").spawn_scoped(scope, take_in).map_err(unstarted)?;
             let start = |(server, wires)| {
                 let intake = intake.clone();
-                let link = named("link")
-                    .spawn_scoped(scope, move || self.run_link(server, wires, &intake));
+                let link = named("link").spawn_scoped(scope, move || {
+                    self.run_link(server, wires, &intake, first_broken)
+                });
                 link.map_err(unstarted).inspect_err(|failure| {
                     self.shared.update(|client| client.fail(failure.clone()))
                 })
@@ -118,11 +120,19 @@ impl Session {
             drop(intake);
             let outcomes =
                 links.into_iter().map(|link| link?.join().expect("a link does not panic"));
-            outcomes.fold(Ok(()), Result::and)
+            let mut outcomes: Vec<_> = outcomes.collect();
+            outcomes.swap(0, first_broken.get().copied().unwrap_or(0));
+            outcomes.into_iter().collect()
         })
     }
 
-    fn run_link(&self, server: usize, wires: Vec<Wire>, intake: &Intake) -> Result<(), Failure> {
+    fn run_link(
+        &self,
+        server: usize,
+        wires: Vec<Wire>,
+        intake: &Intake,
+        first_broken: &OnceLock<usize>,
+    ) -> Result<(), Failure> {
         let ends = wires.into_iter().map(|wire| {
             let flow = |direction| self.shared.terms.flow(wire.connection, direction);
             let source = ClientSource::new(&self.shared, wire.gpu, flow(Direction::Up));
@@ -130,6 +140,15 @@ impl Session {
             (wire, source, sink)
         });
         let fail = |failure: &Failure| {
+            if *first_broken.get_or_init(|| server) != server {
+                return;
+            }
+            // Were the others to go on, their length would show how soon the program noticed.
+            for (_, link) in self.links.iter().enumerate().filter(|&(other, _)| other != server) {
+                link.ending
+                    .lock()
+                    .break_off(Failure::Link("the session lost another server".into()));
+            }
             self.shared.update(|client| client.fail(self.shared.at_server(server, failure.clone())))
         };
         let outcome =
