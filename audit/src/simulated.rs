@@ -85,7 +85,7 @@ impl Rig for Simulated {
         Ok(())
     }
 
-    fn run(&mut self, input: usize, _: Duration, dice: &mut Dice) -> Result<(), Error> {
+    fn run(&mut self, input: usize, _: Option<Duration>, dice: &mut Dice) -> Result<(), Error> {
         (self.program)(&mut self.session, input, dice)
     }
 

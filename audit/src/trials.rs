@@ -23,8 +23,9 @@ pub trait Rig {
     /// Leaves the session idle until a time.
     fn idle_until(&mut self, time: Duration) -> Result<(), Error>;
 
-    /// Runs the program to its end. Nothing need notice that end before `closes`.
-    fn run(&mut self, input: usize, closes: Duration, dice: &mut Dice) -> Result<(), Error>;
+    /// Runs the program to its end. While it is only warming up, there is no window.
+    fn run(&mut self, input: usize, window: Option<Duration>, dice: &mut Dice)
+    -> Result<(), Error>;
 
     /// Ends the session, and returns all that was seen of it.
     fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error>;
@@ -46,7 +47,7 @@ pub struct Plan<'a> {
 pub fn rehearse(rig: &mut dyn Rig, inputs: usize, dice: &mut Dice) -> Result<Vec<Duration>, Error> {
     let time = |input| {
         let start = rig.now();
-        rig.run(input, start, dice).map(|()| rig.now() - start)
+        rig.run(input, None, dice).map(|()| rig.now() - start)
     };
     (0..inputs).map(time).collect()
 }
@@ -84,7 +85,7 @@ pub fn record(
             let mut need = 1;
             for &input in &order {
                 rig.idle_until(start)?;
-                rig.run(input, start + plan.window, dice)?;
+                rig.run(input, Some(plan.window), dice)?;
                 let windows = ((rig.now() - start).as_nanos() / plan.window.as_nanos()) as u32 + 1;
                 round[input] = (start.as_nanos() as u64, windows > 1);
                 (start, need) = (start + plan.window * windows.max(spacing), need.max(windows));

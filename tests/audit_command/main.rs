@@ -85,6 +85,14 @@ fn runs_that_outlast_their_window_are_counted() {
 }
 
 #[test]
+fn a_run_that_hangs_is_killed() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = "echo {} >>runs; [ $(wc -l <runs) -le 2 ] || sleep 100";
+    let flags = "--mode baseline --input a --input b --window 12ms";
+    audit(folder.path(), flags, &["sh", "-c", script]).expect(2, "it ran for too long");
+}
+
+#[test]
 fn an_interrupt_keeps_the_trials_so_far() {
     let folder = tempfile::tempdir().unwrap();
     let (flags, script) = ("--input a --input b --window 24ms --keep kept", "echo {} >>runs");

@@ -160,7 +160,7 @@ impl Report {
             None => "every trial looked exactly alike".into(),
             _ => match finding.smallest_shift() {
                 Some(shift) => format!("a shift of {} in lateness would have shown", time(shift)),
-                None => "too few trials to bound a shift in lateness".into(),
+                None => "too little was seen to bound a shift in lateness".into(),
             },
         }
     }

@@ -33,7 +33,7 @@ fn false_alarms_are_as_rare_as_stated_under_drift_memory_stalls_and_overruns() {
     // Rare events say little in a short test, so the same p-values are also checked at 20%.
     let features = share(&|found, _| found.features_p <= 0.8);
     let classifier = share(&|found, _| found.classifier_p <= 0.8);
-    println!("{audits} audits: {alarms} {misses} {features} {classifier}");
+    println!("of {audits} audits, {alarms} raised an alarm and {misses} missed chance");
     assert!(alarms <= 0.005 + margin(0.005), "{alarms}");
     assert!(misses <= 0.01, "{misses}");
     assert!((features - 0.2).abs() <= margin(0.2), "{features}");

@@ -86,7 +86,7 @@ impl Rig for Synthetic {
         Ok(())
     }
 
-    fn run(&mut self, input: usize, _: Duration, _: &mut Dice) -> Result<(), Error> {
+    fn run(&mut self, input: usize, _: Option<Duration>, _: &mut Dice) -> Result<(), Error> {
         if self.habits.fails_at.is_some_and(|time| self.now >= time) {
             return Err("it failed".into());
         }

@@ -110,12 +110,17 @@ impl Rig for Live<'_> {
         Ok(self.client.0.failure().map_or(Ok(()), Err)?)
     }
 
-    fn run(&mut self, input: usize, closes: Duration, dice: &mut Dice) -> Result<(), Error> {
+    fn run(
+        &mut self,
+        input: usize,
+        window: Option<Duration>,
+        dice: &mut Dice,
+    ) -> Result<(), Error> {
         self.planted.store(input == 1, Ordering::SeqCst);
         let outcome = match &mut self.runner {
             Runner::Victim(victim, gpu) => victim.run(&mut **gpu, input, dice),
             Runner::Program { program, base, .. } => {
-                program.run(input, base, closes, self.stop).map_err(Error::from)
+                program.run(input, base, window, self.stop).map_err(Error::from)
             }
         };
         // A program's own words seldom say why its GPU failed.

@@ -139,6 +139,10 @@ impl Args {
         let given = given.chain(self.keep.as_deref()).chain([&*self.schedule]);
         let mut taken: Vec<_> = given.filter_map(|path| path.canonicalize().ok()).collect();
         for path in self.json.iter().chain(&self.html).filter(|path| !is_stdout(path)) {
+            if path.exists() && !path.is_file() && !path.is_dir() {
+                // A pipe or a device has nothing to lose.
+                continue;
+            }
             let is_new = !path.exists();
             let opened = std::fs::File::options().append(true).create(true).open(path);
             let real = opened.and_then(|_| path.canonicalize());

@@ -8,19 +8,23 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use evenbeat_audit::store::{INPUTS, LONGEST_WINDOW};
 use evenbeat_backend_sim::Arch;
 use evenbeat_core::failure::printable;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::io::retry_on_intr;
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid,
+};
 
 use super::recorder::now;
 
 const PLACE: &[u8] = b"{}";
-/// How often to look for the end of a run that has outlasted its window.
-const GLANCE: Duration = Duration::from_millis(1);
+/// How often to look for an interrupt during a run.
+const GLANCE: Duration = Duration::from_millis(100);
 /// A run that lasts ten windows and this much more is taken to hang.
 const GRACE: Duration = Duration::from_secs(10);
 /// The most of a failed run's standard error that is shown.
@@ -70,7 +74,7 @@ impl<'a> Program<'a> {
         &self,
         input: usize,
         base: &Command,
-        closes: Duration,
+        window: Option<Duration>,
         stop: &AtomicBool,
     ) -> Result<()> {
         let input = &self.inputs[input];
@@ -79,13 +83,10 @@ impl<'a> Program<'a> {
         command.args(self.words[1..].iter().map(|word| fill(word, input)));
         command.envs(base.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors.try_clone()?);
-        let window = closes.saturating_sub(now());
-        let patience = if window.is_zero() { LONGEST_WINDOW } else { 10 * window + GRACE };
+        let patience = window.map_or(LONGEST_WINDOW, |window| 10 * window + GRACE);
         let child = command.process_group(0).spawn();
         let mut child = child.with_context(|| format!("cannot run {file:?}"))?;
-        let pid = Pid::from_child(&child);
-        let ended = await_end(pid, closes, now() + patience, stop);
-        let _ = kill_process_group(pid, Signal::KILL);
+        let ended = see_out(Pid::from_child(&child), patience, stop);
         let status = child.wait()?;
         let outcome = ended.and_then(|()| match status.success() {
             true => Ok(()),
@@ -104,19 +105,27 @@ impl<'a> Program<'a> {
     }
 }
 
-/// Leaves the process unreaped, so that its number still names its group. It is not looked at until
-/// just before `closes`, so that this process does the same in every window.
-fn await_end(pid: Pid, closes: Duration, deadline: Duration, stop: &AtomicBool) -> Result<()> {
-    std::thread::sleep(closes.saturating_sub(now() + 2 * GLANCE));
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    while waitid(WaitId::Pid(pid), options)?.is_none() {
-        if stop.load(Ordering::SeqCst) {
-            bail!("it was interrupted");
-        }
-        ensure!(now() < deadline, "it ran for too long, and was killed");
-        std::thread::sleep(GLANCE);
-    }
-    Ok(())
+/// Waits for a process, and then kills its group. It is left unreaped, so that its number still
+/// names that group.
+fn see_out(pid: Pid, patience: Duration, stop: &AtomicBool) -> Result<()> {
+    let (deadline, (alive, ended)) = (now() + patience, mpsc::channel::<()>());
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            let _ = (retry_on_intr(|| waitid(WaitId::Pid(pid), options)), alive);
+        });
+        let wait = || {
+            while ended.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout) {
+                ensure!(!stop.load(Ordering::SeqCst), "it was interrupted");
+                ensure!(now() < deadline, "it ran for too long, and was killed");
+            }
+            Ok(())
+        };
+        let outcome = wait();
+        // It may have left its group.
+        let _ = (kill_process_group(pid, Signal::KILL), kill_process(pid, Signal::KILL));
+        outcome
+    })
 }
 
 fn fill(word: &OsStr, input: &OsStr) -> OsString {
