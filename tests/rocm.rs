@@ -183,5 +183,5 @@ fn serve(rocm: &Rocm) -> Server {
     command.arg("--key").arg(folder.path().join("server"));
     command.stdout(fs::File::create(folder.path().join("out")).unwrap());
     let mut process = Running::start(&mut command);
-    Server { address: process.await_message("listening on"), process, public, folder }
+    Server { address: process.await_message("listening on"), process, public, folder, client }
 }

@@ -131,7 +131,7 @@ pub struct Server {
     pub public: String,
     pub folder: TempDir,
     /// The public key of the client that it allows.
-    client: String,
+    pub client: String,
 }
 
 impl Server {
