@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use evenbeat_core::graph::{GraphError, Mismatch};
 use evenbeat_guest::{Error as Guest, Instance, lock};
 
-use super::{graph_id, node_handle, node_id};
+use super::{graph_id, node_handle};
 use crate::entry::{api, refuse};
 use crate::ffi::{Class, Handle, Out, require};
 use crate::runtime::Runtime;
@@ -153,7 +153,7 @@ extern "C" fn hipGraphExecUpdate(
 extern "C" fn hipGraphNodeSetEnabled(instance: Handle, node: Handle, enabled: u32) -> Status {
     api(|rt| {
         rt.with_instance(instance, |instance| {
-            Ok(rt.process.set_enabled(instance, node_id(node)?, enabled != 0)?)
+            Ok(rt.process.set_enabled(instance, rt.live_node(node)?, enabled != 0)?)
         })
     })
 }
@@ -162,7 +162,7 @@ extern "C" fn hipGraphNodeSetEnabled(instance: Handle, node: Handle, enabled: u3
 extern "C" fn hipGraphNodeGetEnabled(instance: Handle, node: Handle, enabled: Out<u32>) -> Status {
     api(|rt| {
         rt.with_instance(instance, |instance| {
-            enabled.set(instance.is_enabled(node_id(node)?)?.into())
+            enabled.set(instance.is_enabled(rt.live_node(node)?)?.into())
         })
     })
 }

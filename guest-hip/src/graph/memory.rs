@@ -44,7 +44,7 @@ pub fn allocate_work(rt: &Runtime, params: &mut AllocateParams) -> Result<Work> 
     }
     let (work, addr) = rt.process.allocate_work(gpu, params.len)?;
     params.ptr = addr.into();
-    Ok(work.with_note(Arc::new(AllocateParams { accesses: Ptr::NULL, access_count: 0, ..*params })))
+    Ok(work.with_note(Arc::new(*params)))
 }
 
 #[unsafe(no_mangle)]

@@ -83,6 +83,11 @@ impl Runtime {
         state.arguments.retain(|&node, _| graphs.node(node).is_ok());
     }
 
+    /// The ID of a node that has not been destroyed, for a call on an instance.
+    fn live_node(&self, node: Handle) -> Result<NodeId> {
+        self.body(node).and_then(|_| node_id(node))
+    }
+
     fn body(&self, node: Handle) -> Result<Body<Work>> {
         Ok(self.process.graphs().node(node_id(node)?)?.body.clone())
     }

@@ -87,7 +87,7 @@ impl Target {
                 rt.discarding(|graphs| graphs.replace(node, new))
             }
             Self::InInstance(instance, node) => {
-                let (node, new) = (node_id(node)?, make()?);
+                let (node, new) = (rt.live_node(node)?, make()?);
                 rt.with_instance(instance, |instance| match new {
                     Body::Work(work) => Ok(rt.process.set_work(instance, node, work)?),
                     Body::Child(graph) => Ok(rt.process.update_child(instance, node, graph)?),
