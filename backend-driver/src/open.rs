@@ -92,6 +92,7 @@ impl<D: Driver> DriverDevice<D> {
             Builtin::CopyIn { tag, from, to: nothing, start: 0, len: 0 },
             Builtin::CopyOut { from: nothing, start: 0, len: 0, to, tag, scratch },
             Builtin::Copy { from: nothing, to: nothing },
+            Builtin::Patch { from, count: 0 },
             Builtin::Fill { to: Region::linear(cell, WARM_BYTES), pattern: [0; 4] },
         ] {
             self.builtin(queue, &builtin)?;

@@ -169,7 +169,8 @@ mod tests {
     fn each_wrong_byte_of_a_report_is_noticed() {
         let words = [5, PROGRESS_TAG, OPEN_TAG, 0, 1, COPY_TAG].map(u64::to_le_bytes);
         let copies = b"atbe\0\0\0\0\0\0\0\0\0\0\0\0\0be\0\0atb\0\0ea\0\0\0\0";
-        let right = [words.as_flattened(), &MAC, copies].concat();
+        let patched = b"\0ea\0\0\0\0t\0\0\0\0\0\0\0\0";
+        let right = [words.as_flattened(), &MAC, copies, patched].concat();
         assert_eq!((right.len(), wrong_answer(&right)), (HOST_BYTES, None));
         for at in [0].into_iter().chain(8..HOST_BYTES) {
             let mut report = right.clone();
