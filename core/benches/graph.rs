@@ -1,5 +1,7 @@
 //! Making a graph ready to launch: sorting it, spreading it over lanes, and encoding its script.
 
+#![allow(missing_docs, reason = "criterion's macros make public functions")]
+
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use evenbeat_core::device::{GpuId, Launch, ModuleId};
 use evenbeat_core::graph::{Body, Graphs, Plan};

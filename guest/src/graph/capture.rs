@@ -218,8 +218,11 @@ impl Process {
         let Some(mut captures) = self.captures() else { return Ok(()) };
         let marks = captures.streams.iter().filter(|(stream, _)| stream.gpu() == gpu);
         let all: Vec<_> = marks.map(|(_, mark)| mark.capture).collect();
-        all.into_iter()
-            .fold(Ok(()), |_, capture| Err(captures.spoil(capture, CaptureError::Unsupported)))
+        let mut outcome = Ok(());
+        for capture in all {
+            outcome = Err(captures.spoil(capture, CaptureError::Unsupported));
+        }
+        outcome
     }
 
     /// Gives a note to the node that was just captured from a stream, if one was.
