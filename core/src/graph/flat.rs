@@ -1,9 +1,9 @@
 //! A graph with its children drawn into it, in an order that respects every edge.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::collections::VecDeque;
+use std::ops::{Bound, Range};
 
-use super::{Body, GraphError, GraphId, Graphs, NodeId};
+use super::{Body, GraphError, GraphId, Graphs, Node, NodeId};
 
 /// Graphs that were built by the same calls flatten to the same order.
 #[derive(Clone, Debug)]
@@ -37,75 +37,93 @@ pub enum Mismatch {
     Kind(NodeId),
 }
 
-/// A graph that is being flattened.
-struct Open {
-    /// Its nodes that have yet to be placed, last first.
-    unplaced: Vec<NodeId>,
-    /// For a child, its node and where it starts.
-    opened: Option<(NodeId, u32)>,
+/// A graph that is being flattened. An index is one into `ids`.
+struct Open<'a, W> {
+    /// Its own nodes, oldest first.
+    ids: Vec<NodeId>,
+    nodes: Vec<&'a Node<W>>,
+    /// For each, the places of those that it waits for, as far as they have been placed.
+    before: Vec<Vec<u32>>,
+    /// The indices of the nodes that wait for nothing unplaced.
+    ready: VecDeque<usize>,
+    placed: usize,
+    /// For a child, the index of its node in the parent, and where it starts.
+    opened: Option<(usize, u32)>,
     leaves: Vec<u32>,
 }
 
 impl<W: Clone> Graphs<W> {
     /// Sorts a graph and its children.
     pub fn flatten(&self, graph: GraphId) -> Result<Flat<W>, GraphError> {
-        let open =
-            |graph, opened| Ok(Open { unplaced: self.sort(graph)?, opened, leaves: Vec::new() });
-        let (mut nodes, mut places) = (Vec::new(), BTreeMap::new());
-        let mut stack = vec![open(graph, None)?];
-        while let Some(top) = stack.last_mut() {
-            let (place, start) = (nodes.len() as u32, top.opened.map(|(_, start)| start));
-            let (id, work, mut before) = match top.unplaced.pop() {
-                Some(id) => {
-                    let node = self.node(id)?;
-                    let mut before: Vec<_> = node.before.iter().map(|id| places[id]).collect();
-                    before.extend(start.filter(|_| node.before.is_empty()));
-                    match &node.body {
-                        Body::Empty => (id, None, before),
-                        Body::Work(work) => (id, Some(work.clone()), before),
-                        &Body::Child(child) => {
-                            before.sort_unstable();
-                            nodes.push(FlatNode { id, work: None, before });
-                            stack.push(open(child, Some((id, place)))?);
-                            continue;
-                        }
+        let mut flat = Flat { nodes: Vec::new(), kept: Vec::new() };
+        let (mut top, mut parents) = (self.open(graph, None, &mut flat)?, Vec::new());
+        loop {
+            let place = flat.nodes.len() as u32;
+            let (index, work, before) = if let Some(index) = top.ready.pop_front() {
+                let mut before = std::mem::take(&mut top.before[index]);
+                before.extend(top.opened.filter(|_| before.is_empty()).map(|(_, start)| start));
+                match &top.nodes[index].body {
+                    Body::Empty => (index, None, before),
+                    Body::Work(work) => (index, Some(work.clone()), before),
+                    &Body::Child(child) => {
+                        flat.nodes.push(FlatNode { id: top.ids[index], work: None, before });
+                        let child = self.open(child, Some((index, place)), &mut flat)?;
+                        parents.push(std::mem::replace(&mut top, child));
+                        continue;
                     }
                 }
-                None => match stack.pop() {
-                    Some(Open { opened: Some((id, start)), leaves, .. }) => {
-                        (id, None, if leaves.is_empty() { vec![start] } else { leaves })
-                    }
-                    _ => break,
-                },
+            } else if top.placed < top.ids.len() {
+                return Err(GraphError::Cycle);
+            } else if let Some(((index, start), parent)) = top.opened.zip(parents.pop()) {
+                let leaves = std::mem::replace(&mut top, parent).leaves;
+                (index, None, if leaves.is_empty() { vec![start] } else { leaves })
+            } else {
+                return Ok(flat);
             };
-            before.sort_unstable();
-            nodes.push(FlatNode { id, work, before });
-            places.insert(id, place);
-            if let Some(top) = stack.last_mut().filter(|_| self.nodes[&id].after.is_empty()) {
-                top.leaves.push(place);
-            }
+            flat.nodes.push(FlatNode { id: top.ids[index], work, before });
+            top.note_placed(index, place);
         }
-        let kept =
-            self.family(graph)?.into_iter().flat_map(|graph| self.graphs[&graph].kept.clone());
-        Ok(Flat { nodes, kept: kept.collect() })
     }
 
-    /// A graph's own nodes, each before all that it waits for.
-    fn sort(&self, graph: GraphId) -> Result<Vec<NodeId>, GraphError> {
-        let (mut sorted, mut next, mut met) = (self.roots(graph)?, 0, BTreeMap::new());
-        while let Some(id) = sorted.get(next) {
-            next += 1;
-            for &after in &self.nodes[id].after {
-                let needed = self.nodes[&after].before.len();
-                if needed == 1
-                    || *met.entry(after).and_modify(|met| *met += 1).or_insert(1) == needed
-                {
-                    sorted.push(after);
-                }
+    fn open(
+        &self,
+        graph: GraphId,
+        opened: Option<(usize, u32)>,
+        flat: &mut Flat<W>,
+    ) -> Result<Open<'_, W>, GraphError> {
+        let ids: Vec<_> = self.nodes(graph)?.collect();
+        // Nodes that were added one after another lie side by side, and need no search.
+        let mut next = self.nodes.range(..NodeId(0));
+        let find = |id| match next.next() {
+            Some((found, node)) if found == id => node,
+            _ => {
+                next = self.nodes.range((Bound::Excluded(id), Bound::Unbounded));
+                &self.nodes[id]
+            }
+        };
+        let nodes: Vec<_> = ids.iter().map(find).collect();
+        flat.nodes.reserve(ids.len());
+        flat.kept.extend_from_slice(&self.graphs[&graph].kept);
+        let ready = (0..ids.len()).filter(|&index| nodes[index].before.is_empty()).collect();
+        let before = vec![Vec::new(); ids.len()];
+        Ok(Open { ids, nodes, before, ready, placed: 0, opened, leaves: Vec::new() })
+    }
+}
+
+impl<W> Open<'_, W> {
+    fn note_placed(&mut self, index: usize, place: u32) {
+        self.placed += 1;
+        let after = &self.nodes[index].after;
+        if after.is_empty() {
+            self.leaves.push(place);
+        }
+        for id in after {
+            let later = self.ids.partition_point(|other| other < id);
+            self.before[later].push(place);
+            if self.before[later].len() == self.nodes[later].before.len() {
+                self.ready.push_back(later);
             }
         }
-        sorted.reverse();
-        (sorted.len() == self.nodes(graph)?.count()).then_some(sorted).ok_or(GraphError::Cycle)
     }
 }
 
