@@ -29,5 +29,5 @@ pub use evenbeat_runtime::identity::{KeyFileError, PublicKey, SecretKey};
 
 pub use self::api::{
     Arg, Barrier, Buffer, Error, ErrorKind, Event, Gpu, Graph, Grid, Instance, Kernel, Module,
-    Node, Options, Placed, Session, Stream, StreamPool, StreamSet, Work,
+    Node, Options, Placed, Session, Stream, StreamPool, StreamSet, Window, Work,
 };

@@ -1,11 +1,14 @@
 //! The process's end of an upload or a download.
 
+use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
+use bytes::Bytes;
 use evenbeat_core::device::{DeviceAddr, Region};
 
 use crate::address_space::{address, pointer};
 use crate::changes::Word;
+use crate::lock;
 
 /// Host memory that the client reads or writes piece by piece.
 pub(crate) struct Transfer {
@@ -19,6 +22,10 @@ pub(crate) enum Role {
     Source,
     /// A copy of memory that the program has back.
     Snapshot(Vec<u8>),
+    /// Bytes that a graph keeps too, so they take no more memory.
+    Shared(Bytes),
+    /// Bytes that pile up until they are taken.
+    Pile(Arc<Mutex<Vec<u8>>>),
     /// Memory that is written in place, with its buffer's address if it is pinned.
     Sink(Option<DeviceAddr>),
     /// Takes only the bytes that differ from its twin at this address, which then takes all.
@@ -45,20 +52,36 @@ impl Transfer {
         Self { host, done: 0, role: Role::Snapshot(bytes) }
     }
 
+    /// An upload of bytes that others keep too.
+    pub(crate) fn sharing(bytes: Bytes) -> Self {
+        let host = Region::linear(DeviceAddr::default(), bytes.len() as u64);
+        Self { host, done: 0, role: Role::Shared(bytes) }
+    }
+
+    /// A download of `len` bytes onto the end of a pile.
+    pub(crate) fn onto(pile: Arc<Mutex<Vec<u8>>>, len: u64) -> Self {
+        Self { host: Region::linear(DeviceAddr::default(), len), done: 0, role: Role::Pile(pile) }
+    }
+
     pub(crate) fn left(&self) -> u64 {
         self.host.bytes() - self.done
     }
 
     /// The next bytes, or `None` if this is no upload or has fewer.
     pub(crate) fn read(&mut self, len: u64) -> Option<Vec<u8>> {
-        if len > self.left() || !matches!(self.role, Role::Source | Role::Snapshot(_)) {
+        if len > self.left() {
             return None;
         }
         let mut bytes = Vec::with_capacity(len as usize);
         for run in self.host.runs(self.done, len) {
-            // SAFETY: the run is part of the region, which `new` was promised to be readable.
-            let run = unsafe { slice::from_raw_parts(pointer(run.addr), run.len as usize) };
-            bytes.extend_from_slice(run);
+            bytes.extend_from_slice(match &self.role {
+                // SAFETY: the run is part of the region, which `new` was promised to be readable.
+                Role::Source | Role::Snapshot(_) => unsafe {
+                    slice::from_raw_parts(pointer(run.addr), run.len as usize)
+                },
+                Role::Shared(all) => &all[run.addr.0 as usize..][..run.len as usize],
+                Role::Pile(_) | Role::Sink(_) | Role::Merge(_) => return None,
+            });
         }
         self.done += len;
         Some(bytes)
@@ -73,7 +96,8 @@ impl Transfer {
         for run in self.host.runs(self.done, len) {
             let (new, to) = (bytes.split_off(..run.len as usize)?, pointer(run.addr));
             match self.role {
-                Role::Source | Role::Snapshot(_) => return None,
+                Role::Source | Role::Snapshot(_) | Role::Shared(_) => return None,
+                Role::Pile(ref pile) => lock(pile).extend_from_slice(new),
                 // SAFETY: the run is part of the region, which `new` was promised to be writable.
                 Role::Sink(_) => unsafe { ptr::copy_nonoverlapping(new.as_ptr(), to, new.len()) },
                 Role::Merge(twin) => {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use evenbeat_core::device::{DeviceAddr, Region};
+use evenbeat_core::device::{DeviceAddr, Extent, Region};
 use evenbeat_guest::{self as guest, Note};
 
 use super::{Error, ErrorKind, Gpu, Kernel};
@@ -18,6 +18,12 @@ pub struct Buffer<T> {
     values: PhantomData<T>,
 }
 
+/// A box of values within a [`Buffer`], from [`Buffer::window`].
+pub struct Window<'a, T> {
+    pub(super) buffer: &'a Buffer<T>,
+    pub(super) region: Region,
+}
+
 /// A share in an allocation. It is public only because [`Arg`] names it.
 #[derive(Clone)]
 pub struct Memory(Arc<Allocation>);
@@ -25,8 +31,15 @@ pub struct Memory(Arc<Allocation>);
 struct Allocation {
     gpu: Gpu,
     addr: u64,
-    /// The node that allocates it, if a graph's does.
-    node: Option<guest::Work>,
+    origin: Origin,
+}
+
+enum Origin {
+    Arena,
+    /// With the node that allocates it.
+    Graph(Box<guest::Work>),
+    /// A variable, which is never freed.
+    Module,
 }
 
 impl<T> Buffer<T> {
@@ -40,16 +53,56 @@ impl<T> Buffer<T> {
         self.len == 0
     }
 
+    /// Sees it as layers of `height` rows of `width` values, and takes these columns, rows and
+    /// layers.
+    pub fn window(
+        &self,
+        [width, height]: [usize; 2],
+        [columns, rows, layers]: [Range<usize>; 3],
+    ) -> Result<Window<'_, T>, Error> {
+        let layer = width.saturating_mul(height);
+        let depth = self.len.checked_div(layer).unwrap_or(0);
+        let within = |range: &Range<usize>, most| range.start <= range.end && range.end <= most;
+        if !(within(&columns, width) && within(&rows, height) && within(&layers, depth)) {
+            let why = format!(
+                "{columns:?} x {rows:?} x {layers:?} is not within {width} x {height} x {depth} values"
+            );
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
+        let mut region = Region {
+            addr: self.addr(),
+            width: Self::bytes(columns.len()),
+            height: rows.len() as u64,
+            depth: layers.len() as u64,
+            row_pitch: Self::bytes(width),
+            layer_pitch: Self::bytes(layer),
+        };
+        if region.bytes() > 0 {
+            let first = layers.start * layer + rows.start * width + columns.start;
+            region.addr = region.addr.offset(Self::bytes(first));
+        }
+        Ok(Window { buffer: self, region })
+    }
+
+    pub(super) fn variable(gpu: &Gpu, name: &str, extent: Extent) -> Result<Self, Error> {
+        let (bytes, each) = (extent.len as usize, size_of::<T>());
+        if bytes.checked_rem(each) != Some(0) {
+            let why = format!("{name:?} has {bytes} bytes, which do not make values of {each}");
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
+        Ok(Self::at(gpu, extent.addr, bytes / each, Origin::Module))
+    }
+
     pub(super) fn allocate(gpu: &Gpu, len: usize) -> Result<Self, Error> {
         let addr = gpu.process.allocate(gpu.id, Self::bytes(len), 0).map_err(Error::guest)?;
-        Ok(Self::at(gpu, addr, len, None))
+        Ok(Self::at(gpu, addr, len, Origin::Arena))
     }
 
     /// Also gives the work of the node that allocates it.
     pub(super) fn in_graph(gpu: &Gpu, len: usize) -> Result<(Self, guest::Work), Error> {
         let (work, addr) =
             gpu.process.allocate_work(gpu.id, Self::bytes(len)).map_err(Error::guest)?;
-        Ok((Self::at(gpu, addr, len, Some(work.clone())), work))
+        Ok((Self::at(gpu, addr, len, Origin::Graph(Box::new(work.clone()))), work))
     }
 
     pub(super) fn gpu(&self) -> &Gpu {
@@ -61,11 +114,12 @@ impl<T> Buffer<T> {
     }
 
     pub(super) fn region(&self) -> Region {
-        self.part(0..self.len)
+        self.part(0..self.len).region
     }
 
-    pub(super) fn part(&self, values: Range<usize>) -> Region {
-        Region::linear(self.addr().offset(Self::bytes(values.start)), Self::bytes(values.len()))
+    pub(super) fn part(&self, values: Range<usize>) -> Window<'_, T> {
+        let first = self.addr().offset(Self::bytes(values.start));
+        Window { buffer: self, region: Region::linear(first, Self::bytes(values.len())) }
     }
 
     /// Fails unless it can be one end of a copy of some values, in a GPU's session.
@@ -77,8 +131,8 @@ impl<T> Buffer<T> {
         gpu.check_session(self.gpu())
     }
 
-    fn at(gpu: &Gpu, DeviceAddr(addr): DeviceAddr, len: usize, node: Option<guest::Work>) -> Self {
-        let memory = Memory(Arc::new(Allocation { gpu: gpu.clone(), addr, node }));
+    fn at(gpu: &Gpu, DeviceAddr(addr): DeviceAddr, len: usize, origin: Origin) -> Self {
+        let memory = Memory(Arc::new(Allocation { gpu: gpu.clone(), addr, origin }));
         Self { memory, len, values: PhantomData }
     }
 
@@ -90,15 +144,16 @@ impl<T> Buffer<T> {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let (process, addr) = (&self.gpu.process, DeviceAddr(self.addr));
-        let _ = match self.node.take() {
-            Some(node) => {
+        let _ = match std::mem::replace(&mut self.origin, Origin::Module) {
+            Origin::Module => Ok(()),
+            Origin::Graph(node) => {
                 let _ = process.free_from_graph(addr);
                 drop(node);
                 process.reap()
             }
             // A host function would wait for itself.
-            None if guest::in_host_function() => process.free_soon(addr),
-            None => process.free(addr),
+            Origin::Arena if guest::in_host_function() => process.free_soon(addr),
+            Origin::Arena => process.free(addr),
         };
     }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use evenbeat_core::device::DeviceInfo;
 use evenbeat_guest::{self as guest, GpuId, Process};
 
-use super::{Error, ErrorKind, Graph, Stream};
+use super::{Buffer, Error, ErrorKind, Graph, Stream};
 
 /// One of a session's GPUs. Queries cost no round trip.
 #[derive(Clone)]
@@ -88,6 +89,12 @@ impl Module {
     pub fn kernel(&self, name: &str) -> Result<Kernel, Error> {
         let kernel = self.gpu.process.kernel(&self.module, name).map_err(Error::guest)?;
         Ok(Kernel { gpu: self.gpu.clone(), kernel })
+    }
+
+    /// A `__device__` or `__constant__` variable, by its symbol. Dropping the buffer frees nothing.
+    pub fn variable<T: Pod>(&self, name: &str) -> Result<Buffer<T>, Error> {
+        let extent = self.gpu.process.global(&self.module, name).map_err(Error::guest)?;
+        Buffer::variable(&self.gpu, name, extent)
     }
 }
 

@@ -7,7 +7,7 @@ use evenbeat_core::graph::{Body, GraphError, GraphId, Graphs, NodeId};
 use evenbeat_guest::{self as guest, Note, Process};
 
 use super::buffer::{keep, pack};
-use super::{Arg, Buffer, Error, ErrorKind, Event, Gpu, Grid, Kernel};
+use super::{Arg, Buffer, Error, ErrorKind, Event, Gpu, Grid, Kernel, Window};
 
 /// Nodes of [`Work`], and edges that say which must end before which begin. Its work may be on any
 /// of a session's GPUs.
@@ -73,6 +73,38 @@ impl Work {
         from.check(to.gpu(), to.len())?;
         Self::of(to.gpu(), keep(&[from, to]), |process| {
             process.gpu_copy_work(to.region(), from.region())
+        })
+    }
+
+    /// A copy of one box of values to another of the same size, on any GPU.
+    pub fn copy_window<T: Pod>(from: &Window<'_, T>, to: &Window<'_, T>) -> Result<Self, Error> {
+        to.buffer.gpu().check_session(from.buffer.gpu())?;
+        Self::of(to.buffer.gpu(), keep(&[from.buffer, to.buffer]), |process| {
+            process.gpu_copy_work(to.region, from.region)
+        })
+    }
+
+    /// A copy of `values`, as they are now, to a buffer of the same length.
+    pub fn write<T: Pod>(buffer: &Buffer<T>, values: &[T]) -> Result<Self, Error> {
+        buffer.check(buffer.gpu(), values.len())?;
+        Self::of(buffer.gpu(), keep(&[buffer]), |process| {
+            process.upload_work(buffer.addr(), bytemuck::cast_slice(values))
+        })
+    }
+
+    /// A copy of a whole buffer to a function, which runs as that of [`host`](Self::host) does.
+    pub fn read<T: Pod>(
+        buffer: &Buffer<T>,
+        receive: impl Fn(Vec<T>) + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        let len = buffer.len();
+        let receive = Arc::new(move |bytes: &[u8]| {
+            let mut values = vec![T::zeroed(); len];
+            bytemuck::cast_slice_mut(&mut values).copy_from_slice(bytes);
+            receive(values);
+        });
+        Self::of(buffer.gpu(), keep(&[buffer]), |process| {
+            process.download_work(receive, buffer.region())
         })
     }
 

@@ -8,7 +8,7 @@ mod session;
 mod sets;
 mod stream;
 
-pub use self::buffer::{Arg, Buffer};
+pub use self::buffer::{Arg, Buffer, Window};
 pub use self::error::{Error, ErrorKind};
 pub use self::gpu::{Gpu, Kernel, Module};
 pub use self::graph::{Graph, Instance, Node, Work};

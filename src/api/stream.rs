@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use evenbeat_guest::{self as guest, EventId, Note, StreamId, StreamKind, Until};
 
 use super::buffer::{keep, pack};
-use super::{Arg, Buffer, Error, Gpu, Graph, Instance, Kernel};
+use super::{Arg, Buffer, Error, Gpu, Graph, Instance, Kernel, Window};
 
 /// Work that runs in order. Only [`wait`](Self::wait) and downloads wait for the GPU, and they
 /// report any earlier fault. Dropping a stream does not drop its work.
@@ -65,6 +65,17 @@ impl Stream {
     pub fn copy<T: Pod>(&self, from: &Buffer<T>, to: &Buffer<T>) -> Result<(), Error> {
         from.check(&self.gpu, to.len())?;
         self.copy_part((from, 0), (to, 0), to.len())
+    }
+
+    /// Copies one box of values to another of the same size. Each may be on any GPU.
+    pub fn copy_window<T: Pod>(
+        &self,
+        from: &Window<'_, T>,
+        to: &Window<'_, T>,
+    ) -> Result<(), Error> {
+        self.gpu.check_session(from.buffer.gpu()).and(self.gpu.check_session(to.buffer.gpu()))?;
+        self.gpu.process.copy_on_gpu(self.id, to.region, from.region).map_err(Error::guest)?;
+        self.keep(&[from.buffer, to.buffer])
     }
 
     /// Launches a kernel. The number and sizes of the arguments must be those that it declares.
@@ -134,10 +145,7 @@ impl Stream {
         (to, target): (&Buffer<T>, usize),
         len: usize,
     ) -> Result<(), Error> {
-        self.gpu.check_session(from.gpu()).and(self.gpu.check_session(to.gpu()))?;
-        let [source, target] = [from.part(source..source + len), to.part(target..target + len)];
-        self.gpu.process.copy_on_gpu(self.id, target, source).map_err(Error::guest)?;
-        self.keep(&[from, to])
+        self.copy_window(&from.part(source..source + len), &to.part(target..target + len))
     }
 
     /// If the last call was captured, has its node keep the buffers among some arguments.

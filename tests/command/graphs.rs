@@ -120,6 +120,76 @@ fn changes_spare_the_launches_that_are_queued() -> Result<(), Error> {
 }
 
 #[test]
+fn nodes_copy_to_and_from_the_host_and_a_variable() -> Result<(), Error> {
+    let (_server, session) = Server::with_session(2);
+    let (streams, module) = (session.streams()?, probe(session.gpu()));
+    let (counter, none) = (module.variable::<u32>("probe_counter")?, streams[0].zeros::<u32>(0)?);
+    assert_eq!(streams[0].download(&module.variable::<u8>("probe_counter")?)?, [41, 0, 0, 0]);
+    assert_eq!(
+        module.variable::<u64>("probe_counter").err().unwrap().to_string(),
+        "\"probe_counter\" has 4 bytes, which do not make values of 8"
+    );
+    assert_eq!(Work::write(&counter, &[1, 2]).err().unwrap().kind(), ErrorKind::Invalid);
+
+    // It takes several records, and is on another GPU than the launching stream.
+    let many: Vec<u32> = (0..20_000).collect();
+    let (large, seen) = (streams[1].zeros(many.len())?, Arc::new(Mutex::new(Vec::new())));
+    streams.wait()?;
+    let read = |buffer| {
+        let seen = seen.clone();
+        Work::read(buffer, move |values| seen.lock().unwrap().push(values))
+    };
+    let (mut graph, mut nodes) = (session.gpu().graph()?, Vec::new());
+    for work in [
+        Work::write(&counter, &[7])?,
+        Work::kernel(&module.kernel("probe_count")?, Grid::new(1, 3), &[])?,
+        read(&counter)?,
+        Work::write(&large, &many)?,
+        read(&large)?,
+        Work::write(&none, &[])?,
+        read(&none)?,
+    ] {
+        nodes.push(graph.add(work, nodes.last_chunk::<1>().map_or(&[], |last| last))?);
+    }
+    let mut instance = graph.instantiate()?;
+    streams[0].replay(&mut instance)?;
+    instance.enable(nodes[4], false).and(instance.enable(nodes[6], false))?;
+    instance.set(nodes[0], Work::write(&counter, &[100])?)?;
+    streams[0].replay(&mut instance)?;
+    instance.enable(nodes[0], false)?;
+    streams[0].replay(&mut instance)?;
+    drop((graph, instance));
+    streams[0].wait()?;
+    assert_eq!(*seen.lock().unwrap(), [vec![10], many, vec![], vec![103], vec![106]]);
+    Ok(())
+}
+
+#[test]
+fn windows_copy_boxes_within_and_between_gpus() -> Result<(), Error> {
+    let (_server, session) = Server::with_session(2);
+    let streams = session.streams()?;
+    let whole = streams[0].upload(&Vec::from_iter(0..36_u16))?;
+    let (near, far) = (streams[0].zeros(4)?, streams[1].zeros(12)?);
+    streams.wait()?;
+    let from = whole.window([4, 3], [1..3, 2..3, 1..3])?;
+    let mut graph = session.gpu().graph()?;
+    graph.add(Work::copy_window(&from, &far.window([3, 2], [1..3, 0..1, 0..2])?)?, &[])?;
+    streams[0].replay(&mut graph.instantiate()?)?;
+    streams[0].copy_window(&from, &near.window([2, 1], [0..2, 0..1, 0..2])?)?;
+    assert_eq!(streams[0].download(&near)?, [21, 22, 33, 34]);
+    assert_eq!(streams[0].download(&far)?, [0, 21, 22, 0, 0, 0, 0, 33, 34, 0, 0, 0]);
+
+    let other_shape = near.window([2, 2], [0..2, 0..2, 0..1])?;
+    assert_eq!(Work::copy_window(&from, &other_shape).err().unwrap().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        whole.window([4, 3], [0..4, 0..3, 1..4]).err().unwrap().to_string(),
+        "0..4 x 0..3 x 1..4 is not within 4 x 3 x 3 values"
+    );
+    assert!(whole.window([usize::MAX; 2], [0..1, 0..1, 0..1]).is_err());
+    Ok(())
+}
+
+#[test]
 fn a_capture_forks_joins_and_keeps_its_buffers() -> Result<(), Error> {
     let (_server, session) = Server::with_session(1);
     let (gpu, places) = (session.gpu(), probe(session.gpu()).kernel("probe_places")?);

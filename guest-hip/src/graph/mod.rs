@@ -221,7 +221,7 @@ extern "C" fn hipGraphNodeGetType(node: Handle, kind: Out<u32>) -> Status {
             Body::Empty => node::EMPTY,
             Body::Work(work) => match work.action() {
                 Action::Launch(..) => node::KERNEL,
-                Action::Copy(..) => node::COPY,
+                Action::Copy(..) | Action::Upload(..) | Action::Download(..) => node::COPY,
                 Action::Fill(..) => node::FILL,
                 Action::Call(_) => node::HOST,
                 Action::Wait(_) => node::WAIT,

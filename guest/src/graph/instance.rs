@@ -51,9 +51,11 @@ impl Instance {
     /// Whether a kernel, copy or fill is switched on.
     pub fn is_enabled(&self, node: NodeId) -> Result<bool, Error> {
         match self.work(node)?.action {
-            Action::Launch(..) | Action::Copy(..) | Action::Fill(..) => {
-                Ok(self.enabled[self.place(node)?])
-            }
+            Action::Launch(..)
+            | Action::Copy(..)
+            | Action::Upload(..)
+            | Action::Download(..)
+            | Action::Fill(..) => Ok(self.enabled[self.place(node)?]),
             _ => Err(GraphError::WrongKind.into()),
         }
     }

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
-use evenbeat_core::device::{GpuId, Region};
+use evenbeat_core::device::{DeviceAddr, GpuId, Region};
 use evenbeat_core::graph::Graphs;
 use evenbeat_core::order::EventId;
 use evenbeat_core::program::GpuOp;
@@ -26,6 +26,9 @@ use crate::{Error, Grid, Kernel, Process, lock};
 
 /// Something of the caller's that a node keeps alive.
 pub type Note = Arc<dyn Any + Send + Sync>;
+
+/// A host function that takes the bytes of a download.
+pub type Receiver = Arc<dyn Fn(&[u8]) + Send + Sync>;
 
 /// The work of a node. It has been checked, and can be done any number of times.
 #[derive(Clone)]
@@ -44,6 +47,10 @@ pub enum Action {
     Launch(Kernel, Grid, Bytes),
     /// A copy to the first region from the second.
     Copy(Region, Region),
+    /// A copy to a GPU of bytes that the node keeps.
+    Upload(Region, Bytes),
+    /// A copy from a GPU to a host function.
+    Download(Receiver, Region),
     /// A fill with a pattern.
     Fill(Region, [u8; 4]),
     /// A host function.
@@ -111,6 +118,10 @@ impl Work {
             Action::Copy(to, from) => {
                 format!("MEMCPY {} bytes, {:?} to {:?}", to.bytes(), from.addr, to.addr)
             }
+            Action::Upload(to, _) => format!("MEMCPY {} bytes to {:?}", to.bytes(), to.addr),
+            Action::Download(_, from) => {
+                format!("MEMCPY {} bytes from {:?}", from.bytes(), from.addr)
+            }
             Action::Fill(to, _) => format!("MEMSET {} bytes at {:?}", to.bytes(), to.addr),
             Action::Call(_) => "HOST".into(),
             Action::Record(event) => format!("EVENT_RECORD {}", event.0),
@@ -158,9 +169,7 @@ impl Process {
 
     /// A copy within GPU memory, or from one GPU to another.
     pub fn gpu_copy_work(&self, to: Region, from: Region) -> Result<Work, Error> {
-        if to.bytes() > 0 {
-            self.gpu_of(to)?.and(self.gpu_of(from)?).ok_or(Error::NoBuffer)?;
-        }
+        self.home_of(to).and(self.home_of(from))?;
         // SAFETY: neither region is host memory.
         unsafe { self.copy_work(to, from) }
     }
@@ -185,6 +194,26 @@ impl Process {
             }
             _ => Work::in_process(action),
         })
+    }
+
+    /// A copy of some bytes to GPU memory.
+    pub fn upload_work(&self, to: DeviceAddr, bytes: &[u8]) -> Result<Work, Error> {
+        let to = Region::linear(to, bytes.len() as u64);
+        self.home_of(to)?;
+        Ok(Work::in_process(Action::Upload(to, Bytes::copy_from_slice(bytes))))
+    }
+
+    /// A copy from GPU memory, which a host function is then given.
+    pub fn download_work(&self, to: Receiver, from: Region) -> Result<Work, Error> {
+        self.home_of(from).map(|_| Work::in_process(Action::Download(to, from)))
+    }
+
+    /// The GPU that a region must be on, unless it is empty.
+    fn home_of(&self, region: Region) -> Result<Option<GpuId>, Error> {
+        match region.bytes() {
+            0 => Ok(None),
+            _ => self.gpu_of(region)?.ok_or(Error::NoBuffer).map(Some),
+        }
     }
 
     /// A [`fill`](Self::fill).

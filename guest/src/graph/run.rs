@@ -4,14 +4,17 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use bytes::Bytes;
+use evenbeat_core::device::Region;
 use evenbeat_core::graph::{Flat, Task};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{GpuOp, Op, StreamId};
 use evenbeat_core::script::parts;
 
 use super::instance::{Compiled, Script};
-use super::{Action, Allocation, Instance, Work};
+use super::{Action, Allocation, Instance, Receiver, Work};
 use crate::coherence::Writes;
+use crate::transfer::Transfer;
 use crate::{Error, Process, Until, lock};
 
 impl Process {
@@ -171,12 +174,32 @@ impl Process {
         all.try_for_each(|work| match work.action.clone() {
             // SAFETY: whoever made the work answered for its memory.
             Action::Copy(to, from) => unsafe { self.copy_in_order(lane, to, from) },
+            Action::Upload(to, bytes) => self.upload_shared(lane, to, bytes),
+            Action::Download(to, from) => self.download_to(lane, to, from),
             Action::Fill(to, pattern) => self.fill(lane, to, pattern, Until::Enqueued),
             Action::Call(function) => self.call(lane, move || function()),
             Action::Record(event) => self.record(event, lane),
             Action::Wait(event) => self.wait_event(lane, event),
             Action::Launch(..) | Action::Allocate(_) | Action::Free(_) | Action::Keep => Ok(()),
         })
+    }
+
+    fn upload_shared(&self, lane: StreamId, to: Region, bytes: Bytes) -> Result<(), Error> {
+        let Some(gpu) = self.home_of(to)? else { return Ok(()) };
+        self.on(gpu, lane, |stream| {
+            self.link.admit(stream).map(|mut it| _ = it.upload(to, Transfer::sharing(bytes), false))
+        })
+    }
+
+    fn download_to(&self, lane: StreamId, to: Receiver, from: Region) -> Result<(), Error> {
+        let pile = Arc::default();
+        if let Some(gpu) = self.home_of(from)? {
+            let sink = Transfer::onto(Arc::clone(&pile), from.bytes());
+            self.on(gpu, lane, |stream| {
+                self.link.admit(stream).map(|mut it| _ = it.download(sink, from))
+            })?;
+        }
+        self.call(lane, move || to(&lock(&pile)))
     }
 
     fn enqueue(&self, stream: StreamId, op: GpuOp) -> Result<(), Error> {
