@@ -203,6 +203,7 @@ impl Gpu for Session {
             cooperative: false,
             shared_bytes: 0,
             short_by: [0; 3],
+            cluster: [0; 3],
         };
         self.world.enqueue(self.stream, Op::Gpu(GpuOp::Launch(launch)));
         Ok(())

@@ -61,20 +61,34 @@ pub struct Access {
 
 /// `CUlaunchConfig`.
 #[repr(C)]
-pub struct LaunchConfig<'a> {
+pub struct LaunchConfig {
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub shared_bytes: u32,
     pub stream: Handle,
-    pub attributes: &'a LaunchAttribute,
+    pub attributes: *const LaunchAttribute,
     pub attribute_count: u32,
 }
 
 /// `CUlaunchAttribute`.
-#[repr(C)]
+#[repr(C, align(8))]
 pub struct LaunchAttribute {
-    pub id: u32,
-    pub value: [u64; 8],
+    id: [u32; 2],
+    value: [u32; 16],
+}
+
+impl LaunchAttribute {
+    pub fn cooperative() -> Self {
+        Self::new(2, [1, 0, 0])
+    }
+
+    pub fn cluster(blocks: [u8; 3]) -> Self {
+        Self::new(4, blocks.map(u32::from))
+    }
+
+    fn new(id: u32, first: [u32; 3]) -> Self {
+        Self { id: [id, 0], value: std::array::from_fn(|at| first.get(at).copied().unwrap_or(0)) }
+    }
 }
 
 /// Calls an entry point, and turns its status into a `Result`.
@@ -121,6 +135,7 @@ macro_rules! entry_points {
 
 entry_points! {
     cuInit(u32);
+    cuDriverGetVersion(*mut u32);
     cuGetErrorString(Status, *mut *const c_char);
     cuDeviceGetCount(*mut i32);
     cuDeviceGet(*mut i32, i32);
@@ -168,6 +183,8 @@ entry_points! {
     cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize);
     cuFuncGetAttribute(*mut i32, u32, Handle);
     cuFuncSetAttribute(Handle, u32, i32);
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut u32, Handle, u32, usize);
+    cuOccupancyMaxActiveClusters(*mut u32, Handle, *const LaunchConfig);
     cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *const u8, *mut usize);
 }
 

@@ -4,12 +4,15 @@ use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
-use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, Vendor};
+use evenbeat_core::device::{
+    DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Vendor,
+};
 
 use crate::api::{
     Access, AllocationProperties, Api, Handle, LaunchAttribute, LaunchConfig, Location, NOT_READY,
     Resource, Status, call, get,
 };
+use crate::clusters;
 use crate::image::Image;
 use crate::module::{self, Function};
 
@@ -27,7 +30,8 @@ const LOCATION_TYPE_DEVICE: u32 = 1;
 const ALLOCATION_TYPE_PINNED: u32 = 1;
 const ACCESS_READ_WRITE: u32 = 3;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
-const COOPERATIVE: LaunchAttribute = LaunchAttribute { id: 2, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+/// Above the last `CUdevice_attribute` of any driver so far.
+const ATTRIBUTES: u32 = 256;
 
 pub struct Cuda {
     api: Api,
@@ -81,6 +85,10 @@ impl Cuda {
         unsafe { get!(self.api, cuDeviceGetAttribute(attribute, self.gpu)).map(|n| n as u32) }
     }
 
+    fn arch(&self) -> Result<String, DeviceError> {
+        Ok(format!("sm_{}{}", self.attribute(75)?, self.attribute(76)?))
+    }
+
     fn green_context(&mut self, units: &mut Resource) -> Result<Handle, DeviceError> {
         // SAFETY: the driver filled in `units`, and made the descriptor.
         let context = unsafe {
@@ -112,7 +120,7 @@ unsafe impl Driver for Cuda {
         Ok(DeviceInfo {
             vendor: Vendor::Nvidia,
             name: name.to_string_lossy().into_owned(),
-            arch: format!("sm_{}{}", read(75)?, read(76)?),
+            arch: self.arch()?,
             arena: Extent::default(),
             compute_units: read(16)?,
             reserved_units: 0,
@@ -131,6 +139,12 @@ unsafe impl Driver for Cuda {
             // `%globaltimer` counts nanoseconds.
             timer_khz: 1_000_000,
             cooperative: read(95)? != 0,
+            nvidia: NvidiaInfo {
+                // SAFETY: the call takes only a place for its result.
+                version: unsafe { get!(self.api, cuDriverGetVersion())? },
+                attributes: (0..ATTRIBUTES).map(|at| Some(read(at).ok()? as i32)).collect(),
+                clusters: Vec::new(),
+            },
         })
     }
 
@@ -173,6 +187,14 @@ unsafe impl Driver for Cuda {
         };
         self.owned.push(Owned::Stream(stream));
         Ok(stream)
+    }
+
+    fn survey(&mut self, &stream: &Handle, info: &mut DeviceInfo) -> Result<(), DeviceError> {
+        if clusters::are_supported(info) {
+            let kernel = self.load(clusters::KERNEL)?.functions[0].handle;
+            info.nvidia.clusters = clusters::count(&self.api, info, kernel, stream)?;
+        }
+        Ok(())
     }
 
     fn event(&mut self) -> Result<Handle, DeviceError> {
@@ -233,7 +255,9 @@ unsafe impl Driver for Cuda {
     }
 
     fn load(&mut self, image: &[u8]) -> Result<Module<Function>, DeviceError> {
-        let image = Image::check(image).map_err(|bad| DeviceError::Refused(bad.to_string()))?;
+        let code = evenbeat_codeobj::nvidia::code(image, &self.arch()?);
+        let code = code.map_err(|bad| DeviceError::Refused(bad.to_string()))?;
+        let image = Image::check(&code).map_err(|bad| DeviceError::Refused(bad.to_string()))?;
         self.enter()?;
         let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let (handle, module) = module::load(&self.api, &image, shared_bytes)?;
@@ -248,8 +272,10 @@ unsafe impl Driver for Cuda {
         dispatch: &Dispatch<'_>,
     ) -> Result<(), DeviceError> {
         self.enter()?;
-        let &Dispatch { grid, block, shared_bytes, cooperative, args, .. } = dispatch;
-        let (attributes, attribute_count) = (&COOPERATIVE, cooperative.into());
+        let &Dispatch { grid, block, cluster, shared_bytes, cooperative, args, .. } = dispatch;
+        let both = [LaunchAttribute::cooperative(), LaunchAttribute::cluster(cluster)];
+        let wanted = &both[usize::from(!cooperative)..1 + usize::from(cluster != [0; 3])];
+        let (attributes, attribute_count) = (wanted.as_ptr(), wanted.len() as u32);
         let config =
             LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
         self.params.clear();

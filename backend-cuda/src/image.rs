@@ -5,28 +5,23 @@
 use std::collections::BTreeSet;
 use std::ffi::c_void;
 
+use evenbeat_codeobj::EMPTY_SECTIONS;
 use object::LittleEndian as LE;
-use object::elf::{FileHeader64, SHT_NOBITS, SHT_SYMTAB, STT_OBJECT};
+use object::elf::{FileHeader64, SHT_SYMTAB, STT_OBJECT};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
-const FATBIN_MAGIC: &[u8] = &0xba55_ed50_u32.to_le_bytes();
-/// The flags of a fat binary's entry for LZ4 and for Zstandard.
-const COMPRESSED: usize = 0x2000 | 0x8000;
-/// NVIDIA's kinds of section for global, local and shared memory, which have no bytes in the file.
-const EMPTY_SECTIONS: [u32; 4] = [SHT_NOBITS, 0x7000_0007, 0x7000_0009, 0x7000_000a];
 /// NVIDIA's kind of symbol for a variable.
 const STT_CUDA_OBJECT: u8 = 13;
 /// The functions through which a kernel reaches its host.
 const HOST_CALLS: [&str; 2] = ["vprintf", "__assertfail"];
 
-/// PTX, a cubin or a fat binary that ends where it says it does.
+/// PTX, or a cubin that ends where it says it does.
 #[derive(Debug, Default)]
 pub struct Image {
     /// The bytes, aligned, and followed by a NUL.
     words: Vec<u64>,
     /// Names that may be variables. The driver cannot list those, but it can confirm one.
-    /// Compressed entries of a fat binary add none.
     pub names: BTreeSet<String>,
     /// Whether any of its kernels may call on the host.
     pub calls_host: bool,
@@ -38,18 +33,12 @@ pub enum BadImage {
     Unknown,
     #[error("the cubin is cut short or malformed")]
     Cubin,
-    #[error("the fat binary is cut short or malformed")]
-    FatBinary,
 }
 
 impl Image {
     pub fn check(bytes: &[u8]) -> Result<Self, BadImage> {
         let mut image = Self::default();
-        if bytes.starts_with(FATBIN_MAGIC) {
-            image.read_fat_binary(bytes)?;
-        } else {
-            image.read_code(bytes)?;
-        }
+        image.read_code(bytes)?;
         let (whole, rest) = bytes.as_chunks();
         let mut last = [0; 8];
         last[..rest.len()].copy_from_slice(rest);
@@ -59,26 +48,6 @@ impl Image {
 
     pub fn as_ptr(&self) -> *const c_void {
         self.words.as_ptr().cast()
-    }
-
-    fn read_fat_binary(&mut self, bytes: &[u8]) -> Result<(), BadImage> {
-        let (mut entries, _) =
-            split_payload(bytes, number::<2>(bytes, 6)?, 16, number::<8>(bytes, 8)?)?;
-        while !entries.is_empty() {
-            let (header, len) = (number::<4>(entries, 4)?, number::<8>(entries, 8)?);
-            let (payload, rest) = split_payload(entries, header, 64, len)?;
-            if number::<8>(entries, 40)? & COMPRESSED != 0 {
-                if number::<4>(entries, 16)? > len {
-                    return Err(BadImage::FatBinary);
-                }
-                self.calls_host = true;
-            } else if matches!(number::<2>(entries, 0)?, 1 | 2) {
-                // Those kinds are PTX and cubins. The others are for the linker.
-                self.read_code(payload)?;
-            }
-            entries = rest;
-        }
-        Ok(())
     }
 
     fn read_code(&mut self, bytes: &[u8]) -> Result<(), BadImage> {
@@ -135,23 +104,6 @@ impl Image {
     }
 }
 
-/// The little-endian number of `N` bytes in a fat binary's header.
-fn number<const N: usize>(bytes: &[u8], at: usize) -> Result<usize, BadImage> {
-    let field = bytes.get(at..at + N).ok_or(BadImage::FatBinary)?;
-    Ok(field.iter().rev().fold(0, |value, &byte| value << 8 | usize::from(byte)))
-}
-
-/// The `len` bytes behind a header of at least `least` bytes, and what follows them.
-fn split_payload(
-    bytes: &[u8],
-    header: usize,
-    least: usize,
-    len: usize,
-) -> Result<(&[u8], &[u8]), BadImage> {
-    let body = bytes.get(header..).filter(|_| header >= least);
-    body.and_then(|body| body.split_at_checked(len)).ok_or(BadImage::FatBinary)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -159,27 +111,16 @@ mod tests {
     const PTX: &[u8] = b".version 7.0\n.visible .global .align 4 .u32 count = 1;\n\
         .const .align 8 .b8 table[16];\n.entry k() { ld.global.u32 %r, [other]; }";
 
-    fn fat_binary(payload: &[u8]) -> Vec<u8> {
-        let len = payload.len() as u64;
-        let mut bytes = [0x0010_0001_ba55_ed50, 64 + len, 64 << 32 | 1, len, 0, 0, 0, 0, 0, 0]
-            .map(u64::to_le_bytes)
-            .concat();
-        bytes.extend(payload);
-        bytes
-    }
-
     /// Any ELF file serves, since the driver judges whose code it is.
     fn elf() -> &'static [u8] {
         evenbeat_kernels::amd_code("gfx90a").unwrap()
     }
 
     #[test]
-    fn variables_are_found_in_ptx_alone_or_in_a_fat_binary() {
-        for bytes in [PTX, &fat_binary(PTX)] {
-            let image = Image::check(bytes).unwrap();
-            assert_eq!(Vec::from_iter(image.names), ["count", "table"]);
-            assert!(!image.calls_host);
-        }
+    fn variables_are_found_in_ptx() {
+        let image = Image::check(PTX).unwrap();
+        assert_eq!(Vec::from_iter(image.names), ["count", "table"]);
+        assert!(!image.calls_host);
         assert!(Image::check(b".version 7.0\n.extern .func vprintf(").unwrap().calls_host);
     }
 
@@ -204,18 +145,13 @@ mod tests {
         assert!(Image::check(elf()).unwrap().names.contains("evenbeat_seal.kd"));
         for len in (4..elf().len()).step_by(997) {
             assert_eq!(Image::check(&elf()[..len]).unwrap_err(), BadImage::Cubin);
-            assert_eq!(Image::check(&fat_binary(&elf()[..len])).unwrap_err(), BadImage::Cubin);
-        }
-        let whole = fat_binary(PTX);
-        for len in 4..whole.len() {
-            assert_eq!(Image::check(&whole[..len]).unwrap_err(), BadImage::FatBinary);
         }
     }
 
     #[test]
     fn a_section_that_lies_outside_its_file_is_refused() {
         let mut bytes = elf().to_vec();
-        let first_size = number::<8>(&bytes, 0x28).unwrap() + 64 + 32;
+        let first_size = usize::from_le_bytes(*bytes[0x28..].first_chunk().unwrap()) + 64 + 32;
         bytes[first_size + 4] = 1;
         assert_eq!(Image::check(&bytes).unwrap_err(), BadImage::Cubin);
     }

@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString};
 
 use evenbeat_backend_driver::Module;
 use evenbeat_core::device::{
-    DeviceAddr, DeviceError, Extent, GlobalInfo, KernelInfo, ModuleInfo, Param,
+    DeviceAddr, DeviceError, Extent, GlobalInfo, KernelInfo, ModuleInfo, NvidiaKernel, Param,
 };
 
 use crate::api::{Api, Handle, INVALID_VALUE, NOT_FOUND, call, get};
@@ -14,9 +14,16 @@ const JIT_ERROR_LOG_BUFFER: u32 = 5;
 const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: u32 = 6;
 const MAX_THREADS_PER_BLOCK: u32 = 0;
 const SHARED_SIZE_BYTES: u32 = 1;
+const CONST_SIZE_BYTES: u32 = 2;
 const LOCAL_SIZE_BYTES: u32 = 3;
 const NUM_REGS: u32 = 4;
+const PTX_VERSION: u32 = 5;
+const BINARY_VERSION: u32 = 6;
+const CACHE_MODE_CA: u32 = 7;
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+const CLUSTER_SIZE_MUST_BE_SET: u32 = 10;
+const REQUIRED_CLUSTER: [u32; 3] = [11, 12, 13];
+const NON_PORTABLE_CLUSTER_SIZE_ALLOWED: u32 = 14;
 
 pub struct Function {
     pub handle: Handle,
@@ -89,6 +96,8 @@ fn prepare(
         let shared_bytes = read(SHARED_SIZE_BYTES)?;
         let dynamic = block_shared_bytes.saturating_sub(shared_bytes) as i32;
         call!(api, cuFuncSetAttribute(handle, MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))?;
+        // A GPU with no clusters may refuse this.
+        (api.cuFuncSetAttribute)(handle, NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
         KernelInfo {
             name: CStr::from_ptr(get!(api, cuFuncGetName(handle))?).to_string_lossy().into_owned(),
             params: params(api, handle)?,
@@ -98,6 +107,14 @@ fn prepare(
             registers: read(NUM_REGS)?,
             calls_host,
             whole_blocks: true,
+            nvidia: NvidiaKernel {
+                constant_bytes: read(CONST_SIZE_BYTES)?,
+                versions: [read(PTX_VERSION)?, read(BINARY_VERSION)?],
+                caches_loads: read(CACHE_MODE_CA)? != 0,
+                needs_cluster: read(CLUSTER_SIZE_MUST_BE_SET).is_ok_and(|needs| needs != 0),
+                cluster: REQUIRED_CLUSTER.map(|side| read(side).unwrap_or(0) as u8),
+                unit_blocks: get!(api, cuOccupancyMaxActiveBlocksPerMultiprocessor(handle, 1, 0))?,
+            },
         }
     };
     let offsets = info.params.iter().map(|param| param.offset as usize).collect();

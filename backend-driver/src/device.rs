@@ -71,8 +71,11 @@ impl<D: Driver> Device for DriverDevice<D> {
             launch
                 .check(&self.info, kernel)
                 .map_err(|bad| DeviceError::Refused(bad.to_string()))?;
-            let &Launch { grid, block, short_by, shared_bytes, cooperative, ref args, .. } = launch;
-            let dispatch = Dispatch { grid, block, short_by, shared_bytes, cooperative, args };
+            let &Launch {
+                grid, block, short_by, cluster, shared_bytes, cooperative, ref args, ..
+            } = launch;
+            let dispatch =
+                Dispatch { grid, block, short_by, cluster, shared_bytes, cooperative, args };
             // SAFETY: `check` compared the length of the arguments with the kernel's.
             unsafe { driver.launch(self.streams.get(queue)?, &module.functions[index], &dispatch) }
         })
@@ -90,6 +93,7 @@ impl<D: Driver> Device for DriverDevice<D> {
                     grid: [plan.blocks, 1, 1],
                     block: [plan.threads, 1, 1],
                     short_by: [0; 3],
+                    cluster: [0; 3],
                     shared_bytes: 0,
                     cooperative: false,
                     args: plan.args(),

@@ -43,6 +43,12 @@ pub unsafe trait Driver {
     /// are reserved, both mean the whole GPU.
     fn stream(&mut self, units: Units) -> Result<Self::Stream, DeviceError>;
 
+    /// Adds to `info` what depends on the units that a stream of the program's has.
+    fn survey(&mut self, stream: &Self::Stream, info: &mut DeviceInfo) -> Result<(), DeviceError> {
+        let _ = (stream, info);
+        Ok(())
+    }
+
     /// Makes an event that keeps no time.
     fn event(&mut self) -> Result<Self::Event, DeviceError>;
 
@@ -130,6 +136,8 @@ pub struct Dispatch<'a> {
     pub block: [u32; 3],
     /// Threads missing from the last block of each dimension.
     pub short_by: [u16; 3],
+    /// Blocks in a cluster, or zeros for none.
+    pub cluster: [u8; 3],
     /// Bytes of shared memory per block, beyond what the kernel declares.
     pub shared_bytes: u32,
     /// Whether all blocks must be resident at once.

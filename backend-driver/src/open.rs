@@ -37,6 +37,7 @@ impl<D: Driver> DriverDevice<D> {
             pump: repeat(Queue::PUMPS, || driver.stream(Units::Reserved))?,
             program: repeat(QUEUES, || driver.stream(Units::Rest))?,
         };
+        driver.survey(&streams.program[0], &mut info)?;
         let fences = repeat(setup.fences as usize, || driver.event())?;
         let buffers = setup.host_buffers.iter().map(|&len| zeroed_buffer(&mut driver, len));
         let buffers = buffers.collect::<Result<_, _>>()?;

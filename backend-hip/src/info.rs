@@ -36,6 +36,7 @@ pub fn query(hip: &Runtime, gpu: i32) -> Result<DeviceInfo, DeviceError> {
         clock_khz: get(sys::CLOCK_KHZ)?,
         memory_clock_khz: get(sys::MEMORY_CLOCK_KHZ)?,
         memory_bus_bits: get(sys::MEMORY_BUS_BITS)?,
+        nvidia: Default::default(),
         timer_khz: get(sys::TIMER_KHZ).ok().filter(|&khz| khz > 0).unwrap_or(usual_khz),
         cooperative: hip.hipModuleLaunchCooperativeKernel.is_some() && get(sys::COOPERATIVE)? != 0,
     })

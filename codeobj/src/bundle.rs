@@ -134,20 +134,21 @@ fn expand(image: &[u8]) -> Result<Cow<'_, [u8]>, Error> {
             miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(data, limit as usize)
                 .map_err(Error::malformed)?
         }
-        // The decoder holds back a whole window before it gives a byte, so `take` does not bound it.
-        Method::Zstd if zstd_window(data)? > MODULE_BYTES as u64 => return Err(Error::TooLarge),
-        Method::Zstd => {
-            let decoder =
-                ruzstd::decoding::StreamingDecoder::new(data).map_err(Error::malformed)?;
-            let mut expanded = Vec::new();
-            decoder.take(limit).read_to_end(&mut expanded).map_err(Error::malformed)?;
-            expanded
-        }
+        Method::Zstd => expand_zstd(data, header.expanded_len)?,
     };
-    if expanded.len() as u64 != header.expanded_len {
-        return Err(Error::malformed("it does not expand to the size that it states"));
+    Error::check_expanded(expanded, header.expanded_len)
+}
+
+/// Expands a frame, as far as one byte past its stated length.
+pub(crate) fn expand_zstd(frame: &[u8], len: u64) -> Result<Vec<u8>, Error> {
+    // The decoder holds back a whole window before it gives a byte, so `take` does not bound it.
+    if zstd_window(frame)? > MODULE_BYTES as u64 {
+        return Err(Error::TooLarge);
     }
-    Ok(Cow::Owned(expanded))
+    let decoder = ruzstd::decoding::StreamingDecoder::new(frame).map_err(Error::malformed)?;
+    let mut expanded = Vec::new();
+    decoder.take(len + 1).read_to_end(&mut expanded).map_err(Error::malformed)?;
+    Ok(expanded)
 }
 
 /// The window that a frame's header declares (RFC 8878, section 3.1.1.1).

@@ -168,6 +168,7 @@ impl KernelEntry {
             registers: self.registers,
             calls_host: hidden.iter().any(|arg| to_host.contains(&arg.kind.as_str())),
             whole_blocks: self.whole_blocks != 0,
+            nvidia: Default::default(),
         };
         Ok(Kernel {
             info,

@@ -1,10 +1,14 @@
-//! Finds where an image ends. HIP's calls pass only a pointer to its start.
+//! Finds where an image ends. A program's calls pass only a pointer to its start.
 
 use evenbeat_core::limits::MODULE_BYTES;
 use object::elf::{ELFMAG, SHT_NOBITS};
 
 use crate::bundle::{COMPRESSED_MAGIC, Compressed, MAGIC, Method, index};
-use crate::{Error, number};
+use crate::{Error, number, nvidia};
+
+/// The kinds of section that have no bytes in the file: the usual one, and NVIDIA's for global,
+/// local and shared memory.
+pub const EMPTY_SECTIONS: [u32; 4] = [SHT_NOBITS, 0x7000_0007, 0x7000_0009, 0x7000_000a];
 
 /// The length of an image whose first `n` bytes `front(n)` gives, or `None` if there are fewer.
 ///
@@ -16,6 +20,8 @@ pub fn image_len<'a>(front: impl Fn(usize) -> Option<&'a [u8]>) -> Result<usize,
         elf_len(&front)?
     } else if magic == COMPRESSED_MAGIC {
         compressed_len(&front)?
+    } else if magic == nvidia::MAGIC {
+        nvidia::fat_binary_len(&front)?
     } else if MAGIC.starts_with(magic) {
         let (entries, index_end) = index(&front)?;
         entries.iter().map(|entry| entry.at.saturating_add(entry.len)).fold(index_end, u64::max)
@@ -50,7 +56,7 @@ fn elf_len(front: Front) -> Result<u64, Error> {
     }
     for at in (0..field(front, 60, 2)?).map(|i| sections + i * SECTION_HEADER) {
         cover(at, SECTION_HEADER);
-        if field(front, at + 4, 4)? != u64::from(SHT_NOBITS) {
+        if !EMPTY_SECTIONS.contains(&(field(front, at + 4, 4)? as u32)) {
             cover(field(front, at + 24, 8)?, field(front, at + 32, 8)?);
         }
     }

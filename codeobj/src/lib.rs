@@ -1,4 +1,4 @@
-//! Reads AMD code objects and offload bundles.
+//! Reads AMD code objects and offload bundles, and [NVIDIA's images](nvidia).
 //!
 //! An *image* is what a program hands to its runtime: one code object, or a bundle of them for
 //! several targets, perhaps compressed. [`select`] takes an image to the [`CodeObject`] for a GPU.
@@ -10,19 +10,22 @@ mod bundle;
 mod elf;
 mod kernel;
 mod length;
+pub mod nvidia;
 mod target;
+
+use std::borrow::Cow;
 
 pub use self::bundle::{host_targets, select, targets};
 pub use self::elf::{CodeObject, Global, Relocation, RelocationValue, Segment};
 pub use self::kernel::{Descriptor, HiddenArg, Kernel};
-pub use self::length::image_len;
+pub use self::length::{EMPTY_SECTIONS, image_len};
 pub use self::target::Target;
 
 /// Why an image cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// The bytes are something else.
-    #[error("the image is neither an AMD code object nor an offload bundle")]
+    #[error("the image is neither a code object nor a bundle of them")]
     Unrecognised,
     /// The image is damaged.
     #[error("the image is malformed: {0}")]
@@ -46,6 +49,13 @@ pub enum Error {
 impl Error {
     fn malformed(why: impl ToString) -> Self {
         Self::Malformed(why.to_string())
+    }
+
+    fn check_expanded(bytes: Vec<u8>, stated: u64) -> Result<Cow<'static, [u8]>, Self> {
+        match bytes.len() as u64 == stated {
+            true => Ok(bytes.into()),
+            false => Err(Self::malformed("it does not expand to the size that it states")),
+        }
     }
 
     fn truncated() -> Self {

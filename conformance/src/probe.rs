@@ -38,6 +38,7 @@ impl Probe {
             grid: [1; 3],
             block: [1; 3],
             short_by: [0; 3],
+            cluster: [0; 3],
             shared_bytes: 0,
             cooperative: false,
             args: args.into(),

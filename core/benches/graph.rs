@@ -15,6 +15,7 @@ fn instantiate(criterion: &mut Criterion) {
         grid: [64, 1, 1],
         block: [256, 1, 1],
         short_by: [0; 3],
+        cluster: [0; 3],
         shared_bytes: 0,
         cooperative: false,
         args: vec![0; 32].into(),

@@ -13,7 +13,7 @@ use crate::record::QueueSet;
 use crate::script::{Part, ScriptId, Shape};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// A message from a process to its client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

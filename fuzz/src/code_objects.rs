@@ -49,9 +49,18 @@ fn start_kernels(arch: Arch, image: &[u8]) -> bool {
     for ((kernel, info), queue) in (0..).zip(info.kernels).zip(queues) {
         let args = address.into_iter().cycle().take(info.argument_bytes()).collect();
         let (grid, block, short_by, shared_bytes) = ([1; 3], [2, 1, 1], [0; 3], 16);
-        let cooperative = kernel % 2 == 1;
-        let launch =
-            Launch { module, kernel, grid, block, short_by, shared_bytes, cooperative, args };
+        let (cooperative, cluster) = (kernel % 2 == 1, [0; 3]);
+        let launch = Launch {
+            module,
+            kernel,
+            grid,
+            block,
+            short_by,
+            cluster,
+            shared_bytes,
+            cooperative,
+            args,
+        };
         let _ = gpu.launch(queue, &launch);
     }
     // Any load has ended by the first of these times.

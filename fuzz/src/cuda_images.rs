@@ -11,6 +11,8 @@ const PTX: &[u8] = include_bytes!("../../conformance/code/probe.ptx");
 
 /// The driver must get an accepted image's own bytes, aligned, and then a NUL.
 pub fn check(input: &[u8]) -> bool {
+    let Ok(code) = evenbeat_codeobj::nvidia::code(input, "sm_90") else { return false };
+    let input = &*code;
     let Ok(image) = Image::check(input) else { return false };
     // SAFETY: an image holds its bytes and at least one more.
     let passed = unsafe { std::slice::from_raw_parts(image.as_ptr().cast(), input.len() + 1) };
@@ -21,7 +23,7 @@ pub fn check(input: &[u8]) -> bool {
 /// Our own PTX, an ELF file, and a fat binary of both.
 pub fn seeds() -> Vec<Vec<u8>> {
     let entry = |kind: usize, code: &[u8]| {
-        let header = [64 << 32 | kind, code.len(), 0, 0, 0, 0, 0, 0].map(usize::to_le_bytes);
+        let header = [64 << 32 | kind, code.len(), 0, 90 << 32, 0, 0, 0, 0].map(usize::to_le_bytes);
         [header.as_flattened(), code].concat()
     };
     let entries = [entry(1, PTX), entry(2, PROBE)].concat();

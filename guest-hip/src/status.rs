@@ -125,7 +125,9 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::OutOfMemory => Self::OutOfMemory,
             Guest::NoBuffer | Guest::BadRegion => Self::InvalidValue,
             Guest::Registered => Self::HostMemoryAlreadyRegistered,
-            Guest::Launch(BadLaunch::Grid | BadLaunch::Block) => Self::InvalidConfiguration,
+            Guest::Launch(BadLaunch::Grid | BadLaunch::Block | BadLaunch::Cluster) => {
+                Self::InvalidConfiguration
+            }
             Guest::Launch(BadLaunch::Bounds) => told(Self::LaunchFailure),
             Guest::Launch(BadLaunch::Shared | BadLaunch::Arguments { .. }) => Self::InvalidValue,
             Guest::NotResident(_) => Self::CooperativeLaunchTooLarge,

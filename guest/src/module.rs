@@ -8,7 +8,7 @@ use bytes::Bytes;
 use evenbeat_core::device::{
     BadLaunch, DeviceAddr, Extent, GpuId, KernelInfo, Launch, ModuleId, ModuleInfo, Vendor,
 };
-use evenbeat_core::limits::{ARGUMENT_BYTES, MODULE_BYTES, PIECE_BYTES};
+use evenbeat_core::limits::{ARGUMENT_BYTES, PIECE_BYTES};
 use evenbeat_core::program::{GpuOp, Question, Request, StreamId};
 
 use crate::buffers::Kind;
@@ -62,6 +62,8 @@ pub struct Grid {
     pub block: [u32; 3],
     /// Threads missing from the last block of each dimension.
     pub short_by: [u16; 3],
+    /// Blocks in a cluster, or zeros for none.
+    pub cluster: [u8; 3],
     /// Bytes of shared memory per block, beyond what the kernel declares.
     pub shared_bytes: u32,
     /// Whether all blocks must be resident at once.
@@ -73,10 +75,7 @@ impl Process {
     pub fn select<'a>(&self, gpu: GpuId, image: &'a [u8]) -> Result<Cow<'a, [u8]>, Error> {
         match self.gpu(gpu).vendor {
             Vendor::Amd => Ok(evenbeat_codeobj::select(image, &self.gpu(gpu).arch.parse()?)?),
-            Vendor::Nvidia if image.len() > MODULE_BYTES => {
-                Err(evenbeat_codeobj::Error::TooLarge.into())
-            }
-            Vendor::Nvidia => Ok(image.into()),
+            Vendor::Nvidia => Ok(evenbeat_codeobj::nvidia::select(image, &self.gpu(gpu).arch)?),
         }
     }
 
@@ -100,6 +99,12 @@ impl Process {
     /// Waits for the GPU to take or refuse a module.
     pub fn wait_loaded(&self, module: &Module) -> Result<(), Error> {
         self.loaded(module).map(drop)
+    }
+
+    /// All the kernels of a module. Waits for the module.
+    pub fn kernels(&self, module: &Module) -> Result<Vec<Kernel>, Error> {
+        let loaded = self.loaded(module)?;
+        loaded.info.kernels.iter().map(|kernel| self.kernel(module, &kernel.name)).collect()
     }
 
     /// The mangled names of a module's variables. Waits for the module.
@@ -161,13 +166,14 @@ impl Process {
         }
         self.translate(kernel, &mut args)?;
 
-        let Grid { blocks, block, short_by, shared_bytes, cooperative } = grid;
+        let Grid { blocks, block, short_by, cluster, shared_bytes, cooperative } = grid;
         let launch = Launch {
             module: kernel.module.id,
             kernel: kernel.index,
             grid: blocks,
             block,
             short_by,
+            cluster,
             shared_bytes,
             cooperative,
             args: args.into(),

@@ -1,5 +1,7 @@
 //! How much of a kernel a compute unit holds at once.
 
+use evenbeat_core::device::{DeviceInfo, Vendor};
+
 use crate::{Kernel, Process};
 
 /// Both vendors split a compute unit's registers among four SIMDs, and hand them out in eights.
@@ -24,7 +26,25 @@ impl Process {
         }
         let whole_waves = threads.next_multiple_of(gpu.wave_size.max(1));
         let shared = shared_bytes.saturating_add(kernel.info().shared_bytes.into());
-        let by_shared = u64::from(gpu.unit_shared_bytes).checked_div(shared);
-        (self.resident_threads(kernel) / whole_waves).min(by_shared.map_or(u32::MAX, |n| n as u32))
+        let by_shared = u64::from(gpu.unit_shared_bytes).checked_div(allotted(gpu, shared));
+        let by_count = match gpu.vendor {
+            Vendor::Amd => u32::MAX,
+            Vendor::Nvidia => kernel.info().nvidia.unit_blocks,
+        };
+        let by_threads = self.resident_threads(kernel) / whole_waves;
+        by_threads.min(by_count).min(by_shared.map_or(u32::MAX, |blocks| blocks as u32))
     }
+}
+
+/// The shared memory that a block takes from its unit.
+fn allotted(gpu: &DeviceInfo, bytes: u64) -> u64 {
+    const RESERVED_SHARED_MEMORY_PER_BLOCK: u32 = 111;
+    let reserved = gpu.nvidia.attribute(RESERVED_SHARED_MEMORY_PER_BLOCK);
+    let granule = match reserved {
+        None => 1,
+        // That is so before Ampere.
+        Some(0) => 256,
+        Some(_) => 128,
+    };
+    (bytes.min(u32::MAX.into()) + u64::from(reserved.unwrap_or(0) as u32)).next_multiple_of(granule)
 }

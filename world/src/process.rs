@@ -155,6 +155,7 @@ impl World {
             grid,
             block,
             short_by: [0; 3],
+            cluster: [0; 3],
             shared_bytes: 0,
             cooperative: false,
             args,

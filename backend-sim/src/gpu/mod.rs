@@ -251,6 +251,7 @@ fn planned(shipped: &[Arc<LoadedKernel>], plan: &Plan) -> Result<Work, DeviceErr
         grid: [plan.blocks, 1, 1],
         block: [plan.threads, 1, 1],
         short_by: [0; 3],
+        cluster: [0; 3],
         shared_bytes: 0,
         cooperative: false,
         args: Bytes::copy_from_slice(plan.args()),
@@ -298,6 +299,7 @@ fn describe(config: &SimConfig, setup: &Setup) -> Result<DeviceInfo, String> {
         memory_clock_khz: 1_000_000,
         memory_bus_bits: 64,
         timer_khz: Machine::TIMER_KHZ,
+        nvidia: Default::default(),
         cooperative: true,
     })
 }

@@ -47,6 +47,7 @@ impl Rig {
             grid: [blocks, 1, 1],
             block: [threads, 1, 1],
             short_by: [0; 3],
+            cluster: [0; 3],
             shared_bytes: 0,
             cooperative: false,
             args: args.iter().flat_map(|arg| arg.to_le_bytes()).collect(),

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Extent;
+use super::{Extent, NvidiaInfo, NvidiaKernel};
 use crate::limits::ARGUMENT_BYTES;
 
 /// Whose machine code a GPU runs.
@@ -58,6 +58,8 @@ pub struct DeviceInfo {
     pub timer_khz: u32,
     /// Whether it takes cooperative launches.
     pub cooperative: bool,
+    /// What only an NVIDIA GPU has.
+    pub nvidia: NvidiaInfo,
 }
 
 /// What a loaded module holds.
@@ -88,6 +90,8 @@ pub struct KernelInfo {
     pub calls_host: bool,
     /// Whether it was built for whole blocks only, so that its driver refuses a short one.
     pub whole_blocks: bool,
+    /// What only a kernel for an NVIDIA GPU has.
+    pub nvidia: NvidiaKernel,
 }
 
 impl KernelInfo {

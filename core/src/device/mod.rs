@@ -2,6 +2,7 @@
 
 mod builtin;
 mod info;
+mod nvidia;
 mod patch;
 mod region;
 
@@ -14,6 +15,7 @@ pub use self::builtin::{
     Builtin, KEY_CELL_BYTES, Key, MAC_BYTES, Nonce, SCRATCH_BYTES, Tag, TagAt,
 };
 pub use self::info::{DeviceInfo, GlobalInfo, KernelInfo, ModuleInfo, Param, Vendor};
+pub use self::nvidia::{NvidiaInfo, NvidiaKernel};
 pub use self::patch::Patch;
 pub use self::region::{DeviceAddr, Extent, Region};
 use crate::failure::FaultKind;
@@ -178,6 +180,8 @@ pub struct Launch {
     pub block: [u32; 3],
     /// Threads missing from the last block of each dimension. Only AMD's GPUs allow any.
     pub short_by: [u16; 3],
+    /// Blocks in a cluster, or zeros for none. Only NVIDIA's GPUs have clusters.
+    pub cluster: [u8; 3],
     /// Bytes of shared memory per block, beyond what the kernel declares.
     pub shared_bytes: u32,
     /// Whether all blocks must be resident at once, so that they can wait for each other.
@@ -198,6 +202,9 @@ pub enum BadLaunch {
     /// The block is within the GPU's limit, but not the kernel's.
     #[error("the block has more threads than the kernel was built for")]
     Bounds,
+    /// The cluster does not divide the grid, or the GPU or the kernel cannot have it.
+    #[error("the GPU cannot run this grid in clusters of this size")]
+    Cluster,
     /// Too much shared memory.
     #[error("the block needs more shared memory than the GPU has")]
     Shared,
@@ -238,11 +245,26 @@ impl Launch {
         if self.shared_bytes.saturating_add(kernel.shared_bytes) > gpu.block_shared_bytes {
             return Err(BadLaunch::Shared);
         }
+        if !self.has_sound_cluster(gpu, kernel) {
+            return Err(BadLaunch::Cluster);
+        }
         let (expected, given) = (kernel.argument_bytes(), self.args.len());
         if expected != given {
             return Err(BadLaunch::Arguments { expected, given });
         }
         Ok(())
+    }
+
+    fn has_sound_cluster(&self, gpu: &DeviceInfo, kernel: &KernelInfo) -> bool {
+        let built_for = kernel.nvidia.cluster;
+        let cluster = if self.cluster == [0; 3] { built_for } else { self.cluster };
+        if cluster == [0; 3] {
+            return !kernel.nvidia.needs_cluster;
+        }
+        let sides = cluster.map(u32::from);
+        [[0; 3], cluster].contains(&built_for)
+            && gpu.nvidia.resident_clusters(1, sides.iter().product()) > 0
+            && (0..3).all(|i| self.grid[i].is_multiple_of(sides[i]))
     }
 }
 

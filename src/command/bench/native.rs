@@ -151,6 +151,7 @@ impl Runner for Native {
             grid,
             block,
             short_by: [0; 3],
+            cluster: [0; 3],
             shared_bytes: 0,
             cooperative: false,
             args,

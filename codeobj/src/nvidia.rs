@@ -1,0 +1,173 @@
+//! NVIDIA's images: PTX, cubins, and fat binaries of both.
+//!
+//! A fat binary is a header and a list of entries, each with a header of its own. An entry travels
+//! as it is, compressed or not, and the server expands it.
+
+use std::borrow::Cow;
+
+use evenbeat_core::limits::MODULE_BYTES;
+
+use crate::bundle::expand_zstd;
+use crate::{Error, number, slice};
+
+pub(crate) const MAGIC: &[u8] = &0xba55_ed50_u32.to_le_bytes();
+const HEADER_BYTES: u64 = 16;
+const ENTRY_HEADER_BYTES: u64 = 64;
+/// The kinds of entry that a driver runs. The others are for linkers.
+const PTX: u64 = 1;
+const CUBIN: u64 = 2;
+const LZ4: u64 = 0x2000;
+const ZSTD: u64 = 0x8000;
+/// Marks code such as `sm_90a`, which runs on that architecture alone.
+const EXCLUSIVE: u64 = 0x10_0000;
+
+/// An image with only the code for an architecture such as `sm_90`.
+pub fn select<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
+    let selected = match image.starts_with(MAGIC) {
+        true => {
+            let entry = best_entry(image, arch)?.bytes;
+            let (version, header) = (1_u16.to_le_bytes(), (HEADER_BYTES as u16).to_le_bytes());
+            [MAGIC, &version, &header, &(entry.len() as u64).to_le_bytes(), entry].concat().into()
+        }
+        false => Cow::Borrowed(image),
+    };
+    if selected.len() > MODULE_BYTES { Err(Error::TooLarge) } else { Ok(selected) }
+}
+
+/// The PTX or cubin that an image has for an architecture. Any other bytes are given back.
+pub fn code<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
+    if !image.starts_with(MAGIC) {
+        return Ok(image.into());
+    }
+    let Entry { bytes, payload, flags, .. } = best_entry(image, arch)?;
+    if flags & (LZ4 | ZSTD) == 0 {
+        return Ok(payload.into());
+    }
+    let (packed, len) = (slice(payload, 0, number(bytes, 16, 4)?)?, number(bytes, 56, 8)?);
+    if len > MODULE_BYTES as u64 {
+        return Err(Error::TooLarge);
+    }
+    let expanded = match flags & ZSTD {
+        0 => lz4_flex::block::decompress(packed, len as usize).map_err(Error::malformed)?,
+        _ => expand_zstd(packed, len)?,
+    };
+    Error::check_expanded(expanded, len)
+}
+
+/// The length of a fat binary, from its first [`HEADER_BYTES`].
+pub(crate) fn fat_binary_len<'a>(front: crate::length::Front<'_, 'a>) -> Result<u64, Error> {
+    let header = front(HEADER_BYTES)?;
+    Ok(number(header, 6, 2)?.saturating_add(number(header, 8, 8)?))
+}
+
+struct Entry<'a> {
+    /// All of it, header included.
+    bytes: &'a [u8],
+    payload: &'a [u8],
+    kind: u64,
+    arch: u64,
+    flags: u64,
+}
+
+impl Entry<'_> {
+    /// Machine code runs on later GPUs of its generation, and PTX on all later ones.
+    fn runs_on(&self, arch: u64) -> bool {
+        match self.kind {
+            PTX | CUBIN if self.flags & EXCLUSIVE != 0 => self.arch == arch,
+            PTX => self.arch <= arch,
+            CUBIN => self.arch <= arch && self.arch / 10 == arch / 10,
+            _ => false,
+        }
+    }
+
+    fn target(&self) -> Option<String> {
+        let kind = match self.kind {
+            PTX => "compute",
+            CUBIN => "sm",
+            _ => return None,
+        };
+        Some(format!("{kind}_{}{}", self.arch, if self.flags & EXCLUSIVE != 0 { "a" } else { "" }))
+    }
+}
+
+/// Machine code before PTX, and then the newest.
+fn best_entry<'a>(image: &'a [u8], gpu: &str) -> Result<Entry<'a>, Error> {
+    let arch = gpu.strip_prefix("sm_").and_then(|digits| digits.parse().ok());
+    let arch = arch.ok_or_else(|| Error::Unsupported(format!("the architecture {gpu}")))?;
+    let entries = entries(image)?;
+    let found = entries.iter().filter_map(Entry::target).take(64).collect();
+    let usable = entries.into_iter().rev().filter(|entry| entry.runs_on(arch));
+    let best = usable.max_by_key(|entry| (entry.kind, entry.arch, entry.flags & EXCLUSIVE));
+    best.ok_or_else(|| Error::NoCode { gpu: gpu.into(), found })
+}
+
+fn entries(image: &[u8]) -> Result<Vec<Entry<'_>>, Error> {
+    let mut rest = slice(image, number(image, 6, 2)?, number(image, 8, 8)?)?;
+    let mut entries = Vec::new();
+    while !rest.is_empty() {
+        let (header, len) = (number(rest, 4, 4)?, number(rest, 8, 8)?);
+        if header < ENTRY_HEADER_BYTES {
+            return Err(Error::malformed("an entry's header is too short"));
+        }
+        let payload = slice(rest, header, len)?;
+        let bytes;
+        (bytes, rest) = rest.split_at((header + len) as usize);
+        let [kind, arch, flags] =
+            [(0, 2), (28, 4), (40, 8)].map(|(at, len)| number(bytes, at, len));
+        entries.push(Entry { bytes, payload, kind: kind?, arch: arch?, flags: flags? });
+    }
+    Ok(entries)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each entry is its kind, architecture, flags, payload and expanded length.
+    fn fat_binary(entries: &[(u64, u64, u64, &[u8], u64)]) -> Vec<u8> {
+        let encode = |&(kind, arch, flags, payload, len): &(u64, u64, u64, &[u8], u64)| {
+            let size = payload.len() as u64;
+            let header = [64 << 32 | kind, size, size, arch << 32, 0, flags, 0, len];
+            [header.map(u64::to_le_bytes).as_flattened(), payload].concat()
+        };
+        let entries: Vec<_> = entries.iter().flat_map(encode).collect();
+        let header = [0x0010_0001_ba55_ed50, entries.len() as u64].map(u64::to_le_bytes);
+        [header.as_flattened(), &entries].concat()
+    }
+
+    #[test]
+    fn each_gpu_gets_its_own_code_and_no_other() {
+        let image = fat_binary(&[
+            (CUBIN, 80, 0, b"sm_80", 0),
+            (CUBIN, 90, 0, b"sm_90", 0),
+            (CUBIN, 90, EXCLUSIVE, b"sm_90a", 0),
+            (PTX, 90, EXCLUSIVE, b"compute_90a", 0),
+            (PTX, 86, 0, b"compute_86", 0),
+            (8, 90, 0, b"for a linker", 0),
+        ]);
+        for (arch, wanted) in [("sm_89", "sm_80"), ("sm_90", "sm_90a"), ("sm_100", "compute_86")] {
+            let selected = select(&image, arch).unwrap();
+            assert_eq!(selected.len(), 16 + 64 + wanted.len());
+            assert_eq!(code(&selected, arch).unwrap(), wanted.as_bytes());
+        }
+        let error = select(&image, "sm_75").unwrap_err().to_string();
+        assert!(error.ends_with("[sm_80, sm_90, sm_90a, compute_90a, compute_86]"), "{error}");
+        assert_eq!(crate::image_len(|len| image.get(..len)), Ok(image.len()));
+        assert!((4..image.len()).all(|len| select(&image[..len], "sm_90").is_err()));
+    }
+
+    #[test]
+    fn an_entry_expands_to_its_stated_size_and_within_the_limit() {
+        let text = b".version 8.0 ".repeat(50);
+        let level = ruzstd::encoding::CompressionLevel::Fastest;
+        let zstd = ruzstd::encoding::compress_to_vec(&text[..], level);
+        for (flag, packed) in [(LZ4, lz4_flex::block::compress(&text)), (ZSTD, zstd)] {
+            let expand = |len| {
+                code(&fat_binary(&[(PTX, 90, flag, &packed, len)]), "sm_90").map(Cow::into_owned)
+            };
+            assert_eq!(expand(650), Ok(text.clone()));
+            assert!(expand(649).is_err() && expand(651).is_err());
+            assert_eq!(expand(MODULE_BYTES as u64 + 1), Err(Error::TooLarge));
+        }
+    }
+}
