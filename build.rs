@@ -1,7 +1,7 @@
-//! Builds the drop-in HIP library, which the `evenbeat` binary carries inside it.
+//! Builds the drop-in libraries, which the `evenbeat` binary carries inside it.
 //!
 //! Cargo cannot yet make one package's artifact for another, and gives a `cdylib` no symbol
-//! versions. So a nested cargo builds `guest-hip` as an archive, and the C compiler links it.
+//! versions. So a nested cargo builds each as an archive, and the C compiler links them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,8 +11,9 @@ use std::{env, fs};
 #[path = "guest-hip/exports.rs"]
 mod exports;
 
-/// All that the library is made from.
-const INPUTS: [&str; 6] = ["guest-hip", "guest", "codeobj", "core", "ipc", "Cargo.lock"];
+/// All that the libraries are made from.
+const INPUTS: [&str; 8] =
+    ["guest-cuda", "guest-hip", "guest-calls", "guest", "codeobj", "core", "ipc", "Cargo.lock"];
 
 fn main() {
     for input in INPUTS {
@@ -20,20 +21,26 @@ fn main() {
     }
     println!("cargo::rerun-if-env-changed=CC");
     let out = PathBuf::from(variable("OUT_DIR"));
-    link_library(&build_archive(&out), &out);
+    link_hip(&build_archive("hip", &out), &out);
+    link_cuda(&build_archive("cuda", &out), &out);
     run(c_compiler()
         .args(["-nostdlib", "-ffreestanding", "-fno-stack-protector", "-fvisibility=hidden"])
-        .args(["guest-hip/audit.c", "-o"])
+        .args(["guest/audit.c", "-o"])
         .arg(out.join("audit.so")));
 }
 
-fn build_archive(out: &Path) -> PathBuf {
+fn build_archive(vendor: &str, out: &Path) -> PathBuf {
     // Beside `build/`, so that clippy and the build, each with its own OUT_DIR, share it.
     let build = out.ancestors().nth(2).filter(|build| build.ends_with("build"));
     let directory = build.and_then(Path::parent).unwrap_or(out).join("guest-library");
     let (target, profile) = (variable("TARGET"), variable("PROFILE"));
     let mut cargo = Command::new(variable("CARGO"));
-    cargo.args(["rustc", "--locked", "--package=evenbeat-guest-hip", "--crate-type=staticlib"]);
+    cargo.args([
+        "rustc",
+        "--locked",
+        &format!("--package=evenbeat-guest-{vendor}"),
+        "--crate-type=staticlib",
+    ]);
     cargo.args(["--target", &target]);
     // A program must outlive a panic in the library, whatever the binary's own profile says.
     let settings: &[&str] = if profile == "release" {
@@ -48,10 +55,10 @@ fn build_archive(out: &Path) -> PathBuf {
     cargo.env("CARGO_TARGET_DIR", &directory).env("CARGO_BUILD_BUILD_DIR", &directory);
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env("CARGO_ENCODED_RUSTFLAGS", "");
     run(&mut cargo);
-    directory.join(target).join(profile).join("libevenbeat_guest_hip.a")
+    directory.join(target).join(profile).join(format!("libevenbeat_guest_{vendor}.a"))
 }
 
-fn link_library(archive: &Path, out: &Path) {
+fn link_hip(archive: &Path, out: &Path) {
     let mut stubs = String::from("unsigned evenbeat_refuse(const char *name);\n");
     let mut versions = BTreeMap::<_, String>::new();
     let mut linker = c_compiler();
@@ -66,13 +73,27 @@ fn link_library(archive: &Path, out: &Path) {
     let node = |(version, names)| format!("{version} {{ global: {names}local: *; }};\n");
     let script: String = versions.into_iter().map(node).collect();
     fs::write(out.join("refusals.c"), stubs).expect("OUT_DIR is writable");
-    fs::write(out.join("versions.map"), script).expect("OUT_DIR is writable");
-    // The library has threads and fork handlers, so `dlclose` must not unload it.
+    link(linker.arg("refusals.c"), archive, &script, out, "libamdhip64.so");
+}
+
+/// NVIDIA's symbols have no versions. The table behind `cuGetProcAddress` names all the driver's.
+fn link_cuda(archive: &Path, out: &Path) {
+    let mut linker = c_compiler();
+    linker.args([
+        "-Wl,--undefined=cuGetProcAddress_v2,--undefined=nvmlInit",
+        "-Wl,-soname,libcuda.so.1",
+    ]);
+    link(&mut linker, archive, "{ global: cu[A-Z]*; nvml[A-Z]*; local: *; };", out, "libcuda.so.1");
+}
+
+fn link(linker: &mut Command, archive: &Path, exports: &str, out: &Path, name: &str) {
+    fs::write(out.join("exports.map"), exports).expect("OUT_DIR is writable");
+    // A library has threads and fork handlers, so `dlclose` must not unload it.
     run(linker
         .current_dir(out)
-        .args(["-o", "libamdhip64.so", "refusals.c"])
+        .args(["-o", name])
         .arg(archive)
-        .arg("-Wl,--version-script=versions.map,--no-undefined-version,--gc-sections,-Bsymbolic")
+        .arg("-Wl,--version-script=exports.map,--no-undefined-version,--gc-sections,-Bsymbolic")
         .args(["-Wl,-z,nodelete", "-lgcc_s", "-lpthread", "-ldl", "-lrt", "-lm"]));
 }
 
@@ -87,8 +108,8 @@ fn c_compiler() -> Command {
 fn run(command: &mut Command) {
     let program = command.get_program().to_string_lossy().into_owned();
     match command.stdout(std::io::stderr()).status() {
-        Ok(status) => assert!(status.success(), "{program} could not build the HIP library"),
-        Err(error) => panic!("the HIP library needs {program}, which did not start: {error}"),
+        Ok(status) => assert!(status.success(), "{program} could not build a drop-in library"),
+        Err(error) => panic!("the drop-in libraries need {program}, which did not start: {error}"),
     }
 }
 

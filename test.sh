@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 
-packages=(g++ clang-19 clang-tools-19 lld-19 llvm-19 hipcc libamdhip64-dev rocm-device-libs)
+packages=(g++ clang-19 clang-tools-19 lld-19 llvm-19 hipcc libamdhip64-dev rocm-device-libs python3-pip)
 if ! command -v dpkg-query >/dev/null; then
     echo "test.sh: this is not Debian; the tests need the likes of: ${packages[*]}" >&2
 elif [[ $(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort -u) != installed ]]; then
@@ -11,6 +11,12 @@ elif [[ $(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort 
     ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
     "${as_root[@]}" apt-get update
     "${as_root[@]}" apt-get install --yes --no-install-recommends "${packages[@]}"
+fi
+
+# NVIDIA's compiler and runtime, which need no GPU.
+if [[ ! -x target/cuda/nvidia/cu13/bin/nvcc ]]; then
+    python3 -m pip install --quiet --no-deps --target target/cuda nvidia-cuda-runtime==13.0.96 \
+        nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88 nvidia-cuda-cccl==13.0.85
 fi
 
 cargo test --locked --workspace --no-fail-fast

@@ -1,4 +1,4 @@
-//! The drop-in HIP library that this binary carries, and how a program is made to load it.
+//! The drop-in libraries that this binary carries, and how a program is made to load them.
 
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
@@ -12,20 +12,23 @@ use rustix::fs::{StatVfsMountFlags, statvfs};
 use tempfile::TempDir;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libamdhip64.so"));
-/// Built from `guest-hip/audit.c`.
+const CUDA_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so.1"));
+/// Built from `guest/audit.c`.
 const AUDITOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/audit.so"));
 
 const LIBRARY_FILE: &str = "libamdhip64.so";
+const CUDA_FILE: &str = "libcuda.so.1";
 const AUDITOR_FILE: &str = "audit.so";
 
-/// Holds the library's files. Keep it until the program has ended.
+/// Holds the libraries' files. Keep it until the program has ended.
 pub struct Guard {
     _files: TempDir,
 }
 
-/// Makes a command, and its descendants, load our library in place of any `libamdhip64`.
+/// Makes a command, and its descendants, load our libraries in place of any `libamdhip64`, `libcuda`
+/// or NVML. The one for another vendor than the session's says that there is no GPU.
 ///
-/// This sets `EVENBEAT_HIP_LIBRARY` and adds to `LD_AUDIT`. The loader's other settings, and
+/// This sets `EVENBEAT_HIP_LIBRARY` and `EVENBEAT_CUDA_LIBRARY`, and adds to `LD_AUDIT`. The loader's other settings, and
 /// programs that load no such library, are left as they are.
 pub fn inject(command: &mut Command) -> io::Result<Guard> {
     let files = unpack_somewhere()?;
@@ -37,6 +40,7 @@ pub fn inject(command: &mut Command) -> io::Result<Guard> {
         auditors.push(others);
     }
     command.env("LD_AUDIT", auditors).env("EVENBEAT_HIP_LIBRARY", files.path().join(LIBRARY_FILE));
+    command.env("EVENBEAT_CUDA_LIBRARY", files.path().join(CUDA_FILE));
     Ok(Guard { _files: files })
 }
 
@@ -52,7 +56,8 @@ fn unpack_somewhere() -> io::Result<TempDir> {
     let place = env::temp_dir();
     unpack(&place).map_err(|error| {
         let place = place.display();
-        let why = format!("cannot put the HIP library in {place}: {error}; set TMPDIR to another");
+        let why =
+            format!("cannot put the drop-in libraries in {place}: {error}; set TMPDIR to another");
         io::Error::new(error.kind(), why)
     })
 }
@@ -69,6 +74,7 @@ fn unpack(place: &Path) -> io::Result<TempDir> {
         tempfile::Builder::new().prefix("evenbeat-").permissions(private).tempdir_in(place)?;
     fs::write(files.path().join(AUDITOR_FILE), AUDITOR)?;
     fs::write(files.path().join(LIBRARY_FILE), LIBRARY)?;
+    fs::write(files.path().join(CUDA_FILE), CUDA_LIBRARY)?;
     for major in 5..=7 {
         symlink(LIBRARY_FILE, files.path().join(format!("{LIBRARY_FILE}.{major}")))?;
     }

@@ -15,6 +15,10 @@ use evenbeat_ipc::{Attachment, Listener, SESSION_VARIABLE};
 
 #[path = "../guest-hip/exports.rs"]
 mod exports;
+#[path = "support/ran.rs"]
+mod ran;
+
+use self::ran::Ran;
 
 const HIPCC: &str = "hipcc --offload-arch=gfx90a -std=c++17 -O1 -w -pthread";
 /// Debian's, of ROCm 5.2.
@@ -79,6 +83,18 @@ cases! {
 #[test]
 fn work_crosses_between_two_gpus() {
     case("two_gpus", &mut in_session_with(&["--gpus", "2"], &*CALLS));
+}
+
+#[test]
+fn hip_visible_devices_chooses_among_the_sessions_gpus() {
+    let mut command = in_session_with(&["--gpus", "2"], &*CALLS);
+    command.env("HIP_VISIBLE_DEVICES", "1").env("CUDA_VISIBLE_DEVICES", "0,1");
+    let ran =
+        Ran::of(command.args(["launches", "events", "stream_ordered_allocation"])).succeeded();
+    assert!(ran.out.contains("== events"));
+    let mut command = in_session_with(&["--gpus", "2"], &*CALLS);
+    let ran = Ran::of(command.env("CUDA_VISIBLE_DEVICES", "1").arg("devices")).succeeded();
+    assert!(ran.out.contains("count: 1\n"), "{ran:#?}");
 }
 
 #[test]
@@ -258,29 +274,6 @@ fn the_docs_list_exactly_the_supported_calls() {
     let public = |name: &&str| name.starts_with("hip") && !name.ends_with("_spt");
     let supported: BTreeSet<_> = supported.map(|export| export.name).filter(public).collect();
     assert_eq!(listed.symmetric_difference(&supported).collect::<Vec<_>>(), [&""; 0]);
-}
-
-#[derive(Debug)]
-struct Ran {
-    success: bool,
-    out: String,
-    err: String,
-}
-
-impl Ran {
-    fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap_or_else(|error| {
-            panic!("these tests need {:?}, which did not start: {error}", command.get_program())
-        });
-        let [out, err] =
-            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into());
-        Self { success: output.status.success(), out, err }
-    }
-
-    fn succeeded(self) -> Self {
-        assert!(self.success, "{}{}", self.out, self.err);
-        self
-    }
 }
 
 fn case(name: &str, calls: &mut Command) -> Ran {

@@ -22,7 +22,7 @@ pub fn launch(
     function: &Function,
     dispatch: &Dispatch<'_>,
 ) -> Result<(), DeviceError> {
-    let &Dispatch { grid, block, short_by, shared_bytes: shared, cooperative, args } = dispatch;
+    let &Dispatch { grid, block, short_by, shared_bytes: shared, cooperative, args, .. } = dispatch;
     if function.kernarg_bytes > MOST_KERNARG_BYTES {
         return Err(refused(format!(
             "{} takes {} bytes of arguments, and the limit on ROCm is {MOST_KERNARG_BYTES}",

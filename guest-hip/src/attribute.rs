@@ -1,12 +1,12 @@
 //! `hipDeviceGetAttribute`. Its numbers are the same in ROCm 5, 6 and 7.
 
 use evenbeat_core::device::DeviceInfo;
+use evenbeat_guest_calls::ffi::{Out, Ptr};
+use evenbeat_guest_calls::memory::{MAX_PITCH, PITCH_ALIGNMENT};
+use evenbeat_guest_calls::status::{Error, Status};
 
 use crate::entry::api;
-use crate::ffi::{Out, Ptr};
-use crate::memory::{MAX_PITCH, PITCH_ALIGNMENT};
 use crate::properties::{Architecture, COPY_ENGINES, constant_bytes, unit_blocks};
-use crate::status::{Error, Status};
 
 const PCI_BUS: u32 = 67;
 /// The two attributes whose value is a pointer, to a register that flushes the GPU's host path.

@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering;
 
 use evenbeat_guest::GpuId;
+use evenbeat_guest_calls::devices::make_current;
+use evenbeat_guest_calls::ffi::{Class, Handle, Out};
+use evenbeat_guest_calls::status::{Error, Result, Status};
 
 use crate::device;
 use crate::entry::api;
-use crate::ffi::{Class, Handle, Out};
-use crate::runtime::{Runtime, current, make_current};
-use crate::status::{Error, Result, Status};
+use crate::runtime::Runtime;
 
 /// How deep a thread's stack of contexts may be.
 const DEPTH: usize = 1 << 16;
@@ -25,15 +26,15 @@ extern "C" fn hipCtxCreate(context: Out<Handle>, flags: u32, device: i32) -> Sta
         let gpu = rt.gpu(device).or(Err(Error::InvalidValue))?;
         context.set(context_of(gpu))?;
         rt.device(gpu).flags.store(flags, Ordering::Relaxed);
-        push(gpu)
+        push(rt, gpu)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxDestroy(context: Handle) -> Status {
     api(|rt| {
-        if gpu_of(rt, context).or(Err(Error::InvalidValue))? == current() {
-            let _ = pop();
+        if gpu_of(rt, context).or(Err(Error::InvalidValue))? == rt.current() {
+            let _ = pop(rt);
         }
         Ok(())
     })
@@ -41,25 +42,25 @@ extern "C" fn hipCtxDestroy(context: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxPushCurrent(context: Handle) -> Status {
-    api(|rt| push(gpu_of(rt, context)?))
+    api(|rt| push(rt, gpu_of(rt, context)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxPopCurrent(context: Out<Handle>) -> Status {
-    api(|_| pop().map(|gpu| context.offer(context_of(gpu))))
+    api(|rt| pop(rt).map(|gpu| context.offer(context_of(gpu))))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxSetCurrent(context: Handle) -> Status {
     api(|rt| {
-        let _ = pop();
-        if context.is_null() { Ok(()) } else { push(gpu_of(rt, context)?) }
+        let _ = pop(rt);
+        if context.is_null() { Ok(()) } else { push(rt, gpu_of(rt, context)?) }
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxGetCurrent(context: Out<Handle>) -> Status {
-    api(|_| context.set(context_of(current())))
+    api(|rt| context.set(context_of(rt.current())))
 }
 
 #[unsafe(no_mangle)]
@@ -124,15 +125,15 @@ fn gpu_of(rt: &Runtime, context: Handle) -> Result<GpuId> {
     rt.gpus().find(|&gpu| context_of(gpu) == context).ok_or(Error::InvalidContext)
 }
 
-fn push(gpu: GpuId) -> Result {
+fn push(rt: &Runtime, gpu: GpuId) -> Result {
     let pushed =
-        BENEATH.with_borrow_mut(|stack| (stack.len() < DEPTH).then(|| stack.push(current())));
+        BENEATH.with_borrow_mut(|stack| (stack.len() < DEPTH).then(|| stack.push(rt.current())));
     pushed.map(|()| make_current(gpu)).ok_or(Error::OutOfMemory)
 }
 
 /// Gives the GPU that was current.
-fn pop() -> Result<GpuId> {
-    let popped = current();
+fn pop(rt: &Runtime) -> Result<GpuId> {
+    let popped = rt.current();
     make_current(BENEATH.with_borrow_mut(Vec::pop).ok_or(Error::InvalidContext)?);
     Ok(popped)
 }

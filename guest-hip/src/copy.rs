@@ -1,12 +1,12 @@
 //! Copies of unbroken ranges. A copy goes where its pointers say, whatever kind it is given.
 
 use evenbeat_core::device::Region;
-use evenbeat_guest::{Place, StreamId, Until};
+use evenbeat_guest::{StreamId, Until};
+use evenbeat_guest_calls::ffi::{Handle, Ptr, require, require_or};
+use evenbeat_guest_calls::status::{Error, Result, Status};
 
 use crate::entry::api;
-use crate::ffi::{Handle, Ptr, require, require_or};
 use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
 
 /// `hipMemcpyKind`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,38 +31,18 @@ impl Way {
     }
 }
 
-impl Runtime {
-    /// Copies between regions that the program has named.
-    pub fn copy(&self, stream: StreamId, to: Region, from: Region, until: Until) -> Result {
-        // Whatever the call, AMD's runtime does not wait for a copy within a GPU.
-        let plain = |side: Region| {
-            self.process.locate(side.addr).filter(|it| self.is_plain(it)).map(|it| it.buffer.gpu)
-        };
-        let within = plain(to).is_some_and(|gpu| plain(from) == Some(gpu) && gpu == stream.gpu());
-        let until = if within { Until::Enqueued } else { until };
-        // SAFETY: HIP has the program answer for memory that is in no buffer.
-        Ok(unsafe { self.process.copy(stream, to, from, until) }?)
-    }
+/// The way that a copy between two regions goes.
+pub fn way_of(rt: &Runtime, to: Region, from: Region) -> Way {
+    let on_gpu =
+        |side: Region| rt.process.locate(side.addr).is_some_and(|it| !it.buffer.kind.is_host());
+    [[Way::HostToHost, Way::HostToDevice], [Way::DeviceToHost, Way::DeviceToDevice]]
+        [usize::from(on_gpu(from))][usize::from(on_gpu(to))]
+}
 
-    /// Whether a place is in GPU memory that the program has not asked calls to wait for.
-    pub fn is_plain(&self, place: &Place) -> bool {
-        !place.buffer.kind.is_host() && !self.syncs_memops(place)
-    }
-
-    /// The way that a copy between two regions goes.
-    pub fn way_of(&self, to: Region, from: Region) -> Way {
-        let on_gpu = |side: Region| {
-            self.process.locate(side.addr).is_some_and(|it| !it.buffer.kind.is_host())
-        };
-        [[Way::HostToHost, Way::HostToDevice], [Way::DeviceToHost, Way::DeviceToDevice]]
-            [usize::from(on_gpu(from))][usize::from(on_gpu(to))]
-    }
-
-    /// Fails if a copy is said to involve the GPU, and neither end is in a buffer.
-    pub fn check_way(&self, to: Ptr, from: Ptr, way: Way) -> Result {
-        let on_host = matches!(way, Way::HostToHost | Way::Inferred);
-        require(on_host || self.place(to).is_ok() || self.place(from).is_ok())
-    }
+/// Fails if a copy is said to involve the GPU, and neither end is in a buffer.
+pub fn check_way(rt: &Runtime, to: Ptr, from: Ptr, way: Way) -> Result {
+    let on_host = matches!(way, Way::HostToHost | Way::Inferred);
+    require(on_host || rt.place(to).is_ok() || rt.place(from).is_ok())
 }
 
 #[unsafe(no_mangle)]
@@ -172,7 +152,7 @@ fn linear(
     if len == 0 {
         return Ok(());
     }
-    rt.check_way(to, from, way)?;
+    check_way(rt, to, from, way)?;
     // AMD's runtime waits for an unbroken copy from pageable memory, though not for a strided one.
     let until = if rt.place(from).is_ok()
         || rt.process.capture_info(stream).is_ok_and(|info| info.is_some())

@@ -4,29 +4,20 @@
 
 use std::sync::atomic::Ordering;
 
-use evenbeat_guest::{GpuId, Kind, lock};
+use evenbeat_guest_calls::devices::make_current;
+use evenbeat_guest_calls::entry::refuse;
+use evenbeat_guest_calls::ffi::{In, Out, require, require_or};
+use evenbeat_guest_calls::status::{Error, Result, Status};
 
-use crate::entry::{api, local, refuse};
-use crate::ffi::{In, Out, require, require_or};
+use crate::entry::{api, local};
 use crate::properties::Architecture;
-use crate::registry::REGISTRY;
-use crate::runtime::{Runtime, current, make_current};
-use crate::status::{Error, Result, Status};
+use crate::runtime::Runtime;
 
 const LIMIT_STACK: u32 = 0;
 const LIMIT_PRINTF: u32 = 1;
 const LIMIT_HEAP: u32 = 2;
 /// What AMD's runtime, at the other end, gives each thread of a kernel that recurses.
 const STACK_BYTES: u64 = 1024;
-
-/// A remote GPU is on no bus of this machine, so its number stands for its bus.
-fn pci_bus_id(gpu: GpuId) -> String {
-    format!("0000:{:02x}:00.0", gpu.0)
-}
-
-pub fn uuid(gpu: GpuId) -> [u8; 16] {
-    *format!("evenbeat-gpu-{:03}", gpu.0).as_bytes().first_chunk().expect("it has three digits")
-}
 
 #[unsafe(no_mangle)]
 extern "C" fn hipInit(flags: u32) -> Status {
@@ -37,13 +28,15 @@ extern "C" fn hipInit(flags: u32) -> Status {
 extern "C" fn hipGetDeviceCount(count: Out<i32>) -> Status {
     local(|| {
         count.set(0)?;
-        count.set(Runtime::get()?.gpus().count() as i32)
+        let rt = Runtime::get()?;
+        count.set(rt.gpus().count() as i32)?;
+        require_or(rt.gpus().count() > 0, Error::NoDevice)
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipGetDevice(device: Out<i32>) -> Status {
-    api(|_| device.set(current().0.into()))
+    api(|rt| device.set(rt.ordinal(rt.current())))
 }
 
 #[unsafe(no_mangle)]
@@ -60,14 +53,9 @@ extern "C" fn hipSetValidDevices(devices: In<i32>, count: i32) -> Status {
             count => devices.array(count)?,
         };
         let gpus = devices.iter().map(|&device| rt.gpu(device)).collect::<Result<Vec<_>>>()?;
-        make_current(gpus.first().copied().unwrap_or_else(current));
+        make_current(gpus.first().copied().unwrap_or(rt.current()));
         Ok(())
     })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceGet(device: Out<i32>, ordinal: i32) -> Status {
-    api(|rt| device.check().and(rt.gpu(ordinal)).and_then(|_| device.set(ordinal)))
 }
 
 #[unsafe(no_mangle)]
@@ -87,39 +75,12 @@ extern "C" fn hipChooseDeviceR0600(device: Out<i32>, wanted: In<u8>) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipDeviceSynchronize() -> Status {
-    api(|rt| {
-        rt.process.refuse_captures_on(current())?;
-        rt.process.synchronize_gpu(current())?;
-        rt.trim_pools()
-    })
+    api(|rt| rt.synchronize(rt.current()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceReset() -> Status {
-    api(|rt| rt.reset(current()))
-}
-
-impl Runtime {
-    /// Modules stay, and so do `__managed__` variables.
-    pub fn reset(&self, gpu: GpuId) -> Result {
-        self.process.synchronize_gpu(gpu)?;
-        let streams: Vec<_> =
-            lock(&self.streams).keys().copied().filter(|id| id.gpu() == gpu).collect();
-        streams.into_iter().try_for_each(|stream| self.destroy_stream(stream))?;
-        lock(&self.pools).forget(self, gpu)?;
-        lock(&self.virtual_memory).forget(self, gpu);
-        for buffer in self.process.all_buffers()?.into_iter().filter(|buffer| buffer.gpu == gpu) {
-            lock(&self.notes).remove(&buffer.id);
-            match buffer.kind {
-                Kind::Global => {}
-                Kind::Managed if lock(&REGISTRY).is_managed(buffer.extent.addr.into()) => {}
-                Kind::Registered => self.process.unregister(buffer.extent.addr)?,
-                _ => self.process.free(buffer.extent.addr)?,
-            }
-        }
-        self.device(gpu).flags.store(0, Ordering::Relaxed);
-        Ok(())
-    }
+    api(|rt| rt.reset(rt.current()))
 }
 
 /// The flags say how a thread should wait. They are kept, and every wait sleeps.
@@ -129,29 +90,14 @@ extern "C" fn hipSetDeviceFlags(flags: u32) -> Status {
     const ALWAYS_MET: u32 = 0x18;
     api(|rt| {
         require((flags & WAITING).count_ones() <= 1 && flags & !(WAITING | ALWAYS_MET) == 0)?;
-        rt.device(current()).flags.store(flags & WAITING, Ordering::Relaxed);
+        rt.device(rt.current()).flags.store(flags & WAITING, Ordering::Relaxed);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipGetDeviceFlags(flags: Out<u32>) -> Status {
-    api(|rt| flags.set(rt.device(current()).flags.load(Ordering::Relaxed)))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceGetName(name: Out<u8>, room: i32, device: i32) -> Status {
-    api(|rt| name.set_text(&rt.info(device)?.name, room.try_into().unwrap_or(0)))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceGetUuid(out: Out<[u8; 16]>, device: i32) -> Status {
-    api(|rt| out.set(uuid(rt.gpu(device)?)))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceTotalMem(bytes: Out<u64>, device: i32) -> Status {
-    api(|rt| bytes.set(rt.info(device)?.arena.len))
+    api(|rt| flags.set(rt.device(rt.current()).flags.load(Ordering::Relaxed)))
 }
 
 #[unsafe(no_mangle)]
@@ -164,28 +110,11 @@ extern "C" fn hipDeviceComputeCapability(major: Out<u32>, minor: Out<u32>, devic
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipDeviceGetPCIBusId(id: Out<u8>, room: i32, device: i32) -> Status {
-    api(|rt| {
-        let (text, room) = (pci_bus_id(rt.gpu(device)?), room.try_into().unwrap_or(0));
-        id.set_text(&text, room).and(require(room > text.len()))
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceGetByPCIBusId(device: Out<i32>, id: In<u8>) -> Status {
-    api(|rt| {
-        let id = id.name()?;
-        device
-            .set(rt.gpus().find(|&gpu| pci_bus_id(gpu) == id).ok_or(Error::InvalidValue)?.0.into())
-    })
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetLimit(value: Out<u64>, limit: u32) -> Status {
     api(|rt| match value.check().map(|()| limit)? {
         LIMIT_STACK => value.set(STACK_BYTES),
         LIMIT_PRINTF => Err(Error::UnsupportedLimit),
-        LIMIT_HEAP => value.set(rt.process.gpu(current()).arena.len),
+        LIMIT_HEAP => value.set(rt.process.gpu(rt.current()).arena.len),
         _ => Err(Error::InvalidValue),
     })
 }
@@ -221,17 +150,6 @@ pub extern "C" fn hipDeviceSetSharedMemConfig(bank_size: u32) -> Status {
 pub extern "C" fn hipDeviceGetSharedMemConfig(bank_size: Out<u32>) -> Status {
     const FOUR_BYTES: u32 = 1;
     api(|_| bank_size.set(FOUR_BYTES))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) -> Status {
-    api(|rt| {
-        can.check()?;
-        if device != peer {
-            rt.gpu(device).and(rt.gpu(peer))?;
-        }
-        can.set(0)
-    })
 }
 
 #[unsafe(no_mangle)]

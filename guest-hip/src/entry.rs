@@ -1,18 +1,15 @@
-//! What every call goes through: no panic escapes, and its result becomes the last error.
+//! What every call goes through: its result becomes the last error.
 
 use std::cell::Cell;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::{self, Write};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::ffi::In;
-use crate::library::Abi;
+use evenbeat_guest_calls::entry::status;
+use evenbeat_guest_calls::entry::{quietly, refuse};
+use evenbeat_guest_calls::face::Abi;
+use evenbeat_guest_calls::ffi::In;
+use evenbeat_guest_calls::status::{Error, Result, Status};
+
+use crate::library::abi;
 use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
-
-/// Different notices that a process prints. Any more are dropped.
-const NOTICES: usize = 1024;
 
 thread_local! {
     /// The result of this thread's last call.
@@ -25,7 +22,7 @@ thread_local! {
 pub fn api(call: impl FnOnce(&'static Runtime) -> Result) -> Status {
     local(|| {
         let runtime = Runtime::get()?;
-        runtime.process.check()?;
+        runtime.check()?;
         call(runtime)
     })
 }
@@ -38,30 +35,6 @@ pub fn local(call: impl FnOnce() -> Result) -> Status {
         LAST_ERROR.set(status);
     }
     status
-}
-
-/// Runs a call that has no error to give. It gives `None` if it fails.
-pub fn quietly<T>(call: impl FnOnce() -> Result<T>) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(call)).ok()?.ok()
-}
-
-/// Prints a line on stderr, the first time only. It takes no lock, so a forked child may call it.
-pub fn notice(text: &str) {
-    static SEEN: [AtomicU64; NOTICES] = [const { AtomicU64::new(0) }; NOTICES];
-    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(text) | 1;
-    for slot in &SEEN {
-        match slot.compare_exchange(0, hash, Ordering::Relaxed, Ordering::Relaxed) {
-            Ok(_) => return drop(RawStderr.write_all(format!("evenbeat: {text}\n").as_bytes())),
-            Err(seen) if seen == hash => return,
-            Err(_) => {}
-        }
-    }
-}
-
-/// Names what is not supported, and gives the error for it.
-pub fn refuse(what: &str) -> Error {
-    notice(&format!("{what} is not supported"));
-    Error::NotSupported
 }
 
 /// The body of every export that `exports.txt` marks as refused.
@@ -81,7 +54,7 @@ extern "C" fn hipGetLastError() -> Status {
 /// Before ROCm 7, a call that succeeds clears the last error.
 #[unsafe(no_mangle)]
 extern "C" fn hipPeekAtLastError() -> Status {
-    let kept = quietly(|| Ok(Abi::get() >= Abi::V7)) == Some(true);
+    let kept = quietly(|| Ok(abi() >= Abi::V7)) == Some(true);
     or_failure(if kept { LAST_ERROR.get() } else { LAST_RESULT.get() })
 }
 
@@ -94,24 +67,5 @@ fn or_failure(last: Status) -> Status {
     match Runtime::attached() {
         Some(runtime) if last == 0 => status(|| Ok(runtime.process.check()?)),
         _ => last,
-    }
-}
-
-fn status(call: impl FnOnce() -> Result) -> Status {
-    let result = catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Error::Unknown));
-    result.map_or_else(|error| error as Status, |()| 0)
-}
-
-struct RawStderr;
-
-impl Write for RawStderr {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // SAFETY: the bytes are readable.
-        let written = unsafe { libc::write(2, bytes.as_ptr().cast(), bytes.len()) };
-        usize::try_from(written).map_err(|_| io::Error::last_os_error())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

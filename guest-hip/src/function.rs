@@ -1,12 +1,13 @@
 //! What a kernel needs, and how much of it the GPU holds at once.
 
 use evenbeat_guest::{Kernel, lock};
+use evenbeat_guest_calls::entry::quietly;
+use evenbeat_guest_calls::ffi::{Handle, Out, Ptr, require};
+use evenbeat_guest_calls::status::{Error, Result, Status};
 
-use crate::entry::{api, quietly};
-use crate::ffi::{Handle, Out, Ptr, require};
+use crate::entry::api;
 use crate::registry::REGISTRY;
 use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
 
 /// What AMD's runtime reports for every kernel.
 const PTX_VERSION: u32 = 30;

@@ -5,18 +5,19 @@ use std::sync::Arc;
 
 use evenbeat_core::device::KernelInfo;
 use evenbeat_core::limits::ARGUMENT_BYTES;
-use evenbeat_guest::{Grid, Kernel, StreamId};
+use evenbeat_guest::{Grid, StreamId};
+use evenbeat_guest_calls::arguments;
+use evenbeat_guest_calls::arguments::{Params, mention_printf};
+use evenbeat_guest_calls::event::event_for;
+use evenbeat_guest_calls::face::Abi;
+use evenbeat_guest_calls::ffi::{Dim3, Handle, In, Out, Ptr, require, require_or};
+use evenbeat_guest_calls::status::{Error, Result, Status};
 
-use crate::entry::{api, local, notice};
-use crate::event::event_for;
-use crate::ffi::{Dim3, Handle, In, Out, Ptr, require, require_or};
-use crate::library::Abi;
+use crate::entry::{api, local};
+use crate::library::abi;
 use crate::module::Function;
-use crate::runtime::{Runtime, current};
-use crate::status::{Error, Result, Status};
+use crate::runtime::Runtime;
 
-/// A pointer to each argument.
-pub type Params = In<In<u8>>;
 /// Tags and their values, which name one buffer with all the arguments.
 type Extra = In<In<u8>>;
 
@@ -63,7 +64,7 @@ impl Configuration {
 
     /// A `__global__` function runs on its stream's GPU, whichever is current.
     fn function(self, rt: &'static Runtime, stub: Ptr) -> Result<Arc<Function>> {
-        rt.function_on(rt.stream(self.stream).map_or(current(), StreamId::gpu), stub)
+        rt.function_on(rt.stream(self.stream).map_or(rt.current(), StreamId::gpu), stub)
     }
 
     fn of(self, function: &Function, args: Vec<u8>) -> Launch<'_> {
@@ -120,8 +121,7 @@ impl Launch<'_> {
         // Only ROCm 6 does not call this an invalid configuration.
         let threads: u128 = self.grid.block.iter().map(|&n| u128::from(n)).product();
         require(
-            threads <= rt.process.gpu(stream.gpu()).max_block_threads.into()
-                || Abi::get() != Abi::V6,
+            threads <= rt.process.gpu(stream.gpu()).max_block_threads.into() || abi() != Abi::V6,
         )?;
         if let Some(start) = start {
             rt.process.record(start, stream)?;
@@ -281,32 +281,13 @@ extern "C" fn hipLaunchByPtr(stub: Ptr) -> Status {
     })
 }
 
-pub fn mention_printf(kernel: &Kernel) {
-    if kernel.info().calls_host {
-        notice("a kernel may use printf or assert: its text is dropped");
-    }
-}
-
-/// Lays out a kernel's arguments. The bytes between them are zeros, not what the program had there.
 pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Vec<u8>> {
-    require(params.is_null() || extra.is_null())?;
-    require(kernel.argument_bytes() <= ARGUMENT_BYTES)?;
-    let mut args = vec![0; kernel.argument_bytes()];
-    let buffer = if extra.is_null() { None } else { Some(packed_buffer(extra)?) };
-    for (index, param) in kernel.params.iter().enumerate() {
-        let (start, len) = (param.offset as usize, param.size as usize);
-        args[start..start + len].copy_from_slice(match buffer {
-            Some(buffer) => &buffer.array(start + len)?[start..],
-            None => params.array(index + 1)?[index].array(len)?,
-        });
+    if extra.is_null() {
+        return arguments::pack(kernel, params, None);
     }
-    Ok(args)
-}
-
-/// Programs give a wrong size for it, or an `int`, and AMD's runtime does not read that either.
-fn packed_buffer(extra: &Extra) -> Result<&In<u8>> {
+    // Programs give a wrong size for the buffer, or an `int`. AMD's runtime does not read it either.
     for (index, tag) in [(0, 1), (2, 2), (4, 3)] {
         require(extra.array(index + 1)?[index].ptr() == Ptr(tag))?;
     }
-    Ok(&extra.array(2)?[1])
+    arguments::pack(kernel, params, Some(&extra.array(2)?[1]))
 }

@@ -1,4 +1,4 @@
-//! A drop-in `libamdhip64.so`: HIP's C interface on [`evenbeat_guest`].
+//! A drop-in `libamdhip64.so`: HIP's C interface on [`evenbeat_guest_calls`].
 //!
 //! The root package's build script links this crate into a shared library, with the symbols and
 //! versions in `exports.txt`. Where HIP's documentation is silent, a call checks its arguments in
@@ -7,14 +7,12 @@
 // The entry points have HIP's names.
 #![allow(non_snake_case)]
 
-mod advice;
 mod attribute;
+mod common;
 mod context;
 mod copy;
 mod device;
 mod entry;
-mod event;
-mod ffi;
 mod fill;
 mod function;
 mod graph;
@@ -24,13 +22,10 @@ mod memory;
 mod module;
 mod per_thread;
 mod pointer;
-mod pool;
 mod properties;
 mod registry;
 mod rtc;
 mod runtime;
 mod status;
 mod stream;
-mod stream_value;
 mod strided;
-mod virtual_memory;

@@ -5,46 +5,39 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use crate::entry::local;
-use crate::ffi::{In, Out, Ptr, require};
-use crate::status::Status;
+use evenbeat_guest_calls::face::Abi;
+use evenbeat_guest_calls::ffi::{In, Out, Ptr, require};
+use evenbeat_guest_calls::status::Status;
 
-/// The major version of HIP whose structures, numbers and habits the program expects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Abi {
-    V5 = 5,
-    V6 = 6,
-    V7 = 7,
+use crate::entry::local;
+
+/// The major version of HIP that the program expects. It is in the name that the loader was given.
+/// With none it is 6, whose structures 7 shares.
+pub fn abi() -> Abi {
+    static KNOWN: AtomicU8 = AtomicU8::new(0);
+    from_major(KNOWN.load(Ordering::Relaxed)).unwrap_or_else(|| {
+        let path = own_path().map(CStr::to_string_lossy).unwrap_or_default();
+        let abi = from_path(&path).unwrap_or(Abi::V6);
+        KNOWN.store(abi as u8, Ordering::Relaxed);
+        abi
+    })
 }
 
-impl Abi {
-    /// It is in the name that the loader was given. With none it is 6, whose structures 7 shares.
-    pub fn get() -> Self {
-        static KNOWN: AtomicU8 = AtomicU8::new(0);
-        Self::from_major(KNOWN.load(Ordering::Relaxed)).unwrap_or_else(|| {
-            let path = own_path().map(CStr::to_string_lossy).unwrap_or_default();
-            let abi = Self::from_path(&path).unwrap_or(Self::V6);
-            KNOWN.store(abi as u8, Ordering::Relaxed);
-            abi
-        })
-    }
+fn from_path(path: &str) -> Option<Abi> {
+    let (_, version) = path.rsplit('/').next()?.split_once(".so.")?;
+    from_major(version.split('.').next()?.parse().ok()?)
+}
 
-    fn from_path(path: &str) -> Option<Self> {
-        let (_, version) = path.rsplit('/').next()?.split_once(".so.")?;
-        Self::from_major(version.split('.').next()?.parse().ok()?)
-    }
+fn from_major(major: u8) -> Option<Abi> {
+    [Abi::V5, Abi::V6, Abi::V7].into_iter().find(|&abi| abi as u8 == major)
+}
 
-    fn from_major(major: u8) -> Option<Self> {
-        [Self::V5, Self::V6, Self::V7].into_iter().find(|&abi| abi as u8 == major)
-    }
-
-    /// The last minor release whose exports this library has.
-    fn version(self) -> i32 {
-        match self {
-            Self::V5 => 50_700_000,
-            Self::V6 => 60_400_000,
-            Self::V7 => 70_100_000,
-        }
+/// The last minor release whose exports this library has.
+fn release() -> i32 {
+    match abi() {
+        Abi::V5 => 50_700_000,
+        Abi::V6 => 60_400_000,
+        _ => 70_100_000,
     }
 }
 
@@ -60,7 +53,7 @@ pub fn look_up(library: &CStr, name: &CStr) -> Option<Ptr> {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipRuntimeGetVersion(version: Out<i32>) -> Status {
-    local(|| version.set(Abi::get().version()))
+    local(|| version.set(release()))
 }
 
 #[unsafe(no_mangle)]
@@ -139,9 +132,9 @@ mod tests {
 
     #[test]
     fn the_version_comes_from_the_file_name() {
-        assert_eq!(Abi::from_path("/lib/libamdhip64.so.5.2.21153"), Some(Abi::V5));
-        assert_eq!(Abi::from_path("wheel.libs/libamdhip64-1a2b.so.7"), Some(Abi::V7));
-        assert_eq!(Abi::from_path("/a.so.5/libamdhip64.so"), None);
+        assert_eq!(from_path("/lib/libamdhip64.so.5.2.21153"), Some(Abi::V5));
+        assert_eq!(from_path("wheel.libs/libamdhip64-1a2b.so.7"), Some(Abi::V7));
+        assert_eq!(from_path("/a.so.5/libamdhip64.so"), None);
     }
 
     #[test]

@@ -12,11 +12,11 @@ use std::sync::Arc;
 use evenbeat_core::device::{Extent, Region};
 use evenbeat_core::limits::MODULE_BYTES;
 use evenbeat_guest::{GpuId, Kernel, Module, Until, lock};
+use evenbeat_guest_calls::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
+use evenbeat_guest_calls::status::{Error, Result, Status};
 
 use crate::entry::api;
-use crate::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
-use crate::runtime::{Runtime, current};
-use crate::status::{Error, Result, Status};
+use crate::runtime::Runtime;
 
 /// A module has a variable with this after its name for the first value of each `__managed__` one.
 const MANAGED_SUFFIX: &str = ".managed";
@@ -118,7 +118,7 @@ impl Runtime {
 
     /// The kernel that a `__global__` function's address names, on the current GPU.
     pub fn function_of(&self, stub: Ptr) -> Result<Arc<Function>> {
-        self.function_on(current(), stub)
+        self.function_on(self.current(), stub)
     }
 
     /// The same, on any GPU.
@@ -159,7 +159,7 @@ impl Runtime {
     }
 
     fn load_module(&self, image: &[u8]) -> Result<Handle> {
-        let gpu = current();
+        let gpu = self.current();
         let mut loaded = Loaded::new(self.process.load(gpu, image)?);
         for global in self.process.global_names(&loaded.module)? {
             if let Some(name) = global.strip_suffix(MANAGED_SUFFIX) {

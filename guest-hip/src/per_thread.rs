@@ -1,33 +1,20 @@
 //! The `_spt` calls, which a program built with `-fgpu-default-stream=per-thread` makes. Each is
 //! its plain twin, with the thread's own stream in place of the null stream.
 
-use std::cell::Cell;
+use evenbeat_guest_calls::arguments::Params;
+use evenbeat_guest_calls::entry::per_thread;
+use evenbeat_guest_calls::ffi::{Dim3, Handle, In, Pitched, Ptr, Size3};
+use evenbeat_guest_calls::status::Status;
 
-use crate::ffi::{Dim3, Handle, In, Out, Pitched, Ptr, Size3};
-use crate::launch::Params;
-use crate::status::Status;
-use crate::stream::{Callback, HostFunction};
 use crate::strided::Copy3D;
-use crate::{copy, event, fill, graph, launch, stream, strided};
-
-thread_local! {
-    static IS_DEFAULT: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether the call in progress is one of these.
-pub fn is_default() -> bool {
-    IS_DEFAULT.get()
-}
+use crate::{copy, fill, launch, strided};
 
 macro_rules! twins {
     ($($module:ident::$plain:ident($($arg:ident: $type:ty),*);)*) => {$(
         const _: () = {
             #[unsafe(export_name = concat!(stringify!($plain), "_spt"))]
             extern "C" fn twin($($arg: $type),*) -> Status {
-                IS_DEFAULT.set(true);
-                let status = $module::$plain($($arg),*);
-                IS_DEFAULT.set(false);
-                status
+                per_thread(|| $module::$plain($($arg),*))
             }
         };
     )*};
@@ -62,22 +49,5 @@ twins! {
     );
     launch::hipLaunchCooperativeKernel(
         stub: Ptr, blocks: Dim3, block: Dim3, params: Params, shared: u32, on: Handle
-    );
-    event::hipEventRecord(event: Handle, on: Handle);
-    event::hipStreamWaitEvent(on: Handle, event: Handle, flags: u32);
-    stream::hipStreamQuery(on: Handle);
-    stream::hipStreamSynchronize(on: Handle);
-    stream::hipStreamGetFlags(on: Handle, flags: Out<u32>);
-    stream::hipStreamGetPriority(on: Handle, priority: Out<i32>);
-    stream::hipStreamAddCallback(on: Handle, callback: Callback, data: Ptr, flags: u32);
-    stream::hipLaunchHostFunc(on: Handle, function: HostFunction, data: Ptr);
-    graph::hipGraphLaunch(instance: Handle, on: Handle);
-    graph::hipStreamBeginCapture(on: Handle, mode: u32);
-    graph::hipStreamEndCapture(on: Handle, graph: Out<Handle>);
-    graph::hipStreamIsCapturing(on: Handle, status: Out<u32>);
-    graph::hipStreamGetCaptureInfo(on: Handle, status: Out<u32>, id: Out<u64>);
-    graph::hipStreamGetCaptureInfo_v2(
-        on: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, frontier: Out<Ptr>,
-        count: Out<usize>
     );
 }

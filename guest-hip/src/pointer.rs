@@ -1,16 +1,17 @@
 //! What a pointer points to.
 
 use evenbeat_guest::{Kind, Place, lock};
+use evenbeat_guest_calls::advice::NO_DEVICE;
+use evenbeat_guest_calls::entry::refuse;
+use evenbeat_guest_calls::face::Abi;
+use evenbeat_guest_calls::ffi::{In, Out, Ptr, require};
+use evenbeat_guest_calls::memory::{flags_of, kind_of};
+use evenbeat_guest_calls::status::{Error, Result, Status};
+use evenbeat_guest_calls::strided::MemoryType;
 
-use crate::advice::Advice;
-use crate::entry::{api, refuse};
-use crate::ffi::{In, Out, Ptr, require};
-use crate::library::Abi;
-use crate::memory::{flags_of, kind_of};
-use crate::runtime::{Runtime, current};
-use crate::status::{Error, Result, Status};
-
-pub const NO_DEVICE: i32 = -2;
+use crate::entry::api;
+use crate::library::abi;
+use crate::runtime::Runtime;
 
 const MEMORY_TYPE: u32 = 2;
 const DEVICE_POINTER: u32 = 3;
@@ -24,46 +25,6 @@ const RANGE_SIZE: u32 = 12;
 const MAPPED: u32 = 13;
 const ACCESS_FLAGS: u32 = 16;
 const LAST_ATTRIBUTE: u32 = 17;
-
-/// What the program has said about a buffer, for it to read back.
-#[derive(Default)]
-pub struct Notes {
-    /// Whether plain copies and fills wait even when they stay within the GPU.
-    sync_memops: bool,
-    pub advice: Advice,
-}
-
-impl Runtime {
-    pub fn syncs_memops(&self, place: &Place) -> bool {
-        lock(&self.notes).get(&place.buffer.id).is_some_and(|notes| notes.sync_memops)
-    }
-}
-
-/// `hipMemoryType`, whose numbers changed in ROCm 6.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MemoryType {
-    Host,
-    Device,
-    Managed,
-    Array,
-    Unified,
-}
-
-impl MemoryType {
-    pub fn from_number(number: u32) -> Result<Self> {
-        let all = [Self::Host, Self::Device, Self::Managed, Self::Array, Self::Unified];
-        all.into_iter().find(|it| it.number() == number).ok_or(Error::InvalidValue)
-    }
-
-    fn number(self) -> u32 {
-        let numbers = if Abi::get() == Abi::V5 { [0, 1, 4, 2, 3] } else { [1, 2, 3, 10, 11] };
-        numbers[self as usize]
-    }
-
-    fn of(place: &Place) -> Self {
-        if place.buffer.kind.is_host() { Self::Host } else { Self::Device }
-    }
-}
 
 /// `hipPointerAttribute_t`.
 #[derive(Default)]
@@ -80,16 +41,17 @@ struct Attributes {
 #[unsafe(no_mangle)]
 extern "C" fn hipPointerGetAttributes(attributes: Out<Attributes>, ptr: Ptr) -> Status {
     api(|rt| {
-        require(!ptr.is_null() || Abi::get() >= Abi::V7)?;
+        require(!ptr.is_null() || abi() >= Abi::V7)?;
         let Ok(place) = rt.place(ptr) else {
             attributes.set(Attributes { device: NO_DEVICE, ..Attributes::default() })?;
-            return require(Abi::get() >= Abi::V6);
+            return require(abi() >= Abi::V6);
         };
         let managed = kind_of(&place) == Kind::Managed;
-        let named = managed && Abi::get() >= Abi::V6;
+        let named = managed && abi() >= Abi::V6;
         attributes.set(Attributes {
-            memory_type: if named { MemoryType::Managed } else { MemoryType::of(&place) }.number(),
-            device: place.buffer.gpu.0.into(),
+            memory_type: if named { MemoryType::Managed } else { MemoryType::of(&place) }
+                .number(abi()),
+            device: rt.ordinal(place.buffer.gpu),
             on_gpu: for_kernels(rt, &place),
             on_host: on_host(&place).unwrap_or_default(),
             is_managed: managed.into(),
@@ -157,9 +119,10 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
     }
     let place = rt.place(ptr).ok();
     match attribute {
-        MEMORY_TYPE => answer(value, place.map(|it| MemoryType::of(&it).number())),
+        MEMORY_TYPE => answer(value, place.map(|it| MemoryType::of(&it).number(abi()))),
         DEVICE_POINTER => {
-            let user = |it: Place| if it.buffer.kind.is_host() { current() } else { it.buffer.gpu };
+            let user =
+                |it: Place| if it.buffer.kind.is_host() { rt.current() } else { it.buffer.gpu };
             answer(
                 value,
                 place.map(|it| rt.process.reach(it, user(it))).transpose()?.map(Ptr::from),
@@ -171,10 +134,10 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
         IS_MANAGED => answer(value, place.map(|it| kind_of(&it) == Kind::Managed)),
         DEVICE_ORDINAL => value
             .cast()
-            .set(place.map_or(NO_DEVICE, |it| it.buffer.gpu.0.into()))
+            .set(place.map_or(NO_DEVICE, |it| rt.ordinal(it.buffer.gpu)))
             .and(require(place.is_some())),
         RANGE_START => answer(value, place.map(|it| Ptr::from(it.buffer.extent.addr))),
-        RANGE_SIZE if Abi::get() >= Abi::V7 => answer(value, place.map(|it| it.buffer.extent.len)),
+        RANGE_SIZE if abi() >= Abi::V7 => answer(value, place.map(|it| it.buffer.extent.len)),
         RANGE_SIZE => answer(value, place.map(|it| it.buffer.extent.len as u32)),
         MAPPED => answer(value, place.map(|_| true)),
         ACCESS_FLAGS => value.cast().set(place.map_or(0, |it| flags_of(&it))),
@@ -186,7 +149,7 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
 /// Libraries ask for all attributes just to learn a pointer's kind, so this makes no shadow. A
 /// launch takes the host's own pointer as an argument.
 fn for_kernels(rt: &Runtime, place: &Place) -> Ptr {
-    rt.process.on_gpu(place, current()).unwrap_or(place.addr()).into()
+    rt.process.on_gpu(place, rt.current()).unwrap_or(place.addr()).into()
 }
 
 fn on_host(place: &Place) -> Option<Ptr> {

@@ -3,12 +3,12 @@
 //! A field that is zero here, as all those about textures are, is folded into an array.
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
+use evenbeat_guest_calls::devices::uuid;
+use evenbeat_guest_calls::ffi::Out;
+use evenbeat_guest_calls::memory::{MAX_PITCH, PITCH_ALIGNMENT};
+use evenbeat_guest_calls::status::Status;
 
-use crate::device::uuid;
 use crate::entry::api;
-use crate::ffi::Out;
-use crate::memory::{MAX_PITCH, PITCH_ALIGNMENT};
-use crate::status::Status;
 
 /// `hipDeviceArch_t`: all atomics, doubles, votes, shuffles, system fences and 3D grids.
 const FEATURES: u32 = 0b0_1001_0111_1111_1111;

@@ -9,12 +9,13 @@ use std::sync::Mutex;
 
 use evenbeat_core::device::Extent;
 use evenbeat_guest::{GpuId, Kind, Module, in_host_function, lock};
+use evenbeat_guest_calls::entry::{notice, quietly};
+use evenbeat_guest_calls::ffi::{Class, Handle, In, Out, Ptr, require};
+use evenbeat_guest_calls::status::{Error, Result, Status};
 
-use crate::entry::{api, notice, quietly};
-use crate::ffi::{Class, Handle, In, Out, Ptr, require};
+use crate::entry::api;
 use crate::module::image_at;
-use crate::runtime::{Runtime, current, watch_forks};
-use crate::status::{Error, Result, Status};
+use crate::runtime::{Runtime, watch_forks};
 
 /// Code that is sent as it is registered, while the session's opening phase lets it load unseen.
 /// A module that would go past this, and every later one, is sent at its first use.
@@ -139,8 +140,10 @@ impl Runtime {
             let registered = managed.filter(|_| lock(&REGISTRY).is_managed(symbol));
             return registered.map(|place| place.buffer.extent).ok_or(Error::InvalidSymbol);
         };
-        let found =
-            self.process.global(&self.ready_module(current(), binary)?, &name).map_err(Error::from);
+        let found = self
+            .process
+            .global(&self.ready_module(self.current(), binary)?, &name)
+            .map_err(Error::from);
         found.map_err(|error| if error == Error::NotFound { Error::InvalidSymbol } else { error })
     }
 
@@ -256,8 +259,9 @@ fn send_early(handle: Handle, image: Ptr) -> Option<()> {
     // SAFETY: the image is part of the program, which is running its constructors.
     let image = unsafe { image_at(image) }.ok()?;
     // Each GPU has a link of its own, so the largest code counts.
-    let codes: Vec<_> =
-        rt.gpus().filter_map(|gpu| Some((gpu, rt.process.select(gpu, image).ok()?))).collect();
+    let codes: Vec<_> = GpuId::all(rt.process.gpus().len())
+        .filter_map(|gpu| Some((gpu, rt.process.select(gpu, image).ok()?)))
+        .collect();
     let mut registry = lock(&REGISTRY);
     let left = registry.eager_bytes.checked_sub(codes.iter().map(|(_, code)| code.len()).max()?);
     registry.eager_bytes = left.unwrap_or(0);

@@ -4,10 +4,11 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem;
 
-use crate::entry::{notice, quietly};
-use crate::ffi::Ptr;
-use crate::library::{Abi, look_up};
-use crate::status::Error;
+use evenbeat_guest_calls::entry::{notice, quietly};
+use evenbeat_guest_calls::ffi::Ptr;
+use evenbeat_guest_calls::status::Error;
+
+use crate::library::{abi, look_up};
 
 /// `HIPRTC_ERROR_INTERNAL_ERROR`.
 const FAILED: u32 = 11;
@@ -59,7 +60,7 @@ forward! {
 
 fn find(name: &str) -> Option<Ptr> {
     quietly(|| {
-        let library = format!("libhiprtc.so.{}", Abi::get() as u8);
+        let library = format!("libhiprtc.so.{}", abi() as u8);
         let [library, symbol] = [&*library, name].map(|it| CString::new(it).unwrap_or_default());
         let libraries: [&CStr; 2] = [&library, c"libhiprtc.so"];
         libraries.iter().find_map(|library| look_up(library, &symbol)).ok_or_else(|| {

@@ -1,31 +1,17 @@
-//! HIP's error codes, and their names.
+//! The names of HIP's error codes.
 
 use std::ffi::c_char;
 
-use evenbeat_core::device::BadLaunch;
-use evenbeat_core::failure::{Failure, FaultKind};
-use evenbeat_core::graph::GraphError;
-use evenbeat_guest::{CaptureError, OrderError};
+use evenbeat_guest_calls::ffi::{Out, require};
+use evenbeat_guest_calls::status::{Error, Status};
 
-use crate::entry::{local, notice};
-use crate::ffi::{Out, require};
-
-/// `hipError_t`: zero, or an [`Error`].
-pub type Status = u32;
-
-pub type Result<T = ()> = std::result::Result<T, Error>;
+use crate::entry::local;
 
 macro_rules! codes {
     (
         given { $($given:ident = $code:literal: $text:literal,)* }
         others { $($other:ident = $other_code:literal,)* }
     ) => {
-        /// The errors that this library gives.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Error {
-            $($given = $code,)*
-        }
-
         /// A code's name and description, each with a terminator. One that only AMD's runtime
         /// gives is described by its name.
         fn describe(status: Status) -> Option<[&'static str; 2]> {
@@ -99,70 +85,6 @@ codes! {
         SharedObjectSymbolNotFound = 302, SharedObjectInitFailed = 303, LaunchOutOfResources = 701,
         LaunchTimeOut = 702, PeerAccessAlreadyEnabled = 704, PeerAccessNotEnabled = 705,
         SetOnActiveProcess = 708, RuntimeMemory = 1052, RuntimeOther = 1053,
-    }
-}
-
-impl From<evenbeat_guest::Error> for Error {
-    /// What a code cannot say goes to stderr.
-    fn from(error: evenbeat_guest::Error) -> Self {
-        use evenbeat_guest::Error as Guest;
-        let told = |code| {
-            notice(&error.to_string());
-            code
-        };
-        match &error {
-            Guest::NoSession | Guest::Attach(_) => told(Self::NoDevice),
-            // `evenbeat run` prints the others. These two may be news of its own end.
-            Guest::Failed(Failure::Link(_) | Failure::Protocol(_)) => told(Self::Unknown),
-            Guest::Failed(failure) => failure.into(),
-            Guest::Forked => told(Self::NotInitialized),
-            Guest::Order(OrderError::NoStream) => Self::ContextIsDestroyed,
-            Guest::Order(OrderError::NoEvent) | Guest::Untimed | Guest::WrongGpu => {
-                Self::InvalidHandle
-            }
-            Guest::Order(_) => told(Self::OutOfMemory),
-            Guest::NotReady => Self::NotReady,
-            Guest::OutOfMemory => Self::OutOfMemory,
-            Guest::NoBuffer | Guest::BadRegion => Self::InvalidValue,
-            Guest::Registered => Self::HostMemoryAlreadyRegistered,
-            Guest::Launch(BadLaunch::Grid | BadLaunch::Block | BadLaunch::Cluster) => {
-                Self::InvalidConfiguration
-            }
-            Guest::Launch(BadLaunch::Bounds) => told(Self::LaunchFailure),
-            Guest::Launch(BadLaunch::Shared | BadLaunch::Arguments { .. }) => Self::InvalidValue,
-            Guest::NotResident(_) => Self::CooperativeLaunchTooLarge,
-            Guest::Image(evenbeat_codeobj::Error::NoCode { .. }) => told(Self::NoBinaryForGpu),
-            Guest::Image(_) | Guest::Refused(_) => told(Self::InvalidImage),
-            Guest::NoSymbol(_) => Self::NotFound,
-            Guest::Graph(GraphError::TooLarge) => told(Self::OutOfMemory),
-            Guest::Graph(GraphError::Cycle) | Guest::StillLive => told(Self::InvalidValue),
-            Guest::Graph(_) | Guest::Mismatch(_) => Self::InvalidValue,
-            Guest::Capture(error) => match error {
-                CaptureError::Unsupported => Self::StreamCaptureUnsupported,
-                CaptureError::Spoilt => Self::StreamCaptureInvalidated,
-                CaptureError::Merge => Self::StreamCaptureMerge,
-                CaptureError::Unmatched => Self::StreamCaptureUnmatched,
-                CaptureError::Unjoined => Self::StreamCaptureUnjoined,
-                CaptureError::Isolation => Self::StreamCaptureIsolation,
-                CaptureError::Implicit => Self::StreamCaptureImplicit,
-                CaptureError::Event => Self::CapturedEvent,
-                CaptureError::WrongThread => Self::StreamCaptureWrongThread,
-                CaptureError::State => Self::IllegalState,
-            },
-            Guest::Unsupported(_) => told(Self::NotSupported),
-        }
-    }
-}
-
-impl From<&Failure> for Error {
-    fn from(failure: &Failure) -> Self {
-        match failure {
-            Failure::Fault(FaultKind::Address, _) => Self::IllegalAddress,
-            Failure::Fault(FaultKind::Trap, _) => Self::Assert,
-            Failure::Fault(..) | Failure::Launch(_) | Failure::WorkerDied(_) => Self::LaunchFailure,
-            Failure::Ended => Self::Deinitialized,
-            Failure::Integrity(_) | Failure::Protocol(_) | Failure::Link(_) => Self::Unknown,
-        }
     }
 }
 

@@ -2,17 +2,17 @@
 
 use evenbeat_core::device::Region;
 use evenbeat_guest::Until;
+use evenbeat_guest_calls::entry::refuse;
+use evenbeat_guest_calls::face::Abi;
+use evenbeat_guest_calls::ffi::{Handle, In, Pitched, Ptr, Size3, require, require_or};
+use evenbeat_guest_calls::memory::MAX_PITCH;
+use evenbeat_guest_calls::status::{Error, Result, Status};
+use evenbeat_guest_calls::strided::{ARRAYS, DriverCopy2D, End, Ends, Memory, driver_2d};
 
-use crate::copy::Way;
-use crate::entry::{api, refuse};
-use crate::ffi::{Handle, In, Pitched, Ptr, Size3, require, require_or};
-use crate::library::Abi;
-use crate::memory::MAX_PITCH;
-use crate::pointer::MemoryType;
+use crate::copy::{Way, check_way};
+use crate::entry::api;
+use crate::library::abi;
 use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
-
-const ARRAYS: &str = "a copy to or from an array";
 
 /// `hipMemcpy3DParms`.
 #[derive(Clone, Copy)]
@@ -32,21 +32,6 @@ struct End3D {
     memory: Pitched,
 }
 
-/// `hip_Memcpy2D`.
-#[repr(C)]
-struct DriverCopy2D {
-    from: DriverEnd2D,
-    to: DriverEnd2D,
-    size: [u64; 2],
-}
-
-#[repr(C)]
-struct DriverEnd2D {
-    origin: [u64; 2],
-    memory: Memory,
-    pitch: u64,
-}
-
 /// `HIP_MEMCPY3D`, whose numbers have 32 bits before ROCm 6.
 #[repr(C)]
 struct DriverCopy3D<N> {
@@ -57,46 +42,6 @@ struct DriverCopy3D<N> {
     to: Memory,
     to_steps: [N; 2],
     size: [N; 3],
-}
-
-#[repr(C)]
-struct Memory {
-    memory_type: u32,
-    host: Ptr,
-    device: Ptr,
-    array: Ptr,
-}
-
-/// One end of a copy, whichever structure named it.
-struct End {
-    ptr: Ptr,
-    /// Whether it is said to be on the GPU.
-    on_gpu: bool,
-    origin: [u64; 3],
-    /// Zero for rows with no gap.
-    pitch: u64,
-    /// The rows in a layer, or zero for as many as are copied.
-    rows: u64,
-}
-
-/// The destination and the source of a copy, or why either is wrong, and its size.
-pub struct Ends([Result<End>; 2], [u64; 3]);
-
-impl Ends {
-    /// `None` for a copy of nothing, which succeeds whatever its ends are.
-    pub fn regions(self, rt: &Runtime) -> Result<Option<[Region; 2]>> {
-        let Self([to, from], size) = self;
-        if size.contains(&0) {
-            return Ok(None);
-        }
-        let (to, from) = (to?, from?);
-        Ok(Some([to.region(rt, size)?, from.region(rt, size)?]))
-    }
-
-    fn run(self, rt: &'static Runtime, stream: Handle, until: Until) -> Result {
-        let stream = rt.stream(stream)?;
-        self.regions(rt)?.map_or(Ok(()), |[to, from]| rt.copy(stream, to, from, until))
-    }
 }
 
 impl Copy3D {
@@ -121,43 +66,13 @@ impl Copy3D {
             require(memory.pitch < MAX_PITCH && x.saturating_add(size[0]) <= memory.pitch)?;
         }
         let way = Way::from_number(self.kind)?;
-        rt.check_way(self.to.memory.ptr, self.from.memory.ptr, way)?;
+        check_way(rt, self.to.memory.ptr, self.from.memory.ptr, way)?;
         let end = |side: usize| {
             let End3D { origin: Size3(origin), memory, .. } = *ends[side];
             let Pitched { ptr, pitch, height: rows, .. } = memory;
             Ok(End { ptr, on_gpu: said_on_gpu(way)[side], origin, pitch, rows })
         };
         Ok(Ends([end(0), end(1)], size))
-    }
-}
-
-impl Memory {
-    fn end(&self, origin: [u64; 3], [pitch, rows]: [u64; 2]) -> Result<End> {
-        let (ptr, on_gpu) = match MemoryType::from_number(self.memory_type)? {
-            MemoryType::Host => (self.host, false),
-            MemoryType::Device => (self.device, true),
-            MemoryType::Unified | MemoryType::Managed => (self.device, false),
-            MemoryType::Array => return Err(refuse(ARRAYS)),
-        };
-        Ok(End { ptr, on_gpu, origin, pitch, rows })
-    }
-}
-
-impl End {
-    fn region(&self, rt: &Runtime, [width, height, depth]: [u64; 3]) -> Result<Region> {
-        let [x, y, z] = self.origin;
-        let row_pitch = if self.pitch == 0 { width } else { self.pitch };
-        let rows = if self.rows == 0 { height } else { self.rows };
-        require(width <= row_pitch && height <= rows)?;
-        let layer_pitch = row_pitch.saturating_mul(rows);
-        let before = layer_pitch.saturating_mul(z).saturating_add(row_pitch.saturating_mul(y));
-        let skipped = before.saturating_add(x);
-        match rt.place(self.ptr) {
-            Ok(place) => require(skipped < place.room())?,
-            Err(_) => require(!self.on_gpu && skipped < isize::MAX as u64)?,
-        }
-        let addr = self.ptr.addr()?.offset(skipped);
-        Ok(Region { addr, width, height, depth, row_pitch, layer_pitch })
     }
 }
 
@@ -202,7 +117,7 @@ pub extern "C" fn hipMemcpy3DAsync(copy: In<Copy3D>, stream: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipMemcpyParam2D(copy: In<DriverCopy2D>) -> Status {
-    api(|rt| driver_2d(rt, copy.get()?, Handle::NULL, Until::Done))
+    api(|rt| driver_2d(rt, copy, Handle::NULL, Until::Done))
 }
 
 #[unsafe(no_mangle)]
@@ -212,7 +127,7 @@ extern "C" fn hipDrvMemcpy2DUnaligned(copy: In<DriverCopy2D>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipMemcpyParam2DAsync(copy: In<DriverCopy2D>, stream: Handle) -> Status {
-    api(|rt| driver_2d(rt, copy.get()?, stream, Until::Enqueued))
+    api(|rt| driver_2d(rt, copy, stream, Until::Enqueued))
 }
 
 #[unsafe(no_mangle)]
@@ -243,21 +158,16 @@ fn copy_2d(
     Ends([end(0), end(1)], [width, height, 1]).run(rt, stream, until)
 }
 
-fn driver_2d(rt: &'static Runtime, copy: &DriverCopy2D, stream: Handle, until: Until) -> Result {
-    let end = |end: &DriverEnd2D| end.memory.end([end.origin[0], end.origin[1], 0], [end.pitch, 0]);
-    Ends([end(&copy.to), end(&copy.from)], [copy.size[0], copy.size[1], 1]).run(rt, stream, until)
-}
-
 /// Reads a `HIP_MEMCPY3D`.
 pub fn driver_3d(copy: &In<u8>) -> Result<Ends> {
     fn read<N: Copy + Into<u64>>(copy: &DriverCopy3D<N>) -> Ends {
         let end = |memory: &Memory, [x, y, z, _]: [N; 4], steps: [N; 2]| {
-            memory.end([x, y, z].map(N::into), steps.map(N::into))
+            memory.end(abi(), [x, y, z].map(N::into), steps.map(N::into))
         };
         let to = end(&copy.to, copy.to_origin, copy.to_steps);
         Ends([to, end(&copy.from, copy.from_origin, copy.from_steps)], copy.size.map(N::into))
     }
-    Ok(match Abi::get() {
+    Ok(match abi() {
         Abi::V5 => read::<u32>(copy.cast().get()?),
         _ => read::<u64>(copy.cast().get()?),
     })

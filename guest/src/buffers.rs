@@ -27,7 +27,8 @@ pub struct Buffer {
 #[derive(Clone, Copy)]
 pub(crate) struct Shadow {
     pub(crate) addr: DeviceAddr,
-    pub(crate) allocation: DeviceAddr,
+    /// A variable of a module has none.
+    pub(crate) allocation: Option<DeviceAddr>,
 }
 
 /// The kinds of [`Buffer`].

@@ -51,6 +51,28 @@ impl Process {
         Ok(extent.addr)
     }
 
+    /// Gives a module's variable a copy on the host, which is kept coherent with it for as long as
+    /// the process lives. No kernel may be using it. The stream is on its GPU.
+    pub fn share_variable(&self, stream: StreamId, variable: Extent) -> Result<Extent, Error> {
+        let (gpu, mut value) = (stream.gpu(), vec![0; variable.len as usize]);
+        self.download(stream, &mut value, variable.addr)?;
+        let skipped = variable.addr.0 % ALIGNMENT;
+        let host = Extent {
+            addr: address_space::map(skipped + variable.len)?.addr.offset(skipped),
+            ..variable
+        };
+        // SAFETY: the memory is new, is as long as the value, and is never unmapped.
+        unsafe {
+            address_space::pointer(host.addr).copy_from(value.as_ptr(), value.len());
+            self.coherence[gpu.index()].share(host, variable.addr)?;
+        }
+        let mut buffers = self.buffers()?;
+        buffers.remove(variable.addr, &[Kind::Global]);
+        buffers.insert(gpu, host, Kind::Registered, 0, None);
+        buffers.shadow(host.addr, gpu, Shadow { addr: variable.addr, allocation: None });
+        Ok(host)
+    }
+
     /// Treats memory of the program's own as pinned.
     ///
     /// # Safety
@@ -137,7 +159,11 @@ impl Process {
         // SAFETY: the memory stays until `release`, which ends the sharing first.
         unsafe { self.coherence[gpu.index()].share(extent, on_gpu) }
             .inspect_err(|_| self.link.send(&Request::Free(allocation)))?;
-        self.buffers()?.shadow(extent.addr, gpu, Shadow { addr: on_gpu, allocation });
+        self.buffers()?.shadow(
+            extent.addr,
+            gpu,
+            Shadow { addr: on_gpu, allocation: Some(allocation) },
+        );
         Ok(on_gpu.offset(place.offset))
     }
 
@@ -185,7 +211,7 @@ impl Process {
         let shadows = self.buffers()?.remove_shadows(buffer.extent.addr);
         for (gpu, shadow) in shadows {
             self.coherence[gpu.index()].unshare(buffer.extent.addr)?;
-            self.link.send(&Request::Free(shadow.allocation));
+            shadow.allocation.inspect(|&allocation| self.link.send(&Request::Free(allocation)));
         }
         match (buffer.kind, self.reservation) {
             // SAFETY: the buffer was mapped here, and its last use has settled.

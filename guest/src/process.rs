@@ -40,8 +40,13 @@ impl Process {
     /// Attaches to the session that `evenbeat run` started this program in, and
     /// [reserves](Self::reserve_addresses) its addresses.
     pub fn from_environment() -> Result<Self, Error> {
+        Self::attach_from_environment()?.reserve_addresses()
+    }
+
+    /// The same, and reserves nothing.
+    pub fn attach_from_environment() -> Result<Self, Error> {
         let name = std::env::var(SESSION_VARIABLE).map_err(|_| Error::NoSession)?;
-        Self::attach(Attachment::connect(&name).map_err(cannot_attach)?)?.reserve_addresses()
+        Self::attach(Attachment::connect(&name).map_err(cannot_attach)?)
     }
 
     /// Attaches through rings that a client has offered.

@@ -30,6 +30,10 @@ pub struct GpuArgs {
     /// The memory of each GPU that a session can allocate [default: nearly all that is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub arena: Option<u64>,
+    /// The compute units of each GPU that only evenbeat's kernels use; with 0, the program's kernels
+    /// delay those [default: 8 on NVIDIA]
+    #[arg(long, value_name = "N")]
+    pub reserved_units: Option<u32>,
     /// The simulator's target, gfx90a or gfx942 [default: the program's, else gfx90a]
     #[arg(long, value_name = "TARGET")]
     pub sim_arch: Option<Arch>,
@@ -67,6 +71,11 @@ impl GpuArgs {
 
     /// Checks that these can be the arguments for a number of GPUs.
     pub fn check(&self, gpus: u32) -> anyhow::Result<()> {
+        if self.reserved_units == Some(0) {
+            say!(
+                "warning: with no reserved units, the bus shows how long the program's kernels run"
+            );
+        }
         let named = self.devices.len();
         ensure!(
             [0, gpus as usize].contains(&named),
@@ -83,6 +92,7 @@ impl GpuArgs {
         let mut command = super::myself("worker");
         command.args(["--backend", &self.backend().name(), "--index", &gpu.to_string()]);
         command.args(self.arena.map(|bytes| format!("--arena={bytes}")));
+        command.args(self.reserved_units.map(|units| format!("--reserved-units={units}")));
         command.args(self.sim_arch.map(|arch| format!("--sim-arch={arch}")));
         command.args(self.sim_machine_code.then_some("--sim-machine-code"));
         command.envs(self.backend().environment().iter().copied());
@@ -90,7 +100,8 @@ impl GpuArgs {
     }
 
     pub fn open(&self, gpu: u32, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {
-        let setup = Setup { arena_bytes: self.arena, ..setup };
+        let reserved_units = setup.reserved_units.or(self.reserved_units);
+        let setup = Setup { arena_bytes: self.arena, reserved_units, ..setup };
         Ok(match self.backend() {
             Backend::Sim => {
                 let (arch, machine_code_builtins) =

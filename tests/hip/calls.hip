@@ -11,7 +11,9 @@
 #include "kernels.h"
 #include "memory.h"
 #include "order.h"
+#ifndef __NVCC__
 #include "session.h"
+#endif
 
 int main(int count, char** arguments) {
     std::setvbuf(stdout, nullptr, _IOLBF, 0);

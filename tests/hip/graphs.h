@@ -4,7 +4,8 @@
 
 // A call that is newer than the headers and the library that this is built with.
 template <typename... Args> static hipError_t newer(const char* name, Args... args) {
-    return reinterpret_cast<hipError_t (*)(Args...)>(dlsym(RTLD_DEFAULT, name))(args...);
+    std::string symbol = BY_VENDOR(name, "cuda" + std::string(name + 3));
+    return reinterpret_cast<hipError_t (*)(Args...)>(dlsym(RTLD_DEFAULT, symbol.c_str()))(args...);
 }
 
 struct Graph {
@@ -28,7 +29,9 @@ struct Graph {
     hipGraphNode_t append(Gpu& gpu, int digit, std::vector<hipGraphNode_t> after = {}) {
         int count = gpu.count, factor = 10;
         void* args[] = {&gpu.data, &count, &factor, &digit};
-        hipKernelNodeParams params{dim3(64), nullptr, (void*)scale_add, dim3(1), args, 0};
+        hipKernelNodeParams params{};
+        params.func = (void*)scale_add, params.kernelParams = args;
+        params.gridDim = dim3(1), params.blockDim = dim3(64);
         hipGraphNode_t node;
         OK(hipGraphAddKernelNode(&node, handle, after.data(), after.size(), &params));
         return node;
@@ -53,7 +56,8 @@ CASE(a_graph_runs_its_nodes_in_the_order_of_its_edges) {
     child.append(gpu, 3, {child.append(gpu, 2)});
     hipGraphNode_t last = graph.append(gpu, 4), first = graph.append(gpu, 1), nested, fill;
     OK(hipGraphAddChildGraphNode(&nested, graph, &first, 1, child));
-    hipMemsetParams zeros{gpu.data, 4, 1, 0, 0, 1};
+    hipMemsetParams zeros{};
+    zeros.dst = gpu.data, zeros.elementSize = 4, zeros.width = zeros.height = 1;
     OK(hipGraphAddMemsetNode(&fill, graph, nullptr, 0, &zeros));
     hipGraphNode_t from[] = {nested, fill}, to[] = {last, first};
     OK(hipGraphAddDependencies(graph, from, to, 2));

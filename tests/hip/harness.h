@@ -32,6 +32,15 @@ static std::atomic<int> failures;
 // Holds only in a session.
 #define SESSION_CASE(name) DEFINE_CASE(name, false)
 
+// These cases are also built with nvcc, where some answers differ and some questions cannot be put.
+#ifdef __NVCC__
+#define BY_VENDOR(amd, nvidia) (nvidia)
+#define AMD_ONLY(...)
+#else
+#define BY_VENDOR(amd, nvidia) (amd)
+#define AMD_ONLY(...) __VA_ARGS__
+#endif
+
 static void report(const char* what, long long found, long long wanted, bool quiet) {
     if (found != wanted) {
         failures++;

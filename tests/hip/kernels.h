@@ -41,13 +41,17 @@ CASE(devices) {
     IS(hipSetDevice(0), hipSuccess);
     IS(hipSetDevice(1), hipErrorInvalidDevice);
     IS(hipGetDevice(nullptr), hipErrorInvalidValue);
-    IS(hipDeviceEnablePeerAccess(0, 0), hipErrorInvalidDevice);
+    IS(hipDeviceEnablePeerAccess(0, 0), BY_VENDOR(hipErrorInvalidDevice, cudaErrorPeerAccessUnsupported));
     OK(hipDeviceCanAccessPeer(&value, 0, 0));
     IS(value, 0);
 
     hipDeviceProp_t properties;
     IS(hipGetDeviceProperties(&properties, 1), hipErrorInvalidDevice);
     OK(hipGetDeviceProperties(&properties, 0));
+#ifdef __NVCC__
+    OK(hipDeviceGetAttribute(&value, hipDeviceAttributeMultiprocessorCount, 0));
+    HOLDS(value == properties.multiProcessorCount && properties.warpSize == 32);
+#else
     IS(std::strncmp(properties.gcnArchName, "gfx9", 4), 0);
     IS(properties.major, 9);
     IS(properties.warpSize, 64);
@@ -80,6 +84,7 @@ CASE(devices) {
     AGREES(ManagedMemory, managedMemory);
     AGREES(ConcurrentManagedAccess, concurrentManagedAccess);
     AGREES(TexturePitchAlignment, texturePitchAlignment);
+#endif
     IS(hipDeviceGetAttribute(&value, hipDeviceAttribute_t(5000), 0), hipErrorInvalidValue);
 
     char id[16];
@@ -91,9 +96,9 @@ CASE(devices) {
     OK(hipCtxCreate(&context, 0, 0));
     OK(hipCtxPopCurrent(&popped));
     HOLDS(popped == context);
-    IS(hipCtxPopCurrent(&popped), hipErrorInvalidContext);
+    AMD_ONLY(IS(hipCtxPopCurrent(&popped), hipErrorInvalidContext);)
     IS(hipCtxDestroy(context), hipSuccess);
-    IS(std::strcmp(hipGetErrorName(hipErrorNotReady), "hipErrorNotReady"), 0);
+    IS(std::strcmp(hipGetErrorName(hipErrorNotReady), BY_VENDOR("hipErrorNotReady", "cudaErrorNotReady")), 0);
 }
 
 CASE(launches) {
@@ -124,8 +129,9 @@ CASE(launches) {
 CASE(launch_errors_are_kept) {
     Gpu values({1});
     scale_add<<<0, 1>>>(values.data, 1, 0, 0);
-    IS(hipPeekAtLastError(), hipErrorInvalidConfiguration);
-    IS(hipGetLastError(), hipErrorInvalidConfiguration);
+    auto empty_grid = BY_VENDOR(hipErrorInvalidConfiguration, hipErrorInvalidValue);
+    IS(hipPeekAtLastError(), empty_grid);
+    IS(hipGetLastError(), empty_grid);
     IS(hipGetLastError(), hipSuccess);
     scale_add<<<1, 2048>>>(values.data, 1, 0, 0);
     // The code for this differs between versions of ROCm.
@@ -133,12 +139,15 @@ CASE(launch_errors_are_kept) {
     scale_add<<<1, 1, 1 << 20>>>(values.data, 1, 0, 0);
     IS(hipGetLastError(), hipErrorInvalidValue);
     reverse<<<1, 256, 1024>>>(values.data);
-    IS(hipGetLastError(), hipErrorLaunchFailure);
-    IS(hipLaunchKernel((void*)report, 1, 1, nullptr, 0, nullptr), hipErrorInvalidDeviceFunction);
+    IS(hipGetLastError(), BY_VENDOR(hipErrorLaunchFailure, hipErrorInvalidValue));
+    IS(hipLaunchKernel((void*)report, 1, 1, nullptr, 0, nullptr),
+       BY_VENDOR(hipErrorInvalidDeviceFunction, hipErrorInvalidHandle));
     IS(hipLaunchKernel((void*)scale_add, 1, 1, nullptr, 0, nullptr), hipErrorInvalidValue);
     IS(values.read()[0], 1);
 }
 
+// NVIDIA's GPUs take this grid.
+#ifndef __NVCC__
 CASE(grid_times_block_does_not_wrap) {
     Gpu values({1});
     // In 32 bits this would be 1,024 threads.
@@ -146,6 +155,7 @@ CASE(grid_times_block_does_not_wrap) {
     IS(hipGetLastError(), hipErrorInvalidConfiguration);
     IS(values.read()[0], 1);
 }
+#endif
 
 CASE(variables) {
     Ints values(4);
@@ -172,11 +182,11 @@ CASE(occupancy) {
     int blocks = 0, threads = 0;
     OK(hipFuncGetAttributes(&attributes, (void*)reverse));
     IS(attributes.maxThreadsPerBlock, 128);
-    IS(attributes.maxDynamicSharedSizeBytes, 65536);
+    IS(attributes.maxDynamicSharedSizeBytes, BY_VENDOR(65536, 49152));
     OK(hipOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, scale_add, 256, 0));
     IS(blocks, 8);
     OK(hipOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, scale_add, 256, 20000));
-    IS(blocks, 3);
+    IS(blocks, BY_VENDOR(3, 8));
     IS(hipOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, scale_add, 0, 0),
        hipErrorInvalidValue);
     OK(hipOccupancyMaxPotentialBlockSize(&blocks, &threads, scale_add, 0, 512));

@@ -18,19 +18,20 @@ CASE(allocation) {
     IS(hipMemGetAddressRange(&start, &size, &local), hipErrorNotFound);
     hipPointerAttribute_t attributes;
     OK(hipPointerGetAttributes(&attributes, gpu + 1));
-    HOLDS(attributes.devicePointer == gpu + 1 && !attributes.hostPointer && !attributes.isManaged);
+    HOLDS(attributes.devicePointer == gpu + 1 && !attributes.hostPointer);
+    AMD_ONLY(IS(attributes.isManaged, 0);)
     OK(hipFree(gpu));
     IS(hipFree(gpu), hipErrorInvalidValue);
 
     unsigned flags = 0;
     OK(hipHostMalloc(&pinned, 64, hipHostMallocPortable));
     OK(hipHostGetFlags(&flags, pinned));
-    IS(flags, hipHostMallocPortable);
+    IS(flags, hipHostMallocPortable | BY_VENDOR(0, hipHostMallocMapped));
     OK(hipPointerGetAttributes(&attributes, pinned + 1));
     HOLDS(attributes.hostPointer == pinned + 1 && attributes.devicePointer == pinned + 1);
     OK(hipHostFree(pinned));
-    IS(hipHostMalloc(&pinned, 64, hipHostMallocCoherent | hipHostMallocNonCoherent),
-       hipErrorInvalidValue);
+    AMD_ONLY(IS(hipHostMalloc(&pinned, 64, hipHostMallocCoherent | hipHostMallocNonCoherent),
+       hipErrorInvalidValue);)
     IS(hipHostUnregister(&local), hipErrorHostMemoryNotRegistered);
 }
 
@@ -50,7 +51,8 @@ CASE(copies) {
     HOLDS(a.read(stream) == Ints(1000, 7));
     // A plain copy is done for every stream.
     OK(hipMemcpy(a.data, host.data(), a.bytes(), hipMemcpyHostToDevice));
-    IS(hipStreamQuery(nullptr), hipSuccess);
+    // NVIDIA's driver may return before the last bytes have arrived.
+    IS(BY_VENDOR(hipStreamQuery, hipStreamSynchronize)(nullptr), hipSuccess);
     HOLDS(a.read(stream) == Ints(1000, 8));
 
     IS(hipMemcpy(a.data + 1, host.data(), a.bytes(), hipMemcpyHostToDevice), hipErrorInvalidValue);

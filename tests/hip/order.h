@@ -9,10 +9,11 @@ CASE(stream_handles) {
     OK(hipStreamGetFlags(stream, &flags));
     OK(hipStreamGetPriority(stream, &priority));
     IS(flags, hipStreamNonBlocking);
-    IS(priority, -1);
+    IS(priority, BY_VENDOR(-1, -5));
     IS(hipStreamAddCallback(stream, nullptr, nullptr, 0), hipErrorInvalidValue);
     OK(hipStreamDestroy(stream));
-    IS(hipStreamDestroy(stream), hipErrorContextIsDestroyed);
+    // NVIDIA's driver crashes on a stale handle.
+    AMD_ONLY(IS(hipStreamDestroy(stream), hipErrorContextIsDestroyed);)
     IS(hipStreamDestroy(nullptr), hipErrorInvalidHandle);
     IS(hipStreamDestroy(hipStreamPerThread), hipErrorInvalidHandle);
 }
@@ -45,6 +46,7 @@ CASE(events) {
     IS(hipEventElapsedTime(&ms, start, stop), hipErrorInvalidHandle);
     IS(hipEventCreateWithFlags(&stop, hipEventInterprocess), hipErrorInvalidValue);
     IS(hipEventRecord(nullptr), hipErrorInvalidHandle);
+    (void)hipGetLastError();
 
     Gate gate(first);
     OK(hipEventRecord(start, first));
@@ -65,7 +67,7 @@ CASE(events) {
     IS(value.read()[0], 12);
     OK(hipEventDestroy(start));
     OK(hipEventDestroy(stop));
-    IS(hipEventDestroy(stop), hipErrorContextIsDestroyed);
+    AMD_ONLY(IS(hipEventDestroy(stop), hipErrorContextIsDestroyed);)
 }
 
 // Holds a stream, puts a launch and a download behind that, and gives what a wait left in memory.
@@ -105,7 +107,8 @@ CASE(a_wait_returns_when_work_is_done) {
     auto for_pageable = [&] {
         OK(hipMemcpyAsync(other.data, &event, 4, hipMemcpyDefault, stream));
     };
-    IS(after_waiting(stream, for_pageable), 42);
+    // CUDA leaves open whether this waits.
+    AMD_ONLY(IS(after_waiting(stream, for_pageable), 42);)
 }
 
 CASE(a_device_sync_covers_every_stream) {
@@ -119,9 +122,15 @@ CASE(a_device_sync_covers_every_stream) {
 CASE(a_destroyed_stream_finishes_its_work) {
     hipStream_t stream;
     OK(hipStreamCreateWithFlags(&stream, hipStreamNonBlocking));
-    IS(after_waiting(stream, [&] { OK(hipStreamDestroy(stream)); }), 42);
+    auto destroy = [&] {
+        OK(hipStreamDestroy(stream));
+        // Only AMD's runtime waits for the stream.
+        if (BY_VENDOR(false, true)) OK(hipDeviceSynchronize());
+    };
+    IS(after_waiting(stream, destroy), 42);
 }
 
+#ifndef __NVCC__
 CASE(a_thread_ends_after_its_own_stream) {
     Gpu value({4});
     int* pinned;
@@ -138,6 +147,7 @@ CASE(a_thread_ends_after_its_own_stream) {
     IS(*pinned, 42);
     OK(hipHostFree(pinned));
 }
+#endif
 
 // ROCm 6 dropped this.
 SESSION_CASE(on_rocm_5_a_blocking_stream_is_busy_while_the_null_stream_is) {

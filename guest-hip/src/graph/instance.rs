@@ -1,21 +1,10 @@
-//! Instances of graphs, which HIP calls executable graphs.
+//! The ways to instantiate a graph that have HIP's own arguments.
 
-use std::sync::{Arc, Mutex};
+use evenbeat_guest_calls::ffi::{Handle, Out};
+use evenbeat_guest_calls::graph::instance;
+use evenbeat_guest_calls::status::{Error, Status};
 
-use evenbeat_core::graph::{GraphError, Mismatch};
-use evenbeat_guest::{Error as Guest, Instance, lock};
-
-use super::{graph_id, node_handle};
-use crate::entry::{api, refuse};
-use crate::ffi::{Class, Handle, Out, require};
-use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
-
-const FREE_ON_RELAUNCH: u64 = 1;
-const UPLOAD: u64 = 2;
-const DEVICE_LAUNCH: u64 = 4;
-/// Met, as far as a stream's priority is.
-const NODE_PRIORITY: u64 = 8;
+use crate::entry::api;
 
 /// `hipGraphInstantiateParams`.
 #[repr(C)]
@@ -24,32 +13,6 @@ struct Params {
     flags: u64,
     result: u32,
     upload_stream: Handle,
-}
-
-impl Runtime {
-    pub(super) fn with_instance<T>(
-        &self,
-        handle: Handle,
-        act: impl FnOnce(&mut Instance) -> Result<T>,
-    ) -> Result<T> {
-        let instance =
-            lock(&self.graphs).instances.get(&handle).cloned().ok_or(Error::InvalidValue)?;
-        act(lock(&instance).as_mut().ok_or(Error::InvalidValue)?)
-    }
-
-    fn instantiate(&self, out: &Out<Handle>, graph: Handle, flags: u64) -> Result<Handle> {
-        out.check().and(require(
-            flags & !(FREE_ON_RELAUNCH | UPLOAD | DEVICE_LAUNCH | NODE_PRIORITY) == 0,
-        ))?;
-        if flags & DEVICE_LAUNCH != 0 {
-            return Err(refuse("launching a graph from a kernel"));
-        }
-        let mut instance = self.process.instantiate(graph_id(graph)?)?;
-        instance.frees_on_relaunch = flags & FREE_ON_RELAUNCH != 0;
-        let handle = self.new_handle(Class::Instance);
-        lock(&self.graphs).instances.insert(handle, Arc::new(Mutex::new(Some(instance))));
-        out.set(handle).map(|()| handle)
-    }
 }
 
 /// It has nothing to add to its error code, so it leaves its other results empty.
@@ -63,19 +26,7 @@ extern "C" fn hipGraphInstantiate(
 ) -> Status {
     bad_node.offer(Handle::NULL);
     let _ = log.set_text("", room);
-    hipGraphInstantiateWithFlags(instance, graph, 0)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphInstantiateWithFlags(
-    instance: Out<Handle>,
-    graph: Handle,
-    flags: u64,
-) -> Status {
-    api(|rt| {
-        require(flags & UPLOAD == 0)
-            .and_then(|()| rt.instantiate(&instance, graph, flags).map(drop))
-    })
+    api(|rt| instance::instantiate_with_flags(rt, instance, graph, 0))
 }
 
 #[unsafe(no_mangle)]
@@ -86,89 +37,14 @@ extern "C" fn hipGraphInstantiateWithParams(
 ) -> Status {
     api(|rt| {
         let params = params.ok_or(Error::InvalidValue)?;
-        let made = rt.instantiate(&instance, graph, params.flags);
+        let made = instance::instantiate_and_upload(
+            rt,
+            instance,
+            graph,
+            params.flags,
+            params.upload_stream,
+        );
         (params.bad_node, params.result) = (Handle::NULL, made.is_err().into());
-        if params.flags & UPLOAD == 0 {
-            made.map(drop)
-        } else {
-            upload(rt, made?, params.upload_stream)
-        }
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphExecGetFlags(instance: Handle, flags: Out<u64>) -> Status {
-    api(|rt| {
-        flags.set(rt.with_instance(instance, |instance| Ok(instance.frees_on_relaunch.into()))?)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphExecDestroy(instance: Handle) -> Status {
-    api(|rt| {
-        let instance = lock(&rt.graphs).instances.remove(&instance).ok_or(Error::InvalidValue)?;
-        let instance = lock(&instance).take().ok_or(Error::InvalidValue)?;
-        Ok(rt.process.destroy_instance(instance)?)
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn hipGraphLaunch(instance: Handle, stream: Handle) -> Status {
-    api(|rt| {
-        rt.with_instance(instance, |instance| {
-            Ok(rt.process.replay(rt.stream(stream)?, instance)?)
-        })
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphUpload(instance: Handle, stream: Handle) -> Status {
-    api(|rt| upload(rt, instance, stream))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphExecUpdate(
-    instance: Handle,
-    graph: Handle,
-    bad_node: Out<Handle>,
-    result: Out<u32>,
-) -> Status {
-    api(|rt| {
-        let graph = bad_node.check().and(result.check()).and(graph_id(graph))?;
-        let outcome =
-            rt.with_instance(instance, |instance| Ok(rt.process.update(instance, graph)))?;
-        let (code, node) = match outcome {
-            Ok(()) => (0, None),
-            Err(Guest::Mismatch(Mismatch::Shape(node))) => (2, node),
-            Err(Guest::Graph(GraphError::Cycle)) => (2, None),
-            Err(Guest::Mismatch(Mismatch::Kind(node))) => (3, Some(node)),
-            Err(_) => (1, None),
-        };
-        result.set(code).and(bad_node.set(node.map_or(Handle::NULL, node_handle)))?;
-        if code > 1 { Err(Error::GraphExecUpdateFailure) } else { Ok(outcome?) }
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphNodeSetEnabled(instance: Handle, node: Handle, enabled: u32) -> Status {
-    api(|rt| {
-        rt.with_instance(instance, |instance| {
-            Ok(rt.process.set_enabled(instance, rt.live_node(node)?, enabled != 0)?)
-        })
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphNodeGetEnabled(instance: Handle, node: Handle, enabled: Out<u32>) -> Status {
-    api(|rt| {
-        rt.with_instance(instance, |instance| {
-            enabled.set(instance.is_enabled(rt.live_node(node)?)?.into())
-        })
-    })
-}
-
-fn upload(rt: &'static Runtime, instance: Handle, stream: Handle) -> Result {
-    rt.with_instance(instance, |instance| {
-        Ok(rt.process.upload_instance(rt.stream(stream)?, instance)?)
+        made
     })
 }

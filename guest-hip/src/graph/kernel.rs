@@ -1,18 +1,18 @@
 //! The nodes that launch kernels.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use evenbeat_core::graph::Body;
-use evenbeat_guest::{Action, Grid, Kernel, Work, lock};
+use evenbeat_guest::{Action, Grid, Work, lock};
+use evenbeat_guest_calls::arguments::mention_printf;
+use evenbeat_guest_calls::ffi::{Class, Dim3, Handle, In, Out, Ptr, require};
+use evenbeat_guest_calls::graph::node::Target;
+use evenbeat_guest_calls::graph::node_id;
+use evenbeat_guest_calls::status::{Error, Result, Status};
 
-use super::node::Target;
-use super::node_id;
 use crate::entry::api;
-use crate::ffi::{Class, Dim3, Handle, In, Out, Ptr, require};
-use crate::launch::{mention_printf, pack};
-use crate::runtime::{Runtime, current};
-use crate::status::{Error, Result, Status};
+use crate::launch::pack;
+use crate::runtime::Runtime;
 
 const WINDOW: u32 = 1;
 const COOPERATIVE: u32 = 2;
@@ -48,34 +48,12 @@ struct Window {
     len: u64,
 }
 
-/// A copy of a node's arguments, and a pointer to each. Programs write to both, and go on using them
-/// after they have changed the node, so they stay where they are for as long as they are large enough.
-#[derive(Default)]
-pub struct Arguments {
-    bytes: Vec<AtomicU8>,
-    pointers: Vec<AtomicUsize>,
-}
-
-impl Arguments {
-    fn fill(&mut self, kernel: &Kernel, args: &[u8]) -> Ptr {
-        let params = &kernel.info().params;
-        self.bytes.resize_with(self.bytes.len().max(args.len()), AtomicU8::default);
-        self.pointers.resize_with(self.pointers.len().max(params.len()), AtomicUsize::default);
-        self.bytes.iter().zip(args).for_each(|(to, &byte)| to.store(byte, Ordering::Relaxed));
-        for (pointer, param) in self.pointers.iter().zip(params) {
-            pointer
-                .store(Ptr::of(self.bytes.as_ptr()).0 + param.offset as usize, Ordering::Relaxed);
-        }
-        if params.is_empty() { Ptr::NULL } else { Ptr::of(self.pointers.as_ptr()) }
-    }
-}
-
 /// A node that exists keeps its GPU and its attributes.
 pub fn kernel_work(rt: &Runtime, target: &Target, params: &KernelParams) -> Result<Work> {
     let old = target.work(rt);
     let (gpu, cooperative) = match old.as_ref().map(Work::action) {
         Some(Action::Launch(kernel, grid, _)) => (kernel.gpu(), grid.cooperative),
-        _ => (current(), false),
+        _ => (rt.current(), false),
     };
     let handle = Handle(params.function.0 as u64);
     let function = match handle.number(Class::Function).and_then(|_| rt.function(handle).ok()) {
@@ -101,8 +79,7 @@ extern "C" fn hipGraphKernelNodeGetParams(node: Handle, params: Out<KernelParams
         let Action::Launch(kernel, grid, args) = work.action() else {
             return Err(Error::InvalidValue);
         };
-        let pointers =
-            lock(&rt.graphs).arguments.entry(node_id(node)?).or_default().fill(kernel, args);
+        let pointers = rt.lend_arguments(node, kernel, args)?;
         params.set(KernelParams {
             block: Dim3(grid.block),
             extra: In::NULL,

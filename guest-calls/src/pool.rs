@@ -9,16 +9,15 @@ use std::collections::{BTreeMap, HashMap};
 use evenbeat_core::device::DeviceAddr;
 use evenbeat_guest::{EventId, GpuId, Kind, StreamId, lock};
 
-use crate::entry::{api, refuse};
+use crate::entry::refuse_call;
+use crate::face::Abi;
 use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
-use crate::library::Abi;
 use crate::memory::give;
 use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
+use crate::status::{Error, Result};
 
 /// Freed blocks that a pool keeps. One more goes back to the arena in stream order.
 const IDLE_BLOCKS: usize = 256;
-
 const RELEASE_THRESHOLD: u32 = 4;
 const RESERVED: u32 = 5;
 const RESERVED_HIGH: u32 = 6;
@@ -56,9 +55,9 @@ struct Idle {
     freed: EventId,
 }
 
-/// The front of `hipMemPoolProps`.
+/// The front of `hipMemPoolProps` and `CUmemPoolProps`.
 #[repr(C)]
-struct Properties {
+pub struct Properties {
     kind: u32,
     shareable_as: u32,
     location: Location,
@@ -195,173 +194,140 @@ impl Runtime {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMallocAsync(ptr: Out<Ptr>, len: u64, stream: Handle) -> Status {
-    api(|rt| {
-        let stream = ptr.check().and(rt.stream_or(stream, Error::InvalidHandle))?;
-        let pool = lock(&rt.pools).current(stream.gpu());
-        give(&ptr, len, || rt.allocate_from(pool, len, stream))
-    })
+pub fn malloc_async(rt: &'static Runtime, ptr: Out<Ptr>, len: u64, stream: Handle) -> Result {
+    let stream = ptr.check().and(rt.stream_or(stream, Error::InvalidHandle))?;
+    let pool = lock(&rt.pools).current(stream.gpu());
+    give(&ptr, len, || rt.allocate_from(pool, len, stream))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMallocFromPoolAsync(
+pub fn malloc_from_pool_async(
+    rt: &'static Runtime,
     ptr: Out<Ptr>,
     len: u64,
     pool: Handle,
     stream: Handle,
-) -> Status {
-    api(|rt| {
-        require(!ptr.is_null() && !pool.is_null())?;
-        let stream = rt.stream_or(stream, Error::InvalidHandle)?;
-        give(&ptr, len, || rt.allocate_from(pool, len, stream))
-    })
+) -> Result {
+    require(!ptr.is_null() && !pool.is_null())?;
+    let stream = rt.stream_or(stream, Error::InvalidHandle)?;
+    give(&ptr, len, || rt.allocate_from(pool, len, stream))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipFreeAsync(ptr: Ptr, stream: Handle) -> Status {
-    api(|rt| {
-        let (addr, stream) = (ptr.addr()?, rt.stream_or(stream, Error::InvalidHandle)?);
-        let buffer = rt.place(ptr)?.buffer;
-        if rt.process.capture(stream, || rt.process.free_work(addr))? {
-            return Ok(());
-        }
-        if let Some(freed) = rt.process.free_from_graph(addr) {
-            return Ok(freed?);
-        }
-        if buffer.kind != Kind::Device || lock(&rt.virtual_memory).holds(ptr) {
-            return rt.free(ptr);
-        }
-        let home = lock(&rt.pools).take_out(ptr)?;
-        lock(&rt.notes).remove(&buffer.id);
-        if let Some(home) = home {
-            let freed = rt.process.create_event(false)?;
-            rt.process.record(freed, stream)?;
-            match lock(&rt.pools).pool(home) {
-                Ok(pool) if pool.idle.len() < IDLE_BLOCKS => {
-                    pool.idle.push(Idle { addr, len: buffer.extent.len, stream, freed });
-                    return Ok(());
-                }
-                _ => rt.process.destroy_event(freed)?,
+pub fn free_async(rt: &'static Runtime, ptr: Ptr, stream: Handle) -> Result {
+    let (addr, stream) = (ptr.addr()?, rt.stream_or(stream, Error::InvalidHandle)?);
+    let buffer = rt.place(ptr)?.buffer;
+    if rt.process.capture(stream, || rt.process.free_work(addr))? {
+        return Ok(());
+    }
+    if let Some(freed) = rt.process.free_from_graph(addr) {
+        return Ok(freed?);
+    }
+    if buffer.kind != Kind::Device || lock(&rt.virtual_memory).holds(ptr) {
+        return rt.free(ptr);
+    }
+    let home = lock(&rt.pools).take_out(ptr)?;
+    lock(&rt.notes).remove(&buffer.id);
+    if let Some(home) = home {
+        let freed = rt.process.create_event(false)?;
+        rt.process.record(freed, stream)?;
+        match lock(&rt.pools).pool(home) {
+            Ok(pool) if pool.idle.len() < IDLE_BLOCKS => {
+                pool.idle.push(Idle { addr, len: buffer.extent.len, stream, freed });
+                return Ok(());
             }
+            _ => rt.process.destroy_event(freed)?,
         }
-        Ok(rt.process.free_after(stream, addr)?)
-    })
+    }
+    Ok(rt.process.free_after(stream, addr)?)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemPoolCreate(pool: Out<Handle>, properties: In<Properties>) -> Status {
+pub fn create(rt: &Runtime, pool: Out<Handle>, properties: In<Properties>) -> Result {
     const PINNED: u32 = 1;
-    api(|rt| {
-        let properties = pool.check().and(properties.get())?;
-        let gpu = rt.gpu(properties.location.device()?).or(Err(Error::InvalidValue))?;
-        require(properties.kind == PINNED)?;
-        if properties.shareable_as != 0 {
-            return Err(refuse("hipMemPoolCreate with handles for other processes"));
-        }
-        let most = if Abi::get() == Abi::V5 { 0 } else { properties.most };
-        let handle = rt.new_handle(Class::Pool);
-        lock(&rt.pools).all.insert(handle, Pool { gpu, most, ..Pool::default() });
-        pool.set(handle)
-    })
+
+    let properties = pool.check().and(properties.get())?;
+    let gpu = rt.gpu(properties.location.device()?).or(Err(Error::InvalidValue))?;
+    require(properties.kind == PINNED)?;
+    if properties.shareable_as != 0 {
+        return Err(refuse_call("with handles for other processes"));
+    }
+    let most = if rt.abi == Abi::V5 { 0 } else { properties.most };
+    let handle = rt.new_handle(Class::Pool);
+    lock(&rt.pools).all.insert(handle, Pool { gpu, most, ..Pool::default() });
+    pool.set(handle)
 }
 
 /// Blocks that the program still has become ordinary allocations.
-#[unsafe(no_mangle)]
-extern "C" fn hipMemPoolDestroy(pool: Handle) -> Status {
-    api(|rt| {
-        require(rt.gpus().all(|gpu| pool != default_handle(gpu)))?;
-        let mut pools = lock(&rt.pools);
-        let mut destroyed = pools.all.remove(&pool).ok_or(Error::InvalidValue)?;
-        pools.chosen.retain(|_, chosen| *chosen != pool);
-        destroyed.trim(rt, 0)?;
-        let heir = pools.default_pool(destroyed.gpu);
-        pools.pool(heir)?.idle.append(&mut destroyed.idle);
-        Ok(())
-    })
+pub fn destroy(rt: &Runtime, pool: Handle) -> Result {
+    require(rt.gpus().all(|gpu| pool != default_handle(gpu)))?;
+    let mut pools = lock(&rt.pools);
+    let mut destroyed = pools.all.remove(&pool).ok_or(Error::InvalidValue)?;
+    pools.chosen.retain(|_, chosen| *chosen != pool);
+    destroyed.trim(rt, 0)?;
+    let heir = pools.default_pool(destroyed.gpu);
+    pools.pool(heir)?.idle.append(&mut destroyed.idle);
+    Ok(())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemPoolTrimTo(pool: Handle, keep: u64) -> Status {
-    api(|rt| lock(&rt.pools).pool(pool)?.trim(rt, keep))
+pub fn trim_to(rt: &Runtime, pool: Handle, keep: u64) -> Result {
+    lock(&rt.pools).pool(pool)?.trim(rt, keep)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceGetDefaultMemPool(pool: Out<Handle>, device: i32) -> Status {
-    api(|rt| {
-        pool.check().and(rt.gpu(device)).and_then(|gpu| pool.set(lock(&rt.pools).default_pool(gpu)))
-    })
+pub fn device_get_default_mem_pool(rt: &Runtime, pool: Out<Handle>, device: i32) -> Result {
+    pool.check().and(rt.gpu(device)).and_then(|gpu| pool.set(lock(&rt.pools).default_pool(gpu)))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceGetMemPool(pool: Out<Handle>, device: i32) -> Status {
-    api(|rt| pool.set(lock(&rt.pools).current(rt.gpu(device).or(Err(Error::InvalidValue))?)))
+pub fn device_get_mem_pool(rt: &Runtime, pool: Out<Handle>, device: i32) -> Result {
+    pool.set(lock(&rt.pools).current(rt.gpu(device).or(Err(Error::InvalidValue))?))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceSetMemPool(device: i32, pool: Handle) -> Status {
-    api(|rt| {
-        let mut pools = lock(&rt.pools);
-        let gpu = rt.gpu(device).or(Err(Error::InvalidValue))?;
-        require_or(pools.pool(pool)?.gpu == gpu, Error::InvalidDevice)?;
-        pools.chosen.insert(gpu, pool);
-        Ok(())
-    })
+pub fn device_set_mem_pool(rt: &Runtime, device: i32, pool: Handle) -> Result {
+    let mut pools = lock(&rt.pools);
+    let gpu = rt.gpu(device).or(Err(Error::InvalidValue))?;
+    require_or(pools.pool(pool)?.gpu == gpu, Error::InvalidDevice)?;
+    pools.chosen.insert(gpu, pool);
+    Ok(())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemPoolSetAttribute(pool: Handle, attribute: u32, value: In<u8>) -> Status {
-    api(|rt| {
-        let mut pools = lock(&rt.pools);
-        let (pool, size) = (pools.pool(pool)?, || value.cast::<u64>().get().copied());
-        match attribute {
-            1..=3 => pool.forbidden[attribute as usize - 1] = *value.cast::<i32>().get()? == 0,
-            RELEASE_THRESHOLD => pool.threshold = size()?,
-            RESERVED_HIGH if size()? == 0 => pool.reserved_high = 0,
-            USED_HIGH if size()? == 0 => pool.used_high = 0,
-            _ => return Err(Error::InvalidValue),
-        }
-        Ok(())
-    })
+pub fn set_attribute(rt: &Runtime, pool: Handle, attribute: u32, value: In<u8>) -> Result {
+    let mut pools = lock(&rt.pools);
+    let (pool, size) = (pools.pool(pool)?, || value.cast::<u64>().get().copied());
+    match attribute {
+        1..=3 => pool.forbidden[attribute as usize - 1] = *value.cast::<i32>().get()? == 0,
+        RELEASE_THRESHOLD => pool.threshold = size()?,
+        RESERVED_HIGH if size()? == 0 => pool.reserved_high = 0,
+        USED_HIGH if size()? == 0 => pool.used_high = 0,
+        _ => return Err(Error::InvalidValue),
+    }
+    Ok(())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemPoolGetAttribute(pool: Handle, attribute: u32, value: Out<()>) -> Status {
-    api(|rt| {
-        let mut pools = lock(&rt.pools);
-        let pool = pools.pool(pool)?;
-        value.cast().set(match attribute {
-            1..=3 => return value.cast().set(i32::from(!pool.forbidden[attribute as usize - 1])),
-            RELEASE_THRESHOLD => pool.threshold,
-            RESERVED => pool.reserved(),
-            RESERVED_HIGH => pool.reserved_high,
-            USED => pool.used,
-            USED_HIGH => pool.used_high,
-            _ => return Err(Error::InvalidValue),
-        })
+pub fn get_attribute(rt: &Runtime, pool: Handle, attribute: u32, value: Out<()>) -> Result {
+    let mut pools = lock(&rt.pools);
+    let pool = pools.pool(pool)?;
+    value.cast().set(match attribute {
+        1..=3 => return value.cast().set(i32::from(!pool.forbidden[attribute as usize - 1])),
+        RELEASE_THRESHOLD => pool.threshold,
+        RESERVED => pool.reserved(),
+        RESERVED_HIGH => pool.reserved_high,
+        USED => pool.used,
+        USED_HIGH => pool.used_high,
+        _ => return Err(Error::InvalidValue),
     })
 }
 
 /// A GPU can always read and write its own pools, and never those of another.
-#[unsafe(no_mangle)]
-extern "C" fn hipMemPoolSetAccess(pool: Handle, accesses: In<Access>, count: usize) -> Status {
-    api(|rt| {
-        let home = lock(&rt.pools).pool(pool)?.gpu;
-        accesses.array(0)?;
-        require_or(count <= rt.gpus().count(), Error::InvalidDevice)?;
-        accesses.array(count)?.iter().try_for_each(|access| {
-            let is_home = rt.gpu(access.location.device()?)? == home;
-            require_or(is_home == (access.flags != 0), Error::InvalidDevice)?;
-            require(access.flags <= Access::READ_WRITE)
-        })
+pub fn set_access(rt: &Runtime, pool: Handle, accesses: In<Access>, count: usize) -> Result {
+    let home = lock(&rt.pools).pool(pool)?.gpu;
+    accesses.array(0)?;
+    require_or(count <= rt.gpus().count(), Error::InvalidDevice)?;
+    accesses.array(count)?.iter().try_for_each(|access| {
+        let is_home = rt.gpu(access.location.device()?)? == home;
+        require_or(is_home == (access.flags != 0), Error::InvalidDevice)?;
+        require(access.flags <= Access::READ_WRITE)
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemPoolGetAccess(flags: Out<u32>, pool: Handle, location: In<Location>) -> Status {
-    api(|rt| {
-        let home = lock(&rt.pools).pool(pool)?.gpu;
-        let gpu = rt.gpu(location.get()?.device()?).or(Err(Error::InvalidValue))?;
-        flags.set(if gpu == home { Access::READ_WRITE } else { 0 })
-    })
+pub fn get_access(rt: &Runtime, flags: Out<u32>, pool: Handle, location: In<Location>) -> Result {
+    let home = lock(&rt.pools).pool(pool)?.gpu;
+    let gpu = rt.gpu(location.get()?.device()?).or(Err(Error::InvalidValue))?;
+    flags.set(if gpu == home { Access::READ_WRITE } else { 0 })
 }

@@ -6,10 +6,9 @@ use std::sync::{Arc, Weak};
 use evenbeat_guest::{Work, lock};
 
 use super::graph_id;
-use crate::entry::api;
 use crate::ffi::{Class, Handle, Out, Ptr, require};
 use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
+use crate::status::{Error, Result};
 use crate::stream::HostFunction;
 
 const NO_DESTRUCTOR_SYNC: u32 = 1;
@@ -67,67 +66,58 @@ impl Runtime {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipUserObjectCreate(
+pub fn create(
+    rt: &Runtime,
     out: Out<Handle>,
     data: Ptr,
     destroy: HostFunction,
     count: u32,
     flags: u32,
-) -> Status {
-    api(|rt| {
-        let destroy = out.check().and(destroy.ok_or(Error::InvalidValue))?;
-        require(flags == NO_DESTRUCTOR_SYNC && count > 0 && i32::try_from(count).is_ok())?;
-        let handle = rt.new_handle(Class::UserObject);
-        let object = Arc::new(Object { handle, destroy, data });
-        let entry = Entry {
-            object: Arc::downgrade(&object),
-            references: Some(References { object, count: count.into() }),
-        };
-        lock(&rt.graphs).user_objects.0.insert(handle, entry);
-        out.set(handle)
-    })
+) -> Result {
+    let destroy = out.check().and(destroy.ok_or(Error::InvalidValue))?;
+    require(flags == NO_DESTRUCTOR_SYNC && count > 0 && i32::try_from(count).is_ok())?;
+    let handle = rt.new_handle(Class::UserObject);
+    let object = Arc::new(Object { handle, destroy, data });
+    let entry = Entry {
+        object: Arc::downgrade(&object),
+        references: Some(References { object, count: count.into() }),
+    };
+    lock(&rt.graphs).user_objects.0.insert(handle, entry);
+    out.set(handle)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipUserObjectRetain(handle: Handle, count: u32) -> Status {
-    api(|rt| {
-        rt.object(handle, count)
-            .map(|object| object.map_or((), |object| rt.count_references(&object, count.into())))
-    })
+pub fn retain(rt: &Runtime, handle: Handle, count: u32) -> Result {
+    rt.object(handle, count)
+        .map(|object| object.map_or((), |object| rt.count_references(&object, count.into())))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipUserObjectRelease(handle: Handle, count: u32) -> Status {
-    api(|rt| {
-        rt.object(handle, count).map(|object| {
-            object.map_or((), |object| rt.count_references(&object, -i64::from(count)))
-        })
-    })
+pub fn release(rt: &Runtime, handle: Handle, count: u32) -> Result {
+    rt.object(handle, count)
+        .map(|object| object.map_or((), |object| rt.count_references(&object, -i64::from(count))))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphRetainUserObject(
+pub fn graph_retain_user_object(
+    rt: &Runtime,
     graph: Handle,
     handle: Handle,
     count: u32,
     flags: u32,
-) -> Status {
-    api(|rt| {
-        let object =
-            require(flags <= MOVE).and(rt.object(handle, count))?.ok_or(Error::InvalidValue)?;
-        count_in_graph(rt, graph, &object, count.into())?;
-        rt.count_references(&object, if flags == MOVE { -i64::from(count) } else { 0 });
-        Ok(())
-    })
+) -> Result {
+    let object =
+        require(flags <= MOVE).and(rt.object(handle, count))?.ok_or(Error::InvalidValue)?;
+    count_in_graph(rt, graph, &object, count.into())?;
+    rt.count_references(&object, if flags == MOVE { -i64::from(count) } else { 0 });
+    Ok(())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphReleaseUserObject(graph: Handle, handle: Handle, count: u32) -> Status {
-    api(|rt| {
-        let object = graph_id(graph).and(rt.object(handle, count))?;
-        object.map_or(Ok(()), |object| count_in_graph(rt, graph, &object, -i64::from(count)))
-    })
+pub fn graph_release_user_object(
+    rt: &Runtime,
+    graph: Handle,
+    handle: Handle,
+    count: u32,
+) -> Result {
+    let object = graph_id(graph).and(rt.object(handle, count))?;
+    object.map_or(Ok(()), |object| count_in_graph(rt, graph, &object, -i64::from(count)))
 }
 
 /// Changes the number of a graph's references. The caller has one more, so none is the last.

@@ -1,6 +1,6 @@
 //! The arguments that a C caller passes.
 //!
-//! Only the caller makes a value of these pointer types, and HIP's interface has it promise that
+//! Only the caller makes a value of these pointer types, and the interface has it promise that
 //! each is null or valid for the call. That is what makes their methods safe.
 
 use std::ffi::{CStr, c_char};
@@ -48,7 +48,7 @@ impl From<DeviceAddr> for Ptr {
 #[repr(transparent)]
 pub struct Handle(pub u64);
 
-/// Kept in a handle's low byte, clear of the small numbers that HIP gives meanings to.
+/// Kept in a handle's low byte, clear of the small numbers that the vendors give meanings to.
 #[derive(Clone, Copy)]
 pub enum Class {
     Stream = 0x10,
@@ -63,6 +63,9 @@ pub enum Class {
     Node = 0xa0,
     Instance = 0xb0,
     UserObject = 0xc0,
+    Library = 0xd0,
+    Kernel = 0xe0,
+    Device = 0xf0,
 }
 
 impl Handle {
@@ -87,6 +90,22 @@ pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
     pub const NULL: Self = Self(ptr::null_mut());
+
+    /// For a pointer in a structure that the caller has passed, or to a result of the library's own.
+    pub fn at(ptr: Ptr) -> Self {
+        Self(ptr.raw())
+    }
+
+    pub fn ptr(&self) -> Ptr {
+        Ptr::of(self.0)
+    }
+
+    /// An element that the caller has set too.
+    pub fn get_at(&self, index: usize) -> Result<T> {
+        self.check()?;
+        // SAFETY: see the module's comment.
+        Ok(unsafe { self.0.add(index).read_unaligned() })
+    }
 
     pub fn is_null(&self) -> bool {
         self.0.is_null()
@@ -212,7 +231,7 @@ pub struct Pitched {
     pub height: u64,
 }
 
-/// `hipMemLocation`.
+/// `hipMemLocation` and `CUmemLocation`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
 pub struct Location {
@@ -227,7 +246,7 @@ impl Location {
     }
 }
 
-/// `hipMemAccessDesc`.
+/// `hipMemAccessDesc` and `CUmemAccessDesc`.
 #[repr(C)]
 pub struct Access {
     pub location: Location,
@@ -238,7 +257,7 @@ impl Access {
     pub const READ_WRITE: u32 = 3;
 }
 
-/// Fails with `hipErrorInvalidValue` unless a condition holds.
+/// Fails with [`Error::InvalidValue`] unless a condition holds.
 pub fn require(condition: bool) -> Result {
     require_or(condition, Error::InvalidValue)
 }

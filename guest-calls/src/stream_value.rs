@@ -1,6 +1,6 @@
 //! Streams that write a word of memory, or wait for one.
 //!
-//! AMD's runtime waits in a spinning kernel. Here a host function polls, and the GPU does not spin.
+//! A local GPU waits by spinning. Here a host function polls, and the GPU does not spin.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::thread;
@@ -9,43 +9,53 @@ use std::time::Duration;
 use evenbeat_core::device::Region;
 use evenbeat_guest::{Place, Until};
 
-use crate::entry::api;
+use crate::face::Abi;
 use crate::ffi::{Handle, Ptr, require};
 use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
+use crate::status::{Error, Result};
 
 const POLL: Duration = Duration::from_millis(1);
 
-#[unsafe(no_mangle)]
-extern "C" fn hipStreamWriteValue32(stream: Handle, ptr: Ptr, value: u32, _flags: u32) -> Status {
-    api(|rt| write(rt, stream, ptr, value.into(), 4))
+pub fn write_value32(
+    rt: &'static Runtime,
+    stream: Handle,
+    ptr: Ptr,
+    value: u32,
+    _flags: u32,
+) -> Result {
+    write(rt, stream, ptr, value.into(), 4)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipStreamWriteValue64(stream: Handle, ptr: Ptr, value: u64, _flags: u32) -> Status {
-    api(|rt| write(rt, stream, ptr, value, 8))
+pub fn write_value64(
+    rt: &'static Runtime,
+    stream: Handle,
+    ptr: Ptr,
+    value: u64,
+    _flags: u32,
+) -> Result {
+    write(rt, stream, ptr, value, 8)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipStreamWaitValue32(
+pub fn wait_value32(
+    rt: &'static Runtime,
     stream: Handle,
     ptr: Ptr,
     value: u32,
     test: u32,
     mask: u32,
-) -> Status {
-    api(|rt| wait(rt, stream, ptr, 4, condition(test, value.into(), mask.into())?))
+) -> Result {
+    wait(rt, stream, ptr, 4, condition(rt, 32, test, value.into(), mask.into())?)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipStreamWaitValue64(
+pub fn wait_value64(
+    rt: &'static Runtime,
     stream: Handle,
     ptr: Ptr,
     value: u64,
     test: u32,
     mask: u64,
-) -> Status {
-    api(|rt| wait(rt, stream, ptr, 8, condition(test, value, mask)?))
+) -> Result {
+    wait(rt, stream, ptr, 8, condition(rt, 64, test, value, mask)?)
 }
 
 fn write(rt: &'static Runtime, stream: Handle, ptr: Ptr, value: u64, len: u64) -> Result {
@@ -93,9 +103,17 @@ fn wait(
     Ok(rt.process.call(rt.stream(stream)?, poll)?)
 }
 
-fn condition(test: u32, value: u64, mask: u64) -> Result<impl Fn(u64) -> bool + Send> {
+fn condition(
+    rt: &Runtime,
+    bits: u32,
+    test: u32,
+    value: u64,
+    mask: u64,
+) -> Result<impl Fn(u64) -> bool + Send + use<>> {
+    let wraps = rt.abi == Abi::Cuda;
     require(test <= 3)?;
     Ok(move |word: u64| match test {
+        0 if wraps => word.wrapping_sub(value) >> (bits - 1) & 1 == 0,
         0 => word & mask >= value,
         1 => word & mask == value,
         2 => word & mask & value != 0,

@@ -5,14 +5,13 @@ use std::ops::Range;
 
 use evenbeat_guest::{Kind, Place, lock};
 
-use crate::entry::api;
 use crate::ffi::{Handle, In, Out, Ptr, require};
 use crate::memory::{ATTACH_GLOBAL, ATTACH_HOST, HOST_NON_COHERENT, flags_of, kind_of};
-use crate::pointer::NO_DEVICE;
 use crate::runtime::Runtime;
-use crate::status::{Error, Result, Status};
+use crate::status::{Error, Result};
 
-const CPU: i32 = -1;
+pub const NO_DEVICE: i32 = -2;
+pub const CPU: i32 = -1;
 const ATTACH_SINGLE: u32 = 4;
 const PAGE: u64 = 4096;
 
@@ -31,76 +30,77 @@ struct Page {
     accessed_by_cpu: bool,
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemAdvise(ptr: Ptr, len: u64, advice: u32, device: i32) -> Status {
-    api(|rt| {
-        if !matches!(advice, 1 | 2) {
-            check_processor(rt, device)?;
-        }
-        let place = range(rt, ptr, len)?;
-        require(matches!(advice, 1..=6 | 100 | 101) && place.buffer.kind.is_host())?;
-        change(rt, &place, len, |page| match advice {
-            1 | 2 => page.read_mostly = advice == 1,
-            3 | 4 => page.preferred = (advice == 3).then_some(device),
-            5 | 6 if device == CPU => page.accessed_by_cpu = advice == 5,
-            5 => page.accessed_by_gpus |= 1 << device,
-            6 => page.accessed_by_gpus &= !(1 << device),
-            _ => page.coarse = advice == 100,
-        });
-        Ok(())
-    })
+pub fn advise(rt: &Runtime, ptr: Ptr, len: u64, advice: u32, device: i32) -> Result {
+    if !matches!(advice, 1 | 2) {
+        check_processor(rt, device)?;
+    }
+    let place = range(rt, ptr, len)?;
+    require(matches!(advice, 1..=6 | 100 | 101) && place.buffer.kind.is_host())?;
+    change(rt, &place, len, |page| match advice {
+        1 | 2 => page.read_mostly = advice == 1,
+        3 | 4 => page.preferred = (advice == 3).then_some(device),
+        5 | 6 if device == CPU => page.accessed_by_cpu = advice == 5,
+        5 => page.accessed_by_gpus |= 1 << device,
+        6 => page.accessed_by_gpus &= !(1 << device),
+        _ => page.coarse = advice == 100,
+    });
+    Ok(())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemPrefetchAsync(ptr: Ptr, len: u64, device: i32, stream: Handle) -> Status {
-    api(|rt| {
-        require(!ptr.is_null() && len > 0)?;
-        rt.stream(stream)?;
-        let place = range(rt, ptr, len)?;
-        check_processor(rt, device)?;
-        change(rt, &place, len, |page| page.prefetched = Some(device));
-        Ok(())
-    })
+pub fn prefetch_async(
+    rt: &'static Runtime,
+    ptr: Ptr,
+    len: u64,
+    device: i32,
+    stream: Handle,
+) -> Result {
+    require(!ptr.is_null() && len > 0)?;
+    rt.stream(stream)?;
+    let place = range(rt, ptr, len)?;
+    check_processor(rt, device)?;
+    change(rt, &place, len, |page| page.prefetched = Some(device));
+    Ok(())
 }
 
 /// Managed memory is always open to every stream and to the host, which meets any attachment.
-#[unsafe(no_mangle)]
-extern "C" fn hipStreamAttachMemAsync(stream: Handle, ptr: Ptr, len: u64, flags: u32) -> Status {
-    api(|rt| {
-        ptr.addr().and(rt.stream(stream))?;
-        let single = flags == ATTACH_SINGLE && !stream.is_null();
-        require(single || [ATTACH_GLOBAL, ATTACH_HOST].contains(&flags))?;
-        let buffer = rt.place(ptr)?.buffer;
-        require(len == 0 || len == buffer.extent.len || !buffer.kind.is_host())
-    })
+pub fn stream_attach_mem_async(
+    rt: &'static Runtime,
+    stream: Handle,
+    ptr: Ptr,
+    len: u64,
+    flags: u32,
+) -> Result {
+    ptr.addr().and(rt.stream(stream))?;
+    let single = flags == ATTACH_SINGLE && !stream.is_null();
+    require(single || [ATTACH_GLOBAL, ATTACH_HOST].contains(&flags))?;
+    let buffer = rt.place(ptr)?.buffer;
+    require(len == 0 || len == buffer.extent.len || !buffer.kind.is_host())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemRangeGetAttribute(
+pub fn range_get_attribute(
+    rt: &Runtime,
     value: Out<i32>,
     size: usize,
     attribute: u32,
     ptr: Ptr,
     len: u64,
-) -> Status {
-    api(|rt| get(rt, &value, size, attribute, ptr, len))
+) -> Result {
+    get(rt, &value, size, attribute, ptr, len)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMemRangeGetAttributes(
+pub fn range_get_attributes(
+    rt: &Runtime,
     values: In<Out<i32>>,
     sizes: In<usize>,
     attributes: In<u32>,
     count: usize,
     ptr: Ptr,
     len: u64,
-) -> Status {
-    api(|rt| {
-        require(count > 0)?;
-        let (values, sizes) = (values.array(count)?, sizes.array(count)?);
-        let mut asked = attributes.array(count)?.iter().enumerate();
-        asked.try_for_each(|(i, &attribute)| get(rt, &values[i], sizes[i], attribute, ptr, len))
-    })
+) -> Result {
+    require(count > 0)?;
+    let (values, sizes) = (values.array(count)?, sizes.array(count)?);
+    let mut asked = attributes.array(count)?.iter().enumerate();
+    asked.try_for_each(|(i, &attribute)| get(rt, &values[i], sizes[i], attribute, ptr, len))
 }
 
 /// A range has an attribute only if all its pages do.
@@ -123,8 +123,8 @@ fn get(rt: &Runtime, value: &Out<i32>, size: usize, attribute: u32, ptr: Ptr, le
         2 => common(&|page| page.preferred).unwrap_or(NO_DEVICE),
         4 => common(&|page| page.prefetched).unwrap_or(NO_DEVICE),
         ACCESSED_BY => {
-            let gpus = rt.gpus().filter_map(|gpu| {
-                common(&|page| (page.accessed_by_gpus >> gpu.0 & 1 == 1).then_some(gpu.0.into()))
+            let gpus = (0..rt.gpus().count() as i32).filter_map(|device| {
+                common(&|page| (page.accessed_by_gpus >> device & 1 == 1).then_some(device))
             });
             let mut by = gpus.chain(common(&|page| page.accessed_by_cpu.then_some(CPU)));
             return (0..size / 4).try_for_each(|i| value.set_at(i, by.next().unwrap_or(NO_DEVICE)));

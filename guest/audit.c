@@ -1,4 +1,5 @@
-/* Makes the dynamic loader open our library wherever it would open a libamdhip64.
+/* Makes the dynamic loader open our libraries wherever it would open a libamdhip64, a libcuda or
+ * NVML, so that a GPU of this machine is never used by accident.
  *
  * This is an audit module (see rtld-audit(7)), so it also catches an rpath, a dlopen by path, and
  * a copy that a Python wheel has renamed. It is loaded into every descendant of the program, so it
@@ -15,6 +16,8 @@
  * before it asks for the next. */
 static char path[4096];
 static size_t path_length;
+/* Our libcuda, which has NVML's calls too. The loader opens one file only once. */
+static char cuda_path[4096];
 
 /* What follows a prefix, or NULL if the text starts otherwise. */
 static const char *after(const char *text, const char *prefix) {
@@ -25,9 +28,9 @@ static const char *after(const char *text, const char *prefix) {
 
 static int is_hex(char c) { return (c >= '0' && c <= '9') || (c >= 'a' && c <= 'f'); }
 
-/* What follows ".so" in libamdhip64.so or libamdhip64-HASH.so, or NULL for any other file. */
-static const char *version_of(const char *file) {
-    const char *rest = after(file, "libamdhip64");
+/* What follows ".so" in STEM.so or STEM-HASH.so, or NULL for any other file. */
+static const char *version_of(const char *file, const char *stem) {
+    const char *rest = after(file, stem);
     if (!rest) return NULL;
     while (*rest == '-')
         for (rest++; is_hex(*rest);) rest++;
@@ -35,14 +38,21 @@ static const char *version_of(const char *file) {
     return rest && (!*rest || *rest == '.') ? rest : NULL;
 }
 
+/* Copies a variable's value, with room to spare, and gives its length. */
+static size_t read_path(char **environment, const char *prefix, char *to) {
+    size_t length = 0;
+    for (; environment && *environment && !length; environment++) {
+        const char *value = after(*environment, prefix);
+        while (value && *value && length < sizeof path - sizeof ".5") to[length++] = *value++;
+    }
+    return length;
+}
+
 __attribute__((constructor)) static void start(int count, char **arguments, char **environment) {
     (void)count;
     (void)arguments;
-    for (; environment && *environment && !path_length; environment++) {
-        const char *value = after(*environment, "EVENBEAT_HIP_LIBRARY=");
-        while (value && *value && path_length < sizeof path - sizeof ".5")
-            path[path_length++] = *value++;
-    }
+    path_length = read_path(environment, "EVENBEAT_HIP_LIBRARY=", path);
+    read_path(environment, "EVENBEAT_CUDA_LIBRARY=", cuda_path);
 }
 
 EXPORT unsigned la_version(unsigned version) {
@@ -58,7 +68,9 @@ EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned flag) {
     const char *file = NULL;
     for (const char *at = name; *at; at++)
         if (*at == '/') file = at + 1;
-    const char *version = file && path_length ? version_of(file) : NULL;
+    if (file && *cuda_path && (version_of(file, "libcuda") || version_of(file, "libnvidia-ml")))
+        return cuda_path;
+    const char *version = file && path_length ? version_of(file, "libamdhip64") : NULL;
     if (!version) return (char *)name;
 
     int named = version[0] && version[1] >= '5' && version[1] <= '7' &&

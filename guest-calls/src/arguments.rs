@@ -1,0 +1,58 @@
+//! A kernel's arguments, as a program gives them and as it reads them back.
+
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+
+use evenbeat_core::device::KernelInfo;
+use evenbeat_core::limits::ARGUMENT_BYTES;
+use evenbeat_guest::Kernel;
+
+use crate::entry::notice;
+use crate::ffi::{In, Ptr, require};
+use crate::status::Result;
+
+/// A pointer to each argument.
+pub type Params = In<In<u8>>;
+
+/// A copy of a node's arguments, and a pointer to each. Programs write to both, and go on using them
+/// after they have changed the node, so they stay where they are for as long as they are large enough.
+#[derive(Default)]
+pub struct Arguments {
+    bytes: Vec<AtomicU8>,
+    pointers: Vec<AtomicUsize>,
+}
+
+impl Arguments {
+    pub fn fill(&mut self, kernel: &Kernel, args: &[u8]) -> Ptr {
+        let params = &kernel.info().params;
+        self.bytes.resize_with(self.bytes.len().max(args.len()), AtomicU8::default);
+        self.pointers.resize_with(self.pointers.len().max(params.len()), AtomicUsize::default);
+        self.bytes.iter().zip(args).for_each(|(to, &byte)| to.store(byte, Ordering::Relaxed));
+        for (pointer, param) in self.pointers.iter().zip(params) {
+            pointer
+                .store(Ptr::of(self.bytes.as_ptr()).0 + param.offset as usize, Ordering::Relaxed);
+        }
+        if params.is_empty() { Ptr::NULL } else { Ptr::of(self.pointers.as_ptr()) }
+    }
+}
+
+pub fn mention_printf(kernel: &Kernel) {
+    if kernel.info().calls_host {
+        notice("a kernel may use printf or assert: its text is dropped");
+    }
+}
+
+/// Lays out a kernel's arguments, from `params` or from one buffer with them all. The bytes between
+/// them are zeros, not what the program had there.
+pub fn pack(kernel: &KernelInfo, params: &Params, buffer: Option<&In<u8>>) -> Result<Vec<u8>> {
+    require(params.is_null() || buffer.is_none())?;
+    require(kernel.argument_bytes() <= ARGUMENT_BYTES)?;
+    let mut args = vec![0; kernel.argument_bytes()];
+    for (index, param) in kernel.params.iter().enumerate() {
+        let (start, len) = (param.offset as usize, param.size as usize);
+        args[start..start + len].copy_from_slice(match buffer {
+            Some(buffer) => &buffer.array(start + len)?[start..],
+            None => params.array(index + 1)?[index].array(len)?,
+        });
+    }
+    Ok(args)
+}

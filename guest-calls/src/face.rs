@@ -1,0 +1,32 @@
+//! What a drop-in library says of itself.
+
+use evenbeat_core::device::Vendor;
+
+use crate::status::{Error, Result};
+
+pub struct Face {
+    pub abi: fn() -> Abi,
+    /// Fails unless this thread may use a default stream.
+    pub has_context: fn() -> Result,
+}
+
+/// The interface whose structures, numbers and habits the program expects. Each version of HIP has
+/// come closer to CUDA, so that is last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Abi {
+    V5 = 5,
+    V6 = 6,
+    V7 = 7,
+    Cuda,
+}
+
+impl Abi {
+    /// The error for a stream or an event that has been destroyed.
+    pub fn stale(self) -> Error {
+        if self == Self::Cuda { Error::InvalidHandle } else { Error::ContextIsDestroyed }
+    }
+
+    pub fn vendor(self) -> Vendor {
+        if self == Self::Cuda { Vendor::Nvidia } else { Vendor::Amd }
+    }
+}

@@ -1,0 +1,241 @@
+//! Graphs: their handles, their edges, and what can be asked of them.
+
+pub mod capture;
+pub mod instance;
+pub mod memory;
+pub mod node;
+pub mod user_object;
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, Mutex};
+
+use evenbeat_core::graph::{Body, GraphError, GraphId, Graphs, NodeId};
+use evenbeat_guest::{Action, Instance, Kernel, StreamId, Work, lock};
+
+use self::user_object::UserObjects;
+use crate::arguments::Arguments;
+use crate::ffi::{Class, Handle, In, Out, Ptr, require};
+use crate::runtime::Runtime;
+use crate::status::{Error, Result};
+
+/// What is kept beside the process's graphs.
+#[derive(Default)]
+pub struct GraphState {
+    instances: HashMap<Handle, Arc<Mutex<Option<Instance>>>>,
+    /// The copies of kernels' arguments that the program has pointers to.
+    arguments: HashMap<NodeId, Arguments>,
+    /// For each captured stream, the array of nodes that the program was last given.
+    frontiers: HashMap<StreamId, Vec<Handle>>,
+    user_objects: UserObjects,
+}
+
+impl From<GraphError> for Error {
+    fn from(error: GraphError) -> Self {
+        evenbeat_guest::Error::from(error).into()
+    }
+}
+
+pub fn graph_id(graph: Handle) -> Result<GraphId> {
+    graph.number(Class::Graph).map(GraphId).ok_or(Error::InvalidValue)
+}
+
+fn graph_handle(graph: GraphId) -> Handle {
+    Handle::new(Class::Graph, graph.0)
+}
+
+pub fn node_id(node: Handle) -> Result<NodeId> {
+    node.number(Class::Node).map(NodeId).ok_or(Error::InvalidValue)
+}
+
+pub fn node_handle(node: NodeId) -> Handle {
+    Handle::new(Class::Node, node.0)
+}
+
+/// An array of nodes, which may be null if it is empty.
+fn node_ids(nodes: &In<Handle>, count: usize) -> Result<Vec<NodeId>> {
+    let nodes = if count == 0 { &[] } else { nodes.array(count)? };
+    nodes.iter().map(|&node| node_id(node)).collect()
+}
+
+impl Runtime {
+    /// Makes a change that returns work. Dropping that can run the program's destructors.
+    pub fn discarding(
+        &self,
+        change: impl FnOnce(&mut Graphs<Work>) -> std::result::Result<Vec<Work>, GraphError>,
+    ) -> Result {
+        let work = change(&mut self.process.graphs());
+        drop(work?);
+        Ok(self.process.reap()?)
+    }
+
+    /// Pointers to a copy of a kernel node's arguments, which the program may keep.
+    pub fn lend_arguments(&self, node: Handle, kernel: &Kernel, args: &[u8]) -> Result<Ptr> {
+        Ok(lock(&self.graphs).arguments.entry(node_id(node)?).or_default().fill(kernel, args))
+    }
+
+    fn forget_arguments(&self) {
+        let (mut state, graphs) = (lock(&self.graphs), self.process.graphs());
+        state.arguments.retain(|&node, _| graphs.node(node).is_ok());
+    }
+
+    /// The ID of a node that has not been destroyed, for a call on an instance.
+    fn live_node(&self, node: Handle) -> Result<NodeId> {
+        self.body(node).and_then(|_| node_id(node))
+    }
+
+    pub fn body(&self, node: Handle) -> Result<Body<Work>> {
+        Ok(self.process.graphs().node(node_id(node)?)?.body.clone())
+    }
+
+    pub fn work(&self, node: Handle) -> Result<Work> {
+        if let Body::Work(work) = self.body(node)? { Ok(work) } else { Err(Error::InvalidValue) }
+    }
+}
+
+pub fn create(rt: &Runtime, graph: Out<Handle>, flags: u32) -> Result {
+    graph.check().and(require(flags == 0))?;
+    graph.set(graph_handle(rt.process.graphs().create()?))
+}
+
+pub fn destroy(rt: &Runtime, graph: Handle) -> Result {
+    let graph = graph_id(graph)?;
+    rt.discarding(|graphs| graphs.destroy(graph)).map(|()| rt.forget_arguments())
+}
+
+pub fn destroy_node(rt: &Runtime, node: Handle) -> Result {
+    let node = node_id(node)?;
+    lock(&rt.graphs).arguments.remove(&node);
+    rt.discarding(|graphs| graphs.remove(node))
+}
+
+pub fn clone(rt: &Runtime, copy: Out<Handle>, graph: Handle) -> Result {
+    copy.check()?;
+    copy.set(graph_handle(rt.process.graphs().duplicate(graph_id(graph)?)?))
+}
+
+pub fn node_find_in_clone(
+    rt: &Runtime,
+    found: Out<Handle>,
+    original: Handle,
+    copy: Handle,
+) -> Result {
+    found.set(node_handle(rt.process.graphs().copy_of(node_id(original)?, graph_id(copy)?)?))
+}
+
+pub fn add_dependencies(
+    rt: &Runtime,
+    graph: Handle,
+    from: In<Handle>,
+    to: In<Handle>,
+    count: usize,
+) -> Result {
+    Ok(rt.process.graphs().connect(graph_id(graph)?, &edges(&from, &to, count)?)?)
+}
+
+pub fn remove_dependencies(
+    rt: &Runtime,
+    graph: Handle,
+    from: In<Handle>,
+    to: In<Handle>,
+    count: usize,
+) -> Result {
+    Ok(rt.process.graphs().disconnect(graph_id(graph)?, &edges(&from, &to, count)?)?)
+}
+
+pub fn get_edges(
+    rt: &Runtime,
+    graph: Handle,
+    from: Out<Handle>,
+    to: Out<Handle>,
+    count: Option<&mut usize>,
+) -> Result {
+    let (edges, count) =
+        (rt.process.graphs().edges(graph_id(graph)?)?, count.ok_or(Error::InvalidValue)?);
+    require(from.is_null() == to.is_null())?;
+    list(&from, Some(&mut { *count }), edges.iter().map(|edge| edge.0))?;
+    list(&to, Some(count), edges.iter().map(|edge| edge.1))
+}
+
+pub fn get_nodes(
+    rt: &Runtime,
+    graph: Handle,
+    nodes: Out<Handle>,
+    count: Option<&mut usize>,
+) -> Result {
+    list(&nodes, count, rt.process.graphs().nodes(graph_id(graph)?)?)
+}
+
+pub fn get_root_nodes(
+    rt: &Runtime,
+    graph: Handle,
+    nodes: Out<Handle>,
+    count: Option<&mut usize>,
+) -> Result {
+    list(&nodes, count, rt.process.graphs().roots(graph_id(graph)?)?)
+}
+
+pub fn node_get_dependencies(
+    rt: &Runtime,
+    node: Handle,
+    nodes: Out<Handle>,
+    count: Option<&mut usize>,
+) -> Result {
+    list(&nodes, count, rt.process.graphs().node(node_id(node)?)?.before.iter().copied())
+}
+
+pub fn node_get_dependent_nodes(
+    rt: &Runtime,
+    node: Handle,
+    nodes: Out<Handle>,
+    count: Option<&mut usize>,
+) -> Result {
+    list(&nodes, count, rt.process.graphs().node(node_id(node)?)?.after.iter().copied())
+}
+
+pub fn node_get_type(rt: &Runtime, node: Handle, kind: Out<u32>) -> Result {
+    kind.set(match rt.body(node)? {
+        Body::Child(_) => node::CHILD,
+        Body::Empty => node::EMPTY,
+        Body::Work(work) => match work.action() {
+            Action::Launch(..) => node::KERNEL,
+            Action::Copy(..) | Action::Upload(..) | Action::Download(..) => node::COPY,
+            Action::Fill(..) => node::FILL,
+            Action::Call(_) => node::HOST,
+            Action::Wait(_) => node::WAIT,
+            Action::Record(_) => node::RECORD,
+            Action::Allocate(_) => node::ALLOCATE,
+            Action::Free(_) => node::FREE,
+            Action::Keep => node::EMPTY,
+        },
+    })
+}
+
+/// Its last argument asks for more or less detail, and there is one level.
+pub fn debug_dot_print(rt: &Runtime, graph: Handle, path: In<u8>) -> Result {
+    let text = rt.process.graphs().dot(graph_id(graph)?, Work::describe)?;
+    std::fs::write(OsStr::from_bytes(path.text()?.to_bytes()), text).or(Err(Error::OperatingSystem))
+}
+
+fn edges(from: &In<Handle>, to: &In<Handle>, count: usize) -> Result<Vec<(NodeId, NodeId)>> {
+    Ok(node_ids(from, count)?.into_iter().zip(node_ids(to, count)?).collect())
+}
+
+/// With no array, gives the number of nodes. Otherwise fills the array, with null after the last.
+fn list(
+    array: &Out<Handle>,
+    count: Option<&mut usize>,
+    nodes: impl IntoIterator<Item = NodeId>,
+) -> Result {
+    let (count, nodes) = (count.ok_or(Error::InvalidValue)?, Vec::from_iter(nodes));
+    if array.is_null() {
+        *count = nodes.len();
+        return Ok(());
+    }
+    (0..*count).try_for_each(|at| {
+        array.set_at(at, nodes.get(at).copied().map_or(Handle::NULL, node_handle))
+    })?;
+    *count = nodes.len().min(*count);
+    Ok(())
+}

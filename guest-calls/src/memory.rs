@@ -1,0 +1,181 @@
+//! Allocation.
+
+use evenbeat_core::device::{DeviceAddr, Extent};
+use evenbeat_guest::{GpuId, Kind, Place, lock};
+
+use crate::advice::Advice;
+use crate::face::Abi;
+use crate::ffi::{Out, Pitched, Ptr, Size3, require, require_or};
+use crate::runtime::Runtime;
+use crate::status::{Error, Result};
+
+pub const PITCH_ALIGNMENT: u64 = 256;
+pub const MAX_PITCH: u64 = i32::MAX as u64;
+pub const ATTACH_GLOBAL: u32 = 1;
+pub const ATTACH_HOST: u32 = 2;
+const HOST_MAPPED: u32 = 0x2;
+const HOST_COHERENT: u32 = 0x4000_0000;
+pub const HOST_NON_COHERENT: u32 = 0x8000_0000;
+/// Marks, in a buffer's flags, memory that has one address on both sides but that the program calls
+/// pinned, not managed. No flag of a vendor's has this bit.
+pub const MAPPED: u32 = 0x0100_0000;
+
+/// What the program has said about a buffer, for it to read back.
+#[derive(Default)]
+pub struct Notes {
+    /// Whether plain copies and fills wait even when they stay within the GPU.
+    pub sync_memops: bool,
+    pub advice: Advice,
+}
+
+impl Runtime {
+    pub fn syncs_memops(&self, place: &Place) -> bool {
+        lock(&self.notes).get(&place.buffer.id).is_some_and(|notes| notes.sync_memops)
+    }
+}
+
+/// What the program calls a buffer.
+pub fn kind_of(place: &Place) -> Kind {
+    if place.buffer.flags & MAPPED != 0 { Kind::Pinned } else { place.buffer.kind }
+}
+
+/// The flags that the program made a buffer with.
+pub fn flags_of(place: &Place) -> u32 {
+    place.buffer.flags & !MAPPED
+}
+
+impl Runtime {
+    /// The buffer that a pointer lies in.
+    pub fn place(&self, ptr: Ptr) -> Result<Place> {
+        self.process.locate(ptr.addr()?).ok_or(Error::InvalidValue)
+    }
+
+    /// Allocates GPU memory, taking it back from the pools if need be.
+    pub fn allocate(&self, gpu: GpuId, len: u64, flags: u32) -> Result<DeviceAddr> {
+        self.or_reclaim(gpu, len, || self.process.allocate(gpu, len, flags))
+    }
+
+    /// Waits for all streams, and frees an allocation of any kind.
+    pub fn free(&self, ptr: Ptr) -> Result {
+        let place = self.place(ptr)?;
+        if let Some(freed) = self.process.free_from_graph(ptr.addr()?) {
+            return Ok(freed.and_then(|()| self.process.synchronize_gpu(place.buffer.gpu))?);
+        }
+        lock(&self.pools).take_out(ptr)?;
+        require(!lock(&self.virtual_memory).holds(ptr))?;
+        self.process.free(ptr.addr()?)?;
+        lock(&self.notes).remove(&place.buffer.id);
+        Ok(())
+    }
+
+    pub fn allocate_managed(&self, len: u64, flags: u32) -> Result<DeviceAddr> {
+        self.or_reclaim(self.current(), len, || {
+            self.process.allocate_managed(self.current(), len, flags)
+        })
+    }
+
+    fn or_reclaim(
+        &self,
+        gpu: GpuId,
+        len: u64,
+        allocate: impl Fn() -> std::result::Result<DeviceAddr, evenbeat_guest::Error>,
+    ) -> Result<DeviceAddr> {
+        require_or(len <= self.process.gpu(gpu).arena.len, Error::OutOfMemory)?;
+        match allocate() {
+            Err(evenbeat_guest::Error::OutOfMemory) if self.empty_pools()? => Ok(allocate()?),
+            result => Ok(result?),
+        }
+    }
+}
+
+/// Gives the program an allocation. An empty one, and a failed one, is null.
+pub fn give(ptr: &Out<Ptr>, len: u64, allocate: impl FnOnce() -> Result<DeviceAddr>) -> Result {
+    ptr.set(Ptr::NULL)?;
+    if len == 0 { Ok(()) } else { ptr.set(allocate()?.into()) }
+}
+
+pub fn malloc(rt: &Runtime, ptr: Out<Ptr>, len: u64) -> Result {
+    give(&ptr, len, || rt.allocate(rt.current(), len, 0))
+}
+
+pub fn malloc_pitch(
+    rt: &Runtime,
+    ptr: Out<Ptr>,
+    pitch: Out<u64>,
+    width: u64,
+    height: u64,
+) -> Result {
+    ptr.check().and(pitch.check())?;
+    let pitched = allocate_pitched(rt, Size3([width, height, 1]))?;
+    ptr.set(pitched.ptr).and(pitch.set(pitched.pitch))
+}
+
+pub fn malloc_managed(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Result {
+    require(len > 0 && [ATTACH_GLOBAL, ATTACH_HOST].contains(&flags))?;
+    give(&ptr, len, || rt.allocate_managed(len, 0))
+}
+
+/// Memory with a flag about mapping or coherence is meant for kernels, and gets one address on
+/// both sides. Other memory costs the GPU nothing until a kernel is given it.
+pub fn host_malloc(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Result {
+    ptr.set(Ptr::NULL)?;
+    require(flags & HOST_COHERENT == 0 || flags & HOST_NON_COHERENT == 0)?;
+    give(&ptr, len, || match flags & (HOST_MAPPED | HOST_COHERENT | HOST_NON_COHERENT) {
+        0 => Ok(rt.process.allocate_pinned(rt.current(), len, flags & !MAPPED)?),
+        _ => rt.allocate_managed(len, flags | MAPPED),
+    })
+}
+
+pub fn free(rt: &Runtime, ptr: Ptr) -> Result {
+    if ptr.is_null() { Ok(()) } else { rt.free(ptr) }
+}
+
+pub fn host_register(rt: &Runtime, ptr: Ptr, len: u64, flags: u32) -> Result {
+    require(flags <= 0xf)?;
+    let extent = Extent { addr: ptr.addr()?, len };
+    // SAFETY: the program keeps registered memory until it unregisters it.
+    match unsafe { rt.process.register(rt.current(), extent, flags) } {
+        // Before ROCm 7, registering memory again is no error.
+        Err(evenbeat_guest::Error::Registered)
+            if rt.abi < Abi::V7 && rt.place(ptr).is_ok_and(|it| len <= it.room()) =>
+        {
+            require(rt.place(ptr)?.buffer.kind.is_host())
+        }
+        result => Ok(result?),
+    }
+}
+
+pub fn host_unregister(rt: &Runtime, ptr: Ptr) -> Result {
+    let place = rt.process.locate(ptr.addr()?).filter(|it| it.buffer.kind == Kind::Registered);
+    let buffer = place.ok_or(Error::HostMemoryNotRegistered)?.buffer;
+    rt.process.unregister(ptr.addr()?)?;
+    lock(&rt.notes).remove(&buffer.id);
+    Ok(())
+}
+
+pub fn host_get_device_pointer(rt: &Runtime, on_gpu: Out<Ptr>, ptr: Ptr, flags: u32) -> Result {
+    require(!on_gpu.is_null() && flags == 0)?;
+    on_gpu.set(rt.process.reach(rt.place(ptr)?, rt.current())?.into())
+}
+
+pub fn host_get_flags(rt: &Runtime, flags: Out<u32>, ptr: Ptr) -> Result {
+    let place = rt.place(ptr)?;
+    require(matches!(place.buffer.kind, Kind::Pinned | Kind::Managed))?;
+    // NVIDIA's driver maps all pinned memory, and says so.
+    flags.set(flags_of(&place) | if rt.abi == Abi::Cuda { HOST_MAPPED } else { 0 })
+}
+
+pub fn get_info(rt: &Runtime, free: Out<u64>, total: Out<u64>) -> Result {
+    free.offer(rt.process.free_bytes(rt.current())?);
+    total.offer(rt.process.gpu(rt.current()).arena.len);
+    Ok(())
+}
+
+pub fn allocate_pitched(rt: &Runtime, Size3([width, height, depth]): Size3) -> Result<Pitched> {
+    if [width, height, depth].contains(&0) {
+        return Ok(Pitched { ptr: Ptr::NULL, pitch: 0, width, height });
+    }
+    let pitch = width.checked_next_multiple_of(PITCH_ALIGNMENT).ok_or(Error::InvalidValue)?;
+    let addr = rt.allocate(rt.current(), pitch.saturating_mul(height).saturating_mul(depth), 0)?;
+    Ok(Pitched { ptr: addr.into(), pitch, width, height })
+}

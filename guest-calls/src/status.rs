@@ -1,0 +1,128 @@
+//! Error codes. Where both vendors have one, it has the same number.
+
+use evenbeat_core::device::BadLaunch;
+use evenbeat_core::failure::{Failure, FaultKind};
+use evenbeat_core::graph::GraphError;
+use evenbeat_guest::{CaptureError, OrderError};
+
+use crate::entry::notice;
+
+/// `hipError_t` or `CUresult`: zero, or an [`Error`].
+pub type Status = u32;
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+/// The errors that the libraries give, under HIP's names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    InvalidValue = 1,
+    OutOfMemory = 2,
+    NotInitialized = 3,
+    Deinitialized = 4,
+    InvalidConfiguration = 9,
+    InvalidPitchValue = 12,
+    InvalidSymbol = 13,
+    InvalidDevicePointer = 17,
+    InvalidMemcpyDirection = 21,
+    MissingConfiguration = 52,
+    InvalidDeviceFunction = 98,
+    NoDevice = 100,
+    InvalidDevice = 101,
+    InvalidImage = 200,
+    InvalidContext = 201,
+    NoBinaryForGpu = 209,
+    UnsupportedLimit = 215,
+    ContextAlreadyInUse = 216,
+    PeerAccessUnsupported = 217,
+    InvalidPtx = 218,
+    FileNotFound = 301,
+    OperatingSystem = 304,
+    InvalidHandle = 400,
+    IllegalState = 401,
+    NotFound = 500,
+    NotReady = 600,
+    IllegalAddress = 700,
+    LaunchOutOfResources = 701,
+    PeerAccessNotEnabled = 705,
+    ContextIsDestroyed = 709,
+    Assert = 710,
+    HostMemoryAlreadyRegistered = 712,
+    HostMemoryNotRegistered = 713,
+    LaunchFailure = 719,
+    CooperativeLaunchTooLarge = 720,
+    NotSupported = 801,
+    StreamCaptureUnsupported = 900,
+    StreamCaptureInvalidated = 901,
+    StreamCaptureMerge = 902,
+    StreamCaptureUnmatched = 903,
+    StreamCaptureUnjoined = 904,
+    StreamCaptureIsolation = 905,
+    StreamCaptureImplicit = 906,
+    CapturedEvent = 907,
+    StreamCaptureWrongThread = 908,
+    GraphExecUpdateFailure = 910,
+    InvalidClusterSize = 912,
+    Unknown = 999,
+}
+
+impl From<evenbeat_guest::Error> for Error {
+    /// What a code cannot say goes to stderr.
+    fn from(error: evenbeat_guest::Error) -> Self {
+        use evenbeat_guest::Error as Guest;
+        let told = |code| {
+            notice(&error.to_string());
+            code
+        };
+        match &error {
+            Guest::NoSession | Guest::Attach(_) => told(Self::NoDevice),
+            // `evenbeat run` prints the others. These two may be news of its own end.
+            Guest::Failed(Failure::Link(_) | Failure::Protocol(_)) => told(Self::Unknown),
+            Guest::Failed(failure) => failure.into(),
+            Guest::Forked => told(Self::NotInitialized),
+            Guest::Order(OrderError::NoStream) => Self::ContextIsDestroyed,
+            Guest::Order(OrderError::NoEvent) | Guest::Untimed | Guest::WrongGpu => {
+                Self::InvalidHandle
+            }
+            Guest::Order(_) => told(Self::OutOfMemory),
+            Guest::NotReady => Self::NotReady,
+            Guest::OutOfMemory => Self::OutOfMemory,
+            Guest::NoBuffer | Guest::BadRegion => Self::InvalidValue,
+            Guest::Registered => Self::HostMemoryAlreadyRegistered,
+            Guest::Launch(BadLaunch::Grid | BadLaunch::Block) => Self::InvalidConfiguration,
+            Guest::Launch(BadLaunch::Cluster) => Self::InvalidClusterSize,
+            Guest::Launch(BadLaunch::Bounds) => told(Self::LaunchFailure),
+            Guest::Launch(BadLaunch::Shared | BadLaunch::Arguments { .. }) => Self::InvalidValue,
+            Guest::NotResident(_) => Self::CooperativeLaunchTooLarge,
+            Guest::Image(evenbeat_codeobj::Error::NoCode { .. }) => told(Self::NoBinaryForGpu),
+            Guest::Image(_) | Guest::Refused(_) => told(Self::InvalidImage),
+            Guest::NoSymbol(_) => Self::NotFound,
+            Guest::Graph(GraphError::TooLarge) => told(Self::OutOfMemory),
+            Guest::Graph(GraphError::Cycle) | Guest::StillLive => told(Self::InvalidValue),
+            Guest::Graph(_) | Guest::Mismatch(_) => Self::InvalidValue,
+            Guest::Capture(error) => match error {
+                CaptureError::Unsupported => Self::StreamCaptureUnsupported,
+                CaptureError::Spoilt => Self::StreamCaptureInvalidated,
+                CaptureError::Merge => Self::StreamCaptureMerge,
+                CaptureError::Unmatched => Self::StreamCaptureUnmatched,
+                CaptureError::Unjoined => Self::StreamCaptureUnjoined,
+                CaptureError::Isolation => Self::StreamCaptureIsolation,
+                CaptureError::Implicit => Self::StreamCaptureImplicit,
+                CaptureError::Event => Self::CapturedEvent,
+                CaptureError::WrongThread => Self::StreamCaptureWrongThread,
+                CaptureError::State => Self::IllegalState,
+            },
+            Guest::Unsupported(_) => told(Self::NotSupported),
+        }
+    }
+}
+
+impl From<&Failure> for Error {
+    fn from(failure: &Failure) -> Self {
+        match failure {
+            Failure::Fault(FaultKind::Address, _) => Self::IllegalAddress,
+            Failure::Fault(FaultKind::Trap, _) => Self::Assert,
+            Failure::Fault(..) | Failure::Launch(_) | Failure::WorkerDied(_) => Self::LaunchFailure,
+            Failure::Ended => Self::Deinitialized,
+            Failure::Integrity(_) | Failure::Protocol(_) | Failure::Link(_) => Self::Unknown,
+        }
+    }
+}

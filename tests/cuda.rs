@@ -1,0 +1,165 @@
+//! The drop-in CUDA library beneath NVIDIA's own runtime, with a stand-in for the GPU. The programs
+//! are in `tests/cuda/`, and `test.sh` installs the toolkit.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+#[path = "support/ran.rs"]
+mod ran;
+
+use self::ran::Ran;
+
+const EVENBEAT: &str = env!("CARGO_BIN_EXE_evenbeat");
+const LIBRARY: &str = concat!(env!("OUT_DIR"), "/libcuda.so.1");
+
+static HOST: LazyLock<PathBuf> = LazyLock::new(|| build("host.cu", &["-arch=sm_90"]));
+static REFUSALS: LazyLock<PathBuf> = LazyLock::new(|| build("by_name.c", &["-cudart=none"]));
+
+#[test]
+fn a_default_nvcc_build_starts_allocates_copies_and_orders_its_streams() {
+    let listed = Ran::of(&mut in_session(1, &*HOST).0).succeeded().out;
+    assert!(listed.lines().count() >= 9, "{listed}");
+    // Several processes share the session, at once.
+    let script = r#"for name; do "$0" "$name" & ids="$ids $!"; done; for id in $ids; do wait $id || exit; done"#;
+    let (mut command, launches) = in_session(1, "sh");
+    let ran = Ran::of(command.args(["-c", script]).arg(&*HOST).args(listed.lines())).succeeded();
+    assert!(!ran.err.contains("not supported") && !ran.err.contains("untested"), "{ran:#?}");
+
+    let launches = fs::read_to_string(launches).unwrap();
+    let launched: Vec<_> = launches.lines().filter(|line| !line.starts_with("load")).collect();
+    assert_eq!(
+        launched,
+        ["take [32, 1, 1] [64, 1, 1] [16, 1, 1] 60000 01000203000000000405060708090a0b"]
+    );
+}
+
+#[test]
+fn only_the_gpus_own_code_is_sent_once_and_only_when_it_is_used() {
+    let several =
+        ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"];
+    let program = build("host.cu", &[&several[..], &["-cudart=shared"]].concat());
+    let loads = |program: &Path, cases: &[&str]| {
+        let (mut command, launches) = in_session(1, program);
+        Ran::of(command.args(cases).env("LD_LIBRARY_PATH", toolkit().join("lib"))).succeeded();
+        let launches = fs::read_to_string(launches).unwrap();
+        launches
+            .lines()
+            .filter(|line| line.starts_with("load"))
+            .map(String::from)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(loads(&program, &["allocation"]), [""; 0]);
+    let sent = loads(&program, &["copies", "launches"]);
+    let bytes: u64 = sent[0].split(' ').nth(1).unwrap().parse().unwrap();
+    let cubin = fs::metadata(build("host.cu", &["-arch=sm_90", "-cubin"])).unwrap().len();
+    assert!(sent.len() == 1 && bytes < cubin + 1024, "{sent:?} against {cubin}");
+}
+
+#[test]
+fn every_call_of_the_headers_is_exported_and_a_refused_one_names_itself_once() {
+    let header = fs::read_to_string(toolkit().join("include/cuda.h")).unwrap();
+    let declared = header
+        .split("CUDAAPI")
+        .skip(1)
+        .filter_map(|rest| rest.trim_start().split(['(', ' ']).next());
+    let declared: BTreeSet<_> = declared.filter(|name| name.starts_with("cu")).collect();
+    let listing =
+        Ran::of(Command::new("nm").args(["--dynamic", "--defined-only", LIBRARY])).succeeded().out;
+    let exported: BTreeSet<_> = listing.lines().filter_map(|line| line.split(' ').nth(2)).collect();
+    assert!(declared.len() > 450);
+    assert_eq!(declared.difference(&exported).collect::<Vec<_>>(), [&""; 0]);
+
+    let names: Vec<_> =
+        words(include_str!("../guest-cuda/src/refused.rs"), "\nrefused! {").collect();
+    let ran = Ran::of(in_session(1, &*REFUSALS).0.arg("call").args(&names)).succeeded();
+    for name in names {
+        assert!(ran.out.contains(&format!("{name} 801 801\n")), "{name}");
+        assert_eq!(ran.err.matches(&format!(": {name} is not supported\n")).count(), 1, "{name}");
+    }
+}
+
+#[test]
+fn cuda_visible_devices_chooses_among_the_sessions_gpus_and_nvml_sees_all() {
+    let script = r#"for list in 1,0 1 "" 2; do CUDA_VISIBLE_DEVICES=$list "$0" list; done"#;
+    let ran = Ran::of(in_session(2, "sh").0.args(["-c", script]).arg(&*REFUSALS)).succeeded();
+    let wanted = ["0 0000:01:00.0 0000:00:00.0", "0 0000:01:00.0", "100", "100"];
+    assert_eq!(ran.out, wanted.map(|line| format!("NVML 2, CUDA {line}\n")).concat());
+}
+
+#[test]
+fn an_amd_gpu_is_no_cuda_device() {
+    let mut command = Command::new(EVENBEAT);
+    let ran = Ran::of(command.args(["run", "--backend", "sim", "--"]).arg(&*REFUSALS).arg("list"));
+    assert_eq!(ran.out, "NVML 0, CUDA 100\n");
+    assert_eq!(ran.err.matches("CUDA needs an NVIDIA GPU").count(), 1, "{ran:#?}");
+}
+
+#[test]
+fn the_programs_for_a_real_gpu_build() {
+    build("kernels.cu", &["-arch=sm_90"]);
+    for source in ["tests/hip/calls.hip", "examples/graph/graph.hip"] {
+        let mut command = Command::new(root().join("tests/cuda/build-hip.sh"));
+        command.arg(root().join(source)).arg(scratch().join("from-hip"));
+        Ran::of(with_toolkit(&mut command)).succeeded();
+    }
+}
+
+/// The names that follow a mark in some source.
+fn words<'a>(source: &'a str, mark: &str) -> impl Iterator<Item = &'a str> {
+    source.split_once(mark).unwrap().1.split_whitespace().filter(|word| word.starts_with("cu"))
+}
+
+/// Also gives the file that the stand-in writes its loads and launches to.
+fn in_session(gpus: u8, program: impl AsRef<Path>) -> (Command, tempfile::TempPath) {
+    let launches = tempfile::NamedTempFile::new_in(scratch()).unwrap().into_temp_path();
+    let mut command = Command::new(Path::new(EVENBEAT).with_file_name("examples/stand_in"));
+    command.arg(&launches).args([&gpus.to_string(), EVENBEAT, "--"]).arg(program.as_ref());
+    (command, launches)
+}
+
+fn build(source: &str, flags: &[&str]) -> PathBuf {
+    let output = scratch()
+        .join(format!("{source}{}", flags.concat()).replace(|it: char| !it.is_alphanumeric(), "-"));
+    let mut command = Command::new(toolkit().join("bin/nvcc"));
+    command
+        .arg(root().join("tests/cuda").join(source))
+        .args(["-w", "-lcuda"])
+        .args(flags)
+        .arg("-o")
+        .arg(&output);
+    Ran::of(with_toolkit(&mut command)).succeeded();
+    output
+}
+
+fn with_toolkit(command: &mut Command) -> &mut Command {
+    static STUBS: LazyLock<PathBuf> = LazyLock::new(|| {
+        for (name, file) in [
+            ("libcuda.so", LIBRARY.into()),
+            ("libcudart.so", toolkit().join("lib/libcudart.so.13")),
+        ] {
+            fs::copy::<PathBuf, _>(file, scratch().join(name)).unwrap();
+        }
+        scratch()
+    });
+    let path = format!("{}:{}", toolkit().join("bin").display(), std::env::var("PATH").unwrap());
+    command.arg("-L").arg(&*STUBS).arg("-L").arg(toolkit().join("lib")).env("PATH", path)
+}
+
+fn toolkit() -> PathBuf {
+    let toolkit = root().join("target/cuda/nvidia/cu13");
+    assert!(toolkit.exists(), "these tests need the CUDA toolkit that `test.sh` installs");
+    toolkit
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+fn scratch() -> PathBuf {
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cuda");
+    fs::create_dir_all(&scratch).unwrap();
+    scratch
+}

@@ -1,0 +1,53 @@
+#!/bin/bash
+# On a machine with an H100 and nvcc: runs each case natively and in a session, and compares.
+#     on-gpu.sh EVENBEAT [FLAGS OF RUN...]
+set -uo pipefail
+root=$(dirname "$0")/../..
+run=("$1" run --backend cuda "${@:2}" --)
+work=$(mktemp -d)
+trap 'rm -r "$work"' EXIT
+
+for name in host kernels; do
+    nvcc -arch=sm_90 -w "$root/tests/cuda/$name.cu" -o "$work/$name" -lcuda &
+done
+"$root/tests/cuda/build-hip.sh" "$root/tests/hip/calls.hip" "$work/calls" &
+"$root/tests/cuda/build-hip.sh" "$root/examples/graph/graph.hip" "$work/graph" &
+wait
+
+# A fault ends a session's work, so that case comes last.
+{
+    "$work/host" | sed 's/^/host /'
+    "$work/kernels" | grep -v fault | sed 's/^/kernels /'
+    "$work/calls" --list | sed 's/^/calls /'
+    echo graph --grid 100000
+} >"$work/cases"
+cat >"$work/each" <<'END'
+one() { timeout 20 "$0.d/$1" "${@:2}" >"$into/$1-$2" 2>"$into/$1-$2.err"; echo "status $?" >>"$into/$1-$2"; }
+into=$1
+mkdir "$into"
+while read -r line; do
+    one $line &
+    (($(jobs -r | wc -l) < 6)) || wait -n
+done <"$0.d/cases"
+wait
+one kernels a_fault_is_never_lost
+END
+ln -s . "$work/each.d"
+# Natively, loading a kernel would wait for a host function that waits for the launch.
+CUDA_MODULE_LOADING=EAGER bash "$work/each" "$work/native"
+"${run[@]}" bash "$work/each" "$work/session"
+
+failed=0
+for file in "$work"/native/*; do
+    [[ $file == *.err ]] && continue
+    name=${file##*/}
+    if ! cmp -s "$file" "$work/session/$name" || ! grep -qx 'status 0' "$file"; then
+        echo "== $name"
+        grep -v 'status 0' "$file" | grep -E 'WRONG|status'
+        diff "$file" "$work/session/$name" | head -n 12
+        cat "$work/session/$name.err"
+        failed=$((failed + 1))
+    fi
+done
+echo "$(($(wc -l <"$work/cases") + 1)) cases, $failed failed"
+((failed == 0))

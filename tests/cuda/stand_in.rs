@@ -1,0 +1,163 @@
+//! A server whose simulated GPUs say that they are H100s, so that NVIDIA's runtime can be tested
+//! with no GPU. Memory, copies, streams and events work. A kernel is not run, but written down.
+//!
+//!     stand_in LAUNCHES GPUS EVENBEAT ARGS...    runs `EVENBEAT run --server ... ARGS...`
+
+mod cubin;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Write;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use evenbeat::{Mode, SecretKey};
+use evenbeat_backend_sim::{SimConfig, SimGpu};
+use evenbeat_core::device::*;
+use evenbeat_runtime::server::{Config, Server};
+
+/// The units in each of an H100's groups, less the reserved ones.
+const GROUPS: [u32; 11] = [18, 18, 16, 16, 16, 16, 16, 2, 2, 2, 2];
+
+struct StandIn {
+    sim: SimGpu,
+    info: DeviceInfo,
+    modules: HashMap<ModuleId, ModuleInfo>,
+    /// Where the next variable goes: above the arena, in the simulator's.
+    variables: DeviceAddr,
+    launches: File,
+}
+
+fn main() -> ExitCode {
+    let args: Vec<_> = std::env::args().collect();
+    let launches = args[1].clone();
+    if args.len() == 2 {
+        evenbeat_runtime::worker::run(|setup| Ok(Box::new(StandIn::open(setup, &launches)?)))
+            .unwrap();
+        return ExitCode::SUCCESS;
+    }
+    let (folder, key, client) =
+        (tempfile::tempdir().unwrap(), SecretKey::generate(), SecretKey::generate());
+    let (public, key_file) = (key.public().to_string(), folder.path().join("key"));
+    client.save(&key_file).unwrap();
+    let worker = Box::new(move |_| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.arg(&launches);
+        command
+    });
+    let (clients, modes) = (vec![client.public()], vec![Mode::Encrypted, Mode::Baseline]);
+    let config = Config { key, clients, modes, gpus: args[2].parse().unwrap(), worker };
+    let server = Server::bind("127.0.0.1:0", config).unwrap();
+    let address = server.address().unwrap().to_string();
+    std::thread::spawn(move || server.run());
+
+    let mut run = Command::new(&args[3]);
+    run.args(["run", "--server", &address, "--server-key", &public, "--gpus", &args[2]]);
+    let status = run.arg("--key").arg(key_file).args(&args[4..]).status().unwrap();
+    ExitCode::from(status.code().unwrap_or(255) as u8)
+}
+
+impl StandIn {
+    fn open(setup: Setup, launches: &str) -> Result<Self, DeviceError> {
+        const VARIABLE_BYTES: u64 = 256 << 20;
+        let setup = Setup { arena_bytes: Some((8 << 30) + VARIABLE_BYTES), ..setup };
+        let sim = SimGpu::open(&SimConfig::default(), &setup)?;
+        let numbers = include_str!("h100.txt").lines().skip(1).flat_map(str::split_whitespace);
+        let attributes: Vec<_> =
+            [None].into_iter().chain(numbers.map(|it| it.parse().ok())).collect();
+        let read = |number: usize| attributes[number].unwrap_or(0i32) as u32;
+        let clusters = |blocks| {
+            (1..=32).map(move |size| {
+                GROUPS
+                    .iter()
+                    .filter(|&&units| units >= size)
+                    .map(|units| units * blocks / size)
+                    .sum()
+            })
+        };
+        let arena = Extent { len: sim.info().arena.len - VARIABLE_BYTES, ..sim.info().arena };
+        let info = DeviceInfo {
+            vendor: Vendor::Nvidia,
+            name: "NVIDIA H100 80GB HBM3".into(),
+            arch: "sm_90".into(),
+            arena,
+            compute_units: GROUPS.iter().sum(),
+            wave_size: read(10),
+            max_block: [2, 3, 4].map(read),
+            max_grid: [5, 6, 7].map(read),
+            block_shared_bytes: read(97),
+            unit_shared_bytes: read(81),
+            unit_threads: read(39),
+            unit_registers: read(82),
+            nvidia: NvidiaInfo {
+                version: 13000,
+                clusters: (1..=8).map(|blocks| clusters(blocks).collect()).collect(),
+                attributes,
+            },
+            ..sim.info().clone()
+        };
+        let launches = File::options().append(true).create(true).open(launches).unwrap();
+        Ok(Self {
+            sim,
+            info,
+            modules: HashMap::new(),
+            variables: arena.addr.offset(arena.len),
+            launches,
+        })
+    }
+}
+
+impl Device for StandIn {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
+        let code = evenbeat_codeobj::nvidia::code(image, "sm_90").ok();
+        let info = code.and_then(|code| cubin::read(&code, &mut self.variables));
+        let info = info.ok_or_else(|| DeviceError::Refused("the stand-in takes no PTX".into()))?;
+        writeln!(self.launches, "load {} bytes", image.len()).unwrap();
+        Ok(self.modules.entry(module).or_insert(info).clone())
+    }
+
+    fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
+        let Launch { grid, block, cluster, shared_bytes, args, .. } = launch;
+        let name = &self.modules[&launch.module].kernels[launch.kernel as usize].name;
+        let args: String = args.iter().take(32).map(|byte| format!("{byte:02x}")).collect();
+        let line = format!("{name} {grid:?} {block:?} {cluster:?} {shared_bytes} {args}\n");
+        self.launches.write_all(line.as_bytes()).unwrap();
+        self.sim.builtin(queue, &Builtin::NoOp)
+    }
+
+    fn private_memory(&self) -> DeviceAddr {
+        self.sim.private_memory()
+    }
+
+    fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
+        self.sim.builtin(queue, kernel)
+    }
+
+    fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
+        self.sim.host_buffer(buffer)
+    }
+
+    fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
+        self.sim.dma(queue, dma)
+    }
+
+    fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        self.sim.signal(queue, fence)
+    }
+
+    fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
+        self.sim.reached(fence)
+    }
+
+    fn drain(&mut self) -> Result<(), DeviceError> {
+        self.sim.drain()
+    }
+
+    fn advance(&mut self, now: Duration) -> Option<Duration> {
+        self.sim.advance(now)
+    }
+}
