@@ -133,6 +133,16 @@ impl Order {
         self.count(id)
     }
 
+    /// Whether a point is the unsettled end of an open stream that has room for so many more
+    /// operations. They may be [appended](Self::append) if they concern only what came before.
+    pub fn can_extend(&self, end: Point, operations: u64) -> bool {
+        let has_room = |stream: &Stream| {
+            let held = stream.enqueued - stream.settled;
+            stream.enqueued == end.count && held > 0 && held + operations <= STREAM_OPS
+        };
+        self.unsettled + operations <= PROCESS_OPS && self.open(end.stream).is_ok_and(has_room)
+    }
+
     /// Appends the two halves of a copy between GPUs, and gives the point at which it has arrived.
     pub fn carry(
         &mut self,

@@ -190,7 +190,7 @@ impl Port for Links {
         self.0[connection.index()][0].queue.pop_front();
     }
 
-    fn has_backlog(&self, connection: Connection) -> bool {
+    fn has_backlog(&mut self, connection: Connection) -> bool {
         !self.0[connection.index()][1].queue.is_empty()
     }
 

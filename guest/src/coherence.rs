@@ -8,6 +8,7 @@
 //! Both go through one stream of their own, which orders them, and which waits for none of the
 //! program's. While kernels run for long, an [`exchange`] does both unasked.
 
+mod escort;
 mod exchange;
 mod push;
 

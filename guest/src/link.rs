@@ -137,6 +137,13 @@ impl Link {
         Ok(Admitted { link: self, stream, state })
     }
 
+    /// A stream that ends at an unsettled point, if it has room for some more operations. They wait
+    /// for nothing that the point does not.
+    pub(crate) fn admit_at(&self, end: Point, operations: u64) -> Option<Admitted<'_>> {
+        let state = self.state().ok().filter(|state| state.order.can_extend(end, operations))?;
+        Some(Admitted { link: self, stream: end.stream, state })
+    }
+
     /// Asks something that the client answers by itself.
     pub(crate) fn ask(&self, request: impl FnOnce(Question) -> Request) -> Result<Notice, Error> {
         let question = Question(self.state()?.number());

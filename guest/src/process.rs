@@ -260,7 +260,10 @@ impl Process {
         if !points.is_empty() {
             self.push_to_running()?;
         }
-        self.link.settle(points)?;
+        match *points {
+            [point] => self.coherence[point.stream.gpu().index()].settle_with_changes(point)?,
+            _ => self.link.settle(points)?,
+        }
         self.pull()
     }
 

@@ -154,6 +154,12 @@ impl Closer {
         counters.room.ring();
     }
 
+    /// Whether the consumer has released every message.
+    pub fn is_empty(&self) -> bool {
+        let counters = self.counters();
+        counters.read.0.load(Ordering::Acquire) == counters.written.0.load(Ordering::Acquire)
+    }
+
     fn open(file: impl AsFd) -> io::Result<Self> {
         Ok(Self(Arc::new(Mapping::map(file.as_fd())?)))
     }

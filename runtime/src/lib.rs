@@ -1,6 +1,6 @@
 //! Threads, clocks and sockets around the core: the client, the server, its worker and the relay.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod cipher;
 pub mod client;

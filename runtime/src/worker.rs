@@ -1,18 +1,21 @@
 //! The worker's process: it owns the GPU, and reaches the wire's process through rings.
 
+#[expect(unsafe_code, reason = "it lends pinned memory to another thread")]
+mod ferry;
 mod pace;
+mod rings;
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use evenbeat_core::codec;
-use evenbeat_core::device::{Device, DeviceError, Direction, GpuId, Setup};
+use evenbeat_core::device::{Device, DeviceError, GpuId, HostBuffer, Setup};
 use evenbeat_core::keys::GpuSecrets;
 use evenbeat_core::limits::MESSAGE_BYTES;
-use evenbeat_core::terms::{Connection, Terms};
-use evenbeat_core::worker::{self, Port, Worker};
+use evenbeat_core::terms::Terms;
+use evenbeat_core::worker::{self, Worker};
 use evenbeat_ipc::{Consumer, Producer, receive_files, wait_for_close};
 
 use serde::de::DeserializeOwned;
@@ -20,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use self::pace::{Pace, Paced};
+use self::rings::Rings;
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
 use crate::spawn;
@@ -48,14 +52,16 @@ pub(crate) struct Orders {
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Orders { terms, gpu, secrets } = read_message(&socket)?;
-    let mut rings = Rings { pairs: Vec::new(), record_bytes: Vec::new(), closed: false };
-    for connection in worker::port_connections(&terms) {
+    let mut pairs = Vec::new();
+    for _ in worker::port_connections(&terms) {
         let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
             .map_err(|_| io::ErrorKind::UnexpectedEof)?;
-        rings.pairs.push((Consumer::open(up)?, Producer::open(down)?));
-        rings.record_bytes.push(terms.flow(connection, Direction::Down).record_bytes());
+        pairs.push((Consumer::open(up)?, Producer::open(down)?));
     }
-    let opened = open(Setup { gpu, ..worker::setup(&terms) }).and_then(|mut device| {
+    let mut setup = Setup { gpu, ..worker::setup(&terms) };
+    let for_ferries = HostBuffer(setup.host_buffers.len() as u32);
+    setup.host_buffers.extend(rings::host_buffers(&terms));
+    let opened = open(setup).and_then(|mut device| {
         let worker = Worker::new(&terms, &secrets, &mut *device)?;
         Ok((device, worker))
     });
@@ -66,7 +72,7 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
     )?;
     let Ok((mut device, worker)) = opened else { return Ok(()) };
     let clock = read_message(&socket)?;
-    let closer = rings.pairs[0].0.closer();
+    let closer = pairs[0].0.closer();
     spawn("watch", move || {
         wait_for_close(&socket);
         closer.close();
@@ -74,8 +80,11 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         std::thread::sleep(EXIT_TIME);
         std::process::exit(1);
     })?;
-    pump(&terms, clock, worker, &mut *device, &mut rings);
-    Ok(())
+    std::thread::scope(|scope| {
+        let mut rings = Rings::new(scope, &terms, pairs, &mut *device, for_ferries)?;
+        pump(&terms, clock, worker, &mut *device, &mut rings);
+        Ok(())
+    })
 }
 
 fn pump(
@@ -91,7 +100,7 @@ fn pump(
     while !rings.closed {
         let stepped = match pace.as_mut().zip(next) {
             Some((pace, due)) => {
-                pace.begin(due);
+                pace.begin(due, worker.plans_next());
                 worker.step(clock.now().max(due), &mut Paced { device, pace, clock }, rings)
             }
             None => worker.step(clock.now(), device, rings),
@@ -108,10 +117,9 @@ fn pump(
                 .min()
                 .unwrap_or(now);
             if due.is_none() {
-                let commands =
-                    rings.pairs[0].0.peek(Some(clock.instant_before(wake, Duration::ZERO)));
+                let came = rings.await_command(clock.instant_before(wake, Duration::ZERO));
                 // Another worker may be waiting for room in a ring, so this one looks now and then.
-                if !matches!(commands, Ok(None)) || wake == now + nap {
+                if came || wake == now + nap {
                     break;
                 }
             } else if wake > now + SPIN {
@@ -121,43 +129,6 @@ fn pump(
                 break;
             }
         }
-    }
-}
-
-struct Rings {
-    pairs: Vec<(Consumer, Producer)>,
-    /// The largest record down, for each connection.
-    record_bytes: Vec<usize>,
-    /// The wire's process has closed the ring of commands.
-    closed: bool,
-}
-
-impl Port for Rings {
-    fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
-        let peeked = self.pairs[connection.index()].0.peek(Some(Instant::now()));
-        self.closed |= peeked.is_err() && connection == Connection::COMMANDS;
-        peeked.ok().flatten().map(|record| &*record)
-    }
-
-    fn pop(&mut self, connection: Connection) {
-        self.pairs[connection.index()].0.pop();
-    }
-
-    fn has_backlog(&self, connection: Connection) -> bool {
-        self.pairs[connection.index()].1.backlog() > 0
-    }
-
-    fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        let (ring, len) =
-            (&mut self.pairs[connection.index()].1, self.record_bytes[connection.index()]);
-        match ring.reserve(len, Some(Instant::now())) {
-            Ok(Some(room)) => write(room),
-            Ok(None) => return false,
-            // The flow has sent its last record, so this one is not wanted.
-            Err(_) => return true,
-        }
-        ring.commit(len);
-        true
     }
 }
 

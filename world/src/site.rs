@@ -231,7 +231,7 @@ impl Port for Queues {
         self.to_worker[connection.index()].pop_front();
     }
 
-    fn has_backlog(&self, connection: Connection) -> bool {
+    fn has_backlog(&mut self, connection: Connection) -> bool {
         !self.from_worker[connection.index()].is_empty()
     }
 

@@ -43,6 +43,11 @@ impl<T: Copy> Conveyor<T> {
         self.in_first_step.iter().map(|(_, item)| item)
     }
 
+    /// The bay that was retired last, which is the next to be boarded.
+    pub(super) fn next_free(&mut self) -> Option<&mut Bay> {
+        self.free.last_mut()
+    }
+
     /// The bay for the first step of an item, for which there must be room. With no item it is
     /// the spare, or `None` in a mode without padding.
     pub(super) fn board(&mut self, item: Option<T>) -> Option<Bay> {

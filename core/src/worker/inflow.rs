@@ -3,13 +3,13 @@
 use super::conveyor::Conveyor;
 use super::layout::{DMA_UP, Dock, Layout, OPEN, Slot, Word};
 
-use super::{Port, Stop};
+use super::{Body, Port, Stop};
 use crate::device::{
     Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, Key, MAC_BYTES, Region, Tag,
 };
-use crate::failure::{Failure, ensure};
+use crate::failure::Failure;
 use crate::keys::{Chain, Cipher, nonce};
-use crate::record::{HEAD_BYTES, Header};
+use crate::record::Header;
 use crate::terms::Flow;
 
 pub(super) struct Inflow<C> {
@@ -91,7 +91,7 @@ impl<C: Cipher> Inflow<C> {
     ) -> Result<(), Stop> {
         self.conveyor.retire(device)?;
         let (connection, whole) = (self.flow.connection, self.filler.len());
-        let (mut item, mut body, mut taken) = (Item { len: whole, ..Item::default() }, None, false);
+        let (mut item, mut taken) = (Item { len: whole, ..Item::default() }, false);
         if let Some((record, admit)) =
             port.peek(connection).zip(admit).filter(|_| self.conveyor.has_room())
         {
@@ -99,19 +99,19 @@ impl<C: Cipher> Inflow<C> {
             if self.has_key(header.gpu_counter)? {
                 let padded = self.flow.mode.is_padded();
                 let len = if padded { whole } else { header.used as usize + MAC_BYTES };
-                body = record.get(HEAD_BYTES..HEAD_BYTES + len);
-                ensure(body.is_some(), "a record that is cut short")?;
                 let slot = (!header.is_cover()).then(|| admit(&header)).transpose()?;
                 (item, taken) = (Item { counter: header.gpu_counter, slot, len }, true);
             }
         }
         let boards =
             item.slot.is_some() || (self.flow.mode.is_padded() && self.conveyor.is_empty());
+        if let Some(bay) = self.conveyor.next_free().filter(|_| boards) {
+            let body = if taken { Body::Oldest(item.len) } else { Body::Filler(&self.filler) };
+            let full = port.stage_up(connection, device, bay.buffer, body);
+            bay.buffer =
+                full.ok_or_else(|| Failure::Protocol("a record that is cut short".into()))?;
+        }
         if let Some(bay) = self.conveyor.board(boards.then_some(item)) {
-            if boards {
-                device.host_buffer(bay.buffer)[..item.len]
-                    .copy_from_slice(body.unwrap_or(&self.filler));
-            }
             device.dma(
                 DMA_UP,
                 Dma { direction: Direction::Up, buffer: bay.buffer, addr: bay.addr, len: item.len },

@@ -10,6 +10,7 @@ mod layout;
 mod modules;
 mod neighbours;
 mod outflow;
+mod port;
 mod queues;
 mod scripts;
 mod staging;
@@ -23,6 +24,7 @@ use self::layout::{COVER, Layout, OPEN, Planner, SEAL, STATUS, Word};
 use self::modules::Modules;
 use self::neighbours::Neighbours;
 use self::outflow::{Landed, Outflow, Source};
+pub use self::port::{Body, Port, copy_down, copy_up, joins_port, port_connections, port_records};
 use self::queues::{Queues, Submission};
 use self::staging::{Parcel, Staging};
 use self::timetable::{Task, Timetable};
@@ -33,51 +35,13 @@ use crate::keys::{Chain, Cipher, GpuSecrets};
 use crate::message::{Instruction, Progress, Report};
 use crate::program::GpuOp;
 use crate::record::{HEAD_BYTES, Header};
-use crate::terms::{Connection, Flow, Hop, Mode, Terms};
+use crate::terms::{Connection, Hop, Mode, Terms};
 
 /// Command records decoded in one tick. One more than arrive lets a backlog clear, and no more than
 /// that keeps the work from running into the batch.
 const RECORDS_PER_TICK: usize = 2;
 /// How often a mode without padding looks at a GPU that has work.
 const POLL: Duration = Duration::from_micros(50);
-
-/// The worker's view of the wire's process and of the session's other workers: a queue of records
-/// each way for each connection and each of [`Terms::hop_connections`], with their headers in the
-/// clear.
-///
-/// Each queue holds [`port_records`] of its flow. Cover joins a queue only when that is empty, so
-/// a backlog always clears.
-pub trait Port {
-    /// The oldest record from the client.
-    fn peek(&mut self, connection: Connection) -> Option<&[u8]>;
-
-    /// Drops the record that [`peek`](Self::peek) gave.
-    fn pop(&mut self, connection: Connection);
-
-    /// Whether a record for the client has yet to be sent.
-    fn has_backlog(&self, connection: Connection) -> bool;
-
-    /// Queues a record for the client, and says whether there was room. `write` is given space
-    /// for the flow's largest.
-    fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool;
-}
-
-/// The connections of a [`Port`], in the order of their numbers.
-pub fn port_connections(terms: &Terms) -> impl Iterator<Item = Connection> + use<> {
-    (0..=terms.schedule.connections + 2 * (terms.gpus - 1)).map(Connection)
-}
-
-/// The records that a [`Port`] must have room for: the window, one of cover, and one in the making.
-pub fn port_records(flow: &Flow) -> usize {
-    flow.window as usize + 2
-}
-
-/// Whether a verified record from the client is passed to the worker. Cover for the GPU is, so that
-/// it takes the same path as data, unless records are already waiting.
-pub fn joins_port(flow: &Flow, header: &Header, has_backlog: bool) -> bool {
-    let takes_cover = flow.mode.is_padded() && flow.connection != Connection::COMMANDS;
-    if header.is_cover() { takes_cover && !has_backlog } else { !header.failure }
-}
 
 /// What a device must be opened with for a session on these terms.
 pub fn setup(terms: &Terms) -> Setup {
@@ -210,6 +174,11 @@ impl<C: Cipher> Worker<C> {
         })
     }
 
+    /// Whether the next step of a padded mode plans a batch, which takes a while with no call.
+    pub fn plans_next(&self) -> bool {
+        self.timetable.next() == Some(Task::Plan)
+    }
+
     /// In a mode without padding, does all that can be done.
     fn poll(
         &mut self,
@@ -286,8 +255,8 @@ impl<C: Cipher> Worker<C> {
 
     fn read_status(&mut self, device: &mut dyn Device) -> Result<(), Stop> {
         let landed = self.status.collect(device)?.filter(|_| !self.failed);
-        let Some(Landed { counter, body, .. }) = landed else { return Ok(()) };
-        body.clone_into(&mut self.status_copy);
+        let Some(Landed { counter, buffer, len, .. }) = landed else { return Ok(()) };
+        device.host_buffer(buffer)[..len].clone_into(&mut self.status_copy);
         let intact = counter
             .is_none_or(|counter| self.status_chain.open(counter, &[], &mut self.status_copy));
         if !intact || self.layout.read(&self.status_copy, Word::Failures) > 0 {
@@ -422,16 +391,17 @@ impl<C: Cipher> Worker<C> {
     ) -> Result<(), Stop> {
         let down = &mut self.lanes[lane].down;
         let connection = down.flow().connection;
-        let Some(Landed { note, counter, body }) = down.collect(device)? else { return Ok(()) };
+        let Some(Landed { note, counter, buffer, len }) = down.collect(device)? else {
+            return Ok(());
+        };
         self.staging.landed(&note);
         if note.header.is_cover() && port.has_backlog(connection) {
             return Ok(());
         }
-        let queued = port.push(connection, &mut |record| {
-            record[HEAD_BYTES..][..body.len()].copy_from_slice(body);
-            Header { gpu_counter: counter, ..note.header }.write(record);
-        });
-        Ok(ensure(queued, "credit for records that have not left the server")?)
+        let header = Header { gpu_counter: counter, ..note.header };
+        let empty = port.send_down(connection, device, &header, buffer, len);
+        empty.inspect(|&empty| down.trade(empty));
+        Ok(ensure(empty.is_some(), "credit for records that have not left the server")?)
     }
 
     fn fail(&mut self, failure: &Failure, port: &mut dyn Port) {

@@ -3,7 +3,8 @@
 use super::conveyor::Conveyor;
 use super::layout::{DMA_DOWN, Dock, Layout};
 use crate::device::{
-    Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, Key, MAC_BYTES, Queue, Region, TagAt,
+    Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, HostBuffer, Key, MAC_BYTES, Queue,
+    Region, TagAt,
 };
 use crate::keys::{Chain, Cipher, nonce};
 use crate::terms::{Flow, Mode};
@@ -32,12 +33,13 @@ pub(super) struct Source<T> {
 }
 
 /// A record that has wholly reached the host.
-pub(super) struct Landed<'a, T> {
+pub(super) struct Landed<T> {
     pub(super) note: T,
     /// `None` in a mode where the GPU does not seal.
     pub(super) counter: Option<u64>,
-    /// With room for a MAC at its end.
-    pub(super) body: &'a [u8],
+    /// Its body is this many bytes at the front of the buffer, with room for a MAC.
+    pub(super) buffer: HostBuffer,
+    pub(super) len: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -131,14 +133,19 @@ impl<C: Cipher, T: Copy> Outflow<C, T> {
     }
 
     /// The oldest record whose DMA is over. A torn or late one never gets this far.
-    pub(super) fn collect<'a>(
+    pub(super) fn collect(
         &mut self,
-        device: &'a mut dyn Device,
-    ) -> Result<Option<Landed<'a, T>>, DeviceError> {
+        device: &mut dyn Device,
+    ) -> Result<Option<Landed<T>>, DeviceError> {
         let Some((bay, Item { note, counter, len })) = self.conveyor.retire(device)? else {
             return Ok(None);
         };
         let counter = (self.flow.mode == Mode::Encrypted).then_some(counter);
-        Ok(Some(Landed { note, counter, body: &device.host_buffer(bay.buffer)[..len + MAC_BYTES] }))
+        Ok(Some(Landed { note, counter, buffer: bay.buffer, len: len + MAC_BYTES }))
+    }
+
+    /// Takes another host buffer for that of the record just collected.
+    pub(super) fn trade(&mut self, empty: HostBuffer) {
+        self.conveyor.next_free().into_iter().for_each(|bay| bay.buffer = empty);
     }
 }

@@ -92,6 +92,10 @@ impl Timetable {
         self.entries.iter().map(Entry::due).min().unwrap_or(Duration::MAX)
     }
 
+    pub(super) fn next(&self) -> Option<Task> {
+        self.entries.iter().min_by_key(|entry| entry.due()).map(|entry| entry.tasks[entry.next].1)
+    }
+
     /// Takes the next task, if it is due. After a stall, whole periods are left out: catching up
     /// would give the GPU no time between the steps of a record.
     pub(super) fn pop(&mut self, now: Duration) -> Option<Task> {

@@ -158,3 +158,6 @@ impl UnixStream {
 pub fn wait_for_close(socket: &UnixStream) {
     socket.is_closed.when(|is_closed| *is_closed);
 }
+
+/// It only saves time.
+pub fn linger<Ring>(_: &mut Ring) {}

@@ -10,7 +10,7 @@ use evenbeat_core::limits::{MESSAGE_BYTES, PROCESSES};
 use evenbeat_ipc::{Attachment, Consumer, Producer, wait_for_close};
 
 use super::shared::Shared;
-use super::sync::UnixStream;
+use super::sync::{UnixStream, linger};
 use crate::spawn;
 
 pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
@@ -42,6 +42,7 @@ fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer) {
     {
         ring.pop();
         shared.update(|client| client.request(process, request));
+        linger(&mut ring);
     }
 }
 

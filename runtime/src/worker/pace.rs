@@ -8,19 +8,57 @@
 use std::time::Duration;
 
 use evenbeat_core::device::*;
-use evenbeat_core::terms::{Connection, Terms};
+use evenbeat_core::terms::{Connection, Flow, Terms};
 
+use super::rings::is_ferried;
 use crate::clock::Clock;
 
-/// The slots of calls, each above what a driver takes.
-const SUBMIT: Duration = Duration::from_micros(6);
-const DMA: Duration = Duration::from_micros(4);
-const POLL: Duration = Duration::from_micros(4);
-const SIGNAL: Duration = Duration::from_micros(2);
 /// The first call after a pause finds its caches cold.
 const COLD: Duration = Duration::from_micros(2);
-/// A task that ends with a poll goes on to plan a batch, or to pass a record on.
-const PLAN: Duration = Duration::from_micros(20);
+const PAUSE: Duration = Duration::from_micros(20);
+/// However short its strides are, a schedule's tasks may come this close together.
+const LEAST_HOLD: Duration = Duration::from_micros(100);
+/// The share of the worker's time that roomy slots may fill.
+const ROOM: f64 = 0.8;
+
+/// The time allowed for each call, and for planning a batch.
+#[derive(Clone, Copy)]
+struct Slots {
+    submit: Duration,
+    dma: Duration,
+    poll: Duration,
+    signal: Duration,
+    plan: Duration,
+}
+
+impl Slots {
+    /// Well above what a driver takes.
+    const ROOMY: Self = Self::of_nanos([6000, 4000, 4000, 2000, 20_000]);
+    /// Just above what it takes when it is called all the time, as on a schedule that needs these.
+    const TIGHT: Self = Self::of_nanos([5000, 3500, 1500, 1500, 14_000]);
+
+    const fn of_nanos([submit, dma, poll, signal, plan]: [u64; 5]) -> Self {
+        Self {
+            submit: Duration::from_nanos(submit),
+            dma: Duration::from_nanos(dma),
+            poll: Duration::from_nanos(poll),
+            signal: Duration::from_nanos(signal),
+            plan: Duration::from_nanos(plan),
+        }
+    }
+
+    /// The share of the worker's time that they fill, for a GPU's lanes to the client.
+    fn load(&self, terms: &Terms) -> f64 {
+        let (schedule, crossing) =
+            (&terms.schedule, self.submit + self.dma + (self.poll + self.signal) * 2);
+        let batch = crossing + self.plan + self.submit * schedule.launches;
+        let data =
+            |way| (crossing + handling(terms, way)).div_duration_f64(schedule.data(way).interval);
+        batch.div_duration_f64(schedule.commands.interval)
+            + data(Direction::Up)
+            + data(Direction::Down)
+    }
+}
 
 /// The slots of one session.
 pub(super) struct Pace {
@@ -31,8 +69,11 @@ pub(super) struct Pace {
     /// No call is held for longer than this after its task is due, so a full timetable loses none
     /// of its speed.
     most_held: Duration,
-    /// For the work after a task's last poll.
-    aftermath: Duration,
+    slots: Slots,
+    /// For passing a record on, up and down.
+    handling: [Duration; 2],
+    /// Whether the present task plans a batch, and whether its last call was a poll.
+    plans: bool,
     polled_last: bool,
 }
 
@@ -49,24 +90,29 @@ impl Pace {
         Self {
             free: Duration::ZERO,
             due: Duration::ZERO,
-            most_held: terms.connections().map(stride).min().unwrap_or_default() / 2,
-            aftermath: PLAN + copy_time(terms.schedule.down.record as usize),
+            most_held: LEAST_HOLD
+                .max(terms.connections().map(stride).min().unwrap_or_default() / 2),
+            slots: if Slots::ROOMY.load(terms) <= ROOM { Slots::ROOMY } else { Slots::TIGHT },
+            handling: [Direction::Up, Direction::Down].map(|way| handling(terms, way)),
+            plans: false,
             polled_last: false,
         }
     }
 
     /// Moves on to the task that is due at a time. It may start early, since its first call waits.
-    pub(super) fn begin(&mut self, due: Duration) {
+    pub(super) fn begin(&mut self, due: Duration, plans: bool) {
         if std::mem::take(&mut self.polled_last) {
-            self.free += self.aftermath;
+            // A task that ends with a poll goes on to plan a batch, or to pass a record on.
+            self.free +=
+                if self.plans { self.slots.plan } else { self.handling[Direction::Down as usize] };
         }
-        self.due = due;
+        (self.due, self.plans) = (due, plans);
     }
 
     /// Takes the next slot, and returns its start.
     fn take(&mut self, length: Duration) -> Duration {
         let start = self.free.clamp(self.due, self.due + self.most_held);
-        let is_cold = self.free + PLAN < start;
+        let is_cold = self.free + PAUSE < start;
         (self.free, self.polled_last) = (start + length + COLD * is_cold.into(), false);
         start
     }
@@ -81,27 +127,27 @@ impl Paced<'_> {
 
 impl Device for Paced<'_> {
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
-        self.slot(SUBMIT).launch(queue, launch)
+        self.slot(self.pace.slots.submit).launch(queue, launch)
     }
 
     fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
-        self.slot(SUBMIT).builtin(queue, kernel)
+        self.slot(self.pace.slots.submit).builtin(queue, kernel)
     }
 
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
         if dma.direction == Direction::Up {
-            // The record has just been copied to its buffer.
-            self.pace.free += copy_time(dma.len);
+            // The record has just been put in its buffer.
+            self.pace.free += self.pace.handling[Direction::Up as usize];
         }
-        self.slot(DMA).dma(queue, dma)
+        self.slot(self.pace.slots.dma).dma(queue, dma)
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
-        self.slot(SIGNAL).signal(queue, fence)
+        self.slot(self.pace.slots.signal).signal(queue, fence)
     }
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
-        let answer = self.slot(POLL).reached(fence);
+        let answer = self.slot(self.pace.slots.poll).reached(fence);
         self.pace.polled_last = true;
         answer
     }
@@ -127,28 +173,44 @@ impl Device for Paced<'_> {
     }
 }
 
-/// Enough for a core to copy bytes that another core has written.
-fn copy_time(bytes: usize) -> Duration {
-    Duration::from_nanos(2000 + bytes as u64 / 4)
+/// Enough to wake a ferry, or else for a core to copy a record that another core has written.
+fn handling(terms: &Terms, way: Direction) -> Duration {
+    let copied = |flow: Flow| if is_ferried(terms, &flow) { 0 } else { flow.capacity };
+    let hops = terms.hops().map(|hop| terms.hop_connections(hop)[0]);
+    let flows =
+        terms.connections().skip(1).chain(hops).map(|connection| terms.flow(connection, way));
+    Duration::from_nanos(3000 + flows.map(copied).max().unwrap_or(0) as u64 / 4)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const POLL: Duration = Slots::ROOMY.poll;
+    const SUBMIT: Duration = Slots::ROOMY.submit;
+
+    #[test]
+    fn every_preset_leaves_room_for_all_its_slots() {
+        for (name, _) in evenbeat_core::schedule::PRESETS {
+            let schedule = evenbeat_core::schedule::Schedule::preset(name).unwrap();
+            let terms = Terms { schedule, ..Terms::default() };
+            assert!(Pace::new(&terms).slots.load(&terms) < 0.95, "{name}");
+        }
+    }
+
     #[test]
     fn calls_wait_for_the_slots_before_them_but_never_beyond_half_a_stride() {
         let mut pace = Pace::new(&Terms::default());
         let mut task = |micros, length| {
-            pace.begin(Duration::from_micros(micros));
+            pace.begin(Duration::from_micros(micros), length == POLL);
             let start = pace.take(length).as_micros();
             pace.polled_last = length == POLL;
             start
         };
         assert_eq!(task(1000, POLL), 1000);
-        // A cold poll, planning, and a copy of 64 KiB take 44 us. A stride is 202 us.
-        let starts = [(); 12].map(|()| task(1000, SUBMIT));
-        assert_eq!((&starts[..2], &starts[9..]), (&[1044, 1050][..], &[1098, 1101, 1101][..]));
+        // A cold poll and planning take 26 us. A stride is 202 us.
+        let starts = [(); 15].map(|()| task(1000, SUBMIT));
+        assert_eq!((&starts[..2], &starts[12..]), (&[1026, 1032][..], &[1098, 1101, 1101][..]));
         assert_eq!(task(2000, SUBMIT), 2000);
     }
 }

@@ -1,0 +1,142 @@
+//! The worker's [`Port`]: rings to the wire's process and to the other workers.
+
+use std::io;
+use std::thread::Scope;
+use std::time::Instant;
+
+use evenbeat_core::device::{Device, Direction, HostBuffer, MAC_BYTES};
+use evenbeat_core::record::Header;
+use evenbeat_core::terms::{Connection, Flow, Terms};
+use evenbeat_core::worker::{Body, Port, copy_down, copy_up, port_connections};
+use evenbeat_ipc::{Consumer, Producer};
+
+use super::ferry::{self, Ferry};
+
+pub(super) struct Rings {
+    ups: Vec<Way<Consumer>>,
+    /// Each with the size of its largest record.
+    downs: Vec<(Way<Producer>, usize)>,
+    /// The wire's process has closed the ring of commands.
+    pub(super) closed: bool,
+}
+
+enum Way<Ring> {
+    Direct(Ring),
+    Ferried(Ferry),
+}
+
+/// Whether a flow of the port has a ferry. Those between GPUs have none.
+pub(super) fn is_ferried(terms: &Terms, flow: &Flow) -> bool {
+    (1..=terms.schedule.connections).contains(&flow.connection.0) && ferry::is_worthwhile(flow)
+}
+
+/// The sizes of the host buffers that the ferries need.
+pub(super) fn host_buffers(terms: &Terms) -> Vec<usize> {
+    let both = |connection| [Direction::Up, Direction::Down].map(|way| terms.flow(connection, way));
+    let ferried = terms.connections().flat_map(both).filter(|flow| is_ferried(terms, flow));
+    ferried.flat_map(|flow| [flow.capacity + MAC_BYTES; ferry::BUFFERS]).collect()
+}
+
+impl Rings {
+    /// `first` is where the device has the [`host_buffers`].
+    pub(super) fn new<'a>(
+        scope: &'a Scope<'a, '_>,
+        terms: &Terms,
+        pairs: Vec<(Consumer, Producer)>,
+        device: &mut dyn Device,
+        first: HostBuffer,
+    ) -> io::Result<Self> {
+        let mut rings = Self { ups: Vec::new(), downs: Vec::new(), closed: false };
+        let mut buffers = (first.0..).map(HostBuffer);
+        for (connection, (up, down)) in port_connections(terms).zip(pairs) {
+            let flow = terms.flow(connection, Direction::Up);
+            let own = buffers.by_ref().take(ferry::BUFFERS);
+            rings.ups.push(match is_ferried(terms, &flow) {
+                true => Way::Ferried(Ferry::from_ring(scope, &flow, up, own, device)?),
+                false => Way::Direct(up),
+            });
+            let flow = terms.flow(connection, Direction::Down);
+            let own = buffers.by_ref().take(ferry::BUFFERS);
+            let way = match is_ferried(terms, &flow) {
+                true => Way::Ferried(Ferry::to_ring(scope, &flow, down, own, device)?),
+                false => Way::Direct(down),
+            };
+            rings.downs.push((way, flow.record_bytes()));
+        }
+        Ok(rings)
+    }
+
+    /// Says whether a command came, or the ring closed, before a deadline.
+    pub(super) fn await_command(&mut self, deadline: Instant) -> bool {
+        let Way::Direct(ring) = &mut self.ups[Connection::COMMANDS.index()] else { return true };
+        !matches!(ring.peek(Some(deadline)), Ok(None))
+    }
+}
+
+impl Port for Rings {
+    fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
+        match &mut self.ups[connection.index()] {
+            Way::Ferried(ferry) => ferry.peek(),
+            Way::Direct(ring) => {
+                let peeked = ring.peek(Some(Instant::now()));
+                self.closed |= peeked.is_err() && connection == Connection::COMMANDS;
+                peeked.ok().flatten().map(|record| &*record)
+            }
+        }
+    }
+
+    fn pop(&mut self, connection: Connection) {
+        match &mut self.ups[connection.index()] {
+            Way::Ferried(ferry) => ferry.pop(),
+            Way::Direct(ring) => ring.pop(),
+        }
+    }
+
+    fn has_backlog(&mut self, connection: Connection) -> bool {
+        match &mut self.downs[connection.index()].0 {
+            Way::Ferried(ferry) => ferry.has_backlog(),
+            Way::Direct(ring) => ring.backlog() > 0,
+        }
+    }
+
+    fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
+        let (Way::Direct(ring), len) = &mut self.downs[connection.index()] else { return false };
+        match ring.reserve(*len, Some(Instant::now())) {
+            Ok(Some(room)) => write(room),
+            Ok(None) => return false,
+            // The flow has sent its last record, so this one is not wanted.
+            Err(_) => return true,
+        }
+        ring.commit(*len);
+        true
+    }
+
+    fn stage_up(
+        &mut self,
+        connection: Connection,
+        device: &mut dyn Device,
+        buffer: HostBuffer,
+        body: Body<'_>,
+    ) -> Option<HostBuffer> {
+        match (&mut self.ups[connection.index()], body) {
+            (Way::Ferried(ferry), Body::Oldest(_)) => ferry.unload(device, buffer),
+            // What the buffer holds is as good, and a record takes no copying here either.
+            (Way::Ferried(_), Body::Filler(_)) => Some(buffer),
+            (Way::Direct(_), _) => copy_up(self, connection, device, buffer, body),
+        }
+    }
+
+    fn send_down(
+        &mut self,
+        connection: Connection,
+        device: &mut dyn Device,
+        header: &Header,
+        buffer: HostBuffer,
+        len: usize,
+    ) -> Option<HostBuffer> {
+        match &mut self.downs[connection.index()].0 {
+            Way::Ferried(ferry) => ferry.load(device, header, buffer),
+            Way::Direct(_) => copy_down(self, connection, device, header, buffer, len),
+        }
+    }
+}
