@@ -85,6 +85,22 @@ impl Ending {
         Verdict { closing, last, failure: for_commands.then(|| self.broken.clone()).flatten() }
     }
 
+    /// For the client, whose records go on from `time` after a cut. Returns when the session ends,
+    /// if a record before then said so or would have. The server is told with
+    /// [`learn`](Self::learn), so a cut moves no end.
+    pub fn resume(&mut self, time: Duration) -> Option<Duration> {
+        let step =
+            |time| self.step_announced_at(self.commands.tick(self.commands.index_from(time)));
+        let missed = self.program_ended.map(step).filter(|&missed| missed < step(time));
+        self.end = self.end.or(missed);
+        self.end
+    }
+
+    /// For the server: takes what [`resume`](Self::resume) gave the client.
+    pub fn learn(&mut self, end: Option<Duration>) {
+        self.end = self.end.or(end);
+    }
+
     /// Takes note of what a record from the other end says.
     pub fn hear(&mut self, arrival: &Arrival) {
         if arrival.header.closing && self.end.is_none() {
@@ -133,6 +149,17 @@ mod tests {
         ending.program_ended(Duration::from_millis(900));
         let closes = |ms| ending.decide(&flow, Duration::from_millis(ms)).closing;
         assert_eq!([800, 1048].map(closes), [false, true]);
+    }
+
+    #[test]
+    fn a_resumption_tells_of_the_end_no_sooner_than_its_notice_would_have() {
+        let told = |ended_ms, resumed_ms| {
+            let mut ending = Ending::new(&Terms::default());
+            ending.program_ended(Duration::from_millis(ended_ms));
+            ending.resume(Duration::from_millis(resumed_ms)).map(|end| end.as_millis())
+        };
+        assert_eq!([told(801, 1048), told(1048, 1048), told(1049, 1049)], [None; 3]);
+        assert_eq!([told(801, 1049), told(1048, 1049), told(801, 9000)], [Some(1250); 3]);
     }
 
     #[test]

@@ -25,8 +25,11 @@ pub struct Header {
     pub used: u32,
     /// On a data lane, the queue whose stream of data the body continues.
     pub queue: QueueId,
-    /// On a data lane, where in that stream the body lies.
+    /// On a data lane, where in that stream the body lies. On the command lane up, a receipt: the
+    /// records of reports that the client has.
     pub offset: u64,
+    /// Its place in its flow's beat. Ticks are left out while a link is cut.
+    pub tick: u64,
     /// The body's counter, if it is sealed under the GPU's key.
     pub gpu_counter: Option<u64>,
     /// The body is a [`Failure`].
@@ -68,6 +71,7 @@ impl Header {
         fields[4..8].copy_from_slice(&self.used.to_le_bytes());
         fields[8..16].copy_from_slice(&self.offset.to_le_bytes());
         fields[16..24].copy_from_slice(&self.gpu_counter.unwrap_or(0).to_le_bytes());
+        fields[24..32].copy_from_slice(&self.tick.to_le_bytes());
     }
 
     /// Reads one that is in the clear, for a body of at most `capacity` bytes.
@@ -75,16 +79,17 @@ impl Header {
         let malformed = || Failure::Protocol("a malformed record header".into());
         let fields: &[u8; FIELD_BYTES] = record.first_chunk().ok_or_else(malformed)?;
         let words = fields.as_chunks::<8>().0;
-        let [front, offset, counter, spare] = [0, 1, 2, 3].map(|i| u64::from_le_bytes(words[i]));
+        let [front, offset, counter, tick] = [0, 1, 2, 3].map(|i| u64::from_le_bytes(words[i]));
         let flag = |bit: u32| front >> bit & 1 == 1;
         let used = (front >> 32) as u32;
-        if front & 0xffff_00f0 != 0 || spare != 0 || used as usize > capacity {
+        if front & 0xffff_00f0 != 0 || used as usize > capacity {
             return Err(malformed());
         }
         Ok(Self {
             used,
             queue: QueueId::try_from(fields[1]).map_err(|_| malformed())?,
             offset,
+            tick,
             gpu_counter: flag(0).then_some(counter),
             failure: flag(1),
             closing: flag(2),

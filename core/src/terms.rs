@@ -16,6 +16,11 @@ use crate::schedule::{Lane, Schedule};
 /// The most bytes sealed under one key. TLS 1.3 allows AES-GCM over twenty times as many.
 pub const EPOCH_BYTES: u64 = 16 << 30;
 
+/// How long a cut link has to resume, unless the client asks for another time.
+pub const GRACE: Duration = Duration::from_secs(30);
+/// The longest that a client may ask for. The server holds its GPUs meanwhile.
+pub const LONGEST_GRACE: Duration = Duration::from_secs(600);
+
 /// A report of progress between two GPUs: the commands that each queue has completed.
 pub(crate) const PROGRESS_BYTES: usize = QUEUES * size_of::<u64>();
 
@@ -78,6 +83,8 @@ pub struct Terms {
     pub epoch_bytes: u64,
     /// The GPUs that it takes on each of its servers. Each has connections of its own.
     pub gpus: u8,
+    /// How long each end waits for a cut link to resume. At most [`LONGEST_GRACE`].
+    pub grace: Duration,
 }
 
 impl Default for Terms {
@@ -88,6 +95,7 @@ impl Default for Terms {
             length: Length::default(),
             epoch_bytes: EPOCH_BYTES,
             gpus: 1,
+            grace: GRACE,
         }
     }
 }
@@ -98,6 +106,9 @@ impl Terms {
         self.schedule.check().map_err(|broken| format!("the schedule's {broken}"))?;
         if matches!(self.length, Length::Fixed(length) if !length::FIXED.contains(&length)) {
             return Err("a session's fixed length must be from 100ms to 365 days".into());
+        }
+        if self.grace > LONGEST_GRACE {
+            return Err("the grace period for a cut link is at most 10 minutes".into());
         }
         if self.epoch_bytes > EPOCH_BYTES {
             return Err("keys must rotate at least every 16 GiB".into());

@@ -37,7 +37,8 @@ pub fn check(input: &[u8]) -> bool {
 pub fn seeds() -> Vec<Vec<u8>> {
     let seed = |choice| {
         let (flow, secrets) = flow(choice);
-        let (mut sender, mut seed) = (Sender::<Transparent>::new(flow, &secrets), vec![choice]);
+        let (mut sender, mut seed) =
+            (Sender::<Transparent>::new(flow, &secrets).unwrap(), vec![choice]);
         let closing = flow.connection == Connection::COMMANDS;
         let failure = closing.then(|| Failure::Link("it was cut".into()));
         let from_gpu = flow.reaches_gpu() && flow.direction == Direction::Down;

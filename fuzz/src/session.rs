@@ -169,7 +169,8 @@ impl Leg {
     fn new(flow: Flow) -> (Self, Box<Key>) {
         let secrets =
             FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 0, flow.connection, Direction::Up);
-        let (sender, receiver) = (Sender::new(flow, &secrets), Receiver::new(flow, &secrets));
+        let (sender, receiver) =
+            (Sender::new(flow, &secrets).unwrap(), Receiver::new(flow, &secrets));
         (Self { sender, receiver, queue: VecDeque::new() }, secrets.gpu)
     }
 

@@ -1,8 +1,9 @@
 //! What is said inside TLS, before a connection switches to records.
 //!
 //! ```text
-//! the first:  Hello::Open ->  <- SessionId                    <- the GPUs   Start ->  records
-//! each other:                        Hello::Join ->  <- ()                            records
+//! the first:    Hello::Open ->    <- SessionId                <- the GPUs   Start ->    records
+//! after a cut:  Hello::Resume ->  <- Standing                               Restart ->  records
+//! each other:                           Hello::Join ->  <- ()                           records
 //! ```
 //!
 //! Each answer is a `Result`, whose error is the server's reason for refusing. Records start with
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use evenbeat_core::codec::{self, Inbox, Outbox};
 use evenbeat_core::device::{Direction, GpuId, Key};
-use evenbeat_core::failure::printable;
+use evenbeat_core::failure::{Failure, printable};
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::terms::{Connection, Terms};
 use rustls::AlertDescription;
@@ -22,12 +23,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::cipher::HostCipher;
-use crate::identity::PublicKey;
+use crate::identity::{PublicKey, SecretKey};
 use crate::net::read_by;
 use crate::tls;
 
 /// The version of the handshake and of everything after it.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 /// The time allowed for each step, and for TLS and the greeting together.
 pub(crate) const STEP_TIME: Duration = Duration::from_secs(10);
 /// The time allowed for opening a GPU, which may mean compiling our kernels.
@@ -64,7 +65,68 @@ pub enum HandshakeError {
 pub(crate) enum Hello {
     /// With the number that this server's first GPU has in the session.
     Open(Terms, GpuId),
-    Join(SessionId, Line),
+    Join(SessionId, Attempt, Line),
+    Resume(SessionId, Attempt),
+    /// See [`probe`](crate::probe).
+    Probe,
+}
+
+/// Numbers a client's sets of connections, so that a straggler from one cannot upset the next.
+#[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub(crate) struct Attempt(u64);
+
+impl Attempt {
+    pub(crate) const FIRST: Self = Self(0);
+
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// A number that depends on the program, in an encoding whose size does not.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Count([u8; 8]);
+
+impl From<u64> for Count {
+    fn from(count: u64) -> Self {
+        Self(count.to_le_bytes())
+    }
+}
+
+impl From<Count> for u64 {
+    fn from(count: Count) -> Self {
+        Self::from_le_bytes(count.0)
+    }
+}
+
+/// The server's answer to [`Hello::Resume`].
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Standing {
+    /// With the records with content that it has received on each connection.
+    Waiting(Vec<Count>),
+    /// With why the link broke, if it did.
+    Over(Result<(), Failure>),
+}
+
+/// The client's last message on resuming.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Restart {
+    /// The records with content that it has received on each connection.
+    pub(crate) counts: Vec<Count>,
+    /// In nanoseconds, or all ones if it is not settled.
+    end: Count,
+}
+
+impl Restart {
+    pub(crate) fn new(counts: Vec<Count>, end: Option<Duration>) -> Self {
+        let end = end.and_then(|end| end.as_nanos().try_into().ok()).unwrap_or(u64::MAX);
+        Self { counts, end: end.into() }
+    }
+
+    /// When the session ends, if that is settled.
+    pub(crate) fn end(&self) -> Option<Duration> {
+        Some(self.end.into()).filter(|&end| end != u64::MAX).map(Duration::from_nanos)
+    }
 }
 
 /// One connection of one GPU.
@@ -98,6 +160,31 @@ pub(crate) struct Wire {
     pub(crate) socket: TcpStream,
     pub(crate) up: FlowSecrets,
     pub(crate) down: FlowSecrets,
+}
+
+impl Wire {
+    pub(crate) fn secrets(&self, direction: Direction) -> &FlowSecrets {
+        if direction == Direction::Up { &self.up } else { &self.down }
+    }
+}
+
+/// A client's key, and the one that it expects of a server.
+pub(crate) struct Caller {
+    pub(crate) key: SecretKey,
+    pub(crate) server: PublicKey,
+}
+
+impl Caller {
+    pub(crate) fn greet(
+        &self,
+        socket: TcpStream,
+        hello: &Hello,
+        time: Duration,
+    ) -> Result<Channel, HandshakeError> {
+        let tls = tls::client(&self.key, self.server);
+        let mut channel = Channel::establish(socket, tls, Instant::now() + time)?;
+        channel.send(&VERSION).and_then(|()| channel.send(hello)).map(|()| channel)
+    }
 }
 
 impl Channel {
@@ -178,6 +265,11 @@ impl Channel {
             up: secrets(Direction::Up),
             down: secrets(Direction::Down),
         })
+    }
+
+    /// Leaves TLS.
+    pub(crate) fn into_socket(self) -> TcpStream {
+        self.socket
     }
 
     /// Hands rustls exactly one of its records, so that it never swallows one of ours.

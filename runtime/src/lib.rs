@@ -9,6 +9,7 @@ mod handshake;
 pub mod identity;
 mod link;
 mod net;
+pub mod probe;
 pub mod relay;
 mod schedule;
 pub mod server;

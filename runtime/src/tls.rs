@@ -27,7 +27,7 @@ pub(crate) fn client(key: &SecretKey, server: PublicKey) -> Result<ClientConnect
     let mut config = ClientConfig::builder_with_provider(crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Pinned(vec![server])))
+        .with_custom_certificate_verifier(Arc::new(Pinned([server].into())))
         .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(
             key,
         )?)));
@@ -35,10 +35,13 @@ pub(crate) fn client(key: &SecretKey, server: PublicKey) -> Result<ClientConnect
     ClientConnection::new(Arc::new(config), ServerName::try_from("evenbeat").expect("a valid name"))
 }
 
-pub(crate) fn server(key: &SecretKey, clients: &[PublicKey]) -> Result<ServerConnection, Error> {
+pub(crate) fn server(
+    key: &SecretKey,
+    clients: Arc<[PublicKey]>,
+) -> Result<ServerConnection, Error> {
     let mut config = ServerConfig::builder_with_provider(crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(Arc::new(Pinned(clients.into())))
+        .with_client_cert_verifier(Arc::new(Pinned(clients)))
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(certified(key)?)));
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     ServerConnection::new(Arc::new(config))
@@ -65,7 +68,7 @@ fn certified(key: &SecretKey) -> Result<Arc<CertifiedKey>, Error> {
 
 /// Accepts these keys and no others.
 #[derive(Debug)]
-struct Pinned(Vec<PublicKey>);
+struct Pinned(Arc<[PublicKey]>);
 
 impl Pinned {
     fn check(&self, presented: &CertificateDer<'_>) -> Result<(), Error> {

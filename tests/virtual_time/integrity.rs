@@ -87,6 +87,7 @@ fn a_record_opens_only_under_its_own_keys_and_its_padding_is_zeros() {
     let (ours, mut room) = (secrets(1, 0, 1, Direction::Up), vec![0xa5; flow.record_bytes()]);
     let header = Header { used: 16, ..Header::default() };
     let record = Sender::<HostCipher>::new(flow, &ours)
+        .unwrap()
         .finish(ms(0), header, Verdict::default(), &mut room)
         .to_vec();
     for other in [

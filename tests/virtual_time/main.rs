@@ -2,5 +2,6 @@
 
 mod integrity;
 mod peers;
+mod resumption;
 mod semantics;
 mod shape;

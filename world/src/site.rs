@@ -40,6 +40,7 @@ pub struct Site {
     pub(crate) worker_due: Option<Duration>,
     pub(crate) gpu_due: Option<Duration>,
     death_reported: bool,
+    resumptions: u8,
 }
 
 /// The records between the worker and the wire's process, and then those of its hops.
@@ -54,6 +55,8 @@ pub struct Queues {
 pub struct Endings {
     pub client: Ending,
     pub server: Ending,
+    /// When the link resumes, if it is cut.
+    pub(crate) resumes: Option<Duration>,
 }
 
 impl Site {
@@ -91,6 +94,7 @@ impl Site {
             worker_due: Some(Duration::ZERO),
             gpu_due: None,
             death_reported: false,
+            resumptions: 0,
             gpu,
             up,
             down,
@@ -109,6 +113,15 @@ impl Site {
     /// Whether the worker waits for a command, as it does in a mode without padding.
     pub fn is_idle(&self) -> bool {
         self.worker_due.is_none()
+    }
+
+    pub(crate) fn resume(&mut self, now: Duration) {
+        self.resumptions += 1;
+        let (secret, gpu) = (Watched::derive(&SECRET, &[self.resumptions]), self.gpu.0);
+        for wire in self.wires_mut() {
+            let Flow { connection, direction, .. } = wire.flow;
+            wire.resume(&FlowSecrets::derive::<Watched>(&secret, gpu, connection, direction), now);
+        }
     }
 
     pub(crate) fn receive(&mut self, now: Duration, client: &mut Client, endings: &mut Endings) {
@@ -190,6 +203,10 @@ impl Site {
     }
 
     pub(crate) fn send(&mut self, now: Duration, client: &mut Client, endings: &mut Endings) {
+        for (up, down) in self.up.iter_mut().zip(&mut self.down) {
+            up.sender.hear(down.receiver.received(), down.receiver.receipt());
+            down.sender.hear(up.receiver.received(), up.receiver.receipt());
+        }
         for wire in &mut self.up {
             let connection = wire.flow.connection;
             wire.send(now, &mut endings.client, |record| {

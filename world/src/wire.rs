@@ -28,7 +28,11 @@ pub enum Attack {
 pub struct Wire {
     pub flow: Flow,
     pub sender: Sender<Watched>,
-    receiver: Option<Receiver<Watched>>,
+    pub receiver: Receiver<Watched>,
+    /// Until an error or the last record.
+    listening: bool,
+    /// All that is sent is lost.
+    pub(crate) severed: bool,
     /// When each record was sent, and its bytes.
     pub log: Vec<(Duration, Vec<u8>)>,
     /// Strikes the first record that is sent at or after a time.
@@ -49,13 +53,16 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(flow: Flow, secrets: &FlowSecrets, delay: Duration) -> Self {
-        let (sender, receiver) = (Sender::new(flow, secrets), Some(Receiver::new(flow, secrets)));
+        let (sender, receiver) =
+            (Sender::new(flow, secrets).unwrap(), Receiver::new(flow, secrets));
         let (log, attack, stall, held, in_flight, arrived) = Default::default();
         let (closed, tampered, failed) = Default::default();
         Self {
             flow,
             sender,
             receiver,
+            listening: true,
+            severed: false,
             log,
             attack,
             stall,
@@ -82,7 +89,7 @@ impl Wire {
         // Not zeros, so that padding which is left as it was found would show.
         let mut room = vec![0xa5; self.flow.record_bytes()];
         self.sender.prepare();
-        let header = fill(&mut room);
+        let header = if self.sender.takes_content() { fill(&mut room) } else { Header::default() };
         let mut record =
             self.sender.finish(now, header, ending.decide(&self.flow, now), &mut room).to_vec();
         if record.is_empty() {
@@ -117,6 +124,29 @@ impl Wire {
         self.carry(now, bytes);
     }
 
+    /// Loses what is in flight, but for half of the first record.
+    pub(crate) fn sever(&mut self) {
+        if let Some((_, bytes)) = self.in_flight.pop_front().filter(|_| self.arrived.is_empty()) {
+            self.arrived.extend(&bytes[..bytes.len() / 2]);
+        }
+        self.in_flight.clear();
+        self.severed = true;
+    }
+
+    /// Moves both ends to a new connection.
+    pub(crate) fn resume(&mut self, secrets: &FlowSecrets, now: Duration) {
+        self.sender.resume(secrets, self.receiver.received(), now).unwrap();
+        self.receiver.resume(secrets);
+        (self.held, self.arrived, self.closed, self.severed) = Default::default();
+        // What was tampered with and never read is sent again.
+        (self.listening, self.tampered) = (true, false);
+    }
+
+    /// Closes a connection that will not resume.
+    pub(crate) fn close(&mut self) {
+        (self.closed, self.severed) = (true, false);
+    }
+
     /// Whether the receiver has failed, if anything was done to its records.
     pub fn has_noticed_all(&self) -> bool {
         self.failed || !self.tampered
@@ -132,7 +162,7 @@ impl Wire {
         while let Some((_, bytes)) = self.in_flight.pop_front_if(|(time, _)| *time <= now) {
             self.arrived.extend(bytes);
         }
-        let receiver = self.receiver.as_mut()?;
+        let receiver = (self.listening && !self.severed).then_some(&mut self.receiver)?;
         let outcome = match self.arrived.first_chunk().map(|head| receiver.record_len(head)) {
             Some(Ok(len)) if len <= self.arrived.len() => {
                 let mut record: Vec<_> = self.arrived.drain(..len).collect();
@@ -145,13 +175,13 @@ impl Wire {
             _ => return None,
         };
         self.failed = outcome.is_err();
-        self.receiver
-            .take_if(|_| outcome.as_ref().map_or(true, |(arrival, _)| arrival.header.last));
+        self.listening = outcome.as_ref().is_ok_and(|(arrival, _)| !arrival.header.last);
         Some(outcome)
     }
 
     fn carry(&mut self, now: Duration, bytes: Vec<u8>) {
         let leaves = if self.stall.contains(&now) { self.stall.end } else { now };
-        self.in_flight.extend((!self.closed).then_some((leaves + self.delay, bytes)));
+        let passes = !self.closed && !self.severed;
+        self.in_flight.extend(passes.then_some((leaves + self.delay, bytes)));
     }
 }

@@ -1,5 +1,6 @@
 //! Both ends of a session on one clock that jumps from event to event.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use evenbeat_backend_sim::SimConfig;
@@ -43,7 +44,7 @@ pub fn terms(mode: Mode, connections: u8, length: Length) -> Terms {
         connections,
         opening: ms(20),
     };
-    Terms { mode, schedule, length, epoch_bytes: 40 * RECORD, gpus: 1 }
+    Terms { mode, schedule, length, epoch_bytes: 40 * RECORD, ..Terms::default() }
 }
 
 pub struct World {
@@ -78,7 +79,8 @@ impl World {
         let sites: Vec<_> = GpuId::all(servers * usize::from(terms.gpus)).map(site).collect();
         let mut client =
             Client::new(&terms, sites.iter().map(|site| site.bus.info().clone()).collect());
-        let endings = |_| Endings { client: Ending::new(&terms), server: Ending::new(&terms) };
+        let endings =
+            |_| Endings { client: Ending::new(&terms), server: Ending::new(&terms), resumes: None };
         Self {
             now: Duration::ZERO,
             process: Process::attach(&mut client),
@@ -133,6 +135,14 @@ impl World {
         self.run_until(|_| false);
     }
 
+    /// Runs to the start of a time in which a server's link carries nothing. The senders go on
+    /// unawares, and at its end the link resumes.
+    pub fn cut(&mut self, server: usize, time: Range<Duration>) {
+        self.run_to(time.start);
+        self.sites_of(server).iter_mut().flat_map(Site::wires_mut).for_each(Wire::sever);
+        self.endings[server].resumes = Some(time.end.max(self.now));
+    }
+
     /// The time and size of every record, flow by flow.
     pub fn wire_trace(&self) -> Vec<Vec<(Duration, usize)>> {
         let sizes =
@@ -152,6 +162,7 @@ impl World {
 
     /// Does all that is due, and moves the clock on. Says whether anything is left to happen.
     fn step(&mut self) -> bool {
+        (0..self.endings.len()).for_each(|server| self.resume(server));
         let server = |site: &Site| usize::from(site.gpu.0 / self.terms.gpus);
         for site in &mut self.sites {
             site.receive(self.now, &mut self.client, &mut self.endings[server(site)]);
@@ -170,7 +181,9 @@ impl World {
         let sends = wires().filter_map(|wire| wire.sender.due(self.now));
         let sends =
             sends.map(|due| if padded || due > self.now { due } else { self.now + self.idle });
-        let Some(on_wire) = sends.chain(wires().filter_map(Wire::next_arrival)).min() else {
+        let resumptions = self.endings.iter().filter_map(|endings| endings.resumes);
+        let arrivals = wires().filter_map(Wire::next_arrival);
+        let Some(on_wire) = sends.chain(arrivals).chain(resumptions).min() else {
             return false;
         };
         self.now = self
@@ -185,6 +198,28 @@ impl World {
             .fold(on_wire, Duration::min)
             .max(self.now);
         true
+    }
+
+    /// Resumes a server's link if that is due, unless either end has broken it off.
+    fn resume(&mut self, server: usize) {
+        let (now, endings) = (self.now, &mut self.endings[server]);
+        if endings.resumes.take_if(|time| *time <= now).is_none() {
+            return;
+        }
+        if endings.client.broken().or(endings.server.broken()).is_some() {
+            return self
+                .sites_of(server)
+                .iter_mut()
+                .flat_map(Site::wires_mut)
+                .for_each(Wire::close);
+        }
+        endings.server.learn(endings.client.resume(now));
+        self.sites_of(server).iter_mut().for_each(|site| site.resume(now));
+    }
+
+    fn sites_of(&mut self, server: usize) -> &mut [Site] {
+        let gpus = usize::from(self.terms.gpus);
+        &mut self.sites[server * gpus..][..gpus]
     }
 
     /// Lets a worker work. The ring of a hop is one queue, which the worker at its far end borrows.

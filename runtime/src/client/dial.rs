@@ -3,19 +3,19 @@
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::thread;
-use std::time::Instant;
 
-use evenbeat_core::device::{DeviceInfo, GpuId};
+use evenbeat_core::device::{DeviceInfo, Direction, GpuId};
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::terms::Terms;
 
 use crate::handshake::{
-    Channel, HandshakeError, Hello, OPEN_TIME, STEP_TIME, Start, VERSION, Wire, lines,
+    Attempt, Caller, Channel, HandshakeError, Hello, Line, OPEN_TIME, STEP_TIME, SessionId, Start,
+    Wire, lines,
 };
 use crate::identity::{PublicKey, SecretKey};
+use crate::link::Duplex;
 use crate::net::dial;
-use crate::tls;
 
 /// A server that a client knows of.
 #[derive(Clone, Debug)]
@@ -23,9 +23,9 @@ pub struct Remote {
     /// What errors call it.
     pub(super) name: String,
     /// The first of these that answers is used.
-    pub(super) addresses: Vec<SocketAddr>,
+    pub(crate) addresses: Vec<SocketAddr>,
     /// Its key.
-    pub(super) key: PublicKey,
+    pub(crate) key: PublicKey,
 }
 
 impl Remote {
@@ -38,10 +38,43 @@ impl Remote {
 /// Why a session could not start, with the index of the server at fault, if one is.
 pub type ConnectError = (Option<usize>, HandshakeError);
 
+/// All that it takes to make more connections for a session.
+pub(super) struct Ticket {
+    pub(super) caller: Caller,
+    /// A name can stand for several servers, and all connections must reach this one.
+    pub(super) address: SocketAddr,
+    pub(super) id: SessionId,
+}
+
+impl Ticket {
+    /// Makes the connections of one attempt, of which `channel` is the first.
+    pub(super) fn join(
+        &self,
+        channel: &Channel,
+        terms: &Terms,
+        attempt: Attempt,
+        lines: impl Iterator<Item = Line>,
+    ) -> Result<Vec<Wire>, HandshakeError> {
+        let connect = |(index, line)| {
+            if index == 0 {
+                return channel.wire(terms, self.id, line);
+            }
+            let hello = Hello::Join(self.id, attempt, line);
+            let mut joining = self.caller.greet(dial([self.address])?, &hello, STEP_TIME)?;
+            joining.answer::<()>(STEP_TIME)?;
+            joining.wire(terms, self.id, line)
+        };
+        lines.enumerate().map(connect).collect()
+    }
+}
+
+/// The connections to one server.
+pub(super) type Dialled = (Ticket, Vec<Duplex>);
+
 /// A server that has opened its GPUs, and waits for the start.
 struct Ready {
     channel: Channel,
-    wires: Vec<Wire>,
+    dialled: Dialled,
     gpus: Vec<DeviceInfo>,
 }
 
@@ -50,7 +83,7 @@ pub(super) fn connect(
     servers: &[Remote],
     key: &SecretKey,
     terms: &Terms,
-) -> Result<(Vec<DeviceInfo>, Vec<Vec<Wire>>), ConnectError> {
+) -> Result<(Vec<DeviceInfo>, Vec<Dialled>), ConnectError> {
     let wrong = |why| (None, HandshakeError::Terms(why));
     terms.check().map_err(wrong)?;
     if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(terms.gpus))) {
@@ -83,7 +116,7 @@ pub(super) fn connect(
     for (index, server) in ready.iter_mut().enumerate() {
         server.channel.send(&Start).map_err(blame(index))?;
     }
-    Ok((gpus, ready.into_iter().map(|server| server.wires).collect()))
+    Ok((gpus, ready.into_iter().map(|server| server.dialled).collect()))
 }
 
 fn prepare(
@@ -92,26 +125,12 @@ fn prepare(
     key: &SecretKey,
     terms: &Terms,
 ) -> Result<Ready, HandshakeError> {
-    let greet = |socket, hello: &Hello| {
-        let deadline = Instant::now() + STEP_TIME;
-        let mut channel = Channel::establish(socket, tls::client(key, server.key), deadline)?;
-        channel.send(&VERSION).and_then(|()| channel.send(hello)).map(|()| channel)
-    };
+    let caller = Caller { key: key.clone(), server: server.key };
     let socket = dial(server.addresses.iter().copied())?;
-    // A name can stand for several servers, and all connections must reach this one.
     let address = socket.peer_addr()?;
-    let mut channel = greet(socket, &Hello::Open(terms.clone(), first))?;
-    let id = channel.answer(2 * STEP_TIME)?;
-    let mut wires = Vec::new();
-    for line in lines(terms, first) {
-        wires.push(if wires.is_empty() {
-            channel.wire(terms, id, line)?
-        } else {
-            let mut joining = greet(dial([address])?, &Hello::Join(id, line))?;
-            joining.answer::<()>(STEP_TIME)?;
-            joining.wire(terms, id, line)?
-        });
-    }
+    let mut channel = caller.greet(socket, &Hello::Open(terms.clone(), first), STEP_TIME)?;
+    let ticket = Ticket { caller, address, id: channel.answer(2 * STEP_TIME)? };
+    let wires = ticket.join(&channel, terms, Attempt::FIRST, lines(terms, first))?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
     if gpus.len() != terms.gpus.into() {
         return Err(HandshakeError::Broken("the server opened another number of GPUs".into()));
@@ -119,5 +138,6 @@ fn prepare(
     for gpu in &mut gpus {
         (gpu.name, gpu.arch) = (printable(&gpu.name), printable(&gpu.arch));
     }
-    Ok(Ready { channel, wires, gpus })
+    let duplexes = wires.into_iter().map(|wire| Duplex::new(terms, Direction::Up, wire));
+    Ok(Ready { channel, dialled: (ticket, duplexes.collect::<Result<_, _>>()?), gpus })
 }

@@ -3,6 +3,7 @@
 mod dial;
 mod ends;
 mod process;
+mod redial;
 mod shared;
 mod sync;
 
@@ -17,11 +18,13 @@ use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::terms::Terms;
 
+use self::dial::Dialled;
 pub use self::dial::{ConnectError, Remote};
 use self::ends::{ClientSink, ClientSource, Intake};
+use self::redial::Redial;
 use self::shared::Shared;
 use crate::clock::Clock;
-use crate::handshake::{HandshakeError, Wire};
+use crate::handshake::HandshakeError;
 use crate::identity::{PublicKey, SecretKey};
 use crate::link::Link;
 use crate::spawn;
@@ -53,7 +56,7 @@ impl Session {
         key: &SecretKey,
         terms: Terms,
     ) -> Result<Self, ConnectError> {
-        let (gpus, wires) = dial::connect(servers, key, &terms)?;
+        let (gpus, dialled) = dial::connect(servers, key, &terms)?;
         let clock = Clock::starting();
         let names = servers.iter().map(|server| server.name.clone()).collect();
         let session = Self {
@@ -61,7 +64,7 @@ impl Session {
             shared: Arc::new(Shared::new(terms, names, gpus)),
         };
         let running = session.clone();
-        let started = spawn("session", move || running.shared.end(running.run(wires)));
+        let started = spawn("session", move || running.shared.end(running.run(dialled)));
         started.map(|()| session).map_err(|error| (None, error.into()))
     }
 
@@ -100,23 +103,23 @@ impl Session {
         self.shared.wait()
     }
 
-    fn run(&self, wires: Vec<Vec<Wire>>) -> Result<(), Failure> {
+    fn run(&self, dialled: Vec<Dialled>) -> Result<(), Failure> {
         let unstarted = |error: io::Error| Failure::Link(error.to_string());
         let named = |name: &str| thread::Builder::new().name(name.into());
         let first_broken = &OnceLock::new();
         thread::scope(|scope| {
             let (intake, take_in) = Intake::new(&self.shared);
             named("intake").spawn_scoped(scope, take_in).map_err(unstarted)?;
-            let start = |(server, wires)| {
+            let start = |(server, dialled)| {
                 let intake = intake.clone();
                 let link = named("link").spawn_scoped(scope, move || {
-                    self.run_link(server, wires, &intake, first_broken)
+                    self.run_link(server, dialled, &intake, first_broken)
                 });
                 link.map_err(unstarted).inspect_err(|failure| {
                     self.shared.update(|client| client.fail(failure.clone()))
                 })
             };
-            let links: Vec<_> = wires.into_iter().enumerate().map(start).collect();
+            let links: Vec<_> = dialled.into_iter().enumerate().map(start).collect();
             drop(intake);
             let outcomes =
                 links.into_iter().map(|link| link?.join().expect("a link does not panic"));
@@ -129,16 +132,18 @@ impl Session {
     fn run_link(
         &self,
         server: usize,
-        wires: Vec<Wire>,
+        (ticket, duplexes): Dialled,
         intake: &Intake,
         first_broken: &OnceLock<usize>,
     ) -> Result<(), Failure> {
-        let ends = wires.into_iter().map(|wire| {
-            let flow = |direction| self.shared.terms.flow(wire.connection, direction);
-            let source = ClientSource::new(&self.shared, wire.gpu, flow(Direction::Up));
-            let sink = ClientSink::new(intake, wire.gpu, flow(Direction::Down));
-            (wire, source, sink)
+        let (terms, link) = (&self.shared.terms, &self.links[server]);
+        let ends = duplexes.iter().map(|duplex| {
+            let (gpu, connection) = duplex.line;
+            let source =
+                ClientSource::new(&self.shared, gpu, terms.flow(connection, Direction::Up));
+            (source, ClientSink::new(intake, gpu, terms.flow(connection, Direction::Down)))
         });
+        let (ends, mut redial) = (ends.collect(), Redial::new(ticket, terms, link));
         let fail = |failure: &Failure| {
             if *first_broken.get_or_init(|| server) != server {
                 return;
@@ -151,8 +156,7 @@ impl Session {
             }
             self.shared.update(|client| client.fail(self.shared.at_server(server, failure.clone())))
         };
-        let outcome =
-            self.links[server].run(&self.shared.terms, Direction::Up, ends.collect(), fail);
+        let outcome = link.run(duplexes, ends, fail, |cut, duplexes| redial.mend(cut, duplexes));
         outcome.map_err(|failure| self.shared.at_server(server, failure))
     }
 }

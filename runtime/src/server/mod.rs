@@ -2,37 +2,39 @@
 
 mod child;
 mod crew;
+mod door;
 mod ends;
+mod roster;
 mod session;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::process::Command;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use evenbeat_core::device::GpuId;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::terms::{Mode, Terms};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use tracing::warn;
 
-use crate::handshake::{Channel, HandshakeError, Hello, Line, STEP_TIME, SessionId, VERSION};
+use self::door::{Knock, Porter};
+use self::roster::{Found, Phase, Roster};
+use crate::handshake::{Channel, HandshakeError, Hello, STEP_TIME, Standing, VERSION};
 use crate::identity::{PublicKey, SecretKey};
 use crate::net::accept_for_good;
-use crate::{spawn, tls};
+use crate::{probe, spawn, tls};
 
 /// Connections that may be in their handshake at once. More are closed unanswered.
 pub const GREETINGS: usize = 64;
-/// How long a client waits for a GPU, so that it can follow a session that is just closing.
-const BUSY_TIME: Duration = Duration::from_secs(3);
 
 /// What a server offers, and to whom.
 pub struct Config {
     /// The server's own key.
     pub key: SecretKey,
-    /// The clients that it admits.
+    /// The clients that it admits, until [`Monitor::admit`] names others.
     pub clients: Vec<PublicKey>,
     /// The modes that it accepts.
     pub modes: Vec<Mode>,
@@ -48,30 +50,29 @@ pub struct Server {
     shared: Arc<Shared>,
 }
 
-/// Lets another thread wait for a server's sessions.
+/// Lets another thread steer a server, and wait for its sessions.
+#[derive(Clone)]
 pub struct Monitor(Arc<Shared>);
 
 struct Shared {
     config: Config,
+    clients: Mutex<Arc<[PublicKey]>>,
     greetings: AtomicUsize,
-    /// The session on each GPU.
-    gpus: Mutex<Vec<Option<Tenant>>>,
-    freed: Condvar,
-}
-
-#[derive(Clone)]
-struct Tenant {
-    id: SessionId,
-    client: Option<PublicKey>,
-    /// Takes the session's other connections.
-    joins: mpsc::SyncSender<(Line, Channel)>,
+    roster: Roster,
+    /// Held while a client measures the link.
+    probing: Mutex<()>,
 }
 
 impl Server {
     /// Starts to listen.
     pub fn bind(address: impl ToSocketAddrs, config: Config) -> io::Result<Self> {
-        let gpus = Mutex::new((0..config.gpus).map(|_| None).collect());
-        let shared = Shared { config, greetings: AtomicUsize::new(0), gpus, freed: Condvar::new() };
+        let shared = Shared {
+            clients: Mutex::new(config.clients[..].into()),
+            greetings: AtomicUsize::new(0),
+            roster: Roster::new(config.gpus),
+            probing: Mutex::new(()),
+            config,
+        };
         Ok(Self { listener: TcpListener::bind(address)?, shared: Arc::new(shared) })
     }
 
@@ -80,7 +81,7 @@ impl Server {
         self.listener.local_addr()
     }
 
-    /// A way to wait for its sessions.
+    /// A way to steer it.
     pub fn monitor(&self) -> Monitor {
         Monitor(Arc::clone(&self.shared))
     }
@@ -99,102 +100,79 @@ impl Server {
 }
 
 impl Monitor {
+    /// Admits these clients and no others on new connections.
+    pub fn admit(&self, clients: &[PublicKey]) {
+        *self.0.clients.lock() = clients.into();
+    }
+
+    /// Refuses new sessions from now on. Those that are running go on, and may still resume.
+    /// Returns the number of GPUs that have one.
+    pub fn drain(&self) -> usize {
+        self.0.roster.enter(Phase::Draining);
+        self.0.roster.busy()
+    }
+
+    /// Also breaks those off, and tells their clients why.
+    pub fn stop(&self) {
+        self.0.roster.enter(Phase::Stopping);
+    }
+
     /// Returns when no GPU has a session, and every worker has cleared its GPU and gone.
     pub fn wait_until_idle(&self) {
-        self.0.freed.wait_while(&mut self.0.gpus.lock(), |gpus| gpus.iter().any(Option::is_some));
+        self.0.roster.wait_until_idle();
     }
 }
 
 fn serve(place: Greeting, socket: TcpStream) -> Result<(), HandshakeError> {
     let (shared, deadline) = (Arc::clone(&place.0), Instant::now() + STEP_TIME);
-    let mut channel = Channel::establish(
-        socket,
-        tls::server(&shared.config.key, &shared.config.clients),
-        deadline,
-    )?;
+    let clients = Arc::clone(&shared.clients.lock());
+    let mut channel =
+        Channel::establish(socket, tls::server(&shared.config.key, clients), deadline)?;
     let version: u32 = channel.receive(deadline)?;
     if version != VERSION {
-        return Err(channel
-            .refuse(format!("the client speaks protocol {version}, and the server {VERSION}")));
+        let older = if version < VERSION { "client" } else { "server" };
+        return Err(channel.refuse(format!(
+            "the client speaks protocol {version}, and the server {VERSION}; upgrade the {older}"
+        )));
     }
-    match channel.receive(deadline)? {
+    let (id, attempt, line) = match channel.receive(deadline)? {
         Hello::Open(terms, first) => {
-            let (lease, joins) = shared
-                .lease(&terms, first, channel.peer())
+            let porter = Porter::new(channel.peer());
+            let lease = check(&shared.config, &terms, first)
+                .and_then(|()| shared.roster.lease(terms.gpus.into(), &porter.door))
                 .map_err(|reason| channel.refuse(reason))?;
             drop(place);
-            session::run(&lease, channel, &terms, first, joins)
+            return session::run(&shared.config, &lease, porter, channel, &terms, first);
         }
-        Hello::Join(id, line) => {
-            let is_meant = |tenant: &&Tenant| tenant.id == id && tenant.client == channel.peer();
-            let joins = shared
-                .gpus
-                .lock()
-                .iter()
-                .flatten()
-                .find(is_meant)
-                .map(|tenant| tenant.joins.clone());
-            let joins = joins.ok_or_else(|| channel.refuse("there is no such session".into()))?;
-            joins
-                .try_send((line, channel))
-                .map_err(|_| HandshakeError::Broken("a connection too many".into()))
+        Hello::Probe => {
+            // A flood would starve the links of running sessions.
+            let turn = shared.probing.try_lock().filter(|_| shared.roster.busy() == 0);
+            return probe::answer(channel, shared.config.gpus, turn.is_some());
         }
+        Hello::Join(id, attempt, line) => (id, attempt, Some(line)),
+        Hello::Resume(id, attempt) => (id, attempt, None),
+    };
+    match shared.roster.find(id, channel.peer()) {
+        Some(Found::Running(door)) => door.knock(Knock { attempt, line, channel }),
+        Some(Found::Over(outcome)) if line.is_none() => {
+            channel.send(&Ok::<_, String>(Standing::Over(outcome)))
+        }
+        _ => Err(channel.refuse("it has no such session, so it may have been restarted".into())),
     }
 }
 
-impl Shared {
-    /// Takes the GPUs for a new session, or says why not.
-    fn lease(
-        &self,
-        terms: &Terms,
-        first: GpuId,
-        client: Option<PublicKey>,
-    ) -> Result<(Lease<'_>, session::Joins), String> {
-        terms.check()?;
-        if !self.config.modes.contains(&terms.mode) {
-            let mode = terms.mode;
-            return Err(format!(
-                "it does not accept `{mode}` mode unless started with `--allow-mode {mode}`"
-            ));
-        }
-        let (wanted, offered) = (usize::from(terms.gpus), self.config.gpus);
-        if first.index() + wanted > GPUS.into() {
-            return Err(format!("a session has at most {GPUS} GPUs"));
-        }
-        if wanted > offered as usize {
-            return Err(format!(
-                "the session needs {wanted} GPUs, and it was started with `--gpus {offered}`"
-            ));
-        }
-        let free = |gpus: &[Option<Tenant>]| -> Vec<_> {
-            (0..gpus.len()).filter(|&gpu| gpus[gpu].is_none()).take(wanted).collect()
-        };
-        let mut gpus = self.gpus.lock();
-        self.freed.wait_while_for(&mut gpus, |gpus| free(gpus).len() < wanted, BUSY_TIME);
-        let taken = free(&gpus);
-        if taken.len() < wanted {
-            return Err("it is busy: each GPU serves one session at a time".into());
-        }
-        let (id, (joins, joined)) =
-            (SessionId(crate::random()), mpsc::sync_channel(terms.connections().count()));
-        let tenant = Tenant { id, client, joins };
-        taken.iter().for_each(|&gpu| gpus[gpu] = Some(tenant.clone()));
-        Ok((Lease { shared: self, gpus: taken, id }, joined))
-    }
-}
-
-/// GPUs, held for a session.
-struct Lease<'a> {
-    shared: &'a Shared,
-    gpus: Vec<usize>,
-    id: SessionId,
-}
-
-impl Drop for Lease<'_> {
-    fn drop(&mut self) {
-        let mut gpus = self.shared.gpus.lock();
-        self.gpus.iter().for_each(|&gpu| gpus[gpu] = None);
-        self.shared.freed.notify_all();
+/// Says why a server can never take a session.
+fn check(config: &Config, terms: &Terms, first: GpuId) -> Result<(), String> {
+    terms.check()?;
+    let (mode, wanted, offered) = (terms.mode, terms.gpus, config.gpus);
+    if !config.modes.contains(&mode) {
+        Err(format!("it does not accept `{mode}` mode unless started with `--allow-mode {mode}`"))
+    } else if first.index() + usize::from(wanted) > GPUS.into() {
+        Err(format!("a session has at most {GPUS} GPUs"))
+    } else if u32::from(wanted) > offered {
+        Err(format!("the session needs {wanted} GPUs, and it was started with `--gpus {offered}`"))
+    } else {
+        Ok(())
     }
 }
 

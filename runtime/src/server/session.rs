@@ -1,67 +1,79 @@
 //! One session on the server, from its acceptance to its end.
 
-use std::sync::mpsc::Receiver;
+use std::sync::Arc;
 use std::time::Instant;
 
 use evenbeat_core::device::{Direction, GpuId};
-
 use evenbeat_core::terms::Terms;
 use tracing::{info, warn};
 
+use super::Config;
+use super::crew;
+use super::door::Porter;
 use super::ends::{ServerSink, ServerSource};
-use super::{Lease, crew};
+use super::roster::Lease;
 use crate::clock::Clock;
-use crate::handshake::{Channel, HandshakeError, Line, OPEN_TIME, STEP_TIME, Start, lines};
-use crate::link::Link;
-
-/// A session's other connections, as they arrive.
-pub(super) type Joins = Receiver<(Line, Channel)>;
+use crate::handshake::{Attempt, Channel, HandshakeError, OPEN_TIME, STEP_TIME, Start, lines};
+use crate::link::{Duplex, Link, Mended};
 
 /// Logs hold only what the wire shows too: never what the program did, nor whether it faulted.
 pub(super) fn run(
+    config: &Config,
     lease: &Lease<'_>,
+    mut porter: Porter,
     mut channel: Channel,
     terms: &Terms,
     first: GpuId,
-    joins: Joins,
 ) -> Result<(), HandshakeError> {
-    channel.send(&Ok::<_, String>(lease.id))?;
-    let mut wires = Vec::new();
-    for expected in lines(terms, first) {
-        if wires.is_empty() {
-            wires.push(channel.wire(terms, lease.id, expected)?);
-            continue;
-        }
-        let joined = joins.recv_timeout(2 * STEP_TIME).ok().filter(|(line, _)| *line == expected);
-        let (_, mut joining) =
-            joined.ok_or_else(|| channel.refuse("a connection did not arrive".into()))?;
-        joining.send(&Ok::<_, String>(()))?;
-        wires.push(joining.wire(terms, lease.id, expected)?);
-    }
-    drop(joins);
+    let door = Arc::clone(&porter.door);
+    channel.send(&Ok::<_, String>(door.id))?;
+    let wires = porter.gather(&channel, terms, Attempt::FIRST, lines(terms, first));
+    let wires = wires.map_err(|error| channel.refuse(error.to_string()))?;
 
-    let commands = lease.gpus.iter().map(|&gpu| (lease.shared.config.worker)(gpu as u32));
+    let commands = lease.gpus.iter().map(|&gpu| (config.worker)(gpu as u32));
     let (children, rings, gpus) =
         crew::start(commands, terms, &wires).map_err(|reason| channel.refuse(reason))?;
+    let duplexes = wires.into_iter().map(|wire| Duplex::new(terms, Direction::Down, wire));
+    let duplexes: Vec<_> = duplexes
+        .collect::<Result<_, _>>()
+        .map_err(|error| channel.refuse(format!("it has {error}")))?;
     channel.send(&Ok::<_, String>(&gpus))?;
     // The session's other servers may still be opening their GPUs.
     let Start = channel.receive(Instant::now() + OPEN_TIME + STEP_TIME)?;
-    let link = Link::new(terms, Clock::starting());
+    let link = door.link.get_or_init(|| Link::new(terms, Clock::starting()));
     children.iter().for_each(|child| child.start_clock(link.clock));
+    lease.begin();
     drop(channel);
 
     let name = lease.gpus.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
-    info!("GPU {name}: a session has begun in {} mode", terms.mode);
-    let ends = wires.into_iter().zip(rings).map(|(wire, (to_worker, from_worker))| {
-        let child = &children[wire.gpu.index() - first.index()];
-        let source =
-            ServerSource::new(terms.flow(wire.connection, Direction::Down), from_worker, child);
-        let sink = ServerSink::new(terms.flow(wire.connection, Direction::Up), to_worker);
-        (wire, source, sink)
+    let client = door.client.map(|key| key.to_string()).unwrap_or_default();
+    info!("GPU {name}: a session has begun in {} mode, for {client}", terms.mode);
+    let ends = duplexes.iter().zip(rings).map(|(duplex, (to_worker, from_worker))| {
+        let (gpu, connection) = duplex.line;
+        let child = &children[gpu.index() - first.index()];
+        let source = ServerSource::new(terms.flow(connection, Direction::Down), from_worker, child);
+        (source, ServerSink::new(terms.flow(connection, Direction::Up), to_worker))
     });
-    match link.run(terms, Direction::Down, ends.collect(), |_| {}) {
+    let ends = ends.collect();
+    let outcome = link.run(
+        duplexes,
+        ends,
+        |_| {},
+        |cut, duplexes| {
+            warn!("GPU {name}: the link is cut: {}", cut.reason);
+            let mended = porter.mend(link, terms, cut, duplexes);
+            if matches!(mended, Ok(Mended::Resumed)) {
+                info!("GPU {name}: the link has resumed");
+            }
+            mended
+        },
+    );
+    match &outcome {
         Ok(()) => info!("GPU {name}: the session has ended"),
         Err(failure) => warn!("GPU {name}: the session broke off: {failure}"),
     }
+    lease.conclude(outcome);
+    // A client that has just knocked is turned away, and learns the outcome when it tries again.
+    drop(porter);
     Ok(())
 }

@@ -22,7 +22,7 @@ const SMALL: Scale =
     Scale { steps: 16, streams: 4, buffers: 3, connections: 2, burst: 12, rarity: 8 };
 const SEEDS: Range<u64> = 0..2000;
 /// Modes, faults, outcomes and the rest: each row of the tally.
-const ROWS: usize = 4 + 17 + 7 + 6;
+const ROWS: usize = 4 + 18 + 7 + 6;
 
 fn scenario(strategy: &impl Strategy<Value = Scenario>, seed: u64) -> Scenario {
     let rng = TestRng::from_seed(RngAlgorithm::XorShift, &noise(seed, 16));

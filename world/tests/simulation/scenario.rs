@@ -5,7 +5,7 @@ use std::time::Duration;
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::LANES;
 use evenbeat_core::schedule::{Lane, Schedule};
-use evenbeat_core::terms::{Mode, Terms};
+use evenbeat_core::terms::{GRACE, Mode, Terms};
 use evenbeat_world::wire::Attack;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -102,6 +102,8 @@ pub enum Kind {
     StalledWorker,
     StalledWire,
     StoppedProgram,
+    /// A server's link loses all that it carries, and then resumes.
+    Outage,
     /// The relay tampers with a record, or cuts the connection.
     Relay(Attack),
     /// It sends a record of another flow.
@@ -149,7 +151,14 @@ pub fn setting(scale: Scale, modes: &'static [Mode]) -> impl Strategy<Value = Se
                 let opening = commands.interval * opening;
                 let schedule =
                     Schedule { commands, up, down, peers, launches, connections, opening };
-                let terms = Terms { mode, schedule, length: Length::Ladder, epoch_bytes: 0, gpus };
+                let terms = Terms {
+                    mode,
+                    schedule,
+                    length: Length::Ladder,
+                    epoch_bytes: 0,
+                    gpus,
+                    grace: GRACE,
+                };
                 Setting { terms, servers, gpu_seed }
             },
         )
@@ -183,7 +192,8 @@ pub fn program(scale: Scale) -> impl Strategy<Value = Program> {
 /// Faults that only make something late.
 pub fn delays() -> impl Strategy<Value = Vec<Fault>> {
     use Kind::*;
-    vec(fault(select(&[SlowGpu, StalledGpu, StalledWorker, StalledWire, StoppedProgram])), 0..4)
+    let kinds = &[SlowGpu, StalledGpu, StalledWorker, StalledWire, StoppedProgram, Outage, Outage];
+    vec(fault(select(kinds)), 0..4)
 }
 
 /// Half of all sessions have none of these.

@@ -198,6 +198,7 @@ impl Session {
             (Kind::StoppedProgram, _) => {
                 (self.world.process.stopped, self.resumes) = (true, Some(end))
             }
+            (Kind::Outage, _) => self.world.cut(gpu / usize::from(self.world.terms.gpus), now..end),
             (Kind::Relay(attack), _) if wire.attack.is_none() => {
                 wire.attack = Some((now, attack));
                 self.excused.extend(fault.kind.errors());
@@ -230,6 +231,7 @@ impl Kind {
             Self::StalledWorker => "a stalled worker",
             Self::StalledWire => "a stalled connection",
             Self::StoppedProgram => "a stopped program",
+            Self::Outage => "a link that was cut and resumed",
             Self::Relay(Attack::Flip(_)) => "an altered record",
             Self::Relay(Attack::Replay) => "a repeated record",
             Self::Relay(Attack::Drop) => "a dropped record",

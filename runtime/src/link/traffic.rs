@@ -1,0 +1,173 @@
+//! The two threads of a connection.
+//!
+//! A sender looks only at the clock. Whatever its source has not finished in time goes in a later
+//! record.
+
+use std::io::{self, Write};
+use std::net::TcpStream;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use evenbeat_core::failure::Failure;
+use evenbeat_core::flow::{Receiver, Sender};
+use evenbeat_core::record::{HEAD_BYTES, Header};
+
+use super::{Link, PATIENCE, SILENCE, Sink, Source};
+use crate::cipher::HostCipher;
+use crate::clock::sharpen_sleeps;
+use crate::net::read_by;
+
+/// The two ends' clocks may differ by one part in this many.
+const DRIFT: u32 = 1000;
+/// A core wakes sooner when its neighbours are busy, which would show the program's load. So the end
+/// of the wait for a tick is a spin.
+const SPIN: Duration = Duration::from_micros(100);
+/// How often an idle sender of a mode without padding looks for the session's end.
+const IDLE: Duration = Duration::from_millis(20);
+/// How often it looks for a receipt that it waits for.
+const RECEIPT_POLL: Duration = Duration::from_millis(1);
+
+/// Why a thread stopped before its flow's last record.
+pub(super) enum Stop {
+    Cut(String),
+    Break(Failure),
+}
+
+/// What a connection's receiver tells its sender.
+#[derive(Default)]
+pub(super) struct Tally {
+    received: AtomicU64,
+    receipt: AtomicU64,
+}
+
+impl Tally {
+    pub(super) fn of(receiver: &Receiver<HostCipher>) -> Self {
+        let tally = Self::default();
+        tally.update(receiver);
+        tally
+    }
+
+    fn update(&self, receiver: &Receiver<HostCipher>) {
+        self.received.store(receiver.received(), Ordering::Relaxed);
+        self.receipt.store(receiver.receipt(), Ordering::Relaxed);
+    }
+
+    fn tell(&self, sender: &mut Sender<HostCipher>) {
+        sender.hear(self.received.load(Ordering::Relaxed), self.receipt.load(Ordering::Relaxed));
+    }
+}
+
+impl Link {
+    pub(super) fn send(
+        &self,
+        mut socket: &TcpStream,
+        sender: &mut Sender<HostCipher>,
+        source: &mut impl Source,
+        tally: &Tally,
+    ) -> Result<(), Stop> {
+        sharpen_sleeps();
+        socket.set_write_timeout(Some(SILENCE))?;
+        let flow = *sender.flow();
+        let (mut own, mut latest) = (vec![0; flow.record_bytes()], self.clock.now());
+        while sender.due(self.clock.now()).is_some() && !self.is_cut() {
+            sender.prepare();
+            if !flow.mode.is_padded() && sender.takes_content() {
+                source.wait(Instant::now() + IDLE);
+            } else if !flow.mode.is_padded() && !sender.is_repeating() {
+                std::thread::sleep(RECEIPT_POLL);
+            }
+            let Some(due) = sender.due(self.clock.now()) else { break };
+            let lead = sender.lead();
+            self.clock.sleep_before(due, lead);
+            tally.tell(sender);
+            let is_new = sender.takes_content();
+            let (header, record) = match is_new {
+                true => source.next(self.clock.instant_before(due, lead - flow.stride() / 2)),
+                false => (Header::default(), &mut own[..]),
+            };
+            let verdict = self.ending.lock().decide(&flow, due);
+            let record = sender.finish(due, header, verdict, record);
+            self.clock.wait_until(due, SPIN.min(flow.stride() / 2));
+            let written = socket.write_all(record);
+            if is_new {
+                source.sent();
+            }
+            written?;
+            let now = self.clock.now();
+            if now > std::mem::replace(&mut latest, now) + SILENCE + flow.sends().period {
+                return Err(silence());
+            } else if now > due + PATIENCE {
+                return Err(too_slow());
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn receive(
+        &self,
+        socket: &TcpStream,
+        receiver: &mut Receiver<HostCipher>,
+        sink: &mut impl Sink,
+        tally: &Tally,
+        on_break: &impl Fn(&Failure),
+    ) -> Result<(), Stop> {
+        let flow = *receiver.flow();
+        loop {
+            let (room, deadline) = (sink.room(), Instant::now() + SILENCE + flow.sends().period);
+            let head = room.first_chunk_mut::<HEAD_BYTES>().expect("a record has a head");
+            read_by(socket, head, deadline)?;
+            let len = receiver.record_len(head)?;
+            read_by(socket, &mut room[HEAD_BYTES..len], deadline)?;
+            // A stopped process wakes to old records. They are as good as lost.
+            if Instant::now() > deadline {
+                return Err(silence());
+            }
+            let arrival = receiver.open(&mut room[..len])?;
+            // Or a relay could hold the GPU long after its client had gone, by doling out old records.
+            if flow.mode.is_padded()
+                && self.clock.now() > arrival.due + arrival.due / DRIFT + PATIENCE
+            {
+                return Err(too_slow());
+            }
+            tally.update(receiver);
+            let last = arrival.header.last.then(|| arrival.failure.clone());
+            self.ending.lock().hear(&arrival);
+            sink.accept(arrival, len)?;
+            if let Some(failure) = last {
+                failure.iter().for_each(on_break);
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Break(failure)
+    }
+}
+
+impl From<io::Error> for Stop {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
+        match error.kind() {
+            WouldBlock | TimedOut => silence(),
+            UnexpectedEof | BrokenPipe | ConnectionReset => {
+                Self::Cut("a connection closed before the session's last record".into())
+            }
+            _ => Self::Cut(error.to_string()),
+        }
+    }
+}
+
+fn silence() -> Stop {
+    Stop::Cut(format!("no record has got through for {SILENCE:?}"))
+}
+
+fn too_slow() -> Stop {
+    Stop::Break(Failure::Link(format!(
+        "it is {} s behind its schedule: the network or a CPU is too slow; \
+         `evenbeat doctor` proposes a schedule that fits",
+        PATIENCE.as_secs()
+    )))
+}
