@@ -60,6 +60,19 @@ pub(crate) fn sharpen_sleeps() {
     let _ = set_current_timer_slack(NonZeroU64::new(1));
 }
 
+/// How late each of some sleeps ends on a thread like a sender's, from the least to the most.
+pub fn oversleeps(sleep: Duration, count: usize) -> Vec<Duration> {
+    sharpen_sleeps();
+    let measure = || {
+        let start = Instant::now();
+        std::thread::sleep(sleep);
+        start.elapsed().saturating_sub(sleep)
+    };
+    let mut late: Vec<_> = std::iter::repeat_with(measure).take(count).collect();
+    late.sort_unstable();
+    late
+}
+
 fn monotonic() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }

@@ -12,6 +12,7 @@ use evenbeat_core::device::Key;
 use zeroize::Zeroizing;
 
 use crate::cipher::random;
+use crate::text::{UTF16, is_utf16, read_trusted_text};
 
 /// The digit in each prefix is the format's version.
 const PUBLIC_PREFIX: &str = "evenbeat-public-1:";
@@ -86,10 +87,11 @@ impl SecretKey {
 
     /// No message quotes the file, which may hold a secret in some other form.
     fn parse(bytes: &[u8]) -> Result<Self, String> {
+        if is_utf16(bytes) {
+            return Err(UTF16.into());
+        }
         let text = str::from_utf8(bytes).ok().filter(|text| text.len() as u64 <= FILE_BYTES);
-        let text = text.ok_or("not a key file, which is a few lines of UTF-8 text")?;
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
-        let mut lines = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+        let mut lines = entries(text.ok_or("not a key file, which is a few lines of UTF-8 text")?);
         let (line, number) =
             lines.next().ok_or("it holds no key; make one with `evenbeat keygen`")?;
         if let Some((_, number)) = lines.next() {
@@ -102,10 +104,20 @@ impl SecretKey {
     }
 }
 
+/// Reads a file of public keys. Each starts a line, and what follows it after a space is a comment.
+pub fn load_allowed(path: &Path) -> Result<Vec<PublicKey>, KeyFileError> {
+    let text = read_trusted_text(path).map_err(|error| error.to_string());
+    let keys = text.and_then(|text| parse_allowed(&text));
+    keys.map_err(|problem| KeyFileError { path: path.into(), problem })
+}
+
 impl FromStr for PublicKey {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains(SECRET_PREFIX) {
+            return Err("this is a secret key, and a public one is needed".into());
+        }
         decode(text.trim(), PUBLIC_PREFIX).map(|key| Self(key.0))
     }
 }
@@ -122,7 +134,30 @@ impl fmt::Debug for PublicKey {
     }
 }
 
+fn parse_allowed(text: &str) -> Result<Vec<PublicKey>, String> {
+    let key = |(line, number): (&str, usize)| {
+        let (key, comment) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+        if comment.contains(PUBLIC_PREFIX) {
+            return Err(format!("line {number}: each key needs a line of its own"));
+        }
+        key.parse().map_err(|problem| format!("line {number}: {problem}"))
+    };
+    entries(text).map(key).collect()
+}
+
+/// The lines that are neither blank nor comments, with their numbers. Files that were joined have
+/// a byte order mark at the start of each.
+fn entries(text: &str) -> impl Iterator<Item = (&str, usize)> {
+    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
+    lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
+}
+
 fn decode(text: &str, prefix: &str) -> Result<Key, String> {
+    let version =
+        text.strip_prefix(prefix.trim_end_matches("1:")).and_then(|rest| rest.split_once(':'));
+    if let Some(version @ 2..) = version.and_then(|(version, _)| version.parse::<u8>().ok()) {
+        return Err(format!("this is format version {version}, and this evenbeat reads 1"));
+    }
     let mut key = Key([0; 32]);
     let decoded =
         text.strip_prefix(prefix).and_then(|digits| hex::decode_to_slice(digits, &mut key.0).ok());
@@ -152,6 +187,24 @@ mod tests {
         assert!(SecretKey::parse(PUBLIC.as_bytes()).unwrap_err().contains("this is a public key"));
         let error = SecretKey::parse(&FILE.as_bytes()[..FILE.len() - 3]).unwrap_err();
         assert!(error.starts_with("line 2: expected") && !error.contains("9d61"), "{error}");
+    }
+
+    #[test]
+    fn version_1_of_a_list_reads_however_it_was_saved() {
+        let list = include_str!("../../tests/fixtures/allowed-1");
+        for text in [list.into(), list.replace('\n', " \r\n\r\n\u{feff}\t")] {
+            let keys = parse_allowed(&text).unwrap();
+            assert_eq!((keys.len(), keys[0].to_string()), (2, PUBLIC.into()));
+        }
+        for (text, words) in [
+            (FILE.into(), "line 2: this is a secret key"),
+            (format!("\n\n{PUBLIC} {PUBLIC}"), "line 3: each key needs a line"),
+            (format!("{PUBLIC}0"), "line 1: expected"),
+            (PUBLIC.replace("-1:", "-2:"), "line 1: this is format version 2"),
+        ] {
+            let error = parse_allowed(&text).unwrap_err();
+            assert!(error.starts_with(words) && !error.contains("9d61"), "{error}");
+        }
     }
 
     #[test]

@@ -13,12 +13,15 @@ pub mod probe;
 pub mod relay;
 mod schedule;
 pub mod server;
+mod text;
 mod tls;
 pub mod worker;
 
 pub use cipher::{HostCipher, random};
+pub use clock::oversleeps;
 pub use handshake::HandshakeError;
 pub use schedule::load_schedule;
+pub use text::read_trusted_text;
 
 /// Starts a named thread that nobody joins.
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {

@@ -47,6 +47,14 @@ impl Options {
         self.0.length = Length::Fixed(duration);
         self
     }
+
+    /// Sets how long a cut link has to resume: 30 seconds unless set, and at most 10 minutes. Calls
+    /// wait meanwhile.
+    #[must_use]
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.0.grace = grace;
+        self
+    }
 }
 
 /// GPUs behind a schedule.

@@ -8,6 +8,13 @@ use evenbeat_backend_sim::{Arch, SimConfig, SimGpu};
 use evenbeat_core::device::{Device, DeviceError, Setup};
 use evenbeat_core::schedule::parse_size;
 
+/// A driver writes the GPU's memory to a file itself, whatever the process's limits say.
+const NO_GPU_CORE_FILES: [(&str, &str); 3] = [
+    ("HSA_DISABLE_COREDUMP_ON_EXCEPTION", "1"),
+    ("CUDA_ENABLE_COREDUMP_ON_EXCEPTION", "0"),
+    ("CUDA_ENABLE_USER_TRIGGERED_COREDUMP", "0"),
+];
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Backend {
     /// The simulated AMD GPU
@@ -95,6 +102,7 @@ impl GpuArgs {
         command.args(self.reserved_units.map(|units| format!("--reserved-units={units}")));
         command.args(self.sim_arch.map(|arch| format!("--sim-arch={arch}")));
         command.args(self.sim_machine_code.then_some("--sim-machine-code"));
+        command.envs(NO_GPU_CORE_FILES);
         command.envs(self.backend().environment().iter().copied());
         command
     }
@@ -126,7 +134,7 @@ impl Backend {
         }
     }
 
-    fn name(self) -> String {
+    pub fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
     }
 

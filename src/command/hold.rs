@@ -8,26 +8,25 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use evenbeat::{Mode, PublicKey, SecretKey};
+use anyhow::{Context, Result};
+use evenbeat::Mode;
 use evenbeat_backend_sim::Arch;
-use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
-use evenbeat_core::limits::GPUS;
 use evenbeat_core::schedule::parse_duration;
 use evenbeat_core::terms::Terms;
 use evenbeat_ipc::Listener;
-use evenbeat_runtime::client::{Remote, Session};
-use evenbeat_runtime::{HandshakeError, load_schedule, random};
+use evenbeat_runtime::client::Session;
+use evenbeat_runtime::{HandshakeError, random};
 
 use super::backend::{Backend, GpuArgs};
 use super::local::LocalServer;
+use super::route::{Route, RouteArgs, Servers, traffic};
 
 /// Starts the line that says that the session has begun. The name to attach to follows.
 pub const READY: &str = "ready ";
@@ -49,48 +48,48 @@ enum Event {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  evenbeat run -- ./program                  on this machine's GPU, or the simulator
+  evenbeat run --server lab -- ./program     on a server from the config file
+
+Exit status: the program's own; 125 if there was no session or its link broke; 126 or 127 if the
+program could not be started.")]
 pub struct Args {
-    /// The server or relay to use; repeat it for more [default: a server of its own, on loopback]
-    #[arg(long, value_name = "ADDR", requires_all = ["key", "server_key"])]
-    server: Vec<String>,
-    /// This client's secret key, from `evenbeat keygen`
-    #[arg(long, value_name = "FILE", requires = "server")]
-    key: Option<PathBuf>,
-    /// The server's public key; one for each --server, in order, or one for all
-    #[arg(long, value_name = "PUBLIC", requires = "server")]
-    server_key: Vec<PublicKey>,
+    #[command(flatten)]
+    pub route: RouteArgs,
     /// How much to hide: baseline, batched, managed or encrypted
     #[arg(long, default_value_t)]
     mode: Mode,
-    /// A preset (wan, lan, max, paper) or a TOML file
-    #[arg(long, value_name = "NAME|FILE", default_value = "wan")]
-    schedule: PathBuf,
     /// End the session at exactly this length [default: at the next step of the ladder]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,
-    /// The number of GPUs, on each server
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=i64::from(GPUS)))]
-    gpus: u8,
-    #[command(flatten)]
+    /// How long a cut link has to resume, up to 10m [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    grace: Option<Duration>,
+    #[command(flatten, next_help_heading = "Without --server, for a server of its own")]
     gpu: GpuArgs,
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM", help_heading = "Arguments", value_hint = clap::ValueHint::CommandWithArguments)]
     pub program: Vec<OsString>,
 }
 
 /// Fails if no session could be had, or if its link broke.
 pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
-
-    let schedule = load_schedule(&args.schedule).map_err(anyhow::Error::msg)?;
+    super::logging::start_for_client()?;
+    let Route { terms, servers, .. } = args.route.resolve(args.grace)?;
     let length = args.duration.map_or(Length::Ladder, Length::Fixed);
-    let terms = Terms { mode: args.mode, schedule, length, gpus: args.gpus, ..Terms::default() };
+    let terms = Terms { mode: args.mode, length, ..terms };
     terms.check().map_err(anyhow::Error::msg)?;
     let name = format!("evenbeat-{:032x}", u128::from_le_bytes(random()));
     let listener = Listener::bind(&name).context("cannot make the session's socket")?;
     let mut socket = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
 
-    let (session, _local) = connect(args, &args.program[0], terms)?;
+    let (session, _local) = match servers {
+        Some(servers) => (connect_to_servers(args, &servers, terms)?, None),
+        None => connect_locally(args, terms)?,
+    };
     let _ = socket.write_all(format!("{READY}{name}\n").as_bytes());
     let (admitting, waiting, (ordered, events)) =
         (session.clone(), session.clone(), mpsc::sync_channel(1));
@@ -157,13 +156,10 @@ pub fn exposure(mode: Mode) -> &'static str {
     }
 }
 
-fn connect(args: &Args, program: &OsStr, terms: Terms) -> Result<(Session, Option<LocalServer>)> {
-    if let Some(key) = &args.key {
-        return Ok((connect_to_servers(args, &SecretKey::load(key)?, terms)?, None));
-    }
+fn connect_locally(args: &Args, terms: Terms) -> Result<(Session, Option<LocalServer>)> {
     let mut gpu = args.gpu.clone().choose();
     if gpu.backend() == Backend::Sim {
-        gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(program));
+        gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(&args.program[0]));
     }
     let local = LocalServer::with_gpus(gpu, terms.gpus.into(), &[terms.mode])?;
     describe(&terms, 1);
@@ -175,31 +171,17 @@ fn connect(args: &Args, program: &OsStr, terms: Terms) -> Result<(Session, Optio
     Ok((session, Some(local)))
 }
 
-fn connect_to_servers(args: &Args, key: &SecretKey, terms: Terms) -> Result<Session> {
-    let (names, keys) = (&args.server, &args.server_key);
-    ensure!(
-        [1, names.len()].contains(&keys.len()),
-        "give one --server-key for each --server, or one for all"
-    );
+fn connect_to_servers(args: &Args, servers: &Servers, terms: Terms) -> Result<Session> {
     if args.gpu != GpuArgs::default() {
         say!(
             "warning: --backend, --devices, --arena and --sim-* have no effect here: the server sets them"
         );
     }
+    let names = &servers.names;
     describe(&terms, names.len());
-    let find =
-        |(name, key): (&String, &PublicKey)| Remote::find(name, *key).with_context(|| name.clone());
-    let servers = names.iter().zip(keys.iter().cycle()).map(find).collect::<Result<Vec<_>>>()?;
-    Session::connect_all(&servers, key, terms).map_err(|(server, error)| {
-        let why = match error {
-            HandshakeError::WrongKey => {
-                "wrong key: the server's key is not the one in --server-key".into()
-            }
-            HandshakeError::KeyNotAccepted => {
-                format!("wrong key: the server does not allow {}", key.public())
-            }
-            error => error.to_string(),
-        };
+    let remotes = (0..names.len()).map(|index| servers.find(index)).collect::<Result<Vec<_>>>()?;
+    Session::connect_all(&remotes, &servers.key, terms).map_err(|(server, error)| {
+        let why = servers.explain(error);
         anyhow::Error::msg(server.map_or(why.clone(), |server| format!("{}: {why}", names[server])))
     })
 }
@@ -209,15 +191,7 @@ fn describe(terms: &Terms, servers: usize) {
         say!("warning: in `{}` mode {}", terms.mode, exposure(terms.mode));
     }
     if terms.mode.is_padded() {
-        let gpus = servers * usize::from(terms.gpus);
-        let [up, down] = [Direction::Up, Direction::Down]
-            .map(|direction| terms.schedule.bytes_per_second(direction) * gpus as f64);
-        let (megabits, hourly) = (|rate: f64| rate * 8e-6, (up + down) * 3600e-9);
-        say!(
-            "the schedule sends {:.1} Mb/s up and {:.1} Mb/s down, {hourly:.1} GB an hour",
-            megabits(up),
-            megabits(down)
-        );
+        say!("the schedule sends {}", traffic(&terms.schedule, servers * usize::from(terms.gpus)));
     }
 }
 

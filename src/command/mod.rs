@@ -3,14 +3,17 @@
 pub mod audit;
 mod backend;
 pub mod bench;
+mod config;
 pub mod demo;
+pub mod doctor;
 pub mod hold;
 pub mod keygen;
 mod local;
+mod logging;
 pub mod relay;
+mod route;
 pub mod run;
 pub mod serve;
-
 pub mod worker;
 
 use std::os::unix::process::CommandExt;
@@ -29,13 +32,4 @@ fn myself(subcommand: &str) -> Command {
 /// For a process that holds keys or a program's secrets.
 fn forbid_core_files() {
     let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
-}
-
-/// For the commands that run for good, and report what happens to them.
-fn start_logging() {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
 }

@@ -32,6 +32,7 @@ pub struct Args {
 }
 
 pub fn main(Args { listen, to, delay, trace }: Args) -> Result<()> {
+    super::logging::start_for_service()?;
     ensure!(delay <= LONGEST_DELAY, "--delay is at most {LONGEST_DELAY:?}");
     let to = to.to_socket_addrs().with_context(|| format!("cannot resolve {to}"))?.collect();
     let relay =
@@ -43,7 +44,6 @@ pub fn main(Args { listen, to, delay, trace }: Args) -> Result<()> {
     };
     let (trace, complaint) = (trace.map(create).transpose()?, Once::new());
     say!("listening on {}", relay.address()?);
-    super::start_logging();
     relay.run(move |Sighting { time, connection, direction, bytes }| {
         let Some(mut file) = trace.as_ref() else { return };
         let direction = if direction == Direction::Up { "up" } else { "down" };

@@ -33,6 +33,7 @@ const RECENT: Duration = Duration::from_secs(2);
 type Signals = SignalsInfo<WithRawSiginfo>;
 
 pub fn main(args: &Args) -> Result<ExitCode> {
+    args.route.require_keys();
     let Some((mut holder, name)) = Holder::start().context("cannot start the session's process")?
     else {
         return Ok(FAILED.into());

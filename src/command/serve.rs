@@ -4,11 +4,20 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use evenbeat::{Mode, PublicKey, SecretKey};
-use evenbeat_runtime::server::{Config, Server};
+use evenbeat_runtime::identity::load_allowed;
+use evenbeat_runtime::server::{Config, Monitor, Server};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::{info, warn};
 
 use super::backend::GpuArgs;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Signals:
+  TERM, INT  Take no new session, and exit once the running ones end. A second breaks them off
+  HUP        Read --allow-file again")]
 pub struct Args {
     /// The address and port to listen on
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7441")]
@@ -16,9 +25,8 @@ pub struct Args {
     /// The server's secret key, from `evenbeat keygen`
     #[arg(long, value_name = "FILE")]
     key: PathBuf,
-    /// A client's public key; repeat it for more
-    #[arg(long, value_name = "PUBLIC", required = true)]
-    allow: Vec<PublicKey>,
+    #[command(flatten)]
+    allowed: Allowed,
     /// Also accept sessions in a mode that hides less than `encrypted`; repeat it for more
     #[arg(long, value_name = "MODE", value_delimiter = ',')]
     allow_mode: Vec<Mode>,
@@ -29,10 +37,22 @@ pub struct Args {
     gpu: GpuArgs,
 }
 
+#[derive(clap::Args)]
+#[group(required = true, multiple = true)]
+struct Allowed {
+    /// A client's public key; repeat it for more
+    #[arg(long, value_name = "PUBLIC")]
+    allow: Vec<PublicKey>,
+    /// A file of clients' public keys, one on each line
+    #[arg(long, value_name = "FILE")]
+    allow_file: Option<PathBuf>,
+}
+
 pub fn main(args: Args) -> Result<()> {
     super::forbid_core_files();
-    let Args { listen, key, allow: clients, allow_mode: mut modes, gpus, gpu } = args;
-    let (key, gpu) = (SecretKey::load(&key)?, gpu.choose());
+    super::logging::start_for_service()?;
+    let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu } = args;
+    let (key, clients, gpu) = (SecretKey::load(&key)?, allowed.read()?, gpu.choose());
     gpu.check(gpus)?;
     for index in 0..gpus {
         let checked = gpu.worker(index).arg("--check").output().context("cannot start a worker")?;
@@ -41,12 +61,57 @@ pub fn main(args: Args) -> Result<()> {
     for mode in modes.iter().filter(|&&mode| mode != Mode::Encrypted) {
         say!("warning: accepting `{mode}` mode, in which {}", super::hold::exposure(*mode));
     }
+    if clients.is_empty() {
+        say!("warning: no client is allowed yet; add a key to the file, and send SIGHUP");
+    }
+    // A session of many GPUs has more connections and rings than the usual soft limit allows.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     modes.push(Mode::Encrypted);
     let config =
         Config { key, clients, modes, gpus, worker: Box::new(move |index| gpu.worker(index)) };
     let server =
         Server::bind(&listen, config).with_context(|| format!("cannot listen on {listen}"))?;
+    let reloads = allowed.allow_file.is_some().then_some(SIGHUP);
+    let signals = Signals::new([SIGTERM, SIGINT].into_iter().chain(reloads))?;
     say!("listening on {}", server.address()?);
-    super::start_logging();
-    server.run()
+    let monitor = server.monitor();
+    std::thread::spawn(move || server.run());
+    obey(signals, &monitor, &allowed);
+    Ok(())
+}
+
+/// Returns once the server has been told to stop, and has no session left.
+fn obey(mut signals: Signals, monitor: &Monitor, allowed: &Allowed) {
+    let (handle, mut draining) = (signals.handle(), false);
+    for signal in &mut signals {
+        if signal == SIGHUP {
+            match allowed.read() {
+                Ok(clients) => {
+                    monitor.admit(&clients);
+                    info!("the allowed keys are now {} in number", clients.len());
+                }
+                Err(error) => warn!("the allowed keys stay as they were: {error}"),
+            }
+        } else if std::mem::replace(&mut draining, true) {
+            warn!("breaking off all sessions");
+            monitor.stop();
+        } else {
+            let busy = monitor.drain();
+            info!("draining, with sessions on {busy} of the GPUs; a second signal breaks them off");
+            let (monitor, handle) = (monitor.clone(), handle.clone());
+            std::thread::spawn(move || {
+                monitor.wait_until_idle();
+                handle.close();
+            });
+        }
+    }
+    info!("stopped");
+}
+
+impl Allowed {
+    fn read(&self) -> Result<Vec<PublicKey>> {
+        let listed = self.allow_file.as_deref().map(load_allowed).transpose()?;
+        Ok([self.allow.clone(), listed.unwrap_or_default()].concat())
+    }
 }

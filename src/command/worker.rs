@@ -1,14 +1,18 @@
 //! `evenbeat worker`: the process in which a server touches a driver. Not for users.
 
-use std::process::Output;
+use std::process::{ExitCode, Output};
 
 use anyhow::{Result, ensure};
-use evenbeat_core::device::{Device, DeviceError, Setup};
+use evenbeat_core::device::{Device, DeviceError, DeviceInfo, Setup};
 use evenbeat_core::self_test::{self, self_test};
 use evenbeat_core::terms::Terms;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::audit::tap::TapArgs;
 use super::backend::GpuArgs;
+
+/// The exit status of `--check` if there is no such driver or GPU.
+pub const UNAVAILABLE: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,24 +23,32 @@ pub struct Args {
     /// Only say, by the exit status, whether the back end seems to have a GPU.
     #[arg(long)]
     probe: bool,
-    /// Only open the GPU and test our kernels on it.
+    /// Only open the GPU, test our kernels on it, and print its name.
     #[arg(long)]
     check: bool,
     #[command(flatten)]
     tap: TapArgs,
 }
 
-pub fn main(args: &Args) -> Result<()> {
+pub fn main(args: &Args) -> Result<ExitCode> {
     // ROCm aborts on a GPU fault.
     super::forbid_core_files();
+    let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     if args.probe {
         ensure!(args.gpu.backend().is_present(), "there is no such GPU");
     } else if args.check {
-        open(args, evenbeat_core::worker::setup(&Terms::default()))?;
+        let opened = open(args, evenbeat_core::worker::setup(&Terms::default()));
+        if let Err(DeviceError::Unavailable(why)) = opened {
+            say!("error: {why}");
+            return Ok(UNAVAILABLE.into());
+        }
+        let device = opened?;
+        let DeviceInfo { name, arch, compute_units, reserved_units, .. } = device.info();
+        println!("{name} ({arch}), {compute_units} compute units and {reserved_units} reserved");
     } else {
         evenbeat_runtime::worker::run(|setup| open(args, setup))?;
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Why a worker failed, from what it left behind.

@@ -38,6 +38,7 @@ impl<'a> Redial<'a> {
         let (address, began, mut refused_since) = (self.ticket.address, Instant::now(), None);
         let left = cut.deadline.saturating_duration_since(began);
         warn!("the link to {address} is cut ({}); trying to resume it for {left:.0?}", cut.reason);
+        let mut obstacle = None;
         while Instant::now() < cut.deadline {
             self.link.broken().map_or(Ok(()), Err)?;
             let error = match self.try_once(cut.deadline, duplexes) {
@@ -60,9 +61,11 @@ impl<'a> Redial<'a> {
                     "nothing listens at {address} any more: the server, or a relay or tunnel to it, has died"
                 )));
             }
+            obstacle = Some(error);
             std::thread::sleep(PAUSE);
         }
-        Err(self.link.expired(cut))
+        let obstacle = obstacle.map(|error| format!(" (at the last attempt, {error})"));
+        Err(Failure::Link(self.link.expired(cut) + &obstacle.unwrap_or_default()))
     }
 
     /// The outer error leaves room for another attempt, and the inner one does not.

@@ -130,9 +130,9 @@ impl Link {
         self.ending.lock().broken().cloned()
     }
 
-    /// The failure for a cut that has outlasted its grace period.
-    pub(crate) fn expired(&self, cut: &Cut) -> Failure {
-        Failure::Link(format!("{}, and it did not resume within {:?}", cut.reason, self.grace))
+    /// Says that a cut has outlasted its grace period.
+    pub(crate) fn expired(&self, cut: &Cut) -> String {
+        format!("{}, and it did not resume within {:?}", cut.reason, self.grace)
     }
 
     /// Runs one set of connections, with a thread to send on each and one to receive. Says why

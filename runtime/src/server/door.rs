@@ -135,7 +135,7 @@ impl Porter {
                 Err(error) => debug!("an attempt to resume came to nothing: {error}"),
             }
         }
-        Err(link.expired(cut))
+        Err(Failure::Link(link.expired(cut)))
     }
 
     fn try_once(

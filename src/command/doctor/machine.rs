@@ -1,0 +1,91 @@
+//! The checks of this machine: its drivers, its GPUs and its timers.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use evenbeat_core::limits::GPUS;
+use evenbeat_runtime::oversleeps;
+
+use super::Findings;
+use crate::command::backend::{Backend, GpuArgs};
+use crate::command::route::Route;
+use crate::command::worker::{UNAVAILABLE, complaint};
+
+/// Small, so that a GPU that is in use can still be tested.
+const ARENA_BYTES: u64 = 64 << 20;
+const SLEEPS: usize = 500;
+
+pub(super) fn check_gpus(findings: &mut Findings) -> Result<()> {
+    for backend in [Backend::Hip, Backend::Cuda, Backend::Sim] {
+        let args =
+            GpuArgs { backend: Some(backend), arena: Some(ARENA_BYTES), ..GpuArgs::default() };
+        let (name, most) = (backend.name(), if backend == Backend::Sim { 1 } else { GPUS.into() });
+        for index in 0..most {
+            let checked =
+                args.worker(index).arg("--check").output().context("cannot start a worker")?;
+            match checked.status.code() {
+                Some(0) => {
+                    let gpu = String::from_utf8_lossy(&checked.stdout);
+                    findings.ok(format_args!(
+                        "{name} {index}: {}; the kernels pass their self-test",
+                        gpu.trim()
+                    ));
+                }
+                Some(code) if code == i32::from(UNAVAILABLE) && backend != Backend::Sim => {
+                    if index == 0 {
+                        findings.note(
+                            format_args!("{name}: {}", complaint(&checked)),
+                            how_to_get(backend),
+                        );
+                    }
+                    break;
+                }
+                _ => {
+                    findings.problem(
+                        format_args!("{name} {index}: {}", complaint(&checked)),
+                        "free its memory or update its driver, or leave it out with `serve --devices`",
+                    );
+                    break;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn check_timing(route: &Route, findings: &mut Findings) {
+    let schedule = &route.terms.schedule;
+    let interval = schedule.commands.interval.min(schedule.up.interval).min(schedule.down.interval);
+    let late = oversleeps(Duration::from_millis(1), SLEEPS);
+    let (median, tail) = (late[SLEEPS / 2], late[SLEEPS * 99 / 100]);
+    let what = format!(
+        "a sleep ends {median:.0?} late, and one in a hundred {tail:.0?} or more; `{}` ticks every {interval:?}",
+        route.schedule
+    );
+    if tail < interval / 4 {
+        findings.ok(what);
+    } else {
+        let remedy =
+            "late ticks can show this machine's load: stop other work, or lengthen the intervals";
+        findings.note(what, remedy);
+    }
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // One for the program, and one for the senders of each connection.
+    let wanted = 2 + usize::from(schedule.connections);
+    if cores >= wanted {
+        findings.ok(format_args!("cores: {cores}; a program should leave {} free", wanted - 1));
+    } else {
+        let remedy =
+            format!("a program that keeps them busy shows on the wire: use {wanted} or more");
+        findings.note(format_args!("cores: {cores}"), remedy);
+    }
+}
+
+fn how_to_get(backend: Backend) -> &'static str {
+    match backend {
+        Backend::Hip => {
+            "a client needs none; to serve an AMD GPU, install ROCm and join the `render` group"
+        }
+        _ => "a client needs none; to serve an NVIDIA GPU, install a driver for CUDA 12.5 or later",
+    }
+}
