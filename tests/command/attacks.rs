@@ -146,6 +146,6 @@ fn a_busy_server_says_so_and_a_killed_end_is_noticed() {
 
     let mut client = flood(&mut server);
     server.process.child.kill().unwrap();
-    client.await_message("error: link lost");
+    client.await_message("error: link lost: nothing listens at");
     assert_eq!(client.child.wait().unwrap().code(), Some(1));
 }

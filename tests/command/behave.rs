@@ -1,6 +1,7 @@
 //! A program for the tests of the command, which does what its argument says.
 
 use std::error::Error;
+use std::io::Write;
 use std::time::Duration;
 
 use evenbeat::{Grid, Session};
@@ -26,6 +27,23 @@ fn main() -> Result<(), Box<dyn Error>> {
     let outcome = match std::env::args().nth(1).as_deref() {
         Some("once") => round(0),
         Some("flood") => (0..).try_for_each(round),
+        Some("steady") => (|| {
+            let input = std::thread::spawn(|| std::io::read_to_string(std::io::stdin()));
+            let counter = module.variable::<u32>("probe_counter")?;
+            let first = stream.download(&counter)?[0];
+            for done in 1_u32.. {
+                let is_last = input.is_finished();
+                round(done)?;
+                let counted = stream.download(&counter)?[0].wrapping_sub(first);
+                assert!(counted == done.wrapping_mul(6400), "wrong count of launches");
+                // In one write, so that it cannot mix with the words of `run`.
+                std::io::stderr().write_all(format!("round {done}\n").as_bytes())?;
+                if is_last {
+                    break;
+                }
+            }
+            Ok(())
+        })(),
         Some("killed") => {
             std::thread::spawn(|| {
                 std::thread::sleep(Duration::from_millis(500));
@@ -41,7 +59,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             stream.launch(&places, Grid::new(1, 1), &[&0_u8, &16_u64, &0_u16, &0_u32])?;
             stream.wait().map_err(Into::into)
         }
-        _ => Err("usage: behave once|flood|killed|fault".into()),
+        _ => Err("usage: behave once|flood|steady|killed|fault".into()),
     };
     outcome.inspect_err(|error| println!("{error}"))
 }

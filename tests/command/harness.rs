@@ -4,10 +4,13 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use evenbeat::{Gpu, Module, Options, SecretKey, Session};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::{NamedTempFile, TempDir};
+
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A file that cargo built, found from the test's own path so that they can be moved together.
 pub fn built(name: &str) -> PathBuf {
@@ -103,11 +106,19 @@ impl Running {
         Self { child, messages }
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
     /// Waits for a message, and returns what follows the words in its line.
     #[track_caller]
     pub fn await_message(&mut self, words: &str) -> String {
-        let mut heard = String::new();
-        while let Ok(line) = self.messages.recv_timeout(Duration::from_secs(60)) {
+        let (mut heard, deadline) = (String::new(), Instant::now() + PATIENCE);
+        while let Ok(line) = self.messages.recv_timeout(deadline - Instant::now()) {
             if let Some((_, rest)) = line.split_once(words) {
                 return rest.trim().into();
             }
@@ -124,6 +135,76 @@ impl Drop for Running {
     }
 }
 
+/// The processes that one has started and not yet waited for.
+pub fn children(parent: Pid) -> Vec<Pid> {
+    let child = |entry: std::fs::DirEntry| {
+        let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
+        let its_parent = stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?;
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        (Pid::from_raw(its_parent) == Some(parent)).then_some(pid)
+    };
+    std::fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
+}
+
+/// A run of a program that checks round after round of copies and launches, until told to finish.
+/// It panics if a byte is wrong, or if a launch is lost or repeated.
+pub struct Steady {
+    pub run: Running,
+    /// Its library's files, which a `run` that is killed leaves behind.
+    _files: TempDir,
+}
+
+impl Steady {
+    /// Returns after its first round.
+    pub fn start(server: &Server, address: &str, args: &[&str]) -> Self {
+        let (mut command, schedule) = (server.run(address, args), light_schedule());
+        let files = TempDir::new().unwrap();
+        command.arg("--schedule").arg(schedule.path()).arg(built("examples/behave")).arg("steady");
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).env("XDG_RUNTIME_DIR", files.path());
+        let mut steady = Self { run: Running::start(&mut command), _files: files };
+        steady.await_round();
+        steady
+    }
+
+    #[track_caller]
+    pub fn await_round(&mut self) {
+        self.run.await_message("round ");
+    }
+
+    /// Lets it do one more whole round, and demands success. Returns the number of its last.
+    #[track_caller]
+    pub fn finish(mut self) -> usize {
+        self.run.child.stdin.take();
+        let (rounds, said) = self.await_end();
+        assert!(self.run.child.wait().unwrap().success(), "{said}");
+        rounds
+    }
+
+    /// Returns what follows the words in its error.
+    #[track_caller]
+    pub fn fails_with(&mut self, words: &str) -> String {
+        let (_, said) = self.await_end();
+        assert_eq!(self.run.child.wait().unwrap().code(), Some(1), "{said}");
+        let errors = said.lines().filter(|line| line.starts_with("evenbeat: error"));
+        let rest = errors.filter_map(|line| line.split_once(words)).next();
+        rest.unwrap_or_else(|| panic!("it never said {words:?}, only:\n{said}")).1.trim().into()
+    }
+
+    /// Returns the number of its last round, and all else that it said.
+    #[track_caller]
+    pub fn await_end(&mut self) -> (usize, String) {
+        let (mut rounds, mut said, deadline) = (1, String::new(), Instant::now() + PATIENCE);
+        while let Ok(line) = self.run.messages.recv_timeout(deadline - Instant::now()) {
+            match line.strip_prefix("round ").and_then(|number| number.parse().ok()) {
+                Some(number) => rounds = number,
+                None => said += &format!("{line}\n"),
+            }
+        }
+        assert!(Instant::now() < deadline && !said.contains("panicked"), "{said}");
+        (rounds, said)
+    }
+}
+
 /// A separate `evenbeat serve`, with its keys and a client's.
 pub struct Server {
     pub process: Running,
@@ -136,14 +217,18 @@ pub struct Server {
 
 impl Server {
     pub fn start(args: &[&str]) -> Self {
+        Self::start_with(args, |command| command)
+    }
+
+    pub fn start_with(args: &[&str], adjust: fn(&mut Command) -> &mut Command) -> Self {
         let folder = TempDir::new().unwrap();
         let client = keygen(&folder.path().join("client"));
-        Self::allowing(client, folder, args)
+        Self::allowing(client, folder, args, adjust)
     }
 
     /// Another, with a key of its own, for the same client.
     pub fn sibling(&self, args: &[&str]) -> Self {
-        Self::allowing(self.client.clone(), TempDir::new().unwrap(), args)
+        Self::allowing(self.client.clone(), TempDir::new().unwrap(), args, |command| command)
     }
 
     /// One with a number of GPUs, and a session of this process's that has them all.
@@ -172,7 +257,12 @@ impl Server {
         (relay, address)
     }
 
-    fn allowing(client: String, folder: TempDir, args: &[&str]) -> Self {
+    fn allowing(
+        client: String,
+        folder: TempDir,
+        args: &[&str],
+        adjust: fn(&mut Command) -> &mut Command,
+    ) -> Self {
         let public = keygen(&folder.path().join("server"));
         let mut command = evenbeat(&[
             "serve",
@@ -183,8 +273,9 @@ impl Server {
             "--backend",
             &backend(),
         ]);
-        let mut process =
-            Running::start(command.args(args).arg("--key").arg(folder.path().join("server")));
+        let mut process = Running::start(
+            adjust(&mut command).args(args).arg("--key").arg(folder.path().join("server")),
+        );
         Self { address: process.await_message("listening on"), process, public, folder, client }
     }
 }

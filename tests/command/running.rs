@@ -4,13 +4,9 @@ use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
 use crate::harness::{Running, built, evenbeat, outcome, run_locally};
-
-fn signal(running: &Running, signal: Signal) {
-    kill_process(Pid::from_child(&running.child), signal).unwrap();
-}
 
 #[test]
 fn streams_arguments_and_the_exit_status_are_the_programs() {
@@ -44,13 +40,13 @@ fn a_signal_goes_to_the_program_and_only_a_second_interrupt_cuts_the_padding() {
         "echo ready >&2; exec sleep 60",
     ]));
     run.await_message("ready");
-    signal(&run, Signal::TERM);
+    run.signal(Signal::TERM);
     run.await_message("padding goes on for");
-    signal(&run, Signal::TERM);
+    run.signal(Signal::TERM);
     run.await_message("press Ctrl-C twice");
-    signal(&run, Signal::INT);
+    run.signal(Signal::INT);
     run.await_message("press Ctrl-C once more");
-    signal(&run, Signal::INT);
+    run.signal(Signal::INT);
     run.await_message("warning: cutting the padding short");
     assert_eq!(run.child.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
 }
