@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 /// Lets every thread start before the first tick.
 const RUN_UP: Duration = Duration::from_millis(10);
 
-/// Counts from a session's start, on the system's monotonic clock.
+/// Counts from a session's start, on a clock that also runs while the machine is suspended, so
+/// that a laptop wakes in step with its server.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Clock {
     start: Duration,
@@ -19,12 +20,12 @@ pub(crate) struct Clock {
 impl Clock {
     /// One that starts in a moment.
     pub(crate) fn starting() -> Self {
-        Self { start: monotonic() + RUN_UP }
+        Self { start: since_boot() + RUN_UP }
     }
 
     /// Zero until the start.
     pub(crate) fn now(self) -> Duration {
-        monotonic().saturating_sub(self.start)
+        since_boot().saturating_sub(self.start)
     }
 
     /// The moment that is `lead` before a time.
@@ -51,7 +52,7 @@ impl Clock {
     }
 
     fn until(self, time: Duration, lead: Duration) -> Duration {
-        (self.start + time).saturating_sub(monotonic() + lead)
+        (self.start + time).saturating_sub(since_boot() + lead)
     }
 }
 
@@ -73,6 +74,6 @@ pub fn oversleeps(sleep: Duration, count: usize) -> Vec<Duration> {
     late
 }
 
-fn monotonic() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+fn since_boot() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
 }

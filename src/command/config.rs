@@ -208,7 +208,7 @@ mod tests {
             ("2m 30s", "1h", "line 15: `grace` must be at most"),
             ("servers.cloud", "servers.'a:b'", "line 9: a name with `:`"),
         ] {
-            let error = parse(&VERSION_1.replace(from, to)).err().unwrap().to_string();
+            let error = parse(&VERSION_1.replacen(from, to, 1)).err().unwrap().to_string();
             assert!(error.starts_with(words), "{error}");
         }
     }

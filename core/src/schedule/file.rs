@@ -211,6 +211,26 @@ window = 7
     }
 
     #[test]
+    fn version_1_still_reads() {
+        let lane = |micros, record, window| Lane {
+            interval: Duration::from_micros(micros),
+            record,
+            window,
+        };
+        let expected = Schedule {
+            commands: lane(2500, 4096, 30),
+            up: lane(5000, 32 << 10, 40),
+            down: lane(7500, 48 << 10, 34),
+            peers: lane(3000, 64 << 10, 84),
+            launches: 16,
+            connections: 2,
+            opening: Duration::from_millis(150),
+        };
+        let text = include_str!("../../../tests/fixtures/schedule-1.toml");
+        assert_eq!(Schedule::from_toml(text), Ok(expected));
+    }
+
+    #[test]
     fn errors_name_their_line() {
         for (from, to, line, words) in [
             ("launches", "lanches", 4, "unknown field `lanches`"),

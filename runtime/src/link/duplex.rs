@@ -13,6 +13,10 @@ use evenbeat_core::terms::Terms;
 use crate::cipher::HostCipher;
 use crate::handshake::{Count, Line, Wire};
 
+/// Lets the threads start and finish a record before their first tick. If it were late, its time
+/// would show whether it repeats lost content.
+const RUN_UP: Duration = Duration::from_millis(25);
+
 pub(crate) struct Duplex {
     pub(crate) line: Line,
     pub(super) socket: Arc<TcpStream>,
@@ -43,14 +47,14 @@ impl Duplex {
         all: &mut [Self],
         wires: Vec<Wire>,
         counts: &[Count],
-        time: Duration,
+        now: Duration,
     ) -> Result<(), Failure> {
         if counts.len() != all.len() {
             return Err(Failure::Protocol("a resumption of other connections".into()));
         }
         for ((duplex, wire), &count) in all.iter_mut().zip(wires).zip(counts) {
             let Self { sender, receiver, .. } = duplex;
-            sender.resume(wire.secrets(sender.flow().direction), count.into(), time)?;
+            sender.resume(wire.secrets(sender.flow().direction), count.into(), now + RUN_UP)?;
             receiver.resume(wire.secrets(receiver.flow().direction));
             duplex.socket = Arc::new(wire.socket);
         }

@@ -113,13 +113,15 @@ impl Link {
     ) -> Result<(), Stop> {
         let flow = *receiver.flow();
         loop {
-            let (room, deadline) = (sink.room(), Instant::now() + SILENCE + flow.sends().period);
+            let (room, began, patience) =
+                (sink.room(), self.clock.now(), SILENCE + flow.sends().period);
+            let deadline = Instant::now() + patience;
             let head = room.first_chunk_mut::<HEAD_BYTES>().expect("a record has a head");
             read_by(socket, head, deadline)?;
             let len = receiver.record_len(head)?;
             read_by(socket, &mut room[HEAD_BYTES..len], deadline)?;
-            // A stopped process wakes to old records. They are as good as lost.
-            if Instant::now() > deadline {
+            // A process that was stopped or suspended wakes to old records. They are as good as lost.
+            if self.clock.now() > began + patience {
                 return Err(silence());
             }
             let arrival = receiver.open(&mut room[..len])?;

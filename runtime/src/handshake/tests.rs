@@ -1,0 +1,100 @@
+//! Holds the protocol to its fixture, and the server to its version.
+
+use std::process::Command;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use evenbeat_core::ending::Verdict;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::flow::Sender;
+use evenbeat_core::length::Length;
+use evenbeat_core::record::Header;
+use evenbeat_core::schedule::Schedule;
+
+use super::*;
+use crate::net::dial;
+use crate::probe::Offer;
+use crate::server::{Config, Server};
+
+const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-2.txt");
+
+fn terms() -> Terms {
+    let schedule = Schedule::from_toml(include_str!("../../../tests/fixtures/schedule-1.toml"));
+    let (length, grace) = (Length::Fixed(Duration::from_secs(90)), Duration::from_secs(45));
+    Terms { schedule: schedule.unwrap(), length, gpus: 2, grace, ..Terms::default() }
+}
+
+/// A message as it goes into TLS. It must also read back as it was.
+fn framed<T: Serialize + DeserializeOwned>(message: T) -> String {
+    let (mut outbox, bytes) = (Outbox::default(), codec::encode(&message));
+    assert_eq!(codec::encode(&codec::decode::<T>(&bytes).unwrap()), bytes);
+    outbox.push(&message);
+    hex::encode(outbox.take(usize::MAX))
+}
+
+/// The hash of a flow's records: content, cover, and the content again after a resumption.
+fn records(connection: u8, direction: Direction) -> String {
+    let flow = terms().flow(Connection(connection), direction);
+    let secrets =
+        |key| FlowSecrets::derive::<HostCipher>(&Key([key; 32]), 1, flow.connection, direction);
+    let (mut sender, mut stream) = (Sender::<HostCipher>::new(flow, &secrets(1)).unwrap(), vec![]);
+    let gpu_counter = (flow.reaches_gpu() && direction == Direction::Down).then_some(9);
+    let content = Header { used: 32, offset: 64, gpu_counter, ..Header::default() };
+    for (index, header) in [content, Header::default(), Header::default()].into_iter().enumerate() {
+        if index == 2 {
+            sender.resume(&secrets(2), 0, Duration::from_secs(1)).unwrap();
+        }
+        sender.hear(5, 0);
+        sender.prepare();
+        let room = &mut vec![7; flow.record_bytes()];
+        stream.extend(sender.finish(Duration::ZERO, header, Verdict::default(), room));
+    }
+    hex::encode(digest(&SHA256, &stream))
+}
+
+#[test]
+fn this_version_is_as_its_fixture_says() {
+    let (id, attempt) = (SessionId(*b"0123456789abcdef"), Attempt::FIRST.next());
+    let (line, counts) = ((GpuId(3), Connection(1)), vec![Count::from(1), Count::from(300)]);
+    let answer = |standing| framed(Ok::<_, String>(standing));
+    let rows = [
+        ("version", framed(VERSION)),
+        ("refusal", framed(Err::<(), _>("no".to_owned()))),
+        ("open", framed(Hello::Open(terms(), GpuId(2)))),
+        ("session", framed(Ok::<_, String>(id))),
+        ("join", framed(Hello::Join(id, attempt, line))),
+        ("start", framed(Start)),
+        ("resume", framed(Hello::Resume(id, attempt))),
+        ("waiting", answer(Standing::Waiting(counts.clone()))),
+        ("over", answer(Standing::Over(Err(Failure::Link("cut".into()))))),
+        ("restart", framed(Restart::new(counts, Some(Duration::from_secs(90))))),
+        ("probe", framed(Hello::Probe)),
+        ("offer", framed(Ok::<_, String>(Offer { gpus: 8, floods: true }))),
+        ("exporter-label", hex::encode(EXPORTER_LABEL)),
+        ("exporter-context", hex::encode(exporter_context(&terms(), id, line))),
+        ("commands-up", records(0, Direction::Up)),
+        ("commands-down", records(0, Direction::Down)),
+        ("data-up", records(1, Direction::Up)),
+        ("data-down", records(1, Direction::Down)),
+    ];
+    let made: String = rows.iter().map(|(name, hex)| format!("{name} {hex}\n")).collect();
+    assert!(made == FIXTURE, "this needs a new version, with this fixture:\n{made}");
+}
+
+#[test]
+fn a_client_of_another_version_is_told_which_end_to_upgrade() {
+    let (key, client) = (SecretKey::generate(), SecretKey::generate());
+    let (public, worker) = (key.public(), Box::new(|_| Command::new("false")));
+    let config = Config { key, clients: vec![client.public()], modes: vec![], gpus: 1, worker };
+    let server = Server::bind("127.0.0.1:0", config).unwrap();
+    let address = server.address().unwrap();
+    std::thread::spawn(move || server.run());
+    for (version, older) in [(VERSION - 1, "client"), (VERSION + 1, "server")] {
+        let (socket, deadline) = (dial([address]).unwrap(), Instant::now() + STEP_TIME);
+        let mut channel =
+            Channel::establish(socket, tls::client(&client, public), deadline).unwrap();
+        channel.send(&version).and_then(|()| channel.send(&"a greeting of any form")).unwrap();
+        let refusal = channel.answer::<()>(STEP_TIME).unwrap_err().to_string();
+        let words = format!("protocol {version}, and the server {VERSION}; upgrade the {older}");
+        assert!(refusal.ends_with(&words), "{refusal}");
+    }
+}
