@@ -1,10 +1,10 @@
-//! Key files, and public keys as they are given on a command line.
+//! Key files, lists of keys, and public keys as they are given on a command line.
 
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 
-use evenbeat_runtime::identity::{PublicKey, SecretKey};
+use evenbeat_runtime::identity::{PublicKey, SecretKey, load_allowed};
 use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
 
 /// The input is tried as each. An error must not quote a file, which may hold a secret.
@@ -16,8 +16,9 @@ pub fn check(input: &[u8]) -> bool {
     let mut file = File::from(memfd_create("key", MemfdFlags::CLOEXEC).unwrap());
     fchmod(&file, Mode::RUSR).unwrap();
     file.write_all(input).unwrap();
-    let secret = SecretKey::load(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref());
-    if let Err(error) = &secret {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let (secret, listed) = (SecretKey::load(path.as_ref()), load_allowed(path.as_ref()));
+    for error in secret.as_ref().err().into_iter().chain(listed.as_ref().err()) {
         let is_digits = |word: &[u8]| word.iter().all(u8::is_ascii_hexdigit);
         assert!(!error.to_string().as_bytes().windows(8).any(is_digits), "{error}");
     }

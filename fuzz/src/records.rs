@@ -12,11 +12,17 @@ use evenbeat_core::terms::{Connection, Flow};
 
 use crate::session::{self, RECORD};
 
+/// The bit of the first byte that says that the flow has just resumed.
+const RESUMED: u8 = 32;
+
 /// The first byte chooses the flow, and the rest is its stream of bytes.
 pub fn check(input: &[u8]) -> bool {
     let Some((&choice, mut stream)) = input.split_first() else { return false };
     let (flow, secrets) = flow(choice);
     let mut receiver = Receiver::<Transparent>::new(flow, &secrets);
+    if choice & RESUMED != 0 {
+        receiver.resume(&secrets);
+    }
     let mut ending = Ending::new(&session::terms(choice));
     while let Some(head) = stream.first_chunk() {
         let Ok(len) = receiver.record_len(head) else { return false };
@@ -39,6 +45,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let (flow, secrets) = flow(choice);
         let (mut sender, mut seed) =
             (Sender::<Transparent>::new(flow, &secrets).unwrap(), vec![choice]);
+        if choice & RESUMED != 0 {
+            sender.resume(&secrets, 0, Duration::ZERO).unwrap();
+        }
         let closing = flow.connection == Connection::COMMANDS;
         let failure = closing.then(|| Failure::Link("it was cut".into()));
         let from_gpu = flow.reaches_gpu() && flow.direction == Direction::Down;
@@ -53,7 +62,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         }
         seed
     };
-    (0..32).filter(|choice| choice & 4 == 0).map(seed).collect()
+    (0..64).filter(|choice| choice & 4 == 0).map(seed).collect()
 }
 
 fn flow(choice: u8) -> (Flow, FlowSecrets) {

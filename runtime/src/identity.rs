@@ -148,7 +148,8 @@ fn parse_allowed(text: &str) -> Result<Vec<PublicKey>, String> {
 /// The lines that are neither blank nor comments, with their numbers. Files that were joined have
 /// a byte order mark at the start of each.
 fn entries(text: &str) -> impl Iterator<Item = (&str, usize)> {
-    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    let lines = lines.map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
     lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
 }
 

@@ -18,7 +18,7 @@ pub fn read_trusted_text(path: &Path) -> io::Result<String> {
     read_text(file, TRUSTED_BYTES)
 }
 
-/// A file's text, without any byte order mark.
+/// A file's text, with plain spaces and line ends, and no byte order mark.
 pub(crate) fn read_text(file: File, most_bytes: usize) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.take(most_bytes as u64 + 1).read_to_end(&mut bytes)?;
@@ -28,7 +28,8 @@ pub(crate) fn read_text(file: File, most_bytes: usize) -> io::Result<String> {
         return Err(io::Error::other(UTF16));
     }
     // A comment in another encoding does no harm, and anywhere else the parser names the line.
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    Ok(text.trim_start_matches('\u{feff}').replace('\u{a0}', " "))
 }
 
 pub(crate) const UTF16: &str = "it is UTF-16; save it as UTF-8";

@@ -139,7 +139,10 @@ fn public_key<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PublicKey, D
 }
 
 fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D::Error> {
-    text(deserializer, |text| Ok(Some(text.into())))
+    text(deserializer, |text| match text {
+        "" => Err("expected a file's name, not an empty string".into()),
+        name => Ok(Some(name.into())),
+    })
 }
 
 fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
@@ -204,6 +207,7 @@ mod tests {
             ("address = \"gpu.example:7441\"", "", "line 4: missing field `address`"),
             ("d75a", "", "line 6: expected `evenbeat-public-1:`"),
             ("client.key", "evenbeat-secret-1:9d61", "line 2: a secret key belongs"),
+            ("client.key", "", "line 2: expected a file's name"),
             ("gpus = 2", "gpus = 65", "line 14: `gpus` must be from 1 to 64"),
             ("2m 30s", "1h", "line 15: `grace` must be at most"),
             ("servers.cloud", "servers.'a:b'", "line 9: a name with `:`"),

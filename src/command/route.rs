@@ -94,9 +94,8 @@ impl RouteArgs {
             }
             given => {
                 let entry = Config::load().and_then(|config| config.server(server));
-                let entry = entry.with_context(|| {
-                    format!("`{}` has no port, so it must be a name", printable(server))
-                })?;
+                let entry =
+                    entry.with_context(|| format!("the server named `{}`", printable(server)))?;
                 Ok(Entry { server_key: given.copied().unwrap_or(entry.server_key), ..entry })
             }
         };

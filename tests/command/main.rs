@@ -5,6 +5,7 @@
 
 mod api;
 mod attacks;
+mod formats;
 mod graph;
 mod graphs;
 mod harness;

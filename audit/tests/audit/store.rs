@@ -81,3 +81,15 @@ fn trials_that_do_not_fit_their_setup_are_damage() {
         assert!(matches!(read(file.path()), Err(StoreError::Damaged(_))));
     }
 }
+
+#[test]
+fn version_1_still_reads() {
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/trials-1");
+    let store = Store::open(fixture.as_ref(), false).unwrap();
+    let (setup, batch) = (store.setup().unwrap(), &store.batches()[0]);
+    assert_eq!(
+        (&*setup.program, batch.mode, batch.trials().count()),
+        ("classifier", Mode::Encrypted, 2)
+    );
+    assert!(batch.trials().all(|trial| trial.sightings.len() > 100));
+}
