@@ -14,16 +14,16 @@ const VARIABLE: &str = "EVENBEAT_LOG";
 
 /// For the commands that run for good. Each line has its time.
 pub fn start_for_service() -> Result<()> {
-    let lines = layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    tracing_subscriber::registry().with(filter("info")?).with(lines).init();
+    let lines = layer().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false);
+    tracing_subscriber::registry().with(filter("info")?).with(lines.with_target(false)).init();
     Ok(())
 }
 
 /// For a client, whose lines look like its other words. A server of its own stays quiet.
 pub fn start_for_client() -> Result<()> {
-    let lines = layer().with_writer(std::io::stderr).log_internal_errors(false).event_format(Plain);
+    let lines = layer().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false);
     let filter = filter("evenbeat_runtime::client=info")?;
-    tracing_subscriber::registry().with(filter).with(lines).init();
+    tracing_subscriber::registry().with(filter).with(lines.event_format(Plain)).init();
     Ok(())
 }
 

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use evenbeat::{ErrorKind, Options, SecretKey, Session};
+
 use crate::harness::{Running, Server, Steady, evenbeat, light_schedule, outcome};
 use crate::network::{Network, Weather};
 
@@ -52,6 +54,31 @@ fn a_session_outlives_a_restart_of_its_relay() {
         Running::start(&mut evenbeat(&["relay", "--listen", &address, "--to", &server.address]));
     program.run.await_message("has resumed after");
     program.finish();
+}
+
+#[test]
+fn one_link_of_a_programs_own_session_resumes_while_its_other_goes_on() {
+    let first = Server::start(&["--arena", "16MiB"]);
+    let second = first.sibling(&["--arena", "16MiB"]);
+    let network = Network::to(&second.address);
+    let key = SecretKey::load(&first.folder.path().join("client")).unwrap();
+    let servers = [(&first.address, &first), (&network.address, &second)]
+        .map(|(address, server)| (address.as_str(), server.public.parse().unwrap()));
+    let connect = |seconds| {
+        let options = Options::default().schedule(light_schedule()).unwrap();
+        Session::connect_all(&servers, &key, options.grace(Duration::from_secs(seconds)))
+    };
+    assert_eq!(connect(601).err().unwrap().kind(), ErrorKind::Invalid);
+    let session = connect(60).unwrap();
+    let (streams, values) = (session.streams().unwrap(), (0..100_000_u32).collect::<Vec<_>>());
+    let (here, there) =
+        (streams[0].upload(&values).unwrap(), streams[1].zeros(values.len()).unwrap());
+    streams.wait().unwrap();
+    streams[1].copy(&here, &there).unwrap();
+    network.suffer(Weather::Lossy, ms(200));
+    network.cut();
+    assert!(streams[1].download(&there).unwrap() == values);
+    session.close().unwrap();
 }
 
 #[test]
