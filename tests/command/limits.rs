@@ -16,6 +16,11 @@ fn capped(mebibytes: u32, args: &[&str]) -> Outcome {
     outcome(command.args(arena).args(args))
 }
 
+fn exceed(limit: &str, mebibytes: u32, words: &str) {
+    let run = capped(mebibytes, &[built("examples/exceed").to_str().unwrap(), limit]).expect(0, "");
+    assert!(run.stdout.contains(words), "{limit}: {run:#?}");
+}
+
 #[test]
 fn terms_past_a_limit_are_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -43,7 +48,6 @@ fn terms_past_a_limit_are_refused() {
 
 #[test]
 fn a_program_past_a_limit_is_refused_and_its_session_goes_on() {
-    let exceed = built("examples/exceed");
     for (limit, mebibytes, words) in [
         ("arena", 256, "memory"),
         ("module", 1024, "larger than 256 MiB"),
@@ -51,11 +55,15 @@ fn a_program_past_a_limit_is_refused_and_its_session_goes_on() {
         ("understated", 256, "does not expand to the size that it states"),
         ("streams", 256, "16384 streams"),
         ("events", 1024, "1048576 events"),
-        ("nodes", 4096, "4194304 graphs and nodes"),
     ] {
-        let run = capped(mebibytes, &[exceed.to_str().unwrap(), limit]).expect(0, "");
-        assert!(run.stdout.contains(words), "{limit}: {run:#?}");
+        exceed(limit, mebibytes, words);
     }
+}
+
+#[test]
+#[ignore = "it takes over 3 GB of memory"]
+fn so_is_a_graph_past_its_limit() {
+    exceed("nodes", 4096, "4194304 graphs and nodes");
 }
 
 #[test]
