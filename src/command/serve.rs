@@ -50,6 +50,7 @@ struct Allowed {
 
 pub fn main(args: Args) -> Result<()> {
     super::forbid_core_files();
+    return_buffers_to_the_system();
     super::logging::start_for_service()?;
     let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu } = args;
     let (key, clients, gpu) = (SecretKey::load(&key)?, allowed.read()?, gpu.choose());
@@ -79,6 +80,16 @@ pub fn main(args: Args) -> Result<()> {
     std::thread::spawn(move || server.run());
     obey(signals, &monitor, &allowed);
     Ok(())
+}
+
+/// Left alone, glibc keeps a session's large buffers in whichever thread's heap they were, with what
+/// they held, and the server's memory creeps up from session to session.
+fn return_buffers_to_the_system() {
+    // SAFETY: it takes only numbers, and no other thread has started.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 64 << 10);
+    }
 }
 
 /// Returns once the server has been told to stop, and has no session left.

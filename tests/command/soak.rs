@@ -27,7 +27,7 @@ enum Harm {
 const HARMS: [Harm; 6] =
     [Harm::None, Harm::KillRun, Harm::KillHolder, Harm::KillProgram, Harm::KillWorker, Harm::Cuts];
 /// What the allocator may keep beyond what the first quarter of the sessions needed.
-const SLACK_KIB: u64 = 4096;
+const SLACK_KIB: u64 = 2048;
 
 /// What a server holds between sessions.
 #[derive(Clone, Copy, Debug)]
