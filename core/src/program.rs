@@ -4,6 +4,8 @@
 //! counts the operations of each stream, so a [`Point`] names one without asking. Bulk data is
 //! pulled: the client asks for each piece when it has room and stream order allows.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +15,11 @@ use crate::record::QueueSet;
 use crate::script::{Part, ScriptId, Shape};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
+
+/// The first bytes of the two messages that carry bulk data: their places in their enums.
+const PIECE: u8 = 3;
+const STORE: u8 = 3;
 
 /// A message from a process to its client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +53,19 @@ pub enum Request {
     Load(Question, GpuId),
     /// Asks for room for a script. Answered by [`Notice::Reserved`].
     Reserve(Question, GpuId, Shape),
+}
+
+impl Request {
+    /// Followed by `len` bytes, this is the encoding of a [`Piece`](Self::Piece) of those bytes. So
+    /// they can be copied straight to their place.
+    pub fn piece_head(gpu: GpuId, len: usize) -> impl Serialize {
+        (PIECE, gpu, len)
+    }
+
+    /// The parts of an encoded [`Piece`](Self::Piece), if it is one, where they lie.
+    pub fn piece_in(message: &[u8]) -> Option<(GpuId, &[u8])> {
+        bulk_in(PIECE, message)
+    }
 }
 
 /// One step of a stream.
@@ -149,6 +168,13 @@ pub enum Notice {
     Failed(Failure),
 }
 
+impl Notice {
+    /// The parts of an encoded [`Store`](Self::Store), if it is one, where they lie.
+    pub fn store_in(message: &[u8]) -> Option<(TransferId, &[u8])> {
+        bulk_in(STORE, message)
+    }
+}
+
 /// What a session offers to its processes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Session {
@@ -156,6 +182,8 @@ pub struct Session {
     pub gpus: Vec<DeviceInfo>,
     /// The most bytes in one [`Request::Carry`].
     pub carry_bytes: u64,
+    /// The schedule's [patience](crate::schedule::Schedule::patience).
+    pub patience: Duration,
 }
 
 /// The moment when a stream's first `count` operations are done.
@@ -195,3 +223,27 @@ pub struct TransferId(pub u64);
 /// Pairs a request with its answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Question(pub u64);
+
+fn bulk_in<'a, T: Deserialize<'a>>(kind: u8, message: &'a [u8]) -> Option<(T, &'a [u8])> {
+    postcard::from_bytes(message.strip_prefix(&[kind])?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::encode;
+
+    #[test]
+    fn bulk_data_is_read_and_written_in_place_as_the_codec_would() {
+        for len in [0, 127, 128, 70_000] {
+            let (gpu, transfer, bytes) = (GpuId(200), TransferId(300), vec![7; len]);
+            let piece = encode(&Request::Piece(gpu, bytes.clone().into()));
+            assert_eq!([encode(&Request::piece_head(gpu, len)), bytes.clone()].concat(), piece);
+            assert_eq!(Request::piece_in(&piece), Some((gpu, &bytes[..])));
+            assert_eq!(Request::piece_in(&piece[..piece.len() - 1]), None);
+            assert_eq!(Request::piece_in(&encode(&Request::Code(gpu, bytes.clone().into()))), None);
+            let store = encode(&Notice::Store(transfer, bytes.clone().into()));
+            assert_eq!(Notice::store_in(&store), Some((transfer, &bytes[..])));
+        }
+    }
+}

@@ -3,14 +3,16 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::net::Shutdown;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError};
+use std::time::Duration;
 
 use evenbeat_core::codec;
-use evenbeat_core::device::{DeviceAddr, Region};
+use evenbeat_core::device::{DeviceAddr, GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::order::{Emit, Order, OrderError};
 use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
-use evenbeat_ipc::sync::{Condvar, Mutex, MutexGuard};
+use evenbeat_ipc::sync::{Condvar, Mutex, MutexGuard, linger};
 use evenbeat_ipc::{Closer, Producer};
 
 use crate::fork::Unshared;
@@ -25,6 +27,10 @@ pub(crate) type Loading = Arc<OnceLock<Result<Arc<Loaded>, String>>>;
 pub(crate) struct Link {
     state: Mutex<State>,
     changed: Condvar,
+    /// How often that has been signalled, for a thread that lingers before it sleeps.
+    changes: AtomicU64,
+    /// How long it lingers, once the client has said.
+    pub(crate) patience: OnceLock<Duration>,
     /// Taken after `state`, where both are.
     requests: Mutex<Producer>,
     rings: [Closer; 2],
@@ -67,10 +73,16 @@ impl Link {
         Self {
             state: Mutex::default(),
             changed: Condvar::new(),
+            changes: AtomicU64::new(0),
+            patience: OnceLock::new(),
             rings: [requests.closer(), notices],
             requests: Mutex::new(requests),
             socket,
         }
+    }
+
+    pub(crate) fn patience(&self) -> Duration {
+        self.patience.get().copied().unwrap_or_default()
     }
 
     /// The state, if the session still works.
@@ -82,6 +94,7 @@ impl Link {
     /// Changes the state, and wakes whoever waits on it.
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let result = change(&mut lock(&self.state));
+        self.changes.fetch_add(1, Ordering::Relaxed);
         self.changed.notify_all();
         result
     }
@@ -91,12 +104,19 @@ impl Link {
         &self,
         mut ready: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<(T, MutexGuard<'_, State>), Error> {
-        let mut state = self.state()?;
+        let (mut state, mut lingered_at) = (self.state()?, None);
         loop {
             if let Some(value) = ready(&mut state) {
                 return Ok((value, state));
             }
-            state = working(self.changed.wait(state).unwrap_or_else(PoisonError::into_inner))?;
+            let (seen, patience) = (self.changes.load(Ordering::Relaxed), self.patience());
+            state = working(if !patience.is_zero() && lingered_at.replace(seen) != Some(seen) {
+                drop(state);
+                linger(patience, || self.changes.load(Ordering::Relaxed) != seen);
+                lock(&self.state)
+            } else {
+                self.changed.wait(state).unwrap_or_else(PoisonError::into_inner)
+            })?;
         }
     }
 
@@ -159,6 +179,19 @@ impl Link {
             codec::encode_into(request, room);
             requests.commit(len);
         }
+    }
+
+    /// Writes the next `len` bytes of an upload, or gives `None` if it has not that many.
+    pub(crate) fn send_piece(&self, gpu: GpuId, source: &mut Transfer, len: usize) -> Option<()> {
+        let head = Request::piece_head(gpu, len);
+        let head_len = codec::encoded_len(&head);
+        let mut requests = lock(&self.requests);
+        if let Ok(Some(room)) = requests.reserve(head_len + len, None) {
+            codec::encode_into(&head, room);
+            source.read(&mut room[head_len..])?;
+            requests.commit(head_len + len);
+        }
+        Some(())
     }
 
     /// Ends the attachment, and with it both of its threads.

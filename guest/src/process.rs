@@ -62,6 +62,7 @@ impl Process {
             };
             let count = session.gpus.len();
             link.state()?.order = Order::new(count);
+            link.patience.get_or_init(|| session.patience);
             Ok(Self {
                 coherence: GpuId::all(count)
                     .map(|gpu| Arc::new(Coherence::new(link.clone(), gpu)))

@@ -11,6 +11,7 @@ use evenbeat_core::codec;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::PIECE_BYTES;
 use evenbeat_core::program::{Notice, Point, Request, TransferId};
+use evenbeat_ipc::sync::linger;
 use evenbeat_ipc::{Consumer, wait_for_close};
 
 use crate::link::Link;
@@ -46,7 +47,8 @@ pub(crate) fn serve(link: Arc<Link>, mut notices: Consumer) -> io::Result<Thread
     spawn(c"evenbeat-serve", move || {
         let serve = AssertUnwindSafe(|| {
             loop {
-                if let Err(failure) = next(&mut notices).and_then(|notice| handle(&link, notice)) {
+                linger(link.patience(), || notices.is_ready());
+                if let Err(failure) = take(&link, &mut notices) {
                     return failure;
                 }
             }
@@ -66,12 +68,25 @@ pub(crate) fn serve(link: Arc<Link>, mut notices: Consumer) -> io::Result<Thread
 }
 
 pub(crate) fn next(notices: &mut Consumer) -> Result<Notice, Failure> {
-    let Ok(Some(bytes)) = notices.peek(None) else {
-        return Err(Failure::Link("the session's client has gone".into()));
-    };
-    let notice = codec::decode(bytes);
+    let notice = codec::decode(peek(notices)?);
     notices.pop();
     notice
+}
+
+fn peek(notices: &mut Consumer) -> Result<&[u8], Failure> {
+    let message = notices.peek(None).ok().flatten().map(|message| &*message);
+    message.ok_or_else(|| Failure::Link("the session's client has gone".into()))
+}
+
+/// Handles the next notice. Bulk data goes from the ring straight to its place.
+fn take(link: &Arc<Link>, notices: &mut Consumer) -> Result<(), Failure> {
+    let message = peek(notices)?;
+    if let Some((id, bytes)) = Notice::store_in(message) {
+        return advance(link, id, |sink| sink.write(bytes)).map(|()| notices.pop());
+    }
+    let notice = codec::decode(message)?;
+    notices.pop();
+    handle(link, notice)
 }
 
 fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
@@ -82,10 +97,9 @@ fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
         Notice::Stamped(point, timer) => link.update(|state| state.order.stamp(point, timer)),
         Notice::Fetch(_, _, len) if len as usize > PIECE_BYTES => return Err(unexpected("fetch")),
         Notice::Fetch(gpu, id, len) => {
-            let bytes = advance(link, id, |source| source.read(len.into()))?;
-            link.send(&Request::Piece(gpu, bytes.into()));
+            advance(link, id, |source| link.send_piece(gpu, source, len as usize))?;
         }
-        Notice::Store(id, bytes) => advance(link, id, |sink| sink.write(&bytes))?,
+        Notice::Store(..) => return Err(unexpected("piece")),
         Notice::Call(point) => call(link, point)?,
         Notice::Allocated(question, _)
         | Notice::FreeBytes(question, _)
@@ -104,20 +118,20 @@ fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
 }
 
 /// Moves one piece, with the transfer taken out of the state so that the program is not held up.
-fn advance<T>(
+fn advance(
     link: &Link,
     id: TransferId,
-    step: impl FnOnce(&mut Transfer) -> Option<T>,
-) -> Result<T, Failure> {
+    step: impl FnOnce(&mut Transfer) -> Option<()>,
+) -> Result<(), Failure> {
     let transfer = link.state().ok().and_then(|mut state| state.transfers.remove(&id));
     let mut transfer = transfer.ok_or_else(|| unexpected("transfer"))?;
-    let result = step(&mut transfer).ok_or_else(|| unexpected("piece"))?;
+    step(&mut transfer).ok_or_else(|| unexpected("piece"))?;
     if transfer.left() == 0 {
         link.update(|state| state.retire(&transfer));
     } else if let Ok(mut state) = link.state() {
         state.transfers.insert(id, transfer);
     }
-    Ok(result)
+    Ok(())
 }
 
 /// Each call has a thread, so one that blocks holds only its own stream. A stream has at most one.

@@ -43,7 +43,8 @@ impl Transfer {
 
     /// The same upload, from a copy made now.
     pub(crate) fn snapshot(mut self) -> Self {
-        Self::of(self.read(self.left()).unwrap_or_default())
+        let mut bytes = vec![0; self.left() as usize];
+        Self::of(self.read(&mut bytes).map(|()| bytes).unwrap_or_default())
     }
 
     /// An upload of these bytes.
@@ -67,14 +68,14 @@ impl Transfer {
         self.host.bytes() - self.done
     }
 
-    /// The next bytes, or `None` if this is no upload or has fewer.
-    pub(crate) fn read(&mut self, len: u64) -> Option<Vec<u8>> {
+    /// Fills some room with the next bytes, or gives `None` if this is no upload or has fewer.
+    pub(crate) fn read(&mut self, mut room: &mut [u8]) -> Option<()> {
+        let len = room.len() as u64;
         if len > self.left() {
             return None;
         }
-        let mut bytes = Vec::with_capacity(len as usize);
         for run in self.host.runs(self.done, len) {
-            bytes.extend_from_slice(match &self.role {
+            room.split_off_mut(..run.len as usize)?.copy_from_slice(match &self.role {
                 // SAFETY: the run is part of the region, which `new` was promised to be readable.
                 Role::Source | Role::Snapshot(_) => unsafe {
                     slice::from_raw_parts(pointer(run.addr), run.len as usize)
@@ -84,7 +85,7 @@ impl Transfer {
             });
         }
         self.done += len;
-        Some(bytes)
+        Some(())
     }
 
     /// Takes the next bytes, or gives `None` if this is no download or has less room.

@@ -28,7 +28,10 @@ impl Client {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let mut client = Self(Attachment::offer(ours, MESSAGE_BYTES).unwrap());
         let gpu = DeviceInfo { arena: ARENA, timer_khz: 100_000, ..DeviceInfo::default() };
-        client.tell(Notice::Attached(version, Session { gpus: vec![gpu], carry_bytes: 1024 }));
+        client.tell(Notice::Attached(
+            version,
+            Session { gpus: vec![gpu], carry_bytes: 1024, patience: Default::default() },
+        ));
         let process = Process::attach(Attachment::take(theirs).unwrap());
         (client, process.and_then(Process::reserve_addresses))
     }

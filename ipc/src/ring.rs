@@ -127,6 +127,12 @@ impl Consumer {
         Ok(Some(unsafe { slice::from_raw_parts_mut(start, len) }))
     }
 
+    /// Whether [`peek`](Self::peek) would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.shared.is_closed()
+            || self.shared.counters().written.0.load(Ordering::Acquire) != self.read
+    }
+
     /// Releases the message that [`peek`](Self::peek) last gave.
     pub fn pop(&mut self) {
         self.read += std::mem::take(&mut self.peeked) as u64;

@@ -1,11 +1,30 @@
 //! The primitives of the rings, and of the link that a guest makes from them. `models` builds both
 //! on loom's in their place.
 
+use std::sync::LazyLock;
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 pub use std::sync::{Condvar, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
+
+/// What any machine can spare for [`linger`].
+pub const A_MOMENT: Duration = Duration::from_micros(50);
+/// With fewer cores than this, threads that linger would keep others from their work.
+const MANY_CORES: usize = 12;
+
+/// Stays awake a while for something that the caller would next sleep on. Waking a thread can take
+/// as long as a short schedule's whole tick. It only saves time, and may return at any moment.
+pub fn linger(patience: Duration, mut is_ready: impl FnMut() -> bool) {
+    static HAS_MANY_CORES: LazyLock<bool> = LazyLock::new(|| {
+        std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= MANY_CORES)
+    });
+    let patience = if patience > A_MOMENT && !*HAS_MANY_CORES { A_MOMENT } else { patience };
+    let start = Instant::now();
+    while start.elapsed() < patience && !is_ready() {
+        std::thread::yield_now();
+    }
+}
 
 /// A word that a thread of any process can sleep on.
 #[derive(Default)]

@@ -7,6 +7,7 @@ pub mod client;
 mod clock;
 mod handshake;
 pub mod identity;
+mod lateness;
 mod link;
 mod net;
 pub mod probe;
@@ -20,6 +21,7 @@ pub mod worker;
 pub use cipher::{HostCipher, random};
 pub use clock::oversleeps;
 pub use handshake::HandshakeError;
+pub use lateness::take_lateness;
 pub use schedule::load_schedule;
 pub use text::read_trusted_text;
 

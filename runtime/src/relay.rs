@@ -100,10 +100,12 @@ impl Shared {
                 [(Direction::Up, client, &server), (Direction::Down, &server, client)]
             {
                 let (delayed, due) = mpsc::sync_channel(DELAYED_CHUNKS);
+                // Buffers go round, since fresh memory would bound the speed.
+                let (emptied, empty) = mpsc::sync_channel(DELAYED_CHUNKS);
                 let thread = std::thread::Builder::new;
-                thread().spawn_scoped(scope, move || pass_on(&due, from, to))?;
+                thread().spawn_scoped(scope, move || pass_on((&due, &emptied), from, to))?;
                 thread().spawn_scoped(scope, move || {
-                    self.take_in(connection, direction, from, &delayed)
+                    self.take_in(connection, direction, from, (&empty, &delayed))
                 })?;
             }
             Ok(())
@@ -115,7 +117,7 @@ impl Shared {
         connection: u64,
         direction: Direction,
         mut from: &TcpStream,
-        delayed: &mpsc::SyncSender<Chunk>,
+        (empty, delayed): (&mpsc::Receiver<Vec<u8>>, &mpsc::SyncSender<Chunk>),
     ) {
         let mut buffer = vec![0; CHUNK_BYTES];
         loop {
@@ -126,7 +128,9 @@ impl Shared {
             };
             let now = Instant::now();
             (self.observe)(Sighting { time: now - self.start, connection, direction, bytes });
-            if delayed.send((now + self.delay, buffer[..bytes].to_vec())).is_err() {
+            let mut chunk = empty.try_recv().unwrap_or_default();
+            buffer[..bytes].clone_into(&mut chunk);
+            if delayed.send((now + self.delay, chunk)).is_err() {
                 return;
             }
         }
@@ -135,7 +139,11 @@ impl Shared {
 
 type Chunk = (Instant, Vec<u8>);
 
-fn pass_on(chunks: &mpsc::Receiver<Chunk>, from: &TcpStream, mut to: &TcpStream) {
+fn pass_on(
+    (chunks, emptied): (&mpsc::Receiver<Chunk>, &mpsc::SyncSender<Vec<u8>>),
+    from: &TcpStream,
+    mut to: &TcpStream,
+) {
     sharpen_sleeps();
     for (due, bytes) in chunks {
         std::thread::sleep(due.saturating_duration_since(Instant::now()));
@@ -143,6 +151,7 @@ fn pass_on(chunks: &mpsc::Receiver<Chunk>, from: &TcpStream, mut to: &TcpStream)
             let _ = from.shutdown(Shutdown::Read);
             break;
         }
+        let _ = emptied.try_send(bytes);
     }
     let _ = to.shutdown(Shutdown::Write);
 }

@@ -25,6 +25,7 @@ use evenbeat_runtime::client::Session;
 use evenbeat_runtime::{HandshakeError, random};
 
 use super::backend::{Backend, GpuArgs};
+use super::fullness;
 use super::local::LocalServer;
 use super::route::{Route, RouteArgs, Servers, traffic};
 
@@ -87,8 +88,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let mut socket = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
 
     let (session, _local) = match servers {
-        Some(servers) => (connect_to_servers(args, &servers, terms)?, None),
-        None => connect_locally(args, terms)?,
+        Some(servers) => (connect_to_servers(args, &servers, terms.clone())?, None),
+        None => connect_locally(args, terms.clone())?,
     };
     let _ = socket.write_all(format!("{READY}{name}\n").as_bytes());
     let (admitting, waiting, (ordered, events)) =
@@ -110,11 +111,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             }
         }
     });
-    Ok(follow(&session, &events))
+    Ok(follow(&session, &terms, &events))
 }
 
 /// Tells the user what becomes of the session, until both it and the program have ended.
-fn follow(session: &Session, events: &mpsc::Receiver<Event>) -> ExitCode {
+fn follow(session: &Session, terms: &Terms, events: &mpsc::Receiver<Event>) -> ExitCode {
     let (mut running, mut cut, mut link_broke, mut told) = (true, false, None, Vec::new());
     while running || link_broke.is_none() {
         let event = events.recv_timeout(GLANCE);
@@ -123,6 +124,12 @@ fn follow(session: &Session, events: &mpsc::Receiver<Event>) -> ExitCode {
             Ok(Event::Order(Order::ProgramEnded)) => {
                 running = false;
                 let left = session.program_ended();
+                if terms.mode.is_padded() && session.failure().is_none() {
+                    let (length, gpus) = session.usage();
+                    for line in fullness::report(&terms.schedule, length, &gpus) {
+                        say!("{line}");
+                    }
+                }
                 if link_broke.is_none() && !left.is_zero() {
                     say!("the program has ended; padding goes on for {:.1} s", left.as_secs_f64());
                 }

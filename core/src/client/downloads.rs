@@ -73,6 +73,10 @@ impl Downloads {
         end <= self.queues[queue.index()].delivered
     }
 
+    pub(super) fn is_idle(&self, queue: QueueId) -> bool {
+        self.queues[queue.index()].expected.is_empty()
+    }
+
     pub(super) fn receive(
         &mut self,
         connection: Connection,

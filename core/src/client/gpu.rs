@@ -1,11 +1,15 @@
 //! The client's state for one GPU: its memory, its modules, and what is on its way there and back.
 
+use bytes::Bytes;
+
+use super::carries::Carries;
 use super::downloads::Downloads;
 use super::modules::Modules;
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use super::scripts::Scripts;
 use super::uploads::{Load, Uploads};
+use super::usage::Usage;
 use crate::arena::Arena;
 use crate::codec::Inbox;
 use crate::device::{DeviceInfo, Direction, GpuId, Patch, Region};
@@ -13,6 +17,7 @@ use crate::failure::{Failure, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
 use crate::program::{GpuOp, Op};
+use crate::record::Header;
 use crate::script::{part_cost, work_in};
 use crate::terms::{Connection, Terms};
 
@@ -24,6 +29,9 @@ pub(super) struct Gpu {
     pub(super) downloads: Downloads,
     pub(super) modules: Modules,
     pub(super) scripts: Scripts,
+    pub(super) usage: Usage,
+    /// The bytes in a record of data, up and down.
+    records: [u64; 2],
     inbox: Inbox,
     /// The latest report. The next may not go back on it.
     progress: Progress,
@@ -43,6 +51,8 @@ impl Gpu {
             downloads: Downloads::new(terms),
             modules: Modules::default(),
             scripts: Scripts::default(),
+            usage: Usage::default(),
+            records: [terms.schedule.up, terms.schedule.down].map(|lane| lane.record.into()),
             inbox: Inbox::default(),
             progress: Progress { taken: vec![0; transit.len()], ..Progress::default() },
             transit,
@@ -59,13 +69,32 @@ impl Gpu {
         ready && sent - self.progress.taken[connection.index()] < window
     }
 
-    /// For a connection that has content.
     pub(super) fn load(&mut self, connection: Connection, processes: &mut Processes) -> Load {
-        self.transit[connection.index()].0 += 1;
-        match connection {
-            Connection::COMMANDS => Load::messages(self.queues.take_record()),
-            _ => self.uploads.take_record(processes),
+        let is_commands = connection == Connection::COMMANDS;
+        if !self.has_content(connection) {
+            self.usage.commands_shut += u64::from(is_commands && self.queues.has_record());
+            self.usage.up_shut += u64::from(!is_commands && self.uploads.has_data());
+            return Load::default();
         }
+        self.transit[connection.index()].0 += 1;
+        let (load, sent) = match is_commands {
+            true => (Load::messages(self.queues.take_record()), &mut self.usage.command_bytes),
+            false => (self.uploads.take_record(processes), &mut self.usage.up_bytes),
+        };
+        *sent += load.bytes();
+        load
+    }
+
+    /// Adds a checked operation to the usage.
+    pub(super) fn count(&mut self, op: &Op) {
+        let places = match op {
+            Op::Gpu(GpuOp::Replay { script, .. }) => self.scripts.steps(*script),
+            Op::Upload { to, .. } => to.bytes().div_ceil(self.records[0]),
+            Op::Download { from, .. } => from.bytes().div_ceil(self.records[1]),
+            Op::Gpu(_) | Op::Stamp | Op::Write(..) => 1,
+            Op::Wait(_) | Op::Call | Op::Free(_) | Op::Forget(_) => 0,
+        };
+        self.usage.launches = self.usage.launches.saturating_add(places);
     }
 
     /// Checks an operation as it is enqueued.
@@ -92,6 +121,20 @@ impl Gpu {
     pub(super) fn check_region(&self, region: &Region) -> Result<(), Failure> {
         let inside = |span| self.info.arena.contains(span) || self.modules.has_global(span);
         ensure(region.span().is_some_and(inside), "a copy outside the program's memory")
+    }
+
+    pub(super) fn receive_data(
+        &mut self,
+        connection: Connection,
+        header: &Header,
+        content: Bytes,
+        processes: &mut Processes,
+        carries: &mut Carries,
+    ) -> Result<(), Failure> {
+        self.downloads.receive(connection, header, content, processes, carries)?;
+        self.usage.down_bytes += u64::from(header.used);
+        self.usage.waits += u64::from(!header.is_cover() && self.downloads.is_idle(header.queue));
+        Ok(())
     }
 
     pub(super) fn receive_reports(

@@ -14,6 +14,7 @@ mod queues;
 mod scripts;
 mod streams;
 mod uploads;
+mod usage;
 
 use bytes::Bytes;
 
@@ -21,6 +22,7 @@ use self::parts::{Parts, Step};
 pub use self::processes::ProcessId;
 use self::streams::Streams;
 pub use self::uploads::Load;
+pub use self::usage::Usage;
 use crate::device::{DeviceInfo, GpuId, Region};
 use crate::failure::{Failure, ensure};
 use crate::program::{Notice, Request, Session, StreamId, VERSION};
@@ -45,7 +47,9 @@ impl Client {
         let Parts { terms, processes, gpus, .. } = &mut self.parts;
         let process = processes.admit()?;
         let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
-        let session = Session { gpus, carry_bytes: terms.schedule.peers.record.into() };
+        let (carry_bytes, patience) =
+            (terms.schedule.peers.record.into(), terms.schedule.patience());
+        let session = Session { gpus, carry_bytes, patience };
         processes.tell(process, Notice::Attached(VERSION, session));
         if let Some(failure) = &self.failure {
             processes.fail(process, failure);
@@ -100,7 +104,7 @@ impl Client {
     /// Takes the content of a connection's next record, which may be none. It costs little, and
     /// leaves the copying to [`Load::write`].
     pub fn load(&mut self, gpu: GpuId, connection: Connection) -> Load {
-        if !self.has_content(gpu, connection) {
+        if self.failure.is_some() {
             return Load::default();
         }
         self.parts.gpus[gpu.index()].load(connection, &mut self.parts.processes)
@@ -116,7 +120,7 @@ impl Client {
         let gpu = &mut gpus[gpu.index()];
         let outcome = match connection {
             Connection::COMMANDS => gpu.receive_reports(&content, processes),
-            _ => gpu.downloads.receive(connection, header, content, processes, carries),
+            _ => gpu.receive_data(connection, header, content, processes, carries),
         };
         outcome.unwrap_or_else(|failure| self.fail(failure));
     }
@@ -140,12 +144,19 @@ impl Client {
         self.failure.as_ref()
     }
 
+    /// What has been asked of each GPU's lanes.
+    pub fn usage(&self) -> Vec<Usage> {
+        self.parts.gpus.iter().map(|gpu| gpu.usage).collect()
+    }
+
     fn try_request(&mut self, process: ProcessId, request: Request) -> Result<(), Failure> {
         let parts = &mut self.parts;
         parts.processes.check_reading(process)?;
         match request {
             Request::Enqueue(stream, op) => {
-                parts.gpu(stream.gpu())?.check(process, &op)?;
+                let gpu = parts.gpu(stream.gpu())?;
+                gpu.check(process, &op)?;
+                gpu.count(&op);
                 self.streams.enqueue(process, stream, Step::Op(op))?;
             }
             Request::Carry { from, to } => self.carry(process, from, to)?,

@@ -72,6 +72,10 @@ impl Scripts {
         }
     }
 
+    pub(super) fn steps(&self, id: ScriptId) -> u64 {
+        self.all.get(&id).map_or(0, |script| script.shape.steps())
+    }
+
     /// The lanes of a script that have steps.
     pub(super) fn lanes(&self, id: ScriptId) -> usize {
         let last = self

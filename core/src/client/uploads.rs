@@ -46,6 +46,10 @@ impl Load {
         self.header
     }
 
+    pub(super) fn bytes(&self) -> u64 {
+        self.header.used.into()
+    }
+
     pub(super) fn messages(bytes: Bytes) -> Self {
         Self {
             header: Header { used: bytes.len() as u32, ..Header::default() },
@@ -151,8 +155,12 @@ impl Uploads {
 
     /// The next queue that has data ready and can have a slot.
     pub(super) fn next_queue(&self) -> Option<QueueId> {
-        let is_ready = |queue: &Queue| matches!(queue.pieces.front(), Some(Some(_)));
-        self.turn.round().find(|&id| is_ready(&self.queues[id.index()]) && self.slots.allows(id, 1))
+        self.turn.round().find(|&id| self.queues[id.index()].is_ready() && self.slots.allows(id, 1))
+    }
+
+    /// Whether any queue has data ready, with or without a slot for it.
+    pub(super) fn has_data(&self) -> bool {
+        self.queues.iter().any(Queue::is_ready)
     }
 
     /// Takes as much of that queue's data as is ready and fits.
@@ -197,6 +205,10 @@ impl Uploads {
 }
 
 impl Queue {
+    fn is_ready(&self) -> bool {
+        matches!(self.pieces.front(), Some(Some(_)))
+    }
+
     fn place(&mut self, number: u64, bytes: Bytes) {
         self.pieces[(number - self.first_piece) as usize] = Some(bytes);
     }

@@ -25,6 +25,7 @@ const WINDOWS: RangeInclusive<u32> = 1..=4096;
 const WINDOW_BYTES: u64 = 1 << 30;
 const LAUNCHES: RangeInclusive<u32> = 4..=512;
 const CONNECTIONS: RangeInclusive<u8> = 1..=8;
+const SHORT_INTERVAL: Duration = Duration::from_micros(250);
 const LONGEST_OPENING: Duration = Duration::from_secs(600);
 
 /// Everything that an observer is meant to learn about a session, but for its length.
@@ -112,6 +113,13 @@ impl Schedule {
             Direction::Up => self.up,
             Direction::Down => self.down,
         }
+    }
+
+    /// How long a thread of the client's machine may stay awake for an answer from the GPU. It is
+    /// zero where waking would add little to the wait.
+    pub fn patience(&self) -> Duration {
+        let interval = self.commands.interval;
+        if interval <= SHORT_INTERVAL { interval * 8 } else { Duration::ZERO }
     }
 
     /// What it sends in one direction, not counting TCP's headers.

@@ -11,8 +11,14 @@ pub trait Runner {
     fn compute_units(&self) -> u32;
     fn zeros<T: Pod>(&self, len: usize) -> Result<Self::Buffer<T>>;
     fn upload<T: Pod>(&self, values: &[T]) -> Result<Self::Buffer<T>>;
-    fn download<T: Pod>(&self, buffer: &Self::Buffer<T>) -> Result<Vec<T>>;
+    fn len<T: Pod>(buffer: &Self::Buffer<T>) -> usize;
+    fn read<T: Pod>(&self, buffer: &Self::Buffer<T>, values: &mut [T]) -> Result<()>;
     fn launch(&self, kernel: &str, blocks: u32, threads: u32, args: &[&dyn Arg]) -> Result<()>;
+
+    fn download<T: Pod>(&self, buffer: &Self::Buffer<T>) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); Self::len(buffer)];
+        self.read(buffer, &mut values).map(|()| values)
+    }
 }
 
 /// `kernels.hip`, built for a GPU.
@@ -57,8 +63,12 @@ impl Runner for Remote {
         Ok(self.stream.upload(values)?)
     }
 
-    fn download<T: Pod>(&self, buffer: &Buffer<T>) -> Result<Vec<T>> {
-        Ok(self.stream.download(buffer)?)
+    fn len<T: Pod>(buffer: &Buffer<T>) -> usize {
+        buffer.len()
+    }
+
+    fn read<T: Pod>(&self, buffer: &Buffer<T>, values: &mut [T]) -> Result<()> {
+        Ok(self.stream.read(buffer, values)?)
     }
 
     fn launch(&self, kernel: &str, blocks: u32, threads: u32, args: &[&dyn Arg]) -> Result<()> {

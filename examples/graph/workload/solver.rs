@@ -26,6 +26,9 @@ pub fn window(weights: &[u32]) -> u64 {
 pub struct Solver<'a, R: Runner> {
     gpu: &'a R,
     graph: &'a Graph,
+    /// [`ROUNDS_PER_CHECK`], unless changed.
+    pub rounds_per_check: u32,
+    window: u64,
     offsets: R::Buffer<u32>,
     heads: R::Buffer<u32>,
     queues: R::Buffer<u32>,
@@ -38,6 +41,8 @@ impl<'a, R: Runner> Solver<'a, R> {
         Ok(Self {
             gpu,
             graph,
+            rounds_per_check: ROUNDS_PER_CHECK,
+            window: window(&graph.weights),
             offsets,
             heads,
             queues: gpu.zeros(2 * graph.nodes as usize)?,
@@ -47,7 +52,7 @@ impl<'a, R: Runner> Solver<'a, R> {
 
     /// The fewest arcs from the source to each node, or `u32::MAX`.
     pub fn bfs(&self, source: u32) -> Result<Vec<u32>> {
-        let Self { gpu, graph: Graph { nodes, .. }, offsets, heads, queues, frontiers } = self;
+        let Self { gpu, graph: Graph { nodes, .. }, offsets, heads, queues, frontiers, .. } = self;
         let levels = gpu.zeros(*nodes as usize)?;
         self.launch("bfs_start", &[&levels, queues, frontiers, nodes, &source])?;
         self.search(|round| {
@@ -58,9 +63,15 @@ impl<'a, R: Runner> Solver<'a, R> {
 
     /// The length of the shortest path from the source to each node, or `u64::MAX`.
     pub fn sssp(&self, source: u32) -> Result<Vec<u64>> {
-        let Self { gpu, graph: Graph { nodes, weights, .. }, offsets, heads, queues, frontiers } =
-            self;
-        let window = window(weights);
+        let Self {
+            gpu,
+            graph: Graph { nodes, weights, .. },
+            offsets,
+            heads,
+            queues,
+            frontiers,
+            ..
+        } = self;
         let (weights, distances) = (gpu.upload(weights)?, gpu.zeros(*nodes as usize)?);
         let queued_for = gpu.zeros::<u32>(*nodes as usize)?;
         self.launch("sssp_start", &[&distances, &queued_for, queues, frontiers, nodes, &source])?;
@@ -73,7 +84,7 @@ impl<'a, R: Runner> Solver<'a, R> {
                 &queued_for,
                 queues,
                 frontiers,
-                &window,
+                &self.window,
                 nodes,
                 &round,
             ];
@@ -100,8 +111,8 @@ impl<'a, R: Runner> Solver<'a, R> {
     fn search(&self, launch: impl Fn(u32) -> Result<()>) -> Result<()> {
         let mut round = 0;
         loop {
-            (round..round + ROUNDS_PER_CHECK).try_for_each(&launch)?;
-            round += ROUNDS_PER_CHECK;
+            (round..round + self.rounds_per_check).try_for_each(&launch)?;
+            round += self.rounds_per_check;
             if self.gpu.download(&self.frontiers)?[round as usize % 3][0] == 0 {
                 return Ok(());
             }

@@ -7,6 +7,8 @@ extern crate self as evenbeat_ipc;
 
 #[path = "../../../runtime/src/client/ends.rs"]
 mod ends;
+#[path = "../../../runtime/src/client/pool.rs"]
+mod pool;
 #[path = "../../../runtime/src/client/process.rs"]
 mod process;
 #[path = "../../../runtime/src/client/shared.rs"]

@@ -8,6 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use evenbeat_models::sync::{A_MOMENT, linger};
 use evenbeat_models::{Consumer, Producer, sync};
 pub use loom::sync::atomic::AtomicBool;
 
@@ -158,6 +159,3 @@ impl UnixStream {
 pub fn wait_for_close(socket: &UnixStream) {
     socket.is_closed.when(|is_closed| *is_closed);
 }
-
-/// It only saves time.
-pub fn linger<Ring>(_: &mut Ring) {}

@@ -92,7 +92,7 @@ pub mod transfer {
             self.memory.is_some().into()
         }
 
-        pub fn read(&mut self, _: u64) -> Option<Vec<u8>> {
+        pub fn read(&mut self, _: &mut [u8]) -> Option<()> {
             None
         }
 

@@ -10,11 +10,12 @@ use evenbeat_core::client::Load;
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
-use evenbeat_core::record::Header;
+use evenbeat_core::record::{HEAD_BYTES, Header};
 use evenbeat_core::terms::{Connection, Flow};
 
+use super::pool::Pool;
 use super::shared::Shared;
-use super::sync::{AtomicBool, Receiver, SyncSender, sync_channel};
+use super::sync::{AtomicBool, Receiver, SyncSender, linger, sync_channel};
 use crate::link::{Sink, Source};
 
 /// Records that may wait for the client, beyond a window of data for each GPU. One more fails the program, and
@@ -67,7 +68,7 @@ pub(super) struct ClientSink<'a> {
     intake: &'a Intake,
     gpu: GpuId,
     connection: Connection,
-    record: Vec<u8>,
+    records: Pool,
 }
 
 /// Verified records that the client has yet to see.
@@ -93,17 +94,17 @@ impl Intake {
 
 impl<'a> ClientSink<'a> {
     pub(super) fn new(intake: &'a Intake, gpu: GpuId, flow: Flow) -> Self {
-        Self { intake, gpu, connection: flow.connection, record: vec![0; flow.record_bytes()] }
+        Self { intake, gpu, connection: flow.connection, records: Pool::new(flow.record_bytes()) }
     }
 }
 
 impl Sink for ClientSink<'_> {
     fn room(&mut self) -> &mut [u8] {
-        &mut self.record
+        self.records.room()
     }
 
     fn accept(&mut self, arrival: Arrival, _: usize) -> Result<(), Failure> {
-        let content = Bytes::copy_from_slice(arrival.header.content(&self.record));
+        let content = self.records.lend(HEAD_BYTES, arrival.header.used as usize);
         if self.intake.records.try_send((self.gpu, self.connection, arrival, content)).is_err() {
             self.intake.overflowed.store(true, Ordering::SeqCst);
         }
@@ -112,7 +113,15 @@ impl Sink for ClientSink<'_> {
 }
 
 fn take_in(shared: &Shared, received: &Receiver<Received>, overflowed: &AtomicBool) {
-    for first in received {
+    let next = || {
+        let mut record = None;
+        linger(shared.terms.schedule.patience(), || {
+            record = received.try_iter().next();
+            record.is_some()
+        });
+        record.or_else(|| received.into_iter().next())
+    };
+    while let Some(first) = next() {
         shared.update(|client| {
             for (gpu, connection, arrival, content) in
                 iter::once(first).chain(received.try_iter().take(INTAKE_BATCH))

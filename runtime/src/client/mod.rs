@@ -2,6 +2,7 @@
 
 mod dial;
 mod ends;
+mod pool;
 mod process;
 mod redial;
 mod shared;
@@ -14,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use evenbeat_core::client::Usage;
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::terms::Terms;
@@ -96,6 +98,11 @@ impl Session {
     /// Why the session can do no more work, if it cannot.
     pub fn failure(&self) -> Option<Failure> {
         self.shared.client.lock().failure().cloned()
+    }
+
+    /// How long the session has run, and what it has asked of each GPU's lanes.
+    pub fn usage(&self) -> (Duration, Vec<Usage>) {
+        (self.links[0].clock.now(), self.shared.client.lock().usage())
     }
 
     /// Waits for the session's end. An error says why its link closed early.

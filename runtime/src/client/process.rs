@@ -3,14 +3,17 @@
 use std::io;
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
-use evenbeat_core::limits::{MESSAGE_BYTES, PROCESSES};
+use evenbeat_core::limits::{MESSAGE_BYTES, PIECE_BYTES, PROCESSES};
+use evenbeat_core::program::Request;
 use evenbeat_ipc::{Attachment, Consumer, Producer, wait_for_close};
 
+use super::pool::Pool;
 use super::shared::Shared;
-use super::sync::{UnixStream, linger};
+use super::sync::{A_MOMENT, UnixStream, linger};
 use crate::spawn;
 
 pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
@@ -37,18 +40,30 @@ fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Re
 }
 
 fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer) {
-    while let Ok(Some(Ok(request))) =
-        ring.peek(None).map(|message| message.map(|bytes| codec::decode(bytes)))
-    {
+    // Waking this thread would cost a program more than all the rest of a launch.
+    let patience = shared.terms.schedule.patience().max(A_MOMENT);
+    let mut pieces = Pool::new(PIECE_BYTES);
+    while let Ok(Some(message)) = ring.peek(None) {
+        let piece = Request::piece_in(message)
+            .map(|(gpu, bytes)| Ok(Request::Piece(gpu, pieces.copy(bytes))));
+        let Ok(request) = piece.unwrap_or_else(|| codec::decode(message)) else { return };
         ring.pop();
         shared.update(|client| client.request(process, request));
-        linger(&mut ring);
+        linger(patience, || ring.is_ready());
     }
 }
 
 fn write_notices(shared: &Shared, process: ProcessId, mut ring: Producer) {
     loop {
         let mut client = shared.client.lock();
+        if !client.has_notices() {
+            let seen = shared.signals.load(Ordering::Relaxed);
+            drop(client);
+            linger(shared.terms.schedule.patience(), || {
+                shared.signals.load(Ordering::Relaxed) != seen
+            });
+            client = shared.client.lock();
+        }
         let notice = loop {
             match client.notice(process) {
                 Some(notice) => break notice,

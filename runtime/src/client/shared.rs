@@ -1,5 +1,7 @@
 //! What the client's threads share, and how they wake each other.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use evenbeat_core::client::Client;
 use evenbeat_core::device::{DeviceInfo, GpuId};
 use evenbeat_core::failure::Failure;
@@ -14,6 +16,8 @@ pub(super) struct Shared {
     pub(super) client: Mutex<Client>,
     /// Signalled when the client may have notices.
     pub(super) notices: Condvar,
+    /// How often, for a thread that lingers before it sleeps.
+    pub(super) signals: AtomicU64,
     /// Signalled, in a mode without padding, when the client may have content for a record.
     pub(super) content: Option<Condvar>,
     outcome: Mutex<Option<Result<(), Failure>>>,
@@ -25,6 +29,7 @@ impl Shared {
         Self {
             client: Mutex::new(Client::new(&terms, gpus)),
             notices: Condvar::new(),
+            signals: AtomicU64::new(0),
             content: (!terms.mode.is_padded()).then(Condvar::new),
             outcome: Mutex::new(None),
             ended: Condvar::new(),
@@ -73,6 +78,7 @@ impl Shared {
 
     pub(super) fn wake(&self, client: &Client) {
         if client.has_notices() {
+            self.signals.fetch_add(1, Ordering::Relaxed);
             self.notices.notify_all();
         }
         if let Some(content) = &self.content {

@@ -15,6 +15,7 @@ use evenbeat_core::record::{HEAD_BYTES, Header};
 use super::{Link, PATIENCE, SILENCE, Sink, Source};
 use crate::cipher::HostCipher;
 use crate::clock::sharpen_sleeps;
+use crate::lateness;
 use crate::net::read_by;
 
 /// The two ends' clocks may differ by one part in this many.
@@ -88,7 +89,10 @@ impl Link {
             let verdict = self.ending.lock().decide(&flow, due);
             let record = sender.finish(due, header, verdict, record);
             self.clock.wait_until(due, SPIN.min(flow.stride() / 2));
-            let written = socket.write_all(record);
+            let (began, written) = (self.clock.now(), socket.write_all(record));
+            if flow.mode.is_padded() {
+                lateness::record(began.saturating_sub(due));
+            }
             if is_new {
                 source.sent();
             }

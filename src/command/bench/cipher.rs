@@ -5,7 +5,7 @@ use std::time::Duration;
 use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
 use anyhow::{Result, ensure};
 use evenbeat_core::device::{
-    Builtin, KEY_CELL_BYTES, Key, MAC_BYTES, Nonce, SCRATCH_BYTES, Tag, TagAt,
+    Builtin, KEY_CELL_BYTES, Key, MAC_BYTES, Nonce, Queue, SCRATCH_BYTES, Tag, TagAt,
 };
 use evenbeat_core::keys::Cipher;
 use evenbeat_core::self_test::time_cipher;
@@ -14,7 +14,8 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use super::native::{Native, QUEUE};
-use super::work::{Figure, Unit, timed};
+use super::table::{Figure, Unit};
+use super::work::timed;
 use crate::workload::Runner;
 
 const TRIALS: u32 = 200;
@@ -73,18 +74,22 @@ pub fn check(gpu: &Native) -> Result<u32> {
     Ok(TRIALS)
 }
 
-/// The time of a record on the whole GPU, beside that of the host's cipher on one core.
+/// The time of a record on the GPU, beside that of the host's cipher on one core. If the GPU has
+/// reserved units, it is the time on those, times their number.
 pub fn measure(gpu: &Native, len: u32) -> Result<Vec<(Figure, Duration)>> {
-    let ours = time_cipher(&mut **gpu.device(), QUEUE, len)?;
+    let (queue, units, place) = match gpu.info().reserved_units {
+        0 => (QUEUE, 1, "the whole GPU"),
+        units => (Queue::Pump(0), units, "each reserved unit"),
+    };
+    let ours = time_cipher(&mut **gpu.device(), queue, len)?;
     let (cipher, nonce, mut data) =
         (HostCipher::new(&Key(random())), random(), vec![1; len as usize]);
     let (mac, seal) = timed(|| Ok(cipher.seal(nonce, &[], &mut data)))?;
     let (intact, open) = timed(|| Ok(cipher.open(nonce, &[], &mut data, &mac)))?;
     ensure!(intact, "the host's cipher is wrong");
     let row = |verb, time, ours| {
-        let name =
-            format!("{verb} {}: one CPU core, and the whole GPU", bytesize::ByteSize(len.into()));
-        (Figure { name, time, unit: Unit::Bytes(len.into()) }, ours)
+        let name = format!("{verb} {}: one CPU core, and {place}", bytesize::ByteSize(len.into()));
+        (Figure { name, time, unit: Unit::Bytes(len.into()) }, ours * units)
     };
     Ok(vec![row("seal", seal, ours.seal), row("open", open, ours.open)])
 }

@@ -1,4 +1,4 @@
-//! The whole GPU, straight through its back end, with no session in between.
+//! A GPU, straight through its back end, with no session in between.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
@@ -36,10 +36,15 @@ pub struct NativeBuffer {
 }
 
 impl Native {
+    /// The whole GPU.
     pub fn open(gpu: &GpuArgs) -> Result<Self> {
+        Self::reserving(gpu, Some(0))
+    }
+
+    pub fn reserving(gpu: &GpuArgs, reserved_units: Option<u32>) -> Result<Self> {
         let setup = Setup {
             gpu: Default::default(),
-            reserved_units: Some(0),
+            reserved_units,
             host_buffers: vec![BOUNCE_BYTES; 2],
             fences: 1,
             ..Setup::default()
@@ -57,12 +62,8 @@ impl Native {
         })
     }
 
-    pub fn name(&self) -> &str {
-        &self.info.name
-    }
-
-    pub fn memory_bytes(&self) -> u64 {
-        self.info.arena.len
+    pub fn info(&self) -> &DeviceInfo {
+        &self.info
     }
 
     pub fn device(&self) -> RefMut<'_, Box<dyn Device>> {
@@ -118,20 +119,23 @@ impl Runner for Native {
         Ok(buffer)
     }
 
-    fn download<T: Pod>(&self, buffer: &NativeBuffer) -> Result<Vec<T>> {
-        let (mut values, mut device) =
-            (vec![T::zeroed(); buffer.bytes / size_of::<T>()], self.device());
+    fn len<T: Pod>(buffer: &NativeBuffer) -> usize {
+        buffer.bytes / size_of::<T>()
+    }
+
+    fn read<T: Pod>(&self, buffer: &NativeBuffer, values: &mut [T]) -> Result<()> {
+        let mut device = self.device();
         let mut dmas = (0..buffer.bytes.div_ceil(BOUNCE_BYTES))
             .map(|index| buffer.dma(Direction::Down, index));
         dmas.next().map_or(Ok(()), |first| device.dma(QUEUE, first))?;
         for (index, part) in
-            bytemuck::cast_slice_mut::<T, u8>(&mut values).chunks_mut(BOUNCE_BYTES).enumerate()
+            bytemuck::cast_slice_mut::<T, u8>(values).chunks_mut(BOUNCE_BYTES).enumerate()
         {
             self.wait(&mut **device)?;
             dmas.next().map_or(Ok(()), |next| device.dma(QUEUE, next))?;
             part.copy_from_slice(&device.host_buffer(HostBuffer(index as u32 % 2))[..part.len()]);
         }
-        Ok(values)
+        Ok(())
     }
 
     fn launch(&self, name: &str, blocks: u32, threads: u32, args: &[&dyn Arg]) -> Result<()> {

@@ -1,0 +1,20 @@
+//! What a program has asked of each lane. It is told to the user, and never sent.
+
+/// The use of one GPU's lanes so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Bytes of commands and code that have been sent.
+    pub command_bytes: u64,
+    /// Places in batches that the enqueued work needs, without those for reports of progress.
+    pub launches: u64,
+    /// Bytes of data that have been sent.
+    pub up_bytes: u64,
+    /// Bytes of data that have been received.
+    pub down_bytes: u64,
+    /// Records of commands that were cover because their window was full.
+    pub commands_shut: u64,
+    /// The same for data up.
+    pub up_shut: u64,
+    /// How often a download has ended with no other behind it: roughly, the waits for a result.
+    pub waits: u64,
+}
