@@ -1,6 +1,6 @@
 """A language model that answers one prompt for each run of this program, for `evenbeat audit`.
 
-    evenbeat audit --input '4:one secret' --input '8:and quite another' -- python3 -S ask_a_model.py {}
+    evenbeat audit --input '4:one secret' --input '8:and another' -- python3 -S ask_a_model.py {}
 
 The input is the number of tokens to write, and the prompt. Starting PyTorch takes far longer than a
 trial should, so the first run in a session starts a process that keeps the model, as a service

@@ -1,5 +1,6 @@
 """Deterministic GPU work whose results must be the same natively and under `evenbeat run`.
 
+Commands:
     checks.py run FOLDER [CHECK...]     saves each check's results there
     checks.py compare FOLDER FOLDER     compares two runs: bit for bit, or with --close
 """
@@ -133,8 +134,8 @@ def graph():
 
 @check
 def triton_kernels():
-    from triton.tools.tensor_descriptor import TensorDescriptor
     from kernels_in_triton import softmax, transpose
+    from triton.tools.tensor_descriptor import TensorDescriptor
 
     rows, result = noise(256, 1000), torch.empty(256, 1000, device="cuda")
     softmax[(256,)](result, rows, 1000, BLOCK=1024)
@@ -219,7 +220,11 @@ def run(folder, names):
         print(f"{name}: ran in {time.perf_counter() - start:.1f} s", flush=True)
     if "EVENBEAT_SESSION" in os.environ:
         maps = Path("/proc/self/maps").read_text().splitlines()
-        real = [it for it in maps if "/dev/nvidia" in it or ("libcuda.so" in it and "evenbeat" not in it)]
+        real = [
+            it
+            for it in maps
+            if "/dev/nvidia" in it or ("libcuda.so" in it and "evenbeat" not in it)
+        ]
         assert not real, f"NVIDIA's driver is in the process: {real[0]}"
     return True
 
@@ -243,7 +248,8 @@ def compare(folders, close):
         ours, theirs = map(torch.load, files)
         worst, key = max((error(ours[key], theirs[key]), key) for key in theirs)
         good = worst <= (TOLERANCE if close else 0)
-        print(f"{name}: " + (f"off by {worst:.1e} in {key}" if worst else "equal") + ("" if good else ", WRONG"))
+        found = f"off by {worst:.1e} in {key}" if worst else "equal"
+        print(f"{name}: {found}" + ("" if good else ", WRONG"))
         passed &= good
     return passed
 
