@@ -159,3 +159,139 @@ fn put_tile(map: &mut Map, sides: &[u32], steps: &[u32]) -> Result<(u32, u64)> {
     }
     Ok((sides[0], sides.iter().zip(steps).map(|(side, step)| u64::from(side / step)).product()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FLOAT16: u32 = 6;
+    const INT32: u32 = 3;
+
+    /// A call's arguments. It makes a column's map if there are `pixels`, of `sides[0]` channels.
+    #[derive(Clone, Debug)]
+    struct Call {
+        data_type: u32,
+        rank: u32,
+        address: usize,
+        sizes: [u64; 5],
+        strides: [u64; 4],
+        steps: [u32; 5],
+        options: [u32; 4],
+        sides: [u32; 5],
+        corners: [[i32; 3]; 2],
+        pixels: Option<u32>,
+    }
+
+    type Change = fn(&mut Call);
+
+    const TILE: Call = Call {
+        data_type: FLOAT16,
+        rank: 5,
+        address: 0x0123_4567_89ab_cde0,
+        sizes: [0x100, 0x201, 0x302, 0x403, 1 << 32],
+        strides: [0x10_0000_0200, 0x20_0000_4000, 0x30_0008_0000, 0xf0_0100_0000],
+        steps: [1, 2, 3, 4, 8],
+        options: [0, 3, 2, 1],
+        sides: [64, 4, 9, 16, 40],
+        corners: [[0; 3]; 2],
+        pixels: None,
+    };
+    const COLUMN: Call =
+        Call { rank: 4, corners: [[-1, -128, 0], [2, 127, 0]], pixels: Some(1024), ..TILE };
+
+    impl Call {
+        fn with(mut self, change: Change) -> Self {
+            change(&mut self);
+            self
+        }
+
+        fn encode(&self) -> Result<Map> {
+            fn array<T>(values: &[T]) -> In<T> {
+                In::at(Ptr::of(values.as_ptr()))
+            }
+            let &Self { data_type, rank, address, options, .. } = self;
+            let (sizes, strides) = (array(&self.sizes), array(&self.strides));
+            let (address, steps) = (Ptr(address), array(&self.steps));
+            let corners = self.corners.each_ref().map(|corner| array(corner));
+            let part = match self.pixels {
+                Some(pixels) => Part::Column(corners, self.sides[0], pixels),
+                None => Part::Tile(array(&self.sides)),
+            };
+            Tensor { data_type, rank, address, sizes, strides, steps, options }.encode(&part)
+        }
+    }
+
+    #[test]
+    fn each_field_of_a_tile_has_its_place() {
+        let mut wanted = [0; 32];
+        wanted[..3].copy_from_slice(&[0x89ab_cde0, 0x0123_4567, 0x4_e340]);
+        wanted[3..8].copy_from_slice(&[0x20, 0x400, 0x8000, 0x10_0000, 0xf321]);
+        wanted[8..13].copy_from_slice(&[0xff, 0x200, 0x301, 0x402, u32::MAX]);
+        wanted[13..15].copy_from_slice(&[63 << 24 | 0o73210, 0x270f_0803]);
+        (wanted[16], wanted[18]) = (64 * 2 * 3 * 4 * 5 * 2, 1024);
+        assert_eq!(TILE.encode(), Ok(wanted));
+
+        let word = |change: Change, at: usize| TILE.with(change).encode().unwrap()[at];
+        assert_eq!(word(|it| it.options = [2, 0, 0, 0], 2), 0x1340);
+        assert_eq!(word(|it| it.options = [0; 4], 18), 16);
+        assert_eq!(word(|it| (it.data_type, it.options) = (FIRST_TF32, [0; 4]), 2), 0x1_03c0);
+        assert_eq!([2, 3, 9, 14].map(|at| word(|it| it.rank = 1, at)), [0x4_e300, 0, 0, 0]);
+    }
+
+    #[test]
+    fn a_columns_corners_share_their_bits() {
+        let map = COLUMN.encode().unwrap();
+        assert_eq!(map[2], 0x4_e331);
+        assert_eq!(map[13..17], [63 << 24 | 0o3210, 0x7f02_80ff, 1023, 64 * 1024 * 2]);
+
+        let corners = |change| COLUMN.with(change).encode().unwrap()[14];
+        assert_eq!(corners(|it| it.rank = 3), 0x0002_ffff);
+        let five: Change = |it| (it.rank, it.corners) = (5, [[-1, 0, -16], [1, 15, 2]]);
+        assert_eq!(corners(five), (1 | 15 << 5 | 2 << 10) << 16 | 31 | 16 << 10);
+    }
+
+    #[test]
+    fn each_limit_holds_and_one_past_it_is_refused() {
+        let plain = TILE.with(|it| (it.options, it.sides) = ([0; 4], [8; 5]));
+        let column = COLUMN.with(|it| (it.options, it.sides[0]) = ([0; 4], 8));
+        let limits: &[(&Call, Change, Change)] = &[
+            (&plain, |it| it.data_type = 12, |it| it.data_type = 13),
+            (&plain, |it| it.rank = 1, |it| it.rank = 0),
+            (&plain, |it| it.rank = 5, |it| it.rank = 6),
+            (&plain, |it| (it.rank, it.options[0]) = (3, 1), |it| it.rank = 2),
+            (&plain, |it| it.address = 16, |it| it.address = 8),
+            (&plain, |it| it.address = (1 << 57) - 16, |it| it.address = 1 << 57),
+            (&plain, |it| it.options[0] = 2, |it| it.address += 16),
+            (&plain, |it| it.options[0] = 2, |it| it.strides[3] += 16),
+            (&plain, |it| it.strides[0] = 16, |it| it.strides[0] = 8),
+            (&plain, |it| it.strides[3] = (1 << 40) - 16, |it| it.strides[3] = 1 << 40),
+            (&plain, |it| it.sizes[4] = 1, |it| it.sizes[4] = 0),
+            (&plain, |it| it.sizes[0] = 1 << 32, |it| it.sizes[0] += 1),
+            (&plain, |it| it.steps[4] = 1, |it| it.steps[4] = 0),
+            (&plain, |it| it.steps[4] = 8, |it| it.steps[4] = 9),
+            (&plain, |it| it.sides[4] = 1, |it| it.sides[4] = 0),
+            (&plain, |it| it.sides[4] = 256, |it| it.sides[4] = 257),
+            (&plain, |it| it.sides[0] = 16, |it| it.sides[0] = 12),
+            (&plain, |it| it.sides = [256, 4, 3, 228, 32], |it| it.sides[3] += 4),
+            (&plain, |it| it.options[0] = 2, |it| it.options[0] = 3),
+            (&plain, |it| it.options[1] = 3, |it| it.options[1] = 4),
+            (&plain, |it| it.options[2] = 3, |it| it.options[2] = 4),
+            (&plain, |it| it.options[3] = 1, |it| it.options[3] = 2),
+            (&plain, |it| it.options[3] = 1, |it| it.data_type = INT32),
+            (&plain, |it| (it.options[1], it.sides[0]) = (1, 16), |it| it.sides[0] = 24),
+            (&column, |it| it.rank = 3, |it| it.rank = 2),
+            (&column, |it| it.pixels = Some(1), |it| it.pixels = Some(0)),
+            (&column, |it| it.pixels = Some(1024), |it| it.pixels = Some(1025)),
+            (&column, |it| (it.pixels, it.sides[0]) = (Some(1), 256), |it| it.sides[0] = 264),
+            (&column, |it| it.corners[0][1] = -128, |it| it.corners[0][1] = -129),
+            (&column, |it| it.corners[1][1] = 127, |it| it.corners[1][1] = 128),
+            (&column, |it| (it.sizes[1], it.corners[1][0]) = (2, -2), |it| it.sizes[1] = 1),
+        ];
+        for &(call, reach, pass) in limits {
+            let at_limit = call.clone().with(reach);
+            assert!(at_limit.encode().is_ok(), "{at_limit:?}");
+            let past = at_limit.with(pass);
+            assert_eq!(past.encode(), Err(Error::InvalidValue), "{past:?}");
+        }
+    }
+}
