@@ -87,14 +87,22 @@ fn work_crosses_between_two_gpus() {
 
 #[test]
 fn hip_visible_devices_chooses_among_the_sessions_gpus() {
-    let mut command = in_session_with(&["--gpus", "2"], &*CALLS);
-    command.env("HIP_VISIBLE_DEVICES", "1").env("CUDA_VISIBLE_DEVICES", "0,1");
+    let mut command = in_session_with(&["--gpus", "2"], "env");
+    command.args(["HIP_VISIBLE_DEVICES=1", "CUDA_VISIBLE_DEVICES=0,1"]).arg(&*CALLS);
     let ran =
         Ran::of(command.args(["launches", "events", "stream_ordered_allocation"])).succeeded();
     assert!(ran.out.contains("== events"));
-    let mut command = in_session_with(&["--gpus", "2"], &*CALLS);
-    let ran = Ran::of(command.env("CUDA_VISIBLE_DEVICES", "1").arg("devices")).succeeded();
+    let mut command = in_session_with(&["--gpus", "2"], "env");
+    let ran =
+        Ran::of(command.arg("CUDA_VISIBLE_DEVICES=1").arg(&*CALLS).arg("devices")).succeeded();
     assert!(ran.out.contains("count: 1\n"), "{ran:#?}");
+}
+
+#[test]
+fn a_variable_that_chose_the_own_servers_cards_hides_none_of_them() {
+    let mut command = in_session_with(&["--gpus", "2"], &*CALLS);
+    let ran = Ran::of(command.env("HIP_VISIBLE_DEVICES", "3,2").arg("devices")).succeeded();
+    assert!(ran.out.contains("count: 2\n"), "{ran:#?}");
 }
 
 #[test]

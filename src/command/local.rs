@@ -1,6 +1,7 @@
 //! A server of this process's own, on loopback, with keys that last as long as it does.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use evenbeat::{Mode, PublicKey, SecretKey};
@@ -9,6 +10,7 @@ use evenbeat_runtime::server::{Config, Monitor, Server};
 use super::backend::GpuArgs;
 
 pub const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
+const VISIBLE_DEVICES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
 
 /// Dropping it waits until its workers have cleared the GPU.
 pub struct LocalServer {
@@ -44,5 +46,16 @@ impl LocalServer {
 impl Drop for LocalServer {
     fn drop(&mut self) {
         self.monitor.wait_until_idle();
+    }
+}
+
+/// Lets a program see all the GPUs of a server that was started in this environment.
+///
+/// That server's driver has applied these variables, and the guest library would apply them again to
+/// what was left. They are changed and not removed, since programs read them too.
+pub fn show_all_gpus(program: &mut Command, gpus: u8) {
+    let all = (0..gpus).map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(",");
+    for name in VISIBLE_DEVICES.into_iter().filter(|name| std::env::var_os(name).is_some()) {
+        program.env(name, &all);
     }
 }

@@ -16,6 +16,8 @@ use evenbeat_runtime::{HandshakeError, load_schedule};
 
 use super::config::{Config, Entry};
 
+const DEFAULT_GPUS: u8 = 1;
+
 #[derive(clap::Args)]
 pub struct RouteArgs {
     /// A name from the config file, or the HOST:PORT of a server or relay; repeat it for more
@@ -61,13 +63,19 @@ impl RouteArgs {
         }
     }
 
+    /// The number of GPUs, if no server is named.
+    pub fn local_gpus(&self) -> Option<u8> {
+        self.server.is_empty().then_some(self.gpus.unwrap_or(DEFAULT_GPUS))
+    }
+
     pub fn resolve(&self, grace: Option<Duration>) -> Result<Route> {
         let entries = self.entries()?;
         let schedule = agreed("schedule", &self.schedule, &entries, |entry| &entry.schedule)?;
         let schedule = schedule.unwrap_or(PRESETS[0].0.into());
         let terms = Terms {
             schedule: load_schedule(&schedule).map_err(anyhow::Error::msg)?,
-            gpus: agreed("gpus", &self.gpus, &entries, |entry| &entry.gpus)?.unwrap_or(1),
+            gpus: agreed("gpus", &self.gpus, &entries, |entry| &entry.gpus)?
+                .unwrap_or(DEFAULT_GPUS),
             grace: agreed("grace", &grace, &entries, |entry| &entry.grace)?.unwrap_or(GRACE),
             ..Terms::default()
         };

@@ -17,6 +17,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::hold::{Args, Order, READY};
+use super::local::show_all_gpus;
 
 /// The exit statuses that are not the program's, as `env` has them.
 pub const FAILED: u8 = 125;
@@ -40,6 +41,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     let mut command = Command::new(&args.program[0]);
     command.args(&args.program[1..]).env(SESSION_VARIABLE, name);
+    if let Some(gpus) = args.route.local_gpus() {
+        show_all_gpus(&mut command, gpus);
+    }
     let library = crate::guest_library::inject(&mut command)?;
     let mut child = match command.spawn() {
         Ok(child) => child,

@@ -2,11 +2,11 @@
 
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
-use crate::harness::{Running, built, evenbeat, outcome, run_locally};
+use crate::harness::{Running, Server, built, evenbeat, outcome, run_locally};
 
 #[test]
 fn streams_arguments_and_the_exit_status_are_the_programs() {
@@ -106,7 +106,7 @@ fn bad_input_is_named() {
     outcome(&mut run_locally(&["--mode", "safe", "--", "true"])).expect(2, "the modes are");
     outcome(&mut evenbeat(&["run", "--server", "127.0.0.1:1", "--", "true"]))
         .expect(2, "--server-key");
-    outcome(&mut std::process::Command::new(built("examples/graph")))
+    outcome(&mut Command::new(built("examples/graph")))
         .expect(1, "start this program with `evenbeat run`");
 }
 
@@ -120,4 +120,17 @@ fn a_missing_gpu_is_a_clear_error() {
                 .expect(125, vendor);
         assert_eq!(run.stdout, "");
     }
+}
+
+#[test]
+fn visible_devices_choose_an_own_servers_cards_or_else_the_sessions_gpus() {
+    let script = ["--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES ${HIP_VISIBLE_DEVICES-unset}"];
+    let seen = |command: &mut Command| {
+        command.env("CUDA_VISIBLE_DEVICES", "3,2").env_remove("HIP_VISIBLE_DEVICES");
+        outcome(command.args(script)).expect(0, "").stdout
+    };
+    assert_eq!(seen(&mut evenbeat(&["run", "--backend", "sim"])), "0 unset\n");
+    assert_eq!(seen(&mut evenbeat(&["run", "--backend", "sim", "--gpus", "2"])), "0,1 unset\n");
+    let server = Server::start(&[]);
+    assert_eq!(seen(&mut server.run(&server.address, &[])), "3,2 unset\n");
 }

@@ -26,7 +26,7 @@ use super::program::Program;
 use super::recorder::{self, now};
 use super::{Subject, tap};
 use crate::command::backend::GpuArgs;
-use crate::command::local::LOOPBACK;
+use crate::command::local::{LOOPBACK, show_all_gpus};
 use crate::guest_library::{self, Guard};
 
 const RECORDINGS: [&str; 2] = ["wire", "bus"];
@@ -148,6 +148,7 @@ impl<'a> Runner<'a> {
             }
             Subject::Program(program) => {
                 let (door, mut base) = (Door::open(session.clone())?, Box::new(Command::new("")));
+                show_all_gpus(&mut base, 1);
                 let library = guest_library::inject(base.env(SESSION_VARIABLE, &door.name))?;
                 Ok(Self::Program { program, base, _door: door, _library: library })
             }
