@@ -194,17 +194,9 @@ impl Gpu for Session {
     fn launch(&mut self, kernel: &str, threads: u32, args: &[u64]) -> Result<(), Error> {
         let (module, info) = self.module.as_ref().ok_or("no code is loaded")?;
         let kernel = info.kernels.iter().position(|info| info.name == kernel);
-        let launch = Launch {
-            module: *module,
-            kernel: kernel.ok_or("there is no such kernel")? as u32,
-            args: bytemuck::cast_slice(args).to_vec().into(),
-            grid: [self.blocks, 1, 1],
-            block: [threads, 1, 1],
-            cooperative: false,
-            shared_bytes: 0,
-            short_by: [0; 3],
-            cluster: [0; 3],
-        };
+        let kernel = kernel.ok_or("there is no such kernel")? as u32;
+        let args = bytemuck::cast_slice(args).to_vec().into();
+        let launch = Launch::plain(*module, kernel, [self.blocks, 1, 1], [threads, 1, 1], args);
         self.world.enqueue(self.stream, Op::Gpu(GpuOp::Launch(launch)));
         Ok(())
     }

@@ -32,17 +32,7 @@ impl Probe {
             let size = param.size as usize;
             args[param.offset as usize..][..size].copy_from_slice(&value.to_le_bytes()[..size]);
         }
-        Launch {
-            module: self.id,
-            kernel: kernel as u32,
-            grid: [1; 3],
-            block: [1; 3],
-            short_by: [0; 3],
-            cluster: [0; 3],
-            shared_bytes: 0,
-            cooperative: false,
-            args: args.into(),
-        }
+        Launch::plain(self.id, kernel as u32, [1; 3], [1; 3], args.into())
     }
 
     pub(crate) fn kernel(&self, name: &str) -> (usize, &KernelInfo) {

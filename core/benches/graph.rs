@@ -9,17 +9,8 @@ use evenbeat_core::program::GpuOp;
 use evenbeat_core::script::Draft;
 
 fn instantiate(criterion: &mut Criterion) {
-    let launch = GpuOp::Launch(Launch {
-        module: ModuleId(0),
-        kernel: 0,
-        grid: [64, 1, 1],
-        block: [256, 1, 1],
-        short_by: [0; 3],
-        cluster: [0; 3],
-        shared_bytes: 0,
-        cooperative: false,
-        args: vec![0; 32].into(),
-    });
+    let launch =
+        GpuOp::Launch(Launch::plain(ModuleId(0), 0, [64, 1, 1], [256, 1, 1], vec![0; 32].into()));
     let mut group = criterion.benchmark_group("instantiate");
     // Each node waits for those that are these many places before it.
     for (name, reaches) in [("chain", &[1][..]), ("mesh", &[7, 8, 9])] {

@@ -48,19 +48,8 @@ fn start_kernels(arch: Arch, image: &[u8]) -> bool {
     let queues = (0..QUEUES as u8).map(Queue::Program);
     for ((kernel, info), queue) in (0..).zip(info.kernels).zip(queues) {
         let args = address.into_iter().cycle().take(info.argument_bytes()).collect();
-        let (grid, block, short_by, shared_bytes) = ([1; 3], [2, 1, 1], [0; 3], 16);
-        let (cooperative, cluster) = (kernel % 2 == 1, [0; 3]);
-        let launch = Launch {
-            module,
-            kernel,
-            grid,
-            block,
-            short_by,
-            cluster,
-            shared_bytes,
-            cooperative,
-            args,
-        };
+        let plain = Launch::plain(module, kernel, [1; 3], [2, 1, 1], args);
+        let launch = Launch { shared_bytes: 16, cooperative: kernel % 2 == 1, ..plain };
         let _ = gpu.launch(queue, &launch);
     }
     // Any load has ended by the first of these times.

@@ -89,19 +89,7 @@ impl Program {
         let args = values.iter().zip([1, 8, 2, 4]).map(|(value, len)| &value[..len]);
         let places = (0..).zip(&info.kernels).find(|(_, kernel)| kernel.name == "probe_places");
         let launch = places.and_then(|(kernel, info)| {
-            let (grid, block, short_by, args) = ([1; 3], [1; 3], [0; 3], info.pack(args).ok()?);
-            let (cluster, shared_bytes, cooperative, args) = ([0; 3], 0, false, args.into());
-            Some(Launch {
-                module,
-                kernel,
-                grid,
-                block,
-                short_by,
-                cluster,
-                shared_bytes,
-                cooperative,
-                args,
-            })
+            Some(Launch::plain(module, kernel, [1; 3], [1; 3], info.pack(args).ok()?.into()))
         });
         let first = [
             Op::Upload { transfer: TransferId(1), to: line(0, 1100), after_downloads: false },

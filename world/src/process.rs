@@ -148,19 +148,7 @@ impl World {
         let words: Vec<_> = values.iter().map(|value| value.to_le_bytes()).collect();
         let args = info
             .pack(words.iter().zip(&info.params).map(|(word, param)| &word[..param.size as usize]));
-        let (grid, block, args) = ([1; 3], [threads, 1, 1], args.unwrap().into());
-        let launch = Launch {
-            module: *module,
-            kernel,
-            grid,
-            block,
-            short_by: [0; 3],
-            cluster: [0; 3],
-            shared_bytes: 0,
-            cooperative: false,
-            args,
-        };
-        GpuOp::Launch(launch)
+        GpuOp::Launch(Launch::plain(*module, kernel, [1; 3], [threads, 1, 1], args.unwrap().into()))
     }
 
     /// Keeps a stream busy until the word at the returned place is not zero.

@@ -41,17 +41,9 @@ impl Rig {
     }
 
     pub fn kernel(&self, name: &str, blocks: u32, threads: u32, args: &[u64]) -> Launch {
-        Launch {
-            module: ModuleId(0),
-            kernel: self.module.kernels.iter().position(|k| k.name == name).unwrap() as u32,
-            grid: [blocks, 1, 1],
-            block: [threads, 1, 1],
-            short_by: [0; 3],
-            cluster: [0; 3],
-            shared_bytes: 0,
-            cooperative: false,
-            args: args.iter().flat_map(|arg| arg.to_le_bytes()).collect(),
-        }
+        let kernel = self.module.kernels.iter().position(|k| k.name == name).unwrap() as u32;
+        let args = args.iter().flat_map(|arg| arg.to_le_bytes()).collect();
+        Launch::plain(ModuleId(0), kernel, [blocks, 1, 1], [threads, 1, 1], args)
     }
 
     /// Gives the time that it took.

@@ -219,6 +219,18 @@ pub enum BadLaunch {
 }
 
 impl Launch {
+    /// A launch of whole blocks that are independent, and have no more shared memory.
+    pub fn plain(
+        module: ModuleId,
+        kernel: u32,
+        grid: [u32; 3],
+        block: [u32; 3],
+        args: Bytes,
+    ) -> Self {
+        let (short_by, cluster, shared_bytes, cooperative) = Default::default();
+        Self { module, kernel, grid, block, short_by, cluster, shared_bytes, cooperative, args }
+    }
+
     /// Checks this launch against the limits of a GPU and of its kernel.
     pub fn check(&self, gpu: &DeviceInfo, kernel: &KernelInfo) -> Result<(), BadLaunch> {
         let within =
