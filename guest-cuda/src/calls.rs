@@ -466,8 +466,8 @@ calls! {
             = graphs::memory::device_set_graph_mem_attribute;
         cuDeviceGraphMemTrim(device) 11040 = graphs::memory::device_graph_mem_trim;
 
-        cuGraphInstantiate(instance, graph, bad_node, log, room) 10000 = graph::instantiate;
-        cuGraphInstantiate_v2(instance, graph, bad_node, log, room) 11000 = graph::instantiate;
+        cuGraphInstantiate(instance, graph, bad_node, log, room) 10000 = instance::instantiate;
+        cuGraphInstantiate_v2(instance, graph, bad_node, log, room) 11000 = instance::instantiate;
         cuGraphInstantiateWithFlags(instance, graph, flags) 11040 = instance::instantiate_with_flags;
         cuGraphInstantiateWithParams(instance, graph, params) 12000 ptsz = graph::instantiate_with_params;
         cuGraphExecGetFlags(instance, flags) 12000 = instance::get_flags;

@@ -149,6 +149,7 @@ calls! {
     hipStreamUpdateCaptureDependencies(stream, nodes, count, alone)
         = capture::update_capture_dependencies;
 
+    hipGraphInstantiate(instance, graph, bad_node, log, room) = instance::instantiate;
     hipGraphInstantiateWithFlags(instance, graph, flags) = instance::instantiate_with_flags;
     hipGraphExecGetFlags(instance, flags) = instance::get_flags;
     hipGraphExecDestroy(instance) = instance::destroy;

@@ -43,6 +43,20 @@ impl Runtime {
     }
 }
 
+/// It has nothing to add to its error code, so it leaves its other results empty.
+pub fn instantiate(
+    rt: &Runtime,
+    instance: Out<Handle>,
+    graph: Handle,
+    bad_node: Out<Handle>,
+    log: Out<u8>,
+    room: usize,
+) -> Result {
+    bad_node.offer(Handle::NULL);
+    let _ = log.set_text("", room);
+    instantiate_with_flags(rt, instance, graph, 0)
+}
+
 pub fn instantiate_with_flags(
     rt: &Runtime,
     instance: Out<Handle>,

@@ -97,20 +97,6 @@ pub fn get_capture_info(
     Ok(())
 }
 
-/// It has nothing to add to its error code, so it leaves its other results empty.
-pub fn instantiate(
-    rt: &Runtime,
-    instance: Out<Handle>,
-    graph: Handle,
-    bad_node: Out<Handle>,
-    log: Out<u8>,
-    room: usize,
-) -> Result {
-    bad_node.offer(Handle::NULL);
-    let _ = log.set_text("", room);
-    instance::instantiate_with_flags(rt, instance, graph, 0)
-}
-
 pub fn instantiate_with_params(
     rt: &'static Runtime,
     instance: Out<Handle>,

@@ -1,4 +1,4 @@
-//! The ways to instantiate a graph that have HIP's own arguments.
+//! The way to instantiate a graph that has HIP's own arguments.
 
 use evenbeat_guest_calls::ffi::{Handle, Out};
 use evenbeat_guest_calls::graph::instance;
@@ -13,20 +13,6 @@ struct Params {
     flags: u64,
     result: u32,
     upload_stream: Handle,
-}
-
-/// It has nothing to add to its error code, so it leaves its other results empty.
-#[unsafe(no_mangle)]
-extern "C" fn hipGraphInstantiate(
-    instance: Out<Handle>,
-    graph: Handle,
-    bad_node: Out<Handle>,
-    log: Out<u8>,
-    room: usize,
-) -> Status {
-    bad_node.offer(Handle::NULL);
-    let _ = log.set_text("", room);
-    api(|rt| instance::instantiate_with_flags(rt, instance, graph, 0))
 }
 
 #[unsafe(no_mangle)]
