@@ -20,8 +20,8 @@ use crate::launch::Config;
 use crate::lookup::Symbol;
 use crate::undocumented::tensor_map::{self, Part, Tensor};
 use crate::{
-    context, copy, device, function, graph, launch, library, lookup, memory, occupancy, runtime,
-    status, stream, undocumented,
+    context, copy, device, function, graph, launch, library, limits, lookup, memory, occupancy,
+    runtime, status, stream, undocumented,
 };
 
 /// Each group is headed by the function of [`entry`](crate::entry) that its calls go through.
@@ -115,8 +115,8 @@ calls! {
         cuCtxGetApiVersion(context, version) 3020 = context::get_api_version;
         cuCtxGetFlags(flags) 7000 = context::get_flags;
         cuCtxSetFlags(flags) 12010 = context::set_flags;
-        cuCtxGetLimit(value, limit) 3010 = context::get_limit;
-        cuCtxSetLimit(limit, value) 3010 = context::set_limit;
+        cuCtxGetLimit(value, limit) 3010 = limits::get;
+        cuCtxSetLimit(limit, value) 3010 = limits::set;
         cuCtxGetCacheConfig(preference) 3020 = context::get_cache_preference;
         cuCtxSetCacheConfig(preference) 3020 = context::set_cache_preference;
         cuCtxGetStreamPriorityRange(lowest, highest) 5050 = streams::device_get_stream_priority_range;

@@ -22,15 +22,6 @@ const MAP_HOST: u32 = 0x8;
 const FLAGS: u32 = 0xff;
 const API_VERSION: u32 = 3020;
 
-const STACK_SIZE: usize = 0;
-const MALLOC_HEAP_SIZE: usize = 2;
-const DEV_RUNTIME_PENDING_LAUNCH_COUNT: usize = 4;
-const SHMEM_SIZE: usize = 7;
-/// What the server's driver has for each `CUlimit`. The depth of syncs has none, and shared memory
-/// depends on the GPU.
-const LIMITS: [Option<u64>; 9] =
-    [Some(1024), Some(1 << 20), Some(8 << 20), None, Some(2048), Some(64), Some(0), None, Some(0)];
-
 static EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
@@ -53,7 +44,7 @@ pub struct Context {
     id: u64,
     /// Those of a primary context are its GPU's, since they can be set before it is active.
     flags: u32,
-    limits: BTreeMap<usize, u64>,
+    pub limits: BTreeMap<usize, u64>,
     /// What goes with it, unless it is primary: allocations with their buffers' numbers.
     allocations: HashMap<Ptr, u64>,
     pub storage: Storage,
@@ -319,26 +310,6 @@ pub fn synchronize(rt: &Runtime, context: Handle) -> Result {
     rt.synchronize(rt.gpu_of(context)?)
 }
 
-pub fn get_limit(rt: &Runtime, value: Out<u64>, limit: u32) -> Result {
-    let limit = limit as usize;
-    if limit == SHMEM_SIZE {
-        return value.set(rt.process.gpu(rt.context()?).block_shared_bytes.into());
-    }
-    let given = rt.with_context(current(), |it| it.limits.get(&limit).copied())?;
-    value.set(given.map_or_else(|| default_limit(limit), Ok)?)
-}
-
-/// The server's limits are fixed. The others are hints, or about text that is dropped anyway.
-pub fn set_limit(rt: &Runtime, limit: u32, value: u64) -> Result {
-    let limit = limit as usize;
-    let is_fixed =
-        [STACK_SIZE, MALLOC_HEAP_SIZE, DEV_RUNTIME_PENDING_LAUNCH_COUNT].contains(&limit);
-    if value > default_limit(limit)? && is_fixed {
-        return Err(refuse_call("with a larger stack, heap or number of pending launches"));
-    }
-    rt.with_context(current(), |it| _ = it.limits.insert(limit, value))
-}
-
 pub fn get_cache_preference(rt: &Runtime, preference: Out<u32>) -> Result {
     preference.set(rt.contexts.cache_preference.load(Ordering::Relaxed))
 }
@@ -347,10 +318,6 @@ pub fn get_cache_preference(rt: &Runtime, preference: Out<u32>) -> Result {
 pub fn set_cache_preference(rt: &Runtime, preference: u32) -> Result {
     require(preference <= 3)
         .map(|()| rt.contexts.cache_preference.store(preference, Ordering::Relaxed))
-}
-
-fn default_limit(limit: usize) -> Result<u64> {
-    LIMITS.get(limit).ok_or(Error::InvalidValue)?.ok_or(Error::UnsupportedLimit)
 }
 
 fn check_flags(flags: u32) -> Result {

@@ -16,6 +16,7 @@ mod graph;
 mod image;
 mod launch;
 mod library;
+mod limits;
 mod lookup;
 mod memory;
 mod nvml;
