@@ -147,7 +147,7 @@ impl Cursor<'_> {
     }
 
     /// Replaces a number of 4 or 8 bytes, and gives the old one. The host may share the word.
-    pub fn update_atomically(
+    pub(crate) fn update_atomically(
         &mut self,
         addr: u64,
         wide: bool,

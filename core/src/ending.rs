@@ -12,7 +12,7 @@ use crate::terms::{Beat, Connection, Flow, Terms};
 ///
 /// It never says so earlier. If it did, an attacker could hold records back and see from the
 /// server's stopping whether the program had ended before he began.
-pub const NOTICE: Duration = Duration::from_millis(200);
+const NOTICE: Duration = Duration::from_millis(200);
 
 /// What one end knows of when the session ends. All its flows share it, so they end together.
 #[derive(Debug)]

@@ -34,15 +34,15 @@ pub fn step_from(time: Duration) -> Duration {
     ladder().find(|&step| step >= time).unwrap_or(Duration::MAX)
 }
 
-/// The most that the length can leak about a program known to end within `longest`.
-pub fn leaked_bits(longest: Duration) -> f64 {
-    let steps = 1 + ladder().take_while(|&step| step < longest).count();
-    (steps as f64).log2()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The most that the length can leak about a program known to end within `longest`.
+    fn leaked_bits(longest: Duration) -> f64 {
+        let steps = 1 + ladder().take_while(|&step| step < longest).count();
+        (steps as f64).log2()
+    }
 
     #[test]
     fn steps_grow_by_at_most_a_quarter() {

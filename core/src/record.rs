@@ -12,7 +12,7 @@ pub const HEAD_BYTES: usize = FIELD_BYTES + MAC_BYTES;
 /// What a record adds to the bytes that it can carry.
 pub const OVERHEAD_BYTES: usize = HEAD_BYTES + MAC_BYTES;
 /// Each copy starts at a multiple of this in its queue's stream of data.
-pub const COPY_ALIGNMENT: u64 = 16;
+pub(crate) const COPY_ALIGNMENT: u64 = 16;
 
 const FIELD_BYTES: usize = 32;
 /// With this much text a failure fits the smallest record.

@@ -68,7 +68,7 @@ pub fn per_thread<T>(call: impl FnOnce() -> T) -> T {
 }
 
 /// Whether the call in progress is one of those.
-pub fn is_per_thread() -> bool {
+pub(crate) fn is_per_thread() -> bool {
     PER_THREAD.get()
 }
 

@@ -18,7 +18,7 @@ const SCOPES: u32 = 0xe000_0000;
 /// A handle holds, above its event's number, the GPU that was current when that was made.
 const GPU_SHIFT: u32 = 48;
 
-pub fn event_id(event: Handle) -> Result<EventId> {
+pub(crate) fn event_id(event: Handle) -> Result<EventId> {
     let number = event.number(Class::Event).ok_or(Error::InvalidHandle)?;
     Ok(EventId(number % (1 << GPU_SHIFT)))
 }

@@ -11,11 +11,11 @@ use crate::status::{Error, Result};
 
 pub const PITCH_ALIGNMENT: u64 = 256;
 pub const MAX_PITCH: u64 = i32::MAX as u64;
-pub const ATTACH_GLOBAL: u32 = 1;
-pub const ATTACH_HOST: u32 = 2;
+pub(crate) const ATTACH_GLOBAL: u32 = 1;
+pub(crate) const ATTACH_HOST: u32 = 2;
 const HOST_MAPPED: u32 = 0x2;
 const HOST_COHERENT: u32 = 0x4000_0000;
-pub const HOST_NON_COHERENT: u32 = 0x8000_0000;
+pub(crate) const HOST_NON_COHERENT: u32 = 0x8000_0000;
 /// Marks, in a buffer's flags, memory that has one address on both sides but that the program calls
 /// pinned, not managed. No flag of a vendor's has this bit.
 pub const MAPPED: u32 = 0x0100_0000;

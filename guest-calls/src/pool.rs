@@ -68,7 +68,7 @@ pub struct Properties {
 impl Pools {
     /// Ends any pool's claim on a block that is about to be freed, and says which had one. Fails
     /// if the block was freed before.
-    pub fn take_out(&mut self, ptr: Ptr) -> Result<Option<Handle>> {
+    pub(crate) fn take_out(&mut self, ptr: Ptr) -> Result<Option<Handle>> {
         let mut idle = self.all.values().flat_map(|pool| &pool.idle);
         require(!idle.any(|block| Ptr::from(block.addr) == ptr))?;
         let Some((handle, len)) = self.lent.remove(&ptr) else { return Ok(None) };
@@ -152,12 +152,12 @@ impl Idle {
 }
 
 impl Runtime {
-    pub fn trim_pools(&self) -> Result {
+    pub(crate) fn trim_pools(&self) -> Result {
         lock(&self.pools).all.values_mut().try_for_each(|pool| pool.trim(self, pool.threshold))
     }
 
     /// Gives back every idle block, however long that takes, and says whether there were any.
-    pub fn empty_pools(&self) -> Result<bool> {
+    pub(crate) fn empty_pools(&self) -> Result<bool> {
         let idle: Vec<_> =
             lock(&self.pools).all.values_mut().flat_map(|pool| pool.idle.drain(..)).collect();
         idle.iter().try_for_each(|block| block.release(self))?;

@@ -116,7 +116,7 @@ impl World {
         self.load_on(GpuId(0), image)
     }
 
-    pub fn load_on(
+    fn load_on(
         &mut self,
         gpu: GpuId,
         image: &'static [u8],

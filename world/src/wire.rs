@@ -152,7 +152,7 @@ impl Wire {
         self.failed || !self.tampered
     }
 
-    pub fn next_arrival(&self) -> Option<Duration> {
+    pub(crate) fn next_arrival(&self) -> Option<Duration> {
         self.in_flight.front().map(|(time, _)| *time)
     }
 

@@ -19,7 +19,7 @@ use crate::trace::{Batch, Observer};
 use crate::{Dice, Error};
 
 /// The most that the chance of a false alarm can be, over all the attacks on one mode.
-pub const FAMILY_ERROR: f64 = 0.01;
+const FAMILY_ERROR: f64 = 0.01;
 /// With fewer rounds than this, even a plain leak might be missed.
 pub const FEWEST_ROUNDS: usize = 20;
 

@@ -141,14 +141,14 @@ impl Fp8 {
 }
 
 /// The value of the unsigned, finite `bits` of a format smaller than a double.
-pub fn small_value(bits: u32, mantissa_bits: u32, bias: i32) -> f64 {
+fn small_value(bits: u32, mantissa_bits: u32, bias: i32) -> f64 {
     let steps = (bits >> mantissa_bits).saturating_sub(1);
     let significand = bits - (steps << mantissa_bits);
     f64::from(significand) * power_of_two(steps as i32 + 1 - bias - mantissa_bits as i32)
 }
 
 /// The inverse, rounded to nearest. What is too large gives bits beyond the format's.
-pub fn small_bits(magnitude: f64, mantissa_bits: u32, bias: i32) -> u32 {
+fn small_bits(magnitude: f64, mantissa_bits: u32, bias: i32) -> u32 {
     if magnitude.is_nan() || magnitude >= power_of_two(2 * bias) {
         return u32::MAX;
     }

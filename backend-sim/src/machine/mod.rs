@@ -47,7 +47,7 @@ impl Machine {
     /// The rate of `s_memrealtime`, which `wall_clock64()` reads.
     pub const TIMER_KHZ: u32 = 100_000;
     /// The waves that a [`Run`] keeps resident. A cooperative launch must have no more.
-    pub const RUN_WAVES: usize = 1024;
+    const RUN_WAVES: usize = 1024;
 
     /// A machine with no memory.
     pub fn new(arch: Arch) -> Self {

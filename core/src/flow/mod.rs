@@ -19,7 +19,7 @@ use crate::terms::{Connection, Flow};
 
 /// A mode without padding sends an empty record after this much silence, so that a dead link or a
 /// dropped record is noticed.
-pub const HEARTBEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// The keys of one flow on one connection.
 struct Keys<C> {

@@ -49,7 +49,7 @@ pub fn node_id(node: Handle) -> Result<NodeId> {
     node.number(Class::Node).map(NodeId).ok_or(Error::InvalidValue)
 }
 
-pub fn node_handle(node: NodeId) -> Handle {
+pub(crate) fn node_handle(node: NodeId) -> Handle {
     Handle::new(Class::Node, node.0)
 }
 

@@ -22,13 +22,13 @@ pub const KERNEL: u32 = 0;
 pub const COPY: u32 = 1;
 pub const FILL: u32 = 2;
 pub const HOST: u32 = 3;
-pub const CHILD: u32 = 4;
+pub(crate) const CHILD: u32 = 4;
 pub const EMPTY: u32 = 5;
 pub const WAIT: u32 = 6;
 pub const RECORD: u32 = 7;
 const SEMAPHORES: [u32; 2] = [8, 9];
-pub const ALLOCATE: u32 = 10;
-pub const FREE: u32 = 11;
+pub(crate) const ALLOCATE: u32 = 10;
+pub(crate) const FREE: u32 = 11;
 const BATCH: u32 = 12;
 const CONDITIONAL: u32 = 13;
 
@@ -130,7 +130,7 @@ pub fn event_wait_node_get_event(rt: &Runtime, node: Handle, event: Out<Handle>)
 }
 
 /// The work of a host function.
-pub fn host_work(call: extern "C" fn(Ptr), data: Ptr) -> Work {
+pub(crate) fn host_work(call: extern "C" fn(Ptr), data: Ptr) -> Work {
     Work::call(Arc::new(move || call(data)))
         .with_note(Arc::new(HostParams { function: Some(call), data }))
 }

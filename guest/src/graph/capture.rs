@@ -209,7 +209,7 @@ impl Process {
     }
 
     /// Fails, and spoils the capture, if a stream is being captured.
-    pub fn refuse_capture(&self, stream: StreamId) -> Result<(), Error> {
+    pub(crate) fn refuse_capture(&self, stream: StreamId) -> Result<(), Error> {
         self.capture(stream, || Err(CaptureError::Unsupported.into())).map(drop)
     }
 
