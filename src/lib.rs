@@ -2,12 +2,17 @@
 //! rate, so that sizes and timing tell an observer nothing.
 //!
 //! A program gets a [`Session`] from `evenbeat run` with [`Session::inherit`], or makes its own
-//! with [`Session::connect`].
+//! with [`Session::connect`]. Work goes in a [`Stream`], or in a [`Graph`] to be launched many
+//! times. A [`StreamSet`] splits it among several GPUs.
 //!
-//! ```no_run
+//! Here `scale.hsaco` is the built code of a kernel that multiplies each thread's number by a factor.
+//!
+//! ```standalone_crate
 //! use evenbeat::{Grid, Session};
 //!
+//! # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/example.rs")); }
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # example::enter();
 //! let session = Session::inherit()?;
 //! let gpu = session.gpu();
 //! let scale = gpu.load(&std::fs::read("scale.hsaco")?)?.kernel("scale")?;

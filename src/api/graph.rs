@@ -12,19 +12,26 @@ use super::{Arg, Buffer, Error, ErrorKind, Event, Gpu, Grid, Kernel, Window};
 /// Nodes of [`Work`], and edges that say which must end before which begin. Its work may be on any
 /// of a session's GPUs.
 ///
-/// ```no_run
-/// # use evenbeat::{Buffer, Error, Gpu, Grid, Kernel, Work};
-/// # fn run(gpu: &Gpu, step: &Kernel, values: &Buffer<f32>) -> Result<(), Error> {
+/// ```standalone_crate
+/// # use evenbeat::{Grid, Session, Work};
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/example.rs")); }
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # example::enter();
+/// # let session = Session::inherit()?;
+/// # let gpu = session.gpu();
+/// # let scale = gpu.load(&std::fs::read("scale.hsaco")?)?.kernel("scale")?;
+/// let stream = gpu.stream()?;
+/// let numbers = stream.upload(&[1.0_f32, 2.0, 3.0])?;
+/// let times = |factor: f32| Work::kernel(&scale, Grid::new(1, 3), &[&numbers, &factor]);
 /// let mut graph = gpu.graph()?;
-/// let mut last = graph.add(Work::fill(values, 0)?, &[])?;
-/// for round in 0..1000_u32 {
-///     last = graph.add(Work::kernel(step, Grid::new(8, 256), &[values, &round])?, &[last])?;
-/// }
-/// let (stream, mut instance) = (gpu.stream()?, graph.instantiate()?);
-/// for _ in 0..10 {
+/// let first = graph.add(times(2.0)?, &[])?;
+/// graph.add(times(5.0)?, &[first])?;
+/// let mut instance = graph.instantiate()?;
+/// for _ in 0..3 {
 ///     stream.replay(&mut instance)?;
 /// }
-/// stream.wait()
+/// assert_eq!(stream.download(&numbers)?, [1000.0, 2000.0, 3000.0]);
+/// # Ok(())
 /// # }
 /// ```
 pub struct Graph {
