@@ -16,7 +16,8 @@ use super::backend::GpuArgs;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Signals:
-  TERM, INT  Take no new session, and exit once the running ones end. A second breaks them off
+  TERM, INT  Take no new session, and exit once the running ones end. A second breaks them off,
+             and a third exits at once
   HUP        Read --allow-file again")]
 pub struct Args {
     /// The address and port to listen on
@@ -92,9 +93,9 @@ fn return_buffers_to_the_system() {
     }
 }
 
-/// Returns once the server has been told to stop, and has no session left.
+/// Returns once the server has been told to stop and has no session left, or has been told thrice.
 fn obey(mut signals: Signals, monitor: &Monitor, allowed: &Allowed) {
-    let (handle, mut draining) = (signals.handle(), false);
+    let (handle, mut stops) = (signals.handle(), 0);
     for signal in &mut signals {
         if signal == SIGHUP {
             match allowed.read() {
@@ -104,17 +105,27 @@ fn obey(mut signals: Signals, monitor: &Monitor, allowed: &Allowed) {
                 }
                 Err(error) => warn!("the allowed keys stay as they were: {error}"),
             }
-        } else if std::mem::replace(&mut draining, true) {
-            warn!("breaking off all sessions");
-            monitor.stop();
-        } else {
-            let busy = monitor.drain();
-            info!("draining, with sessions on {busy} of the GPUs; a second signal breaks them off");
-            let (monitor, handle) = (monitor.clone(), handle.clone());
-            std::thread::spawn(move || {
-                monitor.wait_until_idle();
-                handle.close();
-            });
+            continue;
+        }
+        stops += 1;
+        match stops {
+            1 => {
+                let busy = monitor.drain();
+                info!(
+                    "draining, with sessions on {busy} of the GPUs; a second signal breaks them off"
+                );
+                let (monitor, handle) = (monitor.clone(), handle.clone());
+                std::thread::spawn(move || {
+                    monitor.wait_until_idle();
+                    handle.close();
+                });
+            }
+            2 => {
+                warn!("breaking off all sessions");
+                monitor.stop();
+            }
+            // A client that stalls in its handshake holds a GPU until that times out.
+            _ => break,
         }
     }
     info!("stopped");

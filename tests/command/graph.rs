@@ -68,3 +68,23 @@ fn the_benchmark_checks_its_results_and_prints_both_columns() {
     let upload = shown.lines().find(|line| line.starts_with("upload of 293.0 KiB")).expect(&shown);
     assert!(upload.matches("GB/s").count() == 2 && shown.contains("came back intact"), "{shown}");
 }
+
+#[test]
+fn the_benchmark_gives_json_of_the_parts_asked_for() {
+    let mut bench = evenbeat(&["bench", "--backend", "sim", "--json", "--pairs", "2"]);
+    bench.args(["--only", "copies", "--data", "300KB", "--round-trip", "100ms"]);
+    let shown = outcome(&mut bench).expect(0, "came back intact").stdout;
+    let json: serde_json::Value = serde_json::from_str(&shown).unwrap();
+    assert_eq!((&json["version"], &json["round_trip_seconds"]), (&1.into(), &0.1.into()));
+    let [up, down, lateness] = &json["rows"].as_array().unwrap()[..] else { panic!("{json}") };
+    assert!(lateness["work"].as_str().unwrap().starts_with("lateness"), "{json}");
+    for row in [up, down] {
+        let number = |value: &serde_json::Value| value.as_f64().unwrap();
+        let [least, most] = [0, 1].map(|end| number(&row["ratio_range"][end]));
+        assert!(
+            row["bytes"] == 300_000 && (least..=most).contains(&number(&row["ratio"])),
+            "{row}"
+        );
+        assert!(number(&row["evenbeat_seconds"]) > 0.1, "no answer beats the round trip: {row}");
+    }
+}

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use evenbeat::{ErrorKind, Options, SecretKey, Session};
+use rustix::process::Signal;
 
 use crate::harness::{Running, Server, Steady, evenbeat, light_schedule, outcome};
 use crate::network::{Network, Weather};
@@ -39,6 +40,17 @@ fn a_link_that_falls_silent_is_given_up_and_resumed() {
     let mut program = Steady::start(&server, &network.address, &["--gpus", "2"]);
     network.suffer(Weather::Lossy, ms(200));
     program.run.await_message("is cut (");
+    program.run.await_message("has resumed after");
+    program.finish();
+}
+
+#[test]
+fn a_server_that_was_frozen_for_longer_than_a_slow_link_is_borne_resumes() {
+    let server = Server::start(&[]);
+    let mut program = Steady::start(&server, &server.address, &["--grace", "2m"]);
+    server.process.signal(Signal::STOP);
+    std::thread::sleep(ms(11_000));
+    server.process.signal(Signal::CONT);
     program.run.await_message("has resumed after");
     program.finish();
 }

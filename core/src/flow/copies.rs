@@ -11,14 +11,20 @@ use crate::terms::Flow;
 const SPARE_REPORTS: u64 = 16;
 /// The same without padding, where reports come as fast as kernels end, and the most bytes of them.
 const SPARE_UNPADDED: (u64, u64) = (1024, 16 << 20);
+/// The most room for copies of cover, which is more than a core has of any cache.
+const COVER_BYTES: u64 = 32 << 20;
 
 /// Records with content are numbered from zero. Credit keeps those in flight within the flow's
 /// window, so the oldest copy is never needed by the time that its place is.
 pub(super) struct Copies {
     flow: Flow,
-    /// Whole records, with their headers in the clear. One place more than `limit` takes cover.
+    /// Whole records, with their headers in the clear: `limit` for content, and the rest for cover.
+    /// Cover goes round its places as content does, or else the cache would make it the quicker.
     places: Vec<u8>,
     limit: u64,
+    for_cover: u64,
+    /// Records of cover so far.
+    covers: u64,
     /// Records with content so far.
     count: u64,
     /// Those of them that have been sent on this connection, or received on an earlier one.
@@ -35,11 +41,15 @@ impl Copies {
             (true, false) => SPARE_UNPADDED.0.min(SPARE_UNPADDED.1 / flow.capacity as u64),
         };
         let (limit, mut places) = (flow.window + spare, Vec::new());
-        let bytes = (limit as usize + 1) * flow.record_bytes();
+        let for_cover = match flow.mode.is_padded() {
+            true => limit.min(COVER_BYTES / flow.capacity as u64),
+            false => 1,
+        };
+        let bytes = (limit + for_cover) as usize * flow.record_bytes();
         places.try_reserve_exact(bytes)?;
         // Not zeros, which could leave each page to be faulted in by the first content to reach it.
         places.resize(bytes, 1);
-        Ok(Self { flow, places, limit, count: 0, sent: 0, received: 0 })
+        Ok(Self { flow, places, limit, for_cover, covers: 0, count: 0, sent: 0, received: 0 })
     }
 
     /// Whether lost content has yet to be sent again.
@@ -55,9 +65,13 @@ impl Copies {
     /// Copies a record that is not yet sealed. Cover is copied too, so that it takes the same work.
     pub(super) fn keep(&mut self, header: &Header, record: &[u8]) {
         let len = record_len(&self.flow, header);
-        let place = self.place(self.count);
+        let place = match header.is_cover() {
+            true => self.place(self.limit + self.covers % self.for_cover),
+            false => self.place(self.count % self.limit),
+        };
         place[..len].copy_from_slice(&record[..len]);
         header.write(place);
+        self.covers += u64::from(header.is_cover());
         self.count += u64::from(!header.is_cover());
         self.sent = self.count;
     }
@@ -65,7 +79,7 @@ impl Copies {
     /// Copies back the oldest record that it [owes](Self::owes).
     pub(super) fn repeat(&mut self, record: &mut [u8]) -> Header {
         let flow = self.flow;
-        let place = self.place(self.sent);
+        let place = self.place(self.sent % self.limit);
         let header = Header::read(place, flow.capacity).expect("`keep` wrote it");
         let len = record_len(&flow, &header);
         record[..len].copy_from_slice(&place[..len]);
@@ -85,8 +99,8 @@ impl Copies {
         Ok(())
     }
 
-    fn place(&mut self, number: u64) -> &mut [u8] {
+    fn place(&mut self, index: u64) -> &mut [u8] {
         let bytes = self.flow.record_bytes();
-        &mut self.places[(number % (self.limit + 1)) as usize * bytes..][..bytes]
+        &mut self.places[index as usize * bytes..][..bytes]
     }
 }

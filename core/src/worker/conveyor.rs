@@ -70,12 +70,14 @@ impl<T: Copy> Conveyor<T> {
         Ok(moved.map(|(bay, item)| (bay, Some(item))))
     }
 
-    /// An item whose second step is over. Its bay keeps its contents until the next boarding.
+    /// An item whose second step is over, if it is `wanted`. Its bay keeps its contents until the
+    /// next boarding.
     pub(super) fn retire(
         &mut self,
         device: &mut dyn Device,
+        wanted: bool,
     ) -> Result<Option<(Bay, T)>, DeviceError> {
-        let over = self.is_over(self.in_second_step.front(), device)?;
+        let over = self.is_over(self.in_second_step.front(), device)? && wanted;
         Ok(self.in_second_step.pop_front_if(|_| over).inspect(|&(bay, _)| self.free.push(bay)))
     }
 

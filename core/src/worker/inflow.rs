@@ -89,7 +89,7 @@ impl<C: Cipher> Inflow<C> {
         port: &mut dyn Port,
         admit: Option<impl FnOnce(&Header) -> Result<(Slot, Tag), Failure>>,
     ) -> Result<(), Stop> {
-        self.conveyor.retire(device)?;
+        self.conveyor.retire(device, true)?;
         let (connection, whole) = (self.flow.connection, self.filler.len());
         let (mut item, mut taken) = (Item { len: whole, ..Item::default() }, false);
         if let Some((record, admit)) =

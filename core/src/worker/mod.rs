@@ -254,7 +254,7 @@ impl<C: Cipher> Worker<C> {
     }
 
     fn read_status(&mut self, device: &mut dyn Device) -> Result<(), Stop> {
-        let landed = self.status.collect(device)?.filter(|_| !self.failed);
+        let landed = self.status.collect(device, true)?.filter(|_| !self.failed);
         let Some(Landed { counter, buffer, len, .. }) = landed else { return Ok(()) };
         device.host_buffer(buffer)[..len].clone_into(&mut self.status_copy);
         let intact = counter
@@ -391,9 +391,8 @@ impl<C: Cipher> Worker<C> {
     ) -> Result<(), Stop> {
         let down = &mut self.lanes[lane].down;
         let connection = down.flow().connection;
-        let Some(Landed { note, counter, buffer, len }) = down.collect(device)? else {
-            return Ok(());
-        };
+        let landed = down.collect(device, port.can_send_down(connection))?;
+        let Some(Landed { note, counter, buffer, len }) = landed else { return Ok(()) };
         self.staging.landed(&note);
         if note.header.is_cover() && port.has_backlog(connection) {
             return Ok(());

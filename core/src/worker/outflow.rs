@@ -132,12 +132,13 @@ impl<C: Cipher, T: Copy> Outflow<C, T> {
         device.signal(DMA_DOWN, bay.fence)
     }
 
-    /// The oldest record whose DMA is over. A torn or late one never gets this far.
+    /// The oldest record whose DMA is over, if it is `wanted`. A torn or late one never gets this far.
     pub(super) fn collect(
         &mut self,
         device: &mut dyn Device,
+        wanted: bool,
     ) -> Result<Option<Landed<T>>, DeviceError> {
-        let Some((bay, Item { note, counter, len })) = self.conveyor.retire(device)? else {
+        let Some((bay, Item { note, counter, len })) = self.conveyor.retire(device, wanted)? else {
             return Ok(None);
         };
         let counter = (self.flow.mode == Mode::Encrypted).then_some(counter);

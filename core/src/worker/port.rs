@@ -36,6 +36,12 @@ pub trait Port {
         copy_up(self, connection, device, buffer, body)
     }
 
+    /// Whether [`send_down`](Self::send_down) has a buffer to give. It must never wait for one, since
+    /// only content would, and the bus would show it.
+    fn can_send_down(&mut self, _connection: Connection) -> bool {
+        true
+    }
+
     /// Queues a record of data whose body is the front of a host buffer, and gives an empty buffer
     /// for that one. It gives `None` if there was no room.
     fn send_down(

@@ -69,7 +69,8 @@ impl Link {
         sharpen_sleeps();
         socket.set_write_timeout(Some(SILENCE))?;
         let flow = *sender.flow();
-        let (mut own, mut latest) = (vec![0; flow.record_bytes()], self.clock.now());
+        // Not zeros, which would leave its pages to be faulted in by the first repeated content.
+        let (mut own, mut latest) = (vec![1; flow.record_bytes()], self.clock.now());
         while sender.due(self.clock.now()).is_some() && !self.is_cut() {
             sender.prepare();
             if !flow.mode.is_padded() && sender.takes_content() {
@@ -115,24 +116,23 @@ impl Link {
         tally: &Tally,
         on_break: &impl Fn(&Failure),
     ) -> Result<(), Stop> {
-        let flow = *receiver.flow();
+        let (flow, mut latest) = (*receiver.flow(), self.clock.now());
         loop {
-            let (room, began, patience) =
-                (sink.room(), self.clock.now(), SILENCE + flow.sends().period);
+            let (room, patience) = (sink.room(), SILENCE + flow.sends().period);
             let deadline = Instant::now() + patience;
             let head = room.first_chunk_mut::<HEAD_BYTES>().expect("a record has a head");
             read_by(socket, head, deadline)?;
             let len = receiver.record_len(head)?;
             read_by(socket, &mut room[HEAD_BYTES..len], deadline)?;
             // A process that was stopped or suspended wakes to old records. They are as good as lost.
-            if self.clock.now() > began + patience {
+            // One reading serves both checks, so that a stop is never taken for a slow link.
+            let now = self.clock.now();
+            if now > std::mem::replace(&mut latest, now) + patience {
                 return Err(silence());
             }
             let arrival = receiver.open(&mut room[..len])?;
             // Or a relay could hold the GPU long after its client had gone, by doling out old records.
-            if flow.mode.is_padded()
-                && self.clock.now() > arrival.due + arrival.due / DRIFT + PATIENCE
-            {
+            if flow.mode.is_padded() && now > arrival.due + arrival.due / DRIFT + PATIENCE {
                 return Err(too_slow());
             }
             tally.update(receiver);

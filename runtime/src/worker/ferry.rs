@@ -129,15 +129,19 @@ impl Ferry {
         self.landed.len() < BUFFERS || !self.ring.is_empty()
     }
 
-    /// Trades a buffer with the body of a record down for an empty one. If the thread is several
-    /// records behind, this waits for it.
+    pub(super) fn can_load(&mut self) -> bool {
+        self.landed.extend(self.from_thread.try_iter());
+        !self.landed.is_empty()
+    }
+
+    /// Trades a buffer with the body of a record down for an empty one.
     pub(super) fn load(
         &mut self,
         device: &mut dyn Device,
         header: &Header,
         full: HostBuffer,
     ) -> Option<HostBuffer> {
-        let empty = self.landed.pop_front().or_else(|| self.from_thread.recv().ok())?;
+        let empty = self.landed.pop_front()?;
         let mut cargo = Cargo::of(device, full);
         header.write(&mut cargo.head);
         self.send(cargo);

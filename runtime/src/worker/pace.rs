@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use evenbeat_core::device::*;
-use evenbeat_core::terms::{Connection, Flow, Terms};
+use evenbeat_core::terms::{Flow, Terms};
 
 use super::rings::is_ferried;
 use crate::clock::Clock;
@@ -16,7 +16,8 @@ use crate::clock::Clock;
 /// The first call after a pause finds its caches cold.
 const COLD: Duration = Duration::from_micros(2);
 const PAUSE: Duration = Duration::from_micros(20);
-/// However short its strides are, a schedule's tasks may come this close together.
+/// However short its strides are, a schedule's tasks may come this close together. A hold is still
+/// kept within half a period, since the timetable leaves out periods that it is too late for.
 const LEAST_HOLD: Duration = Duration::from_micros(100);
 /// The share of the worker's time that roomy slots may fill.
 const ROOM: f64 = 0.8;
@@ -86,12 +87,16 @@ pub(super) struct Paced<'a> {
 
 impl Pace {
     pub(super) fn new(terms: &Terms) -> Self {
-        let stride = |connection: Connection| terms.flow(connection, Direction::Down).stride();
+        let flows =
+            || terms.connections().map(|connection| terms.flow(connection, Direction::Down));
+        let half_of_least =
+            |of: fn(Flow) -> Duration| flows().map(of).min().unwrap_or_default() / 2;
         Self {
             free: Duration::ZERO,
             due: Duration::ZERO,
             most_held: LEAST_HOLD
-                .max(terms.connections().map(stride).min().unwrap_or_default() / 2),
+                .min(half_of_least(|flow| flow.sends().period))
+                .max(half_of_least(|flow| flow.stride())),
             slots: if Slots::ROOMY.load(terms) <= ROOM { Slots::ROOMY } else { Slots::TIGHT },
             handling: [Direction::Up, Direction::Down].map(|way| handling(terms, way)),
             plans: false,

@@ -126,6 +126,13 @@ impl Port for Rings {
         }
     }
 
+    fn can_send_down(&mut self, connection: Connection) -> bool {
+        match &mut self.downs[connection.index()].0 {
+            Way::Ferried(ferry) => ferry.can_load(),
+            Way::Direct(_) => true,
+        }
+    }
+
     fn send_down(
         &mut self,
         connection: Connection,
