@@ -12,11 +12,14 @@ use crate::device::Direction;
 use crate::record::OVERHEAD_BYTES;
 
 /// The shipped schedules, by name. The first is the default.
-pub const PRESETS: [(&str, &str); 4] = [
+pub const PRESETS: [(&str, &str); 7] = [
     ("wan", include_str!("../../schedules/wan.toml")),
     ("lan", include_str!("../../schedules/lan.toml")),
     ("max", include_str!("../../schedules/max.toml")),
     ("paper", include_str!("../../schedules/paper.toml")),
+    ("train", include_str!("../../schedules/train.toml")),
+    ("fast", include_str!("../../schedules/fast.toml")),
+    ("bulk", include_str!("../../schedules/bulk.toml")),
 ];
 
 const INTERVALS: RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_secs(1);

@@ -38,7 +38,7 @@ pub struct Args {
     /// How much to hide: baseline, batched, managed or encrypted
     #[arg(long, default_value_t)]
     mode: Mode,
-    /// A preset or a TOML file [default: max, or wan on the simulator]
+    /// A preset or a TOML file [default: bulk, or wan on the simulator]
     #[arg(long, value_name = "NAME|FILE")]
     schedule: Option<PathBuf>,
     /// Add this round trip, with a relay
@@ -83,7 +83,7 @@ pub fn main(args: &Args) -> Result<()> {
     let gpu = args.gpu.clone().choose();
     let (schedule, pairs, nodes, data, sealed) = match gpu.backend() {
         Backend::Sim => ("wan", 1, 10_000, 8 << 20, RECORD_BYTES),
-        Backend::Hip | Backend::Cuda => ("max", 5, 20_000_000, 2 << 30, 256 << 20),
+        Backend::Hip | Backend::Cuda => ("bulk", 5, 20_000_000, 2 << 30, 256 << 20),
     };
     let (schedule, pairs) =
         (args.schedule.clone().unwrap_or(schedule.into()), args.pairs.unwrap_or(pairs));

@@ -57,7 +57,7 @@ pub fn launches(gpu: &impl Runner) -> Result<Vec<Figure>> {
         (0..count).try_for_each(launch)?;
         let enqueued = start.elapsed();
         gpu.download(&word)?;
-        Ok([enqueued, start.elapsed()].map(|time| time / count))
+        anyhow::Ok([enqueued, start.elapsed()].map(|time| time / count))
     };
     run(1)?;
     let times = [

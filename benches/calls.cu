@@ -1,0 +1,77 @@
+// CUDA's work for `run.py`: reads the name of a step from each line, and prints its seconds.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+#include <random>
+#include <string>
+#include <vector>
+
+using Clock = std::chrono::steady_clock;
+
+__global__ void count(unsigned *word) { ++*word; }
+
+static void require(bool holds, const char *what) {
+    if (holds) return;
+    fprintf(stderr, "%s failed: %s\n", what, cudaGetErrorString(cudaGetLastError()));
+    exit(1);
+}
+
+static double since(Clock::time_point start) {
+    return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+// The median time of each launch of a run: until it is enqueued, or until all are over.
+static double launches(unsigned *word, unsigned run, bool until_over) {
+    static unsigned launched;
+    std::vector<double> times;
+    for (auto first = Clock::now(); since(first) < 0.2;) {
+        auto start = Clock::now();
+        for (unsigned i = 0; i < run; i++) count<<<1, 1>>>(word);
+        double enqueued = since(start);
+        unsigned seen = 0;
+        cudaMemcpy(&seen, word, sizeof seen, cudaMemcpyDeviceToHost);
+        times.push_back((until_over ? since(start) : enqueued) / run);
+        require(seen == (launched += run), "counting");
+    }
+    std::sort(times.begin(), times.end());
+    return times[times.size() / 2];
+}
+
+// Of 256 MiB of pageable memory. The bytes are random, since a peer may compress them.
+static double copy(unsigned *word, void *there, bool up) {
+    static std::vector<uint64_t> data, back;
+    if (data.empty()) {
+        data.resize(32 << 20);
+        std::generate(data.begin(), data.end(), std::mt19937_64());
+    }
+    back.assign(data.size(), 1);
+    auto start = Clock::now();
+    cudaMemcpy(there, data.data(), data.size() * 8, cudaMemcpyHostToDevice);
+    cudaMemcpy(back.data(), word, 4, cudaMemcpyDeviceToHost);
+    double upload = since(start);
+    if (up) return upload;
+    start = Clock::now();
+    cudaMemcpy(back.data(), there, data.size() * 8, cudaMemcpyDeviceToHost);
+    double download = since(start);
+    require(back == data, "copying");
+    return download;
+}
+
+int main() {
+    unsigned *word;
+    void *there;
+    require(!cudaMalloc(&word, 4) && !cudaMemset(word, 0, 4) && !cudaMalloc(&there, 256 << 20),
+            "allocating");
+    for (std::string name; std::getline(std::cin, name);) {
+        double seconds = name == "upload"         ? copy(word, there, true)
+                         : name == "download"     ? copy(word, there, false)
+                         : name == "launch-read"  ? launches(word, 1, true)
+                         : name == "launch-alone" ? launches(word, 500, false)
+                         : name == "launch-run"   ? launches(word, 4000, true)
+                                                  : -1;
+        require(seconds > 0 && !cudaGetLastError(), name.c_str());
+        std::cout << seconds << std::endl;
+    }
+}

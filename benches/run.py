@@ -1,0 +1,237 @@
+#!/usr/bin/env python3
+"""Times CUDA and PyTorch programs natively and through evenbeat, by turns, on one NVIDIA GPU.
+
+It needs nvcc, torch, torchvision and transformers. `evenbeat bench` has the other figures.
+"""
+
+import argparse
+import os
+import select
+import shlex
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+CALLS = ["upload", "download", "launch-read", "launch-alone", "launch-run"]
+PREFETCHED = [f"{model}-prefetched" for model in ("resnet50", "inception3", "densenet121")]
+STEPS = ["resnet50", "gpt2", "resnet50-batch-1"]
+# A case is a schedule, a round trip in milliseconds, and the steps to time.
+CASES = [
+    ",".join(case)
+    for case in (
+        ["bulk", "0", *CALLS],
+        ["fast", "0", *CALLS, *STEPS],
+        ["train", "10", *PREFETCHED],
+        ["train", "50", PREFETCHED[0]],
+        ["wan", "0", *CALLS[2:], *STEPS],
+    )
+]
+
+
+class Program:
+    """A process that times a step whenever it is asked to."""
+
+    def __init__(self, command: list[str], patience: float) -> None:
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
+        self.patience = patience
+
+    def time(self, step: str) -> float | None:
+        """Gives None if the program has failed."""
+        asks, answers = self.process.stdin, self.process.stdout
+        assert asks and answers
+        with suppress(BrokenPipeError, ValueError):
+            asks.write(f"{step}\n".encode())
+            if select.select([answers], [], [], self.patience)[0]:
+                return float(answers.readline())
+        self.close()
+        return None
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+@dataclass
+class Session:
+    """Programs join it by running under `prefix`."""
+
+    prefix: list[str]
+    holder: int
+    server: int
+    worker: int
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops the worker, whose padding would take turns on the GPU with the other programs."""
+        os.kill(self.worker, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.worker, signal.SIGCONT)
+            time.sleep(0.02)
+
+    def cost(self) -> str:
+        """The cores that it takes while idle, and the most memory that it has had."""
+        pids = {"client": self.holder, "server": self.server, "worker": self.worker}
+        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+        time.sleep(2)
+        return "; ".join(
+            f"{name} {(cpu_seconds(pid) - before[name]) / 2:.2f} cores, {peak_mib(pid)} MiB"
+            for name, pid in pids.items()
+        )
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mib(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
+
+
+def child(pid: int, role: str) -> int:
+    """The child of a process that runs `evenbeat ROLE`."""
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            parent = int((folder / "stat").read_text().rpartition(")")[2].split()[1])
+            if parent == pid and (folder / "cmdline").read_text().split("\0")[1:2] == [role]:
+                return int(folder.name)
+    sys.exit(f"process {pid} has no `evenbeat {role}`")
+
+
+def listen(stack: ExitStack, command: list[str]) -> tuple[int, str]:
+    """Starts a server or a relay on loopback, and gives its process and its address."""
+    process = subprocess.Popen([*command, "--listen=127.0.0.1:0"], stderr=subprocess.PIPE)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+    for line in map(bytes.decode, process.stderr or []):
+        if "listening on" in line:
+            return process.pid, line.split()[-1]
+        print(line, end="", file=sys.stderr)
+    sys.exit(f"{shlex.join(command)} did not start")
+
+
+def cut_short(run: "subprocess.Popen[bytes]") -> None:
+    """Ends `evenbeat run` without waiting for its padding."""
+    while run.poll() is None:
+        run.send_signal(signal.SIGINT)
+        time.sleep(0.05)
+
+
+def connect(stack: ExitStack, args: argparse.Namespace, schedule: str, round_trip: int) -> Session:
+    keys, evenbeat = stack.enter_context(tempfile.TemporaryDirectory()), args.evenbeat
+    ours, theirs = (
+        subprocess.check_output(
+            [evenbeat, "keygen", f"--out={keys}/{name}"], text=True, stderr=subprocess.DEVNULL
+        ).strip()
+        for name in ("client", "server")
+    )
+    serve = [evenbeat, "serve", "--backend=cuda", f"--key={keys}/server", f"--allow={ours}"]
+    serve += [f"--allow-mode={args.mode}", f"--reserved-units={args.reserved_units}"]
+    server, address = listen(stack, [*serve, "--arena=24GiB"])
+    if round_trip:
+        relay = [evenbeat, "relay", f"--to={address}", f"--delay={round_trip * 500}us"]
+        address = listen(stack, relay)[1]
+    command = [evenbeat, "run", f"--server={address}", f"--server-key={theirs}"]
+    command += [f"--key={keys}/client", f"--schedule={schedule}", f"--mode={args.mode}", "--"]
+    # This program only holds the session open, and shows how to join it.
+    command += ["sh", "-c", "env | grep -E '^(EVENBEAT_|LD_)'; echo; exec sleep 1d"]
+    run = subprocess.Popen(command, stdout=subprocess.PIPE)
+    stack.callback(cut_short, run)
+    prefix = ["env"]
+    for line in map(bytes.decode, run.stdout or []):
+        if line == "\n":
+            return Session(prefix, child(run.pid, "hold"), server, child(server, "worker"))
+        prefix.append(line.removesuffix("\n"))
+    sys.exit("the session did not start")
+
+
+def show(step: str, seconds: float) -> str:
+    if step in ("upload", "download"):
+        return f"{(256 << 20) / seconds / 1e9:.2f} GB/s"
+    return f"{seconds * 1e6:.2f} us" if seconds < 2e-3 else f"{seconds * 1e3:.1f} ms"
+
+
+def compare(step: str, programs: dict[str, Program], session: Session, pairs: int) -> str:
+    """One row: each side's median, and the median and range of its ratios to native."""
+    times: dict[str, list[float]] = {side: [] for side in programs}
+    first = []
+    # Two rounds warm up.
+    for turn in range(-2, pairs):
+        for side, program in programs.items():
+            with ExitStack() as stack:
+                if side != "evenbeat":
+                    stack.enter_context(session.paused())
+                start, seconds = time.monotonic(), program.time(step)
+                if seconds and turn == -2:
+                    first.append(f"{side} {time.monotonic() - start:.1f} s")
+                elif seconds and turn >= 0:
+                    times[side].append(seconds)
+    cells = []
+    for side, own in times.items():
+        cells.append(f"{side} {show(step, statistics.median(own)) if own else 'fails'}")
+        if side != "native" and len(own) == len(times["native"]) == pairs:
+            ratios = [ours / native for ours, native in zip(own, times["native"], strict=True)]
+            middle = statistics.median(ratios)
+            cells[-1] += f", {middle:.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{step:<23} {' | '.join(cells)} | first use: {', '.join(first)}"
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, metavar="SCHEDULE,MS,STEP...")
+    parser.add_argument("--evenbeat", default="evenbeat", help="the command")
+    parser.add_argument("--mode", default="encrypted")
+    parser.add_argument("--reserved-units", type=int, default=8)
+    parser.add_argument("--pairs", type=int, default=5, help="how often to time each step")
+    parser.add_argument("--patience", type=float, default=300, help="the seconds allowed for one")
+    parser.add_argument(
+        "--peer",
+        type=shlex.split,
+        help="words before a command that run it through another system, for cases with no delay",
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse()
+    with ExitStack() as everything:
+        calls = f"{everything.enter_context(tempfile.TemporaryDirectory())}/calls"
+        subprocess.run(["nvcc", "-O2", "-arch=native", HERE / "calls.cu", "-o", calls], check=True)
+        commands = {True: [calls], False: [sys.executable, str(HERE / "steps.py")]}
+        running: dict[tuple[str, ...], Program] = {}
+
+        def program(stack: ExitStack, prefix: list[str], step: str) -> Program:
+            command = (*prefix, *commands[step in CALLS])
+            if command not in running:
+                running[command] = Program(list(command), args.patience)
+                stack.callback(running[command].close)
+            return running[command]
+
+        for case in args.cases:
+            schedule, round_trip, *steps = case.split(",")
+            print(f"== {args.mode} on {schedule}, with a round trip of {round_trip} ms", flush=True)
+            with ExitStack() as stack:
+                session = connect(stack, args, schedule, int(round_trip))
+                sides = {"native": (everything, []), "evenbeat": (stack, session.prefix)}
+                if args.peer and round_trip == "0":
+                    sides["peer"] = (everything, args.peer)
+                for step in steps:
+                    programs = {side: program(*how, step) for side, how in sides.items()}
+                    print(compare(step, programs, session, args.pairs), flush=True)
+                print(f"idle: {session.cost()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
