@@ -32,7 +32,7 @@ fn streams_events_buffers_and_errors() {
     second.follow(&first.record().unwrap()).unwrap();
     second.copy(&words, &copy).unwrap();
     assert_eq!(second.download(&copy).unwrap(), [1, 2, 3, 4, 0, 0]);
-    assert_eq!(second.download(&second.zeros::<u8>(0).unwrap()).unwrap(), []);
+    assert!(second.download(&second.zeros::<u8>(0).unwrap()).unwrap().is_empty());
 
     for (error, words) in [
         (module.kernel("absent").err(), "no `absent`"),
