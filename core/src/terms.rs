@@ -11,7 +11,7 @@ use crate::device::{Direction, GpuId};
 use crate::length::{self, Length};
 use crate::limits::{GPUS, QUEUES};
 use crate::record::OVERHEAD_BYTES;
-use crate::schedule::{Lane, Schedule};
+use crate::schedule::{Lane, SHORT_INTERVAL, Schedule};
 
 /// The most bytes sealed under one key. TLS 1.3 allows AES-GCM over twenty times as many.
 pub const EPOCH_BYTES: u64 = 16 << 30;
@@ -20,6 +20,11 @@ pub const EPOCH_BYTES: u64 = 16 << 30;
 pub const GRACE: Duration = Duration::from_secs(30);
 /// The longest that a client may ask for. The server holds its GPUs meanwhile.
 pub const LONGEST_GRACE: Duration = Duration::from_secs(600);
+
+/// What a stride allows beyond the time to move a record's bytes.
+const SLACK: Duration = Duration::from_micros(200);
+/// The same in a lane with a short interval, whose threads and caches stay warm.
+const BRISK_SLACK: Duration = Duration::from_micros(45);
 
 /// A report of progress between two GPUs: the commands that each queue has completed.
 pub(crate) const PROGRESS_BYTES: usize = QUEUES * size_of::<u64>();
@@ -170,11 +175,13 @@ impl Terms {
             ),
         };
         let Lane { interval, record, window } = lane;
+        let slack = if interval <= SHORT_INTERVAL { BRISK_SLACK } else { SLACK };
         Flow {
             connection,
             direction,
             mode: self.mode,
             beat: Beat { first: interval * turn, period: interval * turns },
+            stride: (slack + Duration::from_nanos(u64::from(record) / 4)).min(interval * turns / 4),
             capacity: record as usize,
             window: window.into(),
             epoch_records: (self.epoch_bytes / u64::from(record)).max(16),
@@ -224,6 +231,7 @@ pub struct Flow {
     /// Records sealed under one key.
     pub epoch_records: u64,
     beat: Beat,
+    stride: Duration,
 }
 
 impl Flow {
@@ -239,8 +247,7 @@ impl Flow {
 
     /// The time allowed for one step of work on a record: a copy, a kernel or a seal.
     pub fn stride(&self) -> Duration {
-        let generous = Duration::from_micros(200) + Duration::from_nanos(self.capacity as u64 / 4);
-        generous.min(self.beat.period / 4)
+        self.stride
     }
 
     /// The times that lie a number of strides into each of this flow's periods. Each end counts

@@ -28,7 +28,8 @@ const WINDOWS: RangeInclusive<u32> = 1..=4096;
 const WINDOW_BYTES: u64 = 1 << 30;
 const LAUNCHES: RangeInclusive<u32> = 4..=512;
 const CONNECTIONS: RangeInclusive<u8> = 1..=8;
-const SHORT_INTERVAL: Duration = Duration::from_micros(250);
+/// A lane with such an interval is taken to be there for short waits.
+pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(250);
 const LONGEST_OPENING: Duration = Duration::from_secs(600);
 
 /// Everything that an observer is meant to learn about a session, but for its length.
