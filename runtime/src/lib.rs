@@ -22,7 +22,7 @@ pub use cipher::{HostCipher, random};
 pub use clock::oversleeps;
 pub use handshake::HandshakeError;
 pub use lateness::take_lateness;
-pub use schedule::load_schedule;
+pub use schedule::{load_schedule, preset_before};
 pub use text::read_trusted_text;
 
 /// Starts a named thread that nobody joins.

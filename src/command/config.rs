@@ -8,9 +8,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use evenbeat::PublicKey;
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
-use evenbeat_core::schedule::{Schedule, parse_duration};
+use evenbeat_core::schedule::parse_duration;
 use evenbeat_core::terms::LONGEST_GRACE;
-use evenbeat_runtime::read_trusted_text;
+use evenbeat_runtime::{preset_before, read_trusted_text};
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::Spanned;
@@ -100,7 +100,7 @@ impl Config {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => path.with_file_name(&given),
         };
-        let is_preset = |name: &Path| name.to_str().and_then(Schedule::preset).is_some();
+        let is_preset = |name: &Path| preset_before(name, &whole(name.into())).is_some();
         let complete = |(name, mut entry): (Spanned<String>, Entry)| {
             if name.get_ref().contains(':') {
                 bail!(
@@ -166,6 +166,19 @@ mod tests {
 
     fn parse(text: &str) -> Result<Config> {
         Config::parse(text, Path::new("/etc/evenbeat/config.toml"))
+    }
+
+    #[test]
+    fn a_schedule_beside_the_file_outranks_a_later_preset_of_its_name() {
+        let (folder, text) =
+            (tempfile::tempdir().unwrap(), VERSION_1.replace("\"lan\"", "\"fast\""));
+        let chosen = || {
+            let config = Config::parse(&text, &folder.path().join("config.toml")).unwrap();
+            config.server("lab").unwrap().schedule.unwrap()
+        };
+        assert_eq!(chosen(), Path::new("fast"));
+        std::fs::write(folder.path().join("fast"), evenbeat_core::schedule::PRESETS[0].1).unwrap();
+        assert_eq!(chosen(), folder.path().join("fast"));
     }
 
     #[test]
