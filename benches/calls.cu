@@ -22,18 +22,33 @@ static double since(Clock::time_point start) {
     return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-// The median time of each launch of a run: until it is enqueued, or until all are over.
+static unsigned launched;
+
+static void read_count(unsigned *word) {
+    unsigned seen = 0;
+    cudaMemcpy(&seen, word, sizeof seen, cudaMemcpyDeviceToHost);
+    require(seen == launched, "counting");
+}
+
+// The time of each launch of a run so long that the one wait at its end adds little.
+static double long_run(unsigned *word) {
+    auto start = Clock::now();
+    unsigned before = launched;
+    for (; since(start) < 0.3; launched++) count<<<1, 1>>>(word);
+    read_count(word);
+    return since(start) / (launched - before);
+}
+
+// The median time of each launch of a short run: until it is enqueued, or until all are over.
 static double launches(unsigned *word, unsigned run, bool until_over) {
-    static unsigned launched;
     std::vector<double> times;
     for (auto first = Clock::now(); since(first) < 0.2;) {
         auto start = Clock::now();
         for (unsigned i = 0; i < run; i++) count<<<1, 1>>>(word);
         double enqueued = since(start);
-        unsigned seen = 0;
-        cudaMemcpy(&seen, word, sizeof seen, cudaMemcpyDeviceToHost);
+        launched += run;
+        read_count(word);
         times.push_back((until_over ? since(start) : enqueued) / run);
-        require(seen == (launched += run), "counting");
     }
     std::sort(times.begin(), times.end());
     return times[times.size() / 2];
@@ -69,7 +84,7 @@ int main() {
                          : name == "download"     ? copy(word, there, false)
                          : name == "launch-read"  ? launches(word, 1, true)
                          : name == "launch-alone" ? launches(word, 500, false)
-                         : name == "launch-run"   ? launches(word, 4000, true)
+                         : name == "launch-run"   ? long_run(word)
                                                   : -1;
         require(seconds > 0 && !cudaGetLastError(), name.c_str());
         std::cout << seconds << std::endl;

@@ -27,8 +27,9 @@ STEPS = ["resnet50", "gpt2", "resnet50-batch-1"]
 CASES = [
     ",".join(case)
     for case in (
-        ["bulk", "0", *CALLS],
-        ["fast", "0", *CALLS, *STEPS],
+        ["bulk", "0", "upload", "download"],
+        ["fast", "0", "upload", *CALLS[2:], *STEPS],
+        ["train", "0", "launch-run"],
         ["train", "10", *PREFETCHED],
         ["train", "50", PREFETCHED[0]],
         ["wan", "0", *CALLS[2:], *STEPS],

@@ -11,7 +11,6 @@ use crate::workload::Runner;
 
 /// Small steps are repeated for this long.
 const SAMPLE: Duration = Duration::from_millis(300);
-const LAUNCHES_PER_WAIT: u32 = 8000;
 /// Few enough that no queue fills and blocks the call.
 const LAUNCHES_PER_BURST: u32 = 500;
 
@@ -59,11 +58,21 @@ pub fn launches(gpu: &impl Runner) -> Result<Vec<Figure>> {
         gpu.download(&word)?;
         anyhow::Ok([enqueued, start.elapsed()].map(|time| time / count))
     };
+    // So long that the one wait at its end adds little.
+    let long_run = || {
+        let (start, mut count) = (Instant::now(), 0);
+        while count == 0 || start.elapsed() < SAMPLE {
+            (0..LAUNCHES_PER_BURST).try_for_each(launch)?;
+            count += LAUNCHES_PER_BURST;
+        }
+        gpu.download(&word)?;
+        anyhow::Ok(start.elapsed() / count)
+    };
     run(1)?;
     let times = [
         ("one kernel and a 4-byte read", median(|| Ok(run(1)?[1]))?),
         ("the program's own cost of a launch", median(|| Ok(run(LAUNCHES_PER_BURST)?[0]))?),
-        ("each launch of a long run", median(|| Ok(run(LAUNCHES_PER_WAIT)?[1]))?),
+        ("each launch of a long run", long_run()?),
     ];
     Ok(times.map(|(name, time)| Figure { name: name.into(), time, unit: Unit::Time }).into())
 }
