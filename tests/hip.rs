@@ -101,8 +101,7 @@ fn hip_visible_devices_chooses_among_the_sessions_gpus() {
 #[test]
 fn a_variable_that_chose_the_own_servers_cards_hides_none_of_them() {
     let mut command = in_session_with(&["--gpus", "2"], &*CALLS);
-    let ran = Ran::of(command.env("HIP_VISIBLE_DEVICES", "3,2").arg("devices")).succeeded();
-    assert!(ran.out.contains("count: 2\n"), "{ran:#?}");
+    case("two_gpus", command.env("HIP_VISIBLE_DEVICES", "3,2"));
 }
 
 #[test]
