@@ -22,7 +22,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 CALLS = ["upload", "download", "launch-read", "launch-alone", "launch-run"]
 PREFETCHED = [f"{model}-prefetched" for model in ("resnet50", "inception3", "densenet121")]
-STEPS = ["resnet50", "gpt2", "resnet50-batch-1"]
+STEPS = ["resnet50", "resnet50-batch-1", "gpt2"]
 # A case is a schedule, a round trip in milliseconds, and the steps to time.
 CASES = [
     ",".join(case)
@@ -189,6 +189,12 @@ def compare(step: str, programs: dict[str, Program], session: Session, pairs: in
     return f"{step:<23} {' | '.join(cells)} | first use: {', '.join(first)}"
 
 
+def alone(step: str, program: Program) -> str:
+    """The median of three with no session open, since a paused one still keeps cores busy."""
+    times = [seconds for _ in range(3) if (seconds := program.time(step))]
+    return show(step, statistics.median(times)) if times else "fails"
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, metavar="SCHEDULE,MS,STEP...")
@@ -232,6 +238,12 @@ def main() -> None:
                     programs = {side: program(*how, step) for side, how in sides.items()}
                     print(compare(step, programs, session, args.pairs), flush=True)
                 print(f"idle: {session.cost()}", flush=True)
+            del sides["evenbeat"]
+            for step in steps:
+                cells = [
+                    f"{side} {alone(step, program(*how, step))}" for side, how in sides.items()
+                ]
+                print(f"{step:<23} alone: {' | '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":
