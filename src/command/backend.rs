@@ -1,5 +1,6 @@
 //! Choosing a back end, and opening its GPU in this process or in a worker.
 
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::ensure;
@@ -105,6 +106,17 @@ impl GpuArgs {
         command.envs(NO_GPU_CORE_FILES);
         command.envs(self.backend().environment().iter().copied());
         command
+    }
+
+    /// Starts this subcommand afresh, unless it has the environment that a worker gives its driver.
+    pub fn restart_for_driver(&self, subcommand: &str, name_backend: bool) -> std::io::Result<()> {
+        let wanted = self.backend().environment();
+        if wanted.iter().all(|&(name, value)| std::env::var(name).as_deref() == Ok(value)) {
+            return Ok(());
+        }
+        let mut again = super::myself(subcommand);
+        again.args(name_backend.then(|| format!("--backend={}", self.backend().name())));
+        Err(again.args(std::env::args_os().skip(2)).envs(wanted.iter().copied()).exec())
     }
 
     pub fn open(&self, gpu: u32, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {

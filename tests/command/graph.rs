@@ -88,3 +88,19 @@ fn the_benchmark_gives_json_of_the_parts_asked_for() {
         assert!(number(&row["evenbeat_seconds"]) > 0.1, "no answer beats the round trip: {row}");
     }
 }
+
+#[test]
+fn the_benchmark_gives_the_driver_the_environment_for_reserving_units() {
+    let folder = tempfile::tempdir().unwrap();
+    let driver = r#"#include <stdlib.h>
+        __attribute__((constructor)) void tell(void) {
+            exit(atoi(getenv("CUDA_DEVICE_MAX_CONNECTIONS")));
+        }"#;
+    std::fs::write(folder.path().join("driver.c"), driver).unwrap();
+    let mut compiler = std::process::Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "driver.c", "-o", "libcuda.so.1"]);
+    outcome(compiler.current_dir(&folder)).expect(0, "");
+    let mut bench = evenbeat(&["bench", "--backend", "cuda", "--only", "cipher"]);
+    bench.env("LD_LIBRARY_PATH", folder.path()).env("CUDA_DEVICE_MAX_CONNECTIONS", "8");
+    outcome(&mut bench).expect(32, "");
+}

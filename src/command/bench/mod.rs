@@ -93,6 +93,10 @@ pub fn main(args: &Args) -> Result<()> {
     ensure!(round_trip <= 2 * LONGEST_DELAY, "--round-trip is at most {:?}", 2 * LONGEST_DELAY);
     ensure!(data > 0, "--data must not be zero");
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
+    if wants(Part::Cipher) {
+        // It reserves units in this process.
+        gpu.restart_for_driver("bench", args.gpu.backend.is_none())?;
+    }
     let mut out: Box<dyn Write> =
         if args.json { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
 
