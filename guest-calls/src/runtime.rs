@@ -104,10 +104,10 @@ impl Runtime {
 }
 
 /// Has a lock held across every fork, so that the child does not find it taken by a thread that it
-/// lacks. The child then evaluates an expression.
+/// lacks. The child then evaluates the expression, if there is one.
 #[macro_export]
 macro_rules! hold_across_forks {
-    ($mutex:ident: $type:ty, $in_child:expr) => {{
+    ($mutex:ident: $type:ty $(, $in_child:expr)?) => {{
         thread_local! {
             /// A raw box has no destructor, and so outlasts the thread's others.
             static HELD: std::cell::Cell<*mut std::sync::MutexGuard<'static, $type>> =
@@ -121,7 +121,7 @@ macro_rules! hold_across_forks {
             drop(unsafe { Box::from_raw(HELD.get()) });
         }
         extern "C" fn in_child() {
-            $in_child;
+            $($in_child;)?
             after();
         }
         static HANDLERS: std::sync::Once = std::sync::Once::new();

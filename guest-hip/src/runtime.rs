@@ -51,5 +51,5 @@ impl Deref for Runtime {
 
 /// Lets a forked child keep what the program has registered.
 pub fn watch_forks() {
-    hold_across_forks!(REGISTRY: Registry, ());
+    hold_across_forks!(REGISTRY: Registry);
 }

@@ -127,13 +127,9 @@ impl<T> Receiver<T> {
     pub fn try_iter(&self) -> impl Iterator<Item = T> {
         std::iter::from_fn(|| self.0.0.lock().pop_front_if(|item| item.is_some())?)
     }
-}
 
-impl<T> Iterator for &Receiver<T> {
-    type Item = T;
-
-    fn next(&mut self) -> Option<T> {
-        self.0.when(|queue| !queue.is_empty()).pop_front()?
+    pub fn iter(&self) -> impl Iterator<Item = T> {
+        std::iter::from_fn(|| self.0.when(|queue| !queue.is_empty()).pop_front()?)
     }
 }
 

@@ -119,7 +119,7 @@ fn take_in(shared: &Shared, received: &Receiver<Received>, overflowed: &AtomicBo
             record = received.try_iter().next();
             record.is_some()
         });
-        record.or_else(|| received.into_iter().next())
+        record.or_else(|| received.iter().next())
     };
     while let Some(first) = next() {
         shared.update(|client| {
