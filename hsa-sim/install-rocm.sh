@@ -15,10 +15,11 @@ exec 9>"$folder.lock"
 flock 9
 [[ $(cat "$folder/installed" 2>/dev/null) != "${packages[*]}" ]] || exit 0
 
-if ! command -v micromamba >/dev/null; then
-    echo "install-rocm.sh: the ROCm tests need micromamba on PATH, to install ${packages[*]}" >&2
-    exit 1
+if command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
+        "${packages[@]}"
+else
+    python3 -m pip install --quiet --upgrade --target "$folder.installer" py-rattler==0.30.0
+    PYTHONPATH=$folder.installer python3 "$(dirname "$0")/install_packages.py" "$folder" "${packages[@]}"
 fi
-micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
-    "${packages[@]}"
 echo "${packages[*]}" >"$folder/installed"

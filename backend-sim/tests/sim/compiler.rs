@@ -53,7 +53,7 @@ pub fn for_cpu(source: &str) -> libloading::Library {
 
 /// What a command prints, once it has succeeded.
 pub fn output(command: &mut Command) -> String {
-    let needs = "these tests need clang-19, lld-19, llvm-19, rocm-device-libs and micromamba";
+    let needs = "these tests need clang-19, lld-19, llvm-19, rocm-device-libs and python3-pip";
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; {needs}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
