@@ -185,7 +185,8 @@ impl Steady {
     pub fn fails_with(&mut self, words: &str) -> String {
         let (_, said) = self.await_end();
         assert_eq!(self.run.child.wait().unwrap().code(), Some(1), "{said}");
-        let errors = said.lines().filter(|line| line.starts_with("evenbeat: error"));
+        // The program writes its own error in parts, so that of `run` can begin within a line.
+        let errors = said.lines().filter_map(|line| Some(line.split_once("evenbeat: error")?.1));
         let rest = errors.filter_map(|line| line.split_once(words)).next();
         rest.unwrap_or_else(|| panic!("it never said {words:?}, only:\n{said}")).1.trim().into()
     }
