@@ -24,7 +24,7 @@ pub const LONGEST_GRACE: Duration = Duration::from_secs(600);
 /// What a stride allows beyond the time to move a record's bytes.
 const SLACK: Duration = Duration::from_micros(200);
 /// The same in a lane with a short interval, whose threads and caches stay warm.
-const BRISK_SLACK: Duration = Duration::from_micros(45);
+const BRISK_SLACK: Duration = Duration::from_micros(28);
 
 /// A report of progress between two GPUs: the commands that each queue has completed.
 pub(crate) const PROGRESS_BYTES: usize = QUEUES * size_of::<u64>();
@@ -175,18 +175,30 @@ impl Terms {
             ),
         };
         let Lane { interval, record, window } = lane;
-        let slack = if interval <= SHORT_INTERVAL { BRISK_SLACK } else { SLACK };
+        let period = interval * turns;
+        // Then the batch is planned one stride after its commands are sent, and not two.
+        let commands = self.schedule.commands;
+        let is_early = direction == Direction::Down
+            && commands.interval <= SHORT_INTERVAL
+            && (connection.0 == 0 || connection.0 <= data && self.schedule.is_in_step());
+        let shift = (commands.interval - stride(commands, commands.interval)) * is_early.into();
         Flow {
             connection,
             direction,
             mode: self.mode,
-            beat: Beat { first: interval * turn, period: interval * turns },
-            stride: (slack + Duration::from_nanos(u64::from(record) / 4)).min(interval * turns / 4),
+            beat: Beat { first: interval * turn + shift, period },
+            stride: stride(lane, period),
+            is_brisk: interval <= SHORT_INTERVAL,
             capacity: record as usize,
             window: window.into(),
             epoch_records: (self.epoch_bytes / u64::from(record)).max(16),
         }
     }
+}
+
+fn stride(Lane { interval, record, .. }: Lane, period: Duration) -> Duration {
+    let slack = if interval <= SHORT_INTERVAL { BRISK_SLACK } else { SLACK };
+    (slack + Duration::from_nanos(u64::from(record) / 4)).min(period / 4)
 }
 
 /// How many places on one GPU is from another, where the GPUs of a server stand in a ring. Both
@@ -232,6 +244,7 @@ pub struct Flow {
     pub epoch_records: u64,
     beat: Beat,
     stride: Duration,
+    is_brisk: bool,
 }
 
 impl Flow {
@@ -248,6 +261,12 @@ impl Flow {
     /// The time allowed for one step of work on a record: a copy, a kernel or a seal.
     pub fn stride(&self) -> Duration {
         self.stride
+    }
+
+    /// How long before its tick the client starts to copy a record, seal it and hash it.
+    pub(crate) fn client_lead(&self) -> Duration {
+        let work = BRISK_SLACK + Duration::from_nanos(self.capacity as u64 / 2);
+        if self.is_brisk { work.min(self.stride * 3) } else { self.stride * 3 }
     }
 
     /// The times that lie a number of strides into each of this flow's periods. Each end counts

@@ -95,13 +95,22 @@ fn pump(
     rings: &mut Rings,
 ) {
     sharpen_sleeps();
-    let (mut pace, mut next) = (terms.mode.is_padded().then(|| Pace::new(terms)), None);
+    let (mut pace, mut next, mut chore) =
+        (terms.mode.is_padded().then(|| Pace::new(terms)), None, None);
     let (lead, nap) = if pace.is_some() { (LEAD, PADDED_NAP) } else { (Duration::ZERO, NAP) };
     while !rings.closed {
         let stepped = match pace.as_mut().zip(next) {
             Some((pace, due)) => {
-                pace.begin(due, worker.plans_next());
-                worker.step(clock.now().max(due), &mut Paced { device, pace, clock }, rings)
+                pace.begin(due);
+                let now = clock.now().max(due);
+                let stepped = worker.step(now, &mut Paced { device, pace, clock }, rings);
+                stepped.map(|mut next| {
+                    if now >= terms.schedule.opening {
+                        let chosen = worker.choose(pace.end(chore));
+                        (next, chore) = (Some(chosen.0), chosen.1);
+                    }
+                    next
+                })
             }
             None => worker.step(clock.now(), device, rings),
         };

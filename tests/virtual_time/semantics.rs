@@ -26,6 +26,52 @@ fn a_copy_of_hundreds_of_records_wraps_the_rings_and_survives() {
 }
 
 #[test]
+fn in_step_a_kernel_and_a_read_take_no_longer_than_a_kernel_and_a_wait() {
+    for mode in [Mode::Managed, Mode::Encrypted] {
+        let mut terms = terms(mode, 3, Length::Ladder);
+        terms.schedule.down.interval = terms.schedule.commands.interval;
+        let mut world = World::new(terms);
+        world.watch();
+        let (stream, to) = (world.stream(), world.allocate(4));
+        world.run_to(ms(30));
+        // Enough reads to fill a slot, and to go on in one that holds old ones.
+        let [waits, reads] = [false, true].map(|reads| {
+            let before = world.now;
+            for pattern in (0..300_u32).map(u32::to_le_bytes) {
+                let point = world.enqueue(stream, Op::Gpu(GpuOp::Fill { to, pattern }));
+                match reads {
+                    true => assert_eq!(world.read(stream, to), pattern),
+                    false => world.settle(point),
+                }
+            }
+            world.now - before
+        });
+        assert!(reads < waits + ms(3), "{mode}: {reads:?} against {waits:?}");
+    }
+}
+
+#[test]
+fn in_step_a_read_behind_a_long_kernel_gets_what_that_leaves() {
+    let mut terms = terms(Mode::Encrypted, 2, Length::Ladder);
+    terms.schedule.down.interval = terms.schedule.commands.interval;
+    let mut world = World::new(terms);
+    world.load_probe();
+    let (blocked, helper, to) = (world.stream(), world.stream(), world.allocate(RECORD / 3));
+    for round in 1..=40 {
+        let (before, _) = world.download(blocked, to);
+        let gate = world.block(blocked);
+        world.enqueue(blocked, Op::Gpu(GpuOp::Fill { to, pattern: [round; 4] }));
+        let (after, point) = world.download(blocked, to);
+        world.run_to(world.now + ms(3) + ms(1) * u32::from(round) / 8);
+        world.upload(helper, gate, &[1; 8]);
+        world.settle(point);
+        for (transfer, byte) in [(before, round - 1), (after, round)] {
+            assert_eq!(world.process.stored[&transfer], [byte; RECORD as usize / 3]);
+        }
+    }
+}
+
+#[test]
 fn small_copies_share_records() {
     let mut world = ready(Mode::Encrypted);
     let (stream, region) = (world.stream(), world.allocate(4));

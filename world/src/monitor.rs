@@ -38,6 +38,8 @@ pub struct Monitor {
     sealing: BTreeSet<DeviceAddr>,
     /// The time of each submission that took a place in a batch.
     places: Vec<Duration>,
+    /// Whether the worker may seal a slot down before it knows what that holds.
+    allows_guesses: bool,
 }
 
 /// What one launch wrote to a slot.
@@ -64,7 +66,7 @@ impl Monitor {
     pub(crate) fn new(terms: &Terms) -> Self {
         let fences =
             Fences { first: evenbeat_core::worker::setup(terms).fences, ..Fences::default() };
-        Self { fences, ..Self::default() }
+        Self { fences, allows_guesses: terms.schedule.is_in_step(), ..Self::default() }
     }
 
     /// Whether a slot holds something that nothing has been sent to read.
@@ -77,8 +79,8 @@ impl Monitor {
     pub fn check_batches(&self, terms: &Terms) -> u64 {
         let starts = terms.flow(Connection::COMMANDS, Direction::Down).beat(3);
         let first = terms
-            .flow(Connection::COMMANDS, Direction::Up)
-            .sends()
+            .flow(Connection::COMMANDS, Direction::Down)
+            .beat(0)
             .index_from(terms.schedule.opening);
         let (mut places, mut tick) = (&self.places[..], first);
         while places.last().is_some_and(|&last| last >= starts.tick(tick + 1)) {
@@ -124,10 +126,10 @@ impl Monitor {
             }
             &Builtin::Seal { cell, from, used, .. } => {
                 self.sealing.insert(cell);
-                self.read(from, used.into(), item);
+                self.read(gpu, from, used.into(), item);
             }
             // A mode in which the GPU does not seal.
-            Builtin::Copy { from, .. } if on_pump => self.read(from.addr, from.width, item),
+            Builtin::Copy { from, .. } if on_pump => self.read(gpu, from.addr, from.width, item),
             _ => {}
         }
     }
@@ -163,10 +165,13 @@ impl Monitor {
     }
 
     /// A padded copy runs on past what it is for: into older contents, or into the next slot.
-    fn read(&mut self, from: DeviceAddr, len: u64, reader: Item) {
+    fn read(&mut self, gpu: &mut dyn Device, from: DeviceAddr, len: u64, reader: Item) {
         let Some(first) = self.contents.get(&from).map(|content| content.tag) else { return };
         for (_, content) in self.contents.range_mut(from..from.offset(len)) {
-            if content.tag.word == first.word && content.tag.tag >= first.tag {
+            // A guess may find what the slot held before.
+            let is_spent = self.allows_guesses
+                && content.readers.last().is_some_and(|&last| self.fences.is_over(gpu, last));
+            if content.tag.word == first.word && content.tag.tag >= first.tag && !is_spent {
                 content.readers.push(reader);
             }
         }

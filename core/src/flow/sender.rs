@@ -72,10 +72,12 @@ impl<C: Cipher> Sender<C> {
     }
 
     /// How long before its tick the work on the next record must start. The server has one stride,
-    /// unless it wraps the record. The client also copies it and hashes it twice.
+    /// unless it wraps the record.
     pub fn lead(&self) -> Duration {
-        let is_long = self.flow.direction == Direction::Up || self.keys.wraps();
-        self.flow.stride() * if is_long { 3 } else { 1 }
+        match self.flow.direction {
+            Direction::Up => self.flow.client_lead(),
+            Direction::Down => self.flow.stride() * if self.keys.wraps() { 3 } else { 1 },
+        }
     }
 
     /// Tells it of the opposite flow of its connection: what that has

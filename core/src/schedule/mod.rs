@@ -30,6 +30,8 @@ const LAUNCHES: RangeInclusive<u32> = 4..=512;
 const CONNECTIONS: RangeInclusive<u8> = 1..=8;
 /// A lane with such an interval is taken to be there for short waits.
 pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(250);
+/// The status block would wait too long behind the seal of a larger record.
+const LARGEST_IN_STEP: u32 = 64 << 10;
 const LONGEST_OPENING: Duration = Duration::from_secs(600);
 
 /// Everything that an observer is meant to learn about a session, but for its length.
@@ -117,6 +119,13 @@ impl Schedule {
             Direction::Up => self.up,
             Direction::Down => self.down,
         }
+    }
+
+    /// Whether small records down go with each report. A short download then leaves in the tick that
+    /// finds it done.
+    pub fn is_in_step(&self) -> bool {
+        self.down.interval == self.commands.interval
+            && (self.commands.record..=LARGEST_IN_STEP).contains(&self.down.record)
     }
 
     /// How long a thread of the client's machine may stay awake for an answer from the GPU. It is

@@ -74,7 +74,7 @@ impl Handoffs {
         let Leaving { number, used, tag, .. } = self.leaving.remove(first)?;
         let slot = self.slots[1][number as usize];
         let header = Header { used, offset: number.into(), ..Header::default() };
-        let note = Parcel { header, empties: None };
+        let note = Parcel { header, ..Parcel::default() };
         Some(Source { from: slot.addr, used, after: layout.tag_at(slot, tag), note })
     }
 

@@ -17,6 +17,7 @@ mod staging;
 mod timetable;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::inflow::Inflow;
@@ -27,6 +28,7 @@ use self::outflow::{Landed, Outflow, Source};
 pub use self::port::{Body, Port, copy_down, copy_up, joins_port, port_connections, port_records};
 use self::queues::{Queues, Submission};
 use self::staging::{Parcel, Staging};
+pub use self::timetable::Chore;
 use self::timetable::{Task, Timetable};
 use crate::codec::{Inbox, Outbox};
 use crate::device::{Builtin, Device, DeviceAddr, DeviceError, Direction, Setup};
@@ -37,9 +39,11 @@ use crate::program::GpuOp;
 use crate::record::{HEAD_BYTES, Header};
 use crate::terms::{Connection, Hop, Mode, Terms};
 
-/// Command records decoded in one tick. One more than arrive lets a backlog clear, and no more than
-/// that keeps the work from running into the batch.
+/// Records of commands taken in one tick. One more than arrive lets a backlog clear.
 const RECORDS_PER_TICK: usize = 2;
+/// Instructions read in one tick: this many, and this many more for each place in the batch. More
+/// would run into the batch.
+const INSTRUCTIONS_PER_TICK: (usize, usize) = (64, 4);
 /// How often a mode without padding looks at a GPU that has work.
 const POLL: Duration = Duration::from_micros(50);
 
@@ -54,7 +58,12 @@ pub struct Worker<C> {
     terms: Terms,
     layout: Layout,
     timetable: Timetable,
-    status: Outflow<C, ()>,
+    /// In a mode without padding, all that one poll does.
+    round: Arc<[Task]>,
+    /// Its copies are numbered from one.
+    status: Outflow<C, u64>,
+    statuses_sealed: u64,
+    statuses_read: u64,
     status_chain: Chain<C>,
     status_copy: Vec<u8>,
     lanes: Vec<Lane<C>>,
@@ -78,6 +87,8 @@ struct Lane<C> {
     hop: Option<Hop>,
     up: Inflow<C>,
     down: Outflow<C, Parcel>,
+    /// Whether its seals share a queue with the status block's, so that it can guess.
+    guesses: bool,
     /// Records down with content that have been sealed, and that the client has released.
     sent: u64,
     released: u64,
@@ -107,17 +118,23 @@ impl<C: Cipher> Worker<C> {
             let (secrets, down) =
                 (&secrets[connection.index()], terms.flow(*connection, Direction::Down));
             let up = Inflow::new(terms.flow(*connection, Direction::Up), up_dock, &secrets.up);
-            let down = Outflow::new(down, down.capacity, SEAL, down_dock, &secrets.down);
+            let hop = terms.hops().find(|&hop| terms.hop_connections(hop)[0] == *connection);
+            let guesses = hop.is_none() && terms.mode.is_padded() && terms.schedule.is_in_step();
+            let queue = if guesses { STATUS } else { SEAL };
+            let down = Outflow::new(down, down.capacity, queue, down_dock, &secrets.down);
             device.builtin(OPEN, &up.install_key())?;
             down.install_key(device)?;
-            let hop = terms.hops().find(|&hop| terms.hop_connections(hop)[0] == *connection);
-            lanes.push(Lane { hop, up, down, sent: 0, released: 0 });
+            lanes.push(Lane { hop, up, down, guesses, sent: 0, released: 0 });
         }
         device.drain()?;
+        let timetable = Timetable::new(terms);
         Ok(Self {
             terms: terms.clone(),
-            timetable: Timetable::new(terms),
+            round: timetable.tasks(),
+            timetable,
             status,
+            statuses_sealed: 0,
+            statuses_read: 0,
             status_chain: Chain::new(&secrets[0].down, &status_flow),
             status_copy: Vec::new(),
             queues: Queues::new(&layout),
@@ -150,7 +167,7 @@ impl<C: Cipher> Worker<C> {
         let (padded, opening) = (self.terms.mode.is_padded(), self.terms.schedule.opening);
         let outcome = match padded {
             false => self.poll(now, device, port),
-            true if now < opening => self.attend(usize::MAX, device, port),
+            true if now < opening => self.attend(None, device, port).map(|()| self.report(port)),
             true => {
                 self.timetable.pop(now).map_or(Ok(()), |task| self.run(task, now, device, port))
             }
@@ -174,9 +191,11 @@ impl<C: Cipher> Worker<C> {
         })
     }
 
-    /// Whether the next step of a padded mode plans a batch, which takes a while with no call.
-    pub fn plans_next(&self) -> bool {
-        self.timetable.next() == Some(Task::Plan)
+    /// For a caller whose calls take time, and who is busy until `free`: chooses the next step of a
+    /// padded mode, and says when it is due. `free` must follow from the schedule alone.
+    pub fn choose(&mut self, free: Duration) -> (Duration, Option<Chore>) {
+        let chore = self.timetable.choose(free);
+        (self.timetable.due(), chore)
     }
 
     /// In a mode without padding, does all that can be done.
@@ -186,7 +205,7 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
         port: &mut dyn Port,
     ) -> Result<(), Stop> {
-        for task in self.timetable.tasks() {
+        for &task in Arc::clone(&self.round).iter() {
             self.run(task, now, device, port)?;
         }
         while !self.batch.is_empty() {
@@ -219,13 +238,20 @@ impl<C: Cipher> Worker<C> {
             Task::SealStatus => {
                 let wanted = self.status.is_empty() && (padded || !self.queues.is_idle());
                 let (from, used) = (self.layout.status(), self.layout.status_bytes as u32);
-                let source = Source { from, used, after: self.layout.no_tag(), note: () };
+                self.statuses_sealed += u64::from(wanted);
+                let (after, note) = (self.layout.no_tag(), self.statuses_sealed);
+                let source = Source { from, used, after, note };
                 self.status.seal(device, &self.layout, wanted.then_some(source))?;
             }
             Task::DmaStatus => self.status.dma(device)?,
-            Task::Plan => {
+            Task::Report => {
                 self.read_status(device)?;
-                self.attend(if padded { RECORDS_PER_TICK } else { usize::MAX }, device, port)?;
+                self.report(port);
+            }
+            Task::Plan => {
+                let (least, each) = INSTRUCTIONS_PER_TICK;
+                let most = least + each * self.terms.schedule.launches as usize;
+                self.attend(padded.then_some(most), device, port)?;
                 self.neighbours.exchange(&mut self.queues, port);
                 self.plan(now)?;
             }
@@ -237,15 +263,18 @@ impl<C: Cipher> Worker<C> {
             }
             Task::StageUp(i) => self.lanes[i].up.stage(device, &self.layout)?,
             Task::SealDown(i) => {
-                let Lane { hop, down, sent, released, .. } = &mut self.lanes[i];
-                // A hop's records have their slots at the other end before they leave.
-                let has_credit = hop.is_some() || *sent - *released < down.flow().window;
-                let may_send = down.has_room() && has_credit && !self.failed;
-                let parcel = may_send.then(|| self.staging.next_parcel(*hop)).flatten();
-                *sent += u64::from(parcel.is_some());
-                let cover = (padded && down.is_empty())
-                    .then(|| down.cover(&self.layout, Parcel::default()));
-                down.seal(device, &self.layout, parcel.or(cover))?;
+                let lane = &mut self.lanes[i];
+                let may_send = lane.down.has_room() && lane.has_credit() && !self.failed;
+                let parcel = may_send.then(|| self.staging.next_parcel(lane.hop)).flatten();
+                lane.sent += u64::from(parcel.is_some());
+                let source = parcel.or_else(|| {
+                    let cover = lane.down.cover(&self.layout, Parcel::default());
+                    (padded && lane.down.is_empty()).then(|| {
+                        let guess = || self.staging.guess(self.statuses_sealed);
+                        (may_send && lane.guesses).then(guess).flatten().unwrap_or(cover)
+                    })
+                });
+                lane.down.seal(device, &self.layout, source)?;
             }
             Task::DmaDown(i) => self.lanes[i].down.dma(device)?,
             Task::CollectDown(i) => self.collect(i, device, port)?,
@@ -255,7 +284,8 @@ impl<C: Cipher> Worker<C> {
 
     fn read_status(&mut self, device: &mut dyn Device) -> Result<(), Stop> {
         let landed = self.status.collect(device, true)?.filter(|_| !self.failed);
-        let Some(Landed { counter, buffer, len, .. }) = landed else { return Ok(()) };
+        let Some(Landed { note, counter, buffer, len }) = landed else { return Ok(()) };
+        self.statuses_read = note;
         device.host_buffer(buffer)[..len].clone_into(&mut self.status_copy);
         let intact = counter
             .is_none_or(|counter| self.status_chain.open(counter, &[], &mut self.status_copy));
@@ -269,48 +299,55 @@ impl<C: Cipher> Worker<C> {
         Ok(())
     }
 
-    /// Takes in some records of commands, loads modules if nothing is running, and reports.
+    /// Obeys a tick's worth of instructions, or all, and loads modules if nothing is running.
     fn attend(
         &mut self,
-        most: usize,
+        most: Option<usize>,
         device: &mut dyn Device,
         port: &mut dyn Port,
     ) -> Result<(), Stop> {
         let capacity = self.terms.schedule.commands.record as usize;
         // The client gets no more credit until this has reported, so the loop ends.
-        for _ in 0..most {
-            let Some(record) = port.peek(Connection::COMMANDS) else { break };
+        let (mut instructions, mut records) =
+            most.map_or((usize::MAX, usize::MAX), |most| (most, RECORDS_PER_TICK));
+        while instructions > 0 {
+            if let Some(instruction) = if self.failed { None } else { self.inbox.pop()? } {
+                instructions -= 1;
+                self.obey(instruction, device)?;
+                continue;
+            }
+            let Some(record) = port.peek(Connection::COMMANDS).filter(|_| records > 0) else {
+                break;
+            };
             if !self.failed {
                 self.inbox.extend(Header::read(record, capacity)?.content(record));
             }
             port.pop(Connection::COMMANDS);
-            self.commands_taken += 1;
-            while let Some(instruction) = if self.failed { None } else { self.inbox.pop()? } {
-                self.obey(instruction, device)?;
-            }
+            (self.commands_taken, records) = (self.commands_taken + 1, records - 1);
         }
-        if self.failed {
-            return Ok(());
-        }
-        if self.queues.has_drained() {
+        if !self.failed && self.queues.has_drained() {
             self.modules.load(device, &mut self.outbox)?;
         }
-        // While a report waits to be sent, later ones merge here and so add no delay of their own.
-        if !port.has_backlog(Connection::COMMANDS) {
-            let progress = self.progress();
-            if progress != self.reported && self.outbox.waiting() < capacity {
-                self.outbox.push(&Report::Progress(Box::new(progress.clone())));
-                self.reported = progress;
-            }
-            let reports = self.outbox.take(capacity);
-            if !reports.is_empty() {
-                port.push(Connection::COMMANDS, &mut |record| {
-                    record[HEAD_BYTES..][..reports.len()].copy_from_slice(&reports);
-                    Header { used: reports.len() as u32, ..Header::default() }.write(record);
-                });
-            }
-        }
         Ok(())
+    }
+
+    /// While a report waits to be sent, later ones merge here and so add no delay of their own.
+    fn report(&mut self, port: &mut dyn Port) {
+        if self.failed || port.has_backlog(Connection::COMMANDS) {
+            return;
+        }
+        let (capacity, progress) = (self.terms.schedule.commands.record as usize, self.progress());
+        if progress != self.reported && self.outbox.waiting() < capacity {
+            self.outbox.push(&Report::Progress(Box::new(progress.clone())));
+            self.reported = progress;
+        }
+        let reports = self.outbox.take(capacity);
+        if !reports.is_empty() {
+            port.push(Connection::COMMANDS, &mut |record| {
+                record[HEAD_BYTES..][..reports.len()].copy_from_slice(&reports);
+                Header { used: reports.len() as u32, ..Header::default() }.write(record);
+            });
+        }
     }
 
     fn obey(&mut self, instruction: Instruction, device: &dyn Device) -> Result<(), Failure> {
@@ -389,17 +426,22 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
         port: &mut dyn Port,
     ) -> Result<(), Stop> {
-        let down = &mut self.lanes[lane].down;
-        let connection = down.flow().connection;
-        let landed = down.collect(device, port.can_send_down(connection))?;
-        let Some(Landed { note, counter, buffer, len }) = landed else { return Ok(()) };
+        let lane = &mut self.lanes[lane];
+        let connection = lane.down.flow().connection;
+        let landed = lane.down.collect(device, port.can_send_down(connection))?;
+        let Some(Landed { mut note, counter, buffer, len }) = landed else { return Ok(()) };
+        if let Some(statuses) = note.guessed_after {
+            let sound = self.statuses_read <= statuses && lane.has_credit() && !self.failed;
+            note = self.staging.confirm(&note.header, sound);
+            lane.sent += u64::from(!note.header.is_cover());
+        }
         self.staging.landed(&note);
         if note.header.is_cover() && port.has_backlog(connection) {
             return Ok(());
         }
         let header = Header { gpu_counter: counter, ..note.header };
         let empty = port.send_down(connection, device, &header, buffer, len);
-        empty.inspect(|&empty| down.trade(empty));
+        empty.inspect(|&empty| lane.down.trade(empty));
         Ok(ensure(empty.is_some(), "credit for records that have not left the server")?)
     }
 
@@ -411,6 +453,13 @@ impl<C: Cipher> Worker<C> {
                 Header::for_failure(failure, record).write(record)
             });
         }
+    }
+}
+
+impl<C: Cipher> Lane<C> {
+    /// A hop's records have their slots at the other end before they leave.
+    fn has_credit(&self) -> bool {
+        self.hop.is_some() || self.sent - self.released < self.down.flow().window
     }
 }
 

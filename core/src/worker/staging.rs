@@ -27,6 +27,8 @@ pub(super) struct Staging {
     turn: QueueId,
     freed: [u64; QUEUES],
     hops: Vec<Handoffs>,
+    /// Whether a guess is on its way. With one at a time, none reads a slot that has been freed.
+    is_guessing: bool,
 }
 
 /// One launch's share of a copy.
@@ -43,6 +45,8 @@ pub(super) struct Parcel {
     pub(super) header: Header,
     /// The slot, if this is the last of it.
     pub(super) empties: Option<Slot>,
+    /// For a guess, the copies of the status block that were sealed before it.
+    pub(super) guessed_after: Option<u64>,
 }
 
 struct Ring {
@@ -96,9 +100,9 @@ impl Staging {
             }
         };
         let hops = layout.rings[1..].iter().map(|&rings| Handoffs::new(rings)).collect();
-        let (latest_tag, arrived, leaving, turn, freed) = Default::default();
-        let (up, down) = (ring(Direction::Up), ring(Direction::Down));
-        Self { layout: layout.clone(), latest_tag, up, down, arrived, leaving, turn, freed, hops }
+        let (latest_tag, arrived, leaving, turn, freed, is_guessing) = Default::default();
+        let (up, down, layout) = (ring(Direction::Up), ring(Direction::Down), layout.clone());
+        Self { layout, latest_tag, up, down, arrived, leaving, turn, freed, hops, is_guessing }
     }
 
     /// Finds a slot and a tag for a record of data up: the client's, or that of a hop.
@@ -211,30 +215,35 @@ impl Staging {
         if let Some(hop) = hop {
             return self.hops[hop.index()].next_parcel(&self.layout);
         }
-        let is_ready = |leaving: &Leaving| {
-            leaving.slots.front().is_some_and(|filling| filling.sealed < filling.seen.1)
-        };
-        let queue = self.turn.round().find(|queue| is_ready(&self.leaving[queue.index()]))?;
-        self.turn = queue;
-        let leaving = &mut self.leaving[queue.index()];
-        let filling = leaving.slots.front_mut()?;
-        let (slot, (tag, end)) = (filling.slot, filling.seen);
-        let start = std::mem::replace(&mut filling.sealed, end);
-        let header = Header {
-            used: (end - start) as u32,
-            queue,
-            offset: leaving.sealed,
-            ..Header::default()
-        };
-        leaving.sealed += end - start;
-        let empties =
-            leaving.slots.pop_front_if(|_| end == self.down.capacity).map(|filling| filling.slot);
+        let queue = self.next_turn(|filling| filling.sealed < filling.seen.1)?;
+        self.give_out(queue, u64::MAX)
+    }
+
+    /// A stretch whose copy-outs are not known to be over, to be sealed in place of cover. The seal
+    /// must follow that many of the status block in one queue, and go to [`confirm`](Self::confirm).
+    pub(super) fn guess(&mut self, statuses: u64) -> Option<Source<Parcel>> {
+        let may = !self.is_guessing;
+        let queue = self.next_turn(|filling| may && filling.sealed < filling.filled)?;
+        let leaving = &self.leaving[queue.index()];
+        let filling = leaving.slots.front()?;
+        let used = (filling.filled - filling.sealed) as u32;
+        let header = Header { used, queue, offset: leaving.sealed, ..Header::default() };
+        self.is_guessing = true;
         Some(Source {
-            from: slot.addr.offset(start),
-            used: header.used,
-            after: self.layout.tag_at(slot, tag),
-            note: Parcel { header, empties },
+            from: filling.slot.addr.offset(filling.sealed),
+            used,
+            after: self.layout.no_tag(),
+            note: Parcel { header, empties: None, guessed_after: Some(statuses) },
         })
+    }
+
+    /// Gives out as much of a guess as the tags show to have been there, or else cover. It is
+    /// `sound` only if every status block read so far was sealed before it.
+    pub(super) fn confirm(&mut self, guess: &Header, sound: bool) -> Parcel {
+        self.is_guessing = false;
+        let is_next = sound && self.leaving[guess.queue.index()].sealed == guess.offset;
+        let source = is_next.then(|| self.give_out(guess.queue, guess.used.into())).flatten();
+        source.map(|source| source.note).unwrap_or_default()
     }
 
     /// All seals share a queue, so when a slot's last parcel has landed, none is reading it.
@@ -269,6 +278,34 @@ impl Staging {
             .flat_map(|leaving| leaving.slots.front())
             .any(|filling| filling.sealed < filling.filled)
             || self.hops.iter().any(Handoffs::has_data_down)
+    }
+
+    /// The next queue whose oldest slot down is wanted.
+    fn next_turn(&mut self, wants: impl Fn(&Filling) -> bool) -> Option<QueueId> {
+        let is_wanted =
+            |queue: &QueueId| self.leaving[queue.index()].slots.front().is_some_and(&wants);
+        self.turn = self.turn.round().find(is_wanted)?;
+        Some(self.turn)
+    }
+
+    /// At most this many bytes of what a queue's oldest slot is known to hold.
+    fn give_out(&mut self, queue: QueueId, most: u64) -> Option<Source<Parcel>> {
+        let leaving = &mut self.leaving[queue.index()];
+        let filling =
+            leaving.slots.front_mut().filter(|filling| filling.sealed < filling.seen.1)?;
+        let (slot, start, (tag, seen)) = (filling.slot, filling.sealed, filling.seen);
+        let used = most.min(seen - start);
+        let header =
+            Header { used: used as u32, queue, offset: leaving.sealed, ..Header::default() };
+        filling.sealed += used;
+        leaving.sealed += used;
+        let emptied = leaving.slots.pop_front_if(|filling| filling.sealed == self.down.capacity);
+        Some(Source {
+            from: slot.addr.offset(start),
+            used: header.used,
+            after: self.layout.tag_at(slot, tag),
+            note: Parcel { header, empties: emptied.map(|_| slot), guessed_after: None },
+        })
     }
 
     fn next_tag(&mut self) -> Tag {

@@ -1,9 +1,10 @@
 //! The times at which the worker touches the GPU. They follow from the terms alone.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::device::Direction;
-use crate::terms::{Beat, Connection, Terms};
+use crate::terms::{Beat, Connection, Flow, Terms};
 
 /// From one submission of a batch to the next, where the interval allows. It is above what a
 /// driver takes for any launch, so that a real one does not push back those after it.
@@ -14,7 +15,9 @@ const SPACING: Duration = Duration::from_micros(6);
 pub(super) enum Task {
     SealStatus,
     DmaStatus,
-    /// Reads the status block and new commands, reports, and plans the batch.
+    /// Reads the status block, and tells the client.
+    Report,
+    /// Reads new commands, and plans the batch.
     Plan,
     /// Makes one submission of the batch.
     Submit,
@@ -25,8 +28,22 @@ pub(super) enum Task {
     CollectDown(usize),
 }
 
+/// Work with no call on the device, which ends a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chore {
+    /// Reading the status block and writing a report.
+    Report,
+    /// Planning a batch.
+    Plan,
+    /// Passing a record down on.
+    Pass,
+}
+
 pub(super) struct Timetable {
+    /// Of tasks that are due together, that of the earlier entry goes first.
     entries: Vec<Entry>,
+    /// The entry with the next task.
+    chosen: usize,
 }
 
 /// The tasks of one flow's period, in the order of their times.
@@ -42,79 +59,93 @@ impl Timetable {
     pub(super) fn new(terms: &Terms) -> Self {
         let schedule = &terms.schedule;
         let mut entries = Vec::new();
-        let mut add = |connection, direction, tasks: &[(u32, Task)], batch: u32| {
-            let flow = terms.flow(connection, direction);
-            let (beat, stride) = (flow.beat(0), flow.stride());
-            let mut tasks: Vec<_> =
-                tasks.iter().map(|&(strides, task)| (stride * strides, task)).collect();
-            // Planning takes longer with more to plan, so the batch starts a while after it.
-            let (start, room) = (stride * 3, beat.period - stride);
-            tasks.extend(
-                (0..batch).map(|place| (start + SPACING.min(room / batch) * place, Task::Submit)),
-            );
+        let mut add = |beat: Beat, tasks: Vec<(Duration, Task)>| {
             entries.push(Entry { beat, tasks, tick: beat.index_from(schedule.opening), next: 0 });
         };
-        add(
-            Connection::COMMANDS,
-            Direction::Down,
-            &[(0, Task::SealStatus), (1, Task::DmaStatus)],
-            0,
-        );
-        add(Connection::COMMANDS, Direction::Down, &[(2, Task::Plan)], schedule.launches);
+        let steps = |flow: Flow, tasks: &[Task], first: u32| -> Vec<_> {
+            tasks.iter().zip(first..).map(|(&task, step)| (flow.stride() * step, task)).collect()
+        };
+        let reports = terms.flow(Connection::COMMANDS, Direction::Down);
+        add(reports.beat(0), steps(reports, &[Task::SealStatus, Task::DmaStatus, Task::Report], 0));
         // Another GPU hands its record over two strides into the period.
         let hops = terms.hops().map(|hop| (terms.hop_connections(hop)[0], 4));
         let lanes = terms.connections().skip(1).map(|connection| (connection, 2)).chain(hops);
         for (i, (connection, arrives)) in lanes.enumerate() {
-            add(
-                connection,
-                Direction::Up,
-                &[(arrives, Task::DmaUp(i)), (arrives + 1, Task::StageUp(i))],
-                0,
-            );
-            add(
-                connection,
-                Direction::Down,
-                &[(0, Task::SealDown(i)), (1, Task::DmaDown(i)), (2, Task::CollectDown(i))],
-                0,
-            );
+            let [up, down] =
+                [Direction::Up, Direction::Down].map(|way| terms.flow(connection, way));
+            let tasks = [Task::SealDown(i), Task::DmaDown(i), Task::CollectDown(i)];
+            add(down.beat(0), steps(down, &tasks, 0));
+            let mut beat = up.beat(0);
+            if schedule.is_in_step() && up.beat(0).period == down.beat(0).period {
+                // The open starts once a tick's seals are over, since it would make them late.
+                let opens = beat.first + up.stride() * (arrives + 1);
+                let sealed = reports.beat(1);
+                beat.first += sealed.tick(sealed.index_from(opens)) - opens;
+            }
+            add(beat, steps(up, &[Task::DmaUp(i), Task::StageUp(i)], arrives));
         }
-        Self { entries }
+        // Planning takes longer with more to plan, so the batch starts a while after it.
+        let (beat, stride, places) = (reports.beat(0), reports.stride(), schedule.launches);
+        let spacing = SPACING.min((beat.period - stride) / places);
+        let batch = (0..places).map(|place| (stride * 3 + spacing * place, Task::Submit));
+        add(beat, [(stride * 2, Task::Plan)].into_iter().chain(batch).collect());
+        let mut timetable = Self { entries, chosen: 0 };
+        timetable.choose(Duration::ZERO);
+        timetable
     }
 
     /// Every task of a period once, in an order that lets work flow, for a mode without padding.
-    pub(super) fn tasks(&self) -> Vec<Task> {
+    pub(super) fn tasks(&self) -> Arc<[Task]> {
         let tasks = self.entries.iter().flat_map(|entry| &entry.tasks);
         tasks.map(|&(_, task)| task).filter(|&task| task != Task::Submit).collect()
     }
 
     /// When the next task is due.
     pub(super) fn due(&self) -> Duration {
-        self.entries.iter().map(Entry::due).min().unwrap_or(Duration::MAX)
+        self.entries[self.chosen].due()
     }
 
-    pub(super) fn next(&self) -> Option<Task> {
-        self.entries.iter().min_by_key(|entry| entry.due()).map(|entry| entry.tasks[entry.next].1)
+    /// Chooses the next task for a caller who is busy until `free`, and returns its chore.
+    ///
+    /// A late step of the pump can cost a record its tick, so a batch gives way to those, by up to
+    /// half its period.
+    pub(super) fn choose(&mut self, free: Duration) -> Option<Chore> {
+        let turn = |(_, entry): &(usize, &Entry)| match entry.task() {
+            Task::Plan | Task::Submit => {
+                free.clamp(entry.due(), entry.due() + entry.beat.period / 2)
+            }
+            _ => entry.due(),
+        };
+        let (chosen, entry) = self.entries.iter().enumerate().min_by_key(turn)?;
+        self.chosen = chosen;
+        match entry.task() {
+            Task::Report => Some(Chore::Report),
+            Task::Plan => Some(Chore::Plan),
+            Task::CollectDown(_) => Some(Chore::Pass),
+            _ => None,
+        }
     }
 
     /// Takes the next task, if it is due. After a stall, whole periods are left out: catching up
     /// would give the GPU no time between the steps of a record.
     pub(super) fn pop(&mut self, now: Duration) -> Option<Task> {
-        let entry = self
-            .entries
-            .iter_mut()
-            .min_by_key(|entry| entry.due())
-            .filter(|entry| entry.due() <= now)?;
-        let (_, task) = entry.tasks[entry.next];
+        let entry = Some(&mut self.entries[self.chosen]).filter(|entry| entry.due() <= now)?;
+        let task = entry.task();
         entry.next = (entry.next + 1) % entry.tasks.len();
         if entry.next == 0 {
             let latest_start = now.saturating_sub(entry.beat.period + entry.tasks[0].0);
             entry.tick = (entry.tick + 1).max(entry.beat.index_from(latest_start));
         }
+        self.choose(Duration::ZERO);
         Some(task)
     }
 }
 
 impl Entry {
+    fn task(&self) -> Task {
+        self.tasks[self.next].1
+    }
+
     fn due(&self) -> Duration {
         self.beat.tick(self.tick) + self.tasks[self.next].0
     }

@@ -23,6 +23,8 @@ const DRIFT: u32 = 1000;
 /// A core wakes sooner when its neighbours are busy, which would show the program's load. So the end
 /// of the wait for a tick is a spin.
 const SPIN: Duration = Duration::from_micros(100);
+/// A sender wakes at least this long before its tick, so that a late waking does not delay its work.
+const LEAST_AWAKE: Duration = Duration::from_micros(60);
 /// How often an idle sender of a mode without padding looks for the session's end.
 const IDLE: Duration = Duration::from_millis(20);
 /// How often it looks for a receipt that it waits for.
@@ -80,16 +82,19 @@ impl Link {
             }
             let Some(due) = sender.due(self.clock.now()) else { break };
             let lead = sender.lead();
-            self.clock.sleep_before(due, lead);
+            self.clock.wait_until(due.saturating_sub(lead), LEAST_AWAKE.saturating_sub(lead));
             tally.tell(sender);
             let is_new = sender.takes_content();
             let (header, record) = match is_new {
-                true => source.next(self.clock.instant_before(due, lead - flow.stride() / 2)),
+                true => {
+                    source.next(self.clock.instant_before(due, lead - lead.min(flow.stride()) / 2))
+                }
                 false => (Header::default(), &mut own[..]),
             };
             let verdict = self.ending.lock().decide(&flow, due);
             let record = sender.finish(due, header, verdict, record);
-            self.clock.wait_until(due, SPIN.min(flow.stride() / 2));
+            let spin = if lead <= LEAST_AWAKE { lead } else { SPIN.min(flow.stride() / 2) };
+            self.clock.wait_until(due, spin);
             let (began, written) = (self.clock.now(), socket.write_all(record));
             if flow.mode.is_padded() {
                 lateness::record(began.saturating_sub(due));

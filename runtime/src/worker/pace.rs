@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use evenbeat_core::device::*;
 use evenbeat_core::terms::{Flow, Terms};
+use evenbeat_core::worker::Chore;
 
 use super::rings::is_ferried;
 use crate::clock::Clock;
@@ -22,28 +23,30 @@ const LEAST_HOLD: Duration = Duration::from_micros(100);
 /// The share of the worker's time that roomy slots may fill.
 const ROOM: f64 = 0.8;
 
-/// The time allowed for each call, and for planning a batch.
+/// The time allowed for each call, for a report, and for planning a batch.
 #[derive(Clone, Copy)]
 struct Slots {
     submit: Duration,
     dma: Duration,
     poll: Duration,
     signal: Duration,
+    report: Duration,
     plan: Duration,
 }
 
 impl Slots {
     /// Well above what a driver takes.
-    const ROOMY: Self = Self::of_nanos([6000, 4000, 4000, 2000, 20_000]);
+    const ROOMY: Self = Self::of_nanos([6000, 4000, 4000, 2000, 10_000, 20_000]);
     /// Just above what it takes when it is called all the time, as on a schedule that needs these.
-    const TIGHT: Self = Self::of_nanos([5000, 3500, 1500, 1500, 14_000]);
+    const TIGHT: Self = Self::of_nanos([5000, 3500, 1500, 1000, 5000, 10_000]);
 
-    const fn of_nanos([submit, dma, poll, signal, plan]: [u64; 5]) -> Self {
+    const fn of_nanos([submit, dma, poll, signal, report, plan]: [u64; 6]) -> Self {
         Self {
             submit: Duration::from_nanos(submit),
             dma: Duration::from_nanos(dma),
             poll: Duration::from_nanos(poll),
             signal: Duration::from_nanos(signal),
+            report: Duration::from_nanos(report),
             plan: Duration::from_nanos(plan),
         }
     }
@@ -52,7 +55,7 @@ impl Slots {
     fn load(&self, terms: &Terms) -> f64 {
         let (schedule, crossing) =
             (&terms.schedule, self.submit + self.dma + (self.poll + self.signal) * 2);
-        let batch = crossing + self.plan + self.submit * schedule.launches;
+        let batch = crossing + self.report + self.plan + self.submit * schedule.launches;
         let data =
             |way| (crossing + handling(terms, way)).div_duration_f64(schedule.data(way).interval);
         batch.div_duration_f64(schedule.commands.interval)
@@ -73,9 +76,6 @@ pub(super) struct Pace {
     slots: Slots,
     /// For passing a record on, up and down.
     handling: [Duration; 2],
-    /// Whether the present task plans a batch, and whether its last call was a poll.
-    plans: bool,
-    polled_last: bool,
 }
 
 /// A device whose calls wait for their slots.
@@ -99,26 +99,31 @@ impl Pace {
                 .max(half_of_least(|flow| flow.stride())),
             slots: if Slots::ROOMY.load(terms) <= ROOM { Slots::ROOMY } else { Slots::TIGHT },
             handling: [Direction::Up, Direction::Down].map(|way| handling(terms, way)),
-            plans: false,
-            polled_last: false,
         }
     }
 
     /// Moves on to the task that is due at a time. It may start early, since its first call waits.
-    pub(super) fn begin(&mut self, due: Duration, plans: bool) {
-        if std::mem::take(&mut self.polled_last) {
-            // A task that ends with a poll goes on to plan a batch, or to pass a record on.
-            self.free +=
-                if self.plans { self.slots.plan } else { self.handling[Direction::Down as usize] };
+    pub(super) fn begin(&mut self, due: Duration) {
+        self.due = due;
+    }
+
+    /// Leaves time for the chore that ends the present task, and says when the next may start.
+    pub(super) fn end(&mut self, chore: Option<Chore>) -> Duration {
+        if let Some(chore) = chore {
+            self.take(match chore {
+                Chore::Report => self.slots.report,
+                Chore::Plan => self.slots.plan,
+                Chore::Pass => self.handling[Direction::Down as usize],
+            });
         }
-        (self.due, self.plans) = (due, plans);
+        self.free
     }
 
     /// Takes the next slot, and returns its start.
     fn take(&mut self, length: Duration) -> Duration {
         let start = self.free.clamp(self.due, self.due + self.most_held);
         let is_cold = self.free + PAUSE < start;
-        (self.free, self.polled_last) = (start + length + COLD * is_cold.into(), false);
+        self.free = start + length + COLD * is_cold.into();
         start
     }
 }
@@ -152,9 +157,7 @@ impl Device for Paced<'_> {
     }
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
-        let answer = self.slot(self.pace.slots.poll).reached(fence);
-        self.pace.polled_last = true;
-        answer
+        self.slot(self.pace.slots.poll).reached(fence)
     }
 
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
@@ -207,9 +210,9 @@ mod tests {
     fn calls_wait_for_the_slots_before_them_but_never_beyond_half_a_stride() {
         let mut pace = Pace::new(&Terms::default());
         let mut task = |micros, length| {
-            pace.begin(Duration::from_micros(micros), length == POLL);
+            pace.begin(Duration::from_micros(micros));
             let start = pace.take(length).as_micros();
-            pace.polled_last = length == POLL;
+            pace.end((length == POLL).then_some(Chore::Plan));
             start
         };
         assert_eq!(task(1000, POLL), 1000);

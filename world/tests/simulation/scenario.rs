@@ -148,6 +148,12 @@ pub fn setting(scale: Scale, modes: &'static [Mode]) -> impl Strategy<Value = Se
                     Lane { interval, record: 16 * quads, window }
                 });
                 let commands = Lane { interval: Duration::from_micros(tick), ..commands };
+                // One in three is in step, and half of those with data up too.
+                let in_step = |lane: Lane, every| match gpu_seed % every {
+                    0 => Lane { window: lane.window, ..commands },
+                    _ => lane,
+                };
+                let (up, down) = (in_step(up, 6), in_step(down, 3));
                 let opening = commands.interval * opening;
                 let schedule =
                     Schedule { commands, up, down, peers, launches, connections, opening };
