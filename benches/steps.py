@@ -98,7 +98,18 @@ def generation() -> Steps:
     return steps
 
 
+def read() -> Steps:
+    word = torch.zeros(1, device="cuda")
+
+    def steps() -> int:
+        word.add_(1).item()
+        return 1
+
+    return steps
+
+
 WORK: dict[str, Callable[[], Steps]] = {
+    "add-item": read,
     "resnet50": plain_training,
     "resnet50-batch-1": inference,
     "gpt2": generation,

@@ -1,10 +1,12 @@
 //! How messages become bytes: `postcard`, with a length in front where they share a byte stream.
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BytesMut};
 use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::bulk::Slab;
+use crate::device::Launch;
 use crate::failure::Failure;
 use crate::limits::MESSAGE_BYTES;
 
@@ -33,6 +35,19 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
         .map_err(|error| Failure::Protocol(format!("a malformed message: {error}")))
 }
 
+/// Decodes a message that enqueues a launch, if it is one, with no allocation. `Enqueue`, `Gpu` and
+/// `Launch` are each the first of their enums.
+pub(crate) fn launch_in<To: DeserializeOwned>(
+    message: &[u8],
+    slab: &mut Slab,
+) -> Option<(To, Launch)> {
+    let (to, rest) = postcard::take_from_bytes(message.strip_prefix(&[0])?).ok()?;
+    let Launch { module, kernel, grid, block, short_by, cluster, shared_bytes, cooperative, args } =
+        postcard::from_bytes(rest.strip_prefix(&[0, 0])?).ok()?;
+    let plain = Launch::plain(module, kernel, grid, block, slab.copy(args));
+    Some((to, Launch { short_by, cluster, shared_bytes, cooperative, ..plain }))
+}
+
 /// Messages on their way into records, where small ones share a record and large ones span several.
 #[derive(Default)]
 pub struct Outbox(BytesMut);
@@ -52,9 +67,12 @@ impl Outbox {
         self.0.len()
     }
 
-    /// Takes as many bytes as fit a record.
-    pub fn take(&mut self, capacity: usize) -> Bytes {
-        self.0.split_to(capacity.min(self.0.len())).freeze()
+    /// Lends as many bytes as fit a record, and then drops them.
+    pub fn take<T>(&mut self, capacity: usize, read: impl FnOnce(&[u8]) -> T) -> T {
+        let len = capacity.min(self.0.len());
+        let result = read(&self.0[..len]);
+        self.0.advance(len);
+        result
     }
 }
 
@@ -71,6 +89,14 @@ impl Inbox {
 
     /// Takes the next message, if all of it is here.
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Failure> {
+        self.pop_with(decode)
+    }
+
+    /// The same, for a caller who decodes it.
+    pub(crate) fn pop_with<T>(
+        &mut self,
+        decode: impl FnOnce(&[u8]) -> Result<T, Failure>,
+    ) -> Result<Option<T>, Failure> {
         let Some((prefix, rest)) = self.0.split_first_chunk::<PREFIX>() else { return Ok(None) };
         let len = u32::from_le_bytes(*prefix) as usize;
         if len > MESSAGE_BYTES {
@@ -95,8 +121,9 @@ mod tests {
         let (mut outbox, mut inbox, mut received) =
             (Outbox::default(), Inbox::default(), Vec::new());
         messages.iter().for_each(|message| outbox.push(message));
-        let records =
-            std::iter::from_fn(|| Some(outbox.take(1024)).filter(|record| !record.is_empty()));
+        let records = std::iter::from_fn(|| {
+            Some(outbox.take(1024, <[u8]>::to_vec)).filter(|record| !record.is_empty())
+        });
         let counts: Vec<_> = records
             .map(|record| {
                 inbox.extend(&record);

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod arena;
+pub mod bulk;
 pub mod client;
 pub mod codec;
 mod credit;

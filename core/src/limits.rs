@@ -2,6 +2,8 @@
 
 /// GPUs in a session, on all its servers together.
 pub const GPUS: u8 = 64;
+/// Connections that take turns with the data of one GPU.
+pub const DATA_CONNECTIONS: u8 = 8;
 /// Device queues that the streams of a GPU are spread over. On AMD each takes a hardware queue, as do
 /// the pump's, and a GPU with too many takes turns among them.
 pub const QUEUES: usize = 12;

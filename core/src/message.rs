@@ -1,16 +1,19 @@
 //! What the client and the worker say to each other on the command lane.
 
+use arrayvec::ArrayVec;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::encoded_len;
+use crate::bulk::Slab;
+use crate::codec::{decode, encoded_len, launch_in};
 use crate::credit::Credit;
 use crate::device::{ModuleInfo, Region};
-use crate::limits::{ARGUMENT_BYTES, QUEUES};
+use crate::failure::Failure;
+use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
 use crate::program::GpuOp;
 use crate::record::QueueId;
 use crate::script::{Part, ScriptId, Shape, part_cost, work_in};
-use crate::terms::{Connection, Hop};
+use crate::terms::{Connection, Hop, Terms};
 
 /// A message from the client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +30,16 @@ pub enum Instruction {
     Keep(ScriptId, Shape),
     /// Drops a script that no held command names.
     Forget(ScriptId),
+}
+
+impl Instruction {
+    /// Decodes one, and keeps a launch's arguments in a slab.
+    pub(crate) fn decode(message: &[u8], slab: &mut Slab) -> Result<Self, Failure> {
+        match launch_in(message, slab) {
+            Some((queue, launch)) => Ok(Self::Enqueue(queue, Command::Gpu(GpuOp::Launch(launch)))),
+            None => decode(message),
+        }
+    }
 }
 
 /// One step of a queue.
@@ -79,9 +92,10 @@ impl Command {
 
 /// A message from the worker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "a box would be an allocation in every tick")]
 pub enum Report {
     /// How far everything has come.
-    Progress(Box<Progress>),
+    Progress(Progress),
     /// The timer at a queue's oldest unreported [`Command::Stamp`], which is not yet complete.
     Stamped(QueueId, u64),
     /// Answers the oldest unanswered [`Instruction::Load`].
@@ -96,5 +110,12 @@ pub struct Progress {
     /// The slots of each queue whose data up has all been copied in.
     pub freed: [u64; QUEUES],
     /// The records with content that the worker has taken from each connection.
-    pub taken: Vec<u64>,
+    pub taken: ArrayVec<u64, { DATA_CONNECTIONS as usize + 1 }>,
+}
+
+impl Progress {
+    /// At the start of a session on checked terms.
+    pub(crate) fn none(terms: &Terms) -> Self {
+        Self { taken: terms.connections().map(|_| 0).collect(), ..Self::default() }
+    }
 }

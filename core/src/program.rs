@@ -9,13 +9,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::bulk::{Bulk, Slab};
+use crate::codec::{decode, launch_in};
 use crate::device::{DeviceAddr, DeviceInfo, GpuId, Launch, ModuleId, ModuleInfo, Region};
 use crate::failure::Failure;
 use crate::record::QueueSet;
 use crate::script::{Part, ScriptId, Shape};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The first bytes of the two messages that carry bulk data: their places in their enums.
 const PIECE: u8 = 3;
@@ -38,7 +40,7 @@ pub enum Request {
     /// Forgets a stream once all its operations have settled.
     DestroyStream(StreamId),
     /// Answers a GPU's oldest unanswered [`Notice::Fetch`], with exactly the bytes asked for.
-    Piece(GpuId, Bytes),
+    Piece(GpuId, Bulk),
     /// Answers a [`Notice::Call`]: the host function has returned.
     Returned(StreamId),
     /// Asks for memory, aligned to 256 bytes. Answered by [`Notice::Allocated`].
@@ -53,6 +55,8 @@ pub enum Request {
     Load(Question, GpuId),
     /// Asks for room for a script. Answered by [`Notice::Reserved`].
     Reserve(Question, GpuId, Shape),
+    /// Answers the oldest unanswered [`Notice::FetchTo`]: the bytes are there.
+    Fetched,
 }
 
 impl Request {
@@ -62,9 +66,15 @@ impl Request {
         (PIECE, gpu, len)
     }
 
-    /// The parts of an encoded [`Piece`](Self::Piece), if it is one, where they lie.
-    pub fn piece_in(message: &[u8]) -> Option<(GpuId, &[u8])> {
-        bulk_in(PIECE, message)
+    /// Decodes one, and keeps a launch's arguments or a small piece in a slab.
+    pub fn decode(message: &[u8], slab: &mut Slab) -> Result<Self, Failure> {
+        if let Some((stream, launch)) = launch_in(message, slab) {
+            return Ok(Self::Enqueue(stream, Op::Gpu(GpuOp::Launch(launch))));
+        }
+        match bulk_in(PIECE, message) {
+            Some((gpu, bytes)) => Ok(Self::Piece(gpu, slab.copy(bytes).into())),
+            None => decode(message),
+        }
     }
 }
 
@@ -151,7 +161,7 @@ pub enum Notice {
     /// Asks for the next bytes of an upload, at most [`PIECE_BYTES`](crate::limits::PIECE_BYTES).
     Fetch(GpuId, TransferId, u32),
     /// The next bytes of a download, at most [`PIECE_BYTES`](crate::limits::PIECE_BYTES).
-    Store(TransferId, Bytes),
+    Store(TransferId, Bulk),
     /// The GPU's timer at an [`Op::Stamp`]. It comes before that point settles.
     Stamped(Point, u64),
     /// The [`Op::Call`] at this point is due.
@@ -166,6 +176,19 @@ pub enum Notice {
     Reserved(Question, Option<ScriptId>),
     /// Always the last: nothing more will settle or be answered.
     Failed(Failure),
+    /// A [`Fetch`](Self::Fetch) for bytes that are to go on the process's shelf.
+    FetchTo(TransferId, Shelved),
+    /// A [`Store`](Self::Store) of bytes on the session's shelf. They stay until this leaves the ring.
+    StoreFrom(TransferId, Shelved),
+}
+
+/// Where a piece lies in memory that a process shares with its client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shelved {
+    /// The bytes before it.
+    pub offset: usize,
+    /// Its size.
+    pub len: usize,
 }
 
 impl Notice {
@@ -239,9 +262,24 @@ mod tests {
             let (gpu, transfer, bytes) = (GpuId(200), TransferId(300), vec![7; len]);
             let piece = encode(&Request::Piece(gpu, bytes.clone().into()));
             assert_eq!([encode(&Request::piece_head(gpu, len)), bytes.clone()].concat(), piece);
-            assert_eq!(Request::piece_in(&piece), Some((gpu, &bytes[..])));
-            assert_eq!(Request::piece_in(&piece[..piece.len() - 1]), None);
-            assert_eq!(Request::piece_in(&encode(&Request::Code(gpu, bytes.clone().into()))), None);
+            let decode = |message: &[u8]| Request::decode(message, &mut Slab::default()).ok();
+            assert_eq!(decode(&piece[..piece.len() - 1]), None);
+            let launch = Launch::plain(ModuleId(1), 2, [3; 3], [4; 3], bytes.clone().into());
+            let launch = Launch {
+                short_by: [5; 3],
+                cluster: [6; 3],
+                shared_bytes: 7,
+                cooperative: true,
+                ..launch
+            };
+            for request in [
+                Request::Piece(gpu, bytes.clone().into()),
+                Request::Code(gpu, bytes.clone().into()),
+                Request::Enqueue(StreamId(1 << 50), Op::Gpu(GpuOp::Launch(launch))),
+                Request::Enqueue(StreamId(0), Op::Stamp),
+            ] {
+                assert_eq!(decode(&encode(&request)), Some(request));
+            }
             let store = encode(&Notice::Store(transfer, bytes.clone().into()));
             assert_eq!(Notice::store_in(&store), Some((transfer, &bytes[..])));
         }

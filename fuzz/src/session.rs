@@ -3,9 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use bytes::Bytes;
 use evenbeat_backend_sim::{SimConfig, SimGpu};
-use evenbeat_core::client::Client;
+use evenbeat_core::client::{Client, Load};
 use evenbeat_core::device::{Device, DeviceInfo, Direction, GpuId, Key, Setup};
 use evenbeat_core::ending::Verdict;
 use evenbeat_core::flow::{Receiver, Sender};
@@ -53,7 +52,9 @@ fn places(terms: &Terms) -> impl Iterator<Item = Place> {
 pub fn send(client: &mut Client, terms: &Terms) -> Vec<Clear> {
     let next = |(gpu, connection)| {
         let mut record = vec![0; HEAD_BYTES + RECORD];
-        let header = client.load(gpu, connection).write(&mut record);
+        let mut load = Load::default();
+        client.load(gpu, connection, &mut load);
+        let header = load.write(&mut record);
         clear((gpu, connection), header, record)
     };
     places(terms).filter_map(next).collect()
@@ -65,7 +66,7 @@ pub fn receive(client: &mut Client, (gpu, connection): Place, record: &[u8]) -> 
     let content = header.content(&record);
     match header.failure.then(|| evenbeat_core::codec::decode(content)) {
         Some(Ok(failure) | Err(failure)) => client.fail(failure),
-        None => client.receive(gpu, connection, &header, Bytes::copy_from_slice(content)),
+        None => client.receive(gpu, connection, &header, content.to_vec().into()),
     }
     client.advance();
     true

@@ -9,6 +9,7 @@ mod buffers;
 mod changes;
 mod coherence;
 mod copy;
+mod crew;
 mod crossing;
 mod error;
 mod fork;
@@ -20,6 +21,7 @@ mod module;
 mod occupancy;
 mod process;
 mod service;
+mod shelved;
 mod thread;
 mod transfer;
 

@@ -13,6 +13,7 @@ use crate::coherence::Coherence;
 use crate::fork::Unshared;
 use crate::graph::GraphState;
 use crate::link::Link;
+use crate::shelved::Mover;
 use crate::thread::Thread;
 use crate::{Error, service};
 
@@ -51,7 +52,7 @@ impl Process {
 
     /// Attaches through rings that a client has offered.
     pub fn attach(attachment: Attachment) -> Result<Self, Error> {
-        let Attachment { producer, mut consumer, socket } = attachment;
+        let Attachment { producer, mut consumer, socket, shelves } = attachment;
         let link = Arc::new(Link::new(producer, consumer.closer(), Unshared::new(socket)?));
         let start = || {
             service::watch(link.clone()).map_err(cannot_attach)?;
@@ -74,7 +75,10 @@ impl Process {
 
                 reservation: None,
                 session,
-                service: Some(service::serve(link.clone(), consumer).map_err(cannot_attach)?),
+                service: Some(
+                    service::serve(link.clone(), consumer, Mover::new(shelves))
+                        .map_err(cannot_attach)?,
+                ),
                 link: link.clone(),
             })
         };

@@ -16,6 +16,7 @@ use evenbeat_ipc::{Consumer, wait_for_close};
 
 use crate::link::Link;
 use crate::module::Loaded;
+use crate::shelved::Mover;
 use crate::thread::{Thread, spawn};
 use crate::transfer::Transfer;
 
@@ -43,18 +44,23 @@ pub(crate) fn watch(link: Arc<Link>) -> io::Result<()> {
 }
 
 /// Handles notices until the session fails or the link is closed.
-pub(crate) fn serve(link: Arc<Link>, mut notices: Consumer) -> io::Result<Thread> {
+pub(crate) fn serve(
+    link: Arc<Link>,
+    mut notices: Consumer,
+    mut mover: Mover,
+) -> io::Result<Thread> {
     spawn(c"evenbeat-serve", move || {
         let serve = AssertUnwindSafe(|| {
             loop {
                 linger(link.patience(), || notices.is_ready());
-                if let Err(failure) = take(&link, &mut notices) {
+                if let Err(failure) = take(&link, &mut notices, &mut mover) {
                     return failure;
                 }
             }
         });
         let failure = catch_unwind(serve)
             .unwrap_or_else(|_| Failure::Protocol("the guest library panicked".into()));
+        drop(mover);
         link.close();
         // A wait that ends may free what a host function uses, so those go first. But one of them
         // may be waiting for the program.
@@ -75,16 +81,23 @@ pub(crate) fn next(notices: &mut Consumer) -> Result<Notice, Failure> {
 
 fn peek(notices: &mut Consumer) -> Result<&[u8], Failure> {
     let message = notices.peek(None).ok().flatten().map(|message| &*message);
-    message.ok_or_else(|| Failure::Link("the session's client has gone".into()))
+    message.ok_or_else(gone)
+}
+
+pub(crate) fn gone() -> Failure {
+    Failure::Link("the session's client has gone".into())
 }
 
 /// Handles the next notice. Bulk data goes from the ring straight to its place.
-fn take(link: &Arc<Link>, notices: &mut Consumer) -> Result<(), Failure> {
+fn take(link: &Arc<Link>, notices: &mut Consumer, mover: &mut Mover) -> Result<(), Failure> {
     let message = peek(notices)?;
     if let Some((id, bytes)) = Notice::store_in(message) {
         return advance(link, id, |sink| sink.write(bytes)).map(|()| notices.pop());
     }
     let notice = codec::decode(message)?;
+    if let Notice::FetchTo(..) | Notice::StoreFrom(..) = notice {
+        return mover.take(link, notices);
+    }
     notices.pop();
     handle(link, notice)
 }
@@ -99,7 +112,9 @@ fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
         Notice::Fetch(gpu, id, len) => {
             advance(link, id, |source| link.send_piece(gpu, source, len as usize))?;
         }
-        Notice::Store(..) => return Err(unexpected("piece")),
+        Notice::Store(..) | Notice::FetchTo(..) | Notice::StoreFrom(..) => {
+            return Err(unexpected("piece"));
+        }
         Notice::Call(point) => call(link, point)?,
         Notice::Allocated(question, _)
         | Notice::FreeBytes(question, _)
@@ -117,8 +132,8 @@ fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Moves one piece, with the transfer taken out of the state so that the program is not held up.
-fn advance(
+/// Moves some bytes, with the transfer taken out of the state so that the program is not held up.
+pub(crate) fn advance(
     link: &Link,
     id: TransferId,
     step: impl FnOnce(&mut Transfer) -> Option<()>,
@@ -174,6 +189,6 @@ fn abandon_calls(link: &Arc<Link>, failure: &Failure) -> mpsc::Receiver<()> {
     finished
 }
 
-fn unexpected(what: &str) -> Failure {
+pub(crate) fn unexpected(what: &str) -> Failure {
     Failure::Protocol(format!("the client named an unexpected {what}"))
 }

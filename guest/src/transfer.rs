@@ -1,10 +1,11 @@
 //! The process's end of an upload or a download.
 
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
 use bytes::Bytes;
-use evenbeat_core::device::{DeviceAddr, Region};
+use evenbeat_core::device::{DeviceAddr, Direction, Region};
 
 use crate::address_space::{address, pointer};
 use crate::changes::Word;
@@ -66,6 +67,19 @@ impl Transfer {
 
     pub(crate) fn left(&self) -> u64 {
         self.host.bytes() - self.done
+    }
+
+    /// Counts the next `len` bytes as done and gives their start, if they are one run of memory that
+    /// can simply be copied this way.
+    pub(crate) fn lend(&mut self, way: Direction, len: usize) -> Option<NonNull<u8>> {
+        let is_plain = match self.role {
+            Role::Source | Role::Snapshot(_) => way == Direction::Up,
+            Role::Sink(_) => way == Direction::Down,
+            Role::Shared(_) | Role::Pile(_) | Role::Merge(_) => false,
+        };
+        let len = Some(len as u64).filter(|&len| is_plain && len <= self.left())?;
+        let run = self.host.runs(self.done, len).next().filter(|run| run.len == len)?;
+        NonNull::new(pointer(run.addr)).inspect(|_| self.done += len)
     }
 
     /// Fills some room with the next bytes, or gives `None` if this is no upload or has fewer.

@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
 pub(crate) struct Mapping {
@@ -52,6 +52,12 @@ impl Mapping {
             let _ = mm::madvise(base, size + capacity, Advice::LinuxDontDump);
         }
         Ok(mapping)
+    }
+
+    pub(crate) fn forbid_writes(&self) -> io::Result<()> {
+        let len = page_size() + 2 * self.capacity;
+        // SAFETY: this is the range that `map` reserved.
+        Ok(unsafe { mm::mprotect(self.counters().cast(), len, MprotectFlags::READ) }?)
     }
 
     pub(crate) fn capacity(&self) -> usize {

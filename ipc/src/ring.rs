@@ -12,7 +12,7 @@ use std::{io, slice};
 
 use crate::bell::Bell;
 use crate::mapping::Mapping;
-use crate::sync::{AtomicU32, AtomicU64};
+use crate::sync::{AtomicU32, AtomicU64, fence};
 
 /// Each message follows a word with its length, and is padded to a multiple of this.
 const FRAME: usize = 16;
@@ -83,6 +83,19 @@ impl Producer {
         self.written.wrapping_sub(self.shared.counters().read.0.load(Ordering::Acquire)) as usize
     }
 
+    /// Where the messages so far end.
+    pub fn position(&self) -> u64 {
+        self.written
+    }
+
+    /// Whether the consumer has released all before a [`position`](Self::position), by a deadline.
+    pub fn is_read(&self, position: u64, deadline: Option<Instant>) -> Result<bool, Closed> {
+        let is_read = || self.backlog() as u64 <= self.written - position;
+        let ready =
+            self.shared.counters().room.wait(deadline, || self.shared.is_closed() || is_read());
+        if self.shared.is_closed() { Err(Closed) } else { Ok(ready) }
+    }
+
     /// A handle that can close the ring from another thread.
     pub fn closer(&self) -> Closer {
         self.shared.clone()
@@ -133,9 +146,26 @@ impl Consumer {
             || self.shared.counters().written.0.load(Ordering::Acquire) != self.read
     }
 
-    /// Releases the message that [`peek`](Self::peek) last gave.
-    pub fn pop(&mut self) {
+    /// Whether the producer may have stopped keeping what its messages refer to.
+    pub fn is_closed(&self) -> bool {
+        // What was read before must not be read after.
+        fence(Ordering::SeqCst);
+        self.shared.is_closed()
+    }
+
+    /// Moves past the message that [`peek`](Self::peek) last gave, without releasing it.
+    pub fn pass(&mut self) {
         self.read += std::mem::take(&mut self.peeked) as u64;
+    }
+
+    /// Releases the message that [`peek`](Self::peek) last gave, and all before it.
+    pub fn pop(&mut self) {
+        self.pass();
+        self.release();
+    }
+
+    /// Releases the messages that it has [passed](Self::pass).
+    pub fn release(&mut self) {
         let counters = self.shared.counters();
         counters.read.0.store(self.read, Ordering::Release);
         counters.room.ring();
@@ -260,6 +290,20 @@ mod tests {
         consumer.pop();
         assert_eq!(try_push(&mut producer, len), Ok(true));
         assert_eq!(try_push(&mut producer, 4 * len), Err(Closed));
+    }
+
+    #[test]
+    fn a_message_that_is_passed_counts_as_read_only_once_released() {
+        let (mut producer, mut consumer) = pair(3, 100);
+        let ends =
+            [10, 20].map(|len| try_push(&mut producer, len).map(|_| producer.position()).unwrap());
+        let read = || ends.map(|end| producer.is_read(end, Some(Instant::now())).unwrap());
+        assert_eq!(consumer.peek(None).unwrap().unwrap().len(), 10);
+        consumer.pass();
+        assert_eq!(read(), [false, false]);
+        assert_eq!(consumer.peek(None).unwrap().unwrap().len(), 20);
+        consumer.release();
+        assert_eq!(read(), [true, false]);
     }
 
     #[test]

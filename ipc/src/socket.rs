@@ -12,7 +12,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-use crate::{Consumer, Producer, ring};
+use crate::{Consumer, Producer, Shelf, ring};
 
 /// The environment variable in which `evenbeat run` gives its program the name of a [`Listener`].
 pub const SESSION_VARIABLE: &str = "EVENBEAT_SESSION";
@@ -27,22 +27,55 @@ pub struct Attachment {
     pub consumer: Consumer,
     /// Carries nothing more; see [`wait_for_close`].
     pub socket: UnixStream,
+    /// At the end that took the rings, any shelves that came with them.
+    pub shelves: Option<Shelves>,
+}
+
+/// A process's shelves.
+pub struct Shelves {
+    /// It writes uploads here.
+    pub up: Shelf,
+    /// It can only read this one.
+    pub down: Shelf,
 }
 
 impl Attachment {
     /// Makes two rings for messages of up to `len` bytes, and offers them to the other end.
     pub fn offer(socket: UnixStream, len: usize) -> io::Result<Self> {
+        Self::offer_with(socket, len, None)
+    }
+
+    /// The same, with the files of its [`Shelves`], up and down.
+    pub fn offer_with(
+        socket: UnixStream,
+        len: usize,
+        shelves: Option<[BorrowedFd<'_>; 2]>,
+    ) -> io::Result<Self> {
         let (out, back) = (ring(1, len)?, ring(1, len)?);
-        send_files(&socket, &[out.as_fd(), back.as_fd()])?;
-        Ok(Self { producer: Producer::open(out)?, consumer: Consumer::open(back)?, socket })
+        let files = [Some([out.as_fd(), back.as_fd()]), shelves].into_iter().flatten().flatten();
+        send_files(&socket, &files.collect::<Vec<_>>())?;
+        let (producer, consumer) = (Producer::open(out)?, Consumer::open(back)?);
+        Ok(Self { producer, consumer, socket, shelves: None })
     }
 
     /// Takes the rings that the other end offers.
     pub fn take(socket: UnixStream) -> io::Result<Self> {
-        let Ok([back, out]) = <[OwnedFd; 2]>::try_from(receive_files(&socket)?) else {
-            return Err(io::Error::other("the session did not admit this process"));
+        let files = receive_files(&socket)?;
+        let (back, out, shelves) = match &files[..] {
+            [back, out] => (back, out, None),
+            [back, out, up, down] => (
+                back,
+                out,
+                Some(Shelves { up: Shelf::open(up)?, down: Shelf::open_to_read(down)? }),
+            ),
+            _ => return Err(io::Error::other("the session did not admit this process")),
         };
-        Ok(Self { producer: Producer::open(out)?, consumer: Consumer::open(back)?, socket })
+        Ok(Self {
+            producer: Producer::open(out)?,
+            consumer: Consumer::open(back)?,
+            socket,
+            shelves,
+        })
     }
 
     /// Connects to a [`Listener`] of the same user, and takes the rings that it offers.

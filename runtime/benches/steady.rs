@@ -29,7 +29,7 @@ fn pack(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(LAUNCHES)).bench_function("launches", |bencher| {
         bencher.iter(|| {
             (0..LAUNCHES).for_each(|_| outbox.push(&launch));
-            inbox.extend(&outbox.take(usize::MAX));
+            outbox.take(usize::MAX, |bytes| inbox.extend(bytes));
             std::iter::from_fn(|| inbox.pop::<GpuOp>().unwrap()).map(black_box).count()
         })
     });

@@ -82,7 +82,7 @@ fn a_process_that_breaks_the_rules_fails_alone() {
             Op::Gpu(GpuOp::Copy { from: word, to: Region::linear(word.addr, 4) }),
         ),
         Request::Free(word.addr),
-        Request::Piece(GpuId(0), Bytes::from_static(b"unasked")),
+        Request::Piece(GpuId(0), b"unasked"[..].into()),
         Request::Returned(stream),
         Request::Enqueue(stream, Op::Wait(Point { stream, count: 9 })),
     ] {

@@ -59,12 +59,16 @@ impl Process {
                         id,
                         Request::Piece(
                             gpu,
-                            self.sources.get_mut(&transfer).unwrap().copy_to_bytes(len as usize),
+                            self.sources
+                                .get_mut(&transfer)
+                                .unwrap()
+                                .copy_to_bytes(len as usize)
+                                .into(),
                         ),
                     );
                 }
                 Notice::Store(transfer, bytes) => {
-                    self.stored.entry(transfer).or_default().extend(bytes)
+                    self.stored.entry(transfer).or_default().extend(&*bytes)
                 }
                 // A time that comes after its point has settled is too late for the program.
                 Notice::Stamped(point, _) if self.order.is_settled(point) => {}

@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use bytes::Bytes;
 use evenbeat_backend_sim::{SimConfig, SimGpu};
-use evenbeat_core::client::Client;
+use evenbeat_core::client::{Client, Load};
 use evenbeat_core::device::{Device, Direction, GpuId, Key, Setup};
 use evenbeat_core::ending::Ending;
 use evenbeat_core::failure::Failure;
@@ -151,7 +150,7 @@ impl Site {
                 match outcome {
                     Ok((arrival, record)) => {
                         endings.client.hear(&arrival);
-                        let content = Bytes::copy_from_slice(arrival.header.content(&record));
+                        let content = arrival.header.content(&record).to_vec().into();
                         match arrival.failure {
                             Some(failure) => client.fail(failure),
                             None => client.receive(
@@ -210,7 +209,9 @@ impl Site {
         for wire in &mut self.up {
             let connection = wire.flow.connection;
             wire.send(now, &mut endings.client, |record| {
-                client.load(self.gpu, connection).write(record)
+                let mut load = Load::default();
+                client.load(self.gpu, connection, &mut load);
+                load.write(record)
             });
         }
         for (wire, queue) in self.down.iter_mut().zip(&mut self.port.from_worker) {

@@ -1,12 +1,11 @@
 //! Data down: put back in order, and dealt out to the downloads that it belongs to.
 
-use std::collections::{BTreeMap, VecDeque};
-
-use bytes::{Buf, Bytes};
+use std::collections::VecDeque;
 
 use super::carries::{Carries, Ticket};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
+use crate::bulk::Bulk;
 use crate::device::Direction;
 use crate::failure::{Failure, ensure};
 use crate::limits::{PIECE_BYTES, QUEUES};
@@ -38,8 +37,8 @@ struct Queue {
     /// Where in the queue's stream the last of them ends.
     end: u64,
     delivered: u64,
-    /// Records that overtook an earlier one on another connection, by offset.
-    early: BTreeMap<u64, (Connection, Bytes)>,
+    /// Records that overtook an earlier one on another connection, in the order of their offsets.
+    early: VecDeque<(u64, Connection, Bulk)>,
 }
 
 /// Records with content.
@@ -81,7 +80,7 @@ impl Downloads {
         &mut self,
         connection: Connection,
         header: &Header,
-        content: Bytes,
+        content: Bulk,
         processes: &mut Processes,
         carries: &mut Carries,
     ) -> Result<(), Failure> {
@@ -94,11 +93,14 @@ impl Downloads {
         ensure(counts.received - counts.released <= counts.window, "data down beyond its credit")?;
         let fits = header.offset >= queue.delivered
             && u64::from(header.used).is_multiple_of(COPY_ALIGNMENT);
-        ensure(
-            fits && queue.early.insert(header.offset, (connection, content)).is_none(),
-            "misplaced data down",
-        )?;
-        while let Some((connection, content)) = queue.early.remove(&queue.delivered) {
+        let place = queue.early.binary_search_by_key(&header.offset, |early| early.0).err();
+        let place = place
+            .filter(|_| fits)
+            .ok_or_else(|| Failure::Protocol("misplaced data down".into()))?;
+        queue.early.insert(place, (header.offset, connection, content));
+        while let Some((_, connection, content)) =
+            queue.early.pop_front_if(|early| early.0 == queue.delivered)
+        {
             self.connections[connection.index()].delivered += 1;
             queue.deliver(content, processes, carries)?;
         }
@@ -119,7 +121,7 @@ impl Downloads {
 impl Queue {
     fn deliver(
         &mut self,
-        mut content: Bytes,
+        mut content: Bulk,
         processes: &mut Processes,
         carries: &mut Carries,
     ) -> Result<(), Failure> {
@@ -129,14 +131,14 @@ impl Queue {
             let (recipient, left) = download
                 .ok_or_else(|| Failure::Protocol("data down that was not asked for".into()))?;
             let len = (*left).min(content.len().min(PIECE_BYTES) as u64);
-            let bytes = content.slice(..len as usize);
+            let bytes = content.split_to(len as usize);
             match *recipient {
                 Recipient::Transfer(process, transfer) => {
                     processes.tell(process, Notice::Store(transfer, bytes))
                 }
                 Recipient::Relay(ticket) => carries.relay(ticket, &bytes),
             }
-            content.advance(len.next_multiple_of(COPY_ALIGNMENT) as usize);
+            content.split_to((len.next_multiple_of(COPY_ALIGNMENT) - len) as usize);
             *left -= len;
             self.expected.pop_front_if(|(_, left)| *left == 0);
         }

@@ -1,7 +1,5 @@
 //! The client's state for one GPU: its memory, its modules, and what is on its way there and back.
 
-use bytes::Bytes;
-
 use super::carries::Carries;
 use super::downloads::Downloads;
 use super::modules::Modules;
@@ -11,6 +9,7 @@ use super::scripts::Scripts;
 use super::uploads::{Load, Uploads};
 use super::usage::Usage;
 use crate::arena::Arena;
+use crate::bulk::Bulk;
 use crate::codec::Inbox;
 use crate::device::{DeviceInfo, Direction, GpuId, Patch, Region};
 use crate::failure::{Failure, ensure};
@@ -54,7 +53,7 @@ impl Gpu {
             usage: Usage::default(),
             records: [terms.schedule.up, terms.schedule.down].map(|lane| lane.record.into()),
             inbox: Inbox::default(),
-            progress: Progress { taken: vec![0; transit.len()], ..Progress::default() },
+            progress: Progress::none(terms),
             transit,
             info,
         }
@@ -69,20 +68,26 @@ impl Gpu {
         ready && sent - self.progress.taken[connection.index()] < window
     }
 
-    pub(super) fn load(&mut self, connection: Connection, processes: &mut Processes) -> Load {
+    pub(super) fn load(
+        &mut self,
+        connection: Connection,
+        processes: &mut Processes,
+        load: &mut Load,
+    ) {
         let is_commands = connection == Connection::COMMANDS;
         if !self.has_content(connection) {
             self.usage.commands_shut += u64::from(is_commands && self.queues.has_record());
             self.usage.up_shut += u64::from(!is_commands && self.uploads.has_data());
-            return Load::default();
+            return;
         }
         self.transit[connection.index()].0 += 1;
-        let (load, sent) = match is_commands {
-            true => (Load::messages(self.queues.take_record()), &mut self.usage.command_bytes),
-            false => (self.uploads.take_record(processes), &mut self.usage.up_bytes),
-        };
-        *sent += load.bytes();
-        load
+        if is_commands {
+            self.queues.take_record(load);
+            self.usage.command_bytes += load.bytes();
+        } else {
+            self.uploads.take_record(processes, load);
+            self.usage.up_bytes += load.bytes();
+        }
     }
 
     /// Adds a checked operation to the usage.
@@ -127,7 +132,7 @@ impl Gpu {
         &mut self,
         connection: Connection,
         header: &Header,
-        content: Bytes,
+        content: Bulk,
         processes: &mut Processes,
         carries: &mut Carries,
     ) -> Result<(), Failure> {
@@ -145,7 +150,7 @@ impl Gpu {
         self.inbox.extend(content);
         while let Some(report) = self.inbox.pop()? {
             match report {
-                Report::Progress(progress) => self.receive_progress(*progress)?,
+                Report::Progress(progress) => self.receive_progress(progress)?,
                 Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
                 Report::Loaded(outcome) => self.modules.loaded(outcome, processes)?,
             }

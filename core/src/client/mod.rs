@@ -16,13 +16,12 @@ mod streams;
 mod uploads;
 mod usage;
 
-use bytes::Bytes;
-
 use self::parts::{Parts, Step};
 pub use self::processes::ProcessId;
 use self::streams::Streams;
 pub use self::uploads::Load;
 pub use self::usage::Usage;
+use crate::bulk::Bulk;
 use crate::device::{DeviceInfo, GpuId, Region};
 use crate::failure::{Failure, ensure};
 use crate::program::{Notice, Request, Session, StreamId, VERSION};
@@ -101,18 +100,17 @@ impl Client {
         self.failure.is_none() && self.parts.gpus[gpu.index()].has_content(connection)
     }
 
-    /// Takes the content of a connection's next record, which may be none. It costs little, and
-    /// leaves the copying to [`Load::write`].
-    pub fn load(&mut self, gpu: GpuId, connection: Connection) -> Load {
-        if self.failure.is_some() {
-            return Load::default();
+    /// Puts the content of a connection's next record, if any, in an empty load. It costs little,
+    /// and leaves the copying of data to [`Load::write`].
+    pub fn load(&mut self, gpu: GpuId, connection: Connection, load: &mut Load) {
+        if self.failure.is_none() {
+            self.parts.gpus[gpu.index()].load(connection, &mut self.parts.processes, load);
         }
-        self.parts.gpus[gpu.index()].load(connection, &mut self.parts.processes)
     }
 
     /// Handles the content of a verified record from the server. Call [`advance`](Self::advance)
     /// after one or several, cover too.
-    pub fn receive(&mut self, gpu: GpuId, connection: Connection, header: &Header, content: Bytes) {
+    pub fn receive(&mut self, gpu: GpuId, connection: Connection, header: &Header, content: Bulk) {
         if self.failure.is_some() {
             return;
         }
@@ -162,6 +160,7 @@ impl Client {
             Request::Carry { from, to } => self.carry(process, from, to)?,
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
             Request::Piece(gpu, bytes) => parts.gpu(gpu)?.uploads.supply(process, bytes)?,
+            Request::Fetched => ensure(false, "data that was not asked for")?,
             Request::Returned(stream) => {
                 self.streams.returned(process, stream)?;
                 self.advance();

@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 
-use bytes::Bytes;
-
 use super::processes::{ProcessId, Processes};
+use super::uploads::Load;
 use crate::codec::Outbox;
 use crate::credit::Credit;
 use crate::failure::{Failure, ensure};
@@ -60,8 +59,8 @@ impl Queues {
         self.outbox.waiting() > 0
     }
 
-    pub(super) fn take_record(&mut self) -> Bytes {
-        self.outbox.take(self.capacity)
+    pub(super) fn take_record(&mut self, load: &mut Load) {
+        self.outbox.take(self.capacity, |bytes| load.set_messages(bytes));
     }
 
     /// The queue with the fewest busy streams. Streams share one only when all are busy.

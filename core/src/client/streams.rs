@@ -1,6 +1,7 @@
 //! Stream order: when an operation may be sent, and when it has settled.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Bound::{Excluded, Unbounded};
 
 use super::parts::{Parts, Sent, Step};
 use super::processes::ProcessId;
@@ -138,8 +139,10 @@ impl Streams {
     pub(super) fn settle(&mut self, parts: &mut Parts) {
         let mut moved = true;
         while std::mem::take(&mut moved) {
-            for key in self.flying.iter().copied().collect::<Vec<_>>() {
+            let mut next = self.flying.first().copied();
+            while let Some(key) = next {
                 moved |= self.settle_one(key, parts);
+                next = self.flying.range((Excluded(key), Unbounded)).next().copied();
             }
         }
     }

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 
 use super::processes::{ProcessId, Processes};
+use crate::bulk::Bulk;
 use crate::credit::Credit;
 use crate::device::GpuId;
 use crate::failure::{Failure, ensure};
@@ -16,16 +17,17 @@ use crate::record::{COPY_ALIGNMENT, HEAD_BYTES, Header, QueueId};
 use crate::terms::Terms;
 
 /// Each queue holds this much beyond two records, fetched or asked for.
-const FETCH_AHEAD_BYTES: usize = 2 << 20;
+const FETCH_AHEAD_BYTES: usize = 4 << 20;
 
 /// Stands in for the data of a process that has gone, whose commands were already sent.
 static ZEROS: [u8; PIECE_BYTES] = [0; PIECE_BYTES];
 
-/// The content of one record, not yet copied into it.
+/// The content of one record, not yet copied into it. A sender keeps one for all its records.
 #[derive(Default)]
 pub struct Load {
     header: Header,
-    pieces: Vec<Bytes>,
+    messages: Vec<u8>,
+    pieces: Vec<Bulk>,
 }
 
 impl Load {
@@ -34,27 +36,27 @@ impl Load {
         self.header.is_cover()
     }
 
-    /// Copies it into a record's body, and returns the header for it.
-    pub fn write(self, record: &mut [u8]) -> Header {
+    /// Moves it into a record's body, and returns the header for it.
+    pub fn write(&mut self, record: &mut [u8]) -> Header {
         let mut room = &mut record[HEAD_BYTES..][..self.header.used as usize];
-        for piece in self.pieces {
+        room[..self.messages.len()].copy_from_slice(&self.messages);
+        self.messages.clear();
+        for piece in self.pieces.drain(..) {
             let (place, rest) = room.split_at_mut(padded(piece.len()).min(room.len()));
             place[..piece.len()].copy_from_slice(&piece);
             place[piece.len()..].fill(0);
             room = rest;
         }
-        self.header
+        std::mem::take(&mut self.header)
     }
 
     pub(super) fn bytes(&self) -> u64 {
         self.header.used.into()
     }
 
-    pub(super) fn messages(bytes: Bytes) -> Self {
-        Self {
-            header: Header { used: bytes.len() as u32, ..Header::default() },
-            pieces: vec![bytes],
-        }
+    pub(super) fn set_messages(&mut self, bytes: &[u8]) {
+        self.header.used = bytes.len() as u32;
+        bytes.clone_into(&mut self.messages);
     }
 }
 
@@ -80,7 +82,7 @@ pub(super) enum Upload {
 struct Queue {
     unasked: VecDeque<Upload>,
     /// `None` until its process has answered.
-    pieces: VecDeque<Option<Bytes>>,
+    pieces: VecDeque<Option<Bulk>>,
     /// The number of the first of those.
     first_piece: u64,
     /// Their sizes, padded.
@@ -116,7 +118,7 @@ impl Uploads {
                     Some(Upload::Transfer(process, transfer, left)) => (process, transfer, left),
                     Some(Upload::Relayed(bytes)) => {
                         queue.held_bytes += padded(bytes.len());
-                        queue.pieces.push_back(Some(std::mem::take(bytes)));
+                        queue.pieces.push_back(Some(std::mem::take(bytes).into()));
                         queue.unasked.pop_front();
                         continue;
                     }
@@ -128,7 +130,7 @@ impl Uploads {
                     let number = queue.first_piece + queue.pieces.len() as u64;
                     self.asked.entry(*process).or_default().push_back((id, number, len));
                 }
-                queue.pieces.push_back((!live).then(|| Bytes::from_static(&ZEROS[..len])));
+                queue.pieces.push_back((!live).then(|| ZEROS[..len].into()));
                 queue.held_bytes += padded(len);
                 *left -= len as u64;
                 queue.unasked.pop_front_if(|upload| matches!(upload, Upload::Transfer(_, _, 0)));
@@ -136,7 +138,7 @@ impl Uploads {
         }
     }
 
-    pub(super) fn supply(&mut self, process: ProcessId, bytes: Bytes) -> Result<(), Failure> {
+    pub(super) fn supply(&mut self, process: ProcessId, bytes: Bulk) -> Result<(), Failure> {
         let asked = self
             .asked
             .get_mut(&process)
@@ -149,7 +151,7 @@ impl Uploads {
 
     pub(super) fn abandon(&mut self, process: ProcessId) {
         for (queue, number, len) in self.asked.remove(&process).unwrap_or_default() {
-            self.queues[queue.index()].place(number, Bytes::from_static(&ZEROS[..len]));
+            self.queues[queue.index()].place(number, ZEROS[..len].into());
         }
     }
 
@@ -164,12 +166,10 @@ impl Uploads {
     }
 
     /// Takes as much of that queue's data as is ready and fits.
-    pub(super) fn take_record(&mut self, processes: &mut Processes) -> Load {
-        let Some(id) = self.next_queue().filter(|&id| self.slots.take(id, 1)) else {
-            return Load::default();
-        };
+    pub(super) fn take_record(&mut self, processes: &mut Processes, load: &mut Load) {
+        let Some(id) = self.next_queue().filter(|&id| self.slots.take(id, 1)) else { return };
         let queue = &mut self.queues[id.index()];
-        let (mut pieces, mut used) = (Vec::new(), 0);
+        let mut used = 0;
         while used < self.capacity {
             let Some(Some(piece)) = queue.pieces.front_mut() else { break };
             let part = piece.split_to(piece.len().min(self.capacity - used));
@@ -178,15 +178,14 @@ impl Uploads {
                 queue.first_piece += 1;
             }
             used += padded(part.len());
-            pieces.push(part);
+            load.pieces.push(part);
         }
-        let header =
+        load.header =
             Header { used: used as u32, queue: id, offset: queue.offset, ..Header::default() };
         queue.offset += used as u64;
         queue.held_bytes -= used;
         self.turn = id;
         self.fetch(processes);
-        Load { header, pieces }
     }
 
     /// Takes back the slots that were freed between two reports.
@@ -209,7 +208,7 @@ impl Queue {
         matches!(self.pieces.front(), Some(Some(_)))
     }
 
-    fn place(&mut self, number: u64, bytes: Bytes) {
+    fn place(&mut self, number: u64, bytes: Bulk) {
         self.pieces[(number - self.first_piece) as usize] = Some(bytes);
     }
 }

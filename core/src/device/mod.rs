@@ -169,7 +169,7 @@ pub struct ModuleId(pub u32);
 
 /// A launch of one of the program's kernels.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Launch {
+pub struct Launch<Args = Bytes> {
     /// The module that holds the kernel.
     pub module: ModuleId,
     /// An index into that module's [`ModuleInfo::kernels`].
@@ -187,7 +187,7 @@ pub struct Launch {
     /// Whether all blocks must be resident at once, so that they can wait for each other.
     pub cooperative: bool,
     /// The explicit arguments, laid out as [`KernelInfo::params`] says.
-    pub args: Bytes,
+    pub args: Args,
 }
 
 /// Why a launch cannot run on a GPU.

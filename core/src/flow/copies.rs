@@ -18,6 +18,7 @@ const COVER_BYTES: u64 = 32 << 20;
 /// window, so the oldest copy is never needed by the time that its place is.
 pub(super) struct Copies {
     flow: Flow,
+    pub(super) stow: fn(&mut [u8], &[u8]),
     /// Whole records, with their headers in the clear: `limit` for content, and the rest for cover.
     /// Cover goes round its places as content does, or else the cache would make it the quicker.
     places: Vec<u8>,
@@ -49,7 +50,8 @@ impl Copies {
         places.try_reserve_exact(bytes)?;
         // Not zeros, which could leave each page to be faulted in by the first content to reach it.
         places.resize(bytes, 1);
-        Ok(Self { flow, places, limit, for_cover, covers: 0, count: 0, sent: 0, received: 0 })
+        let stow = <[u8]>::copy_from_slice;
+        Ok(Self { flow, stow, places, limit, for_cover, covers: 0, count: 0, sent: 0, received: 0 })
     }
 
     /// Whether lost content has yet to be sent again.
@@ -64,12 +66,12 @@ impl Copies {
 
     /// Copies a record that is not yet sealed. Cover is copied too, so that it takes the same work.
     pub(super) fn keep(&mut self, header: &Header, record: &[u8]) {
-        let len = record_len(&self.flow, header);
+        let (len, stow) = (record_len(&self.flow, header), self.stow);
         let place = match header.is_cover() {
             true => self.place(self.limit + self.covers % self.for_cover),
             false => self.place(self.count % self.limit),
         };
-        place[..len].copy_from_slice(&record[..len]);
+        stow(&mut place[..len], &record[..len]);
         header.write(place);
         self.covers += u64::from(header.is_cover());
         self.count += u64::from(!header.is_cover());

@@ -54,6 +54,13 @@ impl<C: Cipher> Sender<C> {
         })
     }
 
+    /// Gives it a faster way to make the copies that it keeps, which are seldom read.
+    #[must_use]
+    pub fn stowing_with(mut self, copy: fn(&mut [u8], &[u8])) -> Self {
+        self.copies.stow = copy;
+        self
+    }
+
     /// Its flow.
     pub fn flow(&self) -> &Flow {
         &self.flow

@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::file::{FILE_BYTES, ScheduleError, parse_duration, parse_size};
 use crate::device::Direction;
+use crate::limits::DATA_CONNECTIONS;
 use crate::record::OVERHEAD_BYTES;
 
 /// The shipped schedules, by name. The first is the default.
-pub const PRESETS: [(&str, &str); 7] = [
+pub const PRESETS: [(&str, &str); 10] = [
     ("wan", include_str!("../../schedules/wan.toml")),
     ("lan", include_str!("../../schedules/lan.toml")),
     ("max", include_str!("../../schedules/max.toml")),
@@ -20,6 +21,9 @@ pub const PRESETS: [(&str, &str); 7] = [
     ("train", include_str!("../../schedules/train.toml")),
     ("fast", include_str!("../../schedules/fast.toml")),
     ("bulk", include_str!("../../schedules/bulk.toml")),
+    ("launch", include_str!("../../schedules/launch.toml")),
+    ("upload", include_str!("../../schedules/upload.toml")),
+    ("download", include_str!("../../schedules/download.toml")),
 ];
 
 const INTERVALS: RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_secs(1);
@@ -27,7 +31,7 @@ const RECORDS: RangeInclusive<u32> = 1 << 10..=16 << 20;
 const WINDOWS: RangeInclusive<u32> = 1..=4096;
 const WINDOW_BYTES: u64 = 1 << 30;
 const LAUNCHES: RangeInclusive<u32> = 4..=512;
-const CONNECTIONS: RangeInclusive<u8> = 1..=8;
+const CONNECTIONS: RangeInclusive<u8> = 1..=DATA_CONNECTIONS;
 /// A lane with such an interval is taken to be there for short waits.
 pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(250);
 /// The status block would wait too long behind the seal of a larger record.

@@ -30,6 +30,7 @@ use self::queues::{Queues, Submission};
 use self::staging::{Parcel, Staging};
 pub use self::timetable::Chore;
 use self::timetable::{Task, Timetable};
+use crate::bulk::Slab;
 use crate::codec::{Inbox, Outbox};
 use crate::device::{Builtin, Device, DeviceAddr, DeviceError, Direction, Setup};
 use crate::failure::{Failure, FaultKind, ensure};
@@ -72,6 +73,7 @@ pub struct Worker<C> {
     modules: Modules,
     neighbours: Neighbours,
     inbox: Inbox,
+    arguments: Slab,
     outbox: Outbox,
     commands_taken: u64,
     reported: Progress,
@@ -142,12 +144,10 @@ impl<C: Cipher> Worker<C> {
             modules: Modules::default(),
             neighbours: Neighbours::new(terms),
             inbox: Inbox::default(),
+            arguments: Slab::default(),
             outbox: Outbox::default(),
             commands_taken: 0,
-            reported: Progress {
-                taken: vec![0; terms.connections().count()],
-                ..Progress::default()
-            },
+            reported: Progress::none(terms),
             batch: VecDeque::new(),
             next_batch: Duration::ZERO,
             failed: false,
@@ -311,7 +311,10 @@ impl<C: Cipher> Worker<C> {
         let (mut instructions, mut records) =
             most.map_or((usize::MAX, usize::MAX), |most| (most, RECORDS_PER_TICK));
         while instructions > 0 {
-            if let Some(instruction) = if self.failed { None } else { self.inbox.pop()? } {
+            let decode = |message: &[u8]| Instruction::decode(message, &mut self.arguments);
+            if let Some(instruction) =
+                if self.failed { None } else { self.inbox.pop_with(decode)? }
+            {
                 instructions -= 1;
                 self.obey(instruction, device)?;
                 continue;
@@ -338,14 +341,15 @@ impl<C: Cipher> Worker<C> {
         }
         let (capacity, progress) = (self.terms.schedule.commands.record as usize, self.progress());
         if progress != self.reported && self.outbox.waiting() < capacity {
-            self.outbox.push(&Report::Progress(Box::new(progress.clone())));
+            self.outbox.push(&Report::Progress(progress.clone()));
             self.reported = progress;
         }
-        let reports = self.outbox.take(capacity);
-        if !reports.is_empty() {
+        if self.outbox.waiting() > 0 {
             port.push(Connection::COMMANDS, &mut |record| {
-                record[HEAD_BYTES..][..reports.len()].copy_from_slice(&reports);
-                Header { used: reports.len() as u32, ..Header::default() }.write(record);
+                self.outbox.take(capacity, |reports| {
+                    record[HEAD_BYTES..][..reports.len()].copy_from_slice(reports);
+                    Header { used: reports.len() as u32, ..Header::default() }.write(record);
+                });
             });
         }
     }

@@ -3,14 +3,14 @@
 //! A tag is known to be in its word only from a copy of the status block. Nothing that needs the
 //! slot is submitted before then, so no kernel ever waits for a tag.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use super::handoffs::Handoffs;
 use super::layout::{Layout, Slot, Word};
 use super::outflow::Source;
 use crate::credit::Credit;
 use crate::device::{Builtin, Direction, Queue, Region, Tag};
-use crate::failure::{Failure, ensure};
+use crate::failure::Failure;
 use crate::limits::QUEUES;
 use crate::record::{COPY_ALIGNMENT, Header, QueueId};
 use crate::schedule::Schedule;
@@ -57,13 +57,15 @@ struct Ring {
 
 #[derive(Default)]
 struct Arrived {
-    /// By their offset in the queue's stream.
-    records: BTreeMap<u64, Staged>,
+    /// In the order of their offsets.
+    records: VecDeque<Staged>,
     /// The bytes of that stream for which a copy-in has been submitted.
     consumed: u64,
 }
 
 struct Staged {
+    /// In the queue's stream.
+    offset: u64,
     slot: Slot,
     tag: Tag,
     used: u64,
@@ -73,6 +75,8 @@ struct Staged {
 #[derive(Default)]
 struct Leaving {
     slots: VecDeque<Filling>,
+    /// Copy-outs not known to be over: their tag, where they end in their slot, and their launch.
+    unseen: VecDeque<(Tag, u64, u64)>,
     /// The bytes of the queue's stream that have been given out for sealing.
     sealed: u64,
 }
@@ -82,9 +86,7 @@ struct Leaving {
 struct Filling {
     slot: Slot,
     filled: u64,
-    /// Copy-outs not known to be over: their tag, where they end, and their launch in the queue.
-    unseen: VecDeque<(Tag, u64, u64)>,
-    /// The latest that is.
+    /// The tag and the end of the latest copy-out that is known to be over.
     seen: (Tag, u64),
     sealed: u64,
 }
@@ -116,29 +118,29 @@ impl Staging {
             return self.hops[hop.index()].admit(header, tag);
         }
         let arrived = &mut self.arrived[header.queue.index()];
-        let fits = used.is_multiple_of(COPY_ALIGNMENT)
-            && header.offset >= arrived.consumed
-            && !arrived.records.contains_key(&header.offset);
-        ensure(fits, "misplaced data up")?;
+        let offset = header.offset;
+        let place = arrived.records.binary_search_by_key(&offset, |staged| staged.offset).err();
+        let fits = used.is_multiple_of(COPY_ALIGNMENT) && offset >= arrived.consumed;
+        let place =
+            place.filter(|_| fits).ok_or_else(|| Failure::Protocol("misplaced data up".into()))?;
         let slot = self
             .up
             .take(header.queue)
             .ok_or_else(|| Failure::Protocol("data up beyond its credit".into()))?;
-        arrived.records.insert(header.offset, Staged { slot, tag, used, tagged: false });
+        arrived.records.insert(place, Staged { offset, slot, tag, used, tagged: false });
         Ok((slot, tag))
     }
 
     /// The next copy-in of an upload that has come as far as `start`, if its data is staged.
     pub(super) fn copy_in(&mut self, queue: QueueId, to: Region, start: u64) -> Option<Step> {
         let arrived = &mut self.arrived[queue.index()];
-        let entry = arrived.records.first_entry().filter(|entry| entry.get().tagged)?;
-        let &Staged { slot, tag, used, .. } = entry.get();
-        let skipped =
-            arrived.consumed.checked_sub(*entry.key()).filter(|&skipped| skipped < used)?;
+        let &Staged { offset, slot, tag, used, .. } =
+            arrived.records.front().filter(|staged| staged.tagged)?;
+        let skipped = arrived.consumed.checked_sub(offset).filter(|&skipped| skipped < used)?;
         let len = (used - skipped).min(to.bytes() - start);
         arrived.consumed += len.next_multiple_of(COPY_ALIGNMENT);
-        let empties =
-            (skipped + len.next_multiple_of(COPY_ALIGNMENT) == used).then(|| entry.remove().slot);
+        let is_last = skipped + len.next_multiple_of(COPY_ALIGNMENT) == used;
+        let empties = arrived.records.pop_front_if(|_| is_last).map(|_| slot);
         let from = slot.addr.offset(skipped);
         let tag = self.layout.tag_at(slot, tag);
         Some(Step { kernel: Builtin::CopyIn { tag, from, to, start, len }, len, empties })
@@ -163,22 +165,17 @@ impl Staging {
         launch: u64,
     ) -> Option<Step> {
         let tag = self.next_tag();
-        let (slots, capacity) = (&mut self.leaving[queue.index()].slots, self.down.capacity);
+        let (Leaving { slots, unseen, .. }, capacity) =
+            (&mut self.leaving[queue.index()], self.down.capacity);
         if slots.back().is_none_or(|filling| filling.filled == capacity) {
             let slot = self.down.take(queue)?;
-            slots.push_back(Filling {
-                slot,
-                filled: 0,
-                unseen: VecDeque::new(),
-                seen: (Tag(0), 0),
-                sealed: 0,
-            });
+            slots.push_back(Filling { slot, filled: 0, seen: (Tag(0), 0), sealed: 0 });
         }
         let filling = slots.back_mut()?;
         let to = filling.slot.addr.offset(filling.filled);
         let len = (capacity - filling.filled).min(from.bytes() - start);
         filling.filled += len.next_multiple_of(COPY_ALIGNMENT);
-        filling.unseen.push_back((tag, filling.filled, launch));
+        unseen.push_back((tag, filling.filled, launch));
         let tag = self.layout.tag_at(filling.slot, tag);
         let scratch = self.layout.scratch(Queue::Program(queue.index() as u8));
         Some(Step {
@@ -257,16 +254,19 @@ impl Staging {
     /// show to be over.
     pub(super) fn observe(&mut self, queue: QueueId, status: &[u8]) -> u64 {
         let tag_of = |slot| Tag(self.layout.read(status, Word::Tag(slot)));
-        for staged in self.arrived[queue.index()].records.values_mut() {
+        for staged in &mut self.arrived[queue.index()].records {
             staged.tagged |= tag_of(staged.slot) == staged.tag;
         }
-        let mut latest = 0;
-        for filling in &mut self.leaving[queue.index()].slots {
+        let (mut latest, Leaving { slots, unseen, .. }) = (0, &mut self.leaving[queue.index()]);
+        for filling in slots {
             let there = tag_of(filling.slot);
-            while let Some((tag, end, launch)) =
-                filling.unseen.pop_front_if(|(tag, ..)| *tag <= there)
+            while filling.seen.1 < filling.filled
+                && let Some((tag, end, launch)) = unseen.pop_front_if(|(tag, ..)| *tag <= there)
             {
                 (filling.seen, latest) = ((tag, end), launch);
+            }
+            if filling.seen.1 < filling.filled {
+                break;
             }
         }
         self.hops.iter_mut().map(|hop| hop.observe(queue, tag_of)).fold(latest, u64::max)

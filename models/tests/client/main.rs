@@ -33,7 +33,7 @@ use evenbeat_models::{Consumer, Producer, assert_caught, explore, receive, send}
 use self::ends::{ClientSink, ClientSource, Intake};
 use self::link::{Sink, Source};
 use self::shared::Shared;
-use self::surroundings::{Attachment, link, spawn};
+use self::surroundings::{Attachment, link, shelves, spawn};
 use self::sync::{UnixStream, wait_for_close};
 
 const GPU: GpuId = GpuId(0);
@@ -47,11 +47,16 @@ const WORD: Region =
 fn session(mode: Mode) -> Arc<Shared> {
     static TERMS: LazyLock<Terms> = LazyLock::new(Terms::default);
     let gpu = DeviceInfo { arena: ARENA, ..DeviceInfo::default() };
-    Arc::new(Shared::new(Terms { mode, ..TERMS.clone() }, vec![String::new()], vec![gpu]))
+    Arc::new(Shared::new(
+        Terms { mode, ..TERMS.clone() },
+        vec![String::new()],
+        vec![gpu],
+        shelves::Shelves,
+    ))
 }
 
-fn commands(shared: &Shared, direction: Direction) -> Flow {
-    shared.terms.flow(Connection::COMMANDS, direction)
+fn commands(shared: &Shared) -> Flow {
+    shared.terms.flow(Connection::COMMANDS, Direction::Up)
 }
 
 /// Takes a record, and says whether the fill is in it.
@@ -98,7 +103,7 @@ fn a_request_wakes_the_sender_and_its_report_wakes_the_process() {
         let shared = session(Mode::Baseline);
         let mut process = Process::attach(&shared);
         send(&mut process.requests, &FILL);
-        let mut source = ClientSource::new(&shared, GPU, commands(&shared, Direction::Up));
+        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
         source.wait(never());
         assert!(tick(&mut source, never()));
 
@@ -106,11 +111,11 @@ fn a_request_wakes_the_sender_and_its_report_wakes_the_process() {
         let (mut report, mut completed) = (Outbox::default(), [0_u64; QUEUES]);
         completed[0] = 1;
         report.push(&(0_u8, completed, [0_u64; QUEUES], vec![1_u64, 0]));
-        let report = report.take(usize::MAX);
+        let report = report.take(usize::MAX, <[u8]>::to_vec);
         // SAFETY: the thread that borrows it is joined below.
         let (intake, take_in) = Intake::new(unsafe { &*Arc::as_ptr(&shared) });
         let taker = loom::thread::spawn(take_in);
-        let mut sink = ClientSink::new(&intake, GPU, commands(&shared, Direction::Down));
+        let mut sink = ClientSink::new(&shared, &intake, GPU, Connection::COMMANDS);
         sink.room()[HEAD_BYTES..][..report.len()].copy_from_slice(&report);
         let header = Header { used: report.len() as u32, ..Header::default() };
         sink.accept(Arrival { header, due: Duration::ZERO, failure: None }, 0).unwrap();
@@ -126,7 +131,7 @@ fn a_request_that_races_with_the_ticks_is_in_exactly_one_record() {
     explore(1, || {
         let shared = session(Mode::Encrypted);
         let mut process = Process::attach(&shared);
-        let mut source = ClientSource::new(&shared, GPU, commands(&shared, Direction::Up));
+        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
         send(&mut process.requests, &FILL);
         let early = tick(&mut source, Instant::now());
         send(&mut process.requests, &Request::FreeBytes(Question(0), GPU));
@@ -140,7 +145,7 @@ fn a_request_that_races_with_the_ticks_is_in_exactly_one_record() {
 fn a_tick_that_finds_the_client_locked_sends_cover_and_loses_nothing() {
     explore(1, || {
         let shared = session(Mode::Encrypted);
-        let mut source = ClientSource::new(&shared, GPU, commands(&shared, Direction::Up));
+        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
         shared.update(|client| {
             let process = client.attach().unwrap();
             client.request(process, FILL);

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use evenbeat_models::{Consumer, Producer, ends};
+use evenbeat_models::{Consumer, Producer};
 
 use crate::sync::UnixStream;
 
@@ -17,12 +17,44 @@ pub struct Attachment {
     pub socket: UnixStream,
 }
 
-impl Attachment {
-    /// The greeting fills its ring.
-    pub fn offer(socket: UnixStream, _: usize) -> io::Result<Self> {
-        let ((producer, notices), (requests, consumer)) = (ends(1, 48), ends(2, 32));
-        *socket.offered.lock().unwrap() = Some((requests, notices));
-        Ok(Self { producer, consumer, socket })
+/// No model has a piece that is large enough for a shelf.
+pub mod shelves {
+    use std::io;
+    use std::sync::mpsc::{Receiver, channel};
+
+    use evenbeat_core::device::GpuId;
+    use evenbeat_core::program::{Notice, Request};
+    use evenbeat_core::terms::Connection;
+    use evenbeat_models::{Closed, Producer, ends};
+
+    use super::Attachment;
+    use crate::pool::Pool;
+    use crate::sync::UnixStream;
+
+    pub type Records = Pool<Vec<u8>>;
+    pub type Asked = Receiver<Request>;
+    pub struct Shelves;
+    pub struct Shelver;
+
+    impl Shelves {
+        pub fn records(&self, _: GpuId, _: Connection) -> Records {
+            Pool::new([vec![0; 1024]])
+        }
+
+        /// The greeting fills its ring.
+        pub fn offer(&self, socket: UnixStream) -> io::Result<(Attachment, Shelver, Asked)> {
+            let ((producer, notices), (requests, consumer)) = (ends(1, 48), ends(2, 32));
+            *socket.offered.lock().unwrap() = Some((requests, notices));
+            Ok((Attachment { producer, consumer, socket }, Shelver, channel().1))
+        }
+
+        pub fn take_back(&self, _: Shelver) {}
+    }
+
+    impl Shelver {
+        pub fn shelve(&mut self, notice: Notice, _: &Producer) -> Result<Notice, Closed> {
+            Ok(notice)
+        }
     }
 }
 

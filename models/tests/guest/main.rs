@@ -13,7 +13,6 @@ mod surroundings;
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use evenbeat_core::device::{DeviceAddr, GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::order::NULL_STREAM;
@@ -24,7 +23,7 @@ use evenbeat_models::{
 use loom::thread::JoinHandle;
 
 use self::link::Link;
-use self::surroundings::{Error, fork, lock, module, thread, transfer, wait_for_close};
+use self::surroundings::{Error, fork, lock, module, shelved, thread, transfer, wait_for_close};
 
 /// The client's ends of the rings.
 struct Client {
@@ -37,7 +36,7 @@ impl Client {
     fn attach(room: usize) -> (Self, Arc<Link>, thread::Thread) {
         let ((to_client, requests), (notices, from_client)) = (ends(room, 32), ends(room, 32));
         let link = Arc::new(Link::new(to_client, from_client.closer(), fork::Unshared));
-        let service = service::serve(link.clone(), from_client).unwrap();
+        let service = service::serve(link.clone(), from_client, shelved::Mover).unwrap();
         (Self { requests, notices }, link, service)
     }
 
@@ -125,7 +124,7 @@ fn a_wait_that_races_with_a_shutdown_returns_only_once_its_memory_is_its_own() {
             panic!("another request")
         };
         program(&link, Link::close);
-        client.tell(&Notice::Store(transfer, Bytes::from_static(&[9])));
+        client.tell(&Notice::Store(transfer, vec![9].into()));
         client.tell(&settled(1));
         assert!(matches!(reader.join().unwrap(), Ok(9) | Err(Error::Failed(Failure::Link(_)))));
         service.join().unwrap();

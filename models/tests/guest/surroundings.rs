@@ -47,6 +47,24 @@ pub mod module {
     }
 }
 
+/// No model has a shelf.
+pub mod shelved {
+    use evenbeat_core::failure::Failure;
+    use evenbeat_models::Consumer;
+
+    pub struct Mover;
+
+    impl Mover {
+        pub fn take(&mut self, _: &crate::Link, _: &mut Consumer) -> Result<(), Failure> {
+            Err(crate::service::unexpected("shelf"))
+        }
+    }
+
+    impl Drop for Mover {
+        fn drop(&mut self) {}
+    }
+}
+
 pub mod thread {
     pub type Thread = loom::thread::JoinHandle<()>;
 

@@ -9,6 +9,7 @@ use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::terms::Terms;
 
+use super::shelves::Shelves;
 use crate::handshake::{
     Attempt, Caller, Channel, HandshakeError, Hello, Line, OPEN_TIME, STEP_TIME, SessionId, Start,
     Wire, lines,
@@ -78,12 +79,13 @@ struct Ready {
     gpus: Vec<DeviceInfo>,
 }
 
-/// Starts a session on all servers at once. Gives all their GPUs, and each one's connections.
+/// Starts a session on all servers at once. Gives all their GPUs, each one's connections, and the
+/// memory that their records arrive in.
 pub(super) fn connect(
     servers: &[Remote],
     key: &SecretKey,
     terms: &Terms,
-) -> Result<(Vec<DeviceInfo>, Vec<Dialled>), ConnectError> {
+) -> Result<(Vec<DeviceInfo>, Vec<Dialled>, Shelves), ConnectError> {
     let wrong = |why| (None, HandshakeError::Terms(why));
     terms.check().map_err(wrong)?;
     if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(terms.gpus))) {
@@ -113,10 +115,11 @@ pub(super) fn connect(
             )));
         }
     }
+    let shelves = Shelves::new(terms, gpus.len()).map_err(|error| (None, error.into()))?;
     for (index, server) in ready.iter_mut().enumerate() {
         server.channel.send(&Start).map_err(blame(index))?;
     }
-    Ok((gpus, ready.into_iter().map(|server| server.dialled).collect()))
+    Ok((gpus, ready.into_iter().map(|server| server.dialled).collect(), shelves))
 }
 
 fn prepare(

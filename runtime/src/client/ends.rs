@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use bytes::Bytes;
+use evenbeat_core::bulk::Bulk;
 use evenbeat_core::client::Load;
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
@@ -13,8 +13,8 @@ use evenbeat_core::flow::Arrival;
 use evenbeat_core::record::{HEAD_BYTES, Header};
 use evenbeat_core::terms::{Connection, Flow};
 
-use super::pool::Pool;
 use super::shared::Shared;
+use super::shelves::Records;
 use super::sync::{AtomicBool, Receiver, SyncSender, linger, sync_channel};
 use crate::link::{Sink, Source};
 
@@ -28,12 +28,14 @@ pub(super) struct ClientSource<'a> {
     shared: &'a Shared,
     gpu: GpuId,
     connection: Connection,
+    load: Load,
     record: Vec<u8>,
 }
 
 impl<'a> ClientSource<'a> {
     pub(super) fn new(shared: &'a Shared, gpu: GpuId, flow: Flow) -> Self {
-        Self { shared, gpu, connection: flow.connection, record: vec![0; flow.record_bytes()] }
+        let (load, record) = (Load::default(), vec![0; flow.record_bytes()]);
+        Self { shared, gpu, connection: flow.connection, load, record }
     }
 }
 
@@ -50,15 +52,13 @@ impl Source for ClientSource<'_> {
 
     fn next(&mut self, deadline: Instant) -> (Header, &mut [u8]) {
         // A flood of requests can hold the lock. It then costs a record's content, not its time.
-        let load =
-            self.shared.client.try_lock_until(deadline).map_or_else(Load::default, |mut client| {
-                let load = client.load(self.gpu, self.connection);
-                if !load.is_empty() {
-                    self.shared.wake(&client);
-                }
-                load
-            });
-        (load.write(&mut self.record), &mut self.record)
+        if let Some(mut client) = self.shared.client.try_lock_until(deadline) {
+            client.load(self.gpu, self.connection, &mut self.load);
+            if !self.load.is_empty() {
+                self.shared.wake(&client);
+            }
+        }
+        (self.load.write(&mut self.record), &mut self.record)
     }
 }
 
@@ -68,7 +68,7 @@ pub(super) struct ClientSink<'a> {
     intake: &'a Intake,
     gpu: GpuId,
     connection: Connection,
-    records: Pool,
+    records: Records,
 }
 
 /// Verified records that the client has yet to see.
@@ -78,7 +78,7 @@ pub(super) struct Intake {
     overflowed: Arc<AtomicBool>,
 }
 
-type Received = (GpuId, Connection, Arrival, Bytes);
+type Received = (GpuId, Connection, Arrival, Bulk);
 
 impl Intake {
     /// Also returns the work of the thread that empties it, which ends once every clone is dropped.
@@ -93,8 +93,13 @@ impl Intake {
 }
 
 impl<'a> ClientSink<'a> {
-    pub(super) fn new(intake: &'a Intake, gpu: GpuId, flow: Flow) -> Self {
-        Self { intake, gpu, connection: flow.connection, records: Pool::new(flow.record_bytes()) }
+    pub(super) fn new(
+        shared: &Shared,
+        intake: &'a Intake,
+        gpu: GpuId,
+        connection: Connection,
+    ) -> Self {
+        Self { intake, gpu, connection, records: shared.shelves.records(gpu, connection) }
     }
 }
 

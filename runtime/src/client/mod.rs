@@ -6,6 +6,7 @@ mod pool;
 mod process;
 mod redial;
 mod shared;
+mod shelves;
 mod sync;
 
 use std::io;
@@ -58,12 +59,12 @@ impl Session {
         key: &SecretKey,
         terms: Terms,
     ) -> Result<Self, ConnectError> {
-        let (gpus, dialled) = dial::connect(servers, key, &terms)?;
+        let (gpus, dialled, shelves) = dial::connect(servers, key, &terms)?;
         let clock = Clock::starting();
         let names = servers.iter().map(|server| server.name.clone()).collect();
         let session = Self {
             links: servers.iter().map(|_| Link::new(&terms, clock)).collect(),
-            shared: Arc::new(Shared::new(terms, names, gpus)),
+            shared: Arc::new(Shared::new(terms, names, gpus, shelves)),
         };
         let running = session.clone();
         let started = spawn("session", move || running.shared.end(running.run(dialled)));
@@ -148,7 +149,7 @@ impl Session {
             let (gpu, connection) = duplex.line;
             let source =
                 ClientSource::new(&self.shared, gpu, terms.flow(connection, Direction::Up));
-            (source, ClientSink::new(intake, gpu, terms.flow(connection, Direction::Down)))
+            (source, ClientSink::new(&self.shared, intake, gpu, connection))
         });
         let (ends, mut redial) = (ends.collect(), Redial::new(ticket, terms, link));
         let fail = |failure: &Failure| {

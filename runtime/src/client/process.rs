@@ -5,14 +5,15 @@ use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use evenbeat_core::bulk::Slab;
 use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
-use evenbeat_core::limits::{MESSAGE_BYTES, PIECE_BYTES, PROCESSES};
+use evenbeat_core::limits::PROCESSES;
 use evenbeat_core::program::Request;
 use evenbeat_ipc::{Attachment, Consumer, Producer, wait_for_close};
 
-use super::pool::Pool;
 use super::shared::Shared;
+use super::shelves::{Asked, Shelver};
 use super::sync::{A_MOMENT, UnixStream, linger};
 use crate::spawn;
 
@@ -24,36 +25,42 @@ pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> 
 }
 
 fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Result<()> {
-    let Attachment { producer, consumer, socket } = Attachment::offer(socket, MESSAGE_BYTES)?;
+    let (Attachment { producer, consumer, socket, .. }, mut shelver, asked) =
+        shared.shelves.offer(socket)?;
     let (watched, closers) = (socket.try_clone()?, [producer.closer(), consumer.closer()]);
     spawn("watch", move || {
         wait_for_close(&watched);
         closers.iter().for_each(|closer| closer.close());
     })?;
     let (for_notices, for_requests) = (Arc::clone(shared), Arc::clone(shared));
-    spawn("notices", move || write_notices(&for_notices, process, producer))?;
+    spawn("notices", move || {
+        write_notices(&for_notices, process, producer, &mut shelver);
+        for_notices.shelves.take_back(shelver);
+    })?;
     spawn("requests", move || {
-        read_requests(&for_requests, process, consumer);
+        read_requests(&for_requests, process, consumer, asked);
         detach(&for_requests, process);
         let _ = socket.shutdown(Shutdown::Both);
     })
 }
 
-fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer) {
+fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, asked: Asked) {
     // Waking this thread would cost a program more than all the rest of a launch.
     let patience = shared.terms.schedule.patience().max(A_MOMENT);
-    let mut pieces = Pool::new(PIECE_BYTES);
+    let mut slab = Slab::default();
     while let Ok(Some(message)) = ring.peek(None) {
-        let piece = Request::piece_in(message)
-            .map(|(gpu, bytes)| Ok(Request::Piece(gpu, pieces.copy(bytes))));
-        let Ok(request) = piece.unwrap_or_else(|| codec::decode(message)) else { return };
+        let request = match Request::decode(message, &mut slab) {
+            Ok(Request::Fetched) => asked.try_recv().unwrap_or(Request::Fetched),
+            Ok(request) => request,
+            Err(_) => return,
+        };
         ring.pop();
         shared.update(|client| client.request(process, request));
         linger(patience, || ring.is_ready());
     }
 }
 
-fn write_notices(shared: &Shared, process: ProcessId, mut ring: Producer) {
+fn write_notices(shared: &Shared, process: ProcessId, mut ring: Producer, shelver: &mut Shelver) {
     loop {
         let mut client = shared.client.lock();
         if !client.has_notices() {
@@ -74,6 +81,7 @@ fn write_notices(shared: &Shared, process: ProcessId, mut ring: Producer) {
         // Taking a download can give the server credit.
         shared.wake(&client);
         drop(client);
+        let Ok(notice) = shelver.shelve(notice, &ring) else { return };
         let len = codec::encoded_len(&notice);
         let Ok(Some(room)) = ring.reserve(len, None) else { return };
         codec::encode_into(&notice, room);

@@ -7,6 +7,7 @@ use evenbeat_core::device::{DeviceInfo, GpuId};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::terms::Terms;
 
+use super::shelves::Shelves;
 use super::sync::{Condvar, Mutex};
 
 pub(super) struct Shared {
@@ -14,6 +15,7 @@ pub(super) struct Shared {
     /// The name of each.
     pub(super) servers: Vec<String>,
     pub(super) client: Mutex<Client>,
+    pub(super) shelves: Shelves,
     /// Signalled when the client may have notices.
     pub(super) notices: Condvar,
     /// How often, for a thread that lingers before it sleeps.
@@ -25,7 +27,12 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(terms: Terms, servers: Vec<String>, gpus: Vec<DeviceInfo>) -> Self {
+    pub(super) fn new(
+        terms: Terms,
+        servers: Vec<String>,
+        gpus: Vec<DeviceInfo>,
+        shelves: Shelves,
+    ) -> Self {
         Self {
             client: Mutex::new(Client::new(&terms, gpus)),
             notices: Condvar::new(),
@@ -35,6 +42,7 @@ impl Shared {
             ended: Condvar::new(),
             terms,
             servers,
+            shelves,
         }
     }
 

@@ -129,7 +129,7 @@ impl Channel {
     pub(crate) fn send(&mut self, message: &impl Serialize) -> Result<(), HandshakeError> {
         let mut outbox = Outbox::default();
         outbox.push(message);
-        self.tls.writer().write_all(&outbox.take(usize::MAX))?;
+        outbox.take(usize::MAX, |bytes| self.tls.writer().write_all(bytes))?;
         Ok(self.flush()?)
     }
 

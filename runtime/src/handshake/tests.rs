@@ -28,7 +28,7 @@ fn framed<T: Serialize + DeserializeOwned>(message: T) -> String {
     let (mut outbox, bytes) = (Outbox::default(), codec::encode(&message));
     assert_eq!(codec::encode(&codec::decode::<T>(&bytes).unwrap()), bytes);
     outbox.push(&message);
-    hex::encode(outbox.take(usize::MAX))
+    outbox.take(usize::MAX, |bytes| hex::encode(bytes))
 }
 
 /// The hash of a flow's records: content, cover, and the content again after a resumption.

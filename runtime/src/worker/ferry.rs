@@ -11,7 +11,7 @@ use std::thread::{Builder, Scope};
 use evenbeat_core::device::{Device, HostBuffer};
 use evenbeat_core::record::{HEAD_BYTES, Header};
 use evenbeat_core::terms::Flow;
-use evenbeat_ipc::{Closer, Consumer, Producer};
+use evenbeat_ipc::{Closer, Consumer, Producer, stow};
 
 /// The host buffers that a ferry has, beside those of the worker's bays.
 pub(super) const BUFFERS: usize = 3;
@@ -66,7 +66,7 @@ impl Ferry {
         let ferry = Self::start(scope, flow, ring.closer(), move |cargo| {
             let (head, body) = ring.peek(None).ok()??.split_first_chunk()?;
             cargo.head = *head;
-            cargo.body().get_mut(..body.len())?.copy_from_slice(body);
+            stow(cargo.body().get_mut(..body.len())?, body);
             ring.pop();
             Some(())
         })?;
@@ -87,7 +87,7 @@ impl Ferry {
             // If the ring is closed, the flow has sent its last record and this one is not wanted.
             if let Ok(Some(room)) = ring.reserve(len, None) {
                 room[..HEAD_BYTES].copy_from_slice(&cargo.head);
-                room[HEAD_BYTES..].copy_from_slice(&cargo.body()[..len - HEAD_BYTES]);
+                stow(&mut room[HEAD_BYTES..], &cargo.body()[..len - HEAD_BYTES]);
                 ring.commit(len);
             }
             Some(())
