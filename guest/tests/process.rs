@@ -75,7 +75,7 @@ impl Client {
     fn fetch(&mut self, transfer: TransferId, len: u32) -> Vec<u8> {
         self.tell(Notice::Fetch(GPU, transfer, len));
         let Request::Piece(GPU, bytes) = self.next() else { panic!() };
-        bytes.into()
+        bytes.to_vec()
     }
 }
 
@@ -108,7 +108,7 @@ fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
         unsafe { process.copy(NULL_STREAM, to, from, Until::Enqueued) }.unwrap();
     }
     let Op::Download { transfer, .. } = client.op() else { panic!() };
-    client.tell(Notice::Store(transfer, (1..=8).collect()));
+    client.tell(Notice::Store(transfer, Vec::from_iter(1..=8).into()));
     let Op::Upload { transfer, after_downloads: true, .. } = client.op() else { panic!() };
     assert_eq!(client.fetch(transfer, 4), [1, 2, 5, 6]);
 }

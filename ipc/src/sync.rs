@@ -1,12 +1,14 @@
 //! The primitives of the rings, and of the link that a guest makes from them. `models` builds both
 //! on loom's in their place.
 
+use std::num::NonZeroU64;
 use std::sync::LazyLock;
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 pub use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
+use rustix::thread::set_current_timer_slack;
 
 /// What any machine can spare for [`linger`].
 pub const A_MOMENT: Duration = Duration::from_micros(50);
@@ -23,6 +25,19 @@ pub fn linger(patience: Duration, mut is_ready: impl FnMut() -> bool) {
     let start = Instant::now();
     while start.elapsed() < patience && !is_ready() {
         std::thread::yield_now();
+    }
+}
+
+/// The same, in naps. It answers a little later, and leaves its core to others.
+pub fn doze(patience: Duration, mut is_ready: impl FnMut() -> bool) {
+    const NAP: Duration = Duration::from_micros(20);
+    if is_ready() {
+        return;
+    }
+    let start = Instant::now();
+    let _ = set_current_timer_slack(NonZeroU64::new(1));
+    while start.elapsed() < patience && !is_ready() {
+        std::thread::sleep(NAP);
     }
 }
 

@@ -97,8 +97,9 @@ impl Plan {
     fn record(&mut self, addresses: [DeviceAddr; 4], nonce: Nonce, len: u32, units: u32) {
         let places = len.div_ceil(16) + 1;
         // A block has a fixed cost. Half a row of work is enough to repay it on an idle compute
-        // unit, but a second block there only hides latency, which takes many rows to matter.
-        let blocks = if places / units >= 32 * CIPHER_THREADS {
+        // unit, but a second block there only hides latency, which takes many rows to matter. It
+        // also leaves no room for another queue's kernel.
+        let blocks = if places / units >= 128 * CIPHER_THREADS {
             2 * units
         } else {
             (places / (CIPHER_THREADS / 2)).clamp(1, units)

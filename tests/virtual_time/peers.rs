@@ -1,6 +1,5 @@
 //! A peer that holds the keys and breaks the rules gets an error, and causes no panic.
 
-use bytes::Bytes;
 use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;

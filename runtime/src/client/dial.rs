@@ -10,6 +10,7 @@ use evenbeat_core::limits::GPUS;
 use evenbeat_core::terms::Terms;
 
 use super::shelves::Shelves;
+use crate::clock::Clock;
 use crate::handshake::{
     Attempt, Caller, Channel, HandshakeError, Hello, Line, OPEN_TIME, STEP_TIME, SessionId, Start,
     Wire, lines,
@@ -79,13 +80,20 @@ struct Ready {
     gpus: Vec<DeviceInfo>,
 }
 
-/// Starts a session on all servers at once. Gives all their GPUs, each one's connections, and the
-/// memory that their records arrive in.
+/// A session that all its servers have been told to start.
+pub(super) struct Started {
+    pub(super) clock: Clock,
+    pub(super) gpus: Vec<DeviceInfo>,
+    pub(super) dialled: Vec<Dialled>,
+    pub(super) shelves: Shelves,
+}
+
+/// Starts a session on all servers at once.
 pub(super) fn connect(
     servers: &[Remote],
     key: &SecretKey,
     terms: &Terms,
-) -> Result<(Vec<DeviceInfo>, Vec<Dialled>, Shelves), ConnectError> {
+) -> Result<Started, ConnectError> {
     let wrong = |why| (None, HandshakeError::Terms(why));
     terms.check().map_err(wrong)?;
     if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(terms.gpus))) {
@@ -119,7 +127,9 @@ pub(super) fn connect(
     for (index, server) in ready.iter_mut().enumerate() {
         server.channel.send(&Start).map_err(blame(index))?;
     }
-    Ok((gpus, ready.into_iter().map(|server| server.dialled).collect(), shelves))
+    let clock = Clock::starting();
+    let dialled = ready.into_iter().map(|server| server.dialled).collect();
+    Ok(Started { clock, gpus, dialled, shelves })
 }
 
 fn prepare(

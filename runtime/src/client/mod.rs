@@ -21,12 +21,11 @@ use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::terms::Terms;
 
-use self::dial::Dialled;
 pub use self::dial::{ConnectError, Remote};
+use self::dial::{Dialled, Started};
 use self::ends::{ClientSink, ClientSource, Intake};
 use self::redial::Redial;
 use self::shared::Shared;
-use crate::clock::Clock;
 use crate::handshake::HandshakeError;
 use crate::identity::{PublicKey, SecretKey};
 use crate::link::Link;
@@ -59,8 +58,7 @@ impl Session {
         key: &SecretKey,
         terms: Terms,
     ) -> Result<Self, ConnectError> {
-        let (gpus, dialled, shelves) = dial::connect(servers, key, &terms)?;
-        let clock = Clock::starting();
+        let Started { clock, gpus, dialled, shelves } = dial::connect(servers, key, &terms)?;
         let names = servers.iter().map(|server| server.name.clone()).collect();
         let session = Self {
             links: servers.iter().map(|_| Link::new(&terms, clock)).collect(),

@@ -14,7 +14,7 @@ use evenbeat_ipc::{Attachment, Consumer, Producer, wait_for_close};
 
 use super::shared::Shared;
 use super::shelves::{Asked, Shelver};
-use super::sync::{A_MOMENT, UnixStream, linger};
+use super::sync::{A_MOMENT, UnixStream, doze, linger};
 use crate::spawn;
 
 pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
@@ -46,7 +46,7 @@ fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Re
 
 fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, asked: Asked) {
     // Waking this thread would cost a program more than all the rest of a launch.
-    let patience = shared.terms.schedule.patience().max(A_MOMENT);
+    let patience = shared.terms.schedule.patience().max(A_MOMENT * 4);
     let mut slab = Slab::default();
     while let Ok(Some(message)) = ring.peek(None) {
         let request = match Request::decode(message, &mut slab) {
@@ -56,7 +56,7 @@ fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, asked:
         };
         ring.pop();
         shared.update(|client| client.request(process, request));
-        linger(patience, || ring.is_ready());
+        doze(patience, || ring.is_ready());
     }
 }
 

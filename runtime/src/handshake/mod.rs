@@ -22,6 +22,8 @@ use evenbeat_core::device::{Direction, GpuId, Key};
 use evenbeat_core::failure::printable;
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::terms::{Connection, Terms};
+use evenbeat_ipc::sync::linger;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustls::AlertDescription;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -145,6 +147,12 @@ impl Channel {
             }
             self.read_record(deadline)?;
         }
+    }
+
+    /// Stays awake a while for the next message, so that it is read as it comes.
+    pub(crate) fn expect(&self, patience: Duration) {
+        let mut socket = [PollFd::new(&self.socket, PollFlags::IN)];
+        linger(patience, || poll(&mut socket, Some(&Timespec::default())) != Ok(0));
     }
 
     /// Receives one of the server's answers.

@@ -1,7 +1,7 @@
 //! One session on the server, from its acceptance to its end.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{Direction, GpuId};
 use evenbeat_core::terms::Terms;
@@ -15,6 +15,9 @@ use super::roster::Lease;
 use crate::clock::Clock;
 use crate::handshake::{Attempt, Channel, HandshakeError, OPEN_TIME, STEP_TIME, Start, lines};
 use crate::link::{Duplex, Link, Mended};
+
+/// A client nearby starts within this time of hearing about the GPUs.
+const START_TIME: Duration = Duration::from_millis(100);
 
 /// Logs hold only what the wire shows too: never what the program did, nor whether it faulted.
 pub(super) fn run(
@@ -38,6 +41,8 @@ pub(super) fn run(
         .collect::<Result<_, _>>()
         .map_err(|error| channel.refuse(format!("it has {error}")))?;
     channel.send(&Ok::<_, String>(&gpus))?;
+    // A clock that started late, by the time that waking takes, would add that to every wait.
+    channel.expect(if terms.schedule.patience().is_zero() { Duration::ZERO } else { START_TIME });
     // The session's other servers may still be opening their GPUs.
     let Start = channel.receive(Instant::now() + OPEN_TIME + STEP_TIME)?;
     let link = door.link.get_or_init(|| Link::new(terms, Clock::starting()));

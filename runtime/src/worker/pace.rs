@@ -38,7 +38,7 @@ impl Slots {
     /// Well above what a driver takes.
     const ROOMY: Self = Self::of_nanos([6000, 4000, 4000, 2000, 10_000, 20_000]);
     /// Just above what it takes when it is called all the time, as on a schedule that needs these.
-    const TIGHT: Self = Self::of_nanos([5000, 3500, 1500, 1000, 5000, 10_000]);
+    const TIGHT: Self = Self::of_nanos([5000, 2800, 3000, 500, 3500, 8000]);
 
     const fn of_nanos([submit, dma, poll, signal, report, plan]: [u64; 6]) -> Self {
         Self {
