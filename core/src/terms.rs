@@ -263,10 +263,13 @@ impl Flow {
         self.stride
     }
 
-    /// How long before its tick the client starts to copy a record, seal it and hash it.
-    pub(crate) fn client_lead(&self) -> Duration {
-        let work = BRISK_SLACK + Duration::from_nanos(self.capacity as u64 / 2);
-        if self.is_brisk { work.min(self.stride * 3) } else { self.stride * 3 }
+    /// How long before its tick a sender starts on a record. The server has a stride, and the client,
+    /// which also copies the record and hashes it twice, has three. A brisk lane takes less if it can.
+    pub(crate) fn lead(&self) -> Duration {
+        let (strides, bytes_per_nano) =
+            if self.direction == Direction::Up { (3, 2) } else { (1, 4) };
+        let work = BRISK_SLACK / 2 + Duration::from_nanos(self.capacity as u64 / bytes_per_nano);
+        if self.is_brisk { work.min(self.stride * strides) } else { self.stride * strides }
     }
 
     /// The times that lie a number of strides into each of this flow's periods. Each end counts
@@ -278,7 +281,7 @@ impl Flow {
     /// | 1 | | DMA |
     /// | 2 | DMA | the worker hands the record to the wire's process |
     /// | 3 | the GPU opens | that process finishes it |
-    /// | 4 | | it sends |
+    /// | 4, or sooner in a brisk lane | | it sends |
     pub fn beat(&self, strides: u32) -> Beat {
         Beat { first: self.beat.first + self.stride() * strides, ..self.beat }
     }
@@ -287,7 +290,7 @@ impl Flow {
     pub fn sends(&self) -> Beat {
         match self.direction {
             Direction::Up => self.beat(0),
-            Direction::Down => self.beat(4),
+            Direction::Down => Beat { first: self.beat(3).first + self.lead(), ..self.beat },
         }
     }
 }

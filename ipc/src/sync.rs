@@ -30,7 +30,7 @@ pub fn linger(patience: Duration, mut is_ready: impl FnMut() -> bool) {
 
 /// The same, in naps. It answers a little later, and leaves its core to others.
 pub fn doze(patience: Duration, mut is_ready: impl FnMut() -> bool) {
-    const NAP: Duration = Duration::from_micros(20);
+    const NAP: Duration = Duration::from_micros(10);
     if is_ready() {
         return;
     }

@@ -78,13 +78,9 @@ impl<C: Cipher> Sender<C> {
         })
     }
 
-    /// How long before its tick the work on the next record must start. The server has one stride,
-    /// unless it wraps the record.
+    /// How long before its tick the work on the next record must start.
     pub fn lead(&self) -> Duration {
-        match self.flow.direction {
-            Direction::Up => self.flow.client_lead(),
-            Direction::Down => self.flow.stride() * if self.keys.wraps() { 3 } else { 1 },
-        }
+        self.flow.lead() * if self.keys.wraps() { 3 } else { 1 }
     }
 
     /// Tells it of the opposite flow of its connection: what that has
