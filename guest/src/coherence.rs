@@ -11,6 +11,7 @@
 mod escort;
 mod exchange;
 mod push;
+mod witness;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,6 +21,7 @@ use evenbeat_core::device::{DeviceAddr, Extent, GpuId, Region};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
+pub(crate) use self::witness::Witness;
 use crate::link::Link;
 use crate::mirror::Mirror;
 use crate::transfer::{Role, Transfer};

@@ -81,7 +81,7 @@ impl Link {
         }
     }
 
-    pub(crate) fn patience(&self) -> Duration {
+    fn patience(&self) -> Duration {
         self.patience.get().copied().unwrap_or_default()
     }
 

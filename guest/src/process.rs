@@ -1,5 +1,6 @@
 //! Attaching to a session, and its streams and events.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
@@ -9,13 +10,13 @@ use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
 
 use crate::address_space::Reservation;
 use crate::buffers::Buffers;
-use crate::coherence::Coherence;
+use crate::coherence::{Coherence, Witness};
 use crate::fork::Unshared;
 use crate::graph::GraphState;
 use crate::link::Link;
 use crate::shelved::Mover;
 use crate::thread::Thread;
-use crate::{Error, service};
+use crate::{Error, lock, service};
 
 /// One process's attachment to a session. Any number of threads may use it at once.
 ///
@@ -25,6 +26,8 @@ pub struct Process {
     pub(crate) link: Arc<Link>,
     /// One for each GPU.
     pub(crate) coherence: Arc<[Arc<Coherence>]>,
+    /// Of the events that have one, each just before its event.
+    witnesses: Mutex<HashMap<EventId, Arc<Witness>>>,
     pub(crate) buffers: Mutex<Buffers>,
     pub(crate) graph_state: GraphState,
     /// Keeps the parts of one module together.
@@ -68,6 +71,7 @@ impl Process {
                 coherence: GpuId::all(count)
                     .map(|gpu| Arc::new(Coherence::new(link.clone(), gpu)))
                     .collect(),
+                witnesses: Mutex::default(),
                 buffers: Mutex::new(Buffers::new(count)),
                 graph_state: GraphState::default(),
                 loading: Mutex::default(),
@@ -134,7 +138,7 @@ impl Process {
     pub fn is_idle(&self, stream: StreamId) -> Result<bool, Error> {
         self.refuse_capture(stream)?;
         let points = self.link.state()?.order.frontier(stream)?;
-        self.poll(&points)
+        self.poll(&points, || self.pull())
     }
 
     /// Waits for all that a stream's next operation would, which for a blocking stream includes
@@ -149,7 +153,7 @@ impl Process {
     pub fn has_turn(&self, stream: StreamId) -> Result<bool, Error> {
         self.refuse_capture(stream)?;
         let points = self.link.state()?.order.ahead(stream)?;
-        self.poll(&points)
+        self.poll(&points, || self.pull())
     }
 
     /// Waits for the work of all streams, destroyed ones too.
@@ -200,7 +204,9 @@ impl Process {
 
     /// Forgets an event, without waiting.
     pub fn destroy_event(&self, event: EventId) -> Result<(), Error> {
-        Ok(self.link.state()?.order.destroy_event(event)?)
+        self.link.state()?.order.destroy_event(event)?;
+        lock(&self.witnesses).remove(&event);
+        Ok(())
     }
 
     /// Fails unless the event exists.
@@ -213,7 +219,15 @@ impl Process {
         if self.capture_record(event, stream)? {
             return Ok(());
         }
-        self.link.order(|order, emit| order.record(event, stream, emit)).map(drop)
+        // A witness would add to the time between timed events.
+        let timed = self.link.state()?.order.event(event)?.timed;
+        let coherence = self.coherence.get(stream.gpu().index()).filter(|_| !timed);
+        let witness = coherence.and_then(|coherence| coherence.witness(stream));
+        drop(self.link.order(|order, emit| order.record(event, stream, emit))?);
+        if let Some(witness) = witness {
+            lock(&self.witnesses).insert(event, Arc::new(witness));
+        }
+        Ok(())
     }
 
     /// Holds a stream until the place where an event is now. One never recorded holds nothing.
@@ -234,13 +248,16 @@ impl Process {
     /// Waits for an event.
     pub fn synchronize_event(&self, event: EventId) -> Result<(), Error> {
         self.refuse_captured_event(event)?;
-        self.wait(self.point_of(event)?.as_slice())
+        let point = self.point_of(event)?;
+        self.settle(point.as_slice())?;
+        self.pull_for(event, point)
     }
 
     /// Whether an event has happened. True of one never recorded.
     pub fn has_happened(&self, event: EventId) -> Result<bool, Error> {
         self.refuse_captured_event(event)?;
-        self.poll(self.point_of(event)?.as_slice())
+        let point = self.point_of(event)?;
+        self.poll(point.as_slice(), || self.pull_for(event, point))
     }
 
     /// Milliseconds from one event to another by the GPU's timer; negative if `stop` came first.
@@ -262,13 +279,7 @@ impl Process {
 
     /// A synchronisation point: shared memory is made coherent on both sides of the wait.
     pub(crate) fn wait(&self, points: &[Point]) -> Result<(), Error> {
-        if !points.is_empty() {
-            self.push_to_running()?;
-        }
-        match *points {
-            [point] => self.coherence[point.stream.gpu().index()].settle_with_changes(point)?,
-            _ => self.link.settle(points)?,
-        }
+        self.settle(points)?;
         self.pull()
     }
 
@@ -276,16 +287,47 @@ impl Process {
         self.coherence.iter().try_for_each(|gpu| gpu.pull())
     }
 
+    /// A wait without its pull.
+    fn settle(&self, points: &[Point]) -> Result<(), Error> {
+        if !points.is_empty() {
+            self.push_to_running()?;
+        }
+        match *points {
+            [point] => self.coherence[point.stream.gpu().index()].settle_with_changes(point),
+            _ => self.link.settle(points),
+        }
+    }
+
+    /// Takes the changes of the work before an event that has happened at a point.
+    fn pull_for(&self, event: EventId, point: Option<Point>) -> Result<(), Error> {
+        // Only the event's own stamp may lie between the two.
+        let is_its = |witness: &Arc<Witness>| {
+            point == Some(Point { count: witness.point.count + 1, ..witness.point })
+        };
+        let witness = lock(&self.witnesses).get(&event).cloned().filter(is_its);
+        for (gpu, coherence) in self.coherence.iter().enumerate() {
+            let witness = witness.as_ref().filter(|it| it.point.stream.gpu().index() == gpu);
+            if !witness.is_some_and(|witness| coherence.agrees_with(witness)) {
+                coherence.pull()?;
+            }
+        }
+        Ok(())
+    }
+
     fn push_to_running(&self) -> Result<(), Error> {
         self.coherence.iter().try_for_each(|gpu| gpu.push_to_running())
     }
 
-    fn poll(&self, points: &[Point]) -> Result<bool, Error> {
+    fn poll(
+        &self,
+        points: &[Point],
+        pull: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<bool, Error> {
         let state = self.link.state()?;
         let done = points.iter().all(|&point| state.order.looks_done(point));
         drop(state);
         if done {
-            self.pull()?;
+            pull()?;
         } else {
             // The work may be waiting for something that the host has written.
             self.push_to_running()?;

@@ -11,7 +11,6 @@ use evenbeat_core::codec;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::PIECE_BYTES;
 use evenbeat_core::program::{Notice, Point, Request, TransferId};
-use evenbeat_ipc::sync::linger;
 use evenbeat_ipc::{Consumer, wait_for_close};
 
 use crate::link::Link;
@@ -52,7 +51,6 @@ pub(crate) fn serve(
     spawn(c"evenbeat-serve", move || {
         let serve = AssertUnwindSafe(|| {
             loop {
-                linger(link.patience(), || notices.is_ready());
                 if let Err(failure) = take(&link, &mut notices, &mut mover) {
                     return failure;
                 }

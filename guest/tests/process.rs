@@ -204,6 +204,51 @@ fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
 }
 
 #[test]
+fn an_event_that_has_happened_costs_a_round_trip_only_if_small_shared_memory_has_changed() {
+    for written in [[0; 4], *b"news"] {
+        let (mut client, process) = Client::start();
+        let process = &process;
+        let mut host = [0_u8; 4];
+        let addr = DeviceAddr(host.as_mut_ptr() as u64);
+        let shared = Region::linear(addr, 4);
+        // SAFETY: the process is done with the array before it is read.
+        unsafe { process.register(GPU, Extent { addr, len: 4 }, 0).unwrap() };
+        thread::scope(|scope| {
+            scope.spawn(|| process.reach(process.locate(addr).unwrap(), GPU).unwrap());
+            let Request::Allocate(question, GPU, _) = client.next() else { panic!() };
+            client.tell(Notice::Allocated(question, Some(ARENA.addr.offset(4096))));
+        });
+        let event = process.create_event(false).unwrap();
+        process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
+        process.record(event, NULL_STREAM).unwrap();
+        process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
+        // The null stream has a wait, a copy, the witness and the event. The second copy never ends.
+        let mut downloads = Vec::new();
+        while let Some(request) = client.within(Duration::ZERO) {
+            if let Request::Enqueue(NULL_STREAM, Op::Download { transfer, .. }) = request {
+                downloads.push(transfer);
+            }
+        }
+        let [witness] = downloads[..] else { panic!("{downloads:?}") };
+        client.tell(Notice::Store(witness, written.to_vec().into()));
+        client.tell(Notice::Settled(at(4)));
+        let (answer, answered) = mpsc::channel();
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                answer.send(
+                    process.synchronize_event(event).and_then(|()| process.has_happened(event)),
+                )
+            });
+            // Nothing else is ever answered, so a pull would wait until the client goes.
+            let patience = Duration::from_millis(if written == [0; 4] { 30_000 } else { 200 });
+            let outcome = answered.recv_timeout(patience).ok();
+            drop(client);
+            assert_eq!(outcome, (written == [0; 4]).then_some(Ok(true)));
+        });
+    }
+}
+
+#[test]
 fn notices_are_handled_while_a_host_function_runs() {
     let (mut client, process) = Client::start();
     let (release, released) = mpsc::channel();

@@ -54,6 +54,13 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Maps all that messages of up to `len` bytes can touch. Kernels before 5.14 leave it for later.
+    pub(crate) fn populate(&self, len: usize) {
+        let len = page_size() + self.capacity + len.min(self.capacity);
+        // SAFETY: the range lies within what `map` reserved, and its bytes do not change.
+        let _ = unsafe { mm::madvise(self.counters().cast(), len, Advice::LinuxPopulateWrite) };
+    }
+
     pub(crate) fn forbid_writes(&self) -> io::Result<()> {
         let len = page_size() + 2 * self.capacity;
         // SAFETY: this is the range that `map` reserved.

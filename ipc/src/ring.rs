@@ -190,6 +190,12 @@ impl Closer {
         counters.room.ring();
     }
 
+    /// Gives this end all the memory for messages of up to `len` bytes now. Otherwise the first to
+    /// reach each page takes a fault, and its time shows that it was not cover.
+    pub fn populate(&self, len: usize) {
+        self.0.populate(framed(len));
+    }
+
     /// Whether the consumer has released every message.
     pub fn is_empty(&self) -> bool {
         let counters = self.counters();

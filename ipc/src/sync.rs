@@ -11,7 +11,7 @@ use rustix::thread::futex::{self, Flags, Timespec};
 use rustix::thread::set_current_timer_slack;
 
 /// What any machine can spare for [`linger`].
-pub const A_MOMENT: Duration = Duration::from_micros(50);
+const A_MOMENT: Duration = Duration::from_micros(50);
 /// With fewer cores than this, threads that linger would keep others from their work.
 const MANY_CORES: usize = 12;
 

@@ -48,6 +48,8 @@ impl Mapping {
         })))
     }
 
+    pub fn populate(&self, _: usize) {}
+
     pub fn capacity(&self) -> usize {
         self.0.parts.len() * PART
     }

@@ -16,9 +16,6 @@ pub fn has_flaw(name: &str) -> bool {
     FLAW.as_deref() == Some(name)
 }
 
-/// No time passes in a model.
-pub const A_MOMENT: Duration = Duration::ZERO;
-
 /// It only saves time.
 pub fn linger(_: Duration, _: impl FnMut() -> bool) {}
 

@@ -24,6 +24,7 @@ use zeroize::Zeroizing;
 
 use self::pace::{Pace, Paced};
 use self::rings::Rings;
+pub(crate) use self::rings::populate;
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
 use crate::spawn;
@@ -53,10 +54,12 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Orders { terms, gpu, secrets } = read_message(&socket)?;
     let mut pairs = Vec::new();
-    for _ in worker::port_connections(&terms) {
+    for connection in worker::port_connections(&terms) {
         let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
             .map_err(|_| io::ErrorKind::UnexpectedEof)?;
-        pairs.push((Consumer::open(up)?, Producer::open(down)?));
+        let (up, down) = (Consumer::open(up)?, Producer::open(down)?);
+        populate(&terms, connection, [up.closer(), down.closer()]);
+        pairs.push((up, down));
     }
     let mut setup = Setup { gpu, ..worker::setup(&terms) };
     let for_ferries = HostBuffer(setup.host_buffers.len() as u32);

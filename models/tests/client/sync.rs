@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use evenbeat_models::sync::{A_MOMENT, linger};
+pub use evenbeat_models::sync::linger as doze;
 use evenbeat_models::{Consumer, Producer, sync};
 pub use loom::sync::atomic::AtomicBool;
 

@@ -15,7 +15,7 @@ use evenbeat_core::terms::{Connection, Flow};
 
 use super::shared::Shared;
 use super::shelves::Records;
-use super::sync::{AtomicBool, Receiver, SyncSender, linger, sync_channel};
+use super::sync::{AtomicBool, Receiver, SyncSender, sync_channel};
 use crate::link::{Sink, Source};
 
 /// Records that may wait for the client, beyond a window of data for each GPU. One more fails the program, and
@@ -118,15 +118,7 @@ impl Sink for ClientSink<'_> {
 }
 
 fn take_in(shared: &Shared, received: &Receiver<Received>, overflowed: &AtomicBool) {
-    let next = || {
-        let mut record = None;
-        linger(shared.terms.schedule.patience(), || {
-            record = received.try_iter().next();
-            record.is_some()
-        });
-        record.or_else(|| received.iter().next())
-    };
-    while let Some(first) = next() {
+    for first in received.iter() {
         shared.update(|client| {
             for (gpu, connection, arrival, content) in
                 iter::once(first).chain(received.try_iter().take(INTAKE_BATCH))

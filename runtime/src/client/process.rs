@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Shutdown;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use evenbeat_core::bulk::Slab;
 use evenbeat_core::client::{Client, ProcessId};
@@ -14,8 +14,11 @@ use evenbeat_ipc::{Attachment, Consumer, Producer, wait_for_close};
 
 use super::shared::Shared;
 use super::shelves::{Asked, Shelver};
-use super::sync::{A_MOMENT, UnixStream, doze, linger};
+use super::sync::{UnixStream, doze};
 use crate::spawn;
+
+/// Longer than PyTorch takes from one launch to the next.
+const LEAST_PATIENCE: Duration = Duration::from_micros(200);
 
 pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
     let process = shared.update(Client::attach);
@@ -46,7 +49,7 @@ fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Re
 
 fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, asked: Asked) {
     // Waking this thread would cost a program more than all the rest of a launch.
-    let patience = shared.terms.schedule.patience().max(A_MOMENT * 4);
+    let patience = shared.terms.schedule.patience().max(LEAST_PATIENCE);
     let mut slab = Slab::default();
     while let Ok(Some(message)) = ring.peek(None) {
         let request = match Request::decode(message, &mut slab) {
@@ -63,14 +66,6 @@ fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, asked:
 fn write_notices(shared: &Shared, process: ProcessId, mut ring: Producer, shelver: &mut Shelver) {
     loop {
         let mut client = shared.client.lock();
-        if !client.has_notices() {
-            let seen = shared.signals.load(Ordering::Relaxed);
-            drop(client);
-            linger(shared.terms.schedule.patience(), || {
-                shared.signals.load(Ordering::Relaxed) != seen
-            });
-            client = shared.client.lock();
-        }
         let notice = loop {
             match client.notice(process) {
                 Some(notice) => break notice,

@@ -1,7 +1,5 @@
 //! What the client's threads share, and how they wake each other.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use evenbeat_core::client::Client;
 use evenbeat_core::device::{DeviceInfo, GpuId};
 use evenbeat_core::failure::Failure;
@@ -18,8 +16,6 @@ pub(super) struct Shared {
     pub(super) shelves: Shelves,
     /// Signalled when the client may have notices.
     pub(super) notices: Condvar,
-    /// How often, for a thread that lingers before it sleeps.
-    pub(super) signals: AtomicU64,
     /// Signalled, in a mode without padding, when the client may have content for a record.
     pub(super) content: Option<Condvar>,
     outcome: Mutex<Option<Result<(), Failure>>>,
@@ -36,7 +32,6 @@ impl Shared {
         Self {
             client: Mutex::new(Client::new(&terms, gpus)),
             notices: Condvar::new(),
-            signals: AtomicU64::new(0),
             content: (!terms.mode.is_padded()).then(Condvar::new),
             outcome: Mutex::new(None),
             ended: Condvar::new(),
@@ -86,7 +81,6 @@ impl Shared {
 
     pub(super) fn wake(&self, client: &Client) {
         if client.has_notices() {
-            self.signals.fetch_add(1, Ordering::Relaxed);
             self.notices.notify_all();
         }
         if let Some(content) = &self.content {

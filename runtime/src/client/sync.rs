@@ -4,5 +4,5 @@ pub(super) use std::os::unix::net::UnixStream;
 pub(super) use std::sync::atomic::AtomicBool;
 pub(super) use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-pub(super) use evenbeat_ipc::sync::{A_MOMENT, doze, linger};
+pub(super) use evenbeat_ipc::sync::doze;
 pub(super) use parking_lot::{Condvar, Mutex};

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use crate::clock::Clock;
 use crate::handshake::OPEN_TIME;
 use crate::spawn;
-use crate::worker::{EXIT_TIME, Orders, read_message, write_message};
+use crate::worker::{EXIT_TIME, Orders, populate, read_message, write_message};
 
 /// A worker. Dropping this ends it, and returns once it has gone.
 pub(super) struct Child {
@@ -47,7 +47,9 @@ impl Child {
                 .map(|direction| ring_for(&orders.terms.flow(connection, direction)));
             let (up, down) = (up?, down?);
             child.give(&up, &down)?;
-            rings.push((Producer::open(up)?, Consumer::open(down)?));
+            let (up, down) = (Producer::open(up)?, Consumer::open(down)?);
+            populate(&orders.terms, connection, [up.closer(), down.closer()]);
+            rings.push((up, down));
         }
         Ok((child, rings))
     }

@@ -8,7 +8,7 @@ use evenbeat_core::device::{Device, Direction, HostBuffer, MAC_BYTES};
 use evenbeat_core::record::Header;
 use evenbeat_core::terms::{Connection, Flow, Terms};
 use evenbeat_core::worker::{Body, Port, copy_down, copy_up, port_connections};
-use evenbeat_ipc::{Consumer, Producer};
+use evenbeat_ipc::{Closer, Consumer, Producer};
 
 use super::ferry::{self, Ferry};
 
@@ -28,6 +28,13 @@ enum Way<Ring> {
 /// Whether a flow of the port has a ferry. Those between GPUs have none.
 pub(super) fn is_ferried(terms: &Terms, flow: &Flow) -> bool {
     (1..=terms.schedule.connections).contains(&flow.connection.0) && ferry::is_worthwhile(flow)
+}
+
+/// Gives this process the memory of a connection's rings, up and down, before the clock starts.
+pub(crate) fn populate(terms: &Terms, connection: Connection, rings: [Closer; 2]) {
+    for (ring, way) in rings.iter().zip([Direction::Up, Direction::Down]) {
+        ring.populate(terms.flow(connection, way).record_bytes());
+    }
 }
 
 /// The sizes of the host buffers that the ferries need.
