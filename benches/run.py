@@ -20,19 +20,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).parent
-CALLS = ["upload", "download", "launch-read", "launch-alone", "launch-run"]
+LAUNCHES = ["launch-read", "launch-alone", "launch-run"]
+CALLS = ["upload", "download", *LAUNCHES]
 PREFETCHED = [f"{model}-prefetched" for model in ("resnet50", "inception3", "densenet121")]
-STEPS = ["resnet50", "resnet50-batch-1", "gpt2"]
-# A case is a schedule, a round trip in milliseconds, and the steps to time.
+STEPS = ["add-item", "resnet50", "resnet50-batch-1", "gpt2"]
+# A case is a schedule with the SMs to reserve, a round trip in milliseconds, and the steps to time.
 CASES = [
     ",".join(case)
     for case in (
-        ["bulk", "0", "upload", "download"],
-        ["fast", "0", "upload", *CALLS[2:], *STEPS],
-        ["train", "0", "launch-run"],
-        ["train", "10", *PREFETCHED],
-        ["train", "50", PREFETCHED[0]],
-        ["wan", "0", *CALLS[2:], *STEPS],
+        ["upload:8", "0", "upload"],
+        ["download:8", "0", "download"],
+        ["bulk:8", "0", "upload", "download"],
+        ["launch:8", "0", "launch-run"],
+        ["fast:4", "0", "upload", *LAUNCHES, *STEPS],
+        ["train:2", "10", *PREFETCHED],
+        ["train:2", "50", PREFETCHED[0]],
+        ["wan:8", "0", *LAUNCHES, *STEPS],
     )
 ]
 
@@ -131,6 +134,7 @@ def cut_short(run: "subprocess.Popen[bytes]") -> None:
 
 
 def connect(stack: ExitStack, args: argparse.Namespace, schedule: str, round_trip: int) -> Session:
+    schedule, _, units = schedule.partition(":")
     keys, evenbeat = stack.enter_context(tempfile.TemporaryDirectory()), args.evenbeat
     ours, theirs = (
         subprocess.check_output(
@@ -139,7 +143,7 @@ def connect(stack: ExitStack, args: argparse.Namespace, schedule: str, round_tri
         for name in ("client", "server")
     )
     serve = [evenbeat, "serve", "--backend=cuda", f"--key={keys}/server", f"--allow={ours}"]
-    serve += [f"--allow-mode={args.mode}", f"--reserved-units={args.reserved_units}"]
+    serve += [f"--allow-mode={args.mode}", f"--reserved-units={units or args.reserved_units}"]
     server, address = listen(stack, [*serve, "--arena=24GiB"])
     if round_trip:
         relay = [evenbeat, "relay", f"--to={address}", f"--delay={round_trip * 500}us"]
@@ -197,10 +201,10 @@ def alone(step: str, program: Program) -> str:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, metavar="SCHEDULE,MS,STEP...")
+    parser.add_argument("cases", nargs="*", default=CASES, metavar="SCHEDULE[:SMS],MS,STEP...")
     parser.add_argument("--evenbeat", default="evenbeat", help="the command")
     parser.add_argument("--mode", default="encrypted")
-    parser.add_argument("--reserved-units", type=int, default=8)
+    parser.add_argument("--reserved-units", type=int, default=8, help="where a case names none")
     parser.add_argument("--pairs", type=int, default=5, help="how often to time each step")
     parser.add_argument("--patience", type=float, default=300, help="the seconds allowed for one")
     parser.add_argument(

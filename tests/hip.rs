@@ -81,6 +81,24 @@ cases! {
 }
 
 #[test]
+fn copies_keep_their_bytes_in_large_records_and_in_records_in_step() {
+    for (name, down) in
+        [("large", "'20ms'\nrecord = '1 MiB'"), ("step", "'4ms'\nrecord = '48 KiB'")]
+    {
+        let file = scratch().join(format!("{name}.toml"));
+        let commands = "interval = '4ms'\nrecord = '8 KiB'\nlaunches = 32";
+        let up = "interval = '20ms'\nrecord = '1 MiB'";
+        let lanes = format!("[commands]\n{commands}\n[up]\n{up}\n[down]\ninterval = {down}");
+        fs::write(&file, format!("connections = 3\n{lanes}")).unwrap();
+        let cases = "copies strided_copies_move_their_bytes threads_do_not_share_buffers \
+                     a_long_copy_outlasts_the_staging_rings a_forked_child_attaches_anew";
+        let mut each = in_session_with(&["--schedule", file.to_str().unwrap()], "sh");
+        each.args(["-c", &format!(r#"for it in {cases}; do "$0" $it || exit; done"#)]);
+        Ran::of(each.arg(&*CALLS)).succeeded();
+    }
+}
+
+#[test]
 fn work_crosses_between_two_gpus() {
     case("two_gpus", &mut in_session_with(&["--gpus", "2"], &*CALLS));
 }

@@ -20,6 +20,7 @@ pub fn report(schedule: &Schedule, length: Duration, gpus: &[Usage]) -> [String;
     let Schedule { commands, up, down, launches, .. } = *schedule;
     // One place in a batch goes to the report of progress.
     let launch = tick(commands) / f64::from(launches - 1);
+    let wait = 3.0 * tick(commands) + if schedule.is_in_step() { 0.0 } else { tick(down) };
     let causes = [
         (
             share(|gpu| gpu.command_bytes, byte(commands)),
@@ -38,7 +39,7 @@ pub fn report(schedule: &Schedule, length: Duration, gpus: &[Usage]) -> [String;
             "raise `down.record` or shorten `down.interval`",
         ),
         (
-            share(|gpu| gpu.waits, 3.0 * tick(commands) + tick(down)),
+            share(|gpu| gpu.waits, wait),
             "waits for results",
             "shorten `commands.interval` and `down.interval`, or wait less often",
         ),

@@ -3,6 +3,7 @@
 //! With `EVENBEAT_TEST_BACKEND` set to `hip` or `cuda`, and `--test-threads 1`, the servers use a
 //! real GPU.
 
+mod allocations;
 mod api;
 mod attacks;
 mod formats;
