@@ -264,12 +264,15 @@ impl Flow {
     }
 
     /// How long before its tick a sender starts on a record. The server has a stride, and the client,
-    /// which also copies the record and hashes it twice, has three. A brisk lane takes less if it can.
+    /// which also copies the record and hashes it twice, has three. A brisk lane takes less if it can,
+    /// but not for an upload, whose content may have to come from memory where cover is in the cache.
     pub(crate) fn lead(&self) -> Duration {
         let (strides, bytes_per_nano) =
             if self.direction == Direction::Up { (3, 2) } else { (1, 4) };
         let work = BRISK_SLACK / 2 + Duration::from_nanos(self.capacity as u64 / bytes_per_nano);
-        if self.is_brisk { work.min(self.stride * strides) } else { self.stride * strides }
+        let is_upload = self.direction == Direction::Up && self.connection != Connection::COMMANDS;
+        let whole = self.stride * strides;
+        if self.is_brisk && !is_upload { work.min(whole) } else { whole }
     }
 
     /// The times that lie a number of strides into each of this flow's periods. Each end counts

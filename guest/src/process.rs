@@ -223,10 +223,13 @@ impl Process {
         let timed = self.link.state()?.order.event(event)?.timed;
         let coherence = self.coherence.get(stream.gpu().index()).filter(|_| !timed);
         let witness = coherence.and_then(|coherence| coherence.witness(stream));
-        drop(self.link.order(|order, emit| order.record(event, stream, emit))?);
-        if let Some(witness) = witness {
-            lock(&self.witnesses).insert(event, Arc::new(witness));
-        }
+        let state = self.link.order(|order, emit| order.record(event, stream, emit))?;
+        let point = state.order.event(event)?.point;
+        drop(state);
+        match witness.filter(|witness| witness.speaks_for(point)) {
+            Some(witness) => lock(&self.witnesses).insert(event, Arc::new(witness)),
+            None => lock(&self.witnesses).remove(&event),
+        };
         Ok(())
     }
 
@@ -300,11 +303,7 @@ impl Process {
 
     /// Takes the changes of the work before an event that has happened at a point.
     fn pull_for(&self, event: EventId, point: Option<Point>) -> Result<(), Error> {
-        // Only the event's own stamp may lie between the two.
-        let is_its = |witness: &Arc<Witness>| {
-            point == Some(Point { count: witness.point.count + 1, ..witness.point })
-        };
-        let witness = lock(&self.witnesses).get(&event).cloned().filter(is_its);
+        let witness = lock(&self.witnesses).get(&event).cloned().filter(|it| it.speaks_for(point));
         for (gpu, coherence) in self.coherence.iter().enumerate() {
             let witness = witness.as_ref().filter(|it| it.point.stream.gpu().index() == gpu);
             if !witness.is_some_and(|witness| coherence.agrees_with(witness)) {

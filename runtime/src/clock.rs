@@ -38,15 +38,15 @@ impl Clock {
         std::thread::sleep(self.until(time, lead));
     }
 
-    /// Returns at a time, as nearly as it can: it sleeps until `spin` before, and then spins.
-    pub(crate) fn wait_until(self, time: Duration, spin: Duration) {
-        self.sleep_before(time, spin);
-        self.spin_until(time);
+    /// Returns `lead` before a time, as nearly as it can. It spins from `awake` before that time.
+    pub(crate) fn wait_before(self, time: Duration, lead: Duration, awake: Duration) {
+        self.sleep_before(time, lead.max(awake));
+        self.spin_before(time, lead);
     }
 
-    /// For a time that is near.
-    pub(crate) fn spin_until(self, time: Duration) {
-        while !self.until(time, Duration::ZERO).is_zero() {
+    /// For a moment that is near.
+    pub(crate) fn spin_before(self, time: Duration, lead: Duration) {
+        while !self.until(time, lead).is_zero() {
             std::hint::spin_loop();
         }
     }

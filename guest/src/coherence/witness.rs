@@ -3,6 +3,7 @@
 //! cuDNN maps four bytes, and PyTorch's allocator asks about events while it runs ahead of the GPU.
 //! Without this, each answer would stop it for a round trip.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::{DeviceAddr, Region};
@@ -21,6 +22,14 @@ pub(crate) struct Witness {
     pub(crate) point: Point,
     /// By host address. Each is empty until that point has settled.
     copies: Vec<(DeviceAddr, Arc<Mutex<Vec<u8>>>)>,
+    has_agreed: AtomicBool,
+}
+
+impl Witness {
+    /// Whether nothing but an event's own stamp lies between it and that event's point.
+    pub(crate) fn speaks_for(&self, event: Option<Point>) -> bool {
+        event == Some(Point { count: self.point.count + 1, ..self.point })
+    }
 }
 
 impl Coherence {
@@ -44,15 +53,20 @@ impl Coherence {
             point = admitted.download(sink, Region::linear(mirror.on_gpu, len));
             copies.push((mirror.host.addr, copy));
         }
-        Some(Witness { point, copies })
+        Some(Witness { point, copies, has_agreed: AtomicBool::new(false) })
     }
 
     /// Whether the host already has all that the GPU had at a witness's point.
     pub(crate) fn agrees_with(&self, witness: &Witness) -> bool {
-        let Ok(Some(shared)) = self.shared() else { return false };
-        shared.mirrors.values().filter(|mirror| mirror.written).all(|mirror| {
+        let Ok(Some(mut shared)) = self.shared() else { return false };
+        let agrees = shared.mirrors.values().filter(|mirror| mirror.written).all(|mirror| {
             let copy = witness.copies.iter().find(|(host, _)| *host == mirror.host.addr);
             copy.is_some_and(|(_, copy)| *lock(copy) == mirror.twin())
-        })
+        });
+        // What the exchange is looking at may be older. Once is enough, and more would starve it.
+        if agrees && !witness.has_agreed.swap(true, Ordering::Relaxed) {
+            shared.epoch += 1;
+        }
+        agrees
     }
 }

@@ -27,10 +27,12 @@ impl<T> Mutex<T> {
         Guard(self.0.lock().ok())
     }
 
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.0.try_lock().ok().map(|guard| Guard(Some(guard)))
+    }
+
     pub fn try_lock_until(&self, deadline: Instant) -> Option<Guard<'_, T>> {
-        let guard =
-            if deadline > Instant::now() { self.0.lock().ok() } else { self.0.try_lock().ok() };
-        guard.map(|guard| Guard(Some(guard)))
+        if deadline > Instant::now() { Some(self.lock()) } else { self.try_lock() }
     }
 }
 

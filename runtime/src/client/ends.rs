@@ -3,7 +3,7 @@
 use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use evenbeat_core::bulk::Bulk;
 use evenbeat_core::client::Load;
@@ -23,6 +23,8 @@ use crate::link::{Sink, Source};
 const INTAKE_RECORDS: usize = 16_384;
 /// Records taken in under one holding of the lock.
 const INTAKE_BATCH: usize = 256;
+/// A sender spins for the lock when its deadline is this near, since it could wake too late.
+const NEAR: Duration = Duration::from_micros(60);
 
 pub(super) struct ClientSource<'a> {
     shared: &'a Shared,
@@ -52,7 +54,14 @@ impl Source for ClientSource<'_> {
 
     fn next(&mut self, deadline: Instant) -> (Header, &mut [u8]) {
         // A flood of requests can hold the lock. It then costs a record's content, not its time.
-        if let Some(mut client) = self.shared.client.try_lock_until(deadline) {
+        let lock = &self.shared.client;
+        let near = deadline.checked_sub(NEAR).filter(|&near| near > Instant::now());
+        let mut client = near.map_or_else(|| lock.try_lock(), |near| lock.try_lock_until(near));
+        while client.is_none() && Instant::now() < deadline {
+            std::hint::spin_loop();
+            client = lock.try_lock();
+        }
+        if let Some(mut client) = client {
             client.load(self.gpu, self.connection, &mut self.load);
             if !self.load.is_empty() {
                 self.shared.wake(&client);

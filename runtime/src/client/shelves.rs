@@ -80,6 +80,7 @@ impl Shelves {
 
     /// Offers a process its rings and shelves.
     pub(super) fn offer(&self, socket: UnixStream) -> io::Result<(Attachment, Shelver, Asked)> {
+        self.free_left();
         let (_, file, untouched) = Shelf::create(&[PIECE_BYTES; PLACES_UP])?;
         let files = [file.as_fd(), self.file.as_fd()];
         let attachment = Attachment::offer_with(socket, MESSAGE_BYTES, Some(files))?;
@@ -91,9 +92,12 @@ impl Shelves {
 
     /// For when a process gets no more notices.
     pub(super) fn take_back(&self, mut shelver: Shelver) {
-        let mut left = self.left.lock();
-        left.push(std::mem::take(&mut shelver.up));
-        left.retain(|places| places.iter().any(|place| Arc::strong_count(place) > 1));
+        self.left.lock().push(std::mem::take(&mut shelver.up));
+        self.free_left();
+    }
+
+    fn free_left(&self) {
+        self.left.lock().retain(|places| places.iter().any(|place| Arc::strong_count(place) > 1));
     }
 }
 

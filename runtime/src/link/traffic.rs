@@ -82,7 +82,7 @@ impl Link {
             }
             let Some(due) = sender.due(self.clock.now()) else { break };
             let lead = sender.lead();
-            self.clock.wait_until(due.saturating_sub(lead), LEAST_AWAKE.saturating_sub(lead));
+            self.clock.wait_before(due, lead, LEAST_AWAKE);
             tally.tell(sender);
             let is_new = sender.takes_content();
             let (header, record) = match is_new {
@@ -94,7 +94,7 @@ impl Link {
             let verdict = self.ending.lock().decide(&flow, due);
             let record = sender.finish(due, header, verdict, record);
             let spin = if lead <= LEAST_AWAKE { lead } else { SPIN.min(flow.stride() / 2) };
-            self.clock.wait_until(due, spin);
+            self.clock.wait_before(due, Duration::ZERO, spin);
             let (began, written) = (self.clock.now(), socket.write_all(record));
             if flow.mode.is_padded() {
                 lateness::record(began.saturating_sub(due));

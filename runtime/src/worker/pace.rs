@@ -130,7 +130,7 @@ impl Pace {
 
 impl Paced<'_> {
     fn slot(&mut self, length: Duration) -> &mut dyn Device {
-        self.clock.spin_until(self.pace.take(length));
+        self.clock.spin_before(self.pace.take(length), Duration::ZERO);
         self.device
     }
 }
