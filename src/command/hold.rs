@@ -119,7 +119,7 @@ fn follow(session: &Session, terms: &Terms, events: &mpsc::Receiver<Event>) -> E
     let (mut running, mut cut, mut link_broke, mut told) = (true, false, None, Vec::new());
     while running || link_broke.is_none() {
         let event = events.recv_timeout(GLANCE);
-        let mut failures = vec![session.failure().filter(|_| running)];
+        let mut failures = [session.failure().filter(|_| running), None];
         match event {
             Ok(Event::Order(Order::ProgramEnded)) => {
                 running = false;
@@ -140,7 +140,7 @@ fn follow(session: &Session, terms: &Terms, events: &mpsc::Receiver<Event>) -> E
             }
             Ok(Event::SessionEnded(outcome)) => {
                 link_broke = Some(outcome.is_err() && !cut);
-                failures.push(outcome.err().filter(|_| !cut));
+                failures[1] = outcome.err().filter(|_| !cut);
             }
             Err(_) => {}
         }
