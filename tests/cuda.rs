@@ -100,11 +100,14 @@ fn an_amd_gpu_is_no_cuda_device() {
 #[test]
 fn the_programs_for_a_real_gpu_build() {
     build("kernels.cu", &["-arch=sm_90"]);
-    for source in ["tests/hip/calls.hip", "examples/graph/graph.hip"] {
-        let mut command = Command::new(root().join("tests/cuda/build-hip.sh"));
-        command.arg(root().join(source)).arg(scratch().join("from-hip"));
-        Ran::of(with_toolkit(&mut command)).succeeded();
-    }
+    build_hip("tests/hip/calls.hip");
+    build_hip("examples/graph/graph.hip");
+}
+
+#[test]
+fn rounds_of_launches_copies_and_waits_allocate_nothing_in_the_program() {
+    let (mut command, _launches) = in_session(1, build_hip("tests/hip/steady.hip"));
+    Ran::of(&mut command).succeeded();
 }
 
 /// The names that follow a mark in some source.
@@ -131,6 +134,13 @@ fn build(source: &str, flags: &[&str]) -> PathBuf {
         .arg("-o")
         .arg(&output);
     Ran::of(with_toolkit(&mut command)).succeeded();
+    output
+}
+
+fn build_hip(source: &str) -> PathBuf {
+    let output = scratch().join(source.replace('/', "-"));
+    let mut command = Command::new(root().join("tests/cuda/build-hip.sh"));
+    Ran::of(with_toolkit(command.arg(root().join(source)).arg(&output))).succeeded();
     output
 }
 

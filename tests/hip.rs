@@ -99,6 +99,11 @@ fn copies_keep_their_bytes_in_large_records_and_in_records_in_step() {
 }
 
 #[test]
+fn rounds_of_launches_copies_and_waits_allocate_nothing_in_the_program() {
+    Ran::of(&mut in_session(build(HIPCC, "steady.hip", "steady"))).succeeded();
+}
+
+#[test]
 fn work_crosses_between_two_gpus() {
     case("two_gpus", &mut in_session_with(&["--gpus", "2"], &*CALLS));
 }

@@ -102,6 +102,18 @@ impl Slab {
     const CHUNK_BYTES: usize = 2 * Self::SMALL;
     const CHUNKS: usize = 128;
 
+    /// One with no chunk yet.
+    pub const fn new() -> Self {
+        Self { chunks: VecDeque::new() }
+    }
+
+    /// So many zeros.
+    pub fn zeroed(&mut self, len: usize) -> BytesMut {
+        let Some(chunk) = self.room(len) else { return BytesMut::zeroed(len) };
+        chunk.resize(len, 0);
+        chunk.split()
+    }
+
     /// A copy of some bytes.
     pub fn copy(&mut self, bytes: &[u8]) -> Bytes {
         let Some(chunk) = self.room(bytes.len()) else { return Bytes::copy_from_slice(bytes) };
@@ -140,6 +152,14 @@ mod tests {
         assert_eq!([&second, &third, &fourth, &fifth, &sixth].map(|it| it[0]), [2, 3, 4, 5, 6]);
         drop(second);
         assert_eq!(copy(7).as_ptr(), place);
+    }
+
+    #[test]
+    fn zeros_keep_nothing_of_what_their_chunk_held() {
+        let mut slab = Slab::new();
+        let [place, _] = [(); 2].map(|()| slab.copy(&[7; Slab::SMALL]).as_ptr());
+        let zeros = slab.zeroed(100);
+        assert_eq!((zeros.as_ptr(), &zeros[..]), (place, &[0; 100][..]));
     }
 
     #[test]

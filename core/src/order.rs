@@ -5,6 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::device::{GpuId, Region};
 use crate::limits::{EVENTS, PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
 use crate::program::{Op, Point, Request, StreamId};
@@ -59,6 +61,9 @@ pub enum OrderError {
 
 /// Takes the requests that a call gives rise to. They must reach the client in this order.
 pub type Emit<'a> = &'a mut dyn FnMut(Request);
+
+/// The ends of some streams. Those of most programs take no allocation.
+pub type Points = SmallVec<[Point; 16]>;
 
 /// The streams and events of one process.
 pub struct Order {
@@ -118,8 +123,10 @@ impl Order {
     pub fn admit(&mut self, id: StreamId, emit: Emit<'_>) -> Result<(), OrderError> {
         let before = match self.open(id)?.kind {
             StreamKind::Blocking if id == id.null() => self.frontier(id)?,
-            StreamKind::Blocking if self.busy.contains(&id.null()) => vec![self.end(id.null())],
-            _ => Vec::new(),
+            StreamKind::Blocking if self.busy.contains(&id.null()) => {
+                smallvec![self.end(id.null())]
+            }
+            _ => Points::new(),
         };
         for point in before.into_iter().chain(self.promised) {
             self.wait(id, point, emit)?;
@@ -191,7 +198,7 @@ impl Order {
     }
 
     /// The unsettled points that synchronising a stream waits for.
-    pub fn frontier(&self, id: StreamId) -> Result<Vec<Point>, OrderError> {
+    pub fn frontier(&self, id: StreamId) -> Result<Points, OrderError> {
         self.open(id)?;
         if id != id.null() {
             return Ok(self.busy.get(&id).map(|&id| self.end(id)).into_iter().collect());
@@ -202,7 +209,7 @@ impl Order {
     }
 
     /// The same, and for a blocking stream the null stream's unfinished work too.
-    pub fn ahead(&self, id: StreamId) -> Result<Vec<Point>, OrderError> {
+    pub fn ahead(&self, id: StreamId) -> Result<Points, OrderError> {
         let (mut points, null) = (self.frontier(id)?, self.end(id.null()));
         let takes_turns = id != id.null() && self.open(id)?.kind == StreamKind::Blocking;
         points.extend((takes_turns && !self.looks_done(null)).then_some(null));
@@ -210,12 +217,12 @@ impl Order {
     }
 
     /// The end of every stream with unsettled work, destroyed ones too.
-    pub fn whole_frontier(&self) -> Vec<Point> {
+    pub fn whole_frontier(&self) -> Points {
         self.busy.iter().map(|&id| self.end(id)).collect()
     }
 
     /// The same, for the streams of one GPU.
-    pub fn gpu_frontier(&self, gpu: GpuId) -> Vec<Point> {
+    pub fn gpu_frontier(&self, gpu: GpuId) -> Points {
         self.busy_on(gpu).map(|&id| self.end(id)).collect()
     }
 
@@ -251,7 +258,8 @@ impl Order {
         self.unsettled -= settled - stream.settled;
         stream.settled = settled;
         if settled == stream.enqueued {
-            stream.waited.clear();
+            // `clear` would free the map's node.
+            stream.waited.retain(|_, _| false);
             self.busy.remove(&point.stream);
             self.forget_if_over(point.stream, emit);
         }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use evenbeat_core::device::KernelInfo;
 use evenbeat_core::limits::ARGUMENT_BYTES;
-use evenbeat_guest::Kernel;
+use evenbeat_guest::{Args, Kernel};
 
 use crate::entry::notice;
 use crate::ffi::{In, Ptr, require};
@@ -43,10 +43,10 @@ pub fn mention_printf(kernel: &Kernel) {
 
 /// Lays out a kernel's arguments, from `params` or from one buffer with them all. The bytes between
 /// them are zeros, not what the program had there.
-pub fn pack(kernel: &KernelInfo, params: &Params, buffer: Option<&In<u8>>) -> Result<Vec<u8>> {
+pub fn pack(kernel: &KernelInfo, params: &Params, buffer: Option<&In<u8>>) -> Result<Args> {
     require(params.is_null() || buffer.is_none())?;
     require(kernel.argument_bytes() <= ARGUMENT_BYTES)?;
-    let mut args = vec![0; kernel.argument_bytes()];
+    let mut args = Args::zeroed(kernel.argument_bytes());
     for (index, param) in kernel.params.iter().enumerate() {
         let (start, len) = (param.offset as usize, param.size as usize);
         args[start..start + len].copy_from_slice(match buffer {

@@ -1,7 +1,7 @@
 //! Launches.
 
 use evenbeat_core::device::{BadLaunch, KernelInfo};
-use evenbeat_guest::{Error as Guest, Grid};
+use evenbeat_guest::{Args, Error as Guest, Grid};
 use evenbeat_guest_calls::arguments::{self, Params, mention_printf};
 use evenbeat_guest_calls::entry::refuse_call;
 use evenbeat_guest_calls::event;
@@ -161,7 +161,7 @@ pub fn with_attributes(
     launch(rt, function, config, config.wishes()?, &params, &extra)
 }
 
-pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Vec<u8>> {
+pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Args> {
     const END: Ptr = Ptr(0);
     const BUFFER: Ptr = Ptr(1);
     const SIZE: Ptr = Ptr(2);
@@ -181,8 +181,9 @@ pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Vec<u
     };
     require(params.is_null())?;
     // The buffer may leave out padding at its end, or have more.
-    let mut args = buffer.array(size.min(kernel.argument_bytes()))?.to_vec();
-    args.resize(kernel.argument_bytes(), 0);
+    let given = buffer.array(size.min(kernel.argument_bytes()))?;
+    let mut args = Args::zeroed(kernel.argument_bytes());
+    args[..given.len()].copy_from_slice(given);
     Ok(args)
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use evenbeat_core::device::KernelInfo;
 use evenbeat_core::limits::ARGUMENT_BYTES;
-use evenbeat_guest::{Grid, StreamId};
+use evenbeat_guest::{Args, Grid, StreamId};
 use evenbeat_guest_calls::arguments;
 use evenbeat_guest_calls::arguments::{Params, mention_printf};
 use evenbeat_guest_calls::event::event_for;
@@ -44,7 +44,7 @@ thread_local! {
 struct Launch<'a> {
     function: &'a Function,
     grid: Grid,
-    args: Vec<u8>,
+    args: Args,
     stream: Handle,
 }
 
@@ -67,7 +67,7 @@ impl Configuration {
         rt.function_on(rt.stream(self.stream).map_or(rt.current(), StreamId::gpu), stub)
     }
 
-    fn of(self, function: &Function, args: Vec<u8>) -> Launch<'_> {
+    fn of(self, function: &Function, args: Args) -> Launch<'_> {
         let Self { blocks: Dim3(blocks), block: Dim3(block), shared, stream } = self;
         let shared_bytes = shared.try_into().unwrap_or(u32::MAX);
         let grid = Grid { blocks, block, shared_bytes, ..Grid::default() };
@@ -277,11 +277,11 @@ extern "C" fn hipLaunchByPtr(stub: Ptr) -> Status {
         let (mut args, configuration) = (SET_UP.take(), Configuration::pop()?);
         let function = configuration.function(rt, stub)?;
         args.truncate(function.kernel.info().argument_bytes());
-        configuration.of(&function, args).run(rt)
+        configuration.of(&function, Args::copy_of(&args)).run(rt)
     })
 }
 
-pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Vec<u8>> {
+pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Args> {
     if extra.is_null() {
         return arguments::pack(kernel, params, None);
     }

@@ -236,7 +236,8 @@ impl Process {
             return Ok(());
         }
         if !unwritten && len <= SNAPSHOT_BYTES && state.staged + len <= STAGED_BYTES {
-            let point = admitted.upload(to, source.snapshot(), false);
+            let snapshot = source.snapshot(&mut admitted.state.spares);
+            let point = admitted.upload(to, snapshot, false);
             return self.finish(admitted, point, until);
         }
         let point = admitted.upload(to, source, unwritten);

@@ -5,6 +5,7 @@
 //! that is still outstanding.
 
 mod address_space;
+mod args;
 mod buffers;
 mod changes;
 mod coherence;
@@ -22,6 +23,7 @@ mod occupancy;
 mod process;
 mod service;
 mod shelved;
+mod spares;
 mod thread;
 mod transfer;
 
@@ -29,6 +31,7 @@ pub use evenbeat_core::device::GpuId;
 pub use evenbeat_core::order::{EventId, NULL_STREAM, OrderError, StreamKind};
 pub use evenbeat_core::program::StreamId;
 
+pub use self::args::Args;
 pub use self::buffers::{Buffer, Kind, Place};
 pub use self::copy::Until;
 pub use self::error::Error;

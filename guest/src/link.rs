@@ -17,6 +17,7 @@ use evenbeat_ipc::{Closer, Producer};
 
 use crate::fork::Unshared;
 use crate::module::Loaded;
+use crate::spares::Spares;
 use crate::transfer::{Role, Transfer};
 use crate::{Error, lock};
 
@@ -45,6 +46,7 @@ pub(crate) struct State {
     pub(crate) transfers: HashMap<TransferId, Transfer>,
     /// Bytes that snapshots hold.
     pub(crate) staged: u64,
+    pub(crate) spares: Spares,
     /// The unfinished downloads into each pinned buffer that has any.
     pub(crate) downloads: HashMap<DeviceAddr, Downloads>,
     /// Host functions that have yet to return. One that has started is `None`.
@@ -210,9 +212,13 @@ impl State {
     }
 
     /// Undoes what [`Admitted`] counted when the transfer started.
-    pub(crate) fn retire(&mut self, transfer: &Transfer) {
+    pub(crate) fn retire(&mut self, transfer: Transfer) {
+        let bytes = transfer.bytes();
         match transfer.role {
-            Role::Snapshot(ref bytes) => self.staged -= bytes.len() as u64,
+            Role::Snapshot(block) => {
+                self.staged -= bytes;
+                self.spares.keep(block);
+            }
             Role::Sink(Some(buffer)) => {
                 if let Entry::Occupied(mut downloads) = self.downloads.entry(buffer) {
                     downloads.get_mut().count -= 1;
@@ -255,8 +261,8 @@ impl Admitted<'_> {
     }
 
     fn start(&mut self, transfer: Transfer) -> TransferId {
-        if let Role::Snapshot(ref bytes) = transfer.role {
-            self.state.staged += bytes.len() as u64;
+        if let Role::Snapshot(_) = transfer.role {
+            self.state.staged += transfer.bytes();
         }
         let id = TransferId(self.state.number());
         self.state.transfers.insert(id, transfer);

@@ -14,7 +14,7 @@ use evenbeat_core::program::{GpuOp, Question, Request, StreamId};
 use crate::buffers::Kind;
 use crate::coherence::Writes;
 use crate::link::Loading;
-use crate::{Error, Process, lock};
+use crate::{Args, Error, Process, lock};
 
 /// Code that is on the GPU or on its way. It stays there until the session ends.
 #[derive(Clone)]
@@ -142,12 +142,12 @@ impl Process {
         stream: StreamId,
         kernel: &Kernel,
         grid: Grid,
-        mut args: Vec<u8>,
+        args: Args,
     ) -> Result<(), Error> {
         if kernel.gpu != stream.gpu() {
             return Err(Error::WrongGpu);
         }
-        if self.capture(stream, || self.launch_work(kernel, grid, std::mem::take(&mut args)))? {
+        if self.capture(stream, || self.launch_work(kernel, grid, &args))? {
             return Ok(());
         }
         let launch = GpuOp::Launch(self.prepare(kernel, grid, args)?);
@@ -159,7 +159,7 @@ impl Process {
         &self,
         kernel: &Kernel,
         grid: Grid,
-        mut args: Vec<u8>,
+        mut args: Args,
     ) -> Result<Launch, Error> {
         if args.len() > ARGUMENT_BYTES {
             return Err(BadLaunch::Arguments { expected: ARGUMENT_BYTES, given: args.len() }.into());
@@ -176,7 +176,7 @@ impl Process {
             cluster,
             shared_bytes,
             cooperative,
-            args: args.into(),
+            args: args.freeze(),
         };
         launch.check(self.gpu(kernel.gpu), kernel.info())?;
         if cooperative {

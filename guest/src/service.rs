@@ -140,7 +140,7 @@ pub(crate) fn advance(
     let mut transfer = transfer.ok_or_else(|| unexpected("transfer"))?;
     step(&mut transfer).ok_or_else(|| unexpected("piece"))?;
     if transfer.left() == 0 {
-        link.update(|state| state.retire(&transfer));
+        link.update(|state| state.retire(transfer));
     } else if let Ok(mut state) = link.state() {
         state.transfers.insert(id, transfer);
     }

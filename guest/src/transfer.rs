@@ -10,6 +10,7 @@ use evenbeat_core::device::{DeviceAddr, Direction, Region};
 use crate::address_space::{address, pointer};
 use crate::changes::Word;
 use crate::lock;
+use crate::spares::Spares;
 
 /// Host memory that the client reads or writes piece by piece.
 pub(crate) struct Transfer {
@@ -21,7 +22,7 @@ pub(crate) struct Transfer {
 pub(crate) enum Role {
     /// Memory that is read in place.
     Source,
-    /// A copy of memory that the program has back.
+    /// A copy of memory that the program has back, at the start of this block.
     Snapshot(Vec<u8>),
     /// Bytes that a graph keeps too, so they take no more memory.
     Shared(Bytes),
@@ -43,15 +44,17 @@ impl Transfer {
     }
 
     /// The same upload, from a copy made now.
-    pub(crate) fn snapshot(mut self) -> Self {
-        let mut bytes = vec![0; self.left() as usize];
-        Self::of(self.read(&mut bytes).map(|()| bytes).unwrap_or_default())
+    pub(crate) fn snapshot(mut self, spares: &mut Spares) -> Self {
+        let len = self.left() as usize;
+        let mut block = spares.take(len);
+        let len = self.read(&mut block[..len]).map_or(0, |()| len);
+        Self::of(block, len)
     }
 
-    /// An upload of these bytes.
-    pub(crate) fn of(bytes: Vec<u8>) -> Self {
-        let host = Region::linear(address(bytes.as_ptr()), bytes.len() as u64);
-        Self { host, done: 0, role: Role::Snapshot(bytes) }
+    /// An upload of the first bytes of a block from [`Spares`].
+    pub(crate) fn of(block: Vec<u8>, len: usize) -> Self {
+        let host = Region::linear(address(block[..len].as_ptr()), len as u64);
+        Self { host, done: 0, role: Role::Snapshot(block) }
     }
 
     /// An upload of bytes that others keep too.
@@ -65,8 +68,12 @@ impl Transfer {
         Self { host: Region::linear(DeviceAddr::default(), len), done: 0, role: Role::Pile(pile) }
     }
 
+    pub(crate) fn bytes(&self) -> u64 {
+        self.host.bytes()
+    }
+
     pub(crate) fn left(&self) -> u64 {
-        self.host.bytes() - self.done
+        self.bytes() - self.done
     }
 
     /// Counts the next `len` bytes as done and gives their start, if they are one run of memory that

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use evenbeat_core::device::{DeviceAddr, Extent, Region};
-use evenbeat_guest::{self as guest, Note};
+use evenbeat_guest::{self as guest, Args, Note};
 
 use super::{Error, ErrorKind, Gpu, Kernel};
 
@@ -186,7 +186,7 @@ impl<T> Arg for Buffer<T> {
 }
 
 /// Checks a kernel's arguments, and lays them out.
-pub(super) fn pack(kernel: &Kernel, args: &[&dyn Arg]) -> Result<Vec<u8>, Error> {
+pub(super) fn pack(kernel: &Kernel, args: &[&dyn Arg]) -> Result<Args, Error> {
     for (place, Memory(allocation)) in
         (1..).zip(args).filter_map(|(place, arg)| Some((place, arg.memory()?)))
     {
@@ -198,7 +198,7 @@ pub(super) fn pack(kernel: &Kernel, args: &[&dyn Arg]) -> Result<Vec<u8>, Error>
             ));
         }
     }
-    let packed = kernel.kernel.info().pack(args.iter().map(|arg| arg.bytes()));
+    let packed = kernel.kernel.info().pack_in(args.iter().map(|arg| arg.bytes()), Args::zeroed);
     packed.map_err(|why| Error::new(ErrorKind::Invalid, why))
 }
 

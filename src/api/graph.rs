@@ -71,7 +71,7 @@ impl Work {
     pub fn kernel(kernel: &Kernel, Grid(grid): Grid, args: &[&dyn Arg]) -> Result<Self, Error> {
         let packed = pack(kernel, args)?;
         Self::of(&kernel.gpu, keep(args), |process| {
-            process.launch_work(&kernel.kernel, grid, packed)
+            process.launch_work(&kernel.kernel, grid, &packed)
         })
     }
 

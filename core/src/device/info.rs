@@ -1,5 +1,7 @@
 //! What the client is told about a GPU and its modules, so that it can answer queries itself.
 
+use std::ops::DerefMut;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Extent, NvidiaInfo, NvidiaKernel};
@@ -106,6 +108,15 @@ impl KernelInfo {
         &self,
         args: impl ExactSizeIterator<Item = &'a [u8]>,
     ) -> Result<Vec<u8>, String> {
+        self.pack_in(args, |len| vec![0; len])
+    }
+
+    /// The same, in room that `zeroed` makes.
+    pub fn pack_in<'a, Room: DerefMut<Target = [u8]>>(
+        &self,
+        args: impl ExactSizeIterator<Item = &'a [u8]>,
+        zeroed: impl FnOnce(usize) -> Room,
+    ) -> Result<Room, String> {
         let (name, len) = (self.name.escape_debug(), self.argument_bytes());
         if args.len() != self.params.len() {
             return Err(format!(
@@ -117,7 +128,7 @@ impl KernelInfo {
         if len > ARGUMENT_BYTES {
             return Err(format!("`{name}` takes more than {ARGUMENT_BYTES} bytes of arguments"));
         }
-        let mut packed = vec![0; len];
+        let mut packed = zeroed(len);
         for ((&Param { offset, size }, arg), place) in self.params.iter().zip(args).zip(1..) {
             if arg.len() != size as usize {
                 return Err(format!(

@@ -54,7 +54,7 @@ pub fn work(rt: &Runtime, target: &Target, given: &In<Params>, is_whole: bool) -
     };
     let config = Config::plain(params.blocks, params.block, params.shared, Handle::NULL);
     let args = pack(function.kernel.info(), &params.params, &params.extra)?;
-    let mut work = launch_work(rt, &function, &config, &wishes, args)?;
+    let mut work = launch_work(rt, &function, &config, &wishes, &args)?;
     work.note = old.and_then(|old| old.note);
     Ok(work)
 }
@@ -115,7 +115,7 @@ fn set_attributes(rt: &Runtime, node: Handle, (wishes, hints): (Wishes, Hints)) 
     let (old, node) = (rt.work(node)?, node_id(node)?);
     let Action::Launch(kernel, grid, args) = old.action() else { return Err(Error::InvalidValue) };
     let config = Config::plain(grid.blocks, grid.block, grid.shared_bytes, Handle::NULL);
-    let work = launch_work(rt, &*function_of(rt, kernel)?, &config, &wishes, args.to_vec())?;
+    let work = launch_work(rt, &*function_of(rt, kernel)?, &config, &wishes, args)?;
     rt.discarding(|graphs| graphs.replace(node, Body::Work(work.with_note(Arc::new(hints)))))
 }
 
@@ -124,7 +124,7 @@ fn launch_work(
     function: &Function,
     config: &Config,
     wishes: &Wishes,
-    args: Vec<u8>,
+    args: &[u8],
 ) -> Result<Work> {
     let grid = function.grid(config, wishes)?;
     rt.process

@@ -65,7 +65,7 @@ pub fn kernel_work(rt: &Runtime, target: &Target, params: &KernelParams) -> Resu
     let mut work = rt.process.launch_work(
         kernel,
         grid,
-        pack(kernel.info(), &params.params, &params.extra)?,
+        &pack(kernel.info(), &params.params, &params.extra)?,
     )?;
     work.note = old.and_then(|old| old.note);
     mention_printf(kernel);
@@ -143,6 +143,6 @@ fn attributes(rt: &Runtime, node: Handle) -> Result<(bool, Hints)> {
 fn set_attributes(rt: &Runtime, node: Handle, (cooperative, hints): (bool, Hints)) -> Result {
     let (old, node) = (rt.work(node)?, node_id(node)?);
     let Action::Launch(kernel, grid, args) = old.action() else { return Err(Error::InvalidValue) };
-    let work = rt.process.launch_work(kernel, Grid { cooperative, ..*grid }, args.to_vec())?;
+    let work = rt.process.launch_work(kernel, Grid { cooperative, ..*grid }, args)?;
     rt.discarding(|graphs| graphs.replace(node, Body::Work(work.with_note(Arc::new(hints)))))
 }

@@ -56,8 +56,7 @@ impl Coherence {
             return changes.iter().try_for_each(|(_, patch)| self.send_runs(patch, last));
         };
         for batch in batches {
-            let patches: Vec<_> = batch.iter().map(|(_, patch)| patch.encode()).collect();
-            self.upload(from, patches.into_flattened(), last)?;
+            self.upload(from, batch.iter().map(|(_, patch)| patch.encode()), last)?;
             let patch = GpuOp::Patch { from, count: batch.len() as u16 };
             *last = self.link.admit(last.stream)?.append(Op::Gpu(patch));
         }
@@ -69,15 +68,23 @@ impl Coherence {
     fn send_runs(&self, patch: &Patch, last: &mut Point) -> Result<(), Error> {
         let bytes: Vec<_> = patch.bytes().collect();
         let mut runs = bytes.chunk_by(|one, next| one.0.offset(1) == next.0);
-        runs.try_for_each(|run| self.upload(run[0].0, run.iter().map(|it| it.1).collect(), last))
+        runs.try_for_each(|run| self.upload(run[0].0, run.iter().map(|it| [it.1]), last))
     }
 
-    fn upload(&self, to: DeviceAddr, bytes: Vec<u8>, last: &mut Point) -> Result<(), Error> {
+    fn upload<const N: usize>(
+        &self,
+        to: DeviceAddr,
+        items: impl ExactSizeIterator<Item = [u8; N]>,
+        last: &mut Point,
+    ) -> Result<(), Error> {
         if self.link.state()?.staged > STAGED_BYTES {
             self.link.settle(&[*last])?;
         }
-        let to = Region::linear(to, bytes.len() as u64);
-        *last = self.link.admit(last.stream)?.upload(to, Transfer::of(bytes), false);
+        let len = items.len() * N;
+        let mut block = self.link.state()?.spares.take(len);
+        block.as_chunks_mut().0.iter_mut().zip(items).for_each(|(place, item)| *place = item);
+        let to = Region::linear(to, len as u64);
+        *last = self.link.admit(last.stream)?.upload(to, Transfer::of(block, len), false);
         Ok(())
     }
 }

@@ -22,7 +22,7 @@ pub use self::capture::{CaptureError, CaptureInfo};
 pub use self::instance::Instance;
 use self::memory::Allocations;
 pub use self::memory::{Allocation, GraphMemory};
-use crate::{Error, Grid, Kernel, Process, lock};
+use crate::{Args, Error, Grid, Kernel, Process, lock};
 
 /// Something of the caller's that a node keeps alive.
 pub type Note = Arc<dyn Any + Send + Sync>;
@@ -158,12 +158,12 @@ impl Process {
     }
 
     /// A launch, on the kernel's GPU. `args` are laid out as for [`launch`](Self::launch).
-    pub fn launch_work(&self, kernel: &Kernel, grid: Grid, args: Vec<u8>) -> Result<Work, Error> {
-        let action = Action::Launch(kernel.clone(), grid, Bytes::copy_from_slice(&args));
+    pub fn launch_work(&self, kernel: &Kernel, grid: Grid, args: &[u8]) -> Result<Work, Error> {
+        let action = Action::Launch(kernel.clone(), grid, Bytes::copy_from_slice(args));
         Ok(Work::on_gpu(
             action,
             kernel.gpu(),
-            Some(GpuOp::Launch(self.prepare(kernel, grid, args)?)),
+            Some(GpuOp::Launch(self.prepare(kernel, grid, Args::lasting(args))?)),
         ))
     }
 

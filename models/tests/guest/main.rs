@@ -9,6 +9,8 @@ extern crate self as evenbeat_ipc;
 mod link;
 #[path = "../../../guest/src/service.rs"]
 mod service;
+#[path = "../../../guest/src/spares.rs"]
+mod spares;
 mod surroundings;
 
 use std::sync::Arc;

@@ -106,6 +106,10 @@ pub mod transfer {
             (Self { role: Role::Sink(None), memory: Some(memory.clone()) }, memory)
         }
 
+        pub fn bytes(&self) -> u64 {
+            1
+        }
+
         pub fn left(&self) -> u64 {
             self.memory.is_some().into()
         }

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use evenbeat_audit::Error;
 use evenbeat_audit::victims::Gpu;
 use evenbeat_core::device::{DeviceAddr, DeviceInfo, GpuId};
-use evenbeat_guest::{Grid, Module, Process, StreamId, StreamKind};
+use evenbeat_guest::{Args, Grid, Module, Process, StreamId, StreamKind};
 use evenbeat_ipc::Attachment;
 use evenbeat_runtime::client::Session;
 
@@ -51,7 +51,12 @@ impl Gpu for Attached {
         let kernel =
             self.process.kernel(self.module.as_ref().ok_or("no code is loaded")?, kernel)?;
         let grid = Grid { blocks: [1; 3], block: [threads, 1, 1], ..Grid::default() };
-        Ok(self.process.launch(self.stream, &kernel, grid, bytemuck::cast_slice(args).into())?)
+        Ok(self.process.launch(
+            self.stream,
+            &kernel,
+            grid,
+            Args::copy_of(bytemuck::cast_slice(args)),
+        )?)
     }
 
     fn read(&mut self, from: DeviceAddr, bytes: &mut [u8]) -> Result<(), Error> {
