@@ -274,10 +274,13 @@ extern "C" fn hipSetupArgument(value: In<u8>, len: usize, offset: usize) -> Stat
 #[unsafe(no_mangle)]
 extern "C" fn hipLaunchByPtr(stub: Ptr) -> Status {
     api(|rt| {
-        let (mut args, configuration) = (SET_UP.take(), Configuration::pop()?);
+        let (mut set_up, configuration) = (SET_UP.take(), Configuration::pop()?);
         let function = configuration.function(rt, stub)?;
-        args.truncate(function.kernel.info().argument_bytes());
-        configuration.of(&function, Args::copy_of(&args)).run(rt)
+        set_up.truncate(function.kernel.info().argument_bytes());
+        let args = Args::copy_of(&set_up);
+        set_up.clear();
+        SET_UP.set(set_up);
+        configuration.of(&function, args).run(rt)
     })
 }
 

@@ -56,6 +56,12 @@ int main() {
             for (int launch = 0; launch < 10; launch++) few<<<1, 1, 0, stream>>>(word, launch);
             many<<<1, 1, 0, stream>>>(word, Large{});
             OK(hipGetLastError());
+#ifndef __NVCC__
+            OK(hipConfigureCall(1, 1, 0, stream));
+            OK(hipSetupArgument(&data, sizeof data, 0));
+            OK(hipSetupArgument(&sent[19999], sizeof(int), sizeof data));
+            OK(hipLaunchByPtr((const void*)few));
+#endif
             OK(hipEventRecord(event, stream));
             OK(hipStreamWaitEvent(streams[1 - round % 2], event, 0));
             OK(hipMemsetAsync(word, 0, sizeof *word, stream));
@@ -64,6 +70,9 @@ int main() {
             OK(hipMemcpy(received, data, sizeof received, hipMemcpyDeviceToHost));
             OK(hipDeviceSynchronize());
             if (received[19999] != sent[19999]) return std::puts("wrong data"), 1;
+#ifndef __NVCC__
+            if (received[0] != sent[19999]) return std::puts("wrong arguments"), 1;
+#endif
         }
         long made = allocations - before;
         if (made == 0) return 0;
