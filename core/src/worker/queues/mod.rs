@@ -1,6 +1,7 @@
 //! Holds each queue's commands until they can run without waiting, and deals them into batches.
 
 mod replay;
+mod tracks;
 
 use std::collections::VecDeque;
 
@@ -12,7 +13,7 @@ use crate::codec::Outbox;
 use crate::credit::Credit;
 use crate::device::{Builtin, Launch, Queue, Tag, TagAt};
 use crate::failure::{Failure, ensure};
-use crate::limits::{QUEUE_DEPTH, QUEUES};
+use crate::limits::QUEUES;
 use crate::message::{Command, Report};
 use crate::program::GpuOp;
 use crate::record::QueueId;
@@ -59,7 +60,14 @@ struct State {
     copied: u64,
     /// How far the first held replay has come.
     replay: Option<Box<Replay>>,
+    /// Commands that it has let go of, and those of them that are over.
+    passed: u64,
     completed: u64,
+    /// The device's queue that its launches go to, and whether another has taken that over.
+    track: u8,
+    has_lost_track: bool,
+    /// The queue that it last waited for, and its own launches until then.
+    branch: Option<(QueueId, u64)>,
     /// Launches submitted, which are numbered from one.
     launches: u64,
     /// The latest launch whose end will show in the status block.
@@ -87,7 +95,7 @@ impl Queues {
         Self {
             scripts: Scripts::default(),
             layout: layout.clone(),
-            queues: Default::default(),
+            queues: std::array::from_fn(|id| State { track: id as u8, ..State::default() }),
             credit: Command::credit(),
             free_stamps: (0..STAMPS).map(|index| Stamp { index, stale: 0 }).collect(),
             turn: QueueId::default(),
@@ -132,9 +140,11 @@ impl Queues {
         for _ in 0..size.saturating_mul(STEPS_PER_PLACE) {
             let mut moved = false;
             for queue in self.turn.round() {
+                let Some(next) = self.queues[queue.index()].held.front() else { continue };
                 // Each queue that gets work also needs a place for its progress kernel. A replay may give
                 // its work to another queue than its own.
-                let lends = matches!(self.queues[queue.index()].held.front(), Some(Command::Gpu(GpuOp::Replay { lent, .. })) if !lent.is_empty());
+                let lends =
+                    matches!(next, Command::Gpu(GpuOp::Replay { lent, .. }) if !lent.is_empty());
                 let others = QueueId::all()
                     .filter(|&other| (lends || other != queue) && self.is_unmarked(other))
                     .count();
@@ -180,6 +190,7 @@ impl Queues {
                 }
             }
         }
+        self.move_to_empty_tracks();
     }
 
     pub(super) fn hear(&mut self, hop: Hop, completed: [u64; QUEUES]) {
@@ -192,7 +203,7 @@ impl Queues {
 
     /// Whether all that was submitted is over.
     pub(super) fn has_drained(&self) -> bool {
-        self.queues.iter().all(|queue| queue.finished == queue.launches)
+        self.queues.iter().all(State::has_drained)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -206,21 +217,22 @@ impl Queues {
         batch: &mut VecDeque<Submission>,
         staging: &mut Staging,
     ) -> Result<bool, Failure> {
-        let queue = &self.queues[id.index()];
-        let Some(command) = queue.held.front().filter(|_| self.has_room(id)) else {
+        let (queue, on) = (&self.queues[id.index()], self.on(id));
+        let can_go = |command: &&Command| matches!(command, Command::Wait(..)) || self.has_room(id);
+        let Some(command) = queue.held.front().filter(can_go) else {
             return Ok(false);
         };
         let (cost, mut copied, mut effect) = (command.cost(), 0, None);
         let mut copy = |step: Option<Step>, total: u64| {
             let Step { kernel, len, empties } = step?;
             (copied, effect) = ((queue.copied + len) % total, empties.map(Effect::Empties));
-            Some(Submission::Builtin(on(id), kernel))
+            Some(Submission::Builtin(on, kernel))
         };
         let submission = match *command {
             Command::Gpu(GpuOp::Replay { script, lent }) => {
                 return self.replay(id, (script, lent, cost), batch);
             }
-            Command::Gpu(ref op) => Submission::of(on(id), op.clone()),
+            Command::Gpu(ref op) => Submission::of(on, op.clone()),
             Command::Write(script, ref part) => {
                 self.scripts.write(script, part.clone())?;
                 // It takes a place, which bounds the work of planning a batch.
@@ -233,16 +245,16 @@ impl Queues {
             }
             Command::Stamp => self.free_stamps.pop().map(|stamp| {
                 effect = Some(Effect::Stamps(stamp));
-                Submission::Builtin(on(id), self.marker(id, Some(stamp)))
+                Submission::Builtin(on, self.marker(id, Some(stamp)))
             }),
             Command::Send(hop, slot, from) => staging
                 .send((id, queue.launches + 1), hop, slot, from)
-                .map(|kernel| Submission::Builtin(on(id), kernel)),
+                .map(|kernel| Submission::Builtin(on, kernel)),
             Command::Receive(hop, slot, to) => {
-                staging.receive(hop, slot, to).map(|kernel| Submission::Builtin(on(id), kernel))
+                staging.receive(hop, slot, to).map(|kernel| Submission::Builtin(on, kernel))
             }
             Command::Wait(other, count) => {
-                let over = other == id || count <= self.queues[other.index()].completed;
+                let over = self.wait(id, (other, count), batch);
                 return Ok(self.queues[id.index()].pass_if(over, cost));
             }
             Command::WaitForPeer(hop, other, count) => {
@@ -272,13 +284,7 @@ impl Queues {
     }
 
     fn mark(&mut self, id: QueueId, batch: &mut VecDeque<Submission>) {
-        self.submit(id, Submission::Builtin(on(id), self.marker(id, None)), batch);
-    }
-
-    /// Whether a driver would take a launch and its progress kernel without blocking.
-    fn has_room(&self, id: QueueId) -> bool {
-        let queue = &self.queues[id.index()];
-        queue.launches - queue.finished + 2 <= QUEUE_DEPTH
+        self.submit(id, Submission::Builtin(self.on(id), self.marker(id, None)), batch);
     }
 
     /// A progress kernel, for the queue's next launch.
@@ -299,16 +305,17 @@ impl Queues {
 }
 
 impl State {
+    fn has_drained(&self) -> bool {
+        self.finished == self.launches
+    }
+
     /// Lets go of the first held command. It is complete when the latest launch is over.
     fn pass_if(&mut self, done: bool, cost: u64) -> bool {
         if done {
             self.held.pop_front();
+            self.passed += 1;
             self.effects.push_back((self.launches, Effect::Completes(cost)));
         }
         done
     }
-}
-
-fn on(queue: QueueId) -> Queue {
-    Queue::Program(queue.index() as u8)
 }
