@@ -285,8 +285,8 @@ impl Order {
         self.events.get(&id).copied().ok_or(OrderError::NoEvent)
     }
 
-    /// Moves an event to the end of a stream. An untimed one on a busy stream is stamped too: the
-    /// server would otherwise learn of it only after the kernels that follow it in a batch.
+    /// Moves an event to the end of a stream. An untimed one on a busy stream needs a stamp there too:
+    /// the server would otherwise learn of it only after the kernels that follow it in a batch.
     pub fn record(
         &mut self,
         id: EventId,
@@ -295,7 +295,8 @@ impl Order {
     ) -> Result<(), OrderError> {
         let timed = self.event(id)?.timed;
         self.admit(stream, emit)?;
-        if timed || !self.looks_done(self.end(stream)) {
+        let end = self.end(stream);
+        if timed || !(self.looks_done(end) || self.awaiting_stamp.contains_key(&end)) {
             let point = self.append(stream, Op::Stamp, emit);
             self.awaiting_stamp.insert(point, id);
         }
@@ -427,7 +428,10 @@ mod tests {
             order.record(event, NULL_STREAM, &mut drop).unwrap();
         }
         let at = |count| Point { stream: NULL_STREAM, count };
-        assert_eq!(order.event(plain).unwrap().point, Some(at(3)));
+        assert_eq!(order.event(plain).unwrap().point, Some(at(2)), "it shares that stamp");
+        work(&mut order, NULL_STREAM).unwrap();
+        order.record(plain, NULL_STREAM, &mut drop).unwrap();
+        assert_eq!(order.event(plain).unwrap().point, Some(at(4)));
         order.stamp(at(1), 10);
         assert_eq!(order.event(timed).unwrap().stamp, None);
         order.stamp(at(2), 20);

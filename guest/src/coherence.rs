@@ -21,7 +21,7 @@ use evenbeat_core::device::{DeviceAddr, Extent, GpuId, Region};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
-pub(crate) use self::witness::Witness;
+pub(crate) use self::witness::Witnesses;
 use crate::link::Link;
 use crate::mirror::Mirror;
 use crate::transfer::{Role, Transfer};

@@ -1,6 +1,5 @@
 //! Attaching to a session, and its streams and events.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
@@ -10,13 +9,13 @@ use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
 
 use crate::address_space::Reservation;
 use crate::buffers::Buffers;
-use crate::coherence::{Coherence, Witness};
+use crate::coherence::{Coherence, Witnesses};
 use crate::fork::Unshared;
 use crate::graph::GraphState;
 use crate::link::Link;
 use crate::shelved::Mover;
 use crate::thread::Thread;
-use crate::{Error, lock, service};
+use crate::{Error, service};
 
 /// One process's attachment to a session. Any number of threads may use it at once.
 ///
@@ -26,8 +25,7 @@ pub struct Process {
     pub(crate) link: Arc<Link>,
     /// One for each GPU.
     pub(crate) coherence: Arc<[Arc<Coherence>]>,
-    /// Of the events that have one, each just before its event.
-    witnesses: Mutex<HashMap<EventId, Arc<Witness>>>,
+    witnesses: Witnesses,
     pub(crate) buffers: Mutex<Buffers>,
     pub(crate) graph_state: GraphState,
     /// Keeps the parts of one module together.
@@ -71,7 +69,7 @@ impl Process {
                 coherence: GpuId::all(count)
                     .map(|gpu| Arc::new(Coherence::new(link.clone(), gpu)))
                     .collect(),
-                witnesses: Mutex::default(),
+                witnesses: Witnesses::default(),
                 buffers: Mutex::new(Buffers::new(count)),
                 graph_state: GraphState::default(),
                 loading: Mutex::default(),
@@ -205,7 +203,7 @@ impl Process {
     /// Forgets an event, without waiting.
     pub fn destroy_event(&self, event: EventId) -> Result<(), Error> {
         self.link.state()?.order.destroy_event(event)?;
-        lock(&self.witnesses).remove(&event);
+        self.witnesses.forget(event);
         Ok(())
     }
 
@@ -221,15 +219,13 @@ impl Process {
         }
         // A witness would add to the time between timed events.
         let timed = self.link.state()?.order.event(event)?.timed;
-        let coherence = self.coherence.get(stream.gpu().index()).filter(|_| !timed);
+        let is_wanted = !timed && self.witnesses.is_worth_one(event);
+        let coherence = self.coherence.get(stream.gpu().index()).filter(|_| is_wanted);
         let witness = coherence.and_then(|coherence| coherence.witness(stream));
         let state = self.link.order(|order, emit| order.record(event, stream, emit))?;
         let point = state.order.event(event)?.point;
         drop(state);
-        match witness.filter(|witness| witness.speaks_for(point)) {
-            Some(witness) => lock(&self.witnesses).insert(event, Arc::new(witness)),
-            None => lock(&self.witnesses).remove(&event),
-        };
+        self.witnesses.set(event, point, witness);
         Ok(())
     }
 
@@ -303,7 +299,7 @@ impl Process {
 
     /// Takes the changes of the work before an event that has happened at a point.
     fn pull_for(&self, event: EventId, point: Option<Point>) -> Result<(), Error> {
-        let witness = lock(&self.witnesses).get(&event).cloned().filter(|it| it.speaks_for(point));
+        let witness = self.witnesses.ask_for(event, point);
         for (gpu, coherence) in self.coherence.iter().enumerate() {
             let witness = witness.as_ref().filter(|it| it.point.stream.gpu().index() == gpu);
             if !witness.is_some_and(|witness| coherence.agrees_with(witness)) {

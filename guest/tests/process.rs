@@ -72,6 +72,28 @@ impl Client {
         }
     }
 
+    /// Lets kernels reach a word that outlives the process's use of it.
+    fn share(&mut self, process: &Process, word: &mut [u8; 4]) -> Region {
+        let addr = DeviceAddr(word.as_mut_ptr() as u64);
+        // SAFETY: no test reads the word.
+        unsafe { process.register(GPU, Extent { addr, len: 4 }, 0).unwrap() };
+        thread::scope(|scope| {
+            scope.spawn(|| process.reach(process.locate(addr).unwrap(), GPU).unwrap());
+            let Request::Allocate(question, GPU, _) = self.next() else { panic!() };
+            self.tell(Notice::Allocated(question, Some(ARENA.addr.offset(4096))));
+        });
+        Region::linear(addr, 4)
+    }
+
+    /// Those of the null stream among the requests so far.
+    fn downloads(&mut self) -> Vec<TransferId> {
+        let download = |request| match request {
+            Request::Enqueue(NULL_STREAM, Op::Download { transfer, .. }) => Some(transfer),
+            _ => None,
+        };
+        std::iter::from_fn(|| self.within(Duration::ZERO)).filter_map(download).collect()
+    }
+
     fn fetch(&mut self, transfer: TransferId, len: u32) -> Vec<u8> {
         self.tell(Notice::Fetch(GPU, transfer, len));
         let Request::Piece(GPU, bytes) = self.next() else { panic!() };
@@ -209,26 +231,13 @@ fn an_event_that_has_happened_costs_a_round_trip_only_if_small_shared_memory_has
         let (mut client, process) = Client::start();
         let process = &process;
         let mut host = [0_u8; 4];
-        let addr = DeviceAddr(host.as_mut_ptr() as u64);
-        let shared = Region::linear(addr, 4);
-        // SAFETY: the process is done with the array before it is read.
-        unsafe { process.register(GPU, Extent { addr, len: 4 }, 0).unwrap() };
-        thread::scope(|scope| {
-            scope.spawn(|| process.reach(process.locate(addr).unwrap(), GPU).unwrap());
-            let Request::Allocate(question, GPU, _) = client.next() else { panic!() };
-            client.tell(Notice::Allocated(question, Some(ARENA.addr.offset(4096))));
-        });
+        let shared = client.share(process, &mut host);
         let event = process.create_event(false).unwrap();
         process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
         process.record(event, NULL_STREAM).unwrap();
         process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
         // The null stream has a wait, a copy, the witness and the event. The second copy never ends.
-        let mut downloads = Vec::new();
-        while let Some(request) = client.within(Duration::ZERO) {
-            if let Request::Enqueue(NULL_STREAM, Op::Download { transfer, .. }) = request {
-                downloads.push(transfer);
-            }
-        }
+        let downloads = client.downloads();
         let [witness] = downloads[..] else { panic!("{downloads:?}") };
         client.tell(Notice::Store(witness, written.to_vec().into()));
         client.tell(Notice::Settled(at(4)));
@@ -245,6 +254,27 @@ fn an_event_that_has_happened_costs_a_round_trip_only_if_small_shared_memory_has
             drop(client);
             assert_eq!(outcome, (written == [0; 4]).then_some(Ok(true)));
         });
+    }
+}
+
+#[test]
+fn an_event_that_the_host_never_asks_about_stops_bringing_shared_memory_along() {
+    let mut host = [0_u8; 4];
+    let (mut client, process) = Client::start();
+    let shared = client.share(&process, &mut host);
+    let [asked, unasked] = [(); 2].map(|()| process.create_event(false).unwrap());
+    let record = |event, client: &mut Client| {
+        process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
+        process.record(event, NULL_STREAM).unwrap();
+        client.downloads()
+    };
+    let [witness] = record(asked, &mut client)[..] else { panic!() };
+    assert_eq!(record(unasked, &mut client).len(), 1);
+    client.tell(Notice::Store(witness, vec![0; 4].into()));
+    client.tell(Notice::Settled(at(4)));
+    process.synchronize_event(asked).unwrap();
+    for _ in 0..2 {
+        assert_eq!([asked, unasked].map(|event| record(event, &mut client).len()), [1, 0]);
     }
 }
 

@@ -3,10 +3,12 @@
 //! cuDNN maps four bytes, and PyTorch's allocator asks about events while it runs ahead of the GPU.
 //! Without this, each answer would stop it for a round trip.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::{DeviceAddr, Region};
+use evenbeat_core::order::EventId;
 use evenbeat_core::program::{Point, StreamId};
 
 use super::Coherence;
@@ -25,9 +27,48 @@ pub(crate) struct Witness {
     has_agreed: AtomicBool,
 }
 
+/// Of the events that have had one, each just before its event.
+#[derive(Default)]
+pub(crate) struct Witnesses(Mutex<HashMap<EventId, Watched>>);
+
+#[derive(Default)]
+struct Watched {
+    witness: Option<Arc<Witness>>,
+    was_asked_for: bool,
+}
+
+impl Witnesses {
+    /// False for an event whose witness went unused. cuDNN records many that only streams wait for,
+    /// and each download takes a place in a batch.
+    pub(crate) fn is_worth_one(&self, event: EventId) -> bool {
+        lock(&self.0).get(&event).is_none_or(|watched| watched.was_asked_for)
+    }
+
+    /// For an event that has just been recorded at a point.
+    pub(crate) fn set(&self, event: EventId, point: Option<Point>, witness: Option<Witness>) {
+        let witness = witness.filter(|witness| witness.speaks_for(point));
+        let mut all = lock(&self.0);
+        if witness.is_some() || all.contains_key(&event) {
+            all.entry(event).or_default().witness = witness.map(Arc::new);
+        }
+    }
+
+    /// The witness of an event that the host has found to have happened at a point.
+    pub(crate) fn ask_for(&self, event: EventId, point: Option<Point>) -> Option<Arc<Witness>> {
+        let mut all = lock(&self.0);
+        let watched = all.get_mut(&event)?;
+        watched.was_asked_for = true;
+        watched.witness.clone().filter(|witness| witness.speaks_for(point))
+    }
+
+    pub(crate) fn forget(&self, event: EventId) {
+        lock(&self.0).remove(&event);
+    }
+}
+
 impl Witness {
     /// Whether nothing but an event's own stamp lies between it and that event's point.
-    pub(crate) fn speaks_for(&self, event: Option<Point>) -> bool {
+    fn speaks_for(&self, event: Option<Point>) -> bool {
         event == Some(Point { count: self.point.count + 1, ..self.point })
     }
 }
