@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use evenbeat_core::device::Region;
+use evenbeat_core::device::{Builtin, Device, GpuId, Queue, Region};
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::QUEUE_DEPTH;
-use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
+use evenbeat_core::program::{GpuOp, Op, Point, Question, Request, StreamId};
 use evenbeat_core::terms::Mode;
 use evenbeat_world::world::{MODES, World, ms, terms};
 use rand_xoshiro::Xoshiro256PlusPlus;
@@ -28,6 +28,11 @@ fn roomy(mode: Mode) -> World {
 fn work(world: &mut World, stream: StreamId, to: Region, byte: u8) -> Point {
     world.enqueue(stream, Op::Gpu(GpuOp::Fill { to, pattern: [byte; 4] }));
     world.enqueue(stream, Op::Stamp)
+}
+
+fn settles(world: &mut World, point: Point) -> bool {
+    world.run_to(world.now + TICK * 100);
+    world.process.order.is_settled(point)
 }
 
 /// The ticks that each of many rounds on two streams takes.
@@ -77,6 +82,56 @@ fn streams_that_take_turns_behind_a_long_kernel_share_one_queues_depth() {
     assert!(world.sites[0].bus.monitor.as_ref().unwrap().full_queues > 0);
     world.upload(helper, gate, &[1; 8]);
     world.settle_all();
+}
+
+#[test]
+fn events_behind_a_long_kernel_leave_other_streams_their_stamps() {
+    let mut world = roomy(Mode::Encrypted);
+    let ([main, side, helper], word) = ([(); 3].map(|()| world.stream()), world.allocate(4));
+    let gate = world.block(main);
+    for (stream, next) in [(main, side), (side, main)].repeat(100) {
+        let event = world.enqueue(stream, Op::Stamp);
+        world.enqueue(next, Op::Wait(event));
+    }
+    world.run_to(world.now + TICK * 30);
+    let event = work(&mut world, helper, word, 1);
+    assert!(settles(&mut world, event));
+    world.upload(helper, gate, &[1; 8]);
+    world.settle_all();
+}
+
+#[test]
+fn a_load_lets_both_branches_of_an_earlier_fork_run() {
+    let mut world = roomy(Mode::Encrypted);
+    let ([main, spinner, opener], gate) = ([(); 3].map(|()| world.stream()), world.allocate(8));
+    let long = world.block(main);
+    let fork = world.enqueue(main, Op::Stamp);
+    for stream in [spinner, opener] {
+        world.enqueue(stream, Op::Wait(fork));
+    }
+    world.launch(spinner, "probe_wait", 1, &[gate.addr.0]);
+    work(&mut world, opener, gate, 1);
+    let join = world.enqueue(spinner, Op::Stamp);
+    let end = world.enqueue(main, Op::Wait(join));
+    world.run_to(world.now + TICK * 10);
+    world.request(Request::Code(GpuId(0), b"not code".as_slice().into()));
+    world.request(Request::Load(Question(0), GpuId(0)));
+    world.run_to(world.now + TICK * 30);
+    // The long kernel ends as if by itself, since the load would hold back a command to end it.
+    let release = Builtin::Fill { to: long, pattern: [1; 4] };
+    world.sites[0].bus.gpu.builtin(Queue::Program(11), &release).unwrap();
+    assert!(settles(&mut world, end));
+}
+
+#[test]
+fn a_wait_ends_before_the_kernel_that_follows_it() {
+    let mut world = roomy(Mode::Encrypted);
+    let ([main, side], gate) = ([(); 2].map(|()| world.stream()), world.allocate(8));
+    let fork = work(&mut world, main, gate, 0);
+    let wait = world.enqueue(side, Op::Wait(fork));
+    world.launch(side, "probe_wait", 1, &[gate.addr.0]);
+    world.enqueue(main, Op::Wait(world.process.order.end(side)));
+    assert!(settles(&mut world, wait));
 }
 
 /// Runs a random web of waits with an endless kernel somewhere in it.

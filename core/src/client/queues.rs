@@ -63,9 +63,12 @@ impl Queues {
         self.outbox.take(self.capacity, |bytes| load.set_messages(bytes));
     }
 
-    /// The queue with the fewest busy streams. Streams share one only when all are busy.
+    /// The queue with the fewest busy streams. Streams share one only when all are busy, and never
+    /// one that is lent: a replay's lane would follow the stream onto whatever track it took over.
     pub(super) fn least_busy(&self) -> QueueId {
-        QueueId::all().min_by_key(|queue| self.queues[queue.index()].streams).unwrap_or_default()
+        let is_lent = |id| self.queues.iter().any(|queue| queue.lent.iter().any(|lent| lent == id));
+        let own = QueueId::all().filter(|&id| !is_lent(id));
+        own.min_by_key(|queue| self.queues[queue.index()].streams).unwrap_or_default()
     }
 
     pub(super) fn join(&mut self, queue: QueueId) {
@@ -145,5 +148,30 @@ impl Queues {
             stamp.ok_or_else(|| Failure::Protocol("a time that was not asked for".into()))?;
         processes.tell(process, Notice::Stamped(point, time));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_stream_joins_a_queue_that_is_lent() {
+        let mut queues = Queues {
+            queues: Default::default(),
+            credit: Command::credit(),
+            outbox: Outbox::default(),
+            capacity: 0,
+        };
+        let host = queues.least_busy();
+        queues.join(host);
+        let lent = queues.lend(host, 2);
+        for _ in 0..QUEUES * 3 {
+            let queue = queues.least_busy();
+            assert!(lent.iter().all(|lent| lent != queue));
+            queues.join(queue);
+        }
+        queues.end_replay(host);
+        assert_eq!(Some(queues.least_busy()), lent.iter().next());
     }
 }

@@ -395,8 +395,9 @@ impl<C: Cipher> Worker<C> {
             let install = lane.up.key_for_batch(self.batch.is_empty());
             self.batch.extend(install.map(|kernel| Submission::Builtin(OPEN, kernel)));
         }
-        // A load would stall the pump until the program's work had drained, so drain it first.
-        if self.failed || self.modules.wants_load() || now < self.next_batch {
+        // A load would stall the pump until the program's work had drained, so let it drain first.
+        self.queues.hold_for_load(self.modules.wants_load());
+        if self.failed || now < self.next_batch {
             return Ok(());
         }
         let schedule = &self.terms.schedule;

@@ -48,6 +48,7 @@ pub(super) struct Queues {
     credit: Credit,
     /// The stamp words not in use, each with the value that it holds.
     free_stamps: Vec<Stamp>,
+    stamp_credit: Credit,
     turn: QueueId,
     /// For each hop, the commands that the GPU that far back is known to have completed.
     peers: Vec<[u64; QUEUES]>,
@@ -63,6 +64,8 @@ struct State {
     /// Commands that it has let go of, and those of them that are over.
     passed: u64,
     completed: u64,
+    /// The commands that came before a module that waits to be loaded.
+    before_load: Option<u64>,
     /// The device's queue that its launches go to, and whether another has taken that over.
     track: u8,
     has_lost_track: bool,
@@ -98,6 +101,7 @@ impl Queues {
             queues: std::array::from_fn(|id| State { track: id as u8, ..State::default() }),
             credit: Command::credit(),
             free_stamps: (0..STAMPS).map(|index| Stamp { index, stale: 0 }).collect(),
+            stamp_credit: Credit::new(1, (STAMPS - QUEUES) as u64),
             turn: QueueId::default(),
             peers: vec![[0; QUEUES]; layout.rings.len() - 1],
         }
@@ -184,6 +188,7 @@ impl Queues {
                     }
                     Effect::Empties(slot) => staging.free_up(id, slot),
                     Effect::Stamps(stamp) => {
+                        self.stamp_credit.give_back(id, 1);
                         outbox.push(&Report::Stamped(id, time(&stamp)));
                         self.free_stamps.insert(0, Stamp { stale: time(&stamp), ..stamp });
                     }
@@ -191,6 +196,15 @@ impl Queues {
             }
         }
         self.move_to_empty_tracks();
+    }
+
+    /// While a load waits, holds back the commands that came after it. A running kernel may need
+    /// one that came before.
+    pub(super) fn hold_for_load(&mut self, wanted: bool) {
+        for queue in &mut self.queues {
+            let received = queue.passed + queue.held.len() as u64;
+            queue.before_load = wanted.then(|| queue.before_load.unwrap_or(received));
+        }
     }
 
     pub(super) fn hear(&mut self, hop: Hop, completed: [u64; QUEUES]) {
@@ -219,7 +233,8 @@ impl Queues {
     ) -> Result<bool, Failure> {
         let (queue, on) = (&self.queues[id.index()], self.on(id));
         let can_go = |command: &&Command| matches!(command, Command::Wait(..)) || self.has_room(id);
-        let Some(command) = queue.held.front().filter(can_go) else {
+        let is_held_for_load = queue.before_load.is_some_and(|count| queue.passed >= count);
+        let Some(command) = queue.held.front().filter(can_go).filter(|_| !is_held_for_load) else {
             return Ok(false);
         };
         let (cost, mut copied, mut effect) = (command.cost(), 0, None);
@@ -243,6 +258,7 @@ impl Queues {
             Command::Download(from) => {
                 copy(staging.copy_out(id, from, queue.copied, queue.launches + 1), from.bytes())
             }
+            Command::Stamp if !self.stamp_credit.take(id, 1) => None,
             Command::Stamp => self.free_stamps.pop().map(|stamp| {
                 effect = Some(Effect::Stamps(stamp));
                 Submission::Builtin(on, self.marker(id, Some(stamp)))

@@ -35,8 +35,7 @@ impl Queues {
             self.queues[other.index()].has_lost_track = true;
             let queue = &mut self.queues[id.index()];
             (queue.track, queue.has_lost_track) = (track, false);
-            // The wait counts as a launch, which the queue's next progress kernel shows to be over.
-            queue.launches += 1;
+            self.mark(id, batch);
         }
         let queue = &mut self.queues[id.index()];
         queue.branch = Some((other, queue.launches));
