@@ -32,6 +32,7 @@ CASES = [
         ["download:8", "0", "download"],
         ["bulk:8", "0", "upload", "download"],
         ["launch:8", "0", "launch-run"],
+        ["wait:4", "0", "launch-read", "add-item"],
         ["fast:4", "0", "upload", *LAUNCHES, *STEPS],
         ["train:2", "10", *PREFETCHED],
         ["train:2", "50", PREFETCHED[0]],

@@ -18,6 +18,7 @@ def images(size: int, count: int = BATCH) -> torch.Tensor:
 
 
 def trainer(model: str) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Its step uploads whatever is not yet on the GPU, just before it is needed."""
     options = {"aux_logits": False, "init_weights": False} if model == "inception_v3" else {}
     with torch.device("cuda"):
         net = torchvision.models.get_model(model, **options)
@@ -25,7 +26,8 @@ def trainer(model: str) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
 
     def learn(pixels: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         optimiser.zero_grad()
-        loss = torch.nn.functional.cross_entropy(net(pixels.float() / 255), labels)
+        scores = net(pixels.cuda(non_blocking=True).float() / 255)
+        loss = torch.nn.functional.cross_entropy(scores, labels.cuda())
         loss.backward()
         optimiser.step()
         return loss
@@ -38,7 +40,7 @@ def plain_training() -> Steps:
     learn, pixels, labels = trainer("resnet50"), images(224), torch.randint(0, 1000, (BATCH,))
 
     def steps() -> int:
-        learn(pixels.cuda(non_blocking=True), labels.cuda()).item()
+        learn(pixels, labels).item()
         return 1
 
     return steps

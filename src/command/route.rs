@@ -29,7 +29,7 @@ pub struct RouteArgs {
     /// The server's public key; one for each --server, in order, or one for all
     #[arg(long, value_name = "PUBLIC", requires = "server")]
     server_key: Vec<PublicKey>,
-    /// A preset (wan, lan, train, fast, launch, upload, download, bulk, max, paper) or a TOML file [default: wan]
+    /// A preset (wan, lan, train, fast, wait, launch, upload, download, bulk, max, paper) or a TOML file [default: wan]
     #[arg(long, value_name = "NAME|FILE")]
     schedule: Option<PathBuf>,
     /// The number of GPUs, on each server [default: 1]

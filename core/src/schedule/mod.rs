@@ -13,7 +13,7 @@ use crate::limits::DATA_CONNECTIONS;
 use crate::record::OVERHEAD_BYTES;
 
 /// The shipped schedules, by name. The first is the default.
-pub const PRESETS: [(&str, &str); 10] = [
+pub const PRESETS: [(&str, &str); 11] = [
     ("wan", include_str!("../../schedules/wan.toml")),
     ("lan", include_str!("../../schedules/lan.toml")),
     ("max", include_str!("../../schedules/max.toml")),
@@ -24,6 +24,7 @@ pub const PRESETS: [(&str, &str); 10] = [
     ("launch", include_str!("../../schedules/launch.toml")),
     ("upload", include_str!("../../schedules/upload.toml")),
     ("download", include_str!("../../schedules/download.toml")),
+    ("wait", include_str!("../../schedules/wait.toml")),
 ];
 
 const INTERVALS: RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_secs(1);

@@ -52,7 +52,7 @@ pub struct Args {
     /// The length of a trial [default: half again as long as the slowest input takes]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     window: Option<Duration>,
-    /// A preset (wan, lan, train, fast, launch, upload, download, bulk, max, paper) or a TOML file
+    /// A preset (wan, lan, train, fast, wait, launch, upload, download, bulk, max, paper) or a TOML file
     #[arg(long, value_name = "NAME|FILE", default_value = "wan")]
     schedule: PathBuf,
     /// Add the trials to this file, and attack all that it holds; with --trials 0, only attack
