@@ -12,6 +12,7 @@ for name in host kernels; do
 done
 "$root/tests/cuda/build-hip.sh" "$root/tests/hip/calls.hip" "$work/calls" &
 "$root/tests/cuda/build-hip.sh" "$root/examples/graph/graph.hip" "$work/graph" &
+"$root/tests/cuda/build-hip.sh" "$root/tests/hip/steady.hip" "$work/steady" &
 wait
 
 # A fault ends a session's work, so that case comes last.
@@ -38,6 +39,8 @@ CUDA_MODULE_LOADING=EAGER bash "$work/each" "$work/native"
 "${run[@]}" bash "$work/each" "$work/session"
 
 failed=0
+# This has no native counterpart, since NVIDIA's driver may allocate.
+timeout 60 "${run[@]}" "$work/steady" || { echo "== steady"; failed=1; }
 for file in "$work"/native/*; do
     [[ $file == *.err ]] && continue
     name=${file##*/}
@@ -49,5 +52,5 @@ for file in "$work"/native/*; do
         failed=$((failed + 1))
     fi
 done
-echo "$(($(wc -l <"$work/cases") + 1)) cases, $failed failed"
+echo "$(($(wc -l <"$work/cases") + 2)) cases, $failed failed"
 ((failed == 0))
