@@ -57,6 +57,8 @@ struct Shared {
     writers: BTreeMap<StreamId, u64>,
     /// Such operations that have had their push, and have yet to be given their place.
     entering: usize,
+    /// All that there have been.
+    entered: u64,
     /// Whether the exchange's thread is there.
     exchanging: bool,
     /// Grows whenever what the exchange has found so far becomes stale.
@@ -143,6 +145,7 @@ impl Coherence {
         }
         // A full stream may be waiting for a host function, which needs the lock.
         shared.entering += 1;
+        shared.entered += 1;
         drop(shared);
         let appended = append(last);
         let mut shared = lock(&self.shared);

@@ -75,7 +75,7 @@ impl Client {
     /// Lets kernels reach a word that outlives the process's use of it.
     fn share(&mut self, process: &Process, word: &mut [u8; 4]) -> Region {
         let addr = DeviceAddr(word.as_mut_ptr() as u64);
-        // SAFETY: no test reads the word.
+        // SAFETY: a test reads the word only once the process is done with it.
         unsafe { process.register(GPU, Extent { addr, len: 4 }, 0).unwrap() };
         thread::scope(|scope| {
             scope.spawn(|| process.reach(process.locate(addr).unwrap(), GPU).unwrap());
@@ -275,6 +275,42 @@ fn an_event_that_the_host_never_asks_about_stops_bringing_shared_memory_along() 
     process.synchronize_event(asked).unwrap();
     for _ in 0..2 {
         assert_eq!([asked, unasked].map(|event| record(event, &mut client).len()), [1, 0]);
+    }
+}
+
+#[test]
+fn a_wait_brings_shared_memory_along_only_if_it_follows_every_stream_that_may_write_it() {
+    for is_joined in [true, false] {
+        let mut host = [0_u8; 4];
+        let (mut client, process) = Client::start();
+        let (shared, process) = (client.share(&process, &mut host), &process);
+        let side = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
+        let event = process.create_event(true).unwrap();
+        process.copy_on_gpu(side, shared, gpu(4)).unwrap();
+        process.record(event, side).unwrap();
+        process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
+        if is_joined {
+            process.wait_event(NULL_STREAM, event).unwrap();
+        }
+        assert_eq!(client.downloads(), []);
+        let (answer, answered) = mpsc::channel();
+        thread::scope(|scope| {
+            scope.spawn(move || answer.send(process.synchronize_stream(NULL_STREAM)));
+            let (start, patience) = (Instant::now(), if is_joined { 30_000 } else { 200 });
+            let mut downloads = Vec::new();
+            while downloads.is_empty() && start.elapsed().as_millis() < patience {
+                downloads = client.downloads();
+            }
+            // The null stream has two waits, a copy and the download. Nothing else is answered.
+            let outcome = downloads.first().map(|&escort| {
+                client.tell(Notice::Store(escort, b"news".to_vec().into()));
+                client.tell(Notice::Settled(at(4)));
+                answered.recv_timeout(Duration::from_secs(30))
+            });
+            drop(client);
+            assert_eq!(outcome, is_joined.then_some(Ok(Ok(()))));
+        });
+        assert_eq!(host, if is_joined { *b"news" } else { [0; 4] });
     }
 }
 

@@ -16,7 +16,7 @@ const MOST_BYTES: u64 = 64 << 10;
 const MOST_BUFFERS: usize = 8;
 
 impl Coherence {
-    /// Waits for a point. If all that may write shared memory comes before it in its stream, this
+    /// Waits for a point. If all that may write shared memory is known to come before it, this
     /// also does the work of a [pull](Self::pull), unless another thread comes between.
     pub(crate) fn settle_with_changes(&self, point: Point) -> Result<(), Error> {
         let mut copies = Vec::new();
@@ -24,7 +24,7 @@ impl Coherence {
             return self.link.settle(&[point]);
         };
         self.link.settle(&[end])?;
-        let Some(mut shared) = self.shared()?.filter(|it| it.version(point) == Some(before)) else {
+        let Some(mut shared) = self.shared()?.filter(|it| it.version() == Some(before)) else {
             return Ok(());
         };
         let mut look = Look::default();
@@ -48,7 +48,7 @@ impl Coherence {
         copies: &mut Vec<(DeviceAddr, Vec<u8>)>,
     ) -> Option<(Point, Version)> {
         let shared = self.shared().ok()??;
-        let version = shared.version(point)?;
+        let version = shared.version()?;
         let written = || shared.mirrors.values().filter(|mirror| mirror.written);
         if written().count() > MOST_BUFFERS
             || written().map(|it| it.host.len).sum::<u64>() > MOST_BYTES
@@ -57,11 +57,11 @@ impl Coherence {
         }
         // Waiting for room here would hold the lock that a host function in the stream needs.
         let mut admitted = self.link.admit_at(point, MOST_BUFFERS as u64)?;
-        let is_pushed = |last: Point| {
-            admitted.state.order.is_settled(last)
-                || admitted.state.order.follows(point.stream, last) == Ok(true)
-        };
-        shared.last.is_none_or(is_pushed).then_some(())?;
+        // The point is its stream's end, so it follows whatever that stream has waited for.
+        let order = &admitted.state.order;
+        let is_before = |it| order.is_settled(it) || order.follows(point.stream, it) == Ok(true);
+        let writers = shared.writers.iter().map(|(&stream, &count)| Point { stream, count });
+        writers.chain(shared.last).all(is_before).then_some(())?;
         let mut end = point;
         for mirror in written() {
             let mut copy = vec![0; mirror.host.len as usize];
@@ -75,16 +75,13 @@ impl Coherence {
     }
 }
 
-/// Changes with any push, pull, or end of a buffer.
-type Version = (u64, Option<Point>);
+/// Changes with any push, pull, writer, or end of a buffer.
+type Version = (u64, u64, Option<Point>);
 
 impl Shared {
-    /// `None` unless there are writers, and all come before a point in its stream.
-    fn version(&self, point: Point) -> Option<Version> {
-        let is_before =
-            |(&stream, &count): (_, &u64)| point.stream == stream && count <= point.count;
-        let all_before =
-            self.entering == 0 && !self.writers.is_empty() && self.writers.iter().all(is_before);
-        all_before.then_some((self.epoch, self.last))
+    /// `None` unless there are writers, and all have their places.
+    fn version(&self) -> Option<Version> {
+        let has_placed_writers = self.entering == 0 && !self.writers.is_empty();
+        has_placed_writers.then_some((self.epoch, self.entered, self.last))
     }
 }
