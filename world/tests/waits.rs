@@ -68,36 +68,44 @@ fn a_fork_and_its_join_lose_one_tick_together() {
     assert!(ticks < 1.1, "{ticks}");
 }
 
-#[test]
-fn streams_that_take_turns_behind_a_long_kernel_share_one_queues_depth() {
+/// Has two streams take turns behind an endless kernel, and checks something before ending that.
+fn with_turns_held_up(
+    rounds: usize,
+    turn: impl Fn(&mut World, StreamId, Region),
+    check: impl FnOnce(&mut World),
+) {
     let mut world = roomy(Mode::Encrypted);
     let ([main, side, helper], word) = ([(); 3].map(|()| world.stream()), world.allocate(4));
     let gate = world.block(main);
-    for (stream, next) in [(main, side), (side, main)].repeat(4) {
-        let fill = Op::Gpu(GpuOp::Fill { to: word, pattern: [1; 4] });
-        (0..QUEUE_DEPTH / 3).for_each(|_| _ = world.enqueue(stream, fill.clone()));
+    for (stream, next) in [(main, side), (side, main)].repeat(rounds) {
+        turn(&mut world, stream, word);
         world.enqueue(next, Op::Wait(world.process.order.end(stream)));
     }
     world.run_to(world.now + TICK * 30);
-    assert!(world.sites[0].bus.monitor.as_ref().unwrap().full_queues > 0);
+    check(&mut world);
     world.upload(helper, gate, &[1; 8]);
     world.settle_all();
 }
 
 #[test]
+fn streams_that_take_turns_behind_a_long_kernel_share_one_queues_depth() {
+    let fills = |world: &mut World, stream, to| {
+        let fill = Op::Gpu(GpuOp::Fill { to, pattern: [1; 4] });
+        (0..QUEUE_DEPTH / 3).for_each(|_| _ = world.enqueue(stream, fill.clone()));
+    };
+    with_turns_held_up(4, fills, |world| {
+        assert!(world.sites[0].bus.monitor.as_ref().unwrap().full_queues > 0);
+    });
+}
+
+#[test]
 fn events_behind_a_long_kernel_leave_other_streams_their_stamps() {
-    let mut world = roomy(Mode::Encrypted);
-    let ([main, side, helper], word) = ([(); 3].map(|()| world.stream()), world.allocate(4));
-    let gate = world.block(main);
-    for (stream, next) in [(main, side), (side, main)].repeat(100) {
-        let event = world.enqueue(stream, Op::Stamp);
-        world.enqueue(next, Op::Wait(event));
-    }
-    world.run_to(world.now + TICK * 30);
-    let event = work(&mut world, helper, word, 1);
-    assert!(settles(&mut world, event));
-    world.upload(helper, gate, &[1; 8]);
-    world.settle_all();
+    let stamp = |world: &mut World, stream, _| _ = world.enqueue(stream, Op::Stamp);
+    with_turns_held_up(100, stamp, |world| {
+        let (other, word) = (world.stream(), world.allocate(4));
+        let event = work(world, other, word, 1);
+        assert!(settles(world, event));
+    });
 }
 
 #[test]

@@ -31,7 +31,9 @@ struct Queue {
     stamps: VecDeque<(ProcessId, Point)>,
     /// Streams with work in flight here.
     streams: usize,
-    /// The replays in flight here, and the queues that are lent to them. Each counts as a stream there.
+    /// Whether a replay of another queue has it.
+    is_lent: bool,
+    /// The replays in flight here, and the queues that are lent to them.
     replays: usize,
     lent: QueueSet,
 }
@@ -66,9 +68,7 @@ impl Queues {
     /// The queue with the fewest busy streams. Streams share one only when all are busy, and never
     /// one that is lent: a replay's lane would follow the stream onto whatever track it took over.
     pub(super) fn least_busy(&self) -> QueueId {
-        let is_lent = |id| self.queues.iter().any(|queue| queue.lent.iter().any(|lent| lent == id));
-        let own = QueueId::all().filter(|&id| !is_lent(id));
-        own.min_by_key(|queue| self.queues[queue.index()].streams).unwrap_or_default()
+        QueueId::all().min_by_key(|id| self.queues[id.index()].load()).unwrap_or_default()
     }
 
     pub(super) fn join(&mut self, queue: QueueId) {
@@ -83,13 +83,13 @@ impl Queues {
     /// another, so they share theirs.
     pub(super) fn lend(&mut self, to: QueueId, wanted: usize) -> QueueSet {
         let mut lent = self.queues[to.index()].lent;
-        let is_idle = |queue: &QueueId| *queue != to && self.queues[queue.index()].streams == 0;
+        let is_idle = |id: &QueueId| *id != to && self.queues[id.index()].load() == (false, 0);
         let idle: Vec<_> = QueueId::all()
             .filter(is_idle)
             .take(wanted.saturating_sub(lent.iter().count()))
             .collect();
         for queue in idle {
-            self.join(queue);
+            self.queues[queue.index()].is_lent = true;
             lent.insert(queue);
         }
         let queue = &mut self.queues[to.index()];
@@ -101,7 +101,9 @@ impl Queues {
         let queue = &mut self.queues[id.index()];
         queue.replays -= 1;
         if queue.replays == 0 {
-            std::mem::take(&mut queue.lent).iter().for_each(|lent| self.leave(lent));
+            for lent in std::mem::take(&mut queue.lent).iter() {
+                self.queues[lent.index()].is_lent = false;
+            }
         }
     }
 
@@ -148,6 +150,12 @@ impl Queues {
             stamp.ok_or_else(|| Failure::Protocol("a time that was not asked for".into()))?;
         processes.tell(process, Notice::Stamped(point, time));
         Ok(())
+    }
+}
+
+impl Queue {
+    fn load(&self) -> (bool, usize) {
+        (self.is_lent, self.streams)
     }
 }
 
