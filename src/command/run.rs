@@ -45,6 +45,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         show_all_gpus(&mut command, gpus);
     }
     let library = crate::guest_library::inject(&mut command)?;
+    // A signal may come as soon as the program runs. Those that are ignored cannot end this process,
+    // and get their handlers only once the program has inherited that.
+    let (ignored, caught): (Vec<_>, Vec<_>) =
+        PASSED_ON.into_iter().chain([SIGCHLD]).partition(is_ignored());
+    let mut signals = Signals::new(caught)?;
     let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => {
@@ -57,8 +62,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             .into());
         }
     };
-    // Only now, so that the program has the dispositions that this process was given.
-    let mut signals = Signals::new(PASSED_ON.into_iter().chain([SIGCHLD]))?;
+    ignored.into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let (status, interrupted) = await_program(&mut child, &mut signals)?;
     let session_held = await_session(&mut holder, &mut signals, interrupted)?;
     drop((holder, library));
@@ -70,6 +74,14 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
     Ok(if status.success() && !session_held { FAILED } else { status.code().unwrap_or(0) as u8 }
         .into())
+}
+
+/// Tells which signals this process ignores. If that is unknown, any may be.
+fn is_ignored() -> impl Fn(&i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(u64::MAX);
+    move |signal| mask >> (signal - 1) & 1 == 1
 }
 
 /// Passes signals on. Also says whether a Ctrl-C ended the program.

@@ -52,6 +52,24 @@ fn a_signal_goes_to_the_program_and_only_a_second_interrupt_cuts_the_padding() {
 }
 
 #[test]
+fn a_signal_in_the_programs_first_moment_leaves_the_padding_alone() {
+    let run = outcome(&mut run_locally(&["--", "sh", "-c", "kill -TERM $PPID; exec sleep 60"]));
+    assert_eq!(run.status.signal(), Some(Signal::TERM.as_raw()), "{run:#?}");
+    assert!(run.stderr.contains("padding goes on for"), "{run:#?}");
+}
+
+#[test]
+fn the_program_ignores_the_signals_that_run_was_told_to() {
+    let run = run_locally(&["--", "sh", "-c", "kill -HUP $$; echo alive; kill -USR1 $$"]);
+    let mut command = Command::new("nohup");
+    command.arg(run.get_program()).args(run.get_args());
+    command.envs(run.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let run = outcome(&mut command);
+    let ending = (&run.stdout[..], run.status.signal());
+    assert_eq!(ending, ("alive\n", Some(Signal::USR1.as_raw())), "{run:#?}");
+}
+
+#[test]
 fn a_program_that_dies_by_a_signal_leaves_no_files() {
     let folder = tempfile::tempdir().unwrap();
     let mut command = run_locally(&["--", "sh", "-c", r#"ls "$XDG_RUNTIME_DIR"; kill -TERM $$"#]);
