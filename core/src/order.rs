@@ -231,6 +231,11 @@ impl Order {
         self.streams.get(&point.stream).is_none_or(|stream| point.count <= stream.settled)
     }
 
+    /// Whether a point is the end of its stream, and has yet to settle.
+    pub fn is_unsettled_end(&self, point: Point) -> bool {
+        !self.is_settled(point) && point == self.end(point.stream)
+    }
+
     /// Lets the program take the operation at a point for done, if nothing unfinished is ahead of
     /// it. All later work of every stream then waits for it, so the program cannot tell, and is
     /// spared a round trip. Only for operations that no longer touch the process's memory.

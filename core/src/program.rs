@@ -17,7 +17,7 @@ use crate::record::QueueSet;
 use crate::script::{Part, ScriptId, Shape};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The first bytes of the two messages that carry bulk data: their places in their enums.
 const PIECE: u8 = 3;
@@ -57,6 +57,8 @@ pub enum Request {
     Reserve(Question, GpuId, Shape),
     /// Answers the oldest unanswered [`Notice::FetchTo`]: the bytes are there.
     Fetched,
+    /// A thread is about to wait for the end of a stream. It is only counted, for the user.
+    Waiting(GpuId),
 }
 
 impl Request {

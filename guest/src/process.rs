@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
 use evenbeat_core::order::{EventId, Order, OrderError, StreamKind};
-use evenbeat_core::program::{Notice, Point, Session, StreamId, VERSION};
+use evenbeat_core::program::{Notice, Point, Request, Session, StreamId, VERSION};
 use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
 
 use crate::address_space::Reservation;
@@ -290,11 +290,21 @@ impl Process {
     fn settle(&self, points: &[Point]) -> Result<(), Error> {
         if !points.is_empty() {
             self.push_to_running()?;
+            self.count_wait(points)?;
         }
         match *points {
             [point] => self.coherence[point.stream.gpu().index()].settle_with_changes(point),
             _ => self.link.settle(points),
         }
+    }
+
+    /// A wait with more work behind it leaves the GPU busy, so it costs nothing and is not counted.
+    fn count_wait(&self, points: &[Point]) -> Result<(), Error> {
+        let state = self.link.state()?;
+        if let Some(end) = points.iter().find(|&&point| state.order.is_unsettled_end(point)) {
+            self.link.send(&Request::Waiting(end.stream.gpu()));
+        }
+        Ok(())
     }
 
     /// Takes the changes of the work before an event that has happened at a point.

@@ -7,6 +7,8 @@ use evenbeat_core::schedule::{Lane, Schedule};
 
 /// A cause that took less of the run than this is not worth a change.
 const NOTABLE: f64 = 0.1;
+/// The ticks of commands that a wait takes if the network adds nothing.
+const NEAR_TICKS: f64 = 3.0;
 
 /// Two lines about a run of this length. Of several GPUs, each figure is the busiest one's.
 pub fn report(schedule: &Schedule, length: Duration, gpus: &[Usage]) -> [String; 2] {
@@ -20,38 +22,48 @@ pub fn report(schedule: &Schedule, length: Duration, gpus: &[Usage]) -> [String;
     let Schedule { commands, up, down, launches, .. } = *schedule;
     // One place in a batch goes to the report of progress.
     let launch = tick(commands) / f64::from(launches - 1);
-    let wait = 3.0 * tick(commands) + if schedule.is_in_step() { 0.0 } else { tick(down) };
+    let waiting = gpus.iter().map(|gpu| waiting(schedule, gpu)).fold(0.0, f64::max);
+    let is_far = gpus.iter().any(|gpu| ticks_of_a_wait(gpu) > 2.0 * NEAR_TICKS);
     let causes = [
         (
             share(|gpu| gpu.command_bytes, byte(commands)),
             "commands and code",
-            "raise `commands.record`",
+            "in the schedule, raise `commands.record`",
         ),
-        (share(|gpu| gpu.launches, launch), "launches", "raise `commands.launches`"),
+        (
+            share(|gpu| gpu.launches, launch),
+            "launches",
+            "in the schedule, raise `commands.launches`",
+        ),
         (
             share(|gpu| gpu.up_bytes, byte(up)),
             "data up",
-            "raise `up.record` or shorten `up.interval`",
+            "in the schedule, raise `up.record` or shorten `up.interval`",
         ),
         (
             share(|gpu| gpu.down_bytes, byte(down)),
             "data down",
-            "raise `down.record` or shorten `down.interval`",
+            "in the schedule, raise `down.record` or shorten `down.interval`",
         ),
         (
-            share(|gpu| gpu.waits, wait),
+            (waiting / length).min(1.0),
             "waits for results",
-            "shorten `commands.interval` and `down.interval`, or wait less often",
+            match is_far {
+                true => "wait less often, or use a server with a shorter round trip",
+                false => {
+                    "in the schedule, shorten `commands.interval` and `down.interval`, or wait less often"
+                }
+            },
         ),
         (
             share(|gpu| gpu.commands_shut, tick(commands)),
             "a full window of commands",
-            "raise `commands.window`",
+            "in the schedule, raise `commands.window`",
         ),
         (
             share(|gpu| gpu.up_shut, tick(up)),
             "a full window of data up",
-            "raise `up.window`, unless the GPU was busy with earlier work",
+            "in the schedule, raise `up.window`, unless the GPU was busy with earlier work",
         ),
     ];
     let percent = |share: f64| format!("{:.0}%", share * 100.0);
@@ -61,9 +73,21 @@ pub fn report(schedule: &Schedule, length: Duration, gpus: &[Usage]) -> [String;
     [
         format!("over {length:.1} s the lanes were this full: {lanes}"),
         worst.map_or("no lane held the program back much".into(), |&(share, name, remedy)| {
-            format!("most time went on {name}, about {}: in the schedule, {remedy}", percent(share))
+            format!("most time went on {name}, about {}: {remedy}", percent(share))
         }),
     ]
+}
+
+/// The seconds that the schedule and the network added to the waits for a GPU.
+fn waiting(schedule: &Schedule, gpu: &Usage) -> f64 {
+    let read = if schedule.is_in_step() { Duration::ZERO } else { schedule.down.interval };
+    let wait = ticks_of_a_wait(gpu) * schedule.commands.interval.as_secs_f64();
+    gpu.waits.max(gpu.reads) as f64 * wait + gpu.reads as f64 * read.as_secs_f64()
+}
+
+/// A wait takes about two ticks more than a record is out for: one before it, and one for its work.
+fn ticks_of_a_wait(gpu: &Usage) -> f64 {
+    (gpu.timed_ticks as f64 / gpu.timed_records.max(1) as f64 + 2.0).max(NEAR_TICKS)
 }
 
 #[cfg(test)]
@@ -91,7 +115,13 @@ mod tests {
                 "100%: in the schedule, raise `commands.launches`",
             ),
             (Usage { down_bytes: 250 << 16, ..idle }, "25%: in the schedule, raise `down.record`"),
-            (Usage { waits: 100, ..idle }, "30%: in the schedule, shorten `commands.interval`"),
+            (Usage { waits: 100, ..idle }, "20%: in the schedule, shorten `commands.interval`"),
+            (Usage { reads: 100, ..idle }, "30%: in the schedule, shorten `commands.interval`"),
+            (Usage { waits: 100, reads: 100, ..idle }, "30%: in the schedule, shorten"),
+            (
+                Usage { waits: 100, timed_records: 50, timed_ticks: 500, ..idle },
+                "80%: wait less often, or use a server",
+            ),
             (Usage { commands_shut: 300, ..idle }, "20%: in the schedule, raise `commands.window`"),
             (Usage { up_shut: 400, ..idle }, "40%: in the schedule, raise `up.window`"),
             (Usage { up_bytes: 90 << 16, ..idle }, "no lane held"),

@@ -27,6 +27,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let outcome = match std::env::args().nth(1).as_deref() {
         Some("once") => round(0),
         Some("flood") => (0..).try_for_each(round),
+        Some("waits") => (0..50).try_for_each(|_| {
+            stream.launch(&count, Grid::new(1, 64), &[])?;
+            Ok(stream.wait()?)
+        }),
+        Some("ambles") => (0..50).try_for_each(|_| {
+            std::thread::sleep(Duration::from_millis(20));
+            Ok(stream.launch(&count, Grid::new(1, 64), &[])?)
+        }),
         Some("steady") => (|| {
             let input = std::thread::spawn(|| std::io::read_to_string(std::io::stdin()));
             let counter = module.variable::<u32>("probe_counter")?;
@@ -59,7 +67,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             stream.launch(&places, Grid::new(1, 1), &[&0_u8, &16_u64, &0_u16, &0_u32])?;
             stream.wait().map_err(Into::into)
         }
-        _ => Err("usage: behave once|flood|steady|killed|fault".into()),
+        _ => Err("usage: behave once|flood|waits|ambles|steady|killed|fault".into()),
     };
     outcome.inspect_err(|error| println!("{error}"))
 }

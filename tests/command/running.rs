@@ -114,6 +114,16 @@ fn a_schedule_file_with_several_connections_carries_a_session() {
 }
 
 #[test]
+fn waits_without_a_download_are_blamed_on_a_long_round_trip_and_only_if_the_program_waits() {
+    let server = Server::start(&[]);
+    let (_relay, address) = server.relay(&["--delay", "25ms"]);
+    let behave =
+        |how| outcome(server.run(&address, &["--"]).arg(built("examples/behave")).arg(how));
+    behave("waits").expect(0, "on waits for results").expect(0, "a shorter round trip");
+    behave("ambles").expect(0, "no lane held the program back");
+}
+
+#[test]
 fn bad_input_is_named() {
     outcome(&mut run_locally(&["--", "no-such-program"])).expect(127, "cannot run no-such-program");
     outcome(&mut run_locally(&["--", "/"])).expect(126, "cannot run /");

@@ -36,6 +36,8 @@ pub(super) struct Gpu {
     progress: Progress,
     /// For each connection, the records with content that have been sent, and its window.
     transit: Vec<(u64, u64)>,
+    /// The number of the record of commands that was last timed, from 1.
+    timed: u64,
 }
 
 impl Gpu {
@@ -55,6 +57,7 @@ impl Gpu {
             inbox: Inbox::default(),
             progress: Progress::none(terms),
             transit,
+            timed: 0,
             info,
         }
     }
@@ -75,6 +78,8 @@ impl Gpu {
         load: &mut Load,
     ) {
         let is_commands = connection == Connection::COMMANDS;
+        let is_timing = self.progress.taken[Connection::COMMANDS.index()] < self.timed;
+        self.usage.timed_ticks += u64::from(is_commands && is_timing);
         if !self.has_content(connection) {
             self.usage.commands_shut += u64::from(is_commands && self.queues.has_record());
             self.usage.up_shut += u64::from(!is_commands && self.uploads.has_data());
@@ -84,6 +89,10 @@ impl Gpu {
         if is_commands {
             self.queues.take_record(load);
             self.usage.command_bytes += load.bytes();
+            if !is_timing {
+                self.timed = self.transit[connection.index()].0;
+                self.usage.timed_records += 1;
+            }
         } else {
             self.uploads.take_record(processes, load);
             self.usage.up_bytes += load.bytes();
@@ -138,7 +147,7 @@ impl Gpu {
     ) -> Result<(), Failure> {
         self.downloads.receive(connection, header, content, processes, carries)?;
         self.usage.down_bytes += u64::from(header.used);
-        self.usage.waits += u64::from(!header.is_cover() && self.downloads.is_idle(header.queue));
+        self.usage.reads += u64::from(!header.is_cover() && self.downloads.is_idle(header.queue));
         Ok(())
     }
 

@@ -161,6 +161,7 @@ impl Client {
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
             Request::Piece(gpu, bytes) => parts.gpu(gpu)?.uploads.supply(process, bytes)?,
             Request::Fetched => ensure(false, "data that was not asked for")?,
+            Request::Waiting(gpu) => parts.gpu(gpu)?.usage.waits += 1,
             Request::Returned(stream) => {
                 self.streams.returned(process, stream)?;
                 self.advance();

@@ -15,6 +15,12 @@ pub struct Usage {
     pub commands_shut: u64,
     /// The same for data up.
     pub up_shut: u64,
-    /// How often a download has ended with no other behind it: roughly, the waits for a result.
+    /// How often a thread has waited for the end of a stream.
     pub waits: u64,
+    /// How often a download has ended with no other behind it. A program may poll for those.
+    pub reads: u64,
+    /// Records of commands that were timed until the server had acknowledged them, one at a time.
+    pub timed_records: u64,
+    /// The ticks that they took in all.
+    pub timed_ticks: u64,
 }
