@@ -104,6 +104,12 @@ fn rounds_of_launches_copies_and_waits_allocate_nothing_in_the_program() {
 }
 
 #[test]
+fn the_rest_of_a_programs_code_loads_before_its_first_kernel_runs() {
+    let with_first = format!("{HIPCC} tests/hip/first_file.hip");
+    Ran::of(&mut in_session(build(&with_first, "second_file.hip", "two-files"))).succeeded();
+}
+
+#[test]
 fn work_crosses_between_two_gpus() {
     case("two_gpus", &mut in_session_with(&["--gpus", "2"], &*CALLS));
 }

@@ -25,6 +25,8 @@ const MANAGED_SUFFIX: &str = ".managed";
 pub struct Modules {
     /// The program's own binaries, on each GPU that has them, and what it has loaded since.
     loaded: BTreeMap<(Handle, GpuId), Loaded>,
+    /// On each GPU, the last binary that was sent before any use. Modules load in order.
+    pub last_early: BTreeMap<GpuId, Module>,
     functions: HashMap<Handle, Arc<Function>>,
     by_stub: HashMap<(Ptr, GpuId), Arc<Function>>,
 }
@@ -127,6 +129,12 @@ impl Runtime {
             return Ok(function.clone());
         }
         let (binary, module, name) = self.registered_kernel(gpu, stub)?;
+        // A load waits for running kernels and holds later work back, which a kernel may need.
+        let last_early = lock(&self.modules).last_early.get(&gpu).cloned();
+        if let Some(last) = last_early {
+            // If the GPU refuses it, that is an error only where it is used.
+            let _ = self.process.wait_loaded(&last);
+        }
         let function = self.function_in(binary, &module, name).map_err(|error| match error {
             Error::NotFound => Error::InvalidDeviceFunction,
             _ => error,

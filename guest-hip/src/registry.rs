@@ -268,7 +268,9 @@ fn send_early(handle: Handle, image: Ptr) -> Option<()> {
     drop(registry);
     left?;
     let mut modules = lock(&rt.modules);
-    codes
-        .iter()
-        .try_for_each(|(gpu, code)| modules.load(rt, (handle, *gpu), || Ok(code)).ok().map(drop))
+    for (gpu, code) in &codes {
+        let module = modules.load(rt, (handle, *gpu), || Ok(code)).ok()?.module.clone();
+        modules.last_early.insert(*gpu, module);
+    }
+    Some(())
 }
