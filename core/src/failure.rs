@@ -1,8 +1,8 @@
-//! Why a session can do no more work.
+//! Why a process, or a whole session, can do no more work.
 
 use serde::{Deserialize, Serialize};
 
-/// An error that ends all work in a session. Every later call of the program reports it.
+/// An error that ends all work of a process, or of a whole session. Every later call reports it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Failure {
     /// A kernel faulted, which kills the GPU's whole context.
@@ -26,6 +26,18 @@ pub enum Failure {
     /// The session reached its length while the program still needed it.
     #[error("the session reached its length before the program finished")]
     Ended,
+    /// The workers were replaced for this cause, and the process had memory or work on their GPUs.
+    #[error("this process lost its GPU memory and work when the GPU was reset: {0}")]
+    Lost(String),
+    /// A forked child gave the GPU an address of its parent's.
+    #[error("a forked child cannot use its parent's GPU memory: {0}")]
+    Forked(String),
+    /// Memory that the host and kernels share was used in a way that cannot give the right result.
+    #[error("host memory: {0}")]
+    HostMemory(String),
+    /// A launch named a kernel that has no code for the GPU. Only that launch fails.
+    #[error("a kernel did not run: {0}")]
+    MissingKernel(String),
 }
 
 impl Failure {
@@ -54,7 +66,11 @@ impl Failure {
             | Self::WorkerDied(text)
             | Self::Integrity(text)
             | Self::Protocol(text)
-            | Self::Link(text) => Some(text),
+            | Self::Link(text)
+            | Self::Lost(text)
+            | Self::Forked(text)
+            | Self::HostMemory(text)
+            | Self::MissingKernel(text) => Some(text),
             Self::Ended => None,
         }
     }

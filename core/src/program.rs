@@ -17,7 +17,7 @@ use crate::record::QueueSet;
 use crate::script::{Part, ScriptId, Shape};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// The first bytes of the two messages that carry bulk data: their places in their enums.
 const PIECE: u8 = 3;
@@ -59,6 +59,8 @@ pub enum Request {
     Fetched,
     /// A thread is about to wait for the end of a stream. It is only counted, for the user.
     Waiting(GpuId),
+    /// The process has found that it cannot go on. Answered by [`Notice::Failed`].
+    Fail(Failure),
 }
 
 impl Request {

@@ -76,6 +76,9 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::NoSession | Guest::Attach(_) => told(Self::NoDevice),
             // `evenbeat run` prints the others. These two may be news of its own end.
             Guest::Failed(Failure::Link(_) | Failure::Protocol(_)) => told(Self::Unknown),
+            Guest::Failed(
+                failure @ (Failure::Lost(_) | Failure::Forked(_) | Failure::HostMemory(_)),
+            ) => told(failure.into()),
             Guest::Failed(failure) => failure.into(),
             Guest::Forked => told(Self::NotInitialized),
             Guest::Order(OrderError::NoStream) => Self::ContextIsDestroyed,
@@ -118,9 +121,14 @@ impl From<evenbeat_guest::Error> for Error {
 impl From<&Failure> for Error {
     fn from(failure: &Failure) -> Self {
         match failure {
-            Failure::Fault(FaultKind::Address, _) => Self::IllegalAddress,
+            Failure::Fault(FaultKind::Address, _) | Failure::Forked(_) => Self::IllegalAddress,
             Failure::Fault(FaultKind::Trap, _) => Self::Assert,
-            Failure::Fault(..) | Failure::Launch(_) | Failure::WorkerDied(_) => Self::LaunchFailure,
+            Failure::Fault(..)
+            | Failure::Launch(_)
+            | Failure::WorkerDied(_)
+            | Failure::Lost(_)
+            | Failure::HostMemory(_) => Self::LaunchFailure,
+            Failure::MissingKernel(_) => Self::NoBinaryForGpu,
             Failure::Ended => Self::Deinitialized,
             Failure::Integrity(_) | Failure::Protocol(_) | Failure::Link(_) => Self::Unknown,
         }

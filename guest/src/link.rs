@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError};
@@ -171,6 +172,19 @@ impl Link {
         let question = Question(self.state()?.number());
         self.send(&request(question));
         Ok(self.wait_for(|state| state.answers.remove(&question))?.0)
+    }
+
+    /// Fails this process for good, and returns the error that this call and every later one gives.
+    /// The user is told the cause, and it counts for the exit status of `evenbeat run`.
+    ///
+    /// It waits for the service thread, so the caller must not hold the state. That thread itself
+    /// fails the process by returning a [`Failure`].
+    pub(crate) fn fail(&self, cause: Failure) -> Error {
+        if self.socket.get().is_ok() {
+            self.send(&Request::Fail(cause));
+        }
+        let Err(error) = self.wait_for(|_| None::<Infallible>);
+        error
     }
 
     /// Writes a request. If the ring is closed, the service thread is about to report why.

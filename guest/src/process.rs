@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
+use evenbeat_core::failure::Failure;
 use evenbeat_core::order::{EventId, Order, OrderError, StreamKind};
 use evenbeat_core::program::{Notice, Point, Request, Session, StreamId, VERSION};
 use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
@@ -108,6 +109,12 @@ impl Process {
     /// Fails if the session has.
     pub fn check(&self) -> Result<(), Error> {
         self.link.state().map(drop)
+    }
+
+    /// Fails this process for good, and returns the error that every later call gives. The user is
+    /// told the cause, and it counts for the exit status of `evenbeat run`.
+    pub fn fail(&self, cause: Failure) -> Error {
+        self.link.fail(cause)
     }
 
     /// Makes a stream. At the limit, it waits for the work of destroyed ones.

@@ -59,6 +59,8 @@ pub(crate) fn serve(
         let failure = catch_unwind(serve)
             .unwrap_or_else(|_| Failure::Protocol("the guest library panicked".into()));
         drop(mover);
+        // If the failure came from the client, the ring is closed already.
+        link.send(&Request::Fail(failure.clone()));
         link.close();
         // A wait that ends may free what a host function uses, so those go first. But one of them
         // may be waiting for the program.
@@ -125,7 +127,10 @@ fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
             load.ok_or_else(|| unexpected("module"))?;
         }
         Notice::Attached(..) => return Err(unexpected("greeting")),
-        Notice::Failed(failure) => return Err(failure),
+        Notice::Failed(failure) => {
+            link.close();
+            return Err(failure);
+        }
     }
     Ok(())
 }

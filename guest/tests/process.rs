@@ -383,6 +383,18 @@ fn another_version_is_refused() {
 }
 
 #[test]
+fn a_process_that_fails_itself_tells_its_client_and_stays_failed() {
+    let (mut client, process) = Client::start();
+    let cause = Failure::HostMemory("an update was lost".into());
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(process.fail(cause.clone()), cause.clone().into()));
+        assert_eq!(client.next(), Request::Fail(cause.clone()));
+        client.tell(Notice::Failed(cause.clone()));
+    });
+    assert_eq!(process.check(), Err(cause.into()));
+}
+
+#[test]
 fn a_forked_child_leaves_the_session_alone() {
     let (mut client, process) = Client::start();
     let mut status = 0;

@@ -53,7 +53,13 @@ impl Error {
 
     pub(crate) fn failure(failure: Failure) -> Self {
         let kind = match failure {
-            Failure::Fault(..) | Failure::Launch(_) | Failure::WorkerDied(_) => ErrorKind::Gpu,
+            Failure::Fault(..)
+            | Failure::Launch(_)
+            | Failure::WorkerDied(_)
+            | Failure::Lost(_)
+            | Failure::Forked(_)
+            | Failure::HostMemory(_) => ErrorKind::Gpu,
+            Failure::MissingKernel(_) => ErrorKind::Invalid,
             Failure::Integrity(_) => ErrorKind::Integrity,
             Failure::Protocol(_) | Failure::Link(_) => ErrorKind::Link,
             Failure::Ended => ErrorKind::Ended,

@@ -162,6 +162,7 @@ impl Client {
             Request::Piece(gpu, bytes) => parts.gpu(gpu)?.uploads.supply(process, bytes)?,
             Request::Fetched => ensure(false, "data that was not asked for")?,
             Request::Waiting(gpu) => parts.gpu(gpu)?.usage.waits += 1,
+            Request::Fail(failure) => return Err(failure.printable()),
             Request::Returned(stream) => {
                 self.streams.returned(process, stream)?;
                 self.advance();

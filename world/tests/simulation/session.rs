@@ -272,5 +272,7 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::Protocol(_) => "protocol",
         Failure::Link(_) => "link",
         Failure::Ended => "ended",
+        Failure::Lost(_) => "lost",
+        Failure::Forked(_) | Failure::HostMemory(_) | Failure::MissingKernel(_) => "misuse",
     }
 }
