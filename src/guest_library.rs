@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
+use evenbeat_ipc::ulimit::with_file_size;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use tempfile::TempDir;
 
@@ -31,7 +32,8 @@ pub struct Guard {
 /// This sets `EVENBEAT_HIP_LIBRARY` and `EVENBEAT_CUDA_LIBRARY`, and adds to `LD_AUDIT`. The loader's other settings, and
 /// programs that load no such library, are left as they are.
 pub fn inject(command: &mut Command) -> io::Result<Guard> {
-    let files = unpack_somewhere()?;
+    let largest = LIBRARY.len().max(CUDA_LIBRARY.len()).max(AUDITOR.len());
+    let files = with_file_size(largest as u64, unpack_somewhere)?;
     let mut auditors = OsString::from(files.path().join(AUDITOR_FILE));
     let given = command.get_envs().find(|(name, _)| *name == "LD_AUDIT");
     let others = given.map_or_else(|| env::var_os("LD_AUDIT"), |(_, value)| value.map(Into::into));

@@ -67,6 +67,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    command::survive_large_files();
     let done = |()| ExitCode::SUCCESS;
     let (outcome, failure) = match Command::parse() {
         Command::Demo => (demo::main().map(done), 1),
@@ -83,7 +84,7 @@ fn main() -> ExitCode {
         Command::Worker(args) => (worker::main(&args), 1),
     };
     outcome.unwrap_or_else(|error| {
-        say!("error: {error:#}");
+        say!("error: {}", evenbeat_ipc::ulimit::blame(format_args!("{error:#}")));
         ExitCode::from(failure)
     })
 }

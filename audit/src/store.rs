@@ -156,8 +156,9 @@ impl Store {
         if let Some(file) = &self.file {
             // Drops the stump of a frame that an earlier audit did not finish.
             file.set_len(self.len)?;
-            file.write_all_at(bytes, self.len)?;
-            file.sync_data()?;
+            let written = file.write_all_at(bytes, self.len).and_then(|()| file.sync_data());
+            // Part of the first line would make it another's file.
+            written.inspect_err(|_| _ = file.set_len(self.len))?;
         }
         self.len += bytes.len() as u64;
         Ok(())

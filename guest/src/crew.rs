@@ -8,8 +8,8 @@ use evenbeat_ipc::stow;
 use crate::lock;
 use crate::thread::{Thread, spawn};
 
-/// One helper for each so many cores, and at most so many.
-const HELPERS: (usize, usize) = (6, 2);
+/// One helper for each so many cores beside the clock's, and at most so many.
+const HELPERS: (usize, usize) = (2, 2);
 
 /// Its helpers start when first needed, and end when it is dropped.
 #[derive(Default)]

@@ -12,6 +12,7 @@ mod shelf;
 mod socket;
 mod stow;
 pub mod sync;
+pub mod ulimit;
 
 pub use ring::{Closed, Closer, Consumer, Producer, ring};
 pub use shelf::{Place, Shelf};

@@ -9,6 +9,8 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
+use crate::ulimit::with_file_size;
+
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     capacity: usize,
@@ -24,7 +26,7 @@ impl Mapping {
     pub(crate) fn create_file(capacity: usize) -> io::Result<OwnedFd> {
         let file = fs::memfd_create("evenbeat", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         let size = page_size() + capacity.max(1).next_multiple_of(page_size());
-        fs::ftruncate(&file, size as u64)?;
+        with_file_size(size as u64, || Ok(fs::ftruncate(&file, size as u64)?))?;
         // Shrinking it would turn the other process's next access into SIGBUS.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok(file)

@@ -135,7 +135,13 @@ pub fn receive_files(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;
-    retry_on_intr(|| net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags))?;
+    let received = retry_on_intr(|| {
+        net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)
+    })?;
+    if received.flags.contains(net::ReturnFlags::CTRUNC) {
+        // The kernel drops the files that this process has no descriptors for.
+        return Err(rustix::io::Errno::MFILE.into());
+    }
     let mut files = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(received) = message {

@@ -12,8 +12,9 @@ use rustix::thread::set_current_timer_slack;
 
 /// What any machine can spare for [`linger`].
 const A_MOMENT: Duration = Duration::from_micros(50);
-/// With fewer cores than this, threads that linger would keep others from their work.
-const MANY_CORES: usize = 12;
+/// With fewer cores than this beside the clock's, threads that linger would keep others from their
+/// work.
+const MANY_CORES: usize = 6;
 
 /// Stays awake a while for something that the caller would next sleep on. Waking a thread can take
 /// as long as a short schedule's whole tick. It only saves time, and may return at any moment.

@@ -1,9 +1,9 @@
 //! The long-term keys by which a client and a server know each other, and their files.
 
 use std::fmt;
-use std::fs::{File, OpenOptions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -63,22 +63,19 @@ impl SecretKey {
         Ok(key)
     }
 
-    /// Writes a new key file, with mode 0600. It never overwrites one.
+    /// Writes a new key file, with mode 0600. It never overwrites one, nor leaves part of one.
     pub fn save(&self, path: &Path) -> Result<(), KeyFileError> {
         let secret = Zeroizing::new(hex::encode(self.0.0));
         let text = Zeroizing::new(format!("# {}\n{SECRET_PREFIX}{}\n", self.public(), *secret));
-        let created = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
-        created
-            .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()))
-            .map_err(|error| {
-                let exists = error.kind() == io::ErrorKind::AlreadyExists;
-                let problem = if exists {
-                    "it exists, and a key is never overwritten".into()
-                } else {
-                    error.to_string()
-                };
-                KeyFileError { path: path.into(), problem }
-            })
+        crate::create_whole(path, 0o600, text.as_bytes()).map_err(|error| {
+            let exists = error.kind() == io::ErrorKind::AlreadyExists;
+            let problem = if exists {
+                "it exists, and a key is never overwritten".into()
+            } else {
+                error.to_string()
+            };
+            KeyFileError { path: path.into(), problem }
+        })
     }
 
     pub(crate) fn pair(&self) -> Ed25519KeyPair {

@@ -5,6 +5,7 @@
 mod cipher;
 pub mod client;
 mod clock;
+pub mod cores;
 mod handshake;
 pub mod identity;
 mod lateness;
@@ -16,6 +17,7 @@ mod schedule;
 pub mod server;
 mod text;
 mod tls;
+mod whole;
 pub mod worker;
 
 pub use cipher::{HostCipher, random};
@@ -24,6 +26,7 @@ pub use handshake::HandshakeError;
 pub use lateness::take_lateness;
 pub use schedule::{load_schedule, preset_before};
 pub use text::read_trusted_text;
+pub use whole::{create_whole, replace_whole};
 
 /// Starts a named thread that nobody joins.
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {

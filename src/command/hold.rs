@@ -20,9 +20,9 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
 use evenbeat_core::schedule::parse_duration;
 use evenbeat_core::terms::Terms;
-use evenbeat_ipc::Listener;
+use evenbeat_ipc::{Listener, ulimit};
 use evenbeat_runtime::client::Session;
-use evenbeat_runtime::{HandshakeError, random};
+use evenbeat_runtime::{HandshakeError, cores, random};
 
 use super::backend::{Backend, GpuArgs};
 use super::fullness;
@@ -46,6 +46,15 @@ pub enum Order {
 enum Event {
     Order(Order),
     SessionEnded(Result<(), Failure>),
+}
+
+/// Dropping it ends a session that is still running, which a server of its own would wait for.
+struct Ending(Session);
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.0.cut_short();
+    }
 }
 
 #[derive(clap::Args)]
@@ -78,6 +87,7 @@ pub struct Args {
 /// Fails if no session could be had, or if its link broke.
 pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
+    ulimit::allow_all_descriptors();
     super::logging::start_for_client()?;
     let Route { terms, servers, .. } = args.route.resolve(args.grace)?;
     let length = args.duration.map_or(Length::Ladder, Length::Fixed);
@@ -86,31 +96,35 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let name = format!("evenbeat-{:032x}", u128::from_le_bytes(random()));
     let listener = Listener::bind(&name).context("cannot make the session's socket")?;
     let mut socket = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let mut to_run = socket.try_clone()?;
+    // `run` made the socket. The program inherits the cores that it is left with.
+    cores::include_parent(rustix::net::sockopt::socket_peercred(&socket)?.pid);
 
     let (session, _local) = match servers {
         Some(servers) => (connect_to_servers(args, &servers, terms.clone())?, None),
         None => connect_locally(args, terms.clone())?,
     };
-    let _ = socket.write_all(format!("{READY}{name}\n").as_bytes());
+    let _ending = Ending(session.clone());
     let (admitting, waiting, (ordered, events)) =
         (session.clone(), session.clone(), mpsc::sync_channel(1));
     let ended = ordered.clone();
-    std::thread::spawn(move || ended.send(Event::SessionEnded(waiting.wait())));
-    std::thread::spawn(move || {
+    super::spawn(move || ended.send(Event::SessionEnded(waiting.wait())))?;
+    super::spawn(move || {
         let mut order = [0];
         while socket.read_exact(&mut order).is_ok() && order == [Order::ProgramEnded as u8] {
             ordered.send(Event::Order(Order::ProgramEnded))?;
         }
         ordered.send(Event::Order(Order::CutShort))
-    });
-    std::thread::spawn(move || {
+    })?;
+    super::spawn(move || {
         loop {
             if let Err(error) = listener.accept().and_then(|socket| admitting.admit(socket)) {
-                say!("warning: a process could not join the session: {error}");
+                say!("warning: a process could not join the session: {}", ulimit::blame(error));
                 std::thread::sleep(GLANCE);
             }
         }
-    });
+    })?;
+    let _ = to_run.write_all(format!("{READY}{name}\n").as_bytes());
     Ok(follow(&session, &terms, &events))
 }
 
@@ -146,7 +160,7 @@ fn follow(session: &Session, terms: &Terms, events: &mpsc::Receiver<Event>) -> E
         }
         for failure in failures.into_iter().flatten() {
             if !told.contains(&failure) {
-                say!("error: {failure}");
+                say!("error: {}", ulimit::blame(&failure));
                 told.push(failure);
             }
         }

@@ -38,7 +38,7 @@ impl LocalServer {
         };
         let server = Server::bind(LOOPBACK, config).context("cannot listen on loopback")?;
         let (address, monitor) = (server.address()?, server.monitor());
-        std::thread::spawn(move || server.run());
+        super::spawn(move || server.run())?;
         Ok(Self { address, client_key, server_key, monitor })
     }
 }

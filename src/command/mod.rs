@@ -19,7 +19,9 @@ pub mod worker;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::thread::{Builder, JoinHandle};
 
+use anyhow::{Context, Result};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 /// One of this binary's own subcommands, as a process of its own.
@@ -28,6 +30,24 @@ fn myself(subcommand: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("evenbeat").arg(subcommand);
     command
+}
+
+/// Starts a thread. A limit on processes or memory is an error, and not a panic.
+fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+    Builder::new().spawn(work).context("cannot start a thread")
+}
+
+/// Makes a write past `ulimit -f` fail, where it would end this process without a word. A program
+/// would inherit an ignored signal, so this one gets a handler, unless it is ignored already.
+pub fn survive_large_files() {
+    extern "C" fn nothing(_: libc::c_int) {}
+    // SAFETY: the handler does nothing, and no other thread has started.
+    unsafe {
+        let handler = nothing as extern "C" fn(_) as libc::sighandler_t;
+        if libc::signal(libc::SIGXFSZ, handler) == libc::SIG_IGN {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        }
+    }
 }
 
 /// For a process that holds keys or a program's secrets.

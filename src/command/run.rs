@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use evenbeat_ipc::SESSION_VARIABLE;
+use evenbeat_ipc::{SESSION_VARIABLE, ulimit};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -53,7 +53,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => {
-            say!("error: cannot run {}: {error}", args.program[0].display());
+            say!("error: cannot run {}: {}", args.program[0].display(), ulimit::blame(&error));
             return Ok(if error.kind() == io::ErrorKind::NotFound {
                 NOT_FOUND
             } else {
@@ -116,9 +116,7 @@ fn await_session(
     holder.order(Order::ProgramEnded);
     loop {
         if let Some(status) = holder.process.try_wait()? {
-            if status.signal().is_some() {
-                say!("error: the session's process died ({status})");
-            }
+            tell_if_killed(status);
             return Ok(status.success());
         }
         for signal in signals.wait().map(|info| info.si_signo).filter(|&signal| signal != SIGCHLD) {
@@ -135,6 +133,13 @@ fn await_session(
     }
 }
 
+/// A holder that ends in any other way has said why.
+fn tell_if_killed(holder: ExitStatus) {
+    if holder.signal().is_some() {
+        say!("error: {}", ulimit::blame(format_args!("the session's process died ({holder})")));
+    }
+}
+
 /// The process that holds the session. Dropping this ends it, and passes its last words on.
 struct Holder {
     process: Child,
@@ -145,7 +150,7 @@ struct Holder {
 impl Holder {
     /// Returns once the session has begun, with its name, or with nothing once the holder has said
     /// why it could not.
-    fn start() -> io::Result<Option<(Self, String)>> {
+    fn start() -> Result<Option<(Self, String)>> {
         let (socket, theirs) = UnixStream::pair()?;
         let mut command = super::myself("hold");
         command.args(std::env::args_os().skip(2)).process_group(0);
@@ -159,11 +164,12 @@ impl Holder {
         let echo = |line: String| _ = io::stderr().write_all((line + "\n").as_bytes());
         while let Some(line) = lines.next() {
             if let Some(name) = line.strip_prefix(READY) {
-                holder.echo = Some(std::thread::spawn(move || lines.for_each(echo)));
+                holder.echo = Some(super::spawn(move || lines.for_each(echo))?);
                 return Ok(Some((holder, name.into())));
             }
             echo(line);
         }
+        tell_if_killed(holder.process.wait()?);
         Ok(None)
     }
 

@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 use evenbeat::{Mode, PublicKey, SecretKey};
 use evenbeat_runtime::identity::load_allowed;
 use evenbeat_runtime::server::{Config, Monitor, Server};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{info, warn};
@@ -52,6 +51,7 @@ struct Allowed {
 pub fn main(args: Args) -> Result<()> {
     super::forbid_core_files();
     return_buffers_to_the_system();
+    evenbeat_ipc::ulimit::allow_all_descriptors();
     super::logging::start_for_service()?;
     let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu } = args;
     let (key, clients, gpu) = (SecretKey::load(&key)?, allowed.read()?, gpu.choose());
@@ -66,9 +66,6 @@ pub fn main(args: Args) -> Result<()> {
     if clients.is_empty() {
         say!("warning: no client is allowed yet; add a key to the file, and send SIGHUP");
     }
-    // A session of many GPUs has more connections and rings than the usual soft limit allows.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     modes.push(Mode::Encrypted);
     let config =
         Config { key, clients, modes, gpus, worker: Box::new(move |index| gpu.worker(index)) };
@@ -78,7 +75,7 @@ pub fn main(args: Args) -> Result<()> {
     let signals = Signals::new([SIGTERM, SIGINT].into_iter().chain(reloads))?;
     say!("listening on {}", server.address()?);
     let monitor = server.monitor();
-    std::thread::spawn(move || server.run());
+    super::spawn(move || server.run())?;
     obey(signals, &monitor, &allowed);
     Ok(())
 }
@@ -115,10 +112,14 @@ fn obey(mut signals: Signals, monitor: &Monitor, allowed: &Allowed) {
                     "draining, with sessions on {busy} of the GPUs; a second signal breaks them off"
                 );
                 let (monitor, handle) = (monitor.clone(), handle.clone());
-                std::thread::spawn(move || {
+                let drain = move || {
                     monitor.wait_until_idle();
                     handle.close();
-                });
+                };
+                // With no thread to spare, it hears no further signal.
+                if super::spawn(drain.clone()).is_err() {
+                    drain();
+                }
             }
             2 => {
                 warn!("breaking off all sessions");

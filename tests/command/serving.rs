@@ -98,8 +98,9 @@ fn the_log_is_the_same_whatever_the_program_does() {
     let mut log = |behaviour: &str| {
         let mut run = server.run(&server.address, &["--duration", "1s", "--"]);
         outcome(run.arg(built("examples/behave")).arg(behaviour));
-        // All but the time.
-        [(); 2].map(|()| server.process.await_message("Z "))
+        // All but the time, and what other sessions on this machine can cause.
+        let lines = std::iter::repeat_with(|| server.process.await_message("Z "));
+        lines.filter(|line| !line.contains("no cores of its own")).take(2).collect::<Vec<_>>()
     };
     let idle = log("nothing");
     assert!(idle[1].ends_with("the session has ended"), "{idle:?}");

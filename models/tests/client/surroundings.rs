@@ -68,6 +68,7 @@ pub mod link {
     pub trait Source {
         fn wait(&mut self, deadline: Instant);
         fn next(&mut self, deadline: Instant) -> (Header, &mut [u8]);
+        fn sent(&mut self);
     }
 
     pub trait Sink {

@@ -11,6 +11,7 @@ use evenbeat_core::terms::Terms;
 
 use super::shelves::Shelves;
 use crate::clock::Clock;
+use crate::cores::Reservation;
 use crate::handshake::{
     Attempt, Caller, Channel, HandshakeError, Hello, Line, OPEN_TIME, STEP_TIME, SessionId, Start,
     Wire, lines,
@@ -83,6 +84,7 @@ struct Ready {
 /// A session that all its servers have been told to start.
 pub(super) struct Started {
     pub(super) clock: Clock,
+    pub(super) cores: Reservation,
     pub(super) gpus: Vec<DeviceInfo>,
     pub(super) dialled: Vec<Dialled>,
     pub(super) shelves: Shelves,
@@ -99,6 +101,8 @@ pub(super) fn connect(
     if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(terms.gpus))) {
         return Err(wrong(format!("a session has from 1 to {GPUS} GPUs")));
     }
+    // First, so that a server on this machine keeps its workers off these cores.
+    let cores = Reservation::take(terms, Direction::Up, servers.len() * usize::from(terms.gpus));
     let outcomes: Vec<_> = thread::scope(|scope| {
         let start = |(index, server)| {
             let first = GpuId(index as u8 * terms.gpus);
@@ -123,13 +127,16 @@ pub(super) fn connect(
             )));
         }
     }
+    if let Some(why) = cores.shortfall() {
+        tracing::warn!("the clock has no cores of its own, so the program's load can show: {why}");
+    }
     let shelves = Shelves::new(terms, gpus.len()).map_err(|error| (None, error.into()))?;
     for (index, server) in ready.iter_mut().enumerate() {
         server.channel.send(&Start).map_err(blame(index))?;
     }
     let clock = Clock::starting();
     let dialled = ready.into_iter().map(|server| server.dialled).collect();
-    Ok(Started { clock, gpus, dialled, shelves })
+    Ok(Started { clock, cores, gpus, dialled, shelves })
 }
 
 fn prepare(

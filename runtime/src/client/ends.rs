@@ -1,17 +1,19 @@
 //! Where the client's records come from and go to. Bulk bytes are copied outside its lock.
+//!
+//! In a padded mode a sender or receiver wakes the same threads for cover as for content.
 
 use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use evenbeat_core::bulk::Bulk;
+use evenbeat_core::bulk::{Bulk, Slab};
 use evenbeat_core::client::Load;
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_core::terms::{Connection, Flow};
+use evenbeat_core::terms::{Connection, Flow, Terms};
 
 use super::shared::Shared;
 use super::shelves::Records;
@@ -32,12 +34,24 @@ pub(super) struct ClientSource<'a> {
     connection: Connection,
     load: Load,
     record: Vec<u8>,
+    /// It is woken after each record.
+    intake: Option<&'a Intake>,
 }
 
 impl<'a> ClientSource<'a> {
     pub(super) fn new(shared: &'a Shared, gpu: GpuId, flow: Flow) -> Self {
         let (load, record) = (Load::default(), vec![0; flow.record_bytes()]);
-        Self { shared, gpu, connection: flow.connection, load, record }
+        Self { shared, gpu, connection: flow.connection, load, record, intake: None }
+    }
+
+    /// A record of data makes room for more, which the intake asks the program for when it next
+    /// wakes. Where records down are too rare for that, every record up wakes it.
+    pub(super) fn prompting(self, intake: &'a Intake) -> Self {
+        let Terms { mode, schedule, .. } = &self.shared.terms;
+        let is_needed = mode.is_padded()
+            && self.connection != Connection::COMMANDS
+            && schedule.up.interval < schedule.down.interval.min(schedule.commands.interval);
+        Self { intake: is_needed.then_some(intake), ..self }
     }
 }
 
@@ -63,11 +77,17 @@ impl Source for ClientSource<'_> {
         }
         if let Some(mut client) = client {
             client.load(self.gpu, self.connection, &mut self.load);
-            if !self.load.is_empty() {
+            if !self.shared.terms.mode.is_padded() {
                 self.shared.wake(&client);
             }
         }
         (self.load.write(&mut self.record), &mut self.record)
+    }
+
+    fn sent(&mut self) {
+        if let Some(intake) = self.intake {
+            intake.pass(None);
+        }
     }
 }
 
@@ -83,7 +103,8 @@ pub(super) struct ClientSink<'a> {
 /// Verified records that the client has yet to see.
 #[derive(Clone)]
 pub(super) struct Intake {
-    records: SyncSender<Received>,
+    /// `None` only wakes it.
+    records: SyncSender<Option<Received>>,
     overflowed: Arc<AtomicBool>,
 }
 
@@ -98,6 +119,12 @@ impl Intake {
         let intake = Self { records, overflowed: Arc::default() };
         let overflowed = Arc::clone(&intake.overflowed);
         (intake, move || take_in(shared, &received, &overflowed))
+    }
+
+    fn pass(&self, record: Option<Received>) {
+        if self.records.try_send(record).is_err() {
+            self.overflowed.store(true, Ordering::SeqCst);
+        }
     }
 }
 
@@ -119,19 +146,21 @@ impl Sink for ClientSink<'_> {
 
     fn accept(&mut self, arrival: Arrival, _: usize) -> Result<(), Failure> {
         let content = self.records.lend(HEAD_BYTES, arrival.header.used as usize);
-        if self.intake.records.try_send((self.gpu, self.connection, arrival, content)).is_err() {
-            self.intake.overflowed.store(true, Ordering::SeqCst);
-        }
+        self.intake.pass(Some((self.gpu, self.connection, arrival, content)));
         Ok(())
     }
 }
 
-fn take_in(shared: &Shared, received: &Receiver<Received>, overflowed: &AtomicBool) {
+fn take_in(shared: &Shared, received: &Receiver<Option<Received>>, overflowed: &AtomicBool) {
+    let mut slab = Slab::default();
     for first in received.iter() {
         shared.update(|client| {
             for (gpu, connection, arrival, content) in
-                iter::once(first).chain(received.try_iter().take(INTAKE_BATCH))
+                iter::once(first).chain(received.try_iter().take(INTAKE_BATCH)).flatten()
             {
+                // A few bytes must not hold a whole buffer until a process has read them.
+                let is_few = connection != Connection::COMMANDS && content.len() <= Slab::SMALL;
+                let content = if is_few { slab.copy(&content).into() } else { content };
                 match arrival.failure {
                     _ if overflowed.load(Ordering::SeqCst) => {
                         client.fail(Failure::Link(

@@ -58,14 +58,18 @@ impl Session {
         key: &SecretKey,
         terms: Terms,
     ) -> Result<Self, ConnectError> {
-        let Started { clock, gpus, dialled, shelves } = dial::connect(servers, key, &terms)?;
+        let Started { clock, cores, gpus, dialled, shelves } = dial::connect(servers, key, &terms)?;
         let names = servers.iter().map(|server| server.name.clone()).collect();
         let session = Self {
-            links: servers.iter().map(|_| Link::new(&terms, clock)).collect(),
+            links: servers.iter().map(|_| Link::new(&terms, clock, &cores)).collect(),
             shared: Arc::new(Shared::new(terms, names, gpus, shelves)),
         };
         let running = session.clone();
-        let started = spawn("session", move || running.shared.end(running.run(dialled)));
+        let started = spawn("session", move || {
+            let outcome = running.run(dialled);
+            drop(cores);
+            running.shared.end(outcome);
+        });
         started.map(|()| session).map_err(|error| (None, error.into()))
     }
 
@@ -146,7 +150,8 @@ impl Session {
         let ends = duplexes.iter().map(|duplex| {
             let (gpu, connection) = duplex.line;
             let source =
-                ClientSource::new(&self.shared, gpu, terms.flow(connection, Direction::Up));
+                ClientSource::new(&self.shared, gpu, terms.flow(connection, Direction::Up))
+                    .prompting(intake);
             (source, ClientSink::new(&self.shared, intake, gpu, connection))
         });
         let (ends, mut redial) = (ends.collect(), Redial::new(ticket, terms, link));

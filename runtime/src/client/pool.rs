@@ -1,21 +1,23 @@
 //! The buffers that one connection's records arrive in. Their content is lent on, not copied.
+//!
+//! Every record takes the next buffer in turn, cover too. A buffer that was used again at once would
+//! be in the cache, and the kernel acknowledges a record when it has been read.
 
 use std::sync::Arc;
 
 use evenbeat_core::bulk::{Bulk, Slab};
 
 pub(super) struct Pool<Buffer> {
-    /// The first that is free is used next, so that few are ever cold.
     buffers: Vec<Arc<Buffer>>,
     current: usize,
-    small: Slab,
+    copies: Slab,
 }
 
 impl<Buffer: AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static> Pool<Buffer> {
     /// It needs at least one.
     pub(super) fn new(buffers: impl IntoIterator<Item = Buffer>) -> Self {
         let buffers = buffers.into_iter().map(Arc::new).collect();
-        Self { buffers, current: 0, small: Slab::default() }
+        Self { buffers, current: 0, copies: Slab::default() }
     }
 
     /// The buffer to fill next.
@@ -23,17 +25,15 @@ impl<Buffer: AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static> Pool<Buffer> {
         Arc::get_mut(&mut self.buffers[self.current]).expect("this one is not lent").as_mut()
     }
 
-    /// Gives out the `len` bytes of that buffer from `start`. They are a copy if they are few, or
-    /// if no other buffer is free.
+    /// Gives out the `len` bytes of that buffer from `start`. They are a copy only if no other
+    /// buffer is free.
     pub(super) fn lend(&mut self, start: usize, len: usize) -> Bulk {
         let (full, range) = (self.current, start..start + len);
-        let is_spare = |(at, buffer): (usize, &mut _)| at != full && Arc::get_mut(buffer).is_some();
-        let spare =
-            (len > Slab::SMALL).then(|| self.buffers.iter_mut().enumerate().position(is_spare));
-        let Some(Some(spare)) = spare else {
-            return self.small.copy(&(*self.buffers[full]).as_ref()[range]).into();
+        let mut others = (full + 1..self.buffers.len()).chain(0..full);
+        let Some(next) = others.find(|&at| Arc::get_mut(&mut self.buffers[at]).is_some()) else {
+            return self.copies.copy(&(*self.buffers[full]).as_ref()[range]).into();
         };
-        self.current = spare;
+        self.current = next;
         Bulk::lent(self.buffers[full].clone(), range)
     }
 }
@@ -42,22 +42,37 @@ impl<Buffer: AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static> Pool<Buffer> {
 mod tests {
     use super::*;
 
+    const LEN: usize = Slab::SMALL + 1;
+
+    #[test]
+    fn cover_and_content_of_any_size_take_the_same_buffers_and_no_copy() {
+        let turns = |lens: [usize; 7]| {
+            let mut pool = Pool::new([(); 3].map(|()| vec![0; LEN]));
+            lens.map(|len| {
+                let (turn, place) = (pool.current, pool.room().as_ptr());
+                assert_eq!(pool.lend(0, len).as_ptr(), place);
+                turn
+            })
+        };
+        for lens in [[0; 7], [LEN; 7], [0, LEN, 9, 0, 0, LEN, 9]] {
+            assert_eq!(turns(lens), [0, 1, 2, 0, 1, 2, 0]);
+        }
+    }
+
     #[test]
     fn a_buffer_is_used_again_only_once_it_is_back() {
-        const LEN: usize = Slab::SMALL + 1;
         let mut pool = Pool::new([(); 3].map(|()| vec![0; LEN]));
-        let mut receive = |byte, len| {
+        let mut receive = |byte| {
             let place = pool.room().as_ptr();
             pool.room().fill(byte);
-            let content = pool.lend(0, len);
+            let content = pool.lend(0, LEN);
             (content.as_ptr() == place, content)
         };
-        let [first, few, second, third] =
-            [(1, LEN), (2, 9), (3, LEN), (4, LEN)].map(|(byte, len)| receive(byte, len));
-        assert_eq!([first.0, few.0, second.0, third.0], [true, false, true, false]);
-        drop(first);
-        let [fourth, fifth] = [5, 6].map(|byte| receive(byte, LEN));
+        let [first, second, third] = [1, 2, 3].map(&mut receive);
+        assert_eq!([first.0, second.0, third.0], [true, true, false]);
+        drop(second);
+        let [fourth, fifth] = [4, 5].map(&mut receive);
         assert_eq!([fourth.0, fifth.0], [true, false]);
-        assert_eq!([few, second, third, fourth, fifth].map(|it| it.1[8]), [2, 3, 4, 5, 6]);
+        assert_eq!([first, third, fourth, fifth].map(|it| it.1[8]), [1, 3, 4, 5]);
     }
 }

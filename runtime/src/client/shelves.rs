@@ -27,6 +27,8 @@ const PLACES_UP: usize = 48;
 const HELD_BYTES: usize = 4 << 20;
 /// Beyond a window of records down, each GPU has places for this much that awaits a process.
 const SPARE_BYTES: usize = 12 << 20;
+/// Small records go no further than the intake, so a few of those are enough.
+const SPARE_RECORDS: usize = 16;
 
 pub(super) type Records = Pool<Place>;
 /// The pieces that a process has been asked to put on its shelf, in order.
@@ -61,8 +63,9 @@ impl Shelves {
         let sizes = |connection| {
             let flow = terms.flow(connection, Direction::Down);
             let spare = SPARE_BYTES / flow.capacity / usize::from(terms.schedule.connections);
-            let lends = connection != Connection::COMMANDS && flow.capacity > Slab::SMALL;
-            vec![flow.record_bytes(); 1 + usize::from(lends) * (flow.window as usize + spare)]
+            let reaches_process = connection != Connection::COMMANDS && flow.capacity > Slab::SMALL;
+            let spare = if reaches_process { spare } else { SPARE_RECORDS };
+            vec![flow.record_bytes(); 1 + flow.window as usize + spare]
         };
         let sizes: Vec<_> = terms.connections().map(sizes).collect();
         let (down, file, places) = Shelf::create(&sizes.concat().repeat(gpus))?;

@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 pub(crate) use self::duplex::Duplex;
 use self::traffic::{Stop, Tally};
 use crate::clock::Clock;
+use crate::cores::{Pin, Placement, Reservation, Role};
 
 /// A link that is behind its schedule by this much is too slow for it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -56,6 +57,7 @@ pub(crate) struct Link {
     pub(crate) clock: Clock,
     pub(crate) ending: Mutex<Ending>,
     grace: Duration,
+    placement: Option<Placement>,
     current: Mutex<Connections>,
 }
 
@@ -81,13 +83,14 @@ pub(crate) enum Mended {
 }
 
 impl Link {
-    pub(crate) fn new(terms: &Terms, clock: Clock) -> Self {
+    pub(crate) fn new(terms: &Terms, clock: Clock, cores: &Reservation) -> Self {
         let (ending, current) = (Mutex::new(Ending::new(terms)), Mutex::default());
-        Self { clock, ending, grace: terms.grace, current }
+        Self { clock, ending, grace: terms.grace, placement: cores.placement(), current }
     }
 
     /// Runs until the session ends. `on_break` hears at once of any failure that closes the link.
-    /// After a cut, `mend` must [resume](Duplex::resume) every connection.
+    /// After a cut, `mend` must [resume](Duplex::resume) every connection. This thread moves to the
+    /// clock's cores for good.
     pub(crate) fn run(
         &self,
         mut duplexes: Vec<Duplex>,
@@ -95,6 +98,7 @@ impl Link {
         on_break: impl Fn(&Failure) + Sync,
         mut mend: impl FnMut(&Cut, &mut [Duplex]) -> Result<Mended, Failure>,
     ) -> Result<(), Failure> {
+        let _pin = Pin::new(self.placement, Role::Link);
         let mut deadline = None;
         loop {
             let cut = self.carry(&mut duplexes, &mut ends, &on_break);
@@ -175,10 +179,9 @@ impl Link {
                     }
                     drop(receiving);
                 };
-                let named = |name: &str| thread::Builder::new().name(name.into());
-                let started = named("send")
+                let started = thread::Builder::new()
                     .spawn_scoped(scope, send)
-                    .and(named("receive").spawn_scoped(scope, receive));
+                    .and(thread::Builder::new().spawn_scoped(scope, receive));
                 if let Err(error) = started {
                     stop(Stop::Break(Failure::Link(format!("cannot start a thread: {error}"))));
                 }

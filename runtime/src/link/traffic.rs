@@ -15,6 +15,7 @@ use evenbeat_core::record::{HEAD_BYTES, Header};
 use super::{Link, PATIENCE, SILENCE, Sink, Source};
 use crate::cipher::HostCipher;
 use crate::clock::sharpen_sleeps;
+use crate::cores::{Pin, Role};
 use crate::lateness;
 use crate::net::read_by;
 
@@ -69,6 +70,7 @@ impl Link {
         tally: &Tally,
     ) -> Result<(), Stop> {
         sharpen_sleeps();
+        let mut pin = Pin::new(self.placement, Role::Sender);
         socket.set_write_timeout(Some(SILENCE))?;
         let flow = *sender.flow();
         // Not zeros, which would leave its pages to be faulted in by the first repeated content.
@@ -109,6 +111,7 @@ impl Link {
             } else if now > due + PATIENCE {
                 return Err(too_slow());
             }
+            pin.review();
         }
         Ok(())
     }
@@ -121,6 +124,7 @@ impl Link {
         tally: &Tally,
         on_break: &impl Fn(&Failure),
     ) -> Result<(), Stop> {
+        let mut pin = Pin::new(self.placement, Role::Receiver);
         let (flow, mut latest) = (*receiver.flow(), self.clock.now());
         loop {
             let (room, patience) = (sink.room(), SILENCE + flow.sends().period);
@@ -148,6 +152,7 @@ impl Link {
                 failure.iter().for_each(on_break);
                 return Ok(());
             }
+            pin.review();
         }
     }
 }

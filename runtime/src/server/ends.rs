@@ -7,7 +7,7 @@ use evenbeat_core::flow::Arrival;
 use evenbeat_core::record::Header;
 use evenbeat_core::terms::{Connection, Flow};
 use evenbeat_core::worker::joins_port;
-use evenbeat_ipc::{Closed, Consumer, Producer};
+use evenbeat_ipc::{Closed, Consumer, Producer, stow};
 
 use super::child::Child;
 use crate::link::{Sink, Source};
@@ -75,20 +75,39 @@ impl ServerSink {
     pub(super) fn new(flow: Flow, ring: Producer) -> Self {
         Self { flow, ring, own: vec![0; flow.record_bytes()], room: Room::Ring }
     }
+
+    /// Cover for commands does not join the ring, so the next record would find that room in the
+    /// cache, and be read and acknowledged sooner. They all arrive in one buffer, and are copied on.
+    fn copies(&self) -> bool {
+        self.flow.mode.is_padded() && self.flow.connection == Connection::COMMANDS
+    }
+
+    fn reserve(&mut self) -> (Option<&mut [u8]>, &mut [u8]) {
+        let reserved = self.ring.reserve(self.own.len(), Some(Instant::now()));
+        self.room = match reserved {
+            Ok(Some(_)) => Room::Ring,
+            Ok(None) => Room::RingFull,
+            Err(Closed) => Room::WorkerDead,
+        };
+        (reserved.ok().flatten(), &mut self.own)
+    }
 }
 
 impl Sink for ServerSink {
     fn room(&mut self) -> &mut [u8] {
-        let room;
-        (self.room, room) = match self.ring.reserve(self.own.len(), Some(Instant::now())) {
-            Ok(Some(room)) => (Room::Ring, room),
-            Ok(None) => (Room::RingFull, &mut self.own[..]),
-            Err(Closed) => (Room::WorkerDead, &mut self.own[..]),
-        };
-        room
+        if self.copies() {
+            return &mut self.own;
+        }
+        let (reserved, own) = self.reserve();
+        reserved.unwrap_or(own)
     }
 
     fn accept(&mut self, Arrival { header, .. }: Arrival, len: usize) -> Result<(), Failure> {
+        if self.copies()
+            && let (Some(reserved), own) = self.reserve()
+        {
+            stow(reserved, own);
+        }
         match self.room {
             Room::Ring if joins_port(&self.flow, &header, self.ring.backlog() > 0) => {
                 self.ring.commit(len);

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{Direction, GpuId};
 use evenbeat_core::terms::Terms;
+use evenbeat_ipc::ulimit::blame;
 use tracing::{info, warn};
 
 use super::Config;
@@ -13,6 +14,7 @@ use super::door::Porter;
 use super::ends::{ServerSink, ServerSource};
 use super::roster::Lease;
 use crate::clock::Clock;
+use crate::cores::Reservation;
 use crate::handshake::{Attempt, Channel, HandshakeError, OPEN_TIME, STEP_TIME, Start, lines};
 use crate::link::{Duplex, Link, Mended};
 
@@ -31,21 +33,22 @@ pub(super) fn run(
     let door = Arc::clone(&porter.door);
     channel.send(&Ok::<_, String>(door.id))?;
     let wires = porter.gather(&channel, terms, Attempt::FIRST, lines(terms, first));
-    let wires = wires.map_err(|error| channel.refuse(error.to_string()))?;
+    let wires = wires.map_err(|error| channel.refuse(blame(error)))?;
 
+    let cores = Reservation::take(terms, Direction::Down, terms.gpus.into());
     let commands = lease.gpus.iter().map(|&gpu| (config.worker)(gpu as u32));
     let (children, rings, gpus) =
-        crew::start(commands, terms, &wires).map_err(|reason| channel.refuse(reason))?;
+        crew::start(commands, terms, &wires).map_err(|reason| channel.refuse(blame(reason)))?;
     let duplexes = wires.into_iter().map(|wire| Duplex::new(terms, Direction::Down, wire));
     let duplexes: Vec<_> = duplexes
         .collect::<Result<_, _>>()
-        .map_err(|error| channel.refuse(format!("it has {error}")))?;
+        .map_err(|error| channel.refuse(blame(format_args!("it has {error}"))))?;
     channel.send(&Ok::<_, String>(&gpus))?;
     // A clock that started late, by the time that waking takes, would add that to every wait.
     channel.expect(if terms.schedule.patience().is_zero() { Duration::ZERO } else { START_TIME });
     // The session's other servers may still be opening their GPUs.
     let Start = channel.receive(Instant::now() + OPEN_TIME + STEP_TIME)?;
-    let link = door.link.get_or_init(|| Link::new(terms, Clock::starting()));
+    let link = door.link.get_or_init(|| Link::new(terms, Clock::starting(), &cores));
     children.iter().for_each(|child| child.start_clock(link.clock));
     lease.begin();
     drop(channel);
@@ -53,6 +56,9 @@ pub(super) fn run(
     let name = lease.gpus.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
     let client = door.client.map(|key| key.to_string()).unwrap_or_default();
     info!("GPU {name}: a session has begun in {} mode, for {client}", terms.mode);
+    if let Some(why) = cores.shortfall() {
+        warn!("GPU {name}: the clock has no cores of its own: {why}");
+    }
     let ends = duplexes.iter().zip(rings).map(|(duplex, (to_worker, from_worker))| {
         let (gpu, connection) = duplex.line;
         let child = &children[gpu.index() - first.index()];

@@ -108,7 +108,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let files = [(&args.json, Report::to_json as fn(&_) -> _), (&args.html, Report::to_html)];
     for (path, text) in files {
         if let Some(path) = path.as_deref().filter(|path| !is_stdout(path)) {
-            std::fs::write(path, text(&report))
+            evenbeat_runtime::replace_whole(path, text(&report).as_bytes())
                 .with_context(|| format!("cannot write {path:?}"))?;
         }
     }

@@ -48,8 +48,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let proposed = link::check(&route, &mut findings);
     if let Some(path) = &args.out {
         let text = proposed.context("there is no schedule to write")?;
-        let written =
-            std::fs::File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()));
+        let written = evenbeat_runtime::create_whole(path, 0o666, text.as_bytes());
         written.with_context(|| format!("cannot write {}", path.display()))?;
         detail(format_args!("It is in {}, for `evenbeat run --schedule`.", path.display()));
     }

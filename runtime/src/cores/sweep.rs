@@ -1,0 +1,125 @@
+//! Moves the threads of a tree of processes off the clock's cores, and back.
+//!
+//! A new thread inherits its CPUs, so most need this only once. It is repeated for those that choose
+//! CPUs of their own, and for when another session comes or goes. It allocates nothing.
+
+use std::ffi::CStr;
+use std::io::{Cursor, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{CWD, Mode, OFlags, RawDir, openat};
+use rustix::io::read;
+use rustix::process::{Pid, getpid};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use super::pin::Role;
+use super::{members, set_of};
+
+/// The most processes that are visited. Any others keep the CPUs that they inherited.
+const PROCESSES: usize = 4096;
+
+pub(super) struct Sweep {
+    found: Vec<Pid>,
+}
+
+impl Sweep {
+    pub(super) fn new() -> Self {
+        Self { found: Vec::with_capacity(PROCESSES) }
+    }
+
+    /// Visits this process, a `parent` of it, and their descendants. Of the CPUs that are `allowed`,
+    /// those threads were given some `before`, and now get the `rest`.
+    pub(super) fn run(
+        &mut self,
+        parent: Option<Pid>,
+        allowed: &CpuSet,
+        before: &CpuSet,
+        rest: &CpuSet,
+    ) {
+        self.found.clear();
+        self.found.extend([getpid()].into_iter().chain(parent));
+        let mut visited = 0;
+        while let Some(&process) = self.found.get(visited) {
+            visited += 1;
+            let Some(tasks) = open(CWD, format_args!("/proc/{process}/task")) else { continue };
+            let mut buffer = [MaybeUninit::uninit(); 2048];
+            let mut entries = RawDir::new(&tasks, &mut buffer);
+            while let Some(Ok(entry)) = entries.next() {
+                let Some(thread) = pid(entry.file_name().to_bytes()) else { continue };
+                let Ok(has) = sched_getaffinity(Some(thread)) else { continue };
+                let gets = moved(&has, allowed, before, rest);
+                if gets != has && !is_clock(&tasks, thread) {
+                    let _ = sched_setaffinity(Some(thread), &gets);
+                }
+                self.add_children(&tasks, thread);
+            }
+        }
+    }
+
+    fn add_children(&mut self, tasks: &OwnedFd, thread: Pid) {
+        let Some(file) = open(tasks, format_args!("{thread}/children")) else { return };
+        let (mut buffer, mut number) = ([0; 512], 0_i32);
+        while let Ok(len @ 1..) = read(&file, &mut buffer) {
+            for &byte in &buffer[..len] {
+                if byte.is_ascii_digit() {
+                    number = number.saturating_mul(10).saturating_add((byte - b'0').into());
+                    continue;
+                }
+                let child = Pid::from_raw(std::mem::take(&mut number));
+                let has_room = self.found.len() < PROCESSES;
+                self.found.extend(child.filter(|&child| has_room && child != self.found[0]));
+            }
+        }
+    }
+}
+
+/// A thread that has chosen its own CPUs keeps those of them that it can.
+fn moved(has: &CpuSet, allowed: &CpuSet, before: &CpuSet, rest: &CpuSet) -> CpuSet {
+    if has == before || has == allowed {
+        return *rest;
+    }
+    let kept = set_of(members(has).filter(|&cpu| rest.is_set(cpu) || !allowed.is_set(cpu)));
+    if kept.count() > 0 { kept } else { *rest }
+}
+
+/// It may be another session's, in a descendant.
+fn is_clock(tasks: &OwnedFd, thread: Pid) -> bool {
+    let mut name = [0; 16];
+    let file = open(tasks, format_args!("{thread}/comm"));
+    let len = file.and_then(|file| read(file, &mut name).ok()).unwrap_or(0);
+    Role::ALL.iter().any(|role| role.name().to_bytes() == name[..len].trim_ascii_end())
+}
+
+fn open(folder: impl AsFd, path: std::fmt::Arguments<'_>) -> Option<OwnedFd> {
+    let mut buffer = Cursor::new([0; 64]);
+    buffer.write_fmt(path).ok()?;
+    let path = CStr::from_bytes_until_nul(buffer.get_ref()).ok()?;
+    openat(folder, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()
+}
+
+fn pid(digits: &[u8]) -> Option<Pid> {
+    Pid::from_raw(str::from_utf8(digits).ok()?.parse().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_loses_only_the_clocks_cpus_and_gets_back_what_was_taken() {
+        let set = |cpus: &[usize]| set_of(cpus.iter().copied());
+        let (allowed, before, rest) = (set(&[0, 1, 2, 3]), set(&[0, 1]), set(&[0, 1, 2]));
+        let cases: [(&[_], &[_]); 6] = [
+            (&[0, 1, 2, 3], &[0, 1, 2]),
+            (&[0, 1], &[0, 1, 2]),
+            (&[1], &[1]),
+            (&[2, 3], &[2]),
+            (&[3], &[0, 1, 2]),
+            (&[3, 9], &[9]),
+        ];
+        for (has, gets) in cases {
+            assert_eq!(moved(&set(has), &allowed, &before, &rest), set(gets), "{has:?}");
+        }
+    }
+}
