@@ -105,6 +105,16 @@ fn the_programs_for_a_real_gpu_build() {
 }
 
 #[test]
+fn a_launch_of_a_kernel_that_was_built_for_another_gpu_counts_for_the_exit_status() {
+    let program = build_hip_with("tests/processes/processes.hip", &["-arch=sm_100"]);
+    let (mut command, _launches) = in_session(1, program);
+    let output = command.arg("only_launches").output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(125), "{said}");
+    assert!(said.contains("a kernel did not run: the program has no code for this GPU"), "{said}");
+}
+
+#[test]
 fn rounds_of_launches_copies_and_waits_allocate_nothing_in_the_program() {
     let (mut command, _launches) = in_session(1, build_hip("tests/hip/steady.hip"));
     Ran::of(&mut command).succeeded();
@@ -138,9 +148,13 @@ fn build(source: &str, flags: &[&str]) -> PathBuf {
 }
 
 fn build_hip(source: &str) -> PathBuf {
+    build_hip_with(source, &[])
+}
+
+fn build_hip_with(source: &str, flags: &[&str]) -> PathBuf {
     let output = scratch().join(source.replace('/', "-"));
     let mut command = Command::new(root().join("tests/cuda/build-hip.sh"));
-    Ran::of(with_toolkit(command.arg(root().join(source)).arg(&output))).succeeded();
+    Ran::of(with_toolkit(command.arg(root().join(source)).arg(&output).args(flags))).succeeded();
     output
 }
 

@@ -230,7 +230,12 @@ fn a_programs_code_is_sent_before_its_first_call() {
         let mut rings = Attachment::offer(accepting.accept().unwrap(), MESSAGE_BYTES).unwrap();
         let arena = Extent { addr: DeviceAddr(1 << 45), len: 1 << 20 };
         let gpu = DeviceInfo { arch: "gfx90a".into(), arena, ..DeviceInfo::default() };
-        let session = Session { gpus: vec![gpu], carry_bytes: 1, patience: Default::default() };
+        let session = Session {
+            process: Default::default(),
+            gpus: vec![gpu],
+            carry_bytes: 1,
+            patience: Default::default(),
+        };
         let greeting = codec::encode(&Notice::Attached(VERSION, session));
         rings.producer.reserve(greeting.len(), None).unwrap().unwrap().copy_from_slice(&greeting);
         rings.producer.commit(greeting.len());

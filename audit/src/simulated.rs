@@ -141,6 +141,7 @@ impl Session {
         for (time, call) in site.bus.calls.drain(..) {
             let (channel, bytes) = match call {
                 Call::Load(bytes) => (Channel::Load, bytes),
+                Call::Unload => (Channel::Load, 0),
                 Call::Submit => (Channel::Submit, 0),
                 Call::Dma(direction, bytes) => (Channel::Dma(direction), bytes),
                 Call::Signal => (Channel::Signal, 0),

@@ -19,7 +19,7 @@ pub const NOT_READY: Status = 600;
 /// A context, stream, event, module, function or resource descriptor.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub struct Handle(usize);
+pub struct Handle(pub usize);
 
 /// `CUdevResource`, with the one field that we read.
 #[repr(C, align(8))]

@@ -265,6 +265,16 @@ unsafe impl Driver for Cuda {
         Ok(module)
     }
 
+    fn unload(&mut self, module: Module<Function>) -> Result<(), DeviceError> {
+        self.enter()?;
+        let is_it = |it: &mut Owned| matches!(it, Owned::Module(it) if it.0 == module.handle);
+        match self.owned.extract_if(.., is_it).next() {
+            // SAFETY: the module is loaded, and its functions have gone with `module`.
+            Some(Owned::Module(handle)) => unsafe { call!(self.api, cuModuleUnload(handle)) },
+            _ => Ok(()),
+        }
+    }
+
     unsafe fn launch(
         &mut self,
         &stream: &Handle,

@@ -15,6 +15,10 @@ const ELF_MAGIC: &[u8] = b"\x7fELF";
 const STT_CUDA_OBJECT: u8 = 13;
 /// The functions through which a kernel reaches its host.
 const HOST_CALLS: [&str; 2] = ["vprintf", "__assertfail"];
+/// The function through which it takes memory from the heap.
+const HEAP_CALL: &str = "malloc";
+/// How the names of the sections for `__device__` and `__constant__` variables start.
+const VARIABLES: [&[u8]; 2] = [b".nv.global", b".nv.constant3"];
 
 /// PTX, or a cubin that ends where it says it does.
 #[derive(Debug, Default)]
@@ -25,6 +29,8 @@ pub struct Image {
     pub names: BTreeSet<String>,
     /// Whether any of its kernels may call on the host.
     pub calls_host: bool,
+    /// Whether it may have variables or use the heap.
+    pub has_state: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -66,7 +72,9 @@ impl Image {
         }
         let sections = header.sections(LE, bytes).ok()?;
         for section in sections.iter() {
-            sections.section_name(LE, section).ok()?;
+            let name = sections.section_name(LE, section).ok()?;
+            self.has_state |=
+                section.sh_size(LE) > 0 && VARIABLES.iter().any(|start| name.starts_with(start));
             if !EMPTY_SECTIONS.contains(&section.sh_type(LE)) {
                 section.data(LE, bytes).ok()?;
             }
@@ -78,6 +86,7 @@ impl Image {
             let name = String::from_utf8_lossy(symbols.symbol_name(LE, symbol).ok()?);
             allowance = allowance.checked_sub(name.len())?;
             self.calls_host |= HOST_CALLS.contains(&&*name);
+            self.has_state |= name == HEAP_CALL;
             if matches!(symbol.st_type(), STT_OBJECT | STT_CUDA_OBJECT) {
                 self.names.insert(name.into_owned());
             }
@@ -95,6 +104,7 @@ impl Image {
         for word in text.split(|c: char| c.is_ascii_whitespace() || "[;=,()".contains(c)) {
             self.calls_host |= HOST_CALLS.contains(&word);
             declaring |= matches!(word, ".global" | ".const");
+            self.has_state |= declaring || word == HEAP_CALL;
             if declaring && word.starts_with(|c: char| c != '.' && !c.is_ascii_digit()) {
                 self.names.insert(word.to_owned());
                 declaring = false;
@@ -120,7 +130,12 @@ mod tests {
     fn variables_are_found_in_ptx() {
         let image = Image::check(PTX).unwrap();
         assert_eq!(Vec::from_iter(image.names), ["count", "table"]);
-        assert!(!image.calls_host);
+        assert!(!image.calls_host && image.has_state);
+        assert!(
+            !Image::check(b".version 7.0\n.entry k() { ld.global.u32 %r, [a]; }")
+                .unwrap()
+                .has_state
+        );
         assert!(Image::check(b".version 7.0\n.extern .func vprintf(").unwrap().calls_host);
     }
 

@@ -48,7 +48,8 @@ pub fn load(
         let (kernels, functions) = kernels.into_iter().unzip();
         let globals = image.names.iter().filter_map(|name| global(api, handle, name).transpose());
         let globals = globals.collect::<Result<_, _>>()?;
-        Ok((handle, Module { info: ModuleInfo { kernels, globals }, functions }))
+        let info = ModuleInfo { kernels, globals, has_state: image.has_state };
+        Ok((handle, Module { info, functions, handle: handle.0 }))
     };
     // SAFETY: if it fails, nothing has kept the module.
     describe().inspect_err(|_| _ = unsafe { (api.cuModuleUnload)(handle) })

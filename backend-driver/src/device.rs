@@ -63,6 +63,12 @@ impl<D: Driver> Device for DriverDevice<D> {
         })
     }
 
+    fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
+        self.context.call(|driver| {
+            driver.unload(self.modules.remove(&module).ok_or_else(|| missing("module"))?)
+        })
+    }
+
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
         self.context.call(|driver| {
             let module = self.modules.get(&launch.module).ok_or_else(|| missing("module"))?;

@@ -70,6 +70,9 @@ pub unsafe trait Driver {
     /// Loads a code object, which is a peer's bytes, and leaves no work for its first launch.
     fn load(&mut self, image: &[u8]) -> Result<Module<Self::Function>, DeviceError>;
 
+    /// Gives up a module from [`load`](Self::load), none of whose kernels is running.
+    fn unload(&mut self, module: Module<Self::Function>) -> Result<(), DeviceError>;
+
     /// Submits a kernel.
     ///
     /// # Safety
@@ -125,6 +128,8 @@ pub struct Module<F> {
     pub info: ModuleInfo,
     /// One function for each of [`ModuleInfo::kernels`].
     pub functions: Vec<F>,
+    /// What its driver knows it by.
+    pub handle: usize,
 }
 
 /// The shape and arguments of a launch, as in [`Launch`](evenbeat_core::device::Launch).

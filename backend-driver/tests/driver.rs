@@ -62,10 +62,13 @@ unsafe impl Driver for Scripted {
         let named =
             |kernel: &Kernel| KernelInfo { name: kernel.name().into(), ..Default::default() };
         let kernels = functions.iter().map(named).collect();
-        Ok(Module { info: ModuleInfo { kernels, globals: Vec::new() }, functions })
+        Ok(Module { info: ModuleInfo { kernels, ..Default::default() }, functions, handle: 0 })
     }
     fn load(&mut self, _: &[u8]) -> Outcome<Module<Kernel>> {
         self.load_builtins()
+    }
+    fn unload(&mut self, _: Module<Kernel>) -> Outcome {
+        Ok(())
     }
     unsafe fn launch(&mut self, &units: &Units, &kernel: &Kernel, _: &Dispatch<'_>) -> Outcome {
         let mut script = self.0.borrow_mut();

@@ -151,6 +151,12 @@ unsafe impl Driver for Hip {
         Ok(module)
     }
 
+    fn unload(&mut self, module: Module<Function>) -> Result<(), DeviceError> {
+        self.hip.select(self.gpu as u32)?;
+        self.modules.retain(|loaded| loaded.number() != module.handle);
+        Ok(())
+    }
+
     unsafe fn launch(
         &mut self,
         stream: &Stream,

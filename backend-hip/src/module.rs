@@ -16,7 +16,7 @@ pub struct Loaded {
     hip: &'static Runtime,
     handle: sys::Module,
     /// The runtime goes on reading the file in place, and takes it to be aligned.
-    _file: Vec<u64>,
+    file: Vec<u64>,
 }
 
 pub struct Function {
@@ -47,7 +47,7 @@ pub fn load(
     let mut handle = sys::Module::default();
     // SAFETY: all that the file's headers point to lies within it, and it outlives the module.
     unsafe { call!(hip, hipModuleLoadData(&mut handle, words.as_ptr().cast())) }?;
-    let loaded = Loaded { hip, handle, _file: words };
+    let loaded = Loaded { hip, handle, file: words };
 
     let functions = code.kernels.iter().map(|kernel| loaded.function(kernel));
     let functions = functions.collect::<Result<_, _>>()?;
@@ -56,9 +56,11 @@ pub fn load(
         name,
         extent: Extent { addr: base.offset(addr), len },
     };
+    let has_state = code.has_state;
     let globals = code.globals.into_iter().map(place).collect();
     let kernels = code.kernels.into_iter().map(|kernel| kernel.info).collect();
-    Ok((loaded, Module { info: ModuleInfo { kernels, globals }, functions }))
+    let handle = loaded.number();
+    Ok((loaded, Module { info: ModuleInfo { kernels, globals, has_state }, functions, handle }))
 }
 
 /// The runtime takes any variable with `.managed` in its name for the storage of another, which it
@@ -76,6 +78,11 @@ fn check_managed(globals: &[Global]) -> Result<(), DeviceError> {
 }
 
 impl Loaded {
+    /// No other module that is loaded has the same.
+    pub fn number(&self) -> usize {
+        self.file.as_ptr().addr()
+    }
+
     fn function(&self, kernel: &codeobj::Kernel) -> Result<Function, DeviceError> {
         let (name, params) = (kernel.info.name.clone(), kernel.info.params.clone());
         let (symbol, mut handle) = (symbol(&name)?, sys::Function::default());

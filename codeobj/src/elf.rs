@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::SymbolIndex;
-use object::read::elf::{FileHeader, ProgramHeader, Rela, SectionHeader, Sym, SymbolTable};
+use object::read::elf::{
+    FileHeader, ProgramHeader, Rela, SectionHeader, SectionTable, Sym, SymbolTable,
+};
 
 use crate::kernel::{self, Descriptor, Kernel};
 use crate::{Error, Target, slice};
@@ -28,6 +30,8 @@ pub struct CodeObject<'a> {
     pub kernels: Vec<Kernel>,
     /// The variables that it exports, by name.
     pub globals: Vec<Global>,
+    /// Whether it has variables, exported or not, or may use the heap.
+    pub has_state: bool,
 }
 
 /// A loadable part of a code object.
@@ -105,8 +109,21 @@ impl<'a> CodeObject<'a> {
                 }
             }
         }
-        let globals = globals.collect();
-        Ok(Self { target, version, memory_bytes, segments, relocations, kernels, globals })
+        let globals: Vec<_> = globals.collect();
+        let marks = globals.iter().filter(|global| global.name.starts_with(MARK)).count();
+        let has_state = globals.len() > marks
+            || writable_bytes(&sections) > marks as u64
+            || kernels.iter().any(|kernel| kernel.info.calls_host);
+        Ok(Self {
+            target,
+            version,
+            memory_bytes,
+            segments,
+            relocations,
+            kernels,
+            globals,
+            has_state,
+        })
     }
 }
 
@@ -119,6 +136,8 @@ const MAX_SEGMENTS: usize = 16;
 const MAX_NAME_BYTES: usize = 64 << 20;
 const METADATA_NOTE: u32 = 32;
 const OS_ABI_HSA: u8 = 64;
+/// Starts the name of a byte that the compiler adds for each source file, and that nothing uses.
+const MARK: &str = "__hip_cuid_";
 
 /// The target and the version of a code object.
 pub(crate) fn identify(file: &[u8]) -> Result<(Target, u8), Error> {
@@ -149,6 +168,16 @@ fn segments<'a>(header: &Header, file: &'a [u8]) -> Result<(Vec<Segment<'a>>, u6
         segments.push(Segment { addr, bytes, executable: segment.p_flags(Le) & elf::PF_X != 0 });
     }
     Ok((segments, end))
+}
+
+/// The bytes that kernels can write. The loader's own tables do not count.
+fn writable_bytes(sections: &SectionTable<Header>) -> u64 {
+    let is_variables = |section: &&elf::SectionHeader64<Le>| {
+        let name = sections.section_name(Le, section).unwrap_or_default();
+        section.sh_flags(Le) & u64::from(elf::SHF_WRITE) != 0
+            && !matches!(name, b".dynamic" | b".got" | b".relro_padding")
+    };
+    sections.iter().filter(is_variables).map(|it| it.sh_size(Le)).fold(0, u64::saturating_add)
 }
 
 fn metadata<'a>(header: &Header, file: &'a [u8]) -> Result<&'a [u8], Error> {

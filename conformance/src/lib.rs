@@ -61,6 +61,7 @@ pub const CHECKS: &[Check] = checks! {
         modules::launches_get_their_shape_and_arguments,
         modules::a_block_may_have_all_the_shared_memory,
         modules::each_module_has_its_own_variables,
+        modules::a_module_that_is_loaded_again_starts_afresh,
         modules::cooperative_blocks_meet,
         modules::bad_images_are_refused,
         copies::fill_writes_its_region,

@@ -56,6 +56,18 @@ pub fn each_module_has_its_own_variables(rig: &mut Rig<'_>) {
     }
 }
 
+pub fn a_module_that_is_loaded_again_starts_afresh(rig: &mut Rig<'_>) {
+    for id in (1..4).map(ModuleId) {
+        let probe = Probe::load(rig.device(), id);
+        assert!(probe.info.has_state);
+        rig.launch(PROGRAM, &Launch { block: [5, 1, 1], ..probe.launch("probe_count", &[]) });
+        rig.finish(PROGRAM);
+        rig.expect(counter(&probe), &46_u32.to_le_bytes(), "a module's counter");
+        assert_eq!(rig.device().unload(id), Ok(()));
+        assert!(matches!(rig.device().unload(id), Err(DeviceError::Refused(_))));
+    }
+}
+
 pub fn cooperative_blocks_meet(rig: &mut Rig<'_>) {
     let (probe, arrived) = (rig.probe(), rig.allocate(8));
     let info = rig.device().info().clone();

@@ -65,10 +65,20 @@ impl<O: Copy + PartialEq> Arena<O> {
     }
 
     pub(crate) fn free_all(&mut self, owner: O) {
-        let owned = self.allocations.iter().filter(|(_, (_, holder))| *holder == owner);
-        for addr in owned.map(|(&addr, _)| addr).collect::<Vec<_>>() {
-            self.free(DeviceAddr(addr), owner);
+        for extent in self.owned_by(owner).collect::<Vec<_>>() {
+            self.free(extent.addr, owner);
         }
+    }
+
+    pub(crate) fn owned_by(&self, owner: O) -> impl Iterator<Item = Extent> {
+        let owned = self.allocations.iter().filter(move |(_, (_, holder))| *holder == owner);
+        owned.map(|(&addr, &(len, _))| Extent { addr: DeviceAddr(addr), len })
+    }
+
+    /// The owner of the allocation that holds a byte.
+    pub(crate) fn owner_at(&self, DeviceAddr(addr): DeviceAddr) -> Option<O> {
+        let (start, &(len, owner)) = self.allocations.range(..=addr).next_back()?;
+        (addr - start < len).then_some(owner)
     }
 
     fn add_gap(&mut self, addr: u64, len: u64) {

@@ -59,6 +59,11 @@ impl Failure {
         self
     }
 
+    /// Whether it befell a worker alone, so that a new one can take over.
+    pub(crate) fn spares_session(&self) -> bool {
+        matches!(self, Self::Fault(..) | Self::Launch(_) | Self::WorkerDied(_))
+    }
+
     pub(crate) fn text_mut(&mut self) -> Option<&mut String> {
         match self {
             Self::Fault(_, text)

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::{Direction, Key, MAC_BYTES, Nonce};
 use crate::failure::Failure;
+use crate::restart::Succession;
 use crate::terms::{Connection, Flow};
 
 /// A peer's counter may skip this many epochs at once. Each costs us a derivation.
@@ -36,6 +37,8 @@ pub struct FlowSecrets {
     pub host: Box<Key>,
     /// For bodies that the GPU seals or opens.
     pub gpu: Box<Key>,
+    /// The same, after each restart of the worker.
+    pub restarts: Succession,
 }
 
 impl FlowSecrets {
@@ -50,7 +53,12 @@ impl FlowSecrets {
             let label = [b"evenbeat ", purpose, &[gpu, connection.0, direction as u8]].concat();
             Box::new(C::derive(exported, &label))
         };
-        Self { header: secret(b"header"), host: secret(b"host"), gpu: secret(b"gpu") }
+        Self {
+            header: secret(b"header"),
+            host: secret(b"host"),
+            gpu: secret(b"gpu"),
+            restarts: Succession::new(secret(b"restarts")),
+        }
     }
 }
 

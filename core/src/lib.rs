@@ -24,6 +24,7 @@ mod message;
 pub mod order;
 pub mod program;
 pub mod record;
+pub mod restart;
 pub mod schedule;
 pub mod script;
 pub mod self_test;

@@ -1,5 +1,7 @@
 //! The ceiling on every queue and input that a schedule does not size.
 
+use std::time::Duration;
+
 /// GPUs in a session, on all its servers together.
 pub const GPUS: u8 = 64;
 /// Connections that take turns with the data of one GPU.
@@ -13,12 +15,17 @@ pub const QUEUE_DEPTH: u64 = 512;
 pub const ARGUMENT_BYTES: usize = 32 << 10;
 /// Bytes in one code object, after decompression.
 pub const MODULE_BYTES: usize = 256 << 20;
-/// Modules that a session may load. None is unloaded before it ends: the bus would show it.
+/// Modules that a GPU has at once.
 pub const MODULES: u32 = 16_384;
+/// How long a load waits for running kernels of which none ends. It is then refused, since they may
+/// be waiting for it.
+pub const LOAD_WAIT: Duration = Duration::from_secs(300);
 /// Live allocations in a session.
 pub const ALLOCATIONS: usize = 1 << 20;
 /// Processes attached to a session at once.
 pub const PROCESSES: usize = 256;
+/// The nearest of the processes that one was forked from, whose memory it is kept out of.
+pub const ANCESTORS: usize = 64;
 /// Live streams of one process.
 pub const STREAMS: usize = 16_384;
 /// Live events of one process.

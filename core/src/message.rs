@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::bulk::Slab;
 use crate::codec::{decode, encoded_len, launch_in};
 use crate::credit::Credit;
-use crate::device::{ModuleInfo, Region};
+use crate::device::{ModuleId, ModuleInfo, Region};
 use crate::failure::Failure;
 use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
 use crate::program::GpuOp;
@@ -22,14 +22,16 @@ pub enum Instruction {
     Enqueue(QueueId, Command),
     /// The next part of a code object.
     Code(Bytes),
-    /// Loads the parts sent since the last load. Loads are numbered from zero.
-    Load,
+    /// Loads the parts sent since the last load, under a number that is not in use.
+    Load(ModuleId),
     /// The client has room again for all of this many records of a connection.
     Released(Connection, u64),
     /// Makes room for a script.
     Keep(ScriptId, Shape),
     /// Drops a script that no held command names.
     Forget(ScriptId),
+    /// Gives up a module that no unfinished command uses.
+    Unload(ModuleId),
 }
 
 impl Instruction {

@@ -231,6 +231,11 @@ impl Order {
         self.streams.get(&point.stream).is_none_or(|stream| point.count <= stream.settled)
     }
 
+    /// The operations up to a point that have yet to settle.
+    pub fn left(&self, point: Point) -> u64 {
+        self.streams.get(&point.stream).map_or(0, |it| point.count.saturating_sub(it.settled))
+    }
+
     /// Whether a point is the end of its stream, and has yet to settle.
     pub fn is_unsettled_end(&self, point: Point) -> bool {
         !self.is_settled(point) && point == self.end(point.stream)

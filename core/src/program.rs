@@ -61,6 +61,12 @@ pub enum Request {
     Waiting(GpuId),
     /// The process has found that it cannot go on. Answered by [`Notice::Failed`].
     Fail(Failure),
+    /// A call has failed in a way that counts for the exit status. The process goes on.
+    Erred(Failure),
+    /// Gives up a module once all the process's operations so far have settled.
+    Unload(GpuId, ModuleId),
+    /// Names the processes that this one was forked from. It must keep out of their memory.
+    Forked(Vec<ProcessId>),
 }
 
 impl Request {
@@ -205,6 +211,8 @@ impl Notice {
 /// What a session offers to its processes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Session {
+    /// The process that it is offered to.
+    pub process: ProcessId,
     /// Its GPUs, whose arenas do not overlap.
     pub gpus: Vec<DeviceInfo>,
     /// The most bytes in one [`Request::Carry`].
@@ -221,6 +229,10 @@ pub struct Point {
     /// The number of operations.
     pub count: u64,
 }
+
+/// An attached process. No number is used twice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ProcessId(pub u64);
 
 /// A stream of one process. Bits 48 and up say which GPU it is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use crate::codec;
 use crate::device::MAC_BYTES;
 use crate::failure::Failure;
 use crate::limits::QUEUES;
+use crate::restart::Generation;
 
 /// A header and its MAC.
 pub const HEAD_BYTES: usize = FIELD_BYTES + MAC_BYTES;
@@ -30,6 +31,8 @@ pub struct Header {
     pub offset: u64,
     /// Its place in its flow's beat. Ticks are left out while a link is cut.
     pub tick: u64,
+    /// The workers that it is from or for.
+    pub generation: Generation,
     /// The body's counter, if it is sealed under the GPU's key.
     pub gpu_counter: Option<u64>,
     /// The body is a [`Failure`].
@@ -68,6 +71,7 @@ impl Header {
         fields.fill(0);
         fields[0] = flags.iter().enumerate().map(|(bit, &set)| u8::from(set) << bit).sum();
         fields[1] = self.queue.0;
+        fields[2..4].copy_from_slice(&self.generation.0.to_le_bytes());
         fields[4..8].copy_from_slice(&self.used.to_le_bytes());
         fields[8..16].copy_from_slice(&self.offset.to_le_bytes());
         fields[16..24].copy_from_slice(&self.gpu_counter.unwrap_or(0).to_le_bytes());
@@ -82,7 +86,7 @@ impl Header {
         let [front, offset, counter, tick] = [0, 1, 2, 3].map(|i| u64::from_le_bytes(words[i]));
         let flag = |bit: u32| front >> bit & 1 == 1;
         let used = (front >> 32) as u32;
-        if front & 0xffff_00f0 != 0 || used as usize > capacity {
+        if front & 0xf0 != 0 || used as usize > capacity {
             return Err(malformed());
         }
         Ok(Self {
@@ -90,6 +94,7 @@ impl Header {
             queue: QueueId::try_from(fields[1]).map_err(|_| malformed())?,
             offset,
             tick,
+            generation: Generation((front >> 16) as u16),
             gpu_counter: flag(0).then_some(counter),
             failure: flag(1),
             closing: flag(2),

@@ -65,7 +65,8 @@ pub fn receive(client: &mut Client, (gpu, connection): Place, record: &[u8]) -> 
     let Some((header, record)) = whole(record) else { return false };
     let content = header.content(&record);
     match header.failure.then(|| evenbeat_core::codec::decode(content)) {
-        Some(Ok(failure) | Err(failure)) => client.fail(failure),
+        Some(Ok(failure)) => client.worker_failed(header.generation, failure),
+        Some(Err(failure)) => client.fail(failure),
         None => client.receive(gpu, connection, &header, content.to_vec().into()),
     }
     client.advance();

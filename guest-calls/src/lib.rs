@@ -18,6 +18,7 @@ pub mod ffi;
 pub mod fill;
 pub mod graph;
 pub mod memory;
+mod missing;
 pub mod pool;
 pub mod runtime;
 pub mod status;

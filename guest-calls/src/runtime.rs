@@ -4,12 +4,13 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, Once, OnceLock};
+use std::time::Duration;
 
-use evenbeat_guest::{GpuId, Process, StreamId, StreamKind, lock};
+use evenbeat_guest::{GpuId, Process, StreamId, StreamKind, in_host_function, lock};
 
 use crate::devices::Device;
-use crate::entry::notice;
+use crate::entry::{notice, quietly};
 use crate::face::{Abi, Face};
 use crate::ffi::{Class, Handle};
 use crate::graph::GraphState;
@@ -18,6 +19,9 @@ use crate::pool::Pools;
 use crate::status::{Error, Result};
 use crate::stream::Stream;
 use crate::virtual_memory::VirtualMemory;
+
+/// How long an exit waits while no work ends. A kernel that never does must not keep the process.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// It is never dropped: the program may call from its last destructor.
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
@@ -37,6 +41,8 @@ pub struct Runtime {
     pub notes: Mutex<HashMap<u64, Notes>>,
     pub pools: Mutex<Pools>,
     pub virtual_memory: Mutex<VirtualMemory>,
+    /// The latest kernel that was asked for by its name and not found.
+    pub(crate) missed: Mutex<Option<String>>,
     last_handle: AtomicU64,
     extension: OnceLock<Box<dyn Any + Send + Sync>>,
 }
@@ -54,6 +60,7 @@ impl Runtime {
         }
         let runtime = Box::leak(Box::new(Self::new(face)?));
         RUNTIME.store(runtime, Ordering::Release);
+        watch_exit();
         Ok(runtime)
     }
 
@@ -97,6 +104,7 @@ impl Runtime {
             notes: Mutex::default(),
             pools: Mutex::default(),
             virtual_memory: Mutex::default(),
+            missed: Mutex::default(),
             last_handle: AtomicU64::new(0),
             extension: OnceLock::new(),
         })
@@ -130,6 +138,17 @@ macro_rules! hold_across_forks {
             _ = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) }
         });
     }};
+}
+
+/// Lets the work of a process that exits finish, so that its data gets to the GPU and a fault is known.
+fn watch_exit() {
+    extern "C" fn wind_down() {
+        let runtime = Runtime::attached().filter(|_| !in_host_function());
+        quietly(|| Ok(runtime.map(|it| it.process.wind_down(EXIT_PATIENCE))));
+    }
+    static HANDLER: Once = Once::new();
+    // SAFETY: the handler lives as long as the process, since the library is never unloaded.
+    HANDLER.call_once(|| _ = unsafe { libc::atexit(wind_down) });
 }
 
 /// Makes a forked child start afresh.

@@ -23,13 +23,15 @@ struct Wrapper {
 
 /// PTX, a cubin, a fat binary, or the fat binary of a wrapper.
 pub fn at(image: &In<u8>) -> Result<&[u8]> {
-    // No image but text is shorter than its magic, and text stops at a zero.
-    let short = (1..=4).any(|len| image.array(len).is_ok_and(|front| front[len - 1] == 0));
-    if !short && image.array(4)? == WRAPPER_MAGIC.to_le_bytes() {
+    if is_wrapper(image) {
         // SAFETY: the magic says that this is a wrapper, which lasts as long as the argument.
         return binary_or_text(unsafe { &(*image.ptr().raw::<Wrapper>()).image });
     }
-    if short { Err(Error::InvalidImage) } else { binary_or_text(image) }
+    if is_short(image) { Err(Error::InvalidImage) } else { binary_or_text(image) }
+}
+
+pub fn is_wrapper(image: &In<u8>) -> bool {
+    !is_short(image) && image.array(4).is_ok_and(|magic| magic == WRAPPER_MAGIC.to_le_bytes())
 }
 
 pub fn read(path: &In<u8>) -> Result<Vec<u8>> {
@@ -40,7 +42,13 @@ pub fn read(path: &In<u8>) -> Result<Vec<u8>> {
     Ok(image)
 }
 
+/// No image but text is shorter than its magic, and text stops at a zero.
+fn is_short(image: &In<u8>) -> bool {
+    (1..=4).any(|len| image.array(len).is_ok_and(|front| front[len - 1] == 0))
+}
+
 fn binary_or_text(image: &In<u8>) -> Result<&[u8]> {
+    image.array(4)?;
     match evenbeat_codeobj::image_len(|len| image.array(len).ok()) {
         Err(evenbeat_codeobj::Error::Unrecognised) => Ok(image.text()?.to_bytes()),
         len => image.array(len.map_err(evenbeat_guest::Error::from)?),

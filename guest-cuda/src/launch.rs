@@ -196,7 +196,7 @@ fn launch(
     extra: &Extra,
 ) -> Result {
     let stream = rt.stream(config.stream)?;
-    let function = rt.function(function, stream.gpu())?;
+    let function = rt.function_to_launch(function, stream.gpu())?;
     let (grid, args) =
         (function.grid(config, &wishes)?, pack(function.kernel.info(), params, extra)?);
     let launched = rt.process.launch(stream, &function.kernel, grid, args);

@@ -33,6 +33,8 @@ pub struct Library {
     handle: Handle,
     /// The context that it goes with, if the program loaded it as a module.
     owner: Option<Handle>,
+    /// Whether NVIDIA's runtime loaded it, for kernels that are part of the program.
+    is_compiled_in: bool,
     /// For each GPU, the code that it would be sent.
     codes: Vec<std::result::Result<Arc<[u8]>, Guest>>,
     state: Mutex<State>,
@@ -74,9 +76,16 @@ impl Runtime {
         if let Some(function) = lock(&named.functions).iter().find(|it| it.kernel.gpu() == gpu) {
             return Ok(function.clone());
         }
+        named.library.require_code(gpu)?;
         let function = self.function_in(&named.library, gpu, &named.name.to_string_lossy())?;
         lock(&named.functions).push(function.clone());
         Ok(function)
+    }
+
+    /// The same, for a launch.
+    pub fn function_to_launch(&self, handle: Handle, gpu: GpuId) -> Result<Arc<Function>> {
+        self.check_launched(handle);
+        self.for_launch(self.function(handle, gpu))
     }
 
     pub fn named(&self, kernel: Handle) -> Result<Arc<Named>> {
@@ -85,7 +94,7 @@ impl Runtime {
 
     /// Loads a module on this thread's GPU, and waits to hear whether the GPU takes it.
     pub fn load_module(&self, image: &[u8]) -> std::result::Result<Handle, Guest> {
-        let library = self.new_library(image, Some(context::current()));
+        let library = self.new_library(image, Some(context::current()), false);
         self.instance(&library, self.current())
             .map(|(handle, _)| handle)
             .inspect_err(|_| self.unload(&library))
@@ -138,7 +147,12 @@ impl Runtime {
         self.code().modules.get(&handle).cloned().ok_or(Error::InvalidHandle)
     }
 
-    fn new_library(&self, image: &[u8], owner: Option<Handle>) -> Arc<Library> {
+    fn new_library(
+        &self,
+        image: &[u8],
+        owner: Option<Handle>,
+        is_compiled_in: bool,
+    ) -> Arc<Library> {
         let (gpus, mut codes) = (self.process.gpus(), Vec::<std::result::Result<_, _>>::new());
         for (gpu, info) in GpuId::all(gpus.len()).zip(gpus) {
             let twin = gpus[..gpu.index()].iter().position(|other| other.arch == info.arch);
@@ -146,14 +160,19 @@ impl Runtime {
             codes.push(twin.map_or_else(select, |twin| codes[twin].clone()));
         }
         let handle = self.new_handle(Class::Library);
-        let library = Arc::new(Library { handle, owner, codes, state: Mutex::default() });
+        let library =
+            Arc::new(Library { handle, owner, is_compiled_in, codes, state: Mutex::default() });
         self.change_code().libraries.insert(handle, library.clone());
         library
     }
 
-    /// Makes its handles stale. Its code stays on the GPU, so launches already made run.
+    /// Makes its handles stale. Launches already made still run.
     fn unload(&self, library: &Library) {
         let state = std::mem::take(&mut *lock(&library.state));
+        for variable in state.managed.values() {
+            // A later module may get its place on the GPU.
+            let _ = self.process.unregister(variable.addr);
+        }
         let mut code = self.change_code();
         code.libraries.remove(&library.handle);
         state.instances.values().for_each(|instance| code.forget(instance));
@@ -202,14 +221,20 @@ impl Runtime {
     }
 
     fn kernel_in(&self, library: &Arc<Library>, name: String) -> Result<Handle> {
-        // Libraries try code for several GPUs, so this is no news for the user.
-        let code = &library.codes[self.current().index()];
-        require_or(!matches!(code, Err(Guest::Image(NoCode { .. }))), Error::NoBinaryForGpu)?;
-        let function = self.function_in(library, self.current(), &name)?;
-        Ok(*lock(&library.state).kernels.entry(name).or_insert_with(|| {
-            let (handle, name) = (self.new_handle(Class::Kernel), function.name.clone());
-            let named =
-                Named { library: library.clone(), name, functions: Mutex::new(vec![function]) };
+        let gpu = self.current();
+        let found = library.require_code(gpu).and_then(|()| self.function_in(library, gpu, &name));
+        let function = match found {
+            // The runtime gets the same error when it uses the kernel, which shows whether for a launch.
+            Err(Error::NoBinaryForGpu | Error::InvalidImage) if library.is_compiled_in => None,
+            found => Some(self.by_name(&name, found)?),
+        };
+        Ok(*lock(&library.state).kernels.entry(name).or_insert_with_key(|name| {
+            let handle = self.new_handle(Class::Kernel);
+            let named = Named {
+                library: library.clone(),
+                name: CString::new(name.as_str()).unwrap_or_default(),
+                functions: Mutex::new(Vec::from_iter(function)),
+            };
             self.change_code().kernels.insert(handle, Arc::new(named));
             handle
         }))
@@ -218,6 +243,14 @@ impl Runtime {
     fn global_in(&self, library: &Arc<Library>, gpu: GpuId, name: &str) -> Result<Extent> {
         let managed = lock(&library.state).managed.get(name).copied();
         managed.map_or_else(|| Ok(self.process.global(&self.instance(library, gpu)?.1, name)?), Ok)
+    }
+}
+
+impl Library {
+    /// Libraries try code for several GPUs, so this error is no news for the user.
+    fn require_code(&self, gpu: GpuId) -> Result {
+        let code = &self.codes[gpu.index()];
+        require_or(!matches!(code, Err(Guest::Image(NoCode { .. }))), Error::NoBinaryForGpu)
     }
 }
 
@@ -234,12 +267,12 @@ impl Code {
 /// Its options are for a compiler, or promise that the image will last.
 pub fn load_data(rt: &Runtime, library: Out<Handle>, image: In<u8>) -> Result {
     library.check()?;
-    library.set(rt.new_library(image::at(&image)?, None).handle)
+    library.set(rt.new_library(image::at(&image)?, None, image::is_wrapper(&image)).handle)
 }
 
 pub fn load_file(rt: &Runtime, library: Out<Handle>, path: In<u8>) -> Result {
     library.check()?;
-    library.set(rt.new_library(&image::read(&path)?, None).handle)
+    library.set(rt.new_library(&image::read(&path)?, None, false).handle)
 }
 
 pub fn unload(rt: &Runtime, library: Handle) -> Result {
@@ -347,8 +380,10 @@ pub fn unload_module(rt: &Runtime, module: Handle) -> Result {
 }
 
 pub fn get_function(rt: &Runtime, function: Out<Handle>, module: Handle, name: In<u8>) -> Result {
-    let (library, gpu) = function.check().and(rt.module(module))?;
-    function.set(rt.function_in(&library, gpu, &name.name()?)?.handle)
+    function.check()?;
+    let find = |(library, gpu)| rt.function_in(&library, gpu, &name.name()?);
+    let found = rt.module(module).and_then(find);
+    function.set(rt.by_name(&name.name().unwrap_or_default(), found)?.handle)
 }
 
 pub fn count_functions(rt: &Runtime, count: Out<u32>, module: Handle) -> Result {

@@ -64,7 +64,7 @@ impl Configuration {
 
     /// A `__global__` function runs on its stream's GPU, whichever is current.
     fn function(self, rt: &'static Runtime, stub: Ptr) -> Result<Arc<Function>> {
-        rt.function_on(rt.stream(self.stream).map_or(rt.current(), StreamId::gpu), stub)
+        rt.function_to_launch(rt.stream(self.stream).map_or(rt.current(), StreamId::gpu), stub)
     }
 
     fn of(self, function: &Function, args: Args) -> Launch<'_> {
@@ -222,6 +222,7 @@ macro_rules! module_launches {
                 let (blocks, block) = (Dim3([x, y, z]), Dim3([width, height, depth]));
                 let configuration = Configuration { blocks, block, shared: shared.into(), stream };
                 api(|$rt| {
+                    $rt.check_launched(function);
                     let function = $rt.function(function)?;
                     let $launch = |extra: &Extra| configuration.with(&function, &params, extra);
                     $run

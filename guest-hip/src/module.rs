@@ -60,7 +60,7 @@ impl Modules {
         })
     }
 
-    /// Makes a module's handles stale. Its code stays on the GPU, so launches already made run.
+    /// Makes a module's handles stale. Launches already made still run.
     pub fn forget(&mut self, handle: Handle) -> Vec<Loaded> {
         let all =
             self.loaded.extract_if((handle, GpuId(0))..=(handle, GpuId(u8::MAX)), |_, _| true);
@@ -120,11 +120,15 @@ impl Runtime {
 
     /// The kernel that a `__global__` function's address names, on the current GPU.
     pub fn function_of(&self, stub: Ptr) -> Result<Arc<Function>> {
-        self.function_on(self.current(), stub)
+        self.function_on(self.current(), stub).map_err(no_function)
     }
 
-    /// The same, on any GPU.
-    pub fn function_on(&self, gpu: GpuId, stub: Ptr) -> Result<Arc<Function>> {
+    /// The same on any GPU, for a launch.
+    pub fn function_to_launch(&self, gpu: GpuId, stub: Ptr) -> Result<Arc<Function>> {
+        self.for_launch(self.function_on(gpu, stub)).map_err(no_function)
+    }
+
+    fn function_on(&self, gpu: GpuId, stub: Ptr) -> Result<Arc<Function>> {
         if let Some(function) = lock(&self.modules).by_stub.get(&(stub, gpu)) {
             return Ok(function.clone());
         }
@@ -135,10 +139,7 @@ impl Runtime {
             // If the GPU refuses it, that is an error only where it is used.
             let _ = self.process.wait_loaded(&last);
         }
-        let function = self.function_in(binary, &module, name).map_err(|error| match error {
-            Error::NotFound => Error::InvalidDeviceFunction,
-            _ => error,
-        })?;
+        let function = self.function_in(binary, &module, name)?;
         lock(&self.modules).by_stub.insert((stub, gpu), function.clone());
         Ok(function)
     }
@@ -182,6 +183,10 @@ impl Runtime {
         lock(&self.modules).loaded.insert((handle, gpu), loaded);
         Ok(handle)
     }
+}
+
+fn no_function(error: Error) -> Error {
+    if error == Error::NotFound { Error::InvalidDeviceFunction } else { error }
 }
 
 /// The image that starts at an address, as long as its own header says it is.
@@ -247,7 +252,8 @@ extern "C" fn hipModuleUnload(module: Handle) -> Status {
 extern "C" fn hipModuleGetFunction(function: Out<Handle>, module: Handle, name: In<u8>) -> Status {
     api(|rt| {
         let name = function.check().and(name.name())?;
-        function.set(rt.function_in(module, &rt.module(module)?, name)?.handle)
+        let found = rt.module(module).and_then(|code| rt.function_in(module, &code, name.clone()));
+        function.set(rt.by_name(&name, found)?.handle)
     })
 }
 

@@ -120,6 +120,12 @@ impl Buffers {
         self.variables.insert(extent.addr, buffer);
     }
 
+    /// Takes out a variable of a module that is unloaded. A later one may get its address.
+    pub(crate) fn forget_variable(&mut self, addr: DeviceAddr) {
+        self.variables.remove(&addr);
+        self.remove(addr, &[Kind::Global]);
+    }
+
     /// Gives the host buffer at an address its place on a GPU.
     pub(crate) fn shadow(&mut self, host: DeviceAddr, gpu: GpuId, shadow: Shadow) {
         self.shadows.insert((host, gpu), shadow);

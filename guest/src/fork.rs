@@ -2,14 +2,15 @@
 //!
 //! The child has the parent's rings and locks but none of its threads, so it must touch neither.
 //! It must also let go of the socket, or the client would take the parent for alive as long as the
-//! child is.
+//! child is. If it attaches anew it names its ancestors, whose memory the client then keeps it out of.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Once;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering};
 
-use evenbeat_core::limits::PROCESSES;
+use evenbeat_core::limits::{ANCESTORS, PROCESSES};
+use evenbeat_core::program::ProcessId;
 
 use crate::Error;
 
@@ -19,6 +20,17 @@ const VACANT: RawFd = -1;
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// Atomics, since another thread could hold a lock at the moment of the fork.
 static SOCKETS: [AtomicI32; PROCESSES] = [const { AtomicI32::new(VACANT) }; PROCESSES];
+
+/// The attachment that each generation made to the session of `evenbeat run`, or zero.
+static LINEAGE: [AtomicU64; ANCESTORS] = [const { AtomicU64::new(0) }; ANCESTORS];
+
+/// Notes this process's attachment, and returns those of the processes that it was forked from.
+pub(crate) fn join_lineage(own: ProcessId) -> Vec<ProcessId> {
+    let generation = GENERATION.load(Ordering::Relaxed) as usize;
+    LINEAGE[generation % ANCESTORS].store(own.0, Ordering::Relaxed);
+    let all = LINEAGE.iter().map(|process| ProcessId(process.load(Ordering::Relaxed)));
+    all.filter(|&process| process.0 != 0 && process != own).collect()
+}
 
 /// A socket that is closed in every forked child.
 pub(crate) struct Unshared {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 use bytes::Bytes;
 use evenbeat_core::device::{
@@ -11,19 +11,40 @@ use evenbeat_core::device::{
 use evenbeat_core::limits::{ARGUMENT_BYTES, PIECE_BYTES};
 use evenbeat_core::program::{GpuOp, Question, Request, StreamId};
 
-use crate::buffers::Kind;
+use crate::buffers::{Buffers, Kind};
 use crate::coherence::Writes;
-use crate::link::Loading;
+use crate::link::{Link, Loading};
 use crate::{Args, Error, Process, lock};
 
-/// Code that is on the GPU or on its way. It stays there until the session ends.
+/// Code that is on the GPU or on its way. It stays there while any clone or any of its kernels lives,
+/// and until the work that was enqueued by then is done.
 #[derive(Clone)]
-pub struct Module(Loading, GpuId);
+pub struct Module(Arc<Lease>);
+
+struct Lease {
+    loading: Loading,
+    gpu: GpuId,
+    link: Weak<Link>,
+    buffers: Weak<Mutex<Buffers>>,
+}
+
+impl Drop for Lease {
+    /// One that has yet to load stays until its process ends.
+    fn drop(&mut self) {
+        let link = self.link.upgrade().filter(|link| link.socket.get().is_ok());
+        let (Some(link), Some(buffers)) = (link, self.buffers.upgrade()) else { return };
+        let Some(Ok(loaded)) = self.loading.get() else { return };
+        let mut buffers = lock(&buffers);
+        loaded.info.globals.iter().for_each(|global| buffers.forget_variable(global.extent.addr));
+        drop(buffers);
+        link.send(&Request::Unload(self.gpu, loaded.id));
+    }
+}
 
 impl Module {
     /// The GPU that it is for.
     pub fn gpu(&self) -> GpuId {
-        self.1
+        self.0.gpu
     }
 }
 
@@ -33,6 +54,7 @@ pub struct Kernel {
     module: Arc<Loaded>,
     index: u32,
     gpu: GpuId,
+    _lease: Arc<Lease>,
 }
 
 impl PartialEq for Kernel {
@@ -93,7 +115,8 @@ impl Process {
             self.link.send(&Request::Code(gpu, Bytes::copy_from_slice(part)));
         }
         self.link.send(&Request::Load(question, gpu));
-        Ok(Module(loading, gpu))
+        let link = Arc::downgrade(&self.link);
+        Ok(Module(Arc::new(Lease { loading, gpu, link, buffers: Arc::downgrade(&self.buffers) })))
     }
 
     /// Waits for the GPU to take or refuse a module.
@@ -114,6 +137,7 @@ impl Process {
 
     /// A kernel, by its mangled name. Waits for the module.
     pub fn kernel(&self, module: &Module, name: &str) -> Result<Kernel, Error> {
+        let lease = module.0.clone();
         let (gpu, module) = (module.gpu(), self.loaded(module)?);
         let index = *module.by_name.get(name).ok_or_else(|| Error::NoSymbol(name.into()))?;
         let mut buffers = self.buffers()?;
@@ -121,7 +145,7 @@ impl Process {
             let variables = module.info.globals.iter().filter(|global| global.extent.len > 0);
             variables.for_each(|global| buffers.note_variable(gpu, global.extent));
         });
-        Ok(Kernel { module, index, gpu })
+        Ok(Kernel { module, index, gpu, _lease: lease })
     }
 
     /// A variable, by its mangled name, which copies can use from now on. Waits for the module.
@@ -186,7 +210,7 @@ impl Process {
     }
 
     fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {
-        self.link.wait_for(|_| module.0.get().cloned())?.0.map_err(Error::Refused)
+        self.link.wait_for(|_| module.0.loading.get().cloned())?.0.map_err(Error::Refused)
     }
 
     /// Replaces pointers to host memory, in structures too, with ones that the kernel can use.

@@ -1,6 +1,7 @@
 //! Attaching to a session, and its streams and events.
 
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
 use evenbeat_core::failure::Failure;
@@ -11,7 +12,7 @@ use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
 use crate::address_space::Reservation;
 use crate::buffers::Buffers;
 use crate::coherence::{Coherence, Witnesses};
-use crate::fork::Unshared;
+use crate::fork::{self, Unshared};
 use crate::graph::GraphState;
 use crate::link::Link;
 use crate::shelved::Mover;
@@ -27,7 +28,7 @@ pub struct Process {
     /// One for each GPU.
     pub(crate) coherence: Arc<[Arc<Coherence>]>,
     witnesses: Witnesses,
-    pub(crate) buffers: Mutex<Buffers>,
+    pub(crate) buffers: Arc<Mutex<Buffers>>,
     pub(crate) graph_state: GraphState,
     /// Keeps the parts of one module together.
     pub(crate) loading: Mutex<()>,
@@ -49,7 +50,12 @@ impl Process {
     /// The same, and reserves nothing.
     pub fn attach_from_environment() -> Result<Self, Error> {
         let name = std::env::var(SESSION_VARIABLE).map_err(|_| Error::NoSession)?;
-        Self::attach(Attachment::connect(&name).map_err(cannot_attach)?)
+        let process = Self::attach(Attachment::connect(&name).map_err(cannot_attach)?)?;
+        let ancestors = fork::join_lineage(process.session.process);
+        if !ancestors.is_empty() {
+            process.link.send(&Request::Forked(ancestors));
+        }
+        Ok(process)
     }
 
     /// Attaches through rings that a client has offered.
@@ -71,7 +77,7 @@ impl Process {
                     .map(|gpu| Arc::new(Coherence::new(link.clone(), gpu)))
                     .collect(),
                 witnesses: Witnesses::default(),
-                buffers: Mutex::new(Buffers::new(count)),
+                buffers: Arc::new(Mutex::new(Buffers::new(count))),
                 graph_state: GraphState::default(),
                 loading: Mutex::default(),
                 shadowing: Mutex::default(),
@@ -115,6 +121,32 @@ impl Process {
     /// told the cause, and it counts for the exit status of `evenbeat run`.
     pub fn fail(&self, cause: Failure) -> Error {
         self.link.fail(cause)
+    }
+
+    /// Has an error count for the exit status of `evenbeat run`. The process goes on.
+    pub fn count_error(&self, error: Failure) {
+        if self.check().is_ok() {
+            self.link.send(&Request::Erred(error));
+        }
+    }
+
+    /// Waits for the work that is outstanding, for as long as some of it ends in each `patience`.
+    pub fn wind_down(&self, patience: Duration) -> Result<(), Error> {
+        let points = self.link.state()?.order.whole_frontier();
+        let mut least = u64::MAX;
+        let mut deadline = Instant::now();
+        loop {
+            let state = self.link.state()?;
+            let left = points.iter().map(|&point| state.order.left(point)).sum();
+            drop(state);
+            if std::mem::replace(&mut least, left) > left {
+                deadline = Instant::now() + patience;
+            }
+            if left == 0 || Instant::now() > deadline {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Makes a stream. At the limit, it waits for the work of destroyed ones.

@@ -30,7 +30,12 @@ impl Client {
         let gpu = DeviceInfo { arena: ARENA, timer_khz: 100_000, ..DeviceInfo::default() };
         client.tell(Notice::Attached(
             version,
-            Session { gpus: vec![gpu], carry_bytes: 1024, patience: Default::default() },
+            Session {
+                process: Default::default(),
+                gpus: vec![gpu],
+                carry_bytes: 1024,
+                patience: Default::default(),
+            },
         ));
         let process = Process::attach(Attachment::take(theirs).unwrap());
         (client, process.and_then(Process::reserve_addresses))

@@ -46,13 +46,15 @@ const PADDED_NAP: Duration = Duration::from_micros(120);
 pub(crate) struct Orders {
     pub(crate) terms: Terms,
     pub(crate) gpu: GpuId,
+    /// That of an earlier worker, if there was one.
+    pub(crate) arena_bytes: Option<u64>,
     pub(crate) secrets: Vec<GpuSecrets>,
 }
 
 /// Serves one session for the server that started this process, which is on standard input.
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Orders { terms, gpu, secrets } = read_message(&socket)?;
+    let Orders { terms, gpu, arena_bytes, secrets } = read_message(&socket)?;
     let mut pairs = Vec::new();
     for connection in worker::port_connections(&terms) {
         let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
@@ -61,7 +63,7 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         populate(&terms, connection, [up.closer(), down.closer()]);
         pairs.push((up, down));
     }
-    let mut setup = Setup { gpu, ..worker::setup(&terms) };
+    let mut setup = Setup { gpu, arena_bytes, ..worker::setup(&terms) };
     let for_ferries = HostBuffer(setup.host_buffers.len() as u32);
     setup.host_buffers.extend(rings::host_buffers(&terms));
     let opened = open(setup).and_then(|mut device| {

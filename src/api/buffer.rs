@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use evenbeat_core::device::{DeviceAddr, Extent, Region};
+use evenbeat_core::device::{DeviceAddr, Region};
 use evenbeat_guest::{self as guest, Args, Note};
 
 use super::{Error, ErrorKind, Gpu, Kernel};
@@ -38,8 +38,9 @@ enum Origin {
     Arena,
     /// With the node that allocates it.
     Graph(Box<guest::Work>),
-    /// A variable, which is never freed.
-    Module,
+    /// A variable, which keeps its module loaded.
+    Module(guest::Module),
+    Freed,
 }
 
 impl<T> Buffer<T> {
@@ -84,13 +85,14 @@ impl<T> Buffer<T> {
         Ok(Window { buffer: self, region })
     }
 
-    pub(super) fn variable(gpu: &Gpu, name: &str, extent: Extent) -> Result<Self, Error> {
+    pub(super) fn variable(gpu: &Gpu, module: &guest::Module, name: &str) -> Result<Self, Error> {
+        let extent = gpu.process.global(module, name).map_err(Error::guest)?;
         let (bytes, each) = (extent.len as usize, size_of::<T>());
         if bytes.checked_rem(each) != Some(0) {
             let why = format!("{name:?} has {bytes} bytes, which do not make values of {each}");
             return Err(Error::new(ErrorKind::Invalid, why));
         }
-        Ok(Self::at(gpu, extent.addr, bytes / each, Origin::Module))
+        Ok(Self::at(gpu, extent.addr, bytes / each, Origin::Module(module.clone())))
     }
 
     pub(super) fn allocate(gpu: &Gpu, len: usize) -> Result<Self, Error> {
@@ -144,8 +146,12 @@ impl<T> Buffer<T> {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let (process, addr) = (&self.gpu.process, DeviceAddr(self.addr));
-        let _ = match std::mem::replace(&mut self.origin, Origin::Module) {
-            Origin::Module => Ok(()),
+        let _ = match std::mem::replace(&mut self.origin, Origin::Freed) {
+            Origin::Module(module) => {
+                drop(module);
+                Ok(())
+            }
+            Origin::Freed => Ok(()),
             Origin::Graph(node) => {
                 let _ = process.free_from_graph(addr);
                 drop(node);

@@ -78,7 +78,7 @@ impl Gpu {
     }
 }
 
-/// Code on a GPU.
+/// Code on a GPU. It is unloaded once it, its kernels and its variables have all been dropped.
 pub struct Module {
     gpu: Gpu,
     module: guest::Module,
@@ -93,8 +93,7 @@ impl Module {
 
     /// A `__device__` or `__constant__` variable, by its symbol. Dropping the buffer frees nothing.
     pub fn variable<T: Pod>(&self, name: &str) -> Result<Buffer<T>, Error> {
-        let extent = self.gpu.process.global(&self.module, name).map_err(Error::guest)?;
-        Buffer::variable(&self.gpu, name, extent)
+        Buffer::variable(&self.gpu, &self.module, name)
     }
 }
 

@@ -121,7 +121,8 @@ impl GpuArgs {
 
     pub fn open(&self, gpu: u32, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {
         let reserved_units = setup.reserved_units.or(self.reserved_units);
-        let setup = Setup { arena_bytes: self.arena, reserved_units, ..setup };
+        let setup =
+            Setup { arena_bytes: setup.arena_bytes.or(self.arena), reserved_units, ..setup };
         Ok(match self.backend() {
             Backend::Sim => {
                 let (arch, machine_code_builtins) =

@@ -10,13 +10,12 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::mpsc;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use evenbeat::Mode;
 use evenbeat_backend_sim::Arch;
-use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
 use evenbeat_core::schedule::parse_duration;
 use evenbeat_core::terms::Terms;
@@ -25,7 +24,7 @@ use evenbeat_runtime::client::Session;
 use evenbeat_runtime::{HandshakeError, cores, random};
 
 use super::backend::{Backend, GpuArgs};
-use super::fullness;
+use super::follow::{Event, follow};
 use super::local::LocalServer;
 use super::route::{Route, RouteArgs, Servers, traffic};
 
@@ -34,18 +33,17 @@ pub const READY: &str = "ready ";
 
 /// A larger program is not searched for the targets that it carries.
 const SEARCHED_BYTES: u64 = 1 << 30;
-/// How often to look for a failure that leaves the schedule running.
-const GLANCE: Duration = Duration::from_millis(100);
+/// The pause after a process could not be admitted.
+const PAUSE: Duration = Duration::from_millis(100);
 
 /// One byte from `run`. Closing the socket cuts the session short too.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Order {
-    ProgramEnded = 1,
-    CutShort = 2,
-}
-
-enum Event {
-    Order(Order),
-    SessionEnded(Result<(), Failure>),
+    /// The program's process ID follows, in four bytes.
+    ProgramStarted = 1,
+    ProgramSucceeded = 2,
+    ProgramFailed = 3,
+    CutShort = 4,
 }
 
 /// Dropping it ends a session that is still running, which a server of its own would wait for.
@@ -63,8 +61,8 @@ Examples:
   evenbeat run -- ./program                  on this machine's GPU, or the simulator
   evenbeat run --server lab -- ./program     on a server from the config file
 
-Exit status: the program's own; 125 if there was no session or its link broke; 126 or 127 if the
-program could not be started.")]
+Exit status: the program's own; 125 if there was no session, or in place of 0 if the session failed
+or the program's own process had a GPU error; 126 or 127 if the program could not be started.")]
 pub struct Args {
     #[command(flatten)]
     pub route: RouteArgs,
@@ -84,7 +82,7 @@ pub struct Args {
     pub program: Vec<OsString>,
 }
 
-/// Fails if no session could be had, or if its link broke.
+/// Fails if no session could be had, or if the program must not be taken to have succeeded.
 pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
     ulimit::allow_all_descriptors();
@@ -109,18 +107,20 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         (session.clone(), session.clone(), mpsc::sync_channel(1));
     let ended = ordered.clone();
     super::spawn(move || ended.send(Event::SessionEnded(waiting.wait())))?;
+    let program = Arc::new(OnceLock::new());
+    let started = Arc::clone(&program);
     super::spawn(move || {
-        let mut order = [0];
-        while socket.read_exact(&mut order).is_ok() && order == [Order::ProgramEnded as u8] {
-            ordered.send(Event::Order(Order::ProgramEnded))?;
+        while let Some(order) = read_order(&mut socket, &started) {
+            ordered.send(Event::ProgramEnded { succeeded: order == Order::ProgramSucceeded })?;
         }
-        ordered.send(Event::Order(Order::CutShort))
+        ordered.send(Event::CutShort)
     })?;
     super::spawn(move || {
         loop {
-            if let Err(error) = listener.accept().and_then(|socket| admitting.admit(socket)) {
+            let admit = |socket| admit(&admitting, socket, *program.wait());
+            if let Err(error) = listener.accept().and_then(admit) {
                 say!("warning: a process could not join the session: {}", ulimit::blame(error));
-                std::thread::sleep(GLANCE);
+                std::thread::sleep(PAUSE);
             }
         }
     })?;
@@ -128,44 +128,26 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(follow(&session, &terms, &events))
 }
 
-/// Tells the user what becomes of the session, until both it and the program have ended.
-fn follow(session: &Session, terms: &Terms, events: &mpsc::Receiver<Event>) -> ExitCode {
-    let (mut running, mut cut, mut link_broke, mut told) = (true, false, None, Vec::new());
-    while running || link_broke.is_none() {
-        let event = events.recv_timeout(GLANCE);
-        let mut failures = [session.failure().filter(|_| running), None];
-        match event {
-            Ok(Event::Order(Order::ProgramEnded)) => {
-                running = false;
-                let left = session.program_ended();
-                if terms.mode.is_padded() && session.failure().is_none() {
-                    let (length, gpus) = session.usage();
-                    for line in fullness::report(&terms.schedule, length, &gpus) {
-                        say!("{line}");
-                    }
-                }
-                if link_broke.is_none() && !left.is_zero() {
-                    say!("the program has ended; padding goes on for {:.1} s", left.as_secs_f64());
-                }
-            }
-            Ok(Event::Order(Order::CutShort)) => {
-                (running, cut) = (false, true);
-                session.cut_short();
-            }
-            Ok(Event::SessionEnded(outcome)) => {
-                link_broke = Some(outcome.is_err() && !cut);
-                failures[1] = outcome.err().filter(|_| !cut);
-            }
-            Err(_) => {}
-        }
-        for failure in failures.into_iter().flatten() {
-            if !told.contains(&failure) {
-                say!("error: {}", ulimit::blame(&failure));
-                told.push(failure);
-            }
-        }
+/// Gives the order that says how the program ended, or `None` if the session is to be cut short.
+fn read_order(socket: &mut UnixStream, program: &OnceLock<u32>) -> Option<Order> {
+    let mut order = [0];
+    socket.read_exact(&mut order).ok()?;
+    if order == [Order::ProgramStarted as u8] {
+        let mut id = [0; 4];
+        socket.read_exact(&mut id).ok()?;
+        program.set(u32::from_le_bytes(id)).ok()?;
+        socket.read_exact(&mut order).ok()?;
     }
-    u8::from(link_broke == Some(true)).into()
+    [Order::ProgramSucceeded, Order::ProgramFailed].into_iter().find(|&it| order == [it as u8])
+}
+
+/// The program's own process keeps its ID through `exec`, and no child has it.
+fn admit(session: &Session, socket: UnixStream, program: u32) -> io::Result<()> {
+    let peer = rustix::net::sockopt::socket_peercred(&socket)?.pid;
+    match peer.as_raw_nonzero().get().cast_unsigned() == program {
+        true => session.admit_program(socket),
+        false => session.admit(socket),
+    }
 }
 
 /// What an observer or the server can see in a mode that is not `encrypted`.

@@ -6,6 +6,7 @@ pub mod bench;
 mod config;
 pub mod demo;
 pub mod doctor;
+mod follow;
 mod fullness;
 pub mod hold;
 pub mod keygen;

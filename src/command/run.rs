@@ -62,9 +62,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             .into());
         }
     };
+    holder.name_program(child.id());
     ignored.into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let (status, interrupted) = await_program(&mut child, &mut signals)?;
-    let session_held = await_session(&mut holder, &mut signals, interrupted)?;
+    holder.order(if status.success() { Order::ProgramSucceeded } else { Order::ProgramFailed });
+    let stands = await_session(&mut holder, &mut signals, interrupted)?;
     drop((holder, library));
     if let Some(signal) = status.signal() {
         // The program has left any core file that is wanted.
@@ -72,8 +74,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         let _ = signal_hook::low_level::emulate_default_handler(signal);
         return Ok((128 + signal as u8).into());
     }
-    Ok(if status.success() && !session_held { FAILED } else { status.code().unwrap_or(0) as u8 }
-        .into())
+    Ok(if status.success() && !stands { FAILED } else { status.code().unwrap_or(0) as u8 }.into())
 }
 
 /// Tells which signals this process ignores. If that is unknown, any may be.
@@ -107,13 +108,12 @@ fn await_program(child: &mut Child, signals: &mut Signals) -> Result<(ExitStatus
     }
 }
 
-/// Waits out the padding. Says whether the session's link held.
+/// Waits out the padding. Says whether an exit of 0 stands.
 fn await_session(
     holder: &mut Holder,
     signals: &mut Signals,
     mut interrupted: bool,
 ) -> Result<bool> {
-    holder.order(Order::ProgramEnded);
     loop {
         if let Some(status) = holder.process.try_wait()? {
             tell_if_killed(status);
@@ -171,6 +171,11 @@ impl Holder {
         }
         tell_if_killed(holder.process.wait()?);
         Ok(None)
+    }
+
+    fn name_program(&mut self, id: u32) {
+        self.order(Order::ProgramStarted);
+        let _ = self.socket.write_all(&id.to_le_bytes());
     }
 
     fn order(&mut self, order: Order) {

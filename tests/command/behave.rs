@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io::Write;
+use std::process::Command;
 use std::time::Duration;
 
 use evenbeat::{Grid, Session};
@@ -67,7 +68,28 @@ fn main() -> Result<(), Box<dyn Error>> {
             stream.launch(&places, Grid::new(1, 1), &[&0_u8, &16_u64, &0_u16, &0_u32])?;
             stream.wait().map_err(Into::into)
         }
-        _ => Err("usage: behave once|flood|waits|ambles|steady|killed|fault".into()),
+        Some("restarts") => ["fault", "once", "fault", "once"].into_iter().try_for_each(|how| {
+            let status = Command::new(std::env::current_exe()?).arg(how).status()?;
+            assert_eq!(status.success(), how == "once", "wrong end of a child");
+            Ok(())
+        }),
+        Some("reloads") => {
+            let rounds = std::env::args().nth(2).ok_or("no number of rounds")?.parse()?;
+            (0..rounds).try_for_each(|round: u32| {
+                let module = gpu.load(probe)?;
+                if round % 100 < 2 {
+                    stream.launch(&module.kernel("probe_count")?, Grid::new(1, 64), &[])?;
+                    let counter = module.variable::<u32>("probe_counter")?;
+                    drop(module);
+                    assert_eq!(stream.download(&counter)?, [41 + 64], "wrong first value");
+                }
+                Ok(())
+            })
+        }
+        _ => {
+            Err("usage: behave once|flood|waits|ambles|steady|killed|fault|restarts|reloads N"
+                .into())
+        }
     };
     outcome.inspect_err(|error| println!("{error}"))
 }

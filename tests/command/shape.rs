@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use crate::harness::{Outcome, Running, Server, built, evenbeat, outcome};
 
 /// Runs a program through a relay, and returns the bytes up and down in the relay's trace.
-fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u64; 2]) {
+pub fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u64; 2]) {
     let trace = server.folder.path().join("trace.csv");
     let (_relay, address) = server.relay(&["--trace", trace.to_str().unwrap()]);
     let mut command = server.run(&address, args);

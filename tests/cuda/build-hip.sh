@@ -5,7 +5,7 @@ here=$(dirname "$0")
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 
-names() { grep -ohE '\bhip[A-Z]\w+' "$@" | sort -u; }
+names() { grep -ohsE '\bhip[A-Z]\w+' "$@" | sort -u; }
 comm -23 <(names "$(dirname "$1")"/*.h "$(dirname "$1")"/*.hip) <(names "$here/hip/hip_runtime.h") |
     sed -E 's/hip(.*)/#define hip\1 cuda\1/' >"$work/renamed.h"
 mkdir "$work/hip"

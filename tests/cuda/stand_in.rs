@@ -120,6 +120,11 @@ impl Device for StandIn {
         Ok(self.modules.entry(module).or_insert(info).clone())
     }
 
+    fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
+        self.modules.remove(&module);
+        Ok(())
+    }
+
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
         let Launch { grid, block, cluster, shared_bytes, args, .. } = launch;
         let name = &self.modules[&launch.module].kernels[launch.kernel as usize].name;

@@ -13,6 +13,7 @@ use crate::nonces;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
     Load(usize),
+    Unload,
     Submit,
     Dma(Direction, usize),
     Signal,
@@ -78,6 +79,10 @@ impl Device for Bus {
 
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
         self.see(Call::Load(image.len())).load(module, image)
+    }
+
+    fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
+        self.see(Call::Unload).unload(module)
     }
 
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {

@@ -14,7 +14,7 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use crate::world::World;
 
-const PROBE: &[u8] = include_bytes!("../../conformance/code/probe.gfx90a.hsaco");
+pub const PROBE: &[u8] = include_bytes!("../../conformance/code/probe.gfx90a.hsaco");
 
 #[derive(Default)]
 pub struct Process {
@@ -202,6 +202,12 @@ impl World {
 
     pub fn settle_all(&mut self) {
         self.process.order.whole_frontier().into_iter().for_each(|point| self.settle(point));
+    }
+
+    /// Attaches another process, which the calls here are then made in. Returns the one before, which
+    /// reads no notices until it is put back.
+    pub fn next_process(&mut self) -> Process {
+        std::mem::replace(&mut self.process, Process::attach(&mut self.client))
     }
 
     pub fn kill_process(&mut self) {

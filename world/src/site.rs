@@ -11,15 +11,18 @@ use evenbeat_core::ending::Ending;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets};
 use evenbeat_core::record::Header;
+use evenbeat_core::restart::{Generation, Roll, Succession};
 use evenbeat_core::terms::{Connection, Flow, Hop, Terms};
 use evenbeat_core::worker::{self, Port, Worker, joins_port, port_connections, port_records};
 
 use crate::bus::Bus;
-use crate::monitor;
+use crate::monitor::{self, Monitor};
 use crate::nonces::Watched;
 use crate::wire::Wire;
 
 const DELAY: Duration = Duration::from_micros(170);
+/// How long a server takes to replace its workers.
+const RESTART_TIME: Duration = Duration::from_millis(15);
 /// One secret for all connections, so that only the labels keep their keys apart.
 const SECRET: Key = Key([7; 32]);
 
@@ -38,7 +41,15 @@ pub struct Site {
     pub(crate) nap: Duration,
     pub(crate) worker_due: Option<Duration>,
     pub(crate) gpu_due: Option<Duration>,
-    death_reported: bool,
+    /// How a new worker fails to start, if it does.
+    pub refuses_restarts: Option<Failure>,
+    /// That of the worker, and whether the client has named a later one.
+    pub generation: Generation,
+    is_dismissed: bool,
+    /// What the server says once it finds the worker dead.
+    death: Option<Failure>,
+    successions: Vec<[Succession; 2]>,
+    config: SimConfig,
     resumptions: u8,
 }
 
@@ -56,30 +67,29 @@ pub struct Endings {
     pub server: Ending,
     /// When the link resumes, if it is cut.
     pub(crate) resumes: Option<Duration>,
+    /// What the server's flows up have named, and when the workers for that will have started.
+    pub(crate) roll: Roll,
+    pub(crate) restarts: Option<(Duration, Generation)>,
 }
 
 impl Site {
     pub(crate) fn new(terms: &Terms, gpu: GpuId, config: &SimConfig) -> Self {
         let (mut up, mut down, mut secrets) = (Vec::new(), Vec::new(), Vec::new());
+        let mut successions = Vec::new();
         for connection in terms.connections() {
             let [to_gpu, from_gpu] = [(Direction::Up, &mut up), (Direction::Down, &mut down)].map(
                 |(direction, wires)| {
                     let secrets =
                         FlowSecrets::derive::<Watched>(&SECRET, gpu.0, connection, direction);
                     wires.push(Wire::new(terms.flow(connection, direction), &secrets, DELAY));
-                    secrets.gpu
+                    secrets
                 },
             );
-            secrets.push(GpuSecrets { up: to_gpu, down: from_gpu });
+            secrets.push(GpuSecrets { up: to_gpu.gpu, down: from_gpu.gpu });
+            successions.push([to_gpu.restarts, from_gpu.restarts]);
         }
-        for hop in terms.hops() {
-            let [up, down] = [behind(terms, gpu, hop), gpu]
-                .map(|from| Box::new(Watched::derive(&SECRET, &[from.0, hop.0])));
-            secrets.push(GpuSecrets { up, down });
-        }
-        let mut setup = Setup { gpu, arena_bytes: Some(64 << 20), ..worker::setup(terms) };
-        setup.fences += monitor::FENCES;
-        let mut bus = Bus::new(SimGpu::open(config, &setup).unwrap());
+        secrets.extend(hop_secrets(terms, gpu, Generation::default()));
+        let mut bus = Bus::new(open(terms, gpu, config));
         let flows: Vec<_> = port_connections(terms)
             .map(|connection| terms.flow(connection, Direction::Down))
             .collect();
@@ -92,7 +102,12 @@ impl Site {
             nap: Duration::ZERO,
             worker_due: Some(Duration::ZERO),
             gpu_due: None,
-            death_reported: false,
+            refuses_restarts: None,
+            generation: Generation::default(),
+            is_dismissed: false,
+            death: Some(aborted()),
+            successions,
+            config: config.clone(),
             resumptions: 0,
             gpu,
             up,
@@ -123,14 +138,50 @@ impl Site {
         }
     }
 
-    pub(crate) fn receive(&mut self, now: Duration, client: &mut Client, endings: &mut Endings) {
+    /// Replaces the worker, its GPU's context and its port.
+    pub(crate) fn restart(&mut self, terms: &Terms, generation: Generation, now: Duration) {
+        let next = |both: &mut [Succession; 2]| {
+            let [up, down] = both.each_mut().map(|it| it.advance::<Watched>(generation).unwrap());
+            GpuSecrets { up, down }
+        };
+        let hops = hop_secrets(terms, self.gpu, generation);
+        let secrets: Vec<_> = self.successions.iter_mut().map(next).chain(hops).collect();
+        self.port.to_worker.iter_mut().chain(&mut self.port.from_worker).for_each(VecDeque::clear);
+        self.bus.now = now;
+        self.bus.gpu = open(terms, self.gpu, &self.config);
+        let was_watched = self.bus.monitor.take().is_some();
+        self.worker = Some(Worker::new(terms, &secrets, &mut self.bus).unwrap());
+        self.bus.monitor = was_watched.then(|| Monitor::new(terms));
+        self.worker.take_if(|_| self.refuses_restarts.is_some());
+        self.death = self.refuses_restarts.clone().or(Some(aborted()));
+        self.worker_due = Some(now);
+        self.generation = generation;
+        self.is_dismissed = false;
+    }
+
+    pub(crate) fn receive(
+        &mut self,
+        terms: &Terms,
+        now: Duration,
+        client: &mut Client,
+        endings: &mut Endings,
+    ) {
+        let first_flow = usize::from(self.gpu.0 % terms.gpus) * self.up.len();
         for (index, wire) in self.up.iter_mut().enumerate() {
             while let Some(outcome) = wire.receive(now) {
                 let queue = &mut self.port.to_worker[index];
                 match outcome {
                     Ok((arrival, record)) => {
                         endings.server.hear(&arrival);
+                        let generation = arrival.header.generation;
+                        self.is_dismissed |= generation > self.generation && index == 0;
+                        if arrival.header.is_cover()
+                            && let Some(next) = endings.roll.hear(first_flow + index, generation)
+                        {
+                            endings.restarts = Some((now + RESTART_TIME, next));
+                        }
                         if self.worker.is_some()
+                            && generation == self.generation
                             && joins_port(&wire.flow, &arrival.header, !queue.is_empty())
                         {
                             queue.push_back(record);
@@ -152,7 +203,10 @@ impl Site {
                         endings.client.hear(&arrival);
                         let content = arrival.header.content(&record).to_vec().into();
                         match arrival.failure {
-                            Some(failure) => client.fail(failure),
+                            Some(failure) if arrival.header.last => client.fail(failure),
+                            Some(failure) => {
+                                client.worker_failed(arrival.header.generation, failure)
+                            }
                             None => client.receive(
                                 self.gpu,
                                 wire.flow.connection,
@@ -167,12 +221,14 @@ impl Site {
                     }
                 }
                 client.advance();
+                client.poll(now);
             }
         }
     }
 
     pub(crate) fn work(&mut self, now: Duration) {
         self.bus.now = now;
+        self.worker.take_if(|_| self.is_dismissed);
         let Some(worker) = &mut self.worker else {
             return (self.worker_due, self.gpu_due) = (None, None);
         };
@@ -216,22 +272,46 @@ impl Site {
         }
         for (wire, queue) in self.down.iter_mut().zip(&mut self.port.from_worker) {
             let Flow { connection, capacity, .. } = wire.flow;
-            wire.send(now, &mut endings.server, |record| match queue.pop_front() {
-                Some(queued) => {
-                    record.copy_from_slice(&queued);
-                    Header::read(record, capacity).unwrap()
-                }
-                None if connection == Connection::COMMANDS
-                    && self.worker.is_none()
-                    && !self.death_reported =>
-                {
-                    self.death_reported = true;
-                    Header::for_failure(&Failure::WorkerDied("it aborted".into()), record)
-                }
-                None => Header::default(),
+            let is_dead = connection == Connection::COMMANDS && self.worker.is_none();
+            wire.send(now, &mut endings.server, |record| {
+                let header = match queue.pop_front() {
+                    Some(queued) => {
+                        record.copy_from_slice(&queued);
+                        Header::read(record, capacity).unwrap()
+                    }
+                    None => match self.death.take_if(|_| is_dead) {
+                        Some(death) => Header::for_failure(&death, record),
+                        None => Header::default(),
+                    },
+                };
+                Header { generation: self.generation, ..header }
             });
         }
     }
+}
+
+fn aborted() -> Failure {
+    Failure::WorkerDied("it aborted".into())
+}
+
+fn open(terms: &Terms, gpu: GpuId, config: &SimConfig) -> SimGpu {
+    let mut setup = Setup { gpu, arena_bytes: Some(64 << 20), ..worker::setup(terms) };
+    setup.fences += monitor::FENCES;
+    SimGpu::open(config, &setup).unwrap()
+}
+
+/// A server draws these at random for each generation.
+fn hop_secrets(
+    terms: &Terms,
+    gpu: GpuId,
+    generation: Generation,
+) -> impl Iterator<Item = GpuSecrets> {
+    let [low, high] = generation.0.to_le_bytes();
+    terms.hops().map(move |hop| {
+        let [up, down] = [behind(terms, gpu, hop), gpu]
+            .map(|from| Box::new(Watched::derive(&SECRET, &[from.0, hop.0, low, high])));
+        GpuSecrets { up, down }
+    })
 }
 
 /// The GPU from which a hop leads to this one.

@@ -8,6 +8,7 @@ use evenbeat_core::client::Client;
 use evenbeat_core::device::{Device, GpuId};
 use evenbeat_core::ending::Ending;
 use evenbeat_core::length::Length;
+use evenbeat_core::restart::Roll;
 use evenbeat_core::schedule::{Lane, Schedule};
 use evenbeat_core::terms::{Mode, Terms};
 
@@ -79,8 +80,13 @@ impl World {
         let sites: Vec<_> = GpuId::all(servers * usize::from(terms.gpus)).map(site).collect();
         let mut client =
             Client::new(&terms, sites.iter().map(|site| site.bus.info().clone()).collect());
-        let endings =
-            |_| Endings { client: Ending::new(&terms), server: Ending::new(&terms), resumes: None };
+        let endings = |_| Endings {
+            client: Ending::new(&terms),
+            server: Ending::new(&terms),
+            resumes: None,
+            roll: Roll::new(usize::from(terms.gpus) * terms.connections().count()),
+            restarts: None,
+        };
         Self {
             now: Duration::ZERO,
             process: Process::attach(&mut client),
@@ -163,9 +169,10 @@ impl World {
     /// Does all that is due, and moves the clock on. Says whether anything is left to happen.
     fn step(&mut self) -> bool {
         (0..self.endings.len()).for_each(|server| self.resume(server));
+        (0..self.endings.len()).for_each(|server| self.restart(server));
         let server = |site: &Site| usize::from(site.gpu.0 / self.terms.gpus);
         for site in &mut self.sites {
-            site.receive(self.now, &mut self.client, &mut self.endings[server(site)]);
+            site.receive(&self.terms, self.now, &mut self.client, &mut self.endings[server(site)]);
         }
         self.process.serve(&mut self.client);
         (0..self.sites.len()).for_each(|gpu| self.work(GpuId(gpu as u8)));
@@ -215,6 +222,17 @@ impl World {
         }
         endings.server.learn(endings.client.resume(now));
         self.sites_of(server).iter_mut().for_each(|site| site.resume(now));
+    }
+
+    /// Replaces a server's workers if that is due.
+    fn restart(&mut self, server: usize) {
+        let now = self.now;
+        if let Some((_, generation)) =
+            self.endings[server].restarts.take_if(|(time, _)| *time <= now)
+        {
+            let terms = self.terms.clone();
+            self.sites_of(server).iter_mut().for_each(|site| site.restart(&terms, generation, now));
+        }
     }
 
     fn sites_of(&mut self, server: usize) -> &mut [Site] {

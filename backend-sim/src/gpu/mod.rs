@@ -59,13 +59,21 @@ pub struct SimGpu {
     info: DeviceInfo,
     arch: Arch,
     scheduler: Scheduler,
-    modules: BTreeMap<ModuleId, Vec<Arc<LoadedKernel>>>,
+    modules: BTreeMap<ModuleId, Placed>,
     /// Our own kernels, if they run as machine code.
     shipped: Option<Vec<Arc<LoadedKernel>>>,
-    next_module: u64,
+    /// Where each module starts, and its size.
+    places: BTreeMap<u64, u64>,
+    first_module: u64,
     module_bytes: u64,
     /// For each fence, a queue and the number of its items that must have finished.
     fences: Vec<(usize, u64)>,
+}
+
+/// A module in the GPU's memory.
+struct Placed {
+    base: u64,
+    kernels: Vec<Arc<LoadedKernel>>,
 }
 
 impl SimGpu {
@@ -86,13 +94,14 @@ impl SimGpu {
             scheduler: Scheduler::new(hardware, engines, config),
             modules: BTreeMap::new(),
             shipped: None,
-            next_module: layout::modules(setup.gpu),
+            places: BTreeMap::new(),
+            first_module: layout::modules(setup.gpu),
             module_bytes: 0,
             fences: vec![(0, 0); setup.fences as usize],
         };
         if config.machine_code_builtins {
             let code = evenbeat_kernels::amd_code(&gpu.info.arch).unwrap_or_default();
-            gpu.shipped = Some(gpu.place(code)?.0);
+            gpu.shipped = Some(gpu.place(code)?.0.kernels);
         }
         Ok(gpu)
     }
@@ -115,14 +124,25 @@ impl SimGpu {
         }
     }
 
-    /// Gives an image its memory, and returns its kernels and variables.
-    fn place(
-        &mut self,
-        image: &[u8],
-    ) -> Result<(Vec<Arc<LoadedKernel>>, Vec<GlobalInfo>), DeviceError> {
+    /// The lowest address with room for a module. As a driver does, it uses addresses again.
+    fn room_for(&self, len: u64) -> u64 {
+        let after = |base: u64, len: u64| (base + len + layout::GAP).next_multiple_of(layout::GAP);
+        let mut room = self.first_module;
+        for (&base, &taken) in &self.places {
+            if after(room, len) <= base {
+                break;
+            }
+            room = after(base, taken);
+        }
+        room
+    }
+
+    /// Gives an image its memory.
+    fn place(&mut self, image: &[u8]) -> Result<(Placed, ModuleInfo), DeviceError> {
         let file = evenbeat_codeobj::select(image, &self.arch.target()).map_err(refused)?;
         let object = CodeObject::parse(&file).map_err(refused)?;
-        let (base, len) = (self.next_module, object.memory_bytes.next_multiple_of(layout::PAGE));
+        let len = object.memory_bytes.next_multiple_of(layout::PAGE);
+        let base = self.room_for(len);
         if self.module_bytes + len > layout::MODULE_BYTES {
             return Err(refused("the GPU has no room for the module"));
         }
@@ -133,13 +153,19 @@ impl SimGpu {
             return Err(refused(fault));
         }
         self.module_bytes += len;
-        self.next_module = (base + len + layout::GAP).next_multiple_of(layout::GAP);
+        self.places.insert(base, len);
         let kernels = object.kernels.into_iter().map(|k| Arc::new(LoadedKernel::new(k, base)));
         let globals = object.globals.into_iter().map(|global| GlobalInfo {
             name: global.name,
             extent: Extent { addr: DeviceAddr(base + global.addr), len: global.len },
         });
-        Ok((kernels.collect(), globals.collect()))
+        let kernels: Vec<_> = kernels.collect();
+        let info = ModuleInfo {
+            kernels: kernels.iter().map(|kernel| kernel.info.clone()).collect(),
+            globals: globals.collect(),
+            has_state: object.has_state,
+        };
+        Ok((Placed { base, kernels }, info))
     }
 
     fn check_cooperative(&self, launch: &Launch, kernel: &KernelInfo) -> Result<(), DeviceError> {
@@ -170,16 +196,25 @@ impl Device for SimGpu {
         }
         self.scheduler.drain()?;
         self.scheduler.stall(model::load_ns(image.len()));
-        let (kernels, globals) = self.place(image)?;
-        let info =
-            ModuleInfo { kernels: kernels.iter().map(|k| k.info.clone()).collect(), globals };
-        self.modules.insert(module, kernels);
+        let (placed, info) = self.place(image)?;
+        self.modules.insert(module, placed);
         Ok(info)
+    }
+
+    fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
+        self.scheduler.drain()?;
+        let placed = self.modules.remove(&module).ok_or_else(|| refused("no such module"))?;
+        let machine = &mut self.scheduler.hardware.machine;
+        machine.unload(placed.base);
+        machine.memory.unmap(placed.base);
+        self.module_bytes -= self.places.remove(&placed.base).unwrap_or(0);
+        Ok(())
     }
 
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
         let (queue, engine) = self.route(queue)?;
-        let kernel = self.modules.get(&launch.module).and_then(|m| m.get(launch.kernel as usize));
+        let module = self.modules.get(&launch.module);
+        let kernel = module.and_then(|module| module.kernels.get(launch.kernel as usize));
         let kernel = kernel.ok_or_else(|| refused("no such kernel is loaded"))?;
         launch.check(&self.info, &kernel.info).map_err(refused)?;
         if launch.cooperative {

@@ -42,6 +42,12 @@ impl Carries {
         Self { credit: terms.hop_credit(), routes, begun, tickets }
     }
 
+    /// Forgets every piece that has begun, since its workers have gone.
+    pub(super) fn reset(&mut self) {
+        self.routes.clear();
+        self.begun.clear();
+    }
+
     pub(super) fn ticket(&mut self) -> Ticket {
         self.tickets += 1;
         Ticket(self.tickets)

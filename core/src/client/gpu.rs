@@ -11,7 +11,7 @@ use super::usage::Usage;
 use crate::arena::Arena;
 use crate::bulk::Bulk;
 use crate::codec::Inbox;
-use crate::device::{DeviceInfo, Direction, GpuId, Patch, Region};
+use crate::device::{DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Patch, Region};
 use crate::failure::{Failure, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
@@ -60,6 +60,29 @@ impl Gpu {
             timed: 0,
             info,
         }
+    }
+
+    /// The worker has gone. The next starts with all its credit, and knows nothing.
+    pub(super) fn reset(&mut self, terms: &Terms, id: GpuId, processes: &mut Processes) {
+        self.queues = Queues::new(terms);
+        self.uploads = Uploads::new(terms, id);
+        self.downloads = Downloads::new(terms);
+        self.modules.reset(processes, &mut self.queues);
+        self.scripts.reset();
+        self.inbox = Inbox::default();
+        self.progress = Progress::none(terms);
+        self.transit.iter_mut().for_each(|(sent, _)| *sent = 0);
+        self.timed = 0;
+    }
+
+    /// The process that has a byte of this GPU's memory.
+    pub(super) fn owner_at(&self, addr: DeviceAddr) -> Option<ProcessId> {
+        self.arena.owner_at(addr).or_else(|| self.modules.owner_of(Extent { addr, len: 1 }))
+    }
+
+    /// All of this GPU's memory that a process has.
+    pub(super) fn owned_by(&self, process: ProcessId) -> impl Iterator<Item = Extent> {
+        self.arena.owned_by(process).chain(self.modules.globals_of(process))
     }
 
     pub(super) fn has_content(&self, connection: Connection) -> bool {
@@ -115,7 +138,7 @@ impl Gpu {
     pub(super) fn check(&mut self, process: ProcessId, op: &Op) -> Result<(), Failure> {
         match op {
             Op::Gpu(GpuOp::Replay { script, .. }) => self.scripts.check_replay(process, *script),
-            Op::Gpu(op) => self.check_work(op),
+            Op::Gpu(op) => self.check_work(process, op),
             Op::Upload { to: region, .. } | Op::Download { from: region, .. } => {
                 self.check_region(region)
             }
@@ -124,7 +147,7 @@ impl Gpu {
                     part_cost(part) < 7 * ARGUMENT_BYTES as u64 / 4,
                     "too large a part of a script",
                 )?;
-                work_in(part).try_for_each(|op| self.check_work(op))?;
+                work_in(part).try_for_each(|op| self.check_work(process, op))?;
                 self.scripts.check_part(process, *script, part)
             }
             Op::Forget(script) => self.scripts.close(process, *script),
@@ -133,7 +156,7 @@ impl Gpu {
     }
 
     pub(super) fn check_region(&self, region: &Region) -> Result<(), Failure> {
-        let inside = |span| self.info.arena.contains(span) || self.modules.has_global(span);
+        let inside = |span| self.info.arena.contains(span) || self.modules.owner_of(span).is_some();
         ensure(region.span().is_some_and(inside), "a copy outside the program's memory")
     }
 
@@ -161,16 +184,18 @@ impl Gpu {
             match report {
                 Report::Progress(progress) => self.receive_progress(progress)?,
                 Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
-                Report::Loaded(outcome) => self.modules.loaded(outcome, processes)?,
+                Report::Loaded(outcome) => {
+                    self.modules.loaded(outcome, processes, &mut self.queues)?
+                }
             }
         }
         Ok(())
     }
 
-    fn check_work(&self, op: &GpuOp) -> Result<(), Failure> {
+    fn check_work(&self, process: ProcessId, op: &GpuOp) -> Result<(), Failure> {
         match op {
             GpuOp::Launch(launch) => {
-                let kernel = self.modules.kernel(launch);
+                let kernel = self.modules.kernel(process, launch);
                 let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
                 ensure(runs && launch.args.len() <= ARGUMENT_BYTES, "a launch that cannot run")
             }

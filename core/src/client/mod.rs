@@ -6,25 +6,34 @@
 
 mod carries;
 mod downloads;
+mod forks;
 mod gpu;
+mod losses;
 mod modules;
+mod news;
 mod parts;
 mod processes;
 mod queues;
+mod restarts;
 mod scripts;
 mod streams;
 mod uploads;
 mod usage;
 
+use self::gpu::Gpu;
+use self::news::Bulletin;
+pub use self::news::{News, Wait};
 use self::parts::{Parts, Step};
 pub use self::processes::ProcessId;
+use self::restarts::Restarts;
 use self::streams::Streams;
 pub use self::uploads::Load;
 pub use self::usage::Usage;
 use crate::bulk::Bulk;
 use crate::device::{DeviceInfo, GpuId, Region};
 use crate::failure::{Failure, ensure};
-use crate::program::{Notice, Request, Session, StreamId, VERSION};
+use crate::limits::ANCESTORS;
+use crate::program::{Notice, Op, Request, Session, StreamId, VERSION};
 use crate::record::Header;
 use crate::terms::{Connection, Terms};
 
@@ -32,13 +41,21 @@ use crate::terms::{Connection, Terms};
 pub struct Client {
     streams: Streams,
     parts: Parts,
+    restarts: Restarts,
+    bulletin: Bulletin,
     failure: Option<Failure>,
 }
 
 impl Client {
     /// For a session on checked terms, with the GPUs of each server in turn. No arenas overlap.
     pub fn new(terms: &Terms, gpus: Vec<DeviceInfo>) -> Self {
-        Self { streams: Streams::new(gpus.len()), parts: Parts::new(terms, gpus), failure: None }
+        Self {
+            streams: Streams::new(gpus.len()),
+            restarts: Restarts::new(gpus.len() * terms.connections().count()),
+            parts: Parts::new(terms, gpus),
+            bulletin: Bulletin::default(),
+            failure: None,
+        }
     }
 
     /// Admits a process, unless there are too many.
@@ -48,12 +65,45 @@ impl Client {
         let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
         let (carry_bytes, patience) =
             (terms.schedule.peers.record.into(), terms.schedule.patience());
-        let session = Session { gpus, carry_bytes, patience };
+        let session = Session { process, gpus, carry_bytes, patience };
         processes.tell(process, Notice::Attached(VERSION, session));
         if let Some(failure) = &self.failure {
             processes.fail(process, failure);
+            self.bulletin.verdict.get_or_insert_with(|| failure.clone());
         }
         Some(process)
+    }
+
+    /// Takes a process for the program's own, whose errors count for the [verdict](Self::verdict).
+    pub fn follow(&mut self, process: ProcessId) {
+        let is_over = |it| !self.parts.processes.contains(it) && self.streams.left(it) == 0;
+        self.bulletin.followed.retain(|&it| !is_over(it));
+        self.bulletin.followed.insert(process);
+    }
+
+    /// The operations of the program's own process that have yet to settle, or `None` once it has
+    /// gone and they all have, or nothing more will.
+    pub fn unjudged(&self) -> Option<u64> {
+        let followed = self.bulletin.followed.iter();
+        let left = followed.clone().map(|&process| self.streams.left(process)).sum();
+        let is_open = left > 0 || followed.clone().any(|&process| self.is_attached(process));
+        (is_open && self.failure.is_none()).then_some(left)
+    }
+
+    /// Why the program has not succeeded, whatever its exit status: an error of its own process, or a
+    /// failure of the session. A session that reached its length with no process in it has not failed.
+    pub fn verdict(&self) -> Option<&Failure> {
+        self.bulletin.verdict.as_ref()
+    }
+
+    /// Whether any process has ever attached.
+    pub fn was_used(&self) -> bool {
+        self.parts.processes.admitted > 0
+    }
+
+    /// Takes the next thing to tell the user.
+    pub fn news(&mut self) -> Option<News> {
+        self.bulletin.take()
     }
 
     /// Forgets a process that has gone. What was sent for it runs to its end, and the rest is
@@ -61,6 +111,7 @@ impl Client {
     pub fn detach(&mut self, process: ProcessId) {
         self.abandon(process);
         self.parts.processes.remove(process);
+        self.bulletin.forget(process);
         self.advance();
     }
 
@@ -75,8 +126,7 @@ impl Client {
             return;
         }
         if let Err(failure) = self.try_request(process, request) {
-            self.parts.processes.fail(process, &failure);
-            self.abandon(process);
+            self.reject(process, failure);
         }
         self.dispatch();
     }
@@ -97,21 +147,22 @@ impl Client {
 
     /// Whether a connection's next record would be more than cover.
     pub fn has_content(&self, gpu: GpuId, connection: Connection) -> bool {
-        self.failure.is_none() && self.parts.gpus[gpu.index()].has_content(connection)
+        self.can_send() && self.parts.gpus[gpu.index()].has_content(connection)
     }
 
     /// Puts the content of a connection's next record, if any, in an empty load. It costs little,
     /// and leaves the copying of data to [`Load::write`].
     pub fn load(&mut self, gpu: GpuId, connection: Connection, load: &mut Load) {
-        if self.failure.is_none() {
+        if self.can_send() {
             self.parts.gpus[gpu.index()].load(connection, &mut self.parts.processes, load);
         }
+        load.set_generation(self.restarts.generation);
     }
 
     /// Handles the content of a verified record from the server. Call [`advance`](Self::advance)
     /// after one or several, cover too.
     pub fn receive(&mut self, gpu: GpuId, connection: Connection, header: &Header, content: Bulk) {
-        if self.failure.is_some() {
+        if self.failure.is_some() || !self.hear(gpu, connection, header.generation) {
             return;
         }
         let Parts { gpus, processes, carries, .. } = &mut self.parts;
@@ -132,8 +183,12 @@ impl Client {
         }
     }
 
-    /// Ends all work. Every record is cover from here on.
+    /// Ends all work for good. Every record is cover from here on.
     pub fn fail(&mut self, failure: Failure) {
+        let is_in_use = self.parts.processes.live().next().is_some() || self.unjudged().is_some();
+        if self.failure.is_none() && (is_in_use || failure != Failure::Ended) {
+            self.bulletin.verdict.get_or_insert_with(|| failure.clone());
+        }
         self.parts.processes.fail_all(self.failure.get_or_insert(failure));
     }
 
@@ -152,22 +207,40 @@ impl Client {
         parts.processes.check_reading(process)?;
         match request {
             Request::Enqueue(stream, op) => {
+                if !matches!(op, Op::Free(_) | Op::Forget(_) | Op::Wait(_) | Op::Call | Op::Stamp) {
+                    parts.losses.admit(process, &mut parts.gpus)?;
+                }
                 let gpu = parts.gpu(stream.gpu())?;
                 gpu.check(process, &op)?;
                 gpu.count(&op);
+                let gpu = &parts.gpus[stream.gpu().index()];
+                parts.forks.check_op(process, &op, &parts.gpus, gpu)?;
                 self.streams.enqueue(process, stream, Step::Op(op))?;
             }
             Request::Carry { from, to } => self.carry(process, from, to)?,
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
-            Request::Piece(gpu, bytes) => parts.gpu(gpu)?.uploads.supply(process, bytes)?,
+            Request::Piece(gpu, bytes) => {
+                parts.forks.check_piece(process, &bytes, &parts.gpus)?;
+                parts.gpu(gpu)?.uploads.supply(process, bytes)?;
+            }
             Request::Fetched => ensure(false, "data that was not asked for")?,
             Request::Waiting(gpu) => parts.gpu(gpu)?.usage.waits += 1,
             Request::Fail(failure) => return Err(failure.printable()),
+            Request::Erred(failure) => _ = self.bulletin.count(process, &failure.printable()),
+            Request::Forked(ancestors) => {
+                ensure(ancestors.len() <= ANCESTORS, "too many ancestors")?;
+                parts.forks.add(process, ancestors, &parts.gpus);
+            }
+            Request::Unload(gpu, module) => {
+                parts.gpu(gpu)?.modules.close(process, module, self.streams.frontier(process))?;
+            }
             Request::Returned(stream) => {
                 self.streams.returned(process, stream)?;
                 self.advance();
             }
             Request::Allocate(question, gpu, len) => {
+                // The end of a forked child's buffer must not be the start of its parent's.
+                let len = len.saturating_add(parts.forks.is_child(process).into());
                 let addr = parts.gpu(gpu)?.arena.allocate(len, process);
                 parts.processes.tell(process, Notice::Allocated(question, addr));
             }
@@ -182,7 +255,9 @@ impl Client {
             }
             Request::Code(gpu, part) => parts.gpu(gpu)?.modules.append(process, &part),
             Request::Load(question, gpu) => {
-                if let Err(refusal) = parts.gpu(gpu)?.modules.submit(process, question) {
+                let Gpu { modules, queues, .. } = parts.gpu(gpu)?;
+                modules.sweep(|process, point| self.streams.is_settled(process, point), queues);
+                if let Err(refusal) = modules.submit(process, question) {
                     parts.processes.tell(process, Notice::Loaded(question, Err(refusal)));
                 }
             }
@@ -197,6 +272,7 @@ impl Client {
         (receiver, to): (StreamId, Region),
     ) -> Result<(), Failure> {
         let (source, target) = (sender.gpu(), receiver.gpu());
+        self.parts.losses.admit(process, &mut self.parts.gpus)?;
         self.parts.gpu(source)?.check_region(&from)?;
         self.parts.gpu(target)?.check_region(&to)?;
         let fits =
@@ -205,6 +281,21 @@ impl Client {
         let ticket = self.parts.carries.ticket();
         self.streams.enqueue(process, sender, Step::Send(ticket, from, target))?;
         self.streams.enqueue(process, receiver, Step::Receive(ticket, to, source))
+    }
+
+    fn can_send(&self) -> bool {
+        self.failure.is_none() && self.restarts.has_workers()
+    }
+
+    /// Fails a process for something that it asked for.
+    fn reject(&mut self, process: ProcessId, failure: Failure) {
+        self.bulletin.count(process, &failure);
+        self.fail_process(process, &failure);
+    }
+
+    fn fail_process(&mut self, process: ProcessId, failure: &Failure) {
+        self.parts.processes.fail(process, failure);
+        self.abandon(process);
     }
 
     fn abandon(&mut self, process: ProcessId) {
@@ -223,12 +314,20 @@ impl Client {
 
     /// Code and commands take turns, so that neither holds up the other, and so do the GPUs.
     fn dispatch(&mut self) {
+        self.restart_if_wanted();
+        if !self.restarts.has_workers() {
+            return;
+        }
+        for (process, failure) in self.parts.losses.release(&self.parts.gpus) {
+            self.reject(process, failure);
+        }
         let mut moved = true;
         while std::mem::take(&mut moved) {
             for id in GpuId::all(self.parts.gpus.len()) {
                 moved |= self.streams.dispatch(id, &mut self.parts);
+                let may = |process| !self.streams.keeps_out(process, &self.parts.processes);
                 let gpu = &mut self.parts.gpus[id.index()];
-                moved |= gpu.queues.has_room() && gpu.modules.dispatch(&mut gpu.queues);
+                moved |= gpu.queues.has_room() && gpu.modules.dispatch(may, &mut gpu.queues);
             }
         }
         for gpu in &mut self.parts.gpus {

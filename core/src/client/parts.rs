@@ -2,7 +2,9 @@
 
 use super::carries::{Carries, Ticket};
 use super::downloads::Recipient;
+use super::forks::Forks;
 use super::gpu::Gpu;
+use super::losses::Losses;
 use super::processes::{ProcessId, Processes};
 use super::uploads::Upload;
 use crate::device::{DeviceAddr, DeviceInfo, GpuId, Region};
@@ -18,6 +20,8 @@ pub(super) struct Parts {
     pub(super) processes: Processes,
     pub(super) gpus: Vec<Gpu>,
     pub(super) carries: Carries,
+    pub(super) forks: Forks,
+    pub(super) losses: Losses,
 }
 
 /// One step of a stream.
@@ -37,6 +41,10 @@ pub(super) struct Sent {
     /// For a download, the end of its bytes in the queue's stream of data.
     pub(super) delivered: u64,
     pub(super) after: Option<Point>,
+    /// Whether it runs kernels of the program's, and so may never end.
+    pub(super) runs_kernels: bool,
+    /// Whether it is an upload or a wait, which may bring data that the client has yet to see.
+    pub(super) brings_data: bool,
     frees: Option<Freed>,
 }
 
@@ -48,6 +56,16 @@ enum Freed {
     Queues(GpuId, QueueId),
 }
 
+impl Step {
+    pub(super) fn runs_kernels(&self) -> bool {
+        matches!(self, Self::Op(Op::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. })))
+    }
+
+    pub(super) fn brings_data(&self) -> bool {
+        matches!(self, Self::Op(Op::Upload { .. } | Op::Wait(_)))
+    }
+}
+
 impl Parts {
     pub(super) fn new(terms: &Terms, gpus: Vec<DeviceInfo>) -> Self {
         let gpus = GpuId::all(gpus.len()).zip(gpus).map(|(id, info)| Gpu::new(terms, id, info));
@@ -56,6 +74,8 @@ impl Parts {
             processes: Processes::default(),
             gpus: gpus.collect(),
             carries: Carries::new(terms),
+            forks: Forks::default(),
+            losses: Losses::default(),
         }
     }
 
@@ -66,7 +86,27 @@ impl Parts {
 
     /// Says whether the process had an allocation there.
     pub(super) fn free(&mut self, addr: DeviceAddr, process: ProcessId) -> bool {
+        self.losses.free(process, addr);
         self.gpus.iter_mut().any(|gpu| gpu.arena.free(addr, process))
+    }
+
+    /// The workers have gone.
+    pub(super) fn reset(&mut self) {
+        self.carries.reset();
+        for (id, gpu) in GpuId::all(self.gpus.len()).zip(&mut self.gpus) {
+            gpu.reset(&self.terms, id, &mut self.processes);
+        }
+    }
+
+    /// Frees all that a process has, once it has no work left.
+    pub(super) fn bury(&mut self, process: ProcessId) {
+        for gpu in &mut self.gpus {
+            gpu.arena.free_all(process);
+            gpu.scripts.forget_all(process, &mut gpu.queues);
+            gpu.modules.remove_all(process, &mut gpu.queues);
+        }
+        self.forks.remove(process);
+        self.losses.remove(process);
     }
 
     /// Sends the command for the step that will be a process's `point`, if it needs one, and makes

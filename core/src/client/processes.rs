@@ -5,18 +5,15 @@ use std::collections::{BTreeMap, VecDeque};
 use crate::failure::{Failure, ensure};
 use crate::limits::PROCESSES;
 use crate::program::Notice;
+pub use crate::program::ProcessId;
 
 /// A process that lets this many notices pile up and still makes requests is failed.
 const UNREAD_NOTICES: usize = 1 << 20;
 
-/// An attached process. No number is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ProcessId(u64);
-
 #[derive(Default)]
 pub(super) struct Processes {
     all: BTreeMap<ProcessId, Process>,
-    admitted: u64,
+    pub(super) admitted: u64,
     stored_bytes: usize,
 }
 
@@ -24,6 +21,8 @@ pub(super) struct Processes {
 struct Process {
     notices: VecDeque<Notice>,
     failed: bool,
+    /// Whether the present workers have been sent any command of its.
+    has_begun: bool,
 }
 
 impl Processes {
@@ -46,6 +45,18 @@ impl Processes {
 
     pub(super) fn is_live(&self, id: ProcessId) -> bool {
         self.all.get(&id).is_some_and(|process| !process.failed)
+    }
+
+    pub(super) fn live(&self) -> impl Iterator<Item = ProcessId> {
+        self.all.iter().filter(|(_, process)| !process.failed).map(|(&id, _)| id)
+    }
+
+    pub(super) fn has_begun(&self, id: ProcessId) -> bool {
+        self.all.get(&id).is_some_and(|process| process.has_begun)
+    }
+
+    pub(super) fn set_begun(&mut self, id: ProcessId, has_begun: bool) {
+        self.all.entry(id).and_modify(|process| process.has_begun = has_begun);
     }
 
     pub(super) fn check_reading(&self, id: ProcessId) -> Result<(), Failure> {

@@ -25,6 +25,8 @@ struct Script {
     announced: bool,
     /// Its end has been enqueued.
     closed: bool,
+    /// It was with a worker that has gone.
+    lost: bool,
 }
 
 impl Scripts {
@@ -32,7 +34,8 @@ impl Scripts {
         (shape.steps() > 0 && shape.cost() <= SCRIPT_BYTES - self.bytes).then(|| {
             self.bytes += shape.cost();
             self.last_id += 1;
-            let script = Script { owner, shape, written: 0, announced: false, closed: false };
+            let script =
+                Script { owner, shape, written: 0, announced: false, closed: false, lost: false };
             self.all.insert(ScriptId(self.last_id), script);
             ScriptId(self.last_id)
         })
@@ -100,6 +103,17 @@ impl Scripts {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|id| self.forget(id, queues));
+    }
+
+    /// The worker has gone, with all that it kept.
+    pub(super) fn reset(&mut self) {
+        for script in self.all.values_mut() {
+            script.lost |= std::mem::take(&mut script.announced);
+        }
+    }
+
+    pub(super) fn has_lost(&self, process: ProcessId) -> bool {
+        self.all.values().any(|script| script.owner == process && script.lost && !script.closed)
     }
 
     fn open(&mut self, process: ProcessId, id: ScriptId) -> Result<&mut Script, Failure> {

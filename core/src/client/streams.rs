@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 
 use super::parts::{Parts, Sent, Step};
-use super::processes::ProcessId;
+use super::processes::{ProcessId, Processes};
 use crate::device::GpuId;
 use crate::failure::{Failure, ensure};
 use crate::limits::{PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
@@ -24,12 +24,19 @@ pub(super) struct Streams {
     /// Streams with operations in flight.
     flying: BTreeSet<Key>,
     usage: BTreeMap<ProcessId, Usage>,
+    /// The steps in flight that run kernels, and those of them whose processes have been abandoned.
+    kernels: u64,
+    orphans: u64,
+    /// All the steps that have settled.
+    settled: u64,
 }
 
 #[derive(Default)]
 struct Usage {
     streams: usize,
     ops: u64,
+    /// Its steps in flight that run kernels.
+    kernels: u64,
     /// The process has failed or gone. Its memory is freed once its last operation has settled.
     abandoned: bool,
 }
@@ -57,7 +64,15 @@ enum Call {
 impl Streams {
     pub(super) fn new(gpus: usize) -> Self {
         let (all, flying, usage) = Default::default();
-        Self { all, waiting: vec![VecDeque::new(); gpus], flying, usage }
+        Self {
+            all,
+            waiting: vec![VecDeque::new(); gpus],
+            flying,
+            usage,
+            kernels: 0,
+            orphans: 0,
+            settled: 0,
+        }
     }
 
     pub(super) fn enqueue(
@@ -106,15 +121,77 @@ impl Streams {
     }
 
     pub(super) fn abandon(&mut self, process: ProcessId, parts: &mut Parts) {
-        self.usage.entry(process).or_default().abandoned = true;
-        let range = (process, StreamId(0))..=(process, StreamId(u64::MAX));
-        for key in self.all.range(range).map(|(key, _)| *key).collect::<Vec<_>>() {
+        let usage = self.usage.entry(process).or_default();
+        if !std::mem::replace(&mut usage.abandoned, true) {
+            self.orphans += usage.kernels;
+        }
+        for key in self.of(process).map(|(key, _)| *key).collect::<Vec<_>>() {
             // A piece that has left one GPU holds its slot until the other has taken it.
             let has_left = |step: &Step| matches!(*step, Step::Receive(ticket, ..) if parts.carries.slot(ticket).is_some());
             self.all.entry(key).and_modify(|stream| stream.unsent.retain(has_left));
             self.destroy(process, key.1);
         }
         self.bury(process, parts);
+    }
+
+    /// The workers have gone. Drops all that was in flight, and returns the processes that had any,
+    /// each with whether it ran kernels. They must be abandoned.
+    pub(super) fn reset(&mut self) -> BTreeMap<ProcessId, bool> {
+        let mut struck = BTreeMap::new();
+        for key @ (process, _) in std::mem::take(&mut self.flying) {
+            self.all.entry(key).and_modify(|stream| stream.flight.clear());
+            let usage = self.usage.entry(process).or_default();
+            *struck.entry(process).or_default() |= std::mem::take(&mut usage.kernels) > 0;
+        }
+        self.kernels = 0;
+        self.orphans = 0;
+        struck
+    }
+
+    /// The steps in flight that run kernels.
+    pub(super) fn kernels(&self) -> u64 {
+        self.kernels
+    }
+
+    /// Those of them whose processes have failed or gone.
+    pub(super) fn orphans(&self) -> u64 {
+        self.orphans
+    }
+
+    /// All the steps that have settled so far.
+    pub(super) fn settled(&self) -> u64 {
+        self.settled
+    }
+
+    /// The processes with steps in flight, once for each stream.
+    pub(super) fn flying(&self) -> impl Iterator<Item = ProcessId> {
+        self.flying.iter().map(|(process, _)| *process)
+    }
+
+    /// The processes with unsent steps, once for each stream.
+    pub(super) fn waiting(&self) -> impl Iterator<Item = ProcessId> {
+        self.waiting.iter().flatten().map(|(process, _)| *process)
+    }
+
+    /// The ends of a process's streams that have yet to settle.
+    pub(super) fn frontier(&self, process: ProcessId) -> Vec<Point> {
+        let busy = self.of(process).filter(|(_, stream)| stream.settled < stream.enqueued());
+        busy.map(|(&(_, id), stream)| Point { stream: id, count: stream.enqueued() }).collect()
+    }
+
+    /// A process's steps that have yet to settle.
+    pub(super) fn left(&self, process: ProcessId) -> u64 {
+        self.of(process).map(|(_, stream)| stream.enqueued() - stream.settled).sum()
+    }
+
+    pub(super) fn is_settled(&self, process: ProcessId, point: Point) -> bool {
+        self.unsettled(process, point).is_none()
+    }
+
+    /// Whether a process must wait to see if orphans' kernels end. If they do not, the workers are
+    /// replaced, and it would lose whatever it had put on a GPU meanwhile.
+    pub(super) fn keeps_out(&self, process: ProcessId, processes: &Processes) -> bool {
+        self.orphans > 0 && processes.is_live(process) && !processes.has_begun(process)
     }
 
     /// Gives each waiting stream of a GPU one turn, while there is room. Says whether any moved.
@@ -147,6 +224,10 @@ impl Streams {
         }
     }
 
+    fn of(&self, process: ProcessId) -> impl Iterator<Item = (&Key, &Stream)> {
+        self.all.range((process, StreamId(0))..=(process, StreamId(u64::MAX)))
+    }
+
     /// Sends a stream's next operation if it may go.
     fn send(&mut self, key @ (process, id): Key, parts: &mut Parts) -> bool {
         let Some((stream, step)) =
@@ -158,7 +239,15 @@ impl Streams {
         let (gpu, latest) = (id.gpu(), stream.flight.back());
         let queue =
             latest.map_or_else(|| parts.gpus[gpu.index()].queues.least_busy(), |_| stream.queue);
+        if self.keeps_out(process, &parts.processes) || parts.losses.holds(process) {
+            return false;
+        }
+        // What a forked child uploads is searched before any kernel can read it.
+        let awaits_search = step.runs_kernels()
+            && parts.forks.is_child(process)
+            && stream.flight.iter().any(|sent| sent.brings_data);
         let sent = match *step {
+            _ if awaits_search => None,
             Step::Op(Op::Upload { after_downloads: true, .. } | Op::Call) if latest.is_some() => {
                 None
             }
@@ -172,6 +261,15 @@ impl Streams {
             _ => parts.send(process, point, queue, step),
         };
         let Some(mut sent) = sent else { return false };
+        if sent.command > 0 {
+            parts.processes.set_begun(process, true);
+        }
+        sent.brings_data = step.brings_data();
+        sent.runs_kernels = step.runs_kernels();
+        if sent.runs_kernels {
+            self.kernels += 1;
+            self.usage.entry(process).and_modify(|usage| usage.kernels += 1);
+        }
         sent.command = sent.command.max(latest.map_or(0, |latest| latest.command));
         if self.flying.insert(key) {
             parts.gpus[gpu.index()].queues.join(queue);
@@ -216,10 +314,16 @@ impl Streams {
         };
         let count = stream.flight.iter().take_while(is_done).count();
         let Some(stream) = self.all.get_mut(&key).filter(|_| count > 0) else { return false };
+        let kernels = stream.flight.range(..count).filter(|sent| sent.runs_kernels).count() as u64;
         stream.flight.drain(..count).for_each(|sent| parts.settled(process, &sent));
         stream.settled += count as u64;
         parts.processes.tell(process, Notice::Settled(Point { stream: id, count: stream.settled }));
-        self.usage.entry(process).and_modify(|usage| usage.ops -= count as u64);
+        let usage = self.usage.entry(process).or_default();
+        usage.ops -= count as u64;
+        usage.kernels -= kernels;
+        self.kernels -= kernels;
+        self.orphans -= if usage.abandoned { kernels } else { 0 };
+        self.settled += count as u64;
         if stream.flight.is_empty() {
             parts.gpus[id.gpu().index()].queues.leave(stream.queue);
             self.flying.remove(&key);
@@ -245,10 +349,7 @@ impl Streams {
     fn bury(&mut self, process: ProcessId, parts: &mut Parts) {
         if self.usage.get(&process).is_some_and(|usage| usage.abandoned && usage.streams == 0) {
             self.usage.remove(&process);
-            for gpu in &mut parts.gpus {
-                gpu.arena.free_all(process);
-                gpu.scripts.forget_all(process, &mut gpu.queues);
-            }
+            parts.bury(process);
         }
     }
 }

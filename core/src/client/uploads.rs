@@ -14,6 +14,7 @@ use crate::failure::{Failure, ensure};
 use crate::limits::{PIECE_BYTES, QUEUES};
 use crate::program::{Notice, TransferId};
 use crate::record::{COPY_ALIGNMENT, HEAD_BYTES, Header, QueueId};
+use crate::restart::Generation;
 use crate::terms::Terms;
 
 /// Each queue holds this much beyond two records, fetched or asked for.
@@ -48,6 +49,10 @@ impl Load {
             room = rest;
         }
         std::mem::take(&mut self.header)
+    }
+
+    pub(super) fn set_generation(&mut self, generation: Generation) {
+        self.header.generation = generation;
     }
 
     pub(super) fn bytes(&self) -> u64 {

@@ -71,6 +71,9 @@ pub struct ModuleInfo {
     pub kernels: Vec<KernelInfo>,
     /// Its variables in GPU memory, which lie outside the arena.
     pub globals: Vec<GlobalInfo>,
+    /// Whether it keeps anything from one launch to the next: in variables, listed or not, or on a
+    /// heap. If not, a second load of it is as good as the first.
+    pub has_state: bool,
 }
 
 /// A kernel of a loaded module.

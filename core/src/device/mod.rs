@@ -29,8 +29,8 @@ use crate::failure::FaultKind;
 ///
 /// - Work in one queue runs in order, and each item sees all that earlier ones wrote. Queues are
 ///   independent: work in one never waits for work in another, except for compute units.
-/// - Only [`load`](Self::load) and [`drain`](Self::drain) wait for the GPU. The rest return at
-///   once, provided that no queue holds more than [`QUEUE_DEPTH`](crate::limits::QUEUE_DEPTH) items.
+/// - Only [`load`](Self::load), [`unload`](Self::unload) and [`drain`](Self::drain) wait for the GPU.
+///   The rest return at once, provided that no queue holds more than [`QUEUE_DEPTH`](crate::limits::QUEUE_DEPTH) items.
 /// - The arena and the private memory start as zeros, and are cleared when the device is dropped.
 /// - After a [`DeviceError::Fault`], every call fails with it.
 /// - The caller passes only queues, buffers and fences within the setup, lengths within their
@@ -43,9 +43,11 @@ pub trait Device {
     /// The [`Setup::private_bytes`] of GPU memory outside the arena, aligned to 256 bytes.
     fn private_memory(&self) -> DeviceAddr;
 
-    /// Loads a code object for the rest of the session. It may stall every queue until all
-    /// submitted work has finished.
+    /// Loads a code object. It may stall every queue until all submitted work has finished.
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError>;
+
+    /// Gives up a loaded module that no submitted work uses. It may stall as a load does.
+    fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError>;
 
     /// Submits one of the program's kernels.
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError>;
@@ -113,9 +115,10 @@ impl GpuId {
     }
 
     /// Where a back end puts its arena if it can choose. No two of a session overlap here, and
-    /// neither Linux nor a driver puts anything here unasked, so the program's process has room.
+    /// neither Linux nor a driver puts anything here unasked, so the program's process has room. The
+    /// low half of the first addresses is no small number, so that data seldom looks like one.
     pub const fn arena_room(self) -> Extent {
-        Extent { addr: DeviceAddr(0x2000_0000_0000 + ((self.0 as u64) << 39)), len: 1 << 39 }
+        Extent { addr: DeviceAddr(0x2000_8000_0000 + ((self.0 as u64) << 39)), len: 1 << 39 }
     }
 }
 

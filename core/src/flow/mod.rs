@@ -15,6 +15,7 @@ pub use self::sender::Sender;
 use crate::device::{Direction, MAC_BYTES};
 use crate::keys::{Chain, Cipher, FlowSecrets};
 use crate::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
+use crate::restart::{Generation, Succession};
 use crate::terms::{Connection, Flow};
 
 /// A mode without padding sends an empty record after this much silence, so that a dead link or a
@@ -58,9 +59,27 @@ impl<C: Cipher> Keys<C> {
     }
 }
 
-/// The GPU's chain, if this end of the flow is the client's and so holds it.
-fn gpu_chain<C: Cipher>(flow: &Flow, secrets: &FlowSecrets, on_client: bool) -> Option<Chain<C>> {
-    (on_client && flow.reaches_gpu()).then(|| Chain::new(&secrets.gpu, flow))
+/// The keys of the bodies that the GPU seals or opens.
+struct GpuKeys<C> {
+    chain: Chain<C>,
+    restarts: Succession,
+}
+
+impl<C: Cipher> GpuKeys<C> {
+    /// Only the client's end of a flow has them.
+    fn new(flow: &Flow, secrets: &FlowSecrets, on_client: bool) -> Option<Self> {
+        (on_client && flow.reaches_gpu()).then(|| Self {
+            chain: Chain::new(&secrets.gpu, flow),
+            restarts: secrets.restarts.clone(),
+        })
+    }
+
+    /// Starts the chain of a later generation, whose counters start from zero.
+    fn restart(&mut self, flow: &Flow, generation: Generation) {
+        if let Some(secret) = self.restarts.advance::<C>(generation) {
+            self.chain = Chain::new(&secret, flow);
+        }
+    }
 }
 
 /// Whether a flow is the one for which the worker needs no credit. Its sender waits for receipts.

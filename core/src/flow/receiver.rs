@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
-use super::{Keys, bound_to_header, carries_commands, gpu_chain, record_len, swap_macs};
+use super::{GpuKeys, Keys, bound_to_header, carries_commands, record_len, swap_macs};
 use crate::codec;
 use crate::device::Direction;
 use crate::failure::{Failure, ensure};
-use crate::keys::{Chain, Cipher, FlowSecrets};
+use crate::keys::{Cipher, FlowSecrets};
 use crate::record::{HEAD_BYTES, Header};
+use crate::restart::Generation;
 use crate::terms::{Connection, Flow};
 
 /// Verifies the records of a flow.
 pub struct Receiver<C> {
     flow: Flow,
     keys: Keys<C>,
-    gpu: Option<Chain<C>>,
+    gpu: Option<GpuKeys<C>>,
+    generation: Generation,
     /// The lowest counter that the GPU's key has not been seen with.
     gpu_counter: u64,
     received: u64,
@@ -35,8 +37,16 @@ pub struct Arrival {
 impl<C: Cipher> Receiver<C> {
     /// The server's end of a flow up, or the client's end of a flow down.
     pub fn new(flow: Flow, secrets: &FlowSecrets) -> Self {
-        let gpu = gpu_chain(&flow, secrets, flow.direction == Direction::Down);
-        Self { flow, keys: Keys::new(&flow, secrets), gpu, gpu_counter: 0, received: 0, receipt: 0 }
+        let gpu = GpuKeys::new(&flow, secrets, flow.direction == Direction::Down);
+        Self {
+            flow,
+            keys: Keys::new(&flow, secrets),
+            gpu,
+            generation: Generation::default(),
+            gpu_counter: 0,
+            received: 0,
+            receipt: 0,
+        }
     }
 
     /// Its flow.
@@ -75,6 +85,7 @@ impl<C: Cipher> Receiver<C> {
     /// Opens the next record in place. The server leaves sealed a body that is for the GPU.
     pub fn open(&mut self, record: &mut [u8]) -> Result<Arrival, Failure> {
         let header = self.open_header(record)?;
+        self.enter(header.generation)?;
         let (flow, counter) = (&self.flow, header.gpu_counter);
         ensure(record.len() == record_len(flow, &header), "a record of the wrong size")?;
         let right_key = match counter {
@@ -85,7 +96,7 @@ impl<C: Cipher> Receiver<C> {
         let body = &mut record[HEAD_BYTES..];
         let intact = match (counter, &mut self.gpu) {
             (None, _) => self.keys.host.open(self.keys.index, &[], body),
-            (Some(counter), Some(gpu)) => gpu.open(counter, &[], body),
+            (Some(counter), Some(gpu)) => gpu.chain.open(counter, &[], body),
             (Some(_), None) => true,
         };
         if !intact {
@@ -105,6 +116,16 @@ impl<C: Cipher> Receiver<C> {
     /// Moves to a new connection, with its secrets.
     pub fn resume(&mut self, secrets: &FlowSecrets) {
         self.keys = Keys::resumed(&self.flow, secrets);
+    }
+
+    fn enter(&mut self, generation: Generation) -> Result<(), Failure> {
+        ensure(generation >= self.generation, "a record of a worker that has been replaced")?;
+        if generation > self.generation {
+            self.generation = generation;
+            self.gpu_counter = 0;
+            self.gpu.iter_mut().for_each(|gpu| gpu.restart(&self.flow, generation));
+        }
+        Ok(())
     }
 
     fn open_header(&mut self, record: &mut [u8]) -> Result<Header, Failure> {

@@ -4,12 +4,13 @@ use std::collections::TryReserveError;
 use std::time::Duration;
 
 use super::copies::Copies;
-use super::{HEARTBEAT, Keys, bound_to_header, carries_commands, gpu_chain, record_len, swap_macs};
+use super::{GpuKeys, HEARTBEAT, Keys, bound_to_header, carries_commands, record_len, swap_macs};
 use crate::device::{Direction, MAC_BYTES};
 use crate::ending::Verdict;
 use crate::failure::Failure;
-use crate::keys::{Chain, Cipher, FlowSecrets};
+use crate::keys::{Cipher, FlowSecrets};
 use crate::record::{HEAD_BYTES, Header};
+use crate::restart::Generation;
 use crate::terms::{Flow, Mode};
 
 /// Without padding, this many reports are worth a record that holds nothing but their receipt.
@@ -19,8 +20,11 @@ const RECEIPT_EVERY: u64 = 8;
 pub struct Sender<C> {
     flow: Flow,
     keys: Keys<C>,
-    gpu: Option<Chain<C>>,
-    /// Records sealed on all of the flow's connections. Up, it is the GPU's counter.
+    gpu: Option<GpuKeys<C>>,
+    /// The latest that it has been given, and the latest that it has named in a record of cover.
+    generation: Generation,
+    announced: Generation,
+    /// Records of this generation, on all of the flow's connections. Up, it is the GPU's counter.
     sealed: u64,
     /// The next record's place in the flow's beat.
     tick: u64,
@@ -41,7 +45,9 @@ impl<C: Cipher> Sender<C> {
     pub fn new(flow: Flow, secrets: &FlowSecrets) -> Result<Self, TryReserveError> {
         Ok(Self {
             keys: Keys::new(&flow, secrets),
-            gpu: gpu_chain(&flow, secrets, flow.direction == Direction::Up),
+            gpu: GpuKeys::new(&flow, secrets, flow.direction == Direction::Up),
+            generation: Generation::default(),
+            announced: Generation::default(),
             sealed: 0,
             tick: 0,
             latest: Duration::ZERO,
@@ -122,6 +128,7 @@ impl<C: Cipher> Sender<C> {
         verdict: Verdict,
         record: &'a mut [u8],
     ) -> &'a [u8] {
+        self.enter(header.generation);
         let mut header = self.choose(header, &verdict, record);
         if !self.flow.mode.is_padded() && self.is_needless(&header, due) {
             return &[];
@@ -135,6 +142,16 @@ impl<C: Cipher> Sender<C> {
             header = Header { last: header.last, ..Header::default() };
         }
         header.tick = self.tick;
+        // Lost content down keeps the generation of the GPU that sealed it.
+        if header.is_cover()
+            || header.last && header.failure
+            || self.flow.direction == Direction::Up
+        {
+            header.generation = self.generation;
+        }
+        if header.is_cover() {
+            self.announced = self.generation;
+        }
         let record = &mut standby.unwrap_or(record)[..record_len(&self.flow, &header)];
         let (head, body) = record.split_at_mut(HEAD_BYTES);
         if !is_sealed {
@@ -142,7 +159,7 @@ impl<C: Cipher> Sender<C> {
             body[padding].fill(0);
             header.gpu_counter = self.gpu.is_some().then_some(self.sealed);
             match &mut self.gpu {
-                Some(gpu) => gpu.seal(self.sealed, &[], body),
+                Some(gpu) => gpu.chain.seal(self.sealed, &[], body),
                 None => self.keys.host.seal(self.keys.index, &[], body),
             }
         }
@@ -170,8 +187,17 @@ impl<C: Cipher> Sender<C> {
         self.copies.rewind(received)?;
         self.keys = Keys::resumed(&self.flow, secrets);
         self.tick = self.tick.max(self.flow.sends().index_from(time));
+        self.announced = Generation::default();
         self.done = false;
         Ok(())
+    }
+
+    fn enter(&mut self, generation: Generation) {
+        if generation > self.generation {
+            self.generation = generation;
+            self.sealed = 0;
+            self.gpu.iter_mut().for_each(|gpu| gpu.restart(&self.flow, generation));
+        }
     }
 
     /// Settles what the record holds: a reason for closing, lost content, or what it was given.
@@ -195,6 +221,7 @@ impl<C: Cipher> Sender<C> {
         let owes_receipt =
             carries_commands(&self.flow) && self.reports >= self.receipted + RECEIPT_EVERY;
         let is_empty = header.is_cover() && !header.closing && !header.last;
-        is_empty && !owes_receipt && due < self.latest + HEARTBEAT
+        let has_news = owes_receipt || self.announced < self.generation;
+        is_empty && !has_news && due < self.latest + HEARTBEAT
     }
 }

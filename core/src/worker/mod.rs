@@ -4,6 +4,7 @@
 //! timetable, and commands decide only what each one holds.
 
 mod conveyor;
+mod drain;
 mod handoffs;
 mod inflow;
 mod layout;
@@ -20,6 +21,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::drain::{Drain, Hold};
 use self::inflow::Inflow;
 use self::layout::{COVER, Layout, OPEN, Planner, SEAL, STATUS, Word};
 use self::modules::Modules;
@@ -35,6 +37,7 @@ use crate::codec::{Inbox, Outbox};
 use crate::device::{Builtin, Device, DeviceAddr, DeviceError, Direction, Setup};
 use crate::failure::{Failure, FaultKind, ensure};
 use crate::keys::{Chain, Cipher, GpuSecrets};
+use crate::limits::LOAD_WAIT;
 use crate::message::{Instruction, Progress, Report};
 use crate::program::GpuOp;
 use crate::record::{HEAD_BYTES, Header};
@@ -71,6 +74,8 @@ pub struct Worker<C> {
     queues: Queues,
     staging: Staging,
     modules: Modules,
+    /// While a load waits.
+    drain: Option<Drain>,
     neighbours: Neighbours,
     inbox: Inbox,
     arguments: Slab,
@@ -142,6 +147,7 @@ impl<C: Cipher> Worker<C> {
             queues: Queues::new(&layout),
             staging: Staging::new(&terms.schedule, &layout),
             modules: Modules::default(),
+            drain: None,
             neighbours: Neighbours::new(terms),
             inbox: Inbox::default(),
             arguments: Slab::default(),
@@ -330,6 +336,7 @@ impl<C: Cipher> Worker<C> {
         }
         if !self.failed && self.queues.has_drained() {
             self.modules.load(device, &mut self.outbox)?;
+            self.drain = None;
         }
         Ok(())
     }
@@ -367,7 +374,8 @@ impl<C: Cipher> Worker<C> {
             Instruction::Keep(script, shape) => self.queues.scripts.keep(script, shape),
             Instruction::Forget(script) => self.queues.scripts.forget(script),
             Instruction::Code(part) => self.modules.append(&part),
-            Instruction::Load => self.modules.complete(),
+            Instruction::Load(module) => self.modules.complete(module),
+            Instruction::Unload(module) => self.modules.retire(module),
             Instruction::Released(connection, count) => {
                 let lane = self.lanes.get_mut(connection.index().wrapping_sub(1));
                 let lane = lane.filter(|lane| (lane.released..=lane.sent).contains(&count));
@@ -395,8 +403,7 @@ impl<C: Cipher> Worker<C> {
             let install = lane.up.key_for_batch(self.batch.is_empty());
             self.batch.extend(install.map(|kernel| Submission::Builtin(OPEN, kernel)));
         }
-        // A load would stall the pump until the program's work had drained, so let it drain first.
-        self.queues.hold_for_load(self.modules.wants_load());
+        self.queues.hold = self.hold_for_load(now);
         if self.failed || now < self.next_batch {
             return Ok(());
         }
@@ -408,6 +415,25 @@ impl<C: Cipher> Worker<C> {
             self.next_batch = now + schedule.commands.interval;
         }
         Ok(())
+    }
+
+    /// A load would stall the pump until the program's work had drained, so that drains first.
+    fn hold_for_load(&mut self, now: Duration) -> Hold {
+        if !self.modules.wants_load() {
+            return Hold::Nothing;
+        }
+        let kernels = self.queues.latest_kernels();
+        let tick = self.terms.schedule.commands.interval;
+        let drain = self.drain.get_or_insert_with(|| Drain::new(now, tick, kernels));
+        drain.poll(now, kernels, self.queues.finished()).unwrap_or_else(|| {
+            let why = format!(
+                "code cannot load while a kernel runs, and one has run for {} minutes",
+                LOAD_WAIT.as_secs() / 60
+            );
+            self.modules.refuse(&why, &mut self.outbox);
+            self.drain = None;
+            Hold::Nothing
+        })
     }
 
     fn submit(&mut self, device: &mut dyn Device, port: &mut dyn Port) -> Result<(), DeviceError> {

@@ -1,6 +1,6 @@
 //! Code objects as they arrive, and the kernels of those that have been loaded.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use crate::codec::{Outbox, encoded_len};
 use crate::device::{Device, DeviceError, DeviceInfo, KernelInfo, Launch, ModuleId};
@@ -11,11 +11,12 @@ use crate::message::Report;
 #[derive(Default)]
 pub(super) struct Modules {
     partial: Vec<u8>,
-    complete: VecDeque<Vec<u8>>,
+    complete: VecDeque<(ModuleId, Vec<u8>)>,
     /// The bytes in both.
     held_bytes: usize,
-    /// The kernels of each module, by its number. One that failed to load has none.
-    kernels: Vec<Vec<KernelInfo>>,
+    kernels: BTreeMap<ModuleId, Vec<KernelInfo>>,
+    /// Those that the client has given up. They go at the next load, which the bus shows anyway.
+    retired: Vec<ModuleId>,
 }
 
 impl Modules {
@@ -29,9 +30,15 @@ impl Modules {
         Ok(())
     }
 
-    pub(super) fn complete(&mut self) -> Result<(), Failure> {
+    pub(super) fn complete(&mut self, module: ModuleId) -> Result<(), Failure> {
         ensure(self.kernels.len() + self.complete.len() < MODULES as usize, "too many modules")?;
-        self.complete.push_back(std::mem::take(&mut self.partial));
+        self.complete.push_back((module, std::mem::take(&mut self.partial)));
+        Ok(())
+    }
+
+    pub(super) fn retire(&mut self, module: ModuleId) -> Result<(), Failure> {
+        ensure(self.kernels.remove(&module).is_some(), "an unload of no module")?;
+        self.retired.push(module);
         Ok(())
     }
 
@@ -45,28 +52,43 @@ impl Modules {
         device: &mut dyn Device,
         outbox: &mut Outbox,
     ) -> Result<(), DeviceError> {
-        while let Some(image) = self.complete.pop_front() {
+        while let Some((module, image)) = self.complete.pop_front() {
             self.held_bytes -= image.len();
-            let outcome = match device.load(ModuleId(self.kernels.len() as u32), &image) {
+            for retired in self.retired.drain(..) {
+                if let Err(fault @ DeviceError::Fault(..)) = device.unload(retired) {
+                    return Err(fault);
+                }
+            }
+            let outcome = match device.load(module, &image) {
                 Err(fault @ DeviceError::Fault(..)) => return Err(fault),
                 Err(refusal) => Err(refusal.to_string().chars().take(4096).collect()),
                 // The margin is for the messages that wrap it.
                 Ok(info) if encoded_len(&info) + 64 > MESSAGE_BYTES => {
+                    self.retired.push(module);
                     Err(format!("its table of kernels is larger than {} MiB", MESSAGE_BYTES >> 20))
                 }
                 Ok(info) => Ok(info),
             };
-            self.kernels
-                .push(outcome.as_ref().map(|info| info.kernels.clone()).unwrap_or_default());
+            if let Ok(info) = &outcome {
+                self.kernels.insert(module, info.kernels.clone());
+            }
             outbox.push(&Report::Loaded(outcome));
         }
         Ok(())
     }
 
+    /// Refuses all that are complete.
+    pub(super) fn refuse(&mut self, why: &str, outbox: &mut Outbox) {
+        for (_, image) in self.complete.drain(..) {
+            self.held_bytes -= image.len();
+            outbox.push(&Report::Loaded(Err(why.into())));
+        }
+    }
+
     pub(super) fn check(&self, launch: &Launch, gpu: &DeviceInfo) -> Result<(), Failure> {
         let kernel = self
             .kernels
-            .get(launch.module.0 as usize)
+            .get(&launch.module)
             .and_then(|kernels| kernels.get(launch.kernel as usize));
         ensure(
             kernel.is_some_and(|kernel| launch.check(gpu, kernel).is_ok()),

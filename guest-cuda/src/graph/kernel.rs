@@ -40,11 +40,11 @@ type Hints = BTreeMap<u32, Value>;
 pub fn work(rt: &Runtime, target: &Target, given: &In<Params>, is_whole: bool) -> Result<Work> {
     let params = given.get()?;
     let function = match params.function.is_null() && is_whole {
-        false => rt.function(params.function, rt.current())?,
+        false => rt.function_to_launch(params.function, rt.current())?,
         true => {
             let rest = In::<Rest>::at(Ptr(Ptr::of(params).0 + size_of::<Params>()));
             let &Rest { kernel, context } = rest.get()?;
-            rt.function(kernel, rt.gpu_of(context)?)?
+            rt.function_to_launch(kernel, rt.gpu_of(context)?)?
         }
     };
     let old = target.work(rt);

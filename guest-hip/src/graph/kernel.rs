@@ -58,7 +58,7 @@ pub fn kernel_work(rt: &Runtime, target: &Target, params: &KernelParams) -> Resu
     let handle = Handle(params.function.0 as u64);
     let function = match handle.number(Class::Function).and_then(|_| rt.function(handle).ok()) {
         Some(function) => function,
-        None => rt.function_on(gpu, params.function)?,
+        None => rt.function_to_launch(gpu, params.function)?,
     };
     let (Dim3(blocks), Dim3(block), kernel) = (params.blocks, params.block, &function.kernel);
     let grid = Grid { blocks, block, shared_bytes: params.shared, cooperative, ..Grid::default() };

@@ -153,6 +153,7 @@ impl Sink for ClientSink<'_> {
 
 fn take_in(shared: &Shared, received: &Receiver<Option<Received>>, overflowed: &AtomicBool) {
     let mut slab = Slab::default();
+    let began = Instant::now();
     for first in received.iter() {
         shared.update(|client| {
             for (gpu, connection, arrival, content) in
@@ -167,11 +168,18 @@ fn take_in(shared: &Shared, received: &Receiver<Option<Received>>, overflowed: &
                             "the client cannot keep up with the schedule".into(),
                         ));
                     }
-                    Some(failure) => client.fail(shared.at_gpu(gpu, failure, arrival.header.last)),
+                    Some(failure) if arrival.header.last => {
+                        client.fail(shared.at_gpu(gpu, failure, true));
+                    }
+                    Some(failure) => {
+                        let failure = shared.at_gpu(gpu, failure, false);
+                        client.worker_failed(arrival.header.generation, failure);
+                    }
                     None => client.receive(gpu, connection, &arrival.header, content),
                 }
             }
             client.advance();
+            client.poll(began.elapsed());
         });
     }
 }

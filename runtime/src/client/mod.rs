@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use evenbeat_core::client::Usage;
+use evenbeat_core::client::{News, Usage};
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::terms::Terms;
@@ -76,6 +76,31 @@ impl Session {
     /// Serves a process at the other end of a socket, until it goes.
     pub fn admit(&self, socket: UnixStream) -> io::Result<()> {
         process::serve(&self.shared, socket)
+    }
+
+    /// The same for the program's own process, whose errors count for the [verdict](Self::verdict).
+    pub fn admit_program(&self, socket: UnixStream) -> io::Result<()> {
+        process::serve_program(&self.shared, socket)
+    }
+
+    /// Why the program has not succeeded, whatever its exit status.
+    pub fn verdict(&self) -> Option<Failure> {
+        self.shared.client.lock().verdict().cloned()
+    }
+
+    /// How many operations of the program's own process could still fail, unless it is over.
+    pub fn unjudged(&self) -> Option<u64> {
+        self.shared.client.lock().unjudged()
+    }
+
+    /// Whether any process has ever attached.
+    pub fn was_used(&self) -> bool {
+        self.shared.client.lock().was_used()
+    }
+
+    /// Takes the next thing to tell the user.
+    pub fn news(&self) -> Option<News> {
+        self.shared.client.lock().news()
     }
 
     /// Lets the session end when its length allows. Returns how long that will be.

@@ -21,7 +21,20 @@ use crate::spawn;
 const LEAST_PATIENCE: Duration = Duration::from_micros(200);
 
 pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
-    let process = shared.update(Client::attach);
+    serve_as(shared, socket, Client::attach)
+}
+
+/// The same, for the program's own process.
+pub(super) fn serve_program(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
+    serve_as(shared, socket, |client| client.attach().inspect(|&process| client.follow(process)))
+}
+
+fn serve_as(
+    shared: &Arc<Shared>,
+    socket: UnixStream,
+    attach: fn(&mut Client) -> Option<ProcessId>,
+) -> io::Result<()> {
+    let process = shared.update(attach);
     let process = process
         .ok_or_else(|| io::Error::other(format!("a session has at most {PROCESSES} processes")))?;
     start(shared, process, socket).inspect_err(|_| detach(shared, process))

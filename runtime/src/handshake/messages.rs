@@ -8,7 +8,7 @@ use evenbeat_core::terms::{Connection, Terms};
 use serde::{Deserialize, Serialize};
 
 /// The version of the handshake and of everything after it.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 /// A client's first message. It follows [`VERSION`], which is a message of its own.
 #[derive(Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use crate::net::dial;
 use crate::probe::Offer;
 use crate::server::{Config, Server};
 
-const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-2.txt");
+const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-3.txt");
 
 fn terms() -> Terms {
     let schedule = Schedule::from_toml(include_str!("../../../tests/fixtures/schedule-1.toml"));

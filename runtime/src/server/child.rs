@@ -27,10 +27,29 @@ pub(super) struct Child {
     shared: Arc<Shared>,
 }
 
-struct Shared {
+pub(super) struct Shared {
     process: Mutex<process::Child>,
     /// How it ended.
     fate: OnceLock<String>,
+}
+
+/// What the client is told once a worker's rings have closed.
+#[derive(Clone)]
+pub(super) enum Death {
+    Of(Arc<Shared>),
+    /// It never started.
+    Refused(Failure),
+}
+
+impl Death {
+    pub(super) fn failure(self) -> Failure {
+        match self {
+            Self::Of(worker) => {
+                Failure::WorkerDied(worker.fate.get().map_or("it exited", String::as_str).into())
+            }
+            Self::Refused(failure) => failure,
+        }
+    }
 }
 
 /// For each connection, the rings to and from the worker.
@@ -77,9 +96,13 @@ impl Child {
         let _ = write_message(&self.socket, &clock);
     }
 
-    /// For when the worker's rings have closed.
-    pub(super) fn death(&self) -> Failure {
-        Failure::WorkerDied(self.shared.fate.get().map_or("it exited", String::as_str).into())
+    pub(super) fn death(&self) -> Death {
+        Death::Of(Arc::clone(&self.shared))
+    }
+
+    /// Tells it to clear its GPU and exit.
+    pub(super) fn dismiss(&self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
     }
 
     fn spawn(mut command: Command) -> io::Result<Self> {
@@ -114,7 +137,7 @@ pub(super) fn cannot_start(error: io::Error) -> String {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let _ = self.socket.shutdown(Shutdown::Write);
+        self.dismiss();
         self.shared.reap();
     }
 }

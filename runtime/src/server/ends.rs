@@ -1,65 +1,110 @@
-//! Where the server's records come from and go to: the worker's rings, for as long as it lives.
+//! Where the server's records come from and go to: the rings of each worker in turn.
 
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
 use evenbeat_core::record::Header;
+use evenbeat_core::restart::Generation;
 use evenbeat_core::terms::{Connection, Flow};
 use evenbeat_core::worker::joins_port;
-use evenbeat_ipc::{Closed, Consumer, Producer, stow};
+use evenbeat_ipc::{Closed, Closer, Consumer, Producer, stow};
 
-use super::child::Child;
+use super::child::Death;
 use crate::link::{Sink, Source};
 
-pub(super) struct ServerSource<'a> {
+/// What an end tells the thread that tends the workers.
+pub(super) enum Event {
+    /// A wire's cover has named a later generation.
+    Named(usize, Generation),
+    /// A ring that an end is done with. Unmapping it would make that end late.
+    Spent(Closer),
+}
+
+/// A generation's ring. There is none if its worker did not start.
+pub(super) struct Shift<Ring> {
+    pub(super) generation: Generation,
+    pub(super) ring: Option<Ring>,
+}
+
+pub(super) struct ServerSource {
     flow: Flow,
-    ring: Consumer,
-    /// Until its death has been reported.
-    child: Option<&'a Child>,
+    shift: Shift<Consumer>,
+    /// Until it has been reported.
+    death: Option<Death>,
+    shifts: Receiver<(Shift<Consumer>, Death)>,
+    events: Sender<Event>,
     /// For the records that this process makes itself.
     own: Vec<u8>,
 }
 
-impl<'a> ServerSource<'a> {
-    pub(super) fn new(flow: Flow, ring: Consumer, child: &'a Child) -> Self {
-        let child = (flow.connection == Connection::COMMANDS).then_some(child);
-        Self { flow, ring, child, own: vec![0; flow.record_bytes()] }
+impl ServerSource {
+    pub(super) fn new(
+        flow: Flow,
+        ring: Consumer,
+        death: Death,
+        shifts: Receiver<(Shift<Consumer>, Death)>,
+        events: Sender<Event>,
+    ) -> Self {
+        let shift = Shift { generation: Generation::default(), ring: Some(ring) };
+        let death = (flow.connection == Connection::COMMANDS).then_some(death);
+        Self { flow, shift, death, shifts, events, own: vec![0; flow.record_bytes()] }
+    }
+
+    fn take_shift(&mut self) {
+        let Ok((shift, death)) = self.shifts.try_recv() else { return };
+        self.death = (self.flow.connection == Connection::COMMANDS).then_some(death);
+        if let Some(spent) = std::mem::replace(&mut self.shift, shift).ring.map(|it| it.closer()) {
+            let _ = self.events.send(Event::Spent(spent));
+        }
     }
 }
 
-impl Source for ServerSource<'_> {
+impl Source for ServerSource {
     fn wait(&mut self, deadline: Instant) {
-        if self.ring.peek(Some(deadline)).is_err() && self.child.is_none() {
+        let is_dead = self.shift.ring.as_mut().is_none_or(|it| it.peek(Some(deadline)).is_err());
+        if is_dead && self.death.is_none() {
             std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
         }
     }
 
     fn next(&mut self, _: Instant) -> (Header, &mut [u8]) {
-        let closer = self.ring.closer();
-        match self.ring.peek(Some(Instant::now())) {
+        self.take_shift();
+        let generation = self.shift.generation;
+        let closer = self.shift.ring.as_ref().map(Consumer::closer);
+        let mut own = Header::default();
+        match self.shift.ring.as_mut().map_or(Err(Closed), |it| it.peek(Some(Instant::now()))) {
             Ok(Some(record)) => match Header::read(record, self.flow.capacity) {
-                Ok(header) if record.len() == self.own.len() => return (header, record),
-                _ => closer.close(),
+                Ok(header) if record.len() == self.own.len() => {
+                    return (Header { generation, ..header }, record);
+                }
+                _ => closer.iter().for_each(Closer::close),
             },
             Ok(None) => {}
             Err(Closed) => {
-                if let Some(child) = self.child.take() {
-                    return (Header::for_failure(&child.death(), &mut self.own), &mut self.own);
+                if let Some(death) = self.death.take() {
+                    own = Header::for_failure(&death.failure(), &mut self.own);
                 }
             }
         }
-        (Header::default(), &mut self.own)
+        (Header { generation, ..own }, &mut self.own)
     }
 
     fn sent(&mut self) {
-        self.ring.pop();
+        self.shift.ring.iter_mut().for_each(Consumer::pop);
     }
 }
 
 pub(super) struct ServerSink {
     flow: Flow,
-    ring: Producer,
+    /// Its place among the server's wires.
+    wire: usize,
+    shift: Shift<Producer>,
+    /// The latest that the client's cover has named.
+    named: Generation,
+    shifts: Receiver<Shift<Producer>>,
+    events: Sender<Event>,
     /// Takes the records that the ring cannot. They are still verified.
     own: Vec<u8>,
     room: Room,
@@ -68,12 +113,29 @@ pub(super) struct ServerSink {
 enum Room {
     Ring,
     RingFull,
-    WorkerDead,
+    NoWorker,
 }
 
 impl ServerSink {
-    pub(super) fn new(flow: Flow, ring: Producer) -> Self {
-        Self { flow, ring, own: vec![0; flow.record_bytes()], room: Room::Ring }
+    pub(super) fn new(
+        flow: Flow,
+        wire: usize,
+        ring: Producer,
+        shifts: Receiver<Shift<Producer>>,
+        events: Sender<Event>,
+    ) -> Self {
+        let named = Generation::default();
+        let shift = Shift { generation: named, ring: Some(ring) };
+        let own = vec![0; flow.record_bytes()];
+        Self { flow, wire, shift, named, shifts, events, own, room: Room::Ring }
+    }
+
+    /// Closes the ring, which ends its worker.
+    fn give_up_ring(&mut self) {
+        self.room = Room::NoWorker;
+        if let Some(spent) = self.shift.ring.take().map(|ring| ring.closer()) {
+            let _ = self.events.send(Event::Spent(spent));
+        }
     }
 
     /// Cover for commands does not join the ring, so the next record would find that room in the
@@ -83,11 +145,12 @@ impl ServerSink {
     }
 
     fn reserve(&mut self) -> (Option<&mut [u8]>, &mut [u8]) {
-        let reserved = self.ring.reserve(self.own.len(), Some(Instant::now()));
+        let reserve = |ring| Producer::reserve(ring, self.own.len(), Some(Instant::now()));
+        let reserved = self.shift.ring.as_mut().map_or(Err(Closed), reserve);
         self.room = match reserved {
             Ok(Some(_)) => Room::Ring,
             Ok(None) => Room::RingFull,
-            Err(Closed) => Room::WorkerDead,
+            Err(Closed) => Room::NoWorker,
         };
         (reserved.ok().flatten(), &mut self.own)
     }
@@ -103,18 +166,29 @@ impl Sink for ServerSink {
     }
 
     fn accept(&mut self, Arrival { header, .. }: Arrival, len: usize) -> Result<(), Failure> {
-        if self.copies()
+        let had_no_ring = self.shift.ring.is_none();
+        if had_no_ring && let Some(shift) = self.shifts.try_iter().last() {
+            self.shift = shift;
+        }
+        if header.generation > self.shift.generation {
+            self.give_up_ring();
+        }
+        if (self.copies() || had_no_ring)
             && let (Some(reserved), own) = self.reserve()
         {
             stow(reserved, own);
         }
-        match self.room {
-            Room::Ring if joins_port(&self.flow, &header, self.ring.backlog() > 0) => {
-                self.ring.commit(len);
+        if header.is_cover() && header.generation > self.named {
+            self.named = header.generation;
+            let _ = self.events.send(Event::Named(self.wire, self.named));
+        }
+        match (&self.room, &mut self.shift.ring) {
+            (Room::Ring, Some(ring)) if joins_port(&self.flow, &header, ring.backlog() > 0) => {
+                ring.commit(len);
                 Ok(())
             }
-            Room::RingFull => Err(Failure::Protocol("records beyond their credit".into())),
-            Room::Ring | Room::WorkerDead => Ok(()),
+            (Room::RingFull, _) => Err(Failure::Protocol("records beyond their credit".into())),
+            _ => Ok(()),
         }
     }
 }

@@ -9,9 +9,8 @@ use evenbeat_ipc::ulimit::blame;
 use tracing::{info, warn};
 
 use super::Config;
-use super::crew;
+use super::crew::Crew;
 use super::door::Porter;
-use super::ends::{ServerSink, ServerSource};
 use super::roster::Lease;
 use crate::clock::Clock;
 use crate::cores::Reservation;
@@ -36,20 +35,20 @@ pub(super) fn run(
     let wires = wires.map_err(|error| channel.refuse(blame(error)))?;
 
     let cores = Reservation::take(terms, Direction::Down, terms.gpus.into());
-    let commands = lease.gpus.iter().map(|&gpu| (config.worker)(gpu as u32));
-    let (children, rings, gpus) =
-        crew::start(commands, terms, &wires).map_err(|reason| channel.refuse(blame(reason)))?;
+    let command = |gpu: usize| (config.worker)(lease.gpus[gpu] as u32);
+    let (crew, rings) =
+        Crew::start(&command, terms, &wires).map_err(|reason| channel.refuse(blame(reason)))?;
     let duplexes = wires.into_iter().map(|wire| Duplex::new(terms, Direction::Down, wire));
     let duplexes: Vec<_> = duplexes
         .collect::<Result<_, _>>()
         .map_err(|error| channel.refuse(blame(format_args!("it has {error}"))))?;
-    channel.send(&Ok::<_, String>(&gpus))?;
+    channel.send(&Ok::<_, String>(&crew.gpus))?;
     // A clock that started late, by the time that waking takes, would add that to every wait.
     channel.expect(if terms.schedule.patience().is_zero() { Duration::ZERO } else { START_TIME });
     // The session's other servers may still be opening their GPUs.
     let Start = channel.receive(Instant::now() + OPEN_TIME + STEP_TIME)?;
     let link = door.link.get_or_init(|| Link::new(terms, Clock::starting(), &cores));
-    children.iter().for_each(|child| child.start_clock(link.clock));
+    let (ends, handover) = crew.begin(link.clock, rings);
     lease.begin();
     drop(channel);
 
@@ -59,32 +58,29 @@ pub(super) fn run(
     if let Some(why) = cores.shortfall() {
         warn!("GPU {name}: the clock has no cores of its own: {why}");
     }
-    let ends = duplexes.iter().zip(rings).map(|(duplex, (to_worker, from_worker))| {
-        let (gpu, connection) = duplex.line;
-        let child = &children[gpu.index() - first.index()];
-        let source = ServerSource::new(terms.flow(connection, Direction::Down), from_worker, child);
-        (source, ServerSink::new(terms.flow(connection, Direction::Up), to_worker))
-    });
-    let ends = ends.collect();
-    let outcome = link.run(
-        duplexes,
-        ends,
-        |_| {},
-        |cut, duplexes| {
-            warn!("GPU {name}: the link is cut: {}", cut.reason);
-            let mended = porter.mend(link, terms, cut, duplexes);
-            if matches!(mended, Ok(Mended::Resumed)) {
-                info!("GPU {name}: the link has resumed");
-            }
-            mended
-        },
-    );
-    match &outcome {
-        Ok(()) => info!("GPU {name}: the session has ended"),
-        Err(failure) => warn!("GPU {name}: the session broke off: {failure}"),
-    }
-    lease.conclude(outcome);
-    // A client that has just knocked is turned away, and learns the outcome when it tries again.
-    drop(porter);
-    Ok(())
+    std::thread::scope(|scope| {
+        let tend = move || crew.tend(link.clock, handover);
+        std::thread::Builder::new().name("crew".into()).spawn_scoped(scope, tend)?;
+        let outcome = link.run(
+            duplexes,
+            ends,
+            |_| {},
+            |cut, duplexes| {
+                warn!("GPU {name}: the link is cut: {}", cut.reason);
+                let mended = porter.mend(link, terms, cut, duplexes);
+                if matches!(mended, Ok(Mended::Resumed)) {
+                    info!("GPU {name}: the link has resumed");
+                }
+                mended
+            },
+        );
+        match &outcome {
+            Ok(()) => info!("GPU {name}: the session has ended"),
+            Err(failure) => warn!("GPU {name}: the session broke off: {failure}"),
+        }
+        lease.conclude(outcome);
+        // A client that has just knocked is turned away, and learns the outcome when it tries again.
+        drop(porter);
+        Ok(())
+    })
 }

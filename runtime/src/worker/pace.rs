@@ -164,6 +164,10 @@ impl Device for Paced<'_> {
         self.device.load(module, image)
     }
 
+    fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
+        self.device.unload(module)
+    }
+
     fn drain(&mut self) -> Result<(), DeviceError> {
         self.device.drain()
     }

@@ -72,6 +72,10 @@ impl Device for Tap {
         self.see(|_| Channel::Load, image.len(), |device| device.load(module, image))
     }
 
+    fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
+        self.see(|_| Channel::Load, 0, |device| device.unload(module))
+    }
+
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
         if self.planted && launch.args.first().is_some_and(|&secret| secret != 0) {
             plant_delay();

@@ -6,6 +6,7 @@ mod tracks;
 use std::collections::VecDeque;
 
 use self::replay::Replay;
+use super::drain::{Hold, Launches};
 use super::layout::{COVER, Layout, STAMPS, Slot, Word};
 use super::scripts::Scripts;
 use super::staging::{Staging, Step};
@@ -43,6 +44,8 @@ impl Submission {
 
 pub(super) struct Queues {
     pub(super) scripts: Scripts,
+    /// What is left out of batches for the sake of a load.
+    pub(super) hold: Hold,
     layout: Layout,
     queues: [State; QUEUES],
     credit: Credit,
@@ -64,8 +67,6 @@ struct State {
     /// Commands that it has let go of, and those of them that are over.
     passed: u64,
     completed: u64,
-    /// The commands that came before a module that waits to be loaded.
-    before_load: Option<u64>,
     /// The device's queue that its launches go to, and whether another has taken that over.
     track: u8,
     has_lost_track: bool,
@@ -73,6 +74,8 @@ struct State {
     branch: Option<(QueueId, u64)>,
     /// Launches submitted, which are numbered from one.
     launches: u64,
+    /// The latest launch of one of the program's kernels.
+    latest_kernel: u64,
     /// The latest launch whose end will show in the status block.
     marked: u64,
     /// The latest launch known to be over.
@@ -97,6 +100,7 @@ impl Queues {
     pub(super) fn new(layout: &Layout) -> Self {
         Self {
             scripts: Scripts::default(),
+            hold: Hold::Nothing,
             layout: layout.clone(),
             queues: std::array::from_fn(|id| State { track: id as u8, ..State::default() }),
             credit: Command::credit(),
@@ -198,13 +202,12 @@ impl Queues {
         self.move_to_empty_tracks();
     }
 
-    /// While a load waits, holds back the commands that came after it. A running kernel may need
-    /// one that came before.
-    pub(super) fn hold_for_load(&mut self, wanted: bool) {
-        for queue in &mut self.queues {
-            let received = queue.passed + queue.held.len() as u64;
-            queue.before_load = wanted.then(|| queue.before_load.unwrap_or(received));
-        }
+    pub(super) fn latest_kernels(&self) -> Launches {
+        self.queues.each_ref().map(|queue| queue.latest_kernel)
+    }
+
+    pub(super) fn finished(&self) -> Launches {
+        self.queues.each_ref().map(|queue| queue.finished)
     }
 
     pub(super) fn hear(&mut self, hop: Hop, completed: [u64; QUEUES]) {
@@ -233,8 +236,11 @@ impl Queues {
     ) -> Result<bool, Failure> {
         let (queue, on) = (&self.queues[id.index()], self.on(id));
         let can_go = |command: &&Command| matches!(command, Command::Wait(..)) || self.has_room(id);
-        let is_held_for_load = queue.before_load.is_some_and(|count| queue.passed >= count);
-        let Some(command) = queue.held.front().filter(can_go).filter(|_| !is_held_for_load) else {
+        let is_free = |command: &&Command| match command {
+            Command::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. }) => self.hold == Hold::Nothing,
+            _ => self.hold != Hold::Everything,
+        };
+        let Some(command) = queue.held.front().filter(can_go).filter(is_free) else {
             return Ok(false);
         };
         let (cost, mut copied, mut effect) = (command.cost(), 0, None);
@@ -290,6 +296,9 @@ impl Queues {
     fn submit(&mut self, id: QueueId, submission: Submission, batch: &mut VecDeque<Submission>) {
         let queue = &mut self.queues[id.index()];
         queue.launches += 1;
+        if matches!(submission, Submission::Launch(..)) {
+            queue.latest_kernel = queue.launches;
+        }
         if matches!(
             submission,
             Submission::Builtin(_, Builtin::Progress { .. } | Builtin::CopyOut { .. })

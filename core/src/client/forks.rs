@@ -1,0 +1,101 @@
+//! Keeps a forked child's kernels out of its parent's memory.
+//!
+//! The child has all its parent's pointers, and the arena is one for both. A kernel can get one of
+//! them only in its arguments or in an upload, so a child's are searched.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::gpu::Gpu;
+use super::processes::ProcessId;
+use crate::device::{DeviceAddr, Launch};
+use crate::failure::Failure;
+use crate::program::{GpuOp, Op};
+use crate::script::work_in;
+
+/// The children whose ancestors had GPU memory.
+#[derive(Default)]
+pub(super) struct Forks(BTreeMap<ProcessId, Child>);
+
+struct Child {
+    ancestors: Vec<ProcessId>,
+    /// All that they had lies in here.
+    bounds: Range<u64>,
+}
+
+impl Forks {
+    pub(super) fn add(&mut self, child: ProcessId, ancestors: Vec<ProcessId>, gpus: &[Gpu]) {
+        let owned =
+            ancestors.iter().flat_map(|&it| gpus.iter().flat_map(move |gpu| gpu.owned_by(it)));
+        let bounds = owned
+            .map(|extent| extent.addr.0..extent.addr.0.saturating_add(extent.len))
+            .reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
+        self.0.extend(bounds.map(|bounds| (child, Child { ancestors, bounds })));
+    }
+
+    pub(super) fn remove(&mut self, process: ProcessId) {
+        self.0.remove(&process);
+    }
+
+    pub(super) fn is_child(&self, process: ProcessId) -> bool {
+        self.0.contains_key(&process)
+    }
+
+    /// Searches the arguments of an operation's launches. A packed structure can have a pointer at
+    /// any byte.
+    pub(super) fn check_op(
+        &self,
+        process: ProcessId,
+        op: &Op,
+        gpus: &[Gpu],
+        on: &Gpu,
+    ) -> Result<(), Failure> {
+        let Some(child) = self.0.get(&process) else { return Ok(()) };
+        let check_launch = |launch: &Launch| {
+            let params = on.modules.kernel(process, launch).into_iter().flat_map(|it| &it.params);
+            let args = params.filter_map(|param| {
+                launch.args.get(param.offset as usize..)?.get(..param.size as usize)
+            });
+            let words = args.flat_map(|arg| arg.array_windows().copied());
+            child.check(words, gpus, "a kernel's arguments hold")
+        };
+        let check_work = |work: &GpuOp| match work {
+            GpuOp::Launch(launch) => check_launch(launch),
+            _ => Ok(()),
+        };
+        match op {
+            Op::Gpu(work) => check_work(work),
+            Op::Write(_, part) => work_in(part).try_for_each(check_work),
+            _ => Ok(()),
+        }
+    }
+
+    /// Searches a piece of an upload.
+    pub(super) fn check_piece(
+        &self,
+        process: ProcessId,
+        bytes: &[u8],
+        gpus: &[Gpu],
+    ) -> Result<(), Failure> {
+        let Some(child) = self.0.get(&process) else { return Ok(()) };
+        child.check(bytes.array_windows().step_by(4).copied(), gpus, "a copy to the GPU holds")
+    }
+}
+
+impl Child {
+    fn check(
+        &self,
+        words: impl Iterator<Item = [u8; 8]>,
+        gpus: &[Gpu],
+        what: &str,
+    ) -> Result<(), Failure> {
+        let is_inherited = |word: &u64| {
+            let mut owners = gpus.iter().filter_map(|gpu| gpu.owner_at(DeviceAddr(*word)));
+            self.bounds.contains(word) && owners.any(|owner| self.ancestors.contains(&owner))
+        };
+        match words.map(u64::from_le_bytes).find(is_inherited) {
+            Some(word) => Err(Failure::Forked(format!("{what} the parent's address {word:#x}"))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! What the user is to be told, and what counts for the exit status. None of it is ever sent.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fmt;
+use std::time::Duration;
+
+use super::processes::ProcessId;
+use crate::device::ModuleId;
+use crate::failure::Failure;
+
+/// News that nobody has taken. Any more is dropped.
+const UNTOLD: usize = 256;
+
+/// Something for the user.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum News {
+    /// A worker has failed under the [program's own process](super::Client::follow).
+    Failed(Failure),
+    /// One has failed under the work of other processes.
+    OtherFailed(Failure),
+    /// One has failed while no process had work on a GPU.
+    IdleFailed(Failure),
+    /// A process has waited long. Each is named once for each cause.
+    Waiting(Wait),
+}
+
+/// What a process waits for, that its user cannot see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wait {
+    /// Running kernels, which keep its code from loading.
+    Kernels,
+    /// Its code, on the command lane or in the driver.
+    Code,
+    /// A kernel of a process that has ended.
+    Orphan,
+    /// New workers.
+    Restart,
+}
+
+impl Wait {
+    /// How long it lasts before the user is told.
+    fn patience(self) -> Duration {
+        Duration::from_secs(if self == Self::Code { 10 } else { 2 })
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kernels => {
+                "waiting to load a module, which cannot happen while a kernel is running"
+            }
+            Self::Code => "waiting for a module to cross the command lane and load",
+            Self::Orphan => {
+                "waiting for a kernel that was left running by a process that has ended"
+            }
+            Self::Restart => "waiting for the GPU's worker to restart",
+        })
+    }
+}
+
+/// Who waits, for what, and with which module.
+pub(super) type Waiter = (ProcessId, Wait, Option<ModuleId>);
+
+#[derive(Default)]
+pub(super) struct Bulletin {
+    untold: VecDeque<News>,
+    /// The attachments of the program's own process. It has a new one after each `exec`.
+    pub(super) followed: BTreeSet<ProcessId>,
+    /// The first error that counts for the exit status.
+    pub(super) verdict: Option<Failure>,
+    /// The present wait, and when it began.
+    waiter: Option<(Waiter, Duration)>,
+    told: BTreeSet<(ProcessId, Wait)>,
+}
+
+impl Bulletin {
+    pub(super) fn take(&mut self) -> Option<News> {
+        self.untold.pop_front()
+    }
+
+    /// Counts an error, if it befell the program's own process. Says whether it did.
+    pub(super) fn count(&mut self, process: ProcessId, failure: &Failure) -> bool {
+        let counts = self.followed.contains(&process);
+        if counts {
+            self.verdict.get_or_insert_with(|| failure.clone());
+        }
+        counts
+    }
+
+    pub(super) fn watch(&mut self, now: Duration, waiter: Option<Waiter>) {
+        self.waiter.take_if(|(known, _)| Some(*known) != waiter);
+        let Some(waiter @ (process, wait, _)) = waiter else { return };
+        let (_, since) = *self.waiter.get_or_insert((waiter, now));
+        if now - since >= wait.patience() && self.told.insert((process, wait)) {
+            self.push(News::Waiting(wait));
+        }
+    }
+
+    pub(super) fn forget(&mut self, process: ProcessId) {
+        self.told.retain(|(told, _)| *told != process);
+    }
+
+    pub(super) fn push(&mut self, news: News) {
+        if self.untold.len() < UNTOLD {
+            self.untold.push_back(news);
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! When the client gives its workers up, and when it asks for [new ones](crate::restart).
+//!
+//! A fault kills a driver's whole context, and only the end of its process stops a kernel. All of a
+//! session's workers go together, since each has keys and slots of the others'. New ones are asked for
+//! only once a process needs them, so the bus shows no restart that nobody uses.
+
+use std::time::Duration;
+
+use super::Client;
+use super::news::{News, Wait, Waiter};
+use super::processes::ProcessId;
+use crate::device::GpuId;
+use crate::failure::Failure;
+use crate::restart::{Generation, Roll};
+use crate::terms::Connection;
+
+/// How long a process waits for orphans' kernels, if no process would lose anything by a restart.
+const ORPHAN_WAIT: Duration = Duration::from_secs(1);
+/// If one would: how long it waits while none of those kernels ends.
+const ORPHAN_STALL: Duration = Duration::from_secs(10);
+/// The same for work that has been sent, and so may only be long: while nothing at all ends.
+const SESSION_STALL: Duration = Duration::from_secs(60);
+/// Of a longer time between two polls, the rest does not count. The link was cut.
+const LONGEST_STEP: Duration = Duration::from_secs(2);
+
+pub(super) struct Restarts {
+    pub(super) generation: Generation,
+    workers: Workers,
+    roll: Roll,
+    /// The caller's latest time, and the part of it that counts.
+    polled: Duration,
+    now: Duration,
+    orphans: Option<Orphans>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Workers {
+    Working,
+    GivenUp,
+    Starting,
+}
+
+struct Orphans {
+    since: Duration,
+    left: Steady,
+    settled: Steady,
+}
+
+/// A number, and the time from which it has been the same.
+struct Steady(u64, Duration);
+
+impl Steady {
+    fn time_at(&mut self, value: u64, now: Duration) -> Duration {
+        if value != self.0 {
+            *self = Self(value, now);
+        }
+        now - self.1
+    }
+}
+
+impl Restarts {
+    pub(super) fn new(flows: usize) -> Self {
+        Self {
+            generation: Generation::default(),
+            workers: Workers::Working,
+            roll: Roll::new(flows),
+            polled: Duration::ZERO,
+            now: Duration::ZERO,
+            orphans: None,
+        }
+    }
+
+    pub(super) fn has_workers(&self) -> bool {
+        self.workers == Workers::Working
+    }
+}
+
+impl Client {
+    /// Lets time pass. Call it after records have come, cover too, with any steady clock.
+    pub fn poll(&mut self, time: Duration) {
+        let step = time.saturating_sub(std::mem::replace(&mut self.restarts.polled, time));
+        self.restarts.now += step.min(LONGEST_STEP);
+        if self.failure.is_some() {
+            return;
+        }
+        let waiter = self.waiter();
+        self.bulletin.watch(self.restarts.now, waiter);
+        if self.must_stop_orphans(waiter.is_some()) {
+            self.give_up_workers(None);
+            self.dispatch();
+        }
+    }
+
+    /// Handles a failure that a record brought from a GPU's worker, or from the server in its place.
+    pub fn worker_failed(&mut self, generation: Generation, failure: Failure) {
+        let Restarts { workers, generation: present, .. } = self.restarts;
+        if generation != present || workers == Workers::GivenUp || self.failure.is_some() {
+            return;
+        }
+        if !failure.spares_session() {
+            return self.fail(failure);
+        }
+        if workers == Workers::Starting {
+            // Otherwise they would ask again at once, and for good.
+            for process in self.wanting().collect::<Vec<_>>() {
+                self.bulletin.count(process, &failure);
+                self.fail_process(process, &failure);
+            }
+        }
+        self.give_up_workers(Some(failure));
+        self.dispatch();
+    }
+
+    /// Notes the generation that a record names. Says whether the record is from the present workers.
+    pub(super) fn hear(
+        &mut self,
+        gpu: GpuId,
+        connection: Connection,
+        generation: Generation,
+    ) -> bool {
+        let flow = gpu.index() * self.parts.terms.connections().count() + connection.index();
+        let restarts = &mut self.restarts;
+        let agreed = restarts.roll.hear(flow, generation);
+        if restarts.workers == Workers::Starting && agreed == Some(restarts.generation) {
+            restarts.workers = Workers::Working;
+        }
+        restarts.has_workers() && generation == restarts.generation
+    }
+
+    /// Asks for new workers, if there are none and a process needs them.
+    pub(super) fn restart_if_wanted(&mut self) {
+        if self.restarts.workers != Workers::GivenUp || self.wanting().next().is_none() {
+            return;
+        }
+        let Some(next) = self.restarts.generation.0.checked_add(1) else {
+            let why = format!("a session restarts its workers at most {} times", u16::MAX);
+            return self.fail(Failure::WorkerDied(why));
+        };
+        self.restarts.generation = Generation(next);
+        self.restarts.workers = Workers::Starting;
+    }
+
+    /// The live processes with work or code that is yet to be sent or loaded.
+    fn wanting(&self) -> impl Iterator<Item = ProcessId> {
+        let loads = self.parts.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
+        let all = self.streams.waiting().chain(loads.map(|(process, ..)| process));
+        all.filter(|&process| self.parts.processes.is_live(process))
+    }
+
+    /// A process that waits on something that is not its own work.
+    fn waiter(&self) -> Option<Waiter> {
+        let processes = &self.parts.processes;
+        if !self.restarts.has_workers() {
+            return Some((self.wanting().min()?, Wait::Restart, None));
+        }
+        let kept_out = (self.streams.orphans() > 0)
+            .then(|| self.wanting().filter(|&it| self.streams.keeps_out(it, processes)).min());
+        if let Some(process) = kept_out.flatten() {
+            return Some((process, Wait::Orphan, None));
+        }
+        let mut loads = self.parts.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
+        let (process, module, is_sent) = loads.find(|&(process, ..)| processes.is_live(process))?;
+        let wait = if is_sent && self.streams.kernels() > 0 { Wait::Kernels } else { Wait::Code };
+        Some((process, wait, Some(module)))
+    }
+
+    /// Whether kernels of processes that have failed or gone are in the way, and have had their time.
+    fn must_stop_orphans(&mut self, is_awaited: bool) -> bool {
+        let now = self.restarts.now;
+        let left = self.streams.orphans();
+        if left == 0 {
+            self.restarts.orphans = None;
+            return false;
+        }
+        let new = || Orphans { since: now, left: Steady(0, now), settled: Steady(0, now) };
+        let orphans = self.restarts.orphans.get_or_insert_with(new);
+        let orphans_stalled = orphans.left.time_at(left, now);
+        let processes = &self.parts.processes;
+        let is_busy = self.streams.flying().any(|process| processes.is_live(process));
+        let settled = if is_busy { self.streams.settled() } else { u64::MAX };
+        let all_stalled = orphans.settled.time_at(settled, now);
+        let would_lose = |process| processes.has_begun(process);
+        let is_free = || now - orphans.since >= ORPHAN_WAIT && !processes.live().any(would_lose);
+        is_awaited && (orphans_stalled >= ORPHAN_STALL || is_free())
+            || is_busy && all_stalled >= SESSION_STALL
+    }
+
+    /// Drops all that is on the GPUs or on its way. With no cause, it is to stop orphans' kernels.
+    fn give_up_workers(&mut self, cause: Option<Failure>) {
+        self.restarts.workers = Workers::GivenUp;
+        self.restarts.orphans = None;
+        let lost = Failure::Lost(cause.as_ref().map_or_else(
+            || "a process that had ended left a kernel running".into(),
+            Failure::to_string,
+        ));
+        let struck = self.streams.reset();
+        self.parts.reset();
+
+        // A driver does not say whose kernel faulted, so it may be that of any process that had one.
+        let any_kernels = struck.values().any(|&ran_kernels| ran_kernels);
+        let mut counts = false;
+        for (&process, &ran_kernels) in &struck {
+            let own = cause.as_ref().filter(|_| ran_kernels || !any_kernels);
+            if own.is_some() || self.parts.processes.is_live(process) {
+                counts |= self.bulletin.count(process, own.unwrap_or(&lost)) && own.is_some();
+            }
+            self.fail_process(process, own.unwrap_or(&lost));
+        }
+        if let Some(cause) = cause {
+            self.bulletin.push(match (counts, struck.is_empty()) {
+                (true, _) => News::Failed(cause),
+                (false, false) => News::OtherFailed(cause),
+                (false, true) => News::IdleFailed(cause),
+            });
+        }
+
+        let waiting: Vec<_> = self.streams.waiting().collect();
+        for process in self.parts.processes.live().collect::<Vec<_>>() {
+            let parts = &mut self.parts;
+            parts.losses.add(process, &lost, parts.processes.has_begun(process), &parts.gpus);
+            parts.processes.set_begun(process, false);
+            if waiting.contains(&process)
+                && let Err(failure) = parts.losses.admit(process, &mut parts.gpus)
+            {
+                self.reject(process, failure);
+            }
+        }
+    }
+}

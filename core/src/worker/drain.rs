@@ -1,0 +1,120 @@
+//! Decides what to hold back so that the GPU empties for a load.
+//!
+//! A driver loads code only once every running kernel has ended. If nothing were held, a busy
+//! process would put that off for good. If everything were, a kernel that polls would never get the
+//! copy or the later kernel that it waits for. So copies go on while any kernel runs, and new kernels
+//! are held only for as long as the running ones keep ending.
+
+use std::time::Duration;
+
+use crate::limits::{LOAD_WAIT, QUEUES};
+
+/// How long new kernels are first held while none ends.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// A number of launches for each queue.
+pub(super) type Launches = [u64; QUEUES];
+
+/// What a batch leaves out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Hold {
+    #[default]
+    Nothing,
+    /// The program's kernels.
+    Kernels,
+    Everything,
+}
+
+/// The attempt to empty the GPU for the loads that wait.
+pub(super) struct Drain {
+    /// The kernels that it waits for: in each queue, the launch of the latest.
+    awaited: Launches,
+    /// How far those had come at the time `moved`.
+    progress: u64,
+    moved: Duration,
+    patience: Duration,
+    /// When it stopped holding kernels, since the awaited ones may need them.
+    opened: Option<Duration>,
+}
+
+impl Drain {
+    pub(super) fn new(now: Duration, tick: Duration, kernels: Launches) -> Self {
+        let patience = PATIENCE.max(4 * tick);
+        Self { awaited: kernels, progress: 0, moved: now, patience, opened: None }
+    }
+
+    /// Takes the launch of each queue's latest kernel, and the latest that is over. Gives `None` once
+    /// the loads have waited too long.
+    pub(super) fn poll(
+        &mut self,
+        now: Duration,
+        kernels: Launches,
+        finished: Launches,
+    ) -> Option<Hold> {
+        let are_over = |awaited: &Launches| awaited.iter().zip(&finished).all(|(a, b)| a <= b);
+        if let Some(opened) = self.opened.take_if(|_| are_over(&self.awaited)) {
+            // They may only have been long, so the next hold is longer by what they took.
+            self.patience = (4 * self.patience).min(self.patience + 2 * (now - opened));
+            self.awaited = kernels;
+            self.moved = now;
+        }
+        if are_over(&kernels) {
+            return Some(Hold::Everything);
+        }
+        let progress = self.awaited.iter().zip(finished).map(|(&a, b)| a.min(b)).sum();
+        if std::mem::replace(&mut self.progress, progress) != progress {
+            self.moved = now;
+        }
+        let stalled = now.saturating_sub(self.moved);
+        if stalled >= self.patience {
+            self.opened.get_or_insert(now);
+        }
+        let hold = if self.opened.is_some() { Hold::Nothing } else { Hold::Kernels };
+        (stalled < LOAD_WAIT).then_some(hold)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TICK: Duration = Duration::from_millis(10);
+
+    /// Two queues each start a kernel of a length whenever they may, half that length apart. Gives
+    /// the time until both are empty.
+    fn time_to_drain(length: Duration) -> Option<Duration> {
+        let mut kernels = Launches::default();
+        let mut finished = Launches::default();
+        let mut ends = [length / 2, length];
+        kernels[..2].fill(1);
+        let mut drain = Drain::new(Duration::ZERO, TICK, kernels);
+        (0..).map(|ticks| TICK * ticks).find_map(|now| {
+            (0..2).filter(|&queue| ends[queue] <= now).for_each(|it| finished[it] = kernels[it]);
+            match drain.poll(now, kernels, finished) {
+                None => return Some(None),
+                Some(Hold::Everything) => return Some(Some(now)),
+                Some(Hold::Kernels) => return None,
+                Some(Hold::Nothing) => {}
+            }
+            for queue in
+                (0..2).filter(|&queue| finished[queue] == kernels[queue]).collect::<Vec<_>>()
+            {
+                kernels[queue] += 1;
+                ends[queue] = now + length;
+            }
+            None
+        })?
+    }
+
+    #[test]
+    fn kernels_that_always_overlap_do_not_starve_a_load() {
+        for length in [20, 300, 5000, 100_000].map(Duration::from_millis) {
+            assert!(time_to_drain(length).unwrap() < 12 * length, "{length:?}");
+        }
+    }
+
+    #[test]
+    fn a_load_behind_a_kernel_that_never_ends_is_given_up() {
+        assert_eq!(time_to_drain(4 * LOAD_WAIT), None);
+    }
+}

@@ -1,0 +1,165 @@
+//! Tells the user what becomes of a session, and judges whether its program has succeeded.
+
+use std::process::ExitCode;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use evenbeat_core::client::News;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::terms::Terms;
+use evenbeat_ipc::ulimit;
+use evenbeat_runtime::client::Session;
+
+use super::fullness;
+
+/// How often to look for news, while the program runs and while its last work does.
+const GLANCE: Duration = Duration::from_millis(100);
+const CLOSE_GLANCE: Duration = Duration::from_millis(1);
+/// How long that work is waited for while none of it ends, beyond the opening phase.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub enum Event {
+    ProgramEnded { succeeded: bool },
+    CutShort,
+    SessionEnded(Result<(), Failure>),
+}
+
+enum Program {
+    Running,
+    /// It has exited with 0, but this many of its operations could still fail, as at that time.
+    Unjudged(u64, Instant),
+    Over,
+}
+
+struct Follower<'a> {
+    session: &'a Session,
+    terms: &'a Terms,
+    program: Program,
+    succeeded: bool,
+    is_cut: bool,
+    has_ended: bool,
+    /// Why an exit of 0 does not stand.
+    verdict: Option<Failure>,
+    /// The latest error that the user was given.
+    told: Option<Failure>,
+}
+
+/// Returns once both the session and the program have ended. It fails if an exit of 0 must not stand.
+pub fn follow(session: &Session, terms: &Terms, events: &Receiver<Event>) -> ExitCode {
+    let mut follower = Follower {
+        session,
+        terms,
+        program: Program::Running,
+        succeeded: false,
+        is_cut: false,
+        has_ended: false,
+        verdict: None,
+        told: None,
+    };
+    while !(follower.has_ended && matches!(follower.program, Program::Over)) {
+        let is_judging = matches!(follower.program, Program::Unjudged(..));
+        let event = events.recv_timeout(if is_judging { CLOSE_GLANCE } else { GLANCE });
+        follower.look();
+        event.into_iter().for_each(|event| follower.handle(event));
+        follower.judge();
+    }
+    follower.conclude()
+}
+
+impl Follower<'_> {
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::ProgramEnded { succeeded: true } => {
+                self.succeeded = true;
+                self.program = Program::Unjudged(u64::MAX, Instant::now());
+            }
+            Event::ProgramEnded { succeeded: false } => self.end_program(),
+            Event::CutShort => {
+                self.program = Program::Over;
+                self.is_cut = true;
+                self.session.cut_short();
+            }
+            Event::SessionEnded(outcome) => {
+                self.has_ended = true;
+                if let Some(failure) = outcome.err().filter(|_| !self.is_cut) {
+                    self.tell(&failure);
+                    self.verdict.get_or_insert(failure);
+                }
+            }
+        }
+    }
+
+    fn look(&mut self) {
+        if self.is_cut {
+            return;
+        }
+        // Before the news, so that no verdict is had without the news that came with it.
+        let is_over = matches!(self.program, Program::Over);
+        let verdict = self.session.verdict().filter(|it| !is_over || *it != Failure::Ended);
+        while let Some(news) = self.session.news() {
+            match news {
+                News::Failed(failure) => self.tell(&failure),
+                News::OtherFailed(failure) => say!("warning: in a child process: {failure}"),
+                News::IdleFailed(failure) => say!("warning: {failure}"),
+                News::Waiting(wait) => say!("{wait}"),
+            }
+        }
+        // A session's length is no error until a process needs the session.
+        if let Some(failure) = self.session.failure().filter(|_| !is_over && verdict.is_some()) {
+            self.tell(&failure);
+        }
+        self.verdict = self.verdict.take().or(verdict);
+    }
+
+    /// Waits for the work that a program left behind, since it may fault.
+    fn judge(&mut self) {
+        let Program::Unjudged(known, since) = self.program else { return };
+        match self.session.unjudged() {
+            Some(left) if left != known => self.program = Program::Unjudged(left, Instant::now()),
+            Some(_) if since.elapsed() < PATIENCE + self.terms.schedule.opening => {}
+            left => {
+                if left.is_some_and(|left| left > 0) {
+                    say!("warning: the program left work running on the GPU, which may yet fail");
+                }
+                self.look();
+                self.end_program();
+            }
+        }
+    }
+
+    fn end_program(&mut self) {
+        self.program = Program::Over;
+        let left = self.session.program_ended();
+        if !self.session.was_used() {
+            say!(
+                "warning: no process attached to the session; the program may have used a local GPU"
+            );
+        }
+        if self.terms.mode.is_padded() && self.told.is_none() && self.session.failure().is_none() {
+            let (length, gpus) = self.session.usage();
+            for line in fullness::report(&self.terms.schedule, length, &gpus) {
+                say!("{line}");
+            }
+        }
+        if !self.has_ended && !left.is_zero() {
+            say!("the program has ended; padding goes on for {:.1} s", left.as_secs_f64());
+        }
+    }
+
+    fn conclude(&mut self) -> ExitCode {
+        let Some(verdict) = self.verdict.take() else { return ExitCode::SUCCESS };
+        if self.told.is_none() {
+            self.tell(&verdict);
+        }
+        if self.succeeded {
+            say!("the program exited with 0 in spite of that error, so the exit status is 125");
+        }
+        ExitCode::FAILURE
+    }
+
+    fn tell(&mut self, failure: &Failure) {
+        if self.told.replace(failure.clone()).as_ref() != Some(failure) {
+            say!("error: {}", ulimit::blame(failure));
+        }
+    }
+}
