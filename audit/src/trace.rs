@@ -38,16 +38,18 @@ pub enum Channel {
     Poll(bool),
     /// A wait for all queues.
     Drain,
+    /// A packet with no data on one of a session's connections.
+    Ack(u8, Direction),
 }
 
 impl Channel {
     /// Who sees it.
     pub fn observer(self) -> Observer {
-        if matches!(self, Self::Wire(..)) { Observer::Wire } else { Observer::Bus }
+        if matches!(self, Self::Wire(..) | Self::Ack(..)) { Observer::Wire } else { Observer::Bus }
     }
 }
 
-/// One read from a socket, or one call on the driver.
+/// One packet or read from a socket, or one call on the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sighting {
     /// When it began. In a trial, this counts from the start of the window.
@@ -56,14 +58,15 @@ pub struct Sighting {
     pub channel: Channel,
     /// Its size, if it has one.
     pub bytes: u32,
-    /// How long a call took. The GPU hears of it at some point within that time.
+    /// How long a call took. The GPU hears of it at some point within that time. For an
+    /// acknowledgement, how long after the latest data the other way it came.
     pub took: u32,
 }
 
 impl Sighting {
-    /// The wire is counted in bytes, since TCP may split a record, and the bus in calls.
+    /// Data is counted in bytes, since TCP may split a record, and all else in events.
     pub(crate) fn weight(&self) -> u64 {
-        if self.channel.observer() == Observer::Wire { self.bytes.into() } else { 1 }
+        if matches!(self.channel, Channel::Wire(..)) { self.bytes.into() } else { 1 }
     }
 }
 
@@ -108,6 +111,10 @@ impl fmt::Display for Channel {
         match *self {
             Self::Wire(0, direction) => write!(f, "commands {}", way(direction)),
             Self::Wire(n, direction) => write!(f, "data {} on connection {n}", way(direction)),
+            Self::Ack(0, direction) => write!(f, "acknowledgements {} of commands", way(direction)),
+            Self::Ack(n, direction) => {
+                write!(f, "acknowledgements {} on connection {n}", way(direction))
+            }
             Self::Load => f.write_str("module loads"),
             Self::Submit => f.write_str("submissions"),
             Self::Dma(direction) => write!(f, "DMAs {}", way(direction)),

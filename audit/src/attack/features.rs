@@ -33,7 +33,7 @@ pub enum Quantity {
     Gap,
     /// Since the time at which the session's median trial had got as far.
     Lateness,
-    /// Of a call.
+    /// Of a call, or of the wait for an acknowledgement.
     Duration,
 }
 
@@ -54,7 +54,7 @@ pub enum Summary {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Unit {
-    /// Reads from a socket, or calls on the driver.
+    /// Packets, reads from a socket, or calls on the driver.
     Events,
     /// Bytes.
     Bytes,

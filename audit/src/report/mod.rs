@@ -13,7 +13,7 @@ use self::plot::Timeline;
 use crate::Error;
 use crate::attack::{Difference, FEWEST_ROUNDS, Finding, Unit, attack};
 use crate::store::{Clock, Setup};
-use crate::trace::{Batch, Observer};
+use crate::trace::{Batch, Channel, Observer};
 
 /// The attacks on all trials of a set-up. Its `Display` is the short verdict.
 #[derive(Serialize)]
@@ -72,6 +72,7 @@ impl Report {
         let leaks = report.leaks_to(judged).count();
         report.leak = leaks > 0;
         report.add_notes();
+        report.notes.extend(wire_note(&report.setup, batches).map(String::from));
         Ok(report)
     }
 
@@ -164,6 +165,19 @@ impl Report {
             },
         }
     }
+}
+
+/// Says how the wire was watched. Only the kernel's packets show acknowledgements.
+fn wire_note(setup: &Setup, batches: &[Batch]) -> Option<&'static str> {
+    let mut seen = batches.iter().flat_map(Batch::trials).flat_map(|trial| &trial.sightings);
+    (setup.clock != Clock::Virtual).then(|| {
+        if seen.any(|seen| matches!(seen.channel, Channel::Ack(..))) {
+            "The wire's times are the kernel's, for each packet and acknowledgement."
+        } else {
+            "The wire's times are those of a relay's reads. They have its jitter, and show no \
+             acknowledgement."
+        }
+    })
 }
 
 impl ModeReport {

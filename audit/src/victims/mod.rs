@@ -1,7 +1,8 @@
 //! Built-in programs whose work depends on a secret. Each has two inputs, which are families of
-//! secrets, and checks every result against the CPU's.
+//! secrets, and checks every result that it reads against the CPU's.
 
 mod classifier;
+mod cores;
 mod search;
 mod tokens;
 
@@ -61,7 +62,7 @@ struct Sample {
 
 impl Victim {
     /// The first is the default.
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self { name: "classifier", inputs: ["a ring", "a disc"], prepare: classifier::prepare },
         Self {
             name: "bfs",
@@ -73,13 +74,22 @@ impl Victim {
             inputs: ["a short reply", "a long reply"],
             prepare: tokens::prepare,
         },
+        Self::CORES,
         Self::PLANTED,
     ];
+
+    const CORES: Self =
+        Self { name: "cores", inputs: ["asleep", "every core busy"], prepare: cores::prepare };
 
     /// Does the same work for both inputs. The first byte of its launch's arguments is the input,
     /// so that a rig can plant a leak of a known size.
     pub const PLANTED: Self =
         Self { name: "planted", inputs: ["on time", "delayed"], prepare: prepare_echo };
+
+    /// Whether its inputs differ only in what virtual time does not model.
+    pub fn needs_real_clocks(&self) -> bool {
+        [Self::CORES.name, Self::PLANTED.name].contains(&self.name)
+    }
 
     /// Puts it on a GPU. Its secrets are the same every time.
     pub fn install(&self, gpu: &mut dyn Gpu) -> Result<Installed, Error> {

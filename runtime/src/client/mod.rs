@@ -37,6 +37,7 @@ pub struct Session {
     shared: Arc<Shared>,
     /// One for each server. They share a clock, and so end together.
     links: Arc<[Link]>,
+    shortfall: Option<Arc<str>>,
 }
 
 impl Session {
@@ -63,6 +64,7 @@ impl Session {
         let session = Self {
             links: servers.iter().map(|_| Link::new(&terms, clock, &cores)).collect(),
             shared: Arc::new(Shared::new(terms, names, gpus, shelves)),
+            shortfall: cores.shortfall().map(Arc::from),
         };
         let running = session.clone();
         let started = spawn("session", move || {
@@ -126,6 +128,11 @@ impl Session {
     /// Why the session can do no more work, if it cannot.
     pub fn failure(&self) -> Option<Failure> {
         self.shared.client.lock().failure().cloned()
+    }
+
+    /// Why its clock has no cores of its own, if it has none.
+    pub fn shortfall(&self) -> Option<&str> {
+        self.shortfall.as_deref()
     }
 
     /// How long the session has run, and what it has asked of each GPU's lanes.

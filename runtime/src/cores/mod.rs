@@ -85,11 +85,6 @@ impl Reservation {
         self.shortfall.as_deref()
     }
 
-    /// The CPUs that it has.
-    pub fn cpus(&self) -> Vec<usize> {
-        self.grant.iter().flat_map(|grant| members(&grant.cpus)).collect()
-    }
-
     pub(crate) fn placement(&self) -> Option<Placement> {
         self.placement
     }

@@ -1,5 +1,6 @@
 //! Gathers an audit's trials, session by session.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,7 +11,6 @@ use evenbeat_audit::Dice;
 use evenbeat_audit::simulated::Simulated;
 use evenbeat_audit::store::{Clock, LONGEST_WINDOW, Setup, Store};
 use evenbeat_audit::trials::{Plan, Rig, fit_window, record, rehearse};
-use evenbeat_audit::victims::Victim;
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::length::step_from;
 use evenbeat_core::schedule::{Lane, Schedule};
@@ -20,7 +20,7 @@ use rand_xoshiro::rand_core::SeedableRng;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::live::Live;
-use super::parts::Cores;
+use super::machines::Machines;
 use super::{Args, Subject};
 use crate::command::backend::{Backend, GpuArgs};
 
@@ -36,10 +36,10 @@ pub struct Campaign<'a> {
     schedule: Schedule,
     gpu: GpuArgs,
     clock: Clock,
-    cores: Cores,
+    machines: Machines,
     window: Option<Duration>,
     dice: Dice,
-    note: Option<String>,
+    notes: BTreeSet<String>,
 }
 
 impl<'a> Campaign<'a> {
@@ -49,7 +49,7 @@ impl<'a> Campaign<'a> {
         args.gpu.check(1)?;
         let mut gpu = args.gpu.clone();
         let needs_real_clocks = match subject {
-            Subject::Victim(victim) => args.real_clocks || victim.name == Victim::PLANTED.name,
+            Subject::Victim(victim) => args.real_clocks || victim.needs_real_clocks(),
             Subject::Program(program) => {
                 gpu = gpu.choose();
                 gpu.sim_arch = gpu.sim_arch.or_else(|| program.arch());
@@ -61,13 +61,17 @@ impl<'a> Campaign<'a> {
             Backend::Sim => Clock::Virtual,
             _ => Clock::Real,
         };
-        let (cores, dice) = (Cores::allowed()?, Dice::from_seed(evenbeat_runtime::random()));
+        let (machines, dice) = (Machines::find()?, Dice::from_seed(evenbeat_runtime::random()));
+        if let Some(why) = machines.no_capture.as_ref().filter(|_| clock != Clock::Virtual) {
+            say!("watching the wire with a relay, since a packet socket needs CAP_NET_RAW: {why}");
+        }
+        let notes = BTreeSet::new();
         let window = args.window.or(store.setup().map(|setup| setup.window));
-        Ok(Self { args, subject, store, schedule, gpu, clock, cores, window, dice, note: None })
+        Ok(Self { args, subject, store, schedule, gpu, clock, machines, window, dice, notes })
     }
 
-    /// May return a note for the report.
-    pub fn run(mut self) -> Result<Option<String>> {
+    /// Returns notes for the report.
+    pub fn run(mut self) -> Result<BTreeSet<String>> {
         let (stop, over) = (Arc::default(), Arc::new(AtomicBool::new(false)));
         for signal in [SIGINT, SIGTERM, SIGHUP] {
             // The first signal lets the trials so far be kept, and the second does not wait.
@@ -87,7 +91,7 @@ impl<'a> Campaign<'a> {
             }
         }
         over.store(true, Ordering::SeqCst);
-        Ok(self.note)
+        Ok(self.notes)
     }
 
     /// Returns the number of rounds that it added.
@@ -119,7 +123,11 @@ impl<'a> Campaign<'a> {
     }
 
     /// Also returns the GPU's name.
-    fn rig<'r>(&self, terms: &Terms, stop: &'r AtomicBool) -> Result<(Box<dyn Rig + 'r>, String)>
+    fn rig<'r>(
+        &mut self,
+        terms: &Terms,
+        stop: &'r AtomicBool,
+    ) -> Result<(Box<dyn Rig + 'r>, String)>
     where
         'a: 'r,
     {
@@ -132,7 +140,9 @@ impl<'a> Campaign<'a> {
             let name = rig.gpu_name().into();
             return Ok((Box::new(rig), name));
         }
-        let rig = Live::start(self.subject, &self.gpu, terms, &self.cores, stop)?;
+        let rig = Live::start(self.subject, &self.gpu, terms, &self.machines, stop)?;
+        let note = |why| format!("The client's clock had no cores of its own: {why}.");
+        self.notes.extend(rig.shortfall().map(note));
         let name = rig.gpu_name().map_err(anyhow::Error::from_boxed)?;
         Ok((Box::new(rig), name))
     }
@@ -153,7 +163,7 @@ impl<'a> Campaign<'a> {
         if terms.mode.is_padded() && steps.iter().any(|&step| step != steps[0]) {
             let note = "These inputs seem to end on different steps of the ladder, which a window \
                 does not show. Give `evenbeat run` a --duration.";
-            self.note = Some(note.into());
+            self.notes.insert(note.into());
         }
         let window = fit_window(terms, wanted);
         ensure!(window <= LONGEST_WINDOW, "a window is at most {LONGEST_WINDOW:?}, not {window:?}");
@@ -176,7 +186,7 @@ impl<'a> Campaign<'a> {
             files,
             gpu,
             clock: self.clock,
-            cores: if is_virtual { "not modelled".into() } else { self.cores.describe() },
+            cores: if is_virtual { "not modelled".into() } else { self.machines.describe() },
             schedule: format!(
                 "commands {commands}, {launches} launches; up {up}; down {down}; \
                  data connections: {connections}"

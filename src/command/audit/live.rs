@@ -1,4 +1,5 @@
-//! A session on real clocks. This process is its client, and reaches the server through the relay.
+//! A session on real clocks. This process is its client, and reaches the server directly or, where
+//! packets cannot be captured, through a relay.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -21,7 +22,8 @@ use evenbeat_runtime::relay::{self, Relay};
 use tempfile::TempDir;
 
 use super::attached::Attached;
-use super::parts::{Cores, Machine, Part};
+use super::machines::{Machine, Machines};
+use super::parts::Part;
 use super::program::Program;
 use super::recorder::{self, now};
 use super::{Subject, tap};
@@ -35,9 +37,9 @@ const RECORDINGS: [&str; 2] = ["wire", "bus"];
 pub struct Live<'a> {
     runner: Runner<'a>,
     client: Client,
-    parts: [Part; 2],
+    parts: Vec<Part>,
     folder: TempDir,
-    /// If this is set, the next record up is delayed on its way to the relay.
+    /// If this is set, the next record up is delayed on its way to the observer.
     planted: Arc<AtomicBool>,
     stop: &'a AtomicBool,
 }
@@ -67,22 +69,28 @@ impl<'a> Live<'a> {
         subject: &'a Subject<'a>,
         gpu: &GpuArgs,
         terms: &Terms,
-        cores: &Cores,
+        machines: &Machines,
         stop: &'a AtomicBool,
     ) -> Result<Self> {
         let (folder, key) = (tempfile::tempdir()?, SecretKey::generate());
         let [wire, bus] = RECORDINGS.map(|name| folder.path().join(name));
         let plants = matches!(subject, Subject::Victim(it) if it.name == Victim::PLANTED.name);
-        cores.enter(Machine::Server)?;
-        let mut server = server_command(key.public(), terms, gpu, &bus);
+        machines.enter(Machine::Server)?;
+        let captured = machines.no_capture.is_none().then_some(&*wire);
+        let mut server = server_command(key.public(), terms, gpu, captured, &bus);
         let (server, line) = Part::start(server.args(plants.then_some("--planted")))
             .context("cannot start the server")?;
         let (address, server_key) = line.split_once(' ').context("the server gave no key")?;
-        cores.enter(Machine::Relay)?;
-        let (relay, address) = Part::start(Part::command("relay").arg(address).arg(wire))
-            .context("cannot start the relay")?;
-        let (mut address, parts) = (address.parse()?, [relay, server]);
-        cores.enter(Machine::Client)?;
+        let (mut address, mut parts) = (address.to_owned(), vec![server]);
+        if captured.is_none() {
+            machines.enter(Machine::Relay)?;
+            let relay;
+            (relay, address) = Part::start(Part::command("relay").arg(address).arg(wire))
+                .context("cannot start the relay")?;
+            parts.insert(0, relay);
+        }
+        machines.enter(Machine::Client)?;
+        let mut address = address.parse()?;
         let planted = Arc::default();
         if plants {
             address = delaying_hop(address, Arc::clone(&planted))?;
@@ -93,6 +101,11 @@ impl<'a> Live<'a> {
         let runner = Runner::new(subject, &client.0).map_err(anyhow::Error::from_boxed)?;
         std::thread::sleep(opened.saturating_sub(now()));
         Ok(Self { runner, client, parts, folder, planted, stop })
+    }
+
+    /// Why the client's clock has no cores of its own, if it has none.
+    pub fn shortfall(&self) -> Option<&str> {
+        self.client.0.shortfall()
     }
 
     pub fn gpu_name(&self) -> Result<String, Error> {
@@ -184,8 +197,17 @@ impl Drop for Door {
     }
 }
 
-fn server_command(client: PublicKey, terms: &Terms, gpu: &GpuArgs, bus: &Path) -> Command {
+fn server_command(
+    client: PublicKey,
+    terms: &Terms,
+    gpu: &GpuArgs,
+    wire: Option<&Path>,
+    bus: &Path,
+) -> Command {
     let (mut server, worker) = (Part::command("server"), gpu.worker(0));
+    if let Some(wire) = wire {
+        server.arg("--capture").arg(wire);
+    }
     server.args([client.to_string(), terms.mode.to_string(), "--".into()]);
     server.args(worker.get_args().skip(1)).arg("--tap").arg(bus);
     server.envs(worker.get_envs().filter_map(|(name, value)| Some((name, value?))));

@@ -2,7 +2,10 @@
 
 mod attached;
 mod campaign;
+mod capture;
 mod live;
+mod machines;
+mod packets;
 pub mod parts;
 mod program;
 mod recorder;

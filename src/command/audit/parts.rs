@@ -1,11 +1,11 @@
-//! `evenbeat audit-part`: an audit's server and its relay, each in a process of its own, on
+//! `evenbeat audit-part`: an audit's server and any relay, each in a process of its own, on
 //! loopback. Not for users.
 //!
 //! A part prints one line that says how to reach it, and ends when its standard input closes.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -16,20 +16,20 @@ use evenbeat::{Mode, PublicKey, SecretKey};
 use evenbeat_audit::trace::Channel;
 use evenbeat_runtime::relay::{Relay, Sighting};
 use evenbeat_runtime::server::{Config, Server};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use super::capture::Capture;
 use super::recorder::{Recorder, now};
 use crate::command::local::LOOPBACK;
-use crate::command::myself;
-
-/// With fewer cores than this, the processes share them all.
-const CORES_TO_DIVIDE: usize = 8;
+use crate::command::{myself, spawn};
 
 #[derive(clap::Subcommand)]
 pub enum Args {
     Server {
         client: PublicKey,
         mode: Mode,
+        /// Record its packets in this file.
+        #[arg(long)]
+        capture: Option<PathBuf>,
         /// The worker's arguments.
         #[arg(last = true)]
         worker: Vec<OsString>,
@@ -43,7 +43,7 @@ pub enum Args {
 pub fn main(args: Args) -> Result<()> {
     let await_end = || io::copy(&mut io::stdin(), &mut io::sink());
     match args {
-        Args::Server { client, mode, worker: args } => {
+        Args::Server { client, mode, capture, worker: args } => {
             let worker = Box::new(move |_| {
                 let mut worker = myself("worker");
                 worker.args(&args);
@@ -52,9 +52,12 @@ pub fn main(args: Args) -> Result<()> {
             let (key, clients, modes) = (SecretKey::generate(), vec![client], vec![mode]);
             let public = key.public();
             let server = Server::bind(LOOPBACK, Config { key, clients, modes, gpus: 1, worker })?;
-            println!("{} {public}", server.address()?);
+            let address = SocketAddrV4::new(LOOPBACK.0, server.address()?.port());
+            let capture = capture.map(|path| Capture::start(address, &path)).transpose();
+            let _capture = capture.context("cannot capture its packets")?;
+            println!("{address} {public}");
             let monitor = server.monitor();
-            std::thread::spawn(move || server.run());
+            spawn(move || server.run())?;
             await_end()?;
             monitor.wait_until_idle();
         }
@@ -66,7 +69,7 @@ pub fn main(args: Args) -> Result<()> {
             let observe = move |Sighting { connection, direction, bytes, .. }| {
                 pen.note(now(), Channel::Wire(connection as u8, direction), bytes, Duration::ZERO)
             };
-            std::thread::spawn(move || relay.run(observe));
+            spawn(move || relay.run(observe))?;
             await_end()?;
         }
     }
@@ -96,51 +99,5 @@ impl Part {
 impl Drop for Part {
     fn drop(&mut self) {
         let _ = self.0.wait();
-    }
-}
-
-/// The cores that this process may use, divided as three machines would divide them. Otherwise the
-/// program's load would reach the relay and the server as it cannot in a deployment.
-pub struct Cores(Vec<usize>);
-
-#[derive(Clone, Copy)]
-pub enum Machine {
-    Client,
-    Relay,
-    Server,
-}
-
-impl Cores {
-    pub fn allowed() -> io::Result<Self> {
-        let set = sched_getaffinity(None)?;
-        Ok(Self((0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect()))
-    }
-
-    /// Moves this thread, and so all that it starts from now on.
-    pub fn enter(&self, machine: Machine) -> io::Result<()> {
-        let mut set = CpuSet::new();
-        self.of(machine).iter().for_each(|&core| set.set(core));
-        Ok(sched_setaffinity(None, &set)?)
-    }
-
-    pub fn describe(&self) -> String {
-        let [client, relay, server] =
-            [Machine::Client, Machine::Relay, Machine::Server].map(|each| self.of(each).len());
-        match self.0.len() {
-            shared @ ..CORES_TO_DIVIDE => format!("{shared}, shared by all processes"),
-            _ => format!(
-                "{client} for the client and program, {relay} for the relay, {server} for the server"
-            ),
-        }
-    }
-
-    fn of(&self, machine: Machine) -> &[usize] {
-        let (all, end) = (self.0.len(), self.0.len() * 3 / 8);
-        match machine {
-            _ if all < CORES_TO_DIVIDE => &self.0,
-            Machine::Client => &self.0[..end],
-            Machine::Relay => &self.0[end..all - end],
-            Machine::Server => &self.0[all - end..],
-        }
     }
 }

@@ -75,8 +75,13 @@ impl Pen {
         let (time, bytes) = (time.as_nanos() as u64, bytes as u32);
         let took = took.as_nanos().try_into().unwrap_or(u32::MAX);
         if self.sightings.try_send(Some(Sighting { time, channel, bytes, took })).is_err() {
-            self.overflowed.store(true, Ordering::SeqCst);
+            self.spoil();
         }
+    }
+
+    /// Makes the recording void, since a sighting was lost.
+    pub fn spoil(&self) {
+        self.overflowed.store(true, Ordering::SeqCst);
     }
 }
 
@@ -85,7 +90,10 @@ pub fn read(path: &Path) -> Result<Vec<Sighting>> {
     let (bytes, mut sightings) = (fs::read(path)?, Vec::new());
     let mut rest = &bytes[..];
     loop {
-        ensure!(!rest.is_empty(), "its process died, or could not write it in time");
+        ensure!(
+            !rest.is_empty(),
+            "its process died, or could not write it in time or for want of space"
+        );
         let entry;
         (entry, rest) = postcard::take_from_bytes(rest).ok().context("it breaks off")?;
         let Some(sighting) = entry else { return Ok(sightings) };

@@ -1,0 +1,152 @@
+//! The wire observer, where the kernel's packet times can be had: it sees every segment and
+//! acknowledgement of the audit's own server, and adds no jitter.
+
+use std::io;
+use std::net::SocketAddrV4;
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use evenbeat_audit::trace::Channel;
+use evenbeat_core::device::Direction;
+
+use super::packets::Packets;
+use super::recorder::{Recorder, now};
+
+const DRAIN_EVERY: Duration = Duration::from_millis(10);
+/// Two readings of the clocks' difference are further apart only if the time of day was set.
+const STEP: Duration = Duration::from_micros(50);
+
+/// Dropping it completes the file.
+pub struct Capture {
+    stop: Sender<()>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// Tells the packets of a server's connections apart.
+struct Connections {
+    server: u16,
+    /// In the order of their first packets: the client's port, and when data last went each way.
+    known: Vec<(u16, [Duration; 2])>,
+}
+
+impl Capture {
+    pub fn start(server: SocketAddrV4, path: &Path) -> io::Result<Self> {
+        let (mut packets, recorder) = (Packets::open()?, Recorder::create(path)?);
+        packets.watch(server)?;
+        let (stop, stopped) = mpsc::channel();
+        let mut connections = Connections { server: server.port(), known: Vec::new() };
+        let mut epoch = read_epoch();
+        let record = move || {
+            let mut goes_on = true;
+            while goes_on {
+                goes_on = stopped.recv_timeout(DRAIN_EVERY) == Err(RecvTimeoutError::Timeout);
+                epoch =
+                    Some(read_epoch()).filter(|new| new.abs_diff(epoch) > STEP).unwrap_or(epoch);
+                packets.drain(|time, len, head| {
+                    let time = time.saturating_sub(epoch);
+                    if let Some((channel, bytes, took)) = connections.see(time, len, head) {
+                        recorder.pen().note(time, channel, bytes, took);
+                    }
+                });
+            }
+            if !matches!(packets.dropped(), Ok(0)) {
+                recorder.pen().spoil();
+            }
+        };
+        let thread = std::thread::Builder::new().name("capture".into()).spawn(record)?;
+        Ok(Self { stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        let _ = self.stop.send(());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Connections {
+    /// A packet's channel and its bytes of data. An acknowledgement took as long as it came after
+    /// the latest data the other way.
+    fn see(
+        &mut self,
+        time: Duration,
+        len: usize,
+        head: &[u8],
+    ) -> Option<(Channel, usize, Duration)> {
+        let ip_bytes = usize::from(head.first()? & 15) * 4;
+        let tcp: &[u8; 13] = head.get(ip_bytes..)?.first_chunk()?;
+        let bytes = len.checked_sub(ip_bytes + usize::from(tcp[12] >> 4) * 4)?;
+        let [from, to] = [0, 2].map(|at| u16::from_be_bytes([tcp[at], tcp[at + 1]]));
+        let (direction, client) =
+            if to == self.server { (Direction::Up, from) } else { (Direction::Down, to) };
+        let number = self.known.iter().position(|known| known.0 == client).unwrap_or_else(|| {
+            self.known.push((client, [time; 2]));
+            self.known.len() - 1
+        });
+        let (latest, way) = (&mut self.known[number].1, direction as usize);
+        let number = u8::try_from(number).ok()?;
+        if bytes == 0 {
+            return Some((
+                Channel::Ack(number, direction),
+                0,
+                time.saturating_sub(latest[1 - way]),
+            ));
+        }
+        latest[way] = time;
+        Some((Channel::Wire(number, direction), bytes, Duration::ZERO))
+    }
+}
+
+/// The time of day at which [`now`] was zero. Packets have the time of day.
+fn read_epoch() -> Duration {
+    let read = |_| {
+        let (before, day) = (now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        (now() - before, day.saturating_sub(before))
+    };
+    // The quickest reading was not interrupted.
+    (0..4).map(read).min().unwrap_or_default().1
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{SocketAddr, TcpListener, TcpStream};
+
+    use super::super::recorder;
+    use super::*;
+    use crate::command::local::LOOPBACK;
+
+    #[test]
+    fn it_sees_each_byte_of_its_own_port_once_and_nothing_of_another() {
+        if let Err(error) = Packets::open() {
+            return eprintln!("skipped, since there is no packet socket: {error}");
+        }
+        let [ours, other] = [(); 2].map(|()| TcpListener::bind(LOOPBACK).unwrap());
+        let SocketAddr::V4(address) = ours.local_addr().unwrap() else { unreachable!() };
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("wire");
+        let (capture, start) = (Capture::start(address, &path).unwrap(), now());
+        for (listener, up, down) in [(&ours, 300, 20), (&other, 7, 7), (&ours, 5, 1000)] {
+            let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            let mut server = listener.accept().unwrap().0;
+            client.write_all(&vec![0; up]).unwrap();
+            server.read_exact(&mut vec![0; up]).unwrap();
+            server.write_all(&vec![0; down]).unwrap();
+            client.read_exact(&mut vec![0; down]).unwrap();
+        }
+        drop(capture);
+        let (seen, span) = (recorder::read(&path).unwrap(), start - STEP..now() + STEP);
+        assert!(seen.iter().all(|seen| span.contains(&Duration::from_nanos(seen.time))));
+        let (data, acks): (Vec<_>, Vec<_>) =
+            seen.iter().map(|seen| (seen.channel, seen.bytes)).partition(|seen| seen.1 > 0);
+        let (up, down) = (Direction::Up, Direction::Down);
+        let sent = [(0, up, 300), (0, down, 20), (1, up, 5), (1, down, 1000)];
+        assert_eq!(data, sent.map(|(number, way, bytes)| (Channel::Wire(number, way), bytes)));
+        assert!(
+            sent.iter().all(|&(number, way, _)| acks.contains(&(Channel::Ack(number, way), 0)))
+        );
+    }
+}
