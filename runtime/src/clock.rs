@@ -38,10 +38,12 @@ impl Clock {
         std::thread::sleep(self.until(time, lead));
     }
 
-    /// Returns `lead` before a time, as nearly as it can. It spins from `awake` before that time.
-    pub(crate) fn wait_before(self, time: Duration, lead: Duration, awake: Duration) {
-        self.sleep_before(time, lead.max(awake));
-        self.spin_before(time, lead);
+    /// The same, in sleeps of at most `longest`.
+    pub(crate) fn nap_before(self, time: Duration, lead: Duration, longest: Duration) {
+        while self.until(time, lead) > longest {
+            std::thread::sleep(longest);
+        }
+        self.sleep_before(time, lead);
     }
 
     /// For a moment that is near.

@@ -2,7 +2,10 @@
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
+
+use libc::{c_int, socklen_t};
 
 use crate::handshake::STEP_TIME;
 
@@ -50,6 +53,24 @@ pub(crate) fn read_by(
         }
     }
     Ok(())
+}
+
+/// Sets an option that rustix lacks, and that a socket can do without.
+#[expect(unsafe_code, reason = "it calls the C library")]
+pub(crate) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int) {
+    let len = size_of::<c_int>() as socklen_t;
+    // SAFETY: the kernel reads `len` bytes of the value.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len) };
+}
+
+/// Reads such an option. It is zero if the kernel lacks it.
+#[expect(unsafe_code, reason = "it calls the C library")]
+pub(crate) fn option(socket: &impl AsRawFd, level: c_int, name: c_int) -> c_int {
+    let (mut value, mut len) = (0, size_of::<c_int>() as socklen_t);
+    let place = (&raw mut value).cast();
+    // SAFETY: the kernel writes at most `len` bytes of the value.
+    unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, place, &raw mut len) };
+    value
 }
 
 #[cfg(test)]

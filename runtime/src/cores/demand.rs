@@ -9,13 +9,14 @@ use super::shares::PER_CPU;
 /// sender's record includes the spin before its tick.
 const SENDING: (f64, f64) = (55e-6, 0.6e-9);
 const RECEIVING: (f64, f64) = (15e-6, 0.33e-9);
-/// The CPUs that it takes for each that it keeps busy.
+/// The CPUs that it takes for each that it keeps busy: on any machine, and on a large one.
 const HEADROOM: f64 = 1.25;
+const AMPLE_HEADROOM: f64 = 2.0;
 /// Commands and data can have their ticks together. On one CPU the second record would wait for
 /// the first, and so show how fast that CPU is running.
 const SIDE_BY_SIDE: usize = 2;
 /// Where ticks are short, the receivers are at work then too.
-const SIDE_BY_SIDE_WHEN_BRISK: usize = 3;
+const SIDE_BY_SIDE_WHEN_BRISK: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Demand {
@@ -40,11 +41,12 @@ impl Demand {
         });
         let load = gpus as f64 * flows.map(cost).sum::<f64>();
         let needed = (load * HEADROOM).ceil() as usize;
+        let ample = (load * AMPLE_HEADROOM).ceil() as usize;
         if terms.schedule.patience().is_zero() {
             let shares = (load * HEADROOM * PER_CPU as f64 / needed as f64).ceil() as usize;
-            Self { load, needed, wanted: needed.max(SIDE_BY_SIDE), shares: shares.min(PER_CPU) }
+            Self { load, needed, wanted: ample.max(SIDE_BY_SIDE), shares: shares.min(PER_CPU) }
         } else {
-            Self { load, needed, wanted: needed.max(SIDE_BY_SIDE_WHEN_BRISK), shares: PER_CPU }
+            Self { load, needed, wanted: ample.max(SIDE_BY_SIDE_WHEN_BRISK), shares: PER_CPU }
         }
     }
 

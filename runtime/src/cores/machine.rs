@@ -13,8 +13,8 @@ use super::{members, set_of};
 const TENTHS_LEFT: usize = 3;
 /// Clocks that could share a core do so once one core in so many has a clock.
 const SPREAD: usize = 3;
-/// A machine of this many CPUs gives a clock all that it wants.
-const LARGE: usize = 8;
+/// A clock gets more than it needs only up to about one CPU in so many.
+const GENEROUS: usize = 3;
 
 /// What a process may use.
 pub(super) struct Machine {
@@ -32,12 +32,34 @@ pub(super) struct Machine {
 pub(super) struct Grant {
     pub(super) cpus: CpuSet,
     shares: usize,
+    /// The CPUs that it will keep busy.
+    pub(super) load: f64,
+    /// Whether it shares none of its CPUs.
+    pub(super) is_whole: bool,
 }
 
 impl Grant {
     /// The CPUs that it may keep busy.
     pub(super) fn capacity(&self) -> f64 {
         self.shares as f64 / PER_CPU as f64
+    }
+
+    /// What it can use, among `all` the clocks of its process. Those that need whole CPUs pool them,
+    /// as do the ends of a session with its own server: a thread then more often finds one free.
+    pub(super) fn pooled(self, all: &[Self]) -> Self {
+        let join = |pool: Self, other: &Self| Self {
+            cpus: set_of(members(&pool.cpus).chain(members(&other.cpus))),
+            shares: pool.shares + other.shares,
+            load: pool.load + other.load,
+            ..pool
+        };
+        let empty = Self { cpus: CpuSet::new(), shares: 0, load: 0.0, ..self };
+        let pool = all.iter().filter(|other| other.is_whole).fold(empty, join);
+        if self.is_whole && pool.fits() { pool } else { self }
+    }
+
+    pub(super) fn fits(&self) -> bool {
+        self.load <= self.capacity()
     }
 }
 
@@ -90,10 +112,12 @@ impl Machine {
             (_, Some(quota)) => quota.saturating_sub(1) * PER_CPU,
             (_, None) => usize::MAX,
         };
-        let is_large = self.quota.unwrap_or(self.allowed.count() as usize) >= LARGE;
-        let count = if is_large { demand.wanted } else { demand.needed };
+        let generous = (self.quota.unwrap_or(self.allowed.count() as usize) + 1) / GENEROUS;
+        let count = demand.wanted.min(generous).max(demand.needed);
         let count = count.min(room.saturating_sub(held) / demand.shares);
-        let (mut grant, mut tried) = (Grant { cpus: CpuSet::new(), shares: 0 }, CpuSet::new());
+        let is_whole = demand.shares == PER_CPU;
+        let mut grant = Grant { cpus: CpuSet::new(), shares: 0, load: demand.load, is_whole };
+        let mut tried = CpuSet::new();
         while (grant.cpus.count() as usize) < count {
             let Some(cpu) = self.best(demand, &grant.cpus, &tried, claims) else { break };
             tried.set(cpu);
@@ -236,8 +260,8 @@ mod tests {
     fn sixteen_cores_hold_both_ends_of_every_preset() {
         for (preset, _) in PRESETS {
             let [client, server, rest] = divide(&machine(16, 1, None), preset, &mut Table::new());
-            assert!(client.len() >= demand(preset, Up).wanted, "{preset}");
-            assert!(server.len() >= demand(preset, Down).wanted && rest.len() >= 5, "{preset}");
+            assert!(client.len() >= demand(preset, Up).needed, "{preset}");
+            assert!(server.len() >= demand(preset, Down).needed && rest.len() >= 5, "{preset}");
         }
     }
 

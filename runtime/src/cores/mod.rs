@@ -1,10 +1,10 @@
 //! Keeps cores for the clock: the threads that send and receive records run there, and nothing
 //! whose work depends on the program does.
 //!
-//! Each end of a padded session holds a [`Reservation`]. [`demand`] says how much it needs, from the
-//! terms alone. [`machine`] chooses the cores, and [`shares`] makes that known to the machine's other
-//! sessions. [`sweep`] moves every other thread of this process and its descendants off them, and
-//! [`pin`] keeps a thread of the clock on them.
+//! Each end of a padded session holds a reservation. `demand` says how much it needs, from the
+//! terms alone. `machine` chooses the cores, and `shares` makes that known to the machine's other
+//! sessions. `sweep` moves every other thread of this process and its descendants off them, and
+//! `pin` keeps a thread of the clock on them.
 
 mod demand;
 mod machine;
@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use evenbeat_core::device::Direction;
 use evenbeat_core::terms::Terms;
+use evenbeat_ipc::ulimit::blame;
 use parking_lot::Mutex;
 use rustix::process::{Pid, getppid};
 use rustix::thread::CpuSet;
@@ -29,7 +30,7 @@ use self::shares::Shares;
 use self::sweep::Sweep;
 
 /// Overrides the number of CPUs that each end's clock takes.
-pub const VARIABLE: &str = "EVENBEAT_CLOCK_CPUS";
+const VARIABLE: &str = "EVENBEAT_CLOCK_CPUS";
 
 /// How often to look for new sessions, and for threads that have moved onto the clock's cores.
 const SWEEP_EVERY: Duration = Duration::from_millis(200);
@@ -38,12 +39,10 @@ static PROCESS: Mutex<Process> =
     Mutex::new(Process { division: None, parent: None, is_watched: false });
 
 /// The cores of one end of a session. Dropping it gives them back.
-pub struct Reservation {
-    /// `None` if this end has no clock, or was told to keep no cores.
-    grant: Option<Grant>,
-    placement: Option<Placement>,
-    shortfall: Option<String>,
-    shares: Vec<UnixDatagram>,
+pub(crate) struct Reservation {
+    /// `None` if this end has no clock. An error says why it has no cores.
+    grant: Option<Result<Grant, String>>,
+    _shares: Vec<UnixDatagram>,
 }
 
 struct Process {
@@ -71,77 +70,76 @@ pub fn include_parent(parent: Pid) {
 impl Reservation {
     /// For the end that `sends` one way, for a number of GPUs, on checked terms. When it returns, all
     /// other threads have left those cores, and so all that they start will keep off them.
-    pub fn take(terms: &Terms, sends: Direction, gpus: usize) -> Self {
-        let mut reservation =
-            Self { grant: None, placement: None, shortfall: None, shares: Vec::new() };
-        if terms.mode.is_padded() {
-            reservation.shortfall = reservation.fill(Demand::of(terms, sends, gpus)).err();
-        }
-        reservation
+    pub(crate) fn take(terms: &Terms, sends: Direction, gpus: usize) -> Self {
+        let mut shares = Vec::new();
+        let grant = terms.mode.is_padded().then(|| {
+            let demand = as_chosen(Demand::of(terms, sends, gpus))?;
+            PROCESS.lock().grant(&demand, &mut shares)
+        });
+        Self { grant, _shares: shares }
     }
 
     /// Why the program's load may reach this clock, if it may.
-    pub fn shortfall(&self) -> Option<&str> {
-        self.shortfall.as_deref()
-    }
-
-    pub(crate) fn placement(&self) -> Option<Placement> {
-        self.placement
-    }
-
-    fn fill(&mut self, mut demand: Demand) -> Result<(), String> {
-        if let Some(text) = std::env::var_os(VARIABLE).filter(|text| !text.is_empty()) {
-            match text.to_str().and_then(|text| text.trim().parse().ok()) {
-                Some(0) => return Err(format!("{VARIABLE} is 0")),
-                Some(cpus) => demand = demand.on(cpus),
-                None => tracing::warn!("{VARIABLE} is not a number, and has no effect"),
-            }
-        }
-        let mut process = PROCESS.lock();
-        let division = match &mut process.division {
-            Some(division) => division,
-            none => none.insert(
-                Division::new().map_err(|error| format!("its cores are unknown: {error}"))?,
-            ),
-        };
-        let Division { machine, shares, grants, .. } = division;
-        let grant = machine.grant(&demand, grants, &mut shares.claiming(&mut self.shares));
-        grants.push(grant);
-        let fits = grant.capacity() >= demand.load;
-        let own = fits.then_some(grant.cpus);
-        self.placement = Some(Placement { own, all: machine.usable() });
-        self.grant = Some(grant);
-        let shortfall = match fits {
-            true if machine.usable().count() > 1 => Ok(()),
-            true => Err("there is only one CPU".into()),
-            false => Err(format!(
+    pub(crate) fn shortfall(&self) -> Option<String> {
+        match self.view()? {
+            Err(why) => Some(why),
+            Ok((grant, _)) if !grant.fits() => Some(format!(
                 "the schedule needs {:.1} CPUs at this end, and only {:.1} can be kept for it",
-                demand.load,
+                grant.load,
                 grant.capacity()
             )),
-        };
-        process.divide();
-        if !process.is_watched {
-            process.is_watched = crate::spawn("cores", watch).is_ok();
+            Ok((_, all)) => (all.count() == 1).then(|| "there is only one CPU".into()),
         }
-        shortfall
+    }
+
+    /// Call once the session's other end has its cores, since that may be in this process.
+    pub(crate) fn placement(&self) -> Option<Placement> {
+        let (grant, all) = self.view()?.ok()?;
+        Some(Placement { own: grant.fits().then_some(grant.cpus), all, is_light: !grant.is_whole })
+    }
+
+    /// The CPUs that the clock can use, and all that are in use.
+    fn view(&self) -> Option<Result<(Grant, CpuSet), String>> {
+        let grant = match self.grant.as_ref()? {
+            Ok(grant) => grant,
+            Err(why) => return Some(Err(why.clone())),
+        };
+        let process = PROCESS.lock();
+        let Division { machine, grants, .. } = process.division.as_ref()?;
+        Some(Ok((grant.pooled(grants), machine.usable())))
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let Some(grant) = self.grant else { return };
-        let mut process = PROCESS.lock();
-        self.shares.clear();
-        let Some(Division { grants, .. }) = &mut process.division else { return };
-        let place = grants.iter().position(|other| *other == grant);
-        place.map(|place| grants.swap_remove(place));
-        process.divide();
-        process.division.take_if(|division| division.grants.is_empty());
+        if let Some(Ok(grant)) = &self.grant {
+            PROCESS.lock().release(grant);
+        }
     }
 }
 
 impl Process {
+    fn grant(&mut self, demand: &Demand, held: &mut Vec<UnixDatagram>) -> Result<Grant, String> {
+        let Division { machine, shares, grants, .. } = match &mut self.division {
+            Some(division) => division,
+            none => none.insert(Division::new().map_err(blame)?),
+        };
+        let grant = machine.grant(demand, grants, &mut shares.claiming(held));
+        grants.push(grant);
+        self.divide();
+        self.is_watched = self.is_watched || crate::spawn("cores", watch).is_ok();
+        Ok(grant)
+    }
+
+    fn release(&mut self, grant: &Grant) {
+        let Some(Division { grants, .. }) = &mut self.division else { return };
+        if let Some(place) = grants.iter().position(|other| other == grant) {
+            grants.swap_remove(place);
+        }
+        self.divide();
+        self.division.take_if(|division| division.grants.is_empty());
+    }
+
     fn divide(&mut self) {
         let Some(Division { machine, shares, grants, rest, sweep }) = &mut self.division else {
             return;
@@ -157,6 +155,20 @@ impl Division {
         let machine = Machine::of_this_process()?;
         let (shares, sweep) = (Shares::new()?, Sweep::new());
         Ok(Self { rest: machine.allowed(), machine, shares, grants: Vec::new(), sweep })
+    }
+}
+
+fn as_chosen(demand: Demand) -> Result<Demand, String> {
+    let Some(text) = std::env::var_os(VARIABLE).filter(|text| !text.is_empty()) else {
+        return Ok(demand);
+    };
+    match text.to_str().and_then(|text| text.trim().parse().ok()) {
+        Some(0) => Err(format!("{VARIABLE} is 0")),
+        Some(cpus) => Ok(demand.on(cpus)),
+        None => {
+            tracing::warn!("{VARIABLE} is not a number, and has no effect");
+            Ok(demand)
+        }
     }
 }
 

@@ -9,10 +9,14 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_setaffinity, set_name};
 
+use super::{members, set_of};
 use crate::clock::sharpen_sleeps;
 
 /// How often a thread looks whether it has slept.
 const REVIEW_EVERY: Duration = Duration::from_millis(50);
+/// A CPU that is idle for longer goes into a deep sleep, or is taken away by its hypervisor. How fast
+/// it runs afterwards depends on what the other cores have done meanwhile.
+const NAP: Duration = Duration::from_micros(150);
 /// Since Linux 6.12 any thread may ask for a short slice, and then runs at once when it wakes.
 const SLICE: Duration = Duration::from_micros(400);
 
@@ -22,6 +26,8 @@ pub(crate) struct Placement {
     /// `None` if the CPUs that it could get cannot carry it.
     pub(super) own: Option<CpuSet>,
     pub(super) all: CpuSet,
+    /// Whether its CPUs would be idle for most of the time.
+    pub(super) is_light: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -29,7 +35,8 @@ pub(crate) enum Role {
     /// It starts the other two, and makes new connections after a cut.
     Link,
     Receiver,
-    Sender,
+    /// With its place among the senders of its link.
+    Sender(usize),
 }
 
 /// Dropping it gives up its priority.
@@ -42,24 +49,25 @@ pub(crate) struct Pin {
 }
 
 impl Role {
-    pub(super) const ALL: [Self; 3] = [Self::Link, Self::Receiver, Self::Sender];
+    pub(super) const ALL: [Self; 3] = [Self::Link, Self::Receiver, Self::Sender(0)];
 
     /// The name of its thread, by which every session's sweep knows to leave it alone.
     pub(super) fn name(self) -> &'static CStr {
         match self {
             Self::Link => c"evenbeat-link",
             Self::Receiver => c"evenbeat-recv",
-            Self::Sender => c"evenbeat-send",
+            Self::Sender(_) => c"evenbeat-send",
         }
     }
 
     /// The real-time priorities to try. A sender goes ahead of a receiver, and the kernel's own
-    /// threads ahead of both.
+    /// threads ahead of both. Where two ticks fall together on one CPU, commands always go first.
     fn priorities(self) -> &'static [u32] {
         match self {
             Self::Link => &[],
             Self::Receiver => &[1],
-            Self::Sender => &[2, 1],
+            Self::Sender(0) => &[3, 2, 1],
+            Self::Sender(_) => &[2, 1],
         }
     }
 }
@@ -89,8 +97,24 @@ impl Pin {
         (self.reviewed, self.sleeps) = (Instant::now(), sleeps());
     }
 
+    /// The longest that this thread may sleep at once. Each CPU of a light clock has one that naps.
+    pub(crate) fn longest_sleep(&self) -> Duration {
+        let naps = self.placement.is_some_and(|Placement { own, all, is_light }| {
+            let cpus = own.filter(|own| *own != all).map_or(0, |own| own.count() as usize);
+            is_light && matches!(self.role, Role::Sender(place) if place < cpus)
+        });
+        if naps { NAP } else { Duration::MAX }
+    }
+
     fn own(&self) -> Option<CpuSet> {
-        self.placement?.own.filter(|_| self.is_keeping_up)
+        let Placement { own, is_light, .. } = self.placement?;
+        let own = own.filter(|_| self.is_keeping_up)?;
+        Some(match self.role {
+            Role::Sender(place) if is_light => {
+                set_of(members(&own).nth(place % own.count() as usize))
+            }
+            _ => own,
+        })
     }
 
     fn set_cpus(&self) {
@@ -164,7 +188,6 @@ fn set_attributes(attributes: &libc::sched_attr) -> bool {
 mod tests {
     use rustix::thread::sched_getaffinity;
 
-    use super::super::{members, set_of};
     use super::*;
 
     fn state() -> (CpuSet, u32) {
@@ -176,7 +199,8 @@ mod tests {
         let test = || {
             let all = sched_getaffinity(None).unwrap();
             let own = set_of(members(&all).last());
-            let mut pin = Pin::new(Some(Placement { own: Some(own), all }), Role::Sender);
+            let mut pin =
+                Pin::new(Some(Placement { own: Some(own), all, is_light: true }), Role::Sender(0));
             let pinned = state();
             assert_eq!(pinned.0, own);
             // A page fault can count as a sleep, so it may take more than one review.

@@ -3,6 +3,7 @@
 //! A connection that closes or falls silent *cuts* the link, which may then resume on new ones. A
 //! record that does not verify, or a link that cannot keep up, *breaks* it for good.
 
+mod acks;
 mod duplex;
 mod traffic;
 
@@ -163,12 +164,13 @@ impl Link {
             // Each channel closes when the threads that hold it have ended.
             let ((sending, senders), (receiving, receivers)) =
                 (mpsc::channel::<()>(), mpsc::channel::<()>());
-            for ((duplex, (source, sink)), tally) in duplexes.iter_mut().zip(ends).zip(&tallies) {
+            let lines = duplexes.iter_mut().zip(ends).zip(&tallies);
+            for (place, ((duplex, (source, sink)), tally)) in lines.enumerate() {
                 let (sending, receiving) = (sending.clone(), receiving.clone());
                 let (socket, sender, receiver) =
                     (&*duplex.socket, &mut duplex.sender, &mut duplex.receiver);
                 let send = move || {
-                    self.send(socket, sender, source, tally).unwrap_or_else(stop);
+                    self.send(socket, sender, source, tally, place).unwrap_or_else(stop);
                     let _ = socket.shutdown(Shutdown::Write);
                     drop(sending);
                 };

@@ -12,6 +12,7 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::{Receiver, Sender};
 use evenbeat_core::record::{HEAD_BYTES, Header};
 
+use super::acks::Acks;
 use super::{Link, PATIENCE, SILENCE, Sink, Source};
 use crate::cipher::HostCipher;
 use crate::clock::sharpen_sleeps;
@@ -68,9 +69,11 @@ impl Link {
         sender: &mut Sender<HostCipher>,
         source: &mut impl Source,
         tally: &Tally,
+        place: usize,
     ) -> Result<(), Stop> {
         sharpen_sleeps();
-        let mut pin = Pin::new(self.placement, Role::Sender);
+        let mut pin = Pin::new(self.placement, Role::Sender(place));
+        let longest = pin.longest_sleep();
         socket.set_write_timeout(Some(SILENCE))?;
         let flow = *sender.flow();
         // Not zeros, which would leave its pages to be faulted in by the first repeated content.
@@ -84,7 +87,8 @@ impl Link {
             }
             let Some(due) = sender.due(self.clock.now()) else { break };
             let lead = sender.lead();
-            self.clock.wait_before(due, lead, LEAST_AWAKE);
+            self.clock.nap_before(due, lead.max(LEAST_AWAKE), longest);
+            self.clock.spin_before(due, lead);
             tally.tell(sender);
             let is_new = sender.takes_content();
             let (header, record) = match is_new {
@@ -96,7 +100,8 @@ impl Link {
             let verdict = self.ending.lock().decide(&flow, due);
             let record = sender.finish(due, header, verdict, record);
             let spin = if lead <= LEAST_AWAKE { lead } else { SPIN.min(flow.stride() / 2) };
-            self.clock.wait_before(due, Duration::ZERO, spin);
+            self.clock.nap_before(due, spin, longest);
+            self.clock.spin_before(due, Duration::ZERO);
             let (began, written) = (self.clock.now(), socket.write_all(record));
             if flow.mode.is_padded() {
                 lateness::record(began.saturating_sub(due));
@@ -126,6 +131,7 @@ impl Link {
     ) -> Result<(), Stop> {
         let mut pin = Pin::new(self.placement, Role::Receiver);
         let (flow, mut latest) = (*receiver.flow(), self.clock.now());
+        let mut acks = Acks::prompt(socket, flow.record_bytes());
         loop {
             let (room, patience) = (sink.room(), SILENCE + flow.sends().period);
             let deadline = Instant::now() + patience;
@@ -152,6 +158,7 @@ impl Link {
                 failure.iter().for_each(on_break);
                 return Ok(());
             }
+            acks.renew();
             pin.review();
         }
     }

@@ -1,0 +1,44 @@
+//! Lets the kernel acknowledge a record as it arrives.
+//!
+//! Linux does so only if it can go on offering the same window. Otherwise the acknowledgement waits
+//! for the read, and shows how long the receiver took to wake, which depends on the machine's load.
+//! So the window is kept a little smaller than the socket's buffer allows.
+
+use std::net::TcpStream;
+
+use libc::{IPPROTO_TCP, SO_RCVLOWAT, SOL_SOCKET, TCP_WINDOW_CLAMP, c_int};
+
+use crate::net::{option, set_option};
+
+/// The room that is not offered, in records: one, and what the kernel may round up to.
+const SPARE_RECORDS: usize = 2;
+/// A long link may need all its window, so at most one part in this many is held back.
+const PARTS: usize = 16;
+
+pub(super) struct Acks<'a> {
+    socket: &'a TcpStream,
+    spare: c_int,
+    /// The most that is offered, as it was last set.
+    window: c_int,
+}
+
+impl<'a> Acks<'a> {
+    pub(super) fn prompt(socket: &'a TcpStream, record_bytes: usize) -> Self {
+        let spare = (SPARE_RECORDS * record_bytes) as c_int;
+        // This enlarges the buffer. Unlike `SO_RCVBUF`, it leaves the kernel free to go further.
+        set_option(socket, SOL_SOCKET, SO_RCVLOWAT, spare * PARTS as c_int);
+        set_option(socket, SOL_SOCKET, SO_RCVLOWAT, 1);
+        let mut acks = Self { socket, spare, window: 0 };
+        acks.renew();
+        acks
+    }
+
+    /// Call after each record. The kernel offers all the buffer again whenever it resizes it.
+    pub(super) fn renew(&mut self) {
+        let whole = option(self.socket, IPPROTO_TCP, TCP_WINDOW_CLAMP);
+        if whole != self.window && whole / PARTS as c_int >= self.spare {
+            self.window = whole - self.spare;
+            set_option(self.socket, IPPROTO_TCP, TCP_WINDOW_CLAMP, self.window);
+        }
+    }
+}
