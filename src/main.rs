@@ -29,9 +29,10 @@ use self::command::{audit, bench, demo, doctor, hold, keygen, relay, run, serve,
     version,
     after_help = "\
 Environment:
-  EVENBEAT_CONFIG  The file that names servers [default: ~/.config/evenbeat/config.toml]
-  EVENBEAT_LOG     What to log: off, error, warn, info or debug
-  NO_COLOR         Use no colour or bold
+  EVENBEAT_CLOCK_CPUS  The CPUs to keep for sending and receiving [default: by the schedule]
+  EVENBEAT_CONFIG      The file that names servers [default: ~/.config/evenbeat/config.toml]
+  EVENBEAT_LOG         What to log: off, error, warn, info or debug
+  NO_COLOR             Use no colour or bold
 
 Start with `evenbeat demo`, and check a machine or a link with `evenbeat doctor`."
 )]

@@ -6,6 +6,7 @@ mod cipher;
 pub mod client;
 mod clock;
 pub mod cores;
+mod crowd;
 mod handshake;
 pub mod identity;
 mod lateness;

@@ -2,21 +2,28 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use evenbeat_core::device::Direction;
 use tracing::warn;
 
 use crate::clock::sharpen_sleeps;
+use crate::crowd::{Complaints, to_close};
+use crate::handshake::STEP_TIME;
 use crate::net::{accept_for_good, dial};
 use crate::spawn;
 
-/// Connections that a relay carries at once. More are closed unanswered.
+/// Connections that a relay carries at once. Past that, those that the server has not admitted make
+/// room.
 pub const CONNECTIONS: usize = 256;
 /// The longest delay. The handshake allows for it.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(2);
 
+/// More than a server sends to a stranger.
+const HANDSHAKE_BYTES: u64 = 4 << 10;
 const CHUNK_BYTES: usize = 128 << 10;
 /// Chunks that one direction of a connection can hold back, so at most 128 MiB.
 const DELAYED_CHUNKS: usize = 1024;
@@ -50,6 +57,17 @@ struct Shared {
     observe: Box<dyn Fn(Sighting) + Send + Sync>,
 }
 
+/// One connection.
+struct Carried {
+    client: TcpStream,
+    peer: SocketAddr,
+    since: Instant,
+    /// The bytes that the server has sent.
+    answered: AtomicU64,
+    /// The server has closed it.
+    is_over: AtomicBool,
+}
+
 impl Relay {
     /// Starts to listen. `delay` is added in each direction.
     pub fn bind(
@@ -70,16 +88,24 @@ impl Relay {
         let Self { listener, to, delay } = self;
         let shared =
             Arc::new(Shared { to, delay, start: Instant::now(), observe: Box::new(observe) });
-        let mut connection = 0;
-        accept_for_good(&listener, |client, _| {
-            // Each connection's thread holds one reference.
-            if Arc::strong_count(&shared) > CONNECTIONS {
+        let (mut connection, mut carried) = (0, Vec::<Weak<Carried>>::new());
+        let mut complaints = Complaints::default();
+        accept_for_good(&listener, |client, peer| {
+            let mut open: Vec<_> = carried.iter().filter_map(Weak::upgrade).collect();
+            // Each connection's thread holds one reference, until a while after it is displaced.
+            let has_room = Arc::strong_count(&shared) <= 2 * CONNECTIONS
+                && (open.len() < CONNECTIONS || make_room(&mut open, &mut complaints));
+            if !has_room {
+                complaints.add(peer, format_args!("closed: {CONNECTIONS} connections are carried"));
                 return Ok(());
             }
+            let (since, (answered, is_over)) = (Instant::now(), Default::default());
+            let new = Arc::new(Carried { client, peer, since, answered, is_over });
+            carried = open.iter().chain([&new]).map(Arc::downgrade).collect();
             let (shared, number) = (Arc::clone(&shared), connection);
             connection += 1;
             spawn("relay", move || {
-                if let Err(error) = shared.carry(number, &client) {
+                if let Err(error) = shared.carry(number, &new) {
                     warn!("connection {number}: {error}");
                 }
             })
@@ -87,8 +113,30 @@ impl Relay {
     }
 }
 
+/// Closes a connection that may be a stranger's, if there is one.
+fn make_room(open: &mut Vec<Arc<Carried>>, complaints: &mut Complaints) -> bool {
+    let suspects: Vec<_> = (0..open.len()).filter(|&place| !open[place].is_admitted()).collect();
+    let kind = |&place: &usize| (open[place].peer.ip(), open[place].answered.load(Relaxed) > 0);
+    let kinds: Vec<_> = suspects.iter().map(kind).collect();
+    let Some(suspect) = to_close(kinds.into_iter()).next() else { return false };
+    let closed = open.remove(suspects[suspect]);
+    let _ = closed.client.shutdown(Shutdown::Both);
+    complaints.add(closed.peer, "closed to make room: the server has not admitted it");
+    true
+}
+
+impl Carried {
+    /// A relay can check no key. But a server says little to a stranger, and soon closes on it.
+    fn is_admitted(&self) -> bool {
+        let answered = self.answered.load(Relaxed);
+        let has_lasted = answered > 0 && self.since.elapsed() > 2 * STEP_TIME;
+        !self.is_over.load(Relaxed) && (has_lasted || answered > HANDSHAKE_BYTES)
+    }
+}
+
 impl Shared {
-    fn carry(&self, connection: u64, client: &TcpStream) -> io::Result<()> {
+    fn carry(&self, connection: u64, carried: &Carried) -> io::Result<()> {
+        let client = &carried.client;
         let server = dial(self.to.iter().copied())?;
         for socket in [client, &server] {
             socket.set_nodelay(true)?;
@@ -105,7 +153,18 @@ impl Shared {
                 let thread = std::thread::Builder::new;
                 thread().spawn_scoped(scope, move || pass_on((&due, &emptied), from, to))?;
                 thread().spawn_scoped(scope, move || {
-                    self.take_in(connection, direction, from, (&empty, &delayed))
+                    let is_down = direction == Direction::Down;
+                    let see = |time, bytes| {
+                        (self.observe)(Sighting {
+                            time: time - self.start,
+                            connection,
+                            direction,
+                            bytes,
+                        });
+                        carried.answered.fetch_add(if is_down { bytes as u64 } else { 0 }, Relaxed);
+                    };
+                    self.take_in(see, from, (&empty, &delayed));
+                    carried.is_over.fetch_or(is_down, Relaxed);
                 })?;
             }
             Ok(())
@@ -114,8 +173,7 @@ impl Shared {
 
     fn take_in(
         &self,
-        connection: u64,
-        direction: Direction,
+        see: impl Fn(Instant, usize),
         mut from: &TcpStream,
         (empty, delayed): (&mpsc::Receiver<Vec<u8>>, &mpsc::SyncSender<Chunk>),
     ) {
@@ -127,7 +185,7 @@ impl Shared {
                 Ok(bytes) => bytes,
             };
             let now = Instant::now();
-            (self.observe)(Sighting { time: now - self.start, connection, direction, bytes });
+            see(now, bytes);
             let mut chunk = empty.try_recv().unwrap_or_default();
             buffer[..bytes].clone_into(&mut chunk);
             if delayed.send((now + self.delay, chunk)).is_err() {

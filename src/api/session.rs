@@ -75,6 +75,9 @@ impl Session {
 
     /// Starts a session with a server. Its schedule runs on threads of this process, so an
     /// observer sees it if the process dies.
+    ///
+    /// Those threads get cores of their own. Until the session ends, this process's other threads
+    /// and its descendants are kept off them.
     pub fn connect(
         server: impl ToSocketAddrs,
         key: &SecretKey,

@@ -5,11 +5,13 @@
 mod harness;
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use serde_json::Value;
 
 use crate::harness::{Outcome, Running, evenbeat, outcome};
@@ -82,6 +84,30 @@ fn runs_that_outlast_their_window_are_counted() {
     let flags = "--mode baseline --input 0.02 --input 0.03 --window 12ms --trials 40 --json -";
     let done = audit(folder.path(), flags, &["sleep", "{}"]);
     assert_eq!(json(&done.stdout)["modes"][0]["overruns"], 40);
+}
+
+#[test]
+fn the_report_says_how_the_wire_was_watched() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = "--victim cores --trials 40 --no-control --json -";
+    for drops_privilege in [false, true] {
+        let mut command = command(folder.path(), flags, &[]);
+        if drops_privilege {
+            // Only root can, and only root need.
+            let drop = || remove_capability_from_bounding_set(CapabilitySet::NET_RAW).or(Ok(()));
+            // SAFETY: it makes one system call, and allocates nothing.
+            unsafe { command.pre_exec(drop) };
+        }
+        let done = outcome(&mut command);
+        let relayed = done.stderr.contains("watching the wire with a relay");
+        assert!(relayed || !drops_privilege, "{done:?}");
+        let found = json(&done.stdout);
+        let words = if relayed { "those of a relay's reads" } else { "the kernel's" };
+        assert!(found["notes"].to_string().contains(words), "{found}");
+        let channels = found["modes"][0]["findings"][0]["sensitivity"].to_string();
+        assert!(channels.contains("data up on connection 1"), "{channels}");
+        assert_eq!(channels.contains("acknowledgements"), !relayed, "{channels}");
+    }
 }
 
 #[test]

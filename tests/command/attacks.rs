@@ -4,8 +4,6 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Stdio;
 
-use evenbeat_runtime::server::GREETINGS;
-
 use crate::harness::{Running, Server, built, evenbeat, keygen, outcome};
 
 const RECORDS: [usize; 2] = [8192 + 64, 65_536 + 64];
@@ -110,19 +108,6 @@ fn a_wrong_key_at_either_end_is_named_and_the_program_never_starts() {
     assert_eq!([refused.stdout, deceived.stdout], ["", ""]);
     assert_eq!(run(&client, &server.public).expect(0, "").stdout, "started\n");
     server.process.await_message("wrong key");
-}
-
-#[test]
-fn a_server_outlasts_strangers_and_holds_only_so_many() {
-    let server = Server::start(&[]);
-    let connect = || TcpStream::connect(&server.address).unwrap();
-    let mut silent: Vec<_> = (0..GREETINGS).map(|_| connect()).collect();
-    assert_eq!(connect().read(&mut [0]).unwrap(), 0);
-    for mut socket in silent.drain(..) {
-        socket.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-        assert!(!socket.read(&mut [0]).is_ok_and(|len| len > 0));
-    }
-    outcome(&mut server.run(&server.address, &["--", "true"])).expect(0, "");
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! Starts the command's processes, and ends them when a test does.
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use evenbeat::{Gpu, Module, Options, SecretKey, Session};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 use tempfile::{NamedTempFile, TempDir};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -27,6 +28,18 @@ pub fn evenbeat(args: &[&str]) -> Command {
     let mut command = Command::new(built("evenbeat"));
     command.args(args).stdin(Stdio::null());
     command
+}
+
+/// Sets the soft and the hard limit of the process that a command starts.
+pub fn limited(
+    command: &mut Command,
+    what: Resource,
+    soft: u64,
+    hard: Option<u64>,
+) -> &mut Command {
+    let limit = Rlimit { current: Some(soft), maximum: hard.or(getrlimit(what).maximum) };
+    // SAFETY: it makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(move || Ok(setrlimit(what, limit)?)) }
 }
 
 pub fn backend() -> String {

@@ -1,11 +1,8 @@
 //! Past a stated limit comes a quick, clear refusal, even with little memory.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::process::Command;
-use std::time::Duration;
 
-use crate::harness::{Outcome, Server, built, outcome};
+use crate::harness::{Outcome, built, outcome};
 
 /// `evenbeat run` and its own server, with each process's memory and the whole run's time capped.
 fn capped(mebibytes: u32, args: &[&str]) -> Outcome {
@@ -64,16 +61,4 @@ fn a_program_past_a_limit_is_refused_and_its_session_goes_on() {
 #[ignore = "it takes over 3 GB of memory"]
 fn so_is_a_graph_past_its_limit() {
     exceed("nodes", 4096, "4194304 graphs and nodes");
-}
-
-#[test]
-fn a_stranger_who_dawdles_is_shut_out() {
-    let mut server = Server::start(&[]);
-    let mut stranger = TcpStream::connect(&server.address).unwrap();
-    stranger.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
-    // The start of a long record of TLS, and then a byte at a time for up to a minute.
-    stranger.write_all(&[22, 3, 1, 16, 0]).unwrap();
-    let is_open = |_: &u8| stranger.write_all(&[0]).is_ok() && stranger.read(&mut [0]).is_err();
-    assert!((0..120).take_while(is_open).count() < 120);
-    server.process.await_message("it took too long");
 }

@@ -260,15 +260,18 @@ mod tests {
     fn sixteen_cores_hold_both_ends_of_every_preset() {
         for (preset, _) in PRESETS {
             let [client, server, rest] = divide(&machine(16, 1, None), preset, &mut Table::new());
-            assert!(client.len() >= demand(preset, Up).needed, "{preset}");
-            assert!(server.len() >= demand(preset, Down).needed && rest.len() >= 5, "{preset}");
+            assert!(client.len() as f64 >= demand(preset, Up).load, "{preset}");
+            assert!(
+                server.len() as f64 >= demand(preset, Down).load && rest.len() >= 5,
+                "{preset}"
+            );
         }
     }
 
     #[test]
     fn sessions_spread_out_and_then_share() {
         let (machine, mut table) = (machine(6, 1, None), Table::new());
-        let mut take = || machine.grant(&demand("wan", Up), &[], &mut table);
+        let mut take = || machine.grant(&demand("wan", Up).on(1), &[], &mut table);
         let cpus: Vec<_> = (0..17).map(|_| members(&take().cpus).next()).collect();
         let expected = [1, 2, 1, 2, 1, 2, 1, 2, 3, 3, 3, 3, 4, 4, 4, 4].map(Some);
         assert_eq!((&cpus[..16], cpus[16]), (&expected[..], None));

@@ -39,7 +39,7 @@ static PROCESS: Mutex<Process> =
     Mutex::new(Process { division: None, parent: None, is_watched: false });
 
 /// The cores of one end of a session. Dropping it gives them back.
-pub(crate) struct Reservation {
+pub struct Reservation {
     /// `None` if this end has no clock. An error says why it has no cores.
     grant: Option<Result<Grant, String>>,
     _shares: Vec<UnixDatagram>,
@@ -70,7 +70,7 @@ pub fn include_parent(parent: Pid) {
 impl Reservation {
     /// For the end that `sends` one way, for a number of GPUs, on checked terms. When it returns, all
     /// other threads have left those cores, and so all that they start will keep off them.
-    pub(crate) fn take(terms: &Terms, sends: Direction, gpus: usize) -> Self {
+    pub fn take(terms: &Terms, sends: Direction, gpus: usize) -> Self {
         let mut shares = Vec::new();
         let grant = terms.mode.is_padded().then(|| {
             let demand = as_chosen(Demand::of(terms, sends, gpus))?;
@@ -80,7 +80,7 @@ impl Reservation {
     }
 
     /// Why the program's load may reach this clock, if it may.
-    pub(crate) fn shortfall(&self) -> Option<String> {
+    pub fn shortfall(&self) -> Option<String> {
         match self.view()? {
             Err(why) => Some(why),
             Ok((grant, _)) if !grant.fits() => Some(format!(

@@ -10,6 +10,7 @@
 //! the byte after the TLS record that ends a direction's last message.
 
 mod messages;
+mod stranger;
 #[cfg(test)]
 mod tests;
 
@@ -31,6 +32,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::messages::{
     Attempt, Count, Hello, Line, Restart, SessionId, Standing, Start, VERSION, lines,
 };
+pub(crate) use self::stranger::{Progress, Stranger};
 use crate::cipher::HostCipher;
 use crate::identity::{PublicKey, SecretKey};
 use crate::net::read_by;
@@ -65,6 +67,16 @@ pub enum HandshakeError {
     /// The network or this machine failed.
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl HandshakeError {
+    pub(crate) fn too_slow() -> Self {
+        Self::Broken("it took too long".into())
+    }
+
+    fn closed() -> Self {
+        Self::Broken("the other end closed the connection".into())
+    }
 }
 
 /// A connection on which both ends have proved their keys.
@@ -111,7 +123,7 @@ impl Caller {
 impl Channel {
     pub(crate) fn establish(
         socket: TcpStream,
-        tls: Result<impl Into<rustls::Connection>, rustls::Error>,
+        tls: Result<rustls::ClientConnection, rustls::Error>,
         deadline: Instant,
     ) -> Result<Self, HandshakeError> {
         socket.set_nodelay(true)?;
@@ -201,13 +213,10 @@ impl Channel {
 
     /// Hands rustls exactly one of its records, so that it never swallows one of ours.
     fn read_record(&mut self, deadline: Instant) -> Result<(), HandshakeError> {
-        let mut record = vec![0; TLS_HEADER_BYTES];
-        self.read_exact(&mut record, deadline)?;
-        if !(20..=23).contains(&record[0]) {
-            return Err(HandshakeError::Broken("the other end does not speak TLS".into()));
-        }
-        record
-            .resize(TLS_HEADER_BYTES + usize::from(u16::from_be_bytes([record[3], record[4]])), 0);
+        let mut header = [0; TLS_HEADER_BYTES];
+        self.read_exact(&mut header, deadline)?;
+        let mut record = header.to_vec();
+        record.resize(record_len(&header)?, 0);
         self.read_exact(&mut record[TLS_HEADER_BYTES..], deadline)?;
         let mut rest = &record[..];
         while !rest.is_empty() && self.tls.read_tls(&mut rest)? > 0 {}
@@ -221,10 +230,8 @@ impl Channel {
 
     fn read_exact(&self, buffer: &mut [u8], deadline: Instant) -> Result<(), HandshakeError> {
         read_by(&self.socket, buffer, deadline).map_err(|error| match error.kind() {
-            io::ErrorKind::TimedOut => HandshakeError::Broken("it took too long".into()),
-            io::ErrorKind::UnexpectedEof => {
-                HandshakeError::Broken("the other end closed the connection".into())
-            }
+            io::ErrorKind::TimedOut => HandshakeError::too_slow(),
+            io::ErrorKind::UnexpectedEof => HandshakeError::closed(),
             _ => error.into(),
         })
     }
@@ -241,6 +248,14 @@ impl Channel {
         let _ = self.socket.shutdown(Shutdown::Write);
         let _ = self.read_exact(&mut [0; 16 << 10], Instant::now() + Duration::from_secs(1));
     }
+}
+
+/// The size of a record of TLS, with its header.
+fn record_len(header: &[u8; TLS_HEADER_BYTES]) -> Result<usize, HandshakeError> {
+    if !(20..=23).contains(&header[0]) {
+        return Err(HandshakeError::Broken("the other end does not speak TLS".into()));
+    }
+    Ok(TLS_HEADER_BYTES + usize::from(u16::from_be_bytes([header[3], header[4]])))
 }
 
 fn exporter_context(terms: &Terms, session: SessionId, line: Line) -> Vec<u8> {

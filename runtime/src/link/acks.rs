@@ -42,3 +42,25 @@ impl<'a> Acks<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn room_is_held_back_once_and_only_from_a_window_that_can_spare_it() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let offered = || option(&socket, IPPROTO_TCP, TCP_WINDOW_CLAMP);
+        let mut acks = Acks::prompt(&socket, 1000);
+        assert_eq!(option(&socket, SOL_SOCKET, SO_RCVLOWAT), 1);
+        for (whole, expected) in [(500_000, 498_000), (900_000, 898_000), (31_000, 31_000)] {
+            set_option(&socket, IPPROTO_TCP, TCP_WINDOW_CLAMP, whole);
+            acks.renew();
+            acks.renew();
+            assert_eq!(offered(), expected);
+        }
+    }
+}

@@ -4,31 +4,35 @@ mod child;
 mod crew;
 mod door;
 mod ends;
+mod lobby;
 mod roster;
 mod session;
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, SyncSender};
 use std::time::Instant;
 
 use evenbeat_core::device::GpuId;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::terms::{Mode, Terms};
+use evenbeat_ipc::ulimit::blame;
 use parking_lot::Mutex;
+use rustls::ServerConnection;
 use tracing::warn;
 
 use self::door::{Knock, Porter};
+use self::lobby::{Host, Lobby};
 use self::roster::{Found, Phase, Roster};
-use crate::handshake::{Channel, HandshakeError, Hello, STEP_TIME, Standing, VERSION};
+use crate::handshake::{Channel, HandshakeError, Hello, Standing, VERSION};
 use crate::identity::{PublicKey, SecretKey};
-use crate::net::accept_for_good;
 use crate::{probe, spawn, tls};
 
-/// Connections that may be in their handshake at once. More are closed unanswered.
-pub const GREETINGS: usize = 64;
+/// Connections that may have proved a key and be waiting for an answer. Each has a thread.
+const GREETINGS: usize = 256;
 
 /// What a server offers, and to whom.
 pub struct Config {
@@ -46,7 +50,7 @@ pub struct Config {
 
 /// A server that is listening.
 pub struct Server {
-    listener: TcpListener,
+    lobby: Lobby,
     shared: Arc<Shared>,
 }
 
@@ -73,12 +77,12 @@ impl Server {
             probing: Mutex::new(()),
             config,
         };
-        Ok(Self { listener: TcpListener::bind(address)?, shared: Arc::new(shared) })
+        Ok(Self { lobby: Lobby::new(TcpListener::bind(address)?)?, shared: Arc::new(shared) })
     }
 
     /// Where it listens.
     pub fn address(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
+        self.lobby.address()
     }
 
     /// A way to steer it.
@@ -88,14 +92,26 @@ impl Server {
 
     /// Serves for good.
     pub fn run(self) -> ! {
-        accept_for_good(&self.listener, |socket, peer| {
-            let Some(place) = Greeting::admit(&self.shared) else { return Ok(()) };
-            spawn("connection", move || {
-                if let Err(error) = serve(place, socket) {
-                    warn!("{peer}: {error}");
-                }
-            })
-        })
+        self.lobby.run(&self.shared)
+    }
+}
+
+impl Host for Arc<Shared> {
+    fn tls(&self) -> Result<ServerConnection, rustls::Error> {
+        tls::server(&self.config.key, Arc::clone(&self.clients.lock()))
+    }
+
+    fn admit(&self, peer: SocketAddr, deadline: Instant) -> Result<SyncSender<Channel>, String> {
+        let place = Greeting::admit(self)
+            .ok_or_else(|| format!("{GREETINGS} connections of its clients await an answer"))?;
+        let (hand, handed) = mpsc::sync_channel(1);
+        let started = spawn("connection", move || {
+            if let Ok(Err(error)) = handed.recv().map(|channel| serve(place, channel, deadline)) {
+                warn!("{peer}: {error}");
+            }
+        });
+        started.map_err(|error| blame(format_args!("it cannot start a thread: {error}")))?;
+        Ok(hand)
     }
 }
 
@@ -123,11 +139,8 @@ impl Monitor {
     }
 }
 
-fn serve(place: Greeting, socket: TcpStream) -> Result<(), HandshakeError> {
-    let (shared, deadline) = (Arc::clone(&place.0), Instant::now() + STEP_TIME);
-    let clients = Arc::clone(&shared.clients.lock());
-    let mut channel =
-        Channel::establish(socket, tls::server(&shared.config.key, clients), deadline)?;
+fn serve(place: Greeting, mut channel: Channel, deadline: Instant) -> Result<(), HandshakeError> {
+    let shared = Arc::clone(&place.0);
     let version: u32 = channel.receive(deadline)?;
     if version != VERSION {
         let older = if version < VERSION { "client" } else { "server" };

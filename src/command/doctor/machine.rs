@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use evenbeat_core::device::Direction;
 use evenbeat_core::limits::GPUS;
+use evenbeat_runtime::cores::Reservation;
 use evenbeat_runtime::oversleeps;
 
 use super::Findings;
@@ -69,15 +71,18 @@ pub(super) fn check_timing(route: &Route, findings: &mut Findings) {
             "late ticks can show this machine's load: stop other work, or lengthen the intervals";
         findings.note(what, remedy);
     }
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    // One for the program, and one for the senders of each connection.
-    let wanted = 2 + usize::from(schedule.connections);
-    if cores >= wanted {
-        findings.ok(format_args!("cores: {cores}; a program should leave {} free", wanted - 1));
-    } else {
-        let remedy =
-            format!("a program that keeps them busy shows on the wire: use {wanted} or more");
-        findings.note(format_args!("cores: {cores}"), remedy);
+    let gpus =
+        usize::from(route.terms.gpus) * route.servers.as_ref().map_or(1, |it| it.names.len());
+    let cores = Reservation::take(&route.terms, Direction::Up, gpus);
+    match cores.shortfall() {
+        None => {
+            let left = std::thread::available_parallelism().map_or(1, usize::from);
+            findings.ok(format_args!("cores: the clock gets its own, and a program {left} CPUs"));
+        }
+        Some(why) => findings.note(
+            format_args!("cores: {why}"),
+            "a program's load can show on the wire: use more cores or a slower schedule",
+        ),
     }
 }
 

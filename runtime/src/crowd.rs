@@ -1,0 +1,97 @@
+//! What a server or a relay does about more connections than it has room for.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use tracing::warn;
+
+/// So many connections are named in the log in each period. The rest are counted.
+const LINES: usize = 10;
+const PERIOD: Duration = Duration::from_secs(10);
+
+/// Of some connections, each with its address and whether it has been answered, which to close: those
+/// of the address that has most, at the stage where it has most, from the oldest on.
+///
+/// So strangers first displace each other. On a client's own address they must open half as many
+/// connections as there is room for, within that client's round trip.
+pub(crate) fn to_close(
+    oldest_first: impl Iterator<Item = (IpAddr, bool)> + Clone,
+) -> impl Iterator<Item = usize> {
+    let kinds = oldest_first.map(|(address, stage)| (owner(address), usize::from(stage)));
+    let mut counts = HashMap::<_, [usize; 2]>::new();
+    kinds.clone().for_each(|(owner, stage)| counts.entry(owner).or_default()[stage] += 1);
+    let greediest = kinds.clone().min_by_key(|(owner, stage)| {
+        let counts = counts[owner];
+        Reverse((counts[0] + counts[1], counts[*stage]))
+    });
+    kinds.enumerate().filter(move |&(_, kind)| Some(kind) == greediest).map(|(place, _)| place)
+}
+
+/// Anyone who has one address of IPv6 has its whole /64.
+fn owner(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address => address,
+    }
+}
+
+/// Logs what became of connections, at a rate that strangers cannot raise.
+#[derive(Default)]
+pub(crate) struct Complaints {
+    /// The end of the present period.
+    until: Option<Instant>,
+    count: usize,
+    /// The latest that was not named.
+    latest: Option<SocketAddr>,
+}
+
+impl Complaints {
+    pub(crate) fn add(&mut self, peer: SocketAddr, what: impl Display) {
+        self.flush();
+        self.until.get_or_insert_with(|| Instant::now() + PERIOD);
+        self.count += 1;
+        match self.count <= LINES {
+            true => warn!("{peer}: {what}"),
+            false => self.latest = Some(peer),
+        }
+    }
+
+    /// Ends a period that is over. Returns the end of one that is not.
+    pub(crate) fn flush(&mut self) -> Option<Instant> {
+        if self.until.is_some_and(|until| until <= Instant::now())
+            && let Self { count, latest: Some(latest), .. } = std::mem::take(self)
+        {
+            let more = count - LINES;
+            warn!("{more} more connections were closed in {PERIOD:?}, the last from {latest}");
+        }
+        self.until
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn closed(connections: &[(&str, bool)]) -> Vec<usize> {
+        to_close(connections.iter().map(|&(address, stage)| (address.parse().unwrap(), stage)))
+            .collect()
+    }
+
+    #[test]
+    fn strangers_displace_each_other_and_not_a_client() {
+        let (client, other) = ("192.0.2.1", "192.0.2.2");
+        assert_eq!(closed(&[(client, false), (other, true), (other, false)]), [1]);
+        // On its address, whether it is ahead of them or behind.
+        assert_eq!(closed(&[(client, true), (client, false), (client, false)]), [1, 2]);
+        assert_eq!(closed(&[(client, false), (client, true), (client, true)]), [1, 2]);
+        // With an address each, or with one address written in many ways.
+        assert_eq!(closed(&[(other, true), ("192.0.2.3", true), (client, false)]), [0]);
+        let network = [(client, true), ("2001:db8::1", true), ("2001:db8::2", true)];
+        assert_eq!(closed(&network), [1, 2]);
+        assert_eq!(closed(&[(client, true), (other, true), ("::ffff:192.0.2.2", true)]), [1, 2]);
+        assert_eq!(closed(&[]), [0; 0]);
+    }
+}
