@@ -65,6 +65,8 @@ pub enum Command {
     Receive(Hop, u32, Region),
     /// Writes some steps of a script.
     Write(ScriptId, Part),
+    /// Has the end of all before it show, however long the next command takes.
+    Mark,
 }
 
 impl Command {

@@ -109,6 +109,9 @@ impl Header {
 pub struct QueueId(u8);
 
 impl QueueId {
+    /// Takes nothing that may have to wait, so that a copy can get past any number of polling kernels.
+    pub const COPIES: Self = Self(QUEUES as u8 - 1);
+
     /// All of them.
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         (0..QUEUES as u8).map(Self)

@@ -61,6 +61,11 @@ impl Step {
         matches!(self, Self::Op(Op::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. })))
     }
 
+    /// Whether it may hold its queue for as long as the program likes.
+    pub(super) fn may_block(&self) -> bool {
+        self.runs_kernels() || matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..))
+    }
+
     pub(super) fn brings_data(&self) -> bool {
         matches!(self, Self::Op(Op::Upload { .. } | Op::Wait(_)))
     }

@@ -9,7 +9,7 @@ use crate::credit::Credit;
 use crate::failure::{Failure, ensure};
 use crate::limits::QUEUES;
 use crate::message::{Command, Instruction};
-use crate::program::{Notice, Point};
+use crate::program::{Notice, Point, StreamId};
 use crate::record::{QueueId, QueueSet};
 use crate::terms::Terms;
 
@@ -31,6 +31,8 @@ struct Queue {
     stamps: VecDeque<(ProcessId, Point)>,
     /// Streams with work in flight here.
     streams: usize,
+    /// The stream of its latest command, unless that is a mark.
+    latest: Option<(ProcessId, StreamId)>,
     /// Whether a replay of another queue has it.
     is_lent: bool,
     /// The replays in flight here, and the queues that are lent to them.
@@ -68,7 +70,33 @@ impl Queues {
     /// The queue with the fewest busy streams. Streams share one only when all are busy, and never
     /// one that is lent: a replay's lane would follow the stream onto whatever track it took over.
     pub(super) fn least_busy(&self) -> QueueId {
-        QueueId::all().min_by_key(|id| self.queues[id.index()].load()).unwrap_or_default()
+        for_kernels().min_by_key(|id| self.queues[id.index()].load()).unwrap_or_default()
+    }
+
+    /// A queue in which nothing can hold a copy up.
+    pub(super) fn clear(&self) -> QueueId {
+        for_kernels().find(|&id| self.is_idle(id)).unwrap_or(QueueId::COPIES)
+    }
+
+    /// Whether it has several streams, of which one may hold the others up.
+    pub(super) fn is_crowded(&self, queue: QueueId) -> bool {
+        queue != QueueId::COPIES && self.queues[queue.index()].streams > 1
+    }
+
+    /// Call before a stream sends something that may block, so that it cannot hide the end of another
+    /// stream's work. Says whether it may be sent.
+    pub(super) fn separate(&mut self, id: QueueId, stream: (ProcessId, StreamId)) -> bool {
+        let queue = &self.queues[id.index()];
+        if queue.costs.is_empty() || queue.latest.is_none_or(|latest| latest == stream) {
+            return true;
+        }
+        let is_marked = self.send(id, Command::Mark).is_some();
+        self.queues[id.index()].latest.take_if(|_| is_marked);
+        is_marked
+    }
+
+    pub(super) fn set_latest(&mut self, queue: QueueId, stream: (ProcessId, StreamId)) {
+        self.queues[queue.index()].latest = Some(stream);
     }
 
     pub(super) fn join(&mut self, queue: QueueId) {
@@ -83,9 +111,8 @@ impl Queues {
     /// another, so they share theirs.
     pub(super) fn lend(&mut self, to: QueueId, wanted: usize) -> QueueSet {
         let mut lent = self.queues[to.index()].lent;
-        let is_idle = |id: &QueueId| *id != to && self.queues[id.index()].load() == (false, 0);
-        let idle: Vec<_> = QueueId::all()
-            .filter(is_idle)
+        let idle: Vec<_> = for_kernels()
+            .filter(|&id| id != to && self.is_idle(id))
             .take(wanted.saturating_sub(lent.iter().count()))
             .collect();
         for queue in idle {
@@ -151,6 +178,14 @@ impl Queues {
         processes.tell(process, Notice::Stamped(point, time));
         Ok(())
     }
+
+    fn is_idle(&self, queue: QueueId) -> bool {
+        self.queues[queue.index()].load() == (false, 0)
+    }
+}
+
+fn for_kernels() -> impl Iterator<Item = QueueId> {
+    QueueId::all().filter(|&id| id != QueueId::COPIES)
 }
 
 impl Queue {

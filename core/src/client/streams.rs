@@ -5,6 +5,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use super::parts::{Parts, Sent, Step};
 use super::processes::{ProcessId, Processes};
+use super::queues::Queues;
 use crate::device::GpuId;
 use crate::failure::{Failure, ensure};
 use crate::limits::{PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
@@ -48,6 +49,8 @@ struct Stream {
     settled: u64,
     /// Chosen afresh whenever nothing is in flight.
     queue: QueueId,
+    /// Whether it has sent that queue anything that may block.
+    may_block: bool,
     call: Call,
     destroyed: bool,
 }
@@ -237,8 +240,10 @@ impl Streams {
         };
         let point = Point { stream: id, count: stream.settled + stream.flight.len() as u64 + 1 };
         let (gpu, latest) = (id.gpu(), stream.flight.back());
-        let queue =
-            latest.map_or_else(|| parts.gpus[gpu.index()].queues.least_busy(), |_| stream.queue);
+        let may_block = step.may_block() || latest.is_some() && stream.may_block;
+        let Some(queue) = stream.queue_for(may_block, &parts.gpus[gpu.index()].queues) else {
+            return false;
+        };
         if self.keeps_out(process, &parts.processes) || parts.losses.holds(process) {
             return false;
         }
@@ -248,6 +253,7 @@ impl Streams {
             && stream.flight.iter().any(|sent| sent.brings_data);
         let sent = match *step {
             _ if awaits_search => None,
+            _ if step.may_block() && !parts.gpus[gpu.index()].queues.separate(queue, key) => None,
             Step::Op(Op::Upload { after_downloads: true, .. } | Op::Call) if latest.is_some() => {
                 None
             }
@@ -263,6 +269,7 @@ impl Streams {
         let Some(mut sent) = sent else { return false };
         if sent.command > 0 {
             parts.processes.set_begun(process, true);
+            parts.gpus[gpu.index()].queues.set_latest(queue, key);
         }
         sent.brings_data = step.brings_data();
         sent.runs_kernels = step.runs_kernels();
@@ -277,6 +284,7 @@ impl Streams {
         self.all.entry(key).and_modify(|stream| {
             stream.unsent.pop_front();
             stream.flight.push_back(sent);
+            stream.may_block = may_block;
             (stream.queue, stream.call) = (queue, Call::Undue);
         });
         true
@@ -355,6 +363,17 @@ impl Streams {
 }
 
 impl Stream {
+    /// The queue for its next step, unless it must first empty and move. A stream that has only
+    /// copies never follows another's kernel, which may be polling for them.
+    fn queue_for(&self, may_block: bool, queues: &Queues) -> Option<QueueId> {
+        match (self.flight.is_empty(), may_block) {
+            (true, true) => Some(queues.least_busy()),
+            (true, false) => Some(queues.clear()),
+            (false, true) => (self.queue != QueueId::COPIES).then_some(self.queue),
+            (false, false) => (!queues.is_crowded(self.queue)).then_some(self.queue),
+        }
+    }
+
     fn enqueued(&self) -> u64 {
         self.settled + (self.flight.len() + self.unsent.len()) as u64
     }

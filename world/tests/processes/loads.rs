@@ -1,4 +1,4 @@
-//! A load beside running kernels, and modules that come and go.
+//! Loads and copies beside running kernels, and modules that come and go.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use evenbeat_core::client::{News, Wait};
 use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::length::Length;
-use evenbeat_core::limits::MODULES;
+use evenbeat_core::limits::{MODULES, QUEUES};
 use evenbeat_core::program::{Notice, Op, Question, Request};
 use evenbeat_core::terms::Mode;
 use evenbeat_world::bus::Call;
@@ -69,6 +69,34 @@ fn a_process_whose_load_waits_long_behind_anothers_kernel_is_told_once_and_then_
     world.process = second;
     await_load(&mut world);
     work(&mut world);
+}
+
+#[test]
+fn copies_get_past_more_polling_kernels_than_there_are_queues() {
+    for mode in MODES {
+        let mut world = ready(mode);
+        let helper = world.stream();
+        let word = world.allocate(8);
+        // It is in flight as the kernels take every queue, its own too.
+        world.upload(helper, word, &[1; 8]);
+        let streams: Vec<_> = (0..3 * QUEUES).map(|_| world.stream()).collect();
+        let gates: Vec<_> = streams.iter().map(|&stream| world.block(stream)).collect();
+        for gate in gates.into_iter().rev() {
+            world.upload(helper, gate, &[1; 8]);
+            assert_eq!(world.read(helper, gate), [1; 8]);
+        }
+        world.settle_all();
+    }
+}
+
+#[test]
+fn a_polling_kernel_does_not_hide_the_end_of_the_work_before_it_in_a_shared_queue() {
+    let mut world = ready(Mode::Encrypted);
+    let streams: Vec<_> = (0..2 * QUEUES).map(|_| world.stream()).collect();
+    let (short, polling) = streams.split_at(QUEUES - 1);
+    let ends: Vec<_> = short.iter().map(|&it| world.launch(it, "probe_count", 1, &[])).collect();
+    polling.iter().for_each(|&stream| _ = world.block(stream));
+    ends.into_iter().for_each(|end| world.settle(end));
 }
 
 #[test]

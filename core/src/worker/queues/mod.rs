@@ -126,7 +126,7 @@ impl Queues {
         let well_formed = match &command {
             Command::Gpu(_) | Command::Write(..) => command.work().all(is_sound),
             Command::Upload(region) | Command::Download(region) => region.span().is_some(),
-            Command::Stamp | Command::Wait(..) => true,
+            Command::Stamp | Command::Mark | Command::Wait(..) => true,
             Command::WaitForPeer(hop, ..) => hop.index() < self.peers.len(),
             Command::Send(hop, slot, region) | Command::Receive(hop, slot, region) => {
                 region.span().is_some() && staging.can_carry(*hop, *slot, region)
@@ -264,6 +264,7 @@ impl Queues {
             Command::Download(from) => {
                 copy(staging.copy_out(id, from, queue.copied, queue.launches + 1), from.bytes())
             }
+            Command::Mark => Some(Submission::Builtin(on, self.marker(id, None))),
             Command::Stamp if !self.stamp_credit.take(id, 1) => None,
             Command::Stamp => self.free_stamps.pop().map(|stamp| {
                 effect = Some(Effect::Stamps(stamp));
