@@ -1,4 +1,4 @@
-//! Contexts. All of a GPU's contexts share its memory, its null stream and its libraries' code.
+//! Contexts. All of a GPU's contexts share its memory and its null stream.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};

@@ -1,5 +1,5 @@
 //! Libraries and modules. A library's code goes to a GPU when it is first used there, and a module
-//! is a library on one GPU.
+//! is a library in one context. Contexts share a module if it has no variables.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -19,12 +19,14 @@ use crate::runtime::Runtime;
 
 const JIT_INFO_LOG_BUFFER: u32 = 3;
 const JIT_ERROR_LOG_BUFFER: u32 = 5;
+const MANAGED_TWICE: &str =
+    "a second copy, for another GPU or context, of code with `__managed__` variables";
 
 /// What each handle of code names.
 #[derive(Default)]
 pub struct Code {
     libraries: HashMap<Handle, Arc<Library>>,
-    modules: HashMap<Handle, (Arc<Library>, GpuId)>,
+    modules: HashMap<Handle, (Arc<Library>, Home)>,
     kernels: HashMap<Handle, Arc<Named>>,
     pub functions: HashMap<Handle, Arc<Function>>,
 }
@@ -42,15 +44,20 @@ pub struct Library {
 
 #[derive(Default)]
 struct State {
-    instances: HashMap<GpuId, Instance>,
+    instances: HashMap<Home, Instance>,
     kernels: HashMap<String, Handle>,
     /// Where the host has each `__managed__` variable that the program has asked for.
     managed: HashMap<String, Extent>,
 }
 
+/// A GPU, and a context on it.
+type Home = (GpuId, Handle);
+
 struct Instance {
     handle: Handle,
     module: Module,
+    /// Whether it is known to have no variables.
+    is_shared: bool,
     functions: HashMap<String, Arc<Function>>,
 }
 
@@ -58,8 +65,8 @@ struct Instance {
 pub struct Named {
     library: Arc<Library>,
     pub name: CString,
-    /// For each GPU that it has been used on. It spares a launch the search by name.
-    functions: Mutex<Vec<Arc<Function>>>,
+    /// For each context that it has been used in. It spares a launch the search by name.
+    functions: Mutex<Vec<(Home, Arc<Function>)>>,
 }
 
 impl Runtime {
@@ -73,12 +80,13 @@ impl Runtime {
             return self.code().functions.get(&handle).cloned().ok_or(Error::InvalidHandle);
         }
         let named = self.named(handle)?;
-        if let Some(function) = lock(&named.functions).iter().find(|it| it.kernel.gpu() == gpu) {
+        let home = self.home(gpu);
+        if let Some((_, function)) = lock(&named.functions).iter().find(|it| it.0 == home) {
             return Ok(function.clone());
         }
         named.library.require_code(gpu)?;
-        let function = self.function_in(&named.library, gpu, &named.name.to_string_lossy())?;
-        lock(&named.functions).push(function.clone());
+        let function = self.function_in(&named.library, home, &named.name.to_string_lossy())?;
+        lock(&named.functions).push((home, function.clone()));
         Ok(function)
     }
 
@@ -95,43 +103,65 @@ impl Runtime {
     /// Loads a module on this thread's GPU, and waits to hear whether the GPU takes it.
     pub fn load_module(&self, image: &[u8]) -> std::result::Result<Handle, Guest> {
         let library = self.new_library(image, Some(context::current()), false);
-        self.instance(&library, self.current())
+        self.instance(&library, self.here())
             .map(|(handle, _)| handle)
             .inspect_err(|_| self.unload(&library))
     }
 
     /// All the functions of a module.
     pub fn functions_of(&self, module: Handle) -> Result<Vec<Arc<Function>>> {
-        let (library, gpu) = self.module(module)?;
-        let names = self.kernel_names(&library, gpu)?;
-        names.iter().map(|name| self.function_in(&library, gpu, name)).collect()
+        let (library, home) = self.module(module)?;
+        let names = self.kernel_names(&library, home)?;
+        names.iter().map(|name| self.function_in(&library, home, name)).collect()
     }
 
+    /// Unloads the modules that go with a context. Those of libraries go with a primary context only
+    /// when its GPU is reset.
     pub fn unload_modules_of(&self, context: Handle) {
-        let all: Vec<_> = self.code().libraries.values().cloned().collect();
-        all.iter().filter(|it| it.owner == Some(context)).for_each(|library| self.unload(library));
+        for library in self.libraries() {
+            if library.owner == Some(context) {
+                self.unload(&library);
+            } else {
+                self.forget_instances(&library, |(gpu, owner), instance| {
+                    owner == context && context != context::primary(gpu) && !instance.is_shared
+                });
+            }
+        }
     }
 
     /// Has libraries load anew on a GPU, so that their variables start again. One with `__managed__`
     /// variables stays, and this gives where those are.
     pub fn forget_code_on(&self, gpu: GpuId) -> Vec<Ptr> {
-        let (all, mut managed): (Vec<_>, _) =
-            (self.code().libraries.values().cloned().collect(), Vec::new());
-        for library in all {
-            let mut state = lock(&library.state);
-            managed.extend(state.managed.values().map(|variable| Ptr::from(variable.addr)));
-            let Some(instance) =
-                state.managed.is_empty().then(|| state.instances.remove(&gpu)).flatten()
-            else {
-                continue;
-            };
-            let mut code = self.change_code();
-            code.forget(&instance);
-            for named in state.kernels.values().filter_map(|kernel| code.kernels.get(kernel)) {
-                lock(&named.functions).retain(|function| function.kernel.gpu() != gpu);
-            }
+        let mut managed = Vec::new();
+        for library in self.libraries() {
+            managed.extend(lock(&library.state).managed.values().map(|it| Ptr::from(it.addr)));
+            self.forget_instances(&library, |(on, _), _| on == gpu);
         }
         managed
+    }
+
+    fn forget_instances(&self, library: &Library, goes: impl Fn(Home, &Instance) -> bool) {
+        let State { instances, kernels, managed } = &mut *lock(&library.state);
+        for (_, instance) in instances.extract_if(|&home, it| managed.is_empty() && goes(home, it))
+        {
+            let mut code = self.change_code();
+            code.forget(&instance);
+            for named in kernels.values().filter_map(|kernel| code.kernels.get(kernel)) {
+                lock(&named.functions).retain(|(_, function)| function.module != instance.handle);
+            }
+        }
+    }
+
+    fn libraries(&self) -> Vec<Arc<Library>> {
+        self.code().libraries.values().cloned().collect()
+    }
+
+    fn home(&self, gpu: GpuId) -> Home {
+        (gpu, self.context_on(gpu))
+    }
+
+    fn here(&self) -> Home {
+        self.home(self.current())
     }
 
     /// Taken after a library's state, where both are.
@@ -143,7 +173,7 @@ impl Runtime {
         self.code().libraries.get(&handle).cloned().ok_or(Error::InvalidHandle)
     }
 
-    fn module(&self, handle: Handle) -> Result<(Arc<Library>, GpuId)> {
+    fn module(&self, handle: Handle) -> Result<(Arc<Library>, Home)> {
         self.code().modules.get(&handle).cloned().ok_or(Error::InvalidHandle)
     }
 
@@ -179,39 +209,43 @@ impl Runtime {
         state.kernels.values().for_each(|kernel| _ = code.kernels.remove(kernel));
     }
 
-    /// A library's module on a GPU, which is sent if need be.
+    /// A library's module in a context, which is sent if need be.
     fn instance(
         &self,
         library: &Arc<Library>,
-        gpu: GpuId,
+        home @ (gpu, _): Home,
     ) -> std::result::Result<(Handle, Module), Guest> {
         let mut state = lock(&library.state);
-        if !state.instances.contains_key(&gpu) {
+        if state.instance(home).is_none() {
             if !state.managed.is_empty() {
-                return Err(Guest::Unsupported(
-                    "code with `__managed__` variables on a second GPU",
-                ));
+                return Err(Guest::Unsupported(MANAGED_TWICE));
             }
             let module = self.process.load(gpu, &library.codes[gpu.index()].clone()?)?;
             let handle = self.new_handle(Class::Module);
-            self.change_code().modules.insert(handle, (library.clone(), gpu));
-            state.instances.insert(gpu, Instance { handle, module, functions: HashMap::new() });
+            self.change_code().modules.insert(handle, (library.clone(), home));
+            let instance = Instance { handle, module, is_shared: false, functions: HashMap::new() };
+            state.instances.insert(home, instance);
         }
-        let Instance { handle, module, .. } = &state.instances[&gpu];
+        let Instance { handle, module, .. } = state.instance(home).expect("it is there now");
         let (handle, module) = (*handle, module.clone());
         drop(state);
-        self.process.wait_loaded(&module).map(|()| (handle, module))
+        if !self.process.has_variables(&module)?
+            && let Some(instance) = lock(&library.state).instance(home)
+        {
+            instance.is_shared = true;
+        }
+        Ok((handle, module))
     }
 
-    fn kernel_names(&self, library: &Arc<Library>, gpu: GpuId) -> Result<Vec<String>> {
-        let kernels = self.process.kernels(&self.instance(library, gpu)?.1)?;
+    fn kernel_names(&self, library: &Arc<Library>, home: Home) -> Result<Vec<String>> {
+        let kernels = self.process.kernels(&self.instance(library, home)?.1)?;
         Ok(kernels.iter().map(|kernel| kernel.info().name.clone()).collect())
     }
 
-    fn function_in(&self, library: &Arc<Library>, gpu: GpuId, name: &str) -> Result<Arc<Function>> {
-        let kernel = self.process.kernel(&self.instance(library, gpu)?.1, name)?;
+    fn function_in(&self, library: &Arc<Library>, home: Home, name: &str) -> Result<Arc<Function>> {
+        let kernel = self.process.kernel(&self.instance(library, home)?.1, name)?;
         let mut state = lock(&library.state);
-        let instance = state.instances.get_mut(&gpu).ok_or(Error::InvalidHandle)?;
+        let instance = state.instance(home).ok_or(Error::InvalidHandle)?;
         let function = instance.functions.entry(name.into()).or_insert_with(|| {
             let function = Arc::new(Function::new(self, instance.handle, kernel));
             self.change_code().functions.insert(function.handle, function.clone());
@@ -221,8 +255,8 @@ impl Runtime {
     }
 
     fn kernel_in(&self, library: &Arc<Library>, name: String) -> Result<Handle> {
-        let gpu = self.current();
-        let found = library.require_code(gpu).and_then(|()| self.function_in(library, gpu, &name));
+        let home @ (gpu, _) = self.here();
+        let found = library.require_code(gpu).and_then(|()| self.function_in(library, home, &name));
         let function = match found {
             // The runtime gets the same error when it uses the kernel, which shows whether for a launch.
             Err(Error::NoBinaryForGpu | Error::InvalidImage) if library.is_compiled_in => None,
@@ -233,16 +267,28 @@ impl Runtime {
             let named = Named {
                 library: library.clone(),
                 name: CString::new(name.as_str()).unwrap_or_default(),
-                functions: Mutex::new(Vec::from_iter(function)),
+                functions: Mutex::new(Vec::from_iter(function.map(|function| (home, function)))),
             };
             self.change_code().kernels.insert(handle, Arc::new(named));
             handle
         }))
     }
 
-    fn global_in(&self, library: &Arc<Library>, gpu: GpuId, name: &str) -> Result<Extent> {
+    fn global_in(&self, library: &Arc<Library>, home: Home, name: &str) -> Result<Extent> {
         let managed = lock(&library.state).managed.get(name).copied();
-        managed.map_or_else(|| Ok(self.process.global(&self.instance(library, gpu)?.1, name)?), Ok)
+        managed.map_or_else(|| Ok(self.process.global(&self.instance(library, home)?.1, name)?), Ok)
+    }
+}
+
+impl State {
+    /// `__managed__` variables are the same in every context, so their module is too.
+    fn instance(&mut self, home: Home) -> Option<&mut Instance> {
+        let is_managed = !self.managed.is_empty();
+        let serves = |(other, it): &(&Home, &mut Instance)| {
+            **other == home || other.0 == home.0 && (it.is_shared || is_managed)
+        };
+        let nearest = self.instances.iter_mut().filter(serves).min_by_key(|it| *it.0 != home);
+        nearest.map(|(_, instance)| instance)
     }
 }
 
@@ -285,18 +331,18 @@ pub fn get_kernel(rt: &Runtime, kernel: Out<Handle>, library: Handle, name: In<u
 }
 
 pub fn count_kernels(rt: &Runtime, count: Out<u32>, library: Handle) -> Result {
-    count.set(rt.kernel_names(&rt.library(library)?, rt.current())?.len() as u32)
+    count.set(rt.kernel_names(&rt.library(library)?, rt.here())?.len() as u32)
 }
 
 pub fn list_kernels(rt: &Runtime, kernels: Out<Handle>, room: u32, library: Handle) -> Result {
     let library = rt.library(library)?;
     let mut names =
-        rt.kernel_names(&library, rt.current())?.into_iter().take(room as usize).enumerate();
+        rt.kernel_names(&library, rt.here())?.into_iter().take(room as usize).enumerate();
     names.try_for_each(|(at, name)| kernels.set_at(at, rt.kernel_in(&library, name)?))
 }
 
 pub fn get_module(rt: &Runtime, module: Out<Handle>, library: Handle) -> Result {
-    module.set(rt.instance(&rt.library(library)?, rt.current())?.0)
+    module.set(rt.instance(&rt.library(library)?, rt.here())?.0)
 }
 
 pub fn get_global(
@@ -306,7 +352,7 @@ pub fn get_global(
     library: Handle,
     name: In<u8>,
 ) -> Result {
-    give(ptr, len, rt.global_in(&rt.library(library)?, rt.current(), &name.name()?)?)
+    give(ptr, len, rt.global_in(&rt.library(library)?, rt.here(), &name.name()?)?)
 }
 
 /// The host gets a copy of the variable, which is kept coherent with that of one GPU.
@@ -318,10 +364,10 @@ pub fn get_managed(
     name: In<u8>,
 ) -> Result {
     let (library, name) = (rt.library(library)?, name.name()?);
-    let variable = rt.global_in(&library, rt.current(), &name)?;
+    let variable = rt.global_in(&library, rt.here(), &name)?;
     let mut state = lock(&library.state);
     if state.instances.len() > 1 {
-        return Err(refuse("code with `__managed__` variables on a second GPU"));
+        return Err(refuse(MANAGED_TWICE));
     }
     if !state.managed.contains_key(&name) {
         let stream = rt.device(rt.current()).own_stream;
@@ -381,7 +427,7 @@ pub fn unload_module(rt: &Runtime, module: Handle) -> Result {
 
 pub fn get_function(rt: &Runtime, function: Out<Handle>, module: Handle, name: In<u8>) -> Result {
     function.check()?;
-    let find = |(library, gpu)| rt.function_in(&library, gpu, &name.name()?);
+    let find = |(library, home)| rt.function_in(&library, home, &name.name()?);
     let found = rt.module(module).and_then(find);
     function.set(rt.by_name(&name.name().unwrap_or_default(), found)?.handle)
 }
@@ -405,8 +451,8 @@ pub fn get_module_global(
     module: Handle,
     name: In<u8>,
 ) -> Result {
-    let (library, gpu) = rt.module(module)?;
-    give(ptr, len, rt.global_in(&library, gpu, &name.name()?)?)
+    let (library, home) = rt.module(module)?;
+    give(ptr, len, rt.global_in(&library, home, &name.name()?)?)
 }
 
 /// Code is always loaded lazily.

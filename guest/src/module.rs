@@ -130,6 +130,11 @@ impl Process {
         loaded.info.kernels.iter().map(|kernel| self.kernel(module, &kernel.name)).collect()
     }
 
+    /// Whether a module has variables that the host can name. Waits for the module.
+    pub fn has_variables(&self, module: &Module) -> Result<bool, Error> {
+        Ok(!self.loaded(module)?.info.globals.is_empty())
+    }
+
     /// The mangled names of a module's variables. Waits for the module.
     pub fn global_names(&self, module: &Module) -> Result<Vec<String>, Error> {
         Ok(self.loaded(module)?.info.globals.iter().map(|global| global.name.clone()).collect())

@@ -41,6 +41,7 @@ pub fn read(bytes: &[u8], next: &mut DeviceAddr) -> Option<ModuleInfo> {
             });
         }
     }
+    info.has_state = !info.globals.is_empty();
     Some(info)
 }
 

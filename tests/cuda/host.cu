@@ -55,6 +55,24 @@ CASE(contexts) {
     IS(download(upload({7}), 1)[0], 7);
 }
 
+CASE(each_context_has_its_own_variables) {
+    auto exchange = [](int value) {
+        int before = -1;
+        OK(cudaMemcpyFromSymbol(&before, table, 4));
+        OK(cudaMemcpyToSymbol(table, &value, 4));
+        return before;
+    };
+    IS(exchange(1), 0);
+    for (int round = 0; round < 2; round++) {
+        CUcontext own;
+        OK(cuCtxCreate(&own, nullptr, 0, 0));
+        IS(exchange(2), 0);
+        IS(exchange(3), 2);
+        OK(cuCtxDestroy(own));
+    }
+    IS(exchange(4), 1);
+}
+
 CASE(allocation) {
     void *gpu, *pinned, *managed, *huge;
     cudaPointerAttributes attributes;
