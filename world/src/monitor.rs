@@ -38,6 +38,8 @@ pub struct Monitor {
     sealing: BTreeSet<DeviceAddr>,
     /// The time of each submission that took a place in a batch.
     places: Vec<Duration>,
+    /// When its worker started, if it is not the first. It then catches up as after a stall.
+    pub(crate) restarted: Option<Duration>,
     /// Whether the worker may seal a slot down before it knows what that holds.
     allows_guesses: bool,
 }
@@ -78,11 +80,13 @@ impl Monitor {
     /// Returns how many that is.
     pub fn check_batches(&self, terms: &Terms) -> u64 {
         let starts = terms.flow(Connection::COMMANDS, Direction::Down).beat(3);
+        let settled = self.restarted.map(|time| time + 2 * starts.period).unwrap_or_default();
         let first = terms
             .flow(Connection::COMMANDS, Direction::Down)
             .beat(0)
-            .index_from(terms.schedule.opening);
-        let (mut places, mut tick) = (&self.places[..], first);
+            .index_from(terms.schedule.opening.max(settled));
+        let is_early = |&time: &Duration| self.restarted.is_some() && time < starts.tick(first);
+        let (mut places, mut tick) = (&self.places[self.places.partition_point(is_early)..], first);
         while places.last().is_some_and(|&last| last >= starts.tick(tick + 1)) {
             let size = places.partition_point(|&time| time < starts.tick(tick + 1));
             assert_eq!(size, terms.schedule.launches as usize, "batch {tick} has the wrong size");

@@ -152,6 +152,7 @@ impl Site {
         let was_watched = self.bus.monitor.take().is_some();
         self.worker = Some(Worker::new(terms, &secrets, &mut self.bus).unwrap());
         self.bus.monitor = was_watched.then(|| Monitor::new(terms));
+        self.bus.monitor.iter_mut().for_each(|monitor| monitor.restarted = Some(now));
         self.worker.take_if(|_| self.refuses_restarts.is_some());
         self.death = self.refuses_restarts.clone().or(Some(aborted()));
         self.worker_due = Some(now);

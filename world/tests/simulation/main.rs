@@ -22,7 +22,7 @@ const SMALL: Scale =
     Scale { steps: 16, streams: 4, buffers: 3, connections: 2, burst: 12, rarity: 8 };
 const SEEDS: Range<u64> = 0..2000;
 /// Modes, faults, outcomes and the rest: each row of the tally.
-const ROWS: usize = 4 + 18 + 7 + 6;
+const ROWS: usize = 4 + 18 + 7 + 7;
 
 fn scenario(strategy: &impl Strategy<Value = Scenario>, seed: u64) -> Scenario {
     let rng = TestRng::from_seed(RngAlgorithm::XorShift, &noise(seed, 16));
@@ -34,6 +34,7 @@ fn scenario(strategy: &impl Strategy<Value = Scenario>, seed: u64) -> Scenario {
 fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
     let mut session = Session::new(scenario);
     let outcome = session.run(&scenario.program);
+    let recovered = session.run_again(&scenario.program);
     session.drain();
     session.end();
     let sites = &session.world.sites;
@@ -43,6 +44,7 @@ fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
             "a script",
             scenario.program.steps.iter().any(|step| matches!(step.action, Action::Script(_))),
         ),
+        ("the right result after a restart", recovered),
         ("kernels", scenario.program.has_kernels),
         ("a slot reused", sites.iter().any(|site| site.bus.monitor.as_ref().unwrap().reuses > 0)),
         (

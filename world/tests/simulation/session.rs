@@ -20,6 +20,9 @@ use crate::scenario::{Action, Fault, Kind, Program, Scenario};
 /// A session with longer ticks than this runs to its step of the ladder. Others are cut short.
 const LONG_TICK: Duration = Duration::from_millis(10);
 
+/// The errors that leave the session usable.
+const WORKER_ERRORS: [&str; 4] = ["worker died", "GPU fault", "launch", "lost"];
+
 pub struct Session {
     pub world: World,
     /// The faults that took effect while the program ran.
@@ -86,6 +89,22 @@ impl Session {
             }
         }
         outcome
+    }
+
+    /// After a failure of a worker, runs the program again in a new process. Any faults that are yet to
+    /// come strike that, or the restart. Says whether it came out right.
+    pub fn run_again(&mut self, program: &Program) -> bool {
+        let is_usable =
+            self.world.client.failure().is_none() && self.world.process.failure.is_some();
+        if !is_usable {
+            return false;
+        }
+        self.world.sites.iter_mut().for_each(|site| site.bus.refuses_launches = false);
+        self.excused.retain(|error| !WORKER_ERRORS.contains(error));
+        self.world.kill_process();
+        self.world.next_process();
+        // A load could not be waited for beside tampering.
+        self.run(&Program { has_kernels: false, ..program.clone() }).is_ok()
     }
 
     /// After a program that met no harm, waits until every queue is empty and all memory is free.
@@ -254,9 +273,9 @@ impl Kind {
             // A flow that ends a record short looks like a cut.
             Self::Relay(_) | Self::Splice => &["integrity", "link"],
             Self::Bus => &["integrity"],
-            Self::DeadWorker => &["worker died"],
-            Self::GpuFault => &["GPU fault"],
-            Self::RefusedLaunch => &["launch"],
+            Self::DeadWorker => &["worker died", "lost"],
+            Self::GpuFault => &["GPU fault", "lost"],
+            Self::RefusedLaunch => &["launch", "lost"],
             Self::Expiry => &["ended"],
             _ => &[],
         }
