@@ -13,9 +13,11 @@ done
 "$root/tests/cuda/build-hip.sh" "$root/tests/hip/calls.hip" "$work/calls" &
 "$root/tests/cuda/build-hip.sh" "$root/examples/graph/graph.hip" "$work/graph" &
 "$root/tests/cuda/build-hip.sh" "$root/tests/hip/steady.hip" "$work/steady" &
+"$root/tests/cuda/build-hip.sh" "$root/tests/processes/processes.hip" "$work/plain" &
+"$root/tests/cuda/build-hip.sh" "$root/tests/processes/processes.hip" "$work/with-variable" -DWITH_VARIABLE &
 wait
 
-# A fault ends a session's work, so that case comes last.
+# A fault takes the memory of every process, so that case comes last.
 {
     "$work/host" | sed 's/^/host /'
     "$work/kernels" | grep -v fault | sed 's/^/kernels /'
@@ -41,6 +43,8 @@ CUDA_MODULE_LOADING=EAGER bash "$work/each" "$work/native"
 failed=0
 # This has no native counterpart, since NVIDIA's driver may allocate.
 timeout 60 "${run[@]}" "$work/steady" || { echo "== steady"; failed=1; }
+# Nor have these. NVIDIA's runtime does not work in a forked child.
+"$root/tests/processes/check.sh" "$work" '^[^@]' "${run[@]:0:${#run[@]}-1}" || failed=$((failed + 1))
 for file in "$work"/native/*; do
     [[ $file == *.err ]] && continue
     name=${file##*/}
