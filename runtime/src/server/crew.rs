@@ -36,8 +36,11 @@ pub(super) struct Crew<'a> {
 /// How a crew hears from the ends of the wires, and gives each its new ring.
 pub(super) struct Handover {
     events: Receiver<Event>,
-    shifts: Vec<(Sender<Shift<Producer>>, Sender<(Shift<Consumer>, Death)>)>,
+    shifts: Vec<(ToSink, ToSource)>,
 }
+
+type ToSink = Sender<Shift<Producer>>;
+type ToSource = Sender<(Shift<Consumer>, Death)>;
 
 impl<'a> Crew<'a> {
     /// Returns once all have opened their GPUs, with the rings of each wire in turn.
