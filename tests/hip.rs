@@ -78,6 +78,12 @@ cases! {
     a_graph_copies_pageable_memory_in_its_own_order a_capture_refuses_what_cannot_be_a_node
     a_captured_kernel_is_changed_through_its_own_parameters
     graph_memory_and_user_objects_outlive_their_graph
+    arguments_arrive_as_they_were_given the_end_of_a_range_is_its_own_though_another_starts_there
+    a_pointer_reaches_a_kernel_through_memory many_small_buffers_come_and_go
+    system_calls_use_memory_that_kernels_have registered_memory_may_be_freed_without_a_word
+    registered_memory_may_be_shared_with_another_mapping the_host_sees_no_flag_before_its_data
+    a_kernel_sees_no_flag_before_its_data counters_that_never_rest_keep_their_order
+    the_programs_own_faults_stay_its_own random_writes_match_plain_shared_memory
 }
 
 #[test]
@@ -112,6 +118,40 @@ fn the_rest_of_a_programs_code_loads_before_its_first_kernel_runs() {
 #[test]
 fn work_crosses_between_two_gpus() {
     case("two_gpus", &mut in_session_with(&["--gpus", "2"], &*CALLS));
+}
+
+#[test]
+fn host_memory_has_one_address_on_two_gpus() {
+    case(
+        "every_gpu_has_host_memory_at_one_address",
+        &mut in_session_with(&["--gpus", "2"], &*CALLS),
+    );
+}
+
+#[test]
+fn a_pointer_is_changed_only_where_that_is_certain_to_be_right() {
+    let ran = case("registered_memory_that_the_gpu_cannot_follow", &mut in_session(&*CALLS));
+    assert!(
+        ran.err.contains("0x510000001000, where one range of registered memory ends"),
+        "{ran:#?}"
+    );
+}
+
+#[test]
+fn a_fault_in_host_memory_names_the_buffer() {
+    let ran = Ran::of(in_session(&*CALLS).arg("a_pointer_that_was_never_seen_faults"));
+    let addr = ran.out.lines().find_map(|line| line.strip_prefix("at ")).unwrap();
+    let named = format!("the kernel used the pinned buffer of 4936 bytes at {addr},");
+    assert!(ran.out.ends_with(": 700\n") && ran.err.contains(&named), "{ran:#?}");
+}
+
+#[test]
+fn an_update_by_both_sides_is_summed_or_named() {
+    for name in ["both_sides_add_before_the_wait", "both_sides_add_during_the_wait"] {
+        let ran = Ran::of(in_session(&*CALLS).arg(name));
+        assert!(ran.out.ends_with(": 1\n"), "{ran:#?}");
+        assert!(ran.success || ran.err.contains("an update would be lost"), "{ran:#?}");
+    }
 }
 
 #[test]

@@ -147,6 +147,7 @@ impl Session {
                 Call::Signal => (Channel::Signal, 0),
                 // One that came too soon is seen on the other channel as well.
                 Call::Poll => (Channel::Poll(true), 0),
+                Call::Move => (Channel::Move, 0),
                 Call::Drain => (Channel::Drain, 0),
             };
             note(time, channel, bytes);

@@ -40,6 +40,8 @@ pub enum Channel {
     Drain,
     /// A packet with no data on one of a session's connections.
     Ack(u8, Direction),
+    /// A move of a page of the arena.
+    Move,
 }
 
 impl Channel {
@@ -121,6 +123,7 @@ impl fmt::Display for Channel {
             Self::Signal => f.write_str("fences"),
             Self::Poll(true) => f.write_str("polls of finished work"),
             Self::Poll(false) => f.write_str("polls of unfinished work"),
+            Self::Move => f.write_str("moves of pages"),
             Self::Drain => f.write_str("waits for the GPU"),
         }
     }

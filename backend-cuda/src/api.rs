@@ -111,6 +111,7 @@ pub(crate) use {call, get};
 macro_rules! entry_points {
     ($($name:ident($($param:ty),*);)*) => {
         /// The loaded driver.
+        #[derive(Clone)]
         #[allow(non_snake_case)]
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($param),*) -> Status,)*

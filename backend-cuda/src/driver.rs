@@ -3,32 +3,27 @@
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
-use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
+use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, Units};
 use evenbeat_core::device::{
     DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Vendor,
 };
 
 use crate::api::{
-    Access, AllocationProperties, Api, Handle, LaunchAttribute, LaunchConfig, Location, NOT_READY,
-    Resource, Status, call, get,
+    Api, Handle, LaunchAttribute, LaunchConfig, NOT_READY, Resource, Status, call, get,
 };
+use crate::arena::Arena;
 use crate::clusters;
 use crate::image::Image;
 use crate::module::{self, Function};
 
 /// The fewest compute units that recent GPUs split off without breaking up a cluster.
 const DEFAULT_RESERVED_UNITS: u32 = 8;
-/// The driver ignores the address asked for when a range is small.
-const RESERVATION_STEP: u64 = 1 << 30;
 
 const RESOURCE_TYPE_SM: u32 = 1;
 const SPLIT_IGNORE_SM_COSCHEDULING: u32 = 1;
 const GREEN_CTX_DEFAULT_STREAM: u32 = 1;
 const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_DISABLE_TIMING: u32 = 2;
-const LOCATION_TYPE_DEVICE: u32 = 1;
-const ALLOCATION_TYPE_PINNED: u32 = 1;
-const ACCESS_READ_WRITE: u32 = 3;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
 /// Above the last `CUdevice_attribute` of any driver so far.
 const ATTRIBUTES: u32 = 256;
@@ -39,6 +34,7 @@ pub struct Cuda {
     context: Handle,
     /// The green contexts of the reserved units and of the rest.
     split: Option<[Handle; 2]>,
+    arena: Option<Arena>,
     /// Released in reverse.
     owned: Vec<Owned>,
     /// Room for a launch's pointers to its arguments.
@@ -52,9 +48,6 @@ enum Owned {
     Module(Handle),
     Memory(u64),
     Pinned(NonNull<u8>),
-    Addresses(u64, u64),
-    Pages(u64),
-    Mapping(u64, u64),
 }
 
 impl Cuda {
@@ -70,7 +63,15 @@ impl Cuda {
             }
             let gpu = get!(api, cuDeviceGet(ordinal as i32)).map_err(unavailable)?;
             let context = get!(api, cuDevicePrimaryCtxRetain(gpu)).map_err(unavailable)?;
-            Ok(Self { api, gpu, context, split: None, owned: Vec::new(), params: Vec::new() })
+            Ok(Self {
+                api,
+                gpu,
+                context,
+                split: None,
+                arena: None,
+                owned: Vec::new(),
+                params: Vec::new(),
+            })
         }
     }
 
@@ -122,6 +123,7 @@ unsafe impl Driver for Cuda {
             name: name.to_string_lossy().into_owned(),
             arch: self.arch()?,
             arena: Extent::default(),
+            page_bytes: 0,
             compute_units: read(16)?,
             reserved_units: 0,
             wave_size: read(10)?,
@@ -221,24 +223,12 @@ unsafe impl Driver for Cuda {
 
     fn allocate_arena(&mut self, place: DeviceAddr, bytes: u64) -> Result<DeviceAddr, DeviceError> {
         self.enter()?;
-        let location = Location { kind: LOCATION_TYPE_DEVICE, id: self.gpu };
-        let kind = ALLOCATION_TYPE_PINNED;
-        let properties = AllocationProperties { kind, handle_types: 0, location, unused: [0; 2] };
-        let access = Access { location, flags: ACCESS_READ_WRITE };
-        // SAFETY: the structures outlive the calls, and only addresses just reserved are mapped.
-        unsafe {
-            let page = get!(self.api, cuMemGetAllocationGranularity(&properties, 0))?;
-            let len = bytes.next_multiple_of(page);
-            let range = len.next_multiple_of(RESERVATION_STEP);
-            let addr = get!(self.api, cuMemAddressReserve(range, 0, place.0, 0))?;
-            self.owned.push(Owned::Addresses(addr, range));
-            let pages = get!(self.api, cuMemCreate(len, &properties, 0))?;
-            self.owned.push(Owned::Pages(pages));
-            call!(self.api, cuMemMap(addr, len, 0, pages, 0))?;
-            self.owned.push(Owned::Mapping(addr, len));
-            call!(self.api, cuMemSetAccess(addr, len, &access, 1))?;
-            Ok(DeviceAddr(addr))
-        }
+        let arena = Arena::new(&self.api, self.context, self.gpu, place, bytes)?;
+        Ok(self.arena.insert(arena).addr())
+    }
+
+    fn pager(&mut self) -> Option<Box<dyn Pager>> {
+        Some(Box::new(self.arena.clone()?))
     }
 
     fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError> {
@@ -344,6 +334,7 @@ impl Drop for Cuda {
     /// After a fault most of these calls fail, and releasing the context frees what they leave.
     fn drop(&mut self) {
         let _ = self.enter();
+        self.arena = None;
         let api = &self.api;
         // SAFETY: each thing is ours, is released once, and goes before what it was made from.
         unsafe {
@@ -355,9 +346,6 @@ impl Drop for Cuda {
                     Owned::Module(module) => (api.cuModuleUnload)(module),
                     Owned::Memory(addr) => (api.cuMemFree_v2)(addr),
                     Owned::Pinned(start) => (api.cuMemFreeHost)(start.as_ptr()),
-                    Owned::Addresses(addr, len) => (api.cuMemAddressFree)(addr, len),
-                    Owned::Pages(pages) => (api.cuMemRelease)(pages),
-                    Owned::Mapping(addr, len) => (api.cuMemUnmap)(addr, len),
                 };
             }
             (api.cuCtxSetCurrent)(Handle::default());

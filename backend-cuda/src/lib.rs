@@ -1,6 +1,7 @@
 //! The [`Device`] trait on NVIDIA's driver, which is loaded at run time.
 
 mod api;
+mod arena;
 mod clusters;
 mod driver;
 mod image;

@@ -100,6 +100,7 @@ fn prepare(
         // A GPU with no clusters may refuse this.
         (api.cuFuncSetAttribute)(handle, NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
         KernelInfo {
+            pointers: Vec::new(),
             name: CStr::from_ptr(get!(api, cuFuncGetName(handle))?).to_string_lossy().into_owned(),
             params: params(api, handle)?,
             max_block_threads: read(MAX_THREADS_PER_BLOCK)?,

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Dma, Extent, Fence, HostBuffer, Launch,
-    ModuleId, ModuleInfo, Queue, Region,
+    ModuleId, ModuleInfo, PageMove, Queue, Region,
 };
 use evenbeat_core::limits::QUEUES;
 use evenbeat_kernels::Plan;
 use zeroize::Zeroize;
 
+use crate::pages::Mover;
 use crate::{Dispatch, Driver, Module};
 
 /// How long closing waits for the program's kernels, which may never end.
@@ -25,6 +26,7 @@ pub struct DriverDevice<D: Driver> {
     pub(crate) context: Context<D>,
     pub(crate) info: DeviceInfo,
     pub(crate) private: Extent,
+    pub(crate) mover: Option<Mover>,
     pub(crate) streams: Streams<D::Stream>,
     pub(crate) fences: Vec<D::Event>,
     pub(crate) buffers: Vec<NonNull<[u8]>>,
@@ -139,6 +141,14 @@ impl<D: Driver> Device for DriverDevice<D> {
         self.context.call(|driver| driver.is_reached(event(&self.fences, fence)?))
     }
 
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
+        self.context.call(|_| self.mover.as_mut().ok_or_else(|| missing("page"))?.begin(step))
+    }
+
+    fn page_moved(&mut self) -> Result<Option<bool>, DeviceError> {
+        self.context.call(|_| self.mover.as_mut().ok_or_else(|| missing("page"))?.poll())
+    }
+
     fn drain(&mut self) -> Result<(), DeviceError> {
         self.context.call(|driver| {
             queues().try_for_each(|queue| driver.synchronize(self.streams.get(queue)?))
@@ -148,8 +158,9 @@ impl<D: Driver> Device for DriverDevice<D> {
 
 impl<D: Driver> DriverDevice<D> {
     /// Submits the clearing of the private memory, where the keys are, and then of the arena.
-    pub(crate) fn clear(&mut self, queue: Queue) -> Result<(), DeviceError> {
-        [self.private, self.info.arena].into_iter().try_for_each(|Extent { addr, len }| {
+    pub(crate) fn clear(&mut self, queue: Queue, arena: &[Extent]) -> Result<(), DeviceError> {
+        let private = self.private;
+        [private].iter().chain(arena).try_for_each(|&Extent { addr, len }| {
             self.builtin(queue, &Builtin::Fill { to: Region::linear(addr, len), pattern: [0; 4] })
         })
     }
@@ -176,7 +187,9 @@ impl<D: Driver> Drop for DriverDevice<D> {
         // fault nothing can, and the memory goes back to the driver as it is.
         let stopped = self.stop_within(queues(), KERNEL_PATIENCE);
         let queue = if stopped { Queue::Program(0) } else { Queue::Pump(0) };
-        let _ = self.clear(queue);
+        let DeviceInfo { arena, page_bytes, .. } = self.info;
+        let arena = self.mover.take().map_or(vec![arena], |mover| mover.stop(arena, page_bytes));
+        let _ = self.clear(queue, &arena);
         let cleared = self.stop_within([queue], CLEAR_PATIENCE);
         for buffer in 0..self.buffers.len() {
             self.host_buffer(HostBuffer(buffer as u32)).zeroize();

@@ -3,10 +3,11 @@
 
 mod device;
 mod open;
+mod pages;
 
 use std::ptr::NonNull;
 
-use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, ModuleInfo};
+use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, ModuleInfo, PageMove};
 
 pub use self::device::DriverDevice;
 
@@ -61,6 +62,12 @@ pub unsafe trait Driver {
     /// Allocates the arena, aligned to 4 KiB, and at `place` if the driver can.
     fn allocate_arena(&mut self, place: DeviceAddr, bytes: u64) -> Result<DeviceAddr, DeviceError>;
 
+    /// The means to move the pages of that arena, if the driver has any that waits for no kernel.
+    /// It is dropped before the driver is.
+    fn pager(&mut self) -> Option<Box<dyn Pager>> {
+        None
+    }
+
     /// Allocates pinned host memory.
     fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError>;
 
@@ -111,6 +118,16 @@ pub unsafe trait Driver {
 
     /// Waits for a stream to empty.
     fn synchronize(&mut self, stream: &Self::Stream) -> Result<(), DeviceError>;
+}
+
+/// Moves the pages of an arena, while another thread uses the driver.
+pub trait Pager: Send {
+    /// The size of each.
+    fn page_bytes(&self) -> u64;
+
+    /// Does the whole of a [`Device::move_page`](evenbeat_core::device::Device::move_page), and says
+    /// whether the page moved.
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<bool, DeviceError>;
 }
 
 /// The compute units that a stream runs on.

@@ -6,13 +6,14 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use evenbeat_core::device::{
-    Builtin, Device, DeviceError, Direction, Dma, Extent, Fence, HostBuffer, KEY_CELL_BYTES, Key,
-    Queue, Region, SCRATCH_BYTES, Setup, Tag, TagAt,
+    Builtin, ChangeList, Device, DeviceError, Direction, Dma, Extent, Fence, HostBuffer,
+    KEY_CELL_BYTES, Key, Patches, Queue, Region, SCRATCH_BYTES, Scan, Setup, Tag, TagAt,
 };
 use evenbeat_core::limits::QUEUES;
 use evenbeat_kernels::Kernel;
 
 use crate::device::{Context, Streams, queues};
+use crate::pages::Mover;
 use crate::{Driver, DriverDevice, Module, Units};
 
 /// The private memory that warming up uses: a key, scratch memory and a few words.
@@ -45,12 +46,16 @@ impl<D: Driver> DriverDevice<D> {
         let len = setup.private_bytes.max(WARM_BYTES);
         let private = Extent { addr: driver.allocate(len)?, len };
         info.arena = allocate_arena(&mut driver, setup)?;
+        let pager = driver.pager();
+        info.page_bytes = pager.as_ref().map_or(0, |pager| pager.page_bytes());
+        let mover = pager.map(Mover::start).transpose()?;
+        let arena = info.arena;
 
         let context = Context { driver: ManuallyDrop::new(driver), fault: None };
         let modules = HashMap::new();
         let mut device =
-            Self { context, info, private, streams, fences, buffers, builtins, modules };
-        device.clear(Queue::Program(0))?;
+            Self { context, info, private, mover, streams, fences, buffers, builtins, modules };
+        device.clear(Queue::Program(0), &[arena])?;
         device.drain()?;
         device.warm_queues()?;
         for queue in [Queue::Pump(0), Queue::Program(0)] {
@@ -85,6 +90,15 @@ impl<D: Driver> DriverDevice<D> {
             [0, 8, 16, 32].map(|at| scratch.offset(SCRATCH_BYTES + at));
         let (tag, nonce, len) = (TagAt { word, tag: Tag(1) }, [0; 12], 0);
         let nothing = Region::linear(from, 0);
+        let list = ChangeList { addr: to, capacity: 0 };
+        let scan = Scan {
+            table: from,
+            entries: 0,
+            tiles: 0,
+            conflict: word,
+            to: list,
+            updates_twins: false,
+        };
         for builtin in [
             Builtin::Progress { tag, stamp: None },
             Builtin::InstallKey { cell, key: Key([0; 32]) },
@@ -93,7 +107,9 @@ impl<D: Driver> DriverDevice<D> {
             Builtin::CopyIn { tag, from, to: nothing, start: 0, len: 0 },
             Builtin::CopyOut { from: nothing, start: 0, len: 0, to, tag, scratch },
             Builtin::Copy { from: nothing, to: nothing },
-            Builtin::Patch { from, count: 0 },
+            Builtin::Patch(Patches { from, count: 0, conflict: None }),
+            Builtin::Scan { scan, scratch },
+            Builtin::Snapshot(list),
             Builtin::Fill { to: Region::linear(cell, WARM_BYTES), pattern: [0; 4] },
         ] {
             self.builtin(queue, &builtin)?;

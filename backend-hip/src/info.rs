@@ -17,6 +17,8 @@ pub fn query(hip: &Runtime, gpu: i32) -> Result<DeviceInfo, DeviceError> {
     // The oldest runtimes do not know the timer's rate.
     let usual_khz = if arch.starts_with("gfx90") { 25_000 } else { 100_000 };
     Ok(DeviceInfo {
+        // `hipMemUnmap` waits for every stream, so no page can move on the schedule.
+        page_bytes: 0,
         vendor: Vendor::Amd,
         name: Some(text(&name)).filter(|name| !name.is_empty()).unwrap_or_else(|| arch.clone()),
         arch,

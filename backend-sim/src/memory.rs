@@ -2,16 +2,17 @@
 
 use std::cell::Cell;
 use std::io;
-use std::ptr;
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::{ptr, slice};
 
 use evenbeat_core::failure::FaultKind;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use crate::Fault;
 
-/// A sparse address space. An access must lie within one mapping.
+/// A sparse address space. An access may cross from one mapping into another that touches it.
 #[derive(Debug, Default)]
 pub struct Memory {
     /// Sorted by address, and disjoint.
@@ -71,10 +72,44 @@ impl Memory {
     /// Copies between two places, which may overlap.
     pub(crate) fn copy(&mut self, from: u64, to: u64, len: usize) -> Result<(), Fault> {
         let mut cursor = self.cursor();
-        let (from, to) = (cursor.locate(from, len)?, cursor.locate(to, len)?);
+        let (Ok(source), Ok(target)) = (cursor.locate(from, len), cursor.locate(to, len)) else {
+            return self.write(to, &self.bytes(from, len)?);
+        };
         // SAFETY: `locate` found that many bytes at each.
-        unsafe { ptr::copy(from, to, len) };
+        unsafe { ptr::copy(source, target, len) };
         Ok(())
+    }
+
+    /// Whether two places hold the same bytes.
+    pub(crate) fn are_equal(&self, one: u64, other: u64, len: usize) -> Result<bool, Fault> {
+        let mut cursor = self.cursor();
+        let (Ok(first), Ok(second)) = (cursor.locate(one, len), cursor.locate(other, len)) else {
+            return Ok(self.bytes(one, len)? == self.bytes(other, len)?);
+        };
+        // SAFETY: `locate` found that many bytes at each. This is only asked of a GPU's own
+        // memory, which nothing writes meanwhile.
+        Ok(unsafe { slice::from_raw_parts(first, len) == slice::from_raw_parts(second, len) })
+    }
+
+    fn bytes(&self, addr: u64, len: usize) -> Result<Vec<u8>, Fault> {
+        let mut bytes = vec![0; len];
+        self.read(addr, &mut bytes).map(|()| bytes)
+    }
+
+    /// Where the host has each part of an access that lies in no one mapping.
+    #[cold]
+    fn parts(&self, addr: u64, len: usize) -> Result<Vec<(*mut u8, Range<usize>)>, Fault> {
+        let mut parts = Vec::new();
+        let mut done = 0;
+        while done < len.max(1) {
+            let at = addr.wrapping_add(done as u64);
+            let window = self.search(at, 1).map_err(|_| Fault::unmapped(addr, len))?;
+            let skipped = (at - window.addr) as usize;
+            let end = done + (window.len - skipped);
+            parts.push((window.host.wrapping_add(skipped), done..end.min(len)));
+            done = end;
+        }
+        Ok(parts)
     }
 
     #[inline]
@@ -131,7 +166,13 @@ pub(crate) struct Cursor<'a> {
 impl Cursor<'_> {
     #[inline(always)]
     pub fn read(&mut self, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
-        let from = self.locate(addr, into.len())?;
+        let Ok(from) = self.locate(addr, into.len()) else {
+            for (from, part) in self.memory.parts(addr, into.len())? {
+                // SAFETY: `parts` found that many bytes there.
+                unsafe { ptr::copy(from, into[part.clone()].as_mut_ptr(), part.len()) };
+            }
+            return Ok(());
+        };
         // SAFETY: `locate` found that many bytes there.
         unsafe { ptr::copy(from, into.as_mut_ptr(), into.len()) };
         Ok(())
@@ -139,8 +180,14 @@ impl Cursor<'_> {
 
     #[inline(always)]
     pub fn write(&mut self, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
-        let to = self.locate(addr, bytes.len())?;
-        // SAFETY: `locate` found that many bytes there. No reference to mapped bytes is ever made,
+        let Ok(to) = self.locate(addr, bytes.len()) else {
+            for (to, part) in self.memory.parts(addr, bytes.len())? {
+                // SAFETY: `parts` found that many bytes there, and the rest is as below.
+                unsafe { ptr::copy(bytes[part.clone()].as_ptr(), to, part.len()) };
+            }
+            return Ok(());
+        };
+        // SAFETY: `locate` found that many bytes there. No reference to mapped bytes outlives a call,
         // and a `Memory` is not shared between threads.
         unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
         Ok(())

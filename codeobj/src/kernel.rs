@@ -148,6 +148,7 @@ impl KernelEntry {
             return Err(Error::Unsupported(format!("a kernel with {bytes} bytes of arguments")));
         }
         let (mut params, mut hidden) = (Vec::new(), Vec::new());
+        let mut pointers = Vec::new();
         for ArgEntry { offset, size, kind } in self.args {
             if offset.saturating_add(size) > self.kernarg_bytes {
                 return Err(Error::malformed("an argument lies outside its kernel's arguments"));
@@ -156,12 +157,14 @@ impl KernelEntry {
                 hidden.push(HiddenArg { kind, param: Param { offset, size } });
             } else {
                 params.push(Param { offset, size });
+                pointers.extend((kind == "global_buffer").then_some(offset));
             }
         }
         let to_host = ["hidden_hostcall_buffer", "hidden_printf_buffer"];
         let info = KernelInfo {
             name: self.name,
             params,
+            pointers,
             max_block_threads: self.max_block_threads,
             shared_bytes: descriptor.shared_bytes,
             private_bytes: descriptor.private_bytes,

@@ -10,6 +10,7 @@ mod bundle;
 mod elf;
 mod kernel;
 mod length;
+mod mangled;
 pub mod nvidia;
 mod target;
 
@@ -19,6 +20,7 @@ pub use self::bundle::{host_targets, select, targets};
 pub use self::elf::{CodeObject, Global, Relocation, RelocationValue, Segment};
 pub use self::kernel::{Descriptor, HiddenArg, Kernel};
 pub use self::length::{EMPTY_SECTIONS, image_len};
+pub use self::mangled::pointer_parameters;
 pub use self::target::Target;
 
 /// Why an image cannot be used.

@@ -1,6 +1,6 @@
 //! The copy, fill and patch kernels. Each case compares all the bytes around its region too.
 
-use evenbeat_core::device::{Builtin, DeviceAddr, Patch, Region, SCRATCH_BYTES};
+use evenbeat_core::device::{Builtin, DeviceAddr, Region, SCRATCH_BYTES};
 
 use crate::rig::{PROGRAM, Rig};
 
@@ -90,27 +90,6 @@ pub fn copy_out_pads_and_tags(rig: &mut Rig<'_>) {
         slot[..len.next_multiple_of(16) as usize].fill(0);
         slot[..len as usize].copy_from_slice(&source.get(&from, start, len));
         rig.expect(to, &slot, copy);
-    }
-}
-
-pub fn patches_write_only_their_bytes(rig: &mut Rig<'_>) {
-    // One word more than a patch covers, so that they lie at every alignment.
-    const PITCH: u64 = 8 * Patch::WORDS as u64 + 8;
-    for (case, count) in [0, 1, 16, 17, 300].into_iter().enumerate() {
-        let len = u64::from(count) * PITCH + 48;
-        let (base, from) = (rig.allocate(len), rig.allocate(2 * len));
-        let (mut expected, mut patches) = (rig.scribble(base, len), Vec::new());
-        for index in 0..u64::from(count) {
-            let masks = rig.array().map(|mask: u8| [0, 0xff, mask][rig.below(3) as usize]);
-            let words = std::array::from_fn(|_| rig.array());
-            let patch = Patch { to: base.offset(index * PITCH), masks, words };
-            patch.bytes().for_each(|(addr, byte)| expected[(addr.0 - base.0) as usize] = byte);
-            patches.extend(patch.encode());
-        }
-        rig.write(from, &patches);
-        let patch = Builtin::Patch { from, count };
-        rig.run(Rig::either_queue(case), &patch);
-        rig.expect(base, &expected, patch);
     }
 }
 

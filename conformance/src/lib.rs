@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod changes;
 mod cipher;
 mod copies;
 mod faults;
@@ -68,8 +69,12 @@ pub const CHECKS: &[Check] = checks! {
         copies::copy_writes_its_region,
         copies::copy_in_writes_its_range,
         copies::copy_out_pads_and_tags,
-        copies::patches_write_only_their_bytes,
         copies::long_rows_are_copied_whole,
+        changes::patches_write_only_their_bytes_and_twins,
+        changes::a_patch_over_a_change_is_a_conflict,
+        changes::scans_list_each_change_once,
+        changes::a_snapshot_brings_listed_words_up_to_date,
+        changes::pages_move_out_and_back,
         cipher::seal_matches_aes_gcm,
         cipher::open_matches_aes_gcm,
         cipher::open_counts_forgeries,

@@ -8,7 +8,7 @@ use crate::limits::ALLOCATIONS;
 const ALIGNMENT: u64 = 256;
 
 /// A best-fit allocator that merges neighbouring gaps. Each allocation has an owner.
-pub(crate) struct Arena<O> {
+pub struct Arena<O> {
     gaps: BTreeMap<u64, u64>,
     gaps_by_len: BTreeSet<(u64, u64)>,
     allocations: BTreeMap<u64, (u64, O)>,
@@ -16,7 +16,8 @@ pub(crate) struct Arena<O> {
 }
 
 impl<O: Copy + PartialEq> Arena<O> {
-    pub(crate) fn new(extent: Extent) -> Self {
+    /// With all of a range free.
+    pub fn new(extent: Extent) -> Self {
         let (gaps, gaps_by_len, allocations) = Default::default();
         let mut arena = Self { gaps, gaps_by_len, allocations, free_bytes: 0 };
         let start = extent.addr.0.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX);
@@ -25,25 +26,34 @@ impl<O: Copy + PartialEq> Arena<O> {
         arena
     }
 
-    pub(crate) fn free_bytes(&self) -> u64 {
+    /// The bytes in all gaps.
+    pub fn free_bytes(&self) -> u64 {
         self.free_bytes
     }
 
-    pub(crate) fn allocate(&mut self, len: u64, owner: O) -> Option<DeviceAddr> {
+    /// Takes memory that is aligned to 256 bytes.
+    pub fn allocate(&mut self, len: u64, owner: O) -> Option<DeviceAddr> {
+        self.allocate_aligned(len, ALIGNMENT, owner)
+    }
+
+    /// The same, with an alignment that is a multiple of that.
+    pub fn allocate_aligned(&mut self, len: u64, alignment: u64, owner: O) -> Option<DeviceAddr> {
         let len = len.max(1).checked_next_multiple_of(ALIGNMENT)?;
-        let &(gap, addr) = self
-            .gaps_by_len
-            .range((len, 0)..)
-            .next()
-            .filter(|_| self.allocations.len() < ALLOCATIONS)?;
-        self.remove_gap(addr, gap);
-        self.add_gap(addr + len, gap - len);
+        let fit = |&(gap, start): &(u64, u64)| {
+            let addr = start.checked_next_multiple_of(alignment)?;
+            (addr - start <= gap - len).then_some((gap, start, addr))
+        };
+        let found = self.gaps_by_len.range((len, 0)..).find_map(fit);
+        let (gap, start, addr) = found.filter(|_| self.allocations.len() < ALLOCATIONS)?;
+        self.remove_gap(start, gap);
+        self.add_gap(start, addr - start);
+        self.add_gap(addr + len, start + gap - addr - len);
         self.allocations.insert(addr, (len, owner));
         Some(DeviceAddr(addr))
     }
 
     /// Says whether the owner had an allocation there.
-    pub(crate) fn free(&mut self, DeviceAddr(addr): DeviceAddr, owner: O) -> bool {
+    pub fn free(&mut self, DeviceAddr(addr): DeviceAddr, owner: O) -> bool {
         let Some(&(len, _)) = self.allocations.get(&addr).filter(|(_, holder)| *holder == owner)
         else {
             return false;

@@ -7,7 +7,7 @@
 
 #![forbid(unsafe_code)]
 
-mod arena;
+pub mod arena;
 pub mod bulk;
 pub mod client;
 pub mod codec;

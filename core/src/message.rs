@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::bulk::Slab;
 use crate::codec::{decode, encoded_len, launch_in};
 use crate::credit::Credit;
-use crate::device::{ModuleId, ModuleInfo, Region};
+use crate::device::{ModuleId, ModuleInfo, PageMove, Region};
 use crate::failure::Failure;
 use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
 use crate::program::GpuOp;
@@ -32,6 +32,8 @@ pub enum Instruction {
     Forget(ScriptId),
     /// Gives up a module that no unfinished command uses.
     Unload(ModuleId),
+    /// Moves a page of the arena that no command uses.
+    Move(PageMove),
 }
 
 impl Instruction {
@@ -104,6 +106,8 @@ pub enum Report {
     Stamped(QueueId, u64),
     /// Answers the oldest unanswered [`Instruction::Load`].
     Loaded(Result<ModuleInfo, String>),
+    /// Answers the oldest unanswered [`Instruction::Move`]: whether the page moved.
+    Moved(bool),
 }
 
 /// Counts since the session's start. They are also the client's credit.

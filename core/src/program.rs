@@ -11,13 +11,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::bulk::{Bulk, Slab};
 use crate::codec::{decode, launch_in};
-use crate::device::{DeviceAddr, DeviceInfo, GpuId, Launch, ModuleId, ModuleInfo, Region};
+use crate::device::{
+    ChangeList, DeviceAddr, DeviceInfo, Extent, GpuId, Launch, ModuleId, ModuleInfo, Patches,
+    Region, Scan,
+};
 use crate::failure::Failure;
 use crate::record::QueueSet;
 use crate::script::{Part, ScriptId, Shape};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
 pub const VERSION: u32 = 7;
+
+/// The addresses that a client hands out for host memory, so that no two processes have the same.
+/// They lie below every [arena's](GpuId::arena_room), and nothing else puts anything there unasked.
+pub const HOST_ADDRESSES: Extent = Extent { addr: DeviceAddr(0x1b00_0000_0000), len: 1 << 40 };
 
 /// The first bytes of the two messages that carry bulk data: their places in their enums.
 const PIECE: u8 = 3;
@@ -59,6 +66,14 @@ pub enum Request {
     Fetched,
     /// A thread is about to wait for the end of a stream. It is only counted, for the user.
     Waiting(GpuId),
+    /// Asks for some of [`HOST_ADDRESSES`], in whole pages of every GPU. Answered by
+    /// [`Notice::Allocated`], and undone by [`Free`](Self::Free).
+    AllocateAddresses(Question, u64),
+    /// Puts memory of a GPU's arena behind every page that a range of host memory touches. Answered
+    /// by [`Notice::Mapped`].
+    Map(Question, GpuId, Extent),
+    /// Undoes one of those, once its last use has settled. Answered in the same way.
+    Unmap(Question, GpuId, Extent),
     /// The process has found that it cannot go on. Answered by [`Notice::Failed`].
     Fail(Failure),
     /// A call has failed in a way that counts for the exit status. The process goes on.
@@ -152,13 +167,12 @@ pub enum GpuOp {
         /// Takes its lanes after the first. The client chooses these, whatever the process says.
         lent: QueueSet,
     },
-    /// Applies patches that share no byte, while kernels may use the bytes beside them.
-    Patch {
-        /// Encoded [`Patch`](crate::device::Patch)es, aligned to 8 bytes.
-        from: DeviceAddr,
-        /// How many.
-        count: u16,
-    },
+    /// A [`Builtin::Patch`](crate::device::Builtin::Patch).
+    Patch(Patches),
+    /// A [`Builtin::Scan`](crate::device::Builtin::Scan).
+    Scan(Scan),
+    /// A [`Builtin::Snapshot`](crate::device::Builtin::Snapshot).
+    Snapshot(ChangeList),
 }
 
 /// A message from a client to a process. The process handles them in order.
@@ -190,6 +204,9 @@ pub enum Notice {
     FetchTo(TransferId, Shelved),
     /// A [`Store`](Self::Store) of bytes on the session's shelf. They stay until this leaves the ring.
     StoreFrom(TransferId, Shelved),
+    /// Whether the GPU could move every page, or `None` if the client tried none: the arena has too
+    /// few, or another process has those addresses. A mapping that was tried must be undone.
+    Mapped(Question, Option<bool>),
 }
 
 /// Where a piece lies in memory that a process shares with its client.

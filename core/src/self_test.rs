@@ -5,7 +5,7 @@ mod speed;
 pub use self::speed::{CipherTimes, time_cipher};
 use crate::device::{
     Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, HostBuffer, KEY_CELL_BYTES, Key,
-    MAC_BYTES, Nonce, Patch, Queue, Region, SCRATCH_BYTES, Tag, TagAt,
+    MAC_BYTES, Nonce, Patch, Patches, Queue, Region, SCRATCH_BYTES, Tag, TagAt,
 };
 
 /// The private memory that [`self_test`] needs.
@@ -97,16 +97,20 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
 }
 
 /// Builds a patch of one word in the unused end of the second slot, and applies it.
-fn patch_steps(report: DeviceAddr) -> [Builtin; 5] {
+fn patch_steps(report: DeviceAddr) -> [Builtin; 7] {
     let (from, to) = (DeviceAddr(report.0 - Patch::BYTES as u64), report.offset(PATCHED).0);
+    let twin = from.0 - 8;
     let fill =
         |at, len, pattern| Builtin::Fill { to: Region::linear(from.offset(at), len), pattern };
     [
         fill(0, 4, (to as u32).to_le_bytes()),
         fill(4, 4, ((to >> 32) as u32).to_le_bytes()),
-        fill(8, 1, [0b1000_0110; 4]),
-        fill(8 + Patch::WORDS as u64, 16, PATTERN),
-        Builtin::Patch { from, count: 1 },
+        fill(8, 4, (twin as u32).to_le_bytes()),
+        fill(12, 4, ((twin >> 32) as u32).to_le_bytes()),
+        fill(16, 1, [0b1000_0110; 4]),
+        fill(16 + Patch::WORDS as u64, 16, PATTERN),
+        // A conflict would spoil the word after the patched one.
+        Builtin::Patch(Patches { from, count: 1, conflict: Some(DeviceAddr(to + 8)) }),
     ]
 }
 

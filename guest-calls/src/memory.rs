@@ -16,7 +16,7 @@ pub(crate) const ATTACH_HOST: u32 = 2;
 const HOST_MAPPED: u32 = 0x2;
 const HOST_COHERENT: u32 = 0x4000_0000;
 pub(crate) const HOST_NON_COHERENT: u32 = 0x8000_0000;
-/// Marks, in a buffer's flags, memory that has one address on both sides but that the program calls
+/// Marks, in a buffer's flags, memory that its GPU has from the start but that the program calls
 /// pinned, not managed. No flag of a vendor's has this bit.
 pub const MAPPED: u32 = 0x0100_0000;
 
@@ -115,8 +115,8 @@ pub fn malloc_managed(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Resu
     give(&ptr, len, || rt.allocate_managed(len, 0))
 }
 
-/// Memory with a flag about mapping or coherence is meant for kernels, and gets one address on
-/// both sides. Other memory costs the GPU nothing until a kernel is given it.
+/// Memory with a flag about mapping or coherence is meant for kernels, and the GPU has it from
+/// the start. Other memory costs the GPU nothing until a kernel is given it.
 pub fn host_malloc(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Result {
     ptr.set(Ptr::NULL)?;
     require(flags & HOST_COHERENT == 0 || flags & HOST_NON_COHERENT == 0)?;
@@ -133,7 +133,7 @@ pub fn free(rt: &Runtime, ptr: Ptr) -> Result {
 pub fn host_register(rt: &Runtime, ptr: Ptr, len: u64, flags: u32) -> Result {
     require(flags <= 0xf)?;
     let extent = Extent { addr: ptr.addr()?, len };
-    // SAFETY: the program keeps registered memory until it unregisters it.
+    // SAFETY: the program keeps registered memory while its copies and kernels use it.
     match unsafe { rt.process.register(rt.current(), extent, flags) } {
         // Before ROCm 7, registering memory again is no error.
         Err(evenbeat_guest::Error::Registered)
@@ -146,7 +146,10 @@ pub fn host_register(rt: &Runtime, ptr: Ptr, len: u64, flags: u32) -> Result {
 }
 
 pub fn host_unregister(rt: &Runtime, ptr: Ptr) -> Result {
-    let place = rt.process.locate(ptr.addr()?).filter(|it| it.buffer.kind == Kind::Registered);
+    let place = rt.process.locate(ptr.addr()?);
+    // NVIDIA's driver tells its own memory from memory that it does not know.
+    require(rt.abi != Abi::Cuda || place.is_none_or(|it| it.buffer.kind == Kind::Registered))?;
+    let place = place.filter(|it| it.buffer.kind == Kind::Registered);
     let buffer = place.ok_or(Error::HostMemoryNotRegistered)?.buffer;
     rt.process.unregister(ptr.addr()?)?;
     lock(&rt.notes).remove(&buffer.id);

@@ -89,6 +89,8 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::NotReady => Self::NotReady,
             Guest::OutOfMemory => Self::OutOfMemory,
             Guest::NoBuffer | Guest::BadRegion => Self::InvalidValue,
+            Guest::NoRoomForHostMemory(_) => told(Self::OutOfMemory),
+            Guest::AmbiguousPointer(_) | Guest::HostAddressTaken(_) => told(Self::InvalidValue),
             Guest::Registered => Self::HostMemoryAlreadyRegistered,
             Guest::Launch(BadLaunch::Grid | BadLaunch::Block) => Self::InvalidConfiguration,
             Guest::Launch(BadLaunch::Cluster) => Self::InvalidClusterSize,

@@ -109,7 +109,7 @@ fn answer(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr, place: Option
             if is_managed { MemoryType::Device } else { MemoryType::of(&it) }.number(rt.abi)
         }),
         // Asking must not make pinned memory coherent: PyTorch asks to learn whether it is pinned.
-        // A launch translates the host's address.
+        // The host's own pointer does for a kernel.
         3 => word(&|it| rt.process.on_gpu(&it, it.buffer.gpu).unwrap_or(it.addr()).0),
         4 if place.is_none() => value.cast().set(ptr),
         4 => word(&|it| if it.buffer.kind.is_host() { it.addr().0 } else { 0 }),

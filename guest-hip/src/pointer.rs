@@ -146,8 +146,8 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
     }
 }
 
-/// Libraries ask for all attributes just to learn a pointer's kind, so this makes no shadow. A
-/// launch takes the host's own pointer as an argument.
+/// Libraries ask for all attributes just to learn a pointer's kind, so this takes no GPU memory. The
+/// host's own pointer does for a kernel.
 fn for_kernels(rt: &Runtime, place: &Place) -> Ptr {
     rt.process.on_gpu(place, rt.current()).unwrap_or(place.addr()).into()
 }

@@ -13,6 +13,8 @@ const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 /// The search for what is in the arena's way stops at ranges of this size.
 const GRANULE: u64 = 1 << 20;
 
+static RESERVED: OnceLock<io::Result<Reservation>> = OnceLock::new();
+
 /// The arenas' addresses, kept free of host memory so that a pointer says which side it is on.
 pub(crate) struct Reservation {
     arenas: Vec<Extent>,
@@ -23,7 +25,6 @@ pub(crate) struct Reservation {
 impl Reservation {
     /// Reserves the ranges for the life of the process. A forked child inherits them.
     pub(crate) fn of(mut arenas: Vec<Extent>) -> Result<&'static Self, Error> {
-        static RESERVED: OnceLock<io::Result<Reservation>> = OnceLock::new();
         arenas.sort_by_key(|arena| arena.addr);
         let problem = match RESERVED.get_or_init(|| Self::new(&arenas)) {
             Ok(reserved) if reserved.arenas == arenas => return Ok(reserved),
@@ -31,6 +32,11 @@ impl Reservation {
             Err(error) => error.to_string(),
         };
         Err(Error::Attach(format!("cannot reserve the addresses of GPU memory: {problem}")))
+    }
+
+    /// The one that the process has made, if any.
+    pub(crate) fn current() -> Option<&'static Self> {
+        RESERVED.get()?.as_ref().ok()
     }
 
     /// Whether this is part of an arena, and no host memory shares an address with it.
@@ -72,7 +78,7 @@ impl Reservation {
         match unsafe { mmap(extent, libc::PROT_NONE, flags) } {
             Ok(addr) if addr == extent.addr => return Ok(()),
             // SAFETY: an old kernel took the address for a hint, and nothing knows the new one.
-            Ok(addr) => unsafe { munmap(Extent { addr, ..extent }) },
+            Ok(addr) => unsafe { unmap_at(Extent { addr, ..extent }) },
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error),
         }
@@ -107,13 +113,82 @@ pub(crate) fn map(len: u64) -> Result<Extent, Error> {
 pub(crate) unsafe fn unmap(extent: Extent) {
     let page = page_bytes();
     // SAFETY: the caller's promise.
-    unsafe { munmap(Extent { addr: DeviceAddr(extent.addr.0 - page), len: extent.len + 2 * page }) }
+    unsafe {
+        unmap_at(Extent { addr: DeviceAddr(extent.addr.0 - page), len: extent.len + 2 * page })
+    }
+}
+
+/// Puts new zeroed memory at a range, and says whether the process had nothing there.
+pub(crate) fn map_at(extent: Extent) -> Result<bool, Error> {
+    // SAFETY: this mapping replaces nothing.
+    match unsafe { mmap(extent, READ_WRITE, libc::MAP_FIXED_NOREPLACE) } {
+        Ok(addr) if addr == extent.addr => return Ok(true),
+        // SAFETY: an old kernel took the address for a hint, and nothing knows the new one.
+        Ok(addr) => unsafe { unmap_at(Extent { addr, ..extent }) },
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+        Err(_) => return Err(Error::OutOfMemory),
+    }
+    Ok(false)
+}
+
+/// The whole pages that a range touches.
+pub(crate) fn pages_around(extent: Extent) -> Extent {
+    let skipped = extent.addr.0 % page_bytes();
+    let len = extent.len.saturating_add(skipped + page_bytes() - 1) / page_bytes() * page_bytes();
+    Extent { addr: DeviceAddr(extent.addr.0 - skipped), len }
+}
+
+/// The whole pages within a range, if there are any and all are writable and this process's alone.
+pub(crate) fn private_pages_within(extent: Extent) -> Option<Extent> {
+    let start = extent.addr.0.next_multiple_of(page_bytes());
+    let end = (extent.addr.0 + extent.len) / page_bytes() * page_bytes();
+    let pages =
+        Extent { addr: DeviceAddr(start), len: end.checked_sub(start).filter(|&len| len > 0)? };
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let is_unfit = |line: &str| {
+        let (first, rest) = line.split_once('-')?;
+        let (last, access) = rest.split_once(' ')?;
+        let [first, last] = [first, last].map(|digits| u64::from_str_radix(digits, 16).ok());
+        Some(first? < end && last? > start && !access.starts_with("rw-p"))
+    };
+    String::from_utf8_lossy(&maps)
+        .lines()
+        .all(|line| is_unfit(line) == Some(false))
+        .then_some(pages)
+}
+
+/// Reads memory that the program may have unmapped, as far as it is there. Says whether all was.
+pub(crate) fn read_if_mapped(from: DeviceAddr, into: &mut [u8]) -> bool {
+    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    let remote = libc::iovec { iov_base: pointer(from).cast(), ..local };
+    // SAFETY: the system checks the source, and `into` has room.
+    let read = unsafe { libc::process_vm_readv(own_id(), &local, 1, &remote, 1, 0) };
+    if read >= 0 || io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT) {
+        return read == into.len() as isize;
+    }
+    // A sandbox forbids the call.
+    let is_there = is_mapped(Extent { addr: from, len: into.len() as u64 });
+    if is_there {
+        // SAFETY: the memory was there just now.
+        unsafe { pointer(from).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+    }
+    is_there
+}
+
+/// Whether whole pages are mapped, and the first can be read.
+pub(crate) fn is_readable(pages: Extent) -> bool {
+    is_mapped(pages) && read_if_mapped(pages.addr, &mut [0])
+}
+
+/// The calling thread's, since the first thread may have ended.
+fn own_id() -> libc::pid_t {
+    // SAFETY: the call takes nothing.
+    unsafe { libc::gettid() }
 }
 
 /// Whether the process has memory at every page of a range.
 pub(crate) fn is_mapped(extent: Extent) -> bool {
-    let skipped = extent.addr.0 % page_bytes();
-    let (start, len) = (DeviceAddr(extent.addr.0 - skipped), extent.len.saturating_add(skipped));
+    let Extent { addr: start, len } = pages_around(extent);
     // SAFETY: an asynchronous `msync` changes nothing, and fails on a range with holes.
     unsafe { libc::msync(pointer(start).cast(), len as usize, libc::MS_ASYNC) == 0 }
 }
@@ -136,7 +211,10 @@ unsafe fn mmap(extent: Extent, access: i32, flags: i32) -> io::Result<DeviceAddr
     }
 }
 
-unsafe fn munmap(extent: Extent) {
+/// # Safety
+///
+/// Nothing uses the pages any more.
+pub(crate) unsafe fn unmap_at(extent: Extent) {
     // SAFETY: the caller answers for nothing using the pages.
     unsafe { libc::munmap(pointer(extent.addr).cast(), extent.len as usize) };
 }

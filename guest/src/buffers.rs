@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
-use crate::address_space::is_mapped;
+use crate::address_space::{is_mapped, map_at, page_bytes, pages_around};
 
 /// Memory that the session knows about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,16 +19,6 @@ pub struct Buffer {
     pub id: u64,
     /// The GPU that it is on, or that host memory was made for.
     pub gpu: GpuId,
-    /// The allocation in that GPU's arena that goes when this does.
-    pub(crate) allocation: Option<DeviceAddr>,
-}
-
-/// A host buffer's copy on a GPU, at another address.
-#[derive(Clone, Copy)]
-pub(crate) struct Shadow {
-    pub(crate) addr: DeviceAddr,
-    /// A variable of a module has none.
-    pub(crate) allocation: Option<DeviceAddr>,
 }
 
 /// The kinds of [`Buffer`].
@@ -42,7 +32,7 @@ pub enum Kind {
     Pinned,
     /// The program's own memory, treated as pinned.
     Registered,
-    /// Memory with one address on the host and on its own GPU.
+    /// Host memory that its own GPU has from the start.
     Managed,
 }
 
@@ -77,46 +67,24 @@ impl Place {
 #[derive(Default)]
 pub(crate) struct Buffers {
     all: BTreeMap<DeviceAddr, Buffer>,
-    /// The host buffers that some GPU's kernels have elsewhere or not at all, so that
-    /// searching a launch's arguments costs nothing when there are none.
-    movable: BTreeSet<DeviceAddr>,
-    /// By where the program has their buffers.
-    shadows: BTreeMap<(DeviceAddr, GpuId), Shadow>,
-    /// From where each of those lies to where the program has its buffer.
-    shadowed: BTreeMap<DeviceAddr, DeviceAddr>,
     /// The variables of modules in use, whose addresses a program may have had from a kernel.
     variables: BTreeMap<DeviceAddr, Buffer>,
+    /// The pages that the process has mapped for the host's copies of such variables.
+    variable_pages: BTreeSet<DeviceAddr>,
     last_id: u64,
-    /// Whether the session has more GPUs than one.
-    several: bool,
 }
 
 impl Buffers {
-    pub(crate) fn new(gpus: usize) -> Self {
-        Self { several: gpus > 1, ..Self::default() }
-    }
-
-    pub(crate) fn insert(
-        &mut self,
-        gpu: GpuId,
-        extent: Extent,
-        kind: Kind,
-        flags: u32,
-        allocation: Option<DeviceAddr>,
-    ) {
-        if kind.is_host() && (kind != Kind::Managed || self.several) {
-            self.movable.insert(extent.addr);
-        }
+    pub(crate) fn insert(&mut self, gpu: GpuId, extent: Extent, kind: Kind, flags: u32) {
         self.last_id += 1;
-        self.all
-            .insert(extent.addr, Buffer { extent, kind, flags, id: self.last_id, gpu, allocation });
+        self.all.insert(extent.addr, Buffer { extent, kind, flags, id: self.last_id, gpu });
     }
 
     /// Adds a variable that gives way to any memory that the host has at its address.
     pub(crate) fn note_variable(&mut self, gpu: GpuId, extent: Extent) {
         self.last_id += 1;
         let id = self.last_id;
-        let buffer = Buffer { extent, kind: Kind::Global, flags: 0, id, gpu, allocation: None };
+        let buffer = Buffer { extent, kind: Kind::Global, flags: 0, id, gpu };
         self.variables.insert(extent.addr, buffer);
     }
 
@@ -126,81 +94,34 @@ impl Buffers {
         self.remove(addr, &[Kind::Global]);
     }
 
-    /// Gives the host buffer at an address its place on a GPU.
-    pub(crate) fn shadow(&mut self, host: DeviceAddr, gpu: GpuId, shadow: Shadow) {
-        self.shadows.insert((host, gpu), shadow);
-        self.shadowed.insert(shadow.addr, host);
-    }
-
-    /// Where a GPU's kernels have a byte, if they can reach it.
-    pub(crate) fn on_gpu(&self, place: &Place, gpu: GpuId) -> Option<DeviceAddr> {
-        let Buffer { extent, kind, gpu: home, .. } = place.buffer;
-        if home == gpu && !matches!(kind, Kind::Pinned | Kind::Registered) {
-            return Some(place.addr());
-        }
-        Some(self.shadows.get(&(extent.addr, gpu))?.addr.offset(place.offset))
+    /// Puts host memory at a variable's addresses, and says whether the process had no other there.
+    pub(crate) fn map_variable(&mut self, variable: Extent) -> bool {
+        let Extent { addr: first, len } = pages_around(variable);
+        (0..len).step_by(page_bytes() as usize).map(|at| first.offset(at)).all(|addr| {
+            self.variable_pages.contains(&addr)
+                || map_at(Extent { addr, len: page_bytes() }) == Ok(true)
+                    && self.variable_pages.insert(addr)
+        })
     }
 
     /// Takes out the buffer that starts at an address, if it is of one of these kinds.
     pub(crate) fn remove(&mut self, addr: DeviceAddr, kinds: &[Kind]) -> Option<Buffer> {
         let buffer = *self.all.get(&addr).filter(|buffer| kinds.contains(&buffer.kind))?;
         self.all.remove(&addr);
-        self.movable.remove(&addr);
         Some(buffer)
     }
 
-    /// Takes out the shadows of the host buffer at an address.
-    pub(crate) fn remove_shadows(&mut self, host: DeviceAddr) -> Vec<(GpuId, Shadow)> {
-        let all = self.shadows.extract_if((host, GpuId(0))..=(host, GpuId(u8::MAX)), |_, _| true);
-        all.map(|((_, gpu), shadow)| (gpu, shadow))
-            .inspect(|(_, shadow)| _ = self.shadowed.remove(&shadow.addr))
-            .collect()
-    }
-
-    /// The byte at an address of either side.
+    /// The byte that the program has at an address.
     pub(crate) fn locate(&self, addr: DeviceAddr) -> Option<Place> {
-        let within = |start: DeviceAddr, buffer: &Buffer| {
+        let within = |all: &BTreeMap<DeviceAddr, Buffer>| {
+            let (start, &buffer) = all.range(..=addr).next_back()?;
             let offset = addr.0 - start.0;
-            (offset < buffer.extent.len).then_some(Place { buffer: *buffer, offset })
+            (offset < buffer.extent.len).then_some(Place { buffer, offset })
         };
-        let direct = self.all.range(..=addr).next_back();
-        let shadowed = || {
-            let (&start, host) = self.shadowed.range(..=addr).next_back()?;
-            within(start, self.all.get(host)?)
-        };
-        let variable = || {
-            let (&start, buffer) = self.variables.range(..=addr).next_back()?;
-            within(start, buffer).filter(|_| !is_mapped(Extent { addr, len: 1 }))
-        };
-        direct
-            .and_then(|(&start, buffer)| within(start, buffer))
-            .or_else(shadowed)
-            .or_else(variable)
-    }
-
-    /// The place of a pointer to host memory that a kernel may have elsewhere. It may be a buffer's
-    /// end, or where another GPU has the buffer.
-    pub(crate) fn locate_movable(&self, addr: DeviceAddr) -> Option<Place> {
-        let within = |start: DeviceAddr, host: &DeviceAddr| {
-            let (buffer, offset) = (*self.all.get(host)?, addr.0 - start.0);
-            (offset <= buffer.extent.len).then_some(Place { buffer, offset })
-        };
-        let direct =
-            self.movable.range(..=addr).next_back().and_then(|start| within(*start, start));
-        let shadowed = || {
-            let (&start, host) =
-                self.shadowed.range(..=addr).next_back().filter(|_| self.several)?;
-            within(start, host)
-        };
-        // The end of memory in an arena can be the start of another allocation there.
-        let is_its_own = |place: &Place| {
-            place.room() > 0 || self.all.get(&addr).is_none_or(|next| next.kind.is_host())
-        };
-        direct.or_else(shadowed).filter(is_its_own)
-    }
-
-    pub(crate) fn has_movable(&self) -> bool {
-        !self.movable.is_empty()
+        let page = || pages_around(Extent { addr, len: 1 });
+        let is_not_the_hosts =
+            |_: &Place| self.variable_pages.contains(&page().addr) || !is_mapped(page());
+        within(&self.all).or_else(|| within(&self.variables).filter(is_not_the_hosts))
     }
 
     pub(crate) fn overlaps(&self, extent: Extent) -> bool {

@@ -199,8 +199,7 @@ impl Process {
                     let point = admitted.append(Op::Gpu(copy));
                     return self.finish(admitted, point, until);
                 }
-                let written = to.place.filter(|_| to.is_host());
-                let writes = written.map_or(Writes::None, |it| Writes::One(it.buffer.extent.addr));
+                let writes = if to.is_host() { Writes::Any } else { Writes::None };
                 self.wait_if(
                     until,
                     self.coherence[stream.gpu().index()].enqueue(stream, copy, writes)?,
@@ -228,21 +227,27 @@ impl Process {
     ) -> Result<(), Error> {
         // SAFETY: a pageable region is copied or waited for, and a free waits for a pinned one.
         let source = unsafe { Transfer::new(from.region, Role::Source) };
-        let (mut admitted, len) = (self.link.admit(stream)?, source.left());
+        let len = source.left();
+        // SAFETY: the region is valid for the call.
+        let search = || unsafe { self.share_uploaded(stream.gpu(), to, from.region) };
+        // A large upload is searched while it travels.
+        let is_large = len > SNAPSHOT_BYTES;
+        if !is_large {
+            search()?;
+        }
+        let mut admitted = self.link.admit(stream)?;
         let state = &admitted.state;
         let unwritten = !state.calls.is_empty() || state.downloads.contains_key(&from.buffer());
-        if from.lasts && until == Until::Enqueued {
-            admitted.upload(to, source, unwritten);
-            return Ok(());
-        }
-        if !unwritten && len <= SNAPSHOT_BYTES && state.staged + len <= STAGED_BYTES {
+        let is_async = from.lasts && until == Until::Enqueued;
+        if !is_async && !unwritten && !is_large && state.staged + len <= STAGED_BYTES {
             let snapshot = source.snapshot(&mut admitted.state.spares);
             let point = admitted.upload(to, snapshot, false);
             return self.finish(admitted, point, until);
         }
         let point = admitted.upload(to, source, unwritten);
         drop(admitted);
-        self.wait(&[point])
+        let searched = if is_large { search() } else { Ok(()) };
+        if is_async { searched } else { self.wait(&[point]).and(searched) }
     }
 
     /// Returns from a call whose operation touches only GPU memory from here on.
@@ -273,7 +278,8 @@ impl Process {
 
     fn side(&self, region: Region) -> Result<Side, Error> {
         let span = region.span().ok_or(Error::BadRegion)?;
-        match self.buffers()?.locate(region.addr) {
+        self.link.socket.get()?;
+        match self.locate(region.addr) {
             Some(place) if span.len > place.room() => Err(Error::BadRegion),
             Some(place) => Ok(Side {
                 region: Region { addr: place.addr(), ..region },

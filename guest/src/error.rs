@@ -1,6 +1,6 @@
 //! Why a call failed.
 
-use evenbeat_core::device::BadLaunch;
+use evenbeat_core::device::{BadLaunch, DeviceAddr};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::graph::{GraphError, Mismatch};
 use evenbeat_core::order::OrderError;
@@ -43,6 +43,23 @@ pub enum Error {
     /// Part of the range is a buffer already.
     #[error("the memory is registered already")]
     Registered,
+    /// A kernel was given host memory that the GPU cannot take.
+    #[error("the GPU has no room for the host memory at {0:?}, which a kernel is given")]
+    NoRoomForHostMemory(DeviceAddr),
+    /// A GPU was given the host's address of memory that it has at another, and might not fault there.
+    #[error(
+        "the GPU cannot have the registered memory at {0:?} at that address, and is given it other \
+         than as a kernel's pointer parameter; give it the pointer from hipHostGetDevicePointer or \
+         cudaHostGetDevicePointer"
+    )]
+    HostAddressTaken(DeviceAddr),
+    /// A kernel was given an address between two ranges that the GPU has at other addresses.
+    #[error(
+        "a kernel is given {0:?}, where one range of registered memory ends and another starts, and \
+         the GPU has them apart; give it a pointer from hipHostGetDevicePointer or \
+         cudaHostGetDevicePointer"
+    )]
+    AmbiguousPointer(DeviceAddr),
     /// The rows of a region overlap, it leaves its buffer, or it has not the other's shape.
     #[error("the region does not fit its buffer")]
     BadRegion,

@@ -7,7 +7,6 @@
 mod address_space;
 mod args;
 mod buffers;
-mod changes;
 mod coherence;
 mod copy;
 mod crew;
@@ -15,9 +14,9 @@ mod crossing;
 mod error;
 mod fork;
 mod graph;
+mod host;
 mod link;
 mod memory;
-mod mirror;
 mod module;
 mod occupancy;
 mod process;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Once, Weak};
 
 use bytes::Bytes;
 use evenbeat_core::device::{
-    BadLaunch, DeviceAddr, Extent, GpuId, KernelInfo, Launch, ModuleId, ModuleInfo, Vendor,
+    BadLaunch, Extent, GpuId, KernelInfo, Launch, ModuleId, ModuleInfo, Vendor,
 };
 use evenbeat_core::limits::{ARGUMENT_BYTES, PIECE_BYTES};
 use evenbeat_core::program::{GpuOp, Question, Request, StreamId};
@@ -72,6 +72,18 @@ impl Kernel {
     /// Its arguments and needs.
     pub fn info(&self) -> &KernelInfo {
         &self.module.info.kernels[self.index as usize]
+    }
+
+    /// Whether it is certain that the argument at an offset is a pointer.
+    pub(crate) fn declares_pointer(&self, offset: u32) -> bool {
+        let KernelInfo { name, params, pointers, .. } = self.info();
+        let by_name = || {
+            let declared = evenbeat_codeobj::pointer_parameters(name)?;
+            let index =
+                params.iter().position(|param| param.offset == offset && param.size == 8)?;
+            Some(declared.len() == params.len() && declared[index])
+        };
+        pointers.contains(&offset) || by_name() == Some(true)
     }
 }
 
@@ -160,7 +172,7 @@ impl Process {
         let extent = global.ok_or_else(|| Error::NoSymbol(name.into()))?.extent;
         let mut buffers = self.buffers()?;
         if extent.len > 0 && !buffers.overlaps(extent) {
-            buffers.insert(gpu, extent, Kind::Global, 0, None);
+            buffers.insert(gpu, extent, Kind::Global, 0);
         }
         Ok(extent)
     }
@@ -193,7 +205,7 @@ impl Process {
         if args.len() > ARGUMENT_BYTES {
             return Err(BadLaunch::Arguments { expected: ARGUMENT_BYTES, given: args.len() }.into());
         }
-        self.translate(kernel, &mut args)?;
+        self.share_arguments(kernel, &mut args)?;
 
         let Grid { blocks, block, short_by, cluster, shared_bytes, cooperative } = grid;
         let launch = Launch {
@@ -216,24 +228,6 @@ impl Process {
 
     fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {
         self.link.wait_for(|_| module.0.loading.get().cloned())?.0.map_err(Error::Refused)
-    }
-
-    /// Replaces pointers to host memory, in structures too, with ones that the kernel can use.
-    fn translate(&self, kernel: &Kernel, args: &mut [u8]) -> Result<(), Error> {
-        if !self.buffers()?.has_movable() {
-            return Ok(());
-        }
-        for param in kernel.info().params.iter().filter(|param| param.offset % 8 == 0) {
-            let start = param.offset as usize;
-            let bytes = args.get_mut(start..start + param.size as usize).unwrap_or_default();
-            for word in bytes.as_chunks_mut().0 {
-                let place = self.buffers()?.locate_movable(DeviceAddr(u64::from_ne_bytes(*word)));
-                if let Some(place) = place {
-                    *word = self.reach(place, kernel.gpu)?.0.to_ne_bytes();
-                }
-            }
-        }
-        Ok(())
     }
 
     fn check_resident(&self, kernel: &Kernel, grid: Grid) -> Result<(), Error> {

@@ -11,13 +11,15 @@ use evenbeat_ipc::{Attachment, SESSION_VARIABLE};
 
 use crate::address_space::Reservation;
 use crate::buffers::Buffers;
-use crate::coherence::{Coherence, Witnesses};
+use crate::coherence::{Coherence, EventPeeks};
 use crate::fork::{self, Unshared};
 use crate::graph::GraphState;
+use crate::host::Host;
+use crate::host::sighting::explain_fault;
 use crate::link::Link;
 use crate::shelved::Mover;
 use crate::thread::Thread;
-use crate::{Error, service};
+use crate::{Error, lock, service};
 
 /// One process's attachment to a session. Any number of threads may use it at once.
 ///
@@ -27,13 +29,12 @@ pub struct Process {
     pub(crate) link: Arc<Link>,
     /// One for each GPU.
     pub(crate) coherence: Arc<[Arc<Coherence>]>,
-    witnesses: Witnesses,
+    peeks: EventPeeks,
+    pub(crate) host: Arc<Host>,
     pub(crate) buffers: Arc<Mutex<Buffers>>,
     pub(crate) graph_state: GraphState,
     /// Keeps the parts of one module together.
     pub(crate) loading: Mutex<()>,
-    /// Keeps two threads from giving one buffer a shadow each.
-    pub(crate) shadowing: Mutex<()>,
 
     pub(crate) reservation: Option<&'static Reservation>,
     pub(crate) session: Session,
@@ -72,20 +73,30 @@ impl Process {
             let count = session.gpus.len();
             link.state()?.order = Order::new(count);
             link.patience.get_or_init(|| session.patience);
+            let host = Arc::new(Host::new(count));
+            let buffers = Arc::<Mutex<Buffers>>::default();
+            let coherence = |(gpu, info): (_, &DeviceInfo)| {
+                Arc::new(Coherence::new(link.clone(), host.clone(), gpu, info.page_bytes))
+            };
+            let explain = {
+                let host = host.clone();
+                let buffers = buffers.clone();
+                move |failure: &_| {
+                    explain_fault(failure, &lock(&buffers), &lock(&host.blocks), count)
+                }
+            };
             Ok(Self {
-                coherence: GpuId::all(count)
-                    .map(|gpu| Arc::new(Coherence::new(link.clone(), gpu)))
-                    .collect(),
-                witnesses: Witnesses::default(),
-                buffers: Arc::new(Mutex::new(Buffers::new(count))),
+                coherence: GpuId::all(count).zip(&session.gpus).map(coherence).collect(),
+                peeks: EventPeeks::default(),
+                host,
+                buffers,
                 graph_state: GraphState::default(),
                 loading: Mutex::default(),
-                shadowing: Mutex::default(),
 
                 reservation: None,
                 session,
                 service: Some(
-                    service::serve(link.clone(), consumer, Mover::new(shelves))
+                    service::serve(link.clone(), consumer, Mover::new(shelves), explain)
                         .map_err(cannot_attach)?,
                 ),
                 link: link.clone(),
@@ -242,7 +253,7 @@ impl Process {
     /// Forgets an event, without waiting.
     pub fn destroy_event(&self, event: EventId) -> Result<(), Error> {
         self.link.state()?.order.destroy_event(event)?;
-        self.witnesses.forget(event);
+        self.peeks.forget(event);
         Ok(())
     }
 
@@ -256,15 +267,15 @@ impl Process {
         if self.capture_record(event, stream)? {
             return Ok(());
         }
-        // A witness would add to the time between timed events.
+        // A peek would add to the time between timed events.
         let timed = self.link.state()?.order.event(event)?.timed;
-        let is_wanted = !timed && self.witnesses.is_worth_one(event);
+        let is_wanted = !timed && self.peeks.is_worth_one(event);
         let coherence = self.coherence.get(stream.gpu().index()).filter(|_| is_wanted);
-        let witness = coherence.and_then(|coherence| coherence.witness(stream));
+        let peek = coherence.and_then(|coherence| coherence.peek_for_event(stream));
         let state = self.link.order(|order, emit| order.record(event, stream, emit))?;
         let point = state.order.event(event)?.point;
         drop(state);
-        self.witnesses.set(event, point, witness);
+        self.peeks.set(event, point, peek);
         Ok(())
     }
 
@@ -287,15 +298,15 @@ impl Process {
     pub fn synchronize_event(&self, event: EventId) -> Result<(), Error> {
         self.refuse_captured_event(event)?;
         let point = self.point_of(event)?;
-        self.settle(point.as_slice())?;
-        self.pull_for(event, point)
+        let current = self.settle(point.as_slice())?;
+        self.pull_for(event, point, current)
     }
 
     /// Whether an event has happened. True of one never recorded.
     pub fn has_happened(&self, event: EventId) -> Result<bool, Error> {
         self.refuse_captured_event(event)?;
         let point = self.point_of(event)?;
-        self.poll(point.as_slice(), || self.pull_for(event, point))
+        self.poll(point.as_slice(), || self.pull_for(event, point, None))
     }
 
     /// Milliseconds from one event to another by the GPU's timer; negative if `stop` came first.
@@ -317,24 +328,30 @@ impl Process {
 
     /// A synchronisation point: shared memory is made coherent on both sides of the wait.
     pub(crate) fn wait(&self, points: &[Point]) -> Result<(), Error> {
-        self.settle(points)?;
-        self.pull()
+        let current = self.settle(points)?;
+        self.pull_but(current)
     }
 
     pub(crate) fn pull(&self) -> Result<(), Error> {
-        self.coherence.iter().try_for_each(|gpu| gpu.pull())
+        self.pull_but(None)
     }
 
-    /// A wait without its pull.
-    fn settle(&self, points: &[Point]) -> Result<(), Error> {
-        if !points.is_empty() {
-            self.push_to_running()?;
-            self.count_wait(points)?;
+    fn pull_but(&self, current: Option<GpuId>) -> Result<(), Error> {
+        let all = GpuId::all(self.coherence.len()).zip(self.coherence.iter());
+        all.filter(|&(gpu, _)| Some(gpu) != current).try_for_each(|(_, coherence)| coherence.pull())
+    }
+
+    /// A wait without its pull. Gives a GPU that needs none after it.
+    fn settle(&self, points: &[Point]) -> Result<Option<GpuId>, Error> {
+        let Some(gpu) = points.first().map(|point| point.stream.gpu()) else {
+            return self.check().map(|()| None);
+        };
+        self.push_to_running()?;
+        self.count_wait(points)?;
+        if points.iter().any(|point| point.stream.gpu() != gpu) {
+            return self.link.settle(points).map(|()| None);
         }
-        match *points {
-            [point] => self.coherence[point.stream.gpu().index()].settle_with_changes(point),
-            _ => self.link.settle(points),
-        }
+        Ok(self.coherence[gpu.index()].settle_with_changes(points)?.then_some(gpu))
     }
 
     /// A wait with more work behind it leaves the GPU busy, so it costs nothing and is not counted.
@@ -347,15 +364,17 @@ impl Process {
     }
 
     /// Takes the changes of the work before an event that has happened at a point.
-    fn pull_for(&self, event: EventId, point: Option<Point>) -> Result<(), Error> {
-        let witness = self.witnesses.ask_for(event, point);
-        for (gpu, coherence) in self.coherence.iter().enumerate() {
-            let witness = witness.as_ref().filter(|it| it.point.stream.gpu().index() == gpu);
-            if !witness.is_some_and(|witness| coherence.agrees_with(witness)) {
-                coherence.pull()?;
-            }
+    fn pull_for(
+        &self,
+        event: EventId,
+        point: Option<Point>,
+        mut current: Option<GpuId>,
+    ) -> Result<(), Error> {
+        if let Some(peek) = self.peeks.ask_for(event, point).filter(|_| current.is_none()) {
+            let gpu = peek.point().stream.gpu();
+            current = self.coherence[gpu.index()].agrees_with(&peek)?.then_some(gpu);
         }
-        Ok(())
+        self.pull_but(current)
     }
 
     fn push_to_running(&self) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -42,11 +42,13 @@ pub(crate) fn watch(link: Arc<Link>) -> io::Result<()> {
     spawn(c"evenbeat-watch", watch).map(drop)
 }
 
-/// Handles notices until the session fails or the link is closed.
+/// Handles notices until the session fails or the link is closed. `explain` may have more to tell the
+/// user about that.
 pub(crate) fn serve(
     link: Arc<Link>,
     mut notices: Consumer,
     mut mover: Mover,
+    explain: impl FnOnce(&Failure) -> Option<String> + Send + 'static,
 ) -> io::Result<Thread> {
     spawn(c"evenbeat-serve", move || {
         let serve = AssertUnwindSafe(|| {
@@ -59,8 +61,7 @@ pub(crate) fn serve(
         let failure = catch_unwind(serve)
             .unwrap_or_else(|_| Failure::Protocol("the guest library panicked".into()));
         drop(mover);
-        // If the failure came from the client, the ring is closed already.
-        link.send(&Request::Fail(failure.clone()));
+        explain(&failure).inspect(|words| say(words));
         link.close();
         // A wait that ends may free what a host function uses, so those go first. But one of them
         // may be waiting for the program.
@@ -118,6 +119,7 @@ fn handle(link: &Arc<Link>, notice: Notice) -> Result<(), Failure> {
         Notice::Call(point) => call(link, point)?,
         Notice::Allocated(question, _)
         | Notice::FreeBytes(question, _)
+        | Notice::Mapped(question, _)
         | Notice::Reserved(question, _) => {
             link.update(|state| state.answers.insert(question, notice));
         }
@@ -190,6 +192,11 @@ fn abandon_calls(link: &Arc<Link>, failure: &Failure) -> mpsc::Receiver<()> {
         });
     }
     finished
+}
+
+/// Tells the user something that no error code can.
+pub(crate) fn say(words: &str) {
+    let _ = io::stderr().write_all(format!("evenbeat: {words}\n").as_bytes());
 }
 
 pub(crate) fn unexpected(what: &str) -> Failure {

@@ -8,7 +8,6 @@ use bytes::Bytes;
 use evenbeat_core::device::{DeviceAddr, Direction, Region};
 
 use crate::address_space::{address, pointer};
-use crate::changes::Word;
 use crate::lock;
 use crate::spares::Spares;
 
@@ -30,14 +29,12 @@ pub(crate) enum Role {
     Pile(Arc<Mutex<Vec<u8>>>),
     /// Memory that is written in place, with its buffer's address if it is pinned.
     Sink(Option<DeviceAddr>),
-    /// Takes only the bytes that differ from its twin at this address, which then takes all.
-    Merge(DeviceAddr),
 }
 
 impl Transfer {
     /// # Safety
     ///
-    /// The region has a span. It, and any twin, stay valid for the role until the transfer has
+    /// The region has a span. It stays valid for the role until the transfer has
     /// settled or the session has failed.
     pub(crate) unsafe fn new(host: Region, role: Role) -> Self {
         Self { host, done: 0, role }
@@ -82,7 +79,7 @@ impl Transfer {
         let is_plain = match self.role {
             Role::Source | Role::Snapshot(_) => way == Direction::Up,
             Role::Sink(_) => way == Direction::Down,
-            Role::Shared(_) | Role::Pile(_) | Role::Merge(_) => false,
+            Role::Shared(_) | Role::Pile(_) => false,
         };
         let len = Some(len as u64).filter(|&len| is_plain && len <= self.left())?;
         let run = self.host.runs(self.done, len).next().filter(|run| run.len == len)?;
@@ -102,7 +99,7 @@ impl Transfer {
                     slice::from_raw_parts(pointer(run.addr), run.len as usize)
                 },
                 Role::Shared(all) => &all[run.addr.0 as usize..][..run.len as usize],
-                Role::Pile(_) | Role::Sink(_) | Role::Merge(_) => return None,
+                Role::Pile(_) | Role::Sink(_) => return None,
             });
         }
         self.done += len;
@@ -122,14 +119,6 @@ impl Transfer {
                 Role::Pile(ref pile) => lock(pile).extend_from_slice(new),
                 // SAFETY: the run is part of the region, which `new` was promised to be writable.
                 Role::Sink(_) => unsafe { ptr::copy_nonoverlapping(new.as_ptr(), to, new.len()) },
-                Role::Merge(twin) => {
-                    let twin = pointer(twin.offset(run.addr.0 - self.host.addr.0));
-                    // SAFETY: the twin is this transfer's alone while it lasts.
-                    let twin = unsafe { slice::from_raw_parts_mut(twin, new.len()) };
-                    // SAFETY: the changed bytes are part of the run.
-                    Word::each_changed(run.addr, new, twin, |word| unsafe { word.store() });
-                    twin.copy_from_slice(new);
-                }
             }
         }
         self.done += len;

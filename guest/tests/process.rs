@@ -6,10 +6,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::codec;
-use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent, Patch, Region};
+use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent, Patch, Region, ScanSummary};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::{MESSAGE_BYTES, STREAM_OPS};
-use evenbeat_core::program::{Notice, Op, Point, Request, Session, TransferId, VERSION};
+use evenbeat_core::program::{
+    GpuOp, Notice, Op, Point, Request, Session, StreamId, TransferId, VERSION,
+};
 use evenbeat_guest::{Error, GpuId, NULL_STREAM, Process, StreamKind, Until};
 use evenbeat_ipc::Attachment;
 
@@ -18,7 +20,11 @@ const ARENA: Extent = Extent { addr: DeviceAddr(0x2a00_0000_0000), len: 1 << 30 
 /// The process has a page of its own here before the arena is reserved.
 const TAKEN: DeviceAddr = DeviceAddr(ARENA.addr.0 + (512 << 20));
 
-struct Client(Attachment);
+/// The second allocation of [`Client::share`].
+const TWIN: DeviceAddr = DeviceAddr(ARENA.addr.0 + (2 << 20));
+
+/// It keeps the offset of the last allocation that it chose by itself.
+struct Client(Attachment, u64);
 
 impl Client {
     fn greeting(version: u32) -> (Self, Result<Process, Error>) {
@@ -26,7 +32,7 @@ impl Client {
         // SAFETY: this replaces nothing. Only the first test's call succeeds.
         unsafe { libc::mmap(TAKEN.0 as *mut _, 4096, libc::PROT_READ, flags, -1, 0) };
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let mut client = Self(Attachment::offer(ours, MESSAGE_BYTES).unwrap());
+        let mut client = Self(Attachment::offer(ours, MESSAGE_BYTES).unwrap(), 0);
         let gpu = DeviceInfo { arena: ARENA, timer_khz: 100_000, ..DeviceInfo::default() };
         client.tell(Notice::Attached(
             version,
@@ -77,26 +83,61 @@ impl Client {
         }
     }
 
-    /// Lets kernels reach a word that outlives the process's use of it.
-    fn share(&mut self, process: &Process, word: &mut [u8; 4]) -> Region {
-        let addr = DeviceAddr(word.as_mut_ptr() as u64);
+    /// Lets kernels reach a word that outlives the process's use of it. Its twin is at [`TWIN`].
+    fn share(&mut self, process: &Process, word: &mut u64) -> Region {
+        let addr = DeviceAddr(&raw mut *word as u64);
         // SAFETY: a test reads the word only once the process is done with it.
-        unsafe { process.register(GPU, Extent { addr, len: 4 }, 0).unwrap() };
-        thread::scope(|scope| {
-            scope.spawn(|| process.reach(process.locate(addr).unwrap(), GPU).unwrap());
-            let Request::Allocate(question, GPU, _) = self.next() else { panic!() };
-            self.tell(Notice::Allocated(question, Some(ARENA.addr.offset(4096))));
-        });
-        Region::linear(addr, 4)
+        unsafe { process.register(GPU, Extent { addr, len: 8 }, 0).unwrap() };
+        self.serve(|| process.reach(process.locate(addr).unwrap(), GPU).unwrap());
+        Region::linear(addr, 8)
     }
 
-    /// Those of the null stream among the requests so far.
-    fn downloads(&mut self) -> Vec<TransferId> {
-        let download = |request| match request {
-            Request::Enqueue(NULL_STREAM, Op::Download { transfer, .. }) => Some(transfer),
-            _ => None,
-        };
-        std::iter::from_fn(|| self.within(Duration::ZERO)).filter_map(download).collect()
+    /// Answers a call's requests for memory, and gives the operations that it enqueues.
+    fn serve<T: Send>(&mut self, call: impl FnOnce() -> T + Send) -> Vec<(StreamId, Op)> {
+        thread::scope(|scope| {
+            let call = scope.spawn(call);
+            let mut ops = Vec::new();
+            while !call.is_finished() {
+                ops.extend(self.ops_within(Duration::from_millis(1)));
+            }
+            ops.extend(self.ops_within(Duration::ZERO));
+            ops
+        })
+    }
+
+    /// Answers requests for memory until a call has sent its outcome, or for so many milliseconds.
+    fn serve_until<T>(&mut self, outcome: &mpsc::Receiver<T>, millis: u64) -> Option<T> {
+        let deadline = Instant::now() + Duration::from_millis(millis);
+        std::iter::repeat_with(|| self.ops_within(Duration::from_millis(1)))
+            .take_while(|_| Instant::now() < deadline)
+            .find_map(|_| outcome.try_recv().ok())
+    }
+
+    /// Answers requests for memory and gives the operations, until no request comes for a while.
+    fn ops_within(&mut self, time: Duration) -> Vec<(StreamId, Op)> {
+        let mut ops = Vec::new();
+        while let Some(request) = self.within(time) {
+            match request {
+                Request::Allocate(question, ..) => {
+                    self.1 += 1 << 20;
+                    self.tell(Notice::Allocated(question, Some(ARENA.addr.offset(self.1))));
+                }
+                Request::Enqueue(stream, op) => ops.push((stream, op)),
+                _ => {}
+            }
+        }
+        ops
+    }
+
+    /// Finishes the null stream up to so many operations. A peek there has found these changes.
+    fn finish(&mut self, ops: &[(StreamId, Op)], count: u64, found: &[Patch]) {
+        let [(transfer, len)] = downloads(ops)[..] else { panic!("{ops:?}") };
+        let summary = ScanSummary { count: found.len() as u32, ..ScanSummary::default() };
+        let mut list = summary.encode().to_vec();
+        list.extend(found.iter().flat_map(Patch::encode));
+        list.resize(len as usize, 0);
+        self.tell(Notice::Store(transfer, list.into()));
+        self.tell(Notice::Settled(at(count)));
     }
 
     fn fetch(&mut self, transfer: TransferId, len: u32) -> Vec<u8> {
@@ -104,6 +145,22 @@ impl Client {
         let Request::Piece(GPU, bytes) = self.next() else { panic!() };
         bytes.to_vec()
     }
+}
+
+/// Those of the null stream, with their sizes.
+fn downloads(ops: &[(StreamId, Op)]) -> Vec<(TransferId, u64)> {
+    let download = |op: &_| match op {
+        (NULL_STREAM, Op::Download { transfer, from }) => Some((*transfer, from.bytes())),
+        _ => None,
+    };
+    ops.iter().filter_map(download).collect()
+}
+
+/// What a scan lists if a shared word has become all sevens.
+fn sevens(word: Region) -> Patch {
+    let mut patch = Patch { twin: TWIN, words: [[7; 8]; Patch::WORDS], ..Patch::default() };
+    patch.masks[word.addr.0 as usize % Patch::LINE / 8] = 0xff;
+    patch
 }
 
 fn at(count: u64) -> Point {
@@ -126,8 +183,11 @@ fn a_pageable_source_is_consumed_before_the_call_returns() {
 
 #[test]
 fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
+    let mut bytes = [0_u8; 8];
     let (mut client, process) = Client::start();
-    let pinned = process.allocate_pinned(GPU, 8, 0).unwrap();
+    let pinned = DeviceAddr(bytes.as_mut_ptr() as u64);
+    // SAFETY: the bytes outlive the process.
+    unsafe { process.register(GPU, Extent { addr: pinned, len: 8 }, 0).unwrap() };
     let rows = |addr, row_pitch| Region { addr, height: 2, row_pitch, ..gpu(2) };
     let copies = [(Region::linear(pinned, 8), gpu(8)), (rows(ARENA.addr, 2), rows(pinned, 4))];
     for (to, from) in copies {
@@ -186,66 +246,47 @@ fn one_operation_past_the_limit_blocks_only_its_own_call() {
 #[test]
 fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
     let (mut client, process) = Client::start();
-    let managed = ARENA.addr.offset(1 << 20);
-    thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(process.allocate_managed(GPU, 4096, 0), Ok(managed)));
-        let Request::Allocate(question, GPU, _) = client.next() else { panic!() };
-        client.tell(Notice::Allocated(question, Some(managed)));
+    let mut managed = DeviceAddr::default();
+    client.serve(|| managed = process.allocate_managed(GPU, 8192, 0).unwrap());
+    client.serve(|| {
+        (0..STREAM_OPS).try_for_each(|_| process.fill(NULL_STREAM, gpu(1), [0; 4], Until::Enqueued))
     });
-    client.op();
-    for _ in 0..STREAM_OPS {
-        process.fill(NULL_STREAM, gpu(1), [0; 4], Until::Enqueued).unwrap();
-        client.op();
-    }
     let byte = |at| Region::linear(managed.offset(at), 1);
-    // SAFETY: the byte is in the managed buffer.
-    let write = |at| unsafe { (managed.offset(at).0 as *mut u8).write(1) };
+    // SAFETY: the bytes are in the managed buffer.
+    let write = |at, len| unsafe { (managed.offset(at).0 as *mut u8).write_bytes(1, len) };
     let other = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
-    let sent = thread::scope(|scope| {
+    let ops = thread::scope(|scope| {
         // This copy has had its push once that byte is sent, and then finds its stream full.
-        write(0);
-        scope.spawn(|| process.copy_on_gpu(NULL_STREAM, byte(2000), gpu(1)).unwrap());
-        let Request::Enqueue(stream, Op::Upload { .. }) = client.next() else { panic!() };
-        [1000, 3000].into_iter().for_each(write);
-        scope.spawn(|| process.copy_on_gpu(other, gpu(1), byte(0)).unwrap());
-        // The first upload has yet to read the twin, so the second push must not change that.
-        let early = client.within(Duration::from_millis(50));
-        client.tell(Notice::Settled(Point { stream, count: 2 }));
-        let asked = early.clone().unwrap_or_else(|| client.next());
-        let Request::Allocate(question, GPU, len) = asked else { panic!("{asked:?}") };
-        client.tell(Notice::Allocated(question, Some(ARENA.addr.offset(4096))));
-        let Op::Upload { transfer, .. } = client.op() else { panic!() };
-        client.tell(Notice::Fetch(GPU, transfer, len as u32));
-        let sent = loop {
-            if let Request::Piece(_, bytes) = client.next() {
-                break bytes;
-            }
-        };
+        write(0, 1);
+        scope.spawn(|| process.copy_on_gpu(NULL_STREAM, byte(8000), gpu(1)).unwrap());
+        while !matches!(client.next(), Request::Enqueue(_, Op::Gpu(GpuOp::Patch(_)))) {}
+        write(1, 7000);
+        let ops = client.serve(|| process.copy_on_gpu(other, gpu(1), byte(0)).unwrap());
         client.tell(Notice::Settled(at(STREAM_OPS)));
-        (early, sent)
+        ops
     });
-    assert_eq!(sent.0, None);
-    let patches: Vec<_> = sent.1.as_chunks().0.iter().map(Patch::decode).collect();
-    let written: Vec<_> = patches.iter().flat_map(Patch::bytes).collect();
-    assert_eq!(written, [1000, 3000].map(|at| (managed.offset(at), 1)));
+    let writes_in_place = |op: &Op| matches!(op, Op::Upload { to, .. } if to.addr == managed);
+    assert!(!ops.iter().any(|(_, op)| writes_in_place(op)), "{ops:?}");
+    let is_patch = |op: &Op| matches!(op, Op::Gpu(GpuOp::Patch(patches)) if patches.count == 55);
+    assert!(ops.iter().any(|(_, op)| is_patch(op)), "{ops:?}");
 }
 
 #[test]
-fn an_event_that_has_happened_costs_a_round_trip_only_if_small_shared_memory_has_changed() {
-    for written in [[0; 4], *b"news"] {
+fn an_event_that_has_happened_costs_a_round_trip_only_if_shared_memory_has_changed() {
+    for has_changed in [false, true] {
+        let mut host = 0;
         let (mut client, process) = Client::start();
         let process = &process;
-        let mut host = [0_u8; 4];
         let shared = client.share(process, &mut host);
         let event = process.create_event(false).unwrap();
-        process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
-        process.record(event, NULL_STREAM).unwrap();
-        process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
-        // The null stream has a wait, a copy, the witness and the event. The second copy never ends.
-        let downloads = client.downloads();
-        let [witness] = downloads[..] else { panic!("{downloads:?}") };
-        client.tell(Notice::Store(witness, written.to_vec().into()));
-        client.tell(Notice::Settled(at(4)));
+        let ops = client.serve(|| {
+            process.copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+            process.record(event, NULL_STREAM).unwrap();
+            process.copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+        });
+        // The null stream has a wait, a copy, a peek of two parts and the event. The second copy
+        // never ends.
+        client.finish(&ops, 5, &[sevens(shared)][..has_changed.into()]);
         let (answer, answered) = mpsc::channel();
         thread::scope(|scope| {
             scope.spawn(move || {
@@ -253,69 +294,70 @@ fn an_event_that_has_happened_costs_a_round_trip_only_if_small_shared_memory_has
                     process.synchronize_event(event).and_then(|()| process.has_happened(event)),
                 )
             });
-            // Nothing else is ever answered, so a pull would wait until the client goes.
-            let patience = Duration::from_millis(if written == [0; 4] { 30_000 } else { 200 });
-            let outcome = answered.recv_timeout(patience).ok();
+            // Nothing else is ever finished, so a pull would wait until the client goes.
+            let outcome = client.serve_until(&answered, if has_changed { 200 } else { 30_000 });
             drop(client);
-            assert_eq!(outcome, (written == [0; 4]).then_some(Ok(true)));
+            assert_eq!(outcome, (!has_changed).then_some(Ok(true)));
         });
     }
 }
 
 #[test]
-fn an_event_that_the_host_never_asks_about_stops_bringing_shared_memory_along() {
-    let mut host = [0_u8; 4];
+fn an_event_that_the_host_never_asks_about_stops_looking_at_shared_memory() {
+    let mut host = 0;
     let (mut client, process) = Client::start();
     let shared = client.share(&process, &mut host);
     let [asked, unasked] = [(); 2].map(|()| process.create_event(false).unwrap());
     let record = |event, client: &mut Client| {
-        process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
-        process.record(event, NULL_STREAM).unwrap();
-        client.downloads()
+        client.serve(|| {
+            process.copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+            process.record(event, NULL_STREAM).unwrap();
+        })
     };
-    let [witness] = record(asked, &mut client)[..] else { panic!() };
-    assert_eq!(record(unasked, &mut client).len(), 1);
-    client.tell(Notice::Store(witness, vec![0; 4].into()));
-    client.tell(Notice::Settled(at(4)));
-    process.synchronize_event(asked).unwrap();
+    let ops = record(asked, &mut client);
+    assert_eq!(downloads(&record(unasked, &mut client)).len(), 1);
+    client.finish(&ops, 5, &[]);
+    client.serve(|| process.synchronize_event(asked).unwrap());
     for _ in 0..2 {
-        assert_eq!([asked, unasked].map(|event| record(event, &mut client).len()), [1, 0]);
+        assert_eq!(
+            [asked, unasked].map(|event| downloads(&record(event, &mut client)).len()),
+            [1, 0]
+        );
     }
 }
 
 #[test]
-fn a_wait_brings_shared_memory_along_only_if_it_follows_every_stream_that_may_write_it() {
+fn a_wait_brings_changes_along_only_if_it_follows_every_stream_that_may_write() {
     for is_joined in [true, false] {
-        let mut host = [0_u8; 4];
+        let mut host = 0;
         let (mut client, process) = Client::start();
-        let (shared, process) = (client.share(&process, &mut host), &process);
+        let process = &process;
+        let shared = client.share(process, &mut host);
         let side = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
         let event = process.create_event(true).unwrap();
-        process.copy_on_gpu(side, shared, gpu(4)).unwrap();
-        process.record(event, side).unwrap();
-        process.copy_on_gpu(NULL_STREAM, shared, gpu(4)).unwrap();
-        if is_joined {
-            process.wait_event(NULL_STREAM, event).unwrap();
-        }
-        assert_eq!(client.downloads(), []);
+        let ops = client.serve(|| {
+            process.copy_on_gpu(side, shared, gpu(8)).unwrap();
+            process.record(event, side).unwrap();
+            process.copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+            if is_joined {
+                process.wait_event(NULL_STREAM, event).unwrap();
+            }
+        });
+        assert_eq!(downloads(&ops), []);
         let (answer, answered) = mpsc::channel();
         thread::scope(|scope| {
             scope.spawn(move || answer.send(process.synchronize_stream(NULL_STREAM)));
-            let (start, patience) = (Instant::now(), if is_joined { 30_000 } else { 200 });
-            let mut downloads = Vec::new();
-            while downloads.is_empty() && start.elapsed().as_millis() < patience {
-                downloads = client.downloads();
+            let mut ops = Vec::new();
+            while downloads(&ops).is_empty() {
+                ops.extend(client.ops_within(Duration::from_millis(1)));
             }
-            // The null stream has two waits, a copy and the download. Nothing else is answered.
-            let outcome = downloads.first().map(|&escort| {
-                client.tell(Notice::Store(escort, b"news".to_vec().into()));
-                client.tell(Notice::Settled(at(4)));
-                answered.recv_timeout(Duration::from_secs(30))
-            });
+            // The null stream has up to two waits, a copy and the peek. Nothing else is finished.
+            client.finish(&ops, 5, &[sevens(shared)]);
+            let outcome = client.serve_until(&answered, if is_joined { 30_000 } else { 200 });
             drop(client);
-            assert_eq!(outcome, is_joined.then_some(Ok(Ok(()))));
+            assert_eq!(outcome, is_joined.then_some(Ok(())));
         });
-        assert_eq!(host, if is_joined { *b"news" } else { [0; 4] });
+        assert_eq!(host.to_ne_bytes(), [if is_joined { 7 } else { 0 }; 8]);
     }
 }
 

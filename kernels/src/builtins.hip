@@ -6,6 +6,7 @@
 #include "tags.h"
 #include "copy.h"
 #include "patch.h"
+#include "scan.h"
 #include "ghash.h"
 #include "aes.h"
 #include "key.h"

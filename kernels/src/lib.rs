@@ -23,11 +23,13 @@ pub enum Kernel {
     Copy,
     Fill,
     Patch,
+    Scan,
+    Snapshot,
 }
 
 impl Kernel {
     /// Every kernel, each at the index that `kernel as usize` gives.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::NoOp,
         Self::Progress,
         Self::InstallKey,
@@ -38,6 +40,8 @@ impl Kernel {
         Self::Copy,
         Self::Fill,
         Self::Patch,
+        Self::Scan,
+        Self::Snapshot,
     ];
 
     /// Its symbol in the built code.
@@ -53,6 +57,8 @@ impl Kernel {
             Self::Copy => "evenbeat_copy",
             Self::Fill => "evenbeat_fill",
             Self::Patch => "evenbeat_patch",
+            Self::Scan => "evenbeat_scan",
+            Self::Snapshot => "evenbeat_snapshot",
         }
     }
 }
@@ -87,6 +93,7 @@ pub const SOURCE: &str = concat!(
     include_str!("tags.h"),
     include_str!("copy.h"),
     include_str!("patch.h"),
+    include_str!("scan.h"),
     include_str!("ghash.h"),
     include_str!("aes.h"),
     include_str!("key.h"),

@@ -1,6 +1,6 @@
 //! From a [`Builtin`] to a launch. The arguments mirror the structures of the kernels' source.
 
-use evenbeat_core::device::{Builtin, DeviceAddr, Nonce, Patch, Region, TagAt};
+use evenbeat_core::device::{Builtin, DeviceAddr, Nonce, Patch, Patches, Region, TagAt};
 use zeroize::Zeroize;
 
 use crate::Kernel;
@@ -8,6 +8,8 @@ use crate::walk::{COPY_THREADS, Walk, flatten};
 
 /// `CIPHER_THREADS` in the source.
 const CIPHER_THREADS: u32 = 512;
+/// Enough to keep the memory busy.
+const SCAN_BLOCKS_PER_UNIT: u32 = 8;
 /// The size of the largest structure, `CopyOutArgs`.
 const MOST_ARGUMENT_BYTES: usize = 144;
 
@@ -85,11 +87,25 @@ impl Plan {
                 self.walk(&to, 0, to.bytes(), units).side(&to).bytes(&pattern).bytes(&pattern);
                 Kernel::Fill
             }
-            Builtin::Patch { from, count } => {
+            Builtin::Patch(Patches { from, count, conflict }) => {
                 let blocks = u32::from(count).div_ceil(COPY_THREADS / Patch::WORDS as u32);
                 (self.blocks, self.threads) = (blocks.max(1), COPY_THREADS);
-                self.longs([from.0, count.into()]);
+                self.longs([from.0, count.into(), conflict.unwrap_or_default().0]);
                 Kernel::Patch
+            }
+            Builtin::Scan { scan, scratch } => {
+                self.blocks = scan.tiles.clamp(1, units * SCAN_BLOCKS_PER_UNIT);
+                self.threads = COPY_THREADS;
+                let updates = scan.updates_twins.into();
+                let counts = [scan.entries, scan.tiles, scan.to.capacity, updates, self.blocks, 0];
+                self.longs([scan.table.0, scan.conflict.0, scan.to.addr.0, scratch.0])
+                    .words(counts);
+                Kernel::Scan
+            }
+            Builtin::Snapshot(list) => {
+                self.threads = COPY_THREADS;
+                self.longs([list.addr.0, list.capacity.into()]);
+                Kernel::Snapshot
             }
         }
     }

@@ -10,6 +10,7 @@ struct TagAt {
 struct Scratch {
     u32 finished;
     u32 hash[4];
+    u32 found;
 };
 
 struct ProgressArgs {

@@ -81,6 +81,7 @@ impl StandIn {
             name: "NVIDIA H100 80GB HBM3".into(),
             arch: "sm_90".into(),
             arena,
+            page_bytes: sim.info().page_bytes,
             compute_units: GROUPS.iter().sum(),
             wave_size: read(10),
             max_block: [2, 3, 4].map(read),
@@ -156,6 +157,14 @@ impl Device for StandIn {
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
         self.sim.reached(fence)
+    }
+
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
+        self.sim.move_page(step)
+    }
+
+    fn page_moved(&mut self) -> Result<Option<bool>, DeviceError> {
+        self.sim.page_moved()
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {

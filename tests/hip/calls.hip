@@ -6,11 +6,13 @@
 
 #include "harness.h"
 
+#include "addresses.h"
 #include "concurrent.h"
 #include "graphs.h"
 #include "kernels.h"
 #include "memory.h"
 #include "order.h"
+#include "random_memory.h"
 #ifndef __NVCC__
 #include "session.h"
 #endif

@@ -46,7 +46,7 @@ SESSION_CASE(host_and_kernel_take_turns_without_a_call) {
     OK(hipHostFree(pinned));
 }
 
-// More bytes than one step of the exchange takes, from a kernel that has ended.
+// More lines than a pull has room for at first, from a kernel that has ended.
 SESSION_CASE(a_flag_arrives_after_the_data_in_another_buffer) {
     const int count = 200'000;
     int *flag, *values;
@@ -96,4 +96,162 @@ SESSION_CASE(no_write_is_lost_between_the_other_sides) {
         IS(right, len);
     }
     OK(hipHostUnregister(bytes));
+}
+
+__global__ void add_many(int* word, int count) {
+    for (int i = 0; i < count; i++) atomicAdd(word, 1);
+}
+
+// Each way for the two changes to meet: as the host's is sent, and as the GPU's arrives.
+static void both_add(bool host_is_first) {
+    Host<int> word(Memory::Managed, 1);
+    add_many<<<1, 1>>>(word, 0);
+    OK(hipDeviceSynchronize());
+    add_many<<<1, 1>>>(word, 1000);
+    if (!host_is_first) {
+        std::thread adder([&] {
+            for (int i = 0; i < 1000; i++) __atomic_fetch_add(word.data, 1, __ATOMIC_RELAXED), usleep(100);
+        });
+        while (hipStreamQuery(nullptr) == hipErrorNotReady) {}
+        adder.join();
+    }
+    for (int i = 0; i < 1000 * host_is_first; i++) __atomic_fetch_add(word.data, 1, __ATOMIC_RELAXED);
+    hipError_t outcome = hipDeviceSynchronize();
+    HOLDS(outcome == hipErrorLaunchFailure || (outcome == hipSuccess && word[0] == 2000));
+    std::_Exit(failures != 0);
+}
+
+SESSION_CASE(both_sides_add_before_the_wait) { both_add(true); }
+SESSION_CASE(both_sides_add_during_the_wait) { both_add(false); }
+
+// Waits on a stream of its own, again and again.
+struct Waiter {
+    std::atomic<bool> stops{false};
+    std::thread thread{[this] {
+        Stream stream(hipStreamNonBlocking);
+        while (!stops) {
+            scale_add<<<1, 1, 0, stream>>>(nullptr, 0, 0, 0);
+            OK(hipStreamSynchronize(stream));
+        }
+    }};
+    ~Waiter() { stops = true, thread.join(); }
+};
+
+__global__ void fill_around(int* words, int count, int flag, int value) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < count && i != flag) words[i] = value;
+}
+
+__global__ void raise_flag(int* flag, int value) { __atomic_store_n(flag, value, __ATOMIC_RELEASE); }
+
+GPU_CASE(the_host_sees_no_flag_before_its_data) {
+    const int count = 1 << 16;
+    int stale = 0;
+    for (Memory kind : ALL_MEMORY) {
+        Host<int> words(kind, count);
+        Stream stream(hipStreamNonBlocking);
+        int round = 0;
+        for (int flag : {0, count / 3, count - 1}) {
+            for (bool another_waits : {false, true}) {
+                std::unique_ptr<Waiter> waiter(another_waits ? new Waiter : nullptr);
+                fill_around<<<count / 256, 256, 0, stream>>>(words, count, flag, ++round);
+                raise_flag<<<1, 1, 0, stream>>>(words + flag, round);
+                while (*(volatile int*)&words[flag] != round) {}
+                for (int i = 0; i < count; i++) stale += ((volatile int*)words.data)[(count - i * 7) & (count - 1)] != round;
+            }
+        }
+    }
+    IS(stale, 0);
+}
+
+__global__ void count_stale(int* words, int count, int flag, int value, int* started, int* stale) {
+    __atomic_store_n(started, value, __ATOMIC_RELEASE);
+    while (__atomic_load_n(words + flag, __ATOMIC_ACQUIRE) != value) {}
+    for (int i = count - 1 - threadIdx.x; i >= 0; i -= blockDim.x) {
+        if (((volatile int*)words)[i] != value) atomicAdd(stale, 1);
+    }
+}
+
+GPU_CASE(a_kernel_sees_no_flag_before_its_data) {
+    const int count = 1 << 16;
+    Gpu stale({0});
+    Host<int> started(Memory::Mapped, 1);
+    int round = 0;
+    for (Memory kind : ALL_MEMORY) {
+        Host<int> words(kind, count);
+        Stream stream(hipStreamNonBlocking);
+        Waiter waiter;
+        for (int flag : {0, count / 3, count - 1}) {
+            count_stale<<<1, 64, 0, stream>>>(words, count, flag, ++round, started, stale.data);
+            await_value(started, round);
+            for (int i = 0; i < count; i++)
+                if (i != flag) words[i] = round;
+            __atomic_store_n(words + flag, round, __ATOMIC_RELEASE);
+            OK(hipStreamSynchronize(stream));
+        }
+    }
+    IS(stale.read()[0], 0);
+}
+
+// Never pauses, and each counter is never behind those after it.
+__global__ void count_in_order(int* first, int* second, int* stop) {
+    for (int n = 1; !__atomic_load_n(stop, __ATOMIC_ACQUIRE); n++) {
+        __atomic_store_n(first, n, __ATOMIC_RELEASE);
+        __atomic_store_n(second, n, __ATOMIC_RELEASE);
+    }
+}
+
+__global__ void watch_order(int* first, int* second, int* seen, int* behind) {
+    for (int last = 0, changes = 0; changes < 8;) {
+        int later = __atomic_load_n(second, __ATOMIC_ACQUIRE);
+        *behind += __atomic_load_n(first, __ATOMIC_ACQUIRE) < later;
+        changes += later != last, last = later;
+    }
+    __atomic_store_n(seen, 1, __ATOMIC_RELEASE);
+}
+
+GPU_CASE(counters_that_never_rest_keep_their_order) {
+    for (int way : {1, -1}) {
+        Host<int> words(Memory::Mapped, 20'001);
+        int *middle = words + 10'000, *first = middle - way * 9000, *second = middle + way * 9000;
+        int behind = 0;
+        count_in_order<<<1, 1>>>(first, second, middle);
+        for (int last = 0, changes = 0; changes < 8;) {
+            int later = __atomic_load_n(second, __ATOMIC_ACQUIRE);
+            behind += __atomic_load_n(first, __ATOMIC_ACQUIRE) < later;
+            changes += later != last, last = later;
+        }
+        __atomic_store_n(middle, 1, __ATOMIC_RELEASE);
+        OK(hipDeviceSynchronize());
+
+        *first = *second = *middle = 0;
+        watch_order<<<1, 1>>>(first, second, middle, middle + 1);
+        for (int n = 1; !__atomic_load_n(middle, __ATOMIC_ACQUIRE); n += n < INT_MAX) {
+            __atomic_store_n(first, n, __ATOMIC_RELEASE);
+            __atomic_store_n(second, n, __ATOMIC_RELEASE);
+        }
+        OK(hipDeviceSynchronize());
+        IS(behind + middle[1], 0);
+    }
+}
+
+static sigjmp_buf after_fault;
+
+GPU_CASE(the_programs_own_faults_stay_its_own) {
+    struct sigaction action = {};
+    action.sa_handler = [](int) { siglongjmp(after_fault, 1); };
+    sigaction(SIGSEGV, &action, nullptr);
+    Host<int> words(Memory::Managed, 3000);
+    volatile int faults = 0;
+    for (volatile int round = 1; round <= 2; round++) {
+        append(words, 3000, round);
+        await_value(words + 1500, round == 1 ? 1 : 12);
+        OK(hipDeviceSynchronize());
+        mprotect(words.data + 1024, 4096, PROT_NONE);
+        if (sigsetjmp(after_fault, 1)) faults++;
+        else *(volatile int*)(words + 1024) = 0;
+        mprotect(words.data + 1024, 4096, PROT_READ | PROT_WRITE);
+    }
+    IS(faults, 2);
+    signal(SIGSEGV, SIG_DFL);
 }

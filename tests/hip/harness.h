@@ -6,11 +6,17 @@
 
 #include <algorithm>
 #include <atomic>
+#include <climits>
+#include <csetjmp>
+#include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <memory>
 #include <numeric>
+#include <random>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 struct Case {
@@ -31,6 +37,9 @@ static std::atomic<int> failures;
 #define CASE(name) DEFINE_CASE(name, true)
 // Holds only in a session.
 #define SESSION_CASE(name) DEFINE_CASE(name, false)
+
+// Holds on a real GPU too, but asks too much of the one that is simulated under AMD's runtime.
+#define GPU_CASE(name) DEFINE_CASE(name, BY_VENDOR(false, true))
 
 // These cases are also built with nvcc, where some answers differ and some questions cannot be put.
 #ifdef __NVCC__

@@ -83,7 +83,7 @@ SESSION_CASE(only_memory_that_kernels_reach_costs_the_gpu) {
     IS(before - after, 0);
     append(pinned, 1, 1);
     OK(hipMemGetInfo(&after, &total));
-    IS(before - after, 1 << 16);
+    HOLDS(before - after >= 2 << 16);
     OK(hipHostFree(pinned));
     OK(hipMemGetInfo(&after, &total));
     IS(before - after, 0);

@@ -19,6 +19,7 @@ pub enum Call {
     Signal,
     Poll,
     Drain,
+    Move,
 }
 
 pub struct Bus {
@@ -132,6 +133,14 @@ impl Device for Bus {
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
         self.see(Call::Poll).reached(fence).inspect(|reached| self.unreached += u64::from(!reached))
+    }
+
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
+        self.see(Call::Move).move_page(step)
+    }
+
+    fn page_moved(&mut self) -> Result<Option<bool>, DeviceError> {
+        self.gpu.page_moved()
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {

@@ -1,5 +1,6 @@
 //! The simulator as a [`Device`].
 
+mod changes;
 mod engine;
 mod gcm;
 mod hostcall;
@@ -17,7 +18,8 @@ use bytes::Bytes;
 use evenbeat_codeobj::CodeObject;
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Extent, Fence,
-    GlobalInfo, HostBuffer, KernelInfo, Launch, ModuleId, ModuleInfo, Queue, Setup, Vendor,
+    GlobalInfo, HostBuffer, KernelInfo, Launch, ModuleId, ModuleInfo, PageMove, Queue, Setup,
+    Vendor,
 };
 use evenbeat_core::limits::{MODULES, QUEUES};
 use evenbeat_kernels::Plan;
@@ -68,6 +70,10 @@ pub struct SimGpu {
     module_bytes: u64,
     /// For each fence, a queue and the number of its items that must have finished.
     fences: Vec<(usize, u64)>,
+    /// The place in the arena of each page that is mapped elsewhere, by where that is.
+    away: BTreeMap<DeviceAddr, DeviceAddr>,
+    /// Whether the latest move of a page succeeded.
+    moved: bool,
 }
 
 /// A module in the GPU's memory.
@@ -98,6 +104,8 @@ impl SimGpu {
             first_module: layout::modules(setup.gpu),
             module_bytes: 0,
             fences: vec![(0, 0); setup.fences as usize],
+            away: BTreeMap::new(),
+            moved: false,
         };
         if config.machine_code_builtins {
             let code = evenbeat_kernels::amd_code(&gpu.info.arch).unwrap_or_default();
@@ -166,6 +174,20 @@ impl SimGpu {
             has_state: object.has_state,
         };
         Ok((Placed { base, kernels }, info))
+    }
+
+    /// A page's contents need not move, so its new place gets fresh memory and the arena keeps its own.
+    fn remap(&mut self, PageMove { from, to }: PageMove) -> bool {
+        let memory = &mut self.scheduler.hardware.machine.memory;
+        let len = self.info.page_bytes;
+        if self.away.get(&from) == Some(&to) {
+            return self.away.remove(&from).and(memory.unmap(from.0)).is_some();
+        }
+        let is_home = self.info.arena.contains(Extent { addr: from, len })
+            && self.away.values().all(|&home| home != from);
+        let moved = is_home && (from.0 | to.0).is_multiple_of(len) && memory.map(to.0, len).is_ok();
+        self.away.extend(moved.then_some((to, from)));
+        moved
     }
 
     fn check_cooperative(&self, launch: &Launch, kernel: &KernelInfo) -> Result<(), DeviceError> {
@@ -264,6 +286,17 @@ impl Device for SimGpu {
         Ok(self.scheduler.finished(queue) >= count)
     }
 
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
+        self.scheduler.alive()?;
+        self.moved = step.is_none_or(|step| self.remap(step));
+        Ok(())
+    }
+
+    fn page_moved(&mut self) -> Result<Option<bool>, DeviceError> {
+        self.scheduler.alive()?;
+        Ok(Some(self.moved))
+    }
+
     fn drain(&mut self) -> Result<(), DeviceError> {
         Ok(self.scheduler.drain()?)
     }
@@ -311,14 +344,13 @@ fn describe(config: &SimConfig, setup: &Setup) -> Result<DeviceInfo, String> {
     if reserved_units >= units {
         return Err(format!("reserving {reserved_units} of {units} compute units leaves none"));
     }
+    let arena_bytes = setup.arena_bytes.unwrap_or(4 << 30);
     Ok(DeviceInfo {
         vendor: Vendor::Amd,
         name: format!("evenbeat simulated {}", config.arch),
         arch: config.arch.target().to_string(),
-        arena: Extent {
-            addr: setup.gpu.arena_room().addr,
-            len: setup.arena_bytes.unwrap_or(4 << 30),
-        },
+        arena: Extent { addr: setup.gpu.arena_room().addr, len: arena_bytes },
+        page_bytes: 1 << (arena_bytes / 128).clamp(64 << 10, 32 << 20).ilog2(),
         compute_units: units - reserved_units,
         reserved_units,
         wave_size: 64,

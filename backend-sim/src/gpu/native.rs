@@ -1,10 +1,14 @@
 //! DMA, and our own kernels as native code. Both run a chunk at a time.
 
+use std::ops::Range;
+
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, Direction, Dma, Extent, KEY_CELL_BYTES, MAC_BYTES, Patch, Region, TagAt,
+    Builtin, DeviceAddr, Direction, Dma, Extent, KEY_CELL_BYTES, MAC_BYTES, Patch, Region,
+    ScanEntry, TagAt,
 };
 use evenbeat_core::failure::FaultKind;
 
+use super::changes;
 use super::engine::Hardware;
 use super::gcm::Gcm;
 use super::model::{CHUNK_BYTES, Cost};
@@ -20,6 +24,8 @@ pub struct Job {
     done: u64,
     finished: bool,
     gcm: Option<Box<Gcm>>,
+    /// The changed lines that a scan has found.
+    found: u32,
 }
 
 enum Kind {
@@ -29,11 +35,11 @@ enum Kind {
 
 impl Job {
     pub fn dma(dma: Dma) -> Self {
-        Self { kind: Kind::Dma(dma), done: 0, finished: false, gcm: None }
+        Self { kind: Kind::Dma(dma), done: 0, finished: false, gcm: None, found: 0 }
     }
 
     pub fn builtin(kernel: Builtin) -> Self {
-        Self { kind: Kind::Builtin(kernel), done: 0, finished: false, gcm: None }
+        Self { kind: Kind::Builtin(kernel), done: 0, finished: false, gcm: None, found: 0 }
     }
 
     pub fn finished(&self) -> bool {
@@ -42,7 +48,12 @@ impl Job {
 
     pub fn turn(&mut self, on: &mut Hardware, now: u64) -> Result<Cost, Fault> {
         let (total, width) = self.kind.size();
-        let len = (total - self.done).min(CHUNK_BYTES).min(width.saturating_mul(CHUNK_ROWS));
+        let most = match self.kind {
+            // A real GPU writes these too close together for a kernel to see a part.
+            Kind::Builtin(Builtin::Patch(_)) => Patch::AT_ONCE as u64 * PATCH_BYTES,
+            _ => CHUNK_BYTES.min(width.saturating_mul(CHUNK_ROWS)),
+        };
+        let len = (total - self.done).min(most);
         let mut chunk = Chunk {
             memory: &mut on.machine.memory,
             at: self.done,
@@ -52,7 +63,7 @@ impl Job {
         };
         match &self.kind {
             Kind::Dma(dma) => chunk.dma(dma, &mut on.buffers[dma.buffer.0 as usize]),
-            Kind::Builtin(kernel) => chunk.builtin(kernel, &mut self.gcm, now),
+            Kind::Builtin(kernel) => chunk.builtin(kernel, &mut self.gcm, &mut self.found, now),
         }
         .map_err(|fault| fault.within(self.kind.name()))?;
         (self.done, self.finished) = (self.done + len, chunk.last);
@@ -74,7 +85,9 @@ impl Kind {
                 Builtin::CopyIn { to: region, len, .. }
                 | Builtin::CopyOut { from: region, len, .. } => (len, region.width),
                 Builtin::Copy { to, .. } | Builtin::Fill { to, .. } => (to.bytes(), to.width),
-                Builtin::Patch { count, .. } => (u64::from(count) * PATCH_BYTES, PATCH_BYTES),
+                Builtin::Patch(patches) => (u64::from(patches.count) * PATCH_BYTES, PATCH_BYTES),
+                Builtin::Scan { scan, .. } => (u64::from(scan.tiles) * ScanEntry::TILE, u64::MAX),
+                Builtin::Snapshot(_) => (0, 0),
             },
         }
     }
@@ -91,7 +104,9 @@ impl Kind {
             Self::Builtin(Builtin::CopyOut { .. }) => "kernel copy_out",
             Self::Builtin(Builtin::Copy { .. }) => "kernel copy",
             Self::Builtin(Builtin::Fill { .. }) => "kernel fill",
-            Self::Builtin(Builtin::Patch { .. }) => "kernel patch",
+            Self::Builtin(Builtin::Patch(_)) => "kernel patch",
+            Self::Builtin(Builtin::Scan { .. }) => "kernel scan",
+            Self::Builtin(Builtin::Snapshot(_)) => "kernel snapshot",
         }
     }
 }
@@ -120,6 +135,7 @@ impl Chunk<'_> {
         &mut self,
         kernel: &Builtin,
         gcm: &mut Option<Box<Gcm>>,
+        found: &mut u32,
         now: u64,
     ) -> Result<(), Fault> {
         let mut start_gcm = |memory: &Memory, cell: DeviceAddr, nonce| match gcm.take() {
@@ -190,18 +206,27 @@ impl Chunk<'_> {
                     at += run.len;
                 }
             }
-            Builtin::Patch { from, .. } => {
-                // It takes the patches that start in this chunk.
-                let end = self.at + self.len as u64;
-                for index in self.at.div_ceil(PATCH_BYTES)..end.div_ceil(PATCH_BYTES) {
-                    let bytes = self.memory.array(from.offset(index * PATCH_BYTES).0)?;
-                    for (addr, byte) in Patch::decode(&bytes).bytes() {
-                        self.memory.write(addr.0, &[byte])?;
-                    }
+            Builtin::Patch(patches) => {
+                for index in self.units_of(PATCH_BYTES) {
+                    changes::patch(self.memory, patches, index)?;
                 }
             }
+            Builtin::Scan { ref scan, .. } => {
+                for tile in self.units_of(ScanEntry::TILE) {
+                    changes::scan_tile(self.memory, scan, tile, found)?;
+                }
+                if self.last {
+                    changes::finish_scan(self.memory, scan, *found)?;
+                }
+            }
+            Builtin::Snapshot(list) => changes::snapshot(self.memory, list)?,
         }
         Ok(())
+    }
+
+    /// The numbers of the things of a size that start in this chunk.
+    fn units_of(&self, bytes: u64) -> Range<u64> {
+        self.at.div_ceil(bytes)..(self.at + self.len as u64).div_ceil(bytes)
     }
 
     /// Traps before the first chunk unless a tag's word is right.

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::gpu::Gpu;
 use super::processes::ProcessId;
+use crate::arena::Arena;
 use crate::device::{DeviceAddr, Launch};
 use crate::failure::Failure;
 use crate::program::{GpuOp, Op};
@@ -17,6 +18,13 @@ use crate::script::work_in;
 #[derive(Default)]
 pub(super) struct Forks(BTreeMap<ProcessId, Child>);
 
+/// All that a process can own of what kernels reach.
+#[derive(Clone, Copy)]
+pub(super) struct Memory<'a> {
+    pub(super) gpus: &'a [Gpu],
+    pub(super) host_addresses: &'a Arena<ProcessId>,
+}
+
 struct Child {
     ancestors: Vec<ProcessId>,
     /// All that they had lies in here.
@@ -24,9 +32,11 @@ struct Child {
 }
 
 impl Forks {
-    pub(super) fn add(&mut self, child: ProcessId, ancestors: Vec<ProcessId>, gpus: &[Gpu]) {
-        let owned =
-            ancestors.iter().flat_map(|&it| gpus.iter().flat_map(move |gpu| gpu.owned_by(it)));
+    pub(super) fn add(&mut self, child: ProcessId, ancestors: Vec<ProcessId>, memory: Memory<'_>) {
+        let owned = ancestors.iter().flat_map(|&it| {
+            let on_gpus = memory.gpus.iter().flat_map(move |gpu| gpu.owned_by(it));
+            on_gpus.chain(memory.host_addresses.owned_by(it))
+        });
         let bounds = owned
             .map(|extent| extent.addr.0..extent.addr.0.saturating_add(extent.len))
             .reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
@@ -47,7 +57,7 @@ impl Forks {
         &self,
         process: ProcessId,
         op: &Op,
-        gpus: &[Gpu],
+        memory: Memory<'_>,
         on: &Gpu,
     ) -> Result<(), Failure> {
         let Some(child) = self.0.get(&process) else { return Ok(()) };
@@ -57,7 +67,7 @@ impl Forks {
                 launch.args.get(param.offset as usize..)?.get(..param.size as usize)
             });
             let words = args.flat_map(|arg| arg.array_windows().copied());
-            child.check(words, gpus, "a kernel's arguments hold")
+            child.check(words, memory, "a kernel's arguments hold")
         };
         let check_work = |work: &GpuOp| match work {
             GpuOp::Launch(launch) => check_launch(launch),
@@ -75,10 +85,10 @@ impl Forks {
         &self,
         process: ProcessId,
         bytes: &[u8],
-        gpus: &[Gpu],
+        memory: Memory<'_>,
     ) -> Result<(), Failure> {
         let Some(child) = self.0.get(&process) else { return Ok(()) };
-        child.check(bytes.array_windows().step_by(4).copied(), gpus, "a copy to the GPU holds")
+        child.check(bytes.array_windows().step_by(4).copied(), memory, "a copy to the GPU holds")
     }
 }
 
@@ -86,11 +96,14 @@ impl Child {
     fn check(
         &self,
         words: impl Iterator<Item = [u8; 8]>,
-        gpus: &[Gpu],
+        memory: Memory<'_>,
         what: &str,
     ) -> Result<(), Failure> {
         let is_inherited = |word: &u64| {
-            let mut owners = gpus.iter().filter_map(|gpu| gpu.owner_at(DeviceAddr(*word)));
+            let addr = DeviceAddr(*word);
+            let on_host = std::iter::once_with(|| memory.host_addresses.owner_at(addr));
+            let mut owners =
+                memory.gpus.iter().map(|gpu| gpu.owner_at(addr)).chain(on_host).flatten();
             self.bounds.contains(word) && owners.any(|owner| self.ancestors.contains(&owner))
         };
         match words.map(u64::from_le_bytes).find(is_inherited) {

@@ -1,8 +1,11 @@
 //! The client's state for one GPU: its memory, its modules, and what is on its way there and back.
 
+use std::ops::RangeInclusive;
+
 use super::carries::Carries;
 use super::downloads::Downloads;
 use super::modules::Modules;
+use super::pages::Pages;
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use super::scripts::Scripts;
@@ -11,7 +14,9 @@ use super::usage::Usage;
 use crate::arena::Arena;
 use crate::bulk::Bulk;
 use crate::codec::Inbox;
-use crate::device::{DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Patch, Region};
+use crate::device::{
+    ChangeList, DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Patch, Patches, Region, ScanEntry,
+};
 use crate::failure::{Failure, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
@@ -20,9 +25,13 @@ use crate::record::Header;
 use crate::script::{part_cost, work_in};
 use crate::terms::{Connection, Terms};
 
+/// A server that offers pages of another size is taken to have none.
+const PAGE_BYTES: RangeInclusive<u64> = 64 << 10..=1 << 30;
+
 pub(super) struct Gpu {
     pub(super) info: DeviceInfo,
     pub(super) arena: Arena<ProcessId>,
+    pub(super) pages: Pages,
     pub(super) queues: Queues,
     pub(super) uploads: Uploads,
     pub(super) downloads: Downloads,
@@ -41,12 +50,16 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    pub(super) fn new(terms: &Terms, id: GpuId, info: DeviceInfo) -> Self {
+    pub(super) fn new(terms: &Terms, id: GpuId, mut info: DeviceInfo) -> Self {
+        if !info.page_bytes.is_power_of_two() || !PAGE_BYTES.contains(&info.page_bytes) {
+            info.page_bytes = 0;
+        }
         let window = |connection| terms.flow(connection, Direction::Up).window;
         let transit: Vec<_> =
             terms.connections().map(|connection| (0, window(connection))).collect();
         Self {
             arena: Arena::new(info.arena),
+            pages: Pages::new(info.page_bytes),
             queues: Queues::new(terms),
             uploads: Uploads::new(terms, id),
             downloads: Downloads::new(terms),
@@ -68,6 +81,7 @@ impl Gpu {
         self.uploads = Uploads::new(terms, id);
         self.downloads = Downloads::new(terms);
         self.modules.reset(processes, &mut self.queues);
+        self.pages.reset(&mut self.arena, &mut self.queues, processes);
         self.scripts.reset();
         self.inbox = Inbox::default();
         self.progress = Progress::none(terms);
@@ -156,7 +170,11 @@ impl Gpu {
     }
 
     pub(super) fn check_region(&self, region: &Region) -> Result<(), Failure> {
-        let inside = |span| self.info.arena.contains(span) || self.modules.owner_of(span).is_some();
+        let inside = |span| {
+            self.info.arena.contains(span)
+                || self.pages.hold(span)
+                || self.modules.owner_of(span).is_some()
+        };
         ensure(region.span().is_some_and(inside), "a copy outside the program's memory")
     }
 
@@ -184,6 +202,7 @@ impl Gpu {
             match report {
                 Report::Progress(progress) => self.receive_progress(progress)?,
                 Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
+                Report::Moved(moved) => self.pages.moved(moved, &mut self.arena, processes)?,
                 Report::Loaded(outcome) => {
                     self.modules.loaded(outcome, processes, &mut self.queues)?
                 }
@@ -204,12 +223,25 @@ impl Gpu {
                 self.check_region(from).and(self.check_region(to))
             }
             GpuOp::Fill { to, .. } => self.check_region(to),
-            &GpuOp::Patch { from, count } => {
-                ensure(from.0.is_multiple_of(8), "misaligned patches")?;
-                self.check_region(&Region::linear(from, u64::from(count) * Patch::BYTES as u64))
+            &GpuOp::Patch(Patches { from, count, conflict }) => {
+                conflict.map_or(Ok(()), |word| self.check_words(word, 8))?;
+                self.check_words(from, u64::from(count) * Patch::BYTES as u64)
+            }
+            GpuOp::Scan(scan) => {
+                self.check_words(scan.table, u64::from(scan.entries) * ScanEntry::BYTES as u64)?;
+                self.check_words(scan.conflict, 8)?;
+                self.check_words(scan.to.addr, ChangeList::bytes_for(scan.to.capacity))
+            }
+            GpuOp::Snapshot(list) => {
+                self.check_words(list.addr, ChangeList::bytes_for(list.capacity))
             }
             GpuOp::Replay { .. } => ensure(false, "a replay within a script"),
         }
+    }
+
+    fn check_words(&self, addr: DeviceAddr, len: u64) -> Result<(), Failure> {
+        ensure(addr.0.is_multiple_of(8), "misaligned words")?;
+        self.check_region(&Region::linear(addr, len))
     }
 
     fn receive_progress(&mut self, progress: Progress) -> Result<(), Failure> {

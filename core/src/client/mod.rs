@@ -11,6 +11,7 @@ mod gpu;
 mod losses;
 mod modules;
 mod news;
+mod pages;
 mod parts;
 mod processes;
 mod queues;
@@ -20,6 +21,7 @@ mod streams;
 mod uploads;
 mod usage;
 
+use self::forks::Memory;
 use self::gpu::Gpu;
 use self::news::Bulletin;
 pub use self::news::{News, Wait};
@@ -214,13 +216,13 @@ impl Client {
                 gpu.check(process, &op)?;
                 gpu.count(&op);
                 let gpu = &parts.gpus[stream.gpu().index()];
-                parts.forks.check_op(process, &op, &parts.gpus, gpu)?;
+                parts.forks.check_op(process, &op, parts.memory(), gpu)?;
                 self.streams.enqueue(process, stream, Step::Op(op))?;
             }
             Request::Carry { from, to } => self.carry(process, from, to)?,
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
             Request::Piece(gpu, bytes) => {
-                parts.forks.check_piece(process, &bytes, &parts.gpus)?;
+                parts.forks.check_piece(process, &bytes, parts.memory())?;
                 parts.gpu(gpu)?.uploads.supply(process, bytes)?;
             }
             Request::Fetched => ensure(false, "data that was not asked for")?,
@@ -229,7 +231,8 @@ impl Client {
             Request::Erred(failure) => _ = self.bulletin.count(process, &failure.printable()),
             Request::Forked(ancestors) => {
                 ensure(ancestors.len() <= ANCESTORS, "too many ancestors")?;
-                parts.forks.add(process, ancestors, &parts.gpus);
+                let memory = Memory { gpus: &parts.gpus, host_addresses: &parts.host_addresses };
+                parts.forks.add(process, ancestors, memory);
             }
             Request::Unload(gpu, module) => {
                 parts.gpu(gpu)?.modules.close(process, module, self.streams.frontier(process))?;
@@ -245,6 +248,24 @@ impl Client {
                 parts.processes.tell(process, Notice::Allocated(question, addr));
             }
             Request::Free(addr) => ensure(parts.free(addr, process), "a free of no allocation")?,
+            Request::AllocateAddresses(question, len) => {
+                let addr = parts.allocate_addresses(len, process);
+                parts.processes.tell(process, Notice::Allocated(question, addr));
+            }
+            Request::Map(question, id, extent) => {
+                let gpu = parts.gpu(id)?;
+                match gpu.pages.map(process, extent, &mut gpu.arena, &mut gpu.queues) {
+                    true => {
+                        parts.gpus[id.index()].pages.answer(process, question, &mut parts.processes)
+                    }
+                    false => parts.processes.tell(process, Notice::Mapped(question, None)),
+                }
+            }
+            Request::Unmap(question, id, extent) => {
+                let gpu = parts.gpu(id)?;
+                gpu.pages.unmap(process, extent, &mut gpu.queues)?;
+                parts.gpus[id.index()].pages.answer(process, question, &mut parts.processes);
+            }
             Request::FreeBytes(question, gpu) => {
                 let bytes = parts.gpu(gpu)?.arena.free_bytes();
                 parts.processes.tell(process, Notice::FreeBytes(question, bytes));

@@ -2,15 +2,16 @@
 
 use super::carries::{Carries, Ticket};
 use super::downloads::Recipient;
-use super::forks::Forks;
+use super::forks::{Forks, Memory};
 use super::gpu::Gpu;
 use super::losses::Losses;
 use super::processes::{ProcessId, Processes};
 use super::uploads::Upload;
+use crate::arena::Arena;
 use crate::device::{DeviceAddr, DeviceInfo, GpuId, Region};
 use crate::failure::Failure;
 use crate::message::Command;
-use crate::program::{GpuOp, Op, Point};
+use crate::program::{GpuOp, HOST_ADDRESSES, Op, Point};
 use crate::record::QueueId;
 use crate::script::ScriptId;
 use crate::terms::Terms;
@@ -22,6 +23,7 @@ pub(super) struct Parts {
     pub(super) carries: Carries,
     pub(super) forks: Forks,
     pub(super) losses: Losses,
+    pub(super) host_addresses: Arena<ProcessId>,
 }
 
 /// One step of a stream.
@@ -81,6 +83,7 @@ impl Parts {
             carries: Carries::new(terms),
             forks: Forks::default(),
             losses: Losses::default(),
+            host_addresses: Arena::new(HOST_ADDRESSES),
         }
     }
 
@@ -93,6 +96,21 @@ impl Parts {
     pub(super) fn free(&mut self, addr: DeviceAddr, process: ProcessId) -> bool {
         self.losses.free(process, addr);
         self.gpus.iter_mut().any(|gpu| gpu.arena.free(addr, process))
+            || self.host_addresses.free(addr, process)
+    }
+
+    /// Takes addresses for host memory that share no page of any GPU with others.
+    pub(super) fn allocate_addresses(
+        &mut self,
+        len: u64,
+        process: ProcessId,
+    ) -> Option<DeviceAddr> {
+        let page = self.gpus.iter().map(|gpu| gpu.info.page_bytes).max()?;
+        self.host_addresses.allocate(len.checked_next_multiple_of(page)?, process)
+    }
+
+    pub(super) fn memory(&self) -> Memory<'_> {
+        Memory { gpus: &self.gpus, host_addresses: &self.host_addresses }
     }
 
     /// The workers have gone.
@@ -106,10 +124,12 @@ impl Parts {
     /// Frees all that a process has, once it has no work left.
     pub(super) fn bury(&mut self, process: ProcessId) {
         for gpu in &mut self.gpus {
+            gpu.pages.unmap_all(process, &mut gpu.queues);
             gpu.arena.free_all(process);
             gpu.scripts.forget_all(process, &mut gpu.queues);
             gpu.modules.remove_all(process, &mut gpu.queues);
         }
+        self.host_addresses.free_all(process);
         self.forks.remove(process);
         self.losses.remove(process);
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroize;
 
-use super::{DeviceAddr, Region};
+use super::{ChangeList, DeviceAddr, Patches, Region, Scan};
 
 /// The size of AES-GCM's authenticator.
 pub const MAC_BYTES: usize = 16;
@@ -120,15 +120,22 @@ pub enum Builtin {
         /// The pattern.
         pattern: [u8; 4],
     },
-    /// Applies patches that share no byte, while other kernels may use the bytes beside them.
+    /// Applies patches, while other kernels may use the bytes beside them.
     ///
     /// Those kernels see each word change at once, unless they keep changing its other bytes.
-    Patch {
-        /// Encoded [`Patch`](super::Patch)es, aligned to 8 bytes.
-        from: DeviceAddr,
-        /// How many.
-        count: u16,
+    Patch(Patches),
+    /// Lists the lines that differ from their twins, while other kernels may write them. It reads
+    /// each word whole, in no order.
+    Scan {
+        /// What to compare.
+        scan: Scan,
+        /// [`SCRATCH_BYTES`].
+        scratch: DeviceAddr,
     },
+    /// Reads the changed words of a scan's list again, into the list and their twins, until they are
+    /// those of one moment. It says in the summary if it succeeds, which it does if at most one keeps
+    /// changing and the list is whole and has at most [`ChangeList::SNAPSHOT_LINES`].
+    Snapshot(ChangeList),
 }
 
 /// A counter that says what a slot holds, or how far a queue has come. It never repeats.

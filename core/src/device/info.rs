@@ -28,6 +28,9 @@ pub struct DeviceInfo {
     pub arch: String,
     /// The memory that the client allocates in, aligned to 4 KiB or more.
     pub arena: Extent,
+    /// The size of the parts in which the arena can [move](super::Device::move_page), or zero if it
+    /// cannot. It is a power of two, and the arena is aligned to it.
+    pub page_bytes: u64,
     /// Compute units that the program has, the reserved ones left out.
     pub compute_units: u32,
     /// Compute units that only the pump uses.
@@ -83,6 +86,8 @@ pub struct KernelInfo {
     pub name: String,
     /// Its explicit arguments. The back end fills in any hidden ones.
     pub params: Vec<Param>,
+    /// The offsets of those that its code object says are pointers. NVIDIA's do not say.
+    pub pointers: Vec<u32>,
     /// The most threads in a block of it.
     pub max_block_threads: u32,
     /// The shared memory that it declares.

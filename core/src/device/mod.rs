@@ -16,7 +16,7 @@ pub use self::builtin::{
 };
 pub use self::info::{DeviceInfo, GlobalInfo, KernelInfo, ModuleInfo, Param, Vendor};
 pub use self::nvidia::{NvidiaInfo, NvidiaKernel};
-pub use self::patch::Patch;
+pub use self::patch::{ChangeList, Patch, Patches, Scan, ScanEntry, ScanSummary, differing_bytes};
 pub use self::region::{DeviceAddr, Extent, Region};
 use crate::failure::FaultKind;
 
@@ -66,6 +66,15 @@ pub trait Device {
 
     /// Whether all that was ahead of a fence has finished. True of one never signalled.
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError>;
+
+    /// Starts to move one of the arena's [pages](DeviceInfo::page_bytes) from its own place to
+    /// other addresses, or back. What the page then holds means nothing. With `None` it moves a
+    /// spare page, which is cover. The caller has seen the last move end, and no work uses the page.
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError>;
+
+    /// Whether that page moved, once the move has ended. It did not if there was no such page, or if
+    /// the addresses are taken. Asking is no driver call.
+    fn page_moved(&mut self) -> Result<Option<bool>, DeviceError>;
 
     /// Waits for all queues to empty. Never called while a schedule runs.
     fn drain(&mut self) -> Result<(), DeviceError>;
@@ -155,6 +164,15 @@ pub struct Dma {
     pub addr: DeviceAddr,
     /// The number of bytes.
     pub len: usize,
+}
+
+/// A change of the addresses at which a page of GPU memory is mapped. Both are aligned to its size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PageMove {
+    /// Where it is.
+    pub from: DeviceAddr,
+    /// Where it goes.
+    pub to: DeviceAddr,
 }
 
 /// Which way bytes travel, on the wire or on the bus.

@@ -11,6 +11,7 @@ mod layout;
 mod modules;
 mod neighbours;
 mod outflow;
+mod pages;
 mod port;
 mod queues;
 mod scripts;
@@ -27,6 +28,7 @@ use self::layout::{COVER, Layout, OPEN, Planner, SEAL, STATUS, Word};
 use self::modules::Modules;
 use self::neighbours::Neighbours;
 use self::outflow::{Landed, Outflow, Source};
+use self::pages::Pages;
 pub use self::port::{Body, Port, copy_down, copy_up, joins_port, port_connections, port_records};
 use self::queues::{Queues, Submission};
 use self::staging::{Parcel, Staging};
@@ -76,6 +78,7 @@ pub struct Worker<C> {
     modules: Modules,
     /// While a load waits.
     drain: Option<Drain>,
+    pages: Pages,
     neighbours: Neighbours,
     inbox: Inbox,
     arguments: Slab,
@@ -148,6 +151,7 @@ impl<C: Cipher> Worker<C> {
             staging: Staging::new(&terms.schedule, &layout),
             modules: Modules::default(),
             drain: None,
+            pages: Pages::default(),
             neighbours: Neighbours::new(terms),
             inbox: Inbox::default(),
             arguments: Slab::default(),
@@ -224,8 +228,10 @@ impl<C: Cipher> Worker<C> {
         let in_transit = |lane: &Lane<C>| {
             !lane.down.is_empty() || port.peek(lane.up.flow().connection).is_some()
         };
-        let has_work =
-            !self.queues.is_idle() || self.staging.has_data_down() || self.modules.wants_load();
+        let has_work = !self.queues.is_idle()
+            || self.staging.has_data_down()
+            || self.modules.wants_load()
+            || !self.pages.is_idle();
         let has_news = self.outbox.waiting() > 0
             || self.progress() != self.reported
             || self.neighbours.lack(&self.queues);
@@ -252,6 +258,7 @@ impl<C: Cipher> Worker<C> {
             Task::DmaStatus => self.status.dma(device)?,
             Task::Report => {
                 self.read_status(device)?;
+                self.pages.finish(device, &mut self.outbox)?;
                 self.report(port);
             }
             Task::Plan => {
@@ -262,6 +269,7 @@ impl<C: Cipher> Worker<C> {
                 self.plan(now)?;
             }
             Task::Submit => self.submit(device, port)?,
+            Task::MovePage => self.pages.start(device, padded)?,
             Task::DmaUp(i) => {
                 let Lane { hop, up, .. } = &mut self.lanes[i];
                 let admit = |header: &Header| self.staging.admit(*hop, header);
@@ -373,6 +381,10 @@ impl<C: Cipher> Worker<C> {
             }
             Instruction::Keep(script, shape) => self.queues.scripts.keep(script, shape),
             Instruction::Forget(script) => self.queues.scripts.forget(script),
+            Instruction::Move(step) => {
+                ensure(device.info().page_bytes > 0, "a move on a GPU that has no pages")?;
+                self.pages.enqueue(step)
+            }
             Instruction::Code(part) => self.modules.append(&part),
             Instruction::Load(module) => self.modules.complete(module),
             Instruction::Unload(module) => self.modules.retire(module),

@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use evenbeat_core::device::{Builtin, DeviceAddr, Key, Region, Tag, TagAt};
+use evenbeat_core::device::{
+    Builtin, ChangeList, DeviceAddr, Key, Patches, Region, Scan, Tag, TagAt,
+};
 use evenbeat_kernels::{Kernel, PTX, Plan, SOURCE, amd_code};
 
 const FOLDER: &str = env!("CARGO_MANIFEST_DIR");
@@ -46,6 +48,9 @@ fn each_plan_has_the_bytes_that_its_kernel_declares() {
     let (at, nonce) = (DeviceAddr(4096), [0; 12]);
     let (tag, region) = (TagAt { word: at, tag: Tag(1) }, Region::linear(at, 9));
     let (cell, scratch, from, to) = (at, at, at, at);
+    let list = ChangeList { addr: at, capacity: 1 };
+    let scan =
+        Scan { table: at, entries: 1, tiles: 1, conflict: at, to: list, updates_twins: true };
     let builtins = [
         Builtin::NoOp,
         Builtin::Progress { tag, stamp: None },
@@ -56,7 +61,9 @@ fn each_plan_has_the_bytes_that_its_kernel_declares() {
         Builtin::CopyOut { from: region, start: 0, len: 0, to, tag, scratch },
         Builtin::Copy { from: region, to: region },
         Builtin::Fill { to: region, pattern: [0; 4] },
-        Builtin::Patch { from, count: 0 },
+        Builtin::Patch(Patches { from, count: 0, conflict: None }),
+        Builtin::Scan { scan, scratch },
+        Builtin::Snapshot(list),
     ];
     let ptx = PTX.to_str().unwrap();
     for (builtin, kernel) in builtins.iter().zip(Kernel::ALL) {

@@ -38,7 +38,7 @@ impl Client {
     fn attach(room: usize) -> (Self, Arc<Link>, thread::Thread) {
         let ((to_client, requests), (notices, from_client)) = (ends(room, 32), ends(room, 32));
         let link = Arc::new(Link::new(to_client, from_client.closer(), fork::Unshared));
-        let service = service::serve(link.clone(), from_client, shelved::Mover).unwrap();
+        let service = service::serve(link.clone(), from_client, shelved::Mover, |_| None).unwrap();
         (Self { requests, notices }, link, service)
     }
 

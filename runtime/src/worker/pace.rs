@@ -168,6 +168,14 @@ impl Device for Paced<'_> {
         self.device.unload(module)
     }
 
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
+        self.slot(self.pace.slots.submit).move_page(step)
+    }
+
+    fn page_moved(&mut self) -> Result<Option<bool>, DeviceError> {
+        self.device.page_moved()
+    }
+
     fn drain(&mut self) -> Result<(), DeviceError> {
         self.device.drain()
     }

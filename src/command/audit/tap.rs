@@ -103,6 +103,14 @@ impl Device for Tap {
         self.see(|answer| Channel::Poll(*answer == Ok(true)), 0, |device| device.reached(fence))
     }
 
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
+        self.see(|_| Channel::Move, 0, |device| device.move_page(step))
+    }
+
+    fn page_moved(&mut self) -> Result<Option<bool>, DeviceError> {
+        self.device.page_moved()
+    }
+
     fn drain(&mut self) -> Result<(), DeviceError> {
         self.see(|_| Channel::Drain, 0, |device| device.drain())
     }

@@ -65,7 +65,12 @@ inline cudaError_t hipGraphExecUpdate(cudaGraphExec_t instance, cudaGraph_t grap
 }
 
 #ifdef __CUDA_ARCH__
-#define __atomic_load_n(word, order) (__threadfence_system(), *(volatile int*)(word))
+inline __device__ int load_acquire(const volatile int* word) {
+    int value = *word;
+    __threadfence_system();
+    return value;
+}
+#define __atomic_load_n(word, order) load_acquire(word)
 #define __atomic_store_n(word, value, order) (__threadfence_system(), *(volatile int*)(word) = (value))
 #endif
 

@@ -31,12 +31,16 @@ pub(super) enum Submission {
 
 impl Submission {
     /// A replay is no single submission.
-    fn of(queue: Queue, op: GpuOp) -> Option<Self> {
+    fn of(queue: Queue, op: GpuOp, layout: &Layout) -> Option<Self> {
         Some(match op {
             GpuOp::Launch(launch) => Self::Launch(queue, launch),
             GpuOp::Copy { from, to } => Self::Builtin(queue, Builtin::Copy { from, to }),
             GpuOp::Fill { to, pattern } => Self::Builtin(queue, Builtin::Fill { to, pattern }),
-            GpuOp::Patch { from, count } => Self::Builtin(queue, Builtin::Patch { from, count }),
+            GpuOp::Patch(patches) => Self::Builtin(queue, Builtin::Patch(patches)),
+            GpuOp::Scan(scan) => {
+                Self::Builtin(queue, Builtin::Scan { scan, scratch: layout.scratch(queue) })
+            }
+            GpuOp::Snapshot(list) => Self::Builtin(queue, Builtin::Snapshot(list)),
             GpuOp::Replay { .. } => return None,
         })
     }
@@ -120,7 +124,8 @@ impl Queues {
         let is_sound = |op: &GpuOp| match op {
             GpuOp::Copy { from, to } => from.same_shape(to) && from.span().and(to.span()).is_some(),
             GpuOp::Fill { to, .. } => to.span().is_some(),
-            GpuOp::Patch { from, .. } => from.0.is_multiple_of(8),
+            // Like a launch, these can at worst fault.
+            GpuOp::Patch(_) | GpuOp::Scan(_) | GpuOp::Snapshot(_) => true,
             GpuOp::Launch(_) | GpuOp::Replay { .. } => true,
         };
         let well_formed = match &command {
@@ -253,7 +258,7 @@ impl Queues {
             Command::Gpu(GpuOp::Replay { script, lent }) => {
                 return self.replay(id, (script, lent, cost), batch);
             }
-            Command::Gpu(ref op) => Submission::of(on, op.clone()),
+            Command::Gpu(ref op) => Submission::of(on, op.clone(), &self.layout),
             Command::Write(script, ref part) => {
                 self.scripts.write(script, part.clone())?;
                 // It takes a place, which bounds the work of planning a batch.

@@ -99,7 +99,7 @@ impl Queues {
             // It takes a place, which bounds the work of planning a batch.
             Step::Skip => batch.push_back(Submission::Builtin(COVER, Builtin::NoOp)),
             Step::Work(op, _) => {
-                if let Some(submission) = Submission::of(self.on(queue), op) {
+                if let Some(submission) = Submission::of(self.on(queue), op, &self.layout) {
                     self.submit(queue, submission, batch);
                     replay.lanes[lane].latest = self.queues[queue.index()].launches;
                 }

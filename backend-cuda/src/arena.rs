@@ -1,0 +1,167 @@
+//! The arena, made of pages that can each be mapped at another address.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use evenbeat_backend_driver::Pager;
+use evenbeat_core::device::{DeviceAddr, DeviceError, PageMove};
+use evenbeat_core::failure::FaultKind;
+
+use crate::api::{Access, AllocationProperties, Api, Handle, Location, call, get};
+
+/// The least range for which the driver honours the address asked for.
+const PAGE_BYTES: u64 = 32 << 20;
+const RESERVATION_STEP: u64 = 1 << 30;
+
+const LOCATION_TYPE_DEVICE: u32 = 1;
+const ALLOCATION_TYPE_PINNED: u32 = 1;
+const ACCESS_READ_WRITE: u32 = 3;
+
+/// Clones share the memory, and the last releases it.
+#[derive(Clone)]
+pub struct Arena(Arc<Mutex<Memory>>);
+
+struct Memory {
+    api: Api,
+    context: Handle,
+    location: Location,
+    start: u64,
+    reserved: u64,
+    /// The last is the spare, which lies beyond the arena.
+    pages: Vec<Page>,
+}
+
+struct Page {
+    handle: u64,
+    len: u64,
+    home: u64,
+    at: u64,
+}
+
+impl Arena {
+    /// The context is current, and outlives this.
+    pub fn new(
+        api: &Api,
+        context: Handle,
+        gpu: i32,
+        place: DeviceAddr,
+        bytes: u64,
+    ) -> Result<Self, DeviceError> {
+        let location = Location { kind: LOCATION_TYPE_DEVICE, id: gpu };
+        let kind = ALLOCATION_TYPE_PINNED;
+        let properties = AllocationProperties { kind, handle_types: 0, location, unused: [0; 2] };
+        let spare = bytes.next_multiple_of(PAGE_BYTES) + PAGE_BYTES;
+        let reserved = (spare + PAGE_BYTES).next_multiple_of(RESERVATION_STEP);
+        // SAFETY: the structures outlive the calls, and only addresses just reserved are mapped.
+        unsafe {
+            let granule = get!(api, cuMemGetAllocationGranularity(&properties, 0))?;
+            let len = bytes.next_multiple_of(granule);
+            let start = get!(api, cuMemAddressReserve(reserved, PAGE_BYTES, place.0, 0))?;
+            let mut memory =
+                Memory { api: api.clone(), context, location, start, reserved, pages: Vec::new() };
+            let parts = (0..len).step_by(PAGE_BYTES as usize).map(|at| (at, len - at));
+            for (offset, left) in parts.chain([(spare, PAGE_BYTES)]) {
+                let len = left.min(PAGE_BYTES);
+                let handle = get!(api, cuMemCreate(len, &properties, 0))?;
+                memory.pages.push(Page { handle, len, home: start + offset, at: start + offset });
+                call!(api, cuMemMap(start + offset, len, 0, handle, 0))?;
+            }
+            memory.allow(start, len)?;
+            memory.allow(start + spare, PAGE_BYTES)?;
+            Ok(Self(Arc::new(Mutex::new(memory))))
+        }
+    }
+
+    pub fn addr(&self) -> DeviceAddr {
+        DeviceAddr(self.0.lock().unwrap_or_else(PoisonError::into_inner).start)
+    }
+}
+
+impl Pager for Arena {
+    fn page_bytes(&self) -> u64 {
+        PAGE_BYTES
+    }
+
+    fn move_page(&mut self, step: Option<PageMove>) -> Result<bool, DeviceError> {
+        let mut memory = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let spare = memory.pages.len() - 1;
+        let (index, to) = match step {
+            Some(PageMove { from, to }) => {
+                let is_it = |page: &Page| page.at == from.0 && page.len == PAGE_BYTES;
+                let Some(index) = memory.pages[..spare].iter().position(is_it) else {
+                    return Ok(false);
+                };
+                (index, to.0)
+            }
+            // It goes out and back, as the others do.
+            None if memory.pages[spare].is_home() => (spare, memory.start + memory.reserved),
+            None => (spare, memory.pages[spare].home),
+        };
+        memory.move_page(index, to).map_err(|error| match error {
+            DeviceError::Fault(..) => error,
+            // The page is now nowhere.
+            _ => DeviceError::Fault(FaultKind::Other, error.to_string()),
+        })
+    }
+}
+
+impl Memory {
+    fn move_page(&mut self, index: usize, to: u64) -> Result<bool, DeviceError> {
+        let Page { handle, home, at, .. } = self.pages[index];
+        let api = &self.api;
+        // SAFETY: the page is mapped at `at`, and `to` is its own place or has just been reserved.
+        unsafe {
+            call!(api, cuCtxSetCurrent(self.context))?;
+            if (at == home) == (to == home) || to != home && !self.reserve(to) {
+                return Ok(false);
+            }
+            call!(api, cuMemUnmap(at, PAGE_BYTES))?;
+            self.pages[index].at = to;
+            call!(api, cuMemMap(to, PAGE_BYTES, 0, handle, 0))?;
+            self.allow(to, PAGE_BYTES)?;
+            if at != home {
+                call!(api, cuMemAddressFree(at, PAGE_BYTES))?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// The driver gives other addresses if this process has anything at those.
+    fn reserve(&self, addr: u64) -> bool {
+        // SAFETY: the calls take only numbers, and the second frees what the first gave.
+        unsafe {
+            let given = get!(self.api, cuMemAddressReserve(PAGE_BYTES, 0, addr, 0)).ok();
+            if let Some(elsewhere) = given.filter(|&given| given != addr) {
+                (self.api.cuMemAddressFree)(elsewhere, PAGE_BYTES);
+            }
+            given == Some(addr)
+        }
+    }
+
+    fn allow(&self, addr: u64, len: u64) -> Result<(), DeviceError> {
+        let access = Access { location: self.location, flags: ACCESS_READ_WRITE };
+        // SAFETY: the structure outlives the call.
+        unsafe { call!(self.api, cuMemSetAccess(addr, len, &access, 1)) }
+    }
+}
+
+impl Page {
+    fn is_home(&self) -> bool {
+        self.at == self.home
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: each thing is ours, is released once, and goes before what it was made from.
+        unsafe {
+            for page in &self.pages {
+                (self.api.cuMemUnmap)(page.at, page.len);
+                (self.api.cuMemRelease)(page.handle);
+                if !page.is_home() {
+                    (self.api.cuMemAddressFree)(page.at, page.len);
+                }
+            }
+            (self.api.cuMemAddressFree)(self.start, self.reserved);
+        }
+    }
+}

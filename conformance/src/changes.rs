@@ -1,0 +1,189 @@
+//! The kernels for memory that has a twin, and the pages that such memory may lie in.
+
+use evenbeat_core::device::{
+    Builtin, ChangeList, DeviceAddr, Extent, PageMove, Patch, Patches, Region, SCRATCH_BYTES, Scan,
+    ScanEntry, ScanSummary,
+};
+use evenbeat_core::program::HOST_ADDRESSES;
+
+use crate::rig::{PROGRAM, Rig};
+
+pub fn patches_write_only_their_bytes_and_twins(rig: &mut Rig<'_>) {
+    // One word more than a patch covers, so that they lie at every alignment.
+    const PITCH: u64 = Patch::LINE as u64 + 8;
+    for (case, count) in [0, 1, 16, 17, 300].into_iter().enumerate() {
+        let len = u64::from(count) * PITCH + 48;
+        let [base, twin, from, conflict] = [len, len, 2 * len, 8].map(|len| rig.allocate(len));
+        let old = rig.scribble(base, len);
+        rig.write(twin, &old);
+        let mut expected = old.clone();
+        let mut patches = Vec::new();
+        for at in (0..u64::from(count)).map(|index| index * PITCH) {
+            let masks = rig.array().map(|mask: u8| [0, 0xff, mask][rig.below(3) as usize]);
+            let words = std::array::from_fn(|_| rig.array());
+            let patch = Patch { to: base.offset(at), twin: twin.offset(at), masks, words };
+            patch.bytes().for_each(|(addr, byte)| expected[(addr.0 - base.0) as usize] = byte);
+            patches.extend(patch.encode());
+        }
+        rig.write(from, &patches);
+        let only_twins = count == 17;
+        let patch =
+            Builtin::Patch(Patches { from, count, conflict: (!only_twins).then_some(conflict) });
+        rig.run(Rig::either_queue(case), &patch);
+        rig.expect(base, if only_twins { &old } else { &expected }, &patch);
+        rig.expect(twin, &expected, &patch);
+        assert_eq!(rig.read_word(conflict), 0);
+    }
+}
+
+pub fn a_patch_over_a_change_is_a_conflict(rig: &mut Rig<'_>) {
+    let [to, twin, from, conflict] = [256; 4].map(|len| rig.allocate(len));
+    rig.write(to.offset(25), &[9]);
+    for (mask, expected) in [(0b1101, 0), (0b0010, to.offset(24).0)] {
+        let mut patch = Patch { to, twin, words: [[9; 8]; Patch::WORDS], ..Patch::default() };
+        patch.masks[3] = mask;
+        rig.write(from, &patch.encode());
+        rig.run(PROGRAM, &Builtin::Patch(Patches { from, count: 1, conflict: Some(conflict) }));
+        assert_eq!(rig.read_word(conflict), expected);
+    }
+}
+
+pub fn scans_list_each_change_once(rig: &mut Rig<'_>) {
+    let lengths = [1, 300, 128, 0, ScanEntry::TILE, rig.size.bytes()];
+    let mut entries: Vec<ScanEntry> = Vec::new();
+    let mut expected = Vec::new();
+    for len in lengths {
+        let [base, twin] = [len + 512; 2].map(|len| rig.allocate(len));
+        let skipped = 8 + rig.below(200);
+        let extent = Extent { addr: base.offset(skipped), len };
+        // The bytes on both sides differ from their twins too, and are not to be listed.
+        let inside = (0..len.min(20)).map(|_| skipped + rig.below(len));
+        for at in inside
+            .chain([skipped - 1, skipped, skipped + len - 1, skipped + len])
+            .collect::<Vec<_>>()
+        {
+            rig.write(base.offset(at), &[7]);
+            expected.extend(
+                Some((base.offset(at), 7))
+                    .filter(|it| extent.contains(Extent { addr: it.0, len: 1 })),
+            );
+        }
+        let first_tile = entries.last().map_or(0, |last| last.first_tile + last.tiles());
+        entries.push(ScanEntry { extent, twin: twin.offset(skipped), first_tile });
+    }
+    expected.sort();
+    expected.dedup();
+    let scanner = Scanner::new(rig, &entries);
+    rig.write(scanner.scan.conflict, &[5]);
+
+    let (summary, all) = scanner.run(rig, 0, 200, false);
+    assert_eq!((summary.count as usize, summary.conflict), (all.len(), 5));
+    assert_eq!(bytes_of(&all), expected);
+    let mut taken = Vec::new();
+    for round in 0..all.len().div_ceil(7) + 1 {
+        let (summary, some) = scanner.run(rig, round, 7, true);
+        assert_eq!(summary.count as usize, all.len() - taken.len());
+        taken.extend(some);
+    }
+    assert_eq!(bytes_of(&taken), expected);
+}
+
+pub fn a_snapshot_brings_listed_words_up_to_date(rig: &mut Rig<'_>) {
+    let len = u64::from(ChangeList::SNAPSHOT_LINES + 1) * Patch::LINE as u64;
+    let [addr, twin] = [len; 2].map(|len| rig.allocate(len));
+    let scanner =
+        Scanner::new(rig, &[ScanEntry { extent: Extent { addr, len }, twin, first_tile: 0 }]);
+    let list = ChangeList { capacity: 200, ..scanner.scan.to };
+    rig.write(addr.offset(8), &[1]);
+    scanner.run(rig, 0, list.capacity, true);
+    rig.write(addr.offset(9), &[2]);
+    rig.write(addr.offset(16), &[3]);
+    rig.run(PROGRAM, &Builtin::Snapshot(list));
+    let (summary, patches) = read_list(rig, list);
+    assert!(summary.is_snapshot);
+    assert_eq!(bytes_of(&patches), [(addr.offset(8), 1), (addr.offset(9), 2)]);
+    assert_eq!(bytes_of(&scanner.run(rig, 0, list.capacity, true).1), [(addr.offset(16), 3)]);
+
+    rig.run(PROGRAM, &Builtin::Fill { to: Region::linear(addr, len), pattern: [4; 4] });
+    scanner.run(rig, 0, list.capacity, true);
+    rig.run(PROGRAM, &Builtin::Snapshot(list));
+    assert!(!read_list(rig, list).0.is_snapshot, "a list that is too long");
+}
+
+pub fn pages_move_out_and_back(rig: &mut Rig<'_>) {
+    let page = rig.device().info().page_bytes;
+    let arena = rig.device().info().arena;
+    if page == 0 {
+        return;
+    }
+    let mut moves = |step: Option<[DeviceAddr; 2]>| {
+        rig.device()
+            .move_page(step.map(|[from, to]| PageMove { from, to }))
+            .expect("starting a move");
+        let mut moved = None;
+        let ended = |rig: &mut Rig<'_>| {
+            moved = rig.device().page_moved()?;
+            Ok(moved.is_some())
+        };
+        rig.poll(step, ended).expect("moving a page");
+        moved == Some(true)
+    };
+    let [first, second, third] = [0, 1, 3].map(|index| arena.addr.offset(index * page));
+    let [low, high] = [0, page].map(|at| HOST_ADDRESSES.addr.offset(at));
+    assert!(moves(None) && moves(None));
+    assert!(moves(Some([third, low])) && moves(Some([first, high])));
+    assert!(!moves(Some([second, low])), "the addresses are taken");
+    assert!(!moves(Some([first, high.offset(page)])), "the page has left");
+    assert!(moves(Some([high, first])) && moves(Some([second, high])));
+    let across = Region::linear(DeviceAddr(high.0 - 20), 40);
+    rig.run(PROGRAM, &Builtin::Fill { to: across, pattern: *b"page" });
+    rig.run(PROGRAM, &Builtin::Copy { from: across, to: Region::linear(first, 40) });
+    rig.expect(first, &b"page".repeat(10), "a copy across two pages that have moved");
+}
+
+struct Scanner {
+    scan: Scan,
+    scratch: DeviceAddr,
+}
+
+impl Scanner {
+    fn new(rig: &mut Rig<'_>, entries: &[ScanEntry]) -> Self {
+        let bytes: Vec<_> = entries.iter().flat_map(ScanEntry::encode).collect();
+        let lengths = [bytes.len() as u64, 8, ChangeList::bytes_for(200), SCRATCH_BYTES];
+        let [table, conflict, addr, scratch] = lengths.map(|len| rig.allocate(len));
+        rig.write(table, &bytes);
+        let tiles = entries.iter().map(ScanEntry::tiles).sum::<u64>() as u32;
+        let to = ChangeList { addr, capacity: 0 };
+        let entries = entries.len() as u32;
+        Self { scan: Scan { table, entries, tiles, conflict, to, updates_twins: false }, scratch }
+    }
+
+    fn run(
+        &self,
+        rig: &mut Rig<'_>,
+        case: usize,
+        capacity: u32,
+        updates_twins: bool,
+    ) -> (ScanSummary, Vec<Patch>) {
+        let to = ChangeList { capacity, ..self.scan.to };
+        let scan = Scan { to, updates_twins, ..self.scan };
+        rig.run(Rig::either_queue(case), &Builtin::Scan { scan, scratch: self.scratch });
+        read_list(rig, to)
+    }
+}
+
+fn read_list(rig: &mut Rig<'_>, list: ChangeList) -> (ScanSummary, Vec<Patch>) {
+    let bytes = rig.read(list.addr, ChangeList::bytes_for(list.capacity));
+    let (summary, patches) = bytes.split_first_chunk().expect("a list has a summary");
+    let summary = ScanSummary::decode(summary);
+    (
+        summary,
+        patches.as_chunks().0.iter().take(summary.count as usize).map(Patch::decode).collect(),
+    )
+}
+
+fn bytes_of(patches: &[Patch]) -> Vec<(DeviceAddr, u8)> {
+    let mut bytes: Vec<_> = patches.iter().flat_map(Patch::bytes).collect();
+    bytes.sort();
+    bytes
+}

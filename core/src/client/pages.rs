@@ -1,0 +1,181 @@
+//! Pages of one GPU's arena that are mapped at the addresses of a process's host memory.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::processes::{ProcessId, Processes};
+use super::queues::Queues;
+use crate::arena::Arena;
+use crate::device::{DeviceAddr, Extent, PageMove};
+use crate::failure::{Failure, ensure};
+use crate::message::Instruction;
+use crate::program::{Notice, Question};
+
+/// Owns a page in the arena while it is away. No process has this number.
+const CLIENT: ProcessId = ProcessId(0);
+
+pub(super) struct Pages {
+    /// Zero if the GPU cannot move any.
+    page_bytes: u64,
+    /// By where they are mapped.
+    away: BTreeMap<DeviceAddr, Page>,
+    /// What follows as the server reports each move.
+    steps: VecDeque<Step>,
+    /// Whether a move out has failed since the last answer.
+    has_failed: bool,
+}
+
+struct Page {
+    home: DeviceAddr,
+    owner: ProcessId,
+    /// The owner's mappings that lie in it.
+    users: u32,
+}
+
+enum Step {
+    Leaves,
+    /// The arena then has this page again.
+    Returns(DeviceAddr),
+    /// No move: all those of a request are over.
+    Answer(ProcessId, Question),
+}
+
+impl Pages {
+    pub(super) fn new(page_bytes: u64) -> Self {
+        Self { page_bytes, away: BTreeMap::new(), steps: VecDeque::new(), has_failed: false }
+    }
+
+    /// Sends pages to where a range has none. Says whether there were enough, and no other process
+    /// has any there. If not, it changes nothing.
+    pub(super) fn map(
+        &mut self,
+        owner: ProcessId,
+        extent: Extent,
+        arena: &mut Arena<ProcessId>,
+        queues: &mut Queues,
+    ) -> bool {
+        let Some(places) = self.places(extent) else { return false };
+        let mut moves = Vec::new();
+        let is_possible = places.clone().all(|to| match self.away.get(&to) {
+            Some(page) => page.owner == owner,
+            None => arena
+                .allocate_aligned(self.page_bytes, self.page_bytes, CLIENT)
+                .inspect(|&from| moves.push(PageMove { from, to }))
+                .is_some(),
+        });
+        if !is_possible {
+            moves.iter().for_each(|step| _ = arena.free(step.from, CLIENT));
+            return false;
+        }
+        for step in moves {
+            self.away.insert(step.to, Page { home: step.from, owner, users: 0 });
+            self.send(step, Step::Leaves, queues);
+        }
+        places.for_each(|place| _ = self.away.entry(place).and_modify(|page| page.users += 1));
+        true
+    }
+
+    /// Undoes a [`map`](Self::map).
+    pub(super) fn unmap(
+        &mut self,
+        owner: ProcessId,
+        extent: Extent,
+        queues: &mut Queues,
+    ) -> Result<(), Failure> {
+        let mut places = self.places(extent).into_iter().flatten();
+        let was_mapped = places.all(|place| {
+            let page = self.away.get_mut(&place).filter(|page| page.owner == owner);
+            let users = page.map(|page| {
+                page.users -= 1;
+                page.users
+            });
+            if users == Some(0) {
+                self.send_home(place, queues);
+            }
+            users.is_some()
+        });
+        ensure(was_mapped, "an unmapping of no mapping")
+    }
+
+    /// For a process that has gone, and has no work left.
+    pub(super) fn unmap_all(&mut self, owner: ProcessId, queues: &mut Queues) {
+        let owned = self.away.iter().filter(|(_, page)| page.owner == owner);
+        for place in owned.map(|(&place, _)| place).collect::<Vec<_>>() {
+            self.send_home(place, queues);
+        }
+    }
+
+    /// The worker has gone, and the next starts with every page in the arena.
+    pub(super) fn reset(
+        &mut self,
+        arena: &mut Arena<ProcessId>,
+        queues: &mut Queues,
+        processes: &mut Processes,
+    ) {
+        let steps = std::mem::take(&mut self.steps);
+        let moves = self.away.iter().map(|(&to, page)| PageMove { from: page.home, to });
+        for step in moves.collect::<Vec<_>>() {
+            self.send(step, Step::Leaves, queues);
+        }
+        for step in steps {
+            match step {
+                Step::Leaves => {}
+                Step::Returns(home) => _ = arena.free(home, CLIENT),
+                Step::Answer(..) => self.steps.push_back(step),
+            }
+        }
+        self.give_answers(processes);
+    }
+
+    /// Answers a question once the moves so far are over.
+    pub(super) fn answer(&mut self, process: ProcessId, question: Question, all: &mut Processes) {
+        self.steps.push_back(Step::Answer(process, question));
+        self.give_answers(all);
+    }
+
+    pub(super) fn moved(
+        &mut self,
+        moved: bool,
+        arena: &mut Arena<ProcessId>,
+        processes: &mut Processes,
+    ) -> Result<(), Failure> {
+        match self.steps.pop_front() {
+            Some(Step::Leaves) => self.has_failed |= !moved,
+            // A page that did not move had never left.
+            Some(Step::Returns(home)) => _ = arena.free(home, CLIENT),
+            Some(Step::Answer(..)) | None => ensure(false, "a move that was not asked for")?,
+        }
+        self.give_answers(processes);
+        Ok(())
+    }
+
+    /// Whether a range lies wholly in such pages.
+    pub(super) fn hold(&self, span: Extent) -> bool {
+        self.places(span).is_some_and(|mut places| places.all(|at| self.away.contains_key(&at)))
+    }
+
+    /// The starts of the pages that a range touches.
+    fn places(&self, extent: Extent) -> Option<impl Iterator<Item = DeviceAddr> + Clone + use<>> {
+        let start = extent.addr.0 - extent.addr.0.checked_rem(self.page_bytes)?;
+        let end = extent.addr.0.checked_add(extent.len)?;
+        Some((start..end).step_by(self.page_bytes as usize).map(DeviceAddr))
+    }
+
+    fn send_home(&mut self, from: DeviceAddr, queues: &mut Queues) {
+        if let Some(Page { home, .. }) = self.away.remove(&from) {
+            self.send(PageMove { from, to: home }, Step::Returns(home), queues);
+        }
+    }
+
+    fn send(&mut self, step: PageMove, then: Step, queues: &mut Queues) {
+        queues.instruct(&Instruction::Move(step));
+        self.steps.push_back(then);
+    }
+
+    fn give_answers(&mut self, processes: &mut Processes) {
+        while let Some(&Step::Answer(process, question)) = self.steps.front() {
+            self.steps.pop_front();
+            let moved = !std::mem::take(&mut self.has_failed);
+            processes.tell(process, Notice::Mapped(question, Some(moved)));
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Moves pages of the arena to the addresses of host memory and back, one at a time.
+
+use std::collections::VecDeque;
+
+use crate::codec::Outbox;
+use crate::device::{Device, DeviceError, PageMove};
+use crate::failure::{Failure, ensure};
+use crate::message::Report;
+
+/// Twice the pages of the largest arena, since a client sends each out and back at most once.
+const WAITING: usize = 1 << 15;
+
+#[derive(Default)]
+pub(super) struct Pages {
+    waiting: VecDeque<PageMove>,
+    /// The move that is under way. One that is cover holds `None`.
+    moving: Option<Option<PageMove>>,
+}
+
+impl Pages {
+    pub(super) fn enqueue(&mut self, step: PageMove) -> Result<(), Failure> {
+        ensure(self.waiting.len() < WAITING, "too many moves of pages")?;
+        self.waiting.push_back(step);
+        Ok(())
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.moving.is_none()
+    }
+
+    /// Starts the next move unless one is under way. With `covers`, it does so even if none waits.
+    pub(super) fn start(
+        &mut self,
+        device: &mut dyn Device,
+        covers: bool,
+    ) -> Result<(), DeviceError> {
+        let is_wanted = covers || !self.waiting.is_empty();
+        if is_wanted && self.moving.is_none() && device.info().page_bytes > 0 {
+            let step = self.waiting.pop_front();
+            device.move_page(step)?;
+            self.moving = Some(step);
+        }
+        Ok(())
+    }
+
+    /// Reports a move that has ended.
+    pub(super) fn finish(
+        &mut self,
+        device: &mut dyn Device,
+        outbox: &mut Outbox,
+    ) -> Result<(), DeviceError> {
+        if self.moving.is_some()
+            && let Some(moved) = device.page_moved()?
+            && self.moving.take().flatten().is_some()
+        {
+            outbox.push(&Report::Moved(moved));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! One block that both sides touch, with its copy and its twins.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::slice;
+
+use evenbeat_core::device::{DeviceAddr, Extent, Patch};
+
+use crate::Error;
+use crate::address_space::{self, pointer};
+use crate::host::Block;
+
+pub(super) const LINE: u64 = Patch::LINE as u64;
+
+/// Its *offsets* count from the start of the line that the block starts in. The block, its copy and
+/// both twins have the same place in a line.
+pub(super) struct Mirror {
+    /// Its `used` part is what is kept coherent.
+    pub(super) block: Block,
+    pub(super) on_gpu: DeviceAddr,
+    /// An allocation, at offset zero.
+    pub(super) gpu_twin: DeviceAddr,
+    pub(super) backing: Backing,
+    /// The whole pages of the block, if they are private memory.
+    pub(super) pages: Option<Extent>,
+    twin: Extent,
+}
+
+/// What holds the GPU's copy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Backing {
+    /// The GPU had memory for it already.
+    Given,
+    /// Pages that were moved to the host's addresses.
+    Pages,
+    /// This allocation, at other addresses.
+    Allocation(DeviceAddr),
+}
+
+#[derive(Default)]
+pub(super) struct Mirrors {
+    /// By the host's address.
+    all: BTreeMap<DeviceAddr, Mirror>,
+    /// From each twin on the GPU to that.
+    by_twin: BTreeMap<DeviceAddr, DeviceAddr>,
+    /// Room for reading lines, which is kept so that a launch allocates nothing.
+    pub(super) spare_lines: Vec<u8>,
+}
+
+impl Mirror {
+    /// Its twin holds zeros, and none of the block counts as used yet.
+    pub(super) fn new(
+        block: Block,
+        (on_gpu, backing): (DeviceAddr, Backing),
+        gpu_twin: DeviceAddr,
+    ) -> Result<Self, Error> {
+        let twin = address_space::map(twin_bytes(&block))?;
+        let pages = match block.is_own() {
+            true => Some(address_space::pages_around(block.extent)),
+            false => address_space::private_pages_within(block.extent),
+        };
+        Ok(Self { block: Block { used: 0, ..block }, on_gpu, gpu_twin, backing, pages, twin })
+    }
+
+    pub(super) fn addr(&self) -> DeviceAddr {
+        self.block.extent.addr
+    }
+
+    /// The offsets of the part of a range of host addresses that is kept coherent.
+    pub(super) fn offsets(&self, host: Extent) -> Range<u64> {
+        let used = self.block.used_extent();
+        let within = |addr: u64| addr.clamp(used.addr.0, used.addr.0 + used.len) - self.host(0).0;
+        within(host.addr.0)..within(host.addr.0 + host.len)
+    }
+
+    pub(super) fn host(&self, offset: u64) -> DeviceAddr {
+        DeviceAddr(self.addr().0 / LINE * LINE + offset)
+    }
+
+    pub(super) fn gpu(&self, offset: u64) -> DeviceAddr {
+        DeviceAddr(self.on_gpu.0 / LINE * LINE + offset)
+    }
+
+    /// The offset of one of its patches.
+    pub(super) fn offset_of(&self, patch: &Patch) -> u64 {
+        patch.twin.0 - self.gpu_twin.0
+    }
+
+    pub(super) fn twin(&self) -> &[u8] {
+        // SAFETY: the mapping is the mirror's, and only `twin_mut` writes it.
+        unsafe { slice::from_raw_parts(pointer(self.twin.addr), self.twin.len as usize) }
+    }
+
+    pub(super) fn twin_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above. An upload may still read it, and its bytes are then sent again.
+        unsafe { slice::from_raw_parts_mut(pointer(self.twin.addr), self.twin.len as usize) }
+    }
+
+    /// The twin's words under one of its patches.
+    pub(super) fn twin_words(&self, patch: &Patch) -> &[[u8; 8]] {
+        self.twin()[self.offset_of(patch) as usize..][..Patch::LINE].as_chunks().0
+    }
+
+    /// Reads the whole lines around some offsets, if the host's bytes there differ from the twin.
+    /// The rest of those lines is the twin's. Memory that the program has unmapped has no changes.
+    pub(super) fn read_changed(&self, offsets: Range<u64>, lines: &mut Vec<u8>) -> bool {
+        let from = self.host(offsets.start);
+        let first = (offsets.start / LINE * LINE) as usize;
+        let known = &self.twin()[offsets.start as usize..offsets.end as usize];
+        // SAFETY: our own blocks stay mapped. The program may be writing, so they are only compared
+        // and copied.
+        let differs = || unsafe {
+            libc::memcmp(pointer(from).cast(), known.as_ptr().cast(), known.len()) != 0
+        };
+        if self.block.is_own() && !differs() {
+            return false;
+        }
+        self.twin()[first..offsets.end.next_multiple_of(LINE) as usize].clone_into(lines);
+        let room = &mut lines[offsets.start as usize - first..][..known.len()];
+        match self.block.is_own() {
+            // SAFETY: as above.
+            true => unsafe { pointer(from).copy_to_nonoverlapping(room.as_mut_ptr(), room.len()) },
+            false => _ = address_space::read_if_mapped(from, room),
+        }
+        room != known
+    }
+}
+
+impl Drop for Mirror {
+    fn drop(&mut self) {
+        // SAFETY: a mirror goes only after its transfers have settled or the session has failed.
+        unsafe { address_space::unmap(self.twin) };
+    }
+}
+
+impl Mirrors {
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(super) fn insert(&mut self, mirror: Mirror) {
+        self.by_twin.insert(mirror.gpu_twin, mirror.addr());
+        self.all.insert(mirror.addr(), mirror);
+    }
+
+    pub(super) fn remove(&mut self, block: DeviceAddr) -> Option<Mirror> {
+        self.all.remove(&block).inspect(|mirror| _ = self.by_twin.remove(&mirror.gpu_twin))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Mirror> {
+        self.all.values()
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Mirror> {
+        self.all.values_mut()
+    }
+
+    pub(super) fn get_mut(&mut self, block: DeviceAddr) -> Option<&mut Mirror> {
+        self.all.get_mut(&block)
+    }
+
+    /// The one that a host address lies in.
+    pub(super) fn at(&self, addr: DeviceAddr) -> Option<&Mirror> {
+        let (_, mirror) = self.all.range(..=addr).next_back()?;
+        mirror.block.extent.contains(Extent { addr, len: 1 }).then_some(mirror)
+    }
+
+    /// The one that has a whole line of its twin where a patch says.
+    pub(super) fn of(&self, patch: &Patch) -> Option<&Mirror> {
+        let (_, block) = self.by_twin.range(..=patch.twin).next_back()?;
+        let mirror = self.all.get(block)?;
+        let offset = mirror.offset_of(patch);
+        (offset.is_multiple_of(LINE) && offset < mirror.twin.len).then_some(mirror)
+    }
+
+    pub(super) fn of_mut(&mut self, patch: &Patch) -> Option<&mut Mirror> {
+        let block = self.of(patch)?.addr();
+        self.get_mut(block)
+    }
+}
+
+/// The size of each twin of a block: its whole lines.
+pub(super) fn twin_bytes(block: &Block) -> u64 {
+    (block.extent.addr.0 % LINE + block.extent.len).next_multiple_of(LINE)
+}

@@ -1,0 +1,61 @@
+//! Lists of patches. A *tidy* one has a patch for each changed line, in the order of their twins.
+
+use evenbeat_core::device::Patch;
+
+use super::mirror::LINE;
+
+/// Makes a list tidy. Of two values for a byte, the later in the list stays.
+pub(super) fn tidy(patches: &mut Vec<Patch>) {
+    patches.sort_by_cached_key(|patch| patch.twin);
+    patches.dedup_by(|later, earlier| {
+        let is_same_line = later.twin == earlier.twin;
+        for at in (0..Patch::WORDS).filter(|_| is_same_line) {
+            earlier.words[at] = later.word_over(at, earlier.words[at]);
+            earlier.masks[at] |= later.masks[at];
+        }
+        is_same_line
+    });
+}
+
+/// The masks that a tidy list has for the line of a patch.
+pub(super) fn masks_in(list: &[Patch], patch: &Patch) -> [u8; Patch::WORDS] {
+    let found = list.binary_search_by_key(&patch.twin, |other| other.twin);
+    found.map_or([0; Patch::WORDS], |index| list[index].masks)
+}
+
+/// Orders a tidy list for a reader who cannot be kept out until all of it is written. A flag is most
+/// often alone or at an end of its data, so such lines go last.
+pub(super) fn flags_last(patches: &[Patch]) -> Vec<&Patch> {
+    let runs = || patches.chunk_by(|one, next| one.twin.offset(LINE) == next.twin);
+    let insides = runs().flat_map(|run| run.get(1..run.len() - 1).unwrap_or_default());
+    let ends = runs().filter(|run| run.len() > 1).flat_map(|run| [&run[0], &run[run.len() - 1]]);
+    insides.chain(ends).chain(runs().filter(|run| run.len() == 1).flatten()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use evenbeat_core::device::DeviceAddr;
+
+    use super::*;
+
+    fn patch(line: u64, mask: u8, byte: u8) -> Patch {
+        let twin = DeviceAddr(line * LINE);
+        Patch { to: twin, twin, masks: [mask; Patch::WORDS], words: [[byte; 8]; Patch::WORDS] }
+    }
+
+    #[test]
+    fn a_later_value_wins_and_other_bytes_stay() {
+        let mut list = vec![patch(2, 0b011, 1), patch(1, 1, 9), patch(2, 0b110, 2)];
+        tidy(&mut list);
+        let bytes: Vec<_> = list[1].bytes().take(3).map(|(_, byte)| byte).collect();
+        assert_eq!((list.len(), bytes), (2, vec![1, 2, 2]));
+        assert_eq!(masks_in(&list, &patch(2, 0, 0)), [0b111; Patch::WORDS]);
+    }
+
+    #[test]
+    fn lone_lines_and_the_ends_of_runs_go_last() {
+        let list = [1, 3, 4, 5, 6, 8, 9].map(|line| patch(line, 1, 1));
+        let order: Vec<_> = flags_last(&list).iter().map(|patch| patch.to.0 / LINE).collect();
+        assert_eq!(order, [4, 5, 3, 6, 8, 9, 1]);
+    }
+}

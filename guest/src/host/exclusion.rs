@@ -1,0 +1,219 @@
+//! Keeps the program's threads out of memory for a moment, so that none sees half of a change.
+//!
+//! Memory does not show which of a kernel's writes came first, so a thread that polls one word must
+//! find all the others there too. There are two means:
+//!
+//! - Pages are *closed*. A thread that touches one waits in our handler of `SIGSEGV`, while we write
+//!   through `/proc/self/mem`. That needs whole pages of private memory.
+//! - Running threads are *paused* in our handler of `SIGURG`. A sleeping one is left alone, since a
+//!   signal would end its sleep.
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::mem::MaybeUninit;
+use std::sync::Once;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+use std::{ptr, thread};
+
+use evenbeat_core::device::Extent;
+
+use super::threads::{self, Thread};
+use crate::address_space::pointer;
+
+/// A paused thread may hold a lock that we need, so it goes on after this long.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// A thread that has not answered a signal by now has no core, and will answer before it does more.
+const SIGNAL_TIME: Duration = Duration::from_micros(300);
+const NAP: Duration = Duration::from_micros(20);
+/// A thread may hear of its fault only after the page has opened again. So this many faults after
+/// each closing are simply tried again, and a real one uses them up.
+const RETRIES_EACH: u32 = 4096;
+const SEGV_ACCERR: i32 = 2;
+
+/// Whether there is an [`Exclusion`]. A fork takes it too, so that no child has closed pages.
+static HELD: AtomicBool = AtomicBool::new(false);
+static PAUSING: AtomicBool = AtomicBool::new(false);
+static PAUSED: AtomicU32 = AtomicU32::new(0);
+static RETRIES: AtomicU32 = AtomicU32::new(0);
+/// Every page that has been closed lies between these.
+static LOWEST: AtomicU64 = AtomicU64::new(u64::MAX);
+static HIGHEST: AtomicU64 = AtomicU64::new(0);
+/// The program's own action for `SIGSEGV`. Each is leaked, since a handler may be reading it.
+static THEIRS: AtomicPtr<libc::sigaction> = AtomicPtr::new(ptr::null_mut());
+
+/// Dropping it lets every thread go on.
+pub(crate) struct Exclusion {
+    others: Vec<Thread>,
+    closed: Vec<Extent>,
+}
+
+impl Exclusion {
+    /// It keeps out no thread yet. Gives `None` if the program has no other.
+    pub(crate) fn new() -> Option<Self> {
+        static HANDLERS: Once = Once::new();
+        let mut others = threads::others();
+        if others.iter().any(|thread| thread.blocks(libc::SIGSEGV)) {
+            // The C library blocks all signals for a moment as a thread starts or ends.
+            thread::sleep(NAP);
+            others = threads::others();
+        }
+        (!others.is_empty()).then(|| {
+            // SAFETY: the handlers use only an atomic, and the library is never unloaded.
+            HANDLERS.call_once(|| {
+                _ = unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) }
+            });
+            hold();
+            Self { others, closed: Vec::new() }
+        })
+    }
+
+    /// The means to read and write closed pages, if any can be closed. A thread that blocks `SIGSEGV`
+    /// would be killed by touching one.
+    pub(crate) fn memory(&self) -> Option<File> {
+        let is_safe = self.others.iter().all(|thread| !thread.blocks(libc::SIGSEGV));
+        File::options().read(true).write(true).open("/proc/self/mem").ok().filter(|_| is_safe)
+    }
+
+    /// Closes pages, and says whether it could. Call it only if there is [`memory`](Self::memory).
+    ///
+    /// # Safety
+    ///
+    /// They are readable and writable, and the calling thread does not touch them meanwhile.
+    pub(crate) unsafe fn close(&mut self, pages: Extent) -> bool {
+        if self.closed.is_empty() {
+            catch_faults();
+        }
+        LOWEST.fetch_min(pages.addr.0, SeqCst);
+        HIGHEST.fetch_max(pages.addr.0 + pages.len, SeqCst);
+        self.closed.push(pages);
+        // SAFETY: the caller's promise, and the program's threads wait in `on_fault`.
+        unsafe { protect(pages, libc::PROT_NONE) || self.reopen_last() }
+    }
+
+    /// Undoes the last [`close`](Self::close). Returns false, as that does if it fails.
+    pub(crate) fn reopen_last(&mut self) -> bool {
+        // SAFETY: `close` was promised that they were readable and writable.
+        self.closed
+            .pop()
+            .inspect(|&pages| _ = unsafe { protect(pages, libc::PROT_READ | libc::PROT_WRITE) });
+        false
+    }
+
+    /// Pauses the threads that are running, unless the program has its own use for the signal.
+    pub(crate) fn pause(&mut self) {
+        let ours = on_pause as *const () as libc::sighandler_t;
+        if ![libc::SIG_DFL, ours].contains(&action(libc::SIGURG, None).sa_sigaction) {
+            return;
+        }
+        action(libc::SIGURG, Some(&handled_by(ours, libc::SA_RESTART)));
+        PAUSED.store(0, SeqCst);
+        PAUSING.store(true, SeqCst);
+        let running = self.others.iter().filter(|it| it.is_running && !it.blocks(libc::SIGURG));
+        // SAFETY: the calls take only numbers, and the signal goes to our handler.
+        let signal = |it: &&Thread| unsafe {
+            libc::syscall(libc::SYS_tgkill, libc::getpid(), it.id, libc::SIGURG) == 0
+        };
+        let signalled = running.filter(signal).count() as u32;
+        let start = Instant::now();
+        while PAUSED.load(SeqCst) < signalled && start.elapsed() < SIGNAL_TIME {
+            std::hint::spin_loop();
+        }
+    }
+}
+
+impl Drop for Exclusion {
+    fn drop(&mut self) {
+        if !self.closed.is_empty() {
+            RETRIES.store(RETRIES_EACH, SeqCst);
+        }
+        while !self.closed.is_empty() {
+            self.reopen_last();
+        }
+        PAUSING.store(false, SeqCst);
+        release();
+    }
+}
+
+extern "C" fn hold() {
+    while HELD.swap(true, SeqCst) {
+        thread::sleep(NAP);
+    }
+}
+
+extern "C" fn release() {
+    HELD.store(false, SeqCst);
+}
+
+/// Makes the handler ours, if the program has set another since the last time.
+fn catch_faults() {
+    let ours = on_fault as *const () as libc::sighandler_t;
+    let current = action(libc::SIGSEGV, None);
+    if current.sa_sigaction != ours {
+        THEIRS.store(Box::into_raw(Box::new(current)), SeqCst);
+        let flags = libc::SA_SIGINFO | libc::SA_NODEFER | libc::SA_ONSTACK;
+        action(libc::SIGSEGV, Some(&handled_by(ours, flags)));
+    }
+}
+
+extern "C" fn on_fault(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
+    keeping_errno(|| {
+        // SAFETY: the kernel passes a valid structure, which has an address for this signal.
+        let (code, addr) = unsafe { ((*info).si_code, (*info).si_addr().addr() as u64) };
+        let may_be_ours =
+            code == SEGV_ACCERR && (LOWEST.load(SeqCst)..HIGHEST.load(SeqCst)).contains(&addr);
+        while may_be_ours && HELD.load(SeqCst) {
+            thread::sleep(NAP);
+        }
+        if may_be_ours && RETRIES.try_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
+            return;
+        }
+        // The access is made again, and faults into the program's own action as if we had never been.
+        // SAFETY: the pointer is null or came from a leaked box.
+        let theirs = unsafe { THEIRS.swap(ptr::null_mut(), SeqCst).as_ref() };
+        action(signal, Some(theirs.unwrap_or(&handled_by(libc::SIG_DFL, 0))));
+        if code <= 0 {
+            // SAFETY: it was sent and not caused, so it is sent again.
+            unsafe { libc::raise(signal) };
+        }
+    });
+}
+
+extern "C" fn on_pause(_: i32) {
+    keeping_errno(|| {
+        PAUSED.fetch_add(1, SeqCst);
+        let start = Instant::now();
+        while PAUSING.load(SeqCst) && start.elapsed() < LONGEST_PAUSE {
+            thread::sleep(NAP);
+        }
+    });
+}
+
+fn keeping_errno(handle: impl FnOnce()) {
+    // SAFETY: each thread has its own, for as long as it lives.
+    unsafe {
+        let errno = libc::__errno_location().read();
+        handle();
+        libc::__errno_location().write(errno);
+    }
+}
+
+fn handled_by(handler: libc::sighandler_t, flags: i32) -> libc::sigaction {
+    // SAFETY: zeros are an empty mask and no other setting.
+    let empty = unsafe { MaybeUninit::zeroed().assume_init() };
+    libc::sigaction { sa_sigaction: handler, sa_flags: flags, ..empty }
+}
+
+/// Gives a signal's action, and sets another if one is given.
+fn action(signal: i32, new: Option<&libc::sigaction>) -> libc::sigaction {
+    let mut old = handled_by(libc::SIG_DFL, 0);
+    // SAFETY: the new action is one of ours, or one that the program had set.
+    unsafe { libc::sigaction(signal, new.map_or(ptr::null(), ptr::from_ref), &raw mut old) };
+    old
+}
+
+unsafe fn protect(pages: Extent, access: i32) -> bool {
+    // SAFETY: the caller answers for whoever uses the pages.
+    unsafe { libc::mprotect(pointer(pages.addr).cast(), pages.len as usize, access) == 0 }
+}

@@ -1,0 +1,166 @@
+//! Finds the pages that the host has written, without reading them.
+//!
+//! Linux 6.7 can write-protect pages so that a write, by the program or by a system call, only
+//! clears a mark. One request then lists the pages without the mark and protects them again. It walks
+//! the page tables, so it is made only if the process has had a page fault since the last.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
+
+use crate::address_space::page_bytes;
+
+// From `linux/userfaultfd.h` and `linux/fs.h`. Each request takes an array of 64-bit fields.
+const UFFD_USER_MODE_ONLY: i32 = 1;
+const UFFD_API: u64 = 0xaa;
+const UFFD_FEATURE_WP_UNPOPULATED: u64 = 1 << 13;
+const UFFD_FEATURE_WP_ASYNC: u64 = 1 << 15;
+const UFFDIO_REGISTER_MODE_WP: u64 = 2;
+const UFFDIO_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 0x3f);
+const UFFDIO_REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xaa, 0);
+const UFFDIO_UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xaa, 1);
+const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<[u64; 12]>(b'f' as u32, 16);
+const PM_SCAN_WP_MATCHING: u64 = 1;
+const PM_SCAN_CHECK_WPASYNC: u64 = 2;
+const PAGE_IS_WRITTEN: u64 = 2;
+
+/// The runs of pages that one request can list.
+const RUNS: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Tracker {
+    /// Opened when first needed. It holds `None` where the system has no such thing, or forbids it.
+    files: Option<Option<Files>>,
+    /// The process's page faults before the last scan.
+    faults: i64,
+    /// By the address of their blocks.
+    watched: BTreeMap<DeviceAddr, Watched>,
+}
+
+struct Files {
+    faults: OwnedFd,
+    pagemap: File,
+}
+
+struct Watched {
+    pages: Extent,
+    /// For each GPU that has the block, the written pages that it has yet to be told of.
+    untold: BTreeMap<GpuId, Vec<Extent>>,
+}
+
+impl Tracker {
+    /// Starts to note, for a GPU, the writes to whole pages of private memory, if it can.
+    pub(crate) fn watch(&mut self, block: DeviceAddr, pages: Extent, gpu: GpuId) {
+        let Some(files) = self.files.get_or_insert_with(Files::open) else { return };
+        if !self.watched.contains_key(&block) {
+            let mut register = [pages.addr.0, pages.len, UFFDIO_REGISTER_MODE_WP, 0];
+            if request(&files.faults, UFFDIO_REGISTER, &mut register).is_none()
+                || files.scan(pages, drop).is_none()
+            {
+                return;
+            }
+        }
+        let watched =
+            self.watched.entry(block).or_insert(Watched { pages, untold: BTreeMap::new() });
+        watched.untold.insert(gpu, Vec::new());
+    }
+
+    pub(crate) fn forget(&mut self, block: DeviceAddr) {
+        if let (Some(Watched { pages, .. }), Some(Some(files))) =
+            (self.watched.remove(&block), &self.files)
+        {
+            request(&files.faults, UFFDIO_UNREGISTER, &mut [pages.addr.0, pages.len]);
+        }
+    }
+
+    /// Catches up with all writes so far.
+    pub(crate) fn refresh(&mut self) {
+        let Some(Some(files)) = self.files.as_ref().filter(|_| !self.watched.is_empty()) else {
+            return;
+        };
+        let faults = page_faults();
+        if std::mem::replace(&mut self.faults, faults) != faults {
+            // A scan fails once the program has put other memory there.
+            self.watched
+                .retain(|_, watched| files.scan(watched.pages, |run| watched.note(run)).is_some());
+        }
+    }
+
+    /// Notes a write of our own, which may not count as a fault.
+    pub(crate) fn note(&mut self, block: DeviceAddr, pages: Extent) {
+        self.watched.entry(block).and_modify(|watched| watched.note(pages));
+    }
+
+    /// The pages of a block that are watched for a GPU, and those of them that have been written since
+    /// it last asked.
+    pub(crate) fn take(&mut self, block: DeviceAddr, gpu: GpuId) -> Option<(Extent, Vec<Extent>)> {
+        let watched = self.watched.get_mut(&block)?;
+        Some((watched.pages, std::mem::take(watched.untold.get_mut(&gpu)?)))
+    }
+}
+
+impl Watched {
+    fn note(&mut self, run: Extent) {
+        for runs in self.untold.values_mut() {
+            // A GPU that is not in use must not collect them for ever.
+            if runs.len() as u64 > self.pages.len / page_bytes() {
+                *runs = vec![self.pages];
+            }
+            if runs.last().is_none_or(|last| !last.contains(run)) {
+                runs.push(run);
+            }
+        }
+    }
+}
+
+impl Files {
+    fn open() -> Option<Self> {
+        // The flag is what lets any user have one. No fault is ever reported to it anyway.
+        // SAFETY: the call takes only flags.
+        let fd =
+            unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | UFFD_USER_MODE_ONLY) };
+        // SAFETY: the descriptor is new, and so ours.
+        let faults = (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as i32) })?;
+        let features = UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED;
+        request(&faults, UFFDIO_API, &mut [UFFD_API, features, 0])?;
+        Some(Self { faults, pagemap: File::open("/proc/self/pagemap").ok()? })
+    }
+
+    /// Visits the runs of written pages, and protects them again.
+    fn scan(&self, pages: Extent, mut visit: impl FnMut(Extent)) -> Option<()> {
+        let mut runs = [[0_u64; 3]; RUNS];
+        let mut start = pages.addr.0;
+        let end = start + pages.len;
+        while start < end {
+            let flags = PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC;
+            let list = runs.as_mut_ptr().expose_provenance() as u64;
+            let written = PAGE_IS_WRITTEN;
+            let mut scan = [96, flags, start, end, 0, list, RUNS as u64, 0, 0, written, 0, written];
+            let count = request(&self.pagemap, PAGEMAP_SCAN, &mut scan)?;
+            for &[first, last, _] in &runs[..count] {
+                visit(Extent { addr: DeviceAddr(first), len: last - first });
+            }
+            // Where the walk stopped.
+            start = scan[4];
+        }
+        Some(())
+    }
+}
+
+fn request(file: &impl AsRawFd, request: libc::Ioctl, fields: &mut [u64]) -> Option<usize> {
+    // SAFETY: each caller passes the fields that its request takes, and room where one points.
+    usize::try_from(unsafe { libc::ioctl(file.as_raw_fd(), request, fields.as_mut_ptr()) }).ok()
+}
+
+fn page_faults() -> i64 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the call fills the structure, and zeros are valid in it too.
+    let usage = unsafe {
+        libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr());
+        usage.assume_init()
+    };
+    usage.ru_minflt + usage.ru_majflt
+}
