@@ -1,7 +1,7 @@
 //! Strangers on a client's own address cannot keep it out, or stop it resuming.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::time::Duration;
 
 use rustix::process::Resource;
@@ -71,6 +71,27 @@ fn with_few_descriptors_strangers_make_room_and_the_log_says_so_briefly() {
     }
     // Ten strangers, three cuts, and perhaps a want of cores.
     assert!(named <= 14, "{named}");
+}
+
+#[test]
+fn a_client_that_is_displaced_all_the_same_tries_again() {
+    let (server, listener) = (Server::start(&[]), TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut run = server.run(&listener.local_addr().unwrap().to_string(), &["--", "true"]);
+    let address = server.address.clone();
+    // Each of the session's two connections is closed twice, and then passed on.
+    let displacer = std::thread::spawn(move || {
+        for client in listener.incoming().flatten().skip(2).step_by(3).take(2) {
+            let server = TcpStream::connect(&address).unwrap();
+            for ends in [[&client, &server], [&server, &client]] {
+                let [mut from, mut to] = ends.map(|socket| socket.try_clone().unwrap());
+                std::thread::spawn(move || {
+                    io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Write))
+                });
+            }
+        }
+    });
+    outcome(&mut run).expect(0, "");
+    displacer.join().unwrap();
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::thread;
+use std::time::Duration;
 
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId};
 use evenbeat_core::failure::printable;
@@ -19,6 +20,10 @@ use crate::handshake::{
 use crate::identity::{PublicKey, SecretKey};
 use crate::link::Duplex;
 use crate::net::dial;
+
+/// A server in a crowd of strangers may close a connection to make room. It is made so many times.
+const TRIES: usize = 8;
+const PAUSE: Duration = Duration::from_millis(20);
 
 /// A server that a client knows of.
 #[derive(Clone, Debug)]
@@ -63,9 +68,11 @@ impl Ticket {
                 return channel.wire(terms, self.id, line);
             }
             let hello = Hello::Join(self.id, attempt, line);
-            let mut joining = self.caller.greet(dial([self.address])?, &hello, STEP_TIME)?;
-            joining.answer::<()>(STEP_TIME)?;
-            joining.wire(terms, self.id, line)
+            persist(|| {
+                let mut joining = self.caller.greet(dial([self.address])?, &hello, STEP_TIME)?;
+                joining.answer::<()>(STEP_TIME)?;
+                joining.wire(terms, self.id, line)
+            })
         };
         lines.enumerate().map(connect).collect()
     }
@@ -139,6 +146,21 @@ pub(super) fn connect(
     Ok(Started { clock, cores, gpus, dialled, shelves })
 }
 
+/// Makes a connection again if it is closed unanswered.
+fn persist<T>(connect: impl Fn() -> Result<T, HandshakeError>) -> Result<T, HandshakeError> {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, NotConnected};
+    for _ in 1..TRIES {
+        match connect() {
+            Err(HandshakeError::Closed) => {}
+            Err(HandshakeError::Io(error))
+                if matches!(error.kind(), BrokenPipe | ConnectionReset | NotConnected) => {}
+            outcome => return outcome,
+        }
+        thread::sleep(PAUSE);
+    }
+    connect()
+}
+
 fn prepare(
     server: &Remote,
     first: GpuId,
@@ -146,10 +168,13 @@ fn prepare(
     terms: &Terms,
 ) -> Result<Ready, HandshakeError> {
     let caller = Caller { key: key.clone(), server: server.key };
-    let socket = dial(server.addresses.iter().copied())?;
-    let address = socket.peer_addr()?;
-    let mut channel = caller.greet(socket, &Hello::Open(terms.clone(), first), STEP_TIME)?;
-    let ticket = Ticket { caller, address, id: channel.answer(2 * STEP_TIME)? };
+    let (address, mut channel, id) = persist(|| {
+        let socket = dial(server.addresses.iter().copied())?;
+        let address = socket.peer_addr()?;
+        let mut channel = caller.greet(socket, &Hello::Open(terms.clone(), first), STEP_TIME)?;
+        channel.answer(2 * STEP_TIME).map(|id| (address, channel, id))
+    })?;
+    let ticket = Ticket { caller, address, id };
     let wires = ticket.join(&channel, terms, Attempt::FIRST, lines(terms, first))?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
     if gpus.len() != terms.gpus.into() {

@@ -64,6 +64,9 @@ pub enum HandshakeError {
     /// The other end is not evenbeat, or something altered the handshake.
     #[error("the handshake failed: {0}")]
     Broken(String),
+    /// The other end gave no reason.
+    #[error("the handshake failed: the other end closed the connection")]
+    Closed,
     /// The network or this machine failed.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -72,10 +75,6 @@ pub enum HandshakeError {
 impl HandshakeError {
     pub(crate) fn too_slow() -> Self {
         Self::Broken("it took too long".into())
-    }
-
-    fn closed() -> Self {
-        Self::Broken("the other end closed the connection".into())
     }
 }
 
@@ -231,7 +230,7 @@ impl Channel {
     fn read_exact(&self, buffer: &mut [u8], deadline: Instant) -> Result<(), HandshakeError> {
         read_by(&self.socket, buffer, deadline).map_err(|error| match error.kind() {
             io::ErrorKind::TimedOut => HandshakeError::too_slow(),
-            io::ErrorKind::UnexpectedEof => HandshakeError::closed(),
+            io::ErrorKind::UnexpectedEof => HandshakeError::Closed,
             _ => error.into(),
         })
     }

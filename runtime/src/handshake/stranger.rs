@@ -107,7 +107,7 @@ impl Stranger {
                 return Err(HandshakeError::Broken("it is too long".into()));
             }
             match (&self.socket).take(missing as u64).read_to_end(&mut self.record) {
-                Ok(read) if read < missing => return Err(HandshakeError::closed()),
+                Ok(read) if read < missing => return Err(HandshakeError::Closed),
                 Ok(_) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
                 Err(error) => return Err(error.into()),
