@@ -70,7 +70,7 @@ inline __device__ int load_acquire(const volatile int* word) {
     __threadfence_system();
     return value;
 }
-#define __atomic_load_n(word, order) load_acquire(word)
+#define __atomic_load_n(word, order) load_acquire((const volatile int*)(word))
 #define __atomic_store_n(word, value, order) (__threadfence_system(), *(volatile int*)(word) = (value))
 #endif
 
