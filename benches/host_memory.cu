@@ -27,6 +27,8 @@ static double since(Clock::time_point start) {
 static void measure(unsigned *on_gpu, unsigned *mapped, size_t words, Writer writer,
                     std::vector<double> &times) {
     unsigned sum = 0, found;
+    // The first launch finds all that the host has written so far.
+    add<<<1, 1>>>(on_gpu, nullptr);
     require(!cudaMemset(on_gpu, 0, 4) && !cudaDeviceSynchronize(), "clearing");
     auto first = Clock::now();
     for (size_t round = 0; since(first) < 250; round++) {

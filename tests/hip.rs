@@ -83,6 +83,7 @@ cases! {
     system_calls_use_memory_that_kernels_have registered_memory_may_be_freed_without_a_word
     registered_memory_may_be_shared_with_another_mapping the_host_sees_no_flag_before_its_data
     a_kernel_sees_no_flag_before_its_data counters_that_never_rest_keep_their_order
+    a_kernel_that_fills_the_gpu_hears_from_the_host
     the_programs_own_faults_stay_its_own random_writes_match_plain_shared_memory
 }
 

@@ -181,7 +181,7 @@ unsafe impl Driver for Cuda {
         // SAFETY: the green contexts live until `drop`.
         let stream = unsafe {
             match (self.split, units) {
-                (None, _) => get!(self.api, cuStreamCreate(STREAM_NON_BLOCKING))?,
+                (None, _) | (_, Units::All) => get!(self.api, cuStreamCreate(STREAM_NON_BLOCKING))?,
                 (Some([green, _]), Units::Reserved) | (Some([_, green]), Units::Rest) => {
                     get!(self.api, cuGreenCtxStreamCreate(green, STREAM_NON_BLOCKING, 0))?
                 }

@@ -92,6 +92,7 @@ impl<D: Driver> Device for DriverDevice<D> {
     fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
         let units = match queue {
             Queue::Pump(_) if self.info.reserved_units > 0 => self.info.reserved_units,
+            Queue::COPIES if self.info.reserved_units > 0 => 1,
             _ => self.info.compute_units,
         };
         self.context.call(|driver| {

@@ -137,6 +137,8 @@ pub enum Units {
     Reserved,
     /// The program's.
     Rest,
+    /// Both.
+    All,
 }
 
 /// A loaded module.

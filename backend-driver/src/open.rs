@@ -36,7 +36,15 @@ impl<D: Driver> DriverDevice<D> {
 
         let streams = Streams {
             pump: repeat(Queue::PUMPS, || driver.stream(Units::Reserved))?,
-            program: repeat(QUEUES, || driver.stream(Units::Rest))?,
+            program: (0..QUEUES as u8)
+                .map(|index| {
+                    driver.stream(if Queue::Program(index) == Queue::COPIES {
+                        Units::All
+                    } else {
+                        Units::Rest
+                    })
+                })
+                .collect::<Result<_, _>>()?,
         };
         driver.survey(&streams.program[0], &mut info)?;
         let fences = repeat(setup.fences as usize, || driver.event())?;

@@ -48,6 +48,7 @@ impl Split {
     pub fn mask(&self, units: Units) -> Vec<u32> {
         let Range { start, end } = match units {
             Units::Reserved if self.reserved > 0 => self.units - self.reserved..self.units,
+            Units::All => 0..self.units,
             _ => 0..self.units - self.reserved,
         };
         let mut mask = vec![0; (self.units * self.unit_bits).div_ceil(u32::BITS) as usize];

@@ -131,7 +131,7 @@ mod rocm_6 {
                 (GpuId(0).arena_room().addr, "gfx942:sramecc+:xnack-")
             );
             let probe = Probe::load(&mut device, ModuleId(0));
-            for queue in (0..QUEUES as u8).map(Queue::Program) {
+            for queue in (0..QUEUES as u8).map(Queue::Program).filter(|&it| it != Queue::COPIES) {
                 device.launch(queue, &probe.launch("probe_count", &[])).unwrap();
             }
             device.drain().unwrap();
@@ -144,7 +144,7 @@ mod rocm_6 {
                 assert!(dispatch.kernel != "probe_count" || dispatch.units == 0x00ff_ffff);
             }
             let counts = Vec::from_iter(queues.iter().map(|(&units, ids)| (units, ids.len())));
-            assert_eq!(counts, [(0x00ff_ffff, QUEUES), (0xff00_0000, Queue::PUMPS)]);
+            assert_eq!(counts, [(0x00ff_ffff, QUEUES - 1), (0xff00_0000, Queue::PUMPS), (!0, 1)]);
         }
     }
 

@@ -100,14 +100,12 @@ impl Order {
 
     /// Makes a stream. A destroyed one counts toward the limit until its work has settled.
     pub fn create_stream(&mut self, gpu: GpuId, kind: StreamKind) -> Result<StreamId, OrderError> {
-        self.open(StreamId::new(gpu, 0))?;
-        if self.streams.len() >= STREAMS {
-            return Err(OrderError::TooManyStreams);
-        }
-        self.last_id += 1;
-        let id = StreamId::new(gpu, self.last_id);
-        self.streams.insert(id, Stream::new(kind));
-        Ok(id)
+        self.create(gpu, kind, 0)
+    }
+
+    /// Makes one that is [urgent](StreamId::is_urgent), and does not take turns.
+    pub fn create_urgent_stream(&mut self, gpu: GpuId) -> Result<StreamId, OrderError> {
+        self.create(gpu, StreamKind::NonBlocking, StreamId::URGENT)
     }
 
     /// Closes a stream to new work. What it holds still runs, and is still waited for.
@@ -320,6 +318,17 @@ impl Order {
         if let Some(event) = event.filter(|event| event.point == Some(point)) {
             event.stamp = Some(timer);
         }
+    }
+
+    fn create(&mut self, gpu: GpuId, kind: StreamKind, flags: u64) -> Result<StreamId, OrderError> {
+        self.open(StreamId::new(gpu, 0))?;
+        if self.streams.len() >= STREAMS {
+            return Err(OrderError::TooManyStreams);
+        }
+        self.last_id += 1;
+        let id = StreamId::new(gpu, self.last_id | flags);
+        self.streams.insert(id, Stream::new(kind));
+        Ok(id)
     }
 
     fn open(&self, id: StreamId) -> Result<&Stream, OrderError> {

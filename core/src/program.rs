@@ -256,9 +256,18 @@ pub struct ProcessId(pub u64);
 pub struct StreamId(pub u64);
 
 impl StreamId {
+    /// The bit of its number that makes a stream [urgent](Self::is_urgent).
+    pub(crate) const URGENT: u64 = 1 << 47;
+
     /// The stream with a number on a GPU. Number zero is the GPU's null stream.
     pub const fn new(gpu: GpuId, number: u64) -> Self {
         Self((gpu.0 as u64) << 48 | number)
+    }
+
+    /// Whether running kernels may be waiting for its work. If so it gets past them all, and may hold
+    /// none of the program's.
+    pub fn is_urgent(self) -> bool {
+        self.0 & Self::URGENT != 0
     }
 
     /// The GPU that it is on.

@@ -110,6 +110,7 @@ pub struct QueueId(u8);
 
 impl QueueId {
     /// Takes nothing that may have to wait, so that a copy can get past any number of polling kernels.
+    /// It always runs on [`Queue::COPIES`](crate::device::Queue::COPIES).
     pub const COPIES: Self = Self(QUEUES as u8 - 1);
 
     /// All of them.

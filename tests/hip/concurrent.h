@@ -255,3 +255,26 @@ GPU_CASE(the_programs_own_faults_stay_its_own) {
     IS(faults, 2);
     signal(SIGSEGV, SIG_DFL);
 }
+
+__global__ void all_await(int* started, int* flag) {
+    if (threadIdx.x == 0) atomicAdd(started, 1);
+    while (threadIdx.x == 0 && !__atomic_load_n(flag, __ATOMIC_ACQUIRE)) {}
+    __syncthreads();
+}
+
+GPU_CASE(a_kernel_that_fills_the_gpu_hears_from_the_host) {
+    int units, each, one = 1;
+    OK(hipDeviceGetAttribute(&units, hipDeviceAttributeMultiprocessorCount, 0));
+    OK(hipOccupancyMaxActiveBlocksPerMultiprocessor(&each, all_await, 1024, 0));
+    Host<int> words(Memory::Mapped, 4);
+    Gpu flag({0});
+    Stream kernels(hipStreamNonBlocking), copies(hipStreamNonBlocking);
+    all_await<<<units * each, 1024, 0, kernels>>>(words, words + 2);
+    await_value(words, units * each);
+    __atomic_store_n(words + 2, 1, __ATOMIC_RELEASE);
+    OK(hipStreamSynchronize(kernels));
+    all_await<<<units * each, 1024, 0, kernels>>>(words, flag.data);
+    await_value(words, 2 * units * each);
+    OK(hipMemcpyAsync(flag.data, &one, 4, hipMemcpyHostToDevice, copies));
+    IS(hipStreamSynchronize(kernels), hipSuccess);
+}

@@ -126,6 +126,8 @@ impl SimGpu {
         let pump =
             if self.info.reserved_units > 0 { EngineId::Reserved } else { EngineId::Program };
         match queue {
+            // It has both sets of units, and the reserved ones always have room.
+            Queue::COPIES => Ok((QUEUES - 1, pump)),
             Queue::Program(n) if usize::from(n) < QUEUES => Ok((n.into(), EngineId::Program)),
             Queue::Pump(n) if usize::from(n) < Queue::PUMPS => Ok((QUEUES + usize::from(n), pump)),
             _ => Err(refused(format_args!("there is no queue {queue:?}"))),

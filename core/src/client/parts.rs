@@ -16,6 +16,9 @@ use crate::record::QueueId;
 use crate::script::ScriptId;
 use crate::terms::Terms;
 
+/// A larger copy would keep the reserved units busy, and is rarely what a kernel polls for.
+const SMALL_COPY_BYTES: u64 = 64 << 10;
+
 pub(super) struct Parts {
     pub(super) terms: Terms,
     pub(super) processes: Processes,
@@ -66,6 +69,10 @@ impl Step {
     /// Whether it may hold its queue for as long as the program likes.
     pub(super) fn may_block(&self) -> bool {
         self.runs_kernels() || matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..))
+    }
+
+    pub(super) fn is_small_copy(&self) -> bool {
+        matches!(self, Self::Op(Op::Upload { to: it, .. } | Op::Download { from: it, .. }) if it.bytes() <= SMALL_COPY_BYTES)
     }
 
     pub(super) fn brings_data(&self) -> bool {

@@ -51,6 +51,8 @@ struct Stream {
     queue: QueueId,
     /// Whether it has sent that queue anything that may block.
     may_block: bool,
+    /// Whether it has ever had a kernel. If not, a small copy in it may be what a running one polls for.
+    has_run: bool,
     call: Call,
     destroyed: bool,
 }
@@ -91,6 +93,7 @@ impl Streams {
                 .is_none_or(|other| point.count <= other.enqueued());
             ensure(enqueued, "a wait for an operation that is not enqueued")?;
         }
+        ensure(!id.is_urgent() || !step.runs_kernels(), "a kernel in an urgent stream")?;
         let usage = self.usage.entry(process).or_default();
         let stream = self.all.entry((process, id)).or_insert_with(|| {
             usage.streams += 1;
@@ -240,8 +243,13 @@ impl Streams {
         };
         let point = Point { stream: id, count: stream.settled + stream.flight.len() as u64 + 1 };
         let (gpu, latest) = (id.gpu(), stream.flight.back());
-        let may_block = step.may_block() || latest.is_some() && stream.may_block;
-        let Some(queue) = stream.queue_for(may_block, &parts.gpus[gpu.index()].queues) else {
+        // An urgent stream does its waiting here, where it holds up no other.
+        let blocks = step.may_block() && !id.is_urgent();
+        let may_block = blocks || latest.is_some() && stream.may_block;
+        let is_urgent =
+            id.is_urgent() || self.kernels > 0 && !stream.has_run && step.is_small_copy();
+        let Some(queue) = stream.queue_for(may_block, is_urgent, &parts.gpus[gpu.index()].queues)
+        else {
             return false;
         };
         if self.keeps_out(process, &parts.processes) || parts.losses.holds(process) {
@@ -253,7 +261,10 @@ impl Streams {
             && stream.flight.iter().any(|sent| sent.brings_data);
         let sent = match *step {
             _ if awaits_search => None,
-            _ if step.may_block() && !parts.gpus[gpu.index()].queues.separate(queue, key) => None,
+            Step::Op(Op::Wait(awaited)) if id.is_urgent() => {
+                self.unsettled(process, awaited).is_none().then(Sent::default)
+            }
+            _ if blocks && !parts.gpus[gpu.index()].queues.separate(queue, key) => None,
             Step::Op(Op::Upload { after_downloads: true, .. } | Op::Call) if latest.is_some() => {
                 None
             }
@@ -283,6 +294,7 @@ impl Streams {
         }
         self.all.entry(key).and_modify(|stream| {
             stream.unsent.pop_front();
+            stream.has_run |= sent.runs_kernels;
             stream.flight.push_back(sent);
             stream.may_block = may_block;
             (stream.queue, stream.call) = (queue, Call::Undue);
@@ -365,9 +377,10 @@ impl Streams {
 impl Stream {
     /// The queue for its next step, unless it must first empty and move. A stream that has only
     /// copies never follows another's kernel, which may be polling for them.
-    fn queue_for(&self, may_block: bool, queues: &Queues) -> Option<QueueId> {
+    fn queue_for(&self, may_block: bool, is_urgent: bool, queues: &Queues) -> Option<QueueId> {
         match (self.flight.is_empty(), may_block) {
             (true, true) => Some(queues.least_busy()),
+            (true, false) if is_urgent => Some(QueueId::COPIES),
             (true, false) => Some(queues.clear()),
             (false, true) => (self.queue != QueueId::COPIES).then_some(self.queue),
             (false, false) => (!queues.is_crowded(self.queue)).then_some(self.queue),

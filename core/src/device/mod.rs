@@ -19,6 +19,7 @@ pub use self::nvidia::{NvidiaInfo, NvidiaKernel};
 pub use self::patch::{ChangeList, Patch, Patches, Scan, ScanEntry, ScanSummary, differing_bytes};
 pub use self::region::{DeviceAddr, Extent, Region};
 use crate::failure::FaultKind;
+use crate::limits::QUEUES;
 
 /// One GPU, opened with a [`Setup`] for one session.
 ///
@@ -134,13 +135,16 @@ impl GpuId {
 /// An in-order queue of the GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Queue {
-    /// One of [`QUEUES`](crate::limits::QUEUES) on the compute units that the program has.
+    /// One of [`QUEUES`] on the compute units that the program has.
     Program(u8),
     /// One of [`Queue::PUMPS`] on the reserved compute units.
     Pump(u8),
 }
 
 impl Queue {
+    /// The one program queue that has the reserved units too, so that a copy can run beside a kernel
+    /// that fills the rest. Our kernels are kept small there, so that the pump always finds room.
+    pub const COPIES: Self = Self::Program(QUEUES as u8 - 1);
     /// The number of pump queues.
     pub const PUMPS: usize = 6;
 }

@@ -6,7 +6,7 @@
 //! [`publish`]es them. Each takes what memory held at one moment and shows it all at once, which keeps
 //! the order of writes. A byte that both sides have changed fails the process.
 //!
-//! Both go through one stream of their own, which orders them, and which waits for none of the
+//! Both go in one order through streams of their own, which wait for none of the
 //! program's. A [`peek`] in the program's own stream spares most waits that second round trip. While
 //! kernels run for long, an [`exchange`] pushes and pulls unasked.
 
@@ -35,7 +35,7 @@ use self::pull::Fetched;
 pub(crate) use self::sharing::Contents;
 use self::workspace::Workspace;
 use crate::host::Host;
-use crate::link::Link;
+use crate::link::{Admitted, Link};
 use crate::service::say;
 use crate::{Error, lock};
 
@@ -67,7 +67,9 @@ struct Arrivals {
 
 #[derive(Default)]
 struct Shared {
-    /// The last operation that changed a mirror on the GPU, in the stream of pushes and pulls.
+    /// The ordinary stream of pushes and pulls, and the urgent one.
+    streams: [Option<StreamId>; 2],
+    /// The last of their operations that changed anything on the GPU.
     last: Option<Point>,
     mirrors: Mirrors,
     /// There is one while there are mirrors.
@@ -199,26 +201,41 @@ impl Coherence {
             let this = self.clone();
             let awaited = points.clone();
             let push = move |_| drop(this.link.settle(&awaited).and_then(|()| this.flush()));
-            let stream = self.stream_or_new(arrivals.last)?;
+            let stream = match arrivals.last {
+                Some(last) => last.stream,
+                None => {
+                    self.link.state()?.order.create_stream(self.gpu, StreamKind::NonBlocking)?
+                }
+            };
             arrivals.last = Some(self.link.admit(stream)?.call(Box::new(push)));
             points.into_iter().for_each(|point| extend_to(&mut arrivals.awaited, point));
         }
         Ok(arrivals.last)
     }
 
-    /// Appends to the stream of pushes and pulls.
+    /// Appends to the pushes and pulls.
     fn append(&self, shared: &mut Shared, op: Op) -> Result<Point, Error> {
-        let point = self.link.admit(self.stream_or_new(shared.last)?)?.append(op);
+        let point = self.admit(shared, false)?.append(op);
         Ok(*shared.last.insert(point))
     }
 
-    fn stream_or_new(&self, last: Option<Point>) -> Result<StreamId, Error> {
-        match last {
-            Some(last) => Ok(last.stream),
-            None => {
-                Ok(self.link.state()?.order.create_stream(self.gpu, StreamKind::NonBlocking)?)
-            }
+    /// The stream for the next push or pull, which follows all so far. While kernels run it is the
+    /// urgent one, and if `is_urgent`. The other is faster where there is room for it.
+    fn admit(&self, shared: &mut Shared, is_urgent: bool) -> Result<Admitted<'_>, Error> {
+        let mut state = self.link.state()?;
+        let is_urgent = is_urgent
+            || shared.entering > 0
+            || shared.writers().any(|it| !state.order.is_settled(it));
+        let stream = match &mut shared.streams[usize::from(is_urgent)] {
+            Some(stream) => *stream,
+            none if is_urgent => *none.insert(state.order.create_urgent_stream(self.gpu)?),
+            none => *none.insert(state.order.create_stream(self.gpu, StreamKind::NonBlocking)?),
+        };
+        drop(state);
+        if let Some(last) = shared.last.filter(|last| last.stream != stream) {
+            drop(self.link.order(|order, emit| order.wait(stream, last, emit))?);
         }
+        self.link.admit(stream)
     }
 
     /// Fails the process, since both sides have changed the word at a host address.

@@ -104,8 +104,8 @@ impl Coherence {
     /// had by then, and so needs no pull.
     pub(crate) fn settle_with_changes(&self, points: &[Point]) -> Result<bool, Error> {
         let peek = self.shared()?.and_then(|mut shared| {
-            let own = shared.last.map(|last| last.stream);
-            let mut theirs = points.iter().filter(|point| Some(point.stream) != own);
+            let own = shared.streams;
+            let mut theirs = points.iter().filter(|point| !own.contains(&Some(point.stream)));
             let end = theirs.next().filter(|_| theirs.next().is_none())?;
             let lines = early_lines(shared.fetched.expected[0]);
             self.peek(&mut shared, *end, lines)
@@ -138,11 +138,12 @@ impl Coherence {
         self.shared()?.map_or(Ok(false), |mut shared| self.take(&mut shared, peek))
     }
 
-    /// Puts one in the stream of pushes and pulls, after the writers that have ended.
+    /// Puts one among the pushes and pulls, after the writers that have ended.
     pub(super) fn peek_now(&self, shared: &mut Shared) -> Result<Option<Peek>, Error> {
-        let Some(last) = shared.last else { return Ok(None) };
-        let Some(list) = self.free_list(shared, [last.stream; 2]) else { return Ok(None) };
-        Ok(append_peek(shared, &mut self.link.admit(last.stream)?, last.stream, list, 0))
+        let Some(list) = self.free_list(shared, None) else { return Ok(None) };
+        // A kernel that is launched next will not wait for it, and may leave it no room.
+        let mut stream = self.admit(shared, true)?;
+        Ok(shared.streams[1].and_then(|id| append_peek(shared, &mut stream, id, list, 0)))
     }
 
     /// Takes what a peek that has settled found, if that is all that the host lacked. Says whether it was.
@@ -182,18 +183,22 @@ impl Coherence {
 
     /// Puts one after the unsettled end of a stream, with up to so many patches, if there is room.
     fn peek(&self, shared: &mut Shared, end: Point, lines: u32) -> Option<Peek> {
-        let last = shared.last.filter(|_| shared.may_have_changes())?;
-        let list = self.free_list(shared, [end.stream, last.stream])?;
+        shared.may_have_changes().then_some(())?;
+        let list = self.free_list(shared, Some(end.stream))?;
         // Waiting for room here would hold the lock that a host function in the stream needs.
         append_peek(shared, &mut self.link.admit_at(end, 3)?, end.stream, list, lines)
     }
 
-    /// A list whose last use is over, or comes before the next peek in one of these streams.
-    fn free_list(&self, shared: &mut Shared, [own, pushes]: [StreamId; 2]) -> Option<usize> {
+    /// A list whose last use is over, or comes before the next peek, which may be in a stream of the
+    /// program's.
+    fn free_list(&self, shared: &mut Shared, own: Option<StreamId>) -> Option<usize> {
         let last = shared.last;
         let lists = &mut shared.workspace.as_mut()?.peek_lists;
         let state = self.link.state().ok()?;
-        let is_before = |it: Point| it.stream == own || it.stream == pushes && Some(it) <= last;
+        let is_before = |it: Point| {
+            Some(it.stream) == own
+                || last.is_some_and(|last| it.stream == last.stream && it <= last)
+        };
         let is_over = |it| is_before(it) || state.order.is_settled(it);
         let free = lists.iter().position(|it| !it.is_held() && it.last_use.is_none_or(is_over));
         drop(state);

@@ -188,7 +188,8 @@ impl Coherence {
 
     fn scan_once(&self, shared: &mut Shared, list: ChangeList) -> Result<Download, Error> {
         self.append_scan(shared, list)?;
-        self.download(shared, list, shared.fetched.expected[0])
+        let [expected, _] = shared.fetched.expected;
+        self.download(shared, list, expected)
     }
 
     /// The downloads come last, so that the scans are close together.
@@ -212,11 +213,11 @@ impl Coherence {
 
     fn download(
         &self,
-        shared: &Shared,
+        shared: &mut Shared,
         list: ChangeList,
         expected: u32,
     ) -> Result<Download, Error> {
-        let mut stream = self.link.admit(self.stream_or_new(shared.last)?)?;
+        let mut stream = self.admit(shared, false)?;
         Ok(Download::start(&mut stream, list, early_lines(expected)))
     }
 

@@ -159,8 +159,7 @@ impl Coherence {
         // SAFETY: the twin lives until `unshare` has seen this settle. A later push may change it
         // first, but then sends those bytes again before any kernel runs.
         let source = unsafe { Transfer::new(source, Role::Source) };
-        let stream = self.stream_or_new(shared.last)?;
-        shared.lent = Some(self.link.admit(stream)?.upload(copy, source, false));
+        shared.lent = Some(self.admit(shared, false)?.upload(copy, source, false));
         shared.last = shared.lent;
         self.append(shared, Op::Gpu(GpuOp::Copy { from: copy, to: twin })).map(drop)
     }

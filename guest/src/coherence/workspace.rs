@@ -171,7 +171,7 @@ impl Coherence {
         lengths.into_iter().try_for_each(|len| self.clear(shared, len, 8))
     }
 
-    /// Lends `work` a list for up to so many patches, which it uses in the stream of pushes and
+    /// Lends `work` a list for up to so many patches, which it uses in pushes and
     /// pulls. `spare` says which of the two spare lists stands in if that is enough, or is all there is.
     pub(super) fn with_list<T>(
         &self,
@@ -216,7 +216,7 @@ impl Coherence {
         }
         let mut block = self.link.state()?.spares.take(len);
         block.as_chunks_mut().0.iter_mut().zip(items).for_each(|(place, item)| *place = item);
-        let mut admitted = self.link.admit(self.stream_or_new(shared.last)?)?;
+        let mut admitted = self.admit(shared, false)?;
         let to = Region::linear(to, len as u64);
         shared.last = Some(admitted.upload(to, Transfer::of(block, len), false));
         Ok(())

@@ -75,6 +75,7 @@ impl Queues {
             None => awaited.branch.is_some_and(|(from, at)| from == id && awaited.finished <= at),
         };
         can_spare_it
+            && ![id, other].contains(&QueueId::COPIES)
             && awaited.passed == count
             && (own.has_drained() || own.track == awaited.track)
             && self.has_room(other)
