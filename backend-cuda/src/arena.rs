@@ -83,20 +83,10 @@ impl Pager for Arena {
 
     fn move_page(&mut self, step: Option<PageMove>) -> Result<bool, DeviceError> {
         let mut memory = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let spare = memory.pages.len() - 1;
-        let (index, to) = match step {
-            Some(PageMove { from, to }) => {
-                let is_it = |page: &Page| page.at == from.0 && page.len == PAGE_BYTES;
-                let Some(index) = memory.pages[..spare].iter().position(is_it) else {
-                    return Ok(false);
-                };
-                (index, to.0)
-            }
-            // It goes out and back, as the others do.
-            None if memory.pages[spare].is_home() => (spare, memory.start + memory.reserved),
-            None => (spare, memory.pages[spare].home),
-        };
-        memory.move_page(index, to).map_err(|error| match error {
+        let moved = step.map_or(Ok(false), |step| memory.move_named(step));
+        // A move that cannot be made takes the same calls as any other.
+        let covered = moved.and_then(|moved| Ok(moved || memory.move_spare()? && step.is_none()));
+        covered.map_err(|error| match error {
             DeviceError::Fault(..) => error,
             // The page is now nowhere.
             _ => DeviceError::Fault(FaultKind::Other, error.to_string()),
@@ -105,6 +95,19 @@ impl Pager for Arena {
 }
 
 impl Memory {
+    fn move_named(&mut self, PageMove { from, to }: PageMove) -> Result<bool, DeviceError> {
+        let is_it = |page: &Page| page.at == from.0 && page.len == PAGE_BYTES;
+        let index = self.pages[..self.pages.len() - 1].iter().position(is_it);
+        index.map_or(Ok(false), |index| self.move_page(index, to.0))
+    }
+
+    /// It goes out and back, as the others do.
+    fn move_spare(&mut self) -> Result<bool, DeviceError> {
+        let spare = self.pages.len() - 1;
+        let page = &self.pages[spare];
+        self.move_page(spare, if page.is_home() { self.start + self.reserved } else { page.home })
+    }
+
     fn move_page(&mut self, index: usize, to: u64) -> Result<bool, DeviceError> {
         let Page { handle, home, at, .. } = self.pages[index];
         let api = &self.api;

@@ -195,6 +195,14 @@ impl Order {
         Ok(self.open(id)?.waited.get(&point.stream) >= Some(&point.count) || point.stream == id)
     }
 
+    /// Whether a stream's next operation may come after unsettled work of another.
+    pub fn may_follow_others(&self, id: StreamId) -> Result<bool, OrderError> {
+        let mut waits =
+            self.open(id)?.waited.iter().map(|(&stream, &count)| Point { stream, count });
+        Ok(waits.any(|point| !self.is_settled(point))
+            || self.ahead(id)?.iter().any(|point| point.stream != id))
+    }
+
     /// The unsettled points that synchronising a stream waits for.
     pub fn frontier(&self, id: StreamId) -> Result<Points, OrderError> {
         self.open(id)?;

@@ -204,9 +204,21 @@ pub enum Notice {
     FetchTo(TransferId, Shelved),
     /// A [`Store`](Self::Store) of bytes on the session's shelf. They stay until this leaves the ring.
     StoreFrom(TransferId, Shelved),
-    /// Whether the GPU could move every page, or `None` if the client tried none: the arena has too
-    /// few, or another process has those addresses. A mapping that was tried must be undone.
-    Mapped(Question, Option<bool>),
+    /// What became of a [`Request::Map`] or [`Request::Unmap`].
+    Mapped(Question, Mapping),
+}
+
+/// What became of a request for pages at the addresses of host memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mapping {
+    /// Every page has moved.
+    Done,
+    /// The GPU's driver has something at those addresses. The mapping must still be undone.
+    Failed,
+    /// Another process has pages there.
+    Taken,
+    /// The arena has too few whole pages, or none that can move.
+    NoRoom,
 }
 
 /// Where a piece lies in memory that a process shares with its client.

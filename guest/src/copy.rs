@@ -199,6 +199,9 @@ impl Process {
                     let point = admitted.append(Op::Gpu(copy));
                     return self.finish(admitted, point, until);
                 }
+                if let Some(span) = from.region.span().filter(|_| from.is_host()) {
+                    self.host.note_read(span);
+                }
                 let writes = if to.is_host() { Writes::Any } else { Writes::None };
                 self.wait_if(
                     until,

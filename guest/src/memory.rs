@@ -135,6 +135,6 @@ pub(crate) fn ask_arena(link: &Link, gpu: GpuId, len: u64) -> Result<Option<Devi
     }
 }
 
-fn wrong_answer() -> Error {
+pub(crate) fn wrong_answer() -> Error {
     Failure::Protocol("the client answered another question".into()).into()
 }

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 enum class Memory { Pinned, Mapped, Managed, Registered };
@@ -164,6 +166,30 @@ GPU_CASE(registered_memory_may_be_shared_with_another_mapping) {
     }
     IS(other[count / 2], 562);
     OK(hipHostUnregister(registered));
+}
+
+GPU_CASE(another_process_may_write_memory_that_kernels_have) {
+    Host<int> host(Memory::Mapped, 1 << 16);
+    int go[2], done[2], value = 0;
+    IS(pipe(go) + pipe(done), 0);
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+    if (!fork()) {
+        close(go[1]);
+        for (iovec from{&value, 4}, to{host + 9999, 4}; read(go[0], &value, 4) == 4;) {
+            value = process_vm_writev(getppid(), &from, 1, &to, 1, 0);
+            write(done[1], &value, 4);
+        }
+        _exit(0);
+    }
+    int right = 0;
+    for (int round = 1; round <= 6; round++) {
+        write(go[1], &round, 4), read(done[0], &value, 4);
+        append(host + 9999, 1, 7);
+        OK(hipDeviceSynchronize());
+        right += value == 4 && host[9999] == round * 10 + 7;
+    }
+    close(go[1]);
+    IS(right, 6);
 }
 
 __global__ void add_at(unsigned long disguised) { *(int*)~disguised += 1; }

@@ -278,3 +278,41 @@ GPU_CASE(a_kernel_that_fills_the_gpu_hears_from_the_host) {
     OK(hipMemcpyAsync(flag.data, &one, 4, hipMemcpyHostToDevice, copies));
     IS(hipStreamSynchronize(kernels), hipSuccess);
 }
+
+GPU_CASE(a_launch_is_not_held_by_a_download_that_it_does_not_follow) {
+    Host<int> results(Memory::Pinned, 1), other(Memory::Pinned, 1);
+    Gpu flag({0}), started({0});
+    Stream first(hipStreamNonBlocking), second(hipStreamNonBlocking);
+    all_await<<<1, 1, 0, first>>>(started.data, flag.data);
+    OK(hipMemcpyAsync(results, flag.data, 4, hipMemcpyDeviceToHost, first));
+    append(other, 1, 2, second);
+    append(flag.data, 1, 3, second);
+    append(results, 1, 4, first);
+    OK(hipDeviceSynchronize());
+    IS(results[0] * 10 + other[0], 342);
+}
+
+// Each launch finds the buffer half written.
+GPU_CASE(a_buffer_that_is_written_during_launches_arrives_whole) {
+    const int count = 1 << 18;
+    Host<int> words(Memory::Mapped, count);
+    int right = 0;
+    for (int round = 1; round <= 10; round++) {
+        std::atomic<bool> is_done{false};
+        std::thread writer([&] {
+            for (int pass = 40; pass >= 0; pass--) {
+                for (int i = 0; i < count; i += pass % 2 ? 5000 : 1) ((volatile int*)words.data)[i] = round + pass;
+            }
+            is_done = true;
+        });
+        while (!is_done) {
+            scale_add<<<1, 1>>>(nullptr, 0, 0, 0);
+            OK(hipDeviceSynchronize());
+        }
+        writer.join();
+        Gpu copy{Ints(count)};
+        OK(hipMemcpy(copy.data, words, copy.bytes(), hipMemcpyDefault));
+        right += copy.read() == Ints(count, round);
+    }
+    IS(right, 10);
+}

@@ -2,7 +2,7 @@
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId, Region};
 use evenbeat_core::length::Length;
-use evenbeat_core::program::{GpuOp, Notice, Op, Question, Request};
+use evenbeat_core::program::{GpuOp, Mapping, Notice, Op, Question, Request};
 use evenbeat_core::terms::Mode;
 use evenbeat_world::bus::Call;
 use evenbeat_world::process::Process;
@@ -21,7 +21,7 @@ fn host_memory(world: &mut World, len: u64) -> Extent {
     }
 }
 
-fn map(world: &mut World, extent: Extent) -> Option<bool> {
+fn map(world: &mut World, extent: Extent) -> Mapping {
     match world.ask(Request::Map(Question(0), GPU, extent)) {
         Notice::Mapped(_, outcome) => outcome,
         other => panic!("{other:?}"),
@@ -44,7 +44,7 @@ fn what_is_mapped_shows_only_without_padding() {
         let free = free_bytes(&mut world);
         world.run_to(ms(100));
         let extent = host_memory(&mut world, free / 16);
-        assert_eq!(map(&mut world, extent), Some(true));
+        assert_eq!(map(&mut world, extent), Mapping::Done);
         assert!(free_bytes(&mut world) <= free - extent.len);
         let stream = world.stream();
         let to = Region::linear(extent.addr.offset(extent.len - 8), 8);
@@ -64,14 +64,14 @@ fn a_page_is_one_processes_until_that_has_gone() {
     let mut world = session(Mode::Encrypted);
     let free = free_bytes(&mut world);
     let word = |at: u64| Extent { addr: DeviceAddr(0x5100_0000_0000 + at), len: 8 };
-    assert_eq!([map(&mut world, word(0)), map(&mut world, word(8))], [Some(true); 2]);
+    assert_eq!([map(&mut world, word(0)), map(&mut world, word(8))], [Mapping::Done; 2]);
     world.ask(Request::Unmap(Question(0), GPU, word(0)));
     assert!(free_bytes(&mut world) < free, "the other word still needs the page");
     let second = Process::attach(&mut world.client);
     let first = std::mem::replace(&mut world.process, second);
-    assert_eq!(map(&mut world, word(16)), None);
+    assert_eq!(map(&mut world, word(16)), Mapping::Taken);
     world.client.detach(first.id.unwrap());
-    assert_eq!(map(&mut world, word(16)), Some(true));
+    assert_eq!(map(&mut world, word(16)), Mapping::Done);
     world.ask(Request::Unmap(Question(0), GPU, word(16)));
     assert_eq!(free_bytes(&mut world), free);
 }
@@ -81,9 +81,9 @@ fn a_mapping_that_cannot_be_made_takes_nothing() {
     let mut world = session(Mode::Encrypted);
     let free = free_bytes(&mut world);
     let too_large = host_memory(&mut world, free + 1);
-    assert_eq!(map(&mut world, too_large), None);
+    assert_eq!(map(&mut world, too_large), Mapping::NoRoom);
     let taken = world.allocate(8).span().unwrap();
-    assert_eq!(map(&mut world, taken), Some(false));
+    assert_eq!(map(&mut world, taken), Mapping::Failed);
     world.ask(Request::Unmap(Question(0), GPU, taken));
     world.request(Request::Free(taken.addr));
     assert_eq!(free_bytes(&mut world), free);

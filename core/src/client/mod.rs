@@ -255,10 +255,10 @@ impl Client {
             Request::Map(question, id, extent) => {
                 let gpu = parts.gpu(id)?;
                 match gpu.pages.map(process, extent, &mut gpu.arena, &mut gpu.queues) {
-                    true => {
+                    Ok(()) => {
                         parts.gpus[id.index()].pages.answer(process, question, &mut parts.processes)
                     }
-                    false => parts.processes.tell(process, Notice::Mapped(question, None)),
+                    Err(why) => parts.processes.tell(process, Notice::Mapped(question, why)),
                 }
             }
             Request::Unmap(question, id, extent) => {

@@ -8,7 +8,7 @@ use crate::arena::Arena;
 use crate::device::{DeviceAddr, Extent, PageMove};
 use crate::failure::{Failure, ensure};
 use crate::message::Instruction;
-use crate::program::{Notice, Question};
+use crate::program::{Mapping, Notice, Question};
 
 /// Owns a page in the arena while it is away. No process has this number.
 const CLIENT: ProcessId = ProcessId(0);
@@ -44,34 +44,38 @@ impl Pages {
         Self { page_bytes, away: BTreeMap::new(), steps: VecDeque::new(), has_failed: false }
     }
 
-    /// Sends pages to where a range has none. Says whether there were enough, and no other process
-    /// has any there. If not, it changes nothing.
+    /// Sends pages to where a range has none, or says why not and changes nothing.
     pub(super) fn map(
         &mut self,
         owner: ProcessId,
         extent: Extent,
         arena: &mut Arena<ProcessId>,
         queues: &mut Queues,
-    ) -> bool {
-        let Some(places) = self.places(extent) else { return false };
+    ) -> Result<(), Mapping> {
+        let places = self.places(extent).ok_or(Mapping::NoRoom)?;
+        let first = places.clone().next().unwrap_or(extent.addr);
+        if self
+            .away
+            .range(first..extent.addr.offset(extent.len))
+            .any(|(_, page)| page.owner != owner)
+        {
+            return Err(Mapping::Taken);
+        }
         let mut moves = Vec::new();
-        let is_possible = places.clone().all(|to| match self.away.get(&to) {
-            Some(page) => page.owner == owner,
-            None => arena
-                .allocate_aligned(self.page_bytes, self.page_bytes, CLIENT)
-                .inspect(|&from| moves.push(PageMove { from, to }))
-                .is_some(),
+        let has_room = places.clone().filter(|to| !self.away.contains_key(to)).all(|to| {
+            let from = arena.allocate_aligned(self.page_bytes, self.page_bytes, CLIENT);
+            from.inspect(|&from| moves.push(PageMove { from, to })).is_some()
         });
-        if !is_possible {
+        if !has_room {
             moves.iter().for_each(|step| _ = arena.free(step.from, CLIENT));
-            return false;
+            return Err(Mapping::NoRoom);
         }
         for step in moves {
             self.away.insert(step.to, Page { home: step.from, owner, users: 0 });
             self.send(step, Step::Leaves, queues);
         }
         places.for_each(|place| _ = self.away.entry(place).and_modify(|page| page.users += 1));
-        true
+        Ok(())
     }
 
     /// Undoes a [`map`](Self::map).
@@ -174,8 +178,9 @@ impl Pages {
     fn give_answers(&mut self, processes: &mut Processes) {
         while let Some(&Step::Answer(process, question)) = self.steps.front() {
             self.steps.pop_front();
-            let moved = !std::mem::take(&mut self.has_failed);
-            processes.tell(process, Notice::Mapped(question, Some(moved)));
+            let outcome =
+                if std::mem::take(&mut self.has_failed) { Mapping::Failed } else { Mapping::Done };
+            processes.tell(process, Notice::Mapped(question, outcome));
         }
     }
 }

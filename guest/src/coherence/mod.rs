@@ -129,7 +129,7 @@ impl Coherence {
         op: GpuOp,
         writes: Writes,
     ) -> Result<Point, Error> {
-        let arrived = self.push_after_downloads()?;
+        let arrived = self.push_after_downloads(stream)?;
         let append = |pushed: Option<Point>| {
             for point in [arrived, pushed].into_iter().flatten() {
                 drop(self.link.order(|order, emit| order.wait(stream, point, emit))?);
@@ -184,8 +184,9 @@ impl Coherence {
         Ok(self.shared()?.is_some_and(|shared| shared.may_have_changes()))
     }
 
-    /// A point by which all [`Arrivals`] are on the GPU. It does not wait for them.
-    fn push_after_downloads(self: &Arc<Self>) -> Result<Option<Point>, Error> {
+    /// A point by which all [`Arrivals`] are on the GPU, if a stream's next operation may follow any.
+    /// It does not wait for them.
+    fn push_after_downloads(self: &Arc<Self>, stream: StreamId) -> Result<Option<Point>, Error> {
         if self.shared()?.is_none() {
             return Ok(None);
         }
@@ -210,7 +211,14 @@ impl Coherence {
             arrivals.last = Some(self.link.admit(stream)?.call(Box::new(push)));
             points.into_iter().for_each(|point| extend_to(&mut arrivals.awaited, point));
         }
-        Ok(arrivals.last)
+        let state = self.link.state()?;
+        let Some(last) = arrivals.last.filter(|&last| !state.order.is_settled(last)) else {
+            return Ok(None);
+        };
+        let own = arrivals.awaited.get(&stream).map(|&count| Point { stream, count });
+        let follows = own.is_some_and(|own| !state.order.is_settled(own))
+            || state.order.may_follow_others(stream)?;
+        Ok(follows.then_some(last))
     }
 
     /// Appends to the pushes and pulls.

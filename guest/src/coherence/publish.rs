@@ -15,7 +15,7 @@ use crate::{Error, lock};
 
 /// Past this many runs of pages, the gaps between them are closed too, since a process may have only
 /// so many mappings.
-const MOST_RUNS: usize = 4096;
+const MOST_RUNS: usize = 16_384;
 /// Closed pages are read and written in pieces of this many lines.
 const PIECE_LINES: usize = 2048;
 

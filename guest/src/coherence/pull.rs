@@ -100,8 +100,7 @@ impl Coherence {
         let ((summary, mut earlier), later) =
             self.with_list(shared, first, 0, |shared, first| {
                 if is_at_rest {
-                    let download = self.scan_once(shared, first)?;
-                    return Ok((self.fetch(shared, &download)?, None));
+                    return Ok((self.fetch_all(shared, first)?, None));
                 }
                 self.with_list(shared, second, 1, |shared, second| {
                     let downloads = self.scan_twice(shared, first, second)?;
@@ -118,7 +117,10 @@ impl Coherence {
         fetched.expected = [summary.count.max(later_summary.count), later_summary.count];
         fetched.overflowed = if is_whole { 0 } else { fetched.overflowed + earlier.len() as u64 };
         if fetched.overflowed > 4 * u64::from(lines) {
-            return Err(Error::OutOfMemory);
+            // Kernels change more than a full arena leaves room to list. The twins have these already.
+            fetched.overflowed = 0;
+            earlier.append(&mut later);
+            return self.keep(shared, earlier).and(Err(Error::OutOfMemory));
         }
 
         // A word that both scans found changed keeps its earlier value for now, so that it is never
@@ -186,10 +188,28 @@ impl Coherence {
         Err(self.fail_for_conflict(on_host.unwrap_or(word)))
     }
 
-    fn scan_once(&self, shared: &mut Shared, list: ChangeList) -> Result<Download, Error> {
-        self.append_scan(shared, list)?;
-        let [expected, _] = shared.fetched.expected;
-        self.download(shared, list, expected)
+    /// Scans memory that nothing is writing, until the list has had room for the rest.
+    fn fetch_all(
+        &self,
+        shared: &mut Shared,
+        list: ChangeList,
+    ) -> Result<(ScanSummary, Vec<Patch>), Error> {
+        let mut all = Vec::new();
+        let [mut expected, _] = shared.fetched.expected;
+        loop {
+            self.append_scan(shared, list)?;
+            let download = self.download(shared, list, expected)?;
+            let (summary, mut patches) = self.fetch(shared, &download)?;
+            all.append(&mut patches);
+            expected = summary.count.saturating_sub(list.capacity);
+            // The next round asks for a list that fits, unless the arena has just refused one.
+            if expected == 0 || list.capacity >= shared.fetched.expected[0].max(EARLY_LINES) {
+                return Ok((
+                    ScanSummary { count: expected.saturating_add(all.len() as u32), ..summary },
+                    all,
+                ));
+            }
+        }
     }
 
     /// The downloads come last, so that the scans are close together.

@@ -111,10 +111,14 @@ impl Coherence {
         Ok(found)
     }
 
+    /// The runs go last, since they read the twins as the last look left them.
     fn send(&self, shared: &mut Shared, mut changes: Changes<'_>) -> Result<(), Error> {
-        for (block, offsets) in changes.runs {
-            self.send_run(shared, block, offsets)?;
-        }
+        let runs = std::mem::take(&mut changes.runs);
+        self.send_patches(shared, changes)?;
+        runs.into_iter().try_for_each(|(block, offsets)| self.send_run(shared, block, offsets))
+    }
+
+    fn send_patches(&self, shared: &mut Shared, mut changes: Changes<'_>) -> Result<(), Error> {
         if changes.patches.is_empty() {
             return Ok(());
         }

@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering;
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::program::{Notice, Request};
+use evenbeat_core::program::{Mapping, Notice, Request};
 
 use super::mirror::{Backing, LINE, Mirror, twin_bytes};
 use super::{Coherence, Shared};
 use crate::host::{Block, Origin};
-use crate::memory::{ALIGNMENT, take_from_arena};
+use crate::memory::{ALIGNMENT, take_from_arena, wrong_answer};
 use crate::{Error, lock};
 
 /// A smaller block is compared with its twin faster than the system could say if it was written.
@@ -51,14 +51,7 @@ impl Coherence {
     /// Shares memory that has just been registered, if the GPU has pages at any of its addresses: a
     /// kernel would not fault there.
     pub(crate) fn share_if_mapped(self: &Arc<Self>, extent: Extent) -> Result<(), Error> {
-        if self.page_bytes == 0 {
-            return Ok(());
-        }
-        let blocks = lock(&self.host.blocks);
-        let is_followed = |block: &Block| !blocks.is_elsewhere(block.extent.addr, self.gpu);
-        let is_mapped = blocks.registered_near(extent, self.page_bytes).any(is_followed);
-        drop(blocks);
-        if is_mapped { self.share(extent.addr, Contents::Any) } else { Ok(()) }
+        if self.has_pages_at(extent) { self.share(extent.addr, Contents::Any) } else { Ok(()) }
     }
 
     /// Catches up with the pool at an address, which has a new buffer.
@@ -123,13 +116,11 @@ impl Coherence {
         let place = match block.origin {
             Origin::Arena(gpu, _) if gpu == self.gpu => (block.extent.addr, Backing::Given),
             Origin::Variable(gpu, on_gpu) if gpu == self.gpu => (on_gpu, Backing::Given),
-            Origin::Session if self.map(block.extent)? => (block.extent.addr, Backing::Pages),
+            Origin::Session if self.map(block.extent)? == Mapping::Done => {
+                (block.extent.addr, Backing::Pages)
+            }
             Origin::Registered if self.follow(shared, &block, sighted)? => return Ok(()),
             _ => {
-                // Another process can have pages at any address that is not the session's to hand out.
-                if block.origin == Origin::Registered && self.page_bytes > 0 {
-                    lock(&self.host.blocks).contest(block.extent.addr, self.gpu);
-                }
                 let skipped = block.extent.addr.0 % ALIGNMENT;
                 let allocation = take_from_arena(&self.link, self.gpu, skipped + block.extent.len)?;
                 (allocation.offset(skipped), Backing::Allocation(allocation))
@@ -146,12 +137,17 @@ impl Coherence {
         block: &Block,
         sighted: &mut BTreeSet<DeviceAddr>,
     ) -> Result<bool, Error> {
-        let Some((span, group)) = self.neighbours(block) else { return Ok(false) };
-        if !self.map(span)? {
+        let neighbours = self.neighbours(block);
+        let mapping =
+            neighbours.as_ref().map_or(Ok(Mapping::NoRoom), |(span, _)| self.map(*span))?;
+        let Some((span, group)) = neighbours.filter(|_| mapping == Mapping::Done) else {
+            if mapping != Mapping::NoRoom || self.has_pages_at(block.extent) {
+                lock(&self.host.blocks).contest(block.extent.addr, self.gpu);
+            }
             return Ok(false);
-        }
+        };
         let followed = group.iter().try_for_each(|block| {
-            self.map(block.extent)?.then_some(()).ok_or(Error::OutOfMemory)?;
+            (self.map(block.extent)? == Mapping::Done).then_some(()).ok_or(Error::OutOfMemory)?;
             self.mirror(shared, block, (block.extent.addr, Backing::Pages), Contents::Any, sighted)
         });
         self.unmap(span).and(followed).map(|()| true)
@@ -237,12 +233,19 @@ impl Coherence {
         Ok(())
     }
 
-    /// Says whether the GPU now has pages at all of a range.
-    fn map(&self, extent: Extent) -> Result<bool, Error> {
+    /// Whether the GPU has pages at any address of a range, for registered memory of this process.
+    fn has_pages_at(&self, extent: Extent) -> bool {
+        let blocks = lock(&self.host.blocks);
+        let is_followed = |block: &Block| !blocks.is_elsewhere(block.extent.addr, self.gpu);
+        self.page_bytes > 0 && blocks.registered_near(extent, self.page_bytes).any(is_followed)
+    }
+
+    /// Unless it is done, it leaves nothing to undo.
+    fn map(&self, extent: Extent) -> Result<Mapping, Error> {
         match self.link.ask(|question| Request::Map(question, self.gpu, extent))? {
-            Notice::Mapped(_, Some(true)) => Ok(true),
-            Notice::Mapped(_, Some(false)) => self.unmap(extent).map(|()| false),
-            _ => Ok(false),
+            Notice::Mapped(_, Mapping::Failed) => self.unmap(extent).map(|()| Mapping::Failed),
+            Notice::Mapped(_, mapping) => Ok(mapping),
+            _ => Err(wrong_answer()),
         }
     }
 

@@ -60,9 +60,9 @@ impl Exclusion {
             others = threads::others();
         }
         (!others.is_empty()).then(|| {
-            // SAFETY: the handlers use only an atomic, and the library is never unloaded.
             HANDLERS.call_once(|| {
-                _ = unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) }
+                // SAFETY: the handlers use only an atomic, and the library is never unloaded.
+                unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) };
             });
             hold();
             Self { others, closed: Vec::new() }
@@ -94,10 +94,10 @@ impl Exclusion {
 
     /// Undoes the last [`close`](Self::close). Returns false, as that does if it fails.
     pub(crate) fn reopen_last(&mut self) -> bool {
-        // SAFETY: `close` was promised that they were readable and writable.
-        self.closed
-            .pop()
-            .inspect(|&pages| _ = unsafe { protect(pages, libc::PROT_READ | libc::PROT_WRITE) });
+        if let Some(pages) = self.closed.pop() {
+            // SAFETY: `close` was promised that they were readable and writable.
+            unsafe { protect(pages, libc::PROT_READ | libc::PROT_WRITE) };
+        }
         false
     }
 

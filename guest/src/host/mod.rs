@@ -53,6 +53,12 @@ impl Host {
         }
     }
 
+    /// Has the next push compare all of a copy's source, however that was written.
+    pub(crate) fn note_read(&self, source: Extent) {
+        let block = lock(&self.blocks).at(source.addr);
+        block.inspect(|block| lock(&self.tracker).note(block.extent.addr, source));
+    }
+
     /// Counts this thread as unable to look at memory, until a call returns.
     pub(crate) fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
         self.waiting.fetch_add(1, Ordering::Relaxed);

@@ -2,12 +2,16 @@
 //!
 //! Linux 6.7 can write-protect pages so that a write, by the program or by a system call, only
 //! clears a mark. One request then lists the pages without the mark and protects them again. It walks
-//! the page tables, so it is made only if the process has had a page fault since the last.
+//! the page tables, so for much memory it is mostly made only if the process has had a page fault.
+//!
+//! A device that writes to memory passes the page tables by. So tracking ends for good in a process
+//! that has pinned pages for one, or reads files with `O_DIRECT`.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::time::Instant;
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
@@ -29,15 +33,28 @@ const PAGE_IS_WRITTEN: u64 = 2;
 
 /// The runs of pages that one request can list.
 const RUNS: usize = 256;
+/// A write by another process is none of our faults. So up to this much is scanned regardless,
+const CHEAP_BYTES: u64 = 16 << 20;
+/// and so is more, if that takes at most this part of the time.
+const TIME_SHARE: u32 = 20;
 
 #[derive(Default)]
 pub(crate) struct Tracker {
     /// Opened when first needed. It holds `None` where the system has no such thing, or forbids it.
     files: Option<Option<Files>>,
-    /// The process's page faults before the last scan.
-    faults: i64,
+    /// As it was before the last scan.
+    usage: Usage,
+    /// When the next scan is due with or without a fault.
+    due: Option<Instant>,
     /// By the address of their blocks.
     watched: BTreeMap<DeviceAddr, Watched>,
+}
+
+/// The process's counts so far.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    page_faults: i64,
+    blocks_read: i64,
 }
 
 struct Files {
@@ -54,7 +71,8 @@ struct Watched {
 impl Tracker {
     /// Starts to note, for a GPU, the writes to whole pages of private memory, if it can.
     pub(crate) fn watch(&mut self, block: DeviceAddr, pages: Extent, gpu: GpuId) {
-        let Some(files) = self.files.get_or_insert_with(Files::open) else { return };
+        let open = || Files::open().filter(|_| !has_pinned_pages() && !reads_directly());
+        let Some(files) = self.files.get_or_insert_with(open) else { return };
         if !self.watched.contains_key(&block) {
             let mut register = [pages.addr.0, pages.len, UFFDIO_REGISTER_MODE_WP, 0];
             if request(&files.faults, UFFDIO_REGISTER, &mut register).is_none()
@@ -81,15 +99,34 @@ impl Tracker {
         let Some(Some(files)) = self.files.as_ref().filter(|_| !self.watched.is_empty()) else {
             return;
         };
-        let faults = page_faults();
-        if std::mem::replace(&mut self.faults, faults) != faults {
+        let usage = Usage::now();
+        let before = std::mem::replace(&mut self.usage, usage);
+        let has_faulted = usage.page_faults != before.page_faults;
+        let start = Instant::now();
+        let is_cheap = self.watched.values().map(|it| it.pages.len).sum::<u64>() <= CHEAP_BYTES;
+        let mut is_written = false;
+        if has_faulted || is_cheap || self.due.is_none_or(|due| due <= start) {
             // A scan fails once the program has put other memory there.
-            self.watched
-                .retain(|_, watched| files.scan(watched.pages, |run| watched.note(run)).is_some());
+            self.watched.retain(|_, watched| {
+                let pages = watched.pages;
+                let note = |run| {
+                    is_written = true;
+                    watched.note(run);
+                };
+                files.scan(pages, note).is_some()
+            });
+            self.due = Some(start + start.elapsed() * TIME_SHARE);
+        }
+        // Pinning a page for a device counts as writing it.
+        if is_written && has_pinned_pages()
+            || usage.blocks_read != before.blocks_read && reads_directly()
+        {
+            self.watched.clear();
+            self.files = Some(None);
         }
     }
 
-    /// Notes a write of our own, which may not count as a fault.
+    /// Has some bytes count as written.
     pub(crate) fn note(&mut self, block: DeviceAddr, pages: Extent) {
         self.watched.entry(block).and_modify(|watched| watched.note(pages));
     }
@@ -155,12 +192,31 @@ fn request(file: &impl AsRawFd, request: libc::Ioctl, fields: &mut [u64]) -> Opt
     usize::try_from(unsafe { libc::ioctl(file.as_raw_fd(), request, fields.as_mut_ptr()) }).ok()
 }
 
-fn page_faults() -> i64 {
-    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: the call fills the structure, and zeros are valid in it too.
-    let usage = unsafe {
-        libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr());
-        usage.assume_init()
-    };
-    usage.ru_minflt + usage.ru_majflt
+impl Usage {
+    fn now() -> Self {
+        let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+        // SAFETY: the call fills the structure, and zeros are valid in it too.
+        let usage = unsafe {
+            libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr());
+            usage.assume_init()
+        };
+        Self { page_faults: usage.ru_minflt + usage.ru_majflt, blocks_read: usage.ru_inblock }
+    }
+}
+
+/// As RDMA and `io_uring` do.
+fn has_pinned_pages() -> bool {
+    let status = fs::read("/proc/self/status").unwrap_or_default();
+    let is_pinned =
+        |line: &str| line.strip_prefix("VmPin:").is_some_and(|size| size.trim() != "0 kB");
+    String::from_utf8_lossy(&status).lines().any(is_pinned)
+}
+
+fn reads_directly() -> bool {
+    let names = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    names.filter_map(|name| name.file_name().to_str()?.parse().ok()).any(|fd| {
+        // SAFETY: the call only reads flags, and fails if the descriptor has been closed.
+        let flags = unsafe { libc::fcntl(fd, libc::F_GETFL) };
+        flags >= 0 && flags & libc::O_DIRECT != 0
+    })
 }
