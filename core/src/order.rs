@@ -195,12 +195,11 @@ impl Order {
         Ok(self.open(id)?.waited.get(&point.stream) >= Some(&point.count) || point.stream == id)
     }
 
-    /// Whether a stream's next operation may come after unsettled work of another.
-    pub fn may_follow_others(&self, id: StreamId) -> Result<bool, OrderError> {
-        let mut waits =
-            self.open(id)?.waited.iter().map(|(&stream, &count)| Point { stream, count });
-        Ok(waits.any(|point| !self.is_settled(point))
-            || self.ahead(id)?.iter().any(|point| point.stream != id))
+    /// The other streams whose unsettled work a stream's next operation comes straight after.
+    pub fn leaders(&self, id: StreamId) -> Result<Vec<StreamId>, OrderError> {
+        let waits = self.open(id)?.waited.iter().map(|(&stream, &count)| Point { stream, count });
+        let points = waits.filter(|&point| !self.is_settled(point)).chain(self.ahead(id)?);
+        Ok(points.map(|point| point.stream).filter(|&stream| stream != id).collect())
     }
 
     /// The unsettled points that synchronising a stream waits for.

@@ -197,6 +197,7 @@ impl Coherence {
         let ends = late.flat_map(|(_, downloads)| &downloads.ends);
         let new = ends.filter(|&(stream, count)| arrivals.awaited.get(stream) < Some(count));
         let points: Vec<_> = new.map(|(&stream, &count)| Point { stream, count }).collect();
+        let pushes = shared.streams;
         drop((shared, state));
         if !points.is_empty() {
             let this = self.clone();
@@ -217,7 +218,7 @@ impl Coherence {
         };
         let own = arrivals.awaited.get(&stream).map(|&count| Point { stream, count });
         let follows = own.is_some_and(|own| !state.order.is_settled(own))
-            || state.order.may_follow_others(stream)?;
+            || state.order.leaders(stream)?.into_iter().any(|it| !pushes.contains(&Some(it)));
         Ok(follows.then_some(last))
     }
 
