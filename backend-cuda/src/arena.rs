@@ -111,17 +111,23 @@ impl Memory {
     fn move_page(&mut self, index: usize, to: u64) -> Result<bool, DeviceError> {
         let Page { handle, home, at, .. } = self.pages[index];
         let api = &self.api;
-        // SAFETY: the page is mapped at `at`, and `to` is its own place or has just been reserved.
+        let [is_mapped, maps] = [at, to].map(|place| PageMove::is_in_reach(DeviceAddr(place)));
+        // SAFETY: the page is unmapped only where it is mapped, and is mapped only at its own place or
+        // at one that has just been reserved.
         unsafe {
             call!(api, cuCtxSetCurrent(self.context))?;
-            if (at == home) == (to == home) || to != home && !self.reserve(to) {
+            if (at == home) == (to == home) || to != home && maps && !self.reserve(to) {
                 return Ok(false);
             }
-            call!(api, cuMemUnmap(at, PAGE_BYTES))?;
+            if is_mapped {
+                call!(api, cuMemUnmap(at, PAGE_BYTES))?;
+            }
             self.pages[index].at = to;
-            call!(api, cuMemMap(to, PAGE_BYTES, 0, handle, 0))?;
-            self.allow(to, PAGE_BYTES)?;
-            if at != home {
+            if maps {
+                call!(api, cuMemMap(to, PAGE_BYTES, 0, handle, 0))?;
+                self.allow(to, PAGE_BYTES)?;
+            }
+            if at != home && is_mapped {
                 call!(api, cuMemAddressFree(at, PAGE_BYTES))?;
             }
         }
@@ -158,9 +164,12 @@ impl Drop for Memory {
         // SAFETY: each thing is ours, is released once, and goes before what it was made from.
         unsafe {
             for page in &self.pages {
-                (self.api.cuMemUnmap)(page.at, page.len);
+                let is_mapped = PageMove::is_in_reach(DeviceAddr(page.at));
+                if is_mapped {
+                    (self.api.cuMemUnmap)(page.at, page.len);
+                }
                 (self.api.cuMemRelease)(page.handle);
-                if !page.is_home() {
+                if is_mapped && !page.is_home() {
                     (self.api.cuMemAddressFree)(page.at, page.len);
                 }
             }

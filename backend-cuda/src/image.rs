@@ -8,7 +8,8 @@ use std::ffi::c_void;
 use evenbeat_codeobj::EMPTY_SECTIONS;
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_SYMTAB, STT_OBJECT};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::read::SectionIndex;
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 /// NVIDIA's kind of symbol for a variable.
@@ -19,6 +20,8 @@ const HOST_CALLS: [&str; 2] = ["vprintf", "__assertfail"];
 const HEAP_CALL: &str = "malloc";
 /// How the names of the sections for `__device__` and `__constant__` variables start.
 const VARIABLES: [&[u8]; 2] = [b".nv.global", b".nv.constant3"];
+/// How the names start of the strings and tables that the compiler puts there, which never change.
+const LITERALS: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
 
 /// PTX, or a cubin that ends where it says it does.
 #[derive(Debug, Default)]
@@ -72,9 +75,7 @@ impl Image {
         }
         let sections = header.sections(LE, bytes).ok()?;
         for section in sections.iter() {
-            let name = sections.section_name(LE, section).ok()?;
-            self.has_state |=
-                section.sh_size(LE) > 0 && VARIABLES.iter().any(|start| name.starts_with(start));
+            sections.section_name(LE, section).ok()?;
             if !EMPTY_SECTIONS.contains(&section.sh_type(LE)) {
                 section.data(LE, bytes).ok()?;
             }
@@ -88,6 +89,10 @@ impl Image {
             self.calls_host |= HOST_CALLS.contains(&&*name);
             self.has_state |= name == HEAP_CALL;
             if matches!(symbol.st_type(), STT_OBJECT | STT_CUDA_OBJECT) {
+                let section = sections.section(SectionIndex(symbol.st_shndx(LE).into()));
+                let section = section.and_then(|it| sections.section_name(LE, it));
+                let is_variable = |it: &[u8]| VARIABLES.iter().any(|start| it.starts_with(start));
+                self.has_state |= section.is_ok_and(is_variable) && !is_literal(&name);
                 self.names.insert(name.into_owned());
             }
         }
@@ -104,14 +109,19 @@ impl Image {
         for word in text.split(|c: char| c.is_ascii_whitespace() || "[;=,()".contains(c)) {
             self.calls_host |= HOST_CALLS.contains(&word);
             declaring |= matches!(word, ".global" | ".const");
-            self.has_state |= declaring || word == HEAP_CALL;
+            self.has_state |= word == HEAP_CALL;
             if declaring && word.starts_with(|c: char| c != '.' && !c.is_ascii_digit()) {
+                self.has_state |= !is_literal(word);
                 self.names.insert(word.to_owned());
                 declaring = false;
             }
         }
         Some(())
     }
+}
+
+fn is_literal(name: &str) -> bool {
+    LITERALS.iter().any(|start| name.starts_with(start))
 }
 
 #[cfg(test)]
@@ -132,9 +142,11 @@ mod tests {
         assert_eq!(Vec::from_iter(image.names), ["count", "table"]);
         assert!(!image.calls_host && image.has_state);
         assert!(
-            !Image::check(b".version 7.0\n.entry k() { ld.global.u32 %r, [a]; }")
-                .unwrap()
-                .has_state
+            !Image::check(
+                b".version 7.0\n.global .b8 $str[2];\n.entry k() { ld.global.u32 %r, [a]; }"
+            )
+            .unwrap()
+            .has_state
         );
         assert!(Image::check(b".version 7.0\n.extern .func vprintf(").unwrap().calls_host);
     }

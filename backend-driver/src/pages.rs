@@ -61,7 +61,7 @@ impl Mover {
         }
         ranges.push(Extent { addr: start, len: arena.len - (start.0 - arena.addr.0) });
         // The fewer they are, the less a queue can fill with their clearing.
-        ranges.retain(|range| range.len > 0);
+        ranges.retain(|range| range.len > 0 && PageMove::is_in_reach(range.addr));
         ranges.sort_by_key(|range| range.addr);
         ranges.dedup_by(|next, last| {
             let touches = last.addr.offset(last.len) == next.addr;

@@ -57,6 +57,23 @@ impl Memory {
         Some(self.mappings.remove(index).window.len as u64)
     }
 
+    /// Removes whole pages from within one mapping. Says whether they were there.
+    pub(crate) fn cut(&mut self, addr: u64, len: usize) -> bool {
+        let Ok(whole) = self.search(addr, len) else { return false };
+        let index = self.mappings.partition_point(|mapping| mapping.window.addr < whole.addr);
+        // Its parts take its pages over.
+        let owned = std::mem::take(&mut self.mappings[index].owned);
+        let part = |range: Range<usize>| {
+            let host = whole.host.wrapping_add(range.start);
+            let window = Window { addr: whole.addr + range.start as u64, len: range.len(), host };
+            (!range.is_empty()).then(|| Mapping { window, owned })
+        };
+        let start = (addr - whole.addr) as usize;
+        let parts = [0..start, start..start + len, start + len..whole.len];
+        self.mappings.splice(index..=index, parts.into_iter().filter_map(part));
+        self.unmap(addr).is_some()
+    }
+
     /// Copies bytes out.
     #[inline]
     pub fn read(&self, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
@@ -133,7 +150,7 @@ impl Memory {
 
     /// Faults unless these bytes are mapped.
     pub(crate) fn check(&self, addr: u64, len: usize) -> Result<(), Fault> {
-        self.cursor().locate(addr, len).map(drop)
+        self.cursor().locate(addr, len).map(drop).or_else(|_| self.parts(addr, len).map(drop))
     }
 
     /// The mapping that holds these bytes.

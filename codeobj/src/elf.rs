@@ -113,7 +113,7 @@ impl<'a> CodeObject<'a> {
         let marks = globals.iter().filter(|global| global.name.starts_with(MARK)).count();
         let has_state = globals.len() > marks
             || writable_bytes(&sections) > marks as u64
-            || kernels.iter().any(|kernel| kernel.info.calls_host);
+            || kernels.iter().any(may_use_heap);
         Ok(Self {
             target,
             version,
@@ -168,6 +168,11 @@ fn segments<'a>(header: &Header, file: &'a [u8]) -> Result<(Vec<Segment<'a>>, u6
         segments.push(Segment { addr, bytes, executable: segment.p_flags(Le) & elf::PF_X != 0 });
     }
     Ok((segments, end))
+}
+
+/// Before version 5 the heap is a variable of the code object's own.
+fn may_use_heap(kernel: &Kernel) -> bool {
+    kernel.info.calls_host && kernel.hidden.iter().any(|arg| arg.kind == "hidden_heap_v1")
 }
 
 /// The bytes that kernels can write. The loader's own tables do not count.

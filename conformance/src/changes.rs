@@ -135,6 +135,8 @@ pub fn pages_move_out_and_back(rig: &mut Rig<'_>) {
     assert!(!moves(Some([second, low])), "the addresses are taken");
     assert!(!moves(Some([first, high.offset(page)])), "the page has left");
     assert!(moves(Some([high, first])) && moves(Some([second, high])));
+    let PageMove { to: nowhere, .. } = PageMove::out_of_reach(first);
+    assert!(moves(Some([first, nowhere])) && moves(Some([nowhere, first])));
     let across = Region::linear(DeviceAddr(high.0 - 20), 40);
     rig.run(PROGRAM, &Builtin::Fill { to: across, pattern: *b"page" });
     rig.run(PROGRAM, &Builtin::Copy { from: across, to: Region::linear(first, 40) });

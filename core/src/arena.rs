@@ -52,6 +52,25 @@ impl<O: Copy + PartialEq> Arena<O> {
         Some(DeviceAddr(addr))
     }
 
+    /// Takes a range that is aligned to 256 bytes, if all of it is free.
+    pub(crate) fn allocate_at(&mut self, Extent { addr, len }: Extent, owner: O) -> bool {
+        let gap = self.gaps.range(..=addr.0).next_back().map(|(&start, &gap)| (start, gap));
+        let Some((start, gap)) = gap.filter(|(start, gap)| addr.0 + len <= start + gap) else {
+            return false;
+        };
+        self.remove_gap(start, gap);
+        self.add_gap(start, addr.0 - start);
+        self.add_gap(addr.0 + len, start + gap - addr.0 - len);
+        self.allocations.insert(addr.0, (len, owner));
+        true
+    }
+
+    /// The owners of the allocations that touch a range.
+    pub(crate) fn owners_in(&self, Extent { addr, len }: Extent) -> impl Iterator<Item = O> {
+        let later = self.allocations.range(addr.0..addr.0 + len).map(|(_, &(_, owner))| owner);
+        self.owner_at(addr).into_iter().chain(later)
+    }
+
     /// Says whether the owner had an allocation there.
     pub fn free(&mut self, DeviceAddr(addr): DeviceAddr, owner: O) -> bool {
         let Some(&(len, _)) = self.allocations.get(&addr).filter(|(_, holder)| *holder == owner)

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cassert>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -27,6 +28,10 @@ struct __attribute__((packed)) Packed {
 };
 
 __global__ void put(int* place, int value) { *place = value; }
+__global__ void put_checked(int* place, int value) {
+    assert(value < 100);
+    *place = value;
+}
 __global__ void put_packed(Packed packed) { *packed.place = 99; }
 __global__ void put_through(int** table) { *table[1] = 99; }
 __global__ void add_one(int* values) { values[blockIdx.x * blockDim.x + threadIdx.x]++; }
@@ -129,6 +134,10 @@ static void fork_and(void (*misuse)(int*)) {
 static const std::map<std::string, std::function<void()>> scenes = {
     {"works", work},
     {"faults", [] { put<<<1, 1>>>(NOWHERE, 1), HOLDS(hipDeviceSynchronize() != hipSuccess); }},
+    {"asserts", [] {
+        put_checked<<<1, 1>>>(on_gpu<int>({0}), 500);
+        HOLDS(hipDeviceSynchronize() == hipErrorAssert && hipDeviceSynchronize() == hipErrorAssert);
+    }},
     {"never_looks", [] { put<<<1, 1>>>(NOWHERE, 1); }},
     {"leaves_at_once", [] { put<<<1, 1>>>(NOWHERE, 1), _exit(0); }},
     {"faults_last", [] {
@@ -161,6 +170,29 @@ static const std::map<std::string, std::function<void()>> scenes = {
         run("faults");
         OK(hipFree(data));
         work();
+    }},
+    {"leaves_what_it_lost", [] {
+        int* data = on_gpu<int>({0});
+        put_checked<<<1, 1>>>(data, 5);
+        HOLDS(value_at(data) == 5);
+        run("asserts");
+        work();
+    }},
+    {"reaches_what_it_lost", [] {
+        int* data = on_gpu<int>({5});
+        HOLDS(value_at(data) == 5);
+        run("faults");
+        put_through<<<1, 1>>>(on_gpu<int*>({nullptr, data}));
+        HOLDS(hipDeviceSynchronize() == hipErrorLaunchFailure);
+    }},
+    {"reads_host_memory_that_it_lost", [] {
+        int* managed;
+        OK(hipMallocManaged(&managed, sizeof *managed));
+        put<<<1, 1>>>(managed, 5);
+        OK(hipDeviceSynchronize());
+        run("faults");
+        add_one<<<1, 1>>>(managed);
+        HOLDS(hipDeviceSynchronize() == hipErrorLaunchFailure && *managed == 5);
     }},
     {"reads_what_it_lost", [] {
         int *data = on_gpu<int>({5}), value;

@@ -183,12 +183,19 @@ impl SimGpu {
         let memory = &mut self.scheduler.hardware.machine.memory;
         let len = self.info.page_bytes;
         if self.away.get(&from) == Some(&to) {
-            return self.away.remove(&from).and(memory.unmap(from.0)).is_some();
+            self.away.remove(&from);
+            memory.unmap(from.0);
+            return memory.map(to.0, len).is_ok();
         }
         let is_home = self.info.arena.contains(Extent { addr: from, len })
             && self.away.values().all(|&home| home != from);
-        let moved = is_home && (from.0 | to.0).is_multiple_of(len) && memory.map(to.0, len).is_ok();
-        self.away.extend(moved.then_some((to, from)));
+        let moved = is_home
+            && (from.0 | to.0).is_multiple_of(len)
+            && (!PageMove::is_in_reach(to) || memory.map(to.0, len).is_ok());
+        if moved {
+            memory.cut(from.0, len as usize);
+            self.away.insert(to, from);
+        }
         moved
     }
 

@@ -16,7 +16,7 @@ use crate::rig::Rig;
 fn a_fault_names_the_kernel_and_the_cause() {
     for (name, arg, kind, cause) in [
         ("stray", 0x1234, Address, "no memory for 4 bytes at 0x1234"),
-        ("stray", 0x2000_ffff_fffe, Address, "no memory for 4 bytes at 0x2000fffffffe"),
+        ("stray", 0x2001_7fff_fffe, Address, "no memory for 4 bytes at 0x20017ffffffe"),
         ("misalign", 0, Address, "misaligned atomic at 0x200080000002"),
         ("jump", 0x1000, Address, "no code at 0x1000"),
         ("overflow", 1000, Address, "is beyond a thread's private memory"),

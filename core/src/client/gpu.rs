@@ -11,6 +11,7 @@ use super::queues::Queues;
 use super::scripts::Scripts;
 use super::uploads::{Load, Uploads};
 use super::usage::Usage;
+use super::withdrawals::Withdrawals;
 use crate::arena::Arena;
 use crate::bulk::Bulk;
 use crate::codec::Inbox;
@@ -32,6 +33,7 @@ pub(super) struct Gpu {
     pub(super) info: DeviceInfo,
     pub(super) arena: Arena<ProcessId>,
     pub(super) pages: Pages,
+    pub(super) withdrawals: Withdrawals,
     pub(super) queues: Queues,
     pub(super) uploads: Uploads,
     pub(super) downloads: Downloads,
@@ -60,6 +62,7 @@ impl Gpu {
         Self {
             arena: Arena::new(info.arena),
             pages: Pages::new(info.page_bytes),
+            withdrawals: Withdrawals::default(),
             queues: Queues::new(terms),
             uploads: Uploads::new(terms, id),
             downloads: Downloads::new(terms),
@@ -175,7 +178,9 @@ impl Gpu {
                 || self.pages.hold(span)
                 || self.modules.owner_of(span).is_some()
         };
-        ensure(region.span().is_some_and(inside), "a copy outside the program's memory")
+        let span = region.span();
+        ensure(span.is_some_and(inside), "a copy outside the program's memory")?;
+        span.map_or(Ok(()), |span| self.withdrawals.check_span(span))
     }
 
     pub(super) fn receive_data(
@@ -216,7 +221,8 @@ impl Gpu {
             GpuOp::Launch(launch) => {
                 let kernel = self.modules.kernel(process, launch);
                 let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
-                ensure(runs && launch.args.len() <= ARGUMENT_BYTES, "a launch that cannot run")
+                ensure(runs && launch.args.len() <= ARGUMENT_BYTES, "a launch that cannot run")?;
+                self.withdrawals.check_launch(process, launch)
             }
             GpuOp::Copy { from, to } => {
                 ensure(from.same_shape(to), "a copy between different shapes")?;

@@ -1,7 +1,8 @@
 //! What idle processes lost when their workers went.
 //!
 //! Such a process fails only if it asks for GPU work while it still has anything that is lost. So one
-//! that only frees its memory, or had none, goes on. Its modules are loaded again first.
+//! goes on that frees its memory first, or had none, or whose memory has been
+//! [withdrawn](super::withdrawals). Its modules are loaded again first.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -66,7 +67,9 @@ impl Losses {
     /// Lets go of the processes whose loads are over, and returns those of them that cannot go on.
     pub(super) fn release(&mut self, gpus: &[Gpu]) -> Vec<(ProcessId, Failure)> {
         let is_back = |&process: &ProcessId, loss: &mut Loss| {
-            loss.is_returning && gpus.iter().all(|gpu| !gpu.modules.is_reloading(process))
+            let is_busy =
+                |gpu: &Gpu| gpu.modules.is_reloading(process) || gpu.pages.is_withdrawing(process);
+            loss.is_returning && !gpus.iter().any(is_busy)
         };
         let back = self.0.extract_if(.., is_back);
         back.filter_map(|(process, loss)| Some((process, loss.check(process, gpus).err()?)))
@@ -76,7 +79,11 @@ impl Losses {
 
 impl Loss {
     fn check(&self, process: ProcessId, gpus: &[Gpu]) -> Result<(), Failure> {
-        let has_lost = |gpu: &Gpu| gpu.modules.has_lost(process) || gpu.scripts.has_lost(process);
+        let has_lost = |gpu: &Gpu| {
+            gpu.modules.has_lost(process)
+                || gpu.scripts.has_lost(process)
+                || gpu.exposes_loss(process)
+        };
         let is_whole = self.memory.is_empty() && !gpus.iter().any(has_lost);
         if is_whole { Ok(()) } else { Err(self.failure.clone()) }
     }

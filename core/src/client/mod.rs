@@ -20,6 +20,7 @@ mod scripts;
 mod streams;
 mod uploads;
 mod usage;
+mod withdrawals;
 
 use self::forks::Memory;
 use self::gpu::Gpu;

@@ -1,6 +1,7 @@
-//! Pages of one GPU's arena that are mapped at the addresses of a process's host memory.
+//! Pages of one GPU's arena that are mapped at the addresses of a process's host memory, or that
+//! have been [withdrawn](super::withdrawals).
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
@@ -11,7 +12,7 @@ use crate::message::Instruction;
 use crate::program::{Mapping, Notice, Question};
 
 /// Owns a page in the arena while it is away. No process has this number.
-const CLIENT: ProcessId = ProcessId(0);
+pub(super) const CLIENT: ProcessId = ProcessId(0);
 
 pub(super) struct Pages {
     /// Zero if the GPU cannot move any.
@@ -22,17 +23,20 @@ pub(super) struct Pages {
     steps: VecDeque<Step>,
     /// Whether a move out has failed since the last answer.
     has_failed: bool,
+    /// The processes with a page that could not be withdrawn.
+    unprotected: BTreeSet<ProcessId>,
 }
 
 struct Page {
     home: DeviceAddr,
     owner: ProcessId,
-    /// The owner's mappings that lie in it.
+    /// The owner's mappings that lie in it. One that is withdrawn has none.
     users: u32,
 }
 
 enum Step {
     Leaves,
+    Withdraws(ProcessId),
     /// The arena then has this page again.
     Returns(DeviceAddr),
     /// No move: all those of a request are over.
@@ -41,7 +45,13 @@ enum Step {
 
 impl Pages {
     pub(super) fn new(page_bytes: u64) -> Self {
-        Self { page_bytes, away: BTreeMap::new(), steps: VecDeque::new(), has_failed: false }
+        Self {
+            page_bytes,
+            away: BTreeMap::new(),
+            steps: VecDeque::new(),
+            has_failed: false,
+            unprotected: BTreeSet::new(),
+        }
     }
 
     /// Sends pages to where a range has none, or says why not and changes nothing.
@@ -100,8 +110,36 @@ impl Pages {
         ensure(was_mapped, "an unmapping of no mapping")
     }
 
+    /// Takes a page that is the client's out of every kernel's reach.
+    pub(super) fn withdraw(&mut self, owner: ProcessId, step: PageMove, queues: &mut Queues) {
+        self.away.insert(step.to, Page { home: step.from, owner, users: 0 });
+        self.send(step, Step::Withdraws(owner), queues);
+    }
+
+    pub(super) fn is_withdrawing(&self, owner: ProcessId) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Withdraws(it) if *it == owner))
+    }
+
+    pub(super) fn failed_to_withdraw(&self, owner: ProcessId) -> bool {
+        self.unprotected.contains(&owner)
+    }
+
+    /// Whether a process has any behind its host memory.
+    pub(super) fn has_mapped(&self, owner: ProcessId) -> bool {
+        self.away.values().any(|page| page.owner == owner && page.users > 0)
+    }
+
+    /// The processes that wait for an answer.
+    pub(super) fn askers(&self) -> impl Iterator<Item = ProcessId> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Answer(process, _) => Some(*process),
+            _ => None,
+        })
+    }
+
     /// For a process that has gone, and has no work left.
     pub(super) fn unmap_all(&mut self, owner: ProcessId, queues: &mut Queues) {
+        self.unprotected.remove(&owner);
         let owned = self.away.iter().filter(|(_, page)| page.owner == owner);
         for place in owned.map(|(&place, _)| place).collect::<Vec<_>>() {
             self.send_home(place, queues);
@@ -116,13 +154,17 @@ impl Pages {
         processes: &mut Processes,
     ) {
         let steps = std::mem::take(&mut self.steps);
-        let moves = self.away.iter().map(|(&to, page)| PageMove { from: page.home, to });
-        for step in moves.collect::<Vec<_>>() {
-            self.send(step, Step::Leaves, queues);
+        self.unprotected.clear();
+        let leave = |(&to, page): (&DeviceAddr, &Page)| {
+            let then = if page.users == 0 { Step::Withdraws(page.owner) } else { Step::Leaves };
+            (PageMove { from: page.home, to }, then)
+        };
+        for (step, then) in self.away.iter().map(leave).collect::<Vec<_>>() {
+            self.send(step, then, queues);
         }
         for step in steps {
             match step {
-                Step::Leaves => {}
+                Step::Leaves | Step::Withdraws(_) => {}
                 Step::Returns(home) => _ = arena.free(home, CLIENT),
                 Step::Answer(..) => self.steps.push_back(step),
             }
@@ -144,6 +186,7 @@ impl Pages {
     ) -> Result<(), Failure> {
         match self.steps.pop_front() {
             Some(Step::Leaves) => self.has_failed |= !moved,
+            Some(Step::Withdraws(owner)) => self.unprotected.extend((!moved).then_some(owner)),
             // A page that did not move had never left.
             Some(Step::Returns(home)) => _ = arena.free(home, CLIENT),
             Some(Step::Answer(..)) | None => ensure(false, "a move that was not asked for")?,
@@ -164,7 +207,7 @@ impl Pages {
         Some((start..end).step_by(self.page_bytes as usize).map(DeviceAddr))
     }
 
-    fn send_home(&mut self, from: DeviceAddr, queues: &mut Queues) {
+    pub(super) fn send_home(&mut self, from: DeviceAddr, queues: &mut Queues) {
         if let Some(Page { home, .. }) = self.away.remove(&from) {
             self.send(PageMove { from, to: home }, Step::Returns(home), queues);
         }

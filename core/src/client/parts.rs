@@ -102,8 +102,9 @@ impl Parts {
     /// Says whether the process had an allocation there.
     pub(super) fn free(&mut self, addr: DeviceAddr, process: ProcessId) -> bool {
         self.losses.free(process, addr);
-        self.gpus.iter_mut().any(|gpu| gpu.arena.free(addr, process))
-            || self.host_addresses.free(addr, process)
+        let frees =
+            |gpu: &mut Gpu| gpu.arena.free(addr, process) || gpu.free_withdrawn(addr, process);
+        self.gpus.iter_mut().any(frees) || self.host_addresses.free(addr, process)
     }
 
     /// Takes addresses for host memory that share no page of any GPU with others.
@@ -132,6 +133,7 @@ impl Parts {
     pub(super) fn bury(&mut self, process: ProcessId) {
         for gpu in &mut self.gpus {
             gpu.pages.unmap_all(process, &mut gpu.queues);
+            gpu.withdrawals.remove(process);
             gpu.arena.free_all(process);
             gpu.scripts.forget_all(process, &mut gpu.queues);
             gpu.modules.remove_all(process, &mut gpu.queues);

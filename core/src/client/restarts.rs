@@ -10,7 +10,7 @@ use super::Client;
 use super::news::{News, Wait, Waiter};
 use super::processes::ProcessId;
 use crate::device::GpuId;
-use crate::failure::Failure;
+use crate::failure::{Failure, FaultKind};
 use crate::restart::{Generation, Roll};
 use crate::terms::Connection;
 
@@ -140,10 +140,11 @@ impl Client {
         self.restarts.workers = Workers::Starting;
     }
 
-    /// The live processes with work or code that is yet to be sent or loaded.
+    /// The live processes with work that is yet to be sent, code to be loaded or pages to be moved.
     fn wanting(&self) -> impl Iterator<Item = ProcessId> {
         let loads = self.parts.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
-        let all = self.streams.waiting().chain(loads.map(|(process, ..)| process));
+        let moves = self.parts.gpus.iter().flat_map(|gpu| gpu.pages.askers());
+        let all = self.streams.waiting().chain(loads.map(|(process, ..)| process)).chain(moves);
         all.filter(|&process| self.parts.processes.is_live(process))
     }
 
@@ -201,10 +202,14 @@ impl Client {
         let mut counts = false;
         for (&process, &ran_kernels) in &struck {
             let own = cause.as_ref().filter(|_| ran_kernels || !any_kernels);
+            let is_bad_address = matches!(own, Some(Failure::Fault(FaultKind::Address, _)));
+            let mut earlier =
+                self.parts.gpus.iter().filter_map(|it| it.withdrawals.explain(process));
+            let failure = earlier.find(|_| is_bad_address).or(own).unwrap_or(&lost).clone();
             if own.is_some() || self.parts.processes.is_live(process) {
-                counts |= self.bulletin.count(process, own.unwrap_or(&lost)) && own.is_some();
+                counts |= self.bulletin.count(process, &failure) && own.is_some();
             }
-            self.fail_process(process, own.unwrap_or(&lost));
+            self.fail_process(process, &failure);
         }
         if let Some(cause) = cause {
             self.bulletin.push(match (counts, struck.is_empty()) {
@@ -217,7 +222,12 @@ impl Client {
         let waiting: Vec<_> = self.streams.waiting().collect();
         for process in self.parts.processes.live().collect::<Vec<_>>() {
             let parts = &mut self.parts;
-            parts.losses.add(process, &lost, parts.processes.has_begun(process), &parts.gpus);
+            let has_begun = parts.processes.has_begun(process);
+            // Work that it has asked for already was not checked against these pages.
+            for gpu in parts.gpus.iter_mut().filter(|_| has_begun && !waiting.contains(&process)) {
+                gpu.withdraw(process, &lost);
+            }
+            parts.losses.add(process, &lost, has_begun, &parts.gpus);
             parts.processes.set_begun(process, false);
             if waiting.contains(&process)
                 && let Err(failure) = parts.losses.admit(process, &mut parts.gpus)

@@ -69,8 +69,9 @@ pub trait Device {
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError>;
 
     /// Starts to move one of the arena's [pages](DeviceInfo::page_bytes) from its own place to
-    /// other addresses, or back. What the page then holds means nothing. With `None` it moves a
-    /// spare page, which is cover. The caller has seen the last move end, and no work uses the page.
+    /// other addresses, or back. What the page then holds means nothing, and work that uses the
+    /// place that it left faults. With `None` it moves a spare page, which is cover. The caller has
+    /// seen the last move end, and no work uses the page.
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError>;
 
     /// Whether that page moved, once the move has ended. It did not if there was no such page, or if
@@ -177,6 +178,22 @@ pub struct PageMove {
     pub from: DeviceAddr,
     /// Where it goes.
     pub to: DeviceAddr,
+}
+
+impl PageMove {
+    /// No GPU has an address with this bit.
+    const NOWHERE: u64 = 1 << 63;
+
+    /// Takes a page from its place in the arena, and maps it nowhere. So it needs no addresses, which
+    /// a driver may refuse.
+    pub fn out_of_reach(home: DeviceAddr) -> Self {
+        Self { from: home, to: DeviceAddr(home.0 | Self::NOWHERE) }
+    }
+
+    /// Whether a page at this place is mapped.
+    pub fn is_in_reach(place: DeviceAddr) -> bool {
+        place.0 & Self::NOWHERE == 0
+    }
 }
 
 /// Which way bytes travel, on the wire or on the bus.

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::client::{News, Wait};
-use evenbeat_core::device::GpuId;
+use evenbeat_core::device::{Device, Extent, GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
-use evenbeat_core::program::Request;
+use evenbeat_core::program::{HOST_ADDRESSES, Mapping, Notice, Question, Request, StreamId};
 use evenbeat_core::restart::Generation;
 use evenbeat_core::terms::{EPOCH_BYTES, Mode, Terms};
 use evenbeat_world::nonces;
@@ -167,10 +167,7 @@ fn no_worker_starts_until_a_process_needs_one() {
 fn a_process_fails_with_the_cause_when_it_would_use_memory_that_it_lost() {
     let mut world = new(Mode::Encrypted);
     world.client.follow(world.process.id.unwrap());
-    let (stream, word) = (world.stream(), world.allocate(8));
-    world.upload(stream, word, &[7; 8]);
-    world.settle_all();
-    see_a_fault(&mut world);
+    let (stream, word) = lose_a_word(&mut world);
     world.run_to(world.now + ms(50));
     assert_eq!((&world.process.failure, world.client.verdict()), (&None, None));
     world.download(stream, word);
@@ -182,10 +179,7 @@ fn a_process_fails_with_the_cause_when_it_would_use_memory_that_it_lost() {
 #[test]
 fn a_process_that_has_lost_nothing_or_has_freed_it_goes_on() {
     let mut world = new(Mode::Encrypted);
-    let (stream, word) = (world.stream(), world.allocate(8));
-    world.upload(stream, word, &[7; 8]);
-    world.settle_all();
-    see_a_fault(&mut world);
+    let (stream, word) = lose_a_word(&mut world);
     world.request(Request::Free(word.addr));
     world.load_probe();
     let unused = world.allocate(8);
@@ -198,6 +192,85 @@ fn a_process_that_has_lost_nothing_or_has_freed_it_goes_on() {
     see_a_fault(&mut world);
     world.launch(stream, "probe_count", 1, &[]);
     assert!(matches!(await_failure(&mut world), Failure::Lost(_)));
+}
+
+/// The present process has a word with data, and then another faults.
+fn lose_a_word(world: &mut World) -> (StreamId, Region) {
+    let (stream, word) = (world.stream(), world.allocate(8));
+    world.upload(stream, word, &[7; 8]);
+    world.settle_all();
+    see_a_fault(world);
+    (stream, word)
+}
+
+#[test]
+fn a_process_goes_on_beside_what_it_lost_until_it_uses_that_in_any_way() {
+    let uses: [fn(&mut World, StreamId, Region); 3] = [
+        |world, stream, lost| _ = world.upload(stream, lost, &[1; 8]),
+        |world, stream, lost| _ = world.launch(stream, "probe_wait", 1, &[lost.addr.0]),
+        // Its first thread writes to a word of the arena that is sound, and its last to this one.
+        |world, stream, lost| {
+            _ = world.launch(stream, "probe_places", 64, &[1, lost.addr.0 - 8 * 63, 0, 0])
+        },
+    ];
+    for (misuse, restarts) in uses.into_iter().zip([2, 2, 3]) {
+        let mut world = new(Mode::Encrypted);
+        let page = world.sites[0].bus.info().page_bytes;
+        let before = world.allocate(page);
+        let (stream, lost) = (world.stream(), world.allocate(8));
+        world.request(Request::Free(before.addr));
+        world.upload(stream, lost, &[7; 8]);
+        world.settle_all();
+        see_a_fault(&mut world);
+        see_a_fault(&mut world);
+        work(&mut world);
+        misuse(&mut world, stream, lost);
+        let failure = await_failure(&mut world);
+        assert!(matches!(&failure, Failure::Lost(why) if why.contains("at 0x10")), "{failure}");
+        world.next_process();
+        work(&mut world);
+        assert_eq!(generations(&world), [Generation(restarts)]);
+    }
+}
+
+#[test]
+fn the_arena_is_whole_again_once_what_was_lost_is_freed_or_its_process_has_gone() {
+    for frees in [false, true] {
+        let mut world = new(Mode::Encrypted);
+        let free_bytes = |world: &mut World| world.ask(Request::FreeBytes(Question(0), GpuId(0)));
+        let all = free_bytes(&mut world);
+        let (_, lost) = lose_a_word(&mut world);
+        world.load_probe();
+        assert_ne!(free_bytes(&mut world), all);
+        if frees {
+            world.request(Request::Free(lost.addr));
+        } else {
+            world.kill_process();
+            world.next_process();
+        }
+        world.run_to(world.now + ms(100));
+        assert_eq!(free_bytes(&mut world), all);
+        work(&mut world);
+    }
+}
+
+#[test]
+fn a_process_that_lost_much_fails_at_its_next_work_of_any_kind() {
+    let mut world = new(Mode::Encrypted);
+    world.allocate(40 << 20);
+    let (stream, _) = lose_a_word(&mut world);
+    let new = world.allocate(8);
+    world.upload(stream, new, &[1; 8]);
+    assert!(matches!(await_failure(&mut world), Failure::Lost(_)));
+}
+
+#[test]
+fn a_mapping_of_host_memory_is_answered_after_a_fault() {
+    let mut world = new(Mode::Encrypted);
+    come_to(fault, &mut world);
+    let extent = Extent { addr: HOST_ADDRESSES.addr, len: 8 };
+    let answer = world.ask(Request::Map(Question(0), GpuId(0), extent));
+    assert_eq!(answer, Notice::Mapped(Question(0), Mapping::Done));
 }
 
 #[test]
