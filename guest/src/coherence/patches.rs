@@ -1,6 +1,7 @@
 //! Lists of patches. A *tidy* one has a patch for each changed line, in the order of their twins.
 
-use evenbeat_core::device::Patch;
+use evenbeat_core::device::{DeviceAddr, Patch, Region};
+use evenbeat_core::program::GpuOp;
 
 use super::mirror::LINE;
 
@@ -32,10 +33,26 @@ pub(super) fn flags_last(patches: &[Patch]) -> Vec<&Patch> {
     insides.chain(ends).chain(runs().filter(|run| run.len() == 1).flatten()).collect()
 }
 
+/// Fills that write the same bytes as a patch, and the same to its twin. They are not atomic.
+pub(super) fn as_fills(patch: &Patch) -> impl Iterator<Item = GpuOp> {
+    let bytes = patch.words.as_flattened();
+    let is_changed = |at: &usize| patch.masks[at / 8] >> (at % 8) & 1 == 1;
+    let mut changed = (0..Patch::LINE).filter(is_changed).peekable();
+    let runs = std::iter::from_fn(move || {
+        let start = changed.next()?;
+        let more = (1..4).take_while(|at| changed.next_if_eq(&(start + at)).is_some()).count();
+        Some((start, 1 + more))
+    });
+    runs.flat_map(move |(start, len)| {
+        let mut pattern = [0; 4];
+        pattern[..len].copy_from_slice(&bytes[start..][..len]);
+        let region = |line: DeviceAddr| Region::linear(line.offset(start as u64), len as u64);
+        [patch.to, patch.twin].map(|line| GpuOp::Fill { to: region(line), pattern })
+    })
+}
+
 #[cfg(test)]
 mod tests {
-    use evenbeat_core::device::DeviceAddr;
-
     use super::*;
 
     fn patch(line: u64, mask: u8, byte: u8) -> Patch {
@@ -50,6 +67,18 @@ mod tests {
         let bytes: Vec<_> = list[1].bytes().take(3).map(|(_, byte)| byte).collect();
         assert_eq!((list.len(), bytes), (2, vec![1, 2, 2]));
         assert_eq!(masks_in(&list, &patch(2, 0, 0)), [0b111; Patch::WORDS]);
+    }
+
+    #[test]
+    fn fills_write_the_changed_bytes_and_no_others() {
+        let new = std::array::from_fn(|at| if matches!(at, 6..=10 | 127) { at as u8 } else { 0 });
+        let patch = Patch::between(DeviceAddr(1024), DeviceAddr(2048), &[0; Patch::LINE], &new);
+        let runs = [(6, 4, [6, 7, 8, 9]), (10, 1, [10, 0, 0, 0]), (127, 1, [127, 0, 0, 0])];
+        let expected = runs.into_iter().flat_map(|(at, len, pattern)| {
+            [1024, 2048]
+                .map(|line| GpuOp::Fill { to: Region::linear(DeviceAddr(line + at), len), pattern })
+        });
+        assert_eq!(as_fills(&patch).collect::<Vec<_>>(), expected.collect::<Vec<_>>());
     }
 
     #[test]

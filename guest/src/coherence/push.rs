@@ -1,7 +1,7 @@
 //! Sends what the host has changed.
 //!
 //! Changes go as patches, which write the changed bytes and no others. Where no kernel can be using
-//! the memory, long runs of them go as plain uploads.
+//! the memory, long runs of them go as plain uploads, and a few words as fills, which await no upload.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use evenbeat_core::device::{DeviceAddr, Extent, Patch, Patches, Region};
 use evenbeat_core::program::{GpuOp, Op};
 
 use super::mirror::{LINE, Mirror};
-use super::patches::{flags_last, masks_in, tidy};
+use super::patches::{as_fills, flags_last, masks_in, tidy};
 use super::{Coherence, Disorder, Shared};
 use crate::address_space::address;
 use crate::host::Tracker;
@@ -23,6 +23,8 @@ use crate::{Error, lock};
 const PIECE: u64 = 64 << 10;
 /// A piece goes whole if at least half of it has changed, and at least this many lines.
 const LEAST_PLAIN_LINES: usize = 32;
+/// More fills than this would take longer than an upload and its patch.
+const MOST_FILLS: usize = 8;
 /// If this many looks in a row find changes, the program's threads are paused for as many more.
 const LOOKS: usize = 3;
 
@@ -131,6 +133,11 @@ impl Coherence {
                     self.fail_for_conflict(mirror.host(mirror.offset_of(patch) + 8 * at as u64))
                 );
             }
+        }
+        let fills: Vec<_> =
+            changes.patches.iter().flat_map(as_fills).take(MOST_FILLS + 1).collect();
+        if changes.is_idle && fills.len() <= MOST_FILLS {
+            return fills.into_iter().try_for_each(|op| self.append(shared, Op::Gpu(op)).map(drop));
         }
         let patches = flags_last(&changes.patches);
         let conflict = shared.workspace.as_ref().map(|workspace| workspace.conflict());
