@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
-use evenbeat_core::device::Direction;
 use evenbeat_core::terms::Terms;
 use rand::seq::SliceRandom;
 
 use crate::trace::{Batch, Observer, Sighting, Trial};
 use crate::{Dice, Error};
 
-/// Windows are not fitted to a schedule that takes longer than this to repeat itself.
-const LONGEST_CYCLE: Duration = Duration::from_secs(1);
 /// The places in a command interval at which an observer's windows may begin.
 const PHASES: u64 = 32;
 const RECENT_ROUNDS: usize = 16;
@@ -52,18 +49,11 @@ pub fn rehearse(rig: &mut dyn Rig, inputs: usize, dice: &mut Dice) -> Result<Vec
     (0..inputs).map(time).collect()
 }
 
-/// Rounds a length up to whole periods of every flow, so that all windows hold the same ticks.
+/// Rounds a length up to whole periods of every flow and of the moves of pages, so that all windows
+/// hold the same ticks.
 pub fn fit_window(terms: &Terms, length: Duration) -> Duration {
-    let flows = terms.connections().flat_map(|connection| {
-        [Direction::Up, Direction::Down].map(|direction| terms.flow(connection, direction))
-    });
-    let cycle = flows.map(|flow| flow.sends().period.as_nanos()).try_fold(1, |cycle, period| {
-        let multiples = (1..).map(|count| count * cycle.max(period));
-        multiples
-            .take_while(|&time| time <= LONGEST_CYCLE.as_nanos())
-            .find(|time| time % cycle.min(period) == 0)
-    });
-    let cycle = cycle.unwrap_or(terms.schedule.commands.interval.as_nanos());
+    let whole = terms.cycle().map(|cycle| cycle.max(terms.move_interval()));
+    let cycle = whole.unwrap_or(terms.schedule.commands.interval).as_nanos();
     Duration::from_nanos((length.as_nanos().div_ceil(cycle).max(1) * cycle) as u64)
 }
 

@@ -13,6 +13,9 @@ use crate::limits::{GPUS, QUEUES};
 use crate::record::OVERHEAD_BYTES;
 use crate::schedule::{Lane, SHORT_INTERVAL, Schedule};
 
+/// A driver takes about 0.3 ms to move a page.
+const LEAST_MOVE_INTERVAL: Duration = Duration::from_millis(10);
+
 /// The most bytes sealed under one key. TLS 1.3 allows AES-GCM over twenty times as many.
 pub const EPOCH_BYTES: u64 = 16 << 30;
 
@@ -149,6 +152,29 @@ impl Terms {
     /// The slots for copies from one GPU to one other.
     pub(crate) fn hop_credit(&self) -> Credit {
         Credit::slots(self.schedule.peers.window.div_ceil(u32::from(self.gpus - 1).max(1)))
+    }
+
+    /// The time in which the ticks of all flows repeat, if that is at most a second.
+    pub fn cycle(&self) -> Option<Duration> {
+        let ways =
+            |connection| [Direction::Up, Direction::Down].map(|way| self.flow(connection, way));
+        let mut periods = self.connections().flat_map(ways).map(|flow| flow.sends().period);
+        periods.try_fold(Duration::from_nanos(1), |cycle, period| {
+            let multiples = (1..).map(|count| cycle.max(period) * count);
+            multiples
+                .take_while(|&time| time <= Duration::from_secs(1))
+                .find(|&time| is_multiple(time, cycle.min(period)))
+        })
+    }
+
+    /// From one move of a page to the next. It is whole command intervals, and keeps in step with the
+    /// [cycle](Self::cycle) if that makes it less than three times as long.
+    pub fn move_interval(&self) -> Duration {
+        let tick = self.schedule.commands.interval;
+        let least = LEAST_MOVE_INTERVAL.as_nanos().div_ceil(tick.as_nanos()) as u32;
+        let cycle = self.cycle().unwrap_or(tick);
+        let is_in_step = |&time: &Duration| is_multiple(cycle.max(time), cycle.min(time));
+        (least..3 * least).map(|ticks| tick * ticks).find(is_in_step).unwrap_or(tick * least)
     }
 
     /// The records that go one way on one connection, or on either connection of a hop.
@@ -317,4 +343,8 @@ impl Beat {
     pub fn index_from(&self, time: Duration) -> u64 {
         time.saturating_sub(self.first).as_nanos().div_ceil(self.period.as_nanos()) as u64
     }
+}
+
+fn is_multiple(time: Duration, of: Duration) -> bool {
+    time.as_nanos().is_multiple_of(of.as_nanos())
 }

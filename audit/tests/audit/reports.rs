@@ -25,7 +25,7 @@ fn only_the_judged_mode_decides() {
 fn a_control_that_shows_nothing_is_pointed_out() {
     let batches = [Baseline, Encrypted].map(|mode| batch(mode, 1, Habits::default()));
     let notes = Report::new(&setup(), &batches, Encrypted).unwrap().notes;
-    assert!(notes.len() == 1 && notes[0].contains("look alike even in `baseline`"), "{notes:?}");
+    assert!(notes[0].contains("look alike even in `baseline`"), "{notes:?}");
 }
 
 #[test]

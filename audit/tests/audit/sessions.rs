@@ -22,7 +22,7 @@ use evenbeat_world::world::World;
 use rand::SeedableRng;
 
 const TICK: Duration = Duration::from_micros(500);
-const WINDOW: Duration = Duration::from_millis(16);
+const WINDOW: Duration = Duration::from_millis(20);
 const COMMANDS_UP: Channel = Channel::Wire(0, Direction::Up);
 
 fn terms(mode: Mode) -> Terms {

@@ -86,6 +86,7 @@ fn windows_hold_whole_periods_of_every_flow() {
     let preset = |name| Schedule::preset(name).unwrap();
     assert_eq!([0, 12, 13].map(|millis| fitted(preset("wan"), millis)), [12, 12, 24]);
     assert_eq!(fitted(preset("lan"), 1), 22);
+    assert_eq!(fitted(preset("wait"), 1), 10, "a page moves once in this time");
     let mut odd = preset("wan");
     odd.up.interval = Duration::from_nanos(6_000_001);
     assert_eq!(fitted(odd, 13), 16);

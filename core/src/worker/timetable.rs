@@ -10,9 +10,6 @@ use crate::terms::{Beat, Connection, Flow, Terms};
 /// driver takes for any launch, so that a real one does not push back those after it.
 const SPACING: Duration = Duration::from_micros(6);
 
-/// From one move of a page to the next. A driver takes about 0.3 ms for one.
-const MOVE_INTERVAL: Duration = Duration::from_millis(10);
-
 /// One step of the pump. An index counts the data connections from zero, and then the hops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Task {
@@ -95,8 +92,7 @@ impl Timetable {
         let batch = (0..places).map(|place| (stride * 3 + spacing * place, Task::Submit));
         add(beat, [(stride * 2, Task::Plan)].into_iter().chain(batch).collect());
         // A move has the same place in every command tick that has one: just after the planning.
-        let ticks = MOVE_INTERVAL.div_duration_f64(beat.period).ceil() as u32;
-        add(Beat { period: beat.period * ticks, ..beat }, vec![(stride * 2, Task::MovePage)]);
+        add(Beat { period: terms.move_interval(), ..beat }, vec![(stride * 2, Task::MovePage)]);
         let mut timetable = Self { entries, chosen: 0 };
         timetable.choose(Duration::ZERO);
         timetable
