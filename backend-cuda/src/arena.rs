@@ -10,6 +10,8 @@ use crate::api::{Access, AllocationProperties, Api, Handle, Location, call, get}
 
 /// The least range for which the driver honours the address asked for.
 const PAGE_BYTES: u64 = 32 << 20;
+/// An H200's driver had 12 after it opened, in a range of 512 MiB.
+const MOST_GAPS: usize = 256;
 const RESERVATION_STEP: u64 = 1 << 30;
 
 const LOCATION_TYPE_DEVICE: u32 = 1;
@@ -28,6 +30,8 @@ struct Memory {
     reserved: u64,
     /// The last is the spare, which lies beyond the arena.
     pages: Vec<Page>,
+    /// Addresses that are reserved only so that the driver cannot offer them.
+    plugs: Vec<u64>,
 }
 
 struct Page {
@@ -56,8 +60,15 @@ impl Arena {
             let granule = get!(api, cuMemGetAllocationGranularity(&properties, 0))?;
             let len = bytes.next_multiple_of(granule);
             let start = get!(api, cuMemAddressReserve(reserved, PAGE_BYTES, place.0, 0))?;
-            let mut memory =
-                Memory { api: api.clone(), context, location, start, reserved, pages: Vec::new() };
+            let mut memory = Memory {
+                api: api.clone(),
+                context,
+                location,
+                start,
+                reserved,
+                pages: Vec::new(),
+                plugs: Vec::new(),
+            };
             let parts = (0..len).step_by(PAGE_BYTES as usize).map(|at| (at, len - at));
             for (offset, left) in parts.chain([(spare, PAGE_BYTES)]) {
                 let len = left.min(PAGE_BYTES);
@@ -110,15 +121,15 @@ impl Memory {
 
     fn move_page(&mut self, index: usize, to: u64) -> Result<bool, DeviceError> {
         let Page { handle, home, at, .. } = self.pages[index];
-        let api = &self.api;
         let [is_mapped, maps] = [at, to].map(|place| PageMove::is_in_reach(DeviceAddr(place)));
         // SAFETY: the page is unmapped only where it is mapped, and is mapped only at its own place or
         // at one that has just been reserved.
         unsafe {
-            call!(api, cuCtxSetCurrent(self.context))?;
+            call!(self.api, cuCtxSetCurrent(self.context))?;
             if (at == home) == (to == home) || to != home && maps && !self.reserve(to) {
                 return Ok(false);
             }
+            let api = &self.api;
             if is_mapped {
                 call!(api, cuMemUnmap(at, PAGE_BYTES))?;
             }
@@ -134,15 +145,26 @@ impl Memory {
         Ok(true)
     }
 
-    /// The driver gives other addresses if this process has anything at those.
-    fn reserve(&self, addr: u64) -> bool {
-        // SAFETY: the calls take only numbers, and the second frees what the first gave.
-        unsafe {
-            let given = get!(self.api, cuMemAddressReserve(PAGE_BYTES, 0, addr, 0)).ok();
-            if let Some(elsewhere) = given.filter(|&given| given != addr) {
-                (self.api.cuMemAddressFree)(elsewhere, PAGE_BYTES);
+    /// The driver gives other addresses if this process has anything at those, and also for as long
+    /// as the ranges that it keeps for itself have a gap of this size. So those are plugged.
+    fn reserve(&mut self, addr: u64) -> bool {
+        let known = self.plugs.len();
+        for _ in 0..MOST_GAPS {
+            // SAFETY: the call takes only numbers.
+            match unsafe { get!(self.api, cuMemAddressReserve(PAGE_BYTES, 0, addr, 0)) } {
+                Ok(given) if given == addr => return true,
+                Ok(elsewhere) => self.plugs.push(elsewhere),
+                Err(_) => break,
             }
-            given == Some(addr)
+        }
+        self.unplug(known);
+        false
+    }
+
+    fn unplug(&mut self, first: usize) {
+        for plug in self.plugs.drain(first..) {
+            // SAFETY: it was reserved with this size, and nothing is mapped there.
+            unsafe { (self.api.cuMemAddressFree)(plug, PAGE_BYTES) };
         }
     }
 
@@ -161,6 +183,7 @@ impl Page {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        self.unplug(0);
         // SAFETY: each thing is ours, is released once, and goes before what it was made from.
         unsafe {
             for page in &self.pages {

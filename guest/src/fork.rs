@@ -32,6 +32,11 @@ pub(crate) fn join_lineage(own: ProcessId) -> Vec<ProcessId> {
     all.filter(|&process| process.0 != 0 && process != own).collect()
 }
 
+/// Whether this process was forked from one that had attached.
+pub(crate) fn is_child() -> bool {
+    GENERATION.load(Ordering::Relaxed) > 0
+}
+
 /// A socket that is closed in every forked child.
 pub(crate) struct Unshared {
     socket: UnixStream,

@@ -256,11 +256,11 @@ fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
     let write = |at, len| unsafe { (managed.offset(at).0 as *mut u8).write_bytes(1, len) };
     let other = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
     let ops = thread::scope(|scope| {
-        // This copy has had its push once that byte is sent, and then finds its stream full.
-        write(0, 1);
+        // This copy has had its push once those bytes are sent, and then finds its stream full.
+        write(0, 32);
         scope.spawn(|| process.copy_on_gpu(NULL_STREAM, byte(8000), gpu(1)).unwrap());
         while !matches!(client.next(), Request::Enqueue(_, Op::Gpu(GpuOp::Patch(_)))) {}
-        write(1, 7000);
+        write(32, 6969);
         let ops = client.serve(|| process.copy_on_gpu(other, gpu(1), byte(0)).unwrap());
         client.tell(Notice::Settled(at(STREAM_OPS)));
         ops

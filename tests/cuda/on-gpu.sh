@@ -17,11 +17,11 @@ done
 "$root/tests/cuda/build-hip.sh" "$root/tests/processes/processes.hip" "$work/with-variable" -DWITH_VARIABLE &
 wait
 
-# A fault takes the memory of every process, so that case comes last.
+# A fault takes the memory of every process, so that case comes last. One that fills the GPU runs alone.
 {
     "$work/host" | sed 's/^/host /'
     "$work/kernels" | grep -v fault | sed 's/^/kernels /'
-    "$work/calls" --list | sed 's/^/calls /'
+    "$work/calls" --list | grep -v fills_the_gpu | sed 's/^/calls /'
     echo graph --grid 100000
 } >"$work/cases"
 cat >"$work/each" <<'END'
@@ -33,7 +33,9 @@ while read -r line; do
     (($(jobs -r | wc -l) < 6)) || wait -n
 done <"$0.d/cases"
 wait
+one calls a_kernel_that_fills_the_gpu_hears_from_the_host
 one kernels a_fault_is_never_lost
+one calls a_pointer_reaches_a_kernel_through_memory # again, with new workers
 END
 ln -s . "$work/each.d"
 # Natively, loading a kernel would wait for a host function that waits for the launch.
@@ -56,5 +58,5 @@ for file in "$work"/native/*; do
         failed=$((failed + 1))
     fi
 done
-echo "$(($(wc -l <"$work/cases") + 2)) cases, $failed failed"
+echo "$(($(wc -l <"$work/cases") + 3)) cases, $failed failed"
 ((failed == 0))

@@ -11,7 +11,7 @@ use evenbeat_world::world::{MODES, World, ms, terms};
 const GPU: GpuId = GpuId(0);
 
 fn session(mode: Mode) -> World {
-    World::new(terms(mode, 1, Length::Fixed(ms(400))))
+    World::new(terms(mode, 1, Length::Fixed(ms(1000))))
 }
 
 fn host_memory(world: &mut World, len: u64) -> Extent {

@@ -17,7 +17,7 @@ use crate::host::Tracker;
 use crate::host::exclusion::Exclusion;
 use crate::host::sighting::Search;
 use crate::transfer::{Role, Transfer};
-use crate::{Error, lock};
+use crate::{Error, fork, lock};
 
 /// The host's memory is compared in pieces of this size.
 const PIECE: u64 = 64 << 10;
@@ -136,7 +136,8 @@ impl Coherence {
         }
         let fills: Vec<_> =
             changes.patches.iter().flat_map(as_fills).take(MOST_FILLS + 1).collect();
-        if changes.is_idle && fills.len() <= MOST_FILLS {
+        // The client could not search fills for a parent's addresses.
+        if changes.is_idle && fills.len() <= MOST_FILLS && !fork::is_child() {
             return fills.into_iter().try_for_each(|op| self.append(shared, Op::Gpu(op)).map(drop));
         }
         let patches = flags_last(&changes.patches);
