@@ -226,9 +226,10 @@ GPU_CASE(counters_that_never_rest_keep_their_order) {
 
         *first = *second = *middle = 0;
         watch_order<<<1, 1>>>(first, second, middle, middle + 1);
-        for (int n = 1; !__atomic_load_n(middle, __ATOMIC_ACQUIRE); n += n < INT_MAX) {
-            __atomic_store_n(first, n, __ATOMIC_RELEASE);
-            __atomic_store_n(second, n, __ATOMIC_RELEASE);
+        // Counting each turn would use up an `int` in a second or two, perhaps before the kernel starts.
+        for (long turns = 0; !__atomic_load_n(middle, __ATOMIC_ACQUIRE); turns++) {
+            __atomic_store_n(first, int(turns / 256), __ATOMIC_RELEASE);
+            __atomic_store_n(second, int(turns / 256), __ATOMIC_RELEASE);
         }
         OK(hipDeviceSynchronize());
         IS(behind + middle[1], 0);

@@ -61,9 +61,7 @@ impl Timetable {
     pub(super) fn new(terms: &Terms) -> Self {
         let schedule = &terms.schedule;
         let mut entries = Vec::new();
-        let mut add = |beat: Beat, tasks: Vec<(Duration, Task)>| {
-            entries.push(Entry { beat, tasks, tick: beat.index_from(schedule.opening), next: 0 });
-        };
+        let mut add = |beat, tasks| entries.push(Entry::new(beat, tasks, schedule.opening));
         let steps = |flow: Flow, tasks: &[Task], first: u32| -> Vec<_> {
             tasks.iter().zip(first..).map(|(&task, step)| (flow.stride() * step, task)).collect()
         };
@@ -91,8 +89,12 @@ impl Timetable {
         let spacing = SPACING.min((beat.period - stride) / places);
         let batch = (0..places).map(|place| (stride * 3 + spacing * place, Task::Submit));
         add(beat, [(stride * 2, Task::Plan)].into_iter().chain(batch).collect());
-        // A move has the same place in every command tick that has one: just after the planning.
-        add(Beat { period: terms.move_interval(), ..beat }, vec![(stride * 2, Task::MovePage)]);
+        // A move holds the driver for a time that the GPU's work may change, and other calls would
+        // show that.
+        let period = terms.move_interval();
+        let first = quietest(&entries, beat.first, period);
+        let beat = Beat { first, period };
+        entries.push(Entry::new(beat, vec![(Duration::ZERO, Task::MovePage)], schedule.opening));
         let mut timetable = Self { entries, chosen: 0 };
         timetable.choose(Duration::ZERO);
         timetable
@@ -145,12 +147,50 @@ impl Timetable {
     }
 }
 
+/// A time early in the longest pause between tasks, within a period that begins at `start`.
+fn quietest(entries: &[Entry], start: Duration, period: Duration) -> Duration {
+    let mut times = vec![period];
+    for Entry { beat, tasks, .. } in entries {
+        for &(offset, _) in tasks {
+            let beat = Beat { first: beat.first + offset, ..*beat };
+            let ticks = beat.index_from(start + period)..beat.index_from(start + 2 * period);
+            times.extend(ticks.map(|tick| beat.tick(tick) - start - period));
+        }
+    }
+    times.sort_unstable();
+    let pauses = times.array_windows().map(|&[last, next]| (next - last, last));
+    let (pause, last) = pauses.max().unwrap_or_default();
+    start + last + pause / 8
+}
+
 impl Entry {
+    fn new(beat: Beat, tasks: Vec<(Duration, Task)>, opening: Duration) -> Self {
+        Self { beat, tasks, tick: beat.index_from(opening), next: 0 }
+    }
+
     fn task(&self) -> Task {
         self.tasks[self.next].1
     }
 
     fn due(&self) -> Duration {
         self.beat.tick(self.tick) + self.tasks[self.next].0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_the_default_schedule_no_call_follows_a_move_closely() {
+        let mut timetable = Timetable::new(&Terms::default());
+        let mut pauses = Vec::new();
+        while pauses.len() < 20 {
+            let now = timetable.due();
+            if timetable.pop(now) == Some(Task::MovePage) {
+                pauses.push(timetable.due() - now);
+            }
+        }
+        assert!(pauses.iter().all(|&pause| pause > Duration::from_micros(500)), "{pauses:?}");
     }
 }
