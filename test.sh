@@ -19,5 +19,7 @@ if [[ ! -x target/cuda/nvidia/cu13/bin/nvcc ]]; then
         nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88 nvidia-cuda-cccl==13.0.85
 fi
 
-cargo test --locked --workspace --no-fail-fast
-cargo test --locked --package evenbeat-backend-hip --features hip-sys
+# A test program that hangs is ended after ten minutes, by when it has named its slow tests.
+limit=(--config 'target."cfg(all())".runner="timeout --foreground --verbose --kill-after=10 600"')
+cargo test "${limit[@]}" --locked --workspace --no-fail-fast
+cargo test "${limit[@]}" --locked --package evenbeat-backend-hip --features hip-sys

@@ -103,7 +103,7 @@ fn create(
         kind,
         features: RUNS_KERNELS,
         ring: memory::allocate(Agent::CPU, packets as usize * PACKET_BYTES)?,
-        doorbell: Signal::new(-1)?,
+        doorbell: Signal::doorbell()?,
         packets: packets.into(),
         id: queues.len() as u64,
         unused: [0; 2],

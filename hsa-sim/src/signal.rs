@@ -19,9 +19,12 @@ pub struct Signal {
     ended: AtomicU64,
 }
 
+/// Values of `amd_signal_kind_t`.
+const USER: i64 = 1;
+const DOORBELL: i64 = -1;
+
 impl Signal {
     pub fn new(value: i64) -> Result<&'static Self, Status> {
-        const USER: i64 = 1;
         const BATCH: usize = 1024;
         let mut spare = lock(&SPARE);
         if spare.is_empty() {
@@ -32,6 +35,13 @@ impl Signal {
         let signal = spare.pop().expect("just filled");
         signal.kind.store(USER, SeqCst);
         signal.value.store(value, SeqCst);
+        Ok(signal)
+    }
+
+    /// The signal that holds the index of a queue's newest packet.
+    pub fn doorbell() -> Result<&'static Self, Status> {
+        let signal = Self::new(-1)?;
+        signal.kind.store(DOORBELL, SeqCst);
         Ok(signal)
     }
 
@@ -156,7 +166,12 @@ extern "C" fn hsa_signal_silent_store_relaxed(signal: &Signal, value: i64) {
 
 #[unsafe(no_mangle)]
 extern "C" fn hsa_signal_store_relaxed(signal: &Signal, value: i64) {
-    signal.value.store(value, SeqCst);
+    if signal.kind.load(SeqCst) == DOORBELL {
+        // Threads that share a queue may ring out of order, and a GPU ignores a step back.
+        signal.value.fetch_max(value, SeqCst);
+    } else {
+        signal.value.store(value, SeqCst);
+    }
     changed();
 }
 
@@ -215,4 +230,21 @@ extern "C" fn hsa_amd_profiling_get_dispatch_time(
     times: Out<[u64; 2]>,
 ) -> Status {
     hsa_amd_profiling_get_async_copy_time(signal, times)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_doorbell_that_is_rung_out_of_order_keeps_the_newest_packet() {
+        let doorbell = Signal::doorbell().unwrap();
+        let ordinary = Signal::new(0).unwrap();
+        for value in [6, 5] {
+            hsa_signal_store_screlease(doorbell, value);
+            hsa_signal_store_screlease(ordinary, value);
+        }
+        assert_eq!(doorbell.value(), 6);
+        assert_eq!(ordinary.value(), 5);
+    }
 }
