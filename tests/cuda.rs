@@ -73,7 +73,7 @@ fn every_call_of_the_headers_is_exported_and_a_refused_one_names_itself_once() {
     assert_eq!(declared.difference(&exported).collect::<Vec<_>>(), [&""; 0]);
 
     let names: Vec<_> =
-        words(include_str!("../guest-cuda/src/refused.rs"), "\nrefused! {").collect();
+        words(include_str!("../guest/cuda/src/refused.rs"), "\nrefused! {").collect();
     let ran = Ran::of(in_session(1, &*REFUSALS).0.arg("call").args(&names)).succeeded();
     for name in names {
         assert!(ran.out.contains(&format!("{name} 801 801\n")), "{name}");

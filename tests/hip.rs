@@ -13,7 +13,7 @@ use evenbeat_core::limits::MESSAGE_BYTES;
 use evenbeat_core::program::{Notice, Request, Session, VERSION};
 use evenbeat_ipc::{Attachment, Listener, SESSION_VARIABLE};
 
-#[path = "../guest-hip/exports.rs"]
+#[path = "../guest/hip/exports.rs"]
 mod exports;
 #[path = "support/ran.rs"]
 mod ran;

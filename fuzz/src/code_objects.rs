@@ -11,7 +11,7 @@ use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use crate::program::PROBE;
 
 const OTHERS: [&[u8]; 2] = [
-    include_bytes!("../../conformance/code/probe.gfx942.hsaco"),
+    include_bytes!("../../backend-common/conformance/code/probe.gfx942.hsaco"),
     include_bytes!("../../examples/graph/built/kernels.gfx90a.hsaco"),
 ];
 

@@ -7,7 +7,7 @@ mod image;
 use self::image::Image;
 use crate::program::PROBE;
 
-const PTX: &[u8] = include_bytes!("../../conformance/code/probe.ptx");
+const PTX: &[u8] = include_bytes!("../../backend-common/conformance/code/probe.ptx");
 
 /// The driver must get an accepted image's own bytes, aligned, and then a NUL.
 pub fn check(input: &[u8]) -> bool {

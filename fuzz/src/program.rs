@@ -12,7 +12,7 @@ use evenbeat_core::terms::Terms;
 use crate::script;
 use crate::session::{self, Server};
 
-pub const PROBE: &[u8] = include_bytes!("../../conformance/code/probe.gfx90a.hsaco");
+pub const PROBE: &[u8] = include_bytes!("../../backend-common/conformance/code/probe.gfx90a.hsaco");
 /// A kind of step in which only time passes.
 pub const TICK: u8 = 3;
 

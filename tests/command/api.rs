@@ -4,7 +4,7 @@ use evenbeat::{ErrorKind, Grid, Options, SecretKey, Session};
 
 use crate::harness::Server;
 
-const PROBE: &[u8] = include_bytes!("../../conformance/code/probe.gfx90a.hsaco");
+const PROBE: &[u8] = include_bytes!("../../backend-common/conformance/code/probe.gfx90a.hsaco");
 
 #[test]
 fn streams_events_buffers_and_errors() {
@@ -22,7 +22,7 @@ fn streams_events_buffers_and_errors() {
         .load(if gpu.arch() == "gfx90a" {
             PROBE
         } else {
-            include_bytes!("../../conformance/code/probe.ptx")
+            include_bytes!("../../backend-common/conformance/code/probe.ptx")
         })
         .unwrap();
     let (places, [first, second]) =

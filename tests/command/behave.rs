@@ -11,10 +11,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let session = Session::inherit()?;
     let gpu = session.gpu();
     let probe: &[u8] = match gpu.arch() {
-        "gfx90a" => include_bytes!("../../conformance/code/probe.gfx90a.hsaco"),
-        "gfx942" => include_bytes!("../../conformance/code/probe.gfx942.hsaco"),
-        "gfx1100" => include_bytes!("../../conformance/code/probe.gfx1100.hsaco"),
-        _ => include_bytes!("../../conformance/code/probe.ptx"),
+        "gfx90a" => include_bytes!("../../backend-common/conformance/code/probe.gfx90a.hsaco"),
+        "gfx942" => include_bytes!("../../backend-common/conformance/code/probe.gfx942.hsaco"),
+        "gfx1100" => include_bytes!("../../backend-common/conformance/code/probe.gfx1100.hsaco"),
+        _ => include_bytes!("../../backend-common/conformance/code/probe.ptx"),
     };
     let (module, stream) = (gpu.load(probe)?, gpu.stream()?);
     let (places, count) = (module.kernel("probe_places")?, module.kernel("probe_count")?);

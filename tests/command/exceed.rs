@@ -12,7 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         Some("arena") => stream.zeros::<u8>(gpu.memory_bytes() as usize + 1).err(),
         Some("module") => {
             let mut image = vec![0; (256 << 20) + 1];
-            let probe = include_bytes!("../../conformance/code/probe.gfx90a.hsaco");
+            let probe = include_bytes!("../../backend-common/conformance/code/probe.gfx90a.hsaco");
             image[..probe.len()].copy_from_slice(probe);
             gpu.load(&image).err()
         }

@@ -64,9 +64,9 @@ pub fn light_schedule() -> NamedTempFile {
 /// The kernels of the conformance suite.
 pub fn probe(gpu: &Gpu) -> Module {
     let code: &[u8] = match gpu.arch() {
-        "gfx90a" => include_bytes!("../../conformance/code/probe.gfx90a.hsaco"),
-        "gfx942" => include_bytes!("../../conformance/code/probe.gfx942.hsaco"),
-        _ => include_bytes!("../../conformance/code/probe.ptx"),
+        "gfx90a" => include_bytes!("../../backend-common/conformance/code/probe.gfx90a.hsaco"),
+        "gfx942" => include_bytes!("../../backend-common/conformance/code/probe.gfx942.hsaco"),
+        _ => include_bytes!("../../backend-common/conformance/code/probe.ptx"),
     };
     gpu.load(code).unwrap()
 }

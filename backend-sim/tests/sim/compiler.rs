@@ -74,7 +74,7 @@ fn path(source: &str) -> PathBuf {
 
 fn rocm6() -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("rocm");
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../hsa-sim/install-rocm.sh");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/hsa-sim/install-rocm.sh");
     output(Command::new(script).arg(&folder));
     folder
 }

@@ -1,0 +1,138 @@
+//! The attack on whole sessions under virtual time: it beats `baseline`, fails against `encrypted`,
+//! and succeeds again when any one defence is taken away.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+use std::time::Duration;
+
+use evenbeat_audit::Dice;
+use evenbeat_audit::attack::{Finding, attack};
+use evenbeat_audit::simulated::{Session, Simulated};
+use evenbeat_audit::trace::{Batch, Channel, Observer, Sighting};
+use evenbeat_audit::trials::{Plan, record, rehearse};
+use evenbeat_audit::victims::{Gpu, Victim};
+use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::device::{Builtin, Direction, Key};
+use evenbeat_core::keys::FlowSecrets;
+use evenbeat_core::schedule::Schedule;
+use evenbeat_core::terms::{Connection, Mode, Terms};
+use evenbeat_sim_session::nonces::Watched;
+use evenbeat_sim_session::wire::Wire;
+use evenbeat_sim_session::world::World;
+use rand::SeedableRng;
+
+const TICK: Duration = Duration::from_micros(500);
+const WINDOW: Duration = Duration::from_millis(20);
+const COMMANDS_UP: Channel = Channel::Wire(0, Direction::Up);
+
+fn terms(mode: Mode) -> Terms {
+    let mut schedule = Schedule { launches: 64, opening: WINDOW, ..Schedule::default() };
+    for lane in [&mut schedule.commands, &mut schedule.up, &mut schedule.down] {
+        (lane.interval, lane.record) = (TICK, 8 << 10);
+    }
+    Terms { mode, schedule, ..Terms::default() }
+}
+
+fn trials(mut rig: Simulated, mode: Mode) -> Batch {
+    let dice = &mut Dice::seed_from_u64(1);
+    rehearse(&mut rig, 2, dice).unwrap();
+    let plan = Plan { terms: &terms(mode), inputs: 2, window: WINDOW, rounds: 30 };
+    let (batch, outcome) = record(Box::new(rig), &plan, dice, || true);
+    outcome.unwrap();
+    batch
+}
+
+fn findings(batch: &Batch) -> [Finding; 2] {
+    Observer::ALL.map(|observer| attack(&[batch], observer, WINDOW).unwrap())
+}
+
+#[test]
+fn each_victim_gives_its_secret_away_in_baseline_and_not_in_encrypted() {
+    for (victim, mode) in Victim::ALL[..3]
+        .iter()
+        .flat_map(|victim| [(victim, Mode::Baseline), (victim, Mode::Encrypted)])
+    {
+        let rig = Simulated::start(victim, &terms(mode), &SimConfig::default()).unwrap();
+        let batch = trials(rig, mode);
+        assert!(batch.trials().all(|trial| !trial.overran && !trial.sightings.is_empty()));
+        for found in findings(&batch) {
+            let as_expected = match mode {
+                Mode::Baseline => found.leak && found.accuracy >= 0.9,
+                _ => !found.leak && found.features == 0,
+            };
+            assert!(as_expected, "{} in {mode}: {found:?}", victim.name);
+        }
+    }
+}
+
+#[test]
+fn padding_alone_or_cover_alone_does_not_pass() {
+    // One flow of an `encrypted` session keeps its ticks, and loses its padding and its cover.
+    let mut world = World::new(terms(Mode::Encrypted));
+    let flow = terms(Mode::Batched).flow(Connection::COMMANDS, Direction::Up);
+    let secrets = FlowSecrets::derive::<Watched>(&Key([1; 32]), 0, flow.connection, flow.direction);
+    world.sites[0].up[0] = Wire::new(flow, &secrets, TICK / 3);
+    // The world's own terms say only whether a sender may let its tick pass.
+    world.terms.mode = Mode::Batched;
+    let bare = trials(Simulated::of_victim(&Victim::ALL[1], world).unwrap(), Mode::Encrypted);
+
+    let leaks_with = |padding: bool, cover: bool| {
+        let mut batch = bare.clone();
+        for trial in batch.rounds.iter_mut().flatten() {
+            let tick = TICK.as_nanos() as u64;
+            let sent = trial.sightings.iter().filter(|seen| seen.channel == COMMANDS_UP);
+            let times: BTreeSet<_> = sent.map(|seen| seen.time).collect();
+            let ticks =
+                (times.first().unwrap() % tick..WINDOW.as_nanos() as u64).step_by(tick as usize);
+            let idle = ticks.filter(|time| cover && !times.contains(time));
+            let empty = |time| Sighting { time, channel: COMMANDS_UP, bytes: 64, took: 0 };
+            trial.sightings.extend(idle.map(empty));
+            trial.sightings.sort_by_key(|seen| seen.time);
+            for seen in
+                trial.sightings.iter_mut().filter(|seen| padding && seen.channel == COMMANDS_UP)
+            {
+                seen.bytes = flow.record_bytes() as u32;
+            }
+        }
+        findings(&batch).map(|found| found.leak)
+    };
+    assert_eq!(leaks_with(false, true), [true, false], "without padding");
+    assert_eq!(leaks_with(true, false), [true, false], "without cover");
+    assert_eq!(leaks_with(true, true), [false, false]);
+}
+
+#[test]
+fn without_no_ops_the_bus_shows_the_launches() {
+    let mut world = World::new(terms(Mode::Encrypted));
+    world.sites[0].bus.flaw = Some(|kernel| (!matches!(kernel, Builtin::NoOp)).then_some(kernel));
+    let batch = trials(Simulated::of_victim(&Victim::ALL[1], world).unwrap(), Mode::Encrypted);
+    assert_eq!(findings(&batch).map(|found| found.leak), [false, true]);
+}
+
+#[test]
+fn without_reserved_units_the_bus_shows_how_long_a_kernel_runs() {
+    // The simulator reserves an eighth of its units, so the program has seven either way.
+    for (compute_units, reserved) in [(8, 1), (7, 0)] {
+        let config = SimConfig { compute_units, ..SimConfig::default() };
+        let mut session = Session::new(World::with_gpu(terms(Mode::Encrypted), &config)).unwrap();
+        assert_eq!(session.info().reserved_units, reserved);
+        session.load(include_bytes!("../../src/victims/built/kernels.gfx90a.hsaco")).unwrap();
+        session.blocks = 28;
+        let [zeros, out] = [1 << 20, 4096].map(|bytes| session.allocate(bytes).unwrap());
+        let rig = Simulated::new(session, move |gpu, input, _| {
+            let inputs = [1, 80][input];
+            gpu.launch("sparse_layer", 1024, &[zeros.0, inputs, zeros.0, out.0, 1024, 0])?;
+            gpu.read(out, &mut [0; 4])
+        });
+        let leaks = findings(&trials(rig, Mode::Encrypted)).map(|found| found.leak);
+        assert_eq!(leaks, [false, reserved == 0]);
+    }
+}
+
+#[test]
+fn the_victims_code_matches_its_source() {
+    let mut check = Command::new("../../kernels/build.sh");
+    let output = check.args(["--check", "src/victims/kernels.hip", "src/victims/built"]).output();
+    let output = output.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}

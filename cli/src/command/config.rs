@@ -1,0 +1,232 @@
+//! The client's config file, which gives servers names.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use evenbeat::PublicKey;
+use evenbeat_core::failure::printable;
+use evenbeat_core::limits::GPUS;
+use evenbeat_core::schedule::parse_duration;
+use evenbeat_core::terms::LONGEST_GRACE;
+use evenbeat_runtime::{preset_before, read_trusted_text};
+use serde::Deserialize;
+use serde::de::{self, Deserializer};
+use toml::Spanned;
+
+const VERSION: u32 = 1;
+
+pub struct Config {
+    path: PathBuf,
+    servers: BTreeMap<String, Entry>,
+}
+
+/// One server. Its paths are whole.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Entry {
+    #[serde(deserialize_with = "address")]
+    pub address: String,
+    #[serde(deserialize_with = "public_key")]
+    pub server_key: PublicKey,
+    #[serde(default, deserialize_with = "path")]
+    pub key: Option<PathBuf>,
+    #[serde(default, deserialize_with = "path")]
+    pub schedule: Option<PathBuf>,
+    #[serde(default, deserialize_with = "gpus")]
+    pub gpus: Option<u8>,
+    #[serde(default, deserialize_with = "grace")]
+    pub grace: Option<Duration>,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: Option<Spanned<u32>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "version")]
+    _version: Option<u32>,
+    #[serde(default, deserialize_with = "path")]
+    key: Option<PathBuf>,
+    #[serde(default)]
+    servers: BTreeMap<Spanned<String>, Entry>,
+}
+
+impl Config {
+    /// The user's.
+    pub fn load() -> Result<Self> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let folder = variable("XDG_CONFIG_HOME").map(PathBuf::from);
+        let folder = folder.or_else(|| Some(std::env::home_dir()?.join(".config")));
+        let path = variable("EVENBEAT_CONFIG").map(PathBuf::from);
+        let path = path.or_else(|| Some(folder?.join("evenbeat/config.toml")));
+        let path = path.context("there is no home folder; set EVENBEAT_CONFIG")?;
+        let read = || Self::parse(&read_trusted_text(&path)?, &path);
+        read().with_context(|| path.display().to_string())
+    }
+
+    pub fn server(&self, name: &str) -> Result<Entry> {
+        self.servers.get(name).cloned().with_context(|| {
+            let known: Vec<_> = self.servers.keys().map(|name| printable(name)).collect();
+            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+            format!("{} has no such server; it has {known}", self.path.display())
+        })
+    }
+
+    fn parse(text: &str, path: &Path) -> Result<Self> {
+        let line = |offset| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        let syntax = |error: toml::de::Error| {
+            let line = line(error.span().map_or(0, |span| span.start));
+            anyhow!("line {line}: {}", printable(error.message().trim_end()))
+        };
+        // Other messages quote the file.
+        if let Some(offset) = text.find("evenbeat-secret-") {
+            bail!("line {}: a secret key belongs in a file of its own", line(offset));
+        }
+        // The version comes first, since a later format would otherwise fail on its new keys.
+        let Versioned { version } = toml::from_str(text).map_err(syntax)?;
+        if let Some(version) = version.filter(|version| *version.get_ref() != VERSION) {
+            let (line, version) = (line(version.span().start), version.get_ref());
+            bail!(
+                "line {line}: this is format version {version}, and this evenbeat reads {VERSION}"
+            );
+        }
+        let File { key, servers, .. } = toml::from_str(text).map_err(syntax)?;
+        let whole = |given: PathBuf| match (given.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => path.with_file_name(&given),
+        };
+        let is_preset = |name: &Path| preset_before(name, &whole(name.into())).is_some();
+        let complete = |(name, mut entry): (Spanned<String>, Entry)| {
+            if name.get_ref().contains(':') {
+                bail!(
+                    "line {}: a name with `:` would be taken for an address",
+                    line(name.span().start)
+                );
+            }
+            entry.key = entry.key.or(key.clone()).map(whole);
+            entry.schedule =
+                entry.schedule.map(|name| if is_preset(&name) { name } else { whole(name) });
+            Ok((name.into_inner(), entry))
+        };
+        Ok(Self {
+            path: path.into(),
+            servers: servers.into_iter().map(complete).collect::<Result<_>>()?,
+        })
+    }
+}
+
+fn text<'de, D: Deserializer<'de>, T>(
+    deserializer: D,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, D::Error> {
+    parse(String::deserialize(deserializer)?.trim()).map_err(de::Error::custom)
+}
+
+fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    text(deserializer, |text| {
+        let port = text.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
+        port.map(|_| text.into()).ok_or("expected a host and a port, as in \"host:7441\"".into())
+    })
+}
+
+fn public_key<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PublicKey, D::Error> {
+    text(deserializer, str::parse)
+}
+
+fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D::Error> {
+    text(deserializer, |text| match text {
+        "" => Err("expected a file's name, not an empty string".into()),
+        name => Ok(Some(name.into())),
+    })
+}
+
+fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    text(deserializer, |text| match parse_duration(text)? {
+        grace if grace <= LONGEST_GRACE => Ok(Some(grace)),
+        _ => Err("`grace` must be at most 10 minutes".into()),
+    })
+}
+
+fn gpus<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u8>, D::Error> {
+    let gpus = u8::try_from(i64::deserialize(deserializer)?).ok();
+    let gpus = gpus.filter(|gpus| (1..=GPUS).contains(gpus));
+    gpus.map(Some).ok_or_else(|| de::Error::custom(format!("`gpus` must be from 1 to {GPUS}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = include_str!("../../../tests/fixtures/config-1.toml");
+
+    fn parse(text: &str) -> Result<Config> {
+        Config::parse(text, Path::new("/etc/evenbeat/config.toml"))
+    }
+
+    #[test]
+    fn a_schedule_beside_the_file_outranks_a_later_preset_of_its_name() {
+        let (folder, text) =
+            (tempfile::tempdir().unwrap(), VERSION_1.replace("\"lan\"", "\"fast\""));
+        let chosen = || {
+            let config = Config::parse(&text, &folder.path().join("config.toml")).unwrap();
+            config.server("lab").unwrap().schedule.unwrap()
+        };
+        assert_eq!(chosen(), Path::new("fast"));
+        std::fs::write(folder.path().join("fast"), evenbeat_core::schedule::PRESETS[0].1).unwrap();
+        assert_eq!(chosen(), folder.path().join("fast"));
+    }
+
+    #[test]
+    fn version_1_reads_however_it_was_saved() {
+        let public =
+            "evenbeat-public-1:d75a980182b10ab7d54bfed3c964073a0ee172f3daa62325af021a68f707511a";
+        let lab = Entry {
+            address: "gpu.example:7441".into(),
+            server_key: public.parse().unwrap(),
+            key: Some("/etc/evenbeat/client.key".into()),
+            schedule: Some("lan".into()),
+            gpus: None,
+            grace: None,
+        };
+        let cloud = Entry {
+            address: "[::1]:7442".into(),
+            key: Some(std::env::home_dir().unwrap().join("cloud.key")),
+            schedule: Some("/etc/evenbeat/slow.toml".into()),
+            gpus: Some(2),
+            grace: Some(Duration::from_secs(150)),
+            ..lab.clone()
+        };
+        for text in [VERSION_1.into(), VERSION_1.replace('\n', " \r\n\r\n\t")] {
+            let config = parse(&text).unwrap();
+            assert_eq!(
+                ["lab", "cloud"].map(|name| config.server(name).unwrap()),
+                [lab.clone(), cloud.clone()]
+            );
+            assert!(config.server("lap").unwrap_err().to_string().ends_with("it has cloud, lab"));
+        }
+    }
+
+    #[test]
+    fn errors_name_their_line() {
+        for (from, to, words) in [
+            ("version = 1", "new = 1\nversion = 2", "line 2: this is format version 2"),
+            ("schedule = \"lan\"", "shedule = \"lan\"", "line 7: unknown field `shedule`"),
+            ("gpu.example:7441", "gpu.example", "line 5: expected a host and a port"),
+            ("address = \"gpu.example:7441\"", "", "line 4: missing field `address`"),
+            ("d75a", "", "line 6: expected `evenbeat-public-1:`"),
+            ("client.key", "evenbeat-secret-1:9d61", "line 2: a secret key belongs"),
+            ("client.key", "", "line 2: expected a file's name"),
+            ("gpus = 2", "gpus = 65", "line 14: `gpus` must be from 1 to 64"),
+            ("2m 30s", "1h", "line 15: `grace` must be at most"),
+            ("servers.cloud", "servers.'a:b'", "line 9: a name with `:`"),
+        ] {
+            let error = parse(&VERSION_1.replacen(from, to, 1)).err().unwrap().to_string();
+            assert!(error.starts_with(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The `evenbeat` command.
+
+/// Writes a line of evenbeat's own to standard error. If that is closed, the session goes on.
+macro_rules! say {
+    ($($words:tt)*) => {{
+        let line = format!("evenbeat: {}\n", format_args!($($words)*));
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+    }};
+}
+
+mod command;
+mod guest_library;
+#[path = "../../examples/graph/workload/mod.rs"]
+mod workload;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
+
+use self::command::{audit, bench, demo, doctor, hold, keygen, relay, run, serve, worker};
+
+/// Runs an unmodified GPU program on a remote GPU, through an encrypted stream of fixed-size
+/// records at a fixed rate.
+#[derive(Parser)]
+#[command(
+    name = "evenbeat",
+    version,
+    after_help = "\
+Environment:
+  EVENBEAT_CLOCK_CPUS  The CPUs to keep for sending and receiving [default: by the schedule]
+  EVENBEAT_CONFIG      The file that names servers [default: ~/.config/evenbeat/config.toml]
+  EVENBEAT_LOG         What to log: off, error, warn, info or debug
+  NO_COLOR             Use no colour or bold
+
+Start with `evenbeat demo`, and check a machine or a link with `evenbeat doctor`."
+)]
+enum Command {
+    /// Show what an observer sees of a search on the simulator, with and without protection
+    Demo,
+    /// Run a program in a session
+    Run(hold::Args),
+    /// Make a key, and print its public half
+    Keygen(keygen::Args),
+    /// Offer this machine's GPUs to clients
+    Serve(serve::Args),
+    /// Forward connections to a server, holding no key
+    Relay(relay::Args),
+    /// Attack a program's own sessions, and report what they leak
+    Audit(audit::Args),
+    /// Measure a session beside the same GPU used directly
+    Bench(bench::Args),
+    /// Check this machine and the link to a server, and propose a schedule
+    Doctor(doctor::Args),
+    /// Print a script that completes evenbeat's commands and flags in a shell
+    #[command(after_help = "Example, for ~/.bashrc:\n  source <(evenbeat completions bash)")]
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
+    #[command(hide = true)]
+    Worker(worker::Args),
+    #[command(hide = true)]
+    Hold(hold::Args),
+    #[command(hide = true, subcommand)]
+    AuditPart(audit::parts::Args),
+}
+
+fn main() -> ExitCode {
+    command::survive_large_files();
+    let done = |()| ExitCode::SUCCESS;
+    let (outcome, failure) = match Command::parse() {
+        Command::Demo => (demo::main().map(done), 1),
+        Command::Run(args) => (run::main(&args), run::FAILED),
+        Command::Hold(args) => (hold::main(&args), 1),
+        Command::Keygen(args) => (keygen::main(&args).map(done), 1),
+        Command::Serve(args) => (serve::main(args).map(done), 1),
+        Command::Relay(args) => (relay::main(args).map(done), 1),
+        Command::Audit(args) => (audit::main(&args), audit::FAILED),
+        Command::AuditPart(args) => (audit::parts::main(args).map(done), 1),
+        Command::Bench(args) => (bench::main(&args).map(done), 1),
+        Command::Doctor(args) => (doctor::main(&args), 1),
+        Command::Completions { shell } => (print_completions(shell).map(done), 1),
+        Command::Worker(args) => (worker::main(&args), 1),
+    };
+    outcome.unwrap_or_else(|error| {
+        say!("error: {}", evenbeat_ipc::ulimit::blame(format_args!("{error:#}")));
+        ExitCode::from(failure)
+    })
+}
+
+fn print_completions(shell: Shell) -> anyhow::Result<()> {
+    // A script would offer the hidden commands too.
+    let all = Command::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command =
+        clap::Command::new("evenbeat").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "evenbeat", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
+}

@@ -1,0 +1,66 @@
+//! The calls on streams that only CUDA has.
+
+use std::collections::{BTreeMap, HashMap};
+
+use evenbeat_guest::{StreamId, lock};
+use evenbeat_guest_common::ffi::{Handle, In, Out, require};
+use evenbeat_guest_common::status::Result;
+use evenbeat_guest_common::stream;
+
+use crate::launch::{HINTS, Value};
+use crate::runtime::Runtime;
+
+const PRIORITY: u32 = 8;
+
+/// The attributes of each stream. All are hints, which are kept for the program to read back.
+pub type Hints = HashMap<StreamId, BTreeMap<u32, Value>>;
+
+pub fn destroy(rt: &'static Runtime, stream: Handle) -> Result {
+    let id = rt.stream(stream)?;
+    stream::destroy(rt, stream).map(|()| _ = lock(&rt.stream_hints).remove(&id))
+}
+
+/// No stream is in a green context.
+pub fn get_context(
+    rt: &'static Runtime,
+    stream: Handle,
+    context: Out<Handle>,
+    green: Out<Handle>,
+) -> Result {
+    require(!context.is_null() || !green.is_null())?;
+    context.offer(rt.context_on(rt.stream(stream)?.gpu()));
+    green.offer(Handle::NULL);
+    Ok(())
+}
+
+pub fn get_attribute(
+    rt: &'static Runtime,
+    stream: Handle,
+    attribute: u32,
+    value: Out<()>,
+) -> Result {
+    let id = require(HINTS.contains(&attribute)).and(rt.stream(stream))?;
+    match lock(&rt.stream_hints).get(&id).and_then(|hints| hints.get(&attribute)) {
+        None if attribute == PRIORITY => stream::get_priority(rt, stream, value.cast()),
+        given => value.cast().set(given.copied().unwrap_or_default()),
+    }
+}
+
+pub fn set_attribute(
+    rt: &'static Runtime,
+    stream: Handle,
+    attribute: u32,
+    value: In<Value>,
+) -> Result {
+    let id = require(HINTS.contains(&attribute)).and(rt.stream(stream))?;
+    lock(&rt.stream_hints).entry(id).or_default().insert(attribute, *value.get()?);
+    Ok(())
+}
+
+pub fn copy_attributes(rt: &'static Runtime, to: Handle, from: Handle) -> Result {
+    let (to, from) = (rt.stream(to)?, rt.stream(from)?);
+    let mut all = lock(&rt.stream_hints);
+    let hints = all.get(&from).cloned().unwrap_or_default();
+    all.insert(to, hints);
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! Copies of unbroken ranges. A copy goes where its pointers say, whatever kind it is given.
+
+use evenbeat_core::device::Region;
+use evenbeat_guest::{StreamId, Until};
+use evenbeat_guest_common::ffi::{Handle, Ptr, require, require_or};
+use evenbeat_guest_common::status::{Error, Result, Status};
+
+use crate::entry::api;
+use crate::runtime::Runtime;
+
+/// `hipMemcpyKind`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    HostToHost,
+    HostToDevice,
+    DeviceToHost,
+    DeviceToDevice,
+    Inferred,
+}
+
+impl Way {
+    pub fn from_number(kind: u32) -> Result<Self> {
+        Ok(match kind {
+            0 => Self::HostToHost,
+            1 => Self::HostToDevice,
+            2 => Self::DeviceToHost,
+            3 | 1024 => Self::DeviceToDevice,
+            4 => Self::Inferred,
+            _ => return Err(Error::InvalidMemcpyDirection),
+        })
+    }
+}
+
+/// The way that a copy between two regions goes.
+pub fn way_of(rt: &Runtime, to: Region, from: Region) -> Way {
+    let on_gpu =
+        |side: Region| rt.process.locate(side.addr).is_some_and(|it| !it.buffer.kind.is_host());
+    [[Way::HostToHost, Way::HostToDevice], [Way::DeviceToHost, Way::DeviceToDevice]]
+        [usize::from(on_gpu(from))][usize::from(on_gpu(to))]
+}
+
+/// Fails if a copy is said to involve the GPU, and neither end is in a buffer.
+pub fn check_way(rt: &Runtime, to: Ptr, from: Ptr, way: Way) -> Result {
+    let on_host = matches!(way, Way::HostToHost | Way::Inferred);
+    require(on_host || rt.place(to).is_ok() || rt.place(from).is_ok())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy(to: Ptr, from: Ptr, len: u64, kind: u32) -> Status {
+    hipMemcpyWithStream(to, from, len, kind, Handle::NULL)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyWithStream(
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    kind: u32,
+    stream: Handle,
+) -> Status {
+    api(|rt| {
+        let stream = rt.stream(stream)?;
+        if len == 0 {
+            return Ok(());
+        }
+        to.addr().and(from.addr())?;
+        linear(rt, stream, to, from, len, Way::from_number(kind)?, Until::Done)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpyAsync(
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    kind: u32,
+    stream: Handle,
+) -> Status {
+    api(|rt| {
+        let way = Way::from_number(kind)?;
+        linear(rt, rt.stream(stream)?, to, from, len, way, Until::Enqueued)
+    })
+}
+
+macro_rules! one_way {
+    ($($now:ident, $later:ident: $way:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $now(to: Ptr, from: Ptr, len: u64) -> Status {
+            hipMemcpy(to, from, len, Way::$way as u32)
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $later(to: Ptr, from: Ptr, len: u64, stream: Handle) -> Status {
+            hipMemcpyAsync(to, from, len, Way::$way as u32, stream)
+        }
+    )*};
+}
+
+one_way! {
+    hipMemcpyHtoD, hipMemcpyHtoDAsync: HostToDevice;
+    hipMemcpyDtoH, hipMemcpyDtoHAsync: DeviceToHost;
+    hipMemcpyDtoD, hipMemcpyDtoDAsync: DeviceToDevice;
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyPeer(to: Ptr, to_gpu: i32, from: Ptr, from_gpu: i32, len: u64) -> Status {
+    api(|rt| between_gpus(rt, Handle::NULL, (to, to_gpu), (from, from_gpu), len, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyPeerAsync(
+    to: Ptr,
+    to_gpu: i32,
+    from: Ptr,
+    from_gpu: i32,
+    len: u64,
+    stream: Handle,
+) -> Status {
+    api(|rt| between_gpus(rt, stream, (to, to_gpu), (from, from_gpu), len, Until::Enqueued))
+}
+
+macro_rules! symbol_copies {
+    ($($now:ident, $later:ident: $way:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $now(to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32) -> Status {
+            api(|rt| with_symbol(rt, [to, from], len, offset, kind, Way::$way, None))
+        }
+
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $later(
+            to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32, stream: Handle,
+        ) -> Status {
+            api(|rt| with_symbol(rt, [to, from], len, offset, kind, Way::$way, Some(stream)))
+        }
+    )*};
+}
+
+symbol_copies! {
+    hipMemcpyToSymbol, hipMemcpyToSymbolAsync: HostToDevice;
+    hipMemcpyFromSymbol, hipMemcpyFromSymbolAsync: DeviceToHost;
+}
+
+fn linear(
+    rt: &Runtime,
+    stream: StreamId,
+    to: Ptr,
+    from: Ptr,
+    len: u64,
+    way: Way,
+    until: Until,
+) -> Result {
+    if len == 0 {
+        return Ok(());
+    }
+    check_way(rt, to, from, way)?;
+    // AMD's runtime waits for an unbroken copy from pageable memory, though not for a strided one.
+    let until = if rt.place(from).is_ok()
+        || rt.process.capture_info(stream).is_ok_and(|info| info.is_some())
+    {
+        until
+    } else {
+        Until::Done
+    };
+    rt.copy(stream, Region::linear(to.addr()?, len), Region::linear(from.addr()?, len), until)
+}
+
+fn between_gpus(
+    rt: &'static Runtime,
+    stream: Handle,
+    (to, to_gpu): (Ptr, i32),
+    (from, from_gpu): (Ptr, i32),
+    len: u64,
+    until: Until,
+) -> Result {
+    rt.gpu(to_gpu).and(rt.gpu(from_gpu))?;
+    linear(rt, rt.stream(stream)?, to, from, len, Way::DeviceToDevice, until)
+}
+
+fn with_symbol(
+    rt: &'static Runtime,
+    ends: [Ptr; 2],
+    len: u64,
+    offset: u64,
+    kind: u32,
+    expected: Way,
+    stream: Option<Handle>,
+) -> Result {
+    let [to, from] = symbol_ends(rt, ends, len, offset, kind, expected)?;
+    let until = if stream.is_some() { Until::Enqueued } else { Until::Done };
+    linear(
+        rt,
+        rt.stream(stream.unwrap_or_default())?,
+        to,
+        from,
+        len,
+        Way::from_number(kind)?,
+        until,
+    )
+}
+
+/// The destination and source of a copy that goes the `expected` way or within the GPU. A symbol
+/// names that way's end on the GPU.
+pub fn symbol_ends(
+    rt: &Runtime,
+    [mut to, mut from]: [Ptr; 2],
+    len: u64,
+    offset: u64,
+    kind: u32,
+    expected: Way,
+) -> Result<[Ptr; 2]> {
+    let allowed = [expected, Way::DeviceToDevice, Way::Inferred].contains(&Way::from_number(kind)?);
+    require_or(allowed, Error::InvalidMemcpyDirection)?;
+    let symbol = if expected == Way::HostToDevice { &mut to } else { &mut from };
+    let variable = rt.variable(*symbol)?;
+    require(offset.checked_add(len).is_some_and(|end| end <= variable.len))?;
+    *symbol = variable.addr.offset(offset).into();
+    Ok([to, from])
+}

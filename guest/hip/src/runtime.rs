@@ -1,0 +1,55 @@
+//! The shared runtime, with the state that only HIP keeps.
+
+use std::ops::Deref;
+use std::sync::Mutex;
+
+use evenbeat_guest::{GpuId, lock};
+use evenbeat_guest_common::face::Face;
+use evenbeat_guest_common::hold_across_forks;
+use evenbeat_guest_common::runtime::Runtime as Shared;
+use evenbeat_guest_common::status::Result;
+
+use crate::library;
+use crate::module::Modules;
+use crate::registry::{REGISTRY, Registry};
+
+static FACE: Face = Face { abi: library::abi, has_context: || Ok(()) };
+
+pub struct Runtime {
+    shared: &'static Shared,
+    pub modules: Mutex<Modules>,
+}
+
+impl Runtime {
+    /// Attaches at the first call, and at the first call in a forked child.
+    pub fn get() -> Result<&'static Self> {
+        watch_forks();
+        Shared::get(&FACE).map(Self::of)
+    }
+
+    pub fn attached() -> Option<&'static Self> {
+        Shared::attached().map(Self::of)
+    }
+
+    /// Modules stay, and so do `__managed__` variables.
+    pub fn reset(&self, gpu: GpuId) -> Result {
+        self.shared.reset(gpu, |ptr| lock(&REGISTRY).is_managed(ptr))
+    }
+
+    fn of(shared: &'static Shared) -> &'static Self {
+        shared.extension(|| Self { shared, modules: Mutex::default() })
+    }
+}
+
+impl Deref for Runtime {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        self.shared
+    }
+}
+
+/// Lets a forked child keep what the program has registered.
+pub fn watch_forks() {
+    hold_across_forks!(REGISTRY: Registry);
+}

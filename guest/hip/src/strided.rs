@@ -1,0 +1,179 @@
+//! Copies in two and three dimensions.
+
+use evenbeat_core::device::Region;
+use evenbeat_guest::Until;
+use evenbeat_guest_common::entry::refuse;
+use evenbeat_guest_common::face::Abi;
+use evenbeat_guest_common::ffi::{Handle, In, Pitched, Ptr, Size3, require, require_or};
+use evenbeat_guest_common::memory::MAX_PITCH;
+use evenbeat_guest_common::status::{Error, Result, Status};
+use evenbeat_guest_common::strided::{ARRAYS, DriverCopy2D, End, Ends, Memory, driver_2d};
+
+use crate::copy::{Way, check_way};
+use crate::entry::api;
+use crate::library::abi;
+use crate::runtime::Runtime;
+
+/// `hipMemcpy3DParms`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Copy3D {
+    from: End3D,
+    to: End3D,
+    size: Size3,
+    kind: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct End3D {
+    array: Ptr,
+    origin: Size3,
+    memory: Pitched,
+}
+
+/// `HIP_MEMCPY3D`, whose numbers have 32 bits before ROCm 6.
+#[repr(C)]
+struct DriverCopy3D<N> {
+    from_origin: [N; 4],
+    from: Memory,
+    from_steps: [N; 2],
+    to_origin: [N; 4],
+    to: Memory,
+    to_steps: [N; 2],
+    size: [N; 3],
+}
+
+impl Copy3D {
+    pub fn between(to: Region, from: Region, kind: u32) -> Self {
+        let end = |Region { addr, width, height, depth, row_pitch, layer_pitch }| {
+            let height = layer_pitch.checked_div(row_pitch).filter(|_| depth > 1).unwrap_or(height);
+            let memory = Pitched { ptr: Ptr::from(addr), pitch: row_pitch, width, height };
+            End3D { array: Ptr::NULL, origin: Size3([0; 3]), memory }
+        };
+        Self { from: end(from), to: end(to), size: Size3([to.width, to.height, to.depth]), kind }
+    }
+
+    pub fn ends(&self, rt: &Runtime) -> Result<Ends> {
+        let (ends, Size3(size)) = ([&self.to, &self.from], self.size);
+        require(ends.iter().all(|end| end.array.is_null() != end.memory.ptr.is_null()))?;
+        if ends.iter().any(|end| !end.array.is_null()) {
+            return Err(refuse(ARRAYS));
+        }
+        let wide_enough = ends.iter().all(|end| end.memory.pitch >= end.memory.width);
+        require_or(wide_enough, Error::InvalidPitchValue)?;
+        for End3D { origin: Size3([x, ..]), memory, .. } in ends {
+            require(memory.pitch < MAX_PITCH && x.saturating_add(size[0]) <= memory.pitch)?;
+        }
+        let way = Way::from_number(self.kind)?;
+        check_way(rt, self.to.memory.ptr, self.from.memory.ptr, way)?;
+        let end = |side: usize| {
+            let End3D { origin: Size3(origin), memory, .. } = *ends[side];
+            let Pitched { ptr, pitch, height: rows, .. } = memory;
+            Ok(End { ptr, on_gpu: said_on_gpu(way)[side], origin, pitch, rows })
+        };
+        Ok(Ends([end(0), end(1)], size))
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy2D(
+    to: Ptr,
+    to_pitch: u64,
+    from: Ptr,
+    from_pitch: u64,
+    width: u64,
+    height: u64,
+    kind: u32,
+) -> Status {
+    let ends = [(to, to_pitch), (from, from_pitch)];
+    api(|rt| copy_2d(rt, ends, [width, height], kind, Handle::NULL, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy2DAsync(
+    to: Ptr,
+    to_pitch: u64,
+    from: Ptr,
+    from_pitch: u64,
+    width: u64,
+    height: u64,
+    kind: u32,
+    stream: Handle,
+) -> Status {
+    let ends = [(to, to_pitch), (from, from_pitch)];
+    api(|rt| copy_2d(rt, ends, [width, height], kind, stream, Until::Enqueued))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy3D(copy: In<Copy3D>) -> Status {
+    api(|rt| copy.get()?.ends(rt)?.run(rt, Handle::NULL, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemcpy3DAsync(copy: In<Copy3D>, stream: Handle) -> Status {
+    api(|rt| copy.get()?.ends(rt)?.run(rt, stream, Until::Enqueued))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyParam2D(copy: In<DriverCopy2D>) -> Status {
+    api(|rt| driver_2d(rt, copy, Handle::NULL, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDrvMemcpy2DUnaligned(copy: In<DriverCopy2D>) -> Status {
+    hipMemcpyParam2D(copy)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyParam2DAsync(copy: In<DriverCopy2D>, stream: Handle) -> Status {
+    api(|rt| driver_2d(rt, copy, stream, Until::Enqueued))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDrvMemcpy3D(copy: In<u8>) -> Status {
+    api(|rt| driver_3d(&copy)?.run(rt, Handle::NULL, Until::Done))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDrvMemcpy3DAsync(copy: In<u8>, stream: Handle) -> Status {
+    api(|rt| driver_3d(&copy)?.run(rt, stream, Until::Enqueued))
+}
+
+fn copy_2d(
+    rt: &'static Runtime,
+    ends: [(Ptr, u64); 2],
+    [width, height]: [u64; 2],
+    kind: u32,
+    stream: Handle,
+    until: Until,
+) -> Result {
+    let on_gpu = said_on_gpu(Way::from_number(kind)?);
+    rt.stream_or(stream, Error::InvalidValue)?;
+    let end = |side: usize| {
+        let (ptr, pitch) = ends[side];
+        require_or(width <= pitch, Error::InvalidPitchValue)?;
+        Ok(End { ptr, on_gpu: on_gpu[side], origin: [0; 3], pitch, rows: 0 })
+    };
+    Ends([end(0), end(1)], [width, height, 1]).run(rt, stream, until)
+}
+
+/// Reads a `HIP_MEMCPY3D`.
+pub fn driver_3d(copy: &In<u8>) -> Result<Ends> {
+    fn read<N: Copy + Into<u64>>(copy: &DriverCopy3D<N>) -> Ends {
+        let end = |memory: &Memory, [x, y, z, _]: [N; 4], steps: [N; 2]| {
+            memory.end(abi(), [x, y, z].map(N::into), steps.map(N::into))
+        };
+        let to = end(&copy.to, copy.to_origin, copy.to_steps);
+        Ends([to, end(&copy.from, copy.from_origin, copy.from_steps)], copy.size.map(N::into))
+    }
+    Ok(match abi() {
+        Abi::V5 => read::<u32>(copy.cast().get()?),
+        _ => read::<u64>(copy.cast().get()?),
+    })
+}
+
+/// For the destination and the source.
+fn said_on_gpu(way: Way) -> [bool; 2] {
+    [Way::HostToDevice, Way::DeviceToHost].map(|it| way == it || way == Way::DeviceToDevice)
+}

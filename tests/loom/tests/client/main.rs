@@ -1,0 +1,186 @@
+//! The client's threads, on the shipped rings, with the test as their program and their link.
+
+// The models reach only part of the shipped files.
+#![allow(dead_code)]
+
+extern crate self as evenbeat_ipc;
+
+#[path = "../../../../runtime/src/client/ends.rs"]
+mod ends;
+#[path = "../../../../runtime/src/client/pool.rs"]
+mod pool;
+#[path = "../../../../runtime/src/client/process.rs"]
+mod process;
+#[path = "../../../../runtime/src/client/shared.rs"]
+mod shared;
+mod surroundings;
+mod sync;
+
+use std::net::Shutdown;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use evenbeat_core::codec::Outbox;
+use evenbeat_core::device::{DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Region};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::flow::Arrival;
+use evenbeat_core::limits::QUEUES;
+use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId};
+use evenbeat_core::record::{HEAD_BYTES, Header};
+use evenbeat_core::terms::{Connection, Flow, Mode, Terms};
+use evenbeat_loom::{Consumer, Producer, assert_caught, explore, receive, send};
+
+use self::ends::{ClientSink, ClientSource, Intake};
+use self::link::{Sink, Source};
+use self::shared::Shared;
+use self::surroundings::{Attachment, link, shelves, spawn};
+use self::sync::{UnixStream, wait_for_close};
+
+const GPU: GpuId = GpuId(0);
+const STREAM: StreamId = StreamId(1);
+const ARENA: Extent = Extent { addr: DeviceAddr(4096), len: 4096 };
+const FILL: Request =
+    Request::Enqueue(STREAM, Op::Gpu(GpuOp::Fill { to: WORD, pattern: *b"mark" }));
+const WORD: Region =
+    Region { addr: ARENA.addr, width: 4, height: 1, depth: 1, row_pitch: 4, layer_pitch: 4 };
+
+fn session(mode: Mode) -> Arc<Shared> {
+    static TERMS: LazyLock<Terms> = LazyLock::new(Terms::default);
+    let gpu = DeviceInfo { arena: ARENA, ..DeviceInfo::default() };
+    Arc::new(Shared::new(
+        Terms { mode, ..TERMS.clone() },
+        vec![String::new()],
+        vec![gpu],
+        shelves::Shelves,
+    ))
+}
+
+fn commands(shared: &Shared) -> Flow {
+    shared.terms.flow(Connection::COMMANDS, Direction::Up)
+}
+
+/// Takes a record, and says whether the fill is in it.
+fn tick(source: &mut ClientSource, deadline: Instant) -> bool {
+    let (header, record) = source.next(deadline);
+    header.content(record).ends_with(b"mark")
+}
+
+fn never() -> Instant {
+    Instant::now() + Duration::from_secs(3600)
+}
+
+/// A process of the program. Like one that is killed, it never closes its rings.
+struct Process {
+    requests: Producer,
+    notices: Consumer,
+    socket: UnixStream,
+}
+
+impl Process {
+    fn attach(shared: &Arc<Shared>) -> Self {
+        let socket = UnixStream::default();
+        process::serve(shared, socket.clone()).unwrap();
+        let (requests, notices) = socket.offered.lock().unwrap().take().unwrap();
+        Self { requests, notices, socket }
+    }
+
+    /// The first notice after the greeting.
+    fn hear(&mut self) -> Notice {
+        assert!(matches!(receive(&mut self.notices), Notice::Attached(..)));
+        receive(&mut self.notices)
+    }
+
+    /// Loom finds a deadlock unless every thread that served it then ends.
+    fn die(self) {
+        self.socket.shutdown(Shutdown::Both).unwrap();
+        std::mem::forget((self.requests, self.notices));
+    }
+}
+
+#[test]
+fn a_request_wakes_the_sender_and_its_report_wakes_the_process() {
+    explore(1, || {
+        let shared = session(Mode::Baseline);
+        let mut process = Process::attach(&shared);
+        send(&mut process.requests, &FILL);
+        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
+        source.wait(never());
+        assert!(tick(&mut source, never()));
+
+        // A report of progress: the first queue has completed a command, from one record.
+        let (mut report, mut completed) = (Outbox::default(), [0_u64; QUEUES]);
+        completed[0] = 1;
+        report.push(&(0_u8, completed, [0_u64; QUEUES], vec![1_u64, 0]));
+        let report = report.take(usize::MAX, <[u8]>::to_vec);
+        // SAFETY: the thread that borrows it is joined below.
+        let (intake, take_in) = Intake::new(unsafe { &*Arc::as_ptr(&shared) });
+        let taker = loom::thread::spawn(take_in);
+        let mut sink = ClientSink::new(&shared, &intake, GPU, Connection::COMMANDS);
+        sink.room()[HEAD_BYTES..][..report.len()].copy_from_slice(&report);
+        let header = Header { used: report.len() as u32, ..Header::default() };
+        sink.accept(Arrival { header, due: Duration::ZERO, failure: None }, 0).unwrap();
+        assert_eq!(process.hear(), Notice::Settled(Point { stream: STREAM, count: 1 }));
+        drop(intake);
+        taker.join().unwrap();
+        process.die();
+    });
+}
+
+#[test]
+fn a_request_that_races_with_the_ticks_is_in_exactly_one_record() {
+    explore(1, || {
+        let shared = session(Mode::Encrypted);
+        let mut process = Process::attach(&shared);
+        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
+        send(&mut process.requests, &FILL);
+        let early = tick(&mut source, Instant::now());
+        send(&mut process.requests, &Request::FreeBytes(Question(0), GPU));
+        assert_eq!(process.hear(), Notice::FreeBytes(Question(0), ARENA.len));
+        assert_ne!(early, tick(&mut source, never()));
+        process.die();
+    });
+}
+
+#[test]
+fn a_tick_that_finds_the_client_locked_sends_cover_and_loses_nothing() {
+    explore(1, || {
+        let shared = session(Mode::Encrypted);
+        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
+        shared.update(|client| {
+            let process = client.attach().unwrap();
+            client.request(process, FILL);
+            assert!(source.next(Instant::now()).0.is_cover());
+        });
+        assert!(tick(&mut source, Instant::now()));
+    });
+}
+
+#[test]
+fn the_end_reaches_whoever_waits_and_a_process_whenever_it_attaches() {
+    explore(1, || {
+        let shared = session(Mode::Encrypted);
+        let ending = shared.clone();
+        loom::thread::spawn(move || ending.end(Ok(())));
+        let mut process = Process::attach(&shared);
+        assert_eq!(shared.wait(), Ok(()));
+        assert_eq!(shared.client.lock().failure(), Some(&Failure::Ended));
+        assert_eq!(process.hear(), Notice::Failed(Failure::Ended));
+        process.die();
+    });
+}
+
+/// It has read nothing, so the thread that writes its notices may be waiting for room.
+#[test]
+fn a_killed_process_leaves_no_thread_behind() {
+    explore(2, || {
+        let mut process = Process::attach(&session(Mode::Encrypted));
+        send(&mut process.requests, &Request::FreeBytes(Question(0), GPU));
+        process.die();
+    });
+}
+
+#[test]
+fn a_lost_wake_up_is_caught() {
+    let test = "a_request_wakes_the_sender_and_its_report_wakes_the_process";
+    assert_caught(test, "wakes none", "deadlock");
+}

@@ -1,0 +1,299 @@
+//! Scripts that a worker replays, under virtual time.
+
+use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::device::{GpuId, Region};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::graph::{Body, GraphId, Graphs, NodeId, Plan};
+use evenbeat_core::length::Length;
+use evenbeat_core::limits::SCRIPT_BYTES;
+use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId};
+use evenbeat_core::script::{Draft, ScriptId, Shape, Step, parts};
+use evenbeat_core::terms::Mode;
+use evenbeat_sim_session::process::{Process, noise};
+use evenbeat_sim_session::world::{MODES, World, ms, terms};
+use rand_xoshiro::Xoshiro256PlusPlus;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+const CELL: u64 = 512;
+const CELLS: u64 = 12;
+
+/// Makes random graphs of copies and fills whose edges decide their result.
+struct Maker {
+    rng: Xoshiro256PlusPlus,
+    graphs: Graphs<GpuOp>,
+    memory: Region,
+    /// All work so far, in an order that the edges allow.
+    sequence: Vec<GpuOp>,
+}
+
+impl Maker {
+    fn new(seed: u64, world: &mut World) -> Self {
+        let (rng, memory) = (Xoshiro256PlusPlus::seed_from_u64(seed), world.allocate(CELLS * CELL));
+        Self { rng, graphs: Graphs::default(), memory, sequence: Vec::new() }
+    }
+
+    /// Also gives the cells that it touches, a bit for each.
+    fn graph(&mut self, nodes: u64, depth: u32) -> (GraphId, u64) {
+        let (graph, mut last, mut all) =
+            (self.graphs.create().unwrap(), [None::<NodeId>; CELLS as usize], 0);
+        for _ in 0..nodes {
+            let [kind, one, ahead, len] =
+                [10, CELLS, CELLS - 1, CELL].map(|bound| self.rng.next_u64() % bound);
+            let other = (one + 1 + ahead) % CELLS;
+            let [to, from] = [one, other]
+                .map(|cell| Region::linear(self.memory.addr.offset(cell * CELL), 1 + len));
+            let (body, cells) = match kind {
+                0 if depth > 0 => {
+                    let (child, cells) = self.graph(len % 5, depth - 1);
+                    (Body::Child(child), cells)
+                }
+                1 => (Body::Empty, 1 << one | 1 << other),
+                2..5 => (
+                    Body::Work(GpuOp::Fill { to, pattern: self.rng.next_u32().to_le_bytes() }),
+                    1 << one,
+                ),
+                _ => (Body::Work(GpuOp::Copy { from, to }), 1 << one | 1 << other),
+            };
+            if let Body::Work(op) = &body {
+                self.sequence.push(op.clone());
+            }
+            let touched = || (0..CELLS as usize).filter(move |cell| cells >> cell & 1 == 1);
+            let mut before: Vec<_> = touched().filter_map(|cell| last[cell]).collect();
+            before.sort();
+            before.dedup();
+            let node = self.graphs.add(graph, &before, body).unwrap();
+            touched().for_each(|cell| last[cell] = Some(node));
+            all |= cells;
+        }
+        (graph, all)
+    }
+
+    fn apply(&self, bytes: &mut [u8]) {
+        let range = |region: &Region| {
+            let start = (region.addr.0 - self.memory.addr.0) as usize;
+            start..start + region.width as usize
+        };
+        for op in &self.sequence {
+            match op {
+                GpuOp::Copy { from, to } => bytes.copy_within(range(from), range(to).start),
+                GpuOp::Fill { to, pattern } => bytes[range(to)]
+                    .iter_mut()
+                    .zip(pattern.iter().cycle())
+                    .for_each(|(byte, new)| *byte = *new),
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+}
+
+fn draft(graphs: &Graphs<GpuOp>, graph: GraphId) -> Draft {
+    let flat = graphs.flatten(graph).unwrap();
+    let [task] = &Plan::new(&flat, |_| Some(GpuId(0))).tasks[..] else {
+        panic!("it is one script")
+    };
+    Draft::new(&task.spread, flat.nodes.into_iter().map(|node| Some((node.work?, true))))
+}
+
+/// A graph of work in which each node waits for those that `before` gives.
+fn draft_of(work: Vec<GpuOp>, before: impl Fn(usize) -> Vec<usize>) -> Draft {
+    let (mut graphs, mut nodes) = (Graphs::default(), Vec::new());
+    let graph = graphs.create().unwrap();
+    for (at, op) in work.into_iter().enumerate() {
+        let before: Vec<_> = before(at).into_iter().map(|earlier| nodes[earlier]).collect();
+        nodes.push(graphs.add(graph, &before, Body::Work(op)).unwrap());
+    }
+    draft(&graphs, graph)
+}
+
+fn reserve(world: &mut World, shape: Shape) -> Option<ScriptId> {
+    let Notice::Reserved(_, script) = world.ask(Request::Reserve(Question(0), GpuId(0), shape))
+    else {
+        panic!()
+    };
+    script
+}
+
+fn keep(world: &mut World, stream: StreamId, draft: &Draft) -> ScriptId {
+    let script = reserve(world, draft.shape).unwrap();
+    parts(draft.steps.clone()).for_each(|part| _ = world.enqueue(stream, Op::Write(script, part)));
+    script
+}
+
+fn replay(world: &mut World, stream: StreamId, script: ScriptId) -> Point {
+    world.enqueue(stream, Op::Gpu(GpuOp::Replay { script, lent: Default::default() }))
+}
+
+/// Replays a random graph twice, and says whether that matches the reference.
+fn matches_reference(seed: u64, spoil: impl Fn(&mut Step)) -> bool {
+    println!("seed {seed}");
+    let config = SimConfig { seed, slowdown: 1 + (seed % 3).pow(4) as u32, ..SimConfig::default() };
+    let mut terms = terms(MODES[seed as usize % 4], 1, Length::Ladder);
+    terms.schedule.launches = 4 + (seed * 7 % 30) as u32;
+    let mut world = World::with_gpu(terms, &config);
+    world.load_probe();
+    // With enough other streams busy, some lanes or all must share a queue.
+    for _ in 0..[0, 0, 0, 9, 10, 11][seed as usize / 4 % 6] {
+        let stream = world.stream();
+        world.block(stream);
+    }
+    let (mut maker, stream) = (Maker::new(seed, &mut world), world.stream());
+    let (graph, mut bytes) = (maker.graph(40, 3).0, noise(seed, CELLS * CELL));
+    let mut draft = draft(&maker.graphs, graph);
+    draft.steps.iter_mut().for_each(|(_, step)| spoil(step));
+    world.upload(stream, maker.memory, &bytes);
+    let script = keep(&mut world, stream, &draft);
+    for _ in 0..2 {
+        replay(&mut world, stream, script);
+        maker.apply(&mut bytes);
+    }
+    world.read(stream, maker.memory) == bytes
+}
+
+#[test]
+fn random_nested_graphs_match_a_sequential_reference() {
+    let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(48, |count| count.parse().unwrap());
+    assert!((0..seeds).all(|seed| matches_reference(seed, |_| {})));
+}
+
+#[test]
+fn without_their_waits_they_do_not() {
+    let unwait = |step: &mut Step| {
+        if matches!(step, Step::Wait(..)) {
+            *step = Step::Skip;
+        }
+    };
+    assert!(!(0..4).all(|seed| matches_reference(seed, unwait)));
+}
+
+#[test]
+fn the_shape_of_a_graph_does_not_show() {
+    let traces = |mode, program: &dyn Fn(&mut World, StreamId)| {
+        let mut world = World::new(terms(mode, 1, Length::Fixed(ms(200))));
+        let stream = world.stream();
+        program(&mut world, stream);
+        world.settle_all();
+        world.finish();
+        (world.wire_trace(), world.bus_trace())
+    };
+    for mode in MODES {
+        let idle = traces(mode, &|_, _| {});
+        for seed in 0..4 {
+            let busy = traces(mode, &|world, stream| {
+                let mut maker = Maker::new(seed, world);
+                let graph = maker.graph(5 + 10 * seed, 2).0;
+                let script = keep(world, stream, &draft(&maker.graphs, graph));
+                replay(world, stream, script);
+                world.enqueue(stream, Op::Forget(script));
+            });
+            assert_eq!(busy == idle, mode.is_padded(), "{mode}, seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn branches_run_side_by_side() {
+    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
+    world.load_probe();
+    let (stream, gate) = (world.stream(), world.allocate(8));
+    // The first branch ends only once the second has run.
+    let work = vec![
+        world.kernel(GpuId(0), "probe_wait", 1, &[gate.addr.0]),
+        GpuOp::Fill { to: gate, pattern: [1; 4] },
+    ];
+    let script = keep(&mut world, stream, &draft_of(work, |_| Vec::new()));
+    replay(&mut world, stream, script);
+    assert_eq!(world.read(stream, gate), [1; 8]);
+}
+
+#[test]
+fn a_replay_sends_under_a_hundredth_of_the_bytes_of_its_launches() {
+    for reaches in [&[1][..], &[7, 8, 9]] {
+        // Without padding, the size of a record is that of its content.
+        let mut world = World::new(terms(Mode::Baseline, 1, Length::Ladder));
+        world.load_probe();
+        let (stream, out) = (world.stream(), world.allocate(8000));
+        let launch =
+            |at: u64| world.kernel(GpuId(0), "probe_places", 1, &[0, out.addr.0 + 8 * at, 0, at]);
+        let work: Vec<_> = (0..1000).map(launch).collect();
+        let before =
+            |at: usize| reaches.iter().filter_map(|&reach| at.checked_sub(reach)).collect();
+        let script = keep(&mut world, stream, &draft_of(work.clone(), before));
+        let mut sent = |enqueue: &dyn Fn(&mut World)| {
+            world.enqueue(stream, Op::Gpu(GpuOp::Fill { to: out, pattern: [9; 4] }));
+            world.settle_all();
+            let records = world.sites[0].up[0].log.len();
+            enqueue(&mut world);
+            world.settle_all();
+            let bytes = world.sites[0].up[0].log[records..]
+                .iter()
+                .map(|(_, record)| record.len() - 64)
+                .sum::<usize>();
+            let expected: Vec<_> = (0..1000_u64).flat_map(|at| (at << 32).to_le_bytes()).collect();
+            assert!(world.read(stream, out) == expected);
+            bytes
+        };
+        let singly = sent(&|world| {
+            work.iter().for_each(|op| _ = world.enqueue(stream, Op::Gpu(op.clone())))
+        });
+        let replayed = sent(&|world| _ = replay(world, stream, script));
+        println!("{replayed} bytes against {singly}");
+        assert!((1..singly / 100).contains(&replayed));
+    }
+}
+
+#[test]
+fn a_change_spares_the_replays_before_it() {
+    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
+    world.load_probe();
+    let (stream, opener, word) = (world.stream(), world.stream(), world.allocate(8));
+    let write = |world: &World, value| {
+        world.kernel(GpuId(0), "probe_places", 1, &[value, word.addr.0, 0, 0])
+    };
+    let draft = draft_of(vec![write(&world, 1)], |_| Vec::new());
+    let (script, gate) = (keep(&mut world, stream, &draft), world.block(stream));
+    let mut downloads = Vec::new();
+    for change in [Some(write(&world, 2)), None, Some(write(&world, 4))] {
+        replay(&mut world, stream, script);
+        downloads.push(world.download(stream, word).0);
+        world.enqueue(stream, Op::Gpu(GpuOp::Fill { to: word, pattern: [3; 4] }));
+        world.enqueue(
+            stream,
+            Op::Write(script, vec![draft.seats[0].unwrap().change(change).unwrap()]),
+        );
+    }
+    world.enqueue(stream, Op::Forget(script));
+    world.run_to(ms(60));
+    world.upload(opener, gate, &[1; 8]);
+    world.settle_all();
+    assert_eq!(
+        downloads.iter().map(|id| world.process.stored[id][0]).collect::<Vec<_>>(),
+        [1, 2, 3]
+    );
+}
+
+#[test]
+fn room_for_scripts_is_bounded_and_comes_back() {
+    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
+    let small = Shape { lanes: [1, 0, 0, 0], pool_bytes: 0 };
+    let all = Shape { pool_bytes: SCRIPT_BYTES - small.cost(), ..small };
+    assert_eq!(reserve(&mut world, Shape { pool_bytes: all.pool_bytes + 1, ..all }), None);
+    for killed in [false, true, false] {
+        let (stream, script) = (world.stream(), reserve(&mut world, all).unwrap());
+        assert_eq!(reserve(&mut world, small), None);
+        world.enqueue(stream, Op::Write(script, vec![(0, Step::Skip)]));
+        replay(&mut world, stream, script);
+        if !killed {
+            world.enqueue(stream, Op::Forget(script));
+        }
+        world.settle_all();
+        if killed {
+            world.kill_process();
+            world.process = Process::attach(&mut world.client);
+        }
+    }
+    let (stream, unwritten) = (world.stream(), reserve(&mut world, small).unwrap());
+    replay(&mut world, stream, unwritten);
+    world.run_to(world.now + ms(20));
+    assert!(matches!(world.process.failure, Some(Failure::Protocol(_))));
+    assert_eq!(world.client.failure(), None);
+}

@@ -1,0 +1,233 @@
+//! Sessions of several GPUs, on one server or more, under virtual time.
+
+use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::device::{GpuId, Region};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::length::Length;
+use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
+use evenbeat_core::terms::{Mode, Terms};
+use evenbeat_sim_session::process::{NOWHERE, Process, noise};
+use evenbeat_sim_session::world::{MODES, RECORD, World, ms, terms};
+use rand_xoshiro::Xoshiro256PlusPlus;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+const BUFFER: u64 = 3 * RECORD;
+const BUFFERS: usize = 8;
+/// Servers, and GPUs on each.
+const LAYOUTS: [(usize, u8); 5] = [(1, 2), (1, 3), (1, 4), (2, 1), (2, 2)];
+
+fn ready(mode: Mode, (servers, gpus): (usize, u8), length: Length, config: &SimConfig) -> World {
+    let mut terms = Terms { gpus, ..terms(mode, 1, length) };
+    terms.schedule.opening = ms(60);
+    let mut world = World::with_servers(terms, servers, config);
+    world.load_probe();
+    world
+}
+
+/// Runs the program that a seed gives, with its buffers on the GPUs that `place` says, and returns
+/// what they hold in the end.
+fn random_program(
+    world: &mut World,
+    seed: u64,
+    steps: u32,
+    place: impl Fn(usize) -> usize,
+) -> Vec<Vec<u8>> {
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
+    let mut below = move |bound: u64| rng.next_u64() % bound;
+    let gpus = world.sites.len();
+    let homes: Vec<_> = (0..BUFFERS).map(|buffer| GpuId((place(buffer) % gpus) as u8)).collect();
+    let buffers: Vec<_> = homes.iter().map(|&gpu| world.allocate_on(gpu, BUFFER)).collect();
+    let streams: Vec<[StreamId; 3]> =
+        GpuId::all(gpus).map(|gpu| [(); 3].map(|()| world.stream_on(gpu))).collect();
+    let mut last_use = [None::<Point>; BUFFERS];
+    for _ in 0..steps {
+        let (one, kind) = (below(BUFFERS as u64) as usize, below(8));
+        let other = (one + 1 + below(BUFFERS as u64 - 1) as usize) % BUFFERS;
+        let (width, height, depth) = match below(3) {
+            0 => (1 + below(BUFFER - 64), 1, 1),
+            1 => (1 + below(2300), 1 + below(2), 1),
+            _ => (1 + below(100), 1 + below(11), 1 + below(4)),
+        };
+        let [(stream, to), (sender, from)] = [one, other].map(|buffer| {
+            let (addr, row_pitch) = (buffers[buffer].addr.offset(below(64)), width + below(20));
+            let layer_pitch = row_pitch * height + below(50);
+            (
+                streams[homes[buffer].index()][below(3) as usize],
+                Region { addr, width, height, depth, row_pitch, layer_pitch },
+            )
+        });
+        // Each step also follows the other buffer's last, which may be on any GPU.
+        for (stream, point) in [stream, sender]
+            .into_iter()
+            .flat_map(|stream| [one, other].map(|buffer| (stream, last_use[buffer])))
+        {
+            point.map(|point| world.enqueue(stream, Op::Wait(point)));
+        }
+        let salt = below(1 << 32);
+        let point = match kind {
+            0 => world
+                .enqueue(stream, Op::Gpu(GpuOp::Fill { to, pattern: (salt as u32).to_le_bytes() })),
+            1 => world.launch(stream, "probe_places", 64, &[0, buffers[one].addr.0, 0, salt]),
+            2 => world.upload(stream, to, &noise(salt, to.bytes())),
+            3 => world.enqueue(stream, Op::Call),
+            _ if stream.gpu() == sender.gpu() => {
+                world.enqueue(stream, Op::Gpu(GpuOp::Copy { from, to }))
+            }
+            _ => world.carry((sender, from), (stream, to)),
+        };
+        (last_use[one], last_use[other]) = (Some(point), Some(point));
+    }
+    world.settle_all();
+    buffers
+        .iter()
+        .zip(homes)
+        .map(|(&buffer, gpu)| world.read(streams[gpu.index()][0], buffer))
+        .collect()
+}
+
+#[test]
+fn random_programs_match_their_result_on_one_gpu() {
+    let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(20, |count| count.parse().unwrap());
+    for seed in 0..seeds {
+        let (mode, layout) = (MODES[seed as usize % 4], LAYOUTS[seed as usize % 5]);
+        println!("seed {seed}, {mode}, {layout:?}");
+        let config =
+            SimConfig { seed, slowdown: 1 + (seed % 3).pow(4) as u32, ..SimConfig::default() };
+        let [alone, spread] = [(1, 1), layout].map(|layout| {
+            random_program(&mut ready(mode, layout, Length::Ladder, &config), seed, 40, |buffer| {
+                buffer
+            })
+        });
+        assert!(alone == spread);
+    }
+}
+
+#[test]
+fn which_gpu_does_the_work_does_not_show() {
+    for (mode, layout) in [
+        (Mode::Encrypted, (1, 3)),
+        (Mode::Encrypted, (2, 2)),
+        (Mode::Managed, (1, 2)),
+        (Mode::Batched, (1, 2)),
+    ] {
+        let traces = |steps, place: fn(usize) -> usize| {
+            let mut world = ready(mode, layout, Length::Fixed(ms(350)), &SimConfig::default());
+            random_program(&mut world, 1, steps, place);
+            world.finish();
+            (world.wire_trace(), world.bus_trace())
+        };
+        let idle = traces(0, |_| 0);
+        for place in [|_| 0, |_| 1, |buffer| buffer] {
+            assert_eq!(traces(15, place) == idle, mode.is_padded(), "{mode}, {layout:?}");
+        }
+    }
+}
+
+#[test]
+fn within_a_server_a_copy_is_sealed_and_needs_nothing_of_the_client() {
+    const SECRET: &[u8; 16] = b"a secret phrase.";
+    for (mode, layout) in
+        [(Mode::Encrypted, (1, 2)), (Mode::Managed, (1, 2)), (Mode::Encrypted, (2, 1))]
+    {
+        let mut world = ready(mode, layout, Length::Ladder, &SimConfig::default());
+        let [(sender, from), (receiver, to)] =
+            [0, 1].map(|gpu| (world.stream_on(GpuId(gpu)), world.allocate_on(GpuId(gpu), BUFFER)));
+        let (follower, flag) = (world.stream(), world.allocate(4));
+        let bytes = SECRET.repeat(BUFFER as usize / 16);
+        world.upload(sender, from, &bytes);
+        world.settle_all();
+        // From here the client hears nothing for a while.
+        let deaf = world.now..world.now + ms(80);
+        world
+            .sites
+            .iter_mut()
+            .flat_map(|site| &mut site.down)
+            .for_each(|wire| wire.stall = deaf.clone());
+        let arrived = world.carry((sender, from), (receiver, to));
+        world.enqueue(follower, Op::Wait(arrived));
+        let start = world.enqueue(sender, Op::Stamp);
+        let end = world.enqueue(follower, Op::Stamp);
+        world.read(follower, flag);
+        assert!(world.read(receiver, to) == bytes);
+        let elapsed_ms = (world.process.stamps[&end] - world.process.stamps[&start]) / 100_000;
+        assert_eq!(elapsed_ms < 40, layout.0 == 1, "{elapsed_ms} ms");
+        let crossed = world.sites[1].bus.uploaded.windows(16).any(|window| window == SECRET);
+        assert_eq!(crossed, mode == Mode::Managed);
+    }
+}
+
+#[test]
+fn a_copy_that_is_altered_between_gpus_is_an_error() {
+    let mut world = ready(Mode::Encrypted, (1, 2), Length::Fixed(ms(200)), &SimConfig::default());
+    let [source, target] =
+        [0, 1].map(|gpu| (world.stream_on(GpuId(gpu)), world.allocate_on(GpuId(gpu), BUFFER)));
+    let arrived = world.carry(source, target);
+    let has_content = |record: &Vec<u8>| record[4..8] != [0; 4];
+    assert!(
+        world
+            .run_until(|world| world.sites[0].port.from_worker[2].front().is_some_and(has_content))
+    );
+    world.sites[0].port.from_worker[2][0][100] ^= 1;
+    world.finish();
+    assert!(
+        matches!(world.process.failure, Some(Failure::Integrity(_)))
+            && !world.process.order.is_settled(arrived)
+    );
+}
+
+#[test]
+fn a_fault_on_one_gpu_leaves_every_wire_and_the_other_buses_alone() {
+    let session = |faults: bool| {
+        let mut world = ready(Mode::Encrypted, (2, 2), Length::Ladder, &SimConfig::default());
+        if faults {
+            let stream = world.stream_on(GpuId(1));
+            world.launch(stream, "probe_places", 1, &[0, NOWHERE.0, 0, 0]);
+        }
+        world.finish();
+        assert_eq!(matches!(world.process.failure, Some(Failure::Fault(..))), faults);
+        let buses = [0, 2, 3].map(|gpu| world.sites[gpu].bus.calls.clone());
+        (world.wire_trace(), buses)
+    };
+    let quiet = session(false);
+    assert!(quiet.0.iter().all(|flow| (ms(1000)..ms(1002)).contains(&flow.last().unwrap().0)));
+    assert!(session(true) == quiet);
+}
+
+#[test]
+fn a_process_that_is_killed_in_a_copy_leaves_no_slot_taken() {
+    for layout in [(1, 2), (2, 1)] {
+        let mut world = ready(Mode::Encrypted, layout, Length::Ladder, &SimConfig::default());
+        for round in 0..5 {
+            let [(sender, from), (receiver, to)] = [0, 1].map(|gpu| {
+                (world.stream_on(GpuId(gpu)), world.allocate_on(GpuId(gpu), 40 * RECORD))
+            });
+            if round == 4 {
+                world.upload(sender, from, &noise(1, from.width));
+                world.carry((sender, from), (receiver, to));
+                assert!(world.read(receiver, to) == noise(1, from.width));
+                break;
+            }
+            // The second half is held, so the first takes every slot that it can.
+            world.process.slow_calls.insert(receiver);
+            world.enqueue(receiver, Op::Call);
+            world.carry((sender, from), (receiver, to));
+            world.run_to(world.now + ms(50));
+            world.kill_process();
+            world.process = Process::attach(&mut world.client);
+        }
+    }
+}
+
+#[test]
+fn pieces_cover_a_region_once_and_in_order() {
+    for (width, height, depth, most) in
+        [(10, 1, 1, 4), (10, 3, 2, 4), (10, 5, 2, 25), (4, 2, 7, 20), (3, 2, 2, 100)]
+    {
+        let region = Region { addr: NOWHERE, width, height, depth, row_pitch: 12, layer_pitch: 70 };
+        let bytes = |region: Region| {
+            region.runs(0, region.bytes()).flat_map(|run| run.addr.0..run.addr.0 + run.len)
+        };
+        assert!(region.pieces(most).all(|piece| piece.bytes() <= most));
+        assert!(region.pieces(most).flat_map(bytes).eq(bytes(region)));
+    }
+}

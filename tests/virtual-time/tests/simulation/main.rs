@@ -1,0 +1,113 @@
+//! Random whole sessions with faults, each made from one seed.
+
+mod properties;
+mod reference;
+mod scenario;
+mod session;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use evenbeat_sim_session::process::noise;
+use evenbeat_sim_session::site::Site;
+use evenbeat_sim_session::world::MODES;
+use proptest::strategy::{Strategy, ValueTree};
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+
+use self::scenario::{Action, Scale, Scenario};
+use self::session::Session;
+
+const SMALL: Scale =
+    Scale { steps: 16, streams: 4, buffers: 3, connections: 2, burst: 12, rarity: 8 };
+const SEEDS: Range<u64> = 0..2000;
+/// Modes, faults, outcomes and the rest: each row of the tally.
+const ROWS: usize = 4 + 18 + 7 + 7;
+
+fn scenario(strategy: &impl Strategy<Value = Scenario>, seed: u64) -> Scenario {
+    let rng = TestRng::from_seed(RngAlgorithm::XorShift, &noise(seed, 16));
+    let config = Config { failure_persistence: None, ..Config::default() };
+    strategy.new_tree(&mut TestRunner::new_with_rng(config, rng)).unwrap().current()
+}
+
+/// Returns the rows of the tally that the session counts in, and the session itself.
+fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
+    let mut session = Session::new(scenario);
+    let outcome = session.run(&scenario.program);
+    let recovered = session.run_again(&scenario.program);
+    session.drain();
+    session.end();
+    let sites = &session.world.sites;
+    let traits = [
+        ("several GPUs", sites.len() > 1),
+        (
+            "a script",
+            scenario.program.steps.iter().any(|step| matches!(step.action, Action::Script(_))),
+        ),
+        ("the right result after a restart", recovered),
+        ("kernels", scenario.program.has_kernels),
+        ("a slot reused", sites.iter().any(|site| site.bus.monitor.as_ref().unwrap().reuses > 0)),
+        (
+            "a key rotated",
+            sites
+                .iter()
+                .flat_map(Site::wires)
+                .any(|wire| wire.log.len() as u64 > wire.flow.epoch_records),
+        ),
+        (
+            "a fence found late",
+            sites.iter().any(|site| site.bus.unreached > 0)
+                && scenario.setting.terms.mode.is_padded(),
+        ),
+    ];
+    let outcome = outcome
+        .map_or_else(|failure| format!("error: {}", session::name(&failure)), |()| "right".into());
+    let mut rows = vec![("mode", scenario.setting.terms.mode.to_string()), ("outcome", outcome)];
+    rows.extend(session.met.iter().map(|&fault| ("met", fault.into())));
+    rows.extend(traits.into_iter().filter(|(_, has)| *has).map(|(name, _)| ("had", name.into())));
+    (rows, session)
+}
+
+/// `EVENBEAT_TEST_SEEDS` gives other seeds: a range, as `0..1000000`, or one, which is then shown.
+#[test]
+fn every_session_ends_in_the_right_result_or_an_error() {
+    let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(SEEDS, |text| {
+        let number = |text: &str| text.parse::<u64>().expect("a seed, or a range such as 0..1000");
+        text.split_once("..")
+            .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+    });
+    let strategy = scenario::scenario(SMALL, &MODES, scenario::harm());
+    let (mut tally, mut failed) = (BTreeMap::<_, u64>::new(), Vec::new());
+    for seed in seeds.clone() {
+        let scenario = scenario(&strategy, seed);
+        if seeds.end - seeds.start == 1 {
+            println!("{scenario:#?}");
+        }
+        match catch_unwind(|| simulate(&scenario).0) {
+            Ok(rows) => rows.into_iter().for_each(|row| *tally.entry(row).or_default() += 1),
+            Err(_) => failed.push(seed),
+        }
+        assert!(failed.len() < 5, "seeds {failed:?} failed, and those after them were not tried");
+    }
+    tally.iter().for_each(|((group, name), count)| println!("{count:>9} {group}: {name}"));
+    assert!(failed.is_empty(), "seeds {failed:?} failed");
+    println!("{:>9} passed: {seeds:?}", seeds.end - seeds.start);
+    assert!(seeds != SEEDS || tally.len() == ROWS, "some fault or outcome never came about");
+}
+
+#[test]
+fn a_seed_replays_to_the_byte() {
+    let strategy = scenario::scenario(SMALL, &MODES, scenario::harm());
+    let history = |seed| {
+        let (rows, Session { world, .. }) = simulate(&scenario(&strategy, seed));
+        let records: Vec<_> =
+            world.sites.iter().flat_map(Site::wires).map(|wire| wire.log.clone()).collect();
+        (rows, records, world.bus_trace())
+    };
+    for seed in 0..50 {
+        assert!(
+            history(seed) == history(seed) && history(seed) != history(seed + 1),
+            "seed {seed}"
+        );
+    }
+}

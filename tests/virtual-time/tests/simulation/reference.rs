@@ -1,0 +1,229 @@
+//! Gives a program's steps to a session, and takes them one by one on plain memory too.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use evenbeat_core::device::{DeviceAddr, GpuId, Region};
+use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId, TransferId};
+use evenbeat_core::record::QueueSet;
+use evenbeat_core::script::{self, Part, ScriptId, Shape};
+use evenbeat_sim_session::process::noise;
+use evenbeat_sim_session::world::World;
+
+use crate::scenario::{Action, BUFFER, Program, Step};
+
+/// Each lane of a script waits, works and signals.
+const LANE_STEPS: u32 = 3;
+
+/// The streams and buffers of a program, and what it should see.
+pub struct Reference {
+    /// Those of each GPU.
+    streams: Vec<Vec<StreamId>>,
+    buffers: Vec<Buffer>,
+    has_kernels: bool,
+    /// Room for the scripts of the steps to come.
+    scripts: VecDeque<ScriptId>,
+    downloads: Vec<(TransferId, Point, Vec<u8>)>,
+    stamps: Vec<Point>,
+    calls: Vec<Point>,
+}
+
+struct Buffer {
+    gpu: GpuId,
+    addr: DeviceAddr,
+    bytes: Vec<u8>,
+    /// The next use waits for it, so the program has no races.
+    last_use: Option<Point>,
+}
+
+impl Buffer {
+    fn region(&self, [width, height, depth]: [u64; 3], salt: u32) -> Region {
+        let [skip, row_gap, layer_gap, _] = salt.to_le_bytes().map(u64::from);
+        let (addr, row_pitch) = (self.addr.offset(skip % 64), width + row_gap % 30);
+        let layer_pitch = row_pitch * height + layer_gap % 99;
+        Region { addr, width, height, depth, row_pitch, layer_pitch }
+    }
+
+    fn rows(&self, region: Region) -> impl Iterator<Item = std::ops::Range<usize>> + use<> {
+        let first = region.addr.0 - self.addr.0;
+        let layers = (0..region.depth).map(move |z| first + z * region.layer_pitch);
+        let rows =
+            layers.flat_map(move |at| (0..region.height).map(move |y| at + y * region.row_pitch));
+        rows.map(move |at| at as usize..(at + region.width) as usize)
+    }
+
+    fn read(&self, region: Region) -> Vec<u8> {
+        self.rows(region).map(|row| &self.bytes[row]).collect::<Vec<_>>().concat()
+    }
+
+    fn write(&mut self, region: Region, bytes: &[u8]) {
+        for (row, bytes) in self.rows(region).zip(bytes.chunks(region.width as usize)) {
+            self.bytes[row].copy_from_slice(bytes);
+        }
+    }
+
+    fn fill(&mut self, to: Region, salt: u32) -> GpuOp {
+        let pattern = salt.to_le_bytes();
+        for row in self.rows(to) {
+            self.bytes[row]
+                .iter_mut()
+                .zip(pattern.iter().cycle())
+                .for_each(|(to, from)| *to = *from);
+        }
+        GpuOp::Fill { to, pattern }
+    }
+
+    /// The lanes fill places that overlap, one after another, starting with any of them.
+    fn script(&mut self, lanes: usize, Step { shape, salt, .. }: Step) -> Part {
+        let (mut part, mut before) = (Vec::new(), None);
+        for lane in (0..lanes).map(|turn| (turn + salt as usize) % lanes) {
+            let salt = salt.rotate_left(lane as u32);
+            let wait = before
+                .replace(lane as u8)
+                .map_or(script::Step::Skip, |lane| script::Step::Wait(lane, 0));
+            let work = script::Step::Work(self.fill(self.region(shape, salt), salt), 0);
+            part.extend((LANE_STEPS * lane as u32..).zip([wait, work, script::Step::Signal]));
+        }
+        part.sort_by_key(|(place, _)| *place);
+        part
+    }
+}
+
+impl Reference {
+    pub fn new(world: &mut World, program: &Program) -> Self {
+        let gpus = GpuId::all(world.sites.len());
+        let streams = |gpu| (0..program.streams).map(|_| world.stream_on(gpu)).collect();
+        let streams = gpus.clone().map(streams).collect();
+        let buffer = |gpu| {
+            let addr = world.allocate_on(gpu, BUFFER).addr;
+            Buffer { gpu, addr, bytes: vec![0; BUFFER as usize], last_use: None }
+        };
+        let buffers: Vec<_> = gpus.cycle().take(program.buffers).map(buffer).collect();
+        let reserve = |step: &Step| {
+            let Action::Script(count) = step.action else { return None };
+            let lanes = std::array::from_fn(|lane| if lane < count { LANE_STEPS } else { 0 });
+            let gpu = buffers[usize::from(step.buffer) % buffers.len()].gpu;
+            match world.ask(Request::Reserve(Question(0), gpu, Shape { lanes, pool_bytes: 0 })) {
+                Notice::Reserved(_, script) => script,
+                other => panic!("{other:?}"),
+            }
+        };
+        let scripts = program.steps.iter().filter_map(reserve).collect();
+        let (has_kernels, downloads, stamps, calls) = (program.has_kernels, vec![], vec![], vec![]);
+        Self { streams, buffers, has_kernels, scripts, downloads, stamps, calls }
+    }
+
+    /// Enqueues a step, and returns its end.
+    pub fn enqueue(&mut self, world: &mut World, step: Step) -> Point {
+        let Step { action, shape, salt, .. } = step;
+        let index = usize::from(step.buffer) % self.buffers.len();
+        let stream = self.stream_for(world, index, step.stream);
+        let buffer = &mut self.buffers[index];
+        let region = buffer.region(shape, salt);
+        match action {
+            Action::Upload => {
+                let bytes = noise(salt.into(), region.bytes());
+                buffer.write(region, &bytes);
+                world.upload(stream, region, &bytes);
+            }
+            Action::Download => {
+                let (transfer, point) = world.download(stream, region);
+                self.downloads.push((transfer, point, buffer.read(region)));
+            }
+            Action::Copy => self.copy(world, step, (index, stream, region)),
+            Action::Kernel if self.has_kernels => {
+                let threads = 1 + shape[0] % 128;
+                let word = |place: u64| ((u64::from(salt) << 32) + place).to_le_bytes();
+                let words: Vec<_> = (0..threads).flat_map(word).collect();
+                buffer.write(Region::linear(buffer.addr, 8 * threads), &words);
+                let values = [0, buffer.addr.0, 0, salt.into()];
+                world.launch(stream, "probe_places", threads as u32, &values);
+            }
+            Action::Fill | Action::Kernel => {
+                _ = world.enqueue(stream, Op::Gpu(buffer.fill(region, salt)))
+            }
+            Action::Burst(count) => (0..count).for_each(|index| {
+                let byte = Region::linear(buffer.addr.offset(index.into()), 1);
+                world.enqueue(stream, Op::Gpu(buffer.fill(byte, salt ^ index)));
+            }),
+            Action::Script(lanes) => {
+                let script = self.scripts.pop_front().unwrap();
+                for salt in [salt, !salt] {
+                    let part = buffer.script(lanes, Step { salt, ..step });
+                    world.enqueue(stream, Op::Write(script, part));
+                    world.enqueue(
+                        stream,
+                        Op::Gpu(GpuOp::Replay { script, lent: QueueSet::default() }),
+                    );
+                }
+                world.enqueue(stream, Op::Forget(script));
+            }
+            Action::Stamp => self.stamps.push(world.enqueue(stream, Op::Stamp)),
+            Action::Call => self.calls.push(world.enqueue(stream, Op::Call)),
+            Action::Load => {
+                world.request(Request::Code(stream.gpu(), Bytes::from_static(b"no code")));
+                world.request(Request::Load(Question(0), stream.gpu()));
+            }
+            Action::Synchronize | Action::Pause(_) => {}
+        }
+        *self.buffers[index].last_use.insert(world.process.order.end(stream))
+    }
+
+    /// Downloads every buffer, and frees it.
+    pub fn conclude(&mut self, world: &mut World) {
+        for index in 0..self.buffers.len() {
+            let stream = self.stream_for(world, index, index as u8);
+            let Buffer { addr, ref bytes, .. } = self.buffers[index];
+            let (transfer, point) = world.download(stream, Region::linear(addr, BUFFER));
+            self.downloads.push((transfer, point, bytes.clone()));
+            world.enqueue(stream, Op::Free(addr));
+        }
+    }
+
+    /// Nothing that has arrived is wrong, and nothing has settled before all of it had arrived.
+    pub fn check(&self, world: &World) {
+        let (process, order) = (&world.process, &world.process.order);
+        for (transfer, point, expected) in &self.downloads {
+            let got = process.stored.get(transfer).map_or(&[][..], Vec::as_slice);
+            let is_whole = got.len() == expected.len() || !order.is_settled(*point);
+            assert!(expected.starts_with(got) && is_whole, "a wrong result at {point:?}");
+        }
+        for point in self.stamps.iter().filter(|&&point| order.is_settled(point)) {
+            assert!(process.stamps.contains_key(point), "no time at {point:?}");
+        }
+        for point in self.calls.iter().filter(|&&point| order.is_settled(point)) {
+            assert_eq!(process.called.iter().filter(|&called| called == point).count(), 1);
+        }
+    }
+
+    /// A stream of a buffer's GPU, which has been made to wait for the buffer's last use.
+    fn stream_for(&self, world: &mut World, buffer: usize, choice: u8) -> StreamId {
+        let Buffer { gpu, last_use, .. } = self.buffers[buffer];
+        let streams = &self.streams[gpu.index()];
+        let stream = streams[usize::from(choice) % streams.len()];
+        if let Some(point) = last_use.filter(|point| point.stream != stream) {
+            world.enqueue(stream, Op::Wait(point));
+        }
+        stream
+    }
+
+    fn copy(
+        &mut self,
+        world: &mut World,
+        step: Step,
+        (source, sender, from): (usize, StreamId, Region),
+    ) {
+        let count = self.buffers.len();
+        let target = (source + 1 + (step.salt >> 24) as usize % (count - 1)) % count;
+        let (receiver, bytes) =
+            (self.stream_for(world, target, step.stream), self.buffers[source].read(from));
+        let buffer = &mut self.buffers[target];
+        let to = buffer.region(step.shape, !step.salt);
+        buffer.write(to, &bytes);
+        buffer.last_use = Some(if receiver == sender {
+            world.enqueue(sender, Op::Gpu(GpuOp::Copy { from, to }))
+        } else {
+            world.carry((sender, from), (receiver, to))
+        });
+    }
+}

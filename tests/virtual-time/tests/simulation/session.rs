@@ -1,0 +1,297 @@
+//! Runs a scenario, and holds it to the promises.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::device::{Builtin, Device, Queue, Region};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::length::{self, Length};
+use evenbeat_core::program::{Notice, Question, Request};
+use evenbeat_core::terms::Mode;
+use evenbeat_sim_session::process::NOWHERE;
+use evenbeat_sim_session::site::Site;
+use evenbeat_sim_session::wire::Attack;
+use evenbeat_sim_session::world::World;
+
+use crate::reference::Reference;
+use crate::scenario::{Action, Fault, Kind, Program, Scenario};
+
+/// A session with longer ticks than this runs to its step of the ladder. Others are cut short.
+const LONG_TICK: Duration = Duration::from_millis(10);
+
+/// The errors that leave the session usable.
+const WORKER_ERRORS: [&str; 4] = ["worker died", "GPU fault", "launch", "lost"];
+
+pub struct Session {
+    pub world: World,
+    /// The faults that took effect while the program ran.
+    pub met: BTreeSet<&'static str>,
+    /// The errors that those faults and any later ones may cause.
+    excused: BTreeSet<&'static str>,
+    /// The latest is first.
+    pending: Vec<Fault>,
+    /// Attacks that wait for a record, with their GPU and wire.
+    armed: Vec<(Fault, usize, usize)>,
+    start: Duration,
+    resumes: Option<Duration>,
+}
+
+impl Session {
+    pub fn new(Scenario { setting, faults, .. }: &Scenario) -> Self {
+        let (mut terms, tick) = (setting.terms.clone(), setting.tick());
+        let mut config = SimConfig { seed: setting.gpu_seed, ..SimConfig::default() };
+        let (mut met, mut excused) = (BTreeSet::new(), BTreeSet::new());
+        let mut pending = faults.clone();
+        for fault in
+            pending.extract_if(.., |fault| matches!(fault.kind, Kind::SlowGpu | Kind::Expiry))
+        {
+            met.insert(fault.kind.name());
+            excused.extend(fault.kind.errors());
+            match fault.kind {
+                // Each item of a queue then takes from 3% to 33% of a tick.
+                Kind::SlowGpu => config.slowdown = fault.lasts * (tick.as_micros() / 100) as u32,
+                _ => {
+                    terms.length = Length::Fixed((tick * 2 * fault.at).max(*length::FIXED.start()))
+                }
+            }
+        }
+        pending.sort_by_key(|fault| std::cmp::Reverse(fault.at));
+        let mut world = World::with_servers(terms, setting.servers, &config);
+        world.watch();
+        if tick > LONG_TICK {
+            world.poll_every(tick / 2);
+        }
+        Self {
+            world,
+            met,
+            excused,
+            pending,
+            armed: Vec::new(),
+            start: Duration::ZERO,
+            resumes: None,
+        }
+    }
+
+    /// Runs a program. Its outcome is the right result, or an error that a fault explains.
+    pub fn run(&mut self, program: &Program) -> Result<(), Failure> {
+        let program = Program { has_kernels: self.loads(program), ..program.clone() };
+        let mut reference = Reference::new(&mut self.world, &program);
+        self.start = self.world.now;
+        let outcome = self.take_steps(&mut reference, &program);
+        reference.check(&self.world);
+        if let Err(failure) = &outcome {
+            assert!(self.excused.contains(name(failure)), "no fault explains this: {failure}");
+        }
+        for &(fault, gpu, wire) in &self.armed {
+            if self.world.sites[gpu].wires().nth(wire).unwrap().attack.is_none() {
+                self.met.insert(fault.kind.name());
+            }
+        }
+        outcome
+    }
+
+    /// After a failure of a worker, runs the program again in a new process. Any faults that are yet to
+    /// come strike that, or the restart. Says whether it came out right.
+    pub fn run_again(&mut self, program: &Program) -> bool {
+        let is_usable =
+            self.world.client.failure().is_none() && self.world.process.failure.is_some();
+        if !is_usable {
+            return false;
+        }
+        self.world.sites.iter_mut().for_each(|site| site.bus.refuses_launches = false);
+        self.excused.retain(|error| !WORKER_ERRORS.contains(error));
+        self.world.kill_process();
+        self.world.next_process();
+        // A load could not be waited for beside tampering.
+        self.run(&Program { has_kernels: false, ..program.clone() }).is_ok()
+    }
+
+    /// After a program that met no harm, waits until every queue is empty and all memory is free.
+    pub fn drain(&mut self) {
+        if !self.excused.is_empty() {
+            return;
+        }
+        let is_empty = |world: &World, site: &Site| {
+            let queues = site.port.to_worker.iter().chain(&site.port.from_worker);
+            // A padded mode keeps one record of cover in a port.
+            queues.map(|queue| queue.len()).max() <= Some(world.terms.mode.is_padded().into())
+                && !world.terms.connections().any(|to| world.client.has_content(site.gpu, to))
+                && !site.bus.monitor.as_ref().unwrap().has_unread()
+                && (world.terms.mode.is_padded() || site.is_idle())
+        };
+        self.world.process.stopped = false;
+        assert!(self.world.run_until(|world| world.sites.iter().all(|site| is_empty(world, site))));
+        for gpu in 0..self.world.sites.len() {
+            let Site { gpu, ref bus, .. } = self.world.sites[gpu];
+            let all = Notice::FreeBytes(Question(0), bus.info().arena.len);
+            self.world.process.answer = None;
+            assert_eq!(self.world.ask(Request::FreeBytes(Question(0), gpu)), all);
+        }
+        assert_eq!(self.world.client.failure(), None);
+    }
+
+    /// Ends the session. By then, all tampering has been noticed.
+    pub fn end(&mut self) {
+        let terms = self.world.terms.clone();
+        let is_cut = terms.mode.is_padded() && terms.schedule.commands.interval <= LONG_TICK;
+        for endings in self.world.endings.iter_mut().filter(|_| is_cut) {
+            endings.client.break_off(Failure::Link("it was cut short".into()));
+        }
+        self.world.finish();
+        if let Some(failure) = self.world.client.failure().filter(|_| !is_cut) {
+            assert!(self.excused.contains(name(failure)), "no fault explains this: {failure}");
+        }
+        for site in &self.world.sites {
+            assert!(site.wires().all(|wire| wire.has_noticed_all()), "tampering went unnoticed");
+            if terms.mode.is_padded() && site.worker_stall.is_empty() {
+                site.bus.monitor.as_ref().unwrap().check_batches(&terms);
+            }
+        }
+    }
+
+    /// A session that may expire could do so during the load.
+    fn loads(&mut self, program: &Program) -> bool {
+        let loads = program.has_kernels && self.world.terms.length == Length::Ladder;
+        if loads {
+            self.world.load_probe();
+        }
+        loads
+    }
+
+    fn take_steps(&mut self, reference: &mut Reference, program: &Program) -> Result<(), Failure> {
+        for &step in &program.steps {
+            let point = reference.enqueue(&mut self.world, step);
+            match step.action {
+                Action::Synchronize => self.wait(|world| world.process.order.is_settled(point))?,
+                Action::Pause(ticks) => {
+                    let end = self.world.now + self.tick() * ticks;
+                    self.wait(|world| world.now >= end)?;
+                }
+                _ => continue,
+            }
+            reference.check(&self.world);
+        }
+        reference.conclude(&mut self.world);
+        self.wait(|world| world.process.order.whole_frontier().is_empty())
+    }
+
+    /// Lets time pass and faults strike. The world panics if this hangs.
+    fn wait(&mut self, is_over: impl Fn(&World) -> bool) -> Result<(), Failure> {
+        loop {
+            let strikes = self.pending.last().map(|fault| self.start + self.tick() * fault.at);
+            let next = strikes.into_iter().chain(self.resumes).min().unwrap_or(Duration::MAX);
+            let stops = |world: &World| world.now >= next || world.process.failure.is_some();
+            if !self.world.run_until(|world| stops(world) || is_over(world)) {
+                // The session has ended, and its client tells the program so.
+                self.world.client.fail(Failure::Ended);
+                self.world.process.stopped = false;
+                self.world.process.serve(&mut self.world.client);
+            }
+            if is_over(&self.world) {
+                return Ok(());
+            } else if let Some(failure) = &self.world.process.failure {
+                return Err(failure.clone());
+            } else if self.resumes.take_if(|time| *time == next).is_some() {
+                self.world.process.stopped = false;
+            } else if let Some(fault) = self.pending.pop() {
+                self.strike(fault);
+            }
+        }
+    }
+
+    fn strike(&mut self, fault: Fault) {
+        let (now, mode) = (self.world.now, self.world.terms.mode);
+        let (end, gpu) =
+            (now + self.tick() * fault.lasts, usize::from(fault.gpu) % self.world.sites.len());
+        let site = &mut self.world.sites[gpu];
+        let wires = site.wires().count();
+        let index = usize::from(fault.wire) % wires;
+        let other = site.wires().nth((index + 1 + fault.lasts as usize % (wires - 1)) % wires);
+        let foreign = other.unwrap().log.last().map(|(_, record)| record.clone());
+        let wire = site.up.iter_mut().chain(&mut site.down).nth(index).unwrap();
+        match (fault.kind, foreign) {
+            (Kind::StalledGpu, _) => site.gpu_stall = now..end,
+            (Kind::StalledWorker, _) => site.worker_stall = now..end,
+            (Kind::StalledWire, _) => wire.stall = now..end.max(wire.stall.end),
+            (Kind::StoppedProgram, _) => {
+                (self.world.process.stopped, self.resumes) = (true, Some(end))
+            }
+            (Kind::Outage, _) => self.world.cut(gpu / usize::from(self.world.terms.gpus), now..end),
+            (Kind::Relay(attack), _) if wire.attack.is_none() => {
+                wire.attack = Some((now, attack));
+                self.excused.extend(fault.kind.errors());
+                return self.armed.push((fault, gpu, index));
+            }
+            (Kind::Splice, Some(record)) => wire.slip_in(now, record),
+            (Kind::Bus, _) if mode == Mode::Encrypted => site.bus.corrupts = true,
+            (Kind::DeadWorker, _) => site.worker = None,
+            (Kind::GpuFault, _) => {
+                let fill = Builtin::Fill { to: Region::linear(NOWHERE, 1), pattern: [0; 4] };
+                let _ = site.bus.gpu.builtin(Queue::Program(0), &fill);
+            }
+            (Kind::RefusedLaunch, _) => site.bus.refuses_launches = true,
+            _ => return,
+        }
+        self.met.insert(fault.kind.name());
+        self.excused.extend(fault.kind.errors());
+    }
+
+    fn tick(&self) -> Duration {
+        self.world.terms.schedule.commands.interval
+    }
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::SlowGpu => "a slow GPU",
+            Self::StalledGpu => "a stalled GPU",
+            Self::StalledWorker => "a stalled worker",
+            Self::StalledWire => "a stalled connection",
+            Self::StoppedProgram => "a stopped program",
+            Self::Outage => "a link that was cut and resumed",
+            Self::Relay(Attack::Flip(_)) => "an altered record",
+            Self::Relay(Attack::Replay) => "a repeated record",
+            Self::Relay(Attack::Drop) => "a dropped record",
+            Self::Relay(Attack::Swap) => "swapped records",
+            Self::Relay(Attack::Shorten) => "a shortened record",
+            Self::Relay(Attack::Cut(_)) => "a cut connection",
+            Self::Splice => "a record of another flow",
+            Self::Bus => "an altered DMA",
+            Self::DeadWorker => "a dead worker",
+            Self::GpuFault => "a GPU fault",
+            Self::RefusedLaunch => "a driver that refuses launches",
+            Self::Expiry => "a fixed length",
+        }
+    }
+
+    /// The errors that it may cause. A delay causes none.
+    fn errors(self) -> &'static [&'static str] {
+        match self {
+            Self::Relay(Attack::Cut(_)) => &["link"],
+            // A flow that ends a record short looks like a cut.
+            Self::Relay(_) | Self::Splice => &["integrity", "link"],
+            Self::Bus => &["integrity"],
+            Self::DeadWorker => &["worker died", "lost"],
+            Self::GpuFault => &["GPU fault", "lost"],
+            Self::RefusedLaunch => &["launch", "lost"],
+            Self::Expiry => &["ended"],
+            _ => &[],
+        }
+    }
+}
+
+pub fn name(failure: &Failure) -> &'static str {
+    match failure {
+        Failure::Fault(..) => "GPU fault",
+        Failure::Launch(_) => "launch",
+        Failure::WorkerDied(_) => "worker died",
+        Failure::Integrity(_) => "integrity",
+        Failure::Protocol(_) => "protocol",
+        Failure::Link(_) => "link",
+        Failure::Ended => "ended",
+        Failure::Lost(_) => "lost",
+        Failure::Forked(_) | Failure::HostMemory(_) | Failure::MissingKernel(_) => "misuse",
+    }
+}
