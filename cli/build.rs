@@ -32,7 +32,8 @@ fn build_archive(vendor: &str, out: &Path) -> PathBuf {
     // Beside `build/`, so that clippy and the build, each with its own OUT_DIR, share it.
     let build = out.ancestors().nth(2).filter(|build| build.ends_with("build"));
     let directory = build.and_then(Path::parent).unwrap_or(out).join("guest-library");
-    let (target, profile) = (variable("TARGET"), variable("PROFILE"));
+    let target = variable("TARGET");
+    let profile = variable("PROFILE");
     let mut cargo = Command::new(variable("CARGO"));
     cargo.args([
         "rustc",

@@ -107,7 +107,9 @@ fn each_end_keeps_off_the_others_cores_and_a_server_gives_them_back() {
 #[test]
 fn a_programs_own_session_moves_its_threads_and_children_and_puts_them_back() {
     let Some(_turn) = turn() else { return };
-    let (all, (tell, told), (stop, stopped)) = (cpus(getpid()), mpsc::channel(), mpsc::channel());
+    let all = cpus(getpid());
+    let (tell, told) = mpsc::channel();
+    let (stop, stopped) = mpsc::channel();
     std::thread::spawn(move || (tell.send(gettid()), stopped.recv()));
     let child = Running::start(Command::new("cat").stdin(Stdio::piped()));
     let others = [getpid(), told.recv().unwrap(), child.pid()];

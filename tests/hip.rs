@@ -375,7 +375,8 @@ fn in_session_with(options: &[&str], program: impl AsRef<Path>) -> Command {
 }
 
 fn build(compiler: &str, source: &str, output: &str) -> PathBuf {
-    let (mut words, output) = (compiler.split_whitespace(), scratch().join(output));
+    let mut words = compiler.split_whitespace();
+    let output = scratch().join(output);
     let mut command = Command::new(words.next().unwrap());
     command.args(words).arg(sources().join(source)).arg("-o").arg(&output);
     Ran::of(&mut command).succeeded();

@@ -59,7 +59,8 @@ fn an_encrypted_session_runs_on_amds_runtime() {
         // The self-test runs each of our kernels on the pump's units, so look at the others.
         let dispatches = rocm.dispatches();
         let first = dispatches.iter().position(|it| it.kernel == "bfs_start").unwrap();
-        let (program, session) = (dispatches[first].units, &dispatches[first..]);
+        let program = dispatches[first].units;
+        let session = &dispatches[first..];
         for (kernel, units) in [
             ("evenbeat_open", !program),
             ("evenbeat_seal", !program),
@@ -120,7 +121,8 @@ fn the_graphs_built_code_matches_its_source() {
 
 #[test]
 fn the_graph_reads_untidy_files_and_names_the_line_of_an_error() {
-    let (rocm, file) = (Rocm::five(), tempfile::NamedTempFile::new().unwrap());
+    let rocm = Rocm::five();
+    let file = tempfile::NamedTempFile::new().unwrap();
     let read = |text: &str| {
         fs::write(&file, text).unwrap();
         outcome(rocm.linked_command(&*GRAPH).arg(file.path()))

@@ -98,10 +98,12 @@ fn pump(device: &mut impl Device) -> Result<(), DeviceError> {
 
 /// Returns the times in rising order.
 fn trips(device: &mut impl Device) -> Result<Vec<Duration>, DeviceError> {
-    let (cell, len) = (device.private_memory(), RECORD_BYTES as u32);
+    let cell = device.private_memory();
+    let len = RECORD_BYTES as u32;
     let scratch = cell.offset(KEY_CELL_BYTES);
     let from = scratch.offset(SCRATCH_BYTES);
-    let (to, after) = (from.offset(len.into()), TagAt { word: scratch, tag: Tag(0) });
+    let to = from.offset(len.into());
+    let after = TagAt { word: scratch, tag: Tag(0) };
     let seal = Builtin::Seal { cell, nonce: [0; 12], scratch, after, from, used: len, len, to };
     let dma = |direction, addr| Dma { direction, buffer: HostBuffer(0), addr, len: RECORD_BYTES };
     let mut times = Vec::new();

@@ -162,7 +162,8 @@ unsafe impl Driver for Cuda {
         // SAFETY: there is room for the one group asked for, and for the remainder.
         unsafe {
             call!(self.api, cuDeviceGetDevResource(self.gpu, &raw mut whole, RESOURCE_TYPE_SM))?;
-            let (first, others) = (&raw mut reserved, &raw mut rest);
+            let first = &raw mut reserved;
+            let others = &raw mut rest;
             call!(
                 self.api,
                 cuDevSmResourceSplitByCount(first, &mut groups, &whole, others, flags, units)
@@ -275,12 +276,14 @@ unsafe impl Driver for Cuda {
         let &Dispatch { grid, block, cluster, shared_bytes, cooperative, args, .. } = dispatch;
         let both = [LaunchAttribute::cooperative(), LaunchAttribute::cluster(cluster)];
         let wanted = &both[usize::from(!cooperative)..1 + usize::from(cluster != [0; 3])];
-        let (attributes, attribute_count) = (wanted.as_ptr(), wanted.len() as u32);
+        let attributes = wanted.as_ptr();
+        let attribute_count = wanted.len() as u32;
         let config =
             LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
         self.params.clear();
         self.params.extend(function.offsets.iter().map(|&at| args.as_ptr().wrapping_add(at)));
-        let (kernel, params) = (function.handle, self.params.as_mut_ptr());
+        let kernel = function.handle;
+        let params = self.params.as_mut_ptr();
         // SAFETY: the caller promises that each parameter lies within `args`, and the driver has
         // copied them by the time it returns.
         unsafe { call!(self.api, cuLaunchKernelEx(&config, kernel, params, ptr::null_mut())) }

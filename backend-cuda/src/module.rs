@@ -59,7 +59,8 @@ fn compile(api: &Api, image: &Image) -> Result<Handle, DeviceError> {
     let mut log = [0u8; 1024];
     let mut options = [JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values = [log.as_mut_ptr() as usize, log.len() - 1];
-    let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+    let options = options.as_mut_ptr();
+    let values = values.as_mut_ptr();
     // SAFETY: an `Image` ends where its contents say it does, and the log is as long as stated.
     let loaded = unsafe { get!(api, cuModuleLoadDataEx(image.as_ptr(), 2, options, values)) };
     let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
@@ -126,7 +127,8 @@ fn prepare(
 fn params(api: &Api, function: Handle) -> Result<Vec<Param>, DeviceError> {
     let mut params = Vec::new();
     loop {
-        let (mut offset, mut size) = (0, 0);
+        let mut offset = 0;
+        let mut size = 0;
         // SAFETY: the function's module is loaded.
         match unsafe { (api.cuFuncGetParamInfo)(function, params.len(), &mut offset, &mut size) } {
             // The only way to count them is to ask for one too many.
@@ -139,7 +141,8 @@ fn params(api: &Api, function: Handle) -> Result<Vec<Param>, DeviceError> {
 
 fn global(api: &Api, module: Handle, name: &str) -> Result<Option<GlobalInfo>, DeviceError> {
     let Ok(symbol) = CString::new(name) else { return Ok(None) };
-    let (mut addr, mut len) = (0, 0);
+    let mut addr = 0;
+    let mut len = 0;
     // SAFETY: the module is loaded, and the name ends in a NUL.
     match unsafe { (api.cuModuleGetGlobal_v2)(&mut addr, &mut len, module, symbol.as_ptr()) } {
         // The second is the answer for the symbols that the compiler adds for itself.

@@ -95,8 +95,10 @@ unsafe impl Driver for Hip {
 
     fn stream(&mut self, units: Units) -> Result<Stream, DeviceError> {
         // Streams share four hardware queues, but one with a mask gets its own, even a full mask.
-        let (mask, mut handle) = (self.split.mask(units), Stream::default());
-        let (words, mask) = (mask.len() as u32, mask.as_ptr());
+        let mask = self.split.mask(units);
+        let mut handle = Stream::default();
+        let words = mask.len() as u32;
+        let mask = mask.as_ptr();
         // SAFETY: the mask is as long as we say.
         unsafe { call!(self.hip, hipExtStreamCreateWithCUMask(&mut handle, words, mask)) }?;
         self.streams.push(handle);
@@ -112,7 +114,8 @@ unsafe impl Driver for Hip {
     }
 
     fn free_bytes(&mut self) -> Result<u64, DeviceError> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the pointers are to locals.
         unsafe { call!(self.hip, hipMemGetInfo(&mut free, &mut total)) }?;
         Ok(free as u64)
@@ -183,7 +186,8 @@ unsafe impl Driver for Hip {
         gpu: DeviceAddr,
         len: usize,
     ) -> Result<(), DeviceError> {
-        let (host, gpu) = (host.as_ptr().cast(), gpu.0 as *mut c_void);
+        let host = host.as_ptr().cast();
+        let gpu = gpu.0 as *mut c_void;
         let (to, from, kind) = match direction {
             Direction::Up => (gpu, host, sys::HOST_TO_DEVICE),
             Direction::Down => (host, gpu, sys::DEVICE_TO_HOST),

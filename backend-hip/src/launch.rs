@@ -35,14 +35,16 @@ pub fn launch(
     let len = args.len();
     let mut extra = sys::extra(buffer.as_ptr(), &len);
     let extra = extra.as_mut_ptr().cast();
-    let (kernel, [bx, by, bz]) = (function.handle, block);
+    let kernel = function.handle;
+    let [bx, by, bz] = block;
 
     if cooperative {
         let launch = hip.hipModuleLaunchCooperativeKernel;
         let launch = launch.ok_or_else(|| refused("a cooperative launch needs ROCm 5.5"))?;
         let param = |offset| buffer.as_ptr().wrapping_add(offset as usize) as *mut c_void;
         let mut params: Vec<_> = function.params.iter().map(|p| param(p.offset)).collect();
-        let ([x, y, z], params) = (grid, params.as_mut_ptr());
+        let [x, y, z] = grid;
+        let params = params.as_mut_ptr();
         // SAFETY: the handles are live, and each argument points into the buffer.
         let status = unsafe { launch(kernel, x, y, z, bx, by, bz, shared, queue, params) };
         hip.check("hipModuleLaunchCooperativeKernel", status)
@@ -50,14 +52,17 @@ pub fn launch(
         let launch = hip.hipExtModuleLaunchKernel;
         let launch = launch.ok_or_else(|| refused("this runtime cannot launch a partial block"))?;
         let threads = |i: usize| grid[i].wrapping_mul(block[i]).wrapping_sub(short_by[i].into());
-        let ([x, y, z], shared, none) = ([0, 1, 2].map(threads), shared as usize, <_>::default());
+        let [x, y, z] = [0, 1, 2].map(threads);
+        let shared = shared as usize;
+        let none = <_>::default();
         // SAFETY: the handles are live, and the buffer holds every argument.
         let status = unsafe {
             launch(kernel, x, y, z, bx, by, bz, shared, queue, null_mut(), extra, none, none, 0)
         };
         hip.check("hipExtModuleLaunchKernel", status)
     } else {
-        let ([x, y, z], params) = (grid, null_mut());
+        let [x, y, z] = grid;
+        let params = null_mut();
         // SAFETY: the handles are live, and the buffer holds every argument.
         unsafe {
             call!(
@@ -79,7 +84,9 @@ pub fn check_resident(
         return Err(refused("a cooperative launch cannot have a partial block"));
     }
     let threads = dispatch.block.iter().product::<u32>() as i32;
-    let (kernel, shared, mut each) = (function.handle, dispatch.shared_bytes as usize, 0);
+    let kernel = function.handle;
+    let shared = dispatch.shared_bytes as usize;
+    let mut each = 0;
     // SAFETY: the function is live, and the pointer is to a local.
     unsafe {
         call!(

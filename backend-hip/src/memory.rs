@@ -49,7 +49,9 @@ impl Memory {
             sys::AllocationKind { kind: sys::PINNED, shareable_as: 0, location, unused: [0; 2] };
         let access = sys::Access { location, flags: sys::READ_WRITE };
         let hint = place.0 as *mut c_void;
-        let (mut granule, mut addr, mut allocation) = (0, null_mut(), sys::Allocation::default());
+        let mut granule = 0;
+        let mut addr = null_mut();
+        let mut allocation = sys::Allocation::default();
         let done = |status| (status == sys::SUCCESS).then_some(());
         // SAFETY: the pointers are to locals, and we map only the range that we reserved.
         unsafe {

@@ -84,8 +84,10 @@ impl Loaded {
     }
 
     fn function(&self, kernel: &codeobj::Kernel) -> Result<Function, DeviceError> {
-        let (name, params) = (kernel.info.name.clone(), kernel.info.params.clone());
-        let (symbol, mut handle) = (symbol(&name)?, sys::Function::default());
+        let name = kernel.info.name.clone();
+        let params = kernel.info.params.clone();
+        let symbol = symbol(&name)?;
+        let mut handle = sys::Function::default();
         // SAFETY: the module is loaded, and the pointers are to locals.
         unsafe {
             call!(self.hip, hipModuleGetFunction(&mut handle, self.handle, symbol.as_ptr()))
@@ -101,7 +103,9 @@ impl Loaded {
         let mut base = 0;
         // For a `__managed__` variable it gives memory of its own, not the module's pointer to that.
         for global in globals.iter().filter(|global| !managed.contains(&*global.name)) {
-            let (name, mut addr, mut len) = (symbol(&global.name)?, null_mut(), 0);
+            let name = symbol(&global.name)?;
+            let mut addr = null_mut();
+            let mut len = 0;
             // SAFETY: the module is loaded, and the pointers are to locals.
             unsafe {
                 call!(self.hip, hipModuleGetGlobal(&mut addr, &mut len, self.handle, name.as_ptr()))

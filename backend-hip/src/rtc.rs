@@ -42,7 +42,8 @@ fn build(library: &Library, source: &str, arch: &str) -> Result<Vec<u8>, Error> 
     let source = CString::new(source)?;
     let target = CString::new(format!("--gpu-architecture={arch}"))?;
     let options = [target.as_ptr(), c"-O3".as_ptr(), c"-std=c++17".as_ptr()];
-    let (name, mut program) = (c"builtins.hip".as_ptr(), 0);
+    let name = c"builtins.hip".as_ptr();
+    let mut program = 0;
     // SAFETY: each type is that of hipRTC's function of the name, the strings outlive the calls,
     // and the program is used only until it is destroyed.
     unsafe {

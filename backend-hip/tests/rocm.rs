@@ -11,7 +11,8 @@ use evenbeat_hsa_sim::Rocm;
 #[test]
 fn rocm_5_describes_the_gpu_and_gives_the_known_answers() {
     passes_on(&Rocm::five(), || {
-        let (private_bytes, host_buffers) = (PRIVATE_BYTES, vec![HOST_BYTES]);
+        let private_bytes = PRIVATE_BYTES;
+        let host_buffers = vec![HOST_BYTES];
         let mut device = open(0, &Setup { private_bytes, host_buffers, ..small(Some(3)) }).unwrap();
         let info = device.info();
         assert_eq!((&*info.name, &*info.arch), ("Simulated GPU", "gfx90a:sramecc+:xnack-"));
@@ -34,7 +35,8 @@ fn launches_with_no_fence_do_not_pile_up_in_the_runtime() {
             // SAFETY: it only reads the allocator's counters.
             unsafe { libc::mallinfo2() }.uordblks
         };
-        let (early, late) = (heap_after(20_000), heap_after(100_000));
+        let early = heap_after(20_000);
+        let late = heap_after(100_000);
         // Each would keep 650 bytes.
         assert!(late < early + 100_000 * 300, "from {early} to {late} bytes");
     });
@@ -152,7 +154,8 @@ mod rocm_6 {
     fn a_cooperative_grid_must_fit_the_programs_units() {
         passes_on(&Rocm::six("gfx942"), || {
             let mut device = open(0, &small(None)).unwrap();
-            let (info, probe) = (device.info().clone(), Probe::load(&mut device, ModuleId(0)));
+            let info = device.info().clone();
+            let probe = Probe::load(&mut device, ModuleId(0));
             // A block that takes all the shared memory has a unit to itself.
             let launch = |blocks| Launch {
                 grid: [blocks, 1, 1],

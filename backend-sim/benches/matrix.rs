@@ -36,7 +36,8 @@ fn cpu_time() -> Duration {
 }
 
 fn product(criterion: &mut Criterion) {
-    let (left, right) = (|row, column| (row + 2 * column) % 7, |row, column| (row * column) % 5);
+    let left = |row, column| (row + 2 * column) % 7;
+    let right = |row, column| (row * column) % 5;
     let expected = matrix(|row, column| (0..SIZE).map(|k| left(row, k) * right(k, column)).sum());
     let file = compile();
     let object = CodeObject::parse(&file).unwrap();

@@ -29,8 +29,8 @@ impl Memory {
     pub fn map(&mut self, addr: u64, len: u64) -> io::Result<()> {
         let index = self.vacancy(addr, len)?;
         let len = usize::try_from(len).map_err(io::Error::other)?;
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel chooses the place, so nothing is replaced.
         let host = unsafe { mmap_anonymous(ptr::null_mut(), len, access, flags) }?.cast();
         self.mappings.insert(index, Mapping { window: Window { addr, len, host }, owned: true });

@@ -15,7 +15,8 @@ fn instantiate(criterion: &mut Criterion) {
     // Each node waits for those that are these many places before it.
     for (name, reaches) in [("chain", &[1][..]), ("mesh", &[7, 8, 9])] {
         for count in [10_000_usize, 100_000] {
-            let (mut graphs, mut nodes) = (Graphs::default(), Vec::new());
+            let mut graphs = Graphs::default();
+            let mut nodes = Vec::new();
             let graph = graphs.create().unwrap();
             for at in 0..count {
                 let before: Vec<_> = reaches

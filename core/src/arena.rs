@@ -78,7 +78,8 @@ impl<O: Copy + PartialEq> Arena<O> {
             return false;
         };
         self.allocations.remove(&addr);
-        let (mut start, mut end) = (addr, addr + len);
+        let mut start = addr;
+        let mut end = addr + len;
         if let Some((&before, &gap)) =
             self.gaps.range(..addr).next_back().filter(|(at, gap)| *at + *gap == addr)
         {
@@ -142,7 +143,8 @@ mod tests {
 
         #[test]
         fn allocations_never_overlap_and_gaps_merge(steps in prop::collection::vec((0..200_000u64, any::<bool>()), 1..100)) {
-            let (mut arena, mut live) = (Arena::new(EXTENT), Vec::<Extent>::new());
+            let mut arena = Arena::new(EXTENT);
+            let mut live = Vec::<Extent>::new();
             for (number, frees) in steps {
                 if frees && !live.is_empty() {
                     let addr = live.swap_remove(number as usize % live.len()).addr;

@@ -118,8 +118,9 @@ mod tests {
     #[test]
     fn messages_share_and_span_records() {
         let messages = [1, 0, 5000, 2, 3].map(|len| vec![len as u8; len]);
-        let (mut outbox, mut inbox, mut received) =
-            (Outbox::default(), Inbox::default(), Vec::new());
+        let mut outbox = Outbox::default();
+        let mut inbox = Inbox::default();
+        let mut received = Vec::new();
         messages.iter().for_each(|message| outbox.push(message));
         let records = std::iter::from_fn(|| {
             Some(outbox.take(1024, <[u8]>::to_vec)).filter(|record| !record.is_empty())

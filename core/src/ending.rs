@@ -126,7 +126,9 @@ mod tests {
     fn notice_and_last(ended_ms: u64) -> (u128, u128) {
         let terms = Terms::default();
         let flow = terms.flow(Connection::COMMANDS, Direction::Up);
-        let (mut ending, mut notice, mut promised) = (Ending::new(&terms), 0, None);
+        let mut ending = Ending::new(&terms);
+        let mut notice = 0;
+        let mut promised = None;
         for due in (0..).map(|index| flow.sends().tick(index)) {
             if due >= Duration::from_millis(ended_ms) && promised.is_none() {
                 promised = Some(ending.program_ended(Duration::from_millis(ended_ms)));
@@ -144,8 +146,8 @@ mod tests {
     #[test]
     fn a_late_record_says_only_what_it_would_have_said_on_time() {
         let terms = Terms::default();
-        let (flow, mut ending) =
-            (terms.flow(Connection::COMMANDS, Direction::Up), Ending::new(&terms));
+        let flow = terms.flow(Connection::COMMANDS, Direction::Up);
+        let mut ending = Ending::new(&terms);
         ending.program_ended(Duration::from_millis(900));
         let closes = |ms| ending.decide(&flow, Duration::from_millis(ms)).closing;
         assert_eq!([800, 1048].map(closes), [false, true]);

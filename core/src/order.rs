@@ -215,7 +215,8 @@ impl Order {
 
     /// The same, and for a blocking stream the null stream's unfinished work too.
     pub fn ahead(&self, id: StreamId) -> Result<Points, OrderError> {
-        let (mut points, null) = (self.frontier(id)?, self.end(id.null()));
+        let mut points = self.frontier(id)?;
+        let null = self.end(id.null());
         let takes_turns = id != id.null() && self.open(id)?.kind == StreamKind::Blocking;
         points.extend((takes_turns && !self.looks_done(null)).then_some(null));
         Ok(points)

@@ -313,7 +313,9 @@ mod tests {
     #[test]
     fn bulk_data_is_read_and_written_in_place_as_the_codec_would() {
         for len in [0, 127, 128, 70_000] {
-            let (gpu, transfer, bytes) = (GpuId(200), TransferId(300), vec![7; len]);
+            let gpu = GpuId(200);
+            let transfer = TransferId(300);
+            let bytes = vec![7; len];
             let piece = encode(&Request::Piece(gpu, bytes.clone().into()));
             assert_eq!([encode(&Request::piece_head(gpu, len)), bytes.clone()].concat(), piece);
             let decode = |message: &[u8]| Request::decode(message, &mut Slab::default()).ok();

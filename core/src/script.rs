@@ -99,8 +99,11 @@ impl Seat {
 impl Draft {
     /// Takes each node's work, if it has any, and whether that is switched on.
     pub fn new(spread: &Spread, nodes: impl Iterator<Item = Option<(GpuOp, bool)>>) -> Self {
-        let (mut lanes, mut signals) = (<[Vec<Step>; LANES]>::default(), [0; LANES]);
-        let (mut seats, mut signal_of, mut pool_bytes) = (Vec::new(), Vec::new(), 0);
+        let mut lanes = <[Vec<Step>; LANES]>::default();
+        let mut signals = [0; LANES];
+        let mut seats = Vec::new();
+        let mut signal_of = Vec::new();
+        let mut pool_bytes = 0;
         for (placement, work) in spread.nodes.iter().zip(nodes) {
             let lane = &mut lanes[placement.lane];
             let waits = (0..).zip(placement.waits).filter_map(|(other, node)| Some((other, node?)));
@@ -135,7 +138,8 @@ impl Draft {
 pub fn parts(steps: Part) -> impl Iterator<Item = Part> {
     let mut steps = steps.into_iter().peekable();
     std::iter::from_fn(move || {
-        let (mut part, mut bytes) = (Vec::new(), 0);
+        let mut part = Vec::new();
+        let mut bytes = 0;
         while let Some(step) = steps.next_if(|_| bytes < PART_BYTES) {
             bytes += part_cost(std::slice::from_ref(&step)) as usize;
             part.push(step);

@@ -64,7 +64,9 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
     let plain = scratch.offset(SCRATCH_BYTES);
     let sealed = plain.offset(SLOT_BYTES);
     let tag = |at| TagAt { word: report.offset(at), tag: Tag(at) };
-    let (nonce, len, failures) = (NONCE, LEN, report.offset(FAILURES));
+    let nonce = NONCE;
+    let len = LEN;
+    let failures = report.offset(FAILURES);
     let open = |at| Builtin::Open {
         cell,
         nonce,
@@ -79,7 +81,8 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
     let whole = Region::linear(plain, LEN.into());
     let mac = Region::linear(sealed.offset(LEN.into()), 16);
     let rows = Region { height: 3, row_pitch: 5, ..Region::linear(report.offset(SCATTERED), 3) };
-    let (start, end) = (u64::from(LEN) - 15, report.offset(OPENED_END));
+    let start = u64::from(LEN) - 15;
+    let end = report.offset(OPENED_END);
     [
         Builtin::NoOp,
         Builtin::Progress { tag: after, stamp: Some(report.offset(STAMP)) },
@@ -98,7 +101,8 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
 
 /// Builds a patch of one word in the unused end of the second slot, and applies it.
 fn patch_steps(report: DeviceAddr) -> [Builtin; 7] {
-    let (from, to) = (DeviceAddr(report.0 - Patch::BYTES as u64), report.offset(PATCHED).0);
+    let from = DeviceAddr(report.0 - Patch::BYTES as u64);
+    let to = report.offset(PATCHED).0;
     let twin = from.0 - 8;
     let fill =
         |at, len, pattern| Builtin::Fill { to: Region::linear(from.offset(at), len), pattern };

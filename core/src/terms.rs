@@ -179,7 +179,8 @@ impl Terms {
 
     /// The records that go one way on one connection, or on either connection of a hop.
     pub fn flow(&self, connection: Connection, direction: Direction) -> Flow {
-        let (data, hops) = (self.schedule.connections, self.gpus - 1);
+        let data = self.schedule.connections;
+        let hops = self.gpus - 1;
         let shared = |lane: Lane, turn: u8, turns: u8| {
             (
                 Lane { window: lane.window.div_ceil(turns.into()), ..lane },

@@ -22,7 +22,8 @@ fn build(recipe: &[Vec<(u8, Vec<usize>)>]) -> (Store, GraphId) {
     let mut store = Store::default();
     let mut inner = store.create().unwrap();
     for nodes in recipe {
-        let (graph, mut ids) = (store.create().unwrap(), Vec::new());
+        let graph = store.create().unwrap();
+        let mut ids = Vec::new();
         for (kind, _) in nodes {
             let body = match kind {
                 0 => Body::Child(inner),
@@ -173,8 +174,9 @@ fn another_shape_or_kind_is_named() {
     };
     let old = flat(&[(4, vec![]), (4, vec![0])]);
     let compare = |nodes| old.compare(0..2, &flat(nodes), PartialEq::eq);
-    let (one, unjoined, changed) =
-        ([(4, vec![])], [(4, vec![]), (4, vec![])], [(2, vec![]), (4, vec![0])]);
+    let one = [(4, vec![])];
+    let unjoined = [(4, vec![]), (4, vec![])];
+    let changed = [(2, vec![]), (4, vec![0])];
     assert_eq!(compare(&one), Err(Mismatch::Shape(None)));
     assert!(matches!(compare(&unjoined), Err(Mismatch::Shape(Some(_)))));
     assert!(matches!(compare(&changed), Err(Mismatch::Kind(_))));
@@ -184,7 +186,8 @@ fn another_shape_or_kind_is_named() {
 fn deep_nesting_needs_no_stack() {
     let work = || {
         let mut store = Store::default();
-        let (top, empty) = (store.create().unwrap(), store.create().unwrap());
+        let top = store.create().unwrap();
+        let empty = store.create().unwrap();
         let mut graph = top;
         for _ in 0..20_000 {
             let node = store.add(graph, &[], Body::Child(empty)).unwrap();

@@ -54,7 +54,8 @@ fn input() -> Result<ArcList> {
 
 fn solve(gpu: &Remote, fleet: Option<&Fleet>, list: &ArcList) -> Result<bool> {
     println!("graph: {} nodes, {} arcs", list.nodes, list.arcs.len());
-    let (graph, reversed) = (Graph::new(list, false), Graph::new(list, true));
+    let graph = Graph::new(list, false);
+    let reversed = Graph::new(list, true);
     let solver = Solver::new(gpu, &graph)?;
 
     let levels = fleet.map_or_else(|| solver.bfs(SOURCE), |fleet| fleet.bfs(&graph, SOURCE))?;

@@ -51,9 +51,11 @@ impl Fleet {
     fn search(&self, graph: &Graph, weights: &[u32], window: u64, source: u32) -> Result<Vec<u64>> {
         let nodes = graph.nodes as usize;
         let streams = self.streams.active(nodes, NODES_PER_GPU);
-        let (mut shares, mut distances) = (Vec::new(), Vec::new());
+        let mut shares = Vec::new();
+        let mut distances = Vec::new();
         for ((stream, module), own) in streams.iter().zip(&self.modules).zip(streams.split(nodes)) {
-            let (first, end) = (graph.offsets[own.start], graph.offsets[own.end]);
+            let first = graph.offsets[own.start];
+            let end = graph.offsets[own.end];
             let offsets: Vec<_> =
                 graph.offsets.iter().map(|offset| offset.clamp(&first, &end) - first).collect();
             let share = Share {
@@ -73,8 +75,8 @@ impl Fleet {
             shares.push(share);
             distances.push(own);
         }
-        let (distances, all) =
-            (Placed::PerGpu(distances), streams[0].zeros(streams.len() * nodes)?);
+        let distances = Placed::PerGpu(distances);
+        let all = streams[0].zeros(streams.len() * nodes)?;
         let mut round = 0;
         loop {
             if are_done(&shares, round)? {

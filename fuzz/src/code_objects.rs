@@ -43,7 +43,8 @@ pub fn check(input: &[u8]) -> bool {
 fn start_kernels(arch: Arch, image: &[u8]) -> bool {
     let setup = Setup { arena_bytes: Some(4096), ..Setup::default() };
     let mut gpu = SimGpu::open(&SimConfig { arch, ..SimConfig::default() }, &setup).unwrap();
-    let (module, address) = (ModuleId(0), gpu.info().arena.addr.0.to_le_bytes());
+    let module = ModuleId(0);
+    let address = gpu.info().arena.addr.0.to_le_bytes();
     let Ok(info) = gpu.load(module, image) else { return false };
     let queues = (0..QUEUES as u8).map(Queue::Program);
     for ((kernel, info), queue) in (0..).zip(info.kernels).zip(queues) {

@@ -14,7 +14,8 @@ pub fn check(input: &[u8]) -> bool {
     let Some((&choice, script)) = input.split_first() else { return false };
     let mut pair = Pair::new(choice);
     pair.load();
-    let (mut records, mut answers) = (0, Vec::new());
+    let mut records = 0;
+    let mut answers = Vec::new();
     for (kind, record) in script::steps(script) {
         match session::place(&pair.terms, kind) {
             None => answers.extend(pair.server.tick()),

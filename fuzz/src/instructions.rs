@@ -21,7 +21,8 @@ static TEMPLATE: LazyLock<CodeObject> = LazyLock::new(|| CodeObject::parse(PROBE
 pub fn check(input: &[u8]) -> bool {
     let Some((&choice, image)) = input.split_first() else { return false };
     let Some(code) = image.get(Descriptor::BYTES..) else { return false };
-    let (arch, mut known) = (Arch::ALL[usize::from(choice) % Arch::ALL.len()], 0);
+    let arch = Arch::ALL[usize::from(choice) % Arch::ALL.len()];
+    let mut known = 0;
     for &bytes in code.array_windows().step_by(4) {
         if let Ok(instruction) = describe(arch, bytes) {
             assert!(matches!(instruction.len, 4 | 8) && !instruction.name.is_empty());
@@ -38,7 +39,9 @@ pub fn check(input: &[u8]) -> bool {
     machine.memory.map(0, DATA_BYTES).unwrap();
     machine.memory.map(BASE, object.memory_bytes).unwrap();
     machine.load(&object, BASE).unwrap();
-    let (grid, block, shared_bytes) = ([70, 1, 1], [70, 1, 1], 1024);
+    let grid = [70, 1, 1];
+    let block = [70, 1, 1];
+    let shared_bytes = 1024;
     let dispatch = Dispatch { descriptor: BASE, grid, block, shared_bytes, ..Dispatch::default() };
     let Ok(mut run) = machine.start(&dispatch) else { return false };
     let _ = machine.run(&mut run, INSTRUCTIONS, Duration::ZERO);

@@ -17,7 +17,8 @@ pub fn check(input: &[u8]) -> bool {
     fchmod(&file, Mode::RUSR).unwrap();
     file.write_all(input).unwrap();
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    let (secret, listed) = (SecretKey::load(path.as_ref()), load_allowed(path.as_ref()));
+    let secret = SecretKey::load(path.as_ref());
+    let listed = load_allowed(path.as_ref());
     for error in secret.as_ref().err().into_iter().chain(listed.as_ref().err()) {
         let is_digits = |word: &[u8]| word.iter().all(u8::is_ascii_hexdigit);
         assert!(!error.to_string().as_bytes().windows(8).any(is_digits), "{error}");

@@ -122,9 +122,11 @@ impl Program {
             Request::Load(Question(4), FIRST),
         ];
         let on = |stream| move |op| Request::Enqueue(StreamId(stream), op);
-        let (here, there) = (StreamId(2), StreamId::new(GpuId(1), 1));
+        let here = StreamId(2);
+        let there = StreamId::new(GpuId(1), 1);
         let crossing = self.afar.map(|afar| {
-            let (near, far) = ((here, line(0, 100)), (there, Region::linear(afar, 100)));
+            let near = (here, line(0, 100));
+            let far = (there, Region::linear(afar, 100));
             let wait = Op::Wait(Point { stream: StreamId(1), count: 3 });
             let [out, back] =
                 [(near, far), (far, near)].map(|(from, to)| Request::Carry { from, to });

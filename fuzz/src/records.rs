@@ -43,8 +43,8 @@ pub fn check(input: &[u8]) -> bool {
 pub fn seeds() -> Vec<Vec<u8>> {
     let seed = |choice| {
         let (flow, secrets) = flow(choice);
-        let (mut sender, mut seed) =
-            (Sender::<Transparent>::new(flow, &secrets).unwrap(), vec![choice]);
+        let mut sender = Sender::<Transparent>::new(flow, &secrets).unwrap();
+        let mut seed = vec![choice];
         if choice & RESUMED != 0 {
             sender.resume(&secrets, 0, Duration::ZERO).unwrap();
         }

@@ -12,7 +12,8 @@ use crate::{script, session};
 pub fn check(input: &[u8]) -> bool {
     let mut steps = script::steps(input);
     let Some((choice, gpus)) = steps.next() else { return false };
-    let (terms, gpus) = (session::terms(choice), codec::decode::<Vec<DeviceInfo>>(gpus));
+    let terms = session::terms(choice);
+    let gpus = codec::decode::<Vec<DeviceInfo>>(gpus);
     let Some(gpus) = gpus.ok().filter(|gpus| gpus.len() == terms.gpus.into()) else { return false };
     let mut client = Client::new(&terms, gpus);
     let mut program = Program::start(&mut client);

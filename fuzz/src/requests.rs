@@ -16,7 +16,8 @@ pub fn check(input: &[u8]) -> bool {
     let Some((&choice, script)) = input.split_first() else { return false };
     let mut pair = Pair::new(choice);
     let processes = [pair.load().id, pair.client.attach().unwrap()];
-    let (mut stored, mut failed) = (false, false);
+    let mut stored = false;
+    let mut failed = false;
     for (kind, bytes) in script::steps(script) {
         match (kind, codec::decode(bytes)) {
             (TICK.., _) => pair.tick(),

@@ -25,11 +25,17 @@ pub type Place = (GpuId, Connection);
 /// Two bits choose the mode, one the number of connections, and one the number of GPUs.
 pub fn terms(choice: u8) -> Terms {
     let lane = Lane { interval: TICK, record: RECORD as u32, window: 4 };
-    let (launches, connections, opening) = (8, 1 + (choice >> 2 & 1), 2 * TICK);
-    let (commands, up, down, peers) = (lane, lane, lane, lane);
+    let launches = 8;
+    let connections = 1 + (choice >> 2 & 1);
+    let opening = 2 * TICK;
+    let commands = lane;
+    let up = lane;
+    let down = lane;
+    let peers = lane;
     let schedule = Schedule { commands, up, down, peers, launches, connections, opening };
     let modes = [Mode::Baseline, Mode::Batched, Mode::Managed, Mode::Encrypted];
-    let (mode, gpus) = (modes[usize::from(choice & 3)], 1 + (choice >> 3 & 1));
+    let mode = modes[usize::from(choice & 3)];
+    let gpus = 1 + (choice >> 3 & 1);
     Terms { mode, schedule, gpus, epoch_bytes: 0, ..Terms::default() }
 }
 
@@ -138,7 +144,8 @@ impl Server {
 
 impl Member {
     fn new(terms: &Terms, gpu: GpuId) -> Self {
-        let (mut links, mut secrets) = (Vec::new(), Vec::new());
+        let mut links = Vec::new();
+        let mut secrets = Vec::new();
         for connection in port_connections(terms) {
             let [(up_leg, up), (down_leg, down)] = [Direction::Up, Direction::Down]
                 .map(|direction| Leg::new(terms.flow(connection, direction)));
@@ -171,8 +178,8 @@ impl Leg {
     fn new(flow: Flow) -> (Self, Box<Key>) {
         let secrets =
             FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 0, flow.connection, Direction::Up);
-        let (sender, receiver) =
-            (Sender::new(flow, &secrets).unwrap(), Receiver::new(flow, &secrets));
+        let sender = Sender::new(flow, &secrets).unwrap();
+        let receiver = Receiver::new(flow, &secrets);
         (Self { sender, receiver, queue: VecDeque::new() }, secrets.gpu)
     }
 

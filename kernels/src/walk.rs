@@ -65,7 +65,8 @@ mod tests {
     #[test]
     fn a_range_past_four_gibibytes_keeps_its_rows_and_columns() {
         let walk = Walk::new(5 << 30, (9 << 30) + 1, 7 << 30, 8);
-        let (start, stop) = ((4 << 30) + 1, (1 << 30) + 1);
+        let start = (4 << 30) + 1;
+        let stop = (1 << 30) + 1;
         assert_eq!(walk, Walk { first_row: 1, rows: 3, start, stop, team: 5461, teams: 3 });
         assert_eq!(walk.blocks(), 64);
     }

@@ -23,8 +23,9 @@ const RECORDS: [u32; 2] = [16 << 10, 1 << 20];
 /// Launches into a record's body, and out again.
 fn pack(criterion: &mut Criterion) {
     let launch = Launch::plain(ModuleId(0), 0, [64, 1, 1], [256, 1, 1], vec![0; 64].into());
-    let (launch, mut outbox, mut inbox) =
-        (GpuOp::Launch(launch), Outbox::default(), Inbox::default());
+    let launch = GpuOp::Launch(launch);
+    let mut outbox = Outbox::default();
+    let mut inbox = Inbox::default();
     let mut group = criterion.benchmark_group("pack");
     group.throughput(Throughput::Elements(LAUNCHES)).bench_function("launches", |bencher| {
         bencher.iter(|| {
@@ -47,8 +48,8 @@ fn seal(criterion: &mut Criterion) {
         group.throughput(Throughput::Bytes(len.into()));
         for (name, used) in [("content", len), ("cover", 0)] {
             let mut sender = Sender::<HostCipher>::new(flow, &secrets).unwrap();
-            let (mut record, header) =
-                (vec![1; flow.record_bytes()], Header { used, ..Header::default() });
+            let mut record = vec![1; flow.record_bytes()];
+            let header = Header { used, ..Header::default() };
             group.bench_function(BenchmarkId::new(name, len), |bencher| {
                 bencher.iter(|| {
                     let verdict = Verdict { closing: false, last: false, failure: None };
@@ -63,9 +64,10 @@ fn seal(criterion: &mut Criterion) {
 fn rings(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("ring");
     for len in [64, RECORDS[0] as usize, RECORDS[1] as usize] {
-        let (file, message) = (ring((8 << 20) / len, len).unwrap(), vec![1; len]);
-        let (mut producer, mut consumer) =
-            (Producer::open(&file).unwrap(), Consumer::open(&file).unwrap());
+        let file = ring((8 << 20) / len, len).unwrap();
+        let message = vec![1; len];
+        let mut producer = Producer::open(&file).unwrap();
+        let mut consumer = Consumer::open(&file).unwrap();
         let reader = std::thread::spawn(move || {
             while consumer.peek(None).is_ok() {
                 consumer.pop();

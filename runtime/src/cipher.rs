@@ -10,7 +10,8 @@ pub struct HostCipher(LessSafeKey);
 
 impl Cipher for HostCipher {
     fn derive(secret: &Key, label: &[u8]) -> Key {
-        let (mut key, labels) = (Key([0; 32]), [label]);
+        let mut key = Key([0; 32]);
+        let labels = [label];
         let secret = Prk::new_less_safe(HKDF_SHA256, &secret.0);
         let derived =
             secret.expand(&labels, &AES_256_GCM).and_then(|output| output.fill(&mut key.0));
@@ -66,10 +67,11 @@ mod tests {
                 [32, 12, rng.next_u32() % 100, rng.next_u32() % 5000];
             let [key, nonce, associated, plain] = [key_len, nonce_len, associated_len, len]
                 .map(|len| (0..len).map(|_| rng.next_u32() as u8).collect::<Vec<_>>());
-            let (key, nonce): (_, Nonce) =
-                (Key(key.try_into().unwrap()), nonce.try_into().unwrap());
-            let (mut ours, mut theirs, cipher) =
-                (plain.clone(), plain.clone(), HostCipher::new(&key));
+            let key = Key(key.try_into().unwrap());
+            let nonce: Nonce = nonce.try_into().unwrap();
+            let mut ours = plain.clone();
+            let mut theirs = plain.clone();
+            let cipher = HostCipher::new(&key);
             let mut mac = cipher.seal(nonce, &associated, &mut ours);
             let expected = Aes256Gcm::new(&key.0.into()).encrypt_in_place_detached(
                 &nonce.into(),

@@ -82,7 +82,8 @@ mod tests {
 
     #[test]
     fn strangers_displace_each_other_and_not_a_client() {
-        let (client, other) = ("192.0.2.1", "192.0.2.2");
+        let client = "192.0.2.1";
+        let other = "192.0.2.2";
         assert_eq!(closed(&[(client, false), (other, true), (other, false)]), [1]);
         // On its address, whether it is ahead of them or behind.
         assert_eq!(closed(&[(client, true), (client, false), (client, false)]), [1, 2]);

@@ -208,7 +208,8 @@ mod tests {
     #[test]
     fn files_are_private_and_never_overwritten() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, key) = (folder.path().join("key"), SecretKey::generate());
+        let path = folder.path().join("key");
+        let key = SecretKey::generate();
         key.save(&path).unwrap();
         assert!(
             SecretKey::generate()

@@ -25,7 +25,8 @@ fn bucket(late: Duration) -> usize {
 }
 
 fn percentile(counts: &[u64; BUCKETS]) -> Option<Duration> {
-    let (total, mut within) = (counts.iter().sum::<u64>(), 0);
+    let total = counts.iter().sum::<u64>();
+    let mut within = 0;
     let place = counts.iter().position(|count| {
         within += count;
         within > 0 && within * 100 >= total * 99

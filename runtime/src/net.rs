@@ -66,7 +66,8 @@ pub(crate) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value
 /// Reads such an option. It is zero if the kernel lacks it.
 #[expect(unsafe_code, reason = "it calls the C library")]
 pub(crate) fn option(socket: &impl AsRawFd, level: c_int, name: c_int) -> c_int {
-    let (mut value, mut len) = (0, size_of::<c_int>() as socklen_t);
+    let mut value = 0;
+    let mut len = size_of::<c_int>() as socklen_t;
     let place = (&raw mut value).cast();
     // SAFETY: the kernel writes at most `len` bytes of the value.
     unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, place, &raw mut len) };

@@ -65,10 +65,12 @@ pub(crate) fn answer(mut channel: Channel, gpus: u32, floods: bool) -> Result<()
     for _ in 0..PINGS {
         channel.receive::<()>(Instant::now() + STEP_TIME).and_then(|()| channel.send(&()))?;
     }
-    let (socket, received) = (channel.into_socket(), AtomicU64::new(0));
+    let socket = channel.into_socket();
+    let received = AtomicU64::new(0);
     if floods {
         flooding(&socket, &received, || {
-            let (mut block, deadline) = (vec![0; BLOCK_BYTES], Instant::now() + LONGEST_FLOOD);
+            let mut block = vec![0; BLOCK_BYTES];
+            let deadline = Instant::now() + LONGEST_FLOOD;
             while read_by(&socket, &mut block, deadline).is_ok() {
                 received.fetch_add(BLOCK_BYTES as u64, Ordering::Relaxed);
             }
@@ -97,9 +99,11 @@ fn flooding<T>(
 }
 
 fn time_flood(socket: &TcpStream) -> Result<[f64; 2], HandshakeError> {
-    let (mut block, deadline) = (vec![0; BLOCK_BYTES], Instant::now() + LONGEST_FLOOD);
+    let mut block = vec![0; BLOCK_BYTES];
+    let deadline = Instant::now() + LONGEST_FLOOD;
     let mut read_for = |time: Duration| {
-        let (start, mut bytes) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut bytes = 0;
         while bytes < 2 * BLOCK_BYTES || start.elapsed() < time {
             read_by(socket, &mut block, deadline).map_err(|error| {
                 HandshakeError::Broken(format!("the link carries next to nothing: {error}"))
@@ -109,6 +113,7 @@ fn time_flood(socket: &TcpStream) -> Result<[f64; 2], HandshakeError> {
         let theirs = u64::from_le_bytes(*block.first_chunk().expect("a block holds a count"));
         Ok::<_, HandshakeError>((theirs, bytes, start.elapsed().as_secs_f64()))
     };
-    let ((before, ..), (after, down, seconds)) = (read_for(RUN_UP)?, read_for(MEASURED)?);
+    let (before, ..) = read_for(RUN_UP)?;
+    let (after, down, seconds) = read_for(MEASURED)?;
     Ok([after.saturating_sub(before) as f64 / seconds, down as f64 / seconds])
 }

@@ -88,7 +88,8 @@ impl Relay {
         let Self { listener, to, delay } = self;
         let shared =
             Arc::new(Shared { to, delay, start: Instant::now(), observe: Box::new(observe) });
-        let (mut connection, mut carried) = (0, Vec::<Weak<Carried>>::new());
+        let mut connection = 0;
+        let mut carried = Vec::<Weak<Carried>>::new();
         let mut complaints = Complaints::default();
         accept_for_good(&listener, |client, peer| {
             let mut open: Vec<_> = carried.iter().filter_map(Weak::upgrade).collect();
@@ -99,10 +100,12 @@ impl Relay {
                 complaints.add(peer, format_args!("closed: {CONNECTIONS} connections are carried"));
                 return Ok(());
             }
-            let (since, (answered, is_over)) = (Instant::now(), Default::default());
+            let since = Instant::now();
+            let (answered, is_over) = Default::default();
             let new = Arc::new(Carried { client, peer, since, answered, is_over });
             carried = open.iter().chain([&new]).map(Arc::downgrade).collect();
-            let (shared, number) = (Arc::clone(&shared), connection);
+            let shared = Arc::clone(&shared);
+            let number = connection;
             connection += 1;
             spawn("relay", move || {
                 if let Err(error) = shared.carry(number, &new) {

@@ -50,7 +50,8 @@ mod tests {
     #[test]
     fn a_later_preset_gives_way_only_to_a_schedule_of_its_name() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, schedule) = (folder.path().join("file"), PRESETS[0].1);
+        let file = folder.path().join("file");
+        let schedule = PRESETS[0].1;
         let winners = || ["lan", "train"].map(|name| preset_before(name.as_ref(), &file).is_some());
         assert_eq!(winners(), [true, true]);
         for (text, train_wins) in [

@@ -59,7 +59,8 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
     for connection in worker::port_connections(&terms) {
         let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
             .map_err(|_| io::ErrorKind::UnexpectedEof)?;
-        let (up, down) = (Consumer::open(up)?, Producer::open(down)?);
+        let up = Consumer::open(up)?;
+        let down = Producer::open(down)?;
         populate(&terms, connection, [up.closer(), down.closer()]);
         pairs.push((up, down));
     }
@@ -100,8 +101,9 @@ fn pump(
     rings: &mut Rings,
 ) {
     sharpen_sleeps();
-    let (mut pace, mut next, mut chore) =
-        (terms.mode.is_padded().then(|| Pace::new(terms)), None, None);
+    let mut pace = terms.mode.is_padded().then(|| Pace::new(terms));
+    let mut next = None;
+    let mut chore = None;
     let (lead, nap) = if pace.is_some() { (LEAD, PADDED_NAP) } else { (Duration::ZERO, NAP) };
     while !rings.closed {
         let stepped = match pace.as_mut().zip(next) {

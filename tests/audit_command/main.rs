@@ -121,7 +121,8 @@ fn a_run_that_hangs_is_killed() {
 #[test]
 fn an_interrupt_keeps_the_trials_so_far() {
     let folder = tempfile::tempdir().unwrap();
-    let (flags, script) = ("--input a --input b --window 24ms --keep kept", "echo {} >>runs");
+    let flags = "--input a --input b --window 24ms --keep kept";
+    let script = "echo {} >>runs";
     let mut running = Running::start(&mut command(folder.path(), flags, &["sh", "-c", script]));
     while fs::read(folder.path().join("runs")).unwrap_or_default().len() < 2 * 10 {
         assert!(running.child.try_wait().unwrap().is_none());

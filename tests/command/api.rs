@@ -25,9 +25,10 @@ fn streams_events_buffers_and_errors() {
             include_bytes!("../../backend-common/conformance/code/probe.ptx")
         })
         .unwrap();
-    let (places, [first, second]) =
-        (module.kernel("probe_places").unwrap(), [(); 2].map(|()| gpu.stream().unwrap()));
-    let (words, copy) = (first.zeros::<u64>(6).unwrap(), second.upload(&[9_u64; 6]).unwrap());
+    let places = module.kernel("probe_places").unwrap();
+    let [first, second] = [(); 2].map(|()| gpu.stream().unwrap());
+    let words = first.zeros::<u64>(6).unwrap();
+    let copy = second.upload(&[9_u64; 6]).unwrap();
     first.launch(&places, Grid::new(2, 2), &[&1_u8, &words, &0_u16, &0_u32]).unwrap();
     second.follow(&first.record().unwrap()).unwrap();
     second.copy(&words, &copy).unwrap();

@@ -18,13 +18,15 @@ enum Attack {
 
 /// Relays one session, and strikes one direction of one connection once.
 fn tampering_relay(server: &str, connection: usize, upward: bool, attack: Attack) -> String {
-    let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.to_owned());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = server.to_owned();
     let address = listener.local_addr().unwrap().to_string();
     std::thread::spawn(move || {
         for (index, client) in listener.incoming().take(2).map(Result::unwrap).enumerate() {
             let server = TcpStream::connect(&server).unwrap();
             for (up, from, to) in [(true, &client, &server), (false, &server, &client)] {
-                let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                let from = from.try_clone().unwrap();
+                let to = to.try_clone().unwrap();
                 let attack = (index == connection && up == upward).then_some(attack);
                 std::thread::spawn(move || {
                     let _ = pass(&from, &to, RECORDS[index], attack);
@@ -93,8 +95,8 @@ fn a_flipped_bit_and_a_replayed_record_are_named_on_every_flow() {
 #[test]
 fn a_wrong_key_at_either_end_is_named_and_the_program_never_starts() {
     let mut server = Server::start(&[]);
-    let (stranger, client) =
-        (server.folder.path().join("stranger"), server.folder.path().join("client"));
+    let stranger = server.folder.path().join("stranger");
+    let client = server.folder.path().join("client");
     let strangers = keygen(&stranger);
     let run = |key, server_key: &str| {
         let mut command =

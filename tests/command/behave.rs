@@ -16,8 +16,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         "gfx1100" => include_bytes!("../../backend-common/conformance/code/probe.gfx1100.hsaco"),
         _ => include_bytes!("../../backend-common/conformance/code/probe.ptx"),
     };
-    let (module, stream) = (gpu.load(probe)?, gpu.stream()?);
-    let (places, count) = (module.kernel("probe_places")?, module.kernel("probe_count")?);
+    let module = gpu.load(probe)?;
+    let stream = gpu.stream()?;
+    let places = module.kernel("probe_places")?;
+    let count = module.kernel("probe_count")?;
     let round = |salt: u32| -> Result<(), Box<dyn Error>> {
         let values: Vec<_> = (0..50_000).map(|index| index ^ salt).collect();
         let buffer = stream.upload(&values)?;

@@ -7,7 +7,8 @@ use evenbeat::{Session, Work};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let session = Session::inherit()?;
-    let (gpu, stream) = (session.gpu(), session.gpu().stream()?);
+    let gpu = session.gpu();
+    let stream = session.gpu().stream()?;
     let refusal = match std::env::args().nth(1).as_deref() {
         Some("arena") => stream.zeros::<u8>(gpu.memory_bytes() as usize + 1).err(),
         Some("module") => {
@@ -41,7 +42,8 @@ fn hoard<T, E>(make: impl FnMut() -> Result<T, E>) -> Option<E> {
 
 /// A compressed bundle of 32 KiB that states a size, and holds Zstandard's runs of zeros.
 fn compressed_gigabyte(stated: u32) -> Vec<u8> {
-    let (frame, run) = ([0x28, 0xb5, 0x2f, 0xfd, 0x00, 0x38], [0x02, 0x00, 0x10, 0]);
+    let frame = [0x28, 0xb5, 0x2f, 0xfd, 0x00, 0x38];
+    let run = [0x02, 0x00, 0x10, 0];
     let header = [&b"CCOB\x01\x00\x01\x00"[..], &stated.to_le_bytes(), &[0; 8]].concat();
     [&header[..], &frame, &run.repeat(8191), &[0x03, 0x00, 0x10, 0]].concat()
 }

@@ -13,7 +13,8 @@ fn fixture(name: &str) -> std::path::PathBuf {
 #[test]
 fn schedules_and_keys_read_the_same_however_they_were_saved() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, key) = (folder.path().join("file"), SecretKey::generate());
+    let path = folder.path().join("file");
+    let key = SecretKey::generate();
     key.save(&path).unwrap();
     let texts = [path.clone(), fixture("allowed-1"), fixture("schedule-1.toml")];
     let [secret, allowed, schedule] = texts.map(|path| fs::read_to_string(path).unwrap());

@@ -45,10 +45,8 @@ fn the_rust_example_matches_the_cpu() {
 #[test]
 fn the_unmodified_hip_example_gives_the_same_answers() {
     let folder = tempfile::tempdir().unwrap();
-    let (source, program) = (
-        concat!(env!("CARGO_MANIFEST_DIR"), "/examples/graph/graph.hip"),
-        folder.path().join("graph"),
-    );
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/graph/graph.hip");
+    let program = folder.path().join("graph");
     let built_by_hipcc =
         Command::new("hipcc").args(["--offload-arch=gfx90a", source, "-o"]).arg(&program).output();
     let built_by_hipcc =

@@ -27,9 +27,11 @@ fn random_graphs_on_two_gpus_match_a_sequential_reference() -> Result<(), Error>
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
         let cells: Vec<Buffer<u64>> =
             (0..6).map(|cell| streams[home(cell)].zeros(1).unwrap()).collect();
-        let (mut graph, mut last) = (session.gpu().graph()?, [None::<Node>; 6]);
-        let (mut steps, mut expected_calls, calls) =
-            (Vec::new(), Vec::new(), Arc::new(Mutex::new(Vec::new())));
+        let mut graph = session.gpu().graph()?;
+        let mut last = [None::<Node>; 6];
+        let mut steps = Vec::new();
+        let mut expected_calls = Vec::new();
+        let calls = Arc::new(Mutex::new(Vec::new()));
         for step in 0..30 {
             let [kind, one, ahead] = [8, 6, 5].map(|bound| rng.next_u32() as usize % bound);
             let other = if kind == 0 { 0 } else { (one + 1 + ahead) % 6 };
@@ -54,7 +56,8 @@ fn random_graphs_on_two_gpus_match_a_sequential_reference() -> Result<(), Error>
             (last[one], last[other]) = (Some(node), Some(node));
         }
         streams.wait()?;
-        let (mut instance, mut expected) = (graph.instantiate()?, [0; 6]);
+        let mut instance = graph.instantiate()?;
+        let mut expected = [0; 6];
         // An instance's launches follow one another, whichever GPU each stream is on.
         for stream in streams.iter() {
             stream.replay(&mut instance)?;
@@ -77,9 +80,13 @@ fn random_graphs_on_two_gpus_match_a_sequential_reference() -> Result<(), Error>
 #[test]
 fn changes_spare_the_launches_that_are_queued() -> Result<(), Error> {
     let (_server, session) = Server::with_session(1);
-    let (gpu, module) = (session.gpu(), probe(session.gpu()));
-    let (stream, opener, places) = (gpu.stream()?, gpu.stream()?, module.kernel("probe_places")?);
-    let (gate, word) = (stream.zeros::<u64>(1)?, stream.zeros(1)?);
+    let gpu = session.gpu();
+    let module = probe(session.gpu());
+    let stream = gpu.stream()?;
+    let opener = gpu.stream()?;
+    let places = module.kernel("probe_places")?;
+    let gate = stream.zeros::<u64>(1)?;
+    let word = stream.zeros(1)?;
     let results: Vec<Buffer<u64>> = (0..5).map(|_| stream.zeros(1).unwrap()).collect();
     let build = |value| {
         let mut graph = gpu.graph()?;
@@ -87,7 +94,8 @@ fn changes_spare_the_launches_that_are_queued() -> Result<(), Error> {
         let write = graph.add(set(&places, &word, value)?, &[clear])?;
         Ok::<_, Error>((graph, clear, write))
     };
-    let ((graph, clear, write), (newer, ..)) = (build(1)?, build(4)?);
+    let (graph, clear, write) = build(1)?;
+    let (newer, ..) = build(4)?;
     let mut instance = graph.instantiate()?;
     stream.wait()?;
     stream.launch(&module.kernel("probe_wait")?, Grid::new(1, 1), &[&gate])?;
@@ -122,8 +130,10 @@ fn changes_spare_the_launches_that_are_queued() -> Result<(), Error> {
 #[test]
 fn nodes_copy_to_and_from_the_host_and_a_variable() -> Result<(), Error> {
     let (_server, session) = Server::with_session(2);
-    let (streams, module) = (session.streams()?, probe(session.gpu()));
-    let (counter, none) = (module.variable::<u32>("probe_counter")?, streams[0].zeros::<u32>(0)?);
+    let streams = session.streams()?;
+    let module = probe(session.gpu());
+    let counter = module.variable::<u32>("probe_counter")?;
+    let none = streams[0].zeros::<u32>(0)?;
     assert_eq!(streams[0].download(&module.variable::<u8>("probe_counter")?)?, [41, 0, 0, 0]);
     assert_eq!(
         module.variable::<u64>("probe_counter").err().unwrap().to_string(),
@@ -133,13 +143,15 @@ fn nodes_copy_to_and_from_the_host_and_a_variable() -> Result<(), Error> {
 
     // It takes several records, and is on another GPU than the launching stream.
     let many: Vec<u32> = (0..20_000).collect();
-    let (large, seen) = (streams[1].zeros(many.len())?, Arc::new(Mutex::new(Vec::new())));
+    let large = streams[1].zeros(many.len())?;
+    let seen = Arc::new(Mutex::new(Vec::new()));
     streams.wait()?;
     let read = |buffer| {
         let seen = seen.clone();
         Work::read(buffer, move |values| seen.lock().unwrap().push(values))
     };
-    let (mut graph, mut nodes) = (session.gpu().graph()?, Vec::new());
+    let mut graph = session.gpu().graph()?;
+    let mut nodes = Vec::new();
     for work in [
         Work::write(&counter, &[7])?,
         Work::kernel(&module.kernel("probe_count")?, Grid::new(1, 3), &[])?,
@@ -169,7 +181,8 @@ fn windows_copy_boxes_within_and_between_gpus() -> Result<(), Error> {
     let (_server, session) = Server::with_session(2);
     let streams = session.streams()?;
     let whole = streams[0].upload(&Vec::from_iter(0..36_u16))?;
-    let (near, far) = (streams[0].zeros(4)?, streams[1].zeros(12)?);
+    let near = streams[0].zeros(4)?;
+    let far = streams[1].zeros(12)?;
     streams.wait()?;
     let from = whole.window([4, 3], [1..3, 2..3, 1..3])?;
     let mut graph = session.gpu().graph()?;
@@ -192,9 +205,12 @@ fn windows_copy_boxes_within_and_between_gpus() -> Result<(), Error> {
 #[test]
 fn a_capture_forks_joins_and_keeps_its_buffers() -> Result<(), Error> {
     let (_server, session) = Server::with_session(1);
-    let (gpu, places) = (session.gpu(), probe(session.gpu()).kernel("probe_places")?);
-    let (stream, side) = (gpu.stream()?, gpu.stream()?);
-    let (left, right) = (stream.zeros::<u64>(1)?, stream.zeros::<u64>(1)?);
+    let gpu = session.gpu();
+    let places = probe(session.gpu()).kernel("probe_places")?;
+    let stream = gpu.stream()?;
+    let side = gpu.stream()?;
+    let left = stream.zeros::<u64>(1)?;
+    let right = stream.zeros::<u64>(1)?;
     let graph = stream.capture(|| {
         let between = stream.zeros::<u64>(1)?;
         stream.launch(&places, Grid::new(1, 1), &[&5_u8, &between, &0_u16, &0_u32])?;
@@ -230,7 +246,8 @@ fn a_capture_forks_joins_and_keeps_its_buffers() -> Result<(), Error> {
 #[test]
 fn live_memory_refuses_a_relaunch_unless_it_is_freed() -> Result<(), Error> {
     let (_server, session) = Server::with_session(1);
-    let (gpu, stream) = (session.gpu(), session.gpu().stream()?);
+    let gpu = session.gpu();
+    let stream = session.gpu().stream()?;
     // The arena has no room for two, so each round's must have gone back.
     for _ in 0..3 {
         let mut graph = gpu.graph()?;
@@ -239,11 +256,13 @@ fn live_memory_refuses_a_relaunch_unless_it_is_freed() -> Result<(), Error> {
         drop((graph, large));
         gpu.wait()?;
     }
-    let (mut graph, mut freeing) = (gpu.graph()?, gpu.graph()?);
+    let mut graph = gpu.graph()?;
+    let mut freeing = gpu.graph()?;
     let (allocated, buffer) = graph.allocate::<u8>(gpu, 2, &[])?;
     graph.add(Work::fill(&buffer, 6)?, &[allocated])?;
     freeing.add(Work::free(&buffer)?, &[])?;
-    let (mut plain, mut freeing) = (graph.instantiate()?, freeing.instantiate()?);
+    let mut plain = graph.instantiate()?;
+    let mut freeing = freeing.instantiate()?;
     stream.replay(&mut plain)?;
     assert_eq!(stream.download(&buffer)?, [6, 6]);
     assert!(stream.replay(&mut plain).unwrap_err().to_string().contains("has not been freed"));
@@ -257,9 +276,12 @@ fn live_memory_refuses_a_relaunch_unless_it_is_freed() -> Result<(), Error> {
 #[test]
 fn instances_that_allocate_one_buffer_take_turns_and_keep_their_events() -> Result<(), Error> {
     let (_server, session) = Server::with_session(1);
-    let (gpu, streams) = (session.gpu(), [session.streams()?, session.streams()?]);
-    let (opener, wait) = (gpu.stream()?, probe(gpu).kernel("probe_wait")?);
-    let (gate, outs) = (opener.upload(&[0_u64])?, [opener.upload(&[0_u8])?, opener.upload(&[0])?]);
+    let gpu = session.gpu();
+    let streams = [session.streams()?, session.streams()?];
+    let opener = gpu.stream()?;
+    let wait = probe(gpu).kernel("probe_wait")?;
+    let gate = opener.upload(&[0_u64])?;
+    let outs = [opener.upload(&[0_u8])?, opener.upload(&[0])?];
     opener.wait()?;
     let mut graph = gpu.graph()?;
     let (allocated, buffer) = graph.allocate::<u8>(gpu, 1, &[])?;
@@ -284,12 +306,15 @@ fn instances_that_allocate_one_buffer_take_turns_and_keep_their_events() -> Resu
 fn an_empty_graph_launches_a_cycle_does_not_and_a_childs_fault_ends_its_parent() -> Result<(), Error>
 {
     let (_server, session) = Server::with_session(1);
-    let (gpu, stream) = (session.gpu(), session.gpu().stream()?);
-    let (mut parent, mut child) = (gpu.graph()?, gpu.graph()?);
+    let gpu = session.gpu();
+    let stream = session.gpu().stream()?;
+    let mut parent = gpu.graph()?;
+    let mut child = gpu.graph()?;
     stream.replay(&mut parent.instantiate()?).and(stream.wait())?;
 
     child.add(Work::kernel(&probe(gpu).kernel("probe_trap")?, Grid::new(1, 1), &[])?, &[])?;
-    let (first, calls) = (parent.add(Work::child(&child), &[])?, Arc::new(AtomicU32::new(0)));
+    let first = parent.add(Work::child(&child), &[])?;
+    let calls = Arc::new(AtomicU32::new(0));
     let counted = calls.clone();
     let then =
         parent.add(Work::host(move || _ = counted.fetch_add(1, Ordering::SeqCst)), &[first])?;

@@ -111,8 +111,8 @@ pub struct Running {
 impl Running {
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
-        let (lines, (sender, messages)) =
-            (BufReader::new(child.stderr.take().unwrap()).lines(), mpsc::channel());
+        let lines = BufReader::new(child.stderr.take().unwrap()).lines();
+        let (sender, messages) = mpsc::channel();
         std::thread::spawn(move || {
             lines.map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
@@ -130,7 +130,8 @@ impl Running {
     /// Waits for a message, and returns what follows the words in its line.
     #[track_caller]
     pub fn await_message(&mut self, words: &str) -> String {
-        let (mut heard, deadline) = (String::new(), Instant::now() + PATIENCE);
+        let mut heard = String::new();
+        let deadline = Instant::now() + PATIENCE;
         while let Ok(line) = self.messages.recv_timeout(deadline - Instant::now()) {
             if let Some((_, rest)) = line.split_once(words) {
                 return rest.trim().into();
@@ -170,7 +171,8 @@ pub struct Steady {
 impl Steady {
     /// Returns after its first round.
     pub fn start(server: &Server, address: &str, args: &[&str]) -> Self {
-        let (mut command, schedule) = (server.run(address, args), light_schedule());
+        let mut command = server.run(address, args);
+        let schedule = light_schedule();
         let files = TempDir::new().unwrap();
         command.arg("--schedule").arg(schedule.path()).arg(built("examples/behave")).arg("steady");
         command.stdin(Stdio::piped()).stdout(Stdio::null()).env("XDG_RUNTIME_DIR", files.path());
@@ -207,7 +209,9 @@ impl Steady {
     /// Returns the number of its last round, and all else that it said.
     #[track_caller]
     pub fn await_end(&mut self) -> (usize, String) {
-        let (mut rounds, mut said, deadline) = (1, String::new(), Instant::now() + PATIENCE);
+        let mut rounds = 1;
+        let mut said = String::new();
+        let deadline = Instant::now() + PATIENCE;
         while let Ok(line) = self.run.messages.recv_timeout(deadline - Instant::now()) {
             match line.strip_prefix("round ").and_then(|number| number.parse().ok()) {
                 Some(number) => rounds = number,

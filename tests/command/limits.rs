@@ -21,7 +21,8 @@ fn exceed(limit: &str, mebibytes: u32, words: &str) {
 #[test]
 fn terms_past_a_limit_are_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let (path, wan) = (file.path().to_str().unwrap(), include_str!("../fixtures/schedule-1.toml"));
+    let path = file.path().to_str().unwrap();
+    let wan = include_str!("../fixtures/schedule-1.toml");
     for (from, to, words) in [
         ("\"32 KiB\"", "\"17 MiB\"", "line 13: `up.record` must be from 1 KiB to 16 MiB"),
         ("\"5ms\"", "\"19us\"", "line 12: `up.interval` must be from 20us"),

@@ -41,7 +41,8 @@ struct State {
 
 impl Network {
     pub fn to(server: &str) -> Self {
-        let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.to_owned());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let server = server.to_owned();
         let network =
             Self { address: listener.local_addr().unwrap().to_string(), state: Arc::default() };
         let shared = Arc::clone(&network.state);
@@ -55,7 +56,8 @@ impl Network {
                 let Some(Ok(server)) = server else { continue };
                 for (from, to) in [(&client, &server), (&server, &client)] {
                     let [from, to] = [from, to].map(|socket| socket.try_clone().unwrap());
-                    let (shared, flow) = (Arc::clone(&shared), state.handshakes.len());
+                    let shared = Arc::clone(&shared);
+                    let flow = state.handshakes.len();
                     state.handshakes.push(Vec::new());
                     to.set_nodelay(true).unwrap();
                     std::thread::spawn(move || pass(&shared, flow, &from, &to));
@@ -105,8 +107,11 @@ fn pass(
     mut from: &TcpStream,
     mut to: &TcpStream,
 ) -> io::Result<()> {
-    let (mut dice, mut lost) = (Xoshiro256PlusPlus::seed_from_u64(flow as u64), false);
-    let (mut buffer, mut front, mut free_at) = (vec![0; 16 << 10], Vec::new(), Instant::now());
+    let mut dice = Xoshiro256PlusPlus::seed_from_u64(flow as u64);
+    let mut lost = false;
+    let mut buffer = vec![0; 16 << 10];
+    let mut front = Vec::new();
+    let mut free_at = Instant::now();
     let weather = || state.lock().unwrap().weather;
     loop {
         let most = match weather() {

@@ -82,9 +82,10 @@ fn one_link_of_a_programs_own_session_resumes_while_its_other_goes_on() {
     };
     assert_eq!(connect(601).err().unwrap().kind(), ErrorKind::Invalid);
     let session = connect(60).unwrap();
-    let (streams, values) = (session.streams().unwrap(), (0..100_000_u32).collect::<Vec<_>>());
-    let (here, there) =
-        (streams[0].upload(&values).unwrap(), streams[1].zeros(values.len()).unwrap());
+    let streams = session.streams().unwrap();
+    let values = (0..100_000_u32).collect::<Vec<_>>();
+    let here = streams[0].upload(&values).unwrap();
+    let there = streams[1].zeros(values.len()).unwrap();
     streams.wait().unwrap();
     streams[1].copy(&here, &there).unwrap();
     network.suffer(Weather::Lossy, ms(200));
@@ -106,7 +107,8 @@ fn the_handshake_that_resumes_is_the_same_for_an_idle_program_and_a_busy_one() {
         program.finish();
         network.handshakes()
     };
-    let (idle, busy) = (handshakes(0), handshakes(12));
+    let idle = handshakes(0);
+    let busy = handshakes(12);
     assert!(idle.len() == 8 && idle.iter().all(|flow| flow.len() > 2), "{idle:?}");
     assert_eq!(idle, busy);
 }
@@ -139,7 +141,8 @@ fn a_link_that_stays_cut_is_named_and_the_gpu_is_held_no_longer() {
 #[test]
 fn a_client_that_missed_the_end_of_its_session_is_told_how_it_ended() {
     let mut server = Server::start(&[]);
-    let (network, schedule) = (Network::to(&server.address), light_schedule());
+    let network = Network::to(&server.address);
+    let schedule = light_schedule();
     let mut run = server.run(&network.address, &["--duration", "3s", "--schedule"]);
     let mut run = Running::start(run.arg(schedule.path()).args(["--", "true"]));
     run.await_message("padding goes on");

@@ -18,7 +18,8 @@ fn restart(server: &mut Server) {
 #[test]
 fn keys_are_read_from_a_file_and_again_on_a_hangup() {
     let folder = tempfile::tempdir().unwrap();
-    let (list, newcomer) = (folder.path().join("allowed"), folder.path().join("newcomer"));
+    let list = folder.path().join("allowed");
+    let newcomer = folder.path().join("newcomer");
     let public = keygen(&newcomer);
     fs::write(&list, "# nobody yet\r\n").unwrap();
     let mut server = Server::start(&["--allow-file", list.to_str().unwrap()]);

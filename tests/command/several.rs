@@ -66,8 +66,8 @@ fn sets_split_scatter_gather_and_broadcast() {
         // Past one record of the lane between GPUs, and with a share that is empty.
         for len in [20_000, 2] {
             let values: Vec<u32> = (0..len).collect();
-            let (whole, back) =
-                (all[0].upload(&values).unwrap(), all[0].zeros(values.len()).unwrap());
+            let whole = all[0].upload(&values).unwrap();
+            let back = all[0].zeros(values.len()).unwrap();
             let parts = all.scatter(&whole).unwrap();
             all.gather(&parts, &back).unwrap();
             assert_eq!(all[0].download(&back).unwrap(), values);
@@ -96,11 +96,14 @@ fn sets_split_scatter_gather_and_broadcast() {
 #[test]
 fn barriers_and_pools_order_streams_across_gpus() {
     let (_server, session) = Server::with_session(2);
-    let (all, opener) = (session.streams().unwrap(), session.gpu().stream().unwrap());
+    let all = session.streams().unwrap();
+    let opener = session.gpu().stream().unwrap();
     let wait = probe(session.gpu()).kernel("probe_wait").unwrap();
     let words: Vec<Buffer<u64>> = (0..4).map(|at| all[at % 2].zeros(1).unwrap()).collect();
-    let (gate, seed) = (all[0].zeros::<u64>(1).unwrap(), all[0].zeros(1).unwrap());
-    let (barrier, pool) = (all.barrier().unwrap(), all.pool(3).unwrap());
+    let gate = all[0].zeros::<u64>(1).unwrap();
+    let seed = all[0].zeros(1).unwrap();
+    let barrier = all.barrier().unwrap();
+    let pool = all.pool(3).unwrap();
     // Nothing runs until all is enqueued, so a copy that was not held back would copy a stale word.
     for round in 1..3_u64 {
         all[0].write(&gate, &[0]).unwrap();

@@ -15,7 +15,8 @@ pub fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u6
         "idle" => command.args(["--", "true"]),
         _ => command.arg("--").arg(built("examples/behave")).arg(behaviour),
     };
-    let (outcome, trace) = (outcome(&mut command), std::fs::read_to_string(trace).unwrap());
+    let outcome = outcome(&mut command);
+    let trace = std::fs::read_to_string(trace).unwrap();
     let rows = trace.strip_prefix("microseconds,connection,direction,bytes\n").unwrap().lines();
     let bytes = |way| {
         rows.clone()

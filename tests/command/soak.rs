@@ -45,14 +45,17 @@ fn no_result_is_wrong_and_the_server_stays_flat() {
     let length = variable("EVENBEAT_TEST_SOAK").map(|text| parse_duration(&text).unwrap());
     let seed = variable("EVENBEAT_TEST_SEEDS").and_then(|text| text.parse().ok()).unwrap_or(1);
     println!("seed {seed}");
-    let (mut dice, start) = (Xoshiro256PlusPlus::seed_from_u64(seed), Instant::now());
+    let mut dice = Xoshiro256PlusPlus::seed_from_u64(seed);
+    let start = Instant::now();
     let server = Server::start(&["--gpus", "2", "--arena", "64MiB"]);
     // Its thread that listens may not have started yet.
     while usage(server.process.pid()).threads < 2 {
         sleep(Duration::from_millis(10));
     }
     let fresh = usage(server.process.pid());
-    let (mut tally, mut resident, mut rounds) = (BTreeMap::<_, u32>::new(), Vec::new(), 0);
+    let mut tally = BTreeMap::<_, u32>::new();
+    let mut resident = Vec::new();
+    let mut rounds = 0;
     while resident.len() < HARMS.len() || start.elapsed() < length.unwrap_or_default() {
         let harm =
             *HARMS.get(resident.len()).unwrap_or(&HARMS[dice.next_u32() as usize % HARMS.len()]);
@@ -113,7 +116,8 @@ fn session(server: &Server, harm: Harm, dice: &mut impl RngCore) -> usize {
 }
 
 fn await_idle(server: &Server, fresh: Usage, harm: Harm) -> Usage {
-    let (pid, deadline) = (server.process.pid(), Instant::now() + Duration::from_secs(60));
+    let pid = server.process.pid();
+    let deadline = Instant::now() + Duration::from_secs(60);
     loop {
         let now = usage(pid);
         if (now.descriptors, now.threads) == (fresh.descriptors, fresh.threads)

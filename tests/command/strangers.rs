@@ -17,7 +17,8 @@ fn client_hello(server: &Server) -> Vec<u8> {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let _client = Running::start(&mut server.run(&address, &["--", "true"]));
-    let (mut socket, mut hello) = (listener.accept().unwrap().0, vec![0; 5]);
+    let mut socket = listener.accept().unwrap().0;
+    let mut hello = vec![0; 5];
     socket.read_exact(&mut hello).unwrap();
     hello.resize(5 + usize::from(u16::from_be_bytes([hello[3], hello[4]])), 0);
     socket.read_exact(&mut hello[5..]).unwrap();
@@ -41,7 +42,8 @@ fn threads(server: &Server) -> usize {
 #[test]
 fn a_crowd_of_any_kind_takes_no_thread_and_keeps_no_client_out() {
     let server = Server::start(&[]);
-    let (hello, before) = (client_hello(&server), threads(&server));
+    let hello = client_hello(&server);
+    let before = threads(&server);
     let kinds = [&[][..], DRIP, b"GET / HTTP/1.1\r\n\r\n", &hello];
     let mut crowds = kinds.map(|words| crowd(&server.address, 100, words));
     // The last of them has been answered.
@@ -54,7 +56,8 @@ fn a_crowd_of_any_kind_takes_no_thread_and_keeps_no_client_out() {
 fn with_few_descriptors_strangers_make_room_and_the_log_says_so_briefly() {
     let mut server =
         Server::start_with(&[], |command| limited(command, Resource::Nofile, 64, Some(64)));
-    let (hello, network) = (client_hello(&server), Network::to(&server.address));
+    let hello = client_hello(&server);
+    let network = Network::to(&server.address);
     let kinds = [&[][..], DRIP, &hello];
     let _before = kinds.map(|words| crowd(&server.address, 70, words));
     server.process.await_message("closed to make room: 17 connections have proved no key");
@@ -75,7 +78,8 @@ fn with_few_descriptors_strangers_make_room_and_the_log_says_so_briefly() {
 
 #[test]
 fn a_client_that_is_displaced_all_the_same_tries_again() {
-    let (server, listener) = (Server::start(&[]), TcpListener::bind("127.0.0.1:0").unwrap());
+    let server = Server::start(&[]);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut run = server.run(&listener.local_addr().unwrap().to_string(), &["--", "true"]);
     let address = server.address.clone();
     // Each of the session's two connections is closed twice, and then passed on.

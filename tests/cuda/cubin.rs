@@ -16,8 +16,8 @@ const LONG_PARAM: u8 = 0x45;
 /// Its variables are put at `next` and on.
 pub fn read(bytes: &[u8], next: &mut DeviceAddr) -> Option<ModuleInfo> {
     let sections = FileHeader64::<LE>::parse(bytes).ok()?.sections(LE, bytes).ok()?;
-    let (symbols, mut info) =
-        (sections.symbols(LE, bytes, SHT_SYMTAB).ok()?, ModuleInfo::default());
+    let symbols = sections.symbols(LE, bytes, SHT_SYMTAB).ok()?;
+    let mut info = ModuleInfo::default();
     let by_name: std::collections::HashMap<_, _> =
         sections.iter().filter_map(|it| Some((sections.section_name(LE, it).ok()?, it))).collect();
     for symbol in symbols.iter() {

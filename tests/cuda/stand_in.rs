@@ -36,16 +36,19 @@ fn main() -> ExitCode {
             .unwrap();
         return ExitCode::SUCCESS;
     }
-    let (folder, key, client) =
-        (tempfile::tempdir().unwrap(), SecretKey::generate(), SecretKey::generate());
-    let (public, key_file) = (key.public().to_string(), folder.path().join("key"));
+    let folder = tempfile::tempdir().unwrap();
+    let key = SecretKey::generate();
+    let client = SecretKey::generate();
+    let public = key.public().to_string();
+    let key_file = folder.path().join("key");
     client.save(&key_file).unwrap();
     let worker = Box::new(move |_| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.arg(&launches);
         command
     });
-    let (clients, modes) = (vec![client.public()], vec![Mode::Encrypted, Mode::Baseline]);
+    let clients = vec![client.public()];
+    let modes = vec![Mode::Encrypted, Mode::Baseline];
     let config = Config { key, clients, modes, gpus: args[2].parse().unwrap(), worker };
     let server = Server::bind("127.0.0.1:0", config).unwrap();
     let address = server.address().unwrap().to_string();

@@ -34,8 +34,11 @@ fn run_program() -> u8 {
     let [built, wanted] = ["scale.gfx90a.hsaco", "scale.hsaco"].map(|it| folder.path().join(it));
     std::fs::rename(built, wanted).unwrap();
 
-    let (key, client) = (SecretKey::generate(), SecretKey::generate());
-    let (public, clients, modes) = (key.public(), vec![client.public()], vec![Mode::Encrypted]);
+    let key = SecretKey::generate();
+    let client = SecretKey::generate();
+    let public = key.public();
+    let clients = vec![client.public()];
+    let modes = vec![Mode::Encrypted];
     let config = Config { key, clients, modes, gpus: 1, worker: Box::new(|_| myself("worker")) };
     let server = Server::bind("127.0.0.1:0", config).unwrap();
     let address = server.address().unwrap();

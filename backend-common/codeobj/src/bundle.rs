@@ -71,7 +71,8 @@ pub(crate) fn index(front: Front) -> Result<(Vec<Entry>, u64), Error> {
     if count > MAX_ENTRIES {
         return Err(Error::malformed("the bundle has too many entries"));
     }
-    let (mut entries, mut at) = (Vec::new(), 32);
+    let mut entries = Vec::new();
+    let mut at = 32;
     for _ in 0..count {
         let id_len = field(front, at + 16, 8)?;
         if id_len > MAX_ID_BYTES {

@@ -153,12 +153,14 @@ pub(crate) fn identify(file: &[u8]) -> Result<(Target, u8), Error> {
 }
 
 fn segments<'a>(header: &Header, file: &'a [u8]) -> Result<(Vec<Segment<'a>>, u64), Error> {
-    let (mut segments, mut end) = (Vec::new(), 0);
+    let mut segments = Vec::new();
+    let mut end = 0;
     for segment in header.program_headers(Le, file)? {
         if segment.p_type(Le) != elf::PT_LOAD {
             continue;
         }
-        let (addr, len) = (segment.p_vaddr(Le), segment.p_memsz(Le));
+        let addr = segment.p_vaddr(Le);
+        let len = segment.p_memsz(Le);
         let bytes = segment.data(Le, file).map_err(|()| Error::truncated())?;
         let fits = bytes.len() as u64 <= len && addr.saturating_add(len) <= MAX_MEMORY_BYTES;
         if !fits || addr < end || segments.len() == MAX_SEGMENTS {
@@ -202,7 +204,8 @@ fn objects(
     symbols: &SymbolTable<Header>,
     memory_bytes: u64,
 ) -> Result<BTreeMap<String, (u64, u64)>, Error> {
-    let (mut objects, mut name_bytes) = (BTreeMap::new(), 0);
+    let mut objects = BTreeMap::new();
+    let mut name_bytes = 0;
     for symbol in symbols.iter() {
         let name = symbols.symbol_name(Le, symbol)?;
         name_bytes += name.len();
@@ -210,7 +213,8 @@ fn objects(
             return Err(Error::TooLarge);
         }
         if symbol.st_type() == elf::STT_OBJECT && symbol.is_definition(Le) {
-            let (addr, len) = (symbol.st_value(Le), symbol.st_size(Le));
+            let addr = symbol.st_value(Le);
+            let len = symbol.st_size(Le);
             if addr.saturating_add(len) > memory_bytes {
                 return Err(Error::malformed("a symbol lies outside its segments"));
             }
@@ -231,7 +235,8 @@ fn relocation(
     const ABS64: u32 = 3;
     const ABS32: u32 = 6;
     const RELATIVE64: u32 = 13;
-    let (kind, addr) = (entry.r_type(Le, false), entry.r_offset(Le));
+    let kind = entry.r_type(Le, false);
+    let addr = entry.r_offset(Le);
     let bytes = match kind {
         NONE => return Ok(None),
         ABS32_LO | ABS32 => 0..4,

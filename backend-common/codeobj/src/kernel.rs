@@ -147,7 +147,8 @@ impl KernelEntry {
             let bytes = self.kernarg_bytes;
             return Err(Error::Unsupported(format!("a kernel with {bytes} bytes of arguments")));
         }
-        let (mut params, mut hidden) = (Vec::new(), Vec::new());
+        let mut params = Vec::new();
+        let mut hidden = Vec::new();
         let mut pointers = Vec::new();
         for ArgEntry { offset, size, kind } in self.args {
             if offset.saturating_add(size) > self.kernarg_bytes {

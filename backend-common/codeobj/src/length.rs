@@ -49,7 +49,8 @@ fn elf_len(front: Front) -> Result<u64, Error> {
     }
     let mut end = 64;
     let mut cover = |at: u64, len: u64| end = at.saturating_add(len).max(end);
-    let (segments, sections) = (field(front, 32, 4)?, field(front, 40, 4)?);
+    let segments = field(front, 32, 4)?;
+    let sections = field(front, 40, 4)?;
     for at in (0..field(front, 56, 2)?).map(|i| segments + i * PROGRAM_HEADER) {
         cover(at, PROGRAM_HEADER);
         cover(field(front, at + 8, 8)?, field(front, at + 32, 8)?);

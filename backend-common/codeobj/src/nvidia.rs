@@ -26,7 +26,8 @@ pub fn select<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
     let selected = match image.starts_with(MAGIC) {
         true => {
             let entry = best_entry(image, arch)?.bytes;
-            let (version, header) = (1_u16.to_le_bytes(), (HEADER_BYTES as u16).to_le_bytes());
+            let version = 1_u16.to_le_bytes();
+            let header = (HEADER_BYTES as u16).to_le_bytes();
             [MAGIC, &version, &header, &(entry.len() as u64).to_le_bytes(), entry].concat().into()
         }
         false => Cow::Borrowed(image),
@@ -43,7 +44,8 @@ pub fn code<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
     if flags & (LZ4 | ZSTD) == 0 {
         return Ok(payload.into());
     }
-    let (packed, len) = (slice(payload, 0, number(bytes, 16, 4)?)?, number(bytes, 56, 8)?);
+    let packed = slice(payload, 0, number(bytes, 16, 4)?)?;
+    let len = number(bytes, 56, 8)?;
     if len > MODULE_BYTES as u64 {
         return Err(Error::TooLarge);
     }
@@ -105,7 +107,8 @@ fn entries(image: &[u8]) -> Result<Vec<Entry<'_>>, Error> {
     let mut rest = slice(image, number(image, 6, 2)?, number(image, 8, 8)?)?;
     let mut entries = Vec::new();
     while !rest.is_empty() {
-        let (header, len) = (number(rest, 4, 4)?, number(rest, 8, 8)?);
+        let header = number(rest, 4, 4)?;
+        let len = number(rest, 8, 8)?;
         if header < ENTRY_HEADER_BYTES {
             return Err(Error::malformed("an entry's header is too short"));
         }

@@ -94,10 +94,12 @@ pub fn open_matches_aes_gcm(rig: &mut Rig<'_>) {
     let mut station = Station::new(rig, rig.size.bytes());
     for (case, len) in lengths(rig).into_iter().enumerate() {
         station.vary(rig, case);
-        let (plain, mut expected) = (rig.bytes(len), rig.scribble(station.plain, len + 16));
+        let plain = rig.bytes(len);
+        let mut expected = rig.scribble(station.plain, len + 16);
         expected[..len as usize].copy_from_slice(&plain);
         rig.write(station.sealed, &station.reference(plain));
-        let (queue, open) = (Rig::either_queue(case), station.open(len));
+        let queue = Rig::either_queue(case);
+        let open = station.open(len);
         rig.submit(queue, &open);
         rig.await_tag(station.tag);
         rig.expect(station.plain, &expected, open);
@@ -136,7 +138,8 @@ pub fn open_counts_forgeries(rig: &mut Rig<'_>) {
 }
 
 pub fn a_cell_keeps_nothing_of_an_old_key(rig: &mut Rig<'_>) {
-    let (mut station, fresh) = (Station::new(rig, 0), rig.allocate(KEY_CELL_BYTES));
+    let mut station = Station::new(rig, 0);
+    let fresh = rig.allocate(KEY_CELL_BYTES);
     station.rekey(rig);
     rig.run(PUMP, &Builtin::InstallKey { cell: fresh, key: Key(station.key) });
     let expected = rig.read(fresh, KEY_CELL_BYTES);
@@ -187,7 +190,8 @@ pub fn the_longest_record_matches_aes_gcm(rig: &mut Rig<'_>) {
 
 pub fn the_self_test_passes_and_cleans_up(rig: &mut Rig<'_>) {
     self_test(rig.device()).unwrap();
-    let (private, len) = (rig.device().private_memory(), rig.setup.private_bytes);
+    let private = rig.device().private_memory();
+    let len = rig.setup.private_bytes;
     rig.expect(private, &vec![0; len as usize], "the private memory");
 }
 

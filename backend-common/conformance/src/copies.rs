@@ -26,7 +26,8 @@ impl Mirror {
 
     fn set(&mut self, region: &Region, start: u64, mut bytes: &[u8]) {
         for run in region.runs(start, bytes.len() as u64) {
-            let (at, len) = (self.index(run.addr), run.len as usize);
+            let at = self.index(run.addr);
+            let len = run.len as usize;
             self.bytes[at..][..len].copy_from_slice(bytes.split_off(..len).unwrap());
         }
     }
@@ -39,7 +40,8 @@ impl Mirror {
 pub fn fill_writes_its_region(rig: &mut Rig<'_>) {
     let base = room(rig);
     for (case, shape) in shapes(rig).into_iter().enumerate() {
-        let (to, pattern) = (place(rig, base, shape), rig.array());
+        let to = place(rig, base, shape);
+        let pattern = rig.array();
         let mut mirror = Mirror::around(rig, base, &to);
         let fill = Builtin::Fill { to, pattern };
         rig.run(Rig::either_queue(case), &fill);
@@ -63,12 +65,16 @@ pub fn copy_writes_its_region(rig: &mut Rig<'_>) {
 }
 
 pub fn copy_in_writes_its_range(rig: &mut Rig<'_>) {
-    let (base, slot, tag) = (room(rig), room(rig), rig.tag());
+    let base = room(rig);
+    let slot = room(rig);
+    let tag = rig.tag();
     rig.write(tag.word, &tag.tag.0.to_le_bytes());
     for (case, shape) in shapes(rig).into_iter().enumerate() {
-        let (to, from) = (place(rig, base, shape), slot.offset(misalignment(rig)));
+        let to = place(rig, base, shape);
+        let from = slot.offset(misalignment(rig));
         let (start, len) = range(rig, &to);
-        let (data, mut mirror) = (rig.scribble(from, len), Mirror::around(rig, base, &to));
+        let data = rig.scribble(from, len);
+        let mut mirror = Mirror::around(rig, base, &to);
         let copy = Builtin::CopyIn { tag, from, to, start, len };
         rig.run(Rig::either_queue(case), &copy);
         mirror.set(&to, start, &data);
@@ -77,12 +83,15 @@ pub fn copy_in_writes_its_range(rig: &mut Rig<'_>) {
 }
 
 pub fn copy_out_pads_and_tags(rig: &mut Rig<'_>) {
-    let (base, to, mut tag) = (room(rig), room(rig), rig.tag());
+    let base = room(rig);
+    let to = room(rig);
+    let mut tag = rig.tag();
     let scratches = [rig.allocate(SCRATCH_BYTES), rig.allocate(SCRATCH_BYTES)];
     for (case, shape) in shapes(rig).into_iter().enumerate() {
         let from = place(rig, base, shape);
         let (start, len) = range(rig, &from);
-        let (source, mut slot) = (Mirror::around(rig, base, &from), rig.scribble(to, len + 48));
+        let source = Mirror::around(rig, base, &from);
+        let mut slot = rig.scribble(to, len + 48);
         tag.tag.0 += 1;
         let copy = Builtin::CopyOut { from, start, len, to, tag, scratch: scratches[case % 2] };
         rig.submit(Rig::either_queue(case), &copy);
@@ -97,8 +106,10 @@ pub fn copy_out_pads_and_tags(rig: &mut Rig<'_>) {
 pub fn long_rows_are_copied_whole(rig: &mut Rig<'_>) {
     let len = rig.size.pick(200 << 10, 4 << 20, 5 << 30) + 7;
     rig.setup.arena_bytes = Some((3 * len).next_multiple_of(1 << 20));
-    let (first, second) = (rig.allocate(len), rig.allocate(len + 16).offset(3));
-    let (from, to) = (Region::linear(first, len), Region::linear(second, len));
+    let first = rig.allocate(len);
+    let second = rig.allocate(len + 16).offset(3);
+    let from = Region::linear(first, len);
+    let to = Region::linear(second, len);
     rig.run(PROGRAM, &Builtin::Fill { to: from, pattern: *b"abcd" });
     rig.write(first.offset(len - 2), b"yz");
     rig.run(PROGRAM, &Builtin::Copy { from, to });
@@ -110,7 +121,9 @@ pub fn long_rows_are_copied_whole(rig: &mut Rig<'_>) {
 
     // Two rows, with a gap that keeps them from being treated as one.
     let from = Region { height: 2, row_pitch: second.0 - first.0, ..from };
-    let (tag, to, scratch) = (rig.tag(), rig.allocate(16), rig.allocate(SCRATCH_BYTES));
+    let tag = rig.tag();
+    let to = rig.allocate(16);
+    let scratch = rig.allocate(SCRATCH_BYTES);
     rig.run(PROGRAM, &Builtin::CopyOut { from, start: len - 3, len: 8, to, tag, scratch });
     rig.expect(to, b"ayzabcda", "a range across two rows");
 }

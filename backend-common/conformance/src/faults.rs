@@ -31,14 +31,16 @@ pub fn copy_in_traps_on_a_newer_tag(rig: &mut Rig<'_>) {
 }
 
 pub fn seal_traps_on_an_older_tag(rig: &mut Rig<'_>) {
-    let (probe, mut station) = (rig.probe(), Station::new(rig, 64));
+    let probe = rig.probe();
+    let mut station = Station::new(rig, 64);
     station.tag.tag.0 += 1;
     rig.submit(PROGRAM, &station.seal(64, 64));
     expect_fault(rig, &probe, FaultKind::Trap);
 }
 
 pub fn closing_does_not_wait_for_an_endless_kernel(rig: &mut Rig<'_>) {
-    let (probe, gate) = (rig.probe(), rig.allocate(8));
+    let probe = rig.probe();
+    let gate = rig.allocate(8);
     rig.launch(PROGRAM, &probe.launch("probe_wait", &[gate.0]));
     rig.device().signal(PROGRAM, SPARE_FENCE).unwrap();
     rig.run(PUMP, &Builtin::NoOp);
@@ -49,9 +51,13 @@ pub fn closing_does_not_wait_for_an_endless_kernel(rig: &mut Rig<'_>) {
 }
 
 fn copy_in_finding(rig: &mut Rig<'_>, Tag(found): Tag) {
-    let (probe, word, from, to) = (rig.probe(), rig.allocate(8), rig.allocate(8), rig.allocate(8));
+    let probe = rig.probe();
+    let word = rig.allocate(8);
+    let from = rig.allocate(8);
+    let to = rig.allocate(8);
     rig.write(word, &found.to_le_bytes());
-    let (tag, to) = (TagAt { word, tag: Tag(7) }, Region::linear(to, 8));
+    let tag = TagAt { word, tag: Tag(7) };
+    let to = Region::linear(to, 8);
     rig.submit(PROGRAM, &Builtin::CopyIn { tag, from, to, start: 0, len: 8 });
     expect_fault(rig, &probe, FaultKind::Trap);
 }

@@ -19,7 +19,9 @@ pub fn kernels_are_described(rig: &mut Rig<'_>) {
 
 pub fn launches_get_their_shape_and_arguments(rig: &mut Rig<'_>) {
     let probe = rig.probe();
-    let (grid, block, threads) = ([3, 2, 4], [7, 5, 3], 24 * 105);
+    let grid = [3, 2, 4];
+    let block = [7, 5, 3];
+    let threads = 24 * 105;
     let out = rig.allocate(8 * threads + 8);
     let launch = probe.launch("probe_places", &[0x11, out.0, 0x3322, 0x7766_5544]);
     rig.launch(PROGRAM, &Launch { grid, block, ..launch });
@@ -37,7 +39,8 @@ pub fn launches_get_their_shape_and_arguments(rig: &mut Rig<'_>) {
 }
 
 pub fn a_block_may_have_all_the_shared_memory(rig: &mut Rig<'_>) {
-    let (probe, addr) = (rig.probe(), rig.allocate(1024));
+    let probe = rig.probe();
+    let addr = rig.allocate(1024);
     let bytes = rig.scribble(addr, 1024);
     let shared_bytes = rig.device().info().block_shared_bytes;
     let launch = probe.launch("probe_reverse", &[addr.0, (shared_bytes / 4).into()]);
@@ -69,11 +72,12 @@ pub fn a_module_that_is_loaded_again_starts_afresh(rig: &mut Rig<'_>) {
 }
 
 pub fn cooperative_blocks_meet(rig: &mut Rig<'_>) {
-    let (probe, arrived) = (rig.probe(), rig.allocate(8));
+    let probe = rig.probe();
+    let arrived = rig.allocate(8);
     let info = rig.device().info().clone();
     // A GPU that takes no cooperative launches must still run the one block that needs none.
-    let (cooperative, blocks) =
-        (info.cooperative, if info.cooperative { info.compute_units } else { 1 });
+    let cooperative = info.cooperative;
+    let blocks = if info.cooperative { info.compute_units } else { 1 };
     let launch = probe.launch("probe_meet", &[arrived.0]);
     rig.launch(PROGRAM, &Launch { grid: [blocks, 1, 1], cooperative, ..launch });
     rig.finish(PROGRAM);

@@ -43,13 +43,15 @@ pub fn memory_starts_as_zeros(rig: &mut Rig<'_>) {
 }
 
 pub fn dma_moves_exactly_its_bytes(rig: &mut Rig<'_>) {
-    let (buffer, room) = (SPARE_BUFFER, rig.setup.host_buffers[1]);
+    let buffer = SPARE_BUFFER;
+    let room = rig.setup.host_buffers[1];
     let base = rig.allocate(room as u64 + 32);
     let mut gpu = rig.scribble(base, room as u64 + 32);
     for (case, queue) in queues().enumerate() {
         let len = [0, 1, room].get(case).copied().unwrap_or(rig.length(room as u64) as usize);
         for direction in [Direction::Up, Direction::Down] {
-            let (at, mut host) = (rig.below(32) as usize, rig.bytes(room as u64));
+            let at = rig.below(32) as usize;
+            let mut host = rig.bytes(room as u64);
             let dma = Dma { direction, buffer, addr: base.offset(at as u64), len };
             rig.device().host_buffer(buffer).copy_from_slice(&host);
             rig.device().dma(queue, dma).unwrap();
@@ -89,7 +91,8 @@ pub fn a_queue_runs_in_order(rig: &mut Rig<'_>) {
 }
 
 pub fn progress_stamps_rise(rig: &mut Rig<'_>) {
-    let (mut tag, stamp) = (rig.tag(), rig.allocate(8));
+    let mut tag = rig.tag();
+    let stamp = rig.allocate(8);
     let mut stamps = Vec::new();
     for queue in queues() {
         tag.tag.0 += 1;
@@ -103,7 +106,9 @@ pub fn progress_stamps_rise(rig: &mut Rig<'_>) {
 /// Holds up one queue after another, each with work behind a kernel that waits. Queues that
 /// shared anything, such as a hardware channel, would stop together.
 pub fn no_queue_waits_for_another(rig: &mut Rig<'_>) {
-    let (probe, gate, addr) = (rig.probe(), rig.tag(), rig.allocate(4096));
+    let probe = rig.probe();
+    let gate = rig.tag();
+    let addr = rig.allocate(4096);
     assert_eq!(rig.device().reached(SPARE_FENCE), Ok(true), "a fence never signalled");
     let mut fences = Vec::new();
     for (queue, fence) in queues().zip((2..).map(Fence)) {
@@ -131,7 +136,9 @@ pub fn no_queue_waits_for_another(rig: &mut Rig<'_>) {
 
 /// If a submission blocked, nothing would ever open the gate.
 pub fn a_full_queue_does_not_block(rig: &mut Rig<'_>) {
-    let (probe, gate, word) = (rig.probe(), rig.tag(), rig.allocate(8));
+    let probe = rig.probe();
+    let gate = rig.tag();
+    let word = rig.allocate(8);
     let queue = Queue::Program(3);
     rig.launch(queue, &probe.launch("probe_wait", &[gate.word.0]));
     for count in 1..QUEUE_DEPTH {

@@ -79,7 +79,8 @@ impl<D: Driver> DriverDevice<D> {
             self.builtin(queue, &Builtin::NoOp)?;
             if let (Queue::Pump(_), Some(index)) = (queue, largest) {
                 let len = self.buffers[index].len().min(WARM_BYTES as usize);
-                let (buffer, addr) = (HostBuffer(index as u32), self.private.addr);
+                let buffer = HostBuffer(index as u32);
+                let addr = self.private.addr;
                 for direction in [Direction::Up, Direction::Down] {
                     self.dma(queue, Dma { direction, buffer, addr, len })?;
                 }
@@ -96,7 +97,9 @@ impl<D: Driver> DriverDevice<D> {
         let scratch = cell.offset(KEY_CELL_BYTES);
         let [word, failures, from, to] =
             [0, 8, 16, 32].map(|at| scratch.offset(SCRATCH_BYTES + at));
-        let (tag, nonce, len) = (TagAt { word, tag: Tag(1) }, [0; 12], 0);
+        let tag = TagAt { word, tag: Tag(1) };
+        let nonce = [0; 12];
+        let len = 0;
         let nothing = Region::linear(from, 0);
         let list = ChangeList { addr: to, capacity: 0 };
         let scan = Scan {

@@ -86,7 +86,8 @@ impl Monitor {
             .beat(0)
             .index_from(terms.schedule.opening.max(settled));
         let is_early = |&time: &Duration| self.restarted.is_some() && time < starts.tick(first);
-        let (mut places, mut tick) = (&self.places[self.places.partition_point(is_early)..], first);
+        let mut places = &self.places[self.places.partition_point(is_early)..];
+        let mut tick = first;
         while places.last().is_some_and(|&last| last >= starts.tick(tick + 1)) {
             let size = places.partition_point(|&time| time < starts.tick(tick + 1));
             assert_eq!(size, terms.schedule.launches as usize, "batch {tick} has the wrong size");
@@ -103,7 +104,8 @@ impl Monitor {
         queue: Queue,
         kernel: Option<&Builtin>,
     ) {
-        let (item, on_pump) = (self.fences.mark(gpu, queue), matches!(queue, Queue::Pump(_)));
+        let item = self.fences.mark(gpu, queue);
+        let on_pump = matches!(queue, Queue::Pump(_));
         if !on_pump {
             let mut holds = |count| {
                 let oldest = Item { number: (item.number + 1).saturating_sub(count), ..item };

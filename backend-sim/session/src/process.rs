@@ -180,7 +180,8 @@ impl World {
         (sender, from): (StreamId, Region),
         (receiver, to): (StreamId, Region),
     ) -> Point {
-        let (id, most) = (self.process.id.unwrap(), self.terms.schedule.peers.record.into());
+        let id = self.process.id.unwrap();
+        let most = self.terms.schedule.peers.record.into();
         for (from, to) in from.pieces(most).zip(to.pieces(most)) {
             let emit = &mut |request| self.client.request(id, request);
             self.process.order.carry((sender, from), (receiver, to), emit).unwrap();
@@ -220,7 +221,8 @@ impl World {
     pub fn flood(&mut self, rounds: u64) -> Vec<(TransferId, Vec<u8>)> {
         let mut expected = Vec::new();
         for lane in 0..3 {
-            let (stream, region) = (self.stream(), self.allocate(5000 + lane));
+            let stream = self.stream();
+            let region = self.allocate(5000 + lane);
             for round in 0..rounds {
                 let bytes = noise(round * 3 + lane, region.width);
                 self.upload(stream, region, &bytes);

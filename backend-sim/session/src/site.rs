@@ -74,7 +74,9 @@ pub struct Endings {
 
 impl Site {
     pub(crate) fn new(terms: &Terms, gpu: GpuId, config: &SimConfig) -> Self {
-        let (mut up, mut down, mut secrets) = (Vec::new(), Vec::new(), Vec::new());
+        let mut up = Vec::new();
+        let mut down = Vec::new();
+        let mut secrets = Vec::new();
         let mut successions = Vec::new();
         for connection in terms.connections() {
             let [to_gpu, from_gpu] = [(Direction::Up, &mut up), (Direction::Down, &mut down)].map(
@@ -131,7 +133,8 @@ impl Site {
 
     pub(crate) fn resume(&mut self, now: Duration) {
         self.resumptions += 1;
-        let (secret, gpu) = (Watched::derive(&SECRET, &[self.resumptions]), self.gpu.0);
+        let secret = Watched::derive(&SECRET, &[self.resumptions]);
+        let gpu = self.gpu.0;
         for wire in self.wires_mut() {
             let Flow { connection, direction, .. } = wire.flow;
             wire.resume(&FlowSecrets::derive::<Watched>(&secret, gpu, connection, direction), now);
@@ -335,8 +338,8 @@ impl Port for Queues {
     }
 
     fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        let (flow, queue) =
-            (&self.flows[connection.index()], &mut self.from_worker[connection.index()]);
+        let flow = &self.flows[connection.index()];
+        let queue = &mut self.from_worker[connection.index()];
         let has_room = queue.len() < port_records(flow);
         if has_room {
             let mut record = vec![0x5a; flow.record_bytes()];

@@ -53,8 +53,8 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(flow: Flow, secrets: &FlowSecrets, delay: Duration) -> Self {
-        let (sender, receiver) =
-            (Sender::new(flow, secrets).unwrap(), Receiver::new(flow, secrets));
+        let sender = Sender::new(flow, secrets).unwrap();
+        let receiver = Receiver::new(flow, secrets);
         let (log, attack, stall, held, in_flight, arrived) = Default::default();
         let (closed, tampered, failed) = Default::default();
         Self {
@@ -97,8 +97,8 @@ impl Wire {
         }
         self.log.push((now, record.clone()));
         let attack = self.attack.take_if(|(from, _)| now >= *from).map(|(_, attack)| attack);
-        let (is_last, place) =
-            (self.sender.due(now).is_none(), |place| (record.len() - 1) * place / 1000);
+        let is_last = self.sender.due(now).is_none();
+        let place = |place| (record.len() - 1) * place / 1000;
         match attack {
             Some(Attack::Flip(at)) => {
                 let at = place(at);

@@ -116,7 +116,8 @@ impl World {
     /// Runs until the condition holds, or the session has ended. Says whether it holds.
     pub fn run_until(&mut self, condition: impl Fn(&Self) -> bool) -> bool {
         let patience = PATIENCE.0.max(self.terms.schedule.commands.interval * PATIENCE.1);
-        let (mut heard, mut deadline) = (self.process.heard, self.now + patience);
+        let mut heard = self.process.heard;
+        let mut deadline = self.now + patience;
         loop {
             self.process.serve(&mut self.client);
             if condition(self) || !self.step() {
@@ -209,7 +210,8 @@ impl World {
 
     /// Resumes a server's link if that is due, unless either end has broken it off.
     fn resume(&mut self, server: usize) {
-        let (now, endings) = (self.now, &mut self.endings[server]);
+        let now = self.now;
+        let endings = &mut self.endings[server];
         if endings.resumes.take_if(|time| *time <= now).is_none() {
             return;
         }
@@ -242,7 +244,8 @@ impl World {
 
     /// Lets a worker work. The ring of a hop is one queue, which the worker at its far end borrows.
     fn work(&mut self, gpu: GpuId) {
-        let (terms, here) = (&self.terms, gpu.index());
+        let terms = &self.terms;
+        let here = gpu.index();
         let swap_rings = |sites: &mut [Site]| {
             for hop in terms.hops() {
                 let [site, source] =

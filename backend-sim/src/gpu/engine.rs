@@ -115,7 +115,8 @@ impl Engine {
         for _ in 0..dice.roll(1..3) {
             // Two cooperative kernels that each held part of the GPU would wait for ever.
             let gathering = heads.iter().any(|head| head.cooperative() && head.residents > 0);
-            let (mut chosen, mut candidates) = (None, 0);
+            let mut chosen = None;
+            let mut candidates = 0;
             for head in heads.iter_mut().filter(|h| h.engine == id && h.ready <= self.clock) {
                 if gathering && head.cooperative() && head.residents == 0 {
                     continue;

@@ -63,7 +63,8 @@ impl Host {
             }
             let header = HEADERS + entry % INDICES * HEADER_BYTES;
             let payload = PAYLOADS + entry % INDICES * 64 * LANE_BYTES;
-            let (lanes, service) = (memory.word(header + 8)?, memory.word(header + 16)? as u32);
+            let lanes = memory.word(header + 8)?;
+            let service = memory.word(header + 16)? as u32;
             for lane in (0..64).filter(|lane| lanes >> lane & 1 == 1) {
                 let slots = payload + lane * LANE_BYTES;
                 let answer = self.answer(service, memory, slots)?;
@@ -93,7 +94,8 @@ impl Host {
     }
 
     fn allocate(&mut self, memory: &mut Memory, len: u64) -> Option<u64> {
-        let (addr, len) = (self.next_block, len.checked_next_multiple_of(64 << 10)?);
+        let addr = self.next_block;
+        let len = len.checked_next_multiple_of(64 << 10)?;
         if len > HEAP_BYTES - self.heap_used || addr + len > HEAP.end {
             return None;
         }

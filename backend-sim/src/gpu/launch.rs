@@ -83,7 +83,8 @@ impl KernelLaunch {
         let kind = kind.trim_start_matches("hidden_");
         let axis = ["_x", "_y", "_z"].iter().position(|axis| kind.ends_with(axis));
         if let Some(i) = axis {
-            let (grid, block) = (u64::from(dispatch.grid[i]), u64::from(dispatch.block[i]));
+            let grid = u64::from(dispatch.grid[i]);
+            let block = u64::from(dispatch.block[i]);
             return match &kind[..kind.len() - 2] {
                 "block_count" => grid / block,
                 "group_size" => block,
@@ -108,7 +109,8 @@ impl KernelLaunch {
     /// An `hsa_kernel_dispatch_packet_t`.
     fn packet(&self, dispatch: &Dispatch) -> Vec<u8> {
         const KERNEL_DISPATCH: u16 = 2;
-        let ([x, y, z], grid) = (dispatch.block, dispatch.grid);
+        let [x, y, z] = dispatch.block;
+        let grid = dispatch.grid;
         let halves = [KERNEL_DISPATCH, dimensions(dispatch), x, y, z, 0].map(u16::to_le_bytes);
         let words =
             [grid[0], grid[1], grid[2], self.kernel.info.private_bytes, dispatch.shared_bytes];

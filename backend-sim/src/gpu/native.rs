@@ -249,7 +249,8 @@ impl Chunk<'_> {
         region: Region,
         start: u64,
     ) -> Result<impl Iterator<Item = Extent> + use<>, Fault> {
-        let (start, len) = (start.saturating_add(self.at), self.len as u64);
+        let start = start.saturating_add(self.at);
+        let len = self.len as u64;
         let holds = region.span().is_some() && len <= region.bytes().saturating_sub(start);
         if !holds && (len > 0 || !self.last) {
             return Err(Fault::new(FaultKind::Address, format_args!("{region:?} lacks the bytes")));

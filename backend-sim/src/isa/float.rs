@@ -229,7 +229,8 @@ pub fn div_scale<F: Float>(value: F, divisor: F, dividend: F) -> (F, bool) {
     let scaled = |sign: i32| value.map(|x| libm::scalbn(x, sign * division_shift::<F>()));
     let only = |which: F, sign| (scaled(if value.wide() == which.wide() { sign } else { 0 }), true);
     let tiny = |x: f64| x.abs() < power_of_two(1 - F::BIAS);
-    let (over, under) = (dividend.wide(), divisor.wide());
+    let over = dividend.wide();
+    let under = divisor.wide();
     match (tiny(1.0 / under), tiny(over / under)) {
         _ if over == 0.0 || under == 0.0 => (F::narrow(f64::NAN), false),
         _ if dividend.exponent() - divisor.exponent() >= (F::BIAS + 1) / 4 * 3 => only(divisor, 1),
@@ -245,7 +246,9 @@ pub fn div_scale<F: Float>(value: F, divisor: F, dividend: F) -> (F, bool) {
 /// `v_div_fmas`: `a * b + c`, scaled back if need be, and rounded once.
 #[inline]
 pub fn div_fmas<F: Float>(a: F, b: F, c: F, rescale: bool) -> F {
-    let (a, b, c) = (a.wide(), b.wide(), c.wide());
+    let a = a.wide();
+    let b = b.wide();
+    let c = c.wide();
     let shift = i32::from(rescale) * if c.abs() >= 1.0 { 1 } else { -1 } * division_shift::<F>();
     let round = |sum: f64| F::narrow(sum * power_of_two(shift));
     let sum = a.mul_add(b, c);
@@ -260,7 +263,8 @@ pub fn div_fmas<F: Float>(a: F, b: F, c: F, rescale: bool) -> F {
 
 /// `v_div_fixup`: gives a quotient its sign, and deals with what the refinement cannot.
 pub fn div_fixup<F: Float>(quotient: F, divisor: F, dividend: F) -> F {
-    let (over, under) = (dividend.wide(), divisor.wide());
+    let over = dividend.wide();
+    let under = divisor.wide();
     if [over, under].iter().any(|x| *x == 0.0 || !x.is_finite()) {
         return F::narrow(over / under);
     }

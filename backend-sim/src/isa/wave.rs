@@ -229,7 +229,8 @@ pub enum Flow {
 
 /// Each lane's bit in its half of a mask.
 const LANE_BITS: [u32; 32] = {
-    let (mut bits, mut lane) = ([0; 32], 0);
+    let mut bits = [0; 32];
+    let mut lane = 0;
     while lane < 32 {
         bits[lane] = 1 << lane;
         lane += 1;

@@ -41,7 +41,8 @@ impl Code {
             self.kernels.insert(base + kernel.descriptor_addr, (base, kernel.info.name[..].into()));
         }
         for segment in object.segments.iter().filter(|segment| segment.executable) {
-            let (start, slots) = (base + segment.addr, vec![0; segment.bytes.len() / 4]);
+            let start = base + segment.addr;
+            let slots = vec![0; segment.bytes.len() / 4];
             self.texts.push(Text { base, start, slots, decoded: Vec::new() });
         }
     }

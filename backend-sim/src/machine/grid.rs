@@ -125,7 +125,8 @@ impl Grid {
     /// The ID and size of the next block. The size is zero if there is none.
     fn take_block(&mut self) -> ([u32; 3], [u32; 3]) {
         let Some(id) = self.next_block else { return Default::default() };
-        let (grid, block) = (self.dispatch.grid, self.dispatch.block.map(u32::from));
+        let grid = self.dispatch.grid;
+        let block = self.dispatch.block.map(u32::from);
         let axis = (0..3).find(|&i| id[i] + 1 < grid[i].div_ceil(block[i]));
         self.next_block = axis.map(|axis| {
             let mut next = id;

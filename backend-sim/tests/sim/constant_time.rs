@@ -36,7 +36,8 @@ struct Secrets {
 impl Secrets {
     fn random(seed: u64, len: u32) -> Self {
         let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-        let (mut key, mut data) = ([0; 32], vec![0; len as usize]);
+        let mut key = [0; 32];
+        let mut data = vec![0; len as usize];
         random.fill_bytes(&mut key);
         random.fill_bytes(&mut data);
         Self { name: format!("seed {seed}"), key, data, used: random.next_u32() % (len + 1) }
@@ -84,14 +85,25 @@ impl Cipher {
     }
 
     fn seal(&mut self, data: &[u8], used: u32) -> Vec<Step> {
-        let (cell, nonce, scratch, from, to) = (CELL, NONCE, SCRATCH, FROM, TO);
-        let (after, len) = (TagAt { tag: Tag(0), ..TAG }, data.len() as u32);
+        let cell = CELL;
+        let nonce = NONCE;
+        let scratch = SCRATCH;
+        let from = FROM;
+        let to = TO;
+        let after = TagAt { tag: Tag(0), ..TAG };
+        let len = data.len() as u32;
         self.run(&Builtin::Seal { cell, nonce, scratch, after, from, used, len, to }, data)
     }
 
     fn open(&mut self, sealed: &[u8]) -> Vec<Step> {
-        let (cell, nonce, scratch, from, to) = (CELL, NONCE, SCRATCH, FROM, TO);
-        let (tag, failures, len) = (TAG, FAILURES, (sealed.len() - MAC_BYTES) as u32);
+        let cell = CELL;
+        let nonce = NONCE;
+        let scratch = SCRATCH;
+        let from = FROM;
+        let to = TO;
+        let tag = TAG;
+        let failures = FAILURES;
+        let len = (sealed.len() - MAC_BYTES) as u32;
         self.run(&Builtin::Open { cell, nonce, scratch, from, len, to, tag, failures }, sealed)
     }
 
@@ -155,7 +167,8 @@ fn a_wrong_mac_changes_only_the_last_steps_and_hides_where_it_is_wrong() {
             assert_eq!(cipher.verdict(), if flipped.is_some() { [0, 1] } else { [1, 0] });
             steps
         };
-        let (right, wrong) = (open(0, None), open(0, Some(0)));
+        let right = open(0, None);
+        let wrong = open(0, Some(0));
         let (parting, _) = first_leak(&right, &wrong).unwrap();
         let rest = right.len().max(wrong.len()) - parting;
         assert!(rest <= 32, "{rest} steps follow the verdict on {arch}");

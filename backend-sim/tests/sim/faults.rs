@@ -57,7 +57,8 @@ fn modules_have_eight_gib_between_them() {
 
 #[test]
 fn an_impossible_gpu_does_not_open() {
-    let (config, setup) = (SimConfig::default(), Setup::default());
+    let config = SimConfig::default();
+    let setup = Setup::default();
     for (config, setup) in [
         (&SimConfig { compute_units: 0, ..config }, &setup),
         (&SimConfig { compute_units: 129, ..config }, &setup),
@@ -81,7 +82,9 @@ fn arbitrary_instructions_end_or_fault() {
     let kernel = object.kernels.iter().find(|kernel| kernel.info.name == "blank").unwrap();
     let descriptor = BASE + kernel.descriptor_addr;
     let entry = descriptor.wrapping_add_signed(kernel.descriptor.entry_offset);
-    let (grid, block, shared_bytes) = ([64, 1, 1], [64, 1, 1], 4096);
+    let grid = [64, 1, 1];
+    let block = [64, 1, 1];
+    let shared_bytes = 4096;
     let dispatch = Dispatch { descriptor, grid, block, shared_bytes, ..Dispatch::default() };
     for arch in Arch::ALL {
         object.target = arch.target();

@@ -99,13 +99,14 @@ fn agree(source: &str, builds: &[(Arch, &str, Library)]) {
                 let entry = cpu.get::<unsafe extern "C" fn(*const u64, *mut u64)>(name.as_bytes());
                 entry.unwrap()(inputs.as_ptr(), expected.as_mut_ptr());
             }
-            let (threads, to) =
-                (if name.starts_with("scalar_") { 1 } else { 128 }, rig.alloc(8 * COUNT as u64));
+            let threads = if name.starts_with("scalar_") { 1 } else { 128 };
+            let to = rig.alloc(8 * COUNT as u64);
             rig.run(&rig.kernel(&name, COUNT as u32 / threads, threads, &[from.0, to.0])).unwrap();
             let mut got = rig.words(to, COUNT);
             // A thread that runs alone takes another path, so some results come from that instead.
             if threads > 1 && LANE_BY_LANE.contains(&source) {
-                let (blocks, to) = (COUNT as u32 / threads, rig.alloc(8 * COUNT as u64));
+                let blocks = COUNT as u32 / threads;
+                let to = rig.alloc(8 * COUNT as u64);
                 for at in 0..ALONE as u64 {
                     rig.run(&rig.kernel(&name, blocks, 1, &[from.0 + 8 * at, to.0 + 8 * at]))
                         .unwrap();
@@ -116,8 +117,9 @@ fn agree(source: &str, builds: &[(Arch, &str, Library)]) {
                     .for_each(|i| got[i] = alone[i]);
             }
             if let Some(i) = (0..COUNT).find(|&i| !close(&name, got[i], expected[i])) {
-                let (given, got, expected) =
-                    ([0, 1, 2].map(|n| inputs[n * COUNT + i]), got[i], expected[i]);
+                let given = [0, 1, 2].map(|n| inputs[n * COUNT + i]);
+                let got = got[i];
+                let expected = expected[i];
                 wrong.push(format!(
                     "{name} {arch} {flags}: {given:x?} gave {got:x}, not {expected:x}"
                 ));

@@ -41,10 +41,14 @@ fn only_an_overfull_queue_blocks() {
 #[test]
 fn a_record_of_many_chunks_seals_in_microseconds() {
     let mut rig = Rig::new(&SimConfig::default(), None);
-    let (key, nonce, len) = ([7; 32], [9; 12], 100_003);
+    let key = [7; 32];
+    let nonce = [9; 12];
+    let len = 100_003;
     let plain: Vec<u8> = (0..len).map(|i| (i % 251) as u8).collect();
-    let (cell, from) = (rig.alloc(KEY_CELL_BYTES), rig.upload(&plain));
-    let (to, scratch) = (rig.alloc(200_000), rig.alloc(4096));
+    let cell = rig.alloc(KEY_CELL_BYTES);
+    let from = rig.upload(&plain);
+    let to = rig.alloc(200_000);
+    let scratch = rig.alloc(4096);
     let after = TagAt { word: scratch, tag: Tag(0) };
     let seal = Builtin::Seal { cell, nonce, scratch, after, from, used: len, len, to };
     rig.gpu.builtin(PUMP, &Builtin::InstallKey { cell, key: Key(key) }).unwrap();

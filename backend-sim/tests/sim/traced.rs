@@ -29,7 +29,8 @@ pub enum Leak {
 
 impl<'a> Traced<'a> {
     pub fn new(arch: Arch, code: &'a [u8]) -> Self {
-        let (mut machine, object) = (Machine::new(arch), CodeObject::parse(code).unwrap());
+        let mut machine = Machine::new(arch);
+        let object = CodeObject::parse(code).unwrap();
         machine.memory.map(CODE, 6 << 20).unwrap();
         machine.load(&object, CODE).unwrap();
         Self { machine, object }

@@ -97,7 +97,8 @@ impl Rig for Simulated {
 impl Session {
     /// Lets the opening phase pass.
     pub fn new(mut world: World) -> Result<Self, Error> {
-        let (stream, opening) = (world.stream(), world.terms.schedule.opening);
+        let stream = world.stream();
+        let opening = world.terms.schedule.opening;
         let mut session = Self { world, stream, module: None, seen: Vec::new(), blocks: 1 };
         session.run_until(|world| world.now >= opening).map(|()| session)
     }
@@ -108,7 +109,8 @@ impl Session {
 
     fn run_until(&mut self, is_done: impl Fn(&World) -> bool) -> Result<(), Error> {
         loop {
-            let (pause, delays) = (self.world.now + STRETCH, RefCell::new(Vec::new()));
+            let pause = self.world.now + STRETCH;
+            let delays = RefCell::new(Vec::new());
             let before = Cell::new(Delays::of(&self.world));
             let is_alive = self.world.run_until(|world| {
                 let after = Delays::of(world);
@@ -129,7 +131,8 @@ impl Session {
     fn collect(&mut self) {
         let site = &mut self.world.sites[0];
         let mut note = |time: Duration, channel, bytes: usize| {
-            let (time, bytes) = (time.as_nanos() as u64, bytes as u32);
+            let time = time.as_nanos() as u64;
+            let bytes = bytes as u32;
             self.seen.push(Sighting { time, channel, bytes, took: 0 });
         };
         for wire in site.wires_mut() {
@@ -164,7 +167,8 @@ impl Delays {
 
     /// Those of the one step between the two.
     fn until(self, after: Self) -> impl Iterator<Item = Sighting> {
-        let (time, blocked) = (self.now.as_nanos() as u64, after.blocked - self.blocked);
+        let time = self.now.as_nanos() as u64;
+        let blocked = after.blocked - self.blocked;
         let sighting = move |channel, took| Sighting { time, channel, bytes: 0, took };
         let wait =
             (!blocked.is_zero()).then(|| sighting(Channel::Drain, blocked.as_nanos() as u32));

@@ -68,10 +68,12 @@ pub fn record(
     let mut order: Vec<_> = (0..plan.inputs).collect();
     let mut rounds = Vec::new();
     let mut run_rounds = || {
-        let (mut start, mut needs) = (rig.now() + plan.window, Vec::new());
+        let mut start = rig.now() + plan.window;
+        let mut needs = Vec::new();
         while rounds.len() < plan.rounds {
             order.shuffle(dice);
-            let (mut round, spacing) = (vec![(0, false); plan.inputs], spacing(&needs));
+            let mut round = vec![(0, false); plan.inputs];
+            let spacing = spacing(&needs);
             let mut need = 1;
             for &input in &order {
                 rig.idle_until(start)?;

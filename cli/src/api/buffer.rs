@@ -87,7 +87,8 @@ impl<T> Buffer<T> {
 
     pub(super) fn variable(gpu: &Gpu, module: &guest::Module, name: &str) -> Result<Self, Error> {
         let extent = gpu.process.global(module, name).map_err(Error::guest)?;
-        let (bytes, each) = (extent.len as usize, size_of::<T>());
+        let bytes = extent.len as usize;
+        let each = size_of::<T>();
         if bytes.checked_rem(each) != Some(0) {
             let why = format!("{name:?} has {bytes} bytes, which do not make values of {each}");
             return Err(Error::new(ErrorKind::Invalid, why));
@@ -145,7 +146,8 @@ impl<T> Buffer<T> {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let (process, addr) = (&self.gpu.process, DeviceAddr(self.addr));
+        let process = &self.gpu.process;
+        let addr = DeviceAddr(self.addr);
         let _ = match std::mem::replace(&mut self.origin, Origin::Freed) {
             Origin::Module(module) => {
                 drop(module);

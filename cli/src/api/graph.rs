@@ -165,8 +165,8 @@ impl Work {
 impl Graph {
     /// Adds a node that begins once some others have ended.
     pub fn add(&mut self, work: Work, after: &[Node]) -> Result<Node, Error> {
-        let (body, after) =
-            (work.body(&self.gpu)?, Vec::from_iter(after.iter().map(|node| node.0)));
+        let body = work.body(&self.gpu)?;
+        let after = Vec::from_iter(after.iter().map(|node| node.0));
         self.with(|graphs| graphs.add(self.id, &after, body)).map(Node)
     }
 

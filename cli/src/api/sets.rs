@@ -90,7 +90,8 @@ impl StreamSet<'_> {
             }
         };
         to.check(self[0].gpu(), parts.iter().map(Buffer::len).sum())?;
-        let (barrier, mut start) = (self.barrier()?, 0);
+        let barrier = self.barrier()?;
+        let mut start = 0;
         barrier.fan_out()?;
         for (stream, part) in self.iter().zip(parts) {
             stream.copy_part((part, 0), (to, start), part.len())?;
@@ -174,7 +175,8 @@ impl Barrier<'_> {
 impl StreamPool<'_> {
     /// Holds some of the sets, or all with `..`, until the main stream's work so far is done.
     pub fn fork(&self, sets: impl RangeBounds<usize>) -> Result<(), Error> {
-        let (mut streams, start) = (self.streams(sets)?, self.main.record()?);
+        let mut streams = self.streams(sets)?;
+        let start = self.main.record()?;
         streams.try_for_each(|stream| stream.follow(&start))
     }
 

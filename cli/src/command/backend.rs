@@ -125,8 +125,8 @@ impl GpuArgs {
             Setup { arena_bytes: setup.arena_bytes.or(self.arena), reserved_units, ..setup };
         Ok(match self.backend() {
             Backend::Sim => {
-                let (arch, machine_code_builtins) =
-                    (self.sim_arch.unwrap_or_default(), self.sim_machine_code);
+                let arch = self.sim_arch.unwrap_or_default();
+                let machine_code_builtins = self.sim_machine_code;
                 Box::new(SimGpu::open(
                     &SimConfig { arch, machine_code_builtins, ..SimConfig::default() },
                     &setup,

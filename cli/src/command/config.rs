@@ -90,7 +90,8 @@ impl Config {
         // The version comes first, since a later format would otherwise fail on its new keys.
         let Versioned { version } = toml::from_str(text).map_err(syntax)?;
         if let Some(version) = version.filter(|version| *version.get_ref() != VERSION) {
-            let (line, version) = (line(version.span().start), version.get_ref());
+            let line = line(version.span().start);
+            let version = version.get_ref();
             bail!(
                 "line {line}: this is format version {version}, and this evenbeat reads {VERSION}"
             );
@@ -170,8 +171,8 @@ mod tests {
 
     #[test]
     fn a_schedule_beside_the_file_outranks_a_later_preset_of_its_name() {
-        let (folder, text) =
-            (tempfile::tempdir().unwrap(), VERSION_1.replace("\"lan\"", "\"fast\""));
+        let folder = tempfile::tempdir().unwrap();
+        let text = VERSION_1.replace("\"lan\"", "\"fast\"");
         let chosen = || {
             let config = Config::parse(&text, &folder.path().join("config.toml")).unwrap();
             config.server("lab").unwrap().schedule.unwrap()

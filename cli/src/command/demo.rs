@@ -24,7 +24,8 @@ const BARS: [char; 7] = [' ', '▁', '▂', '▃', '▄', '▅', '▆'];
 pub fn main() -> Result<()> {
     let server = LocalServer::start(GpuArgs::default(), &[Mode::Baseline, Mode::Encrypted])?;
     let relay = Relay::bind(LOOPBACK, vec![server.address], Duration::ZERO)?;
-    let (address, (observer, sightings)) = (relay.address()?, mpsc::channel());
+    let address = relay.address()?;
+    let (observer, sightings) = mpsc::channel();
     std::thread::spawn(move || relay.run(move |sighting| observer.send(sighting).unwrap_or(())));
     let graph = Graph::new(&ArcList::road_grid(SIDE * SIDE), false);
 

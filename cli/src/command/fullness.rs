@@ -96,7 +96,8 @@ mod tests {
 
     #[test]
     fn it_names_what_took_most_of_the_run() {
-        let (schedule, idle) = (Schedule::default(), Usage::default());
+        let schedule = Schedule::default();
+        let idle = Usage::default();
         let said = |gpus: &[Usage]| report(&schedule, Duration::from_secs(6), gpus);
         // In 6 s, `wan` has 1,000 records of data each way and 1,500 of commands.
         let [lanes, advice] = said(&[idle, Usage { up_bytes: 500 << 16, launches: 9300, ..idle }]);

@@ -103,8 +103,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         None => connect_locally(args, terms.clone())?,
     };
     let _ending = Ending(session.clone());
-    let (admitting, waiting, (ordered, events)) =
-        (session.clone(), session.clone(), mpsc::sync_channel(1));
+    let admitting = session.clone();
+    let waiting = session.clone();
+    let (ordered, events) = mpsc::sync_channel(1);
     let ended = ordered.clone();
     super::spawn(move || ended.send(Event::SessionEnded(waiting.wait())))?;
     let program = Arc::new(OnceLock::new());

@@ -27,8 +27,10 @@ impl LocalServer {
 
     pub fn with_gpus(gpu: GpuArgs, gpus: u32, modes: &[Mode]) -> Result<Self> {
         gpu.check(gpus)?;
-        let (client_key, key) = (SecretKey::generate(), SecretKey::generate());
-        let (server_key, clients) = (key.public(), vec![client_key.public()]);
+        let client_key = SecretKey::generate();
+        let key = SecretKey::generate();
+        let server_key = key.public();
+        let clients = vec![client_key.public()];
         let config = Config {
             key,
             clients,
@@ -37,7 +39,8 @@ impl LocalServer {
             worker: Box::new(move |index| gpu.worker(index)),
         };
         let server = Server::bind(LOOPBACK, config).context("cannot listen on loopback")?;
-        let (address, monitor) = (server.address()?, server.monitor());
+        let address = server.address()?;
+        let monitor = server.monitor();
         super::spawn(move || server.run())?;
         Ok(Self { address, client_key, server_key, monitor })
     }

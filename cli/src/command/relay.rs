@@ -42,7 +42,8 @@ pub fn main(Args { listen, to, delay, trace }: Args) -> Result<()> {
             .and_then(|mut file| file.write_all(TRACE_HEADER.as_bytes()).map(|()| file));
         file.with_context(|| format!("cannot write {}", path.display()))
     };
-    let (trace, complaint) = (trace.map(create).transpose()?, Once::new());
+    let trace = trace.map(create).transpose()?;
+    let complaint = Once::new();
     say!("listening on {}", relay.address()?);
     relay.run(move |Sighting { time, connection, direction, bytes }| {
         let Some(mut file) = trace.as_ref() else { return };

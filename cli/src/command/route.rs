@@ -97,7 +97,8 @@ impl RouteArgs {
         );
         let entry = |(index, server): (usize, &String)| match keys.get(index).or(keys.first()) {
             Some(&server_key) if is_address(server) => {
-                let (address, (key, schedule, gpus, grace)) = (server.clone(), Default::default());
+                let address = server.clone();
+                let (key, schedule, gpus, grace) = Default::default();
                 Ok(Entry { address, server_key, key, schedule, gpus, grace })
             }
             given => {

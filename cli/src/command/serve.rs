@@ -54,7 +54,9 @@ pub fn main(args: Args) -> Result<()> {
     evenbeat_ipc::ulimit::allow_all_descriptors();
     super::logging::start_for_service()?;
     let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu } = args;
-    let (key, clients, gpu) = (SecretKey::load(&key)?, allowed.read()?, gpu.choose());
+    let key = SecretKey::load(&key)?;
+    let clients = allowed.read()?;
+    let gpu = gpu.choose();
     gpu.check(gpus)?;
     for index in 0..gpus {
         let checked = gpu.worker(index).arg("--check").output().context("cannot start a worker")?;
@@ -92,7 +94,8 @@ fn return_buffers_to_the_system() {
 
 /// Returns once the server has been told to stop and has no session left, or has been told thrice.
 fn obey(mut signals: Signals, monitor: &Monitor, allowed: &Allowed) {
-    let (handle, mut stops) = (signals.handle(), 0);
+    let handle = signals.handle();
+    let mut stops = 0;
     for signal in &mut signals {
         if signal == SIGHUP {
             match allowed.read() {
@@ -111,7 +114,8 @@ fn obey(mut signals: Signals, monitor: &Monitor, allowed: &Allowed) {
                 info!(
                     "draining, with sessions on {busy} of the GPUs; a second signal breaks them off"
                 );
-                let (monitor, handle) = (monitor.clone(), handle.clone());
+                let monitor = monitor.clone();
+                let handle = handle.clone();
                 let drain = move || {
                     monitor.wait_until_idle();
                     handle.close();

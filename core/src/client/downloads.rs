@@ -87,8 +87,8 @@ impl Downloads {
         if header.is_cover() {
             return Ok(());
         }
-        let (queue, counts) =
-            (&mut self.queues[header.queue.index()], &mut self.connections[connection.index()]);
+        let queue = &mut self.queues[header.queue.index()];
+        let counts = &mut self.connections[connection.index()];
         counts.received += 1;
         ensure(counts.received - counts.released <= counts.window, "data down beyond its credit")?;
         let fits = header.offset >= queue.delivered

@@ -66,8 +66,8 @@ impl Client {
         let Parts { terms, processes, gpus, .. } = &mut self.parts;
         let process = processes.admit()?;
         let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
-        let (carry_bytes, patience) =
-            (terms.schedule.peers.record.into(), terms.schedule.patience());
+        let carry_bytes = terms.schedule.peers.record.into();
+        let patience = terms.schedule.patience();
         let session = Session { process, gpus, carry_bytes, patience };
         processes.tell(process, Notice::Attached(VERSION, session));
         if let Some(failure) = &self.failure {
@@ -293,7 +293,8 @@ impl Client {
         (sender, from): (StreamId, Region),
         (receiver, to): (StreamId, Region),
     ) -> Result<(), Failure> {
-        let (source, target) = (sender.gpu(), receiver.gpu());
+        let source = sender.gpu();
+        let target = receiver.gpu();
         self.parts.losses.admit(process, &mut self.parts.gpus)?;
         self.parts.gpu(source)?.check_region(&from)?;
         self.parts.gpu(target)?.check_region(&to)?;

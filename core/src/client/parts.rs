@@ -192,8 +192,8 @@ impl Parts {
             Step::Op(Op::Free(addr)) => sent.frees = Some(Freed::Memory(addr)),
             Step::Op(Op::Wait(_) | Op::Call) => {}
             Step::Send(ticket, from, target) => {
-                let (slot, hop) =
-                    (carries.begin(ticket, (here, target), queue)?, terms.hop(here, target));
+                let slot = carries.begin(ticket, (here, target), queue)?;
+                let hop = terms.hop(here, target);
                 let command =
                     hop.map_or(Command::Download(from), |hop| Command::Send(hop, slot, from));
                 let Some(command) = queues.send(queue, command) else {

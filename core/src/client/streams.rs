@@ -202,7 +202,8 @@ impl Streams {
 
     /// Gives each waiting stream of a GPU one turn, while there is room. Says whether any moved.
     pub(super) fn dispatch(&mut self, gpu: GpuId, parts: &mut Parts) -> bool {
-        let (mut moved, gpu) = (false, gpu.index());
+        let mut moved = false;
+        let gpu = gpu.index();
         for _ in 0..self.waiting[gpu].len() {
             let has_room = parts.gpus[gpu].queues.has_room();
             let Some(key) = self.waiting[gpu].pop_front_if(|_| has_room) else { break };
@@ -242,7 +243,8 @@ impl Streams {
             return false;
         };
         let point = Point { stream: id, count: stream.settled + stream.flight.len() as u64 + 1 };
-        let (gpu, latest) = (id.gpu(), stream.flight.back());
+        let gpu = id.gpu();
+        let latest = stream.flight.back();
         // An urgent stream does its waiting here, where it holds up no other.
         let blocks = step.may_block() && !id.is_urgent();
         let may_block = blocks || latest.is_some() && stream.may_block;

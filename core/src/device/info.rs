@@ -125,7 +125,8 @@ impl KernelInfo {
         args: impl ExactSizeIterator<Item = &'a [u8]>,
         zeroed: impl FnOnce(usize) -> Room,
     ) -> Result<Room, String> {
-        let (name, len) = (self.name.escape_debug(), self.argument_bytes());
+        let name = self.name.escape_debug();
+        let len = self.argument_bytes();
         if args.len() != self.params.len() {
             return Err(format!(
                 "`{name}` takes {} arguments, not {}",

@@ -302,7 +302,8 @@ impl Launch {
         if !self.has_sound_cluster(gpu, kernel) {
             return Err(BadLaunch::Cluster);
         }
-        let (expected, given) = (kernel.argument_bytes(), self.args.len());
+        let expected = kernel.argument_bytes();
+        let given = self.args.len();
         if expected != given {
             return Err(BadLaunch::Arguments { expected, given });
         }

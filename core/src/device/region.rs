@@ -119,10 +119,13 @@ impl Region {
     /// The unbroken ranges that hold bytes `start..start + len`, in order. The region must have a
     /// [`span`](Self::span) and hold those bytes.
     pub fn runs(&self, start: u64, len: u64) -> impl Iterator<Item = Extent> + use<> {
-        let (region, end, mut at) = (*self, start + len, start);
+        let region = *self;
+        let end = start + len;
+        let mut at = start;
         std::iter::from_fn(move || {
             (at < end).then(|| {
-                let (row, column) = (at / region.width, at % region.width);
+                let row = at / region.width;
+                let column = at % region.width;
                 let offset = row / region.height * region.layer_pitch
                     + row % region.height * region.row_pitch
                     + column;

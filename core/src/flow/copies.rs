@@ -41,7 +41,8 @@ impl Copies {
             (true, true) => SPARE_REPORTS,
             (true, false) => SPARE_UNPADDED.0.min(SPARE_UNPADDED.1 / flow.capacity as u64),
         };
-        let (limit, mut places) = (flow.window + spare, Vec::new());
+        let limit = flow.window + spare;
+        let mut places = Vec::new();
         let for_cover = match flow.mode.is_padded() {
             true => limit.min(COVER_BYTES / flow.capacity as u64),
             false => 1,
@@ -66,7 +67,8 @@ impl Copies {
 
     /// Copies a record that is not yet sealed. Cover is copied too, so that it takes the same work.
     pub(super) fn keep(&mut self, header: &Header, record: &[u8]) {
-        let (len, stow) = (record_len(&self.flow, header), self.stow);
+        let len = record_len(&self.flow, header);
+        let stow = self.stow;
         let place = match header.is_cover() {
             true => self.place(self.limit + self.covers % self.for_cover),
             false => self.place(self.count % self.limit),

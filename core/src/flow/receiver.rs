@@ -86,7 +86,8 @@ impl<C: Cipher> Receiver<C> {
     pub fn open(&mut self, record: &mut [u8]) -> Result<Arrival, Failure> {
         let header = self.open_header(record)?;
         self.enter(header.generation)?;
-        let (flow, counter) = (&self.flow, header.gpu_counter);
+        let flow = &self.flow;
+        let counter = header.gpu_counter;
         ensure(record.len() == record_len(flow, &header), "a record of the wrong size")?;
         let right_key = match counter {
             Some(counter) => flow.reaches_gpu() && counter >= self.gpu_counter,
@@ -129,7 +130,8 @@ impl<C: Cipher> Receiver<C> {
     }
 
     fn open_header(&mut self, record: &mut [u8]) -> Result<Header, Failure> {
-        let (index, is_whole) = (self.keys.index, record.len() == self.flow.record_bytes());
+        let index = self.keys.index;
+        let is_whole = record.len() == self.flow.record_bytes();
         let intact = if self.keys.wraps() {
             let intact = is_whole && self.keys.header.open(index, &[], record);
             intact.then(|| swap_macs(record)).is_some()

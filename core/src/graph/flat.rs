@@ -56,7 +56,8 @@ impl<W: Clone> Graphs<W> {
     /// Sorts a graph and its children.
     pub fn flatten(&self, graph: GraphId) -> Result<Flat<W>, GraphError> {
         let mut flat = Flat { nodes: Vec::new(), kept: Vec::new() };
-        let (mut top, mut parents) = (self.open(graph, None, &mut flat)?, Vec::new());
+        let mut top = self.open(graph, None, &mut flat)?;
+        let mut parents = Vec::new();
         loop {
             let place = flat.nodes.len() as u32;
             let (index, work, before) = if let Some(index) = top.ready.pop_front() {

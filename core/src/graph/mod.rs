@@ -211,7 +211,8 @@ impl<W: Clone> Graphs<W> {
 
     /// A graph and all that are nested in it, each before its children.
     pub fn family(&self, graph: GraphId) -> Result<Vec<GraphId>, GraphError> {
-        let (mut family, mut next) = (vec![graph], 0);
+        let mut family = vec![graph];
+        let mut next = 0;
         while let Some(&graph) = family.get(next) {
             next += 1;
             family.extend(self.nodes(graph)?.filter_map(|id| match self.nodes[&id].body {
@@ -291,7 +292,8 @@ impl<W: Clone> Graphs<W> {
     }
 
     fn discard(&mut self, body: Body<W>) -> Vec<W> {
-        let (mut bodies, mut work) = (vec![body], Vec::new());
+        let mut bodies = vec![body];
+        let mut work = Vec::new();
         while let Some(body) = bodies.pop() {
             match body {
                 Body::Empty => {}
@@ -324,7 +326,8 @@ impl<W: Clone> Graphs<W> {
 
     fn new_node(&mut self, graph: GraphId, body: Body<W>, original: Option<NodeId>) -> NodeId {
         self.last_id += 1;
-        let (id, (before, after)) = (NodeId(self.last_id), Default::default());
+        let id = NodeId(self.last_id);
+        let (before, after) = Default::default();
         self.nodes.insert(id, Node { body, graph, before, after, original });
         self.graphs.entry(graph).and_modify(|graph| _ = graph.nodes.insert(id));
         id

@@ -35,7 +35,8 @@ impl Plan {
         let gpus: Vec<_> = graph.nodes.iter().map(|node| node.work.as_ref().map(&gpu_of)).collect();
         let usual = gpus.iter().find_map(|gpu| gpu.flatten()).unwrap_or_default();
         let gpus: Vec<_> = gpus.into_iter().map(|gpu| gpu.unwrap_or(Some(usual))).collect();
-        let (mut levels, mut groups) = (Vec::<u32>::new(), BTreeMap::<_, Vec<u32>>::new());
+        let mut levels = Vec::<u32>::new();
+        let mut groups = BTreeMap::<_, Vec<u32>>::new();
         for (place, (node, &gpu)) in (0..).zip(graph.nodes.iter().zip(&gpus)) {
             let after = |&earlier: &u32| {
                 levels[earlier as usize] + u32::from(gpu.is_none() || gpus[earlier as usize] != gpu)
@@ -46,9 +47,11 @@ impl Plan {
         }
         // Each node's task, and its place in that.
         let mut homes = vec![(0, 0); graph.nodes.len()];
-        let (mut tasks, mut edges) = (Vec::new(), Vec::new());
+        let mut tasks = Vec::new();
+        let mut edges = Vec::new();
         for (task, ((_, gpu), nodes)) in (0..).zip(groups) {
-            let (mut inner, mut outer) = (Vec::new(), Vec::new());
+            let mut inner = Vec::new();
+            let mut outer = Vec::new();
             for (index, &place) in (0..).zip(&nodes) {
                 homes[place as usize] = (task, index);
                 let before = graph.nodes[place as usize]

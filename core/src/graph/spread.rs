@@ -31,9 +31,10 @@ impl Spread {
         }
         let mut spread = Self::default();
         // A clock gives, for each lane, the latest node that is sure to be over.
-        let (mut clocks, mut lane_clocks) =
-            (Vec::<[Option<u32>; LANES]>::new(), [[None; LANES]; LANES]);
-        let (mut continued, mut loads) = (Vec::<bool>::new(), [0_usize; LANES]);
+        let mut clocks = Vec::<[Option<u32>; LANES]>::new();
+        let mut lane_clocks = [[None; LANES]; LANES];
+        let mut continued = Vec::<bool>::new();
+        let mut loads = [0_usize; LANES];
         for (node, before) in (0..).zip(graph) {
             // A branch stays in its lane, and a new one goes where there is least to do.
             let lane = match before.iter().rev().find(|&&earlier| !continued[earlier as usize]) {
@@ -43,7 +44,8 @@ impl Spread {
                 }
                 None => (0..LANES).min_by_key(|&lane| loads[lane]).unwrap_or(0),
             };
-            let (mut needed, clock) = ([None; LANES], &mut lane_clocks[lane]);
+            let mut needed = [None; LANES];
+            let clock = &mut lane_clocks[lane];
             for &earlier in before {
                 let other = spread.nodes[earlier as usize].lane;
                 needed[other] = needed[other].max(Some(earlier));

@@ -159,7 +159,8 @@ fn lane(DataLane { interval: Time(interval), record: Size(record), window }: Dat
 /// Where the value of a dotted key starts.
 fn offset_of(text: &str, key: &str) -> usize {
     let Ok(root) = DeTable::parse(text) else { return 0 };
-    let (mut table, mut offset) = (root.get_ref(), 0);
+    let mut table = root.get_ref();
+    let mut offset = 0;
     for value in key.split('.') {
         let Some(value) = table.get(value) else { break };
         offset = value.span().start;

@@ -31,16 +31,19 @@ pub fn time_cipher(
     queue: Queue,
     len: u32,
 ) -> Result<CipherTimes, DeviceError> {
-    let (arena, timer_khz) = (device.info().arena, device.info().timer_khz);
+    let arena = device.info().arena;
+    let timer_khz = device.info().timer_khz;
     let slot = (u64::from(len) + MAC_BYTES as u64).next_multiple_of(256);
     let needed = KEY_CELL_BYTES + SCRATCH_BYTES + 256 + 2 * slot;
     if needed > arena.len {
         return Err(DeviceError::Refused(format!("timing needs an arena of {needed} bytes")));
     }
-    let (cell, nonce) = (arena.addr, NONCE);
+    let cell = arena.addr;
+    let nonce = NONCE;
     let scratch = cell.offset(KEY_CELL_BYTES);
     let report = scratch.offset(SCRATCH_BYTES);
-    let (plain, sealed) = (report.offset(256), report.offset(256 + slot));
+    let plain = report.offset(256);
+    let sealed = report.offset(256 + slot);
     let [after, tag] = [24, 32].map(|at| TagAt { word: report.offset(at), tag: Tag(1) });
     let stamp =
         |index: u64| Builtin::Progress { tag: after, stamp: Some(report.offset(8 * index)) };

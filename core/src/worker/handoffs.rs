@@ -61,7 +61,8 @@ impl Handoffs {
         if self.leaving.iter().any(|leaving| leaving.number == number) {
             return None;
         }
-        let (slot, len) = (self.slots[1][number as usize], from.bytes());
+        let slot = self.slots[1][number as usize];
+        let len = from.bytes();
         let used = len.next_multiple_of(COPY_ALIGNMENT) as u32;
         self.leaving.push_back(Leaving { number, used, tag, tagged: false, launch });
         let scratch = layout.scratch(Queue::Program(launch.0.index() as u8));

@@ -90,8 +90,10 @@ impl<C: Cipher> Inflow<C> {
         admit: Option<impl FnOnce(&Header) -> Result<(Slot, Tag), Failure>>,
     ) -> Result<(), Stop> {
         self.conveyor.retire(device, true)?;
-        let (connection, whole) = (self.flow.connection, self.filler.len());
-        let (mut item, mut taken) = (Item { len: whole, ..Item::default() }, false);
+        let connection = self.flow.connection;
+        let whole = self.filler.len();
+        let mut item = Item { len: whole, ..Item::default() };
+        let mut taken = false;
         if let Some((record, admit)) =
             port.peek(connection).zip(admit).filter(|_| self.conveyor.has_room())
         {
@@ -138,7 +140,8 @@ impl<C: Cipher> Inflow<C> {
             Some((slot, tag)) => (slot.addr, layout.tag_at(slot, tag)),
             None => (self.cover, layout.no_tag()),
         };
-        let (len, scratch) = ((len - MAC_BYTES) as u32, layout.scratch(OPEN));
+        let len = (len - MAC_BYTES) as u32;
+        let scratch = layout.scratch(OPEN);
         let kernel = if self.flow.reaches_gpu() {
             let failures = counter.map_or(layout.sink, |_| layout.word(Word::Failures));
             let nonce = nonce(counter.unwrap_or(0));

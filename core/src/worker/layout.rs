@@ -109,7 +109,8 @@ impl Planner {
         let scratch = planner.take(SCRATCH_BYTES * (QUEUES + Queue::PUMPS) as u64);
         let mut word = 0;
         let mut ring = |(credit, lane): (Credit, Lane)| {
-            let (slots, capacity) = (credit.total() as usize, lane.record.into());
+            let slots = credit.total() as usize;
+            let capacity = lane.record.into();
             // One more slot serves cover. It also lets a seal from mid-slot read a whole record.
             let first = Slot { addr: planner.take(capacity * (slots as u64 + 1)), word };
             word += slots;

@@ -125,8 +125,8 @@ impl<C: Cipher> Worker<C> {
         status.install_key(device)?;
         let mut lanes = Vec::new();
         for (connection, up_dock, down_dock) in &docks.data {
-            let (secrets, down) =
-                (&secrets[connection.index()], terms.flow(*connection, Direction::Down));
+            let secrets = &secrets[connection.index()];
+            let down = terms.flow(*connection, Direction::Down);
             let up = Inflow::new(terms.flow(*connection, Direction::Up), up_dock, &secrets.up);
             let hop = terms.hops().find(|&hop| terms.hop_connections(hop)[0] == *connection);
             let guesses = hop.is_none() && terms.mode.is_padded() && terms.schedule.is_in_step();
@@ -174,7 +174,8 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
         port: &mut dyn Port,
     ) -> Result<Option<Duration>, Failure> {
-        let (padded, opening) = (self.terms.mode.is_padded(), self.terms.schedule.opening);
+        let padded = self.terms.mode.is_padded();
+        let opening = self.terms.schedule.opening;
         let outcome = match padded {
             false => self.poll(now, device, port),
             true if now < opening => self.attend(None, device, port).map(|()| self.report(port)),
@@ -249,9 +250,11 @@ impl<C: Cipher> Worker<C> {
         match task {
             Task::SealStatus => {
                 let wanted = self.status.is_empty() && (padded || !self.queues.is_idle());
-                let (from, used) = (self.layout.status(), self.layout.status_bytes as u32);
+                let from = self.layout.status();
+                let used = self.layout.status_bytes as u32;
                 self.statuses_sealed += u64::from(wanted);
-                let (after, note) = (self.layout.no_tag(), self.statuses_sealed);
+                let after = self.layout.no_tag();
+                let note = self.statuses_sealed;
                 let source = Source { from, used, after, note };
                 self.status.seal(device, &self.layout, wanted.then_some(source))?;
             }
@@ -354,7 +357,8 @@ impl<C: Cipher> Worker<C> {
         if self.failed || port.has_backlog(Connection::COMMANDS) {
             return;
         }
-        let (capacity, progress) = (self.terms.schedule.commands.record as usize, self.progress());
+        let capacity = self.terms.schedule.commands.record as usize;
+        let progress = self.progress();
         if progress != self.reported && self.outbox.waiting() < capacity {
             self.outbox.push(&Report::Progress(progress.clone()));
             self.reported = progress;

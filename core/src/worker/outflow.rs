@@ -57,8 +57,8 @@ impl<C: Cipher, T: Copy> Outflow<C, T> {
         dock: &Dock,
         secret: &Key,
     ) -> Self {
-        let (conveyor, chain) =
-            (Conveyor::new(dock, flow.mode.is_padded()), Chain::new(secret, &flow));
+        let conveyor = Conveyor::new(dock, flow.mode.is_padded());
+        let chain = Chain::new(secret, &flow);
         let Dock { key_cell, cover, .. } = *dock;
         Self { flow, capacity, queue, conveyor, chain, key_cell, cover, counter: 0 }
     }
@@ -107,8 +107,9 @@ impl<C: Cipher, T: Copy> Outflow<C, T> {
                 self.chain.advance(self.counter).expect("the counter rises by one");
                 self.install_key(device)?;
             }
-            let (cell, nonce, scratch) =
-                (self.key_cell, nonce(self.counter), layout.scratch(self.queue));
+            let cell = self.key_cell;
+            let nonce = nonce(self.counter);
+            let scratch = layout.scratch(self.queue);
             Builtin::Seal { cell, nonce, scratch, after, from, used, len: len as u32, to: bay.addr }
         } else {
             Builtin::Copy {

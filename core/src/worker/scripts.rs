@@ -53,7 +53,8 @@ impl Scripts {
         let Script { shape, written, steps, pool } = self.all.get_mut(&id).ok_or_else(unknown)?;
         for (place, mut step) in part {
             ensure(shape.admits(*written as u64, place, &step), "a misplaced step of a script")?;
-            let (place, mut len) = (place as usize, 0);
+            let place = place as usize;
+            let mut len = 0;
             if let Step::Work(GpuOp::Launch(launch), start) = &mut step {
                 let mut args = std::mem::take(&mut launch.args);
                 len = args.len();

@@ -103,7 +103,9 @@ impl Staging {
         };
         let hops = layout.rings[1..].iter().map(|&rings| Handoffs::new(rings)).collect();
         let (latest_tag, arrived, leaving, turn, freed, is_guessing) = Default::default();
-        let (up, down, layout) = (ring(Direction::Up), ring(Direction::Down), layout.clone());
+        let up = ring(Direction::Up);
+        let down = ring(Direction::Down);
+        let layout = layout.clone();
         Self { layout, latest_tag, up, down, arrived, leaving, turn, freed, hops, is_guessing }
     }
 
@@ -113,7 +115,8 @@ impl Staging {
         hop: Option<Hop>,
         header: &Header,
     ) -> Result<(Slot, Tag), Failure> {
-        let (used, tag) = (u64::from(header.used), self.next_tag());
+        let used = u64::from(header.used);
+        let tag = self.next_tag();
         if let Some(hop) = hop {
             return self.hops[hop.index()].admit(header, tag);
         }
@@ -165,8 +168,8 @@ impl Staging {
         launch: u64,
     ) -> Option<Step> {
         let tag = self.next_tag();
-        let (Leaving { slots, unseen, .. }, capacity) =
-            (&mut self.leaving[queue.index()], self.down.capacity);
+        let Leaving { slots, unseen, .. } = &mut self.leaving[queue.index()];
+        let capacity = self.down.capacity;
         if slots.back().is_none_or(|filling| filling.filled == capacity) {
             let slot = self.down.take(queue)?;
             slots.push_back(Filling { slot, filled: 0, seen: (Tag(0), 0), sealed: 0 });
@@ -257,7 +260,8 @@ impl Staging {
         for staged in &mut self.arrived[queue.index()].records {
             staged.tagged |= tag_of(staged.slot) == staged.tag;
         }
-        let (mut latest, Leaving { slots, unseen, .. }) = (0, &mut self.leaving[queue.index()]);
+        let mut latest = 0;
+        let Leaving { slots, unseen, .. } = &mut self.leaving[queue.index()];
         for filling in slots {
             let there = tag_of(filling.slot);
             while filling.seen.1 < filling.filled
@@ -293,7 +297,9 @@ impl Staging {
         let leaving = &mut self.leaving[queue.index()];
         let filling =
             leaving.slots.front_mut().filter(|filling| filling.sealed < filling.seen.1)?;
-        let (slot, start, (tag, seen)) = (filling.slot, filling.sealed, filling.seen);
+        let slot = filling.slot;
+        let start = filling.sealed;
+        let (tag, seen) = filling.seen;
         let used = most.min(seen - start);
         let header =
             Header { used: used as u32, queue, offset: leaving.sealed, ..Header::default() };

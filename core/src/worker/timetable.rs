@@ -85,7 +85,9 @@ impl Timetable {
             add(beat, steps(up, &[Task::DmaUp(i), Task::StageUp(i)], arrives));
         }
         // Planning takes longer with more to plan, so the batch starts a while after it.
-        let (beat, stride, places) = (reports.beat(0), reports.stride(), schedule.launches);
+        let beat = reports.beat(0);
+        let stride = reports.stride();
+        let places = schedule.launches;
         let spacing = SPACING.min((beat.period - stride) / places);
         let batch = (0..places).map(|place| (stride * 3 + spacing * place, Task::Submit));
         add(beat, [(stride * 2, Task::Plan)].into_iter().chain(batch).collect());

@@ -9,8 +9,8 @@ const DAMPING: f64 = 0.85;
 const RANK_TOLERANCE: f64 = 1e-9;
 
 pub fn bfs(graph: &Graph, source: u32) -> Vec<u32> {
-    let (mut levels, mut found) =
-        (vec![u32::MAX; graph.nodes as usize], VecDeque::from([source as usize]));
+    let mut levels = vec![u32::MAX; graph.nodes as usize];
+    let mut found = VecDeque::from([source as usize]);
     levels[source as usize] = 0;
     while let Some(node) = found.pop_front() {
         for (head, _) in graph.arcs(node) {
@@ -40,7 +40,8 @@ pub fn pagerank(graph: &Graph) -> Vec<f64> {
     let nodes = f64::from(graph.nodes);
     let mut ranks = vec![1.0 / nodes; graph.nodes as usize];
     for _ in 0..PAGERANK_STEPS {
-        let (mut given, mut stranded) = (vec![0.0; ranks.len()], 0.0);
+        let mut given = vec![0.0; ranks.len()];
+        let mut stranded = 0.0;
         for (node, rank) in ranks.iter().enumerate() {
             match graph.arcs(node).len() {
                 0 => stranded += rank,

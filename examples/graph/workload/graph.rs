@@ -17,7 +17,8 @@ impl ArcList {
     /// and column is an unbroken highway, on which the same stretch counts a third as much.
     pub fn road_grid(nodes: u32) -> Self {
         let width = (nodes - 1).isqrt() + 1;
-        let (mut arcs, mut state) = (Vec::new(), 1_u64);
+        let mut arcs = Vec::new();
+        let mut state = 1_u64;
         let mut street = |from, to, highway: bool| {
             state = state
                 .wrapping_mul(6_364_136_223_846_793_005)
@@ -32,7 +33,8 @@ impl ArcList {
             }
         };
         for node in 0..nodes {
-            let (row, column) = (node / width, node % width);
+            let row = node / width;
+            let column = node % width;
             if column + 1 < width && node + 1 < nodes {
                 street(node, node + 1, row.is_multiple_of(32));
             }
@@ -62,8 +64,9 @@ impl Graph {
         for node in 0..list.nodes as usize {
             offsets[node + 1] += offsets[node];
         }
-        let (mut filled, mut heads, mut weights) =
-            (offsets.clone(), vec![0; list.arcs.len()], vec![0; list.arcs.len()]);
+        let mut filled = offsets.clone();
+        let mut heads = vec![0; list.arcs.len()];
+        let mut weights = vec![0; list.arcs.len()];
         for arc in &list.arcs {
             let (tail, head) = ends(arc);
             let place = &mut filled[tail as usize];

@@ -37,7 +37,8 @@ pub struct Solver<'a, R: Runner> {
 
 impl<'a, R: Runner> Solver<'a, R> {
     pub fn new(gpu: &'a R, graph: &'a Graph) -> Result<Self> {
-        let (offsets, heads) = (gpu.upload(&graph.offsets)?, gpu.upload(&graph.heads)?);
+        let offsets = gpu.upload(&graph.offsets)?;
+        let heads = gpu.upload(&graph.heads)?;
         Ok(Self {
             gpu,
             graph,
@@ -72,7 +73,8 @@ impl<'a, R: Runner> Solver<'a, R> {
             frontiers,
             ..
         } = self;
-        let (weights, distances) = (gpu.upload(weights)?, gpu.zeros(*nodes as usize)?);
+        let weights = gpu.upload(weights)?;
+        let distances = gpu.zeros(*nodes as usize)?;
         let queued_for = gpu.zeros::<u32>(*nodes as usize)?;
         self.launch("sssp_start", &[&distances, &queued_for, queues, frontiers, nodes, &source])?;
         self.search(|round| {
@@ -96,8 +98,10 @@ impl<'a, R: Runner> Solver<'a, R> {
     /// The rank of each node after [`PAGERANK_STEPS`].
     pub fn pagerank(&self, reversed: &Graph) -> Result<Vec<f64>> {
         let Self { gpu, graph: Graph { nodes, .. }, offsets, .. } = self;
-        let (in_offsets, tails) = (gpu.upload(&reversed.offsets)?, gpu.upload(&reversed.heads)?);
-        let (ranks, shares) = (gpu.zeros(*nodes as usize)?, gpu.zeros::<f64>(2 * *nodes as usize)?);
+        let in_offsets = gpu.upload(&reversed.offsets)?;
+        let tails = gpu.upload(&reversed.heads)?;
+        let ranks = gpu.zeros(*nodes as usize)?;
+        let shares = gpu.zeros::<f64>(2 * *nodes as usize)?;
         let stranded = gpu.zeros::<u64>(3)?;
         for round in 0..=PAGERANK_STEPS {
             self.launch(

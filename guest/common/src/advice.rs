@@ -98,7 +98,8 @@ pub fn range_get_attributes(
     len: u64,
 ) -> Result {
     require(count > 0)?;
-    let (values, sizes) = (values.array(count)?, sizes.array(count)?);
+    let values = values.array(count)?;
+    let sizes = sizes.array(count)?;
     let mut asked = attributes.array(count)?.iter().enumerate();
     asked.try_for_each(|(i, &attribute)| get(rt, &values[i], sizes[i], attribute, ptr, len))
 }
@@ -142,7 +143,8 @@ fn get(rt: &Runtime, value: &Out<i32>, size: usize, attribute: u32, ptr: Ptr, le
 }
 
 fn change(rt: &Runtime, place: &Place, len: u64, change: impl Fn(&mut Page)) {
-    let (mut notes, pages) = (lock(&rt.notes), pages(place, len));
+    let mut notes = lock(&rt.notes);
+    let pages = pages(place, len);
     let Advice(advised) = &mut notes.entry(place.buffer.id).or_default().advice;
     advised.resize(advised.len().max(pages.end), Page::default());
     advised[pages].iter_mut().for_each(change);

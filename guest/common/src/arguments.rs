@@ -48,7 +48,8 @@ pub fn pack(kernel: &KernelInfo, params: &Params, buffer: Option<&In<u8>>) -> Re
     require(kernel.argument_bytes() <= ARGUMENT_BYTES)?;
     let mut args = Args::zeroed(kernel.argument_bytes());
     for (index, param) in kernel.params.iter().enumerate() {
-        let (start, len) = (param.offset as usize, param.size as usize);
+        let start = param.offset as usize;
+        let len = param.size as usize;
         args[start..start + len].copy_from_slice(match buffer {
             Some(buffer) => &buffer.array(start + len)?[start..],
             None => params.array(index + 1)?[index].array(len)?,

@@ -129,7 +129,8 @@ pub fn total_memory(rt: &Runtime, bytes: Out<u64>, device: i32) -> Result {
 }
 
 pub fn get_pci_bus_id(rt: &Runtime, id: Out<u8>, room: i32, device: i32) -> Result {
-    let (text, room) = (pci_bus_id(rt.gpu(device)?), room.try_into().unwrap_or(0));
+    let text = pci_bus_id(rt.gpu(device)?);
+    let room = room.try_into().unwrap_or(0);
     id.set_text(&text, room).and(require(room > text.len()))
 }
 

@@ -82,7 +82,8 @@ pub fn stream_wait_event(
     event: Handle,
     flags: u32,
 ) -> Result {
-    let (id, stream) = (event_id(event)?, rt.stream_or(stream, Error::InvalidHandle)?);
+    let id = event_id(event)?;
+    let stream = rt.stream_or(stream, Error::InvalidHandle)?;
     let node = || Ok(rt.process.wait_work(id)?.with_note(Arc::new(event)));
     match flags {
         0 => Ok(rt.process.wait_event(stream, id)?),

@@ -165,7 +165,8 @@ impl Runtime {
     }
 
     fn allocate_from(&self, handle: Handle, len: u64, stream: StreamId) -> Result<DeviceAddr> {
-        let (gpu, mut captured) = (lock(&self.pools).pool(handle)?.gpu, DeviceAddr::default());
+        let gpu = lock(&self.pools).pool(handle)?.gpu;
+        let mut captured = DeviceAddr::default();
         let node =
             || self.process.allocate_work(gpu, len).map(|(work, addr)| (captured = addr, work).1);
         if self.process.capture(stream, node)? {
@@ -213,7 +214,8 @@ pub fn malloc_from_pool_async(
 }
 
 pub fn free_async(rt: &'static Runtime, ptr: Ptr, stream: Handle) -> Result {
-    let (addr, stream) = (ptr.addr()?, rt.stream_or(stream, Error::InvalidHandle)?);
+    let addr = ptr.addr()?;
+    let stream = rt.stream_or(stream, Error::InvalidHandle)?;
     let buffer = rt.place(ptr)?.buffer;
     if rt.process.capture(stream, || rt.process.free_work(addr))? {
         return Ok(());
@@ -289,7 +291,8 @@ pub fn device_set_mem_pool(rt: &Runtime, device: i32, pool: Handle) -> Result {
 
 pub fn set_attribute(rt: &Runtime, pool: Handle, attribute: u32, value: In<u8>) -> Result {
     let mut pools = lock(&rt.pools);
-    let (pool, size) = (pools.pool(pool)?, || value.cast::<u64>().get().copied());
+    let pool = pools.pool(pool)?;
+    let size = || value.cast::<u64>().get().copied();
     match attribute {
         1..=3 => pool.forbidden[attribute as usize - 1] = *value.cast::<i32>().get()? == 0,
         RELEASE_THRESHOLD => pool.threshold = size()?,

@@ -81,7 +81,8 @@ impl Runtime {
     }
 
     fn new(face: &'static Face) -> Result<Self> {
-        let (abi, process) = ((face.abi)(), Process::attach_from_environment()?);
+        let abi = (face.abi)();
+        let process = Process::attach_from_environment()?;
         if let Some(other) = process.gpus().iter().find(|gpu| gpu.vendor != abi.vendor()) {
             let needs = if abi == Abi::Cuda { "CUDA needs an NVIDIA" } else { "HIP needs an AMD" };
             notice(&format!("{needs} GPU, and the session has {}", other.name));

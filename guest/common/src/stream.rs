@@ -194,7 +194,8 @@ pub fn launch_host_func(
     function: HostFunction,
     data: Ptr,
 ) -> Result {
-    let (call, stream) = (function.ok_or(Error::InvalidValue)?, rt.stream(stream)?);
+    let call = function.ok_or(Error::InvalidValue)?;
+    let stream = rt.stream(stream)?;
     if !rt.process.capture(stream, || Ok(host_work(call, data)))? {
         rt.process.call(stream, move || call(data))?;
     }

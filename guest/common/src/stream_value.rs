@@ -59,7 +59,8 @@ pub fn wait_value64(
 }
 
 fn write(rt: &'static Runtime, stream: Handle, ptr: Ptr, value: u64, len: u64) -> Result {
-    let (place, stream) = (word(rt, ptr, len)?, rt.stream(stream)?);
+    let place = word(rt, ptr, len)?;
+    let stream = rt.stream(stream)?;
     if place.buffer.kind.is_host() {
         let ptr = Ptr::from(place.addr());
         // SAFETY: the word is aligned and in a buffer, and freeing that waits for this stream.
@@ -87,7 +88,8 @@ fn wait(
     holds: impl Fn(u64) -> bool + Send + 'static,
 ) -> Result {
     let place = word(rt, ptr, len)?;
-    let (from, own) = (Region::linear(place.addr(), len), rt.device(place.buffer.gpu).own_stream);
+    let from = Region::linear(place.addr(), len);
+    let own = rt.device(place.buffer.gpu).own_stream;
     let read = move || -> Result<u64> {
         let mut value = 0u64;
         let to = Region::linear(Ptr::of(&raw mut value).addr()?, len);

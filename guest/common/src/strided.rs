@@ -87,7 +87,8 @@ impl Ends {
         if size.contains(&0) {
             return Ok(None);
         }
-        let (to, from) = (to?, from?);
+        let to = to?;
+        let from = from?;
         Ok(Some([to.region(rt, size)?, from.region(rt, size)?]))
     }
 

@@ -96,7 +96,9 @@ impl VirtualMemory {
 
     /// The starts of the mappings that cover a range exactly.
     fn covering(&self, ptr: Ptr, len: u64) -> Result<Vec<DeviceAddr>> {
-        let (start, mut covered, mut starts) = (ptr.addr()?, 0, Vec::new());
+        let start = ptr.addr()?;
+        let mut covered = 0;
+        let mut starts = Vec::new();
         while covered < len {
             starts.push(start.offset(covered));
             covered += self.mappings.get(&start.offset(covered)).ok_or(Error::InvalidValue)?.len;
@@ -195,7 +197,8 @@ pub fn get_allocation_properties_from_handle(
 }
 
 pub fn map(rt: &Runtime, ptr: Ptr, len: u64, offset: u64, handle: Handle, flags: u64) -> Result {
-    let (mut memory, extent) = (lock(&rt.virtual_memory), Extent { addr: ptr.addr()?, len });
+    let mut memory = lock(&rt.virtual_memory);
+    let extent = Extent { addr: ptr.addr()?, len };
     let around = memory.reserved.range(..=ptr).next_back();
     require(around.is_some_and(|(_, (reserved, _))| reserved.contains(extent)))?;
     require(offset == 0 && flags == 0 && memory.is_vacant(extent))?;

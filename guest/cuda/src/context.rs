@@ -165,7 +165,8 @@ impl Runtime {
 
 pub fn retain_primary(rt: &Runtime, context: Out<Handle>, device: i32) -> Result {
     let gpu = context.check().and(rt.gpu(device))?;
-    let (mut retained, id) = (lock(&rt.contexts.retained), &rt.contexts.primary_ids[gpu.index()]);
+    let mut retained = lock(&rt.contexts.retained);
+    let id = &rt.contexts.primary_ids[gpu.index()];
     retained[gpu.index()] += 1;
     if id.load(Ordering::Acquire) == 0 {
         id.store(rt.contexts.open(|_| primary(gpu), 0).1, Ordering::Release);

@@ -46,7 +46,8 @@ impl Copy3D {
         let end = |Region { addr, height, depth, row_pitch, layer_pitch, .. }| {
             let rows = layer_pitch.checked_div(row_pitch).filter(|_| depth > 1).unwrap_or(height);
             let kind = rt.process.locate(addr).map_or(MemoryType::Host, |it| MemoryType::of(&it));
-            let (memory_type, ptr) = (kind.number(rt.abi), Ptr::from(addr));
+            let memory_type = kind.number(rt.abi);
+            let ptr = Ptr::from(addr);
             let memory = Memory { memory_type, host: ptr, device: ptr, array: Ptr::NULL };
             End3D {
                 origin: [0; 3],

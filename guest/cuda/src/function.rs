@@ -42,8 +42,8 @@ pub struct Settings {
 
 impl Function {
     pub fn new(rt: &Runtime, module: Handle, kernel: Kernel) -> Self {
-        let (info, shared) =
-            (kernel.info(), rt.attribute(kernel.gpu(), MAX_SHARED_MEMORY_PER_BLOCK));
+        let info = kernel.info();
+        let shared = rt.attribute(kernel.gpu(), MAX_SHARED_MEMORY_PER_BLOCK);
         let settings = Settings {
             most_shared_bytes: (shared.unwrap_or(0) as u32).saturating_sub(info.shared_bytes),
             cluster: info.nvidia.cluster,
@@ -67,7 +67,8 @@ impl Function {
 
     /// By the numbers of `CUfunction_attribute`.
     fn attribute(&self, attribute: u32) -> Result<i32> {
-        let (info, settings) = (self.kernel.info(), self.settings());
+        let info = self.kernel.info();
+        let settings = self.settings();
         Ok(match attribute {
             0 => info.max_block_threads as i32,
             1 => info.shared_bytes as i32,
@@ -89,7 +90,8 @@ impl Function {
     }
 
     fn set(&self, rt: &Runtime, attribute: u32, value: i32) -> Result {
-        let (info, mut settings) = (self.kernel.info(), lock(&self.settings));
+        let info = self.kernel.info();
+        let mut settings = lock(&self.settings);
         let room =
             rt.process.gpu(self.kernel.gpu()).block_shared_bytes.saturating_sub(info.shared_bytes);
         match (attribute, value) {

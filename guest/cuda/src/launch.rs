@@ -61,7 +61,8 @@ impl Config {
     }
 
     pub fn wishes(&self) -> Result<Wishes> {
-        let (mut wishes, count) = (Wishes::default(), self.attribute_count as usize);
+        let mut wishes = Wishes::default();
+        let count = self.attribute_count as usize;
         for Attribute { id: [id, _], value } in
             if count == 0 { &[] } else { self.attributes.array(count)? }
         {
@@ -165,7 +166,9 @@ pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Args>
     const END: Ptr = Ptr(0);
     const BUFFER: Ptr = Ptr(1);
     const SIZE: Ptr = Ptr(2);
-    let (mut buffer, mut size, mut at) = (None, None, 0);
+    let mut buffer = None;
+    let mut size = None;
+    let mut at = 0;
     while !extra.is_null() && extra.array(at + 1)?[at].ptr() != END {
         match &extra.array(at + 2)?[at..] {
             [tag, value] if tag.ptr() == BUFFER && buffer.is_none() => buffer = Some(value),
@@ -197,8 +200,8 @@ fn launch(
 ) -> Result {
     let stream = rt.stream(config.stream)?;
     let function = rt.function_to_launch(function, stream.gpu())?;
-    let (grid, args) =
-        (function.grid(config, &wishes)?, pack(function.kernel.info(), params, extra)?);
+    let grid = function.grid(config, &wishes)?;
+    let args = pack(function.kernel.info(), params, extra)?;
     let launched = rt.process.launch(stream, &function.kernel, grid, args);
     launched.map_err(|error| function.blame(rt, grid, error))?;
     let mut events = wishes.events.into_iter().filter(|event| !event.is_null());

@@ -183,7 +183,8 @@ impl Runtime {
         owner: Option<Handle>,
         is_compiled_in: bool,
     ) -> Arc<Library> {
-        let (gpus, mut codes) = (self.process.gpus(), Vec::<std::result::Result<_, _>>::new());
+        let gpus = self.process.gpus();
+        let mut codes = Vec::<std::result::Result<_, _>>::new();
         for (gpu, info) in GpuId::all(gpus.len()).zip(gpus) {
             let twin = gpus[..gpu.index()].iter().position(|other| other.arch == info.arch);
             let select = || self.process.select(gpu, image).map(Arc::from);
@@ -227,7 +228,8 @@ impl Runtime {
             state.instances.insert(home, instance);
         }
         let Instance { handle, module, .. } = state.instance(home).expect("it is there now");
-        let (handle, module) = (*handle, module.clone());
+        let handle = *handle;
+        let module = module.clone();
         drop(state);
         if !self.process.has_variables(&module)?
             && let Some(instance) = lock(&library.state).instance(home)
@@ -363,7 +365,8 @@ pub fn get_managed(
     library: Handle,
     name: In<u8>,
 ) -> Result {
-    let (library, name) = (rt.library(library)?, name.name()?);
+    let library = rt.library(library)?;
+    let name = name.name()?;
     let variable = rt.global_in(&library, rt.here(), &name)?;
     let mut state = lock(&library.state);
     if state.instances.len() > 1 {
@@ -403,10 +406,8 @@ pub fn load_module_data(
         let [buffer, size] =
             [log, log + 1].map(|option| options.iter().position(|&it| it == option));
         if let Some((buffer, size)) = buffer.zip(size) {
-            let (text, room) = (
-                text.map(Guest::to_string).unwrap_or_default(),
-                values.get_at(size)?.0 as u32 as usize,
-            );
+            let text = text.map(Guest::to_string).unwrap_or_default();
+            let room = values.get_at(size)?.0 as u32 as usize;
             let _ = Out::at(values.get_at(buffer)?).set_text(&text, room);
             values.set_at(size, Ptr(text.len().min(room)))?;
         }

@@ -196,7 +196,8 @@ fn get_peer_status(
 /// The arena's bytes: all, free and used.
 fn memory(rt: &Runtime, device: Handle) -> Result<[u64; 3]> {
     let gpu = gpu(rt, device)?;
-    let (total, free) = (rt.process.gpu(gpu).arena.len, rt.process.free_bytes(gpu)?);
+    let total = rt.process.gpu(gpu).arena.len;
+    let free = rt.process.free_bytes(gpu)?;
     Ok([total, free, total.saturating_sub(free)])
 }
 

@@ -36,10 +36,10 @@ pub fn best_block(
     limit: i32,
 ) -> Result {
     let function = require(limit >= 0).and(rt.function(function, rt.current()))?;
-    let (gpu, most) =
-        (rt.process.gpu(function.kernel.gpu()), function.kernel.info().max_block_threads);
-    let (most, wave) =
-        (if limit == 0 { most } else { most.min(limit as u32) }, gpu.wave_size.max(1));
+    let gpu = rt.process.gpu(function.kernel.gpu());
+    let most = function.kernel.info().max_block_threads;
+    let most = if limit == 0 { most } else { most.min(limit as u32) };
+    let wave = gpu.wave_size.max(1);
     let sizes = (1..=most.div_ceil(wave)).map(|waves| (waves * wave).min(most));
     let tried = sizes.map(|size| {
         (resident(rt, &function, size, shared_for.map_or(shared, |it| it(size))), size)
@@ -71,7 +71,8 @@ pub fn active_clusters(
     function: Handle,
     config: In<Config>,
 ) -> Result {
-    let (config, function) = (config.get()?, rt.function(function, rt.current())?);
+    let config = config.get()?;
+    let function = rt.function(function, rt.current())?;
     let size = function.cluster(config.wishes()?.cluster)?.map(u32::from).iter().product();
     require_or(size > 0, Error::InvalidClusterSize)?;
     clusters.set(resident_clusters(rt, &function, config, size))
@@ -83,7 +84,8 @@ pub fn largest_cluster(
     function: Handle,
     config: In<Config>,
 ) -> Result {
-    let (config, function) = (config.get()?, rt.function(function, rt.current())?);
+    let config = config.get()?;
+    let function = rt.function(function, rt.current())?;
     let settings = function.settings();
     let most = if settings.allows_large_clusters { LARGEST_CLUSTER } else { PORTABLE_CLUSTER };
     let fits = |&size: &u32| resident_clusters(rt, &function, config, size) > 0;

@@ -84,6 +84,7 @@ pub fn driver_version(version: Out<u32>) -> Result {
 }
 
 pub fn warn_untested(what: &str, version: u32) {
-    let (major, minor) = (version / 1000, version % 1000 / 10);
+    let major = version / 1000;
+    let minor = version % 1000 / 10;
     notice(&format!("warning: {what} is for CUDA {major}.{minor}, which is untested"));
 }

@@ -58,7 +58,8 @@ pub fn set_attribute(
 }
 
 pub fn copy_attributes(rt: &'static Runtime, to: Handle, from: Handle) -> Result {
-    let (to, from) = (rt.stream(to)?, rt.stream(from)?);
+    let to = rt.stream(to)?;
+    let from = rt.stream(from)?;
     let mut all = lock(&rt.stream_hints);
     let hints = all.get(&from).cloned().unwrap_or_default();
     all.insert(to, hints);

@@ -30,7 +30,8 @@ struct Attributes {
 
 impl Attributes {
     fn of(rt: &Runtime, kernel: &Kernel) -> Self {
-        let (info, most_shared) = (kernel.info(), rt.process.gpu(kernel.gpu()).block_shared_bytes);
+        let info = kernel.info();
+        let most_shared = rt.process.gpu(kernel.gpu()).block_shared_bytes;
         Self {
             binary_version: BINARY_VERSION,
             cache_mode: 0,

@@ -110,14 +110,15 @@ impl Launch<'_> {
 
     /// Records whichever of the two events is not null.
     fn run_between(self, rt: &'static Runtime, start: Handle, stop: Handle) -> Result {
-        let (stream, kernel) =
-            (rt.stream_or(self.stream, Error::InvalidValue)?, &self.function.kernel);
+        let stream = rt.stream_or(self.stream, Error::InvalidValue)?;
+        let kernel = &self.function.kernel;
         let event = |handle: Handle| match event_for(handle, stream) {
             _ if handle.is_null() => Ok(None),
             Ok(id) if rt.process.check_event(id).is_ok() => Ok(Some(id)),
             _ => Err(Error::InvalidValue),
         };
-        let (start, stop) = (event(start)?, event(stop)?);
+        let start = event(start)?;
+        let stop = event(stop)?;
         // Only ROCm 6 does not call this an invalid configuration.
         let threads: u128 = self.grid.block.iter().map(|&n| u128::from(n)).product();
         require(
@@ -219,7 +220,8 @@ macro_rules! module_launches {
                 function: Handle, x: u32, y: u32, z: u32, width: u32, height: u32, depth: u32,
                 shared: $shared, stream: Handle, params: Params, $($arg: $type),*
             ) -> Status {
-                let (blocks, block) = (Dim3([x, y, z]), Dim3([width, height, depth]));
+                let blocks = Dim3([x, y, z]);
+                let block = Dim3([width, height, depth]);
                 let configuration = Configuration { blocks, block, shared: shared.into(), stream };
                 api(|$rt| {
                     $rt.check_launched(function);
@@ -275,7 +277,8 @@ extern "C" fn hipSetupArgument(value: In<u8>, len: usize, offset: usize) -> Stat
 #[unsafe(no_mangle)]
 extern "C" fn hipLaunchByPtr(stub: Ptr) -> Status {
     api(|rt| {
-        let (mut set_up, configuration) = (SET_UP.take(), Configuration::pop()?);
+        let mut set_up = SET_UP.take();
+        let configuration = Configuration::pop()?;
         let function = configuration.function(rt, stub)?;
         set_up.truncate(function.kernel.info().argument_bytes());
         let args = Args::copy_of(&set_up);

@@ -88,7 +88,8 @@ extern "C" fn evenbeat_drop_in() {}
 /// Older versions of clang call this and its inverse for `_Float16` on the host.
 #[unsafe(no_mangle)]
 extern "C" fn __gnu_h2f_ieee(half: u16) -> f32 {
-    let (exponent, fraction) = (i32::from(half >> 10 & 0x1f), f32::from(half & 0x3ff));
+    let exponent = i32::from(half >> 10 & 0x1f);
+    let fraction = f32::from(half & 0x3ff);
     let magnitude = match exponent {
         0 => fraction * power_of_two(-24),
         31 if fraction == 0.0 => f32::INFINITY,

@@ -99,11 +99,10 @@ impl Loaded {
     pub fn point(&mut self, rt: &Runtime, name: &str, variable: Extent) -> Result {
         // The compiler leaves out the pointer to a variable that no kernel uses.
         if rt.process.global_names(&self.module)?.iter().any(|global| global == name) {
-            let (slot, gpu) = (rt.process.global(&self.module, name)?, self.module.gpu());
-            let (addr, stream) = (
-                rt.process.reach(rt.place(variable.addr.into())?, gpu)?,
-                rt.device(gpu).own_stream,
-            );
+            let slot = rt.process.global(&self.module, name)?;
+            let gpu = self.module.gpu();
+            let addr = rt.process.reach(rt.place(variable.addr.into())?, gpu)?;
+            let stream = rt.device(gpu).own_stream;
             rt.process.upload(stream, slot.addr, &addr.0.to_ne_bytes())?;
             rt.process.synchronize_stream(stream)?;
         }

@@ -55,7 +55,8 @@ impl Copy3D {
     }
 
     pub fn ends(&self, rt: &Runtime) -> Result<Ends> {
-        let (ends, Size3(size)) = ([&self.to, &self.from], self.size);
+        let ends = [&self.to, &self.from];
+        let Size3(size) = self.size;
         require(ends.iter().all(|end| end.array.is_null() != end.memory.ptr.is_null()))?;
         if ends.iter().any(|end| !end.array.is_null()) {
             return Err(refuse(ARRAYS));

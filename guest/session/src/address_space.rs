@@ -203,7 +203,8 @@ pub(crate) fn address(pointer: *const u8) -> DeviceAddr {
 }
 
 unsafe fn mmap(extent: Extent, access: i32, flags: i32) -> io::Result<DeviceAddr> {
-    let (at, len) = (pointer(extent.addr).cast(), extent.len as usize);
+    let at = pointer(extent.addr).cast();
+    let len = extent.len as usize;
     // SAFETY: the caller answers for whatever the flags let this replace.
     match unsafe { libc::mmap(at, len, access, flags | ANONYMOUS, -1, 0) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),

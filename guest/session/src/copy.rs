@@ -34,7 +34,8 @@ impl Process {
         }
         self.refuse_capture(stream)?;
         let len = bytes.len() as u64;
-        let (to, from) = (Region::linear(to, len), Region::linear(address(bytes.as_ptr()), len));
+        let to = Region::linear(to, len);
+        let from = Region::linear(address(bytes.as_ptr()), len);
         // SAFETY: the slice is readable, and pageable memory is not used after the call.
         unsafe { self.transfer(stream, self.gpu_side(to)?, Side::pageable(from), Until::Enqueued) }
     }
@@ -46,7 +47,8 @@ impl Process {
         }
         self.refuse_capture(stream)?;
         let len = to.len() as u64;
-        let (to, from) = (Region::linear(address(to.as_mut_ptr()), len), Region::linear(from, len));
+        let to = Region::linear(address(to.as_mut_ptr()), len);
+        let from = Region::linear(from, len);
         // SAFETY: the slice is writable, and pageable memory is not used after the call.
         unsafe { self.transfer(stream, Side::pageable(to), self.gpu_side(from)?, Until::Done) }
     }

@@ -48,7 +48,8 @@ impl Process {
         self.on(target, stream, |receiver| {
             self.on(source, stream, |sender| {
                 from.pieces(most).zip(to.pieces(most)).try_for_each(|(from, to)| {
-                    let (from, to) = ((sender, from), (receiver, to));
+                    let from = (sender, from);
+                    let to = (receiver, to);
                     self.link.order(|order, emit| order.carry(from, to, emit).map(drop)).map(drop)
                 })
             })

@@ -107,12 +107,14 @@ impl Link {
         &self,
         mut ready: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<(T, MutexGuard<'_, State>), Error> {
-        let (mut state, mut lingered_at) = (self.state()?, None);
+        let mut state = self.state()?;
+        let mut lingered_at = None;
         loop {
             if let Some(value) = ready(&mut state) {
                 return Ok((value, state));
             }
-            let (seen, patience) = (self.changes.load(Ordering::Relaxed), self.patience());
+            let seen = self.changes.load(Ordering::Relaxed);
+            let patience = self.patience();
             state = working(if !patience.is_zero() && lingered_at.replace(seen) != Some(seen) {
                 drop(state);
                 linger(patience, || self.changes.load(Ordering::Relaxed) != seen);

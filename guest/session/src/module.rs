@@ -115,7 +115,8 @@ impl Process {
 
     /// Sends the [selected](Self::select) code of an image, without waiting for the GPU.
     pub fn load(&self, gpu: GpuId, image: &[u8]) -> Result<Module, Error> {
-        let (code, loading) = (self.select(gpu, image)?, Loading::default());
+        let code = self.select(gpu, image)?;
+        let loading = Loading::default();
         let question = {
             let mut state = self.link.state()?;
             let question = Question(state.number());
@@ -155,7 +156,8 @@ impl Process {
     /// A kernel, by its mangled name. Waits for the module.
     pub fn kernel(&self, module: &Module, name: &str) -> Result<Kernel, Error> {
         let lease = module.0.clone();
-        let (gpu, module) = (module.gpu(), self.loaded(module)?);
+        let gpu = module.gpu();
+        let module = self.loaded(module)?;
         let index = *module.by_name.get(name).ok_or_else(|| Error::NoSymbol(name.into()))?;
         let mut buffers = self.buffers()?;
         module.noted.call_once(|| {
@@ -167,7 +169,8 @@ impl Process {
 
     /// A variable, by its mangled name, which copies can use from now on. Waits for the module.
     pub fn global(&self, module: &Module, name: &str) -> Result<Extent, Error> {
-        let (gpu, module) = (module.gpu(), self.loaded(module)?);
+        let gpu = module.gpu();
+        let module = self.loaded(module)?;
         let global = module.info.globals.iter().find(|global| global.name == name);
         let extent = global.ok_or_else(|| Error::NoSymbol(name.into()))?.extent;
         let mut buffers = self.buffers()?;

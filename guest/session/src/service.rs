@@ -157,7 +157,8 @@ pub(crate) fn advance(
 /// Each call has a thread, so one that blocks holds only its own stream. A stream has at most one.
 fn call(link: &Arc<Link>, point: Point) -> Result<(), Failure> {
     let function = link.update(|state| state.calls.get_mut(&point)?.take());
-    let (function, link) = (function.ok_or_else(|| unexpected("call"))?, link.clone());
+    let function = function.ok_or_else(|| unexpected("call"))?;
+    let link = link.clone();
     let run = move || {
         IN_HOST_FUNCTION.set(true);
         // The panic has been printed, and must not leave the stream held for good.
@@ -181,7 +182,8 @@ fn abandon_calls(link: &Arc<Link>, failure: &Failure) -> mpsc::Receiver<()> {
         waiting.filter_map(|(point, function)| Some((point, function?))).collect()
     });
     if !calls.is_empty() {
-        let (link, failure) = (link.clone(), failure.clone());
+        let link = link.clone();
+        let failure = failure.clone();
         let _ = spawn(c"evenbeat-call", move || {
             IN_HOST_FUNCTION.set(true);
             for (point, function) in calls {

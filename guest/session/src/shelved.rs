@@ -39,7 +39,8 @@ impl Mover {
             return Err(unexpected("shelf"));
         };
         let shelf = if way == Direction::Up { up } else { down };
-        let (mut pieces, mut count) = ([NonNull::from(&[][..]); BATCH], 0);
+        let mut pieces = [NonNull::from(&[][..]); BATCH];
+        let mut count = 0;
         while count < BATCH
             && let Some((_, Shelved { offset, len })) = front(notices).filter(|next| next.0 == work)
         {

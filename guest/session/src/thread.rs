@@ -19,7 +19,8 @@ pub(crate) fn spawn(
     run: impl FnOnce() + Send + 'static,
 ) -> io::Result<Thread> {
     let start: *mut Start = Box::into_raw(Box::new((name, Box::new(run))));
-    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut blocked = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     let mut thread = MaybeUninit::uninit();
     // SAFETY: each value is filled before it is read, and `start` goes to exactly one owner.
     unsafe {

@@ -113,7 +113,8 @@ impl Transfer {
             return None;
         }
         for run in self.host.runs(self.done, len) {
-            let (new, to) = (bytes.split_off(..run.len as usize)?, pointer(run.addr));
+            let new = bytes.split_off(..run.len as usize)?;
+            let to = pointer(run.addr);
             match self.role {
                 Role::Source | Role::Snapshot(_) | Role::Shared(_) => return None,
                 Role::Pile(ref pile) => lock(pile).extend_from_slice(new),

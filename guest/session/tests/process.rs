@@ -215,7 +215,8 @@ fn regions_outside_an_allocation_never_reach_the_client() {
 #[test]
 fn an_allocation_never_lies_where_the_process_has_memory() {
     let (mut client, process) = Client::start();
-    let (rest, beyond) = (TAKEN.offset(256), TAKEN.offset(1 << 20));
+    let rest = TAKEN.offset(256);
+    let beyond = TAKEN.offset(1 << 20);
     thread::scope(|scope| {
         scope.spawn(|| assert_eq!(process.allocate(GPU, 10, 0), Ok(beyond)));
         for (wanted, addr) in [(10, TAKEN), ((1 << 20) - 256, rest), (10, beyond)] {

@@ -45,9 +45,14 @@ fn code_is_chosen_by_processor_whatever_the_features() {
 
 #[test]
 fn each_plan_has_the_bytes_that_its_kernel_declares() {
-    let (at, nonce) = (DeviceAddr(4096), [0; 12]);
-    let (tag, region) = (TagAt { word: at, tag: Tag(1) }, Region::linear(at, 9));
-    let (cell, scratch, from, to) = (at, at, at, at);
+    let at = DeviceAddr(4096);
+    let nonce = [0; 12];
+    let tag = TagAt { word: at, tag: Tag(1) };
+    let region = Region::linear(at, 9);
+    let cell = at;
+    let scratch = at;
+    let from = at;
+    let to = at;
     let list = ChangeList { addr: at, capacity: 1 };
     let scan =
         Scan { table: at, entries: 1, tiles: 1, conflict: at, to: list, updates_twins: true };

@@ -55,7 +55,8 @@ fn body(kernel: Kernel) -> &'static str {
 fn trace(ptx: &str, secret_args: Range<usize>) -> Dependent {
     let mut secret = HashSet::new();
     loop {
-        let (known, mut found) = (secret.len(), Dependent::default());
+        let known = secret.len();
+        let mut found = Dependent::default();
         for line in ptx.split([';', '\n']).map(|line| line.trim_start_matches([' ', '\t', '{'])) {
             let Some((operation, operands)) = line.split_once([' ', '\t']) else { continue };
             let holds_secret = |text| registers(text).any(|register| secret.contains(register));

@@ -39,13 +39,14 @@ impl Mapping {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the file is not a ring"));
         }
         let capacity = size - page;
-        let (none, private) = (ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+        let none = ProtFlags::empty();
+        let private = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), size + capacity, none, private) }?;
         let mapping =
             Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, capacity };
-        let (access, shared) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let shared = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: all three ranges lie within the reservation just made, which nothing uses yet.
         unsafe {
             mm::mmap(base, size, access, shared, file, 0)?;

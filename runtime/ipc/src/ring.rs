@@ -47,7 +47,8 @@ impl Producer {
         len: usize,
         deadline: Option<Instant>,
     ) -> Result<Option<&mut [u8]>, Closed> {
-        let (counters, capacity) = (self.shared.counters(), self.shared.0.capacity());
+        let counters = self.shared.counters();
+        let capacity = self.shared.0.capacity();
         if len > capacity - FRAME {
             self.shared.close();
         }

@@ -25,7 +25,8 @@ impl Shelf {
     pub fn create(sizes: &[usize]) -> io::Result<(Self, OwnedFd, Vec<Place>)> {
         let pitch = |len: &usize| len.next_multiple_of(page_size());
         let file = Mapping::create_file(sizes.iter().map(pitch).sum())?;
-        let (shelf, mut end) = (Self::open(&file)?, 0);
+        let shelf = Self::open(&file)?;
+        let mut end = 0;
         let place = |&len| {
             end += pitch(&len);
             Place { shelf: shelf.clone(), offset: end - pitch(&len), len }
@@ -97,7 +98,8 @@ mod tests {
     fn another_view_finds_a_place_by_its_offset_and_nothing_past_the_end() {
         let (shelf, file, mut places) = Shelf::create(&[5000; 3]).unwrap();
         places.iter_mut().zip(1..).for_each(|(place, byte)| place.as_mut().fill(byte));
-        let (theirs, offset) = (Shelf::open_to_read(file).unwrap(), places[1].offset() + 10);
+        let theirs = Shelf::open_to_read(file).unwrap();
+        let offset = places[1].offset() + 10;
         assert_eq!(shelf.offset_of(&places[1].as_ref()[10..]), Some(offset));
         assert_eq!(shelf.offset_of(&[0; 8]), None);
         // SAFETY: nothing writes the shelf any more.

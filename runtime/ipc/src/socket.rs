@@ -51,10 +51,12 @@ impl Attachment {
         len: usize,
         shelves: Option<[BorrowedFd<'_>; 2]>,
     ) -> io::Result<Self> {
-        let (out, back) = (ring(1, len)?, ring(1, len)?);
+        let out = ring(1, len)?;
+        let back = ring(1, len)?;
         let files = [Some([out.as_fd(), back.as_fd()]), shelves].into_iter().flatten().flatten();
         send_files(&socket, &files.collect::<Vec<_>>())?;
-        let (producer, consumer) = (Producer::open(out)?, Consumer::open(back)?);
+        let producer = Producer::open(out)?;
+        let consumer = Consumer::open(back)?;
         Ok(Self { producer, consumer, socket, shelves: None })
     }
 

@@ -14,10 +14,10 @@ pub fn stow(to: &mut [u8], from: &[u8]) {
         const AHEAD: usize = 2048;
 
         let head = to.as_ptr().addr().wrapping_neg() % LINE;
-        let ((to_head, to), (from_head, from)) =
-            (to.split_at_mut(head.min(from.len())), from.split_at(head.min(from.len())));
-        let ((to_lines, to_tail), (from_lines, from_tail)) =
-            (to.as_chunks_mut::<LINE>(), from.as_chunks::<LINE>());
+        let (to_head, to) = to.split_at_mut(head.min(from.len()));
+        let (from_head, from) = from.split_at(head.min(from.len()));
+        let (to_lines, to_tail) = to.as_chunks_mut::<LINE>();
+        let (from_lines, from_tail) = from.as_chunks::<LINE>();
         to_head.copy_from_slice(from_head);
         to_tail.copy_from_slice(from_tail);
         // SAFETY: every x86-64 has SSE2. Each load and store lies within its line, and those of
@@ -25,8 +25,8 @@ pub fn stow(to: &mut [u8], from: &[u8]) {
         unsafe {
             for (to, from) in to_lines.iter_mut().zip(from_lines) {
                 _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(AHEAD).cast());
-                let (to, from) =
-                    (to.as_mut_ptr().cast::<__m128i>(), from.as_ptr().cast::<__m128i>());
+                let to = to.as_mut_ptr().cast::<__m128i>();
+                let from = from.as_ptr().cast::<__m128i>();
                 for part in 0..LINE / size_of::<__m128i>() {
                     _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part)));
                 }
@@ -44,7 +44,8 @@ mod tests {
     fn it_copies_every_length_at_every_alignment_and_nothing_beside() {
         let from: Vec<u8> = (1..=255).cycle().take(300).collect();
         for (start, len) in (0..64).flat_map(|start| (0..200).map(move |len| (start, len))) {
-            let (mut ours, mut expected) = ([0; 300], [0; 300]);
+            let mut ours = [0; 300];
+            let mut expected = [0; 300];
             stow(&mut ours[start..][..len], &from[3..][..len]);
             expected[start..][..len].copy_from_slice(&from[3..][..len]);
             assert_eq!(ours, expected, "{len} bytes at {start}");

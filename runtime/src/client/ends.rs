@@ -40,7 +40,8 @@ pub(super) struct ClientSource<'a> {
 
 impl<'a> ClientSource<'a> {
     pub(super) fn new(shared: &'a Shared, gpu: GpuId, flow: Flow) -> Self {
-        let (load, record) = (Load::default(), vec![0; flow.record_bytes()]);
+        let load = Load::default();
+        let record = vec![0; flow.record_bytes()];
         Self { shared, gpu, connection: flow.connection, load, record, intake: None }
     }
 

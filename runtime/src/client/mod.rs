@@ -107,7 +107,8 @@ impl Session {
 
     /// Lets the session end when its length allows. Returns how long that will be.
     pub fn program_ended(&self) -> Duration {
-        let (terms, links) = (&self.shared.terms, &self.links);
+        let terms = &self.shared.terms;
+        let links = &self.links;
         let mut endings: Vec<_> = links.iter().map(|link| link.ending.lock()).collect();
         let now = links[0].clock.now();
         // A sender decides a little ahead of its tick, and all links must decide alike.
@@ -178,7 +179,8 @@ impl Session {
         intake: &Intake,
         first_broken: &OnceLock<usize>,
     ) -> Result<(), Failure> {
-        let (terms, link) = (&self.shared.terms, &self.links[server]);
+        let terms = &self.shared.terms;
+        let link = &self.links[server];
         let ends = duplexes.iter().map(|duplex| {
             let (gpu, connection) = duplex.line;
             let source =
@@ -186,7 +188,8 @@ impl Session {
                     .prompting(intake);
             (source, ClientSink::new(&self.shared, intake, gpu, connection))
         });
-        let (ends, mut redial) = (ends.collect(), Redial::new(ticket, terms, link));
+        let ends = ends.collect();
+        let mut redial = Redial::new(ticket, terms, link);
         let fail = |failure: &Failure| {
             if *first_broken.get_or_init(|| server) != server {
                 return;

@@ -28,7 +28,8 @@ impl<Buffer: AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static> Pool<Buffer> {
     /// Gives out the `len` bytes of that buffer from `start`. They are a copy only if no other
     /// buffer is free.
     pub(super) fn lend(&mut self, start: usize, len: usize) -> Bulk {
-        let (full, range) = (self.current, start..start + len);
+        let full = self.current;
+        let range = start..start + len;
         let mut others = (full + 1..self.buffers.len()).chain(0..full);
         let Some(next) = others.find(|&at| Arc::get_mut(&mut self.buffers[at]).is_some()) else {
             return self.copies.copy(&(*self.buffers[full]).as_ref()[range]).into();
@@ -49,7 +50,8 @@ mod tests {
         let turns = |lens: [usize; 7]| {
             let mut pool = Pool::new([(); 3].map(|()| vec![0; LEN]));
             lens.map(|len| {
-                let (turn, place) = (pool.current, pool.room().as_ptr());
+                let turn = pool.current;
+                let place = pool.room().as_ptr();
                 assert_eq!(pool.lend(0, len).as_ptr(), place);
                 turn
             })

@@ -43,12 +43,14 @@ fn serve_as(
 fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Result<()> {
     let (Attachment { producer, consumer, socket, .. }, mut shelver, asked) =
         shared.shelves.offer(socket)?;
-    let (watched, closers) = (socket.try_clone()?, [producer.closer(), consumer.closer()]);
+    let watched = socket.try_clone()?;
+    let closers = [producer.closer(), consumer.closer()];
     spawn("watch", move || {
         wait_for_close(&watched);
         closers.iter().for_each(|closer| closer.close());
     })?;
-    let (for_notices, for_requests) = (Arc::clone(shared), Arc::clone(shared));
+    let for_notices = Arc::clone(shared);
+    let for_requests = Arc::clone(shared);
     spawn("notices", move || {
         write_notices(&for_notices, process, producer, &mut shelver);
         for_notices.shelves.take_back(shelver);

@@ -35,7 +35,9 @@ impl<'a> Redial<'a> {
     }
 
     pub(super) fn mend(&mut self, cut: &Cut, duplexes: &mut [Duplex]) -> Result<Mended, Failure> {
-        let (address, began, mut refused_since) = (self.ticket.address, Instant::now(), None);
+        let address = self.ticket.address;
+        let began = Instant::now();
+        let mut refused_since = None;
         let left = cut.deadline.saturating_duration_since(began);
         warn!("the link to {address} is cut ({}); trying to resume it for {left:.0?}", cut.reason);
         let mut obstacle = None;
@@ -75,7 +77,8 @@ impl<'a> Redial<'a> {
         duplexes: &mut [Duplex],
     ) -> Result<Result<Mended, Failure>, HandshakeError> {
         self.attempt = self.attempt.next();
-        let (ticket, attempt) = (&self.ticket, self.attempt);
+        let ticket = &self.ticket;
+        let attempt = self.attempt;
         let left = || deadline.saturating_duration_since(Instant::now()).max(PAUSE);
         let socket =
             std::net::TcpStream::connect_timeout(&ticket.address, left().min(CONNECT_TIME))?;

@@ -87,9 +87,10 @@ impl Shelves {
         let (_, file, untouched) = Shelf::create(&[PIECE_BYTES; PLACES_UP])?;
         let files = [file.as_fd(), self.file.as_fd()];
         let attachment = Attachment::offer_with(socket, MESSAGE_BYTES, Some(files))?;
-        let (down, ring) = (self.down.clone(), attachment.producer.closer());
-        let ((asked, answers), (up, held, held_bytes)) =
-            (sync_channel(PLACES_UP), Default::default());
+        let down = self.down.clone();
+        let ring = attachment.producer.closer();
+        let (asked, answers) = sync_channel(PLACES_UP);
+        let (up, held, held_bytes) = Default::default();
         Ok((attachment, Shelver { down, ring, untouched, up, asked, held, held_bytes }, answers))
     }
 

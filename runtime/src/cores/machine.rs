@@ -270,7 +270,8 @@ mod tests {
 
     #[test]
     fn sessions_spread_out_and_then_share() {
-        let (machine, mut table) = (machine(6, 1, None), Table::new());
+        let machine = machine(6, 1, None);
+        let mut table = Table::new();
         let mut take = || machine.grant(&demand("wan", Up).on(1), &[], &mut table);
         let cpus: Vec<_> = (0..17).map(|_| members(&take().cpus).next()).collect();
         let expected = [1, 2, 1, 2, 1, 2, 1, 2, 3, 3, 3, 3, 4, 4, 4, 4].map(Some);
@@ -281,7 +282,8 @@ mod tests {
     fn no_program_shares_a_core_with_a_clock_or_is_left_without_one() {
         let shapes = (2..=20).flat_map(|cores| [(cores, 1), (cores, 2)]);
         for ((cores, threads), (preset, _)) in shapes.flat_map(|it| PRESETS.map(|of| (it, of))) {
-            let (machine, mut table) = (machine(cores, threads, None), Table::new());
+            let machine = machine(cores, threads, None);
+            let mut table = Table::new();
             for session in 0..3 {
                 let [.., rest] = divide(&machine, preset, &mut table);
                 let is_apart = |cpu: &usize| table.keys().all(|clock| clock % cores != cpu % cores);

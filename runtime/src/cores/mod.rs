@@ -153,7 +153,8 @@ impl Process {
 impl Division {
     fn new() -> std::io::Result<Self> {
         let machine = Machine::of_this_process()?;
-        let (shares, sweep) = (Shares::new()?, Sweep::new());
+        let shares = Shares::new()?;
+        let sweep = Sweep::new();
         Ok(Self { rest: machine.allowed(), machine, shares, grants: Vec::new(), sweep })
     }
 }

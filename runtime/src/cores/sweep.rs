@@ -59,7 +59,8 @@ impl Sweep {
 
     fn add_children(&mut self, tasks: &OwnedFd, thread: Pid) {
         let Some(file) = open(tasks, format_args!("{thread}/children")) else { return };
-        let (mut buffer, mut number) = ([0; 512], 0_i32);
+        let mut buffer = [0; 512];
+        let mut number = 0_i32;
         while let Ok(len @ 1..) = read(&file, &mut buffer) {
             for &byte in &buffer[..len] {
                 if byte.is_ascii_digit() {
@@ -109,7 +110,9 @@ mod tests {
     #[test]
     fn a_thread_loses_only_the_clocks_cpus_and_gets_back_what_was_taken() {
         let set = |cpus: &[usize]| set_of(cpus.iter().copied());
-        let (allowed, before, rest) = (set(&[0, 1, 2, 3]), set(&[0, 1]), set(&[0, 1, 2]));
+        let allowed = set(&[0, 1, 2, 3]);
+        let before = set(&[0, 1]);
+        let rest = set(&[0, 1, 2]);
         let cases: [(&[_], &[_]); 6] = [
             (&[0, 1, 2, 3], &[0, 1, 2]),
             (&[0, 1], &[0, 1, 2]),

@@ -191,8 +191,8 @@ impl Channel {
         session: SessionId,
         (gpu, connection): Line,
     ) -> Result<Wire, HandshakeError> {
-        let (mut exported, context) =
-            (Key([0; 32]), exporter_context(terms, session, (gpu, connection)));
+        let mut exported = Key([0; 32]);
+        let context = exporter_context(terms, session, (gpu, connection));
         self.tls.export_keying_material(&mut exported.0, EXPORTER_LABEL, Some(&context))?;
         let secrets =
             |direction| FlowSecrets::derive::<HostCipher>(&exported, gpu.0, connection, direction);

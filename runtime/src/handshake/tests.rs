@@ -19,13 +19,15 @@ const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-3.txt");
 
 fn terms() -> Terms {
     let schedule = Schedule::from_toml(include_str!("../../../tests/fixtures/schedule-1.toml"));
-    let (length, grace) = (Length::Fixed(Duration::from_secs(90)), Duration::from_secs(45));
+    let length = Length::Fixed(Duration::from_secs(90));
+    let grace = Duration::from_secs(45);
     Terms { schedule: schedule.unwrap(), length, gpus: 2, grace, ..Terms::default() }
 }
 
 /// A message as it goes into TLS. It must also read back as it was.
 fn framed<T: Serialize + DeserializeOwned>(message: T) -> String {
-    let (mut outbox, bytes) = (Outbox::default(), codec::encode(&message));
+    let mut outbox = Outbox::default();
+    let bytes = codec::encode(&message);
     assert_eq!(codec::encode(&codec::decode::<T>(&bytes).unwrap()), bytes);
     outbox.push(&message);
     outbox.take(usize::MAX, |bytes| hex::encode(bytes))
@@ -36,7 +38,8 @@ fn records(connection: u8, direction: Direction) -> String {
     let flow = terms().flow(Connection(connection), direction);
     let secrets =
         |key| FlowSecrets::derive::<HostCipher>(&Key([key; 32]), 1, flow.connection, direction);
-    let (mut sender, mut stream) = (Sender::<HostCipher>::new(flow, &secrets(1)).unwrap(), vec![]);
+    let mut sender = Sender::<HostCipher>::new(flow, &secrets(1)).unwrap();
+    let mut stream = vec![];
     let gpu_counter = (flow.reaches_gpu() && direction == Direction::Down).then_some(9);
     let content = Header { used: 32, offset: 64, gpu_counter, ..Header::default() };
     for (index, header) in [content, Header::default(), Header::default()].into_iter().enumerate() {
@@ -53,8 +56,10 @@ fn records(connection: u8, direction: Direction) -> String {
 
 #[test]
 fn this_version_is_as_its_fixture_says() {
-    let (id, attempt) = (SessionId(*b"0123456789abcdef"), Attempt::FIRST.next());
-    let (line, counts) = ((GpuId(3), Connection(1)), vec![Count::from(1), Count::from(300)]);
+    let id = SessionId(*b"0123456789abcdef");
+    let attempt = Attempt::FIRST.next();
+    let line = (GpuId(3), Connection(1));
+    let counts = vec![Count::from(1), Count::from(300)];
     let answer = |standing| framed(Ok::<_, String>(standing));
     let rows = [
         ("version", framed(VERSION)),
@@ -82,14 +87,17 @@ fn this_version_is_as_its_fixture_says() {
 
 #[test]
 fn a_client_of_another_version_is_told_which_end_to_upgrade() {
-    let (key, client) = (SecretKey::generate(), SecretKey::generate());
-    let (public, worker) = (key.public(), Box::new(|_| Command::new("false")));
+    let key = SecretKey::generate();
+    let client = SecretKey::generate();
+    let public = key.public();
+    let worker = Box::new(|_| Command::new("false"));
     let config = Config { key, clients: vec![client.public()], modes: vec![], gpus: 1, worker };
     let server = Server::bind("127.0.0.1:0", config).unwrap();
     let address = server.address().unwrap();
     std::thread::spawn(move || server.run());
     for (version, older) in [(VERSION - 1, "client"), (VERSION + 1, "server")] {
-        let (socket, deadline) = (dial([address]).unwrap(), Instant::now() + STEP_TIME);
+        let socket = dial([address]).unwrap();
+        let deadline = Instant::now() + STEP_TIME;
         let mut channel =
             Channel::establish(socket, tls::client(&client, public), deadline).unwrap();
         channel.send(&version).and_then(|()| channel.send(&"a greeting of any form")).unwrap();

@@ -85,7 +85,8 @@ pub(crate) enum Mended {
 
 impl Link {
     pub(crate) fn new(terms: &Terms, clock: Clock, cores: &Reservation) -> Self {
-        let (ending, current) = (Mutex::new(Ending::new(terms)), Mutex::default());
+        let ending = Mutex::new(Ending::new(terms));
+        let current = Mutex::default();
         Self { clock, ending, grace: terms.grace, placement: cores.placement(), current }
     }
 
@@ -162,13 +163,15 @@ impl Link {
         let tallies: Vec<_> = duplexes.iter().map(|duplex| Tally::of(&duplex.receiver)).collect();
         thread::scope(|scope| {
             // Each channel closes when the threads that hold it have ended.
-            let ((sending, senders), (receiving, receivers)) =
-                (mpsc::channel::<()>(), mpsc::channel::<()>());
+            let (sending, senders) = mpsc::channel::<()>();
+            let (receiving, receivers) = mpsc::channel::<()>();
             let lines = duplexes.iter_mut().zip(ends).zip(&tallies);
             for (place, ((duplex, (source, sink)), tally)) in lines.enumerate() {
-                let (sending, receiving) = (sending.clone(), receiving.clone());
-                let (socket, sender, receiver) =
-                    (&*duplex.socket, &mut duplex.sender, &mut duplex.receiver);
+                let sending = sending.clone();
+                let receiving = receiving.clone();
+                let socket = &*duplex.socket;
+                let sender = &mut duplex.sender;
+                let receiver = &mut duplex.receiver;
                 let send = move || {
                     self.send(socket, sender, source, tally, place).unwrap_or_else(stop);
                     let _ = socket.shutdown(Shutdown::Write);

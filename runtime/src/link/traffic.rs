@@ -77,7 +77,8 @@ impl Link {
         socket.set_write_timeout(Some(SILENCE))?;
         let flow = *sender.flow();
         // Not zeros, which would leave its pages to be faulted in by the first repeated content.
-        let (mut own, mut latest) = (vec![1; flow.record_bytes()], self.clock.now());
+        let mut own = vec![1; flow.record_bytes()];
+        let mut latest = self.clock.now();
         while sender.due(self.clock.now()).is_some() && !self.is_cut() {
             sender.prepare();
             if !flow.mode.is_padded() && sender.takes_content() {
@@ -102,7 +103,8 @@ impl Link {
             let spin = if lead <= LEAST_AWAKE { lead } else { SPIN.min(flow.stride() / 2) };
             self.clock.nap_before(due, spin, longest);
             self.clock.spin_before(due, Duration::ZERO);
-            let (began, written) = (self.clock.now(), socket.write_all(record));
+            let began = self.clock.now();
+            let written = socket.write_all(record);
             if flow.mode.is_padded() {
                 lateness::record(began.saturating_sub(due));
             }
@@ -130,10 +132,12 @@ impl Link {
         on_break: &impl Fn(&Failure),
     ) -> Result<(), Stop> {
         let mut pin = Pin::new(self.placement, Role::Receiver);
-        let (flow, mut latest) = (*receiver.flow(), self.clock.now());
+        let flow = *receiver.flow();
+        let mut latest = self.clock.now();
         let mut acks = Acks::prompt(socket, flow.record_bytes());
         loop {
-            let (room, patience) = (sink.room(), SILENCE + flow.sends().period);
+            let room = sink.room();
+            let patience = SILENCE + flow.sends().period;
             let deadline = Instant::now() + patience;
             let head = room.first_chunk_mut::<HEAD_BYTES>().expect("a record has a head");
             read_by(socket, head, deadline)?;

@@ -58,15 +58,18 @@ pub(super) type Rings = Vec<(Producer, Consumer)>;
 impl Child {
     /// Starts a worker, and gives it its orders and the rings of its connections to the client.
     pub(super) fn start(command: Command, orders: &Orders) -> io::Result<(Self, Rings)> {
-        let (child, mut rings) = (Self::spawn(command)?, Vec::new());
+        let child = Self::spawn(command)?;
+        let mut rings = Vec::new();
         child.socket.set_read_timeout(Some(OPEN_TIME))?;
         write_message(&child.socket, orders)?;
         for connection in orders.terms.connections() {
             let [up, down] = [Direction::Up, Direction::Down]
                 .map(|direction| ring_for(&orders.terms.flow(connection, direction)));
-            let (up, down) = (up?, down?);
+            let up = up?;
+            let down = down?;
             child.give(&up, &down)?;
-            let (up, down) = (Producer::open(up)?, Consumer::open(down)?);
+            let up = Producer::open(up)?;
+            let down = Consumer::open(down)?;
             populate(&orders.terms, connection, [up.closer(), down.closer()]);
             rings.push((up, down));
         }
@@ -117,7 +120,8 @@ impl Child {
     fn watch(&self, rings: &Rings) -> io::Result<()> {
         let closers: Vec<_> =
             rings.iter().flat_map(|(up, down)| [up.closer(), down.closer()]).collect();
-        let (socket, shared) = (self.socket.try_clone()?, Arc::clone(&self.shared));
+        let socket = self.socket.try_clone()?;
+        let shared = Arc::clone(&self.shared);
         socket.set_read_timeout(None)?;
         spawn("watch", move || {
             wait_for_close(&socket);

@@ -88,7 +88,8 @@ impl Porter {
         attempt: Attempt,
         lines: impl Iterator<Item = Line>,
     ) -> Result<Vec<Wire>, HandshakeError> {
-        let (id, mut wires) = (self.door.id, Vec::new());
+        let id = self.door.id;
+        let mut wires = Vec::new();
         for line in lines {
             if wires.is_empty() {
                 wires.push(channel.wire(terms, id, line)?);

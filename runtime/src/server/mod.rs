@@ -177,7 +177,9 @@ fn serve(place: Greeting, mut channel: Channel, deadline: Instant) -> Result<(),
 /// Says why a server can never take a session.
 fn check(config: &Config, terms: &Terms, first: GpuId) -> Result<(), String> {
     terms.check()?;
-    let (mode, wanted, offered) = (terms.mode, terms.gpus, config.gpus);
+    let mode = terms.mode;
+    let wanted = terms.gpus;
+    let offered = config.gpus;
     if !config.modes.contains(&mode) {
         Err(format!("it does not accept `{mode}` mode unless started with `--allow-mode {mode}`"))
     } else if first.index() + usize::from(wanted) > GPUS.into() {

@@ -154,8 +154,8 @@ impl Ferry {
         ring: Closer,
         mut copy: impl FnMut(&mut Cargo) -> Option<()> + Send + 'a,
     ) -> std::io::Result<Self> {
-        let ((to_thread, given), (done, from_thread)) =
-            (sync_channel(BUFFERS), sync_channel(BUFFERS));
+        let (to_thread, given) = sync_channel(BUFFERS);
+        let (done, from_thread) = sync_channel(BUFFERS);
         let work = move || {
             given
                 .into_iter()

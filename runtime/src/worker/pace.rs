@@ -53,8 +53,8 @@ impl Slots {
 
     /// The share of the worker's time that they fill, for a GPU's lanes to the client.
     fn load(&self, terms: &Terms) -> f64 {
-        let (schedule, crossing) =
-            (&terms.schedule, self.submit + self.dma + (self.poll + self.signal) * 2);
+        let schedule = &terms.schedule;
+        let crossing = self.submit + self.dma + (self.poll + self.signal) * 2;
         let batch = crossing + self.report + self.plan + self.submit * schedule.launches;
         let data =
             |way| (crossing + handling(terms, way)).div_duration_f64(schedule.data(way).interval);

@@ -105,7 +105,8 @@ impl Rocm {
     pub fn dispatches(&self) -> Vec<Dispatched> {
         let parse = |line: &str| {
             let mut words = line.splitn(3, ' ');
-            let (queue, units) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+            let queue = words.next()?.parse().ok()?;
+            let units = words.next()?.parse().ok()?;
             Some(Dispatched { queue, units, kernel: words.next()?.into() })
         };
         let trace = fs::read_to_string(self.trace()).expect("the trace");

@@ -22,7 +22,8 @@ struct Pages {
 impl Pages {
     /// Maps zeros, at `hint` if that is free.
     fn new(hint: usize, len: usize) -> Result<Arc<Self>, Status> {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE;
         let flags = flags | MapFlags::NORESERVE;
         // SAFETY: a mapping that is not fixed replaces nothing.
         let addr = unsafe { mm::mmap_anonymous(hint as *mut c_void, len, access, flags) };
@@ -54,7 +55,8 @@ pub fn allocate(owner: Agent, len: usize) -> Result<usize, Status> {
         return Err(Status::OUT_OF_RESOURCES);
     }
     let pages = Pages::new(0, len)?;
-    let (addr, len) = (pages.addr, len.next_multiple_of(PAGE));
+    let addr = pages.addr;
+    let len = len.next_multiple_of(PAGE);
     change_ranges().push(Range { addr, len, owner, pages: Some(pages) });
     Ok(addr)
 }

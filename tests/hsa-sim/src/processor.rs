@@ -148,7 +148,8 @@ impl Processor {
     fn start(&mut self, queue: &Queue, packet: &Kernel) -> Result<Run, Fault> {
         let &Kernel { block, grid, shared_bytes, descriptor, kernarg, .. } = packet;
         if let Some(trace) = &mut self.trace {
-            let (units, name) = (queue.units.load(SeqCst), loader::kernel_name(descriptor));
+            let units = queue.units.load(SeqCst);
+            let name = loader::kernel_name(descriptor);
             let line = format!("{} {units} {name}\n", queue.shared.id);
             trace.write_all(line.as_bytes()).expect("room for the trace");
         }

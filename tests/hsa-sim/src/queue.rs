@@ -48,7 +48,8 @@ pub static QUEUES: Mutex<Vec<Arc<Queue>>> = Mutex::new(Vec::new());
 impl Queue {
     /// The address and the type of the oldest packet, once the host has rung for it.
     pub fn front(&self) -> Option<(usize, u8)> {
-        let (Shared { doorbell, read, .. }, header) = (self.shared, self.header());
+        let Shared { doorbell, read, .. } = self.shared;
+        let header = self.header();
         let kind = header.load(SeqCst) & 0xff;
         let rung = doorbell.value() >= read.load(SeqCst) as i64;
         (rung && kind != INVALID).then_some((header.as_ptr() as usize, kind as u8))

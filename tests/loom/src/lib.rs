@@ -28,10 +28,12 @@ const FLAW: &str = "EVENBEAT_MODEL_FLAW";
 /// Runs a model in every order that needs at most this many preemptions. `LOOM_MAX_PREEMPTIONS`
 /// overrides the number.
 pub fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
-    let (mut builder, runs) = (loom::model::Builder::new(), Arc::new(AtomicUsize::new(0)));
+    let mut builder = loom::model::Builder::new();
+    let runs = Arc::new(AtomicUsize::new(0));
     builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 10_000;
-    let (counted, model) = (runs.clone(), Arc::new(model));
+    let counted = runs.clone();
+    let model = Arc::new(model);
     builder.check(move || {
         counted.fetch_add(1, Ordering::Relaxed);
         model();

@@ -178,7 +178,8 @@ fn check(target: &str, step: fn(&[&str]) -> Option<Step>) {
             let words = (0..blocks as usize * threads).map(|_| UnsafeCell::new(())).collect();
             let slot = Arc::new(Slot { words, finished: 0.into(), tag: 0.into() });
             for first in (0..slot.words.len()).step_by(threads) {
-                let (slot, writes) = (slot.clone(), writes.clone());
+                let slot = slot.clone();
+                let writes = writes.clone();
                 thread::spawn(move || publish(&slot, &writes, blocks, first..first + threads));
             }
             read(&slot, &reads);
@@ -198,8 +199,8 @@ fn on_amd_a_tag_shows_only_after_its_data() {
 
 #[test]
 fn a_kernel_that_is_built_with_a_weaker_order_is_caught() {
-    let (nvidia, amd) =
-        ("on_nvidia_a_tag_shows_only_after_its_data", "on_amd_a_tag_shows_only_after_its_data");
+    let nvidia = "on_nvidia_a_tag_shows_only_after_its_data";
+    let amd = "on_amd_a_tag_shows_only_after_its_data";
     for (test, flaw) in [
         (amd, "value, __ATOMIC_RELEASE=>value, __ATOMIC_RELAXED"),
         (amd, "word, __ATOMIC_ACQUIRE=>word, __ATOMIC_RELAXED"),

@@ -28,14 +28,16 @@ struct Maker {
 
 impl Maker {
     fn new(seed: u64, world: &mut World) -> Self {
-        let (rng, memory) = (Xoshiro256PlusPlus::seed_from_u64(seed), world.allocate(CELLS * CELL));
+        let rng = Xoshiro256PlusPlus::seed_from_u64(seed);
+        let memory = world.allocate(CELLS * CELL);
         Self { rng, graphs: Graphs::default(), memory, sequence: Vec::new() }
     }
 
     /// Also gives the cells that it touches, a bit for each.
     fn graph(&mut self, nodes: u64, depth: u32) -> (GraphId, u64) {
-        let (graph, mut last, mut all) =
-            (self.graphs.create().unwrap(), [None::<NodeId>; CELLS as usize], 0);
+        let graph = self.graphs.create().unwrap();
+        let mut last = [None::<NodeId>; CELLS as usize];
+        let mut all = 0;
         for _ in 0..nodes {
             let [kind, one, ahead, len] =
                 [10, CELLS, CELLS - 1, CELL].map(|bound| self.rng.next_u64() % bound);
@@ -96,7 +98,8 @@ fn draft(graphs: &Graphs<GpuOp>, graph: GraphId) -> Draft {
 
 /// A graph of work in which each node waits for those that `before` gives.
 fn draft_of(work: Vec<GpuOp>, before: impl Fn(usize) -> Vec<usize>) -> Draft {
-    let (mut graphs, mut nodes) = (Graphs::default(), Vec::new());
+    let mut graphs = Graphs::default();
+    let mut nodes = Vec::new();
     let graph = graphs.create().unwrap();
     for (at, op) in work.into_iter().enumerate() {
         let before: Vec<_> = before(at).into_iter().map(|earlier| nodes[earlier]).collect();
@@ -136,8 +139,10 @@ fn matches_reference(seed: u64, spoil: impl Fn(&mut Step)) -> bool {
         let stream = world.stream();
         world.block(stream);
     }
-    let (mut maker, stream) = (Maker::new(seed, &mut world), world.stream());
-    let (graph, mut bytes) = (maker.graph(40, 3).0, noise(seed, CELLS * CELL));
+    let mut maker = Maker::new(seed, &mut world);
+    let stream = world.stream();
+    let graph = maker.graph(40, 3).0;
+    let mut bytes = noise(seed, CELLS * CELL);
     let mut draft = draft(&maker.graphs, graph);
     draft.steps.iter_mut().for_each(|(_, step)| spoil(step));
     world.upload(stream, maker.memory, &bytes);
@@ -194,7 +199,8 @@ fn the_shape_of_a_graph_does_not_show() {
 fn branches_run_side_by_side() {
     let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
     world.load_probe();
-    let (stream, gate) = (world.stream(), world.allocate(8));
+    let stream = world.stream();
+    let gate = world.allocate(8);
     // The first branch ends only once the second has run.
     let work = vec![
         world.kernel(GpuId(0), "probe_wait", 1, &[gate.addr.0]),
@@ -211,7 +217,8 @@ fn a_replay_sends_under_a_hundredth_of_the_bytes_of_its_launches() {
         // Without padding, the size of a record is that of its content.
         let mut world = World::new(terms(Mode::Baseline, 1, Length::Ladder));
         world.load_probe();
-        let (stream, out) = (world.stream(), world.allocate(8000));
+        let stream = world.stream();
+        let out = world.allocate(8000);
         let launch =
             |at: u64| world.kernel(GpuId(0), "probe_places", 1, &[0, out.addr.0 + 8 * at, 0, at]);
         let work: Vec<_> = (0..1000).map(launch).collect();
@@ -245,12 +252,15 @@ fn a_replay_sends_under_a_hundredth_of_the_bytes_of_its_launches() {
 fn a_change_spares_the_replays_before_it() {
     let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
     world.load_probe();
-    let (stream, opener, word) = (world.stream(), world.stream(), world.allocate(8));
+    let stream = world.stream();
+    let opener = world.stream();
+    let word = world.allocate(8);
     let write = |world: &World, value| {
         world.kernel(GpuId(0), "probe_places", 1, &[value, word.addr.0, 0, 0])
     };
     let draft = draft_of(vec![write(&world, 1)], |_| Vec::new());
-    let (script, gate) = (keep(&mut world, stream, &draft), world.block(stream));
+    let script = keep(&mut world, stream, &draft);
+    let gate = world.block(stream);
     let mut downloads = Vec::new();
     for change in [Some(write(&world, 2)), None, Some(write(&world, 4))] {
         replay(&mut world, stream, script);
@@ -278,7 +288,8 @@ fn room_for_scripts_is_bounded_and_comes_back() {
     let all = Shape { pool_bytes: SCRIPT_BYTES - small.cost(), ..small };
     assert_eq!(reserve(&mut world, Shape { pool_bytes: all.pool_bytes + 1, ..all }), None);
     for killed in [false, true, false] {
-        let (stream, script) = (world.stream(), reserve(&mut world, all).unwrap());
+        let stream = world.stream();
+        let script = reserve(&mut world, all).unwrap();
         assert_eq!(reserve(&mut world, small), None);
         world.enqueue(stream, Op::Write(script, vec![(0, Step::Skip)]));
         replay(&mut world, stream, script);
@@ -291,7 +302,8 @@ fn room_for_scripts_is_bounded_and_comes_back() {
             world.process = Process::attach(&mut world.client);
         }
     }
-    let (stream, unwritten) = (world.stream(), reserve(&mut world, small).unwrap());
+    let stream = world.stream();
+    let unwritten = reserve(&mut world, small).unwrap();
     replay(&mut world, stream, unwritten);
     world.run_to(world.now + ms(20));
     assert!(matches!(world.process.failure, Some(Failure::Protocol(_))));

@@ -41,7 +41,8 @@ fn random_program(
         GpuId::all(gpus).map(|gpu| [(); 3].map(|()| world.stream_on(gpu))).collect();
     let mut last_use = [None::<Point>; BUFFERS];
     for _ in 0..steps {
-        let (one, kind) = (below(BUFFERS as u64) as usize, below(8));
+        let one = below(BUFFERS as u64) as usize;
+        let kind = below(8);
         let other = (one + 1 + below(BUFFERS as u64 - 1) as usize) % BUFFERS;
         let (width, height, depth) = match below(3) {
             0 => (1 + below(BUFFER - 64), 1, 1),
@@ -49,7 +50,8 @@ fn random_program(
             _ => (1 + below(100), 1 + below(11), 1 + below(4)),
         };
         let [(stream, to), (sender, from)] = [one, other].map(|buffer| {
-            let (addr, row_pitch) = (buffers[buffer].addr.offset(below(64)), width + below(20));
+            let addr = buffers[buffer].addr.offset(below(64));
+            let row_pitch = width + below(20);
             let layer_pitch = row_pitch * height + below(50);
             (
                 streams[homes[buffer].index()][below(3) as usize],
@@ -89,7 +91,8 @@ fn random_program(
 fn random_programs_match_their_result_on_one_gpu() {
     let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(20, |count| count.parse().unwrap());
     for seed in 0..seeds {
-        let (mode, layout) = (MODES[seed as usize % 4], LAYOUTS[seed as usize % 5]);
+        let mode = MODES[seed as usize % 4];
+        let layout = LAYOUTS[seed as usize % 5];
         println!("seed {seed}, {mode}, {layout:?}");
         let config =
             SimConfig { seed, slowdown: 1 + (seed % 3).pow(4) as u32, ..SimConfig::default() };
@@ -132,7 +135,8 @@ fn within_a_server_a_copy_is_sealed_and_needs_nothing_of_the_client() {
         let mut world = ready(mode, layout, Length::Ladder, &SimConfig::default());
         let [(sender, from), (receiver, to)] =
             [0, 1].map(|gpu| (world.stream_on(GpuId(gpu)), world.allocate_on(GpuId(gpu), BUFFER)));
-        let (follower, flag) = (world.stream(), world.allocate(4));
+        let follower = world.stream();
+        let flag = world.allocate(4);
         let bytes = SECRET.repeat(BUFFER as usize / 16);
         world.upload(sender, from, &bytes);
         world.settle_all();

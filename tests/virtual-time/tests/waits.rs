@@ -38,7 +38,8 @@ fn settles(world: &mut World, point: Point) -> bool {
 /// The ticks that each of many rounds on two streams takes.
 fn ticks_each(round: impl Fn(&mut World, [StreamId; 2], Region, u8)) -> f64 {
     let mut world = roomy(Mode::Encrypted);
-    let (streams, word) = ([(); 2].map(|()| world.stream()), world.allocate(4));
+    let streams = [(); 2].map(|()| world.stream());
+    let word = world.allocate(4);
     let start = world.now;
     (1..=100).for_each(|number| round(&mut world, streams, word, number));
     assert_eq!(world.read(streams[0], word), [100; 4]);
@@ -75,7 +76,8 @@ fn with_turns_held_up(
     check: impl FnOnce(&mut World),
 ) {
     let mut world = roomy(Mode::Encrypted);
-    let ([main, side, helper], word) = ([(); 3].map(|()| world.stream()), world.allocate(4));
+    let [main, side, helper] = [(); 3].map(|()| world.stream());
+    let word = world.allocate(4);
     let gate = world.block(main);
     for (stream, next) in [(main, side), (side, main)].repeat(rounds) {
         turn(&mut world, stream, word);
@@ -102,7 +104,8 @@ fn streams_that_take_turns_behind_a_long_kernel_share_one_queues_depth() {
 fn events_behind_a_long_kernel_leave_other_streams_their_stamps() {
     let stamp = |world: &mut World, stream, _| _ = world.enqueue(stream, Op::Stamp);
     with_turns_held_up(100, stamp, |world| {
-        let (other, word) = (world.stream(), world.allocate(4));
+        let other = world.stream();
+        let word = world.allocate(4);
         let event = work(world, other, word, 1);
         assert!(settles(world, event));
     });
@@ -111,7 +114,8 @@ fn events_behind_a_long_kernel_leave_other_streams_their_stamps() {
 #[test]
 fn a_load_lets_both_branches_of_an_earlier_fork_run() {
     let mut world = roomy(Mode::Encrypted);
-    let ([main, spinner, opener], gate) = ([(); 3].map(|()| world.stream()), world.allocate(8));
+    let [main, spinner, opener] = [(); 3].map(|()| world.stream());
+    let gate = world.allocate(8);
     let long = world.block(main);
     let fork = world.enqueue(main, Op::Stamp);
     for stream in [spinner, opener] {
@@ -134,7 +138,8 @@ fn a_load_lets_both_branches_of_an_earlier_fork_run() {
 #[test]
 fn a_wait_ends_before_the_kernel_that_follows_it() {
     let mut world = roomy(Mode::Encrypted);
-    let ([main, side], gate) = ([(); 2].map(|()| world.stream()), world.allocate(8));
+    let [main, side] = [(); 2].map(|()| world.stream());
+    let gate = world.allocate(8);
     let fork = work(&mut world, main, gate, 0);
     let wait = world.enqueue(side, Op::Wait(fork));
     world.launch(side, "probe_wait", 1, &[gate.addr.0]);
@@ -150,7 +155,8 @@ fn exactly_what_follows_the_kernel_is_held(seed: u64) {
     let streams: Vec<_> = (0..2 + below(3)).map(|_| world.stream()).collect();
     let [gate, word] = [8, 4].map(|len| world.allocate(len));
     // Whether each stream's end follows the kernel, and each event.
-    let (mut is_held, mut events) = (vec![false; streams.len()], Vec::<(Point, bool)>::new());
+    let mut is_held = vec![false; streams.len()];
+    let mut events = Vec::<(Point, bool)>::new();
     let endless = below(24);
     for step in 0..32 {
         let own = below(streams.len());

@@ -32,7 +32,8 @@ pub fn decode_ds(d: &mut Decoder) -> Result<Inst, Fault> {
         Read(size) | Write(size) => size,
         _ => Size::unsigned(if suffix.ends_with("64") { 8 } else { 4 }),
     };
-    let (words, accumulator) = (size.words(), d.flag(25));
+    let words = size.words();
+    let accumulator = d.flag(25);
     let has_dest = returns || matches!(row.kind, Read(_));
     let dest = has_dest.then(|| d.vector(d.field(56..64), words << u8::from(pair), accumulator));
     let data_count = match row.kind {
@@ -68,7 +69,9 @@ pub fn decode_ds(d: &mut Decoder) -> Result<Inst, Fault> {
 
 /// The instructions that touch no memory.
 fn decode_other(d: &mut Decoder) -> Result<Option<Inst>, Fault> {
-    let (opcode, offset, accumulator) = (d.field(17..25), d.field(0..16), d.flag(25));
+    let opcode = d.field(17..25);
+    let offset = d.field(0..16);
+    let accumulator = d.flag(25);
     d.name = match opcode {
         0x14 => "ds_nop",
         0x3d => "ds_swizzle_b32",

@@ -13,7 +13,9 @@ const NO_BASE: u32 = 0x7f;
 
 /// Flat, scratch and global instructions.
 pub fn decode_flat(d: &mut Decoder) -> Result<Inst, Fault> {
-    let (addr, base, offset) = (d.field(32..40), d.field(48..55), d.signed(0..13));
+    let addr = d.field(32..40);
+    let base = d.field(48..55);
+    let offset = d.signed(0..13);
     let based = base != NO_BASE;
     let segment = d.field(14..16);
     // On gfx942 this bit of a scratch instruction says that it has a vector address.
@@ -55,7 +57,8 @@ pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
     if d.flag(16) || d.field(56..64) == LITERAL {
         return Err(d.unsupported("lds or a literal"));
     }
-    let (has_addr, has_index) = (d.flag(12), d.flag(13));
+    let has_addr = d.flag(12);
+    let has_index = d.flag(13);
     let words = u8::from(has_addr) + u8::from(has_index);
     let first = (words > 0).then(|| d.vector(d.field(32..40), words, false));
     let place = Place::Buffer(BufferPlace {
@@ -69,7 +72,9 @@ pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
 }
 
 fn action(d: &mut Decoder, prefix: &str, dest: u32, returns: bool) -> Result<Action, Fault> {
-    let (opcode, data, accumulator) = (d.field(18..25), d.field(40..48), d.flag(55));
+    let opcode = d.field(18..25);
+    let data = d.field(40..48);
+    let accumulator = d.flag(55);
     if let Some(&(_, name, size)) = MOVES.iter().find(|row| row.0 == opcode) {
         d.name = format!("{prefix}_{name}").into();
         return Ok(if name.starts_with("load") {

@@ -86,7 +86,8 @@ impl Buffer {
 
 impl Access {
     pub fn execute(&self, wave: &mut Wave, context: &mut Context) -> Result<(), Fault> {
-        let (exec, action) = (wave.exec(), &self.action);
+        let exec = wave.exec();
+        let action = &self.action;
         let mut reach = Reach { wave, context };
         match self.place {
             Place::Flat { addr, offset } => {
@@ -133,7 +134,8 @@ impl Access {
 
 impl BufferPlace {
     fn execute(&self, action: &Action, mut reach: Reach) -> Result<(), Fault> {
-        let (exec, buffer) = (reach.wave.exec(), Buffer::read(reach.wave, self.buffer));
+        let exec = reach.wave.exec();
+        let buffer = Buffer::read(reach.wave, self.buffer);
         let base = u64::from(reach.wave.uniform(self.base) as u32);
         if buffer.by_thread {
             let start = (buffer.base + base) / 64 + u64::from(self.offset);
@@ -143,8 +145,8 @@ impl BufferPlace {
                 exec,
             );
         }
-        let (indices, addrs) =
-            (*lanes_or_zero(reach.wave, self.index), *lanes_or_zero(reach.wave, self.addr));
+        let indices = *lanes_or_zero(reach.wave, self.index);
+        let addrs = *lanes_or_zero(reach.wave, self.addr);
         // Each word is checked on its own. Outside the buffer it reads as zero and is not written.
         for (skip, bytes, action) in action.by_word() {
             let offsets: Addresses = std::array::from_fn(|lane| {
@@ -206,7 +208,8 @@ fn narrow(offsets: &Lanes, base: u64) -> Addresses {
 
 #[inline]
 fn wide(wave: &Wave, register: u16, offset: i64) -> Addresses {
-    let (lower, upper) = (wave.vector(register), wave.vector(register + 1));
+    let lower = wave.vector(register);
+    let upper = wave.vector(register + 1);
     std::array::from_fn(|i| {
         (u64::from(upper[i]) << 32 | u64::from(lower[i])).wrapping_add_signed(offset)
     })

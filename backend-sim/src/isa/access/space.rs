@@ -82,7 +82,8 @@ pub struct Private<'a>(pub &'a mut [Vec<u8>; 64]);
 impl Private<'_> {
     #[inline(always)]
     fn reach(&mut self, lane: usize, addr: u64, len: usize) -> Result<&mut [u8], Fault> {
-        let (bytes, start) = (&mut self.0[lane], addr as u32 as usize);
+        let bytes = &mut self.0[lane];
+        let start = addr as u32 as usize;
         if start + len > bytes.len() {
             grow(bytes, start + len)?;
         }

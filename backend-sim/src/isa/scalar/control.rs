@@ -121,7 +121,8 @@ impl Control {
                 let place = |register: u8, offset: bool| {
                     (usize::from(register) + usize::from(offset) * wave.scalar(M0) as usize) % 128
                 };
-                let (from, to) = (place(source, offset_source), place(dest, !offset_source));
+                let from = place(source, offset_source);
+                let to = place(dest, !offset_source);
                 wave.scalars.copy_within(from..from + usize::from(words), to);
             }
         }
@@ -147,7 +148,8 @@ fn meet(wave: &mut Wave, context: &mut Context, others: Operand) -> Flow {
 }
 
 pub fn decode_sopp(d: &mut Decoder) -> Result<Inst, Fault> {
-    let (value, offset) = (d.field(0..16), 4 * d.signed(0..16));
+    let value = d.field(0..16);
+    let offset = 4 * d.signed(0..16);
     let branch = |test, when| Some(Control::Branch { test, when, offset });
     let index = |on, operands| Some(Control::Index { on, by: None, operands });
     let (name, control) = match d.field(16..23) {
@@ -181,7 +183,9 @@ pub fn decode_sopp(d: &mut Decoder) -> Result<Inst, Fault> {
 }
 
 pub(super) fn decode_sop1(d: &mut Decoder) -> Result<Option<Inst>, Fault> {
-    let (opcode, dest, source) = (d.field(8..16), d.field(16..23), d.field(0..8));
+    let opcode = d.field(8..16);
+    let dest = d.field(16..23);
+    let source = d.field(0..8);
     let (name, control) = match opcode {
         0x1c..=0x1e => {
             let link = (opcode != 0x1d).then(|| d.scalar(dest, 2));
@@ -191,8 +195,10 @@ pub(super) fn decode_sop1(d: &mut Decoder) -> Result<Option<Inst>, Fault> {
             (names[opcode as usize - 0x1c], Control::Jump { link, target, offset: 0 })
         }
         0x2a..=0x2d if source < 128 => {
-            let (words, offset_source) = (1 + opcode as u8 % 2, opcode < 0x2c);
-            let (dest, source) = (d.scalar(dest, words), d.scalar(source, words));
+            let words = 1 + opcode as u8 % 2;
+            let offset_source = opcode < 0x2c;
+            let dest = d.scalar(dest, words);
+            let source = d.scalar(source, words);
             let names = ["s_movrels_b32", "s_movrels_b64", "s_movreld_b32", "s_movreld_b64"];
             let control = Control::MoveRelative { dest, source, words, offset_source };
             (names[opcode as usize - 0x2a], control)
@@ -212,12 +218,15 @@ pub(super) fn decode_sopc(d: &mut Decoder) -> Result<Option<Inst>, Fault> {
         return Ok(None);
     }
     d.name = "s_set_gpr_idx_on".into();
-    let (by, operands) = (Some(d.source(d.field(0..8), Type::Int32)?), Some(d.field(8..16)));
+    let by = Some(d.source(d.field(0..8), Type::Int32)?);
+    let operands = Some(d.field(8..16));
     Ok(Some(Inst::Control(Control::Index { on: Some(true), by, operands })))
 }
 
 pub(super) fn decode_sopk(d: &mut Decoder) -> Result<Inst, Fault> {
-    let (opcode, register, shift) = (d.field(23..28), d.field(16..23), d.field(6..11));
+    let opcode = d.field(23..28);
+    let register = d.field(16..23);
+    let shift = d.field(6..11);
     let mask = u32::MAX >> (31 - d.field(11..16)) << shift;
     let field = Field { register: d.field(0..6), shift, mask };
     let mut set =
@@ -227,7 +236,8 @@ pub(super) fn decode_sopk(d: &mut Decoder) -> Result<Inst, Fault> {
         0x14 => ("s_setreg_imm32_b32", set(LITERAL)?),
         0x11 => ("s_getreg_b32", Control::GetRegister { dest: d.scalar(register, 1), field }),
         0x15 => {
-            let (link, offset) = (Some(d.scalar(register, 2)), 4 * d.signed(0..16));
+            let link = Some(d.scalar(register, 2));
+            let offset = 4 * d.signed(0..16);
             ("s_call_b64", Control::Jump { link, target: None, offset })
         }
         _ => return Err(d.unknown()),

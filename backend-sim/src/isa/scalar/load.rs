@@ -41,7 +41,8 @@ impl Load {
 }
 
 pub fn decode_smem(d: &mut Decoder) -> Result<Inst, Fault> {
-    let (opcode, dest) = (d.field(18..26), d.field(6..13));
+    let opcode = d.field(18..26);
+    let dest = d.field(6..13);
     let mut clock = |khz| Inst::Control(Control::ReadClock { dest: d.scalar(dest, 2), khz });
     let (name, inst) = match opcode {
         0x20 => ("s_dcache_inv", Inst::Nothing),
@@ -60,7 +61,8 @@ pub fn decode_smem(d: &mut Decoder) -> Result<Inst, Fault> {
 fn decode_load(d: &mut Decoder, words: u8, buffer: bool) -> Inst {
     let size = if words > 1 { format!("x{words}") } else { String::new() };
     d.name = format!("s_{}load_dword{size}", if buffer { "buffer_" } else { "" }).into();
-    let (immediate, both) = (d.flag(17), d.flag(14));
+    let immediate = d.flag(17);
+    let both = d.flag(14);
     let register = if both { d.field(57..64) } else { d.field(32..39) };
     Inst::ScalarLoad(Load {
         dest: d.scalar(d.field(6..13), words),

@@ -35,7 +35,8 @@ impl Arithmetic {
             Effect::Flag(f) => f(a, b, wave.scc),
             Effect::Test(f) => return wave.scc = f(a, b),
             Effect::SaveExec(f) | Effect::WriteExec(f) => {
-                let (old, new) = (wave.exec(), f(a, wave.exec()));
+                let old = wave.exec();
+                let new = f(a, wave.exec());
                 wave.set_exec(new);
                 (if matches!(self.effect, Effect::SaveExec(_)) { old } else { new }, new != 0)
             }

@@ -37,7 +37,9 @@ fn family<T: Lane, Key: PartialOrd>(
         let [less, equal, greater, unordered] = [1, 2, 4, 8].map(|bit| bits & bit != 0);
         let name = format!("v_cmp_{condition}_{suffix}");
         t.fast(first + bits, &name, move |a: T, b: T| {
-            let (lt, eq, gt) = (key(a) < key(b), key(a) == key(b), key(a) > key(b));
+            let lt = key(a) < key(b);
+            let eq = key(a) == key(b);
+            let gt = key(a) > key(b);
             less & lt | equal & eq | greater & gt | unordered & !(lt | eq | gt)
         });
         t.like(first + bits + 0x10, &name.replace("cmp", "cmpx"), &name).form(Form::WritesExec);

@@ -51,7 +51,8 @@ impl CrossLane {
                 };
             }
             Self::WriteLane { dest, value, lane } => {
-                let (value, lane) = (wave.uniform(value), wave.uniform(lane));
+                let value = wave.uniform(value);
+                let lane = wave.uniform(lane);
                 wave.vector_mut(dest)[lane as usize % 64] = value as u32;
             }
             Self::Swap(a, b) => {
@@ -60,7 +61,8 @@ impl CrossLane {
                 wave.blend(b, &values[0], exec);
             }
             Self::Permute { dest, source, how } => {
-                let (values, mut moved) = (wave.vector(source), [0; 64]);
+                let values = wave.vector(source);
+                let mut moved = [0; 64];
                 for lane in active(exec) {
                     let other = |register, offset: u32| {
                         wave.vector(register)[lane].wrapping_add(offset) as usize / 4 % 64
@@ -99,7 +101,8 @@ pub(super) fn decode(
             ("v_swap_b32", Some(swap))
         }
         READ_FIRST | READ => {
-            let (dest, source) = (d.scalar(dest, 1), d.source(first, Type::Int32)?);
+            let dest = d.scalar(dest, 1);
+            let source = d.source(first, Type::Int32)?;
             let (name, lane) = match code {
                 READ => ("v_readlane_b32", d.source(second, Type::Int32)?),
                 _ => ("v_readfirstlane_b32", Operand::Lane),
@@ -107,7 +110,8 @@ pub(super) fn decode(
             (name, Some(CrossLane::ReadLane { dest, source, lane }))
         }
         WRITE => {
-            let (value, lane) = (d.source(first, Type::Int32)?, d.source(second, Type::Int32)?);
+            let value = d.source(first, Type::Int32)?;
+            let lane = d.source(second, Type::Int32)?;
             let dest = d.vector(dest, 1, false);
             ("v_writelane_b32", Some(CrossLane::WriteLane { dest, value, lane }))
         }
@@ -144,9 +148,12 @@ const NO_LANE: u8 = 64;
 impl Dpp {
     pub(super) fn decode(d: &Decoder) -> Result<Self, Fault> {
         let control = d.field(40..49) as usize;
-        let (mut from, mut enabled) = (Box::new([NO_LANE; 64]), 0);
+        let mut from = Box::new([NO_LANE; 64]);
+        let mut enabled = 0;
         for lane in 0..64 {
-            let (row, column, by) = (lane & !15, lane % 16, control % 16);
+            let row = lane & !15;
+            let column = lane % 16;
+            let by = control % 16;
             let source = match control {
                 0x000..=0x0ff => Some(within_quad(control, lane)),
                 0x101..=0x10f => (column + by < 16).then(|| lane + by),
@@ -172,7 +179,8 @@ impl Dpp {
 
     /// Returns the lanes to write.
     pub(super) fn shuffle(&self, words: &mut [Lanes; 2], exec: u64) -> u64 {
-        let (old, mut lanes) = (*words, exec & self.enabled);
+        let old = *words;
+        let mut lanes = exec & self.enabled;
         for lane in active(lanes) {
             let from = usize::from(self.from[lane]);
             let present = self.from[lane] != NO_LANE && exec >> from & 1 == 1;

@@ -25,7 +25,8 @@ pub fn decode_short(d: &mut Decoder) -> Result<Inst, Fault> {
     if code >= VOP1 + 0x80 {
         return Err(d.unknown());
     }
-    let (first, dest) = (d.field(0..9), d.field(17..25));
+    let first = d.field(0..9);
+    let dest = d.field(17..25);
     if let Some(inst) = cross_lane::decode(d, code, dest, [first, 0])? {
         return Ok(inst);
     }
@@ -62,7 +63,9 @@ pub fn decode_short(d: &mut Decoder) -> Result<Inst, Fault> {
 }
 
 pub fn decode_vop3(d: &mut Decoder) -> Result<Inst, Fault> {
-    let (code, dest, codes) = (d.field(16..26), d.field(0..8), long_sources(d)?);
+    let code = d.field(16..26);
+    let dest = d.field(0..8);
+    let codes = long_sources(d)?;
     if let Some(inst) = cross_lane::decode(d, code, dest, [codes[0], codes[1]])? {
         return Ok(inst);
     }
@@ -123,7 +126,8 @@ pub(super) fn assemble(
 
 impl Arithmetic {
     pub(super) fn new(op: &'static Op, sources: Vec<Source>, dest: Option<Dest>) -> Self {
-        let (apply, writes_exec) = (op.apply, op.form == Form::WritesExec);
+        let apply = op.apply;
+        let writes_exec = op.form == Form::WritesExec;
         Self {
             apply,
             sources,

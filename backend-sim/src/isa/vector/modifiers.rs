@@ -30,7 +30,8 @@ impl Part {
 
     #[inline]
     fn extract(self, word: u32, signed: bool) -> u32 {
-        let (top, spare) = (word << (32 - self.bits - self.shift), 32 - self.bits);
+        let top = word << (32 - self.bits - self.shift);
+        let spare = 32 - self.bits;
         if signed { (top as i32 >> spare) as u32 } else { top >> spare }
     }
 }
@@ -77,7 +78,9 @@ impl Source {
 
     #[inline(always)]
     pub fn gather<const WIDTH: usize>(&self, wave: &Wave, [lower, upper]: &mut [Lanes; 2]) {
-        let (lower, upper, wide) = (&mut lower[..WIDTH], &mut upper[..WIDTH], self.ty.words() == 2);
+        let lower = &mut lower[..WIDTH];
+        let upper = &mut upper[..WIDTH];
+        let wide = self.ty.words() == 2;
         match self.operand {
             Operand::Vector(register) => {
                 lower.copy_from_slice(&wave.vector(register)[..WIDTH]);

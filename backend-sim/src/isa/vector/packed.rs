@@ -12,7 +12,8 @@ use crate::isa::operand::Type;
 
 pub fn decode_vop3p(d: &mut Decoder) -> Result<Inst, Fault> {
     let op = table::find(d, VOP3P + d.field(16..23))?;
-    let (dest, codes) = (d.field(0..8), long_sources(d)?);
+    let dest = d.field(0..8);
+    let codes = long_sources(d)?;
     let halves = [0, 1, 2].map(|index| Halves {
         from_upper: [d.flag(11 + index), d.flag([59, 60, 14][index as usize])],
         neg: [d.flag(61 + index), d.flag(8 + index)],

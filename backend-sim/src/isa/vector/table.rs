@@ -97,7 +97,8 @@ impl Table {
         (sources, value, flag): (&'static [Type], Option<Type>, bool),
         apply: &'static Apply,
     ) -> &mut Op {
-        let (name, form) = (name.to_owned(), Form::Plain);
+        let name = name.to_owned();
+        let form = Form::Plain;
         self.0.push_mut(Op {
             code,
             name,

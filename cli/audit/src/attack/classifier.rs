@@ -66,7 +66,8 @@ impl Score {
     /// counts as one, which can only widen it.
     pub fn interval(&self, confidence: f64) -> [f64; 2] {
         let right = self.accuracy * self.rounds as f64;
-        let (wrong, tail) = (self.rounds as f64 - right, (1.0 - confidence) / 2.0);
+        let wrong = self.rounds as f64 - right;
+        let tail = (1.0 - confidence) / 2.0;
         let least = |right, wrong| {
             Beta::new(right, wrong + 1.0).map_or(0.0, |beta: Beta| beta.inverse_cdf(tail))
         };

@@ -78,9 +78,11 @@ pub fn extract(batches: &[&Batch], observer: Observer, window: u64) -> Vec<Featu
     let channels = trials().flat_map(|trial| &trial.sightings).map(|seen| seen.channel);
     let mut seen = BTreeSet::new();
     seen.extend(channels.filter(|channel| channel.observer() == observer));
-    let (count, mut features) = (trials().count(), Vec::new());
+    let count = trials().count();
+    let mut features = Vec::new();
     for channel in seen {
-        let (mut columns, mut row) = (BTreeMap::new(), 0);
+        let mut columns = BTreeMap::new();
+        let mut row = 0;
         for batch in batches {
             let of_channel = |seen: &&Sighting| seen.channel == channel;
             let views: Vec<Vec<_>> = batch
@@ -154,7 +156,9 @@ fn lateness(views: &[Vec<Sighting>], window: u64) -> Vec<Vec<f64>> {
     let total = median(views.iter().map(|view| view.iter().map(|seen| seen.weight() as f64).sum()));
     let marks = (median(views.iter().map(|view| view.len() as f64)) as usize).min(MARKS);
     let passings = |view: &Vec<Sighting>| {
-        let (mut rest, mut passed, mut time) = (view.iter(), 0.0, window);
+        let mut rest = view.iter();
+        let mut passed = 0.0;
+        let mut time = window;
         let passing = |mark| {
             while passed < (mark as f64 + 0.5) * total / marks as f64 {
                 let Some(seen) = rest.next() else { return window as f64 };

@@ -83,7 +83,8 @@ pub fn attack(batches: &[&Batch], observer: Observer, window: Duration) -> Resul
     if rounds.len() < FEWEST_ROUNDS {
         return Err(format!("an attack needs {FEWEST_ROUNDS} trials of each input").into());
     }
-    let (inputs, dice) = (rounds[0].len(), &mut Dice::seed_from_u64(0));
+    let inputs = rounds[0].len();
+    let dice = &mut Dice::seed_from_u64(0);
     let all = features::extract(batches, observer, window.as_nanos() as u64);
     let varies = |feature: &&Feature| feature.values.array_windows().any(|[a, b]| a != b);
     let varying: Vec<_> = all.iter().filter(varies).collect();

@@ -51,7 +51,8 @@ impl Report {
         let mut modes: Vec<_> = batches.iter().map(|batch| batch.mode).chain([judged]).collect();
         modes.sort();
         modes.dedup();
-        let (setup, mode) = (setup.clone(), judged);
+        let setup = setup.clone();
+        let mode = judged;
         let mut report =
             Self { version: 1, leak: false, mode, setup, modes: vec![], notes: vec![] };
         for mode in modes {
@@ -197,14 +198,18 @@ impl ModeReport {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Setup { program, gpu, clock, window, .. } = &self.setup;
-        let (program, gpu, clock) = (printable(program), printable(gpu), clock.describe());
+        let program = printable(program);
+        let gpu = printable(gpu);
+        let clock = clock.describe();
         writeln!(f, "{program} on {gpu}, {clock}, windows of {window:?}\n")?;
         let heading = format!("accuracy (chance is {})", self.chance());
         writeln!(f, "mode       trials  observer  {heading:<28}{:<8}result", "p")?;
         for ModeReport { mode, trials, findings, .. } in &self.modes {
             for finding in findings {
-                let (observer, accuracy) = (finding.observer, accuracy(finding));
-                let (p, outcome) = (least_p(finding), self.outcome(finding));
+                let observer = finding.observer;
+                let accuracy = accuracy(finding);
+                let p = least_p(finding);
+                let outcome = self.outcome(finding);
                 writeln!(f, "{mode:<10} {trials:>6}  {observer:<9} {accuracy:<28}{p:<8}{outcome}")?;
             }
         }

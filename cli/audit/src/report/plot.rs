@@ -33,7 +33,8 @@ impl Timeline {
         let window = setup.window.as_nanos() as u64;
         let span = latest.map_or(window, |end| (end + end / 3).min(window));
         let lane = |input| {
-            let (mut bins, trials) = ([0.0; BINS], trials_of(input).count() as f64);
+            let mut bins = [0.0; BINS];
+            let trials = trials_of(input).count() as f64;
             for seen in trials_of(input).flat_map(|trial: &Trial| &trial.sightings) {
                 if seen.channel.observer() == observer && seen.time < span {
                     bins[(seen.time * BINS as u64 / span) as usize] += seen.weight() as f64;

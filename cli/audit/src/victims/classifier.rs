@@ -26,9 +26,12 @@ pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, E
         Sample { result: classify(&network, &secret), secret }
     });
     let image = gpu.allocate(4 * PIXELS)?;
-    let (mut launches, mut from, mut inputs) = (Vec::new(), image, PIXELS as u64);
+    let mut launches = Vec::new();
+    let mut from = image;
+    let mut inputs = PIXELS as u64;
     for Layer { weights, outputs, shift } in &network {
-        let (weights, to) = (upload(gpu, weights)?, gpu.allocate(4 * outputs)?);
+        let weights = upload(gpu, weights)?;
+        let to = gpu.allocate(4 * outputs)?;
         launches.push([from.0, inputs, weights.0, to.0, *outputs as u64, (*shift).into()]);
         (from, inputs) = (to, *outputs as u64);
     }

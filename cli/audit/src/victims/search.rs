@@ -11,7 +11,8 @@ const NODES: u32 = SIDE * SIDE;
 const LEVELS_PER_LOOK: u32 = 20;
 
 pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, Error> {
-    let (mut offsets, mut heads) = (vec![0], Vec::new());
+    let mut offsets = vec![0];
+    let mut heads = Vec::new();
     for node in 0..NODES {
         heads.extend((0..NODES).filter(|&other| distance(node, other) == 1));
         offsets.push(heads.len() as u32);
@@ -25,11 +26,13 @@ pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, E
             result: (0..NODES).map(|node| distance(source, node)).collect(),
         }
     });
-    let (offsets, heads) = (upload(gpu, &offsets)?, upload(gpu, &heads)?);
+    let offsets = upload(gpu, &offsets)?;
+    let heads = upload(gpu, &heads)?;
     let levels = gpu.allocate(4 * NODES as usize)?;
     let compute = move |gpu: &mut dyn Gpu, start: &[u32]| {
         gpu.write(levels, bytemuck::cast_slice(start))?;
-        let (mut found, mut next) = (start.to_vec(), 0);
+        let mut found = start.to_vec();
+        let mut next = 0;
         while found.contains(&next) {
             for level in next..next + LEVELS_PER_LOOK {
                 gpu.launch("search_level", NODES, &[offsets.0, heads.0, levels.0, level.into()])?;

@@ -27,7 +27,8 @@ pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, E
             }
         }
     });
-    let (weights, reply) = (upload(gpu, &weights)?, gpu.allocate(4 * (HEAD + WIDTH))?);
+    let weights = upload(gpu, &weights)?;
+    let reply = gpu.allocate(4 * (HEAD + WIDTH))?;
     let compute = move |gpu: &mut dyn Gpu, prompt: &[u32]| {
         gpu.write(reply, bytemuck::cast_slice(&[&[0; HEAD], prompt].concat()))?;
         for _ in 0..LONGEST_REPLY / TOKENS_PER_LOOK {
@@ -48,7 +49,8 @@ pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, E
 }
 
 fn generate(weights: &[u32], prompt: &[u32]) -> Vec<u32> {
-    let (mut state, mut tokens) = (prompt.to_vec(), Vec::new());
+    let mut state = prompt.to_vec();
+    let mut tokens = Vec::new();
     while tokens.len() < LONGEST_REPLY && tokens.last().is_none_or(|&token| token >= END_TOKENS) {
         for layer in weights.chunks(WIDTH * WIDTH) {
             let sum = |unit: usize| {

@@ -45,7 +45,10 @@ fn the_bus_of_a_simulator_on_real_clocks_does_not_count() {
 fn hostile_text_stays_text() {
     const HOSTILE: &str = "\"><script>alert('`1`')</script>&amp;\x1b[2J\nLeak";
     let text = || String::from(HOSTILE);
-    let (inputs, program, gpu, schedule) = (vec![text(), text()], text(), text(), text());
+    let inputs = vec![text(), text()];
+    let program = text();
+    let gpu = text();
+    let schedule = text();
     let hostile = Setup { inputs, program, gpu, schedule, cores: text(), ..setup() };
     let report = Report::new(&hostile, &[batch(Baseline, 1, leaky())], Baseline).unwrap();
 

@@ -18,7 +18,8 @@ fn finding(seed: u64, inputs: usize, rounds: usize, habits: Habits) -> Finding {
 fn false_alarms_are_as_rare_as_stated_under_drift_memory_stalls_and_overruns() {
     let audits = std::env::var("EVENBEAT_TEST_SEEDS").map_or(300, |seeds| seeds.parse().unwrap());
     let findings = (0..audits).map(|seed| {
-        let (inputs, takes) = (2 + seed as usize % 2, WINDOW * (seed % 3) as u32);
+        let inputs = 2 + seed as usize % 2;
+        let takes = WINDOW * (seed % 3) as u32;
         (inputs, finding(seed, inputs, 24, Habits { takes, ..Habits::default() }))
     });
     let findings: Vec<_> = findings.collect();
@@ -48,7 +49,8 @@ fn the_smallest_detectable_shift_is_found_and_a_tenth_of_it_is_not() {
         let habits = Habits { delay, ..Habits::default() };
         (1..=20).filter(|&seed| finding(seed, 2, 100, habits).leak).count()
     };
-    let (whole, tenth) = (found(shift), found(shift / 10.0));
+    let whole = found(shift);
+    let tenth = found(shift / 10.0);
     assert!(whole >= 16 && tenth <= 4, "{shift} ns: {whole} and {tenth} of 20");
     let ratio = shift / stated(1600);
     assert!((3.0..6.0).contains(&ratio), "16 times the trials gained {ratio}");

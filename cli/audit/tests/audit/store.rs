@@ -72,7 +72,8 @@ fn a_write_that_was_cut_short_costs_only_itself_and_damage_is_left_as_found() {
 
 #[test]
 fn trials_that_do_not_fit_their_setup_are_damage() {
-    let (mut ragged, mut late) = (sample(0), sample(0));
+    let mut ragged = sample(0);
+    let mut late = sample(0);
     ragged.rounds[0].pop();
     late.rounds[0][0].sightings[0].time = WINDOW.as_nanos() as u64;
     for batch in [ragged, late] {
@@ -86,7 +87,8 @@ fn trials_that_do_not_fit_their_setup_are_damage() {
 fn version_1_still_reads() {
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/trials-1");
     let store = Store::open(fixture.as_ref(), false).unwrap();
-    let (setup, batch) = (store.setup().unwrap(), &store.batches()[0]);
+    let setup = store.setup().unwrap();
+    let batch = &store.batches()[0];
     assert_eq!(
         (&*setup.program, batch.mode, batch.trials().count()),
         ("classifier", Mode::Encrypted, 2)

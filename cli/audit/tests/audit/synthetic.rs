@@ -39,7 +39,8 @@ pub struct Synthetic {
 
 pub fn session(seed: u64, inputs: usize, rounds: usize, habits: Habits) -> (Batch, bool) {
     let (now, ticks, memory, is_last, seen) = Default::default();
-    let (last_input, noise) = (inputs - 1, Dice::seed_from_u64(!seed));
+    let last_input = inputs - 1;
+    let noise = Dice::seed_from_u64(!seed);
     let rig = Synthetic { habits, last_input, is_last, now, ticks, memory, noise, seen };
     let plan = Plan { terms: &Terms::default(), inputs, window: WINDOW, rounds };
     let (batch, outcome) = record(Box::new(rig), &plan, &mut Dice::seed_from_u64(seed), || true);
@@ -77,7 +78,8 @@ impl Rig for Synthetic {
             let stall = if self.noise.random_ratio(1, 50) { 1e6 } else { 0.0 };
             let habits = if self.is_last { self.habits } else { Habits::default() };
             let late = 5e4 + due * 1e-4 + self.memory + stall + habits.delay;
-            let (time, bytes) = ((due + late) as u64, 1000 + habits.growth);
+            let time = (due + late) as u64;
+            let bytes = 1000 + habits.growth;
             for channel in [Channel::Wire(0, Direction::Up), Channel::Submit] {
                 self.seen.push(Sighting { time, channel, bytes, took: 0 });
             }

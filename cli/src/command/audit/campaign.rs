@@ -61,7 +61,8 @@ impl<'a> Campaign<'a> {
             Backend::Sim => Clock::Virtual,
             _ => Clock::Real,
         };
-        let (machines, dice) = (Machines::find()?, Dice::from_seed(evenbeat_runtime::random()));
+        let machines = Machines::find()?;
+        let dice = Dice::from_seed(evenbeat_runtime::random());
         if let Some(why) = machines.no_capture.as_ref().filter(|_| clock != Clock::Virtual) {
             say!("watching the wire with a relay, since a packet socket needs CAP_NET_RAW: {why}");
         }
@@ -72,7 +73,8 @@ impl<'a> Campaign<'a> {
 
     /// Returns notes for the report.
     pub fn run(mut self) -> Result<BTreeSet<String>> {
-        let (stop, over) = (Arc::default(), Arc::new(AtomicBool::new(false)));
+        let stop = Arc::default();
+        let over = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM, SIGHUP] {
             // The first signal lets the trials so far be kept, and the second does not wait.
             signal_hook::flag::register_conditional_default(signal, Arc::clone(&over))?;
@@ -132,8 +134,8 @@ impl<'a> Campaign<'a> {
         'a: 'r,
     {
         if let (Clock::Virtual, Subject::Victim(victim)) = (self.clock, self.subject) {
-            let (arch, machine_code_builtins) =
-                (self.gpu.sim_arch.unwrap_or_default(), self.gpu.sim_machine_code);
+            let arch = self.gpu.sim_arch.unwrap_or_default();
+            let machine_code_builtins = self.gpu.sim_machine_code;
             let config = SimConfig { arch, machine_code_builtins, ..SimConfig::default() };
             let rig =
                 Simulated::start(victim, terms, &config).map_err(anyhow::Error::from_boxed)?;

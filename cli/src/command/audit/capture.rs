@@ -33,7 +33,8 @@ struct Connections {
 
 impl Capture {
     pub fn start(server: SocketAddrV4, path: &Path) -> io::Result<Self> {
-        let (mut packets, recorder) = (Packets::open()?, Recorder::create(path)?);
+        let mut packets = Packets::open()?;
+        let recorder = Recorder::create(path)?;
         packets.watch(server)?;
         let (stop, stopped) = mpsc::channel();
         let mut connections = Connections { server: server.port(), known: Vec::new() };
@@ -86,7 +87,8 @@ impl Connections {
             self.known.push((client, [time; 2]));
             self.known.len() - 1
         });
-        let (latest, way) = (&mut self.known[number].1, direction as usize);
+        let latest = &mut self.known[number].1;
+        let way = direction as usize;
         let number = u8::try_from(number).ok()?;
         if bytes == 0 {
             return Some((
@@ -103,7 +105,8 @@ impl Connections {
 /// The time of day at which [`now`] was zero. Packets have the time of day.
 fn read_epoch() -> Duration {
     let read = |_| {
-        let (before, day) = (now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let before = now();
+        let day = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         (now() - before, day.saturating_sub(before))
     };
     // The quickest reading was not interrupted.
@@ -128,7 +131,8 @@ mod tests {
         let SocketAddr::V4(address) = ours.local_addr().unwrap() else { unreachable!() };
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("wire");
-        let (capture, start) = (Capture::start(address, &path).unwrap(), now());
+        let capture = Capture::start(address, &path).unwrap();
+        let start = now();
         for (listener, up, down) in [(&ours, 300, 20), (&other, 7, 7), (&ours, 5, 1000)] {
             let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             let mut server = listener.accept().unwrap().0;
@@ -138,11 +142,13 @@ mod tests {
             client.read_exact(&mut vec![0; down]).unwrap();
         }
         drop(capture);
-        let (seen, span) = (recorder::read(&path).unwrap(), start - STEP..now() + STEP);
+        let seen = recorder::read(&path).unwrap();
+        let span = start - STEP..now() + STEP;
         assert!(seen.iter().all(|seen| span.contains(&Duration::from_nanos(seen.time))));
         let (data, acks): (Vec<_>, Vec<_>) =
             seen.iter().map(|seen| (seen.channel, seen.bytes)).partition(|seen| seen.1 > 0);
-        let (up, down) = (Direction::Up, Direction::Down);
+        let up = Direction::Up;
+        let down = Direction::Down;
         let sent = [(0, up, 300), (0, down, 20), (1, up, 5), (1, down, 1000)];
         assert_eq!(data, sent.map(|(number, way, bytes)| (Channel::Wire(number, way), bytes)));
         assert!(

@@ -72,7 +72,8 @@ impl<'a> Live<'a> {
         machines: &Machines,
         stop: &'a AtomicBool,
     ) -> Result<Self> {
-        let (folder, key) = (tempfile::tempdir()?, SecretKey::generate());
+        let folder = tempfile::tempdir()?;
+        let key = SecretKey::generate();
         let [wire, bus] = RECORDINGS.map(|name| folder.path().join(name));
         let plants = matches!(subject, Subject::Victim(it) if it.name == Victim::PLANTED.name);
         machines.enter(Machine::Server)?;
@@ -81,7 +82,8 @@ impl<'a> Live<'a> {
         let (server, line) = Part::start(server.args(plants.then_some("--planted")))
             .context("cannot start the server")?;
         let (address, server_key) = line.split_once(' ').context("the server gave no key")?;
-        let (mut address, mut parts) = (address.to_owned(), vec![server]);
+        let mut address = address.to_owned();
+        let mut parts = vec![server];
         if captured.is_none() {
             machines.enter(Machine::Relay)?;
             let relay;
@@ -160,7 +162,8 @@ impl<'a> Runner<'a> {
                 Ok(Self::Victim(victim.install(&mut *gpu)?, gpu))
             }
             Subject::Program(program) => {
-                let (door, mut base) = (Door::open(session.clone())?, Box::new(Command::new("")));
+                let door = Door::open(session.clone())?;
+                let mut base = Box::new(Command::new(""));
                 show_all_gpus(&mut base, 1);
                 let library = guest_library::inject(base.env(SESSION_VARIABLE, &door.name))?;
                 Ok(Self::Program { program, base, _door: door, _library: library })
@@ -204,7 +207,8 @@ fn server_command(
     wire: Option<&Path>,
     bus: &Path,
 ) -> Command {
-    let (mut server, worker) = (Part::command("server"), gpu.worker(0));
+    let mut server = Part::command("server");
+    let worker = gpu.worker(0);
     if let Some(wire) = wire {
         server.arg("--capture").arg(wire);
     }

@@ -60,7 +60,8 @@ impl Machines {
     }
 
     fn of(&self, machine: Machine) -> &[Vec<usize>] {
-        let (all, end) = (self.cores.len(), self.each_end());
+        let all = self.cores.len();
+        let end = self.each_end();
         match machine {
             _ if !self.is_divided() => &self.cores,
             Machine::Client => &self.cores[..end],

@@ -99,7 +99,8 @@ impl Packets {
     pub fn dropped(&self) -> io::Result<u32> {
         let mut counts = libc::tpacket_stats { tp_packets: 0, tp_drops: 0 };
         let mut len = size_of_val(&counts) as libc::socklen_t;
-        let (socket, name) = (self.socket.as_raw_fd(), libc::PACKET_STATISTICS);
+        let socket = self.socket.as_raw_fd();
+        let name = libc::PACKET_STATISTICS;
         // SAFETY: the kernel writes no more than `len` bytes.
         check(unsafe {
             libc::getsockopt(socket, libc::SOL_PACKET, name, (&raw mut counts).cast(), &raw mut len)
@@ -147,7 +148,8 @@ fn attach(socket: &OwnedFd, filter: &[sock_filter]) -> io::Result<()> {
 }
 
 fn set_option<T>(socket: &OwnedFd, level: i32, name: i32, value: &T) -> io::Result<()> {
-    let (value, len) = (ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    let value = ptr::from_ref(value).cast();
+    let len = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel only reads the value, and what a filter points to, during the call.
     check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) })
 }

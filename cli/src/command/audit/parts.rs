@@ -49,7 +49,9 @@ pub fn main(args: Args) -> Result<()> {
                 worker.args(&args);
                 worker
             });
-            let (key, clients, modes) = (SecretKey::generate(), vec![client], vec![mode]);
+            let key = SecretKey::generate();
+            let clients = vec![client];
+            let modes = vec![mode];
             let public = key.public();
             let server = Server::bind(LOOPBACK, Config { key, clients, modes, gpus: 1, worker })?;
             let address = SocketAddrV4::new(LOOPBACK.0, server.address()?.port());
@@ -89,7 +91,8 @@ impl Part {
 
     /// Also returns its line.
     pub fn start(command: &mut Command) -> Result<(Self, String)> {
-        let (mut part, mut line) = (Self(command.spawn()?), String::new());
+        let mut part = Self(command.spawn()?);
+        let mut line = String::new();
         BufReader::new(part.0.stdout.take().context("it has no output")?).read_line(&mut line)?;
         ensure!(line.pop() == Some('\n'), "it ended at once");
         Ok((part, line))

@@ -78,7 +78,8 @@ impl<'a> Program<'a> {
         stop: &AtomicBool,
     ) -> Result<()> {
         let input = &self.inputs[input];
-        let (file, mut errors) = (fill(&self.words[0], input), tempfile::tempfile()?);
+        let file = fill(&self.words[0], input);
+        let mut errors = tempfile::tempfile()?;
         let mut command = Command::new(&file);
         command.args(self.words[1..].iter().map(|word| fill(word, input)));
         command.envs(base.get_envs().filter_map(|(name, value)| Some((name, value?))));
@@ -108,7 +109,8 @@ impl<'a> Program<'a> {
 /// Waits for a process, and then kills its group. It is left unreaped, so that its number still
 /// names that group.
 fn see_out(pid: Pid, patience: Duration, stop: &AtomicBool) -> Result<()> {
-    let (deadline, (alive, ended)) = (now() + patience, mpsc::channel::<()>());
+    let deadline = now() + patience;
+    let (alive, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
@@ -129,7 +131,8 @@ fn see_out(pid: Pid, patience: Duration, stop: &AtomicBool) -> Result<()> {
 }
 
 fn fill(word: &OsStr, input: &OsStr) -> OsString {
-    let (mut rest, mut filled) = (word.as_bytes(), Vec::new());
+    let mut rest = word.as_bytes();
+    let mut filled = Vec::new();
     while let Some(at) = rest.windows(PLACE.len()).position(|bytes| bytes == PLACE) {
         filled.extend([&rest[..at], input.as_bytes()].concat());
         rest = &rest[at + PLACE.len()..];
@@ -144,7 +147,8 @@ fn contents(path: &Path) -> Option<Vec<u8>> {
 }
 
 fn last_words(errors: &mut File) -> io::Result<String> {
-    let (start, mut bytes) = (errors.metadata()?.len().saturating_sub(LAST_WORDS), Vec::new());
+    let start = errors.metadata()?.len().saturating_sub(LAST_WORDS);
+    let mut bytes = Vec::new();
     errors.seek(io::SeekFrom::Start(start))?;
     errors.take(LAST_WORDS).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);

@@ -72,7 +72,8 @@ impl Drop for Recorder {
 
 impl Pen {
     pub fn note(&self, time: Duration, channel: Channel, bytes: usize, took: Duration) {
-        let (time, bytes) = (time.as_nanos() as u64, bytes as u32);
+        let time = time.as_nanos() as u64;
+        let bytes = bytes as u32;
         let took = took.as_nanos().try_into().unwrap_or(u32::MAX);
         if self.sightings.try_send(Some(Sighting { time, channel, bytes, took })).is_err() {
             self.spoil();
@@ -87,7 +88,8 @@ impl Pen {
 
 /// Fails unless the file holds every sighting.
 pub fn read(path: &Path) -> Result<Vec<Sighting>> {
-    let (bytes, mut sightings) = (fs::read(path)?, Vec::new());
+    let bytes = fs::read(path)?;
+    let mut sightings = Vec::new();
     let mut rest = &bytes[..];
     loop {
         ensure!(

@@ -23,23 +23,30 @@ const LONGEST_BITS: u32 = 21;
 
 /// Seals and opens with random keys and lengths, against another implementation. Returns how often.
 pub fn check(gpu: &Native) -> Result<u32> {
-    let (cell, scratch) =
-        (gpu.zeros::<u8>(KEY_CELL_BYTES as usize)?, gpu.zeros::<u8>(SCRATCH_BYTES as usize)?);
-    let (cell, scratch, seed) = (cell.addr(), scratch.addr(), u64::from_le_bytes(random()));
+    let cell = gpu.zeros::<u8>(KEY_CELL_BYTES as usize)?;
+    let scratch = gpu.zeros::<u8>(SCRATCH_BYTES as usize)?;
+    let cell = cell.addr();
+    let scratch = scratch.addr();
+    let seed = u64::from_le_bytes(random());
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
     for trial in 0..TRIALS {
         let len = rng.next_u32() % (2 << (trial % LONGEST_BITS));
-        let (mut key, mut nonce, mut plain) = ([0; 32], Nonce::default(), vec![0; len as usize]);
+        let mut key = [0; 32];
+        let mut nonce = Nonce::default();
+        let mut plain = vec![0; len as usize];
         [&mut key[..], &mut nonce, &mut plain].into_iter().for_each(|bytes| rng.fill_bytes(bytes));
         let mut sealed = plain.clone();
         ensure!(
             Aes256Gcm::new(&key.into()).encrypt_in_place(&nonce.into(), &[], &mut sealed).is_ok()
         );
 
-        let (from, to) = (gpu.upload(&plain)?, gpu.zeros::<u8>(len as usize + MAC_BYTES)?);
-        let (theirs, opened, words) =
-            (gpu.upload(&sealed)?, gpu.zeros::<u8>(len as usize)?, gpu.zeros::<u64>(2)?);
-        let (tag, failures) = (TagAt { word: words.addr(), tag: Tag(1) }, words.addr().offset(8));
+        let from = gpu.upload(&plain)?;
+        let to = gpu.zeros::<u8>(len as usize + MAC_BYTES)?;
+        let theirs = gpu.upload(&sealed)?;
+        let opened = gpu.zeros::<u8>(len as usize)?;
+        let words = gpu.zeros::<u64>(2)?;
+        let tag = TagAt { word: words.addr(), tag: Tag(1) };
+        let failures = words.addr().offset(8);
         for kernel in [
             Builtin::InstallKey { cell, key: Key(key) },
             Builtin::Open {
@@ -82,8 +89,9 @@ pub fn measure(gpu: &Native, len: u32) -> Result<Vec<(Figure, Duration)>> {
         units => (Queue::Pump(0), units, "each reserved unit"),
     };
     let ours = time_cipher(&mut **gpu.device(), queue, len)?;
-    let (cipher, nonce, mut data) =
-        (HostCipher::new(&Key(random())), random(), vec![1; len as usize]);
+    let cipher = HostCipher::new(&Key(random()));
+    let nonce = random();
+    let mut data = vec![1; len as usize];
     let (mac, seal) = timed(|| Ok(cipher.seal(nonce, &[], &mut data)))?;
     let (intact, open) = timed(|| Ok(cipher.open(nonce, &[], &mut data, &mac)))?;
     ensure!(intact, "the host's cipher is wrong");

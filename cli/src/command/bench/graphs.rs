@@ -25,10 +25,11 @@ pub struct Graphs {
 impl Graphs {
     pub fn prepare(nodes: u32, rounds_per_check: u32) -> Result<Self> {
         let list = ArcList::road_grid(nodes);
-        let (graph, reversed) = (Graph::new(&list, false), Graph::new(&list, true));
+        let graph = Graph::new(&list, false);
+        let reversed = Graph::new(&list, true);
         let (levels, distances, ranks) = std::thread::scope(|scope| {
-            let (distances, ranks) =
-                (scope.spawn(|| cpu::sssp(&graph, 0)), scope.spawn(|| cpu::pagerank(&graph)));
+            let distances = scope.spawn(|| cpu::sssp(&graph, 0));
+            let ranks = scope.spawn(|| cpu::pagerank(&graph));
             Some((cpu::bfs(&graph, 0), distances.join().ok()?, ranks.join().ok()?))
         })
         .context("the CPU's solution failed")?;

@@ -85,9 +85,10 @@ pub fn main(args: &Args) -> Result<()> {
         Backend::Sim => ("wan", 1, 10_000, 8 << 20, RECORD_BYTES),
         Backend::Hip | Backend::Cuda => ("bulk", 5, 20_000_000, 2 << 30, 256 << 20),
     };
-    let (schedule, pairs) =
-        (args.schedule.clone().unwrap_or(schedule.into()), args.pairs.unwrap_or(pairs));
-    let (nodes, data) = (args.nodes.unwrap_or(nodes), args.data.unwrap_or(data));
+    let schedule = args.schedule.clone().unwrap_or(schedule.into());
+    let pairs = args.pairs.unwrap_or(pairs);
+    let nodes = args.nodes.unwrap_or(nodes);
+    let data = args.data.unwrap_or(data);
     let options = Options::default().mode(args.mode).schedule(&schedule)?;
     let round_trip = args.round_trip.unwrap_or_default();
     ensure!(round_trip <= 2 * LONGEST_DELAY, "--round-trip is at most {:?}", 2 * LONGEST_DELAY);
@@ -101,8 +102,10 @@ pub fn main(args: &Args) -> Result<()> {
         if args.json { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
 
     let native = Native::open(&gpu)?;
-    let (info, mut first) = (native.info().clone(), Some(native));
-    let (mode, name) = (args.mode, schedule.display().to_string());
+    let info = native.info().clone();
+    let mut first = Some(native);
+    let mode = args.mode;
+    let name = schedule.display().to_string();
     writeln!(
         out,
         "{}; `{mode}` mode on the {name} schedule, over loopback with {round_trip:?} added",

@@ -80,10 +80,12 @@ impl Native {
     }
 
     fn allocate(&self, bytes: usize) -> Result<NativeBuffer> {
-        let (mut buffers, arena) = (self.buffers.borrow_mut(), self.info.arena);
+        let mut buffers = self.buffers.borrow_mut();
+        let arena = self.info.arena;
         while buffers.pop_if(|(_, live)| !live.get()).is_some() {}
         let start = buffers.last().map_or(0, |&(end, _)| end);
-        let (end, live) = ((start + bytes as u64).next_multiple_of(256), Rc::new(Cell::new(true)));
+        let end = (start + bytes as u64).next_multiple_of(256);
+        let live = Rc::new(Cell::new(true));
         ensure!(end <= arena.len, "the GPU is out of memory");
         buffers.push((end, Rc::clone(&live)));
         Ok(NativeBuffer { addr: arena.addr.0 + start, bytes, live })
@@ -107,7 +109,8 @@ impl Runner for Native {
     }
 
     fn upload<T: Pod>(&self, values: &[T]) -> Result<NativeBuffer> {
-        let (buffer, mut device) = (self.allocate(size_of_val(values))?, self.device());
+        let buffer = self.allocate(size_of_val(values))?;
+        let mut device = self.device();
         for (index, part) in bytemuck::cast_slice::<T, u8>(values).chunks(BOUNCE_BYTES).enumerate()
         {
             let dma = buffer.dma(Direction::Up, index);
@@ -148,7 +151,8 @@ impl Runner for Native {
             .context("no such kernel")?;
         let args =
             info.pack(args.iter().map(|arg| arg.bytes())).map_err(anyhow::Error::msg)?.into();
-        let (grid, block) = ([blocks, 1, 1], [threads, 1, 1]);
+        let grid = [blocks, 1, 1];
+        let block = [threads, 1, 1];
         let launch = Launch {
             module: MODULE,
             kernel,
@@ -175,7 +179,8 @@ impl NativeBuffer {
 
     fn dma(&self, direction: Direction, index: usize) -> Dma {
         let start = index * BOUNCE_BYTES;
-        let (addr, len) = (self.addr().offset(start as u64), BOUNCE_BYTES.min(self.bytes - start));
+        let addr = self.addr().offset(start as u64);
+        let len = BOUNCE_BYTES.min(self.bytes - start);
         Dma { direction, buffer: HostBuffer(index as u32 % 2), addr, len }
     }
 }

@@ -28,7 +28,8 @@ impl Copies {
     }
 
     pub fn measure(&mut self, gpu: &impl Runner) -> Result<Vec<Figure>> {
-        let (word, len) = (gpu.zeros::<u32>(1)?, self.data.len() as u64);
+        let word = gpu.zeros::<u32>(1)?;
+        let len = self.data.len() as u64;
         gpu.download(&word)?;
         let (buffer, up) = timed(|| {
             gpu.upload(&self.data).and_then(|buffer| gpu.download(&word).map(|_| buffer))
@@ -45,7 +46,8 @@ impl Copies {
 }
 
 pub fn launches(gpu: &impl Runner) -> Result<Vec<Figure>> {
-    let (word, frontiers) = (gpu.zeros::<u32>(1)?, gpu.zeros::<u32>(12)?);
+    let word = gpu.zeros::<u32>(1)?;
+    let frontiers = gpu.zeros::<u32>(12)?;
     // A round of a search whose frontier is empty.
     let launch = |_| {
         gpu.launch("bfs_round", 1, 1, &[&word, &word, &word, &word, &frontiers, &0_u32, &0_u32])
@@ -60,7 +62,8 @@ pub fn launches(gpu: &impl Runner) -> Result<Vec<Figure>> {
     };
     // So long that the one wait at its end adds little.
     let long_run = || {
-        let (start, mut count) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut count = 0;
         while count == 0 || start.elapsed() < SAMPLE {
             (0..LAUNCHES_PER_BURST).try_for_each(launch)?;
             count += LAUNCHES_PER_BURST;
@@ -83,7 +86,8 @@ pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Duration)> {
 }
 
 fn median(time: impl Fn() -> Result<Duration>) -> Result<Duration> {
-    let (start, mut times) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut times = Vec::new();
     while times.is_empty() || start.elapsed() < SAMPLE {
         times.push(time()?);
     }

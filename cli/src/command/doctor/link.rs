@@ -12,7 +12,8 @@ use crate::command::route::{Route, Servers, traffic};
 
 /// Returns the file of the schedule that it proposes.
 pub(super) fn check(route: &Route, findings: &mut Findings) -> Option<String> {
-    let (name, schedule) = (&route.schedule, &route.terms.schedule);
+    let name = &route.schedule;
+    let schedule = &route.terms.schedule;
     let count = route.servers.as_ref().map_or(1, |servers| servers.names.len());
     let gpus = count * usize::from(route.terms.gpus);
     let capacity = route.servers.as_ref().and_then(|servers| {

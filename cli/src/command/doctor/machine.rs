@@ -21,7 +21,8 @@ pub(super) fn check_gpus(findings: &mut Findings) -> Result<()> {
     for backend in [Backend::Hip, Backend::Cuda, Backend::Sim] {
         let args =
             GpuArgs { backend: Some(backend), arena: Some(ARENA_BYTES), ..GpuArgs::default() };
-        let (name, most) = (backend.name(), if backend == Backend::Sim { 1 } else { GPUS.into() });
+        let name = backend.name();
+        let most = if backend == Backend::Sim { 1 } else { GPUS.into() };
         for index in 0..most {
             let checked =
                 args.worker(index).arg("--check").output().context("cannot start a worker")?;
@@ -59,7 +60,8 @@ pub(super) fn check_timing(route: &Route, findings: &mut Findings) {
     let schedule = &route.terms.schedule;
     let interval = schedule.commands.interval.min(schedule.up.interval).min(schedule.down.interval);
     let late = oversleeps(Duration::from_millis(1), SLEEPS);
-    let (median, tail) = (late[SLEEPS / 2], late[SLEEPS * 99 / 100]);
+    let median = late[SLEEPS / 2];
+    let tail = late[SLEEPS * 99 / 100];
     let what = format!(
         "a sleep ends {median:.0?} late, and one in a hundred {tail:.0?} or more; `{}` ticks every {interval:?}",
         route.schedule

@@ -34,7 +34,8 @@ struct Findings {
 pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
     args.route.require_keys();
-    let (route, mut findings) = (args.route.resolve(None)?, Findings::default());
+    let route = args.route.resolve(None)?;
+    let mut findings = Findings::default();
     heading("Protection");
     detail("On an ordinary rented GPU, evenbeat protects against the network, not against root on");
     detail(

@@ -239,7 +239,8 @@ impl Queues {
         batch: &mut VecDeque<Submission>,
         staging: &mut Staging,
     ) -> Result<bool, Failure> {
-        let (queue, on) = (&self.queues[id.index()], self.on(id));
+        let queue = &self.queues[id.index()];
+        let on = self.on(id);
         let can_go = |command: &&Command| matches!(command, Command::Wait(..)) || self.has_room(id);
         let is_free = |command: &&Command| match command {
             Command::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. }) => self.hold == Hold::Nothing,
@@ -248,7 +249,9 @@ impl Queues {
         let Some(command) = queue.held.front().filter(can_go).filter(is_free) else {
             return Ok(false);
         };
-        let (cost, mut copied, mut effect) = (command.cost(), 0, None);
+        let cost = command.cost();
+        let mut copied = 0;
+        let mut effect = None;
         let mut copy = |step: Option<Step>, total: u64| {
             let Step { kernel, len, empties } = step?;
             (copied, effect) = ((queue.copied + len) % total, empties.map(Effect::Empties));

@@ -49,10 +49,11 @@ impl Queues {
             queue.replay = Some(Box::new(Replay { start: queue.launches, lanes, turn: 0 }));
             return Ok(true);
         };
-        let (mut moved, mut over) = (false, true);
+        let mut moved = false;
+        let mut over = true;
         for lane in (replay.turn + 1..).take(LANES).map(|lane| lane % LANES) {
-            let (steps, Lane { queue, done, latest, .. }) =
-                (self.scripts.finished(script)?, &replay.lanes[lane]);
+            let steps = self.scripts.finished(script)?;
+            let Lane { queue, done, latest, .. } = &replay.lanes[lane];
             let Some(place) = steps.lane(lane).nth(*done) else {
                 over &= *queue == id || self.has_finished(*queue, *latest);
                 continue;

@@ -68,7 +68,8 @@ impl Queues {
     }
 
     fn may_take_over(&self, id: QueueId, other: QueueId, count: u64) -> bool {
-        let (own, awaited) = (&self.queues[id.index()], &self.queues[other.index()]);
+        let own = &self.queues[id.index()];
+        let awaited = &self.queues[other.index()];
         // Losing its track would cost a queue with more to do the tick that this one gains.
         let can_spare_it = match awaited.held.front() {
             Some(next) => matches!(next, Command::Wait(..)),

@@ -35,7 +35,9 @@ pub fn begin_capture_to_graph(
     count: usize,
     mode: u32,
 ) -> Result {
-    let (stream, graph, after) = (rt.stream(stream)?, graph_id(graph)?, node_ids(&after, count)?);
+    let stream = rt.stream(stream)?;
+    let graph = graph_id(graph)?;
+    let after = node_ids(&after, count)?;
     require(mode <= RELAXED)?;
     if !edge_data.is_null() {
         return Err(refuse_call("with data for its edges"));
@@ -89,7 +91,8 @@ pub fn update_capture_dependencies(
     count: usize,
     alone: u32,
 ) -> Result {
-    let (stream, nodes) = (rt.stream(stream)?, node_ids(&nodes, count)?);
+    let stream = rt.stream(stream)?;
+    let nodes = node_ids(&nodes, count)?;
     require(alone <= 1)?;
     Ok(rt.process.move_frontier(stream, &nodes, alone == 1)?)
 }

@@ -76,7 +76,8 @@ impl Runtime {
     }
 
     fn forget_arguments(&self) {
-        let (mut state, graphs) = (lock(&self.graphs), self.process.graphs());
+        let mut state = lock(&self.graphs);
+        let graphs = self.process.graphs();
         state.arguments.retain(|&node, _| graphs.node(node).is_ok());
     }
 
@@ -151,8 +152,8 @@ pub fn get_edges(
     to: Out<Handle>,
     count: Option<&mut usize>,
 ) -> Result {
-    let (edges, count) =
-        (rt.process.graphs().edges(graph_id(graph)?)?, count.ok_or(Error::InvalidValue)?);
+    let edges = rt.process.graphs().edges(graph_id(graph)?)?;
+    let count = count.ok_or(Error::InvalidValue)?;
     require(from.is_null() == to.is_null())?;
     list(&from, Some(&mut { *count }), edges.iter().map(|edge| edge.0))?;
     list(&to, Some(count), edges.iter().map(|edge| edge.1))
@@ -228,7 +229,8 @@ fn list(
     count: Option<&mut usize>,
     nodes: impl IntoIterator<Item = NodeId>,
 ) -> Result {
-    let (count, nodes) = (count.ok_or(Error::InvalidValue)?, Vec::from_iter(nodes));
+    let count = count.ok_or(Error::InvalidValue)?;
+    let nodes = Vec::from_iter(nodes);
     if array.is_null() {
         *count = nodes.len();
         return Ok(());

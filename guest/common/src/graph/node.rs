@@ -74,13 +74,16 @@ impl Target {
     pub fn put(&self, rt: &Runtime, make: impl FnOnce() -> Result<Body<Work>>) -> Result {
         match *self {
             Self::New(ref out, graph, ref before, count) => {
-                let (graph, before) = (out.check().and(graph_id(graph))?, node_ids(before, count)?);
+                let graph = out.check().and(graph_id(graph))?;
+                let before = node_ids(before, count)?;
                 rt.process.graphs().check_members(graph, before.iter().copied())?;
                 let body = make()?;
                 out.set(node_handle(rt.process.graphs().add(graph, &before, body)?))
             }
             Self::Node(node) => {
-                let (old, new, node) = (rt.body(node)?, make()?, node_id(node)?);
+                let old = rt.body(node)?;
+                let new = make()?;
+                let node = node_id(node)?;
                 require(match (&old, &new) {
                     (Body::Work(old), Body::Work(new)) => old.is_like(new),
                     _ => std::mem::discriminant(&old) == std::mem::discriminant(&new),
@@ -88,7 +91,8 @@ impl Target {
                 rt.discarding(|graphs| graphs.replace(node, new))
             }
             Self::InInstance(instance, node) => {
-                let (node, new) = (rt.live_node(node)?, make()?);
+                let node = rt.live_node(node)?;
+                let new = make()?;
                 rt.with_instance(instance, |instance| match new {
                     Body::Work(work) => Ok(rt.process.set_work(instance, node, work)?),
                     Body::Child(graph) => Ok(rt.process.update_child(instance, node, graph)?),

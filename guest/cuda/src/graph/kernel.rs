@@ -112,7 +112,8 @@ fn attributes(rt: &Runtime, node: Handle) -> Result<(Wishes, Hints)> {
 }
 
 fn set_attributes(rt: &Runtime, node: Handle, (wishes, hints): (Wishes, Hints)) -> Result {
-    let (old, node) = (rt.work(node)?, node_id(node)?);
+    let old = rt.work(node)?;
+    let node = node_id(node)?;
     let Action::Launch(kernel, grid, args) = old.action() else { return Err(Error::InvalidValue) };
     let config = Config::plain(grid.blocks, grid.block, grid.shared_bytes, Handle::NULL);
     let work = launch_work(rt, &*function_of(rt, kernel)?, &config, &wishes, args)?;

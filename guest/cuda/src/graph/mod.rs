@@ -112,7 +112,8 @@ pub fn instantiate_with_params(
 
 pub fn update(rt: &Runtime, instance: Handle, graph: Handle, info: Out<UpdateResult>) -> Result {
     let mut found = UpdateResult::default();
-    let (bad_node, result) = (Ptr::of(&raw mut found.bad_node), Ptr::of(&raw mut found.result));
+    let bad_node = Ptr::of(&raw mut found.bad_node);
+    let result = Ptr::of(&raw mut found.result);
     let updated = info
         .check()
         .and_then(|()| instance::update(rt, instance, graph, Out::at(bad_node), Out::at(result)));

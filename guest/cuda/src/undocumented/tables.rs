@@ -61,7 +61,8 @@ macro_rules! tables {
     };
     (@ $uuid:literal, $len:literal; $($place:literal)*) => {{
         let first = [$(unknown::<$uuid, $place> as *const ()),*];
-        let (mut all, mut place) = ([unknown::<$uuid, { usize::MAX }> as *const (); $len], 0);
+        let mut all = [unknown::<$uuid, { usize::MAX }> as *const (); $len];
+        let mut place = 0;
         while place < $len && place < first.len() {
             all[place] = first[place];
             place += 1;

@@ -81,7 +81,8 @@ impl Tensor {
         let [interleave, swizzle, promotion, fill] = self.options;
         let &(element, format, is_float) =
             TYPES.get(self.data_type as usize).ok_or(Error::InvalidValue)?;
-        let (rank, is_column) = (self.rank as usize, matches!(part, Part::Column(..)));
+        let rank = self.rank as usize;
+        let is_column = matches!(part, Part::Column(..));
         let least_rank = if is_column || interleave != 0 { 3 } else { 1 };
         require((least_rank..=5).contains(&rank) && interleave <= 2 && swizzle <= 3)?;
         require(promotion <= 3 && fill <= is_float.into())?;
@@ -121,7 +122,8 @@ impl Tensor {
             }
         };
         map[13] |= (width - 1) << 24;
-        let (row, span) = (width * element, 16 << swizzle);
+        let row = width * element;
+        let span = 16 << swizzle;
         require(row.is_multiple_of(16) && (interleave != 0 || swizzle == 0 || row <= span))?;
         map[16] = u32::try_from(elements * u64::from(element))
             .ok()
@@ -134,8 +136,8 @@ impl Tensor {
     /// Each corner has 16 bits, which its coordinates share.
     fn put_corners(&self, map: &mut Map, corners: &[In<i32>; 2]) -> Result {
         let count = self.rank as usize - 2;
-        let (bits, [lower, upper]) =
-            (16 / count, [corners[0].array(count)?, corners[1].array(count)?]);
+        let bits = 16 / count;
+        let [lower, upper] = [corners[0].array(count)?, corners[1].array(count)?];
         for at in 0..count {
             for (offset, first_bit) in [(lower[at], 0), (upper[at], 16)] {
                 require((-1 << (bits - 1)..1 << (bits - 1)).contains(&offset))?;
@@ -210,8 +212,10 @@ mod tests {
                 In::at(Ptr::of(values.as_ptr()))
             }
             let &Self { data_type, rank, address, options, .. } = self;
-            let (sizes, strides) = (array(&self.sizes), array(&self.strides));
-            let (address, steps) = (Ptr(address), array(&self.steps));
+            let sizes = array(&self.sizes);
+            let strides = array(&self.strides);
+            let address = Ptr(address);
+            let steps = array(&self.steps);
             let corners = self.corners.each_ref().map(|corner| array(corner));
             let part = match self.pixels {
                 Some(pixels) => Part::Column(corners, self.sides[0], pixels),

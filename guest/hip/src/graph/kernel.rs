@@ -60,7 +60,9 @@ pub fn kernel_work(rt: &Runtime, target: &Target, params: &KernelParams) -> Resu
         Some(function) => function,
         None => rt.function_to_launch(gpu, params.function)?,
     };
-    let (Dim3(blocks), Dim3(block), kernel) = (params.blocks, params.block, &function.kernel);
+    let Dim3(blocks) = params.blocks;
+    let Dim3(block) = params.block;
+    let kernel = &function.kernel;
     let grid = Grid { blocks, block, shared_bytes: params.shared, cooperative, ..Grid::default() };
     let mut work = rt.process.launch_work(
         kernel,
@@ -141,7 +143,8 @@ fn attributes(rt: &Runtime, node: Handle) -> Result<(bool, Hints)> {
 }
 
 fn set_attributes(rt: &Runtime, node: Handle, (cooperative, hints): (bool, Hints)) -> Result {
-    let (old, node) = (rt.work(node)?, node_id(node)?);
+    let old = rt.work(node)?;
+    let node = node_id(node)?;
     let Action::Launch(kernel, grid, args) = old.action() else { return Err(Error::InvalidValue) };
     let work = rt.process.launch_work(kernel, Grid { cooperative, ..*grid }, args)?;
     rt.discarding(|graphs| graphs.replace(node, Body::Work(work.with_note(Arc::new(hints)))))

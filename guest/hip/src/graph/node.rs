@@ -53,7 +53,8 @@ macro_rules! nodes {
         extern "C" fn $name($($first: $first_type,)* $($arg: $type),*) -> Status {
             let target = $make_target;
             api(|rt| {
-                let ($rt, $target) = (rt, &target);
+                let $rt = rt;
+                let $target = &target;
                 target.put(rt, || $body)
             })
         }
@@ -115,7 +116,8 @@ fn copy_3d(rt: &Runtime, copy: &Copy3D) -> Result<Body<Work>> {
 
 fn copy_1d(rt: &Runtime, [to, from]: [Ptr; 2], len: u64, kind: u32) -> Result<Body<Work>> {
     check_way(rt, to, from, Way::from_number(kind)?)?;
-    let (to, from) = (Region::linear(to.addr()?, len), Region::linear(from.addr()?, len));
+    let to = Region::linear(to.addr()?, len);
+    let from = Region::linear(from.addr()?, len);
     require(len > 0)?;
     // SAFETY: the program keeps a node's memory for as long as it launches the node.
     let work = unsafe { rt.process.copy_work(to, from) }?;

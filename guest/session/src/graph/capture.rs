@@ -126,7 +126,8 @@ impl Process {
             into.map_or_else(|| self.graphs().create().map(|graph| (graph, &[][..])), Ok)?;
         self.graphs().check_members(graph, after.iter().copied())?;
         captures.last_id += 1;
-        let (id, thread) = (captures.last_id, own_thread.then(this_thread));
+        let id = captures.last_id;
+        let thread = own_thread.then(this_thread);
         captures.all.insert(
             id,
             Capture { graph, owns_graph: into.is_none(), origin: stream, thread, spoilt: false },
@@ -197,7 +198,8 @@ impl Process {
         let capture = mark.capture;
         // Making the work may need other streams, and so this lock.
         drop(captures);
-        let (work, mut captures) = (work(), lock(&self.graph_state.captures));
+        let work = work();
+        let mut captures = lock(&self.graph_state.captures);
         let work = work.map_err(|error| match error {
             Error::Capture(why) => captures.spoil(capture, why),
             other => other,
@@ -258,8 +260,8 @@ impl Process {
     /// If a stream or an event belongs to a capture, does the wait there and says so.
     pub(crate) fn capture_wait(&self, stream: StreamId, event: EventId) -> Result<bool, Error> {
         let Some(mut captures) = self.captures() else { return Ok(false) };
-        let (recorded, awaited) =
-            (self.link.state()?.order.event(event)?.point, captures.events.get(&event).cloned());
+        let recorded = self.link.state()?.order.event(event)?.point;
+        let awaited = captures.events.get(&event).cloned();
         match (captures.working(stream)?.map(|(_, mark)| mark), awaited) {
             (None, None) => return Ok(false),
             (None, Some(awaited)) if stream == stream.null() => {

@@ -128,7 +128,8 @@ impl Process {
     pub(super) fn compile(&self, graph: &Flat<Work>, enabled: &[bool]) -> Result<Compiled, Error> {
         let plan = Plan::new(graph, Work::gpu);
         let work = |place: u32| graph.nodes[place as usize].work.as_ref();
-        let (mut scripts, mut seats) = (Vec::new(), vec![None; graph.nodes.len()]);
+        let mut scripts = Vec::new();
+        let mut seats = vec![None; graph.nodes.len()];
         for (index, Task { gpu, nodes, spread }) in plan.tasks.iter().enumerate() {
             let ops =
                 nodes.iter().map(|&place| Some((work(place)?.op()?, enabled[place as usize])));
@@ -184,7 +185,8 @@ impl Process {
         let Some(current) = &mut instance.graph.nodes[place].work else { return Ok(()) };
         let old = work.map(|work| std::mem::replace(current, work));
         let was_on = instance.enabled[place];
-        let (on, old) = (enabled.unwrap_or(was_on), old.as_ref().unwrap_or(current));
+        let on = enabled.unwrap_or(was_on);
+        let old = old.as_ref().unwrap_or(current);
         instance.enabled[place] = on;
         let Some(compiled) =
             instance.compiled.as_mut().filter(|_| on != was_on || old.alone != current.alone)

@@ -54,7 +54,8 @@ impl Process {
     pub fn allocate_work(&self, gpu: GpuId, len: u64) -> Result<(Work, DeviceAddr), Error> {
         self.reap()?;
         let buffer = self.locate(self.allocate(gpu, len, 0)?).ok_or(Error::NoBuffer)?.buffer;
-        let (extent, live) = (buffer.extent, AtomicBool::new(false));
+        let extent = buffer.extent;
+        let live = AtomicBool::new(false);
         let allocation =
             Arc::new(Allocation { extent, gpu, buffer: buffer.id, live, last: Mutex::default() });
         lock(&self.graph_state.allocations).all.insert(extent.addr, allocation.clone());
@@ -77,8 +78,8 @@ impl Process {
     /// Brings the counts for a GPU up to date, and lets the caller read or reset them.
     pub fn graph_memory<T>(&self, gpu: GpuId, visit: impl FnOnce(&mut GraphMemory) -> T) -> T {
         let Allocations { all, counts } = &mut *lock(&self.graph_state.allocations);
-        let (counts, all) =
-            (counts.entry(gpu).or_default(), all.values().filter(|it| it.gpu == gpu));
+        let counts = counts.entry(gpu).or_default();
+        let all = all.values().filter(|it| it.gpu == gpu);
         counts.reserved = all.clone().map(|it| it.extent.len).sum();
         counts.used =
             all.filter(|it| it.live.load(Ordering::Relaxed)).map(|it| it.extent.len).sum();

@@ -84,7 +84,8 @@ impl Process {
                 _ => None,
             }
         });
-        let (mut changed, mut allocated) = (HashMap::new(), HashSet::new());
+        let mut changed = HashMap::new();
+        let mut allocated = HashSet::new();
         for (allocation, live) in steps.clone() {
             if live && !allocated.insert(allocation.extent.addr) {
                 return Err(Error::Unsupported("a graph with two copies of a node that allocates"));
@@ -107,10 +108,8 @@ impl Process {
 
     fn fork(&self, lanes: &mut Vec<StreamId>, count: usize) -> Result<(), Error> {
         for _ in 1..count {
-            let (start, lane) = (
-                self.mark(lanes[0])?,
-                self.create_stream(lanes[0].gpu(), StreamKind::NonBlocking)?,
-            );
+            let start = self.mark(lanes[0])?;
+            let lane = self.create_stream(lanes[0].gpu(), StreamKind::NonBlocking)?;
             lanes.push(lane);
             self.follow(lane, start)?;
         }

@@ -108,7 +108,8 @@ fn a_request_wakes_the_sender_and_its_report_wakes_the_process() {
         assert!(tick(&mut source, never()));
 
         // A report of progress: the first queue has completed a command, from one record.
-        let (mut report, mut completed) = (Outbox::default(), [0_u64; QUEUES]);
+        let mut report = Outbox::default();
+        let mut completed = [0_u64; QUEUES];
         completed[0] = 1;
         report.push(&(0_u8, completed, [0_u64; QUEUES], vec![1_u64, 0]));
         let report = report.take(usize::MAX, <[u8]>::to_vec);

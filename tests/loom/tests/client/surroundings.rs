@@ -43,7 +43,8 @@ pub mod shelves {
 
         /// The greeting fills its ring.
         pub fn offer(&self, socket: UnixStream) -> io::Result<(Attachment, Shelver, Asked)> {
-            let ((producer, notices), (requests, consumer)) = (ends(1, 48), ends(2, 32));
+            let (producer, notices) = ends(1, 48);
+            let (requests, consumer) = ends(2, 32);
             *socket.offered.lock().unwrap() = Some((requests, notices));
             Ok((Attachment { producer, consumer, socket }, Shelver, channel().1))
         }

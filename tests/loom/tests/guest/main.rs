@@ -36,7 +36,8 @@ struct Client {
 impl Client {
     /// Each ring has room for this many messages.
     fn attach(room: usize) -> (Self, Arc<Link>, thread::Thread) {
-        let ((to_client, requests), (notices, from_client)) = (ends(room, 32), ends(room, 32));
+        let (to_client, requests) = ends(room, 32);
+        let (notices, from_client) = ends(room, 32);
         let link = Arc::new(Link::new(to_client, from_client.closer(), fork::Unshared));
         let service = service::serve(link.clone(), from_client, shelved::Mover, |_| None).unwrap();
         (Self { requests, notices }, link, service)

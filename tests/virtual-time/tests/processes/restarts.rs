@@ -196,7 +196,8 @@ fn a_process_that_has_lost_nothing_or_has_freed_it_goes_on() {
 
 /// The present process has a word with data, and then another faults.
 fn lose_a_word(world: &mut World) -> (StreamId, Region) {
-    let (stream, word) = (world.stream(), world.allocate(8));
+    let stream = world.stream();
+    let word = world.allocate(8);
     world.upload(stream, word, &[7; 8]);
     world.settle_all();
     see_a_fault(world);
@@ -217,7 +218,8 @@ fn a_process_goes_on_beside_what_it_lost_until_it_uses_that_in_any_way() {
         let mut world = new(Mode::Encrypted);
         let page = world.sites[0].bus.info().page_bytes;
         let before = world.allocate(page);
-        let (stream, lost) = (world.stream(), world.allocate(8));
+        let stream = world.stream();
+        let lost = world.allocate(8);
         world.request(Request::Free(before.addr));
         world.upload(stream, lost, &[7; 8]);
         world.settle_all();
@@ -288,7 +290,8 @@ fn an_orphans_kernel_that_ends_in_time_costs_nobody_anything() {
 #[test]
 fn an_orphans_kernel_is_stopped_later_if_that_costs_a_process_its_memory() {
     let mut world = new(Mode::Encrypted);
-    let (stream, word) = (world.stream(), world.allocate(8));
+    let stream = world.stream();
+    let word = world.allocate(8);
     world.upload(stream, word, &[7; 8]);
     world.settle_all();
     let holder = world.next_process();
@@ -311,7 +314,8 @@ fn a_worker_that_cannot_start_fails_those_who_wait_and_the_next_process_tries_ag
     let refusal = Failure::WorkerDied("there is no memory".into());
     world.sites[0].refuses_restarts = Some(refusal.clone());
     come_to(fault, &mut world);
-    let (stream, word) = (world.stream(), world.allocate(8));
+    let stream = world.stream();
+    let word = world.allocate(8);
     world.download(stream, word);
     assert_eq!(await_failure(&mut world), refusal);
     world.sites[0].refuses_restarts = None;

@@ -84,7 +84,8 @@ fn a_record_opens_only_under_its_own_keys_and_its_padding_is_zeros() {
     let secrets = |key, gpu, connection, direction| {
         FlowSecrets::derive::<HostCipher>(&Key([key; 32]), gpu, Connection(connection), direction)
     };
-    let (ours, mut room) = (secrets(1, 0, 1, Direction::Up), vec![0xa5; flow.record_bytes()]);
+    let ours = secrets(1, 0, 1, Direction::Up);
+    let mut room = vec![0xa5; flow.record_bytes()];
     let header = Header { used: 16, ..Header::default() };
     let record = Sender::<HostCipher>::new(flow, &ours)
         .unwrap()

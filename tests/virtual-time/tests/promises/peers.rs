@@ -23,7 +23,8 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
         world.load_probe();
         world.flood(30);
         world.run_to(ms(25 + seed % 20));
-        let (to_worker, connection) = (seed % 2 == 0, (seed / 2 % 2) as usize);
+        let to_worker = seed % 2 == 0;
+        let connection = (seed / 2 % 2) as usize;
         let queue = |world: &World| {
             if to_worker {
                 world.sites[0].port.to_worker[connection].len()
@@ -70,7 +71,8 @@ fn data_down_that_nobody_asked_for_is_refused() {
 #[test]
 fn a_process_that_breaks_the_rules_fails_alone() {
     let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
-    let (stream, word) = (StreamId(1), world.allocate(8));
+    let stream = StreamId(1);
+    let word = world.allocate(8);
     let fill = |to| Request::Enqueue(stream, Op::Gpu(GpuOp::Fill { to, pattern: [1; 4] }));
     for request in [
         fill(Region::linear(NOWHERE, 8)),

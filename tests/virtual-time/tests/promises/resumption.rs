@@ -83,7 +83,8 @@ fn a_record_that_was_lost_in_a_cut_is_no_good_afterwards() {
         world.cut(0, ms(0)..ms(10));
         world.run_to(ms(10));
         world.run_until(|world| world.now > ms(10));
-        let (now, wire) = (world.now, world.sites[0].wires_mut().nth(flow).unwrap());
+        let now = world.now;
+        let wire = world.sites[0].wires_mut().nth(flow).unwrap();
         // It has the counter that the receiver now expects.
         let index = wire.log.iter().filter(|(time, _)| *time >= ms(10)).count();
         wire.slip_in(now, wire.log[index].1.clone());
@@ -114,7 +115,8 @@ fn a_sender_holds_only_so_much_and_refuses_to_go_back_further() {
     let mut sender = Sender::<HostCipher>::new(flow, &secrets(1)).unwrap();
     let mut fill = |receipt| {
         sender.hear(0, receipt);
-        let (header, room) = (Header { used: 16, ..Header::default() }, &mut [0; 2048]);
+        let header = Header { used: 16, ..Header::default() };
+        let room = &mut [0; 2048];
         let mut send = || {
             sender.takes_content()
                 && !sender.finish(ms(0), header, Verdict::default(), room).is_empty()

@@ -18,7 +18,8 @@ fn ready(mode: Mode) -> World {
 fn a_copy_of_hundreds_of_records_wraps_the_rings_and_survives() {
     for mode in MODES {
         let mut world = ready(mode);
-        let (stream, region) = (world.stream(), world.allocate(600 * RECORD + 5));
+        let stream = world.stream();
+        let region = world.allocate(600 * RECORD + 5);
         let bytes = noise(1, region.width);
         world.upload(stream, region, &bytes);
         assert!(world.read(stream, region) == bytes, "{mode}");
@@ -32,7 +33,8 @@ fn in_step_a_kernel_and_a_read_take_no_longer_than_a_kernel_and_a_wait() {
         terms.schedule.down.interval = terms.schedule.commands.interval;
         let mut world = World::new(terms);
         world.watch();
-        let (stream, to) = (world.stream(), world.allocate(4));
+        let stream = world.stream();
+        let to = world.allocate(4);
         world.run_to(ms(30));
         // Enough reads to fill a slot, and to go on in one that holds old ones.
         let [waits, reads] = [false, true].map(|reads| {
@@ -56,7 +58,9 @@ fn in_step_a_read_behind_a_long_kernel_gets_what_that_leaves() {
     terms.schedule.down.interval = terms.schedule.commands.interval;
     let mut world = World::new(terms);
     world.load_probe();
-    let (blocked, helper, to) = (world.stream(), world.stream(), world.allocate(RECORD / 3));
+    let blocked = world.stream();
+    let helper = world.stream();
+    let to = world.allocate(RECORD / 3);
     for round in 1..=40 {
         let (before, _) = world.download(blocked, to);
         let gate = world.block(blocked);
@@ -74,7 +78,8 @@ fn in_step_a_read_behind_a_long_kernel_gets_what_that_leaves() {
 #[test]
 fn small_copies_share_records() {
     let mut world = ready(Mode::Encrypted);
-    let (stream, region) = (world.stream(), world.allocate(4));
+    let stream = world.stream();
+    let region = world.allocate(4);
     world.run_to(ms(20));
     let before = world.now;
     for round in 0..200_u32 {
@@ -98,8 +103,9 @@ fn small_copies_share_records() {
 fn a_blocked_stream_cannot_starve_the_one_that_it_waits_for() {
     for mode in MODES {
         let mut world = ready(mode);
-        let (blocked, helper, region) =
-            (world.stream(), world.stream(), world.allocate(100 * RECORD));
+        let blocked = world.stream();
+        let helper = world.stream();
+        let region = world.allocate(100 * RECORD);
         let gate = world.block(blocked);
         // Behind the kernel, enough to take every shared slot both ways.
         let (before, _) = world.download(blocked, region);
@@ -118,7 +124,8 @@ fn a_stream_that_has_taken_all_command_credit_leaves_the_others_theirs() {
     let mut terms = terms(Mode::Encrypted, 1, Length::Ladder);
     (terms.schedule.commands.record, terms.schedule.launches) = (64 << 10, 128);
     let mut world = World::new(terms);
-    let ([greedy, helper], word) = ([(); 2].map(|()| world.stream()), world.allocate(8));
+    let [greedy, helper] = [(); 2].map(|()| world.stream());
+    let word = world.allocate(8);
     world.load_probe();
     let gate = world.block(greedy);
     // The shared credit is for fewer than 32,768 commands.
@@ -134,12 +141,14 @@ fn a_stream_that_has_taken_all_command_credit_leaves_the_others_theirs() {
 fn what_precedes_a_long_kernel_does_not_wait_for_it() {
     for mode in MODES {
         let mut world = ready(mode);
-        let (stream, other, word) = (world.stream(), world.stream(), world.allocate(8));
+        let stream = world.stream();
+        let other = world.stream();
+        let word = world.allocate(8);
         world.launch(stream, "probe_places", 1, &[9, word.addr.0, 0, 0]);
         let (transfer, downloaded) = world.download(stream, word);
         world.launch(stream, "probe_count", 1, &[]);
-        let (id, event) =
-            (world.process.id.unwrap(), world.process.order.create_event(false).unwrap());
+        let id = world.process.id.unwrap();
+        let event = world.process.order.create_event(false).unwrap();
         world
             .process
             .order
@@ -157,7 +166,8 @@ fn what_precedes_a_long_kernel_does_not_wait_for_it() {
 #[test]
 fn a_host_function_holds_its_stream_and_those_that_wait_for_it_but_no_other() {
     let mut world = ready(Mode::Encrypted);
-    let ([held, follower, free], word) = ([(); 3].map(|()| world.stream()), world.allocate(8));
+    let [held, follower, free] = [(); 3].map(|()| world.stream());
+    let word = world.allocate(8);
     world.process.slow_calls.insert(held);
     let call = world.enqueue(held, Op::Call);
     world.enqueue(follower, Op::Wait(call));
@@ -172,7 +182,8 @@ fn a_host_function_holds_its_stream_and_those_that_wait_for_it_but_no_other() {
 #[test]
 fn stamps_follow_the_gpus_clock() {
     let mut world = ready(Mode::Encrypted);
-    let (stream, other) = (world.stream(), world.stream());
+    let stream = world.stream();
+    let other = world.stream();
     world.run_to(ms(30));
     (0..300).for_each(|_| _ = world.enqueue(stream, Op::Stamp));
     world.settle_all();
@@ -214,7 +225,8 @@ fn a_late_module_loads_once_work_has_drained_and_a_bad_one_spoils_nothing() {
 fn a_killed_process_gives_its_memory_back_and_leaves_the_session_usable() {
     let mut world = ready(Mode::Encrypted);
     let all_free = world.ask(Request::FreeBytes(Question(0), GpuId(0)));
-    let (stream, region) = (world.stream(), world.allocate(300 * RECORD));
+    let stream = world.stream();
+    let region = world.allocate(300 * RECORD);
     world.process.stopped = true;
     world.upload(stream, region, &noise(3, region.width));
     world.download(stream, region);

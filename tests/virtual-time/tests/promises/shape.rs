@@ -29,8 +29,8 @@ fn flooding(world: &mut World) {
 #[test]
 fn idle_and_flooding_look_alike_just_in_the_padded_modes() {
     for (mode, connections) in MODES.into_iter().flat_map(|mode| [(mode, 1), (mode, 3)]) {
-        let (idle, flood) =
-            (session(mode, connections, |_| {}), session(mode, connections, flooding));
+        let idle = session(mode, connections, |_| {});
+        let flood = session(mode, connections, flooding);
         assert_eq!(
             idle.wire_trace() == flood.wire_trace(),
             mode.is_padded(),
@@ -152,7 +152,9 @@ fn programs_that_end_on_one_step_of_the_ladder_look_alike() {
         world.finish();
         world.wire_trace()
     };
-    let (early, late, next) = (ending_at(ms(5)), ending_at(ms(790)), ending_at(ms(810)));
+    let early = ending_at(ms(5));
+    let late = ending_at(ms(790));
+    let next = ending_at(ms(810));
     assert!(early == late);
     for (trace, step) in [(early, ms(1000)), (next, ms(1250))] {
         assert!(trace.iter().all(|flow| (step..step + ms(2)).contains(&flow.last().unwrap().0)));
@@ -165,7 +167,8 @@ fn bulk_data_is_sealed_on_the_wire_and_in_encrypted_mode_on_the_bus() {
     let holds_secret = |bytes: &[u8]| bytes.windows(SECRET.len()).any(|window| window == SECRET);
     for mode in MODES {
         let world = session(mode, 1, |world| {
-            let (stream, region) = (world.stream(), world.allocate(16 * 500));
+            let stream = world.stream();
+            let region = world.allocate(16 * 500);
             world.upload(stream, region, &SECRET.repeat(500));
             assert_eq!(world.read(stream, region), SECRET.repeat(500));
         });

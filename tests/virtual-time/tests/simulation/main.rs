@@ -77,7 +77,8 @@ fn every_session_ends_in_the_right_result_or_an_error() {
             .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
     });
     let strategy = scenario::scenario(SMALL, &MODES, scenario::harm());
-    let (mut tally, mut failed) = (BTreeMap::<_, u64>::new(), Vec::new());
+    let mut tally = BTreeMap::<_, u64>::new();
+    let mut failed = Vec::new();
     for seed in seeds.clone() {
         let scenario = scenario(&strategy, seed);
         if seeds.end - seeds.start == 1 {

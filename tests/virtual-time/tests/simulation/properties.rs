@@ -35,7 +35,8 @@ fn holds<S: Strategy>(cases: S, property: impl Fn(S::Value) -> u64) -> u64 {
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(1);
     }
-    let (seed, sum) = (config.rng_seed, std::cell::Cell::new(0));
+    let seed = config.rng_seed;
+    let sum = std::cell::Cell::new(0);
     let outcome = TestRunner::new(config).run(&cases, |case| {
         sum.update(|sum| sum + property(case));
         Ok(())
@@ -109,7 +110,8 @@ fn assert_alike((first, second): (Scenario, Scenario), flaw: Option<Flaw>) {
         // The two sessions have the same keys.
         nonces::forget();
         world.run_to(end);
-        let (mut wires, mut calls) = (world.wire_trace(), world.bus_trace());
+        let mut wires = world.wire_trace();
+        let mut calls = world.bus_trace();
         wires.iter_mut().for_each(|wire| wire.retain(|&(time, _)| time < end));
         // The threat model lists a late module's load as a leak.
         calls.retain(|&(time, call)| time < end && !matches!(call, Call::Load(_)));
@@ -157,8 +159,8 @@ fn a_slot_whose_reader_has_yet_to_run_counts_as_unread() {
     fails(delayed(&[Mode::Encrypted]), "a slot was overwritten unread", |scenario| {
         let mut world = Session::new(&scenario).world;
         let bus = &mut world.sites[0].bus;
-        let (slot, at) =
-            (bus.info().arena.addr, |tag| TagAt { word: DeviceAddr(8), tag: Tag(tag) });
+        let slot = bus.info().arena.addr;
+        let at = |tag| TagAt { word: DeviceAddr(8), tag: Tag(tag) };
         let region = Region::linear(slot.offset(64), 16);
         let write = |tag| Builtin::CopyOut {
             from: region,

@@ -39,7 +39,8 @@ struct Buffer {
 impl Buffer {
     fn region(&self, [width, height, depth]: [u64; 3], salt: u32) -> Region {
         let [skip, row_gap, layer_gap, _] = salt.to_le_bytes().map(u64::from);
-        let (addr, row_pitch) = (self.addr.offset(skip % 64), width + row_gap % 30);
+        let addr = self.addr.offset(skip % 64);
+        let row_pitch = width + row_gap % 30;
         let layer_pitch = row_pitch * height + layer_gap % 99;
         Region { addr, width, height, depth, row_pitch, layer_pitch }
     }
@@ -75,7 +76,8 @@ impl Buffer {
 
     /// The lanes fill places that overlap, one after another, starting with any of them.
     fn script(&mut self, lanes: usize, Step { shape, salt, .. }: Step) -> Part {
-        let (mut part, mut before) = (Vec::new(), None);
+        let mut part = Vec::new();
+        let mut before = None;
         for lane in (0..lanes).map(|turn| (turn + salt as usize) % lanes) {
             let salt = salt.rotate_left(lane as u32);
             let wait = before
@@ -109,7 +111,10 @@ impl Reference {
             }
         };
         let scripts = program.steps.iter().filter_map(reserve).collect();
-        let (has_kernels, downloads, stamps, calls) = (program.has_kernels, vec![], vec![], vec![]);
+        let has_kernels = program.has_kernels;
+        let downloads = vec![];
+        let stamps = vec![];
+        let calls = vec![];
         Self { streams, buffers, has_kernels, scripts, downloads, stamps, calls }
     }
 
@@ -182,7 +187,8 @@ impl Reference {
 
     /// Nothing that has arrived is wrong, and nothing has settled before all of it had arrived.
     pub fn check(&self, world: &World) {
-        let (process, order) = (&world.process, &world.process.order);
+        let process = &world.process;
+        let order = &world.process.order;
         for (transfer, point, expected) in &self.downloads {
             let got = process.stored.get(transfer).map_or(&[][..], Vec::as_slice);
             let is_whole = got.len() == expected.len() || !order.is_settled(*point);
@@ -215,8 +221,8 @@ impl Reference {
     ) {
         let count = self.buffers.len();
         let target = (source + 1 + (step.salt >> 24) as usize % (count - 1)) % count;
-        let (receiver, bytes) =
-            (self.stream_for(world, target, step.stream), self.buffers[source].read(from));
+        let receiver = self.stream_for(world, target, step.stream);
+        let bytes = self.buffers[source].read(from);
         let buffer = &mut self.buffers[target];
         let to = buffer.region(step.shape, !step.salt);
         buffer.write(to, &bytes);

@@ -153,7 +153,8 @@ pub fn setting(scale: Scale, modes: &'static [Mode]) -> impl Strategy<Value = Se
                     0 => Lane { window: lane.window, ..commands },
                     _ => lane,
                 };
-                let (up, down) = (in_step(up, 6), in_step(down, 3));
+                let up = in_step(up, 6);
+                let down = in_step(down, 3);
                 let opening = commands.interval * opening;
                 let schedule =
                     Schedule { commands, up, down, peers, launches, connections, opening };

@@ -39,9 +39,11 @@ pub struct Session {
 
 impl Session {
     pub fn new(Scenario { setting, faults, .. }: &Scenario) -> Self {
-        let (mut terms, tick) = (setting.terms.clone(), setting.tick());
+        let mut terms = setting.terms.clone();
+        let tick = setting.tick();
         let mut config = SimConfig { seed: setting.gpu_seed, ..SimConfig::default() };
-        let (mut met, mut excused) = (BTreeSet::new(), BTreeSet::new());
+        let mut met = BTreeSet::new();
+        let mut excused = BTreeSet::new();
         let mut pending = faults.clone();
         for fault in
             pending.extract_if(.., |fault| matches!(fault.kind, Kind::SlowGpu | Kind::Expiry))
@@ -201,9 +203,10 @@ impl Session {
     }
 
     fn strike(&mut self, fault: Fault) {
-        let (now, mode) = (self.world.now, self.world.terms.mode);
-        let (end, gpu) =
-            (now + self.tick() * fault.lasts, usize::from(fault.gpu) % self.world.sites.len());
+        let now = self.world.now;
+        let mode = self.world.terms.mode;
+        let end = now + self.tick() * fault.lasts;
+        let gpu = usize::from(fault.gpu) % self.world.sites.len();
         let site = &mut self.world.sites[gpu];
         let wires = site.wires().count();
         let index = usize::from(fault.wire) % wires;
