@@ -160,7 +160,8 @@ SESSION_CASE(on_rocm_5_a_blocking_stream_is_busy_while_the_null_stream_is) {
     gate.open();
 }
 
-CASE(threads_do_not_share_buffers) {
+// Under ROCm 6.3 on the simulator, one run in some hundreds hangs in `hipFree` as other threads end.
+GPU_CASE(threads_do_not_share_buffers) {
     std::atomic<int> right{0};
     std::vector<std::thread> threads;
     for (int number = 1; number <= 6; number++)
