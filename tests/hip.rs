@@ -276,7 +276,7 @@ fn a_programs_code_is_sent_before_its_first_call() {
         let session = Session {
             process: Default::default(),
             gpus: vec![gpu],
-            carry_bytes: 1,
+            peer_copy_bytes: 1,
             patience: Default::default(),
         };
         let greeting = codec::encode(&Notice::Attached(VERSION, session));

@@ -56,7 +56,7 @@ fn an_encrypted_session_runs_on_amds_runtime() {
         run.arg("run").args(ON_HIP).args(SLOW).arg("--").arg(&*GRAPH).arg(SAMPLE);
         assert_eq!(outcome(&mut run).expect(0, "").stdout, SAMPLE_RESULTS);
 
-        // The self-test runs each of our kernels on the pump's units, so look at the others.
+        // The self-test runs each of our kernels on the pipeline's units, so look at the others.
         let dispatches = rocm.dispatches();
         let first = dispatches.iter().position(|it| it.kernel == "bfs_start").unwrap();
         let program = dispatches[first].units;

@@ -1,4 +1,4 @@
-//! Measures the builtins on the first NVIDIA GPU, and whether a busy program delays the pump.
+//! Measures the builtins on the first NVIDIA GPU, and whether a busy program delays the pipeline.
 
 use std::error::Error;
 use std::os::unix::process::CommandExt;
@@ -40,7 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         if reserved_units == Some(0) {
             copies(&mut device)?;
         } else {
-            pump(&mut device)?;
+            pipeline(&mut device)?;
         }
     }
     Ok(())
@@ -48,7 +48,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn cipher(device: &mut impl Device) -> Result<(), DeviceError> {
     for len in [0, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 16 << 20, 256 << 20] {
-        let times = time_cipher(device, Queue::Pump(0), len)?;
+        let times = time_cipher(device, Queue::Pipeline(0), len)?;
         let [seal, open] = [times.seal, times.open].map(|time| speed(len.into(), time));
         println!("  {len:>9} bytes: seal {seal}, open {open}");
     }
@@ -71,9 +71,9 @@ fn copies(device: &mut impl Device) -> Result<(), DeviceError> {
     Ok(())
 }
 
-/// Times a record's trip on the pump's queues, while some of the program's queues are stuck behind
+/// Times a record's trip on the pipeline's queues, while some of the program's queues are stuck behind
 /// a kernel of one thread, or one that fills the program's compute units and hammers one word.
-fn pump(device: &mut impl Device) -> Result<(), DeviceError> {
+fn pipeline(device: &mut impl Device) -> Result<(), DeviceError> {
     let probe = Probe::load(device, ModuleId(0));
     let full = [2 * device.info().compute_units, 1024];
     let loads =
@@ -90,7 +90,7 @@ fn pump(device: &mut impl Device) -> Result<(), DeviceError> {
         let [median, p99, most] = [50, 99, 100].map(|rank| times[(times.len() - 1) * rank / 100]);
         print!("  64 KiB up, sealed and down, beside {queues} queues of {blocks} x {threads}: ");
         println!("median {median:.1?}, p99 {p99:.1?}, most {most:.1?}");
-        device.builtin(Queue::Pump(0), &Builtin::Progress { tag: gate, stamp: None })?;
+        device.builtin(Queue::Pipeline(0), &Builtin::Progress { tag: gate, stamp: None })?;
         device.drain()?;
     }
     Ok(())
@@ -107,7 +107,7 @@ fn trips(device: &mut impl Device) -> Result<Vec<Duration>, DeviceError> {
     let seal = Builtin::Seal { cell, nonce: [0; 12], scratch, after, from, used: len, len, to };
     let dma = |direction, addr| Dma { direction, buffer: HostBuffer(0), addr, len: RECORD_BYTES };
     let mut times = Vec::new();
-    for queue in (0..Queue::PUMPS as u8).map(Queue::Pump) {
+    for queue in (0..Queue::PIPELINES as u8).map(Queue::Pipeline) {
         for _ in 0..500 {
             let start = Instant::now();
             device.dma(queue, dma(Direction::Up, from))?;
@@ -124,7 +124,7 @@ fn trips(device: &mut impl Device) -> Result<Vec<Duration>, DeviceError> {
 
 fn mean_time(device: &mut impl Device, builtin: &Builtin) -> Result<Duration, DeviceError> {
     let start = Instant::now();
-    (0..20).try_for_each(|_| device.builtin(Queue::Pump(0), builtin))?;
+    (0..20).try_for_each(|_| device.builtin(Queue::Pipeline(0), builtin))?;
     device.drain()?;
     Ok(start.elapsed() / 20)
 }

@@ -18,7 +18,7 @@ use self::driver::Cuda;
 /// The variables that a process must be started with before it can reserve compute units. The
 /// driver reads them only from the environment.
 pub const ENVIRONMENT: &[(&str, &str)] = &[
-    // With the default of 8 hardware channels, a pump queue would wait behind a program queue.
+    // With the default of 8 hardware channels, a pipeline queue would wait behind a program queue.
     ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
     // Otherwise the driver loads its own kernels beneath the first call that needs them.
     ("CUDA_MODULE_LOADING", "EAGER"),
@@ -47,7 +47,7 @@ pub fn is_present() -> bool {
 fn check_environment(read: impl Fn(&str) -> Option<String>) -> Result<(), DeviceError> {
     match ENVIRONMENT.iter().find(|(name, value)| read(name).as_deref() != Some(value)) {
         Some((name, value)) => Err(DeviceError::Refused(format!(
-            "start the process with {name}={value}, or the program's kernels could delay the pump"
+            "start the process with {name}={value}, or the program's kernels could delay the pipeline"
         ))),
         None => Ok(()),
     }

@@ -1,4 +1,4 @@
-//! Splits a GPU's compute units between the pump and the program.
+//! Splits a GPU's compute units between the pipeline and the program.
 //!
 //! The kernel driver deals a mask's bits out in turn to the GPU's dies, and within a die to its
 //! shader engines. Engines differ in size, so the last bits fall on the largest, and reserving
@@ -69,9 +69,9 @@ mod tests {
     }
 
     #[test]
-    fn the_pump_takes_the_last_sixteenth() {
-        let [pump, program] = masks("gfx90a:sramecc+:xnack-", (6, 3), 104, None);
-        assert_eq!((pump, program), (vec![0, 0, 0, 0xfc], vec![!0, !0, !0, 0x03]));
+    fn the_pipeline_takes_the_last_sixteenth() {
+        let [pipeline, program] = masks("gfx90a:sramecc+:xnack-", (6, 3), 104, None);
+        assert_eq!((pipeline, program), (vec![0, 0, 0, 0xfc], vec![!0, !0, !0, 0x03]));
     }
 
     #[test]

@@ -146,7 +146,10 @@ mod rocm_6 {
                 assert!(dispatch.kernel != "probe_count" || dispatch.units == 0x00ff_ffff);
             }
             let counts = Vec::from_iter(queues.iter().map(|(&units, ids)| (units, ids.len())));
-            assert_eq!(counts, [(0x00ff_ffff, QUEUES - 1), (0xff00_0000, Queue::PUMPS), (!0, 1)]);
+            assert_eq!(
+                counts,
+                [(0x00ff_ffff, QUEUES - 1), (0xff00_0000, Queue::PIPELINES), (!0, 1)]
+            );
         }
     }
 

@@ -29,7 +29,7 @@
 mod api;
 
 pub use bytemuck::Pod;
-pub use evenbeat_core::terms::Mode;
+pub use evenbeat_core::params::Mode;
 pub use evenbeat_runtime::identity::{KeyFileError, PublicKey, SecretKey};
 
 pub use self::api::{

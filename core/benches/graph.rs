@@ -1,12 +1,12 @@
-//! Making a graph ready to launch: sorting it, spreading it over lanes, and encoding its script.
+//! Making a graph ready to launch: sorting it, spreading it over lanes, and encoding its cached graph.
 
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use evenbeat_core::cached_graph::Draft;
 use evenbeat_core::device::{GpuId, Launch, ModuleId};
 use evenbeat_core::graph::{Body, Graphs, Plan};
 use evenbeat_core::program::GpuOp;
-use evenbeat_core::script::Draft;
 
 fn instantiate(criterion: &mut Criterion) {
     let launch =

@@ -1,6 +1,6 @@
-//! Scripts: the work of a graph that a server keeps, so that running it again is one small command.
+//! Cached graphs: the work of a graph that a server keeps, so that running it again is one small command.
 //!
-//! A script's steps lie lane after lane, and the arguments of its launches in one pool. It is
+//! A cached graph's steps lie lane after lane, and the arguments of its launches in one pool. It is
 //! written by commands in stream order, so a change never touches a replay that came before it.
 
 use serde::{Deserialize, Serialize};
@@ -10,17 +10,17 @@ use crate::graph::Spread;
 use crate::limits::{ARGUMENT_BYTES, LANES};
 use crate::program::GpuOp;
 
-/// What a server needs for each step, and for the rest of a script's last pages.
+/// What a server needs for each step, and for the rest of a cached graph's last pages.
 const STEP_BYTES: u64 = 160;
 const SHAPE_BYTES: u64 = 32 << 10;
 /// A part is closed once it has this much. With one more step, it still fits a queue's own credit.
 const PART_BYTES: usize = ARGUMENT_BYTES / 2;
 
-/// A script on one GPU. The client numbers them, and no number is used twice.
+/// A cached graph on one GPU. The client numbers them, and no number is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ScriptId(pub u64);
+pub struct CachedGraphId(pub u64);
 
-/// The room that a script takes.
+/// The room that a cached graph takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     /// The steps in each lane.
@@ -45,7 +45,7 @@ pub enum Step {
 /// Some steps, each with its place. It replaces the step that is there, or comes just after the last.
 pub type Part = Vec<(u32, Step)>;
 
-/// Where a node's work lies in its script.
+/// Where a node's work lies in its cached graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Seat {
     step: u32,
@@ -53,7 +53,7 @@ pub struct Seat {
     pool_bytes: usize,
 }
 
-/// A script that has yet to be sent.
+/// A cached graph that has yet to be sent.
 pub struct Draft {
     /// The room that it takes.
     pub shape: Shape,
@@ -74,7 +74,7 @@ impl Shape {
         self.pool_bytes.saturating_add(SHAPE_BYTES + STEP_BYTES * self.steps())
     }
 
-    /// Whether a step can go at a place, when the script has `written` steps so far.
+    /// Whether a step can go at a place, when the cached graph has `written` steps so far.
     pub(crate) fn admits(&self, written: u64, place: u32, step: &Step) -> bool {
         let sound = match step {
             Step::Work(GpuOp::Replay { .. }, _) => false,

@@ -6,7 +6,7 @@ use crate::device::Direction;
 use crate::failure::Failure;
 use crate::flow::Arrival;
 use crate::length::{Length, step_from};
-use crate::terms::{Beat, Connection, Flow, Terms};
+use crate::params::{Connection, Flow, SessionParams, TickSchedule};
 
 /// The client says this long before a step of the ladder that the session ends there.
 ///
@@ -18,7 +18,7 @@ const NOTICE: Duration = Duration::from_millis(200);
 #[derive(Debug)]
 pub struct Ending {
     padded: bool,
-    commands: Beat,
+    commands: TickSchedule,
     end: Option<Duration>,
     program_ended: Option<Duration>,
     broken: Option<Failure>,
@@ -37,13 +37,13 @@ pub struct Verdict {
 
 impl Ending {
     /// At the session's start.
-    pub fn new(terms: &Terms) -> Self {
-        let end = match terms.length {
+    pub fn new(params: &SessionParams) -> Self {
+        let end = match params.length {
             Length::Ladder => None,
             Length::Fixed(length) => Some(length),
         };
-        let commands = terms.flow(Connection::COMMANDS, Direction::Up).sends();
-        Self { padded: terms.mode.is_padded(), commands, end, program_ended: None, broken: None }
+        let commands = params.flow(Connection::COMMANDS, Direction::Up).sends();
+        Self { padded: params.mode.is_padded(), commands, end, program_ended: None, broken: None }
     }
 
     /// Tells the client's end that the session is not needed any more. Returns when it will end.
@@ -124,9 +124,9 @@ mod tests {
 
     /// When the notice and the last record are due, for a program that ends at `ended_ms`.
     fn notice_and_last(ended_ms: u64) -> (u128, u128) {
-        let terms = Terms::default();
-        let flow = terms.flow(Connection::COMMANDS, Direction::Up);
-        let mut ending = Ending::new(&terms);
+        let params = SessionParams::default();
+        let flow = params.flow(Connection::COMMANDS, Direction::Up);
+        let mut ending = Ending::new(&params);
         let mut notice = 0;
         let mut promised = None;
         for due in (0..).map(|index| flow.sends().tick(index)) {
@@ -145,9 +145,9 @@ mod tests {
 
     #[test]
     fn a_late_record_says_only_what_it_would_have_said_on_time() {
-        let terms = Terms::default();
-        let flow = terms.flow(Connection::COMMANDS, Direction::Up);
-        let mut ending = Ending::new(&terms);
+        let params = SessionParams::default();
+        let flow = params.flow(Connection::COMMANDS, Direction::Up);
+        let mut ending = Ending::new(&params);
         ending.program_ended(Duration::from_millis(900));
         let closes = |ms| ending.decide(&flow, Duration::from_millis(ms)).closing;
         assert_eq!([800, 1048].map(closes), [false, true]);
@@ -156,7 +156,7 @@ mod tests {
     #[test]
     fn a_resumption_tells_of_the_end_no_sooner_than_its_notice_would_have() {
         let told = |ended_ms, resumed_ms| {
-            let mut ending = Ending::new(&Terms::default());
+            let mut ending = Ending::new(&SessionParams::default());
             ending.program_ended(Duration::from_millis(ended_ms));
             ending.resume(Duration::from_millis(resumed_ms)).map(|end| end.as_millis())
         };

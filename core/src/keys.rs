@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::{Direction, Key, MAC_BYTES, Nonce};
 use crate::failure::Failure;
+use crate::params::{Connection, Flow};
 use crate::restart::Succession;
-use crate::terms::{Connection, Flow};
 
 /// A peer's counter may skip this many epochs at once. Each costs us a derivation.
 const LONGEST_SKIP: u64 = 4096;

@@ -9,6 +9,7 @@
 
 pub mod arena;
 pub mod bulk;
+pub mod cached_graph;
 pub mod client;
 pub mod codec;
 mod credit;
@@ -22,11 +23,10 @@ pub mod length;
 pub mod limits;
 mod message;
 pub mod order;
+pub mod params;
 pub mod program;
 pub mod record;
 pub mod restart;
 pub mod schedule;
-pub mod script;
 pub mod self_test;
-pub mod terms;
 pub mod worker;

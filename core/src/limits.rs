@@ -7,7 +7,7 @@ pub const GPUS: u8 = 64;
 /// Connections that take turns with the data of one GPU.
 pub const DATA_CONNECTIONS: u8 = 8;
 /// Device queues that the streams of a GPU are spread over. The last takes only copies. On AMD each
-/// takes a hardware queue, as do the pump's, and a GPU with too many takes turns among them.
+/// takes a hardware queue, as do the pipeline's, and a GPU with too many takes turns among them.
 pub const QUEUES: usize = 13;
 /// Launches that one device queue may hold. NVIDIA's driver blocks the caller at 1,021.
 pub const QUEUE_DEPTH: u64 = 512;
@@ -44,6 +44,6 @@ pub const MESSAGE_BYTES: usize = 4 << 20;
 pub const GRAPH_NODES: usize = 1 << 22;
 /// Queues, or streams, that the branches of a graph are spread over.
 pub const LANES: usize = 4;
-/// The memory in which a server keeps one GPU's scripts. A graph that finds no room there is
+/// The memory in which a server keeps one GPU's cached graphs. A graph that finds no room there is
 /// launched node by node.
-pub const SCRIPT_BYTES: u64 = 256 << 20;
+pub const CACHED_GRAPH_BYTES: u64 = 256 << 20;

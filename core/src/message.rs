@@ -5,15 +5,15 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::bulk::Slab;
+use crate::cached_graph::{CachedGraphId, Part, Shape, part_cost, work_in};
 use crate::codec::{decode, encoded_len, launch_in};
 use crate::credit::Credit;
 use crate::device::{ModuleId, ModuleInfo, PageMove, Region};
 use crate::failure::Failure;
 use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
+use crate::params::{Connection, PeerChannel, SessionParams};
 use crate::program::GpuOp;
 use crate::record::QueueId;
-use crate::script::{Part, ScriptId, Shape, part_cost, work_in};
-use crate::terms::{Connection, Hop, Terms};
 
 /// A message from the client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,10 +26,10 @@ pub enum Instruction {
     Load(ModuleId),
     /// The client has room again for all of this many records of a connection.
     Released(Connection, u64),
-    /// Makes room for a script.
-    Keep(ScriptId, Shape),
-    /// Drops a script that no held command names.
-    Forget(ScriptId),
+    /// Makes room for a cached graph.
+    Keep(CachedGraphId, Shape),
+    /// Drops a cached graph that no held command names.
+    Forget(CachedGraphId),
     /// Gives up a module that no unfinished command uses.
     Unload(ModuleId),
     /// Moves a page of the arena that no command uses.
@@ -60,13 +60,13 @@ pub enum Command {
     /// Holds the queue until this many commands of another are complete.
     Wait(QueueId, u64),
     /// The same, for a queue of the GPU that is this far back.
-    WaitForPeer(Hop, QueueId, u64),
+    WaitForPeer(PeerChannel, QueueId, u64),
     /// Copies a region into a slot, from which it goes to the GPU that is this far on.
-    Send(Hop, u32, Region),
+    Send(PeerChannel, u32, Region),
     /// Fills a region from a slot, once the GPU that is this far back has sent it.
-    Receive(Hop, u32, Region),
-    /// Writes some steps of a script.
-    Write(ScriptId, Part),
+    Receive(PeerChannel, u32, Region),
+    /// Writes some steps of a cached graph.
+    Write(CachedGraphId, Part),
     /// Has the end of all before it show, however long the next command takes.
     Mark,
 }
@@ -122,8 +122,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// At the start of a session on checked terms.
-    pub(crate) fn none(terms: &Terms) -> Self {
-        Self { taken: terms.connections().map(|_| 0).collect(), ..Self::default() }
+    /// At the start of a session on checked parameters.
+    pub(crate) fn none(params: &SessionParams) -> Self {
+        Self { taken: params.connections().map(|_| 0).collect(), ..Self::default() }
     }
 }

@@ -149,7 +149,7 @@ impl Order {
     }
 
     /// Appends the two halves of a copy between GPUs, and gives the point at which it has arrived.
-    pub fn carry(
+    pub fn copy_to_peer(
         &mut self,
         from: (StreamId, Region),
         to: (StreamId, Region),
@@ -157,7 +157,7 @@ impl Order {
     ) -> Result<Point, OrderError> {
         self.admit(from.0, emit)?;
         self.admit(to.0, emit)?;
-        emit(Request::Carry { from, to });
+        emit(Request::CopyToPeer { from, to });
         self.count(from.0);
         Ok(self.count(to.0))
     }

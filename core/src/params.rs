@@ -24,10 +24,10 @@ pub const GRACE: Duration = Duration::from_secs(30);
 /// The longest that a client may ask for. The server holds its GPUs meanwhile.
 pub const LONGEST_GRACE: Duration = Duration::from_secs(600);
 
-/// What a stride allows beyond the time to move a record's bytes.
+/// What a stage budget allows beyond the time to move a record's bytes.
 const SLACK: Duration = Duration::from_micros(200);
 /// The same in a lane with a short interval, whose threads and caches stay warm.
-const BRISK_SLACK: Duration = Duration::from_micros(28);
+const LOW_LATENCY_SLACK: Duration = Duration::from_micros(28);
 
 /// A report of progress between two GPUs: the commands that each queue has completed.
 pub(crate) const PROGRESS_BYTES: usize = QUEUES * size_of::<u64>();
@@ -78,9 +78,9 @@ impl FromStr for Mode {
     }
 }
 
-/// The terms of a session. They are public.
+/// The parameters of a session. They are public.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct SessionParams {
     /// How much it hides.
     pub mode: Mode,
     /// Its sizes and rates.
@@ -95,7 +95,7 @@ pub struct Terms {
     pub grace: Duration,
 }
 
-impl Default for Terms {
+impl Default for SessionParams {
     fn default() -> Self {
         Self {
             mode: Mode::default(),
@@ -108,7 +108,7 @@ impl Default for Terms {
     }
 }
 
-impl Terms {
+impl SessionParams {
     /// Checks every limit. The rest of the core relies on this.
     pub fn check(&self) -> Result<(), String> {
         self.schedule.check().map_err(|broken| format!("the schedule's {broken}"))?;
@@ -133,24 +133,26 @@ impl Terms {
     }
 
     /// The lanes from one GPU to the others of its server.
-    pub fn hops(&self) -> impl Iterator<Item = Hop> + Clone + use<> {
-        (1..self.gpus).map(Hop)
+    pub fn peer_channels(&self) -> impl Iterator<Item = PeerChannel> + Clone + use<> {
+        (1..self.gpus).map(PeerChannel)
     }
 
     /// The lane from one GPU to another, if they are different GPUs of one server.
-    pub fn hop(&self, from: GpuId, to: GpuId) -> Option<Hop> {
+    pub fn peer_channel(&self, from: GpuId, to: GpuId) -> Option<PeerChannel> {
         let together = from != to && from.0 / self.gpus == to.0 / self.gpus;
-        together.then(|| Hop((to.0 % self.gpus + self.gpus - from.0 % self.gpus) % self.gpus))
+        together
+            .then(|| PeerChannel((to.0 % self.gpus + self.gpus - from.0 % self.gpus) % self.gpus))
     }
 
-    /// Where a worker's port has a hop's records, and where its reports of progress. Down, each
+    /// Where a worker's port has a peer channel's records, and where its reports of progress. Down, each
     /// leads to the GPU that far on; up, it comes from the GPU that far back.
-    pub fn hop_connections(&self, hop: Hop) -> [Connection; 2] {
-        [0, self.gpus - 1].map(|skipped| Connection(self.schedule.connections + skipped + hop.0))
+    pub fn peer_channel_connections(&self, peer_channel: PeerChannel) -> [Connection; 2] {
+        [0, self.gpus - 1]
+            .map(|skipped| Connection(self.schedule.connections + skipped + peer_channel.0))
     }
 
     /// The slots for copies from one GPU to one other.
-    pub(crate) fn hop_credit(&self) -> Credit {
+    pub(crate) fn peer_channel_credit(&self) -> Credit {
         Credit::slots(self.schedule.peers.window.div_ceil(u32::from(self.gpus - 1).max(1)))
     }
 
@@ -177,10 +179,10 @@ impl Terms {
         (least..3 * least).map(|ticks| tick * ticks).find(is_in_step).unwrap_or(tick * least)
     }
 
-    /// The records that go one way on one connection, or on either connection of a hop.
+    /// The records that go one way on one connection, or on either connection of a peer channel.
     pub fn flow(&self, connection: Connection, direction: Direction) -> Flow {
         let data = self.schedule.connections;
-        let hops = self.gpus - 1;
+        let peer_channels = self.gpus - 1;
         let shared = |lane: Lane, turn: u8, turns: u8| {
             (
                 Lane { window: lane.window.div_ceil(turns.into()), ..lane },
@@ -191,9 +193,13 @@ impl Terms {
         let (lane, turn, turns) = match connection.0 {
             0 => shared(self.schedule.commands, 0, 1),
             n if n <= data => shared(self.schedule.data(direction), n - 1, data),
-            n if n <= data + hops => {
-                let window = self.hop_credit().total() as u32;
-                (Lane { window, ..self.schedule.peers }, (n - data - 1).into(), hops.into())
+            n if n <= data + peer_channels => {
+                let window = self.peer_channel_credit().total() as u32;
+                (
+                    Lane { window, ..self.schedule.peers },
+                    (n - data - 1).into(),
+                    peer_channels.into(),
+                )
             }
             _ => shared(
                 Lane { record: PROGRESS_BYTES as u32, window: 1, ..self.schedule.commands },
@@ -203,19 +209,20 @@ impl Terms {
         };
         let Lane { interval, record, window } = lane;
         let period = interval * turns;
-        // Then the batch is planned one stride after its commands are sent, and not two.
+        // Then the batch is planned one stage budget after its commands are sent, and not two.
         let commands = self.schedule.commands;
         let is_early = direction == Direction::Down
             && commands.interval <= SHORT_INTERVAL
             && (connection.0 == 0 || connection.0 <= data && self.schedule.is_in_step());
-        let shift = (commands.interval - stride(commands, commands.interval)) * is_early.into();
+        let shift =
+            (commands.interval - stage_budget(commands, commands.interval)) * is_early.into();
         Flow {
             connection,
             direction,
             mode: self.mode,
-            beat: Beat { first: interval * turn + shift, period },
-            stride: stride(lane, period),
-            is_brisk: interval <= SHORT_INTERVAL,
+            ticks: TickSchedule { first: interval * turn + shift, period },
+            stage_budget: stage_budget(lane, period),
+            is_low_latency: interval <= SHORT_INTERVAL,
             capacity: record as usize,
             window: window.into(),
             epoch_records: (self.epoch_bytes / u64::from(record)).max(16),
@@ -223,18 +230,18 @@ impl Terms {
     }
 }
 
-fn stride(Lane { interval, record, .. }: Lane, period: Duration) -> Duration {
-    let slack = if interval <= SHORT_INTERVAL { BRISK_SLACK } else { SLACK };
+fn stage_budget(Lane { interval, record, .. }: Lane, period: Duration) -> Duration {
+    let slack = if interval <= SHORT_INTERVAL { LOW_LATENCY_SLACK } else { SLACK };
     (slack + Duration::from_nanos(u64::from(record) / 4)).min(period / 4)
 }
 
 /// How many places on one GPU is from another, where the GPUs of a server stand in a ring. Both
 /// know the lane from the first to the second by this number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hop(pub u8);
+pub struct PeerChannel(pub u8);
 
-impl Hop {
-    /// Its place in [`Terms::hops`], if it has one.
+impl PeerChannel {
+    /// Its place in [`SessionParams::peer_channels`], if it has one.
     pub fn index(self) -> usize {
         usize::from(self.0).wrapping_sub(1)
     }
@@ -248,7 +255,7 @@ impl Connection {
     /// Carries commands up and reports down.
     pub const COMMANDS: Self = Self(0);
 
-    /// Its place in [`Terms::connections`].
+    /// Its place in [`SessionParams::connections`].
     pub fn index(self) -> usize {
         self.0.into()
     }
@@ -269,9 +276,9 @@ pub struct Flow {
     pub window: u64,
     /// Records sealed under one key.
     pub epoch_records: u64,
-    beat: Beat,
-    stride: Duration,
-    is_brisk: bool,
+    ticks: TickSchedule,
+    stage_budget: Duration,
+    is_low_latency: bool,
 }
 
 impl Flow {
@@ -286,55 +293,58 @@ impl Flow {
     }
 
     /// The time allowed for one step of work on a record: a copy, a kernel or a seal.
-    pub fn stride(&self) -> Duration {
-        self.stride
+    pub fn stage_budget(&self) -> Duration {
+        self.stage_budget
     }
 
-    /// How long before its tick a sender starts on a record. The server has a stride, and the client,
-    /// which also copies the record and hashes it twice, has three. A brisk lane takes less if it can,
+    /// How long before its tick a sender starts on a record. The server has a stage budget, and the client,
+    /// which also copies the record and hashes it twice, has three. A low-latency lane takes less if it can,
     /// but not for an upload, whose content may have to come from memory where cover is in the cache.
     pub(crate) fn lead(&self) -> Duration {
-        let (strides, bytes_per_nano) =
+        let (stages, bytes_per_nano) =
             if self.direction == Direction::Up { (3, 2) } else { (1, 4) };
-        let work = BRISK_SLACK / 2 + Duration::from_nanos(self.capacity as u64 / bytes_per_nano);
+        let work =
+            LOW_LATENCY_SLACK / 2 + Duration::from_nanos(self.capacity as u64 / bytes_per_nano);
         let is_upload = self.direction == Direction::Up && self.connection != Connection::COMMANDS;
-        let whole = self.stride * strides;
-        if self.is_brisk && !is_upload { work.min(whole) } else { whole }
+        let whole = self.stage_budget * stages;
+        if self.is_low_latency && !is_upload { work.min(whole) } else { whole }
     }
 
-    /// The times that lie a number of strides into each of this flow's periods. Each end counts
+    /// The times that lie a number of stages into each of this flow's periods. Each end counts
     /// from its own start, and the server's is later by the time that a record takes to reach it.
     ///
-    /// | stride | up | down |
+    /// | stage budget | up | down |
     /// | --- | --- | --- |
     /// | 0 | the client sends | the GPU seals |
     /// | 1 | | DMA |
     /// | 2 | DMA | the worker hands the record to the wire's process |
     /// | 3 | the GPU opens | that process finishes it |
-    /// | 4, or sooner in a brisk lane | | it sends |
-    pub fn beat(&self, strides: u32) -> Beat {
-        Beat { first: self.beat.first + self.stride() * strides, ..self.beat }
+    /// | 4, or sooner in a low-latency lane | | it sends |
+    pub fn ticks(&self, stages: u32) -> TickSchedule {
+        TickSchedule { first: self.ticks.first + self.stage_budget() * stages, ..self.ticks }
     }
 
     /// When its records are sent.
-    pub fn sends(&self) -> Beat {
+    pub fn sends(&self) -> TickSchedule {
         match self.direction {
-            Direction::Up => self.beat(0),
-            Direction::Down => Beat { first: self.beat(3).first + self.lead(), ..self.beat },
+            Direction::Up => self.ticks(0),
+            Direction::Down => {
+                TickSchedule { first: self.ticks(3).first + self.lead(), ..self.ticks }
+            }
         }
     }
 }
 
 /// Equally spaced times, counted from the session's start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Beat {
+pub struct TickSchedule {
     /// The time of tick zero.
     pub first: Duration,
     /// The time between ticks.
     pub period: Duration,
 }
 
-impl Beat {
+impl TickSchedule {
     /// The time of a tick.
     pub fn tick(&self, index: u64) -> Duration {
         self.first + Duration::from_nanos((self.period.as_nanos() as u64).saturating_mul(index))

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::bulk::{Bulk, Slab};
+use crate::cached_graph::{CachedGraphId, Part, Shape};
 use crate::codec::{decode, launch_in};
 use crate::device::{
     ChangeList, DeviceAddr, DeviceInfo, Extent, GpuId, Launch, ModuleId, ModuleInfo, Patches,
@@ -17,7 +18,6 @@ use crate::device::{
 };
 use crate::failure::Failure;
 use crate::record::QueueSet;
-use crate::script::{Part, ScriptId, Shape};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
 pub const VERSION: u32 = 7;
@@ -37,8 +37,8 @@ pub enum Request {
     Enqueue(StreamId, Op),
     /// Appends an operation to each of two streams on different GPUs. The first reads a region, and
     /// the second writes those bytes to one of the same shape. It has at most
-    /// [`Session::carry_bytes`].
-    Carry {
+    /// [`Session::peer_copy_bytes`].
+    CopyToPeer {
         /// The source.
         from: (StreamId, Region),
         /// The destination.
@@ -60,7 +60,7 @@ pub enum Request {
     Code(GpuId, Bytes),
     /// Loads the parts sent since the last load. Answered by [`Notice::Loaded`].
     Load(Question, GpuId),
-    /// Asks for room for a script. Answered by [`Notice::Reserved`].
+    /// Asks for room for a cached graph. Answered by [`Notice::Reserved`].
     Reserve(Question, GpuId, Shape),
     /// Answers the oldest unanswered [`Notice::FetchTo`]: the bytes are there.
     Fetched,
@@ -135,10 +135,10 @@ pub enum Op {
     Call,
     /// Frees an allocation once all earlier operations have settled.
     Free(DeviceAddr),
-    /// Writes some steps of a script. The process orders the uses of each script.
-    Write(ScriptId, Part),
-    /// Gives up a script once all earlier operations have settled.
-    Forget(ScriptId),
+    /// Writes some steps of a cached graph. The process orders the uses of each cached graph.
+    Write(CachedGraphId, Part),
+    /// Gives up a cached graph once all earlier operations have settled.
+    Forget(CachedGraphId),
 }
 
 /// Work that involves only the GPU. It travels to the server as it is.
@@ -160,10 +160,10 @@ pub enum GpuOp {
         /// The pattern.
         pattern: [u8; 4],
     },
-    /// Runs a script.
+    /// Runs a cached graph.
     Replay {
-        /// The script.
-        script: ScriptId,
+        /// The cached graph.
+        cached_graph: CachedGraphId,
         /// Takes its lanes after the first. The client chooses these, whatever the process says.
         lent: QueueSet,
     },
@@ -196,8 +196,8 @@ pub enum Notice {
     FreeBytes(Question, u64),
     /// The module, or why the GPU would not take it.
     Loaded(Question, Result<(ModuleId, ModuleInfo), String>),
-    /// The script, or `None` if the server has no room.
-    Reserved(Question, Option<ScriptId>),
+    /// The cached graph, or `None` if the server has no room.
+    Reserved(Question, Option<CachedGraphId>),
     /// Always the last: nothing more will settle or be answered.
     Failed(Failure),
     /// A [`Fetch`](Self::Fetch) for bytes that are to go on the process's shelf.
@@ -244,8 +244,8 @@ pub struct Session {
     pub process: ProcessId,
     /// Its GPUs, whose arenas do not overlap.
     pub gpus: Vec<DeviceInfo>,
-    /// The most bytes in one [`Request::Carry`].
-    pub carry_bytes: u64,
+    /// The most bytes in one [`Request::CopyToPeer`].
+    pub peer_copy_bytes: u64,
     /// The schedule's [patience](crate::schedule::Schedule::patience).
     pub patience: Duration,
 }

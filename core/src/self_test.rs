@@ -37,12 +37,12 @@ const SCATTERED: u64 = 80;
 const PATCHED: u64 = 96;
 const REPORT_BYTES: u64 = 112;
 
-/// Runs every builtin on a pump queue, and fails with [`DeviceError::Refused`] on a wrong answer.
+/// Runs every builtin on a pipeline queue, and fails with [`DeviceError::Refused`] on a wrong answer.
 ///
 /// It needs [`PRIVATE_BYTES`] of private memory, all zeros, and [`HOST_BYTES`] of host buffer 0,
 /// and leaves both as zeros. It drains the device, and makes the same calls every time.
 pub fn self_test(device: &mut dyn Device) -> Result<(), DeviceError> {
-    let queue = Queue::Pump(0);
+    let queue = Queue::Pipeline(0);
     let cell = device.private_memory();
     let report = cell.offset(PRIVATE_BYTES - REPORT_BYTES);
     for builtin in steps(cell, report).iter().chain(&patch_steps(report)) {

@@ -9,7 +9,7 @@ use crate::session::{self, RECORD};
 /// Ticks after the last step, in which its commands run.
 const AFTERMATH: usize = 8;
 
-/// The first byte chooses the terms. Each step is a record, or a tick.
+/// The first byte chooses the parameters. Each step is a record, or a tick.
 pub fn check(input: &[u8]) -> bool {
     let Some((&choice, script)) = input.split_first() else { return false };
     let mut pair = Pair::new(choice);
@@ -17,7 +17,7 @@ pub fn check(input: &[u8]) -> bool {
     let mut records = 0;
     let mut answers = Vec::new();
     for (kind, record) in script::steps(script) {
-        match session::place(&pair.terms, kind) {
+        match session::place(&pair.params, kind) {
             None => answers.extend(pair.server.tick()),
             Some(place) if pair.server.take(place, record) => records += 1,
             Some(_) => return false,

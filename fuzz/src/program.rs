@@ -1,13 +1,13 @@
 //! A program that makes every kind of request, and a record of its session for the seeds.
 
 use bytes::Bytes;
+use evenbeat_core::cached_graph::{CachedGraphId, Shape, Step};
 use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
 use evenbeat_core::device::{DeviceAddr, GpuId, Launch, ModuleId, ModuleInfo, Region};
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId, TransferId};
 use evenbeat_core::record::QueueSet;
-use evenbeat_core::script::{ScriptId, Shape, Step};
-use evenbeat_core::terms::Terms;
 
 use crate::script;
 use crate::session::{self, Server};
@@ -17,8 +17,8 @@ pub const PROBE: &[u8] = include_bytes!("../../backend-common/conformance/code/p
 pub const TICK: u8 = 3;
 
 const FIRST: GpuId = GpuId(0);
-/// A client gives this number to the first script.
-const SCRIPT: ScriptId = ScriptId(1);
+/// A client gives this number to the first cached graph.
+const CACHED_GRAPH: CachedGraphId = CachedGraphId(1);
 
 /// An honest process.
 pub struct Program {
@@ -34,7 +34,7 @@ pub struct Program {
 
 /// An honest client and server.
 pub struct Pair {
-    pub terms: Terms,
+    pub params: SessionParams,
     pub client: Client,
     pub server: Server,
     /// The records each way, as steps.
@@ -101,14 +101,14 @@ impl Program {
         let launch = launch.map(GpuOp::Launch);
         let steps = [Step::Skip, Step::Signal, Step::Wait(0, 0)].into_iter();
         let steps = steps.chain(launch.clone().map(|launch| Step::Work(launch, 0)));
-        let script = [
-            Op::Write(SCRIPT, (0..).zip(steps).collect()),
-            Op::Gpu(GpuOp::Replay { script: SCRIPT, lent: QueueSet::default() }),
-            Op::Forget(SCRIPT),
+        let cached_graph = [
+            Op::Write(CACHED_GRAPH, (0..).zip(steps).collect()),
+            Op::Gpu(GpuOp::Replay { cached_graph: CACHED_GRAPH, lent: QueueSet::default() }),
+            Op::Forget(CACHED_GRAPH),
         ];
         let second = [Op::Wait(Point { stream: StreamId(1), count: 5 }), Op::Call]
             .into_iter()
-            .chain(script)
+            .chain(cached_graph)
             .chain(launch.map(Op::Gpu))
             .chain([Op::Download { transfer: TransferId(3), from: line(0, 8) }])
             .chain([Op::Free(self.memory)]);
@@ -129,7 +129,7 @@ impl Program {
             let far = (there, Region::linear(afar, 100));
             let wait = Op::Wait(Point { stream: StreamId(1), count: 3 });
             let [out, back] =
-                [(near, far), (far, near)].map(|(from, to)| Request::Carry { from, to });
+                [(near, far), (far, near)].map(|(from, to)| Request::CopyToPeer { from, to });
             [Request::Enqueue(there, wait), out, back]
         });
         let first = first.into_iter().map(on(1)).chain(crossing.into_iter().flatten());
@@ -144,10 +144,10 @@ impl Program {
 
 impl Pair {
     pub fn new(choice: u8) -> Self {
-        let terms = session::terms(choice);
-        let server = Server::new(&terms);
-        let client = Client::new(&terms, server.gpus());
-        Self { terms, client, server, up: Vec::new(), down: Vec::new() }
+        let params = session::params(choice);
+        let server = Server::new(&params);
+        let client = Client::new(&params, server.gpus());
+        Self { params, client, server, up: Vec::new(), down: Vec::new() }
     }
 
     /// Starts the program, and runs until it is about to hear that its module has been loaded.
@@ -171,7 +171,7 @@ impl Pair {
     }
 
     pub fn tick(&mut self) {
-        for (place, record) in session::send(&mut self.client, &self.terms) {
+        for (place, record) in session::send(&mut self.client, &self.params) {
             script::append(&mut self.up, session::kind(place), &record);
             assert!(self.server.take(place, &record), "our client broke the link");
         }

@@ -7,8 +7,8 @@ use evenbeat_core::ending::{Ending, Verdict};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::{Receiver, Sender};
 use evenbeat_core::keys::{Cipher, FlowSecrets};
+use evenbeat_core::params::{Connection, Flow};
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_core::terms::{Connection, Flow};
 
 use crate::session::{self, RECORD};
 
@@ -23,7 +23,7 @@ pub fn check(input: &[u8]) -> bool {
     if choice & RESUMED != 0 {
         receiver.resume(&secrets);
     }
-    let mut ending = Ending::new(&session::terms(choice));
+    let mut ending = Ending::new(&session::params(choice));
     while let Some(head) = stream.first_chunk() {
         let Ok(len) = receiver.record_len(head) else { return false };
         assert!((HEAD_BYTES..=flow.record_bytes()).contains(&len));
@@ -69,7 +69,7 @@ fn flow(choice: u8) -> (Flow, FlowSecrets) {
     let connection = Connection(choice >> 3 & 1);
     let direction = if choice & 16 == 0 { Direction::Up } else { Direction::Down };
     let secrets = FlowSecrets::derive::<Transparent>(&Key([0; 32]), 0, connection, direction);
-    (session::terms(choice).flow(connection, direction), secrets)
+    (session::params(choice).flow(connection, direction), secrets)
 }
 
 /// Encrypts nothing, and takes any MAC that starts with a zero. So a fuzzer has the keys.

@@ -7,24 +7,26 @@ use evenbeat_core::device::DeviceInfo;
 use crate::program::{Pair, Program};
 use crate::{script, session};
 
-/// The first step's kind chooses the terms, and its bytes are the GPUs. Each other is a record, or
+/// The first step's kind chooses the parameters, and its bytes are the GPUs. Each other is a record, or
 /// a tick.
 pub fn check(input: &[u8]) -> bool {
     let mut steps = script::steps(input);
     let Some((choice, gpus)) = steps.next() else { return false };
-    let terms = session::terms(choice);
+    let params = session::params(choice);
     let gpus = codec::decode::<Vec<DeviceInfo>>(gpus);
-    let Some(gpus) = gpus.ok().filter(|gpus| gpus.len() == terms.gpus.into()) else { return false };
-    let mut client = Client::new(&terms, gpus);
+    let Some(gpus) = gpus.ok().filter(|gpus| gpus.len() == params.gpus.into()) else {
+        return false;
+    };
+    let mut client = Client::new(&params, gpus);
     let mut program = Program::start(&mut client);
-    session::send(&mut client, &terms);
+    session::send(&mut client, &params);
     for (kind, record) in steps {
-        match session::place(&terms, kind) {
+        match session::place(&params, kind) {
             Some(place) if session::receive(&mut client, place, record) => {}
             Some(_) => return false,
             None => {
                 program.serve(&mut client);
-                session::send(&mut client, &terms);
+                session::send(&mut client, &params);
             }
         }
     }

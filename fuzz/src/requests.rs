@@ -11,7 +11,7 @@ use crate::script;
 /// The kind of step in which the first process goes.
 const DETACH: u8 = 2;
 
-/// The first byte chooses the terms. Each step is a request, a process's end, or a tick.
+/// The first byte chooses the parameters. Each step is a request, a process's end, or a tick.
 pub fn check(input: &[u8]) -> bool {
     let Some((&choice, script)) = input.split_first() else { return false };
     let mut pair = Pair::new(choice);
@@ -31,9 +31,9 @@ pub fn check(input: &[u8]) -> bool {
         }
     }
     if let Some(Failure::Protocol(breach)) = pair.client.failure() {
-        // The process must order the uses of a script. Only the worker finds out that it has not.
+        // The process must order the uses of a cached graph. Only the worker finds out that it has not.
         assert!(
-            ["no such script", "a misplaced step of a script"].contains(&&**breach),
+            ["no such cached graph", "a misplaced step of a cached graph"].contains(&&**breach),
             "{breach}"
         );
     }

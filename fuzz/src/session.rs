@@ -9,9 +9,9 @@ use evenbeat_core::device::{Device, DeviceInfo, Direction, GpuId, Key, Setup};
 use evenbeat_core::ending::Verdict;
 use evenbeat_core::flow::{Receiver, Sender};
 use evenbeat_core::keys::{FlowSecrets, GpuSecrets};
+use evenbeat_core::params::{Connection, Flow, Mode, SessionParams};
 use evenbeat_core::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
 use evenbeat_core::schedule::{Lane, Schedule};
-use evenbeat_core::terms::{Connection, Flow, Mode, Terms};
 use evenbeat_core::worker::{self, Port, Worker, joins_port, port_connections, port_records};
 use evenbeat_runtime::HostCipher;
 
@@ -23,7 +23,7 @@ pub type Clear = (Place, Vec<u8>);
 pub type Place = (GpuId, Connection);
 
 /// Two bits choose the mode, one the number of connections, and one the number of GPUs.
-pub fn terms(choice: u8) -> Terms {
+pub fn params(choice: u8) -> SessionParams {
     let lane = Lane { interval: TICK, record: RECORD as u32, window: 4 };
     let launches = 8;
     let connections = 1 + (choice >> 2 & 1);
@@ -36,7 +36,7 @@ pub fn terms(choice: u8) -> Terms {
     let modes = [Mode::Baseline, Mode::Batched, Mode::Managed, Mode::Encrypted];
     let mode = modes[usize::from(choice & 3)];
     let gpus = 1 + (choice >> 3 & 1);
-    Terms { mode, schedule, gpus, epoch_bytes: 0, ..Terms::default() }
+    SessionParams { mode, schedule, gpus, epoch_bytes: 0, ..SessionParams::default() }
 }
 
 /// The kind of step for a record.
@@ -45,17 +45,17 @@ pub fn kind((gpu, connection): Place) -> u8 {
 }
 
 /// Its inverse. In any other kind of step, time passes.
-pub fn place(terms: &Terms, wanted: u8) -> Option<Place> {
-    places(terms).find(|&place| kind(place) == wanted)
+pub fn place(params: &SessionParams, wanted: u8) -> Option<Place> {
+    places(params).find(|&place| kind(place) == wanted)
 }
 
-fn places(terms: &Terms) -> impl Iterator<Item = Place> {
-    let gpus = GpuId::all(terms.gpus.into());
-    gpus.flat_map(|gpu| terms.connections().map(move |connection| (gpu, connection)))
+fn places(params: &SessionParams) -> impl Iterator<Item = Place> {
+    let gpus = GpuId::all(params.gpus.into());
+    gpus.flat_map(|gpu| params.connections().map(move |connection| (gpu, connection)))
 }
 
 /// The records with content that a client sends in one tick.
-pub fn send(client: &mut Client, terms: &Terms) -> Vec<Clear> {
+pub fn send(client: &mut Client, params: &SessionParams) -> Vec<Clear> {
     let next = |(gpu, connection)| {
         let mut record = vec![0; HEAD_BYTES + RECORD];
         let mut load = Load::default();
@@ -63,7 +63,7 @@ pub fn send(client: &mut Client, terms: &Terms) -> Vec<Clear> {
         let header = load.write(&mut record);
         clear((gpu, connection), header, record)
     };
-    places(terms).filter_map(next).collect()
+    places(params).filter_map(next).collect()
 }
 
 /// Gives a client a record, unless its header is malformed. Says whether it did.
@@ -81,7 +81,7 @@ pub fn receive(client: &mut Client, (gpu, connection): Place, record: &[u8]) -> 
 
 /// Workers on the simulator, and the wire's process in front of them.
 pub struct Server {
-    terms: Terms,
+    params: SessionParams,
     crew: Vec<Member>,
 }
 
@@ -102,9 +102,9 @@ struct Leg {
 }
 
 impl Server {
-    pub fn new(terms: &Terms) -> Self {
-        let crew = GpuId::all(terms.gpus.into()).map(|gpu| Member::new(terms, gpu)).collect();
-        Self { terms: terms.clone(), crew }
+    pub fn new(params: &SessionParams) -> Self {
+        let crew = GpuId::all(params.gpus.into()).map(|gpu| Member::new(params, gpu)).collect();
+        Self { params: params.clone(), crew }
     }
 
     pub fn gpus(&self) -> Vec<DeviceInfo> {
@@ -127,7 +127,7 @@ impl Server {
         self.crew.iter_mut().for_each(Member::tick);
         if let [first, second] = &mut self.crew[..] {
             let both = first.links.0.iter_mut().zip(&mut second.links.0);
-            for (first, second) in both.skip(self.terms.connections().count()) {
+            for (first, second) in both.skip(self.params.connections().count()) {
                 first[0].queue.append(&mut second[1].queue);
                 second[0].queue.append(&mut first[1].queue);
             }
@@ -138,23 +138,23 @@ impl Server {
             let (header, record) = down.carry(&record)?;
             clear((gpu, connection), header, record)
         };
-        places(&self.terms).filter_map(next).collect()
+        places(&self.params).filter_map(next).collect()
     }
 }
 
 impl Member {
-    fn new(terms: &Terms, gpu: GpuId) -> Self {
+    fn new(params: &SessionParams, gpu: GpuId) -> Self {
         let mut links = Vec::new();
         let mut secrets = Vec::new();
-        for connection in port_connections(terms) {
+        for connection in port_connections(params) {
             let [(up_leg, up), (down_leg, down)] = [Direction::Up, Direction::Down]
-                .map(|direction| Leg::new(terms.flow(connection, direction)));
+                .map(|direction| Leg::new(params.flow(connection, direction)));
             links.push([up_leg, down_leg]);
             secrets.push(GpuSecrets { up, down });
         }
-        let setup = Setup { gpu, arena_bytes: Some(64 << 10), ..worker::setup(terms) };
+        let setup = Setup { gpu, arena_bytes: Some(64 << 10), ..worker::setup(params) };
         let mut gpu = SimGpu::open(&SimConfig::default(), &setup).unwrap();
-        let worker = Some(Worker::new(terms, &secrets, &mut gpu).unwrap());
+        let worker = Some(Worker::new(params, &secrets, &mut gpu).unwrap());
         Self { gpu, worker, links: Links(links), now: Duration::ZERO }
     }
 

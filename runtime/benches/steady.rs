@@ -11,9 +11,9 @@ use evenbeat_core::device::{Direction, Key, Launch, ModuleId};
 use evenbeat_core::ending::Verdict;
 use evenbeat_core::flow::Sender;
 use evenbeat_core::keys::FlowSecrets;
+use evenbeat_core::params::{Connection, SessionParams};
 use evenbeat_core::program::GpuOp;
 use evenbeat_core::record::Header;
-use evenbeat_core::terms::{Connection, Terms};
 use evenbeat_ipc::{Consumer, Producer, ring};
 use evenbeat_runtime::HostCipher;
 
@@ -40,9 +40,9 @@ fn pack(criterion: &mut Criterion) {
 fn seal(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("seal");
     for len in RECORDS {
-        let mut terms = Terms::default();
-        terms.schedule.up.record = len;
-        let flow = terms.flow(Connection(1), Direction::Up);
+        let mut params = SessionParams::default();
+        params.schedule.up.record = len;
+        let flow = params.flow(Connection(1), Direction::Up);
         let secrets =
             FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 0, flow.connection, flow.direction);
         group.throughput(Throughput::Bytes(len.into()));

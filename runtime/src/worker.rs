@@ -14,7 +14,7 @@ use evenbeat_core::codec;
 use evenbeat_core::device::{Device, DeviceError, GpuId, HostBuffer, Setup};
 use evenbeat_core::keys::GpuSecrets;
 use evenbeat_core::limits::MESSAGE_BYTES;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::worker::{self, Worker};
 use evenbeat_ipc::{Consumer, Producer, receive_files, wait_for_close};
 
@@ -44,7 +44,7 @@ const PADDED_NAP: Duration = Duration::from_micros(120);
 /// The wire process's first message. The rings follow, and then the clock.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Orders {
-    pub(crate) terms: Terms,
+    pub(crate) params: SessionParams,
     pub(crate) gpu: GpuId,
     /// That of an earlier worker, if there was one.
     pub(crate) arena_bytes: Option<u64>,
@@ -54,21 +54,21 @@ pub(crate) struct Orders {
 /// Serves one session for the server that started this process, which is on standard input.
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Orders { terms, gpu, arena_bytes, secrets } = read_message(&socket)?;
+    let Orders { params, gpu, arena_bytes, secrets } = read_message(&socket)?;
     let mut pairs = Vec::new();
-    for connection in worker::port_connections(&terms) {
+    for connection in worker::port_connections(&params) {
         let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
             .map_err(|_| io::ErrorKind::UnexpectedEof)?;
         let up = Consumer::open(up)?;
         let down = Producer::open(down)?;
-        populate(&terms, connection, [up.closer(), down.closer()]);
+        populate(&params, connection, [up.closer(), down.closer()]);
         pairs.push((up, down));
     }
-    let mut setup = Setup { gpu, arena_bytes, ..worker::setup(&terms) };
+    let mut setup = Setup { gpu, arena_bytes, ..worker::setup(&params) };
     let for_ferries = HostBuffer(setup.host_buffers.len() as u32);
-    setup.host_buffers.extend(rings::host_buffers(&terms));
+    setup.host_buffers.extend(rings::host_buffers(&params));
     let opened = open(setup).and_then(|mut device| {
-        let worker = Worker::new(&terms, &secrets, &mut *device)?;
+        let worker = Worker::new(&params, &secrets, &mut *device)?;
         Ok((device, worker))
     });
     drop(secrets);
@@ -87,21 +87,21 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         std::process::exit(1);
     })?;
     std::thread::scope(|scope| {
-        let mut rings = Rings::new(scope, &terms, pairs, &mut *device, for_ferries)?;
-        pump(&terms, clock, worker, &mut *device, &mut rings);
+        let mut rings = Rings::new(scope, &params, pairs, &mut *device, for_ferries)?;
+        pipeline(&params, clock, worker, &mut *device, &mut rings);
         Ok(())
     })
 }
 
-fn pump(
-    terms: &Terms,
+fn pipeline(
+    params: &SessionParams,
     clock: Clock,
     mut worker: Worker<HostCipher>,
     device: &mut dyn Device,
     rings: &mut Rings,
 ) {
     sharpen_sleeps();
-    let mut pace = terms.mode.is_padded().then(|| Pace::new(terms));
+    let mut pace = params.mode.is_padded().then(|| Pace::new(params));
     let mut next = None;
     let mut chore = None;
     let (lead, nap) = if pace.is_some() { (LEAD, PADDED_NAP) } else { (Duration::ZERO, NAP) };
@@ -112,7 +112,7 @@ fn pump(
                 let now = clock.now().max(due);
                 let stepped = worker.step(now, &mut Paced { device, pace, clock }, rings);
                 stepped.map(|mut next| {
-                    if now >= terms.schedule.opening {
+                    if now >= params.schedule.opening {
                         let chosen = worker.choose(pace.end(chore));
                         (next, chore) = (Some(chosen.0), chosen.1);
                     }

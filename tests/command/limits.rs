@@ -19,7 +19,7 @@ fn exceed(limit: &str, mebibytes: u32, words: &str) {
 }
 
 #[test]
-fn terms_past_a_limit_are_refused() {
+fn params_past_a_limit_are_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let path = file.path().to_str().unwrap();
     let wan = include_str!("../fixtures/schedule-1.toml");

@@ -107,7 +107,7 @@ fn pass(
     mut from: &TcpStream,
     mut to: &TcpStream,
 ) -> io::Result<()> {
-    let mut dice = Xoshiro256PlusPlus::seed_from_u64(flow as u64);
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(flow as u64);
     let mut lost = false;
     let mut buffer = vec![0; 16 << 10];
     let mut front = Vec::new();
@@ -115,7 +115,7 @@ fn pass(
     let weather = || state.lock().unwrap().weather;
     loop {
         let most = match weather() {
-            Weather::Jittery => 1 + dice.next_u32() as usize % buffer.len(),
+            Weather::Jittery => 1 + rng.next_u32() as usize % buffer.len(),
             _ => buffer.len(),
         };
         let len = from.read(&mut buffer[..most]).unwrap_or(0);
@@ -128,8 +128,8 @@ fn pass(
         }
         match weather() {
             Weather::Lossy => lost = true,
-            Weather::Jittery if dice.next_u32() % 16 == 0 => {
-                sleep(Duration::from_millis(dice.next_u64() % 40))
+            Weather::Jittery if rng.next_u32() % 16 == 0 => {
+                sleep(Duration::from_millis(rng.next_u64() % 40))
             }
             Weather::Narrow(rate) => {
                 free_at = free_at.max(Instant::now() - Duration::from_millis(50));

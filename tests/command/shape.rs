@@ -1,4 +1,4 @@
-//! On real sockets, the bytes of a session follow from its terms alone.
+//! On real sockets, the bytes of a session follow from its parameters alone.
 
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 

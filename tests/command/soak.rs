@@ -45,7 +45,7 @@ fn no_result_is_wrong_and_the_server_stays_flat() {
     let length = variable("EVENBEAT_TEST_SOAK").map(|text| parse_duration(&text).unwrap());
     let seed = variable("EVENBEAT_TEST_SEEDS").and_then(|text| text.parse().ok()).unwrap_or(1);
     println!("seed {seed}");
-    let mut dice = Xoshiro256PlusPlus::seed_from_u64(seed);
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
     let start = Instant::now();
     let server = Server::start(&["--gpus", "2", "--arena", "64MiB"]);
     // Its thread that listens may not have started yet.
@@ -58,8 +58,8 @@ fn no_result_is_wrong_and_the_server_stays_flat() {
     let mut rounds = 0;
     while resident.len() < HARMS.len() || start.elapsed() < length.unwrap_or_default() {
         let harm =
-            *HARMS.get(resident.len()).unwrap_or(&HARMS[dice.next_u32() as usize % HARMS.len()]);
-        rounds += session(&server, harm, &mut dice);
+            *HARMS.get(resident.len()).unwrap_or(&HARMS[rng.next_u32() as usize % HARMS.len()]);
+        rounds += session(&server, harm, &mut rng);
         *tally.entry(harm).or_default() += 1;
         resident.push(await_idle(&server, fresh, harm).resident_kib);
         server
@@ -80,8 +80,8 @@ fn no_result_is_wrong_and_the_server_stays_flat() {
 }
 
 /// Returns the rounds of work that the program checked.
-fn session(server: &Server, harm: Harm, dice: &mut impl RngCore) -> usize {
-    let mut moment = |most| Duration::from_millis(dice.next_u64() % most);
+fn session(server: &Server, harm: Harm, rng: &mut impl RngCore) -> usize {
+    let mut moment = |most| Duration::from_millis(rng.next_u64() % most);
     let gpus = if moment(4).is_zero() { "--gpus=2" } else { "--gpus=1" };
     let grace = if harm == Harm::KillHolder { "--grace=1s" } else { "--grace=30s" };
     let network = Network::to(&server.address);

@@ -6,7 +6,7 @@ use evenbeat_core::device::{
 };
 use evenbeat_core::self_test::self_test;
 
-use crate::rig::{PROGRAM, PUMP, Rig, assert_same};
+use crate::rig::{PIPELINE, PROGRAM, Rig, assert_same};
 
 const MAC: u64 = MAC_BYTES as u64;
 
@@ -53,7 +53,7 @@ impl Station {
 
     fn rekey(&mut self, rig: &mut Rig<'_>) {
         (self.key, self.nonce) = (rig.array(), rig.array());
-        rig.run(PUMP, &Builtin::InstallKey { cell: self.cell, key: Key(self.key) });
+        rig.run(PIPELINE, &Builtin::InstallKey { cell: self.cell, key: Key(self.key) });
     }
 
     /// Installing a key is slow under emulation, so only some cases get a new one.
@@ -133,7 +133,7 @@ pub fn open_counts_forgeries(rig: &mut Rig<'_>) {
     expect_refusal(rig, &mut station, &record, len);
 
     station.nonce[11] ^= 1;
-    rig.run(PUMP, &station.open(len));
+    rig.run(PIPELINE, &station.open(len));
     assert_eq!(rig.read_word(station.tag.word), station.tag.tag.0, "the true record's tag");
 }
 
@@ -141,7 +141,7 @@ pub fn a_cell_keeps_nothing_of_an_old_key(rig: &mut Rig<'_>) {
     let mut station = Station::new(rig, 0);
     let fresh = rig.allocate(KEY_CELL_BYTES);
     station.rekey(rig);
-    rig.run(PUMP, &Builtin::InstallKey { cell: fresh, key: Key(station.key) });
+    rig.run(PIPELINE, &Builtin::InstallKey { cell: fresh, key: Key(station.key) });
     let expected = rig.read(fresh, KEY_CELL_BYTES);
     rig.expect(station.cell, &expected, "a cell that has held two keys");
 }
@@ -154,10 +154,10 @@ pub fn changing_plaintext_seals_to_a_valid_record(rig: &mut Rig<'_>) {
             let to = Region::linear(station.plain, len);
             rig.submit(PROGRAM, &Builtin::Fill { to, pattern: [round; 4] });
             if round == 2 {
-                rig.submit(PUMP, &station.seal(len, len));
+                rig.submit(PIPELINE, &station.seal(len, len));
             }
         }
-        rig.finish(PUMP);
+        rig.finish(PIPELINE);
         rig.finish(PROGRAM);
         let mut record = rig.read(station.sealed, len + MAC);
         let cipher = Aes256Gcm::new(&station.key.into());

@@ -8,7 +8,7 @@ use evenbeat_core::failure::FaultKind;
 use crate::Probe;
 use crate::cipher::Station;
 use crate::probe::image;
-use crate::rig::{PROGRAM, PUMP, Rig, SPARE_BUFFER, SPARE_FENCE};
+use crate::rig::{PIPELINE, PROGRAM, Rig, SPARE_BUFFER, SPARE_FENCE};
 
 pub fn a_bad_address_faults(rig: &mut Rig<'_>) {
     let probe = rig.probe();
@@ -43,7 +43,7 @@ pub fn closing_does_not_wait_for_an_endless_kernel(rig: &mut Rig<'_>) {
     let gate = rig.allocate(8);
     rig.launch(PROGRAM, &probe.launch("probe_wait", &[gate.0]));
     rig.device().signal(PROGRAM, SPARE_FENCE).unwrap();
-    rig.run(PUMP, &Builtin::NoOp);
+    rig.run(PIPELINE, &Builtin::NoOp);
     assert_eq!(rig.device().reached(SPARE_FENCE), Ok(false));
     let start = Instant::now();
     rig.close();
@@ -71,9 +71,10 @@ fn expect_fault(rig: &mut Rig<'_>, probe: &Probe, kind: FaultKind) {
     let results = [
         device.load(ModuleId(1), image(device.info())).map(drop),
         device.launch(PROGRAM, &probe.launch("probe_count", &[])),
-        device.builtin(PUMP, &Builtin::NoOp),
-        device.dma(PUMP, Dma { direction: Direction::Down, buffer: SPARE_BUFFER, addr, len: 8 }),
-        device.signal(PUMP, SPARE_FENCE),
+        device.builtin(PIPELINE, &Builtin::NoOp),
+        device
+            .dma(PIPELINE, Dma { direction: Direction::Down, buffer: SPARE_BUFFER, addr, len: 8 }),
+        device.signal(PIPELINE, SPARE_FENCE),
         device.reached(SPARE_FENCE).map(drop),
         device.drain(),
     ];

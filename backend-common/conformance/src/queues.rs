@@ -5,7 +5,9 @@ use evenbeat_core::device::{
 };
 use evenbeat_core::limits::QUEUE_DEPTH;
 
-use crate::rig::{PROGRAM, PUMP, Rig, SPARE_BUFFER, SPARE_FENCE, TRANSFERS, assert_same, queues};
+use crate::rig::{
+    PIPELINE, PROGRAM, Rig, SPARE_BUFFER, SPARE_FENCE, TRANSFERS, assert_same, queues,
+};
 
 pub fn info_matches_the_setup(rig: &mut Rig<'_>) {
     let mut totals = Vec::new();
@@ -24,7 +26,7 @@ pub fn info_matches_the_setup(rig: &mut Rig<'_>) {
         assert!(ends(private) <= info.arena.addr || ends(info.arena) <= private.addr);
         assert_eq!(rig.device().host_buffer(SPARE_BUFFER).len(), rig.setup.host_buffers[1]);
         let tag = rig.tag();
-        rig.submit(PUMP, &Builtin::Progress { tag, stamp: None });
+        rig.submit(PIPELINE, &Builtin::Progress { tag, stamp: None });
         rig.await_tag(tag);
         totals.push(info.compute_units + info.reserved_units);
     }
@@ -68,7 +70,7 @@ pub fn dma_moves_exactly_its_bytes(rig: &mut Rig<'_>) {
 
 pub fn a_queue_runs_in_order(rig: &mut Rig<'_>) {
     const LEN: u64 = 4096;
-    for queue in [PROGRAM, PUMP] {
+    for queue in [PROGRAM, PIPELINE] {
         // Each step needs the one before: up, along a chain of copies, and down.
         let chain: Vec<DeviceAddr> = (0..8).map(|_| rig.allocate(LEN)).collect();
         let bytes = rig.bytes(LEN);
@@ -145,6 +147,6 @@ pub fn a_full_queue_does_not_block(rig: &mut Rig<'_>) {
         rig.submit(queue, &Builtin::Progress { tag: TagAt { word, tag: Tag(count) }, stamp: None });
     }
     assert_eq!(rig.read_word(word), 0, "work behind a running kernel");
-    rig.submit(PUMP, &Builtin::Progress { tag: gate, stamp: None });
+    rig.submit(PIPELINE, &Builtin::Progress { tag: gate, stamp: None });
     rig.await_tag(TagAt { word, tag: Tag(QUEUE_DEPTH - 1) });
 }

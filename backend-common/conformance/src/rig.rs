@@ -13,9 +13,9 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 use crate::{Probe, Size};
 
 pub const PROGRAM: Queue = Queue::Program(0);
-pub const PUMP: Queue = Queue::Pump(0);
+pub const PIPELINE: Queue = Queue::Pipeline(0);
 /// The queue of [`Rig::read`] and [`Rig::write`], which no check holds up.
-pub const TRANSFERS: Queue = Queue::Pump(Queue::PUMPS as u8 - 1);
+pub const TRANSFERS: Queue = Queue::Pipeline(Queue::PIPELINES as u8 - 1);
 /// A fence and a host buffer that the rig leaves to the checks.
 pub const SPARE_FENCE: Fence = Fence(1);
 pub const SPARE_BUFFER: HostBuffer = HostBuffer(1);
@@ -38,7 +38,7 @@ pub struct Rig<'a> {
 
 /// Every queue, the program's first.
 pub fn queues() -> impl Iterator<Item = Queue> {
-    (0..QUEUES as u8).map(Queue::Program).chain((0..Queue::PUMPS as u8).map(Queue::Pump))
+    (0..QUEUES as u8).map(Queue::Program).chain((0..Queue::PIPELINES as u8).map(Queue::Pipeline))
 }
 
 /// Like `assert_eq`, but it shows only the first difference.
@@ -79,7 +79,7 @@ impl<'a> Rig<'a> {
             private_bytes: 512 << 10,
             reserved_units: None,
             host_buffers: vec![size.bytes() as usize, 4099],
-            fences: 2 + QUEUES as u32 + Queue::PUMPS as u32,
+            fences: 2 + QUEUES as u32 + Queue::PIPELINES as u32,
         };
         let random = Xoshiro256PlusPlus::seed_from_u64(seed);
         Self { setup, size, open, device: None, now: Duration::ZERO, allocated: 0, random }
@@ -212,7 +212,7 @@ impl<'a> Rig<'a> {
 
     /// One queue on each set of compute units, in turn, since their launches differ in shape.
     pub fn either_queue(case: usize) -> Queue {
-        [PUMP, PROGRAM][case % 2]
+        [PIPELINE, PROGRAM][case % 2]
     }
 
     /// Returns the address after the bytes.

@@ -43,7 +43,7 @@ pub(crate) struct Context<D> {
 
 pub(crate) struct Streams<S> {
     pub program: Vec<S>,
-    pub pump: Vec<S>,
+    pub pipeline: Vec<S>,
 }
 
 impl<D: Driver> Device for DriverDevice<D> {
@@ -91,7 +91,7 @@ impl<D: Driver> Device for DriverDevice<D> {
 
     fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
         let units = match queue {
-            Queue::Pump(_) if self.info.reserved_units > 0 => self.info.reserved_units,
+            Queue::Pipeline(_) if self.info.reserved_units > 0 => self.info.reserved_units,
             Queue::COPIES if self.info.reserved_units > 0 => 1,
             _ => self.info.compute_units,
         };
@@ -187,7 +187,7 @@ impl<D: Driver> Drop for DriverDevice<D> {
         // The reserved units can still clear the memory beside a kernel that never ends. After a
         // fault nothing can, and the memory goes back to the driver as it is.
         let stopped = self.stop_within(queues(), KERNEL_PATIENCE);
-        let queue = if stopped { Queue::Program(0) } else { Queue::Pump(0) };
+        let queue = if stopped { Queue::Program(0) } else { Queue::Pipeline(0) };
         let DeviceInfo { arena, page_bytes, .. } = self.info;
         let arena = self.mover.take().map_or(vec![arena], |mover| mover.stop(arena, page_bytes));
         let _ = self.clear(queue, &arena);
@@ -224,14 +224,14 @@ impl<S> Streams<S> {
     fn get(&self, queue: Queue) -> Result<&S, DeviceError> {
         match queue {
             Queue::Program(index) => self.program.get(usize::from(index)),
-            Queue::Pump(index) => self.pump.get(usize::from(index)),
+            Queue::Pipeline(index) => self.pipeline.get(usize::from(index)),
         }
         .ok_or_else(|| missing("queue"))
     }
 }
 
 pub(crate) fn queues() -> impl Iterator<Item = Queue> {
-    (0..Queue::PUMPS as u8).map(Queue::Pump).chain((0..QUEUES as u8).map(Queue::Program))
+    (0..Queue::PIPELINES as u8).map(Queue::Pipeline).chain((0..QUEUES as u8).map(Queue::Program))
 }
 
 fn event<E>(fences: &[E], fence: Fence) -> Result<&E, DeviceError> {

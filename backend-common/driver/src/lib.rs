@@ -133,7 +133,7 @@ pub trait Pager: Send {
 /// The compute units that a stream runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Units {
-    /// The pump's.
+    /// The pipeline's.
     Reserved,
     /// The program's.
     Rest,

@@ -35,7 +35,7 @@ impl<D: Driver> DriverDevice<D> {
         info.compute_units -= info.reserved_units;
 
         let streams = Streams {
-            pump: repeat(Queue::PUMPS, || driver.stream(Units::Reserved))?,
+            pipeline: repeat(Queue::PIPELINES, || driver.stream(Units::Reserved))?,
             program: (0..QUEUES as u8)
                 .map(|index| {
                     driver.stream(if Queue::Program(index) == Queue::COPIES {
@@ -66,7 +66,7 @@ impl<D: Driver> DriverDevice<D> {
         device.clear(Queue::Program(0), &[arena])?;
         device.drain()?;
         device.warm_queues()?;
-        for queue in [Queue::Pump(0), Queue::Program(0)] {
+        for queue in [Queue::Pipeline(0), Queue::Program(0)] {
             device.warm_builtins(queue)?;
         }
         Ok(device)
@@ -77,7 +77,7 @@ impl<D: Driver> DriverDevice<D> {
         let largest = (0..self.buffers.len()).max_by_key(|&index| self.buffers[index].len());
         for queue in queues() {
             self.builtin(queue, &Builtin::NoOp)?;
-            if let (Queue::Pump(_), Some(index)) = (queue, largest) {
+            if let (Queue::Pipeline(_), Some(index)) = (queue, largest) {
                 let len = self.buffers[index].len().min(WARM_BYTES as usize);
                 let buffer = HostBuffer(index as u32);
                 let addr = self.private.addr;
@@ -87,7 +87,7 @@ impl<D: Driver> DriverDevice<D> {
             }
         }
         for fence in 0..self.fences.len() as u32 {
-            self.signal(Queue::Pump(0), Fence(fence))?;
+            self.signal(Queue::Pipeline(0), Fence(fence))?;
         }
         self.drain()
     }

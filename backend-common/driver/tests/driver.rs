@@ -147,8 +147,8 @@ fn a_dma_past_its_buffer_never_reaches_the_driver() {
         addr: evenbeat_core::device::GpuId(0).arena_room().addr,
         len,
     };
-    assert_eq!(device.dma(Queue::Pump(0), dma(10)), Ok(()));
-    assert!(matches!(device.dma(Queue::Pump(0), dma(11)), Err(DeviceError::Refused(_))));
+    assert_eq!(device.dma(Queue::Pipeline(0), dma(10)), Ok(()));
+    assert!(matches!(device.dma(Queue::Pipeline(0), dma(11)), Err(DeviceError::Refused(_))));
     assert_eq!(script.borrow().copies, 1);
 }
 
@@ -160,7 +160,7 @@ fn a_fault_lasts_and_a_refusal_does_not() {
         [(DeviceError::Refused("no".into()), Ok(true)), (fault.clone(), Err(fault))]
     {
         script.borrow_mut().error = Some(error.clone());
-        assert_eq!(device.builtin(Queue::Pump(0), &Builtin::NoOp), Err(error));
+        assert_eq!(device.builtin(Queue::Pipeline(0), &Builtin::NoOp), Err(error));
         assert_eq!(device.reached(Fence(0)), later);
     }
     drop(device);

@@ -8,8 +8,8 @@
 
 pub mod bus;
 pub mod monitor;
+pub mod node;
 pub mod nonces;
 pub mod process;
-pub mod site;
+pub mod sim;
 pub mod wire;
-pub mod world;

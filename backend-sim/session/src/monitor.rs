@@ -10,12 +10,12 @@ use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, Direction, Fence, HostBuffer, Queue, Tag, TagAt,
 };
 use evenbeat_core::limits::{QUEUE_DEPTH, QUEUES};
-use evenbeat_core::terms::{Connection, Terms};
+use evenbeat_core::params::{Connection, SessionParams};
 
 /// The fences that it takes, which come after the worker's.
 pub(crate) const FENCES: u32 = (ALL_QUEUES as u64 * RING) as u32;
 
-const ALL_QUEUES: usize = QUEUES + Queue::PUMPS;
+const ALL_QUEUES: usize = QUEUES + Queue::PIPELINES;
 /// Each queue's fences are used in turn. No queue of the simulator holds this many items.
 const RING: u64 = QUEUE_DEPTH + 2;
 
@@ -65,10 +65,10 @@ struct Fences {
 }
 
 impl Monitor {
-    pub(crate) fn new(terms: &Terms) -> Self {
+    pub(crate) fn new(params: &SessionParams) -> Self {
         let fences =
-            Fences { first: evenbeat_core::worker::setup(terms).fences, ..Fences::default() };
-        Self { fences, allows_guesses: terms.schedule.is_in_step(), ..Self::default() }
+            Fences { first: evenbeat_core::worker::setup(params).fences, ..Fences::default() };
+        Self { fences, allows_guesses: params.schedule.is_in_step(), ..Self::default() }
     }
 
     /// Whether a slot holds something that nothing has been sent to read.
@@ -78,19 +78,19 @@ impl Monitor {
 
     /// Checks that each tick of a padded mode, but the latest, had a batch of the schedule's size.
     /// Returns how many that is.
-    pub fn check_batches(&self, terms: &Terms) -> u64 {
-        let starts = terms.flow(Connection::COMMANDS, Direction::Down).beat(3);
+    pub fn check_batches(&self, params: &SessionParams) -> u64 {
+        let starts = params.flow(Connection::COMMANDS, Direction::Down).ticks(3);
         let settled = self.restarted.map(|time| time + 2 * starts.period).unwrap_or_default();
-        let first = terms
+        let first = params
             .flow(Connection::COMMANDS, Direction::Down)
-            .beat(0)
-            .index_from(terms.schedule.opening.max(settled));
+            .ticks(0)
+            .index_from(params.schedule.opening.max(settled));
         let is_early = |&time: &Duration| self.restarted.is_some() && time < starts.tick(first);
         let mut places = &self.places[self.places.partition_point(is_early)..];
         let mut tick = first;
         while places.last().is_some_and(|&last| last >= starts.tick(tick + 1)) {
             let size = places.partition_point(|&time| time < starts.tick(tick + 1));
-            assert_eq!(size, terms.schedule.launches as usize, "batch {tick} has the wrong size");
+            assert_eq!(size, params.schedule.launches as usize, "batch {tick} has the wrong size");
             (places, tick) = (&places[size..], tick + 1);
         }
         tick - first
@@ -105,8 +105,8 @@ impl Monitor {
         kernel: Option<&Builtin>,
     ) {
         let item = self.fences.mark(gpu, queue);
-        let on_pump = matches!(queue, Queue::Pump(_));
-        if !on_pump {
+        let on_pipeline = matches!(queue, Queue::Pipeline(_));
+        if !on_pipeline {
             let mut holds = |count| {
                 let oldest = Item { number: (item.number + 1).saturating_sub(count), ..item };
                 !self.fences.is_over(gpu, oldest)
@@ -117,7 +117,7 @@ impl Monitor {
         let in_batch = match kernel {
             Some(Builtin::NoOp) => true,
             Some(Builtin::InstallKey { cell, .. }) => !self.sealing.contains(cell),
-            _ => !on_pump,
+            _ => !on_pipeline,
         };
         self.places.extend(in_batch.then_some(now));
         match kernel.unwrap_or(&Builtin::NoOp) {
@@ -135,7 +135,9 @@ impl Monitor {
                 self.read(gpu, from, used.into(), item);
             }
             // A mode in which the GPU does not seal.
-            Builtin::Copy { from, .. } if on_pump => self.read(gpu, from.addr, from.width, item),
+            Builtin::Copy { from, .. } if on_pipeline => {
+                self.read(gpu, from.addr, from.width, item)
+            }
             _ => {}
         }
     }
@@ -189,7 +191,7 @@ impl Fences {
     fn mark(&mut self, gpu: &mut dyn Device, on: Queue) -> Item {
         let queue = match on {
             Queue::Program(index) => usize::from(index),
-            Queue::Pump(index) => QUEUES + usize::from(index),
+            Queue::Pipeline(index) => QUEUES + usize::from(index),
         };
         self.submitted[queue] += 1;
         let item = Item { queue, number: self.submitted[queue] };

@@ -10,9 +10,9 @@ use evenbeat_core::device::{Device, Direction, GpuId, Key, Setup};
 use evenbeat_core::ending::Ending;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets};
+use evenbeat_core::params::{Connection, Flow, PeerChannel, SessionParams};
 use evenbeat_core::record::Header;
 use evenbeat_core::restart::{Generation, Roll, Succession};
-use evenbeat_core::terms::{Connection, Flow, Hop, Terms};
 use evenbeat_core::worker::{self, Port, Worker, joins_port, port_connections, port_records};
 
 use crate::bus::Bus;
@@ -26,7 +26,7 @@ const RESTART_TIME: Duration = Duration::from_millis(15);
 /// One secret for all connections, so that only the labels keep their keys apart.
 const SECRET: Key = Key([7; 32]);
 
-pub struct Site {
+pub struct SimNode {
     pub gpu: GpuId,
     pub up: Vec<Wire>,
     pub down: Vec<Wire>,
@@ -53,7 +53,7 @@ pub struct Site {
     resumptions: u8,
 }
 
-/// The records between the worker and the wire's process, and then those of its hops.
+/// The records between the worker and the wire's process, and then those of its peer channels.
 pub struct Queues {
     /// The flows down.
     flows: Vec<Flow>,
@@ -72,32 +72,32 @@ pub struct Endings {
     pub(crate) restarts: Option<(Duration, Generation)>,
 }
 
-impl Site {
-    pub(crate) fn new(terms: &Terms, gpu: GpuId, config: &SimConfig) -> Self {
+impl SimNode {
+    pub(crate) fn new(params: &SessionParams, gpu: GpuId, config: &SimConfig) -> Self {
         let mut up = Vec::new();
         let mut down = Vec::new();
         let mut secrets = Vec::new();
         let mut successions = Vec::new();
-        for connection in terms.connections() {
+        for connection in params.connections() {
             let [to_gpu, from_gpu] = [(Direction::Up, &mut up), (Direction::Down, &mut down)].map(
                 |(direction, wires)| {
                     let secrets =
                         FlowSecrets::derive::<Watched>(&SECRET, gpu.0, connection, direction);
-                    wires.push(Wire::new(terms.flow(connection, direction), &secrets, DELAY));
+                    wires.push(Wire::new(params.flow(connection, direction), &secrets, DELAY));
                     secrets
                 },
             );
             secrets.push(GpuSecrets { up: to_gpu.gpu, down: from_gpu.gpu });
             successions.push([to_gpu.restarts, from_gpu.restarts]);
         }
-        secrets.extend(hop_secrets(terms, gpu, Generation::default()));
-        let mut bus = Bus::new(open(terms, gpu, config));
-        let flows: Vec<_> = port_connections(terms)
-            .map(|connection| terms.flow(connection, Direction::Down))
+        secrets.extend(peer_channel_secrets(params, gpu, Generation::default()));
+        let mut bus = Bus::new(open(params, gpu, config));
+        let flows: Vec<_> = port_connections(params)
+            .map(|connection| params.flow(connection, Direction::Down))
             .collect();
         let empty = vec![VecDeque::new(); flows.len()];
         Self {
-            worker: Some(Worker::new(terms, &secrets, &mut bus).unwrap()),
+            worker: Some(Worker::new(params, &secrets, &mut bus).unwrap()),
             port: Queues { flows, to_worker: empty.clone(), from_worker: empty },
             gpu_stall: Range::default(),
             worker_stall: Range::default(),
@@ -142,19 +142,24 @@ impl Site {
     }
 
     /// Replaces the worker, its GPU's context and its port.
-    pub(crate) fn restart(&mut self, terms: &Terms, generation: Generation, now: Duration) {
+    pub(crate) fn restart(
+        &mut self,
+        params: &SessionParams,
+        generation: Generation,
+        now: Duration,
+    ) {
         let next = |both: &mut [Succession; 2]| {
             let [up, down] = both.each_mut().map(|it| it.advance::<Watched>(generation).unwrap());
             GpuSecrets { up, down }
         };
-        let hops = hop_secrets(terms, self.gpu, generation);
-        let secrets: Vec<_> = self.successions.iter_mut().map(next).chain(hops).collect();
+        let peer_channels = peer_channel_secrets(params, self.gpu, generation);
+        let secrets: Vec<_> = self.successions.iter_mut().map(next).chain(peer_channels).collect();
         self.port.to_worker.iter_mut().chain(&mut self.port.from_worker).for_each(VecDeque::clear);
         self.bus.now = now;
-        self.bus.gpu = open(terms, self.gpu, &self.config);
+        self.bus.gpu = open(params, self.gpu, &self.config);
         let was_watched = self.bus.monitor.take().is_some();
-        self.worker = Some(Worker::new(terms, &secrets, &mut self.bus).unwrap());
-        self.bus.monitor = was_watched.then(|| Monitor::new(terms));
+        self.worker = Some(Worker::new(params, &secrets, &mut self.bus).unwrap());
+        self.bus.monitor = was_watched.then(|| Monitor::new(params));
         self.bus.monitor.iter_mut().for_each(|monitor| monitor.restarted = Some(now));
         self.worker.take_if(|_| self.refuses_restarts.is_some());
         self.death = self.refuses_restarts.clone().or(Some(aborted()));
@@ -165,12 +170,12 @@ impl Site {
 
     pub(crate) fn receive(
         &mut self,
-        terms: &Terms,
+        params: &SessionParams,
         now: Duration,
         client: &mut Client,
         endings: &mut Endings,
     ) {
-        let first_flow = usize::from(self.gpu.0 % terms.gpus) * self.up.len();
+        let first_flow = usize::from(self.gpu.0 % params.gpus) * self.up.len();
         for (index, wire) in self.up.iter_mut().enumerate() {
             while let Some(outcome) = wire.receive(now) {
                 let queue = &mut self.port.to_worker[index];
@@ -298,30 +303,30 @@ fn aborted() -> Failure {
     Failure::WorkerDied("it aborted".into())
 }
 
-fn open(terms: &Terms, gpu: GpuId, config: &SimConfig) -> SimGpu {
-    let mut setup = Setup { gpu, arena_bytes: Some(64 << 20), ..worker::setup(terms) };
+fn open(params: &SessionParams, gpu: GpuId, config: &SimConfig) -> SimGpu {
+    let mut setup = Setup { gpu, arena_bytes: Some(64 << 20), ..worker::setup(params) };
     setup.fences += monitor::FENCES;
     SimGpu::open(config, &setup).unwrap()
 }
 
 /// A server draws these at random for each generation.
-fn hop_secrets(
-    terms: &Terms,
+fn peer_channel_secrets(
+    params: &SessionParams,
     gpu: GpuId,
     generation: Generation,
 ) -> impl Iterator<Item = GpuSecrets> {
     let [low, high] = generation.0.to_le_bytes();
-    terms.hops().map(move |hop| {
-        let [up, down] = [behind(terms, gpu, hop), gpu]
-            .map(|from| Box::new(Watched::derive(&SECRET, &[from.0, hop.0, low, high])));
+    params.peer_channels().map(move |peer_channel| {
+        let [up, down] = [behind(params, gpu, peer_channel), gpu]
+            .map(|from| Box::new(Watched::derive(&SECRET, &[from.0, peer_channel.0, low, high])));
         GpuSecrets { up, down }
     })
 }
 
-/// The GPU from which a hop leads to this one.
-pub(crate) fn behind(terms: &Terms, gpu: GpuId, hop: Hop) -> GpuId {
-    let first = gpu.0 / terms.gpus * terms.gpus;
-    GpuId(first + (gpu.0 - first + terms.gpus - hop.0) % terms.gpus)
+/// The GPU from which a peer channel leads to this one.
+pub(crate) fn behind(params: &SessionParams, gpu: GpuId, peer_channel: PeerChannel) -> GpuId {
+    let first = gpu.0 / params.gpus * params.gpus;
+    GpuId(first + (gpu.0 - first + params.gpus - peer_channel.0) % params.gpus)
 }
 
 impl Port for Queues {

@@ -12,7 +12,7 @@ use evenbeat_core::program::*;
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
-use crate::world::World;
+use crate::sim::SimSession;
 
 pub const PROBE: &[u8] =
     include_bytes!("../../../backend-common/conformance/code/probe.gfx90a.hsaco");
@@ -88,7 +88,7 @@ impl Process {
     }
 }
 
-impl World {
+impl SimSession {
     pub fn request(&mut self, request: Request) {
         self.client.request(self.process.id.unwrap(), request);
     }
@@ -137,7 +137,7 @@ impl World {
 
     pub fn load_probe(&mut self) {
         self.process.probes =
-            GpuId::all(self.sites.len()).map(|gpu| self.load_on(gpu, PROBE).unwrap()).collect();
+            GpuId::all(self.nodes.len()).map(|gpu| self.load_on(gpu, PROBE).unwrap()).collect();
     }
 
     /// Launches one block of a kernel of the conformance suite.
@@ -175,16 +175,16 @@ impl World {
     }
 
     /// Copies from one GPU to another, with a stream on each. Gives the end of the second.
-    pub fn carry(
+    pub fn copy_to_peer(
         &mut self,
         (sender, from): (StreamId, Region),
         (receiver, to): (StreamId, Region),
     ) -> Point {
         let id = self.process.id.unwrap();
-        let most = self.terms.schedule.peers.record.into();
+        let most = self.params.schedule.peers.record.into();
         for (from, to) in from.pieces(most).zip(to.pieces(most)) {
             let emit = &mut |request| self.client.request(id, request);
-            self.process.order.carry((sender, from), (receiver, to), emit).unwrap();
+            self.process.order.copy_to_peer((sender, from), (receiver, to), emit).unwrap();
         }
         self.process.order.end(receiver)
     }
@@ -196,9 +196,7 @@ impl World {
     }
 
     pub fn settle(&mut self, point: Point) {
-        self.run_until(|world| {
-            world.process.order.is_settled(point) || world.process.failure.is_some()
-        });
+        self.run_until(|sim| sim.process.order.is_settled(point) || sim.process.failure.is_some());
         assert!(self.process.order.is_settled(point), "{:?}", self.process.failure);
     }
 
@@ -247,11 +245,7 @@ impl World {
 
     pub fn ask(&mut self, request: Request) -> Notice {
         self.request(request);
-        assert!(
-            self.run_until(|world| world.process.answer.is_some()),
-            "{:?}",
-            self.process.failure
-        );
+        assert!(self.run_until(|sim| sim.process.answer.is_some()), "{:?}", self.process.failure);
         self.process.answer.take().unwrap()
     }
 

@@ -8,15 +8,15 @@ use evenbeat_core::client::Client;
 use evenbeat_core::device::{Device, GpuId};
 use evenbeat_core::ending::Ending;
 use evenbeat_core::length::Length;
+use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::restart::Roll;
 use evenbeat_core::schedule::{Lane, Schedule};
-use evenbeat_core::terms::{Mode, Terms};
 
 use crate::bus::Call;
 use crate::monitor::Monitor;
+use crate::node::{Endings, SimNode, behind};
 use crate::nonces;
 use crate::process::Process;
-use crate::site::{Endings, Site, behind};
 use crate::wire::Wire;
 
 pub const MODES: [Mode; 4] = [Mode::Baseline, Mode::Batched, Mode::Managed, Mode::Encrypted];
@@ -33,7 +33,7 @@ pub const fn ms(count: u64) -> Duration {
 }
 
 /// Small records, short windows and brief epochs, so that every ring wraps and every key rotates.
-pub fn terms(mode: Mode, connections: u8, length: Length) -> Terms {
+pub fn params(mode: Mode, connections: u8, length: Length) -> SessionParams {
     let lane =
         |micros, record, window| Lane { interval: Duration::from_micros(micros), record, window };
     let schedule = Schedule {
@@ -45,46 +45,46 @@ pub fn terms(mode: Mode, connections: u8, length: Length) -> Terms {
         connections,
         opening: ms(20),
     };
-    Terms { mode, schedule, length, epoch_bytes: 40 * RECORD, ..Terms::default() }
+    SessionParams { mode, schedule, length, epoch_bytes: 40 * RECORD, ..SessionParams::default() }
 }
 
-pub struct World {
+pub struct SimSession {
     pub now: Duration,
-    pub terms: Terms,
+    pub params: SessionParams,
     pub client: Client,
     pub process: Process,
     /// One for each server.
     pub endings: Vec<Endings>,
     /// One for each GPU.
-    pub sites: Vec<Site>,
+    pub nodes: Vec<SimNode>,
     idle: Duration,
 }
 
-impl World {
-    pub fn new(terms: Terms) -> Self {
-        Self::with_gpu(terms, &SimConfig::default())
+impl SimSession {
+    pub fn new(params: SessionParams) -> Self {
+        Self::with_gpu(params, &SimConfig::default())
     }
 
-    pub fn with_gpu(terms: Terms, config: &SimConfig) -> Self {
-        Self::with_servers(terms, 1, config)
+    pub fn with_gpu(params: SessionParams, config: &SimConfig) -> Self {
+        Self::with_servers(params, 1, config)
     }
 
-    /// Each server has the terms' number of GPUs, and each GPU a seed of its own.
-    pub fn with_servers(terms: Terms, servers: usize, config: &SimConfig) -> Self {
-        terms.check().unwrap();
+    /// Each server has the parameters' number of GPUs, and each GPU a seed of its own.
+    pub fn with_servers(params: SessionParams, servers: usize, config: &SimConfig) -> Self {
+        params.check().unwrap();
         nonces::forget();
-        let site = |gpu: GpuId| {
+        let node = |gpu: GpuId| {
             let seed = config.seed.wrapping_add(gpu.0.into());
-            Site::new(&terms, gpu, &SimConfig { seed, ..config.clone() })
+            SimNode::new(&params, gpu, &SimConfig { seed, ..config.clone() })
         };
-        let sites: Vec<_> = GpuId::all(servers * usize::from(terms.gpus)).map(site).collect();
+        let nodes: Vec<_> = GpuId::all(servers * usize::from(params.gpus)).map(node).collect();
         let mut client =
-            Client::new(&terms, sites.iter().map(|site| site.bus.info().clone()).collect());
+            Client::new(&params, nodes.iter().map(|node| node.bus.info().clone()).collect());
         let endings = |_| Endings {
-            client: Ending::new(&terms),
-            server: Ending::new(&terms),
+            client: Ending::new(&params),
+            server: Ending::new(&params),
             resumes: None,
-            roll: Roll::new(usize::from(terms.gpus) * terms.connections().count()),
+            roll: Roll::new(usize::from(params.gpus) * params.connections().count()),
             restarts: None,
         };
         Self {
@@ -92,30 +92,30 @@ impl World {
             process: Process::attach(&mut client),
             endings: (0..servers).map(endings).collect(),
             client,
-            terms,
-            sites,
+            params,
+            nodes,
             idle: IDLE,
         }
     }
 
     /// Puts a monitor on every bus. Call before any time has passed.
     pub fn watch(&mut self) {
-        for site in &mut self.sites {
-            site.bus.monitor = Some(Monitor::new(&self.terms));
+        for node in &mut self.nodes {
+            node.bus.monitor = Some(Monitor::new(&self.params));
         }
     }
 
     /// Makes a mode without padding poll less often, so that long waits cost little.
     pub fn poll_every(&mut self, time: Duration) {
-        if !self.terms.mode.is_padded() {
+        if !self.params.mode.is_padded() {
             self.idle = time;
-            self.sites.iter_mut().for_each(|site| site.nap = time);
+            self.nodes.iter_mut().for_each(|node| node.nap = time);
         }
     }
 
     /// Runs until the condition holds, or the session has ended. Says whether it holds.
     pub fn run_until(&mut self, condition: impl Fn(&Self) -> bool) -> bool {
-        let patience = PATIENCE.0.max(self.terms.schedule.commands.interval * PATIENCE.1);
+        let patience = PATIENCE.0.max(self.params.schedule.commands.interval * PATIENCE.1);
         let mut heard = self.process.heard;
         let mut deadline = self.now + patience;
         loop {
@@ -131,7 +131,7 @@ impl World {
     }
 
     pub fn run_to(&mut self, time: Duration) {
-        self.run_until(|world| world.now >= time);
+        self.run_until(|sim| sim.now >= time);
     }
 
     /// Ends the program, and runs the session to its end.
@@ -146,7 +146,7 @@ impl World {
     /// unawares, and at its end the link resumes.
     pub fn cut(&mut self, server: usize, time: Range<Duration>) {
         self.run_to(time.start);
-        self.sites_of(server).iter_mut().flat_map(Site::wires_mut).for_each(Wire::sever);
+        self.nodes_of(server).iter_mut().flat_map(SimNode::wires_mut).for_each(Wire::sever);
         self.endings[server].resumes = Some(time.end.max(self.now));
     }
 
@@ -154,16 +154,16 @@ impl World {
     pub fn wire_trace(&self) -> Vec<Vec<(Duration, usize)>> {
         let sizes =
             |wire: &Wire| wire.log.iter().map(|(time, record)| (*time, record.len())).collect();
-        self.sites.iter().flat_map(Site::wires).map(sizes).collect()
+        self.nodes.iter().flat_map(SimNode::wires).map(sizes).collect()
     }
 
     /// Every call once the opening phase is over, GPU by GPU.
     pub fn bus_trace(&self) -> Vec<(Duration, Call)> {
-        self.sites
+        self.nodes
             .iter()
-            .flat_map(|site| &site.bus.calls)
+            .flat_map(|node| &node.bus.calls)
             .copied()
-            .filter(|(time, _)| *time >= self.terms.schedule.opening)
+            .filter(|(time, _)| *time >= self.params.schedule.opening)
             .collect()
     }
 
@@ -171,21 +171,21 @@ impl World {
     fn step(&mut self) -> bool {
         (0..self.endings.len()).for_each(|server| self.resume(server));
         (0..self.endings.len()).for_each(|server| self.restart(server));
-        let server = |site: &Site| usize::from(site.gpu.0 / self.terms.gpus);
-        for site in &mut self.sites {
-            site.receive(&self.terms, self.now, &mut self.client, &mut self.endings[server(site)]);
+        let server = |node: &SimNode| usize::from(node.gpu.0 / self.params.gpus);
+        for node in &mut self.nodes {
+            node.receive(&self.params, self.now, &mut self.client, &mut self.endings[server(node)]);
         }
         self.process.serve(&mut self.client);
-        (0..self.sites.len()).for_each(|gpu| self.work(GpuId(gpu as u8)));
-        for site in &mut self.sites {
-            site.send(
+        (0..self.nodes.len()).for_each(|gpu| self.work(GpuId(gpu as u8)));
+        for node in &mut self.nodes {
+            node.send(
                 self.now,
                 &mut self.client,
-                &mut self.endings[usize::from(site.gpu.0 / self.terms.gpus)],
+                &mut self.endings[usize::from(node.gpu.0 / self.params.gpus)],
             );
         }
-        let padded = self.terms.mode.is_padded();
-        let wires = || self.sites.iter().flat_map(Site::wires);
+        let padded = self.params.mode.is_padded();
+        let wires = || self.nodes.iter().flat_map(SimNode::wires);
         let sends = wires().filter_map(|wire| wire.sender.due(self.now));
         let sends =
             sends.map(|due| if padded || due > self.now { due } else { self.now + self.idle });
@@ -195,12 +195,12 @@ impl World {
             return false;
         };
         self.now = self
-            .sites
+            .nodes
             .iter()
             // A GPU catches up when its worker next looks, so it needs no events of its own. They
             // stay where they give senders their turns.
-            .flat_map(|site| {
-                [site.worker_due, site.gpu_due.filter(|_| !padded && site.nap.is_zero())]
+            .flat_map(|node| {
+                [node.worker_due, node.gpu_due.filter(|_| !padded && node.nap.is_zero())]
             })
             .flatten()
             .fold(on_wire, Duration::min)
@@ -217,13 +217,13 @@ impl World {
         }
         if endings.client.broken().or(endings.server.broken()).is_some() {
             return self
-                .sites_of(server)
+                .nodes_of(server)
                 .iter_mut()
-                .flat_map(Site::wires_mut)
+                .flat_map(SimNode::wires_mut)
                 .for_each(Wire::close);
         }
         endings.server.learn(endings.client.resume(now));
-        self.sites_of(server).iter_mut().for_each(|site| site.resume(now));
+        self.nodes_of(server).iter_mut().for_each(|node| node.resume(now));
     }
 
     /// Replaces a server's workers if that is due.
@@ -232,34 +232,40 @@ impl World {
         if let Some((_, generation)) =
             self.endings[server].restarts.take_if(|(time, _)| *time <= now)
         {
-            let terms = self.terms.clone();
-            self.sites_of(server).iter_mut().for_each(|site| site.restart(&terms, generation, now));
+            let params = self.params.clone();
+            self.nodes_of(server)
+                .iter_mut()
+                .for_each(|node| node.restart(&params, generation, now));
         }
     }
 
-    fn sites_of(&mut self, server: usize) -> &mut [Site] {
-        let gpus = usize::from(self.terms.gpus);
-        &mut self.sites[server * gpus..][..gpus]
+    fn nodes_of(&mut self, server: usize) -> &mut [SimNode] {
+        let gpus = usize::from(self.params.gpus);
+        &mut self.nodes[server * gpus..][..gpus]
     }
 
-    /// Lets a worker work. The ring of a hop is one queue, which the worker at its far end borrows.
+    /// Lets a worker work. The ring of a peer channel is one queue, which the worker at its far end borrows.
     fn work(&mut self, gpu: GpuId) {
-        let terms = &self.terms;
+        let params = &self.params;
         let here = gpu.index();
-        let swap_rings = |sites: &mut [Site]| {
-            for hop in terms.hops() {
-                let [site, source] =
-                    sites.get_disjoint_mut([here, behind(terms, gpu, hop).index()]).unwrap();
-                for at in terms.hop_connections(hop).map(|connection| connection.index()) {
-                    std::mem::swap(&mut site.port.to_worker[at], &mut source.port.from_worker[at]);
+        let swap_rings = |nodes: &mut [SimNode]| {
+            for peer_channel in params.peer_channels() {
+                let [node, source] = nodes
+                    .get_disjoint_mut([here, behind(params, gpu, peer_channel).index()])
+                    .unwrap();
+                for at in params
+                    .peer_channel_connections(peer_channel)
+                    .map(|connection| connection.index())
+                {
+                    std::mem::swap(&mut node.port.to_worker[at], &mut source.port.from_worker[at]);
                     // As a real worker does after a nap.
-                    let has_mail = !site.port.to_worker[at].is_empty();
-                    site.worker_due = site.worker_due.or(has_mail.then_some(self.now + self.idle));
+                    let has_mail = !node.port.to_worker[at].is_empty();
+                    node.worker_due = node.worker_due.or(has_mail.then_some(self.now + self.idle));
                 }
             }
         };
-        swap_rings(&mut self.sites);
-        self.sites[here].work(self.now);
-        swap_rings(&mut self.sites);
+        swap_rings(&mut self.nodes);
+        self.nodes[here].work(self.now);
+        swap_rings(&mut self.nodes);
     }
 }

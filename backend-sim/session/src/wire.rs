@@ -7,8 +7,8 @@ use evenbeat_core::ending::Ending;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::{Arrival, Receiver, Sender};
 use evenbeat_core::keys::FlowSecrets;
+use evenbeat_core::params::Flow;
 use evenbeat_core::record::Header;
-use evenbeat_core::terms::Flow;
 
 use crate::nonces::Watched;
 

@@ -6,7 +6,7 @@
 use super::hostcall::Host;
 use super::model::{self, Cost};
 use super::native::Job;
-use super::scheduler::Dice;
+use super::scheduler::Rng;
 use crate::machine::{Block, Grid};
 use crate::{Fault, Machine};
 
@@ -111,8 +111,8 @@ impl Engine {
     }
 
     /// Makes a block or two resident, from queues chosen at random, if there is room.
-    pub fn admit(&mut self, id: EngineId, heads: &mut [Head], on: &mut Hardware, dice: &mut Dice) {
-        for _ in 0..dice.roll(1..3) {
+    pub fn admit(&mut self, id: EngineId, heads: &mut [Head], on: &mut Hardware, rng: &mut Rng) {
+        for _ in 0..rng.roll(1..3) {
             // Two cooperative kernels that each held part of the GPU would wait for ever.
             let gathering = heads.iter().any(|head| head.cooperative() && head.residents > 0);
             let mut chosen = None;
@@ -125,7 +125,7 @@ impl Engine {
                 let fits = |u: &Room| u.waves >= room.waves && u.shared_bytes >= room.shared_bytes;
                 let Some(unit) = self.units.iter().position(fits) else { continue };
                 candidates += 1;
-                if dice.index(candidates) == 0 {
+                if rng.index(candidates) == 0 {
                     chosen = Some((head, unit, room));
                 }
             }
@@ -146,10 +146,10 @@ impl Engine {
         &mut self,
         heads: &mut [Head],
         on: &mut Hardware,
-        dice: &mut Dice,
+        rng: &mut Rng,
         duration: impl Fn(Cost) -> u64,
     ) -> Result<Cost, Fault> {
-        let index = dice.index(self.residents.len());
+        let index = rng.index(self.residents.len());
         let Some(resident) = self.residents.get_mut(index) else {
             // Its only work waits for a cooperative kernel on another engine.
             self.clock += model::LATENCY_NS.end;
@@ -159,7 +159,7 @@ impl Engine {
         let head = head.expect("an item stays at the front while it has residents");
         let (cost, finished) = match (&mut head.task, &mut resident.block) {
             (Task::Kernel { grid, calls_host, .. }, Some(block)) => {
-                let turn = dice.roll(model::TURN) as u32;
+                let turn = rng.roll(model::TURN) as u32;
                 let usage = on.machine.run_block(grid, block, turn, self.clock)?;
                 if *calls_host {
                     on.host

@@ -123,13 +123,15 @@ impl SimGpu {
     /// The index of a queue, and the engine that runs its kernels.
     fn route(&self, queue: Queue) -> Result<(usize, EngineId), DeviceError> {
         self.scheduler.alive()?;
-        let pump =
+        let pipeline =
             if self.info.reserved_units > 0 { EngineId::Reserved } else { EngineId::Program };
         match queue {
             // It has both sets of units, and the reserved ones always have room.
-            Queue::COPIES => Ok((QUEUES - 1, pump)),
+            Queue::COPIES => Ok((QUEUES - 1, pipeline)),
             Queue::Program(n) if usize::from(n) < QUEUES => Ok((n.into(), EngineId::Program)),
-            Queue::Pump(n) if usize::from(n) < Queue::PUMPS => Ok((QUEUES + usize::from(n), pump)),
+            Queue::Pipeline(n) if usize::from(n) < Queue::PIPELINES => {
+                Ok((QUEUES + usize::from(n), pipeline))
+            }
             _ => Err(refused(format_args!("there is no queue {queue:?}"))),
         }
     }

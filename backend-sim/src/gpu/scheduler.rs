@@ -15,8 +15,8 @@ use super::model::{self, Cost};
 use super::native::Job;
 use crate::Fault;
 
-/// The program's queues, and then the pump's.
-pub const ALL_QUEUES: usize = QUEUES + Queue::PUMPS;
+/// The program's queues, and then the pipeline's.
+pub const ALL_QUEUES: usize = QUEUES + Queue::PIPELINES;
 
 /// An item of a queue.
 pub enum Work {
@@ -25,9 +25,9 @@ pub enum Work {
 }
 
 /// The source of all the simulator's choices.
-pub struct Dice(Xoshiro256PlusPlus);
+pub struct Rng(Xoshiro256PlusPlus);
 
-impl Dice {
+impl Rng {
     pub fn roll(&mut self, range: Range<u64>) -> u64 {
         range.start + ((u64::from(self.0.next_u32()) * (range.end - range.start)) >> 32)
     }
@@ -46,7 +46,7 @@ pub struct Scheduler {
     heads: Vec<Head>,
     /// Items that have not been given a time of submission yet.
     incoming: Vec<(usize, EngineId, Work)>,
-    dice: Dice,
+    rng: Rng,
     slowdown: u64,
     /// The caller's latest time, or the end of a wait if that is later.
     now: u64,
@@ -74,7 +74,7 @@ impl Scheduler {
             queues: std::array::from_fn(|_| Backlog::default()),
             heads: Vec::new(),
             incoming: Vec::new(),
-            dice: Dice(Xoshiro256PlusPlus::seed_from_u64(config.seed)),
+            rng: Rng(Xoshiro256PlusPlus::seed_from_u64(config.seed)),
             slowdown: config.slowdown.into(),
             now: 0,
             behind: false,
@@ -122,12 +122,12 @@ impl Scheduler {
         let outrun = self.behind && now > self.now;
         if outrun {
             // The host is slower than the model. The program's work takes that much longer, so
-            // that the pump's does not queue up behind a growing debt.
+            // that the pipeline's does not queue up behind a growing debt.
             self.engines[EngineId::Program as usize].idle_until(self.now);
         }
         self.now = self.now.max(now);
         self.accept();
-        // Nor may a pump that the host cannot keep up with starve the program.
+        // Nor may a pipeline that the host cannot keep up with starve the program.
         while outrun && spent < model::SLICE_NS / 4 {
             let Some(event) = self.next_event(QUEUES).filter(|e| e.0 <= now) else { break };
             spent += self.handle(event);
@@ -169,7 +169,7 @@ impl Scheduler {
     /// Starts the next item of a queue that has been free since `time`.
     fn promote(&mut self, queue: usize, time: u64) {
         let Some((submitted, engine, work)) = self.queues[queue].items.pop_front() else { return };
-        let ready = time.max(submitted) + self.dice.roll(model::LATENCY_NS) * self.slowdown;
+        let ready = time.max(submitted) + self.rng.roll(model::LATENCY_NS) * self.slowdown;
         let task = match work {
             Work::Job(job) => Ok(Task::Job(Box::new(job))),
             Work::Kernel(kernel) => {
@@ -205,9 +205,9 @@ impl Scheduler {
         let beside = if contended { self.program_turn } else { Cost::default() };
         let engine = &mut self.engines[id as usize];
         engine.idle_until(time);
-        engine.admit(id, &mut self.heads, &mut self.hardware, &mut self.dice);
+        engine.admit(id, &mut self.heads, &mut self.hardware, &mut self.rng);
         let duration = |cost: Cost| cost.ns_beside(beside) * self.slowdown;
-        match engine.turn(&mut self.heads, &mut self.hardware, &mut self.dice, duration) {
+        match engine.turn(&mut self.heads, &mut self.hardware, &mut self.rng, duration) {
             Ok(cost) => {
                 if id == EngineId::Program {
                     self.program_turn = cost;

@@ -9,7 +9,7 @@ use evenbeat_core::device::{
 };
 
 pub const PROGRAM: Queue = Queue::Program(0);
-pub const PUMP: Queue = Queue::Pump(0);
+pub const PIPELINE: Queue = Queue::Pipeline(0);
 const BUFFER: HostBuffer = HostBuffer(0);
 
 pub struct Rig {
@@ -93,7 +93,7 @@ impl Rig {
     }
 
     fn dma(&mut self, direction: Direction, addr: DeviceAddr, len: usize) {
-        self.gpu.dma(PUMP, Dma { direction, buffer: BUFFER, addr, len }).unwrap();
-        self.finish(PUMP).unwrap();
+        self.gpu.dma(PIPELINE, Dma { direction, buffer: BUFFER, addr, len }).unwrap();
+        self.finish(PIPELINE).unwrap();
     }
 }

@@ -11,7 +11,7 @@ use evenbeat_core::device::{
 use evenbeat_core::limits::QUEUE_DEPTH;
 
 use crate::compiler::BEHAVIOUR;
-use crate::rig::{PROGRAM, PUMP, Rig};
+use crate::rig::{PIPELINE, PROGRAM, Rig};
 
 #[test]
 fn a_large_fill_takes_effect_over_many_calls() {
@@ -51,9 +51,9 @@ fn a_record_of_many_chunks_seals_in_microseconds() {
     let scratch = rig.alloc(4096);
     let after = TagAt { word: scratch, tag: Tag(0) };
     let seal = Builtin::Seal { cell, nonce, scratch, after, from, used: len, len, to };
-    rig.gpu.builtin(PUMP, &Builtin::InstallKey { cell, key: Key(key) }).unwrap();
-    rig.gpu.builtin(PUMP, &seal).unwrap();
-    assert!((10..100).contains(&rig.finish(PUMP).unwrap().as_micros()));
+    rig.gpu.builtin(PIPELINE, &Builtin::InstallKey { cell, key: Key(key) }).unwrap();
+    rig.gpu.builtin(PIPELINE, &seal).unwrap();
+    assert!((10..100).contains(&rig.finish(PIPELINE).unwrap().as_micros()));
     let expected = Aes256Gcm::new(&key.into()).encrypt(&nonce.into(), &plain[..]).unwrap();
     assert!(rig.download(to, expected.len()) == expected);
 }
@@ -77,8 +77,8 @@ fn a_kernel_reads_the_simulated_clock() {
     assert!((5000..5020).contains(&took.as_micros()), "{took:?}");
 }
 
-/// How long the pump takes to fill a MiB while the program keeps every compute unit busy.
-fn pump_beside(kernel: Option<&str>, reserved_units: u32) -> Duration {
+/// How long the pipeline takes to fill a MiB while the program keeps every compute unit busy.
+fn pipeline_beside(kernel: Option<&str>, reserved_units: u32) -> Duration {
     let mut rig = Rig::with_code(&SimConfig::default(), Some(reserved_units), &BEHAVIOUR);
     let to = Region::linear(rig.alloc(1 << 20), 1 << 20);
     if let Some(name) = kernel {
@@ -86,16 +86,16 @@ fn pump_beside(kernel: Option<&str>, reserved_units: u32) -> Duration {
     }
     rig.gpu.advance(rig.now);
     rig.now += Duration::from_millis(1);
-    rig.finish(PUMP).unwrap();
+    rig.finish(PIPELINE).unwrap();
     while rig.gpu.advance(rig.now).is_some_and(|next| next <= rig.now) {}
-    rig.gpu.builtin(PUMP, &Builtin::Fill { to, pattern: [0; 4] }).unwrap();
-    rig.finish(PUMP).unwrap()
+    rig.gpu.builtin(PIPELINE, &Builtin::Fill { to, pattern: [0; 4] }).unwrap();
+    rig.finish(PIPELINE).unwrap()
 }
 
 #[test]
-fn reserved_units_shield_the_pump_from_all_but_memory_traffic() {
-    let idle = pump_beside(None, 2);
-    let slowed = |kernel, reserved| pump_beside(Some(kernel), reserved).div_duration_f64(idle);
+fn reserved_units_shield_the_pipeline_from_all_but_memory_traffic() {
+    let idle = pipeline_beside(None, 2);
+    let slowed = |kernel, reserved| pipeline_beside(Some(kernel), reserved).div_duration_f64(idle);
     for (kernel, reserved, expected) in
         [("compute", 2, 0.9..1.1), ("stream", 2, 1.5..3.0), ("compute", 0, 20.0..1e6)]
     {
@@ -108,13 +108,13 @@ fn reserved_units_shield_the_pump_from_all_but_memory_traffic() {
 }
 
 #[test]
-fn the_pump_keeps_up_when_the_clock_outruns_an_endless_kernel() {
+fn the_pipeline_keeps_up_when_the_clock_outruns_an_endless_kernel() {
     let mut rig = Rig::with_code(&SimConfig::default(), None, &BEHAVIOUR);
     let out = rig.alloc(4096).0;
     rig.gpu.launch(PROGRAM, &rig.kernel("compute", 1000, 256, &[out, u64::MAX])).unwrap();
     for _ in 0..100 {
-        rig.gpu.builtin(PUMP, &Builtin::NoOp).unwrap();
-        rig.gpu.signal(PUMP, Fence(0)).unwrap();
+        rig.gpu.builtin(PIPELINE, &Builtin::NoOp).unwrap();
+        rig.gpu.signal(PIPELINE, Fence(0)).unwrap();
         for _ in 0..4 {
             rig.now += Duration::from_millis(1);
             rig.gpu.advance(rig.now);
@@ -129,8 +129,8 @@ fn a_load_waits_for_submitted_work() {
     let five_ms = 5 * u64::from(rig.gpu.info().timer_khz);
     rig.gpu.launch(PROGRAM, &rig.kernel("wait", 1, 64, &[0, five_ms])).unwrap();
     rig.gpu.load(ModuleId(1), &BEHAVIOUR).unwrap();
-    rig.gpu.builtin(PUMP, &Builtin::NoOp).unwrap();
-    assert_eq!(rig.finish(PUMP).unwrap().as_millis(), 5);
+    rig.gpu.builtin(PIPELINE, &Builtin::NoOp).unwrap();
+    assert_eq!(rig.finish(PIPELINE).unwrap().as_millis(), 5);
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub mod trials;
 pub mod victims;
 
 /// The source of every shuffle and sample.
-pub type Dice = rand_xoshiro::Xoshiro256PlusPlus;
+pub type SeededRng = rand_xoshiro::Xoshiro256PlusPlus;
 
 /// Why a program, a session or an observer failed.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{DeviceAddr, DeviceInfo, Launch, ModuleId, ModuleInfo, Region};
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
-use evenbeat_core::terms::Terms;
 use evenbeat_sim_session::bus::Call;
-use evenbeat_sim_session::world::World;
+use evenbeat_sim_session::sim::SimSession;
 
 use crate::trace::{Channel, Sighting};
 use crate::trials::Rig;
 use crate::victims::{Gpu, Victim};
-use crate::{Dice, Error};
+use crate::{Error, SeededRng};
 
-/// The world's own logs hold every byte, so they are emptied this often.
+/// The simulated session's own logs hold every byte, so they are emptied this often.
 const STRETCH: Duration = Duration::from_millis(50);
 
 /// A program in such a session.
@@ -24,11 +24,11 @@ pub struct Simulated {
     program: Box<Program>,
 }
 
-type Program = dyn Fn(&mut Session, usize, &mut Dice) -> Result<(), Error>;
+type Program = dyn Fn(&mut Session, usize, &mut SeededRng) -> Result<(), Error>;
 
-/// A world of one GPU, and what has been seen of it.
+/// A simulated session of one GPU, and what has been seen of it.
 pub struct Session {
-    world: World,
+    sim: SimSession,
     stream: StreamId,
     module: Option<(ModuleId, ModuleInfo)>,
     seen: Vec<Sighting>,
@@ -36,7 +36,7 @@ pub struct Session {
     pub blocks: u32,
 }
 
-/// What the world counts, and does not log with its calls: polls that came too soon, and the time
+/// What the simulated session counts, and does not log with its calls: polls that came too soon, and the time
 /// for which calls have blocked.
 #[derive(Clone, Copy)]
 struct Delays {
@@ -47,21 +47,25 @@ struct Delays {
 
 impl Simulated {
     /// Starts a session with a victim in it.
-    pub fn start(victim: &Victim, terms: &Terms, config: &SimConfig) -> Result<Self, Error> {
-        Self::of_victim(victim, World::with_gpu(terms.clone(), config))
+    pub fn start(
+        victim: &Victim,
+        params: &SessionParams,
+        config: &SimConfig,
+    ) -> Result<Self, Error> {
+        Self::of_victim(victim, SimSession::with_gpu(params.clone(), config))
     }
 
-    /// The same, in a world that a test has prepared.
-    pub fn of_victim(victim: &Victim, world: World) -> Result<Self, Error> {
-        let mut session = Session::new(world)?;
+    /// The same, in a simulated session that a test has prepared.
+    pub fn of_victim(victim: &Victim, sim: SimSession) -> Result<Self, Error> {
+        let mut session = Session::new(sim)?;
         let victim = victim.install(&mut session)?;
-        Ok(Self::new(session, move |session, input, dice| victim.run(session, input, dice)))
+        Ok(Self::new(session, move |session, input, rng| victim.run(session, input, rng)))
     }
 
     /// Runs any program, which is given each trial's input.
     pub fn new(
         session: Session,
-        program: impl Fn(&mut Session, usize, &mut Dice) -> Result<(), Error> + 'static,
+        program: impl Fn(&mut Session, usize, &mut SeededRng) -> Result<(), Error> + 'static,
     ) -> Self {
         Self { session, program: Box::new(program) }
     }
@@ -74,19 +78,19 @@ impl Simulated {
 
 impl Rig for Simulated {
     fn now(&self) -> Duration {
-        self.session.world.now
+        self.session.sim.now
     }
 
     fn idle_until(&mut self, time: Duration) -> Result<(), Error> {
         let time = time.max(self.now());
-        self.session.run_until(|world| world.now >= time)?;
+        self.session.run_until(|sim| sim.now >= time)?;
         // The clock has jumped to the next event, which has yet to happen.
-        self.session.world.now = time;
+        self.session.sim.now = time;
         Ok(())
     }
 
-    fn run(&mut self, input: usize, _: Option<Duration>, dice: &mut Dice) -> Result<(), Error> {
-        (self.program)(&mut self.session, input, dice)
+    fn run(&mut self, input: usize, _: Option<Duration>, rng: &mut SeededRng) -> Result<(), Error> {
+        (self.program)(&mut self.session, input, rng)
     }
 
     fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error> {
@@ -96,52 +100,52 @@ impl Rig for Simulated {
 
 impl Session {
     /// Lets the opening phase pass.
-    pub fn new(mut world: World) -> Result<Self, Error> {
-        let stream = world.stream();
-        let opening = world.terms.schedule.opening;
-        let mut session = Self { world, stream, module: None, seen: Vec::new(), blocks: 1 };
-        session.run_until(|world| world.now >= opening).map(|()| session)
+    pub fn new(mut sim: SimSession) -> Result<Self, Error> {
+        let stream = sim.stream();
+        let opening = sim.params.schedule.opening;
+        let mut session = Self { sim, stream, module: None, seen: Vec::new(), blocks: 1 };
+        session.run_until(|sim| sim.now >= opening).map(|()| session)
     }
 
     fn settle(&mut self, point: Point) -> Result<(), Error> {
-        self.run_until(|world| world.process.order.is_settled(point))
+        self.run_until(|sim| sim.process.order.is_settled(point))
     }
 
-    fn run_until(&mut self, is_done: impl Fn(&World) -> bool) -> Result<(), Error> {
+    fn run_until(&mut self, is_done: impl Fn(&SimSession) -> bool) -> Result<(), Error> {
         loop {
-            let pause = self.world.now + STRETCH;
+            let pause = self.sim.now + STRETCH;
             let delays = RefCell::new(Vec::new());
-            let before = Cell::new(Delays::of(&self.world));
-            let is_alive = self.world.run_until(|world| {
-                let after = Delays::of(world);
+            let before = Cell::new(Delays::of(&self.sim));
+            let is_alive = self.sim.run_until(|sim| {
+                let after = Delays::of(sim);
                 delays.borrow_mut().extend(before.replace(after).until(after));
-                world.now >= pause || is_done(world)
+                sim.now >= pause || is_done(sim)
             });
             self.seen.extend(delays.into_inner());
             self.collect();
-            match self.world.process.failure.clone() {
+            match self.sim.process.failure.clone() {
                 Some(failure) => return Err(failure.into()),
                 None if !is_alive => return Err("the session has ended".into()),
-                None if is_done(&self.world) => return Ok(()),
+                None if is_done(&self.sim) => return Ok(()),
                 None => {}
             }
         }
     }
 
     fn collect(&mut self) {
-        let site = &mut self.world.sites[0];
+        let node = &mut self.sim.nodes[0];
         let mut note = |time: Duration, channel, bytes: usize| {
             let time = time.as_nanos() as u64;
             let bytes = bytes as u32;
             self.seen.push(Sighting { time, channel, bytes, took: 0 });
         };
-        for wire in site.wires_mut() {
+        for wire in node.wires_mut() {
             let channel = Channel::Wire(wire.flow.connection.0, wire.flow.direction);
             for (time, record) in wire.log.drain(..) {
                 note(time, channel, record.len());
             }
         }
-        for (time, call) in site.bus.calls.drain(..) {
+        for (time, call) in node.bus.calls.drain(..) {
             let (channel, bytes) = match call {
                 Call::Load(bytes) => (Channel::Load, bytes),
                 Call::Unload => (Channel::Load, 0),
@@ -155,14 +159,14 @@ impl Session {
             };
             note(time, channel, bytes);
         }
-        site.bus.uploaded.clear();
+        node.bus.uploaded.clear();
     }
 }
 
 impl Delays {
-    fn of(world: &World) -> Self {
-        let bus = &world.sites[0].bus;
-        Self { now: world.now, unreached: bus.unreached, blocked: bus.gpu.blocked() }
+    fn of(sim: &SimSession) -> Self {
+        let bus = &sim.nodes[0].bus;
+        Self { now: sim.now, unreached: bus.unreached, blocked: bus.gpu.blocked() }
     }
 
     /// Those of the one step between the two.
@@ -180,20 +184,20 @@ impl Delays {
 
 impl Gpu for Session {
     fn info(&self) -> &DeviceInfo {
-        evenbeat_core::device::Device::info(&self.world.sites[0].bus)
+        evenbeat_core::device::Device::info(&self.sim.nodes[0].bus)
     }
 
     fn load(&mut self, image: &'static [u8]) -> Result<(), Error> {
-        self.module = Some(self.world.load(image)?);
+        self.module = Some(self.sim.load(image)?);
         Ok(())
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<DeviceAddr, Error> {
-        Ok(self.world.allocate(bytes as u64).addr)
+        Ok(self.sim.allocate(bytes as u64).addr)
     }
 
     fn write(&mut self, to: DeviceAddr, bytes: &[u8]) -> Result<(), Error> {
-        self.world.upload(self.stream, Region::linear(to, bytes.len() as u64), bytes);
+        self.sim.upload(self.stream, Region::linear(to, bytes.len() as u64), bytes);
         Ok(())
     }
 
@@ -203,15 +207,15 @@ impl Gpu for Session {
         let kernel = kernel.ok_or("there is no such kernel")? as u32;
         let args = bytemuck::cast_slice(args).to_vec().into();
         let launch = Launch::plain(*module, kernel, [self.blocks, 1, 1], [threads, 1, 1], args);
-        self.world.enqueue(self.stream, Op::Gpu(GpuOp::Launch(launch)));
+        self.sim.enqueue(self.stream, Op::Gpu(GpuOp::Launch(launch)));
         Ok(())
     }
 
     fn read(&mut self, from: DeviceAddr, bytes: &mut [u8]) -> Result<(), Error> {
         let from = Region::linear(from, bytes.len() as u64);
-        let (transfer, point) = self.world.download(self.stream, from);
+        let (transfer, point) = self.sim.download(self.stream, from);
         self.settle(point)?;
-        bytes.copy_from_slice(&self.world.process.stored.remove(&transfer).unwrap_or_default());
+        bytes.copy_from_slice(&self.sim.process.stored.remove(&transfer).unwrap_or_default());
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use evenbeat_core::device::Direction;
-use evenbeat_core::terms::Mode;
+use evenbeat_core::params::Mode;
 use serde::{Deserialize, Serialize};
 
 /// One of the threat model's observers.

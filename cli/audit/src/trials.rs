@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 use rand::seq::SliceRandom;
 
 use crate::trace::{Batch, Observer, Sighting, Trial};
-use crate::{Dice, Error};
+use crate::{Error, SeededRng};
 
 /// The places in a command interval at which an observer's windows may begin.
 const PHASES: u64 = 32;
@@ -21,8 +21,12 @@ pub trait Rig {
     fn idle_until(&mut self, time: Duration) -> Result<(), Error>;
 
     /// Runs the program to its end. While it is only warming up, there is no window.
-    fn run(&mut self, input: usize, window: Option<Duration>, dice: &mut Dice)
-    -> Result<(), Error>;
+    fn run(
+        &mut self,
+        input: usize,
+        window: Option<Duration>,
+        rng: &mut SeededRng,
+    ) -> Result<(), Error>;
 
     /// Ends the session, and returns all that was seen of it.
     fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error>;
@@ -30,8 +34,8 @@ pub trait Rig {
 
 /// What to record in one session.
 pub struct Plan<'a> {
-    /// The session's terms.
-    pub terms: &'a Terms,
+    /// The session's parameters.
+    pub params: &'a SessionParams,
     /// The number of inputs.
     pub inputs: usize,
     /// The length of a trial, from [`fit_window`].
@@ -41,19 +45,23 @@ pub struct Plan<'a> {
 }
 
 /// Runs each input once, unwatched, and returns how long each took.
-pub fn rehearse(rig: &mut dyn Rig, inputs: usize, dice: &mut Dice) -> Result<Vec<Duration>, Error> {
+pub fn rehearse(
+    rig: &mut dyn Rig,
+    inputs: usize,
+    rng: &mut SeededRng,
+) -> Result<Vec<Duration>, Error> {
     let time = |input| {
         let start = rig.now();
-        rig.run(input, None, dice).map(|()| rig.now() - start)
+        rig.run(input, None, rng).map(|()| rig.now() - start)
     };
     (0..inputs).map(time).collect()
 }
 
 /// Rounds a length up to whole periods of every flow and of the moves of pages, so that all windows
 /// hold the same ticks.
-pub fn fit_window(terms: &Terms, length: Duration) -> Duration {
-    let whole = terms.cycle().map(|cycle| cycle.max(terms.move_interval()));
-    let cycle = whole.unwrap_or(terms.schedule.commands.interval).as_nanos();
+pub fn fit_window(params: &SessionParams, length: Duration) -> Duration {
+    let whole = params.cycle().map(|cycle| cycle.max(params.move_interval()));
+    let cycle = whole.unwrap_or(params.schedule.commands.interval).as_nanos();
     Duration::from_nanos((length.as_nanos().div_ceil(cycle).max(1) * cycle) as u64)
 }
 
@@ -62,7 +70,7 @@ pub fn fit_window(terms: &Terms, length: Duration) -> Duration {
 pub fn record(
     mut rig: Box<dyn Rig + '_>,
     plan: &Plan,
-    dice: &mut Dice,
+    rng: &mut SeededRng,
     mut go_on: impl FnMut() -> bool,
 ) -> (Batch, Result<(), Error>) {
     let mut order: Vec<_> = (0..plan.inputs).collect();
@@ -71,13 +79,13 @@ pub fn record(
         let mut start = rig.now() + plan.window;
         let mut needs = Vec::new();
         while rounds.len() < plan.rounds {
-            order.shuffle(dice);
+            order.shuffle(rng);
             let mut round = vec![(0, false); plan.inputs];
             let spacing = spacing(&needs);
             let mut need = 1;
             for &input in &order {
                 rig.idle_until(start)?;
-                rig.run(input, Some(plan.window), dice)?;
+                rig.run(input, Some(plan.window), rng)?;
                 let windows = ((rig.now() - start).as_nanos() / plan.window.as_nanos()) as u32 + 1;
                 round[input] = (start.as_nanos() as u64, windows > 1);
                 (start, need) = (start + plan.window * windows.max(spacing), need.max(windows));
@@ -91,7 +99,7 @@ pub fn record(
         rig.idle_until(start)
     };
     let outcome = run_rounds();
-    let mut batch = Batch { mode: plan.terms.mode, rounds: Vec::new() };
+    let mut batch = Batch { mode: plan.params.mode, rounds: Vec::new() };
     if outcome.is_err() {
         // Its last window may not have closed.
         rounds.pop();
@@ -115,9 +123,9 @@ fn spacing(needs: &[u32]) -> u32 {
 fn cut(mut seen: Vec<Sighting>, rounds: &[Vec<(u64, bool)>], plan: &Plan) -> Vec<Vec<Trial>> {
     seen.sort_by_key(|sighting| sighting.time);
     let window = plan.window.as_nanos() as u64;
-    let interval = plan.terms.schedule.commands.interval.as_nanos() as u64;
+    let interval = plan.params.schedule.commands.interval.as_nanos() as u64;
     let starts = || rounds.iter().flatten().map(|&(start, _)| start);
-    let leads = Observer::ALL.map(|observer| match plan.terms.mode.is_padded() {
+    let leads = Observer::ALL.map(|observer| match plan.params.mode.is_padded() {
         true => quiet_lead(&seen, observer, starts(), interval),
         false => 0,
     });

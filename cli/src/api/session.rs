@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use evenbeat_core::length::Length;
-use evenbeat_core::terms::{Mode, Terms};
+use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_guest::Process;
 use evenbeat_ipc::Attachment;
 use evenbeat_runtime::identity::{PublicKey, SecretKey};
@@ -14,10 +14,10 @@ use evenbeat_runtime::{client, load_schedule};
 
 use super::{Error, ErrorKind, Gpu, StreamSet};
 
-/// The terms of a session. The default is `encrypted` mode, on the `wan` schedule, to the next
+/// The parameters of a session. The default is `encrypted` mode, on the `wan` schedule, to the next
 /// step of the ladder.
 #[derive(Clone, Debug, Default)]
-pub struct Options(Terms);
+pub struct Options(SessionParams);
 
 impl Options {
     /// Sets how much is hidden. A server accepts only [`Mode::Encrypted`] unless told otherwise.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use evenbeat_core::client::News;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 use evenbeat_ipc::ulimit;
 use evenbeat_runtime::client::Session;
 
@@ -33,7 +33,7 @@ enum Program {
 
 struct Follower<'a> {
     session: &'a Session,
-    terms: &'a Terms,
+    params: &'a SessionParams,
     program: Program,
     succeeded: bool,
     is_cut: bool,
@@ -45,10 +45,10 @@ struct Follower<'a> {
 }
 
 /// Returns once both the session and the program have ended. It fails if an exit of 0 must not stand.
-pub fn follow(session: &Session, terms: &Terms, events: &Receiver<Event>) -> ExitCode {
+pub fn follow(session: &Session, params: &SessionParams, events: &Receiver<Event>) -> ExitCode {
     let mut follower = Follower {
         session,
-        terms,
+        params,
         program: Program::Running,
         succeeded: false,
         is_cut: false,
@@ -116,7 +116,7 @@ impl Follower<'_> {
         let Program::Unjudged(known, since) = self.program else { return };
         match self.session.unjudged() {
             Some(left) if left != known => self.program = Program::Unjudged(left, Instant::now()),
-            Some(_) if since.elapsed() < PATIENCE + self.terms.schedule.opening => {}
+            Some(_) if since.elapsed() < PATIENCE + self.params.schedule.opening => {}
             left => {
                 if left.is_some_and(|left| left > 0) {
                     say!("warning: the program left work running on the GPU, which may yet fail");
@@ -135,9 +135,9 @@ impl Follower<'_> {
                 "warning: no process attached to the session; the program may have used a local GPU"
             );
         }
-        if self.terms.mode.is_padded() && self.told.is_none() && self.session.failure().is_none() {
+        if self.params.mode.is_padded() && self.told.is_none() && self.session.failure().is_none() {
             let (length, gpus) = self.session.usage();
-            for line in fullness::report(&self.terms.schedule, length, &gpus) {
+            for line in fullness::report(&self.params.schedule, length, &gpus) {
                 say!("{line}");
             }
         }

@@ -17,8 +17,8 @@ use anyhow::{Context, Result};
 use evenbeat::Mode;
 use evenbeat_backend_sim::Arch;
 use evenbeat_core::length::Length;
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::schedule::parse_duration;
-use evenbeat_core::terms::Terms;
 use evenbeat_ipc::{Listener, ulimit};
 use evenbeat_runtime::client::Session;
 use evenbeat_runtime::{HandshakeError, cores, random};
@@ -87,10 +87,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
     ulimit::allow_all_descriptors();
     super::logging::start_for_client()?;
-    let Route { terms, servers, .. } = args.route.resolve(args.grace)?;
+    let Route { params, servers, .. } = args.route.resolve(args.grace)?;
     let length = args.duration.map_or(Length::Ladder, Length::Fixed);
-    let terms = Terms { mode: args.mode, length, ..terms };
-    terms.check().map_err(anyhow::Error::msg)?;
+    let params = SessionParams { mode: args.mode, length, ..params };
+    params.check().map_err(anyhow::Error::msg)?;
     let name = format!("evenbeat-{:032x}", u128::from_le_bytes(random()));
     let listener = Listener::bind(&name).context("cannot make the session's socket")?;
     let mut socket = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
@@ -99,8 +99,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     cores::include_parent(rustix::net::sockopt::socket_peercred(&socket)?.pid);
 
     let (session, _local) = match servers {
-        Some(servers) => (connect_to_servers(args, &servers, terms.clone())?, None),
-        None => connect_locally(args, terms.clone())?,
+        Some(servers) => (connect_to_servers(args, &servers, params.clone())?, None),
+        None => connect_locally(args, params.clone())?,
     };
     let _ending = Ending(session.clone());
     let admitting = session.clone();
@@ -126,7 +126,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
     })?;
     let _ = to_run.write_all(format!("{READY}{name}\n").as_bytes());
-    Ok(follow(&session, &terms, &events))
+    Ok(follow(&session, &params, &events))
 }
 
 /// Gives the order that says how the program ended, or `None` if the session is to be cut short.
@@ -160,14 +160,14 @@ pub fn exposure(mode: Mode) -> &'static str {
     }
 }
 
-fn connect_locally(args: &Args, terms: Terms) -> Result<(Session, Option<LocalServer>)> {
+fn connect_locally(args: &Args, params: SessionParams) -> Result<(Session, Option<LocalServer>)> {
     let mut gpu = args.gpu.clone().choose();
     if gpu.backend() == Backend::Sim {
         gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(&args.program[0]));
     }
-    let local = LocalServer::with_gpus(gpu, terms.gpus.into(), &[terms.mode])?;
-    describe(&terms, 1);
-    let session = Session::connect(local.address, &local.client_key, local.server_key, terms);
+    let local = LocalServer::with_gpus(gpu, params.gpus.into(), &[params.mode])?;
+    describe(&params, 1);
+    let session = Session::connect(local.address, &local.client_key, local.server_key, params);
     let session = session.map_err(|error| match error {
         HandshakeError::Refused(reason) => anyhow::Error::msg(reason),
         error => error.into(),
@@ -175,27 +175,30 @@ fn connect_locally(args: &Args, terms: Terms) -> Result<(Session, Option<LocalSe
     Ok((session, Some(local)))
 }
 
-fn connect_to_servers(args: &Args, servers: &Servers, terms: Terms) -> Result<Session> {
+fn connect_to_servers(args: &Args, servers: &Servers, params: SessionParams) -> Result<Session> {
     if args.gpu != GpuArgs::default() {
         say!(
             "warning: --backend, --devices, --arena and --sim-* have no effect here: the server sets them"
         );
     }
     let names = &servers.names;
-    describe(&terms, names.len());
+    describe(&params, names.len());
     let remotes = (0..names.len()).map(|index| servers.find(index)).collect::<Result<Vec<_>>>()?;
-    Session::connect_all(&remotes, &servers.key, terms).map_err(|(server, error)| {
+    Session::connect_all(&remotes, &servers.key, params).map_err(|(server, error)| {
         let why = servers.explain(error);
         anyhow::Error::msg(server.map_or(why.clone(), |server| format!("{}: {why}", names[server])))
     })
 }
 
-fn describe(terms: &Terms, servers: usize) {
-    if terms.mode != Mode::Encrypted {
-        say!("warning: in `{}` mode {}", terms.mode, exposure(terms.mode));
+fn describe(params: &SessionParams, servers: usize) {
+    if params.mode != Mode::Encrypted {
+        say!("warning: in `{}` mode {}", params.mode, exposure(params.mode));
     }
-    if terms.mode.is_padded() {
-        say!("the schedule sends {}", traffic(&terms.schedule, servers * usize::from(terms.gpus)));
+    if params.mode.is_padded() {
+        say!(
+            "the schedule sends {}",
+            traffic(&params.schedule, servers * usize::from(params.gpus))
+        );
     }
 }
 

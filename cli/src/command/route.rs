@@ -1,4 +1,4 @@
-//! Which servers a command uses, and on what terms: from its flags, and else from the config file.
+//! Which servers a command uses, and on what parameters: from its flags, and else from the config file.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,8 +9,8 @@ use evenbeat::{PublicKey, SecretKey};
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
+use evenbeat_core::params::{GRACE, SessionParams};
 use evenbeat_core::schedule::{PRESETS, Schedule};
-use evenbeat_core::terms::{GRACE, Terms};
 use evenbeat_runtime::client::Remote;
 use evenbeat_runtime::{HandshakeError, load_schedule};
 
@@ -38,7 +38,7 @@ pub struct RouteArgs {
 }
 
 pub struct Route {
-    pub terms: Terms,
+    pub params: SessionParams,
     /// The preset's name, or the file's.
     pub schedule: String,
     /// `None` if no server was named.
@@ -72,12 +72,12 @@ impl RouteArgs {
         let entries = self.entries()?;
         let schedule = agreed("schedule", &self.schedule, &entries, |entry| &entry.schedule)?;
         let schedule = schedule.unwrap_or(PRESETS[0].0.into());
-        let terms = Terms {
+        let params = SessionParams {
             schedule: load_schedule(&schedule).map_err(anyhow::Error::msg)?,
             gpus: agreed("gpus", &self.gpus, &entries, |entry| &entry.gpus)?
                 .unwrap_or(DEFAULT_GPUS),
             grace: agreed("grace", &grace, &entries, |entry| &entry.grace)?.unwrap_or(GRACE),
-            ..Terms::default()
+            ..SessionParams::default()
         };
         let servers = (!entries.is_empty()).then(|| {
             let key = agreed("key", &self.key, &entries, |entry| &entry.key)?;
@@ -86,7 +86,11 @@ impl RouteArgs {
             let names = self.server.iter().map(|name| printable(name)).collect();
             anyhow::Ok(Servers { key: SecretKey::load(&key)?, names, entries })
         });
-        Ok(Route { terms, schedule: schedule.display().to_string(), servers: servers.transpose()? })
+        Ok(Route {
+            params,
+            schedule: schedule.display().to_string(),
+            servers: servers.transpose()?,
+        })
     }
 
     fn entries(&self) -> Result<Vec<Entry>> {

@@ -4,8 +4,8 @@ use std::process::{ExitCode, Output};
 
 use anyhow::{Result, ensure};
 use evenbeat_core::device::{Device, DeviceError, DeviceInfo, Setup};
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::self_test::{self, self_test};
-use evenbeat_core::terms::Terms;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::audit::tap::TapArgs;
@@ -37,7 +37,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     if args.probe {
         ensure!(args.gpu.backend().is_present(), "there is no such GPU");
     } else if args.check {
-        let opened = open(args, evenbeat_core::worker::setup(&Terms::default()));
+        let opened = open(args, evenbeat_core::worker::setup(&SessionParams::default()));
         if let Err(DeviceError::Unavailable(why)) = opened {
             say!("error: {why}");
             return Ok(UNAVAILABLE.into());

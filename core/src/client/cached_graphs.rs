@@ -1,27 +1,27 @@
-//! The scripts that one GPU's worker keeps, and the room that is left for more.
+//! The cached graphs that one GPU's worker keeps, and the room that is left for more.
 
 use std::collections::BTreeMap;
 
 use super::processes::ProcessId;
 use super::queues::Queues;
+use crate::cached_graph::{CachedGraphId, Part, Shape};
 use crate::failure::{Failure, ensure};
-use crate::limits::SCRIPT_BYTES;
+use crate::limits::CACHED_GRAPH_BYTES;
 use crate::message::Instruction;
-use crate::script::{Part, ScriptId, Shape};
 
 #[derive(Default)]
-pub(super) struct Scripts {
-    all: BTreeMap<ScriptId, Script>,
+pub(super) struct CachedGraphs {
+    all: BTreeMap<CachedGraphId, CachedGraph>,
     bytes: u64,
     last_id: u64,
 }
 
-struct Script {
+struct CachedGraph {
     owner: ProcessId,
     shape: Shape,
     /// The steps that have been enqueued.
     written: u64,
-    /// The worker hears of a script only with its first part, when there is room to send that.
+    /// The worker hears of a cached graph only with its first part, when there is room to send that.
     announced: bool,
     /// Its end has been enqueued.
     closed: bool,
@@ -29,75 +29,90 @@ struct Script {
     lost: bool,
 }
 
-impl Scripts {
-    pub(super) fn reserve(&mut self, owner: ProcessId, shape: Shape) -> Option<ScriptId> {
-        (shape.steps() > 0 && shape.cost() <= SCRIPT_BYTES - self.bytes).then(|| {
+impl CachedGraphs {
+    pub(super) fn reserve(&mut self, owner: ProcessId, shape: Shape) -> Option<CachedGraphId> {
+        (shape.steps() > 0 && shape.cost() <= CACHED_GRAPH_BYTES - self.bytes).then(|| {
             self.bytes += shape.cost();
             self.last_id += 1;
-            let script =
-                Script { owner, shape, written: 0, announced: false, closed: false, lost: false };
-            self.all.insert(ScriptId(self.last_id), script);
-            ScriptId(self.last_id)
+            let cached_graph = CachedGraph {
+                owner,
+                shape,
+                written: 0,
+                announced: false,
+                closed: false,
+                lost: false,
+            };
+            self.all.insert(CachedGraphId(self.last_id), cached_graph);
+            CachedGraphId(self.last_id)
         })
     }
 
     pub(super) fn check_part(
         &mut self,
         process: ProcessId,
-        id: ScriptId,
+        id: CachedGraphId,
         part: &Part,
     ) -> Result<(), Failure> {
-        let script = self.open(process, id)?;
+        let cached_graph = self.open(process, id)?;
         part.iter().try_for_each(|(place, step)| {
             ensure(
-                script.shape.admits(script.written, *place, step),
-                "a misplaced step of a script",
+                cached_graph.shape.admits(cached_graph.written, *place, step),
+                "a misplaced step of a cached graph",
             )?;
-            script.written = script.written.max(u64::from(*place) + 1);
+            cached_graph.written = cached_graph.written.max(u64::from(*place) + 1);
             Ok(())
         })
     }
 
-    pub(super) fn check_replay(&mut self, process: ProcessId, id: ScriptId) -> Result<(), Failure> {
-        let script = self.open(process, id)?;
-        ensure(script.written == script.shape.steps(), "a replay of an unfinished script")
+    pub(super) fn check_replay(
+        &mut self,
+        process: ProcessId,
+        id: CachedGraphId,
+    ) -> Result<(), Failure> {
+        let cached_graph = self.open(process, id)?;
+        ensure(
+            cached_graph.written == cached_graph.shape.steps(),
+            "a replay of an unfinished cached graph",
+        )
     }
 
-    pub(super) fn close(&mut self, process: ProcessId, id: ScriptId) -> Result<(), Failure> {
-        self.open(process, id).map(|script| script.closed = true)
+    pub(super) fn close(&mut self, process: ProcessId, id: CachedGraphId) -> Result<(), Failure> {
+        self.open(process, id).map(|cached_graph| cached_graph.closed = true)
     }
 
     /// Called before each part is sent.
-    pub(super) fn announce(&mut self, id: ScriptId, queues: &mut Queues) {
-        if let Some(script) = self.all.get_mut(&id).filter(|script| !script.announced) {
-            script.announced = true;
-            queues.instruct(&Instruction::Keep(id, script.shape));
+    pub(super) fn announce(&mut self, id: CachedGraphId, queues: &mut Queues) {
+        if let Some(cached_graph) =
+            self.all.get_mut(&id).filter(|cached_graph| !cached_graph.announced)
+        {
+            cached_graph.announced = true;
+            queues.instruct(&Instruction::Keep(id, cached_graph.shape));
         }
     }
 
-    pub(super) fn steps(&self, id: ScriptId) -> u64 {
-        self.all.get(&id).map_or(0, |script| script.shape.steps())
+    pub(super) fn steps(&self, id: CachedGraphId) -> u64 {
+        self.all.get(&id).map_or(0, |cached_graph| cached_graph.shape.steps())
     }
 
-    /// The lanes of a script that have steps.
-    pub(super) fn lanes(&self, id: ScriptId) -> usize {
+    /// The lanes of a cached graph that have steps.
+    pub(super) fn lanes(&self, id: CachedGraphId) -> usize {
         let last = self
             .all
             .get(&id)
-            .and_then(|script| script.shape.lanes.iter().rposition(|&steps| steps > 0));
+            .and_then(|cached_graph| cached_graph.shape.lanes.iter().rposition(|&steps| steps > 0));
         last.map_or(1, |last| last + 1)
     }
 
-    pub(super) fn forget(&mut self, id: ScriptId, queues: &mut Queues) {
-        let Some(script) = self.all.remove(&id) else { return };
-        self.bytes -= script.shape.cost();
-        if script.announced {
+    pub(super) fn forget(&mut self, id: CachedGraphId, queues: &mut Queues) {
+        let Some(cached_graph) = self.all.remove(&id) else { return };
+        self.bytes -= cached_graph.shape.cost();
+        if cached_graph.announced {
             queues.instruct(&Instruction::Forget(id));
         }
     }
 
     pub(super) fn forget_all(&mut self, process: ProcessId, queues: &mut Queues) {
-        let owned = self.all.iter().filter(|(_, script)| script.owner == process);
+        let owned = self.all.iter().filter(|(_, cached_graph)| cached_graph.owner == process);
         owned
             .map(|(&id, _)| id)
             .collect::<Vec<_>>()
@@ -107,18 +122,22 @@ impl Scripts {
 
     /// The worker has gone, with all that it kept.
     pub(super) fn reset(&mut self) {
-        for script in self.all.values_mut() {
-            script.lost |= std::mem::take(&mut script.announced);
+        for cached_graph in self.all.values_mut() {
+            cached_graph.lost |= std::mem::take(&mut cached_graph.announced);
         }
     }
 
     pub(super) fn has_lost(&self, process: ProcessId) -> bool {
-        self.all.values().any(|script| script.owner == process && script.lost && !script.closed)
+        self.all.values().any(|cached_graph| {
+            cached_graph.owner == process && cached_graph.lost && !cached_graph.closed
+        })
     }
 
-    fn open(&mut self, process: ProcessId, id: ScriptId) -> Result<&mut Script, Failure> {
-        let script =
-            self.all.get_mut(&id).filter(|script| script.owner == process && !script.closed);
-        script.ok_or_else(|| Failure::Protocol("no such script".into()))
+    fn open(&mut self, process: ProcessId, id: CachedGraphId) -> Result<&mut CachedGraph, Failure> {
+        let cached_graph = self
+            .all
+            .get_mut(&id)
+            .filter(|cached_graph| cached_graph.owner == process && !cached_graph.closed);
+        cached_graph.ok_or_else(|| Failure::Protocol("no such cached graph".into()))
     }
 }

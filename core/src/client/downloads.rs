@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::carries::{Carries, Ticket};
+use super::peer_copies::{PeerCopies, Ticket};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use crate::bulk::Bulk;
@@ -10,9 +10,9 @@ use crate::device::Direction;
 use crate::failure::{Failure, ensure};
 use crate::limits::{PIECE_BYTES, QUEUES};
 use crate::message::Instruction;
+use crate::params::{Connection, SessionParams};
 use crate::program::{Notice, TransferId};
 use crate::record::{COPY_ALIGNMENT, Header, QueueId};
-use crate::terms::{Connection, Terms};
 
 /// With this much waiting for processes to take it, the server gets no more credit.
 const STORED_BYTES: usize = 8 << 20;
@@ -50,14 +50,14 @@ struct Counts {
 }
 
 impl Downloads {
-    pub(super) fn new(terms: &Terms) -> Self {
+    pub(super) fn new(params: &SessionParams) -> Self {
         let counts = |connection| Counts {
-            window: terms.flow(connection, Direction::Down).window,
+            window: params.flow(connection, Direction::Down).window,
             received: 0,
             delivered: 0,
             released: 0,
         };
-        Self { queues: Default::default(), connections: terms.connections().map(counts).collect() }
+        Self { queues: Default::default(), connections: params.connections().map(counts).collect() }
     }
 
     /// Returns where its bytes will end in the queue's stream.
@@ -82,7 +82,7 @@ impl Downloads {
         header: &Header,
         content: Bulk,
         processes: &mut Processes,
-        carries: &mut Carries,
+        peer_copies: &mut PeerCopies,
     ) -> Result<(), Failure> {
         if header.is_cover() {
             return Ok(());
@@ -102,7 +102,7 @@ impl Downloads {
             queue.early.pop_front_if(|early| early.0 == queue.delivered)
         {
             self.connections[connection.index()].delivered += 1;
-            queue.deliver(content, processes, carries)?;
+            queue.deliver(content, processes, peer_copies)?;
         }
         Ok(())
     }
@@ -123,7 +123,7 @@ impl Queue {
         &mut self,
         mut content: Bulk,
         processes: &mut Processes,
-        carries: &mut Carries,
+        peer_copies: &mut PeerCopies,
     ) -> Result<(), Failure> {
         self.delivered += content.len() as u64;
         while !content.is_empty() {
@@ -136,7 +136,7 @@ impl Queue {
                 Recipient::Transfer(process, transfer) => {
                     processes.tell(process, Notice::Store(transfer, bytes))
                 }
-                Recipient::Relay(ticket) => carries.relay(ticket, &bytes),
+                Recipient::Relay(ticket) => peer_copies.relay(ticket, &bytes),
             }
             content.split_to((len.next_multiple_of(COPY_ALIGNMENT) - len) as usize);
             *left -= len;

@@ -9,10 +9,10 @@ use std::ops::Range;
 use super::gpu::Gpu;
 use super::processes::ProcessId;
 use crate::arena::Arena;
+use crate::cached_graph::work_in;
 use crate::device::{DeviceAddr, Launch};
 use crate::failure::Failure;
 use crate::program::{GpuOp, Op};
-use crate::script::work_in;
 
 /// The children whose ancestors had GPU memory.
 #[derive(Default)]

@@ -2,18 +2,19 @@
 
 use std::ops::RangeInclusive;
 
-use super::carries::Carries;
+use super::cached_graphs::CachedGraphs;
 use super::downloads::Downloads;
 use super::modules::Modules;
 use super::pages::Pages;
+use super::peer_copies::PeerCopies;
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
-use super::scripts::Scripts;
 use super::uploads::{Load, Uploads};
 use super::usage::Usage;
 use super::withdrawals::Withdrawals;
 use crate::arena::Arena;
 use crate::bulk::Bulk;
+use crate::cached_graph::{part_cost, work_in};
 use crate::codec::Inbox;
 use crate::device::{
     ChangeList, DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Patch, Patches, Region, ScanEntry,
@@ -21,10 +22,9 @@ use crate::device::{
 use crate::failure::{Failure, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
+use crate::params::{Connection, SessionParams};
 use crate::program::{GpuOp, Op};
 use crate::record::Header;
-use crate::script::{part_cost, work_in};
-use crate::terms::{Connection, Terms};
 
 /// A server that offers pages of another size is taken to have none.
 const PAGE_BYTES: RangeInclusive<u64> = 64 << 10..=1 << 30;
@@ -38,7 +38,7 @@ pub(super) struct Gpu {
     pub(super) uploads: Uploads,
     pub(super) downloads: Downloads,
     pub(super) modules: Modules,
-    pub(super) scripts: Scripts,
+    pub(super) cached_graphs: CachedGraphs,
     pub(super) usage: Usage,
     /// The bytes in a record of data, up and down.
     records: [u64; 2],
@@ -52,26 +52,26 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    pub(super) fn new(terms: &Terms, id: GpuId, mut info: DeviceInfo) -> Self {
+    pub(super) fn new(params: &SessionParams, id: GpuId, mut info: DeviceInfo) -> Self {
         if !info.page_bytes.is_power_of_two() || !PAGE_BYTES.contains(&info.page_bytes) {
             info.page_bytes = 0;
         }
-        let window = |connection| terms.flow(connection, Direction::Up).window;
+        let window = |connection| params.flow(connection, Direction::Up).window;
         let transit: Vec<_> =
-            terms.connections().map(|connection| (0, window(connection))).collect();
+            params.connections().map(|connection| (0, window(connection))).collect();
         Self {
             arena: Arena::new(info.arena),
             pages: Pages::new(info.page_bytes),
             withdrawals: Withdrawals::default(),
-            queues: Queues::new(terms),
-            uploads: Uploads::new(terms, id),
-            downloads: Downloads::new(terms),
+            queues: Queues::new(params),
+            uploads: Uploads::new(params, id),
+            downloads: Downloads::new(params),
             modules: Modules::default(),
-            scripts: Scripts::default(),
+            cached_graphs: CachedGraphs::default(),
             usage: Usage::default(),
-            records: [terms.schedule.up, terms.schedule.down].map(|lane| lane.record.into()),
+            records: [params.schedule.up, params.schedule.down].map(|lane| lane.record.into()),
             inbox: Inbox::default(),
-            progress: Progress::none(terms),
+            progress: Progress::none(params),
             transit,
             timed: 0,
             info,
@@ -79,15 +79,15 @@ impl Gpu {
     }
 
     /// The worker has gone. The next starts with all its credit, and knows nothing.
-    pub(super) fn reset(&mut self, terms: &Terms, id: GpuId, processes: &mut Processes) {
-        self.queues = Queues::new(terms);
-        self.uploads = Uploads::new(terms, id);
-        self.downloads = Downloads::new(terms);
+    pub(super) fn reset(&mut self, params: &SessionParams, id: GpuId, processes: &mut Processes) {
+        self.queues = Queues::new(params);
+        self.uploads = Uploads::new(params, id);
+        self.downloads = Downloads::new(params);
         self.modules.reset(processes, &mut self.queues);
         self.pages.reset(&mut self.arena, &mut self.queues, processes);
-        self.scripts.reset();
+        self.cached_graphs.reset();
         self.inbox = Inbox::default();
-        self.progress = Progress::none(terms);
+        self.progress = Progress::none(params);
         self.transit.iter_mut().for_each(|(sent, _)| *sent = 0);
         self.timed = 0;
     }
@@ -142,7 +142,7 @@ impl Gpu {
     /// Adds a checked operation to the usage.
     pub(super) fn count(&mut self, op: &Op) {
         let places = match op {
-            Op::Gpu(GpuOp::Replay { script, .. }) => self.scripts.steps(*script),
+            Op::Gpu(GpuOp::Replay { cached_graph, .. }) => self.cached_graphs.steps(*cached_graph),
             Op::Upload { to, .. } => to.bytes().div_ceil(self.records[0]),
             Op::Download { from, .. } => from.bytes().div_ceil(self.records[1]),
             Op::Gpu(_) | Op::Stamp | Op::Write(..) => 1,
@@ -154,20 +154,22 @@ impl Gpu {
     /// Checks an operation as it is enqueued.
     pub(super) fn check(&mut self, process: ProcessId, op: &Op) -> Result<(), Failure> {
         match op {
-            Op::Gpu(GpuOp::Replay { script, .. }) => self.scripts.check_replay(process, *script),
+            Op::Gpu(GpuOp::Replay { cached_graph, .. }) => {
+                self.cached_graphs.check_replay(process, *cached_graph)
+            }
             Op::Gpu(op) => self.check_work(process, op),
             Op::Upload { to: region, .. } | Op::Download { from: region, .. } => {
                 self.check_region(region)
             }
-            Op::Write(script, part) => {
+            Op::Write(cached_graph, part) => {
                 ensure(
                     part_cost(part) < 7 * ARGUMENT_BYTES as u64 / 4,
-                    "too large a part of a script",
+                    "too large a part of a cached graph",
                 )?;
                 work_in(part).try_for_each(|op| self.check_work(process, op))?;
-                self.scripts.check_part(process, *script, part)
+                self.cached_graphs.check_part(process, *cached_graph, part)
             }
-            Op::Forget(script) => self.scripts.close(process, *script),
+            Op::Forget(cached_graph) => self.cached_graphs.close(process, *cached_graph),
             Op::Stamp | Op::Wait(_) | Op::Call | Op::Free(_) => Ok(()),
         }
     }
@@ -189,9 +191,9 @@ impl Gpu {
         header: &Header,
         content: Bulk,
         processes: &mut Processes,
-        carries: &mut Carries,
+        peer_copies: &mut PeerCopies,
     ) -> Result<(), Failure> {
-        self.downloads.receive(connection, header, content, processes, carries)?;
+        self.downloads.receive(connection, header, content, processes, peer_copies)?;
         self.usage.down_bytes += u64::from(header.used);
         self.usage.reads += u64::from(!header.is_cover() && self.downloads.is_idle(header.queue));
         Ok(())
@@ -241,7 +243,7 @@ impl Gpu {
             GpuOp::Snapshot(list) => {
                 self.check_words(list.addr, ChangeList::bytes_for(list.capacity))
             }
-            GpuOp::Replay { .. } => ensure(false, "a replay within a script"),
+            GpuOp::Replay { .. } => ensure(false, "a replay within a cached graph"),
         }
     }
 

@@ -81,7 +81,7 @@ impl Loss {
     fn check(&self, process: ProcessId, gpus: &[Gpu]) -> Result<(), Failure> {
         let has_lost = |gpu: &Gpu| {
             gpu.modules.has_lost(process)
-                || gpu.scripts.has_lost(process)
+                || gpu.cached_graphs.has_lost(process)
                 || gpu.exposes_loss(process)
         };
         let is_whole = self.memory.is_empty() && !gpus.iter().any(has_lost);

@@ -4,7 +4,7 @@
 //! host function before it has returned. So whatever the server holds can always finish, even
 //! where streams share a queue.
 
-mod carries;
+mod cached_graphs;
 mod downloads;
 mod forks;
 mod gpu;
@@ -13,10 +13,10 @@ mod modules;
 mod news;
 mod pages;
 mod parts;
+mod peer_copies;
 mod processes;
 mod queues;
 mod restarts;
-mod scripts;
 mod streams;
 mod uploads;
 mod usage;
@@ -36,9 +36,9 @@ use crate::bulk::Bulk;
 use crate::device::{DeviceInfo, GpuId, Region};
 use crate::failure::{Failure, ensure};
 use crate::limits::ANCESTORS;
+use crate::params::{Connection, SessionParams};
 use crate::program::{Notice, Op, Request, Session, StreamId, VERSION};
 use crate::record::Header;
-use crate::terms::{Connection, Terms};
 
 /// The client's state for a whole session.
 pub struct Client {
@@ -50,12 +50,12 @@ pub struct Client {
 }
 
 impl Client {
-    /// For a session on checked terms, with the GPUs of each server in turn. No arenas overlap.
-    pub fn new(terms: &Terms, gpus: Vec<DeviceInfo>) -> Self {
+    /// For a session on checked parameters, with the GPUs of each server in turn. No arenas overlap.
+    pub fn new(params: &SessionParams, gpus: Vec<DeviceInfo>) -> Self {
         Self {
             streams: Streams::new(gpus.len()),
-            restarts: Restarts::new(gpus.len() * terms.connections().count()),
-            parts: Parts::new(terms, gpus),
+            restarts: Restarts::new(gpus.len() * params.connections().count()),
+            parts: Parts::new(params, gpus),
             bulletin: Bulletin::default(),
             failure: None,
         }
@@ -63,12 +63,12 @@ impl Client {
 
     /// Admits a process, unless there are too many.
     pub fn attach(&mut self) -> Option<ProcessId> {
-        let Parts { terms, processes, gpus, .. } = &mut self.parts;
+        let Parts { params, processes, gpus, .. } = &mut self.parts;
         let process = processes.admit()?;
         let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
-        let carry_bytes = terms.schedule.peers.record.into();
-        let patience = terms.schedule.patience();
-        let session = Session { process, gpus, carry_bytes, patience };
+        let peer_copy_bytes = params.schedule.peers.record.into();
+        let patience = params.schedule.patience();
+        let session = Session { process, gpus, peer_copy_bytes, patience };
         processes.tell(process, Notice::Attached(VERSION, session));
         if let Some(failure) = &self.failure {
             processes.fail(process, failure);
@@ -168,11 +168,11 @@ impl Client {
         if self.failure.is_some() || !self.hear(gpu, connection, header.generation) {
             return;
         }
-        let Parts { gpus, processes, carries, .. } = &mut self.parts;
+        let Parts { gpus, processes, peer_copies, .. } = &mut self.parts;
         let gpu = &mut gpus[gpu.index()];
         let outcome = match connection {
             Connection::COMMANDS => gpu.receive_reports(&content, processes),
-            _ => gpu.receive_data(connection, header, content, processes, carries),
+            _ => gpu.receive_data(connection, header, content, processes, peer_copies),
         };
         outcome.unwrap_or_else(|failure| self.fail(failure));
     }
@@ -220,7 +220,7 @@ impl Client {
                 parts.forks.check_op(process, &op, parts.memory(), gpu)?;
                 self.streams.enqueue(process, stream, Step::Op(op))?;
             }
-            Request::Carry { from, to } => self.carry(process, from, to)?,
+            Request::CopyToPeer { from, to } => self.copy_to_peer(process, from, to)?,
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
             Request::Piece(gpu, bytes) => {
                 parts.forks.check_piece(process, &bytes, parts.memory())?;
@@ -272,8 +272,8 @@ impl Client {
                 parts.processes.tell(process, Notice::FreeBytes(question, bytes));
             }
             Request::Reserve(question, gpu, shape) => {
-                let script = parts.gpu(gpu)?.scripts.reserve(process, shape);
-                parts.processes.tell(process, Notice::Reserved(question, script));
+                let cached_graph = parts.gpu(gpu)?.cached_graphs.reserve(process, shape);
+                parts.processes.tell(process, Notice::Reserved(question, cached_graph));
             }
             Request::Code(gpu, part) => parts.gpu(gpu)?.modules.append(process, &part),
             Request::Load(question, gpu) => {
@@ -287,7 +287,7 @@ impl Client {
         Ok(())
     }
 
-    fn carry(
+    fn copy_to_peer(
         &mut self,
         process: ProcessId,
         (sender, from): (StreamId, Region),
@@ -299,9 +299,9 @@ impl Client {
         self.parts.gpu(source)?.check_region(&from)?;
         self.parts.gpu(target)?.check_region(&to)?;
         let fits =
-            from.same_shape(&to) && from.bytes() <= self.parts.terms.schedule.peers.record.into();
+            from.same_shape(&to) && from.bytes() <= self.parts.params.schedule.peers.record.into();
         ensure(fits && source != target, "a malformed copy between GPUs")?;
-        let ticket = self.parts.carries.ticket();
+        let ticket = self.parts.peer_copies.ticket();
         self.streams.enqueue(process, sender, Step::Send(ticket, from, target))?;
         self.streams.enqueue(process, receiver, Step::Receive(ticket, to, source))
     }

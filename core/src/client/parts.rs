@@ -1,29 +1,29 @@
 //! What the steps of streams act on, and the command that each step comes to.
 
-use super::carries::{Carries, Ticket};
 use super::downloads::Recipient;
 use super::forks::{Forks, Memory};
 use super::gpu::Gpu;
 use super::losses::Losses;
+use super::peer_copies::{PeerCopies, Ticket};
 use super::processes::{ProcessId, Processes};
 use super::uploads::Upload;
 use crate::arena::Arena;
+use crate::cached_graph::CachedGraphId;
 use crate::device::{DeviceAddr, DeviceInfo, GpuId, Region};
 use crate::failure::Failure;
 use crate::message::Command;
+use crate::params::SessionParams;
 use crate::program::{GpuOp, HOST_ADDRESSES, Op, Point};
 use crate::record::QueueId;
-use crate::script::ScriptId;
-use crate::terms::Terms;
 
 /// A larger copy would keep the reserved units busy, and is rarely what a kernel polls for.
 const SMALL_COPY_BYTES: u64 = 64 << 10;
 
 pub(super) struct Parts {
-    pub(super) terms: Terms,
+    pub(super) params: SessionParams,
     pub(super) processes: Processes,
     pub(super) gpus: Vec<Gpu>,
-    pub(super) carries: Carries,
+    pub(super) peer_copies: PeerCopies,
     pub(super) forks: Forks,
     pub(super) losses: Losses,
     pub(super) host_addresses: Arena<ProcessId>,
@@ -56,7 +56,7 @@ pub(super) struct Sent {
 enum Freed {
     Memory(DeviceAddr),
     Slot(Ticket),
-    Script(GpuId, ScriptId),
+    CachedGraph(GpuId, CachedGraphId),
     /// Those that were lent to a replay in this one.
     Queues(GpuId, QueueId),
 }
@@ -81,13 +81,13 @@ impl Step {
 }
 
 impl Parts {
-    pub(super) fn new(terms: &Terms, gpus: Vec<DeviceInfo>) -> Self {
-        let gpus = GpuId::all(gpus.len()).zip(gpus).map(|(id, info)| Gpu::new(terms, id, info));
+    pub(super) fn new(params: &SessionParams, gpus: Vec<DeviceInfo>) -> Self {
+        let gpus = GpuId::all(gpus.len()).zip(gpus).map(|(id, info)| Gpu::new(params, id, info));
         Self {
-            terms: terms.clone(),
+            params: params.clone(),
             processes: Processes::default(),
             gpus: gpus.collect(),
-            carries: Carries::new(terms),
+            peer_copies: PeerCopies::new(params),
             forks: Forks::default(),
             losses: Losses::default(),
             host_addresses: Arena::new(HOST_ADDRESSES),
@@ -123,9 +123,9 @@ impl Parts {
 
     /// The workers have gone.
     pub(super) fn reset(&mut self) {
-        self.carries.reset();
+        self.peer_copies.reset();
         for (id, gpu) in GpuId::all(self.gpus.len()).zip(&mut self.gpus) {
-            gpu.reset(&self.terms, id, &mut self.processes);
+            gpu.reset(&self.params, id, &mut self.processes);
         }
     }
 
@@ -135,7 +135,7 @@ impl Parts {
             gpu.pages.unmap_all(process, &mut gpu.queues);
             gpu.withdrawals.remove(process);
             gpu.arena.free_all(process);
-            gpu.scripts.forget_all(process, &mut gpu.queues);
+            gpu.cached_graphs.forget_all(process, &mut gpu.queues);
             gpu.modules.remove_all(process, &mut gpu.queues);
         }
         self.host_addresses.free_all(process);
@@ -154,25 +154,27 @@ impl Parts {
         step: &Step,
     ) -> Option<Sent> {
         let here = point.stream.gpu();
-        let Self { terms, gpus, carries, .. } = self;
-        let Gpu { queues, uploads, downloads, scripts, .. } = &mut gpus[here.index()];
+        let Self { params, gpus, peer_copies, .. } = self;
+        let Gpu { queues, uploads, downloads, cached_graphs, .. } = &mut gpus[here.index()];
         let mut sent = Sent::default();
         match *step {
-            Step::Op(Op::Gpu(GpuOp::Replay { script, .. })) => {
-                let lent = queues.lend(queue, scripts.lanes(script) - 1);
+            Step::Op(Op::Gpu(GpuOp::Replay { cached_graph, .. })) => {
+                let lent = queues.lend(queue, cached_graphs.lanes(cached_graph) - 1);
                 let Some(command) =
-                    queues.send(queue, Command::Gpu(GpuOp::Replay { script, lent }))
+                    queues.send(queue, Command::Gpu(GpuOp::Replay { cached_graph, lent }))
                 else {
                     queues.end_replay(queue);
                     return None;
                 };
                 (sent.command, sent.frees) = (command, Some(Freed::Queues(here, queue)));
             }
-            Step::Op(Op::Write(script, ref part)) => {
-                scripts.announce(script, queues);
-                sent.command = queues.send(queue, Command::Write(script, part.clone()))?;
+            Step::Op(Op::Write(cached_graph, ref part)) => {
+                cached_graphs.announce(cached_graph, queues);
+                sent.command = queues.send(queue, Command::Write(cached_graph, part.clone()))?;
             }
-            Step::Op(Op::Forget(script)) => sent.frees = Some(Freed::Script(here, script)),
+            Step::Op(Op::Forget(cached_graph)) => {
+                sent.frees = Some(Freed::CachedGraph(here, cached_graph))
+            }
             Step::Op(Op::Gpu(ref op)) => {
                 sent.command = queues.send(queue, Command::Gpu(op.clone()))?
             }
@@ -192,28 +194,31 @@ impl Parts {
             Step::Op(Op::Free(addr)) => sent.frees = Some(Freed::Memory(addr)),
             Step::Op(Op::Wait(_) | Op::Call) => {}
             Step::Send(ticket, from, target) => {
-                let slot = carries.begin(ticket, (here, target), queue)?;
-                let hop = terms.hop(here, target);
-                let command =
-                    hop.map_or(Command::Download(from), |hop| Command::Send(hop, slot, from));
+                let slot = peer_copies.begin(ticket, (here, target), queue)?;
+                let peer_channel = params.peer_channel(here, target);
+                let command = peer_channel.map_or(Command::Download(from), |peer_channel| {
+                    Command::Send(peer_channel, slot, from)
+                });
                 let Some(command) = queues.send(queue, command) else {
-                    carries.end(ticket);
+                    peer_copies.end(ticket);
                     return None;
                 };
                 sent.command = command;
-                if hop.is_none() {
+                if peer_channel.is_none() {
                     sent.delivered =
                         downloads.expect(queue, Recipient::Relay(ticket), from.bytes());
                 }
             }
             Step::Receive(ticket, to, source) => {
-                if let Some(hop) = terms.hop(source, here) {
-                    sent.command =
-                        queues.send(queue, Command::Receive(hop, carries.slot(ticket)?, to))?;
+                if let Some(peer_channel) = params.peer_channel(source, here) {
+                    sent.command = queues.send(
+                        queue,
+                        Command::Receive(peer_channel, peer_copies.slot(ticket)?, to),
+                    )?;
                 } else {
-                    carries.has_relayed(ticket, to.bytes()).then_some(())?;
+                    peer_copies.has_relayed(ticket, to.bytes()).then_some(())?;
                     sent.command = queues.send(queue, Command::Upload(to))?;
-                    uploads.expect(queue, Upload::Relayed(carries.take_relayed(ticket)));
+                    uploads.expect(queue, Upload::Relayed(peer_copies.take_relayed(ticket)));
                 }
                 sent.frees = Some(Freed::Slot(ticket));
             }
@@ -232,8 +237,8 @@ impl Parts {
         if self.gpus[there.index()].queues.is_complete(other, command) {
             return Some(Sent::default());
         }
-        let wait = match self.terms.hop(there, here) {
-            Some(hop) => Command::WaitForPeer(hop, other, command),
+        let wait = match self.params.peer_channel(there, here) {
+            Some(peer_channel) => Command::WaitForPeer(peer_channel, other, command),
             None => (here == there).then_some(Command::Wait(other, command))?,
         };
         let command = self.gpus[here.index()].queues.send(queue, wait)?;
@@ -244,10 +249,10 @@ impl Parts {
     pub(super) fn settled(&mut self, process: ProcessId, sent: &Sent) {
         match sent.frees {
             Some(Freed::Memory(addr)) => drop(self.free(addr, process)),
-            Some(Freed::Slot(ticket)) => self.carries.end(ticket),
-            Some(Freed::Script(gpu, script)) => {
-                let Gpu { scripts, queues, .. } = &mut self.gpus[gpu.index()];
-                scripts.forget(script, queues);
+            Some(Freed::Slot(ticket)) => self.peer_copies.end(ticket),
+            Some(Freed::CachedGraph(gpu, cached_graph)) => {
+                let Gpu { cached_graphs, queues, .. } = &mut self.gpus[gpu.index()];
+                cached_graphs.forget(cached_graph, queues);
             }
             Some(Freed::Queues(gpu, queue)) => self.gpus[gpu.index()].queues.end_replay(queue),
             None => {}

@@ -1,6 +1,6 @@
 //! Pieces of copies between GPUs, from when their source is told until they have been copied in.
 //!
-//! Within a server a piece crosses a hop, in a slot that is chosen here. Between servers it is
+//! Within a server a piece crosses a peer channel, in a slot that is chosen here. Between servers it is
 //! downloaded, held here, and uploaded.
 
 use std::collections::BTreeMap;
@@ -9,14 +9,14 @@ use bytes::Bytes;
 
 use crate::credit::Credit;
 use crate::device::GpuId;
+use crate::params::SessionParams;
 use crate::record::QueueId;
-use crate::terms::Terms;
 
 /// Joins the two halves of a piece. No number is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket(u64);
 
-pub(super) struct Carries {
+pub(super) struct PeerCopies {
     /// What each pair of GPUs starts with.
     credit: Credit,
     routes: BTreeMap<(GpuId, GpuId), Route>,
@@ -36,10 +36,10 @@ struct Piece {
     relayed: Vec<u8>,
 }
 
-impl Carries {
-    pub(super) fn new(terms: &Terms) -> Self {
+impl PeerCopies {
+    pub(super) fn new(params: &SessionParams) -> Self {
         let (routes, begun, tickets) = Default::default();
-        Self { credit: terms.hop_credit(), routes, begun, tickets }
+        Self { credit: params.peer_channel_credit(), routes, begun, tickets }
     }
 
     /// Forgets every piece that has begun, since its workers have gone.

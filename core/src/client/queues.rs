@@ -9,9 +9,9 @@ use crate::credit::Credit;
 use crate::failure::{Failure, ensure};
 use crate::limits::QUEUES;
 use crate::message::{Command, Instruction};
+use crate::params::SessionParams;
 use crate::program::{Notice, Point, StreamId};
 use crate::record::{QueueId, QueueSet};
-use crate::terms::Terms;
 
 /// Messages are encoded this many records ahead, so that filling a record is only a copy.
 const RECORDS_AHEAD: usize = 4;
@@ -41,8 +41,8 @@ struct Queue {
 }
 
 impl Queues {
-    pub(super) fn new(terms: &Terms) -> Self {
-        let capacity = terms.schedule.commands.record as usize;
+    pub(super) fn new(params: &SessionParams) -> Self {
+        let capacity = params.schedule.commands.record as usize;
         Self {
             queues: Default::default(),
             credit: Command::credit(),

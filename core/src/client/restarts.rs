@@ -11,8 +11,8 @@ use super::news::{News, Wait, Waiter};
 use super::processes::ProcessId;
 use crate::device::GpuId;
 use crate::failure::{Failure, FaultKind};
+use crate::params::Connection;
 use crate::restart::{Generation, Roll};
-use crate::terms::Connection;
 
 /// How long a process waits for orphans' kernels, if no process would lose anything by a restart.
 const ORPHAN_WAIT: Duration = Duration::from_secs(1);
@@ -118,7 +118,7 @@ impl Client {
         connection: Connection,
         generation: Generation,
     ) -> bool {
-        let flow = gpu.index() * self.parts.terms.connections().count() + connection.index();
+        let flow = gpu.index() * self.parts.params.connections().count() + connection.index();
         let restarts = &mut self.restarts;
         let agreed = restarts.roll.hear(flow, generation);
         if restarts.workers == Workers::Starting && agreed == Some(restarts.generation) {

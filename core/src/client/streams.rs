@@ -133,7 +133,7 @@ impl Streams {
         }
         for key in self.of(process).map(|(key, _)| *key).collect::<Vec<_>>() {
             // A piece that has left one GPU holds its slot until the other has taken it.
-            let has_left = |step: &Step| matches!(*step, Step::Receive(ticket, ..) if parts.carries.slot(ticket).is_some());
+            let has_left = |step: &Step| matches!(*step, Step::Receive(ticket, ..) if parts.peer_copies.slot(ticket).is_some());
             self.all.entry(key).and_modify(|stream| stream.unsent.retain(has_left));
             self.destroy(process, key.1);
         }

@@ -12,10 +12,10 @@ use crate::credit::Credit;
 use crate::device::GpuId;
 use crate::failure::{Failure, ensure};
 use crate::limits::{PIECE_BYTES, QUEUES};
+use crate::params::SessionParams;
 use crate::program::{Notice, TransferId};
 use crate::record::{COPY_ALIGNMENT, HEAD_BYTES, Header, QueueId};
 use crate::restart::Generation;
-use crate::terms::Terms;
 
 /// Each queue holds this much beyond two records, fetched or asked for.
 const FETCH_AHEAD_BYTES: usize = 4 << 20;
@@ -97,8 +97,8 @@ struct Queue {
 }
 
 impl Uploads {
-    pub(super) fn new(terms: &Terms, gpu: GpuId) -> Self {
-        let lane = terms.schedule.up;
+    pub(super) fn new(params: &SessionParams, gpu: GpuId) -> Self {
+        let lane = params.schedule.up;
         let (queues, asked, turn) = Default::default();
         Self {
             gpu,

@@ -33,7 +33,7 @@ pub struct DeviceInfo {
     pub page_bytes: u64,
     /// Compute units that the program has, the reserved ones left out.
     pub compute_units: u32,
-    /// Compute units that only the pump uses.
+    /// Compute units that only the pipeline uses.
     pub reserved_units: u32,
     /// Threads in a wave.
     pub wave_size: u32,

@@ -99,7 +99,7 @@ pub struct Setup {
     pub arena_bytes: Option<u64>,
     /// GPU memory outside the arena, for keys, slots and the status block.
     pub private_bytes: u64,
-    /// Compute units that only the pump's queues use, rounded up to what the GPU can split off.
+    /// Compute units that only the pipeline's queues use, rounded up to what the GPU can split off.
     /// `None` leaves the number to the back end. With zero, all queues share the whole GPU.
     pub reserved_units: Option<u32>,
     /// The size of each [`HostBuffer`].
@@ -138,16 +138,16 @@ impl GpuId {
 pub enum Queue {
     /// One of [`QUEUES`] on the compute units that the program has.
     Program(u8),
-    /// One of [`Queue::PUMPS`] on the reserved compute units.
-    Pump(u8),
+    /// One of [`Queue::PIPELINES`] on the reserved compute units.
+    Pipeline(u8),
 }
 
 impl Queue {
     /// The one program queue that has the reserved units too, so that a copy can run beside a kernel
-    /// that fills the rest. Our kernels are kept small there, so that the pump always finds room.
+    /// that fills the rest. Our kernels are kept small there, so that the pipeline always finds room.
     pub const COPIES: Self = Self::Program(QUEUES as u8 - 1);
-    /// The number of pump queues.
-    pub const PUMPS: usize = 6;
+    /// The number of pipeline queues.
+    pub const PIPELINES: usize = 6;
 }
 
 /// An index into [`Setup::host_buffers`].

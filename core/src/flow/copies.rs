@@ -4,8 +4,8 @@ use std::collections::TryReserveError;
 
 use super::{carries_reports, record_len};
 use crate::failure::{Failure, ensure};
+use crate::params::Flow;
 use crate::record::Header;
-use crate::terms::Flow;
 
 /// Reports that may await a receipt beyond the lane's window, since a receipt waits for a tick.
 const SPARE_REPORTS: u64 = 16;

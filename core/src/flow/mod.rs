@@ -14,9 +14,9 @@ pub use self::receiver::{Arrival, Receiver};
 pub use self::sender::Sender;
 use crate::device::{Direction, MAC_BYTES};
 use crate::keys::{Chain, Cipher, FlowSecrets};
+use crate::params::{Connection, Flow};
 use crate::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
 use crate::restart::{Generation, Succession};
-use crate::terms::{Connection, Flow};
 
 /// A mode without padding sends an empty record after this much silence, so that a dead link or a
 /// dropped record is noticed.

@@ -7,9 +7,9 @@ use crate::codec;
 use crate::device::Direction;
 use crate::failure::{Failure, ensure};
 use crate::keys::{Cipher, FlowSecrets};
+use crate::params::{Connection, Flow};
 use crate::record::{HEAD_BYTES, Header};
 use crate::restart::Generation;
-use crate::terms::{Connection, Flow};
 
 /// Verifies the records of a flow.
 pub struct Receiver<C> {

@@ -9,9 +9,9 @@ use crate::device::{Direction, MAC_BYTES};
 use crate::ending::Verdict;
 use crate::failure::Failure;
 use crate::keys::{Cipher, FlowSecrets};
+use crate::params::{Flow, Mode};
 use crate::record::{HEAD_BYTES, Header};
 use crate::restart::Generation;
-use crate::terms::{Flow, Mode};
 
 /// Without padding, this many reports are worth a record that holds nothing but their receipt.
 const RECEIPT_EVERY: u64 = 8;
@@ -74,11 +74,11 @@ impl<C: Cipher> Sender<C> {
 
     /// When the next record may go, or `None` after the last. In a padded mode, it must.
     pub fn due(&self, now: Duration) -> Option<Duration> {
-        let beat = self.flow.sends();
+        let ticks = self.flow.sends();
         (!self.done).then(|| match self.flow.mode {
-            Mode::Managed | Mode::Encrypted => beat.tick(self.tick),
+            Mode::Managed | Mode::Encrypted => ticks.tick(self.tick),
             Mode::Batched if carries_commands(&self.flow) => {
-                beat.tick(beat.index_from(now.max(self.latest + beat.period)))
+                ticks.tick(ticks.index_from(now.max(self.latest + ticks.period)))
             }
             Mode::Batched | Mode::Baseline => now,
         })

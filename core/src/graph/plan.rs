@@ -14,10 +14,10 @@ pub struct Plan {
     pub spread: Spread,
 }
 
-/// One node that needs the process, or any number that make one script.
+/// One node that needs the process, or any number that make one cached graph.
 #[derive(Clone, Debug)]
 pub struct Task {
-    /// The GPU of the script.
+    /// The GPU of the cached graph.
     pub gpu: Option<GpuId>,
     /// Places in the graph, in order.
     pub nodes: Vec<u32>,
@@ -29,7 +29,7 @@ impl Plan {
     /// `gpu_of` gives the GPU that can do some work by itself, if one can.
     ///
     /// A node's level is the most changes of GPU, and nodes that need the process, on any path to
-    /// it. The nodes of one level and GPU make a script. Every edge between tasks then leads to a
+    /// it. The nodes of one level and GPU make a cached graph. Every edge between tasks then leads to a
     /// higher level, so there is no cycle among them.
     pub fn new<W>(graph: &Flat<W>, gpu_of: impl Fn(&W) -> Option<GpuId>) -> Self {
         let gpus: Vec<_> = graph.nodes.iter().map(|node| node.work.as_ref().map(&gpu_of)).collect();

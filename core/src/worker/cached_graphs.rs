@@ -1,15 +1,15 @@
-//! The scripts that a worker keeps.
+//! The cached graphs that a worker keeps.
 //!
 //! They lie in pages, which are taken as they are written and are never given back to the system.
-//! Freeing a large script would take long enough to delay a batch, at a time of the program's choosing.
+//! Freeing a large cached graph would take long enough to delay a batch, at a time of the program's choosing.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::cached_graph::{CachedGraphId, Part, Shape, Step};
 use crate::failure::{Failure, ensure};
-use crate::limits::SCRIPT_BYTES;
+use crate::limits::CACHED_GRAPH_BYTES;
 use crate::program::GpuOp;
-use crate::script::{Part, ScriptId, Shape, Step};
 
 const PAGE_STEPS: usize = 64;
 const PAGE_BYTES: usize = 16 << 10;
@@ -18,41 +18,48 @@ const PAGE_BYTES: usize = 16 << 10;
 type StepPage = Vec<(Step, usize)>;
 
 #[derive(Default)]
-pub(super) struct Scripts {
-    all: BTreeMap<ScriptId, Script>,
+pub(super) struct CachedGraphs {
+    all: BTreeMap<CachedGraphId, CachedGraph>,
     bytes: u64,
     spare_steps: Vec<StepPage>,
     spare_bytes: Vec<Box<[u8]>>,
 }
 
-pub(super) struct Script {
+pub(super) struct CachedGraph {
     shape: Shape,
     written: usize,
     steps: Vec<StepPage>,
     pool: BTreeMap<usize, Box<[u8]>>,
 }
 
-impl Scripts {
-    pub(super) fn keep(&mut self, id: ScriptId, shape: Shape) -> Result<(), Failure> {
-        let fits = shape.cost() <= SCRIPT_BYTES - self.bytes && !self.all.contains_key(&id);
-        ensure(fits, "more scripts than the server keeps")?;
+impl CachedGraphs {
+    pub(super) fn keep(&mut self, id: CachedGraphId, shape: Shape) -> Result<(), Failure> {
+        let fits = shape.cost() <= CACHED_GRAPH_BYTES - self.bytes && !self.all.contains_key(&id);
+        ensure(fits, "more cached graphs than the server keeps")?;
         self.bytes += shape.cost();
-        self.all.insert(id, Script { shape, written: 0, steps: Vec::new(), pool: BTreeMap::new() });
+        self.all.insert(
+            id,
+            CachedGraph { shape, written: 0, steps: Vec::new(), pool: BTreeMap::new() },
+        );
         Ok(())
     }
 
-    pub(super) fn forget(&mut self, id: ScriptId) -> Result<(), Failure> {
-        let Script { shape, steps, pool, .. } = self.all.remove(&id).ok_or_else(unknown)?;
+    pub(super) fn forget(&mut self, id: CachedGraphId) -> Result<(), Failure> {
+        let CachedGraph { shape, steps, pool, .. } = self.all.remove(&id).ok_or_else(unknown)?;
         self.bytes -= shape.cost();
         self.spare_steps.extend(steps);
         self.spare_bytes.extend(pool.into_values());
         Ok(())
     }
 
-    pub(super) fn write(&mut self, id: ScriptId, part: Part) -> Result<(), Failure> {
-        let Script { shape, written, steps, pool } = self.all.get_mut(&id).ok_or_else(unknown)?;
+    pub(super) fn write(&mut self, id: CachedGraphId, part: Part) -> Result<(), Failure> {
+        let CachedGraph { shape, written, steps, pool } =
+            self.all.get_mut(&id).ok_or_else(unknown)?;
         for (place, mut step) in part {
-            ensure(shape.admits(*written as u64, place, &step), "a misplaced step of a script")?;
+            ensure(
+                shape.admits(*written as u64, place, &step),
+                "a misplaced step of a cached graph",
+            )?;
             let place = place as usize;
             let mut len = 0;
             if let Step::Work(GpuOp::Launch(launch), start) = &mut step {
@@ -77,15 +84,15 @@ impl Scripts {
     }
 
     /// One that has all its steps.
-    pub(super) fn finished(&self, id: ScriptId) -> Result<&Script, Failure> {
+    pub(super) fn finished(&self, id: CachedGraphId) -> Result<&CachedGraph, Failure> {
         self.all
             .get(&id)
-            .filter(|script| script.written as u64 == script.shape.steps())
+            .filter(|cached_graph| cached_graph.written as u64 == cached_graph.shape.steps())
             .ok_or_else(unknown)
     }
 }
 
-impl Script {
+impl CachedGraph {
     pub(super) fn lane(&self, lane: usize) -> Range<usize> {
         let start = self.shape.lanes[..lane].iter().map(|&steps| steps as usize).sum();
         start..start + self.shape.lanes[lane] as usize
@@ -114,5 +121,5 @@ fn pages(start: usize, len: usize) -> impl Iterator<Item = (usize, Range<usize>)
 }
 
 fn unknown() -> Failure {
-    Failure::Protocol("no such script".into())
+    Failure::Protocol("no such cached graph".into())
 }

@@ -1,4 +1,4 @@
-//! The slots of one hop: for what this GPU sends to another, and for what it receives from one.
+//! The slots of one peer channel: for what this GPU sends to another, and for what it receives from one.
 //!
 //! The client gives each piece of a copy a slot number, which holds at both ends, and gives that
 //! number again only once the piece has been copied in. So the workers need no credit of their own.
@@ -45,7 +45,7 @@ impl Handoffs {
         }
     }
 
-    pub(super) fn can_carry(&self, number: u32, region: &Region) -> bool {
+    pub(super) fn can_copy_to_peer(&self, number: u32, region: &Region) -> bool {
         (number as usize) < self.slots[0].len() && region.bytes() <= self.capacity
     }
 

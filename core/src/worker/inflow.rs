@@ -9,8 +9,8 @@ use crate::device::{
 };
 use crate::failure::Failure;
 use crate::keys::{Chain, Cipher, nonce};
+use crate::params::Flow;
 use crate::record::Header;
-use crate::terms::Flow;
 
 pub(super) struct Inflow<C> {
     flow: Flow,

@@ -6,18 +6,18 @@ use crate::device::{
     TagAt,
 };
 use crate::limits::QUEUES;
+use crate::params::{Connection, SessionParams};
 use crate::record::QueueId;
 use crate::schedule::Lane;
-use crate::terms::{Connection, Terms};
 
 /// Takes the no-ops, so that they never pile up in front of real work.
-pub(super) const COVER: Queue = Queue::Pump(0);
-pub(super) const STATUS: Queue = Queue::Pump(1);
-pub(super) const OPEN: Queue = Queue::Pump(2);
-pub(super) const SEAL: Queue = Queue::Pump(3);
+pub(super) const COVER: Queue = Queue::Pipeline(0);
+pub(super) const STATUS: Queue = Queue::Pipeline(1);
+pub(super) const OPEN: Queue = Queue::Pipeline(2);
+pub(super) const SEAL: Queue = Queue::Pipeline(3);
 /// DMAs have queues of their own, so that each starts on the clock and not when a kernel ends.
-pub(super) const DMA_UP: Queue = Queue::Pump(4);
-pub(super) const DMA_DOWN: Queue = Queue::Pump(5);
+pub(super) const DMA_UP: Queue = Queue::Pipeline(4);
+pub(super) const DMA_DOWN: Queue = Queue::Pipeline(5);
 
 /// Event times that can be on their way at once.
 pub(super) const STAMPS: usize = 128;
@@ -68,7 +68,7 @@ pub(super) struct Layout {
     /// Takes the tags and failures that mean nothing.
     pub(super) sink: DeviceAddr,
     scratch: DeviceAddr,
-    /// Up and down: the rings for the client's data, and then those of each hop.
+    /// Up and down: the rings for the client's data, and then those of each peer channel.
     pub(super) rings: Vec<[Ring; 2]>,
 }
 
@@ -87,26 +87,29 @@ pub(super) struct Planner {
     pub(super) host_buffers: Vec<usize>,
 }
 
-/// The docks of a GPU: that of the status block, and one each way for each data connection and hop.
+/// The docks of a GPU: that of the status block, and one each way for each data connection and peer channel.
 pub(super) struct Docks {
     pub(super) status: Dock,
     pub(super) data: Vec<(Connection, Dock, Dock)>,
 }
 
 impl Planner {
-    pub(super) fn plan(terms: &Terms, base: DeviceAddr) -> (Self, Layout, Docks) {
+    pub(super) fn plan(params: &SessionParams, base: DeviceAddr) -> (Self, Layout, Docks) {
         let mut planner = Self { base, private_bytes: 0, host_buffers: Vec::new() };
-        let schedule = &terms.schedule;
+        let schedule = &params.schedule;
         let data =
             |direction| (Credit::slots(schedule.data(direction).window), schedule.data(direction));
-        let hops = terms.hops().map(|_| [(); 2].map(|()| (terms.hop_credit(), schedule.peers)));
-        let lanes: Vec<_> =
-            std::iter::once([Direction::Up, Direction::Down].map(data)).chain(hops).collect();
+        let peer_channels = params
+            .peer_channels()
+            .map(|_| [(); 2].map(|()| (params.peer_channel_credit(), schedule.peers)));
+        let lanes: Vec<_> = std::iter::once([Direction::Up, Direction::Down].map(data))
+            .chain(peer_channels)
+            .collect();
         let tags: u64 = lanes.iter().flatten().map(|(credit, _)| credit.total()).sum();
         let status_bytes = ((FIRST_TAG + tags as usize) * size_of::<u64>()).next_multiple_of(16);
         planner.take(status_bytes as u64);
         let sink = planner.take(16);
-        let scratch = planner.take(SCRATCH_BYTES * (QUEUES + Queue::PUMPS) as u64);
+        let scratch = planner.take(SCRATCH_BYTES * (QUEUES + Queue::PIPELINES) as u64);
         let mut word = 0;
         let mut ring = |(credit, lane): (Credit, Lane)| {
             let slots = credit.total() as usize;
@@ -119,9 +122,15 @@ impl Planner {
         let rings: Vec<_> = lanes.into_iter().map(|pair| pair.map(&mut ring)).collect();
         // The status block can be larger than a slot, so it stands in for itself.
         let status = planner.dock(status_bytes, base);
-        let hops = terms.hops().map(|hop| terms.hop_connections(hop)[0]).zip(&rings[1..]);
-        let data =
-            terms.connections().skip(1).map(|connection| (connection, &rings[0])).chain(hops);
+        let peer_channels = params
+            .peer_channels()
+            .map(|peer_channel| params.peer_channel_connections(peer_channel)[0])
+            .zip(&rings[1..]);
+        let data = params
+            .connections()
+            .skip(1)
+            .map(|connection| (connection, &rings[0]))
+            .chain(peer_channels);
         let data = data.map(|(connection, rings)| {
             let [up, down] = rings.map(|ring| planner.dock(ring.capacity as usize, ring.cover()));
             (connection, up, down)
@@ -196,7 +205,7 @@ impl Layout {
     pub(super) fn scratch(&self, queue: Queue) -> DeviceAddr {
         let index = match queue {
             Queue::Program(index) => u64::from(index),
-            Queue::Pump(index) => QUEUES as u64 + u64::from(index),
+            Queue::Pipeline(index) => QUEUES as u64 + u64::from(index),
         };
         self.scratch.offset(index * SCRATCH_BYTES)
     }

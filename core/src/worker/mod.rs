@@ -3,6 +3,7 @@
 //! Its calls on [`Device`] are the bus observer's whole view. In a padded mode they come from its
 //! timetable, and commands decide only what each one holds.
 
+mod cached_graphs;
 mod conveyor;
 mod drain;
 mod handoffs;
@@ -14,7 +15,6 @@ mod outflow;
 mod pages;
 mod port;
 mod queues;
-mod scripts;
 mod staging;
 mod timetable;
 
@@ -41,9 +41,9 @@ use crate::failure::{Failure, FaultKind, ensure};
 use crate::keys::{Chain, Cipher, GpuSecrets};
 use crate::limits::LOAD_WAIT;
 use crate::message::{Instruction, Progress, Report};
+use crate::params::{Connection, Mode, PeerChannel, SessionParams};
 use crate::program::GpuOp;
 use crate::record::{HEAD_BYTES, Header};
-use crate::terms::{Connection, Hop, Mode, Terms};
 
 /// Records of commands taken in one tick. One more than arrive lets a backlog clear.
 const RECORDS_PER_TICK: usize = 2;
@@ -53,15 +53,15 @@ const INSTRUCTIONS_PER_TICK: (usize, usize) = (64, 4);
 /// How often a mode without padding looks at a GPU that has work.
 const POLL: Duration = Duration::from_micros(50);
 
-/// What a device must be opened with for a session on these terms.
-pub fn setup(terms: &Terms) -> Setup {
-    let (Planner { private_bytes, host_buffers, .. }, ..) = Planner::plan(terms, DeviceAddr(0));
+/// What a device must be opened with for a session on these parameters.
+pub fn setup(params: &SessionParams) -> Setup {
+    let (Planner { private_bytes, host_buffers, .. }, ..) = Planner::plan(params, DeviceAddr(0));
     Setup { private_bytes, fences: host_buffers.len() as u32, host_buffers, ..Setup::default() }
 }
 
 /// The server's state for one GPU.
 pub struct Worker<C> {
-    terms: Terms,
+    params: SessionParams,
     layout: Layout,
     timetable: Timetable,
     /// In a mode without padding, all that one poll does.
@@ -88,13 +88,13 @@ pub struct Worker<C> {
     batch: VecDeque<Submission>,
     /// In `batched` mode, the earliest time for the next batch.
     next_batch: Duration,
-    /// After a failure that spares the GPU, the pump goes on with cover alone.
+    /// After a failure that spares the GPU, the pipeline goes on with cover alone.
     failed: bool,
 }
 
-/// One data connection, or one hop.
+/// One data connection, or one peer channel.
 struct Lane<C> {
-    hop: Option<Hop>,
+    peer_channel: Option<PeerChannel>,
     up: Inflow<C>,
     down: Outflow<C, Parcel>,
     /// Whether its seals share a queue with the status block's, so that it can guess.
@@ -111,35 +111,38 @@ enum Stop {
 }
 
 impl<C: Cipher> Worker<C> {
-    /// Takes a device opened with the [`setup`] of checked terms, and one secret for each connection
-    /// and then each hop.
+    /// Takes a device opened with the [`setup`] of checked parameters, and one secret for each connection
+    /// and then each peer channel.
     pub fn new(
-        terms: &Terms,
+        params: &SessionParams,
         secrets: &[GpuSecrets],
         device: &mut dyn Device,
     ) -> Result<Self, DeviceError> {
-        let (_, layout, docks) = Planner::plan(terms, device.private_memory());
-        let status_flow = terms.flow(Connection::COMMANDS, Direction::Down);
+        let (_, layout, docks) = Planner::plan(params, device.private_memory());
+        let status_flow = params.flow(Connection::COMMANDS, Direction::Down);
         let status =
             Outflow::new(status_flow, layout.status_bytes, STATUS, &docks.status, &secrets[0].down);
         status.install_key(device)?;
         let mut lanes = Vec::new();
         for (connection, up_dock, down_dock) in &docks.data {
             let secrets = &secrets[connection.index()];
-            let down = terms.flow(*connection, Direction::Down);
-            let up = Inflow::new(terms.flow(*connection, Direction::Up), up_dock, &secrets.up);
-            let hop = terms.hops().find(|&hop| terms.hop_connections(hop)[0] == *connection);
-            let guesses = hop.is_none() && terms.mode.is_padded() && terms.schedule.is_in_step();
+            let down = params.flow(*connection, Direction::Down);
+            let up = Inflow::new(params.flow(*connection, Direction::Up), up_dock, &secrets.up);
+            let peer_channel = params.peer_channels().find(|&peer_channel| {
+                params.peer_channel_connections(peer_channel)[0] == *connection
+            });
+            let guesses =
+                peer_channel.is_none() && params.mode.is_padded() && params.schedule.is_in_step();
             let queue = if guesses { STATUS } else { SEAL };
             let down = Outflow::new(down, down.capacity, queue, down_dock, &secrets.down);
             device.builtin(OPEN, &up.install_key())?;
             down.install_key(device)?;
-            lanes.push(Lane { hop, up, down, guesses, sent: 0, released: 0 });
+            lanes.push(Lane { peer_channel, up, down, guesses, sent: 0, released: 0 });
         }
         device.drain()?;
-        let timetable = Timetable::new(terms);
+        let timetable = Timetable::new(params);
         Ok(Self {
-            terms: terms.clone(),
+            params: params.clone(),
             round: timetable.tasks(),
             timetable,
             status,
@@ -148,16 +151,16 @@ impl<C: Cipher> Worker<C> {
             status_chain: Chain::new(&secrets[0].down, &status_flow),
             status_copy: Vec::new(),
             queues: Queues::new(&layout),
-            staging: Staging::new(&terms.schedule, &layout),
+            staging: Staging::new(&params.schedule, &layout),
             modules: Modules::default(),
             drain: None,
             pages: Pages::default(),
-            neighbours: Neighbours::new(terms),
+            neighbours: Neighbours::new(params),
             inbox: Inbox::default(),
             arguments: Slab::default(),
             outbox: Outbox::default(),
             commands_taken: 0,
-            reported: Progress::none(terms),
+            reported: Progress::none(params),
             batch: VecDeque::new(),
             next_batch: Duration::ZERO,
             failed: false,
@@ -174,8 +177,8 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
         port: &mut dyn Port,
     ) -> Result<Option<Duration>, Failure> {
-        let padded = self.terms.mode.is_padded();
-        let opening = self.terms.schedule.opening;
+        let padded = self.params.mode.is_padded();
+        let opening = self.params.schedule.opening;
         let outcome = match padded {
             false => self.poll(now, device, port),
             true if now < opening => self.attend(None, device, port).map(|()| self.report(port)),
@@ -197,7 +200,9 @@ impl<C: Cipher> Worker<C> {
         }
         Ok(match padded {
             false => self.is_busy(port).then_some(now + POLL),
-            true if now < opening => Some(opening.min(now + self.terms.schedule.commands.interval)),
+            true if now < opening => {
+                Some(opening.min(now + self.params.schedule.commands.interval))
+            }
             true => Some(self.timetable.due()),
         })
     }
@@ -246,7 +251,7 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
         port: &mut dyn Port,
     ) -> Result<(), Stop> {
-        let padded = self.terms.mode.is_padded();
+        let padded = self.params.mode.is_padded();
         match task {
             Task::SealStatus => {
                 let wanted = self.status.is_empty() && (padded || !self.queues.is_idle());
@@ -266,7 +271,7 @@ impl<C: Cipher> Worker<C> {
             }
             Task::Plan => {
                 let (least, each) = INSTRUCTIONS_PER_TICK;
-                let most = least + each * self.terms.schedule.launches as usize;
+                let most = least + each * self.params.schedule.launches as usize;
                 self.attend(padded.then_some(most), device, port)?;
                 self.neighbours.exchange(&mut self.queues, port);
                 self.plan(now)?;
@@ -274,15 +279,16 @@ impl<C: Cipher> Worker<C> {
             Task::Submit => self.submit(device, port)?,
             Task::MovePage => self.pages.start(device, padded)?,
             Task::DmaUp(i) => {
-                let Lane { hop, up, .. } = &mut self.lanes[i];
-                let admit = |header: &Header| self.staging.admit(*hop, header);
+                let Lane { peer_channel, up, .. } = &mut self.lanes[i];
+                let admit = |header: &Header| self.staging.admit(*peer_channel, header);
                 up.dma(device, port, (!self.failed).then_some(admit))?;
             }
             Task::StageUp(i) => self.lanes[i].up.stage(device, &self.layout)?,
             Task::SealDown(i) => {
                 let lane = &mut self.lanes[i];
                 let may_send = lane.down.has_room() && lane.has_credit() && !self.failed;
-                let parcel = may_send.then(|| self.staging.next_parcel(lane.hop)).flatten();
+                let parcel =
+                    may_send.then(|| self.staging.next_parcel(lane.peer_channel)).flatten();
                 lane.sent += u64::from(parcel.is_some());
                 let source = parcel.or_else(|| {
                     let cover = lane.down.cover(&self.layout, Parcel::default());
@@ -323,7 +329,7 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
         port: &mut dyn Port,
     ) -> Result<(), Stop> {
-        let capacity = self.terms.schedule.commands.record as usize;
+        let capacity = self.params.schedule.commands.record as usize;
         // The client gets no more credit until this has reported, so the loop ends.
         let (mut instructions, mut records) =
             most.map_or((usize::MAX, usize::MAX), |most| (most, RECORDS_PER_TICK));
@@ -357,7 +363,7 @@ impl<C: Cipher> Worker<C> {
         if self.failed || port.has_backlog(Connection::COMMANDS) {
             return;
         }
-        let capacity = self.terms.schedule.commands.record as usize;
+        let capacity = self.params.schedule.commands.record as usize;
         let progress = self.progress();
         if progress != self.reported && self.outbox.waiting() < capacity {
             self.outbox.push(&Report::Progress(progress.clone()));
@@ -383,8 +389,10 @@ impl<C: Cipher> Worker<C> {
                 }
                 self.queues.enqueue(queue, command, &self.staging)
             }
-            Instruction::Keep(script, shape) => self.queues.scripts.keep(script, shape),
-            Instruction::Forget(script) => self.queues.scripts.forget(script),
+            Instruction::Keep(cached_graph, shape) => {
+                self.queues.cached_graphs.keep(cached_graph, shape)
+            }
+            Instruction::Forget(cached_graph) => self.queues.cached_graphs.forget(cached_graph),
             Instruction::Move(step) => {
                 ensure(device.info().page_bytes > 0, "a move on a GPU that has no pages")?;
                 self.pages.enqueue(step)
@@ -405,8 +413,12 @@ impl<C: Cipher> Worker<C> {
     }
 
     fn progress(&self) -> Progress {
-        let taken = std::iter::once(self.commands_taken)
-            .chain(self.lanes.iter().filter(|lane| lane.hop.is_none()).map(|lane| lane.up.taken()));
+        let taken = std::iter::once(self.commands_taken).chain(
+            self.lanes
+                .iter()
+                .filter(|lane| lane.peer_channel.is_none())
+                .map(|lane| lane.up.taken()),
+        );
         Progress {
             completed: self.queues.completed(),
             freed: self.staging.freed(),
@@ -423,23 +435,26 @@ impl<C: Cipher> Worker<C> {
         if self.failed || now < self.next_batch {
             return Ok(());
         }
-        let schedule = &self.terms.schedule;
-        let size =
-            if self.terms.mode == Mode::Baseline { usize::MAX } else { schedule.launches as usize };
+        let schedule = &self.params.schedule;
+        let size = if self.params.mode == Mode::Baseline {
+            usize::MAX
+        } else {
+            schedule.launches as usize
+        };
         self.queues.plan(&mut self.batch, size, &mut self.staging)?;
-        if self.terms.mode == Mode::Batched && !self.batch.is_empty() {
+        if self.params.mode == Mode::Batched && !self.batch.is_empty() {
             self.next_batch = now + schedule.commands.interval;
         }
         Ok(())
     }
 
-    /// A load would stall the pump until the program's work had drained, so that drains first.
+    /// A load would stall the pipeline until the program's work had drained, so that drains first.
     fn hold_for_load(&mut self, now: Duration) -> Hold {
         if !self.modules.wants_load() {
             return Hold::Nothing;
         }
         let kernels = self.queues.latest_kernels();
-        let tick = self.terms.schedule.commands.interval;
+        let tick = self.params.schedule.commands.interval;
         let drain = self.drain.get_or_insert_with(|| Drain::new(now, tick, kernels));
         drain.poll(now, kernels, self.queues.finished()).unwrap_or_else(|| {
             let why = format!(
@@ -504,9 +519,9 @@ impl<C: Cipher> Worker<C> {
 }
 
 impl<C: Cipher> Lane<C> {
-    /// A hop's records have their slots at the other end before they leave.
+    /// A peer channel's records have their slots at the other end before they leave.
     fn has_credit(&self) -> bool {
-        self.hop.is_some() || self.sent - self.released < self.down.flow().window
+        self.peer_channel.is_some() || self.sent - self.released < self.down.flow().window
     }
 }
 

@@ -4,21 +4,24 @@
 use super::Port;
 use super::queues::Queues;
 use crate::limits::QUEUES;
-use crate::terms::{Connection, Hop, PROGRESS_BYTES, Terms};
+use crate::params::{Connection, PROGRESS_BYTES, PeerChannel, SessionParams};
 
 pub(super) struct Neighbours(Vec<Neighbour>);
 
 struct Neighbour {
-    hop: Hop,
+    peer_channel: PeerChannel,
     connection: Connection,
     told: [u64; QUEUES],
 }
 
 impl Neighbours {
-    pub(super) fn new(terms: &Terms) -> Self {
-        let neighbour =
-            |hop| Neighbour { hop, connection: terms.hop_connections(hop)[1], told: [0; QUEUES] };
-        Self(terms.hops().map(neighbour).collect())
+    pub(super) fn new(params: &SessionParams) -> Self {
+        let neighbour = |peer_channel| Neighbour {
+            peer_channel,
+            connection: params.peer_channel_connections(peer_channel)[1],
+            told: [0; QUEUES],
+        };
+        Self(params.peer_channels().map(neighbour).collect())
     }
 
     /// Whether any has yet to be told of some progress.
@@ -28,11 +31,12 @@ impl Neighbours {
 
     pub(super) fn exchange(&mut self, queues: &mut Queues, port: &mut dyn Port) {
         let completed = queues.completed();
-        for Neighbour { hop, connection, told } in &mut self.0 {
+        for Neighbour { peer_channel, connection, told } in &mut self.0 {
             while let Some(report) = port.peek(*connection) {
                 if let Some(report) = report.first_chunk::<PROGRESS_BYTES>() {
                     let words = report.as_chunks().0;
-                    queues.hear(*hop, std::array::from_fn(|i| u64::from_le_bytes(words[i])));
+                    queues
+                        .hear(*peer_channel, std::array::from_fn(|i| u64::from_le_bytes(words[i])));
                 }
                 port.pop(*connection);
             }

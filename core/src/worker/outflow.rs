@@ -7,7 +7,7 @@ use crate::device::{
     Region, TagAt,
 };
 use crate::keys::{Chain, Cipher, nonce};
-use crate::terms::{Flow, Mode};
+use crate::params::{Flow, Mode};
 
 pub(super) struct Outflow<C, T> {
     flow: Flow,

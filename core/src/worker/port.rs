@@ -1,11 +1,11 @@
 //! How records reach the worker and leave it.
 
 use crate::device::{Device, HostBuffer};
+use crate::params::{Connection, Flow, SessionParams};
 use crate::record::{HEAD_BYTES, Header};
-use crate::terms::{Connection, Flow, Terms};
 
 /// The worker's view of the wire's process and of the session's other workers: a queue of records
-/// each way for each connection and each of [`Terms::hop_connections`], with their headers in the
+/// each way for each connection and each of [`SessionParams::peer_channel_connections`], with their headers in the
 /// clear.
 ///
 /// Each queue holds [`port_records`] of its flow. Cover joins a queue only when that is empty, so
@@ -98,8 +98,8 @@ pub fn copy_down(
 }
 
 /// The connections of a [`Port`], in the order of their numbers.
-pub fn port_connections(terms: &Terms) -> impl Iterator<Item = Connection> + use<> {
-    (0..=terms.schedule.connections + 2 * (terms.gpus - 1)).map(Connection)
+pub fn port_connections(params: &SessionParams) -> impl Iterator<Item = Connection> + use<> {
+    (0..=params.schedule.connections + 2 * (params.gpus - 1)).map(Connection)
 }
 
 /// The records that a [`Port`] must have room for: the window, one of cover, and one in the making.

@@ -12,9 +12,9 @@ use crate::credit::Credit;
 use crate::device::{Builtin, Direction, Queue, Region, Tag};
 use crate::failure::Failure;
 use crate::limits::QUEUES;
+use crate::params::PeerChannel;
 use crate::record::{COPY_ALIGNMENT, Header, QueueId};
 use crate::schedule::Schedule;
-use crate::terms::Hop;
 
 pub(super) struct Staging {
     layout: Layout,
@@ -26,7 +26,7 @@ pub(super) struct Staging {
     leaving: [Leaving; QUEUES],
     turn: QueueId,
     freed: [u64; QUEUES],
-    hops: Vec<Handoffs>,
+    peer_channels: Vec<Handoffs>,
     /// Whether a guess is on its way. With one at a time, none reads a slot that has been freed.
     is_guessing: bool,
 }
@@ -101,24 +101,35 @@ impl Staging {
                 capacity: ring.capacity,
             }
         };
-        let hops = layout.rings[1..].iter().map(|&rings| Handoffs::new(rings)).collect();
+        let peer_channels = layout.rings[1..].iter().map(|&rings| Handoffs::new(rings)).collect();
         let (latest_tag, arrived, leaving, turn, freed, is_guessing) = Default::default();
         let up = ring(Direction::Up);
         let down = ring(Direction::Down);
         let layout = layout.clone();
-        Self { layout, latest_tag, up, down, arrived, leaving, turn, freed, hops, is_guessing }
+        Self {
+            layout,
+            latest_tag,
+            up,
+            down,
+            arrived,
+            leaving,
+            turn,
+            freed,
+            peer_channels,
+            is_guessing,
+        }
     }
 
-    /// Finds a slot and a tag for a record of data up: the client's, or that of a hop.
+    /// Finds a slot and a tag for a record of data up: the client's, or that of a peer channel.
     pub(super) fn admit(
         &mut self,
-        hop: Option<Hop>,
+        peer_channel: Option<PeerChannel>,
         header: &Header,
     ) -> Result<(Slot, Tag), Failure> {
         let used = u64::from(header.used);
         let tag = self.next_tag();
-        if let Some(hop) = hop {
-            return self.hops[hop.index()].admit(header, tag);
+        if let Some(peer_channel) = peer_channel {
+            return self.peer_channels[peer_channel.index()].admit(header, tag);
         }
         let arrived = &mut self.arrived[header.queue.index()];
         let offset = header.offset;
@@ -188,32 +199,53 @@ impl Staging {
         })
     }
 
-    /// Whether a hop has a slot of this number that holds a region.
-    pub(super) fn can_carry(&self, hop: Hop, slot: u32, region: &Region) -> bool {
-        self.hops.get(hop.index()).is_some_and(|hop| hop.can_carry(slot, region))
+    /// Whether a peer channel has a slot of this number that holds a region.
+    pub(super) fn can_copy_to_peer(
+        &self,
+        peer_channel: PeerChannel,
+        slot: u32,
+        region: &Region,
+    ) -> bool {
+        self.peer_channels
+            .get(peer_channel.index())
+            .is_some_and(|peer_channel| peer_channel.can_copy_to_peer(slot, region))
     }
 
     /// The copy-out of a send to another GPU. It will be the queue's launch number `launch`.
     pub(super) fn send(
         &mut self,
         (queue, launch): (QueueId, u64),
-        hop: Hop,
+        peer_channel: PeerChannel,
         slot: u32,
         from: Region,
     ) -> Option<Builtin> {
         let tag = self.next_tag();
-        self.hops[hop.index()].send(&self.layout, (queue, launch), slot, from, tag)
+        self.peer_channels[peer_channel.index()].send(
+            &self.layout,
+            (queue, launch),
+            slot,
+            from,
+            tag,
+        )
     }
 
     /// The copy-in of what another GPU has sent, if it is staged.
-    pub(super) fn receive(&mut self, hop: Hop, slot: u32, to: Region) -> Option<Builtin> {
-        self.hops[hop.index()].receive(&self.layout, slot, to)
+    pub(super) fn receive(
+        &mut self,
+        peer_channel: PeerChannel,
+        slot: u32,
+        to: Region,
+    ) -> Option<Builtin> {
+        self.peer_channels[peer_channel.index()].receive(&self.layout, slot, to)
     }
 
-    /// Gives out what is ready for a hop, or of the next queue's data for the client.
-    pub(super) fn next_parcel(&mut self, hop: Option<Hop>) -> Option<Source<Parcel>> {
-        if let Some(hop) = hop {
-            return self.hops[hop.index()].next_parcel(&self.layout);
+    /// Gives out what is ready for a peer channel, or of the next queue's data for the client.
+    pub(super) fn next_parcel(
+        &mut self,
+        peer_channel: Option<PeerChannel>,
+    ) -> Option<Source<Parcel>> {
+        if let Some(peer_channel) = peer_channel {
+            return self.peer_channels[peer_channel.index()].next_parcel(&self.layout);
         }
         let queue = self.next_turn(|filling| filling.sealed < filling.seen.1)?;
         self.give_out(queue, u64::MAX)
@@ -273,7 +305,10 @@ impl Staging {
                 break;
             }
         }
-        self.hops.iter_mut().map(|hop| hop.observe(queue, tag_of)).fold(latest, u64::max)
+        self.peer_channels
+            .iter_mut()
+            .map(|peer_channel| peer_channel.observe(queue, tag_of))
+            .fold(latest, u64::max)
     }
 
     pub(super) fn has_data_down(&self) -> bool {
@@ -281,7 +316,7 @@ impl Staging {
             .iter()
             .flat_map(|leaving| leaving.slots.front())
             .any(|filling| filling.sealed < filling.filled)
-            || self.hops.iter().any(Handoffs::has_data_down)
+            || self.peer_channels.iter().any(Handoffs::has_data_down)
     }
 
     /// The next queue whose oldest slot down is wanted.

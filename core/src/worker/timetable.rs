@@ -1,16 +1,16 @@
-//! The times at which the worker touches the GPU. They follow from the terms alone.
+//! The times at which the worker touches the GPU. They follow from the parameters alone.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::device::Direction;
-use crate::terms::{Beat, Connection, Flow, Terms};
+use crate::params::{Connection, Flow, SessionParams, TickSchedule};
 
 /// From one submission of a batch to the next, where the interval allows. It is above what a
 /// driver takes for any launch, so that a real one does not push back those after it.
 const SPACING: Duration = Duration::from_micros(6);
 
-/// One step of the pump. An index counts the data connections from zero, and then the hops.
+/// One step of the pipeline. An index counts the data connections from zero, and then the peer channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Task {
     SealStatus,
@@ -50,7 +50,7 @@ pub(super) struct Timetable {
 
 /// The tasks of one flow's period, in the order of their times.
 struct Entry {
-    beat: Beat,
+    ticks: TickSchedule,
     tasks: Vec<(Duration, Task)>,
     tick: u64,
     next: usize,
@@ -58,45 +58,55 @@ struct Entry {
 
 impl Timetable {
     /// Starts with the first whole periods after the opening phase.
-    pub(super) fn new(terms: &Terms) -> Self {
-        let schedule = &terms.schedule;
+    pub(super) fn new(params: &SessionParams) -> Self {
+        let schedule = &params.schedule;
         let mut entries = Vec::new();
-        let mut add = |beat, tasks| entries.push(Entry::new(beat, tasks, schedule.opening));
+        let mut add = |ticks, tasks| entries.push(Entry::new(ticks, tasks, schedule.opening));
         let steps = |flow: Flow, tasks: &[Task], first: u32| -> Vec<_> {
-            tasks.iter().zip(first..).map(|(&task, step)| (flow.stride() * step, task)).collect()
+            tasks
+                .iter()
+                .zip(first..)
+                .map(|(&task, step)| (flow.stage_budget() * step, task))
+                .collect()
         };
-        let reports = terms.flow(Connection::COMMANDS, Direction::Down);
-        add(reports.beat(0), steps(reports, &[Task::SealStatus, Task::DmaStatus, Task::Report], 0));
-        // Another GPU hands its record over two strides into the period.
-        let hops = terms.hops().map(|hop| (terms.hop_connections(hop)[0], 4));
-        let lanes = terms.connections().skip(1).map(|connection| (connection, 2)).chain(hops);
+        let reports = params.flow(Connection::COMMANDS, Direction::Down);
+        add(
+            reports.ticks(0),
+            steps(reports, &[Task::SealStatus, Task::DmaStatus, Task::Report], 0),
+        );
+        // Another GPU hands its record over two stages into the period.
+        let peer_channels = params
+            .peer_channels()
+            .map(|peer_channel| (params.peer_channel_connections(peer_channel)[0], 4));
+        let lanes =
+            params.connections().skip(1).map(|connection| (connection, 2)).chain(peer_channels);
         for (i, (connection, arrives)) in lanes.enumerate() {
             let [up, down] =
-                [Direction::Up, Direction::Down].map(|way| terms.flow(connection, way));
+                [Direction::Up, Direction::Down].map(|way| params.flow(connection, way));
             let tasks = [Task::SealDown(i), Task::DmaDown(i), Task::CollectDown(i)];
-            add(down.beat(0), steps(down, &tasks, 0));
-            let mut beat = up.beat(0);
-            if schedule.is_in_step() && up.beat(0).period == down.beat(0).period {
+            add(down.ticks(0), steps(down, &tasks, 0));
+            let mut ticks = up.ticks(0);
+            if schedule.is_in_step() && up.ticks(0).period == down.ticks(0).period {
                 // The open starts once a tick's seals are over, since it would make them late.
-                let opens = beat.first + up.stride() * (arrives + 1);
-                let sealed = reports.beat(1);
-                beat.first += sealed.tick(sealed.index_from(opens)) - opens;
+                let opens = ticks.first + up.stage_budget() * (arrives + 1);
+                let sealed = reports.ticks(1);
+                ticks.first += sealed.tick(sealed.index_from(opens)) - opens;
             }
-            add(beat, steps(up, &[Task::DmaUp(i), Task::StageUp(i)], arrives));
+            add(ticks, steps(up, &[Task::DmaUp(i), Task::StageUp(i)], arrives));
         }
         // Planning takes longer with more to plan, so the batch starts a while after it.
-        let beat = reports.beat(0);
-        let stride = reports.stride();
+        let ticks = reports.ticks(0);
+        let stage_budget = reports.stage_budget();
         let places = schedule.launches;
-        let spacing = SPACING.min((beat.period - stride) / places);
-        let batch = (0..places).map(|place| (stride * 3 + spacing * place, Task::Submit));
-        add(beat, [(stride * 2, Task::Plan)].into_iter().chain(batch).collect());
+        let spacing = SPACING.min((ticks.period - stage_budget) / places);
+        let batch = (0..places).map(|place| (stage_budget * 3 + spacing * place, Task::Submit));
+        add(ticks, [(stage_budget * 2, Task::Plan)].into_iter().chain(batch).collect());
         // A move holds the driver for a time that the GPU's work may change, and other calls would
         // show that.
-        let period = terms.move_interval();
-        let first = quietest(&entries, beat.first, period);
-        let beat = Beat { first, period };
-        entries.push(Entry::new(beat, vec![(Duration::ZERO, Task::MovePage)], schedule.opening));
+        let period = params.move_interval();
+        let first = quietest(&entries, ticks.first, period);
+        let ticks = TickSchedule { first, period };
+        entries.push(Entry::new(ticks, vec![(Duration::ZERO, Task::MovePage)], schedule.opening));
         let mut timetable = Self { entries, chosen: 0 };
         timetable.choose(Duration::ZERO);
         timetable
@@ -115,12 +125,12 @@ impl Timetable {
 
     /// Chooses the next task for a caller who is busy until `free`, and returns its chore.
     ///
-    /// A late step of the pump can cost a record its tick, so a batch gives way to those, by up to
+    /// A late step of the pipeline can cost a record its tick, so a batch gives way to those, by up to
     /// half its period.
     pub(super) fn choose(&mut self, free: Duration) -> Option<Chore> {
         let turn = |(_, entry): &(usize, &Entry)| match entry.task() {
             Task::Plan | Task::Submit => {
-                free.clamp(entry.due(), entry.due() + entry.beat.period / 2)
+                free.clamp(entry.due(), entry.due() + entry.ticks.period / 2)
             }
             _ => entry.due(),
         };
@@ -141,8 +151,8 @@ impl Timetable {
         let task = entry.task();
         entry.next = (entry.next + 1) % entry.tasks.len();
         if entry.next == 0 {
-            let latest_start = now.saturating_sub(entry.beat.period + entry.tasks[0].0);
-            entry.tick = (entry.tick + 1).max(entry.beat.index_from(latest_start));
+            let latest_start = now.saturating_sub(entry.ticks.period + entry.tasks[0].0);
+            entry.tick = (entry.tick + 1).max(entry.ticks.index_from(latest_start));
         }
         self.choose(Duration::ZERO);
         Some(task)
@@ -152,11 +162,11 @@ impl Timetable {
 /// A time early in the longest pause between tasks, within a period that begins at `start`.
 fn quietest(entries: &[Entry], start: Duration, period: Duration) -> Duration {
     let mut times = vec![period];
-    for Entry { beat, tasks, .. } in entries {
+    for Entry { ticks, tasks, .. } in entries {
         for &(offset, _) in tasks {
-            let beat = Beat { first: beat.first + offset, ..*beat };
-            let ticks = beat.index_from(start + period)..beat.index_from(start + 2 * period);
-            times.extend(ticks.map(|tick| beat.tick(tick) - start - period));
+            let ticks = TickSchedule { first: ticks.first + offset, ..*ticks };
+            let indices = ticks.index_from(start + period)..ticks.index_from(start + 2 * period);
+            times.extend(indices.map(|tick| ticks.tick(tick) - start - period));
         }
     }
     times.sort_unstable();
@@ -166,8 +176,8 @@ fn quietest(entries: &[Entry], start: Duration, period: Duration) -> Duration {
 }
 
 impl Entry {
-    fn new(beat: Beat, tasks: Vec<(Duration, Task)>, opening: Duration) -> Self {
-        Self { beat, tasks, tick: beat.index_from(opening), next: 0 }
+    fn new(ticks: TickSchedule, tasks: Vec<(Duration, Task)>, opening: Duration) -> Self {
+        Self { ticks, tasks, tick: ticks.index_from(opening), next: 0 }
     }
 
     fn task(&self) -> Task {
@@ -175,7 +185,7 @@ impl Entry {
     }
 
     fn due(&self) -> Duration {
-        self.beat.tick(self.tick) + self.tasks[self.next].0
+        self.ticks.tick(self.tick) + self.tasks[self.next].0
     }
 }
 
@@ -185,7 +195,7 @@ mod tests {
 
     #[test]
     fn on_the_default_schedule_no_call_follows_a_move_closely() {
-        let mut timetable = Timetable::new(&Terms::default());
+        let mut timetable = Timetable::new(&SessionParams::default());
         let mut pauses = Vec::new();
         while pauses.len() < 20 {
             let now = timetable.due();

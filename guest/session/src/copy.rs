@@ -172,9 +172,10 @@ impl Process {
                     }
                 })
             }
-            (Some(target), Some(source)) if target != source => {
-                self.wait_if(until, self.carry(stream, (target, to.region), (source, from.region))?)
-            }
+            (Some(target), Some(source)) if target != source => self.wait_if(
+                until,
+                self.copy_to_peer(stream, (target, to.region), (source, from.region))?,
+            ),
             (Some(gpu), _) | (_, Some(gpu)) => self.on(gpu, stream, |stream| {
                 // SAFETY: the caller's promise.
                 unsafe { self.transfer_on_gpu(stream, to, from, until) }

@@ -112,7 +112,8 @@ mod tests {
         crew.helpers = Some(hire(&crew.board, 3));
         let mut to = vec![0; 1 << 20];
         for round in 1..=200_u8 {
-            let (from, len) = (vec![round; to.len()], to.len() / usize::from(1 + round % 9));
+            let from = vec![round; to.len()];
+            let len = to.len() / usize::from(1 + round % 9);
             let job = |(to, from): (&mut [u8], &[u8])| Job { to: to.into(), from: from.into() };
             // SAFETY: the chunks are apart, and outlive the call.
             unsafe { crew.copy(to.chunks_mut(len).zip(from.chunks(len)).map(job)) };

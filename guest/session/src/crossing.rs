@@ -38,19 +38,21 @@ impl Process {
     }
 
     /// Copies between regions of one shape on two GPUs, and gives the point where that is done.
-    pub(crate) fn carry(
+    pub(crate) fn copy_to_peer(
         &self,
         stream: StreamId,
         (target, to): (GpuId, Region),
         (source, from): (GpuId, Region),
     ) -> Result<Point, Error> {
-        let most = self.session.carry_bytes;
+        let most = self.session.peer_copy_bytes;
         self.on(target, stream, |receiver| {
             self.on(source, stream, |sender| {
                 from.pieces(most).zip(to.pieces(most)).try_for_each(|(from, to)| {
                     let from = (sender, from);
                     let to = (receiver, to);
-                    self.link.order(|order, emit| order.carry(from, to, emit).map(drop)).map(drop)
+                    self.link
+                        .order(|order, emit| order.copy_to_peer(from, to, emit).map(drop))
+                        .map(drop)
                 })
             })
         })?;

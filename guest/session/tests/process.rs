@@ -39,7 +39,7 @@ impl Client {
             Session {
                 process: Default::default(),
                 gpus: vec![gpu],
-                carry_bytes: 1024,
+                peer_copy_bytes: 1024,
                 patience: Default::default(),
             },
         ));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId};
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 
 use super::shelves::Shelves;
 use crate::clock::Clock;
@@ -59,19 +59,19 @@ impl Ticket {
     pub(super) fn join(
         &self,
         channel: &Channel,
-        terms: &Terms,
+        params: &SessionParams,
         attempt: Attempt,
         lines: impl Iterator<Item = Line>,
     ) -> Result<Vec<Wire>, HandshakeError> {
         let connect = |(index, line)| {
             if index == 0 {
-                return channel.wire(terms, self.id, line);
+                return channel.wire(params, self.id, line);
             }
             let hello = Hello::Join(self.id, attempt, line);
             persist(|| {
                 let mut joining = self.caller.greet(dial([self.address])?, &hello, STEP_TIME)?;
                 joining.answer::<()>(STEP_TIME)?;
-                joining.wire(terms, self.id, line)
+                joining.wire(params, self.id, line)
             })
         };
         lines.enumerate().map(connect).collect()
@@ -101,19 +101,19 @@ pub(super) struct Started {
 pub(super) fn connect(
     servers: &[Remote],
     key: &SecretKey,
-    terms: &Terms,
+    params: &SessionParams,
 ) -> Result<Started, ConnectError> {
-    let wrong = |why| (None, HandshakeError::Terms(why));
-    terms.check().map_err(wrong)?;
-    if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(terms.gpus))) {
+    let wrong = |why| (None, HandshakeError::SessionParams(why));
+    params.check().map_err(wrong)?;
+    if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(params.gpus))) {
         return Err(wrong(format!("a session has from 1 to {GPUS} GPUs")));
     }
     // First, so that a server on this machine keeps its workers off these cores.
-    let cores = Reservation::take(terms, Direction::Up, servers.len() * usize::from(terms.gpus));
+    let cores = Reservation::take(params, Direction::Up, servers.len() * usize::from(params.gpus));
     let outcomes: Vec<_> = thread::scope(|scope| {
         let start = |(index, server)| {
-            let first = GpuId(index as u8 * terms.gpus);
-            thread::Builder::new().spawn_scoped(scope, move || prepare(server, first, key, terms))
+            let first = GpuId(index as u8 * params.gpus);
+            thread::Builder::new().spawn_scoped(scope, move || prepare(server, first, key, params))
         };
         let threads: Vec<_> = servers.iter().enumerate().map(start).collect();
         threads
@@ -137,7 +137,7 @@ pub(super) fn connect(
     if let Some(why) = cores.shortfall() {
         tracing::warn!("the clock has no cores of its own, so the program's load can show: {why}");
     }
-    let shelves = Shelves::new(terms, gpus.len()).map_err(|error| (None, error.into()))?;
+    let shelves = Shelves::new(params, gpus.len()).map_err(|error| (None, error.into()))?;
     for (index, server) in ready.iter_mut().enumerate() {
         server.channel.send(&Start).map_err(blame(index))?;
     }
@@ -165,24 +165,24 @@ fn prepare(
     server: &Remote,
     first: GpuId,
     key: &SecretKey,
-    terms: &Terms,
+    params: &SessionParams,
 ) -> Result<Ready, HandshakeError> {
     let caller = Caller { key: key.clone(), server: server.key };
     let (address, mut channel, id) = persist(|| {
         let socket = dial(server.addresses.iter().copied())?;
         let address = socket.peer_addr()?;
-        let mut channel = caller.greet(socket, &Hello::Open(terms.clone(), first), STEP_TIME)?;
+        let mut channel = caller.greet(socket, &Hello::Open(params.clone(), first), STEP_TIME)?;
         channel.answer(2 * STEP_TIME).map(|id| (address, channel, id))
     })?;
     let ticket = Ticket { caller, address, id };
-    let wires = ticket.join(&channel, terms, Attempt::FIRST, lines(terms, first))?;
+    let wires = ticket.join(&channel, params, Attempt::FIRST, lines(params, first))?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
-    if gpus.len() != terms.gpus.into() {
+    if gpus.len() != params.gpus.into() {
         return Err(HandshakeError::Broken("the server opened another number of GPUs".into()));
     }
     for gpu in &mut gpus {
         (gpu.name, gpu.arch) = (printable(&gpu.name), printable(&gpu.arch));
     }
-    let duplexes = wires.into_iter().map(|wire| Duplex::new(terms, Direction::Up, wire));
+    let duplexes = wires.into_iter().map(|wire| Duplex::new(params, Direction::Up, wire));
     Ok(Ready { channel, dialled: (ticket, duplexes.collect::<Result<_, _>>()?), gpus })
 }

@@ -12,8 +12,8 @@ use evenbeat_core::client::Load;
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
+use evenbeat_core::params::{Connection, Flow, SessionParams};
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_core::terms::{Connection, Flow, Terms};
 
 use super::shared::Shared;
 use super::shelves::Records;
@@ -48,7 +48,7 @@ impl<'a> ClientSource<'a> {
     /// A record of data makes room for more, which the intake asks the program for when it next
     /// wakes. Where records down are too rare for that, every record up wakes it.
     pub(super) fn prompting(self, intake: &'a Intake) -> Self {
-        let Terms { mode, schedule, .. } = &self.shared.terms;
+        let SessionParams { mode, schedule, .. } = &self.shared.params;
         let is_needed = mode.is_padded()
             && self.connection != Connection::COMMANDS
             && schedule.up.interval < schedule.down.interval.min(schedule.commands.interval);
@@ -78,7 +78,7 @@ impl Source for ClientSource<'_> {
         }
         if let Some(mut client) = client {
             client.load(self.gpu, self.connection, &mut self.load);
-            if !self.shared.terms.mode.is_padded() {
+            if !self.shared.params.mode.is_padded() {
                 self.shared.wake(&client);
             }
         }
@@ -114,9 +114,9 @@ type Received = (GpuId, Connection, Arrival, Bulk);
 impl Intake {
     /// Also returns the work of the thread that empties it, which ends once every clone is dropped.
     pub(super) fn new<'a>(shared: &'a Shared) -> (Self, impl FnOnce() + Send + use<'a>) {
-        let gpus = shared.servers.len() * usize::from(shared.terms.gpus);
+        let gpus = shared.servers.len() * usize::from(shared.params.gpus);
         let (records, received) =
-            sync_channel(INTAKE_RECORDS + gpus * shared.terms.schedule.down.window as usize);
+            sync_channel(INTAKE_RECORDS + gpus * shared.params.schedule.down.window as usize);
         let intake = Self { records, overflowed: Arc::default() };
         let overflowed = Arc::clone(&intake.overflowed);
         (intake, move || take_in(shared, &received, &overflowed))

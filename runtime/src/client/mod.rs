@@ -19,7 +19,7 @@ use std::time::Duration;
 use evenbeat_core::client::{News, Usage};
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 
 pub use self::dial::{ConnectError, Remote};
 use self::dial::{Dialled, Started};
@@ -46,24 +46,25 @@ impl Session {
         server: impl ToSocketAddrs,
         key: &SecretKey,
         server_key: PublicKey,
-        terms: Terms,
+        params: SessionParams,
     ) -> Result<Self, HandshakeError> {
         let addresses = server.to_socket_addrs()?.collect();
         let server = Remote { name: String::new(), addresses, key: server_key };
-        Self::connect_all(&[server], key, terms).map_err(|(_, error)| error)
+        Self::connect_all(&[server], key, params).map_err(|(_, error)| error)
     }
 
     /// The same, with several servers.
     pub fn connect_all(
         servers: &[Remote],
         key: &SecretKey,
-        terms: Terms,
+        params: SessionParams,
     ) -> Result<Self, ConnectError> {
-        let Started { clock, cores, gpus, dialled, shelves } = dial::connect(servers, key, &terms)?;
+        let Started { clock, cores, gpus, dialled, shelves } =
+            dial::connect(servers, key, &params)?;
         let names = servers.iter().map(|server| server.name.clone()).collect();
         let session = Self {
-            links: servers.iter().map(|_| Link::new(&terms, clock, &cores)).collect(),
-            shared: Arc::new(Shared::new(terms, names, gpus, shelves)),
+            links: servers.iter().map(|_| Link::new(&params, clock, &cores)).collect(),
+            shared: Arc::new(Shared::new(params, names, gpus, shelves)),
             shortfall: cores.shortfall().map(Arc::from),
         };
         let running = session.clone();
@@ -107,14 +108,14 @@ impl Session {
 
     /// Lets the session end when its length allows. Returns how long that will be.
     pub fn program_ended(&self) -> Duration {
-        let terms = &self.shared.terms;
+        let params = &self.shared.params;
         let links = &self.links;
         let mut endings: Vec<_> = links.iter().map(|link| link.ending.lock()).collect();
         let now = links[0].clock.now();
         // A sender decides a little ahead of its tick, and all links must decide alike.
         let margin =
-            if links.len() > 1 { terms.schedule.commands.interval } else { Duration::ZERO };
-        let margin = if terms.mode.is_padded() { margin } else { Duration::ZERO };
+            if links.len() > 1 { params.schedule.commands.interval } else { Duration::ZERO };
+        let margin = if params.mode.is_padded() { margin } else { Duration::ZERO };
         let ends = endings.iter_mut().map(|ending| ending.program_ended(now + margin));
         ends.max().unwrap_or_default().saturating_sub(now)
     }
@@ -179,17 +180,17 @@ impl Session {
         intake: &Intake,
         first_broken: &OnceLock<usize>,
     ) -> Result<(), Failure> {
-        let terms = &self.shared.terms;
+        let params = &self.shared.params;
         let link = &self.links[server];
         let ends = duplexes.iter().map(|duplex| {
             let (gpu, connection) = duplex.line;
             let source =
-                ClientSource::new(&self.shared, gpu, terms.flow(connection, Direction::Up))
+                ClientSource::new(&self.shared, gpu, params.flow(connection, Direction::Up))
                     .prompting(intake);
             (source, ClientSink::new(&self.shared, intake, gpu, connection))
         });
         let ends = ends.collect();
-        let mut redial = Redial::new(ticket, terms, link);
+        let mut redial = Redial::new(ticket, params, link);
         let fail = |failure: &Failure| {
             if *first_broken.get_or_init(|| server) != server {
                 return;

@@ -1,13 +1,13 @@
 //! The client's side of resuming a cut link.
 //!
 //! Nothing here looks at the program: the attempts follow from the network alone, and every message
-//! has a size that follows from the terms.
+//! has a size that follows from the parameters.
 
 use std::io;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::failure::Failure;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 use tracing::{debug, info, warn};
 
 use super::dial::Ticket;
@@ -24,14 +24,14 @@ const REFUSED_SHARE: u32 = 6;
 
 pub(super) struct Redial<'a> {
     ticket: Ticket,
-    terms: &'a Terms,
+    params: &'a SessionParams,
     link: &'a Link,
     attempt: Attempt,
 }
 
 impl<'a> Redial<'a> {
-    pub(super) fn new(ticket: Ticket, terms: &'a Terms, link: &'a Link) -> Self {
-        Self { ticket, terms, link, attempt: Attempt::FIRST }
+    pub(super) fn new(ticket: Ticket, params: &'a SessionParams, link: &'a Link) -> Self {
+        Self { ticket, params, link, attempt: Attempt::FIRST }
     }
 
     pub(super) fn mend(&mut self, cut: &Cut, duplexes: &mut [Duplex]) -> Result<Mended, Failure> {
@@ -58,7 +58,8 @@ impl<'a> Redial<'a> {
             let is_refused = matches!(&error, HandshakeError::Io(error)
                 if error.kind() == io::ErrorKind::ConnectionRefused);
             refused_since = is_refused.then(|| refused_since.unwrap_or_else(Instant::now));
-            if refused_since.is_some_and(|time| time.elapsed() > self.terms.grace / REFUSED_SHARE) {
+            if refused_since.is_some_and(|time| time.elapsed() > self.params.grace / REFUSED_SHARE)
+            {
                 return Err(Failure::Link(format!(
                     "nothing listens at {address} any more: the server, or a relay or tunnel to it, has died"
                 )));
@@ -91,7 +92,7 @@ impl<'a> Redial<'a> {
             }
         };
         let lines = duplexes.iter().map(|duplex| duplex.line);
-        let wires = ticket.join(&channel, self.terms, attempt, lines)?;
+        let wires = ticket.join(&channel, self.params, attempt, lines)?;
         let now = self.link.clock.now();
         let end = {
             let mut ending = self.link.ending.lock();

@@ -3,13 +3,13 @@
 use evenbeat_core::client::Client;
 use evenbeat_core::device::{DeviceInfo, GpuId};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 
 use super::shelves::Shelves;
 use super::sync::{Condvar, Mutex};
 
 pub(super) struct Shared {
-    pub(super) terms: Terms,
+    pub(super) params: SessionParams,
     /// The name of each.
     pub(super) servers: Vec<String>,
     pub(super) client: Mutex<Client>,
@@ -24,18 +24,18 @@ pub(super) struct Shared {
 
 impl Shared {
     pub(super) fn new(
-        terms: Terms,
+        params: SessionParams,
         servers: Vec<String>,
         gpus: Vec<DeviceInfo>,
         shelves: Shelves,
     ) -> Self {
         Self {
-            client: Mutex::new(Client::new(&terms, gpus)),
+            client: Mutex::new(Client::new(&params, gpus)),
             notices: Condvar::new(),
-            content: (!terms.mode.is_padded()).then(Condvar::new),
+            content: (!params.mode.is_padded()).then(Condvar::new),
             outcome: Mutex::new(None),
             ended: Condvar::new(),
-            terms,
+            params,
             servers,
             shelves,
         }
@@ -65,10 +65,10 @@ impl Shared {
 
     /// The same, and the GPU too, unless the failure is its whole link's.
     pub(super) fn at_gpu(&self, gpu: GpuId, failure: Failure, closes_link: bool) -> Failure {
-        let alone = self.servers.len() == 1 && self.terms.gpus == 1;
+        let alone = self.servers.len() == 1 && self.params.gpus == 1;
         let failure =
             if alone || closes_link { failure } else { failure.at(format_args!("GPU {}", gpu.0)) };
-        self.at_server((gpu.0 / self.terms.gpus).into(), failure)
+        self.at_server((gpu.0 / self.params.gpus).into(), failure)
     }
 
     /// Changes the client, and wakes the threads that may have work as a result.

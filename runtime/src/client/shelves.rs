@@ -14,8 +14,8 @@ use std::time::Instant;
 use evenbeat_core::bulk::{Bulk, Slab};
 use evenbeat_core::device::{Direction, GpuId};
 use evenbeat_core::limits::{MESSAGE_BYTES, PIECE_BYTES};
+use evenbeat_core::params::{Connection, SessionParams};
 use evenbeat_core::program::{Notice, Request, Shelved};
-use evenbeat_core::terms::{Connection, Terms};
 use evenbeat_ipc::{Attachment, Closed, Closer, Place, Producer, Shelf};
 use parking_lot::Mutex;
 
@@ -59,15 +59,15 @@ pub(super) struct Shelver {
 
 impl Shelves {
     /// It takes and touches a window's memory for each GPU, so call it before the clock starts.
-    pub(super) fn new(terms: &Terms, gpus: usize) -> io::Result<Self> {
+    pub(super) fn new(params: &SessionParams, gpus: usize) -> io::Result<Self> {
         let sizes = |connection| {
-            let flow = terms.flow(connection, Direction::Down);
-            let spare = SPARE_BYTES / flow.capacity / usize::from(terms.schedule.connections);
+            let flow = params.flow(connection, Direction::Down);
+            let spare = SPARE_BYTES / flow.capacity / usize::from(params.schedule.connections);
             let reaches_process = connection != Connection::COMMANDS && flow.capacity > Slab::SMALL;
             let spare = if reaches_process { spare } else { SPARE_RECORDS };
             vec![flow.record_bytes(); 1 + flow.window as usize + spare]
         };
-        let sizes: Vec<_> = terms.connections().map(sizes).collect();
+        let sizes: Vec<_> = params.connections().map(sizes).collect();
         let (down, file, places) = Shelf::create(&sizes.concat().repeat(gpus))?;
         let mut places = places.into_iter().map(Place::touched);
         let mut of_gpu =

@@ -1,7 +1,7 @@
-//! How much CPU the clock of one end needs. It follows from the terms, and so is public.
+//! How much CPU the clock of one end needs. It follows from the parameters, and so is public.
 
 use evenbeat_core::device::Direction;
-use evenbeat_core::terms::{Flow, Terms};
+use evenbeat_core::params::{Flow, SessionParams};
 
 use super::shares::PER_CPU;
 
@@ -16,7 +16,7 @@ const AMPLE_HEADROOM: f64 = 2.0;
 /// the first, and so show how fast that CPU is running.
 const SIDE_BY_SIDE: usize = 2;
 /// Where ticks are short, the receivers are at work then too.
-const SIDE_BY_SIDE_WHEN_BRISK: usize = 4;
+const SIDE_BY_SIDE_WHEN_LOW_LATENCY: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Demand {
@@ -31,22 +31,22 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    pub(super) fn of(terms: &Terms, sends: Direction, gpus: usize) -> Self {
+    pub(super) fn of(params: &SessionParams, sends: Direction, gpus: usize) -> Self {
         let cost = |flow: Flow| {
             let (record, byte) = if flow.direction == sends { SENDING } else { RECEIVING };
             (record + byte * flow.record_bytes() as f64) / flow.sends().period.as_secs_f64()
         };
-        let flows = terms.connections().flat_map(|connection| {
-            [Direction::Up, Direction::Down].map(|direction| terms.flow(connection, direction))
+        let flows = params.connections().flat_map(|connection| {
+            [Direction::Up, Direction::Down].map(|direction| params.flow(connection, direction))
         });
         let load = gpus as f64 * flows.map(cost).sum::<f64>();
         let needed = (load * HEADROOM).ceil() as usize;
         let ample = (load * AMPLE_HEADROOM).ceil() as usize;
-        if terms.schedule.patience().is_zero() {
+        if params.schedule.patience().is_zero() {
             let shares = (load * HEADROOM * PER_CPU as f64 / needed as f64).ceil() as usize;
             Self { load, needed, wanted: ample.max(SIDE_BY_SIDE), shares: shares.min(PER_CPU) }
         } else {
-            Self { load, needed, wanted: ample.max(SIDE_BY_SIDE_WHEN_BRISK), shares: PER_CPU }
+            Self { load, needed, wanted: ample.max(SIDE_BY_SIDE_WHEN_LOW_LATENCY), shares: PER_CPU }
         }
     }
 
@@ -74,9 +74,12 @@ mod tests {
             ("upload", [5.2, 3.1]),
             ("download", [3.1, 5.3]),
         ] {
-            let terms = Terms { schedule: Schedule::preset(preset).unwrap(), ..Terms::default() };
+            let params = SessionParams {
+                schedule: Schedule::preset(preset).unwrap(),
+                ..SessionParams::default()
+            };
             for (sends, used) in [Direction::Up, Direction::Down].into_iter().zip(measured) {
-                let Demand { needed, shares, .. } = Demand::of(&terms, sends, 1);
+                let Demand { needed, shares, .. } = Demand::of(&params, sends, 1);
                 let asked = (needed * shares) as f64 / PER_CPU as f64;
                 assert!(used < asked && asked < used + 2.0, "{preset} {sends:?}: {asked}");
             }

@@ -201,8 +201,8 @@ mod tests {
     use std::collections::BTreeMap;
 
     use evenbeat_core::device::Direction::{self, Down, Up};
+    use evenbeat_core::params::SessionParams;
     use evenbeat_core::schedule::{PRESETS, Schedule};
-    use evenbeat_core::terms::Terms;
 
     use super::*;
 
@@ -227,7 +227,7 @@ mod tests {
 
     fn demand(preset: &str, sends: Direction) -> Demand {
         let schedule = Schedule::preset(preset).unwrap();
-        Demand::of(&Terms { schedule, ..Terms::default() }, sends, 1)
+        Demand::of(&SessionParams { schedule, ..SessionParams::default() }, sends, 1)
     }
 
     /// The CPUs of a client's clock and of its own server's, and the rest.

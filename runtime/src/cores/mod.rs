@@ -2,7 +2,7 @@
 //! whose work depends on the program does.
 //!
 //! Each end of a padded session holds a reservation. `demand` says how much it needs, from the
-//! terms alone. `machine` chooses the cores, and `shares` makes that known to the machine's other
+//! parameters alone. `machine` chooses the cores, and `shares` makes that known to the machine's other
 //! sessions. `sweep` moves every other thread of this process and its descendants off them, and
 //! `pin` keeps a thread of the clock on them.
 
@@ -17,7 +17,7 @@ use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use evenbeat_core::device::Direction;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 use evenbeat_ipc::ulimit::blame;
 use parking_lot::Mutex;
 use rustix::process::{Pid, getppid};
@@ -68,12 +68,12 @@ pub fn include_parent(parent: Pid) {
 }
 
 impl Reservation {
-    /// For the end that `sends` one way, for a number of GPUs, on checked terms. When it returns, all
+    /// For the end that `sends` one way, for a number of GPUs, on checked parameters. When it returns, all
     /// other threads have left those cores, and so all that they start will keep off them.
-    pub fn take(terms: &Terms, sends: Direction, gpus: usize) -> Self {
+    pub fn take(params: &SessionParams, sends: Direction, gpus: usize) -> Self {
         let mut shares = Vec::new();
-        let grant = terms.mode.is_padded().then(|| {
-            let demand = as_chosen(Demand::of(terms, sends, gpus))?;
+        let grant = params.mode.is_padded().then(|| {
+            let demand = as_chosen(Demand::of(params, sends, gpus))?;
             PROCESS.lock().grant(&demand, &mut shares)
         });
         Self { grant, _shares: shares }

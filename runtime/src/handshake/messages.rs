@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::terms::{Connection, Terms};
+use evenbeat_core::params::{Connection, SessionParams};
 use serde::{Deserialize, Serialize};
 
 /// The version of the handshake and of everything after it.
@@ -14,7 +14,7 @@ pub(crate) const VERSION: u32 = 3;
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Hello {
     /// With the number that this server's first GPU has in the session.
-    Open(Terms, GpuId),
+    Open(SessionParams, GpuId),
     Join(SessionId, Attempt, Line),
     Resume(SessionId, Attempt),
     /// See [`probe`](crate::probe).
@@ -83,9 +83,9 @@ impl Restart {
 pub(crate) type Line = (GpuId, Connection);
 
 /// The connections to a server whose GPUs start at `first`, in the order in which they are made.
-pub(crate) fn lines(terms: &Terms, first: GpuId) -> impl Iterator<Item = Line> {
-    (0..terms.gpus).flat_map(move |gpu| {
-        terms.connections().map(move |connection| (GpuId(first.0 + gpu), connection))
+pub(crate) fn lines(params: &SessionParams, first: GpuId) -> impl Iterator<Item = Line> {
+    (0..params.gpus).flat_map(move |gpu| {
+        params.connections().map(move |connection| (GpuId(first.0 + gpu), connection))
     })
 }
 

@@ -22,7 +22,7 @@ use evenbeat_core::codec::{self, Inbox, Outbox};
 use evenbeat_core::device::{Direction, GpuId, Key};
 use evenbeat_core::failure::printable;
 use evenbeat_core::keys::FlowSecrets;
-use evenbeat_core::terms::{Connection, Terms};
+use evenbeat_core::params::{Connection, SessionParams};
 use evenbeat_ipc::sync::linger;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustls::AlertDescription;
@@ -58,9 +58,9 @@ pub enum HandshakeError {
     /// The server gave a reason.
     #[error("the server refused the session: {0}")]
     Refused(String),
-    /// The terms break a limit.
+    /// The parameters break a limit.
     #[error("{0}")]
-    Terms(String),
+    SessionParams(String),
     /// The other end is not evenbeat, or something altered the handshake.
     #[error("the handshake failed: {0}")]
     Broken(String),
@@ -180,19 +180,19 @@ impl Channel {
         if self.send(&Err::<(), _>(&reason)).is_ok() {
             self.linger();
         }
-        HandshakeError::Terms(reason)
+        HandshakeError::SessionParams(reason)
     }
 
     /// Derives the secrets of the connection's records. They differ unless both ends agree on
-    /// the version, the terms, the session, the GPU and the connection.
+    /// the version, the parameters, the session, the GPU and the connection.
     pub(crate) fn wire(
         &self,
-        terms: &Terms,
+        params: &SessionParams,
         session: SessionId,
         (gpu, connection): Line,
     ) -> Result<Wire, HandshakeError> {
         let mut exported = Key([0; 32]);
-        let context = exporter_context(terms, session, (gpu, connection));
+        let context = exporter_context(params, session, (gpu, connection));
         self.tls.export_keying_material(&mut exported.0, EXPORTER_LABEL, Some(&context))?;
         let secrets =
             |direction| FlowSecrets::derive::<HostCipher>(&exported, gpu.0, connection, direction);
@@ -257,8 +257,8 @@ fn record_len(header: &[u8; TLS_HEADER_BYTES]) -> Result<usize, HandshakeError> 
     Ok(TLS_HEADER_BYTES + usize::from(u16::from_be_bytes([header[3], header[4]])))
 }
 
-fn exporter_context(terms: &Terms, session: SessionId, line: Line) -> Vec<u8> {
-    codec::encode(&(VERSION, terms, session, line))
+fn exporter_context(params: &SessionParams, session: SessionId, line: Line) -> Vec<u8> {
+    codec::encode(&(VERSION, params, session, line))
 }
 
 impl From<rustls::Error> for HandshakeError {

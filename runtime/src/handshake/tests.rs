@@ -17,11 +17,17 @@ use crate::server::{Config, Server};
 
 const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-3.txt");
 
-fn terms() -> Terms {
+fn params() -> SessionParams {
     let schedule = Schedule::from_toml(include_str!("../../../tests/fixtures/schedule-1.toml"));
     let length = Length::Fixed(Duration::from_secs(90));
     let grace = Duration::from_secs(45);
-    Terms { schedule: schedule.unwrap(), length, gpus: 2, grace, ..Terms::default() }
+    SessionParams {
+        schedule: schedule.unwrap(),
+        length,
+        gpus: 2,
+        grace,
+        ..SessionParams::default()
+    }
 }
 
 /// A message as it goes into TLS. It must also read back as it was.
@@ -35,7 +41,7 @@ fn framed<T: Serialize + DeserializeOwned>(message: T) -> String {
 
 /// The hash of a flow's records: content, cover, and the content again after a resumption.
 fn records(connection: u8, direction: Direction) -> String {
-    let flow = terms().flow(Connection(connection), direction);
+    let flow = params().flow(Connection(connection), direction);
     let secrets =
         |key| FlowSecrets::derive::<HostCipher>(&Key([key; 32]), 1, flow.connection, direction);
     let mut sender = Sender::<HostCipher>::new(flow, &secrets(1)).unwrap();
@@ -64,7 +70,7 @@ fn this_version_is_as_its_fixture_says() {
     let rows = [
         ("version", framed(VERSION)),
         ("refusal", framed(Err::<(), _>("no".to_owned()))),
-        ("open", framed(Hello::Open(terms(), GpuId(2)))),
+        ("open", framed(Hello::Open(params(), GpuId(2)))),
         ("session", framed(Ok::<_, String>(id))),
         ("join", framed(Hello::Join(id, attempt, line))),
         ("start", framed(Start)),
@@ -75,7 +81,7 @@ fn this_version_is_as_its_fixture_says() {
         ("probe", framed(Hello::Probe)),
         ("offer", framed(Ok::<_, String>(Offer { gpus: 8, floods: true }))),
         ("exporter-label", hex::encode(EXPORTER_LABEL)),
-        ("exporter-context", hex::encode(exporter_context(&terms(), id, line))),
+        ("exporter-context", hex::encode(exporter_context(&params(), id, line))),
         ("commands-up", records(0, Direction::Up)),
         ("commands-down", records(0, Direction::Down)),
         ("data-up", records(1, Direction::Up)),

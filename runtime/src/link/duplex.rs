@@ -8,7 +8,7 @@ use std::time::Duration;
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::{Receiver, Sender};
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 
 use crate::cipher::HostCipher;
 use crate::handshake::{Count, Line, Wire};
@@ -26,9 +26,9 @@ pub(crate) struct Duplex {
 
 impl Duplex {
     /// It takes and touches a window's memory, so call it before the clock starts.
-    pub(crate) fn new(terms: &Terms, sends: Direction, wire: Wire) -> io::Result<Self> {
+    pub(crate) fn new(params: &SessionParams, sends: Direction, wire: Wire) -> io::Result<Self> {
         let receives = if sends == Direction::Up { Direction::Down } else { Direction::Up };
-        let flow = |direction| terms.flow(wire.connection, direction);
+        let flow = |direction| params.flow(wire.connection, direction);
         let sender = Sender::new(flow(sends), wire.secrets(sends)).map_err(|_| {
             io::Error::new(io::ErrorKind::OutOfMemory, "no memory for the schedule's windows")
         })?;

@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use evenbeat_core::ending::Ending;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::record::Header;
-use evenbeat_core::terms::Terms;
 use parking_lot::Mutex;
 
 pub(crate) use self::duplex::Duplex;
@@ -84,10 +84,10 @@ pub(crate) enum Mended {
 }
 
 impl Link {
-    pub(crate) fn new(terms: &Terms, clock: Clock, cores: &Reservation) -> Self {
-        let ending = Mutex::new(Ending::new(terms));
+    pub(crate) fn new(params: &SessionParams, clock: Clock, cores: &Reservation) -> Self {
+        let ending = Mutex::new(Ending::new(params));
         let current = Mutex::default();
-        Self { clock, ending, grace: terms.grace, placement: cores.placement(), current }
+        Self { clock, ending, grace: params.grace, placement: cores.placement(), current }
     }
 
     /// Runs until the session ends. `on_break` hears at once of any failure that closes the link.

@@ -93,14 +93,13 @@ impl Link {
             tally.tell(sender);
             let is_new = sender.takes_content();
             let (header, record) = match is_new {
-                true => {
-                    source.next(self.clock.instant_before(due, lead - lead.min(flow.stride()) / 2))
-                }
+                true => source
+                    .next(self.clock.instant_before(due, lead - lead.min(flow.stage_budget()) / 2)),
                 false => (Header::default(), &mut own[..]),
             };
             let verdict = self.ending.lock().decide(&flow, due);
             let record = sender.finish(due, header, verdict, record);
-            let spin = if lead <= LEAST_AWAKE { lead } else { SPIN.min(flow.stride() / 2) };
+            let spin = if lead <= LEAST_AWAKE { lead } else { SPIN.min(flow.stage_budget() / 2) };
             self.clock.nap_before(due, spin, longest);
             self.clock.spin_before(due, Duration::ZERO);
             let began = self.clock.now();

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use evenbeat_core::device::{DeviceInfo, Direction};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::terms::Flow;
+use evenbeat_core::params::Flow;
 use evenbeat_core::worker::port_records;
 use evenbeat_ipc::{Consumer, Producer, ring, send_files, wait_for_close};
 use parking_lot::Mutex;
@@ -62,15 +62,15 @@ impl Child {
         let mut rings = Vec::new();
         child.socket.set_read_timeout(Some(OPEN_TIME))?;
         write_message(&child.socket, orders)?;
-        for connection in orders.terms.connections() {
+        for connection in orders.params.connections() {
             let [up, down] = [Direction::Up, Direction::Down]
-                .map(|direction| ring_for(&orders.terms.flow(connection, direction)));
+                .map(|direction| ring_for(&orders.params.flow(connection, direction)));
             let up = up?;
             let down = down?;
             child.give(&up, &down)?;
             let up = Producer::open(up)?;
             let down = Consumer::open(down)?;
-            populate(&orders.terms, connection, [up.closer(), down.closer()]);
+            populate(&orders.params, connection, [up.closer(), down.closer()]);
             rings.push((up, down));
         }
         Ok((child, rings))

@@ -8,8 +8,8 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId, Key};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::GpuSecrets;
+use evenbeat_core::params::{PeerChannel, SessionParams};
 use evenbeat_core::restart::{Generation, Roll, Succession};
-use evenbeat_core::terms::{Hop, Terms};
 use evenbeat_ipc::{Consumer, Producer};
 
 use super::child::{Child, Death, Rings, cannot_start, ring_for};
@@ -24,7 +24,7 @@ use crate::worker::Orders;
 pub(super) struct Crew<'a> {
     /// Gives the command for the worker of this server's first GPU, its second, and so on.
     command: &'a (dyn Fn(usize) -> Command + Sync),
-    terms: &'a Terms,
+    params: &'a SessionParams,
     first: GpuId,
     children: Vec<Child>,
     /// What the client is told. Later workers must have the same.
@@ -46,13 +46,13 @@ impl<'a> Crew<'a> {
     /// Returns once all have opened their GPUs, with the rings of each wire in turn.
     pub(super) fn start(
         command: &'a (dyn Fn(usize) -> Command + Sync),
-        terms: &'a Terms,
+        params: &'a SessionParams,
         wires: &[Wire],
     ) -> Result<(Self, Rings), String> {
         let later = |wire: &Wire| [wire.up.restarts.clone(), wire.down.restarts.clone()];
         let mut crew = Self {
             command,
-            terms,
+            params,
             first: wires[0].gpu,
             children: Vec::new(),
             gpus: Vec::new(),
@@ -78,9 +78,9 @@ impl<'a> Crew<'a> {
         let connections = self
             .children
             .iter()
-            .flat_map(|child| self.terms.connections().map(move |connection| (child, connection)));
+            .flat_map(|child| self.params.connections().map(move |connection| (child, connection)));
         for (wire, ((child, connection), (up, down))) in connections.zip(rings).enumerate() {
-            let flow = |direction| self.terms.flow(connection, direction);
+            let flow = |direction| self.params.flow(connection, direction);
             let (to_sink, for_sink) = channel();
             let (to_source, for_source) = channel();
             handover.shifts.push((to_sink, to_source));
@@ -125,7 +125,7 @@ impl<'a> Crew<'a> {
                 let _ = sink.send(Shift { generation, ring: ups.pop() });
             }
             for (wire, (_, source)) in shifts.iter().enumerate() {
-                let child = wire / self.terms.connections().count();
+                let child = wire / self.params.connections().count();
                 let death = refusal.clone().unwrap_or_else(|| self.children[child].death());
                 let _ = source.send((Shift { generation, ring: downs.pop() }, death));
             }
@@ -164,32 +164,41 @@ impl<'a> Crew<'a> {
     }
 
     fn hire(&self, secrets: Vec<GpuSecrets>) -> io::Result<Vec<(Child, Rings)>> {
-        let terms = self.terms;
-        let count = usize::from(terms.gpus);
-        let behind = |gpu: usize, hop: Hop| (gpu + count - usize::from(hop.0)) % count;
-        // For each GPU, the secret of each hop that starts there.
-        let draw = |_| terms.hops().map(|_| Box::new(Key(random()))).collect();
-        let hop_secrets: Vec<Vec<_>> = (0..count).map(draw).collect();
+        let params = self.params;
+        let count = usize::from(params.gpus);
+        let behind = |gpu: usize, peer_channel: PeerChannel| {
+            (gpu + count - usize::from(peer_channel.0)) % count
+        };
+        // For each GPU, the secret of each peer channel that starts there.
+        let draw = |_| params.peer_channels().map(|_| Box::new(Key(random()))).collect();
+        let peer_channel_secrets: Vec<Vec<_>> = (0..count).map(draw).collect();
         let mut crew = Vec::new();
         for (gpu, of_wires) in secrets.chunks(secrets.len() / count).enumerate() {
-            let of_hop = |hop: Hop| {
-                let [up, down] =
-                    [behind(gpu, hop), gpu].map(|from| hop_secrets[from][hop.index()].clone());
+            let of_peer_channel = |peer_channel: PeerChannel| {
+                let [up, down] = [behind(gpu, peer_channel), gpu]
+                    .map(|from| peer_channel_secrets[from][peer_channel.index()].clone());
                 GpuSecrets { up, down }
             };
             let orders = Orders {
-                terms: terms.clone(),
+                params: params.clone(),
                 gpu: GpuId(self.first.0 + gpu as u8),
                 arena_bytes: self.gpus.get(gpu).map(|info| info.arena.len),
-                secrets: of_wires.iter().cloned().chain(terms.hops().map(of_hop)).collect(),
+                secrets: of_wires
+                    .iter()
+                    .cloned()
+                    .chain(params.peer_channels().map(of_peer_channel))
+                    .collect(),
             };
             crew.push(Child::start((self.command)(gpu), &orders)?);
         }
-        for (kind, hop) in (0..2).flat_map(|kind| terms.hops().map(move |hop| (kind, hop))) {
-            let flow = terms.flow(terms.hop_connections(hop)[kind], Direction::Down);
+        for (kind, peer_channel) in (0..2)
+            .flat_map(|kind| params.peer_channels().map(move |peer_channel| (kind, peer_channel)))
+        {
+            let flow =
+                params.flow(params.peer_channel_connections(peer_channel)[kind], Direction::Down);
             let rings = crew.iter().map(|_| ring_for(&flow)).collect::<io::Result<Vec<_>>>()?;
             for (gpu, (child, _)) in crew.iter().enumerate() {
-                child.give(&rings[behind(gpu, hop)], &rings[gpu])?;
+                child.give(&rings[behind(gpu, peer_channel)], &rings[gpu])?;
             }
         }
         Ok(crew)

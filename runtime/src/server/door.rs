@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use evenbeat_core::failure::Failure;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 use parking_lot::Mutex;
 use tracing::debug;
 
@@ -84,7 +84,7 @@ impl Porter {
     pub(super) fn gather(
         &mut self,
         channel: &Channel,
-        terms: &Terms,
+        params: &SessionParams,
         attempt: Attempt,
         lines: impl Iterator<Item = Line>,
     ) -> Result<Vec<Wire>, HandshakeError> {
@@ -92,13 +92,13 @@ impl Porter {
         let mut wires = Vec::new();
         for line in lines {
             if wires.is_empty() {
-                wires.push(channel.wire(terms, id, line)?);
+                wires.push(channel.wire(params, id, line)?);
                 continue;
             }
             match self.knocks.recv_timeout(2 * STEP_TIME).ok() {
                 Some(mut knock) if (knock.attempt, knock.line) == (attempt, Some(line)) => {
                     knock.channel.send(&Ok::<_, String>(()))?;
-                    wires.push(knock.channel.wire(terms, id, line)?);
+                    wires.push(knock.channel.wire(params, id, line)?);
                 }
                 other => {
                     self.newer = other;
@@ -113,7 +113,7 @@ impl Porter {
     pub(super) fn mend(
         &mut self,
         link: &Link,
-        terms: &Terms,
+        params: &SessionParams,
         cut: &Cut,
         duplexes: &mut [Duplex],
     ) -> Result<Mended, Failure> {
@@ -126,7 +126,7 @@ impl Porter {
                 Err(RecvTimeoutError::Timeout) if has_ended(link) => return Ok(Mended::Ended),
                 _ => continue,
             };
-            match self.try_once(knock, terms, duplexes) {
+            match self.try_once(knock, params, duplexes) {
                 Ok((wires, restart)) => {
                     *self.door.held_until.lock() = None;
                     link.ending.lock().learn(restart.end());
@@ -142,12 +142,12 @@ impl Porter {
     fn try_once(
         &mut self,
         Knock { attempt, mut channel, .. }: Knock,
-        terms: &Terms,
+        params: &SessionParams,
         duplexes: &[Duplex],
     ) -> Result<(Vec<Wire>, Restart), HandshakeError> {
         channel.send(&Ok::<_, String>(Standing::Waiting(Duplex::counts(duplexes))))?;
         let lines = duplexes.iter().map(|duplex| duplex.line);
-        let wires = self.gather(&channel, terms, attempt, lines)?;
+        let wires = self.gather(&channel, params, attempt, lines)?;
         Ok((wires, channel.receive(Instant::now() + STEP_TIME)?))
     }
 }

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
+use evenbeat_core::params::{Connection, Flow};
 use evenbeat_core::record::Header;
 use evenbeat_core::restart::Generation;
-use evenbeat_core::terms::{Connection, Flow};
 use evenbeat_core::worker::joins_port;
 use evenbeat_ipc::{Closed, Closer, Consumer, Producer, stow};
 

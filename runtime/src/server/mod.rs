@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use evenbeat_core::device::GpuId;
 use evenbeat_core::limits::GPUS;
-use evenbeat_core::terms::{Mode, Terms};
+use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_ipc::ulimit::blame;
 use parking_lot::Mutex;
 use rustls::ServerConnection;
@@ -149,13 +149,13 @@ fn serve(place: Greeting, mut channel: Channel, deadline: Instant) -> Result<(),
         )));
     }
     let (id, attempt, line) = match channel.receive(deadline)? {
-        Hello::Open(terms, first) => {
+        Hello::Open(params, first) => {
             let porter = Porter::new(channel.peer());
-            let lease = check(&shared.config, &terms, first)
-                .and_then(|()| shared.roster.lease(terms.gpus.into(), &porter.door))
+            let lease = check(&shared.config, &params, first)
+                .and_then(|()| shared.roster.lease(params.gpus.into(), &porter.door))
                 .map_err(|reason| channel.refuse(reason))?;
             drop(place);
-            return session::run(&shared.config, &lease, porter, channel, &terms, first);
+            return session::run(&shared.config, &lease, porter, channel, &params, first);
         }
         Hello::Probe => {
             // A flood would starve the links of running sessions.
@@ -175,10 +175,10 @@ fn serve(place: Greeting, mut channel: Channel, deadline: Instant) -> Result<(),
 }
 
 /// Says why a server can never take a session.
-fn check(config: &Config, terms: &Terms, first: GpuId) -> Result<(), String> {
-    terms.check()?;
-    let mode = terms.mode;
-    let wanted = terms.gpus;
+fn check(config: &Config, params: &SessionParams, first: GpuId) -> Result<(), String> {
+    params.check()?;
+    let mode = params.mode;
+    let wanted = params.gpus;
     let offered = config.gpus;
     if !config.modes.contains(&mode) {
         Err(format!("it does not accept `{mode}` mode unless started with `--allow-mode {mode}`"))

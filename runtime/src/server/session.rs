@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{Direction, GpuId};
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 use evenbeat_ipc::ulimit::blame;
 use tracing::{info, warn};
 
@@ -26,35 +26,35 @@ pub(super) fn run(
     lease: &Lease<'_>,
     mut porter: Porter,
     mut channel: Channel,
-    terms: &Terms,
+    params: &SessionParams,
     first: GpuId,
 ) -> Result<(), HandshakeError> {
     let door = Arc::clone(&porter.door);
     channel.send(&Ok::<_, String>(door.id))?;
-    let wires = porter.gather(&channel, terms, Attempt::FIRST, lines(terms, first));
+    let wires = porter.gather(&channel, params, Attempt::FIRST, lines(params, first));
     let wires = wires.map_err(|error| channel.refuse(blame(error)))?;
 
-    let cores = Reservation::take(terms, Direction::Down, terms.gpus.into());
+    let cores = Reservation::take(params, Direction::Down, params.gpus.into());
     let command = |gpu: usize| (config.worker)(lease.gpus[gpu] as u32);
     let (crew, rings) =
-        Crew::start(&command, terms, &wires).map_err(|reason| channel.refuse(blame(reason)))?;
-    let duplexes = wires.into_iter().map(|wire| Duplex::new(terms, Direction::Down, wire));
+        Crew::start(&command, params, &wires).map_err(|reason| channel.refuse(blame(reason)))?;
+    let duplexes = wires.into_iter().map(|wire| Duplex::new(params, Direction::Down, wire));
     let duplexes: Vec<_> = duplexes
         .collect::<Result<_, _>>()
         .map_err(|error| channel.refuse(blame(format_args!("it has {error}"))))?;
     channel.send(&Ok::<_, String>(&crew.gpus))?;
     // A clock that started late, by the time that waking takes, would add that to every wait.
-    channel.expect(if terms.schedule.patience().is_zero() { Duration::ZERO } else { START_TIME });
+    channel.expect(if params.schedule.patience().is_zero() { Duration::ZERO } else { START_TIME });
     // The session's other servers may still be opening their GPUs.
     let Start = channel.receive(Instant::now() + OPEN_TIME + STEP_TIME)?;
-    let link = door.link.get_or_init(|| Link::new(terms, Clock::starting(), &cores));
+    let link = door.link.get_or_init(|| Link::new(params, Clock::starting(), &cores));
     let (ends, handover) = crew.begin(link.clock, rings);
     lease.begin();
     drop(channel);
 
     let name = lease.gpus.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
     let client = door.client.map(|key| key.to_string()).unwrap_or_default();
-    info!("GPU {name}: a session has begun in {} mode, for {client}", terms.mode);
+    info!("GPU {name}: a session has begun in {} mode, for {client}", params.mode);
     if let Some(why) = cores.shortfall() {
         warn!("GPU {name}: the clock has no cores of its own: {why}");
     }
@@ -67,7 +67,7 @@ pub(super) fn run(
             |_| {},
             |cut, duplexes| {
                 warn!("GPU {name}: the link is cut: {}", cut.reason);
-                let mended = porter.mend(link, terms, cut, duplexes);
+                let mended = porter.mend(link, params, cut, duplexes);
                 if matches!(mended, Ok(Mended::Resumed)) {
                     info!("GPU {name}: the link has resumed");
                 }

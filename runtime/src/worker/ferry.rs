@@ -9,8 +9,8 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{Builder, Scope};
 
 use evenbeat_core::device::{Device, HostBuffer};
+use evenbeat_core::params::Flow;
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_core::terms::Flow;
 use evenbeat_ipc::{Closer, Consumer, Producer, stow};
 
 /// The host buffers that a ferry has, beside those of the worker's bays.

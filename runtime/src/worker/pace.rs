@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use evenbeat_core::device::*;
-use evenbeat_core::terms::{Flow, Terms};
+use evenbeat_core::params::{Flow, SessionParams};
 use evenbeat_core::worker::Chore;
 
 use super::rings::is_ferried;
@@ -17,7 +17,7 @@ use crate::clock::Clock;
 /// The first call after a pause finds its caches cold.
 const COLD: Duration = Duration::from_micros(2);
 const PAUSE: Duration = Duration::from_micros(20);
-/// However short its strides are, a schedule's tasks may come this close together. A hold is still
+/// However short its stages are, a schedule's tasks may come this close together. A hold is still
 /// kept within half a period, since the timetable leaves out periods that it is too late for.
 const LEAST_HOLD: Duration = Duration::from_micros(100);
 /// The share of the worker's time that roomy slots may fill.
@@ -52,12 +52,12 @@ impl Slots {
     }
 
     /// The share of the worker's time that they fill, for a GPU's lanes to the client.
-    fn load(&self, terms: &Terms) -> f64 {
-        let schedule = &terms.schedule;
+    fn load(&self, params: &SessionParams) -> f64 {
+        let schedule = &params.schedule;
         let crossing = self.submit + self.dma + (self.poll + self.signal) * 2;
         let batch = crossing + self.report + self.plan + self.submit * schedule.launches;
         let data =
-            |way| (crossing + handling(terms, way)).div_duration_f64(schedule.data(way).interval);
+            |way| (crossing + handling(params, way)).div_duration_f64(schedule.data(way).interval);
         batch.div_duration_f64(schedule.commands.interval)
             + data(Direction::Up)
             + data(Direction::Down)
@@ -86,9 +86,9 @@ pub(super) struct Paced<'a> {
 }
 
 impl Pace {
-    pub(super) fn new(terms: &Terms) -> Self {
+    pub(super) fn new(params: &SessionParams) -> Self {
         let flows =
-            || terms.connections().map(|connection| terms.flow(connection, Direction::Down));
+            || params.connections().map(|connection| params.flow(connection, Direction::Down));
         let half_of_least =
             |of: fn(Flow) -> Duration| flows().map(of).min().unwrap_or_default() / 2;
         Self {
@@ -96,9 +96,9 @@ impl Pace {
             due: Duration::ZERO,
             most_held: LEAST_HOLD
                 .min(half_of_least(|flow| flow.sends().period))
-                .max(half_of_least(|flow| flow.stride())),
-            slots: if Slots::ROOMY.load(terms) <= ROOM { Slots::ROOMY } else { Slots::TIGHT },
-            handling: [Direction::Up, Direction::Down].map(|way| handling(terms, way)),
+                .max(half_of_least(|flow| flow.stage_budget())),
+            slots: if Slots::ROOMY.load(params) <= ROOM { Slots::ROOMY } else { Slots::TIGHT },
+            handling: [Direction::Up, Direction::Down].map(|way| handling(params, way)),
         }
     }
 
@@ -194,11 +194,15 @@ impl Device for Paced<'_> {
 }
 
 /// Enough to wake a ferry, or else for a core to copy a record that another core has written.
-fn handling(terms: &Terms, way: Direction) -> Duration {
-    let copied = |flow: Flow| if is_ferried(terms, &flow) { 0 } else { flow.capacity };
-    let hops = terms.hops().map(|hop| terms.hop_connections(hop)[0]);
-    let flows =
-        terms.connections().skip(1).chain(hops).map(|connection| terms.flow(connection, way));
+fn handling(params: &SessionParams, way: Direction) -> Duration {
+    let copied = |flow: Flow| if is_ferried(params, &flow) { 0 } else { flow.capacity };
+    let peer_channels =
+        params.peer_channels().map(|peer_channel| params.peer_channel_connections(peer_channel)[0]);
+    let flows = params
+        .connections()
+        .skip(1)
+        .chain(peer_channels)
+        .map(|connection| params.flow(connection, way));
     Duration::from_nanos(3000 + flows.map(copied).max().unwrap_or(0) as u64 / 4)
 }
 
@@ -213,14 +217,14 @@ mod tests {
     fn every_preset_leaves_room_for_all_its_slots() {
         for (name, _) in evenbeat_core::schedule::PRESETS {
             let schedule = evenbeat_core::schedule::Schedule::preset(name).unwrap();
-            let terms = Terms { schedule, ..Terms::default() };
-            assert!(Pace::new(&terms).slots.load(&terms) < 0.95, "{name}");
+            let params = SessionParams { schedule, ..SessionParams::default() };
+            assert!(Pace::new(&params).slots.load(&params) < 0.95, "{name}");
         }
     }
 
     #[test]
-    fn calls_wait_for_the_slots_before_them_but_never_beyond_half_a_stride() {
-        let mut pace = Pace::new(&Terms::default());
+    fn calls_wait_for_the_slots_before_them_but_never_beyond_half_a_stage_budget() {
+        let mut pace = Pace::new(&SessionParams::default());
         let mut task = |micros, length| {
             pace.begin(Duration::from_micros(micros));
             let start = pace.take(length).as_micros();
@@ -228,7 +232,7 @@ mod tests {
             start
         };
         assert_eq!(task(1000, POLL), 1000);
-        // A cold poll and planning take 26 us. A stride is 202 us.
+        // A cold poll and planning take 26 us. A stage budget is 202 us.
         let starts = [(); 15].map(|()| task(1000, SUBMIT));
         assert_eq!((&starts[..2], &starts[12..]), (&[1026, 1032][..], &[1098, 1101, 1101][..]));
         assert_eq!(task(2000, SUBMIT), 2000);

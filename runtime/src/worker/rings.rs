@@ -5,8 +5,8 @@ use std::thread::Scope;
 use std::time::Instant;
 
 use evenbeat_core::device::{Device, Direction, HostBuffer, MAC_BYTES};
+use evenbeat_core::params::{Connection, Flow, SessionParams};
 use evenbeat_core::record::Header;
-use evenbeat_core::terms::{Connection, Flow, Terms};
 use evenbeat_core::worker::{Body, Port, copy_down, copy_up, port_connections};
 use evenbeat_ipc::{Closer, Consumer, Producer};
 
@@ -26,21 +26,22 @@ enum Way<Ring> {
 }
 
 /// Whether a flow of the port has a ferry. Those between GPUs have none.
-pub(super) fn is_ferried(terms: &Terms, flow: &Flow) -> bool {
-    (1..=terms.schedule.connections).contains(&flow.connection.0) && ferry::is_worthwhile(flow)
+pub(super) fn is_ferried(params: &SessionParams, flow: &Flow) -> bool {
+    (1..=params.schedule.connections).contains(&flow.connection.0) && ferry::is_worthwhile(flow)
 }
 
 /// Gives this process the memory of a connection's rings, up and down, before the clock starts.
-pub(crate) fn populate(terms: &Terms, connection: Connection, rings: [Closer; 2]) {
+pub(crate) fn populate(params: &SessionParams, connection: Connection, rings: [Closer; 2]) {
     for (ring, way) in rings.iter().zip([Direction::Up, Direction::Down]) {
-        ring.populate(terms.flow(connection, way).record_bytes());
+        ring.populate(params.flow(connection, way).record_bytes());
     }
 }
 
 /// The sizes of the host buffers that the ferries need.
-pub(super) fn host_buffers(terms: &Terms) -> Vec<usize> {
-    let both = |connection| [Direction::Up, Direction::Down].map(|way| terms.flow(connection, way));
-    let ferried = terms.connections().flat_map(both).filter(|flow| is_ferried(terms, flow));
+pub(super) fn host_buffers(params: &SessionParams) -> Vec<usize> {
+    let both =
+        |connection| [Direction::Up, Direction::Down].map(|way| params.flow(connection, way));
+    let ferried = params.connections().flat_map(both).filter(|flow| is_ferried(params, flow));
     ferried.flat_map(|flow| [flow.capacity + MAC_BYTES; ferry::BUFFERS]).collect()
 }
 
@@ -48,23 +49,23 @@ impl Rings {
     /// `first` is where the device has the [`host_buffers`].
     pub(super) fn new<'a>(
         scope: &'a Scope<'a, '_>,
-        terms: &Terms,
+        params: &SessionParams,
         pairs: Vec<(Consumer, Producer)>,
         device: &mut dyn Device,
         first: HostBuffer,
     ) -> io::Result<Self> {
         let mut rings = Self { ups: Vec::new(), downs: Vec::new(), closed: false };
         let mut buffers = (first.0..).map(HostBuffer);
-        for (connection, (up, down)) in port_connections(terms).zip(pairs) {
-            let flow = terms.flow(connection, Direction::Up);
+        for (connection, (up, down)) in port_connections(params).zip(pairs) {
+            let flow = params.flow(connection, Direction::Up);
             let own = buffers.by_ref().take(ferry::BUFFERS);
-            rings.ups.push(match is_ferried(terms, &flow) {
+            rings.ups.push(match is_ferried(params, &flow) {
                 true => Way::Ferried(Ferry::from_ring(scope, &flow, up, own, device)?),
                 false => Way::Direct(up),
             });
-            let flow = terms.flow(connection, Direction::Down);
+            let flow = params.flow(connection, Direction::Down);
             let own = buffers.by_ref().take(ferry::BUFFERS);
-            let way = match is_ferried(terms, &flow) {
+            let way = match is_ferried(params, &flow) {
                 true => Way::Ferried(Ferry::to_ring(scope, &flow, down, own, device)?),
                 false => Way::Direct(down),
             };

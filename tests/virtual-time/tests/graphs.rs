@@ -1,16 +1,16 @@
-//! Scripts that a worker replays, under virtual time.
+//! Cached graphs that a worker replays, under virtual time.
 
 use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::cached_graph::{CachedGraphId, Draft, Shape, Step, parts};
 use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::graph::{Body, GraphId, Graphs, NodeId, Plan};
 use evenbeat_core::length::Length;
-use evenbeat_core::limits::SCRIPT_BYTES;
+use evenbeat_core::limits::CACHED_GRAPH_BYTES;
+use evenbeat_core::params::Mode;
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId};
-use evenbeat_core::script::{Draft, ScriptId, Shape, Step, parts};
-use evenbeat_core::terms::Mode;
 use evenbeat_sim_session::process::{Process, noise};
-use evenbeat_sim_session::world::{MODES, World, ms, terms};
+use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
@@ -27,9 +27,9 @@ struct Maker {
 }
 
 impl Maker {
-    fn new(seed: u64, world: &mut World) -> Self {
+    fn new(seed: u64, sim: &mut SimSession) -> Self {
         let rng = Xoshiro256PlusPlus::seed_from_u64(seed);
-        let memory = world.allocate(CELLS * CELL);
+        let memory = sim.allocate(CELLS * CELL);
         Self { rng, graphs: Graphs::default(), memory, sequence: Vec::new() }
     }
 
@@ -91,7 +91,7 @@ impl Maker {
 fn draft(graphs: &Graphs<GpuOp>, graph: GraphId) -> Draft {
     let flat = graphs.flatten(graph).unwrap();
     let [task] = &Plan::new(&flat, |_| Some(GpuId(0))).tasks[..] else {
-        panic!("it is one script")
+        panic!("it is one cached graph")
     };
     Draft::new(&task.spread, flat.nodes.into_iter().map(|node| Some((node.work?, true))))
 }
@@ -108,50 +108,51 @@ fn draft_of(work: Vec<GpuOp>, before: impl Fn(usize) -> Vec<usize>) -> Draft {
     draft(&graphs, graph)
 }
 
-fn reserve(world: &mut World, shape: Shape) -> Option<ScriptId> {
-    let Notice::Reserved(_, script) = world.ask(Request::Reserve(Question(0), GpuId(0), shape))
+fn reserve(sim: &mut SimSession, shape: Shape) -> Option<CachedGraphId> {
+    let Notice::Reserved(_, cached_graph) = sim.ask(Request::Reserve(Question(0), GpuId(0), shape))
     else {
         panic!()
     };
-    script
+    cached_graph
 }
 
-fn keep(world: &mut World, stream: StreamId, draft: &Draft) -> ScriptId {
-    let script = reserve(world, draft.shape).unwrap();
-    parts(draft.steps.clone()).for_each(|part| _ = world.enqueue(stream, Op::Write(script, part)));
-    script
+fn keep(sim: &mut SimSession, stream: StreamId, draft: &Draft) -> CachedGraphId {
+    let cached_graph = reserve(sim, draft.shape).unwrap();
+    parts(draft.steps.clone())
+        .for_each(|part| _ = sim.enqueue(stream, Op::Write(cached_graph, part)));
+    cached_graph
 }
 
-fn replay(world: &mut World, stream: StreamId, script: ScriptId) -> Point {
-    world.enqueue(stream, Op::Gpu(GpuOp::Replay { script, lent: Default::default() }))
+fn replay(sim: &mut SimSession, stream: StreamId, cached_graph: CachedGraphId) -> Point {
+    sim.enqueue(stream, Op::Gpu(GpuOp::Replay { cached_graph, lent: Default::default() }))
 }
 
 /// Replays a random graph twice, and says whether that matches the reference.
 fn matches_reference(seed: u64, spoil: impl Fn(&mut Step)) -> bool {
     println!("seed {seed}");
     let config = SimConfig { seed, slowdown: 1 + (seed % 3).pow(4) as u32, ..SimConfig::default() };
-    let mut terms = terms(MODES[seed as usize % 4], 1, Length::Ladder);
-    terms.schedule.launches = 4 + (seed * 7 % 30) as u32;
-    let mut world = World::with_gpu(terms, &config);
-    world.load_probe();
+    let mut params = params(MODES[seed as usize % 4], 1, Length::Ladder);
+    params.schedule.launches = 4 + (seed * 7 % 30) as u32;
+    let mut sim = SimSession::with_gpu(params, &config);
+    sim.load_probe();
     // With enough other streams busy, some lanes or all must share a queue.
     for _ in 0..[0, 0, 0, 9, 10, 11][seed as usize / 4 % 6] {
-        let stream = world.stream();
-        world.block(stream);
+        let stream = sim.stream();
+        sim.block(stream);
     }
-    let mut maker = Maker::new(seed, &mut world);
-    let stream = world.stream();
+    let mut maker = Maker::new(seed, &mut sim);
+    let stream = sim.stream();
     let graph = maker.graph(40, 3).0;
     let mut bytes = noise(seed, CELLS * CELL);
     let mut draft = draft(&maker.graphs, graph);
     draft.steps.iter_mut().for_each(|(_, step)| spoil(step));
-    world.upload(stream, maker.memory, &bytes);
-    let script = keep(&mut world, stream, &draft);
+    sim.upload(stream, maker.memory, &bytes);
+    let cached_graph = keep(&mut sim, stream, &draft);
     for _ in 0..2 {
-        replay(&mut world, stream, script);
+        replay(&mut sim, stream, cached_graph);
         maker.apply(&mut bytes);
     }
-    world.read(stream, maker.memory) == bytes
+    sim.read(stream, maker.memory) == bytes
 }
 
 #[test]
@@ -172,23 +173,23 @@ fn without_their_waits_they_do_not() {
 
 #[test]
 fn the_shape_of_a_graph_does_not_show() {
-    let traces = |mode, program: &dyn Fn(&mut World, StreamId)| {
-        let mut world = World::new(terms(mode, 1, Length::Fixed(ms(200))));
-        let stream = world.stream();
-        program(&mut world, stream);
-        world.settle_all();
-        world.finish();
-        (world.wire_trace(), world.bus_trace())
+    let traces = |mode, program: &dyn Fn(&mut SimSession, StreamId)| {
+        let mut sim = SimSession::new(params(mode, 1, Length::Fixed(ms(200))));
+        let stream = sim.stream();
+        program(&mut sim, stream);
+        sim.settle_all();
+        sim.finish();
+        (sim.wire_trace(), sim.bus_trace())
     };
     for mode in MODES {
         let idle = traces(mode, &|_, _| {});
         for seed in 0..4 {
-            let busy = traces(mode, &|world, stream| {
-                let mut maker = Maker::new(seed, world);
+            let busy = traces(mode, &|sim, stream| {
+                let mut maker = Maker::new(seed, sim);
                 let graph = maker.graph(5 + 10 * seed, 2).0;
-                let script = keep(world, stream, &draft(&maker.graphs, graph));
-                replay(world, stream, script);
-                world.enqueue(stream, Op::Forget(script));
+                let cached_graph = keep(sim, stream, &draft(&maker.graphs, graph));
+                replay(sim, stream, cached_graph);
+                sim.enqueue(stream, Op::Forget(cached_graph));
             });
             assert_eq!(busy == idle, mode.is_padded(), "{mode}, seed {seed}");
         }
@@ -197,52 +198,51 @@ fn the_shape_of_a_graph_does_not_show() {
 
 #[test]
 fn branches_run_side_by_side() {
-    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
-    world.load_probe();
-    let stream = world.stream();
-    let gate = world.allocate(8);
+    let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
+    sim.load_probe();
+    let stream = sim.stream();
+    let gate = sim.allocate(8);
     // The first branch ends only once the second has run.
     let work = vec![
-        world.kernel(GpuId(0), "probe_wait", 1, &[gate.addr.0]),
+        sim.kernel(GpuId(0), "probe_wait", 1, &[gate.addr.0]),
         GpuOp::Fill { to: gate, pattern: [1; 4] },
     ];
-    let script = keep(&mut world, stream, &draft_of(work, |_| Vec::new()));
-    replay(&mut world, stream, script);
-    assert_eq!(world.read(stream, gate), [1; 8]);
+    let cached_graph = keep(&mut sim, stream, &draft_of(work, |_| Vec::new()));
+    replay(&mut sim, stream, cached_graph);
+    assert_eq!(sim.read(stream, gate), [1; 8]);
 }
 
 #[test]
 fn a_replay_sends_under_a_hundredth_of_the_bytes_of_its_launches() {
     for reaches in [&[1][..], &[7, 8, 9]] {
         // Without padding, the size of a record is that of its content.
-        let mut world = World::new(terms(Mode::Baseline, 1, Length::Ladder));
-        world.load_probe();
-        let stream = world.stream();
-        let out = world.allocate(8000);
+        let mut sim = SimSession::new(params(Mode::Baseline, 1, Length::Ladder));
+        sim.load_probe();
+        let stream = sim.stream();
+        let out = sim.allocate(8000);
         let launch =
-            |at: u64| world.kernel(GpuId(0), "probe_places", 1, &[0, out.addr.0 + 8 * at, 0, at]);
+            |at: u64| sim.kernel(GpuId(0), "probe_places", 1, &[0, out.addr.0 + 8 * at, 0, at]);
         let work: Vec<_> = (0..1000).map(launch).collect();
         let before =
             |at: usize| reaches.iter().filter_map(|&reach| at.checked_sub(reach)).collect();
-        let script = keep(&mut world, stream, &draft_of(work.clone(), before));
-        let mut sent = |enqueue: &dyn Fn(&mut World)| {
-            world.enqueue(stream, Op::Gpu(GpuOp::Fill { to: out, pattern: [9; 4] }));
-            world.settle_all();
-            let records = world.sites[0].up[0].log.len();
-            enqueue(&mut world);
-            world.settle_all();
-            let bytes = world.sites[0].up[0].log[records..]
+        let cached_graph = keep(&mut sim, stream, &draft_of(work.clone(), before));
+        let mut sent = |enqueue: &dyn Fn(&mut SimSession)| {
+            sim.enqueue(stream, Op::Gpu(GpuOp::Fill { to: out, pattern: [9; 4] }));
+            sim.settle_all();
+            let records = sim.nodes[0].up[0].log.len();
+            enqueue(&mut sim);
+            sim.settle_all();
+            let bytes = sim.nodes[0].up[0].log[records..]
                 .iter()
                 .map(|(_, record)| record.len() - 64)
                 .sum::<usize>();
             let expected: Vec<_> = (0..1000_u64).flat_map(|at| (at << 32).to_le_bytes()).collect();
-            assert!(world.read(stream, out) == expected);
+            assert!(sim.read(stream, out) == expected);
             bytes
         };
-        let singly = sent(&|world| {
-            work.iter().for_each(|op| _ = world.enqueue(stream, Op::Gpu(op.clone())))
-        });
-        let replayed = sent(&|world| _ = replay(world, stream, script));
+        let singly =
+            sent(&|sim| work.iter().for_each(|op| _ = sim.enqueue(stream, Op::Gpu(op.clone()))));
+        let replayed = sent(&|sim| _ = replay(sim, stream, cached_graph));
         println!("{replayed} bytes against {singly}");
         assert!((1..singly / 100).contains(&replayed));
     }
@@ -250,62 +250,59 @@ fn a_replay_sends_under_a_hundredth_of_the_bytes_of_its_launches() {
 
 #[test]
 fn a_change_spares_the_replays_before_it() {
-    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
-    world.load_probe();
-    let stream = world.stream();
-    let opener = world.stream();
-    let word = world.allocate(8);
-    let write = |world: &World, value| {
-        world.kernel(GpuId(0), "probe_places", 1, &[value, word.addr.0, 0, 0])
+    let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
+    sim.load_probe();
+    let stream = sim.stream();
+    let opener = sim.stream();
+    let word = sim.allocate(8);
+    let write = |sim: &SimSession, value| {
+        sim.kernel(GpuId(0), "probe_places", 1, &[value, word.addr.0, 0, 0])
     };
-    let draft = draft_of(vec![write(&world, 1)], |_| Vec::new());
-    let script = keep(&mut world, stream, &draft);
-    let gate = world.block(stream);
+    let draft = draft_of(vec![write(&sim, 1)], |_| Vec::new());
+    let cached_graph = keep(&mut sim, stream, &draft);
+    let gate = sim.block(stream);
     let mut downloads = Vec::new();
-    for change in [Some(write(&world, 2)), None, Some(write(&world, 4))] {
-        replay(&mut world, stream, script);
-        downloads.push(world.download(stream, word).0);
-        world.enqueue(stream, Op::Gpu(GpuOp::Fill { to: word, pattern: [3; 4] }));
-        world.enqueue(
+    for change in [Some(write(&sim, 2)), None, Some(write(&sim, 4))] {
+        replay(&mut sim, stream, cached_graph);
+        downloads.push(sim.download(stream, word).0);
+        sim.enqueue(stream, Op::Gpu(GpuOp::Fill { to: word, pattern: [3; 4] }));
+        sim.enqueue(
             stream,
-            Op::Write(script, vec![draft.seats[0].unwrap().change(change).unwrap()]),
+            Op::Write(cached_graph, vec![draft.seats[0].unwrap().change(change).unwrap()]),
         );
     }
-    world.enqueue(stream, Op::Forget(script));
-    world.run_to(ms(60));
-    world.upload(opener, gate, &[1; 8]);
-    world.settle_all();
-    assert_eq!(
-        downloads.iter().map(|id| world.process.stored[id][0]).collect::<Vec<_>>(),
-        [1, 2, 3]
-    );
+    sim.enqueue(stream, Op::Forget(cached_graph));
+    sim.run_to(ms(60));
+    sim.upload(opener, gate, &[1; 8]);
+    sim.settle_all();
+    assert_eq!(downloads.iter().map(|id| sim.process.stored[id][0]).collect::<Vec<_>>(), [1, 2, 3]);
 }
 
 #[test]
-fn room_for_scripts_is_bounded_and_comes_back() {
-    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
+fn room_for_cached_graphs_is_bounded_and_comes_back() {
+    let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
     let small = Shape { lanes: [1, 0, 0, 0], pool_bytes: 0 };
-    let all = Shape { pool_bytes: SCRIPT_BYTES - small.cost(), ..small };
-    assert_eq!(reserve(&mut world, Shape { pool_bytes: all.pool_bytes + 1, ..all }), None);
+    let all = Shape { pool_bytes: CACHED_GRAPH_BYTES - small.cost(), ..small };
+    assert_eq!(reserve(&mut sim, Shape { pool_bytes: all.pool_bytes + 1, ..all }), None);
     for killed in [false, true, false] {
-        let stream = world.stream();
-        let script = reserve(&mut world, all).unwrap();
-        assert_eq!(reserve(&mut world, small), None);
-        world.enqueue(stream, Op::Write(script, vec![(0, Step::Skip)]));
-        replay(&mut world, stream, script);
+        let stream = sim.stream();
+        let cached_graph = reserve(&mut sim, all).unwrap();
+        assert_eq!(reserve(&mut sim, small), None);
+        sim.enqueue(stream, Op::Write(cached_graph, vec![(0, Step::Skip)]));
+        replay(&mut sim, stream, cached_graph);
         if !killed {
-            world.enqueue(stream, Op::Forget(script));
+            sim.enqueue(stream, Op::Forget(cached_graph));
         }
-        world.settle_all();
+        sim.settle_all();
         if killed {
-            world.kill_process();
-            world.process = Process::attach(&mut world.client);
+            sim.kill_process();
+            sim.process = Process::attach(&mut sim.client);
         }
     }
-    let stream = world.stream();
-    let unwritten = reserve(&mut world, small).unwrap();
-    replay(&mut world, stream, unwritten);
-    world.run_to(world.now + ms(20));
-    assert!(matches!(world.process.failure, Some(Failure::Protocol(_))));
-    assert_eq!(world.client.failure(), None);
+    let stream = sim.stream();
+    let unwritten = reserve(&mut sim, small).unwrap();
+    replay(&mut sim, stream, unwritten);
+    sim.run_to(sim.now + ms(20));
+    assert!(matches!(sim.process.failure, Some(Failure::Protocol(_))));
+    assert_eq!(sim.client.failure(), None);
 }

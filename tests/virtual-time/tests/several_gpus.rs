@@ -4,10 +4,10 @@ use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
+use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
-use evenbeat_core::terms::{Mode, Terms};
 use evenbeat_sim_session::process::{NOWHERE, Process, noise};
-use evenbeat_sim_session::world::{MODES, RECORD, World, ms, terms};
+use evenbeat_sim_session::sim::{MODES, RECORD, SimSession, ms, params};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
@@ -16,29 +16,34 @@ const BUFFERS: usize = 8;
 /// Servers, and GPUs on each.
 const LAYOUTS: [(usize, u8); 5] = [(1, 2), (1, 3), (1, 4), (2, 1), (2, 2)];
 
-fn ready(mode: Mode, (servers, gpus): (usize, u8), length: Length, config: &SimConfig) -> World {
-    let mut terms = Terms { gpus, ..terms(mode, 1, length) };
-    terms.schedule.opening = ms(60);
-    let mut world = World::with_servers(terms, servers, config);
-    world.load_probe();
-    world
+fn ready(
+    mode: Mode,
+    (servers, gpus): (usize, u8),
+    length: Length,
+    config: &SimConfig,
+) -> SimSession {
+    let mut params = SessionParams { gpus, ..params(mode, 1, length) };
+    params.schedule.opening = ms(60);
+    let mut sim = SimSession::with_servers(params, servers, config);
+    sim.load_probe();
+    sim
 }
 
 /// Runs the program that a seed gives, with its buffers on the GPUs that `place` says, and returns
 /// what they hold in the end.
 fn random_program(
-    world: &mut World,
+    sim: &mut SimSession,
     seed: u64,
     steps: u32,
     place: impl Fn(usize) -> usize,
 ) -> Vec<Vec<u8>> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
     let mut below = move |bound: u64| rng.next_u64() % bound;
-    let gpus = world.sites.len();
+    let gpus = sim.nodes.len();
     let homes: Vec<_> = (0..BUFFERS).map(|buffer| GpuId((place(buffer) % gpus) as u8)).collect();
-    let buffers: Vec<_> = homes.iter().map(|&gpu| world.allocate_on(gpu, BUFFER)).collect();
+    let buffers: Vec<_> = homes.iter().map(|&gpu| sim.allocate_on(gpu, BUFFER)).collect();
     let streams: Vec<[StreamId; 3]> =
-        GpuId::all(gpus).map(|gpu| [(); 3].map(|()| world.stream_on(gpu))).collect();
+        GpuId::all(gpus).map(|gpu| [(); 3].map(|()| sim.stream_on(gpu))).collect();
     let mut last_use = [None::<Point>; BUFFERS];
     for _ in 0..steps {
         let one = below(BUFFERS as u64) as usize;
@@ -63,27 +68,27 @@ fn random_program(
             .into_iter()
             .flat_map(|stream| [one, other].map(|buffer| (stream, last_use[buffer])))
         {
-            point.map(|point| world.enqueue(stream, Op::Wait(point)));
+            point.map(|point| sim.enqueue(stream, Op::Wait(point)));
         }
         let salt = below(1 << 32);
         let point = match kind {
-            0 => world
+            0 => sim
                 .enqueue(stream, Op::Gpu(GpuOp::Fill { to, pattern: (salt as u32).to_le_bytes() })),
-            1 => world.launch(stream, "probe_places", 64, &[0, buffers[one].addr.0, 0, salt]),
-            2 => world.upload(stream, to, &noise(salt, to.bytes())),
-            3 => world.enqueue(stream, Op::Call),
+            1 => sim.launch(stream, "probe_places", 64, &[0, buffers[one].addr.0, 0, salt]),
+            2 => sim.upload(stream, to, &noise(salt, to.bytes())),
+            3 => sim.enqueue(stream, Op::Call),
             _ if stream.gpu() == sender.gpu() => {
-                world.enqueue(stream, Op::Gpu(GpuOp::Copy { from, to }))
+                sim.enqueue(stream, Op::Gpu(GpuOp::Copy { from, to }))
             }
-            _ => world.carry((sender, from), (stream, to)),
+            _ => sim.copy_to_peer((sender, from), (stream, to)),
         };
         (last_use[one], last_use[other]) = (Some(point), Some(point));
     }
-    world.settle_all();
+    sim.settle_all();
     buffers
         .iter()
         .zip(homes)
-        .map(|(&buffer, gpu)| world.read(streams[gpu.index()][0], buffer))
+        .map(|(&buffer, gpu)| sim.read(streams[gpu.index()][0], buffer))
         .collect()
 }
 
@@ -114,10 +119,10 @@ fn which_gpu_does_the_work_does_not_show() {
         (Mode::Batched, (1, 2)),
     ] {
         let traces = |steps, place: fn(usize) -> usize| {
-            let mut world = ready(mode, layout, Length::Fixed(ms(350)), &SimConfig::default());
-            random_program(&mut world, 1, steps, place);
-            world.finish();
-            (world.wire_trace(), world.bus_trace())
+            let mut sim = ready(mode, layout, Length::Fixed(ms(350)), &SimConfig::default());
+            random_program(&mut sim, 1, steps, place);
+            sim.finish();
+            (sim.wire_trace(), sim.bus_trace())
         };
         let idle = traces(0, |_| 0);
         for place in [|_| 0, |_| 1, |buffer| buffer] {
@@ -132,65 +137,61 @@ fn within_a_server_a_copy_is_sealed_and_needs_nothing_of_the_client() {
     for (mode, layout) in
         [(Mode::Encrypted, (1, 2)), (Mode::Managed, (1, 2)), (Mode::Encrypted, (2, 1))]
     {
-        let mut world = ready(mode, layout, Length::Ladder, &SimConfig::default());
+        let mut sim = ready(mode, layout, Length::Ladder, &SimConfig::default());
         let [(sender, from), (receiver, to)] =
-            [0, 1].map(|gpu| (world.stream_on(GpuId(gpu)), world.allocate_on(GpuId(gpu), BUFFER)));
-        let follower = world.stream();
-        let flag = world.allocate(4);
+            [0, 1].map(|gpu| (sim.stream_on(GpuId(gpu)), sim.allocate_on(GpuId(gpu), BUFFER)));
+        let follower = sim.stream();
+        let flag = sim.allocate(4);
         let bytes = SECRET.repeat(BUFFER as usize / 16);
-        world.upload(sender, from, &bytes);
-        world.settle_all();
+        sim.upload(sender, from, &bytes);
+        sim.settle_all();
         // From here the client hears nothing for a while.
-        let deaf = world.now..world.now + ms(80);
-        world
-            .sites
+        let deaf = sim.now..sim.now + ms(80);
+        sim.nodes
             .iter_mut()
-            .flat_map(|site| &mut site.down)
+            .flat_map(|node| &mut node.down)
             .for_each(|wire| wire.stall = deaf.clone());
-        let arrived = world.carry((sender, from), (receiver, to));
-        world.enqueue(follower, Op::Wait(arrived));
-        let start = world.enqueue(sender, Op::Stamp);
-        let end = world.enqueue(follower, Op::Stamp);
-        world.read(follower, flag);
-        assert!(world.read(receiver, to) == bytes);
-        let elapsed_ms = (world.process.stamps[&end] - world.process.stamps[&start]) / 100_000;
+        let arrived = sim.copy_to_peer((sender, from), (receiver, to));
+        sim.enqueue(follower, Op::Wait(arrived));
+        let start = sim.enqueue(sender, Op::Stamp);
+        let end = sim.enqueue(follower, Op::Stamp);
+        sim.read(follower, flag);
+        assert!(sim.read(receiver, to) == bytes);
+        let elapsed_ms = (sim.process.stamps[&end] - sim.process.stamps[&start]) / 100_000;
         assert_eq!(elapsed_ms < 40, layout.0 == 1, "{elapsed_ms} ms");
-        let crossed = world.sites[1].bus.uploaded.windows(16).any(|window| window == SECRET);
+        let crossed = sim.nodes[1].bus.uploaded.windows(16).any(|window| window == SECRET);
         assert_eq!(crossed, mode == Mode::Managed);
     }
 }
 
 #[test]
 fn a_copy_that_is_altered_between_gpus_is_an_error() {
-    let mut world = ready(Mode::Encrypted, (1, 2), Length::Fixed(ms(200)), &SimConfig::default());
+    let mut sim = ready(Mode::Encrypted, (1, 2), Length::Fixed(ms(200)), &SimConfig::default());
     let [source, target] =
-        [0, 1].map(|gpu| (world.stream_on(GpuId(gpu)), world.allocate_on(GpuId(gpu), BUFFER)));
-    let arrived = world.carry(source, target);
+        [0, 1].map(|gpu| (sim.stream_on(GpuId(gpu)), sim.allocate_on(GpuId(gpu), BUFFER)));
+    let arrived = sim.copy_to_peer(source, target);
     let has_content = |record: &Vec<u8>| record[4..8] != [0; 4];
+    assert!(sim.run_until(|sim| sim.nodes[0].port.from_worker[2].front().is_some_and(has_content)));
+    sim.nodes[0].port.from_worker[2][0][100] ^= 1;
+    sim.finish();
     assert!(
-        world
-            .run_until(|world| world.sites[0].port.from_worker[2].front().is_some_and(has_content))
-    );
-    world.sites[0].port.from_worker[2][0][100] ^= 1;
-    world.finish();
-    assert!(
-        matches!(world.process.failure, Some(Failure::Integrity(_)))
-            && !world.process.order.is_settled(arrived)
+        matches!(sim.process.failure, Some(Failure::Integrity(_)))
+            && !sim.process.order.is_settled(arrived)
     );
 }
 
 #[test]
 fn a_fault_on_one_gpu_leaves_every_wire_and_the_other_buses_alone() {
     let session = |faults: bool| {
-        let mut world = ready(Mode::Encrypted, (2, 2), Length::Ladder, &SimConfig::default());
+        let mut sim = ready(Mode::Encrypted, (2, 2), Length::Ladder, &SimConfig::default());
         if faults {
-            let stream = world.stream_on(GpuId(1));
-            world.launch(stream, "probe_places", 1, &[0, NOWHERE.0, 0, 0]);
+            let stream = sim.stream_on(GpuId(1));
+            sim.launch(stream, "probe_places", 1, &[0, NOWHERE.0, 0, 0]);
         }
-        world.finish();
-        assert_eq!(matches!(world.process.failure, Some(Failure::Fault(..))), faults);
-        let buses = [0, 2, 3].map(|gpu| world.sites[gpu].bus.calls.clone());
-        (world.wire_trace(), buses)
+        sim.finish();
+        assert_eq!(matches!(sim.process.failure, Some(Failure::Fault(..))), faults);
+        let buses = [0, 2, 3].map(|gpu| sim.nodes[gpu].bus.calls.clone());
+        (sim.wire_trace(), buses)
     };
     let quiet = session(false);
     assert!(quiet.0.iter().all(|flow| (ms(1000)..ms(1002)).contains(&flow.last().unwrap().0)));
@@ -200,24 +201,23 @@ fn a_fault_on_one_gpu_leaves_every_wire_and_the_other_buses_alone() {
 #[test]
 fn a_process_that_is_killed_in_a_copy_leaves_no_slot_taken() {
     for layout in [(1, 2), (2, 1)] {
-        let mut world = ready(Mode::Encrypted, layout, Length::Ladder, &SimConfig::default());
+        let mut sim = ready(Mode::Encrypted, layout, Length::Ladder, &SimConfig::default());
         for round in 0..5 {
-            let [(sender, from), (receiver, to)] = [0, 1].map(|gpu| {
-                (world.stream_on(GpuId(gpu)), world.allocate_on(GpuId(gpu), 40 * RECORD))
-            });
+            let [(sender, from), (receiver, to)] = [0, 1]
+                .map(|gpu| (sim.stream_on(GpuId(gpu)), sim.allocate_on(GpuId(gpu), 40 * RECORD)));
             if round == 4 {
-                world.upload(sender, from, &noise(1, from.width));
-                world.carry((sender, from), (receiver, to));
-                assert!(world.read(receiver, to) == noise(1, from.width));
+                sim.upload(sender, from, &noise(1, from.width));
+                sim.copy_to_peer((sender, from), (receiver, to));
+                assert!(sim.read(receiver, to) == noise(1, from.width));
                 break;
             }
             // The second half is held, so the first takes every slot that it can.
-            world.process.slow_calls.insert(receiver);
-            world.enqueue(receiver, Op::Call);
-            world.carry((sender, from), (receiver, to));
-            world.run_to(world.now + ms(50));
-            world.kill_process();
-            world.process = Process::attach(&mut world.client);
+            sim.process.slow_calls.insert(receiver);
+            sim.enqueue(receiver, Op::Call);
+            sim.copy_to_peer((sender, from), (receiver, to));
+            sim.run_to(sim.now + ms(50));
+            sim.kill_process();
+            sim.process = Process::attach(&mut sim.client);
         }
     }
 }

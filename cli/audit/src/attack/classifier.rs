@@ -8,7 +8,7 @@ use smartcore::linalg::basic::matrix::DenseMatrix;
 use statrs::distribution::{Beta, ContinuousCDF};
 
 use super::permutation::{Null, Scores};
-use crate::Dice;
+use crate::SeededRng;
 
 /// The forest gets this many features: those that follow the inputs best in its own rounds.
 const FEATURES: usize = 24;
@@ -24,7 +24,7 @@ pub struct Score {
 }
 
 /// There must be at least one feature and two rounds.
-pub fn score(features: &[&[f64]], inputs: usize, dice: &mut Dice) -> Result<Score, Failed> {
+pub fn score(features: &[&[f64]], inputs: usize, rng: &mut SeededRng) -> Result<Score, Failed> {
     let half = |values: &[f64], which| -> Vec<f64> {
         values.chunks(inputs).skip(which).step_by(2).flatten().copied().collect()
     };
@@ -57,7 +57,7 @@ pub fn score(features: &[&[f64]], inputs: usize, dice: &mut Dice) -> Result<Scor
     Ok(Score {
         accuracy: f64::from(observed) / guesses.len() as f64,
         rounds: guesses.len() / inputs,
-        p: Null::of(dice, right).p(observed),
+        p: Null::of(rng, right).p(observed),
     })
 }
 

@@ -16,7 +16,7 @@ pub(crate) use self::features::median;
 use self::features::{Feature, Quantity, Summary};
 use self::permutation::{Scores, smallest_shift};
 use crate::trace::{Batch, Observer};
-use crate::{Dice, Error};
+use crate::{Error, SeededRng};
 
 /// The most that the chance of a false alarm can be, over all the attacks on one mode.
 const FAMILY_ERROR: f64 = 0.01;
@@ -84,7 +84,7 @@ pub fn attack(batches: &[&Batch], observer: Observer, window: Duration) -> Resul
         return Err(format!("an attack needs {FEWEST_ROUNDS} trials of each input").into());
     }
     let inputs = rounds[0].len();
-    let dice = &mut Dice::seed_from_u64(0);
+    let rng = &mut SeededRng::seed_from_u64(0);
     let all = features::extract(batches, observer, window.as_nanos() as u64);
     let varies = |feature: &&Feature| feature.values.array_windows().any(|[a, b]| a != b);
     let varying: Vec<_> = all.iter().filter(varies).collect();
@@ -93,7 +93,7 @@ pub fn attack(batches: &[&Batch], observer: Observer, window: Duration) -> Resul
     columns.extend(varying.is_empty().then_some(&constant[..]));
 
     let scores = Scores::new(&columns, inputs);
-    let null = scores.null(dice);
+    let null = scores.null(rng);
     let mut ranked: Vec<_> = varying.iter().zip(scores.observed()).collect();
     // Of features that are nearly as strong, a total or a time is the easiest to understand.
     let appeal = |&(feature, strength): &(&&Feature, f32)| {
@@ -107,7 +107,7 @@ pub fn attack(batches: &[&Batch], observer: Observer, window: Duration) -> Resul
         .map(|&(feature, strength)| difference(feature, inputs, adjusted(null.p(strength))))
         .collect();
     let features_p = differences.first().map_or(1.0, |best| best.p);
-    let score = classifier::score(&columns, inputs, dice)?;
+    let score = classifier::score(&columns, inputs, rng)?;
 
     let level = FAMILY_ERROR / ATTACKS;
     let sensitivity = all
@@ -117,7 +117,7 @@ pub fn attack(batches: &[&Batch], observer: Observer, window: Duration) -> Resul
         })
         .map(|Feature { channel, values, .. }| Sensitivity {
             channel: channel.to_string(),
-            nanoseconds: smallest_shift(values, inputs, null.critical(level), level, dice),
+            nanoseconds: smallest_shift(values, inputs, null.critical(level), level, rng),
         });
     Ok(Finding {
         observer,

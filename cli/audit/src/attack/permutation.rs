@@ -7,10 +7,10 @@ use rand::seq::SliceRandom;
 use statrs::distribution::{ChiSquared, ContinuousCDF};
 use statrs::statistics::{Data, OrderStatistics, RankTieBreaker, Statistics};
 
-use crate::Dice;
+use crate::SeededRng;
 
 const PERMUTATIONS: usize = 3999;
-/// Sums that differ only by the order of their terms must count as ties.
+/// Sums that differ only by the order of their parameters must count as ties.
 const ROUNDING: f32 = 1e-4;
 /// The chance with which the smallest detectable shift is found.
 const POWER: f64 = 0.8;
@@ -23,11 +23,11 @@ pub struct Null(Vec<f32>);
 impl Null {
     /// `statistic` is given a way to draw each round's labels.
     pub fn of(
-        dice: &mut Dice,
+        rng: &mut SeededRng,
         mut statistic: impl FnMut(&mut dyn FnMut(&mut [usize])) -> f32,
     ) -> Self {
         let mut draws: Vec<_> =
-            (0..PERMUTATIONS).map(|_| statistic(&mut |labels| labels.shuffle(dice))).collect();
+            (0..PERMUTATIONS).map(|_| statistic(&mut |labels| labels.shuffle(rng))).collect();
         draws.sort_by(f32::total_cmp);
         Self(draws)
     }
@@ -68,8 +68,8 @@ impl Scores {
 
     /// The largest of all features' statistics. Holding each against that controls the error of
     /// the whole family, however they are correlated (Westfall and Young's max-T).
-    pub fn null(&self, dice: &mut Dice) -> Null {
-        Null::of(dice, |relabel| self.statistics(relabel).into_iter().fold(0.0, f32::max))
+    pub fn null(&self, rng: &mut SeededRng) -> Null {
+        Null::of(rng, |relabel| self.statistics(relabel).into_iter().fold(0.0, f32::max))
     }
 
     /// Where nothing leaks, each is about chi-squared, with one degree fewer than there are inputs.
@@ -101,14 +101,14 @@ pub fn smallest_shift(
     inputs: usize,
     critical: f32,
     level: f64,
-    dice: &mut Dice,
+    rng: &mut SeededRng,
 ) -> Option<f64> {
     // A shifted feature would join the family, even if nothing in that varies now.
     let alone = ChiSquared::new((inputs - 1) as f64).ok()?.inverse_cdf(1.0 - level);
     let critical = critical.max(alone as f32);
     let deal = |_| {
         let mut dealt = values.to_vec();
-        dealt.chunks_mut(inputs).for_each(|round| round.shuffle(dice));
+        dealt.chunks_mut(inputs).for_each(|round| round.shuffle(rng));
         dealt
     };
     let deals: Vec<_> = (0..DEALS).map(deal).collect();
@@ -137,7 +137,7 @@ fn scores(values: &[f64], inputs: usize) -> Vec<f32> {
     ranks.iter().map(|rank| (rank / norm) as f32).collect()
 }
 
-/// A mean whose rounding does not depend on the order of its terms, since that is the secret.
+/// A mean whose rounding does not depend on the order of its parameters, since that is the secret.
 fn symmetric_mean(round: &[f64]) -> f64 {
     let mut sorted = round.to_vec();
     sorted.sort_by(f64::total_cmp);

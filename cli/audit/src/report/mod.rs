@@ -6,7 +6,7 @@ mod plot;
 use std::fmt;
 
 use evenbeat_core::failure::printable;
-use evenbeat_core::terms::Mode;
+use evenbeat_core::params::Mode;
 use serde::{Serialize, Serializer};
 
 use self::plot::Timeline;

@@ -4,7 +4,7 @@
 use rand::Rng;
 
 use super::{Gpu, Installed, SAMPLES, Sample, download, samples, upload};
-use crate::{Dice, Error};
+use crate::{Error, SeededRng};
 
 const SIDE: i32 = 32;
 const PIXELS: usize = (SIDE * SIDE) as usize;
@@ -19,10 +19,10 @@ struct Layer {
     shift: u32,
 }
 
-pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, Error> {
-    let network = train(dice);
+pub(super) fn prepare(gpu: &mut dyn Gpu, rng: &mut SeededRng) -> Result<Installed, Error> {
+    let network = train(rng);
     let samples = samples(|class| {
-        let secret = draw(class, dice);
+        let secret = draw(class, rng);
         Sample { result: classify(&network, &secret), secret }
     });
     let image = gpu.allocate(4 * PIXELS)?;
@@ -44,25 +44,25 @@ pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, E
 }
 
 /// A ring or a disc of random place, size and shading.
-fn draw(class: usize, dice: &mut Dice) -> Vec<u32> {
-    let [x, y] = [(); 2].map(|()| SIDE / 2 + dice.random_range(-1..=1));
-    let outer: i32 = dice.random_range(13..=15);
+fn draw(class: usize, rng: &mut SeededRng) -> Vec<u32> {
+    let [x, y] = [(); 2].map(|()| SIDE / 2 + rng.random_range(-1..=1));
+    let outer: i32 = rng.random_range(13..=15);
     let inner = if class == 0 { outer - 1 } else { 0 };
     let pixel = |at: i32| {
         let distance = (at % SIDE - x).pow(2) + (at / SIDE - y).pow(2);
         let is_lit = (inner * inner..outer * outer).contains(&distance);
-        u32::from(is_lit) * dice.random_range(128..256)
+        u32::from(is_lit) * rng.random_range(128..256)
     };
     (0..SIDE * SIDE).map(pixel).collect()
 }
 
 /// A random first layer, and a second that scores each class by the nearness of its mean.
-fn train(dice: &mut Dice) -> [Layer; 2] {
-    let weights = (0..(PIXELS + 1) * HIDDEN).map(|_| dice.random_range(-8..=8)).collect();
+fn train(rng: &mut SeededRng) -> [Layer; 2] {
+    let weights = (0..(PIXELS + 1) * HIDDEN).map(|_| rng.random_range(-8..=8)).collect();
     let first = Layer { weights, outputs: HIDDEN, shift: 7 };
     let mut weights = vec![0; (HIDDEN + 1) * CLASSES];
     for class in 0..CLASSES {
-        let seen: Vec<_> = (0..SAMPLES).map(|_| first.apply(&draw(class, dice))).collect();
+        let seen: Vec<_> = (0..SAMPLES).map(|_| first.apply(&draw(class, rng))).collect();
         for unit in 0..HIDDEN {
             let mean =
                 (seen.iter().map(|hidden| hidden[unit]).sum::<u32>() / SAMPLES as u32) as i32;
@@ -95,10 +95,10 @@ mod tests {
 
     #[test]
     fn it_classifies_images_that_it_has_not_seen() {
-        let dice = &mut Dice::seed_from_u64(2);
-        let network = train(dice);
+        let rng = &mut SeededRng::seed_from_u64(2);
+        let network = train(rng);
         for class in [0, 1].repeat(20) {
-            let scores = classify(&network, &draw(class, dice));
+            let scores = classify(&network, &draw(class, rng));
             assert!(scores[class] > scores[1 - class], "{scores:?} for class {class}");
         }
     }

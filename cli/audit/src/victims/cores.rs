@@ -7,13 +7,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Gpu, Installed, Sample};
-use crate::{Dice, Error};
+use crate::{Error, SeededRng};
 
 /// The default schedule repeats itself in this time.
 const LENGTH: Duration = Duration::from_millis(12);
 const LAUNCHES: u32 = 4;
 
-pub(super) fn prepare(gpu: &mut dyn Gpu, _: &mut Dice) -> Result<Installed, Error> {
+pub(super) fn prepare(gpu: &mut dyn Gpu, _: &mut SeededRng) -> Result<Installed, Error> {
     let out = gpu.allocate(4)?;
     let mut loaders = Vec::new();
     for _ in 0..thread::available_parallelism()?.get() {

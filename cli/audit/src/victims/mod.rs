@@ -10,7 +10,7 @@ use evenbeat_core::device::{DeviceAddr, DeviceInfo, Vendor};
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
 
-use crate::{Dice, Error};
+use crate::{Error, SeededRng};
 
 /// The secrets of each input. They are worked out beforehand, so that the CPU's check of a result
 /// is no part of a trial.
@@ -44,7 +44,7 @@ pub struct Victim {
     pub name: &'static str,
     /// The names of its inputs.
     pub inputs: [&'static str; 2],
-    prepare: fn(&mut dyn Gpu, &mut Dice) -> Result<Installed, Error>,
+    prepare: fn(&mut dyn Gpu, &mut SeededRng) -> Result<Installed, Error>,
 }
 
 /// A victim with its code and constants on a GPU.
@@ -94,14 +94,14 @@ impl Victim {
     /// Puts it on a GPU. Its secrets are the same every time.
     pub fn install(&self, gpu: &mut dyn Gpu) -> Result<Installed, Error> {
         gpu.load(code(gpu.info())?)?;
-        (self.prepare)(gpu, &mut Dice::seed_from_u64(1))
+        (self.prepare)(gpu, &mut SeededRng::seed_from_u64(1))
     }
 }
 
 impl Installed {
     /// Runs it on one of an input's secrets.
-    pub fn run(&self, gpu: &mut dyn Gpu, input: usize, dice: &mut Dice) -> Result<(), Error> {
-        let Sample { secret, result } = self.samples[input].choose(dice).expect("there are some");
+    pub fn run(&self, gpu: &mut dyn Gpu, input: usize, rng: &mut SeededRng) -> Result<(), Error> {
+        let Sample { secret, result } = self.samples[input].choose(rng).expect("there are some");
         let is_right = (self.compute)(gpu, secret)? == *result;
         is_right.then_some(()).ok_or_else(|| "the GPU's result differs from the CPU's".into())
     }
@@ -117,7 +117,7 @@ fn code(gpu: &DeviceInfo) -> Result<&'static [u8], Error> {
     })
 }
 
-fn prepare_echo(gpu: &mut dyn Gpu, _: &mut Dice) -> Result<Installed, Error> {
+fn prepare_echo(gpu: &mut dyn Gpu, _: &mut SeededRng) -> Result<Installed, Error> {
     let out = gpu.allocate(4)?;
     Ok(Installed {
         samples: [0, 1].map(|input| vec![Sample { secret: vec![input], result: vec![input] }]),

@@ -4,13 +4,13 @@
 use rand::Rng;
 
 use super::{Gpu, Installed, Sample, download, samples, upload};
-use crate::{Dice, Error};
+use crate::{Error, SeededRng};
 
 const SIDE: u32 = 16;
 const NODES: u32 = SIDE * SIDE;
 const LEVELS_PER_LOOK: u32 = 20;
 
-pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, Error> {
+pub(super) fn prepare(gpu: &mut dyn Gpu, rng: &mut SeededRng) -> Result<Installed, Error> {
     let mut offsets = vec![0];
     let mut heads = Vec::new();
     for node in 0..NODES {
@@ -19,7 +19,7 @@ pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, E
     }
     let samples = samples(|input| {
         let corner = [SIDE / 2 - 1, 0][input];
-        let [x, y] = [(); 2].map(|()| corner + dice.random_range(0..3));
+        let [x, y] = [(); 2].map(|()| corner + rng.random_range(0..3));
         let source = y * SIDE + x;
         Sample {
             secret: (0..NODES).map(|node| if node == source { 0 } else { u32::MAX }).collect(),

@@ -4,7 +4,7 @@
 use rand::Rng;
 
 use super::{Gpu, Installed, Sample, download, samples, upload};
-use crate::{Dice, Error};
+use crate::{Error, SeededRng};
 
 const LAYERS: usize = 3;
 const TOKENS_PER_LOOK: usize = 4;
@@ -16,11 +16,11 @@ const END_TOKENS: u32 = 56;
 /// The words of a `Reply` before its state: `ended`, `length`, the tokens and `confident`.
 const HEAD: usize = 3 + LONGEST_REPLY;
 
-pub(super) fn prepare(gpu: &mut dyn Gpu, dice: &mut Dice) -> Result<Installed, Error> {
-    let weights: Vec<u32> = (0..LAYERS * WIDTH * WIDTH).map(|_| dice.random()).collect();
+pub(super) fn prepare(gpu: &mut dyn Gpu, rng: &mut SeededRng) -> Result<Installed, Error> {
+    let weights: Vec<u32> = (0..LAYERS * WIDTH * WIDTH).map(|_| rng.random()).collect();
     let samples = samples(|input| {
         loop {
-            let secret: Vec<u32> = (0..WIDTH).map(|_| dice.random()).collect();
+            let secret: Vec<u32> = (0..WIDTH).map(|_| rng.random()).collect();
             let result = generate(&weights, &secret);
             if usize::from(result.len() > TOKENS_PER_LOOK) == input {
                 return Sample { secret, result };
@@ -54,8 +54,8 @@ fn generate(weights: &[u32], prompt: &[u32]) -> Vec<u32> {
     while tokens.len() < LONGEST_REPLY && tokens.last().is_none_or(|&token| token >= END_TOKENS) {
         for layer in weights.chunks(WIDTH * WIDTH) {
             let sum = |unit: usize| {
-                let terms = state.iter().zip(layer.chunks(WIDTH));
-                terms.map(|(value, row)| value.wrapping_mul(row[unit])).fold(0, u32::wrapping_add)
+                let params = state.iter().zip(layer.chunks(WIDTH));
+                params.map(|(value, row)| value.wrapping_mul(row[unit])).fold(0, u32::wrapping_add)
             };
             let sums: Vec<_> = (0..WIDTH).map(sum).collect();
             state = sums.iter().map(|sum| sum ^ sum >> 15).collect();

@@ -3,7 +3,7 @@
 use evenbeat_audit::report::Report;
 use evenbeat_audit::store::{Clock, Setup};
 use evenbeat_audit::trace::{Batch, Channel};
-use evenbeat_core::terms::Mode::{Baseline, Encrypted, Managed};
+use evenbeat_core::params::Mode::{Baseline, Encrypted, Managed};
 
 use crate::synthetic::{Habits, batch, setup};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
-use evenbeat_audit::Dice;
+use evenbeat_audit::SeededRng;
 use evenbeat_audit::attack::{Finding, attack};
 use evenbeat_audit::simulated::{Session, Simulated};
 use evenbeat_audit::trace::{Batch, Channel, Observer, Sighting};
@@ -14,30 +14,30 @@ use evenbeat_audit::victims::{Gpu, Victim};
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{Builtin, Direction, Key};
 use evenbeat_core::keys::FlowSecrets;
+use evenbeat_core::params::{Connection, Mode, SessionParams};
 use evenbeat_core::schedule::Schedule;
-use evenbeat_core::terms::{Connection, Mode, Terms};
 use evenbeat_sim_session::nonces::Watched;
+use evenbeat_sim_session::sim::SimSession;
 use evenbeat_sim_session::wire::Wire;
-use evenbeat_sim_session::world::World;
 use rand::SeedableRng;
 
 const TICK: Duration = Duration::from_micros(500);
 const WINDOW: Duration = Duration::from_millis(20);
 const COMMANDS_UP: Channel = Channel::Wire(0, Direction::Up);
 
-fn terms(mode: Mode) -> Terms {
+fn params(mode: Mode) -> SessionParams {
     let mut schedule = Schedule { launches: 64, opening: WINDOW, ..Schedule::default() };
     for lane in [&mut schedule.commands, &mut schedule.up, &mut schedule.down] {
         (lane.interval, lane.record) = (TICK, 8 << 10);
     }
-    Terms { mode, schedule, ..Terms::default() }
+    SessionParams { mode, schedule, ..SessionParams::default() }
 }
 
 fn trials(mut rig: Simulated, mode: Mode) -> Batch {
-    let dice = &mut Dice::seed_from_u64(1);
-    rehearse(&mut rig, 2, dice).unwrap();
-    let plan = Plan { terms: &terms(mode), inputs: 2, window: WINDOW, rounds: 30 };
-    let (batch, outcome) = record(Box::new(rig), &plan, dice, || true);
+    let rng = &mut SeededRng::seed_from_u64(1);
+    rehearse(&mut rig, 2, rng).unwrap();
+    let plan = Plan { params: &params(mode), inputs: 2, window: WINDOW, rounds: 30 };
+    let (batch, outcome) = record(Box::new(rig), &plan, rng, || true);
     outcome.unwrap();
     batch
 }
@@ -52,7 +52,7 @@ fn each_victim_gives_its_secret_away_in_baseline_and_not_in_encrypted() {
         .iter()
         .flat_map(|victim| [(victim, Mode::Baseline), (victim, Mode::Encrypted)])
     {
-        let rig = Simulated::start(victim, &terms(mode), &SimConfig::default()).unwrap();
+        let rig = Simulated::start(victim, &params(mode), &SimConfig::default()).unwrap();
         let batch = trials(rig, mode);
         assert!(batch.trials().all(|trial| !trial.overran && !trial.sightings.is_empty()));
         for found in findings(&batch) {
@@ -68,13 +68,13 @@ fn each_victim_gives_its_secret_away_in_baseline_and_not_in_encrypted() {
 #[test]
 fn padding_alone_or_cover_alone_does_not_pass() {
     // One flow of an `encrypted` session keeps its ticks, and loses its padding and its cover.
-    let mut world = World::new(terms(Mode::Encrypted));
-    let flow = terms(Mode::Batched).flow(Connection::COMMANDS, Direction::Up);
+    let mut sim = SimSession::new(params(Mode::Encrypted));
+    let flow = params(Mode::Batched).flow(Connection::COMMANDS, Direction::Up);
     let secrets = FlowSecrets::derive::<Watched>(&Key([1; 32]), 0, flow.connection, flow.direction);
-    world.sites[0].up[0] = Wire::new(flow, &secrets, TICK / 3);
-    // The world's own terms say only whether a sender may let its tick pass.
-    world.terms.mode = Mode::Batched;
-    let bare = trials(Simulated::of_victim(&Victim::ALL[1], world).unwrap(), Mode::Encrypted);
+    sim.nodes[0].up[0] = Wire::new(flow, &secrets, TICK / 3);
+    // The simulated session's own parameters say only whether a sender may let its tick pass.
+    sim.params.mode = Mode::Batched;
+    let bare = trials(Simulated::of_victim(&Victim::ALL[1], sim).unwrap(), Mode::Encrypted);
 
     let leaks_with = |padding: bool, cover: bool| {
         let mut batch = bare.clone();
@@ -103,9 +103,9 @@ fn padding_alone_or_cover_alone_does_not_pass() {
 
 #[test]
 fn without_no_ops_the_bus_shows_the_launches() {
-    let mut world = World::new(terms(Mode::Encrypted));
-    world.sites[0].bus.flaw = Some(|kernel| (!matches!(kernel, Builtin::NoOp)).then_some(kernel));
-    let batch = trials(Simulated::of_victim(&Victim::ALL[1], world).unwrap(), Mode::Encrypted);
+    let mut sim = SimSession::new(params(Mode::Encrypted));
+    sim.nodes[0].bus.flaw = Some(|kernel| (!matches!(kernel, Builtin::NoOp)).then_some(kernel));
+    let batch = trials(Simulated::of_victim(&Victim::ALL[1], sim).unwrap(), Mode::Encrypted);
     assert_eq!(findings(&batch).map(|found| found.leak), [false, true]);
 }
 
@@ -114,7 +114,8 @@ fn without_reserved_units_the_bus_shows_how_long_a_kernel_runs() {
     // The simulator reserves an eighth of its units, so the program has seven either way.
     for (compute_units, reserved) in [(8, 1), (7, 0)] {
         let config = SimConfig { compute_units, ..SimConfig::default() };
-        let mut session = Session::new(World::with_gpu(terms(Mode::Encrypted), &config)).unwrap();
+        let mut session =
+            Session::new(SimSession::with_gpu(params(Mode::Encrypted), &config)).unwrap();
         assert_eq!(session.info().reserved_units, reserved);
         session.load(include_bytes!("../../src/victims/built/kernels.gfx90a.hsaco")).unwrap();
         session.blocks = 28;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use evenbeat_audit::attack::{Finding, attack};
 use evenbeat_audit::trace::Observer;
 use evenbeat_audit::trials::fit_window;
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::schedule::Schedule;
-use evenbeat_core::terms::Terms;
 
 use crate::synthetic::{Habits, WINDOW, session};
 
@@ -82,8 +82,8 @@ fn overruns_are_marked_and_a_failure_keeps_the_rounds_before_it() {
 #[test]
 fn windows_hold_whole_periods_of_every_flow() {
     let fitted = |schedule, millis| {
-        let terms = Terms { schedule, ..Terms::default() };
-        fit_window(&terms, Duration::from_millis(millis)).as_millis()
+        let params = SessionParams { schedule, ..SessionParams::default() };
+        fit_window(&params, Duration::from_millis(millis)).as_millis()
     };
     let preset = |name| Schedule::preset(name).unwrap();
     assert_eq!([0, 12, 13].map(|millis| fitted(preset("wan"), millis)), [12, 12, 24]);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use evenbeat_audit::store::{Setup, Store, StoreError};
 use evenbeat_audit::trace::Batch;
-use evenbeat_core::terms::Mode;
+use evenbeat_core::params::Mode;
 
 use crate::synthetic::{Habits, WINDOW, batch, setup};
 

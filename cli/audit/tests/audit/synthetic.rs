@@ -5,9 +5,9 @@ use std::time::Duration;
 use evenbeat_audit::store::{Clock, Setup};
 use evenbeat_audit::trace::{Batch, Channel, Sighting};
 use evenbeat_audit::trials::{Plan, Rig, record};
-use evenbeat_audit::{Dice, Error};
+use evenbeat_audit::{Error, SeededRng};
 use evenbeat_core::device::Direction;
-use evenbeat_core::terms::{Mode, Terms};
+use evenbeat_core::params::{Mode, SessionParams};
 use rand::{Rng, SeedableRng};
 
 pub const TICK: Duration = Duration::from_millis(4);
@@ -33,17 +33,18 @@ pub struct Synthetic {
     now: Duration,
     ticks: u32,
     memory: f64,
-    noise: Dice,
+    noise: SeededRng,
     seen: Vec<Sighting>,
 }
 
 pub fn session(seed: u64, inputs: usize, rounds: usize, habits: Habits) -> (Batch, bool) {
     let (now, ticks, memory, is_last, seen) = Default::default();
     let last_input = inputs - 1;
-    let noise = Dice::seed_from_u64(!seed);
+    let noise = SeededRng::seed_from_u64(!seed);
     let rig = Synthetic { habits, last_input, is_last, now, ticks, memory, noise, seen };
-    let plan = Plan { terms: &Terms::default(), inputs, window: WINDOW, rounds };
-    let (batch, outcome) = record(Box::new(rig), &plan, &mut Dice::seed_from_u64(seed), || true);
+    let plan = Plan { params: &SessionParams::default(), inputs, window: WINDOW, rounds };
+    let (batch, outcome) =
+        record(Box::new(rig), &plan, &mut SeededRng::seed_from_u64(seed), || true);
     (batch, outcome.is_ok())
 }
 
@@ -88,7 +89,7 @@ impl Rig for Synthetic {
         Ok(())
     }
 
-    fn run(&mut self, input: usize, _: Option<Duration>, _: &mut Dice) -> Result<(), Error> {
+    fn run(&mut self, input: usize, _: Option<Duration>, _: &mut SeededRng) -> Result<(), Error> {
         if self.habits.fails_at.is_some_and(|time| self.now >= time) {
             return Err("it failed".into());
         }

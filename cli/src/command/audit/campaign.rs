@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use evenbeat::Mode;
-use evenbeat_audit::Dice;
+use evenbeat_audit::SeededRng;
 use evenbeat_audit::simulated::Simulated;
 use evenbeat_audit::store::{Clock, LONGEST_WINDOW, Setup, Store};
 use evenbeat_audit::trials::{Plan, Rig, fit_window, record, rehearse};
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::length::step_from;
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::schedule::{Lane, Schedule};
-use evenbeat_core::terms::Terms;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rand_xoshiro::rand_core::SeedableRng;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -38,7 +38,7 @@ pub struct Campaign<'a> {
     clock: Clock,
     machines: Machines,
     window: Option<Duration>,
-    dice: Dice,
+    rng: SeededRng,
     notes: BTreeSet<String>,
 }
 
@@ -62,13 +62,13 @@ impl<'a> Campaign<'a> {
             _ => Clock::Real,
         };
         let machines = Machines::find()?;
-        let dice = Dice::from_seed(evenbeat_runtime::random());
+        let rng = SeededRng::from_seed(evenbeat_runtime::random());
         if let Some(why) = machines.no_capture.as_ref().filter(|_| clock != Clock::Virtual) {
             say!("watching the wire with a relay, since a packet socket needs CAP_NET_RAW: {why}");
         }
         let notes = BTreeSet::new();
         let window = args.window.or(store.setup().map(|setup| setup.window));
-        Ok(Self { args, subject, store, schedule, gpu, clock, machines, window, dice, notes })
+        Ok(Self { args, subject, store, schedule, gpu, clock, machines, window, rng, notes })
     }
 
     /// Returns notes for the report.
@@ -104,17 +104,18 @@ impl<'a> Campaign<'a> {
         bar: &ProgressBar,
         stop: &AtomicBool,
     ) -> Result<usize> {
-        let terms = Terms { mode, schedule: self.schedule.clone(), ..Terms::default() };
+        let params =
+            SessionParams { mode, schedule: self.schedule.clone(), ..SessionParams::default() };
         let inputs = self.subject.inputs().len();
-        let (mut rig, gpu) = self.rig(&terms, stop)?;
-        let window = self.warm_up(&mut *rig, &terms, inputs)?;
+        let (mut rig, gpu) = self.rig(&params, stop)?;
+        let window = self.warm_up(&mut *rig, &params, inputs)?;
         let setup = self.setup(gpu, window);
         self.store.admit(&setup).with_context(|| self.store_name())?;
         let runs = SESSION_TIME.div_duration_f64(window) as usize;
         let is_program = matches!(self.subject, Subject::Program(_));
         let runs = if is_program { runs.min(SESSION_RUNS) } else { runs };
-        let plan = Plan { terms: &terms, inputs, window, rounds: (runs / inputs).clamp(1, most) };
-        let (batch, outcome) = record(rig, &plan, &mut self.dice, || {
+        let plan = Plan { params: &params, inputs, window, rounds: (runs / inputs).clamp(1, most) };
+        let (batch, outcome) = record(rig, &plan, &mut self.rng, || {
             bar.inc(inputs as u64);
             !stop.load(Ordering::SeqCst)
         });
@@ -127,7 +128,7 @@ impl<'a> Campaign<'a> {
     /// Also returns the GPU's name.
     fn rig<'r>(
         &mut self,
-        terms: &Terms,
+        params: &SessionParams,
         stop: &'r AtomicBool,
     ) -> Result<(Box<dyn Rig + 'r>, String)>
     where
@@ -138,11 +139,11 @@ impl<'a> Campaign<'a> {
             let machine_code_builtins = self.gpu.sim_machine_code;
             let config = SimConfig { arch, machine_code_builtins, ..SimConfig::default() };
             let rig =
-                Simulated::start(victim, terms, &config).map_err(anyhow::Error::from_boxed)?;
+                Simulated::start(victim, params, &config).map_err(anyhow::Error::from_boxed)?;
             let name = rig.gpu_name().into();
             return Ok((Box::new(rig), name));
         }
-        let rig = Live::start(self.subject, &self.gpu, terms, &self.machines, stop)?;
+        let rig = Live::start(self.subject, &self.gpu, params, &self.machines, stop)?;
         let note = |why| format!("The client's clock had no cores of its own: {why}.");
         self.notes.extend(rig.shortfall().map(note));
         let name = rig.gpu_name().map_err(anyhow::Error::from_boxed)?;
@@ -150,24 +151,29 @@ impl<'a> Campaign<'a> {
     }
 
     /// Runs each input until caches are warm, and returns the length of a trial.
-    fn warm_up(&mut self, rig: &mut dyn Rig, terms: &Terms, inputs: usize) -> Result<Duration> {
-        let mut time = || rehearse(rig, inputs, &mut self.dice).map_err(anyhow::Error::from_boxed);
+    fn warm_up(
+        &mut self,
+        rig: &mut dyn Rig,
+        params: &SessionParams,
+        inputs: usize,
+    ) -> Result<Duration> {
+        let mut time = || rehearse(rig, inputs, &mut self.rng).map_err(anyhow::Error::from_boxed);
         let mut times = time()?;
         let wanted = match self.window {
             Some(window) => window,
             None => {
                 times = time()?;
                 let slowest = time()?.into_iter().chain(times.clone()).max().unwrap_or_default();
-                slowest * 3 / 2 + terms.schedule.commands.interval
+                slowest * 3 / 2 + params.schedule.commands.interval
             }
         };
         let steps: Vec<_> = times.into_iter().map(step_from).collect();
-        if terms.mode.is_padded() && steps.iter().any(|&step| step != steps[0]) {
+        if params.mode.is_padded() && steps.iter().any(|&step| step != steps[0]) {
             let note = "These inputs seem to end on different steps of the ladder, which a window \
                 does not show. Give `evenbeat run` a --duration.";
             self.notes.insert(note.into());
         }
-        let window = fit_window(terms, wanted);
+        let window = fit_window(params, wanted);
         ensure!(window <= LONGEST_WINDOW, "a window is at most {LONGEST_WINDOW:?}, not {window:?}");
         Ok(*self.window.insert(window))
     }

@@ -13,9 +13,9 @@ use evenbeat::{PublicKey, SecretKey};
 use evenbeat_audit::trace::Sighting;
 use evenbeat_audit::trials::Rig;
 use evenbeat_audit::victims::{Gpu, Installed, Victim};
-use evenbeat_audit::{Dice, Error};
+use evenbeat_audit::{Error, SeededRng};
 use evenbeat_core::device::Direction;
-use evenbeat_core::terms::Terms;
+use evenbeat_core::params::SessionParams;
 use evenbeat_ipc::{Listener, SESSION_VARIABLE};
 use evenbeat_runtime::client::Session;
 use evenbeat_runtime::relay::{self, Relay};
@@ -68,7 +68,7 @@ impl<'a> Live<'a> {
     pub fn start(
         subject: &'a Subject<'a>,
         gpu: &GpuArgs,
-        terms: &Terms,
+        params: &SessionParams,
         machines: &Machines,
         stop: &'a AtomicBool,
     ) -> Result<Self> {
@@ -78,7 +78,7 @@ impl<'a> Live<'a> {
         let plants = matches!(subject, Subject::Victim(it) if it.name == Victim::PLANTED.name);
         machines.enter(Machine::Server)?;
         let captured = machines.no_capture.is_none().then_some(&*wire);
-        let mut server = server_command(key.public(), terms, gpu, captured, &bus);
+        let mut server = server_command(key.public(), params, gpu, captured, &bus);
         let (server, line) = Part::start(server.args(plants.then_some("--planted")))
             .context("cannot start the server")?;
         let (address, server_key) = line.split_once(' ').context("the server gave no key")?;
@@ -95,11 +95,11 @@ impl<'a> Live<'a> {
         let mut address = address.parse()?;
         let planted = Arc::default();
         if plants {
-            address = delaying_hop(address, Arc::clone(&planted))?;
+            address = delaying_peer_channel(address, Arc::clone(&planted))?;
         }
         let server_key = server_key.parse().map_err(|_| anyhow!("the server gave a bad key"))?;
-        let client = Client(Session::connect(address, &key, server_key, terms.clone())?);
-        let opened = now() + terms.schedule.opening;
+        let client = Client(Session::connect(address, &key, server_key, params.clone())?);
+        let opened = now() + params.schedule.opening;
         let runner = Runner::new(subject, &client.0).map_err(anyhow::Error::from_boxed)?;
         std::thread::sleep(opened.saturating_sub(now()));
         Ok(Self { runner, client, parts, folder, planted, stop })
@@ -129,11 +129,11 @@ impl Rig for Live<'_> {
         &mut self,
         input: usize,
         window: Option<Duration>,
-        dice: &mut Dice,
+        rng: &mut SeededRng,
     ) -> Result<(), Error> {
         self.planted.store(input == 1, Ordering::SeqCst);
         let outcome = match &mut self.runner {
-            Runner::Victim(victim, gpu) => victim.run(&mut **gpu, input, dice),
+            Runner::Victim(victim, gpu) => victim.run(&mut **gpu, input, rng),
             Runner::Program { program, base, .. } => {
                 program.run(input, base, window, self.stop).map_err(Error::from)
             }
@@ -202,7 +202,7 @@ impl Drop for Door {
 
 fn server_command(
     client: PublicKey,
-    terms: &Terms,
+    params: &SessionParams,
     gpu: &GpuArgs,
     wire: Option<&Path>,
     bus: &Path,
@@ -212,20 +212,20 @@ fn server_command(
     if let Some(wire) = wire {
         server.arg("--capture").arg(wire);
     }
-    server.args([client.to_string(), terms.mode.to_string(), "--".into()]);
+    server.args([client.to_string(), params.mode.to_string(), "--".into()]);
     server.args(worker.get_args().skip(1)).arg("--tap").arg(bus);
     server.envs(worker.get_envs().filter_map(|(name, value)| Some((name, value?))));
     server
 }
 
-fn delaying_hop(to: SocketAddr, planted: Arc<AtomicBool>) -> Result<SocketAddr> {
-    let hop = Relay::bind(LOOPBACK, vec![to], Duration::ZERO)?;
-    let address = hop.address()?;
+fn delaying_peer_channel(to: SocketAddr, planted: Arc<AtomicBool>) -> Result<SocketAddr> {
+    let peer_channel = Relay::bind(LOOPBACK, vec![to], Duration::ZERO)?;
+    let address = peer_channel.address()?;
     let delay = move |relay::Sighting { connection, direction, .. }| {
         if (connection, direction) == (0, Direction::Up) && planted.swap(false, Ordering::SeqCst) {
             tap::plant_delay();
         }
     };
-    std::thread::spawn(move || hop.run(delay));
+    std::thread::spawn(move || peer_channel.run(delay));
     Ok(address)
 }

@@ -86,7 +86,7 @@ pub fn check(gpu: &Native) -> Result<u32> {
 pub fn measure(gpu: &Native, len: u32) -> Result<Vec<(Figure, Duration)>> {
     let (queue, units, place) = match gpu.info().reserved_units {
         0 => (QUEUE, 1, "the whole GPU"),
-        units => (Queue::Pump(0), units, "each reserved unit"),
+        units => (Queue::Pipeline(0), units, "each reserved unit"),
     };
     let ours = time_cipher(&mut **gpu.device(), queue, len)?;
     let cipher = HostCipher::new(&Key(random()));

@@ -13,11 +13,11 @@ use crate::command::route::{Route, Servers, traffic};
 /// Returns the file of the schedule that it proposes.
 pub(super) fn check(route: &Route, findings: &mut Findings) -> Option<String> {
     let name = &route.schedule;
-    let schedule = &route.terms.schedule;
+    let schedule = &route.params.schedule;
     let count = route.servers.as_ref().map_or(1, |servers| servers.names.len());
-    let gpus = count * usize::from(route.terms.gpus);
+    let gpus = count * usize::from(route.params.gpus);
     let capacity = route.servers.as_ref().and_then(|servers| {
-        let measure = |index| measure(servers, index, route.terms.gpus, findings);
+        let measure = |index| measure(servers, index, route.params.gpus, findings);
         let each: Vec<_> = (0..count).map(measure).collect();
         // The links are taken to share their narrowest part, which is most often the client's.
         each.into_iter().collect::<Option<Vec<_>>>()?.into_iter().reduce(Capacity::worst)

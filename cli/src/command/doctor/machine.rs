@@ -57,7 +57,7 @@ pub(super) fn check_gpus(findings: &mut Findings) -> Result<()> {
 }
 
 pub(super) fn check_timing(route: &Route, findings: &mut Findings) {
-    let schedule = &route.terms.schedule;
+    let schedule = &route.params.schedule;
     let interval = schedule.commands.interval.min(schedule.up.interval).min(schedule.down.interval);
     let late = oversleeps(Duration::from_millis(1), SLEEPS);
     let median = late[SLEEPS / 2];
@@ -74,8 +74,8 @@ pub(super) fn check_timing(route: &Route, findings: &mut Findings) {
         findings.note(what, remedy);
     }
     let gpus =
-        usize::from(route.terms.gpus) * route.servers.as_ref().map_or(1, |it| it.names.len());
-    let cores = Reservation::take(&route.terms, Direction::Up, gpus);
+        usize::from(route.params.gpus) * route.servers.as_ref().map_or(1, |it| it.names.len());
+    let cores = Reservation::take(&route.params, Direction::Up, gpus);
     match cores.shortfall() {
         None => {
             let left = std::thread::available_parallelism().map_or(1, usize::from);

@@ -6,9 +6,9 @@ mod tracks;
 use std::collections::VecDeque;
 
 use self::replay::Replay;
+use super::cached_graphs::CachedGraphs;
 use super::drain::{Hold, Launches};
 use super::layout::{COVER, Layout, STAMPS, Slot, Word};
-use super::scripts::Scripts;
 use super::staging::{Staging, Step};
 use crate::codec::Outbox;
 use crate::credit::Credit;
@@ -16,9 +16,9 @@ use crate::device::{Builtin, Launch, Queue, Tag, TagAt};
 use crate::failure::{Failure, ensure};
 use crate::limits::QUEUES;
 use crate::message::{Command, Report};
+use crate::params::PeerChannel;
 use crate::program::GpuOp;
 use crate::record::QueueId;
-use crate::terms::Hop;
 
 /// Steps that submit nothing, such as waits, for each place in a batch. This bounds the planning.
 const STEPS_PER_PLACE: usize = 8;
@@ -47,7 +47,7 @@ impl Submission {
 }
 
 pub(super) struct Queues {
-    pub(super) scripts: Scripts,
+    pub(super) cached_graphs: CachedGraphs,
     /// What is left out of batches for the sake of a load.
     pub(super) hold: Hold,
     layout: Layout,
@@ -57,7 +57,7 @@ pub(super) struct Queues {
     free_stamps: Vec<Stamp>,
     stamp_credit: Credit,
     turn: QueueId,
-    /// For each hop, the commands that the GPU that far back is known to have completed.
+    /// For each peer channel, the commands that the GPU that far back is known to have completed.
     peers: Vec<[u64; QUEUES]>,
 }
 
@@ -103,7 +103,7 @@ struct Stamp {
 impl Queues {
     pub(super) fn new(layout: &Layout) -> Self {
         Self {
-            scripts: Scripts::default(),
+            cached_graphs: CachedGraphs::default(),
             hold: Hold::Nothing,
             layout: layout.clone(),
             queues: std::array::from_fn(|id| State { track: id as u8, ..State::default() }),
@@ -132,9 +132,10 @@ impl Queues {
             Command::Gpu(_) | Command::Write(..) => command.work().all(is_sound),
             Command::Upload(region) | Command::Download(region) => region.span().is_some(),
             Command::Stamp | Command::Mark | Command::Wait(..) => true,
-            Command::WaitForPeer(hop, ..) => hop.index() < self.peers.len(),
-            Command::Send(hop, slot, region) | Command::Receive(hop, slot, region) => {
-                region.span().is_some() && staging.can_carry(*hop, *slot, region)
+            Command::WaitForPeer(peer_channel, ..) => peer_channel.index() < self.peers.len(),
+            Command::Send(peer_channel, slot, region)
+            | Command::Receive(peer_channel, slot, region) => {
+                region.span().is_some() && staging.can_copy_to_peer(*peer_channel, *slot, region)
             }
         };
         ensure(well_formed, "a malformed command")?;
@@ -215,8 +216,8 @@ impl Queues {
         self.queues.each_ref().map(|queue| queue.finished)
     }
 
-    pub(super) fn hear(&mut self, hop: Hop, completed: [u64; QUEUES]) {
-        self.peers[hop.index()] = completed;
+    pub(super) fn hear(&mut self, peer_channel: PeerChannel, completed: [u64; QUEUES]) {
+        self.peers[peer_channel.index()] = completed;
     }
 
     pub(super) fn completed(&self) -> [u64; QUEUES] {
@@ -258,12 +259,12 @@ impl Queues {
             Some(Submission::Builtin(on, kernel))
         };
         let submission = match *command {
-            Command::Gpu(GpuOp::Replay { script, lent }) => {
-                return self.replay(id, (script, lent, cost), batch);
+            Command::Gpu(GpuOp::Replay { cached_graph, lent }) => {
+                return self.replay(id, (cached_graph, lent, cost), batch);
             }
             Command::Gpu(ref op) => Submission::of(on, op.clone(), &self.layout),
-            Command::Write(script, ref part) => {
-                self.scripts.write(script, part.clone())?;
+            Command::Write(cached_graph, ref part) => {
+                self.cached_graphs.write(cached_graph, part.clone())?;
                 // It takes a place, which bounds the work of planning a batch.
                 batch.push_back(Submission::Builtin(COVER, Builtin::NoOp));
                 return Ok(self.queues[id.index()].pass_if(true, cost));
@@ -278,18 +279,18 @@ impl Queues {
                 effect = Some(Effect::Stamps(stamp));
                 Submission::Builtin(on, self.marker(id, Some(stamp)))
             }),
-            Command::Send(hop, slot, from) => staging
-                .send((id, queue.launches + 1), hop, slot, from)
+            Command::Send(peer_channel, slot, from) => staging
+                .send((id, queue.launches + 1), peer_channel, slot, from)
                 .map(|kernel| Submission::Builtin(on, kernel)),
-            Command::Receive(hop, slot, to) => {
-                staging.receive(hop, slot, to).map(|kernel| Submission::Builtin(on, kernel))
-            }
+            Command::Receive(peer_channel, slot, to) => staging
+                .receive(peer_channel, slot, to)
+                .map(|kernel| Submission::Builtin(on, kernel)),
             Command::Wait(other, count) => {
                 let over = self.wait(id, (other, count), batch);
                 return Ok(self.queues[id.index()].pass_if(over, cost));
             }
-            Command::WaitForPeer(hop, other, count) => {
-                let over = count <= self.peers[hop.index()][other.index()];
+            Command::WaitForPeer(peer_channel, other, count) => {
+                let over = count <= self.peers[peer_channel.index()][other.index()];
                 return Ok(self.queues[id.index()].pass_if(over, cost));
             }
         };

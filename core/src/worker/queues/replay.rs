@@ -1,13 +1,13 @@
-//! Runs a script from the front of a queue, with its other lanes on the queues that were lent to it.
+//! Runs a cached graph from the front of a queue, with its other lanes on the queues that were lent to it.
 
 use std::collections::VecDeque;
 
 use super::{Queues, Submission};
+use crate::cached_graph::{CachedGraphId, Step};
 use crate::device::Builtin;
 use crate::failure::Failure;
 use crate::limits::LANES;
 use crate::record::{QueueId, QueueSet};
-use crate::script::{ScriptId, Step};
 use crate::worker::layout::COVER;
 
 /// How far a replay has come.
@@ -32,7 +32,7 @@ impl Queues {
     pub(super) fn replay(
         &mut self,
         id: QueueId,
-        (script, lent, cost): (ScriptId, QueueSet, u64),
+        (cached_graph, lent, cost): (CachedGraphId, QueueSet, u64),
         batch: &mut VecDeque<Submission>,
     ) -> Result<bool, Failure> {
         let Some(mut replay) = self.queues[id.index()].replay.take() else {
@@ -52,7 +52,7 @@ impl Queues {
         let mut moved = false;
         let mut over = true;
         for lane in (replay.turn + 1..).take(LANES).map(|lane| lane % LANES) {
-            let steps = self.scripts.finished(script)?;
+            let steps = self.cached_graphs.finished(cached_graph)?;
             let Lane { queue, done, latest, .. } = &replay.lanes[lane];
             let Some(place) = steps.lane(lane).nth(*done) else {
                 over &= *queue == id || self.has_finished(*queue, *latest);

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
+use evenbeat_core::cached_graph::{CachedGraphId, Draft, Seat, Step};
 use evenbeat_core::device::GpuId;
 use evenbeat_core::graph::{Flat, GraphError, GraphId, NodeId, Plan, Task};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{Notice, Op, Point, Request};
-use evenbeat_core::script::{Draft, ScriptId, Seat, Step};
 
 use super::{Action, Work};
 use crate::{Error, Process};
@@ -18,7 +18,7 @@ pub struct Instance {
     pub(super) enabled: Vec<bool>,
     /// Whether a launch first frees what the one before left live.
     pub frees_on_relaunch: bool,
-    /// Made anew after a change that its scripts have no room for.
+    /// Made anew after a change that its cached graphs have no room for.
     pub(super) compiled: Option<Compiled>,
     /// The end of its last launch. The next one waits for that, in whatever stream.
     pub(super) last: Option<Point>,
@@ -28,15 +28,15 @@ pub struct Instance {
 pub(super) struct Compiled {
     pub(super) plan: Plan,
     /// One for each task. Without it, the task's nodes are enqueued one by one.
-    pub(super) scripts: Vec<Option<Script>>,
+    pub(super) cached_graphs: Vec<Option<CachedGraph>>,
     /// The nodes that allocate or free.
     pub(super) memory: Vec<usize>,
-    /// For each node in a script, its task and its seat.
+    /// For each node in a cached graph, its task and its seat.
     seats: Vec<Option<(usize, Seat)>>,
 }
 
-pub(super) struct Script {
-    pub(super) id: ScriptId,
+pub(super) struct CachedGraph {
+    pub(super) id: CachedGraphId,
     pub(super) gpu: GpuId,
     /// The steps that the server has yet to be sent. They go with the next launch.
     pub(super) unsent: BTreeMap<u32, Step>,
@@ -128,12 +128,12 @@ impl Process {
     pub(super) fn compile(&self, graph: &Flat<Work>, enabled: &[bool]) -> Result<Compiled, Error> {
         let plan = Plan::new(graph, Work::gpu);
         let work = |place: u32| graph.nodes[place as usize].work.as_ref();
-        let mut scripts = Vec::new();
+        let mut cached_graphs = Vec::new();
         let mut seats = vec![None; graph.nodes.len()];
         for (index, Task { gpu, nodes, spread }) in plan.tasks.iter().enumerate() {
             let ops =
                 nodes.iter().map(|&place| Some((work(place)?.op()?, enabled[place as usize])));
-            scripts.push(match *gpu {
+            cached_graphs.push(match *gpu {
                 Some(gpu) if ops.clone().flatten().nth(1).is_some() => {
                     let draft =
                         Draft::new(spread, ops.map(|op| op.map(|(op, on)| (op.clone(), on))));
@@ -143,7 +143,7 @@ impl Process {
                     for (&place, seat) in nodes.iter().zip(draft.seats).filter(|_| id.is_some()) {
                         seats[place as usize] = seat.map(|seat| (index, seat));
                     }
-                    id.map(|id| Script { id, gpu, unsent: draft.steps.into_iter().collect() })
+                    id.map(|id| CachedGraph { id, gpu, unsent: draft.steps.into_iter().collect() })
                 }
                 _ => None,
             });
@@ -155,7 +155,7 @@ impl Process {
         Ok(Compiled {
             memory: (0..graph.nodes.len()).filter(is_memory).collect(),
             plan,
-            scripts,
+            cached_graphs,
             seats,
         })
     }
@@ -196,25 +196,26 @@ impl Process {
         let patched = old.gpu() == current.gpu()
             && compiled.seats[place].is_none_or(|(task, seat)| {
                 let step = seat.change(current.op().filter(|_| on).cloned());
-                let script = compiled.scripts[task].as_mut();
-                script
+                let cached_graph = compiled.cached_graphs[task].as_mut();
+                cached_graph
                     .zip(step)
-                    .map(|(script, (at, step))| script.unsent.insert(at, step))
+                    .map(|(cached_graph, (at, step))| cached_graph.unsent.insert(at, step))
                     .is_some()
             });
         if patched { Ok(()) } else { self.decompile(instance) }
     }
 
     fn decompile(&self, instance: &mut Instance) -> Result<(), Error> {
-        let scripts = instance.compiled.take().into_iter().flat_map(|compiled| compiled.scripts);
-        self.after_last(instance, scripts.flatten().collect(), Vec::new())
+        let cached_graphs =
+            instance.compiled.take().into_iter().flat_map(|compiled| compiled.cached_graphs);
+        self.after_last(instance, cached_graphs.flatten().collect(), Vec::new())
     }
 
-    /// Gives up some scripts and drops some work, once the last launch so far has ended.
+    /// Gives up some cached graphs and drops some work, once the last launch so far has ended.
     fn after_last(
         &self,
         instance: &Instance,
-        scripts: Vec<Script>,
+        cached_graphs: Vec<CachedGraph>,
         kept: Vec<Work>,
     ) -> Result<(), Error> {
         let state = self.link.state()?;
@@ -225,13 +226,13 @@ impl Process {
             let waited = last.map_or(Ok(()), |last| self.follow(stream, last));
             waited.and_then(|()| enqueue(stream)).and(self.destroy_stream(stream))
         };
-        for gpu in
-            GpuId::all(self.gpus().len()).filter(|&gpu| scripts.iter().any(|it| it.gpu == gpu))
+        for gpu in GpuId::all(self.gpus().len())
+            .filter(|&gpu| cached_graphs.iter().any(|it| it.gpu == gpu))
         {
             later(gpu, &mut |stream| {
-                let mut own = scripts.iter().filter(|script| script.gpu == gpu);
-                own.try_for_each(|script| {
-                    self.link.admit(stream).map(|mut it| _ = it.append(Op::Forget(script.id)))
+                let mut own = cached_graphs.iter().filter(|cached_graph| cached_graph.gpu == gpu);
+                own.try_for_each(|cached_graph| {
+                    self.link.admit(stream).map(|mut it| _ = it.append(Op::Forget(cached_graph.id)))
                 })
             })?;
         }

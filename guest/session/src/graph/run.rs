@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
+use evenbeat_core::cached_graph::parts;
 use evenbeat_core::device::Region;
 use evenbeat_core::graph::{Flat, Task};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{GpuOp, Op, StreamId};
-use evenbeat_core::script::parts;
 
-use super::instance::{Compiled, Script};
+use super::instance::{CachedGraph, Compiled};
 use super::{Action, Allocation, Instance, Receiver, Work};
 use crate::coherence::Writes;
 use crate::transfer::Transfer;
@@ -45,14 +45,16 @@ impl Process {
     /// Sends what the server is to keep of an instance, which its next launch would do otherwise.
     pub fn upload_instance(&self, stream: StreamId, instance: &mut Instance) -> Result<(), Error> {
         self.with_compiled(stream, instance, |_, compiled| {
-            let mut scripts = compiled.scripts.iter_mut().flatten();
-            scripts.try_for_each(|script| {
-                self.on(script.gpu, stream, |stream| self.send_script(stream, script))
+            let mut cached_graphs = compiled.cached_graphs.iter_mut().flatten();
+            cached_graphs.try_for_each(|cached_graph| {
+                self.on(cached_graph.gpu, stream, |stream| {
+                    self.send_cached_graph(stream, cached_graph)
+                })
             })
         })
     }
 
-    /// Lets `enqueue` use an instance's scripts, after their last use and before their next.
+    /// Lets `enqueue` use an instance's cached graphs, after their last use and before their next.
     fn with_compiled(
         &self,
         stream: StreamId,
@@ -122,17 +124,19 @@ impl Process {
         compiled: &mut Compiled,
         lanes: &[StreamId],
     ) -> Result<(), Error> {
-        let Compiled { plan, scripts, .. } = compiled;
+        let Compiled { plan, cached_graphs, .. } = compiled;
         let mut ends = Vec::with_capacity(plan.tasks.len());
-        for ((task, placement), script) in plan.tasks.iter().zip(&plan.spread.nodes).zip(scripts) {
+        for ((task, placement), cached_graph) in
+            plan.tasks.iter().zip(&plan.spread.nodes).zip(cached_graphs)
+        {
             let lane = lanes[placement.lane];
             let mut awaited =
                 placement.waits.iter().flatten().filter_map(|&earlier| ends[earlier as usize]);
             awaited.try_for_each(|end| self.follow(lane, end))?;
-            match script {
-                Some(script) => {
-                    self.on(script.gpu, lane, |stream| self.replay_script(stream, script))?
-                }
+            match cached_graph {
+                Some(cached_graph) => self.on(cached_graph.gpu, lane, |stream| {
+                    self.replay_cached_graph(stream, cached_graph)
+                })?,
                 None => self.run_one_by_one(lane, task, &instance.graph, &instance.enabled)?,
             }
             ends.push(placement.awaited.then(|| self.mark(lane)).transpose()?);
@@ -140,16 +144,27 @@ impl Process {
         Ok(())
     }
 
-    fn send_script(&self, stream: StreamId, script: &mut Script) -> Result<(), Error> {
-        for part in parts(std::mem::take(&mut script.unsent).into_iter().collect()) {
-            self.link.admit(stream)?.append(Op::Write(script.id, part));
+    fn send_cached_graph(
+        &self,
+        stream: StreamId,
+        cached_graph: &mut CachedGraph,
+    ) -> Result<(), Error> {
+        for part in parts(std::mem::take(&mut cached_graph.unsent).into_iter().collect()) {
+            self.link.admit(stream)?.append(Op::Write(cached_graph.id, part));
         }
         Ok(())
     }
 
-    fn replay_script(&self, stream: StreamId, script: &mut Script) -> Result<(), Error> {
-        self.send_script(stream, script)?;
-        self.enqueue(stream, GpuOp::Replay { script: script.id, lent: Default::default() })
+    fn replay_cached_graph(
+        &self,
+        stream: StreamId,
+        cached_graph: &mut CachedGraph,
+    ) -> Result<(), Error> {
+        self.send_cached_graph(stream, cached_graph)?;
+        self.enqueue(
+            stream,
+            GpuOp::Replay { cached_graph: cached_graph.id, lent: Default::default() },
+        )
     }
 
     fn run_one_by_one(

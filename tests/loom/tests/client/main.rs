@@ -25,9 +25,9 @@ use evenbeat_core::device::{DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Re
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
 use evenbeat_core::limits::QUEUES;
+use evenbeat_core::params::{Connection, Flow, Mode, SessionParams};
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId};
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_core::terms::{Connection, Flow, Mode, Terms};
 use evenbeat_loom::{Consumer, Producer, assert_caught, explore, receive, send};
 
 use self::ends::{ClientSink, ClientSource, Intake};
@@ -45,10 +45,10 @@ const WORD: Region =
     Region { addr: ARENA.addr, width: 4, height: 1, depth: 1, row_pitch: 4, layer_pitch: 4 };
 
 fn session(mode: Mode) -> Arc<Shared> {
-    static TERMS: LazyLock<Terms> = LazyLock::new(Terms::default);
+    static PARAMS: LazyLock<SessionParams> = LazyLock::new(SessionParams::default);
     let gpu = DeviceInfo { arena: ARENA, ..DeviceInfo::default() };
     Arc::new(Shared::new(
-        Terms { mode, ..TERMS.clone() },
+        SessionParams { mode, ..PARAMS.clone() },
         vec![String::new()],
         vec![gpu],
         shelves::Shelves,
@@ -56,7 +56,7 @@ fn session(mode: Mode) -> Arc<Shared> {
 }
 
 fn commands(shared: &Shared) -> Flow {
-    shared.terms.flow(Connection::COMMANDS, Direction::Up)
+    shared.params.flow(Connection::COMMANDS, Direction::Up)
 }
 
 /// Takes a record, and says whether the fill is in it.

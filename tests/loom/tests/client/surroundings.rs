@@ -23,8 +23,8 @@ pub mod shelves {
     use std::sync::mpsc::{Receiver, channel};
 
     use evenbeat_core::device::GpuId;
+    use evenbeat_core::params::Connection;
     use evenbeat_core::program::{Notice, Request};
-    use evenbeat_core::terms::Connection;
     use evenbeat_loom::{Closed, Producer, ends};
 
     use super::Attachment;

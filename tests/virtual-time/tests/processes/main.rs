@@ -6,24 +6,24 @@ mod restarts;
 use evenbeat_core::client::News;
 use evenbeat_core::device::GpuId;
 use evenbeat_sim_session::process::noise;
-use evenbeat_sim_session::world::{RECORD, World};
+use evenbeat_sim_session::sim::{RECORD, SimSession};
 
 /// Has the present process load its code, and use every lane of every GPU. Nothing may be wrong.
-fn work(world: &mut World) {
-    world.load_probe();
-    let expected = world.flood(4);
-    let gpus = GpuId::all(world.sites.len());
+fn work(sim: &mut SimSession) {
+    sim.load_probe();
+    let expected = sim.flood(4);
+    let gpus = GpuId::all(sim.nodes.len());
     let places: Vec<_> =
-        gpus.map(|gpu| (world.stream_on(gpu), world.allocate_on(gpu, 3 * RECORD))).collect();
-    let bytes = noise(world.now.as_micros() as u64, 3 * RECORD);
-    world.upload(places[0].0, places[0].1, &bytes);
-    places.windows(2).for_each(|pair| _ = world.carry(pair[0], pair[1]));
+        gpus.map(|gpu| (sim.stream_on(gpu), sim.allocate_on(gpu, 3 * RECORD))).collect();
+    let bytes = noise(sim.now.as_micros() as u64, 3 * RECORD);
+    sim.upload(places[0].0, places[0].1, &bytes);
+    places.windows(2).for_each(|pair| _ = sim.copy_to_peer(pair[0], pair[1]));
     let (stream, last) = places[places.len() - 1];
-    assert!(world.read(stream, last) == bytes);
-    world.settle_all();
-    assert_eq!(world.check(&expected), 4 * 15_003);
+    assert!(sim.read(stream, last) == bytes);
+    sim.settle_all();
+    assert_eq!(sim.check(&expected), 4 * 15_003);
 }
 
-fn news(world: &mut World) -> Vec<News> {
-    std::iter::from_fn(|| world.client.news()).collect()
+fn news(sim: &mut SimSession) -> Vec<News> {
+    std::iter::from_fn(|| sim.client.news()).collect()
 }

@@ -6,11 +6,11 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::{Receiver, Sender};
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::length::Length;
+use evenbeat_core::params::{Connection, Mode};
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_core::terms::{Connection, Mode};
 use evenbeat_runtime::HostCipher;
+use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
 use evenbeat_sim_session::wire::Attack;
-use evenbeat_sim_session::world::{MODES, World, ms, terms};
 
 /// The header, the body and the body's MAC, and then whole records.
 const ATTACKS: [Attack; 6] = [
@@ -22,13 +22,18 @@ const ATTACKS: [Attack; 6] = [
     Attack::Swap,
 ];
 
-fn attacked(mode: Mode, flow: usize, attack: Attack, program: impl FnOnce(&mut World)) -> World {
-    let mut world = World::new(terms(mode, 1, Length::Fixed(ms(3000))));
-    world.sites[0].wires_mut().nth(flow).unwrap().attack = Some((ms(40), attack));
-    world.load_probe();
-    program(&mut world);
-    world.finish();
-    world
+fn attacked(
+    mode: Mode,
+    flow: usize,
+    attack: Attack,
+    program: impl FnOnce(&mut SimSession),
+) -> SimSession {
+    let mut sim = SimSession::new(params(mode, 1, Length::Fixed(ms(3000))));
+    sim.nodes[0].wires_mut().nth(flow).unwrap().attack = Some((ms(40), attack));
+    sim.load_probe();
+    program(&mut sim);
+    sim.finish();
+    sim
 }
 
 #[test]
@@ -36,14 +41,14 @@ fn every_attack_on_every_flow_is_named_and_delivers_nothing_wrong() {
     for mode in MODES {
         for (flow, attack) in (0..4).flat_map(|flow| ATTACKS.map(|attack| (flow, attack))) {
             let mut expected = Vec::new();
-            let world = attacked(mode, flow, attack, |world| expected = world.flood(150));
-            let failure = &world.process.failure;
+            let sim = attacked(mode, flow, attack, |sim| expected = sim.flood(150));
+            let failure = &sim.process.failure;
             assert!(
                 matches!(failure, Some(Failure::Integrity(_))),
                 "{mode}, flow {flow}, {attack:?}: {failure:?}"
             );
             assert!(
-                world.check(&expected) > 0 && world.now < ms(1100),
+                sim.check(&expected) > 0 && sim.now < ms(1100),
                 "{mode}, flow {flow}, {attack:?}"
             );
         }
@@ -53,34 +58,35 @@ fn every_attack_on_every_flow_is_named_and_delivers_nothing_wrong() {
 #[test]
 fn the_link_closes_alike_whatever_the_record_held_and_whether_the_gpu_lives() {
     for (flow, attack) in (0..4).flat_map(|flow| ATTACKS.map(|attack| (flow, attack))) {
-        let trace =
-            |program: fn(&mut World)| attacked(Mode::Encrypted, flow, attack, program).wire_trace();
+        let trace = |program: fn(&mut SimSession)| {
+            attacked(Mode::Encrypted, flow, attack, program).wire_trace()
+        };
         let idle = trace(|_| {});
         assert!(idle[0].len() < 50, "flow {flow}, {attack:?}");
-        assert!(idle == trace(|world| drop(world.flood(100))), "flow {flow}, {attack:?}");
-        assert!(idle == trace(|world| world.sites[0].worker = None), "flow {flow}, {attack:?}");
+        assert!(idle == trace(|sim| drop(sim.flood(100))), "flow {flow}, {attack:?}");
+        assert!(idle == trace(|sim| sim.nodes[0].worker = None), "flow {flow}, {attack:?}");
     }
 }
 
 #[test]
 fn the_gpu_itself_rejects_data_that_was_altered_on_the_bus() {
-    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Fixed(ms(200))));
-    world.load_probe();
-    let expected = world.flood(50);
-    world.run_to(ms(60));
-    world.sites[0].bus.corrupts = true;
-    world.finish();
+    let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Fixed(ms(200))));
+    sim.load_probe();
+    let expected = sim.flood(50);
+    sim.run_to(ms(60));
+    sim.nodes[0].bus.corrupts = true;
+    sim.finish();
     assert!(
-        matches!(&world.process.failure, Some(Failure::Integrity(text)) if text.contains("its GPU"))
+        matches!(&sim.process.failure, Some(Failure::Integrity(text)) if text.contains("its GPU"))
     );
-    assert!(world.check(&expected) > 0 && world.now >= ms(200));
+    assert!(sim.check(&expected) > 0 && sim.now >= ms(200));
     // The worker learns of the session's end from this port, so it must still be reading it.
-    assert!(world.sites[0].port.to_worker[0].is_empty());
+    assert!(sim.nodes[0].port.to_worker[0].is_empty());
 }
 
 #[test]
 fn a_record_opens_only_under_its_own_keys_and_its_padding_is_zeros() {
-    let flow = terms(Mode::Managed, 1, Length::Ladder).flow(Connection(1), Direction::Up);
+    let flow = params(Mode::Managed, 1, Length::Ladder).flow(Connection(1), Direction::Up);
     let secrets = |key, gpu, connection, direction| {
         FlowSecrets::derive::<HostCipher>(&Key([key; 32]), gpu, Connection(connection), direction)
     };

@@ -4,11 +4,11 @@ use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::PROCESSES;
+use evenbeat_core::params::{Connection, Mode};
 use evenbeat_core::program::{GpuOp, Op, Point, Request, StreamId};
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_core::terms::{Connection, Mode};
 use evenbeat_sim_session::process::{NOWHERE, Process, noise};
-use evenbeat_sim_session::world::{World, ms, terms};
+use evenbeat_sim_session::sim::{SimSession, ms, params};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
@@ -19,24 +19,24 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
     for seed in 0..300 {
         println!("seed {seed}");
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
-        let mut world = World::new(terms(Mode::Managed, 1, Length::Fixed(ms(100))));
-        world.load_probe();
-        world.flood(30);
-        world.run_to(ms(25 + seed % 20));
+        let mut sim = SimSession::new(params(Mode::Managed, 1, Length::Fixed(ms(100))));
+        sim.load_probe();
+        sim.flood(30);
+        sim.run_to(ms(25 + seed % 20));
         let to_worker = seed % 2 == 0;
         let connection = (seed / 2 % 2) as usize;
-        let queue = |world: &World| {
+        let queue = |sim: &SimSession| {
             if to_worker {
-                world.sites[0].port.to_worker[connection].len()
+                sim.nodes[0].port.to_worker[connection].len()
             } else {
-                world.sites[0].port.from_worker[connection].len()
+                sim.nodes[0].port.from_worker[connection].len()
             }
         };
-        assert!(world.run_until(|world| queue(world) > 0));
+        assert!(sim.run_until(|sim| queue(sim) > 0));
         let queues = if to_worker {
-            &mut world.sites[0].port.to_worker
+            &mut sim.nodes[0].port.to_worker
         } else {
-            &mut world.sites[0].port.from_worker
+            &mut sim.nodes[0].port.from_worker
         };
         let record = &mut queues[connection][0];
         for _ in 0..=seed % 3 {
@@ -49,8 +49,8 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
             record[at] ^= rng.next_u32() as u8 & bits;
         }
         if Header::read(record, 2048).is_ok() {
-            world.finish();
-            refused += u32::from(matches!(world.process.failure, Some(Failure::Protocol(_))));
+            sim.finish();
+            refused += u32::from(matches!(sim.process.failure, Some(Failure::Protocol(_))));
         }
     }
     assert!(refused > 80, "{refused}");
@@ -58,21 +58,21 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
 
 #[test]
 fn data_down_that_nobody_asked_for_is_refused() {
-    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
-    world.client.receive(
+    let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
+    sim.client.receive(
         GpuId(0),
         Connection(1),
         &Header { used: 16, ..Header::default() },
         noise(0, 16).into(),
     );
-    assert!(matches!(world.client.failure(), Some(Failure::Protocol(_))));
+    assert!(matches!(sim.client.failure(), Some(Failure::Protocol(_))));
 }
 
 #[test]
 fn a_process_that_breaks_the_rules_fails_alone() {
-    let mut world = World::new(terms(Mode::Encrypted, 1, Length::Ladder));
+    let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
     let stream = StreamId(1);
-    let word = world.allocate(8);
+    let word = sim.allocate(8);
     let fill = |to| Request::Enqueue(stream, Op::Gpu(GpuOp::Fill { to, pattern: [1; 4] }));
     for request in [
         fill(Region::linear(NOWHERE, 8)),
@@ -87,14 +87,14 @@ fn a_process_that_breaks_the_rules_fails_alone() {
         Request::Returned(stream),
         Request::Enqueue(stream, Op::Wait(Point { stream, count: 9 })),
     ] {
-        let mut rogue = Process::attach(&mut world.client);
-        world.client.request(rogue.id.unwrap(), Request::Enqueue(stream, Op::Stamp));
-        world.client.request(rogue.id.unwrap(), request.clone());
-        rogue.serve(&mut world.client);
+        let mut rogue = Process::attach(&mut sim.client);
+        sim.client.request(rogue.id.unwrap(), Request::Enqueue(stream, Op::Stamp));
+        sim.client.request(rogue.id.unwrap(), request.clone());
+        rogue.serve(&mut sim.client);
         assert!(matches!(rogue.failure, Some(Failure::Protocol(_))), "{request:?}");
-        world.client.detach(rogue.id.unwrap());
+        sim.client.detach(rogue.id.unwrap());
     }
-    let stream = world.stream();
-    assert_eq!(world.read(stream, word), [0; 8]);
-    assert_eq!(std::iter::from_fn(|| world.client.attach()).count(), PROCESSES - 1);
+    let stream = sim.stream();
+    assert_eq!(sim.read(stream, word), [0; 8]);
+    assert_eq!(std::iter::from_fn(|| sim.client.attach()).count(), PROCESSES - 1);
 }

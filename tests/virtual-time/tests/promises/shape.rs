@@ -4,26 +4,26 @@ use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::{Failure, FaultKind};
 use evenbeat_core::length::Length;
-use evenbeat_core::terms::Mode;
+use evenbeat_core::params::Mode;
 use evenbeat_sim_session::bus::Call;
 use evenbeat_sim_session::nonces;
 use evenbeat_sim_session::process::NOWHERE;
-use evenbeat_sim_session::world::{LAUNCHES, MODES, RECORD, World, ms, terms};
+use evenbeat_sim_session::sim::{LAUNCHES, MODES, RECORD, SimSession, ms, params};
 
 const LENGTH: Length = Length::Fixed(ms(300));
 
-fn session(mode: Mode, connections: u8, program: impl FnOnce(&mut World)) -> World {
-    let mut world = World::new(terms(mode, connections, LENGTH));
-    program(&mut world);
-    world.finish();
-    world
+fn session(mode: Mode, connections: u8, program: impl FnOnce(&mut SimSession)) -> SimSession {
+    let mut sim = SimSession::new(params(mode, connections, LENGTH));
+    program(&mut sim);
+    sim.finish();
+    sim
 }
 
-fn flooding(world: &mut World) {
-    world.load_probe();
-    let expected = world.flood(200);
-    world.run_to(ms(290));
-    assert!(world.check(&expected) > 100 * RECORD as usize, "the flood did little");
+fn flooding(sim: &mut SimSession) {
+    sim.load_probe();
+    let expected = sim.flood(200);
+    sim.run_to(ms(290));
+    assert!(sim.check(&expected) > 100 * RECORD as usize, "the flood did little");
 }
 
 #[test]
@@ -46,11 +46,11 @@ fn idle_and_flooding_look_alike_just_in_the_padded_modes() {
 
 #[test]
 fn an_idle_session_sends_its_whole_schedule() {
-    let mut terms = terms(Mode::Encrypted, 1, LENGTH);
-    terms.epoch_bytes = evenbeat_core::terms::EPOCH_BYTES;
-    let mut world = World::new(terms);
-    world.finish();
-    let counts = world
+    let mut params = params(Mode::Encrypted, 1, LENGTH);
+    params.epoch_bytes = evenbeat_core::params::EPOCH_BYTES;
+    let mut sim = SimSession::new(params);
+    sim.finish();
+    let counts = sim
         .wire_trace()
         .into_iter()
         .map(|flow| (flow.len(), flow.iter().map(|(_, len)| len).sum::<usize>()));
@@ -60,7 +60,7 @@ fn an_idle_session_sends_its_whole_schedule() {
     assert_eq!(counts.collect::<Vec<_>>(), expected);
 
     // 63 ms hold 63 ticks of commands, 90 of data up and 70 of data down.
-    let calls = world.bus_trace().into_iter().filter(|(time, _)| (ms(100)..ms(163)).contains(time));
+    let calls = sim.bus_trace().into_iter().filter(|(time, _)| (ms(100)..ms(163)).contains(time));
     let count =
         |wanted: fn(Call) -> bool| calls.clone().filter(|&(_, call)| wanted(call)).count() as u32;
     assert_eq!(count(|call| call == Call::Submit), 63 * (LAUNCHES + 1) + 90 + 70);
@@ -73,37 +73,35 @@ fn an_idle_session_sends_its_whole_schedule() {
 fn a_fault_a_dead_worker_and_a_killed_program_leave_the_wire_alone() {
     for mode in [Mode::Managed, Mode::Encrypted] {
         let idle = session(mode, 2, |_| {});
-        let busy_until = |time, then: fn(&mut World)| {
-            session(mode, 2, |world| {
-                world.load_probe();
-                world.flood(100);
-                world.run_to(time);
-                then(world);
+        let busy_until = |time, then: fn(&mut SimSession)| {
+            session(mode, 2, |sim| {
+                sim.load_probe();
+                sim.flood(100);
+                sim.run_to(time);
+                then(sim);
             })
         };
-        let faulting = busy_until(ms(60), |world| {
-            let stream = world.stream();
-            world.launch(stream, "probe_places", 1, &[0, NOWHERE.0, 0, 0]);
+        let faulting = busy_until(ms(60), |sim| {
+            let stream = sim.stream();
+            sim.launch(stream, "probe_places", 1, &[0, NOWHERE.0, 0, 0]);
         });
         let failure = faulting.process.failure.clone().unwrap();
         assert!(
             matches!(&failure, Failure::Fault(FaultKind::Address, text) if text.contains("probe_places")),
             "{failure}"
         );
-        assert!(faulting.sites[0].worker.is_none() && faulting.wire_trace() == idle.wire_trace());
+        assert!(faulting.nodes[0].worker.is_none() && faulting.wire_trace() == idle.wire_trace());
 
-        let aborted = busy_until(ms(70), |world| world.sites[0].worker = None);
+        let aborted = busy_until(ms(70), |sim| sim.nodes[0].worker = None);
         assert!(matches!(aborted.process.failure, Some(Failure::WorkerDied(_))));
         assert!(aborted.wire_trace() == idle.wire_trace());
 
-        let killed = busy_until(ms(80), World::kill_process);
-        let stopped = busy_until(ms(80), |world| world.process.stopped = true);
-        let refused = busy_until(ms(80), |world| world.sites[0].bus.refuses_launches = true);
+        let killed = busy_until(ms(80), SimSession::kill_process);
+        let stopped = busy_until(ms(80), |sim| sim.process.stopped = true);
+        let refused = busy_until(ms(80), |sim| sim.nodes[0].bus.refuses_launches = true);
         assert!(matches!(refused.process.failure, Some(Failure::Launch(_))));
-        for world in [killed, stopped, refused] {
-            assert!(
-                world.wire_trace() == idle.wire_trace() && world.bus_trace() == idle.bus_trace()
-            );
+        for sim in [killed, stopped, refused] {
+            assert!(sim.wire_trace() == idle.wire_trace() && sim.bus_trace() == idle.bus_trace());
         }
     }
 }
@@ -112,16 +110,18 @@ fn a_fault_a_dead_worker_and_a_killed_program_leave_the_wire_alone() {
 fn a_late_gpu_and_a_stalled_network_change_no_call_and_reuse_no_nonce() {
     let idle = session(Mode::Encrypted, 2, |_| {});
     for slowdown in [1, 20, 60] {
-        let mut world =
-            World::with_gpu(idle.terms.clone(), &SimConfig { slowdown, ..SimConfig::default() });
-        world.load_probe();
-        world.sites[0].up[1].stall = ms(100)..ms(130);
-        world.sites[0].down[2].stall = ms(150)..ms(190);
-        let expected = world.flood(100);
-        world.finish();
-        assert!(world.check(&expected) > 0 && world.process.failure.is_none(), "{slowdown}");
+        let mut sim = SimSession::with_gpu(
+            idle.params.clone(),
+            &SimConfig { slowdown, ..SimConfig::default() },
+        );
+        sim.load_probe();
+        sim.nodes[0].up[1].stall = ms(100)..ms(130);
+        sim.nodes[0].down[2].stall = ms(150)..ms(190);
+        let expected = sim.flood(100);
+        sim.finish();
+        assert!(sim.check(&expected) > 0 && sim.process.failure.is_none(), "{slowdown}");
         assert!(
-            world.wire_trace() == idle.wire_trace() && world.bus_trace() == idle.bus_trace(),
+            sim.wire_trace() == idle.wire_trace() && sim.bus_trace() == idle.bus_trace(),
             "{slowdown}"
         );
         // An epoch is 40 records of data, or 80 of commands.
@@ -133,24 +133,24 @@ fn a_late_gpu_and_a_stalled_network_change_no_call_and_reuse_no_nonce() {
 #[test]
 fn nothing_waits_for_a_kernel_that_never_ends() {
     let idle = session(Mode::Encrypted, 1, |_| {});
-    let stuck = session(Mode::Encrypted, 1, |world| {
-        world.load_probe();
-        let stream = world.stream();
-        world.block(stream);
-        (0..3000).for_each(|_| _ = world.launch(stream, "probe_count", 1, &[]));
+    let stuck = session(Mode::Encrypted, 1, |sim| {
+        sim.load_probe();
+        let stream = sim.stream();
+        sim.block(stream);
+        (0..3000).for_each(|_| _ = sim.launch(stream, "probe_count", 1, &[]));
     });
     assert!(stuck.wire_trace() == idle.wire_trace() && stuck.bus_trace() == idle.bus_trace());
     // The simulator counts the time that a driver with a full queue would have blocked.
-    assert!(stuck.sites[0].bus.gpu.blocked() < ms(5), "{:?}", stuck.sites[0].bus.gpu.blocked());
+    assert!(stuck.nodes[0].bus.gpu.blocked() < ms(5), "{:?}", stuck.nodes[0].bus.gpu.blocked());
 }
 
 #[test]
 fn programs_that_end_on_one_step_of_the_ladder_look_alike() {
     let ending_at = |time| {
-        let mut world = World::new(terms(Mode::Encrypted, 2, Length::Ladder));
-        world.run_to(time);
-        world.finish();
-        world.wire_trace()
+        let mut sim = SimSession::new(params(Mode::Encrypted, 2, Length::Ladder));
+        sim.run_to(time);
+        sim.finish();
+        sim.wire_trace()
     };
     let early = ending_at(ms(5));
     let late = ending_at(ms(790));
@@ -166,14 +166,14 @@ fn bulk_data_is_sealed_on_the_wire_and_in_encrypted_mode_on_the_bus() {
     const SECRET: &[u8; 16] = b"a secret phrase.";
     let holds_secret = |bytes: &[u8]| bytes.windows(SECRET.len()).any(|window| window == SECRET);
     for mode in MODES {
-        let world = session(mode, 1, |world| {
-            let stream = world.stream();
-            let region = world.allocate(16 * 500);
-            world.upload(stream, region, &SECRET.repeat(500));
-            assert_eq!(world.read(stream, region), SECRET.repeat(500));
+        let sim = session(mode, 1, |sim| {
+            let stream = sim.stream();
+            let region = sim.allocate(16 * 500);
+            sim.upload(stream, region, &SECRET.repeat(500));
+            assert_eq!(sim.read(stream, region), SECRET.repeat(500));
         });
-        let mut records = world.sites[0].wires().flat_map(|wire| &wire.log);
+        let mut records = sim.nodes[0].wires().flat_map(|wire| &wire.log);
         assert!(!records.any(|(_, record)| holds_secret(record)), "{mode}");
-        assert_eq!(holds_secret(&world.sites[0].bus.uploaded), mode != Mode::Encrypted, "{mode}");
+        assert_eq!(holds_secret(&sim.nodes[0].bus.uploaded), mode != Mode::Encrypted, "{mode}");
     }
 }

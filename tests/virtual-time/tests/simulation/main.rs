@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
+use evenbeat_sim_session::node::SimNode;
 use evenbeat_sim_session::process::noise;
-use evenbeat_sim_session::site::Site;
-use evenbeat_sim_session::world::MODES;
+use evenbeat_sim_session::sim::MODES;
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
@@ -37,32 +37,32 @@ fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
     let recovered = session.run_again(&scenario.program);
     session.drain();
     session.end();
-    let sites = &session.world.sites;
+    let nodes = &session.sim.nodes;
     let traits = [
-        ("several GPUs", sites.len() > 1),
+        ("several GPUs", nodes.len() > 1),
         (
-            "a script",
-            scenario.program.steps.iter().any(|step| matches!(step.action, Action::Script(_))),
+            "a cached graph",
+            scenario.program.steps.iter().any(|step| matches!(step.action, Action::CachedGraph(_))),
         ),
         ("the right result after a restart", recovered),
         ("kernels", scenario.program.has_kernels),
-        ("a slot reused", sites.iter().any(|site| site.bus.monitor.as_ref().unwrap().reuses > 0)),
+        ("a slot reused", nodes.iter().any(|node| node.bus.monitor.as_ref().unwrap().reuses > 0)),
         (
             "a key rotated",
-            sites
+            nodes
                 .iter()
-                .flat_map(Site::wires)
+                .flat_map(SimNode::wires)
                 .any(|wire| wire.log.len() as u64 > wire.flow.epoch_records),
         ),
         (
             "a fence found late",
-            sites.iter().any(|site| site.bus.unreached > 0)
-                && scenario.setting.terms.mode.is_padded(),
+            nodes.iter().any(|node| node.bus.unreached > 0)
+                && scenario.setting.params.mode.is_padded(),
         ),
     ];
     let outcome = outcome
         .map_or_else(|failure| format!("error: {}", session::name(&failure)), |()| "right".into());
-    let mut rows = vec![("mode", scenario.setting.terms.mode.to_string()), ("outcome", outcome)];
+    let mut rows = vec![("mode", scenario.setting.params.mode.to_string()), ("outcome", outcome)];
     rows.extend(session.met.iter().map(|&fault| ("met", fault.into())));
     rows.extend(traits.into_iter().filter(|(_, has)| *has).map(|(name, _)| ("had", name.into())));
     (rows, session)
@@ -100,10 +100,10 @@ fn every_session_ends_in_the_right_result_or_an_error() {
 fn a_seed_replays_to_the_byte() {
     let strategy = scenario::scenario(SMALL, &MODES, scenario::harm());
     let history = |seed| {
-        let (rows, Session { world, .. }) = simulate(&scenario(&strategy, seed));
+        let (rows, Session { sim, .. }) = simulate(&scenario(&strategy, seed));
         let records: Vec<_> =
-            world.sites.iter().flat_map(Site::wires).map(|wire| wire.log.clone()).collect();
-        (rows, records, world.bus_trace())
+            sim.nodes.iter().flat_map(SimNode::wires).map(|wire| wire.log.clone()).collect();
+        (rows, records, sim.bus_trace())
     };
     for seed in 0..50 {
         assert!(

@@ -5,11 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use evenbeat_core::device::{Builtin, Device, DeviceAddr, Key, Queue, Region, Tag, TagAt};
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::{QUEUE_DEPTH, QUEUES};
-use evenbeat_core::terms::Mode;
+use evenbeat_core::params::Mode;
 use evenbeat_sim_session::bus::Call;
 use evenbeat_sim_session::monitor::Monitor;
 use evenbeat_sim_session::nonces;
-use evenbeat_sim_session::world::{MODES, World, ms, terms};
+use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -52,13 +52,13 @@ fn delayed(modes: &'static [Mode]) -> impl Strategy<Value = Scenario> {
 /// Runs a scenario under the monitor, and demands the right result.
 fn run(scenario: &Scenario, flaw: Option<Flaw>) -> Session {
     let mut session = Session::new(scenario);
-    session.world.sites.iter_mut().for_each(|site| site.bus.flaw = flaw);
+    session.sim.nodes.iter_mut().for_each(|node| node.bus.flaw = flaw);
     assert_eq!(session.run(&scenario.program), Ok(()));
     session
 }
 
 fn count(session: &Session, counted: impl Fn(&Monitor) -> u64) -> u64 {
-    session.world.sites.iter().flat_map(|site| &site.bus.monitor).map(counted).sum()
+    session.sim.nodes.iter().flat_map(|node| &node.bus.monitor).map(counted).sum()
 }
 
 /// Demands that a check fail with these words on one of the first few scenarios.
@@ -83,7 +83,7 @@ fn flaw_fails(words: &str, flaw: Flaw) {
 fn random_programs_on_many_streams_match_a_sequential_reference() {
     holds(delayed(&[Mode::Baseline]), |mut scenario| {
         for mode in MODES {
-            scenario.setting.terms.mode = mode;
+            scenario.setting.params.mode = mode;
             run(&scenario, None);
         }
         0
@@ -103,15 +103,15 @@ fn assert_alike((first, second): (Scenario, Scenario), flaw: Option<Flaw>) {
             // A worker that is kept from running does show, whatever the program is.
             scenario.faults.retain(|fault| !matches!(fault.kind, Kind::StalledWorker));
             scenario.setting.gpu_seed ^= scenario.program.steps.len() as u64;
-            run(&scenario, flaw).world
+            run(&scenario, flaw).sim
         });
-    let end = first.now.max(second.now) + first.terms.schedule.commands.interval;
-    let [first, second] = [first, second].map(|mut world| {
+    let end = first.now.max(second.now) + first.params.schedule.commands.interval;
+    let [first, second] = [first, second].map(|mut sim| {
         // The two sessions have the same keys.
         nonces::forget();
-        world.run_to(end);
-        let mut wires = world.wire_trace();
-        let mut calls = world.bus_trace();
+        sim.run_to(end);
+        let mut wires = sim.wire_trace();
+        let mut calls = sim.bus_trace();
         wires.iter_mut().for_each(|wire| wire.retain(|&(time, _)| time < end));
         // The threat model lists a late module's load as a leak.
         calls.retain(|&(time, call)| time < end && !matches!(call, Call::Load(_)));
@@ -157,8 +157,8 @@ fn no_tag_repeats_and_no_slot_is_overwritten_unread() {
 #[test]
 fn a_slot_whose_reader_has_yet_to_run_counts_as_unread() {
     fails(delayed(&[Mode::Encrypted]), "a slot was overwritten unread", |scenario| {
-        let mut world = Session::new(&scenario).world;
-        let bus = &mut world.sites[0].bus;
+        let mut sim = Session::new(&scenario).sim;
+        let bus = &mut sim.nodes[0].bus;
         let slot = bus.info().arena.addr;
         let at = |tag| TagAt { word: DeviceAddr(8), tag: Tag(tag) };
         let region = Region::linear(slot.offset(64), 16);
@@ -170,13 +170,13 @@ fn a_slot_whose_reader_has_yet_to_run_counts_as_unread() {
             tag: at(tag),
             scratch: slot,
         };
-        bus.builtin(Queue::Pump(0), &write(1)).unwrap();
+        bus.builtin(Queue::Pipeline(0), &write(1)).unwrap();
         bus.builtin(
             Queue::Program(0),
             &Builtin::CopyIn { tag: at(1), from: slot, to: region, start: 0, len: 16 },
         )
         .unwrap();
-        bus.builtin(Queue::Pump(0), &write(2)).unwrap();
+        bus.builtin(Queue::Pipeline(0), &write(2)).unwrap();
     });
 }
 
@@ -185,7 +185,7 @@ fn every_batch_has_the_fixed_size() {
     let batches = holds(delayed(&PADDED), |mut scenario| {
         scenario.faults.retain(|fault| !matches!(fault.kind, Kind::StalledWorker));
         let session = run(&scenario, None);
-        count(&session, |monitor| monitor.check_batches(&session.world.terms))
+        count(&session, |monitor| monitor.check_batches(&session.sim.params))
     });
     assert!(batches > 1000, "there were only {batches} batches");
     flaw_fails("has the wrong size", without_no_ops);
@@ -222,7 +222,7 @@ fn bounded_queues_always_drain() {
         let burst = Action::Burst(QUEUE_DEPTH as u32 + 100);
         let steps = &mut scenario.program.steps;
         steps.insert(0, Step { action: burst, ..steps[0] });
-        let schedule = &mut scenario.setting.terms.schedule;
+        let schedule = &mut scenario.setting.params.schedule;
         (schedule.launches, schedule.commands.record) = (schedule.launches * 10, 32 << 10);
         scenario.faults.push(Fault { kind: Kind::StalledGpu, at: 0, lasts: 20, gpu: 0, wire: 0 });
         let mut session = run(&scenario, None);
@@ -234,9 +234,9 @@ fn bounded_queues_always_drain() {
         Some(kernel).filter(|kernel| !matches!(kernel, Builtin::Progress { .. }))
     });
     fails(Just(()), "a queue is too deep", |()| {
-        let mut world = World::new(terms(Mode::Encrypted, 1, Length::Fixed(ms(100))));
-        world.watch();
+        let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Fixed(ms(100))));
+        sim.watch();
         (0..=QUEUE_DEPTH)
-            .for_each(|_| world.sites[0].bus.builtin(Queue::Program(0), &Builtin::NoOp).unwrap());
+            .for_each(|_| sim.nodes[0].bus.builtin(Queue::Program(0), &Builtin::NoOp).unwrap());
     });
 }

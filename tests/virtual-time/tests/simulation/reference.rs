@@ -3,16 +3,16 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use evenbeat_core::cached_graph::{self, CachedGraphId, Part, Shape};
 use evenbeat_core::device::{DeviceAddr, GpuId, Region};
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId, TransferId};
 use evenbeat_core::record::QueueSet;
-use evenbeat_core::script::{self, Part, ScriptId, Shape};
 use evenbeat_sim_session::process::noise;
-use evenbeat_sim_session::world::World;
+use evenbeat_sim_session::sim::SimSession;
 
 use crate::scenario::{Action, BUFFER, Program, Step};
 
-/// Each lane of a script waits, works and signals.
+/// Each lane of a cached graph waits, works and signals.
 const LANE_STEPS: u32 = 3;
 
 /// The streams and buffers of a program, and what it should see.
@@ -21,8 +21,8 @@ pub struct Reference {
     streams: Vec<Vec<StreamId>>,
     buffers: Vec<Buffer>,
     has_kernels: bool,
-    /// Room for the scripts of the steps to come.
-    scripts: VecDeque<ScriptId>,
+    /// Room for the cached graphs of the steps to come.
+    cached_graphs: VecDeque<CachedGraphId>,
     downloads: Vec<(TransferId, Point, Vec<u8>)>,
     stamps: Vec<Point>,
     calls: Vec<Point>,
@@ -75,16 +75,16 @@ impl Buffer {
     }
 
     /// The lanes fill places that overlap, one after another, starting with any of them.
-    fn script(&mut self, lanes: usize, Step { shape, salt, .. }: Step) -> Part {
+    fn cached_graph(&mut self, lanes: usize, Step { shape, salt, .. }: Step) -> Part {
         let mut part = Vec::new();
         let mut before = None;
         for lane in (0..lanes).map(|turn| (turn + salt as usize) % lanes) {
             let salt = salt.rotate_left(lane as u32);
             let wait = before
                 .replace(lane as u8)
-                .map_or(script::Step::Skip, |lane| script::Step::Wait(lane, 0));
-            let work = script::Step::Work(self.fill(self.region(shape, salt), salt), 0);
-            part.extend((LANE_STEPS * lane as u32..).zip([wait, work, script::Step::Signal]));
+                .map_or(cached_graph::Step::Skip, |lane| cached_graph::Step::Wait(lane, 0));
+            let work = cached_graph::Step::Work(self.fill(self.region(shape, salt), salt), 0);
+            part.extend((LANE_STEPS * lane as u32..).zip([wait, work, cached_graph::Step::Signal]));
         }
         part.sort_by_key(|(place, _)| *place);
         part
@@ -92,103 +92,103 @@ impl Buffer {
 }
 
 impl Reference {
-    pub fn new(world: &mut World, program: &Program) -> Self {
-        let gpus = GpuId::all(world.sites.len());
-        let streams = |gpu| (0..program.streams).map(|_| world.stream_on(gpu)).collect();
+    pub fn new(sim: &mut SimSession, program: &Program) -> Self {
+        let gpus = GpuId::all(sim.nodes.len());
+        let streams = |gpu| (0..program.streams).map(|_| sim.stream_on(gpu)).collect();
         let streams = gpus.clone().map(streams).collect();
         let buffer = |gpu| {
-            let addr = world.allocate_on(gpu, BUFFER).addr;
+            let addr = sim.allocate_on(gpu, BUFFER).addr;
             Buffer { gpu, addr, bytes: vec![0; BUFFER as usize], last_use: None }
         };
         let buffers: Vec<_> = gpus.cycle().take(program.buffers).map(buffer).collect();
         let reserve = |step: &Step| {
-            let Action::Script(count) = step.action else { return None };
+            let Action::CachedGraph(count) = step.action else { return None };
             let lanes = std::array::from_fn(|lane| if lane < count { LANE_STEPS } else { 0 });
             let gpu = buffers[usize::from(step.buffer) % buffers.len()].gpu;
-            match world.ask(Request::Reserve(Question(0), gpu, Shape { lanes, pool_bytes: 0 })) {
-                Notice::Reserved(_, script) => script,
+            match sim.ask(Request::Reserve(Question(0), gpu, Shape { lanes, pool_bytes: 0 })) {
+                Notice::Reserved(_, cached_graph) => cached_graph,
                 other => panic!("{other:?}"),
             }
         };
-        let scripts = program.steps.iter().filter_map(reserve).collect();
+        let cached_graphs = program.steps.iter().filter_map(reserve).collect();
         let has_kernels = program.has_kernels;
         let downloads = vec![];
         let stamps = vec![];
         let calls = vec![];
-        Self { streams, buffers, has_kernels, scripts, downloads, stamps, calls }
+        Self { streams, buffers, has_kernels, cached_graphs, downloads, stamps, calls }
     }
 
     /// Enqueues a step, and returns its end.
-    pub fn enqueue(&mut self, world: &mut World, step: Step) -> Point {
+    pub fn enqueue(&mut self, sim: &mut SimSession, step: Step) -> Point {
         let Step { action, shape, salt, .. } = step;
         let index = usize::from(step.buffer) % self.buffers.len();
-        let stream = self.stream_for(world, index, step.stream);
+        let stream = self.stream_for(sim, index, step.stream);
         let buffer = &mut self.buffers[index];
         let region = buffer.region(shape, salt);
         match action {
             Action::Upload => {
                 let bytes = noise(salt.into(), region.bytes());
                 buffer.write(region, &bytes);
-                world.upload(stream, region, &bytes);
+                sim.upload(stream, region, &bytes);
             }
             Action::Download => {
-                let (transfer, point) = world.download(stream, region);
+                let (transfer, point) = sim.download(stream, region);
                 self.downloads.push((transfer, point, buffer.read(region)));
             }
-            Action::Copy => self.copy(world, step, (index, stream, region)),
+            Action::Copy => self.copy(sim, step, (index, stream, region)),
             Action::Kernel if self.has_kernels => {
                 let threads = 1 + shape[0] % 128;
                 let word = |place: u64| ((u64::from(salt) << 32) + place).to_le_bytes();
                 let words: Vec<_> = (0..threads).flat_map(word).collect();
                 buffer.write(Region::linear(buffer.addr, 8 * threads), &words);
                 let values = [0, buffer.addr.0, 0, salt.into()];
-                world.launch(stream, "probe_places", threads as u32, &values);
+                sim.launch(stream, "probe_places", threads as u32, &values);
             }
             Action::Fill | Action::Kernel => {
-                _ = world.enqueue(stream, Op::Gpu(buffer.fill(region, salt)))
+                _ = sim.enqueue(stream, Op::Gpu(buffer.fill(region, salt)))
             }
             Action::Burst(count) => (0..count).for_each(|index| {
                 let byte = Region::linear(buffer.addr.offset(index.into()), 1);
-                world.enqueue(stream, Op::Gpu(buffer.fill(byte, salt ^ index)));
+                sim.enqueue(stream, Op::Gpu(buffer.fill(byte, salt ^ index)));
             }),
-            Action::Script(lanes) => {
-                let script = self.scripts.pop_front().unwrap();
+            Action::CachedGraph(lanes) => {
+                let cached_graph = self.cached_graphs.pop_front().unwrap();
                 for salt in [salt, !salt] {
-                    let part = buffer.script(lanes, Step { salt, ..step });
-                    world.enqueue(stream, Op::Write(script, part));
-                    world.enqueue(
+                    let part = buffer.cached_graph(lanes, Step { salt, ..step });
+                    sim.enqueue(stream, Op::Write(cached_graph, part));
+                    sim.enqueue(
                         stream,
-                        Op::Gpu(GpuOp::Replay { script, lent: QueueSet::default() }),
+                        Op::Gpu(GpuOp::Replay { cached_graph, lent: QueueSet::default() }),
                     );
                 }
-                world.enqueue(stream, Op::Forget(script));
+                sim.enqueue(stream, Op::Forget(cached_graph));
             }
-            Action::Stamp => self.stamps.push(world.enqueue(stream, Op::Stamp)),
-            Action::Call => self.calls.push(world.enqueue(stream, Op::Call)),
+            Action::Stamp => self.stamps.push(sim.enqueue(stream, Op::Stamp)),
+            Action::Call => self.calls.push(sim.enqueue(stream, Op::Call)),
             Action::Load => {
-                world.request(Request::Code(stream.gpu(), Bytes::from_static(b"no code")));
-                world.request(Request::Load(Question(0), stream.gpu()));
+                sim.request(Request::Code(stream.gpu(), Bytes::from_static(b"no code")));
+                sim.request(Request::Load(Question(0), stream.gpu()));
             }
             Action::Synchronize | Action::Pause(_) => {}
         }
-        *self.buffers[index].last_use.insert(world.process.order.end(stream))
+        *self.buffers[index].last_use.insert(sim.process.order.end(stream))
     }
 
     /// Downloads every buffer, and frees it.
-    pub fn conclude(&mut self, world: &mut World) {
+    pub fn conclude(&mut self, sim: &mut SimSession) {
         for index in 0..self.buffers.len() {
-            let stream = self.stream_for(world, index, index as u8);
+            let stream = self.stream_for(sim, index, index as u8);
             let Buffer { addr, ref bytes, .. } = self.buffers[index];
-            let (transfer, point) = world.download(stream, Region::linear(addr, BUFFER));
+            let (transfer, point) = sim.download(stream, Region::linear(addr, BUFFER));
             self.downloads.push((transfer, point, bytes.clone()));
-            world.enqueue(stream, Op::Free(addr));
+            sim.enqueue(stream, Op::Free(addr));
         }
     }
 
     /// Nothing that has arrived is wrong, and nothing has settled before all of it had arrived.
-    pub fn check(&self, world: &World) {
-        let process = &world.process;
-        let order = &world.process.order;
+    pub fn check(&self, sim: &SimSession) {
+        let process = &sim.process;
+        let order = &sim.process.order;
         for (transfer, point, expected) in &self.downloads {
             let got = process.stored.get(transfer).map_or(&[][..], Vec::as_slice);
             let is_whole = got.len() == expected.len() || !order.is_settled(*point);
@@ -203,33 +203,33 @@ impl Reference {
     }
 
     /// A stream of a buffer's GPU, which has been made to wait for the buffer's last use.
-    fn stream_for(&self, world: &mut World, buffer: usize, choice: u8) -> StreamId {
+    fn stream_for(&self, sim: &mut SimSession, buffer: usize, choice: u8) -> StreamId {
         let Buffer { gpu, last_use, .. } = self.buffers[buffer];
         let streams = &self.streams[gpu.index()];
         let stream = streams[usize::from(choice) % streams.len()];
         if let Some(point) = last_use.filter(|point| point.stream != stream) {
-            world.enqueue(stream, Op::Wait(point));
+            sim.enqueue(stream, Op::Wait(point));
         }
         stream
     }
 
     fn copy(
         &mut self,
-        world: &mut World,
+        sim: &mut SimSession,
         step: Step,
         (source, sender, from): (usize, StreamId, Region),
     ) {
         let count = self.buffers.len();
         let target = (source + 1 + (step.salt >> 24) as usize % (count - 1)) % count;
-        let receiver = self.stream_for(world, target, step.stream);
+        let receiver = self.stream_for(sim, target, step.stream);
         let bytes = self.buffers[source].read(from);
         let buffer = &mut self.buffers[target];
         let to = buffer.region(step.shape, !step.salt);
         buffer.write(to, &bytes);
         buffer.last_use = Some(if receiver == sender {
-            world.enqueue(sender, Op::Gpu(GpuOp::Copy { from, to }))
+            sim.enqueue(sender, Op::Gpu(GpuOp::Copy { from, to }))
         } else {
-            world.carry((sender, from), (receiver, to))
+            sim.copy_to_peer((sender, from), (receiver, to))
         });
     }
 }

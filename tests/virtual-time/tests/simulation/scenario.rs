@@ -1,11 +1,11 @@
-//! Random sessions: their terms, their programs, and what goes wrong in them.
+//! Random sessions: their parameters, their programs, and what goes wrong in them.
 
 use std::time::Duration;
 
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::LANES;
+use evenbeat_core::params::{GRACE, Mode, SessionParams};
 use evenbeat_core::schedule::{Lane, Schedule};
-use evenbeat_core::terms::{GRACE, Mode, Terms};
 use evenbeat_sim_session::wire::Attack;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -37,7 +37,7 @@ pub struct Scenario {
 
 #[derive(Clone, Debug)]
 pub struct Setting {
-    pub terms: Terms,
+    pub params: SessionParams,
     pub servers: usize,
     /// Decides how the simulator interleaves its work.
     pub gpu_seed: u64,
@@ -73,8 +73,8 @@ pub enum Action {
     Fill,
     Kernel,
     Burst(u32),
-    /// A script with this many lanes is replayed, changed, and replayed again.
-    Script(usize),
+    /// A cached graph with this many lanes is replayed, changed, and replayed again.
+    CachedGraph(usize),
     Stamp,
     Call,
     /// Of a module that the GPU will refuse, for which the worker must still drain its queues.
@@ -119,7 +119,7 @@ pub enum Kind {
 
 impl Setting {
     pub fn tick(&self) -> Duration {
-        self.terms.schedule.commands.interval
+        self.params.schedule.commands.interval
     }
 }
 
@@ -158,7 +158,7 @@ pub fn setting(scale: Scale, modes: &'static [Mode]) -> impl Strategy<Value = Se
                 let opening = commands.interval * opening;
                 let schedule =
                     Schedule { commands, up, down, peers, launches, connections, opening };
-                let terms = Terms {
+                let params = SessionParams {
                     mode,
                     schedule,
                     length: Length::Ladder,
@@ -166,7 +166,7 @@ pub fn setting(scale: Scale, modes: &'static [Mode]) -> impl Strategy<Value = Se
                     gpus,
                     grace: GRACE,
                 };
-                Setting { terms, servers, gpu_seed }
+                Setting { params, servers, gpu_seed }
             },
         )
 }
@@ -179,7 +179,7 @@ pub fn program(scale: Scale) -> impl Strategy<Value = Program> {
         6 => select(&[Action::Fill, Action::Kernel, Action::Kernel]),
         4 => select(&[Action::Stamp, Action::Call, Action::Load, Action::Synchronize]),
         1 => (1..=scale.burst).prop_map(Action::Burst),
-        1 => (1..=LANES).prop_map(Action::Script),
+        1 => (1..=LANES).prop_map(Action::CachedGraph),
         1 => (1..4_u32).prop_map(Action::Pause),
     ];
     let shape = prop_oneof![

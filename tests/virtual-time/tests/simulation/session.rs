@@ -7,12 +7,12 @@ use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{Builtin, Device, Queue, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::{self, Length};
+use evenbeat_core::params::Mode;
 use evenbeat_core::program::{Notice, Question, Request};
-use evenbeat_core::terms::Mode;
+use evenbeat_sim_session::node::SimNode;
 use evenbeat_sim_session::process::NOWHERE;
-use evenbeat_sim_session::site::Site;
+use evenbeat_sim_session::sim::SimSession;
 use evenbeat_sim_session::wire::Attack;
-use evenbeat_sim_session::world::World;
 
 use crate::reference::Reference;
 use crate::scenario::{Action, Fault, Kind, Program, Scenario};
@@ -24,7 +24,7 @@ const LONG_TICK: Duration = Duration::from_millis(10);
 const WORKER_ERRORS: [&str; 4] = ["worker died", "GPU fault", "launch", "lost"];
 
 pub struct Session {
-    pub world: World,
+    pub sim: SimSession,
     /// The faults that took effect while the program ran.
     pub met: BTreeSet<&'static str>,
     /// The errors that those faults and any later ones may cause.
@@ -39,7 +39,7 @@ pub struct Session {
 
 impl Session {
     pub fn new(Scenario { setting, faults, .. }: &Scenario) -> Self {
-        let mut terms = setting.terms.clone();
+        let mut params = setting.params.clone();
         let tick = setting.tick();
         let mut config = SimConfig { seed: setting.gpu_seed, ..SimConfig::default() };
         let mut met = BTreeSet::new();
@@ -54,39 +54,31 @@ impl Session {
                 // Each item of a queue then takes from 3% to 33% of a tick.
                 Kind::SlowGpu => config.slowdown = fault.lasts * (tick.as_micros() / 100) as u32,
                 _ => {
-                    terms.length = Length::Fixed((tick * 2 * fault.at).max(*length::FIXED.start()))
+                    params.length = Length::Fixed((tick * 2 * fault.at).max(*length::FIXED.start()))
                 }
             }
         }
         pending.sort_by_key(|fault| std::cmp::Reverse(fault.at));
-        let mut world = World::with_servers(terms, setting.servers, &config);
-        world.watch();
+        let mut sim = SimSession::with_servers(params, setting.servers, &config);
+        sim.watch();
         if tick > LONG_TICK {
-            world.poll_every(tick / 2);
+            sim.poll_every(tick / 2);
         }
-        Self {
-            world,
-            met,
-            excused,
-            pending,
-            armed: Vec::new(),
-            start: Duration::ZERO,
-            resumes: None,
-        }
+        Self { sim, met, excused, pending, armed: Vec::new(), start: Duration::ZERO, resumes: None }
     }
 
     /// Runs a program. Its outcome is the right result, or an error that a fault explains.
     pub fn run(&mut self, program: &Program) -> Result<(), Failure> {
         let program = Program { has_kernels: self.loads(program), ..program.clone() };
-        let mut reference = Reference::new(&mut self.world, &program);
-        self.start = self.world.now;
+        let mut reference = Reference::new(&mut self.sim, &program);
+        self.start = self.sim.now;
         let outcome = self.take_steps(&mut reference, &program);
-        reference.check(&self.world);
+        reference.check(&self.sim);
         if let Err(failure) = &outcome {
             assert!(self.excused.contains(name(failure)), "no fault explains this: {failure}");
         }
         for &(fault, gpu, wire) in &self.armed {
-            if self.world.sites[gpu].wires().nth(wire).unwrap().attack.is_none() {
+            if self.sim.nodes[gpu].wires().nth(wire).unwrap().attack.is_none() {
                 self.met.insert(fault.kind.name());
             }
         }
@@ -96,15 +88,14 @@ impl Session {
     /// After a failure of a worker, runs the program again in a new process. Any faults that are yet to
     /// come strike that, or the restart. Says whether it came out right.
     pub fn run_again(&mut self, program: &Program) -> bool {
-        let is_usable =
-            self.world.client.failure().is_none() && self.world.process.failure.is_some();
+        let is_usable = self.sim.client.failure().is_none() && self.sim.process.failure.is_some();
         if !is_usable {
             return false;
         }
-        self.world.sites.iter_mut().for_each(|site| site.bus.refuses_launches = false);
+        self.sim.nodes.iter_mut().for_each(|node| node.bus.refuses_launches = false);
         self.excused.retain(|error| !WORKER_ERRORS.contains(error));
-        self.world.kill_process();
-        self.world.next_process();
+        self.sim.kill_process();
+        self.sim.next_process();
         // A load could not be waited for beside tampering.
         self.run(&Program { has_kernels: false, ..program.clone() }).is_ok()
     }
@@ -114,88 +105,88 @@ impl Session {
         if !self.excused.is_empty() {
             return;
         }
-        let is_empty = |world: &World, site: &Site| {
-            let queues = site.port.to_worker.iter().chain(&site.port.from_worker);
+        let is_empty = |sim: &SimSession, node: &SimNode| {
+            let queues = node.port.to_worker.iter().chain(&node.port.from_worker);
             // A padded mode keeps one record of cover in a port.
-            queues.map(|queue| queue.len()).max() <= Some(world.terms.mode.is_padded().into())
-                && !world.terms.connections().any(|to| world.client.has_content(site.gpu, to))
-                && !site.bus.monitor.as_ref().unwrap().has_unread()
-                && (world.terms.mode.is_padded() || site.is_idle())
+            queues.map(|queue| queue.len()).max() <= Some(sim.params.mode.is_padded().into())
+                && !sim.params.connections().any(|to| sim.client.has_content(node.gpu, to))
+                && !node.bus.monitor.as_ref().unwrap().has_unread()
+                && (sim.params.mode.is_padded() || node.is_idle())
         };
-        self.world.process.stopped = false;
-        assert!(self.world.run_until(|world| world.sites.iter().all(|site| is_empty(world, site))));
-        for gpu in 0..self.world.sites.len() {
-            let Site { gpu, ref bus, .. } = self.world.sites[gpu];
+        self.sim.process.stopped = false;
+        assert!(self.sim.run_until(|sim| sim.nodes.iter().all(|node| is_empty(sim, node))));
+        for gpu in 0..self.sim.nodes.len() {
+            let SimNode { gpu, ref bus, .. } = self.sim.nodes[gpu];
             let all = Notice::FreeBytes(Question(0), bus.info().arena.len);
-            self.world.process.answer = None;
-            assert_eq!(self.world.ask(Request::FreeBytes(Question(0), gpu)), all);
+            self.sim.process.answer = None;
+            assert_eq!(self.sim.ask(Request::FreeBytes(Question(0), gpu)), all);
         }
-        assert_eq!(self.world.client.failure(), None);
+        assert_eq!(self.sim.client.failure(), None);
     }
 
     /// Ends the session. By then, all tampering has been noticed.
     pub fn end(&mut self) {
-        let terms = self.world.terms.clone();
-        let is_cut = terms.mode.is_padded() && terms.schedule.commands.interval <= LONG_TICK;
-        for endings in self.world.endings.iter_mut().filter(|_| is_cut) {
+        let params = self.sim.params.clone();
+        let is_cut = params.mode.is_padded() && params.schedule.commands.interval <= LONG_TICK;
+        for endings in self.sim.endings.iter_mut().filter(|_| is_cut) {
             endings.client.break_off(Failure::Link("it was cut short".into()));
         }
-        self.world.finish();
-        if let Some(failure) = self.world.client.failure().filter(|_| !is_cut) {
+        self.sim.finish();
+        if let Some(failure) = self.sim.client.failure().filter(|_| !is_cut) {
             assert!(self.excused.contains(name(failure)), "no fault explains this: {failure}");
         }
-        for site in &self.world.sites {
-            assert!(site.wires().all(|wire| wire.has_noticed_all()), "tampering went unnoticed");
-            if terms.mode.is_padded() && site.worker_stall.is_empty() {
-                site.bus.monitor.as_ref().unwrap().check_batches(&terms);
+        for node in &self.sim.nodes {
+            assert!(node.wires().all(|wire| wire.has_noticed_all()), "tampering went unnoticed");
+            if params.mode.is_padded() && node.worker_stall.is_empty() {
+                node.bus.monitor.as_ref().unwrap().check_batches(&params);
             }
         }
     }
 
     /// A session that may expire could do so during the load.
     fn loads(&mut self, program: &Program) -> bool {
-        let loads = program.has_kernels && self.world.terms.length == Length::Ladder;
+        let loads = program.has_kernels && self.sim.params.length == Length::Ladder;
         if loads {
-            self.world.load_probe();
+            self.sim.load_probe();
         }
         loads
     }
 
     fn take_steps(&mut self, reference: &mut Reference, program: &Program) -> Result<(), Failure> {
         for &step in &program.steps {
-            let point = reference.enqueue(&mut self.world, step);
+            let point = reference.enqueue(&mut self.sim, step);
             match step.action {
-                Action::Synchronize => self.wait(|world| world.process.order.is_settled(point))?,
+                Action::Synchronize => self.wait(|sim| sim.process.order.is_settled(point))?,
                 Action::Pause(ticks) => {
-                    let end = self.world.now + self.tick() * ticks;
-                    self.wait(|world| world.now >= end)?;
+                    let end = self.sim.now + self.tick() * ticks;
+                    self.wait(|sim| sim.now >= end)?;
                 }
                 _ => continue,
             }
-            reference.check(&self.world);
+            reference.check(&self.sim);
         }
-        reference.conclude(&mut self.world);
-        self.wait(|world| world.process.order.whole_frontier().is_empty())
+        reference.conclude(&mut self.sim);
+        self.wait(|sim| sim.process.order.whole_frontier().is_empty())
     }
 
-    /// Lets time pass and faults strike. The world panics if this hangs.
-    fn wait(&mut self, is_over: impl Fn(&World) -> bool) -> Result<(), Failure> {
+    /// Lets time pass and faults strike. The simulated session panics if this hangs.
+    fn wait(&mut self, is_over: impl Fn(&SimSession) -> bool) -> Result<(), Failure> {
         loop {
             let strikes = self.pending.last().map(|fault| self.start + self.tick() * fault.at);
             let next = strikes.into_iter().chain(self.resumes).min().unwrap_or(Duration::MAX);
-            let stops = |world: &World| world.now >= next || world.process.failure.is_some();
-            if !self.world.run_until(|world| stops(world) || is_over(world)) {
+            let stops = |sim: &SimSession| sim.now >= next || sim.process.failure.is_some();
+            if !self.sim.run_until(|sim| stops(sim) || is_over(sim)) {
                 // The session has ended, and its client tells the program so.
-                self.world.client.fail(Failure::Ended);
-                self.world.process.stopped = false;
-                self.world.process.serve(&mut self.world.client);
+                self.sim.client.fail(Failure::Ended);
+                self.sim.process.stopped = false;
+                self.sim.process.serve(&mut self.sim.client);
             }
-            if is_over(&self.world) {
+            if is_over(&self.sim) {
                 return Ok(());
-            } else if let Some(failure) = &self.world.process.failure {
+            } else if let Some(failure) = &self.sim.process.failure {
                 return Err(failure.clone());
             } else if self.resumes.take_if(|time| *time == next).is_some() {
-                self.world.process.stopped = false;
+                self.sim.process.stopped = false;
             } else if let Some(fault) = self.pending.pop() {
                 self.strike(fault);
             }
@@ -203,37 +194,37 @@ impl Session {
     }
 
     fn strike(&mut self, fault: Fault) {
-        let now = self.world.now;
-        let mode = self.world.terms.mode;
+        let now = self.sim.now;
+        let mode = self.sim.params.mode;
         let end = now + self.tick() * fault.lasts;
-        let gpu = usize::from(fault.gpu) % self.world.sites.len();
-        let site = &mut self.world.sites[gpu];
-        let wires = site.wires().count();
+        let gpu = usize::from(fault.gpu) % self.sim.nodes.len();
+        let node = &mut self.sim.nodes[gpu];
+        let wires = node.wires().count();
         let index = usize::from(fault.wire) % wires;
-        let other = site.wires().nth((index + 1 + fault.lasts as usize % (wires - 1)) % wires);
+        let other = node.wires().nth((index + 1 + fault.lasts as usize % (wires - 1)) % wires);
         let foreign = other.unwrap().log.last().map(|(_, record)| record.clone());
-        let wire = site.up.iter_mut().chain(&mut site.down).nth(index).unwrap();
+        let wire = node.up.iter_mut().chain(&mut node.down).nth(index).unwrap();
         match (fault.kind, foreign) {
-            (Kind::StalledGpu, _) => site.gpu_stall = now..end,
-            (Kind::StalledWorker, _) => site.worker_stall = now..end,
+            (Kind::StalledGpu, _) => node.gpu_stall = now..end,
+            (Kind::StalledWorker, _) => node.worker_stall = now..end,
             (Kind::StalledWire, _) => wire.stall = now..end.max(wire.stall.end),
             (Kind::StoppedProgram, _) => {
-                (self.world.process.stopped, self.resumes) = (true, Some(end))
+                (self.sim.process.stopped, self.resumes) = (true, Some(end))
             }
-            (Kind::Outage, _) => self.world.cut(gpu / usize::from(self.world.terms.gpus), now..end),
+            (Kind::Outage, _) => self.sim.cut(gpu / usize::from(self.sim.params.gpus), now..end),
             (Kind::Relay(attack), _) if wire.attack.is_none() => {
                 wire.attack = Some((now, attack));
                 self.excused.extend(fault.kind.errors());
                 return self.armed.push((fault, gpu, index));
             }
             (Kind::Splice, Some(record)) => wire.slip_in(now, record),
-            (Kind::Bus, _) if mode == Mode::Encrypted => site.bus.corrupts = true,
-            (Kind::DeadWorker, _) => site.worker = None,
+            (Kind::Bus, _) if mode == Mode::Encrypted => node.bus.corrupts = true,
+            (Kind::DeadWorker, _) => node.worker = None,
             (Kind::GpuFault, _) => {
                 let fill = Builtin::Fill { to: Region::linear(NOWHERE, 1), pattern: [0; 4] };
-                let _ = site.bus.gpu.builtin(Queue::Program(0), &fill);
+                let _ = node.bus.gpu.builtin(Queue::Program(0), &fill);
             }
-            (Kind::RefusedLaunch, _) => site.bus.refuses_launches = true,
+            (Kind::RefusedLaunch, _) => node.bus.refuses_launches = true,
             _ => return,
         }
         self.met.insert(fault.kind.name());
@@ -241,7 +232,7 @@ impl Session {
     }
 
     fn tick(&self) -> Duration {
-        self.world.terms.schedule.commands.interval
+        self.sim.params.schedule.commands.interval
     }
 }
 
