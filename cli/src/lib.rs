@@ -29,8 +29,8 @@
 mod api;
 
 pub use bytemuck::Pod;
-pub use evenbeat_core::params::Mode;
-pub use evenbeat_runtime::identity::{KeyFileError, PublicKey, SecretKey};
+pub use evenbeat_core::params::{Mode, UnknownMode};
+pub use evenbeat_runtime::identity::{KeyFileError, ParseKeyError, PublicKey, SecretKey};
 
 pub use self::api::{
     Arg, Barrier, Buffer, Error, ErrorKind, Event, Gpu, Graph, Grid, Instance, Kernel, Module,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::device::Direction;
 use crate::failure::Failure;
-use crate::flow::Arrival;
+use crate::flow::{Arrival, EndSignal};
 use crate::length::{Length, step_from};
 use crate::params::{Connection, Flow, SessionParams, TickSchedule};
 
@@ -24,17 +24,6 @@ pub struct Ending {
     broken: Option<Failure>,
 }
 
-/// What a record must say about the session's end.
-#[derive(Debug, Default)]
-pub struct Verdict {
-    /// The session ends at the next step.
-    pub closing: bool,
-    /// No record follows.
-    pub last: bool,
-    /// Why the link is closing early. It takes the place of the body.
-    pub failure: Option<Failure>,
-}
-
 impl Ending {
     /// At the session's start.
     pub fn new(params: &SessionParams) -> Self {
@@ -42,7 +31,7 @@ impl Ending {
             Length::Ladder => None,
             Length::Fixed(length) => Some(length),
         };
-        let commands = params.flow(Connection::COMMANDS, Direction::Up).sends();
+        let commands = params.flow(Connection::Commands, Direction::Up).sends();
         Self { padded: params.mode.is_padded(), commands, end, program_ended: None, broken: None }
     }
 
@@ -70,8 +59,8 @@ impl Ending {
     }
 
     /// Decides for the record of a flow that is due at `due`.
-    pub fn decide(&mut self, flow: &Flow, due: Duration) -> Verdict {
-        let for_commands = flow.connection == Connection::COMMANDS;
+    pub fn decide(&mut self, flow: &Flow, due: Duration) -> EndSignal {
+        let for_commands = flow.connection == Connection::Commands;
         let mut closing = false;
         // A record that was held up must not speak of an end that came after its tick. Whoever held
         // it up would learn whether the program had ended by a time of his own choosing.
@@ -82,7 +71,7 @@ impl Ending {
             self.end = closing.then_some(step);
         }
         let last = self.end.is_some_and(|end| due >= end);
-        Verdict { closing, last, failure: for_commands.then(|| self.broken.clone()).flatten() }
+        EndSignal { closing, last, failure: for_commands.then(|| self.broken.clone()).flatten() }
     }
 
     /// For the client, whose records go on from `time` after a cut. Returns when the session ends,
@@ -125,7 +114,7 @@ mod tests {
     /// When the notice and the last record are due, for a program that ends at `ended_ms`.
     fn notice_and_last(ended_ms: u64) -> (u128, u128) {
         let params = SessionParams::default();
-        let flow = params.flow(Connection::COMMANDS, Direction::Up);
+        let flow = params.flow(Connection::Commands, Direction::Up);
         let mut ending = Ending::new(&params);
         let mut notice = 0;
         let mut promised = None;
@@ -133,9 +122,9 @@ mod tests {
             if due >= Duration::from_millis(ended_ms) && promised.is_none() {
                 promised = Some(ending.program_ended(Duration::from_millis(ended_ms)));
             }
-            let verdict = ending.decide(&flow, due);
-            notice = if verdict.closing { due.as_millis() } else { notice };
-            if verdict.last {
+            let end = ending.decide(&flow, due);
+            notice = if end.closing { due.as_millis() } else { notice };
+            if end.last {
                 assert_eq!(ending.end(), promised);
                 return (notice, due.as_millis());
             }
@@ -146,7 +135,7 @@ mod tests {
     #[test]
     fn a_late_record_says_only_what_it_would_have_said_on_time() {
         let params = SessionParams::default();
-        let flow = params.flow(Connection::COMMANDS, Direction::Up);
+        let flow = params.flow(Connection::Commands, Direction::Up);
         let mut ending = Ending::new(&params);
         ending.program_ended(Duration::from_millis(900));
         let closes = |ms| ending.decide(&flow, Duration::from_millis(ms)).closing;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::device::{Direction, Key, MAC_BYTES, Nonce};
 use crate::failure::Failure;
 use crate::params::{Connection, Flow};
-use crate::restart::Succession;
+use crate::restart::Generation;
 
 /// A peer's counter may skip this many epochs at once. Each costs us a derivation.
 const LONGEST_SKIP: u64 = 4096;
@@ -38,7 +38,7 @@ pub struct FlowSecrets {
     /// For bodies that the GPU seals or opens.
     pub gpu: Box<Key>,
     /// The same, after each restart of the worker.
-    pub restarts: Succession,
+    pub restarts: RestartSecrets,
 }
 
 impl FlowSecrets {
@@ -50,14 +50,15 @@ impl FlowSecrets {
         direction: Direction,
     ) -> Self {
         let secret = |purpose: &[u8]| {
-            let label = [b"evenbeat ", purpose, &[gpu, connection.0, direction as u8]].concat();
+            let flow = [gpu, connection.wire_index() as u8, direction as u8];
+            let label = [b"evenbeat ", purpose, &flow].concat();
             Box::new(C::derive(exported, &label))
         };
         Self {
             header: secret(b"header"),
             host: secret(b"host"),
             gpu: secret(b"gpu"),
-            restarts: Succession::new(secret(b"restarts")),
+            restarts: RestartSecrets::new(secret(b"restarts")),
         }
     }
 }
@@ -69,6 +70,31 @@ pub struct GpuSecrets {
     pub up: Box<Key>,
     /// Seals data down. On the connection for commands, it seals the status block for the bus.
     pub down: Box<Key>,
+}
+
+/// The secrets that the GPUs of later generations get for one flow. No worker sees this, and moving
+/// on destroys the means to derive earlier ones.
+#[derive(Clone)]
+pub struct RestartSecrets {
+    next: Box<Key>,
+    generation: Generation,
+}
+
+impl RestartSecrets {
+    fn new(secret: Box<Key>) -> Self {
+        Self { next: secret, generation: Generation::default() }
+    }
+
+    /// The secret of a generation, unless that is no later than the last one asked for.
+    pub fn advance<C: Cipher>(&mut self, to: Generation) -> Option<Box<Key>> {
+        let mut secret = None;
+        while self.generation < to {
+            secret = Some(Box::new(C::derive(&self.next, b"gpu")));
+            *self.next = C::derive(&self.next, b"next");
+            self.generation.0 += 1;
+        }
+        secret
+    }
 }
 
 /// The keys of successive epochs. Moving to an epoch destroys the means to derive earlier ones.

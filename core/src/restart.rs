@@ -8,20 +8,17 @@
 //! 3. Once all flows down have done so, nothing from the old workers is on its way, and both ends
 //!    have all their credit. The client sends content again.
 
-use crate::device::Key;
-use crate::keys::Cipher;
-
 /// The number of times that a session's workers have been replaced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Generation(pub u16);
 
 /// The latest generation that each of some flows has named.
-pub struct Roll {
+pub struct GenerationBarrier {
     flows: Vec<Generation>,
     agreed: Generation,
 }
 
-impl Roll {
+impl GenerationBarrier {
     /// For the start of a session.
     pub fn new(flows: usize) -> Self {
         Self { flows: vec![Generation::default(); flows], agreed: Generation::default() }
@@ -38,38 +35,13 @@ impl Roll {
     }
 }
 
-/// The secrets that the GPUs of later generations get for one flow. No worker sees this, and moving
-/// on destroys the means to derive earlier ones.
-#[derive(Clone)]
-pub struct Succession {
-    next: Box<Key>,
-    generation: Generation,
-}
-
-impl Succession {
-    pub(crate) fn new(secret: Box<Key>) -> Self {
-        Self { next: secret, generation: Generation::default() }
-    }
-
-    /// The secret of a generation, unless that is no later than the last one asked for.
-    pub fn advance<C: Cipher>(&mut self, to: Generation) -> Option<Box<Key>> {
-        let mut secret = None;
-        while self.generation < to {
-            secret = Some(Box::new(C::derive(&self.next, b"gpu")));
-            *self.next = C::derive(&self.next, b"next");
-            self.generation.0 += 1;
-        }
-        secret
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_generation_is_agreed_once_when_the_last_flow_reaches_it() {
-        let mut roll = Roll::new(2);
+        let mut roll = GenerationBarrier::new(2);
         let named = [(0, 1), (0, 1), (0, 3), (1, 1), (1, 1), (1, 0), (1, 3)];
         let agreed = named.map(|(flow, it)| roll.hear(flow, Generation(it)).map(|it| it.0));
         assert_eq!(agreed, [None, None, None, Some(1), None, None, Some(3)]);

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use evenbeat_core::device::{Direction, Key, MAC_BYTES, Nonce};
-use evenbeat_core::ending::{Ending, Verdict};
+use evenbeat_core::ending::Ending;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::{Receiver, Sender};
+use evenbeat_core::flow::{EndSignal, Receiver, Sender};
 use evenbeat_core::keys::{Cipher, FlowSecrets};
 use evenbeat_core::params::{Connection, Flow};
 use evenbeat_core::record::{HEAD_BYTES, Header};
@@ -48,17 +48,17 @@ pub fn seeds() -> Vec<Vec<u8>> {
         if choice & RESUMED != 0 {
             sender.resume(&secrets, 0, Duration::ZERO).unwrap();
         }
-        let closing = flow.connection == Connection::COMMANDS;
+        let closing = flow.connection == Connection::Commands;
         let failure = closing.then(|| Failure::Link("it was cut".into()));
         let from_gpu = flow.reaches_gpu() && flow.direction == Direction::Down;
-        for (header, verdict) in [
+        for (header, end) in [
             (Header { used: 32, gpu_counter: from_gpu.then_some(20), ..Header::default() }, None),
-            (Header::default(), Some(Verdict { closing, ..Verdict::default() })),
-            (Header::default(), Some(Verdict { closing: false, last: true, failure })),
+            (Header::default(), Some(EndSignal { closing, ..EndSignal::default() })),
+            (Header::default(), Some(EndSignal { closing: false, last: true, failure })),
         ] {
             let room = &mut [0; 2 * RECORD];
             sender.prepare();
-            seed.extend(sender.finish(Duration::ZERO, header, verdict.unwrap_or_default(), room));
+            seed.extend(sender.finish(Duration::ZERO, header, end.unwrap_or_default(), room));
         }
         seed
     };
@@ -66,7 +66,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
 }
 
 fn flow(choice: u8) -> (Flow, FlowSecrets) {
-    let connection = Connection(choice >> 3 & 1);
+    let connection = if choice & 8 == 0 { Connection::Commands } else { Connection::Data(0) };
     let direction = if choice & 16 == 0 { Direction::Up } else { Direction::Down };
     let secrets = FlowSecrets::derive::<Transparent>(&Key([0; 32]), 0, connection, direction);
     (session::params(choice).flow(connection, direction), secrets)

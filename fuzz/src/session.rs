@@ -6,13 +6,12 @@ use std::time::Duration;
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_core::client::{Client, Load};
 use evenbeat_core::device::{Device, DeviceInfo, Direction, GpuId, Key, Setup};
-use evenbeat_core::ending::Verdict;
-use evenbeat_core::flow::{Receiver, Sender};
+use evenbeat_core::flow::{EndSignal, Receiver, Sender};
 use evenbeat_core::keys::{FlowSecrets, GpuSecrets};
-use evenbeat_core::params::{Connection, Flow, Mode, SessionParams};
+use evenbeat_core::params::{Connection, Flow, Mode, PerConnection, SessionParams};
 use evenbeat_core::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
 use evenbeat_core::schedule::{Lane, Schedule};
-use evenbeat_core::worker::{self, Port, Worker, joins_port, port_connections, port_records};
+use evenbeat_core::worker::{self, Port, Worker, joins_port, port_records};
 use evenbeat_runtime::HostCipher;
 
 pub const RECORD: usize = 1024;
@@ -41,7 +40,7 @@ pub fn params(choice: u8) -> SessionParams {
 
 /// The kind of step for a record.
 pub fn kind((gpu, connection): Place) -> u8 {
-    gpu.0 << 2 | connection.0
+    gpu.0 << 2 | connection.wire_index() as u8
 }
 
 /// Its inverse. In any other kind of step, time passes.
@@ -92,7 +91,7 @@ struct Member {
     now: Duration,
 }
 
-struct Links(Vec<[Leg; 2]>);
+struct Links(PerConnection<[Leg; 2]>);
 
 /// Both ends of a flow, and its queue in the port. Between GPUs, only the queue is used.
 struct Leg {
@@ -113,7 +112,7 @@ impl Server {
 
     /// Takes a record as if from a client with the keys. Says whether the link would stay open.
     pub fn take(&mut self, (gpu, connection): Place, record: &[u8]) -> bool {
-        let up = &mut self.crew[gpu.index()].links.0[connection.index()][0];
+        let up = &mut self.crew[gpu.index()].links.0[connection][0];
         let flow = *up.sender.flow();
         let Some((header, record)) = up.carry(record) else { return false };
         if joins_port(&flow, &header, !up.queue.is_empty()) {
@@ -126,14 +125,14 @@ impl Server {
     pub fn tick(&mut self) -> Vec<Clear> {
         self.crew.iter_mut().for_each(Member::tick);
         if let [first, second] = &mut self.crew[..] {
-            let both = first.links.0.iter_mut().zip(&mut second.links.0);
+            let both = first.links.0.iter_mut().zip(second.links.0.iter_mut());
             for (first, second) in both.skip(self.params.connections().count()) {
                 first[0].queue.append(&mut second[1].queue);
                 second[0].queue.append(&mut first[1].queue);
             }
         }
         let next = |(gpu, connection): Place| {
-            let down = &mut self.crew[gpu.index()].links.0[connection.index()][1];
+            let down = &mut self.crew[gpu.index()].links.0[connection][1];
             let record = down.queue.pop_front()?;
             let (header, record) = down.carry(&record)?;
             clear((gpu, connection), header, record)
@@ -144,12 +143,12 @@ impl Server {
 
 impl Member {
     fn new(params: &SessionParams, gpu: GpuId) -> Self {
-        let mut links = Vec::new();
+        let mut links = PerConnection::default();
         let mut secrets = Vec::new();
-        for connection in port_connections(params) {
+        for connection in params.port_connections() {
             let [(up_leg, up), (down_leg, down)] = [Direction::Up, Direction::Down]
                 .map(|direction| Leg::new(params.flow(connection, direction)));
-            links.push([up_leg, down_leg]);
+            links.push(connection, [up_leg, down_leg]);
             secrets.push(GpuSecrets { up, down });
         }
         let setup = Setup { gpu, arena_bytes: Some(64 << 10), ..worker::setup(params) };
@@ -174,10 +173,14 @@ impl Member {
 }
 
 impl Leg {
-    /// Both ways have one secret, so what one GPU seals for another opens there.
+    /// All flows have one secret, so what one GPU seals for another opens there.
     fn new(flow: Flow) -> (Self, Box<Key>) {
-        let secrets =
-            FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 0, flow.connection, Direction::Up);
+        let secrets = FlowSecrets::derive::<HostCipher>(
+            &Key([1; 32]),
+            0,
+            Connection::Commands,
+            Direction::Up,
+        );
         let sender = Sender::new(flow, &secrets).unwrap();
         let receiver = Receiver::new(flow, &secrets);
         (Self { sender, receiver, queue: VecDeque::new() }, secrets.gpu)
@@ -186,26 +189,26 @@ impl Leg {
     fn carry(&mut self, record: &[u8]) -> Option<(Header, Vec<u8>)> {
         let (header, mut room) = whole(record)?;
         self.sender.prepare();
-        let mut record = self.sender.finish(TICK, header, Verdict::default(), &mut room).to_vec();
+        let mut record = self.sender.finish(TICK, header, EndSignal::default(), &mut room).to_vec();
         Some((self.receiver.open(&mut record).ok()?.header, record))
     }
 }
 
 impl Port for Links {
     fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
-        Some(self.0[connection.index()][0].queue.front()?)
+        Some(self.0[connection][0].queue.front()?)
     }
 
     fn pop(&mut self, connection: Connection) {
-        self.0[connection.index()][0].queue.pop_front();
+        self.0[connection][0].queue.pop_front();
     }
 
     fn has_backlog(&mut self, connection: Connection) -> bool {
-        !self.0[connection.index()][1].queue.is_empty()
+        !self.0[connection][1].queue.is_empty()
     }
 
     fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        let down = &mut self.0[connection.index()][1];
+        let down = &mut self.0[connection][1];
         let fits = down.queue.len() < port_records(down.sender.flow());
         if fits {
             write(down.queue.push_back_mut(vec![0; down.sender.flow().record_bytes()]));

@@ -8,8 +8,7 @@ use std::time::Duration;
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use evenbeat_core::codec::{Inbox, Outbox};
 use evenbeat_core::device::{Direction, Key, Launch, ModuleId};
-use evenbeat_core::ending::Verdict;
-use evenbeat_core::flow::Sender;
+use evenbeat_core::flow::{EndSignal, Sender};
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::params::{Connection, SessionParams};
 use evenbeat_core::program::GpuOp;
@@ -42,7 +41,7 @@ fn seal(criterion: &mut Criterion) {
     for len in RECORDS {
         let mut params = SessionParams::default();
         params.schedule.up.record = len;
-        let flow = params.flow(Connection(1), Direction::Up);
+        let flow = params.flow(Connection::Data(0), Direction::Up);
         let secrets =
             FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 0, flow.connection, flow.direction);
         group.throughput(Throughput::Bytes(len.into()));
@@ -52,8 +51,8 @@ fn seal(criterion: &mut Criterion) {
             let header = Header { used, ..Header::default() };
             group.bench_function(BenchmarkId::new(name, len), |bencher| {
                 bencher.iter(|| {
-                    let verdict = Verdict { closing: false, last: false, failure: None };
-                    black_box(sender.finish(Duration::ZERO, header, verdict, &mut record));
+                    let end = EndSignal { closing: false, last: false, failure: None };
+                    black_box(sender.finish(Duration::ZERO, header, end, &mut record));
                 })
             });
         }

@@ -27,12 +27,52 @@ pub struct PublicKey(pub(crate) [u8; 32]);
 #[derive(Clone, Debug)]
 pub struct SecretKey(Key);
 
-/// Why a key could not be read or written.
+/// Why a file of keys could not be read or written.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
 pub struct KeyFileError {
     path: PathBuf,
-    problem: String,
+    problem: FileProblem,
+}
+
+/// Why some text is not the key that was expected. No message quotes the text, which may be secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ParseKeyError {
+    /// It is the secret half.
+    #[error("this is a secret key, and a public one is needed")]
+    Secret,
+    /// It is the public half.
+    #[error("this is a public key, and a secret one is needed")]
+    Public,
+    /// It is in a later version of the format.
+    #[error("this is format version {0}, and this evenbeat reads 1")]
+    Version(u8),
+    /// It is no key at all. This has the prefix that it should start with.
+    #[error("expected `{0}` and 64 hexadecimal digits")]
+    Malformed(&'static str),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum FileProblem {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("other users have access to this key; run `chmod 600` on it")]
+    NotPrivate,
+    #[error("it exists, and a key is never overwritten")]
+    Exists,
+    #[error("{UTF16}")]
+    Utf16,
+    #[error("not a key file, which is a few lines of UTF-8 text")]
+    NotText,
+    #[error("it holds no key; make one with `evenbeat keygen`")]
+    Empty,
+    #[error("line {0}: a key file holds one key and nothing else")]
+    ExtraLine(usize),
+    #[error("line {0}: each key needs a line of its own")]
+    SharedLine(usize),
+    #[error("line {0}: {1}")]
+    BadKey(usize, ParseKeyError),
 }
 
 impl SecretKey {
@@ -50,15 +90,15 @@ impl SecretKey {
 
     /// Reads a key file, which only its owner may have access to.
     pub fn load(path: &Path) -> Result<Self, KeyFileError> {
-        let fail = |problem: String| KeyFileError { path: path.into(), problem };
-        let file = File::open(path).map_err(|error| fail(error.to_string()))?;
+        let fail = |problem| KeyFileError { path: path.into(), problem };
+        let file = File::open(path).map_err(|error| fail(FileProblem::Io(error)))?;
         let mut bytes = Zeroizing::new(Vec::with_capacity(FILE_BYTES as usize + 1));
         let metadata =
             (&file).take(FILE_BYTES + 1).read_to_end(&mut bytes).and_then(|_| file.metadata());
-        let metadata = metadata.map_err(|error| fail(error.to_string()))?;
+        let metadata = metadata.map_err(|error| fail(FileProblem::Io(error)))?;
         let key = Self::parse(&bytes).map_err(fail)?;
         if metadata.is_file() && metadata.mode() & 0o077 != 0 {
-            return Err(fail("other users have access to this key; run `chmod 600` on it".into()));
+            return Err(fail(FileProblem::NotPrivate));
         }
         Ok(key)
     }
@@ -68,11 +108,9 @@ impl SecretKey {
         let secret = Zeroizing::new(hex::encode(self.0.0));
         let text = Zeroizing::new(format!("# {}\n{SECRET_PREFIX}{}\n", self.public(), *secret));
         crate::create_whole(path, 0o600, text.as_bytes()).map_err(|error| {
-            let exists = error.kind() == io::ErrorKind::AlreadyExists;
-            let problem = if exists {
-                "it exists, and a key is never overwritten".into()
-            } else {
-                error.to_string()
+            let problem = match error.kind() {
+                io::ErrorKind::AlreadyExists => FileProblem::Exists,
+                _ => FileProblem::Io(error),
             };
             KeyFileError { path: path.into(), problem }
         })
@@ -83,37 +121,38 @@ impl SecretKey {
     }
 
     /// No message quotes the file, which may hold a secret in some other form.
-    fn parse(bytes: &[u8]) -> Result<Self, String> {
+    fn parse(bytes: &[u8]) -> Result<Self, FileProblem> {
         if is_utf16(bytes) {
-            return Err(UTF16.into());
+            return Err(FileProblem::Utf16);
         }
         let text = str::from_utf8(bytes).ok().filter(|text| text.len() as u64 <= FILE_BYTES);
-        let mut lines = entries(text.ok_or("not a key file, which is a few lines of UTF-8 text")?);
-        let (line, number) =
-            lines.next().ok_or("it holds no key; make one with `evenbeat keygen`")?;
+        let mut lines = entries(text.ok_or(FileProblem::NotText)?);
+        let (line, number) = lines.next().ok_or(FileProblem::Empty)?;
         if let Some((_, number)) = lines.next() {
-            return Err(format!("line {number}: a key file holds one key and nothing else"));
+            return Err(FileProblem::ExtraLine(number));
         }
         if line.starts_with(PUBLIC_PREFIX) {
-            return Err(format!("line {number}: this is a public key, and a secret one is needed"));
+            return Err(FileProblem::BadKey(number, ParseKeyError::Public));
         }
-        decode(line, SECRET_PREFIX).map(Self).map_err(|problem| format!("line {number}: {problem}"))
+        decode(line, SECRET_PREFIX)
+            .map(Self)
+            .map_err(|problem| FileProblem::BadKey(number, problem))
     }
 }
 
 /// Reads a file of public keys. Each starts a line, and what follows it after a space is a comment.
 pub fn load_allowed(path: &Path) -> Result<Vec<PublicKey>, KeyFileError> {
-    let text = read_trusted_text(path).map_err(|error| error.to_string());
+    let text = read_trusted_text(path).map_err(FileProblem::Io);
     let keys = text.and_then(|text| parse_allowed(&text));
     keys.map_err(|problem| KeyFileError { path: path.into(), problem })
 }
 
 impl FromStr for PublicKey {
-    type Err = String;
+    type Err = ParseKeyError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ParseKeyError> {
         if text.contains(SECRET_PREFIX) {
-            return Err("this is a secret key, and a public one is needed".into());
+            return Err(ParseKeyError::Secret);
         }
         decode(text.trim(), PUBLIC_PREFIX).map(|key| Self(key.0))
     }
@@ -131,13 +170,13 @@ impl fmt::Debug for PublicKey {
     }
 }
 
-fn parse_allowed(text: &str) -> Result<Vec<PublicKey>, String> {
+fn parse_allowed(text: &str) -> Result<Vec<PublicKey>, FileProblem> {
     let key = |(line, number): (&str, usize)| {
         let (key, comment) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         if comment.contains(PUBLIC_PREFIX) {
-            return Err(format!("line {number}: each key needs a line of its own"));
+            return Err(FileProblem::SharedLine(number));
         }
-        key.parse().map_err(|problem| format!("line {number}: {problem}"))
+        key.parse().map_err(|problem| FileProblem::BadKey(number, problem))
     };
     entries(text).map(key).collect()
 }
@@ -150,16 +189,16 @@ fn entries(text: &str) -> impl Iterator<Item = (&str, usize)> {
     lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
 }
 
-fn decode(text: &str, prefix: &str) -> Result<Key, String> {
+fn decode(text: &str, prefix: &'static str) -> Result<Key, ParseKeyError> {
     let version =
         text.strip_prefix(prefix.trim_end_matches("1:")).and_then(|rest| rest.split_once(':'));
     if let Some(version @ 2..) = version.and_then(|(version, _)| version.parse::<u8>().ok()) {
-        return Err(format!("this is format version {version}, and this evenbeat reads 1"));
+        return Err(ParseKeyError::Version(version));
     }
     let mut key = Key([0; 32]);
     let decoded =
         text.strip_prefix(prefix).and_then(|digits| hex::decode_to_slice(digits, &mut key.0).ok());
-    decoded.map(|()| key).ok_or_else(|| format!("expected `{prefix}` and 64 hexadecimal digits"))
+    decoded.map(|()| key).ok_or(ParseKeyError::Malformed(prefix))
 }
 
 #[cfg(test)]
@@ -182,8 +221,13 @@ mod tests {
                 PUBLIC.parse().unwrap()
             );
         }
-        assert!(SecretKey::parse(PUBLIC.as_bytes()).unwrap_err().contains("this is a public key"));
-        let error = SecretKey::parse(&FILE.as_bytes()[..FILE.len() - 3]).unwrap_err();
+        assert!(
+            SecretKey::parse(PUBLIC.as_bytes())
+                .unwrap_err()
+                .to_string()
+                .contains("this is a public key")
+        );
+        let error = SecretKey::parse(&FILE.as_bytes()[..FILE.len() - 3]).unwrap_err().to_string();
         assert!(error.starts_with("line 2: expected") && !error.contains("9d61"), "{error}");
     }
 
@@ -200,7 +244,7 @@ mod tests {
             (format!("{PUBLIC}0"), "line 1: expected"),
             (PUBLIC.replace("-1:", "-2:"), "line 1: this is format version 2"),
         ] {
-            let error = parse_allowed(&text).unwrap_err();
+            let error = parse_allowed(&text).unwrap_err().to_string();
             assert!(error.starts_with(words) && !error.contains("9d61"), "{error}");
         }
     }

@@ -56,7 +56,7 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Orders { params, gpu, arena_bytes, secrets } = read_message(&socket)?;
     let mut pairs = Vec::new();
-    for connection in worker::port_connections(&params) {
+    for connection in params.port_connections() {
         let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
             .map_err(|_| io::ErrorKind::UnexpectedEof)?;
         let up = Consumer::open(up)?;

@@ -79,10 +79,10 @@ impl Monitor {
     /// Checks that each tick of a padded mode, but the latest, had a batch of the schedule's size.
     /// Returns how many that is.
     pub fn check_batches(&self, params: &SessionParams) -> u64 {
-        let starts = params.flow(Connection::COMMANDS, Direction::Down).ticks(3);
+        let starts = params.flow(Connection::Commands, Direction::Down).ticks(3);
         let settled = self.restarted.map(|time| time + 2 * starts.period).unwrap_or_default();
         let first = params
-            .flow(Connection::COMMANDS, Direction::Down)
+            .flow(Connection::Commands, Direction::Down)
             .ticks(0)
             .index_from(params.schedule.opening.max(settled));
         let is_early = |&time: &Duration| self.restarted.is_some() && time < starts.tick(first);

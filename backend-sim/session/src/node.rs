@@ -9,11 +9,11 @@ use evenbeat_core::client::{Client, Load};
 use evenbeat_core::device::{Device, Direction, GpuId, Key, Setup};
 use evenbeat_core::ending::Ending;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets};
-use evenbeat_core::params::{Connection, Flow, PeerChannel, SessionParams};
+use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets, RestartSecrets};
+use evenbeat_core::params::{Connection, Flow, PeerChannel, PerConnection, SessionParams};
 use evenbeat_core::record::Header;
-use evenbeat_core::restart::{Generation, Roll, Succession};
-use evenbeat_core::worker::{self, Port, Worker, joins_port, port_connections, port_records};
+use evenbeat_core::restart::{Generation, GenerationBarrier};
+use evenbeat_core::worker::{self, Port, Worker, joins_port, port_records};
 
 use crate::bus::Bus;
 use crate::monitor::{self, Monitor};
@@ -48,7 +48,7 @@ pub struct SimNode {
     is_dismissed: bool,
     /// What the server says once it finds the worker dead.
     death: Option<Failure>,
-    successions: Vec<[Succession; 2]>,
+    successions: Vec<[RestartSecrets; 2]>,
     config: SimConfig,
     resumptions: u8,
 }
@@ -56,9 +56,9 @@ pub struct SimNode {
 /// The records between the worker and the wire's process, and then those of its peer channels.
 pub struct Queues {
     /// The flows down.
-    flows: Vec<Flow>,
-    pub to_worker: Vec<VecDeque<Vec<u8>>>,
-    pub from_worker: Vec<VecDeque<Vec<u8>>>,
+    flows: PerConnection<Flow>,
+    pub to_worker: PerConnection<VecDeque<Vec<u8>>>,
+    pub from_worker: PerConnection<VecDeque<Vec<u8>>>,
 }
 
 /// What each end of one server's link knows of when the session ends.
@@ -68,7 +68,7 @@ pub struct Endings {
     /// When the link resumes, if it is cut.
     pub(crate) resumes: Option<Duration>,
     /// What the server's flows up have named, and when the workers for that will have started.
-    pub(crate) roll: Roll,
+    pub(crate) roll: GenerationBarrier,
     pub(crate) restarts: Option<(Duration, Generation)>,
 }
 
@@ -92,10 +92,12 @@ impl SimNode {
         }
         secrets.extend(peer_channel_secrets(params, gpu, Generation::default()));
         let mut bus = Bus::new(open(params, gpu, config));
-        let flows: Vec<_> = port_connections(params)
-            .map(|connection| params.flow(connection, Direction::Down))
+        let flows = params
+            .port_connections()
+            .map(|connection| (connection, params.flow(connection, Direction::Down)))
             .collect();
-        let empty = vec![VecDeque::new(); flows.len()];
+        let empty: PerConnection<_> =
+            params.port_connections().map(|connection| (connection, VecDeque::new())).collect();
         Self {
             worker: Some(Worker::new(params, &secrets, &mut bus).unwrap()),
             port: Queues { flows, to_worker: empty.clone(), from_worker: empty },
@@ -148,13 +150,17 @@ impl SimNode {
         generation: Generation,
         now: Duration,
     ) {
-        let next = |both: &mut [Succession; 2]| {
+        let next = |both: &mut [RestartSecrets; 2]| {
             let [up, down] = both.each_mut().map(|it| it.advance::<Watched>(generation).unwrap());
             GpuSecrets { up, down }
         };
         let peer_channels = peer_channel_secrets(params, self.gpu, generation);
         let secrets: Vec<_> = self.successions.iter_mut().map(next).chain(peer_channels).collect();
-        self.port.to_worker.iter_mut().chain(&mut self.port.from_worker).for_each(VecDeque::clear);
+        self.port
+            .to_worker
+            .iter_mut()
+            .chain(self.port.from_worker.iter_mut())
+            .for_each(VecDeque::clear);
         self.bus.now = now;
         self.bus.gpu = open(params, self.gpu, &self.config);
         let was_watched = self.bus.monitor.take().is_some();
@@ -178,7 +184,7 @@ impl SimNode {
         let first_flow = usize::from(self.gpu.0 % params.gpus) * self.up.len();
         for (index, wire) in self.up.iter_mut().enumerate() {
             while let Some(outcome) = wire.receive(now) {
-                let queue = &mut self.port.to_worker[index];
+                let queue = &mut self.port.to_worker[wire.flow.connection];
                 match outcome {
                     Ok((arrival, record)) => {
                         endings.server.hear(&arrival);
@@ -279,9 +285,9 @@ impl SimNode {
                 load.write(record)
             });
         }
-        for (wire, queue) in self.down.iter_mut().zip(&mut self.port.from_worker) {
+        for (wire, queue) in self.down.iter_mut().zip(self.port.from_worker.iter_mut()) {
             let Flow { connection, capacity, .. } = wire.flow;
-            let is_dead = connection == Connection::COMMANDS && self.worker.is_none();
+            let is_dead = connection == Connection::Commands && self.worker.is_none();
             wire.send(now, &mut endings.server, |record| {
                 let header = match queue.pop_front() {
                     Some(queued) => {
@@ -331,20 +337,20 @@ pub(crate) fn behind(params: &SessionParams, gpu: GpuId, peer_channel: PeerChann
 
 impl Port for Queues {
     fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
-        self.to_worker[connection.index()].front().map(Vec::as_slice)
+        self.to_worker[connection].front().map(Vec::as_slice)
     }
 
     fn pop(&mut self, connection: Connection) {
-        self.to_worker[connection.index()].pop_front();
+        self.to_worker[connection].pop_front();
     }
 
     fn has_backlog(&mut self, connection: Connection) -> bool {
-        !self.from_worker[connection.index()].is_empty()
+        !self.from_worker[connection].is_empty()
     }
 
     fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        let flow = &self.flows[connection.index()];
-        let queue = &mut self.from_worker[connection.index()];
+        let flow = &self.flows[connection];
+        let queue = &mut self.from_worker[connection];
         let has_room = queue.len() < port_records(flow);
         if has_room {
             let mut record = vec![0x5a; flow.record_bytes()];

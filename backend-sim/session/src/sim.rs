@@ -8,8 +8,8 @@ use evenbeat_core::client::Client;
 use evenbeat_core::device::{Device, GpuId};
 use evenbeat_core::ending::Ending;
 use evenbeat_core::length::Length;
-use evenbeat_core::params::{Mode, SessionParams};
-use evenbeat_core::restart::Roll;
+use evenbeat_core::params::{Connection, Mode, SessionParams};
+use evenbeat_core::restart::GenerationBarrier;
 use evenbeat_core::schedule::{Lane, Schedule};
 
 use crate::bus::Call;
@@ -84,7 +84,7 @@ impl SimSession {
             client: Ending::new(&params),
             server: Ending::new(&params),
             resumes: None,
-            roll: Roll::new(usize::from(params.gpus) * params.connections().count()),
+            roll: GenerationBarrier::new(usize::from(params.gpus) * params.connections().count()),
             restarts: None,
         };
         Self {
@@ -253,9 +253,8 @@ impl SimSession {
                 let [node, source] = nodes
                     .get_disjoint_mut([here, behind(params, gpu, peer_channel).index()])
                     .unwrap();
-                for at in params
-                    .peer_channel_connections(peer_channel)
-                    .map(|connection| connection.index())
+                for at in
+                    [Connection::PeerData(peer_channel), Connection::PeerProgress(peer_channel)]
                 {
                     std::mem::swap(&mut node.port.to_worker[at], &mut source.port.from_worker[at]);
                     // As a real worker does after a nap.

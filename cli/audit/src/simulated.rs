@@ -140,7 +140,8 @@ impl Session {
             self.seen.push(Sighting { time, channel, bytes, took: 0 });
         };
         for wire in node.wires_mut() {
-            let channel = Channel::Wire(wire.flow.connection.0, wire.flow.direction);
+            let channel =
+                Channel::Wire(wire.flow.connection.wire_index() as u8, wire.flow.direction);
             for (time, record) in wire.log.drain(..) {
                 note(time, channel, record.len());
             }

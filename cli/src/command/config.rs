@@ -10,6 +10,7 @@ use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::LONGEST_GRACE;
 use evenbeat_core::schedule::parse_duration;
+use evenbeat_runtime::identity::ParseKeyError;
 use evenbeat_runtime::{preset_before, read_trusted_text};
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
@@ -136,7 +137,7 @@ fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Erro
 }
 
 fn public_key<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PublicKey, D::Error> {
-    text(deserializer, str::parse)
+    text(deserializer, |text| text.parse().map_err(|error: ParseKeyError| error.to_string()))
 }
 
 fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D::Error> {
@@ -147,7 +148,7 @@ fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D
 }
 
 fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    text(deserializer, |text| match parse_duration(text)? {
+    text(deserializer, |text| match parse_duration(text).map_err(|error| error.to_string())? {
         grace if grace <= LONGEST_GRACE => Ok(Some(grace)),
         _ => Err("`grace` must be at most 10 minutes".into()),
     })

@@ -43,6 +43,7 @@ struct Queue {
 
 /// Records with content.
 struct Counts {
+    connection: Connection,
     window: u64,
     received: u64,
     delivered: u64,
@@ -52,6 +53,7 @@ struct Counts {
 impl Downloads {
     pub(super) fn new(params: &SessionParams) -> Self {
         let counts = |connection| Counts {
+            connection,
             window: params.flow(connection, Direction::Down).window,
             received: 0,
             delivered: 0,
@@ -88,7 +90,7 @@ impl Downloads {
             return Ok(());
         }
         let queue = &mut self.queues[header.queue.index()];
-        let counts = &mut self.connections[connection.index()];
+        let counts = &mut self.connections[connection.wire_index()];
         counts.received += 1;
         ensure(counts.received - counts.released <= counts.window, "data down beyond its credit")?;
         let fits = header.offset >= queue.delivered
@@ -101,7 +103,7 @@ impl Downloads {
         while let Some((_, connection, content)) =
             queue.early.pop_front_if(|early| early.0 == queue.delivered)
         {
-            self.connections[connection.index()].delivered += 1;
+            self.connections[connection.wire_index()].delivered += 1;
             queue.deliver(content, processes, peer_copies)?;
         }
         Ok(())
@@ -109,10 +111,10 @@ impl Downloads {
 
     /// Gives the server credit for delivered records, unless the processes have fallen behind.
     pub(super) fn release(&mut self, processes: &Processes, queues: &mut Queues) {
-        for (index, counts) in self.connections.iter_mut().enumerate() {
+        for counts in &mut self.connections {
             if counts.released < counts.delivered && processes.stored_bytes() < STORED_BYTES {
                 counts.released = counts.delivered;
-                queues.instruct(&Instruction::Released(Connection(index as u8), counts.released));
+                queues.instruct(&Instruction::Released(counts.connection, counts.released));
             }
         }
     }

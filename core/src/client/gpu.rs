@@ -103,12 +103,12 @@ impl Gpu {
     }
 
     pub(super) fn has_content(&self, connection: Connection) -> bool {
-        let (sent, window) = self.transit[connection.index()];
+        let (sent, window) = self.transit[connection.wire_index()];
         let ready = match connection {
-            Connection::COMMANDS => self.queues.has_record(),
+            Connection::Commands => self.queues.has_record(),
             _ => self.uploads.next_queue().is_some(),
         };
-        ready && sent - self.progress.taken[connection.index()] < window
+        ready && sent - self.progress.taken[connection.wire_index()] < window
     }
 
     pub(super) fn load(
@@ -117,20 +117,20 @@ impl Gpu {
         processes: &mut Processes,
         load: &mut Load,
     ) {
-        let is_commands = connection == Connection::COMMANDS;
-        let is_timing = self.progress.taken[Connection::COMMANDS.index()] < self.timed;
+        let is_commands = connection == Connection::Commands;
+        let is_timing = self.progress.taken[Connection::Commands.wire_index()] < self.timed;
         self.usage.timed_ticks += u64::from(is_commands && is_timing);
         if !self.has_content(connection) {
             self.usage.commands_shut += u64::from(is_commands && self.queues.has_record());
             self.usage.up_shut += u64::from(!is_commands && self.uploads.has_data());
             return;
         }
-        self.transit[connection.index()].0 += 1;
+        self.transit[connection.wire_index()].0 += 1;
         if is_commands {
             self.queues.take_record(load);
             self.usage.command_bytes += load.bytes();
             if !is_timing {
-                self.timed = self.transit[connection.index()].0;
+                self.timed = self.transit[connection.wire_index()].0;
                 self.usage.timed_records += 1;
             }
         } else {

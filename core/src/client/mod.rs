@@ -67,7 +67,7 @@ impl Client {
         let process = processes.admit()?;
         let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
         let peer_copy_bytes = params.schedule.peers.record.into();
-        let patience = params.schedule.patience();
+        let patience = params.schedule.spin_budget();
         let session = Session { process, gpus, peer_copy_bytes, patience };
         processes.tell(process, Notice::Attached(VERSION, session));
         if let Some(failure) = &self.failure {
@@ -171,7 +171,7 @@ impl Client {
         let Parts { gpus, processes, peer_copies, .. } = &mut self.parts;
         let gpu = &mut gpus[gpu.index()];
         let outcome = match connection {
-            Connection::COMMANDS => gpu.receive_reports(&content, processes),
+            Connection::Commands => gpu.receive_reports(&content, processes),
             _ => gpu.receive_data(connection, header, content, processes, peer_copies),
         };
         outcome.unwrap_or_else(|failure| self.fail(failure));

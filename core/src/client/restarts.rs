@@ -12,7 +12,7 @@ use super::processes::ProcessId;
 use crate::device::GpuId;
 use crate::failure::{Failure, FaultKind};
 use crate::params::Connection;
-use crate::restart::{Generation, Roll};
+use crate::restart::{Generation, GenerationBarrier};
 
 /// How long a process waits for orphans' kernels, if no process would lose anything by a restart.
 const ORPHAN_WAIT: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ const LONGEST_STEP: Duration = Duration::from_secs(2);
 pub(super) struct Restarts {
     pub(super) generation: Generation,
     workers: Workers,
-    roll: Roll,
+    roll: GenerationBarrier,
     /// The caller's latest time, and the part of it that counts.
     polled: Duration,
     now: Duration,
@@ -63,7 +63,7 @@ impl Restarts {
         Self {
             generation: Generation::default(),
             workers: Workers::Working,
-            roll: Roll::new(flows),
+            roll: GenerationBarrier::new(flows),
             polled: Duration::ZERO,
             now: Duration::ZERO,
             orphans: None,
@@ -118,7 +118,7 @@ impl Client {
         connection: Connection,
         generation: Generation,
     ) -> bool {
-        let flow = gpu.index() * self.parts.params.connections().count() + connection.index();
+        let flow = gpu.index() * self.parts.params.connections().count() + connection.wire_index();
         let restarts = &mut self.restarts;
         let agreed = restarts.roll.hear(flow, generation);
         if restarts.workers == Workers::Starting && agreed == Some(restarts.generation) {

@@ -11,12 +11,12 @@ mod sender;
 use std::time::Duration;
 
 pub use self::receiver::{Arrival, Receiver};
-pub use self::sender::Sender;
+pub use self::sender::{EndSignal, Sender};
 use crate::device::{Direction, MAC_BYTES};
-use crate::keys::{Chain, Cipher, FlowSecrets};
+use crate::keys::{Chain, Cipher, FlowSecrets, RestartSecrets};
 use crate::params::{Connection, Flow};
 use crate::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
-use crate::restart::{Generation, Succession};
+use crate::restart::Generation;
 
 /// A mode without padding sends an empty record after this much silence, so that a dead link or a
 /// dropped record is noticed.
@@ -62,7 +62,7 @@ impl<C: Cipher> Keys<C> {
 /// The keys of the bodies that the GPU seals or opens.
 struct GpuKeys<C> {
     chain: Chain<C>,
-    restarts: Succession,
+    restarts: RestartSecrets,
 }
 
 impl<C: Cipher> GpuKeys<C> {
@@ -84,11 +84,11 @@ impl<C: Cipher> GpuKeys<C> {
 
 /// Whether a flow is the one for which the worker needs no credit. Its sender waits for receipts.
 fn carries_reports(flow: &Flow) -> bool {
-    flow.connection == Connection::COMMANDS && flow.direction == Direction::Down
+    flow.connection == Connection::Commands && flow.direction == Direction::Down
 }
 
 fn carries_commands(flow: &Flow) -> bool {
-    flow.connection == Connection::COMMANDS && flow.direction == Direction::Up
+    flow.connection == Connection::Commands && flow.direction == Direction::Up
 }
 
 fn record_len(flow: &Flow, header: &Header) -> usize {

@@ -103,7 +103,7 @@ impl<C: Cipher> Receiver<C> {
         if !intact {
             return Err(self.forged());
         }
-        let for_commands = flow.connection == Connection::COMMANDS;
+        let for_commands = flow.connection == Connection::Commands;
         ensure(for_commands || !(header.failure || header.closing), "a signal on a data lane")?;
         let failure = header.failure.then(|| codec::decode(header.content(record))).transpose()?;
         self.gpu_counter = counter.map_or(self.gpu_counter, |counter| counter.saturating_add(1));
@@ -144,7 +144,7 @@ impl<C: Cipher> Receiver<C> {
     }
 
     fn forged(&self) -> Failure {
-        let lane = if self.flow.connection == Connection::COMMANDS { "command" } else { "data" };
+        let lane = if self.flow.connection == Connection::Commands { "command" } else { "data" };
         let to = if self.flow.direction == Direction::Up { "server" } else { "client" };
         let index = self.keys.index;
         Failure::Integrity(format!(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::copies::Copies;
 use super::{GpuKeys, HEARTBEAT, Keys, bound_to_header, carries_commands, record_len, swap_macs};
 use crate::device::{Direction, MAC_BYTES};
-use crate::ending::Verdict;
+
 use crate::failure::Failure;
 use crate::keys::{Cipher, FlowSecrets};
 use crate::params::{Flow, Mode};
@@ -15,6 +15,17 @@ use crate::restart::Generation;
 
 /// Without padding, this many reports are worth a record that holds nothing but their receipt.
 const RECEIPT_EVERY: u64 = 8;
+
+/// What a record must say about the session's end.
+#[derive(Debug, Default)]
+pub struct EndSignal {
+    /// The session ends at the next step.
+    pub closing: bool,
+    /// No record follows.
+    pub last: bool,
+    /// Why the link is closing early. It takes the place of the body.
+    pub failure: Option<Failure>,
+}
 
 /// Finishes the records of a flow.
 pub struct Sender<C> {
@@ -125,11 +136,11 @@ impl<C: Cipher> Sender<C> {
         &'a mut self,
         due: Duration,
         header: Header,
-        verdict: Verdict,
+        end: EndSignal,
         record: &'a mut [u8],
     ) -> &'a [u8] {
         self.enter(header.generation);
-        let mut header = self.choose(header, &verdict, record);
+        let mut header = self.choose(header, &end, record);
         if !self.flow.mode.is_padded() && self.is_needless(&header, due) {
             return &[];
         }
@@ -201,20 +212,20 @@ impl<C: Cipher> Sender<C> {
     }
 
     /// Settles what the record holds: a reason for closing, lost content, or what it was given.
-    fn choose(&mut self, mut header: Header, verdict: &Verdict, record: &mut [u8]) -> Header {
+    fn choose(&mut self, mut header: Header, end: &EndSignal, record: &mut [u8]) -> Header {
         if self.copies.owes() {
             assert!(header.is_cover(), "new content must wait for what was lost");
             header = self.copies.repeat(record);
         } else {
             self.copies.keep(&header, record);
         }
-        if let Some(failure) = &verdict.failure {
+        if let Some(failure) = &end.failure {
             header = Header::for_failure(failure, record);
-        } else if header.failure && verdict.last {
+        } else if header.failure && end.last {
             // A failure in the last record means that the link broke, and this one has not.
             header = Header::default();
         }
-        Header { closing: verdict.closing, last: verdict.last, ..header }
+        Header { closing: end.closing, last: end.last, ..header }
     }
 
     fn is_needless(&self, header: &Header, due: Duration) -> bool {

@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::de::{DeTable, DeValue};
 
-use super::{Lane, Schedule, WINDOWS};
+use super::units::{parse_duration, parse_size};
+use super::{InvalidSchedule, Lane, Schedule, WINDOWS};
 
 /// The largest schedule file.
 pub const FILE_BYTES: usize = 64 << 10;
@@ -24,28 +25,44 @@ pub struct ScheduleError {
     /// Counted from one.
     pub line: usize,
     /// The problem.
-    pub problem: String,
+    pub problem: FileProblem,
+}
+
+/// Why a schedule file is refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FileProblem {
+    /// It is longer than [`FILE_BYTES`].
+    #[error("a schedule is at most 64 KiB")]
+    TooLarge,
+    /// It is not TOML, or has the wrong keys or kinds of value. The text is the parser's.
+    #[error("{0}")]
+    Syntax(String),
+    /// It is in another version of the format.
+    #[error("this is format version {0}, and this evenbeat reads {VERSION}")]
+    Version(u32),
+    /// A value breaks a limit.
+    #[error(transparent)]
+    Invalid(InvalidSchedule),
 }
 
 impl Schedule {
     /// Reads and checks a schedule file.
     pub fn from_toml(text: &str) -> Result<Self, ScheduleError> {
-        let at = |offset: usize, problem: String| {
+        let at = |offset: usize, problem| {
             let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
             ScheduleError { line, problem }
         };
         let syntax = |error: toml::de::Error| {
-            at(error.span().map_or(0, |span| span.start), error.message().trim_end().into())
+            let problem = FileProblem::Syntax(error.message().trim_end().into());
+            at(error.span().map_or(0, |span| span.start), problem)
         };
         if text.len() > FILE_BYTES {
-            return Err(at(0, "a schedule is at most 64 KiB".into()));
+            return Err(at(0, FileProblem::TooLarge));
         }
         // The version comes first, since a later format would otherwise fail on its new keys.
         let Versioned { version } = toml::from_str(text).map_err(syntax)?;
         if let Some(version) = version.filter(|&version| version != VERSION) {
-            let problem =
-                format!("this is format version {version}, and this evenbeat reads {VERSION}");
-            return Err(at(offset_of(text, "version"), problem));
+            return Err(at(offset_of(text, "version"), FileProblem::Version(version)));
         }
         let File { commands, up, down, peers, connections, opening, .. } =
             toml::from_str(text).map_err(syntax)?;
@@ -62,24 +79,11 @@ impl Schedule {
             connections: connections.unwrap_or(1),
             opening: opening.map_or(DEFAULT_OPENING, |Time(opening)| opening),
         };
-        schedule.check().map_err(|broken| at(offset_of(text, &broken.key), broken.to_string()))?;
+        schedule
+            .check()
+            .map_err(|broken| at(offset_of(text, &broken.key), FileProblem::Invalid(broken)))?;
         Ok(schedule)
     }
-}
-
-/// Reads a time such as `250us`, `1.5 ms` or `2h 30m`.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    // The Greek letter and the micro sign look alike.
-    let plain = text.trim().replace(['µ', 'μ'], "u");
-    humantime::parse_duration(&plain)
-        .map_err(|_| format!("{text:?} is not a time, such as \"250us\" or \"5s\""))
-}
-
-/// Reads a size such as `4096`, `64 KiB` or `1.5GB`.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    let size = text.trim().parse::<bytesize::ByteSize>();
-    size.map(|size| size.as_u64())
-        .map_err(|_| format!("{text:?} is not a size, such as \"64 KiB\""))
 }
 
 #[derive(Deserialize)]
@@ -245,7 +249,7 @@ window = 7
             ("[commands]", "\nversion = 2\nnew = 1\n[commands]", 2, "format version 2"),
         ] {
             let error = Schedule::from_toml(&TEXT.replace(from, to)).unwrap_err();
-            assert!(error.line == line && error.problem.contains(words), "{to}: {error}");
+            assert!(error.line == line && error.to_string().contains(words), "{to}: {error}");
         }
     }
 }

@@ -1,13 +1,18 @@
 //! The public schedule: the size and rate of every record and batch.
+//!
+//! A [`Schedule`] has one [`Lane`] for each kind of traffic. It is a preset, or is read from a file by
+//! [`Schedule::from_toml`].
 
 mod file;
+mod units;
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::file::{FILE_BYTES, ScheduleError, parse_duration, parse_size};
+pub use self::file::{FILE_BYTES, FileProblem, ScheduleError};
+pub use self::units::{UnitError, parse_duration, parse_size};
 use crate::device::Direction;
 use crate::limits::DATA_CONNECTIONS;
 use crate::record::OVERHEAD_BYTES;
@@ -33,9 +38,10 @@ const WINDOWS: RangeInclusive<u32> = 1..=4096;
 const WINDOW_BYTES: u64 = 1 << 30;
 const LAUNCHES: RangeInclusive<u32> = 4..=512;
 const CONNECTIONS: RangeInclusive<u8> = 1..=DATA_CONNECTIONS;
-/// A lane with such an interval is taken to be there for short waits.
+/// A lane with an interval this short or shorter is a low-latency lane.
 pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(250);
-/// The status block would wait too long behind the seal of a larger record.
+/// The largest record of data that is [in step](Schedule::is_in_step) with the reports. A larger one
+/// takes so long to seal that it would hold the next report up.
 const LARGEST_IN_STEP: u32 = 64 << 10;
 const LONGEST_OPENING: Duration = Duration::from_secs(600);
 
@@ -69,14 +75,38 @@ pub struct Lane {
     pub window: u32,
 }
 
-/// A rule that a schedule breaks.
+/// A value that no schedule may have.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("`{key}` {problem}")]
-pub struct Impossible {
-    /// The key, as a file spells it: `up.record`.
+#[error("`{key}` {limit}")]
+pub struct InvalidSchedule {
+    /// The value's key, as a file spells it: `up.record`.
     pub key: String,
-    /// What is wrong with its value.
-    pub problem: String,
+    /// The limit that it breaks.
+    pub limit: ScheduleLimit,
+}
+
+/// A limit on one of a schedule's values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says it")]
+pub enum ScheduleLimit {
+    #[error("must be from 20us to 1s")]
+    Interval,
+    #[error("must be from 1 KiB to 16 MiB")]
+    RecordSize,
+    #[error("must be a multiple of 16 bytes")]
+    RecordAlignment,
+    #[error("must be from 1 to 4096")]
+    WindowRecords,
+    #[error("must hold at most 1 GiB of records")]
+    WindowBytes,
+    #[error("must be from 4 to 512")]
+    Launches,
+    #[error("must be at most one for each microsecond of the interval")]
+    LaunchRate,
+    #[error("must be from 1 to 8")]
+    Connections,
+    #[error("must be at most 10 minutes")]
+    Opening,
 }
 
 impl Schedule {
@@ -87,35 +117,27 @@ impl Schedule {
     }
 
     /// Checks every limit. The rest of the core relies on this.
-    pub fn check(&self) -> Result<(), Impossible> {
+    pub fn check(&self) -> Result<(), InvalidSchedule> {
         let Self { commands, up, down, peers, .. } = *self;
         for (name, lane) in [("commands", commands), ("up", up), ("down", down), ("peers", peers)] {
             let key = |key| format!("{name}.{key}");
-            require(
-                INTERVALS.contains(&lane.interval),
-                key("interval"),
-                "must be from 20us to 1s",
-            )?;
-            require(RECORDS.contains(&lane.record), key("record"), "must be from 1 KiB to 16 MiB")?;
-            require(
-                lane.record.is_multiple_of(16),
-                key("record"),
-                "must be a multiple of 16 bytes",
-            )?;
-            require(WINDOWS.contains(&lane.window), key("window"), "must be from 1 to 4096")?;
+            require(INTERVALS.contains(&lane.interval), key("interval"), ScheduleLimit::Interval)?;
+            require(RECORDS.contains(&lane.record), key("record"), ScheduleLimit::RecordSize)?;
+            require(lane.record.is_multiple_of(16), key("record"), ScheduleLimit::RecordAlignment)?;
+            require(WINDOWS.contains(&lane.window), key("window"), ScheduleLimit::WindowRecords)?;
             let bytes = u64::from(lane.window) * u64::from(lane.record);
-            require(bytes <= WINDOW_BYTES, key("window"), "must hold at most 1 GiB of records")?;
+            require(bytes <= WINDOW_BYTES, key("window"), ScheduleLimit::WindowBytes)?;
         }
-        require(LAUNCHES.contains(&self.launches), "commands.launches", "must be from 4 to 512")?;
+        require(LAUNCHES.contains(&self.launches), "commands.launches", ScheduleLimit::Launches)?;
         let time_for_each = self.commands.interval / self.launches;
         let possible = time_for_each >= Duration::from_micros(1);
+        require(possible, "commands.launches", ScheduleLimit::LaunchRate)?;
         require(
-            possible,
-            "commands.launches",
-            "must be at most one for each microsecond of the interval",
+            CONNECTIONS.contains(&self.connections),
+            "connections",
+            ScheduleLimit::Connections,
         )?;
-        require(CONNECTIONS.contains(&self.connections), "connections", "must be from 1 to 8")?;
-        require(self.opening <= LONGEST_OPENING, "opening", "must be at most 10 minutes")
+        require(self.opening <= LONGEST_OPENING, "opening", ScheduleLimit::Opening)
     }
 
     /// The data lane of a direction.
@@ -126,16 +148,16 @@ impl Schedule {
         }
     }
 
-    /// Whether small records down go with each report. A short download then leaves in the tick that
-    /// finds it done.
+    /// Whether each report has a small record of data down in the same tick. A short download can then
+    /// leave together with the report that it is complete.
     pub fn is_in_step(&self) -> bool {
         self.down.interval == self.commands.interval
             && (self.commands.record..=LARGEST_IN_STEP).contains(&self.down.record)
     }
 
-    /// How long a thread of the client's machine may stay awake for an answer from the GPU. It is
-    /// zero where waking would add little to the wait.
-    pub fn patience(&self) -> Duration {
+    /// How long a thread on the client's machine may stay awake while it waits for the GPU. It is
+    /// zero where ticks are so far apart that waking from a sleep adds little to a wait.
+    pub fn spin_budget(&self) -> Duration {
         let interval = self.commands.interval;
         if interval <= SHORT_INTERVAL { interval * 8 } else { Duration::ZERO }
     }
@@ -155,8 +177,12 @@ impl Default for Schedule {
     }
 }
 
-fn require(holds: bool, key: impl Into<String>, problem: &str) -> Result<(), Impossible> {
-    if holds { Ok(()) } else { Err(Impossible { key: key.into(), problem: problem.into() }) }
+fn require(
+    holds: bool,
+    key: impl Into<String>,
+    limit: ScheduleLimit,
+) -> Result<(), InvalidSchedule> {
+    if holds { Ok(()) } else { Err(InvalidSchedule { key: key.into(), limit }) }
 }
 
 #[cfg(test)]

@@ -122,13 +122,9 @@ impl Planner {
         let rings: Vec<_> = lanes.into_iter().map(|pair| pair.map(&mut ring)).collect();
         // The status block can be larger than a slot, so it stands in for itself.
         let status = planner.dock(status_bytes, base);
-        let peer_channels = params
-            .peer_channels()
-            .map(|peer_channel| params.peer_channel_connections(peer_channel)[0])
-            .zip(&rings[1..]);
+        let peer_channels = params.peer_channels().map(Connection::PeerData).zip(&rings[1..]);
         let data = params
-            .connections()
-            .skip(1)
+            .data_connections()
             .map(|connection| (connection, &rings[0]))
             .chain(peer_channels);
         let data = data.map(|(connection, rings)| {

@@ -29,7 +29,7 @@ use self::modules::Modules;
 use self::neighbours::Neighbours;
 use self::outflow::{Landed, Outflow, Source};
 use self::pages::Pages;
-pub use self::port::{Body, Port, copy_down, copy_up, joins_port, port_connections, port_records};
+pub use self::port::{Body, Port, copy_down, copy_up, joins_port, port_records};
 use self::queues::{Queues, Submission};
 use self::staging::{Parcel, Staging};
 pub use self::timetable::Chore;
@@ -119,18 +119,18 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
     ) -> Result<Self, DeviceError> {
         let (_, layout, docks) = Planner::plan(params, device.private_memory());
-        let status_flow = params.flow(Connection::COMMANDS, Direction::Down);
+        let status_flow = params.flow(Connection::Commands, Direction::Down);
         let status =
             Outflow::new(status_flow, layout.status_bytes, STATUS, &docks.status, &secrets[0].down);
         status.install_key(device)?;
         let mut lanes = Vec::new();
-        for (connection, up_dock, down_dock) in &docks.data {
-            let secrets = &secrets[connection.index()];
+        for ((connection, up_dock, down_dock), secrets) in docks.data.iter().zip(&secrets[1..]) {
             let down = params.flow(*connection, Direction::Down);
             let up = Inflow::new(params.flow(*connection, Direction::Up), up_dock, &secrets.up);
-            let peer_channel = params.peer_channels().find(|&peer_channel| {
-                params.peer_channel_connections(peer_channel)[0] == *connection
-            });
+            let peer_channel = match *connection {
+                Connection::PeerData(channel) => Some(channel),
+                _ => None,
+            };
             let guesses =
                 peer_channel.is_none() && params.mode.is_padded() && params.schedule.is_in_step();
             let queue = if guesses { STATUS } else { SEAL };
@@ -342,13 +342,13 @@ impl<C: Cipher> Worker<C> {
                 self.obey(instruction, device)?;
                 continue;
             }
-            let Some(record) = port.peek(Connection::COMMANDS).filter(|_| records > 0) else {
+            let Some(record) = port.peek(Connection::Commands).filter(|_| records > 0) else {
                 break;
             };
             if !self.failed {
                 self.inbox.extend(Header::read(record, capacity)?.content(record));
             }
-            port.pop(Connection::COMMANDS);
+            port.pop(Connection::Commands);
             (self.commands_taken, records) = (self.commands_taken + 1, records - 1);
         }
         if !self.failed && self.queues.has_drained() {
@@ -360,7 +360,7 @@ impl<C: Cipher> Worker<C> {
 
     /// While a report waits to be sent, later ones merge here and so add no delay of their own.
     fn report(&mut self, port: &mut dyn Port) {
-        if self.failed || port.has_backlog(Connection::COMMANDS) {
+        if self.failed || port.has_backlog(Connection::Commands) {
             return;
         }
         let capacity = self.params.schedule.commands.record as usize;
@@ -370,7 +370,7 @@ impl<C: Cipher> Worker<C> {
             self.reported = progress;
         }
         if self.outbox.waiting() > 0 {
-            port.push(Connection::COMMANDS, &mut |record| {
+            port.push(Connection::Commands, &mut |record| {
                 self.outbox.take(capacity, |reports| {
                     record[HEAD_BYTES..][..reports.len()].copy_from_slice(reports);
                     Header { used: reports.len() as u32, ..Header::default() }.write(record);
@@ -401,7 +401,10 @@ impl<C: Cipher> Worker<C> {
             Instruction::Load(module) => self.modules.complete(module),
             Instruction::Unload(module) => self.modules.retire(module),
             Instruction::Released(connection, count) => {
-                let lane = self.lanes.get_mut(connection.index().wrapping_sub(1));
+                let lane = match connection {
+                    Connection::Data(turn) => self.lanes.get_mut(usize::from(turn)),
+                    _ => None,
+                };
                 let lane = lane.filter(|lane| (lane.released..=lane.sent).contains(&count));
                 lane.ok_or_else(|| {
                     Failure::Protocol("credit for records that were not sent".into())
@@ -511,7 +514,7 @@ impl<C: Cipher> Worker<C> {
         if !std::mem::replace(&mut self.failed, true) {
             // What follows a launch that did not happen must not run.
             self.batch.clear();
-            port.push(Connection::COMMANDS, &mut |record| {
+            port.push(Connection::Commands, &mut |record| {
                 Header::for_failure(failure, record).write(record)
             });
         }

@@ -18,7 +18,7 @@ impl Neighbours {
     pub(super) fn new(params: &SessionParams) -> Self {
         let neighbour = |peer_channel| Neighbour {
             peer_channel,
-            connection: params.peer_channel_connections(peer_channel)[1],
+            connection: Connection::PeerProgress(peer_channel),
             told: [0; QUEUES],
         };
         Self(params.peer_channels().map(neighbour).collect())

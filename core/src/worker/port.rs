@@ -1,12 +1,11 @@
 //! How records reach the worker and leave it.
 
 use crate::device::{Device, HostBuffer};
-use crate::params::{Connection, Flow, SessionParams};
+use crate::params::{Connection, Flow};
 use crate::record::{HEAD_BYTES, Header};
 
 /// The worker's view of the wire's process and of the session's other workers: a queue of records
-/// each way for each connection and each of [`SessionParams::peer_channel_connections`], with their headers in the
-/// clear.
+/// each way for each [`Connection`], with their headers in the clear.
 ///
 /// Each queue holds [`port_records`] of its flow. Cover joins a queue only when that is empty, so
 /// a backlog always clears.
@@ -97,11 +96,6 @@ pub fn copy_down(
     queued.then_some(buffer)
 }
 
-/// The connections of a [`Port`], in the order of their numbers.
-pub fn port_connections(params: &SessionParams) -> impl Iterator<Item = Connection> + use<> {
-    (0..=params.schedule.connections + 2 * (params.gpus - 1)).map(Connection)
-}
-
 /// The records that a [`Port`] must have room for: the window, one of cover, and one in the making.
 pub fn port_records(flow: &Flow) -> usize {
     flow.window as usize + 2
@@ -110,6 +104,6 @@ pub fn port_records(flow: &Flow) -> usize {
 /// Whether a verified record from the client is passed to the worker. Cover for the GPU is, so that
 /// it takes the same path as data, unless records are already waiting.
 pub fn joins_port(flow: &Flow, header: &Header, has_backlog: bool) -> bool {
-    let takes_cover = flow.mode.is_padded() && flow.connection != Connection::COMMANDS;
+    let takes_cover = flow.mode.is_padded() && flow.connection != Connection::Commands;
     if header.is_cover() { takes_cover && !has_backlog } else { !header.failure }
 }

@@ -69,17 +69,16 @@ impl Timetable {
                 .map(|(&task, step)| (flow.stage_budget() * step, task))
                 .collect()
         };
-        let reports = params.flow(Connection::COMMANDS, Direction::Down);
+        let reports = params.flow(Connection::Commands, Direction::Down);
         add(
             reports.ticks(0),
             steps(reports, &[Task::SealStatus, Task::DmaStatus, Task::Report], 0),
         );
         // Another GPU hands its record over two stages into the period.
-        let peer_channels = params
-            .peer_channels()
-            .map(|peer_channel| (params.peer_channel_connections(peer_channel)[0], 4));
+        let peer_channels =
+            params.peer_channels().map(|peer_channel| (Connection::PeerData(peer_channel), 4));
         let lanes =
-            params.connections().skip(1).map(|connection| (connection, 2)).chain(peer_channels);
+            params.data_connections().map(|connection| (connection, 2)).chain(peer_channels);
         for (i, (connection, arrives)) in lanes.enumerate() {
             let [up, down] =
                 [Direction::Up, Direction::Down].map(|way| params.flow(connection, way));

@@ -104,7 +104,7 @@ pub(super) fn connect(
     params: &SessionParams,
 ) -> Result<Started, ConnectError> {
     let wrong = |why| (None, HandshakeError::SessionParams(why));
-    params.check().map_err(wrong)?;
+    params.check().map_err(|error| wrong(error.to_string()))?;
     if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(params.gpus))) {
         return Err(wrong(format!("a session has from 1 to {GPUS} GPUs")));
     }

@@ -50,7 +50,7 @@ impl<'a> ClientSource<'a> {
     pub(super) fn prompting(self, intake: &'a Intake) -> Self {
         let SessionParams { mode, schedule, .. } = &self.shared.params;
         let is_needed = mode.is_padded()
-            && self.connection != Connection::COMMANDS
+            && self.connection != Connection::Commands
             && schedule.up.interval < schedule.down.interval.min(schedule.commands.interval);
         Self { intake: is_needed.then_some(intake), ..self }
     }
@@ -161,7 +161,7 @@ fn take_in(shared: &Shared, received: &Receiver<Option<Received>>, overflowed: &
                 iter::once(first).chain(received.try_iter().take(INTAKE_BATCH)).flatten()
             {
                 // A few bytes must not hold a whole buffer until a process has read them.
-                let is_few = connection != Connection::COMMANDS && content.len() <= Slab::SMALL;
+                let is_few = connection != Connection::Commands && content.len() <= Slab::SMALL;
                 let content = if is_few { slab.copy(&content).into() } else { content };
                 match arrival.failure {
                     _ if overflowed.load(Ordering::SeqCst) => {

@@ -64,7 +64,7 @@ fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Re
 
 fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, asked: Asked) {
     // Waking this thread would cost a program more than all the rest of a launch.
-    let patience = shared.params.schedule.patience().max(LEAST_PATIENCE);
+    let patience = shared.params.schedule.spin_budget().max(LEAST_PATIENCE);
     let mut slab = Slab::default();
     while let Ok(Some(message)) = ring.peek(None) {
         let request = match Request::decode(message, &mut slab) {

@@ -63,7 +63,7 @@ impl Shelves {
         let sizes = |connection| {
             let flow = params.flow(connection, Direction::Down);
             let spare = SPARE_BYTES / flow.capacity / usize::from(params.schedule.connections);
-            let reaches_process = connection != Connection::COMMANDS && flow.capacity > Slab::SMALL;
+            let reaches_process = connection != Connection::Commands && flow.capacity > Slab::SMALL;
             let spare = if reaches_process { spare } else { SPARE_RECORDS };
             vec![flow.record_bytes(); 1 + flow.window as usize + spare]
         };
@@ -78,7 +78,7 @@ impl Shelves {
 
     /// Call once for each connection.
     pub(super) fn records(&self, gpu: GpuId, connection: Connection) -> Records {
-        Pool::new(std::mem::take(&mut self.places.lock()[gpu.index()][connection.index()]))
+        Pool::new(std::mem::take(&mut self.places.lock()[gpu.index()][connection.wire_index()]))
     }
 
     /// Offers a process its rings and shelves.

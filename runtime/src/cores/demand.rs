@@ -42,7 +42,7 @@ impl Demand {
         let load = gpus as f64 * flows.map(cost).sum::<f64>();
         let needed = (load * HEADROOM).ceil() as usize;
         let ample = (load * AMPLE_HEADROOM).ceil() as usize;
-        if params.schedule.patience().is_zero() {
+        if params.schedule.spin_budget().is_zero() {
             let shares = (load * HEADROOM * PER_CPU as f64 / needed as f64).ceil() as usize;
             Self { load, needed, wanted: ample.max(SIDE_BY_SIDE), shares: shares.min(PER_CPU) }
         } else {

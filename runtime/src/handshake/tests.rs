@@ -3,9 +3,8 @@
 use std::process::Command;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use evenbeat_core::ending::Verdict;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::Sender;
+use evenbeat_core::flow::{EndSignal, Sender};
 use evenbeat_core::length::Length;
 use evenbeat_core::record::Header;
 use evenbeat_core::schedule::Schedule;
@@ -40,8 +39,8 @@ fn framed<T: Serialize + DeserializeOwned>(message: T) -> String {
 }
 
 /// The hash of a flow's records: content, cover, and the content again after a resumption.
-fn records(connection: u8, direction: Direction) -> String {
-    let flow = params().flow(Connection(connection), direction);
+fn records(connection: Connection, direction: Direction) -> String {
+    let flow = params().flow(connection, direction);
     let secrets =
         |key| FlowSecrets::derive::<HostCipher>(&Key([key; 32]), 1, flow.connection, direction);
     let mut sender = Sender::<HostCipher>::new(flow, &secrets(1)).unwrap();
@@ -55,7 +54,7 @@ fn records(connection: u8, direction: Direction) -> String {
         sender.hear(5, 0);
         sender.prepare();
         let room = &mut vec![7; flow.record_bytes()];
-        stream.extend(sender.finish(Duration::ZERO, header, Verdict::default(), room));
+        stream.extend(sender.finish(Duration::ZERO, header, EndSignal::default(), room));
     }
     hex::encode(digest(&SHA256, &stream))
 }
@@ -64,7 +63,7 @@ fn records(connection: u8, direction: Direction) -> String {
 fn this_version_is_as_its_fixture_says() {
     let id = SessionId(*b"0123456789abcdef");
     let attempt = Attempt::FIRST.next();
-    let line = (GpuId(3), Connection(1));
+    let line = (GpuId(3), Connection::Data(0));
     let counts = vec![Count::from(1), Count::from(300)];
     let answer = |standing| framed(Ok::<_, String>(standing));
     let rows = [
@@ -82,10 +81,10 @@ fn this_version_is_as_its_fixture_says() {
         ("offer", framed(Ok::<_, String>(Offer { gpus: 8, floods: true }))),
         ("exporter-label", hex::encode(EXPORTER_LABEL)),
         ("exporter-context", hex::encode(exporter_context(&params(), id, line))),
-        ("commands-up", records(0, Direction::Up)),
-        ("commands-down", records(0, Direction::Down)),
-        ("data-up", records(1, Direction::Up)),
-        ("data-down", records(1, Direction::Down)),
+        ("commands-up", records(Connection::Commands, Direction::Up)),
+        ("commands-down", records(Connection::Commands, Direction::Down)),
+        ("data-up", records(Connection::Data(0), Direction::Up)),
+        ("data-down", records(Connection::Data(0), Direction::Down)),
     ];
     let made: String = rows.iter().map(|(name, hex)| format!("{name} {hex}\n")).collect();
     assert!(made == FIXTURE, "this needs a new version, with this fixture:\n{made}");

@@ -7,9 +7,9 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId, Key};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::keys::GpuSecrets;
-use evenbeat_core::params::{PeerChannel, SessionParams};
-use evenbeat_core::restart::{Generation, Roll, Succession};
+use evenbeat_core::keys::{GpuSecrets, RestartSecrets};
+use evenbeat_core::params::{Connection, PeerChannel, SessionParams};
+use evenbeat_core::restart::{Generation, GenerationBarrier};
 use evenbeat_ipc::{Consumer, Producer};
 
 use super::child::{Child, Death, Rings, cannot_start, ring_for};
@@ -30,7 +30,7 @@ pub(super) struct Crew<'a> {
     /// What the client is told. Later workers must have the same.
     pub(super) gpus: Vec<DeviceInfo>,
     /// For each wire, the secrets of later workers, up and down.
-    successions: Vec<[Succession; 2]>,
+    successions: Vec<[RestartSecrets; 2]>,
 }
 
 /// How a crew hears from the ends of the wires, and gives each its new ring.
@@ -101,7 +101,7 @@ impl<'a> Crew<'a> {
     /// Replaces the workers whenever the client asks, until the ends of the wires are dropped. It logs
     /// nothing, since a restart depends on the program.
     pub(super) fn tend(mut self, clock: Clock, Handover { events, shifts }: Handover) {
-        let mut roll = Roll::new(shifts.len());
+        let mut roll = GenerationBarrier::new(shifts.len());
         for event in events {
             let (wire, generation) = match event {
                 Event::Named(wire, generation) => (wire, generation),
@@ -134,7 +134,7 @@ impl<'a> Crew<'a> {
 
     fn replace(&mut self, generation: Generation, clock: Clock) -> Result<Rings, String> {
         self.dismiss();
-        let next = |[up, down]: &mut [Succession; 2]| {
+        let next = |[up, down]: &mut [RestartSecrets; 2]| {
             let up = up.advance::<HostCipher>(generation)?;
             Some(GpuSecrets { up, down: down.advance::<HostCipher>(generation)? })
         };
@@ -191,11 +191,11 @@ impl<'a> Crew<'a> {
             };
             crew.push(Child::start((self.command)(gpu), &orders)?);
         }
-        for (kind, peer_channel) in (0..2)
+        for (kind, peer_channel) in [Connection::PeerData, Connection::PeerProgress]
+            .into_iter()
             .flat_map(|kind| params.peer_channels().map(move |peer_channel| (kind, peer_channel)))
         {
-            let flow =
-                params.flow(params.peer_channel_connections(peer_channel)[kind], Direction::Down);
+            let flow = params.flow(kind(peer_channel), Direction::Down);
             let rings = crew.iter().map(|_| ring_for(&flow)).collect::<io::Result<Vec<_>>>()?;
             for (gpu, (child, _)) in crew.iter().enumerate() {
                 child.give(&rings[behind(gpu, peer_channel)], &rings[gpu])?;

@@ -48,13 +48,13 @@ impl ServerSource {
         events: Sender<Event>,
     ) -> Self {
         let shift = Shift { generation: Generation::default(), ring: Some(ring) };
-        let death = (flow.connection == Connection::COMMANDS).then_some(death);
+        let death = (flow.connection == Connection::Commands).then_some(death);
         Self { flow, shift, death, shifts, events, own: vec![0; flow.record_bytes()] }
     }
 
     fn take_shift(&mut self) {
         let Ok((shift, death)) = self.shifts.try_recv() else { return };
-        self.death = (self.flow.connection == Connection::COMMANDS).then_some(death);
+        self.death = (self.flow.connection == Connection::Commands).then_some(death);
         if let Some(spent) = std::mem::replace(&mut self.shift, shift).ring.map(|it| it.closer()) {
             let _ = self.events.send(Event::Spent(spent));
         }
@@ -141,7 +141,7 @@ impl ServerSink {
     /// Cover for commands does not join the ring, so the next record would find that room in the
     /// cache, and be read and acknowledged sooner. They all arrive in one buffer, and are copied on.
     fn copies(&self) -> bool {
-        self.flow.mode.is_padded() && self.flow.connection == Connection::COMMANDS
+        self.flow.mode.is_padded() && self.flow.connection == Connection::Commands
     }
 
     fn reserve(&mut self) -> (Option<&mut [u8]>, &mut [u8]) {

@@ -176,7 +176,7 @@ fn serve(place: Greeting, mut channel: Channel, deadline: Instant) -> Result<(),
 
 /// Says why a server can never take a session.
 fn check(config: &Config, params: &SessionParams, first: GpuId) -> Result<(), String> {
-    params.check()?;
+    params.check().map_err(|error| error.to_string())?;
     let mode = params.mode;
     let wanted = params.gpus;
     let offered = config.gpus;

@@ -44,7 +44,11 @@ pub(super) fn run(
         .map_err(|error| channel.refuse(blame(format_args!("it has {error}"))))?;
     channel.send(&Ok::<_, String>(&crew.gpus))?;
     // A clock that started late, by the time that waking takes, would add that to every wait.
-    channel.expect(if params.schedule.patience().is_zero() { Duration::ZERO } else { START_TIME });
+    channel.expect(if params.schedule.spin_budget().is_zero() {
+        Duration::ZERO
+    } else {
+        START_TIME
+    });
     // The session's other servers may still be opening their GPUs.
     let Start = channel.receive(Instant::now() + OPEN_TIME + STEP_TIME)?;
     let link = door.link.get_or_init(|| Link::new(params, Clock::starting(), &cores));

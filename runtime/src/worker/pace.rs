@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use evenbeat_core::device::*;
-use evenbeat_core::params::{Flow, SessionParams};
+use evenbeat_core::params::{Connection, Flow, SessionParams};
 use evenbeat_core::worker::Chore;
 
 use super::rings::is_ferried;
@@ -195,12 +195,10 @@ impl Device for Paced<'_> {
 
 /// Enough to wake a ferry, or else for a core to copy a record that another core has written.
 fn handling(params: &SessionParams, way: Direction) -> Duration {
-    let copied = |flow: Flow| if is_ferried(params, &flow) { 0 } else { flow.capacity };
-    let peer_channels =
-        params.peer_channels().map(|peer_channel| params.peer_channel_connections(peer_channel)[0]);
+    let copied = |flow: Flow| if is_ferried(&flow) { 0 } else { flow.capacity };
+    let peer_channels = params.peer_channels().map(Connection::PeerData);
     let flows = params
-        .connections()
-        .skip(1)
+        .data_connections()
         .chain(peer_channels)
         .map(|connection| params.flow(connection, way));
     Duration::from_nanos(3000 + flows.map(copied).max().unwrap_or(0) as u64 / 4)

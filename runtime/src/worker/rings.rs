@@ -5,17 +5,17 @@ use std::thread::Scope;
 use std::time::Instant;
 
 use evenbeat_core::device::{Device, Direction, HostBuffer, MAC_BYTES};
-use evenbeat_core::params::{Connection, Flow, SessionParams};
+use evenbeat_core::params::{Connection, Flow, PerConnection, SessionParams};
 use evenbeat_core::record::Header;
-use evenbeat_core::worker::{Body, Port, copy_down, copy_up, port_connections};
+use evenbeat_core::worker::{Body, Port, copy_down, copy_up};
 use evenbeat_ipc::{Closer, Consumer, Producer};
 
 use super::ferry::{self, Ferry};
 
 pub(super) struct Rings {
-    ups: Vec<Way<Consumer>>,
+    ups: PerConnection<Way<Consumer>>,
     /// Each with the size of its largest record.
-    downs: Vec<(Way<Producer>, usize)>,
+    downs: PerConnection<(Way<Producer>, usize)>,
     /// The wire's process has closed the ring of commands.
     pub(super) closed: bool,
 }
@@ -26,8 +26,8 @@ enum Way<Ring> {
 }
 
 /// Whether a flow of the port has a ferry. Those between GPUs have none.
-pub(super) fn is_ferried(params: &SessionParams, flow: &Flow) -> bool {
-    (1..=params.schedule.connections).contains(&flow.connection.0) && ferry::is_worthwhile(flow)
+pub(super) fn is_ferried(flow: &Flow) -> bool {
+    matches!(flow.connection, Connection::Data(_)) && ferry::is_worthwhile(flow)
 }
 
 /// Gives this process the memory of a connection's rings, up and down, before the clock starts.
@@ -41,7 +41,7 @@ pub(crate) fn populate(params: &SessionParams, connection: Connection, rings: [C
 pub(super) fn host_buffers(params: &SessionParams) -> Vec<usize> {
     let both =
         |connection| [Direction::Up, Direction::Down].map(|way| params.flow(connection, way));
-    let ferried = params.connections().flat_map(both).filter(|flow| is_ferried(params, flow));
+    let ferried = params.connections().flat_map(both).filter(is_ferried);
     ferried.flat_map(|flow| [flow.capacity + MAC_BYTES; ferry::BUFFERS]).collect()
 }
 
@@ -54,61 +54,65 @@ impl Rings {
         device: &mut dyn Device,
         first: HostBuffer,
     ) -> io::Result<Self> {
-        let mut rings = Self { ups: Vec::new(), downs: Vec::new(), closed: false };
+        let mut rings =
+            Self { ups: PerConnection::default(), downs: PerConnection::default(), closed: false };
         let mut buffers = (first.0..).map(HostBuffer);
-        for (connection, (up, down)) in port_connections(params).zip(pairs) {
+        for (connection, (up, down)) in params.port_connections().zip(pairs) {
             let flow = params.flow(connection, Direction::Up);
             let own = buffers.by_ref().take(ferry::BUFFERS);
-            rings.ups.push(match is_ferried(params, &flow) {
-                true => Way::Ferried(Ferry::from_ring(scope, &flow, up, own, device)?),
-                false => Way::Direct(up),
-            });
+            rings.ups.push(
+                connection,
+                match is_ferried(&flow) {
+                    true => Way::Ferried(Ferry::from_ring(scope, &flow, up, own, device)?),
+                    false => Way::Direct(up),
+                },
+            );
             let flow = params.flow(connection, Direction::Down);
             let own = buffers.by_ref().take(ferry::BUFFERS);
-            let way = match is_ferried(params, &flow) {
+            let way = match is_ferried(&flow) {
                 true => Way::Ferried(Ferry::to_ring(scope, &flow, down, own, device)?),
                 false => Way::Direct(down),
             };
-            rings.downs.push((way, flow.record_bytes()));
+            rings.downs.push(connection, (way, flow.record_bytes()));
         }
         Ok(rings)
     }
 
     /// Says whether a command came, or the ring closed, before a deadline.
     pub(super) fn await_command(&mut self, deadline: Instant) -> bool {
-        let Way::Direct(ring) = &mut self.ups[Connection::COMMANDS.index()] else { return true };
+        let Way::Direct(ring) = &mut self.ups[Connection::Commands] else { return true };
         !matches!(ring.peek(Some(deadline)), Ok(None))
     }
 }
 
 impl Port for Rings {
     fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
-        match &mut self.ups[connection.index()] {
+        match &mut self.ups[connection] {
             Way::Ferried(ferry) => ferry.peek(),
             Way::Direct(ring) => {
                 let peeked = ring.peek(Some(Instant::now()));
-                self.closed |= peeked.is_err() && connection == Connection::COMMANDS;
+                self.closed |= peeked.is_err() && connection == Connection::Commands;
                 peeked.ok().flatten().map(|record| &*record)
             }
         }
     }
 
     fn pop(&mut self, connection: Connection) {
-        match &mut self.ups[connection.index()] {
+        match &mut self.ups[connection] {
             Way::Ferried(ferry) => ferry.pop(),
             Way::Direct(ring) => ring.pop(),
         }
     }
 
     fn has_backlog(&mut self, connection: Connection) -> bool {
-        match &mut self.downs[connection.index()].0 {
+        match &mut self.downs[connection].0 {
             Way::Ferried(ferry) => ferry.has_backlog(),
             Way::Direct(ring) => ring.backlog() > 0,
         }
     }
 
     fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        let (Way::Direct(ring), len) = &mut self.downs[connection.index()] else { return false };
+        let (Way::Direct(ring), len) = &mut self.downs[connection] else { return false };
         match ring.reserve(*len, Some(Instant::now())) {
             Ok(Some(room)) => write(room),
             Ok(None) => return false,
@@ -126,7 +130,7 @@ impl Port for Rings {
         buffer: HostBuffer,
         body: Body<'_>,
     ) -> Option<HostBuffer> {
-        match (&mut self.ups[connection.index()], body) {
+        match (&mut self.ups[connection], body) {
             (Way::Ferried(ferry), Body::Oldest(_)) => ferry.unload(device, buffer),
             // What the buffer holds is as good, and a record takes no copying here either.
             (Way::Ferried(_), Body::Filler(_)) => Some(buffer),
@@ -135,7 +139,7 @@ impl Port for Rings {
     }
 
     fn can_send_down(&mut self, connection: Connection) -> bool {
-        match &mut self.downs[connection.index()].0 {
+        match &mut self.downs[connection].0 {
             Way::Ferried(ferry) => ferry.can_load(),
             Way::Direct(_) => true,
         }
@@ -149,7 +153,7 @@ impl Port for Rings {
         buffer: HostBuffer,
         len: usize,
     ) -> Option<HostBuffer> {
-        match &mut self.downs[connection.index()].0 {
+        match &mut self.downs[connection].0 {
             Way::Ferried(ferry) => ferry.load(device, header, buffer),
             Way::Direct(_) => copy_down(self, connection, device, header, buffer, len),
         }

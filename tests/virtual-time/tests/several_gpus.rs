@@ -4,7 +4,7 @@ use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
-use evenbeat_core::params::{Mode, SessionParams};
+use evenbeat_core::params::{Connection, Mode, PeerChannel, SessionParams};
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 use evenbeat_sim_session::process::{NOWHERE, Process, noise};
 use evenbeat_sim_session::sim::{MODES, RECORD, SimSession, ms, params};
@@ -171,8 +171,13 @@ fn a_copy_that_is_altered_between_gpus_is_an_error() {
         [0, 1].map(|gpu| (sim.stream_on(GpuId(gpu)), sim.allocate_on(GpuId(gpu), BUFFER)));
     let arrived = sim.copy_to_peer(source, target);
     let has_content = |record: &Vec<u8>| record[4..8] != [0; 4];
-    assert!(sim.run_until(|sim| sim.nodes[0].port.from_worker[2].front().is_some_and(has_content)));
-    sim.nodes[0].port.from_worker[2][0][100] ^= 1;
+    let to_peer = Connection::PeerData(PeerChannel(1));
+    assert!(
+        sim.run_until(|sim| sim.nodes[0].port.from_worker[to_peer]
+            .front()
+            .is_some_and(has_content))
+    );
+    sim.nodes[0].port.from_worker[to_peer][0][100] ^= 1;
     sim.finish();
     assert!(
         matches!(sim.process.failure, Some(Failure::Integrity(_)))

@@ -69,7 +69,7 @@ fn each_victim_gives_its_secret_away_in_baseline_and_not_in_encrypted() {
 fn padding_alone_or_cover_alone_does_not_pass() {
     // One flow of an `encrypted` session keeps its ticks, and loses its padding and its cover.
     let mut sim = SimSession::new(params(Mode::Encrypted));
-    let flow = params(Mode::Batched).flow(Connection::COMMANDS, Direction::Up);
+    let flow = params(Mode::Batched).flow(Connection::Commands, Direction::Up);
     let secrets = FlowSecrets::derive::<Watched>(&Key([1; 32]), 0, flow.connection, flow.direction);
     sim.nodes[0].up[0] = Wire::new(flow, &secrets, TICK / 3);
     // The simulated session's own parameters say only whether a sender may let its tick pass.

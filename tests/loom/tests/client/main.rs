@@ -56,7 +56,7 @@ fn session(mode: Mode) -> Arc<Shared> {
 }
 
 fn commands(shared: &Shared) -> Flow {
-    shared.params.flow(Connection::COMMANDS, Direction::Up)
+    shared.params.flow(Connection::Commands, Direction::Up)
 }
 
 /// Takes a record, and says whether the fill is in it.
@@ -116,7 +116,7 @@ fn a_request_wakes_the_sender_and_its_report_wakes_the_process() {
         // SAFETY: the thread that borrows it is joined below.
         let (intake, take_in) = Intake::new(unsafe { &*Arc::as_ptr(&shared) });
         let taker = loom::thread::spawn(take_in);
-        let mut sink = ClientSink::new(&shared, &intake, GPU, Connection::COMMANDS);
+        let mut sink = ClientSink::new(&shared, &intake, GPU, Connection::Commands);
         sink.room()[HEAD_BYTES..][..report.len()].copy_from_slice(&report);
         let header = Header { used: report.len() as u32, ..Header::default() };
         sink.accept(Arrival { header, due: Duration::ZERO, failure: None }, 0).unwrap();

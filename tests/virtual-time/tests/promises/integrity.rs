@@ -1,9 +1,8 @@
 //! Tampering gives an error, never a wrong result, and teaches the attacker nothing.
 
 use evenbeat_core::device::{Direction, Key};
-use evenbeat_core::ending::Verdict;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::{Receiver, Sender};
+use evenbeat_core::flow::{EndSignal, Receiver, Sender};
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::length::Length;
 use evenbeat_core::params::{Connection, Mode};
@@ -81,27 +80,32 @@ fn the_gpu_itself_rejects_data_that_was_altered_on_the_bus() {
     );
     assert!(sim.check(&expected) > 0 && sim.now >= ms(200));
     // The worker learns of the session's end from this port, so it must still be reading it.
-    assert!(sim.nodes[0].port.to_worker[0].is_empty());
+    assert!(sim.nodes[0].port.to_worker[Connection::Commands].is_empty());
 }
 
 #[test]
 fn a_record_opens_only_under_its_own_keys_and_its_padding_is_zeros() {
-    let flow = params(Mode::Managed, 1, Length::Ladder).flow(Connection(1), Direction::Up);
+    let flow = params(Mode::Managed, 1, Length::Ladder).flow(Connection::Data(0), Direction::Up);
     let secrets = |key, gpu, connection, direction| {
-        FlowSecrets::derive::<HostCipher>(&Key([key; 32]), gpu, Connection(connection), direction)
+        FlowSecrets::derive::<HostCipher>(
+            &Key([key; 32]),
+            gpu,
+            Connection::Data(connection),
+            direction,
+        )
     };
-    let ours = secrets(1, 0, 1, Direction::Up);
+    let ours = secrets(1, 0, 0, Direction::Up);
     let mut room = vec![0xa5; flow.record_bytes()];
     let header = Header { used: 16, ..Header::default() };
     let record = Sender::<HostCipher>::new(flow, &ours)
         .unwrap()
-        .finish(ms(0), header, Verdict::default(), &mut room)
+        .finish(ms(0), header, EndSignal::default(), &mut room)
         .to_vec();
     for other in [
-        secrets(2, 0, 1, Direction::Up),
-        secrets(1, 1, 1, Direction::Up),
-        secrets(1, 0, 2, Direction::Up),
-        secrets(1, 0, 1, Direction::Down),
+        secrets(2, 0, 0, Direction::Up),
+        secrets(1, 1, 0, Direction::Up),
+        secrets(1, 0, 1, Direction::Up),
+        secrets(1, 0, 0, Direction::Down),
     ] {
         let outcome = Receiver::<HostCipher>::new(flow, &other).open(&mut record.clone());
         assert!(matches!(outcome, Err(Failure::Integrity(_))));

@@ -24,7 +24,7 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
         sim.flood(30);
         sim.run_to(ms(25 + seed % 20));
         let to_worker = seed % 2 == 0;
-        let connection = (seed / 2 % 2) as usize;
+        let connection = [Connection::Commands, Connection::Data(0)][(seed / 2 % 2) as usize];
         let queue = |sim: &SimSession| {
             if to_worker {
                 sim.nodes[0].port.to_worker[connection].len()
@@ -41,7 +41,7 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
         let record = &mut queues[connection][0];
         for _ in 0..=seed % 3 {
             // A header's queue, size and offset, or the first messages of a body.
-            let (at, bits) = if connection == 1 {
+            let (at, bits) = if connection != Connection::Commands {
                 ([1, 4, 8, 9, 15][rng.next_u32() as usize % 5], 0x0f)
             } else {
                 (HEAD_BYTES + rng.next_u32() as usize % 60, 0xff)
@@ -61,7 +61,7 @@ fn data_down_that_nobody_asked_for_is_refused() {
     let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
     sim.client.receive(
         GpuId(0),
-        Connection(1),
+        Connection::Data(0),
         &Header { used: 16, ..Header::default() },
         noise(0, 16).into(),
     );

@@ -4,9 +4,8 @@
 use std::collections::HashSet;
 
 use evenbeat_core::device::{Direction, Key};
-use evenbeat_core::ending::Verdict;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::Sender;
+use evenbeat_core::flow::{EndSignal, Sender};
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::length::Length;
 use evenbeat_core::params::{Connection, Mode};
@@ -108,7 +107,7 @@ fn a_cut_across_the_notice_of_the_end_does_not_move_it() {
 #[test]
 fn a_sender_holds_only_so_much_and_refuses_to_go_back_further() {
     let flow =
-        params(Mode::Encrypted, 1, Length::Ladder).flow(Connection::COMMANDS, Direction::Down);
+        params(Mode::Encrypted, 1, Length::Ladder).flow(Connection::Commands, Direction::Down);
     let secrets = |key| {
         FlowSecrets::derive::<HostCipher>(&Key([key; 32]), 0, flow.connection, flow.direction)
     };
@@ -119,7 +118,7 @@ fn a_sender_holds_only_so_much_and_refuses_to_go_back_further() {
         let room = &mut [0; 2048];
         let mut send = || {
             sender.takes_content()
-                && !sender.finish(ms(0), header, Verdict::default(), room).is_empty()
+                && !sender.finish(ms(0), header, EndSignal::default(), room).is_empty()
         };
         (0..1000).take_while(|_| send()).count()
     };

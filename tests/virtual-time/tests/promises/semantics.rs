@@ -127,7 +127,7 @@ fn a_stream_that_has_taken_all_command_credit_leaves_the_others_theirs() {
     let fill = |count: u32| Op::Gpu(GpuOp::Fill { to: word, pattern: count.to_le_bytes() });
     (1..=35_000).for_each(|count| _ = sim.enqueue(greedy, fill(count)));
     sim.run_to(ms(100));
-    assert!(!sim.client.has_content(GpuId(0), Connection::COMMANDS));
+    assert!(!sim.client.has_content(GpuId(0), Connection::Commands));
     sim.upload(helper, gate, &[1; 8]);
     assert_eq!(sim.read(greedy, word), 35_000_u32.to_le_bytes().repeat(2));
 }

@@ -1,0 +1,110 @@
+//! Works out each flow's sizes and times from a session's parameters.
+
+use std::time::Duration;
+
+use super::connection::Connection;
+use super::flow::{Flow, LOW_LATENCY_SLACK, SLACK};
+use super::session::SessionParams;
+use super::ticks::TickSchedule;
+use crate::device::Direction;
+use crate::limits::QUEUES;
+use crate::schedule::{Lane, SHORT_INTERVAL};
+
+/// A report of progress between two GPUs: the commands that each queue has completed.
+pub(crate) const PROGRESS_BYTES: usize = QUEUES * size_of::<u64>();
+
+/// A driver takes about 0.3 ms to move a page.
+const LEAST_MOVE_INTERVAL: Duration = Duration::from_millis(10);
+
+impl SessionParams {
+    /// The records that go one way on one connection.
+    pub fn flow(&self, connection: Connection, direction: Direction) -> Flow {
+        let (lane, turn, turns) = self.share_of_lane(connection, direction);
+        let period = lane.interval * turns;
+        Flow {
+            connection,
+            direction,
+            mode: self.mode,
+            ticks: TickSchedule {
+                first: lane.interval * turn + self.phase(connection, direction),
+                period,
+            },
+            stage_budget: stage_budget(lane, period),
+            is_low_latency: lane.interval <= SHORT_INTERVAL,
+            capacity: lane.record as usize,
+            window: lane.window.into(),
+            epoch_records: (self.epoch_bytes / u64::from(lane.record)).max(16),
+        }
+    }
+
+    /// The time in which the ticks of all flows repeat, if that is at most a second.
+    pub fn cycle(&self) -> Option<Duration> {
+        let ways =
+            |connection| [Direction::Up, Direction::Down].map(|way| self.flow(connection, way));
+        let mut periods = self.connections().flat_map(ways).map(|flow| flow.sends().period);
+        periods.try_fold(Duration::from_nanos(1), |cycle, period| {
+            let multiples = (1..).map(|count| cycle.max(period) * count);
+            multiples
+                .take_while(|&time| time <= Duration::from_secs(1))
+                .find(|&time| is_multiple(time, cycle.min(period)))
+        })
+    }
+
+    /// The time from one move of a page to the next. It is a whole number of command intervals, and
+    /// keeps in step with the [cycle](Self::cycle) if that makes it less than three times as long.
+    pub fn move_interval(&self) -> Duration {
+        let tick = self.schedule.commands.interval;
+        let least = LEAST_MOVE_INTERVAL.as_nanos().div_ceil(tick.as_nanos()) as u32;
+        let cycle = self.cycle().unwrap_or(tick);
+        let is_in_step = |&time: &Duration| is_multiple(cycle.max(time), cycle.min(time));
+        (least..3 * least).map(|ticks| tick * ticks).find(is_in_step).unwrap_or(tick * least)
+    }
+
+    /// The connections of a kind take turns with the ticks of their lane. This gives the lane with
+    /// one connection's part of its window, which turn is that connection's, and the number of turns.
+    fn share_of_lane(&self, connection: Connection, direction: Direction) -> (Lane, u32, u32) {
+        let schedule = &self.schedule;
+        match connection {
+            Connection::Commands => (schedule.commands, 0, 1),
+            Connection::Data(turn) => {
+                let lane = schedule.data(direction);
+                let turns = u32::from(schedule.connections);
+                (Lane { window: lane.window.div_ceil(turns), ..lane }, turn.into(), turns)
+            }
+            Connection::PeerData(channel) => {
+                let window = self.peer_channel_credit().total() as u32;
+                (Lane { window, ..schedule.peers }, channel.index() as u32, (self.gpus - 1).into())
+            }
+            Connection::PeerProgress(_) => {
+                (Lane { record: PROGRESS_BYTES as u32, window: 1, ..schedule.commands }, 0, 1)
+            }
+        }
+    }
+
+    /// How far a flow's periods are shifted. On a low-latency schedule, reports and the data that goes
+    /// with them start one stage budget before the command tick. The worker then plans a batch one
+    /// stage budget after its commands are sent, and not two.
+    fn phase(&self, connection: Connection, direction: Direction) -> Duration {
+        let commands = self.schedule.commands;
+        let goes_with_reports = match connection {
+            Connection::Commands => true,
+            Connection::Data(_) => self.schedule.is_in_step(),
+            Connection::PeerData(_) | Connection::PeerProgress(_) => false,
+        };
+        if goes_with_reports && direction == Direction::Down && commands.interval <= SHORT_INTERVAL
+        {
+            commands.interval - stage_budget(commands, commands.interval)
+        } else {
+            Duration::ZERO
+        }
+    }
+}
+
+fn stage_budget(Lane { interval, record, .. }: Lane, period: Duration) -> Duration {
+    let slack = if interval <= SHORT_INTERVAL { LOW_LATENCY_SLACK } else { SLACK };
+    (slack + Duration::from_nanos(u64::from(record) / 4)).min(period / 4)
+}
+
+fn is_multiple(time: Duration, of: Duration) -> bool {
+    time.as_nanos().is_multiple_of(of.as_nanos())
+}
