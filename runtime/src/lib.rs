@@ -25,7 +25,7 @@ pub use cipher::{HostCipher, random};
 pub use clock::oversleeps;
 pub use handshake::HandshakeError;
 pub use lateness::take_lateness;
-pub use schedule::{load_schedule, preset_before};
+pub use schedule::{LoadScheduleError, load_schedule, preset_named};
 pub use text::read_trusted_text;
 pub use whole::{create_whole, replace_whole};
 

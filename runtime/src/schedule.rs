@@ -2,66 +2,46 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use evenbeat_core::schedule::{FILE_BYTES, PRESETS, Schedule};
+use evenbeat_core::schedule::{FILE_BYTES, PRESETS, Schedule, ScheduleError};
 
 use crate::text::read_text;
 
-/// The first presets come before any file. The rest give way to a schedule file of their name, so
-/// that adding one never changes what a user's command means.
-const FIRM_PRESETS: usize = 4;
+/// Why a name or a path gave no schedule.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadScheduleError {
+    /// No preset has that name, and there is no such file.
+    #[error("{} is neither a file nor a preset ({})", .0.display(), preset_names())]
+    NotFound(PathBuf),
+    /// The file could not be read as text.
+    #[error("{}: {}", .0.display(), .1)]
+    Unreadable(PathBuf, io::Error),
+    /// The file has a mistake.
+    #[error("{}: {}", .0.display(), .1)]
+    Invalid(PathBuf, ScheduleError),
+}
 
-/// The preset of that name, or else the schedule in that file.
-pub fn load_schedule(name_or_path: &Path) -> Result<Schedule, String> {
-    if let Some(preset) = preset_before(name_or_path, name_or_path) {
+/// The preset of exactly that name, or else the schedule in that file. So `fast` is always the
+/// preset, and `./fast` is always a file.
+pub fn load_schedule(name_or_path: &Path) -> Result<Schedule, LoadScheduleError> {
+    if let Some(preset) = preset_named(name_or_path) {
         return Ok(preset);
     }
-    let shown = name_or_path.display();
-    let text = read(name_or_path).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => {
-            let presets = PRESETS.map(|(name, _)| name).join(", ");
-            format!("{shown} is neither a file nor a preset ({presets})")
-        }
-        _ => format!("{shown}: {error}"),
+    let path = || name_or_path.to_owned();
+    let text = File::open(name_or_path).and_then(|file| read_text(file, FILE_BYTES));
+    let text = text.map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => LoadScheduleError::NotFound(path()),
+        _ => LoadScheduleError::Unreadable(path(), error),
     })?;
-    Schedule::from_toml(&text).map_err(|error| format!("{shown}: {error}"))
+    Schedule::from_toml(&text).map_err(|error| LoadScheduleError::Invalid(path(), error))
 }
 
-/// The preset of a name that could also mean `file`, unless it gives way to that file.
-pub fn preset_before(name: &Path, file: &Path) -> Option<Schedule> {
-    let name = name.to_str()?;
-    let is_firm = PRESETS[..FIRM_PRESETS].iter().any(|&(firm, _)| name == firm);
-    // A program or a folder called `train` is no schedule, but a schedule with a mistake is one.
-    let is_schedule =
-        |text: String| text.contains("[commands]") || Schedule::from_toml(&text).is_ok();
-    Schedule::preset(name)
-        .filter(|_| is_firm || !(file.is_file() && read(file).is_ok_and(is_schedule)))
+/// The preset that [`load_schedule`] gives for a name, if it gives one.
+pub fn preset_named(name: &Path) -> Option<Schedule> {
+    Schedule::preset(name.to_str()?)
 }
 
-fn read(path: &Path) -> io::Result<String> {
-    read_text(File::open(path)?, FILE_BYTES)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_later_preset_gives_way_only_to_a_schedule_of_its_name() {
-        let folder = tempfile::tempdir().unwrap();
-        let file = folder.path().join("file");
-        let schedule = PRESETS[0].1;
-        let winners = || ["lan", "train"].map(|name| preset_before(name.as_ref(), &file).is_some());
-        assert_eq!(winners(), [true, true]);
-        for (text, train_wins) in [
-            (schedule, false),
-            (&schedule.replace("launches", "lunches"), false),
-            ("#!/bin/sh\nexec python3 train.py\n", true),
-        ] {
-            std::fs::write(&file, text).unwrap();
-            assert_eq!(winners(), [true, train_wins], "{text}");
-        }
-        assert!(preset_before("train".as_ref(), folder.path()).is_some());
-    }
+fn preset_names() -> String {
+    PRESETS.map(|(name, _)| name).join(", ")
 }

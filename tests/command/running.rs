@@ -162,3 +162,15 @@ fn visible_devices_choose_an_own_servers_cards_or_else_the_sessions_gpus() {
     let server = Server::start(&[]);
     assert_eq!(seen(&mut server.run(&server.address, &[])), "3,2 unset\n");
 }
+
+#[test]
+fn a_presets_name_is_never_a_file_and_a_path_always_is() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("launch"), "[commands]\nmistake").unwrap();
+    let run = |name| {
+        let arguments = ["--mode", "baseline", "--schedule", name, "--", "true"];
+        outcome(run_locally(&arguments).current_dir(&folder))
+    };
+    run("launch").expect(0, "");
+    run("./launch").expect(125, "./launch: line 2");
+}

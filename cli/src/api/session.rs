@@ -27,7 +27,7 @@ impl Options {
         self
     }
 
-    /// Sets the schedule, by the name of a preset or the path of a file.
+    /// Sets the schedule, by the exact name of a preset, or else by the path of a file.
     pub fn schedule(mut self, name_or_path: impl AsRef<Path>) -> Result<Self, Error> {
         self.0.schedule = load_schedule(name_or_path.as_ref())
             .map_err(|why| Error::new(ErrorKind::Invalid, why))?;

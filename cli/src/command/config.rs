@@ -11,7 +11,7 @@ use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::LONGEST_GRACE;
 use evenbeat_core::schedule::parse_duration;
 use evenbeat_runtime::identity::ParseKeyError;
-use evenbeat_runtime::{preset_before, read_trusted_text};
+use evenbeat_runtime::{preset_named, read_trusted_text};
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::Spanned;
@@ -102,7 +102,7 @@ impl Config {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => path.with_file_name(&given),
         };
-        let is_preset = |name: &Path| preset_before(name, &whole(name.into())).is_some();
+        let is_preset = |name: &Path| preset_named(name).is_some();
         let complete = |(name, mut entry): (Spanned<String>, Entry)| {
             if name.get_ref().contains(':') {
                 bail!(
@@ -171,16 +171,17 @@ mod tests {
     }
 
     #[test]
-    fn a_schedule_beside_the_file_outranks_a_later_preset_of_its_name() {
+    fn a_presets_name_is_the_preset_and_anything_else_is_a_file_beside_the_config() {
         let folder = tempfile::tempdir().unwrap();
-        let text = VERSION_1.replace("\"lan\"", "\"fast\"");
-        let chosen = || {
+        let file = folder.path().join("fast");
+        std::fs::write(&file, evenbeat_core::schedule::PRESETS[0].1).unwrap();
+        let chosen = |name: &str| {
+            let text = VERSION_1.replace("\"lan\"", &format!("{name:?}"));
             let config = Config::parse(&text, &folder.path().join("config.toml")).unwrap();
             config.server("lab").unwrap().schedule.unwrap()
         };
-        assert_eq!(chosen(), Path::new("fast"));
-        std::fs::write(folder.path().join("fast"), evenbeat_core::schedule::PRESETS[0].1).unwrap();
-        assert_eq!(chosen(), folder.path().join("fast"));
+        assert_eq!(chosen("fast"), Path::new("fast"));
+        assert_eq!(chosen("./fast"), file);
     }
 
     #[test]

@@ -73,7 +73,7 @@ impl RouteArgs {
         let schedule = agreed("schedule", &self.schedule, &entries, |entry| &entry.schedule)?;
         let schedule = schedule.unwrap_or(PRESETS[0].0.into());
         let params = SessionParams {
-            schedule: load_schedule(&schedule).map_err(anyhow::Error::msg)?,
+            schedule: load_schedule(&schedule)?,
             gpus: agreed("gpus", &self.gpus, &entries, |entry| &entry.gpus)?
                 .unwrap_or(DEFAULT_GPUS),
             grace: agreed("grace", &grace, &entries, |entry| &entry.grace)?.unwrap_or(GRACE),

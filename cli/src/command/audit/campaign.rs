@@ -44,8 +44,7 @@ pub struct Campaign<'a> {
 
 impl<'a> Campaign<'a> {
     pub fn new(args: &'a Args, subject: &'a Subject<'a>, store: &'a mut Store) -> Result<Self> {
-        let schedule =
-            evenbeat_runtime::load_schedule(&args.schedule).map_err(anyhow::Error::msg)?;
+        let schedule = evenbeat_runtime::load_schedule(&args.schedule)?;
         args.gpu.check(1)?;
         let mut gpu = args.gpu.clone();
         let needs_real_clocks = match subject {
