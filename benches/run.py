@@ -71,7 +71,7 @@ class Session:
     """Programs join it by running under `prefix`."""
 
     prefix: list[str]
-    holder: int
+    daemon: int
     server: int
     worker: int
 
@@ -87,7 +87,7 @@ class Session:
 
     def cost(self) -> str:
         """The cores that it takes while idle, and the most memory that it has had."""
-        pids = {"client": self.holder, "server": self.server, "worker": self.worker}
+        pids = {"client": self.daemon, "server": self.server, "worker": self.worker}
         before = {name: cpu_seconds(pid) for name, pid in pids.items()}
         time.sleep(2)
         return "; ".join(
@@ -158,7 +158,7 @@ def connect(stack: ExitStack, args: argparse.Namespace, schedule: str, round_tri
     prefix = ["env"]
     for line in map(bytes.decode, run.stdout or []):
         if line == "\n":
-            return Session(prefix, child(run.pid, "hold"), server, child(server, "worker"))
+            return Session(prefix, child(run.pid, "daemon"), server, child(server, "worker"))
         prefix.append(line.removesuffix("\n"))
     sys.exit("the session did not start")
 

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use self::command::{audit, bench, demo, doctor, hold, keygen, relay, run, serve, worker};
+use self::command::{audit, bench, daemon, demo, doctor, keygen, relay, run, serve, worker};
 
 /// Runs an unmodified GPU program on a remote GPU, through an encrypted stream of fixed-size
 /// records at a fixed rate.
@@ -40,7 +40,7 @@ enum Command {
     /// Show what an observer sees of a search on the simulator, with and without protection
     Demo,
     /// Run a program in a session
-    Run(hold::Args),
+    Run(daemon::Args),
     /// Make a key, and print its public half
     Keygen(keygen::Args),
     /// Offer this machine's GPUs to clients
@@ -62,7 +62,7 @@ enum Command {
     #[command(hide = true)]
     Worker(worker::Args),
     #[command(hide = true)]
-    Hold(hold::Args),
+    Daemon(daemon::Args),
     #[command(hide = true, subcommand)]
     AuditPart(audit::parts::Args),
 }
@@ -73,7 +73,7 @@ fn main() -> ExitCode {
     let (outcome, failure) = match Command::parse() {
         Command::Demo => (demo::main().map(done), 1),
         Command::Run(args) => (run::main(&args), run::FAILED),
-        Command::Hold(args) => (hold::main(&args), 1),
+        Command::Daemon(args) => (daemon::main(&args), 1),
         Command::Keygen(args) => (keygen::main(&args).map(done), 1),
         Command::Serve(args) => (serve::main(args).map(done), 1),
         Command::Relay(args) => (relay::main(args).map(done), 1),

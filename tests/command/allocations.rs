@@ -25,11 +25,11 @@ fn rounds_of_copies_and_launches_allocate_nothing_at_either_end() {
     let mut run = Running::start(counted(&mut command).stdin(Stdio::piped()));
     run.await_message("round ");
 
-    let is_holder = |pid: &Pid| {
-        std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap().contains("\0hold\0")
+    let is_daemon = |pid: &Pid| {
+        std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap().contains("\0daemon\0")
     };
     let mut ends =
-        vec![children(run.pid()).into_iter().find(is_holder).unwrap(), server.process.pid()];
+        vec![children(run.pid()).into_iter().find(is_daemon).unwrap(), server.process.pid()];
     // The simulator allocates in the worker's thread.
     ends.extend(children(server.process.pid()).into_iter().filter(|_| backend() != "sim"));
     let counts = || ends.iter().map(|&pid| allocations(pid)).collect::<Vec<_>>();

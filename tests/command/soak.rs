@@ -18,14 +18,14 @@ enum Harm {
     None,
     KillRun,
     /// The process that holds the session, so the server waits out the grace period.
-    KillHolder,
+    KillDaemon,
     KillProgram,
     KillWorker,
     Cuts,
 }
 
 const HARMS: [Harm; 6] =
-    [Harm::None, Harm::KillRun, Harm::KillHolder, Harm::KillProgram, Harm::KillWorker, Harm::Cuts];
+    [Harm::None, Harm::KillRun, Harm::KillDaemon, Harm::KillProgram, Harm::KillWorker, Harm::Cuts];
 /// What the allocator may keep beyond what the first quarter of the sessions needed.
 const SLACK_KIB: u64 = 2048;
 
@@ -83,7 +83,7 @@ fn no_result_is_wrong_and_the_server_stays_flat() {
 fn session(server: &Server, harm: Harm, rng: &mut impl RngCore) -> usize {
     let mut moment = |most| Duration::from_millis(rng.next_u64() % most);
     let gpus = if moment(4).is_zero() { "--gpus=2" } else { "--gpus=1" };
-    let grace = if harm == Harm::KillHolder { "--grace=1s" } else { "--grace=30s" };
+    let grace = if harm == Harm::KillDaemon { "--grace=1s" } else { "--grace=30s" };
     let network = Network::to(&server.address);
     let mut program = Steady::start(server, &network.address, &[gpus, grace]);
     sleep(moment(1000));
@@ -102,7 +102,7 @@ fn session(server: &Server, harm: Harm, rng: &mut impl RngCore) -> usize {
             return program.finish();
         }
         Harm::KillRun => (program.run.pid(), "link lost"),
-        Harm::KillHolder => (child_of_run(false), "the session's process died"),
+        Harm::KillDaemon => (child_of_run(false), "the session's process died"),
         Harm::KillProgram => (child_of_run(true), "the program has ended"),
         Harm::KillWorker => {
             let workers = children(server.process.pid());

@@ -16,7 +16,7 @@ use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SI
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::hold::{Args, Order, READY};
+use super::daemon::{Args, READY, RunMessage};
 use super::local::show_all_gpus;
 
 /// The exit statuses that are not the program's, as `env` has them.
@@ -35,7 +35,7 @@ type Signals = SignalsInfo<WithRawSiginfo>;
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     args.route.require_keys();
-    let Some((mut holder, name)) = Holder::start().context("cannot start the session's process")?
+    let Some((mut daemon, name)) = Daemon::start().context("cannot start the session's process")?
     else {
         return Ok(FAILED.into());
     };
@@ -62,12 +62,16 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             .into());
         }
     };
-    holder.name_program(child.id());
+    daemon.name_program(child.id());
     ignored.into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let (status, interrupted) = await_program(&mut child, &mut signals)?;
-    holder.order(if status.success() { Order::ProgramSucceeded } else { Order::ProgramFailed });
-    let stands = await_session(&mut holder, &mut signals, interrupted)?;
-    drop((holder, library));
+    daemon.send(if status.success() {
+        RunMessage::ProgramSucceeded
+    } else {
+        RunMessage::ProgramFailed
+    });
+    let stands = await_session(&mut daemon, &mut signals, interrupted)?;
+    drop((daemon, library));
     if let Some(signal) = status.signal() {
         // The program has left any core file that is wanted.
         super::forbid_core_files();
@@ -110,12 +114,12 @@ fn await_program(child: &mut Child, signals: &mut Signals) -> Result<(ExitStatus
 
 /// Waits out the padding. Says whether an exit of 0 stands.
 fn await_session(
-    holder: &mut Holder,
+    daemon: &mut Daemon,
     signals: &mut Signals,
     mut interrupted: bool,
 ) -> Result<bool> {
     loop {
-        if let Some(status) = holder.process.try_wait()? {
+        if let Some(status) = daemon.process.try_wait()? {
             tell_if_killed(status);
             return Ok(status.success());
         }
@@ -124,7 +128,7 @@ fn await_session(
                 say!(
                     "warning: cutting the padding short, which shows about when the program ended"
                 );
-                holder.order(Order::CutShort);
+                daemon.send(RunMessage::CutShort);
             } else {
                 let how = if interrupted { "once more" } else { "twice" };
                 say!("padding hides when the program ended; to cut it short, press Ctrl-C {how}");
@@ -133,26 +137,26 @@ fn await_session(
     }
 }
 
-/// A holder that ends in any other way has said why.
-fn tell_if_killed(holder: ExitStatus) {
-    if holder.signal().is_some() {
-        say!("error: {}", ulimit::blame(format_args!("the session's process died ({holder})")));
+/// A daemon that ends in any other way has said why.
+fn tell_if_killed(daemon: ExitStatus) {
+    if daemon.signal().is_some() {
+        say!("error: {}", ulimit::blame(format_args!("the session's process died ({daemon})")));
     }
 }
 
-/// The process that holds the session. Dropping this ends it, and passes its last words on.
-struct Holder {
+/// The process that holds the session. Dropping this ends it, and passes the rest of its output on.
+struct Daemon {
     process: Child,
     socket: UnixStream,
     echo: Option<JoinHandle<()>>,
 }
 
-impl Holder {
-    /// Returns once the session has begun, with its name, or with nothing once the holder has said
+impl Daemon {
+    /// Returns once the session has begun, with its name, or with nothing once the daemon has said
     /// why it could not.
     fn start() -> Result<Option<(Self, String)>> {
         let (socket, theirs) = UnixStream::pair()?;
-        let mut command = super::myself("hold");
+        let mut command = super::myself("daemon");
         command.args(std::env::args_os().skip(2)).process_group(0);
         let process = command
             .stdout(OwnedFd::from(theirs.try_clone()?))
@@ -160,32 +164,32 @@ impl Holder {
             .spawn()?;
         drop(command);
         let mut lines = BufReader::new(socket.try_clone()?).lines().map_while(Result::ok);
-        let mut holder = Self { process, socket, echo: None };
+        let mut daemon = Self { process, socket, echo: None };
         let echo = |line: String| _ = io::stderr().write_all((line + "\n").as_bytes());
         while let Some(line) = lines.next() {
             if let Some(name) = line.strip_prefix(READY) {
-                holder.echo = Some(super::spawn(move || lines.for_each(echo))?);
-                return Ok(Some((holder, name.into())));
+                daemon.echo = Some(super::spawn(move || lines.for_each(echo))?);
+                return Ok(Some((daemon, name.into())));
             }
             echo(line);
         }
-        tell_if_killed(holder.process.wait()?);
+        tell_if_killed(daemon.process.wait()?);
         Ok(None)
     }
 
     fn name_program(&mut self, id: u32) {
-        self.order(Order::ProgramStarted);
+        self.send(RunMessage::ProgramStarted);
         let _ = self.socket.write_all(&id.to_le_bytes());
     }
 
-    fn order(&mut self, order: Order) {
-        let _ = self.socket.write_all(&[order as u8]);
+    fn send(&mut self, message: RunMessage) {
+        let _ = self.socket.write_all(&[message as u8]);
     }
 }
 
-impl Drop for Holder {
+impl Drop for Daemon {
     fn drop(&mut self) {
-        self.order(Order::CutShort);
+        self.send(RunMessage::CutShort);
         let _ = self.process.wait();
         let _ = self.echo.take().map(JoinHandle::join);
     }

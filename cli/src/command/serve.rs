@@ -63,7 +63,7 @@ pub fn main(args: Args) -> Result<()> {
         ensure!(checked.status.success(), "GPU {index}: {}", super::worker::complaint(&checked));
     }
     for mode in modes.iter().filter(|&&mode| mode != Mode::Encrypted) {
-        say!("warning: accepting `{mode}` mode, in which {}", super::hold::exposure(*mode));
+        say!("warning: accepting `{mode}` mode, in which {}", super::daemon::exposure(*mode));
     }
     if clients.is_empty() {
         say!("warning: no client is allowed yet; add a key to the file, and send SIGHUP");

@@ -24,7 +24,7 @@ use super::recorder::now;
 
 const PLACE: &[u8] = b"{}";
 /// How often to look for an interrupt during a run.
-const GLANCE: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A run that lasts ten windows and this much more is taken to hang.
 const GRACE: Duration = Duration::from_secs(10);
 /// The most of a failed run's standard error that is shown.
@@ -117,7 +117,7 @@ fn see_out(pid: Pid, patience: Duration, stop: &AtomicBool) -> Result<()> {
             let _ = (retry_on_intr(|| waitid(WaitId::Pid(pid), options)), alive);
         });
         let wait = || {
-            while ended.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout) {
+            while ended.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 ensure!(!stop.load(Ordering::SeqCst), "it was interrupted");
                 ensure!(now() < deadline, "it ran for too long, and was killed");
             }

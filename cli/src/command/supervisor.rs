@@ -10,13 +10,13 @@ use evenbeat_core::params::SessionParams;
 use evenbeat_ipc::ulimit;
 use evenbeat_runtime::client::Session;
 
-use super::fullness;
+use super::utilisation;
 
 /// How often to look for news, while the program runs and while its last work does.
-const GLANCE: Duration = Duration::from_millis(100);
-const CLOSE_GLANCE: Duration = Duration::from_millis(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const SHORT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How long that work is waited for while none of it ends, beyond the opening phase.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LAST_WORK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub enum Event {
     ProgramEnded { succeeded: bool },
@@ -27,11 +27,11 @@ pub enum Event {
 enum Program {
     Running,
     /// It has exited with 0, but this many of its operations could still fail, as at that time.
-    Unjudged(u64, Instant),
+    Finishing(u64, Instant),
     Over,
 }
 
-struct Follower<'a> {
+struct Supervisor<'a> {
     session: &'a Session,
     params: &'a SessionParams,
     program: Program,
@@ -45,8 +45,8 @@ struct Follower<'a> {
 }
 
 /// Returns once both the session and the program have ended. It fails if an exit of 0 must not stand.
-pub fn follow(session: &Session, params: &SessionParams, events: &Receiver<Event>) -> ExitCode {
-    let mut follower = Follower {
+pub fn supervise(session: &Session, params: &SessionParams, events: &Receiver<Event>) -> ExitCode {
+    let mut supervisor = Supervisor {
         session,
         params,
         program: Program::Running,
@@ -56,22 +56,23 @@ pub fn follow(session: &Session, params: &SessionParams, events: &Receiver<Event
         verdict: None,
         told: None,
     };
-    while !(follower.has_ended && matches!(follower.program, Program::Over)) {
-        let is_judging = matches!(follower.program, Program::Unjudged(..));
-        let event = events.recv_timeout(if is_judging { CLOSE_GLANCE } else { GLANCE });
-        follower.look();
-        event.into_iter().for_each(|event| follower.handle(event));
-        follower.judge();
+    while !(supervisor.has_ended && matches!(supervisor.program, Program::Over)) {
+        let is_finishing = matches!(supervisor.program, Program::Finishing(..));
+        let event =
+            events.recv_timeout(if is_finishing { SHORT_POLL_INTERVAL } else { POLL_INTERVAL });
+        supervisor.poll();
+        event.into_iter().for_each(|event| supervisor.handle(event));
+        supervisor.await_last_work();
     }
-    follower.conclude()
+    supervisor.conclude()
 }
 
-impl Follower<'_> {
+impl Supervisor<'_> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::ProgramEnded { succeeded: true } => {
                 self.succeeded = true;
-                self.program = Program::Unjudged(u64::MAX, Instant::now());
+                self.program = Program::Finishing(u64::MAX, Instant::now());
             }
             Event::ProgramEnded { succeeded: false } => self.end_program(),
             Event::CutShort => {
@@ -89,7 +90,7 @@ impl Follower<'_> {
         }
     }
 
-    fn look(&mut self) {
+    fn poll(&mut self) {
         if self.is_cut {
             return;
         }
@@ -112,16 +113,16 @@ impl Follower<'_> {
     }
 
     /// Waits for the work that a program left behind, since it may fault.
-    fn judge(&mut self) {
-        let Program::Unjudged(known, since) = self.program else { return };
+    fn await_last_work(&mut self) {
+        let Program::Finishing(known, since) = self.program else { return };
         match self.session.unjudged() {
-            Some(left) if left != known => self.program = Program::Unjudged(left, Instant::now()),
-            Some(_) if since.elapsed() < PATIENCE + self.params.schedule.opening => {}
+            Some(left) if left != known => self.program = Program::Finishing(left, Instant::now()),
+            Some(_) if since.elapsed() < LAST_WORK_TIMEOUT + self.params.schedule.opening => {}
             left => {
                 if left.is_some_and(|left| left > 0) {
                     say!("warning: the program left work running on the GPU, which may yet fail");
                 }
-                self.look();
+                self.poll();
                 self.end_program();
             }
         }
@@ -137,7 +138,7 @@ impl Follower<'_> {
         }
         if self.params.mode.is_padded() && self.told.is_none() && self.session.failure().is_none() {
             let (length, gpus) = self.session.usage();
-            for line in fullness::report(&self.params.schedule, length, &gpus) {
+            for line in utilisation::report(&self.params.schedule, length, &gpus) {
                 say!("{line}");
             }
         }

@@ -1,8 +1,8 @@
-//! `evenbeat hold`: the process in which `run` keeps its session. Not for users.
+//! `evenbeat daemon`: the client daemon, the process in which `run` keeps its session. Not for users.
 //!
 //! It has a process group of its own, so the schedule goes on while the program's job is stopped,
 //! by Ctrl-Z or by a read from the background. Its standard output and error are a socket to `run`,
-//! which passes its words on and sends it [`Order`]s.
+//! which passes its output on and sends it [`RunMessage`]s.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
@@ -24,9 +24,9 @@ use evenbeat_runtime::client::Session;
 use evenbeat_runtime::{HandshakeError, cores, random};
 
 use super::backend::{Backend, GpuArgs};
-use super::follow::{Event, follow};
 use super::local::LocalServer;
 use super::route::{Route, RouteArgs, Servers, traffic};
+use super::supervisor::{Event, supervise};
 
 /// Starts the line that says that the session has begun. The name to attach to follows.
 pub const READY: &str = "ready ";
@@ -38,7 +38,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 /// One byte from `run`. Closing the socket cuts the session short too.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub enum RunMessage {
     /// The program's process ID follows, in four bytes.
     ProgramStarted = 1,
     ProgramSucceeded = 2,
@@ -47,9 +47,9 @@ pub enum Order {
 }
 
 /// Dropping it ends a session that is still running, which a server of its own would wait for.
-struct Ending(Session);
+struct EndOnDrop(Session);
 
-impl Drop for Ending {
+impl Drop for EndOnDrop {
     fn drop(&mut self) {
         self.0.cut_short();
     }
@@ -102,19 +102,20 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         Some(servers) => (connect_to_servers(args, &servers, params.clone())?, None),
         None => connect_locally(args, params.clone())?,
     };
-    let _ending = Ending(session.clone());
+    let _ending = EndOnDrop(session.clone());
     let admitting = session.clone();
     let waiting = session.clone();
-    let (ordered, events) = mpsc::sync_channel(1);
-    let ended = ordered.clone();
+    let (reporter, events) = mpsc::sync_channel(1);
+    let ended = reporter.clone();
     super::spawn(move || ended.send(Event::SessionEnded(waiting.wait())))?;
     let program = Arc::new(OnceLock::new());
     let started = Arc::clone(&program);
     super::spawn(move || {
-        while let Some(order) = read_order(&mut socket, &started) {
-            ordered.send(Event::ProgramEnded { succeeded: order == Order::ProgramSucceeded })?;
+        while let Some(message) = read_message(&mut socket, &started) {
+            reporter
+                .send(Event::ProgramEnded { succeeded: message == RunMessage::ProgramSucceeded })?;
         }
-        ordered.send(Event::CutShort)
+        reporter.send(Event::CutShort)
     })?;
     super::spawn(move || {
         loop {
@@ -126,20 +127,22 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
     })?;
     let _ = to_run.write_all(format!("{READY}{name}\n").as_bytes());
-    Ok(follow(&session, &params, &events))
+    Ok(supervise(&session, &params, &events))
 }
 
-/// Gives the order that says how the program ended, or `None` if the session is to be cut short.
-fn read_order(socket: &mut UnixStream, program: &OnceLock<u32>) -> Option<Order> {
-    let mut order = [0];
-    socket.read_exact(&mut order).ok()?;
-    if order == [Order::ProgramStarted as u8] {
+/// Gives the message that says how the program ended, or `None` if the session is to be cut short.
+fn read_message(socket: &mut UnixStream, program: &OnceLock<u32>) -> Option<RunMessage> {
+    let mut message = [0];
+    socket.read_exact(&mut message).ok()?;
+    if message == [RunMessage::ProgramStarted as u8] {
         let mut id = [0; 4];
         socket.read_exact(&mut id).ok()?;
         program.set(u32::from_le_bytes(id)).ok()?;
-        socket.read_exact(&mut order).ok()?;
+        socket.read_exact(&mut message).ok()?;
     }
-    [Order::ProgramSucceeded, Order::ProgramFailed].into_iter().find(|&it| order == [it as u8])
+    [RunMessage::ProgramSucceeded, RunMessage::ProgramFailed]
+        .into_iter()
+        .find(|&it| message == [it as u8])
 }
 
 /// The program's own process keeps its ID through `exec`, and no child has it.
