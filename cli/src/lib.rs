@@ -23,16 +23,30 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! The same kernel in a graph, which is sent once and replayed:
+//!
+//! ```standalone_crate
+//! # use evenbeat::{Grid, Session, Work};
+//! # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/example.rs")); }
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # example::enter();
+//! # let session = Session::inherit()?;
+//! # let gpu = session.gpu();
+//! # let scale = gpu.load(&std::fs::read("scale.hsaco")?)?.kernel("scale")?;
+//! let stream = gpu.stream()?;
+//! let numbers = stream.upload(&[1.0_f32, 2.0, 3.0])?;
+//! let times = |factor: f32| Work::kernel(&scale, Grid::new(1, 3), &[&numbers, &factor]);
+//! let mut graph = gpu.graph()?;
+//! let first = graph.add(times(2.0)?, &[])?;
+//! graph.add(times(5.0)?, &[first])?;
+//! let mut instance = graph.instantiate()?;
+//! for _ in 0..3 {
+//!     stream.replay(&mut instance)?;
+//! }
+//! assert_eq!(stream.download(&numbers)?, [1000.0, 2000.0, 3000.0]);
+//! # Ok(())
+//! # }
+//! ```
 
-#![forbid(unsafe_code)]
-
-mod api;
-
-pub use bytemuck::Pod;
-pub use evenbeat_core::params::{Mode, UnknownMode};
-pub use evenbeat_runtime::identity::{KeyFileError, ParseKeyError, PublicKey, SecretKey};
-
-pub use self::api::{
-    Arg, Barrier, Buffer, Error, ErrorKind, Event, Gpu, Graph, Grid, Instance, Kernel, Module,
-    Node, Options, Placed, Session, Stream, StreamPool, StreamSet, Window, Work,
-};
+pub use evenbeat_api::*;

@@ -10,8 +10,6 @@ macro_rules! say {
 
 mod command;
 mod guest_library;
-#[path = "../../examples/graph/workload/mod.rs"]
-mod workload;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -64,7 +62,7 @@ enum Command {
     #[command(hide = true)]
     Daemon(daemon::Args),
     #[command(hide = true, subcommand)]
-    AuditPart(audit::parts::Args),
+    AuditSubprocess(audit::subprocess::Args),
 }
 
 fn main() -> ExitCode {
@@ -78,7 +76,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => (serve::main(args).map(done), 1),
         Command::Relay(args) => (relay::main(args).map(done), 1),
         Command::Audit(args) => (audit::main(&args), audit::FAILED),
-        Command::AuditPart(args) => (audit::parts::main(args).map(done), 1),
+        Command::AuditSubprocess(args) => (audit::subprocess::main(args).map(done), 1),
         Command::Bench(args) => (bench::main(&args).map(done), 1),
         Command::Doctor(args) => (doctor::main(&args), 1),
         Command::Completions { shell } => (print_completions(shell).map(done), 1),

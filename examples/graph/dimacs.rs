@@ -7,8 +7,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-
-use crate::workload::{Arc, ArcList};
+use evenbeat_graph_workload::{Arc, ArcList};
 
 pub fn read(path: &Path) -> Result<ArcList> {
     let mut list = ArcList { nodes: 0, arcs: Vec::new() };

@@ -10,15 +10,14 @@
 
 mod dimacs;
 mod several;
-mod workload;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use evenbeat::Session;
+use evenbeat_graph_workload::{ArcList, Graph, PAGERANK_STEPS, Remote, Solver, cpu};
 
 use self::several::Fleet;
-use self::workload::{ArcList, Graph, PAGERANK_STEPS, Remote, Solver, cpu};
 
 const SOURCE: u32 = 0;
 

@@ -6,8 +6,7 @@
 
 use anyhow::Result;
 use evenbeat::{Arg, Buffer, Grid, Module, Placed, Session, Stream, StreamSet};
-
-use crate::workload::{Frontier, Graph, ROUNDS_PER_CHECK, code_for, window};
+use evenbeat_graph_workload::{Frontier, Graph, ROUNDS_PER_CHECK, code_for, window};
 
 /// A graph with fewer nodes than this for each GPU leaves some GPUs out.
 const NODES_PER_GPU: usize = 256;

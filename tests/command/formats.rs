@@ -25,7 +25,7 @@ fn schedules_and_keys_read_the_same_however_they_were_saved() {
                 .map(|key| key.public())
                 .map_err(|error| error.to_string()),
             load_allowed(write(&save(&allowed))).map_err(|error| error.to_string()),
-            load_schedule(write(&save(&schedule))),
+            load_schedule(write(&save(&schedule))).map_err(|error| error.to_string()),
         )
     };
     let plain = read_all(&|text| text.into());

@@ -11,7 +11,7 @@ use evenbeat_sim_session::bus::Call;
 use evenbeat_sim_session::sim::SimSession;
 
 use crate::trace::{Channel, Sighting};
-use crate::trials::Rig;
+use crate::trials::Testbed;
 use crate::victims::{Gpu, Victim};
 use crate::{Error, SeededRng};
 
@@ -76,7 +76,7 @@ impl Simulated {
     }
 }
 
-impl Rig for Simulated {
+impl Testbed for Simulated {
     fn now(&self) -> Duration {
         self.session.sim.now
     }

@@ -13,7 +13,7 @@ const PHASES: u64 = 32;
 const RECENT_ROUNDS: usize = 16;
 
 /// A session with a program in it and both observers on it, under real or virtual time.
-pub trait Rig {
+pub trait Testbed {
     /// The time on the observers' clock.
     fn now(&self) -> Duration;
 
@@ -45,14 +45,14 @@ pub struct Plan<'a> {
 }
 
 /// Runs each input once, unwatched, and returns how long each took.
-pub fn rehearse(
-    rig: &mut dyn Rig,
+pub fn time_inputs(
+    testbed: &mut dyn Testbed,
     inputs: usize,
     rng: &mut SeededRng,
 ) -> Result<Vec<Duration>, Error> {
     let time = |input| {
-        let start = rig.now();
-        rig.run(input, None, rng).map(|()| rig.now() - start)
+        let start = testbed.now();
+        testbed.run(input, None, rng).map(|()| testbed.now() - start)
     };
     (0..inputs).map(time).collect()
 }
@@ -68,7 +68,7 @@ pub fn fit_window(params: &SessionParams, length: Duration) -> Duration {
 /// Records a session's trials, and ends it. `go_on` is called after each round. The rounds before
 /// a failure are returned with it.
 pub fn record(
-    mut rig: Box<dyn Rig + '_>,
+    mut testbed: Box<dyn Testbed + '_>,
     plan: &Plan,
     rng: &mut SeededRng,
     mut go_on: impl FnMut() -> bool,
@@ -76,7 +76,7 @@ pub fn record(
     let mut order: Vec<_> = (0..plan.inputs).collect();
     let mut rounds = Vec::new();
     let mut run_rounds = || {
-        let mut start = rig.now() + plan.window;
+        let mut start = testbed.now() + plan.window;
         let mut needs = Vec::new();
         while rounds.len() < plan.rounds {
             order.shuffle(rng);
@@ -84,9 +84,10 @@ pub fn record(
             let spacing = spacing(&needs);
             let mut need = 1;
             for &input in &order {
-                rig.idle_until(start)?;
-                rig.run(input, Some(plan.window), rng)?;
-                let windows = ((rig.now() - start).as_nanos() / plan.window.as_nanos()) as u32 + 1;
+                testbed.idle_until(start)?;
+                testbed.run(input, Some(plan.window), rng)?;
+                let windows =
+                    ((testbed.now() - start).as_nanos() / plan.window.as_nanos()) as u32 + 1;
                 round[input] = (start.as_nanos() as u64, windows > 1);
                 (start, need) = (start + plan.window * windows.max(spacing), need.max(windows));
             }
@@ -96,7 +97,7 @@ pub fn record(
                 break;
             }
         }
-        rig.idle_until(start)
+        testbed.idle_until(start)
     };
     let outcome = run_rounds();
     let mut batch = Batch { mode: plan.params.mode, rounds: Vec::new() };
@@ -104,7 +105,7 @@ pub fn record(
         // Its last window may not have closed.
         rounds.pop();
     }
-    let seen = rig.finish().map(|seen| batch.rounds = cut(seen, &rounds, plan));
+    let seen = testbed.finish().map(|seen| batch.rounds = cut(seen, &rounds, plan));
     (batch, outcome.and(seen))
 }
 

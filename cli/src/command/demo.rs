@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use evenbeat::{Mode, Options, Session};
 use evenbeat_core::device::Direction;
+use evenbeat_graph_workload::{ArcList, Graph, Remote, Solver, cpu};
 use evenbeat_runtime::relay::{Relay, Sighting};
 
 use super::backend::GpuArgs;
 use super::local::{LOOPBACK, LocalServer};
-use crate::workload::{ArcList, Graph, Remote, Solver, cpu};
 
 const SIDE: u32 = 96;
 const SOURCES: [(&str, u32); 2] = [("a corner", 0), ("the middle", SIDE * SIDE / 2 + SIDE / 2)];

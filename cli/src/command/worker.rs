@@ -1,14 +1,15 @@
 //! `evenbeat worker`: the process in which a server touches a driver. Not for users.
 
+use std::path::PathBuf;
 use std::process::{ExitCode, Output};
 
 use anyhow::{Result, ensure};
+use evenbeat_audit::observers::tap::Tap;
 use evenbeat_core::device::{Device, DeviceError, DeviceInfo, Setup};
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::self_test::{self, self_test};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use super::audit::tap::TapArgs;
 use super::backend::GpuArgs;
 
 /// The exit status of `--check` if there is no such driver or GPU.
@@ -26,8 +27,12 @@ pub struct Args {
     /// Only open the GPU, test our kernels on it, and print its name.
     #[arg(long)]
     check: bool,
-    #[command(flatten)]
-    tap: TapArgs,
+    /// Record every call in this file. Only an audit's own server asks for that.
+    #[arg(long)]
+    tap: Option<PathBuf>,
+    /// Add the leak of the audit's `planted` victim.
+    #[arg(long, requires = "tap")]
+    planted: bool,
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
@@ -64,5 +69,7 @@ fn open(args: &Args, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {
     let private_bytes = setup.private_bytes.max(self_test::PRIVATE_BYTES);
     let mut device = args.gpu.open(args.index, Setup { private_bytes, ..setup })?;
     self_test(&mut *device)?;
-    args.tap.around(device).map_err(|error| DeviceError::Unavailable(error.to_string()))
+    let Some(path) = &args.tap else { return Ok(device) };
+    let tap = Tap::new(device, path, args.planted);
+    Ok(Box::new(tap.map_err(|error| DeviceError::Unavailable(error.to_string()))?))
 }

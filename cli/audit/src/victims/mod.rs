@@ -82,7 +82,7 @@ impl Victim {
         Self { name: "cores", inputs: ["asleep", "every core busy"], prepare: cores::prepare };
 
     /// Does the same work for both inputs. The first byte of its launch's arguments is the input,
-    /// so that a rig can plant a leak of a known size.
+    /// so that a testbed can plant a leak of a known size.
     pub const PLANTED: Self =
         Self { name: "planted", inputs: ["on time", "delayed"], prepare: prepare_echo };
 

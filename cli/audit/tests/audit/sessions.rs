@@ -9,7 +9,7 @@ use evenbeat_audit::SeededRng;
 use evenbeat_audit::attack::{Finding, attack};
 use evenbeat_audit::simulated::{Session, Simulated};
 use evenbeat_audit::trace::{Batch, Channel, Observer, Sighting};
-use evenbeat_audit::trials::{Plan, record, rehearse};
+use evenbeat_audit::trials::{Plan, record, time_inputs};
 use evenbeat_audit::victims::{Gpu, Victim};
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{Builtin, Direction, Key};
@@ -33,11 +33,11 @@ fn params(mode: Mode) -> SessionParams {
     SessionParams { mode, schedule, ..SessionParams::default() }
 }
 
-fn trials(mut rig: Simulated, mode: Mode) -> Batch {
+fn trials(mut testbed: Simulated, mode: Mode) -> Batch {
     let rng = &mut SeededRng::seed_from_u64(1);
-    rehearse(&mut rig, 2, rng).unwrap();
+    time_inputs(&mut testbed, 2, rng).unwrap();
     let plan = Plan { params: &params(mode), inputs: 2, window: WINDOW, rounds: 30 };
-    let (batch, outcome) = record(Box::new(rig), &plan, rng, || true);
+    let (batch, outcome) = record(Box::new(testbed), &plan, rng, || true);
     outcome.unwrap();
     batch
 }
@@ -52,8 +52,8 @@ fn each_victim_gives_its_secret_away_in_baseline_and_not_in_encrypted() {
         .iter()
         .flat_map(|victim| [(victim, Mode::Baseline), (victim, Mode::Encrypted)])
     {
-        let rig = Simulated::start(victim, &params(mode), &SimConfig::default()).unwrap();
-        let batch = trials(rig, mode);
+        let testbed = Simulated::start(victim, &params(mode), &SimConfig::default()).unwrap();
+        let batch = trials(testbed, mode);
         assert!(batch.trials().all(|trial| !trial.overran && !trial.sightings.is_empty()));
         for found in findings(&batch) {
             let as_expected = match mode {
@@ -120,12 +120,12 @@ fn without_reserved_units_the_bus_shows_how_long_a_kernel_runs() {
         session.load(include_bytes!("../../src/victims/built/kernels.gfx90a.hsaco")).unwrap();
         session.blocks = 28;
         let [zeros, out] = [1 << 20, 4096].map(|bytes| session.allocate(bytes).unwrap());
-        let rig = Simulated::new(session, move |gpu, input, _| {
+        let testbed = Simulated::new(session, move |gpu, input, _| {
             let inputs = [1, 80][input];
             gpu.launch("sparse_layer", 1024, &[zeros.0, inputs, zeros.0, out.0, 1024, 0])?;
             gpu.read(out, &mut [0; 4])
         });
-        let leaks = findings(&trials(rig, Mode::Encrypted)).map(|found| found.leak);
+        let leaks = findings(&trials(testbed, Mode::Encrypted)).map(|found| found.leak);
         assert_eq!(leaks, [false, reserved == 0]);
     }
 }

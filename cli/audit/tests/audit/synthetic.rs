@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use evenbeat_audit::store::{Clock, Setup};
 use evenbeat_audit::trace::{Batch, Channel, Sighting};
-use evenbeat_audit::trials::{Plan, Rig, record};
+use evenbeat_audit::trials::{Plan, Testbed, record};
 use evenbeat_audit::{Error, SeededRng};
 use evenbeat_core::device::Direction;
 use evenbeat_core::params::{Mode, SessionParams};
@@ -41,10 +41,10 @@ pub fn session(seed: u64, inputs: usize, rounds: usize, habits: Habits) -> (Batc
     let (now, ticks, memory, is_last, seen) = Default::default();
     let last_input = inputs - 1;
     let noise = SeededRng::seed_from_u64(!seed);
-    let rig = Synthetic { habits, last_input, is_last, now, ticks, memory, noise, seen };
+    let testbed = Synthetic { habits, last_input, is_last, now, ticks, memory, noise, seen };
     let plan = Plan { params: &SessionParams::default(), inputs, window: WINDOW, rounds };
     let (batch, outcome) =
-        record(Box::new(rig), &plan, &mut SeededRng::seed_from_u64(seed), || true);
+        record(Box::new(testbed), &plan, &mut SeededRng::seed_from_u64(seed), || true);
     (batch, outcome.is_ok())
 }
 
@@ -66,7 +66,7 @@ pub fn setup() -> Setup {
     }
 }
 
-impl Rig for Synthetic {
+impl Testbed for Synthetic {
     fn now(&self) -> Duration {
         self.now
     }

@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use evenbeat::Mode;
 use evenbeat_audit::SeededRng;
+use evenbeat_audit::machines::Machines;
 use evenbeat_audit::simulated::Simulated;
 use evenbeat_audit::store::{Clock, LONGEST_WINDOW, Setup, Store};
-use evenbeat_audit::trials::{Plan, Rig, fit_window, record, rehearse};
+use evenbeat_audit::trials::{Plan, Testbed, fit_window, record, time_inputs};
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::length::step_from;
 use evenbeat_core::params::SessionParams;
@@ -20,7 +21,6 @@ use rand_xoshiro::rand_core::SeedableRng;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::live::Live;
-use super::machines::Machines;
 use super::{Args, Subject};
 use crate::command::backend::{Backend, GpuArgs};
 
@@ -106,15 +106,15 @@ impl<'a> Campaign<'a> {
         let params =
             SessionParams { mode, schedule: self.schedule.clone(), ..SessionParams::default() };
         let inputs = self.subject.inputs().len();
-        let (mut rig, gpu) = self.rig(&params, stop)?;
-        let window = self.warm_up(&mut *rig, &params, inputs)?;
+        let (mut testbed, gpu) = self.testbed(&params, stop)?;
+        let window = self.warm_up(&mut *testbed, &params, inputs)?;
         let setup = self.setup(gpu, window);
         self.store.admit(&setup).with_context(|| self.store_name())?;
         let runs = SESSION_TIME.div_duration_f64(window) as usize;
         let is_program = matches!(self.subject, Subject::Program(_));
         let runs = if is_program { runs.min(SESSION_RUNS) } else { runs };
         let plan = Plan { params: &params, inputs, window, rounds: (runs / inputs).clamp(1, most) };
-        let (batch, outcome) = record(rig, &plan, &mut self.rng, || {
+        let (batch, outcome) = record(testbed, &plan, &mut self.rng, || {
             bar.inc(inputs as u64);
             !stop.load(Ordering::SeqCst)
         });
@@ -125,11 +125,11 @@ impl<'a> Campaign<'a> {
     }
 
     /// Also returns the GPU's name.
-    fn rig<'r>(
+    fn testbed<'r>(
         &mut self,
         params: &SessionParams,
         stop: &'r AtomicBool,
-    ) -> Result<(Box<dyn Rig + 'r>, String)>
+    ) -> Result<(Box<dyn Testbed + 'r>, String)>
     where
         'a: 'r,
     {
@@ -137,26 +137,27 @@ impl<'a> Campaign<'a> {
             let arch = self.gpu.sim_arch.unwrap_or_default();
             let machine_code_builtins = self.gpu.sim_machine_code;
             let config = SimConfig { arch, machine_code_builtins, ..SimConfig::default() };
-            let rig =
+            let testbed =
                 Simulated::start(victim, params, &config).map_err(anyhow::Error::from_boxed)?;
-            let name = rig.gpu_name().into();
-            return Ok((Box::new(rig), name));
+            let name = testbed.gpu_name().into();
+            return Ok((Box::new(testbed), name));
         }
-        let rig = Live::start(self.subject, &self.gpu, params, &self.machines, stop)?;
+        let testbed = Live::start(self.subject, &self.gpu, params, &self.machines, stop)?;
         let note = |why| format!("The client's clock had no cores of its own: {why}.");
-        self.notes.extend(rig.shortfall().map(note));
-        let name = rig.gpu_name().map_err(anyhow::Error::from_boxed)?;
-        Ok((Box::new(rig), name))
+        self.notes.extend(testbed.shortfall().map(note));
+        let name = testbed.gpu_name().map_err(anyhow::Error::from_boxed)?;
+        Ok((Box::new(testbed), name))
     }
 
     /// Runs each input until caches are warm, and returns the length of a trial.
     fn warm_up(
         &mut self,
-        rig: &mut dyn Rig,
+        testbed: &mut dyn Testbed,
         params: &SessionParams,
         inputs: usize,
     ) -> Result<Duration> {
-        let mut time = || rehearse(rig, inputs, &mut self.rng).map_err(anyhow::Error::from_boxed);
+        let mut time =
+            || time_inputs(testbed, inputs, &mut self.rng).map_err(anyhow::Error::from_boxed);
         let mut times = time()?;
         let wanted = match self.window {
             Some(window) => window,

@@ -10,8 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use evenbeat::{PublicKey, SecretKey};
+use evenbeat_audit::machines::{Machine, Machines};
+use evenbeat_audit::observers::recorder::{self, now};
+use evenbeat_audit::observers::tap;
+use evenbeat_audit::program::Program;
 use evenbeat_audit::trace::Sighting;
-use evenbeat_audit::trials::Rig;
+use evenbeat_audit::trials::Testbed;
 use evenbeat_audit::victims::{Gpu, Installed, Victim};
 use evenbeat_audit::{Error, SeededRng};
 use evenbeat_core::device::Direction;
@@ -21,12 +25,9 @@ use evenbeat_runtime::client::Session;
 use evenbeat_runtime::relay::{self, Relay};
 use tempfile::TempDir;
 
+use super::Subject;
 use super::attached::Attached;
-use super::machines::{Machine, Machines};
-use super::parts::Part;
-use super::program::Program;
-use super::recorder::{self, now};
-use super::{Subject, tap};
+use super::subprocess::Subprocess;
 use crate::command::backend::GpuArgs;
 use crate::command::local::{LOOPBACK, show_all_gpus};
 use crate::guest_library::{self, Guard};
@@ -37,7 +38,7 @@ const RECORDINGS: [&str; 2] = ["wire", "bus"];
 pub struct Live<'a> {
     runner: Runner<'a>,
     client: Client,
-    parts: Vec<Part>,
+    subprocesses: Vec<Subprocess>,
     folder: TempDir,
     /// If this is set, the next record up is delayed on its way to the observer.
     planted: Arc<AtomicBool>,
@@ -50,7 +51,7 @@ enum Runner<'a> {
     Program {
         program: &'a Program<'a>,
         base: Box<Command>,
-        _door: Door,
+        _acceptor: Acceptor,
         _library: Guard,
     },
 }
@@ -59,7 +60,7 @@ enum Runner<'a> {
 struct Client(Session);
 
 /// Admits a program's processes until it is dropped.
-struct Door {
+struct Acceptor {
     name: String,
     listener: Arc<Listener>,
 }
@@ -79,30 +80,31 @@ impl<'a> Live<'a> {
         machines.enter(Machine::Server)?;
         let captured = machines.no_capture.is_none().then_some(&*wire);
         let mut server = server_command(key.public(), params, gpu, captured, &bus);
-        let (server, line) = Part::start(server.args(plants.then_some("--planted")))
+        let (server, line) = Subprocess::start(server.args(plants.then_some("--planted")))
             .context("cannot start the server")?;
         let (address, server_key) = line.split_once(' ').context("the server gave no key")?;
         let mut address = address.to_owned();
-        let mut parts = vec![server];
+        let mut subprocesses = vec![server];
         if captured.is_none() {
             machines.enter(Machine::Relay)?;
             let relay;
-            (relay, address) = Part::start(Part::command("relay").arg(address).arg(wire))
-                .context("cannot start the relay")?;
-            parts.insert(0, relay);
+            (relay, address) =
+                Subprocess::start(Subprocess::command("relay").arg(address).arg(wire))
+                    .context("cannot start the relay")?;
+            subprocesses.insert(0, relay);
         }
         machines.enter(Machine::Client)?;
         let mut address = address.parse()?;
         let planted = Arc::default();
         if plants {
-            address = delaying_peer_channel(address, Arc::clone(&planted))?;
+            address = delaying_relay(address, Arc::clone(&planted))?;
         }
         let server_key = server_key.parse().map_err(|_| anyhow!("the server gave a bad key"))?;
         let client = Client(Session::connect(address, &key, server_key, params.clone())?);
         let opened = now() + params.schedule.opening;
         let runner = Runner::new(subject, &client.0).map_err(anyhow::Error::from_boxed)?;
         std::thread::sleep(opened.saturating_sub(now()));
-        Ok(Self { runner, client, parts, folder, planted, stop })
+        Ok(Self { runner, client, subprocesses, folder, planted, stop })
     }
 
     /// Why the client's clock has no cores of its own, if it has none.
@@ -115,7 +117,7 @@ impl<'a> Live<'a> {
     }
 }
 
-impl Rig for Live<'_> {
+impl Testbed for Live<'_> {
     fn now(&self) -> Duration {
         now()
     }
@@ -143,8 +145,8 @@ impl Rig for Live<'_> {
     }
 
     fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error> {
-        let Self { runner, client, parts, folder, .. } = *self;
-        drop((runner, client, parts));
+        let Self { runner, client, subprocesses, folder, .. } = *self;
+        drop((runner, client, subprocesses));
         let mut seen = Vec::new();
         for name in RECORDINGS {
             let recorded = recorder::read(&folder.path().join(name));
@@ -162,11 +164,11 @@ impl<'a> Runner<'a> {
                 Ok(Self::Victim(victim.install(&mut *gpu)?, gpu))
             }
             Subject::Program(program) => {
-                let door = Door::open(session.clone())?;
+                let acceptor = Acceptor::open(session.clone())?;
                 let mut base = Box::new(Command::new(""));
                 show_all_gpus(&mut base, 1);
-                let library = guest_library::inject(base.env(SESSION_VARIABLE, &door.name))?;
-                Ok(Self::Program { program, base, _door: door, _library: library })
+                let library = guest_library::inject(base.env(SESSION_VARIABLE, &acceptor.name))?;
+                Ok(Self::Program { program, base, _acceptor: acceptor, _library: library })
             }
         }
     }
@@ -179,22 +181,22 @@ impl Drop for Client {
     }
 }
 
-impl Door {
+impl Acceptor {
     fn open(session: Session) -> Result<Self, Error> {
         let name = format!("evenbeat-{:032x}", u128::from_le_bytes(evenbeat_runtime::random()));
         let listener = Arc::new(Listener::bind(&name)?);
-        let door = Self { name, listener: Arc::clone(&listener) };
+        let acceptor = Self { name, listener: Arc::clone(&listener) };
         std::thread::spawn(move || {
             while let Ok(socket) = listener.accept() {
                 // A process that is turned away says so itself, and fails its trial.
                 let _ = session.admit(socket);
             }
         });
-        Ok(door)
+        Ok(acceptor)
     }
 }
 
-impl Drop for Door {
+impl Drop for Acceptor {
     fn drop(&mut self) {
         self.listener.close();
     }
@@ -207,7 +209,7 @@ fn server_command(
     wire: Option<&Path>,
     bus: &Path,
 ) -> Command {
-    let mut server = Part::command("server");
+    let mut server = Subprocess::command("server");
     let worker = gpu.worker(0);
     if let Some(wire) = wire {
         server.arg("--capture").arg(wire);
@@ -218,14 +220,14 @@ fn server_command(
     server
 }
 
-fn delaying_peer_channel(to: SocketAddr, planted: Arc<AtomicBool>) -> Result<SocketAddr> {
-    let peer_channel = Relay::bind(LOOPBACK, vec![to], Duration::ZERO)?;
-    let address = peer_channel.address()?;
+fn delaying_relay(to: SocketAddr, planted: Arc<AtomicBool>) -> Result<SocketAddr> {
+    let relay = Relay::bind(LOOPBACK, vec![to], Duration::ZERO)?;
+    let address = relay.address()?;
     let delay = move |relay::Sighting { connection, direction, .. }| {
         if (connection, direction) == (0, Direction::Up) && planted.swap(false, Ordering::SeqCst) {
             tap::plant_delay();
         }
     };
-    std::thread::spawn(move || peer_channel.run(delay));
+    std::thread::spawn(move || relay.run(delay));
     Ok(address)
 }

@@ -2,14 +2,8 @@
 
 mod attached;
 mod campaign;
-mod capture;
 mod live;
-mod machines;
-mod packets;
-pub mod parts;
-mod program;
-mod recorder;
-pub mod tap;
+pub mod subprocess;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -21,13 +15,13 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use evenbeat::Mode;
 use evenbeat_audit::attack::FEWEST_ROUNDS;
+use evenbeat_audit::program::Program;
 use evenbeat_audit::report::Report;
 use evenbeat_audit::store::{LONGEST_WINDOW, Store};
 use evenbeat_audit::victims::Victim;
 use evenbeat_core::schedule::parse_duration;
 
 use self::campaign::Campaign;
-use self::program::Program;
 use super::backend::GpuArgs;
 
 /// The exit statuses, as `diff` has them.

@@ -9,6 +9,7 @@ use evenbeat_core::device::{
 };
 use evenbeat_core::keys::Cipher;
 use evenbeat_core::self_test::time_cipher;
+use evenbeat_graph_workload::Runner;
 use evenbeat_runtime::{HostCipher, random};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
@@ -16,7 +17,6 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 use super::native::{Native, QUEUE};
 use super::table::{Figure, Unit};
 use super::work::timed;
-use crate::workload::Runner;
 
 const TRIALS: u32 = 200;
 const LONGEST_BITS: u32 = 21;

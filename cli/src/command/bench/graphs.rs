@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use evenbeat::{Arg, Pod};
+use evenbeat_graph_workload::{ArcList, Graph, Runner, Solver, cpu};
 
 use super::table::{Figure, Unit};
 use super::work::timed;
-use crate::workload::{ArcList, Graph, Runner, Solver, cpu};
 
 /// A read of up to this size asks whether a search has ended, and so is part of the search.
 const CHECK_BYTES: usize = 48;

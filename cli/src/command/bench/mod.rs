@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use evenbeat::{Mode, Options, Session};
 use evenbeat_core::schedule::{parse_duration, parse_size};
+use evenbeat_graph_workload::{ROUNDS_PER_CHECK, Remote, Runner};
 use evenbeat_runtime::relay::{LONGEST_DELAY, Relay};
 use evenbeat_runtime::{oversleeps, take_lateness};
 
@@ -23,7 +24,6 @@ use self::table::{Figure, Table, Unit};
 use self::work::Copies;
 use super::backend::{Backend, GpuArgs};
 use super::local::{LOOPBACK, LocalServer};
-use crate::workload::{ROUNDS_PER_CHECK, Remote, Runner};
 
 /// Of the JSON.
 const VERSION: u32 = 1;

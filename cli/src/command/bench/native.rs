@@ -10,9 +10,9 @@ use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceInfo, Direction, Dma, Fence, HostBuffer, Launch, ModuleId,
     ModuleInfo, Queue, Region, Setup,
 };
+use evenbeat_graph_workload::{Runner, code_for};
 
 use crate::command::backend::GpuArgs;
-use crate::workload::{Runner, code_for};
 
 pub const QUEUE: Queue = Queue::Program(0);
 

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use evenbeat_graph_workload::Runner;
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use super::table::{Figure, Unit};
-use crate::workload::Runner;
 
 /// Small steps are repeated for this long.
 const SAMPLE: Duration = Duration::from_millis(300);

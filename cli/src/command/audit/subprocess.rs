@@ -1,7 +1,7 @@
-//! `evenbeat audit-part`: an audit's server and any relay, each in a process of its own, on
+//! `evenbeat audit-subprocess`: an audit's server and any relay, each in a process of its own, on
 //! loopback. Not for users.
 //!
-//! A part prints one line that says how to reach it, and ends when its standard input closes.
+//! Each prints one line that says how to reach it, and ends when its standard input closes.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader};
@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use evenbeat::{Mode, PublicKey, SecretKey};
+use evenbeat_audit::observers::capture::Capture;
+use evenbeat_audit::observers::recorder::{Recorder, now};
 use evenbeat_audit::trace::Channel;
 use evenbeat_runtime::relay::{Relay, Sighting};
 use evenbeat_runtime::server::{Config, Server};
 
-use super::capture::Capture;
-use super::recorder::{Recorder, now};
 use crate::command::local::LOOPBACK;
 use crate::command::{myself, spawn};
 
@@ -67,9 +67,14 @@ pub fn main(args: Args) -> Result<()> {
             let relay = Relay::bind(LOOPBACK, vec![to], Duration::ZERO)?;
             let recorder = Recorder::create(&record)?;
             println!("{}", relay.address()?);
-            let pen = recorder.pen().clone();
+            let handle = recorder.handle().clone();
             let observe = move |Sighting { connection, direction, bytes, .. }| {
-                pen.note(now(), Channel::Wire(connection as u8, direction), bytes, Duration::ZERO)
+                handle.note(
+                    now(),
+                    Channel::Wire(connection as u8, direction),
+                    bytes,
+                    Duration::ZERO,
+                )
             };
             spawn(move || relay.run(observe))?;
             await_end()?;
@@ -79,11 +84,11 @@ pub fn main(args: Args) -> Result<()> {
 }
 
 /// Dropping it ends the process, and waits for it to complete its files.
-pub struct Part(Child);
+pub struct Subprocess(Child);
 
-impl Part {
+impl Subprocess {
     pub fn command(part: &str) -> Command {
-        let mut command = myself("audit-part");
+        let mut command = myself("audit-subprocess");
         // In a group of its own, it does not get the terminal's Ctrl-C.
         command.arg(part).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
         command
@@ -99,7 +104,7 @@ impl Part {
     }
 }
 
-impl Drop for Part {
+impl Drop for Subprocess {
     fn drop(&mut self) {
         let _ = self.0.wait();
     }

@@ -1,7 +1,7 @@
 //! What the solver needs of a GPU, and how evenbeat's API gives it.
 
 use anyhow::{Result, bail};
-use evenbeat::{Arg, Buffer, Gpu, Grid, Module, Pod, Stream};
+use evenbeat_api::{Arg, Buffer, Gpu, Grid, Module, Pod, Stream};
 
 /// One stream of a GPU that has `kernels.hip` loaded. The benchmark has a second implementation,
 /// straight on a local driver.
@@ -24,10 +24,10 @@ pub trait Runner {
 /// `kernels.hip`, built for a GPU.
 pub fn code_for(arch: &str) -> Result<&'static [u8]> {
     Ok(match arch {
-        "gfx90a" => include_bytes!("../built/kernels.gfx90a.hsaco"),
-        "gfx942" => include_bytes!("../built/kernels.gfx942.hsaco"),
-        "gfx1100" => include_bytes!("../built/kernels.gfx1100.hsaco"),
-        _ if arch.starts_with("sm_") => include_bytes!("../built/kernels.ptx"),
+        "gfx90a" => include_bytes!("../../built/kernels.gfx90a.hsaco"),
+        "gfx942" => include_bytes!("../../built/kernels.gfx942.hsaco"),
+        "gfx1100" => include_bytes!("../../built/kernels.gfx1100.hsaco"),
+        _ if arch.starts_with("sm_") => include_bytes!("../../built/kernels.ptx"),
         _ => bail!("the graph kernels are not built for {arch}"),
     })
 }

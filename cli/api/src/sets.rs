@@ -10,6 +10,7 @@ use super::{Buffer, Error, ErrorKind, Event, Gpu, Stream};
 /// stream. It owns them, or borrows them from a larger set, which it then cannot outlive:
 ///
 /// ```compile_fail,E0505
+/// # use evenbeat_api as evenbeat;
 /// # fn run(session: &evenbeat::Session) -> Result<(), evenbeat::Error> {
 /// let all = session.streams()?;
 /// let some = all.active(100, 64);

@@ -1,7 +1,7 @@
 //! The host's loops around the kernels of `kernels.hip`.
 
 use anyhow::Result;
-use evenbeat::Arg;
+use evenbeat_api::Arg;
 
 use super::{Graph, Runner};
 

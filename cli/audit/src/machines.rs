@@ -5,8 +5,9 @@ use std::io;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::packets::Packets;
+use crate::observers::packets::Packets;
 
+/// The cores that this process may use.
 pub struct Machines {
     /// The CPUs of each core.
     cores: Vec<Vec<usize>>,
@@ -14,14 +15,19 @@ pub struct Machines {
     pub no_capture: Option<io::Error>,
 }
 
+/// One share of the cores.
 #[derive(Clone, Copy)]
 pub enum Machine {
+    /// The client and the program.
     Client,
+    /// The relay that watches the wire, where packets cannot be captured.
     Relay,
+    /// The server and its worker.
     Server,
 }
 
 impl Machines {
+    /// Looks at this machine.
     pub fn find() -> io::Result<Self> {
         let cores = evenbeat_runtime::cores::allowed_cores()?;
         Ok(Self { cores, no_capture: Packets::open().err() })
@@ -34,7 +40,7 @@ impl Machines {
         Ok(sched_setaffinity(None, &set)?)
     }
 
-    /// Trials with different words here cannot be compared.
+    /// Says how the cores are divided. Trials that differ in this cannot be compared.
     pub fn describe(&self) -> String {
         let [client, relay, server] = [Machine::Client, Machine::Relay, Machine::Server]
             .map(|each| self.of(each).iter().flatten().count());

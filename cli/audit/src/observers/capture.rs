@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
-use evenbeat_audit::trace::Channel;
+use crate::trace::Channel;
 use evenbeat_core::device::Direction;
 
 use super::packets::Packets;
@@ -18,7 +18,7 @@ const DRAIN_EVERY: Duration = Duration::from_millis(10);
 /// Two readings of the clocks' difference are further apart only if the time of day was set.
 const STEP: Duration = Duration::from_micros(50);
 
-/// Dropping it completes the file.
+/// A running capture. Dropping it completes the file.
 pub struct Capture {
     stop: Sender<()>,
     thread: Option<JoinHandle<()>>,
@@ -32,6 +32,7 @@ struct Connections {
 }
 
 impl Capture {
+    /// Records the packets of a server of this process's, on loopback, in a new file.
     pub fn start(server: SocketAddrV4, path: &Path) -> io::Result<Self> {
         let mut packets = Packets::open()?;
         let recorder = Recorder::create(path)?;
@@ -48,12 +49,12 @@ impl Capture {
                 packets.drain(|time, len, head| {
                     let time = time.saturating_sub(epoch);
                     if let Some((channel, bytes, took)) = connections.see(time, len, head) {
-                        recorder.pen().note(time, channel, bytes, took);
+                        recorder.handle().note(time, channel, bytes, took);
                     }
                 });
             }
             if !matches!(packets.dropped(), Ok(0)) {
-                recorder.pen().spoil();
+                recorder.handle().invalidate();
             }
         };
         let thread = std::thread::Builder::new().name("capture".into()).spawn(record)?;
@@ -120,14 +121,13 @@ mod tests {
 
     use super::super::recorder;
     use super::*;
-    use crate::command::local::LOOPBACK;
 
     #[test]
     fn it_sees_each_byte_of_its_own_port_once_and_nothing_of_another() {
         if let Err(error) = Packets::open() {
             return eprintln!("skipped, since there is no packet socket: {error}");
         }
-        let [ours, other] = [(); 2].map(|()| TcpListener::bind(LOOPBACK).unwrap());
+        let [ours, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let SocketAddr::V4(address) = ours.local_addr().unwrap() else { unreachable!() };
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("wire");

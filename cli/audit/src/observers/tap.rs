@@ -1,10 +1,10 @@
 //! The bus observer: a [`Device`] that notes each call on the one within it.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
-use evenbeat_audit::trace::Channel;
+use crate::trace::Channel;
 use evenbeat_core::device::*;
 
 use super::recorder::{Recorder, now};
@@ -12,31 +12,14 @@ use super::recorder::{Recorder, now};
 /// The leak that the `planted` victim has.
 const PLANTED_DELAY: Duration = Duration::from_micros(20);
 
-/// Only an audit's own server gives these to its worker.
-#[derive(clap::Args)]
-pub struct TapArgs {
-    /// Record every call in this file.
-    #[arg(long)]
-    tap: Option<PathBuf>,
-    /// Delay each launch whose first byte of arguments is not zero.
-    #[arg(long, requires = "tap")]
-    planted: bool,
-}
-
-struct Tap {
+/// A device whose calls are recorded.
+pub struct Tap {
     device: Box<dyn Device>,
     recorder: Recorder,
     planted: bool,
 }
 
-impl TapArgs {
-    pub fn around(&self, device: Box<dyn Device>) -> io::Result<Box<dyn Device>> {
-        let Some(path) = &self.tap else { return Ok(device) };
-        Ok(Box::new(Tap { device, recorder: Recorder::create(path)?, planted: self.planted }))
-    }
-}
-
-/// Spins, since a sleep would add far more than it was asked for.
+/// Takes the time of the planted leak. It spins, since a sleep would add far more than it was asked for.
 pub fn plant_delay() {
     let end = now() + PLANTED_DELAY;
     while now() < end {
@@ -45,6 +28,12 @@ pub fn plant_delay() {
 }
 
 impl Tap {
+    /// Records a device's calls in a new file. With `planted`, it also delays each launch whose
+    /// first byte of arguments is not zero: a known leak, which the audit must find.
+    pub fn new(device: Box<dyn Device>, path: &Path, planted: bool) -> io::Result<Self> {
+        Ok(Self { device, recorder: Recorder::create(path)?, planted })
+    }
+
     fn see<T>(
         &mut self,
         channel: impl FnOnce(&T) -> Channel,
@@ -54,7 +43,7 @@ impl Tap {
         let start = now();
         let outcome = call(&mut *self.device);
         let took = now() - start;
-        self.recorder.pen().note(start, channel(&outcome), bytes, took);
+        self.recorder.handle().note(start, channel(&outcome), bytes, took);
         outcome
     }
 }

@@ -9,8 +9,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use evenbeat_audit::trace::{Channel, Sighting};
+use crate::trace::{Channel, Sighting};
 use rustix::time::{ClockId, clock_gettime};
 
 /// Sightings that may wait to be written. With one more, the recording is void.
@@ -23,25 +22,27 @@ pub fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
-/// Dropping it completes the file.
+/// A file of observations, and the thread that writes it. Dropping it completes the file.
 pub struct Recorder {
-    pen: Pen,
+    handle: RecorderHandle,
     writer: Option<JoinHandle<io::Result<()>>>,
 }
 
+/// Adds to a [`Recorder`], from any thread.
 #[derive(Clone)]
-pub struct Pen {
+pub struct RecorderHandle {
     /// `None` is the end, and is the file's last entry too.
     sightings: SyncSender<Option<Sighting>>,
     overflowed: Arc<AtomicBool>,
 }
 
 impl Recorder {
+    /// Starts a new file.
     pub fn create(path: &Path) -> io::Result<Self> {
         let mut file = BufWriter::new(File::create_new(path)?);
         let (sightings, waiting) = mpsc::sync_channel(WAITING);
-        let pen = Pen { sightings, overflowed: Arc::default() };
-        let overflowed = Arc::clone(&pen.overflowed);
+        let handle = RecorderHandle { sightings, overflowed: Arc::default() };
+        let overflowed = Arc::clone(&handle.overflowed);
         let write = move || loop {
             std::thread::sleep(WRITE_EVERY);
             for entry in waiting.try_iter() {
@@ -55,50 +56,63 @@ impl Recorder {
             }
         };
         let writer = std::thread::Builder::new().name("recorder".into()).spawn(write)?;
-        Ok(Self { pen, writer: Some(writer) })
+        Ok(Self { handle, writer: Some(writer) })
     }
 
-    pub fn pen(&self) -> &Pen {
-        &self.pen
+    /// The way to add to it.
+    pub fn handle(&self) -> &RecorderHandle {
+        &self.handle
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        let _ = self.pen.sightings.send(None);
+        let _ = self.handle.sightings.send(None);
         let _ = self.writer.take().map(JoinHandle::join);
     }
 }
 
-impl Pen {
+impl RecorderHandle {
+    /// Adds an observation. It never blocks.
     pub fn note(&self, time: Duration, channel: Channel, bytes: usize, took: Duration) {
         let time = time.as_nanos() as u64;
         let bytes = bytes as u32;
         let took = took.as_nanos().try_into().unwrap_or(u32::MAX);
         if self.sightings.try_send(Some(Sighting { time, channel, bytes, took })).is_err() {
-            self.spoil();
+            self.invalidate();
         }
     }
 
     /// Makes the recording void, since a sighting was lost.
-    pub fn spoil(&self) {
+    pub fn invalidate(&self) {
         self.overflowed.store(true, Ordering::SeqCst);
     }
 }
 
-/// Fails unless the file holds every sighting.
-pub fn read(path: &Path) -> Result<Vec<Sighting>> {
+/// Why a recording cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum RecordingError {
+    /// The file could not be read.
+    #[error(transparent)]
+    Unreadable(#[from] io::Error),
+    /// It lacks the entry that marks its end.
+    #[error("its process died, or could not write it in time or for want of space")]
+    Incomplete,
+    /// It ends within an entry.
+    #[error("it breaks off")]
+    Truncated,
+}
+
+/// Reads a recording. It fails unless the file holds every sighting.
+pub fn read(path: &Path) -> Result<Vec<Sighting>, RecordingError> {
     let bytes = fs::read(path)?;
     let mut sightings = Vec::new();
     let mut rest = &bytes[..];
-    loop {
-        ensure!(
-            !rest.is_empty(),
-            "its process died, or could not write it in time or for want of space"
-        );
+    while !rest.is_empty() {
         let entry;
-        (entry, rest) = postcard::take_from_bytes(rest).ok().context("it breaks off")?;
+        (entry, rest) = postcard::take_from_bytes(rest).map_err(|_| RecordingError::Truncated)?;
         let Some(sighting) = entry else { return Ok(sightings) };
         sightings.push(sighting);
     }
+    Err(RecordingError::Incomplete)
 }
