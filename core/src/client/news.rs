@@ -5,7 +5,6 @@ use std::fmt;
 use std::time::Duration;
 
 use super::processes::ProcessId;
-use crate::device::ModuleId;
 use crate::failure::Failure;
 
 /// News that nobody has taken. Any more is dropped.
@@ -35,12 +34,14 @@ pub enum Wait {
     Orphan,
     /// New workers.
     Restart,
+    /// Room on the GPU for a copy, which is a kernel of ours.
+    Room,
 }
 
 impl Wait {
     /// How long it lasts before the user is told.
     fn patience(self) -> Duration {
-        Duration::from_secs(if self == Self::Code { 10 } else { 2 })
+        Duration::from_secs(if matches!(self, Self::Code | Self::Room) { 10 } else { 2 })
     }
 }
 
@@ -55,12 +56,13 @@ impl fmt::Display for Wait {
                 "waiting for a kernel that was left running by a process that has ended"
             }
             Self::Restart => "waiting for the GPU's worker to restart",
+            Self::Room => "waiting for a copy, which has no room to run while kernels fill the GPU",
         })
     }
 }
 
-/// Who waits, for what, and with which module.
-pub(super) type Waiter = (ProcessId, Wait, Option<ModuleId>);
+/// Who waits, for what, and a number that changes whenever the wait has come further.
+pub(super) type Waiter = (ProcessId, Wait, u64);
 
 #[derive(Default)]
 pub(super) struct Bulletin {

@@ -50,6 +50,8 @@ pub(super) struct Sent {
     pub(super) runs_kernels: bool,
     /// Whether it is an upload or a wait, which may bring data that the client has yet to see.
     pub(super) brings_data: bool,
+    /// Whether a local GPU would do it on a copy engine.
+    pub(super) is_copy: bool,
     frees: Option<Freed>,
 }
 
@@ -69,6 +71,10 @@ impl Step {
     /// Whether it may hold its queue for as long as the program likes.
     pub(super) fn may_block(&self) -> bool {
         self.runs_kernels() || matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..))
+    }
+
+    pub(super) fn is_copy(&self) -> bool {
+        matches!(self, Self::Op(Op::Upload { .. } | Op::Download { .. }))
     }
 
     pub(super) fn is_small_copy(&self) -> bool {

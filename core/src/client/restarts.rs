@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::Client;
 use super::news::{News, Wait, Waiter};
+use super::parts::Parts;
 use super::processes::ProcessId;
 use crate::device::GpuId;
 use crate::failure::{Failure, FaultKind};
@@ -84,7 +85,7 @@ impl Client {
             return;
         }
         let waiter = self.waiter();
-        self.bulletin.watch(self.restarts.now, waiter);
+        self.bulletin.watch(self.restarts.now, waiter.or_else(|| self.copy_waiter()));
         if self.must_stop_orphans(waiter.is_some()) {
             self.give_up_workers(None);
             self.dispatch();
@@ -152,17 +153,25 @@ impl Client {
     fn waiter(&self) -> Option<Waiter> {
         let processes = &self.parts.processes;
         if !self.restarts.has_workers() {
-            return Some((self.wanting().min()?, Wait::Restart, None));
+            return Some((self.wanting().min()?, Wait::Restart, 0));
         }
         let kept_out = (self.streams.orphans() > 0)
             .then(|| self.wanting().filter(|&it| self.streams.keeps_out(it, processes)).min());
         if let Some(process) = kept_out.flatten() {
-            return Some((process, Wait::Orphan, None));
+            return Some((process, Wait::Orphan, 0));
         }
         let mut loads = self.parts.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
         let (process, module, is_sent) = loads.find(|&(process, ..)| processes.is_live(process))?;
         let wait = if is_sent && self.streams.kernels() > 0 { Wait::Kernels } else { Wait::Code };
-        Some((process, wait, Some(module)))
+        Some((process, wait, module.0.into()))
+    }
+
+    /// A process whose next step in some stream is a copy, while kernels run.
+    fn copy_waiter(&self) -> Option<Waiter> {
+        let Parts { processes, gpus, .. } = &self.parts;
+        let process = self.streams.copying_beside_kernels().find(|&it| processes.is_live(it))?;
+        let bytes: u64 = gpus.iter().map(|gpu| gpu.usage.up_bytes + gpu.usage.down_bytes).sum();
+        Some((process, Wait::Room, bytes + self.streams.settled()))
     }
 
     /// Whether kernels of processes that have failed or gone are in the way, and have had their time.

@@ -174,6 +174,16 @@ impl Streams {
         self.flying.iter().map(|(process, _)| *process)
     }
 
+    /// The processes with a stream that waits for a copy alone, if any kernel is in flight.
+    pub(super) fn copying_beside_kernels(&self) -> impl Iterator<Item = ProcessId> {
+        let is_copying = |key: &&Key| {
+            let oldest = self.all.get(key).and_then(|stream| stream.flight.front());
+            oldest.is_some_and(|sent| sent.is_copy)
+        };
+        let streams = self.flying.iter().take_while(|_| self.kernels > 0);
+        streams.filter(is_copying).map(|(process, _)| *process)
+    }
+
     /// The processes with unsent steps, once for each stream.
     pub(super) fn waiting(&self) -> impl Iterator<Item = ProcessId> {
         self.waiting.iter().flatten().map(|(process, _)| *process)
@@ -285,6 +295,7 @@ impl Streams {
             parts.gpus[gpu.index()].queues.set_latest(queue, key);
         }
         sent.brings_data = step.brings_data();
+        sent.is_copy = step.is_copy();
         sent.runs_kernels = step.runs_kernels();
         if sent.runs_kernels {
             self.kernels += 1;

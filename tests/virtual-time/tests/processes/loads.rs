@@ -8,7 +8,7 @@ use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::{MODULES, QUEUES};
 use evenbeat_core::params::Mode;
-use evenbeat_core::program::{Notice, Op, Question, Request};
+use evenbeat_core::program::{GpuOp, Notice, Op, Question, Request};
 use evenbeat_sim_session::bus::Call;
 use evenbeat_sim_session::process::PROBE;
 use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
@@ -69,6 +69,33 @@ fn a_process_whose_load_waits_long_behind_anothers_kernel_is_told_once_and_then_
     sim.process = second;
     await_load(&mut sim);
     work(&mut sim);
+}
+
+#[test]
+fn a_copy_is_named_once_if_a_kernel_leaves_it_no_room_and_not_if_it_is_only_long() {
+    for fills_gpu in [false, true] {
+        let mut sim = ready(Mode::Encrypted);
+        let [polling, copies] = [(); 2].map(|()| sim.stream());
+        let gate = sim.allocate(8);
+        let GpuOp::Launch(mut launch) = sim.kernel(GPU, "probe_wait", 1024, &[gate.addr.0]) else {
+            unreachable!()
+        };
+        launch.grid[0] = if fills_gpu { 1024 } else { 1 };
+        sim.enqueue(polling, Op::Gpu(GpuOp::Launch(launch)));
+        let large = sim.allocate(1 << 20);
+        let mut copy = sim.upload(copies, large, &[7; 1 << 20]);
+        while sim.now < Duration::from_secs(12) {
+            if sim.process.order.is_settled(copy) {
+                copy = sim.upload(copies, large, &[7; 1 << 20]);
+            }
+            sim.run_to(sim.now + ms(10));
+        }
+        let expected = fills_gpu.then_some(News::Waiting(Wait::Room));
+        assert_eq!(news(&mut sim), Vec::from_iter(expected));
+        let helper = sim.stream();
+        sim.upload(helper, gate, &[1; 8]);
+        assert!(sim.read(copies, large) == [7; 1 << 20]);
+    }
 }
 
 #[test]
