@@ -1,25 +1,6 @@
 #!/bin/bash
-# Installs AMD's HIP runtime and hipRTC from conda-forge into a folder, unless they are there.
+# Installs AMD's HIP runtime and hipRTC into a folder, unless they are there.
 set -euo pipefail
 
-if (($# != 1)); then
-    echo "usage: install-rocm.sh FOLDER" >&2
-    exit 2
-fi
-folder=$1
-packages=(hip-runtime-amd=6.3.3 rocm-device-libs)
-
-# Tests call this side by side.
-mkdir -p "$(dirname "$folder")"
-exec 9>"$folder.lock"
-flock 9
-[[ $(cat "$folder/installed" 2>/dev/null) != "${packages[*]}" ]] || exit 0
-
-if command -v micromamba >/dev/null; then
-    micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
-        "${packages[@]}"
-else
-    python3 -m pip install --quiet --upgrade --target "$folder.installer" py-rattler==0.30.0
-    PYTHONPATH=$folder.installer python3 "$(dirname "$0")/install_packages.py" "$folder" "${packages[@]}"
-fi
-echo "${packages[*]}" >"$folder/installed"
+exec "$(dirname "$0")/../support/install-conda.sh" "${1:?usage: install-rocm.sh FOLDER}" \
+    hip-runtime-amd=6.3.3 rocm-device-libs

@@ -1,4 +1,4 @@
-"""Installs packages from conda-forge into a folder: install_packages.py FOLDER PACKAGE..."""
+"""Installs packages from conda-forge into a folder: install_conda.py FOLDER PACKAGE..."""
 
 import asyncio
 import sys
