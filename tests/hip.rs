@@ -280,13 +280,13 @@ fn a_programs_code_is_sent_before_its_first_call() {
             patience: Default::default(),
         };
         let greeting = codec::encode(&Notice::Attached(VERSION, session));
-        rings.producer.reserve(greeting.len(), None).unwrap().unwrap().copy_from_slice(&greeting);
+        rings.producer.reserve(greeting.len(), None).unwrap().unwrap().copy_from(&greeting[..]);
         rings.producer.commit(greeting.len());
         let mut sent = Vec::new();
         while !matches!(sent.last(), Some(Request::Load(..) | Request::Allocate(..)))
             && let Ok(Some(bytes)) = rings.consumer.peek(None)
         {
-            sent.push(codec::decode(bytes).unwrap());
+            sent.push(codec::decode(&bytes.to_vec()).unwrap());
             rings.consumer.pop();
         }
         sent

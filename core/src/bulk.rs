@@ -121,6 +121,17 @@ impl Slab {
         chunk.split().freeze()
     }
 
+    /// The same, for `len` bytes that are no slice. `append` must add them to the buffer it is given.
+    pub fn copy_with(&mut self, len: usize, append: impl FnOnce(&mut BytesMut)) -> Bytes {
+        let Some(chunk) = self.room(len) else {
+            let mut own = BytesMut::with_capacity(len);
+            append(&mut own);
+            return own.freeze();
+        };
+        append(chunk);
+        chunk.split().freeze()
+    }
+
     fn room(&mut self, len: usize) -> Option<&mut BytesMut> {
         if !(1..=Self::SMALL).contains(&len) {
             return None;

@@ -1,11 +1,12 @@
 //! How messages become bytes: `postcard`, with a length in front where they share a byte stream.
 
-use bytes::{Buf, BytesMut};
+use std::io::Write;
+
+use bytes::{Buf, Bytes, BytesMut};
 use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::bulk::Slab;
 use crate::device::Launch;
 use crate::failure::Failure;
 use crate::limits::MESSAGE_BYTES;
@@ -20,6 +21,11 @@ pub fn encoded_len(message: &impl Serialize) -> usize {
 /// Encodes a message into room of at least its [`encoded_len`].
 pub fn encode_into(message: &impl Serialize, room: &mut [u8]) {
     postcard::to_slice(message, room).expect("the caller measured the message");
+}
+
+/// The same, for room that is no slice, such as memory that another process shares.
+pub fn encode_to(message: &impl Serialize, room: impl Write) {
+    postcard::to_io(message, room).expect("the caller measured the message");
 }
 
 /// Encodes a message.
@@ -39,12 +45,12 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
 /// `Launch` are each the first of their enums.
 pub(crate) fn launch_in<To: DeserializeOwned>(
     message: &[u8],
-    slab: &mut Slab,
+    keep_args: impl FnOnce(&[u8]) -> Bytes,
 ) -> Option<(To, Launch)> {
     let (to, rest) = postcard::take_from_bytes(message.strip_prefix(&[0])?).ok()?;
     let Launch { module, kernel, grid, block, short_by, cluster, shared_bytes, cooperative, args } =
         postcard::from_bytes(rest.strip_prefix(&[0, 0])?).ok()?;
-    let plain = Launch::plain(module, kernel, grid, block, slab.copy(args));
+    let plain = Launch::plain(module, kernel, grid, block, keep_args(args));
     Some((to, Launch { short_by, cluster, shared_bytes, cooperative, ..plain }))
 }
 

@@ -39,7 +39,7 @@ pub enum Instruction {
 impl Instruction {
     /// Decodes one, and keeps a launch's arguments in a slab.
     pub(crate) fn decode(message: &[u8], slab: &mut Slab) -> Result<Self, Failure> {
-        match launch_in(message, slab) {
+        match launch_in(message, |args| slab.copy(args)) {
             Some((queue, launch)) => Ok(Self::Enqueue(queue, Command::Gpu(GpuOp::Launch(launch)))),
             None => decode(message),
         }

@@ -4,12 +4,14 @@
 //! counts the operations of each stream, so a [`Point`] names one without asking. Bulk data is
 //! pulled: the client asks for each piece when it has room and stream order allows.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::bulk::{Bulk, Slab};
+use crate::bulk::Bulk;
 use crate::cached_graph::{CachedGraphId, Part, Shape};
 use crate::codec::{decode, launch_in};
 use crate::device::{
@@ -25,6 +27,10 @@ pub const VERSION: u32 = 7;
 /// The addresses that a client hands out for host memory, so that no two processes have the same.
 /// They lie below every [arena's](GpuId::arena_room), and nothing else puts anything there unasked.
 pub const HOST_ADDRESSES: Extent = Extent { addr: DeviceAddr(0x1b00_0000_0000), len: 1 << 40 };
+
+/// This many bytes at the front of a message hold all of it but its bulk data, if it is about a piece
+/// of a copy.
+pub const HEAD_BYTES: usize = 32;
 
 /// The first bytes of the two messages that carry bulk data: their places in their enums.
 const PIECE: u8 = 3;
@@ -91,13 +97,16 @@ impl Request {
         (PIECE, gpu, len)
     }
 
-    /// Decodes one, and keeps a launch's arguments or a small piece in a slab.
-    pub fn decode(message: &[u8], slab: &mut Slab) -> Result<Self, Failure> {
-        if let Some((stream, launch)) = launch_in(message, slab) {
-            return Ok(Self::Enqueue(stream, Op::Gpu(GpuOp::Launch(launch))));
-        }
-        match bulk_in(PIECE, message) {
-            Some((gpu, bytes)) => Ok(Self::Piece(gpu, slab.copy(bytes).into())),
+    /// If the first [`HEAD_BYTES`] of a message start a [`Piece`](Self::Piece), its GPU and where it
+    /// claims that its bytes lie in the message.
+    pub fn piece_in(head: &[u8]) -> Option<(GpuId, Range<usize>)> {
+        bulk_in(PIECE, head)
+    }
+
+    /// Decodes one. A launch's arguments share the message's memory.
+    pub fn decode(message: &Bytes) -> Result<Self, Failure> {
+        match launch_in(message, |args| message.slice_ref(args)) {
+            Some((stream, launch)) => Ok(Self::Enqueue(stream, Op::Gpu(GpuOp::Launch(launch)))),
             None => decode(message),
         }
     }
@@ -200,10 +209,11 @@ pub enum Notice {
     Reserved(Question, Option<CachedGraphId>),
     /// Always the last: nothing more will settle or be answered.
     Failed(Failure),
-    /// A [`Fetch`](Self::Fetch) for bytes that are to go on the process's shelf.
-    FetchTo(TransferId, Shelved),
-    /// A [`Store`](Self::Store) of bytes on the session's shelf. They stay until this leaves the ring.
-    StoreFrom(TransferId, Shelved),
+    /// A [`Fetch`](Self::Fetch) for bytes that are to go in the process's shared buffer pool.
+    FetchTo(TransferId, PoolRange),
+    /// A [`Store`](Self::Store) of bytes in the session's shared buffer pool. They stay there until
+    /// this notice leaves the ring.
+    StoreFrom(TransferId, PoolRange),
     /// What became of a [`Request::Map`] or [`Request::Unmap`].
     Mapped(Question, Mapping),
 }
@@ -223,7 +233,7 @@ pub enum Mapping {
 
 /// Where a piece lies in memory that a process shares with its client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shelved {
+pub struct PoolRange {
     /// The bytes before it.
     pub offset: usize,
     /// Its size.
@@ -231,9 +241,10 @@ pub struct Shelved {
 }
 
 impl Notice {
-    /// The parts of an encoded [`Store`](Self::Store), if it is one, where they lie.
-    pub fn store_in(message: &[u8]) -> Option<(TransferId, &[u8])> {
-        bulk_in(STORE, message)
+    /// If the first [`HEAD_BYTES`] of a message start a [`Store`](Self::Store), its transfer and
+    /// where it claims that its bytes lie in the message.
+    pub fn store_in(head: &[u8]) -> Option<(TransferId, Range<usize>)> {
+        bulk_in(STORE, head)
     }
 }
 
@@ -301,8 +312,10 @@ pub struct TransferId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Question(pub u64);
 
-fn bulk_in<'a, T: Deserialize<'a>>(kind: u8, message: &'a [u8]) -> Option<(T, &'a [u8])> {
-    postcard::from_bytes(message.strip_prefix(&[kind])?).ok()
+fn bulk_in<T: DeserializeOwned>(kind: u8, head: &[u8]) -> Option<(T, Range<usize>)> {
+    let ((owner, len), rest) = postcard::take_from_bytes(head.strip_prefix(&[kind])?).ok()?;
+    let start = head.len() - rest.len();
+    Some((owner, start..start.checked_add(len)?))
 }
 
 #[cfg(test)]
@@ -318,7 +331,10 @@ mod tests {
             let bytes = vec![7; len];
             let piece = encode(&Request::Piece(gpu, bytes.clone().into()));
             assert_eq!([encode(&Request::piece_head(gpu, len)), bytes.clone()].concat(), piece);
-            let decode = |message: &[u8]| Request::decode(message, &mut Slab::default()).ok();
+            let head = |message: &[u8]| message[..HEAD_BYTES.min(message.len())].to_vec();
+            let tail = |message: &[u8]| message.len() - len..message.len();
+            assert_eq!(Request::piece_in(&head(&piece)), Some((gpu, tail(&piece))));
+            let decode = |message: &[u8]| Request::decode(&message.to_vec().into()).ok();
             assert_eq!(decode(&piece[..piece.len() - 1]), None);
             let launch = Launch::plain(ModuleId(1), 2, [3; 3], [4; 3], bytes.clone().into());
             let launch = Launch {
@@ -337,7 +353,7 @@ mod tests {
                 assert_eq!(decode(&encode(&request)), Some(request));
             }
             let store = encode(&Notice::Store(transfer, bytes.clone().into()));
-            assert_eq!(Notice::store_in(&store), Some((transfer, &bytes[..])));
+            assert_eq!(Notice::store_in(&head(&store)), Some((transfer, tail(&store))));
         }
     }
 }

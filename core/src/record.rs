@@ -81,7 +81,8 @@ impl Header {
     /// Reads one that is in the clear, for a body of at most `capacity` bytes.
     pub fn read(record: &[u8], capacity: usize) -> Result<Self, Failure> {
         let malformed = || Failure::Protocol("a malformed record header".into());
-        let fields: &[u8; FIELD_BYTES] = record.first_chunk().ok_or_else(malformed)?;
+        // A copy, since the record may lie in memory that another process shares.
+        let fields: [u8; FIELD_BYTES] = *record.first_chunk().ok_or_else(malformed)?;
         let words = fields.as_chunks::<8>().0;
         let [front, offset, counter, tick] = [0, 1, 2, 3].map(|i| u64::from_le_bytes(words[i]));
         let flag = |bit: u32| front >> bit & 1 == 1;

@@ -75,7 +75,7 @@ fn rings(criterion: &mut Criterion) {
         group.throughput(Throughput::Bytes(len as u64));
         group.bench_function(BenchmarkId::from_parameter(len), |bencher| {
             bencher.iter(|| {
-                producer.reserve(len, None).unwrap().unwrap()[..len].copy_from_slice(&message);
+                producer.reserve(len, None).unwrap().unwrap().copy_from(&message[..]);
                 producer.commit(len);
             })
         });

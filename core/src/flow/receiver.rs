@@ -105,7 +105,9 @@ impl<C: Cipher> Receiver<C> {
         }
         let for_commands = flow.connection == Connection::Commands;
         ensure(for_commands || !(header.failure || header.closing), "a signal on a data lane")?;
-        let failure = header.failure.then(|| codec::decode(header.content(record))).transpose()?;
+        // Decoded from a copy, since the record may lie in memory that another process shares.
+        let failure = header.failure.then(|| header.content(record).to_vec());
+        let failure = failure.as_deref().map(codec::decode).transpose()?;
         self.gpu_counter = counter.map_or(self.gpu_counter, |counter| counter.saturating_add(1));
         self.received += u64::from(!header.is_cover());
         self.receipt = if carries_commands(flow) { header.offset } else { 0 };

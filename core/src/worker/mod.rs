@@ -346,7 +346,9 @@ impl<C: Cipher> Worker<C> {
                 break;
             };
             if !self.failed {
-                self.inbox.extend(Header::read(record, capacity)?.content(record));
+                let end = HEAD_BYTES + Header::read(record, capacity)?.used as usize;
+                crate::failure::ensure(end <= record.len(), "a record shorter than its content")?;
+                self.inbox.extend(&record[HEAD_BYTES..end]);
             }
             port.pop(Connection::Commands);
             (self.commands_taken, records) = (self.commands_taken + 1, records - 1);

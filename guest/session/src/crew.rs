@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use evenbeat_ipc::stow;
+use evenbeat_ipc::{SharedBytes, SharedBytesMut};
 
 use crate::lock;
 use crate::thread::{Thread, spawn};
@@ -46,7 +46,7 @@ impl Crew {
     ///
     /// # Safety
     ///
-    /// Their ranges are valid for the call, and none overlaps one that is written.
+    /// Their ranges are valid for the call, and no reference refers to one that is written.
     pub(crate) unsafe fn copy(&mut self, jobs: impl Iterator<Item = Job>) {
         let mut state = lock(&self.board.state);
         state.jobs.extend(jobs);
@@ -68,10 +68,12 @@ impl Crew {
 impl Board {
     fn work(&self) {
         let mut state = lock(&self.state);
-        while let Some(Job { mut to, from }) = state.jobs.pop() {
+        while let Some(Job { to, from }) = state.jobs.pop() {
             drop(state);
             // SAFETY: `copy` does not return before this job is counted as finished.
-            unsafe { stow(to.as_mut(), from.as_ref()) };
+            unsafe {
+                SharedBytesMut::from_raw(to).copy_from_nontemporal(SharedBytes::from_raw(from))
+            };
             state = lock(&self.state);
             state.unfinished -= 1;
         }

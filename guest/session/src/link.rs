@@ -13,7 +13,7 @@ use evenbeat_core::device::{DeviceAddr, GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::order::{Emit, Order, OrderError};
 use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
-use evenbeat_ipc::sync::{Condvar, Mutex, MutexGuard, linger};
+use evenbeat_ipc::sync::{Condvar, Mutex, MutexGuard, spin_wait};
 use evenbeat_ipc::{Closer, Producer};
 
 use crate::fork::Unshared;
@@ -117,7 +117,7 @@ impl Link {
             let patience = self.patience();
             state = working(if !patience.is_zero() && lingered_at.replace(seen) != Some(seen) {
                 drop(state);
-                linger(patience, || self.changes.load(Ordering::Relaxed) != seen);
+                spin_wait(patience, || self.changes.load(Ordering::Relaxed) != seen);
                 lock(&self.state)
             } else {
                 self.changed.wait(state).unwrap_or_else(PoisonError::into_inner)
@@ -194,7 +194,7 @@ impl Link {
         let len = codec::encoded_len(request);
         let mut requests = lock(&self.requests);
         if let Ok(Some(room)) = requests.reserve(len, None) {
-            codec::encode_into(request, room);
+            codec::encode_to(request, room);
             requests.commit(len);
         }
     }
@@ -204,9 +204,9 @@ impl Link {
         let head = Request::piece_head(gpu, len);
         let head_len = codec::encoded_len(&head);
         let mut requests = lock(&self.requests);
-        if let Ok(Some(room)) = requests.reserve(head_len + len, None) {
-            codec::encode_into(&head, room);
-            source.read(&mut room[head_len..])?;
+        if let Ok(Some(mut room)) = requests.reserve(head_len + len, None) {
+            codec::encode_to(&head, &mut room);
+            source.read(room)?;
             requests.commit(head_len + len);
         }
         Some(())

@@ -61,7 +61,7 @@ impl Process {
 
     /// Attaches through rings that a client has offered.
     pub fn attach(attachment: Attachment) -> Result<Self, Error> {
-        let Attachment { producer, mut consumer, socket, shelves } = attachment;
+        let Attachment { producer, mut consumer, socket, pools } = attachment;
         let link = Arc::new(Link::new(producer, consumer.closer(), Unshared::new(socket)?));
         let start = || {
             service::watch(link.clone()).map_err(cannot_attach)?;
@@ -96,7 +96,7 @@ impl Process {
                 reservation: None,
                 session,
                 service: Some(
-                    service::serve(link.clone(), consumer, Mover::new(shelves), explain)
+                    service::serve(link.clone(), consumer, Mover::new(pools), explain)
                         .map_err(cannot_attach)?,
                 ),
                 link: link.clone(),

@@ -10,8 +10,8 @@ use std::time::Duration;
 use evenbeat_core::codec;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::PIECE_BYTES;
-use evenbeat_core::program::{Notice, Point, Request, TransferId};
-use evenbeat_ipc::{Consumer, wait_for_close};
+use evenbeat_core::program::{HEAD_BYTES, Notice, Point, Request, TransferId};
+use evenbeat_ipc::{Consumer, SharedBytes, wait_for_close};
 
 use crate::link::Link;
 use crate::module::Loaded;
@@ -75,14 +75,13 @@ pub(crate) fn serve(
 }
 
 pub(crate) fn next(notices: &mut Consumer) -> Result<Notice, Failure> {
-    let notice = codec::decode(peek(notices)?);
+    let notice = codec::decode(&peek(notices)?.to_vec());
     notices.pop();
     notice
 }
 
-fn peek(notices: &mut Consumer) -> Result<&[u8], Failure> {
-    let message = notices.peek(None).ok().flatten().map(|message| &*message);
-    message.ok_or_else(gone)
+fn peek(notices: &mut Consumer) -> Result<SharedBytes<'_>, Failure> {
+    notices.peek(None).ok().flatten().ok_or_else(gone)
 }
 
 pub(crate) fn gone() -> Failure {
@@ -92,10 +91,14 @@ pub(crate) fn gone() -> Failure {
 /// Handles the next notice. Bulk data goes from the ring straight to its place.
 fn take(link: &Arc<Link>, notices: &mut Consumer, mover: &mut Mover) -> Result<(), Failure> {
     let message = peek(notices)?;
-    if let Some((id, bytes)) = Notice::store_in(message) {
+    let mut head = [0; HEAD_BYTES];
+    let head = message.read_prefix(&mut head);
+    if let Some((id, range)) = Notice::store_in(head) {
+        let bytes = message.get(range).ok_or_else(|| unexpected("piece"))?;
         return advance(link, id, |sink| sink.write(bytes)).map(|()| notices.pop());
     }
-    let notice = codec::decode(message)?;
+    let is_short = head.len() == message.len();
+    let notice = if is_short { codec::decode(head) } else { codec::decode(&message.to_vec()) }?;
     if let Notice::FetchTo(..) | Notice::StoreFrom(..) = notice {
         return mover.take(link, notices);
     }

@@ -8,8 +8,8 @@ use std::ptr::NonNull;
 use evenbeat_core::codec;
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::program::{Notice, Request, Shelved, TransferId};
-use evenbeat_ipc::{Consumer, Shelves};
+use evenbeat_core::program::{Notice, PoolRange, Request, TransferId};
+use evenbeat_ipc::{Consumer, Pools, SharedBytes, SharedBytesMut};
 
 use crate::crew::{Crew, Job};
 use crate::link::Link;
@@ -22,29 +22,33 @@ const BATCH: usize = 6;
 const NOTICE_BYTES: usize = 32;
 
 pub(crate) struct Mover {
-    shelves: Option<Shelves>,
+    shelves: Option<Pools>,
     crew: Crew,
 }
 
 impl Mover {
-    pub(crate) fn new(shelves: Option<Shelves>) -> Self {
+    pub(crate) fn new(shelves: Option<Pools>) -> Self {
         Self { shelves, crew: Crew::default() }
     }
 
     /// Handles the notice at the front of the ring, which is of a shelved piece, and any like it.
     pub(crate) fn take(&mut self, link: &Link, notices: &mut Consumer) -> Result<(), Failure> {
-        let (Some(Shelves { up, down }), Some((work @ (id, way), _))) =
+        let (Some(Pools { up, down }), Some((work @ (id, way), _))) =
             (&self.shelves, front(notices))
         else {
             return Err(unexpected("shelf"));
         };
-        let shelf = if way == Direction::Up { up } else { down };
         let mut pieces = [NonNull::from(&[][..]); BATCH];
         let mut count = 0;
         while count < BATCH
-            && let Some((_, Shelved { offset, len })) = front(notices).filter(|next| next.0 == work)
+            && let Some((_, PoolRange { offset, len })) =
+                front(notices).filter(|next| next.0 == work)
         {
-            pieces[count] = shelf.range(offset, len).ok_or_else(|| unexpected("place"))?;
+            let piece = match way {
+                Direction::Up => up.range(offset, len).map(|it| it.as_shared().as_raw()),
+                Direction::Down => down.range(offset, len).map(SharedBytes::as_raw),
+            };
+            pieces[count] = piece.ok_or_else(|| unexpected("place"))?;
             count += 1;
             notices.pass();
         }
@@ -64,9 +68,12 @@ impl Mover {
 }
 
 /// The piece that the next notice names, if it has come and names one.
-fn front(notices: &mut Consumer) -> Option<((TransferId, Direction), Shelved)> {
+fn front(notices: &mut Consumer) -> Option<((TransferId, Direction), PoolRange)> {
     let message = notices.is_ready().then(|| notices.peek(None))?.ok()??;
-    match (message.len() <= NOTICE_BYTES).then(|| codec::decode(message))?.ok()? {
+    match (message.len() <= NOTICE_BYTES)
+        .then(|| codec::decode(message.read_prefix(&mut [0; NOTICE_BYTES])))?
+        .ok()?
+    {
         Notice::FetchTo(id, place) => Some(((id, Direction::Up), place)),
         Notice::StoreFrom(id, place) => Some(((id, Direction::Down), place)),
         _ => None,
@@ -83,10 +90,10 @@ unsafe fn copy(
     let len = pieces.iter().map(|piece| piece.len()).sum();
     let Some(mut host) = transfer.lend(way, len) else {
         // SAFETY: the caller's promise.
-        return pieces.iter().copied().try_for_each(|mut piece| unsafe {
+        return pieces.iter().copied().try_for_each(|piece| unsafe {
             match way {
-                Direction::Up => transfer.read(piece.as_mut()),
-                Direction::Down => transfer.write(piece.as_ref()),
+                Direction::Up => transfer.read(SharedBytesMut::from_raw(piece)),
+                Direction::Down => transfer.write(SharedBytes::from_raw(piece)),
             }
         });
     };

@@ -2,10 +2,10 @@
 
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
-use std::{ptr, slice};
 
 use bytes::Bytes;
-use evenbeat_core::device::{DeviceAddr, Direction, Region};
+use evenbeat_core::device::{DeviceAddr, Direction, Extent, Region};
+use evenbeat_ipc::{SharedBytes, SharedBytesMut};
 
 use crate::address_space::{address, pointer};
 use crate::lock;
@@ -44,7 +44,7 @@ impl Transfer {
     pub(crate) fn snapshot(mut self, spares: &mut Spares) -> Self {
         let len = self.left() as usize;
         let mut block = spares.take(len);
-        let len = self.read(&mut block[..len]).map_or(0, |()| len);
+        let len = self.read((&mut block[..len]).into()).map_or(0, |()| len);
         Self::of(block, len)
     }
 
@@ -87,18 +87,16 @@ impl Transfer {
     }
 
     /// Fills some room with the next bytes, or gives `None` if this is no upload or has fewer.
-    pub(crate) fn read(&mut self, mut room: &mut [u8]) -> Option<()> {
+    pub(crate) fn read(&mut self, mut room: SharedBytesMut<'_>) -> Option<()> {
         let len = room.len() as u64;
         if len > self.left() {
             return None;
         }
         for run in self.host.runs(self.done, len) {
-            room.split_off_mut(..run.len as usize)?.copy_from_slice(match &self.role {
+            room.split_off_front(run.len as usize)?.copy_from(match &self.role {
                 // SAFETY: the run is part of the region, which `new` was promised to be readable.
-                Role::Source | Role::Snapshot(_) => unsafe {
-                    slice::from_raw_parts(pointer(run.addr), run.len as usize)
-                },
-                Role::Shared(all) => &all[run.addr.0 as usize..][..run.len as usize],
+                Role::Source | Role::Snapshot(_) => unsafe { SharedBytes::from_raw(memory(run)?) },
+                Role::Shared(all) => all[run.addr.0 as usize..][..run.len as usize].into(),
                 Role::Pile(_) | Role::Sink(_) => return None,
             });
         }
@@ -107,22 +105,25 @@ impl Transfer {
     }
 
     /// Takes the next bytes, or gives `None` if this is no download or has less room.
-    pub(crate) fn write(&mut self, mut bytes: &[u8]) -> Option<()> {
+    pub(crate) fn write(&mut self, mut bytes: SharedBytes<'_>) -> Option<()> {
         let len = bytes.len() as u64;
         if len > self.left() {
             return None;
         }
         for run in self.host.runs(self.done, len) {
-            let new = bytes.split_off(..run.len as usize)?;
-            let to = pointer(run.addr);
+            let new = bytes.split_off_front(run.len as usize)?;
             match self.role {
                 Role::Source | Role::Snapshot(_) | Role::Shared(_) => return None,
-                Role::Pile(ref pile) => lock(pile).extend_from_slice(new),
+                Role::Pile(ref pile) => new.append_to_vec(&mut lock(pile)),
                 // SAFETY: the run is part of the region, which `new` was promised to be writable.
-                Role::Sink(_) => unsafe { ptr::copy_nonoverlapping(new.as_ptr(), to, new.len()) },
+                Role::Sink(_) => unsafe { SharedBytesMut::from_raw(memory(run)?) }.copy_from(new),
             }
         }
         self.done += len;
         Some(())
     }
+}
+
+fn memory(run: Extent) -> Option<NonNull<[u8]>> {
+    Some(NonNull::slice_from_raw_parts(NonNull::new(pointer(run.addr))?, run.len as usize))
 }

@@ -61,13 +61,13 @@ impl Client {
 
     fn tell(&mut self, notice: Notice) {
         let bytes = codec::encode(&notice);
-        self.0.producer.reserve(bytes.len(), None).unwrap().unwrap().copy_from_slice(&bytes);
+        self.0.producer.reserve(bytes.len(), None).unwrap().unwrap().copy_from(&bytes[..]);
         self.0.producer.commit(bytes.len());
     }
 
     fn within(&mut self, time: Duration) -> Option<Request> {
         let bytes = self.0.consumer.peek(Some(Instant::now() + time)).unwrap()?;
-        let request = codec::decode(bytes).unwrap();
+        let request = codec::decode(&bytes.to_vec()).unwrap();
         self.0.consumer.pop();
         Some(request)
     }

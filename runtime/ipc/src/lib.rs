@@ -1,22 +1,46 @@
-//! Message rings in memory that two processes share.
+//! Message rings and buffer pools in memory that two processes share.
 //!
-//! A ring has one [`Producer`] and one [`Consumer`]. Its memory is an anonymous file, which one
-//! process makes with [`ring`] and hands to the other over a Unix socket. That socket stays open,
-//! and its closing is how each process learns that the other has gone. Bulk data goes beside the
-//! rings, on a [`Shelf`].
+//! evenbeat uses them between a program and its client, and between a server and its workers.
+//!
+//! # The parts
+//!
+//! - A [`ring`] is a queue of messages with one [`Producer`] and one [`Consumer`]. Its memory is an
+//!   anonymous file. An end that has to wait sleeps on a futex in that file.
+//! - A [`BufferPool`] holds bulk data beside the rings, so that a message only has to say where the
+//!   data lies. The other process sees it through a [`PoolReader`] or a [`PoolWriter`].
+//! - An [`Attachment`] is a pair of rings and the Unix socket that their files were sent over. The
+//!   socket stays open, and its closing is how each process learns that the other has gone.
+//! - [`sync`] has the primitives that all this is built on, and [`ulimit`] deals with the resource
+//!   limits that shared memory can run into.
+//!
+//! Start reading in `ring.rs`, and then `view.rs`.
+//!
+//! # The other process can write at any time
+//!
+//! It may be a user's program with a wild pointer. So:
+//!
+//! - Memory that it can write is never handed out as a Rust reference, only as [`SharedBytes`] or
+//!   [`SharedBytesMut`]. Copy a message out first, and then parse the copy.
+//! - Each counter and length in a ring is read once and checked. An impossible one closes the ring.
+//! - A process can always wake its own threads by closing a ring, whatever the ring's memory holds.
+//!
+//! A process that spoils a ring can still garble or stall its own messages, just as it could by
+//! sending nonsense or nothing.
 
-mod bell;
 mod mapping;
+mod nontemporal;
+mod notifier;
+mod pool;
 mod ring;
-mod shelf;
 mod socket;
-mod stow;
 pub mod sync;
 pub mod ulimit;
+mod view;
 
+pub use nontemporal::copy_nontemporal;
+pub use pool::{BufferPool, IncomingBuffer, OutgoingBuffer, PoolReader, PoolWriter};
 pub use ring::{Closed, Closer, Consumer, Producer, ring};
-pub use shelf::{Place, Shelf};
 pub use socket::{
-    Attachment, Listener, SESSION_VARIABLE, Shelves, receive_files, send_files, wait_for_close,
+    Attachment, Listener, Pools, SESSION_VARIABLE, receive_files, send_files, wait_for_close,
 };
-pub use stow::stow;
+pub use view::{SharedBytes, SharedBytesMut};

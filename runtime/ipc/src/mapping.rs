@@ -1,13 +1,13 @@
-//! A ring's memory: one page of counters, then the data, mapped twice in a row so that a message
-//! that wraps round is still one slice.
+//! The memory of a ring or a pool: one page of counters, then the data. The data is mapped twice
+//! in a row, so that a message that wraps round is still contiguous.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
-use rustix::param::page_size;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+pub(crate) use rustix::param::page_size;
 
 use crate::ulimit::with_file_size;
 
@@ -24,18 +24,35 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Makes a zeroed file with room for at least `capacity` bytes of data.
     pub(crate) fn create_file(capacity: usize) -> io::Result<OwnedFd> {
-        let file = fs::memfd_create("evenbeat", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        let size = page_size() + capacity.max(1).next_multiple_of(page_size());
-        with_file_size(size as u64, || Ok(fs::ftruncate(&file, size as u64)?))?;
-        // Shrinking it would turn the other process's next access into SIGBUS.
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = fixed_size_file(capacity)?;
+        fs::fcntl_add_seals(&file, SealFlags::SEAL)?;
         Ok(file)
     }
 
+    /// Makes and maps such a file, which can never be written except through this mapping.
+    pub(crate) fn create_exclusive(capacity: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = fixed_size_file(capacity)?;
+        let mapping = Self::map(file.as_fd())?;
+        // Linux has this seal since 5.1. Before that, only `map_read_only` keeps writes out.
+        let _ = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
+        fs::fcntl_add_seals(&file, SealFlags::SEAL)?;
+        Ok((mapping, file))
+    }
+
     pub(crate) fn map(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::map_with(file, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    pub(crate) fn map_read_only(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::map_with(file, ProtFlags::READ)
+    }
+
+    fn map_with(file: BorrowedFd<'_>, access: ProtFlags) -> io::Result<Self> {
         let page = page_size();
+        let can_shrink = !fs::fcntl_get_seals(file).is_ok_and(|it| it.contains(SealFlags::SHRINK));
         let size = usize::try_from(fs::fstat(file)?.st_size).unwrap_or(0);
-        if size <= page || !size.is_multiple_of(page) || size > isize::MAX as usize / 2 {
+        let is_sized = size > page && size.is_multiple_of(page) && size <= isize::MAX as usize / 2;
+        if can_shrink || !is_sized {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the file is not a ring"));
         }
         let capacity = size - page;
@@ -45,7 +62,6 @@ impl Mapping {
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), size + capacity, none, private) }?;
         let mapping =
             Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, capacity };
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         let shared = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: all three ranges lie within the reservation just made, which nothing uses yet.
         unsafe {
@@ -64,12 +80,6 @@ impl Mapping {
         let _ = unsafe { mm::madvise(self.counters().cast(), len, Advice::LinuxPopulateWrite) };
     }
 
-    pub(crate) fn forbid_writes(&self) -> io::Result<()> {
-        let len = page_size() + 2 * self.capacity;
-        // SAFETY: this is the range that `map` reserved.
-        Ok(unsafe { mm::mprotect(self.counters().cast(), len, MprotectFlags::READ) }?)
-    }
-
     pub(crate) fn capacity(&self) -> usize {
         self.capacity
     }
@@ -79,10 +89,23 @@ impl Mapping {
         self.base.as_ptr()
     }
 
-    /// The bytes at a position of the endless stream, for a caller that is about to touch them.
-    pub(crate) fn data(&self, position: u64, len: usize) -> *mut u8 {
+    /// The bytes at a position of the data, which repeats endlessly.
+    pub(crate) fn data(&self, position: u64, len: usize) -> NonNull<[u8]> {
         assert!(len <= self.capacity, "one capacity is mapped from any position");
-        self.base.as_ptr().wrapping_add(page_size() + (position % self.capacity as u64) as usize)
+        let offset = page_size() + (position % self.capacity as u64) as usize;
+        // SAFETY: the offset lies within the mapping.
+        NonNull::slice_from_raw_parts(unsafe { self.base.add(offset) }, len)
+    }
+
+    /// The same, for a caller that is about to read them through a reference or a pointer. Loom's
+    /// stand-in for this type checks each such access for races.
+    pub(crate) fn data_to_read(&self, position: u64, len: usize) -> NonNull<[u8]> {
+        self.data(position, len)
+    }
+
+    /// The same, for a caller that is about to write them.
+    pub(crate) fn data_to_write(&self, position: u64, len: usize) -> NonNull<[u8]> {
+        self.data(position, len)
     }
 }
 
@@ -91,4 +114,13 @@ impl Drop for Mapping {
         // SAFETY: this is the range that `map` reserved, and every borrow of it has ended.
         let _ = unsafe { mm::munmap(self.counters().cast(), page_size() + 2 * self.capacity) };
     }
+}
+
+fn fixed_size_file(capacity: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create("evenbeat", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    let size = page_size() + capacity.max(1).next_multiple_of(page_size());
+    with_file_size(size as u64, || Ok(fs::ftruncate(&file, size as u64)?))?;
+    // Shrinking it would turn the other process's next access into SIGBUS.
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(file)
 }

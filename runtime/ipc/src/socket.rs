@@ -12,7 +12,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-use crate::{Consumer, Producer, Shelf, ring};
+use crate::{Consumer, PoolReader, PoolWriter, Producer, ring};
 
 /// The environment variable in which `evenbeat run` gives its program the name of a [`Listener`].
 pub const SESSION_VARIABLE: &str = "EVENBEAT_SESSION";
@@ -27,16 +27,16 @@ pub struct Attachment {
     pub consumer: Consumer,
     /// Carries nothing more; see [`wait_for_close`].
     pub socket: UnixStream,
-    /// At the end that took the rings, any shelves that came with them.
-    pub shelves: Option<Shelves>,
+    /// At the end that took the rings, any buffer pools that came with them.
+    pub pools: Option<Pools>,
 }
 
-/// A process's shelves.
-pub struct Shelves {
+/// A program's view of its client's buffer pools.
+pub struct Pools {
     /// It writes uploads here.
-    pub up: Shelf,
-    /// It can only read this one.
-    pub down: Shelf,
+    pub up: PoolWriter,
+    /// It reads downloads from here.
+    pub down: PoolReader,
 }
 
 impl Attachment {
@@ -45,39 +45,34 @@ impl Attachment {
         Self::offer_with(socket, len, None)
     }
 
-    /// The same, with the files of its [`Shelves`], up and down.
+    /// The same, with the files of its [`Pools`], up and down.
     pub fn offer_with(
         socket: UnixStream,
         len: usize,
-        shelves: Option<[BorrowedFd<'_>; 2]>,
+        pools: Option<[BorrowedFd<'_>; 2]>,
     ) -> io::Result<Self> {
         let out = ring(1, len)?;
         let back = ring(1, len)?;
-        let files = [Some([out.as_fd(), back.as_fd()]), shelves].into_iter().flatten().flatten();
+        let files = [Some([out.as_fd(), back.as_fd()]), pools].into_iter().flatten().flatten();
         send_files(&socket, &files.collect::<Vec<_>>())?;
         let producer = Producer::open(out)?;
         let consumer = Consumer::open(back)?;
-        Ok(Self { producer, consumer, socket, shelves: None })
+        Ok(Self { producer, consumer, socket, pools: None })
     }
 
     /// Takes the rings that the other end offers.
     pub fn take(socket: UnixStream) -> io::Result<Self> {
         let files = receive_files(&socket)?;
-        let (back, out, shelves) = match &files[..] {
+        let (back, out, pools) = match &files[..] {
             [back, out] => (back, out, None),
             [back, out, up, down] => (
                 back,
                 out,
-                Some(Shelves { up: Shelf::open(up)?, down: Shelf::open_to_read(down)? }),
+                Some(Pools { up: PoolWriter::open(up)?, down: PoolReader::open(down)? }),
             ),
             _ => return Err(io::Error::other("the session did not admit this process")),
         };
-        Ok(Self {
-            producer: Producer::open(out)?,
-            consumer: Consumer::open(back)?,
-            socket,
-            shelves,
-        })
+        Ok(Self { producer: Producer::open(out)?, consumer: Consumer::open(back)?, socket, pools })
     }
 
     /// Connects to a [`Listener`] of the same user, and takes the rings that it offers.

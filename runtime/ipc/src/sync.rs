@@ -1,7 +1,9 @@
-//! The primitives of the rings, and of the link that a guest makes from them. `models` builds both
-//! on loom's in their place.
+//! The primitives that the rings and pools are built on, and a guest's channel to its client too.
+//!
+//! `tests/loom` compiles the same code with loom's primitives in place of this module.
 
 use std::num::NonZeroU64;
+pub(crate) use std::ptr::copy;
 use std::sync::LazyLock;
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 pub use std::sync::{Condvar, Mutex, MutexGuard};
@@ -10,35 +12,39 @@ use std::time::{Duration, Instant};
 use rustix::thread::futex::{self, Flags, Timespec};
 use rustix::thread::set_current_timer_slack;
 
-/// What any machine can spare for [`linger`].
-const A_MOMENT: Duration = Duration::from_micros(50);
-/// With fewer cores than this beside the clock's, threads that linger would keep others from their
-/// work.
+pub(crate) use crate::nontemporal::copy_raw as copy_nontemporal;
+
+/// The longest that [`spin_wait`] spins on a machine with few cores.
+const SHORT_SPIN: Duration = Duration::from_micros(50);
+/// With fewer cores than this beside the clock's, spinning threads would keep others from their work.
 const MANY_CORES: usize = 6;
 
-/// Stays awake a while for something that the caller would next sleep on. Waking a thread can take
-/// as long as a short schedule's whole tick. It only saves time, and may return at any moment.
-pub fn linger(patience: Duration, mut is_ready: impl FnMut() -> bool) {
+/// Spins for up to `budget` on a condition that the caller would otherwise sleep on, since waking a
+/// thread can take as long as a short schedule's whole tick.
+///
+/// This only saves time. It may return at any moment, so the caller must still check and sleep.
+pub fn spin_wait(budget: Duration, mut is_ready: impl FnMut() -> bool) {
     static HAS_MANY_CORES: LazyLock<bool> = LazyLock::new(|| {
         std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= MANY_CORES)
     });
-    let patience = if patience > A_MOMENT && !*HAS_MANY_CORES { A_MOMENT } else { patience };
+    let budget = if budget > SHORT_SPIN && !*HAS_MANY_CORES { SHORT_SPIN } else { budget };
     let start = Instant::now();
-    while start.elapsed() < patience && !is_ready() {
+    while start.elapsed() < budget && !is_ready() {
         std::thread::yield_now();
     }
 }
 
-/// The same, in naps. It answers a little later, and leaves its core to others.
-pub fn doze(patience: Duration, mut is_ready: impl FnMut() -> bool) {
-    const NAP: Duration = Duration::from_micros(10);
+/// Like [`spin_wait`], but polls between very short sleeps. It notices a little later, and leaves
+/// its core to others.
+pub fn poll_wait(budget: Duration, mut is_ready: impl FnMut() -> bool) {
+    const INTERVAL: Duration = Duration::from_micros(10);
     if is_ready() {
         return;
     }
     let start = Instant::now();
     let _ = set_current_timer_slack(NonZeroU64::new(1));
-    while start.elapsed() < patience && !is_ready() {
-        std::thread::sleep(NAP);
+    while start.elapsed() < budget && !is_ready() {
+        std::thread::sleep(INTERVAL);
     }
 }
 

@@ -10,7 +10,7 @@ use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::SessionParams;
 
-use super::shelves::Shelves;
+use super::buffers::SessionBuffers;
 use crate::clock::Clock;
 use crate::cores::Reservation;
 use crate::handshake::{
@@ -94,7 +94,7 @@ pub(super) struct Started {
     pub(super) cores: Reservation,
     pub(super) gpus: Vec<DeviceInfo>,
     pub(super) dialled: Vec<Dialled>,
-    pub(super) shelves: Shelves,
+    pub(super) buffers: SessionBuffers,
 }
 
 /// Starts a session on all servers at once.
@@ -137,13 +137,13 @@ pub(super) fn connect(
     if let Some(why) = cores.shortfall() {
         tracing::warn!("the clock has no cores of its own, so the program's load can show: {why}");
     }
-    let shelves = Shelves::new(params, gpus.len()).map_err(|error| (None, error.into()))?;
+    let buffers = SessionBuffers::new(params, gpus.len()).map_err(|error| (None, error.into()))?;
     for (index, server) in ready.iter_mut().enumerate() {
         server.channel.send(&Start).map_err(blame(index))?;
     }
     let clock = Clock::starting();
     let dialled = ready.into_iter().map(|server| server.dialled).collect();
-    Ok(Started { clock, cores, gpus, dialled, shelves })
+    Ok(Started { clock, cores, gpus, dialled, buffers })
 }
 
 /// Makes a connection again if it is closed unanswered.

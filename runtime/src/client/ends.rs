@@ -15,8 +15,8 @@ use evenbeat_core::flow::Arrival;
 use evenbeat_core::params::{Connection, Flow, SessionParams};
 use evenbeat_core::record::{HEAD_BYTES, Header};
 
+use super::receive_pool::ReceivePool;
 use super::shared::Shared;
-use super::shelves::Records;
 use super::sync::{AtomicBool, Receiver, SyncSender, sync_channel};
 use crate::link::{Sink, Source};
 
@@ -98,7 +98,7 @@ pub(super) struct ClientSink<'a> {
     intake: &'a Intake,
     gpu: GpuId,
     connection: Connection,
-    records: Records,
+    records: ReceivePool,
 }
 
 /// Verified records that the client has yet to see.
@@ -136,7 +136,7 @@ impl<'a> ClientSink<'a> {
         gpu: GpuId,
         connection: Connection,
     ) -> Self {
-        Self { intake, gpu, connection, records: shared.shelves.records(gpu, connection) }
+        Self { intake, gpu, connection, records: shared.buffers.receive_pool(gpu, connection) }
     }
 }
 

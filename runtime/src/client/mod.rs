@@ -1,12 +1,14 @@
 //! The client's end of a session. It holds the schedule whatever becomes of the program.
 
+mod buffers;
 mod dial;
 mod ends;
-mod pool;
 mod process;
+mod receive_pool;
+#[cfg(test)]
+mod receive_pool_tests;
 mod redial;
 mod shared;
-mod shelves;
 mod sync;
 
 use std::io;
@@ -59,12 +61,12 @@ impl Session {
         key: &SecretKey,
         params: SessionParams,
     ) -> Result<Self, ConnectError> {
-        let Started { clock, cores, gpus, dialled, shelves } =
+        let Started { clock, cores, gpus, dialled, buffers } =
             dial::connect(servers, key, &params)?;
         let names = servers.iter().map(|server| server.name.clone()).collect();
         let session = Self {
             links: servers.iter().map(|_| Link::new(&params, clock, &cores)).collect(),
-            shared: Arc::new(Shared::new(params, names, gpus, shelves)),
+            shared: Arc::new(Shared::new(params, names, gpus, buffers)),
             shortfall: cores.shortfall().map(Arc::from),
         };
         let running = session.clone();

@@ -1,4 +1,7 @@
-//! The threads that serve one process of the program, through its two rings.
+//! The three threads that serve one process of the program.
+//!
+//! One reads its ring of requests, and one writes its ring of notices. The third watches its socket,
+//! and closes both rings once it has gone.
 
 use std::io;
 use std::net::Shutdown;
@@ -9,16 +12,17 @@ use evenbeat_core::bulk::Slab;
 use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
 use evenbeat_core::limits::PROCESSES;
-use evenbeat_core::program::Request;
-use evenbeat_ipc::{Attachment, Consumer, Producer, wait_for_close};
+use evenbeat_core::program::{HEAD_BYTES, Notice, Request};
+use evenbeat_ipc::{Attachment, Closed, Consumer, Producer, SharedBytes, wait_for_close};
 
+use super::buffers::{PendingUploads, ProcessBuffers};
 use super::shared::Shared;
-use super::shelves::{Asked, Shelver};
-use super::sync::{UnixStream, doze};
+use super::sync::{UnixStream, poll_wait};
 use crate::spawn;
 
-/// Longer than PyTorch takes from one launch to the next.
-const LEAST_PATIENCE: Duration = Duration::from_micros(200);
+/// The least time for which the ring of requests is polled before its reader sleeps. It is longer
+/// than PyTorch takes from one launch to the next.
+const LEAST_POLL: Duration = Duration::from_micros(200);
 
 pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
     serve_as(shared, socket, Client::attach)
@@ -41,8 +45,8 @@ fn serve_as(
 }
 
 fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Result<()> {
-    let (Attachment { producer, consumer, socket, .. }, mut shelver, asked) =
-        shared.shelves.offer(socket)?;
+    let (Attachment { producer, consumer, socket, .. }, mut buffers, pending) =
+        shared.buffers.offer(socket)?;
     let watched = socket.try_clone()?;
     let closers = [producer.closer(), consumer.closer()];
     spawn("watch", move || {
@@ -52,33 +56,50 @@ fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Re
     let for_notices = Arc::clone(shared);
     let for_requests = Arc::clone(shared);
     spawn("notices", move || {
-        write_notices(&for_notices, process, producer, &mut shelver);
-        for_notices.shelves.take_back(shelver);
+        write_notices(&for_notices, process, producer, &mut buffers);
+        for_notices.buffers.take_back(buffers);
     })?;
     spawn("requests", move || {
-        read_requests(&for_requests, process, consumer, asked);
+        read_requests(&for_requests, process, consumer, pending);
         detach(&for_requests, process);
         let _ = socket.shutdown(Shutdown::Both);
     })
 }
 
-fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, asked: Asked) {
+fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, pending: PendingUploads) {
     // Waking this thread would cost a program more than all the rest of a launch.
-    let patience = shared.params.schedule.spin_budget().max(LEAST_PATIENCE);
+    let poll_budget = shared.params.schedule.spin_budget().max(LEAST_POLL);
     let mut slab = Slab::default();
-    while let Ok(Some(message)) = ring.peek(None) {
-        let request = match Request::decode(message, &mut slab) {
-            Ok(Request::Fetched) => asked.try_recv().unwrap_or(Request::Fetched),
-            Ok(request) => request,
-            Err(_) => return,
-        };
-        ring.pop();
+    while let Some(request) = read_request(&mut ring, &mut slab, &pending) {
         shared.update(|client| client.request(process, request));
-        doze(patience, || ring.is_ready());
+        poll_wait(poll_budget, || ring.is_ready());
     }
 }
 
-fn write_notices(shared: &Shared, process: ProcessId, mut ring: Producer, shelver: &mut Shelver) {
+/// Waits for the next request. There is none once the ring has closed or held nonsense.
+pub(super) fn read_request(
+    ring: &mut Consumer,
+    slab: &mut Slab,
+    pending: &PendingUploads,
+) -> Option<Request> {
+    let message = ring.peek(None).ok()??;
+    // The process could change the message as it is parsed, so only a copy is. That is no extra
+    // work: a piece or a launch's arguments must be copied anyway, and stay in this copy.
+    let mut copy = |bytes: SharedBytes<'_>| slab.copy_with(bytes.len(), |to| bytes.append_to(to));
+    let request = match Request::piece_in(message.read_prefix(&mut [0; HEAD_BYTES])) {
+        Some((gpu, range)) => Request::Piece(gpu, copy(message.get(range)?).into()),
+        None => pending.resolve(Request::decode(&copy(message)).ok()?),
+    };
+    ring.pop();
+    Some(request)
+}
+
+fn write_notices(
+    shared: &Shared,
+    process: ProcessId,
+    mut ring: Producer,
+    buffers: &mut ProcessBuffers,
+) {
     loop {
         let mut client = shared.client.lock();
         let notice = loop {
@@ -91,12 +112,23 @@ fn write_notices(shared: &Shared, process: ProcessId, mut ring: Producer, shelve
         // Taking a download can give the server credit.
         shared.wake(&client);
         drop(client);
-        let Ok(notice) = shelver.shelve(notice, &ring) else { return };
-        let len = codec::encoded_len(&notice);
-        let Ok(Some(room)) = ring.reserve(len, None) else { return };
-        codec::encode_into(&notice, room);
-        ring.commit(len);
+        if write_notice(&mut ring, buffers, notice).is_err() {
+            return;
+        }
     }
+}
+
+/// Writes a notice, and waits for room if it must.
+pub(super) fn write_notice(
+    ring: &mut Producer,
+    buffers: &mut ProcessBuffers,
+    notice: Notice,
+) -> Result<(), Closed> {
+    let notice = buffers.redirect(notice, ring)?;
+    let len = codec::encoded_len(&notice);
+    codec::encode_to(&notice, ring.reserve(len, None)?.ok_or(Closed)?);
+    ring.commit(len);
+    Ok(())
 }
 
 fn detach(shared: &Shared, process: ProcessId) {

@@ -5,7 +5,7 @@ use evenbeat_core::device::{DeviceInfo, GpuId};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::params::SessionParams;
 
-use super::shelves::Shelves;
+use super::buffers::SessionBuffers;
 use super::sync::{Condvar, Mutex};
 
 pub(super) struct Shared {
@@ -13,7 +13,7 @@ pub(super) struct Shared {
     /// The name of each.
     pub(super) servers: Vec<String>,
     pub(super) client: Mutex<Client>,
-    pub(super) shelves: Shelves,
+    pub(super) buffers: SessionBuffers,
     /// Signalled when the client may have notices.
     pub(super) notices: Condvar,
     /// Signalled, in a mode without padding, when the client may have content for a record.
@@ -27,7 +27,7 @@ impl Shared {
         params: SessionParams,
         servers: Vec<String>,
         gpus: Vec<DeviceInfo>,
-        shelves: Shelves,
+        buffers: SessionBuffers,
     ) -> Self {
         Self {
             client: Mutex::new(Client::new(&params, gpus)),
@@ -37,7 +37,7 @@ impl Shared {
             ended: Condvar::new(),
             params,
             servers,
-            shelves,
+            buffers,
         }
     }
 

@@ -23,7 +23,7 @@ use evenbeat_core::device::{Direction, GpuId, Key};
 use evenbeat_core::failure::printable;
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::params::{Connection, SessionParams};
-use evenbeat_ipc::sync::linger;
+use evenbeat_ipc::sync::spin_wait;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustls::AlertDescription;
 use serde::Serialize;
@@ -163,7 +163,7 @@ impl Channel {
     /// Stays awake a while for the next message, so that it is read as it comes.
     pub(crate) fn expect(&self, patience: Duration) {
         let mut socket = [PollFd::new(&self.socket, PollFlags::IN)];
-        linger(patience, || poll(&mut socket, Some(&Timespec::default())) != Ok(0));
+        spin_wait(patience, || poll(&mut socket, Some(&Timespec::default())) != Ok(0));
     }
 
     /// Receives one of the server's answers.

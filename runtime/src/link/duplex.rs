@@ -32,7 +32,7 @@ impl Duplex {
         let sender = Sender::new(flow(sends), wire.secrets(sends)).map_err(|_| {
             io::Error::new(io::ErrorKind::OutOfMemory, "no memory for the schedule's windows")
         })?;
-        let sender = sender.stowing_with(evenbeat_ipc::stow);
+        let sender = sender.stowing_with(evenbeat_ipc::copy_nontemporal);
         let receiver = Receiver::new(flow(receives), wire.secrets(receives));
         let line = (wire.gpu, wire.connection);
         Ok(Self { line, socket: Arc::new(wire.socket), sender, receiver })

@@ -6,10 +6,10 @@ use std::time::Instant;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
 use evenbeat_core::params::{Connection, Flow};
-use evenbeat_core::record::Header;
+use evenbeat_core::record::{HEAD_BYTES, Header};
 use evenbeat_core::restart::Generation;
 use evenbeat_core::worker::joins_port;
-use evenbeat_ipc::{Closed, Closer, Consumer, Producer, stow};
+use evenbeat_ipc::{Closed, Closer, Consumer, Producer, SharedBytesMut};
 
 use super::child::Death;
 use crate::link::{Sink, Source};
@@ -69,18 +69,25 @@ impl Source for ServerSource {
         }
     }
 
+    #[expect(unsafe_code, reason = "a record is sealed and sent where it lies")]
     fn next(&mut self, _: Instant) -> (Header, &mut [u8]) {
         self.take_shift();
         let generation = self.shift.generation;
         let closer = self.shift.ring.as_ref().map(Consumer::closer);
         let mut own = Header::default();
-        match self.shift.ring.as_mut().map_or(Err(Closed), |it| it.peek(Some(Instant::now()))) {
-            Ok(Some(record)) => match Header::read(record, self.flow.capacity) {
-                Ok(header) if record.len() == self.own.len() => {
-                    return (Header { generation, ..header }, record);
+        match self.shift.ring.as_mut().map_or(Err(Closed), |it| it.peek_mut(Some(Instant::now()))) {
+            Ok(Some(record)) => {
+                let mut head = [0; HEAD_BYTES];
+                match Header::read(record.as_shared().read_prefix(&mut head), self.flow.capacity) {
+                    Ok(header) if record.len() == self.own.len() => {
+                        // SAFETY: the worker has handed the record over until `sent`. The sender
+                        // acts on the header that was copied out, and only copies, seals and sends
+                        // the rest.
+                        return (Header { generation, ..header }, unsafe { record.into_slice() });
+                    }
+                    _ => closer.iter().for_each(Closer::close),
                 }
-                _ => closer.iter().for_each(Closer::close),
-            },
+            }
             Ok(None) => {}
             Err(Closed) => {
                 if let Some(death) = self.death.take() {
@@ -144,7 +151,7 @@ impl ServerSink {
         self.flow.mode.is_padded() && self.flow.connection == Connection::Commands
     }
 
-    fn reserve(&mut self) -> (Option<&mut [u8]>, &mut [u8]) {
+    fn reserve(&mut self) -> (Option<SharedBytesMut<'_>>, &mut [u8]) {
         let reserve = |ring| Producer::reserve(ring, self.own.len(), Some(Instant::now()));
         let reserved = self.shift.ring.as_mut().map_or(Err(Closed), reserve);
         self.room = match reserved {
@@ -157,12 +164,15 @@ impl ServerSink {
 }
 
 impl Sink for ServerSink {
+    #[expect(unsafe_code, reason = "a record is read and opened where it will lie")]
     fn room(&mut self) -> &mut [u8] {
         if self.copies() {
             return &mut self.own;
         }
         let (reserved, own) = self.reserve();
-        reserved.unwrap_or(own)
+        // SAFETY: the worker has no right to this room before it is committed. The receiver reads
+        // the socket into it and opens it in place, and acts only on copies of what it holds.
+        reserved.map_or(own, |room| unsafe { room.into_slice() })
     }
 
     fn accept(&mut self, Arrival { header, .. }: Arrival, len: usize) -> Result<(), Failure> {
@@ -174,9 +184,9 @@ impl Sink for ServerSink {
             self.give_up_ring();
         }
         if (self.copies() || had_no_ring)
-            && let (Some(reserved), own) = self.reserve()
+            && let (Some(mut reserved), own) = self.reserve()
         {
-            stow(reserved, own);
+            reserved.copy_from_nontemporal(&*own);
         }
         if header.is_cover() && header.generation > self.named {
             self.named = header.generation;

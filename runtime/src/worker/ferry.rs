@@ -11,7 +11,7 @@ use std::thread::{Builder, Scope};
 use evenbeat_core::device::{Device, HostBuffer};
 use evenbeat_core::params::Flow;
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_ipc::{Closer, Consumer, Producer, stow};
+use evenbeat_ipc::{Closer, Consumer, Producer, SharedBytesMut};
 
 /// The host buffers that a ferry has, beside those of the worker's bays.
 pub(super) const BUFFERS: usize = 3;
@@ -64,9 +64,9 @@ impl Ferry {
         device: &mut dyn Device,
     ) -> std::io::Result<Self> {
         let ferry = Self::start(scope, flow, ring.closer(), move |cargo| {
-            let (head, body) = ring.peek(None).ok()??.split_first_chunk()?;
-            cargo.head = *head;
-            stow(cargo.body().get_mut(..body.len())?, body);
+            let mut body = ring.peek(None).ok()??;
+            cargo.head = body.split_off_front(HEAD_BYTES)?.read_array()?;
+            SharedBytesMut::from(cargo.body().get_mut(..body.len())?).copy_from_nontemporal(body);
             ring.pop();
             Some(())
         })?;
@@ -85,9 +85,9 @@ impl Ferry {
         let len = flow.record_bytes();
         let mut ferry = Self::start(scope, flow, ring.closer(), move |cargo| {
             // If the ring is closed, the flow has sent its last record and this one is not wanted.
-            if let Ok(Some(room)) = ring.reserve(len, None) {
-                room[..HEAD_BYTES].copy_from_slice(&cargo.head);
-                stow(&mut room[HEAD_BYTES..], &cargo.body()[..len - HEAD_BYTES]);
+            if let Ok(Some(mut room)) = ring.reserve(len, None) {
+                room.split_off_front(HEAD_BYTES)?.copy_from(&cargo.head[..]);
+                room.copy_from_nontemporal(&cargo.body()[..len - HEAD_BYTES]);
                 ring.commit(len);
             }
             Some(())

@@ -86,13 +86,16 @@ impl Rings {
 }
 
 impl Port for Rings {
+    #[expect(unsafe_code, reason = "a record must not gain a copy")]
     fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
         match &mut self.ups[connection] {
             Way::Ferried(ferry) => ferry.peek(),
             Way::Direct(ring) => {
                 let peeked = ring.peek(Some(Instant::now()));
                 self.closed |= peeked.is_err() && connection == Connection::Commands;
-                peeked.ok().flatten().map(|record| &*record)
+                // SAFETY: the ring's producer has handed the record over until `pop`. The worker
+                // copies out and checks its header, and only copies its body.
+                peeked.ok().flatten().map(|record| unsafe { record.as_slice() })
             }
         }
     }
@@ -111,10 +114,13 @@ impl Port for Rings {
         }
     }
 
+    #[expect(unsafe_code, reason = "a record must not gain a copy")]
     fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
         let (Way::Direct(ring), len) = &mut self.downs[connection] else { return false };
         match ring.reserve(*len, Some(Instant::now())) {
-            Ok(Some(room)) => write(room),
+            // SAFETY: the ring's consumer has no right to this room before it is committed, and
+            // the worker only writes it.
+            Ok(Some(room)) => write(unsafe { room.into_slice() }),
             Ok(None) => return false,
             // The flow has sent its last record, so this one is not wanted.
             Err(_) => return true,

@@ -4,12 +4,16 @@
 //! those same files beside a [`sync`] of its own, so nothing that ships has a second configuration.
 //! The library is `ipc` built in that way, and the tests add the guest's link and the client.
 
-#[path = "../../../runtime/ipc/src/bell.rs"]
-mod bell;
 mod mapping;
-#[path = "../../../runtime/ipc/src/ring.rs"]
+#[path = "../../../runtime/ipc/src/notifier.rs"]
+mod notifier;
+#[path = "../../../runtime/ipc/src/pool.rs"]
+mod pool;
+#[path = "../../../runtime/ipc/src/ring/mod.rs"]
 mod ring;
 pub mod sync;
+#[path = "../../../runtime/ipc/src/view.rs"]
+mod view;
 
 use std::env;
 use std::process::Command;
@@ -20,7 +24,10 @@ use evenbeat_core::codec;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::mapping::allow_races_in_pools;
+pub use self::pool::{BufferPool, IncomingBuffer, OutgoingBuffer, PoolReader, PoolWriter};
 pub use self::ring::{Closed, Closer, Consumer, Producer, ring};
+pub use self::view::{SharedBytes, SharedBytesMut};
 
 /// Names a flaw that a test of the checks has planted.
 const FLAW: &str = "EVENBEAT_MODEL_FLAW";
@@ -36,6 +43,7 @@ pub fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let model = Arc::new(model);
     builder.check(move || {
         counted.fetch_add(1, Ordering::Relaxed);
+        mapping::reset();
         model();
     });
     println!("{runs:?} orders");
@@ -66,14 +74,14 @@ pub fn ends(count: usize, len: usize) -> (Producer, Consumer) {
 pub fn send(ring: &mut Producer, message: &impl Serialize) {
     let bytes = codec::encode(message);
     if let Ok(room) = ring.reserve(bytes.len(), None) {
-        room.unwrap().copy_from_slice(&bytes);
+        room.unwrap().copy_from(&bytes[..]);
         ring.commit(bytes.len());
     }
 }
 
 /// Waits for a message.
 pub fn receive<T: DeserializeOwned>(ring: &mut Consumer) -> T {
-    let message = codec::decode(ring.peek(None).unwrap().unwrap());
+    let message = codec::decode(&ring.peek(None).unwrap().unwrap().to_vec());
     ring.pop();
     message.unwrap()
 }

@@ -9,6 +9,7 @@ pub(crate) use loom::sync::atomic::AtomicU32;
 pub use loom::sync::{LockResult, Mutex, MutexGuard};
 
 use crate::flaw;
+pub(crate) use crate::mapping::{copy, copy as copy_nontemporal};
 
 /// Whether this process is to have the named flaw.
 pub fn has_flaw(name: &str) -> bool {
@@ -17,7 +18,7 @@ pub fn has_flaw(name: &str) -> bool {
 }
 
 /// It only saves time.
-pub fn linger(_: Duration, _: impl FnMut() -> bool) {}
+pub fn spin_wait(_: Duration, _: impl FnMut() -> bool) {}
 
 /// A fence, unless the flaw is `no fences`.
 pub fn fence(order: Ordering) {

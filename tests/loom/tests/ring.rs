@@ -1,4 +1,4 @@
-//! The ring in shared memory, and its bells.
+//! The ring in shared memory, and its notifiers.
 
 use std::time::Instant;
 
@@ -8,7 +8,7 @@ use loom::thread;
 const LEN: usize = 16;
 
 fn push(producer: &mut Producer, byte: u8, len: usize) -> Result<(), Closed> {
-    producer.reserve(len, None)?.unwrap().fill(byte);
+    producer.reserve(len, None)?.unwrap().copy_from(&vec![byte; len][..]);
     producer.commit(len);
     Ok(())
 }
@@ -21,7 +21,7 @@ fn pop(consumer: &mut Consumer) -> Result<Vec<u8>, Closed> {
 
 /// The ring stays open, so each end is woken by the other's progress or not at all.
 #[test]
-fn a_place_is_reused_only_once_it_has_been_read() {
+fn a_slot_is_reused_only_once_it_has_been_read() {
     explore(3, || {
         let (mut producer, mut consumer) = ends(1, LEN);
         let writer = thread::spawn(move || {
@@ -54,9 +54,9 @@ fn ends_that_never_wait_see_whole_messages_in_order() {
         let writer = thread::spawn(move || {
             let mut sent = 0;
             for _ in 0..2 {
-                if let Some(room) = producer.reserve(LEN, Some(Instant::now())).unwrap() {
+                if let Some(mut room) = producer.reserve(LEN, Some(Instant::now())).unwrap() {
                     sent += 1;
-                    room.fill(sent);
+                    room.copy_from(&[sent; LEN][..]);
                     producer.commit(LEN);
                 }
             }
@@ -89,7 +89,7 @@ fn a_close_from_a_third_thread_wakes_either_end() {
 
 #[test]
 fn weaker_orders_are_caught() {
-    let test = "a_place_is_reused_only_once_it_has_been_read";
+    let test = "a_slot_is_reused_only_once_it_has_been_read";
     assert_caught(test, "no fences", "deadlock");
     assert_caught(test, "relaxed stores", "Causality violation");
     let test = "ends_that_never_wait_see_whole_messages_in_order";

@@ -5,12 +5,14 @@
 
 extern crate self as evenbeat_ipc;
 
+#[path = "../../../../runtime/src/client/buffers.rs"]
+mod buffers;
 #[path = "../../../../runtime/src/client/ends.rs"]
 mod ends;
-#[path = "../../../../runtime/src/client/pool.rs"]
-mod pool;
 #[path = "../../../../runtime/src/client/process.rs"]
 mod process;
+#[path = "../../../../runtime/src/client/receive_pool.rs"]
+mod receive_pool;
 #[path = "../../../../runtime/src/client/shared.rs"]
 mod shared;
 mod surroundings;
@@ -28,13 +30,17 @@ use evenbeat_core::limits::QUEUES;
 use evenbeat_core::params::{Connection, Flow, Mode, SessionParams};
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId};
 use evenbeat_core::record::{HEAD_BYTES, Header};
-use evenbeat_loom::{Consumer, Producer, assert_caught, explore, receive, send};
+use evenbeat_loom::{
+    BufferPool, Closed, Closer, Consumer, IncomingBuffer, OutgoingBuffer, Producer, SharedBytes,
+    assert_caught, explore, receive, send,
+};
 
+use self::buffers::SessionBuffers;
 use self::ends::{ClientSink, ClientSource, Intake};
 use self::link::{Sink, Source};
 use self::shared::Shared;
-use self::surroundings::{Attachment, link, shelves, spawn};
-use self::sync::{UnixStream, wait_for_close};
+use self::surroundings::{Attachment, link, spawn};
+use self::sync::{Offer, UnixStream, wait_for_close};
 
 const GPU: GpuId = GpuId(0);
 const STREAM: StreamId = StreamId(1);
@@ -51,7 +57,7 @@ fn session(mode: Mode) -> Arc<Shared> {
         SessionParams { mode, ..PARAMS.clone() },
         vec![String::new()],
         vec![gpu],
-        shelves::Shelves,
+        SessionBuffers::with_sizes(&[vec![1024]], 1).unwrap(),
     ))
 }
 
@@ -80,7 +86,7 @@ impl Process {
     fn attach(shared: &Arc<Shared>) -> Self {
         let socket = UnixStream::default();
         process::serve(shared, socket.clone()).unwrap();
-        let (requests, notices) = socket.offered.lock().unwrap().take().unwrap();
+        let Offer { requests, notices, .. } = socket.offered.lock().unwrap().take().unwrap();
         Self { requests, notices, socket }
     }
 

@@ -1,10 +1,11 @@
 //! What the client's threads use of the rest of their crate, and of the system.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 
-use evenbeat_loom::{Consumer, Producer};
+use evenbeat_loom::{Consumer, PoolReader, PoolWriter, Producer, ends};
 
-use crate::sync::UnixStream;
+use crate::sync::{Offer, UnixStream};
 
 pub fn spawn(_: &str, work: impl FnOnce() + 'static) -> io::Result<()> {
     loom::thread::spawn(work);
@@ -17,46 +18,25 @@ pub struct Attachment {
     pub socket: UnixStream,
 }
 
-/// No model has a piece that is large enough for a shelf.
-pub mod shelves {
-    use std::io;
-    use std::sync::mpsc::{Receiver, channel};
-
-    use evenbeat_core::device::GpuId;
-    use evenbeat_core::params::Connection;
-    use evenbeat_core::program::{Notice, Request};
-    use evenbeat_loom::{Closed, Producer, ends};
-
-    use super::Attachment;
-    use crate::pool::Pool;
-    use crate::sync::UnixStream;
-
-    pub type Records = Pool<Vec<u8>>;
-    pub type Asked = Receiver<Request>;
-    pub struct Shelves;
-    pub struct Shelver;
-
-    impl Shelves {
-        pub fn records(&self, _: GpuId, _: Connection) -> Records {
-            Pool::new([vec![0; 1024]])
-        }
-
-        /// The greeting fills its ring.
-        pub fn offer(&self, socket: UnixStream) -> io::Result<(Attachment, Shelver, Asked)> {
-            let (producer, notices) = ends(1, 48);
-            let (requests, consumer) = ends(2, 32);
-            *socket.offered.lock().unwrap() = Some((requests, notices));
-            Ok((Attachment { producer, consumer, socket }, Shelver, channel().1))
-        }
-
-        pub fn take_back(&self, _: Shelver) {}
+impl Attachment {
+    /// The rings are small, so that the greeting fills the ring of notices.
+    pub fn offer_with(
+        socket: UnixStream,
+        _: usize,
+        pools: Option<[BorrowedFd<'_>; 2]>,
+    ) -> io::Result<Self> {
+        let [up, down] = pools.unwrap();
+        let pools = Pools { up: PoolWriter::open(up)?, down: PoolReader::open(down)? };
+        let (producer, notices) = ends(1, 48);
+        let (requests, consumer) = ends(2, 32);
+        *socket.offered.lock().unwrap() = Some(Offer { requests, notices, pools });
+        Ok(Self { producer, consumer, socket })
     }
+}
 
-    impl Shelver {
-        pub fn shelve(&mut self, notice: Notice, _: &Producer) -> Result<Notice, Closed> {
-            Ok(notice)
-        }
-    }
+pub struct Pools {
+    pub up: PoolWriter,
+    pub down: PoolReader,
 }
 
 pub mod link {

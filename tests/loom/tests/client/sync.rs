@@ -4,13 +4,43 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::Shutdown;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use evenbeat_loom::sync::linger as doze;
+use evenbeat_core::bulk::Bulk;
+pub use evenbeat_loom::sync::spin_wait as poll_wait;
 use evenbeat_loom::{Consumer, Producer, sync};
+pub use loom::sync::Arc as BufferArc;
 pub use loom::sync::atomic::AtomicBool;
+
+use crate::surroundings::Pools;
+
+/// Lends part of a buffer. With the flaw `lends without holding`, its pool takes it for free at once.
+pub fn lend<Buffer>(buffer: BufferArc<Buffer>, range: Range<usize>) -> Bulk
+where
+    Buffer: AsRef<[u8]> + Send + Sync + 'static,
+{
+    let held = Some(buffer.clone()).filter(|_| !sync::has_flaw("lends without holding"));
+    Bulk::lent(Arc::new(Loan { buffer: BufferArc::as_ptr(&buffer), held }), range)
+}
+
+struct Loan<Buffer> {
+    buffer: *const Buffer,
+    held: Option<BufferArc<Buffer>>,
+}
+
+// SAFETY: loom runs all threads of a model in turn, on one thread of the system.
+unsafe impl<Buffer> Send for Loan<Buffer> {}
+// SAFETY: as above.
+unsafe impl<Buffer> Sync for Loan<Buffer> {}
+
+impl<Buffer: AsRef<[u8]>> AsRef<[u8]> for Loan<Buffer> {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: `held` keeps the buffer. The models that are run with the flaw keep its pool.
+        unsafe { &*self.buffer }.as_ref()
+    }
+}
 
 #[derive(Default)]
 pub struct Mutex<T>(sync::Mutex<T>);
@@ -126,6 +156,10 @@ impl<T> Drop for Closing<T> {
 }
 
 impl<T> Receiver<T> {
+    pub fn try_recv(&self) -> Result<T, ()> {
+        self.try_iter().next().ok_or(())
+    }
+
     pub fn try_iter(&self) -> impl Iterator<Item = T> {
         std::iter::from_fn(|| self.0.0.lock().pop_front_if(|item| item.is_some())?)
     }
@@ -139,8 +173,15 @@ impl<T> Receiver<T> {
 #[derive(Clone, Default)]
 pub struct UnixStream {
     is_closed: Arc<Watched<bool>>,
-    /// The process's ends of the rings that were offered on it.
-    pub offered: Arc<std::sync::Mutex<Option<(Producer, Consumer)>>>,
+    /// What the client has offered on it.
+    pub offered: Arc<std::sync::Mutex<Option<Offer>>>,
+}
+
+/// A process's ends of its rings and pools.
+pub struct Offer {
+    pub requests: Producer,
+    pub notices: Consumer,
+    pub pools: Pools,
 }
 
 impl UnixStream {

@@ -20,7 +20,7 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::order::NULL_STREAM;
 use evenbeat_core::program::{Notice, Op, Point, Request};
 use evenbeat_loom::{
-    Closer, Consumer, Producer, assert_caught, ends, explore, receive, send, sync,
+    Closer, Consumer, Producer, SharedBytes, assert_caught, ends, explore, receive, send, sync,
 };
 use loom::thread::JoinHandle;
 

@@ -114,12 +114,12 @@ pub mod transfer {
             self.memory.is_some().into()
         }
 
-        pub fn read(&mut self, _: &mut [u8]) -> Option<()> {
+        pub fn read(&mut self, _: evenbeat_loom::SharedBytesMut<'_>) -> Option<()> {
             None
         }
 
-        pub fn write(&mut self, bytes: &[u8]) -> Option<()> {
-            self.memory.take().map(|memory| memory.0.set(bytes[0]))
+        pub fn write(&mut self, bytes: evenbeat_loom::SharedBytes<'_>) -> Option<()> {
+            self.memory.take().map(|memory| memory.0.set(bytes.to_vec()[0]))
         }
     }
 }

@@ -5,19 +5,27 @@ use std::time::Instant;
 
 use crate::sync::{Futex, fence};
 
-/// One while its owner is asleep or about to be. Ringing costs a system call only then.
+/// A futex word that is one while its waiter is asleep or about to be. Notifying costs a system
+/// call only then.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Bell(Futex);
+pub(crate) struct Notifier(Futex);
 
-impl Bell {
-    /// Call after the change.
-    pub(crate) fn ring(&self) {
+impl Notifier {
+    /// Wakes the waiter, if there is one. Call after the change that it waits for.
+    pub(crate) fn notify(&self) {
         // Pairs with the fence in `wait`: either it sees the change, or we see it asleep.
         fence(Ordering::SeqCst);
         if self.0.word.load(Ordering::Relaxed) != 0 && self.0.word.swap(0, Ordering::Relaxed) != 0 {
             self.0.wake();
         }
+    }
+
+    /// The same, but wakes a waiter even if the other process has overwritten the word.
+    pub(crate) fn notify_surely(&self) {
+        fence(Ordering::SeqCst);
+        self.0.word.store(0, Ordering::Relaxed);
+        self.0.wake();
     }
 
     /// Sleeps until `ready` holds, and says whether it did before the deadline.

@@ -1,24 +1,30 @@
 //! A queue of messages from one producer to one consumer.
 //!
-//! The two processes belong to one user and trust each other not to write a message that they
-//! have handed over. Counters and lengths are still checked, so that a process that scribbles on
-//! the ring as it crashes closes it rather than send the other out of bounds.
+//! Each end keeps its own position in private memory, and only publishes it in the ring. It reads
+//! the other end's position and each message's length once, and closes the ring if they are
+//! impossible. So nothing that the other process writes can send this one out of bounds.
 
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
-use std::{io, slice};
 
-use crate::bell::Bell;
 use crate::mapping::Mapping;
+use crate::notifier::Notifier;
 use crate::sync::{AtomicU32, AtomicU64, fence};
+use crate::view::{SharedBytes, SharedBytesMut};
 
 /// Each message follows a word with its length, and is padded to a multiple of this.
 const FRAME: usize = 16;
 
-/// Makes the file of a ring that holds at least `count` messages of `len` bytes. Each end opens it
-/// once.
+/// The bits of [`Counters::opened`].
+const PRODUCER: u32 = 1;
+const CONSUMER: u32 = 2;
+
+/// Makes the file of a ring that holds at least `count` messages of `len` bytes. Each end can be
+/// opened once.
 pub fn ring(count: usize, len: usize) -> io::Result<OwnedFd> {
     Mapping::create_file(count * framed(len))
 }
@@ -35,9 +41,9 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Maps a file made by [`ring`].
+    /// Maps a file made by [`ring`]. It fails if the ring has had a producer.
     pub fn open(file: impl AsFd) -> io::Result<Self> {
-        Ok(Self { shared: Closer::open(file)?, written: 0, reserved: 0 })
+        Ok(Self { shared: Closer::open(file, PRODUCER)?, written: 0, reserved: 0 })
     }
 
     /// Room for the next message, or `None` if there is none by the deadline. With no deadline
@@ -46,22 +52,21 @@ impl Producer {
         &mut self,
         len: usize,
         deadline: Option<Instant>,
-    ) -> Result<Option<&mut [u8]>, Closed> {
+    ) -> Result<Option<SharedBytesMut<'_>>, Closed> {
         let counters = self.shared.counters();
-        let capacity = self.shared.0.capacity();
+        let capacity = self.shared.mapping().capacity();
         if len > capacity - FRAME {
-            self.shared.close();
+            return Err(self.shared.give_up());
         }
         let fits = || self.backlog() <= capacity - framed(len);
-        let ready = counters.room.wait(deadline, || self.shared.is_closed() || fits());
+        let ready = counters.room.wait(deadline, || fits() || self.shared.is_closed());
         if self.shared.is_closed() {
             return Err(Closed);
         }
         self.reserved = if ready { len } else { 0 };
-        let start = ready.then(|| self.shared.0.data(self.written + FRAME as u64, len));
-        // SAFETY: the consumer has released these bytes, and will not look at them before `commit`,
-        // which ends this borrow.
-        Ok(start.map(|start| unsafe { slice::from_raw_parts_mut(start, len) }))
+        let room = ready.then(|| self.shared.mapping().data(self.written + FRAME as u64, len));
+        // SAFETY: the view borrows `self`, which keeps the memory mapped and gives out no other.
+        Ok(room.map(|room| unsafe { SharedBytesMut::from_raw(room) }))
     }
 
     /// Hands over the first `len` bytes of the room that [`reserve`](Self::reserve) just gave.
@@ -71,17 +76,24 @@ impl Producer {
             "a message is not empty, and fits its reservation"
         );
         self.reserved = 0;
-        // SAFETY: the word is mapped, aligned as every position is, and part of the reservation.
-        unsafe { self.shared.0.data(self.written, FRAME).cast::<u64>().write(len as u64) };
+        let word = self.shared.mapping().data_to_write(self.written, FRAME).cast::<u64>();
+        // SAFETY: the word is mapped, and aligned as every position is.
+        unsafe { word.write_volatile(len as u64) };
         self.written += framed(len) as u64;
         let counters = self.shared.counters();
         counters.written.0.store(self.written, Ordering::Release);
-        counters.messages.ring();
+        counters.messages.notify();
     }
 
     /// Bytes of the ring that the consumer has yet to release.
     pub fn backlog(&self) -> usize {
-        self.written.wrapping_sub(self.shared.counters().read.0.load(Ordering::Acquire)) as usize
+        let read = self.shared.counters().read.0.load(Ordering::Acquire);
+        let backlog = self.written.wrapping_sub(read) as usize;
+        if backlog > self.shared.mapping().capacity() {
+            // No consumer can be there, so waiting for it to move on would never end.
+            self.shared.give_up();
+        }
+        backlog
     }
 
     /// Where the messages so far end.
@@ -93,7 +105,7 @@ impl Producer {
     pub fn is_read(&self, position: u64, deadline: Option<Instant>) -> Result<bool, Closed> {
         let is_read = || self.backlog() as u64 <= self.written - position;
         let ready =
-            self.shared.counters().room.wait(deadline, || self.shared.is_closed() || is_read());
+            self.shared.counters().room.wait(deadline, || is_read() || self.shared.is_closed());
         if self.shared.is_closed() { Err(Closed) } else { Ok(ready) }
     }
 
@@ -111,14 +123,30 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    /// Maps a file made by [`ring`].
+    /// Maps a file made by [`ring`]. It fails if the ring has had a consumer.
     pub fn open(file: impl AsFd) -> io::Result<Self> {
-        Ok(Self { shared: Closer::open(file)?, read: 0, peeked: 0 })
+        Ok(Self { shared: Closer::open(file, CONSUMER)?, read: 0, peeked: 0 })
     }
 
     /// The oldest message, or `None` if there is none by the deadline. With no deadline it waits
     /// for good. The message stays in the ring until [`pop`](Self::pop).
-    pub fn peek(&mut self, deadline: Option<Instant>) -> Result<Option<&mut [u8]>, Closed> {
+    pub fn peek(&mut self, deadline: Option<Instant>) -> Result<Option<SharedBytes<'_>>, Closed> {
+        let message = self.front(deadline)?;
+        // SAFETY: the view borrows `self`, which keeps the memory mapped and gives out no other.
+        Ok(message.map(|message| unsafe { SharedBytes::from_raw(message) }))
+    }
+
+    /// The same, for a caller that changes the message where it lies.
+    pub fn peek_mut(
+        &mut self,
+        deadline: Option<Instant>,
+    ) -> Result<Option<SharedBytesMut<'_>>, Closed> {
+        let message = self.front(deadline)?;
+        // SAFETY: as in `peek`.
+        Ok(message.map(|message| unsafe { SharedBytesMut::from_raw(message) }))
+    }
+
+    fn front(&mut self, deadline: Option<Instant>) -> Result<Option<NonNull<[u8]>>, Closed> {
         let counters = self.shared.counters();
         let unread = || counters.written.0.load(Ordering::Acquire).wrapping_sub(self.read) as usize;
         if !counters.messages.wait(deadline, || self.shared.is_closed() || unread() > 0) {
@@ -128,17 +156,15 @@ impl Consumer {
         if unread == 0 {
             return Err(Closed);
         }
+        let mapping = self.shared.mapping();
+        let word = mapping.data_to_read(self.read, FRAME).cast::<u64>();
         // SAFETY: the word is mapped, and aligned as every position is.
-        let len =
-            unsafe { self.shared.0.data(self.read, FRAME).cast::<u64>().read_volatile() } as usize;
-        if unread > self.shared.0.capacity() || len > unread || framed(len) > unread {
-            self.shared.close();
-            return Err(Closed);
+        let len = unsafe { word.read_volatile() } as usize;
+        if unread > mapping.capacity() || len == 0 || len > unread || framed(len) > unread {
+            return Err(self.shared.give_up());
         }
         self.peeked = framed(len);
-        let start = self.shared.0.data(self.read + FRAME as u64, len);
-        // SAFETY: the producer leaves the message alone until `pop`, which ends this borrow.
-        Ok(Some(unsafe { slice::from_raw_parts_mut(start, len) }))
+        Ok(Some(mapping.data(self.read + FRAME as u64, len)))
     }
 
     /// Whether [`peek`](Self::peek) would return at once.
@@ -149,7 +175,7 @@ impl Consumer {
 
     /// Whether the producer may have stopped keeping what its messages refer to.
     pub fn is_closed(&self) -> bool {
-        // What was read before must not be read after.
+        // Reads of the data that messages refer to must come before this check.
         fence(Ordering::SeqCst);
         self.shared.is_closed()
     }
@@ -169,7 +195,7 @@ impl Consumer {
     pub fn release(&mut self) {
         let counters = self.shared.counters();
         counters.read.0.store(self.read, Ordering::Release);
-        counters.room.ring();
+        counters.room.notify();
     }
 
     /// A handle that can close the ring from another thread.
@@ -180,21 +206,29 @@ impl Consumer {
 
 /// Closes a ring from any thread.
 #[derive(Clone)]
-pub struct Closer(Arc<Mapping>);
+pub struct Closer(Arc<End>);
+
+/// The private state of one end of a ring.
+struct End {
+    mapping: Mapping,
+    /// Whether this end has closed the ring. The other process could clear the shared flag.
+    closed: AtomicU32,
+}
 
 impl Closer {
     /// Wakes both ends. The producer can write no more; the consumer reads what is left.
     pub fn close(&self) {
         let counters = self.counters();
         counters.closed.store(1, Ordering::Release);
-        counters.messages.ring();
-        counters.room.ring();
+        self.0.closed.store(1, Ordering::Release);
+        counters.messages.notify_surely();
+        counters.room.notify_surely();
     }
 
     /// Gives this end all the memory for messages of up to `len` bytes now. Otherwise the first to
     /// reach each page takes a fault, and its time shows that it was not cover.
     pub fn populate(&self, len: usize) {
-        self.0.populate(framed(len));
+        self.mapping().populate(framed(len));
     }
 
     /// Whether the consumer has released every message.
@@ -203,18 +237,37 @@ impl Closer {
         counters.read.0.load(Ordering::Acquire) == counters.written.0.load(Ordering::Acquire)
     }
 
-    fn open(file: impl AsFd) -> io::Result<Self> {
-        Ok(Self(Arc::new(Mapping::map(file.as_fd())?)))
+    fn open(file: impl AsFd, end: u32) -> io::Result<Self> {
+        let mapping = Mapping::map(file.as_fd())?;
+        let closer = Self(Arc::new(End { mapping, closed: AtomicU32::new(0) }));
+        if closer.counters().opened.fetch_or(end, Ordering::Relaxed) & end != 0 {
+            let why = "this end of the ring has been opened before";
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, why));
+        }
+        Ok(closer)
+    }
+
+    /// Closes a ring that cannot be used. A caller that polls pays for the system calls only once.
+    fn give_up(&self) -> Closed {
+        if self.0.closed.load(Ordering::Relaxed) == 0 {
+            self.close();
+        }
+        Closed
     }
 
     fn is_closed(&self) -> bool {
         self.counters().closed.load(Ordering::Acquire) != 0
+            || self.0.closed.load(Ordering::Acquire) != 0
+    }
+
+    fn mapping(&self) -> &Mapping {
+        &self.0.mapping
     }
 
     fn counters(&self) -> &Counters {
         // SAFETY: the page is mapped while `self` lives, is larger and more aligned than
         // `Counters`, and any bytes are valid for its atomics.
-        unsafe { &*self.0.counters().cast() }
+        unsafe { &*self.mapping().counters().cast() }
     }
 }
 
@@ -230,14 +283,21 @@ impl Drop for Consumer {
     }
 }
 
+/// The first page of a ring.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Counters {
+    /// The position up to which the producer has committed messages.
     written: OwnCacheLine,
+    /// The position up to which the consumer has released them.
     read: OwnCacheLine,
-    messages: Bell,
-    room: Bell,
+    /// The consumer sleeps here.
+    messages: Notifier,
+    /// The producer sleeps here.
+    room: Notifier,
     closed: AtomicU32,
+    /// A bit for each end that has been opened.
+    opened: AtomicU32,
 }
 
 #[derive(Default)]
@@ -249,86 +309,4 @@ fn framed(len: usize) -> usize {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pair(count: usize, len: usize) -> (Producer, Consumer) {
-        let file = ring(count, len).unwrap();
-        (Producer::open(&file).unwrap(), Consumer::open(&file).unwrap())
-    }
-
-    fn try_push(producer: &mut Producer, len: usize) -> Result<bool, Closed> {
-        let fits = producer.reserve(len, Some(Instant::now()))?.is_some();
-        fits.then(|| producer.commit(len));
-        Ok(fits)
-    }
-
-    #[test]
-    fn messages_of_every_size_wrap_round_whole_and_in_order() {
-        let (mut producer, mut consumer) = pair(1, 3000);
-        let message = |index: usize| (0..=index * 37 % 3000).map(move |at| (at + index) as u8);
-        std::thread::spawn(move || {
-            for bytes in (0..5000).map(|index| message(index).collect::<Vec<_>>()) {
-                producer.reserve(3000, None).unwrap().unwrap()[..bytes.len()]
-                    .copy_from_slice(&bytes);
-                producer.commit(bytes.len());
-            }
-        });
-        for index in 0..5000 {
-            assert!(
-                consumer.peek(None).unwrap().unwrap().iter().copied().eq(message(index)),
-                "{index}"
-            );
-            consumer.pop();
-        }
-        assert_eq!(consumer.peek(None), Err(Closed));
-    }
-
-    #[test]
-    fn it_holds_what_was_asked_and_no_more() {
-        let len = rustix::param::page_size() - FRAME;
-        let (mut producer, mut consumer) = pair(3, len);
-        assert_eq!(consumer.peek(Some(Instant::now())), Ok(None));
-        assert_eq!(
-            [len, len, len, 1].map(|len| try_push(&mut producer, len)),
-            [true, true, true, false].map(Ok)
-        );
-        assert!(consumer.peek(None).is_ok());
-        consumer.pop();
-        assert_eq!(try_push(&mut producer, len), Ok(true));
-        assert_eq!(try_push(&mut producer, 4 * len), Err(Closed));
-    }
-
-    #[test]
-    fn a_message_that_is_passed_counts_as_read_only_once_released() {
-        let (mut producer, mut consumer) = pair(3, 100);
-        let ends =
-            [10, 20].map(|len| try_push(&mut producer, len).map(|_| producer.position()).unwrap());
-        let read = || ends.map(|end| producer.is_read(end, Some(Instant::now())).unwrap());
-        assert_eq!(consumer.peek(None).unwrap().unwrap().len(), 10);
-        consumer.pass();
-        assert_eq!(read(), [false, false]);
-        assert_eq!(consumer.peek(None).unwrap().unwrap().len(), 20);
-        consumer.release();
-        assert_eq!(read(), [true, false]);
-    }
-
-    #[test]
-    fn closing_wakes_a_producer_that_waits_for_room() {
-        let (mut producer, consumer) = pair(1, 100);
-        while try_push(&mut producer, 100) == Ok(true) {}
-        let waiting = std::thread::spawn(move || producer.reserve(100, None).map(drop));
-        drop(consumer);
-        assert_eq!(waiting.join().unwrap(), Err(Closed));
-    }
-
-    #[test]
-    fn a_scribbled_counter_closes_the_ring() {
-        for written in [1, FRAME as u64, u64::MAX] {
-            let (mut producer, mut consumer) = pair(1, 100);
-            try_push(&mut producer, 100).unwrap();
-            producer.shared.counters().written.0.store(written, Ordering::Release);
-            assert_eq!(consumer.peek(None), Err(Closed), "{written}");
-        }
-    }
-}
+mod tests;
