@@ -1,4 +1,7 @@
 //! How each end decides that a record is its flow's last.
+//!
+//! A session of fixed length ends at that time. Any other ends at a step of the public
+//! [ladder](crate::length::ladder), which the client announces in a record of commands.
 
 use std::time::Duration;
 
@@ -8,7 +11,7 @@ use crate::flow::{Arrival, EndSignal};
 use crate::length::{Length, step_from};
 use crate::params::{Connection, Flow, SessionParams, TickSchedule};
 
-/// The client says this long before a step of the ladder that the session ends there.
+/// The client announces the end this long before the step of the ladder at which it falls.
 ///
 /// It never says so earlier. If it did, an attacker could hold records back and see from the
 /// server's stopping whether the program had ended before he began.
@@ -17,7 +20,9 @@ const NOTICE: Duration = Duration::from_millis(200);
 /// What one end knows of when the session ends. All its flows share it, so they end together.
 #[derive(Debug)]
 pub struct Ending {
-    padded: bool,
+    /// Whether the end waits for a step of the ladder. Without padding it comes at once.
+    waits_for_step: bool,
+    /// When the records of commands are sent.
     commands: TickSchedule,
     end: Option<Duration>,
     program_ended: Option<Duration>,
@@ -32,13 +37,19 @@ impl Ending {
             Length::Fixed(length) => Some(length),
         };
         let commands = params.flow(Connection::Commands, Direction::Up).sends();
-        Self { padded: params.mode.is_padded(), commands, end, program_ended: None, broken: None }
+        Self {
+            waits_for_step: params.mode.is_padded(),
+            commands,
+            end,
+            program_ended: None,
+            broken: None,
+        }
     }
 
     /// Tells the client's end that the session is not needed any more. Returns when it will end.
     pub fn program_ended(&mut self, now: Duration) -> Duration {
         self.program_ended.get_or_insert(now);
-        let next_record = self.commands.tick(self.commands.index_from(now));
+        let next_record = self.commands.tick_from(now);
         self.end.unwrap_or_else(|| self.step_announced_at(next_record).max(now))
     }
 
@@ -58,8 +69,8 @@ impl Ending {
         self.end
     }
 
-    /// Decides for the record of a flow that is due at `due`.
-    pub fn decide(&mut self, flow: &Flow, due: Duration) -> EndSignal {
+    /// What the record of a flow that is due at `due` must say.
+    pub fn signal(&mut self, flow: &Flow, due: Duration) -> EndSignal {
         let for_commands = flow.connection == Connection::Commands;
         let mut closing = false;
         // A record that was held up must not speak of an end that came after its tick. Whoever held
@@ -67,7 +78,9 @@ impl Ending {
         let program_ended = self.program_ended.is_some_and(|time| time <= due);
         if for_commands && program_ended && self.end.is_none() {
             let step = self.step_announced_at(due);
-            closing = !self.padded || step != self.step_announced_at(due + self.commands.period);
+            // The notice goes in the last record that can still announce this step.
+            closing =
+                !self.waits_for_step || step != self.step_announced_at(due + self.commands.period);
             self.end = closing.then_some(step);
         }
         let last = self.end.is_some_and(|end| due >= end);
@@ -78,8 +91,7 @@ impl Ending {
     /// if a record before then said so or would have. The server is told with
     /// [`learn`](Self::learn), so a cut moves no end.
     pub fn resume(&mut self, time: Duration) -> Option<Duration> {
-        let step =
-            |time| self.step_announced_at(self.commands.tick(self.commands.index_from(time)));
+        let step = |time| self.step_announced_at(self.commands.tick_from(time));
         let missed = self.program_ended.map(step).filter(|&missed| missed < step(time));
         self.end = self.end.or(missed);
         self.end
@@ -91,7 +103,7 @@ impl Ending {
     }
 
     /// Takes note of what a record from the other end says.
-    pub fn hear(&mut self, arrival: &Arrival) {
+    pub fn on_record(&mut self, arrival: &Arrival) {
         if arrival.header.closing && self.end.is_none() {
             self.end = Some(self.step_announced_at(arrival.due));
         }
@@ -102,8 +114,9 @@ impl Ending {
         }
     }
 
+    /// The end that a notice means, if its record is due then.
     fn step_announced_at(&self, due: Duration) -> Duration {
-        if self.padded { step_from(due + NOTICE) } else { Duration::ZERO }
+        if self.waits_for_step { step_from(due + NOTICE) } else { Duration::ZERO }
     }
 }
 
@@ -122,7 +135,7 @@ mod tests {
             if due >= Duration::from_millis(ended_ms) && promised.is_none() {
                 promised = Some(ending.program_ended(Duration::from_millis(ended_ms)));
             }
-            let end = ending.decide(&flow, due);
+            let end = ending.signal(&flow, due);
             notice = if end.closing { due.as_millis() } else { notice };
             if end.last {
                 assert_eq!(ending.end(), promised);
@@ -138,7 +151,7 @@ mod tests {
         let flow = params.flow(Connection::Commands, Direction::Up);
         let mut ending = Ending::new(&params);
         ending.program_ended(Duration::from_millis(900));
-        let closes = |ms| ending.decide(&flow, Duration::from_millis(ms)).closing;
+        let closes = |ms| ending.signal(&flow, Duration::from_millis(ms)).closing;
         assert_eq!([800, 1048].map(closes), [false, true]);
     }
 

@@ -12,7 +12,7 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Generation(pub u16);
 
-/// The latest generation that each of some flows has named.
+/// Waits until each of some flows has named a new generation.
 pub struct GenerationBarrier {
     flows: Vec<Generation>,
     agreed: Generation,
@@ -24,8 +24,9 @@ impl GenerationBarrier {
         Self { flows: vec![Generation::default(); flows], agreed: Generation::default() }
     }
 
-    /// Notes what a flow has named. Gives a generation when the last of them has reached it.
-    pub fn hear(&mut self, flow: usize, generation: Generation) -> Option<Generation> {
+    /// Notes the generation that a flow has named. Returns a generation once, when the last flow has
+    /// reached it.
+    pub fn on_named(&mut self, flow: usize, generation: Generation) -> Option<Generation> {
         if generation <= self.flows[flow] {
             return None;
         }
@@ -41,9 +42,9 @@ mod tests {
 
     #[test]
     fn a_generation_is_agreed_once_when_the_last_flow_reaches_it() {
-        let mut roll = GenerationBarrier::new(2);
+        let mut barrier = GenerationBarrier::new(2);
         let named = [(0, 1), (0, 1), (0, 3), (1, 1), (1, 1), (1, 0), (1, 3)];
-        let agreed = named.map(|(flow, it)| roll.hear(flow, Generation(it)).map(|it| it.0));
+        let agreed = named.map(|(flow, it)| barrier.on_named(flow, Generation(it)).map(|it| it.0));
         assert_eq!(agreed, [None, None, None, Some(1), None, None, Some(3)]);
     }
 }

@@ -32,8 +32,8 @@ pub fn check(input: &[u8]) -> bool {
         assert!(arrival.header.content(&record).len() <= flow.capacity);
         arrival.header.write(&mut record);
         assert_eq!(Header::read(&record, flow.capacity), Ok(arrival.header));
-        ending.hear(&arrival);
-        ending.decide(&flow, arrival.due);
+        ending.on_record(&arrival);
+        ending.signal(&flow, arrival.due);
         assert!(!arrival.failure.is_some_and(|why| why.to_string().contains(char::is_control)));
     }
     stream.is_empty()
@@ -57,7 +57,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             (Header::default(), Some(EndSignal { closing: false, last: true, failure })),
         ] {
             let room = &mut [0; 2 * RECORD];
-            sender.prepare();
+            sender.poll(Duration::ZERO);
             seed.extend(sender.finish(Duration::ZERO, header, end.unwrap_or_default(), room));
         }
         seed

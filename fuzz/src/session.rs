@@ -188,7 +188,7 @@ impl Leg {
 
     fn carry(&mut self, record: &[u8]) -> Option<(Header, Vec<u8>)> {
         let (header, mut room) = whole(record)?;
-        self.sender.prepare();
+        self.sender.poll(TICK);
         let mut record = self.sender.finish(TICK, header, EndSignal::default(), &mut room).to_vec();
         Some((self.receiver.open(&mut record).ok()?.header, record))
     }

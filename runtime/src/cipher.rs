@@ -63,12 +63,13 @@ mod tests {
     fn agrees_with_aes_gcm() {
         for seed in 0..200 {
             let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
-            let [key_len, nonce_len, associated_len, len] =
-                [32, 12, rng.next_u32() % 100, rng.next_u32() % 5000];
-            let [key, nonce, associated, plain] = [key_len, nonce_len, associated_len, len]
-                .map(|len| (0..len).map(|_| rng.next_u32() as u8).collect::<Vec<_>>());
-            let key = Key(key.try_into().unwrap());
-            let nonce: Nonce = nonce.try_into().unwrap();
+            let associated_len = rng.next_u32() % 100;
+            let len = rng.next_u32() % 5000;
+            let mut bytes = |len| (0..len).map(|_| rng.next_u32() as u8).collect::<Vec<_>>();
+            let key = Key(bytes(32).try_into().unwrap());
+            let nonce: Nonce = bytes(12).try_into().unwrap();
+            let associated = bytes(associated_len);
+            let plain = bytes(len);
             let mut ours = plain.clone();
             let mut theirs = plain.clone();
             let cipher = HostCipher::new(&key);

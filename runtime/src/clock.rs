@@ -1,4 +1,4 @@
-//! A session's clock, which the wire's process and the worker can share.
+//! A session's clock, which the server's main process and the worker can share.
 
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// Lets every thread start before the first tick.
-const RUN_UP: Duration = Duration::from_millis(10);
+const START_DELAY: Duration = Duration::from_millis(10);
 
 /// Counts from a session's start, on a clock that also runs while the machine is suspended, so
 /// that a laptop wakes in step with its server.
@@ -20,7 +20,7 @@ pub(crate) struct Clock {
 impl Clock {
     /// One that starts in a moment.
     pub(crate) fn starting() -> Self {
-        Self { start: since_boot() + RUN_UP }
+        Self { start: since_boot() + START_DELAY }
     }
 
     /// Zero until the start.
@@ -46,7 +46,7 @@ impl Clock {
         self.sleep_before(time, lead);
     }
 
-    /// For a moment that is near.
+    /// Spins until `lead` before a time, which should be near.
     pub(crate) fn spin_before(self, time: Duration, lead: Duration) {
         while !self.until(time, lead).is_zero() {
             std::hint::spin_loop();

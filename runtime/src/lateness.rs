@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-/// Counts by [`bucket`]. The last takes all from a minute on.
+/// A histogram: the sends in each [`bucket`]. The last counts all that are a minute or more late.
 static SENDS: [AtomicU64; BUCKETS] = [const { AtomicU64::new(0) }; BUCKETS];
 const BUCKETS: usize = 192;
 

@@ -5,9 +5,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
+use evenbeat_core::link::STEP_TIME;
 use libc::{c_int, socklen_t};
-
-use crate::handshake::STEP_TIME;
 
 /// Connects to the first address that answers.
 pub(crate) fn dial(addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<TcpStream> {
@@ -18,7 +17,8 @@ pub(crate) fn dial(addresses: impl IntoIterator<Item = SocketAddr>) -> io::Resul
     outcome
 }
 
-pub(crate) fn accept_for_good(
+/// Hands each new connection to `serve`, and never returns.
+pub(crate) fn accept_forever(
     listener: &TcpListener,
     mut serve: impl FnMut(TcpStream, SocketAddr) -> io::Result<()>,
 ) -> ! {

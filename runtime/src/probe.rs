@@ -10,16 +10,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use evenbeat_core::link::STEP_TIME;
 use serde::{Deserialize, Serialize};
 
 use crate::client::Remote;
-use crate::handshake::{Caller, Channel, HandshakeError, Hello, STEP_TIME};
+use crate::handshake::{ClientKeys, HandshakeError, HandshakeFault, Hello, TlsChannel};
 use crate::identity::SecretKey;
 use crate::net::{dial, read_by};
 
 const PINGS: usize = 4;
 /// The part of the flood that fills buffers and lets TCP find its rate, and the part that counts.
-const RUN_UP: Duration = Duration::from_secs(1);
+const WARM_UP: Duration = Duration::from_secs(1);
 const MEASURED: Duration = Duration::from_secs(2);
 /// The server floods for no longer than this, whatever its client does.
 const LONGEST_FLOOD: Duration = Duration::from_secs(20);
@@ -37,6 +38,7 @@ pub struct Findings {
     pub rates: Option<[f64; 2]>,
 }
 
+/// The server's answer. It floods only if it has no session, whose link that would starve.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Offer {
     pub(crate) gpus: u32,
@@ -45,9 +47,9 @@ pub(crate) struct Offer {
 
 /// Takes about three seconds.
 pub fn measure(server: &Remote, key: &SecretKey) -> Result<Findings, HandshakeError> {
-    let caller = Caller { key: key.clone(), server: server.key };
+    let keys = ClientKeys { key: key.clone(), server: server.key };
     let socket = dial(server.addresses.iter().copied())?;
-    let mut channel = caller.greet(socket, &Hello::Probe, STEP_TIME)?;
+    let mut channel = keys.greet(socket, &Hello::Probe, STEP_TIME)?;
     let Offer { gpus, floods } = channel.answer(STEP_TIME)?;
     let mut round_trip = Duration::MAX;
     for _ in 0..PINGS {
@@ -60,8 +62,12 @@ pub fn measure(server: &Remote, key: &SecretKey) -> Result<Findings, HandshakeEr
     Ok(Findings { gpus, round_trip, rates: rates.transpose()?.transpose()? })
 }
 
-pub(crate) fn answer(mut channel: Channel, gpus: u32, floods: bool) -> Result<(), HandshakeError> {
-    channel.send(&Ok::<_, String>(Offer { gpus, floods }))?;
+pub(crate) fn answer(
+    mut channel: TlsChannel,
+    gpus: u32,
+    floods: bool,
+) -> Result<(), HandshakeError> {
+    channel.accept(&Offer { gpus, floods })?;
     for _ in 0..PINGS {
         channel.receive::<()>(Instant::now() + STEP_TIME).and_then(|()| channel.send(&()))?;
     }
@@ -105,15 +111,13 @@ fn time_flood(socket: &TcpStream) -> Result<[f64; 2], HandshakeError> {
         let start = Instant::now();
         let mut bytes = 0;
         while bytes < 2 * BLOCK_BYTES || start.elapsed() < time {
-            read_by(socket, &mut block, deadline).map_err(|error| {
-                HandshakeError::Broken(format!("the link carries next to nothing: {error}"))
-            })?;
+            read_by(socket, &mut block, deadline).map_err(HandshakeFault::NoThroughput)?;
             bytes += BLOCK_BYTES;
         }
         let theirs = u64::from_le_bytes(*block.first_chunk().expect("a block holds a count"));
         Ok::<_, HandshakeError>((theirs, bytes, start.elapsed().as_secs_f64()))
     };
-    let (before, ..) = read_for(RUN_UP)?;
+    let (before, ..) = read_for(WARM_UP)?;
     let (after, down, seconds) = read_for(MEASURED)?;
     Ok([after.saturating_sub(before) as f64 / seconds, down as f64 / seconds])
 }

@@ -8,12 +8,13 @@ use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use evenbeat_core::device::Direction;
+use evenbeat_core::link::STEP_TIME;
 use tracing::warn;
 
 use crate::clock::sharpen_sleeps;
-use crate::crowd::{Complaints, to_close};
-use crate::handshake::STEP_TIME;
-use crate::net::{accept_for_good, dial};
+use crate::overload::{RateLimitedLog, to_close};
+
+use crate::net::{accept_forever, dial};
 use crate::spawn;
 
 /// Connections that a relay carries at once. Past that, those that the server has not admitted make
@@ -22,7 +23,7 @@ pub const CONNECTIONS: usize = 256;
 /// The longest delay. The handshake allows for it.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(2);
 
-/// More than a server sends to a stranger.
+/// More than a server sends to an unauthenticated peer.
 const HANDSHAKE_BYTES: u64 = 4 << 10;
 const CHUNK_BYTES: usize = 128 << 10;
 /// Chunks that one direction of a connection can hold back, so at most 128 MiB.
@@ -50,7 +51,7 @@ pub struct Relay {
     delay: Duration,
 }
 
-struct Shared {
+struct Forwarder {
     to: Vec<SocketAddr>,
     delay: Duration,
     start: Instant,
@@ -58,7 +59,7 @@ struct Shared {
 }
 
 /// One connection.
-struct Carried {
+struct Relayed {
     client: TcpStream,
     peer: SocketAddr,
     since: Instant,
@@ -83,32 +84,37 @@ impl Relay {
         self.listener.local_addr()
     }
 
-    /// Relays for good. `observe` is told of all bytes before they are passed on.
+    /// Relays, and never returns. `observe` is told of all bytes before they are passed on.
     pub fn run(self, observe: impl Fn(Sighting) + Send + Sync + 'static) -> ! {
         let Self { listener, to, delay } = self;
-        let shared =
-            Arc::new(Shared { to, delay, start: Instant::now(), observe: Box::new(observe) });
+        let forwarder =
+            Arc::new(Forwarder { to, delay, start: Instant::now(), observe: Box::new(observe) });
         let mut connection = 0;
-        let mut carried = Vec::<Weak<Carried>>::new();
-        let mut complaints = Complaints::default();
-        accept_for_good(&listener, |client, peer| {
-            let mut open: Vec<_> = carried.iter().filter_map(Weak::upgrade).collect();
+        let mut relayed = Vec::<Weak<Relayed>>::new();
+        let mut log = RateLimitedLog::default();
+        accept_forever(&listener, |client, peer| {
+            let mut open: Vec<_> = relayed.iter().filter_map(Weak::upgrade).collect();
             // Each connection's thread holds one reference, until a while after it is displaced.
-            let has_room = Arc::strong_count(&shared) <= 2 * CONNECTIONS
-                && (open.len() < CONNECTIONS || make_room(&mut open, &mut complaints));
+            let has_room = Arc::strong_count(&forwarder) <= 2 * CONNECTIONS
+                && (open.len() < CONNECTIONS || make_room(&mut open, &mut log));
             if !has_room {
-                complaints.add(peer, format_args!("closed: {CONNECTIONS} connections are carried"));
+                log.add(peer, format_args!("closed: {CONNECTIONS} connections are carried"));
                 return Ok(());
             }
             let since = Instant::now();
-            let (answered, is_over) = Default::default();
-            let new = Arc::new(Carried { client, peer, since, answered, is_over });
-            carried = open.iter().chain([&new]).map(Arc::downgrade).collect();
-            let shared = Arc::clone(&shared);
+            let new = Arc::new(Relayed {
+                client,
+                peer,
+                since,
+                answered: 0.into(),
+                is_over: false.into(),
+            });
+            relayed = open.iter().chain([&new]).map(Arc::downgrade).collect();
+            let forwarder = Arc::clone(&forwarder);
             let number = connection;
             connection += 1;
             spawn("relay", move || {
-                if let Err(error) = shared.carry(number, &new) {
+                if let Err(error) = forwarder.relay(number, &new) {
                     warn!("connection {number}: {error}");
                 }
             })
@@ -116,20 +122,20 @@ impl Relay {
     }
 }
 
-/// Closes a connection that may be a stranger's, if there is one.
-fn make_room(open: &mut Vec<Arc<Carried>>, complaints: &mut Complaints) -> bool {
+/// Closes a connection that may be an unauthenticated peer's, if there is one.
+fn make_room(open: &mut Vec<Arc<Relayed>>, log: &mut RateLimitedLog) -> bool {
     let suspects: Vec<_> = (0..open.len()).filter(|&place| !open[place].is_admitted()).collect();
     let kind = |&place: &usize| (open[place].peer.ip(), open[place].answered.load(Relaxed) > 0);
     let kinds: Vec<_> = suspects.iter().map(kind).collect();
     let Some(suspect) = to_close(kinds.into_iter()).next() else { return false };
     let closed = open.remove(suspects[suspect]);
     let _ = closed.client.shutdown(Shutdown::Both);
-    complaints.add(closed.peer, "closed to make room: the server has not admitted it");
+    log.add(closed.peer, "closed to make room: the server has not admitted it");
     true
 }
 
-impl Carried {
-    /// A relay can check no key. But a server says little to a stranger, and soon closes on it.
+impl Relayed {
+    /// A relay can check no key. But a server says little to an unauthenticated peer, and soon closes on it.
     fn is_admitted(&self) -> bool {
         let answered = self.answered.load(Relaxed);
         let has_lasted = answered > 0 && self.since.elapsed() > 2 * STEP_TIME;
@@ -137,9 +143,9 @@ impl Carried {
     }
 }
 
-impl Shared {
-    fn carry(&self, connection: u64, carried: &Carried) -> io::Result<()> {
-        let client = &carried.client;
+impl Forwarder {
+    fn relay(&self, connection: u64, relayed: &Relayed) -> io::Result<()> {
+        let client = &relayed.client;
         let server = dial(self.to.iter().copied())?;
         for socket in [client, &server] {
             socket.set_nodelay(true)?;
@@ -154,7 +160,7 @@ impl Shared {
                 // Buffers go round, since fresh memory would bound the speed.
                 let (emptied, empty) = mpsc::sync_channel(DELAYED_CHUNKS);
                 let thread = std::thread::Builder::new;
-                thread().spawn_scoped(scope, move || pass_on((&due, &emptied), from, to))?;
+                thread().spawn_scoped(scope, move || write_chunks((&due, &emptied), from, to))?;
                 thread().spawn_scoped(scope, move || {
                     let is_down = direction == Direction::Down;
                     let see = |time, bytes| {
@@ -164,17 +170,17 @@ impl Shared {
                             direction,
                             bytes,
                         });
-                        carried.answered.fetch_add(if is_down { bytes as u64 } else { 0 }, Relaxed);
+                        relayed.answered.fetch_add(if is_down { bytes as u64 } else { 0 }, Relaxed);
                     };
-                    self.take_in(see, from, (&empty, &delayed));
-                    carried.is_over.fetch_or(is_down, Relaxed);
+                    self.read_chunks(see, from, (&empty, &delayed));
+                    relayed.is_over.fetch_or(is_down, Relaxed);
                 })?;
             }
             Ok(())
         })
     }
 
-    fn take_in(
+    fn read_chunks(
         &self,
         see: impl Fn(Instant, usize),
         mut from: &TcpStream,
@@ -198,9 +204,10 @@ impl Shared {
     }
 }
 
+/// Bytes, with the time at which they are to be passed on.
 type Chunk = (Instant, Vec<u8>);
 
-fn pass_on(
+fn write_chunks(
     (chunks, emptied): (&mpsc::Receiver<Chunk>, &mpsc::SyncSender<Vec<u8>>),
     from: &TcpStream,
     mut to: &TcpStream,

@@ -31,7 +31,8 @@ pub(crate) fn client(key: &SecretKey, server: PublicKey) -> Result<ClientConnect
         .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(
             key,
         )?)));
-    (config.resumption, config.enable_sni) = (Resumption::disabled(), false);
+    config.resumption = Resumption::disabled();
+    config.enable_sni = false;
     ClientConnection::new(Arc::new(config), ServerName::try_from("evenbeat").expect("a valid name"))
 }
 
@@ -43,7 +44,8 @@ pub(crate) fn server(
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(Arc::new(Pinned(clients)))
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(certified(key)?)));
-    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
     ServerConnection::new(Arc::new(config))
 }
 

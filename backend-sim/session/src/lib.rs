@@ -1,15 +1,39 @@
 //! Whole sessions under virtual time: the shipped state machines, joined in memory to simulated
 //! GPUs, with an observer on every wire and every bus.
 //!
-//! It is a harness: a broken rule or a hang is a panic.
+//! A [`sim::SimSession`] has one thread and a clock that jumps from event to event, so a run is quick and
+//! repeats exactly. Every rule that it follows is [`evenbeat_core`]'s. This crate only stands in for what
+//! the runtime has around the core: threads, sockets and shared memory. The virtual-time tests use it,
+//! and so does `evenbeat audit` when it attacks a simulated session.
+//!
+//! ```text
+//! Process <-> core's Client <-> Wire (one for each flow) <-> core's Worker <-> Bus <-> simulated GPU
+//!                               \______________ one SimNode for each GPU _______________________/
+//! ```
+//!
+//! | module | stands in for | lets a test |
+//! | --- | --- | --- |
+//! | [`sim`] | the clock | run until something holds, cut a link, and compare traces |
+//! | [`process`] | the program | make requests, and check their results |
+//! | [`threads`] | a connection's sending and receiving threads | make them slow, or suspend them |
+//! | [`wire`] | the network, one way | read every record, and delay or tamper with any |
+//! | [`link`] | the threads that close and resume a link | choose what an attempt to resume meets |
+//! | [`node`] | the server's share of one GPU | stall or kill its worker |
+//! | [`bus`], [`monitor`] | an observer of the driver | read every call, and check rules on them |
+//! | [`nonces`] | | fail if any key and nonce are used twice |
+//!
+//! Start with [`sim::SimSession`], whose `step` is the whole loop. This is a harness: a broken rule or a hang
+//! is a panic.
 
 #![forbid(unsafe_code)]
 #![allow(missing_docs)]
 
 pub mod bus;
+pub mod link;
 pub mod monitor;
 pub mod node;
 pub mod nonces;
 pub mod process;
 pub mod sim;
+pub mod threads;
 pub mod wire;

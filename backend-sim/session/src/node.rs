@@ -7,15 +7,16 @@ use std::time::Duration;
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_core::client::{Client, Load};
 use evenbeat_core::device::{Device, Direction, GpuId, Key, Setup};
-use evenbeat_core::ending::Ending;
+
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets, RestartSecrets};
 use evenbeat_core::params::{Connection, Flow, PeerChannel, PerConnection, SessionParams};
 use evenbeat_core::record::Header;
-use evenbeat_core::restart::{Generation, GenerationBarrier};
+use evenbeat_core::restart::Generation;
 use evenbeat_core::worker::{self, Port, Worker, joins_port, port_records};
 
 use crate::bus::Bus;
+use crate::link::SimLink;
 use crate::monitor::{self, Monitor};
 use crate::nonces::Watched;
 use crate::wire::Wire;
@@ -50,7 +51,6 @@ pub struct SimNode {
     death: Option<Failure>,
     successions: Vec<[RestartSecrets; 2]>,
     config: SimConfig,
-    resumptions: u8,
 }
 
 /// The records between the worker and the wire's process, and then those of its peer channels.
@@ -59,17 +59,6 @@ pub struct Queues {
     flows: PerConnection<Flow>,
     pub to_worker: PerConnection<VecDeque<Vec<u8>>>,
     pub from_worker: PerConnection<VecDeque<Vec<u8>>>,
-}
-
-/// What each end of one server's link knows of when the session ends.
-pub struct Endings {
-    pub client: Ending,
-    pub server: Ending,
-    /// When the link resumes, if it is cut.
-    pub(crate) resumes: Option<Duration>,
-    /// What the server's flows up have named, and when the workers for that will have started.
-    pub(crate) roll: GenerationBarrier,
-    pub(crate) restarts: Option<(Duration, Generation)>,
 }
 
 impl SimNode {
@@ -112,7 +101,7 @@ impl SimNode {
             death: Some(aborted()),
             successions,
             config: config.clone(),
-            resumptions: 0,
+
             gpu,
             up,
             down,
@@ -131,16 +120,6 @@ impl SimNode {
     /// Whether the worker waits for a command, as it does in a mode without padding.
     pub fn is_idle(&self) -> bool {
         self.worker_due.is_none()
-    }
-
-    pub(crate) fn resume(&mut self, now: Duration) {
-        self.resumptions += 1;
-        let secret = Watched::derive(&SECRET, &[self.resumptions]);
-        let gpu = self.gpu.0;
-        for wire in self.wires_mut() {
-            let Flow { connection, direction, .. } = wire.flow;
-            wire.resume(&FlowSecrets::derive::<Watched>(&secret, gpu, connection, direction), now);
-        }
     }
 
     /// Replaces the worker, its GPU's context and its port.
@@ -179,7 +158,7 @@ impl SimNode {
         params: &SessionParams,
         now: Duration,
         client: &mut Client,
-        endings: &mut Endings,
+        link: &mut SimLink,
     ) {
         let first_flow = usize::from(self.gpu.0 % params.gpus) * self.up.len();
         for (index, wire) in self.up.iter_mut().enumerate() {
@@ -187,13 +166,14 @@ impl SimNode {
                 let queue = &mut self.port.to_worker[wire.flow.connection];
                 match outcome {
                     Ok((arrival, record)) => {
-                        endings.server.hear(&arrival);
+                        link.server.state.on_record(&arrival);
                         let generation = arrival.header.generation;
                         self.is_dismissed |= generation > self.generation && index == 0;
                         if arrival.header.is_cover()
-                            && let Some(next) = endings.roll.hear(first_flow + index, generation)
+                            && let Some(next) =
+                                link.barrier.on_named(first_flow + index, generation)
                         {
-                            endings.restarts = Some((now + RESTART_TIME, next));
+                            link.restarts = Some((now + RESTART_TIME, next));
                         }
                         if self.worker.is_some()
                             && generation == self.generation
@@ -207,7 +187,7 @@ impl SimNode {
                             self.worker_due = self.worker_due.or((index == 0).then_some(now));
                         }
                     }
-                    Err(failure) => endings.server.break_off(failure),
+                    Err(fault) => link.server.on_fault(fault),
                 }
             }
         }
@@ -215,10 +195,12 @@ impl SimNode {
             while let Some(outcome) = wire.receive(now) {
                 match outcome {
                     Ok((arrival, record)) => {
-                        endings.client.hear(&arrival);
+                        link.client.state.on_record(&arrival);
                         let content = arrival.header.content(&record).to_vec().into();
                         match arrival.failure {
-                            Some(failure) if arrival.header.last => client.fail(failure),
+                            Some(failure) if arrival.header.last => {
+                                link.client.breaks.push(failure)
+                            }
                             Some(failure) => {
                                 client.worker_failed(arrival.header.generation, failure)
                             }
@@ -230,10 +212,7 @@ impl SimNode {
                             ),
                         }
                     }
-                    Err(failure) => {
-                        client.fail(failure.clone());
-                        endings.client.break_off(failure);
-                    }
+                    Err(fault) => link.client.on_fault(fault),
                 }
                 client.advance();
                 client.poll(now);
@@ -272,35 +251,45 @@ impl SimNode {
         }
     }
 
-    pub(crate) fn send(&mut self, now: Duration, client: &mut Client, endings: &mut Endings) {
+    pub(crate) fn send(&mut self, now: Duration, client: &mut Client, link: &mut SimLink) {
         for (up, down) in self.up.iter_mut().zip(&mut self.down) {
-            up.sender.hear(down.receiver.received(), down.receiver.receipt());
-            down.sender.hear(up.receiver.received(), up.receiver.receipt());
-        }
-        for wire in &mut self.up {
-            let connection = wire.flow.connection;
-            wire.send(now, &mut endings.client, |record| {
-                let mut load = Load::default();
-                client.load(self.gpu, connection, &mut load);
-                load.write(record)
-            });
-        }
-        for (wire, queue) in self.down.iter_mut().zip(self.port.from_worker.iter_mut()) {
-            let Flow { connection, capacity, .. } = wire.flow;
+            let Flow { connection, capacity, .. } = down.flow;
+            while let Some(outcome) = up.send(
+                now,
+                &mut link.client.state,
+                down.feedback(),
+                client.has_content(self.gpu, connection),
+                |record| {
+                    let mut load = Load::default();
+                    client.load(self.gpu, connection, &mut load);
+                    load.write(record)
+                },
+            ) {
+                outcome.unwrap_or_else(|fault| link.client.on_fault(fault));
+            }
+            let queue = &mut self.port.from_worker[connection];
             let is_dead = connection == Connection::Commands && self.worker.is_none();
-            wire.send(now, &mut endings.server, |record| {
-                let header = match queue.pop_front() {
-                    Some(queued) => {
-                        record.copy_from_slice(&queued);
-                        Header::read(record, capacity).unwrap()
-                    }
-                    None => match self.death.take_if(|_| is_dead) {
-                        Some(death) => Header::for_failure(&death, record),
-                        None => Header::default(),
-                    },
-                };
-                Header { generation: self.generation, ..header }
-            });
+            while let Some(outcome) = down.send(
+                now,
+                &mut link.server.state,
+                up.feedback(),
+                !queue.is_empty() || is_dead && self.death.is_some(),
+                |record| {
+                    let header = match queue.pop_front() {
+                        Some(queued) => {
+                            record.copy_from_slice(&queued);
+                            Header::read(record, capacity).unwrap()
+                        }
+                        None => match self.death.take_if(|_| is_dead) {
+                            Some(death) => Header::for_failure(&death, record),
+                            None => Header::default(),
+                        },
+                    };
+                    Header { generation: self.generation, ..header }
+                },
+            ) {
+                outcome.unwrap_or_else(|fault| link.server.on_fault(fault));
+            }
         }
     }
 }

@@ -6,15 +6,17 @@ use std::time::Duration;
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::client::Client;
 use evenbeat_core::device::{Device, GpuId};
-use evenbeat_core::ending::Ending;
+
 use evenbeat_core::length::Length;
+use evenbeat_core::link::{AttemptStage, FirstBreak, program_ended};
 use evenbeat_core::params::{Connection, Mode, SessionParams};
-use evenbeat_core::restart::GenerationBarrier;
+
 use evenbeat_core::schedule::{Lane, Schedule};
 
 use crate::bus::Call;
+use crate::link::{Path, SimLink};
 use crate::monitor::Monitor;
-use crate::node::{Endings, SimNode, behind};
+use crate::node::{SimNode, behind};
 use crate::nonces;
 use crate::process::Process;
 use crate::wire::Wire;
@@ -23,10 +25,11 @@ pub const MODES: [Mode; 4] = [Mode::Baseline, Mode::Batched, Mode::Managed, Mode
 pub const RECORD: u64 = 2048;
 pub const LAUNCHES: u32 = 8;
 
-/// How often the senders of a mode without padding are offered a turn, besides after each event.
+/// How often a sender that waits for content looks for some, besides after each event.
 const IDLE: Duration = Duration::from_micros(500);
-/// A wait in which the process hears nothing for this long, and this many ticks, is a hang.
-const PATIENCE: (Duration, u32) = (Duration::from_secs(20), 5000);
+/// A wait is a hang once the process has been told nothing for this long, and for this many ticks.
+const HANG_TIME: Duration = Duration::from_secs(20);
+const HANG_TICKS: u32 = 5000;
 
 pub const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -48,15 +51,19 @@ pub fn params(mode: Mode, connections: u8, length: Length) -> SessionParams {
     SessionParams { mode, schedule, length, epoch_bytes: 40 * RECORD, ..SessionParams::default() }
 }
 
+/// A client with one process, and its servers.
 pub struct SimSession {
     pub now: Duration,
     pub params: SessionParams,
     pub client: Client,
     pub process: Process,
     /// One for each server.
-    pub endings: Vec<Endings>,
+    pub links: Vec<SimLink>,
     /// One for each GPU.
     pub nodes: Vec<SimNode>,
+    /// Whether time goes on while a server waits for a client that is done. Otherwise the session is over.
+    pub follows_servers: bool,
+    first_break: FirstBreak,
     idle: Duration,
 }
 
@@ -80,20 +87,15 @@ impl SimSession {
         let nodes: Vec<_> = GpuId::all(servers * usize::from(params.gpus)).map(node).collect();
         let mut client =
             Client::new(&params, nodes.iter().map(|node| node.bus.info().clone()).collect());
-        let endings = |_| Endings {
-            client: Ending::new(&params),
-            server: Ending::new(&params),
-            resumes: None,
-            roll: GenerationBarrier::new(usize::from(params.gpus) * params.connections().count()),
-            restarts: None,
-        };
         Self {
             now: Duration::ZERO,
             process: Process::attach(&mut client),
-            endings: (0..servers).map(endings).collect(),
+            links: (0..servers).map(|_| SimLink::new(&params)).collect(),
             client,
             params,
             nodes,
+            follows_servers: false,
+            first_break: FirstBreak::default(),
             idle: IDLE,
         }
     }
@@ -115,16 +117,16 @@ impl SimSession {
 
     /// Runs until the condition holds, or the session has ended. Says whether it holds.
     pub fn run_until(&mut self, condition: impl Fn(&Self) -> bool) -> bool {
-        let patience = PATIENCE.0.max(self.params.schedule.commands.interval * PATIENCE.1);
+        let longest = HANG_TIME.max(self.params.schedule.commands.interval * HANG_TICKS);
         let mut heard = self.process.heard;
-        let mut deadline = self.now + patience;
+        let mut deadline = self.now + longest;
         loop {
             self.process.serve(&mut self.client);
             if condition(self) || !self.step() {
                 return condition(self);
             }
             if std::mem::replace(&mut heard, self.process.heard) < heard {
-                deadline = self.now + patience;
+                deadline = self.now + longest;
             }
             assert!(self.now < deadline, "the session hangs");
         }
@@ -134,20 +136,36 @@ impl SimSession {
         self.run_until(|sim| sim.now >= time);
     }
 
+    /// Tells the client that its session is not needed any more.
+    pub fn end_program(&mut self) {
+        let mut links: Vec<_> = self.links.iter_mut().map(|link| &mut link.client.state).collect();
+        program_ended(&self.params, &mut links, self.now);
+    }
+
     /// Ends the program, and runs the session to its end.
     pub fn finish(&mut self) {
-        for endings in &mut self.endings {
-            endings.client.program_ended(self.now);
-        }
+        self.end_program();
         self.run_until(|_| false);
     }
 
-    /// Runs to the start of a time in which a server's link carries nothing. The senders go on
-    /// unawares, and at its end the link resumes.
+    /// Runs to the start of a time in which a server's link carries nothing, and no new connection gets
+    /// through. Neither end is told until that time is over, when both find their connections closed.
     pub fn cut(&mut self, server: usize, time: Range<Duration>) {
         self.run_to(time.start);
+        self.links[server].planned_cuts.push(time);
+    }
+
+    /// From now on a server's present connections carry nothing, and neither end is told. New ones meet
+    /// this path.
+    pub fn sever(&mut self, server: usize, path: Path) {
         self.nodes_of(server).iter_mut().flat_map(SimNode::wires_mut).for_each(Wire::sever);
-        self.endings[server].resumes = Some(time.end.max(self.now));
+        self.links[server].path = path;
+    }
+
+    /// The same, but both ends find at once that their connections have closed.
+    pub fn reset(&mut self, server: usize, path: Path) {
+        self.nodes_of(server).iter_mut().flat_map(SimNode::wires_mut).for_each(Wire::reset);
+        self.links[server].path = path;
     }
 
     /// The time and size of every record, flow by flow.
@@ -169,31 +187,31 @@ impl SimSession {
 
     /// Does all that is due, and moves the clock on. Says whether anything is left to happen.
     fn step(&mut self) -> bool {
-        (0..self.endings.len()).for_each(|server| self.resume(server));
-        (0..self.endings.len()).for_each(|server| self.restart(server));
-        let server = |node: &SimNode| usize::from(node.gpu.0 / self.params.gpus);
-        for node in &mut self.nodes {
-            node.receive(&self.params, self.now, &mut self.client, &mut self.endings[server(node)]);
+        for server in 0..self.links.len() {
+            self.cut_or_heal(server);
+            self.restart(server);
         }
+        let gpus = self.params.gpus;
+        let server = |node: &SimNode| usize::from(node.gpu.0 / gpus);
+        for node in &mut self.nodes {
+            node.receive(&self.params, self.now, &mut self.client, &mut self.links[server(node)]);
+        }
+        self.advance_links();
         self.process.serve(&mut self.client);
         (0..self.nodes.len()).for_each(|gpu| self.work(GpuId(gpu as u8)));
         for node in &mut self.nodes {
-            node.send(
-                self.now,
-                &mut self.client,
-                &mut self.endings[usize::from(node.gpu.0 / self.params.gpus)],
-            );
+            node.send(self.now, &mut self.client, &mut self.links[server(node)]);
         }
-        let padded = self.params.mode.is_padded();
-        let wires = || self.nodes.iter().flat_map(SimNode::wires);
-        let sends = wires().filter_map(|wire| wire.sender.due(self.now));
-        let sends =
-            sends.map(|due| if padded || due > self.now { due } else { self.now + self.idle });
-        let resumptions = self.endings.iter().filter_map(|endings| endings.resumes);
-        let arrivals = wires().filter_map(Wire::next_arrival);
-        let Some(on_wire) = sends.chain(arrivals).chain(resumptions).min() else {
+        self.advance_links();
+
+        let wires = self.nodes.iter().flat_map(SimNode::wires);
+        let on_wires = wires.filter_map(|wire| wire.next_event(self.now, self.idle));
+        let on_links = self.links.iter().filter_map(|link| link.next_event(self.follows_servers));
+        let Some(on_wire) = on_wires.chain(on_links).min() else {
+            self.process.serve(&mut self.client);
             return false;
         };
+        let padded = self.params.mode.is_padded();
         self.now = self
             .nodes
             .iter()
@@ -208,29 +226,37 @@ impl SimSession {
         true
     }
 
-    /// Resumes a server's link if that is due, unless either end has broken it off.
-    fn resume(&mut self, server: usize) {
+    /// Starts or ends a planned cut of a server's link, if that is due.
+    fn cut_or_heal(&mut self, server: usize) {
         let now = self.now;
-        let endings = &mut self.endings[server];
-        if endings.resumes.take_if(|time| *time <= now).is_none() {
-            return;
+        let started = self.links[server].planned_cuts.extract_if(.., |cut| cut.start <= now);
+        if let Some(end) = started.map(|cut| cut.end).max() {
+            self.sever(server, Path::Hangs(AttemptStage::Connect));
+            self.links[server].heals = Some(end);
         }
-        if endings.client.broken().or(endings.server.broken()).is_some() {
-            return self
-                .nodes_of(server)
-                .iter_mut()
-                .flat_map(SimNode::wires_mut)
-                .for_each(Wire::close);
+        if self.links[server].heals.take_if(|time| *time <= now).is_some() {
+            self.reset(server, Path::Open);
         }
-        endings.server.learn(endings.client.resume(now));
-        self.nodes_of(server).iter_mut().for_each(|node| node.resume(now));
+    }
+
+    /// Lets each link close or resume, and tells the client of any that has broken.
+    fn advance_links(&mut self) {
+        for (server, nodes) in self.nodes.chunks_mut(self.params.gpus.into()).enumerate() {
+            let mut wires: Vec<_> = nodes.iter_mut().flat_map(SimNode::wires_mut).collect();
+            self.links[server].advance(self.now, &mut wires);
+            for failure in std::mem::take(&mut self.links[server].client.breaks) {
+                let links = self.links.iter_mut().map(|link| &mut link.client.state);
+                if self.first_break.on_break(server, links) {
+                    self.client.fail(failure);
+                }
+            }
+        }
     }
 
     /// Replaces a server's workers if that is due.
     fn restart(&mut self, server: usize) {
         let now = self.now;
-        if let Some((_, generation)) =
-            self.endings[server].restarts.take_if(|(time, _)| *time <= now)
+        if let Some((_, generation)) = self.links[server].restarts.take_if(|(time, _)| *time <= now)
         {
             let params = self.params.clone();
             self.nodes_of(server)

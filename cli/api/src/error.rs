@@ -83,7 +83,9 @@ impl Error {
             HandshakeError::WrongKey | HandshakeError::KeyNotAccepted => {
                 Self::new(ErrorKind::WrongKey, error)
             }
-            HandshakeError::SessionParams(_) => Self::new(ErrorKind::Invalid, error),
+            HandshakeError::SessionParams(_) | HandshakeError::OverlappingArenas(..) => {
+                Self::new(ErrorKind::Invalid, error)
+            }
             _ => Self::new(ErrorKind::Connect, error),
         }
     }

@@ -121,7 +121,7 @@ impl Client {
     ) -> bool {
         let flow = gpu.index() * self.parts.params.connections().count() + connection.wire_index();
         let restarts = &mut self.restarts;
-        let agreed = restarts.roll.hear(flow, generation);
+        let agreed = restarts.roll.on_named(flow, generation);
         if restarts.workers == Workers::Starting && agreed == Some(restarts.generation) {
             restarts.workers = Workers::Working;
         }

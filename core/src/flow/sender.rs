@@ -1,16 +1,17 @@
-//! The end of a flow that seals.
+//! The sending end of a flow.
 
 use std::collections::TryReserveError;
 use std::time::Duration;
 
-use super::copies::Copies;
-use super::{GpuKeys, HEARTBEAT, Keys, bound_to_header, carries_commands, record_len, swap_macs};
-use crate::device::{Direction, MAC_BYTES};
-
+use super::pacer::{Pacer, SendStep, Supply};
+use super::receiver::Feedback;
+use super::retransmit::RetransmitBuffer;
+use crate::device::Direction;
 use crate::failure::Failure;
 use crate::keys::{Cipher, FlowSecrets};
-use crate::params::{Flow, Mode};
-use crate::record::{HEAD_BYTES, Header};
+use crate::params::Flow;
+use crate::protection::Sealer;
+use crate::record::Header;
 use crate::restart::Generation;
 
 /// Without padding, this many reports are worth a record that holds nothing but their receipt.
@@ -19,7 +20,7 @@ const RECEIPT_EVERY: u64 = 8;
 /// What a record must say about the session's end.
 #[derive(Debug, Default)]
 pub struct EndSignal {
-    /// The session ends at the next step.
+    /// The session ends at the next step of the ladder.
     pub closing: bool,
     /// No record follows.
     pub last: bool,
@@ -27,26 +28,21 @@ pub struct EndSignal {
     pub failure: Option<Failure>,
 }
 
-/// Finishes the records of a flow.
+/// Says when each record of a flow is to be sent, and makes it.
+///
+/// For each [`SendStep::Send`] that [`poll`](Self::poll) gives, its driver waits for the start of the
+/// work, hands over the latest [feedback](Self::on_feedback), gets content if the sender
+/// [takes any](Self::takes_content), calls [`finish`](Self::finish), waits for the tick, and sends.
 pub struct Sender<C> {
     flow: Flow,
-    keys: Keys<C>,
-    gpu: Option<GpuKeys<C>>,
-    /// The latest that it has been given, and the latest that it has named in a record of cover.
-    generation: Generation,
+    pacer: Pacer,
+    retransmit: RetransmitBuffer,
+    sealer: Sealer<C>,
+    /// The latest generation of workers that it has named in a record of cover.
     announced: Generation,
-    /// Records of this generation, on all of the flow's connections. Up, it is the GPU's counter.
-    sealed: u64,
-    /// The next record's place in the flow's beat.
-    tick: u64,
-    /// When the latest record was due.
-    latest: Duration,
-    done: bool,
-    /// Where the GPU seals the bodies: the CPU's cover for the next record, already sealed.
-    standby: Option<Vec<u8>>,
-    copies: Copies,
-    /// The reports that this end has received, and those that it has given a receipt for.
+    /// On the flow of commands: the records of reports that this end has received.
     reports: u64,
+    /// Those of them that it has sent a receipt for.
     receipted: u64,
 }
 
@@ -55,26 +51,20 @@ impl<C: Cipher> Sender<C> {
     /// window of records.
     pub fn new(flow: Flow, secrets: &FlowSecrets) -> Result<Self, TryReserveError> {
         Ok(Self {
-            keys: Keys::new(&flow, secrets),
-            gpu: GpuKeys::new(&flow, secrets, flow.direction == Direction::Up),
-            generation: Generation::default(),
+            pacer: Pacer::new(&flow),
+            retransmit: RetransmitBuffer::new(flow)?,
+            sealer: Sealer::new(flow, secrets),
             announced: Generation::default(),
-            sealed: 0,
-            tick: 0,
-            latest: Duration::ZERO,
-            done: false,
-            standby: None,
-            copies: Copies::new(flow)?,
             reports: 0,
             receipted: 0,
             flow,
         })
     }
 
-    /// Gives it a faster way to make the copies that it keeps, which are seldom read.
+    /// Gives it a faster way to fill its retransmit buffer, which is seldom read.
     #[must_use]
-    pub fn stowing_with(mut self, copy: fn(&mut [u8], &[u8])) -> Self {
-        self.copies.stow = copy;
+    pub fn copying_with(mut self, copy: fn(&mut [u8], &[u8])) -> Self {
+        self.retransmit.copy = copy;
         self
     }
 
@@ -83,50 +73,31 @@ impl<C: Cipher> Sender<C> {
         &self.flow
     }
 
-    /// When the next record may go, or `None` after the last. In a padded mode, it must.
-    pub fn due(&self, now: Duration) -> Option<Duration> {
-        let ticks = self.flow.sends();
-        (!self.done).then(|| match self.flow.mode {
-            Mode::Managed | Mode::Encrypted => ticks.tick(self.tick),
-            Mode::Batched if carries_commands(&self.flow) => {
-                ticks.tick(ticks.index_from(now.max(self.latest + ticks.period)))
-            }
-            Mode::Batched | Mode::Baseline => now,
-        })
+    /// Says what to do next. Each [`SendStep::Send`] must be followed by one call of
+    /// [`finish`](Self::finish), unless the connection is given up.
+    pub fn poll(&mut self, now: Duration) -> SendStep {
+        let step = self.pacer.poll(now, self.supply(), self.sealer.wraps());
+        if let SendStep::Send(_) = step {
+            self.sealer.prepare();
+        }
+        step
     }
 
-    /// How long before its tick the work on the next record must start.
-    pub fn lead(&self) -> Duration {
-        self.flow.lead() * if self.keys.wraps() { 3 } else { 1 }
+    /// Whether it has sealed the flow's last record.
+    pub fn is_finished(&self) -> bool {
+        self.pacer.is_finished
     }
 
-    /// Tells it of the opposite flow of its connection: what that has
-    /// [received](super::Receiver::received), and its latest [receipt](super::Receiver::receipt).
-    pub fn hear(&mut self, received: u64, receipt: u64) {
-        self.reports = received;
-        self.copies.take_receipt(receipt);
+    /// Takes what the receiver at this end of the connection has learnt.
+    pub fn on_feedback(&mut self, feedback: Feedback) {
+        self.reports = feedback.received;
+        self.retransmit.on_receipt(feedback.receipt);
     }
 
     /// Whether the next record can carry new content. If not, [`finish`](Self::finish) must be
     /// given cover.
     pub fn takes_content(&self) -> bool {
-        !self.copies.owes() && !self.copies.is_full()
-    }
-
-    /// Whether the next record will carry content that was lost.
-    pub fn is_repeating(&self) -> bool {
-        self.copies.owes()
-    }
-
-    /// Call once before each record, well ahead of its tick. On the server it seals cover that is
-    /// used only if the GPU is late or dead, so that the work is the same when it is not.
-    pub fn prepare(&mut self) {
-        if self.flow.reaches_gpu() && self.gpu.is_none() {
-            let standby = self.standby.get_or_insert_default();
-            standby.clear();
-            standby.resize(self.flow.record_bytes(), 0);
-            self.keys.host.seal(self.keys.index, &[], &mut standby[HEAD_BYTES..]);
-        }
+        self.supply() == Supply::Open
     }
 
     /// Seals the record that is due at `due`, in place, and returns the bytes to send then. A mode
@@ -139,100 +110,79 @@ impl<C: Cipher> Sender<C> {
         end: EndSignal,
         record: &'a mut [u8],
     ) -> &'a [u8] {
-        self.enter(header.generation);
-        let mut header = self.choose(header, &end, record);
-        if !self.flow.mode.is_padded() && self.is_needless(&header, due) {
+        self.sealer.enter(header.generation);
+        let mut header = self.choose_content(header, &end, record);
+        if !self.pacer.needs_record(due) && !self.has_news(&header) {
             return &[];
         }
-        if carries_commands(&self.flow) {
-            (header.offset, self.receipted) = (self.reports, self.reports);
+        if self.flow.carries_commands() {
+            header.offset = self.reports;
+            self.receipted = self.reports;
         }
-        let standby = self.standby.as_deref_mut().filter(|_| header.gpu_counter.is_none());
-        let is_sealed = header.gpu_counter.is_some() || standby.is_some();
-        if standby.is_some() {
+        if self.sealer.uses_standby(&header) {
             header = Header { last: header.last, ..Header::default() };
         }
-        header.tick = self.tick;
-        // Lost content down keeps the generation of the GPU that sealed it.
-        if header.is_cover()
-            || header.last && header.failure
-            || self.flow.direction == Direction::Up
-        {
-            header.generation = self.generation;
+        header.tick = self.pacer.take_tick(due, header.last);
+        // Content down keeps the generation of the worker that made it, even when it is repeated.
+        let is_from_worker = self.flow.direction == Direction::Down
+            && !header.is_cover()
+            && !(header.last && header.failure);
+        if !is_from_worker {
+            header.generation = self.sealer.generation();
         }
         if header.is_cover() {
-            self.announced = self.generation;
+            self.announced = header.generation;
         }
-        let record = &mut standby.unwrap_or(record)[..record_len(&self.flow, &header)];
-        let (head, body) = record.split_at_mut(HEAD_BYTES);
-        if !is_sealed {
-            let padding = header.used as usize..body.len() - MAC_BYTES;
-            body[padding].fill(0);
-            header.gpu_counter = self.gpu.is_some().then_some(self.sealed);
-            match &mut self.gpu {
-                Some(gpu) => gpu.chain.seal(self.sealed, &[], body),
-                None => self.keys.host.seal(self.keys.index, &[], body),
-            }
-        }
-        header.write(head);
-        if self.keys.wraps() {
-            swap_macs(record);
-            self.keys.header.seal(self.keys.index, &[], record);
-        } else {
-            self.keys.header.seal(self.keys.index, bound_to_header(&self.flow, body), head);
-        }
-        self.keys.advance();
-        (self.sealed, self.tick) = (self.sealed + 1, self.tick + 1);
-        (self.latest, self.done) = (due, header.last);
-        record
+        self.sealer.seal(header, record)
     }
 
-    /// Moves to a new connection, whose secrets must be new too. It goes on at its first tick from
-    /// `time`, with the content after what the other end has `received`.
+    /// Moves to a new connection, whose secrets must be new too. It goes on shortly after `now`, with
+    /// the content that follows what the other end has `received`.
     pub fn resume(
         &mut self,
         secrets: &FlowSecrets,
         received: u64,
-        time: Duration,
+        now: Duration,
     ) -> Result<(), Failure> {
-        self.copies.rewind(received)?;
-        self.keys = Keys::resumed(&self.flow, secrets);
-        self.tick = self.tick.max(self.flow.sends().index_from(time));
+        self.retransmit.rewind(received)?;
+        self.sealer.rekey(secrets);
+        self.pacer.resume(now);
         self.announced = Generation::default();
-        self.done = false;
         Ok(())
     }
 
-    fn enter(&mut self, generation: Generation) {
-        if generation > self.generation {
-            self.generation = generation;
-            self.sealed = 0;
-            self.gpu.iter_mut().for_each(|gpu| gpu.restart(&self.flow, generation));
+    fn supply(&self) -> Supply {
+        if self.retransmit.has_lost() {
+            Supply::Repeat
+        } else if self.retransmit.is_full() {
+            Supply::WindowFull
+        } else {
+            Supply::Open
         }
     }
 
     /// Settles what the record holds: a reason for closing, lost content, or what it was given.
-    fn choose(&mut self, mut header: Header, end: &EndSignal, record: &mut [u8]) -> Header {
-        if self.copies.owes() {
+    fn choose_content(&mut self, mut header: Header, end: &EndSignal, record: &mut [u8]) -> Header {
+        if self.retransmit.has_lost() {
             assert!(header.is_cover(), "new content must wait for what was lost");
-            header = self.copies.repeat(record);
+            header = self.retransmit.repeat(record);
         } else {
-            self.copies.keep(&header, record);
+            self.retransmit.keep(&header, record);
         }
         if let Some(failure) = &end.failure {
             header = Header::for_failure(failure, record);
         } else if header.failure && end.last {
-            // A failure in the last record means that the link broke, and this one has not.
+            // A failure in the last record would mean that the link broke, and this one has not.
             header = Header::default();
         }
         Header { closing: end.closing, last: end.last, ..header }
     }
 
-    fn is_needless(&self, header: &Header, due: Duration) -> bool {
+    /// Whether a record would tell the other end anything.
+    fn has_news(&self, header: &Header) -> bool {
         let owes_receipt =
-            carries_commands(&self.flow) && self.reports >= self.receipted + RECEIPT_EVERY;
-        let is_empty = header.is_cover() && !header.closing && !header.last;
-        let has_news = owes_receipt || self.announced < self.generation;
-        is_empty && !has_news && due < self.latest + HEARTBEAT
+            self.flow.carries_commands() && self.reports >= self.receipted + RECEIPT_EVERY;
+        let owes_generation = self.announced < self.sealer.generation();
+        !header.is_cover() || header.closing || header.last || owes_receipt || owes_generation
     }
 }

@@ -8,20 +8,21 @@ use std::time::Duration;
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId};
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
-use evenbeat_core::params::SessionParams;
+use evenbeat_core::link::STEP_TIME;
+use evenbeat_core::params::{ParamsError, SessionParams};
 
 use super::buffers::SessionBuffers;
 use crate::clock::Clock;
 use crate::cores::Reservation;
 use crate::handshake::{
-    Attempt, Caller, Channel, HandshakeError, Hello, Line, OPEN_TIME, STEP_TIME, SessionId, Start,
-    Wire, lines,
+    Attempt, ClientKeys, ConnectionId, HandshakeError, HandshakeFault, Hello, KeyedSocket,
+    OPEN_TIME, SessionId, Start, TlsChannel, connection_ids,
 };
 use crate::identity::{PublicKey, SecretKey};
-use crate::link::Duplex;
+use crate::link::ConnectionEnd;
 use crate::net::dial;
 
-/// A server in a crowd of strangers may close a connection to make room. It is made so many times.
+/// An overloaded server may close a new connection to make room, so each is tried this many times.
 const TRIES: usize = 8;
 const PAUSE: Duration = Duration::from_millis(20);
 
@@ -47,44 +48,44 @@ impl Remote {
 pub type ConnectError = (Option<usize>, HandshakeError);
 
 /// All that it takes to make more connections for a session.
-pub(super) struct Ticket {
-    pub(super) caller: Caller,
+pub(super) struct Dialler {
+    pub(super) keys: ClientKeys,
     /// A name can stand for several servers, and all connections must reach this one.
     pub(super) address: SocketAddr,
-    pub(super) id: SessionId,
+    pub(super) session: SessionId,
 }
 
-impl Ticket {
+impl Dialler {
     /// Makes the connections of one attempt, of which `channel` is the first.
     pub(super) fn join(
         &self,
-        channel: &Channel,
+        channel: &TlsChannel,
         params: &SessionParams,
         attempt: Attempt,
-        lines: impl Iterator<Item = Line>,
-    ) -> Result<Vec<Wire>, HandshakeError> {
-        let connect = |(index, line)| {
+        ids: impl Iterator<Item = ConnectionId>,
+    ) -> Result<Vec<KeyedSocket>, HandshakeError> {
+        let connect = |(index, id)| {
             if index == 0 {
-                return channel.wire(params, self.id, line);
+                return channel.export(params, self.session, id);
             }
-            let hello = Hello::Join(self.id, attempt, line);
-            persist(|| {
-                let mut joining = self.caller.greet(dial([self.address])?, &hello, STEP_TIME)?;
+            let hello = Hello::Join(self.session, attempt, id);
+            retry(|| {
+                let mut joining = self.keys.greet(dial([self.address])?, &hello, STEP_TIME)?;
                 joining.answer::<()>(STEP_TIME)?;
-                joining.wire(params, self.id, line)
+                joining.export(params, self.session, id)
             })
         };
-        lines.enumerate().map(connect).collect()
+        ids.enumerate().map(connect).collect()
     }
 }
 
 /// The connections to one server.
-pub(super) type Dialled = (Ticket, Vec<Duplex>);
+pub(super) type ServerConnections = (Dialler, Vec<ConnectionEnd>);
 
 /// A server that has opened its GPUs, and waits for the start.
 struct Ready {
-    channel: Channel,
-    dialled: Dialled,
+    channel: TlsChannel,
+    connected: ServerConnections,
     gpus: Vec<DeviceInfo>,
 }
 
@@ -93,7 +94,7 @@ pub(super) struct Started {
     pub(super) clock: Clock,
     pub(super) cores: Reservation,
     pub(super) gpus: Vec<DeviceInfo>,
-    pub(super) dialled: Vec<Dialled>,
+    pub(super) connected: Vec<ServerConnections>,
     pub(super) buffers: SessionBuffers,
 }
 
@@ -104,9 +105,9 @@ pub(super) fn connect(
     params: &SessionParams,
 ) -> Result<Started, ConnectError> {
     let wrong = |why| (None, HandshakeError::SessionParams(why));
-    params.check().map_err(|error| wrong(error.to_string()))?;
+    params.check().map_err(wrong)?;
     if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(params.gpus))) {
-        return Err(wrong(format!("a session has from 1 to {GPUS} GPUs")));
+        return Err(wrong(ParamsError::GpuCount));
     }
     // First, so that a server on this machine keeps its workers off these cores.
     let cores = Reservation::take(params, Direction::Up, servers.len() * usize::from(params.gpus));
@@ -129,9 +130,7 @@ pub(super) fn connect(
         if let Some(earlier) =
             gpus[..later].iter().position(|other| other.arena.overlaps(gpu.arena))
         {
-            return Err(wrong(format!(
-                "GPUs {earlier} and {later} have memory at the same addresses, since a driver cannot choose them"
-            )));
+            return Err((None, HandshakeError::OverlappingArenas(earlier, later)));
         }
     }
     if let Some(why) = cores.shortfall() {
@@ -142,12 +141,12 @@ pub(super) fn connect(
         server.channel.send(&Start).map_err(blame(index))?;
     }
     let clock = Clock::starting();
-    let dialled = ready.into_iter().map(|server| server.dialled).collect();
-    Ok(Started { clock, cores, gpus, dialled, buffers })
+    let connected = ready.into_iter().map(|server| server.connected).collect();
+    Ok(Started { clock, cores, gpus, connected, buffers })
 }
 
 /// Makes a connection again if it is closed unanswered.
-fn persist<T>(connect: impl Fn() -> Result<T, HandshakeError>) -> Result<T, HandshakeError> {
+fn retry<T>(connect: impl Fn() -> Result<T, HandshakeError>) -> Result<T, HandshakeError> {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, NotConnected};
     for _ in 1..TRIES {
         match connect() {
@@ -161,28 +160,31 @@ fn persist<T>(connect: impl Fn() -> Result<T, HandshakeError>) -> Result<T, Hand
     connect()
 }
 
+/// Takes one server as far as the last step of the handshake. `first` is the number of its first GPU.
 fn prepare(
     server: &Remote,
     first: GpuId,
     key: &SecretKey,
     params: &SessionParams,
 ) -> Result<Ready, HandshakeError> {
-    let caller = Caller { key: key.clone(), server: server.key };
-    let (address, mut channel, id) = persist(|| {
+    let keys = ClientKeys { key: key.clone(), server: server.key };
+    let (address, mut channel, id) = retry(|| {
         let socket = dial(server.addresses.iter().copied())?;
         let address = socket.peer_addr()?;
-        let mut channel = caller.greet(socket, &Hello::Open(params.clone(), first), STEP_TIME)?;
+        let mut channel = keys.greet(socket, &Hello::Open(params.clone(), first), STEP_TIME)?;
         channel.answer(2 * STEP_TIME).map(|id| (address, channel, id))
     })?;
-    let ticket = Ticket { caller, address, id };
-    let wires = ticket.join(&channel, params, Attempt::FIRST, lines(params, first))?;
+    let dialler = Dialler { keys, address, session: id };
+    let sockets = dialler.join(&channel, params, Attempt::FIRST, connection_ids(params, first))?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
     if gpus.len() != params.gpus.into() {
-        return Err(HandshakeError::Broken("the server opened another number of GPUs".into()));
+        return Err(HandshakeFault::GpuCount.into());
     }
     for gpu in &mut gpus {
-        (gpu.name, gpu.arch) = (printable(&gpu.name), printable(&gpu.arch));
+        gpu.name = printable(&gpu.name);
+        gpu.arch = printable(&gpu.arch);
     }
-    let duplexes = wires.into_iter().map(|wire| Duplex::new(params, Direction::Up, wire));
-    Ok(Ready { channel, dialled: (ticket, duplexes.collect::<Result<_, _>>()?), gpus })
+    let connections =
+        sockets.into_iter().map(|socket| ConnectionEnd::new(params, Direction::Up, socket));
+    Ok(Ready { channel, connected: (dialler, connections.collect::<Result<_, _>>()?), gpus })
 }

@@ -14,19 +14,20 @@ mod sync;
 use std::io;
 use std::net::ToSocketAddrs;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use evenbeat_core::client::{News, Usage};
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
+use evenbeat_core::link::{FirstBreak, LinkError, program_ended};
 use evenbeat_core::params::SessionParams;
 
 pub use self::dial::{ConnectError, Remote};
-use self::dial::{Dialled, Started};
+use self::dial::{ServerConnections, Started};
 use self::ends::{ClientSink, ClientSource, Intake};
-use self::redial::Redial;
+use self::redial::Redialler;
 use self::shared::Shared;
 use crate::handshake::HandshakeError;
 use crate::identity::{PublicKey, SecretKey};
@@ -61,17 +62,17 @@ impl Session {
         key: &SecretKey,
         params: SessionParams,
     ) -> Result<Self, ConnectError> {
-        let Started { clock, cores, gpus, dialled, buffers } =
+        let Started { clock, cores, gpus, connected, buffers } =
             dial::connect(servers, key, &params)?;
         let names = servers.iter().map(|server| server.name.clone()).collect();
         let session = Self {
             links: servers.iter().map(|_| Link::new(&params, clock, &cores)).collect(),
             shared: Arc::new(Shared::new(params, names, gpus, buffers)),
-            shortfall: cores.shortfall().map(Arc::from),
+            shortfall: cores.shortfall().map(|why| why.to_string().into()),
         };
         let running = session.clone();
         let started = spawn("session", move || {
-            let outcome = running.run(dialled);
+            let outcome = running.run(connected);
             drop(cores);
             running.shared.end(outcome);
         });
@@ -110,22 +111,15 @@ impl Session {
 
     /// Lets the session end when its length allows. Returns how long that will be.
     pub fn program_ended(&self) -> Duration {
-        let params = &self.shared.params;
-        let links = &self.links;
-        let mut endings: Vec<_> = links.iter().map(|link| link.ending.lock()).collect();
-        let now = links[0].clock.now();
-        // A sender decides a little ahead of its tick, and all links must decide alike.
-        let margin =
-            if links.len() > 1 { params.schedule.commands.interval } else { Duration::ZERO };
-        let margin = if params.mode.is_padded() { margin } else { Duration::ZERO };
-        let ends = endings.iter_mut().map(|ending| ending.program_ended(now + margin));
-        ends.max().unwrap_or_default().saturating_sub(now)
+        let mut states: Vec<_> = self.links.iter().map(|link| link.state.lock()).collect();
+        let now = self.links[0].clock.now();
+        program_ended(&self.shared.params, &mut states, now).saturating_sub(now)
     }
 
     /// Ends the session at the next tick. The observer sees when.
     pub fn cut_short(&self) {
         for link in self.links.iter() {
-            link.ending.lock().break_off(Failure::Link("the client cut the session short".into()));
+            link.state.lock().break_off(LinkError::CutShort);
         }
     }
 
@@ -149,28 +143,28 @@ impl Session {
         self.shared.wait()
     }
 
-    fn run(&self, dialled: Vec<Dialled>) -> Result<(), Failure> {
+    fn run(&self, connected: Vec<ServerConnections>) -> Result<(), Failure> {
         let unstarted = |error: io::Error| Failure::Link(error.to_string());
         let named = |name: &str| thread::Builder::new().name(name.into());
-        let first_broken = &OnceLock::new();
+        let first_break = &FirstBreak::default();
         thread::scope(|scope| {
             let (intake, take_in) = Intake::new(&self.shared);
             named("intake").spawn_scoped(scope, take_in).map_err(unstarted)?;
-            let start = |(server, dialled)| {
+            let start = |(server, connected)| {
                 let intake = intake.clone();
                 let link = named("link").spawn_scoped(scope, move || {
-                    self.run_link(server, dialled, &intake, first_broken)
+                    self.run_link(server, connected, &intake, first_break)
                 });
                 link.map_err(unstarted).inspect_err(|failure| {
                     self.shared.update(|client| client.fail(failure.clone()))
                 })
             };
-            let links: Vec<_> = dialled.into_iter().enumerate().map(start).collect();
+            let links: Vec<_> = connected.into_iter().enumerate().map(start).collect();
             drop(intake);
             let outcomes =
                 links.into_iter().map(|link| link?.join().expect("a link does not panic"));
             let mut outcomes: Vec<_> = outcomes.collect();
-            outcomes.swap(0, first_broken.get().copied().unwrap_or(0));
+            outcomes.swap(0, first_break.server().unwrap_or(0));
             outcomes.into_iter().collect()
         })
     }
@@ -178,34 +172,30 @@ impl Session {
     fn run_link(
         &self,
         server: usize,
-        (ticket, duplexes): Dialled,
+        (dialler, connections): ServerConnections,
         intake: &Intake,
-        first_broken: &OnceLock<usize>,
+        first_break: &FirstBreak,
     ) -> Result<(), Failure> {
         let params = &self.shared.params;
         let link = &self.links[server];
-        let ends = duplexes.iter().map(|duplex| {
-            let (gpu, connection) = duplex.line;
+        let ends = connections.iter().map(|end| {
+            let (gpu, connection) = end.id;
             let source =
                 ClientSource::new(&self.shared, gpu, params.flow(connection, Direction::Up))
                     .prompting(intake);
             (source, ClientSink::new(&self.shared, intake, gpu, connection))
         });
         let ends = ends.collect();
-        let mut redial = Redial::new(ticket, params, link);
+        let mut redialler = Redialler::new(dialler, params, link);
         let fail = |failure: &Failure| {
-            if *first_broken.get_or_init(|| server) != server {
-                return;
+            if first_break.on_break(server, self.links.iter().map(|link| link.state.lock())) {
+                let failure = self.shared.at_server(server, failure.clone());
+                self.shared.update(|client| client.fail(failure));
             }
-            // Were the others to go on, their length would show how soon the program noticed.
-            for (_, link) in self.links.iter().enumerate().filter(|&(other, _)| other != server) {
-                link.ending
-                    .lock()
-                    .break_off(Failure::Link("the session lost another server".into()));
-            }
-            self.shared.update(|client| client.fail(self.shared.at_server(server, failure.clone())))
         };
-        let outcome = link.run(duplexes, ends, fail, |cut, duplexes| redial.mend(cut, duplexes));
+        let outcome = link.run(connections, ends, fail, |outage, connections| {
+            redialler.recover(outage, connections)
+        });
         outcome.map_err(|failure| self.shared.at_server(server, failure))
     }
 }

@@ -1,104 +1,97 @@
-//! The client's side of resuming a cut link.
+//! Makes the client's attempts to resume a cut link, when and for as long as [`Redial`] says.
 //!
-//! Nothing here looks at the program: the attempts follow from the network alone, and every message
-//! has a size that follows from the parameters.
+//! Every message has a size that follows from the parameters, so none shows what the program did.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::net::TcpStream;
 
 use evenbeat_core::failure::Failure;
+use evenbeat_core::link::{AttemptFailure, AttemptStage, Outage, Recovery, Redial, RedialStep};
 use evenbeat_core::params::SessionParams;
 use tracing::{debug, info, warn};
 
-use super::dial::Ticket;
-use crate::handshake::{Attempt, HandshakeError, Hello, Restart, STEP_TIME, Standing};
-use crate::link::{Cut, Duplex, Link, Mended};
+use super::dial::Dialler;
+use crate::handshake::{Attempt, HandshakeError, Hello, ResumeAnswer, ResumeStart};
+use crate::link::{ConnectionEnd, Link};
 
-/// From one attempt to the next.
-const PAUSE: Duration = Duration::from_millis(250);
-/// The longest wait for TCP's handshake, whose own retries grow far apart.
-const CONNECT_TIME: Duration = Duration::from_secs(3);
-/// Where nothing listens, the server has most likely died, so the client waits only this part of
-/// the grace period. It does wait, since a relay or a tunnel may be restarting.
-const REFUSED_SHARE: u32 = 6;
-
-pub(super) struct Redial<'a> {
-    ticket: Ticket,
+/// It lasts for all of a link's outages, so that each attempt has a higher number than any before.
+pub(super) struct Redialler<'a> {
+    dialler: Dialler,
     params: &'a SessionParams,
     link: &'a Link,
     attempt: Attempt,
 }
 
-impl<'a> Redial<'a> {
-    pub(super) fn new(ticket: Ticket, params: &'a SessionParams, link: &'a Link) -> Self {
-        Self { ticket, params, link, attempt: Attempt::FIRST }
+impl<'a> Redialler<'a> {
+    pub(super) fn new(dialler: Dialler, params: &'a SessionParams, link: &'a Link) -> Self {
+        Self { dialler, params, link, attempt: Attempt::FIRST }
     }
 
-    pub(super) fn mend(&mut self, cut: &Cut, duplexes: &mut [Duplex]) -> Result<Mended, Failure> {
-        let address = self.ticket.address;
-        let began = Instant::now();
-        let mut refused_since = None;
-        let left = cut.deadline.saturating_duration_since(began);
-        warn!("the link to {address} is cut ({}); trying to resume it for {left:.0?}", cut.reason);
-        let mut obstacle = None;
-        while Instant::now() < cut.deadline {
-            self.link.broken().map_or(Ok(()), Err)?;
-            let error = match self.try_once(cut.deadline, duplexes) {
-                Ok(Ok(Mended::Resumed)) => {
-                    info!("the link to {address} has resumed after {:.1?}", began.elapsed());
-                    return Ok(Mended::Resumed);
-                }
-                Ok(outcome) => return outcome,
-                Err(HandshakeError::Refused(why)) => {
-                    return Err(Failure::Link(format!("the server will not resume it: {why}")));
-                }
-                Err(error) => error,
-            };
-            debug!("cannot resume the link to {address}: {error}");
-            let is_refused = matches!(&error, HandshakeError::Io(error)
-                if error.kind() == io::ErrorKind::ConnectionRefused);
-            refused_since = is_refused.then(|| refused_since.unwrap_or_else(Instant::now));
-            if refused_since.is_some_and(|time| time.elapsed() > self.params.grace / REFUSED_SHARE)
-            {
-                return Err(Failure::Link(format!(
-                    "nothing listens at {address} any more: the server, or a relay or tunnel to it, has died"
-                )));
+    pub(super) fn recover(
+        &mut self,
+        outage: Outage,
+        connections: &mut [ConnectionEnd],
+    ) -> Result<Recovery, Failure> {
+        let link = self.link;
+        let address = self.dialler.address;
+        let began = link.uptime();
+        let left = outage.deadline.saturating_sub(began);
+        let reason = &outage.reason;
+        warn!("the link to {address} is cut ({reason}); trying to resume it for {left:.0?}");
+        let mut redial = Redial::new(outage, address.to_string());
+        loop {
+            let step = redial.poll(&link.state.lock(), link.uptime())?;
+            match step {
+                RedialStep::Sleep(time) => std::thread::sleep(time),
+                RedialStep::Attempt => match self.try_once(&redial, connections) {
+                    Ok(Ok(Recovery::Resumed)) => {
+                        let took = link.uptime() - began;
+                        info!("the link to {address} has resumed after {took:.1?}");
+                        return Ok(Recovery::Resumed);
+                    }
+                    Ok(outcome) => return outcome,
+                    Err(error) => {
+                        debug!("cannot resume the link to {address}: {error}");
+                        redial.on_failure(classify(error), link.uptime())?;
+                    }
+                },
             }
-            obstacle = Some(error);
-            std::thread::sleep(PAUSE);
         }
-        let obstacle = obstacle.map(|error| format!(" (at the last attempt, {error})"));
-        Err(Failure::Link(self.link.expired(cut) + &obstacle.unwrap_or_default()))
     }
 
-    /// The outer error leaves room for another attempt, and the inner one does not.
+    /// The outer error is this attempt's. The inner one is the link's, which is then lost.
     fn try_once(
         &mut self,
-        deadline: Instant,
-        duplexes: &mut [Duplex],
-    ) -> Result<Result<Mended, Failure>, HandshakeError> {
+        redial: &Redial,
+        connections: &mut [ConnectionEnd],
+    ) -> Result<Result<Recovery, Failure>, HandshakeError> {
         self.attempt = self.attempt.next();
-        let ticket = &self.ticket;
-        let attempt = self.attempt;
-        let left = || deadline.saturating_duration_since(Instant::now()).max(PAUSE);
-        let socket =
-            std::net::TcpStream::connect_timeout(&ticket.address, left().min(CONNECT_TIME))?;
-        let hello = Hello::Resume(ticket.id, attempt);
-        let mut channel = ticket.caller.greet(socket, &hello, left().min(STEP_TIME))?;
-        let theirs = match channel.answer(left().clamp(CONNECT_TIME, 2 * STEP_TIME))? {
-            Standing::Waiting(counts) => counts,
-            Standing::Over(outcome) => {
-                return Ok(outcome.map(|()| Mended::Ended).map_err(Failure::printable));
+        let dialler = &self.dialler;
+        let timeout = |stage| redial.timeout(stage, self.link.uptime());
+        let socket = TcpStream::connect_timeout(&dialler.address, timeout(AttemptStage::Connect))?;
+        let hello = Hello::Resume(dialler.session, self.attempt);
+        let mut channel = dialler.keys.greet(socket, &hello, timeout(AttemptStage::Greet))?;
+        let theirs = match channel.answer(timeout(AttemptStage::Answer))? {
+            ResumeAnswer::Waiting(counts) => counts,
+            ResumeAnswer::Over(outcome) => {
+                return Ok(outcome.map(|()| Recovery::Ended).map_err(Failure::printable));
             }
         };
-        let lines = duplexes.iter().map(|duplex| duplex.line);
-        let wires = ticket.join(&channel, self.params, attempt, lines)?;
+        let ids = connections.iter().map(|end| end.id);
+        let sockets = dialler.join(&channel, self.params, self.attempt, ids)?;
         let now = self.link.clock.now();
-        let end = {
-            let mut ending = self.link.ending.lock();
-            ending.resume(now).filter(|_| ending.broken().is_none())
-        };
-        channel.send(&Restart::new(Duplex::counts(duplexes), end))?;
-        Ok(Duplex::resume(duplexes, wires, &theirs, now).map(|()| Mended::Resumed))
+        let end = self.link.state.lock().end_to_announce(now);
+        channel.send(&ResumeStart::new(ConnectionEnd::counts(connections), end))?;
+        Ok(ConnectionEnd::resume(connections, sockets, &theirs, now).map(|()| Recovery::Resumed))
+    }
+}
+
+fn classify(error: HandshakeError) -> AttemptFailure {
+    match error {
+        HandshakeError::Refused(why) => AttemptFailure::Rejected(why),
+        HandshakeError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            AttemptFailure::NothingListens(error.to_string())
+        }
+        error => AttemptFailure::Other(error.to_string()),
     }
 }

@@ -9,7 +9,7 @@ use super::shares::PER_CPU;
 /// sender's record includes the spin before its tick.
 const SENDING: (f64, f64) = (55e-6, 0.6e-9);
 const RECEIVING: (f64, f64) = (15e-6, 0.33e-9);
-/// The CPUs that it takes for each that it keeps busy: on any machine, and on a large one.
+/// A clock takes this many CPUs for each that it keeps busy: on any machine, and on a large one.
 const HEADROOM: f64 = 1.25;
 const AMPLE_HEADROOM: f64 = 2.0;
 /// Commands and data can have their ticks together. On one CPU the second record would wait for

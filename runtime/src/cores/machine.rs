@@ -5,15 +5,15 @@ use std::io;
 use rustix::process::getpid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu};
 
+use super::cpu_set::{members, set_of};
 use super::demand::Demand;
 use super::shares::{Claims, PER_CPU};
-use super::{members, set_of};
 
 /// The tenths of the cores that all clocks together leave, rounded up.
 const TENTHS_LEFT: usize = 3;
-/// Clocks that could share a core do so once one core in so many has a clock.
+/// Light clocks take a core each until one core in this many has a clock. Then they share.
 const SPREAD: usize = 3;
-/// A clock gets more than it needs only up to about one CPU in so many.
+/// A clock gets more than it needs only up to about one CPU in this many.
 const GENEROUS: usize = 3;
 
 /// What a process may use.
@@ -32,14 +32,14 @@ pub(super) struct Machine {
 pub(super) struct Grant {
     pub(super) cpus: CpuSet,
     shares: usize,
-    /// The CPUs that it will keep busy.
+    /// The number of CPUs that it will keep busy.
     pub(super) load: f64,
     /// Whether it shares none of its CPUs.
     pub(super) is_whole: bool,
 }
 
 impl Grant {
-    /// The CPUs that it may keep busy.
+    /// The number of CPUs that it may keep busy.
     pub(super) fn capacity(&self) -> f64 {
         self.shares as f64 / PER_CPU as f64
     }
@@ -156,7 +156,8 @@ impl Machine {
         self.cores.len() - (self.cores.len() * TENTHS_LEFT).div_ceil(10)
     }
 
-    /// The CPU to add to those that a clock has.
+    /// The best CPU to add to those that a clock `has`. In order of preference: a sibling of one that it
+    /// has, a free core while few are claimed, a share of a claimed core, and any free core.
     fn best(
         &self,
         demand: &Demand,
@@ -182,8 +183,13 @@ impl Machine {
     }
 }
 
+/// The CPUs that this process may use, with those of one core together.
+pub fn allowed_cores() -> io::Result<Vec<Vec<usize>>> {
+    Ok(cores_of(&sched_getaffinity(None)?))
+}
+
 /// Groups CPUs by the core that they are hardware threads of.
-pub(super) fn cores_of(cpus: &CpuSet) -> Vec<Vec<usize>> {
+fn cores_of(cpus: &CpuSet) -> Vec<Vec<usize>> {
     let mut cores: Vec<(String, Vec<usize>)> = Vec::new();
     for cpu in members(cpus) {
         let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_setaffinity, set_name};
 
-use super::{members, set_of};
+use super::cpu_set::{members, set_of};
 use crate::clock::sharpen_sleeps;
 
 /// How often a thread looks whether it has slept.
@@ -32,7 +32,7 @@ pub(crate) struct Placement {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
-    /// It starts the other two, and makes new connections after a cut.
+    /// The thread that starts the other two kinds, and makes new connections after a cut.
     Link,
     Receiver,
     /// With its place among the senders of its link.
@@ -51,7 +51,7 @@ pub(crate) struct Pin {
 impl Role {
     pub(super) const ALL: [Self; 3] = [Self::Link, Self::Receiver, Self::Sender(0)];
 
-    /// The name of its thread, by which every session's sweep knows to leave it alone.
+    /// The name of its thread, by which every session's evictor knows to leave it alone.
     pub(super) fn name(self) -> &'static CStr {
         match self {
             Self::Link => c"evenbeat-link",
@@ -83,7 +83,7 @@ impl Pin {
         pin
     }
 
-    /// Call after each record.
+    /// Call after each record. Now and then it checks that the thread still sleeps.
     pub(crate) fn review(&mut self) {
         if self.placement.is_none() || self.reviewed.elapsed() < REVIEW_EVERY {
             return;
@@ -92,16 +92,17 @@ impl Pin {
         if has_slept != std::mem::replace(&mut self.is_keeping_up, has_slept) {
             self.set_priority();
         }
-        // Even if nothing has changed here: a sweep may have come upon it before it had its name.
+        // Even if nothing has changed here: an evictor may have come upon it before it had its name.
         self.set_cpus();
-        (self.reviewed, self.sleeps) = (Instant::now(), sleeps());
+        self.reviewed = Instant::now();
+        self.sleeps = sleeps();
     }
 
     /// The longest that this thread may sleep at once. Each CPU of a light clock has one that naps.
     pub(crate) fn longest_sleep(&self) -> Duration {
         let naps = self.placement.is_some_and(|Placement { own, all, is_light }| {
             let cpus = own.filter(|own| *own != all).map_or(0, |own| own.count() as usize);
-            is_light && matches!(self.role, Role::Sender(place) if place < cpus)
+            is_light && matches!(self.role, Role::Sender(index) if index < cpus)
         });
         if naps { NAP } else { Duration::MAX }
     }
@@ -110,8 +111,8 @@ impl Pin {
         let Placement { own, is_light, .. } = self.placement?;
         let own = own.filter(|_| self.is_keeping_up)?;
         Some(match self.role {
-            Role::Sender(place) if is_light => {
-                set_of(members(&own).nth(place % own.count() as usize))
+            Role::Sender(index) if is_light => {
+                set_of(members(&own).nth(index % own.count() as usize))
             }
             _ => own,
         })

@@ -7,15 +7,15 @@ use std::io::{self, Cursor, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-/// So many light clocks can be on one CPU.
+/// The shares of one CPU, and so the most clocks that can be on it.
 pub(super) const PER_CPU: usize = 4;
 
 /// The shares of a machine, as one who chooses among them sees them.
 pub(super) trait Claims {
-    /// Those of a CPU that anyone holds.
+    /// How many of a CPU's shares are held, by anyone.
     fn taken(&self, cpu: usize) -> usize;
 
-    /// Takes so many of a CPU, or none.
+    /// Takes `count` of a CPU's shares, or none. Says whether it did.
     fn take(&mut self, cpu: usize, count: usize) -> bool;
 }
 
@@ -76,7 +76,8 @@ mod tests {
         // No machine has this CPU, and no other test this number.
         let cpu = 100_000 + std::process::id() as usize;
         let shares = Shares::new().unwrap();
-        let [mut first, mut second] = [Vec::new(), Vec::new()];
+        let mut first = Vec::new();
+        let mut second = Vec::new();
         assert!(shares.claiming(&mut first).take(cpu, PER_CPU - 1));
         assert!(!shares.claiming(&mut second).take(cpu, 2));
         assert_eq!(shares.taken(cpu), PER_CPU - 1);

@@ -10,12 +10,21 @@ use serde::{Deserialize, Serialize};
 /// The version of the handshake and of everything after it.
 pub(crate) const VERSION: u32 = 3;
 
+/// Each of the server's answers may be a refusal. That has the same form in every version.
+pub(crate) type Answer<T> = Result<T, RefusalText>;
+
+/// The server's reason for refusing, as the user is to read it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RefusalText(pub(crate) String);
+
 /// A client's first message. It follows [`VERSION`], which is a message of its own.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Hello {
-    /// With the number that this server's first GPU has in the session.
+    /// Asks for a new session, and gives the number that this server's first GPU has in it.
     Open(SessionParams, GpuId),
-    Join(SessionId, Attempt, Line),
+    /// Adds a connection to an attempt.
+    Join(SessionId, Attempt, ConnectionId),
+    /// Starts an attempt to resume a cut link.
     Resume(SessionId, Attempt),
     /// See [`probe`](crate::probe).
     Probe,
@@ -35,40 +44,40 @@ impl Attempt {
 
 /// A number that depends on the program, in an encoding whose size does not.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Count([u8; 8]);
+pub(crate) struct FixedU64([u8; 8]);
 
-impl From<u64> for Count {
+impl From<u64> for FixedU64 {
     fn from(count: u64) -> Self {
         Self(count.to_le_bytes())
     }
 }
 
-impl From<Count> for u64 {
-    fn from(count: Count) -> Self {
+impl From<FixedU64> for u64 {
+    fn from(count: FixedU64) -> Self {
         Self::from_le_bytes(count.0)
     }
 }
 
 /// The server's answer to [`Hello::Resume`].
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Standing {
-    /// With the records with content that it has received on each connection.
-    Waiting(Vec<Count>),
-    /// With why the link broke, if it did.
+pub(crate) enum ResumeAnswer {
+    /// The session can resume. This counts the records with content that have come on each connection.
+    Waiting(Vec<FixedU64>),
+    /// The session is over. An error says why its link broke.
     Over(Result<(), Failure>),
 }
 
 /// The client's last message on resuming.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Restart {
+pub(crate) struct ResumeStart {
     /// The records with content that it has received on each connection.
-    pub(crate) counts: Vec<Count>,
-    /// In nanoseconds, or all ones if it is not settled.
-    end: Count,
+    pub(crate) counts: Vec<FixedU64>,
+    /// The session's end in nanoseconds, or all ones if it is not settled.
+    end: FixedU64,
 }
 
-impl Restart {
-    pub(crate) fn new(counts: Vec<Count>, end: Option<Duration>) -> Self {
+impl ResumeStart {
+    pub(crate) fn new(counts: Vec<FixedU64>, end: Option<Duration>) -> Self {
         let end = end.and_then(|end| end.as_nanos().try_into().ok()).unwrap_or(u64::MAX);
         Self { counts, end: end.into() }
     }
@@ -80,10 +89,13 @@ impl Restart {
 }
 
 /// One connection of one GPU.
-pub(crate) type Line = (GpuId, Connection);
+pub(crate) type ConnectionId = (GpuId, Connection);
 
 /// The connections to a server whose GPUs start at `first`, in the order in which they are made.
-pub(crate) fn lines(params: &SessionParams, first: GpuId) -> impl Iterator<Item = Line> {
+pub(crate) fn connection_ids(
+    params: &SessionParams,
+    first: GpuId,
+) -> impl Iterator<Item = ConnectionId> {
     (0..params.gpus).flat_map(move |gpu| {
         params.connections().map(move |connection| (GpuId(first.0 + gpu), connection))
     })
@@ -93,5 +105,6 @@ pub(crate) fn lines(params: &SessionParams, first: GpuId) -> impl Iterator<Item 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Start;
 
+/// A random name that the server gives a session.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct SessionId(pub(crate) [u8; 16]);

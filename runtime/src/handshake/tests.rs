@@ -1,18 +1,31 @@
 //! Holds the protocol to its fixture, and the server to its version.
 
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use aws_lc_rs::digest::{SHA256, digest};
+use evenbeat_core::codec::{self, Outbox};
+use evenbeat_core::device::{Direction, GpuId, Key};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::{EndSignal, Sender};
+use evenbeat_core::flow::{EndSignal, Feedback, Sender};
+use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::length::Length;
+use evenbeat_core::link::STEP_TIME;
+use evenbeat_core::params::{Connection, SessionParams};
 use evenbeat_core::record::Header;
 use evenbeat_core::schedule::Schedule;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use super::channel::{EXPORTER_LABEL, exporter_context};
+use super::messages::{Answer, RefusalText};
 use super::*;
+use crate::cipher::HostCipher;
+use crate::identity::SecretKey;
 use crate::net::dial;
 use crate::probe::Offer;
 use crate::server::{Config, Server};
+use crate::tls;
 
 const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-3.txt");
 
@@ -49,10 +62,10 @@ fn records(connection: Connection, direction: Direction) -> String {
     let content = Header { used: 32, offset: 64, gpu_counter, ..Header::default() };
     for (index, header) in [content, Header::default(), Header::default()].into_iter().enumerate() {
         if index == 2 {
-            sender.resume(&secrets(2), 0, Duration::from_secs(1)).unwrap();
+            sender.resume(&secrets(2), 0, Duration::from_millis(975)).unwrap();
         }
-        sender.hear(5, 0);
-        sender.prepare();
+        sender.on_feedback(Feedback { received: 5, receipt: 0 });
+        sender.poll(Duration::ZERO);
         let room = &mut vec![7; flow.record_bytes()];
         stream.extend(sender.finish(Duration::ZERO, header, EndSignal::default(), room));
     }
@@ -63,24 +76,24 @@ fn records(connection: Connection, direction: Direction) -> String {
 fn this_version_is_as_its_fixture_says() {
     let id = SessionId(*b"0123456789abcdef");
     let attempt = Attempt::FIRST.next();
-    let line = (GpuId(3), Connection::Data(0));
-    let counts = vec![Count::from(1), Count::from(300)];
-    let answer = |standing| framed(Ok::<_, String>(standing));
+    let connection = (GpuId(3), Connection::Data(0));
+    let counts = vec![FixedU64::from(1), FixedU64::from(300)];
+    let answer = |answer| framed(Answer::Ok(answer));
     let rows = [
         ("version", framed(VERSION)),
-        ("refusal", framed(Err::<(), _>("no".to_owned()))),
+        ("refusal", framed(Answer::<()>::Err(RefusalText("no".into())))),
         ("open", framed(Hello::Open(params(), GpuId(2)))),
-        ("session", framed(Ok::<_, String>(id))),
-        ("join", framed(Hello::Join(id, attempt, line))),
+        ("session", framed(Answer::Ok(id))),
+        ("join", framed(Hello::Join(id, attempt, connection))),
         ("start", framed(Start)),
         ("resume", framed(Hello::Resume(id, attempt))),
-        ("waiting", answer(Standing::Waiting(counts.clone()))),
-        ("over", answer(Standing::Over(Err(Failure::Link("cut".into()))))),
-        ("restart", framed(Restart::new(counts, Some(Duration::from_secs(90))))),
+        ("waiting", answer(ResumeAnswer::Waiting(counts.clone()))),
+        ("over", answer(ResumeAnswer::Over(Err(Failure::Link("cut".into()))))),
+        ("restart", framed(ResumeStart::new(counts, Some(Duration::from_secs(90))))),
         ("probe", framed(Hello::Probe)),
-        ("offer", framed(Ok::<_, String>(Offer { gpus: 8, floods: true }))),
+        ("offer", framed(Answer::Ok(Offer { gpus: 8, floods: true }))),
         ("exporter-label", hex::encode(EXPORTER_LABEL)),
-        ("exporter-context", hex::encode(exporter_context(&params(), id, line))),
+        ("exporter-context", hex::encode(exporter_context(&params(), id, connection))),
         ("commands-up", records(Connection::Commands, Direction::Up)),
         ("commands-down", records(Connection::Commands, Direction::Down)),
         ("data-up", records(Connection::Data(0), Direction::Up)),
@@ -104,7 +117,7 @@ fn a_client_of_another_version_is_told_which_end_to_upgrade() {
         let socket = dial([address]).unwrap();
         let deadline = Instant::now() + STEP_TIME;
         let mut channel =
-            Channel::establish(socket, tls::client(&client, public), deadline).unwrap();
+            TlsChannel::establish(socket, tls::client(&client, public), deadline).unwrap();
         channel.send(&version).and_then(|()| channel.send(&"a greeting of any form")).unwrap();
         let refusal = channel.answer::<()>(STEP_TIME).unwrap_err().to_string();
         let words = format!("protocol {version}, and the server {VERSION}; upgrade the {older}");

@@ -11,30 +11,31 @@ use evenbeat_core::restart::Generation;
 use evenbeat_core::worker::joins_port;
 use evenbeat_ipc::{Closed, Closer, Consumer, Producer, SharedBytesMut};
 
-use super::child::Death;
+use super::process::DeathNotice;
 use crate::link::{Sink, Source};
 
-/// What an end tells the thread that tends the workers.
-pub(super) enum Event {
-    /// A wire's cover has named a later generation.
+/// What an end tells the thread that supervises the workers.
+pub(super) enum RingEvent {
+    /// Cover on the connection with this index has named a later generation.
     Named(usize, Generation),
-    /// A ring that an end is done with. Unmapping it would make that end late.
+    /// A ring that an end is done with, to be dropped. Unmapping it there would make that end late.
     Spent(Closer),
 }
 
 /// A generation's ring. There is none if its worker did not start.
-pub(super) struct Shift<Ring> {
+pub(super) struct GenerationRing<Ring> {
     pub(super) generation: Generation,
     pub(super) ring: Option<Ring>,
 }
 
+/// Takes records down from the worker's ring, and makes cover whenever that has none.
 pub(super) struct ServerSource {
     flow: Flow,
-    shift: Shift<Consumer>,
-    /// Until it has been reported.
-    death: Option<Death>,
-    shifts: Receiver<(Shift<Consumer>, Death)>,
-    events: Sender<Event>,
+    current: GenerationRing<Consumer>,
+    /// What to send if the worker dies. Only the flow of reports has one, until it is sent.
+    death: Option<DeathNotice>,
+    new_rings: Receiver<(GenerationRing<Consumer>, DeathNotice)>,
+    events: Sender<RingEvent>,
     /// For the records that this process makes itself.
     own: Vec<u8>,
 }
@@ -43,27 +44,29 @@ impl ServerSource {
     pub(super) fn new(
         flow: Flow,
         ring: Consumer,
-        death: Death,
-        shifts: Receiver<(Shift<Consumer>, Death)>,
-        events: Sender<Event>,
+        death: DeathNotice,
+        new_rings: Receiver<(GenerationRing<Consumer>, DeathNotice)>,
+        events: Sender<RingEvent>,
     ) -> Self {
-        let shift = Shift { generation: Generation::default(), ring: Some(ring) };
+        let current = GenerationRing { generation: Generation::default(), ring: Some(ring) };
         let death = (flow.connection == Connection::Commands).then_some(death);
-        Self { flow, shift, death, shifts, events, own: vec![0; flow.record_bytes()] }
+        Self { flow, current, death, new_rings, events, own: vec![0; flow.record_bytes()] }
     }
 
-    fn take_shift(&mut self) {
-        let Ok((shift, death)) = self.shifts.try_recv() else { return };
+    fn take_new_ring(&mut self) {
+        let Ok((current, death)) = self.new_rings.try_recv() else { return };
         self.death = (self.flow.connection == Connection::Commands).then_some(death);
-        if let Some(spent) = std::mem::replace(&mut self.shift, shift).ring.map(|it| it.closer()) {
-            let _ = self.events.send(Event::Spent(spent));
+        if let Some(spent) =
+            std::mem::replace(&mut self.current, current).ring.map(|it| it.closer())
+        {
+            let _ = self.events.send(RingEvent::Spent(spent));
         }
     }
 }
 
 impl Source for ServerSource {
     fn wait(&mut self, deadline: Instant) {
-        let is_dead = self.shift.ring.as_mut().is_none_or(|it| it.peek(Some(deadline)).is_err());
+        let is_dead = self.current.ring.as_mut().is_none_or(|it| it.peek(Some(deadline)).is_err());
         if is_dead && self.death.is_none() {
             std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
         }
@@ -71,11 +74,12 @@ impl Source for ServerSource {
 
     #[expect(unsafe_code, reason = "a record is sealed and sent where it lies")]
     fn next(&mut self, _: Instant) -> (Header, &mut [u8]) {
-        self.take_shift();
-        let generation = self.shift.generation;
-        let closer = self.shift.ring.as_ref().map(Consumer::closer);
+        self.take_new_ring();
+        let generation = self.current.generation;
+        let closer = self.current.ring.as_ref().map(Consumer::closer);
         let mut own = Header::default();
-        match self.shift.ring.as_mut().map_or(Err(Closed), |it| it.peek_mut(Some(Instant::now()))) {
+        match self.current.ring.as_mut().map_or(Err(Closed), |it| it.peek_mut(Some(Instant::now())))
+        {
             Ok(Some(record)) => {
                 let mut head = [0; HEAD_BYTES];
                 match Header::read(record.as_shared().read_prefix(&mut head), self.flow.capacity) {
@@ -99,23 +103,31 @@ impl Source for ServerSource {
     }
 
     fn sent(&mut self) {
-        self.shift.ring.iter_mut().for_each(Consumer::pop);
+        self.current.ring.iter_mut().for_each(Consumer::pop);
     }
 }
 
+/// Puts records up in the worker's ring.
 pub(super) struct ServerSink {
     flow: Flow,
-    /// Its place among the server's wires.
-    wire: usize,
-    shift: Shift<Producer>,
+    /// Its place among the link's connections.
+    index: usize,
+    current: GenerationRing<Producer>,
     /// The latest that the client's cover has named.
     named: Generation,
-    shifts: Receiver<Shift<Producer>>,
-    events: Sender<Event>,
+    new_rings: Receiver<GenerationRing<Producer>>,
+    events: Sender<RingEvent>,
     /// Takes the records that the ring cannot. They are still verified.
     own: Vec<u8>,
     room: Room,
+    /// Whether each record is received in `own` and copied on, and not received in the ring.
+    ///
+    /// Cover for commands never joins the ring. Received there, it would leave that room in the cache,
+    /// and the next record would be read and acknowledged sooner than one that follows content.
+    copies: bool,
 }
+
+/// Where the record in hand could be put.
 
 enum Room {
     Ring,
@@ -126,34 +138,29 @@ enum Room {
 impl ServerSink {
     pub(super) fn new(
         flow: Flow,
-        wire: usize,
+        index: usize,
         ring: Producer,
-        shifts: Receiver<Shift<Producer>>,
-        events: Sender<Event>,
+        new_rings: Receiver<GenerationRing<Producer>>,
+        events: Sender<RingEvent>,
     ) -> Self {
+        let copies = flow.mode.is_padded() && flow.connection == Connection::Commands;
         let named = Generation::default();
-        let shift = Shift { generation: named, ring: Some(ring) };
+        let current = GenerationRing { generation: named, ring: Some(ring) };
         let own = vec![0; flow.record_bytes()];
-        Self { flow, wire, shift, named, shifts, events, own, room: Room::Ring }
+        Self { flow, index, current, named, new_rings, events, own, room: Room::Ring, copies }
     }
 
     /// Closes the ring, which ends its worker.
     fn give_up_ring(&mut self) {
         self.room = Room::NoWorker;
-        if let Some(spent) = self.shift.ring.take().map(|ring| ring.closer()) {
-            let _ = self.events.send(Event::Spent(spent));
+        if let Some(spent) = self.current.ring.take().map(|ring| ring.closer()) {
+            let _ = self.events.send(RingEvent::Spent(spent));
         }
-    }
-
-    /// Cover for commands does not join the ring, so the next record would find that room in the
-    /// cache, and be read and acknowledged sooner. They all arrive in one buffer, and are copied on.
-    fn copies(&self) -> bool {
-        self.flow.mode.is_padded() && self.flow.connection == Connection::Commands
     }
 
     fn reserve(&mut self) -> (Option<SharedBytesMut<'_>>, &mut [u8]) {
         let reserve = |ring| Producer::reserve(ring, self.own.len(), Some(Instant::now()));
-        let reserved = self.shift.ring.as_mut().map_or(Err(Closed), reserve);
+        let reserved = self.current.ring.as_mut().map_or(Err(Closed), reserve);
         self.room = match reserved {
             Ok(Some(_)) => Room::Ring,
             Ok(None) => Room::RingFull,
@@ -166,7 +173,7 @@ impl ServerSink {
 impl Sink for ServerSink {
     #[expect(unsafe_code, reason = "a record is read and opened where it will lie")]
     fn room(&mut self) -> &mut [u8] {
-        if self.copies() {
+        if self.copies {
             return &mut self.own;
         }
         let (reserved, own) = self.reserve();
@@ -176,23 +183,23 @@ impl Sink for ServerSink {
     }
 
     fn accept(&mut self, Arrival { header, .. }: Arrival, len: usize) -> Result<(), Failure> {
-        let had_no_ring = self.shift.ring.is_none();
-        if had_no_ring && let Some(shift) = self.shifts.try_iter().last() {
-            self.shift = shift;
+        let had_no_ring = self.current.ring.is_none();
+        if had_no_ring && let Some(current) = self.new_rings.try_iter().last() {
+            self.current = current;
         }
-        if header.generation > self.shift.generation {
+        if header.generation > self.current.generation {
             self.give_up_ring();
         }
-        if (self.copies() || had_no_ring)
+        if (self.copies || had_no_ring)
             && let (Some(mut reserved), own) = self.reserve()
         {
             reserved.copy_from_nontemporal(&*own);
         }
         if header.is_cover() && header.generation > self.named {
             self.named = header.generation;
-            let _ = self.events.send(Event::Named(self.wire, self.named));
+            let _ = self.events.send(RingEvent::Named(self.index, self.named));
         }
-        match (&self.room, &mut self.shift.ring) {
+        match (&self.room, &mut self.current.ring) {
             (Room::Ring, Some(ring)) if joins_port(&self.flow, &header, ring.backlog() > 0) => {
                 ring.commit(len);
                 Ok(())

@@ -2,10 +2,11 @@
 //! also fails on a nonce that is used twice.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use evenbeat_core::device::{Direction, Key};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::{EndSignal, Sender};
+use evenbeat_core::flow::{EndSignal, Feedback, Sender};
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::length::Length;
 use evenbeat_core::params::{Connection, Mode};
@@ -14,9 +15,12 @@ use evenbeat_runtime::HostCipher;
 use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
 use evenbeat_sim_session::wire::Attack;
 
+/// From a resumption to the first ticks that it uses.
+const RESUME_DELAY: Duration = ms(25);
+
 /// The second cut comes while what the first lost is still being sent again.
 fn cut_three_times(sim: &mut SimSession) {
-    for (from, to) in [(40, 70), (72, 80), (130, 131)] {
+    for (from, to) in [(30, 35), (62, 70), (100, 101)] {
         sim.cut(0, ms(from)..ms(to));
     }
 }
@@ -26,7 +30,7 @@ fn a_flood_comes_through_cuts_whole_in_every_mode() {
     for (mode, connections) in MODES.into_iter().flat_map(|mode| [(mode, 1), (mode, 3)]) {
         let mut sim = SimSession::new(params(mode, connections, Length::Ladder));
         sim.load_probe();
-        let expected = sim.flood(150);
+        let expected = sim.flood(300);
         cut_three_times(&mut sim);
         let early = sim.check(&expected);
         assert!(sim.run_until(|sim| sim.process.order.whole_frontier().is_empty()));
@@ -66,11 +70,14 @@ fn tampering_just_after_a_resumption_closes_the_link() {
             sim.load_probe();
             let expected = sim.flood(150);
             sim.cut(0, ms(40)..ms(60));
-            sim.nodes[0].wires_mut().nth(flow).unwrap().attack = Some((ms(60), attack));
+            sim.nodes[0].wires_mut().nth(flow).unwrap().attack = Some((ms(61), attack));
             sim.finish();
             let failure = &sim.process.failure;
             assert!(matches!(failure, Some(Failure::Integrity(_))), "{flow}, {attack:?}");
-            assert!(sim.check(&expected) > 0 && sim.now < ms(70), "{flow}, {attack:?}");
+            assert!(
+                sim.check(&expected) > 0 && sim.now < ms(70) + RESUME_DELAY,
+                "{flow}, {attack:?}"
+            );
         }
     }
 }
@@ -80,8 +87,7 @@ fn a_record_that_was_lost_in_a_cut_is_no_good_afterwards() {
     for flow in 0..4 {
         let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Fixed(ms(3000))));
         sim.cut(0, ms(0)..ms(10));
-        sim.run_to(ms(10));
-        sim.run_until(|sim| sim.now > ms(10));
+        sim.run_until(|sim| sim.now > ms(10) + RESUME_DELAY);
         let now = sim.now;
         let wire = sim.nodes[0].wires_mut().nth(flow).unwrap();
         // It has the counter that the receiver now expects.
@@ -94,7 +100,7 @@ fn a_record_that_was_lost_in_a_cut_is_no_good_afterwards() {
 
 #[test]
 fn a_cut_across_the_notice_of_the_end_does_not_move_it() {
-    for (resumed, ends) in [(900, 1000), (1100, 1100)] {
+    for (resumed, ends) in [(900, 1000), (1100, 1125)] {
         let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
         sim.cut(0, ms(700)..ms(resumed));
         sim.finish();
@@ -113,7 +119,7 @@ fn a_sender_holds_only_so_much_and_refuses_to_go_back_further() {
     };
     let mut sender = Sender::<HostCipher>::new(flow, &secrets(1)).unwrap();
     let mut fill = |receipt| {
-        sender.hear(0, receipt);
+        sender.on_feedback(Feedback { received: 0, receipt });
         let header = Header { used: 16, ..Header::default() };
         let room = &mut [0; 2048];
         let mut send = || {
@@ -126,5 +132,5 @@ fn a_sender_holds_only_so_much_and_refuses_to_go_back_further() {
     for (received, is_held) in [(4, false), (38, false), (u64::MAX, false), (5, true)] {
         assert_eq!(sender.resume(&secrets(2), received, ms(0)).is_ok(), is_held, "{received}");
     }
-    assert!(sender.is_repeating());
+    assert!(!sender.takes_content());
 }

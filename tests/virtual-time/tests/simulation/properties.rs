@@ -96,12 +96,19 @@ fn random_programs_on_many_streams_match_a_sequential_reference() {
     });
 }
 
-/// The second program also has delays of its own, and another GPU's luck.
+/// The second program also has delays of its own, and another GPU's luck. An outage is the network's
+/// doing and does show, so both have the same ones.
 fn assert_alike((first, second): (Scenario, Scenario), flaw: Option<Flaw>) {
+    let outages = first.faults.iter().filter(|fault| matches!(fault.kind, Kind::Outage));
+    let outages: Vec<_> =
+        outages.map(|&fault| Fault { kind: Kind::PlannedOutage, ..fault }).collect();
     let [first, second] =
         [first.clone(), Scenario { setting: first.setting, ..second }].map(|mut scenario| {
             // A worker that is kept from running does show, whatever the program is.
-            scenario.faults.retain(|fault| !matches!(fault.kind, Kind::StalledWorker));
+            scenario
+                .faults
+                .retain(|fault| !matches!(fault.kind, Kind::StalledWorker | Kind::Outage));
+            scenario.faults.extend(&outages);
             scenario.setting.gpu_seed ^= scenario.program.steps.len() as u64;
             run(&scenario, flaw).sim
         });

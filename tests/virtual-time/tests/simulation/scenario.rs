@@ -104,6 +104,8 @@ pub enum Kind {
     StoppedProgram,
     /// A server's link loses all that it carries, and then resumes.
     Outage,
+    /// The same, at a time that counts from the session's start and not from the program's.
+    PlannedOutage,
     /// The relay tampers with a record, or cuts the connection.
     Relay(Attack),
     /// It sends a record of another flow.

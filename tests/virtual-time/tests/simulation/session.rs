@@ -7,6 +7,7 @@ use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{Builtin, Device, Queue, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::{self, Length};
+use evenbeat_core::link::LinkError;
 use evenbeat_core::params::Mode;
 use evenbeat_core::program::{Notice, Question, Request};
 use evenbeat_sim_session::node::SimNode;
@@ -58,9 +59,19 @@ impl Session {
                 }
             }
         }
+        // Half the sessions whose connection may be closed have no grace period, and so lose their link.
+        let is_cut = |fault: &Fault| matches!(fault.kind, Kind::Relay(Attack::Cut(_)));
+        let has_outage = faults.iter().any(|fault| matches!(fault.kind, Kind::Outage));
+        if !has_outage && faults.iter().any(|fault| is_cut(fault) && fault.lasts % 2 == 0) {
+            params.grace = Duration::ZERO;
+        }
         pending.sort_by_key(|fault| std::cmp::Reverse(fault.at));
         let mut sim = SimSession::with_servers(params, setting.servers, &config);
         sim.watch();
+        for fault in pending.extract_if(.., |fault| matches!(fault.kind, Kind::PlannedOutage)) {
+            let link = &mut sim.links[usize::from(fault.gpu) % setting.servers];
+            link.planned_cuts.push(tick * fault.at..tick * (fault.at + fault.lasts));
+        }
         if tick > LONG_TICK {
             sim.poll_every(tick / 2);
         }
@@ -128,8 +139,8 @@ impl Session {
     pub fn end(&mut self) {
         let params = self.sim.params.clone();
         let is_cut = params.mode.is_padded() && params.schedule.commands.interval <= LONG_TICK;
-        for endings in self.sim.endings.iter_mut().filter(|_| is_cut) {
-            endings.client.break_off(Failure::Link("it was cut short".into()));
+        for link in self.sim.links.iter_mut().filter(|_| is_cut) {
+            link.client.state.break_off(LinkError::CutShort);
         }
         self.sim.finish();
         if let Some(failure) = self.sim.client.failure().filter(|_| !is_cut) {
@@ -244,7 +255,7 @@ impl Kind {
             Self::StalledWorker => "a stalled worker",
             Self::StalledWire => "a stalled connection",
             Self::StoppedProgram => "a stopped program",
-            Self::Outage => "a link that was cut and resumed",
+            Self::Outage | Self::PlannedOutage => "a link that was cut and resumed",
             Self::Relay(Attack::Flip(_)) => "an altered record",
             Self::Relay(Attack::Replay) => "a repeated record",
             Self::Relay(Attack::Drop) => "a dropped record",

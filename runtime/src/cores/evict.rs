@@ -13,23 +13,23 @@ use rustix::io::read;
 use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use super::cpu_set::{members, set_of};
 use super::pin::Role;
-use super::{members, set_of};
 
 /// The most processes that are visited. Any others keep the CPUs that they inherited.
 const PROCESSES: usize = 4096;
 
-pub(super) struct Sweep {
+pub(super) struct Evictor {
     found: Vec<Pid>,
 }
 
-impl Sweep {
+impl Evictor {
     pub(super) fn new() -> Self {
         Self { found: Vec::with_capacity(PROCESSES) }
     }
 
-    /// Visits this process, a `parent` of it, and their descendants. Of the CPUs that are `allowed`,
-    /// those threads were given some `before`, and now get the `rest`.
+    /// Gives the `rest` of the CPUs to the threads of this process, of a `parent` of it, and of their
+    /// descendants. `allowed` is all the CPUs, and `before` is what the last call gave them.
     pub(super) fn run(
         &mut self,
         parent: Option<Pid>,
@@ -84,7 +84,7 @@ fn moved(has: &CpuSet, allowed: &CpuSet, before: &CpuSet, rest: &CpuSet) -> CpuS
     if kept.count() > 0 { kept } else { *rest }
 }
 
-/// It may be another session's, in a descendant.
+/// Whether a thread is a clock's, by its name. It may be that of another session, in a descendant.
 fn is_clock(tasks: &OwnedFd, thread: Pid) -> bool {
     let mut name = [0; 16];
     let file = open(tasks, format_args!("{thread}/comm"));

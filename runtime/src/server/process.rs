@@ -1,4 +1,4 @@
-//! The wire process's hold on its worker.
+//! One worker's process, as the server's main process sees it.
 
 use std::io;
 use std::net::Shutdown;
@@ -16,38 +16,41 @@ use evenbeat_core::worker::port_records;
 use evenbeat_ipc::{Consumer, Producer, ring, send_files, wait_for_close};
 use parking_lot::Mutex;
 
+use super::error::WorkerError;
 use crate::clock::Clock;
 use crate::handshake::OPEN_TIME;
 use crate::spawn;
 use crate::worker::{EXIT_TIME, Orders, populate, read_message, write_message};
 
 /// A worker. Dropping this ends it, and returns once it has gone.
-pub(super) struct Child {
+pub(super) struct WorkerProcess {
     socket: UnixStream,
-    shared: Arc<Shared>,
+    exit: Arc<ExitWatch>,
 }
 
-pub(super) struct Shared {
+/// Shared with the thread that waits for the worker's end.
+pub(super) struct ExitWatch {
     process: Mutex<process::Child>,
     /// How it ended.
-    fate: OnceLock<String>,
+    status: OnceLock<String>,
 }
 
 /// What the client is told once a worker's rings have closed.
 #[derive(Clone)]
-pub(super) enum Death {
-    Of(Arc<Shared>),
+pub(super) enum DeathNotice {
+    /// It ran, and has ended or is about to.
+    Exited(Arc<ExitWatch>),
     /// It never started.
-    Refused(Failure),
+    NotStarted(Failure),
 }
 
-impl Death {
+impl DeathNotice {
     pub(super) fn failure(self) -> Failure {
         match self {
-            Self::Of(worker) => {
-                Failure::WorkerDied(worker.fate.get().map_or("it exited", String::as_str).into())
+            Self::Exited(worker) => {
+                Failure::WorkerDied(worker.status.get().map_or("it exited", String::as_str).into())
             }
-            Self::Refused(failure) => failure,
+            Self::NotStarted(failure) => failure,
         }
     }
 }
@@ -55,25 +58,23 @@ impl Death {
 /// For each connection, the rings to and from the worker.
 pub(super) type Rings = Vec<(Producer, Consumer)>;
 
-impl Child {
+impl WorkerProcess {
     /// Starts a worker, and gives it its orders and the rings of its connections to the client.
     pub(super) fn start(command: Command, orders: &Orders) -> io::Result<(Self, Rings)> {
-        let child = Self::spawn(command)?;
+        let worker = Self::spawn(command)?;
         let mut rings = Vec::new();
-        child.socket.set_read_timeout(Some(OPEN_TIME))?;
-        write_message(&child.socket, orders)?;
+        worker.socket.set_read_timeout(Some(OPEN_TIME))?;
+        write_message(&worker.socket, orders)?;
         for connection in orders.params.connections() {
-            let [up, down] = [Direction::Up, Direction::Down]
-                .map(|direction| ring_for(&orders.params.flow(connection, direction)));
-            let up = up?;
-            let down = down?;
-            child.give(&up, &down)?;
+            let up = ring_for(&orders.params.flow(connection, Direction::Up))?;
+            let down = ring_for(&orders.params.flow(connection, Direction::Down))?;
+            worker.give(&up, &down)?;
             let up = Producer::open(up)?;
             let down = Consumer::open(down)?;
             populate(&orders.params, connection, [up.closer(), down.closer()]);
             rings.push((up, down));
         }
-        Ok((child, rings))
+        Ok((worker, rings))
     }
 
     /// Gives it the rings of its next connection.
@@ -82,16 +83,14 @@ impl Child {
     }
 
     /// Waits for it to open its GPU. From then on its death closes its rings.
-    pub(super) fn await_gpu(&self, rings: &Rings) -> Result<DeviceInfo, String> {
+    pub(super) fn await_gpu(&self, rings: &Rings) -> Result<DeviceInfo, WorkerError> {
         let opened: Result<DeviceInfo, String> =
             read_message(&self.socket).map_err(|error| match error.kind() {
-                io::ErrorKind::WouldBlock => {
-                    format!("its GPU did not open in {} s", OPEN_TIME.as_secs())
-                }
-                _ => format!("its worker died as it opened the GPU ({})", self.shared.reap()),
+                io::ErrorKind::WouldBlock => WorkerError::OpenTimedOut,
+                _ => WorkerError::Died(self.exit.reap().into()),
             })?;
-        let gpu = opened?;
-        self.watch(rings).map(|()| gpu).map_err(cannot_start)
+        let gpu = opened.map_err(WorkerError::CannotOpen)?;
+        self.watch(rings).map(|()| gpu).map_err(WorkerError::Spawn)
     }
 
     /// If this fails the worker is dead, which the session learns in the usual way.
@@ -99,12 +98,12 @@ impl Child {
         let _ = write_message(&self.socket, &clock);
     }
 
-    pub(super) fn death(&self) -> Death {
-        Death::Of(Arc::clone(&self.shared))
+    pub(super) fn death(&self) -> DeathNotice {
+        DeathNotice::Exited(Arc::clone(&self.exit))
     }
 
     /// Tells it to clear its GPU and exit.
-    pub(super) fn dismiss(&self) {
+    pub(super) fn stop(&self) {
         let _ = self.socket.shutdown(Shutdown::Write);
     }
 
@@ -114,18 +113,18 @@ impl Child {
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // In a group of its own, it does not get the terminal's Ctrl-C.
         let process = Mutex::new(command.process_group(0).spawn()?);
-        Ok(Self { socket, shared: Arc::new(Shared { process, fate: OnceLock::new() }) })
+        Ok(Self { socket, exit: Arc::new(ExitWatch { process, status: OnceLock::new() }) })
     }
 
     fn watch(&self, rings: &Rings) -> io::Result<()> {
         let closers: Vec<_> =
             rings.iter().flat_map(|(up, down)| [up.closer(), down.closer()]).collect();
         let socket = self.socket.try_clone()?;
-        let shared = Arc::clone(&self.shared);
+        let exit = Arc::clone(&self.exit);
         socket.set_read_timeout(None)?;
         spawn("watch", move || {
             wait_for_close(&socket);
-            shared.reap();
+            exit.reap();
             closers.iter().for_each(|closer| closer.close());
         })
     }
@@ -135,22 +134,18 @@ pub(super) fn ring_for(flow: &Flow) -> io::Result<OwnedFd> {
     ring(port_records(flow), flow.record_bytes())
 }
 
-pub(super) fn cannot_start(error: io::Error) -> String {
-    format!("it cannot start a worker: {error}")
-}
-
-impl Drop for Child {
+impl Drop for WorkerProcess {
     fn drop(&mut self) {
-        self.dismiss();
-        self.shared.reap();
+        self.stop();
+        self.exit.reap();
     }
 }
 
-impl Shared {
+impl ExitWatch {
     /// Waits for a worker that is on its way out, and kills it if it is stuck.
     fn reap(&self) -> &str {
         const PAUSE: Duration = Duration::from_millis(5);
-        self.fate.get_or_init(|| {
+        self.status.get_or_init(|| {
             let mut process = self.process.lock();
             for _ in 0..EXIT_TIME.as_millis() / PAUSE.as_millis() {
                 if !matches!(process.try_wait(), Ok(None)) {

@@ -1,18 +1,19 @@
 //! The server's side of TLS, with a peer that has yet to prove its key. It never waits, so one thread
 //! can serve any number.
 
+use std::fmt::Display;
 use std::io::{self, Read};
 use std::net::{Shutdown, TcpStream};
 
-use evenbeat_core::codec::Inbox;
 use rustls::ServerConnection;
 
-use super::{Channel, HandshakeError, STEP_TIME, TLS_HEADER_BYTES, record_len};
+use super::channel::{TLS_HEADER_BYTES, TlsChannel, record_len};
+use super::error::{HandshakeError, HandshakeFault};
 
-/// The most that a stranger may send. A client's handshake takes under 2 KiB.
+/// The most that such a peer may send. A client's handshake takes under 2 KiB.
 const BYTES: usize = 8 << 10;
 
-pub(crate) struct Stranger {
+pub(crate) struct PendingTls {
     socket: TcpStream,
     /// From its first whole record on.
     tls: Option<Box<ServerConnection>>,
@@ -23,18 +24,20 @@ pub(crate) struct Stranger {
     is_refused: bool,
 }
 
-/// What a stranger's bytes have come to.
-pub(crate) enum Progress {
+/// How far the handshake has come.
+pub(crate) enum TlsProgress {
+    /// More must come.
     Waiting,
+    /// The peer has proved a key that the server admits.
     Proved,
-    /// Keep it until it has gone. Closing with unread bytes resets the connection, and it would lose
-    /// the reason.
+    /// The peer has been sent a refusal. Keep the connection until the peer has gone: closing it with
+    /// unread bytes would reset it, and the peer would lose the reason.
     Refused(HandshakeError),
-    /// With the reason, unless that has been given.
+    /// The connection is over. This has the reason, unless `Refused` has given it.
     Gone(Option<HandshakeError>),
 }
 
-impl Stranger {
+impl PendingTls {
     pub(crate) fn new(socket: TcpStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
@@ -58,42 +61,42 @@ impl Stranger {
     pub(crate) fn advance(
         &mut self,
         start: impl Fn() -> Result<ServerConnection, rustls::Error>,
-    ) -> Progress {
+    ) -> TlsProgress {
         if self.is_refused {
             return self.discard();
         }
         loop {
             match self.fill_record() {
                 Ok(true) => {}
-                Ok(false) => return Progress::Waiting,
-                Err(error) => return Progress::Gone(Some(error)),
+                Ok(false) => return TlsProgress::Waiting,
+                Err(error) => return TlsProgress::Gone(Some(error)),
             }
             match self.take_record(&start) {
-                Ok(true) => return Progress::Proved,
+                Ok(true) => return TlsProgress::Proved,
                 Ok(false) => {}
                 Err(error) => {
                     self.is_refused = true;
                     let _ = self.socket.shutdown(Shutdown::Write);
-                    return Progress::Refused(error);
+                    return TlsProgress::Refused(error);
                 }
             }
         }
     }
 
-    /// For one that has [proved](Progress::Proved) its key.
-    pub(crate) fn into_channel(self) -> io::Result<Channel> {
+    /// For one that has [proved](TlsProgress::Proved) its key.
+    pub(crate) fn into_channel(self) -> io::Result<TlsChannel> {
         let Self { socket, tls, .. } = self;
         let tls = *tls.ok_or(io::ErrorKind::NotConnected)?;
         socket.set_nonblocking(false)?;
-        socket.set_write_timeout(Some(STEP_TIME))?;
-        Ok(Channel { socket, tls: tls.into(), inbox: Inbox::default() })
+        TlsChannel::new(socket, tls.into())
     }
 
     /// Takes back one that the server cannot serve, and tells it why.
-    pub(crate) fn refuse(mut channel: Channel, why: &str) -> io::Result<Self> {
-        let _ = channel.send(&Err::<(), _>(why));
-        channel.socket.shutdown(Shutdown::Write)?;
-        Ok(Self { is_refused: true, ..Self::new(channel.socket)? })
+    pub(crate) fn refuse(mut channel: TlsChannel, why: &impl Display) -> io::Result<Self> {
+        let _ = channel.send_refusal(why);
+        let socket = channel.into_socket();
+        socket.shutdown(Shutdown::Write)?;
+        Ok(Self { is_refused: true, ..Self::new(socket)? })
     }
 
     /// Says whether the record is whole. It reads no further.
@@ -104,7 +107,7 @@ impl Stranger {
             if missing == 0 {
                 return Ok(true);
             } else if len > self.bytes_left {
-                return Err(HandshakeError::Broken("it is too long".into()));
+                return Err(HandshakeFault::TooLong.into());
             }
             match (&self.socket).take(missing as u64).read_to_end(&mut self.record) {
                 Ok(read) if read < missing => return Err(HandshakeError::Closed),
@@ -134,12 +137,12 @@ impl Stranger {
         Ok(state.map(|_| !tls.is_handshaking())?)
     }
 
-    fn discard(&mut self) -> Progress {
+    fn discard(&mut self) -> TlsProgress {
         match self.socket.read(&mut [0; BYTES]) {
             Ok(len @ 1..) if len <= self.bytes_left => self.bytes_left -= len,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            _ => return Progress::Gone(None),
+            _ => return TlsProgress::Gone(None),
         }
-        Progress::Waiting
+        TlsProgress::Waiting
     }
 }

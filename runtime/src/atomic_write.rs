@@ -41,7 +41,8 @@ mod tests {
     #[test]
     fn a_replaced_file_keeps_its_mode_and_the_link_that_leads_to_it() {
         let folder = tempfile::tempdir().unwrap();
-        let [real, link] = ["real", "link"].map(|name| folder.path().join(name));
+        let real = folder.path().join("real");
+        let link = folder.path().join("link");
         create_whole(&real, 0o400, b"old and longer").unwrap();
         symlink(&real, &link).unwrap();
         replace_whole(&link, b"new").unwrap();

@@ -12,11 +12,12 @@ use tracing::warn;
 const LINES: usize = 10;
 const PERIOD: Duration = Duration::from_secs(10);
 
-/// Of some connections, each with its address and whether it has been answered, which to close: those
-/// of the address that has most, at the stage where it has most, from the oldest on.
+/// Chooses which connections to close, by their indices and oldest first. Each is given as its address,
+/// and whether the server has answered it.
 ///
-/// So strangers first displace each other. On a client's own address they must open half as many
-/// connections as there is room for, within that client's round trip.
+/// It takes the address that has the most connections, and of those the answered or the unanswered,
+/// whichever are more. So peers with no key displace each other first. To displace a client from its
+/// own address, they must fill half the room within that client's round trip.
 pub(crate) fn to_close(
     oldest_first: impl Iterator<Item = (IpAddr, bool)> + Clone,
 ) -> impl Iterator<Item = usize> {
@@ -38,9 +39,9 @@ fn owner(address: IpAddr) -> IpAddr {
     }
 }
 
-/// Logs what became of connections, at a rate that strangers cannot raise.
+/// Logs what became of connections, at a rate that peers with no key cannot raise.
 #[derive(Default)]
-pub(crate) struct Complaints {
+pub(crate) struct RateLimitedLog {
     /// The end of the present period.
     until: Option<Instant>,
     count: usize,
@@ -48,14 +49,15 @@ pub(crate) struct Complaints {
     latest: Option<SocketAddr>,
 }
 
-impl Complaints {
+impl RateLimitedLog {
     pub(crate) fn add(&mut self, peer: SocketAddr, what: impl Display) {
         self.flush();
         self.until.get_or_insert_with(|| Instant::now() + PERIOD);
         self.count += 1;
-        match self.count <= LINES {
-            true => warn!("{peer}: {what}"),
-            false => self.latest = Some(peer),
+        if self.count <= LINES {
+            warn!("{peer}: {what}");
+        } else {
+            self.latest = Some(peer);
         }
     }
 
@@ -81,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn strangers_displace_each_other_and_not_a_client() {
+    fn peers_with_no_key_displace_each_other_and_not_a_client() {
         let client = "192.0.2.1";
         let other = "192.0.2.2";
         assert_eq!(closed(&[(client, false), (other, true), (other, false)]), [1]);

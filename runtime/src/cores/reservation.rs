@@ -1,0 +1,200 @@
+//! The cores that each session of this process holds, and what that leaves for its other threads.
+
+use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
+
+use evenbeat_core::device::Direction;
+use evenbeat_core::params::SessionParams;
+use evenbeat_ipc::ulimit::blame;
+use parking_lot::Mutex;
+use rustix::process::{Pid, getppid};
+use rustix::thread::CpuSet;
+
+use super::demand::Demand;
+use super::evict::Evictor;
+use super::machine::{Grant, Machine};
+use super::pin::Placement;
+use super::shares::Shares;
+
+/// Overrides the number of CPUs that each end's clock takes.
+const VARIABLE: &str = "EVENBEAT_CLOCK_CPUS";
+
+/// How often to look for new sessions, and for threads that have moved onto the clock's cores.
+const EVICT_EVERY: Duration = Duration::from_millis(200);
+
+static RESERVATIONS: Mutex<Reservations> =
+    Mutex::new(Reservations { division: None, parent: None, is_watched: false });
+
+/// The cores of one end of a session. Dropping it gives them back.
+pub struct Reservation {
+    /// `None` if this end has no clock. An error says why it has no cores.
+    grant: Option<Result<Grant, Shortfall>>,
+    _shares: Vec<UnixDatagram>,
+}
+
+/// Why a clock has no cores of its own.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Shortfall {
+    /// The user has asked for none.
+    #[error("{VARIABLE} is 0")]
+    Disabled,
+    /// The schedule is too fast for what the machine can spare.
+    #[error(
+        "the schedule needs {needed:.1} CPUs at this end, and only {kept:.1} can be kept for it"
+    )]
+    TooFewCpus {
+        /// The CPUs that the clock would keep busy.
+        needed: f64,
+        /// Those that it can have.
+        kept: f64,
+    },
+    /// The clock and the program must share a CPU.
+    #[error("there is only one CPU")]
+    OneCpu,
+    /// A call on the system failed, in its words.
+    #[error("{0}")]
+    System(String),
+}
+
+/// All of this process's.
+struct Reservations {
+    /// While it has reservations.
+    division: Option<Division>,
+    parent: Option<Pid>,
+    /// Whether the thread that runs [`watch`] is alive.
+    is_watched: bool,
+}
+
+/// How the process's CPUs are divided between its clocks and all its other threads.
+struct Division {
+    machine: Machine,
+    shares: Shares,
+    grants: Vec<Grant>,
+    /// What was last left for all other threads.
+    rest: CpuSet,
+    evictor: Evictor,
+}
+
+/// Keeps this process's parent and all its descendants off the clock's cores too, for as long as it
+/// is the parent.
+pub fn include_parent(parent: Pid) {
+    RESERVATIONS.lock().parent = Some(parent);
+}
+
+impl Reservation {
+    /// For the end that `sends` one way, for a number of GPUs, on checked parameters. When it returns, all
+    /// other threads have left those cores, and so all that they start will keep off them.
+    pub fn take(params: &SessionParams, sends: Direction, gpus: usize) -> Self {
+        let mut shares = Vec::new();
+        let grant = params.mode.is_padded().then(|| {
+            let demand = as_chosen(Demand::of(params, sends, gpus))?;
+            RESERVATIONS.lock().grant(&demand, &mut shares)
+        });
+        Self { grant, _shares: shares }
+    }
+
+    /// Why the program's load may reach this clock, if it may.
+    pub fn shortfall(&self) -> Option<Shortfall> {
+        match self.view()? {
+            Err(why) => Some(why),
+            Ok((grant, _)) if !grant.fits() => {
+                Some(Shortfall::TooFewCpus { needed: grant.load, kept: grant.capacity() })
+            }
+            Ok((_, all)) => (all.count() == 1).then_some(Shortfall::OneCpu),
+        }
+    }
+
+    /// Call once the session's other end has its cores, since that may be in this process.
+    pub(crate) fn placement(&self) -> Option<Placement> {
+        let (grant, all) = self.view()?.ok()?;
+        Some(Placement { own: grant.fits().then_some(grant.cpus), all, is_light: !grant.is_whole })
+    }
+
+    /// The CPUs that the clock can use, and all that are in use.
+    fn view(&self) -> Option<Result<(Grant, CpuSet), Shortfall>> {
+        let grant = match self.grant.as_ref()? {
+            Ok(grant) => grant,
+            Err(why) => return Some(Err(why.clone())),
+        };
+        let process = RESERVATIONS.lock();
+        let Division { machine, grants, .. } = process.division.as_ref()?;
+        Some(Ok((grant.pooled(grants), machine.usable())))
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if let Some(Ok(grant)) = &self.grant {
+            RESERVATIONS.lock().release(grant);
+        }
+    }
+}
+
+impl Reservations {
+    fn grant(&mut self, demand: &Demand, held: &mut Vec<UnixDatagram>) -> Result<Grant, Shortfall> {
+        let Division { machine, shares, grants, .. } = match &mut self.division {
+            Some(division) => division,
+            none => none.insert(Division::new().map_err(|error| Shortfall::System(blame(error)))?),
+        };
+        let grant = machine.grant(demand, grants, &mut shares.claiming(held));
+        grants.push(grant);
+        self.divide();
+        self.is_watched = self.is_watched || crate::spawn("cores", watch).is_ok();
+        Ok(grant)
+    }
+
+    fn release(&mut self, grant: &Grant) {
+        let Some(Division { grants, .. }) = &mut self.division else { return };
+        if let Some(place) = grants.iter().position(|other| other == grant) {
+            grants.swap_remove(place);
+        }
+        self.divide();
+        self.division.take_if(|division| division.grants.is_empty());
+    }
+
+    /// Works out which CPUs are left, and moves all other threads onto those.
+    fn divide(&mut self) {
+        let Some(Division { machine, shares, grants, rest, evictor }) = &mut self.division else {
+            return;
+        };
+        let before = std::mem::replace(rest, machine.rest(grants, |cpu| shares.taken(cpu) > 0));
+        let parent = self.parent.filter(|&parent| getppid() == Some(parent));
+        evictor.run(parent, &machine.allowed(), &before, rest);
+    }
+}
+
+impl Division {
+    fn new() -> std::io::Result<Self> {
+        let machine = Machine::of_this_process()?;
+        let shares = Shares::new()?;
+        let evictor = Evictor::new();
+        Ok(Self { rest: machine.allowed(), machine, shares, grants: Vec::new(), evictor })
+    }
+}
+
+/// Applies the user's choice of a number of CPUs, if there is one.
+fn as_chosen(demand: Demand) -> Result<Demand, Shortfall> {
+    let Some(text) = std::env::var_os(VARIABLE).filter(|text| !text.is_empty()) else {
+        return Ok(demand);
+    };
+    match text.to_str().and_then(|text| text.trim().parse().ok()) {
+        Some(0) => Err(Shortfall::Disabled),
+        Some(cpus) => Ok(demand.on(cpus)),
+        None => {
+            tracing::warn!("{VARIABLE} is not a number, and has no effect");
+            Ok(demand)
+        }
+    }
+}
+
+fn watch() {
+    loop {
+        std::thread::sleep(EVICT_EVERY);
+        let mut process = RESERVATIONS.lock();
+        if process.division.is_none() {
+            process.is_watched = false;
+            return;
+        }
+        process.divide();
+    }
+}

@@ -1,0 +1,232 @@
+//! A connection inside TLS, and the secrets that it exports for records.
+
+use std::fmt::Display;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::{Duration, Instant};
+
+use evenbeat_core::codec::{self, Inbox, Outbox};
+use evenbeat_core::device::{Direction, GpuId, Key};
+use evenbeat_core::failure::printable;
+use evenbeat_core::keys::FlowSecrets;
+use evenbeat_core::link::STEP_TIME;
+use evenbeat_core::params::{Connection, SessionParams};
+use evenbeat_ipc::sync::spin_wait;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::error::{HandshakeError, HandshakeFault};
+use super::messages::{Answer, ConnectionId, Hello, RefusalText, SessionId, VERSION};
+use crate::cipher::HostCipher;
+use crate::identity::{PublicKey, SecretKey};
+use crate::net::read_by;
+use crate::tls;
+
+/// The time allowed for opening a GPU, which may mean compiling our kernels.
+pub(crate) const OPEN_TIME: Duration = Duration::from_secs(180);
+
+pub(super) const TLS_HEADER_BYTES: usize = 5;
+pub(super) const EXPORTER_LABEL: &[u8] = b"EXPORTER-evenbeat";
+
+/// A connection on which both ends have proved their keys.
+pub(crate) struct TlsChannel {
+    socket: TcpStream,
+    tls: rustls::Connection,
+    inbox: Inbox,
+}
+
+/// A connection that has left TLS, with the secrets of its records.
+pub(crate) struct KeyedSocket {
+    pub(crate) gpu: GpuId,
+    pub(crate) connection: Connection,
+    pub(crate) socket: TcpStream,
+    pub(crate) up: FlowSecrets,
+    pub(crate) down: FlowSecrets,
+}
+
+impl KeyedSocket {
+    pub(crate) fn secrets(&self, direction: Direction) -> &FlowSecrets {
+        if direction == Direction::Up { &self.up } else { &self.down }
+    }
+}
+
+/// A client's key, and the one that it expects of a server.
+pub(crate) struct ClientKeys {
+    pub(crate) key: SecretKey,
+    pub(crate) server: PublicKey,
+}
+
+impl ClientKeys {
+    /// Runs TLS on a new connection, and says what the client wants.
+    pub(crate) fn greet(
+        &self,
+        socket: TcpStream,
+        hello: &Hello,
+        time: Duration,
+    ) -> Result<TlsChannel, HandshakeError> {
+        let tls = tls::client(&self.key, self.server);
+        let mut channel = TlsChannel::establish(socket, tls, Instant::now() + time)?;
+        channel.send(&VERSION).and_then(|()| channel.send(hello)).map(|()| channel)
+    }
+}
+
+impl TlsChannel {
+    /// Takes over a blocking socket, and the state of TLS on it.
+    pub(super) fn new(socket: TcpStream, tls: rustls::Connection) -> io::Result<Self> {
+        socket.set_write_timeout(Some(STEP_TIME))?;
+        Ok(Self { socket, tls, inbox: Inbox::default() })
+    }
+
+    /// Runs the client's side of TLS.
+    pub(crate) fn establish(
+        socket: TcpStream,
+        tls: Result<rustls::ClientConnection, rustls::Error>,
+        deadline: Instant,
+    ) -> Result<Self, HandshakeError> {
+        socket.set_nodelay(true)?;
+        let mut channel = Self::new(socket, tls?.into())?;
+        channel.flush()?;
+        while channel.tls.is_handshaking() {
+            channel.read_record(deadline)?;
+        }
+        Ok(channel)
+    }
+
+    /// The key that the other end has proved.
+    pub(crate) fn peer(&self) -> Option<PublicKey> {
+        tls::public_key(self.tls.peer_certificates()?.first()?)
+    }
+
+    pub(crate) fn send(&mut self, message: &impl Serialize) -> Result<(), HandshakeError> {
+        let mut outbox = Outbox::default();
+        outbox.push(message);
+        outbox.take(usize::MAX, |bytes| self.tls.writer().write_all(bytes))?;
+        Ok(self.flush()?)
+    }
+
+    pub(crate) fn receive<T: DeserializeOwned>(
+        &mut self,
+        deadline: Instant,
+    ) -> Result<T, HandshakeError> {
+        loop {
+            if let Some(message) = self.inbox.pop().map_err(HandshakeFault::Malformed)? {
+                return Ok(message);
+            }
+            self.read_record(deadline)?;
+        }
+    }
+
+    /// Stays awake a while for the next message, so that it is read as it comes.
+    pub(crate) fn stay_awake(&self, longest: Duration) {
+        let mut socket = [PollFd::new(&self.socket, PollFlags::IN)];
+        spin_wait(longest, || poll(&mut socket, Some(&Timespec::default())) != Ok(0));
+    }
+
+    /// Receives one of the server's answers.
+    pub(crate) fn answer<T: DeserializeOwned>(
+        &mut self,
+        time: Duration,
+    ) -> Result<T, HandshakeError> {
+        let answer: Answer<T> = self.receive(Instant::now() + time)?;
+        answer.map_err(|RefusalText(reason)| HandshakeError::Refused(printable(&reason)))
+    }
+
+    /// Sends one of the server's answers.
+    pub(crate) fn accept(&mut self, answer: &impl Serialize) -> Result<(), HandshakeError> {
+        self.send(&Answer::Ok(answer))
+    }
+
+    /// Sends a reason for refusing in place of an answer, and waits a moment for the client to read it.
+    pub(crate) fn refuse(&mut self, reason: &impl Display) {
+        if self.send_refusal(reason).is_ok() {
+            self.linger();
+        }
+    }
+
+    pub(super) fn send_refusal(&mut self, reason: &impl Display) -> Result<(), HandshakeError> {
+        self.send(&Answer::<()>::Err(RefusalText(reason.to_string())))
+    }
+
+    /// Derives the secrets of the connection's records. They differ unless both ends agree on
+    /// the version, the parameters, the session, the GPU and the connection.
+    pub(crate) fn export(
+        &self,
+        params: &SessionParams,
+        session: SessionId,
+        (gpu, connection): ConnectionId,
+    ) -> Result<KeyedSocket, HandshakeError> {
+        let mut exported = Key([0; 32]);
+        let context = exporter_context(params, session, (gpu, connection));
+        self.tls.export_keying_material(&mut exported.0, EXPORTER_LABEL, Some(&context))?;
+        let secrets =
+            |direction| FlowSecrets::derive::<HostCipher>(&exported, gpu.0, connection, direction);
+        Ok(KeyedSocket {
+            gpu,
+            connection,
+            socket: self.socket.try_clone()?,
+            up: secrets(Direction::Up),
+            down: secrets(Direction::Down),
+        })
+    }
+
+    /// Leaves TLS.
+    pub(crate) fn into_socket(self) -> TcpStream {
+        self.socket
+    }
+
+    /// Hands rustls exactly one of its records, so that it never swallows one of ours.
+    fn read_record(&mut self, deadline: Instant) -> Result<(), HandshakeError> {
+        let mut header = [0; TLS_HEADER_BYTES];
+        self.read_exact(&mut header, deadline)?;
+        let mut record = header.to_vec();
+        record.resize(record_len(&header)?, 0);
+        self.read_exact(&mut record[TLS_HEADER_BYTES..], deadline)?;
+        let mut rest = &record[..];
+        while !rest.is_empty() && self.tls.read_tls(&mut rest)? > 0 {}
+        let state = self.tls.process_new_packets();
+        let flushed = self.flush();
+        let mut plain = vec![0; state.inspect_err(|_| self.linger())?.plaintext_bytes_to_read()];
+        self.tls.reader().read_exact(&mut plain)?;
+        self.inbox.extend(&plain);
+        Ok(flushed?)
+    }
+
+    fn read_exact(&self, buffer: &mut [u8], deadline: Instant) -> Result<(), HandshakeError> {
+        read_by(&self.socket, buffer, deadline).map_err(|error| match error.kind() {
+            io::ErrorKind::TimedOut => HandshakeFault::TooSlow.into(),
+            io::ErrorKind::UnexpectedEof => HandshakeError::Closed,
+            _ => error.into(),
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        while self.tls.wants_write() {
+            self.tls.write_tls(&mut self.socket)?;
+        }
+        Ok(())
+    }
+
+    /// Closing with unread bytes resets the connection, and the peer would lose the last thing that we sent.
+    fn linger(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
+        let _ = self.read_exact(&mut [0; 16 << 10], Instant::now() + Duration::from_secs(1));
+    }
+}
+
+/// The size of a record of TLS, with its header.
+pub(super) fn record_len(header: &[u8; TLS_HEADER_BYTES]) -> Result<usize, HandshakeError> {
+    if !(20..=23).contains(&header[0]) {
+        return Err(HandshakeFault::NotTls.into());
+    }
+    Ok(TLS_HEADER_BYTES + usize::from(u16::from_be_bytes([header[3], header[4]])))
+}
+
+pub(super) fn exporter_context(
+    params: &SessionParams,
+    session: SessionId,
+    id: ConnectionId,
+) -> Vec<u8> {
+    codec::encode(&(VERSION, params, session, id))
+}

@@ -1,0 +1,174 @@
+//! The server as its user sees it, and what it does with each authenticated connection.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rustls::ServerConnection;
+use tracing::warn;
+
+use super::acceptor::{Acceptor, Admission};
+use super::config::Config;
+use super::error::{Refusal, ServeError};
+use super::handoff::{Handoff, Incoming};
+use super::leases::{Found, GpuLeases, Phase};
+use super::session;
+use crate::handshake::{HandshakeError, Hello, ResumeAnswer, TlsChannel, VERSION};
+use crate::identity::PublicKey;
+use crate::{probe, spawn, tls};
+
+/// Connections that may have proved a key and be waiting for an answer. Each has a thread.
+const GREETINGS: usize = 256;
+
+/// A server that is listening.
+pub struct Server {
+    acceptor: Acceptor,
+    state: Arc<ServerState>,
+}
+
+/// Lets another thread steer a server, and wait for its sessions.
+#[derive(Clone)]
+pub struct Monitor(Arc<ServerState>);
+
+struct ServerState {
+    config: Config,
+    clients: Mutex<Arc<[PublicKey]>>,
+    greetings: AtomicUsize,
+    leases: GpuLeases,
+    /// Held while a client measures the link.
+    probing: Mutex<()>,
+}
+
+impl Server {
+    /// Starts to listen.
+    pub fn bind(address: impl ToSocketAddrs, config: Config) -> io::Result<Self> {
+        let state = ServerState {
+            clients: Mutex::new(config.clients[..].into()),
+            greetings: AtomicUsize::new(0),
+            leases: GpuLeases::new(config.gpus),
+            probing: Mutex::new(()),
+            config,
+        };
+        Ok(Self { acceptor: Acceptor::new(TcpListener::bind(address)?)?, state: Arc::new(state) })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.acceptor.address()
+    }
+
+    /// A way to steer it.
+    pub fn monitor(&self) -> Monitor {
+        Monitor(Arc::clone(&self.state))
+    }
+
+    /// Serves, and never returns.
+    pub fn run(self) -> ! {
+        self.acceptor.run(&self.state)
+    }
+}
+
+impl Admission for Arc<ServerState> {
+    fn tls(&self) -> Result<ServerConnection, rustls::Error> {
+        tls::server(&self.config.key, Arc::clone(&self.clients.lock()))
+    }
+
+    fn admit(
+        &self,
+        peer: SocketAddr,
+        deadline: Instant,
+    ) -> Result<SyncSender<TlsChannel>, Refusal> {
+        let slot = GreetingSlot::admit(self).ok_or(Refusal::TooManyGreetings(GREETINGS))?;
+        let (sender, receiver) = mpsc::sync_channel(1);
+        let started = spawn("connection", move || {
+            if let Ok(Err(error)) = receiver.recv().map(|channel| serve(slot, channel, deadline)) {
+                warn!("{peer}: {error}");
+            }
+        });
+        started.map_err(Refusal::NoThread)?;
+        Ok(sender)
+    }
+}
+
+impl Monitor {
+    /// Admits these clients and no others on new connections.
+    pub fn admit(&self, clients: &[PublicKey]) {
+        *self.0.clients.lock() = clients.into();
+    }
+
+    /// Refuses new sessions from now on. Those that are running go on, and may still resume.
+    /// Returns the number of GPUs that have one.
+    pub fn drain(&self) -> usize {
+        self.0.leases.enter(Phase::Draining);
+        self.0.leases.busy()
+    }
+
+    /// Also breaks those off, and tells their clients why.
+    pub fn stop(&self) {
+        self.0.leases.enter(Phase::Stopping);
+    }
+
+    /// Returns when no GPU has a session, and every worker has cleared its GPU and gone.
+    pub fn wait_until_idle(&self) {
+        self.0.leases.wait_until_idle();
+    }
+}
+
+/// Reads what a client wants, and does it. For a new session, this returns at its end.
+fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Result<(), ServeError> {
+    let state = Arc::clone(&slot.0);
+    let version: u32 = channel.receive(deadline)?;
+    if version != VERSION {
+        return Err(Refusal::Version(version).send(&mut channel));
+    }
+    let (id, attempt, joins_as) = match channel.receive(deadline)? {
+        Hello::Open(params, first) => {
+            let handoff = Handoff::new(channel.peer());
+            let lease = state
+                .config
+                .check(&params, first)
+                .and_then(|()| state.leases.lease(params.gpus.into(), &handoff.session))
+                .map_err(|refusal| refusal.send(&mut channel))?;
+            drop(slot);
+            return session::run(&state.config, &lease, handoff, channel, &params, first);
+        }
+        Hello::Probe => {
+            // A flood would starve the links of running sessions.
+            let turn = state.probing.try_lock().filter(|_| state.leases.busy() == 0);
+            return Ok(probe::answer(channel, state.config.gpus, turn.is_some())?);
+        }
+        Hello::Join(id, attempt, connection) => (id, attempt, Some(connection)),
+        Hello::Resume(id, attempt) => (id, attempt, None),
+    };
+    match state.leases.find(id, channel.peer()) {
+        Some(Found::Running(session)) => {
+            let incoming = Incoming { attempt, joins_as, channel };
+            Ok(session.hand_over(incoming).map_err(HandshakeError::from)?)
+        }
+        Some(Found::Over(outcome)) if joins_as.is_none() => {
+            Ok(channel.accept(&ResumeAnswer::Over(outcome))?)
+        }
+        _ => Err(Refusal::NoSuchSession.send(&mut channel)),
+    }
+}
+
+/// One of the [`GREETINGS`].
+struct GreetingSlot(Arc<ServerState>);
+
+impl GreetingSlot {
+    fn admit(state: &Arc<ServerState>) -> Option<Self> {
+        let slot = Self(Arc::clone(state));
+        (state.greetings.fetch_add(1, Ordering::Relaxed) < GREETINGS).then_some(slot)
+    }
+}
+
+impl Drop for GreetingSlot {
+    fn drop(&mut self) {
+        self.0.greetings.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,223 @@
+//! A session's workers, one for each GPU: starting them, joining each to the others, and replacing
+//! them all when the client asks.
+
+use std::io;
+use std::process::Command;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use evenbeat_core::device::{DeviceInfo, Direction, GpuId, Key};
+use evenbeat_core::failure::Failure;
+use evenbeat_core::keys::{GpuSecrets, RestartSecrets};
+use evenbeat_core::params::{Connection, PeerChannel, SessionParams};
+use evenbeat_core::restart::{Generation, GenerationBarrier};
+use evenbeat_ipc::{Consumer, Producer};
+
+use super::ends::{GenerationRing, RingEvent, ServerSink, ServerSource};
+use super::error::WorkerError;
+use super::process::{DeathNotice, Rings, WorkerProcess, ring_for};
+use crate::cipher::HostCipher;
+use crate::clock::Clock;
+use crate::handshake::KeyedSocket;
+use crate::random;
+use crate::worker::Orders;
+
+/// Dropping it ends its workers, and returns once they have gone.
+pub(super) struct WorkerSet<'a> {
+    /// Gives the command for the worker of this server's first GPU, its second, and so on.
+    command: &'a (dyn Fn(usize) -> Command + Sync),
+    params: &'a SessionParams,
+    first: GpuId,
+    processes: Vec<WorkerProcess>,
+    /// What the client is told. Later workers must have the same.
+    pub(super) gpus: Vec<DeviceInfo>,
+    /// For each connection, the secrets of later workers, up and down.
+    restart_secrets: Vec<[RestartSecrets; 2]>,
+}
+
+/// How the set hears from the ends of the connections, and gives each its new ring.
+pub(super) struct RingExchange {
+    events: Receiver<RingEvent>,
+    new_rings: Vec<(ToSink, ToSource)>,
+}
+
+type ToSink = Sender<GenerationRing<Producer>>;
+type ToSource = Sender<(GenerationRing<Consumer>, DeathNotice)>;
+
+impl<'a> WorkerSet<'a> {
+    /// Returns once all have opened their GPUs, with the rings of each connection in turn.
+    pub(super) fn start(
+        command: &'a (dyn Fn(usize) -> Command + Sync),
+        params: &'a SessionParams,
+        sockets: &[KeyedSocket],
+    ) -> Result<(Self, Rings), WorkerError> {
+        let later =
+            |socket: &KeyedSocket| [socket.up.restarts.clone(), socket.down.restarts.clone()];
+        let mut workers = Self {
+            command,
+            params,
+            first: sockets[0].gpu,
+            processes: Vec::new(),
+            gpus: Vec::new(),
+            restart_secrets: sockets.iter().map(later).collect(),
+        };
+        let secrets = |socket: &KeyedSocket| GpuSecrets {
+            up: socket.up.gpu.clone(),
+            down: socket.down.gpu.clone(),
+        };
+        let (gpus, rings) = workers.open(sockets.iter().map(secrets).collect())?;
+        workers.gpus = gpus;
+        Ok((workers, rings))
+    }
+
+    /// Starts the workers' schedules, and makes the ends of each connection.
+    pub(super) fn begin(
+        &self,
+        clock: Clock,
+        rings: Rings,
+    ) -> (Vec<(ServerSource, ServerSink)>, RingExchange) {
+        self.processes.iter().for_each(|worker| worker.start_clock(clock));
+        let (report, events) = channel();
+        let mut exchange = RingExchange { events, new_rings: Vec::new() };
+        let mut ends = Vec::new();
+        let connections = self.processes.iter().flat_map(|worker| {
+            self.params.connections().map(move |connection| (worker, connection))
+        });
+        for (index, ((worker, connection), (up, down))) in connections.zip(rings).enumerate() {
+            let flow = |direction| self.params.flow(connection, direction);
+            let (to_sink, for_sink) = channel();
+            let (to_source, for_source) = channel();
+            exchange.new_rings.push((to_sink, to_source));
+            ends.push((
+                ServerSource::new(
+                    flow(Direction::Down),
+                    down,
+                    worker.death(),
+                    for_source,
+                    report.clone(),
+                ),
+                ServerSink::new(flow(Direction::Up), index, up, for_sink, report.clone()),
+            ));
+        }
+        (ends, exchange)
+    }
+
+    /// Replaces the workers whenever the client asks, until the ends of the connections are dropped. It logs
+    /// nothing, since a restart depends on the program.
+    pub(super) fn supervise(
+        mut self,
+        clock: Clock,
+        RingExchange { events, new_rings }: RingExchange,
+    ) {
+        let mut barrier = GenerationBarrier::new(new_rings.len());
+        for event in events {
+            let (index, generation) = match event {
+                RingEvent::Named(index, generation) => (index, generation),
+                RingEvent::Spent(ring) => {
+                    drop(ring);
+                    continue;
+                }
+            };
+            let Some(generation) = barrier.on_named(index, generation) else { continue };
+            let (rings, refusal) = match self.replace(generation, clock) {
+                Ok(rings) => (rings, None),
+                Err(why) => {
+                    self.stop();
+                    let why = format!("the server could not start another: {why}");
+                    (Vec::new(), Some(DeathNotice::NotStarted(Failure::WorkerDied(why))))
+                }
+            };
+            // The client sends content once every source has its ring, so the sinks go first.
+            let (mut ups, mut downs): (Vec<_>, Vec<_>) = rings.into_iter().rev().unzip();
+            for (sink, _) in &new_rings {
+                let _ = sink.send(GenerationRing { generation, ring: ups.pop() });
+            }
+            for (index, (_, source)) in new_rings.iter().enumerate() {
+                let worker = index / self.params.connections().count();
+                let death = refusal.clone().unwrap_or_else(|| self.processes[worker].death());
+                let _ = source.send((GenerationRing { generation, ring: downs.pop() }, death));
+            }
+        }
+    }
+
+    fn replace(&mut self, generation: Generation, clock: Clock) -> Result<Rings, WorkerError> {
+        self.stop();
+        let next = |[up, down]: &mut [RestartSecrets; 2]| {
+            let up = up.advance::<HostCipher>(generation)?;
+            Some(GpuSecrets { up, down: down.advance::<HostCipher>(generation)? })
+        };
+        let secrets = self.restart_secrets.iter_mut().map(next).collect::<Option<_>>();
+        let (gpus, rings) = self.open(secrets.ok_or(WorkerError::KeysUsed)?)?;
+        if gpus != self.gpus {
+            return Err(WorkerError::GpuChanged);
+        }
+        self.processes.iter().for_each(|worker| worker.start_clock(clock));
+        Ok(rings)
+    }
+
+    /// Returns once the workers have gone. They clear their GPUs side by side.
+    fn stop(&mut self) {
+        self.processes.iter().for_each(WorkerProcess::stop);
+        self.processes.clear();
+    }
+
+    /// Starts the workers with the secrets of each connection, and waits for them to open their GPUs.
+    fn open(&mut self, secrets: Vec<GpuSecrets>) -> Result<(Vec<DeviceInfo>, Rings), WorkerError> {
+        let workers = self.spawn_all(secrets).map_err(WorkerError::Spawn)?;
+        let gpus = workers
+            .iter()
+            .map(|(worker, rings)| worker.await_gpu(rings))
+            .collect::<Result<_, _>>()?;
+        let (processes, rings): (_, Vec<_>) = workers.into_iter().unzip();
+        self.processes = processes;
+        Ok((gpus, rings.into_iter().flatten().collect()))
+    }
+
+    fn spawn_all(&self, secrets: Vec<GpuSecrets>) -> io::Result<Vec<(WorkerProcess, Rings)>> {
+        let params = self.params;
+        let count = usize::from(params.gpus);
+        let behind = |gpu: usize, peer_channel: PeerChannel| {
+            (gpu + count - usize::from(peer_channel.0)) % count
+        };
+        // For each GPU, the secret of each peer channel that starts there.
+        let draw = |_| params.peer_channels().map(|_| Box::new(Key(random()))).collect();
+        let peer_channel_secrets: Vec<Vec<_>> = (0..count).map(draw).collect();
+        let mut workers = Vec::new();
+        for (gpu, of_connections) in secrets.chunks(secrets.len() / count).enumerate() {
+            let of_peer_channel = |peer_channel: PeerChannel| {
+                let from = |gpu: usize| peer_channel_secrets[gpu][peer_channel.index()].clone();
+                GpuSecrets { up: from(behind(gpu, peer_channel)), down: from(gpu) }
+            };
+            let orders = Orders {
+                params: params.clone(),
+                gpu: GpuId(self.first.0 + gpu as u8),
+                arena_bytes: self.gpus.get(gpu).map(|info| info.arena.len),
+                secrets: of_connections
+                    .iter()
+                    .cloned()
+                    .chain(params.peer_channels().map(of_peer_channel))
+                    .collect(),
+            };
+            workers.push(WorkerProcess::start((self.command)(gpu), &orders)?);
+        }
+        // Each ring between GPUs is one worker's way down, and another's way up.
+        for connection in params.peer_connections() {
+            let (Connection::PeerData(peer_channel) | Connection::PeerProgress(peer_channel)) =
+                connection
+            else {
+                continue;
+            };
+            let flow = params.flow(connection, Direction::Down);
+            let rings = workers.iter().map(|_| ring_for(&flow)).collect::<io::Result<Vec<_>>>()?;
+            for (gpu, (worker, _)) in workers.iter().enumerate() {
+                worker.give(&rings[behind(gpu, peer_channel)], &rings[gpu])?;
+            }
+        }
+        Ok(workers)
+    }
+}
+
+impl Drop for WorkerSet<'_> {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

@@ -1,0 +1,169 @@
+//! While a link is cut, the client redials and the server waits, each for the grace period.
+
+use std::time::Duration;
+
+use evenbeat_core::device::Direction;
+use evenbeat_core::length::Length;
+use evenbeat_core::link::{AttemptStage, CutReason, LinkError};
+use evenbeat_sim_session::link::Path;
+use evenbeat_sim_session::sim::{SimSession, ms};
+
+use crate::{lost, secs, sent_from, slow_session};
+
+/// A tick of the commands, at which the tests cut the link.
+const CUT: Duration = secs(1);
+const UNREACHABLE: Path = Path::Hangs(AttemptStage::Connect);
+
+/// A session whose connections have just closed.
+fn cut_session(grace: Duration, path: Path) -> SimSession {
+    let mut sim = slow_session(|params| params.grace = grace);
+    sim.run_to(CUT);
+    sim.reset(0, path);
+    sim
+}
+
+/// In milliseconds from the cut.
+fn attempts(sim: &SimSession) -> Vec<u128> {
+    sim.links[0].attempts.iter().map(|&time| (time - CUT).as_millis()).collect()
+}
+
+fn run_out(sim: &mut SimSession) {
+    sim.run_until(|_| false);
+}
+
+#[test]
+fn both_ends_give_up_when_the_grace_period_is_over() {
+    let mut sim = cut_session(secs(13), UNREACHABLE);
+    run_out(&mut sim);
+    let words =
+        "a connection closed before the session's last record, and it did not resume within 13s";
+    assert_eq!(lost(&sim.links[0].server, words), CUT + secs(13));
+    assert_eq!(lost(&sim.links[0].client, words), CUT + secs(13));
+    assert!(
+        sim.process.failure.unwrap().to_string().ends_with("(at the last attempt, it timed out)")
+    );
+}
+
+#[test]
+fn a_link_resumes_up_to_the_end_of_its_grace_period() {
+    let mut sim = cut_session(secs(10), UNREACHABLE);
+    sim.run_to(CUT + ms(9600));
+    sim.links[0].path = Path::Open;
+    sim.run_to(secs(60));
+    assert_eq!(attempts(&sim), [0, 3250, 6500, 9750]);
+    assert_eq!((&sim.links[0].server.outcome, &sim.process.failure), (&None, &None));
+}
+
+#[test]
+fn with_no_grace_period_a_cut_link_is_lost_at_once() {
+    let mut sim = cut_session(Duration::ZERO, Path::Open);
+    run_out(&mut sim);
+    let failure = LinkError::Cut(CutReason::Closed).into();
+    for end in [&sim.links[0].client, &sim.links[0].server] {
+        assert_eq!(end.outcome, Some((CUT, Err(Clone::clone(&failure)))));
+    }
+}
+
+#[test]
+fn each_stage_of_an_attempt_has_its_timeout_within_the_grace_period() {
+    // The last attempt starts 100 ms before the end, and still gets the least time for its stage.
+    for (stage, grace, starts, gives_up) in [
+        (AttemptStage::Connect, 6600, [0, 3250, 6500], 7000),
+        (AttemptStage::Connect, 8000, [0, 3250, 6500], 8250),
+        (AttemptStage::Greet, 20_600, [0, 10_250, 20_500], 21_000),
+        (AttemptStage::Answer, 40_600, [0, 20_250, 40_500], 43_750),
+    ] {
+        let mut sim = cut_session(ms(grace), Path::Hangs(stage));
+        run_out(&mut sim);
+        assert_eq!(attempts(&sim), starts, "{stage:?}");
+        assert_eq!(lost(&sim.links[0].client, "did not resume"), CUT + ms(gives_up), "{stage:?}");
+    }
+}
+
+#[test]
+fn where_nothing_listens_the_client_waits_a_sixth_of_the_grace_period() {
+    let mut sim = cut_session(secs(30), Path::NothingListens);
+    run_out(&mut sim);
+    assert_eq!(attempts(&sim), (0..=21).map(|count| count * 250).collect::<Vec<_>>());
+    assert_eq!(lost(&sim.links[0].client, "nothing listens"), CUT + ms(5250));
+}
+
+#[test]
+fn that_wait_starts_again_after_an_attempt_that_fails_in_another_way() {
+    let mut sim = cut_session(secs(30), Path::NothingListens);
+    sim.run_to(CUT + ms(3900));
+    sim.links[0].path = UNREACHABLE;
+    sim.run_to(CUT + ms(4100));
+    sim.links[0].path = Path::NothingListens;
+    run_out(&mut sim);
+    assert_eq!(lost(&sim.links[0].client, "nothing listens"), CUT + ms(7250 + 5250));
+}
+
+#[test]
+fn a_server_that_refuses_is_not_asked_again() {
+    let mut sim = cut_session(secs(30), Path::Rejects);
+    run_out(&mut sim);
+    assert_eq!(lost(&sim.links[0].client, "the server will not resume it"), CUT);
+}
+
+#[test]
+fn a_link_that_resumes_but_carries_nothing_gets_no_new_grace_period() {
+    let mut sim = cut_session(secs(12), Path::LosesRecords(Direction::Down));
+    sim.run_to(secs(100));
+    // Each new set of connections falls silent after 5.1 s.
+    assert_eq!(attempts(&sim), [0, 5100, 10_200]);
+    assert_eq!(lost(&sim.links[0].client, "did not resume within 12s"), CUT + ms(15_300));
+}
+
+#[test]
+fn a_link_that_has_carried_records_again_gets_a_new_grace_period() {
+    let mut sim = cut_session(secs(13), Path::Open);
+    sim.run_to(secs(10));
+    sim.reset(0, UNREACHABLE);
+    run_out(&mut sim);
+    assert_eq!(lost(&sim.links[0].server, "did not resume"), secs(23));
+}
+
+#[test]
+fn a_redial_makes_the_server_give_up_connections_that_it_thought_sound() {
+    let mut sim = cut_session(secs(30), Path::Open);
+    sim.run_to(secs(2));
+    sim.sever(0, Path::Open);
+    // The server's receivers cannot time out, so only the client notices.
+    sim.nodes[0].up.iter_mut().for_each(|wire| wire.receiving.suspended = secs(2)..secs(8));
+    sim.run_to(secs(20));
+    assert_eq!(sim.links[0].server.cuts[1].1, CutReason::Redialled);
+    assert_eq!((sim.links[0].attempts.len(), &sim.process.failure), (2, &None));
+}
+
+#[test]
+fn a_waiting_server_notices_within_100_ms_that_it_is_stopped() {
+    let mut sim = cut_session(secs(30), UNREACHABLE);
+    // The client's attempt times out at this moment.
+    sim.run_to(CUT + ms(3250));
+    sim.links[0].server.state.break_off(LinkError::ServerStopped);
+    run_out(&mut sim);
+    assert_eq!(lost(&sim.links[0].server, "the server was stopped"), CUT + ms(3300));
+}
+
+#[test]
+fn a_client_that_cuts_its_session_short_stops_redialling() {
+    let mut sim = cut_session(secs(30), UNREACHABLE);
+    sim.run_to(CUT + secs(1));
+    sim.links[0].client.state.break_off(LinkError::CutShort);
+    run_out(&mut sim);
+    assert_eq!(lost(&sim.links[0].client, "cut the session short"), CUT + ms(3250));
+}
+
+#[test]
+fn a_server_waits_no_longer_than_its_session_lasts_and_the_client_learns_that_it_ended() {
+    let mut sim = slow_session(|params| params.length = Length::Fixed(secs(3)));
+    sim.run_to(CUT);
+    sim.reset(0, UNREACHABLE);
+    sim.run_to(secs(4));
+    sim.links[0].path = Path::Open;
+    run_out(&mut sim);
+    assert_eq!(sim.links[0].server.outcome, Some((secs(3), Ok(()))));
+    assert_eq!(sim.links[0].client.outcome, Some((CUT + ms(3250), Ok(()))));
+    assert_eq!(sent_from(&sim.nodes[0].up[0], CUT + ms(1)), []);
+}
