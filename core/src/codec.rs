@@ -93,6 +93,13 @@ impl Inbox {
         self.0.extend_from_slice(bytes);
     }
 
+    /// Appends `len` bytes, for the caller to fill with the used part of a record's body.
+    pub(crate) fn grow(&mut self, len: usize) -> &mut [u8] {
+        let start = self.0.len();
+        self.0.resize(start + len, 0);
+        &mut self.0[start..]
+    }
+
     /// Takes the next message, if all of it is here.
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Failure> {
         self.pop_with(decode)

@@ -24,7 +24,7 @@ pub fn check(input: &[u8]) -> bool {
     assert_eq!(params.check(), Ok(()));
     let mut ending = Ending::new(&params);
     let end = ending.program_ended(Duration::ZERO);
-    for connection in params.port_connections() {
+    for connection in params.ring_connections() {
         for flow in [Direction::Up, Direction::Down].map(|way| params.flow(connection, way)) {
             let ticks = flow.sends();
             assert!(flow.window > 0 && ticks.tick(ticks.index_from(end)) >= end);

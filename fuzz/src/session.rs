@@ -1,6 +1,7 @@
 //! The shipped ends of a small session, which take records with their headers in the clear.
 
 use std::collections::VecDeque;
+use std::io::Read;
 use std::time::Duration;
 
 use evenbeat_backend_sim::{SimConfig, SimGpu};
@@ -11,7 +12,7 @@ use evenbeat_core::keys::{FlowSecrets, GpuSecrets};
 use evenbeat_core::params::{Connection, Flow, Mode, PerConnection, SessionParams};
 use evenbeat_core::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
 use evenbeat_core::schedule::{Lane, Schedule};
-use evenbeat_core::worker::{self, Port, Worker, joins_port, port_records};
+use evenbeat_core::worker::{self, CopyJob, Rings, Worker, enters_ring, ring_records};
 use evenbeat_runtime::HostCipher;
 
 pub const RECORD: usize = 1024;
@@ -93,7 +94,7 @@ struct Member {
 
 struct Links(PerConnection<[Leg; 2]>);
 
-/// Both ends of a flow, and its queue in the port. Between GPUs, only the queue is used.
+/// Both ends of a flow, and its ring. Between GPUs, only the queue is used.
 struct Leg {
     sender: Sender<HostCipher>,
     receiver: Receiver<HostCipher>,
@@ -115,10 +116,10 @@ impl Server {
         let up = &mut self.crew[gpu.index()].links.0[connection][0];
         let flow = *up.sender.flow();
         let Some((header, record)) = up.carry(record) else { return false };
-        if joins_port(&flow, &header, !up.queue.is_empty()) {
+        if enters_ring(&flow, &header, !up.queue.is_empty()) {
             up.queue.push_back(record);
         }
-        up.queue.len() <= port_records(&flow)
+        up.queue.len() <= ring_records(&flow)
     }
 
     /// Runs for a tick, and returns the records with content that reach the client.
@@ -145,7 +146,7 @@ impl Member {
     fn new(params: &SessionParams, gpu: GpuId) -> Self {
         let mut links = PerConnection::default();
         let mut secrets = Vec::new();
-        for connection in params.port_connections() {
+        for connection in params.ring_connections() {
             let [(up_leg, up), (down_leg, down)] = [Direction::Up, Direction::Down]
                 .map(|direction| Leg::new(params.flow(connection, direction)));
             links.push(connection, [up_leg, down_leg]);
@@ -153,17 +154,18 @@ impl Member {
         }
         let setup = Setup { gpu, arena_bytes: Some(64 << 10), ..worker::setup(params) };
         let mut gpu = SimGpu::open(&SimConfig::default(), &setup).unwrap();
-        let worker = Some(Worker::new(params, &secrets, &mut gpu).unwrap());
-        Self { gpu, worker, links: Links(links), now: Duration::ZERO }
+        let mut links = Links(links);
+        let worker = Some(Worker::new(params, &secrets, &mut gpu, &mut links).unwrap());
+        Self { gpu, worker, links, now: Duration::ZERO }
     }
 
     fn tick(&mut self) {
         let end = self.now + TICK;
         while let Some(worker) = self.worker.as_mut().filter(|_| self.now < end) {
-            match worker.step(self.now, &mut self.gpu, &mut self.links) {
-                Ok(due) => {
+            match worker.poll(self.now, &|_| {}, &mut self.gpu, &mut self.links) {
+                Ok(()) => {
                     self.gpu.advance(self.now);
-                    self.now = due.unwrap_or(end).max(self.now);
+                    self.now = worker.due().unwrap_or(end).max(self.now);
                     while self.gpu.advance(self.now).is_some_and(|due| due <= self.now) {}
                 }
                 Err(_) => self.worker = None,
@@ -194,9 +196,10 @@ impl Leg {
     }
 }
 
-impl Port for Links {
-    fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
-        Some(self.0[connection][0].queue.front()?)
+impl Rings for Links {
+    fn read(&mut self, connection: Connection, offset: usize, into: &mut [u8]) -> Option<usize> {
+        let mut bytes = self.0[connection][0].queue.front()?.get(offset..).unwrap_or_default();
+        bytes.read(into).ok()
     }
 
     fn pop(&mut self, connection: Connection) {
@@ -207,13 +210,22 @@ impl Port for Links {
         !self.0[connection][1].queue.is_empty()
     }
 
-    fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
+    fn push(&mut self, connection: Connection, head: &[u8], body: &[u8]) -> bool {
         let down = &mut self.0[connection][1];
-        let fits = down.queue.len() < port_records(down.sender.flow());
+        let fits = down.queue.len() < ring_records(down.sender.flow());
         if fits {
-            write(down.queue.push_back_mut(vec![0; down.sender.flow().record_bytes()]));
+            let record = down.queue.push_back_mut([head, body].concat());
+            record.resize(down.sender.flow().record_bytes(), 0);
         }
         fits
+    }
+
+    fn start_copy(&mut self, _: &Flow, _: CopyJob) {
+        unreachable!("these records are too small to have copy threads")
+    }
+
+    fn finished_copy(&mut self, _: &Flow) -> Option<CopyJob> {
+        unreachable!("these records are too small to have copy threads")
     }
 }
 

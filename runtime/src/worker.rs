@@ -1,8 +1,9 @@
-//! The worker's process: it owns the GPU, and reaches the wire's process through rings.
+//! The worker's process: it owns the GPU, and reaches the server's process through rings.
+//!
+//! It gives the core's [`Worker`] a real clock, a device, the rings and the copy threads. All that
+//! decides when the driver is called is in the core.
 
-#[expect(unsafe_code, reason = "it lends pinned memory to another thread")]
-mod ferry;
-mod pace;
+mod copy_thread;
 mod rings;
 
 use std::io::{self, Read, Write};
@@ -11,19 +12,17 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use evenbeat_core::codec;
-use evenbeat_core::device::{Device, DeviceError, GpuId, HostBuffer, Setup};
+use evenbeat_core::device::{Device, DeviceError, DeviceInfo, GpuId, Setup};
 use evenbeat_core::keys::GpuSecrets;
 use evenbeat_core::limits::MESSAGE_BYTES;
 use evenbeat_core::params::SessionParams;
-use evenbeat_core::worker::{self, Worker};
+use evenbeat_core::worker::{self, Pause, Worker};
 use evenbeat_ipc::{Consumer, Producer, receive_files, wait_for_close};
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use self::pace::{Pace, Paced};
-use self::rings::Rings;
+use self::rings::SharedRings;
 pub(crate) use self::rings::populate;
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
@@ -31,22 +30,13 @@ use crate::spawn;
 
 /// The time that a worker has for clearing its GPU once the session is over.
 pub(crate) const EXIT_TIME: Duration = Duration::from_secs(15);
-/// A sleep overshoots by about this much, so the end of each wait is a spin.
-const SPIN: Duration = Duration::from_micros(20);
-/// A task starts this long before its first call, so that what it prepares does not delay that.
-const LEAD: Duration = Duration::from_micros(8);
-/// The longest that the worker goes without looking for the session's end.
-const NAP: Duration = Duration::from_millis(50);
-/// The same in a padded mode. After a long sleep a driver's calls take ten times as long, and
-/// overrun their slots.
-const PADDED_NAP: Duration = Duration::from_micros(120);
 
-/// The wire process's first message. The rings follow, and then the clock.
+/// The server's first message. The rings follow, and then the clock.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Orders {
     pub(crate) params: SessionParams,
     pub(crate) gpu: GpuId,
-    /// That of an earlier worker, if there was one.
+    /// The size of the arena of an earlier worker on this GPU, if there was one.
     pub(crate) arena_bytes: Option<u64>,
     pub(crate) secrets: Vec<GpuSecrets>,
 }
@@ -55,93 +45,71 @@ pub(crate) struct Orders {
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Orders { params, gpu, arena_bytes, secrets } = read_message(&socket)?;
-    let mut pairs = Vec::new();
-    for connection in params.port_connections() {
+    let mut ends = Vec::new();
+    for connection in params.ring_connections() {
         let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
             .map_err(|_| io::ErrorKind::UnexpectedEof)?;
         let up = Consumer::open(up)?;
         let down = Producer::open(down)?;
         populate(&params, connection, [up.closer(), down.closer()]);
-        pairs.push((up, down));
+        ends.push((up, down));
     }
-    let mut setup = Setup { gpu, arena_bytes, ..worker::setup(&params) };
-    let for_ferries = HostBuffer(setup.host_buffers.len() as u32);
-    setup.host_buffers.extend(rings::host_buffers(&params));
-    let opened = open(setup).and_then(|mut device| {
-        let worker = Worker::new(&params, &secrets, &mut *device)?;
-        Ok((device, worker))
-    });
-    drop(secrets);
-    write_message(
-        &socket,
-        &opened.as_ref().map(|(device, _)| device.info()).map_err(ToString::to_string),
-    )?;
-    let Ok((mut device, worker)) = opened else { return Ok(()) };
-    let clock = read_message(&socket)?;
-    let closer = pairs[0].0.closer();
-    spawn("watch", move || {
-        wait_for_close(&socket);
-        closer.close();
-        // The server kills a worker that is stuck in its driver, but not if it was killed itself.
-        std::thread::sleep(EXIT_TIME);
-        std::process::exit(1);
-    })?;
+    let mut device = match open(Setup { gpu, arena_bytes, ..worker::setup(&params) }) {
+        Ok(device) => device,
+        Err(error) => return answer(&socket, Err(error)),
+    };
+    let closer = ends[0].0.closer();
+    // The copy threads and the worker hold lent buffers, so they must be gone before the device closes.
     std::thread::scope(|scope| {
-        let mut rings = Rings::new(scope, &params, pairs, &mut *device, for_ferries)?;
-        pipeline(&params, clock, worker, &mut *device, &mut rings);
+        let mut rings = SharedRings::new(scope, &params, ends)?;
+        let worker = Worker::new(&params, &secrets, &mut *device, &mut rings);
+        drop(secrets);
+        let worker = match worker {
+            Ok(worker) => worker,
+            Err(error) => return answer(&socket, Err(error)),
+        };
+        answer(&socket, Ok(device.info()))?;
+        let clock = read_message(&socket)?;
+        spawn("watch", move || {
+            wait_for_close(&socket);
+            closer.close();
+            // The server kills a worker that is stuck in its driver, but not if it was killed itself.
+            std::thread::sleep(EXIT_TIME);
+            std::process::exit(1);
+        })?;
+        drive(worker, clock, &mut *device, &mut rings);
         Ok(())
     })
 }
 
-fn pipeline(
-    params: &SessionParams,
-    clock: Clock,
+/// Tells the server which GPU the worker has, or why it has none.
+fn answer(socket: &UnixStream, outcome: Result<&DeviceInfo, DeviceError>) -> io::Result<()> {
+    write_message(socket, &outcome.map_err(|error| error.to_string()))
+}
+
+/// Polls the worker and waits as it says, until the session ends or the GPU faults.
+fn drive(
     mut worker: Worker<HostCipher>,
+    clock: Clock,
     device: &mut dyn Device,
-    rings: &mut Rings,
+    rings: &mut SharedRings,
 ) {
     sharpen_sleeps();
-    let mut pace = params.mode.is_padded().then(|| Pace::new(params));
-    let mut next = None;
-    let mut chore = None;
-    let (lead, nap) = if pace.is_some() { (LEAD, PADDED_NAP) } else { (Duration::ZERO, NAP) };
-    while !rings.closed {
-        let stepped = match pace.as_mut().zip(next) {
-            Some((pace, due)) => {
-                pace.begin(due);
-                let now = clock.now().max(due);
-                let stepped = worker.step(now, &mut Paced { device, pace, clock }, rings);
-                stepped.map(|mut next| {
-                    if now >= params.schedule.opening {
-                        let chosen = worker.choose(pace.end(chore));
-                        (next, chore) = (Some(chosen.0), chosen.1);
-                    }
-                    next
-                })
-            }
-            None => worker.step(clock.now(), device, rings),
-        };
-        let Ok(stepped) = stepped else { return };
-        next = stepped;
-        let due = next.map(|due| due.saturating_sub(lead));
-        // A simulated GPU runs here, between the worker's steps.
+    let spin_until = |time| clock.spin_before(time, Duration::ZERO);
+    while !rings.closed && worker.poll(clock.now(), &spin_until, device, rings).is_ok() {
         loop {
             let now = clock.now();
-            let wake = [due, device.advance(now), Some(now + nap)]
-                .into_iter()
-                .flatten()
-                .min()
-                .unwrap_or(now);
-            if due.is_none() {
-                let came = rings.await_command(clock.instant_before(wake, Duration::ZERO));
-                // Another worker may be waiting for room in a ring, so this one looks now and then.
-                if came || wake == now + nap {
-                    break;
+            match worker.pause(now, device.advance(now)) {
+                Pause::Spin => {}
+                Pause::Sleep(until) => clock.sleep_before(until, Duration::ZERO),
+                Pause::AwaitCommand { until, then_poll } => {
+                    let came = rings.await_command(clock.instant_before(until, Duration::ZERO));
+                    if came || then_poll {
+                        break;
+                    }
                 }
-            } else if wake > now + SPIN {
-                clock.sleep_before(wake, SPIN);
             }
-            if due.is_some_and(|due| clock.now() >= due) {
+            if worker.due().is_some_and(|due| clock.now() >= due) {
                 break;
             }
         }

@@ -150,6 +150,14 @@ impl Device for StandIn {
         self.sim.host_buffer(buffer)
     }
 
+    fn lend(&mut self, buffer: HostBuffer) -> LentBuffer {
+        self.sim.lend(buffer)
+    }
+
+    fn take_back(&mut self, lent: LentBuffer) -> HostBuffer {
+        self.sim.take_back(lent)
+    }
+
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
         self.sim.dma(queue, dma)
     }

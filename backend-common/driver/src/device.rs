@@ -6,20 +6,19 @@ use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{
-    Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Dma, Extent, Fence, HostBuffer, Launch,
-    ModuleId, ModuleInfo, PageMove, Queue, Region,
+    Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Dma, DmaTracker, Extent, Fence,
+    HostBuffer, HostBuffers, Launch, LentBuffer, ModuleId, ModuleInfo, PageMove, Queue, Region,
 };
 use evenbeat_core::limits::QUEUES;
 use evenbeat_kernels::Plan;
-use zeroize::Zeroize;
 
+use crate::driver::{Dispatch, Driver, Module};
 use crate::pages::Mover;
-use crate::{Dispatch, Driver, Module};
 
 /// How long closing waits for the program's kernels, which may never end.
-const KERNEL_PATIENCE: Duration = Duration::from_secs(2);
+const KERNEL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long it then waits for the memory to be cleared.
-const CLEAR_PATIENCE: Duration = Duration::from_secs(10);
+const CLEAR_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A [`Device`] on a real driver.
 pub struct DriverDevice<D: Driver> {
@@ -29,7 +28,10 @@ pub struct DriverDevice<D: Driver> {
     pub(crate) mover: Option<Mover>,
     pub(crate) streams: Streams<D::Stream>,
     pub(crate) fences: Vec<D::Event>,
-    pub(crate) buffers: Vec<NonNull<[u8]>>,
+    pub(crate) buffers: HostBuffers,
+    /// Where each of those lies. These pointers only ever go to the driver.
+    pub(crate) buffer_addresses: Vec<NonNull<[u8]>>,
+    pub(crate) dmas: DmaTracker,
     /// In the order of `Kernel::ALL`.
     pub(crate) builtins: Vec<D::Function>,
     pub(crate) modules: HashMap<ModuleId, Module<D::Function>>,
@@ -114,32 +116,48 @@ impl<D: Driver> Device for DriverDevice<D> {
     }
 
     fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
-        // SAFETY: the memory was zeroed at the start and lives as long as the driver. The contract
-        // keeps the caller away from it during a DMA.
-        unsafe { self.buffers[buffer.0 as usize].as_mut() }
+        self.dmas.assert_idle(buffer);
+        self.buffers.bytes(buffer)
+    }
+
+    fn lend(&mut self, buffer: HostBuffer) -> LentBuffer {
+        self.dmas.assert_idle(buffer);
+        self.buffers.lend(buffer)
+    }
+
+    fn take_back(&mut self, lent: LentBuffer) -> HostBuffer {
+        self.buffers.take_back(lent)
     }
 
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
         self.context.call(|driver| {
             let stream = self.streams.get(queue)?;
-            let buffer = self.buffers.get(dma.buffer.0 as usize);
-            let buffer = buffer.filter(|buffer| dma.len <= buffer.len());
+            let buffer = self.buffer_addresses.get(dma.buffer.0 as usize);
+            let buffer = buffer.filter(|it| dma.len <= it.len() && self.buffers.holds(dma.buffer));
             let host = buffer.ok_or_else(|| missing("host buffer of that size"))?.cast();
             if dma.len == 0 {
                 return Ok(());
             }
-            // SAFETY: the buffer came from `pin`, and is long enough.
+            self.dmas.starting(queue, dma.buffer);
+            // SAFETY: the buffer came from `pin`, and is long enough. It is not lent, and `&mut self`
+            // shows that it is not borrowed. The tracker refuses both until this copy is over.
             unsafe { driver.copy(stream, dma.direction, host, dma.addr, dma.len) }
         })
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
         self.context
-            .call(|driver| driver.record(self.streams.get(queue)?, event(&self.fences, fence)?))
+            .call(|driver| driver.record(self.streams.get(queue)?, event(&self.fences, fence)?))?;
+        self.dmas.signalled(queue, fence);
+        Ok(())
     }
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
-        self.context.call(|driver| driver.is_reached(event(&self.fences, fence)?))
+        let reached = self.context.call(|driver| driver.is_reached(event(&self.fences, fence)?))?;
+        if reached {
+            self.dmas.reached(fence);
+        }
+        Ok(reached)
     }
 
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
@@ -153,7 +171,9 @@ impl<D: Driver> Device for DriverDevice<D> {
     fn drain(&mut self) -> Result<(), DeviceError> {
         self.context.call(|driver| {
             queues().try_for_each(|queue| driver.synchronize(self.streams.get(queue)?))
-        })
+        })?;
+        self.dmas.drained();
+        Ok(())
     }
 }
 
@@ -166,9 +186,9 @@ impl<D: Driver> DriverDevice<D> {
         })
     }
 
-    /// Whether some queues stop running within `patience`, by finishing or by a fault.
-    fn stop_within(&mut self, queues: impl IntoIterator<Item = Queue>, patience: Duration) -> bool {
-        let deadline = Instant::now() + patience;
+    /// Whether some queues stop running within `timeout`, by finishing or by a fault.
+    fn stop_within(&mut self, queues: impl IntoIterator<Item = Queue>, timeout: Duration) -> bool {
+        let deadline = Instant::now() + timeout;
         queues.into_iter().all(|queue| {
             while self.context.call(|driver| driver.is_idle(self.streams.get(queue)?)) == Ok(false)
             {
@@ -186,17 +206,16 @@ impl<D: Driver> Drop for DriverDevice<D> {
     fn drop(&mut self) {
         // The reserved units can still clear the memory beside a kernel that never ends. After a
         // fault nothing can, and the memory goes back to the driver as it is.
-        let stopped = self.stop_within(queues(), KERNEL_PATIENCE);
+        let stopped = self.stop_within(queues(), KERNEL_TIMEOUT);
         let queue = if stopped { Queue::Program(0) } else { Queue::Pipeline(0) };
         let DeviceInfo { arena, page_bytes, .. } = self.info;
         let arena = self.mover.take().map_or(vec![arena], |mover| mover.stop(arena, page_bytes));
         let _ = self.clear(queue, &arena);
-        let cleared = self.stop_within([queue], CLEAR_PATIENCE);
-        for buffer in 0..self.buffers.len() {
-            self.host_buffer(HostBuffer(buffer as u32)).zeroize();
-        }
-        // Otherwise the context is left for the end of the process, which stops its kernels.
-        if cleared && self.stop_within(queues(), Duration::ZERO) {
+        let cleared = self.stop_within([queue], CLEAR_TIMEOUT);
+        let none_is_lent = std::mem::take(&mut self.buffers).release();
+        // Dropping the driver would wait for a running kernel, and would free the memory of a lent
+        // buffer. In those cases the context is left for the end of the process.
+        if none_is_lent && cleared && self.stop_within(queues(), Duration::ZERO) {
             // SAFETY: this is the driver's last use.
             unsafe { ManuallyDrop::drop(&mut self.context.driver) };
         }

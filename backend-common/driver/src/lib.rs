@@ -1,171 +1,24 @@
-//! [`Device`](evenbeat_core::device::Device), written once over the few calls that differ
-//! between vendors' drivers.
+//! [`Device`](evenbeat_core::device::Device) for real GPUs, written once over the few calls that
+//! differ between vendors' drivers.
+//!
+//! A back end implements [`Driver`], which is a thin layer over its vendor's API, and passes it to
+//! [`DriverDevice::open`]. Everything that need not differ is here: checking handles and launches,
+//! remembering a fault, launching evenbeat's own kernels, and clearing memory at both ends of a session.
+//!
+//! Start with [`Driver`], whose safety contract covers all use of pinned memory. Then:
+//!
+//! | file | job |
+//! | --- | --- |
+//! | `open` | takes every stream, event and buffer from the driver, and uses each once |
+//! | `device` | the calls of an open device, and closing it |
+//! | `pinned` | pinned memory as an owned value, which can be lent to another thread |
+//! | `pages` | the thread that moves pages of the arena |
 
 mod device;
+mod driver;
 mod open;
 mod pages;
-
-use std::ptr::NonNull;
-
-use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, ModuleInfo, PageMove};
+mod pinned;
 
 pub use self::device::DriverDevice;
-
-/// A context on one GPU.
-///
-/// The driver owns all that it hands out, and releases it when dropped. It is not dropped while
-/// a kernel still runs, since releasing would wait for that kernel, but it is after a fault.
-///
-/// An error that kills the context is a [`DeviceError::Fault`], and any other a
-/// [`DeviceError::Refused`].
-///
-/// # Safety
-///
-/// The memory from [`pin`](Self::pin) is as long as was asked, is used by nothing else, and stays
-/// valid until the driver is dropped.
-pub unsafe trait Driver {
-    /// An in-order queue.
-    type Stream;
-    /// A marker in a stream.
-    type Event;
-    /// A kernel of a loaded module.
-    type Function;
-
-    /// The whole GPU. The arena and the reserved units are left for the caller to fill in.
-    fn info(&mut self) -> Result<DeviceInfo, DeviceError>;
-
-    /// Splits off compute units as [`Setup::reserved_units`] says, and returns how many that came
-    /// to. Called once, before any stream is made.
-    ///
-    /// [`Setup::reserved_units`]: evenbeat_core::device::Setup::reserved_units
-    fn reserve_units(&mut self, units: Option<u32>) -> Result<u32, DeviceError>;
-
-    /// Makes a stream that never waits for another, on the reserved units or on the rest. If none
-    /// are reserved, both mean the whole GPU.
-    fn stream(&mut self, units: Units) -> Result<Self::Stream, DeviceError>;
-
-    /// Adds to `info` what depends on the units that a stream of the program's has.
-    fn survey(&mut self, stream: &Self::Stream, info: &mut DeviceInfo) -> Result<(), DeviceError> {
-        let _ = (stream, info);
-        Ok(())
-    }
-
-    /// Makes an event that keeps no time.
-    fn event(&mut self) -> Result<Self::Event, DeviceError>;
-
-    /// The GPU memory that is free.
-    fn free_bytes(&mut self) -> Result<u64, DeviceError>;
-
-    /// Allocates GPU memory, aligned to 256 bytes. `bytes` is never zero, here or below.
-    fn allocate(&mut self, bytes: u64) -> Result<DeviceAddr, DeviceError>;
-
-    /// Allocates the arena, aligned to 4 KiB, and at `place` if the driver can.
-    fn allocate_arena(&mut self, place: DeviceAddr, bytes: u64) -> Result<DeviceAddr, DeviceError>;
-
-    /// The means to move the pages of that arena, if the driver has any that waits for no kernel.
-    /// It is dropped before the driver is.
-    fn pager(&mut self) -> Option<Box<dyn Pager>> {
-        None
-    }
-
-    /// Allocates pinned host memory.
-    fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError>;
-
-    /// Loads `evenbeat_kernels`' code for this GPU.
-    fn load_builtins(&mut self) -> Result<Module<Self::Function>, DeviceError>;
-
-    /// Loads a code object, which is a peer's bytes, and leaves no work for its first launch.
-    fn load(&mut self, image: &[u8]) -> Result<Module<Self::Function>, DeviceError>;
-
-    /// Gives up a module from [`load`](Self::load), none of whose kernels is running.
-    fn unload(&mut self, module: Module<Self::Function>) -> Result<(), DeviceError>;
-
-    /// Submits a kernel.
-    ///
-    /// # Safety
-    ///
-    /// The arguments are as long as the function's
-    /// [`argument_bytes`](evenbeat_core::device::KernelInfo::argument_bytes).
-    unsafe fn launch(
-        &mut self,
-        stream: &Self::Stream,
-        function: &Self::Function,
-        dispatch: &Dispatch<'_>,
-    ) -> Result<(), DeviceError>;
-
-    /// Starts a copy of `len` bytes, which is never zero.
-    ///
-    /// # Safety
-    ///
-    /// `host` is the start of at least `len` bytes from [`pin`](Self::pin).
-    unsafe fn copy(
-        &mut self,
-        stream: &Self::Stream,
-        direction: Direction,
-        host: NonNull<u8>,
-        gpu: DeviceAddr,
-        len: usize,
-    ) -> Result<(), DeviceError>;
-
-    /// Moves an event to the end of a stream.
-    fn record(&mut self, stream: &Self::Stream, event: &Self::Event) -> Result<(), DeviceError>;
-
-    /// Whether all that was ahead of an event has finished. True of one never recorded.
-    fn is_reached(&mut self, event: &Self::Event) -> Result<bool, DeviceError>;
-
-    /// Whether a stream is empty.
-    fn is_idle(&mut self, stream: &Self::Stream) -> Result<bool, DeviceError>;
-
-    /// Waits for a stream to empty.
-    fn synchronize(&mut self, stream: &Self::Stream) -> Result<(), DeviceError>;
-}
-
-/// Moves the pages of an arena, while another thread uses the driver.
-pub trait Pager: Send {
-    /// The size of each.
-    fn page_bytes(&self) -> u64;
-
-    /// Does the whole of a [`Device::move_page`](evenbeat_core::device::Device::move_page), and says
-    /// whether the page moved.
-    fn move_page(&mut self, step: Option<PageMove>) -> Result<bool, DeviceError>;
-}
-
-/// The compute units that a stream runs on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Units {
-    /// The pipeline's.
-    Reserved,
-    /// The program's.
-    Rest,
-    /// Both.
-    All,
-}
-
-/// A loaded module.
-pub struct Module<F> {
-    /// What it holds.
-    pub info: ModuleInfo,
-    /// One function for each of [`ModuleInfo::kernels`].
-    pub functions: Vec<F>,
-    /// What its driver knows it by.
-    pub handle: usize,
-}
-
-/// The shape and arguments of a launch, as in [`Launch`](evenbeat_core::device::Launch).
-#[derive(Clone, Copy)]
-pub struct Dispatch<'a> {
-    /// Blocks in the grid.
-    pub grid: [u32; 3],
-    /// Threads in a block.
-    pub block: [u32; 3],
-    /// Threads missing from the last block of each dimension.
-    pub short_by: [u16; 3],
-    /// Blocks in a cluster, or zeros for none.
-    pub cluster: [u8; 3],
-    /// Bytes of shared memory per block, beyond what the kernel declares.
-    pub shared_bytes: u32,
-    /// Whether all blocks must be resident at once.
-    pub cooperative: bool,
-    /// The explicit arguments. They may hold a key, so a driver wipes any copy that it makes.
-    pub args: &'a [u8],
-}
+pub use self::driver::{Dispatch, Driver, Module, Pager, Units};

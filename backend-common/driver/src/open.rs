@@ -6,15 +6,17 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use evenbeat_core::device::{
-    Builtin, ChangeList, Device, DeviceError, Direction, Dma, Extent, Fence, HostBuffer,
-    KEY_CELL_BYTES, Key, Patches, Queue, Region, SCRATCH_BYTES, Scan, Setup, Tag, TagAt,
+    Builtin, ChangeList, Device, DeviceError, Direction, Dma, DmaTracker, Extent, Fence,
+    HostBuffer, HostBuffers, HostMemory, KEY_CELL_BYTES, Key, Patches, Queue, Region,
+    SCRATCH_BYTES, Scan, Setup, Tag, TagAt,
 };
 use evenbeat_core::limits::QUEUES;
 use evenbeat_kernels::Kernel;
 
-use crate::device::{Context, Streams, queues};
+use crate::device::{Context, DriverDevice, Streams, queues};
+use crate::driver::{Driver, Module, Units};
 use crate::pages::Mover;
-use crate::{Driver, DriverDevice, Module, Units};
+use crate::pinned::Pinned;
 
 /// The private memory that warming up uses: a key, scratch memory and a few words.
 const WARM_BYTES: u64 = KEY_CELL_BYTES + SCRATCH_BYTES + 256;
@@ -48,8 +50,15 @@ impl<D: Driver> DriverDevice<D> {
         };
         driver.survey(&streams.program[0], &mut info)?;
         let fences = repeat(setup.fences as usize, || driver.event())?;
-        let buffers = setup.host_buffers.iter().map(|&len| zeroed_buffer(&mut driver, len));
-        let buffers = buffers.collect::<Result<_, _>>()?;
+        let pin = |&len: &usize| Ok(NonNull::slice_from_raw_parts(driver.pin(len.max(1))?, len));
+        let buffer_addresses: Vec<_> =
+            setup.host_buffers.iter().map(pin).collect::<Result<_, DeviceError>>()?;
+        let buffers = HostBuffers::new(buffer_addresses.iter().map(|&memory| {
+            // SAFETY: the memory is valid until the driver is dropped. On an error below, `buffers`
+            // is dropped first; later, the device drops its driver only once every buffer has gone.
+            // The device also keeps DMAs and borrows apart, as the safety contract of `Driver` says.
+            Box::new(unsafe { Pinned::new(memory) }) as HostMemory
+        }));
         let builtins = in_kernel_order(driver.load_builtins()?)?;
         let len = setup.private_bytes.max(WARM_BYTES);
         let private = Extent { addr: driver.allocate(len)?, len };
@@ -60,9 +69,19 @@ impl<D: Driver> DriverDevice<D> {
         let arena = info.arena;
 
         let context = Context { driver: ManuallyDrop::new(driver), fault: None };
-        let modules = HashMap::new();
-        let mut device =
-            Self { context, info, private, mover, streams, fences, buffers, builtins, modules };
+        let mut device = Self {
+            context,
+            info,
+            private,
+            mover,
+            streams,
+            fences,
+            buffers,
+            buffer_addresses,
+            dmas: DmaTracker::new(setup),
+            builtins,
+            modules: HashMap::new(),
+        };
         device.clear(Queue::Program(0), &[arena])?;
         device.drain()?;
         device.warm_queues()?;
@@ -74,11 +93,12 @@ impl<D: Driver> DriverDevice<D> {
 
     /// Copies only zeros, so both memories stay clear.
     fn warm_queues(&mut self) -> Result<(), DeviceError> {
-        let largest = (0..self.buffers.len()).max_by_key(|&index| self.buffers[index].len());
+        let lens = self.buffer_addresses.iter().map(|buffer| buffer.len());
+        let largest = lens.enumerate().max_by_key(|&(_, len)| len);
         for queue in queues() {
             self.builtin(queue, &Builtin::NoOp)?;
-            if let (Queue::Pipeline(_), Some(index)) = (queue, largest) {
-                let len = self.buffers[index].len().min(WARM_BYTES as usize);
+            if let (Queue::Pipeline(_), Some((index, len))) = (queue, largest) {
+                let len = len.min(WARM_BYTES as usize);
                 let buffer = HostBuffer(index as u32);
                 let addr = self.private.addr;
                 for direction in [Direction::Up, Direction::Down] {
@@ -95,8 +115,10 @@ impl<D: Driver> DriverDevice<D> {
     fn warm_builtins(&mut self, queue: Queue) -> Result<(), DeviceError> {
         let cell = self.private.addr;
         let scratch = cell.offset(KEY_CELL_BYTES);
-        let [word, failures, from, to] =
-            [0, 8, 16, 32].map(|at| scratch.offset(SCRATCH_BYTES + at));
+        let word = scratch.offset(SCRATCH_BYTES);
+        let failures = word.offset(8);
+        let from = word.offset(16);
+        let to = word.offset(32);
         let tag = TagAt { word, tag: Tag(1) };
         let nonce = [0; 12];
         let len = 0;
@@ -134,13 +156,6 @@ fn repeat<T>(
     mut make: impl FnMut() -> Result<T, DeviceError>,
 ) -> Result<Vec<T>, DeviceError> {
     (0..count).map(|_| make()).collect()
-}
-
-fn zeroed_buffer(driver: &mut impl Driver, len: usize) -> Result<NonNull<[u8]>, DeviceError> {
-    let start = driver.pin(len.max(1))?;
-    // SAFETY: `pin` gave at least `len` bytes, which nothing else uses.
-    unsafe { start.write_bytes(0, len) };
-    Ok(NonNull::slice_from_raw_parts(start, len))
 }
 
 fn in_kernel_order<F>(module: Module<F>) -> Result<Vec<F>, DeviceError> {

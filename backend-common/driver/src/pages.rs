@@ -8,31 +8,32 @@ use std::thread::JoinHandle;
 use evenbeat_core::device::{DeviceAddr, DeviceError, Extent, PageMove};
 use evenbeat_core::failure::FaultKind;
 
-use crate::Pager;
+use crate::driver::Pager;
 
 pub(crate) struct Mover {
-    orders: SyncSender<Option<PageMove>>,
+    requests: SyncSender<Option<PageMove>>,
     outcomes: Receiver<Result<bool, DeviceError>>,
     thread: JoinHandle<()>,
     /// The move that is under way. One of the spare page holds `None`.
     moving: Option<Option<PageMove>>,
-    /// Where each page that has left its place in the arena lies now.
+    /// Where each page that has left the arena is mapped now, by its address in the arena.
     away: BTreeMap<DeviceAddr, DeviceAddr>,
 }
 
 impl Mover {
     pub(crate) fn start(mut pager: Box<dyn Pager>) -> Result<Self, DeviceError> {
-        let (orders, ordered) = sync_channel(1);
+        let (requests, requested) = sync_channel(1);
         let (done, outcomes) = sync_channel(1);
-        let work = move || _ = ordered.iter().try_for_each(|step| done.send(pager.move_page(step)));
+        let work =
+            move || _ = requested.iter().try_for_each(|step| done.send(pager.move_page(step)));
         let thread = std::thread::Builder::new().name("pages".into()).spawn(work);
         let thread = thread.map_err(|error| DeviceError::Refused(format!("no thread: {error}")))?;
-        Ok(Self { orders, outcomes, thread, moving: None, away: BTreeMap::new() })
+        Ok(Self { requests, outcomes, thread, moving: None, away: BTreeMap::new() })
     }
 
     pub(crate) fn begin(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
         self.moving = Some(step);
-        self.orders.send(step).map_err(|_| lost())
+        self.requests.send(step).map_err(|_| lost())
     }
 
     pub(crate) fn poll(&mut self) -> Result<Option<bool>, DeviceError> {
@@ -50,13 +51,13 @@ impl Mover {
         {
             self.note(moved);
         }
-        drop(self.orders);
+        drop(self.requests);
         let _ = self.thread.join();
         let mut start = arena.addr;
         let mut ranges = Vec::new();
-        for (home, place) in self.away {
+        for (home, addr) in self.away {
             ranges.push(Extent { addr: start, len: home.0 - start.0 });
-            ranges.push(Extent { addr: place, len: page_bytes });
+            ranges.push(Extent { addr, len: page_bytes });
             start = home.offset(page_bytes);
         }
         ranges.push(Extent { addr: start, len: arena.len - (start.0 - arena.addr.0) });

@@ -1,11 +1,13 @@
 //! The bus observer: the simulator, with every call on it written down.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 use evenbeat_backend_sim::SimGpu;
 use evenbeat_core::device::*;
 
+use crate::cpu::{Costs, Cpu};
 use crate::monitor::Monitor;
 use crate::nonces;
 
@@ -24,7 +26,6 @@ pub enum Call {
 
 pub struct Bus {
     pub gpu: SimGpu,
-    pub now: Duration,
     pub calls: Vec<(Duration, Call)>,
     /// All bytes that crossed toward the GPU.
     pub uploaded: Vec<u8>,
@@ -37,34 +38,50 @@ pub struct Bus {
     /// Changes or drops each of our kernels, as a broken worker would.
     pub flaw: Option<fn(Builtin) -> Option<Builtin>>,
     keys: HashMap<DeviceAddr, Key>,
+    /// Holds the worker to the rule for host buffers that a real back end enforces.
+    dmas: DmaTracker,
+    cpu: Rc<Cpu>,
 }
 
 impl Bus {
-    pub fn new(gpu: SimGpu) -> Self {
-        let (now, calls, uploaded, corrupts, refuses_launches, unreached, monitor, flaw, keys) =
-            Default::default();
+    /// `setup` is the worker's.
+    pub(crate) fn new(cpu: Rc<Cpu>, gpu: SimGpu, setup: &Setup) -> Self {
         Self {
             gpu,
-            now,
-            calls,
-            uploaded,
-            corrupts,
-            refuses_launches,
-            unreached,
-            monitor,
-            flaw,
-            keys,
+            calls: Vec::new(),
+            uploaded: Vec::new(),
+            corrupts: false,
+            refuses_launches: false,
+            unreached: 0,
+            monitor: None,
+            flaw: None,
+            keys: HashMap::new(),
+            dmas: DmaTracker::new(setup),
+            cpu,
         }
     }
 
-    fn see(&mut self, call: Call) -> &mut SimGpu {
-        self.calls.push((self.now, call));
+    pub(crate) fn replace_gpu(&mut self, gpu: SimGpu, setup: &Setup) {
+        self.gpu = gpu;
+        self.dmas = DmaTracker::new(setup);
+    }
+
+    /// Writes a call down, and charges the worker's thread for it.
+    fn see(&mut self, call: Call, cost: impl FnOnce(Costs) -> Duration) -> &mut SimGpu {
+        self.calls.push((self.cpu.call_driver(cost), call));
         &mut self.gpu
     }
 
+    /// The time of the latest call.
+    fn latest(&self) -> Duration {
+        self.calls.last().map_or(Duration::ZERO, |&(time, _)| time)
+    }
+
+    /// Runs a check of the monitor's, if there is one.
     fn watch(&mut self, check: impl FnOnce(&mut Monitor, &mut SimGpu, Duration)) {
+        let now = self.latest();
         if let Some(monitor) = &mut self.monitor {
-            check(monitor, &mut self.gpu, self.now);
+            check(monitor, &mut self.gpu, now);
         }
     }
 }
@@ -79,11 +96,11 @@ impl Device for Bus {
     }
 
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
-        self.see(Call::Load(image.len())).load(module, image)
+        self.see(Call::Load(image.len()), |_| Duration::ZERO).load(module, image)
     }
 
     fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
-        self.see(Call::Unload).unload(module)
+        self.see(Call::Unload, |_| Duration::ZERO).unload(module)
     }
 
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
@@ -91,7 +108,7 @@ impl Device for Bus {
         if self.refuses_launches {
             return Err(DeviceError::Refused("too many resources".into()));
         }
-        self.see(Call::Submit).launch(queue, launch)?;
+        self.see(Call::Submit, |costs| costs.launch).launch(queue, launch)?;
         self.watch(|monitor, gpu, now| monitor.submitted(gpu, now, queue, None));
         Ok(())
     }
@@ -106,14 +123,25 @@ impl Device for Bus {
             Builtin::Seal { cell, nonce, .. } => nonces::note(&self.keys[cell], *nonce),
             _ => {}
         }
-        self.see(Call::Submit).builtin(queue, kernel)?;
+        let is_no_op = matches!(kernel, Builtin::NoOp);
+        self.see(Call::Submit, |costs| if is_no_op { costs.no_op } else { costs.launch })
+            .builtin(queue, kernel)?;
         self.watch(|monitor, gpu, now| monitor.submitted(gpu, now, queue, Some(kernel)));
         Ok(())
     }
 
     fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
-        self.watch(|monitor, gpu, _| monitor.touched(gpu, buffer));
+        self.dmas.assert_idle(buffer);
         self.gpu.host_buffer(buffer)
+    }
+
+    fn lend(&mut self, buffer: HostBuffer) -> LentBuffer {
+        self.dmas.assert_idle(buffer);
+        self.gpu.lend(buffer)
+    }
+
+    fn take_back(&mut self, lent: LentBuffer) -> HostBuffer {
+        self.gpu.take_back(lent)
     }
 
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
@@ -122,21 +150,29 @@ impl Device for Bus {
             bytes[0] ^= u8::from(self.corrupts);
             self.uploaded.extend_from_slice(bytes);
         }
-        self.see(Call::Dma(dma.direction, dma.len)).dma(queue, dma)?;
-        self.watch(|monitor, gpu, _| monitor.dma_started(gpu, queue, dma.buffer));
-        Ok(())
+        self.dmas.starting(queue, dma.buffer);
+        self.see(Call::Dma(dma.direction, dma.len), |costs| costs.dma).dma(queue, dma)
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
-        self.see(Call::Signal).signal(queue, fence)
+        self.dmas.signalled(queue, fence);
+        self.see(Call::Signal, |costs| costs.signal).signal(queue, fence)
     }
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
-        self.see(Call::Poll).reached(fence).inspect(|reached| self.unreached += u64::from(!reached))
+        let reached = self.see(Call::Poll, |costs| costs.poll).reached(fence)?;
+        match reached {
+            true => self.dmas.reached(fence),
+            false => self.unreached += 1,
+        }
+        Ok(reached)
     }
 
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
-        self.see(Call::Move).move_page(step)
+        self.see(Call::Move, |costs| costs.request_move).move_page(step)?;
+        let Costs { real_move, spare_move, .. } = self.cpu.costs.get();
+        self.cpu.hold_driver_until(self.latest() + step.map_or(spare_move, |_| real_move));
+        Ok(())
     }
 
     fn page_moved(&mut self) -> Result<Option<bool>, DeviceError> {
@@ -144,6 +180,8 @@ impl Device for Bus {
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {
-        self.see(Call::Drain).drain()
+        self.see(Call::Drain, |_| Duration::ZERO).drain()?;
+        self.dmas.drained();
+        Ok(())
     }
 }

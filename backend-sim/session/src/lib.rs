@@ -29,11 +29,13 @@
 #![allow(missing_docs)]
 
 pub mod bus;
+pub mod cpu;
 pub mod link;
 pub mod monitor;
 pub mod node;
 pub mod nonces;
 pub mod process;
+pub mod rings;
 pub mod sim;
 pub mod threads;
 pub mod wire;

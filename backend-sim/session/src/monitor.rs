@@ -6,18 +6,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use evenbeat_core::device::{
-    Builtin, Device, DeviceAddr, Direction, Fence, HostBuffer, Queue, Tag, TagAt,
-};
-use evenbeat_core::limits::{QUEUE_DEPTH, QUEUES};
+use evenbeat_core::device::{Builtin, Device, DeviceAddr, Direction, Fence, Queue, Tag, TagAt};
+use evenbeat_core::limits::QUEUE_DEPTH;
 use evenbeat_core::params::{Connection, SessionParams};
 
 /// The fences that it takes, which come after the worker's.
-pub(crate) const FENCES: u32 = (ALL_QUEUES as u64 * RING) as u32;
+pub(crate) const FENCES: u32 = (Queue::COUNT as u64 * RING) as u32;
 
-const ALL_QUEUES: usize = QUEUES + Queue::PIPELINES;
 /// Each queue's fences are used in turn. No queue of the simulator holds this many items.
 const RING: u64 = QUEUE_DEPTH + 2;
+/// With any interval shorter than this, the worker may have more calls to make than time for them.
+const CROWDED: Duration = Duration::from_micros(500);
 
 /// Watches one GPU.
 #[derive(Default)]
@@ -32,16 +31,14 @@ pub struct Monitor {
     tags: BTreeSet<Tag>,
     /// What the slots hold, by where it starts.
     contents: BTreeMap<DeviceAddr, Content>,
-    /// The latest DMA of each host buffer.
-    dmas: BTreeMap<u32, Item>,
     /// Key cells that have sealed. Their keys change outside the batches.
     sealing: BTreeSet<DeviceAddr>,
-    /// The time of each submission that took a place in a batch.
-    places: Vec<Duration>,
+    /// The time of each submission that was part of a batch.
+    submissions: Vec<Duration>,
     /// When its worker started, if it is not the first. It then catches up as after a stall.
     pub(crate) restarted: Option<Duration>,
     /// Whether the worker may seal a slot down before it knows what that holds.
-    allows_guesses: bool,
+    allows_speculation: bool,
 }
 
 /// What one launch wrote to a slot.
@@ -61,14 +58,14 @@ struct Item {
 #[derive(Default)]
 struct Fences {
     first: u32,
-    submitted: [u64; ALL_QUEUES],
+    submitted: [u64; Queue::COUNT],
 }
 
 impl Monitor {
     pub(crate) fn new(params: &SessionParams) -> Self {
         let fences =
             Fences { first: evenbeat_core::worker::setup(params).fences, ..Fences::default() };
-        Self { fences, allows_guesses: params.schedule.is_in_step(), ..Self::default() }
+        Self { fences, allows_speculation: params.schedule.is_in_step(), ..Self::default() }
     }
 
     /// Whether a slot holds something that nothing has been sent to read.
@@ -77,23 +74,28 @@ impl Monitor {
     }
 
     /// Checks that each tick of a padded mode, but the latest, had a batch of the schedule's size.
-    /// Returns how many that is.
+    /// Returns how many ticks that is.
     pub fn check_batches(&self, params: &SessionParams) -> u64 {
-        let starts = params.flow(Connection::Commands, Direction::Down).ticks(3);
+        let schedule = &params.schedule;
+        let flow = params.flow(Connection::Commands, Direction::Down);
+        let starts = flow.ticks(3);
         let settled = self.restarted.map(|time| time + 2 * starts.period).unwrap_or_default();
-        let first = params
-            .flow(Connection::Commands, Direction::Down)
-            .ticks(0)
-            .index_from(params.schedule.opening.max(settled));
-        let is_early = |&time: &Duration| self.restarted.is_some() && time < starts.tick(first);
-        let mut places = &self.places[self.places.partition_point(is_early)..];
-        let mut tick = first;
-        while places.last().is_some_and(|&last| last >= starts.tick(tick + 1)) {
-            let size = places.partition_point(|&time| time < starts.tick(tick + 1));
-            assert_eq!(size, params.schedule.launches as usize, "batch {tick} has the wrong size");
-            (places, tick) = (&places[size..], tick + 1);
+        let first = flow.ticks(0).index_from(schedule.opening.max(settled));
+        let before = |tick| self.submissions.partition_point(|&time| time < starts.tick(tick));
+        let skipped = if self.restarted.is_some() { before(first) } else { 0 };
+        // On a crowded schedule the end of a batch can wait for its time slots until the next is due.
+        let lanes = [schedule.commands, schedule.up, schedule.down, schedule.peers];
+        let is_crowded = lanes.iter().any(|lane| lane.interval < CROWDED);
+        let launches = schedule.launches as usize;
+        let tolerance = if is_crowded { launches } else { 0 };
+        let mut batches = 0;
+        while before(first + batches + 1) < self.submissions.len() {
+            batches += 1;
+            let made = before(first + batches) - skipped;
+            let error = made.abs_diff(launches * batches as usize);
+            assert!(error <= tolerance, "batch {} has the wrong size", first + batches - 1);
         }
-        tick - first
+        batches
     }
 
     /// Call after each submission, with the kernel if it is one of ours.
@@ -119,7 +121,7 @@ impl Monitor {
             Some(Builtin::InstallKey { cell, .. }) => !self.sealing.contains(cell),
             _ => !on_pipeline,
         };
-        self.places.extend(in_batch.then_some(now));
+        self.submissions.extend(in_batch.then_some(now));
         match kernel.unwrap_or(&Builtin::NoOp) {
             &Builtin::Progress { tag, .. } => self.publish(tag),
             &Builtin::Open { to, len, tag, .. } => self.write(gpu, to, len.into(), tag),
@@ -140,15 +142,6 @@ impl Monitor {
             }
             _ => {}
         }
-    }
-
-    pub(crate) fn dma_started(&mut self, gpu: &mut dyn Device, queue: Queue, buffer: HostBuffer) {
-        self.dmas.insert(buffer.0, self.fences.mark(gpu, queue));
-    }
-
-    pub(crate) fn touched(&self, gpu: &mut dyn Device, buffer: HostBuffer) {
-        let is_free = self.dmas.get(&buffer.0).is_none_or(|&dma| self.fences.is_over(gpu, dma));
-        assert!(is_free, "a host buffer was touched during its DMA");
     }
 
     fn publish(&mut self, TagAt { word, tag }: TagAt) {
@@ -176,8 +169,8 @@ impl Monitor {
     fn read(&mut self, gpu: &mut dyn Device, from: DeviceAddr, len: u64, reader: Item) {
         let Some(first) = self.contents.get(&from).map(|content| content.tag) else { return };
         for (_, content) in self.contents.range_mut(from..from.offset(len)) {
-            // A guess may find what the slot held before.
-            let is_spent = self.allows_guesses
+            // A speculative download may find what the slot held before.
+            let is_spent = self.allows_speculation
                 && content.readers.last().is_some_and(|&last| self.fences.is_over(gpu, last));
             if content.tag.word == first.word && content.tag.tag >= first.tag && !is_spent {
                 content.readers.push(reader);
@@ -189,10 +182,7 @@ impl Monitor {
 impl Fences {
     /// Puts a fence behind the item that was just submitted.
     fn mark(&mut self, gpu: &mut dyn Device, on: Queue) -> Item {
-        let queue = match on {
-            Queue::Program(index) => usize::from(index),
-            Queue::Pipeline(index) => QUEUES + usize::from(index),
-        };
+        let queue = on.index();
         self.submitted[queue] += 1;
         let item = Item { queue, number: self.submitted[queue] };
         gpu.signal(on, self.behind(item)).expect("the GPU has just taken the item");

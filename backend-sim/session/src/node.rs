@@ -1,24 +1,25 @@
 //! One GPU's share of a session: its wires, its worker and its bus.
 
-use std::collections::VecDeque;
 use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_core::client::{Client, Load};
 use evenbeat_core::device::{Device, Direction, GpuId, Key, Setup};
-
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets, RestartSecrets};
-use evenbeat_core::params::{Connection, Flow, PeerChannel, PerConnection, SessionParams};
+use evenbeat_core::params::{Connection, Flow, PeerChannel, SessionParams};
 use evenbeat_core::record::Header;
 use evenbeat_core::restart::Generation;
-use evenbeat_core::worker::{self, Port, Worker, joins_port, port_records};
+use evenbeat_core::worker::{self, Worker, enters_ring, ring_records};
 
 use crate::bus::Bus;
+use crate::cpu::Cpu;
 use crate::link::SimLink;
 use crate::monitor::{self, Monitor};
 use crate::nonces::Watched;
+use crate::rings::SimRings;
 use crate::wire::Wire;
 
 const DELAY: Duration = Duration::from_micros(170);
@@ -33,7 +34,8 @@ pub struct SimNode {
     pub down: Vec<Wire>,
     pub bus: Bus,
     pub worker: Option<Worker<Watched>>,
-    pub port: Queues,
+    pub rings: SimRings,
+    pub cpu: Rc<Cpu>,
     /// The GPU does nothing in this time.
     pub gpu_stall: Range<Duration>,
     /// Nor does the worker in this one.
@@ -51,14 +53,6 @@ pub struct SimNode {
     death: Option<Failure>,
     successions: Vec<[RestartSecrets; 2]>,
     config: SimConfig,
-}
-
-/// The records between the worker and the wire's process, and then those of its peer channels.
-pub struct Queues {
-    /// The flows down.
-    flows: PerConnection<Flow>,
-    pub to_worker: PerConnection<VecDeque<Vec<u8>>>,
-    pub from_worker: PerConnection<VecDeque<Vec<u8>>>,
 }
 
 impl SimNode {
@@ -80,16 +74,13 @@ impl SimNode {
             successions.push([to_gpu.restarts, from_gpu.restarts]);
         }
         secrets.extend(peer_channel_secrets(params, gpu, Generation::default()));
-        let mut bus = Bus::new(open(params, gpu, config));
-        let flows = params
-            .port_connections()
-            .map(|connection| (connection, params.flow(connection, Direction::Down)))
-            .collect();
-        let empty: PerConnection<_> =
-            params.port_connections().map(|connection| (connection, VecDeque::new())).collect();
+        let cpu = Rc::<Cpu>::default();
+        let mut bus = Bus::new(Rc::clone(&cpu), open(params, gpu, config), &worker::setup(params));
+        let mut rings = SimRings::new(params, Rc::clone(&cpu));
         Self {
-            worker: Some(Worker::new(params, &secrets, &mut bus).unwrap()),
-            port: Queues { flows, to_worker: empty.clone(), from_worker: empty },
+            worker: Some(Worker::new(params, &secrets, &mut bus, &mut rings).unwrap()),
+            rings,
+            cpu,
             gpu_stall: Range::default(),
             worker_stall: Range::default(),
             nap: Duration::ZERO,
@@ -122,7 +113,7 @@ impl SimNode {
         self.worker_due.is_none()
     }
 
-    /// Replaces the worker, its GPU's context and its port.
+    /// Replaces the worker, its GPU's context and its rings.
     pub(crate) fn restart(
         &mut self,
         params: &SessionParams,
@@ -135,15 +126,11 @@ impl SimNode {
         };
         let peer_channels = peer_channel_secrets(params, self.gpu, generation);
         let secrets: Vec<_> = self.successions.iter_mut().map(next).chain(peer_channels).collect();
-        self.port
-            .to_worker
-            .iter_mut()
-            .chain(self.port.from_worker.iter_mut())
-            .for_each(VecDeque::clear);
-        self.bus.now = now;
-        self.bus.gpu = open(params, self.gpu, &self.config);
+        self.rings = SimRings::new(params, Rc::clone(&self.cpu));
+        self.cpu.wait_until(now);
+        self.bus.replace_gpu(open(params, self.gpu, &self.config), &worker::setup(params));
         let was_watched = self.bus.monitor.take().is_some();
-        self.worker = Some(Worker::new(params, &secrets, &mut self.bus).unwrap());
+        self.worker = Some(Worker::new(params, &secrets, &mut self.bus, &mut self.rings).unwrap());
         self.bus.monitor = was_watched.then(|| Monitor::new(params));
         self.bus.monitor.iter_mut().for_each(|monitor| monitor.restarted = Some(now));
         self.worker.take_if(|_| self.refuses_restarts.is_some());
@@ -163,7 +150,7 @@ impl SimNode {
         let first_flow = usize::from(self.gpu.0 % params.gpus) * self.up.len();
         for (index, wire) in self.up.iter_mut().enumerate() {
             while let Some(outcome) = wire.receive(now) {
-                let queue = &mut self.port.to_worker[wire.flow.connection];
+                let queue = &mut self.rings.to_worker[wire.flow.connection];
                 match outcome {
                     Ok((arrival, record)) => {
                         link.server.state.on_record(&arrival);
@@ -177,12 +164,12 @@ impl SimNode {
                         }
                         if self.worker.is_some()
                             && generation == self.generation
-                            && joins_port(&wire.flow, &arrival.header, !queue.is_empty())
+                            && enters_ring(&wire.flow, &arrival.header, !queue.is_empty())
                         {
                             queue.push_back(record);
                             assert!(
-                                queue.len() < port_records(&wire.flow),
-                                "the worker's port overflows"
+                                queue.len() < ring_records(&wire.flow),
+                                "the worker's ring overflows"
                             );
                             self.worker_due = self.worker_due.or((index == 0).then_some(now));
                         }
@@ -220,33 +207,39 @@ impl SimNode {
         }
     }
 
+    /// Lets the copy threads, the GPU and the worker do all that is due.
     pub(crate) fn work(&mut self, now: Duration) {
-        self.bus.now = now;
         self.worker.take_if(|_| self.is_dismissed);
+        self.rings.run_copy_threads(now);
         let Some(worker) = &mut self.worker else {
-            return (self.worker_due, self.gpu_due) = (None, None);
+            self.worker_due = None;
+            self.gpu_due = None;
+            return;
         };
+        let cpu = &*self.cpu;
         let catch_up = |gpu: &mut SimGpu| loop {
-            if self.gpu_stall.contains(&now) {
+            if self.gpu_stall.contains(&cpu.now()) {
                 return Some(self.gpu_stall.end);
             }
-            match gpu.advance(now) {
-                Some(due) if due <= now => {}
+            match gpu.advance(cpu.now()) {
+                Some(due) if due <= cpu.now() => {}
                 due => return due,
             }
         };
+        cpu.wait_until(now);
         self.gpu_due = catch_up(&mut self.bus.gpu);
         if self.worker_stall.contains(&now) {
             self.worker_due = self.worker_due.map(|due| due.max(self.worker_stall.end));
         }
         while self.worker_due.is_some_and(|due| due <= now) {
-            match worker.step(now, &mut self.bus, &mut self.port) {
-                Ok(due) => {
-                    self.worker_due = due
-                        .map(|due| if self.nap.is_zero() { due } else { due.max(now + self.nap) })
-                }
-                Err(_) => return self.worker = None,
+            cpu.wake(now);
+            let spin_until = |time| cpu.wait_until(time);
+            if worker.poll(now, &spin_until, &mut self.bus, &mut self.rings).is_err() {
+                self.worker = None;
+                return;
             }
+            let due = cpu.next_poll(worker.due(), |now| worker.pause(now, None));
+            self.worker_due = due.map(|due| due.max(now + self.nap));
             self.gpu_due = catch_up(&mut self.bus.gpu);
         }
     }
@@ -267,7 +260,7 @@ impl SimNode {
             ) {
                 outcome.unwrap_or_else(|fault| link.client.on_fault(fault));
             }
-            let queue = &mut self.port.from_worker[connection];
+            let queue = &mut self.rings.from_worker[connection];
             let is_dead = connection == Connection::Commands && self.worker.is_none();
             while let Some(outcome) = down.send(
                 now,
@@ -322,30 +315,4 @@ fn peer_channel_secrets(
 pub(crate) fn behind(params: &SessionParams, gpu: GpuId, peer_channel: PeerChannel) -> GpuId {
     let first = gpu.0 / params.gpus * params.gpus;
     GpuId(first + (gpu.0 - first + params.gpus - peer_channel.0) % params.gpus)
-}
-
-impl Port for Queues {
-    fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
-        self.to_worker[connection].front().map(Vec::as_slice)
-    }
-
-    fn pop(&mut self, connection: Connection) {
-        self.to_worker[connection].pop_front();
-    }
-
-    fn has_backlog(&mut self, connection: Connection) -> bool {
-        !self.from_worker[connection].is_empty()
-    }
-
-    fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        let flow = &self.flows[connection];
-        let queue = &mut self.from_worker[connection];
-        let has_room = queue.len() < port_records(flow);
-        if has_room {
-            let mut record = vec![0x5a; flow.record_bytes()];
-            write(&mut record);
-            queue.push_back(record);
-        }
-        has_room
-    }
 }

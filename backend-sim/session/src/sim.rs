@@ -282,9 +282,12 @@ impl SimSession {
                 for at in
                     [Connection::PeerData(peer_channel), Connection::PeerProgress(peer_channel)]
                 {
-                    std::mem::swap(&mut node.port.to_worker[at], &mut source.port.from_worker[at]);
+                    std::mem::swap(
+                        &mut node.rings.to_worker[at],
+                        &mut source.rings.from_worker[at],
+                    );
                     // As a real worker does after a nap.
-                    let has_mail = !node.port.to_worker[at].is_empty();
+                    let has_mail = !node.rings.to_worker[at].is_empty();
                     node.worker_due = node.worker_due.or(has_mail.then_some(self.now + self.idle));
                 }
             }

@@ -3,6 +3,8 @@
 //! Blocks wait for room on a compute unit. Those that are resident share the engine's time in
 //! turns, so a kernel is slowed by whatever runs beside it.
 
+use evenbeat_core::device::HostBuffers;
+
 use super::hostcall::Host;
 use super::model::{self, Cost};
 use super::native::Job;
@@ -14,7 +16,7 @@ use crate::{Fault, Machine};
 pub struct Hardware {
     pub machine: Machine,
     pub host: Host,
-    pub buffers: Vec<Vec<u8>>,
+    pub buffers: HostBuffers,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -18,8 +18,8 @@ use bytes::Bytes;
 use evenbeat_codeobj::CodeObject;
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Extent, Fence,
-    GlobalInfo, HostBuffer, KernelInfo, Launch, ModuleId, ModuleInfo, PageMove, Queue, Setup,
-    Vendor,
+    GlobalInfo, HostBuffer, HostBuffers, HostMemory, KernelInfo, Launch, LentBuffer, ModuleId,
+    ModuleInfo, PageMove, Queue, Setup, Vendor,
 };
 use evenbeat_core::limits::{MODULES, QUEUES};
 use evenbeat_kernels::Plan;
@@ -91,7 +91,9 @@ impl SimGpu {
         layout::map(&mut machine.memory, setup.gpu, info.arena.len, setup.private_bytes)
             .map_err(unavailable)?;
         let host = Host::new(&mut machine.memory, info.compute_units + info.reserved_units)?;
-        let buffers = setup.host_buffers.iter().map(|&len| vec![0; len]).collect();
+        let buffers = HostBuffers::new(
+            setup.host_buffers.iter().map(|&len| Box::new(vec![0_u8; len]) as HostMemory),
+        );
         let engines = [info.compute_units, info.reserved_units, 1, 1].map(Engine::new);
         let hardware = Hardware { machine, host, buffers };
         let mut gpu = Self {
@@ -271,13 +273,21 @@ impl Device for SimGpu {
     }
 
     fn host_buffer(&mut self, buffer: HostBuffer) -> &mut [u8] {
-        &mut self.scheduler.hardware.buffers[buffer.0 as usize]
+        self.scheduler.hardware.buffers.bytes(buffer)
+    }
+
+    fn lend(&mut self, buffer: HostBuffer) -> LentBuffer {
+        self.scheduler.hardware.buffers.lend(buffer)
+    }
+
+    fn take_back(&mut self, lent: LentBuffer) -> HostBuffer {
+        self.scheduler.hardware.buffers.take_back(lent)
     }
 
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
         let (queue, _) = self.route(queue)?;
-        let buffer = self.scheduler.hardware.buffers.get(dma.buffer.0 as usize);
-        if buffer.is_none_or(|buffer| buffer.len() < dma.len) {
+        let buffers = &mut self.scheduler.hardware.buffers;
+        if !buffers.holds(dma.buffer) || buffers.bytes(dma.buffer).len() < dma.len {
             return Err(refused(format_args!("{:?} has no {} bytes", dma.buffer, dma.len)));
         }
         let engine = if dma.direction == Direction::Up { EngineId::Up } else { EngineId::Down };

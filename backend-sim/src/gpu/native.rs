@@ -62,7 +62,7 @@ impl Job {
             last: self.done + len == total,
         };
         match &self.kind {
-            Kind::Dma(dma) => chunk.dma(dma, &mut on.buffers[dma.buffer.0 as usize]),
+            Kind::Dma(dma) => chunk.dma(dma, on.buffers.bytes(dma.buffer)),
             Kind::Builtin(kernel) => chunk.builtin(kernel, &mut self.gcm, &mut self.found, now),
         }
         .map_err(|fault| fault.within(self.kind.name()))?;

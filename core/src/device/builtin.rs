@@ -5,7 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroize;
 
-use super::{ChangeList, DeviceAddr, Patches, Region, Scan};
+use super::patch::{ChangeList, Patches, Scan};
+use super::region::{DeviceAddr, Region};
 
 /// The size of AES-GCM's authenticator.
 pub const MAC_BYTES: usize = 16;
@@ -82,7 +83,7 @@ pub enum Builtin {
         /// Read before the data. The kernel traps, having moved nothing, unless the word equals
         /// the tag.
         tag: TagAt,
-        /// A place in the slot.
+        /// An address in the slot.
         from: DeviceAddr,
         /// The destination.
         to: Region,
@@ -99,7 +100,7 @@ pub enum Builtin {
         start: u64,
         /// Bytes to move.
         len: u64,
-        /// A place in the slot, aligned to 16 bytes. Zeros follow the data up to the next 16.
+        /// An address in the slot, aligned to 16 bytes. Zeros follow the data up to the next 16.
         to: DeviceAddr,
         /// Published after the data.
         tag: TagAt,

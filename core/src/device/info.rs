@@ -4,7 +4,8 @@ use std::ops::DerefMut;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Extent, NvidiaInfo, NvidiaKernel};
+use super::nvidia::{NvidiaInfo, NvidiaKernel};
+use super::region::Extent;
 use crate::limits::ARGUMENT_BYTES;
 
 /// Whose machine code a GPU runs.
@@ -115,40 +116,69 @@ impl KernelInfo {
     pub fn pack<'a>(
         &self,
         args: impl ExactSizeIterator<Item = &'a [u8]>,
-    ) -> Result<Vec<u8>, String> {
+    ) -> Result<Vec<u8>, BadArguments> {
         self.pack_in(args, |len| vec![0; len])
     }
 
-    /// The same, in room that `zeroed` makes.
-    pub fn pack_in<'a, Room: DerefMut<Target = [u8]>>(
+    /// As [`pack`](Self::pack), into a buffer of zeros that `zeroed` makes for a given length.
+    pub fn pack_in<'a, Buffer: DerefMut<Target = [u8]>>(
         &self,
         args: impl ExactSizeIterator<Item = &'a [u8]>,
-        zeroed: impl FnOnce(usize) -> Room,
-    ) -> Result<Room, String> {
-        let name = self.name.escape_debug();
+        zeroed: impl FnOnce(usize) -> Buffer,
+    ) -> Result<Buffer, BadArguments> {
+        let kernel = || self.name.clone();
         let len = self.argument_bytes();
         if args.len() != self.params.len() {
-            return Err(format!(
-                "`{name}` takes {} arguments, not {}",
-                self.params.len(),
-                args.len()
-            ));
+            let expected = self.params.len();
+            return Err(BadArguments::Count { kernel: kernel(), expected, given: args.len() });
         }
         if len > ARGUMENT_BYTES {
-            return Err(format!("`{name}` takes more than {ARGUMENT_BYTES} bytes of arguments"));
+            return Err(BadArguments::TooLarge { kernel: kernel() });
         }
         let mut packed = zeroed(len);
-        for ((&Param { offset, size }, arg), place) in self.params.iter().zip(args).zip(1..) {
-            if arg.len() != size as usize {
-                return Err(format!(
-                    "argument {place} of `{name}` has {size} bytes, not {}",
-                    arg.len()
-                ));
+        for ((&Param { offset, size }, arg), position) in self.params.iter().zip(args).zip(1..) {
+            let expected = size as usize;
+            let given = arg.len();
+            if given != expected {
+                return Err(BadArguments::Size { kernel: kernel(), position, expected, given });
             }
-            packed[offset as usize..][..arg.len()].copy_from_slice(arg);
+            packed[offset as usize..][..given].copy_from_slice(arg);
         }
         Ok(packed)
     }
+}
+
+/// Why a caller's arguments cannot be given to a kernel.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadArguments {
+    /// The caller gave too few or too many.
+    #[error("`{}` takes {expected} arguments, not {given}", kernel.escape_debug())]
+    Count {
+        /// The kernel's name.
+        kernel: String,
+        /// How many it declares.
+        expected: usize,
+        /// How many the caller gave.
+        given: usize,
+    },
+    /// The caller gave one of the wrong size.
+    #[error("argument {position} of `{}` has {expected} bytes, not {given}", kernel.escape_debug())]
+    Size {
+        /// The kernel's name.
+        kernel: String,
+        /// Which argument, counted from one.
+        position: usize,
+        /// The size that it declares.
+        expected: usize,
+        /// The size that the caller gave.
+        given: usize,
+    },
+    /// The kernel declares more than a launch can carry.
+    #[error("`{}` takes more than {ARGUMENT_BYTES} bytes of arguments", kernel.escape_debug())]
+    TooLarge {
+        /// The kernel's name.
+        kernel: String,
+    },
 }
 
 /// Where one argument lies in [`Launch::args`](super::Launch::args).

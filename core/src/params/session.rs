@@ -104,7 +104,7 @@ impl SessionParams {
     }
 
     /// All that a GPU's worker has: those to the client, and then those to other GPUs.
-    pub fn port_connections(&self) -> impl Iterator<Item = Connection> + Clone + use<> {
+    pub fn ring_connections(&self) -> impl Iterator<Item = Connection> + Clone + use<> {
         self.connections().chain(self.peer_connections())
     }
 

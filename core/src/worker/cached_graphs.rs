@@ -1,7 +1,7 @@
 //! The cached graphs that a worker keeps.
 //!
-//! They lie in pages, which are taken as they are written and are never given back to the system.
-//! Freeing a large cached graph would take long enough to delay a batch, at a time of the program's choosing.
+//! Their steps and arguments lie in pages, which are allocated as they are written and then reused,
+//! but never freed. Freeing a large graph would delay a batch, at a time of the program's choosing.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use crate::program::GpuOp;
 const PAGE_STEPS: usize = 64;
 const PAGE_BYTES: usize = 16 << 10;
 
-/// A launch here has no arguments, and the number of bytes that it has in the pool.
+/// Steps, each with the length of its arguments. Those are not in the step, but in its graph's pool.
 type StepPage = Vec<(Step, usize)>;
 
 #[derive(Default)]
@@ -55,12 +55,12 @@ impl CachedGraphs {
     pub(super) fn write(&mut self, id: CachedGraphId, part: Part) -> Result<(), Failure> {
         let CachedGraph { shape, written, steps, pool } =
             self.all.get_mut(&id).ok_or_else(unknown)?;
-        for (place, mut step) in part {
+        for (index, mut step) in part {
             ensure(
-                shape.admits(*written as u64, place, &step),
+                shape.admits(*written as u64, index, &step),
                 "a misplaced step of a cached graph",
             )?;
-            let place = place as usize;
+            let index = index as usize;
             let mut len = 0;
             if let Step::Work(GpuOp::Launch(launch), start) = &mut step {
                 let mut args = std::mem::take(&mut launch.args);
@@ -72,22 +72,22 @@ impl CachedGraphs {
                         .copy_from_slice(&args.split_to(within.len()));
                 }
             }
-            if place / PAGE_STEPS == steps.len() {
+            if index / PAGE_STEPS == steps.len() {
                 steps.push(
                     self.spare_steps.pop().unwrap_or_else(|| vec![(Step::Skip, 0); PAGE_STEPS]),
                 );
             }
-            steps[place / PAGE_STEPS][place % PAGE_STEPS] = (step, len);
-            *written = (place + 1).max(*written);
+            steps[index / PAGE_STEPS][index % PAGE_STEPS] = (step, len);
+            *written = (index + 1).max(*written);
         }
         Ok(())
     }
 
-    /// One that has all its steps.
+    /// A graph whose steps have all arrived.
     pub(super) fn finished(&self, id: CachedGraphId) -> Result<&CachedGraph, Failure> {
         self.all
             .get(&id)
-            .filter(|cached_graph| cached_graph.written as u64 == cached_graph.shape.steps())
+            .filter(|graph| graph.written as u64 == graph.shape.steps())
             .ok_or_else(unknown)
     }
 }
@@ -99,8 +99,8 @@ impl CachedGraph {
     }
 
     /// A step, with its arguments.
-    pub(super) fn step(&self, place: usize) -> Step {
-        let (mut step, len) = self.steps[place / PAGE_STEPS][place % PAGE_STEPS].clone();
+    pub(super) fn step(&self, index: usize) -> Step {
+        let (mut step, len) = self.steps[index / PAGE_STEPS][index % PAGE_STEPS].clone();
         if let Step::Work(GpuOp::Launch(launch), start) = &mut step {
             let mut args = Vec::with_capacity(len);
             pages(*start as usize, len)

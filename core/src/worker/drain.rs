@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::limits::{LOAD_WAIT, QUEUES};
 
 /// How long new kernels are first held while none ends.
-const PATIENCE: Duration = Duration::from_millis(100);
+const FIRST_HOLD: Duration = Duration::from_millis(100);
 
 /// A number of launches for each queue.
 pub(super) type Launches = [u64; QUEUES];
@@ -29,18 +29,19 @@ pub(super) enum Hold {
 pub(super) struct Drain {
     /// The kernels that it waits for: in each queue, the launch of the latest.
     awaited: Launches,
-    /// How far those had come at the time `moved`.
+    /// How far those had come at the time `progressed_at`.
     progress: u64,
-    moved: Duration,
-    patience: Duration,
+    progressed_at: Duration,
+    /// How long new kernels are held while none of the awaited ones ends.
+    hold_time: Duration,
     /// When it stopped holding kernels, since the awaited ones may need them.
-    opened: Option<Duration>,
+    released_at: Option<Duration>,
 }
 
 impl Drain {
     pub(super) fn new(now: Duration, tick: Duration, kernels: Launches) -> Self {
-        let patience = PATIENCE.max(4 * tick);
-        Self { awaited: kernels, progress: 0, moved: now, patience, opened: None }
+        let hold_time = FIRST_HOLD.max(4 * tick);
+        Self { awaited: kernels, progress: 0, progressed_at: now, hold_time, released_at: None }
     }
 
     /// Takes the launch of each queue's latest kernel, and the latest that is over. Gives `None` once
@@ -52,24 +53,24 @@ impl Drain {
         finished: Launches,
     ) -> Option<Hold> {
         let are_over = |awaited: &Launches| awaited.iter().zip(&finished).all(|(a, b)| a <= b);
-        if let Some(opened) = self.opened.take_if(|_| are_over(&self.awaited)) {
+        if let Some(released_at) = self.released_at.take_if(|_| are_over(&self.awaited)) {
             // They may only have been long, so the next hold is longer by what they took.
-            self.patience = (4 * self.patience).min(self.patience + 2 * (now - opened));
+            self.hold_time = (4 * self.hold_time).min(self.hold_time + 2 * (now - released_at));
             self.awaited = kernels;
-            self.moved = now;
+            self.progressed_at = now;
         }
         if are_over(&kernels) {
             return Some(Hold::Everything);
         }
         let progress = self.awaited.iter().zip(finished).map(|(&a, b)| a.min(b)).sum();
         if std::mem::replace(&mut self.progress, progress) != progress {
-            self.moved = now;
+            self.progressed_at = now;
         }
-        let stalled = now.saturating_sub(self.moved);
-        if stalled >= self.patience {
-            self.opened.get_or_insert(now);
+        let stalled = now.saturating_sub(self.progressed_at);
+        if stalled >= self.hold_time {
+            self.released_at.get_or_insert(now);
         }
-        let hold = if self.opened.is_some() { Hold::Nothing } else { Hold::Kernels };
+        let hold = if self.released_at.is_some() { Hold::Nothing } else { Hold::Kernels };
         (stalled < LOAD_WAIT).then_some(hold)
     }
 }

@@ -1,14 +1,16 @@
 //! Where everything lies in the GPU's private memory, and what the status block holds.
 
+use super::policy::has_copy_thread;
+use super::ring_io::CopyBuffers;
+use super::rings::data_channels;
 use crate::credit::Credit;
 use crate::device::{
-    DeviceAddr, Direction, Fence, HostBuffer, KEY_CELL_BYTES, MAC_BYTES, Queue, SCRATCH_BYTES, Tag,
-    TagAt,
+    DeviceAddr, Direction, Fence, HostBuffer, KEY_CELL_BYTES, MAC_BYTES, Queue, SCRATCH_BYTES,
+    Setup, Tag, TagAt,
 };
 use crate::limits::QUEUES;
-use crate::params::{Connection, SessionParams};
+use crate::params::{Connection, PeerChannel, SessionParams};
 use crate::record::QueueId;
-use crate::schedule::Lane;
 
 /// Takes the no-ops, so that they never pile up in front of real work.
 pub(super) const COVER: Queue = Queue::Pipeline(0);
@@ -23,13 +25,13 @@ pub(super) const DMA_DOWN: Queue = Queue::Pipeline(5);
 pub(super) const STAMPS: usize = 128;
 const FIRST_TAG: usize = QUEUES + 1 + STAMPS;
 /// Records that can be between the host and the GPU on one flow, and one spare.
-const BAYS: usize = 4;
+const BOUNCE_BUFFERS: usize = 4;
 
-/// A place for one record's plaintext in a staging ring.
+/// Room in GPU memory for one record's plaintext.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Slot {
     pub(super) addr: DeviceAddr,
-    /// Its place among the tags of the status block.
+    /// Which of the status block's tags is its own.
     word: usize,
 }
 
@@ -40,26 +42,46 @@ pub(super) enum Word {
     Progress(QueueId),
     /// Records that the GPU found forged.
     Failures,
+    /// The time of an event.
     Stamp(usize),
+    /// Says what a slot holds.
     Tag(Slot),
 }
 
-/// A place for one record's ciphertext on each side of the bus.
+/// Room for one record's ciphertext on each side of the bus, and a fence for the latest step on it.
 #[derive(Clone, Copy)]
-pub(super) struct Bay {
+pub(super) struct BounceBuffer {
     pub(super) buffer: HostBuffer,
     pub(super) addr: DeviceAddr,
     pub(super) fence: Fence,
 }
 
-/// What one flow has to itself.
-pub(super) struct Dock {
+/// The memory that one flow has to itself.
+pub(super) struct FlowBuffers {
+    /// The bytes that one of its records can carry.
+    pub(super) capacity: usize,
     pub(super) key_cell: DeviceAddr,
     /// Stands in for a slot when a record is cover.
     pub(super) cover: DeviceAddr,
-    pub(super) bays: [Bay; BAYS],
+    pub(super) bounce: [BounceBuffer; BOUNCE_BUFFERS],
+    pub(super) for_copy_thread: Option<CopyBuffers>,
 }
 
+/// The buffers of one data connection or peer channel.
+pub(super) struct ChannelBuffers {
+    pub(super) connection: Connection,
+    pub(super) peer: Option<PeerChannel>,
+    pub(super) up: FlowBuffers,
+    pub(super) down: FlowBuffers,
+}
+
+/// The buffers of all of a worker's flows.
+pub(super) struct Buffers {
+    pub(super) status: FlowBuffers,
+    pub(super) data: Vec<ChannelBuffers>,
+}
+
+/// The memory that a worker's flows share.
 #[derive(Clone)]
 pub(super) struct Layout {
     /// The status block comes first.
@@ -68,95 +90,121 @@ pub(super) struct Layout {
     /// Takes the tags and failures that mean nothing.
     pub(super) sink: DeviceAddr,
     scratch: DeviceAddr,
-    /// Up and down: the rings for the client's data, and then those of each peer channel.
-    pub(super) rings: Vec<[Ring; 2]>,
+    pub(super) client_slots: SlotArrays,
+    /// One for each peer channel.
+    pub(super) peer_slots: Vec<SlotArrays>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Ring {
+pub(super) struct SlotArrays {
+    pub(super) up: SlotArray,
+    pub(super) down: SlotArray,
+}
+
+/// Slots of one size that lie end to end.
+#[derive(Clone, Copy)]
+pub(super) struct SlotArray {
     first: Slot,
     slots: usize,
     pub(super) capacity: u64,
 }
 
-/// Hands out private memory, host buffers and fences. Run once with no device to learn the
-/// totals, and again to place things.
-pub(super) struct Planner {
+/// Hands out private memory, host buffers, fences and words for tags, and adds up what that takes.
+#[derive(Default)]
+struct Allocator {
     base: DeviceAddr,
-    pub(super) private_bytes: u64,
-    pub(super) host_buffers: Vec<usize>,
+    setup: Setup,
+    tags: usize,
 }
 
-/// The docks of a GPU: that of the status block, and one each way for each data connection and peer channel.
-pub(super) struct Docks {
-    pub(super) status: Dock,
-    pub(super) data: Vec<(Connection, Dock, Dock)>,
+/// What a device must be opened with for a session with these parameters.
+pub fn setup(params: &SessionParams) -> Setup {
+    let mut allocator = Allocator::default();
+    allocator.lay_out(params);
+    allocator.setup
 }
 
-impl Planner {
-    pub(super) fn plan(params: &SessionParams, base: DeviceAddr) -> (Self, Layout, Docks) {
-        let mut planner = Self { base, private_bytes: 0, host_buffers: Vec::new() };
+impl Allocator {
+    fn lay_out(&mut self, params: &SessionParams) -> (Layout, Buffers) {
         let schedule = &params.schedule;
-        let data =
-            |direction| (Credit::slots(schedule.data(direction).window), schedule.data(direction));
-        let peer_channels = params
-            .peer_channels()
-            .map(|_| [(); 2].map(|()| (params.peer_channel_credit(), schedule.peers)));
-        let lanes: Vec<_> = std::iter::once([Direction::Up, Direction::Down].map(data))
-            .chain(peer_channels)
-            .collect();
-        let tags: u64 = lanes.iter().flatten().map(|(credit, _)| credit.total()).sum();
+        let slots_up = Credit::slots(schedule.up.window).total();
+        let slots_down = Credit::slots(schedule.down.window).total();
+        let slots_per_peer = params.peer_channel_credit().total();
+        let tags =
+            slots_up + slots_down + 2 * slots_per_peer * params.peer_channels().count() as u64;
         let status_bytes = ((FIRST_TAG + tags as usize) * size_of::<u64>()).next_multiple_of(16);
-        planner.take(status_bytes as u64);
-        let sink = planner.take(16);
-        let scratch = planner.take(SCRATCH_BYTES * (QUEUES + Queue::PIPELINES) as u64);
-        let mut word = 0;
-        let mut ring = |(credit, lane): (Credit, Lane)| {
-            let slots = credit.total() as usize;
-            let capacity = lane.record.into();
-            // One more slot serves cover. It also lets a seal from mid-slot read a whole record.
-            let first = Slot { addr: planner.take(capacity * (slots as u64 + 1)), word };
-            word += slots;
-            Ring { first, slots, capacity }
+        let base = self.private_memory(status_bytes as u64);
+        let sink = self.private_memory(16);
+        let scratch = self.private_memory(SCRATCH_BYTES * Queue::COUNT as u64);
+        let client_slots = SlotArrays {
+            up: self.slot_array(slots_up, schedule.up.record),
+            down: self.slot_array(slots_down, schedule.down.record),
         };
-        let rings: Vec<_> = lanes.into_iter().map(|pair| pair.map(&mut ring)).collect();
-        // The status block can be larger than a slot, so it stands in for itself.
-        let status = planner.dock(status_bytes, base);
-        let peer_channels = params.peer_channels().map(Connection::PeerData).zip(&rings[1..]);
-        let data = params
-            .data_connections()
-            .map(|connection| (connection, &rings[0]))
-            .chain(peer_channels);
-        let data = data.map(|(connection, rings)| {
-            let [up, down] = rings.map(|ring| planner.dock(ring.capacity as usize, ring.cover()));
-            (connection, up, down)
-        });
-        let docks = Docks { status, data: data.collect() };
-        (planner, Layout { base, status_bytes, sink, scratch, rings }, docks)
+        let for_peer = |_| SlotArrays {
+            up: self.slot_array(slots_per_peer, schedule.peers.record),
+            down: self.slot_array(slots_per_peer, schedule.peers.record),
+        };
+        let peer_slots: Vec<_> = params.peer_channels().map(for_peer).collect();
+
+        // The status block can be larger than a slot, so it serves as its own cover.
+        let status = self.flow_buffers(status_bytes, base);
+        let for_channel = |connection| {
+            let peer = match connection {
+                Connection::PeerData(peer) => Some(peer),
+                _ => None,
+            };
+            let SlotArrays { up, down } = peer.map_or(client_slots, |it| peer_slots[it.index()]);
+            let up = self.flow_buffers(up.capacity as usize, up.cover());
+            let down = self.flow_buffers(down.capacity as usize, down.cover());
+            ChannelBuffers { connection, peer, up, down }
+        };
+        let mut data: Vec<_> = data_channels(params).map(for_channel).collect();
+        for ChannelBuffers { connection, up, down, .. } in &mut data {
+            for (buffers, way) in [(up, Direction::Up), (down, Direction::Down)] {
+                let allocate = || std::array::from_fn(|_| self.host_buffer(buffers.capacity));
+                buffers.for_copy_thread =
+                    has_copy_thread(params, &params.flow(*connection, way)).then(allocate);
+            }
+        }
+        let layout = Layout { base, status_bytes, sink, scratch, client_slots, peer_slots };
+        (layout, Buffers { status, data })
     }
 
-    fn take(&mut self, bytes: u64) -> DeviceAddr {
-        let addr = self.base.offset(self.private_bytes);
-        self.private_bytes += bytes.next_multiple_of(256);
+    fn private_memory(&mut self, bytes: u64) -> DeviceAddr {
+        let addr = self.base.offset(self.setup.private_bytes);
+        self.setup.private_bytes += bytes.next_multiple_of(256);
         addr
     }
 
-    fn dock(&mut self, capacity: usize, cover: DeviceAddr) -> Dock {
-        let key_cell = self.take(KEY_CELL_BYTES);
-        let bays = std::array::from_fn(|_| {
-            let index = self.host_buffers.len() as u32;
-            self.host_buffers.push(capacity + MAC_BYTES);
-            Bay {
-                buffer: HostBuffer(index),
-                addr: self.take((capacity + MAC_BYTES) as u64),
-                fence: Fence(index),
+    fn host_buffer(&mut self, capacity: usize) -> HostBuffer {
+        self.setup.host_buffers.push(capacity + MAC_BYTES);
+        HostBuffer(self.setup.host_buffers.len() as u32 - 1)
+    }
+
+    fn slot_array(&mut self, slots: u64, capacity: u32) -> SlotArray {
+        let capacity = capacity.into();
+        // One more slot serves for cover. It also lets a seal that starts within the last slot read a
+        // whole record.
+        let first = Slot { addr: self.private_memory(capacity * (slots + 1)), word: self.tags };
+        self.tags += slots as usize;
+        SlotArray { first, slots: slots as usize, capacity }
+    }
+
+    fn flow_buffers(&mut self, capacity: usize, cover: DeviceAddr) -> FlowBuffers {
+        let key_cell = self.private_memory(KEY_CELL_BYTES);
+        let bounce = std::array::from_fn(|_| {
+            self.setup.fences += 1;
+            BounceBuffer {
+                buffer: self.host_buffer(capacity),
+                addr: self.private_memory((capacity + MAC_BYTES) as u64),
+                fence: Fence(self.setup.fences - 1),
             }
         });
-        Dock { key_cell, cover, bays }
+        FlowBuffers { capacity, key_cell, cover, bounce, for_copy_thread: None }
     }
 }
 
-impl Ring {
+impl SlotArray {
     pub(super) fn slots(self) -> impl DoubleEndedIterator<Item = Slot> {
         (0..self.slots).map(move |index| self.slot(index))
     }
@@ -174,6 +222,11 @@ impl Ring {
 }
 
 impl Layout {
+    /// Lays out a device with the [`setup`] of these parameters, whose private memory starts at `base`.
+    pub(super) fn new(params: &SessionParams, base: DeviceAddr) -> (Self, Buffers) {
+        Allocator { base, ..Allocator::default() }.lay_out(params)
+    }
+
     pub(super) fn status(&self) -> DeviceAddr {
         self.base
     }
@@ -199,11 +252,7 @@ impl Layout {
     }
 
     pub(super) fn scratch(&self, queue: Queue) -> DeviceAddr {
-        let index = match queue {
-            Queue::Program(index) => u64::from(index),
-            Queue::Pipeline(index) => QUEUES as u64 + u64::from(index),
-        };
-        self.scratch.offset(index * SCRATCH_BYTES)
+        self.scratch.offset(queue.index() as u64 * SCRATCH_BYTES)
     }
 
     fn offset(&self, word: Word) -> usize {

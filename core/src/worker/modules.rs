@@ -1,25 +1,39 @@
 //! Code objects as they arrive, and the kernels of those that have been loaded.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
+use super::drain::{Drain, Hold};
+use super::queues::Queues;
 use crate::codec::{Outbox, encoded_len};
 use crate::device::{Device, DeviceError, DeviceInfo, KernelInfo, Launch, ModuleId};
 use crate::failure::{Failure, ensure};
-use crate::limits::{MESSAGE_BYTES, MODULE_BYTES, MODULES};
+use crate::limits::{LOAD_WAIT, MESSAGE_BYTES, MODULE_BYTES, MODULES};
 use crate::message::Report;
 
 #[derive(Default)]
 pub(super) struct Modules {
+    /// The code object that is arriving.
     partial: Vec<u8>,
+    /// Those that have arrived, and wait to be loaded.
     complete: VecDeque<(ModuleId, Vec<u8>)>,
     /// The bytes in both.
     held_bytes: usize,
     kernels: BTreeMap<ModuleId, Vec<KernelInfo>>,
-    /// Those that the client has given up. They go at the next load, which the bus shows anyway.
+    /// Those that the client has given up. They are unloaded with the next load, since the bus
+    /// shows that anyway.
     retired: Vec<ModuleId>,
+    /// The attempt to empty the GPU, while a load waits.
+    drain: Option<Drain>,
+    /// The schedule's command interval.
+    tick: Duration,
 }
 
 impl Modules {
+    pub(super) fn new(tick: Duration) -> Self {
+        Self { tick, ..Self::default() }
+    }
+
     pub(super) fn append(&mut self, part: &[u8]) -> Result<(), Failure> {
         ensure(
             self.held_bytes + part.len() <= MODULE_BYTES,
@@ -46,7 +60,21 @@ impl Modules {
         !self.complete.is_empty()
     }
 
-    /// Loads all that are complete. The program's queues have drained.
+    /// What the next batch must leave out, so that the GPU empties for a load. Loading beside running
+    /// kernels would stall the pipeline until they had ended. A load that waits too long is refused.
+    pub(super) fn hold(&mut self, now: Duration, queues: &Queues, outbox: &mut Outbox) -> Hold {
+        if !self.wants_load() {
+            return Hold::Nothing;
+        }
+        let kernels = queues.latest_kernels();
+        let drain = self.drain.get_or_insert_with(|| Drain::new(now, self.tick, kernels));
+        drain.poll(now, kernels, queues.finished()).unwrap_or_else(|| {
+            self.refuse(outbox);
+            Hold::Nothing
+        })
+    }
+
+    /// Loads all that are complete. Call only once the program's queues have drained.
     pub(super) fn load(
         &mut self,
         device: &mut dyn Device,
@@ -74,14 +102,20 @@ impl Modules {
             }
             outbox.push(&Report::Loaded(outcome));
         }
+        self.drain = None;
         Ok(())
     }
 
     /// Refuses all that are complete.
-    pub(super) fn refuse(&mut self, why: &str, outbox: &mut Outbox) {
+    fn refuse(&mut self, outbox: &mut Outbox) {
+        let why = format!(
+            "code cannot load while a kernel runs, and one has run for {} minutes",
+            LOAD_WAIT.as_secs() / 60
+        );
+        self.drain = None;
         for (_, image) in self.complete.drain(..) {
             self.held_bytes -= image.len();
-            outbox.push(&Report::Loaded(Err(why.into())));
+            outbox.push(&Report::Loaded(Err(why.clone())));
         }
     }
 

@@ -2,25 +2,30 @@
 
 use std::collections::VecDeque;
 
+use super::policy::Padding;
 use crate::codec::Outbox;
 use crate::device::{Device, DeviceError, PageMove};
 use crate::failure::{Failure, ensure};
 use crate::message::Report;
 
 /// Twice the pages of the largest arena, since a client sends each out and back at most once.
-const WAITING: usize = 1 << 15;
+const MOST_WAITING: usize = 1 << 15;
 
-#[derive(Default)]
 pub(super) struct Pages {
+    padding: Padding,
     waiting: VecDeque<PageMove>,
     /// The move that is under way. One that is cover holds `None`.
     moving: Option<Option<PageMove>>,
 }
 
 impl Pages {
-    pub(super) fn enqueue(&mut self, step: PageMove) -> Result<(), Failure> {
-        ensure(self.waiting.len() < WAITING, "too many moves of pages")?;
-        self.waiting.push_back(step);
+    pub(super) fn new(padding: Padding) -> Self {
+        Self { padding, waiting: VecDeque::new(), moving: None }
+    }
+
+    pub(super) fn enqueue(&mut self, page_move: PageMove) -> Result<(), Failure> {
+        ensure(self.waiting.len() < MOST_WAITING, "too many moves of pages")?;
+        self.waiting.push_back(page_move);
         Ok(())
     }
 
@@ -28,17 +33,13 @@ impl Pages {
         self.waiting.is_empty() && self.moving.is_none()
     }
 
-    /// Starts the next move unless one is under way. With `covers`, it does so even if none waits.
-    pub(super) fn start(
-        &mut self,
-        device: &mut dyn Device,
-        covers: bool,
-    ) -> Result<(), DeviceError> {
-        let is_wanted = covers || !self.waiting.is_empty();
+    /// Starts the next move unless one is under way. If none waits, a padded mode moves a spare page.
+    pub(super) fn start(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
+        let is_wanted = self.padding.needs_cover() || !self.waiting.is_empty();
         if is_wanted && self.moving.is_none() && device.info().page_bytes > 0 {
-            let step = self.waiting.pop_front();
-            device.move_page(step)?;
-            self.moving = Some(step);
+            let page_move = self.waiting.pop_front();
+            device.move_page(page_move)?;
+            self.moving = Some(page_move);
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! The times at which the worker touches the GPU. They follow from the parameters alone.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use super::rings::data_channels;
 use crate::device::Direction;
 use crate::params::{Connection, Flow, SessionParams, TickSchedule};
 
@@ -10,10 +10,13 @@ use crate::params::{Connection, Flow, SessionParams, TickSchedule};
 /// driver takes for any launch, so that a real one does not push back those after it.
 const SPACING: Duration = Duration::from_micros(6);
 
-/// One step of the pipeline. An index counts the data connections from zero, and then the peer channels.
+/// One piece of the worker's work, with a few calls on the driver. An index names a data channel: the
+/// client's connections come first, and then the peer channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Task {
+    /// Seals a copy of the status block.
     SealStatus,
+    /// Brings that copy to the host.
     DmaStatus,
     /// Reads the status block, and tells the client.
     Report,
@@ -21,37 +24,44 @@ pub(super) enum Task {
     Plan,
     /// Makes one submission of the batch.
     Submit,
+    /// Takes a record from its ring to the GPU.
     DmaUp(usize),
-    StageUp(usize),
+    /// Opens that record into a slot.
+    OpenUp(usize),
+    /// Seals a record from a slot.
     SealDown(usize),
+    /// Brings that record to the host.
     DmaDown(usize),
-    CollectDown(usize),
+    /// Puts it in its ring.
+    SendDown(usize),
     /// Starts to move a page of the arena.
     MovePage,
 }
 
-/// Work with no call on the device, which ends a task.
+/// Work on the CPU with which a task ends, after its last call on the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chore {
+pub(super) enum CpuStep {
     /// Reading the status block and writing a report.
     Report,
     /// Planning a batch.
     Plan,
-    /// Passing a record down on.
-    Pass,
+    /// Handing a record down to its ring or its copy thread.
+    Send,
 }
 
 pub(super) struct Timetable {
-    /// Of tasks that are due together, that of the earlier entry goes first.
-    entries: Vec<Entry>,
-    /// The entry with the next task.
+    /// Of tasks that are due together, that of the earlier series goes first.
+    all_series: Vec<Series>,
+    /// The series with the next task.
     chosen: usize,
 }
 
-/// The tasks of one flow's period, in the order of their times.
-struct Entry {
+/// Tasks that repeat in each period of one flow.
+struct Series {
     ticks: TickSchedule,
+    /// Each with its time within the period, in that order.
     tasks: Vec<(Duration, Task)>,
+    /// The present period, and the index of its next task.
     tick: u64,
     next: usize,
 }
@@ -60,8 +70,8 @@ impl Timetable {
     /// Starts with the first whole periods after the opening phase.
     pub(super) fn new(params: &SessionParams) -> Self {
         let schedule = &params.schedule;
-        let mut entries = Vec::new();
-        let mut add = |ticks, tasks| entries.push(Entry::new(ticks, tasks, schedule.opening));
+        let mut all_series = Vec::new();
+        let mut add = |ticks, tasks| all_series.push(Series::new(ticks, tasks, schedule.opening));
         let steps = |flow: Flow, tasks: &[Task], first: u32| -> Vec<_> {
             tasks
                 .iter()
@@ -74,15 +84,13 @@ impl Timetable {
             reports.ticks(0),
             steps(reports, &[Task::SealStatus, Task::DmaStatus, Task::Report], 0),
         );
-        // Another GPU hands its record over two stages into the period.
-        let peer_channels =
-            params.peer_channels().map(|peer_channel| (Connection::PeerData(peer_channel), 4));
-        let lanes =
-            params.data_connections().map(|connection| (connection, 2)).chain(peer_channels);
-        for (i, (connection, arrives)) in lanes.enumerate() {
-            let [up, down] =
-                [Direction::Up, Direction::Down].map(|way| params.flow(connection, way));
-            let tasks = [Task::SealDown(i), Task::DmaDown(i), Task::CollectDown(i)];
+        for (i, connection) in data_channels(params).enumerate() {
+            let up = params.flow(connection, Direction::Up);
+            let down = params.flow(connection, Direction::Down);
+            // A record has two stages in which to reach the worker. The client sends at the start of
+            // the period, and another GPU two stages into it.
+            let arrives = if matches!(connection, Connection::PeerData(_)) { 4 } else { 2 };
+            let tasks = [Task::SealDown(i), Task::DmaDown(i), Task::SendDown(i)];
             add(down.ticks(0), steps(down, &tasks, 0));
             let mut ticks = up.ticks(0);
             if schedule.is_in_step() && up.ticks(0).period == down.ticks(0).period {
@@ -91,54 +99,59 @@ impl Timetable {
                 let sealed = reports.ticks(1);
                 ticks.first += sealed.tick(sealed.index_from(opens)) - opens;
             }
-            add(ticks, steps(up, &[Task::DmaUp(i), Task::StageUp(i)], arrives));
+            add(ticks, steps(up, &[Task::DmaUp(i), Task::OpenUp(i)], arrives));
         }
         // Planning takes longer with more to plan, so the batch starts a while after it.
         let ticks = reports.ticks(0);
         let stage_budget = reports.stage_budget();
-        let places = schedule.launches;
-        let spacing = SPACING.min((ticks.period - stage_budget) / places);
-        let batch = (0..places).map(|place| (stage_budget * 3 + spacing * place, Task::Submit));
+        let launches = schedule.launches;
+        let spacing = SPACING.min((ticks.period - stage_budget) / launches);
+        let batch = (0..launches).map(|index| (stage_budget * 3 + spacing * index, Task::Submit));
         add(ticks, [(stage_budget * 2, Task::Plan)].into_iter().chain(batch).collect());
-        // A move holds the driver for a time that the GPU's work may change, and other calls would
-        // show that.
+        // Moving a page can hold up other calls on the driver, for a time that differs from page to
+        // page. So it starts where the other tasks leave the longest pause.
         let period = params.move_interval();
-        let first = quietest(&entries, ticks.first, period);
+        let first = early_in_longest_pause(&all_series, ticks.first, period);
         let ticks = TickSchedule { first, period };
-        entries.push(Entry::new(ticks, vec![(Duration::ZERO, Task::MovePage)], schedule.opening));
-        let mut timetable = Self { entries, chosen: 0 };
+        all_series.push(Series::new(
+            ticks,
+            vec![(Duration::ZERO, Task::MovePage)],
+            schedule.opening,
+        ));
+        let mut timetable = Self { all_series, chosen: 0 };
         timetable.choose(Duration::ZERO);
         timetable
     }
 
-    /// Every task of a period once, in an order that lets work flow, for a mode without padding.
-    pub(super) fn tasks(&self) -> Arc<[Task]> {
-        let tasks = self.entries.iter().flat_map(|entry| &entry.tasks);
+    /// For a mode without padding: every task but `Submit` once, each pipeline's steps in order.
+    pub(super) fn tasks(&self) -> Vec<Task> {
+        let tasks = self.all_series.iter().flat_map(|series| &series.tasks);
         tasks.map(|&(_, task)| task).filter(|&task| task != Task::Submit).collect()
     }
 
     /// When the next task is due.
     pub(super) fn due(&self) -> Duration {
-        self.entries[self.chosen].due()
+        self.all_series[self.chosen].due()
     }
 
-    /// Chooses the next task for a caller who is busy until `free`, and returns its chore.
+    /// Chooses the next task for a worker that is busy until `free`, and returns the work on the CPU with
+    /// which that task ends. `free` must follow from the schedule alone.
     ///
-    /// A late step of the pipeline can cost a record its tick, so a batch gives way to those, by up to
-    /// half its period.
-    pub(super) fn choose(&mut self, free: Duration) -> Option<Chore> {
-        let turn = |(_, entry): &(usize, &Entry)| match entry.task() {
+    /// The task that is due first goes first, with one exception. A late step of a pipeline can cost a
+    /// record its tick, so the batch gives way to such steps, by up to half its period.
+    pub(super) fn choose(&mut self, free: Duration) -> Option<CpuStep> {
+        let turn = |(_, series): &(usize, &Series)| match series.task() {
             Task::Plan | Task::Submit => {
-                free.clamp(entry.due(), entry.due() + entry.ticks.period / 2)
+                free.clamp(series.due(), series.due() + series.ticks.period / 2)
             }
-            _ => entry.due(),
+            _ => series.due(),
         };
-        let (chosen, entry) = self.entries.iter().enumerate().min_by_key(turn)?;
+        let (chosen, series) = self.all_series.iter().enumerate().min_by_key(turn)?;
         self.chosen = chosen;
-        match entry.task() {
-            Task::Report => Some(Chore::Report),
-            Task::Plan => Some(Chore::Plan),
-            Task::CollectDown(_) => Some(Chore::Pass),
+        match series.task() {
+            Task::Report => Some(CpuStep::Report),
+            Task::Plan => Some(CpuStep::Plan),
+            Task::SendDown(_) => Some(CpuStep::Send),
             _ => None,
         }
     }
@@ -146,12 +159,13 @@ impl Timetable {
     /// Takes the next task, if it is due. After a stall, whole periods are left out: catching up
     /// would give the GPU no time between the steps of a record.
     pub(super) fn pop(&mut self, now: Duration) -> Option<Task> {
-        let entry = Some(&mut self.entries[self.chosen]).filter(|entry| entry.due() <= now)?;
-        let task = entry.task();
-        entry.next = (entry.next + 1) % entry.tasks.len();
-        if entry.next == 0 {
-            let latest_start = now.saturating_sub(entry.ticks.period + entry.tasks[0].0);
-            entry.tick = (entry.tick + 1).max(entry.ticks.index_from(latest_start));
+        let series =
+            Some(&mut self.all_series[self.chosen]).filter(|series| series.due() <= now)?;
+        let task = series.task();
+        series.next = (series.next + 1) % series.tasks.len();
+        if series.next == 0 {
+            let latest_start = now.saturating_sub(series.ticks.period + series.tasks[0].0);
+            series.tick = (series.tick + 1).max(series.ticks.index_from(latest_start));
         }
         self.choose(Duration::ZERO);
         Some(task)
@@ -159,9 +173,9 @@ impl Timetable {
 }
 
 /// A time early in the longest pause between tasks, within a period that begins at `start`.
-fn quietest(entries: &[Entry], start: Duration, period: Duration) -> Duration {
+fn early_in_longest_pause(all_series: &[Series], start: Duration, period: Duration) -> Duration {
     let mut times = vec![period];
-    for Entry { ticks, tasks, .. } in entries {
+    for Series { ticks, tasks, .. } in all_series {
         for &(offset, _) in tasks {
             let ticks = TickSchedule { first: ticks.first + offset, ..*ticks };
             let indices = ticks.index_from(start + period)..ticks.index_from(start + 2 * period);
@@ -174,7 +188,7 @@ fn quietest(entries: &[Entry], start: Duration, period: Duration) -> Duration {
     start + last + pause / 8
 }
 
-impl Entry {
+impl Series {
     fn new(ticks: TickSchedule, tasks: Vec<(Duration, Task)>, opening: Duration) -> Self {
         Self { ticks, tasks, tick: ticks.index_from(opening), next: 0 }
     }

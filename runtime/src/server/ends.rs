@@ -8,7 +8,7 @@ use evenbeat_core::flow::Arrival;
 use evenbeat_core::params::{Connection, Flow};
 use evenbeat_core::record::{HEAD_BYTES, Header};
 use evenbeat_core::restart::Generation;
-use evenbeat_core::worker::joins_port;
+use evenbeat_core::worker::enters_ring;
 use evenbeat_ipc::{Closed, Closer, Consumer, Producer, SharedBytesMut};
 
 use super::process::DeathNotice;
@@ -200,7 +200,7 @@ impl Sink for ServerSink {
             let _ = self.events.send(RingEvent::Named(self.index, self.named));
         }
         match (&self.room, &mut self.current.ring) {
-            (Room::Ring, Some(ring)) if joins_port(&self.flow, &header, ring.backlog() > 0) => {
+            (Room::Ring, Some(ring)) if enters_ring(&self.flow, &header, ring.backlog() > 0) => {
                 ring.commit(len);
                 Ok(())
             }

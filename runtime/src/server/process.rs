@@ -12,7 +12,7 @@ use std::time::Duration;
 use evenbeat_core::device::{DeviceInfo, Direction};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::params::Flow;
-use evenbeat_core::worker::port_records;
+use evenbeat_core::worker::ring_records;
 use evenbeat_ipc::{Consumer, Producer, ring, send_files, wait_for_close};
 use parking_lot::Mutex;
 
@@ -131,7 +131,7 @@ impl WorkerProcess {
 }
 
 pub(super) fn ring_for(flow: &Flow) -> io::Result<OwnedFd> {
-    ring(port_records(flow), flow.record_bytes())
+    ring(ring_records(flow), flow.record_bytes())
 }
 
 impl Drop for WorkerProcess {

@@ -1,33 +1,30 @@
-//! The worker's [`Port`]: rings to the wire's process and to the other workers.
+//! The worker's [`Rings`], in memory that it shares with the server's process and the other workers.
 
-use std::io;
+use std::io::{self, Write};
 use std::thread::Scope;
 use std::time::Instant;
 
-use evenbeat_core::device::{Device, Direction, HostBuffer, MAC_BYTES};
+use evenbeat_core::device::Direction;
 use evenbeat_core::params::{Connection, Flow, PerConnection, SessionParams};
-use evenbeat_core::record::Header;
-use evenbeat_core::worker::{Body, Port, copy_down, copy_up};
+use evenbeat_core::worker::{CopyJob, Rings, has_copy_thread};
 use evenbeat_ipc::{Closer, Consumer, Producer};
 
-use super::ferry::{self, Ferry};
+use super::copy_thread::CopyThread;
 
-pub(super) struct Rings {
-    ups: PerConnection<Way<Consumer>>,
-    /// Each with the size of its largest record.
-    downs: PerConnection<(Way<Producer>, usize)>,
-    /// The wire's process has closed the ring of commands.
+pub(super) struct SharedRings {
+    up: PerConnection<RingEnd<Consumer>>,
+    /// Each with the size of its records.
+    down: PerConnection<(RingEnd<Producer>, usize)>,
+    /// A deadline that has passed, with which no ring waits.
+    past: Instant,
+    /// Whether the server has closed the ring of commands, which ends the session.
     pub(super) closed: bool,
 }
 
-enum Way<Ring> {
-    Direct(Ring),
-    Ferried(Ferry),
-}
-
-/// Whether a flow of the port has a ferry. Those between GPUs have none.
-pub(super) fn is_ferried(flow: &Flow) -> bool {
-    matches!(flow.connection, Connection::Data(_)) && ferry::is_worthwhile(flow)
+/// The worker's end of a ring, which either it or a copy thread holds.
+enum RingEnd<End> {
+    Direct(End),
+    Threaded(CopyThread),
 }
 
 /// Gives this process the memory of a connection's rings, up and down, before the clock starts.
@@ -37,90 +34,78 @@ pub(crate) fn populate(params: &SessionParams, connection: Connection, rings: [C
     }
 }
 
-/// The sizes of the host buffers that the ferries need.
-pub(super) fn host_buffers(params: &SessionParams) -> Vec<usize> {
-    let both =
-        |connection| [Direction::Up, Direction::Down].map(|way| params.flow(connection, way));
-    let ferried = params.connections().flat_map(both).filter(is_ferried);
-    ferried.flat_map(|flow| [flow.capacity + MAC_BYTES; ferry::BUFFERS]).collect()
-}
-
-impl Rings {
-    /// `first` is where the device has the [`host_buffers`].
+impl SharedRings {
+    /// Takes the two ends for each of [`SessionParams::ring_connections`], and starts the copy threads.
     pub(super) fn new<'a>(
         scope: &'a Scope<'a, '_>,
         params: &SessionParams,
-        pairs: Vec<(Consumer, Producer)>,
-        device: &mut dyn Device,
-        first: HostBuffer,
+        ends: Vec<(Consumer, Producer)>,
     ) -> io::Result<Self> {
-        let mut rings =
-            Self { ups: PerConnection::default(), downs: PerConnection::default(), closed: false };
-        let mut buffers = (first.0..).map(HostBuffer);
-        for (connection, (up, down)) in params.port_connections().zip(pairs) {
+        let mut rings = Self {
+            up: PerConnection::default(),
+            down: PerConnection::default(),
+            past: Instant::now(),
+            closed: false,
+        };
+        for (connection, (up, down)) in params.ring_connections().zip(ends) {
             let flow = params.flow(connection, Direction::Up);
-            let own = buffers.by_ref().take(ferry::BUFFERS);
-            rings.ups.push(
-                connection,
-                match is_ferried(&flow) {
-                    true => Way::Ferried(Ferry::from_ring(scope, &flow, up, own, device)?),
-                    false => Way::Direct(up),
-                },
-            );
-            let flow = params.flow(connection, Direction::Down);
-            let own = buffers.by_ref().take(ferry::BUFFERS);
-            let way = match is_ferried(&flow) {
-                true => Way::Ferried(Ferry::to_ring(scope, &flow, down, own, device)?),
-                false => Way::Direct(down),
+            let up = match has_copy_thread(params, &flow) {
+                true => RingEnd::Threaded(CopyThread::from_ring(scope, up)?),
+                false => RingEnd::Direct(up),
             };
-            rings.downs.push(connection, (way, flow.record_bytes()));
+            rings.up.push(connection, up);
+            let flow = params.flow(connection, Direction::Down);
+            let down = match has_copy_thread(params, &flow) {
+                true => RingEnd::Threaded(CopyThread::to_ring(scope, &flow, down)?),
+                false => RingEnd::Direct(down),
+            };
+            rings.down.push(connection, (down, flow.record_bytes()));
         }
         Ok(rings)
     }
 
     /// Says whether a command came, or the ring closed, before a deadline.
     pub(super) fn await_command(&mut self, deadline: Instant) -> bool {
-        let Way::Direct(ring) = &mut self.ups[Connection::Commands] else { return true };
+        let ring = self.up[Connection::Commands].direct();
         !matches!(ring.peek(Some(deadline)), Ok(None))
+    }
+
+    fn copy_thread(&self, flow: &Flow) -> &CopyThread {
+        match flow.direction {
+            Direction::Up => self.up[flow.connection].thread(),
+            Direction::Down => self.down[flow.connection].0.thread(),
+        }
     }
 }
 
-impl Port for Rings {
-    #[expect(unsafe_code, reason = "a record must not gain a copy")]
-    fn peek(&mut self, connection: Connection) -> Option<&[u8]> {
-        match &mut self.ups[connection] {
-            Way::Ferried(ferry) => ferry.peek(),
-            Way::Direct(ring) => {
-                let peeked = ring.peek(Some(Instant::now()));
-                self.closed |= peeked.is_err() && connection == Connection::Commands;
-                // SAFETY: the ring's producer has handed the record over until `pop`. The worker
-                // copies out and checks its header, and only copies its body.
-                peeked.ok().flatten().map(|record| unsafe { record.as_slice() })
-            }
-        }
+impl Rings for SharedRings {
+    fn read(&mut self, connection: Connection, offset: usize, into: &mut [u8]) -> Option<usize> {
+        let ring = self.up[connection].direct();
+        let peeked = ring.peek(Some(self.past));
+        self.closed |= peeked.is_err() && connection == Connection::Commands;
+        let record = peeked.ok()??;
+        Some(record.get(offset..record.len()).map_or(0, |bytes| bytes.read_prefix(into).len()))
     }
 
     fn pop(&mut self, connection: Connection) {
-        match &mut self.ups[connection] {
-            Way::Ferried(ferry) => ferry.pop(),
-            Way::Direct(ring) => ring.pop(),
-        }
+        self.up[connection].direct().pop();
     }
 
     fn has_backlog(&mut self, connection: Connection) -> bool {
-        match &mut self.downs[connection].0 {
-            Way::Ferried(ferry) => ferry.has_backlog(),
-            Way::Direct(ring) => ring.backlog() > 0,
+        match &self.down[connection].0 {
+            RingEnd::Direct(ring) => ring.backlog() > 0,
+            RingEnd::Threaded(thread) => !thread.ring_is_empty(),
         }
     }
 
-    #[expect(unsafe_code, reason = "a record must not gain a copy")]
-    fn push(&mut self, connection: Connection, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        let (Way::Direct(ring), len) = &mut self.downs[connection] else { return false };
-        match ring.reserve(*len, Some(Instant::now())) {
-            // SAFETY: the ring's consumer has no right to this room before it is committed, and
-            // the worker only writes it.
-            Ok(Some(room)) => write(unsafe { room.into_slice() }),
+    fn push(&mut self, connection: Connection, head: &[u8], body: &[u8]) -> bool {
+        let (ring, len) = &mut self.down[connection];
+        let ring = ring.direct();
+        match ring.reserve(*len, Some(self.past)) {
+            Ok(Some(mut room)) => {
+                let written = room.write_all(head).and_then(|()| room.write_all(body));
+                written.expect("the worker's records fit their flow");
+            }
             Ok(None) => return false,
             // The flow has sent its last record, so this one is not wanted.
             Err(_) => return true,
@@ -129,39 +114,29 @@ impl Port for Rings {
         true
     }
 
-    fn stage_up(
-        &mut self,
-        connection: Connection,
-        device: &mut dyn Device,
-        buffer: HostBuffer,
-        body: Body<'_>,
-    ) -> Option<HostBuffer> {
-        match (&mut self.ups[connection], body) {
-            (Way::Ferried(ferry), Body::Oldest(_)) => ferry.unload(device, buffer),
-            // What the buffer holds is as good, and a record takes no copying here either.
-            (Way::Ferried(_), Body::Filler(_)) => Some(buffer),
-            (Way::Direct(_), _) => copy_up(self, connection, device, buffer, body),
+    fn start_copy(&mut self, flow: &Flow, job: CopyJob) {
+        self.copy_thread(flow).start(job);
+    }
+
+    fn finished_copy(&mut self, flow: &Flow) -> Option<CopyJob> {
+        self.copy_thread(flow).finished()
+    }
+}
+
+impl<End> RingEnd<End> {
+    fn direct(&mut self) -> &mut End {
+        match self {
+            Self::Direct(end) => end,
+            Self::Threaded(_) => unreachable!("the worker leaves this ring to its copy thread"),
         }
     }
 
-    fn can_send_down(&mut self, connection: Connection) -> bool {
-        match &mut self.downs[connection].0 {
-            Way::Ferried(ferry) => ferry.can_load(),
-            Way::Direct(_) => true,
-        }
-    }
-
-    fn send_down(
-        &mut self,
-        connection: Connection,
-        device: &mut dyn Device,
-        header: &Header,
-        buffer: HostBuffer,
-        len: usize,
-    ) -> Option<HostBuffer> {
-        match &mut self.downs[connection].0 {
-            Way::Ferried(ferry) => ferry.load(device, header, buffer),
-            Way::Direct(_) => copy_down(self, connection, device, header, buffer, len),
+    fn thread(&self) -> &CopyThread {
+        match self {
+            Self::Threaded(thread) => thread,
+            Self::Direct(_) => {
+                unreachable!("the worker has no jobs for a flow with no copy thread")
+            }
         }
     }
 }

@@ -173,11 +173,11 @@ fn a_copy_that_is_altered_between_gpus_is_an_error() {
     let has_content = |record: &Vec<u8>| record[4..8] != [0; 4];
     let to_peer = Connection::PeerData(PeerChannel(1));
     assert!(
-        sim.run_until(|sim| sim.nodes[0].port.from_worker[to_peer]
+        sim.run_until(|sim| sim.nodes[0].rings.from_worker[to_peer]
             .front()
             .is_some_and(has_content))
     );
-    sim.nodes[0].port.from_worker[to_peer][0][100] ^= 1;
+    sim.nodes[0].rings.from_worker[to_peer][0][100] ^= 1;
     sim.finish();
     assert!(
         matches!(sim.process.failure, Some(Failure::Integrity(_)))

@@ -80,6 +80,14 @@ impl Device for Tap {
         self.device.host_buffer(buffer)
     }
 
+    fn lend(&mut self, buffer: HostBuffer) -> LentBuffer {
+        self.device.lend(buffer)
+    }
+
+    fn take_back(&mut self, lent: LentBuffer) -> HostBuffer {
+        self.device.take_back(lent)
+    }
+
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
         self.see(|_| Channel::Dma(dma.direction), dma.len, |device| device.dma(queue, dma))
     }

@@ -149,8 +149,7 @@ impl Runner for Native {
             .zip(0..)
             .find(|(info, _)| info.name == name)
             .context("no such kernel")?;
-        let args =
-            info.pack(args.iter().map(|arg| arg.bytes())).map_err(anyhow::Error::msg)?.into();
+        let args = info.pack(args.iter().map(|arg| arg.bytes()))?.into();
         let grid = [blocks, 1, 1];
         let block = [threads, 1, 1];
         let launch = Launch {

@@ -1,116 +1,125 @@
-//! Runs a cached graph from the front of a queue, with its other lanes on the queues that were lent to it.
+//! Runs a cached graph from the front of a queue.
+//!
+//! The graph's steps are divided into lanes, each of which runs in order. The first lane runs on the
+//! queue itself, and the others on idle queues that the client has lent to the replay.
 
 use std::collections::VecDeque;
 
-use super::{Queues, Submission};
-use crate::cached_graph::{CachedGraphId, Step};
+use super::submission::Submission;
+use super::table::QueueTable;
+use crate::cached_graph::Step;
 use crate::device::Builtin;
-use crate::failure::Failure;
 use crate::limits::LANES;
 use crate::record::{QueueId, QueueSet};
+use crate::worker::cached_graphs::CachedGraph;
 use crate::worker::layout::COVER;
 
 /// How far a replay has come.
 pub(super) struct Replay {
-    /// The launch of its own queue that the other lanes wait for.
+    queue: QueueId,
+    /// The launch of that queue that lanes on other queues wait for.
     start: u64,
-    lanes: [Lane; LANES],
+    lanes: [LaneProgress; LANES],
+    /// The lane that took the latest step.
     turn: usize,
 }
 
 #[derive(Default)]
-struct Lane {
+struct LaneProgress {
     queue: QueueId,
+    /// The steps that it has taken.
     done: usize,
     /// Its latest launch, and the launch of each of its signals.
     latest: u64,
     signals: Vec<u64>,
 }
 
-impl Queues {
-    /// Takes a replay one step further, or ends it. Says whether it could.
-    pub(super) fn replay(
-        &mut self,
-        id: QueueId,
-        (cached_graph, lent, cost): (CachedGraphId, QueueSet, u64),
+/// What came of trying to take a step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Advance {
+    Moved,
+    Blocked,
+    /// All steps have been taken, and the lanes on lent queues have finished.
+    Over,
+}
+
+impl Replay {
+    pub(super) fn start(
+        queue: QueueId,
+        lent: QueueSet,
+        table: &mut QueueTable,
         batch: &mut VecDeque<Submission>,
-    ) -> Result<bool, Failure> {
-        let Some(mut replay) = self.queues[id.index()].replay.take() else {
-            // Or the other lanes would learn of the start only after this one's first kernels.
-            if !lent.is_empty() && self.is_unmarked(id) {
-                self.mark(id, batch);
-            }
-            let queues: Vec<_> = std::iter::once(id).chain(lent.iter()).collect();
-            let lanes = std::array::from_fn(|lane| Lane {
-                queue: queues[lane % queues.len()],
-                ..Lane::default()
-            });
-            let queue = &mut self.queues[id.index()];
-            queue.replay = Some(Box::new(Replay { start: queue.launches, lanes, turn: 0 }));
-            return Ok(true);
-        };
-        let mut moved = false;
+    ) -> Self {
+        // Without a mark here, other lanes would learn of the start only after the graph's first kernels.
+        if !lent.is_empty() && table.is_unmarked(queue) {
+            table.mark(queue, batch);
+        }
+        let queues: Vec<_> = std::iter::once(queue).chain(lent.iter()).collect();
+        let lane = |lane| LaneProgress { queue: queues[lane % queues.len()], ..Default::default() };
+        Self { queue, start: table[queue].launches, lanes: std::array::from_fn(lane), turn: 0 }
+    }
+
+    /// Takes one step, in the next lane that can.
+    pub(super) fn advance(
+        &mut self,
+        graph: &CachedGraph,
+        table: &mut QueueTable,
+        batch: &mut VecDeque<Submission>,
+    ) -> Advance {
         let mut over = true;
-        for lane in (replay.turn + 1..).take(LANES).map(|lane| lane % LANES) {
-            let steps = self.cached_graphs.finished(cached_graph)?;
-            let Lane { queue, done, latest, .. } = &replay.lanes[lane];
-            let Some(place) = steps.lane(lane).nth(*done) else {
-                over &= *queue == id || self.has_finished(*queue, *latest);
+        for lane in (self.turn + 1..).take(LANES).map(|lane| lane % LANES) {
+            let LaneProgress { queue, done, latest, .. } = self.lanes[lane];
+            let Some(index) = graph.lane(lane).nth(done) else {
+                over &= queue == self.queue || table.has_finished(queue, latest);
                 continue;
             };
             over = false;
-            let begun = *queue == id || self.has_finished(id, replay.start);
+            let begun = queue == self.queue || table.has_finished(self.queue, self.start);
             if begun
-                && self.has_room(*queue)
-                && self.take_step(&mut replay, lane, steps.step(place), batch)
+                && table.has_room(queue)
+                && self.take_step(lane, graph.step(index), table, batch)
             {
-                (moved, replay.turn) = (true, lane);
-                break;
+                self.turn = lane;
+                return Advance::Moved;
             }
         }
-        let queue = &mut self.queues[id.index()];
-        queue.replay = (!over).then_some(replay);
-        Ok(queue.pass_if(over, cost) || moved)
+        if over { Advance::Over } else { Advance::Blocked }
     }
 
+    /// Says whether the step could be taken.
     fn take_step(
         &mut self,
-        replay: &mut Replay,
         lane: usize,
         step: Step,
+        table: &mut QueueTable,
         batch: &mut VecDeque<Submission>,
     ) -> bool {
-        let queue = replay.lanes[lane].queue;
+        let queue = self.lanes[lane].queue;
         match step {
             Step::Wait(other, signal) => {
-                let other = &replay.lanes[usize::from(other)];
+                let other = &self.lanes[usize::from(other)];
                 let is_over =
-                    |&launch: &u64| other.queue == queue || self.has_finished(other.queue, launch);
+                    |&launch: &u64| other.queue == queue || table.has_finished(other.queue, launch);
                 if !other.signals.get(signal as usize).is_some_and(is_over) {
                     return false;
                 }
             }
             Step::Signal => {
-                if self.is_unmarked(queue) && replay.lanes.iter().any(|other| other.queue != queue)
-                {
-                    self.mark(queue, batch);
+                if table.is_unmarked(queue) && self.lanes.iter().any(|other| other.queue != queue) {
+                    table.mark(queue, batch);
                 }
-                replay.lanes[lane].signals.push(self.queues[queue.index()].launches);
+                self.lanes[lane].signals.push(table[queue].launches);
             }
-            // It takes a place, which bounds the work of planning a batch.
+            // It counts as a submission, which bounds the work of planning a batch.
             Step::Skip => batch.push_back(Submission::Builtin(COVER, Builtin::NoOp)),
             Step::Work(op, _) => {
-                if let Some(submission) = Submission::of(self.on(queue), op, &self.layout) {
-                    self.submit(queue, submission, batch);
-                    replay.lanes[lane].latest = self.queues[queue.index()].launches;
+                if let Some(work) = Submission::of(table.driver_queue(queue), op, &table.layout) {
+                    table.submit(queue, work, batch);
+                    self.lanes[lane].latest = table[queue].launches;
                 }
             }
         }
-        replay.lanes[lane].done += 1;
+        self.lanes[lane].done += 1;
         true
-    }
-
-    fn has_finished(&self, queue: QueueId, launch: u64) -> bool {
-        launch <= self.queues[queue.index()].finished
     }
 }

@@ -80,7 +80,7 @@ fn the_gpu_itself_rejects_data_that_was_altered_on_the_bus() {
     );
     assert!(sim.check(&expected) > 0 && sim.now >= ms(200));
     // The worker learns of the session's end from this port, so it must still be reading it.
-    assert!(sim.nodes[0].port.to_worker[Connection::Commands].is_empty());
+    assert!(sim.nodes[0].rings.to_worker[Connection::Commands].is_empty());
 }
 
 #[test]

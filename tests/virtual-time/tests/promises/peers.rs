@@ -27,16 +27,16 @@ fn garbled_records_end_in_an_error_or_go_unnoticed() {
         let connection = [Connection::Commands, Connection::Data(0)][(seed / 2 % 2) as usize];
         let queue = |sim: &SimSession| {
             if to_worker {
-                sim.nodes[0].port.to_worker[connection].len()
+                sim.nodes[0].rings.to_worker[connection].len()
             } else {
-                sim.nodes[0].port.from_worker[connection].len()
+                sim.nodes[0].rings.from_worker[connection].len()
             }
         };
         assert!(sim.run_until(|sim| queue(sim) > 0));
         let queues = if to_worker {
-            &mut sim.nodes[0].port.to_worker
+            &mut sim.nodes[0].rings.to_worker
         } else {
-            &mut sim.nodes[0].port.from_worker
+            &mut sim.nodes[0].rings.from_worker
         };
         let record = &mut queues[connection][0];
         for _ in 0..=seed % 3 {

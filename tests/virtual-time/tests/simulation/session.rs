@@ -117,7 +117,7 @@ impl Session {
             return;
         }
         let is_empty = |sim: &SimSession, node: &SimNode| {
-            let queues = node.port.to_worker.iter().chain(node.port.from_worker.iter());
+            let queues = node.rings.to_worker.iter().chain(node.rings.from_worker.iter());
             // A padded mode keeps one record of cover in a port.
             queues.map(|queue| queue.len()).max() <= Some(sim.params.mode.is_padded().into())
                 && !sim.params.connections().any(|to| sim.client.has_content(node.gpu, to))

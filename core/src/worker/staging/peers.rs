@@ -5,28 +5,29 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::layout::{Layout, Ring, Slot};
-use super::outflow::Source;
-use super::staging::Parcel;
+use super::chunk::DownloadChunk;
 use crate::device::{Builtin, Queue, Region, Tag};
 use crate::failure::Failure;
 use crate::record::{COPY_ALIGNMENT, Header, QueueId};
+use crate::worker::download::SealInput;
+use crate::worker::layout::{Layout, Slot, SlotArrays};
 
-pub(super) struct Handoffs {
-    /// Up and down, by number.
-    slots: [Vec<Slot>; 2],
+pub(super) struct PeerSlots {
+    /// The slots of each direction, by number.
+    up: Vec<Slot>,
+    down: Vec<Slot>,
     capacity: u64,
-    arrived: BTreeMap<u32, Arrived>,
+    incoming: BTreeMap<u32, Incoming>,
     /// In the order of their copy-outs.
-    leaving: VecDeque<Leaving>,
+    outgoing: VecDeque<Outgoing>,
 }
 
-struct Arrived {
+struct Incoming {
     tag: Tag,
     tagged: bool,
 }
 
-struct Leaving {
+struct Outgoing {
     number: u32,
     used: u32,
     tag: Tag,
@@ -35,18 +36,19 @@ struct Leaving {
     launch: (QueueId, u64),
 }
 
-impl Handoffs {
-    pub(super) fn new(rings: [Ring; 2]) -> Self {
+impl PeerSlots {
+    pub(super) fn new(slots: SlotArrays) -> Self {
         Self {
-            slots: rings.map(|ring| ring.slots().collect()),
-            capacity: rings[0].capacity,
-            arrived: BTreeMap::new(),
-            leaving: VecDeque::new(),
+            up: slots.up.slots().collect(),
+            down: slots.down.slots().collect(),
+            capacity: slots.up.capacity,
+            incoming: BTreeMap::new(),
+            outgoing: VecDeque::new(),
         }
     }
 
     pub(super) fn can_copy_to_peer(&self, number: u32, region: &Region) -> bool {
-        (number as usize) < self.slots[0].len() && region.bytes() <= self.capacity
+        (number as usize) < self.up.len() && region.bytes() <= self.capacity
     }
 
     /// The copy-out that fills a slot, unless what the slot held has yet to leave.
@@ -58,61 +60,62 @@ impl Handoffs {
         from: Region,
         tag: Tag,
     ) -> Option<Builtin> {
-        if self.leaving.iter().any(|leaving| leaving.number == number) {
+        if self.outgoing.iter().any(|outgoing| outgoing.number == number) {
             return None;
         }
-        let slot = self.slots[1][number as usize];
+        let slot = self.down[number as usize];
         let len = from.bytes();
         let used = len.next_multiple_of(COPY_ALIGNMENT) as u32;
-        self.leaving.push_back(Leaving { number, used, tag, tagged: false, launch });
+        self.outgoing.push_back(Outgoing { number, used, tag, tagged: false, launch });
         let scratch = layout.scratch(Queue::Program(launch.0.index() as u8));
         let tag = layout.tag_at(slot, tag);
         Some(Builtin::CopyOut { from, start: 0, len, to: slot.addr, tag, scratch })
     }
 
-    pub(super) fn next_parcel(&mut self, layout: &Layout) -> Option<Source<Parcel>> {
-        let first = self.leaving.iter().position(|leaving| leaving.tagged)?;
-        let Leaving { number, used, tag, .. } = self.leaving.remove(first)?;
-        let slot = self.slots[1][number as usize];
+    pub(super) fn next_chunk(&mut self, layout: &Layout) -> Option<SealInput<DownloadChunk>> {
+        let first = self.outgoing.iter().position(|outgoing| outgoing.tagged)?;
+        let Outgoing { number, used, tag, .. } = self.outgoing.remove(first)?;
+        let slot = self.down[number as usize];
         let header = Header { used, offset: number.into(), ..Header::default() };
-        let note = Parcel { header, ..Parcel::default() };
-        Some(Source { from: slot.addr, used, after: layout.tag_at(slot, tag), note })
+        let label = DownloadChunk { header, ..DownloadChunk::default() };
+        Some(SealInput { from: slot.addr, used, after: layout.tag_at(slot, tag), label })
     }
 
     pub(super) fn admit(&mut self, header: &Header, tag: Tag) -> Result<(Slot, Tag), Failure> {
         let number = u32::try_from(header.offset).unwrap_or(u32::MAX);
-        let slot =
-            self.slots[0].get(number as usize).filter(|_| !self.arrived.contains_key(&number));
+        let slot = self.up.get(number as usize).filter(|_| !self.incoming.contains_key(&number));
         let slot = *slot
             .ok_or_else(|| Failure::Protocol("a copy between GPUs with no free slot".into()))?;
-        self.arrived.insert(number, Arrived { tag, tagged: false });
+        self.incoming.insert(number, Incoming { tag, tagged: false });
         Ok((slot, tag))
     }
 
     /// The copy-in that empties a slot, if it is staged.
     pub(super) fn receive(&mut self, layout: &Layout, number: u32, to: Region) -> Option<Builtin> {
-        let tag = self.arrived.get(&number).filter(|arrived| arrived.tagged)?.tag;
-        self.arrived.remove(&number);
-        let slot = self.slots[0][number as usize];
+        let tag = self.incoming.get(&number).filter(|incoming| incoming.tagged)?.tag;
+        self.incoming.remove(&number);
+        let slot = self.up[number as usize];
         let tag = layout.tag_at(slot, tag);
         Some(Builtin::CopyIn { tag, from: slot.addr, to, start: 0, len: to.bytes() })
     }
 
     /// Reads the tags. Returns the latest launch of a queue that they show to be over.
     pub(super) fn observe(&mut self, queue: QueueId, tag_of: impl Fn(Slot) -> Tag) -> u64 {
-        for (&number, arrived) in self.arrived.iter_mut().filter(|(_, arrived)| !arrived.tagged) {
-            arrived.tagged = tag_of(self.slots[0][number as usize]) == arrived.tag;
+        for (&number, incoming) in self.incoming.iter_mut().filter(|(_, incoming)| !incoming.tagged)
+        {
+            incoming.tagged = tag_of(self.up[number as usize]) == incoming.tag;
         }
         let mut latest = 0;
-        for leaving in self.leaving.iter_mut().filter(|leaving| leaving.launch.0 == queue) {
-            if tag_of(self.slots[1][leaving.number as usize]) == leaving.tag {
-                (leaving.tagged, latest) = (true, leaving.launch.1);
+        for outgoing in self.outgoing.iter_mut().filter(|outgoing| outgoing.launch.0 == queue) {
+            if tag_of(self.down[outgoing.number as usize]) == outgoing.tag {
+                outgoing.tagged = true;
+                latest = outgoing.launch.1;
             }
         }
         latest
     }
 
     pub(super) fn has_data_down(&self) -> bool {
-        !self.leaving.is_empty()
+        !self.outgoing.is_empty()
     }
 }

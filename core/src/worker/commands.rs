@@ -1,0 +1,120 @@
+//! The command connection: instructions from the client, and reports to it.
+
+use super::policy::ReadLimit;
+use super::ring_io::{read_body, read_head};
+use super::rings::Rings;
+use crate::bulk::Slab;
+use crate::codec::{Inbox, Outbox};
+use crate::device::Direction;
+use crate::failure::Failure;
+use crate::message::{Instruction, Progress, Report};
+use crate::params::{Connection, Flow, SessionParams};
+use crate::record::{HEAD_BYTES, Header};
+
+pub(super) struct CommandChannel {
+    /// How much one tick reads.
+    pub(super) read_limit: ReadLimit,
+    /// Reports that wait for a record.
+    pub(super) outbox: Outbox,
+    /// The flow up. Records down have the same size.
+    flow: Flow,
+    inbox: Inbox,
+    /// Holds the arguments of decoded launches.
+    arguments: Slab,
+    /// Records taken from the ring.
+    taken: u64,
+    reported: Progress,
+    /// Whether the client has been told of a failure. Nothing is obeyed or reported after that.
+    failed: bool,
+}
+
+impl CommandChannel {
+    pub(super) fn new(params: &SessionParams, read_limit: ReadLimit) -> Self {
+        Self {
+            read_limit,
+            outbox: Outbox::default(),
+            flow: params.flow(Connection::Commands, Direction::Up),
+            inbox: Inbox::default(),
+            arguments: Slab::default(),
+            taken: 0,
+            reported: Progress::none(params),
+            failed: false,
+        }
+    }
+
+    pub(super) fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.failed
+    }
+
+    /// The next instruction, if one has come and the limit allows. What it reads is taken off the
+    /// limit. After a failure it only throws records away.
+    pub(super) fn next_instruction(
+        &mut self,
+        limit: &mut ReadLimit,
+        rings: &mut dyn Rings,
+    ) -> Result<Option<Instruction>, Failure> {
+        while limit.instructions > 0 {
+            let decode = |message: &[u8]| Instruction::decode(message, &mut self.arguments);
+            if !self.failed
+                && let Some(instruction) = self.inbox.pop_with(decode)?
+            {
+                limit.instructions -= 1;
+                return Ok(Some(instruction));
+            }
+            let Some(head) = read_head(&self.flow, rings).filter(|_| limit.records > 0) else {
+                break;
+            };
+            if !self.failed {
+                let used = Header::read(&head, self.flow.capacity)?.used as usize;
+                read_body(&self.flow, rings, self.inbox.grow(used))?;
+            }
+            rings.pop(Connection::Commands);
+            self.taken += 1;
+            limit.records -= 1;
+        }
+        Ok(None)
+    }
+
+    /// Whether the client has yet to be told something.
+    pub(super) fn has_news(&self, progress: &Progress) -> bool {
+        self.outbox.waiting() > 0 || *progress != self.reported
+    }
+
+    /// No report is written while an earlier one waits in the ring. Later news then merges into one
+    /// record, and does not queue up behind stale ones.
+    pub(super) fn can_report(&self, rings: &mut dyn Rings) -> bool {
+        !self.failed && !rings.has_backlog(Connection::Commands)
+    }
+
+    /// Writes one record of reports, if there is any news. Call only if it [can](Self::can_report).
+    pub(super) fn report(&mut self, progress: Progress, rings: &mut dyn Rings) {
+        if progress != self.reported && self.outbox.waiting() < self.flow.capacity {
+            self.outbox.push(&Report::Progress(progress.clone()));
+            self.reported = progress;
+        }
+        if self.outbox.waiting() > 0 {
+            self.outbox.take(self.flow.capacity, |reports| {
+                push(&Header { used: reports.len() as u32, ..Header::default() }, reports, rings);
+            });
+        }
+    }
+
+    /// Tells the client of a failure.
+    pub(super) fn fail(&mut self, failure: &Failure, rings: &mut dyn Rings) {
+        self.failed = true;
+        let mut record = vec![0; self.flow.record_bytes()];
+        let header = Header::for_failure(failure, &mut record);
+        push(&header, header.content(&record), rings);
+    }
+}
+
+/// The ring has room, since it never holds more than one report and one failure.
+fn push(header: &Header, body: &[u8], rings: &mut dyn Rings) {
+    let mut head = [0; HEAD_BYTES];
+    header.write(&mut head);
+    rings.push(Connection::Commands, &head, body);
+}

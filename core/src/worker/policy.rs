@@ -1,0 +1,103 @@
+//! All that the session's mode decides for the worker. Its other parts ask a [`Policy`].
+
+use std::time::Duration;
+
+use crate::params::{Connection, Flow, Mode, SessionParams};
+
+/// Records of commands taken in one tick. One more than arrive lets a backlog clear.
+const RECORDS_PER_TICK: usize = 2;
+/// A tick reads this many instructions, and some more for each submission of its batch. Reading still
+/// more would delay the batch.
+const INSTRUCTIONS_PER_TICK: usize = 64;
+const INSTRUCTIONS_PER_SUBMISSION: usize = 4;
+/// Copying a smaller record takes less time than waking a thread to do it.
+const COPY_THREAD_BYTES: usize = 128 << 10;
+
+/// How the worker behaves in one session.
+#[derive(Clone, Copy)]
+pub(super) struct Policy {
+    pub(super) padding: Padding,
+    /// Whether the GPU seals what crosses the bus. If not, plain copies take the cipher's place.
+    pub(super) encrypts_bus: bool,
+    /// Whether a download may be sealed before it is known to be complete. See `staging`.
+    pub(super) speculates: bool,
+    pub(super) read_limit: ReadLimit,
+    /// The most submissions in one batch.
+    pub(super) batch_size: usize,
+    /// The least time between batches, where no timetable spaces them.
+    pub(super) batch_interval: Option<Duration>,
+}
+
+/// Whether the calls on the driver hide the program's work.
+#[derive(Clone, Copy)]
+pub(super) enum Padding {
+    /// Calls follow the timetable. Each has its full size, and cover stands in for missing work.
+    On,
+    /// Calls are made when there is work, at the work's own size.
+    Off,
+}
+
+/// How much of the client's commands is read at a time.
+#[derive(Clone, Copy)]
+pub(super) struct ReadLimit {
+    pub(super) instructions: usize,
+    pub(super) records: usize,
+}
+
+impl Policy {
+    pub(super) fn new(params: &SessionParams) -> Self {
+        let schedule = &params.schedule;
+        let batch_size = schedule.launches as usize;
+        let unpadded = Self {
+            padding: Padding::Off,
+            encrypts_bus: false,
+            speculates: false,
+            read_limit: ReadLimit::NONE,
+            batch_size,
+            batch_interval: None,
+        };
+        let padded = Self {
+            padding: Padding::On,
+            speculates: schedule.is_in_step(),
+            read_limit: ReadLimit {
+                instructions: INSTRUCTIONS_PER_TICK + INSTRUCTIONS_PER_SUBMISSION * batch_size,
+                records: RECORDS_PER_TICK,
+            },
+            ..unpadded
+        };
+        match params.mode {
+            Mode::Baseline => Self { batch_size: usize::MAX, ..unpadded },
+            Mode::Batched => Self { batch_interval: Some(schedule.commands.interval), ..unpadded },
+            Mode::Managed => padded,
+            Mode::Encrypted => Self { encrypts_bus: true, ..padded },
+        }
+    }
+}
+
+impl Padding {
+    /// Whether a step that has no work is taken all the same.
+    pub(super) fn needs_cover(self) -> bool {
+        matches!(self, Self::On)
+    }
+
+    /// The bytes that cross the bus for a record that uses only some of its capacity.
+    pub(super) fn len(self, used: usize, capacity: usize) -> usize {
+        match self {
+            Self::On => capacity,
+            Self::Off => used,
+        }
+    }
+}
+
+impl ReadLimit {
+    /// The client gets no more credit until the worker reports, so reading ends even with no limit.
+    pub(super) const NONE: Self = Self { instructions: usize::MAX, records: usize::MAX };
+}
+
+/// Whether a thread of its own copies a flow's records between their ring and pinned memory. Only
+/// large records of the client's data have one, and only where the worker has a timetable to keep.
+pub fn has_copy_thread(params: &SessionParams, flow: &Flow) -> bool {
+    let is_client_data = matches!(flow.connection, Connection::Data(_));
+    let has_timetable = matches!(Policy::new(params).padding, Padding::On);
+    is_client_data && has_timetable && flow.capacity >= COPY_THREAD_BYTES
+}

@@ -1,0 +1,111 @@
+//! Cover on flows with copy threads: it takes the path of data, but gives way to any backlog.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use evenbeat_core::device::{Direction, MAC_BYTES};
+use evenbeat_core::params::{Connection, Mode};
+use evenbeat_sim_session::cpu::Costs;
+use evenbeat_sim_session::process::noise;
+use evenbeat_sim_session::rings::SimCopyThread;
+use evenbeat_sim_session::sim::{SimSession, ms};
+
+use crate::{assert_same, calls, lane, schedule, session, session_in, us};
+
+const RECORD: u32 = 128 << 10;
+const DATA: Connection = Connection::Data(0);
+const WAYS: [Direction; 2] = [Direction::Up, Direction::Down];
+
+fn with_records(record: u32) -> SimSession {
+    let costs = Costs { copy_thread: us(30), ..Costs::default() };
+    session(&schedule(lane(1000, 1024), lane(1000, record), 8), costs)
+}
+
+fn thread(sim: &mut SimSession, way: Direction) -> &mut SimCopyThread {
+    let mut threads = sim.nodes[0].rings.copy_threads.iter_mut();
+    threads.find(|thread| thread.flow.direction == way).unwrap()
+}
+
+/// How long a word takes to the GPU and back, from a time.
+fn round_trip(sim: &mut SimSession, start: Duration) -> Duration {
+    let stream = sim.stream();
+    let word = sim.allocate(4);
+    sim.run_to(start);
+    sim.upload(stream, word, b"word");
+    assert_eq!(sim.read(stream, word), b"word");
+    sim.now - start
+}
+
+#[test]
+fn only_large_records_have_copy_threads() {
+    let threads = |record| with_records(record).nodes[0].rings.copy_threads.len();
+    assert_eq!((threads(RECORD - 16), threads(RECORD)), (0, 2));
+}
+
+#[test]
+fn with_no_backlog_cover_takes_the_path_of_data() {
+    let mut sim = with_records(RECORD);
+    sim.run_to(ms(10));
+    let before = WAYS.map(|way| thread(&mut sim, way).copies);
+    sim.nodes[0].bus.uploaded.clear();
+    sim.run_to(ms(30));
+    assert_eq!(WAYS.map(|way| thread(&mut sim, way).copies), before.map(|copies| copies + 20));
+    // Each DMA has the client's own record, and never what its buffer held before.
+    let records = sim.nodes[0].bus.uploaded.chunks(RECORD as usize + MAC_BYTES);
+    assert_eq!(records.map(|record| &record[..16]).collect::<HashSet<_>>().len(), 20);
+}
+
+#[test]
+fn a_backlog_of_cover_up_clears() {
+    let usual = round_trip(&mut with_records(RECORD), ms(40));
+    // The client's cover fills the thread's buffers while the worker is stalled.
+    let mut sim = with_records(RECORD);
+    sim.nodes[0].worker_stall = ms(10)..ms(20);
+    sim.run_to(ms(19));
+    assert_eq!(thread(&mut sim, Direction::Up).jobs(), 0);
+    assert_eq!(round_trip(&mut sim, ms(40)), usual);
+}
+
+#[test]
+fn cover_down_does_not_queue_behind_a_copy() {
+    let mut sim = with_records(RECORD);
+    thread(&mut sim, Direction::Down).stall = ms(10)..ms(20);
+    sim.run_to(ms(19));
+    assert_eq!(thread(&mut sim, Direction::Down).jobs(), 1);
+}
+
+#[test]
+fn a_backlog_in_the_ring_down_clears() {
+    for record in [RECORD, 4096] {
+        // In this mode the GPU does not number its records, so the test can repeat one.
+        let schedule = schedule(lane(1000, 1024), lane(1000, record), 8);
+        let usual = round_trip(&mut session_in(Mode::Managed, &schedule, Costs::default()), ms(40));
+        let mut sim = session_in(Mode::Managed, &schedule, Costs::default());
+        assert!(sim.run_until(|sim| !sim.nodes[0].rings.from_worker[DATA].is_empty()));
+        // The server's sender falls two records behind.
+        let ring = &mut sim.nodes[0].rings.from_worker[DATA];
+        ring.extend([ring[0].clone(), ring[0].clone()]);
+        assert_eq!(round_trip(&mut sim, ms(40)), usual, "{record}");
+    }
+}
+
+#[test]
+fn a_stalled_copy_thread_moves_no_call_and_loses_no_data() {
+    let idle = calls(&mut with_records(RECORD), ms(5)..ms(60));
+    for way in WAYS {
+        let mut sim = with_records(RECORD);
+        let stream = sim.stream();
+        let region = sim.allocate(u64::from(RECORD) * 12);
+        let bytes = noise(1, region.width);
+        // The stall starts in the middle of the copy that goes its way.
+        let start = if way == Direction::Up { ms(6) } else { ms(22) };
+        thread(&mut sim, way).stall = start..start + ms(12);
+        sim.upload(stream, region, &bytes);
+        let (transfer, _) = sim.download(stream, region);
+        sim.run_to(start + ms(11));
+        assert_eq!(thread(&mut sim, way).jobs(), 3, "{way:?}: the thread has every buffer");
+        assert_same(&calls(&mut sim, ms(5)..ms(60)), &idle, &format!("{way:?}"));
+        sim.settle_all();
+        assert!(sim.process.stored[&transfer] == bytes, "{way:?}");
+    }
+}
