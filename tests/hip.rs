@@ -277,7 +277,7 @@ fn a_programs_code_is_sent_before_its_first_call() {
             process: Default::default(),
             gpus: vec![gpu],
             peer_copy_bytes: 1,
-            patience: Default::default(),
+            spin_budget: Default::default(),
         };
         let greeting = codec::encode(&Notice::Attached(VERSION, session));
         rings.producer.reserve(greeting.len(), None).unwrap().unwrap().copy_from(&greeting[..]);

@@ -257,8 +257,8 @@ pub struct Session {
     pub gpus: Vec<DeviceInfo>,
     /// The most bytes in one [`Request::CopyToPeer`].
     pub peer_copy_bytes: u64,
-    /// The schedule's [patience](crate::schedule::Schedule::patience).
-    pub patience: Duration,
+    /// The schedule's [spin budget](crate::schedule::Schedule::spin_budget).
+    pub spin_budget: Duration,
 }
 
 /// The moment when a stream's first `count` operations are done.

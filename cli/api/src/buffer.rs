@@ -86,7 +86,7 @@ impl<T> Buffer<T> {
     }
 
     pub(super) fn variable(gpu: &Gpu, module: &guest::Module, name: &str) -> Result<Self, Error> {
-        let extent = gpu.process.global(module, name).map_err(Error::guest)?;
+        let extent = gpu.process.modules().global(module, name).map_err(Error::guest)?;
         let bytes = extent.len as usize;
         let each = size_of::<T>();
         if bytes.checked_rem(each) != Some(0) {
@@ -97,14 +97,18 @@ impl<T> Buffer<T> {
     }
 
     pub(super) fn allocate(gpu: &Gpu, len: usize) -> Result<Self, Error> {
-        let addr = gpu.process.allocate(gpu.id, Self::bytes(len), 0).map_err(Error::guest)?;
+        let addr =
+            gpu.process.memory().allocate(gpu.id, Self::bytes(len), 0).map_err(Error::guest)?;
         Ok(Self::at(gpu, addr, len, Origin::Arena))
     }
 
     /// Also gives the work of the node that allocates it.
     pub(super) fn in_graph(gpu: &Gpu, len: usize) -> Result<(Self, guest::Work), Error> {
-        let (work, addr) =
-            gpu.process.allocate_work(gpu.id, Self::bytes(len)).map_err(Error::guest)?;
+        let (work, addr) = gpu
+            .process
+            .graph_memory()
+            .allocate_work(gpu.id, Self::bytes(len))
+            .map_err(Error::guest)?;
         Ok((Self::at(gpu, addr, len, Origin::Graph(Box::new(work.clone()))), work))
     }
 
@@ -155,13 +159,13 @@ impl Drop for Allocation {
             }
             Origin::Freed => Ok(()),
             Origin::Graph(node) => {
-                let _ = process.free_from_graph(addr);
+                let _ = process.graph_memory().free_live(addr);
                 drop(node);
-                process.reap()
+                process.graph_memory().free_unused()
             }
             // A host function would wait for itself.
-            Origin::Arena if guest::in_host_function() => process.free_soon(addr),
-            Origin::Arena => process.free(addr),
+            Origin::Arena if guest::in_host_function() => process.memory().free_soon(addr),
+            Origin::Arena => process.memory().free(addr),
         };
     }
 }

@@ -42,8 +42,8 @@ impl Gpu {
     ///
     /// A load shows on the server's bus, so load all code first, in the opening phase.
     pub fn load(&self, image: &[u8]) -> Result<Module, Error> {
-        let module = self.process.load(self.id, image).map_err(Error::guest)?;
-        self.process.wait_loaded(&module).map_err(Error::guest)?;
+        let module = self.process.modules().load(self.id, image).map_err(Error::guest)?;
+        self.process.modules().wait_loaded(&module).map_err(Error::guest)?;
         Ok(Module { gpu: self.clone(), module })
     }
 
@@ -59,7 +59,7 @@ impl Gpu {
 
     /// Waits for all its streams.
     pub fn wait(&self) -> Result<(), Error> {
-        self.process.synchronize_gpu(self.id).map_err(Error::guest)
+        self.process.streams().synchronize_gpu(self.id).map_err(Error::guest)
     }
 
     pub(super) fn all(process: Process) -> Vec<Self> {
@@ -87,7 +87,7 @@ pub struct Module {
 impl Module {
     /// A kernel, by its symbol. Declare it `extern "C"` to keep that from being mangled.
     pub fn kernel(&self, name: &str) -> Result<Kernel, Error> {
-        let kernel = self.gpu.process.kernel(&self.module, name).map_err(Error::guest)?;
+        let kernel = self.gpu.process.modules().kernel(&self.module, name).map_err(Error::guest)?;
         Ok(Kernel { gpu: self.gpu.clone(), kernel })
     }
 

@@ -48,7 +48,7 @@ impl Work {
     pub fn kernel(kernel: &Kernel, Grid(grid): Grid, args: &[&dyn Arg]) -> Result<Self, Error> {
         let packed = pack(kernel, args)?;
         Self::of(&kernel.gpu, keep(args), |process| {
-            process.launch_work(&kernel.kernel, grid, &packed)
+            process.launches().launch_work(&kernel.kernel, grid, &packed)
         })
     }
 
@@ -56,7 +56,7 @@ impl Work {
     pub fn copy<T: Pod>(from: &Buffer<T>, to: &Buffer<T>) -> Result<Self, Error> {
         from.check(to.gpu(), to.len())?;
         Self::of(to.gpu(), keep(&[from, to]), |process| {
-            process.gpu_copy_work(to.region(), from.region())
+            process.copies().gpu_copy_work(to.region(), from.region())
         })
     }
 
@@ -64,7 +64,7 @@ impl Work {
     pub fn copy_window<T: Pod>(from: &Window<'_, T>, to: &Window<'_, T>) -> Result<Self, Error> {
         to.buffer.gpu().check_session(from.buffer.gpu())?;
         Self::of(to.buffer.gpu(), keep(&[from.buffer, to.buffer]), |process| {
-            process.gpu_copy_work(to.region, from.region)
+            process.copies().gpu_copy_work(to.region, from.region)
         })
     }
 
@@ -72,7 +72,7 @@ impl Work {
     pub fn write<T: Pod>(buffer: &Buffer<T>, values: &[T]) -> Result<Self, Error> {
         buffer.check(buffer.gpu(), values.len())?;
         Self::of(buffer.gpu(), keep(&[buffer]), |process| {
-            process.upload_work(buffer.addr(), bytemuck::cast_slice(values))
+            process.copies().upload_work(buffer.addr(), bytemuck::cast_slice(values))
         })
     }
 
@@ -88,14 +88,14 @@ impl Work {
             receive(values);
         });
         Self::of(buffer.gpu(), keep(&[buffer]), |process| {
-            process.download_work(receive, buffer.region())
+            process.copies().download_work(receive, buffer.region())
         })
     }
 
     /// Sets every byte of a buffer.
     pub fn fill<T: Pod>(buffer: &Buffer<T>, byte: u8) -> Result<Self, Error> {
         Self::of(buffer.gpu(), keep(&[buffer]), |process| {
-            process.fill_work(buffer.region(), [byte; 4])
+            process.copies().fill_work(buffer.region(), [byte; 4])
         })
     }
 
@@ -111,17 +111,19 @@ impl Work {
 
     /// Moves an event here.
     pub fn record(event: &Event) -> Result<Self, Error> {
-        Self::of(event.gpu(), event.keep(), |process| process.record_work(event.id()))
+        Self::of(event.gpu(), event.keep(), |process| process.events().record_work(event.id()))
     }
 
     /// Waits for an event, where that is when the graph is launched.
     pub fn follow(event: &Event) -> Result<Self, Error> {
-        Self::of(event.gpu(), event.keep(), |process| process.wait_work(event.id()))
+        Self::of(event.gpu(), event.keep(), |process| process.events().wait_work(event.id()))
     }
 
     /// Frees a buffer that came from [`Graph::allocate`].
     pub fn free<T: Pod>(buffer: &Buffer<T>) -> Result<Self, Error> {
-        Self::of(buffer.gpu(), keep(&[buffer]), |process| process.free_work(buffer.addr()))
+        Self::of(buffer.gpu(), keep(&[buffer]), |process| {
+            process.graph_memory().free_work(buffer.addr())
+        })
     }
 
     fn of(
@@ -224,7 +226,7 @@ impl Graph {
 
     /// Makes it ready to launch. This does not wait for the GPU.
     pub fn instantiate(&self) -> Result<Instance, Error> {
-        let inner = self.gpu.process.instantiate(self.id).map_err(Error::guest)?;
+        let inner = self.gpu.process.instances().instantiate(self.id).map_err(Error::guest)?;
         Ok(Instance { gpu: self.gpu.clone(), inner: Some(inner) })
     }
 
@@ -251,7 +253,7 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         drop(self.with(|graphs| graphs.destroy(self.id)));
-        let _ = self.gpu.process.reap();
+        let _ = self.gpu.process.graph_memory().free_unused();
     }
 }
 
@@ -259,9 +261,11 @@ impl Instance {
     /// Gives a node other work of the same kind. A child's graph must keep its shape.
     pub fn set(&mut self, Node(node): Node, work: Work) -> Result<(), Error> {
         match work.body(&self.gpu)? {
-            Body::Work(work) => self.with(|process, inner| process.set_work(inner, node, work)),
+            Body::Work(work) => {
+                self.with(|process, inner| process.instances().set_work(inner, node, work))
+            }
             Body::Child(graph) => {
-                self.with(|process, inner| process.update_child(inner, node, graph))
+                self.with(|process, inner| process.instances().update_child(inner, node, graph))
             }
             Body::Empty => Err(Error::new(ErrorKind::Invalid, GraphError::WrongKind)),
         }
@@ -269,14 +273,14 @@ impl Instance {
 
     /// Switches a kernel, copy or fill on or off. One that is off still joins its edges.
     pub fn enable(&mut self, Node(node): Node, enabled: bool) -> Result<(), Error> {
-        self.with(|process, inner| process.set_enabled(inner, node, enabled))
+        self.with(|process, inner| process.instances().set_enabled(inner, node, enabled))
     }
 
     /// Takes the work of every node from a graph that was built in the same shape and order, or
     /// changes nothing.
     pub fn update(&mut self, graph: &Graph) -> Result<(), Error> {
         self.gpu.check_session(&graph.gpu)?;
-        self.with(|process, inner| process.update(inner, graph.id))
+        self.with(|process, inner| process.instances().update(inner, graph.id))
     }
 
     /// Lets a launch allocate buffers that the one before did not free. Otherwise it is refused.
@@ -299,6 +303,6 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        let _ = self.inner.take().map(|inner| self.gpu.process.destroy_instance(inner));
+        let _ = self.inner.take().map(|inner| self.gpu.process.instances().destroy(inner));
     }
 }

@@ -26,6 +26,7 @@ impl Stream {
         let buffer = Buffer::allocate(&self.gpu, len)?;
         self.gpu
             .process
+            .copies()
             .fill(self.id, buffer.region(), [0; 4], Until::Enqueued)
             .map_err(Error::guest)?;
         self.keep(&[&buffer]).map(|()| buffer)
@@ -48,6 +49,7 @@ impl Stream {
         buffer.check(&self.gpu, values.len())?;
         self.gpu
             .process
+            .copies()
             .upload(self.id, buffer.addr(), bytemuck::cast_slice(values))
             .map_err(Error::guest)
     }
@@ -57,6 +59,7 @@ impl Stream {
         buffer.check(&self.gpu, values.len())?;
         self.gpu
             .process
+            .copies()
             .download(self.id, bytemuck::cast_slice_mut(values), buffer.addr())
             .map_err(Error::guest)
     }
@@ -74,7 +77,11 @@ impl Stream {
         to: &Window<'_, T>,
     ) -> Result<(), Error> {
         self.gpu.check_session(from.buffer.gpu()).and(self.gpu.check_session(to.buffer.gpu()))?;
-        self.gpu.process.copy_on_gpu(self.id, to.region, from.region).map_err(Error::guest)?;
+        self.gpu
+            .process
+            .copies()
+            .copy_on_gpu(self.id, to.region, from.region)
+            .map_err(Error::guest)?;
         self.keep(&[from.buffer, to.buffer])
     }
 
@@ -88,6 +95,7 @@ impl Stream {
         self.gpu.check_session(&kernel.gpu)?;
         self.gpu
             .process
+            .launches()
             .launch(self.id, &kernel.kernel, grid, pack(kernel, args)?)
             .map_err(Error::guest)?;
         self.keep(args)
@@ -96,17 +104,17 @@ impl Stream {
     /// Launches a graph. Each node runs on its own GPU, whichever this stream is on.
     pub fn replay(&self, instance: &mut Instance) -> Result<(), Error> {
         self.gpu.check_session(&instance.gpu)?;
-        instance.with(|process, inner| process.replay(self.id, inner))
+        instance.with(|process, inner| process.replays().replay(self.id, inner))
     }
 
     /// Makes a graph of what `enqueue` puts in this stream, in place of running it. Another stream that
     /// [follows](Self::follow) one of its events is captured too, and must be followed in turn before
     /// `enqueue` returns. A wait, or a copy to or from the host, is an error.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<(), Error>) -> Result<Graph, Error> {
-        self.gpu.process.begin_capture(self.id, false, None).map_err(Error::guest)?;
+        self.gpu.process.captures().begin(self.id, false, None).map_err(Error::guest)?;
         let outcome = enqueue();
         let graph =
-            self.gpu.process.end_capture(self.id).map(|id| Graph { gpu: self.gpu.clone(), id });
+            self.gpu.process.captures().end(self.id).map(|id| Graph { gpu: self.gpu.clone(), id });
         outcome.and(graph.map_err(Error::guest))
     }
 
@@ -119,23 +127,27 @@ impl Stream {
     /// Holds later work until an event, on any GPU, has happened.
     pub fn follow(&self, event: &Event) -> Result<(), Error> {
         self.gpu.check_session(event.gpu())?;
-        self.gpu.process.wait_event(self.id, event.id()).map_err(Error::guest)
+        self.gpu.process.events().enqueue_wait(self.id, event.id()).map_err(Error::guest)
     }
 
     /// Waits until the work so far is done.
     pub fn wait(&self) -> Result<(), Error> {
-        self.gpu.process.synchronize_stream(self.id).map_err(Error::guest)
+        self.gpu.process.streams().synchronize(self.id).map_err(Error::guest)
     }
 
     pub(super) fn new(gpu: Gpu) -> Result<Self, Error> {
         Ok(Self {
-            id: gpu.process.create_stream(gpu.id, StreamKind::NonBlocking).map_err(Error::guest)?,
+            id: gpu
+                .process
+                .streams()
+                .create(gpu.id, StreamKind::NonBlocking)
+                .map_err(Error::guest)?,
             gpu,
         })
     }
 
     pub(super) fn mark(&self, event: &Event) -> Result<(), Error> {
-        self.gpu.process.record(event.id(), self.id).map_err(Error::guest)
+        self.gpu.process.events().record(event.id(), self.id).map_err(Error::guest)
     }
 
     /// Copies some values that both buffers have, from and to an index of each.
@@ -150,13 +162,13 @@ impl Stream {
 
     /// If the last call was captured, has its node keep the buffers among some arguments.
     fn keep(&self, args: &[&dyn Arg]) -> Result<(), Error> {
-        self.gpu.process.note_captured(self.id, || keep(args)).map_err(Error::guest)
+        self.gpu.process.captures().note_captured(self.id, || keep(args)).map_err(Error::guest)
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let _ = self.gpu.process.destroy_stream(self.id);
+        let _ = self.gpu.process.streams().destroy(self.id);
     }
 }
 
@@ -171,11 +183,11 @@ struct Mark {
 impl Event {
     /// Waits until the work before it is done.
     pub fn wait(&self) -> Result<(), Error> {
-        self.gpu().process.synchronize_event(self.id()).map_err(Error::guest)
+        self.gpu().process.events().synchronize(self.id()).map_err(Error::guest)
     }
 
     pub(super) fn new(gpu: &Gpu) -> Result<Self, Error> {
-        let id = gpu.process.create_event(false).map_err(Error::guest)?;
+        let id = gpu.process.events().create(false).map_err(Error::guest)?;
         Ok(Self(Arc::new(Mark { gpu: gpu.clone(), id })))
     }
 
@@ -195,7 +207,7 @@ impl Event {
 
 impl Drop for Mark {
     fn drop(&mut self) {
-        let _ = self.gpu.process.destroy_event(self.id);
+        let _ = self.gpu.process.events().destroy(self.id);
     }
 }
 

@@ -67,8 +67,8 @@ impl Client {
         let process = processes.admit()?;
         let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
         let peer_copy_bytes = params.schedule.peers.record.into();
-        let patience = params.schedule.spin_budget();
-        let session = Session { process, gpus, peer_copy_bytes, patience };
+        let spin_budget = params.schedule.spin_budget();
+        let session = Session { process, gpus, peer_copy_bytes, spin_budget };
         processes.tell(process, Notice::Attached(VERSION, session));
         if let Some(failure) = &self.failure {
             processes.fail(process, failure);

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use evenbeat_guest::{Kind, Place, lock};
+use evenbeat_guest::{BufferPos, Kind, lock};
 
 use crate::ffi::{Handle, In, Out, Ptr, require};
 use crate::memory::{ATTACH_GLOBAL, ATTACH_HOST, HOST_NON_COHERENT, flags_of, kind_of};
@@ -142,7 +142,7 @@ fn get(rt: &Runtime, value: &Out<i32>, size: usize, attribute: u32, ptr: Ptr, le
     })
 }
 
-fn change(rt: &Runtime, place: &Place, len: u64, change: impl Fn(&mut Page)) {
+fn change(rt: &Runtime, place: &BufferPos, len: u64, change: impl Fn(&mut Page)) {
     let mut notes = lock(&rt.notes);
     let pages = pages(place, len);
     let Advice(advised) = &mut notes.entry(place.buffer.id).or_default().advice;
@@ -150,12 +150,12 @@ fn change(rt: &Runtime, place: &Place, len: u64, change: impl Fn(&mut Page)) {
     advised[pages].iter_mut().for_each(change);
 }
 
-fn range(rt: &Runtime, ptr: Ptr, len: u64) -> Result<Place> {
+fn range(rt: &Runtime, ptr: Ptr, len: u64) -> Result<BufferPos> {
     let place = rt.place(ptr)?;
     require((1..=place.room()).contains(&len)).map(|()| place)
 }
 
-fn pages(place: &Place, len: u64) -> Range<usize> {
+fn pages(place: &BufferPos, len: u64) -> Range<usize> {
     (place.offset / PAGE) as usize..(place.offset + len).div_ceil(PAGE) as usize
 }
 

@@ -85,26 +85,28 @@ impl Runtime {
 
     /// Waits for all of a GPU's streams.
     pub fn synchronize(&self, gpu: GpuId) -> Result {
-        self.process.refuse_captures_on(gpu)?;
-        self.process.synchronize_gpu(gpu)?;
+        self.process.captures().refuse_on(gpu)?;
+        self.process.streams().synchronize_gpu(gpu)?;
         self.trim_pools()
     }
 
     /// Frees all that the program has on a GPU, but its modules and the managed memory that `stays`.
     pub fn reset(&self, gpu: GpuId, stays: impl Fn(Ptr) -> bool) -> Result {
-        self.process.synchronize_gpu(gpu)?;
+        self.process.streams().synchronize_gpu(gpu)?;
         let streams: Vec<_> =
             lock(&self.streams).keys().copied().filter(|id| id.gpu() == gpu).collect();
         streams.into_iter().try_for_each(|stream| self.destroy_stream(stream))?;
         lock(&self.pools).forget(self, gpu)?;
         lock(&self.virtual_memory).forget(self, gpu);
-        for buffer in self.process.all_buffers()?.into_iter().filter(|buffer| buffer.gpu == gpu) {
+        for buffer in
+            self.process.addresses().all_buffers()?.into_iter().filter(|buffer| buffer.gpu == gpu)
+        {
             lock(&self.notes).remove(&buffer.id);
             match buffer.kind {
                 Kind::Global => {}
                 Kind::Managed | Kind::Registered if stays(buffer.extent.addr.into()) => {}
-                Kind::Registered => self.process.unregister(buffer.extent.addr)?,
-                _ => self.process.free(buffer.extent.addr)?,
+                Kind::Registered => self.process.host_memory().unregister(buffer.extent.addr)?,
+                _ => self.process.memory().free(buffer.extent.addr)?,
             }
         }
         self.device(gpu).flags.store(0, Ordering::Relaxed);

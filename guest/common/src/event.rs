@@ -37,13 +37,13 @@ pub fn create_with_flags(rt: &Runtime, event: Out<Handle>, flags: u32) -> Result
     require((flags & SCOPES).count_ones() <= 1 && !(timed && flags & INTERPROCESS != 0))?;
     event.set(Handle::new(
         Class::Event,
-        u64::from(rt.current().0) << GPU_SHIFT | rt.process.create_event(timed)?.0,
+        u64::from(rt.current().0) << GPU_SHIFT | rt.process.events().create(timed)?.0,
     ))
 }
 
 pub fn destroy(rt: &Runtime, event: Handle) -> Result {
     require_or(!event.is_null(), Error::InvalidHandle)?;
-    let destroyed = event_id(event).is_ok_and(|id| rt.process.destroy_event(id).is_ok());
+    let destroyed = event_id(event).is_ok_and(|id| rt.process.events().destroy(id).is_ok());
     require_or(destroyed, rt.abi.stale())
 }
 
@@ -55,25 +55,25 @@ pub fn record_with_flags(
 ) -> Result {
     let stream = require(flags <= EXTERNAL).and(event_id(event)).and_then(|_| rt.stream(stream))?;
     let id = event_for(event, stream)?;
-    let node = || Ok(rt.process.record_work(id)?.with_note(Arc::new(event)));
-    if flags != EXTERNAL || !rt.process.capture(stream, node)? {
-        rt.process.record(id, stream)?;
+    let node = || Ok(rt.process.events().record_work(id)?.with_note(Arc::new(event)));
+    if flags != EXTERNAL || !rt.process.captures().capture(stream, node)? {
+        rt.process.events().record(id, stream)?;
     }
     Ok(())
 }
 
 pub fn synchronize(rt: &Runtime, event: Handle) -> Result {
-    rt.process.synchronize_event(event_id(event)?)?;
+    rt.process.events().synchronize(event_id(event)?)?;
     rt.trim_pools()
 }
 
 pub fn query(rt: &Runtime, event: Handle) -> Result {
-    require_or(rt.process.has_happened(event_id(event)?)?, Error::NotReady)
+    require_or(rt.process.events().has_happened(event_id(event)?)?, Error::NotReady)
 }
 
 pub fn elapsed_time(rt: &Runtime, ms: Out<f32>, start: Handle, stop: Handle) -> Result {
     ms.check()?;
-    ms.set(rt.process.elapsed_ms(event_id(start)?, event_id(stop)?)? as f32)
+    ms.set(rt.process.events().elapsed_ms(event_id(start)?, event_id(stop)?)? as f32)
 }
 
 pub fn stream_wait_event(
@@ -84,9 +84,9 @@ pub fn stream_wait_event(
 ) -> Result {
     let id = event_id(event)?;
     let stream = rt.stream_or(stream, Error::InvalidHandle)?;
-    let node = || Ok(rt.process.wait_work(id)?.with_note(Arc::new(event)));
+    let node = || Ok(rt.process.events().wait_work(id)?.with_note(Arc::new(event)));
     match flags {
-        0 => Ok(rt.process.wait_event(stream, id)?),
-        _ => require(flags == EXTERNAL && rt.process.capture(stream, node)?),
+        0 => Ok(rt.process.events().enqueue_wait(stream, id)?),
+        _ => require(flags == EXTERNAL && rt.process.captures().capture(stream, node)?),
     }
 }

@@ -32,11 +32,11 @@ impl Fill {
     /// With no stream it is the call that may wait, in the null stream.
     pub fn run(self, rt: &'static Runtime, stream: Option<Handle>) -> Result {
         // NVIDIA's driver does not wait for a fill of GPU memory, nor AMD's for one from its start.
-        let start = rt.process.locate(self.to.addr);
+        let start = rt.process.addresses().locate(self.to.addr);
         let eager =
             start.is_some_and(|it| (it.offset == 0 || rt.abi == Abi::Cuda) && rt.is_plain(&it));
         let until = if eager || stream.is_some() { Until::Enqueued } else { Until::Done };
         let stream = rt.stream(stream.unwrap_or_default())?;
-        Ok(rt.process.fill(stream, self.to, self.pattern, until)?)
+        Ok(rt.process.copies().fill(stream, self.to, self.pattern, until)?)
     }
 }

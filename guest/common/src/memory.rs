@@ -1,7 +1,7 @@
 //! Allocation.
 
 use evenbeat_core::device::{DeviceAddr, Extent};
-use evenbeat_guest::{GpuId, Kind, Place, lock};
+use evenbeat_guest::{BufferPos, GpuId, Kind, lock};
 
 use crate::advice::Advice;
 use crate::face::Abi;
@@ -29,48 +29,50 @@ pub struct Notes {
 }
 
 impl Runtime {
-    pub fn syncs_memops(&self, place: &Place) -> bool {
+    pub fn syncs_memops(&self, place: &BufferPos) -> bool {
         lock(&self.notes).get(&place.buffer.id).is_some_and(|notes| notes.sync_memops)
     }
 }
 
 /// What the program calls a buffer.
-pub fn kind_of(place: &Place) -> Kind {
+pub fn kind_of(place: &BufferPos) -> Kind {
     if place.buffer.flags & MAPPED != 0 { Kind::Pinned } else { place.buffer.kind }
 }
 
 /// The flags that the program made a buffer with.
-pub fn flags_of(place: &Place) -> u32 {
+pub fn flags_of(place: &BufferPos) -> u32 {
     place.buffer.flags & !MAPPED
 }
 
 impl Runtime {
     /// The buffer that a pointer lies in.
-    pub fn place(&self, ptr: Ptr) -> Result<Place> {
-        self.process.locate(ptr.addr()?).ok_or(Error::InvalidValue)
+    pub fn place(&self, ptr: Ptr) -> Result<BufferPos> {
+        self.process.addresses().locate(ptr.addr()?).ok_or(Error::InvalidValue)
     }
 
     /// Allocates GPU memory, taking it back from the pools if need be.
     pub fn allocate(&self, gpu: GpuId, len: u64, flags: u32) -> Result<DeviceAddr> {
-        self.or_reclaim(gpu, len, || self.process.allocate(gpu, len, flags))
+        self.or_reclaim(gpu, len, || self.process.memory().allocate(gpu, len, flags))
     }
 
     /// Waits for all streams, and frees an allocation of any kind.
     pub fn free(&self, ptr: Ptr) -> Result {
         let place = self.place(ptr)?;
-        if let Some(freed) = self.process.free_from_graph(ptr.addr()?) {
-            return Ok(freed.and_then(|()| self.process.synchronize_gpu(place.buffer.gpu))?);
+        if let Some(freed) = self.process.graph_memory().free_live(ptr.addr()?) {
+            return Ok(
+                freed.and_then(|()| self.process.streams().synchronize_gpu(place.buffer.gpu))?
+            );
         }
         lock(&self.pools).take_out(ptr)?;
         require(!lock(&self.virtual_memory).holds(ptr))?;
-        self.process.free(ptr.addr()?)?;
+        self.process.memory().free(ptr.addr()?)?;
         lock(&self.notes).remove(&place.buffer.id);
         Ok(())
     }
 
     pub fn allocate_managed(&self, len: u64, flags: u32) -> Result<DeviceAddr> {
         self.or_reclaim(self.current(), len, || {
-            self.process.allocate_managed(self.current(), len, flags)
+            self.process.host_memory().allocate_managed(self.current(), len, flags)
         })
     }
 
@@ -121,7 +123,7 @@ pub fn host_malloc(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Result 
     ptr.set(Ptr::NULL)?;
     require(flags & HOST_COHERENT == 0 || flags & HOST_NON_COHERENT == 0)?;
     give(&ptr, len, || match flags & (HOST_MAPPED | HOST_COHERENT | HOST_NON_COHERENT) {
-        0 => Ok(rt.process.allocate_pinned(rt.current(), len, flags & !MAPPED)?),
+        0 => Ok(rt.process.host_memory().allocate_pinned(rt.current(), len, flags & !MAPPED)?),
         _ => rt.allocate_managed(len, flags | MAPPED),
     })
 }
@@ -134,7 +136,7 @@ pub fn host_register(rt: &Runtime, ptr: Ptr, len: u64, flags: u32) -> Result {
     require(flags <= 0xf)?;
     let extent = Extent { addr: ptr.addr()?, len };
     // SAFETY: the program keeps registered memory while its copies and kernels use it.
-    match unsafe { rt.process.register(rt.current(), extent, flags) } {
+    match unsafe { rt.process.host_memory().register(rt.current(), extent, flags) } {
         // Before ROCm 7, registering memory again is no error.
         Err(evenbeat_guest::Error::Registered)
             if rt.abi < Abi::V7 && rt.place(ptr).is_ok_and(|it| len <= it.room()) =>
@@ -146,19 +148,19 @@ pub fn host_register(rt: &Runtime, ptr: Ptr, len: u64, flags: u32) -> Result {
 }
 
 pub fn host_unregister(rt: &Runtime, ptr: Ptr) -> Result {
-    let place = rt.process.locate(ptr.addr()?);
+    let place = rt.process.addresses().locate(ptr.addr()?);
     // NVIDIA's driver tells its own memory from memory that it does not know.
     require(rt.abi != Abi::Cuda || place.is_none_or(|it| it.buffer.kind == Kind::Registered))?;
     let place = place.filter(|it| it.buffer.kind == Kind::Registered);
     let buffer = place.ok_or(Error::HostMemoryNotRegistered)?.buffer;
-    rt.process.unregister(ptr.addr()?)?;
+    rt.process.host_memory().unregister(ptr.addr()?)?;
     lock(&rt.notes).remove(&buffer.id);
     Ok(())
 }
 
 pub fn host_get_device_pointer(rt: &Runtime, on_gpu: Out<Ptr>, ptr: Ptr, flags: u32) -> Result {
     require(!on_gpu.is_null() && flags == 0)?;
-    on_gpu.set(rt.process.reach(rt.place(ptr)?, rt.current())?.into())
+    on_gpu.set(rt.process.host_memory().reach(rt.place(ptr)?, rt.current())?.into())
 }
 
 pub fn host_get_flags(rt: &Runtime, flags: Out<u32>, ptr: Ptr) -> Result {
@@ -169,7 +171,7 @@ pub fn host_get_flags(rt: &Runtime, flags: Out<u32>, ptr: Ptr) -> Result {
 }
 
 pub fn get_info(rt: &Runtime, free: Out<u64>, total: Out<u64>) -> Result {
-    free.offer(rt.process.free_bytes(rt.current())?);
+    free.offer(rt.process.memory().free_bytes(rt.current())?);
     total.offer(rt.process.gpu(rt.current()).arena.len);
     Ok(())
 }

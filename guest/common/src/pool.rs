@@ -119,10 +119,10 @@ impl Pool {
         for (index, &block) in self.idle.iter().enumerate() {
             if block.len.checked_sub(len).is_some_and(|spare| spare <= len / 8)
                 && (block.stream == stream
-                    || after_waits && rt.process.follows(stream, block.freed)?
-                    || once_done && rt.process.has_happened(block.freed)?)
+                    || after_waits && rt.process.events().is_awaited_by(stream, block.freed)?
+                    || once_done && rt.process.events().has_happened(block.freed)?)
             {
-                rt.process.destroy_event(block.freed)?;
+                rt.process.events().destroy(block.freed)?;
                 return Ok(Some(self.idle.remove(index)));
             }
         }
@@ -133,7 +133,7 @@ impl Pool {
     fn trim(&mut self, rt: &Runtime, keep: u64) -> Result {
         let mut reserved = self.reserved();
         for index in (0..self.idle.len()).rev() {
-            if reserved > keep && rt.process.has_happened(self.idle[index].freed)? {
+            if reserved > keep && rt.process.events().has_happened(self.idle[index].freed)? {
                 let block = self.idle.remove(index);
                 reserved -= block.len;
                 block.release(rt)?;
@@ -146,8 +146,8 @@ impl Pool {
 impl Idle {
     /// Waits for the free to happen.
     fn release(self, rt: &Runtime) -> Result {
-        rt.process.free_at(self.freed, self.addr)?;
-        Ok(rt.process.destroy_event(self.freed)?)
+        rt.process.memory().free_at(self.freed, self.addr)?;
+        Ok(rt.process.events().destroy(self.freed)?)
     }
 }
 
@@ -167,9 +167,13 @@ impl Runtime {
     fn allocate_from(&self, handle: Handle, len: u64, stream: StreamId) -> Result<DeviceAddr> {
         let gpu = lock(&self.pools).pool(handle)?.gpu;
         let mut captured = DeviceAddr::default();
-        let node =
-            || self.process.allocate_work(gpu, len).map(|(work, addr)| (captured = addr, work).1);
-        if self.process.capture(stream, node)? {
+        let node = || {
+            self.process
+                .graph_memory()
+                .allocate_work(gpu, len)
+                .map(|(work, addr)| (captured = addr, work).1)
+        };
+        if self.process.captures().capture(stream, node)? {
             return Ok(captured);
         }
         let mut pools = lock(&self.pools);
@@ -217,10 +221,10 @@ pub fn free_async(rt: &'static Runtime, ptr: Ptr, stream: Handle) -> Result {
     let addr = ptr.addr()?;
     let stream = rt.stream_or(stream, Error::InvalidHandle)?;
     let buffer = rt.place(ptr)?.buffer;
-    if rt.process.capture(stream, || rt.process.free_work(addr))? {
+    if rt.process.captures().capture(stream, || rt.process.graph_memory().free_work(addr))? {
         return Ok(());
     }
-    if let Some(freed) = rt.process.free_from_graph(addr) {
+    if let Some(freed) = rt.process.graph_memory().free_live(addr) {
         return Ok(freed?);
     }
     if buffer.kind != Kind::Device || lock(&rt.virtual_memory).holds(ptr) {
@@ -229,17 +233,17 @@ pub fn free_async(rt: &'static Runtime, ptr: Ptr, stream: Handle) -> Result {
     let home = lock(&rt.pools).take_out(ptr)?;
     lock(&rt.notes).remove(&buffer.id);
     if let Some(home) = home {
-        let freed = rt.process.create_event(false)?;
-        rt.process.record(freed, stream)?;
+        let freed = rt.process.events().create(false)?;
+        rt.process.events().record(freed, stream)?;
         match lock(&rt.pools).pool(home) {
             Ok(pool) if pool.idle.len() < IDLE_BLOCKS => {
                 pool.idle.push(Idle { addr, len: buffer.extent.len, stream, freed });
                 return Ok(());
             }
-            _ => rt.process.destroy_event(freed)?,
+            _ => rt.process.events().destroy(freed)?,
         }
     }
-    Ok(rt.process.free_after(stream, addr)?)
+    Ok(rt.process.memory().free_after(stream, addr)?)
 }
 
 pub fn create(rt: &Runtime, pool: Out<Handle>, properties: In<Properties>) -> Result {

@@ -91,7 +91,7 @@ impl Runtime {
         // Only now: the other vendor's library may be in this process too, and need the addresses.
         let process = process.reserve_addresses()?;
         let device = |gpu| {
-            let own_stream = process.create_stream(gpu, StreamKind::NonBlocking)?;
+            let own_stream = process.streams().create(gpu, StreamKind::NonBlocking)?;
             Ok(Device { own_stream, flags: AtomicU32::new(0) })
         };
         Ok(Self {
@@ -145,7 +145,7 @@ macro_rules! hold_across_forks {
 fn watch_exit() {
     extern "C" fn wind_down() {
         let runtime = Runtime::attached().filter(|_| !in_host_function());
-        quietly(|| Ok(runtime.map(|it| it.process.wind_down(EXIT_PATIENCE))));
+        quietly(|| Ok(runtime.map(|it| it.process.streams().drain(EXIT_PATIENCE))));
     }
     static HANDLER: Once = Once::new();
     // SAFETY: the handler lives as long as the process, since the library is never unloaded.

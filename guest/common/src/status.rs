@@ -105,7 +105,7 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::Graph(_) | Guest::Mismatch(_) => Self::InvalidValue,
             Guest::Capture(error) => match error {
                 CaptureError::Unsupported => Self::StreamCaptureUnsupported,
-                CaptureError::Spoilt => Self::StreamCaptureInvalidated,
+                CaptureError::Invalidated => Self::StreamCaptureInvalidated,
                 CaptureError::Merge => Self::StreamCaptureMerge,
                 CaptureError::Unmatched => Self::StreamCaptureUnmatched,
                 CaptureError::Unjoined => Self::StreamCaptureUnjoined,

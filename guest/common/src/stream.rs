@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::ptr;
 
 use evenbeat_core::limits::GPUS;
-use evenbeat_guest::{Process, StreamId, StreamKind, in_host_function, lock};
+use evenbeat_guest::{StreamId, StreamKind, Streams, in_host_function, lock};
 
 use crate::entry::{is_per_thread, quietly};
 use crate::face::Abi;
@@ -65,15 +65,17 @@ impl Runtime {
     /// AMD's runtime waits for the stream's work here, and NVIDIA's driver does not.
     pub fn destroy_stream(&self, id: StreamId) -> Result {
         lock(&self.streams).remove(&id).ok_or(Error::ContextIsDestroyed)?;
-        if self.abi != Abi::Cuda && !in_host_function() && self.process.capture_info(id)?.is_none()
+        if self.abi != Abi::Cuda
+            && !in_host_function()
+            && self.process.captures().info(id)?.is_none()
         {
-            self.process.synchronize_stream(id)?;
+            self.process.streams().synchronize(id)?;
         }
-        Ok(self.process.destroy_stream(id)?)
+        Ok(self.process.streams().destroy(id)?)
     }
 
     fn create_stream(&self, stream: Stream) -> Result<StreamId> {
-        let id = self.process.create_stream(
+        let id = self.process.streams().create(
             self.current(),
             match stream.flags {
                 0 => StreamKind::Blocking,
@@ -165,14 +167,14 @@ pub fn get_id(rt: &'static Runtime, stream: Handle, id: Out<u64>) -> Result {
 
 /// In ROCm 5, this and the next also cover the null stream's work, if the stream is a blocking one.
 pub fn synchronize(rt: &'static Runtime, stream: Handle) -> Result {
-    let wait = if rt.abi == Abi::V5 { Process::wait_for_turn } else { Process::synchronize_stream };
-    wait(&rt.process, rt.stream(stream)?)?;
+    let wait = if rt.abi == Abi::V5 { Streams::wait_for_turn } else { Streams::synchronize };
+    wait(rt.process.streams(), rt.stream(stream)?)?;
     rt.trim_pools()
 }
 
 pub fn query(rt: &'static Runtime, stream: Handle) -> Result {
-    let is_done = if rt.abi == Abi::V5 { Process::has_turn } else { Process::is_idle };
-    require_or(is_done(&rt.process, rt.stream(stream)?)?, Error::NotReady)
+    let is_done = if rt.abi == Abi::V5 { Streams::has_turn } else { Streams::is_idle };
+    require_or(is_done(rt.process.streams(), rt.stream(stream)?)?, Error::NotReady)
 }
 
 pub fn add_callback(
@@ -183,7 +185,7 @@ pub fn add_callback(
     flags: u32,
 ) -> Result {
     let callback = callback.filter(|_| flags == 0).ok_or(Error::InvalidValue)?;
-    Ok(rt.process.call_with_outcome(rt.stream(stream)?, move |outcome| {
+    Ok(rt.process.streams().call_with_outcome(rt.stream(stream)?, move |outcome| {
         callback(stream, outcome.map_or_else(|error| Error::from(error) as Status, |()| 0), data)
     })?)
 }
@@ -196,8 +198,8 @@ pub fn launch_host_func(
 ) -> Result {
     let call = function.ok_or(Error::InvalidValue)?;
     let stream = rt.stream(stream)?;
-    if !rt.process.capture(stream, || Ok(host_work(call, data)))? {
-        rt.process.call(stream, move || call(data))?;
+    if !rt.process.captures().capture(stream, || Ok(host_work(call, data)))? {
+        rt.process.streams().call(stream, move || call(data))?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use evenbeat_core::device::Region;
-use evenbeat_guest::{Place, Until};
+use evenbeat_guest::{BufferPos, Until};
 
 use crate::face::Abi;
 use crate::ffi::{Handle, Ptr, require};
@@ -70,12 +70,12 @@ fn write(rt: &'static Runtime, stream: Handle, ptr: Ptr, value: u64, len: u64) -
                 _ => AtomicU64::from_ptr(ptr.raw()).store(value, Ordering::Release),
             }
         };
-        return Ok(rt.process.call(stream, store)?);
+        return Ok(rt.process.streams().call(stream, store)?);
     }
     // The low half goes first, so a counter that grows is never seen ahead of itself.
     for (half, &pattern) in value.to_le_bytes()[..len as usize].as_chunks().0.iter().enumerate() {
         let to = Region::linear(place.addr().offset(4 * half as u64), 4);
-        rt.process.fill(stream, to, pattern, Until::Enqueued)?;
+        rt.process.copies().fill(stream, to, pattern, Until::Enqueued)?;
     }
     Ok(())
 }
@@ -94,7 +94,7 @@ fn wait(
         let mut value = 0u64;
         let to = Region::linear(Ptr::of(&raw mut value).addr()?, len);
         // SAFETY: `value` has room for the word, and outlives the call.
-        unsafe { rt.process.copy(own, to, from, Until::Done) }?;
+        unsafe { rt.process.copies().copy(own, to, from, Until::Done) }?;
         Ok(value)
     };
     let poll = move || {
@@ -102,7 +102,7 @@ fn wait(
             thread::sleep(POLL);
         }
     };
-    Ok(rt.process.call(rt.stream(stream)?, poll)?)
+    Ok(rt.process.streams().call(rt.stream(stream)?, poll)?)
 }
 
 fn condition(
@@ -123,7 +123,7 @@ fn condition(
     })
 }
 
-fn word(rt: &Runtime, ptr: Ptr, len: u64) -> Result<Place> {
-    let fits = |place: &Place| place.room() >= len && place.addr().0.is_multiple_of(len);
-    rt.process.locate(ptr.addr()?).filter(fits).ok_or(Error::InvalidValue)
+fn word(rt: &Runtime, ptr: Ptr, len: u64) -> Result<BufferPos> {
+    let fits = |place: &BufferPos| place.room() >= len && place.addr().0.is_multiple_of(len);
+    rt.process.addresses().locate(ptr.addr()?).filter(fits).ok_or(Error::InvalidValue)
 }

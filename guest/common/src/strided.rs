@@ -1,7 +1,7 @@
 //! The ends of copies in two and three dimensions.
 
 use evenbeat_core::device::Region;
-use evenbeat_guest::{Place, Until};
+use evenbeat_guest::{BufferPos, Until};
 
 use crate::entry::refuse;
 use crate::face::Abi;
@@ -22,7 +22,7 @@ pub enum MemoryType {
 }
 
 impl MemoryType {
-    pub fn of(place: &Place) -> Self {
+    pub fn of(place: &BufferPos) -> Self {
         if place.buffer.kind.is_host() { Self::Host } else { Self::Device }
     }
 

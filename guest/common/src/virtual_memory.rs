@@ -110,7 +110,7 @@ impl VirtualMemory {
         if self.backings.get(&handle).is_some_and(|it| it.references == 0 && !it.mapped)
             && let Some(Backing { kept: Some(kept), .. }) = self.backings.remove(&handle)
         {
-            rt.process.free_after(own_stream(rt, kept)?, kept)?;
+            rt.process.memory().free_after(own_stream(rt, kept)?, kept)?;
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ pub fn address_free(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
     require(len == extent.len && memory.is_vacant(extent))?;
     memory.reserved.remove(&ptr);
     drop(memory);
-    Ok(rt.process.free(allocation)?)
+    Ok(rt.process.memory().free(allocation)?)
 }
 
 pub fn create(
@@ -212,7 +212,7 @@ pub fn map(rt: &Runtime, ptr: Ptr, len: u64, offset: u64, handle: Handle, flags:
     }
     if let Some(kept) = backing.kept.take() {
         copy(rt, extent.addr, kept, len)?;
-        rt.process.free_after(own_stream(rt, kept)?, kept)?;
+        rt.process.memory().free_after(own_stream(rt, kept)?, kept)?;
     }
     backing.mapped = true;
     memory.mappings.insert(extent.addr, Mapping { len, backing: handle, access: 0 });
@@ -220,7 +220,7 @@ pub fn map(rt: &Runtime, ptr: Ptr, len: u64, offset: u64, handle: Handle, flags:
 }
 
 pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
-    rt.process.synchronize()?;
+    rt.process.streams().synchronize_all()?;
     let mut memory = lock(&rt.virtual_memory);
     for start in memory.covering(ptr, len)? {
         let handle = memory.mappings[&start].backing;
@@ -257,8 +257,8 @@ pub fn get_access(rt: &Runtime, flags: Out<u64>, location: In<Location>, ptr: Pt
 
 fn copy(rt: &Runtime, to: DeviceAddr, from: DeviceAddr, len: u64) -> Result {
     let stream = own_stream(rt, to)?;
-    rt.process.copy_on_gpu(stream, Region::linear(to, len), Region::linear(from, len))?;
-    Ok(rt.process.synchronize_stream(stream)?)
+    rt.process.copies().copy_on_gpu(stream, Region::linear(to, len), Region::linear(from, len))?;
+    Ok(rt.process.streams().synchronize(stream)?)
 }
 
 fn own_stream(rt: &Runtime, addr: DeviceAddr) -> Result<StreamId> {

@@ -240,7 +240,7 @@ pub fn destroy(rt: &Runtime, context: Handle) -> Result {
     require(!context.is_null())?;
     let gpu = rt.gpu_of(context)?;
     require_or(context != primary(gpu), Error::InvalidContext)?;
-    rt.process.synchronize_gpu(gpu)?;
+    rt.process.streams().synchronize_gpu(gpu)?;
     for (ptr, id) in rt.close(context)?.allocations {
         if rt.place(ptr).is_ok_and(|place| place.buffer.id == id) {
             rt.free(ptr)?;

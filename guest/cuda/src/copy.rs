@@ -45,7 +45,11 @@ impl Copy3D {
     pub fn between(rt: &Runtime, to: Region, from: Region) -> Self {
         let end = |Region { addr, height, depth, row_pitch, layer_pitch, .. }| {
             let rows = layer_pitch.checked_div(row_pitch).filter(|_| depth > 1).unwrap_or(height);
-            let kind = rt.process.locate(addr).map_or(MemoryType::Host, |it| MemoryType::of(&it));
+            let kind = rt
+                .process
+                .addresses()
+                .locate(addr)
+                .map_or(MemoryType::Host, |it| MemoryType::of(&it));
             let memory_type = kind.number(rt.abi);
             let ptr = Ptr::from(addr);
             let memory = Memory { memory_type, host: ptr, device: ptr, array: Ptr::NULL };

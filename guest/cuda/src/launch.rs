@@ -121,7 +121,7 @@ impl Function {
             grid.block.iter().fold(1, |all: u64, &side| all.saturating_mul(side.into()));
         match error {
             Guest::Launch(BadLaunch::Bounds)
-                if threads > rt.process.resident_threads(&self.kernel).into() =>
+                if threads > rt.process.launches().resident_threads(&self.kernel).into() =>
             {
                 Error::LaunchOutOfResources
             }
@@ -202,7 +202,7 @@ fn launch(
     let function = rt.function_to_launch(function, stream.gpu())?;
     let grid = function.grid(config, &wishes)?;
     let args = pack(function.kernel.info(), params, extra)?;
-    let launched = rt.process.launch(stream, &function.kernel, grid, args);
+    let launched = rt.process.launches().launch(stream, &function.kernel, grid, args);
     launched.map_err(|error| function.blame(rt, grid, error))?;
     let mut events = wishes.events.into_iter().filter(|event| !event.is_null());
     events.try_for_each(|event| event::record_with_flags(rt, event, config.stream, 0))

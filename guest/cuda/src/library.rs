@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLockReadGuard, RwLockWriteGuard};
 
 use evenbeat_codeobj::Error::NoCode;
 use evenbeat_core::device::Extent;
-use evenbeat_guest::{Error as Guest, GpuId, Module, lock};
+use evenbeat_guest::{Error as Guest, GpuId, Module, Unsupported, lock};
 use evenbeat_guest_common::entry::refuse;
 use evenbeat_guest_common::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result};
@@ -19,8 +19,6 @@ use crate::runtime::Runtime;
 
 const JIT_INFO_LOG_BUFFER: u32 = 3;
 const JIT_ERROR_LOG_BUFFER: u32 = 5;
-const MANAGED_TWICE: &str =
-    "a second copy, for another GPU or context, of code with `__managed__` variables";
 
 /// What each handle of code names.
 #[derive(Default)]
@@ -187,7 +185,7 @@ impl Runtime {
         let mut codes = Vec::<std::result::Result<_, _>>::new();
         for (gpu, info) in GpuId::all(gpus.len()).zip(gpus) {
             let twin = gpus[..gpu.index()].iter().position(|other| other.arch == info.arch);
-            let select = || self.process.select(gpu, image).map(Arc::from);
+            let select = || self.process.modules().select(gpu, image).map(Arc::from);
             codes.push(twin.map_or_else(select, |twin| codes[twin].clone()));
         }
         let handle = self.new_handle(Class::Library);
@@ -202,7 +200,7 @@ impl Runtime {
         let state = std::mem::take(&mut *lock(&library.state));
         for variable in state.managed.values() {
             // A later module may get its place on the GPU.
-            let _ = self.process.unregister(variable.addr);
+            let _ = self.process.host_memory().unregister(variable.addr);
         }
         let mut code = self.change_code();
         code.libraries.remove(&library.handle);
@@ -219,9 +217,9 @@ impl Runtime {
         let mut state = lock(&library.state);
         if state.instance(home).is_none() {
             if !state.managed.is_empty() {
-                return Err(Guest::Unsupported(MANAGED_TWICE));
+                return Err(Unsupported::SecondManagedModule.into());
             }
-            let module = self.process.load(gpu, &library.codes[gpu.index()].clone()?)?;
+            let module = self.process.modules().load(gpu, &library.codes[gpu.index()].clone()?)?;
             let handle = self.new_handle(Class::Module);
             self.change_code().modules.insert(handle, (library.clone(), home));
             let instance = Instance { handle, module, is_shared: false, functions: HashMap::new() };
@@ -231,7 +229,7 @@ impl Runtime {
         let handle = *handle;
         let module = module.clone();
         drop(state);
-        if !self.process.has_variables(&module)?
+        if !self.process.modules().has_variables(&module)?
             && let Some(instance) = lock(&library.state).instance(home)
         {
             instance.is_shared = true;
@@ -240,12 +238,12 @@ impl Runtime {
     }
 
     fn kernel_names(&self, library: &Arc<Library>, home: Home) -> Result<Vec<String>> {
-        let kernels = self.process.kernels(&self.instance(library, home)?.1)?;
+        let kernels = self.process.modules().kernels(&self.instance(library, home)?.1)?;
         Ok(kernels.iter().map(|kernel| kernel.info().name.clone()).collect())
     }
 
     fn function_in(&self, library: &Arc<Library>, home: Home, name: &str) -> Result<Arc<Function>> {
-        let kernel = self.process.kernel(&self.instance(library, home)?.1, name)?;
+        let kernel = self.process.modules().kernel(&self.instance(library, home)?.1, name)?;
         let mut state = lock(&library.state);
         let instance = state.instance(home).ok_or(Error::InvalidHandle)?;
         let function = instance.functions.entry(name.into()).or_insert_with(|| {
@@ -278,7 +276,10 @@ impl Runtime {
 
     fn global_in(&self, library: &Arc<Library>, home: Home, name: &str) -> Result<Extent> {
         let managed = lock(&library.state).managed.get(name).copied();
-        managed.map_or_else(|| Ok(self.process.global(&self.instance(library, home)?.1, name)?), Ok)
+        managed.map_or_else(
+            || Ok(self.process.modules().global(&self.instance(library, home)?.1, name)?),
+            Ok,
+        )
     }
 }
 
@@ -370,11 +371,11 @@ pub fn get_managed(
     let variable = rt.global_in(&library, rt.here(), &name)?;
     let mut state = lock(&library.state);
     if state.instances.len() > 1 {
-        return Err(refuse(MANAGED_TWICE));
+        return Err(refuse(&Unsupported::SecondManagedModule.to_string()));
     }
     if !state.managed.contains_key(&name) {
         let stream = rt.device(rt.current()).own_stream;
-        state.managed.insert(name.clone(), rt.process.share_variable(stream, variable)?);
+        state.managed.insert(name.clone(), rt.process.modules().share_variable(stream, variable)?);
     }
     give(ptr, len, state.managed[&name])
 }

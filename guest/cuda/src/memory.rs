@@ -1,7 +1,7 @@
 //! Allocation in a context, and what a pointer points to.
 
 use evenbeat_core::device::{DeviceAddr, Extent};
-use evenbeat_guest::{Kind, Place, lock};
+use evenbeat_guest::{BufferPos, Kind, lock};
 use evenbeat_guest_common::advice::{self, CPU, NO_DEVICE};
 use evenbeat_guest_common::ffi::{Handle, In, Location, Out, Ptr, require};
 use evenbeat_guest_common::memory::{self, kind_of};
@@ -99,9 +99,15 @@ pub fn set_attribute(rt: &Runtime, value: In<u8>, attribute: u32, ptr: Ptr) -> R
 }
 
 /// By the numbers of `CUpointer_attribute`.
-fn answer(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr, place: Option<Place>) -> Result {
-    let word = |read: &dyn Fn(Place) -> u64| value.cast().set(place.map_or(0, read));
-    let int = |read: &dyn Fn(Place) -> u32| value.cast().set(place.map_or(0, read));
+fn answer(
+    rt: &Runtime,
+    value: &Out<()>,
+    attribute: u32,
+    ptr: Ptr,
+    place: Option<BufferPos>,
+) -> Result {
+    let word = |read: &dyn Fn(BufferPos) -> u64| value.cast().set(place.map_or(0, read));
+    let int = |read: &dyn Fn(BufferPos) -> u32| value.cast().set(place.map_or(0, read));
     match attribute {
         1 => word(&|it| rt.context_on(it.buffer.gpu).0),
         2 => int(&|it| {
@@ -110,7 +116,7 @@ fn answer(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr, place: Option
         }),
         // Asking must not make pinned memory coherent: PyTorch asks to learn whether it is pinned.
         // The host's own pointer does for a kernel.
-        3 => word(&|it| rt.process.on_gpu(&it, it.buffer.gpu).unwrap_or(it.addr()).0),
+        3 => word(&|it| rt.process.addresses().on_gpu(&it, it.buffer.gpu).unwrap_or(it.addr()).0),
         4 if place.is_none() => value.cast().set(ptr),
         4 => word(&|it| if it.buffer.kind.is_host() { it.addr().0 } else { 0 }),
         SYNC_MEMOPS => int(&|it| rt.syncs_memops(&it).into()),

@@ -197,7 +197,7 @@ fn get_peer_status(
 fn memory(rt: &Runtime, device: Handle) -> Result<[u64; 3]> {
     let gpu = gpu(rt, device)?;
     let total = rt.process.gpu(gpu).arena.len;
-    let free = rt.process.free_bytes(gpu)?;
+    let free = rt.process.memory().free_bytes(gpu)?;
     Ok([total, free, total.saturating_sub(free)])
 }
 

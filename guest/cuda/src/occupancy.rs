@@ -97,7 +97,7 @@ pub fn largest_cluster(
 
 fn resident(rt: &Runtime, function: &Function, threads: u32, shared: u64) -> u32 {
     let fits = shared <= function.settings().most_shared_bytes.into();
-    if fits { rt.process.resident_blocks(&function.kernel, threads, shared) } else { 0 }
+    if fits { rt.process.launches().resident_blocks(&function.kernel, threads, shared) } else { 0 }
 }
 
 fn resident_clusters(rt: &Runtime, function: &Function, config: &Config, size: u32) -> u32 {

@@ -33,8 +33,9 @@ impl Way {
 
 /// The way that a copy between two regions goes.
 pub fn way_of(rt: &Runtime, to: Region, from: Region) -> Way {
-    let on_gpu =
-        |side: Region| rt.process.locate(side.addr).is_some_and(|it| !it.buffer.kind.is_host());
+    let on_gpu = |side: Region| {
+        rt.process.addresses().locate(side.addr).is_some_and(|it| !it.buffer.kind.is_host())
+    };
     [[Way::HostToHost, Way::HostToDevice], [Way::DeviceToHost, Way::DeviceToDevice]]
         [usize::from(on_gpu(from))][usize::from(on_gpu(to))]
 }
@@ -155,7 +156,7 @@ fn linear(
     check_way(rt, to, from, way)?;
     // AMD's runtime waits for an unbroken copy from pageable memory, though not for a strided one.
     let until = if rt.place(from).is_ok()
-        || rt.process.capture_info(stream).is_ok_and(|info| info.is_some())
+        || rt.process.captures().info(stream).is_ok_and(|info| info.is_some())
     {
         until
     } else {

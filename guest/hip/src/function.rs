@@ -160,7 +160,7 @@ fn active_blocks(
     shared: u64,
 ) -> Result {
     require(threads > 0)?;
-    blocks.set(rt.process.resident_blocks(kernel, threads as u32, shared))
+    blocks.set(rt.process.launches().resident_blocks(kernel, threads as u32, shared))
 }
 
 /// The largest block that the kernel can have, and the grid of them that fills the GPU.
@@ -175,7 +175,7 @@ fn best_block(
     let gpu = rt.process.gpu(kernel.gpu());
     let limit = if limit > 0 { limit as u32 } else { u32::MAX };
     let most = kernel.info().max_block_threads.min(gpu.max_block_threads);
-    let best = limit.min(most).min(rt.process.resident_threads(kernel));
-    blocks.set(gpu.compute_units * rt.process.resident_blocks(kernel, best, shared))?;
+    let best = limit.min(most).min(rt.process.launches().resident_threads(kernel));
+    blocks.set(gpu.compute_units * rt.process.launches().resident_blocks(kernel, best, shared))?;
     threads.set(best)
 }

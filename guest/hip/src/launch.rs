@@ -114,7 +114,7 @@ impl Launch<'_> {
         let kernel = &self.function.kernel;
         let event = |handle: Handle| match event_for(handle, stream) {
             _ if handle.is_null() => Ok(None),
-            Ok(id) if rt.process.check_event(id).is_ok() => Ok(Some(id)),
+            Ok(id) if rt.process.events().check(id).is_ok() => Ok(Some(id)),
             _ => Err(Error::InvalidValue),
         };
         let start = event(start)?;
@@ -125,11 +125,11 @@ impl Launch<'_> {
             threads <= rt.process.gpu(stream.gpu()).max_block_threads.into() || abi() != Abi::V6,
         )?;
         if let Some(start) = start {
-            rt.process.record(start, stream)?;
+            rt.process.events().record(start, stream)?;
         }
-        rt.process.launch(stream, kernel, self.grid, self.args)?;
+        rt.process.launches().launch(stream, kernel, self.grid, self.args)?;
         mention_printf(kernel);
-        stop.map_or(Ok(()), |stop| Ok(rt.process.record(stop, stream)?))
+        stop.map_or(Ok(()), |stop| Ok(rt.process.events().record(stop, stream)?))
     }
 }
 

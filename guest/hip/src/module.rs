@@ -56,7 +56,9 @@ impl Modules {
     ) -> Result<&mut Loaded> {
         Ok(match self.loaded.entry((handle, gpu)) {
             Entry::Occupied(loaded) => loaded.into_mut(),
-            Entry::Vacant(vacant) => vacant.insert(Loaded::new(rt.process.load(gpu, image()?)?)),
+            Entry::Vacant(vacant) => {
+                vacant.insert(Loaded::new(rt.process.modules().load(gpu, image()?)?))
+            }
         })
     }
 
@@ -98,13 +100,13 @@ impl Loaded {
     /// Tells the module's code where a `__managed__` variable is.
     pub fn point(&mut self, rt: &Runtime, name: &str, variable: Extent) -> Result {
         // The compiler leaves out the pointer to a variable that no kernel uses.
-        if rt.process.global_names(&self.module)?.iter().any(|global| global == name) {
-            let slot = rt.process.global(&self.module, name)?;
+        if rt.process.modules().global_names(&self.module)?.iter().any(|global| global == name) {
+            let slot = rt.process.modules().global(&self.module, name)?;
             let gpu = self.module.gpu();
-            let addr = rt.process.reach(rt.place(variable.addr.into())?, gpu)?;
+            let addr = rt.process.host_memory().reach(rt.place(variable.addr.into())?, gpu)?;
             let stream = rt.device(gpu).own_stream;
-            rt.process.upload(stream, slot.addr, &addr.0.to_ne_bytes())?;
-            rt.process.synchronize_stream(stream)?;
+            rt.process.copies().upload(stream, slot.addr, &addr.0.to_ne_bytes())?;
+            rt.process.streams().synchronize(stream)?;
         }
         self.managed.insert(name.into(), variable);
         Ok(())
@@ -136,7 +138,7 @@ impl Runtime {
         let last_early = lock(&self.modules).last_early.get(&gpu).cloned();
         if let Some(last) = last_early {
             // If the GPU refuses it, that is an error only where it is used.
-            let _ = self.process.wait_loaded(&last);
+            let _ = self.process.modules().wait_loaded(&last);
         }
         let function = self.function_in(binary, &module, name)?;
         lock(&self.modules).by_stub.insert((stub, gpu), function.clone());
@@ -144,7 +146,7 @@ impl Runtime {
     }
 
     fn function_in(&self, handle: Handle, module: &Module, name: String) -> Result<Arc<Function>> {
-        let kernel = self.process.kernel(module, &name)?;
+        let kernel = self.process.modules().kernel(module, &name)?;
         let mut modules = lock(&self.modules);
         let loaded = modules.loaded.get_mut(&(handle, module.gpu())).ok_or(Error::NotFound)?;
         let function = loaded.functions.entry(name).or_insert_with_key(|name| {
@@ -168,11 +170,12 @@ impl Runtime {
 
     fn load_module(&self, image: &[u8]) -> Result<Handle> {
         let gpu = self.current();
-        let mut loaded = Loaded::new(self.process.load(gpu, image)?);
-        for global in self.process.global_names(&loaded.module)? {
+        let mut loaded = Loaded::new(self.process.modules().load(gpu, image)?);
+        for global in self.process.modules().global_names(&loaded.module)? {
             if let Some(name) = global.strip_suffix(MANAGED_SUFFIX) {
-                let Extent { addr: initial, len } = self.process.global(&loaded.module, &global)?;
-                let addr = self.process.allocate_managed(gpu, len, 0)?;
+                let Extent { addr: initial, len } =
+                    self.process.modules().global(&loaded.module, &global)?;
+                let addr = self.process.host_memory().allocate_managed(gpu, len, 0)?;
                 let [to, from] = [addr, initial].map(|addr| Region::linear(addr, len));
                 self.copy(self.device(gpu).own_stream, to, from, Until::Done)?;
                 loaded.point(self, name, Extent { addr, len })?;
@@ -267,7 +270,7 @@ extern "C" fn hipModuleGetGlobal(
         let name = require(!ptr.is_null() || !len.is_null()).and(name.name())?;
         let code = rt.module(module)?;
         let managed = lock(&rt.modules).get(module).and_then(|it| it.managed.get(&name).copied());
-        let variable = managed.map_or_else(|| rt.process.global(&code, &name), Ok)?;
+        let variable = managed.map_or_else(|| rt.process.modules().global(&code, &name), Ok)?;
         ptr.offer(variable.addr.into());
         len.offer(variable.len);
         Ok(())

@@ -1,6 +1,6 @@
 //! What a pointer points to.
 
-use evenbeat_guest::{Kind, Place, lock};
+use evenbeat_guest::{BufferPos, Kind, lock};
 use evenbeat_guest_common::advice::NO_DEVICE;
 use evenbeat_guest_common::entry::refuse;
 use evenbeat_guest_common::face::Abi;
@@ -122,10 +122,13 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
         MEMORY_TYPE => answer(value, place.map(|it| MemoryType::of(&it).number(abi()))),
         DEVICE_POINTER => {
             let user =
-                |it: Place| if it.buffer.kind.is_host() { rt.current() } else { it.buffer.gpu };
+                |it: BufferPos| if it.buffer.kind.is_host() { rt.current() } else { it.buffer.gpu };
             answer(
                 value,
-                place.map(|it| rt.process.reach(it, user(it))).transpose()?.map(Ptr::from),
+                place
+                    .map(|it| rt.process.host_memory().reach(it, user(it)))
+                    .transpose()?
+                    .map(Ptr::from),
             )
         }
         HOST_POINTER => answer(value, place.and_then(|it| on_host(&it))),
@@ -148,10 +151,10 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
 
 /// Libraries ask for all attributes just to learn a pointer's kind, so this takes no GPU memory. The
 /// host's own pointer does for a kernel.
-fn for_kernels(rt: &Runtime, place: &Place) -> Ptr {
-    rt.process.on_gpu(place, rt.current()).unwrap_or(place.addr()).into()
+fn for_kernels(rt: &Runtime, place: &BufferPos) -> Ptr {
+    rt.process.addresses().on_gpu(place, rt.current()).unwrap_or(place.addr()).into()
 }
 
-fn on_host(place: &Place) -> Option<Ptr> {
+fn on_host(place: &BufferPos) -> Option<Ptr> {
     place.buffer.kind.is_host().then(|| place.addr().into())
 }

@@ -112,7 +112,8 @@ impl Managed {
     /// Moves the variable into managed memory of this process, unless it is there.
     fn settle(&self, rt: &Runtime) -> Result<Ptr> {
         if rt.place(self.get()).is_err() {
-            let new = Ptr::from(rt.process.allocate_managed(GpuId(0), self.len, 0)?);
+            let new =
+                Ptr::from(rt.process.host_memory().allocate_managed(GpuId(0), self.len, 0)?);
             // SAFETY: both hold `len` bytes, and the slot is as in `get`.
             unsafe {
                 ptr::copy(self.get().raw::<u8>(), new.raw(), self.len as usize);
@@ -142,6 +143,7 @@ impl Runtime {
         };
         let found = self
             .process
+            .modules()
             .global(&self.ready_module(self.current(), binary)?, &name)
             .map_err(Error::from);
         found.map_err(|error| if error == Error::NotFound { Error::InvalidSymbol } else { error })
@@ -191,7 +193,7 @@ extern "C" fn __hipRegisterFatBinary(wrapper: In<Wrapper>) -> Handle {
 extern "C" fn __hipUnregisterFatBinary(binary: Handle) {
     quietly(|| {
         let runtime = Runtime::attached().filter(|_| !in_host_function());
-        let finished = runtime.map(|rt| rt.process.synchronize());
+        let finished = runtime.map(|rt| rt.process.streams().synchronize_all());
         let mut registry = lock(&REGISTRY);
         registry.binaries.remove(&binary);
         registry.kernels.forget(binary);
@@ -260,7 +262,7 @@ fn send_early(handle: Handle, image: Ptr) -> Option<()> {
     let image = unsafe { image_at(image) }.ok()?;
     // Each GPU has a link of its own, so the largest code counts.
     let codes: Vec<_> = GpuId::all(rt.process.gpus().len())
-        .filter_map(|gpu| Some((gpu, rt.process.select(gpu, image).ok()?)))
+        .filter_map(|gpu| Some((gpu, rt.process.modules().select(gpu, image).ok()?)))
         .collect();
     let mut registry = lock(&REGISTRY);
     let left = registry.eager_bytes.checked_sub(codes.iter().map(|(_, code)| code.len()).max()?);

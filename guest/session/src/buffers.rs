@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
-use crate::address_space::{is_mapped, map_at, page_bytes, pages_around};
+use crate::os::address_space::{is_mapped, map_at, page_bytes, pages_around};
 
 /// Memory that the session knows about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,7 +13,7 @@ pub struct Buffer {
     pub extent: Extent,
     /// How it was made.
     pub kind: Kind,
-    /// What the caller gave when it was made. They mean nothing here.
+    /// What the caller gave when it was made. This crate only keeps them.
     pub flags: u32,
     /// A number that no other buffer of this process has had.
     pub id: u64,
@@ -43,16 +43,16 @@ impl Kind {
     }
 }
 
-/// A byte of a buffer.
+/// The position of a byte in a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct BufferPos {
     /// The buffer.
     pub buffer: Buffer,
     /// The bytes before this one.
     pub offset: u64,
 }
 
-impl Place {
+impl BufferPos {
     /// Where the program has this byte.
     pub fn addr(&self) -> DeviceAddr {
         self.buffer.extent.addr.offset(self.offset)
@@ -112,15 +112,15 @@ impl Buffers {
     }
 
     /// The byte that the program has at an address.
-    pub(crate) fn locate(&self, addr: DeviceAddr) -> Option<Place> {
+    pub(crate) fn locate(&self, addr: DeviceAddr) -> Option<BufferPos> {
         let within = |all: &BTreeMap<DeviceAddr, Buffer>| {
             let (start, &buffer) = all.range(..=addr).next_back()?;
             let offset = addr.0 - start.0;
-            (offset < buffer.extent.len).then_some(Place { buffer, offset })
+            (offset < buffer.extent.len).then_some(BufferPos { buffer, offset })
         };
         let page = || pages_around(Extent { addr, len: 1 });
         let is_not_the_hosts =
-            |_: &Place| self.variable_pages.contains(&page().addr) || !is_mapped(page());
+            |_: &BufferPos| self.variable_pages.contains(&page().addr) || !is_mapped(page());
         within(&self.all).or_else(|| within(&self.variables).filter(is_not_the_hosts))
     }
 

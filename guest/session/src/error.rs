@@ -1,11 +1,12 @@
 //! Why a call failed.
 
+use std::io;
+
 use evenbeat_core::device::{BadLaunch, DeviceAddr};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::graph::{GraphError, Mismatch};
+use evenbeat_core::limits::PROCESSES;
 use evenbeat_core::order::OrderError;
-
-use crate::CaptureError;
 
 /// Why a call on a [`Process`](crate::Process) failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -15,7 +16,7 @@ pub enum Error {
     NoSession,
     /// The session could not be joined.
     #[error("cannot attach to the session: {0}")]
-    Attach(String),
+    Attach(#[from] AttachError),
     /// The session can do no more work. Every later call fails the same way.
     #[error(transparent)]
     Failed(#[from] Failure),
@@ -72,7 +73,7 @@ pub enum Error {
     /// The image holds no code for this GPU.
     #[error(transparent)]
     Image(#[from] evenbeat_codeobj::Error),
-    /// The GPU's driver would not load the code.
+    /// The GPU's driver would not load the code, and said this.
     #[error("the GPU refused the module: {0}")]
     Refused(String),
     /// The module has no kernel or variable of this name.
@@ -90,7 +91,109 @@ pub enum Error {
     /// A rule of capturing was broken.
     #[error(transparent)]
     Capture(#[from] CaptureError),
-    /// This session cannot do what the text names.
+    /// This session cannot do what was asked.
     #[error("{0} is not supported")]
-    Unsupported(&'static str),
+    Unsupported(#[from] Unsupported),
+}
+
+/// Why a process could not join its session.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AttachError {
+    /// The session's client could not be reached, or turned this process away.
+    #[error(transparent)]
+    Connect(OsError),
+    /// The system would not start one of the library's threads.
+    #[error(transparent)]
+    Thread(OsError),
+    /// The library and the client were not built together.
+    #[error("it is of another version of evenbeat")]
+    Version,
+    /// The program holds too many attachments.
+    #[error("a process may hold {PROCESSES} attachments at once")]
+    TooMany,
+    /// The program has already reserved the addresses of another session's GPUs.
+    #[error("cannot reserve the addresses of GPU memory: they belong to another session")]
+    AddressesTaken,
+    /// The system would not reserve the addresses.
+    #[error("cannot reserve the addresses of GPU memory: {0}")]
+    Reserve(OsError),
+}
+
+/// An [`io::Error`] in a form that can be cloned and compared.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text}")]
+pub struct OsError {
+    /// Its kind.
+    pub kind: io::ErrorKind,
+    text: String,
+}
+
+impl From<&io::Error> for OsError {
+    fn from(error: &io::Error) -> Self {
+        Self { kind: error.kind(), text: error.to_string() }
+    }
+}
+
+/// Something that a program asked for, and that its session cannot do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unsupported {
+    /// The GPU has no cooperative launches.
+    #[error("cooperative launch on this GPU")]
+    CooperativeLaunch,
+    /// The process has not reserved the addresses that managed memory needs.
+    #[error("managed memory")]
+    ManagedMemory,
+    /// Both copies of the node would have the same memory.
+    #[error("a graph with two copies of a node that allocates")]
+    RepeatedAllocation,
+    /// The host can keep such a variable coherent with only one copy.
+    #[error("a second copy, for another GPU or context, of code with `__managed__` variables")]
+    SecondManagedModule,
+}
+
+/// A rule of capturing that a call broke.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CaptureError {
+    /// The call cannot be a node. The capture is invalidated.
+    #[error("a stream that is being captured cannot do this")]
+    Unsupported,
+    /// An earlier error invalidated the capture.
+    #[error("an earlier error has invalidated the capture")]
+    Invalidated,
+    /// The stream and the event belong to different captures.
+    #[error("this would merge two captures")]
+    Merge,
+    /// The capture began in another stream.
+    #[error("the capture began in another stream")]
+    Unmatched,
+    /// A forked stream has work that the first does not wait for.
+    #[error("a forked stream was not joined")]
+    Unjoined,
+    /// A captured stream would wait for work from before a capture began.
+    #[error("a stream that is being captured cannot wait for work from before a capture")]
+    Isolation,
+    /// The null stream would have to take turns with a captured stream.
+    #[error("the null stream cannot be used while a blocking stream is being captured")]
+    Implicit,
+    /// The event was last recorded in a capture, so it never happens.
+    #[error("the event belongs to a capture")]
+    Event,
+    /// The capture must end in the thread that began it.
+    #[error("the capture began in another thread")]
+    WrongThread,
+    /// The stream is being captured already, or not at all.
+    #[error("the stream is being captured already, or not at all")]
+    State,
+}
+
+pub(crate) fn gone() -> Failure {
+    Failure::Link("the session's client has gone".into())
+}
+
+pub(crate) fn unexpected(what: &str) -> Failure {
+    Failure::Protocol(format!("the client named an unexpected {what}"))
+}
+
+pub(crate) fn wrong_answer() -> Error {
+    Failure::Protocol("the client answered another question".into()).into()
 }

@@ -40,7 +40,7 @@ impl Client {
                 process: Default::default(),
                 gpus: vec![gpu],
                 peer_copy_bytes: 1024,
-                patience: Default::default(),
+                spin_budget: Default::default(),
             },
         ));
         let process = Process::attach(Attachment::take(theirs).unwrap());
@@ -52,7 +52,7 @@ impl Client {
         let (mut client, process) = Self::greeting(VERSION);
         let process = process.unwrap();
         thread::scope(|scope| {
-            scope.spawn(|| assert_eq!(process.allocate(GPU, 4096, 0), Ok(ARENA.addr)));
+            scope.spawn(|| assert_eq!(process.memory().allocate(GPU, 4096, 0), Ok(ARENA.addr)));
             let Request::Allocate(question, GPU, 4096) = client.next() else { panic!() };
             client.tell(Notice::Allocated(question, Some(ARENA.addr)));
         });
@@ -87,8 +87,10 @@ impl Client {
     fn share(&mut self, process: &Process, word: &mut u64) -> Region {
         let addr = DeviceAddr(&raw mut *word as u64);
         // SAFETY: a test reads the word only once the process is done with it.
-        unsafe { process.register(GPU, Extent { addr, len: 8 }, 0).unwrap() };
-        self.serve(|| process.reach(process.locate(addr).unwrap(), GPU).unwrap());
+        unsafe { process.host_memory().register(GPU, Extent { addr, len: 8 }, 0).unwrap() };
+        self.serve(|| {
+            process.host_memory().reach(process.addresses().locate(addr).unwrap(), GPU).unwrap()
+        });
         Region::linear(addr, 8)
     }
 
@@ -129,7 +131,7 @@ impl Client {
         ops
     }
 
-    /// Finishes the null stream up to so many operations. A peek there has found these changes.
+    /// Finishes the null stream up to so many operations. A probe there has found these changes.
     fn finish(&mut self, ops: &[(StreamId, Op)], count: u64, found: &[Patch]) {
         let [(transfer, len)] = downloads(ops)[..] else { panic!("{ops:?}") };
         let summary = ScanSummary { count: found.len() as u32, ..ScanSummary::default() };
@@ -175,7 +177,7 @@ fn gpu(len: u64) -> Region {
 fn a_pageable_source_is_consumed_before_the_call_returns() {
     let (mut client, process) = Client::start();
     let mut bytes = vec![1, 2, 3, 4];
-    process.upload(NULL_STREAM, ARENA.addr, &bytes).unwrap();
+    process.copies().upload(NULL_STREAM, ARENA.addr, &bytes).unwrap();
     bytes.fill(0);
     let Op::Upload { transfer, after_downloads: false, .. } = client.op() else { panic!() };
     assert_eq!([client.fetch(transfer, 3), client.fetch(transfer, 1)].concat(), [1, 2, 3, 4]);
@@ -187,12 +189,12 @@ fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
     let (mut client, process) = Client::start();
     let pinned = DeviceAddr(bytes.as_mut_ptr() as u64);
     // SAFETY: the bytes outlive the process.
-    unsafe { process.register(GPU, Extent { addr: pinned, len: 8 }, 0).unwrap() };
+    unsafe { process.host_memory().register(GPU, Extent { addr: pinned, len: 8 }, 0).unwrap() };
     let rows = |addr, row_pitch| Region { addr, height: 2, row_pitch, ..gpu(2) };
     let copies = [(Region::linear(pinned, 8), gpu(8)), (rows(ARENA.addr, 2), rows(pinned, 4))];
     for (to, from) in copies {
         // SAFETY: both regions lie in buffers.
-        unsafe { process.copy(NULL_STREAM, to, from, Until::Enqueued) }.unwrap();
+        unsafe { process.copies().copy(NULL_STREAM, to, from, Until::Enqueued) }.unwrap();
     }
     let Op::Download { transfer, .. } = client.op() else { panic!() };
     client.tell(Notice::Store(transfer, Vec::from_iter(1..=8).into()));
@@ -203,11 +205,11 @@ fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
 #[test]
 fn regions_outside_an_allocation_never_reach_the_client() {
     let (mut client, process) = Client::start();
-    let fill = |to| process.fill(NULL_STREAM, to, [0; 4], Until::Enqueued);
+    let fill = |to| process.copies().fill(NULL_STREAM, to, [0; 4], Until::Enqueued);
     assert_eq!(fill(gpu(4097)), Err(Error::BadRegion));
     assert_eq!(fill(Region { height: 2, row_pitch: 7, ..gpu(8) }), Err(Error::BadRegion));
     assert_eq!(fill(Region::linear(ARENA.addr.offset(4096), 1)), Err(Error::NoBuffer));
-    assert_eq!(process.free(ARENA.addr.offset(1)), Err(Error::NoBuffer));
+    assert_eq!(process.memory().free(ARENA.addr.offset(1)), Err(Error::NoBuffer));
     assert_eq!(fill(gpu(0)), Ok(()));
     assert_eq!(client.within(Duration::ZERO), None);
 }
@@ -218,7 +220,7 @@ fn an_allocation_never_lies_where_the_process_has_memory() {
     let rest = TAKEN.offset(256);
     let beyond = TAKEN.offset(1 << 20);
     thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(process.allocate(GPU, 10, 0), Ok(beyond)));
+        scope.spawn(|| assert_eq!(process.memory().allocate(GPU, 10, 0), Ok(beyond)));
         for (wanted, addr) in [(10, TAKEN), ((1 << 20) - 256, rest), (10, beyond)] {
             let Request::Allocate(question, GPU, len) = client.next() else { panic!() };
             client.tell(Notice::Allocated(question, Some(addr)));
@@ -231,12 +233,12 @@ fn an_allocation_never_lies_where_the_process_has_memory() {
 #[test]
 fn one_operation_past_the_limit_blocks_only_its_own_call() {
     let (mut client, process) = Client::start();
-    let fill = |stream| process.fill(stream, gpu(1), [0; 4], Until::Enqueued).unwrap();
+    let fill = |stream| process.copies().fill(stream, gpu(1), [0; 4], Until::Enqueued).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| (0..=STREAM_OPS).for_each(|_| fill(NULL_STREAM)));
         (0..STREAM_OPS).for_each(|_| drop(client.op()));
         assert_eq!(client.within(Duration::from_millis(50)), None);
-        let other = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
+        let other = process.streams().create(GPU, StreamKind::NonBlocking).unwrap();
         fill(other);
         assert!(matches!(client.next(), Request::Enqueue(stream, _) if stream == other));
         client.tell(Notice::Settled(at(1)));
@@ -245,24 +247,25 @@ fn one_operation_past_the_limit_blocks_only_its_own_call() {
 }
 
 #[test]
-fn a_push_spares_the_bytes_of_a_writer_that_is_still_on_its_way() {
+fn a_push_staging_cache_the_bytes_of_a_writer_that_is_still_on_its_way() {
     let (mut client, process) = Client::start();
     let mut managed = DeviceAddr::default();
-    client.serve(|| managed = process.allocate_managed(GPU, 8192, 0).unwrap());
+    client.serve(|| managed = process.host_memory().allocate_managed(GPU, 8192, 0).unwrap());
     client.serve(|| {
-        (0..STREAM_OPS).try_for_each(|_| process.fill(NULL_STREAM, gpu(1), [0; 4], Until::Enqueued))
+        (0..STREAM_OPS)
+            .try_for_each(|_| process.copies().fill(NULL_STREAM, gpu(1), [0; 4], Until::Enqueued))
     });
     let byte = |at| Region::linear(managed.offset(at), 1);
     // SAFETY: the bytes are in the managed buffer.
     let write = |at, len| unsafe { (managed.offset(at).0 as *mut u8).write_bytes(1, len) };
-    let other = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
+    let other = process.streams().create(GPU, StreamKind::NonBlocking).unwrap();
     let ops = thread::scope(|scope| {
         // This copy has had its push once those bytes are sent, and then finds its stream full.
         write(0, 32);
-        scope.spawn(|| process.copy_on_gpu(NULL_STREAM, byte(8000), gpu(1)).unwrap());
+        scope.spawn(|| process.copies().copy_on_gpu(NULL_STREAM, byte(8000), gpu(1)).unwrap());
         while !matches!(client.next(), Request::Enqueue(_, Op::Gpu(GpuOp::Patch(_)))) {}
         write(32, 6969);
-        let ops = client.serve(|| process.copy_on_gpu(other, gpu(1), byte(0)).unwrap());
+        let ops = client.serve(|| process.copies().copy_on_gpu(other, gpu(1), byte(0)).unwrap());
         client.tell(Notice::Settled(at(STREAM_OPS)));
         ops
     });
@@ -279,20 +282,23 @@ fn an_event_that_has_happened_costs_a_round_trip_only_if_shared_memory_has_chang
         let (mut client, process) = Client::start();
         let process = &process;
         let shared = client.share(process, &mut host);
-        let event = process.create_event(false).unwrap();
+        let event = process.events().create(false).unwrap();
         let ops = client.serve(|| {
-            process.copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
-            process.record(event, NULL_STREAM).unwrap();
-            process.copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+            process.copies().copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+            process.events().record(event, NULL_STREAM).unwrap();
+            process.copies().copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
         });
-        // The null stream has a wait, a copy, a peek of two parts and the event. The second copy
+        // The null stream has a wait, a copy, a probe of two parts and the event. The second copy
         // never ends.
         client.finish(&ops, 5, &[sevens(shared)][..has_changed.into()]);
         let (answer, answered) = mpsc::channel();
         thread::scope(|scope| {
             scope.spawn(move || {
                 answer.send(
-                    process.synchronize_event(event).and_then(|()| process.has_happened(event)),
+                    process
+                        .events()
+                        .synchronize(event)
+                        .and_then(|()| process.events().has_happened(event)),
                 )
             });
             // Nothing else is ever finished, so a pull would wait until the client goes.
@@ -308,17 +314,17 @@ fn an_event_that_the_host_never_asks_about_stops_looking_at_shared_memory() {
     let mut host = 0;
     let (mut client, process) = Client::start();
     let shared = client.share(&process, &mut host);
-    let [asked, unasked] = [(); 2].map(|()| process.create_event(false).unwrap());
+    let [asked, unasked] = [(); 2].map(|()| process.events().create(false).unwrap());
     let record = |event, client: &mut Client| {
         client.serve(|| {
-            process.copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
-            process.record(event, NULL_STREAM).unwrap();
+            process.copies().copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+            process.events().record(event, NULL_STREAM).unwrap();
         })
     };
     let ops = record(asked, &mut client);
     assert_eq!(downloads(&record(unasked, &mut client)).len(), 1);
     client.finish(&ops, 5, &[]);
-    client.serve(|| process.synchronize_event(asked).unwrap());
+    client.serve(|| process.events().synchronize(asked).unwrap());
     for _ in 0..2 {
         assert_eq!(
             [asked, unasked].map(|event| downloads(&record(event, &mut client)).len()),
@@ -334,25 +340,25 @@ fn a_wait_brings_changes_along_only_if_it_follows_every_stream_that_may_write() 
         let (mut client, process) = Client::start();
         let process = &process;
         let shared = client.share(process, &mut host);
-        let side = process.create_stream(GPU, StreamKind::NonBlocking).unwrap();
-        let event = process.create_event(true).unwrap();
+        let side = process.streams().create(GPU, StreamKind::NonBlocking).unwrap();
+        let event = process.events().create(true).unwrap();
         let ops = client.serve(|| {
-            process.copy_on_gpu(side, shared, gpu(8)).unwrap();
-            process.record(event, side).unwrap();
-            process.copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+            process.copies().copy_on_gpu(side, shared, gpu(8)).unwrap();
+            process.events().record(event, side).unwrap();
+            process.copies().copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
             if is_joined {
-                process.wait_event(NULL_STREAM, event).unwrap();
+                process.events().enqueue_wait(NULL_STREAM, event).unwrap();
             }
         });
         assert_eq!(downloads(&ops), []);
         let (answer, answered) = mpsc::channel();
         thread::scope(|scope| {
-            scope.spawn(move || answer.send(process.synchronize_stream(NULL_STREAM)));
+            scope.spawn(move || answer.send(process.streams().synchronize(NULL_STREAM)));
             let mut ops = Vec::new();
             while downloads(&ops).is_empty() {
                 ops.extend(client.ops_within(Duration::from_millis(1)));
             }
-            // The null stream has up to two waits, a copy and the peek. Nothing else is finished.
+            // The null stream has up to two waits, a copy and the probe. Nothing else is finished.
             client.finish(&ops, 5, &[sevens(shared)]);
             let outcome = client.serve_until(&answered, if is_joined { 30_000 } else { 200 });
             drop(client);
@@ -366,11 +372,11 @@ fn a_wait_brings_changes_along_only_if_it_follows_every_stream_that_may_write() 
 fn notices_are_handled_while_a_host_function_runs() {
     let (mut client, process) = Client::start();
     let (release, released) = mpsc::channel();
-    process.call(NULL_STREAM, move || released.recv().unwrap()).unwrap();
+    process.streams().call(NULL_STREAM, move || released.recv().unwrap()).unwrap();
     assert_eq!(client.op(), Op::Call);
     client.tell(Notice::Call(at(1)));
     thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(process.free_bytes(GPU), Ok(5)));
+        scope.spawn(|| assert_eq!(process.memory().free_bytes(GPU), Ok(5)));
         let Request::FreeBytes(question, GPU) = client.next() else { panic!() };
         client.tell(Notice::FreeBytes(question, 5));
     });
@@ -381,17 +387,17 @@ fn notices_are_handled_while_a_host_function_runs() {
 #[test]
 fn events_are_timed_by_the_gpu() {
     let (mut client, process) = Client::start();
-    let [start, stop] = [(); 2].map(|()| process.create_event(true).unwrap());
-    process.record(start, NULL_STREAM).unwrap();
-    assert_eq!(process.elapsed_ms(start, stop), Err(Error::Untimed));
-    process.record(stop, NULL_STREAM).unwrap();
-    assert_eq!(process.elapsed_ms(start, stop), Err(Error::NotReady));
+    let [start, stop] = [(); 2].map(|()| process.events().create(true).unwrap());
+    process.events().record(start, NULL_STREAM).unwrap();
+    assert_eq!(process.events().elapsed_ms(start, stop), Err(Error::Untimed));
+    process.events().record(stop, NULL_STREAM).unwrap();
+    assert_eq!(process.events().elapsed_ms(start, stop), Err(Error::NotReady));
     client.tell(Notice::Stamped(at(1), 100_000));
     client.tell(Notice::Stamped(at(2), 350_000));
     client.tell(Notice::Settled(at(2)));
-    process.synchronize_event(stop).unwrap();
-    assert_eq!(process.elapsed_ms(start, stop), Ok(2.5));
-    assert_eq!(process.elapsed_ms(stop, start), Ok(-2.5));
+    process.events().synchronize(stop).unwrap();
+    assert_eq!(process.events().elapsed_ms(start, stop), Ok(2.5));
+    assert_eq!(process.events().elapsed_ms(stop, start), Ok(-2.5));
 }
 
 #[test]
@@ -399,30 +405,35 @@ fn a_failure_ends_a_wait_and_stays() {
     let (mut client, process) = Client::start();
     let failed = Err(Error::Failed(Failure::Ended));
     thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(process.download(NULL_STREAM, &mut [0], ARENA.addr), failed));
+        scope.spawn(|| {
+            assert_eq!(process.copies().download(NULL_STREAM, &mut [0], ARENA.addr), failed)
+        });
         client.op();
         client.tell(Notice::Failed(Failure::Ended));
     });
-    assert_eq!(process.synchronize(), failed);
-    assert_eq!(process.allocate(GPU, 1, 0).map(drop), failed);
+    assert_eq!(process.streams().synchronize_all(), failed);
+    assert_eq!(process.memory().allocate(GPU, 1, 0).map(drop), failed);
 }
 
 #[test]
 fn a_killed_client_ends_a_wait() {
     let (client, process) = Client::start();
-    process.upload(NULL_STREAM, ARENA.addr, &[1]).unwrap();
+    process.copies().upload(NULL_STREAM, ARENA.addr, &[1]).unwrap();
     // A kill closes the socket, but not the rings.
     drop(client.0.socket);
-    assert!(matches!(process.synchronize(), Err(Error::Failed(Failure::Link(_)))));
+    assert!(matches!(process.streams().synchronize_all(), Err(Error::Failed(Failure::Link(_)))));
 }
 
 #[test]
 fn a_client_that_overruns_a_transfer_is_refused() {
     let (mut client, process) = Client::start();
-    process.upload(NULL_STREAM, ARENA.addr, &[1]).unwrap();
+    process.copies().upload(NULL_STREAM, ARENA.addr, &[1]).unwrap();
     let Op::Upload { transfer, .. } = client.op() else { panic!() };
     client.tell(Notice::Fetch(GPU, transfer, 2));
-    assert!(matches!(process.synchronize(), Err(Error::Failed(Failure::Protocol(_)))));
+    assert!(matches!(
+        process.streams().synchronize_all(),
+        Err(Error::Failed(Failure::Protocol(_)))
+    ));
 }
 
 #[test]
@@ -450,14 +461,15 @@ fn a_forked_child_leaves_the_session_alone() {
     unsafe {
         let child = libc::fork();
         if child == 0 {
-            let refused = process.upload(NULL_STREAM, ARENA.addr, &[1]) == Err(Error::Forked);
+            let refused =
+                process.copies().upload(NULL_STREAM, ARENA.addr, &[1]) == Err(Error::Forked);
             drop(process);
             libc::_exit((!refused).into());
         }
         libc::waitpid(child, &mut status, 0);
     }
     assert_eq!(status, 0);
-    process.upload(NULL_STREAM, ARENA.addr, &[2]).unwrap();
+    process.copies().upload(NULL_STREAM, ARENA.addr, &[2]).unwrap();
     let Op::Upload { transfer, .. } = client.op() else { panic!() };
     assert_eq!(client.fetch(transfer, 1), [2]);
 }

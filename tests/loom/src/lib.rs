@@ -2,7 +2,7 @@
 //!
 //! Code that synchronises takes its primitives from a small module named `sync`. This crate compiles
 //! those same files beside a [`sync`] of its own, so nothing that ships has a second configuration.
-//! The library is `ipc` built in that way, and the tests add the guest's link and the client.
+//! The library is `ipc` built in that way, and the tests add the guest's channel and the client.
 
 mod mapping;
 #[path = "../../../runtime/ipc/src/notifier.rs"]
@@ -28,6 +28,19 @@ pub use self::mapping::allow_races_in_pools;
 pub use self::pool::{BufferPool, IncomingBuffer, OutgoingBuffer, PoolReader, PoolWriter};
 pub use self::ring::{Closed, Closer, Consumer, Producer, ring};
 pub use self::view::{SharedBytes, SharedBytesMut};
+
+/// A program's view of its client's pools, as in `ipc`.
+pub struct Pools {
+    /// It writes uploads here.
+    pub up: PoolWriter,
+    /// It reads downloads from here.
+    pub down: PoolReader,
+}
+
+/// Stands in for `ipc`'s, in a model that has no socket to watch.
+pub fn wait_for_close<Socket>(_: &Socket) {
+    unreachable!("a model closes the channel itself");
+}
 
 /// Names a flaw that a test of the checks has planted.
 const FLAW: &str = "EVENBEAT_MODEL_FLAW";

@@ -18,7 +18,7 @@ use crate::ring::Counters;
 /// Loom watches a ring in parts of this size, and a pool by pages.
 const RING_PART: usize = size_of::<u128>();
 /// A pool's buffers start on pages. Large ones keep the number of cells down.
-const PAGE: usize = 256 << 10;
+const PAGE: usize = 64 << 10;
 
 thread_local! {
     /// The files of the current run of a model, latest last. Each has its capacity, and its memory

@@ -52,6 +52,10 @@ impl Condvar {
         Ok(guard)
     }
 
+    pub fn notify_one(&self) {
+        self.0.notify_one();
+    }
+
     pub fn notify_all(&self) {
         if has_flaw("wakes one") {
             self.0.notify_one()

@@ -23,7 +23,7 @@ impl Attached {
         session.admit(theirs)?;
         let process = Process::attach(Attachment::take(ours)?)?;
         Ok(Self {
-            stream: process.create_stream(GPU, StreamKind::NonBlocking)?,
+            stream: process.streams().create(GPU, StreamKind::NonBlocking)?,
             process,
             module: None,
         })
@@ -36,22 +36,23 @@ impl Gpu for Attached {
     }
 
     fn load(&mut self, image: &'static [u8]) -> Result<(), Error> {
-        Ok(self.process.wait_loaded(self.module.insert(self.process.load(GPU, image)?))?)
+        let modules = self.process.modules();
+        Ok(modules.wait_loaded(self.module.insert(modules.load(GPU, image)?))?)
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<DeviceAddr, Error> {
-        Ok(self.process.allocate(GPU, bytes as u64, 0)?)
+        Ok(self.process.memory().allocate(GPU, bytes as u64, 0)?)
     }
 
     fn write(&mut self, to: DeviceAddr, bytes: &[u8]) -> Result<(), Error> {
-        Ok(self.process.upload(self.stream, to, bytes)?)
+        Ok(self.process.copies().upload(self.stream, to, bytes)?)
     }
 
     fn launch(&mut self, kernel: &str, threads: u32, args: &[u64]) -> Result<(), Error> {
-        let kernel =
-            self.process.kernel(self.module.as_ref().ok_or("no code is loaded")?, kernel)?;
+        let module = self.module.as_ref().ok_or("no code is loaded")?;
+        let kernel = self.process.modules().kernel(module, kernel)?;
         let grid = Grid { blocks: [1; 3], block: [threads, 1, 1], ..Grid::default() };
-        Ok(self.process.launch(
+        Ok(self.process.launches().launch(
             self.stream,
             &kernel,
             grid,
@@ -60,6 +61,6 @@ impl Gpu for Attached {
     }
 
     fn read(&mut self, from: DeviceAddr, bytes: &mut [u8]) -> Result<(), Error> {
-        Ok(self.process.download(self.stream, bytes, from)?)
+        Ok(self.process.copies().download(self.stream, bytes, from)?)
     }
 }

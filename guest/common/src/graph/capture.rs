@@ -23,7 +23,7 @@ static MODE: Cell<u32> = const { Cell::new(0) };
 pub fn begin_capture(rt: &'static Runtime, stream: Handle, mode: u32) -> Result {
     let stream = rt.stream(stream)?;
     require(mode <= RELAXED)?;
-    Ok(rt.process.begin_capture(stream, mode != RELAXED, None)?)
+    Ok(rt.process.captures().begin(stream, mode != RELAXED, None)?)
 }
 
 pub fn begin_capture_to_graph(
@@ -42,15 +42,15 @@ pub fn begin_capture_to_graph(
     if !edge_data.is_null() {
         return Err(refuse_call("with data for its edges"));
     }
-    Ok(rt.process.begin_capture(stream, mode != RELAXED, Some((graph, &after)))?)
+    Ok(rt.process.captures().begin(stream, mode != RELAXED, Some((graph, &after)))?)
 }
 
 pub fn end_capture(rt: &'static Runtime, stream: Handle, graph: Out<Handle>) -> Result {
     graph.check()?;
-    let ended = rt.process.end_capture(rt.stream(stream)?);
+    let ended = rt.process.captures().end(rt.stream(stream)?);
     let streams: Vec<_> = lock(&rt.graphs).frontiers.keys().copied().collect();
     for stream in
-        streams.into_iter().filter(|&it| !matches!(rt.process.capture_info(it), Ok(Some(_))))
+        streams.into_iter().filter(|&it| !matches!(rt.process.captures().info(it), Ok(Some(_))))
     {
         lock(&rt.graphs).frontiers.remove(&stream);
     }
@@ -68,7 +68,7 @@ pub fn get_capture_info(
     count: Out<usize>,
 ) -> Result {
     let stream = status.check().and(rt.stream(stream))?;
-    let Some(info) = rt.process.capture_info(stream)? else { return status.set(0) };
+    let Some(info) = rt.process.captures().info(stream)? else { return status.set(0) };
     id.offer(info.id);
     graph.offer(graph_handle(info.graph));
     count.offer(info.frontier.len());
@@ -81,7 +81,7 @@ pub fn get_capture_info(
         }
         frontier.set(kept.first().map_or(Ptr::NULL, |first| Ptr::of(first)))?;
     }
-    status.set(1 + u32::from(info.spoilt))
+    status.set(1 + u32::from(info.invalidated))
 }
 
 pub fn update_capture_dependencies(
@@ -94,7 +94,7 @@ pub fn update_capture_dependencies(
     let stream = rt.stream(stream)?;
     let nodes = node_ids(&nodes, count)?;
     require(alone <= 1)?;
-    Ok(rt.process.move_frontier(stream, &nodes, alone == 1)?)
+    Ok(rt.process.captures().move_frontier(stream, &nodes, alone == 1)?)
 }
 
 pub fn exchange_mode(mode: Option<&mut u32>) -> Result {

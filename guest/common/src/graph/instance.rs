@@ -35,7 +35,7 @@ impl Runtime {
         if flags & DEVICE_LAUNCH != 0 {
             return Err(refuse("launching a graph from a kernel"));
         }
-        let mut instance = self.process.instantiate(graph_id(graph)?)?;
+        let mut instance = self.process.instances().instantiate(graph_id(graph)?)?;
         instance.frees_on_relaunch = flags & FREE_ON_RELAUNCH != 0;
         let handle = self.new_handle(Class::Instance);
         lock(&self.graphs).instances.insert(handle, Arc::new(Mutex::new(Some(instance))));
@@ -73,16 +73,18 @@ pub fn get_flags(rt: &Runtime, instance: Handle, flags: Out<u64>) -> Result {
 pub fn destroy(rt: &Runtime, instance: Handle) -> Result {
     let instance = lock(&rt.graphs).instances.remove(&instance).ok_or(Error::InvalidValue)?;
     let instance = lock(&instance).take().ok_or(Error::InvalidValue)?;
-    Ok(rt.process.destroy_instance(instance)?)
+    Ok(rt.process.instances().destroy(instance)?)
 }
 
 pub fn launch(rt: &'static Runtime, instance: Handle, stream: Handle) -> Result {
-    rt.with_instance(instance, |instance| Ok(rt.process.replay(rt.stream(stream)?, instance)?))
+    rt.with_instance(instance, |instance| {
+        Ok(rt.process.replays().replay(rt.stream(stream)?, instance)?)
+    })
 }
 
 pub fn upload(rt: &'static Runtime, instance: Handle, stream: Handle) -> Result {
     rt.with_instance(instance, |instance| {
-        Ok(rt.process.upload_instance(rt.stream(stream)?, instance)?)
+        Ok(rt.process.replays().upload(rt.stream(stream)?, instance)?)
     })
 }
 
@@ -94,7 +96,8 @@ pub fn update(
     result: Out<u32>,
 ) -> Result {
     let graph = bad_node.check().and(result.check()).and(graph_id(graph))?;
-    let outcome = rt.with_instance(instance, |instance| Ok(rt.process.update(instance, graph)))?;
+    let outcome =
+        rt.with_instance(instance, |instance| Ok(rt.process.instances().update(instance, graph)))?;
     let (code, node) = match outcome {
         Ok(()) => (0, None),
         Err(Guest::Mismatch(Mismatch::Shape(node))) => (2, node),
@@ -108,7 +111,7 @@ pub fn update(
 
 pub fn node_set_enabled(rt: &Runtime, instance: Handle, node: Handle, enabled: u32) -> Result {
     rt.with_instance(instance, |instance| {
-        Ok(rt.process.set_enabled(instance, rt.live_node(node)?, enabled != 0)?)
+        Ok(rt.process.instances().set_enabled(instance, rt.live_node(node)?, enabled != 0)?)
     })
 }
 

@@ -41,7 +41,7 @@ pub fn allocate_work(rt: &Runtime, params: &mut AllocateParams) -> Result<Work> 
             )?;
         }
     }
-    let (work, addr) = rt.process.allocate_work(gpu, params.len)?;
+    let (work, addr) = rt.process.graph_memory().allocate_work(gpu, params.len)?;
     params.ptr = addr.into();
     Ok(work.with_note(Arc::new(*params)))
 }
@@ -80,7 +80,8 @@ pub fn device_get_graph_mem_attribute(
 ) -> Result {
     let all = rt
         .process
-        .graph_memory(rt.gpu(device)?, |it| [it.used, it.used_high, it.reserved, it.reserved_high]);
+        .graph_memory()
+        .usage(rt.gpu(device)?, |it| [it.used, it.used_high, it.reserved, it.reserved_high]);
     value.set(*all.get(attribute as usize).ok_or(Error::InvalidValue)?)
 }
 
@@ -92,12 +93,12 @@ pub fn device_set_graph_mem_attribute(
 ) -> Result {
     let gpu = rt.gpu(device)?;
     require(*value.get()? == 0 && [USED_HIGH, RESERVED_HIGH].contains(&attribute))?;
-    rt.process.graph_memory(gpu, |counts| {
+    rt.process.graph_memory().usage(gpu, |counts| {
         *if attribute == USED_HIGH { &mut counts.used_high } else { &mut counts.reserved_high } = 0;
     });
     Ok(())
 }
 
 pub fn device_graph_mem_trim(rt: &Runtime, device: i32) -> Result {
-    rt.gpu(device).and_then(|_| Ok(rt.process.reap()?))
+    rt.gpu(device).and_then(|_| Ok(rt.process.graph_memory().free_unused()?))
 }

@@ -67,7 +67,7 @@ impl Runtime {
     ) -> Result {
         let work = change(&mut self.process.graphs());
         drop(work?);
-        Ok(self.process.reap()?)
+        Ok(self.process.graph_memory().free_unused()?)
     }
 
     /// Pointers to a copy of a kernel node's arguments, which the program may keep.

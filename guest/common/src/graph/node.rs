@@ -94,8 +94,12 @@ impl Target {
                 let node = rt.live_node(node)?;
                 let new = make()?;
                 rt.with_instance(instance, |instance| match new {
-                    Body::Work(work) => Ok(rt.process.set_work(instance, node, work)?),
-                    Body::Child(graph) => Ok(rt.process.update_child(instance, node, graph)?),
+                    Body::Work(work) => {
+                        Ok(rt.process.instances().set_work(instance, node, work)?)
+                    }
+                    Body::Child(graph) => {
+                        Ok(rt.process.instances().update_child(instance, node, graph)?)
+                    }
                     Body::Empty => Err(Error::InvalidValue),
                 })
             }
@@ -146,12 +150,16 @@ pub fn host(params: &HostParams) -> Result<Body<Work>> {
 pub fn copy_between(rt: &Runtime, ends: Ends) -> Result<Work> {
     let [to, from] = ends.regions(rt)?.unwrap_or([Region::linear(Default::default(), 0); 2]);
     // SAFETY: the program keeps a node's memory for as long as it launches the node.
-    Ok(unsafe { rt.process.copy_work(to, from) }?)
+    Ok(unsafe { rt.process.copies().copy_work(to, from) }?)
 }
 
 pub fn event_body(rt: &Runtime, kind: u32, event: Handle) -> Result<Body<Work>> {
     let id = event_id(event).or(Err(Error::InvalidValue))?;
-    let work = if kind == RECORD { rt.process.record_work(id) } else { rt.process.wait_work(id) };
+    let work = if kind == RECORD {
+        rt.process.events().record_work(id)
+    } else {
+        rt.process.events().wait_work(id)
+    };
     Ok(Body::Work(work.or(Err(Error::InvalidValue))?.with_note(Arc::new(event))))
 }
 
@@ -166,7 +174,7 @@ pub fn allocate(rt: &Runtime, params: Ptr) -> Result<Body<Work>> {
 }
 
 pub fn free(rt: &Runtime, ptr: Ptr) -> Result<Body<Work>> {
-    Ok(Body::Work(rt.process.free_work(ptr.addr()?)?))
+    Ok(Body::Work(rt.process.graph_memory().free_work(ptr.addr()?)?))
 }
 
 pub fn fill(rt: &Runtime, params: &FillParams) -> Result<Body<Work>> {
@@ -175,7 +183,7 @@ pub fn fill(rt: &Runtime, params: &FillParams) -> Result<Body<Work>> {
     let row = Region::linear(to.addr()?, width.saturating_mul(element.into()));
     let to = if height == 1 { row } else { Region { height, row_pitch: pitch, ..row } };
     let pattern = std::array::from_fn(|at| value.to_le_bytes()[at % element as usize]);
-    Ok(Body::Work(rt.process.fill_work(to, pattern)?.with_note(Arc::new(*params))))
+    Ok(Body::Work(rt.process.copies().fill_work(to, pattern)?.with_note(Arc::new(*params))))
 }
 
 pub fn fill_params(rt: &Runtime, node: Handle) -> Result<FillParams> {

@@ -129,6 +129,7 @@ fn launch_work(
 ) -> Result<Work> {
     let grid = function.grid(config, wishes)?;
     rt.process
+        .launches()
         .launch_work(&function.kernel, grid, args)
         .map_err(|error| function.blame(rt, grid, error))
 }

@@ -90,7 +90,7 @@ pub fn get_capture_info(
 ) -> Result {
     capture::get_capture_info(rt, stream, status, id, graph, frontier, count)?;
     if !data.is_null() {
-        let info = rt.process.capture_info(rt.stream(stream)?)?;
+        let info = rt.process.captures().info(rt.stream(stream)?)?;
         let fits = info.is_none_or(|info| info.frontier.len() <= NO_EDGE_DATA.len());
         data.set(if fits { Ptr::of(&NO_EDGE_DATA) } else { Ptr::NULL })?;
     }

@@ -64,7 +64,7 @@ pub fn kernel_work(rt: &Runtime, target: &Target, params: &KernelParams) -> Resu
     let Dim3(block) = params.block;
     let kernel = &function.kernel;
     let grid = Grid { blocks, block, shared_bytes: params.shared, cooperative, ..Grid::default() };
-    let mut work = rt.process.launch_work(
+    let mut work = rt.process.launches().launch_work(
         kernel,
         grid,
         &pack(kernel.info(), &params.params, &params.extra)?,
@@ -146,6 +146,6 @@ fn set_attributes(rt: &Runtime, node: Handle, (cooperative, hints): (bool, Hints
     let old = rt.work(node)?;
     let node = node_id(node)?;
     let Action::Launch(kernel, grid, args) = old.action() else { return Err(Error::InvalidValue) };
-    let work = rt.process.launch_work(kernel, Grid { cooperative, ..*grid }, args)?;
+    let work = rt.process.launches().launch_work(kernel, Grid { cooperative, ..*grid }, args)?;
     rt.discarding(|graphs| graphs.replace(node, Body::Work(work.with_note(Arc::new(hints)))))
 }

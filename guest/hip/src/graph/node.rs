@@ -120,7 +120,7 @@ fn copy_1d(rt: &Runtime, [to, from]: [Ptr; 2], len: u64, kind: u32) -> Result<Bo
     let from = Region::linear(from.addr()?, len);
     require(len > 0)?;
     // SAFETY: the program keeps a node's memory for as long as it launches the node.
-    let work = unsafe { rt.process.copy_work(to, from) }?;
+    let work = unsafe { rt.process.copies().copy_work(to, from) }?;
     Ok(Body::Work(work.with_note(Arc::new(Copy3D::between(to, from, kind)))))
 }
 

@@ -6,23 +6,25 @@ use std::slice;
 
 use evenbeat_core::device::{DeviceAddr, Extent, Patch};
 
-use crate::Error;
-use crate::address_space::{self, pointer};
+use crate::error::Error;
 use crate::host::Block;
+use crate::os::address_space::{self, pointer};
 
 pub(super) const LINE: u64 = Patch::LINE as u64;
 
 /// Its *offsets* count from the start of the line that the block starts in. The block, its copy and
-/// both twins have the same place in a line.
+/// both twins have the same alignment within a line.
 pub(super) struct Mirror {
     /// Its `used` part is what is kept coherent.
     pub(super) block: Block,
+    /// Where the GPU's copy of the block starts.
     pub(super) on_gpu: DeviceAddr,
-    /// An allocation, at offset zero.
+    /// The GPU's twin: an allocation, which starts at offset zero.
     pub(super) gpu_twin: DeviceAddr,
     pub(super) backing: Backing,
     /// The whole pages of the block, if they are private memory.
     pub(super) pages: Option<Extent>,
+    /// The host's twin.
     twin: Extent,
 }
 
@@ -41,7 +43,7 @@ pub(super) enum Backing {
 pub(super) struct Mirrors {
     /// By the host's address.
     all: BTreeMap<DeviceAddr, Mirror>,
-    /// From each twin on the GPU to that.
+    /// From each twin on the GPU to its block's host address.
     by_twin: BTreeMap<DeviceAddr, DeviceAddr>,
     /// Room for reading lines, which is kept so that a launch allocates nothing.
     pub(super) spare_lines: Vec<u8>,

@@ -1,12 +1,13 @@
-//! Lists of patches. A *tidy* one has a patch for each changed line, in the order of their twins.
+//! Lists of patches. A *normalized* list has one patch for each changed line, in the order of their
+//! twins' addresses.
 
 use evenbeat_core::device::{DeviceAddr, Patch, Region};
 use evenbeat_core::program::GpuOp;
 
 use super::mirror::LINE;
 
-/// Makes a list tidy. Of two values for a byte, the later in the list stays.
-pub(super) fn tidy(patches: &mut Vec<Patch>) {
+/// Normalizes a list. Of two values for a byte, the later in the list stays.
+pub(super) fn normalize(patches: &mut Vec<Patch>) {
     patches.sort_by_cached_key(|patch| patch.twin);
     patches.dedup_by(|later, earlier| {
         let is_same_line = later.twin == earlier.twin;
@@ -18,13 +19,13 @@ pub(super) fn tidy(patches: &mut Vec<Patch>) {
     });
 }
 
-/// The masks that a tidy list has for the line of a patch.
+/// The masks that a normalized list has for the line of a patch.
 pub(super) fn masks_in(list: &[Patch], patch: &Patch) -> [u8; Patch::WORDS] {
     let found = list.binary_search_by_key(&patch.twin, |other| other.twin);
     found.map_or([0; Patch::WORDS], |index| list[index].masks)
 }
 
-/// Orders a tidy list for a reader who cannot be kept out until all of it is written. A flag is most
+/// Orders a normalized list for a reader who cannot be kept out until all of it is written. A flag is most
 /// often alone or at an end of its data, so such lines go last.
 pub(super) fn flags_last(patches: &[Patch]) -> Vec<&Patch> {
     let runs = || patches.chunk_by(|one, next| one.twin.offset(LINE) == next.twin);
@@ -63,7 +64,7 @@ mod tests {
     #[test]
     fn a_later_value_wins_and_other_bytes_stay() {
         let mut list = vec![patch(2, 0b011, 1), patch(1, 1, 9), patch(2, 0b110, 2)];
-        tidy(&mut list);
+        normalize(&mut list);
         let bytes: Vec<_> = list[1].bytes().take(3).map(|(_, byte)| byte).collect();
         assert_eq!((list.len(), bytes), (2, vec![1, 2, 2]));
         assert_eq!(masks_in(&list, &patch(2, 0, 0)), [0b111; Patch::WORDS]);

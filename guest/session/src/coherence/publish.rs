@@ -1,4 +1,4 @@
-//! Shows the host what has been fetched, so that no thread of the program sees only a part.
+//! Writes what has been fetched into host memory, so that no thread of the program sees only a part.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -8,10 +8,11 @@ use evenbeat_core::device::{DeviceAddr, Extent, Patch, differing_bytes};
 
 use super::mirror::{LINE, Mirror, Mirrors};
 use super::patches::flags_last;
-use super::{Coherence, Shared};
-use crate::address_space::{self, page_bytes, pointer};
-use crate::host::exclusion::Exclusion;
-use crate::{Error, lock};
+use super::state::{Coherence, SyncState};
+use crate::error::Error;
+use crate::host::Exclusion;
+use crate::os::address_space::{page_bytes, pointer};
+use crate::os::{address_space, lock};
 
 /// Past this many runs of pages, the gaps between them are closed too, since a process may have only
 /// so many mappings.
@@ -30,14 +31,14 @@ struct Run<'a> {
 struct Conflict(DeviceAddr);
 
 impl Coherence {
-    pub(super) fn publish(&self, shared: &mut Shared) -> Result<(), Error> {
-        let patches = std::mem::take(&mut shared.fetched.patches);
+    pub(super) fn publish(&self, sync: &mut SyncState) -> Result<(), Error> {
+        let patches = std::mem::take(&mut sync.fetched.patches);
         if patches.is_empty() {
             return Ok(());
         }
         // An upload that reads a twin came before the scan, so it is over.
         let mut tracker = lock(&self.host.tracker);
-        let runs = runs(&shared.mirrors, &patches);
+        let runs = runs(&sync.mirrors, &patches);
         let mut words = patches.iter().flat_map(|patch| patch.masks).filter(|&mask| mask != 0);
         let exclusion = words.nth(1).and_then(|_| Exclusion::new());
         let written = write(&runs, exclusion);
@@ -45,7 +46,7 @@ impl Coherence {
         drop(tracker);
         written.map_err(|Conflict(word)| self.fail_for_conflict(word))?;
         for patch in &patches {
-            let mirror = shared.mirrors.of_mut(patch).ok_or(Error::NoBuffer)?;
+            let mirror = sync.mirrors.of_mut(patch).ok_or(Error::NoBuffer)?;
             let offset = mirror.offset_of(patch) as usize;
             apply(patch, &mut mirror.twin_mut()[offset..]);
         }
@@ -80,7 +81,7 @@ fn write(runs: &[Run<'_>], mut exclusion: Option<Exclusion>) -> Result<(), Confl
     Ok(())
 }
 
-/// Cuts a tidy list where the mirror changes, where a page can be closed and the next cannot, and at
+/// Cuts a normalized list where the mirror changes, where a page can be closed and the next cannot, and at
 /// gaps of whole pages.
 fn runs<'a>(mirrors: &'a Mirrors, mut patches: &'a [Patch]) -> Vec<Run<'a>> {
     let page = page_bytes();

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::sync::Arc;
 
 use evenbeat_core::cached_graph::{CachedGraphId, Draft, Seat, Step};
 use evenbeat_core::device::GpuId;
@@ -9,10 +10,15 @@ use evenbeat_core::graph::{Flat, GraphError, GraphId, NodeId, Plan, Task};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{Notice, Op, Point, Request};
 
-use super::{Action, Work};
-use crate::{Error, Process};
+use super::memory::GraphMemory;
+use crate::capture::GraphStore;
+use crate::channel::Channel;
+use crate::error::Error;
+use crate::gpus::Gpus;
+use crate::order::Streams;
+use crate::work::{Action, Work};
 
-/// A copy of a graph as it was. Give it to [`Process::destroy_instance`] when it is done with.
+/// A copy of a graph as it was. Give it to [`Instances::destroy`] when it is done with.
 pub struct Instance {
     pub(super) graph: Flat<Work>,
     pub(super) enabled: Vec<bool>,
@@ -22,7 +28,8 @@ pub struct Instance {
     pub(super) compiled: Option<Compiled>,
     /// The end of its last launch. The next one waits for that, in whatever stream.
     pub(super) last: Option<Point>,
-    places: HashMap<NodeId, usize>,
+    /// Where each node of the original graph lies in `graph`.
+    indices: HashMap<NodeId, usize>,
 }
 
 pub(super) struct Compiled {
@@ -45,7 +52,7 @@ pub(super) struct CachedGraph {
 impl Instance {
     /// The work that it has for a node of the graph that it was made from.
     pub fn work(&self, node: NodeId) -> Result<&Work, Error> {
-        Ok(self.graph.nodes[self.place(node)?].work.as_ref().ok_or(GraphError::WrongKind)?)
+        Ok(self.graph.nodes[self.index_of(node)?].work.as_ref().ok_or(GraphError::WrongKind)?)
     }
 
     /// Whether a kernel, copy or fill is switched on.
@@ -55,26 +62,35 @@ impl Instance {
             | Action::Copy(..)
             | Action::Upload(..)
             | Action::Download(..)
-            | Action::Fill(..) => Ok(self.enabled[self.place(node)?]),
+            | Action::Fill(..) => Ok(self.enabled[self.index_of(node)?]),
             _ => Err(GraphError::WrongKind.into()),
         }
     }
 
-    fn place(&self, node: NodeId) -> Result<usize, Error> {
-        Ok(*self.places.get(&node).ok_or(GraphError::NoNode)?)
+    fn index_of(&self, node: NodeId) -> Result<usize, Error> {
+        Ok(*self.indices.get(&node).ok_or(GraphError::NoNode)?)
     }
 }
 
-impl Process {
+/// Makes, changes and destroys [`Instance`]s.
+pub struct Instances {
+    pub(crate) channel: Arc<Channel>,
+    pub(crate) gpus: Arc<Gpus>,
+    pub(crate) streams: Arc<Streams>,
+    pub(crate) graphs: Arc<GraphStore>,
+    pub(crate) graph_memory: Arc<GraphMemory>,
+}
+
+impl Instances {
     /// Sorts a graph, spreads it over queues and encodes it. This does not wait for the GPU.
     pub fn instantiate(&self, graph: GraphId) -> Result<Instance, Error> {
-        let graph = self.graphs().flatten(graph)?;
+        let graph = self.graphs.lock().flatten(graph)?;
         // A child's ID is on two nodes, and names the first.
-        let places =
-            graph.nodes.iter().enumerate().rev().map(|(place, node)| (node.id, place)).collect();
+        let indices =
+            graph.nodes.iter().enumerate().rev().map(|(index, node)| (node.id, index)).collect();
         let enabled = vec![true; graph.nodes.len()];
         let compiled = Some(self.compile(&graph, &enabled)?);
-        Ok(Instance { graph, enabled, frees_on_relaunch: false, compiled, last: None, places })
+        Ok(Instance { graph, enabled, frees_on_relaunch: false, compiled, last: None, indices })
     }
 
     /// Gives a node other work of its kind. Like every change, it leaves earlier launches alone.
@@ -82,7 +98,7 @@ impl Process {
         if !instance.work(node)?.is_like(&work) {
             return Err(GraphError::WrongKind.into());
         }
-        self.change(instance, instance.place(node)?, Some(work), None)
+        self.change(instance, instance.index_of(node)?, Some(work), None)
     }
 
     /// Switches a kernel, copy or fill on or off. One that is off still joins its edges.
@@ -93,7 +109,7 @@ impl Process {
         enabled: bool,
     ) -> Result<(), Error> {
         instance.is_enabled(node)?;
-        self.change(instance, instance.place(node)?, None, Some(enabled))
+        self.change(instance, instance.index_of(node)?, None, Some(enabled))
     }
 
     /// Takes the work of every node from a graph of the same shape, or changes nothing.
@@ -110,46 +126,47 @@ impl Process {
         node: NodeId,
         graph: GraphId,
     ) -> Result<(), Error> {
-        let part = instance.graph.within(instance.place(node)?).ok_or(GraphError::WrongKind)?;
+        let part = instance.graph.within(instance.index_of(node)?).ok_or(GraphError::WrongKind)?;
         let kept = self.update_part(instance, part, graph)?;
         instance.graph.kept.extend(kept);
         Ok(())
     }
 
     /// Does not wait. What the instance holds is let go when its last launch has ended.
-    pub fn destroy_instance(&self, mut instance: Instance) -> Result<(), Error> {
+    pub fn destroy(&self, mut instance: Instance) -> Result<(), Error> {
         self.decompile(&mut instance)?;
         let kept = std::mem::take(&mut instance.graph.kept);
         self.after_last(&instance, Vec::new(), kept)?;
         drop(instance);
-        self.reap()
+        self.graph_memory.free_unused()
     }
 
     pub(super) fn compile(&self, graph: &Flat<Work>, enabled: &[bool]) -> Result<Compiled, Error> {
         let plan = Plan::new(graph, Work::gpu);
-        let work = |place: u32| graph.nodes[place as usize].work.as_ref();
+        let work = |index: u32| graph.nodes[index as usize].work.as_ref();
         let mut cached_graphs = Vec::new();
         let mut seats = vec![None; graph.nodes.len()];
-        for (index, Task { gpu, nodes, spread }) in plan.tasks.iter().enumerate() {
+        for (task, Task { gpu, nodes, spread }) in plan.tasks.iter().enumerate() {
             let ops =
-                nodes.iter().map(|&place| Some((work(place)?.op()?, enabled[place as usize])));
+                nodes.iter().map(|&index| Some((work(index)?.op()?, enabled[index as usize])));
             cached_graphs.push(match *gpu {
                 Some(gpu) if ops.clone().flatten().nth(1).is_some() => {
                     let draft =
                         Draft::new(spread, ops.map(|op| op.map(|(op, on)| (op.clone(), on))));
-                    let answer =
-                        self.link.ask(|question| Request::Reserve(question, gpu, draft.shape))?;
+                    let answer = self
+                        .channel
+                        .ask(|question| Request::Reserve(question, gpu, draft.shape))?;
                     let id = if let Notice::Reserved(_, id) = answer { id } else { None };
-                    for (&place, seat) in nodes.iter().zip(draft.seats).filter(|_| id.is_some()) {
-                        seats[place as usize] = seat.map(|seat| (index, seat));
+                    for (&index, seat) in nodes.iter().zip(draft.seats).filter(|_| id.is_some()) {
+                        seats[index as usize] = seat.map(|seat| (task, seat));
                     }
                     id.map(|id| CachedGraph { id, gpu, unsent: draft.steps.into_iter().collect() })
                 }
                 _ => None,
             });
         }
-        let is_memory = |&place: &usize| {
-            work(place as u32)
+        let is_memory = |&index: &usize| {
+            work(index as u32)
                 .is_some_and(|work| matches!(work.action, Action::Allocate(_) | Action::Free(_)))
         };
         Ok(Compiled {
@@ -167,10 +184,10 @@ impl Process {
         part: Range<usize>,
         graph: GraphId,
     ) -> Result<Vec<Work>, Error> {
-        let new = self.graphs().flatten(graph)?;
+        let new = self.graphs.lock().flatten(graph)?;
         instance.graph.compare(part.clone(), &new, Work::is_like).map_err(Error::Mismatch)?;
-        for (place, node) in part.zip(new.nodes) {
-            self.change(instance, place, node.work, None)?;
+        for (index, node) in part.zip(new.nodes) {
+            self.change(instance, index, node.work, None)?;
         }
         Ok(new.kept)
     }
@@ -178,23 +195,23 @@ impl Process {
     fn change(
         &self,
         instance: &mut Instance,
-        place: usize,
+        index: usize,
         work: Option<Work>,
         enabled: Option<bool>,
     ) -> Result<(), Error> {
-        let Some(current) = &mut instance.graph.nodes[place].work else { return Ok(()) };
+        let Some(current) = &mut instance.graph.nodes[index].work else { return Ok(()) };
         let old = work.map(|work| std::mem::replace(current, work));
-        let was_on = instance.enabled[place];
+        let was_on = instance.enabled[index];
         let on = enabled.unwrap_or(was_on);
         let old = old.as_ref().unwrap_or(current);
-        instance.enabled[place] = on;
+        instance.enabled[index] = on;
         let Some(compiled) =
             instance.compiled.as_mut().filter(|_| on != was_on || old.alone != current.alone)
         else {
             return Ok(());
         };
         let patched = old.gpu() == current.gpu()
-            && compiled.seats[place].is_none_or(|(task, seat)| {
+            && compiled.seats[index].is_none_or(|(task, seat)| {
                 let step = seat.change(current.op().filter(|_| on).cloned());
                 let cached_graph = compiled.cached_graphs[task].as_mut();
                 cached_graph
@@ -218,21 +235,23 @@ impl Process {
         cached_graphs: Vec<CachedGraph>,
         kept: Vec<Work>,
     ) -> Result<(), Error> {
-        let state = self.link.state()?;
+        let state = self.channel.state()?;
         let last = instance.last.filter(|&last| !state.order.is_settled(last));
         drop(state);
         let later = |gpu, enqueue: &mut dyn FnMut(_) -> Result<(), Error>| {
-            let stream = self.create_stream(gpu, StreamKind::NonBlocking)?;
-            let waited = last.map_or(Ok(()), |last| self.follow(stream, last));
-            waited.and_then(|()| enqueue(stream)).and(self.destroy_stream(stream))
+            let stream = self.streams.create(gpu, StreamKind::NonBlocking)?;
+            let waited = last.map_or(Ok(()), |last| self.streams.follow(stream, last));
+            waited.and_then(|()| enqueue(stream)).and(self.streams.destroy(stream))
         };
-        for gpu in GpuId::all(self.gpus().len())
+        for gpu in GpuId::all(self.gpus.all().len())
             .filter(|&gpu| cached_graphs.iter().any(|it| it.gpu == gpu))
         {
             later(gpu, &mut |stream| {
                 let mut own = cached_graphs.iter().filter(|cached_graph| cached_graph.gpu == gpu);
                 own.try_for_each(|cached_graph| {
-                    self.link.admit(stream).map(|mut it| _ = it.append(Op::Forget(cached_graph.id)))
+                    self.channel
+                        .admit(stream)
+                        .map(|mut it| _ = it.append(Op::Forget(cached_graph.id)))
                 })
             })?;
         }
@@ -240,7 +259,7 @@ impl Process {
         match last.filter(|_| kept.is_some()) {
             Some(last) => later(last.stream.gpu(), &mut |stream| {
                 let kept = kept.take();
-                self.call(stream, move || drop(kept))
+                self.streams.call(stream, move || drop(kept))
             }),
             None => Ok(()),
         }

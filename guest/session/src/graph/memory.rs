@@ -1,38 +1,23 @@
 //! Memory that a graph's node allocates.
 //!
-//! Its address is part of the graph, so it is taken from the arena when the node is made. It goes
-//! back once it is not live and no graph or instance names it.
+//! Its address is part of the graph, so it is taken from the arena when the node is made. It is *live*
+//! from the node that allocates it to the one that frees it. It goes back to the arena once it is not
+//! live and no graph or instance names it.
 
 use std::collections::BTreeMap;
-
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
-use evenbeat_core::order::StreamKind;
-use evenbeat_core::program::Point;
+use evenbeat_core::device::{DeviceAddr, GpuId};
 
-use super::{Action, Work};
-use crate::{Error, Process, lock};
-
-/// The memory of a node that allocates.
-pub struct Allocation {
-    /// Where it lies.
-    pub extent: Extent,
-    /// The GPU that it is on.
-    pub gpu: GpuId,
-    /// Its buffer's number, which tells whether something else has freed that.
-    buffer: u64,
-    /// Whether the last to be enqueued for it was its allocation, and not its free.
-    pub(super) live: AtomicBool,
-    /// The end of the last launch that allocated or freed it. Every instance of its node, and of that
-    /// node's copies, has this one address, so the next to allocate waits for that.
-    pub(super) last: Mutex<Option<Point>>,
-}
+use crate::error::Error;
+use crate::memory::{AddressMap, Memory};
+use crate::os::lock;
+use crate::work::{Action, Allocation, Work};
 
 /// The bytes that the graphs of a process have on one GPU.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct GraphMemory {
+pub struct GraphMemoryUsage {
     /// Those that are live.
     pub used: u64,
     /// The most that have been.
@@ -44,22 +29,33 @@ pub struct GraphMemory {
 }
 
 #[derive(Default)]
-pub(super) struct Allocations {
+pub(crate) struct Allocations {
     all: BTreeMap<DeviceAddr, Arc<Allocation>>,
-    counts: BTreeMap<GpuId, GraphMemory>,
+    counts: BTreeMap<GpuId, GraphMemoryUsage>,
 }
 
-impl Process {
+/// Keeps the memory of the nodes that allocate.
+pub struct GraphMemory {
+    pub(crate) addresses: Arc<AddressMap>,
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) allocations: Mutex<Allocations>,
+}
+
+impl GraphMemory {
     /// The work of a node that allocates, and where its memory is.
     pub fn allocate_work(&self, gpu: GpuId, len: u64) -> Result<(Work, DeviceAddr), Error> {
-        self.reap()?;
-        let buffer = self.locate(self.allocate(gpu, len, 0)?).ok_or(Error::NoBuffer)?.buffer;
+        self.free_unused()?;
+        let buffer = self
+            .addresses
+            .locate(self.memory.allocate(gpu, len, 0)?)
+            .ok_or(Error::NoBuffer)?
+            .buffer;
         let extent = buffer.extent;
         let live = AtomicBool::new(false);
         let allocation =
             Arc::new(Allocation { extent, gpu, buffer: buffer.id, live, last: Mutex::default() });
-        lock(&self.graph_state.allocations).all.insert(extent.addr, allocation.clone());
-        self.graph_memory(gpu, |_| ());
+        lock(&self.allocations).all.insert(extent.addr, allocation.clone());
+        self.usage(gpu, |_| ());
         Ok((Work::on_gpu(Action::Allocate(allocation), gpu, None), extent.addr))
     }
 
@@ -70,14 +66,14 @@ impl Process {
     }
 
     /// Frees memory that a graph has left live, without waiting. Gives `None` for any other memory.
-    pub fn free_from_graph(&self, addr: DeviceAddr) -> Option<Result<(), Error>> {
+    pub fn free_live(&self, addr: DeviceAddr) -> Option<Result<(), Error>> {
         let was_live = self.graph_allocation(addr)?.live.swap(false, Ordering::Relaxed);
-        Some(self.reap().and(was_live.then_some(()).ok_or(Error::NoBuffer)))
+        Some(self.free_unused().and(was_live.then_some(()).ok_or(Error::NoBuffer)))
     }
 
     /// Brings the counts for a GPU up to date, and lets the caller read or reset them.
-    pub fn graph_memory<T>(&self, gpu: GpuId, visit: impl FnOnce(&mut GraphMemory) -> T) -> T {
-        let Allocations { all, counts } = &mut *lock(&self.graph_state.allocations);
+    pub fn usage<T>(&self, gpu: GpuId, visit: impl FnOnce(&mut GraphMemoryUsage) -> T) -> T {
+        let Allocations { all, counts } = &mut *lock(&self.allocations);
         let counts = counts.entry(gpu).or_default();
         let all = all.values().filter(|it| it.gpu == gpu);
         counts.reserved = all.clone().map(|it| it.extent.len).sum();
@@ -89,31 +85,24 @@ impl Process {
     }
 
     /// Gives back the memory that nothing can use any more.
-    pub fn reap(&self) -> Result<(), Error> {
+    pub fn free_unused(&self) -> Result<(), Error> {
         let is_dead =
             |it: &Arc<Allocation>| Arc::strong_count(it) == 1 && !it.live.load(Ordering::Relaxed);
         let dead: Vec<_> =
-            lock(&self.graph_state.allocations).all.extract_if(.., |_, it| is_dead(it)).collect();
+            lock(&self.allocations).all.extract_if(.., |_, it| is_dead(it)).collect();
         dead.iter()
             .filter(|(_, it)| self.still_has(it))
-            .try_for_each(|&(addr, _)| self.free_soon(addr))
-    }
-
-    /// Frees GPU memory once all work so far on its GPU is done, without waiting.
-    pub fn free_soon(&self, addr: DeviceAddr) -> Result<(), Error> {
-        let gpu = self.locate(addr).ok_or(Error::NoBuffer)?.buffer.gpu;
-        let points = self.link.state()?.order.gpu_frontier(gpu);
-        let stream = self.create_stream(gpu, StreamKind::NonBlocking)?;
-        let waited = points.into_iter().try_for_each(|point| self.follow(stream, point));
-        waited.and_then(|()| self.free_after(stream, addr)).and(self.destroy_stream(stream))
+            .try_for_each(|&(addr, _)| self.memory.free_soon(addr))
     }
 
     fn graph_allocation(&self, addr: DeviceAddr) -> Option<Arc<Allocation>> {
-        let found = lock(&self.graph_state.allocations).all.get(&addr).cloned();
+        let found = lock(&self.allocations).all.get(&addr).cloned();
         found.filter(|allocation| self.still_has(allocation))
     }
 
     fn still_has(&self, allocation: &Allocation) -> bool {
-        self.locate(allocation.extent.addr).is_some_and(|it| it.buffer.id == allocation.buffer)
+        self.addresses
+            .locate(allocation.extent.addr)
+            .is_some_and(|it| it.buffer.id == allocation.buffer)
     }
 }

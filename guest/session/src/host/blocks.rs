@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use evenbeat_core::arena::Arena;
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
-use crate::address_space::page_bytes;
+use crate::os::address_space::page_bytes;
 
 /// The least of a pool that counts as used.
 const LEAST_USED: u64 = 256;
@@ -35,21 +35,21 @@ pub(crate) enum Origin {
 }
 
 /// The pools for one use: memory that this GPU has from the start, or that none has.
-pub(super) type PoolKind = Option<GpuId>;
+pub(crate) type PoolKind = Option<GpuId>;
 
 pub(crate) struct Blocks {
     all: BTreeMap<DeviceAddr, Block>,
     pools: BTreeMap<DeviceAddr, (PoolKind, Arena<()>)>,
     /// For each GPU, the blocks that its kernels do not have at the host's addresses.
     elsewhere: Vec<BTreeSet<DeviceAddr>>,
-    /// Where a GPU has a block.
-    places: BTreeMap<(DeviceAddr, GpuId), DeviceAddr>,
-    /// From each such place that is not the host's address to its block.
+    /// The address at which a GPU has a block.
+    gpu_addrs: BTreeMap<(DeviceAddr, GpuId), DeviceAddr>,
+    /// From each such address that is not the host's address to its block.
     aliases: BTreeMap<DeviceAddr, DeviceAddr>,
     /// The blocks at whose addresses a GPU may have another's memory, so that a kernel would not fault.
     contested: BTreeSet<(DeviceAddr, GpuId)>,
-    /// The bytes of those that lie in arenas.
-    pub(super) arena_bytes: u64,
+    /// The bytes of the blocks that lie in arenas.
+    pub(crate) arena_bytes: u64,
 }
 
 impl Block {
@@ -73,27 +73,27 @@ impl Blocks {
             all: BTreeMap::new(),
             pools: BTreeMap::new(),
             elsewhere: vec![BTreeSet::new(); gpus],
-            places: BTreeMap::new(),
+            gpu_addrs: BTreeMap::new(),
             aliases: BTreeMap::new(),
             contested: BTreeSet::new(),
             arena_bytes: 0,
         }
     }
 
-    pub(super) fn insert(&mut self, block: Block) {
+    pub(crate) fn insert(&mut self, block: Block) {
         self.all.insert(block.extent.addr, block);
         self.elsewhere.iter_mut().for_each(|blocks| _ = blocks.insert(block.extent.addr));
         self.arena_bytes += bytes_in_arena(&block);
     }
 
     /// Adds an empty pool.
-    pub(super) fn insert_pool(&mut self, block: Block, kind: PoolKind) {
+    pub(crate) fn insert_pool(&mut self, block: Block, kind: PoolKind) {
         self.insert(Block { used: 0, ..block });
         self.pools.insert(block.extent.addr, (kind, Arena::new(block.extent)));
     }
 
     /// Takes whole pages from a pool that has room.
-    pub(super) fn take_from_pool(&mut self, kind: PoolKind, len: u64) -> Option<DeviceAddr> {
+    pub(crate) fn take_from_pool(&mut self, kind: PoolKind, len: u64) -> Option<DeviceAddr> {
         let pages = len.next_multiple_of(page_bytes());
         let mut pools = self.pools.iter_mut().rev().filter(|(_, pool)| pool.0 == kind);
         let (start, addr) =
@@ -106,7 +106,7 @@ impl Blocks {
     }
 
     /// Forgets the buffer at an address, and gives its block if no other lies in that.
-    pub(super) fn remove(&mut self, buffer: DeviceAddr) -> Option<Block> {
+    pub(crate) fn remove(&mut self, buffer: DeviceAddr) -> Option<Block> {
         let block = self.at(buffer)?;
         let start = block.extent.addr;
         if let Some((_, pool)) = self.pools.get_mut(&start) {
@@ -119,14 +119,14 @@ impl Blocks {
         self.elsewhere.iter_mut().for_each(|blocks| _ = blocks.remove(&start));
         let own = (start, GpuId(0))..=(start, GpuId(u8::MAX));
         self.contested.extract_if(own.clone(), |_| true).for_each(drop);
-        for (_, place) in self.places.extract_if(own, |_, _| true) {
-            self.aliases.remove(&place);
+        for (_, on_gpu) in self.gpu_addrs.extract_if(own, |_, _| true) {
+            self.aliases.remove(&on_gpu);
         }
         self.arena_bytes -= bytes_in_arena(&block);
         self.all.remove(&start)
     }
 
-    pub(super) fn is_pooled(&self, addr: DeviceAddr) -> bool {
+    pub(crate) fn is_pooled(&self, addr: DeviceAddr) -> bool {
         self.at(addr).is_some_and(|block| self.pools.contains_key(&block.extent.addr))
     }
 
@@ -137,16 +137,16 @@ impl Blocks {
     }
 
     /// Notes where a GPU has a block from now on.
-    pub(crate) fn place(&mut self, block: DeviceAddr, gpu: GpuId, place: DeviceAddr) {
+    pub(crate) fn set_gpu_addr(&mut self, block: DeviceAddr, gpu: GpuId, on_gpu: DeviceAddr) {
         if !self.all.contains_key(&block) {
             return;
         }
-        self.places.insert((block, gpu), place);
-        if place == block {
+        self.gpu_addrs.insert((block, gpu), on_gpu);
+        if on_gpu == block {
             self.elsewhere[gpu.index()].remove(&block);
             self.contested.remove(&(block, gpu));
         } else {
-            self.aliases.insert(place, block);
+            self.aliases.insert(on_gpu, block);
         }
     }
 
@@ -162,13 +162,13 @@ impl Blocks {
     /// Where a GPU's kernels have a byte, if they can reach it.
     pub(crate) fn on_gpu(&self, addr: DeviceAddr, gpu: GpuId) -> Option<DeviceAddr> {
         let start = self.at(addr)?.extent.addr;
-        Some(self.places.get(&(start, gpu))?.offset(addr.0 - start.0))
+        Some(self.gpu_addrs.get(&(start, gpu))?.offset(addr.0 - start.0))
     }
 
     /// Where the host has a byte that a GPU has at another address.
     pub(crate) fn on_host(&self, addr: DeviceAddr) -> Option<DeviceAddr> {
-        let (place, block) = self.aliases.range(..=addr).next_back()?;
-        let offset = addr.0 - place.0;
+        let (on_gpu, block) = self.aliases.range(..=addr).next_back()?;
+        let offset = addr.0 - on_gpu.0;
         (offset < self.all.get(block)?.extent.len).then(|| block.offset(offset))
     }
 
@@ -195,7 +195,7 @@ impl Blocks {
     }
 
     /// The blocks that a pointer may be meant for: the one that it ends, and the one that it lies in.
-    pub(crate) fn meant_by(&self, pointer: DeviceAddr) -> impl Iterator<Item = DeviceAddr> {
+    pub(crate) fn pointed_to_by(&self, pointer: DeviceAddr) -> impl Iterator<Item = DeviceAddr> {
         let near = self.all.range(..=pointer).rev().take(2);
         near.filter(move |(start, block)| pointer.0 - start.0 <= block.used)
             .map(|(&start, _)| start)

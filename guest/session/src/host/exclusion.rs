@@ -20,7 +20,7 @@ use std::{ptr, thread};
 use evenbeat_core::device::Extent;
 
 use super::threads::{self, Thread};
-use crate::address_space::pointer;
+use crate::os::address_space::pointer;
 
 /// A paused thread may hold a lock that we need, so it goes on after this long.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);

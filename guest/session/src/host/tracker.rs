@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
-use crate::address_space::page_bytes;
+use crate::os::address_space::page_bytes;
 
 // From `linux/userfaultfd.h` and `linux/fs.h`. Each request takes an array of 64-bit fields.
 const UFFD_USER_MODE_ONLY: i32 = 1;
@@ -33,9 +33,10 @@ const PAGE_IS_WRITTEN: u64 = 2;
 
 /// The runs of pages that one request can list.
 const RUNS: usize = 256;
-/// A write by another process is none of our faults. So up to this much is scanned regardless,
+/// A write by another process does not count among our page faults. So if at most this much is
+/// watched, it is scanned even when there has been no fault.
 const CHEAP_BYTES: u64 = 16 << 20;
-/// and so is more, if that takes at most this part of the time.
+/// More than that is scanned without a fault too, but only in one part in this many of the time.
 const TIME_SHARE: u32 = 20;
 
 #[derive(Default)]
@@ -65,7 +66,7 @@ struct Files {
 struct Watched {
     pages: Extent,
     /// For each GPU that has the block, the written pages that it has yet to be told of.
-    untold: BTreeMap<GpuId, Vec<Extent>>,
+    unreported: BTreeMap<GpuId, Vec<Extent>>,
 }
 
 impl Tracker {
@@ -82,8 +83,8 @@ impl Tracker {
             }
         }
         let watched =
-            self.watched.entry(block).or_insert(Watched { pages, untold: BTreeMap::new() });
-        watched.untold.insert(gpu, Vec::new());
+            self.watched.entry(block).or_insert(Watched { pages, unreported: BTreeMap::new() });
+        watched.unreported.insert(gpu, Vec::new());
     }
 
     pub(crate) fn forget(&mut self, block: DeviceAddr) {
@@ -135,13 +136,13 @@ impl Tracker {
     /// it last asked.
     pub(crate) fn take(&mut self, block: DeviceAddr, gpu: GpuId) -> Option<(Extent, Vec<Extent>)> {
         let watched = self.watched.get_mut(&block)?;
-        Some((watched.pages, std::mem::take(watched.untold.get_mut(&gpu)?)))
+        Some((watched.pages, std::mem::take(watched.unreported.get_mut(&gpu)?)))
     }
 }
 
 impl Watched {
     fn note(&mut self, run: Extent) {
-        for runs in self.untold.values_mut() {
+        for runs in self.unreported.values_mut() {
             // A GPU that is not in use must not collect them for ever.
             if runs.len() as u64 > self.pages.len / page_bytes() {
                 *runs = vec![self.pages];

@@ -3,9 +3,9 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use evenbeat_loom::{Consumer, PoolReader, PoolWriter, Producer, ends};
+use evenbeat_loom::{Consumer, PoolReader, PoolWriter, Pools, Producer, ends};
 
-use crate::sync::{Offer, UnixStream};
+use super::sync::{Offer, UnixStream};
 
 pub fn spawn(_: &str, work: impl FnOnce() + 'static) -> io::Result<()> {
     loom::thread::spawn(work);
@@ -19,7 +19,7 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// The rings are small, so that the greeting fills the ring of notices.
+    /// The rings are small. Unless the socket says otherwise, the greeting fills that of notices.
     pub fn offer_with(
         socket: UnixStream,
         _: usize,
@@ -27,16 +27,12 @@ impl Attachment {
     ) -> io::Result<Self> {
         let [up, down] = pools.unwrap();
         let pools = Pools { up: PoolWriter::open(up)?, down: PoolReader::open(down)? };
-        let (producer, notices) = ends(1, 48);
+        let (producer, notices) =
+            socket.room_for_notices.map_or_else(|| ends(1, 48), |count| ends(count, 16));
         let (requests, consumer) = ends(2, 32);
         *socket.offered.lock().unwrap() = Some(Offer { requests, notices, pools });
         Ok(Self { producer, consumer, socket })
     }
-}
-
-pub struct Pools {
-    pub up: PoolWriter,
-    pub down: PoolReader,
 }
 
 pub mod link {

@@ -10,11 +10,9 @@ use std::time::Instant;
 
 use evenbeat_core::bulk::Bulk;
 pub use evenbeat_loom::sync::spin_wait as poll_wait;
-use evenbeat_loom::{Consumer, Producer, sync};
+use evenbeat_loom::{Consumer, Pools, Producer, sync};
 pub use loom::sync::Arc as BufferArc;
 pub use loom::sync::atomic::AtomicBool;
-
-use crate::surroundings::Pools;
 
 /// Lends part of a buffer. With the flaw `lends without holding`, its pool takes it for free at once.
 pub fn lend<Buffer>(buffer: BufferArc<Buffer>, range: Range<usize>) -> Bulk
@@ -173,6 +171,8 @@ impl<T> Receiver<T> {
 #[derive(Clone, Default)]
 pub struct UnixStream {
     is_closed: Arc<Watched<bool>>,
+    /// The ring of notices that is offered on it holds this many short ones, if that is set.
+    pub room_for_notices: Option<usize>,
     /// What the client has offered on it.
     pub offered: Arc<std::sync::Mutex<Option<Offer>>>,
 }
@@ -185,6 +185,10 @@ pub struct Offer {
 }
 
 impl UnixStream {
+    pub fn with_room_for_notices(count: usize) -> Self {
+        Self { room_for_notices: Some(count), ..Self::default() }
+    }
+
     pub fn try_clone(&self) -> io::Result<Self> {
         Ok(self.clone())
     }

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering};
 use evenbeat_core::limits::{ANCESTORS, PROCESSES};
 use evenbeat_core::program::ProcessId;
 
-use crate::Error;
+use crate::error::{AttachError, Error};
 
 const VACANT: RawFd = -1;
 
@@ -38,13 +38,13 @@ pub(crate) fn is_child() -> bool {
 }
 
 /// A socket that is closed in every forked child.
-pub(crate) struct Unshared {
+pub(crate) struct ForkSafeSocket {
     socket: UnixStream,
     slot: &'static AtomicI32,
     generation: u32,
 }
 
-impl Unshared {
+impl ForkSafeSocket {
     pub(crate) fn new(socket: UnixStream) -> Result<Self, Error> {
         static HANDLER: Once = Once::new();
         // SAFETY: the handler only uses atomics and `close`, which a forked child may.
@@ -53,9 +53,7 @@ impl Unshared {
         let claim = |slot: &&AtomicI32| {
             slot.compare_exchange(VACANT, fd, Ordering::SeqCst, Ordering::SeqCst).is_ok()
         };
-        let slot = SOCKETS.iter().find(claim).ok_or_else(|| {
-            Error::Attach(format!("a process may hold {PROCESSES} attachments at once"))
-        })?;
+        let slot = SOCKETS.iter().find(claim).ok_or(AttachError::TooMany)?;
         Ok(Self { socket, slot, generation: GENERATION.load(Ordering::Relaxed) })
     }
 
@@ -66,7 +64,7 @@ impl Unshared {
     }
 }
 
-impl Drop for Unshared {
+impl Drop for ForkSafeSocket {
     fn drop(&mut self) {
         self.slot.store(VACANT, Ordering::SeqCst);
     }

@@ -1,17 +1,22 @@
-//! The memory of finished snapshots, kept for the next ones.
+//! Memory for staged uploads.
+//!
+//! A small upload is *staged*: it is copied aside at once, so that its call need not wait until the
+//! client asks for the bytes. The blocks of finished ones are kept for the next.
 
-/// The most that is kept.
+/// What all staged uploads may hold at once. Past it, a call waits for its upload instead.
+pub(crate) const STAGED_BYTES: u64 = 32 << 20;
+/// The most that the cache keeps.
 const MOST_BYTES: usize = 16 << 20;
 const LEAST_BLOCK: usize = 64;
 
-/// Blocks whose lengths are powers of two.
+/// Free blocks, whose lengths are powers of two.
 #[derive(Default)]
-pub(crate) struct Spares {
+pub(crate) struct StagingCache {
     by_power: Vec<Vec<Vec<u8>>>,
     bytes: usize,
 }
 
-impl Spares {
+impl StagingCache {
     /// A block of at least `len` bytes, which may still hold what it was last used for.
     pub(crate) fn take(&mut self, len: usize) -> Vec<u8> {
         let len = len.max(LEAST_BLOCK).next_power_of_two();
@@ -42,22 +47,22 @@ mod tests {
 
     #[test]
     fn a_block_serves_again_for_lengths_that_need_its_size() {
-        let mut spares = Spares::default();
-        spares.keep(vec![7; 1024]);
-        let taken = [0, 512, 1025, 513, 1024].map(|len| spares.take(len));
+        let mut staging_cache = StagingCache::default();
+        staging_cache.keep(vec![7; 1024]);
+        let taken = [0, 512, 1025, 513, 1024].map(|len| staging_cache.take(len));
         assert_eq!(taken.each_ref().map(Vec::len), [64, 512, 2048, 1024, 1024]);
         assert_eq!(taken.map(|block| block[0]), [0, 0, 0, 7, 0]);
-        assert_eq!(spares.bytes, 0);
+        assert_eq!(staging_cache.bytes, 0);
     }
 
     #[test]
     fn one_block_past_the_limit_replaces_the_others() {
-        let mut spares = Spares::default();
-        (0..4).for_each(|_| spares.keep(vec![7; MOST_BYTES / 4]));
-        spares.keep(vec![0; 2 * MOST_BYTES]);
-        assert_eq!(spares.bytes, MOST_BYTES);
-        spares.keep(vec![8; LEAST_BLOCK]);
-        assert_eq!(spares.bytes, LEAST_BLOCK);
-        assert_eq!([MOST_BYTES / 4, 1].map(|len| spares.take(len)[0]), [0, 8]);
+        let mut staging_cache = StagingCache::default();
+        (0..4).for_each(|_| staging_cache.keep(vec![7; MOST_BYTES / 4]));
+        staging_cache.keep(vec![0; 2 * MOST_BYTES]);
+        assert_eq!(staging_cache.bytes, MOST_BYTES);
+        staging_cache.keep(vec![8; LEAST_BLOCK]);
+        assert_eq!(staging_cache.bytes, LEAST_BLOCK);
+        assert_eq!([MOST_BYTES / 4, 1].map(|len| staging_cache.take(len)[0]), [0, 8]);
     }
 }

@@ -6,7 +6,7 @@ use std::{io, ptr};
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 
-use crate::Error;
+use crate::error::{AttachError, Error};
 
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -28,10 +28,10 @@ impl Reservation {
         arenas.sort_by_key(|arena| arena.addr);
         let problem = match RESERVED.get_or_init(|| Self::new(&arenas)) {
             Ok(reserved) if reserved.arenas == arenas => return Ok(reserved),
-            Ok(_) => "they belong to another session".to_owned(),
-            Err(error) => error.to_string(),
+            Ok(_) => AttachError::AddressesTaken,
+            Err(error) => AttachError::Reserve(error.into()),
         };
-        Err(Error::Attach(format!("cannot reserve the addresses of GPU memory: {problem}")))
+        Err(problem.into())
     }
 
     /// The one that the process has made, if any.
@@ -44,7 +44,7 @@ impl Reservation {
         self.arenas.iter().any(|arena| arena.contains(extent)) && self.collision(extent).is_none()
     }
 
-    /// The first range of host memory that does.
+    /// The first range of host memory that shares an address with this one.
     pub(crate) fn collision(&self, extent: Extent) -> Option<&Range<u64>> {
         let next = self.taken.partition_point(|taken| taken.end <= extent.addr.0);
         self.taken.get(next).filter(|taken| taken.start < extent.addr.0 + extent.len)

@@ -1,97 +1,77 @@
-//! What the program's threads share with the service thread, and their way to the client.
+//! Sending requests to the client, and waiting for what comes of them.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::sync::{OnceLock, PoisonError};
 use std::time::Duration;
 
 use evenbeat_core::codec;
-use evenbeat_core::device::{DeviceAddr, GpuId, Region};
+use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::order::{Emit, Order, OrderError};
 use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
 use evenbeat_ipc::sync::{Condvar, Mutex, MutexGuard, spin_wait};
 use evenbeat_ipc::{Closer, Producer};
 
-use crate::fork::Unshared;
-use crate::module::Loaded;
-use crate::spares::Spares;
-use crate::transfer::{Role, Transfer};
-use crate::{Error, lock};
+use super::state::{HostFunction, State};
+use super::transfer::{Role, Transfer};
+use crate::error::{Error, unexpected};
+use crate::os::fork::ForkSafeSocket;
+use crate::os::lock;
 
-/// It is given the session's failure, if that comes before its turn.
-pub(crate) type HostFunction = Box<dyn FnOnce(Result<(), Error>) + Send>;
-pub(crate) type Loading = Arc<OnceLock<Result<Arc<Loaded>, String>>>;
-
-pub(crate) struct Link {
+/// The sending side of the channel, and the state that its users wait on.
+pub(crate) struct Channel {
     state: Mutex<State>,
     changed: Condvar,
-    /// How often that has been signalled, for a thread that lingers before it sleeps.
+    /// Counts the signals of `changed`, so that a waiting thread can spin on it before it sleeps.
     changes: AtomicU64,
-    /// How long it lingers, once the client has said.
-    pub(crate) patience: OnceLock<Duration>,
-    /// Taken after `state`, where both are.
+    /// How long such a thread spins. The client says so in its greeting.
+    pub(crate) spin_budget: OnceLock<Duration>,
+    /// A thread that needs both locks takes `state` first.
     requests: Mutex<Producer>,
     rings: [Closer; 2],
-    pub(crate) socket: Unshared,
-}
-
-#[derive(Default)]
-pub(crate) struct State {
-    pub(crate) order: Order,
-    /// Set only by the service thread as it ends, so whoever sees it has their memory back.
-    pub(crate) failure: Option<Failure>,
-    pub(crate) transfers: HashMap<TransferId, Transfer>,
-    /// Bytes that snapshots hold.
-    pub(crate) staged: u64,
-    pub(crate) spares: Spares,
-    /// The unfinished downloads into each pinned buffer that has any.
-    pub(crate) downloads: HashMap<DeviceAddr, Downloads>,
-    /// Host functions that have yet to return. One that has started is `None`.
-    pub(crate) calls: HashMap<Point, Option<HostFunction>>,
-    pub(crate) answers: HashMap<Question, Notice>,
-    pub(crate) loads: HashMap<Question, Loading>,
-    last_number: u64,
-}
-
-#[derive(Default)]
-pub(crate) struct Downloads {
-    count: u64,
-    /// The last of them in each stream.
-    pub(crate) ends: BTreeMap<StreamId, u64>,
+    pub(super) socket: ForkSafeSocket,
 }
 
 /// A stream with room for one operation. It holds the state's lock.
 pub(crate) struct Admitted<'a> {
-    link: &'a Link,
+    channel: &'a Channel,
     stream: StreamId,
     pub(crate) state: MutexGuard<'a, State>,
 }
 
-impl Link {
-    pub(crate) fn new(requests: Producer, notices: Closer, socket: Unshared) -> Self {
+impl Channel {
+    pub(crate) fn new(requests: Producer, notices: Closer, socket: ForkSafeSocket) -> Self {
         Self {
             state: Mutex::default(),
             changed: Condvar::new(),
             changes: AtomicU64::new(0),
-            patience: OnceLock::new(),
+            spin_budget: OnceLock::new(),
             rings: [requests.closer(), notices],
             requests: Mutex::new(requests),
             socket,
         }
     }
 
-    fn patience(&self) -> Duration {
-        self.patience.get().copied().unwrap_or_default()
+    fn spin_budget(&self) -> Duration {
+        self.spin_budget.get().copied().unwrap_or_default()
     }
 
     /// The state, if the session still works.
     pub(crate) fn state(&self) -> Result<MutexGuard<'_, State>, Error> {
         self.socket.get()?;
         working(lock(&self.state))
+    }
+
+    /// Fails if the session has.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.state().map(drop)
+    }
+
+    /// Fails in a forked child, which must touch none of its parent's locks and rings.
+    pub(crate) fn check_not_forked(&self) -> Result<(), Error> {
+        self.socket.get().map(drop)
     }
 
     /// Changes the state, and wakes whoever waits on it.
@@ -108,16 +88,16 @@ impl Link {
         mut ready: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<(T, MutexGuard<'_, State>), Error> {
         let mut state = self.state()?;
-        let mut lingered_at = None;
+        let mut spun_at = None;
         loop {
             if let Some(value) = ready(&mut state) {
                 return Ok((value, state));
             }
             let seen = self.changes.load(Ordering::Relaxed);
-            let patience = self.patience();
-            state = working(if !patience.is_zero() && lingered_at.replace(seen) != Some(seen) {
+            let spin_budget = self.spin_budget();
+            state = working(if !spin_budget.is_zero() && spun_at.replace(seen) != Some(seen) {
                 drop(state);
-                spin_wait(patience, || self.changes.load(Ordering::Relaxed) != seen);
+                spin_wait(spin_budget, || self.changes.load(Ordering::Relaxed) != seen);
                 lock(&self.state)
             } else {
                 self.changed.wait(state).unwrap_or_else(PoisonError::into_inner)
@@ -125,7 +105,7 @@ impl Link {
         }
     }
 
-    /// Waits for points to settle.
+    /// Waits for points to settle: for the GPU to reach them, and for their downloads to arrive.
     pub(crate) fn settle(&self, mut points: &[Point]) -> Result<(), Error> {
         let settled = |state: &mut State| {
             while points.first().is_some_and(|&point| state.order.is_settled(point)) {
@@ -144,7 +124,7 @@ impl Link {
         drop(self.changed.wait_while(lock(&self.state), running));
     }
 
-    /// Makes a call on the order, again and again while its stream is full.
+    /// Makes a call on the order. While the call finds its stream full, this waits and tries again.
     pub(crate) fn order(
         &self,
         mut call: impl FnMut(&mut Order, Emit<'_>) -> Result<(), OrderError>,
@@ -157,21 +137,22 @@ impl Link {
         Ok(state)
     }
 
+    /// Waits until a stream has room for one more operation.
     pub(crate) fn admit(&self, stream: StreamId) -> Result<Admitted<'_>, Error> {
         let state = self.order(|order, emit| order.admit(stream, emit))?;
-        Ok(Admitted { link: self, stream, state })
+        Ok(Admitted { channel: self, stream, state })
     }
 
-    /// A stream that ends at an unsettled point, if it has room for some more operations. They wait
-    /// for nothing that the point does not.
+    /// The same without waiting, for several operations. It gives the stream only if that still ends
+    /// at `end`, an unsettled point, and they would wait for nothing that `end` does not.
     pub(crate) fn admit_at(&self, end: Point, operations: u64) -> Option<Admitted<'_>> {
         let state = self.state().ok().filter(|state| state.order.can_extend(end, operations))?;
-        Some(Admitted { link: self, stream: end.stream, state })
+        Some(Admitted { channel: self, stream: end.stream, state })
     }
 
-    /// Asks something that the client answers by itself.
+    /// Asks something that the client can answer without the GPU, and waits for the answer.
     pub(crate) fn ask(&self, request: impl FnOnce(Question) -> Request) -> Result<Notice, Error> {
-        let question = Question(self.state()?.number());
+        let question = Question(self.state()?.next_number());
         self.send(&request(question));
         Ok(self.wait_for(|state| state.answers.remove(&question))?.0)
     }
@@ -212,6 +193,24 @@ impl Link {
         Some(())
     }
 
+    /// Moves some bytes of a transfer. It is taken out of the state meanwhile, so that a long copy
+    /// holds up none of the program's threads.
+    pub(super) fn advance(
+        &self,
+        id: TransferId,
+        step: impl FnOnce(&mut Transfer) -> Option<()>,
+    ) -> Result<(), Failure> {
+        let transfer = self.state().ok().and_then(|mut state| state.transfers.remove(&id));
+        let mut transfer = transfer.ok_or_else(|| unexpected("transfer"))?;
+        step(&mut transfer).ok_or_else(|| unexpected("piece"))?;
+        if transfer.left() == 0 {
+            self.update(|state| state.retire(transfer));
+        } else if let Ok(mut state) = self.state() {
+            state.transfers.insert(id, transfer);
+        }
+        Ok(())
+    }
+
     /// Ends the attachment, and with it both of its threads.
     pub(crate) fn close(&self) {
         if let Ok(socket) = self.socket.get() {
@@ -221,36 +220,9 @@ impl Link {
     }
 }
 
-impl State {
-    pub(crate) fn number(&mut self) -> u64 {
-        self.last_number += 1;
-        self.last_number
-    }
-
-    /// Undoes what [`Admitted`] counted when the transfer started.
-    pub(crate) fn retire(&mut self, transfer: Transfer) {
-        let bytes = transfer.bytes();
-        match transfer.role {
-            Role::Snapshot(block) => {
-                self.staged -= bytes;
-                self.spares.keep(block);
-            }
-            Role::Sink(Some(buffer)) => {
-                if let Entry::Occupied(mut downloads) = self.downloads.entry(buffer) {
-                    downloads.get_mut().count -= 1;
-                    if downloads.get().count == 0 {
-                        downloads.remove();
-                    }
-                }
-            }
-            _ => {}
-        }
-    }
-}
-
 impl Admitted<'_> {
     pub(crate) fn append(&mut self, op: Op) -> Point {
-        self.state.order.append(self.stream, op, &mut |request| self.link.send(&request))
+        self.state.order.append(self.stream, op, &mut |request| self.channel.send(&request))
     }
 
     pub(crate) fn upload(&mut self, to: Region, source: Transfer, after_downloads: bool) -> Point {
@@ -277,10 +249,10 @@ impl Admitted<'_> {
     }
 
     fn start(&mut self, transfer: Transfer) -> TransferId {
-        if let Role::Snapshot(_) = transfer.role {
+        if let Role::Staged(_) = transfer.role {
             self.state.staged += transfer.bytes();
         }
-        let id = TransferId(self.state.number());
+        let id = TransferId(self.state.next_number());
         self.state.transfers.insert(id, transfer);
         id
     }

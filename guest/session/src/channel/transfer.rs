@@ -1,15 +1,16 @@
 //! The process's end of an upload or a download.
 
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use evenbeat_core::device::{DeviceAddr, Direction, Extent, Region};
+use evenbeat_ipc::sync::Mutex;
 use evenbeat_ipc::{SharedBytes, SharedBytesMut};
 
-use crate::address_space::{address, pointer};
-use crate::lock;
-use crate::spares::Spares;
+use super::staging::StagingCache;
+use crate::os::address_space::{address, pointer};
+use crate::os::lock;
 
 /// Host memory that the client reads or writes piece by piece.
 pub(crate) struct Transfer {
@@ -21,12 +22,12 @@ pub(crate) struct Transfer {
 pub(crate) enum Role {
     /// Memory that is read in place.
     Source,
-    /// A copy of memory that the program has back, at the start of this block.
-    Snapshot(Vec<u8>),
+    /// A copy of the program's memory, at the start of this block.
+    Staged(Vec<u8>),
     /// Bytes that a graph keeps too, so they take no more memory.
     Shared(Bytes),
-    /// Bytes that pile up until they are taken.
-    Pile(Arc<Mutex<Vec<u8>>>),
+    /// A download that is appended to a vector.
+    Collect(Arc<Mutex<Vec<u8>>>),
     /// Memory that is written in place, with its buffer's address if it is pinned.
     Sink(Option<DeviceAddr>),
 }
@@ -41,17 +42,17 @@ impl Transfer {
     }
 
     /// The same upload, from a copy made now.
-    pub(crate) fn snapshot(mut self, spares: &mut Spares) -> Self {
+    pub(crate) fn stage(mut self, staging_cache: &mut StagingCache) -> Self {
         let len = self.left() as usize;
-        let mut block = spares.take(len);
+        let mut block = staging_cache.take(len);
         let len = self.read((&mut block[..len]).into()).map_or(0, |()| len);
-        Self::of(block, len)
+        Self::staged(block, len)
     }
 
-    /// An upload of the first bytes of a block from [`Spares`].
-    pub(crate) fn of(block: Vec<u8>, len: usize) -> Self {
+    /// An upload of the first bytes of a block from [`StagingCache`].
+    pub(crate) fn staged(block: Vec<u8>, len: usize) -> Self {
         let host = Region::linear(address(block[..len].as_ptr()), len as u64);
-        Self { host, done: 0, role: Role::Snapshot(block) }
+        Self { host, done: 0, role: Role::Staged(block) }
     }
 
     /// An upload of bytes that others keep too.
@@ -60,9 +61,13 @@ impl Transfer {
         Self { host, done: 0, role: Role::Shared(bytes) }
     }
 
-    /// A download of `len` bytes onto the end of a pile.
-    pub(crate) fn onto(pile: Arc<Mutex<Vec<u8>>>, len: u64) -> Self {
-        Self { host: Region::linear(DeviceAddr::default(), len), done: 0, role: Role::Pile(pile) }
+    /// A download of `len` bytes onto the end of a vector.
+    pub(crate) fn collect(vector: Arc<Mutex<Vec<u8>>>, len: u64) -> Self {
+        Self {
+            host: Region::linear(DeviceAddr::default(), len),
+            done: 0,
+            role: Role::Collect(vector),
+        }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -74,12 +79,12 @@ impl Transfer {
     }
 
     /// Counts the next `len` bytes as done and gives their start, if they are one run of memory that
-    /// can simply be copied this way.
-    pub(crate) fn lend(&mut self, way: Direction, len: usize) -> Option<NonNull<u8>> {
+    /// can simply be copied in this direction.
+    pub(crate) fn take_run(&mut self, direction: Direction, len: usize) -> Option<NonNull<u8>> {
         let is_plain = match self.role {
-            Role::Source | Role::Snapshot(_) => way == Direction::Up,
-            Role::Sink(_) => way == Direction::Down,
-            Role::Shared(_) | Role::Pile(_) => false,
+            Role::Source | Role::Staged(_) => direction == Direction::Up,
+            Role::Sink(_) => direction == Direction::Down,
+            Role::Shared(_) | Role::Collect(_) => false,
         };
         let len = Some(len as u64).filter(|&len| is_plain && len <= self.left())?;
         let run = self.host.runs(self.done, len).next().filter(|run| run.len == len)?;
@@ -95,9 +100,9 @@ impl Transfer {
         for run in self.host.runs(self.done, len) {
             room.split_off_front(run.len as usize)?.copy_from(match &self.role {
                 // SAFETY: the run is part of the region, which `new` was promised to be readable.
-                Role::Source | Role::Snapshot(_) => unsafe { SharedBytes::from_raw(memory(run)?) },
+                Role::Source | Role::Staged(_) => unsafe { SharedBytes::from_raw(memory(run)?) },
                 Role::Shared(all) => all[run.addr.0 as usize..][..run.len as usize].into(),
-                Role::Pile(_) | Role::Sink(_) => return None,
+                Role::Collect(_) | Role::Sink(_) => return None,
             });
         }
         self.done += len;
@@ -113,8 +118,8 @@ impl Transfer {
         for run in self.host.runs(self.done, len) {
             let new = bytes.split_off_front(run.len as usize)?;
             match self.role {
-                Role::Source | Role::Snapshot(_) | Role::Shared(_) => return None,
-                Role::Pile(ref pile) => new.append_to_vec(&mut lock(pile)),
+                Role::Source | Role::Staged(_) | Role::Shared(_) => return None,
+                Role::Collect(ref vector) => new.append_to_vec(&mut lock(vector)),
                 // SAFETY: the run is part of the region, which `new` was promised to be writable.
                 Role::Sink(_) => unsafe { SharedBytesMut::from_raw(memory(run)?) }.copy_from(new),
             }

@@ -1,0 +1,75 @@
+//! What the program's threads share with the service thread.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+
+use evenbeat_core::device::DeviceAddr;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::order::Order;
+use evenbeat_core::program::{Notice, Point, Question, StreamId, TransferId};
+
+use super::loaded::Loading;
+use super::staging::StagingCache;
+use super::transfer::{Role, Transfer};
+use crate::error::Error;
+
+/// A host function. If the session fails before its turn comes, it is given that failure.
+pub(crate) type HostFunction = Box<dyn FnOnce(Result<(), Error>) + Send>;
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// The process's streams and events, and how far each has settled.
+    pub(crate) order: Order,
+    /// Only the service thread sets it, as it ends. So whoever sees it knows that no transfer will
+    /// touch the program's memory again.
+    pub(crate) failure: Option<Failure>,
+    pub(crate) transfers: HashMap<TransferId, Transfer>,
+    /// The bytes that staged uploads hold now.
+    pub(crate) staged: u64,
+    pub(crate) staging_cache: StagingCache,
+    /// The unfinished downloads into each pinned buffer that has any.
+    pub(crate) downloads: HashMap<DeviceAddr, Downloads>,
+    /// Host functions that have yet to return. One that has started is `None`.
+    pub(crate) calls: HashMap<Point, Option<HostFunction>>,
+    /// Answers that their askers have yet to collect.
+    pub(crate) answers: HashMap<Question, Notice>,
+    /// Modules that have been sent and not yet loaded.
+    pub(crate) loads: HashMap<Question, Loading>,
+    last_number: u64,
+}
+
+/// The unfinished downloads into one pinned buffer.
+#[derive(Default)]
+pub(crate) struct Downloads {
+    pub(super) count: u64,
+    /// The position of the last of them in each stream.
+    pub(crate) ends: BTreeMap<StreamId, u64>,
+}
+
+impl State {
+    /// A number for a new transfer or question.
+    pub(crate) fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    /// Forgets a finished transfer, and undoes what was counted when it started.
+    pub(crate) fn retire(&mut self, transfer: Transfer) {
+        let bytes = transfer.bytes();
+        match transfer.role {
+            Role::Staged(block) => {
+                self.staged -= bytes;
+                self.staging_cache.keep(block);
+            }
+            Role::Sink(Some(buffer)) => {
+                if let Entry::Occupied(mut downloads) = self.downloads.entry(buffer) {
+                    downloads.get_mut().count -= 1;
+                    if downloads.get().count == 0 {
+                        downloads.remove();
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The moments at which the rest of the crate has a GPU's memory brought up to date.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use evenbeat_core::device::{DeviceAddr, Extent};
+use evenbeat_core::order::StreamKind;
+use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
+
+use super::sharing::Contents;
+use super::state::{Coherence, extend_to};
+use crate::error::Error;
+use crate::os::lock;
+
+/// Whether an operation on the GPU may write shared memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Writes {
+    None,
+    Any,
+}
+
+impl Coherence {
+    /// Starts to keep the block at an address coherent, unless that is so already or there is none.
+    /// So too for every block that it points to, if the GPU has room.
+    pub(crate) fn share(
+        self: &Arc<Self>,
+        addr: DeviceAddr,
+        contents: Contents,
+    ) -> Result<(), Error> {
+        if !self.used.swap(true, Ordering::AcqRel) {
+            // A kernel that is running already may yet be given the address.
+            let mut sync = self.lock_if_used()?.ok_or(Error::NoBuffer)?;
+            let running = self.channel.state()?.order.gpu_frontier(self.gpu);
+            running.into_iter().for_each(|point| extend_to(&mut sync.writers, point));
+        }
+        let mut sync = self.lock_if_used()?.ok_or(Error::NoBuffer)?;
+        let mut referenced = BTreeSet::new();
+        self.add(&mut sync, addr, contents, &mut referenced)?;
+        self.share_referenced(&mut sync, referenced)?;
+        self.start_exchange(&mut sync);
+        Ok(())
+    }
+
+    /// Shares memory that has just been registered, if the GPU has pages at any of its addresses: a
+    /// kernel would not fault there.
+    pub(crate) fn share_if_mapped(self: &Arc<Self>, extent: Extent) -> Result<(), Error> {
+        if self.has_pages_at(extent) { self.share(extent.addr, Contents::Any) } else { Ok(()) }
+    }
+
+    /// Sends the host's changes, and enqueues an operation that waits for them.
+    pub(crate) fn enqueue(
+        self: &Arc<Self>,
+        stream: StreamId,
+        op: GpuOp,
+        writes: Writes,
+    ) -> Result<Point, Error> {
+        let arrived = self.push_after_downloads(stream)?;
+        let append = |pushed: Option<Point>| {
+            for point in [arrived, pushed].into_iter().flatten() {
+                drop(self.channel.order(|order, emit| order.wait(stream, point, emit))?);
+            }
+            Ok(self.channel.admit(stream)?.append(Op::Gpu(op)))
+        };
+        let Some(mut sync) = self.lock_if_used()? else { return append(None) };
+        self.push(&mut sync)?;
+        let last = sync.last;
+        if writes == Writes::None {
+            drop(sync);
+            return append(last);
+        }
+        // A full stream may be waiting for a host function, which needs the lock.
+        sync.enqueuing += 1;
+        sync.enqueued += 1;
+        drop(sync);
+        let appended = append(last);
+        let mut sync = lock(&self.sync);
+        sync.enqueuing -= 1;
+        if let Ok(point) = appended {
+            if sync.mirrors.is_empty() {
+                // With no mirrors no pull forgets settled writers, and each stream would leave one.
+                let state = self.channel.state()?;
+                sync.writers
+                    .retain(|&stream, &mut count| !state.order.is_settled(Point { stream, count }));
+            }
+            extend_to(&mut sync.writers, point);
+            self.start_exchange(&mut sync);
+        }
+        appended
+    }
+
+    /// Sends the host's changes to kernels that have been launched already, if there are any.
+    pub(crate) fn push_to_running(&self) -> Result<(), Error> {
+        let Some(mut sync) = self.lock_if_used()?.filter(|it| it.has_writers()) else {
+            return Ok(());
+        };
+        self.push(&mut sync)
+    }
+
+    /// Sends the host's changes, and waits for them to arrive.
+    pub(crate) fn flush(&self) -> Result<(), Error> {
+        let Some(mut sync) = self.lock_if_used()? else { return Ok(()) };
+        self.push(&mut sync)?;
+        let last = sync.last;
+        drop(sync);
+        self.channel.settle(last.as_slice())
+    }
+
+    /// Arranges a push after any [`PendingDownloads`], without waiting for them. Gives the point by which
+    /// they are on the GPU, if a stream's next operation may depend on one.
+    fn push_after_downloads(self: &Arc<Self>, stream: StreamId) -> Result<Option<Point>, Error> {
+        if self.lock_if_used()?.is_none() {
+            return Ok(None);
+        }
+        let mut pending_downloads = lock(&self.pending_downloads);
+        let sync = lock(&self.sync);
+        let state = self.channel.state()?;
+        let late = state.downloads.iter().filter(|&(&host, _)| sync.mirrors.at(host).is_some());
+        let ends = late.flat_map(|(_, downloads)| &downloads.ends);
+        let new =
+            ends.filter(|&(stream, count)| pending_downloads.awaited.get(stream) < Some(count));
+        let points: Vec<_> = new.map(|(&stream, &count)| Point { stream, count }).collect();
+        let pushes = sync.streams;
+        drop((sync, state));
+        if !points.is_empty() {
+            let this = self.clone();
+            let awaited = points.clone();
+            let push = move |_| drop(this.channel.settle(&awaited).and_then(|()| this.flush()));
+            let stream = match pending_downloads.last {
+                Some(last) => last.stream,
+                None => {
+                    self.channel.state()?.order.create_stream(self.gpu, StreamKind::NonBlocking)?
+                }
+            };
+            pending_downloads.last = Some(self.channel.admit(stream)?.call(Box::new(push)));
+            points.into_iter().for_each(|point| extend_to(&mut pending_downloads.awaited, point));
+        }
+        let state = self.channel.state()?;
+        let Some(last) = pending_downloads.last.filter(|&last| !state.order.is_settled(last))
+        else {
+            return Ok(None);
+        };
+        let own = pending_downloads.awaited.get(&stream).map(|&count| Point { stream, count });
+        let follows = own.is_some_and(|own| !state.order.is_settled(own))
+            || state.order.leaders(stream)?.into_iter().any(|it| !pushes.contains(&Some(it)));
+        Ok(follows.then_some(last))
+    }
+}

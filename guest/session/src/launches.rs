@@ -1,0 +1,135 @@
+//! Launching kernels, and how much of one a GPU holds at once.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use evenbeat_core::device::{BadLaunch, DeviceInfo, Launch, Vendor};
+use evenbeat_core::limits::ARGUMENT_BYTES;
+use evenbeat_core::program::{GpuOp, StreamId};
+
+use crate::args::Args;
+use crate::capture::Captures;
+use crate::coherence::{CoherenceSet, Writes};
+use crate::error::{Error, Unsupported};
+use crate::gpus::Gpus;
+use crate::kernel::{Grid, Kernel};
+use crate::memory::PointerSharing;
+use crate::work::{Action, Work};
+
+/// Both vendors split a compute unit's registers among four SIMDs, and hand them out in eights.
+const SIMDS: u32 = 4;
+const REGISTER_GRANULE: u32 = 8;
+
+/// Checks and enqueues launches.
+pub struct Launches {
+    pub(crate) gpus: Arc<Gpus>,
+    pub(crate) coherence: Arc<CoherenceSet>,
+    pub(crate) pointers: Arc<PointerSharing>,
+    pub(crate) captures: Arc<Captures>,
+}
+
+impl Launches {
+    /// Enqueues a launch. `args` are laid out as [`KernelInfo::params`](evenbeat_core::device::KernelInfo::params) says.
+    pub fn launch(
+        &self,
+        stream: StreamId,
+        kernel: &Kernel,
+        grid: Grid,
+        args: Args,
+    ) -> Result<(), Error> {
+        if kernel.gpu != stream.gpu() {
+            return Err(Error::WrongGpu);
+        }
+        if self.captures.capture(stream, || self.launch_work(kernel, grid, &args))? {
+            return Ok(());
+        }
+        let launch = GpuOp::Launch(self.prepare(kernel, grid, args)?);
+        self.coherence.of(kernel.gpu).enqueue(stream, launch, Writes::Any).map(drop)
+    }
+
+    /// A node's launch, on the kernel's GPU. `args` are laid out as for [`launch`](Self::launch).
+    pub fn launch_work(&self, kernel: &Kernel, grid: Grid, args: &[u8]) -> Result<Work, Error> {
+        let action = Action::Launch(kernel.clone(), grid, Bytes::copy_from_slice(args));
+        Ok(Work::on_gpu(
+            action,
+            kernel.gpu(),
+            Some(GpuOp::Launch(self.prepare(kernel, grid, Args::lasting(args))?)),
+        ))
+    }
+
+    /// The threads of a kernel that one compute unit has the registers and the room for.
+    pub fn resident_threads(&self, kernel: &Kernel) -> u32 {
+        let gpu = self.gpus.get(kernel.gpu());
+        let wave = gpu.wave_size.max(1);
+        let granules = kernel.info().registers.div_ceil(REGISTER_GRANULE).max(1);
+        let waves_per_simd = gpu.unit_registers / SIMDS / wave / REGISTER_GRANULE / granules;
+        gpu.unit_threads.min(waves_per_simd.max(1) * SIMDS * wave)
+    }
+
+    /// The blocks of a kernel that one compute unit holds at once.
+    pub fn resident_blocks(&self, kernel: &Kernel, threads: u32, shared_bytes: u64) -> u32 {
+        let gpu = self.gpus.get(kernel.gpu());
+        if threads == 0 || threads > gpu.max_block_threads {
+            return 0;
+        }
+        let whole_waves = threads.next_multiple_of(gpu.wave_size.max(1));
+        let shared = shared_bytes.saturating_add(kernel.info().shared_bytes.into());
+        let by_shared = u64::from(gpu.unit_shared_bytes).checked_div(allotted(gpu, shared));
+        let by_count = match gpu.vendor {
+            Vendor::Amd => u32::MAX,
+            Vendor::Nvidia => kernel.info().nvidia.unit_blocks,
+        };
+        let by_threads = self.resident_threads(kernel) / whole_waves;
+        by_threads.min(by_count).min(by_shared.map_or(u32::MAX, |blocks| blocks as u32))
+    }
+
+    /// Checks a launch, and makes its arguments fit for the GPU.
+    fn prepare(&self, kernel: &Kernel, grid: Grid, mut args: Args) -> Result<Launch, Error> {
+        if args.len() > ARGUMENT_BYTES {
+            return Err(BadLaunch::Arguments { expected: ARGUMENT_BYTES, given: args.len() }.into());
+        }
+        self.pointers.share_arguments(kernel, &mut args)?;
+
+        let Grid { blocks, block, short_by, cluster, shared_bytes, cooperative } = grid;
+        let launch = Launch {
+            module: kernel.module.id,
+            kernel: kernel.index,
+            grid: blocks,
+            block,
+            short_by,
+            cluster,
+            shared_bytes,
+            cooperative,
+            args: args.freeze(),
+        };
+        launch.check(self.gpus.get(kernel.gpu), kernel.info())?;
+        if cooperative {
+            self.check_resident(kernel, grid)?;
+        }
+        Ok(launch)
+    }
+
+    fn check_resident(&self, kernel: &Kernel, grid: Grid) -> Result<(), Error> {
+        if !self.gpus.get(kernel.gpu).cooperative {
+            return Err(Unsupported::CooperativeLaunch.into());
+        }
+        let threads = grid.block.iter().product();
+        let per_unit = self.resident_blocks(kernel, threads, grid.shared_bytes.into());
+        let most = u64::from(per_unit) * u64::from(self.gpus.get(kernel.gpu).compute_units);
+        let blocks: u128 = grid.blocks.iter().map(|&n| u128::from(n)).product();
+        if blocks > most.into() { Err(Error::NotResident(most)) } else { Ok(()) }
+    }
+}
+
+/// The shared memory that a block takes from its unit.
+fn allotted(gpu: &DeviceInfo, bytes: u64) -> u64 {
+    const RESERVED_SHARED_MEMORY_PER_BLOCK: u32 = 111;
+    let reserved = gpu.nvidia.attribute(RESERVED_SHARED_MEMORY_PER_BLOCK);
+    let granule = match reserved {
+        None => 1,
+        // That is so before Ampere.
+        Some(0) => 256,
+        Some(_) => 128,
+    };
+    (bytes.min(u32::MAX.into()) + u64::from(reserved.unwrap_or(0) as u32)).next_multiple_of(granule)
+}

@@ -1,0 +1,127 @@
+//! Loading code, and finding its kernels and variables.
+
+use std::borrow::Cow;
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use evenbeat_core::device::{Extent, GpuId, Vendor};
+use evenbeat_core::limits::PIECE_BYTES;
+use evenbeat_core::program::{Question, Request, StreamId};
+
+use crate::buffers::Kind;
+use crate::channel::{Channel, Loaded, Loading};
+use crate::copy::Copies;
+use crate::error::Error;
+use crate::gpus::Gpus;
+use crate::kernel::{Kernel, Lease, Module};
+use crate::memory::{AddressMap, HostMemory};
+use crate::os::lock;
+
+/// Loads modules, and looks up what they hold.
+pub struct Modules {
+    pub(crate) channel: Arc<Channel>,
+    pub(crate) gpus: Arc<Gpus>,
+    pub(crate) addresses: Arc<AddressMap>,
+    pub(crate) host_memory: Arc<HostMemory>,
+    pub(crate) copies: Arc<Copies>,
+    /// Held while a module is sent, to keep its parts together.
+    pub(crate) sending: Mutex<()>,
+}
+
+impl Modules {
+    /// The code that a GPU needs out of an image, which may be a bundle for several.
+    pub fn select<'a>(&self, gpu: GpuId, image: &'a [u8]) -> Result<Cow<'a, [u8]>, Error> {
+        match self.gpus.get(gpu).vendor {
+            Vendor::Amd => Ok(evenbeat_codeobj::select(image, &self.gpus.get(gpu).arch.parse()?)?),
+            Vendor::Nvidia => {
+                Ok(evenbeat_codeobj::nvidia::select(image, &self.gpus.get(gpu).arch)?)
+            }
+        }
+    }
+
+    /// Sends the [selected](Self::select) code of an image, without waiting for the GPU.
+    pub fn load(&self, gpu: GpuId, image: &[u8]) -> Result<Module, Error> {
+        let code = self.select(gpu, image)?;
+        let loading = Loading::default();
+        let question = {
+            let mut state = self.channel.state()?;
+            let question = Question(state.next_number());
+            state.loads.insert(question, loading.clone());
+            question
+        };
+        let _alone = lock(&self.sending);
+        for part in code.chunks(PIECE_BYTES) {
+            self.channel.send(&Request::Code(gpu, Bytes::copy_from_slice(part)));
+        }
+        self.channel.send(&Request::Load(question, gpu));
+        let channel = Arc::downgrade(&self.channel);
+        Ok(Module(Arc::new(Lease {
+            loading,
+            gpu,
+            channel,
+            buffers: Arc::downgrade(&self.addresses.table),
+        })))
+    }
+
+    /// Waits for the GPU to take or refuse a module.
+    pub fn wait_loaded(&self, module: &Module) -> Result<(), Error> {
+        self.loaded(module).map(drop)
+    }
+
+    /// All the kernels of a module. Waits for the module.
+    pub fn kernels(&self, module: &Module) -> Result<Vec<Kernel>, Error> {
+        let loaded = self.loaded(module)?;
+        loaded.info.kernels.iter().map(|kernel| self.kernel(module, &kernel.name)).collect()
+    }
+
+    /// Whether a module has variables that the host can name. Waits for the module.
+    pub fn has_variables(&self, module: &Module) -> Result<bool, Error> {
+        Ok(!self.loaded(module)?.info.globals.is_empty())
+    }
+
+    /// The mangled names of a module's variables. Waits for the module.
+    pub fn global_names(&self, module: &Module) -> Result<Vec<String>, Error> {
+        Ok(self.loaded(module)?.info.globals.iter().map(|global| global.name.clone()).collect())
+    }
+
+    /// A kernel, by its mangled name. Waits for the module.
+    pub fn kernel(&self, module: &Module, name: &str) -> Result<Kernel, Error> {
+        let lease = module.0.clone();
+        let gpu = module.gpu();
+        let module = self.loaded(module)?;
+        let index = *module.by_name.get(name).ok_or_else(|| Error::NoSymbol(name.into()))?;
+        let mut buffers = self.addresses.buffers()?;
+        module.noted.call_once(|| {
+            let variables = module.info.globals.iter().filter(|global| global.extent.len > 0);
+            variables.for_each(|global| buffers.note_variable(gpu, global.extent));
+        });
+        Ok(Kernel { module, index, gpu, _lease: lease })
+    }
+
+    /// A variable, by its mangled name, which copies can use from now on. Waits for the module.
+    pub fn global(&self, module: &Module, name: &str) -> Result<Extent, Error> {
+        let gpu = module.gpu();
+        let module = self.loaded(module)?;
+        let global = module.info.globals.iter().find(|global| global.name == name);
+        let extent = global.ok_or_else(|| Error::NoSymbol(name.into()))?.extent;
+        let mut buffers = self.addresses.buffers()?;
+        if extent.len > 0 && !buffers.overlaps(extent) {
+            buffers.insert(gpu, extent, Kind::Global, 0);
+        }
+        Ok(extent)
+    }
+
+    /// Gives a module's variable a copy on the host, which is kept coherent with it for as long as the
+    /// process lives. The copy has the variable's address, unless the process has something there.
+    ///
+    /// No kernel may be using the variable, and the stream must be on its GPU.
+    pub fn share_variable(&self, stream: StreamId, variable: Extent) -> Result<Extent, Error> {
+        let mut value = vec![0; variable.len as usize];
+        self.copies.download(stream, &mut value, variable.addr)?;
+        self.host_memory.mirror_variable(stream.gpu(), variable, &value)
+    }
+
+    fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {
+        self.channel.wait_for(|_| module.0.loading.get().cloned())?.0
+    }
+}
