@@ -1,4 +1,8 @@
-//! The key schedule: a key for each purpose, connection, GPU, lane, direction and epoch.
+//! The key schedule: a key for each purpose, GPU, connection, direction and epoch.
+//!
+//! TLS exports one secret for each connection. [`FlowSecrets`] are derived from that, and each of them
+//! starts a [`Chain`] of keys. [`protection`](crate::protection) says which chain seals what, and
+//! chooses the counters that [`nonce`] turns into nonces.
 
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +41,7 @@ pub struct FlowSecrets {
     pub host: Box<Key>,
     /// For bodies that the GPU seals or opens.
     pub gpu: Box<Key>,
-    /// The same, after each restart of the worker.
+    /// The same, for the workers that follow each restart.
     pub restarts: RestartSecrets,
 }
 
@@ -72,8 +76,8 @@ pub struct GpuSecrets {
     pub down: Box<Key>,
 }
 
-/// The secrets that the GPUs of later generations get for one flow. No worker sees this, and moving
-/// on destroys the means to derive earlier ones.
+/// The source of one flow's GPU secrets for later generations of workers. No worker sees it, and
+/// moving on destroys the means to derive earlier ones.
 #[derive(Clone)]
 pub struct RestartSecrets {
     next: Box<Key>,
@@ -97,7 +101,8 @@ impl RestartSecrets {
     }
 }
 
-/// The keys of successive epochs. Moving to an epoch destroys the means to derive earlier ones.
+/// The keys of successive epochs. An epoch is a fixed number of counters, so both ends change keys
+/// without a word. Moving to an epoch destroys the means to derive earlier ones.
 pub struct Chain<C> {
     /// The secret of the epoch after this one.
     next: Box<Key>,
@@ -163,7 +168,7 @@ impl<C: Cipher> Chain<C> {
     }
 }
 
-/// The nonce for a counter.
+/// The nonce for a counter: four zeros, and then the counter, big-endian.
 pub fn nonce(counter: u64) -> Nonce {
     let mut nonce = [0; 12];
     nonce[4..].copy_from_slice(&counter.to_be_bytes());

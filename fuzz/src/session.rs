@@ -79,13 +79,13 @@ pub fn receive(client: &mut Client, (gpu, connection): Place, record: &[u8]) -> 
     true
 }
 
-/// Workers on the simulator, and the wire's process in front of them.
+/// Workers on the simulator, and the server's main process in front of them.
 pub struct Server {
     params: SessionParams,
-    crew: Vec<Member>,
+    nodes: Vec<Node>,
 }
 
-struct Member {
+struct Node {
     gpu: SimGpu,
     worker: Option<Worker<HostCipher>>,
     links: Links,
@@ -103,17 +103,17 @@ struct Leg {
 
 impl Server {
     pub fn new(params: &SessionParams) -> Self {
-        let crew = GpuId::all(params.gpus.into()).map(|gpu| Member::new(params, gpu)).collect();
-        Self { params: params.clone(), crew }
+        let nodes = GpuId::all(params.gpus.into()).map(|gpu| Node::new(params, gpu)).collect();
+        Self { params: params.clone(), nodes }
     }
 
     pub fn gpus(&self) -> Vec<DeviceInfo> {
-        self.crew.iter().map(|member| member.gpu.info().clone()).collect()
+        self.nodes.iter().map(|node| node.gpu.info().clone()).collect()
     }
 
     /// Takes a record as if from a client with the keys. Says whether the link would stay open.
     pub fn take(&mut self, (gpu, connection): Place, record: &[u8]) -> bool {
-        let up = &mut self.crew[gpu.index()].links.0[connection][0];
+        let up = &mut self.nodes[gpu.index()].links.0[connection][0];
         let flow = *up.sender.flow();
         let Some((header, record)) = up.carry(record) else { return false };
         if enters_ring(&flow, &header, !up.queue.is_empty()) {
@@ -124,8 +124,8 @@ impl Server {
 
     /// Runs for a tick, and returns the records with content that reach the client.
     pub fn tick(&mut self) -> Vec<Clear> {
-        self.crew.iter_mut().for_each(Member::tick);
-        if let [first, second] = &mut self.crew[..] {
+        self.nodes.iter_mut().for_each(Node::tick);
+        if let [first, second] = &mut self.nodes[..] {
             let both = first.links.0.iter_mut().zip(second.links.0.iter_mut());
             for (first, second) in both.skip(self.params.connections().count()) {
                 first[0].queue.append(&mut second[1].queue);
@@ -133,7 +133,7 @@ impl Server {
             }
         }
         let next = |(gpu, connection): Place| {
-            let down = &mut self.crew[gpu.index()].links.0[connection][1];
+            let down = &mut self.nodes[gpu.index()].links.0[connection][1];
             let record = down.queue.pop_front()?;
             let (header, record) = down.carry(&record)?;
             clear((gpu, connection), header, record)
@@ -142,7 +142,7 @@ impl Server {
     }
 }
 
-impl Member {
+impl Node {
     fn new(params: &SessionParams, gpu: GpuId) -> Self {
         let mut links = PerConnection::default();
         let mut secrets = Vec::new();

@@ -19,6 +19,7 @@
 //! | [`wire`] | the network, one way | read every record, and delay or tamper with any |
 //! | [`link`] | the threads that close and resume a link | choose what an attempt to resume meets |
 //! | [`node`] | the server's share of one GPU | stall or kill its worker |
+//! | [`cpu`], [`rings`] | the worker's thread, its copy threads and its shared memory | make them slow, and read what waits |
 //! | [`bus`], [`monitor`] | an observer of the driver | read every call, and check rules on them |
 //! | [`nonces`] | | fail if any key and nonce are used twice |
 //!

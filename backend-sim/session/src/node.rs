@@ -51,7 +51,7 @@ pub struct SimNode {
     is_dismissed: bool,
     /// What the server says once it finds the worker dead.
     death: Option<Failure>,
-    successions: Vec<[RestartSecrets; 2]>,
+    restart_secrets: Vec<[RestartSecrets; 2]>,
     config: SimConfig,
 }
 
@@ -60,7 +60,7 @@ impl SimNode {
         let mut up = Vec::new();
         let mut down = Vec::new();
         let mut secrets = Vec::new();
-        let mut successions = Vec::new();
+        let mut restart_secrets = Vec::new();
         for connection in params.connections() {
             let [to_gpu, from_gpu] = [(Direction::Up, &mut up), (Direction::Down, &mut down)].map(
                 |(direction, wires)| {
@@ -71,7 +71,7 @@ impl SimNode {
                 },
             );
             secrets.push(GpuSecrets { up: to_gpu.gpu, down: from_gpu.gpu });
-            successions.push([to_gpu.restarts, from_gpu.restarts]);
+            restart_secrets.push([to_gpu.restarts, from_gpu.restarts]);
         }
         secrets.extend(peer_channel_secrets(params, gpu, Generation::default()));
         let cpu = Rc::<Cpu>::default();
@@ -90,7 +90,7 @@ impl SimNode {
             generation: Generation::default(),
             is_dismissed: false,
             death: Some(aborted()),
-            successions,
+            restart_secrets,
             config: config.clone(),
 
             gpu,
@@ -125,7 +125,8 @@ impl SimNode {
             GpuSecrets { up, down }
         };
         let peer_channels = peer_channel_secrets(params, self.gpu, generation);
-        let secrets: Vec<_> = self.successions.iter_mut().map(next).chain(peer_channels).collect();
+        let secrets: Vec<_> =
+            self.restart_secrets.iter_mut().map(next).chain(peer_channels).collect();
         self.rings = SimRings::new(params, Rc::clone(&self.cpu));
         self.cpu.wait_until(now);
         self.bus.replace_gpu(open(params, self.gpu, &self.config), &worker::setup(params));

@@ -215,8 +215,8 @@ impl SimSession {
         self.now = self
             .nodes
             .iter()
-            // A GPU catches up when its worker next looks, so it needs no events of its own. They
-            // stay where they give senders their turns.
+            // A GPU catches up whenever its worker looks, and a padded worker looks on every tick. So the
+            // GPU's own events stop the clock only without padding, and not if polls were made rare.
             .flat_map(|node| {
                 [node.worker_due, node.gpu_due.filter(|_| !padded && node.nap.is_zero())]
             })

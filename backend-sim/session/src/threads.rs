@@ -173,6 +173,7 @@ impl SendThread {
         let header = if is_new { fill(&mut room) } else { Header::default() };
         let end = link.end_signal(&flow, times.due);
         let bytes = self.sender.finish(times.due, header, end, &mut room).to_vec();
+        assert!(!(times.is_fixed && bytes.is_empty()), "a padded flow left a tick out");
         self.then(now + self.seal_time, Next::AwaitTick(times, bytes));
     }
 

@@ -21,7 +21,7 @@ pub enum CutReason {
     Socket(String),
 }
 
-/// Why a link was lost for good, although nothing was forged.
+/// Why a link was lost, although nothing was forged.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LinkError {
     /// A flow fell this far behind its ticks.

@@ -1,7 +1,7 @@
 //! Decides what becomes of a *link*: all the connections between a client and one server.
 //!
 //! A connection that closes or falls silent *cuts* the link, which may then resume on new
-//! connections. A record that does not verify, or a flow that cannot keep up, *breaks* it for good.
+//! connections. A record that does not verify, or a flow that cannot keep up, *breaks* it, and that is final.
 //!
 //! ```text
 //!              closed, or silent                  the grace period runs out

@@ -116,7 +116,7 @@ impl LinkState {
         if self.grace.is_zero() {
             return Err(LinkError::Cut(reason).into());
         }
-        // A link that resumes but carries nothing must not hold the GPU for good.
+        // A link that resumes but carries nothing must not hold the GPU forever.
         self.grace_ends.take_if(|_| all_received);
         let deadline = *self.grace_ends.get_or_insert(now + self.grace);
         Ok(Some(Outage { reason, deadline, grace: self.grace }))

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::de::{DeTable, DeValue};
 
+use super::lanes::{InvalidSchedule, Lane, Schedule, WINDOWS};
 use super::units::{parse_duration, parse_size};
-use super::{InvalidSchedule, Lane, Schedule, WINDOWS};
 
 /// The largest schedule file.
 pub const FILE_BYTES: usize = 64 << 10;

@@ -32,7 +32,7 @@ const UPLOAD_BUFFERS: usize = 48;
 const HELD_BYTES: usize = 4 << 20;
 /// Beyond a window of records down, each GPU has buffers for this much data that awaits a process.
 const SPARE_BYTES: usize = 12 << 20;
-/// Small records go no further than the intake, so a few spare buffers are enough for those.
+/// Small records go no further than the dispatcher, so a few spare buffers are enough for those.
 const SPARE_RECORDS: usize = 16;
 
 /// The shared buffers of a session.

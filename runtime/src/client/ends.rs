@@ -22,9 +22,9 @@ use crate::link::{Sink, Source};
 
 /// Records that may wait for the client, beyond a window of data for each GPU. One more fails the program, and
 /// the schedule goes on.
-const INTAKE_RECORDS: usize = 16_384;
+const QUEUED_RECORDS: usize = 16_384;
 /// Records taken in under one holding of the lock.
-const INTAKE_BATCH: usize = 256;
+const DISPATCH_BATCH: usize = 256;
 /// A sender spins for the lock when its deadline is this near, since it could wake too late.
 const NEAR: Duration = Duration::from_micros(60);
 
@@ -35,24 +35,24 @@ pub(super) struct ClientSource<'a> {
     load: Load,
     record: Vec<u8>,
     /// It is woken after each record.
-    intake: Option<&'a Intake>,
+    dispatcher: Option<&'a Dispatcher>,
 }
 
 impl<'a> ClientSource<'a> {
     pub(super) fn new(shared: &'a Shared, gpu: GpuId, flow: Flow) -> Self {
         let load = Load::default();
         let record = vec![0; flow.record_bytes()];
-        Self { shared, gpu, connection: flow.connection, load, record, intake: None }
+        Self { shared, gpu, connection: flow.connection, load, record, dispatcher: None }
     }
 
-    /// A record of data makes room for more, which the intake asks the program for when it next
+    /// A record of data makes room for more, which the dispatcher asks the program for when it next
     /// wakes. Where records down are too rare for that, every record up wakes it.
-    pub(super) fn prompting(self, intake: &'a Intake) -> Self {
+    pub(super) fn prompting(self, dispatcher: &'a Dispatcher) -> Self {
         let SessionParams { mode, schedule, .. } = &self.shared.params;
         let is_needed = mode.is_padded()
             && self.connection != Connection::Commands
             && schedule.up.interval < schedule.down.interval.min(schedule.commands.interval);
-        Self { intake: is_needed.then_some(intake), ..self }
+        Self { dispatcher: is_needed.then_some(dispatcher), ..self }
     }
 }
 
@@ -86,24 +86,24 @@ impl Source for ClientSource<'_> {
     }
 
     fn sent(&mut self) {
-        if let Some(intake) = self.intake {
-            intake.pass(None);
+        if let Some(dispatcher) = self.dispatcher {
+            dispatcher.pass(None);
         }
     }
 }
 
-/// Hands records to [`take_in`]. Taking the client's lock here would let a busy program keep the
+/// Hands records to [`dispatch`]. Taking the client's lock here would let a busy program keep the
 /// socket from draining.
 pub(super) struct ClientSink<'a> {
-    intake: &'a Intake,
+    dispatcher: &'a Dispatcher,
     gpu: GpuId,
     connection: Connection,
     records: ReceivePool,
 }
 
-/// Verified records that the client has yet to see.
+/// The queue of the thread that hands verified records to the client.
 #[derive(Clone)]
-pub(super) struct Intake {
+pub(super) struct Dispatcher {
     /// `None` only wakes it.
     records: SyncSender<Option<Received>>,
     overflowed: Arc<AtomicBool>,
@@ -111,15 +111,15 @@ pub(super) struct Intake {
 
 type Received = (GpuId, Connection, Arrival, Bulk);
 
-impl Intake {
+impl Dispatcher {
     /// Also returns the work of the thread that empties it, which ends once every clone is dropped.
     pub(super) fn new<'a>(shared: &'a Shared) -> (Self, impl FnOnce() + Send + use<'a>) {
         let gpus = shared.servers.len() * usize::from(shared.params.gpus);
         let (records, received) =
-            sync_channel(INTAKE_RECORDS + gpus * shared.params.schedule.down.window as usize);
-        let intake = Self { records, overflowed: Arc::default() };
-        let overflowed = Arc::clone(&intake.overflowed);
-        (intake, move || take_in(shared, &received, &overflowed))
+            sync_channel(QUEUED_RECORDS + gpus * shared.params.schedule.down.window as usize);
+        let dispatcher = Self { records, overflowed: Arc::default() };
+        let overflowed = Arc::clone(&dispatcher.overflowed);
+        (dispatcher, move || dispatch(shared, &received, &overflowed))
     }
 
     fn pass(&self, record: Option<Received>) {
@@ -132,11 +132,11 @@ impl Intake {
 impl<'a> ClientSink<'a> {
     pub(super) fn new(
         shared: &Shared,
-        intake: &'a Intake,
+        dispatcher: &'a Dispatcher,
         gpu: GpuId,
         connection: Connection,
     ) -> Self {
-        Self { intake, gpu, connection, records: shared.buffers.receive_pool(gpu, connection) }
+        Self { dispatcher, gpu, connection, records: shared.buffers.receive_pool(gpu, connection) }
     }
 }
 
@@ -147,18 +147,18 @@ impl Sink for ClientSink<'_> {
 
     fn accept(&mut self, arrival: Arrival, _: usize) -> Result<(), Failure> {
         let content = self.records.lend(HEAD_BYTES, arrival.header.used as usize);
-        self.intake.pass(Some((self.gpu, self.connection, arrival, content)));
+        self.dispatcher.pass(Some((self.gpu, self.connection, arrival, content)));
         Ok(())
     }
 }
 
-fn take_in(shared: &Shared, received: &Receiver<Option<Received>>, overflowed: &AtomicBool) {
+fn dispatch(shared: &Shared, received: &Receiver<Option<Received>>, overflowed: &AtomicBool) {
     let mut slab = Slab::default();
     let began = Instant::now();
     for first in received.iter() {
         shared.update(|client| {
             for (gpu, connection, arrival, content) in
-                iter::once(first).chain(received.try_iter().take(INTAKE_BATCH)).flatten()
+                iter::once(first).chain(received.try_iter().take(DISPATCH_BATCH)).flatten()
             {
                 // A few bytes must not hold a whole buffer until a process has read them.
                 let is_few = connection != Connection::Commands && content.len() <= Slab::SMALL;

@@ -10,11 +10,13 @@ use libc::{IPPROTO_TCP, SO_RCVLOWAT, SOL_SOCKET, TCP_WINDOW_CLAMP, c_int};
 
 use crate::net::{option, set_option};
 
-/// The room that is not offered, in records: one, and what the kernel may round up to.
+/// The part of the buffer that is not offered, in records: one to receive, and one since the kernel
+/// may round its size up.
 const SPARE_RECORDS: usize = 2;
 /// A long link may need all its window, so at most one part in this many is held back.
 const PARTS: usize = 16;
 
+/// Holds a socket's TCP window below its buffer's size.
 pub(super) struct Acks<'a> {
     socket: &'a TcpStream,
     spare: c_int,

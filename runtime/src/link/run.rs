@@ -17,7 +17,7 @@ use crate::cores::{Pin, Role};
 impl Link {
     /// Runs until the session ends. `on_break` is told at once of any failure that closes the link.
     /// After a cut, `recover` must [resume](ConnectionEnd::resume) every connection. This thread moves
-    /// to the clock's cores for good.
+    /// to the clock's cores forever.
     pub(crate) fn run(
         &self,
         mut connections: Vec<ConnectionEnd>,

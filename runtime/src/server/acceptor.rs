@@ -1,7 +1,7 @@
 //! Takes the server's connections as far as the proof of a client's key, all on one thread.
 //!
-//! Until then a connection costs a descriptor and no thread. A new connection always gets in, and others make
-//! room for it.
+//! Until then a connection costs a descriptor and no thread. A new connection always gets in, and
+//! others make room for it.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};

@@ -54,11 +54,9 @@ impl ServerSource {
     }
 
     fn take_new_ring(&mut self) {
-        let Ok((current, death)) = self.new_rings.try_recv() else { return };
+        let Ok((new, death)) = self.new_rings.try_recv() else { return };
         self.death = (self.flow.connection == Connection::Commands).then_some(death);
-        if let Some(spent) =
-            std::mem::replace(&mut self.current, current).ring.map(|it| it.closer())
-        {
+        if let Some(spent) = std::mem::replace(&mut self.current, new).ring.map(|it| it.closer()) {
             let _ = self.events.send(RingEvent::Spent(spent));
         }
     }
@@ -128,7 +126,6 @@ pub(super) struct ServerSink {
 }
 
 /// Where the record in hand could be put.
-
 enum Room {
     Ring,
     RingFull,
@@ -184,8 +181,8 @@ impl Sink for ServerSink {
 
     fn accept(&mut self, Arrival { header, .. }: Arrival, len: usize) -> Result<(), Failure> {
         let had_no_ring = self.current.ring.is_none();
-        if had_no_ring && let Some(current) = self.new_rings.try_iter().last() {
-            self.current = current;
+        if had_no_ring && let Some(new) = self.new_rings.try_iter().last() {
+            self.current = new;
         }
         if header.generation > self.current.generation {
             self.give_up_ring();

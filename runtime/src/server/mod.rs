@@ -8,7 +8,7 @@
 //! | `service` | one for each connection | Reads what the client wants, and checks it. |
 //! | `leases` | | Gives a new session its GPUs, or finds the session that the connection belongs to. |
 //! | `handoff` | | Passes a session's later connections to that session's thread. |
-//! | `session` | that of the session's first connection | Starts the workers, and runs the [link](crate::link). |
+//! | `session` | that of the session's first connection | Starts the workers, and runs the link. |
 //!
 //! `workers` starts a session's workers and replaces them after a fault, `process` is its hold on one
 //! of them, and `ends` moves records between the link and their rings.

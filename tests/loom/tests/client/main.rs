@@ -36,7 +36,7 @@ use evenbeat_loom::{
 };
 
 use self::buffers::SessionBuffers;
-use self::ends::{ClientSink, ClientSource, Intake};
+use self::ends::{ClientSink, ClientSource, Dispatcher};
 use self::link::{Sink, Source};
 use self::shared::Shared;
 use self::surroundings::{Attachment, link, spawn};
@@ -120,14 +120,14 @@ fn a_request_wakes_the_sender_and_its_report_wakes_the_process() {
         report.push(&(0_u8, completed, [0_u64; QUEUES], vec![1_u64, 0]));
         let report = report.take(usize::MAX, <[u8]>::to_vec);
         // SAFETY: the thread that borrows it is joined below.
-        let (intake, take_in) = Intake::new(unsafe { &*Arc::as_ptr(&shared) });
-        let taker = loom::thread::spawn(take_in);
-        let mut sink = ClientSink::new(&shared, &intake, GPU, Connection::Commands);
+        let (dispatcher, dispatch) = Dispatcher::new(unsafe { &*Arc::as_ptr(&shared) });
+        let taker = loom::thread::spawn(dispatch);
+        let mut sink = ClientSink::new(&shared, &dispatcher, GPU, Connection::Commands);
         sink.room()[HEAD_BYTES..][..report.len()].copy_from_slice(&report);
         let header = Header { used: report.len() as u32, ..Header::default() };
         sink.accept(Arrival { header, due: Duration::ZERO, failure: None }, 0).unwrap();
         assert_eq!(process.hear(), Notice::Settled(Point { stream: STREAM, count: 1 }));
-        drop(intake);
+        drop(dispatcher);
         taker.join().unwrap();
         process.die();
     });

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use evenbeat_core::device::Direction;
+use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
 use evenbeat_core::link::{AttemptStage, CutReason, LinkError};
 use evenbeat_sim_session::link::Path;
@@ -58,15 +59,15 @@ fn a_link_resumes_up_to_the_end_of_its_grace_period() {
 fn with_no_grace_period_a_cut_link_is_lost_at_once() {
     let mut sim = cut_session(Duration::ZERO, Path::Open);
     run_out(&mut sim);
-    let failure = LinkError::Cut(CutReason::Closed).into();
+    let failure = Failure::from(LinkError::Cut(CutReason::Closed));
     for end in [&sim.links[0].client, &sim.links[0].server] {
-        assert_eq!(end.outcome, Some((CUT, Err(Clone::clone(&failure)))));
+        assert_eq!(end.outcome, Some((CUT, Err(failure.clone()))));
     }
 }
 
 #[test]
 fn each_stage_of_an_attempt_has_its_timeout_within_the_grace_period() {
-    // The last attempt starts 100 ms before the end, and still gets the least time for its stage.
+    // The last attempt gets what is left of the grace period, but no less than the least for its stage.
     for (stage, grace, starts, gives_up) in [
         (AttemptStage::Connect, 6600, [0, 3250, 6500], 7000),
         (AttemptStage::Connect, 8000, [0, 3250, 6500], 8250),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evenbeat_core::length::Length;
-use evenbeat_core::params::{Mode, SessionParams};
+use evenbeat_core::params::Mode;
 use evenbeat_core::program::Op;
 use evenbeat_sim_session::sim::{SimSession, ms, params};
 use evenbeat_sim_session::threads::SendThread;
@@ -162,7 +162,7 @@ fn the_end_is_announced_200_ms_before_its_step_and_all_flows_stop_there() {
 
 #[test]
 fn the_links_to_several_servers_end_together_though_one_has_sealed_its_record() {
-    let params = SessionParams { length: Length::Ladder, ..every(ms(1), Mode::Encrypted) };
+    let params = every(ms(1), Mode::Encrypted);
     let mut sim = SimSession::with_servers(params, 2, &Default::default());
     // The record at 800 ms is the last that could announce an end at 1 s. One link seals it late.
     sim.nodes[1].up[0].sending.suspended = us(799_100)..us(799_950);

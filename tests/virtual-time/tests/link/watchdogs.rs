@@ -75,7 +75,7 @@ fn a_receiver_that_wakes_to_old_records_resumes_and_is_not_too_slow() {
 }
 
 #[test]
-fn a_sender_that_falls_10_s_behind_breaks_the_link_for_good() {
+fn a_sender_that_falls_10_s_behind_breaks_the_link() {
     let mut sim = slow_session(|_| {});
     // Each record loses a second. The tenth, which was due at 0.9 s, is written by 11 s.
     commands(&mut sim).sending.write_time = ms(1100);

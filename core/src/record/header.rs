@@ -1,11 +1,9 @@
-//! The layout of a record: a sealed header, and then a sealed body.
-//!
-//! With its header in the clear, the same layout passes between the wire's process and the worker.
+//! A record's header, and the sizes that follow from it.
 
+use super::queue::QueueId;
 use crate::codec;
 use crate::device::MAC_BYTES;
 use crate::failure::Failure;
-use crate::limits::QUEUES;
 use crate::restart::Generation;
 
 /// A header and its MAC.
@@ -29,7 +27,7 @@ pub struct Header {
     /// On a data lane, where in that stream the body lies. On the command lane up, a receipt: the
     /// records of reports that the client has.
     pub offset: u64,
-    /// Its place in its flow's beat. Ticks are left out while a link is cut.
+    /// The index of its tick. Ticks are left out while a link is cut.
     pub tick: u64,
     /// The workers that it is from or for.
     pub generation: Generation,
@@ -70,7 +68,7 @@ impl Header {
         let fields = &mut record[..FIELD_BYTES];
         fields.fill(0);
         fields[0] = flags.iter().enumerate().map(|(bit, &set)| u8::from(set) << bit).sum();
-        fields[1] = self.queue.0;
+        fields[1] = self.queue.index() as u8;
         fields[2..4].copy_from_slice(&self.generation.0.to_le_bytes());
         fields[4..8].copy_from_slice(&self.used.to_le_bytes());
         fields[8..16].copy_from_slice(&self.offset.to_le_bytes());
@@ -83,8 +81,8 @@ impl Header {
         let malformed = || Failure::Protocol("a malformed record header".into());
         // A copy, since the record may lie in memory that another process shares.
         let fields: [u8; FIELD_BYTES] = *record.first_chunk().ok_or_else(malformed)?;
-        let words = fields.as_chunks::<8>().0;
-        let [front, offset, counter, tick] = [0, 1, 2, 3].map(|i| u64::from_le_bytes(words[i]));
+        let word = |index: usize| u64::from_le_bytes(fields.as_chunks().0[index]);
+        let front = word(0);
         let flag = |bit: u32| front >> bit & 1 == 1;
         let used = (front >> 32) as u32;
         if front & 0xf0 != 0 || used as usize > capacity {
@@ -93,68 +91,13 @@ impl Header {
         Ok(Self {
             used,
             queue: QueueId::try_from(fields[1]).map_err(|_| malformed())?,
-            offset,
-            tick,
+            offset: word(1),
+            tick: word(3),
             generation: Generation((front >> 16) as u16),
-            gpu_counter: flag(0).then_some(counter),
+            gpu_counter: flag(0).then_some(word(2)),
             failure: flag(1),
             closing: flag(2),
             last: flag(3),
         })
-    }
-}
-
-/// One of the [`QUEUES`] that a session's streams are spread over.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(try_from = "u8")]
-pub struct QueueId(u8);
-
-impl QueueId {
-    /// Takes nothing that may have to wait, so that a copy can get past any number of polling kernels.
-    /// It always runs on [`Queue::COPIES`](crate::device::Queue::COPIES).
-    pub const COPIES: Self = Self(QUEUES as u8 - 1);
-
-    /// All of them.
-    pub fn all() -> impl Iterator<Item = Self> + Clone {
-        (0..QUEUES as u8).map(Self)
-    }
-
-    /// All of them, starting after this one, so that they can take turns.
-    pub fn round(self) -> impl Iterator<Item = Self> {
-        Self::all().cycle().skip(self.index() + 1).take(QUEUES)
-    }
-
-    /// A number below [`QUEUES`].
-    pub fn index(self) -> usize {
-        self.0.into()
-    }
-}
-
-/// Some of the queues.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct QueueSet(u16);
-
-impl QueueSet {
-    /// Its members.
-    pub fn iter(self) -> impl Iterator<Item = QueueId> {
-        QueueId::all().filter(move |queue| self.0 >> queue.0 & 1 == 1)
-    }
-
-    /// Whether it has none.
-    pub fn is_empty(self) -> bool {
-        self.iter().next().is_none()
-    }
-
-    /// Adds one.
-    pub fn insert(&mut self, queue: QueueId) {
-        self.0 |= 1 << queue.0;
-    }
-}
-
-impl TryFrom<u8> for QueueId {
-    type Error = &'static str;
-
-    fn try_from(index: u8) -> Result<Self, Self::Error> {
-        if usize::from(index) < QUEUES { Ok(Self(index)) } else { Err("no such queue") }
     }
 }

@@ -1,0 +1,151 @@
+//! A schedule's lanes, and the limits on them.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::device::Direction;
+use crate::limits::DATA_CONNECTIONS;
+use crate::record::OVERHEAD_BYTES;
+
+const INTERVALS: RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_secs(1);
+const RECORDS: RangeInclusive<u32> = 1 << 10..=16 << 20;
+pub(super) const WINDOWS: RangeInclusive<u32> = 1..=4096;
+const WINDOW_BYTES: u64 = 1 << 30;
+const LAUNCHES: RangeInclusive<u32> = 4..=512;
+const CONNECTIONS: RangeInclusive<u8> = 1..=DATA_CONNECTIONS;
+/// A lane with an interval this short or shorter is a low-latency lane.
+pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(250);
+/// The largest record of data that is [in step](Schedule::is_in_step) with the reports. A larger one
+/// takes so long to seal that it would hold the next report up.
+const LARGEST_IN_STEP: u32 = 64 << 10;
+const LONGEST_OPENING: Duration = Duration::from_secs(600);
+
+/// Everything that an observer is meant to learn about a session, but for its length.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schedule {
+    /// Commands up, and reports down.
+    pub commands: Lane,
+    /// Bulk data to the GPU.
+    pub up: Lane,
+    /// Bulk data from the GPU.
+    pub down: Lane,
+    /// Bulk data from each GPU to the others of its server. It never reaches the wire.
+    pub peers: Lane,
+    /// Submissions in the batch of each command tick.
+    pub launches: u32,
+    /// Connections that take turns with the records of the data lanes.
+    pub connections: u8,
+    /// The time at the start in which modules load and the bus is otherwise silent.
+    pub opening: Duration,
+}
+
+/// A sequence of equal records at equal intervals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lane {
+    /// The time from one record to the next.
+    pub interval: Duration,
+    /// The bytes that a record can carry.
+    pub record: u32,
+    /// Records with content that may be unacknowledged.
+    pub window: u32,
+}
+
+/// A value that no schedule may have.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("`{key}` {limit}")]
+pub struct InvalidSchedule {
+    /// The value's key, as a file spells it: `up.record`.
+    pub key: String,
+    /// The limit that it breaks.
+    pub limit: ScheduleLimit,
+}
+
+/// A limit on one of a schedule's values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says it")]
+pub enum ScheduleLimit {
+    #[error("must be from 20us to 1s")]
+    Interval,
+    #[error("must be from 1 KiB to 16 MiB")]
+    RecordSize,
+    #[error("must be a multiple of 16 bytes")]
+    RecordAlignment,
+    #[error("must be from 1 to 4096")]
+    WindowRecords,
+    #[error("must hold at most 1 GiB of records")]
+    WindowBytes,
+    #[error("must be from 4 to 512")]
+    Launches,
+    #[error("must be at most one for each microsecond of the interval")]
+    LaunchRate,
+    #[error("must be from 1 to 8")]
+    Connections,
+    #[error("must be at most 10 minutes")]
+    Opening,
+}
+
+impl Schedule {
+    /// Checks every limit. The rest of the core relies on this.
+    pub fn check(&self) -> Result<(), InvalidSchedule> {
+        let Self { commands, up, down, peers, .. } = *self;
+        for (name, lane) in [("commands", commands), ("up", up), ("down", down), ("peers", peers)] {
+            let key = |key| format!("{name}.{key}");
+            require(INTERVALS.contains(&lane.interval), key("interval"), ScheduleLimit::Interval)?;
+            require(RECORDS.contains(&lane.record), key("record"), ScheduleLimit::RecordSize)?;
+            require(lane.record.is_multiple_of(16), key("record"), ScheduleLimit::RecordAlignment)?;
+            require(WINDOWS.contains(&lane.window), key("window"), ScheduleLimit::WindowRecords)?;
+            let bytes = u64::from(lane.window) * u64::from(lane.record);
+            require(bytes <= WINDOW_BYTES, key("window"), ScheduleLimit::WindowBytes)?;
+        }
+        require(LAUNCHES.contains(&self.launches), "commands.launches", ScheduleLimit::Launches)?;
+        let time_for_each = self.commands.interval / self.launches;
+        let possible = time_for_each >= Duration::from_micros(1);
+        require(possible, "commands.launches", ScheduleLimit::LaunchRate)?;
+        require(
+            CONNECTIONS.contains(&self.connections),
+            "connections",
+            ScheduleLimit::Connections,
+        )?;
+        require(self.opening <= LONGEST_OPENING, "opening", ScheduleLimit::Opening)
+    }
+
+    /// The data lane of a direction.
+    pub fn data(&self, direction: Direction) -> Lane {
+        match direction {
+            Direction::Up => self.up,
+            Direction::Down => self.down,
+        }
+    }
+
+    /// Whether each report has a small record of data down in the same tick. A short download can then
+    /// leave together with the report that it is complete.
+    pub fn is_in_step(&self) -> bool {
+        self.down.interval == self.commands.interval
+            && (self.commands.record..=LARGEST_IN_STEP).contains(&self.down.record)
+    }
+
+    /// How long a thread on the client's machine may stay awake while it waits for the GPU. It is
+    /// zero where ticks are so far apart that waking from a sleep adds little to a wait.
+    pub fn spin_budget(&self) -> Duration {
+        let interval = self.commands.interval;
+        if interval <= SHORT_INTERVAL { interval * 8 } else { Duration::ZERO }
+    }
+
+    /// What it sends in one direction, not counting TCP's headers.
+    pub fn bytes_per_second(&self, direction: Direction) -> f64 {
+        let rate = |lane: Lane| {
+            (lane.record as usize + OVERHEAD_BYTES) as f64 / lane.interval.as_secs_f64()
+        };
+        rate(self.commands) + rate(self.data(direction))
+    }
+}
+
+fn require(
+    holds: bool,
+    key: impl Into<String>,
+    limit: ScheduleLimit,
+) -> Result<(), InvalidSchedule> {
+    if holds { Ok(()) } else { Err(InvalidSchedule { key: key.into(), limit }) }
+}
