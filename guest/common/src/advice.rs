@@ -8,6 +8,7 @@ use evenbeat_guest::{BufferPos, Kind, lock};
 use crate::ffi::{Handle, In, Out, Ptr, require};
 use crate::memory::{ATTACH_GLOBAL, ATTACH_HOST, HOST_NON_COHERENT, flags_of, kind_of};
 use crate::runtime::Runtime;
+use crate::state::buffers::{Advice, Page};
 use crate::status::{Error, Result};
 
 pub const NO_DEVICE: i32 = -2;
@@ -15,28 +16,13 @@ pub const CPU: i32 = -1;
 const ATTACH_SINGLE: u32 = 4;
 const PAGE: u64 = 4096;
 
-/// The advice on each page of a buffer, up to the last that has any.
-#[derive(Default)]
-pub struct Advice(Vec<Page>);
-
-#[derive(Clone, Copy, Default)]
-struct Page {
-    read_mostly: bool,
-    coarse: bool,
-    preferred: Option<i32>,
-    prefetched: Option<i32>,
-    /// A bit for each GPU.
-    accessed_by_gpus: u64,
-    accessed_by_cpu: bool,
-}
-
 pub fn advise(rt: &Runtime, ptr: Ptr, len: u64, advice: u32, device: i32) -> Result {
     if !matches!(advice, 1 | 2) {
         check_processor(rt, device)?;
     }
-    let place = range(rt, ptr, len)?;
-    require(matches!(advice, 1..=6 | 100 | 101) && place.buffer.kind.is_host())?;
-    change(rt, &place, len, |page| match advice {
+    let pos = range(rt, ptr, len)?;
+    require(matches!(advice, 1..=6 | 100 | 101) && pos.buffer.kind.is_host())?;
+    change(rt, &pos, len, |page| match advice {
         1 | 2 => page.read_mostly = advice == 1,
         3 | 4 => page.preferred = (advice == 3).then_some(device),
         5 | 6 if device == CPU => page.accessed_by_cpu = advice == 5,
@@ -56,9 +42,9 @@ pub fn prefetch_async(
 ) -> Result {
     require(!ptr.is_null() && len > 0)?;
     rt.stream(stream)?;
-    let place = range(rt, ptr, len)?;
+    let pos = range(rt, ptr, len)?;
     check_processor(rt, device)?;
-    change(rt, &place, len, |page| page.prefetched = Some(device));
+    change(rt, &pos, len, |page| page.prefetched = Some(device));
     Ok(())
 }
 
@@ -73,7 +59,7 @@ pub fn stream_attach_mem_async(
     ptr.addr().and(rt.stream(stream))?;
     let single = flags == ATTACH_SINGLE && !stream.is_null();
     require(single || [ATTACH_GLOBAL, ATTACH_HOST].contains(&flags))?;
-    let buffer = rt.place(ptr)?.buffer;
+    let buffer = rt.locate(ptr)?.buffer;
     require(len == 0 || len == buffer.extent.len || !buffer.kind.is_host())
 }
 
@@ -108,14 +94,16 @@ pub fn range_get_attributes(
 fn get(rt: &Runtime, value: &Out<i32>, size: usize, attribute: u32, ptr: Ptr, len: u64) -> Result {
     const ACCESSED_BY: u32 = 3;
     const COHERENCY: u32 = 100;
-    let place = range(rt, ptr, len)?;
+    let pos = range(rt, ptr, len)?;
     require(size == 4 || attribute == ACCESSED_BY && size > 0 && size.is_multiple_of(4))?;
-    require(kind_of(&place) == Kind::Managed || attribute == COHERENCY)?;
-    let notes = lock(&rt.notes);
-    let advised = notes.get(&place.buffer.id).map_or(&[][..], |notes| &notes.advice.0);
+    require(kind_of(&pos) == Kind::Managed || attribute == COHERENCY)?;
+    let buffer_settings = lock(&rt.buffer_settings);
+    let advised = buffer_settings
+        .get(&pos.buffer.id)
+        .map_or(&[][..], |buffer_settings| &buffer_settings.advice.0);
     let common = |field: &dyn Fn(Page) -> Option<i32>| {
         let mut all =
-            pages(&place, len).map(|at| field(advised.get(at).copied().unwrap_or_default()));
+            pages(&pos, len).map(|at| field(advised.get(at).copied().unwrap_or_default()));
         let first = all.next()?;
         if all.all(|other| other == first) { first } else { None }
     };
@@ -131,32 +119,30 @@ fn get(rt: &Runtime, value: &Out<i32>, size: usize, attribute: u32, ptr: Ptr, le
             return (0..size / 4).try_for_each(|i| value.set_at(i, by.next().unwrap_or(NO_DEVICE)));
         }
         // Fine, coarse or mixed, as it was asked for.
-        COHERENCY if kind_of(&place) == Kind::Managed => {
+        COHERENCY if kind_of(&pos) == Kind::Managed => {
             common(&|page| Some(page.coarse.into())).unwrap_or(2)
         }
-        COHERENCY if place.buffer.kind.is_host() => {
-            (flags_of(&place) & HOST_NON_COHERENT != 0).into()
-        }
-        COHERENCY => (flags_of(&place) == 0).into(),
+        COHERENCY if pos.buffer.kind.is_host() => (flags_of(&pos) & HOST_NON_COHERENT != 0).into(),
+        COHERENCY => (flags_of(&pos) == 0).into(),
         _ => return Err(Error::InvalidValue),
     })
 }
 
-fn change(rt: &Runtime, place: &BufferPos, len: u64, change: impl Fn(&mut Page)) {
-    let mut notes = lock(&rt.notes);
-    let pages = pages(place, len);
-    let Advice(advised) = &mut notes.entry(place.buffer.id).or_default().advice;
+fn change(rt: &Runtime, pos: &BufferPos, len: u64, change: impl Fn(&mut Page)) {
+    let mut buffer_settings = lock(&rt.buffer_settings);
+    let pages = pages(pos, len);
+    let Advice(advised) = &mut buffer_settings.entry(pos.buffer.id).or_default().advice;
     advised.resize(advised.len().max(pages.end), Page::default());
     advised[pages].iter_mut().for_each(change);
 }
 
 fn range(rt: &Runtime, ptr: Ptr, len: u64) -> Result<BufferPos> {
-    let place = rt.place(ptr)?;
-    require((1..=place.room()).contains(&len)).map(|()| place)
+    let pos = rt.locate(ptr)?;
+    require((1..=pos.room()).contains(&len)).map(|()| pos)
 }
 
-fn pages(place: &BufferPos, len: u64) -> Range<usize> {
-    (place.offset / PAGE) as usize..(place.offset + len).div_ceil(PAGE) as usize
+fn pages(pos: &BufferPos, len: u64) -> Range<usize> {
+    (pos.offset / PAGE) as usize..(pos.offset + len).div_ceil(PAGE) as usize
 }
 
 fn check_processor(rt: &Runtime, device: i32) -> Result {

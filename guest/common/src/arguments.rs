@@ -6,9 +6,9 @@ use evenbeat_core::device::KernelInfo;
 use evenbeat_core::limits::ARGUMENT_BYTES;
 use evenbeat_guest::{Args, Kernel};
 
-use crate::entry::notice;
 use crate::ffi::{In, Ptr, require};
 use crate::status::Result;
+use crate::stderr::print_once;
 
 /// A pointer to each argument.
 pub type Params = In<In<u8>>;
@@ -37,7 +37,7 @@ impl Arguments {
 
 pub fn mention_printf(kernel: &Kernel) {
     if kernel.info().calls_host {
-        notice("a kernel may use printf or assert: its text is dropped");
+        print_once("a kernel may use printf or assert: its text is dropped");
     }
 }
 

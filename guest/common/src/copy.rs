@@ -24,7 +24,7 @@ impl Runtime {
     }
 
     /// Whether a place is in GPU memory that the program has not asked calls to wait for.
-    pub fn is_plain(&self, place: &BufferPos) -> bool {
-        !place.buffer.kind.is_host() && !self.syncs_memops(place)
+    pub fn is_plain(&self, pos: &BufferPos) -> bool {
+        !pos.buffer.kind.is_host() && !self.syncs_memops(pos)
     }
 }

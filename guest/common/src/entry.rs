@@ -1,23 +1,22 @@
-//! What every call goes through, so that no panic escapes, and how a call speaks to the user.
+//! What every exported call goes through, so that no panic escapes into the program.
 
 use std::cell::Cell;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::status::{Error, Result, Status};
-
-/// Different notices that a process prints. Any more are dropped.
-const NOTICES: usize = 1024;
+use crate::stderr::print_once;
 
 thread_local! {
+    /// The name of the call that this thread is in.
     static CALL: Cell<&'static str> = const { Cell::new("") };
     static PER_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The body of an exported function whose arguments are declared as words. It gives each the type
-/// that a function takes it as, and calls that function, or evaluates an expression.
+/// The body of an exported function whose arguments are all declared as `u64`. Each is converted to
+/// whatever type its use asks for. There are two forms:
+///
+/// - `name(a, b) = function` calls `function(rt, a, b)`.
+/// - `name(a, b) => expression` evaluates the expression, which may use `rt`, `a` and `b`.
 #[macro_export]
 macro_rules! bind {
     ($rt:ident, $name:ident($($arg:ident),*) = $function:path) => {
@@ -31,8 +30,8 @@ macro_rules! bind {
     }};
 }
 
-/// An argument that is no float and has at most 64 bits, from the register or the slot that C passes
-/// it in.
+/// Gives an argument its type. C passes every argument that is no float and has at most 64 bits in a
+/// register or slot of its own, so an export can declare them all as words.
 ///
 /// # Safety
 ///
@@ -67,45 +66,18 @@ pub fn per_thread<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Whether the call in progress is one of those.
+/// Whether the call in progress runs in [`per_thread`].
 pub(crate) fn is_per_thread() -> bool {
     PER_THREAD.get()
 }
 
-/// Prints a line on stderr, the first time only. It takes no lock, so a forked child may call it.
-pub fn notice(text: &str) {
-    static SEEN: [AtomicU64; NOTICES] = [const { AtomicU64::new(0) }; NOTICES];
-    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(text) | 1;
-    for slot in &SEEN {
-        match slot.compare_exchange(0, hash, Ordering::Relaxed, Ordering::Relaxed) {
-            Ok(_) => return drop(RawStderr.write_all(format!("evenbeat: {text}\n").as_bytes())),
-            Err(seen) if seen == hash => return,
-            Err(_) => {}
-        }
-    }
-}
-
 /// Names what is not supported, and gives the error for it.
 pub fn refuse(what: &str) -> Error {
-    notice(&format!("{what} is not supported"));
+    print_once(&format!("{what} is not supported"));
     Error::NotSupported
 }
 
 /// The same, for some use of the call in progress.
 pub fn refuse_call(how: &str) -> Error {
     refuse(&format!("{} {how}", CALL.get()))
-}
-
-struct RawStderr;
-
-impl Write for RawStderr {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // SAFETY: the bytes are readable.
-        let written = unsafe { libc::write(2, bytes.as_ptr().cast(), bytes.len()) };
-        usize::try_from(written).map_err(|_| io::Error::last_os_error())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -48,7 +48,8 @@ impl From<DeviceAddr> for Ptr {
 #[repr(transparent)]
 pub struct Handle(pub u64);
 
-/// Kept in a handle's low byte, clear of the small numbers that the vendors give meanings to.
+/// What a handle names. It is kept in the handle's low byte, clear of the small numbers that the
+/// vendors give meanings to.
 #[derive(Clone, Copy)]
 pub enum Class {
     Stream = 0x10,
@@ -121,8 +122,8 @@ impl<T> Out<T> {
         self.set_at(0, value)
     }
 
-    /// Sets a result that the caller may decline.
-    pub fn offer(&self, value: T) {
+    /// Sets a result, unless the caller has passed null to say that it does not want it.
+    pub fn set_optional(&self, value: T) {
         let _ = self.set(value);
     }
 
@@ -210,6 +211,9 @@ impl In<u8> {
         Ptr::of(self.0)
     }
 }
+
+/// `hipHostFn_t` and `CUhostFn`.
+pub type HostFunction = Option<extern "C" fn(Ptr)>;
 
 /// `dim3`.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use evenbeat_core::device::Region;
 use evenbeat_guest::Until;
 
-use crate::face::Abi;
+use crate::abi::Abi;
 use crate::ffi::{Handle, Ptr};
 use crate::runtime::Runtime;
 use crate::status::Result;

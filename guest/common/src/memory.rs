@@ -1,10 +1,9 @@
-//! Allocation.
+//! Allocating, registering and freeing memory.
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 use evenbeat_guest::{BufferPos, GpuId, Kind, lock};
 
-use crate::advice::Advice;
-use crate::face::Abi;
+use crate::abi::Abi;
 use crate::ffi::{Out, Pitched, Ptr, Size3, require, require_or};
 use crate::runtime::Runtime;
 use crate::status::{Error, Result};
@@ -20,34 +19,22 @@ pub(crate) const HOST_NON_COHERENT: u32 = 0x8000_0000;
 /// pinned, not managed. No flag of a vendor's has this bit.
 pub const MAPPED: u32 = 0x0100_0000;
 
-/// What the program has said about a buffer, for it to read back.
-#[derive(Default)]
-pub struct Notes {
-    /// Whether plain copies and fills wait even when they stay within the GPU.
-    pub sync_memops: bool,
-    pub advice: Advice,
-}
-
-impl Runtime {
-    pub fn syncs_memops(&self, place: &BufferPos) -> bool {
-        lock(&self.notes).get(&place.buffer.id).is_some_and(|notes| notes.sync_memops)
-    }
-}
-
 /// What the program calls a buffer.
-pub fn kind_of(place: &BufferPos) -> Kind {
-    if place.buffer.flags & MAPPED != 0 { Kind::Pinned } else { place.buffer.kind }
+pub fn kind_of(pos: &BufferPos) -> Kind {
+    if pos.buffer.flags & MAPPED != 0 { Kind::Pinned } else { pos.buffer.kind }
 }
 
 /// The flags that the program made a buffer with.
-pub fn flags_of(place: &BufferPos) -> u32 {
-    place.buffer.flags & !MAPPED
+pub fn flags_of(pos: &BufferPos) -> u32 {
+    pos.buffer.flags & !MAPPED
 }
 
 impl Runtime {
-    /// The buffer that a pointer lies in.
-    pub fn place(&self, ptr: Ptr) -> Result<BufferPos> {
-        self.process.addresses().locate(ptr.addr()?).ok_or(Error::InvalidValue)
+    /// Whether the program has asked that copies and fills of a buffer always wait.
+    pub fn syncs_memops(&self, pos: &BufferPos) -> bool {
+        lock(&self.buffer_settings)
+            .get(&pos.buffer.id)
+            .is_some_and(|buffer_settings| buffer_settings.sync_memops)
     }
 
     /// Allocates GPU memory, taking it back from the pools if need be.
@@ -57,16 +44,14 @@ impl Runtime {
 
     /// Waits for all streams, and frees an allocation of any kind.
     pub fn free(&self, ptr: Ptr) -> Result {
-        let place = self.place(ptr)?;
+        let pos = self.locate(ptr)?;
         if let Some(freed) = self.process.graph_memory().free_live(ptr.addr()?) {
-            return Ok(
-                freed.and_then(|()| self.process.streams().synchronize_gpu(place.buffer.gpu))?
-            );
+            return Ok(freed.and_then(|()| self.process.streams().synchronize_gpu(pos.buffer.gpu))?);
         }
         lock(&self.pools).take_out(ptr)?;
         require(!lock(&self.virtual_memory).holds(ptr))?;
         self.process.memory().free(ptr.addr()?)?;
-        lock(&self.notes).remove(&place.buffer.id);
+        lock(&self.buffer_settings).remove(&pos.buffer.id);
         Ok(())
     }
 
@@ -91,13 +76,17 @@ impl Runtime {
 }
 
 /// Gives the program an allocation. An empty one, and a failed one, is null.
-pub fn give(ptr: &Out<Ptr>, len: u64, allocate: impl FnOnce() -> Result<DeviceAddr>) -> Result {
+pub fn write_allocation(
+    ptr: &Out<Ptr>,
+    len: u64,
+    allocate: impl FnOnce() -> Result<DeviceAddr>,
+) -> Result {
     ptr.set(Ptr::NULL)?;
     if len == 0 { Ok(()) } else { ptr.set(allocate()?.into()) }
 }
 
 pub fn malloc(rt: &Runtime, ptr: Out<Ptr>, len: u64) -> Result {
-    give(&ptr, len, || rt.allocate(rt.current(), len, 0))
+    write_allocation(&ptr, len, || rt.allocate(rt.current(), len, 0))
 }
 
 pub fn malloc_pitch(
@@ -114,7 +103,7 @@ pub fn malloc_pitch(
 
 pub fn malloc_managed(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Result {
     require(len > 0 && [ATTACH_GLOBAL, ATTACH_HOST].contains(&flags))?;
-    give(&ptr, len, || rt.allocate_managed(len, 0))
+    write_allocation(&ptr, len, || rt.allocate_managed(len, 0))
 }
 
 /// Memory with a flag about mapping or coherence is meant for kernels, and the GPU has it from
@@ -122,9 +111,13 @@ pub fn malloc_managed(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Resu
 pub fn host_malloc(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Result {
     ptr.set(Ptr::NULL)?;
     require(flags & HOST_COHERENT == 0 || flags & HOST_NON_COHERENT == 0)?;
-    give(&ptr, len, || match flags & (HOST_MAPPED | HOST_COHERENT | HOST_NON_COHERENT) {
-        0 => Ok(rt.process.host_memory().allocate_pinned(rt.current(), len, flags & !MAPPED)?),
-        _ => rt.allocate_managed(len, flags | MAPPED),
+    write_allocation(&ptr, len, || {
+        match flags & (HOST_MAPPED | HOST_COHERENT | HOST_NON_COHERENT) {
+            0 => {
+                Ok(rt.process.host_memory().allocate_pinned(rt.current(), len, flags & !MAPPED)?)
+            }
+            _ => rt.allocate_managed(len, flags | MAPPED),
+        }
     })
 }
 
@@ -139,40 +132,40 @@ pub fn host_register(rt: &Runtime, ptr: Ptr, len: u64, flags: u32) -> Result {
     match unsafe { rt.process.host_memory().register(rt.current(), extent, flags) } {
         // Before ROCm 7, registering memory again is no error.
         Err(evenbeat_guest::Error::Registered)
-            if rt.abi < Abi::V7 && rt.place(ptr).is_ok_and(|it| len <= it.room()) =>
+            if rt.abi < Abi::V7 && rt.locate(ptr).is_ok_and(|it| len <= it.room()) =>
         {
-            require(rt.place(ptr)?.buffer.kind.is_host())
+            require(rt.locate(ptr)?.buffer.kind.is_host())
         }
         result => Ok(result?),
     }
 }
 
 pub fn host_unregister(rt: &Runtime, ptr: Ptr) -> Result {
-    let place = rt.process.addresses().locate(ptr.addr()?);
+    let pos = rt.process.addresses().locate(ptr.addr()?);
     // NVIDIA's driver tells its own memory from memory that it does not know.
-    require(rt.abi != Abi::Cuda || place.is_none_or(|it| it.buffer.kind == Kind::Registered))?;
-    let place = place.filter(|it| it.buffer.kind == Kind::Registered);
-    let buffer = place.ok_or(Error::HostMemoryNotRegistered)?.buffer;
+    require(rt.abi != Abi::Cuda || pos.is_none_or(|it| it.buffer.kind == Kind::Registered))?;
+    let pos = pos.filter(|it| it.buffer.kind == Kind::Registered);
+    let buffer = pos.ok_or(Error::HostMemoryNotRegistered)?.buffer;
     rt.process.host_memory().unregister(ptr.addr()?)?;
-    lock(&rt.notes).remove(&buffer.id);
+    lock(&rt.buffer_settings).remove(&buffer.id);
     Ok(())
 }
 
 pub fn host_get_device_pointer(rt: &Runtime, on_gpu: Out<Ptr>, ptr: Ptr, flags: u32) -> Result {
     require(!on_gpu.is_null() && flags == 0)?;
-    on_gpu.set(rt.process.host_memory().reach(rt.place(ptr)?, rt.current())?.into())
+    on_gpu.set(rt.process.host_memory().reach(rt.locate(ptr)?, rt.current())?.into())
 }
 
 pub fn host_get_flags(rt: &Runtime, flags: Out<u32>, ptr: Ptr) -> Result {
-    let place = rt.place(ptr)?;
-    require(matches!(place.buffer.kind, Kind::Pinned | Kind::Managed))?;
+    let pos = rt.locate(ptr)?;
+    require(matches!(pos.buffer.kind, Kind::Pinned | Kind::Managed))?;
     // NVIDIA's driver maps all pinned memory, and says so.
-    flags.set(flags_of(&place) | if rt.abi == Abi::Cuda { HOST_MAPPED } else { 0 })
+    flags.set(flags_of(&pos) | if rt.abi == Abi::Cuda { HOST_MAPPED } else { 0 })
 }
 
 pub fn get_info(rt: &Runtime, free: Out<u64>, total: Out<u64>) -> Result {
-    free.offer(rt.process.memory().free_bytes(rt.current())?);
-    total.offer(rt.process.gpu(rt.current()).arena.len);
+    free.set_optional(rt.process.memory().free_bytes(rt.current())?);
+    total.set_optional(rt.process.gpu(rt.current()).arena.len);
     Ok(())
 }
 

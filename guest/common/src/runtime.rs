@@ -7,38 +7,42 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Mutex, Once, OnceLock};
 use std::time::Duration;
 
-use evenbeat_guest::{GpuId, Process, StreamId, StreamKind, in_host_function, lock};
+use evenbeat_core::device::DeviceInfo;
+use evenbeat_guest::{BufferPos, GpuId, Process, StreamId, StreamKind, in_host_function, lock};
 
-use crate::devices::Device;
-use crate::entry::{notice, quietly};
-use crate::face::{Abi, Face};
-use crate::ffi::{Class, Handle};
-use crate::graph::GraphState;
-use crate::memory::Notes;
-use crate::pool::Pools;
+use crate::abi::{Abi, VendorHooks};
+use crate::entry::quietly;
+use crate::ffi::{Class, Handle, Ptr};
+use crate::gpu_choice::{choose, chosen};
+use crate::state::buffers::BufferSettings;
+use crate::state::graphs::GraphState;
+use crate::state::pools::Pools;
+use crate::state::virtual_memory::VirtualMemory;
+use crate::state::{Device, Stream};
 use crate::status::{Error, Result};
-use crate::stream::Stream;
-use crate::virtual_memory::VirtualMemory;
+use crate::stderr::print_once;
 
 /// How long an exit waits while no work ends. A kernel that never does must not keep the process.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_IDLE_LIMIT: Duration = Duration::from_secs(2);
 
 /// It is never dropped: the program may call from its last destructor.
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
 static ATTACHING: Mutex<()> = Mutex::new(());
 
+/// The state behind every call. Other modules add methods to it for their own calls.
 pub struct Runtime {
     pub process: Process,
     pub abi: Abi,
-    pub(crate) face: &'static Face,
+    pub(crate) hooks: &'static VendorHooks,
     pub(crate) devices: Vec<Device>,
-    /// Found when first needed, since a program may set its variable after its constructors.
+    /// The GPUs that the program sees. They are found when first needed, since a program may set the
+    /// environment variable after its constructors have run.
     pub(crate) visible: OnceLock<Vec<GpuId>>,
     pub streams: Mutex<HashMap<StreamId, Stream>>,
-    /// Taken before the process's graphs, where both are.
+    /// A thread that needs the process's graphs too takes this first.
     pub graphs: Mutex<GraphState>,
-    /// By the number of the buffer.
-    pub notes: Mutex<HashMap<u64, Notes>>,
+    /// By each buffer's ID.
+    pub buffer_settings: Mutex<HashMap<u64, BufferSettings>>,
     pub pools: Mutex<Pools>,
     pub virtual_memory: Mutex<VirtualMemory>,
     /// The latest kernel that was asked for by its name and not found.
@@ -49,7 +53,7 @@ pub struct Runtime {
 
 impl Runtime {
     /// Attaches at the first call, and at the first call in a forked child.
-    pub fn get(face: &'static Face) -> Result<&'static Self> {
+    pub fn get(hooks: &'static VendorHooks) -> Result<&'static Self> {
         if let Some(runtime) = Self::attached() {
             return Ok(runtime);
         }
@@ -58,18 +62,19 @@ impl Runtime {
         if let Some(runtime) = Self::attached() {
             return Ok(runtime);
         }
-        let runtime = Box::leak(Box::new(Self::new(face)?));
+        let runtime = Box::leak(Box::new(Self::new(hooks)?));
         RUNTIME.store(runtime, Ordering::Release);
         watch_exit();
         Ok(runtime)
     }
 
+    /// The runtime, if this process has attached.
     pub fn attached() -> Option<&'static Self> {
         // SAFETY: the pointer is null or came from a leaked box.
         unsafe { RUNTIME.load(Ordering::Acquire).as_ref() }
     }
 
-    /// The state that a library keeps for this attachment. It has only one type of it.
+    /// The vendor's own state for this attachment. A library must always ask for the same type.
     pub fn extension<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> &T {
         let extension = self.extension.get_or_init(|| Box::new(make()));
         extension.downcast_ref().expect("a library asks for one type")
@@ -80,12 +85,73 @@ impl Runtime {
         Handle::new(class, self.last_handle.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
-    fn new(face: &'static Face) -> Result<Self> {
-        let abi = (face.abi)();
+    /// The GPUs that the program sees, in the order of its numbers.
+    pub fn gpus(&self) -> impl Iterator<Item = GpuId> + '_ {
+        let find = || {
+            let names = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
+            let list = names.iter().skip((self.abi == Abi::Cuda).into()).find_map(std::env::var_os);
+            choose(list.as_ref().map(|list| list.to_string_lossy()).as_deref(), self.devices.len())
+        };
+        self.visible.get_or_init(find).iter().copied()
+    }
+
+    /// Fails if the session has, or if the program sees no GPU.
+    pub fn check(&self) -> Result {
+        self.gpus().next().ok_or(Error::NoDevice)?;
+        Ok(self.process.check()?)
+    }
+
+    /// The GPU with a number that the program has given.
+    pub fn gpu(&self, device: i32) -> Result<GpuId> {
+        let gpu = usize::try_from(device).ok().and_then(|device| self.gpus().nth(device));
+        gpu.ok_or(Error::InvalidDevice)
+    }
+
+    /// The number that the program knows a GPU by.
+    pub fn ordinal(&self, gpu: GpuId) -> i32 {
+        self.gpus().position(|visible| visible == gpu).map_or(-1, |device| device as i32)
+    }
+
+    /// The GPU that this thread has chosen, or else the first.
+    pub fn current(&self) -> GpuId {
+        chosen().or_else(|| self.gpus().next()).unwrap_or_default()
+    }
+
+    pub fn info(&self, device: i32) -> Result<&DeviceInfo> {
+        Ok(self.process.gpu(self.gpu(device)?))
+    }
+
+    pub fn device(&self, gpu: GpuId) -> &Device {
+        &self.devices[gpu.index()]
+    }
+
+    /// The buffer that a pointer lies in.
+    pub fn locate(&self, ptr: Ptr) -> Result<BufferPos> {
+        self.process.addresses().locate(ptr.addr()?).ok_or(Error::InvalidValue)
+    }
+
+    /// Gives back what the pools hold beyond their thresholds. Each synchronisation does.
+    pub(crate) fn trim_pools(&self) -> Result {
+        lock(&self.pools)
+            .all
+            .values_mut()
+            .try_for_each(|pool| pool.trim(&self.process, pool.threshold))
+    }
+
+    /// Gives back every idle block, however long that takes, and says whether there were any.
+    pub(crate) fn empty_pools(&self) -> Result<bool> {
+        let idle: Vec<_> =
+            lock(&self.pools).all.values_mut().flat_map(|pool| pool.idle.drain(..)).collect();
+        idle.iter().try_for_each(|block| block.release(&self.process))?;
+        Ok(!idle.is_empty())
+    }
+
+    fn new(hooks: &'static VendorHooks) -> Result<Self> {
+        let abi = (hooks.abi)();
         let process = Process::attach_from_environment()?;
         if let Some(other) = process.gpus().iter().find(|gpu| gpu.vendor != abi.vendor()) {
             let needs = if abi == Abi::Cuda { "CUDA needs an NVIDIA" } else { "HIP needs an AMD" };
-            notice(&format!("{needs} GPU, and the session has {}", other.name));
+            print_once(&format!("{needs} GPU, and the session has {}", other.name));
             return Err(Error::NoDevice);
         }
         // Only now: the other vendor's library may be in this process too, and need the addresses.
@@ -98,11 +164,11 @@ impl Runtime {
             devices: GpuId::all(process.gpus().len()).map(device).collect::<Result<_>>()?,
             process,
             abi,
-            face,
+            hooks,
             visible: OnceLock::new(),
             streams: Mutex::default(),
             graphs: Mutex::default(),
-            notes: Mutex::default(),
+            buffer_settings: Mutex::default(),
             pools: Mutex::default(),
             virtual_memory: Mutex::default(),
             missed: Mutex::default(),
@@ -143,13 +209,13 @@ macro_rules! hold_across_forks {
 
 /// Lets the work of a process that exits finish, so that its data gets to the GPU and a fault is known.
 fn watch_exit() {
-    extern "C" fn wind_down() {
+    extern "C" fn drain_streams() {
         let runtime = Runtime::attached().filter(|_| !in_host_function());
-        quietly(|| Ok(runtime.map(|it| it.process.streams().drain(EXIT_PATIENCE))));
+        quietly(|| Ok(runtime.map(|it| it.process.streams().drain(EXIT_IDLE_LIMIT))));
     }
     static HANDLER: Once = Once::new();
     // SAFETY: the handler lives as long as the process, since the library is never unloaded.
-    HANDLER.call_once(|| _ = unsafe { libc::atexit(wind_down) });
+    HANDLER.call_once(|| _ = unsafe { libc::atexit(drain_streams) });
 }
 
 /// Makes a forked child start afresh.

@@ -5,7 +5,7 @@ use evenbeat_core::failure::{Failure, FaultKind};
 use evenbeat_core::graph::GraphError;
 use evenbeat_guest::{CaptureError, OrderError};
 
-use crate::entry::notice;
+use crate::stderr::print_once;
 
 /// `hipError_t` or `CUresult`: zero, or an [`Error`].
 pub type Status = u32;
@@ -65,43 +65,47 @@ pub enum Error {
 }
 
 impl From<evenbeat_guest::Error> for Error {
-    /// What a code cannot say goes to stderr.
+    /// Where the code alone would not tell the user what went wrong, the error is printed too.
     fn from(error: evenbeat_guest::Error) -> Self {
         use evenbeat_guest::Error as Guest;
-        let told = |code| {
-            notice(&error.to_string());
+        let with_message = |code| {
+            print_once(&error.to_string());
             code
         };
         match &error {
-            Guest::NoSession | Guest::Attach(_) => told(Self::NoDevice),
-            // `evenbeat run` prints the others. These two may be news of its own end.
-            Guest::Failed(Failure::Link(_) | Failure::Protocol(_)) => told(Self::Unknown),
+            Guest::NoSession | Guest::Attach(_) => with_message(Self::NoDevice),
+            // `evenbeat run` prints other failures itself. These two may mean that it has gone.
+            Guest::Failed(Failure::Link(_) | Failure::Protocol(_)) => with_message(Self::Unknown),
             Guest::Failed(
                 failure @ (Failure::Lost(_) | Failure::Forked(_) | Failure::HostMemory(_)),
-            ) => told(failure.into()),
+            ) => with_message(failure.into()),
             Guest::Failed(failure) => failure.into(),
-            Guest::Forked => told(Self::NotInitialized),
+            Guest::Forked => with_message(Self::NotInitialized),
             Guest::Order(OrderError::NoStream) => Self::ContextIsDestroyed,
             Guest::Order(OrderError::NoEvent) | Guest::Untimed | Guest::WrongGpu => {
                 Self::InvalidHandle
             }
-            Guest::Order(_) => told(Self::OutOfMemory),
+            Guest::Order(_) => with_message(Self::OutOfMemory),
             Guest::NotReady => Self::NotReady,
             Guest::OutOfMemory => Self::OutOfMemory,
             Guest::NoBuffer | Guest::BadRegion => Self::InvalidValue,
-            Guest::NoRoomForHostMemory(_) => told(Self::OutOfMemory),
-            Guest::AmbiguousPointer(_) | Guest::HostAddressTaken(_) => told(Self::InvalidValue),
+            Guest::NoRoomForHostMemory(_) => with_message(Self::OutOfMemory),
+            Guest::AmbiguousPointer(_) | Guest::HostAddressTaken(_) => {
+                with_message(Self::InvalidValue)
+            }
             Guest::Registered => Self::HostMemoryAlreadyRegistered,
             Guest::Launch(BadLaunch::Grid | BadLaunch::Block) => Self::InvalidConfiguration,
             Guest::Launch(BadLaunch::Cluster) => Self::InvalidClusterSize,
-            Guest::Launch(BadLaunch::Bounds) => told(Self::LaunchFailure),
+            Guest::Launch(BadLaunch::Bounds) => with_message(Self::LaunchFailure),
             Guest::Launch(BadLaunch::Shared | BadLaunch::Arguments { .. }) => Self::InvalidValue,
             Guest::NotResident(_) => Self::CooperativeLaunchTooLarge,
-            Guest::Image(evenbeat_codeobj::Error::NoCode { .. }) => told(Self::NoBinaryForGpu),
-            Guest::Image(_) | Guest::Refused(_) => told(Self::InvalidImage),
+            Guest::Image(evenbeat_codeobj::Error::NoCode { .. }) => {
+                with_message(Self::NoBinaryForGpu)
+            }
+            Guest::Image(_) | Guest::Refused(_) => with_message(Self::InvalidImage),
             Guest::NoSymbol(_) => Self::NotFound,
-            Guest::Graph(GraphError::TooLarge) => told(Self::OutOfMemory),
-            Guest::Graph(GraphError::Cycle) | Guest::StillLive => told(Self::InvalidValue),
+            Guest::Graph(GraphError::TooLarge) => with_message(Self::OutOfMemory),
+            Guest::Graph(GraphError::Cycle) | Guest::StillLive => with_message(Self::InvalidValue),
             Guest::Graph(_) | Guest::Mismatch(_) => Self::InvalidValue,
             Guest::Capture(error) => match error {
                 CaptureError::Unsupported => Self::StreamCaptureUnsupported,
@@ -115,8 +119,14 @@ impl From<evenbeat_guest::Error> for Error {
                 CaptureError::WrongThread => Self::StreamCaptureWrongThread,
                 CaptureError::State => Self::IllegalState,
             },
-            Guest::Unsupported(_) => told(Self::NotSupported),
+            Guest::Unsupported(_) => with_message(Self::NotSupported),
         }
+    }
+}
+
+impl From<GraphError> for Error {
+    fn from(error: GraphError) -> Self {
+        evenbeat_guest::Error::from(error).into()
     }
 }
 

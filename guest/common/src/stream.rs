@@ -7,34 +7,26 @@ use std::ptr;
 use evenbeat_core::limits::GPUS;
 use evenbeat_guest::{StreamId, StreamKind, Streams, in_host_function, lock};
 
+use crate::abi::Abi;
 use crate::entry::{is_per_thread, quietly};
-use crate::face::Abi;
-use crate::ffi::{Class, Handle, Out, Ptr, require, require_or};
+use crate::ffi::{Class, Handle, HostFunction, Out, Ptr, require, require_or};
 use crate::graph::node::host_work;
 use crate::runtime::Runtime;
+use crate::state::Stream;
 use crate::status::{Error, Result, Status};
 
 const LEGACY: Handle = Handle(1);
 const PER_THREAD: Handle = Handle(2);
 const NON_BLOCKING: u32 = 1;
 
-pub type HostFunction = Option<extern "C" fn(Ptr)>;
-
 pub type Callback = Option<extern "C" fn(Handle, Status, Ptr)>;
 
-/// What a stream was made with.
-#[derive(Clone, Copy, Default)]
-pub struct Stream {
-    flags: u32,
-    priority: i32,
-}
-
 thread_local! {
-    /// For each GPU. The runtime is there to tell a forked child that the stream was its parent's.
-static OWN_STREAMS: [Cell<Option<(&'static Runtime, StreamId)>>; GPUS as usize] =
+    /// This thread's own stream on each GPU. The runtime beside it tells a forked child that the stream
+    /// was its parent's.
+    static OWN_STREAMS: [Cell<Option<(&'static Runtime, StreamId)>>; GPUS as usize] =
         const { [const { Cell::new(None) }; GPUS as usize] };
     static THREAD_END: ThreadEnd = const { ThreadEnd };
-
 }
 
 impl Runtime {
@@ -42,7 +34,7 @@ impl Runtime {
     pub fn stream(&'static self, handle: Handle) -> Result<StreamId> {
         match handle {
             Handle::NULL | LEGACY | PER_THREAD => {
-                (self.face.has_context)()?;
+                (self.hooks.has_context)()?;
                 let follows_the_call = handle.is_null() || self.abi != Abi::Cuda;
                 match handle == PER_THREAD || (follows_the_call && is_per_thread()) {
                     true => self.thread_stream(),
@@ -143,8 +135,8 @@ pub fn device_get_stream_priority_range(
     lowest: Out<i32>,
     highest: Out<i32>,
 ) -> Result {
-    lowest.offer(*priorities(rt).end());
-    highest.offer(*priorities(rt).start());
+    lowest.set_optional(*priorities(rt).end());
+    highest.set_optional(*priorities(rt).start());
     Ok(())
 }
 

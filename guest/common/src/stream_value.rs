@@ -9,7 +9,7 @@ use std::time::Duration;
 use evenbeat_core::device::Region;
 use evenbeat_guest::{BufferPos, Until};
 
-use crate::face::Abi;
+use crate::abi::Abi;
 use crate::ffi::{Handle, Ptr, require};
 use crate::runtime::Runtime;
 use crate::status::{Error, Result};
@@ -59,10 +59,10 @@ pub fn wait_value64(
 }
 
 fn write(rt: &'static Runtime, stream: Handle, ptr: Ptr, value: u64, len: u64) -> Result {
-    let place = word(rt, ptr, len)?;
+    let pos = word(rt, ptr, len)?;
     let stream = rt.stream(stream)?;
-    if place.buffer.kind.is_host() {
-        let ptr = Ptr::from(place.addr());
+    if pos.buffer.kind.is_host() {
+        let ptr = Ptr::from(pos.addr());
         // SAFETY: the word is aligned and in a buffer, and freeing that waits for this stream.
         let store = move || unsafe {
             match len {
@@ -74,7 +74,7 @@ fn write(rt: &'static Runtime, stream: Handle, ptr: Ptr, value: u64, len: u64) -
     }
     // The low half goes first, so a counter that grows is never seen ahead of itself.
     for (half, &pattern) in value.to_le_bytes()[..len as usize].as_chunks().0.iter().enumerate() {
-        let to = Region::linear(place.addr().offset(4 * half as u64), 4);
+        let to = Region::linear(pos.addr().offset(4 * half as u64), 4);
         rt.process.copies().fill(stream, to, pattern, Until::Enqueued)?;
     }
     Ok(())
@@ -87,9 +87,9 @@ fn wait(
     len: u64,
     holds: impl Fn(u64) -> bool + Send + 'static,
 ) -> Result {
-    let place = word(rt, ptr, len)?;
-    let from = Region::linear(place.addr(), len);
-    let own = rt.device(place.buffer.gpu).own_stream;
+    let pos = word(rt, ptr, len)?;
+    let from = Region::linear(pos.addr(), len);
+    let own = rt.device(pos.buffer.gpu).own_stream;
     let read = move || -> Result<u64> {
         let mut value = 0u64;
         let to = Region::linear(Ptr::of(&raw mut value).addr()?, len);
@@ -124,6 +124,6 @@ fn condition(
 }
 
 fn word(rt: &Runtime, ptr: Ptr, len: u64) -> Result<BufferPos> {
-    let fits = |place: &BufferPos| place.room() >= len && place.addr().0.is_multiple_of(len);
+    let fits = |pos: &BufferPos| pos.room() >= len && pos.addr().0.is_multiple_of(len);
     rt.process.addresses().locate(ptr.addr()?).filter(fits).ok_or(Error::InvalidValue)
 }

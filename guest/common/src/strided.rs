@@ -3,8 +3,8 @@
 use evenbeat_core::device::Region;
 use evenbeat_guest::{BufferPos, Until};
 
+use crate::abi::Abi;
 use crate::entry::refuse;
-use crate::face::Abi;
 use crate::ffi::{Handle, In, Ptr, require};
 use crate::runtime::Runtime;
 use crate::status::{Error, Result};
@@ -22,8 +22,8 @@ pub enum MemoryType {
 }
 
 impl MemoryType {
-    pub fn of(place: &BufferPos) -> Self {
-        if place.buffer.kind.is_host() { Self::Host } else { Self::Device }
+    pub fn of(pos: &BufferPos) -> Self {
+        if pos.buffer.kind.is_host() { Self::Host } else { Self::Device }
     }
 
     pub fn number(self, abi: Abi) -> u32 {
@@ -119,8 +119,8 @@ impl End {
         let layer_pitch = row_pitch.saturating_mul(rows);
         let before = layer_pitch.saturating_mul(z).saturating_add(row_pitch.saturating_mul(y));
         let skipped = before.saturating_add(x);
-        match rt.place(self.ptr) {
-            Ok(place) => require(skipped < place.room())?,
+        match rt.locate(self.ptr) {
+            Ok(pos) => require(skipped < pos.room())?,
             Err(_) => require(!self.on_gpu && skipped < isize::MAX as u64)?,
         }
         let addr = self.ptr.addr()?.offset(skipped);

@@ -5,116 +5,17 @@
 //! unmapped. It can therefore be mapped at only one place at a time, and only on the GPU that was
 //! current when the addresses were reserved.
 
-use std::collections::{BTreeMap, HashMap};
-
 use evenbeat_core::device::{DeviceAddr, Extent, Region};
 use evenbeat_guest::{GpuId, StreamId, lock};
 
+use crate::abi::Abi;
 use crate::entry::refuse_call;
-use crate::face::Abi;
 use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
 use crate::runtime::Runtime;
+use crate::state::virtual_memory::{Backing, Mapping, Properties, VirtualMemory};
 use crate::status::{Error, Result};
 
 const GRANULE: u64 = 4096;
-
-#[derive(Default)]
-pub struct VirtualMemory {
-    /// Each range, by its start, with the allocation that it lies in.
-    reserved: BTreeMap<Ptr, (Extent, DeviceAddr)>,
-    mappings: BTreeMap<DeviceAddr, Mapping>,
-    backings: HashMap<Handle, Backing>,
-}
-
-struct Mapping {
-    len: u64,
-    backing: Handle,
-    access: u32,
-}
-
-struct Backing {
-    gpu: GpuId,
-    len: u64,
-    properties: Properties,
-    /// The program's references, its mapping left out.
-    references: u64,
-    mapped: bool,
-    /// Where its bytes are kept while it is not mapped, once it has been.
-    kept: Option<DeviceAddr>,
-}
-
-/// `CUmemAllocationProp`, and `hipMemAllocationProp`, whose fields had another order before ROCm 5.3.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Properties([u32; 8]);
-
-impl Properties {
-    /// The GPU, and the kinds of handle that other processes are to get. Fails unless this asks for
-    /// pinned memory (1) on a device (1).
-    fn read(&self, rt: &Runtime) -> Result<(GpuId, u32)> {
-        let (device, handles) = match self.0 {
-            [1, handles, 1, device, ..] => (device, handles),
-            [_, 1, device, handles, 1, ..] if rt.abi == Abi::V5 => (device, handles),
-            _ => return Err(Error::InvalidValue),
-        };
-        Ok((rt.gpu(device as i32).or(Err(Error::InvalidValue))?, handles))
-    }
-}
-
-impl VirtualMemory {
-    /// Whether a pointer starts a reservation, which only [`address_free`] may free.
-    pub fn holds(&self, ptr: Ptr) -> bool {
-        self.reserved.contains_key(&ptr)
-    }
-
-    /// The mapping that a pointer lies in.
-    pub fn range_of(&self, ptr: Ptr) -> Option<Extent> {
-        let (&addr, mapping) = self.mappings.range(..=ptr.addr().ok()?).next_back()?;
-        (ptr.0 as u64 - addr.0 < mapping.len).then_some(Extent { addr, len: mapping.len })
-    }
-
-    /// Forgets all that is on a GPU, whose memory the caller then frees.
-    pub fn forget(&mut self, rt: &Runtime, gpu: GpuId) {
-        let elsewhere = |addr| !rt.process.gpu(gpu).arena.contains(Extent { addr, len: 1 });
-        self.reserved.retain(|_, (extent, _)| elsewhere(extent.addr));
-        self.mappings.retain(|&addr, _| elsewhere(addr));
-        self.backings.retain(|_, backing| backing.gpu != gpu);
-    }
-
-    fn backing(&mut self, handle: Handle) -> Result<&mut Backing> {
-        self.backings.get_mut(&handle).filter(|it| it.references > 0).ok_or(Error::InvalidValue)
-    }
-
-    fn mapping_at(&self, ptr: Ptr) -> Result<&Mapping> {
-        Ok(&self.mappings[&self.range_of(ptr).ok_or(Error::InvalidValue)?.addr])
-    }
-
-    fn is_vacant(&self, extent: Extent) -> bool {
-        let last = self.mappings.range(..extent.addr.offset(extent.len)).next_back();
-        last.is_none_or(|(start, mapping)| start.offset(mapping.len) <= extent.addr)
-    }
-
-    /// The starts of the mappings that cover a range exactly.
-    fn covering(&self, ptr: Ptr, len: u64) -> Result<Vec<DeviceAddr>> {
-        let start = ptr.addr()?;
-        let mut covered = 0;
-        let mut starts = Vec::new();
-        while covered < len {
-            starts.push(start.offset(covered));
-            covered += self.mappings.get(&start.offset(covered)).ok_or(Error::InvalidValue)?.len;
-        }
-        require(len > 0 && covered == len).map(|()| starts)
-    }
-
-    fn drop_if_unused(&mut self, rt: &Runtime, handle: Handle) -> Result {
-        if self.backings.get(&handle).is_some_and(|it| it.references == 0 && !it.mapped)
-            && let Some(Backing { kept: Some(kept), .. }) = self.backings.remove(&handle)
-        {
-            rt.process.memory().free_after(own_stream(rt, kept)?, kept)?;
-        }
-        Ok(())
-    }
-}
 
 pub fn get_allocation_granularity(
     rt: &Runtime,
@@ -122,7 +23,9 @@ pub fn get_allocation_granularity(
     properties: In<Properties>,
     option: u32,
 ) -> Result {
-    properties.get()?.read(rt).and(require(option <= 1)).and_then(|()| granule.set(GRANULE))
+    read_properties(properties.get()?, rt)
+        .and(require(option <= 1))
+        .and_then(|()| granule.set(GRANULE))
 }
 
 pub fn address_reserve(
@@ -161,7 +64,7 @@ pub fn create(
 ) -> Result {
     let properties = *properties.get()?;
     require(!handle.is_null() && flags == 0)?;
-    let (gpu, shareable_as) = properties.read(rt)?;
+    let (gpu, shareable_as) = read_properties(&properties, rt)?;
     // NCCL asks for them whether or not it has peers. Making one is refused.
     if shareable_as != 0 && rt.abi != Abi::Cuda {
         return Err(refuse_call("with handles for other processes"));
@@ -177,7 +80,7 @@ pub fn create(
 pub fn release(rt: &Runtime, handle: Handle) -> Result {
     let mut memory = lock(&rt.virtual_memory);
     memory.backing(handle)?.references -= 1;
-    memory.drop_if_unused(rt, handle)
+    drop_if_unused(&mut memory, rt, handle)
 }
 
 pub fn retain_allocation_handle(rt: &Runtime, handle: Out<Handle>, ptr: Ptr) -> Result {
@@ -207,7 +110,7 @@ pub fn map(rt: &Runtime, ptr: Ptr, len: u64, offset: u64, handle: Handle, flags:
     if backing.mapped {
         return Err(refuse_call("of one handle at two places"));
     }
-    if backing.gpu != rt.place(ptr)?.buffer.gpu {
+    if backing.gpu != rt.locate(ptr)?.buffer.gpu {
         return Err(refuse_call("at addresses that were reserved on another GPU"));
     }
     if let Some(kept) = backing.kept.take() {
@@ -230,7 +133,7 @@ pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
         }
         memory.mappings.remove(&start);
         memory.backings.entry(handle).and_modify(|backing| backing.mapped = false);
-        memory.drop_if_unused(rt, handle)?;
+        drop_if_unused(&mut memory, rt, handle)?;
     }
     Ok(())
 }
@@ -238,7 +141,7 @@ pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
 /// Access is kept for the program to read back. A kernel that exceeds it does not fault.
 pub fn set_access(rt: &Runtime, ptr: Ptr, len: u64, accesses: In<Access>, count: usize) -> Result {
     let accesses = accesses.array(count)?;
-    let home = rt.ordinal(rt.place(ptr)?.buffer.gpu);
+    let home = rt.ordinal(rt.locate(ptr)?.buffer.gpu);
     let valid = |it: &Access| it.location.device() == Ok(home) && it.flags <= Access::READ_WRITE;
     let last = accesses.last().filter(|_| accesses.iter().all(valid));
     let access = last.ok_or(Error::InvalidValue)?.flags;
@@ -252,7 +155,7 @@ pub fn set_access(rt: &Runtime, ptr: Ptr, len: u64, accesses: In<Access>, count:
 pub fn get_access(rt: &Runtime, flags: Out<u64>, location: In<Location>, ptr: Ptr) -> Result {
     let gpu = rt.gpu(location.get()?.device()?).or(Err(Error::InvalidValue))?;
     let access = lock(&rt.virtual_memory).mapping_at(ptr)?.access;
-    flags.set(if rt.place(ptr)?.buffer.gpu == gpu { access.into() } else { 0 })
+    flags.set(if rt.locate(ptr)?.buffer.gpu == gpu { access.into() } else { 0 })
 }
 
 fn copy(rt: &Runtime, to: DeviceAddr, from: DeviceAddr, len: u64) -> Result {
@@ -262,5 +165,25 @@ fn copy(rt: &Runtime, to: DeviceAddr, from: DeviceAddr, len: u64) -> Result {
 }
 
 fn own_stream(rt: &Runtime, addr: DeviceAddr) -> Result<StreamId> {
-    Ok(rt.device(rt.place(addr.into())?.buffer.gpu).own_stream)
+    Ok(rt.device(rt.locate(addr.into())?.buffer.gpu).own_stream)
+}
+
+/// The GPU, and the kinds of handle that other processes are to get. Fails unless this asks for
+/// pinned memory (1) on a device (1).
+fn read_properties(properties: &Properties, rt: &Runtime) -> Result<(GpuId, u32)> {
+    let (device, handles) = match properties.0 {
+        [1, handles, 1, device, ..] => (device, handles),
+        [_, 1, device, handles, 1, ..] if rt.abi == Abi::V5 => (device, handles),
+        _ => return Err(Error::InvalidValue),
+    };
+    Ok((rt.gpu(device as i32).or(Err(Error::InvalidValue))?, handles))
+}
+
+fn drop_if_unused(memory: &mut VirtualMemory, rt: &Runtime, handle: Handle) -> Result {
+    if memory.backings.get(&handle).is_some_and(|it| it.references == 0 && !it.mapped)
+        && let Some(Backing { kept: Some(kept), .. }) = memory.backings.remove(&handle)
+    {
+        rt.process.memory().free_after(own_stream(rt, kept)?, kept)?;
+    }
+    Ok(())
 }

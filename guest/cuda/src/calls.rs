@@ -1,5 +1,5 @@
 //! Every supported call: its symbol, its arguments, the first CUDA that has it, the suffix of its
-//! twin for per-thread default streams, and what it does.
+//! form for per-thread default streams, and what it does.
 
 use evenbeat_guest::Until::{Done, Enqueued};
 use evenbeat_guest_common::entry::per_thread;
@@ -17,11 +17,11 @@ use crate::copy::{ANY, DOWN, UP, WITHIN};
 use crate::entry::{anywhere, in_context, in_session, query};
 use crate::graph::{Description, kernel, put, with_edge_data};
 use crate::launch::Config;
-use crate::lookup::Symbol;
+use crate::symbol::Symbol;
 use crate::undocumented::tensor_map::{self, Part, Tensor};
 use crate::{
-    context, copy, device, function, graph, launch, library, limits, lookup, memory, occupancy,
-    runtime, status, stream, undocumented,
+    context, copy, device, function, graph, init, launch, library, limits, lookup, memory, module,
+    occupancy, status, stream, undocumented,
 };
 
 /// Each group is headed by the function of [`entry`](crate::entry) that its calls go through.
@@ -35,7 +35,7 @@ macro_rules! calls {
             name: stringify!($name),
             since: $since,
             function: $name as *const (),
-            twin: calls!(@twin $name $args $($suffix)?),
+            per_thread_form: calls!(@per_thread_form $name $args $($suffix)?),
         }),*]),*];
     };
     (@export $entry:ident, $rt:ident, $name:ident($($arg:ident),*) $($rest:tt)*) => {
@@ -45,13 +45,13 @@ macro_rules! calls {
             $entry(|$rt| bind!($rt, $name($($arg),*) $($rest)*))
         }
     };
-    (@twin $name:ident $args:tt) => { None };
-    (@twin $name:ident($($arg:ident),*) $suffix:ident) => {{
+    (@per_thread_form $name:ident $args:tt) => { None };
+    (@per_thread_form $name:ident($($arg:ident),*) $suffix:ident) => {{
         #[unsafe(export_name = concat!(stringify!($name), "_", stringify!($suffix)))]
-        extern "C" fn twin($($arg: u64),*) -> Status {
+        extern "C" fn per_thread_form($($arg: u64),*) -> Status {
             per_thread(|| $name($($arg),*))
         }
-        Some(twin as *const ())
+        Some(per_thread_form as *const ())
     }};
 }
 
@@ -62,8 +62,8 @@ fn ignoring(_: Ptr, result: Result) -> Result {
 
 calls! {
     anywhere(nothing) {
-        cuInit(flags) 2000 => runtime::init(flags);
-        cuDriverGetVersion(version) 2020 => runtime::driver_version(version);
+        cuInit(flags) 2000 => init::init(flags);
+        cuDriverGetVersion(version) 2020 => init::driver_version(version);
         cuGetErrorName(code, name) 6000 => status::get_name(code, name);
         cuGetErrorString(code, text) 6000 => status::get_text(code, text);
         cuGetProcAddress(name, function, version, flags) 11030
@@ -71,7 +71,7 @@ calls! {
         cuGetProcAddress_v2(name, function, version, flags, outcome) 12000
             => lookup::find(name, function, version, flags, outcome);
         cuGetExportTable(table, uuid) 3000 => undocumented::tables::get(table, uuid);
-        cuModuleGetLoadingMode(mode) 11070 => library::get_loading_mode(mode);
+        cuModuleGetLoadingMode(mode) 11070 => module::get_loading_mode(mode);
         cuThreadExchangeStreamCaptureMode(mode) 10010 => capture::exchange_mode(mode);
     }
 
@@ -135,11 +135,11 @@ calls! {
         cuKernelGetAttribute(value, attribute, kernel, device) 12000 = function::get_kernel_attribute;
         cuKernelSetAttribute(attribute, value, kernel, device) 12000 = function::set_kernel_attribute;
         cuKernelSetCacheConfig(kernel, preference) 12000 = function::prefer;
-        cuModuleUnload(module) 2000 = library::unload_module;
-        cuModuleGetFunction(function, module, name) 2000 = library::get_function;
-        cuModuleGetFunctionCount(count, module) 12040 = library::count_functions;
-        cuModuleEnumerateFunctions(functions, room, module) 12040 = library::list_functions;
-        cuModuleGetGlobal_v2(ptr, len, module, name) 3020 = library::get_module_global;
+        cuModuleUnload(module) 2000 = module::unload;
+        cuModuleGetFunction(function, module, name) 2000 = module::get_function;
+        cuModuleGetFunctionCount(count, module) 12040 = module::count_functions;
+        cuModuleEnumerateFunctions(functions, room, module) 12040 = module::list_functions;
+        cuModuleGetGlobal_v2(ptr, len, module, name) 3020 = module::get_global;
         cuFuncGetAttribute(value, attribute, function) 2020 = function::get_attribute;
         cuFuncSetAttribute(function, attribute, value) 9000 = function::set_attribute;
         cuFuncSetCacheConfig(function, preference) 3000 = function::prefer;
@@ -190,12 +190,12 @@ calls! {
     }
 
     in_context(rt) {
-        cuModuleLoad(module, path) 2000 = library::load_module_file;
+        cuModuleLoad(module, path) 2000 = module::load_file;
         cuModuleLoadData(module, image) 2000
-            => library::load_module_data(rt, module, image, 0, In::NULL, Out::NULL);
+            => module::load_data(rt, module, image, 0, In::NULL, Out::NULL);
         cuModuleLoadFatBinary(module, image) 2000
-            => library::load_module_data(rt, module, image, 0, In::NULL, Out::NULL);
-        cuModuleLoadDataEx(module, image, count, options, values) 2010 = library::load_module_data;
+            => module::load_data(rt, module, image, 0, In::NULL, Out::NULL);
+        cuModuleLoadDataEx(module, image, count, options, values) 2010 = module::load_data;
         cuLibraryGetModule(module, library) 12000 = library::get_module;
         cuLibraryGetGlobal(ptr, len, library, name) 12000 = library::get_global;
 

@@ -1,18 +1,17 @@
-//! Contexts. All of a GPU's contexts share its memory and its null stream.
+//! The calls on contexts.
 
-use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Mutex, Once};
+use std::cell::RefCell;
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use evenbeat_guest::{GpuId, lock};
-use evenbeat_guest_common::devices::make_current;
 use evenbeat_guest_common::entry::refuse_call;
 use evenbeat_guest_common::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 
+use crate::current_context::{current, primary};
 use crate::runtime::Runtime;
-use crate::undocumented::Storage;
+use crate::state::contexts::Context;
 
 /// How deep a thread's stack of contexts may be.
 const DEPTH: usize = 1 << 16;
@@ -25,56 +24,8 @@ const API_VERSION: u32 = 3020;
 static EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// It has no destructor, so calls work in the thread's other destructors.
-    static CURRENT: Cell<Handle> = const { Cell::new(Handle::NULL) };
+    /// The contexts beneath the current one on this thread's stack.
     static BENEATH: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
-}
-
-pub struct Contexts {
-    /// For each GPU, the ID of its primary context, or zero while that is not active.
-    primary_ids: Vec<AtomicU64>,
-    retained: Mutex<Vec<u64>>,
-    live: Mutex<HashMap<Handle, Context>>,
-    last_id: AtomicU64,
-    cache_preference: AtomicU32,
-}
-
-#[derive(Default)]
-pub struct Context {
-    id: u64,
-    /// Those of a primary context are its GPU's, since they can be set before it is active.
-    flags: u32,
-    pub limits: BTreeMap<usize, u64>,
-    /// What goes with it, unless it is primary: allocations with their buffers' numbers.
-    allocations: HashMap<Ptr, u64>,
-    pub storage: Storage,
-}
-
-impl Contexts {
-    pub fn new(gpus: usize) -> Self {
-        Self {
-            primary_ids: (0..gpus).map(|_| AtomicU64::new(0)).collect(),
-            retained: Mutex::new(vec![0; gpus]),
-            live: Mutex::default(),
-            last_id: AtomicU64::new(0),
-            cache_preference: AtomicU32::new(0),
-        }
-    }
-
-    fn open(&self, handle: impl FnOnce(u64) -> Handle, flags: u32) -> (Handle, u64) {
-        let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
-        let handle = handle(id);
-        lock(&self.live).insert(handle, Context { id, flags, ..Context::default() });
-        (handle, id)
-    }
-}
-
-pub fn primary(gpu: GpuId) -> Handle {
-    Handle::new(Class::Context, gpu.0.into())
-}
-
-pub fn current() -> Handle {
-    CURRENT.get()
 }
 
 /// Libraries release their contexts as the process ends, while others still use what is in them.
@@ -88,59 +39,6 @@ pub fn watch_exit() {
 }
 
 impl Runtime {
-    /// The GPU of this thread's context.
-    pub fn context(&self) -> Result<GpuId> {
-        self.gpu_of(Handle::NULL)
-    }
-
-    /// The GPU of a context that is live. Null stands for this thread's, here and below.
-    pub fn gpu_of(&self, context: Handle) -> Result<GpuId> {
-        let (context, gpu) = self.parse(context)?;
-        let is_live = match context == primary(gpu) {
-            true => self.contexts.primary_ids[gpu.index()].load(Ordering::Acquire) != 0,
-            false => lock(&self.contexts.live).contains_key(&context),
-        };
-        require_or(is_live, Error::ContextIsDestroyed).map(|()| gpu)
-    }
-
-    pub fn with_context<T>(
-        &self,
-        context: Handle,
-        visit: impl FnOnce(&mut Context) -> T,
-    ) -> Result<T> {
-        let (context, _) = self.parse(context)?;
-        lock(&self.contexts.live).get_mut(&context).map(visit).ok_or(Error::ContextIsDestroyed)
-    }
-
-    /// The context that a thing on a GPU counts as being in: this thread's, if that is on the GPU.
-    pub fn context_on(&self, gpu: GpuId) -> Handle {
-        if self.context() == Ok(gpu) { current() } else { primary(gpu) }
-    }
-
-    /// Has an allocation go with this thread's context.
-    pub fn adopt(&self, ptr: Ptr) -> Result {
-        let buffer = self.place(ptr)?.buffer;
-        if current() == primary(buffer.gpu) {
-            return Ok(());
-        }
-        self.with_context(current(), |context| _ = context.allocations.insert(ptr, buffer.id))
-    }
-
-    fn parse(&self, context: Handle) -> Result<(Handle, GpuId)> {
-        let context = if context.is_null() { current() } else { context };
-        let gpu = GpuId(context.number(Class::Context).ok_or(Error::InvalidContext)? as u8);
-        require_or(gpu.index() < self.process.gpus().len(), Error::InvalidContext)?;
-        Ok((context, gpu))
-    }
-
-    fn enter(&self, context: Handle) -> Result {
-        if !context.is_null() {
-            make_current(self.parse(context)?.1);
-        }
-        CURRENT.set(context);
-        Ok(())
-    }
-
     /// Ends a context, and gives it. Its libraries' destructors run first, and may still use it.
     fn close(&self, context: Handle) -> Result<Context> {
         let storage = self.with_context(context, |it| std::mem::take(&mut it.storage))?;
@@ -242,7 +140,7 @@ pub fn destroy(rt: &Runtime, context: Handle) -> Result {
     require_or(context != primary(gpu), Error::InvalidContext)?;
     rt.process.streams().synchronize_gpu(gpu)?;
     for (ptr, id) in rt.close(context)?.allocations {
-        if rt.place(ptr).is_ok_and(|place| place.buffer.id == id) {
+        if rt.locate(ptr).is_ok_and(|pos| pos.buffer.id == id) {
             rt.free(ptr)?;
         }
     }
@@ -261,7 +159,7 @@ pub fn push(rt: &Runtime, context: Handle) -> Result {
 
 pub fn pop(rt: &Runtime, context: Out<Handle>) -> Result {
     require_or(!current().is_null(), Error::InvalidContext)?;
-    context.offer(current());
+    context.set_optional(current());
     let beneath = BENEATH.try_with(|stack| stack.borrow_mut().pop());
     rt.enter(beneath.ok().flatten().unwrap_or_default())
 }

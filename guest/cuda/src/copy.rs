@@ -129,7 +129,7 @@ fn copy(
     if len == 0 {
         return Ok(());
     }
-    require((0..2).all(|end| !known[end] || rt.place(ends[end]).is_ok()))?;
+    require((0..2).all(|end| !known[end] || rt.locate(ends[end]).is_ok()))?;
     rt.copy(
         stream,
         Region::linear(ends[0].addr()?, len),

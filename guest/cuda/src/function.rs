@@ -1,16 +1,11 @@
-//! A kernel on one GPU, and its attributes.
+//! The calls on functions and kernels, and their attributes.
 
-use std::ffi::CString;
-use std::sync::Mutex;
-
-use evenbeat_guest::{Kernel, lock};
-use evenbeat_guest_common::ffi::{Class, Handle, Out, Ptr, require};
+use evenbeat_guest::lock;
+use evenbeat_guest_common::ffi::{Handle, Out, Ptr, require};
 use evenbeat_guest_common::status::{Error, Result};
 
 use crate::runtime::Runtime;
-
-/// The device attribute for the shared memory that a kernel has without asking for more.
-const MAX_SHARED_MEMORY_PER_BLOCK: u32 = 8;
+use crate::state::function::Function;
 
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
 const PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
@@ -19,52 +14,7 @@ const REQUIRED_CLUSTER_DEPTH: u32 = 13;
 const NON_PORTABLE_CLUSTER_SIZE_ALLOWED: u32 = 14;
 const CLUSTER_SCHEDULING_POLICY_PREFERENCE: u32 = 15;
 
-/// What a `CUfunction` names.
-pub struct Function {
-    pub handle: Handle,
-    pub module: Handle,
-    pub kernel: Kernel,
-    pub name: CString,
-    settings: Mutex<Settings>,
-}
-
-/// What the program may set. The server lets every kernel have the most that it can, so the limits
-/// are kept here.
-#[derive(Clone, Copy)]
-pub struct Settings {
-    pub most_shared_bytes: u32,
-    pub cluster: [u8; 3],
-    pub allows_large_clusters: bool,
-    /// These two are hints, which are kept for the program to read back.
-    carveout: i32,
-    scheduling: i32,
-}
-
 impl Function {
-    pub fn new(rt: &Runtime, module: Handle, kernel: Kernel) -> Self {
-        let info = kernel.info();
-        let shared = rt.attribute(kernel.gpu(), MAX_SHARED_MEMORY_PER_BLOCK);
-        let settings = Settings {
-            most_shared_bytes: (shared.unwrap_or(0) as u32).saturating_sub(info.shared_bytes),
-            cluster: info.nvidia.cluster,
-            allows_large_clusters: false,
-            carveout: -1,
-            scheduling: 0,
-        };
-        let name = CString::new(info.name.as_str()).unwrap_or_default();
-        Self {
-            handle: rt.new_handle(Class::Function),
-            module,
-            kernel,
-            name,
-            settings: Mutex::new(settings),
-        }
-    }
-
-    pub fn settings(&self) -> Settings {
-        *lock(&self.settings)
-    }
-
     /// By the numbers of `CUfunction_attribute`.
     fn attribute(&self, attribute: u32) -> Result<i32> {
         let info = self.kernel.info();
@@ -154,7 +104,7 @@ pub fn get_module(rt: &Runtime, module: Out<Handle>, function: Handle) -> Result
 }
 
 pub fn get_name(rt: &Runtime, name: Out<Ptr>, function: Handle) -> Result {
-    name.set(Ptr::of(match rt.named(function) {
+    name.set(Ptr::of(match rt.library_kernel(function) {
         Ok(named) => named.name.as_ptr(),
         Err(_) => rt.function(function, rt.current())?.name.as_ptr(),
     }))
@@ -169,7 +119,7 @@ pub fn get_param_info(
 ) -> Result {
     let function = rt.function(function, rt.current())?;
     let param = function.kernel.info().params.get(index).ok_or(Error::InvalidValue)?;
-    size.offer(param.size.into());
+    size.set_optional(param.size.into());
     offset.set(param.offset.into())
 }
 

@@ -8,8 +8,9 @@ use evenbeat_guest_common::event;
 use evenbeat_guest_common::ffi::{Handle, In, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 
-use crate::function::Function;
 use crate::runtime::Runtime;
+use crate::state::Value;
+use crate::state::function::Function;
 
 /// The blocks that a cluster may have unless its kernel allows more.
 pub const PORTABLE_CLUSTER: u32 = 8;
@@ -25,8 +26,6 @@ pub const HINTS: [u32; 11] = [0, 1, 3, 5, 6, 8, 9, 10, 11, 14, 16];
 
 /// Tags and their values, which name one buffer with all the arguments.
 pub type Extra = In<In<u8>>;
-/// `CUlaunchAttributeValue`.
-pub type Value = [u32; 16];
 
 /// `CUlaunchConfig`.
 #[repr(C)]
@@ -48,7 +47,7 @@ struct Attribute {
 
 /// What a launch's attributes ask for.
 #[derive(Clone, Copy, Default)]
-pub struct Wishes {
+pub struct LaunchOptions {
     pub cooperative: bool,
     pub cluster: [u32; 3],
     /// They may happen before the kernel's end, and here happen at it.
@@ -60,19 +59,19 @@ impl Config {
         Self { blocks, block, shared, stream, attributes: In::NULL, attribute_count: 0 }
     }
 
-    pub fn wishes(&self) -> Result<Wishes> {
-        let mut wishes = Wishes::default();
+    pub fn options(&self) -> Result<LaunchOptions> {
+        let mut options = LaunchOptions::default();
         let count = self.attribute_count as usize;
         for Attribute { id: [id, _], value } in
             if count == 0 { &[] } else { self.attributes.array(count)? }
         {
-            wishes.add(*id, value)?;
+            options.add(*id, value)?;
         }
-        Ok(wishes)
+        Ok(options)
     }
 }
 
-impl Wishes {
+impl LaunchOptions {
     pub fn add(&mut self, id: u32, &[first, second, third, ..]: &Value) -> Result {
         let event = Handle(u64::from(second) << 32 | u64::from(first));
         match id {
@@ -90,11 +89,11 @@ impl Wishes {
 }
 
 impl Function {
-    /// The cluster of a launch that wishes for one, or for none with zeros.
-    pub fn cluster(&self, wished: [u32; 3]) -> Result<[u8; 3]> {
+    /// The cluster of a launch. Zeros request none.
+    pub fn cluster(&self, requested: [u32; 3]) -> Result<[u8; 3]> {
         let settings = self.settings();
         let required = settings.cluster.map(u32::from);
-        let cluster = if wished == [0; 3] { required } else { wished };
+        let cluster = if requested == [0; 3] { required } else { requested };
         let size = cluster.iter().fold(1, |all: u32, &side| all.saturating_mul(side));
         let most = if settings.allows_large_clusters { u8::MAX.into() } else { PORTABLE_CLUSTER };
         let is_allowed = [[0; 3], cluster].contains(&required)
@@ -102,21 +101,21 @@ impl Function {
         require_or(is_allowed, Error::InvalidClusterSize).map(|()| cluster.map(|side| side as u8))
     }
 
-    pub fn grid(&self, config: &Config, wishes: &Wishes) -> Result<Grid> {
+    pub fn grid(&self, config: &Config, options: &LaunchOptions) -> Result<Grid> {
         require(config.shared <= self.settings().most_shared_bytes)?;
         mention_printf(&self.kernel);
         Ok(Grid {
             blocks: config.blocks,
             block: config.block,
             short_by: [0; 3],
-            cluster: self.cluster(wishes.cluster)?,
+            cluster: self.cluster(options.cluster)?,
             shared_bytes: config.shared,
-            cooperative: wishes.cooperative,
+            cooperative: options.cooperative,
         })
     }
 
     /// The code for a launch that failed.
-    pub fn blame(&self, rt: &Runtime, grid: Grid, error: Guest) -> Error {
+    pub fn error_code(&self, rt: &Runtime, grid: Grid, error: Guest) -> Error {
         let threads: u64 =
             grid.block.iter().fold(1, |all: u64, &side| all.saturating_mul(side.into()));
         match error {
@@ -138,7 +137,7 @@ pub fn plain(
     params: Params,
     extra: Extra,
 ) -> Result {
-    launch(rt, function, &config, Wishes::default(), &params, &extra)
+    launch(rt, function, &config, LaunchOptions::default(), &params, &extra)
 }
 
 pub fn cooperative(
@@ -147,8 +146,8 @@ pub fn cooperative(
     config: Config,
     params: Params,
 ) -> Result {
-    let wishes = Wishes { cooperative: true, ..Wishes::default() };
-    launch(rt, function, &config, wishes, &params, &In::NULL)
+    let options = LaunchOptions { cooperative: true, ..LaunchOptions::default() };
+    launch(rt, function, &config, options, &params, &In::NULL)
 }
 
 pub fn with_attributes(
@@ -159,7 +158,7 @@ pub fn with_attributes(
     extra: Extra,
 ) -> Result {
     let config = config.get()?;
-    launch(rt, function, config, config.wishes()?, &params, &extra)
+    launch(rt, function, config, config.options()?, &params, &extra)
 }
 
 pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Args> {
@@ -194,16 +193,16 @@ fn launch(
     rt: &'static Runtime,
     function: Handle,
     config: &Config,
-    wishes: Wishes,
+    options: LaunchOptions,
     params: &Params,
     extra: &Extra,
 ) -> Result {
     let stream = rt.stream(config.stream)?;
     let function = rt.function_to_launch(function, stream.gpu())?;
-    let grid = function.grid(config, &wishes)?;
+    let grid = function.grid(config, &options)?;
     let args = pack(function.kernel.info(), params, extra)?;
     let launched = rt.process.launches().launch(stream, &function.kernel, grid, args);
-    launched.map_err(|error| function.blame(rt, grid, error))?;
-    let mut events = wishes.events.into_iter().filter(|event| !event.is_null());
+    launched.map_err(|error| function.error_code(rt, grid, error))?;
+    let mut events = options.events.into_iter().filter(|event| !event.is_null());
     events.try_for_each(|event| event::record_with_flags(rt, event, config.stream, 0))
 }

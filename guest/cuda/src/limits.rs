@@ -4,7 +4,7 @@ use evenbeat_guest_common::entry::refuse_call;
 use evenbeat_guest_common::ffi::Out;
 use evenbeat_guest_common::status::{Error, Result};
 
-use crate::context::current;
+use crate::current_context::current;
 use crate::runtime::Runtime;
 
 const STACK_SIZE: usize = 0;

@@ -9,26 +9,6 @@ const PER_THREAD_DEFAULT_STREAM: u64 = 2;
 const SYMBOL_NOT_FOUND: u32 = 1;
 const VERSION_NOT_SUFFICIENT: u32 = 2;
 
-/// An exported function.
-pub struct Symbol {
-    /// It ends in `_v2` or the like if it is a later version of a call.
-    pub name: &'static str,
-    /// The first CUDA whose headers give the call this version.
-    pub since: u32,
-    pub function: *const (),
-    /// Its twin for programs whose default stream is each thread's own.
-    pub twin: Option<*const ()>,
-}
-
-// SAFETY: the pointers are to functions.
-unsafe impl Sync for Symbol {}
-
-impl Symbol {
-    fn call(&self) -> &'static str {
-        self.name.split('_').next().unwrap_or_default()
-    }
-}
-
 /// This later version reports a missing call through `outcome`, and succeeds.
 pub fn find(
     name: In<u8>,
@@ -38,7 +18,7 @@ pub fn find(
     outcome: Out<u32>,
 ) -> Result {
     let found = function.check().and_then(|()| search(&name, version, flags))?;
-    outcome.offer(found.err().unwrap_or(0));
+    outcome.set_optional(found.err().unwrap_or(0));
     function.set(found.unwrap_or_default())
 }
 
@@ -59,8 +39,9 @@ fn search(name: &In<u8>, version: u32, flags: u64) -> Result<std::result::Result
         .max_by_key(|symbol| (symbol.since, !symbol.name.contains("_pt")));
     Ok(match best {
         Some(symbol) => {
-            let twin = symbol.twin.filter(|_| flags == PER_THREAD_DEFAULT_STREAM);
-            Ok(Ptr::of(twin.unwrap_or(symbol.function)))
+            let per_thread_form =
+                symbol.per_thread_form.filter(|_| flags == PER_THREAD_DEFAULT_STREAM);
+            Ok(Ptr::of(per_thread_form.unwrap_or(symbol.function)))
         }
         None if versions.is_empty() => Err(SYMBOL_NOT_FOUND),
         None => Err(VERSION_NOT_SUFFICIENT),

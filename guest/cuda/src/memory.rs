@@ -43,16 +43,16 @@ pub fn allocate_on_host(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Re
 
 /// Frees pinned memory, or else memory of any other kind.
 pub fn free(rt: &Runtime, ptr: Ptr, pinned: bool) -> Result {
-    require(ptr.is_null() || (kind_of(&rt.place(ptr)?) == Kind::Pinned) == pinned)?;
+    require(ptr.is_null() || (kind_of(&rt.locate(ptr)?) == Kind::Pinned) == pinned)?;
     memory::free(rt, ptr)
 }
 
 pub fn get_range(rt: &Runtime, start: Out<Ptr>, len: Out<u64>, ptr: Ptr) -> Result {
-    let place = rt.place(ptr).or(Err(Error::NotFound))?;
-    let whole = Extent { addr: DeviceAddr(ptr.0 as u64 - place.offset), ..place.buffer.extent };
+    let pos = rt.locate(ptr).or(Err(Error::NotFound))?;
+    let whole = Extent { addr: DeviceAddr(ptr.0 as u64 - pos.offset), ..pos.buffer.extent };
     let range = lock(&rt.virtual_memory).range_of(ptr).unwrap_or(whole);
-    start.offer(range.addr.into());
-    len.offer(range.len);
+    start.set_optional(range.addr.into());
+    len.set_optional(range.len);
     Ok(())
 }
 
@@ -73,10 +73,10 @@ pub fn prefetch(
 }
 
 pub fn get_attribute(rt: &Runtime, value: Out<()>, attribute: u32, ptr: Ptr) -> Result {
-    let place = rt.place(ptr)?;
+    let pos = rt.locate(ptr)?;
     const HOST_POINTER: u32 = 4;
-    require(attribute != HOST_POINTER || place.buffer.kind.is_host())?;
-    answer(rt, &value, attribute, ptr, Some(place))
+    require(attribute != HOST_POINTER || pos.buffer.kind.is_host())?;
+    answer(rt, &value, attribute, ptr, Some(pos))
 }
 
 /// Memory that the driver does not know has the default of each attribute.
@@ -88,13 +88,13 @@ pub fn get_attributes(
     ptr: Ptr,
 ) -> Result {
     let mut asked = attributes.array(count as usize)?.iter().zip(values.array(count as usize)?);
-    let place = rt.place(ptr).ok();
-    asked.try_for_each(|(&attribute, value)| answer(rt, value, attribute, ptr, place))
+    let pos = rt.locate(ptr).ok();
+    asked.try_for_each(|(&attribute, value)| answer(rt, value, attribute, ptr, pos))
 }
 
 pub fn set_attribute(rt: &Runtime, value: In<u8>, attribute: u32, ptr: Ptr) -> Result {
-    let buffer = require(attribute == SYNC_MEMOPS).and(rt.place(ptr))?.buffer;
-    lock(&rt.notes).entry(buffer.id).or_default().sync_memops = *value.get()? != 0;
+    let buffer = require(attribute == SYNC_MEMOPS).and(rt.locate(ptr))?.buffer;
+    lock(&rt.buffer_settings).entry(buffer.id).or_default().sync_memops = *value.get()? != 0;
     Ok(())
 }
 
@@ -104,10 +104,10 @@ fn answer(
     value: &Out<()>,
     attribute: u32,
     ptr: Ptr,
-    place: Option<BufferPos>,
+    pos: Option<BufferPos>,
 ) -> Result {
-    let word = |read: &dyn Fn(BufferPos) -> u64| value.cast().set(place.map_or(0, read));
-    let int = |read: &dyn Fn(BufferPos) -> u32| value.cast().set(place.map_or(0, read));
+    let word = |read: &dyn Fn(BufferPos) -> u64| value.cast().set(pos.map_or(0, read));
+    let int = |read: &dyn Fn(BufferPos) -> u32| value.cast().set(pos.map_or(0, read));
     match attribute {
         1 => word(&|it| rt.context_on(it.buffer.gpu).0),
         2 => int(&|it| {
@@ -117,12 +117,12 @@ fn answer(
         // Asking must not make pinned memory coherent: PyTorch asks to learn whether it is pinned.
         // The host's own pointer does for a kernel.
         3 => word(&|it| rt.process.addresses().on_gpu(&it, it.buffer.gpu).unwrap_or(it.addr()).0),
-        4 if place.is_none() => value.cast().set(ptr),
+        4 if pos.is_none() => value.cast().set(ptr),
         4 => word(&|it| if it.buffer.kind.is_host() { it.addr().0 } else { 0 }),
         SYNC_MEMOPS => int(&|it| rt.syncs_memops(&it).into()),
         7 | 20 => word(&|it| it.buffer.id),
         8 => int(&|it| (kind_of(&it) == Kind::Managed).into()),
-        9 => value.cast().set(place.map_or(NO_DEVICE, |it| rt.ordinal(it.buffer.gpu))),
+        9 => value.cast().set(pos.map_or(NO_DEVICE, |it| rt.ordinal(it.buffer.gpu))),
         11 | 19 => word(&|it| ptr.0 as u64 - it.offset),
         12 | 18 => word(&|it| it.buffer.extent.len),
         13 => int(&|_| 1),

@@ -6,9 +6,9 @@ use std::ffi::c_char;
 
 use evenbeat_guest::GpuId;
 use evenbeat_guest_common::bind;
-use evenbeat_guest_common::devices::{pci_bus_id, uuid_text};
 use evenbeat_guest_common::entry::{refuse, status};
 use evenbeat_guest_common::ffi::{Class, Handle, In, Out, require_or};
+use evenbeat_guest_common::gpu_choice::{pci_bus_id, uuid_text};
 use evenbeat_guest_common::status::{Error, Result};
 
 use crate::runtime::Runtime;

@@ -3,9 +3,9 @@
 use evenbeat_guest_common::ffi::{Handle, In, Out, require, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 
-use crate::function::Function;
 use crate::launch::{Config, PORTABLE_CLUSTER};
 use crate::runtime::Runtime;
+use crate::state::function::Function;
 
 /// The most that a GPU is said to allow, though a few of its clusters may be larger.
 const LARGEST_CLUSTER: u32 = 16;
@@ -73,7 +73,7 @@ pub fn active_clusters(
 ) -> Result {
     let config = config.get()?;
     let function = rt.function(function, rt.current())?;
-    let size = function.cluster(config.wishes()?.cluster)?.map(u32::from).iter().product();
+    let size = function.cluster(config.options()?.cluster)?.map(u32::from).iter().product();
     require_or(size > 0, Error::InvalidClusterSize)?;
     clusters.set(resident_clusters(rt, &function, config, size))
 }

@@ -5,7 +5,7 @@ use evenbeat_guest_common::entry::refuse;
 use evenbeat_guest_common::status::Status;
 
 use crate::entry::anywhere;
-use crate::lookup::Symbol;
+use crate::symbol::Symbol;
 
 macro_rules! refused {
     ($($name:ident)*) => {
@@ -17,7 +17,7 @@ macro_rules! refused {
         )*
 
         pub static SYMBOLS: &[Symbol] =
-            &[$(Symbol { name: stringify!($name), since: 0, function: $name as *const (), twin: None }),*];
+            &[$(Symbol { name: stringify!($name), since: 0, function: $name as *const (), per_thread_form: None }),*];
     };
 }
 

@@ -4,34 +4,37 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, RwLock};
 
-use evenbeat_guest_common::entry::notice;
-use evenbeat_guest_common::face::{Abi, Face};
-use evenbeat_guest_common::ffi::{Out, require, require_or};
+use evenbeat_guest::{GpuId, lock};
+use evenbeat_guest_common::abi::{Abi, VendorHooks};
+use evenbeat_guest_common::ffi::{Class, Handle, Ptr, require_or};
+use evenbeat_guest_common::gpu_choice::make_current;
 use evenbeat_guest_common::runtime::Runtime as Shared;
 use evenbeat_guest_common::status::{Error, Result};
 
-use crate::context::Contexts;
-use crate::library::Code;
-use crate::stream::Hints;
+use crate::current_context::{current, primary, set_thread_context};
+use crate::state::StreamHints;
+use crate::state::code::Code;
+use crate::state::contexts::{Context, Contexts};
 
 /// The latest CUDA whose calls this library has.
 pub const VERSION: u32 = 13000;
 
-static FACE: Face =
-    Face { abi: || Abi::Cuda, has_context: || Runtime::initialised()?.context().map(drop) };
+static HOOKS: VendorHooks =
+    VendorHooks { abi: || Abi::Cuda, has_context: || Runtime::initialised()?.context().map(drop) };
 
 pub struct Runtime {
     shared: &'static Shared,
-    initialised: AtomicBool,
+    /// Whether this process has called `cuInit`.
+    pub initialised: AtomicBool,
     pub contexts: Contexts,
     pub code: RwLock<Code>,
-    pub stream_hints: Mutex<Hints>,
+    pub stream_hints: Mutex<StreamHints>,
 }
 
 impl Runtime {
     /// Attaches at the first call, and at the first call in a forked child.
     pub fn get() -> Result<&'static Self> {
-        Shared::get(&FACE).map(Self::of)
+        Shared::get(&HOOKS).map(Self::of)
     }
 
     /// Fails until this process has called `cuInit`.
@@ -43,6 +46,61 @@ impl Runtime {
     /// The latest CUDA that both this library and every server's driver support.
     pub fn version(&self) -> u32 {
         self.process.gpus().iter().map(|gpu| gpu.nvidia.version).fold(VERSION, u32::min)
+    }
+
+    /// The GPU of this thread's context.
+    pub fn context(&self) -> Result<GpuId> {
+        self.gpu_of(Handle::NULL)
+    }
+
+    /// The GPU of a context that is live. Null stands for this thread's, here and below.
+    pub fn gpu_of(&self, context: Handle) -> Result<GpuId> {
+        let (context, gpu) = self.parse(context)?;
+        let is_live = match context == primary(gpu) {
+            true => self.contexts.primary_ids[gpu.index()].load(Ordering::Acquire) != 0,
+            false => lock(&self.contexts.live).contains_key(&context),
+        };
+        require_or(is_live, Error::ContextIsDestroyed).map(|()| gpu)
+    }
+
+    pub fn with_context<T>(
+        &self,
+        context: Handle,
+        visit: impl FnOnce(&mut Context) -> T,
+    ) -> Result<T> {
+        let (context, _) = self.parse(context)?;
+        lock(&self.contexts.live).get_mut(&context).map(visit).ok_or(Error::ContextIsDestroyed)
+    }
+
+    /// The context that a thing on a GPU counts as being in: this thread's, if that is on the GPU.
+    pub fn context_on(&self, gpu: GpuId) -> Handle {
+        if self.context() == Ok(gpu) { current() } else { primary(gpu) }
+    }
+
+    /// Has an allocation go with this thread's context.
+    pub fn adopt(&self, ptr: Ptr) -> Result {
+        let buffer = self.locate(ptr)?.buffer;
+        if current() == primary(buffer.gpu) {
+            return Ok(());
+        }
+        self.with_context(current(), |context| _ = context.allocations.insert(ptr, buffer.id))
+    }
+
+    /// The context that a handle means, live or not, and its GPU.
+    pub fn parse(&self, context: Handle) -> Result<(Handle, GpuId)> {
+        let context = if context.is_null() { current() } else { context };
+        let gpu = GpuId(context.number(Class::Context).ok_or(Error::InvalidContext)? as u8);
+        require_or(gpu.index() < self.process.gpus().len(), Error::InvalidContext)?;
+        Ok((context, gpu))
+    }
+
+    /// Makes a context this thread's.
+    pub fn enter(&self, context: Handle) -> Result {
+        if !context.is_null() {
+            make_current(self.parse(context)?.1);
+        }
+        set_thread_context(context);
+        Ok(())
     }
 
     fn of(shared: &'static Shared) -> &'static Self {
@@ -62,29 +120,4 @@ impl Deref for Runtime {
     fn deref(&self) -> &Shared {
         self.shared
     }
-}
-
-pub fn init(flags: u32) -> Result {
-    require(flags == 0)?;
-    let rt = Runtime::get()?;
-    require_or(rt.gpus().next().is_some(), Error::NoDevice)?;
-    for version in rt.process.gpus().iter().map(|gpu| gpu.nvidia.version) {
-        if version != VERSION {
-            warn_untested("the server's driver", version);
-        }
-    }
-    crate::context::watch_exit();
-    rt.initialised.store(true, Ordering::Release);
-    Ok(())
-}
-
-/// With no NVIDIA GPU to ask, it is this library's own. `cuInit` then says what is wrong.
-pub fn driver_version(version: Out<u32>) -> Result {
-    version.set(Runtime::get().map_or(VERSION, Runtime::version))
-}
-
-pub fn warn_untested(what: &str, version: u32) {
-    let major = version / 1000;
-    let minor = version % 1000 / 10;
-    notice(&format!("warning: {what} is for CUDA {major}.{minor}, which is untested"));
 }

@@ -75,13 +75,13 @@ codes! {
 }
 
 pub fn get_name(status: Status, name: Out<Ptr>) -> Result {
-    give(name, describe(status).map(|texts| texts[0]))
+    write_allocation(name, describe(status).map(|texts| texts[0]))
 }
 
 pub fn get_text(status: Status, text: Out<Ptr>) -> Result {
-    give(text, describe(status).map(|texts| texts[1]))
+    write_allocation(text, describe(status).map(|texts| texts[1]))
 }
 
-fn give(out: Out<Ptr>, text: Option<&'static str>) -> Result {
+fn write_allocation(out: Out<Ptr>, text: Option<&'static str>) -> Result {
     out.set(text.map_or(Ptr::NULL, |text| Ptr::of(text.as_ptr()))).and(require(text.is_some()))
 }

@@ -1,19 +1,15 @@
 //! The calls on streams that only CUDA has.
 
-use std::collections::{BTreeMap, HashMap};
-
-use evenbeat_guest::{StreamId, lock};
+use evenbeat_guest::lock;
 use evenbeat_guest_common::ffi::{Handle, In, Out, require};
 use evenbeat_guest_common::status::Result;
 use evenbeat_guest_common::stream;
 
-use crate::launch::{HINTS, Value};
+use crate::launch::HINTS;
 use crate::runtime::Runtime;
+use crate::state::Value;
 
 const PRIORITY: u32 = 8;
-
-/// The attributes of each stream. All are hints, which are kept for the program to read back.
-pub type Hints = HashMap<StreamId, BTreeMap<u32, Value>>;
 
 pub fn destroy(rt: &'static Runtime, stream: Handle) -> Result {
     let id = rt.stream(stream)?;
@@ -28,8 +24,8 @@ pub fn get_context(
     green: Out<Handle>,
 ) -> Result {
     require(!context.is_null() || !green.is_null())?;
-    context.offer(rt.context_on(rt.stream(stream)?.gpu()));
-    green.offer(Handle::NULL);
+    context.set_optional(rt.context_on(rt.stream(stream)?.gpu()));
+    green.set_optional(Handle::NULL);
     Ok(())
 }
 

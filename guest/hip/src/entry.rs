@@ -1,15 +1,14 @@
-//! What every call goes through: its result becomes the last error.
+//! What every call goes through, and the calls that read the last error that it records.
 
 use std::cell::Cell;
 
-use evenbeat_guest_common::entry::status;
-use evenbeat_guest_common::entry::{quietly, refuse};
-use evenbeat_guest_common::face::Abi;
+use evenbeat_guest_common::abi::Abi;
+use evenbeat_guest_common::entry::{quietly, refuse, status};
 use evenbeat_guest_common::ffi::In;
 use evenbeat_guest_common::status::{Error, Result, Status};
 
-use crate::library::abi;
 use crate::runtime::Runtime;
+use crate::version::abi;
 
 thread_local! {
     /// The result of this thread's last call.

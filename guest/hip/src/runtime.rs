@@ -4,16 +4,16 @@ use std::ops::Deref;
 use std::sync::Mutex;
 
 use evenbeat_guest::{GpuId, lock};
-use evenbeat_guest_common::face::Face;
+use evenbeat_guest_common::abi::VendorHooks;
 use evenbeat_guest_common::hold_across_forks;
 use evenbeat_guest_common::runtime::Runtime as Shared;
 use evenbeat_guest_common::status::Result;
 
-use crate::library;
-use crate::module::Modules;
-use crate::registry::{REGISTRY, Registry};
+use crate::state::modules::Modules;
+use crate::state::registry::{REGISTRY, Registry};
+use crate::version;
 
-static FACE: Face = Face { abi: library::abi, has_context: || Ok(()) };
+static HOOKS: VendorHooks = VendorHooks { abi: version::abi, has_context: || Ok(()) };
 
 pub struct Runtime {
     shared: &'static Shared,
@@ -24,7 +24,7 @@ impl Runtime {
     /// Attaches at the first call, and at the first call in a forked child.
     pub fn get() -> Result<&'static Self> {
         watch_forks();
-        Shared::get(&FACE).map(Self::of)
+        Shared::get(&HOOKS).map(Self::of)
     }
 
     pub fn attached() -> Option<&'static Self> {

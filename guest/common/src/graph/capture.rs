@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use evenbeat_guest::lock;
 
-use super::{graph_handle, graph_id, node_handle, node_ids};
+use super::handle::{graph_handle, graph_id, node_handle, node_ids};
 use crate::entry::refuse_call;
 use crate::ffi::{Handle, In, Out, Ptr, require};
 use crate::runtime::Runtime;
@@ -16,8 +16,7 @@ use crate::status::{Error, Result};
 const RELAXED: u32 = 2;
 
 thread_local! {
-static MODE: Cell<u32> = const { Cell::new(0) };
-
+    static MODE: Cell<u32> = const { Cell::new(0) };
 }
 
 pub fn begin_capture(rt: &'static Runtime, stream: Handle, mode: u32) -> Result {
@@ -69,9 +68,9 @@ pub fn get_capture_info(
 ) -> Result {
     let stream = status.check().and(rt.stream(stream))?;
     let Some(info) = rt.process.captures().info(stream)? else { return status.set(0) };
-    id.offer(info.id);
-    graph.offer(graph_handle(info.graph));
-    count.offer(info.frontier.len());
+    id.set_optional(info.id);
+    graph.set_optional(graph_handle(info.graph));
+    count.set_optional(info.frontier.len());
     if !frontier.is_null() {
         let nodes: Vec<_> = info.frontier.into_iter().map(node_handle).collect();
         let mut state = lock(&rt.graphs);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use evenbeat_core::graph::{GraphError, Mismatch};
 use evenbeat_guest::{Error as Guest, Instance, lock};
 
-use super::{graph_id, node_handle};
+use super::handle::{graph_id, node_handle};
 use crate::entry::refuse;
 use crate::ffi::{Class, Handle, Out, require};
 use crate::runtime::Runtime;
@@ -52,7 +52,7 @@ pub fn instantiate(
     log: Out<u8>,
     room: usize,
 ) -> Result {
-    bad_node.offer(Handle::NULL);
+    bad_node.set_optional(Handle::NULL);
     let _ = log.set_text("", room);
     instantiate_with_flags(rt, instance, graph, 0)
 }

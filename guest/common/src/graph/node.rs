@@ -6,15 +6,14 @@ use evenbeat_core::device::Region;
 use evenbeat_core::graph::Body;
 use evenbeat_guest::{Action, Work};
 
+use super::handle::{graph_handle, graph_id, node_handle, node_id, node_ids};
 use super::memory::{AllocateParams, allocate_work};
-use super::{graph_handle, graph_id, node_handle, node_id, node_ids};
+use crate::abi::Abi;
 use crate::entry::refuse;
 use crate::event::event_id;
-use crate::face::Abi;
-use crate::ffi::{Handle, In, Out, Ptr, require};
+use crate::ffi::{Handle, HostFunction, In, Out, Ptr, require};
 use crate::runtime::Runtime;
 use crate::status::{Error, Result};
-use crate::stream::HostFunction;
 use crate::strided::Ends;
 
 /// `hipGraphNodeType` and `CUgraphNodeType`.
@@ -88,7 +87,7 @@ impl Target {
                     (Body::Work(old), Body::Work(new)) => old.is_like(new),
                     _ => std::mem::discriminant(&old) == std::mem::discriminant(&new),
                 })?;
-                rt.discarding(|graphs| graphs.replace(node, new))
+                rt.change_graphs(|graphs| graphs.replace(node, new))
             }
             Self::InInstance(instance, node) => {
                 let node = rt.live_node(node)?;

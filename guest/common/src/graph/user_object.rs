@@ -1,49 +1,17 @@
 //! The program's own objects, which last for as long as it or any graph has a reference.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use evenbeat_guest::{Work, lock};
 
-use super::graph_id;
-use crate::ffi::{Class, Handle, Out, Ptr, require};
+use super::handle::graph_id;
+use crate::ffi::{Class, Handle, HostFunction, Out, Ptr, require};
 use crate::runtime::Runtime;
+use crate::state::graphs::{Entry, Object, References};
 use crate::status::{Error, Result};
-use crate::stream::HostFunction;
 
 const NO_DESTRUCTOR_SYNC: u32 = 1;
 const MOVE: u32 = 1;
-
-#[derive(Default)]
-pub struct UserObjects(HashMap<Handle, Entry>);
-
-struct Entry {
-    object: Weak<Object>,
-    /// The program's own, while it has any.
-    references: Option<References>,
-}
-
-/// Dropping it runs the program's destructor, so no lock may be held then.
-struct Object {
-    handle: Handle,
-    destroy: extern "C" fn(Ptr),
-    data: Ptr,
-}
-
-#[derive(Clone)]
-struct References {
-    object: Arc<Object>,
-    count: u64,
-}
-
-impl Drop for Object {
-    fn drop(&mut self) {
-        (self.destroy)(self.data);
-        if let Some(rt) = Runtime::attached() {
-            lock(&rt.graphs).user_objects.0.remove(&self.handle);
-        }
-    }
-}
 
 impl Runtime {
     /// `None` for one that has been destroyed, which AMD's runtime does not take for an error.
@@ -51,14 +19,14 @@ impl Runtime {
         require(
             handle.number(Class::UserObject).is_some() && count > 0 && i32::try_from(count).is_ok(),
         )?;
-        let found =
-            lock(&self.graphs).user_objects.0.get(&handle).map(|entry| entry.object.clone());
+        let found = lock(&self.graphs).user_objects.get(&handle).map(|entry| entry.object.clone());
         Ok(found.and_then(|object| object.upgrade()))
     }
 
-    /// Changes the number of the program's references, unless it has too few to give up. The caller has one more, so none is the last.
+    /// Changes the number of the program's references, unless it has too few to give up. The caller
+    /// holds one more, so this never runs the destructor.
     fn count_references(&self, object: &Arc<Object>, change: i64) {
-        if let Some(entry) = lock(&self.graphs).user_objects.0.get_mut(&object.handle) {
+        if let Some(entry) = lock(&self.graphs).user_objects.get_mut(&object.handle) {
             let held = entry.references.take().map_or(0, |held| held.count);
             let count = held.checked_add_signed(change).unwrap_or(held);
             entry.references = (count > 0).then(|| References { object: object.clone(), count });
@@ -67,7 +35,7 @@ impl Runtime {
 }
 
 pub fn create(
-    rt: &Runtime,
+    rt: &'static Runtime,
     out: Out<Handle>,
     data: Ptr,
     destroy: HostFunction,
@@ -77,12 +45,12 @@ pub fn create(
     let destroy = out.check().and(destroy.ok_or(Error::InvalidValue))?;
     require(flags == NO_DESTRUCTOR_SYNC && count > 0 && i32::try_from(count).is_ok())?;
     let handle = rt.new_handle(Class::UserObject);
-    let object = Arc::new(Object { handle, destroy, data });
+    let object = Arc::new(Object { handle, destroy, data, state: &rt.graphs });
     let entry = Entry {
         object: Arc::downgrade(&object),
         references: Some(References { object, count: count.into() }),
     };
-    lock(&rt.graphs).user_objects.0.insert(handle, entry);
+    lock(&rt.graphs).user_objects.insert(handle, entry);
     out.set(handle)
 }
 
@@ -120,7 +88,8 @@ pub fn graph_release_user_object(
     object.map_or(Ok(()), |object| count_in_graph(rt, graph, &object, -i64::from(count)))
 }
 
-/// Changes the number of a graph's references. The caller has one more, so none is the last.
+/// Changes the number of a graph's references. The caller holds one more, so this never runs the
+/// destructor.
 fn count_in_graph(rt: &Runtime, graph: Handle, object: &Arc<Object>, change: i64) -> Result {
     let mut graphs = rt.process.graphs();
     let kept = graphs.kept(graph_id(graph)?)?;

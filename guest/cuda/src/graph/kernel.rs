@@ -11,9 +11,10 @@ use evenbeat_guest_common::graph::node::Target;
 use evenbeat_guest_common::graph::node_id;
 use evenbeat_guest_common::status::{Error, Result};
 
-use crate::function::Function;
-use crate::launch::{CLUSTER_DIMENSION, COOPERATIVE, Config, Extra, HINTS, Value, Wishes, pack};
+use crate::launch::{CLUSTER_DIMENSION, COOPERATIVE, Config, Extra, HINTS, LaunchOptions, pack};
 use crate::runtime::Runtime;
+use crate::state::Value;
+use crate::state::function::Function;
 
 /// `CUDA_KERNEL_NODE_PARAMS_v1`. From CUDA 12 on, a [`Rest`] follows it.
 #[repr(C)]
@@ -48,13 +49,13 @@ pub fn work(rt: &Runtime, target: &Target, given: &In<Params>, is_whole: bool) -
         }
     };
     let old = target.work(rt);
-    let wishes = match old.as_ref().map(Work::action) {
-        Some(Action::Launch(kernel, grid, _)) => wishes_of(kernel, grid),
-        _ => Wishes::default(),
+    let options = match old.as_ref().map(Work::action) {
+        Some(Action::Launch(kernel, grid, _)) => options_of(kernel, grid),
+        _ => LaunchOptions::default(),
     };
     let config = Config::plain(params.blocks, params.block, params.shared, Handle::NULL);
     let args = pack(function.kernel.info(), &params.params, &params.extra)?;
-    let mut work = launch_work(rt, &function, &config, &wishes, &args)?;
+    let mut work = launch_work(rt, &function, &config, &options, &args)?;
     work.note = old.and_then(|old| old.note);
     Ok(work)
 }
@@ -81,67 +82,67 @@ pub fn get(rt: &Runtime, node: Handle, params: Out<()>, is_whole: bool) -> Resul
 }
 
 pub fn get_attribute(rt: &Runtime, node: Handle, attribute: u32, value: Out<Value>) -> Result {
-    let (wishes, hints) = attributes(rt, node)?;
+    let (options, hints) = attributes(rt, node)?;
     let mut found = hints.get(&attribute).copied().unwrap_or_default();
     match attribute {
-        COOPERATIVE => found[0] = wishes.cooperative.into(),
-        CLUSTER_DIMENSION => found[..3].copy_from_slice(&wishes.cluster),
+        COOPERATIVE => found[0] = options.cooperative.into(),
+        CLUSTER_DIMENSION => found[..3].copy_from_slice(&options.cluster),
         _ => require(HINTS.contains(&attribute))?,
     }
     value.set(found)
 }
 
 pub fn set_attribute(rt: &Runtime, node: Handle, attribute: u32, value: In<Value>) -> Result {
-    let (mut wishes, mut hints) = attributes(rt, node)?;
-    wishes.add(attribute, value.get()?)?;
+    let (mut options, mut hints) = attributes(rt, node)?;
+    options.add(attribute, value.get()?)?;
     match HINTS.contains(&attribute) {
         true => drop(hints.insert(attribute, *value.get()?)),
         false => require([COOPERATIVE, CLUSTER_DIMENSION].contains(&attribute))?,
     }
-    set_attributes(rt, node, (wishes, hints))
+    set_attributes(rt, node, (options, hints))
 }
 
 pub fn copy_attributes(rt: &Runtime, to: Handle, from: Handle) -> Result {
     set_attributes(rt, to, attributes(rt, from)?)
 }
 
-fn attributes(rt: &Runtime, node: Handle) -> Result<(Wishes, Hints)> {
+fn attributes(rt: &Runtime, node: Handle) -> Result<(LaunchOptions, Hints)> {
     let work = rt.work(node)?;
     let Action::Launch(kernel, grid, _) = work.action() else { return Err(Error::InvalidValue) };
-    Ok((wishes_of(kernel, grid), work.note_as().cloned().unwrap_or_default()))
+    Ok((options_of(kernel, grid), work.note_as().cloned().unwrap_or_default()))
 }
 
-fn set_attributes(rt: &Runtime, node: Handle, (wishes, hints): (Wishes, Hints)) -> Result {
+fn set_attributes(rt: &Runtime, node: Handle, (options, hints): (LaunchOptions, Hints)) -> Result {
     let old = rt.work(node)?;
     let node = node_id(node)?;
     let Action::Launch(kernel, grid, args) = old.action() else { return Err(Error::InvalidValue) };
     let config = Config::plain(grid.blocks, grid.block, grid.shared_bytes, Handle::NULL);
-    let work = launch_work(rt, &*function_of(rt, kernel)?, &config, &wishes, args)?;
-    rt.discarding(|graphs| graphs.replace(node, Body::Work(work.with_note(Arc::new(hints)))))
+    let work = launch_work(rt, &*function_of(rt, kernel)?, &config, &options, args)?;
+    rt.change_graphs(|graphs| graphs.replace(node, Body::Work(work.with_note(Arc::new(hints)))))
 }
 
 fn launch_work(
     rt: &Runtime,
     function: &Function,
     config: &Config,
-    wishes: &Wishes,
+    options: &LaunchOptions,
     args: &[u8],
 ) -> Result<Work> {
-    let grid = function.grid(config, wishes)?;
+    let grid = function.grid(config, options)?;
     rt.process
         .launches()
         .launch_work(&function.kernel, grid, args)
-        .map_err(|error| function.blame(rt, grid, error))
+        .map_err(|error| function.error_code(rt, grid, error))
 }
 
-/// A cluster that the kernel was built for is no wish of the node's.
-fn wishes_of(kernel: &Kernel, grid: &Grid) -> Wishes {
-    let mut wishes = Wishes::default();
-    wishes.cooperative = grid.cooperative;
+/// A cluster that the kernel was built for is no option of the node's.
+fn options_of(kernel: &Kernel, grid: &Grid) -> LaunchOptions {
+    let mut options = LaunchOptions::default();
+    options.cooperative = grid.cooperative;
     if grid.cluster != kernel.info().nvidia.cluster {
-        wishes.cluster = grid.cluster.map(u32::from);
+        options.cluster = grid.cluster.map(u32::from);
     }
-    wishes
+    options
 }
 
 fn function_of(rt: &Runtime, kernel: &Kernel) -> Result<Arc<Function>> {

@@ -3,11 +3,12 @@
 //! It is a checksum of things that both know, all within the program's process, and protects
 //! nothing of evenbeat's.
 
-use evenbeat_guest_common::devices::uuid;
+use evenbeat_guest_common::gpu_choice::uuid;
 use hmac::{Mac, SimpleHmac};
 use md2::Md2;
 
-use crate::runtime::{Runtime, warn_untested};
+use crate::init::warn_untested;
+use crate::runtime::Runtime;
 
 /// The runtimes that this library has run under.
 const TESTED: [u32; 3] = [13000, 13010, 13020];

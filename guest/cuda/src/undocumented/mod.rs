@@ -7,5 +7,3 @@
 mod handshake;
 pub mod tables;
 pub mod tensor_map;
-
-pub use self::tables::Storage;

@@ -1,9 +1,8 @@
 //! The tables of functions that NVIDIA's runtime and libraries get from `cuGetExportTable`.
 //!
-//! A table is known by a UUID. Most start with their size in bytes. A place whose meaning is not
-//! known holds a function that refuses, and names the table and the place.
+//! A table is known by a UUID. Most start with their size in bytes. An entry whose meaning is not
+//! known holds a function that refuses, and names the table and the entry.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU32;
 
 use evenbeat_guest_common::entry::{name_call, refuse};
@@ -13,24 +12,11 @@ use evenbeat_guest_common::status::{Error, Result, Status};
 use super::handshake;
 use crate::entry::{anywhere, in_context, query};
 use crate::runtime::Runtime;
-use crate::{context, image};
+use crate::state::contexts::Destructor;
+use crate::{context, current_context, image};
 
 /// NVRTC asks for this, the driver's cache of compiled code, and does without it.
 const COMPILER_CACHE: u128 = 0xda9151d3_3ae6cc41_a5c04f26_d533e328;
-
-/// What libraries keep in a context: for each key, a value and its destructor.
-#[derive(Default)]
-pub struct Storage(BTreeMap<Ptr, (Ptr, Destructor)>);
-
-type Destructor = Option<extern "C" fn(Handle, Ptr, Ptr)>;
-
-impl Storage {
-    pub fn destroy(self, context: Handle) {
-        for (key, (value, destructor)) in self.0 {
-            destructor.inspect(|destroy| destroy(context, key, value));
-        }
-    }
-}
 
 #[repr(transparent)]
 struct Table<const N: usize>([*const (); N]);
@@ -38,17 +24,17 @@ struct Table<const N: usize>([*const (); N]);
 // SAFETY: the pointers are to functions, or are sizes.
 unsafe impl<const N: usize> Sync for Table<N> {}
 
-/// Each table's UUID and length, and the places that are known.
+/// Each table's UUID and length, and the entries that are known.
 macro_rules! tables {
-    ($($(#[$doc:meta])* $name:ident = $uuid:literal, $len:literal { $($place:literal: $function:ident),* })*) => {
+    ($($(#[$doc:meta])* $name:ident = $uuid:literal, $len:literal { $($index:literal: $function:ident),* })*) => {
         $(
             $(#[$doc])*
             static $name: Table<$len> = {
-                let mut places = tables!(@ $uuid, $len;
+                let mut entries = tables!(@ $uuid, $len;
                     0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
-                places[0] = std::ptr::without_provenance(size_of::<[usize; $len]>());
-                $(places[$place] = $function as *const ();)*
-                Table(places)
+                entries[0] = std::ptr::without_provenance(size_of::<[usize; $len]>());
+                $(entries[$index] = $function as *const ();)*
+                Table(entries)
             };
         )*
 
@@ -59,13 +45,13 @@ macro_rules! tables {
             }
         }
     };
-    (@ $uuid:literal, $len:literal; $($place:literal)*) => {{
-        let first = [$(unknown::<$uuid, $place> as *const ()),*];
+    (@ $uuid:literal, $len:literal; $($index:literal)*) => {{
+        let first = [$(unknown::<$uuid, $index> as *const ()),*];
         let mut all = [unknown::<$uuid, { usize::MAX }> as *const (); $len];
-        let mut place = 0;
-        while place < $len && place < first.len() {
-            all[place] = first[place];
-            place += 1;
+        let mut index = 0;
+        while index < $len && index < first.len() {
+            all[index] = first[index];
+            index += 1;
         }
         all
     }};
@@ -99,13 +85,13 @@ pub fn get(table: Out<Ptr>, uuid: In<[u8; 16]>) -> Result {
     }
 }
 
-extern "C" fn unknown<const UUID: u128, const PLACE: usize>() -> Status {
-    refuse_place(UUID, PLACE)
+extern "C" fn unknown<const UUID: u128, const INDEX: usize>() -> Status {
+    refuse_entry(UUID, INDEX)
 }
 
-fn refuse_place(uuid: u128, place: usize) -> Status {
+fn refuse_entry(uuid: u128, index: usize) -> Status {
     let function =
-        if place == usize::MAX { "a late function".into() } else { format!("function {place}") };
+        if index == usize::MAX { "a late function".into() } else { format!("function {index}") };
     anywhere(|()| Err(refuse(&format!("{function} of the driver's private table {uuid:032x}"))))
 }
 
@@ -125,7 +111,7 @@ extern "C" fn load_fat_binary(image: In<u8>, module: Out<Handle>) -> Status {
 
 /// It does not make the context active.
 extern "C" fn get_primary(context: Out<Handle>, device: i32) -> Status {
-    query(|rt| context.set(context::primary(rt.gpu(device)?)))
+    query(|rt| context.set(current_context::primary(rt.gpu(device)?)))
 }
 
 extern "C" fn store(context: Handle, key: Ptr, value: Ptr, destructor: Destructor) -> Status {
@@ -150,18 +136,18 @@ extern "C" fn shake_hands(question: u32, seconds: u64, answer: Out<[u8; 16]>) ->
 
 extern "C" fn get_call_flags(flags: Out<Ptr>, count: Out<usize>) {
     static FLAGS: [AtomicU32; 1024] = [const { AtomicU32::new(0) }; 1024];
-    flags.offer(Ptr::of(&FLAGS));
-    count.offer(FLAGS.len());
+    flags.set_optional(Ptr::of(&FLAGS));
+    count.set_optional(FLAGS.len());
 }
 
 extern "C" fn get_domain_flags(flags: Out<Ptr>, count: Out<usize>) {
     static FLAGS: [AtomicU32; 14] = [const { AtomicU32::new(0) }; 14];
-    flags.offer(Ptr::of(&FLAGS));
-    count.offer(FLAGS.len());
+    flags.set_optional(Ptr::of(&FLAGS));
+    count.set_optional(FLAGS.len());
 }
 
 extern "C" fn get_current(context: Out<Handle>) -> Status {
-    anywhere(|()| context.set(context::current()))
+    anywhere(|()| context.set(current_context::current()))
 }
 
 /// Whether a context, live or not, is part of another. None is.
@@ -188,10 +174,10 @@ extern "C" fn visit_functions(
 
 /// cuBLAS fits its clusters to how the GPU groups its pairs of units. For each pair this gives the
 /// number of its group, and its number within that.
-extern "C" fn get_layout(groups: Out<Ptr>, places: Out<Ptr>) -> Status {
+extern "C" fn get_layout(groups: Out<Ptr>, ranks: Out<Ptr>) -> Status {
     in_context(|rt| {
         let pairs = layout(rt);
-        for (out, of) in [(groups, 0), (places, 1)] {
+        for (out, of) in [(groups, 0), (ranks, 1)] {
             // SAFETY: any size may be asked for.
             let array = Ptr::of(unsafe { libc::calloc(pairs.len() + 1, 1) });
             out.set(array)?;
@@ -204,9 +190,9 @@ extern "C" fn get_layout(groups: Out<Ptr>, places: Out<Ptr>) -> Status {
     })
 }
 
-extern "C" fn free_layout(groups: Ptr, places: Ptr) -> Status {
+extern "C" fn free_layout(groups: Ptr, ranks: Ptr) -> Status {
     // SAFETY: the caller gives back what `get_layout` made.
-    [groups, places].into_iter().for_each(|array| unsafe { libc::free(array.raw()) });
+    [groups, ranks].into_iter().for_each(|array| unsafe { libc::free(array.raw()) });
     0
 }
 
@@ -215,10 +201,10 @@ fn layout(rt: &Runtime) -> Vec<[u8; 2]> {
     let sizes = group_sizes(gpu.compute_units, |size| gpu.nvidia.resident_clusters(1, size));
     let groups = || (0..=u8::MAX).zip(&sizes);
     // The driver takes a pair from each group in turn, and then the pairs that are in none.
-    let turns = (0..u8::MAX).flat_map(|place| {
+    let turns = (0..u8::MAX).flat_map(|rank| {
         groups()
-            .filter(move |&(_, &size)| size > 2 && size > 2 * u32::from(place))
-            .map(move |(group, _)| [group, place])
+            .filter(move |&(_, &size)| size > 2 && size > 2 * u32::from(rank))
+            .map(move |(group, _)| [group, rank])
     });
     turns.chain(groups().filter(|&(_, &size)| size <= 2).map(|(group, _)| [group, 0])).collect()
 }

@@ -10,8 +10,8 @@ use evenbeat_guest_common::graph::node::Target;
 use evenbeat_guest_common::graph::node_id;
 use evenbeat_guest_common::status::{Error, Result, Status};
 
+use crate::calls::launch::pack;
 use crate::entry::api;
-use crate::launch::pack;
 use crate::runtime::Runtime;
 
 const WINDOW: u32 = 1;
@@ -147,5 +147,5 @@ fn set_attributes(rt: &Runtime, node: Handle, (cooperative, hints): (bool, Hints
     let node = node_id(node)?;
     let Action::Launch(kernel, grid, args) = old.action() else { return Err(Error::InvalidValue) };
     let work = rt.process.launches().launch_work(kernel, Grid { cooperative, ..*grid }, args)?;
-    rt.discarding(|graphs| graphs.replace(node, Body::Work(work.with_note(Arc::new(hints)))))
+    rt.change_graphs(|graphs| graphs.replace(node, Body::Work(work.with_note(Arc::new(hints)))))
 }

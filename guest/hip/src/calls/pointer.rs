@@ -1,17 +1,17 @@
 //! What a pointer points to.
 
 use evenbeat_guest::{BufferPos, Kind, lock};
+use evenbeat_guest_common::abi::Abi;
 use evenbeat_guest_common::advice::NO_DEVICE;
 use evenbeat_guest_common::entry::refuse;
-use evenbeat_guest_common::face::Abi;
 use evenbeat_guest_common::ffi::{In, Out, Ptr, require};
 use evenbeat_guest_common::memory::{flags_of, kind_of};
 use evenbeat_guest_common::status::{Error, Result, Status};
 use evenbeat_guest_common::strided::MemoryType;
 
 use crate::entry::api;
-use crate::library::abi;
 use crate::runtime::Runtime;
+use crate::version::abi;
 
 const MEMORY_TYPE: u32 = 2;
 const DEVICE_POINTER: u32 = 3;
@@ -42,20 +42,20 @@ struct Attributes {
 extern "C" fn hipPointerGetAttributes(attributes: Out<Attributes>, ptr: Ptr) -> Status {
     api(|rt| {
         require(!ptr.is_null() || abi() >= Abi::V7)?;
-        let Ok(place) = rt.place(ptr) else {
+        let Ok(pos) = rt.locate(ptr) else {
             attributes.set(Attributes { device: NO_DEVICE, ..Attributes::default() })?;
             return require(abi() >= Abi::V6);
         };
-        let managed = kind_of(&place) == Kind::Managed;
+        let managed = kind_of(&pos) == Kind::Managed;
         let named = managed && abi() >= Abi::V6;
         attributes.set(Attributes {
-            memory_type: if named { MemoryType::Managed } else { MemoryType::of(&place) }
+            memory_type: if named { MemoryType::Managed } else { MemoryType::of(&pos) }
                 .number(abi()),
-            device: rt.ordinal(place.buffer.gpu),
-            on_gpu: for_kernels(rt, &place),
-            on_host: on_host(&place).unwrap_or_default(),
+            device: rt.ordinal(pos.buffer.gpu),
+            on_gpu: for_kernels(rt, &pos),
+            on_host: on_host(&pos).unwrap_or_default(),
             is_managed: managed.into(),
-            flags: flags_of(&place),
+            flags: flags_of(&pos),
         })
     })
 }
@@ -90,8 +90,8 @@ extern "C" fn hipDrvPointerGetAttributes(
 extern "C" fn hipPointerSetAttribute(value: In<u8>, attribute: u32, ptr: Ptr) -> Status {
     api(|rt| {
         require(!ptr.is_null() && attribute == SYNC_MEMOPS && *value.get()? <= 1)?;
-        let buffer = rt.place(ptr).or(Err(Error::InvalidDevicePointer))?.buffer;
-        lock(&rt.notes).entry(buffer.id).or_default().sync_memops = *value.get()? == 1;
+        let buffer = rt.locate(ptr).or(Err(Error::InvalidDevicePointer))?.buffer;
+        lock(&rt.buffer_settings).entry(buffer.id).or_default().sync_memops = *value.get()? == 1;
         Ok(())
     })
 }
@@ -99,16 +99,16 @@ extern "C" fn hipPointerSetAttribute(value: In<u8>, attribute: u32, ptr: Ptr) ->
 #[unsafe(no_mangle)]
 extern "C" fn hipMemGetAddressRange(start: Out<Ptr>, len: Out<u64>, ptr: Ptr) -> Status {
     api(|rt| {
-        let place = rt.place(ptr).or(Err(Error::NotFound))?;
-        start.offer(Ptr(ptr.0 - place.offset as usize));
-        len.offer(place.buffer.extent.len);
+        let pos = rt.locate(ptr).or(Err(Error::NotFound))?;
+        start.set_optional(Ptr(ptr.0 - pos.offset as usize));
+        len.set_optional(pos.buffer.extent.len);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipMemPtrGetInfo(ptr: Ptr, len: Out<u64>) -> Status {
-    api(|rt| len.set(rt.place(ptr)?.buffer.extent.len))
+    api(|rt| len.set(rt.locate(ptr)?.buffer.extent.len))
 }
 
 /// Each value is as wide as AMD's runtime writes it. With no buffer it is zero, beside an error.
@@ -117,33 +117,32 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
         let known = require(found.is_some());
         value.cast().set(found.unwrap_or_default()).and(known)
     }
-    let place = rt.place(ptr).ok();
+    let pos = rt.locate(ptr).ok();
     match attribute {
-        MEMORY_TYPE => answer(value, place.map(|it| MemoryType::of(&it).number(abi()))),
+        MEMORY_TYPE => answer(value, pos.map(|it| MemoryType::of(&it).number(abi()))),
         DEVICE_POINTER => {
             let user =
                 |it: BufferPos| if it.buffer.kind.is_host() { rt.current() } else { it.buffer.gpu };
             answer(
                 value,
-                place
-                    .map(|it| rt.process.host_memory().reach(it, user(it)))
+                pos.map(|it| rt.process.host_memory().reach(it, user(it)))
                     .transpose()?
                     .map(Ptr::from),
             )
         }
-        HOST_POINTER => answer(value, place.and_then(|it| on_host(&it))),
-        SYNC_MEMOPS => answer(value, place.map(|it| rt.syncs_memops(&it))),
-        BUFFER_ID => answer(value, place.map(|it| it.buffer.id as u32)),
-        IS_MANAGED => answer(value, place.map(|it| kind_of(&it) == Kind::Managed)),
+        HOST_POINTER => answer(value, pos.and_then(|it| on_host(&it))),
+        SYNC_MEMOPS => answer(value, pos.map(|it| rt.syncs_memops(&it))),
+        BUFFER_ID => answer(value, pos.map(|it| it.buffer.id as u32)),
+        IS_MANAGED => answer(value, pos.map(|it| kind_of(&it) == Kind::Managed)),
         DEVICE_ORDINAL => value
             .cast()
-            .set(place.map_or(NO_DEVICE, |it| rt.ordinal(it.buffer.gpu)))
-            .and(require(place.is_some())),
-        RANGE_START => answer(value, place.map(|it| Ptr::from(it.buffer.extent.addr))),
-        RANGE_SIZE if abi() >= Abi::V7 => answer(value, place.map(|it| it.buffer.extent.len)),
-        RANGE_SIZE => answer(value, place.map(|it| it.buffer.extent.len as u32)),
-        MAPPED => answer(value, place.map(|_| true)),
-        ACCESS_FLAGS => value.cast().set(place.map_or(0, |it| flags_of(&it))),
+            .set(pos.map_or(NO_DEVICE, |it| rt.ordinal(it.buffer.gpu)))
+            .and(require(pos.is_some())),
+        RANGE_START => answer(value, pos.map(|it| Ptr::from(it.buffer.extent.addr))),
+        RANGE_SIZE if abi() >= Abi::V7 => answer(value, pos.map(|it| it.buffer.extent.len)),
+        RANGE_SIZE => answer(value, pos.map(|it| it.buffer.extent.len as u32)),
+        MAPPED => answer(value, pos.map(|_| true)),
+        ACCESS_FLAGS => value.cast().set(pos.map_or(0, |it| flags_of(&it))),
         1..=LAST_ATTRIBUTE => Err(refuse(&format!("pointer attribute {attribute}"))),
         _ => Err(Error::InvalidValue),
     }
@@ -151,10 +150,10 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
 
 /// Libraries ask for all attributes just to learn a pointer's kind, so this takes no GPU memory. The
 /// host's own pointer does for a kernel.
-fn for_kernels(rt: &Runtime, place: &BufferPos) -> Ptr {
-    rt.process.addresses().on_gpu(place, rt.current()).unwrap_or(place.addr()).into()
+fn for_kernels(rt: &Runtime, pos: &BufferPos) -> Ptr {
+    rt.process.addresses().on_gpu(pos, rt.current()).unwrap_or(pos.addr()).into()
 }
 
-fn on_host(place: &BufferPos) -> Option<Ptr> {
-    place.buffer.kind.is_host().then(|| place.addr().into())
+fn on_host(pos: &BufferPos) -> Option<Ptr> {
+    pos.buffer.kind.is_host().then(|| pos.addr().into())
 }

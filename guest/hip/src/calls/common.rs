@@ -1,4 +1,6 @@
 //! HIP's names for the calls that it has in common with CUDA.
+//!
+//! Each line of the table exports one. See [`bind`] for the two forms of a line.
 
 use evenbeat_guest_common::entry::per_thread;
 use evenbeat_guest_common::ffi::Out;
@@ -10,7 +12,8 @@ use evenbeat_guest_common::{
 
 use crate::entry::{api, local};
 
-/// Exports each call. One that is marked has a [twin](crate::per_thread) with that suffix.
+/// Exports each call. One that is marked also gets a [per-thread form](super::per_thread), with that
+/// suffix.
 macro_rules! calls {
     ($rt:ident; $($(#[$suffix:literal])? $name:ident $args:tt $(= $path:path)? $(=> $body:expr)?;)*) => {$(
         calls!(@ $rt, $name $args $(= $path)? $(=> $body)?);
@@ -19,7 +22,7 @@ macro_rules! calls {
     (@ $suffix:literal, $name:ident($($arg:ident),*)) => {
         const _: () = {
             #[unsafe(export_name = concat!(stringify!($name), $suffix))]
-            extern "C" fn twin($($arg: u64),*) -> Status {
+            extern "C" fn per_thread_form($($arg: u64),*) -> Status {
                 per_thread(|| $name($($arg),*))
             }
         };

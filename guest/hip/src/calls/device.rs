@@ -4,13 +4,13 @@
 
 use std::sync::atomic::Ordering;
 
-use evenbeat_guest_common::devices::make_current;
 use evenbeat_guest_common::entry::refuse;
 use evenbeat_guest_common::ffi::{In, Out, require, require_or};
+use evenbeat_guest_common::gpu_choice::make_current;
 use evenbeat_guest_common::status::{Error, Result, Status};
 
+use super::properties::Architecture;
 use crate::entry::{api, local};
-use crate::properties::Architecture;
 use crate::runtime::Runtime;
 
 const LIMIT_STACK: u32 = 0;

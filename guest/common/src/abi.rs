@@ -1,10 +1,12 @@
-//! What a drop-in library says of itself.
+//! Which vendor's interface a drop-in library offers, and in which version.
 
 use evenbeat_core::device::Vendor;
 
 use crate::status::{Error, Result};
 
-pub struct Face {
+/// What the shared code has to ask of the library that it is part of.
+pub struct VendorHooks {
+    /// The interface that the program expects.
     pub abi: fn() -> Abi,
     /// Fails unless this thread may use a default stream.
     pub has_context: fn() -> Result,

@@ -15,10 +15,10 @@ use evenbeat_guest_common::graph::node::{
 use evenbeat_guest_common::status::{Error, Result, Status};
 
 use super::kernel::{KernelParams, kernel_work};
-use crate::copy::{Way, check_way, symbol_ends, way_of};
+use crate::calls::copy::{CopyKind, check_direction, direction_of, symbol_ends};
+use crate::calls::strided::{Copy3D, driver_3d};
 use crate::entry::api;
 use crate::runtime::Runtime;
-use crate::strided::{Copy3D, driver_3d};
 
 /// `hipMemsetParams`.
 #[derive(Clone, Copy)]
@@ -75,11 +75,11 @@ nodes! {
     hipGraphAddMemcpyNodeToSymbol, hipGraphMemcpyNodeSetParamsToSymbol,
     hipGraphExecMemcpyNodeSetParamsToSymbol
         (to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32) = |rt, _|
-        copy_1d(rt, symbol_ends(rt, [to, from], len, offset, kind, Way::HostToDevice)?, len, kind);
+        copy_1d(rt, symbol_ends(rt, [to, from], len, offset, kind, CopyKind::HostToDevice)?, len, kind);
     hipGraphAddMemcpyNodeFromSymbol, hipGraphMemcpyNodeSetParamsFromSymbol,
     hipGraphExecMemcpyNodeSetParamsFromSymbol
         (to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32) = |rt, _|
-        copy_1d(rt, symbol_ends(rt, [to, from], len, offset, kind, Way::DeviceToHost)?, len, kind);
+        copy_1d(rt, symbol_ends(rt, [to, from], len, offset, kind, CopyKind::DeviceToHost)?, len, kind);
     hipGraphAddMemsetNode, hipGraphMemsetNodeSetParams, hipGraphExecMemsetNodeSetParams
         (params: In<MemsetParams>) = |rt, _| fill(rt, params.get()?);
     hipGraphAddHostNode, hipGraphHostNodeSetParams, hipGraphExecHostNodeSetParams
@@ -105,7 +105,7 @@ extern "C" fn hipGraphMemcpyNodeGetParams(node: Handle, params: Out<Copy3D>) -> 
         params.set(
             work.note_as()
                 .copied()
-                .unwrap_or_else(|| Copy3D::between(to, from, way_of(rt, to, from) as u32)),
+                .unwrap_or_else(|| Copy3D::between(to, from, direction_of(rt, to, from) as u32)),
         )
     })
 }
@@ -115,7 +115,7 @@ fn copy_3d(rt: &Runtime, copy: &Copy3D) -> Result<Body<Work>> {
 }
 
 fn copy_1d(rt: &Runtime, [to, from]: [Ptr; 2], len: u64, kind: u32) -> Result<Body<Work>> {
-    check_way(rt, to, from, Way::from_number(kind)?)?;
+    check_direction(rt, to, from, CopyKind::from_number(kind)?)?;
     let to = Region::linear(to.addr()?, len);
     let from = Region::linear(from.addr()?, len);
     require(len > 0)?;

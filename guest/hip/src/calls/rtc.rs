@@ -4,11 +4,12 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem;
 
-use evenbeat_guest_common::entry::{notice, quietly};
+use evenbeat_guest_common::entry::quietly;
 use evenbeat_guest_common::ffi::Ptr;
 use evenbeat_guest_common::status::Error;
+use evenbeat_guest_common::stderr::print_once;
 
-use crate::library::{abi, look_up};
+use crate::version::{abi, look_up};
 
 /// `HIPRTC_ERROR_INTERNAL_ERROR`.
 const FAILED: u32 = 11;
@@ -64,7 +65,7 @@ fn find(name: &str) -> Option<Ptr> {
         let [library, symbol] = [&*library, name].map(|it| CString::new(it).unwrap_or_default());
         let libraries: [&CStr; 2] = [&library, c"libhiprtc.so"];
         libraries.iter().find_map(|library| look_up(library, &symbol)).ok_or_else(|| {
-            notice(&format!("{name} needs {}, which was not found", library.to_string_lossy()));
+            print_once(&format!("{name} needs {}, which was not found", library.to_string_lossy()));
             Error::NotSupported
         })
     })

@@ -3,8 +3,8 @@
 //! A field that is zero here, as all those about textures are, is folded into an array.
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
-use evenbeat_guest_common::devices::uuid;
 use evenbeat_guest_common::ffi::Out;
+use evenbeat_guest_common::gpu_choice::uuid;
 use evenbeat_guest_common::memory::{MAX_PITCH, PITCH_ALIGNMENT};
 use evenbeat_guest_common::status::Status;
 

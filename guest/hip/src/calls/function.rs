@@ -6,8 +6,8 @@ use evenbeat_guest_common::ffi::{Handle, Out, Ptr, require};
 use evenbeat_guest_common::status::{Error, Result, Status};
 
 use crate::entry::api;
-use crate::registry::REGISTRY;
 use crate::runtime::Runtime;
+use crate::state::registry::REGISTRY;
 
 /// What AMD's runtime reports for every kernel.
 const PTX_VERSION: u32 = 30;

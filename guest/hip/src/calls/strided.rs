@@ -2,17 +2,17 @@
 
 use evenbeat_core::device::Region;
 use evenbeat_guest::Until;
+use evenbeat_guest_common::abi::Abi;
 use evenbeat_guest_common::entry::refuse;
-use evenbeat_guest_common::face::Abi;
 use evenbeat_guest_common::ffi::{Handle, In, Pitched, Ptr, Size3, require, require_or};
 use evenbeat_guest_common::memory::MAX_PITCH;
 use evenbeat_guest_common::status::{Error, Result, Status};
 use evenbeat_guest_common::strided::{ARRAYS, DriverCopy2D, End, Ends, Memory, driver_2d};
 
-use crate::copy::{Way, check_way};
+use super::copy::{CopyKind, check_direction};
 use crate::entry::api;
-use crate::library::abi;
 use crate::runtime::Runtime;
+use crate::version::abi;
 
 /// `hipMemcpy3DParms`.
 #[derive(Clone, Copy)]
@@ -66,12 +66,12 @@ impl Copy3D {
         for End3D { origin: Size3([x, ..]), memory, .. } in ends {
             require(memory.pitch < MAX_PITCH && x.saturating_add(size[0]) <= memory.pitch)?;
         }
-        let way = Way::from_number(self.kind)?;
-        check_way(rt, self.to.memory.ptr, self.from.memory.ptr, way)?;
+        let direction = CopyKind::from_number(self.kind)?;
+        check_direction(rt, self.to.memory.ptr, self.from.memory.ptr, direction)?;
         let end = |side: usize| {
             let End3D { origin: Size3(origin), memory, .. } = *ends[side];
             let Pitched { ptr, pitch, height: rows, .. } = memory;
-            Ok(End { ptr, on_gpu: said_on_gpu(way)[side], origin, pitch, rows })
+            Ok(End { ptr, on_gpu: said_on_gpu(direction)[side], origin, pitch, rows })
         };
         Ok(Ends([end(0), end(1)], size))
     }
@@ -149,7 +149,7 @@ fn copy_2d(
     stream: Handle,
     until: Until,
 ) -> Result {
-    let on_gpu = said_on_gpu(Way::from_number(kind)?);
+    let on_gpu = said_on_gpu(CopyKind::from_number(kind)?);
     rt.stream_or(stream, Error::InvalidValue)?;
     let end = |side: usize| {
         let (ptr, pitch) = ends[side];
@@ -175,6 +175,7 @@ pub fn driver_3d(copy: &In<u8>) -> Result<Ends> {
 }
 
 /// For the destination and the source.
-fn said_on_gpu(way: Way) -> [bool; 2] {
-    [Way::HostToDevice, Way::DeviceToHost].map(|it| way == it || way == Way::DeviceToDevice)
+fn said_on_gpu(direction: CopyKind) -> [bool; 2] {
+    [CopyKind::HostToDevice, CopyKind::DeviceToHost]
+        .map(|it| direction == it || direction == CopyKind::DeviceToDevice)
 }

@@ -1,7 +1,7 @@
 //! The allocations that only HIP has.
 
 use evenbeat_guest_common::ffi::{Out, Pitched, Ptr, Size3, require};
-use evenbeat_guest_common::memory::{MAPPED, allocate_pitched, give, malloc_pitch};
+use evenbeat_guest_common::memory::{MAPPED, allocate_pitched, malloc_pitch, write_allocation};
 use evenbeat_guest_common::status::{Error, Status};
 
 use crate::entry::api;
@@ -11,9 +11,11 @@ use crate::entry::api;
 extern "C" fn hipExtMallocWithFlags(ptr: Out<Ptr>, len: u64, flags: u32) -> Status {
     const SIGNAL: u32 = 2;
     api(|rt| match flags {
-        SIGNAL if len == 8 => give(&ptr, len, || rt.allocate_managed(len, flags | MAPPED)),
+        SIGNAL if len == 8 => {
+            write_allocation(&ptr, len, || rt.allocate_managed(len, flags | MAPPED))
+        }
         SIGNAL | 5.. => Err(Error::InvalidValue),
-        _ => give(&ptr, len, || rt.allocate(rt.current(), len, flags)),
+        _ => write_allocation(&ptr, len, || rt.allocate(rt.current(), len, flags)),
     })
 }
 

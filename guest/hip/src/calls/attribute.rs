@@ -5,8 +5,8 @@ use evenbeat_guest_common::ffi::{Out, Ptr};
 use evenbeat_guest_common::memory::{MAX_PITCH, PITCH_ALIGNMENT};
 use evenbeat_guest_common::status::{Error, Status};
 
+use super::properties::{Architecture, COPY_ENGINES, constant_bytes, unit_blocks};
 use crate::entry::api;
-use crate::properties::{Architecture, COPY_ENGINES, constant_bytes, unit_blocks};
 
 const PCI_BUS: u32 = 67;
 /// The two attributes whose value is a pointer, to a register that flushes the GPU's host path.

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering;
 
 use evenbeat_guest::GpuId;
-use evenbeat_guest_common::devices::make_current;
 use evenbeat_guest_common::ffi::{Class, Handle, Out};
+use evenbeat_guest_common::gpu_choice::make_current;
 use evenbeat_guest_common::status::{Error, Result, Status};
 
-use crate::device;
+use super::device;
 use crate::entry::api;
 use crate::runtime::Runtime;
 
@@ -47,7 +47,7 @@ extern "C" fn hipCtxPushCurrent(context: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipCtxPopCurrent(context: Out<Handle>) -> Status {
-    api(|rt| pop(rt).map(|gpu| context.offer(context_of(gpu))))
+    api(|rt| pop(rt).map(|gpu| context.set_optional(context_of(gpu))))
 }
 
 #[unsafe(no_mangle)]
@@ -82,8 +82,8 @@ extern "C" fn hipDevicePrimaryCtxGetState(
 ) -> Status {
     api(|rt| {
         rt.gpu(device)?;
-        flags.offer(0);
-        active.offer(1);
+        flags.set_optional(0);
+        active.set_optional(1);
         Ok(())
     })
 }

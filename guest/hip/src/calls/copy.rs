@@ -10,7 +10,7 @@ use crate::runtime::Runtime;
 
 /// `hipMemcpyKind`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum CopyKind {
     HostToHost,
     HostToDevice,
     DeviceToHost,
@@ -18,7 +18,7 @@ pub enum Way {
     Inferred,
 }
 
-impl Way {
+impl CopyKind {
     pub fn from_number(kind: u32) -> Result<Self> {
         Ok(match kind {
             0 => Self::HostToHost,
@@ -32,18 +32,20 @@ impl Way {
 }
 
 /// The way that a copy between two regions goes.
-pub fn way_of(rt: &Runtime, to: Region, from: Region) -> Way {
+pub fn direction_of(rt: &Runtime, to: Region, from: Region) -> CopyKind {
     let on_gpu = |side: Region| {
         rt.process.addresses().locate(side.addr).is_some_and(|it| !it.buffer.kind.is_host())
     };
-    [[Way::HostToHost, Way::HostToDevice], [Way::DeviceToHost, Way::DeviceToDevice]]
-        [usize::from(on_gpu(from))][usize::from(on_gpu(to))]
+    [
+        [CopyKind::HostToHost, CopyKind::HostToDevice],
+        [CopyKind::DeviceToHost, CopyKind::DeviceToDevice],
+    ][usize::from(on_gpu(from))][usize::from(on_gpu(to))]
 }
 
 /// Fails if a copy is said to involve the GPU, and neither end is in a buffer.
-pub fn check_way(rt: &Runtime, to: Ptr, from: Ptr, way: Way) -> Result {
-    let on_host = matches!(way, Way::HostToHost | Way::Inferred);
-    require(on_host || rt.place(to).is_ok() || rt.place(from).is_ok())
+pub fn check_direction(rt: &Runtime, to: Ptr, from: Ptr, direction: CopyKind) -> Result {
+    let on_host = matches!(direction, CopyKind::HostToHost | CopyKind::Inferred);
+    require(on_host || rt.locate(to).is_ok() || rt.locate(from).is_ok())
 }
 
 #[unsafe(no_mangle)]
@@ -65,7 +67,7 @@ extern "C" fn hipMemcpyWithStream(
             return Ok(());
         }
         to.addr().and(from.addr())?;
-        linear(rt, stream, to, from, len, Way::from_number(kind)?, Until::Done)
+        linear(rt, stream, to, from, len, CopyKind::from_number(kind)?, Until::Done)
     })
 }
 
@@ -78,26 +80,26 @@ pub extern "C" fn hipMemcpyAsync(
     stream: Handle,
 ) -> Status {
     api(|rt| {
-        let way = Way::from_number(kind)?;
-        linear(rt, rt.stream(stream)?, to, from, len, way, Until::Enqueued)
+        let direction = CopyKind::from_number(kind)?;
+        linear(rt, rt.stream(stream)?, to, from, len, direction, Until::Enqueued)
     })
 }
 
-macro_rules! one_way {
-    ($($now:ident, $later:ident: $way:ident;)*) => {$(
+macro_rules! one_direction {
+    ($($now:ident, $later:ident: $direction:ident;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $now(to: Ptr, from: Ptr, len: u64) -> Status {
-            hipMemcpy(to, from, len, Way::$way as u32)
+            hipMemcpy(to, from, len, CopyKind::$direction as u32)
         }
 
         #[unsafe(no_mangle)]
         extern "C" fn $later(to: Ptr, from: Ptr, len: u64, stream: Handle) -> Status {
-            hipMemcpyAsync(to, from, len, Way::$way as u32, stream)
+            hipMemcpyAsync(to, from, len, CopyKind::$direction as u32, stream)
         }
     )*};
 }
 
-one_way! {
+one_direction! {
     hipMemcpyHtoD, hipMemcpyHtoDAsync: HostToDevice;
     hipMemcpyDtoH, hipMemcpyDtoHAsync: DeviceToHost;
     hipMemcpyDtoD, hipMemcpyDtoDAsync: DeviceToDevice;
@@ -121,17 +123,17 @@ extern "C" fn hipMemcpyPeerAsync(
 }
 
 macro_rules! symbol_copies {
-    ($($now:ident, $later:ident: $way:ident;)*) => {$(
+    ($($now:ident, $later:ident: $direction:ident;)*) => {$(
         #[unsafe(no_mangle)]
         pub extern "C" fn $now(to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32) -> Status {
-            api(|rt| with_symbol(rt, [to, from], len, offset, kind, Way::$way, None))
+            api(|rt| with_symbol(rt, [to, from], len, offset, kind, CopyKind::$direction, None))
         }
 
         #[unsafe(no_mangle)]
         pub extern "C" fn $later(
             to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32, stream: Handle,
         ) -> Status {
-            api(|rt| with_symbol(rt, [to, from], len, offset, kind, Way::$way, Some(stream)))
+            api(|rt| with_symbol(rt, [to, from], len, offset, kind, CopyKind::$direction, Some(stream)))
         }
     )*};
 }
@@ -147,15 +149,15 @@ fn linear(
     to: Ptr,
     from: Ptr,
     len: u64,
-    way: Way,
+    direction: CopyKind,
     until: Until,
 ) -> Result {
     if len == 0 {
         return Ok(());
     }
-    check_way(rt, to, from, way)?;
+    check_direction(rt, to, from, direction)?;
     // AMD's runtime waits for an unbroken copy from pageable memory, though not for a strided one.
-    let until = if rt.place(from).is_ok()
+    let until = if rt.locate(from).is_ok()
         || rt.process.captures().info(stream).is_ok_and(|info| info.is_some())
     {
         until
@@ -174,7 +176,7 @@ fn between_gpus(
     until: Until,
 ) -> Result {
     rt.gpu(to_gpu).and(rt.gpu(from_gpu))?;
-    linear(rt, rt.stream(stream)?, to, from, len, Way::DeviceToDevice, until)
+    linear(rt, rt.stream(stream)?, to, from, len, CopyKind::DeviceToDevice, until)
 }
 
 fn with_symbol(
@@ -183,7 +185,7 @@ fn with_symbol(
     len: u64,
     offset: u64,
     kind: u32,
-    expected: Way,
+    expected: CopyKind,
     stream: Option<Handle>,
 ) -> Result {
     let [to, from] = symbol_ends(rt, ends, len, offset, kind, expected)?;
@@ -194,7 +196,7 @@ fn with_symbol(
         to,
         from,
         len,
-        Way::from_number(kind)?,
+        CopyKind::from_number(kind)?,
         until,
     )
 }
@@ -207,11 +209,12 @@ pub fn symbol_ends(
     len: u64,
     offset: u64,
     kind: u32,
-    expected: Way,
+    expected: CopyKind,
 ) -> Result<[Ptr; 2]> {
-    let allowed = [expected, Way::DeviceToDevice, Way::Inferred].contains(&Way::from_number(kind)?);
+    let allowed = [expected, CopyKind::DeviceToDevice, CopyKind::Inferred]
+        .contains(&CopyKind::from_number(kind)?);
     require_or(allowed, Error::InvalidMemcpyDirection)?;
-    let symbol = if expected == Way::HostToDevice { &mut to } else { &mut from };
+    let symbol = if expected == CopyKind::HostToDevice { &mut to } else { &mut from };
     let variable = rt.variable(*symbol)?;
     require(offset.checked_add(len).is_some_and(|end| end <= variable.len))?;
     *symbol = variable.addr.offset(offset).into();

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use evenbeat_core::device::KernelInfo;
 use evenbeat_core::limits::ARGUMENT_BYTES;
 use evenbeat_guest::{Args, Grid, StreamId};
+use evenbeat_guest_common::abi::Abi;
 use evenbeat_guest_common::arguments;
 use evenbeat_guest_common::arguments::{Params, mention_printf};
 use evenbeat_guest_common::event::event_for;
-use evenbeat_guest_common::face::Abi;
 use evenbeat_guest_common::ffi::{Dim3, Handle, In, Out, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result, Status};
 
 use crate::entry::{api, local};
-use crate::library::abi;
-use crate::module::Function;
 use crate::runtime::Runtime;
+use crate::state::modules::Function;
+use crate::version::abi;
 
 /// Tags and their values, which name one buffer with all the arguments.
 type Extra = In<In<u8>>;

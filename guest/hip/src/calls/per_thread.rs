@@ -1,26 +1,26 @@
 //! The `_spt` calls, which a program built with `-fgpu-default-stream=per-thread` makes. Each is
-//! its plain twin, with the thread's own stream in place of the null stream.
+//! the plain call, with the thread's own stream in place of the null stream.
 
 use evenbeat_guest_common::arguments::Params;
 use evenbeat_guest_common::entry::per_thread;
 use evenbeat_guest_common::ffi::{Dim3, Handle, In, Pitched, Ptr, Size3};
 use evenbeat_guest_common::status::Status;
 
-use crate::strided::Copy3D;
-use crate::{copy, fill, launch, strided};
+use super::strided::Copy3D;
+use super::{copy, fill, launch, strided};
 
-macro_rules! twins {
+macro_rules! per_thread_forms {
     ($($module:ident::$plain:ident($($arg:ident: $type:ty),*);)*) => {$(
         const _: () = {
             #[unsafe(export_name = concat!(stringify!($plain), "_spt"))]
-            extern "C" fn twin($($arg: $type),*) -> Status {
+            extern "C" fn per_thread_form($($arg: $type),*) -> Status {
                 per_thread(|| $module::$plain($($arg),*))
             }
         };
     )*};
 }
 
-twins! {
+per_thread_forms! {
     copy::hipMemcpy(to: Ptr, from: Ptr, len: u64, kind: u32);
     copy::hipMemcpyAsync(to: Ptr, from: Ptr, len: u64, kind: u32, on: Handle);
     copy::hipMemcpyToSymbol(to: Ptr, from: Ptr, len: u64, offset: u64, kind: u32);

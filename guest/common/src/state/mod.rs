@@ -1,0 +1,25 @@
+//! What the [`Runtime`](crate::runtime::Runtime) keeps beside its process, so that calls can behave as
+//! the vendors' do. Nothing here is an exported call, or knows of the runtime.
+
+pub mod buffers;
+pub mod graphs;
+pub mod pools;
+pub mod virtual_memory;
+
+use std::sync::atomic::AtomicU32;
+
+use evenbeat_guest::StreamId;
+
+/// What is kept for each GPU.
+pub struct Device {
+    /// For the library's own copies, which must not wait for the program's streams.
+    pub own_stream: StreamId,
+    pub flags: AtomicU32,
+}
+
+/// What a stream was made with.
+#[derive(Clone, Copy, Default)]
+pub struct Stream {
+    pub(crate) flags: u32,
+    pub(crate) priority: i32,
+}

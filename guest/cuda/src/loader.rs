@@ -1,0 +1,258 @@
+//! Finds the function or variable that a handle names, and loads its library if need be.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::sync::{Arc, Mutex, PoisonError, RwLockReadGuard, RwLockWriteGuard};
+
+use evenbeat_core::device::Extent;
+use evenbeat_guest::{Error as Guest, GpuId, Kernel, Module, Unsupported, lock};
+use evenbeat_guest_common::ffi::{Class, Handle, Ptr};
+use evenbeat_guest_common::status::{Error, Result};
+
+use crate::current_context::{current, primary};
+use crate::runtime::Runtime;
+use crate::state::code::{Code, GpuContext, Instance, Library, LibraryKernel, LibraryState};
+use crate::state::function::Function;
+
+/// The device attribute for the shared memory that a kernel has without asking for more.
+const MAX_SHARED_MEMORY_PER_BLOCK: u32 = 8;
+
+impl Runtime {
+    pub fn code(&self) -> RwLockReadGuard<'_, Code> {
+        self.code.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The function that a `CUfunction` names, or that a `CUkernel` names on a GPU.
+    pub fn function(&self, handle: Handle, gpu: GpuId) -> Result<Arc<Function>> {
+        if handle.number(Class::Function).is_some() {
+            return self.code().functions.get(&handle).cloned().ok_or(Error::InvalidHandle);
+        }
+        let library_kernel = self.library_kernel(handle)?;
+        let context = self.context_for(gpu);
+        if let Some((_, function)) =
+            lock(&library_kernel.functions).iter().find(|it| it.0 == context)
+        {
+            return Ok(function.clone());
+        }
+        library_kernel.library.require_code(gpu)?;
+        let function = self.function_in(
+            &library_kernel.library,
+            context,
+            &library_kernel.name.to_string_lossy(),
+        )?;
+        lock(&library_kernel.functions).push((context, function.clone()));
+        Ok(function)
+    }
+
+    /// The same, for a launch.
+    pub fn function_to_launch(&self, handle: Handle, gpu: GpuId) -> Result<Arc<Function>> {
+        self.check_launched(handle);
+        self.for_launch(self.function(handle, gpu))
+    }
+
+    pub fn library_kernel(&self, kernel: Handle) -> Result<Arc<LibraryKernel>> {
+        self.code().kernels.get(&kernel).cloned().ok_or(Error::InvalidHandle)
+    }
+
+    /// Loads a module on this thread's GPU, and waits to hear whether the GPU takes it.
+    pub fn load_module(&self, image: &[u8]) -> std::result::Result<Handle, Guest> {
+        let library = self.new_library(image, Some(current()), false);
+        self.instance(&library, self.this_context())
+            .map(|(handle, _)| handle)
+            .inspect_err(|_| self.unload(&library))
+    }
+
+    /// All the functions of a module.
+    pub fn functions_of(&self, module: Handle) -> Result<Vec<Arc<Function>>> {
+        let (library, context) = self.module(module)?;
+        let names = self.kernel_names(&library, context)?;
+        names.iter().map(|name| self.function_in(&library, context, name)).collect()
+    }
+
+    /// Unloads the modules that go with a context. Those of libraries go with a primary context only
+    /// when its GPU is reset.
+    pub fn unload_modules_of(&self, context: Handle) {
+        for library in self.libraries() {
+            if library.owner == Some(context) {
+                self.unload(&library);
+            } else {
+                self.forget_instances(&library, |(gpu, owner), instance| {
+                    owner == context && context != primary(gpu) && !instance.is_shared
+                });
+            }
+        }
+    }
+
+    /// Has libraries load anew on a GPU, so that their variables start again. One with `__managed__`
+    /// variables stays, and this gives where those are.
+    pub fn forget_code_on(&self, gpu: GpuId) -> Vec<Ptr> {
+        let mut managed = Vec::new();
+        for library in self.libraries() {
+            managed.extend(lock(&library.state).managed.values().map(|it| Ptr::from(it.addr)));
+            self.forget_instances(&library, |(on, _), _| on == gpu);
+        }
+        managed
+    }
+
+    fn forget_instances(&self, library: &Library, goes: impl Fn(GpuContext, &Instance) -> bool) {
+        let LibraryState { instances, kernels, managed } = &mut *lock(&library.state);
+        for (_, instance) in
+            instances.extract_if(|&context, it| managed.is_empty() && goes(context, it))
+        {
+            let mut code = self.change_code();
+            code.forget(&instance);
+            for library_kernel in kernels.values().filter_map(|kernel| code.kernels.get(kernel)) {
+                lock(&library_kernel.functions)
+                    .retain(|(_, function)| function.module != instance.handle);
+            }
+        }
+    }
+
+    fn libraries(&self) -> Vec<Arc<Library>> {
+        self.code().libraries.values().cloned().collect()
+    }
+
+    fn context_for(&self, gpu: GpuId) -> GpuContext {
+        (gpu, self.context_on(gpu))
+    }
+
+    pub fn this_context(&self) -> GpuContext {
+        self.context_for(self.current())
+    }
+
+    /// A thread that needs a library's state too takes that first.
+    fn change_code(&self) -> RwLockWriteGuard<'_, Code> {
+        self.code.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn library(&self, handle: Handle) -> Result<Arc<Library>> {
+        self.code().libraries.get(&handle).cloned().ok_or(Error::InvalidHandle)
+    }
+
+    pub fn module(&self, handle: Handle) -> Result<(Arc<Library>, GpuContext)> {
+        self.code().modules.get(&handle).cloned().ok_or(Error::InvalidHandle)
+    }
+
+    pub fn new_library(
+        &self,
+        image: &[u8],
+        owner: Option<Handle>,
+        is_compiled_in: bool,
+    ) -> Arc<Library> {
+        let gpus = self.process.gpus();
+        let mut codes = Vec::<std::result::Result<_, _>>::new();
+        for (gpu, info) in GpuId::all(gpus.len()).zip(gpus) {
+            let same_arch = gpus[..gpu.index()].iter().position(|other| other.arch == info.arch);
+            let select = || self.process.modules().select(gpu, image).map(Arc::from);
+            codes.push(same_arch.map_or_else(select, |same_arch| codes[same_arch].clone()));
+        }
+        let handle = self.new_handle(Class::Library);
+        let library =
+            Arc::new(Library { handle, owner, is_compiled_in, codes, state: Mutex::default() });
+        self.change_code().libraries.insert(handle, library.clone());
+        library
+    }
+
+    /// Makes its handles stale. Launches already made still run.
+    pub fn unload(&self, library: &Library) {
+        let state = std::mem::take(&mut *lock(&library.state));
+        for variable in state.managed.values() {
+            // A later module may get its place on the GPU.
+            let _ = self.process.host_memory().unregister(variable.addr);
+        }
+        let mut code = self.change_code();
+        code.libraries.remove(&library.handle);
+        state.instances.values().for_each(|instance| code.forget(instance));
+        state.kernels.values().for_each(|kernel| _ = code.kernels.remove(kernel));
+    }
+
+    /// A library's module in a context, which is sent if need be.
+    pub fn instance(
+        &self,
+        library: &Arc<Library>,
+        context @ (gpu, _): GpuContext,
+    ) -> std::result::Result<(Handle, Module), Guest> {
+        let mut state = lock(&library.state);
+        if state.instance(context).is_none() {
+            if !state.managed.is_empty() {
+                return Err(Unsupported::SecondManagedModule.into());
+            }
+            let module = self.process.modules().load(gpu, &library.codes[gpu.index()].clone()?)?;
+            let handle = self.new_handle(Class::Module);
+            self.change_code().modules.insert(handle, (library.clone(), context));
+            let instance = Instance { handle, module, is_shared: false, functions: HashMap::new() };
+            state.instances.insert(context, instance);
+        }
+        let Instance { handle, module, .. } = state.instance(context).expect("it is there now");
+        let handle = *handle;
+        let module = module.clone();
+        drop(state);
+        if !self.process.modules().has_variables(&module)?
+            && let Some(instance) = lock(&library.state).instance(context)
+        {
+            instance.is_shared = true;
+        }
+        Ok((handle, module))
+    }
+
+    pub fn kernel_names(&self, library: &Arc<Library>, context: GpuContext) -> Result<Vec<String>> {
+        let kernels = self.process.modules().kernels(&self.instance(library, context)?.1)?;
+        Ok(kernels.iter().map(|kernel| kernel.info().name.clone()).collect())
+    }
+
+    pub fn function_in(
+        &self,
+        library: &Arc<Library>,
+        context: GpuContext,
+        name: &str,
+    ) -> Result<Arc<Function>> {
+        let kernel = self.process.modules().kernel(&self.instance(library, context)?.1, name)?;
+        let mut state = lock(&library.state);
+        let instance = state.instance(context).ok_or(Error::InvalidHandle)?;
+        let function = instance.functions.entry(name.into()).or_insert_with(|| {
+            let function = Arc::new(self.new_function(instance.handle, kernel));
+            self.change_code().functions.insert(function.handle, function.clone());
+            function
+        });
+        Ok(function.clone())
+    }
+
+    pub fn kernel_in(&self, library: &Arc<Library>, name: String) -> Result<Handle> {
+        let context @ (gpu, _) = self.this_context();
+        let found =
+            library.require_code(gpu).and_then(|()| self.function_in(library, context, &name));
+        let function = match found {
+            // The runtime gets the same error when it uses the kernel, which shows whether for a launch.
+            Err(Error::NoBinaryForGpu | Error::InvalidImage) if library.is_compiled_in => None,
+            found => Some(self.by_name(&name, found)?),
+        };
+        Ok(*lock(&library.state).kernels.entry(name).or_insert_with_key(|name| {
+            let handle = self.new_handle(Class::Kernel);
+            let library_kernel = LibraryKernel {
+                library: library.clone(),
+                name: CString::new(name.as_str()).unwrap_or_default(),
+                functions: Mutex::new(Vec::from_iter(function.map(|function| (context, function)))),
+            };
+            self.change_code().kernels.insert(handle, Arc::new(library_kernel));
+            handle
+        }))
+    }
+
+    pub fn global_in(
+        &self,
+        library: &Arc<Library>,
+        context: GpuContext,
+        name: &str,
+    ) -> Result<Extent> {
+        let managed = lock(&library.state).managed.get(name).copied();
+        managed.map_or_else(
+            || Ok(self.process.modules().global(&self.instance(library, context)?.1, name)?),
+            Ok,
+        )
+    }
+
+    fn new_function(&self, module: Handle, kernel: Kernel) -> Function {
+        let plain_shared = self.attribute(kernel.gpu(), MAX_SHARED_MEMORY_PER_BLOCK).unwrap_or(0);
+        Function::new(self.new_handle(Class::Function), module, kernel, plain_shared as u32)
+    }
+}

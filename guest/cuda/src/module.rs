@@ -1,0 +1,91 @@
+//! The calls on modules: code that is loaded in one context.
+
+use evenbeat_guest::Error as Guest;
+use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require_or};
+use evenbeat_guest_common::status::{Error, Result};
+
+use crate::image;
+use crate::library::write_variable;
+use crate::runtime::Runtime;
+
+const JIT_INFO_LOG_BUFFER: u32 = 3;
+const JIT_ERROR_LOG_BUFFER: u32 = 5;
+
+pub fn load_file(rt: &Runtime, module: Out<Handle>, path: In<u8>) -> Result {
+    module.check()?;
+    module.set(rt.load_module(&image::read(&path)?)?)
+}
+
+/// Of the options, only the logs are used. The server's driver compiles PTX with its defaults.
+pub fn load_data(
+    rt: &Runtime,
+    module: Out<Handle>,
+    image: In<u8>,
+    count: u32,
+    options: In<u32>,
+    values: Out<Ptr>,
+) -> Result {
+    let image = module.check().and(image::at(&image))?;
+    let loaded = rt.load_module(image);
+    let options = if count == 0 { &[] } else { options.array(count as usize)? };
+    for (log, text) in [(JIT_INFO_LOG_BUFFER, None), (JIT_ERROR_LOG_BUFFER, loaded.as_ref().err())]
+    {
+        // The option after a log's gives its size, and gets the length of its text.
+        let [buffer, size] =
+            [log, log + 1].map(|option| options.iter().position(|&it| it == option));
+        if let Some((buffer, size)) = buffer.zip(size) {
+            let text = text.map(Guest::to_string).unwrap_or_default();
+            let room = values.get_at(size)?.0 as u32 as usize;
+            let _ = Out::at(values.get_at(buffer)?).set_text(&text, room);
+            values.set_at(size, Ptr(text.len().min(room)))?;
+        }
+    }
+    match loaded {
+        Err(Guest::Refused(why)) if why.contains("PTX") => {
+            let _ = Error::from(Guest::Refused(why));
+            Err(Error::InvalidPtx)
+        }
+        loaded => module.set(loaded?),
+    }
+}
+
+pub fn unload(rt: &Runtime, module: Handle) -> Result {
+    let (library, _) = rt.module(module)?;
+    require_or(library.owner.is_some(), Error::InvalidHandle).map(|()| rt.unload(&library))
+}
+
+pub fn get_function(rt: &Runtime, function: Out<Handle>, module: Handle, name: In<u8>) -> Result {
+    function.check()?;
+    let find = |(library, context)| rt.function_in(&library, context, &name.name()?);
+    let found = rt.module(module).and_then(find);
+    function.set(rt.by_name(&name.name().unwrap_or_default(), found)?.handle)
+}
+
+pub fn count_functions(rt: &Runtime, count: Out<u32>, module: Handle) -> Result {
+    count.set(rt.functions_of(module)?.len() as u32)
+}
+
+pub fn list_functions(rt: &Runtime, functions: Out<Handle>, room: u32, module: Handle) -> Result {
+    let all = rt.functions_of(module)?;
+    all.iter()
+        .take(room as usize)
+        .enumerate()
+        .try_for_each(|(at, it)| functions.set_at(at, it.handle))
+}
+
+pub fn get_global(
+    rt: &Runtime,
+    ptr: Out<Ptr>,
+    len: Out<u64>,
+    module: Handle,
+    name: In<u8>,
+) -> Result {
+    let (library, context) = rt.module(module)?;
+    write_variable(ptr, len, rt.global_in(&library, context, &name.name()?)?)
+}
+
+/// Code is always loaded lazily.
+pub fn get_loading_mode(mode: Out<u32>) -> Result {
+    const LAZY: u32 = 2;
+    mode.set(LAZY)
+}

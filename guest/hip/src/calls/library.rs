@@ -1,0 +1,53 @@
+//! The calls that are about the library itself.
+
+use std::ffi::CString;
+
+use evenbeat_guest_common::abi::Abi;
+use evenbeat_guest_common::ffi::{In, Out, Ptr, require};
+use evenbeat_guest_common::status::Status;
+
+use crate::entry::local;
+use crate::version::{abi, look_up, own_path};
+
+/// The last minor release whose exports this library has.
+fn release() -> i32 {
+    match abi() {
+        Abi::V5 => 50_700_000,
+        Abi::V6 => 60_400_000,
+        _ => 70_100_000,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipRuntimeGetVersion(version: Out<i32>) -> Status {
+    local(|| version.set(release()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDriverGetVersion(version: Out<i32>) -> Status {
+    hipRuntimeGetVersion(version)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGetProcAddress(
+    name: In<u8>,
+    function: Out<Ptr>,
+    version: i32,
+    _flags: u64,
+    missing: Out<u32>,
+) -> Status {
+    local(|| {
+        let mut name = name.name()?;
+        if version >= 600 && ["hipGetDeviceProperties", "hipChooseDevice"].contains(&&*name) {
+            name += "R0600";
+        }
+        let found = CString::new(name).ok().and_then(|name| look_up(own_path()?, &name));
+        function.set(found.unwrap_or_default())?;
+        missing.set_optional(found.is_none().into());
+        require(found.is_some())
+    })
+}
+
+/// Marks this library, so that a server never takes it for AMD's.
+#[unsafe(no_mangle)]
+extern "C" fn evenbeat_drop_in() {}

@@ -1,0 +1,23 @@
+//! Every exported function, by subject. The crate's first page says how to add one.
+
+mod attribute;
+mod common;
+mod context;
+mod copy;
+mod device;
+mod fill;
+mod function;
+mod graph;
+mod half;
+mod launch;
+mod library;
+mod memory;
+mod module;
+mod per_thread;
+mod pointer;
+mod properties;
+mod registration;
+mod rtc;
+mod status;
+mod stream;
+mod strided;

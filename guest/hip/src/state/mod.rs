@@ -1,0 +1,4 @@
+//! The state that only HIP keeps. Nothing here is an exported call.
+
+pub mod modules;
+pub mod registry;
