@@ -13,8 +13,9 @@ use crate::stderr::print_once;
 /// A pointer to each argument.
 pub type Params = In<In<u8>>;
 
-/// A copy of a node's arguments, and a pointer to each. Programs write to both, and go on using them
-/// after they have changed the node, so they stay where they are for as long as they are large enough.
+/// A copy of a node's arguments, and a pointer to each. Programs write to both, and go on using
+/// them after they have changed the node, so they stay where they are for as long as they are large
+/// enough.
 #[derive(Default)]
 pub struct Arguments {
     bytes: Vec<AtomicU8>,

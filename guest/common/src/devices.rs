@@ -17,7 +17,8 @@ impl Runtime {
         self.trim_pools()
     }
 
-    /// Frees all that the program has on a GPU, but its modules and the managed memory that `stays`.
+    /// Frees all that the program has on a GPU, but its modules and the managed memory that
+    /// `stays`.
     pub fn reset(&self, gpu: GpuId, stays: impl Fn(Ptr) -> bool) -> Result {
         self.process.streams().synchronize_gpu(gpu)?;
         let streams: Vec<_> =

@@ -30,8 +30,8 @@ macro_rules! bind {
     }};
 }
 
-/// Gives an argument its type. C passes every argument that is no float and has at most 64 bits in a
-/// register or slot of its own, so an export can declare them all as words.
+/// Gives an argument its type. C passes every argument that is no float and has at most 64 bits in
+/// a register or slot of its own, so an export can declare them all as words.
 ///
 /// # Safety
 ///

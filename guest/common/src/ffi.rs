@@ -92,7 +92,8 @@ pub struct Out<T>(*mut T);
 impl<T> Out<T> {
     pub const NULL: Self = Self(ptr::null_mut());
 
-    /// For a pointer in a structure that the caller has passed, or to a result of the library's own.
+    /// For a pointer in a structure that the caller has passed, or to a result of the library's
+    /// own.
     pub fn at(ptr: Ptr) -> Self {
         Self(ptr.raw())
     }

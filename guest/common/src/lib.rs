@@ -1,9 +1,9 @@
 //! The calls that HIP and CUDA's driver have in common, and the state behind them.
 //!
 //! HIP was modelled on CUDA, so the two share most arguments, structures and error codes. Each such
-//! call is written here once, as a plain function on an [`evenbeat_guest::Process`]. A drop-in library
-//! exports it under its vendor's name with [`bind`], and adds the calls that are its own. Where the two
-//! vendors differ in a detail, a function asks the [`Abi`](abi::Abi).
+//! call is written here once, as a plain function on an [`evenbeat_guest::Process`]. A drop-in
+//! library exports it under its vendor's name with [`bind`], and adds the calls that are its own.
+//! Where the two vendors differ in a detail, a function asks the [`Abi`](abi::Abi).
 //!
 //! # The parts
 //!

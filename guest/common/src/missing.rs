@@ -1,7 +1,8 @@
 //! Launches of kernels that the GPU does not have.
 //!
-//! Such a launch only returns an error, and many programs never look. So it counts for the exit status
-//! of `evenbeat run`. Asking whether a kernel exists does not: libraries do that to choose one.
+//! Such a launch only returns an error, and many programs never look. So it counts for the exit
+//! status of `evenbeat run`. Asking whether a kernel exists does not: libraries do that to choose
+//! one.
 
 use evenbeat_core::failure::Failure;
 use evenbeat_guest::lock;
@@ -28,7 +29,8 @@ impl Runtime {
         found.inspect_err(|_| *lock(&self.missed) = Some(name.into()))
     }
 
-    /// Call for each launch by a handle. One that never named a kernel is what a failed search left.
+    /// Call for each launch by a handle. One that never named a kernel is what a failed search
+    /// left.
     pub fn check_launched(&self, handle: Handle) {
         if handle.number(Class::Function).or(handle.number(Class::Kernel)).is_none()
             && let Some(name) = lock(&self.missed).take()

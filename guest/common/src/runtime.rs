@@ -35,8 +35,8 @@ pub struct Runtime {
     pub abi: Abi,
     pub(crate) hooks: &'static VendorHooks,
     pub(crate) devices: Vec<Device>,
-    /// The GPUs that the program sees. They are found when first needed, since a program may set the
-    /// environment variable after its constructors have run.
+    /// The GPUs that the program sees. They are found when first needed, since a program may set
+    /// the environment variable after its constructors have run.
     pub(crate) visible: OnceLock<Vec<GpuId>>,
     pub streams: Mutex<HashMap<StreamId, Stream>>,
     /// A thread that needs the process's graphs too takes this first.
@@ -201,13 +201,15 @@ macro_rules! hold_across_forks {
         }
         static HANDLERS: std::sync::Once = std::sync::Once::new();
         HANDLERS.call_once(|| {
-            // SAFETY: the handlers live as long as the process, since the library is never unloaded.
+            // SAFETY: the handlers live as long as the process, since the library is never
+            // unloaded.
             _ = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) }
         });
     }};
 }
 
-/// Lets the work of a process that exits finish, so that its data gets to the GPU and a fault is known.
+/// Lets the work of a process that exits finish, so that its data gets to the GPU and a fault is
+/// known.
 fn watch_exit() {
     extern "C" fn drain_streams() {
         let runtime = Runtime::attached().filter(|_| !in_host_function());

@@ -22,8 +22,8 @@ const NON_BLOCKING: u32 = 1;
 pub type Callback = Option<extern "C" fn(Handle, Status, Ptr)>;
 
 thread_local! {
-    /// This thread's own stream on each GPU. The runtime beside it tells a forked child that the stream
-    /// was its parent's.
+    /// This thread's own stream on each GPU. The runtime beside it tells a forked child that the
+    /// stream was its parent's.
     static OWN_STREAMS: [Cell<Option<(&'static Runtime, StreamId)>>; GPUS as usize] =
         const { [const { Cell::new(None) }; GPUS as usize] };
     static THREAD_END: ThreadEnd = const { ThreadEnd };

@@ -67,9 +67,9 @@ calls! {
         cuGetErrorName(code, name) 6000 => status::get_name(code, name);
         cuGetErrorString(code, text) 6000 => status::get_text(code, text);
         cuGetProcAddress(name, function, version, flags) 11030
-            => lookup::find_or_fail(name, function, version, flags);
+            => lookup::find_or_fail(SYMBOLS, name, function, version, flags);
         cuGetProcAddress_v2(name, function, version, flags, outcome) 12000
-            => lookup::find(name, function, version, flags, outcome);
+            => lookup::find(SYMBOLS, name, function, version, flags, outcome);
         cuGetExportTable(table, uuid) 3000 => undocumented::tables::get(table, uuid);
         cuModuleGetLoadingMode(mode) 11070 => module::get_loading_mode(mode);
         cuThreadExchangeStreamCaptureMode(mode) 10010 => capture::exchange_mode(mode);

@@ -19,9 +19,9 @@
 //!
 //! # Adding a call
 //!
-//! Write a function that takes the runtime and then the C arguments: in `guest/common` if HIP has the
-//! same call, or else in the module for its subject. Move its name from `refused.rs` to the table in
-//! `calls.rs`, in the group for what it needs. Give it a case in `tests/cuda`.
+//! Write a function that takes the runtime and then the C arguments: in `guest/common` if HIP has
+//! the same call, or else in the module for its subject. Move its name from `refused.rs` to the
+//! table in `calls.rs`, in the group for what it needs. Give it a case in `tests/cuda`.
 
 // The entry points have NVIDIA's names.
 #![allow(non_snake_case)]

@@ -18,6 +18,7 @@ use crate::state::function::Function;
 const MAX_SHARED_MEMORY_PER_BLOCK: u32 = 8;
 
 impl Runtime {
+    /// What each handle of code names.
     pub fn code(&self) -> RwLockReadGuard<'_, Code> {
         self.code.read().unwrap_or_else(PoisonError::into_inner)
     }
@@ -27,20 +28,15 @@ impl Runtime {
         if handle.number(Class::Function).is_some() {
             return self.code().functions.get(&handle).cloned().ok_or(Error::InvalidHandle);
         }
-        let library_kernel = self.library_kernel(handle)?;
+        let kernel = self.library_kernel(handle)?;
         let context = self.context_for(gpu);
-        if let Some((_, function)) =
-            lock(&library_kernel.functions).iter().find(|it| it.0 == context)
-        {
+        if let Some((_, function)) = lock(&kernel.functions).iter().find(|it| it.0 == context) {
             return Ok(function.clone());
         }
-        library_kernel.library.require_code(gpu)?;
-        let function = self.function_in(
-            &library_kernel.library,
-            context,
-            &library_kernel.name.to_string_lossy(),
-        )?;
-        lock(&library_kernel.functions).push((context, function.clone()));
+        kernel.library.require_code(gpu)?;
+        let function =
+            self.function_in(&kernel.library, context, &kernel.name.to_string_lossy())?;
+        lock(&kernel.functions).push((context, function.clone()));
         Ok(function)
     }
 
@@ -69,8 +65,8 @@ impl Runtime {
         names.iter().map(|name| self.function_in(&library, context, name)).collect()
     }
 
-    /// Unloads the modules that go with a context. Those of libraries go with a primary context only
-    /// when its GPU is reset.
+    /// Unloads the modules that go with a context. Those of libraries go with a primary context
+    /// only when its GPU is reset.
     pub fn unload_modules_of(&self, context: Handle) {
         for library in self.libraries() {
             if library.owner == Some(context) {
@@ -83,8 +79,8 @@ impl Runtime {
         }
     }
 
-    /// Has libraries load anew on a GPU, so that their variables start again. One with `__managed__`
-    /// variables stays, and this gives where those are.
+    /// Has libraries load anew on a GPU, so that their variables start again. One with
+    /// `__managed__` variables stays, and this gives where those are.
     pub fn forget_code_on(&self, gpu: GpuId) -> Vec<Ptr> {
         let mut managed = Vec::new();
         for library in self.libraries() {
@@ -101,9 +97,8 @@ impl Runtime {
         {
             let mut code = self.change_code();
             code.forget(&instance);
-            for library_kernel in kernels.values().filter_map(|kernel| code.kernels.get(kernel)) {
-                lock(&library_kernel.functions)
-                    .retain(|(_, function)| function.module != instance.handle);
+            for kernel in kernels.values().filter_map(|kernel| code.kernels.get(kernel)) {
+                lock(&kernel.functions).retain(|(_, function)| function.module != instance.handle);
             }
         }
     }
@@ -116,6 +111,7 @@ impl Runtime {
         (gpu, self.context_on(gpu))
     }
 
+    /// This thread's GPU and context.
     pub fn this_context(&self) -> GpuContext {
         self.context_for(self.current())
     }
@@ -133,6 +129,7 @@ impl Runtime {
         self.code().modules.get(&handle).cloned().ok_or(Error::InvalidHandle)
     }
 
+    /// Enters an image in the table. Nothing is sent yet.
     pub fn new_library(
         &self,
         image: &[u8],
@@ -157,7 +154,7 @@ impl Runtime {
     pub fn unload(&self, library: &Library) {
         let state = std::mem::take(&mut *lock(&library.state));
         for variable in state.managed.values() {
-            // A later module may get its place on the GPU.
+            // A later module may get its address on the GPU.
             let _ = self.process.host_memory().unregister(variable.addr);
         }
         let mut code = self.change_code();
@@ -200,6 +197,7 @@ impl Runtime {
         Ok(kernels.iter().map(|kernel| kernel.info().name.clone()).collect())
     }
 
+    /// A function of a library's module in a context.
     pub fn function_in(
         &self,
         library: &Arc<Library>,
@@ -217,12 +215,14 @@ impl Runtime {
         Ok(function.clone())
     }
 
+    /// The handle of a library's kernel, which is made when first asked for.
     pub fn kernel_in(&self, library: &Arc<Library>, name: String) -> Result<Handle> {
         let context @ (gpu, _) = self.this_context();
         let found =
             library.require_code(gpu).and_then(|()| self.function_in(library, context, &name));
         let function = match found {
-            // The runtime gets the same error when it uses the kernel, which shows whether for a launch.
+            // NVIDIA's runtime asks for kernels that it may never launch. It gets the same error
+            // when it uses one, and only a launch counts for the exit status.
             Err(Error::NoBinaryForGpu | Error::InvalidImage) if library.is_compiled_in => None,
             found => Some(self.by_name(&name, found)?),
         };
@@ -238,6 +238,7 @@ impl Runtime {
         }))
     }
 
+    /// Where a variable of that module lies.
     pub fn global_in(
         &self,
         library: &Arc<Library>,

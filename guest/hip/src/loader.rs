@@ -48,6 +48,7 @@ impl Runtime {
         Ok(function)
     }
 
+    /// A kernel of the module with this handle, by its mangled name.
     pub fn function_in(
         &self,
         handle: Handle,
@@ -115,11 +116,8 @@ impl Runtime {
     /// Moves a `__managed__` variable into managed memory of this process, unless it is there.
     pub fn move_to_managed(&self, variable: &Managed) -> Result<Ptr> {
         if self.locate(variable.get()).is_err() {
-            let new = Ptr::from(self.process.host_memory().allocate_managed(
-                GpuId(0),
-                variable.len,
-                0,
-            )?);
+            let host_memory = self.process.host_memory();
+            let new = Ptr::from(host_memory.allocate_managed(GpuId(0), variable.len, 0)?);
             // SAFETY: both hold `len` bytes, and the slot is as in `Managed::get`.
             unsafe {
                 ptr::copy(variable.get().raw::<u8>(), new.raw(), variable.len as usize);
@@ -136,7 +134,7 @@ impl Runtime {
         Ok((binary, self.ready_module(gpu, binary)?, name))
     }
 
-    /// Where the variable with this stand-in lies on the current GPU.
+    /// Where a variable lies on the current GPU, given the address that stands for it on the host.
     pub fn variable(&self, symbol: Ptr) -> Result<Extent> {
         let found = lock(&REGISTRY).variables.find(symbol);
         let Some((binary, name)) = found else {
@@ -145,11 +143,8 @@ impl Runtime {
             let registered = managed.filter(|_| lock(&REGISTRY).is_managed(symbol));
             return registered.map(|pos| pos.buffer.extent).ok_or(Error::InvalidSymbol);
         };
-        let found = self
-            .process
-            .modules()
-            .global(&self.ready_module(self.current(), binary)?, &name)
-            .map_err(Error::from);
+        let module = self.ready_module(self.current(), binary)?;
+        let found = self.process.modules().global(&module, &name).map_err(Error::from);
         found.map_err(|error| if error == Error::NotFound { Error::InvalidSymbol } else { error })
     }
 

@@ -1,6 +1,7 @@
 //! Asks the client for GPU memory, and for addresses for host memory.
 //!
-//! The client allocates within an arena that the server took at the start, so this never waits for a GPU.
+//! The client allocates within an arena that the server took at the start, so this never waits for
+//! a GPU.
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 use evenbeat_core::program::{Notice, Request};

@@ -1,7 +1,7 @@
 //! Capturing a graph from the calls on some streams, in place of running them.
 //!
-//! A stream that waits for an event of a capture joins that capture, which is a fork. It must be joined
-//! again, by an event the other way, before the capture ends.
+//! A stream that waits for an event of a capture joins that capture, which is a fork. It must be
+//! joined again, by an event the other way, before the capture ends.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering};

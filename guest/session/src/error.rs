@@ -47,7 +47,8 @@ pub enum Error {
     /// A kernel was given host memory that the GPU cannot take.
     #[error("the GPU has no room for the host memory at {0:?}, which a kernel is given")]
     NoRoomForHostMemory(DeviceAddr),
-    /// A GPU was given the host's address of memory that it has at another, and might not fault there.
+    /// A GPU was given the host's address of memory that it has at another, and might not fault
+    /// there.
     #[error(
         "the GPU cannot have the registered memory at {0:?} at that address, and is given it other \
          than as a kernel's pointer parameter; give it the pointer from hipHostGetDevicePointer or \

@@ -9,8 +9,8 @@ use crate::buffers::Buffers;
 use crate::channel::{Channel, Loaded, Loading};
 use crate::os::lock;
 
-/// Code that is on the GPU or on its way. It stays there while any clone or any of its kernels lives,
-/// and until the work that was enqueued by then is done.
+/// Code that is on the GPU or on its way. It stays there while any clone or any of its kernels
+/// lives, and until the work that was enqueued by then is done.
 #[derive(Clone)]
 pub struct Module(pub(crate) Arc<Lease>);
 
@@ -81,7 +81,8 @@ impl Kernel {
     }
 }
 
-/// The shape of a launch. Its fields are those of [`Launch`].
+/// The shape of a launch. Its fields are those of
+/// [`Launch`](evenbeat_core::device::Launch).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Grid {
     /// Blocks in the grid.

@@ -29,7 +29,8 @@ pub struct Launches {
 }
 
 impl Launches {
-    /// Enqueues a launch. `args` are laid out as [`KernelInfo::params`](evenbeat_core::device::KernelInfo::params) says.
+    /// Enqueues a launch. `args` are laid out as
+    /// [`KernelInfo::params`](evenbeat_core::device::KernelInfo::params) says.
     pub fn launch(
         &self,
         stream: StreamId,

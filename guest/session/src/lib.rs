@@ -3,7 +3,8 @@
 //!
 //! A [`Process`] turns calls into requests to the session's *client*, which usually runs in another
 //! process and owns the connection to the server. A thread of this crate's moves data as the client
-//! asks for it. No call waits for the GPU unless its result depends on work that is still outstanding.
+//! asks for it. No call waits for the GPU unless its result depends on work that is still
+//! outstanding.
 //!
 //! # The parts
 //!
@@ -24,11 +25,11 @@
 //!
 //! # Where to start
 //!
-//! Follow [`Launches::launch`]. It asks [`Captures`] whether the stream is being captured, shares any
-//! host memory that the arguments point to, pushes the host's changes to that memory, and appends the
-//! launch to its stream in `channel`, which writes one request. Then follow [`Streams::synchronize`],
-//! which sleeps until the service thread has read that the stream's last *point* has *settled*: the
-//! GPU has done all up to there, and its downloads have arrived.
+//! Follow [`Launches::launch`]. It asks [`Captures`] whether the stream is being captured, shares
+//! any host memory that the arguments point to, pushes the host's changes to that memory, and
+//! appends the launch to its stream in `channel`, which writes one request. Then follow
+//! [`Streams::synchronize`], which sleeps until the service thread has read that the stream's last
+//! *point* has *settled*: the GPU has done all up to there, and its downloads have arrived.
 
 mod arena;
 mod args;

@@ -111,8 +111,9 @@ impl Modules {
         Ok(extent)
     }
 
-    /// Gives a module's variable a copy on the host, which is kept coherent with it for as long as the
-    /// process lives. The copy has the variable's address, unless the process has something there.
+    /// Gives a module's variable a copy on the host, which is kept coherent with it for as long as
+    /// the process lives. The copy has the variable's address, unless the process has something
+    /// there.
     ///
     /// No kernel may be using the variable, and the stream must be on its GPU.
     pub fn share_variable(&self, stream: StreamId, variable: Extent) -> Result<Extent, Error> {

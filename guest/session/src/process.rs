@@ -83,8 +83,8 @@ impl Process {
         Self::start(&channel, consumer, pools).inspect_err(|_| channel.close())
     }
 
-    /// Keeps host memory away from the arenas' addresses, for the life of the process. Managed memory
-    /// and [`Copies::copy`] need this. Only one session's addresses can be reserved.
+    /// Keeps host memory away from the arenas' addresses, for the life of the process. Managed
+    /// memory and [`Copies::copy`] need this. Only one session's addresses can be reserved.
     pub fn reserve_addresses(self) -> Result<Self, Error> {
         let reservation = Reservation::of(self.gpus().iter().map(|gpu| gpu.arena).collect())?;
         self.addresses.reservation.get_or_init(|| reservation);
@@ -119,8 +119,8 @@ impl Process {
         }
     }
 
-    /// The process's graphs. Dropping work can run the program's code, so drop this guard before any
-    /// work that a call on it returns.
+    /// The process's graphs. Dropping work can run the program's code, so drop this guard before
+    /// any work that a call on it returns.
     pub fn graphs(&self) -> MutexGuard<'_, Graphs<Work>> {
         self.graphs.lock()
     }

@@ -1,7 +1,7 @@
 //! The work of a graph's nodes.
 //!
-//! Nodes and edges are the core's. The part of a [`Process`](crate::Process) that would do some work
-//! at once also has a method that makes a [`Work`] of it.
+//! Nodes and edges are the core's. The part of a [`Process`](crate::Process) that would do some
+//! work at once also has a method that makes a [`Work`] of it.
 
 use std::any::Any;
 use std::sync::atomic::AtomicBool;
@@ -24,7 +24,8 @@ pub type Receiver = Arc<dyn Fn(&[u8]) + Send + Sync>;
 #[derive(Clone)]
 pub struct Work {
     pub(crate) action: Action,
-    /// If a GPU can do it with no help from the process: that GPU, and its operation, if any is needed.
+    /// If a GPU can do it with no help from the process: that GPU, and its operation, if any is
+    /// needed.
     pub(crate) alone: Option<(GpuId, Option<GpuOp>)>,
     /// Something of the caller's. This crate only keeps it alive.
     pub note: Option<Note>,
@@ -67,8 +68,8 @@ pub struct Allocation {
     pub(crate) buffer: u64,
     /// Whether the last to be enqueued for it was its allocation, and not its free.
     pub(crate) live: AtomicBool,
-    /// The end of the last launch that allocated or freed it. Every instance of its node, and of that
-    /// node's copies, has this one address, so the next to allocate waits for that.
+    /// The end of the last launch that allocated or freed it. Every instance of its node, and of
+    /// that node's copies, has this one address, so the next to allocate waits for that.
     pub(crate) last: Mutex<Option<Point>>,
 }
 

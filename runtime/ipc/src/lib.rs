@@ -4,7 +4,7 @@
 //!
 //! # The parts
 //!
-//! - A [`ring`] is a queue of messages with one [`Producer`] and one [`Consumer`]. Its memory is an
+//! - A [`ring()`] is a queue of messages with one [`Producer`] and one [`Consumer`]. Its memory is an
 //!   anonymous file. An end that has to wait sleeps on a futex in that file.
 //! - A [`BufferPool`] holds bulk data beside the rings, so that a message only has to say where the
 //!   data lies. The other process sees it through a [`PoolReader`] or a [`PoolWriter`].

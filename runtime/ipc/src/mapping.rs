@@ -73,7 +73,8 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Maps all that messages of up to `len` bytes can touch. Kernels before 5.14 leave it for later.
+    /// Maps all that messages of up to `len` bytes can touch. Kernels before 5.14 leave it for
+    /// later.
     pub(crate) fn populate(&self, len: usize) {
         let len = page_size() + self.capacity + len.min(self.capacity);
         // SAFETY: the range lies within what `map` reserved, and its bytes do not change.

@@ -132,8 +132,8 @@ impl PoolWriter {
         Mapping::map(file.as_fd()).map(Self)
     }
 
-    /// A range of the pool, or `None` if it does not lie within it. Ranges may overlap, since a view
-    /// is no reference.
+    /// A range of the pool, or `None` if it does not lie within it. Ranges may overlap, since a
+    /// view is no reference.
     pub fn range(&self, offset: usize, len: usize) -> Option<SharedBytesMut<'_>> {
         // SAFETY: the view borrows `self`, which keeps the memory mapped.
         range(&self.0, offset, len).map(|memory| unsafe { SharedBytesMut::from_raw(memory) })

@@ -16,7 +16,8 @@ pub(crate) use crate::nontemporal::copy_raw as copy_nontemporal;
 
 /// The longest that [`spin_wait`] spins on a machine with few cores.
 const SHORT_SPIN: Duration = Duration::from_micros(50);
-/// With fewer cores than this beside the clock's, spinning threads would keep others from their work.
+/// With fewer cores than this beside the clock's, spinning threads would keep others from their
+/// work.
 const MANY_CORES: usize = 6;
 
 /// Spins for up to `budget` on a condition that the caller would otherwise sleep on, since waking a

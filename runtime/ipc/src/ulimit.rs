@@ -21,8 +21,8 @@ const OUT_OF_MEMORY: &[&str] = &["memory", "(os error 11)", "SIGABRT", "SIGSEGV"
 /// All that is heard from a worker that cannot start its threads.
 const WORKER_GAVE_UP: &str = "died: exit status: 1";
 
-/// Makes a file of evenbeat's own, of up to `len` bytes. The limit on a file's size holds for shared
-/// memory too. A soft one is lifted meanwhile, and a hard one is an error and not a signal.
+/// Makes a file of evenbeat's own, of up to `len` bytes. The limit on a file's size holds for
+/// shared memory too. A soft one is lifted meanwhile, and a hard one is an error and not a signal.
 pub fn with_file_size<T>(len: u64, make: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     static LIFTING: Mutex<()> = Mutex::new(());
     let _turn = LIFTING.lock().unwrap_or_else(PoisonError::into_inner);

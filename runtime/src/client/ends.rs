@@ -1,6 +1,8 @@
 //! Where the client's records come from and go to. Bulk bytes are copied outside its lock.
 //!
-//! In a padded mode a sender or receiver wakes the same threads for cover as for content.
+//! A [`ClientSource`] fills a sender's records. A [`ClientSink`] passes a receiver's records to the
+//! [`Dispatcher`], a thread that gives them to the client. In a padded mode both wake the same
+//! threads for cover as for content, so that the time they take shows nothing.
 
 use std::iter;
 use std::sync::Arc;
@@ -20,10 +22,10 @@ use super::shared::Shared;
 use super::sync::{AtomicBool, Receiver, SyncSender, sync_channel};
 use crate::link::{Sink, Source};
 
-/// Records that may wait for the client, beyond a window of data for each GPU. One more fails the program, and
-/// the schedule goes on.
+/// Records that may wait for the client, beyond a window of data for each GPU. One more fails the
+/// program, and the schedule goes on.
 const QUEUED_RECORDS: usize = 16_384;
-/// Records taken in under one holding of the lock.
+/// The most records that the dispatcher gives the client before it lets go of the lock.
 const DISPATCH_BATCH: usize = 256;
 /// A sender spins for the lock when its deadline is this near, since it could wake too late.
 const NEAR: Duration = Duration::from_micros(60);
@@ -34,7 +36,7 @@ pub(super) struct ClientSource<'a> {
     connection: Connection,
     load: Load,
     record: Vec<u8>,
-    /// It is woken after each record.
+    /// If set, it is woken after each record.
     dispatcher: Option<&'a Dispatcher>,
 }
 
@@ -45,8 +47,9 @@ impl<'a> ClientSource<'a> {
         Self { shared, gpu, connection: flow.connection, load, record, dispatcher: None }
     }
 
-    /// A record of data makes room for more, which the dispatcher asks the program for when it next
-    /// wakes. Where records down are too rare for that, every record up wakes it.
+    /// Sending a record of data makes room for more, and the dispatcher asks the program for more
+    /// when it next wakes. Records down normally wake it often enough. Where they are rarer than
+    /// records up, this has every record up wake it too.
     pub(super) fn prompting(self, dispatcher: &'a Dispatcher) -> Self {
         let SessionParams { mode, schedule, .. } = &self.shared.params;
         let is_needed = mode.is_padded()
@@ -68,7 +71,7 @@ impl Source for ClientSource<'_> {
     }
 
     fn next(&mut self, deadline: Instant) -> (Header, &mut [u8]) {
-        // A flood of requests can hold the lock. It then costs a record's content, not its time.
+        // A flood of requests can hold the lock. The record then goes as cover, and is not late.
         let lock = &self.shared.client;
         let near = deadline.checked_sub(NEAR).filter(|&near| near > Instant::now());
         let mut client = near.map_or_else(|| lock.try_lock(), |near| lock.try_lock_until(near));
@@ -104,7 +107,7 @@ pub(super) struct ClientSink<'a> {
 /// The queue of the thread that hands verified records to the client.
 #[derive(Clone)]
 pub(super) struct Dispatcher {
-    /// `None` only wakes it.
+    /// `None` only wakes the thread.
     records: SyncSender<Option<Received>>,
     overflowed: Arc<AtomicBool>,
 }

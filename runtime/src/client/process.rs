@@ -1,7 +1,7 @@
 //! The three threads that serve one process of the program.
 //!
-//! One reads its ring of requests, and one writes its ring of notices. The third watches its socket,
-//! and closes both rings once it has gone.
+//! One reads its ring of requests, and one writes its ring of notices. The third watches its
+//! socket, and closes both rings once it has gone.
 
 use std::io;
 use std::net::Shutdown;

@@ -10,7 +10,7 @@ use super::sync::{Condvar, Mutex};
 
 pub(super) struct Shared {
     pub(super) params: SessionParams,
-    /// The name of each.
+    /// The name of each server.
     pub(super) servers: Vec<String>,
     pub(super) client: Mutex<Client>,
     pub(super) buffers: SessionBuffers,
@@ -58,7 +58,7 @@ impl Shared {
         }
     }
 
-    /// Names the server that a failure befell, if there are several.
+    /// Adds the server's name to a failure, if the session has several servers.
     pub(super) fn at_server(&self, server: usize, failure: Failure) -> Failure {
         if self.servers.len() > 1 { failure.at(&self.servers[server]) } else { failure }
     }

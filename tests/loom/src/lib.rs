@@ -1,8 +1,9 @@
 //! The shipped synchronisation code, checked by loom.
 //!
-//! Code that synchronises takes its primitives from a small module named `sync`. This crate compiles
-//! those same files beside a [`sync`] of its own, so nothing that ships has a second configuration.
-//! The library is `ipc` built in that way, and the tests add the guest's channel and the client.
+//! Code that synchronises takes its primitives from a small module named `sync`. This crate
+//! compiles those same files beside a [`sync`] of its own, so nothing that ships has a second
+//! configuration. The library is `ipc` built in that way, and the tests add the guest's channel and
+//! the client.
 
 mod mapping;
 #[path = "../../../runtime/ipc/src/notifier.rs"]
@@ -67,8 +68,8 @@ pub fn flaw() -> Option<String> {
     env::var(FLAW).ok()
 }
 
-/// Runs another test of this program with a flaw, and demands that it fail with these words. It gets
-/// a process of its own, since a model that fails may abort.
+/// Runs another test of this program with a flaw, and demands that it fail with these words. It
+/// gets a process of its own, since a model that fails may abort.
 pub fn assert_caught(test: &str, flaw: &str, words: &str) {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", "--nocapture", test]).env(FLAW, flaw).env("RUST_BACKTRACE", "0");

@@ -1,8 +1,8 @@
 //! A tag's publication against the kernel that then reads its slot.
 //!
 //! The steps of each model are read from the shipped code, in the order in which they stand there:
-//! from the PTX, and from the machine code for gfx942. The other AMD targets are built from the same
-//! lines of source, but their code does not show a release.
+//! from the PTX, and from the machine code for gfx942. The other AMD targets are built from the
+//! same lines of source, but their code does not show a release.
 
 use std::path::Path;
 use std::process::Command;

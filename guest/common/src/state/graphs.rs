@@ -25,7 +25,8 @@ pub(crate) struct Entry {
     pub(crate) references: Option<References>,
 }
 
-/// An object of the program's. Dropping it runs the program's destructor, so no lock may be held then.
+/// An object of the program's. Dropping it runs the program's destructor, so no lock may be held
+/// then.
 pub(crate) struct Object {
     pub(crate) handle: Handle,
     pub(crate) destroy: extern "C" fn(Ptr),

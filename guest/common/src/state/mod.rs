@@ -1,5 +1,5 @@
-//! What the [`Runtime`](crate::runtime::Runtime) keeps beside its process, so that calls can behave as
-//! the vendors' do. Nothing here is an exported call, or knows of the runtime.
+//! What the [`Runtime`](crate::runtime::Runtime) keeps beside its process, so that calls can behave
+//! as the vendors' do. Nothing here is an exported call, or knows of the runtime.
 
 pub mod buffers;
 pub mod graphs;

@@ -1,8 +1,8 @@
 //! The pools of stream-ordered allocation.
 //!
-//! A block that is freed in a stream stays in its pool. That stream may have it again at once, and any
-//! other stream once it waits for the free, or once the free has happened. What a pool holds beyond its
-//! threshold goes back to the arena at the next synchronisation.
+//! A block that is freed in a stream stays in its pool. That stream may have it again at once, and
+//! any other stream once it waits for the free, or once the free has happened. What a pool holds
+//! beyond its threshold goes back to the arena at the next synchronisation.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -88,7 +88,8 @@ impl Pools {
     }
 }
 
-/// The handle of a GPU's default pool. It is far above the numbers of the pools that a program makes.
+/// The handle of a GPU's default pool. It is far above the numbers of the pools that a program
+/// makes.
 pub(crate) fn default_handle(gpu: GpuId) -> Handle {
     Handle::new(Class::Pool, (1 << 48) + u64::from(gpu.0))
 }

@@ -34,13 +34,15 @@ pub(crate) struct Backing {
     pub(crate) kept: Option<DeviceAddr>,
 }
 
-/// `CUmemAllocationProp`, and `hipMemAllocationProp`, whose fields had another order before ROCm 5.3.
+/// `CUmemAllocationProp`, and `hipMemAllocationProp`, whose fields had another order before ROCm
+/// 5.3.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Properties(pub(crate) [u32; 8]);
 
 impl VirtualMemory {
-    /// Whether a pointer starts a reservation, which only [`address_free`](crate::virtual_memory::address_free) may free.
+    /// Whether a pointer starts a reservation, which only
+    /// [`address_free`](crate::virtual_memory::address_free) may free.
     pub fn holds(&self, ptr: Ptr) -> bool {
         self.reserved.contains_key(&ptr)
     }

@@ -106,7 +106,8 @@ pub fn instantiate_with_params(
     let params = params.ok_or(Error::InvalidValue)?;
     let made =
         instance::instantiate_and_upload(rt, instance, graph, params.flags, params.upload_stream);
-    (params.bad_node, params.result) = (Handle::NULL, made.is_err().into());
+    params.bad_node = Handle::NULL;
+    params.result = made.is_err().into();
     made
 }
 

@@ -1,7 +1,7 @@
 //! Libraries and modules.
 //!
-//! A library's code goes to a GPU when it is first used there, and a module is a library in one context.
-//! Contexts share a module if it has no variables.
+//! A library's code goes to a GPU when it is first used there, and a module is a library in one
+//! context. Contexts share a module if it has no variables.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -65,8 +65,8 @@ pub struct LibraryKernel {
 }
 
 impl LibraryState {
-    /// The instance that serves a context. `__managed__` variables are the same in every context, so
-    /// their module is too.
+    /// The instance that serves a context. `__managed__` variables are the same in every context,
+    /// so their module is too.
     pub fn instance(&mut self, context: GpuContext) -> Option<&mut Instance> {
         let is_managed = !self.managed.is_empty();
         let serves = |(other, it): &(&GpuContext, &mut Instance)| {

@@ -14,8 +14,8 @@ use crate::runtime::Runtime;
 const TESTED: [u32; 3] = [13000, 13010, 13020];
 const KEY: [u8; 16] = 0x146a_ddae_53a9_a752_aa08_4136_0bf5_5a9f_u128.to_be_bytes();
 
-/// `question` is the runtime's version plus 0, 1 or 2. `addresses` are those of the runtime's table,
-/// of the table for this, and of its function.
+/// `question` is the runtime's version plus 0, 1 or 2. `addresses` are those of the runtime's
+/// table, of the table for this, and of its function.
 pub fn answer(rt: &Runtime, question: u32, seconds: u64, addresses: [usize; 3]) -> [u8; 16] {
     let version = question / 10 * 10;
     if !TESTED.contains(&version) {

@@ -12,8 +12,8 @@ use evenbeat_guest_common::{
 
 use crate::entry::{api, local};
 
-/// Exports each call. One that is marked also gets a [per-thread form](super::per_thread), with that
-/// suffix.
+/// Exports each call. One that is marked also gets a [per-thread form](super::per_thread), with
+/// that suffix.
 macro_rules! calls {
     ($rt:ident; $($(#[$suffix:literal])? $name:ident $args:tt $(= $path:path)? $(=> $body:expr)?;)*) => {$(
         calls!(@ $rt, $name $args $(= $path)? $(=> $body)?);

@@ -292,7 +292,8 @@ pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Args>
     if extra.is_null() {
         return arguments::pack(kernel, params, None);
     }
-    // Programs give a wrong size for the buffer, or an `int`. AMD's runtime does not read it either.
+    // Programs give a wrong size for the buffer, or an `int`. AMD's runtime does not read it
+    // either.
     for (index, tag) in [(0, 1), (2, 2), (4, 3)] {
         require(extra.array(index + 1)?[index].ptr() == Ptr(tag))?;
     }

@@ -148,8 +148,8 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
     }
 }
 
-/// Libraries ask for all attributes just to learn a pointer's kind, so this takes no GPU memory. The
-/// host's own pointer does for a kernel.
+/// Libraries ask for all attributes just to learn a pointer's kind, so this takes no GPU memory.
+/// The host's own pointer does for a kernel.
 fn for_kernels(rt: &Runtime, pos: &BufferPos) -> Ptr {
     rt.process.addresses().on_gpu(pos, rt.current()).unwrap_or(pos.addr()).into()
 }

@@ -108,8 +108,8 @@ extern "C" fn hipGetSymbolSize(len: Out<u64>, symbol: Ptr) -> Status {
     api(|rt| len.check().and_then(|()| len.set(rt.variable(symbol)?.len)))
 }
 
-/// Sends a binary as it is registered, if it is within the limit for that. It says nothing of an image
-/// with no code for a GPU, since the program may never use it.
+/// Sends a binary as it is registered, if it is within the limit for that. It says nothing of an
+/// image with no code for a GPU, since the program may never use it.
 fn send_early(handle: Handle, image: Ptr) -> Option<()> {
     let rt = (lock(&REGISTRY).eager_bytes > 0).then(Runtime::get)?.ok()?;
     // SAFETY: the image is part of the program, which is running its constructors.

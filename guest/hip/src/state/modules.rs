@@ -12,8 +12,8 @@ use evenbeat_guest_common::status::Result;
 
 #[derive(Default)]
 pub struct Modules {
-    /// By a handle and a GPU: the binaries that are compiled into the program, and the modules that it
-    /// has loaded itself.
+    /// By a handle and a GPU: the binaries that are compiled into the program, and the modules that
+    /// it has loaded itself.
     pub loaded: BTreeMap<(Handle, GpuId), Loaded>,
     /// On each GPU, the last binary that was sent before any use. Modules load in order.
     pub last_early: BTreeMap<GpuId, Module>,

@@ -21,8 +21,8 @@ pub fn in_host_function() -> bool {
     IN_HOST_FUNCTION.get()
 }
 
-/// Starts the host function at a point. Each call has a thread, so one that blocks holds up only its
-/// own stream. A stream has at most one running.
+/// Starts the host function at a point. Each call has a thread, so one that blocks holds up only
+/// its own stream. A stream has at most one running.
 pub(super) fn start_call(channel: &Arc<Channel>, point: Point) -> Result<(), Failure> {
     let function = channel.update(|state| state.calls.get_mut(&point)?.take());
     let function = function.ok_or_else(|| unexpected("call"))?;

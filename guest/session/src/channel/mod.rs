@@ -3,9 +3,9 @@
 //! The program's threads write requests through [`Channel`], and then wait on its [`state`] if they
 //! need a result. One [`service`] thread reads every notice and updates that state.
 //!
-//! The client *pulls* bulk data, so a copy is only recorded here as a [`Transfer`]. The service thread
-//! moves its bytes when the client asks for them or delivers them. Small pieces travel in the rings,
-//! and large ones in shared buffers, through [`pooled`].
+//! The client *pulls* bulk data, so a copy is only recorded here as a [`Transfer`]. The service
+//! thread moves its bytes when the client asks for them or delivers them. Small pieces travel in
+//! the rings, and large ones in shared buffers, through [`pooled`].
 //!
 //! `tests/loom` compiles this whole module on loom's primitives, so it takes its locks from
 //! `evenbeat_ipc::sync`.

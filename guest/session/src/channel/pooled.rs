@@ -1,7 +1,7 @@
 //! Copies the pieces of a transfer that travel in shared buffers.
 //!
-//! All the waiting pieces of one transfer are copied as a batch. So the further the service thread falls
-//! behind, the more the [`CopyThreads`] can help it.
+//! All the waiting pieces of one transfer are copied as a batch. So the further the service thread
+//! falls behind, the more the [`CopyThreads`] can help it.
 
 use std::ptr::NonNull;
 

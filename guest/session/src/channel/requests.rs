@@ -143,8 +143,8 @@ impl Channel {
         Ok(Admitted { channel: self, stream, state })
     }
 
-    /// The same without waiting, for several operations. It gives the stream only if that still ends
-    /// at `end`, an unsettled point, and they would wait for nothing that `end` does not.
+    /// The same without waiting, for several operations. It gives the stream only if that still
+    /// ends at `end`, an unsettled point, and they would wait for nothing that `end` does not.
     pub(crate) fn admit_at(&self, end: Point, operations: u64) -> Option<Admitted<'_>> {
         let state = self.state().ok().filter(|state| state.order.can_extend(end, operations))?;
         Some(Admitted { channel: self, stream: end.stream, state })

@@ -33,8 +33,8 @@ pub(crate) fn watch(channel: Arc<Channel>) -> io::Result<()> {
     spawn(c"evenbeat-watch", watch).map(drop)
 }
 
-/// Starts the service thread, which handles notices until the session fails or the channel is closed.
-/// `explain` may have more to tell the user about that failure.
+/// Starts the service thread, which handles notices until the session fails or the channel is
+/// closed. `explain` may have more to tell the user about that failure.
 pub(crate) fn serve(
     channel: Arc<Channel>,
     mut notices: Consumer,
@@ -54,8 +54,9 @@ pub(crate) fn serve(
         drop(pooled);
         explain(&failure).inspect(|words| say(words));
         channel.close();
-        // Once a wait of the program's has failed, the program may free what a host function uses. So
-        // host functions hear first. But one may be waiting for the program, hence the time limit.
+        // Once a wait of the program's has failed, the program may free what a host function uses.
+        // So host functions hear first. But one may be waiting for the program, hence the time
+        // limit.
         let _ = abandon_calls(&channel, &failure).recv_timeout(HEAD_START);
         channel.update(|state| {
             state.failure = Some(failure.clone());

@@ -78,8 +78,8 @@ impl Transfer {
         self.bytes() - self.done
     }
 
-    /// Counts the next `len` bytes as done and gives their start, if they are one run of memory that
-    /// can simply be copied in this direction.
+    /// Counts the next `len` bytes as done and gives their start, if they are one run of memory
+    /// that can simply be copied in this direction.
     pub(crate) fn take_run(&mut self, direction: Direction, len: usize) -> Option<NonNull<u8>> {
         let is_plain = match self.role {
             Role::Source | Role::Staged(_) => direction == Direction::Up,

@@ -1,8 +1,8 @@
 //! Collects the host's changes to mirrors, and chooses how each travels.
 //!
-//! Changes go as patches, which write the changed bytes and no others. Where no kernel can be using the
-//! memory there are two faster ways: long runs go as plain uploads, and a few words go as fills, which
-//! need not wait for an upload.
+//! Changes go as patches, which write the changed bytes and no others. Where no kernel can be using
+//! the memory there are two faster ways: long runs go as plain uploads, and a few words go as
+//! fills, which need not wait for an upload.
 
 use std::collections::BTreeSet;
 use std::ops::Range;

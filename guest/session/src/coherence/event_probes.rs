@@ -14,7 +14,8 @@ pub(crate) struct Probe {
     pub(super) download: ListDownload,
     /// The writers that come before it.
     pub(super) follows: Vec<Point>,
-    /// Set if those are all the writers. Its patches are good only while the version stays the same.
+    /// Set if those are all the writers. Its patches are good only while the version stays the
+    /// same.
     pub(super) version: Option<Version>,
     /// Keeps its list from being used again while those patches may be needed.
     pub(super) holder: Option<Arc<()>>,

@@ -1,8 +1,8 @@
-//! Exchanges changes in the background while kernels run, so that either side may poll for the other's
-//! writes.
+//! Exchanges changes in the background while kernels run, so that either side may poll for the
+//! other's writes.
 //!
-//! A thread pushes and pulls for as long as the GPU may have changes. It rests three times as long as it
-//! works, and holds up no launch while the GPU has nothing new.
+//! A thread pushes and pulls for as long as the GPU may have changes. It rests three times as long
+//! as it works, and holds up no launch while the GPU has nothing new.
 
 use std::sync::Arc;
 use std::thread::sleep;
@@ -48,8 +48,8 @@ impl Coherence {
         }
     }
 
-    /// One push and one pull. Says whether it looked at the GPU's memory. It need not if some wait has
-    /// pulled since the count was `pulls`, or if nobody could see the result.
+    /// One push and one pull. Says whether it looked at the GPU's memory. It need not if some wait
+    /// has pulled since the count was `pulls`, or if nobody could see the result.
     fn exchange_once(&self, pulls: u64) -> Result<bool, Error> {
         let mut sync = lock(&self.sync);
         if !sync.may_have_changes() {

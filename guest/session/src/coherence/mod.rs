@@ -1,11 +1,13 @@
 //! Keeps memory coherent that both the host and a GPU's kernels touch.
 //!
-//! A remote GPU cannot reach host memory, so it works on a copy. Each shared block has a [`mirror`]:
-//! that copy, and on each side a *twin* that holds what the two sides last agreed on. Each side finds
-//! its own changes by comparing with its twin, and only those travel, as [`patches`].
+//! A remote GPU cannot reach host memory, so it works on a copy. Each shared block has a
+//! [`mirror`]: that copy, and on each side a *twin* that holds what the two sides last agreed on.
+//! Each side finds its own changes by comparing with its twin, and only those travel, as
+//! [`patches`].
 //!
 //! - A [`push`] sends the host's [`changes`], before GPU work that could read them.
-//! - A [`pull`] has the GPU scan for its changes after a wait, fetches them, and [`publish`]es them.
+//! - A [`pull`] has the GPU scan for its changes after a wait, fetches them, and [`publish`]es
+//!   them.
 //!
 //! Each takes what memory held at one moment and shows it all at once, which keeps the order of
 //! writes. A byte that both sides have changed fails the process.
@@ -14,8 +16,8 @@
 //! program's. A pull is a second round trip, so a [`probe`] in the program's own stream spares most
 //! waits from it. While kernels run for long, an [`exchange`] pushes and pulls unasked.
 //!
-//! Start with [`triggers`], which has the calls that a launch makes, and then [`state`]. A block gets
-//! its mirror in [`sharing`].
+//! Start with [`triggers`], which has the calls that a launch makes, and then [`state`]. A block
+//! gets its mirror in [`sharing`].
 
 mod changes;
 mod download;

@@ -25,8 +25,8 @@ pub(super) fn masks_in(list: &[Patch], patch: &Patch) -> [u8; Patch::WORDS] {
     found.map_or([0; Patch::WORDS], |index| list[index].masks)
 }
 
-/// Orders a normalized list for a reader who cannot be kept out until all of it is written. A flag is most
-/// often alone or at an end of its data, so such lines go last.
+/// Orders a normalized list for a reader who cannot be kept out until all of it is written. A flag
+/// is most often alone or at an end of its data, so such lines go last.
 pub(super) fn flags_last(patches: &[Patch]) -> Vec<&Patch> {
     let runs = || patches.chunk_by(|one, next| one.twin.offset(LINE) == next.twin);
     let insides = runs().flat_map(|run| run.get(1..run.len() - 1).unwrap_or_default());

@@ -1,9 +1,9 @@
 //! Probes: scans that change nothing, and so may run in any stream and at any time.
 //!
-//! A probe at the end of a stream tells a wait whether a pull is needed, and brings small changes along.
-//! That matters because cuDNN maps four bytes: without probes, every wait of a program that uses it
-//! would take two round trips. A probe before an event does the same for PyTorch's allocator, which
-//! asks about events while it runs ahead of the GPU.
+//! A probe at the end of a stream tells a wait whether a pull is needed, and brings small changes
+//! along. That matters because cuDNN maps four bytes: without probes, every wait of a program that
+//! uses it would take two round trips. A probe before an event does the same for PyTorch's
+//! allocator, which asks about events while it runs ahead of the GPU.
 
 use std::sync::Arc;
 
@@ -21,7 +21,8 @@ use crate::os::lock;
 
 /// Streams that can have a probe at once.
 const LISTS: usize = 16;
-/// An event gets a probe only if the scan compares at most this much, since nobody may ever ask about it.
+/// An event gets a probe only if the scan compares at most this much, since nobody may ever ask
+/// about it.
 const EVENT_BYTES: u64 = 4 << 20;
 
 impl Coherence {
@@ -71,7 +72,8 @@ impl Coherence {
         Ok(sync.streams[1].and_then(|id| append_probe(sync, &mut stream, id, list, 0)))
     }
 
-    /// Applies what a settled probe found, if that is all that the host lacked. Says whether it was.
+    /// Applies what a settled probe found, if that is all that the host lacked. Says whether it
+    /// was.
     pub(super) fn take_probe(&self, sync: &mut SyncState, probe: &Probe) -> Result<bool, Error> {
         let Some(summary) = probe.download.summary() else { return Ok(false) };
         self.check_summary(sync, &summary)?;
@@ -111,8 +113,8 @@ impl Coherence {
         self.publish(sync)
     }
 
-    /// Puts a probe after the unsettled end of a stream, if the stream has room. It lists up to `lines`
-    /// patches.
+    /// Puts a probe after the unsettled end of a stream, if the stream has room. It lists up to
+    /// `lines` patches.
     fn probe(&self, sync: &mut SyncState, end: Point, lines: u32) -> Option<Probe> {
         sync.may_have_changes().then_some(())?;
         let list = self.free_list(sync, Some(end.stream))?;

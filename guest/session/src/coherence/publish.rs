@@ -1,4 +1,5 @@
-//! Writes what has been fetched into host memory, so that no thread of the program sees only a part.
+//! Writes what has been fetched into host memory, so that no thread of the program sees only a
+//! part.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -14,8 +15,8 @@ use crate::host::Exclusion;
 use crate::os::address_space::{page_bytes, pointer};
 use crate::os::{address_space, lock};
 
-/// Past this many runs of pages, the gaps between them are closed too, since a process may have only
-/// so many mappings.
+/// Past this many runs of pages, the gaps between them are closed too, since a process may have
+/// only so many mappings.
 const MOST_RUNS: usize = 16_384;
 /// Closed pages are read and written in pieces of this many lines.
 const PIECE_LINES: usize = 2048;
@@ -81,8 +82,8 @@ fn write(runs: &[Run<'_>], mut exclusion: Option<Exclusion>) -> Result<(), Confl
     Ok(())
 }
 
-/// Cuts a normalized list where the mirror changes, where a page can be closed and the next cannot, and at
-/// gaps of whole pages.
+/// Cuts a normalized list where the mirror changes, where a page can be closed and the next cannot,
+/// and at gaps of whole pages.
 fn runs<'a>(mirrors: &'a Mirrors, mut patches: &'a [Patch]) -> Vec<Run<'a>> {
     let page = page_bytes();
     let gaps = patches.windows(2).filter(|pair| pair[1].twin.0 - pair[0].twin.0 > page).count();
@@ -116,7 +117,8 @@ impl Run<'_> {
         let mut byte = [0];
         let at = self.pages.addr.0;
         self.mirror.pages.is_some_and(|pages| pages.contains(self.pages))
-            // SAFETY: they are wholly the block's, and this thread uses only `memory` to reach them.
+            // SAFETY: they are wholly the block's, and this thread uses only `memory` to reach
+            // them.
             && unsafe { exclusion.close(self.pages) }
             && (memory.read_exact_at(&mut byte, at).and_then(|()| memory.write_all_at(&byte, at)).is_ok()
                 || exclusion.reopen_last())

@@ -1,8 +1,9 @@
 //! Fetches what the GPU has changed.
 //!
-//! One scan is enough once all kernels have ended. While any runs, a scan may read some data before it
-//! is written, and then the data's flag after it is set. So a second scan follows. The host is shown
-//! nothing until that finds no change, or only changes in words of which the GPU has taken a snapshot.
+//! One scan is enough once all kernels have ended. While any runs, a scan may read some data before
+//! it is written, and then the data's flag after it is set. So a second scan follows. The host is
+//! shown nothing until that finds no change, or only changes in words of which the GPU has taken a
+//! snapshot.
 
 use std::sync::Arc;
 
@@ -55,7 +56,8 @@ impl Coherence {
         fetched.expected = [summary.count.max(later_summary.count), later_summary.count];
         fetched.overflowed = if is_whole { 0 } else { fetched.overflowed + earlier.len() as u64 };
         if fetched.overflowed > 4 * u64::from(lines) {
-            // Kernels change more than a full arena leaves room to list. The twins have these already.
+            // Kernels change more than a full arena leaves room to list. The twins have these
+            // already.
             fetched.overflowed = 0;
             earlier.append(&mut later);
             return self.keep(sync, earlier).and(Err(Error::OutOfMemory));

@@ -14,7 +14,8 @@ const PASSES: usize = 3;
 impl Coherence {
     /// Sends the host's changes. They are on the GPU by `sync.last`.
     ///
-    /// It makes passes until one finds nothing new. What it has then is what memory held at one moment.
+    /// It makes passes until one finds nothing new. What it has then is what memory held at one
+    /// moment.
     pub(super) fn push(&self, sync: &mut SyncState) -> Result<(), Error> {
         let mut changes = self.no_changes(sync, !sync.has_writers());
         let mut tracker = lock(&self.host.tracker);

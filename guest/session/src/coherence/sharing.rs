@@ -54,8 +54,8 @@ impl Coherence {
         self.release(&mirror.block, mirror.backing)
     }
 
-    /// Shares the blocks that shared memory points to. A match may be false, so it is no error if the GPU
-    /// has no room.
+    /// Shares the blocks that shared memory points to. A match may be false, so it is no error if
+    /// the GPU has no room.
     pub(super) fn share_referenced(
         &self,
         sync: &mut SyncState,
@@ -213,7 +213,8 @@ impl Coherence {
         self.page_bytes > 0 && blocks.registered_near(extent, self.page_bytes).any(has_its_address)
     }
 
-    /// Asks for GPU pages at a range's own addresses. Any outcome but `Done` leaves nothing to undo.
+    /// Asks for GPU pages at a range's own addresses. Any outcome but `Done` leaves nothing to
+    /// undo.
     fn map(&self, extent: Extent) -> Result<Mapping, Error> {
         match self.channel.ask(|question| Request::Map(question, self.gpu, extent))? {
             Notice::Mapped(_, Mapping::Failed) => self.unmap(extent).map(|()| Mapping::Failed),

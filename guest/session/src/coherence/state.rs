@@ -136,9 +136,9 @@ impl Coherence {
         Ok(*sync.last.insert(point))
     }
 
-    /// Gives the stream for the next push or pull, ordered after all earlier ones. That is the urgent
-    /// stream if `is_urgent` or while kernels run, since it gets past them. Otherwise it is the ordinary
-    /// one, which is faster.
+    /// Gives the stream for the next push or pull, ordered after all earlier ones. That is the
+    /// urgent stream if `is_urgent` or while kernels run, since it gets past them. Otherwise it is
+    /// the ordinary one, which is faster.
     pub(super) fn admit(
         &self,
         sync: &mut SyncState,
@@ -169,9 +169,9 @@ impl Coherence {
     }
 
     /// Tells the user, the first time only.
-    pub(super) fn warn(&self, ordering_gap: OrderingGap) {
-        if !self.warned[ordering_gap as usize].swap(true, Ordering::Relaxed) {
-            say(match ordering_gap {
+    pub(super) fn warn(&self, gap: OrderingGap) {
+        if !self.warned[gap as usize].swap(true, Ordering::Relaxed) {
+            say(match gap {
                 OrderingGap::UnstableKernel => {
                     "warning: kernels have written host memory for seconds without a pause. Until \
                      they pause, a thread that polls it may see a flag before the flag's data"

@@ -51,7 +51,8 @@ impl Coherence {
         self.upload(sync, table, entries.into_iter())
     }
 
-    /// Has scans compare part of a block. Call it after [`prepare_workspace`](Self::prepare_workspace).
+    /// Has scans compare part of a block. Call it after
+    /// [`prepare_workspace`](Self::prepare_workspace).
     pub(super) fn add_entry(
         &self,
         sync: &mut SyncState,
@@ -61,9 +62,9 @@ impl Coherence {
     ) -> Result<(), Error> {
         let workspace = sync.workspace.as_mut().ok_or(Error::NoBuffer)?;
         let entry = ScanEntry { extent, twin, first_tile: workspace.tiles() };
-        let place = workspace.table.offset(workspace.entries.len() as u64 * ENTRY_BYTES);
+        let entry_addr = workspace.table.offset(workspace.entries.len() as u64 * ENTRY_BYTES);
         workspace.entries.push((Some(block), entry));
-        self.upload(sync, place, [entry.encode()].into_iter())
+        self.upload(sync, entry_addr, [entry.encode()].into_iter())
     }
 
     /// Takes a block out of the table.
@@ -90,8 +91,9 @@ impl Coherence {
         lengths.into_iter().try_for_each(|len| self.clear(sync, len, 8))
     }
 
-    /// Lends `work` a list in GPU memory for up to `capacity` patches. If the arena has no room, the list
-    /// is smaller. `spare` says which of the two spare lists to use if no larger one is needed or can be had.
+    /// Lends `work` a list in GPU memory for up to `capacity` patches. If the arena has no room,
+    /// the list is smaller. `spare` says which of the two spare lists to use if no larger one is
+    /// needed or can be had.
     pub(super) fn with_list<T>(
         &self,
         sync: &mut SyncState,
@@ -135,7 +137,7 @@ impl Coherence {
             self.channel.settle(sync.last.as_slice())?;
         }
         let mut block = self.channel.state()?.staging_cache.take(len);
-        block.as_chunks_mut().0.iter_mut().zip(items).for_each(|(place, item)| *place = item);
+        block.as_chunks_mut().0.iter_mut().zip(items).for_each(|(slot, item)| *slot = item);
         let mut admitted = self.admit(sync, false)?;
         let to = Region::linear(to, len as u64);
         sync.last = Some(admitted.upload(to, Transfer::staged(block, len), false));

@@ -106,19 +106,19 @@ impl Coherence {
         self.channel.settle(last.as_slice())
     }
 
-    /// Arranges a push after any [`PendingDownloads`], without waiting for them. Gives the point by which
-    /// they are on the GPU, if a stream's next operation may depend on one.
+    /// Arranges a push after any [pending downloads](super::state::PendingDownloads), without
+    /// waiting for them. Gives the point by which they are on the GPU, if a stream's next operation
+    /// may depend on one.
     fn push_after_downloads(self: &Arc<Self>, stream: StreamId) -> Result<Option<Point>, Error> {
         if self.lock_if_used()?.is_none() {
             return Ok(None);
         }
-        let mut pending_downloads = lock(&self.pending_downloads);
+        let mut pending = lock(&self.pending_downloads);
         let sync = lock(&self.sync);
         let state = self.channel.state()?;
         let late = state.downloads.iter().filter(|&(&host, _)| sync.mirrors.at(host).is_some());
         let ends = late.flat_map(|(_, downloads)| &downloads.ends);
-        let new =
-            ends.filter(|&(stream, count)| pending_downloads.awaited.get(stream) < Some(count));
+        let new = ends.filter(|&(stream, count)| pending.awaited.get(stream) < Some(count));
         let points: Vec<_> = new.map(|(&stream, &count)| Point { stream, count }).collect();
         let pushes = sync.streams;
         drop((sync, state));
@@ -126,21 +126,20 @@ impl Coherence {
             let this = self.clone();
             let awaited = points.clone();
             let push = move |_| drop(this.channel.settle(&awaited).and_then(|()| this.flush()));
-            let stream = match pending_downloads.last {
+            let stream = match pending.last {
                 Some(last) => last.stream,
                 None => {
                     self.channel.state()?.order.create_stream(self.gpu, StreamKind::NonBlocking)?
                 }
             };
-            pending_downloads.last = Some(self.channel.admit(stream)?.call(Box::new(push)));
-            points.into_iter().for_each(|point| extend_to(&mut pending_downloads.awaited, point));
+            pending.last = Some(self.channel.admit(stream)?.call(Box::new(push)));
+            points.into_iter().for_each(|point| extend_to(&mut pending.awaited, point));
         }
         let state = self.channel.state()?;
-        let Some(last) = pending_downloads.last.filter(|&last| !state.order.is_settled(last))
-        else {
+        let Some(last) = pending.last.filter(|&last| !state.order.is_settled(last)) else {
             return Ok(None);
         };
-        let own = pending_downloads.awaited.get(&stream).map(|&count| Point { stream, count });
+        let own = pending.awaited.get(&stream).map(|&count| Point { stream, count });
         let follows = own.is_some_and(|own| !state.order.is_settled(own))
             || state.order.leaders(stream)?.into_iter().any(|it| !pushes.contains(&Some(it)));
         Ok(follows.then_some(last))

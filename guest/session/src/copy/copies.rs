@@ -19,7 +19,8 @@ use crate::os::address_space::{address, pointer};
 use crate::os::lock;
 use crate::work::{Action, Receiver, Work};
 
-/// An upload of up to this size is staged: it is copied aside, so that its call need not wait for the GPU.
+/// An upload of up to this size is staged: it is copied aside, so that its call need not wait for
+/// the GPU.
 const MOST_STAGED_UPLOAD: u64 = 4 << 20;
 
 /// When a call returns.
@@ -260,7 +261,8 @@ impl Copies {
         self.streams.call(stream, move || to(&lock(&bytes)))
     }
 
-    /// If the stream is being captured, adds a node and says so. A call that waits cannot be a node.
+    /// If the stream is being captured, adds a node and says so. A call that waits cannot be a
+    /// node.
     fn capture_unless_waiting(
         &self,
         stream: StreamId,
@@ -274,7 +276,8 @@ impl Copies {
 
     /// # Safety
     ///
-    /// Each side has a span. It is valid for the call, or until the copy is done if it `outlives_call`.
+    /// Each side has a span. It is valid for the call, or until the copy is done if it
+    /// `outlives_call`.
     unsafe fn transfer(
         &self,
         stream: StreamId,

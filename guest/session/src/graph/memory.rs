@@ -1,8 +1,8 @@
 //! Memory that a graph's node allocates.
 //!
-//! Its address is part of the graph, so it is taken from the arena when the node is made. It is *live*
-//! from the node that allocates it to the one that frees it. It goes back to the arena once it is not
-//! live and no graph or instance names it.
+//! Its address is part of the graph, so it is taken from the arena when the node is made. It is
+//! *live* from the node that allocates it to the one that frees it. It goes back to the arena once
+//! it is not live and no graph or instance names it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -46,7 +46,8 @@ pub(crate) struct Blocks {
     gpu_addrs: BTreeMap<(DeviceAddr, GpuId), DeviceAddr>,
     /// From each such address that is not the host's address to its block.
     aliases: BTreeMap<DeviceAddr, DeviceAddr>,
-    /// The blocks at whose addresses a GPU may have another's memory, so that a kernel would not fault.
+    /// The blocks at whose addresses a GPU may have another's memory, so that a kernel would not
+    /// fault.
     contested: BTreeSet<(DeviceAddr, GpuId)>,
     /// The bytes of the blocks that lie in arenas.
     pub(crate) arena_bytes: u64,
@@ -194,7 +195,8 @@ impl Blocks {
         Some(Extent { addr, len: last.addr.0 - addr.0 + last.len + 1 })
     }
 
-    /// The blocks that a pointer may be meant for: the one that it ends, and the one that it lies in.
+    /// The blocks that a pointer may be meant for: the one that it ends, and the one that it lies
+    /// in.
     pub(crate) fn pointed_to_by(&self, pointer: DeviceAddr) -> impl Iterator<Item = DeviceAddr> {
         let near = self.all.range(..=pointer).rev().take(2);
         near.filter(move |(start, block)| pointer.0 - start.0 <= block.used)

@@ -3,8 +3,8 @@
 //! Memory does not show which of a kernel's writes came first, so a thread that polls one word must
 //! find all the others there too. There are two means:
 //!
-//! - Pages are *closed*. A thread that touches one waits in our handler of `SIGSEGV`, while we write
-//!   through `/proc/self/mem`. That needs whole pages of private memory.
+//! - Pages are *closed*, with `mprotect`. A thread that touches one waits in our handler of
+//!   `SIGSEGV`, while we write through `/proc/self/mem`. That needs whole pages of private memory.
 //! - Running threads are *paused* in our handler of `SIGURG`. A sleeping one is left alone, since a
 //!   signal would end its sleep.
 
@@ -69,8 +69,8 @@ impl Exclusion {
         })
     }
 
-    /// The means to read and write closed pages, if any can be closed. A thread that blocks `SIGSEGV`
-    /// would be killed by touching one.
+    /// The means to read and write closed pages, if any can be closed. A thread that blocks
+    /// `SIGSEGV` would be killed by touching one.
     pub(crate) fn memory(&self) -> Option<File> {
         let is_safe = self.others.iter().all(|thread| !thread.blocks(libc::SIGSEGV));
         File::options().read(true).write(true).open("/proc/self/mem").ok().filter(|_| is_safe)
@@ -169,7 +169,8 @@ extern "C" fn on_fault(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) 
         if may_be_ours && RETRIES.try_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
             return;
         }
-        // The access is made again, and faults into the program's own action as if we had never been.
+        // The access is made again, and faults into the program's own action as if we had never
+        // been.
         // SAFETY: the pointer is null or came from a leaked box.
         let theirs = unsafe { THEIRS.swap(ptr::null_mut(), SeqCst).as_ref() };
         action(signal, Some(theirs.unwrap_or(&handled_by(libc::SIG_DFL, 0))));

@@ -1,7 +1,9 @@
-//! Finds the addresses of host memory in what a GPU is given, so that it can get that memory in time.
+//! Finds the addresses of host memory in what a GPU is given, so that it can get that memory in
+//! time.
 //!
-//! Any aligned word may be a pointer. A false match costs only GPU memory. If a real pointer is missed,
-//! the kernel faults, since nothing is mapped there, and [`explain_fault`] names the buffer.
+//! Any aligned word may be a pointer. A false match costs only GPU memory. If a real pointer is
+//! missed, the kernel faults, since nothing is mapped there, and [`explain_fault`] names the
+//! buffer.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;

@@ -38,7 +38,8 @@ impl HostState {
         block.inspect(|block| lock(&self.tracker).note(block.extent.addr, source));
     }
 
-    /// Runs a wait for a GPU, and meanwhile counts this thread as one that cannot be polling memory.
+    /// Runs a wait for a GPU, and meanwhile counts this thread as one that cannot be polling
+    /// memory.
     pub(crate) fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
         self.waiting.fetch_add(1, Ordering::Relaxed);
         let outcome = wait();
@@ -46,8 +47,8 @@ impl HostState {
         outcome
     }
 
-    /// Whether a thread of the program's, or a second GPU, may be polling what a GPU writes. Call it
-    /// only from one of the library's own threads.
+    /// Whether a thread of the program's, or a second GPU, may be polling what a GPU writes. Call
+    /// it only from one of the library's own threads.
     pub(crate) fn may_be_polled(&self) -> bool {
         let waiting = self.waiting.load(Ordering::Relaxed);
         self.gpus > 1 || waiting == 0 || threads::others().len() != waiting

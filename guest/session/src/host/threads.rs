@@ -2,7 +2,8 @@
 
 use std::fs;
 
-/// Our own threads have names that start like this. They touch the program's memory only for copies.
+/// Our own threads have names that start like this. They touch the program's memory only for
+/// copies.
 const OURS: &str = "evenbeat-";
 /// This one runs the program's host functions.
 const HOST_FUNCTION: &str = "evenbeat-call";

@@ -1,8 +1,9 @@
 //! Finds the pages that the host has written, without reading them.
 //!
 //! Linux 6.7 can write-protect pages so that a write, by the program or by a system call, only
-//! clears a mark. One request then lists the pages without the mark and protects them again. It walks
-//! the page tables, so for much memory it is mostly made only if the process has had a page fault.
+//! clears a mark. One request then lists the pages without the mark and protects them again. It
+//! walks the page tables, so for much memory it is mostly made only if the process has had a page
+//! fault.
 //!
 //! A device that writes to memory passes the page tables by. So tracking ends for good in a process
 //! that has pinned pages for one, or reads files with `O_DIRECT`.
@@ -132,8 +133,8 @@ impl Tracker {
         self.watched.entry(block).and_modify(|watched| watched.note(pages));
     }
 
-    /// The pages of a block that are watched for a GPU, and those of them that have been written since
-    /// it last asked.
+    /// The pages of a block that are watched for a GPU, and those of them that have been written
+    /// since it last asked.
     pub(crate) fn take(&mut self, block: DeviceAddr, gpu: GpuId) -> Option<(Extent, Vec<Extent>)> {
         let watched = self.watched.get_mut(&block)?;
         Some((watched.pages, std::mem::take(watched.unreported.get_mut(&gpu)?)))

@@ -78,7 +78,8 @@ impl HostMemory {
             false => address_space::map(skipped + variable.len)?.addr.offset(skipped),
         };
         let host = Extent { addr, ..variable };
-        // SAFETY: the memory is this variable's alone, is as long as the value, and is never unmapped.
+        // SAFETY: the memory is this variable's alone, is as long as the value, and is never
+        // unmapped.
         unsafe { pointer(addr).copy_from(value.as_ptr(), value.len()) };
         buffers.remove(variable.addr, &[Kind::Global]);
         buffers.insert(gpu, host, Kind::Registered, 0);
@@ -157,8 +158,8 @@ impl HostMemory {
         self.gpus.all().iter().all(|gpu| gpu.page_bytes > 0)
     }
 
-    /// Takes memory from a pool or a new block. If a GPU is given, it has the memory at the same address
-    /// from the start.
+    /// Takes memory from a pool or a new block. If a GPU is given, it has the memory at the same
+    /// address from the start.
     fn allocate_host(&self, gpu: PoolKind, len: u64) -> Result<DeviceAddr, Error> {
         // Memory for one GPU alone is put where that has some already, which saves moving pages.
         let arena = gpu.filter(|_| self.gpus.all().len() == 1 || !self.can_move_pages());
@@ -194,8 +195,8 @@ impl HostMemory {
         share().inspect_err(|_| drop(self.release(Extent { addr, len }))).map(|()| addr)
     }
 
-    /// A block at the addresses of an allocation. Like every new block it has a gap after it, so that a
-    /// pointer to its end is no other block's start.
+    /// A block at the addresses of an allocation. Like every new block it has a gap after it, so
+    /// that a pointer to its end is no other block's start.
     fn block_in_arena(&self, gpu: GpuId, len: u64) -> Result<Block, Error> {
         let reservation = self.addresses.reservation().ok_or(Unsupported::ManagedMemory)?;
         let page = page_bytes();

@@ -1,6 +1,7 @@
 //! Allocating, freeing and looking up memory, on the GPU and on the host.
 //!
-//! Host and GPU memory share one space of addresses, so the [`AddressMap`] can say what any pointer is.
+//! Host and GPU memory share one space of addresses, so the [`AddressMap`] can say what any pointer
+//! is.
 
 mod address_map;
 mod device;

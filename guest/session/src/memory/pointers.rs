@@ -88,8 +88,8 @@ impl PointerSharing {
         Ok(())
     }
 
-    /// Shares the blocks that a search found. A match may be false, so it is no error if the GPU has no
-    /// room.
+    /// Shares the blocks that a search found. A match may be false, so it is no error if the GPU
+    /// has no room.
     fn share_referenced(&self, gpu: GpuId, blocks: &BTreeSet<DeviceAddr>) -> Result<(), Error> {
         let coherence = self.coherence.of(gpu);
         blocks.iter().try_for_each(|&block| match coherence.share(block, Contents::Any) {

@@ -7,8 +7,8 @@ use crate::buffers::{Buffer, BufferPos, Kind};
 use crate::error::Error;
 use crate::order::Streams;
 
-/// Waits for all streams that could use the buffer that starts at an address, and takes it out of the
-/// table. It must be of one of these kinds.
+/// Waits for all streams that could use the buffer that starts at an address, and takes it out of
+/// the table. It must be of one of these kinds.
 pub(super) fn remove_when_idle(
     addresses: &AddressMap,
     streams: &Streams,

@@ -61,8 +61,8 @@ impl Events {
         Ok(())
     }
 
-    /// Holds a stream until the position where an event is now. An event that was never recorded holds
-    /// nothing.
+    /// Holds a stream until the position where an event is now. An event that was never recorded
+    /// holds nothing.
     pub fn enqueue_wait(&self, stream: StreamId, event: EventId) -> Result<(), Error> {
         if self.captures.capture_wait(stream, event)? {
             return Ok(());
@@ -119,8 +119,8 @@ impl Events {
         self.check(event).map(|()| Work::in_process(Action::Wait(event)))
     }
 
-    /// Takes the GPU's changes from before an event, which has happened at `point`. `current` is a GPU
-    /// whose changes the host is known to have.
+    /// Takes the GPU's changes from before an event, which has happened at `point`. `current` is a
+    /// GPU whose changes the host is known to have.
     fn pull_for(
         &self,
         event: EventId,

@@ -137,8 +137,8 @@ impl Streams {
         Ok(())
     }
 
-    /// Has `work` enqueue on a GPU, in order with `stream`. If `stream` is on another GPU, `work` is given
-    /// a temporary stream that is forked from it and joined to it again.
+    /// Has `work` enqueue on a GPU, in order with `stream`. If `stream` is on another GPU, `work`
+    /// is given a temporary stream that is forked from it and joined to it again.
     pub(crate) fn run_on<T>(
         &self,
         gpu: GpuId,

@@ -53,8 +53,8 @@ impl Waiter {
         Ok(done)
     }
 
-    /// Has the client count a wait, for its advice to the user. A wait with more work behind it leaves
-    /// the GPU busy, so it costs nothing and is not counted.
+    /// Has the client count a wait, for its advice to the user. A wait with more work behind it
+    /// leaves the GPU busy, so it costs nothing and is not counted.
     fn count_wait(&self, points: &[Point]) -> Result<(), Error> {
         let state = self.channel.state()?;
         if let Some(end) = points.iter().find(|&&point| state.order.is_unsettled_end(point)) {

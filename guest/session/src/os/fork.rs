@@ -1,8 +1,9 @@
 //! Keeps a forked child out of its parent's session.
 //!
-//! The child has the parent's rings and locks but none of its threads, so it must touch neither.
-//! It must also let go of the socket, or the client would take the parent for alive as long as the
-//! child is. If it attaches anew it names its ancestors, whose memory the client then keeps it out of.
+//! The child has the parent's rings and locks but none of its threads, so it must touch neither. It
+//! must also let go of the socket, or the client would take the parent for alive as long as the
+//! child is. If it attaches anew it names its ancestors, whose memory the client then keeps it out
+//! of.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;

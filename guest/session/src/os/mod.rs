@@ -1,4 +1,5 @@
-//! What the library needs from the operating system, in forms that are safe in someone else's process.
+//! What the library needs from the operating system, in forms that are safe in someone else's
+//! process.
 
 pub(crate) mod address_space;
 pub(crate) mod fork;

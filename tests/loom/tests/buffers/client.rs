@@ -57,7 +57,8 @@ impl Client {
         (Self { requests, notices, session: Session(session) }, receiver, offer)
     }
 
-    /// Lets go of the process's buffers. It gives back the rings, since dropping those closes them too.
+    /// Lets go of the process's buffers. It gives back the rings, since dropping those closes them
+    /// too.
     pub fn detach(self) -> (Requests, Producer) {
         let Notices(ring, buffers) = self.notices;
         self.session.0.take_back(buffers);

@@ -1,8 +1,9 @@
-//! The handover of shared buffers, with the shipped code at both ends: the client's receive pool, its
-//! reading of requests and writing of notices, and the guest's service thread and copy threads.
+//! The handover of shared buffers, with the shipped code at both ends: the client's receive pool,
+//! its reading of requests and writing of notices, and the guest's service thread and copy threads.
 //!
-//! Loom is shown every access to a buffer, so a reuse that races with a read fails a model even in an
-//! order where the bytes come out right. The test plays the client's core, which only passes pieces on.
+//! Loom is shown every access to a buffer, so a reuse that races with a read fails a model even in
+//! an order where the bytes come out right. The test plays the client's core, which only passes
+//! pieces on.
 
 // The models reach only part of the shipped files.
 #![allow(dead_code, unused_imports)]

@@ -14,7 +14,8 @@ use evenbeat_loom::{Consumer, Pools, Producer, sync};
 pub use loom::sync::Arc as BufferArc;
 pub use loom::sync::atomic::AtomicBool;
 
-/// Lends part of a buffer. With the flaw `lends without holding`, its pool takes it for free at once.
+/// Lends part of a buffer. With the flaw `lends without holding`, its pool takes it for free at
+/// once.
 pub fn lend<Buffer>(buffer: BufferArc<Buffer>, range: Range<usize>) -> Bulk
 where
     Buffer: AsRef<[u8]> + Send + Sync + 'static,

@@ -30,7 +30,8 @@ extern "C" fn hipGraphInstantiateWithParams(
             params.flags,
             params.upload_stream,
         );
-        (params.bad_node, params.result) = (Handle::NULL, made.is_err().into());
+        params.bad_node = Handle::NULL;
+        params.result = made.is_err().into();
         made
     })
 }
