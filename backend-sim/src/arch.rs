@@ -1,9 +1,20 @@
-//! The GPUs that can be simulated.
+//! The GPUs that can be simulated, and the numbers that they share.
 
 use std::fmt;
 use std::str::FromStr;
 
 use evenbeat_codeobj::Target;
+
+/// Where flat addresses reach a block's shared memory.
+pub const SHARED_APERTURE: u64 = 1 << 48;
+/// Where flat addresses reach a thread's private memory.
+pub const PRIVATE_APERTURE: u64 = 2 << 48;
+/// The shared memory of a compute unit, and the most that a block can have.
+pub const SHARED_BYTES: u32 = 64 << 10;
+/// The rate of `s_memtime`, which `clock()` reads.
+pub const CLOCK_KHZ: u32 = 1_000_000;
+/// The rate of `s_memrealtime`, which `wall_clock64()` reads.
+pub const TIMER_KHZ: u32 = 100_000;
 
 /// An instruction set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

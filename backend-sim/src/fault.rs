@@ -29,8 +29,8 @@ impl Fault {
 
     /// Says where it happened.
     #[cold]
-    pub(crate) fn within(self, place: impl fmt::Display) -> Self {
-        Self::new(self.kind(), format_args!("{place}: {self}"))
+    pub(crate) fn within(self, location: impl fmt::Display) -> Self {
+        Self::new(self.kind(), format_args!("{location}: {self}"))
     }
 }
 

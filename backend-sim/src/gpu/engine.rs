@@ -3,21 +3,12 @@
 //! Blocks wait for room on a compute unit. Those that are resident share the engine's time in
 //! turns, so a kernel is slowed by whatever runs beside it.
 
-use evenbeat_core::device::HostBuffers;
-
-use super::hostcall::Host;
-use super::model::{self, Cost};
-use super::native::Job;
-use super::scheduler::Rng;
+use super::hardware::Hardware;
+use super::model::{self, Cost, UnitSpace};
+use super::native::NativeJob;
+use super::rng::Rng;
+use crate::Fault;
 use crate::machine::{Block, Grid};
-use crate::{Fault, Machine};
-
-/// What engines work on.
-pub struct Hardware {
-    pub machine: Machine,
-    pub host: Host,
-    pub buffers: HostBuffers,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum EngineId {
@@ -27,59 +18,43 @@ pub enum EngineId {
     Down,
 }
 
-/// What a compute unit has, or a block needs.
-#[derive(Clone, Copy)]
-pub struct Room {
-    pub waves: u32,
-    pub shared_bytes: u32,
-}
-
-impl Room {
-    pub const UNIT: Self = Self { waves: 32, shared_bytes: Machine::SHARED_BYTES };
-
-    /// How many blocks like this fit on one compute unit.
-    pub fn per_unit(self) -> u32 {
-        (Self::UNIT.waves / self.waves).min(Self::UNIT.shared_bytes / self.shared_bytes.max(1))
-    }
-}
-
 /// An item that has started.
-pub enum Task {
+pub enum StartedWork {
     Kernel { grid: Box<Grid>, cooperative: bool, calls_host: bool },
-    Job(Box<Job>),
+    Native(Box<NativeJob>),
 }
 
 /// The item at the front of a queue.
-pub struct Head {
+pub struct ActiveItem {
     pub queue: usize,
     pub engine: EngineId,
     /// When it may first have a turn.
     pub ready: u64,
     /// When it ends, once that is known.
     pub end: Option<u64>,
-    task: Task,
+    task: StartedWork,
     residents: u32,
 }
 
-impl Head {
-    pub fn new(queue: usize, engine: EngineId, ready: u64, task: Task) -> Self {
+impl ActiveItem {
+    pub fn new(queue: usize, engine: EngineId, ready: u64, task: StartedWork) -> Self {
         Self { queue, engine, ready, end: None, task, residents: 0 }
     }
 
     /// The room that its next block needs, if it has one.
-    fn wants(&self) -> Option<Room> {
+    fn wants(&self) -> Option<UnitSpace> {
         match &self.task {
-            Task::Kernel { grid, .. } => grid.has_blocks().then(|| Room {
+            StartedWork::Kernel { grid, .. } => grid.has_blocks().then(|| UnitSpace {
                 waves: grid.block_waves() as u32,
                 shared_bytes: grid.shared_bytes(),
             }),
-            Task::Job(job) => (self.residents == 0 && !job.finished())
-                .then_some(Room { waves: 4, shared_bytes: 0 }),
+            StartedWork::Native(job) => (self.residents == 0 && !job.finished())
+                .then_some(UnitSpace { waves: 4, shared_bytes: 0 }),
         }
     }
 
     fn cooperative(&self) -> bool {
-        matches!(self.task, Task::Kernel { cooperative: true, .. })
+        matches!(self.task, StartedWork::Kernel { cooperative: true, .. })
     }
 }
 
@@ -87,21 +62,21 @@ pub struct Engine {
     /// When it is next free.
     clock: u64,
     /// What each compute unit has left.
-    units: Vec<Room>,
+    units: Vec<UnitSpace>,
     residents: Vec<Resident>,
 }
 
 struct Resident {
     queue: usize,
     unit: usize,
-    room: Room,
+    room: UnitSpace,
     /// `None` for a job.
     block: Option<Block>,
 }
 
 impl Engine {
     pub fn new(units: u32) -> Self {
-        Self { clock: 0, units: vec![Room::UNIT; units as usize], residents: Vec::new() }
+        Self { clock: 0, units: vec![UnitSpace::UNIT; units as usize], residents: Vec::new() }
     }
 
     pub fn clock(&self) -> u64 {
@@ -113,40 +88,47 @@ impl Engine {
     }
 
     /// Makes a block or two resident, from queues chosen at random, if there is room.
-    pub fn admit(&mut self, id: EngineId, heads: &mut [Head], on: &mut Hardware, rng: &mut Rng) {
-        for _ in 0..rng.roll(1..3) {
+    pub fn admit(
+        &mut self,
+        id: EngineId,
+        active: &mut [ActiveItem],
+        on: &mut Hardware,
+        rng: &mut Rng,
+    ) {
+        for _ in 0..rng.in_range(1..3) {
             // Two cooperative kernels that each held part of the GPU would wait for ever.
-            let gathering = heads.iter().any(|head| head.cooperative() && head.residents > 0);
+            let gathering = active.iter().any(|item| item.cooperative() && item.residents > 0);
             let mut chosen = None;
             let mut candidates = 0;
-            for head in heads.iter_mut().filter(|h| h.engine == id && h.ready <= self.clock) {
-                if gathering && head.cooperative() && head.residents == 0 {
+            for item in active.iter_mut().filter(|it| it.engine == id && it.ready <= self.clock) {
+                if gathering && item.cooperative() && item.residents == 0 {
                     continue;
                 }
-                let Some(room) = head.wants() else { continue };
-                let fits = |u: &Room| u.waves >= room.waves && u.shared_bytes >= room.shared_bytes;
+                let Some(room) = item.wants() else { continue };
+                let fits =
+                    |u: &UnitSpace| u.waves >= room.waves && u.shared_bytes >= room.shared_bytes;
                 let Some(unit) = self.units.iter().position(fits) else { continue };
                 candidates += 1;
                 if rng.index(candidates) == 0 {
-                    chosen = Some((head, unit, room));
+                    chosen = Some((item, unit, room));
                 }
             }
-            let Some((head, unit, room)) = chosen else { return };
+            let Some((item, unit, room)) = chosen else { return };
             self.units[unit].waves -= room.waves;
             self.units[unit].shared_bytes -= room.shared_bytes;
-            head.residents += 1;
-            let block = match &mut head.task {
-                Task::Kernel { grid, .. } => Some(on.machine.next_block(grid)),
-                Task::Job(_) => None,
+            item.residents += 1;
+            let block = match &mut item.task {
+                StartedWork::Kernel { grid, .. } => Some(on.machine.next_block(grid)),
+                StartedWork::Native(_) => None,
             };
-            self.residents.push(Resident { queue: head.queue, unit, room, block });
+            self.residents.push(Resident { queue: item.queue, unit, room, block });
         }
     }
 
     /// Gives a turn to a resident chosen at random.
     pub fn turn(
         &mut self,
-        heads: &mut [Head],
+        active: &mut [ActiveItem],
         on: &mut Hardware,
         rng: &mut Rng,
         duration: impl Fn(Cost) -> u64,
@@ -157,11 +139,11 @@ impl Engine {
             self.clock += model::LATENCY_NS.end;
             return Ok(Cost::moving(0, 0));
         };
-        let head = heads.iter_mut().find(|head| head.queue == resident.queue);
-        let head = head.expect("an item stays at the front while it has residents");
-        let (cost, finished) = match (&mut head.task, &mut resident.block) {
-            (Task::Kernel { grid, calls_host, .. }, Some(block)) => {
-                let turn = rng.roll(model::TURN) as u32;
+        let item = active.iter_mut().find(|item| item.queue == resident.queue);
+        let item = item.expect("an item stays at the front while it has residents");
+        let (cost, finished) = match (&mut item.task, &mut resident.block) {
+            (StartedWork::Kernel { grid, calls_host, .. }, Some(block)) => {
+                let turn = rng.in_range(model::TURN) as u32;
                 let usage = on.machine.run_block(grid, block, turn, self.clock)?;
                 if *calls_host {
                     on.host
@@ -170,8 +152,8 @@ impl Engine {
                 }
                 (Cost::executing(usage), block.finished())
             }
-            (Task::Job(job), _) => (job.turn(on, self.clock)?, job.finished()),
-            (Task::Kernel { .. }, None) => unreachable!("a kernel's residents are blocks"),
+            (StartedWork::Native(job), _) => (job.turn(on, self.clock)?, job.finished()),
+            (StartedWork::Kernel { .. }, None) => unreachable!("a kernel's residents are blocks"),
         };
         self.clock += duration(cost);
         if finished {
@@ -179,9 +161,9 @@ impl Engine {
             self.units[unit].waves += room.waves;
             self.units[unit].shared_bytes += room.shared_bytes;
             block.into_iter().for_each(|block| on.machine.recycle(block));
-            head.residents -= 1;
-            if head.residents == 0 && head.wants().is_none() {
-                head.end = Some(self.clock);
+            item.residents -= 1;
+            if item.residents == 0 && item.wants().is_none() {
+                item.end = Some(self.clock);
             }
         }
         Ok(cost)

@@ -6,8 +6,8 @@
 
 use evenbeat_core::failure::FaultKind;
 
-use super::engine::Room;
 use super::layout::{GAP, HEAP, HOSTCALL};
+use super::model::UnitSpace;
 use crate::{Fault, Memory};
 
 /// The structure that holds both stacks.
@@ -33,17 +33,17 @@ const DEVICE_MEMORY: u32 = 3;
 /// The most that `malloc` may hold at once.
 const HEAP_BYTES: u64 = 1 << 30;
 
-pub struct Host {
+pub struct HostcallServer {
     packets: u64,
     next_block: u64,
     heap_used: u64,
 }
 
-impl Host {
+impl HostcallServer {
     /// Makes a packet for each wave that these compute units can hold.
     pub fn new(memory: &mut Memory, units: u32) -> Result<Self, Fault> {
         // Entry zero ends a stack.
-        let packets = u64::from(units * Room::UNIT.waves) + 1;
+        let packets = u64::from(units * UnitSpace::UNIT.waves) + 1;
         for index in 1..=packets {
             memory.set_word(HEADERS + index * HEADER_BYTES, index - 1)?;
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use evenbeat_codeobj::{HiddenArg, Kernel};
 use evenbeat_core::device::{KernelInfo, Launch};
 
-use super::engine::Task;
+use super::engine::StartedWork;
 use super::{hostcall, layout};
-use crate::machine::Grid;
+use crate::arch::{PRIVATE_APERTURE, SHARED_APERTURE};
 use crate::{Dispatch, Fault, Machine};
 
 // Offsets in a queue's launch area, which starts with the packet.
@@ -37,7 +37,12 @@ pub struct KernelLaunch {
 
 impl KernelLaunch {
     /// Fills the launch area of a queue, for its item number `id`.
-    pub fn start(&self, machine: &mut Machine, queue: usize, id: u64) -> Result<Task, Fault> {
+    pub fn start(
+        &self,
+        machine: &mut Machine,
+        queue: usize,
+        id: u64,
+    ) -> Result<StartedWork, Fault> {
         let Self { kernel, launch } = self;
         let area = layout::launch_area(queue);
         let threads = |i: usize| {
@@ -64,7 +69,7 @@ impl KernelLaunch {
         memory.write(dispatch.kernarg, &args)?;
         memory.write(dispatch.packet, &self.packet(&dispatch))?;
         // The high words of both apertures, where an `amd_queue_t` has them.
-        let apertures = Machine::SHARED_APERTURE >> 32 | Machine::PRIVATE_APERTURE;
+        let apertures = SHARED_APERTURE >> 32 | PRIVATE_APERTURE;
         memory.set_word(dispatch.queue + 0x40, apertures)?;
         if launch.cooperative {
             // The device library's `mg_info`: one grid, its threads, a barrier and its blocks.
@@ -72,8 +77,8 @@ impl KernelLaunch {
             let info = [0, 1 << 32, 0, count(dispatch.grid), 0, count(launch.grid)];
             memory.write(area + GRID_SYNC, info.map(u64::to_le_bytes).as_flattened())?;
         }
-        Ok(Task::Kernel {
-            grid: Box::new(Grid::new(machine, &dispatch)?),
+        Ok(StartedWork::Kernel {
+            grid: Box::new(machine.new_grid(&dispatch)?),
             cooperative: launch.cooperative,
             calls_host: kernel.info.calls_host,
         })
@@ -95,8 +100,8 @@ impl KernelLaunch {
         match kind {
             "grid_dims" => dimensions(dispatch).into(),
             "dynamic_lds_size" => self.launch.shared_bytes.into(),
-            "shared_base" => Machine::SHARED_APERTURE >> 32,
-            "private_base" => Machine::PRIVATE_APERTURE >> 32,
+            "shared_base" => SHARED_APERTURE >> 32,
+            "private_base" => PRIVATE_APERTURE >> 32,
             "queue_ptr" => dispatch.queue,
             "hostcall_buffer" => hostcall::BUFFER,
             "printf_buffer" => hostcall::FULL_PRINTF_BUFFER,

@@ -3,9 +3,8 @@
 use std::io;
 use std::ops::Range;
 
-use evenbeat_core::device::{Extent, GpuId};
+use evenbeat_core::device::{Extent, GpuId, Queue};
 
-use super::scheduler::ALL_QUEUES;
 use crate::Memory;
 
 pub const PAGE: u64 = 4096;
@@ -42,7 +41,7 @@ pub fn map(
     private_bytes: u64,
 ) -> io::Result<()> {
     let Extent { addr, len } = gpu.arena_room();
-    let launches = (0..ALL_QUEUES).map(|queue| (launch_area(queue)..LAUNCHES.end, 64 << 10));
+    let launches = (0..Queue::COUNT).map(|queue| (launch_area(queue)..LAUNCHES.end, 64 << 10));
     let fixed =
         [(addr.0..addr.0 + len - GAP, arena_bytes), (PRIVATE, private_bytes), (HOSTCALL, 32 << 20)];
     for (area, len) in fixed.into_iter().chain(launches).filter(|(_, len)| *len > 0) {

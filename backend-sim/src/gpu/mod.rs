@@ -1,13 +1,20 @@
 //! The simulator as a [`Device`].
+//!
+//! [`SimGpu`] checks each call and hands the work to the `scheduler`, which keeps the queues and the
+//! clock. An `engine` runs that work in short turns, at the prices in `model`. A program's kernel runs as
+//! machine code once `launch` has set it up. DMA and evenbeat's own kernels run as Rust, in `native`.
 
 mod changes;
+mod config;
 mod engine;
 mod gcm;
+mod hardware;
 mod hostcall;
 mod launch;
 mod layout;
 mod model;
 mod native;
+mod rng;
 mod scheduler;
 
 use std::collections::BTreeMap;
@@ -19,39 +26,20 @@ use evenbeat_codeobj::CodeObject;
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Extent, Fence,
     GlobalInfo, HostBuffer, HostBuffers, HostMemory, KernelInfo, Launch, LentBuffer, ModuleId,
-    ModuleInfo, PageMove, Queue, Setup, Vendor,
+    ModuleInfo, PageMove, Queue, Setup,
 };
 use evenbeat_core::limits::{MODULES, QUEUES};
 use evenbeat_kernels::Plan;
 
-use self::engine::{Engine, EngineId, Hardware, Room};
-use self::hostcall::Host;
+pub use self::config::SimConfig;
+use self::engine::{Engine, EngineId};
+use self::hardware::Hardware;
+use self::hostcall::HostcallServer;
 use self::launch::{KernelLaunch, LoadedKernel};
-use self::native::Job;
+use self::model::UnitSpace;
+use self::native::NativeJob;
 use self::scheduler::{Scheduler, Work};
 use crate::{Arch, Machine};
-
-/// Which GPU to simulate.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SimConfig {
-    /// Its instruction set.
-    pub arch: Arch,
-    /// Decides how queues, blocks and waves interleave. The same seed and calls give the same run.
-    pub seed: u64,
-    /// Whether our own kernels run as their shipped machine code, which is far slower.
-    pub machine_code_builtins: bool,
-    /// All its compute units, the reserved ones included. From 1 to 128.
-    pub compute_units: u32,
-    /// Multiplies the modelled time of all work. From 1 to 1,000,000.
-    pub slowdown: u32,
-}
-
-impl Default for SimConfig {
-    fn default() -> Self {
-        let arch = Arch::default();
-        Self { arch, seed: 0, machine_code_builtins: false, compute_units: 16, slowdown: 1 }
-    }
-}
 
 /// A simulated GPU. It has no threads and reads no clock: it runs only inside
 /// [`advance`](Device::advance) and the calls that wait.
@@ -61,23 +49,23 @@ pub struct SimGpu {
     info: DeviceInfo,
     arch: Arch,
     scheduler: Scheduler,
-    modules: BTreeMap<ModuleId, Placed>,
+    modules: BTreeMap<ModuleId, LoadedModule>,
     /// Our own kernels, if they run as machine code.
     shipped: Option<Vec<Arc<LoadedKernel>>>,
-    /// Where each module starts, and its size.
-    places: BTreeMap<u64, u64>,
+    /// The size of each module, by its address.
+    module_sizes: BTreeMap<u64, u64>,
     first_module: u64,
     module_bytes: u64,
     /// For each fence, a queue and the number of its items that must have finished.
     fences: Vec<(usize, u64)>,
-    /// The place in the arena of each page that is mapped elsewhere, by where that is.
+    /// For each page that has left the arena: its present address, and its address in the arena.
     away: BTreeMap<DeviceAddr, DeviceAddr>,
     /// Whether the latest move of a page succeeded.
     moved: bool,
 }
 
 /// A module in the GPU's memory.
-struct Placed {
+struct LoadedModule {
     base: u64,
     kernels: Vec<Arc<LoadedKernel>>,
 }
@@ -85,12 +73,14 @@ struct Placed {
 impl SimGpu {
     /// Opens a GPU. The arena is 4 GiB unless the setup says otherwise.
     pub fn open(config: &SimConfig, setup: &Setup) -> Result<Self, DeviceError> {
-        let info = describe(config, setup).map_err(DeviceError::Unavailable)?;
+        let info = config::describe(config, setup)
+            .map_err(|bad| DeviceError::Unavailable(bad.to_string()))?;
         let mut machine = Machine::new(config.arch);
         let unavailable = |error| DeviceError::Unavailable(format!("no simulated GPU: {error}"));
         layout::map(&mut machine.memory, setup.gpu, info.arena.len, setup.private_bytes)
             .map_err(unavailable)?;
-        let host = Host::new(&mut machine.memory, info.compute_units + info.reserved_units)?;
+        let host =
+            HostcallServer::new(&mut machine.memory, info.compute_units + info.reserved_units)?;
         let buffers = HostBuffers::new(
             setup.host_buffers.iter().map(|&len| Box::new(vec![0_u8; len]) as HostMemory),
         );
@@ -102,7 +92,7 @@ impl SimGpu {
             scheduler: Scheduler::new(hardware, engines, config),
             modules: BTreeMap::new(),
             shipped: None,
-            places: BTreeMap::new(),
+            module_sizes: BTreeMap::new(),
             first_module: layout::modules(setup.gpu),
             module_bytes: 0,
             fences: vec![(0, 0); setup.fences as usize],
@@ -111,7 +101,7 @@ impl SimGpu {
         };
         if config.machine_code_builtins {
             let code = evenbeat_kernels::amd_code(&gpu.info.arch).unwrap_or_default();
-            gpu.shipped = Some(gpu.place(code)?.0.kernels);
+            gpu.shipped = Some(gpu.place_module(code)?.0.kernels);
         }
         Ok(gpu)
     }
@@ -142,7 +132,7 @@ impl SimGpu {
     fn room_for(&self, len: u64) -> u64 {
         let after = |base: u64, len: u64| (base + len + layout::GAP).next_multiple_of(layout::GAP);
         let mut room = self.first_module;
-        for (&base, &taken) in &self.places {
+        for (&base, &taken) in &self.module_sizes {
             if after(room, len) <= base {
                 break;
             }
@@ -152,7 +142,7 @@ impl SimGpu {
     }
 
     /// Gives an image its memory.
-    fn place(&mut self, image: &[u8]) -> Result<(Placed, ModuleInfo), DeviceError> {
+    fn place_module(&mut self, image: &[u8]) -> Result<(LoadedModule, ModuleInfo), DeviceError> {
         let file = evenbeat_codeobj::select(image, &self.arch.target()).map_err(refused)?;
         let object = CodeObject::parse(&file).map_err(refused)?;
         let len = object.memory_bytes.next_multiple_of(layout::PAGE);
@@ -167,7 +157,7 @@ impl SimGpu {
             return Err(refused(fault));
         }
         self.module_bytes += len;
-        self.places.insert(base, len);
+        self.module_sizes.insert(base, len);
         let kernels = object.kernels.into_iter().map(|k| Arc::new(LoadedKernel::new(k, base)));
         let globals = object.globals.into_iter().map(|global| GlobalInfo {
             name: global.name,
@@ -179,10 +169,10 @@ impl SimGpu {
             globals: globals.collect(),
             has_state: object.has_state,
         };
-        Ok((Placed { base, kernels }, info))
+        Ok((LoadedModule { base, kernels }, info))
     }
 
-    /// A page's contents need not move, so its new place gets fresh memory and the arena keeps its own.
+    /// A page's contents need not move, so its new address gets fresh memory and the arena keeps its own.
     fn remap(&mut self, PageMove { from, to }: PageMove) -> bool {
         let memory = &mut self.scheduler.hardware.machine.memory;
         let len = self.info.page_bytes;
@@ -205,7 +195,7 @@ impl SimGpu {
 
     fn check_cooperative(&self, launch: &Launch, kernel: &KernelInfo) -> Result<(), DeviceError> {
         let waves = launch.block.iter().product::<u32>().div_ceil(self.info.wave_size);
-        let need = Room { waves, shared_bytes: kernel.shared_bytes + launch.shared_bytes };
+        let need = UnitSpace { waves, shared_bytes: kernel.shared_bytes + launch.shared_bytes };
         let most = need.per_unit() * self.info.compute_units;
         if launch.grid.iter().map(|&n| u128::from(n)).product::<u128>() > most.into() {
             let name = &kernel.name;
@@ -231,7 +221,7 @@ impl Device for SimGpu {
         }
         self.scheduler.drain()?;
         self.scheduler.stall(model::load_ns(image.len()));
-        let (placed, info) = self.place(image)?;
+        let (placed, info) = self.place_module(image)?;
         self.modules.insert(module, placed);
         Ok(info)
     }
@@ -242,7 +232,7 @@ impl Device for SimGpu {
         let machine = &mut self.scheduler.hardware.machine;
         machine.unload(placed.base);
         machine.memory.unmap(placed.base);
-        self.module_bytes -= self.places.remove(&placed.base).unwrap_or(0);
+        self.module_bytes -= self.module_sizes.remove(&placed.base).unwrap_or(0);
         Ok(())
     }
 
@@ -267,7 +257,7 @@ impl Device for SimGpu {
         };
         let work = match &self.shipped {
             Some(shipped) => Plan::with(kernel, units, |plan| planned(shipped, plan))?,
-            None => Work::Job(Job::builtin(kernel.clone())),
+            None => Work::Native(NativeJob::builtin(kernel.clone())),
         };
         Ok(self.scheduler.submit(queue, engine, work)?)
     }
@@ -291,13 +281,13 @@ impl Device for SimGpu {
             return Err(refused(format_args!("{:?} has no {} bytes", dma.buffer, dma.len)));
         }
         let engine = if dma.direction == Direction::Up { EngineId::Up } else { EngineId::Down };
-        Ok(self.scheduler.submit(queue, engine, Work::Job(Job::dma(dma)))?)
+        Ok(self.scheduler.submit(queue, engine, Work::Native(NativeJob::dma(dma)))?)
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
         let (queue, _) = self.route(queue)?;
-        let place = self.fences.get_mut(fence.0 as usize).ok_or_else(|| no_fence(fence))?;
-        *place = (queue, self.scheduler.submitted(queue));
+        let position = self.fences.get_mut(fence.0 as usize).ok_or_else(|| no_fence(fence))?;
+        *position = (queue, self.scheduler.submitted(queue));
         Ok(())
     }
 
@@ -354,40 +344,4 @@ fn refused(why: impl ToString) -> DeviceError {
 
 fn no_fence(fence: Fence) -> DeviceError {
     refused(format_args!("there is no {fence:?}"))
-}
-
-fn describe(config: &SimConfig, setup: &Setup) -> Result<DeviceInfo, String> {
-    let units = config.compute_units;
-    if !(1..=128).contains(&units) || !(1..=1_000_000).contains(&config.slowdown) {
-        return Err("the simulator takes 1 to 128 compute units, 1 to 1000000 times slower".into());
-    }
-    let reserved_units = setup.reserved_units.unwrap_or(units / 8);
-    if reserved_units >= units {
-        return Err(format!("reserving {reserved_units} of {units} compute units leaves none"));
-    }
-    let arena_bytes = setup.arena_bytes.unwrap_or(4 << 30);
-    Ok(DeviceInfo {
-        vendor: Vendor::Amd,
-        name: format!("evenbeat simulated {}", config.arch),
-        arch: config.arch.target().to_string(),
-        arena: Extent { addr: setup.gpu.arena_room().addr, len: arena_bytes },
-        page_bytes: 1 << (arena_bytes / 128).clamp(64 << 10, 32 << 20).ilog2(),
-        compute_units: units - reserved_units,
-        reserved_units,
-        wave_size: 64,
-        max_block_threads: 1024,
-        max_block: [1024; 3],
-        max_grid: [i32::MAX as u32, 65_536, 65_536],
-        block_shared_bytes: Machine::SHARED_BYTES,
-        unit_shared_bytes: Room::UNIT.shared_bytes,
-        unit_threads: Room::UNIT.waves * 64,
-        unit_registers: 128 << 10,
-        l2_bytes: 8 << 20,
-        clock_khz: Machine::CLOCK_KHZ,
-        memory_clock_khz: 1_000_000,
-        memory_bus_bits: 64,
-        timer_khz: Machine::TIMER_KHZ,
-        nvidia: Default::default(),
-        cooperative: true,
-    })
 }

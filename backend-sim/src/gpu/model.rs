@@ -1,10 +1,11 @@
-//! How long work takes, in nanoseconds.
+//! How long work takes, in nanoseconds, and how much of it fits on a compute unit.
 //!
 //! Machine code is modelled a little faster than a host core runs it, so that under a real clock
 //! the host sets the pace. DMA and our own kernels are modelled nearer to a real GPU.
 
 use std::ops::Range;
 
+use crate::arch::SHARED_BYTES;
 use crate::isa::Usage;
 
 /// From the end of one item of a queue to the start of the next.
@@ -17,6 +18,22 @@ pub const SLICE_NS: u64 = 40_000;
 pub const CHUNK_BYTES: u64 = 16 << 10;
 /// Work on other engines takes this many times longer beside a purely memory-bound program.
 const MOST_STRETCH: u64 = 3;
+
+/// What a compute unit has, or a block needs.
+#[derive(Clone, Copy)]
+pub struct UnitSpace {
+    pub waves: u32,
+    pub shared_bytes: u32,
+}
+
+impl UnitSpace {
+    pub const UNIT: Self = Self { waves: 32, shared_bytes: SHARED_BYTES };
+
+    /// How many blocks like this fit on one compute unit.
+    pub fn per_unit(self) -> u32 {
+        (Self::UNIT.waves / self.waves).min(Self::UNIT.shared_bytes / self.shared_bytes.max(1))
+    }
+}
 
 /// The price of one turn.
 #[derive(Clone, Copy, Default)]

@@ -9,16 +9,17 @@ use evenbeat_core::device::{
 use evenbeat_core::failure::FaultKind;
 
 use super::changes;
-use super::engine::Hardware;
 use super::gcm::Gcm;
+use super::hardware::Hardware;
 use super::model::{CHUNK_BYTES, Cost};
-use crate::{Fault, Machine, Memory};
+use crate::arch::TIMER_KHZ;
+use crate::{Fault, Memory};
 
 /// The most rows of a region in one turn.
 const CHUNK_ROWS: u64 = 256;
 const PATCH_BYTES: u64 = Patch::BYTES as u64;
 
-pub struct Job {
+pub struct NativeJob {
     kind: Kind,
     /// Bytes moved so far.
     done: u64,
@@ -33,7 +34,7 @@ enum Kind {
     Builtin(Builtin),
 }
 
-impl Job {
+impl NativeJob {
     pub fn dma(dma: Dma) -> Self {
         Self { kind: Kind::Dma(dma), done: 0, finished: false, gcm: None, found: 0 }
     }
@@ -66,7 +67,8 @@ impl Job {
             Kind::Builtin(kernel) => chunk.builtin(kernel, &mut self.gcm, &mut self.found, now),
         }
         .map_err(|fault| fault.within(self.kind.name()))?;
-        (self.done, self.finished) = (self.done + len, chunk.last);
+        self.done += len;
+        self.finished = chunk.last;
         Ok(match self.gcm {
             Some(_) => Cost::ciphering(len),
             None => Cost::moving(len, len.div_ceil(width.max(1))),
@@ -146,7 +148,7 @@ impl Chunk<'_> {
             Builtin::NoOp => {}
             Builtin::Progress { tag, stamp } => {
                 if let Some(stamp) = stamp {
-                    let timer = now / u64::from(1_000_000 / Machine::TIMER_KHZ);
+                    let timer = now / u64::from(1_000_000 / TIMER_KHZ);
                     self.memory.set_word(stamp.0, timer.max(1))?;
                 }
                 self.publish(tag)?;

@@ -1,49 +1,32 @@
 //! Queues and the clock. Times are in nanoseconds.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use evenbeat_core::device::Queue;
 use evenbeat_core::limits::{QUEUE_DEPTH, QUEUES};
-use rand_xoshiro::Xoshiro256PlusPlus;
-use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
-use super::SimConfig;
-use super::engine::{Engine, EngineId, Hardware, Head, Task};
+use super::config::SimConfig;
+use super::engine::{ActiveItem, Engine, EngineId, StartedWork};
+use super::hardware::Hardware;
 use super::launch::KernelLaunch;
 use super::model::{self, Cost};
-use super::native::Job;
+use super::native::NativeJob;
+use super::rng::Rng;
 use crate::Fault;
-
-/// The program's queues, and then the pipeline's.
-pub const ALL_QUEUES: usize = QUEUES + Queue::PIPELINES;
 
 /// An item of a queue.
 pub enum Work {
     Kernel(KernelLaunch),
-    Job(Job),
-}
-
-/// The source of all the simulator's choices.
-pub struct Rng(Xoshiro256PlusPlus);
-
-impl Rng {
-    pub fn roll(&mut self, range: Range<u64>) -> u64 {
-        range.start + ((u64::from(self.0.next_u32()) * (range.end - range.start)) >> 32)
-    }
-
-    pub fn index(&mut self, len: usize) -> usize {
-        self.roll(0..len as u64) as usize
-    }
+    Native(NativeJob),
 }
 
 /// Runs events in the order of their times. An event is a turn of an engine or the end of an item.
 pub struct Scheduler {
     pub hardware: Hardware,
     engines: [Engine; 4],
-    queues: [Backlog; ALL_QUEUES],
+    queues: [Backlog; Queue::COUNT],
     /// The items that have left their backlog, at most one for each queue.
-    heads: Vec<Head>,
+    active: Vec<ActiveItem>,
     /// Items that have not been given a time of submission yet.
     incoming: Vec<(usize, EngineId, Work)>,
     rng: Rng,
@@ -72,9 +55,9 @@ impl Scheduler {
             hardware,
             engines,
             queues: std::array::from_fn(|_| Backlog::default()),
-            heads: Vec::new(),
+            active: Vec::new(),
             incoming: Vec::new(),
-            rng: Rng(Xoshiro256PlusPlus::seed_from_u64(config.seed)),
+            rng: Rng::new(config.seed),
             slowdown: config.slowdown.into(),
             now: 0,
             behind: false,
@@ -109,7 +92,7 @@ impl Scheduler {
     }
 
     pub fn drain(&mut self) -> Result<(), Fault> {
-        self.wait_until(|this| this.heads.is_empty() && this.incoming.is_empty())
+        self.wait_until(|this| this.active.is_empty() && this.incoming.is_empty())
     }
 
     /// Keeps an idle GPU from starting anything for a while.
@@ -133,7 +116,7 @@ impl Scheduler {
             spent += self.handle(event);
         }
         loop {
-            let event = self.next_event(ALL_QUEUES);
+            let event = self.next_event(Queue::COUNT);
             self.behind = event.is_some_and(|(time, _)| time <= now);
             if !self.behind || spent >= model::SLICE_NS {
                 return event.map(|(time, _)| time);
@@ -145,7 +128,7 @@ impl Scheduler {
     fn wait_until(&mut self, done: impl Fn(&Self) -> bool) -> Result<(), Fault> {
         while !done(self) {
             self.accept();
-            let Some(event) = self.next_event(ALL_QUEUES) else { break };
+            let Some(event) = self.next_event(Queue::COUNT) else { break };
             self.handle(event);
             self.block_until(event.0);
         }
@@ -160,7 +143,7 @@ impl Scheduler {
     fn accept(&mut self) {
         for (queue, engine, work) in std::mem::take(&mut self.incoming) {
             self.queues[queue].items.push_back((self.now, engine, work));
-            if self.heads.iter().all(|head| head.queue != queue) {
+            if self.active.iter().all(|item| item.queue != queue) {
                 self.promote(queue, self.now);
             }
         }
@@ -169,33 +152,33 @@ impl Scheduler {
     /// Starts the next item of a queue that has been free since `time`.
     fn promote(&mut self, queue: usize, time: u64) {
         let Some((submitted, engine, work)) = self.queues[queue].items.pop_front() else { return };
-        let ready = time.max(submitted) + self.rng.roll(model::LATENCY_NS) * self.slowdown;
+        let ready = time.max(submitted) + self.rng.in_range(model::LATENCY_NS) * self.slowdown;
         let task = match work {
-            Work::Job(job) => Ok(Task::Job(Box::new(job))),
+            Work::Native(job) => Ok(StartedWork::Native(Box::new(job))),
             Work::Kernel(kernel) => {
                 kernel.start(&mut self.hardware.machine, queue, self.queues[queue].finished)
             }
         };
         match task {
-            Ok(task) => self.heads.push(Head::new(queue, engine, ready, task)),
+            Ok(task) => self.active.push(ActiveItem::new(queue, engine, ready, task)),
             Err(fault) => self.kill(fault),
         }
     }
 
-    /// The time of the first event among the first `queues`, and the index of its head.
+    /// The time of the first event among the first `queues`, and the index of its item.
     fn next_event(&self, queues: usize) -> Option<(u64, usize)> {
-        let time = |head: &Head| {
-            head.end.unwrap_or_else(|| head.ready.max(self.engines[head.engine as usize].clock()))
+        let time = |item: &ActiveItem| {
+            item.end.unwrap_or_else(|| item.ready.max(self.engines[item.engine as usize].clock()))
         };
-        let heads = self.heads.iter().enumerate().filter(|(_, head)| head.queue < queues);
-        heads.map(|(index, head)| (time(head), index)).min()
+        let active = self.active.iter().enumerate().filter(|(_, item)| item.queue < queues);
+        active.map(|(index, item)| (time(item), index)).min()
     }
 
     /// Returns an estimate of the host's time that it took.
     fn handle(&mut self, (time, index): (u64, usize)) -> u64 {
-        let Head { queue, engine: id, end, .. } = self.heads[index];
+        let ActiveItem { queue, engine: id, end, .. } = self.active[index];
         if end.is_some() {
-            self.heads.swap_remove(index);
+            self.active.swap_remove(index);
             self.queues[queue].finished += 1;
             self.promote(queue, time);
             return 300;
@@ -205,9 +188,9 @@ impl Scheduler {
         let beside = if contended { self.program_turn } else { Cost::default() };
         let engine = &mut self.engines[id as usize];
         engine.idle_until(time);
-        engine.admit(id, &mut self.heads, &mut self.hardware, &mut self.rng);
+        engine.admit(id, &mut self.active, &mut self.hardware, &mut self.rng);
         let duration = |cost: Cost| cost.ns_beside(beside) * self.slowdown;
-        match engine.turn(&mut self.heads, &mut self.hardware, &mut self.rng, duration) {
+        match engine.turn(&mut self.active, &mut self.hardware, &mut self.rng, duration) {
             Ok(cost) => {
                 if id == EngineId::Program {
                     self.program_turn = cost;
@@ -223,7 +206,7 @@ impl Scheduler {
 
     fn kill(&mut self, fault: Fault) {
         self.fault.get_or_insert(fault);
-        self.heads.clear();
+        self.active.clear();
         self.incoming.clear();
         self.queues.iter_mut().for_each(|queue| queue.items.clear());
     }

@@ -1,10 +1,10 @@
 //! A record of all that could decide how long a kernel takes.
 
-use super::wave::active;
+use super::lanes::active;
 
 /// One thing that a wave did.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum TraceEvent {
     /// It began an instruction. That instruction's accesses follow.
     Instruction {
         /// The instruction's address.
@@ -23,7 +23,7 @@ pub enum Step {
     },
 }
 
-impl Step {
+impl TraceEvent {
     #[cold]
     pub(super) fn access(space: AddressSpace, bytes: u8, addrs: &[u64], lanes: u64) -> Self {
         Self::Access { space, bytes, lanes: active(lanes).map(|it| (it, addrs[it])).collect() }

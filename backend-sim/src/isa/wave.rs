@@ -2,11 +2,10 @@
 
 use evenbeat_core::failure::FaultKind;
 
+use super::lanes::{Lanes, expand};
 use super::operand::{EXEC, Operand, VCC};
-use crate::{AddressSpace, Fault, Memory, Step};
-
-/// A vector register: one word for each thread of a wave.
-pub type Lanes = [u32; 64];
+use super::trace::{AddressSpace, TraceEvent};
+use crate::{Fault, Memory};
 
 /// Room for a wide operand that starts at the last register.
 const SCALAR_REGISTERS: usize = 128 + 16;
@@ -104,7 +103,10 @@ impl Wave {
     }
 
     pub fn restart(&mut self, pc: u64, mode: u32) {
-        (self.pc, self.mode, self.indexing, self.grid_round) = (pc, mode, false, None);
+        self.pc = pc;
+        self.mode = mode;
+        self.indexing = false;
+        self.grid_round = None;
     }
 
     /// Faults on a value of the `MODE` register that is not simulated.
@@ -156,7 +158,7 @@ pub struct Context<'a> {
     /// When the turn began, in nanoseconds.
     pub now: u64,
     pub usage: Usage,
-    pub trace: Option<&'a mut Vec<Step>>,
+    pub trace: Option<&'a mut Vec<TraceEvent>>,
 }
 
 impl Context<'_> {
@@ -169,7 +171,7 @@ impl Context<'_> {
     #[inline]
     pub fn note(&mut self, space: AddressSpace, bytes: u8, addrs: &[u64], lanes: u64) {
         if let Some(trace) = &mut self.trace {
-            trace.push(Step::access(space, bytes, addrs, lanes));
+            trace.push(TraceEvent::access(space, bytes, addrs, lanes));
         }
     }
 }
@@ -225,44 +227,4 @@ pub enum Flow {
     /// Waits for the rest of its block.
     Barrier,
     End,
-}
-
-/// Each lane's bit in its half of a mask.
-const LANE_BITS: [u32; 32] = {
-    let mut bits = [0; 32];
-    let mut lane = 0;
-    while lane < 32 {
-        bits[lane] = 1 << lane;
-        lane += 1;
-    }
-    bits
-};
-
-/// All ones in the lanes of a mask, and zeros in the rest.
-#[inline(always)]
-pub fn expand(mask: u64) -> Lanes {
-    let mut lanes = [0; 64];
-    for (half, word) in lanes.as_chunks_mut::<32>().0.iter_mut().zip([mask, mask >> 32]) {
-        for (lane, bit) in half.iter_mut().zip(LANE_BITS) {
-            *lane = if word as u32 & bit == bit { u32::MAX } else { 0 };
-        }
-    }
-    lanes
-}
-
-/// The inverse of [`expand`].
-#[inline]
-pub fn compress(lanes: &Lanes) -> u64 {
-    let word = |half: &[u32]| half.iter().zip(LANE_BITS).fold(0, |word, (on, bit)| word | on & bit);
-    u64::from(word(&lanes[..32])) | u64::from(word(&lanes[32..])) << 32
-}
-
-/// The numbers of the lanes in a mask.
-#[inline]
-pub fn active(mut mask: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize % 64);
-        mask &= mask.wrapping_sub(1);
-        lane
-    })
 }

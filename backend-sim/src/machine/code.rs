@@ -6,7 +6,7 @@ use std::sync::Arc;
 use evenbeat_codeobj::CodeObject;
 use evenbeat_core::failure::FaultKind;
 
-use crate::isa::{Context, Decoded};
+use crate::isa::{Context, Decoded, describe};
 use crate::{Arch, Fault, Memory};
 
 pub struct Code {
@@ -66,11 +66,11 @@ impl Code {
         Ok(&self.texts[self.recent].decoded[slot as usize - 1])
     }
 
-    /// Words for the place of a fault: the address that a disassembly shows, and the instruction.
+    /// Says where a fault happened: the address that a disassembly shows, and the instruction.
     pub fn locate(&self, pc: u64, memory: &Memory) -> String {
         let text = self.texts.iter().find(|text| text.word(pc).is_some());
         let Some(text) = text else { return "after a jump".into() };
-        match crate::describe(self.arch, bytes_at(memory, pc)) {
+        match describe(self.arch, bytes_at(memory, pc)) {
             Ok(inst) => format!("{} at {:#x}", inst.name, pc - text.base),
             Err(_) => format!("at {:#x}", pc - text.base),
         }
@@ -85,7 +85,8 @@ impl Code {
         self.recent = index;
         if text.slots[word] == 0 {
             if text.decoded.len() == MOST_DECODED {
-                (text.slots, text.decoded) = (vec![0; text.slots.len()], Vec::new());
+                text.slots = vec![0; text.slots.len()];
+                text.decoded = Vec::new();
             }
             text.decoded.push(Decoded::new(self.arch, bytes_at(context.memory, pc))?);
             text.slots[word] = text.decoded.len() as u32;

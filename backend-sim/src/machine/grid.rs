@@ -5,9 +5,10 @@ use std::sync::Arc;
 use evenbeat_codeobj::Descriptor;
 use evenbeat_core::failure::FaultKind;
 
-use super::Machine;
+use super::code::Code;
+use crate::arch::SHARED_BYTES;
 use crate::isa::{Buffer, GridBarrier, Lanes, Wave};
-use crate::{Arch, Fault};
+use crate::{Arch, Fault, Memory};
 
 /// A launch, as an AQL dispatch packet describes it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,23 +52,23 @@ pub(crate) struct Grid {
 const PRELOAD_PROLOGUE: u64 = 256;
 
 impl Grid {
-    pub fn new(machine: &Machine, dispatch: &Dispatch) -> Result<Self, Fault> {
+    pub(super) fn new(code: &Code, memory: &Memory, dispatch: &Dispatch) -> Result<Self, Fault> {
         let at = dispatch.descriptor;
         let missing = || Fault::new(FaultKind::Address, format_args!("no kernel at {at:#x}"));
-        let name = machine.code.kernel_name(at).ok_or_else(missing)?;
+        let name = code.kernel_name(at).ok_or_else(missing)?;
         let named = |fault: Fault| fault.within(format_args!("kernel {name}"));
         let threads: u64 = dispatch.block.into_iter().map(u64::from).product();
-        if !(1..=1024).contains(&threads) || dispatch.shared_bytes > Machine::SHARED_BYTES {
+        if !(1..=1024).contains(&threads) || dispatch.shared_bytes > SHARED_BYTES {
             return Err(named(Fault::new(FaultKind::Other, "its block is empty or too large")));
         }
-        let descriptor = Descriptor::new(&machine.memory.array(at).map_err(named)?);
+        let descriptor = Descriptor::new(&memory.array(at).map_err(named)?);
         Wave::check_mode(mode(&descriptor)).map_err(named)?;
         let prologue = if descriptor.preload & 0x7f > 0 { PRELOAD_PROLOGUE } else { 0 };
         Ok(Self {
             barrier: GridBarrier::default(),
             executed: 0,
             clock: 0,
-            user_scalars: user_scalars(machine, dispatch, &descriptor).map_err(named)?,
+            user_scalars: user_scalars(memory, dispatch, &descriptor).map_err(named)?,
             name,
             dispatch: *dispatch,
             descriptor,
@@ -143,7 +144,7 @@ fn mode(descriptor: &Descriptor) -> u32 {
 }
 
 fn user_scalars(
-    machine: &Machine,
+    memory: &Memory,
     dispatch: &Dispatch,
     descriptor: &Descriptor,
 ) -> Result<Vec<u32>, Fault> {
@@ -162,7 +163,7 @@ fn user_scalars(
     let mut scalars: Vec<u32> = enabled.flat_map(|(_, words)| words).copied().collect();
     for word in (descriptor.preload >> 7..).take(usize::from(descriptor.preload & 0x7f)) {
         let addr = dispatch.kernarg.wrapping_add(4 * u64::from(word));
-        scalars.push(u32::from_le_bytes(machine.memory.array(addr)?));
+        scalars.push(u32::from_le_bytes(memory.array(addr)?));
     }
     scalars.resize(descriptor.rsrc2 as usize >> 1 & 0x1f, 0);
     Ok(scalars)

@@ -11,21 +11,24 @@ use evenbeat_codeobj::{CodeObject, RelocationValue};
 use evenbeat_core::failure::FaultKind;
 
 pub(crate) use self::block::Block;
-use self::block::Spares;
+use self::block::FreeList;
 use self::code::Code;
 pub use self::grid::Dispatch;
 pub(crate) use self::grid::Grid;
-use crate::isa::Workspace;
-use crate::{Arch, Fault, Memory, Step};
+use crate::isa::{Context, Flow, Usage, Wave, Workspace};
+use crate::{Arch, Fault, Memory, TraceEvent};
+
+/// Shared memory is given out in pieces of this size.
+const SHARED_GRANULE: usize = 512;
 
 /// An address space, the code that is loaded in it, and the means to run that code.
 pub struct Machine {
     /// All that kernels can reach.
     pub memory: Memory,
     /// While there is one, it takes each step of every wave. It grows without limit.
-    pub trace: Option<Vec<Step>>,
+    pub trace: Option<Vec<TraceEvent>>,
     code: Code,
-    spares: Spares,
+    free: FreeList,
     workspace: Box<Workspace>,
 }
 
@@ -36,16 +39,6 @@ pub struct Run {
 }
 
 impl Machine {
-    /// Where flat addresses reach a block's shared memory.
-    pub const SHARED_APERTURE: u64 = 1 << 48;
-    /// Where flat addresses reach a thread's private memory.
-    pub const PRIVATE_APERTURE: u64 = 2 << 48;
-    /// The shared memory of a compute unit, and the most that a block can have.
-    pub const SHARED_BYTES: u32 = 64 << 10;
-    /// The rate of `s_memtime`, which `clock()` reads.
-    pub const CLOCK_KHZ: u32 = 1_000_000;
-    /// The rate of `s_memrealtime`, which `wall_clock64()` reads.
-    pub const TIMER_KHZ: u32 = 100_000;
     /// The waves that a [`Run`] keeps resident. A cooperative launch must have no more.
     const RUN_WAVES: usize = 1024;
 
@@ -55,7 +48,7 @@ impl Machine {
             memory: Memory::default(),
             trace: None,
             code: Code::new(arch),
-            spares: Spares::default(),
+            free: FreeList::default(),
             workspace: Box::default(),
         }
     }
@@ -94,7 +87,7 @@ impl Machine {
 
     /// Starts a kernel of a loaded code object. Nothing executes before [`run`](Self::run).
     pub fn start(&self, dispatch: &Dispatch) -> Result<Run, Fault> {
-        Ok(Run { grid: Grid::new(self, dispatch)?, resident: VecDeque::new() })
+        Ok(Run { grid: self.new_grid(dispatch)?, resident: VecDeque::new() })
     }
 
     /// Runs about `instructions` more of a kernel, each for a whole wave, while its clocks read
@@ -117,6 +110,86 @@ impl Machine {
         }
         Ok(run.resident.is_empty() && !run.grid.has_blocks())
     }
+
+    pub(crate) fn new_grid(&self, dispatch: &Dispatch) -> Result<Grid, Fault> {
+        Grid::new(&self.code, &self.memory, dispatch)
+    }
+
+    /// Starts the next block of a grid.
+    pub(crate) fn next_block(&mut self, grid: &mut Grid) -> Block {
+        let mut block = self.free.blocks.pop().unwrap_or_default();
+        block.shared.resize((grid.shared_bytes() as usize).next_multiple_of(SHARED_GRANULE), 0);
+        let spare = || self.free.waves.pop_back().unwrap_or_default();
+        block.ready.extend(grid.start_block(self.code.arch, spare));
+        block
+    }
+
+    /// Runs a block until it ends, all its waves sleep, or it has taken `effort`.
+    pub(crate) fn run_block(
+        &mut self,
+        grid: &mut Grid,
+        block: &mut Block,
+        effort: u32,
+        now: u64,
+    ) -> Result<Usage, Fault> {
+        let mut context = Context {
+            memory: &mut self.memory,
+            shared: &mut block.shared,
+            grid_barrier: &mut grid.barrier,
+            workspace: &mut self.workspace,
+            now: now.max(grid.clock),
+            usage: Usage::default(),
+            trace: self.trace.as_mut(),
+        };
+        let mut asleep = 0;
+        while context.usage.effort() < effort && asleep < block.ready.len() {
+            let Some(mut wave) = block.ready.pop_front() else { break };
+            match run_wave(&mut self.code, &mut wave, &mut context, effort) {
+                Ok(Flow::Next | Flow::Yield) => {
+                    block.ready.push_back(wave);
+                    asleep += 1;
+                }
+                Ok(Flow::Barrier) => block.at_barrier.push_back(wave),
+                Ok(Flow::End) => self.free.waves.push_back(wave),
+                Err(fault) => {
+                    let location = self.code.locate(wave.pc, &self.memory);
+                    return Err(fault.within(format_args!("kernel {}, {location}", grid.name())));
+                }
+            }
+            if block.ready.is_empty() {
+                std::mem::swap(&mut block.ready, &mut block.at_barrier);
+            }
+        }
+        let usage = context.usage;
+        grid.clock = context.clock();
+        grid.executed += u64::from(usage.instructions);
+        Ok(usage)
+    }
+
+    /// Takes back a block that has finished.
+    pub(crate) fn recycle(&mut self, block: Block) {
+        self.free.blocks.push(block);
+    }
+}
+
+/// After a fault, the wave's program counter is at the instruction that caused it.
+fn run_wave(
+    code: &mut Code,
+    wave: &mut Wave,
+    context: &mut Context,
+    effort: u32,
+) -> Result<Flow, Fault> {
+    while context.usage.effort() < effort {
+        if let Some(trace) = &mut context.trace {
+            std::hint::cold_path();
+            trace.push(TraceEvent::Instruction { pc: wave.pc, exec: wave.exec() });
+        }
+        match code.fetch(wave.pc, context)?.execute(wave, context)? {
+            Flow::Next => {}
+            other => return Ok(other),
+        }
+    }
+    Ok(Flow::Next)
 }
 
 impl Run {

@@ -2,7 +2,7 @@
 
 use aes_gcm::aead::Aead;
 use aes_gcm::{Aes256Gcm, KeyInit};
-use evenbeat_backend_sim::{Arch, Step};
+use evenbeat_backend_sim::{Arch, TraceEvent};
 use evenbeat_core::device::{Builtin, DeviceAddr, Key, MAC_BYTES, Nonce, Tag, TagAt};
 use evenbeat_kernels::{Plan, amd_code};
 use rand_xoshiro::Xoshiro256PlusPlus;
@@ -77,14 +77,14 @@ struct Cipher {
 }
 
 impl Cipher {
-    fn new(arch: Arch, units: u32, key: [u8; 32]) -> (Self, Vec<Step>) {
+    fn new(arch: Arch, units: u32, key: [u8; 32]) -> (Self, Vec<TraceEvent>) {
         let gpu = Traced::new(arch, amd_code(&arch.to_string()).unwrap());
         let mut cipher = Self { gpu, units };
         let steps = cipher.run(&Builtin::InstallKey { cell: CELL, key: Key(key) }, &[]);
         (cipher, steps)
     }
 
-    fn seal(&mut self, data: &[u8], used: u32) -> Vec<Step> {
+    fn seal(&mut self, data: &[u8], used: u32) -> Vec<TraceEvent> {
         let cell = CELL;
         let nonce = NONCE;
         let scratch = SCRATCH;
@@ -95,7 +95,7 @@ impl Cipher {
         self.run(&Builtin::Seal { cell, nonce, scratch, after, from, used, len, to }, data)
     }
 
-    fn open(&mut self, sealed: &[u8]) -> Vec<Step> {
+    fn open(&mut self, sealed: &[u8]) -> Vec<TraceEvent> {
         let cell = CELL;
         let nonce = NONCE;
         let scratch = SCRATCH;
@@ -107,7 +107,7 @@ impl Cipher {
         self.run(&Builtin::Open { cell, nonce, scratch, from, len, to, tag, failures }, sealed)
     }
 
-    fn run(&mut self, kernel: &Builtin, input: &[u8]) -> Vec<Step> {
+    fn run(&mut self, kernel: &Builtin, input: &[u8]) -> Vec<TraceEvent> {
         self.gpu.machine.memory.write(FROM.0, input).unwrap();
         Plan::with(kernel, self.units, |plan| {
             self.gpu.run(plan.kernel.name(), plan.blocks, plan.threads, plan.args())
@@ -127,7 +127,7 @@ impl Cipher {
 }
 
 /// The steps of key setup, seal and open, which must give the right results.
-fn steps(arch: Arch, units: u32, secrets: &Secrets) -> [Vec<Step>; 3] {
+fn steps(arch: Arch, units: u32, secrets: &Secrets) -> [Vec<TraceEvent>; 3] {
     let (mut cipher, install) = Cipher::new(arch, units, secrets.key);
     let sealed = secrets.sealed();
     let seal = cipher.seal(&secrets.data, secrets.used);

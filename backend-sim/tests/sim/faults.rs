@@ -10,7 +10,7 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use crate::compiler::{self, BEHAVIOUR, Library};
-use crate::rig::Rig;
+use crate::harness::Harness;
 
 #[test]
 fn a_fault_names_the_kernel_and_the_cause() {
@@ -23,36 +23,39 @@ fn a_fault_names_the_kernel_and_the_cause() {
         ("garbage", 0, Instruction, "unknown instruction 0xffffffff"),
         ("matrix", 0, Instruction, "does not execute v_mfma_* (a matrix instruction)"),
     ] {
-        let mut rig = Rig::with_code(&SimConfig::default(), None, &BEHAVIOUR);
-        let out = rig.alloc(256).0;
-        let error = rig.run(&rig.kernel(name, 1, 64, &[out, arg])).unwrap_err();
+        let mut harness = Harness::with_code(&SimConfig::default(), None, &BEHAVIOUR);
+        let out = harness.alloc(256).0;
+        let error = harness.run(&harness.kernel(name, 1, 64, &[out, arg])).unwrap_err();
         let DeviceError::Fault(found, words) = &error else { panic!("{error}") };
         assert!(
             words.starts_with(&format!("kernel {name}, ")) && words.ends_with(cause),
             "{words}"
         );
         assert_eq!(*found, kind);
-        assert_eq!((rig.gpu.advance(Duration::MAX), rig.gpu.drain()), (None, Err(error)));
+        assert_eq!((harness.gpu.advance(Duration::MAX), harness.gpu.drain()), (None, Err(error)));
     }
 }
 
 #[test]
 fn code_for_another_target_is_refused() {
-    let mut rig = Rig::new(&SimConfig { arch: Arch::Gfx942, ..SimConfig::default() }, None);
+    let mut harness = Harness::new(&SimConfig { arch: Arch::Gfx942, ..SimConfig::default() }, None);
     let refusal = "the image has no code for gfx942:sramecc+:xnack-; it has [gfx90a]";
-    assert_eq!(rig.gpu.load(ModuleId(0), &BEHAVIOUR), Err(DeviceError::Refused(refusal.into())));
+    assert_eq!(
+        harness.gpu.load(ModuleId(0), &BEHAVIOUR),
+        Err(DeviceError::Refused(refusal.into()))
+    );
 }
 
 #[test]
 fn modules_have_eight_gib_between_them() {
     let code =
         compiler::for_gpu("behaviour", Arch::Gfx90a, "-O1 -DBALLAST=0x7ff00000", Library::None);
-    let mut rig = Rig::new(&SimConfig::default(), None);
+    let mut harness = Harness::new(&SimConfig::default(), None);
     for module in 0..4 {
-        rig.gpu.load(ModuleId(module), &code).unwrap();
+        harness.gpu.load(ModuleId(module), &code).unwrap();
     }
     let refusal = DeviceError::Refused("the GPU has no room for the module".into());
-    assert_eq!(rig.gpu.load(ModuleId(4), &code), Err(refusal));
+    assert_eq!(harness.gpu.load(ModuleId(4), &code), Err(refusal));
 }
 
 #[test]

@@ -5,24 +5,24 @@ use evenbeat_core::device::{DeviceError, Launch};
 use evenbeat_core::failure::FaultKind;
 
 use crate::compiler::{self, Library};
-use crate::rig::Rig;
+use crate::harness::Harness;
 
 fn served(arch: Arch, flags: &str, library: Library) {
     let code = compiler::for_gpu("host_calls", arch, flags, library);
-    let mut rig = Rig::with_code(&SimConfig { arch, ..SimConfig::default() }, None, &code);
+    let mut harness = Harness::with_code(&SimConfig { arch, ..SimConfig::default() }, None, &code);
     for name in ["print", "allocate", "pass_round"] {
-        let out = rig.alloc(4096);
+        let out = harness.alloc(4096);
         let cooperative = name == "pass_round";
-        rig.run(&Launch { cooperative, ..rig.kernel(name, 4, 128, &[out.0]) }).unwrap();
-        assert!(rig.words(out, 512).into_iter().eq(1..=512), "{name}");
+        harness.run(&Launch { cooperative, ..harness.kernel(name, 4, 128, &[out.0]) }).unwrap();
+        assert!(harness.words(out, 512).into_iter().eq(1..=512), "{name}");
     }
 
-    let too_many = Launch { cooperative: true, ..rig.kernel("pass_round", 225, 128, &[0]) };
+    let too_many = Launch { cooperative: true, ..harness.kernel("pass_round", 225, 128, &[0]) };
     let refusal = DeviceError::Refused("only 224 blocks of pass_round can be resident".into());
-    assert_eq!(rig.run(&too_many), Err(refusal));
+    assert_eq!(harness.run(&too_many), Err(refusal));
 
     let Err(DeviceError::Fault(FaultKind::Trap, words)) =
-        rig.run(&rig.kernel("fail", 1, 128, &[0]))
+        harness.run(&harness.kernel("fail", 1, 128, &[0]))
     else {
         panic!("the assert did not trap");
     };

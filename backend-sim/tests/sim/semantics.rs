@@ -6,7 +6,7 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use crate::compiler::{self, Library};
-use crate::rig::Rig;
+use crate::harness::Harness;
 
 /// As in `case.h`.
 const COUNT: usize = 1024;
@@ -59,10 +59,10 @@ fn maths_library() {
 fn denormals_are_flushed_only_on_request() {
     for (flags, expected) in [("-O1", 0x40_0000u32), ("-O1 -fgpu-flush-denormals-to-zero", 0)] {
         let code = compiler::for_gpu("behaviour", Gfx90a, flags, Library::None);
-        let mut rig = Rig::with_code(&SimConfig::default(), None, &code);
-        let value = rig.upload(&f32::MIN_POSITIVE.to_le_bytes());
-        rig.run(&rig.kernel("halve", 1, 1, &[value.0, 0])).unwrap();
-        assert_eq!(rig.download(value, 4), expected.to_le_bytes());
+        let mut harness = Harness::with_code(&SimConfig::default(), None, &code);
+        let value = harness.upload(&f32::MIN_POSITIVE.to_le_bytes());
+        harness.run(&harness.kernel("halve", 1, 1, &[value.0, 0])).unwrap();
+        assert_eq!(harness.download(value, 4), expected.to_le_bytes());
     }
 }
 
@@ -73,11 +73,12 @@ fn eight_bit_floats_round_to_nearest_even() {
     let e4m3 = [1.0, 1.25, -240.0, 1.375, TINY, 0.0, f32::NAN, 0.0];
     let e5m2 = [1.0, 1.25, -256.0, 1.5, 1.5 * TINY, 0.375 * TINY, 57344.0, 0.0];
     let code = compiler::for_gpu("behaviour", Gfx942, "-O1", Library::None);
-    let mut rig = Rig::with_code(&SimConfig { arch: Gfx942, ..SimConfig::default() }, None, &code);
-    let values = rig.upload(given.map(f32::to_le_bytes).as_flattened());
-    rig.run(&rig.kernel("fp8", 1, 8, &[values.0, 0])).unwrap();
+    let mut harness =
+        Harness::with_code(&SimConfig { arch: Gfx942, ..SimConfig::default() }, None, &code);
+    let values = harness.upload(given.map(f32::to_le_bytes).as_flattened());
+    harness.run(&harness.kernel("fp8", 1, 8, &[values.0, 0])).unwrap();
     let expected = [e4m3, e5m2].map(|row| row.map(f32::to_le_bytes));
-    assert_eq!(rig.download(values, 64), expected.as_flattened().as_flattened());
+    assert_eq!(harness.download(values, 64), expected.as_flattened().as_flattened());
 }
 
 fn agree(source: &str, builds: &[(Arch, &str, Library)]) {
@@ -86,12 +87,14 @@ fn agree(source: &str, builds: &[(Arch, &str, Library)]) {
     let mut wrong = Vec::new();
     for &(arch, flags, library) in builds {
         let code = compiler::for_gpu(source, arch, flags, library);
-        let mut rig = Rig::with_code(&SimConfig { arch, ..SimConfig::default() }, None, &code);
-        assert!(!rig.module.kernels.is_empty());
+        let mut harness =
+            Harness::with_code(&SimConfig { arch, ..SimConfig::default() }, None, &code);
+        assert!(!harness.module.kernels.is_empty());
         let inputs = inputs(&mut random);
         let from =
-            rig.upload(&inputs.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
-        for name in rig.module.kernels.iter().map(|kernel| kernel.name.clone()).collect::<Vec<_>>()
+            harness.upload(&inputs.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
+        for name in
+            harness.module.kernels.iter().map(|kernel| kernel.name.clone()).collect::<Vec<_>>()
         {
             let mut expected = [0u64; COUNT];
             // SAFETY: `case.h` gives each entry this type, and these sizes.
@@ -100,18 +103,21 @@ fn agree(source: &str, builds: &[(Arch, &str, Library)]) {
                 entry.unwrap()(inputs.as_ptr(), expected.as_mut_ptr());
             }
             let threads = if name.starts_with("scalar_") { 1 } else { 128 };
-            let to = rig.alloc(8 * COUNT as u64);
-            rig.run(&rig.kernel(&name, COUNT as u32 / threads, threads, &[from.0, to.0])).unwrap();
-            let mut got = rig.words(to, COUNT);
+            let to = harness.alloc(8 * COUNT as u64);
+            harness
+                .run(&harness.kernel(&name, COUNT as u32 / threads, threads, &[from.0, to.0]))
+                .unwrap();
+            let mut got = harness.words(to, COUNT);
             // A thread that runs alone takes another path, so some results come from that instead.
             if threads > 1 && LANE_BY_LANE.contains(&source) {
                 let blocks = COUNT as u32 / threads;
-                let to = rig.alloc(8 * COUNT as u64);
+                let to = harness.alloc(8 * COUNT as u64);
                 for at in 0..ALONE as u64 {
-                    rig.run(&rig.kernel(&name, blocks, 1, &[from.0 + 8 * at, to.0 + 8 * at]))
+                    harness
+                        .run(&harness.kernel(&name, blocks, 1, &[from.0 + 8 * at, to.0 + 8 * at]))
                         .unwrap();
                 }
-                let alone = rig.words(to, COUNT);
+                let alone = harness.words(to, COUNT);
                 (0..COUNT)
                     .filter(|i| i % (threads as usize) < ALONE)
                     .for_each(|i| got[i] = alone[i]);
@@ -159,7 +165,9 @@ fn inputs(random: &mut impl RngCore) -> Vec<u64> {
 }
 
 fn element(random: &mut impl RngCore, bits: u32, mantissa: u32) -> u64 {
-    let [choice, any, small] = [random.next_u64(), random.next_u64(), random.next_u64() % 8];
+    let choice = random.next_u64();
+    let any = random.next_u64();
+    let small = random.next_u64() % 8;
     let top = (1 << (bits - 1 - mantissa)) - 1;
     let fraction = [0, u64::MAX, any, any, any << (mantissa - 3)][(choice >> 8) as usize % 5];
     let float = |exponent: u64| {

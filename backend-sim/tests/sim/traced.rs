@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use evenbeat_backend_sim::{AddressSpace, Arch, Dispatch, Machine, Step};
+use evenbeat_backend_sim::{AddressSpace, Arch, Dispatch, Machine, TraceEvent};
 use evenbeat_codeobj::CodeObject;
 
 const CODE: u64 = 1 << 20;
@@ -36,7 +36,7 @@ impl<'a> Traced<'a> {
         Self { machine, object }
     }
 
-    pub fn run(&mut self, name: &str, blocks: u32, threads: u32, args: &[u8]) -> Vec<Step> {
+    pub fn run(&mut self, name: &str, blocks: u32, threads: u32, args: &[u8]) -> Vec<TraceEvent> {
         let kernel = self.object.kernels.iter().find(|kernel| kernel.info.name == name).unwrap();
         let dispatch = Dispatch {
             descriptor: CODE + kernel.descriptor_addr,
@@ -55,14 +55,14 @@ impl<'a> Traced<'a> {
 }
 
 /// The first step at which two runs could take different times, and why.
-pub fn first_leak(one: &[Step], other: &[Step]) -> Option<(usize, Leak)> {
+pub fn first_leak(one: &[TraceEvent], other: &[TraceEvent]) -> Option<(usize, Leak)> {
     let mut pairs = one.iter().zip(other).enumerate();
     let leak = pairs.find_map(|(index, (one, other))| Some((index, leak(one, other)?)));
     leak.or((one.len() != other.len()).then_some((one.len().min(other.len()), Leak::Branch)))
 }
 
-fn leak(one: &Step, other: &Step) -> Option<Leak> {
-    use Step::{Access, Instruction};
+fn leak(one: &TraceEvent, other: &TraceEvent) -> Option<Leak> {
+    use TraceEvent::{Access, Instruction};
     match (one, other) {
         _ if one == other => None,
         (Instruction { pc, .. }, Instruction { pc: other, .. }) if pc == other => Some(Leak::Mask),

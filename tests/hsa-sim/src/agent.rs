@@ -3,7 +3,7 @@
 use std::env;
 use std::sync::{LazyLock, Once};
 
-use evenbeat_backend_sim::Machine;
+use evenbeat_backend_sim::{CLOCK_KHZ, TIMER_KHZ};
 use evenbeat_codeobj::Target;
 
 use crate::abi::{Answer, Context, Out, Status, Unused, deliver, iterate};
@@ -137,8 +137,8 @@ extern "C" fn hsa_agent_get_info(agent: Agent, attribute: u32, answer: Answer) -
         0x3000..=0x300b => answer.put(16_384_u32),
         0xa001 => answer.put(64_u32), // cache line
         0xa002 | 0xa014 => answer.put(UNITS),
-        0xa003 | 0xa008 => answer.put(Machine::CLOCK_KHZ / 1000), // core and memory clocks, in MHz
-        0xa007 => answer.put(4096_u32),                           // memory bus
+        0xa003 | 0xa008 => answer.put(CLOCK_KHZ / 1000), // core and memory clocks, in MHz
+        0xa007 => answer.put(4096_u32),                  // memory bus
         0xa009 => answer.text("Simulated GPU"),
         0xa00a => answer.put(32_u32),     // waves of a unit
         0xa00b => answer.put(4_u32),      // SIMDs of a unit
@@ -147,7 +147,7 @@ extern "C" fn hsa_agent_get_info(agent: Agent, attribute: u32, answer: Answer) -
         0xa011 => answer.text("GPU-0000000000000001"),
         0xa013 => answer.put(false), // the host reaches GPU memory
         0xa015 => answer.put(memory::free_gpu_bytes()),
-        0xa016 => answer.put(u64::from(Machine::TIMER_KHZ) * 1000),
+        0xa016 => answer.put(u64::from(TIMER_KHZ) * 1000),
         0xa10a => answer.put(2_u32), // copy engines
         0xa114 => answer.put(0_u64), // memory properties
         0xa000 | 0xa004 | 0xa006 | 0xa00f | 0xa012 => answer.put(0_u32), // PCI and driver numbers

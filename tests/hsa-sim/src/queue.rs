@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use evenbeat_backend_sim::Machine;
+use evenbeat_backend_sim::{PRIVATE_APERTURE, SHARED_APERTURE};
 
 use crate::abi::{Context, Out, Status, deliver, lock};
 use crate::agent::{Agent, UNITS};
@@ -109,8 +109,7 @@ fn create(
         id: queues.len() as u64,
         unused: [0; 2],
         written: 0.into(),
-        apertures: [Machine::SHARED_APERTURE, Machine::PRIVATE_APERTURE]
-            .map(|base| (base >> 32) as u32),
+        apertures: [SHARED_APERTURE, PRIVATE_APERTURE].map(|base| (base >> 32) as u32),
         more_unused: [0; 7],
         read: 0.into(),
     };

@@ -1,27 +1,26 @@
 //! Vector loads, stores and atomics, in every address space.
 //!
-//! An instruction is a [`Place`], which gives each lane an address, and an [`Action`] there.
+//! An instruction is an [`Addressing`], which gives each lane an address, and an [`Action`] there.
 
-mod atomic;
-mod ds;
-mod flat;
+pub mod atomic;
 mod space;
-mod transfer;
+pub mod transfer;
 
-pub use self::ds::decode_ds;
-pub use self::flat::{decode_buffer, decode_flat};
 use self::space::{Private, Shared};
 use self::transfer::{Action, Addresses};
+use super::lanes::{Lanes, active};
 use super::operand::Operand;
-use super::wave::{Context, Lanes, Wave, active};
-use crate::{AddressSpace, Fault, Machine};
+use super::trace::AddressSpace;
+use super::wave::{Context, Wave};
+use crate::Fault;
+use crate::arch::{PRIVATE_APERTURE, SHARED_APERTURE};
 
 pub struct Access {
-    place: Place,
-    action: Action,
+    pub addressing: Addressing,
+    pub action: Action,
 }
 
-enum Place {
+pub enum Addressing {
     /// A 64-bit address in any space.
     Flat {
         addr: u16,
@@ -44,16 +43,16 @@ enum Place {
         offset: u32,
         second: Option<(u32, Action)>,
     },
-    Buffer(BufferPlace),
+    Buffer(BufferAddressing),
 }
 
-struct BufferPlace {
+pub struct BufferAddressing {
     /// The first of the four registers of a [`Buffer`].
-    buffer: u8,
-    index: Option<u16>,
-    addr: Option<u16>,
-    base: Operand,
-    offset: u32,
+    pub buffer: u8,
+    pub index: Option<u16>,
+    pub addr: Option<u16>,
+    pub base: Operand,
+    pub offset: u32,
 }
 
 /// A buffer resource descriptor.
@@ -88,65 +87,64 @@ impl Access {
     pub fn execute(&self, wave: &mut Wave, context: &mut Context) -> Result<(), Fault> {
         let exec = wave.exec();
         let action = &self.action;
-        let mut reach = Reach { wave, context };
-        match self.place {
-            Place::Flat { addr, offset } => {
-                let addrs = wide(reach.wave, addr, offset);
+        let mut memory = WaveMemory { wave, context };
+        match self.addressing {
+            Addressing::Flat { addr, offset } => {
+                let addrs = wide(memory.wave, addr, offset);
                 let within = |aperture: u64| {
                     let lanes = active(exec).filter(|&lane| addrs[lane] >> 32 == aperture >> 32);
                     lanes.fold(0, |mask, lane| mask | 1 << lane)
                 };
-                let [in_shared, in_private] =
-                    [Machine::SHARED_APERTURE, Machine::PRIVATE_APERTURE].map(within);
-                reach.shared(action, &addrs, in_shared)?;
-                reach.private(action, &addrs, in_private)?;
-                reach.global(action, &addrs, exec & !in_shared & !in_private)
+                let [in_shared, in_private] = [SHARED_APERTURE, PRIVATE_APERTURE].map(within);
+                memory.shared(action, &addrs, in_shared)?;
+                memory.private(action, &addrs, in_private)?;
+                memory.global(action, &addrs, exec & !in_shared & !in_private)
             }
-            Place::Global { addr, base: None, offset } => {
-                reach.global(action, &wide(reach.wave, addr, offset), exec)
+            Addressing::Global { addr, base: None, offset } => {
+                memory.global(action, &wide(memory.wave, addr, offset), exec)
             }
-            Place::Global { addr, base: Some(base), offset } => {
+            Addressing::Global { addr, base: Some(base), offset } => {
                 let addrs = narrow(
-                    reach.wave.vector(addr),
-                    reach.wave.pair(base).wrapping_add_signed(offset),
+                    memory.wave.vector(addr),
+                    memory.wave.pair(base).wrapping_add_signed(offset),
                 );
-                reach.global(action, &addrs, exec)
+                memory.global(action, &addrs, exec)
             }
-            Place::Private { addr, base, offset } => {
-                let base = u64::from(base.map_or(0, |base| reach.wave.scalar(base)));
+            Addressing::Private { addr, base, offset } => {
+                let base = u64::from(base.map_or(0, |base| memory.wave.scalar(base)));
                 let addrs =
-                    narrow(lanes_or_zero(reach.wave, addr), base.wrapping_add_signed(offset));
-                reach.private(action, &addrs, exec)
+                    narrow(lanes_or_zero(memory.wave, addr), base.wrapping_add_signed(offset));
+                memory.private(action, &addrs, exec)
             }
-            Place::Shared { addr, offset, second: None } => {
-                reach.shared(action, &narrow(reach.wave.vector(addr), offset.into()), exec)
+            Addressing::Shared { addr, offset, second: None } => {
+                memory.shared(action, &narrow(memory.wave.vector(addr), offset.into()), exec)
             }
-            Place::Shared { addr, offset, second: Some((second_offset, ref second)) } => {
+            Addressing::Shared { addr, offset, second: Some((second_offset, ref second)) } => {
                 // The first action may overwrite the address.
-                let addrs = *reach.wave.vector(addr);
-                reach.shared(action, &narrow(&addrs, offset.into()), exec)?;
-                reach.shared(second, &narrow(&addrs, second_offset.into()), exec)
+                let addrs = *memory.wave.vector(addr);
+                memory.shared(action, &narrow(&addrs, offset.into()), exec)?;
+                memory.shared(second, &narrow(&addrs, second_offset.into()), exec)
             }
-            Place::Buffer(ref place) => place.execute(action, reach),
+            Addressing::Buffer(ref addressing) => addressing.execute(action, memory),
         }
     }
 }
 
-impl BufferPlace {
-    fn execute(&self, action: &Action, mut reach: Reach) -> Result<(), Fault> {
-        let exec = reach.wave.exec();
-        let buffer = Buffer::read(reach.wave, self.buffer);
-        let base = u64::from(reach.wave.uniform(self.base) as u32);
+impl BufferAddressing {
+    fn execute(&self, action: &Action, mut memory: WaveMemory) -> Result<(), Fault> {
+        let exec = memory.wave.exec();
+        let buffer = Buffer::read(memory.wave, self.buffer);
+        let base = u64::from(memory.wave.uniform(self.base) as u32);
         if buffer.by_thread {
             let start = (buffer.base + base) / 64 + u64::from(self.offset);
-            return reach.private(
+            return memory.private(
                 action,
-                &narrow(lanes_or_zero(reach.wave, self.addr), start),
+                &narrow(lanes_or_zero(memory.wave, self.addr), start),
                 exec,
             );
         }
-        let indices = *lanes_or_zero(reach.wave, self.index);
-        let addrs = *lanes_or_zero(reach.wave, self.addr);
+        let indices = *lanes_or_zero(memory.wave, self.index);
+        let addrs = *lanes_or_zero(memory.wave, self.addr);
         // Each word is checked on its own. Outside the buffer it reads as zero and is not written.
         for (skip, bytes, action) in action.by_word() {
             let offsets: Addresses = std::array::from_fn(|lane| {
@@ -157,21 +155,21 @@ impl BufferPlace {
             });
             let inside = active(exec).filter(|&lane| offsets[lane] + bytes <= buffer.bytes());
             let inside = inside.fold(0, |mask, lane| mask | 1 << lane);
-            reach.global(&action, &offsets.map(|offset| buffer.base + offset), inside)?;
+            memory.global(&action, &offsets.map(|offset| buffer.base + offset), inside)?;
             // Shared memory does just that beyond its end.
-            reach.shared(&action, &[u64::MAX; 64], exec & !inside)?;
+            memory.shared(&action, &[u64::MAX; 64], exec & !inside)?;
         }
         Ok(())
     }
 }
 
 /// All the memory that a wave can reach.
-struct Reach<'a, 'b> {
+struct WaveMemory<'a, 'b> {
     wave: &'a mut Wave,
     context: &'a mut Context<'b>,
 }
 
-impl Reach<'_, '_> {
+impl WaveMemory<'_, '_> {
     fn global(&mut self, action: &Action, addrs: &Addresses, lanes: u64) -> Result<(), Fault> {
         self.context.usage.memory_accesses += lanes.count_ones();
         self.context.note(AddressSpace::Global, action.bytes(), addrs, lanes);

@@ -3,7 +3,7 @@
 use super::atomic::Combine;
 use super::space::Space;
 use crate::Fault;
-use crate::isa::wave::{Lanes, active};
+use crate::isa::lanes::{Lanes, active};
 
 pub type Addresses = [u64; 64];
 
@@ -110,7 +110,8 @@ impl Action {
             if let Self::Load { dest: register, size } | Self::Store { data: register, size } =
                 &mut part
             {
-                (*register, size.bytes) = (*register + word, bytes);
+                *register += word;
+                size.bytes = bytes;
             }
             (4 * u32::from(word), bytes.into(), part)
         })

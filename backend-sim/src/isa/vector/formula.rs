@@ -2,8 +2,8 @@
 //! The closure's signature gives the types of the instruction's operands.
 
 use crate::isa::float::{Float, Half};
+use crate::isa::lanes::Lanes;
 use crate::isa::operand::Type;
-use crate::isa::wave::Lanes;
 
 /// The lower and upper words of each source.
 pub type Inputs<'a> = [[&'a Lanes; 2]; 4];

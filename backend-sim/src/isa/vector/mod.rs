@@ -8,38 +8,53 @@
 
 mod compare;
 mod convert;
-mod cross_lane;
-mod decode;
+pub mod cross_lane;
 mod formula;
 mod integer;
-mod modifiers;
+pub mod modifiers;
+pub mod opcodes;
 mod packed;
 mod real;
-mod table;
+pub mod table;
 
+pub use self::cross_lane::CrossLane;
 use self::cross_lane::Dpp;
-pub use self::cross_lane::{CrossLane, Permute};
-pub use self::decode::{decode_short, decode_vop3};
 use self::formula::{Apply, FLAGS, Results};
 use self::modifiers::{Dest, Source};
-pub use self::packed::decode_vop3p;
+use self::table::{Form, Op};
+use super::lanes::{Lanes, compress};
 use super::operand::{ACCUMULATORS, M0, Operand};
-use super::wave::{Lanes, Wave, Workspace, compress};
+use super::wave::{Wave, Workspace};
 
 #[derive(Clone)]
 pub struct Arithmetic {
-    apply: &'static Apply,
-    sources: Vec<Source>,
+    pub apply: &'static Apply,
+    pub sources: Vec<Source>,
     /// In a packed instruction, the sources for the upper half of the result.
-    upper_sources: Vec<Source>,
-    dest: Option<Dest>,
+    pub upper_sources: Vec<Source>,
+    pub dest: Option<Dest>,
     /// The scalar registers that take a comparison or a carry.
-    flags: Option<u8>,
-    writes_exec: bool,
-    dpp: Option<Dpp>,
+    pub flags: Option<u8>,
+    pub writes_exec: bool,
+    pub dpp: Option<Dpp>,
 }
 
 impl Arithmetic {
+    /// An instruction with no modifiers.
+    pub fn new(op: &'static Op, sources: Vec<Source>, dest: Option<Dest>) -> Self {
+        let apply = op.apply;
+        let writes_exec = op.form == Form::WritesExec;
+        Self {
+            apply,
+            sources,
+            upper_sources: Vec::new(),
+            dest,
+            flags: None,
+            writes_exec,
+            dpp: None,
+        }
+    }
+
     #[inline]
     pub fn execute(&self, wave: &mut Wave, workspace: &mut Workspace) {
         if wave.indexing {

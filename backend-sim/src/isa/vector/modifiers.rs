@@ -2,8 +2,9 @@
 
 use super::formula::{Lane, Results};
 use crate::isa::float::{Float, Half, flush};
+use crate::isa::lanes::{Lanes, expand};
 use crate::isa::operand::{Operand, Type};
-use crate::isa::wave::{Lanes, Wave, expand};
+use crate::isa::wave::Wave;
 
 /// Some bits of a word.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,7 +66,8 @@ impl Source {
 
     pub fn set_sign(&mut self, abs: bool, neg: bool) {
         let sign = 1 << ((self.ty.bits() - 1) % 32);
-        (self.abs, self.neg) = (sign * u32::from(abs), sign * u32::from(neg));
+        self.abs = sign * u32::from(abs);
+        self.neg = sign * u32::from(neg);
     }
 
     /// Its registers, if a formula can read them as they are.
@@ -211,7 +213,8 @@ impl Dest {
                 value if value > 0.0 => value.min(1.0),
                 _ => 0.0,
             });
-            (lower[lane], upper[lane]) = (bits.encode() as u32, (bits.encode() >> 32) as u32);
+            lower[lane] = bits.encode() as u32;
+            upper[lane] = (bits.encode() >> 32) as u32;
         }
     }
 

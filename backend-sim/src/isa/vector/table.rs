@@ -1,12 +1,8 @@
 //! The table of vector opcodes, numbered as the VOP3 encoding numbers them.
 
-use std::sync::LazyLock;
-
 use super::formula::{Apply, Formula, Outcome, compile, compile_for_host};
-use super::{compare, convert, integer, packed, real};
-use crate::isa::decoder::Decoder;
+use crate::Arch;
 use crate::isa::operand::Type;
-use crate::{Arch, Fault};
 
 /// Where the opcodes of each shorter encoding start. Comparisons start at zero.
 pub const VOP2: u32 = 0x100;
@@ -23,7 +19,8 @@ pub struct Op {
     pub apply: &'static Apply,
     /// What an integer instruction does with its clamp bit set.
     pub saturating: Option<&'static Apply>,
-    only: Option<Arch>,
+    /// The one architecture that has it, unless both do.
+    pub only: Option<Arch>,
 }
 
 /// How an instruction's operands differ from the usual.
@@ -67,7 +64,7 @@ impl Op {
 }
 
 /// It is built once, and lives as long as the process.
-pub struct Table(Vec<Op>);
+pub struct Table(pub Vec<Op>);
 
 impl Table {
     pub fn add<Args, F: Formula<Args>>(&mut self, code: u32, name: &str, formula: F) -> &mut Op {
@@ -111,22 +108,4 @@ impl Table {
             only: None,
         })
     }
-}
-
-/// Looks an opcode up, and tells the decoder its name.
-pub fn find(d: &mut Decoder, code: u32) -> Result<&'static Op, Fault> {
-    static OPS: LazyLock<Vec<Op>> = LazyLock::new(|| {
-        let mut table = Table(Vec::new());
-        for fill in [integer::fill, real::fill, convert::fill, compare::fill, packed::fill] {
-            fill(&mut table);
-        }
-        table.0.sort_by_key(|op| op.code);
-        table.0
-    });
-    let candidates = OPS[OPS.partition_point(|op| op.code < code)..].iter();
-    let mut same_code = candidates.take_while(|op| op.code == code);
-    let op = same_code.find(|op| op.only.is_none_or(|arch| arch == d.arch));
-    let op = op.ok_or_else(|| d.unknown())?;
-    d.name = op.name.as_str().into();
-    Ok(op)
 }

@@ -1,10 +1,10 @@
 //! The FLAT and MUBUF encodings, which share their opcodes.
 
-use super::atomic::{self, Combine};
-use super::transfer::{Action, Size};
-use super::{Access, BufferPlace, Place};
-use crate::isa::Inst;
-use crate::isa::decoder::{Decoder, LITERAL};
+use super::decoder::{Decoder, LITERAL};
+use crate::isa::access::atomic::{self, Combine};
+use crate::isa::access::transfer::{Action, Size};
+use crate::isa::access::{Access, Addressing, BufferAddressing};
+use crate::isa::inst::Inst;
 use crate::isa::operand::Type;
 use crate::{Arch, Fault};
 
@@ -20,16 +20,19 @@ pub fn decode_flat(d: &mut Decoder) -> Result<Inst, Fault> {
     let segment = d.field(14..16);
     // On gfx942 this bit of a scratch instruction says that it has a vector address.
     let scratch_flag = segment == 1 && d.arch == Arch::Gfx942;
-    let (prefix, place) = match segment {
-        0 => ("flat", Place::Flat { addr: d.vector(addr, 2, false), offset: offset & 0xfff }),
+    let (prefix, addressing) = match segment {
+        0 => ("flat", Addressing::Flat { addr: d.vector(addr, 2, false), offset: offset & 0xfff }),
         1 => {
             let has_addr = if scratch_flag { d.flag(13) } else { !based };
             let addr = has_addr.then(|| d.vector(addr, 1, false));
-            ("scratch", Place::Private { addr, base: based.then(|| d.scalar(base, 1)), offset })
+            (
+                "scratch",
+                Addressing::Private { addr, base: based.then(|| d.scalar(base, 1)), offset },
+            )
         }
         2 => {
             let addr = d.vector(addr, if based { 1 } else { 2 }, false);
-            ("global", Place::Global { addr, base: based.then(|| d.scalar(base, 2)), offset })
+            ("global", Addressing::Global { addr, base: based.then(|| d.scalar(base, 2)), offset })
         }
         _ => return Err(d.unknown()),
     };
@@ -37,7 +40,7 @@ pub fn decode_flat(d: &mut Decoder) -> Result<Inst, Fault> {
     if d.flag(13) && !scratch_flag {
         return Err(d.unsupported("lds"));
     }
-    Ok(Inst::Access(Access { place, action }))
+    Ok(Inst::Access(Access { addressing, action }))
 }
 
 pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
@@ -61,14 +64,14 @@ pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
     let has_index = d.flag(13);
     let words = u8::from(has_addr) + u8::from(has_index);
     let first = (words > 0).then(|| d.vector(d.field(32..40), words, false));
-    let place = Place::Buffer(BufferPlace {
+    let addressing = Addressing::Buffer(BufferAddressing {
         buffer: d.scalar(4 * d.field(48..53), 4),
         index: first.filter(|_| has_index),
         addr: first.filter(|_| has_addr).map(|first| first + u16::from(has_index)),
         base: d.source(d.field(56..64), Type::Int32)?,
         offset: d.field(0..12),
     });
-    Ok(Inst::Access(Access { place, action }))
+    Ok(Inst::Access(Access { addressing, action }))
 }
 
 fn action(d: &mut Decoder, prefix: &str, dest: u32, returns: bool) -> Result<Action, Fault> {

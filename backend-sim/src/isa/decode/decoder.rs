@@ -6,15 +6,27 @@ use std::ops::Range;
 
 use evenbeat_core::failure::FaultKind;
 
-use super::float::{Float, Half};
-use super::operand::{ACCUMULATORS, EXEC, M0, Operand, Type, VCC};
-use super::{Description, refused};
-use crate::{Arch, Fault, Machine};
+use super::refused;
+use crate::arch::{PRIVATE_APERTURE, SHARED_APERTURE};
+use crate::isa::float::{Float, Half};
+use crate::isa::operand::{ACCUMULATORS, EXEC, M0, Operand, Type, VCC};
+use crate::{Arch, Fault};
 
 /// The operand code for the word that follows the instruction.
 pub const LITERAL: u32 = 255;
 
-/// It notes what it hands out, so that a [`Description`] shows what execution will really use.
+/// What the decoder makes of an instruction.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Description {
+    /// Its mnemonic, without a suffix for its encoding.
+    pub name: String,
+    /// Its length: 4 or 8 bytes.
+    pub len: usize,
+    /// The registers that it names, in no particular order, as an assembler spells them.
+    pub registers: Vec<String>,
+}
+
+/// Reads one instruction. It notes each register that it hands out, so that a [`Description`] shows what execution will really use.
 pub struct Decoder {
     pub arch: Arch,
     pub len: u8,
@@ -64,10 +76,10 @@ impl Decoder {
             0..=127 => return Ok(Operand::Scalar(self.scalar(code, ty.words()))),
             128..=192 => u64::from(code - 128),
             193..=208 => (192 - i64::from(code)) as u64,
-            235 => aperture(Machine::SHARED_APERTURE),
-            236 => aperture(Machine::SHARED_APERTURE | u64::from(u32::MAX)),
-            237 => aperture(Machine::PRIVATE_APERTURE),
-            238 => aperture(Machine::PRIVATE_APERTURE | u64::from(u32::MAX)),
+            235 => aperture(SHARED_APERTURE),
+            236 => aperture(SHARED_APERTURE | u64::from(u32::MAX)),
+            237 => aperture(PRIVATE_APERTURE),
+            238 => aperture(PRIVATE_APERTURE | u64::from(u32::MAX)),
             240..=248 => inline_float(code - 240, ty),
             251 => return Ok(Operand::VccIsZero),
             252 => return Ok(Operand::ExecIsZero),

@@ -12,14 +12,14 @@ pub const PROGRAM: Queue = Queue::Program(0);
 pub const PIPELINE: Queue = Queue::Pipeline(0);
 const BUFFER: HostBuffer = HostBuffer(0);
 
-pub struct Rig {
+pub struct Harness {
     pub gpu: SimGpu,
     pub now: Duration,
     pub module: ModuleInfo,
     next: DeviceAddr,
 }
 
-impl Rig {
+impl Harness {
     pub fn new(config: &SimConfig, reserved_units: Option<u32>) -> Self {
         let host_buffers = vec![1 << 20];
         let setup = Setup { host_buffers, fences: 1, reserved_units, ..Setup::default() };
@@ -34,10 +34,10 @@ impl Rig {
 
     /// A GPU that has loaded a module, and is ready for work.
     pub fn with_code(config: &SimConfig, reserved_units: Option<u32>, image: &[u8]) -> Self {
-        let mut rig = Self::new(config, reserved_units);
-        rig.module = rig.gpu.load(ModuleId(0), image).unwrap();
-        rig.now = rig.gpu.blocked();
-        rig
+        let mut harness = Self::new(config, reserved_units);
+        harness.module = harness.gpu.load(ModuleId(0), image).unwrap();
+        harness.now = harness.gpu.blocked();
+        harness
     }
 
     pub fn kernel(&self, name: &str, blocks: u32, threads: u32, args: &[u64]) -> Launch {

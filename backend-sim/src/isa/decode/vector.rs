@@ -1,13 +1,14 @@
 //! The encodings VOP1, VOP2, VOPC and VOP3, with their SDWA and DPP extensions.
 
-use super::Arithmetic;
-use super::cross_lane::{self, Dpp};
-use super::modifiers::{Dest, Part, Pick, Rest, Source};
-use super::table::{self, Form, Op, VOP1, VOP2};
+use super::cross_lane;
+use super::decoder::{Decoder, LITERAL};
 use crate::Fault;
-use crate::isa::Inst;
-use crate::isa::decoder::{Decoder, LITERAL};
+use crate::isa::inst::Inst;
 use crate::isa::operand::{Operand, Type, VCC};
+use crate::isa::vector::Arithmetic;
+use crate::isa::vector::modifiers::{Dest, Part, Pick, Rest, Source};
+use crate::isa::vector::opcodes;
+use crate::isa::vector::table::{Form, Op, VOP1, VOP2};
 
 /// Codes in place of a first source, which say that a second word follows.
 const SDWA: u32 = 249;
@@ -30,7 +31,7 @@ pub fn decode_short(d: &mut Decoder) -> Result<Inst, Fault> {
     if let Some(inst) = cross_lane::decode(d, code, dest, [first, 0])? {
         return Ok(inst);
     }
-    let op = table::find(d, code)?;
+    let op = find(d, code)?;
     let mut codes = [first, VECTOR + d.field(9..17), VCC.into()];
     let mut flags = VCC.into();
     if first == SDWA || first == DPP {
@@ -55,7 +56,7 @@ pub fn decode_short(d: &mut Decoder) -> Result<Inst, Fault> {
             for (source, at) in inst.sources.iter_mut().zip([52, 54]) {
                 source.set_sign(d.flag(at + 1), d.flag(at));
             }
-            inst.dpp = Some(Dpp::decode(d)?);
+            inst.dpp = Some(cross_lane::decode_dpp(d)?);
         }
         _ => {}
     }
@@ -69,7 +70,7 @@ pub fn decode_vop3(d: &mut Decoder) -> Result<Inst, Fault> {
     if let Some(inst) = cross_lane::decode(d, code, dest, [codes[0], codes[1]])? {
         return Ok(inst);
     }
-    let op = table::find(d, code)?;
+    let op = find(d, code)?;
     // With two results, the second takes the place of the `abs` and `op_sel` fields.
     let two_results = op.flag && op.value.is_some();
     let flags = if two_results { d.field(8..15) } else { dest };
@@ -84,11 +85,19 @@ pub fn decode_vop3(d: &mut Decoder) -> Result<Inst, Fault> {
         dest.scale = d.field(59..61) as u8;
         // The 16-bit instructions that gfx9 added leave the other half alone. Older ones clear it.
         if dest.ty.bits() == 16 && code >= 0x1f4 {
-            (dest.part, dest.rest) = (Part::half(d.flag(14)), Rest::Kept);
+            dest.part = Part::half(d.flag(14));
+            dest.rest = Rest::Kept;
         }
     }
     clamp_if(d, 15, op, &mut inst)?;
     Ok(Inst::Vector(inst))
+}
+
+/// Looks an opcode up, and tells the decoder its name.
+pub(super) fn find(d: &mut Decoder, code: u32) -> Result<&'static Op, Fault> {
+    let op = opcodes::find(d.arch, code).ok_or_else(|| d.unknown())?;
+    d.name = op.name.as_str().into();
+    Ok(op)
 }
 
 /// The codes of the three sources of a 64-bit encoding.
@@ -122,22 +131,6 @@ pub(super) fn assemble(
         flags: op.flag.then(|| d.scalar(flags, 2)),
         ..Arithmetic::new(op, sources, dest)
     })
-}
-
-impl Arithmetic {
-    pub(super) fn new(op: &'static Op, sources: Vec<Source>, dest: Option<Dest>) -> Self {
-        let apply = op.apply;
-        let writes_exec = op.form == Form::WritesExec;
-        Self {
-            apply,
-            sources,
-            upper_sources: Vec::new(),
-            dest,
-            flags: None,
-            writes_exec,
-            dpp: None,
-        }
-    }
 }
 
 /// Makes an instruction clamp its result if a bit is set.

@@ -1,15 +1,15 @@
 //! The DS encoding: shared memory, and what else goes through its hardware.
 
 use self::Kind::{Atomic, AtomicOfTwo, CompareStore, Read, Write};
-use super::atomic::{self, Combine};
-use super::transfer::{Action, Size};
-use super::{Access, Place};
+use super::decoder::Decoder;
 use crate::Fault;
-use crate::isa::Inst;
-use crate::isa::decoder::Decoder;
+use crate::isa::access::atomic::{self, Combine};
+use crate::isa::access::transfer::{Action, Size};
+use crate::isa::access::{Access, Addressing};
+use crate::isa::inst::Inst;
 use crate::isa::operand::Operand;
 use crate::isa::scalar::Control;
-use crate::isa::vector::{CrossLane, Permute};
+use crate::isa::vector::cross_lane::{CrossLane, Permute};
 
 pub fn decode_ds(d: &mut Decoder) -> Result<Inst, Fault> {
     if let Some(inst) = decode_other(d)? {
@@ -57,14 +57,14 @@ pub fn decode_ds(d: &mut Decoder) -> Result<Inst, Fault> {
         }
     };
     let addr = d.vector(d.field(32..40), 1, false);
-    let place = if pair {
+    let addressing = if pair {
         let unit = u32::from(size.bytes) * if stem.ends_with("st64") { 64 } else { 1 };
         let second = Some((d.field(8..16) * unit, action(1)));
-        Place::Shared { addr, offset: d.field(0..8) * unit, second }
+        Addressing::Shared { addr, offset: d.field(0..8) * unit, second }
     } else {
-        Place::Shared { addr, offset: d.field(0..16), second: None }
+        Addressing::Shared { addr, offset: d.field(0..16), second: None }
     };
-    Ok(Inst::Access(Access { place, action: action(0) }))
+    Ok(Inst::Access(Access { addressing, action: action(0) }))
 }
 
 /// The instructions that touch no memory.
