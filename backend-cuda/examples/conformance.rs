@@ -9,7 +9,7 @@ use evenbeat_backend_cuda::{ENVIRONMENT, open};
 use evenbeat_conformance::{CHECKS, Size};
 
 /// A check that takes longer has hung.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let mut args = std::env::args().skip(1);
@@ -27,7 +27,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
             .args([&seed.to_string(), check.name])
             .envs(ENVIRONMENT.iter().copied())
             .spawn()?;
-        while child.try_wait()?.is_none() && start.elapsed() < PATIENCE {
+        while child.try_wait()?.is_none() && start.elapsed() < TIMEOUT {
             std::thread::sleep(Duration::from_millis(10));
         }
         child.kill()?;

@@ -10,7 +10,7 @@ use crate::api::{Access, AllocationProperties, Api, Handle, Location, call, get}
 
 /// The least range for which the driver honours the address asked for.
 const PAGE_BYTES: u64 = 32 << 20;
-/// An H200's driver had 12 after it opened, in a range of 512 MiB.
+/// The most gaps that one reservation fills. An H200's driver had 12 after it opened.
 const MOST_GAPS: usize = 256;
 const RESERVATION_STEP: u64 = 1 << 30;
 
@@ -31,12 +31,13 @@ struct Memory {
     /// The last is the spare, which lies beyond the arena.
     pages: Vec<Page>,
     /// Addresses that are reserved only so that the driver cannot offer them.
-    plugs: Vec<u64>,
+    gap_fillers: Vec<u64>,
 }
 
 struct Page {
     handle: u64,
     len: u64,
+    /// Its address in the arena, and its address now.
     home: u64,
     at: u64,
 }
@@ -47,7 +48,7 @@ impl Arena {
         api: &Api,
         context: Handle,
         gpu: i32,
-        place: DeviceAddr,
+        wanted: DeviceAddr,
         bytes: u64,
     ) -> Result<Self, DeviceError> {
         let location = Location { kind: LOCATION_TYPE_DEVICE, id: gpu };
@@ -59,7 +60,7 @@ impl Arena {
         unsafe {
             let granule = get!(api, cuMemGetAllocationGranularity(&properties, 0))?;
             let len = bytes.next_multiple_of(granule);
-            let start = get!(api, cuMemAddressReserve(reserved, PAGE_BYTES, place.0, 0))?;
+            let start = get!(api, cuMemAddressReserve(reserved, PAGE_BYTES, wanted.0, 0))?;
             let mut memory = Memory {
                 api: api.clone(),
                 context,
@@ -67,7 +68,7 @@ impl Arena {
                 start,
                 reserved,
                 pages: Vec::new(),
-                plugs: Vec::new(),
+                gap_fillers: Vec::new(),
             };
             let parts = (0..len).step_by(PAGE_BYTES as usize).map(|at| (at, len - at));
             for (offset, left) in parts.chain([(spare, PAGE_BYTES)]) {
@@ -99,7 +100,7 @@ impl Pager for Arena {
         let covered = moved.and_then(|moved| Ok(moved || memory.move_spare()? && step.is_none()));
         covered.map_err(|error| match error {
             DeviceError::Fault(..) => error,
-            // The page is now nowhere.
+            // The page may now be mapped nowhere, so the device cannot go on.
             _ => DeviceError::Fault(FaultKind::Other, error.to_string()),
         })
     }
@@ -121,9 +122,10 @@ impl Memory {
 
     fn move_page(&mut self, index: usize, to: u64) -> Result<bool, DeviceError> {
         let Page { handle, home, at, .. } = self.pages[index];
-        let [is_mapped, maps] = [at, to].map(|place| PageMove::is_in_reach(DeviceAddr(place)));
-        // SAFETY: the page is unmapped only where it is mapped, and is mapped only at its own place or
-        // at one that has just been reserved.
+        let is_mapped = PageMove::is_in_reach(DeviceAddr(at));
+        let maps = PageMove::is_in_reach(DeviceAddr(to));
+        // SAFETY: the page is unmapped only where it is mapped, and is mapped only at its address in the
+        // arena or at one that has just been reserved.
         unsafe {
             call!(self.api, cuCtxSetCurrent(self.context))?;
             if (at == home) == (to == home) || to != home && maps && !self.reserve(to) {
@@ -145,26 +147,29 @@ impl Memory {
         Ok(true)
     }
 
-    /// The driver gives other addresses if this process has anything at those, and also for as long
-    /// as the ranges that it keeps for itself have a gap of this size. So those are plugged.
+    /// Reserves a page's addresses at `addr`, and says whether it could.
+    ///
+    /// The driver takes the address only as a hint. It gives another if this process has anything
+    /// there, and also for as long as the ranges that it keeps for itself have a gap of this size. So
+    /// each wrong answer is kept reserved, which fills one gap, until the right one comes.
     fn reserve(&mut self, addr: u64) -> bool {
-        let known = self.plugs.len();
+        let known = self.gap_fillers.len();
         for _ in 0..MOST_GAPS {
             // SAFETY: the call takes only numbers.
             match unsafe { get!(self.api, cuMemAddressReserve(PAGE_BYTES, 0, addr, 0)) } {
                 Ok(given) if given == addr => return true,
-                Ok(elsewhere) => self.plugs.push(elsewhere),
+                Ok(elsewhere) => self.gap_fillers.push(elsewhere),
                 Err(_) => break,
             }
         }
-        self.unplug(known);
+        self.free_gap_fillers(known);
         false
     }
 
-    fn unplug(&mut self, first: usize) {
-        for plug in self.plugs.drain(first..) {
+    fn free_gap_fillers(&mut self, first: usize) {
+        for addr in self.gap_fillers.drain(first..) {
             // SAFETY: it was reserved with this size, and nothing is mapped there.
-            unsafe { (self.api.cuMemAddressFree)(plug, PAGE_BYTES) };
+            unsafe { (self.api.cuMemAddressFree)(addr, PAGE_BYTES) };
         }
     }
 
@@ -183,7 +188,7 @@ impl Page {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.unplug(0);
+        self.free_gap_fillers(0);
         // SAFETY: each thing is ours, is released once, and goes before what it was made from.
         unsafe {
             for page in &self.pages {

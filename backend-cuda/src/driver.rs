@@ -53,7 +53,7 @@ enum Owned {
 impl Cuda {
     pub fn new(api: Api, ordinal: u32) -> Result<Self, DeviceError> {
         let unavailable = |error| DeviceError::Unavailable(format!("no NVIDIA GPU: {error}"));
-        // SAFETY: these calls take only numbers and places for their results.
+        // SAFETY: these calls take only numbers and pointers to their results.
         unsafe {
             call!(api, cuInit(0)).map_err(unavailable)?;
             let count = get!(api, cuDeviceGetCount()).map_err(unavailable)?;
@@ -82,7 +82,7 @@ impl Cuda {
     }
 
     fn attribute(&self, attribute: u32) -> Result<u32, DeviceError> {
-        // SAFETY: the call takes only numbers and a place for its result.
+        // SAFETY: the call takes only numbers and a pointer to its result.
         unsafe { get!(self.api, cuDeviceGetAttribute(attribute, self.gpu)).map(|n| n as u32) }
     }
 
@@ -105,7 +105,8 @@ impl Cuda {
     }
 }
 
-// SAFETY: `pin` hands out whole allocations of the driver, which only `drop` frees.
+// SAFETY: `pin` hands out whole allocations of the driver, which only `drop` frees. CUDA orders a copy
+// with the events and the synchronisation of its stream.
 unsafe impl Driver for Cuda {
     type Stream = Handle;
     type Event = Handle;
@@ -142,7 +143,7 @@ unsafe impl Driver for Cuda {
             timer_khz: 1_000_000,
             cooperative: read(95)? != 0,
             nvidia: NvidiaInfo {
-                // SAFETY: the call takes only a place for its result.
+                // SAFETY: the call takes only a pointer to its result.
                 version: unsafe { get!(self.api, cuDriverGetVersion())? },
                 attributes: (0..ATTRIBUTES).map(|at| Some(read(at).ok()? as i32)).collect(),
                 clusters: Vec::new(),
@@ -157,7 +158,9 @@ unsafe impl Driver for Cuda {
         }
         self.enter()?;
         let flags = if units < DEFAULT_RESERVED_UNITS { SPLIT_IGNORE_SM_COSCHEDULING } else { 0 };
-        let [mut whole, mut reserved, mut rest] = <[Resource; 3]>::default();
+        let mut whole = Resource::default();
+        let mut reserved = Resource::default();
+        let mut rest = Resource::default();
         let mut groups = 1;
         // SAFETY: there is room for the one group asked for, and for the remainder.
         unsafe {
@@ -202,7 +205,7 @@ unsafe impl Driver for Cuda {
 
     fn event(&mut self) -> Result<Handle, DeviceError> {
         self.enter()?;
-        // SAFETY: the call takes only flags and a place for its result.
+        // SAFETY: the call takes only flags and a pointer to its result.
         let event = unsafe { get!(self.api, cuEventCreate(EVENT_DISABLE_TIMING))? };
         self.owned.push(Owned::Event(event));
         Ok(event)
@@ -210,21 +213,25 @@ unsafe impl Driver for Cuda {
 
     fn free_bytes(&mut self) -> Result<u64, DeviceError> {
         self.enter()?;
-        // SAFETY: the call takes only places for its results.
+        // SAFETY: the call takes only pointers to its results.
         unsafe { get!(self.api, cuMemGetInfo_v2(&mut 0)) }
     }
 
     fn allocate(&mut self, bytes: u64) -> Result<DeviceAddr, DeviceError> {
         self.enter()?;
-        // SAFETY: the call takes only a size and a place for its result.
+        // SAFETY: the call takes only a size and a pointer to its result.
         let addr = unsafe { get!(self.api, cuMemAlloc_v2(bytes))? };
         self.owned.push(Owned::Memory(addr));
         Ok(DeviceAddr(addr))
     }
 
-    fn allocate_arena(&mut self, place: DeviceAddr, bytes: u64) -> Result<DeviceAddr, DeviceError> {
+    fn allocate_arena(
+        &mut self,
+        wanted: DeviceAddr,
+        bytes: u64,
+    ) -> Result<DeviceAddr, DeviceError> {
         self.enter()?;
-        let arena = Arena::new(&self.api, self.context, self.gpu, place, bytes)?;
+        let arena = Arena::new(&self.api, self.context, self.gpu, wanted, bytes)?;
         Ok(self.arena.insert(arena).addr())
     }
 
@@ -234,7 +241,7 @@ unsafe impl Driver for Cuda {
 
     fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError> {
         self.enter()?;
-        // SAFETY: the call takes only numbers and a place for its result.
+        // SAFETY: the call takes only numbers and a pointer to its result.
         let start = NonNull::new(unsafe { get!(self.api, cuMemHostAlloc(bytes, 0))? });
         let start = start.ok_or_else(|| DeviceError::Refused("no pinned memory".into()))?;
         self.owned.push(Owned::Pinned(start));

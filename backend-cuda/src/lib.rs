@@ -1,4 +1,17 @@
-//! The [`Device`] trait on NVIDIA's driver, which is loaded at run time.
+//! The [`Device`] trait on NVIDIA's driver, which is loaded at run time, so that building needs no CUDA.
+//!
+//! [`open`] gives a [`DriverDevice`], which does all that is the same for every vendor. This crate only
+//! implements that type's `Driver` trait, in `driver.rs`. Start there. It splits the GPU into two green
+//! contexts, one for the pipeline and one for the program, and calls on:
+//!
+//! | file | job |
+//! | --- | --- |
+//! | `api` | loads the driver's library, declares its functions, and sorts its errors |
+//! | `arena` | builds the arena from pages that can be mapped at other addresses |
+//! | `image`, `module` | check a client's code before the driver sees it, and then load and describe it |
+//! | `clusters` | asks in advance how many clusters of blocks the program's units hold |
+//!
+//! Its checks need a GPU, so they are the examples `conformance` and `measure`.
 
 mod api;
 mod arena;

@@ -9,7 +9,7 @@ use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction};
 use evenbeat_kernels::{SOURCE, amd_code};
 
 use crate::memory::Memory;
-use crate::module::{self, Function, Loaded, refused};
+use crate::module::{self, Function, LoadedModule, refused};
 use crate::runtime::{Runtime, call};
 use crate::sys::{self, Stream};
 use crate::units::{MASK_VARIABLES, Split};
@@ -35,7 +35,7 @@ pub struct Hip {
     launches: usize,
     marker: sys::Event,
     events: Vec<sys::Event>,
-    modules: Vec<Loaded>,
+    modules: Vec<LoadedModule>,
     memory: Vec<Memory>,
 }
 
@@ -74,7 +74,8 @@ impl Hip {
     }
 }
 
-// SAFETY: pinned memory is a fresh allocation, and is freed only when the driver is dropped.
+// SAFETY: pinned memory is a fresh allocation, and is freed only when the driver is dropped. HIP
+// orders a copy with the events and the synchronisation of its stream.
 unsafe impl Driver for Hip {
     type Stream = Stream;
     type Event = sys::Event;
@@ -125,8 +126,12 @@ unsafe impl Driver for Hip {
         Ok(self.keep(Memory::on_gpu(self.hip, bytes as usize)?).gpu_addr())
     }
 
-    fn allocate_arena(&mut self, place: DeviceAddr, bytes: u64) -> Result<DeviceAddr, DeviceError> {
-        match Memory::placed(self.hip, self.gpu, place, bytes as usize) {
+    fn allocate_arena(
+        &mut self,
+        wanted: DeviceAddr,
+        bytes: u64,
+    ) -> Result<DeviceAddr, DeviceError> {
+        match Memory::at_address(self.hip, self.gpu, wanted, bytes as usize) {
             Some(memory) => Ok(self.keep(memory).gpu_addr()),
             None => self.allocate(bytes),
         }

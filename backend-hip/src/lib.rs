@@ -1,4 +1,16 @@
-//! The [`Device`] trait on AMD's HIP runtime, from ROCm 5, 6 or 7.
+//! The [`Device`] trait on AMD's HIP runtime, from ROCm 5, 6 or 7. It has never run on AMD hardware:
+//! its tests put the simulator beneath AMD's own runtime. See `docs/rocm.md`.
+//!
+//! [`open`] gives a [`DriverDevice`], which does all that is the same for every vendor. This crate only
+//! implements that type's `Driver` trait, in `driver.rs`. Start there. It calls on:
+//!
+//! | file | job |
+//! | --- | --- |
+//! | `runtime`, `sys` | find the runtime's library when it is first needed, and declare its functions |
+//! | `linked`, `linked_types` | with the `hip-sys` feature, link to it instead, and check those declarations |
+//! | `info`, `units` | describe the GPU, and split its compute units with CU masks |
+//! | `memory`, `module`, `launch` | allocate, load code, and submit kernels |
+//! | `rtc` | compiles evenbeat's own kernels for a GPU that has no shipped code |
 //!
 //! ROCm aborts the process on most GPU faults and writes a kernel's `printf` to the process's own
 //! output. So a device belongs in a process of its own, whose output goes nowhere.
@@ -8,6 +20,8 @@ mod info;
 mod launch;
 #[cfg(feature = "hip-sys")]
 mod linked;
+#[cfg(feature = "hip-sys")]
+mod linked_types;
 mod memory;
 mod module;
 mod rtc;

@@ -19,7 +19,7 @@ enum Kind {
     Pinned,
     Gpu,
     /// A range of addresses, and how far we have come in putting memory behind it.
-    Placed {
+    AtAddress {
         len: usize,
         allocation: Option<sys::Allocation>,
         mapped: bool,
@@ -42,13 +42,18 @@ impl Memory {
     }
 
     /// GPU memory at an address, if the runtime can choose addresses and that one is free.
-    pub fn placed(hip: &'static Runtime, gpu: i32, place: DeviceAddr, len: usize) -> Option<Self> {
+    pub fn at_address(
+        hip: &'static Runtime,
+        gpu: i32,
+        wanted: DeviceAddr,
+        len: usize,
+    ) -> Option<Self> {
         info::attribute(hip, gpu, sys::VIRTUAL_MEMORY).ok().filter(|&has| has != 0)?;
         let location = sys::Location { kind: sys::ON_DEVICE, id: gpu };
         let kind =
             sys::AllocationKind { kind: sys::PINNED, shareable_as: 0, location, unused: [0; 2] };
         let access = sys::Access { location, flags: sys::READ_WRITE };
-        let hint = place.0 as *mut c_void;
+        let hint = wanted.0 as *mut c_void;
         let mut granule = 0;
         let mut addr = null_mut();
         let mut allocation = sys::Allocation::default();
@@ -57,16 +62,16 @@ impl Memory {
         unsafe {
             done((hip.hipMemGetAllocationGranularity)(&mut granule, &kind, sys::LEAST_GRANULE))?;
             let len = len.checked_next_multiple_of(granule)?;
-            let placed = |allocation, mapped| Kind::Placed { len, allocation, mapped };
+            let reserved = |allocation, mapped| Kind::AtAddress { len, allocation, mapped };
             done((hip.hipMemAddressReserve)(&mut addr, len, 0, hint, 0))?;
-            let mut memory = Self { hip, addr, kind: placed(None, false) };
+            let mut memory = Self { hip, addr, kind: reserved(None, false) };
             (addr == hint).then_some(())?;
             done((hip.hipMemCreate)(&mut allocation, len, &kind, 0))?;
-            memory.kind = placed(Some(allocation), false);
+            memory.kind = reserved(Some(allocation), false);
             done((hip.hipMemMap)(addr, len, 0, allocation, 0))?;
             // The runtime does not report a mapping that failed, and crashes on unmapping it.
             done((hip.hipMemSetAccess)(addr, len, &access, 1))?;
-            memory.kind = placed(Some(allocation), true);
+            memory.kind = reserved(Some(allocation), true);
             Some(memory)
         }
     }
@@ -88,7 +93,7 @@ impl Drop for Memory {
             match self.kind {
                 Kind::Pinned => (hip.hipHostFree)(addr),
                 Kind::Gpu => (hip.hipFree)(addr),
-                Kind::Placed { len, allocation, mapped } => {
+                Kind::AtAddress { len, allocation, mapped } => {
                     if mapped {
                         (hip.hipMemUnmap)(addr, len);
                     }

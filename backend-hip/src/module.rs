@@ -12,7 +12,7 @@ use crate::runtime::{Runtime, call};
 use crate::sys;
 
 /// A module, which is unloaded when this is dropped.
-pub struct Loaded {
+pub struct LoadedModule {
     hip: &'static Runtime,
     handle: sys::Module,
     /// The runtime goes on reading the file in place, and takes it to be aligned.
@@ -35,7 +35,7 @@ pub fn load(
     hip: &'static Runtime,
     arch: &str,
     image: &[u8],
-) -> Result<(Loaded, Module<Function>), DeviceError> {
+) -> Result<(LoadedModule, Module<Function>), DeviceError> {
     let file = codeobj::select(image, &arch.parse().map_err(refused)?).map_err(refused)?;
     let code = CodeObject::parse(&file).map_err(refused)?;
     if codeobj::image_len(|len| file.get(..len)).map_err(refused)? > file.len() {
@@ -47,17 +47,17 @@ pub fn load(
     let mut handle = sys::Module::default();
     // SAFETY: all that the file's headers point to lies within it, and it outlives the module.
     unsafe { call!(hip, hipModuleLoadData(&mut handle, words.as_ptr().cast())) }?;
-    let loaded = Loaded { hip, handle, file: words };
+    let loaded = LoadedModule { hip, handle, file: words };
 
     let functions = code.kernels.iter().map(|kernel| loaded.function(kernel));
     let functions = functions.collect::<Result<_, _>>()?;
     let base = DeviceAddr(loaded.base(&code.globals)?);
-    let place = |Global { name, addr, len }| GlobalInfo {
+    let locate = |Global { name, addr, len }| GlobalInfo {
         name,
         extent: Extent { addr: base.offset(addr), len },
     };
     let has_state = code.has_state;
-    let globals = code.globals.into_iter().map(place).collect();
+    let globals = code.globals.into_iter().map(locate).collect();
     let kernels = code.kernels.into_iter().map(|kernel| kernel.info).collect();
     let handle = loaded.number();
     Ok((loaded, Module { info: ModuleInfo { kernels, globals, has_state }, functions, handle }))
@@ -77,7 +77,7 @@ fn check_managed(globals: &[Global]) -> Result<(), DeviceError> {
     }
 }
 
-impl Loaded {
+impl LoadedModule {
     /// No other module that is loaded has the same.
     pub fn number(&self) -> usize {
         self.file.as_ptr().addr()
@@ -118,7 +118,7 @@ impl Loaded {
     }
 }
 
-impl Drop for Loaded {
+impl Drop for LoadedModule {
     fn drop(&mut self) {
         // SAFETY: the module is loaded, and none of its kernels is running.
         unsafe { (self.hip.hipModuleUnload)(self.handle) };

@@ -1,18 +1,18 @@
 //! Compiles our kernels with hipRTC, for a GPU that has no shipped code.
 
-use std::ffi::{CString, c_char, c_int, c_uint};
+use std::ffi::{CString, NulError, c_char, c_int, c_uint};
 use std::ptr::null;
 
 use evenbeat_core::device::DeviceError;
 use libloading::Library;
 
-use crate::runtime::{Runtime, places};
+use crate::runtime::{Runtime, search_paths};
 
 /// The code object of `source` for `arch`.
 pub fn compile(hip: &Runtime, source: &str, arch: &str) -> Result<Vec<u8>, DeviceError> {
     // SAFETY: hipRTC's initialisers ask nothing of the process.
     let open = |path| unsafe { Library::new(path) }.ok();
-    let own = places("libhiprtc.so", &[hip.version()?.0]).into_iter().find_map(open);
+    let own = search_paths("libhiprtc.so", &[hip.version()?.0]).into_iter().find_map(open);
     // It shares the compiler with the runtime, so it stays loaded. Early runtimes contain it.
     let library = own.map_or(&hip.library, |library| Box::leak(Box::new(library)));
     build(library, source, arch).map_err(|why| {
@@ -36,9 +36,21 @@ type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_uint;
 type Destroy = unsafe extern "C" fn(*mut Program) -> c_uint;
 type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_uint;
 type Get = unsafe extern "C" fn(Program, *mut u8) -> c_uint;
-type Error = Box<dyn std::error::Error>;
 
-fn build(library: &Library, source: &str, arch: &str) -> Result<Vec<u8>, Error> {
+/// Why hipRTC gave no code.
+#[derive(Debug, thiserror::Error)]
+enum CompileError {
+    #[error(transparent)]
+    ZeroByte(#[from] NulError),
+    #[error(transparent)]
+    MissingFunction(#[from] libloading::Error),
+    #[error("error {0}")]
+    Call(c_uint),
+    #[error("error {status}\n{log}")]
+    Source { status: c_uint, log: String },
+}
+
+fn build(library: &Library, source: &str, arch: &str) -> Result<Vec<u8>, CompileError> {
     let source = CString::new(source)?;
     let target = CString::new(format!("--gpu-architecture={arch}"))?;
     let options = [target.as_ptr(), c"-O3".as_ptr(), c"-std=c++17".as_ptr()];
@@ -51,12 +63,12 @@ fn build(library: &Library, source: &str, arch: &str) -> Result<Vec<u8>, Error> 
         let compile = library.get::<Compile>(b"hiprtcCompileProgram")?;
         let destroy = library.get::<Destroy>(b"hiprtcDestroyProgram")?;
         check(create(&mut program, source.as_ptr(), name, 0, null(), null()))?;
-        let built = match check(compile(program, options.len() as c_int, options.as_ptr())) {
-            Ok(()) => read(library, program, "hiprtcGetCode"),
-            Err(error) => {
+        let built = match compile(program, options.len() as c_int, options.as_ptr()) {
+            0 => read(library, program, "hiprtcGetCode"),
+            status => {
                 let log = read(library, program, "hiprtcGetProgramLog").unwrap_or_default();
                 let log = String::from_utf8_lossy(&log);
-                Err(format!("{error}\n{}", log.trim_end_matches(['\0', '\n'])).into())
+                Err(CompileError::Source { status, log: log.trim_end_matches(['\0', '\n']).into() })
             }
         };
         destroy(&mut program);
@@ -67,7 +79,7 @@ fn build(library: &Library, source: &str, arch: &str) -> Result<Vec<u8>, Error> 
 /// # Safety
 ///
 /// The program is live, and `getter` fills as many bytes as its namesake with `Size` gives.
-unsafe fn read(library: &Library, program: Program, getter: &str) -> Result<Vec<u8>, Error> {
+unsafe fn read(library: &Library, program: Program, getter: &str) -> Result<Vec<u8>, CompileError> {
     let mut len = 0;
     // SAFETY: the caller vouches for it.
     unsafe {
@@ -80,8 +92,8 @@ unsafe fn read(library: &Library, program: Program, getter: &str) -> Result<Vec<
     }
 }
 
-fn check(status: c_uint) -> Result<(), Error> {
-    if status == 0 { Ok(()) } else { Err(format!("error {status}").into()) }
+fn check(status: c_uint) -> Result<(), CompileError> {
+    if status == 0 { Ok(()) } else { Err(CompileError::Call(status)) }
 }
 
 #[cfg(all(test, not(feature = "hip-sys")))]

@@ -18,6 +18,37 @@ pub struct Runtime {
     functions: Functions,
 }
 
+/// Why this machine has no HIP runtime to use.
+#[derive(Debug, thiserror::Error)]
+enum NoRuntime {
+    #[error("the linked HIP runtime {0}")]
+    Linked(Unusable),
+    #[error(
+        "AMD's HIP runtime (libamdhip64.so from ROCm 5, 6 or 7) is not in $ROCM_PATH/lib, on the \
+         library path or in /opt/rocm/lib{}",
+        .0.iter().map(|library| format!("; {library}")).collect::<String>()
+    )]
+    NotFound(Vec<Rejected>),
+}
+
+/// A library with the runtime's name that was passed over.
+#[derive(Debug, thiserror::Error)]
+enum Rejected {
+    #[error("{0}")]
+    Unloadable(libloading::Error),
+    #[error("{path} {1}", path = .0.display())]
+    Unusable(PathBuf, Unusable),
+}
+
+/// Why a library that did load cannot serve.
+#[derive(Debug, thiserror::Error)]
+enum Unusable {
+    #[error("is evenbeat's own drop-in library")]
+    DropIn,
+    #[error("is older than ROCm 5.2: {0}")]
+    TooOld(libloading::Error),
+}
+
 /// Calls a function of the runtime, which is unsafe, and names it if it fails.
 macro_rules! call {
     ($hip:expr, $name:ident($($arg:expr),*)) => {
@@ -28,8 +59,8 @@ pub(crate) use call;
 
 impl Runtime {
     pub fn get() -> Result<&'static Self, DeviceError> {
-        static RUNTIME: LazyLock<Result<Runtime, String>> = LazyLock::new(Runtime::find);
-        RUNTIME.as_ref().map_err(|why| DeviceError::Unavailable(why.clone()))
+        static RUNTIME: LazyLock<Result<Runtime, NoRuntime>> = LazyLock::new(Runtime::find);
+        RUNTIME.as_ref().map_err(|why| DeviceError::Unavailable(why.to_string()))
     }
 
     /// Starts the runtime, and makes a GPU this thread's own.
@@ -83,37 +114,35 @@ impl Runtime {
         if status == sys::NOT_READY { Ok(false) } else { self.check(call, status).map(|()| true) }
     }
 
-    fn find() -> Result<Self, String> {
+    fn find() -> Result<Self, NoRuntime> {
         if cfg!(feature = "hip-sys") {
             let linked = libloading::os::unix::Library::this().into();
-            return Self::new(linked).map_err(|why| format!("the linked HIP runtime {why}"));
+            return Self::new(linked).map_err(NoRuntime::Linked);
         }
         let mut rejected = Vec::new();
-        for path in places("libamdhip64.so", &[7, 6, 5]) {
+        for path in search_paths("libamdhip64.so", &[7, 6, 5]) {
             // SAFETY: a HIP runtime's initialisers ask nothing of the process.
             match unsafe { Library::new(&path) } {
                 Ok(library) => match Self::new(library) {
                     Ok(runtime) => return Ok(runtime),
-                    Err(why) => rejected.push(format!("; {} {why}", path.display())),
+                    Err(why) => rejected.push(Rejected::Unusable(path, why)),
                 },
-                Err(error) if !is_absence(&path, &error) => rejected.push(format!("; {error}")),
+                Err(error) if !is_absence(&path, &error) => {
+                    rejected.push(Rejected::Unloadable(error))
+                }
                 Err(_) => {}
             }
         }
-        Err(format!(
-            "AMD's HIP runtime (libamdhip64.so from ROCm 5, 6 or 7) is not in $ROCM_PATH/lib, on \
-             the library path or in /opt/rocm/lib{}",
-            rejected.concat()
-        ))
+        Err(NoRuntime::NotFound(rejected))
     }
 
-    fn new(library: Library) -> Result<Self, String> {
+    fn new(library: Library) -> Result<Self, Unusable> {
         // SAFETY: the symbol is not used.
         let is_ours = unsafe { library.get::<*const ()>(DROP_IN_MARK) }.is_ok();
         // SAFETY: the library has HIP's name, and stays loaded whether we take it or not.
         let found = match unsafe { Functions::find(&library) } {
-            _ if is_ours => Err("is evenbeat's own drop-in library".to_owned()),
-            found => found.map_err(|error| format!("is older than ROCm 5.2: {error}")),
+            _ if is_ours => Err(Unusable::DropIn),
+            found => found.map_err(Unusable::TooOld),
         };
         match found {
             Ok(functions) => Ok(Self { library, functions }),
@@ -134,7 +163,7 @@ impl Deref for Runtime {
 }
 
 /// Where a library of ROCm's may be, best first. A bare name is for the loader to find.
-pub fn places(library: &str, majors: &[i32]) -> Vec<PathBuf> {
+pub fn search_paths(library: &str, majors: &[i32]) -> Vec<PathBuf> {
     let chosen = env::var_os("ROCM_PATH").filter(|root| !root.is_empty());
     let chosen = chosen.map(|root| PathBuf::from(root).join("lib"));
     let folders = chosen.into_iter().chain(["", "/opt/rocm/lib"].map(PathBuf::from));

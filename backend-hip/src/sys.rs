@@ -105,8 +105,10 @@ constants! {
 
 /// The `extra` list of a launch, which gives the arguments as one buffer.
 pub fn extra(args: *const u8, len: &usize) -> [usize; 5] {
-    let [buffer, size, end] = [1, 2, 3];
-    [buffer, args.expose_provenance(), size, std::ptr::from_ref(len).expose_provenance(), end]
+    const BUFFER: usize = 1;
+    const SIZE: usize = 2;
+    const END: usize = 3;
+    [BUFFER, args.expose_provenance(), SIZE, std::ptr::from_ref(len).expose_provenance(), END]
 }
 
 type Pointer = *mut c_void;

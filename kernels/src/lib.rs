@@ -1,67 +1,25 @@
-//! The built-in GPU kernels: their built code, their source, and how to launch them.
+//! evenbeat's own GPU kernels: their source, their built code, and how to launch them.
+//!
+//! They seal and open records, move data between slots and the program's memory, and report progress.
+//! [`Builtin`](evenbeat_core::device::Builtin) says what each must do, and `docs/kernels.md` how the
+//! cipher works and how to rebuild the code.
+//!
+//! The source is the `.h` files beside this one, and the built code is checked in. A back end loads
+//! [`amd_code`] or [`PTX`], or compiles [`SOURCE`] for a GPU that has neither. It finds each [`Kernel`]
+//! by name, and asks [`Plan`] for the grid and the argument of each launch.
+//!
+//! Start with `plan.rs`, which mirrors the argument structures of the source.
 
 #![forbid(unsafe_code)]
 
+mod kernel;
 mod plan;
 mod walk;
 
 use std::ffi::CStr;
 
+pub use self::kernel::Kernel;
 pub use self::plan::Plan;
-
-/// One entry point of the built code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each is the `Builtin` of the same name")]
-pub enum Kernel {
-    NoOp,
-    Progress,
-    InstallKey,
-    Seal,
-    Open,
-    CopyIn,
-    CopyOut,
-    Copy,
-    Fill,
-    Patch,
-    Scan,
-    Snapshot,
-}
-
-impl Kernel {
-    /// Every kernel, each at the index that `kernel as usize` gives.
-    pub const ALL: [Self; 12] = [
-        Self::NoOp,
-        Self::Progress,
-        Self::InstallKey,
-        Self::Seal,
-        Self::Open,
-        Self::CopyIn,
-        Self::CopyOut,
-        Self::Copy,
-        Self::Fill,
-        Self::Patch,
-        Self::Scan,
-        Self::Snapshot,
-    ];
-
-    /// Its symbol in the built code.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NoOp => "evenbeat_no_op",
-            Self::Progress => "evenbeat_progress",
-            Self::InstallKey => "evenbeat_install_key",
-            Self::Seal => "evenbeat_seal",
-            Self::Open => "evenbeat_open",
-            Self::CopyIn => "evenbeat_copy_in",
-            Self::CopyOut => "evenbeat_copy_out",
-            Self::Copy => "evenbeat_copy",
-            Self::Fill => "evenbeat_fill",
-            Self::Patch => "evenbeat_patch",
-            Self::Scan => "evenbeat_scan",
-            Self::Snapshot => "evenbeat_snapshot",
-        }
-    }
-}
 
 /// The code object for an AMD target such as `gfx90a` or `gfx942:sramecc+:xnack-`, if one is
 /// shipped. It runs whatever the target's features are.

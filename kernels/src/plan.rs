@@ -89,7 +89,8 @@ impl Plan {
             }
             Builtin::Patch(Patches { from, count, conflict }) => {
                 let blocks = u32::from(count).div_ceil(COPY_THREADS / Patch::WORDS as u32);
-                (self.blocks, self.threads) = (blocks.max(1), COPY_THREADS);
+                self.blocks = blocks.max(1);
+                self.threads = COPY_THREADS;
                 self.longs([from.0, count.into(), conflict.unwrap_or_default().0]);
                 Kernel::Patch
             }
@@ -111,24 +112,27 @@ impl Plan {
     }
 
     fn record(&mut self, addresses: [DeviceAddr; 4], nonce: Nonce, len: u32, units: u32) {
-        let places = len.div_ceil(16) + 1;
+        // The record's 16-byte words, and one for its length.
+        let words = len.div_ceil(16) + 1;
         // A block has a fixed cost. Half a row of work is enough to repay it on an idle compute
         // unit, but a second block there only hides latency, which takes many rows to matter. It
         // also leaves no room for another queue's kernel.
-        let blocks = if places / units >= 128 * CIPHER_THREADS {
+        let blocks = if words / units >= 128 * CIPHER_THREADS {
             2 * units
         } else {
-            (places / (CIPHER_THREADS / 2)).clamp(1, units)
+            (words / (CIPHER_THREADS / 2)).clamp(1, units)
         };
-        let span = places.div_ceil(blocks);
-        (self.blocks, self.threads) = (places.div_ceil(span), CIPHER_THREADS);
+        let span = words.div_ceil(blocks);
+        self.blocks = words.div_ceil(span);
+        self.threads = CIPHER_THREADS;
         let counts = [len, span, self.blocks];
         self.longs(addresses.map(|addr| addr.0)).bytes(&nonce).words(counts);
     }
 
     fn walk(&mut self, region: &Region, start: u64, len: u64, units: u32) -> &mut Self {
         let walk = Walk::new(region.width, start, len, units);
-        (self.blocks, self.threads) = (walk.blocks(), COPY_THREADS);
+        self.blocks = walk.blocks();
+        self.threads = COPY_THREADS;
         self.longs([region.width, region.height, walk.first_row, walk.rows, walk.start, walk.stop])
             .words([walk.team, walk.teams])
     }
@@ -162,10 +166,10 @@ impl Drop for Plan {
     }
 }
 
-/// A region of the shape of `like`, with no gaps, whose byte `start` lies at `place`.
-fn slot(place: DeviceAddr, like: &Region, start: u64) -> Region {
+/// A region of the shape of `like`, with no gaps, whose byte `start` lies at `addr`.
+fn slot(addr: DeviceAddr, like: &Region, start: u64) -> Region {
     Region {
-        addr: place.offset(start.wrapping_neg()),
+        addr: addr.offset(start.wrapping_neg()),
         row_pitch: like.width,
         layer_pitch: like.width.wrapping_mul(like.height),
         ..*like

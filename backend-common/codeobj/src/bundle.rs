@@ -4,12 +4,10 @@ use std::borrow::Cow;
 use std::io::Read;
 
 use evenbeat_core::limits::MODULE_BYTES;
-use object::LittleEndian;
-use object::elf::{ELFMAG, FileHeader64};
-use object::read::elf::{FileHeader, SectionHeader};
+use object::elf::ELFMAG;
 
-use crate::length::{Front, field};
-use crate::{Error, Target, elf, image_len, slice};
+use crate::fields::{Front, field, slice};
+use crate::{Error, Target, elf};
 
 /// The bytes of the code object in an image that best suits a GPU.
 pub fn select<'a>(image: &'a [u8], gpu: &Target) -> Result<Cow<'a, [u8]>, Error> {
@@ -24,38 +22,13 @@ pub fn targets(image: &[u8]) -> Result<Vec<Target>, Error> {
     Ok(code_objects(&expand(image)?)?.into_iter().map(|(target, _)| target).collect())
 }
 
-/// The targets that a host executable or library carries code for, each once. It is empty if the
-/// file has no `.hip_fatbin` section.
-pub fn host_targets(executable: &[u8]) -> Result<Vec<Target>, Error> {
-    let header = FileHeader64::<LittleEndian>::parse(executable)?;
-    let sections = header.sections(LittleEndian, executable)?;
-    let Some((_, section)) = sections.section_by_name(LittleEndian, b".hip_fatbin") else {
-        return Ok(Vec::new());
-    };
-    let mut rest = section.data(LittleEndian, executable)?;
-    let mut found = Vec::new();
-    // The linker joins one bundle for each source file, with zeros between them.
-    while let Some(start) = rest.iter().position(|&byte| byte != 0) {
-        rest = &rest[start..];
-        let len = image_len(|len| rest.get(..len))?;
-        let (image, after) = rest.split_at_checked(len).ok_or_else(Error::truncated)?;
-        for target in targets(image)? {
-            if !found.contains(&target) {
-                found.push(target);
-            }
-        }
-        rest = after;
-    }
-    Ok(found)
-}
-
 pub(crate) const MAGIC: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
 pub(crate) const COMPRESSED_MAGIC: &[u8] = b"CCOB";
 const MAX_ENTRIES: u64 = 1024;
 const MAX_ID_BYTES: u64 = 1024;
 
 /// One file in a bundle.
-pub(crate) struct Entry {
+pub(crate) struct BundleEntry {
     pub at: u64,
     pub len: u64,
     /// `None` for the host's entry, and for what is not machine code.
@@ -63,7 +36,7 @@ pub(crate) struct Entry {
 }
 
 /// The entries of a plain bundle, and where the list of them ends.
-pub(crate) fn index(front: Front) -> Result<(Vec<Entry>, u64), Error> {
+pub(crate) fn index(front: Front) -> Result<(Vec<BundleEntry>, u64), Error> {
     if front(MAGIC.len() as u64) != Ok(MAGIC) {
         return Err(Error::Unrecognised);
     }
@@ -81,7 +54,11 @@ pub(crate) fn index(front: Front) -> Result<(Vec<Entry>, u64), Error> {
         let end = at + 24 + id_len;
         let id = String::from_utf8_lossy(slice(front(end)?, at + 24, id_len)?);
         let target = id.split_once("-amdgcn-amd-amdhsa").and_then(|(_, id)| id.parse().ok());
-        entries.push(Entry { at: field(front, at, 8)?, len: field(front, at + 8, 8)?, target });
+        entries.push(BundleEntry {
+            at: field(front, at, 8)?,
+            len: field(front, at + 8, 8)?,
+            target,
+        });
         at = end;
     }
     Ok((entries, at))
@@ -169,7 +146,7 @@ fn code_objects(image: &[u8]) -> Result<Vec<(Target, &[u8])>, Error> {
         return Ok(vec![(elf::identify(image)?.0, image)]);
     }
     let (entries, _) = index(&|len| slice(image, 0, len))?;
-    let code = |entry: Entry| {
+    let code = |entry: BundleEntry| {
         let target = entry.target?;
         Some(slice(image, entry.at, entry.len).map(|code| (target, code)))
     };

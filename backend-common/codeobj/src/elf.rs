@@ -9,8 +9,9 @@ use object::read::elf::{
     FileHeader, ProgramHeader, Rela, SectionHeader, SectionTable, Sym, SymbolTable,
 };
 
+use crate::fields::slice;
 use crate::kernel::{self, Descriptor, Kernel};
-use crate::{Error, Target, slice};
+use crate::{Error, Target};
 
 /// A linked code object. Its addresses count from where a loader puts it, and all lie within
 /// [`memory_bytes`](Self::memory_bytes).

@@ -4,7 +4,8 @@ use evenbeat_core::limits::MODULE_BYTES;
 use object::elf::{ELFMAG, SHT_NOBITS};
 
 use crate::bundle::{COMPRESSED_MAGIC, Compressed, MAGIC, Method, index};
-use crate::{Error, number, nvidia};
+use crate::fields::{Front, field};
+use crate::{Error, nvidia};
 
 /// The kinds of section that have no bytes in the file: the usual one, and NVIDIA's for global,
 /// local and shared memory.
@@ -30,15 +31,6 @@ pub fn image_len<'a>(front: impl Fn(usize) -> Option<&'a [u8]>) -> Result<usize,
     };
     // A bundle holds code for many targets, so it may be larger than any one module.
     usize::try_from(len).ok().filter(|&len| len <= 16 * MODULE_BYTES).ok_or(Error::TooLarge)
-}
-
-/// Gives the first bytes of an image.
-pub(crate) type Front<'f, 'a> = &'f dyn Fn(u64) -> Result<&'a [u8], Error>;
-
-/// The number in the `len` bytes at `at`.
-pub(crate) fn field(front: Front, at: u64, len: u64) -> Result<u64, Error> {
-    let end = at.checked_add(len).filter(|&end| end <= MODULE_BYTES as u64);
-    number(front(end.ok_or(Error::TooLarge)?)?, at, len)
 }
 
 fn elf_len(front: Front) -> Result<u64, Error> {

@@ -7,8 +7,9 @@ use std::borrow::Cow;
 
 use evenbeat_core::limits::MODULE_BYTES;
 
+use crate::Error;
 use crate::bundle::expand_zstd;
-use crate::{Error, number, slice};
+use crate::fields::{Front, number, slice};
 
 pub(crate) const MAGIC: &[u8] = &0xba55_ed50_u32.to_le_bytes();
 const HEADER_BYTES: u64 = 16;
@@ -40,7 +41,7 @@ pub fn code<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
     if !image.starts_with(MAGIC) {
         return Ok(image.into());
     }
-    let Entry { bytes, payload, flags, .. } = best_entry(image, arch)?;
+    let FatBinaryEntry { bytes, payload, flags, .. } = best_entry(image, arch)?;
     if flags & (LZ4 | ZSTD) == 0 {
         return Ok(payload.into());
     }
@@ -57,12 +58,12 @@ pub fn code<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
 }
 
 /// The length of a fat binary, from its first [`HEADER_BYTES`].
-pub(crate) fn fat_binary_len<'a>(front: crate::length::Front<'_, 'a>) -> Result<u64, Error> {
+pub(crate) fn fat_binary_len<'a>(front: Front<'_, 'a>) -> Result<u64, Error> {
     let header = front(HEADER_BYTES)?;
     Ok(number(header, 6, 2)?.saturating_add(number(header, 8, 8)?))
 }
 
-struct Entry<'a> {
+struct FatBinaryEntry<'a> {
     /// All of it, header included.
     bytes: &'a [u8],
     payload: &'a [u8],
@@ -71,7 +72,7 @@ struct Entry<'a> {
     flags: u64,
 }
 
-impl Entry<'_> {
+impl FatBinaryEntry<'_> {
     /// Machine code runs on later GPUs of its generation, and PTX on all later ones.
     fn runs_on(&self, arch: u64) -> bool {
         match self.kind {
@@ -93,17 +94,17 @@ impl Entry<'_> {
 }
 
 /// Machine code before PTX, and then the newest.
-fn best_entry<'a>(image: &'a [u8], gpu: &str) -> Result<Entry<'a>, Error> {
+fn best_entry<'a>(image: &'a [u8], gpu: &str) -> Result<FatBinaryEntry<'a>, Error> {
     let arch = gpu.strip_prefix("sm_").and_then(|digits| digits.parse().ok());
     let arch = arch.ok_or_else(|| Error::Unsupported(format!("the architecture {gpu}")))?;
     let entries = entries(image)?;
-    let found = entries.iter().filter_map(Entry::target).take(64).collect();
+    let found = entries.iter().filter_map(FatBinaryEntry::target).take(64).collect();
     let usable = entries.into_iter().rev().filter(|entry| entry.runs_on(arch));
     let best = usable.max_by_key(|entry| (entry.kind, entry.arch, entry.flags & EXCLUSIVE));
     best.ok_or_else(|| Error::NoCode { gpu: gpu.into(), found })
 }
 
-fn entries(image: &[u8]) -> Result<Vec<Entry<'_>>, Error> {
+fn entries(image: &[u8]) -> Result<Vec<FatBinaryEntry<'_>>, Error> {
     let mut rest = slice(image, number(image, 6, 2)?, number(image, 8, 8)?)?;
     let mut entries = Vec::new();
     while !rest.is_empty() {
@@ -113,11 +114,12 @@ fn entries(image: &[u8]) -> Result<Vec<Entry<'_>>, Error> {
             return Err(Error::malformed("an entry's header is too short"));
         }
         let payload = slice(rest, header, len)?;
-        let bytes;
-        (bytes, rest) = rest.split_at((header + len) as usize);
-        let [kind, arch, flags] =
-            [(0, 2), (28, 4), (40, 8)].map(|(at, len)| number(bytes, at, len));
-        entries.push(Entry { bytes, payload, kind: kind?, arch: arch?, flags: flags? });
+        let (bytes, after) = rest.split_at((header + len) as usize);
+        let kind = number(bytes, 0, 2)?;
+        let arch = number(bytes, 28, 4)?;
+        let flags = number(bytes, 40, 8)?;
+        entries.push(FatBinaryEntry { bytes, payload, kind, arch, flags });
+        rest = after;
     }
     Ok(entries)
 }
@@ -155,7 +157,7 @@ mod tests {
         }
         let error = select(&image, "sm_75").unwrap_err().to_string();
         assert!(error.ends_with("[sm_80, sm_90, sm_90a, compute_90a, compute_86]"), "{error}");
-        assert_eq!(crate::image_len(|len| image.get(..len)), Ok(image.len()));
+        assert_eq!(fat_binary_len(&|len| slice(&image, 0, len)), Ok(image.len() as u64));
         assert!((4..image.len()).all(|len| select(&image[..len], "sm_90").is_err()));
     }
 

@@ -6,63 +6,63 @@ use evenbeat_core::device::{
 };
 use evenbeat_core::program::HOST_ADDRESSES;
 
-use crate::rig::{PROGRAM, Rig};
+use crate::harness::{Harness, PROGRAM};
 
-pub fn patches_write_only_their_bytes_and_twins(rig: &mut Rig<'_>) {
+pub fn patches_write_only_their_bytes_and_twins(harness: &mut Harness<'_>) {
     // One word more than a patch covers, so that they lie at every alignment.
     const PITCH: u64 = Patch::LINE as u64 + 8;
     for (case, count) in [0, 1, 16, 17, 300].into_iter().enumerate() {
         let len = u64::from(count) * PITCH + 48;
-        let [base, twin, from, conflict] = [len, len, 2 * len, 8].map(|len| rig.allocate(len));
-        let old = rig.scribble(base, len);
-        rig.write(twin, &old);
+        let [base, twin, from, conflict] = [len, len, 2 * len, 8].map(|len| harness.allocate(len));
+        let old = harness.write_random(base, len);
+        harness.write(twin, &old);
         let mut expected = old.clone();
         let mut patches = Vec::new();
         for at in (0..u64::from(count)).map(|index| index * PITCH) {
-            let masks = rig.array().map(|mask: u8| [0, 0xff, mask][rig.below(3) as usize]);
-            let words = std::array::from_fn(|_| rig.array());
+            let masks = harness.array().map(|mask: u8| [0, 0xff, mask][harness.below(3) as usize]);
+            let words = std::array::from_fn(|_| harness.array());
             let patch = Patch { to: base.offset(at), twin: twin.offset(at), masks, words };
             patch.bytes().for_each(|(addr, byte)| expected[(addr.0 - base.0) as usize] = byte);
             patches.extend(patch.encode());
         }
-        rig.write(from, &patches);
+        harness.write(from, &patches);
         let only_twins = count == 17;
         let patch =
             Builtin::Patch(Patches { from, count, conflict: (!only_twins).then_some(conflict) });
-        rig.run(Rig::either_queue(case), &patch);
-        rig.expect(base, if only_twins { &old } else { &expected }, &patch);
-        rig.expect(twin, &expected, &patch);
-        assert_eq!(rig.read_word(conflict), 0);
+        harness.run(Harness::either_queue(case), &patch);
+        harness.expect(base, if only_twins { &old } else { &expected }, &patch);
+        harness.expect(twin, &expected, &patch);
+        assert_eq!(harness.read_word(conflict), 0);
     }
 }
 
-pub fn a_patch_over_a_change_is_a_conflict(rig: &mut Rig<'_>) {
-    let [to, twin, from, conflict] = [256; 4].map(|len| rig.allocate(len));
-    rig.write(to.offset(25), &[9]);
+pub fn a_patch_over_a_change_is_a_conflict(harness: &mut Harness<'_>) {
+    let [to, twin, from, conflict] = [256; 4].map(|len| harness.allocate(len));
+    harness.write(to.offset(25), &[9]);
     for (mask, expected) in [(0b1101, 0), (0b0010, to.offset(24).0)] {
         let mut patch = Patch { to, twin, words: [[9; 8]; Patch::WORDS], ..Patch::default() };
         patch.masks[3] = mask;
-        rig.write(from, &patch.encode());
-        rig.run(PROGRAM, &Builtin::Patch(Patches { from, count: 1, conflict: Some(conflict) }));
-        assert_eq!(rig.read_word(conflict), expected);
+        harness.write(from, &patch.encode());
+        harness.run(PROGRAM, &Builtin::Patch(Patches { from, count: 1, conflict: Some(conflict) }));
+        assert_eq!(harness.read_word(conflict), expected);
     }
 }
 
-pub fn scans_list_each_change_once(rig: &mut Rig<'_>) {
-    let lengths = [1, 300, 128, 0, ScanEntry::TILE, rig.size.bytes()];
+pub fn scans_list_each_change_once(harness: &mut Harness<'_>) {
+    let lengths = [1, 300, 128, 0, ScanEntry::TILE, harness.size.bytes()];
     let mut entries: Vec<ScanEntry> = Vec::new();
     let mut expected = Vec::new();
     for len in lengths {
-        let [base, twin] = [len + 512; 2].map(|len| rig.allocate(len));
-        let skipped = 8 + rig.below(200);
+        let [base, twin] = [len + 512; 2].map(|len| harness.allocate(len));
+        let skipped = 8 + harness.below(200);
         let extent = Extent { addr: base.offset(skipped), len };
         // The bytes on both sides differ from their twins too, and are not to be listed.
-        let inside = (0..len.min(20)).map(|_| skipped + rig.below(len));
+        let inside = (0..len.min(20)).map(|_| skipped + harness.below(len));
         for at in inside
             .chain([skipped - 1, skipped, skipped + len - 1, skipped + len])
             .collect::<Vec<_>>()
         {
-            rig.write(base.offset(at), &[7]);
+            harness.write(base.offset(at), &[7]);
             expected.extend(
                 Some((base.offset(at), 7))
                     .filter(|it| extent.contains(Extent { addr: it.0, len: 1 })),
@@ -73,59 +73,60 @@ pub fn scans_list_each_change_once(rig: &mut Rig<'_>) {
     }
     expected.sort();
     expected.dedup();
-    let scanner = Scanner::new(rig, &entries);
-    rig.write(scanner.scan.conflict, &[5]);
+    let scanner = Scanner::new(harness, &entries);
+    harness.write(scanner.scan.conflict, &[5]);
 
-    let (summary, all) = scanner.run(rig, 0, 200, false);
+    let (summary, all) = scanner.run(harness, 0, 200, false);
     assert_eq!((summary.count as usize, summary.conflict), (all.len(), 5));
     assert_eq!(bytes_of(&all), expected);
     let mut taken = Vec::new();
     for round in 0..all.len().div_ceil(7) + 1 {
-        let (summary, some) = scanner.run(rig, round, 7, true);
+        let (summary, some) = scanner.run(harness, round, 7, true);
         assert_eq!(summary.count as usize, all.len() - taken.len());
         taken.extend(some);
     }
     assert_eq!(bytes_of(&taken), expected);
 }
 
-pub fn a_snapshot_brings_listed_words_up_to_date(rig: &mut Rig<'_>) {
+pub fn a_snapshot_brings_listed_words_up_to_date(harness: &mut Harness<'_>) {
     let len = u64::from(ChangeList::SNAPSHOT_LINES + 1) * Patch::LINE as u64;
-    let [addr, twin] = [len; 2].map(|len| rig.allocate(len));
+    let [addr, twin] = [len; 2].map(|len| harness.allocate(len));
     let scanner =
-        Scanner::new(rig, &[ScanEntry { extent: Extent { addr, len }, twin, first_tile: 0 }]);
+        Scanner::new(harness, &[ScanEntry { extent: Extent { addr, len }, twin, first_tile: 0 }]);
     let list = ChangeList { capacity: 200, ..scanner.scan.to };
-    rig.write(addr.offset(8), &[1]);
-    scanner.run(rig, 0, list.capacity, true);
-    rig.write(addr.offset(9), &[2]);
-    rig.write(addr.offset(16), &[3]);
-    rig.run(PROGRAM, &Builtin::Snapshot(list));
-    let (summary, patches) = read_list(rig, list);
+    harness.write(addr.offset(8), &[1]);
+    scanner.run(harness, 0, list.capacity, true);
+    harness.write(addr.offset(9), &[2]);
+    harness.write(addr.offset(16), &[3]);
+    harness.run(PROGRAM, &Builtin::Snapshot(list));
+    let (summary, patches) = read_list(harness, list);
     assert!(summary.is_snapshot);
     assert_eq!(bytes_of(&patches), [(addr.offset(8), 1), (addr.offset(9), 2)]);
-    assert_eq!(bytes_of(&scanner.run(rig, 0, list.capacity, true).1), [(addr.offset(16), 3)]);
+    assert_eq!(bytes_of(&scanner.run(harness, 0, list.capacity, true).1), [(addr.offset(16), 3)]);
 
-    rig.run(PROGRAM, &Builtin::Fill { to: Region::linear(addr, len), pattern: [4; 4] });
-    scanner.run(rig, 0, list.capacity, true);
-    rig.run(PROGRAM, &Builtin::Snapshot(list));
-    assert!(!read_list(rig, list).0.is_snapshot, "a list that is too long");
+    harness.run(PROGRAM, &Builtin::Fill { to: Region::linear(addr, len), pattern: [4; 4] });
+    scanner.run(harness, 0, list.capacity, true);
+    harness.run(PROGRAM, &Builtin::Snapshot(list));
+    assert!(!read_list(harness, list).0.is_snapshot, "a list that is too long");
 }
 
-pub fn pages_move_out_and_back(rig: &mut Rig<'_>) {
-    let page = rig.device().info().page_bytes;
-    let arena = rig.device().info().arena;
+pub fn pages_move_out_and_back(harness: &mut Harness<'_>) {
+    let page = harness.device().info().page_bytes;
+    let arena = harness.device().info().arena;
     if page == 0 {
         return;
     }
     let mut moves = |step: Option<[DeviceAddr; 2]>| {
-        rig.device()
+        harness
+            .device()
             .move_page(step.map(|[from, to]| PageMove { from, to }))
             .expect("starting a move");
         let mut moved = None;
-        let ended = |rig: &mut Rig<'_>| {
-            moved = rig.device().page_moved()?;
+        let ended = |harness: &mut Harness<'_>| {
+            moved = harness.device().page_moved()?;
             Ok(moved.is_some())
         };
-        rig.poll(step, ended).expect("moving a page");
+        harness.poll(step, ended).expect("moving a page");
         moved == Some(true)
     };
     let [first, second, third] = [0, 1, 3].map(|index| arena.addr.offset(index * page));
@@ -138,9 +139,9 @@ pub fn pages_move_out_and_back(rig: &mut Rig<'_>) {
     let PageMove { to: nowhere, .. } = PageMove::out_of_reach(first);
     assert!(moves(Some([first, nowhere])) && moves(Some([nowhere, first])));
     let across = Region::linear(DeviceAddr(high.0 - 20), 40);
-    rig.run(PROGRAM, &Builtin::Fill { to: across, pattern: *b"page" });
-    rig.run(PROGRAM, &Builtin::Copy { from: across, to: Region::linear(first, 40) });
-    rig.expect(first, &b"page".repeat(10), "a copy across two pages that have moved");
+    harness.run(PROGRAM, &Builtin::Fill { to: across, pattern: *b"page" });
+    harness.run(PROGRAM, &Builtin::Copy { from: across, to: Region::linear(first, 40) });
+    harness.expect(first, &b"page".repeat(10), "a copy across two pages that have moved");
 }
 
 struct Scanner {
@@ -149,11 +150,11 @@ struct Scanner {
 }
 
 impl Scanner {
-    fn new(rig: &mut Rig<'_>, entries: &[ScanEntry]) -> Self {
+    fn new(harness: &mut Harness<'_>, entries: &[ScanEntry]) -> Self {
         let bytes: Vec<_> = entries.iter().flat_map(ScanEntry::encode).collect();
         let lengths = [bytes.len() as u64, 8, ChangeList::bytes_for(200), SCRATCH_BYTES];
-        let [table, conflict, addr, scratch] = lengths.map(|len| rig.allocate(len));
-        rig.write(table, &bytes);
+        let [table, conflict, addr, scratch] = lengths.map(|len| harness.allocate(len));
+        harness.write(table, &bytes);
         let tiles = entries.iter().map(ScanEntry::tiles).sum::<u64>() as u32;
         let to = ChangeList { addr, capacity: 0 };
         let entries = entries.len() as u32;
@@ -162,20 +163,20 @@ impl Scanner {
 
     fn run(
         &self,
-        rig: &mut Rig<'_>,
+        harness: &mut Harness<'_>,
         case: usize,
         capacity: u32,
         updates_twins: bool,
     ) -> (ScanSummary, Vec<Patch>) {
         let to = ChangeList { capacity, ..self.scan.to };
         let scan = Scan { to, updates_twins, ..self.scan };
-        rig.run(Rig::either_queue(case), &Builtin::Scan { scan, scratch: self.scratch });
-        read_list(rig, to)
+        harness.run(Harness::either_queue(case), &Builtin::Scan { scan, scratch: self.scratch });
+        read_list(harness, to)
     }
 }
 
-fn read_list(rig: &mut Rig<'_>, list: ChangeList) -> (ScanSummary, Vec<Patch>) {
-    let bytes = rig.read(list.addr, ChangeList::bytes_for(list.capacity));
+fn read_list(harness: &mut Harness<'_>, list: ChangeList) -> (ScanSummary, Vec<Patch>) {
+    let bytes = harness.read(list.addr, ChangeList::bytes_for(list.capacity));
     let (summary, patches) = bytes.split_first_chunk().expect("a list has a summary");
     let summary = ScanSummary::decode(summary);
     (

@@ -14,19 +14,19 @@ use crate::{Probe, Size};
 
 pub const PROGRAM: Queue = Queue::Program(0);
 pub const PIPELINE: Queue = Queue::Pipeline(0);
-/// The queue of [`Rig::read`] and [`Rig::write`], which no check holds up.
+/// The queue of [`Harness::read`] and [`Harness::write`], which no check holds up.
 pub const TRANSFERS: Queue = Queue::Pipeline(Queue::PIPELINES as u8 - 1);
-/// A fence and a host buffer that the rig leaves to the checks.
+/// A fence and a host buffer that the harness leaves to the checks.
 pub const SPARE_FENCE: Fence = Fence(1);
 pub const SPARE_BUFFER: HostBuffer = HostBuffer(1);
 
 /// Only a device that hangs comes near this.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_micros(50);
 
 type Open<'a> = &'a dyn Fn(&Setup) -> Box<dyn Device>;
 
-pub struct Rig<'a> {
+pub struct Harness<'a> {
     pub setup: Setup,
     pub size: Size,
     open: Open<'a>,
@@ -51,27 +51,7 @@ pub fn assert_same(found: &[u8], expected: &[u8], what: impl std::fmt::Debug) {
     }
 }
 
-impl Size {
-    /// The most bytes of one random input.
-    pub(crate) fn bytes(self) -> u64 {
-        self.pick(40 << 10, 1 << 20, 16 << 20)
-    }
-
-    /// The number of random inputs.
-    pub(crate) fn cases(self) -> u64 {
-        self.pick(8, 40, 300)
-    }
-
-    pub(crate) fn pick(self, small: u64, medium: u64, large: u64) -> u64 {
-        match self {
-            Self::Small => small,
-            Self::Medium => medium,
-            Self::Large => large,
-        }
-    }
-}
-
-impl<'a> Rig<'a> {
+impl<'a> Harness<'a> {
     pub fn new(open: Open<'a>, size: Size, seed: u64) -> Self {
         let setup = Setup {
             gpu: Default::default(),
@@ -91,7 +71,9 @@ impl<'a> Rig<'a> {
     }
 
     pub fn close(&mut self) {
-        (self.device, self.now, self.allocated) = (None, Duration::ZERO, 0);
+        self.device = None;
+        self.now = Duration::ZERO;
+        self.allocated = 0;
     }
 
     pub fn probe(&mut self) -> Probe {
@@ -132,12 +114,13 @@ impl<'a> Rig<'a> {
 
     pub fn try_finish(&mut self, queue: Queue) -> Result<(), DeviceError> {
         self.device().signal(queue, Fence(0))?;
-        self.poll(queue, |rig| rig.device().reached(Fence(0)))
+        self.poll(queue, |harness| harness.device().reached(Fence(0)))
     }
 
     /// Waits for a tag and for nothing else, as the server does.
     pub fn await_tag(&mut self, at: TagAt) {
-        self.poll(at, |rig| Ok(rig.read_word(at.word) == at.tag.0)).expect("waiting for a tag");
+        self.poll(at, |harness| Ok(harness.read_word(at.word) == at.tag.0))
+            .expect("waiting for a tag");
     }
 
     pub fn poll(
@@ -147,7 +130,7 @@ impl<'a> Rig<'a> {
     ) -> Result<(), DeviceError> {
         let start = Instant::now();
         while !done(self)? {
-            assert!(start.elapsed() < PATIENCE, "still waiting for {what:?}");
+            assert!(start.elapsed() < TIMEOUT, "still waiting for {what:?}");
             let now = self.now;
             let next = self.device().advance(now);
             self.now = next.unwrap_or_default().max(now + POLL);
@@ -179,7 +162,7 @@ impl<'a> Rig<'a> {
     }
 
     /// Writes random bytes, and returns them.
-    pub fn scribble(&mut self, addr: DeviceAddr, len: u64) -> Vec<u8> {
+    pub fn write_random(&mut self, addr: DeviceAddr, len: u64) -> Vec<u8> {
         let bytes = self.bytes(len);
         self.write(addr, &bytes);
         bytes

@@ -1,6 +1,15 @@
 //! The checks that every [`Device`] must pass.
 //!
-//! A check opens a device of its own, and panics if that breaks the contract.
+//! They hold the simulator and each real back end to one meaning of the trait, so that a test on the
+//! simulator says something about a GPU. A check opens a device of its own, and panics if that breaks
+//! the contract. Its inputs come from a seed.
+//!
+//! A back end's tests call [`run_harmless`], and then run each of [`CHECKS`] that
+//! [needs its own process](Check::needs_own_process) in one.
+//!
+//! To add a check, write a function in the file for its subject, and list it in [`CHECKS`]. Start with
+//! `harness.rs`, which has the device and what the checks do with it. [`Probe`] is a small module of
+//! kernels that they launch in place of a program's.
 
 #![forbid(unsafe_code)]
 
@@ -8,26 +17,17 @@ mod changes;
 mod cipher;
 mod copies;
 mod faults;
+mod harness;
 mod modules;
 mod probe;
 mod queues;
-mod rig;
+mod size;
 
 use evenbeat_core::device::{Device, DeviceError, Setup};
 
+use self::harness::Harness;
 pub use self::probe::Probe;
-use self::rig::Rig;
-
-/// How much work the checks do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Size {
-    /// Tens of KiB at a time, for a GPU whose instructions are emulated.
-    Small,
-    /// Up to a MiB at a time.
-    Medium,
-    /// For a real GPU. The largest checks pass 4 GiB, and need 16 GiB on the GPU and 8 on the host.
-    Large,
-}
+pub use self::size::Size;
 
 /// One part of the contract.
 pub struct Check {
@@ -35,7 +35,7 @@ pub struct Check {
     pub name: &'static str,
     /// Whether it faults or never ends, which on a real driver spoils the GPU for the process.
     pub needs_own_process: bool,
-    run: fn(&mut Rig<'_>),
+    run: fn(&mut Harness<'_>),
 }
 
 macro_rules! checks {
@@ -103,7 +103,7 @@ impl Check {
     ) {
         println!("{} with seed {seed}", self.name);
         let open = |setup: &Setup| -> Box<dyn Device> { Box::new(open(setup).expect("opening")) };
-        (self.run)(&mut Rig::new(&open, size, seed));
+        (self.run)(&mut Harness::new(&open, size, seed));
     }
 }
 

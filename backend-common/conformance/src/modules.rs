@@ -2,11 +2,11 @@
 
 use evenbeat_core::device::{DeviceAddr, DeviceError, Launch, ModuleId, Param, Vendor};
 
+use crate::harness::{Harness, PROGRAM};
 use crate::probe::{self, Probe};
-use crate::rig::{PROGRAM, Rig};
 
-pub fn kernels_are_described(rig: &mut Rig<'_>) {
-    let probe = rig.probe();
+pub fn kernels_are_described(harness: &mut Harness<'_>) {
+    let probe = harness.probe();
     assert_eq!(probe.info.kernels.len(), 6, "{:?}", probe.info);
     let (_, places) = probe.kernel("probe_places");
     let params = [(0, 1), (8, 8), (16, 2), (20, 4)].map(|(offset, size)| Param { offset, size });
@@ -17,82 +17,85 @@ pub fn kernels_are_described(rig: &mut Rig<'_>) {
     assert_eq!((count.params.len(), count.max_block_threads), (0, 128));
 }
 
-pub fn launches_get_their_shape_and_arguments(rig: &mut Rig<'_>) {
-    let probe = rig.probe();
+pub fn launches_get_their_shape_and_arguments(harness: &mut Harness<'_>) {
+    let probe = harness.probe();
     let grid = [3, 2, 4];
     let block = [7, 5, 3];
     let threads = 24 * 105;
-    let out = rig.allocate(8 * threads + 8);
+    let out = harness.allocate(8 * threads + 8);
     let launch = probe.launch("probe_places", &[0x11, out.0, 0x3322, 0x7766_5544]);
-    rig.launch(PROGRAM, &Launch { grid, block, ..launch });
-    rig.finish(PROGRAM);
+    harness.launch(PROGRAM, &Launch { grid, block, ..launch });
+    harness.finish(PROGRAM);
     let words = (0..threads).map(|place| 0x7766_5544_0033_2211 + place).chain([0]);
-    rig.expect(out, &Vec::from_iter(words.flat_map(u64::to_le_bytes)), "each thread's word");
+    harness.expect(out, &Vec::from_iter(words.flat_map(u64::to_le_bytes)), "each thread's word");
 
-    if rig.device().info().vendor == Vendor::Amd {
+    if harness.device().info().vendor == Vendor::Amd {
         let launch = probe.launch("probe_count", &[]);
         let short = Launch { grid: [3, 2, 1], block: [32, 4, 1], short_by: [5, 1, 0], ..launch };
-        rig.launch(PROGRAM, &short);
-        rig.finish(PROGRAM);
-        rig.expect(counter(&probe), &u32::to_le_bytes(41 + 91 * 7), "a short grid's threads");
+        harness.launch(PROGRAM, &short);
+        harness.finish(PROGRAM);
+        harness.expect(counter(&probe), &u32::to_le_bytes(41 + 91 * 7), "a short grid's threads");
     }
 }
 
-pub fn a_block_may_have_all_the_shared_memory(rig: &mut Rig<'_>) {
-    let probe = rig.probe();
-    let addr = rig.allocate(1024);
-    let bytes = rig.scribble(addr, 1024);
-    let shared_bytes = rig.device().info().block_shared_bytes;
+pub fn a_block_may_have_all_the_shared_memory(harness: &mut Harness<'_>) {
+    let probe = harness.probe();
+    let addr = harness.allocate(1024);
+    let bytes = harness.write_random(addr, 1024);
+    let shared_bytes = harness.device().info().block_shared_bytes;
     let launch = probe.launch("probe_reverse", &[addr.0, (shared_bytes / 4).into()]);
-    rig.launch(PROGRAM, &Launch { block: [256, 1, 1], shared_bytes, ..launch });
-    rig.finish(PROGRAM);
-    rig.expect(addr, &Vec::from_iter(bytes.rchunks(4).flatten().copied()), "reversed words");
+    harness.launch(PROGRAM, &Launch { block: [256, 1, 1], shared_bytes, ..launch });
+    harness.finish(PROGRAM);
+    harness.expect(addr, &Vec::from_iter(bytes.rchunks(4).flatten().copied()), "reversed words");
 }
 
-pub fn each_module_has_its_own_variables(rig: &mut Rig<'_>) {
-    let probes = [7, 3].map(|id| Probe::load(rig.device(), ModuleId(id)));
-    rig.write(counter(&probes[1]), &1000u32.to_le_bytes());
+pub fn each_module_has_its_own_variables(harness: &mut Harness<'_>) {
+    let probes = [7, 3].map(|id| Probe::load(harness.device(), ModuleId(id)));
+    harness.write(counter(&probes[1]), &1000u32.to_le_bytes());
     for (probe, threads, expected) in [(&probes[0], 100, 141u32), (&probes[1], 5, 1005)] {
-        rig.launch(PROGRAM, &Launch { block: [threads, 1, 1], ..probe.launch("probe_count", &[]) });
-        rig.finish(PROGRAM);
-        rig.expect(counter(probe), &expected.to_le_bytes(), "a module's counter");
+        harness.launch(
+            PROGRAM,
+            &Launch { block: [threads, 1, 1], ..probe.launch("probe_count", &[]) },
+        );
+        harness.finish(PROGRAM);
+        harness.expect(counter(probe), &expected.to_le_bytes(), "a module's counter");
     }
 }
 
-pub fn a_module_that_is_loaded_again_starts_afresh(rig: &mut Rig<'_>) {
+pub fn a_module_that_is_loaded_again_starts_afresh(harness: &mut Harness<'_>) {
     for id in (1..4).map(ModuleId) {
-        let probe = Probe::load(rig.device(), id);
+        let probe = Probe::load(harness.device(), id);
         assert!(probe.info.has_state);
-        rig.launch(PROGRAM, &Launch { block: [5, 1, 1], ..probe.launch("probe_count", &[]) });
-        rig.finish(PROGRAM);
-        rig.expect(counter(&probe), &46_u32.to_le_bytes(), "a module's counter");
-        assert_eq!(rig.device().unload(id), Ok(()));
-        assert!(matches!(rig.device().unload(id), Err(DeviceError::Refused(_))));
+        harness.launch(PROGRAM, &Launch { block: [5, 1, 1], ..probe.launch("probe_count", &[]) });
+        harness.finish(PROGRAM);
+        harness.expect(counter(&probe), &46_u32.to_le_bytes(), "a module's counter");
+        assert_eq!(harness.device().unload(id), Ok(()));
+        assert!(matches!(harness.device().unload(id), Err(DeviceError::Refused(_))));
     }
 }
 
-pub fn cooperative_blocks_meet(rig: &mut Rig<'_>) {
-    let probe = rig.probe();
-    let arrived = rig.allocate(8);
-    let info = rig.device().info().clone();
+pub fn cooperative_blocks_meet(harness: &mut Harness<'_>) {
+    let probe = harness.probe();
+    let arrived = harness.allocate(8);
+    let info = harness.device().info().clone();
     // A GPU that takes no cooperative launches must still run the one block that needs none.
     let cooperative = info.cooperative;
     let blocks = if info.cooperative { info.compute_units } else { 1 };
     let launch = probe.launch("probe_meet", &[arrived.0]);
-    rig.launch(PROGRAM, &Launch { grid: [blocks, 1, 1], cooperative, ..launch });
-    rig.finish(PROGRAM);
-    assert_eq!(rig.read_word(arrived), blocks.into());
+    harness.launch(PROGRAM, &Launch { grid: [blocks, 1, 1], cooperative, ..launch });
+    harness.finish(PROGRAM);
+    assert_eq!(harness.read_word(arrived), blocks.into());
 }
 
-pub fn bad_images_are_refused(rig: &mut Rig<'_>) {
-    let image = probe::image(rig.device().info());
-    let noise = rig.bytes(4096);
+pub fn bad_images_are_refused(harness: &mut Harness<'_>) {
+    let image = probe::image(harness.device().info());
+    let noise = harness.bytes(4096);
     let images = [&[][..], &noise, b"\x7fELF", &image[..image.len() / 2], b".version 7.0 nonsense"];
     for (id, bad) in (1..).zip(images) {
-        let result = rig.device().load(ModuleId(id), bad);
+        let result = harness.device().load(ModuleId(id), bad);
         assert!(matches!(result, Err(DeviceError::Refused(_))), "image {id} gave {result:?}");
     }
-    launches_get_their_shape_and_arguments(rig);
+    launches_get_their_shape_and_arguments(harness);
 }
 
 fn counter(probe: &Probe) -> DeviceAddr {

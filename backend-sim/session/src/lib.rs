@@ -30,6 +30,7 @@
 #![allow(missing_docs)]
 
 pub mod bus;
+mod calls;
 pub mod cpu;
 pub mod link;
 pub mod monitor;

@@ -1,11 +1,11 @@
-//! Changes to memory that both sides touch, in the forms that the GPU takes and gives.
+//! Changes to memory that both the host and kernels write, in the forms that the GPU takes and gives.
 //!
 //! Such memory has a *twin* in GPU memory, which holds what the host knows of it. A patch writes to
 //! both, and a scan finds where kernels have made them differ.
 
 use serde::{Deserialize, Serialize};
 
-use super::{DeviceAddr, Extent};
+use super::region::{DeviceAddr, Extent};
 
 /// New values for some bytes of a few 64-bit words.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,7 +74,7 @@ pub struct ScanSummary {
 pub struct ScanEntry {
     /// The whole lines around it can be read.
     pub extent: Extent,
-    /// It has the same place in a line, and whole lines of its own.
+    /// The twin has the same offset within a line, and shares no line with anything else.
     pub twin: DeviceAddr,
     /// The tiles of the entries before this one.
     pub first_tile: u64,

@@ -1,11 +1,9 @@
-//! A known-answer test of the builtins, for the start of a session, and a measure of their speed.
+//! Runs each of evenbeat's own kernels once, and compares the results with known answers.
 
-mod speed;
-
-pub use self::speed::{CipherTimes, time_cipher};
+use super::common::{KEY, NONCE, PATTERN, clear, read};
 use crate::device::{
-    Builtin, Device, DeviceAddr, DeviceError, Direction, Dma, HostBuffer, KEY_CELL_BYTES, Key,
-    MAC_BYTES, Nonce, Patch, Patches, Queue, Region, SCRATCH_BYTES, Tag, TagAt,
+    Builtin, Device, DeviceAddr, DeviceError, KEY_CELL_BYTES, Key, MAC_BYTES, Patch, Patches,
+    Queue, Region, SCRATCH_BYTES, Tag, TagAt,
 };
 
 /// The private memory that [`self_test`] needs.
@@ -14,9 +12,6 @@ pub const PRIVATE_BYTES: u64 = KEY_CELL_BYTES + SCRATCH_BYTES + 2 * SLOT_BYTES +
 pub const HOST_BYTES: usize = REPORT_BYTES as usize;
 
 const SLOT_BYTES: u64 = 80 << 10;
-const KEY: [u8; 32] = *b"evenbeat's key for known answers";
-const NONCE: Nonce = *b"only a test.";
-const PATTERN: [u8; 4] = *b"beat";
 /// Long enough for several blocks of threads, each with several rows, and ragged at both ends.
 const LEN: u32 = 70_001;
 const USED: u32 = 69_990;
@@ -133,28 +128,6 @@ fn wrong_answer(report: &[u8]) -> Option<&'static str> {
     let holds = |at: u64, bytes| report[at as usize..].starts_with(bytes);
     let wrong = expected.iter().find(|&&(_, at, bytes)| !holds(at, bytes)).map(|answer| answer.0);
     wrong.or(holds(STAMP, &[0; 8]).then_some("the timer"))
-}
-
-/// Reads GPU memory through host buffer 0, once the device has drained.
-fn read<const N: usize>(
-    device: &mut dyn Device,
-    queue: Queue,
-    addr: DeviceAddr,
-) -> Result<[u8; N], DeviceError> {
-    let buffer = HostBuffer(0);
-    if device.host_buffer(buffer).len() < N {
-        return Err(DeviceError::Refused(format!("host buffer 0 must hold {N} bytes")));
-    }
-    device.dma(queue, Dma { direction: Direction::Down, buffer, addr, len: N })?;
-    device.drain()?;
-    let mut bytes = [0; N];
-    device.host_buffer(buffer)[..N].swap_with_slice(&mut bytes);
-    Ok(bytes)
-}
-
-fn clear(device: &mut dyn Device, queue: Queue, to: Region) -> Result<(), DeviceError> {
-    device.builtin(queue, &Builtin::Fill { to, pattern: [0; 4] })?;
-    device.drain()
 }
 
 #[cfg(test)]

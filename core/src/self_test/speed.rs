@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{KEY, NONCE, PATTERN, clear, read};
+use super::common::{KEY, NONCE, PATTERN, clear, read};
 use crate::device::{
     Builtin, Device, DeviceError, KEY_CELL_BYTES, Key, MAC_BYTES, Queue, Region, SCRATCH_BYTES,
     Tag, TagAt,
@@ -44,7 +44,8 @@ pub fn time_cipher(
     let report = scratch.offset(SCRATCH_BYTES);
     let plain = report.offset(256);
     let sealed = report.offset(256 + slot);
-    let [after, tag] = [24, 32].map(|at| TagAt { word: report.offset(at), tag: Tag(1) });
+    let after = TagAt { word: report.offset(24), tag: Tag(1) };
+    let tag = TagAt { word: report.offset(32), tag: Tag(1) };
     let stamp =
         |index: u64| Builtin::Progress { tag: after, stamp: Some(report.offset(8 * index)) };
     let seal =
