@@ -1,4 +1,4 @@
-//! Cover on flows with copy threads: it takes the path of data, but gives way to any backlog.
+//! Cover in the rings and the copy threads: it takes the path of data, but gives way to any backlog.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -55,15 +55,24 @@ fn with_no_backlog_cover_takes_the_path_of_data() {
     assert_eq!(records.map(|record| &record[..16]).collect::<HashSet<_>>().len(), 20);
 }
 
+/// A session in which a test can repeat a record, since the GPU does not number them.
+fn managed(record: u32) -> SimSession {
+    let costs = Costs { copy_thread: us(30), ..Costs::default() };
+    session_in(Mode::Managed, &schedule(lane(1000, 1024), lane(1000, record), 8), costs)
+}
+
 #[test]
 fn a_backlog_of_cover_up_clears() {
-    let usual = round_trip(&mut with_records(RECORD), ms(40));
-    // The client's cover fills the thread's buffers while the worker is stalled.
-    let mut sim = with_records(RECORD);
-    sim.nodes[0].worker_stall = ms(10)..ms(20);
-    sim.run_to(ms(19));
-    assert_eq!(thread(&mut sim, Direction::Up).jobs(), 0);
-    assert_eq!(round_trip(&mut sim, ms(40)), usual);
+    for record in [RECORD, 4096] {
+        let usual = round_trip(&mut managed(record), ms(40));
+        let mut sim = managed(record);
+        sim.run_to(ms(10));
+        assert!(sim.run_until(|sim| !sim.nodes[0].rings.to_worker[DATA].is_empty()));
+        // The worker falls four records behind, which is more than a copy thread has buffers.
+        let ring = &mut sim.nodes[0].rings.to_worker[DATA];
+        ring.extend(vec![ring[0].clone(); 4]);
+        assert_eq!(round_trip(&mut sim, ms(40)), usual, "{record}");
+    }
 }
 
 #[test]
@@ -77,10 +86,8 @@ fn cover_down_does_not_queue_behind_a_copy() {
 #[test]
 fn a_backlog_in_the_ring_down_clears() {
     for record in [RECORD, 4096] {
-        // In this mode the GPU does not number its records, so the test can repeat one.
-        let schedule = schedule(lane(1000, 1024), lane(1000, record), 8);
-        let usual = round_trip(&mut session_in(Mode::Managed, &schedule, Costs::default()), ms(40));
-        let mut sim = session_in(Mode::Managed, &schedule, Costs::default());
+        let usual = round_trip(&mut managed(record), ms(40));
+        let mut sim = managed(record);
         assert!(sim.run_until(|sim| !sim.nodes[0].rings.from_worker[DATA].is_empty()));
         // The server's sender falls two records behind.
         let ring = &mut sim.nodes[0].rings.from_worker[DATA];
