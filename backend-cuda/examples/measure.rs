@@ -71,8 +71,9 @@ fn copies(device: &mut impl Device) -> Result<(), DeviceError> {
     Ok(())
 }
 
-/// Times a record's trip on the pipeline's queues, while some of the program's queues are stuck behind
-/// a kernel of one thread, or one that fills the program's compute units and hammers one word.
+/// Times a record's trip on the pipeline's queues, while some of the program's queues are stuck
+/// behind a kernel of one thread, or one that fills the program's compute units and hammers one
+/// word.
 fn pipeline(device: &mut impl Device) -> Result<(), DeviceError> {
     let probe = Probe::load(device, ModuleId(0));
     let full = [2 * device.info().compute_units, 1024];

@@ -124,8 +124,8 @@ impl Memory {
         let Page { handle, home, at, .. } = self.pages[index];
         let is_mapped = PageMove::is_in_reach(DeviceAddr(at));
         let maps = PageMove::is_in_reach(DeviceAddr(to));
-        // SAFETY: the page is unmapped only where it is mapped, and is mapped only at its address in the
-        // arena or at one that has just been reserved.
+        // SAFETY: the page is unmapped only where it is mapped, and is mapped only at its address
+        // in the arena or at one that has just been reserved.
         unsafe {
             call!(self.api, cuCtxSetCurrent(self.context))?;
             if (at == home) == (to == home) || to != home && maps && !self.reserve(to) {
@@ -150,8 +150,8 @@ impl Memory {
     /// Reserves a page's addresses at `addr`, and says whether it could.
     ///
     /// The driver takes the address only as a hint. It gives another if this process has anything
-    /// there, and also for as long as the ranges that it keeps for itself have a gap of this size. So
-    /// each wrong answer is kept reserved, which fills one gap, until the right one comes.
+    /// there, and also for as long as the ranges that it keeps for itself have a gap of this size.
+    /// So each wrong answer is kept reserved, which fills one gap, until the right one comes.
     fn reserve(&mut self, addr: u64) -> bool {
         let known = self.gap_fillers.len();
         for _ in 0..MOST_GAPS {

@@ -105,8 +105,8 @@ impl Cuda {
     }
 }
 
-// SAFETY: `pin` hands out whole allocations of the driver, which only `drop` frees. CUDA orders a copy
-// with the events and the synchronisation of its stream.
+// SAFETY: `pin` hands out whole allocations of the driver, which only `drop` frees. CUDA orders a
+// copy with the events and the synchronisation of its stream.
 unsafe impl Driver for Cuda {
     type Stream = Handle;
     type Event = Handle;

@@ -1,8 +1,9 @@
-//! The [`Device`] trait on NVIDIA's driver, which is loaded at run time, so that building needs no CUDA.
+//! The [`Device`] trait on NVIDIA's driver, which is loaded at run time, so that building needs no
+//! CUDA.
 //!
-//! [`open`] gives a [`DriverDevice`], which does all that is the same for every vendor. This crate only
-//! implements that type's `Driver` trait, in `driver.rs`. Start there. It splits the GPU into two green
-//! contexts, one for the pipeline and one for the program, and calls on:
+//! [`open`] gives a [`DriverDevice`], which does all that is the same for every vendor. This crate
+//! only implements that type's `Driver` trait, in `driver.rs`. Start there. It splits the GPU into
+//! two green contexts, one for the pipeline and one for the program, and calls on:
 //!
 //! | file | job |
 //! | --- | --- |

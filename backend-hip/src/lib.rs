@@ -1,8 +1,8 @@
-//! The [`Device`] trait on AMD's HIP runtime, from ROCm 5, 6 or 7. It has never run on AMD hardware:
-//! its tests put the simulator beneath AMD's own runtime. See `docs/rocm.md`.
+//! The [`Device`] trait on AMD's HIP runtime, from ROCm 5, 6 or 7. It has never run on AMD
+//! hardware: its tests put the simulator beneath AMD's own runtime. See `docs/rocm.md`.
 //!
-//! [`open`] gives a [`DriverDevice`], which does all that is the same for every vendor. This crate only
-//! implements that type's `Driver` trait, in `driver.rs`. Start there. It calls on:
+//! [`open`] gives a [`DriverDevice`], which does all that is the same for every vendor. This crate
+//! only implements that type's `Driver` trait, in `driver.rs`. Start there. It calls on:
 //!
 //! | file | job |
 //! | --- | --- |
@@ -39,7 +39,8 @@ pub const ENVIRONMENT: &[(&str, &str)] = &[
     ("HSA_KERNARG_POOL_SIZE", "8388608"),
     // Otherwise a small DMA may run as a kernel, and not start on the clock.
     ("GPU_FORCE_BLIT_COPY_SIZE", "0"),
-    // Otherwise a thread of the runtime's makes each submission, and waits for the program's queues.
+    // Otherwise a thread of the runtime's makes each submission, and waits for the program's
+    // queues.
     ("AMD_DIRECT_DISPATCH", "1"),
 ];
 

@@ -101,7 +101,8 @@ impl LoadedModule {
         let managed = globals.iter().filter_map(|global| global.name.strip_suffix(".managed"));
         let managed: HashSet<_> = managed.collect();
         let mut base = 0;
-        // For a `__managed__` variable it gives memory of its own, not the module's pointer to that.
+        // For a `__managed__` variable it gives memory of its own, not the module's pointer to
+        // that.
         for global in globals.iter().filter(|global| !managed.contains(&*global.name)) {
             let name = symbol(&global.name)?;
             let mut addr = null_mut();

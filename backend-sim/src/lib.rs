@@ -1,8 +1,8 @@
 //! A deterministic simulated AMD GPU.
 //!
-//! It runs gfx90a and gfx942 machine code, so whole sessions and unmodified HIP programs can be tested
-//! with no GPU. It has no threads and reads no clock, and a seed decides how work interleaves.
-//! `docs/simulator.md` says what it executes, and how it models time.
+//! It runs gfx90a and gfx942 machine code, so whole sessions and unmodified HIP programs can be
+//! tested with no GPU. It has no threads and reads no clock, and a seed decides how work
+//! interleaves. `docs/simulator.md` says what it executes, and how it models time.
 //!
 //! It has three layers, each of which uses only those below it:
 //!

@@ -31,7 +31,7 @@ impl Memory {
         let len = usize::try_from(len).map_err(io::Error::other)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: the kernel chooses the place, so nothing is replaced.
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
         let host = unsafe { mmap_anonymous(ptr::null_mut(), len, access, flags) }?.cast();
         self.mappings.insert(index, Mapping { window: Window { addr, len, host }, owned: true });
         Ok(())
@@ -86,7 +86,7 @@ impl Memory {
         self.cursor().write(addr, bytes)
     }
 
-    /// Copies between two places, which may overlap.
+    /// Copies between two ranges, which may overlap.
     pub(crate) fn copy(&mut self, from: u64, to: u64, len: usize) -> Result<(), Fault> {
         let mut cursor = self.cursor();
         let (Ok(source), Ok(target)) = (cursor.locate(from, len), cursor.locate(to, len)) else {
@@ -97,7 +97,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Whether two places hold the same bytes.
+    /// Whether two ranges hold the same bytes.
     pub(crate) fn are_equal(&self, one: u64, other: u64, len: usize) -> Result<bool, Fault> {
         let mut cursor = self.cursor();
         let (Ok(first), Ok(second)) = (cursor.locate(one, len), cursor.locate(other, len)) else {
@@ -204,8 +204,8 @@ impl Cursor<'_> {
             }
             return Ok(());
         };
-        // SAFETY: `locate` found that many bytes there. No reference to mapped bytes outlives a call,
-        // and a `Memory` is not shared between threads.
+        // SAFETY: `locate` found that many bytes there. No reference to mapped bytes outlives a
+        // call, and a `Memory` is not shared between threads.
         unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
         Ok(())
     }
@@ -218,8 +218,8 @@ impl Cursor<'_> {
         f: impl Fn(u64) -> u64,
     ) -> Result<u64, Fault> {
         let len = if wide { 8 } else { 4 };
-        let place = self.locate(addr, len)?;
-        if !place.addr().is_multiple_of(len) {
+        let host = self.locate(addr, len)?;
+        if !host.addr().is_multiple_of(len) {
             return Err(Fault::new(
                 FaultKind::Address,
                 format_args!("misaligned atomic at {addr:#x}"),
@@ -227,10 +227,10 @@ impl Cursor<'_> {
         }
         Ok(if wide {
             // SAFETY: the word is mapped and aligned, and others that share it use atomics.
-            unsafe { AtomicU64::from_ptr(place.cast()) }.update(SeqCst, SeqCst, f)
+            unsafe { AtomicU64::from_ptr(host.cast()) }.update(SeqCst, SeqCst, f)
         } else {
             // SAFETY: as above.
-            let word = unsafe { AtomicU32::from_ptr(place.cast()) };
+            let word = unsafe { AtomicU32::from_ptr(host.cast()) };
             word.update(SeqCst, SeqCst, |old| f(old.into()) as u32).into()
         })
     }

@@ -1,12 +1,12 @@
 //! evenbeat's own GPU kernels: their source, their built code, and how to launch them.
 //!
-//! They seal and open records, move data between slots and the program's memory, and report progress.
-//! [`Builtin`](evenbeat_core::device::Builtin) says what each must do, and `docs/kernels.md` how the
-//! cipher works and how to rebuild the code.
+//! They seal and open records, move data between slots and the program's memory, and report
+//! progress. [`Builtin`](evenbeat_core::device::Builtin) says what each must do, and
+//! `docs/kernels.md` how the cipher works and how to rebuild the code.
 //!
 //! The source is the `.h` files beside this one, and the built code is checked in. A back end loads
-//! [`amd_code`] or [`PTX`], or compiles [`SOURCE`] for a GPU that has neither. It finds each [`Kernel`]
-//! by name, and asks [`Plan`] for the grid and the argument of each launch.
+//! [`amd_code`] or [`PTX`], or compiles [`SOURCE`] for a GPU that has neither. It finds each
+//! [`Kernel`] by name, and asks [`Plan`] for the grid and the argument of each launch.
 //!
 //! Start with `plan.rs`, which mirrors the argument structures of the source.
 

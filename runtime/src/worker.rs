@@ -59,7 +59,8 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         Err(error) => return answer(&socket, Err(error)),
     };
     let closer = ends[0].0.closer();
-    // The copy threads and the worker hold lent buffers, so they must be gone before the device closes.
+    // The copy threads and the worker hold lent buffers, so they must be gone before the device
+    // closes.
     std::thread::scope(|scope| {
         let mut rings = SharedRings::new(scope, &params, ends)?;
         let worker = Worker::new(&params, &secrets, &mut *device, &mut rings);
@@ -73,7 +74,8 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         spawn("watch", move || {
             wait_for_close(&socket);
             closer.close();
-            // The server kills a worker that is stuck in its driver, but not if it was killed itself.
+            // The server kills a worker that is stuck in its driver, but not if it was killed
+            // itself.
             std::thread::sleep(EXIT_TIME);
             std::process::exit(1);
         })?;

@@ -1,10 +1,10 @@
 //! Reads the files in which GPU code travels: AMD's code objects and offload bundles, and
 //! [NVIDIA's images](nvidia).
 //!
-//! An *image* is what a program hands to its runtime: one code object, or a bundle of them for several
-//! targets, perhaps compressed. The program's side uses this crate to find an image's end and to pick
-//! out the code for the server's GPU. The back ends use it to check that code before a driver sees it.
-//! All input is untrusted, and none of it causes a panic.
+//! An *image* is what a program hands to its runtime: one code object, or a bundle of them for
+//! several targets, perhaps compressed. The program's side uses this crate to find an image's end
+//! and to pick out the code for the server's GPU. The back ends use it to check that code before a
+//! driver sees it. All input is untrusted, and none of it causes a panic.
 //!
 //! The usual path, and the order in which to read:
 //!
@@ -12,8 +12,8 @@
 //! 2. [`select`] takes from it the code object that best suits a [`Target`].
 //! 3. [`CodeObject::parse`] gives that object's segments, relocations, variables and [`Kernel`]s.
 //!
-//! [`host_targets`] says which GPUs an executable has code for, and [`pointer_parameters`] which of a
-//! kernel's parameters its C++ name shows to be pointers.
+//! [`host_targets`] says which GPUs an executable has code for, and [`pointer_parameters`] which of
+//! a kernel's parameters its C++ name shows to be pointers.
 
 #![forbid(unsafe_code)]
 

@@ -40,7 +40,7 @@ impl Mirror {
 pub fn fill_writes_its_region(harness: &mut Harness<'_>) {
     let base = room(harness);
     for (case, shape) in shapes(harness).into_iter().enumerate() {
-        let to = place(harness, base, shape);
+        let to = random_region(harness, base, shape);
         let pattern = harness.array();
         let mut mirror = Mirror::around(harness, base, &to);
         let fill = Builtin::Fill { to, pattern };
@@ -54,7 +54,7 @@ pub fn fill_writes_its_region(harness: &mut Harness<'_>) {
 pub fn copy_writes_its_region(harness: &mut Harness<'_>) {
     let bases = [room(harness), room(harness)];
     for (case, shape) in shapes(harness).into_iter().enumerate() {
-        let [from, to] = bases.map(|base| place(harness, base, shape));
+        let [from, to] = bases.map(|base| random_region(harness, base, shape));
         let source = Mirror::around(harness, bases[0], &from);
         let mut mirror = Mirror::around(harness, bases[1], &to);
         let copy = Builtin::Copy { from, to };
@@ -70,7 +70,7 @@ pub fn copy_in_writes_its_range(harness: &mut Harness<'_>) {
     let tag = harness.tag();
     harness.write(tag.word, &tag.tag.0.to_le_bytes());
     for (case, shape) in shapes(harness).into_iter().enumerate() {
-        let to = place(harness, base, shape);
+        let to = random_region(harness, base, shape);
         let from = slot.offset(misalignment(harness));
         let (start, len) = range(harness, &to);
         let data = harness.write_random(from, len);
@@ -88,7 +88,7 @@ pub fn copy_out_pads_and_tags(harness: &mut Harness<'_>) {
     let mut tag = harness.tag();
     let scratches = [harness.allocate(SCRATCH_BYTES), harness.allocate(SCRATCH_BYTES)];
     for (case, shape) in shapes(harness).into_iter().enumerate() {
-        let from = place(harness, base, shape);
+        let from = random_region(harness, base, shape);
         let (start, len) = range(harness, &from);
         let source = Mirror::around(harness, base, &from);
         let mut slot = harness.write_random(to, len + 48);
@@ -128,7 +128,7 @@ pub fn long_rows_are_copied_whole(harness: &mut Harness<'_>) {
     harness.expect(to, b"ayzabcda", "a range across two rows");
 }
 
-/// Memory for any region that [`place`] gives.
+/// Memory for any region that [`random_region`] gives.
 fn room(harness: &mut Harness<'_>) -> DeviceAddr {
     harness.allocate(5 * harness.size.bytes())
 }
@@ -147,7 +147,11 @@ fn shapes(harness: &mut Harness<'_>) -> Vec<[u64; 3]> {
 }
 
 /// A region near `base`. Half of them have no gaps between rows, and half none between layers.
-fn place(harness: &mut Harness<'_>, base: DeviceAddr, [width, height, depth]: [u64; 3]) -> Region {
+fn random_region(
+    harness: &mut Harness<'_>,
+    base: DeviceAddr,
+    [width, height, depth]: [u64; 3],
+) -> Region {
     let mut pitch = |least: u64| least + harness.below(2) * harness.below(least.min(40) + 1);
     let row_pitch = pitch(width);
     let layer_pitch = pitch(row_pitch * height);

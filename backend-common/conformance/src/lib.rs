@@ -1,15 +1,15 @@
 //! The checks that every [`Device`] must pass.
 //!
-//! They hold the simulator and each real back end to one meaning of the trait, so that a test on the
-//! simulator says something about a GPU. A check opens a device of its own, and panics if that breaks
-//! the contract. Its inputs come from a seed.
+//! They hold the simulator and each real back end to one meaning of the trait, so that a test on
+//! the simulator says something about a GPU. A check opens a device of its own, and panics if that
+//! breaks the contract. Its inputs come from a seed.
 //!
 //! A back end's tests call [`run_harmless`], and then run each of [`CHECKS`] that
 //! [needs its own process](Check::needs_own_process) in one.
 //!
-//! To add a check, write a function in the file for its subject, and list it in [`CHECKS`]. Start with
-//! `harness.rs`, which has the device and what the checks do with it. [`Probe`] is a small module of
-//! kernels that they launch in place of a program's.
+//! To add a check, write a function in the file for its subject, and list it in [`CHECKS`]. Start
+//! with `harness.rs`, which has the device and what the checks do with it. [`Probe`] is a small
+//! module of kernels that they launch in place of a program's.
 
 #![forbid(unsafe_code)]
 

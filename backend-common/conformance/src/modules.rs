@@ -8,11 +8,11 @@ use crate::probe::{self, Probe};
 pub fn kernels_are_described(harness: &mut Harness<'_>) {
     let probe = harness.probe();
     assert_eq!(probe.info.kernels.len(), 6, "{:?}", probe.info);
-    let (_, places) = probe.kernel("probe_places");
+    let (_, info) = probe.kernel("probe_places");
     let params = [(0, 1), (8, 8), (16, 2), (20, 4)].map(|(offset, size)| Param { offset, size });
-    assert_eq!(places.params, params);
-    assert_eq!((places.shared_bytes, places.calls_host), (0, false));
-    assert!(places.registers > 0 && places.max_block_threads > 128, "{places:?}");
+    assert_eq!(info.params, params);
+    assert_eq!((info.shared_bytes, info.calls_host), (0, false));
+    assert!(info.registers > 0 && info.max_block_threads > 128, "{info:?}");
     let (_, count) = probe.kernel("probe_count");
     assert_eq!((count.params.len(), count.max_block_threads), (0, 128));
 }
@@ -26,7 +26,7 @@ pub fn launches_get_their_shape_and_arguments(harness: &mut Harness<'_>) {
     let launch = probe.launch("probe_places", &[0x11, out.0, 0x3322, 0x7766_5544]);
     harness.launch(PROGRAM, &Launch { grid, block, ..launch });
     harness.finish(PROGRAM);
-    let words = (0..threads).map(|place| 0x7766_5544_0033_2211 + place).chain([0]);
+    let words = (0..threads).map(|thread| 0x7766_5544_0033_2211 + thread).chain([0]);
     harness.expect(out, &Vec::from_iter(words.flat_map(u64::to_le_bytes)), "each thread's word");
 
     if harness.device().info().vendor == Vendor::Amd {

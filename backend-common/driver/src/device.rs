@@ -139,8 +139,9 @@ impl<D: Driver> Device for DriverDevice<D> {
                 return Ok(());
             }
             self.dmas.starting(queue, dma.buffer);
-            // SAFETY: the buffer came from `pin`, and is long enough. It is not lent, and `&mut self`
-            // shows that it is not borrowed. The tracker refuses both until this copy is over.
+            // SAFETY: the buffer came from `pin`, and is long enough. It is not lent, and `&mut
+            // self` shows that it is not borrowed. The tracker refuses both until this copy is
+            // over.
             unsafe { driver.copy(stream, dma.direction, host, dma.addr, dma.len) }
         })
     }

@@ -14,7 +14,8 @@ use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Modu
 ///
 /// # Safety
 ///
-/// This is the whole contract on which the safety of host buffers rests. An implementation promises:
+/// This is the whole contract on which the safety of host buffers rests. An implementation
+/// promises:
 ///
 /// - Memory from [`pin`](Self::pin) is as long as was asked, can be used from any thread, and stays
 ///   valid until the driver is dropped.
@@ -22,10 +23,10 @@ use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Modu
 /// - A copy is over once [`synchronize`](Self::synchronize) has succeeded on its stream, or once
 ///   [`is_reached`](Self::is_reached) has said so of an event recorded after it in that stream.
 ///
-/// In return [`DriverDevice`](crate::DriverDevice) makes no reference to the memory from the start of
-/// a copy until it has learnt in one of those ways that the copy is over, starts no copy while a
-/// reference may exist, and keeps the driver alive as long as one may. It enforces this whatever its
-/// own caller does.
+/// In return [`DriverDevice`](crate::DriverDevice) makes no reference to the memory from the start
+/// of a copy until it has learnt in one of those ways that the copy is over, starts no copy while a
+/// reference may exist, and keeps the driver alive as long as one may. It enforces this whatever
+/// its own caller does.
 ///
 /// Kernels are beyond this contract. A GPU may let them write pinned memory, so a program can spoil
 /// the records of its own session. That is one reason why each session has a process of its own.
@@ -132,8 +133,8 @@ pub trait Pager: Send {
     /// The size of each.
     fn page_bytes(&self) -> u64;
 
-    /// Does the whole of a [`Device::move_page`](evenbeat_core::device::Device::move_page), and says
-    /// whether the page moved.
+    /// Does the whole of a [`Device::move_page`](evenbeat_core::device::Device::move_page), and
+    /// says whether the page moved.
     fn move_page(&mut self, step: Option<PageMove>) -> Result<bool, DeviceError>;
 }
 

@@ -3,7 +3,8 @@
 //!
 //! A back end implements [`Driver`], which is a thin layer over its vendor's API, and passes it to
 //! [`DriverDevice::open`]. Everything that need not differ is here: checking handles and launches,
-//! remembering a fault, launching evenbeat's own kernels, and clearing memory at both ends of a session.
+//! remembering a fault, launching evenbeat's own kernels, and clearing memory at both ends of a
+//! session.
 //!
 //! Start with [`Driver`], whose safety contract covers all use of pinned memory. Then:
 //!

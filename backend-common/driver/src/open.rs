@@ -56,7 +56,8 @@ impl<D: Driver> DriverDevice<D> {
         let buffers = HostBuffers::new(buffer_addresses.iter().map(|&memory| {
             // SAFETY: the memory is valid until the driver is dropped. On an error below, `buffers`
             // is dropped first; later, the device drops its driver only once every buffer has gone.
-            // The device also keeps DMAs and borrows apart, as the safety contract of `Driver` says.
+            // The device also keeps DMAs and borrows apart, as the safety contract of `Driver`
+            // says.
             Box::new(unsafe { Pinned::new(memory) }) as HostMemory
         }));
         let builtins = in_kernel_order(driver.load_builtins()?)?;

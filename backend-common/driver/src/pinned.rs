@@ -2,8 +2,8 @@
 
 use std::ptr::NonNull;
 
-/// Owns the right to touch one allocation from [`Driver::pin`](crate::Driver::pin), and wipes it when
-/// dropped.
+/// Owns the right to touch one allocation from [`Driver::pin`](crate::Driver::pin), and wipes it
+/// when dropped.
 pub(crate) struct Pinned(NonNull<[u8]>);
 
 // SAFETY: it is the only way to a reference to its memory, which belongs to no thread.
@@ -14,8 +14,8 @@ impl Pinned {
     ///
     /// # Safety
     ///
-    /// The memory stays valid until this is dropped, and no other reference to it is made. No DMA uses
-    /// it while a borrow from [`as_mut`](AsMut::as_mut) lasts.
+    /// The memory stays valid until this is dropped, and no other reference to it is made. No DMA
+    /// uses it while a borrow from [`as_mut`](AsMut::as_mut) lasts.
     pub(crate) unsafe fn new(memory: NonNull<[u8]>) -> Self {
         // SAFETY: the caller says that the memory is valid and unshared.
         unsafe { memory.cast::<u8>().write_bytes(0, memory.len()) };

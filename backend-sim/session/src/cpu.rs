@@ -1,8 +1,9 @@
 //! The time that a worker's thread takes.
 //!
-//! A session's clock stands still while a worker is polled. The thread has a clock of its own, which
-//! runs ahead of the session's as it waits for time slots, calls the driver and handles records. Its
-//! calls are stamped with that clock, and it is not polled again until the session has caught up.
+//! A session's clock stands still while a worker is polled. The thread has a clock of its own,
+//! which runs ahead of the session's as it waits for time slots, calls the driver and handles
+//! records. Its calls are stamped with that clock, and it is not polled again until the session has
+//! caught up.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -41,7 +42,8 @@ pub struct Costs {
     pub after_long_sleep: Duration,
     /// Asking for a page to be moved, which another thread then does.
     pub request_move: Duration,
-    /// How long that move holds up every other call, for a page of the arena and for the spare page.
+    /// How long that move holds up every other call, for a page of the arena and for the spare
+    /// page.
     pub real_move: Duration,
     pub spare_move: Duration,
 }

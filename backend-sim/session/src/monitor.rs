@@ -1,7 +1,7 @@
 //! Checks the worker's promises from its calls on the GPU alone, and panics at the first breach.
 //!
-//! It shares no bookkeeping with the worker. It learns what the GPU has finished from a fence of its
-//! own behind each item of each queue.
+//! It shares no bookkeeping with the worker. It learns what the GPU has finished from a fence of
+//! its own behind each item of each queue.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -83,7 +83,8 @@ impl Monitor {
         let first = flow.ticks(0).index_from(schedule.opening.max(settled));
         let before = |tick| self.submissions.partition_point(|&time| time < starts.tick(tick));
         let skipped = if self.restarted.is_some() { before(first) } else { 0 };
-        // On a crowded schedule the end of a batch can wait for its time slots until the next is due.
+        // On a crowded schedule the end of a batch can wait for its time slots until the next is
+        // due.
         let lanes = [schedule.commands, schedule.up, schedule.down, schedule.peers];
         let is_crowded = lanes.iter().any(|lane| lane.interval < CROWDED);
         let launches = schedule.launches as usize;

@@ -70,8 +70,8 @@ pub fn snapshot(memory: &mut Memory, list: ChangeList) -> Result<(), Fault> {
     if summary.count > list.capacity.min(ChangeList::SNAPSHOT_LINES) {
         return Ok(());
     }
-    for place in (0..summary.count).map(|index| list.patch(index).0) {
-        let mut patch = Patch::decode(&memory.array(place)?);
+    for at in (0..summary.count).map(|index| list.patch(index).0) {
+        let mut patch = Patch::decode(&memory.array(at)?);
         for at in 0..Patch::WORDS {
             if patch.masks[at] != 0 {
                 let word = memory.array(patch.to.offset(8 * at as u64).0)?;
@@ -80,15 +80,15 @@ pub fn snapshot(memory: &mut Memory, list: ChangeList) -> Result<(), Fault> {
                 memory.write(patch.twin.offset(8 * at as u64).0, &word)?;
             }
         }
-        memory.write(place, &patch.encode())?;
+        memory.write(at, &patch.encode())?;
     }
     memory.write(list.addr.0, &ScanSummary { is_snapshot: true, ..summary }.encode())
 }
 
 fn entry_of(memory: &Memory, scan: &Scan, tile: u64) -> Result<ScanEntry, Fault> {
     let entry = |index: u32| {
-        let place = scan.table.offset(u64::from(index) * ScanEntry::BYTES as u64);
-        memory.array(place.0).map(|bytes| ScanEntry::decode(&bytes))
+        let at = scan.table.offset(u64::from(index) * ScanEntry::BYTES as u64);
+        memory.array(at.0).map(|bytes| ScanEntry::decode(&bytes))
     };
     let mut range = 0..scan.entries;
     while range.len() > 1 {

@@ -1,8 +1,9 @@
 //! The simulator as a [`Device`].
 //!
-//! [`SimGpu`] checks each call and hands the work to the `scheduler`, which keeps the queues and the
-//! clock. An `engine` runs that work in short turns, at the prices in `model`. A program's kernel runs as
-//! machine code once `launch` has set it up. DMA and evenbeat's own kernels run as Rust, in `native`.
+//! [`SimGpu`] checks each call and hands the work to the `scheduler`, which keeps the queues and
+//! the clock. An `engine` runs that work in short turns, at the prices in `model`. A program's
+//! kernel runs as machine code once `launch` has set it up. DMA and evenbeat's own kernels run as
+//! Rust, in `native`.
 
 mod changes;
 mod config;
@@ -172,7 +173,8 @@ impl SimGpu {
         Ok((LoadedModule { base, kernels }, info))
     }
 
-    /// A page's contents need not move, so its new address gets fresh memory and the arena keeps its own.
+    /// A page's contents need not move, so its new address gets fresh memory and the arena keeps
+    /// its own.
     fn remap(&mut self, PageMove { from, to }: PageMove) -> bool {
         let memory = &mut self.scheduler.hardware.machine.memory;
         let len = self.info.page_bytes;

@@ -1,8 +1,8 @@
 //! The instruction sets of gfx90a and gfx942.
 //!
 //! `decode` turns an instruction's bytes into an `Inst`, once, and that form is quick to execute.
-//! `scalar`, `vector` and `access` hold each kind of instruction and what it does to a [`Wave`]. They
-//! know nothing of encodings, apart from the opcode numbers in their tables.
+//! `scalar`, `vector` and `access` hold each kind of instruction and what it does to a [`Wave`].
+//! They know nothing of encodings, apart from the opcode numbers in their tables.
 
 mod access;
 mod decode;

@@ -133,9 +133,9 @@ pub enum Builtin {
         /// [`SCRATCH_BYTES`].
         scratch: DeviceAddr,
     },
-    /// Reads the changed words of a scan's list again, into the list and their twins, until they are
-    /// those of one moment. It says in the summary if it succeeds, which it does if at most one keeps
-    /// changing and the list is whole and has at most [`ChangeList::SNAPSHOT_LINES`].
+    /// Reads the changed words of a scan's list again, into the list and their twins, until they
+    /// are those of one moment. It says in the summary if it succeeds, which it does if at most one
+    /// keeps changing and the list is whole and has at most [`ChangeList::SNAPSHOT_LINES`].
     Snapshot(ChangeList),
 }
 

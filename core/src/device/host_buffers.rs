@@ -1,8 +1,9 @@
 //! Who may touch a device's pinned memory, and when.
 //!
-//! Three parties use a host buffer: the worker's thread, a copy thread and the GPU's DMA engine. Only
-//! one may do so at a time. [`HostBuffers`] keeps the two threads apart by ownership: a buffer's memory
-//! is either in the table or in a [`LentBuffer`]. [`DmaTracker`] knows when a DMA is certainly over.
+//! Three parties use a host buffer: the worker's thread, a copy thread and the GPU's DMA engine.
+//! Only one may do so at a time. [`HostBuffers`] keeps the two threads apart by ownership: a
+//! buffer's memory is either in the table or in a [`LentBuffer`]. [`DmaTracker`] knows when a DMA
+//! is certainly over.
 
 use std::sync::Arc;
 

@@ -97,14 +97,14 @@ pub trait Device {
     /// Whether all that was ahead of a fence has finished. True of one never signalled.
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError>;
 
-    /// Starts to move one of the arena's [pages](DeviceInfo::page_bytes) from its address in
-    /// the arena to another, or back. The page's contents are then undefined, and work that uses its
-    /// old address faults. With `None` it moves a spare page, which is cover. The caller has
-    /// seen the last move end, and no work uses the page.
+    /// Starts to move one of the arena's [pages](DeviceInfo::page_bytes) from its address in the
+    /// arena to another, or back. The page's contents are then undefined, and work that uses its
+    /// old address faults. With `None` it moves a spare page, which is cover. The caller has seen
+    /// the last move end, and no work uses the page.
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError>;
 
-    /// Whether that page moved, once the move has ended. It did not if there was no such page, or if
-    /// the addresses are taken. This makes no driver call.
+    /// Whether that page moved, once the move has ended. It did not if there was no such page, or
+    /// if the addresses are taken. This makes no driver call.
     fn page_moved(&mut self) -> Result<Option<bool>, DeviceError>;
 
     /// Waits for all queues to empty. Never called while a schedule runs.

@@ -1,4 +1,5 @@
-//! Changes to memory that both the host and kernels write, in the forms that the GPU takes and gives.
+//! Changes to memory that both the host and kernels write, in the forms that the GPU takes and
+//! gives.
 //!
 //! Such memory has a *twin* in GPU memory, which holds what the host knows of it. A patch writes to
 //! both, and a scan finds where kernels have made them differ.
@@ -63,7 +64,8 @@ pub struct ChangeList {
 pub struct ScanSummary {
     /// The lines with changes, whether or not the list had room for them.
     pub count: u32,
-    /// Whether a [snapshot](super::Builtin::Snapshot) has made the listed words those of one moment.
+    /// Whether a [snapshot](super::Builtin::Snapshot) has made the listed words those of one
+    /// moment.
     pub is_snapshot: bool,
     /// The value of [`Scan::conflict`].
     pub conflict: u64,

@@ -42,9 +42,10 @@ impl GpuId {
 
     /// The addresses at which a back end puts this GPU's arena, if it can choose.
     ///
-    /// The ranges of a session's GPUs do not overlap. Neither Linux nor a driver maps anything there
-    /// unasked, so the same addresses are free in the program's process. The low 32 bits of the
-    /// first addresses are not small numbers, so ordinary data is seldom mistaken for a pointer.
+    /// The ranges of a session's GPUs do not overlap. Neither Linux nor a driver maps anything
+    /// there unasked, so the same addresses are free in the program's process. The low 32 bits of
+    /// the first addresses are not small numbers, so ordinary data is seldom mistaken for a
+    /// pointer.
     pub const fn arena_room(self) -> Extent {
         Extent { addr: DeviceAddr(0x2000_8000_0000 + ((self.0 as u64) << 39)), len: 1 << 39 }
     }
@@ -60,8 +61,9 @@ pub enum Queue {
 }
 
 impl Queue {
-    /// The one program queue that has the reserved units too, so that a copy can run beside a kernel
-    /// that fills the rest. Our kernels are kept small there, so that the pipeline always finds room.
+    /// The one program queue that has the reserved units too, so that a copy can run beside a
+    /// kernel that fills the rest. Our kernels are kept small there, so that the pipeline always
+    /// finds room.
     pub const COPIES: Self = Self::Program(QUEUES as u8 - 1);
     /// The number of pipeline queues.
     pub const PIPELINES: usize = 6;

@@ -32,7 +32,8 @@ const SCATTERED: u64 = 80;
 const PATCHED: u64 = 96;
 const REPORT_BYTES: u64 = 112;
 
-/// Runs every builtin on a pipeline queue, and fails with [`DeviceError::Refused`] on a wrong answer.
+/// Runs every builtin on a pipeline queue, and fails with [`DeviceError::Refused`] on a wrong
+/// answer.
 ///
 /// It needs [`PRIVATE_BYTES`] of private memory, all zeros, and [`HOST_BYTES`] of host buffer 0,
 /// and leaves both as zeros. It drains the device, and makes the same calls every time.

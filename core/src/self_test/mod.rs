@@ -1,4 +1,5 @@
-//! Checks evenbeat's own kernels on a GPU before it is trusted with a session, and measures their speed.
+//! Checks evenbeat's own kernels on a GPU before it is trusted with a session, and measures their
+//! speed.
 
 mod common;
 mod known_answers;

@@ -1,9 +1,10 @@
 //! The bounce buffers of one flow, and which of its two steps each has reached.
 //!
-//! A record crosses the bus in two steps: a DMA and then a kernel on its way up, or a kernel and then a
-//! DMA on its way down. Each step starts on the clock, and only if a fence has shown the step before it
-//! to be over. Where there is no record, or the GPU is late, a padded mode makes the same calls on a
-//! spare buffer whose contents nobody reads. So the calls never depend on what the fences say.
+//! A record crosses the bus in two steps: a DMA and then a kernel on its way up, or a kernel and
+//! then a DMA on its way down. Each step starts on the clock, and only if a fence has shown the
+//! step before it to be over. Where there is no record, or the GPU is late, a padded mode makes the
+//! same calls on a spare buffer whose contents nobody reads. So the calls never depend on what the
+//! fences say.
 
 use std::collections::VecDeque;
 
@@ -50,7 +51,8 @@ impl<T: Copy> BounceQueue<T> {
         self.free.last_mut()
     }
 
-    /// The buffer for a record's first step, for which there must be room. With no record, the spare.
+    /// The buffer for a record's first step, for which there must be room. With no record, the
+    /// spare.
     pub(super) fn start_first_step(&mut self, record: Option<T>) -> Option<BounceBuffer> {
         let Some(record) = record else { return self.spare };
         let bounce = self.free.pop().expect("the caller checked for room");
@@ -58,7 +60,8 @@ impl<T: Copy> BounceQueue<T> {
         Some(bounce)
     }
 
-    /// The oldest record and its buffer, if its first step is over. Otherwise the spare, with no record.
+    /// The oldest record and its buffer, if its first step is over. Otherwise the spare, with no
+    /// record.
     pub(super) fn start_second_step(
         &mut self,
         device: &mut dyn Device,
@@ -71,8 +74,8 @@ impl<T: Copy> BounceQueue<T> {
         Ok(moved.map(|(bounce, record)| (bounce, Some(record))))
     }
 
-    /// Takes out the oldest record, if its second step is over and it is `wanted`. Its buffer is then
-    /// free, but keeps its contents until the next first step.
+    /// Takes out the oldest record, if its second step is over and it is `wanted`. Its buffer is
+    /// then free, but keeps its contents until the next first step.
     pub(super) fn finish(
         &mut self,
         device: &mut dyn Device,

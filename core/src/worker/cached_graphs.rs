@@ -14,7 +14,8 @@ use crate::program::GpuOp;
 const PAGE_STEPS: usize = 64;
 const PAGE_BYTES: usize = 16 << 10;
 
-/// Steps, each with the length of its arguments. Those are not in the step, but in its graph's pool.
+/// Steps, each with the length of its arguments. Those are not in the step, but in its graph's
+/// pool.
 type StepPage = Vec<(Step, usize)>;
 
 #[derive(Default)]

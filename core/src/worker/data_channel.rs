@@ -22,7 +22,8 @@ pub(super) struct DataChannel<C> {
     /// `None` for a connection to the client.
     peer: Option<PeerChannel>,
     padding: Padding,
-    /// Whether it seals speculative downloads. Its seals then share a queue with the status block's.
+    /// Whether it seals speculative downloads. Its seals then share a queue with the status
+    /// block's.
     speculates: bool,
     /// Records down with content that have been sealed, and those that the client has released.
     sent: u64,
@@ -97,8 +98,8 @@ impl<C: Cipher> DataChannel<C> {
         self.up.dma(device, rings, (!failed).then_some(admit))
     }
 
-    /// Seals the next chunk that is ready. With none, a padded mode seals a speculative download if it
-    /// can, and otherwise cover.
+    /// Seals the next chunk that is ready. With none, a padded mode seals a speculative download if
+    /// it can, and otherwise cover.
     pub(super) fn seal_down(
         &mut self,
         device: &mut dyn Device,
@@ -143,7 +144,8 @@ impl<C: Cipher> DataChannel<C> {
         Ok(())
     }
 
-    /// A peer channel needs no credit: its records have their slots at the other end before they leave.
+    /// A peer channel needs no credit: its records have their slots at the other end before they
+    /// leave.
     fn has_credit(&self) -> bool {
         self.peer.is_some() || self.sent - self.released < self.flow.window
     }

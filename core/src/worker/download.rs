@@ -1,5 +1,5 @@
-//! The pipeline of one flow down. A kernel seals a stretch of GPU memory, and a DMA brings it to the
-//! host. It serves both data and the status block.
+//! The pipeline of one flow down. A kernel seals a stretch of GPU memory, and a DMA brings it to
+//! the host. It serves both data and the status block.
 
 use super::bounce::BounceQueue;
 use super::layout::{DMA_DOWN, FlowBuffers, Layout};
@@ -95,8 +95,8 @@ impl<C: Cipher, T: Copy> Downloader<C, T> {
         device.builtin(self.queue, &Builtin::InstallKey { cell: self.key_cell, key })
     }
 
-    /// The first step: launches the kernel that fills a bounce buffer. If there is an input, there must
-    /// be room for it.
+    /// The first step: launches the kernel that fills a bounce buffer. If there is an input, there
+    /// must be room for it.
     pub(super) fn seal(
         &mut self,
         device: &mut dyn Device,

@@ -2,8 +2,8 @@
 //!
 //! A driver loads code only once every running kernel has ended. If nothing were held, a busy
 //! process would put that off for good. If everything were, a kernel that polls would never get the
-//! copy or the later kernel that it waits for. So copies go on while any kernel runs, and new kernels
-//! are held only for as long as the running ones keep ending.
+//! copy or the later kernel that it waits for. So copies go on while any kernel runs, and new
+//! kernels are held only for as long as the running ones keep ending.
 
 use std::time::Duration;
 
@@ -44,8 +44,8 @@ impl Drain {
         Self { awaited: kernels, progress: 0, progressed_at: now, hold_time, released_at: None }
     }
 
-    /// Takes the launch of each queue's latest kernel, and the latest that is over. Gives `None` once
-    /// the loads have waited too long.
+    /// What the next batch must leave out, or `None` once the loads have waited too long. `kernels`
+    /// has the launch of each queue's latest kernel, and `finished` its latest launch that is over.
     pub(super) fn poll(
         &mut self,
         now: Duration,
@@ -54,7 +54,8 @@ impl Drain {
     ) -> Option<Hold> {
         let are_over = |awaited: &Launches| awaited.iter().zip(&finished).all(|(a, b)| a <= b);
         if let Some(released_at) = self.released_at.take_if(|_| are_over(&self.awaited)) {
-            // They may only have been long, so the next hold is longer by what they took.
+            // The awaited kernels may not have needed the others, but only been slow. So the next
+            // hold is longer, by twice the time that they went on for.
             self.hold_time = (4 * self.hold_time).min(self.hold_time + 2 * (now - released_at));
             self.awaited = kernels;
             self.progressed_at = now;

@@ -14,7 +14,8 @@ use crate::params::SessionParams;
 
 /// A sleep overshoots by about this much, so the end of each wait is a spin.
 const SPIN: Duration = Duration::from_micros(20);
-/// A task starts this long before its first call, so that what it prepares does not delay that call.
+/// A task starts this long before its first call, so that what it prepares does not delay that
+/// call.
 const LEAD: Duration = Duration::from_micros(8);
 /// The longest sleep in a padded mode. After a long sleep a driver's calls take ten times as long,
 /// and overrun their time slots.
@@ -69,8 +70,8 @@ struct Scheduled {
 }
 
 impl<C: Cipher> Worker<C> {
-    /// Takes a device that was opened with the [`setup`](super::setup) of checked parameters. `secrets`
-    /// has one entry for each connection and then one for each peer channel.
+    /// Takes a device that was opened with the [`setup`](super::setup) of checked parameters.
+    /// `secrets` has one entry for each connection and then one for each peer channel.
     pub fn new(
         params: &SessionParams,
         secrets: &[GpuSecrets],
@@ -88,9 +89,9 @@ impl<C: Cipher> Worker<C> {
 
     /// Does the next piece of work.
     ///
-    /// Before each call on the driver, a padded mode gives `spin_until` the time at which that call is to
-    /// start, which is never far ahead. An error is a GPU fault. It has been reported to the client,
-    /// and the worker must not be polled again.
+    /// Before each call on the driver, a padded mode gives `spin_until` the time at which that call
+    /// is to start, which is never far ahead. An error is a GPU fault. It has been reported to the
+    /// client, and the worker must not be polled again.
     pub fn poll(
         &mut self,
         now: Duration,
@@ -116,8 +117,8 @@ impl<C: Cipher> Worker<C> {
         self.due
     }
 
-    /// How to wait. `gpu_due` is what [`Device::advance`] has just returned: a simulated GPU runs on
-    /// the worker's thread, which must wake for it.
+    /// How to wait. `gpu_due` is what [`Device::advance`] has just returned: a simulated GPU runs
+    /// on the worker's thread, which must wake for it.
     pub fn pause(&self, now: Duration, gpu_due: Option<Duration>) -> Pause {
         let latest = now + self.longest_sleep;
         let wake = [self.due, gpu_due].into_iter().flatten().fold(latest, Duration::min);
@@ -141,7 +142,8 @@ impl Scheduled {
         }
     }
 
-    /// Runs one task with each call in its time slot, chooses the next, and returns when that is due.
+    /// Runs one task with each call in its time slot, chooses the next, and returns when that is
+    /// due.
     fn poll<C: Cipher>(
         &mut self,
         now: Duration,

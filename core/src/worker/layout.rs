@@ -183,8 +183,8 @@ impl Allocator {
 
     fn slot_array(&mut self, slots: u64, capacity: u32) -> SlotArray {
         let capacity = capacity.into();
-        // One more slot serves for cover. It also lets a seal that starts within the last slot read a
-        // whole record.
+        // One more slot serves for cover. It also lets a seal that starts within the last slot read
+        // a whole record.
         let first = Slot { addr: self.private_memory(capacity * (slots + 1)), word: self.tags };
         self.tags += slots as usize;
         SlotArray { first, slots: slots as usize, capacity }
@@ -222,7 +222,8 @@ impl SlotArray {
 }
 
 impl Layout {
-    /// Lays out a device with the [`setup`] of these parameters, whose private memory starts at `base`.
+    /// Lays out a device with the [`setup`] of these parameters, whose private memory starts at
+    /// `base`.
     pub(super) fn new(params: &SessionParams, base: DeviceAddr) -> (Self, Buffers) {
         Allocator { base, ..Allocator::default() }.lay_out(params)
     }

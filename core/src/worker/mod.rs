@@ -5,8 +5,8 @@
 //! decide only what each call holds, and *cover* (a call that does nothing useful) fills the rest.
 //!
 //! A host, which is a thread in `runtime` or a node of a simulated session, gives a [`Worker`] the
-//! time, a device and its [`Rings`] of records. It calls [`Worker::poll`], waits as [`Worker::pause`]
-//! says, and repeats. The host makes no decision about time of its own.
+//! time, a device and its [`Rings`] of records. It calls [`Worker::poll`], waits as
+//! [`Worker::pause`] says, and repeats. The host makes no decision about time of its own.
 //!
 //! # When things happen
 //!

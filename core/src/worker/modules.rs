@@ -60,8 +60,9 @@ impl Modules {
         !self.complete.is_empty()
     }
 
-    /// What the next batch must leave out, so that the GPU empties for a load. Loading beside running
-    /// kernels would stall the pipeline until they had ended. A load that waits too long is refused.
+    /// What the next batch must leave out, so that the GPU empties for a load. Loading beside
+    /// running kernels would stall the pipeline until they had ended. A load that waits too long is
+    /// refused.
     pub(super) fn hold(&mut self, now: Duration, queues: &Queues, outbox: &mut Outbox) -> Hold {
         if !self.wants_load() {
             return Hold::Nothing;

@@ -33,7 +33,8 @@ impl Pages {
         self.waiting.is_empty() && self.moving.is_none()
     }
 
-    /// Starts the next move unless one is under way. If none waits, a padded mode moves a spare page.
+    /// Starts the next move unless one is under way. If none waits, a padded mode moves a spare
+    /// page.
     pub(super) fn start(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
         let is_wanted = self.padding.needs_cover() || !self.waiting.is_empty();
         if is_wanted && self.moving.is_none() && device.info().page_bytes > 0 {

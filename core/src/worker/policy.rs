@@ -6,8 +6,8 @@ use crate::params::{Connection, Flow, Mode, SessionParams};
 
 /// Records of commands taken in one tick. One more than arrive lets a backlog clear.
 const RECORDS_PER_TICK: usize = 2;
-/// A tick reads this many instructions, and some more for each submission of its batch. Reading still
-/// more would delay the batch.
+/// A tick reads this many instructions, and some more for each submission of its batch. Reading
+/// still more would delay the batch.
 const INSTRUCTIONS_PER_TICK: usize = 64;
 const INSTRUCTIONS_PER_SUBMISSION: usize = 4;
 /// Copying a smaller record takes less time than waking a thread to do it.

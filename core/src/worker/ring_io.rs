@@ -1,9 +1,10 @@
 //! Copies records between their rings and the pinned memory from which they cross the bus.
 //!
-//! The worker copies small records itself. A large one would make it late for its next task, so those
-//! flows have a *copy thread*, with a few host buffers of its own. The worker then only swaps one buffer
-//! for another. It never waits for the thread: only a record with content would make it wait, and the
-//! bus would show that. Cover takes the same path as data, but gives way to any backlog.
+//! The worker copies small records itself. A large one would make it late for its next task, so
+//! those flows have a *copy thread*, with a few host buffers of its own. The worker then only swaps
+//! one buffer for another. It never waits for the thread: only a record with content would make it
+//! wait, and the bus would show that. Cover takes the same path as data, but gives way to any
+//! backlog.
 
 use std::collections::VecDeque;
 
@@ -61,7 +62,8 @@ impl RingReader {
         copied.front().map(|job| job.head)
     }
 
-    /// Takes an empty host buffer, and returns one that holds `len` bytes of the oldest record's body.
+    /// Takes an empty host buffer, and returns one that holds `len` bytes of the oldest record's
+    /// body.
     pub(super) fn take_body(
         &mut self,
         device: &mut dyn Device,
@@ -78,8 +80,8 @@ impl RingReader {
         Ok(device.take_back(full))
     }
 
-    /// Does the same work as [`take_body`](Self::take_body) when no record has come. With a copy thread
-    /// that is no copying, and whatever the buffer holds serves as filler.
+    /// Does the same work as [`take_body`](Self::take_body) when no record has come. With a copy
+    /// thread that is no copying, and whatever the buffer holds serves as filler.
     pub(super) fn fill(&self, device: &mut dyn Device, buffer: HostBuffer, filler: &[u8]) {
         if self.copied.is_none() {
             device.host_buffer(buffer)[..filler.len()].copy_from_slice(filler);
@@ -101,16 +103,16 @@ impl RingWriter {
         Self { flow, idle }
     }
 
-    /// Whether [`send`](Self::send) has a buffer to give in exchange. If not, the record stays where it
-    /// is until a later tick.
+    /// Whether [`send`](Self::send) has a buffer to give in exchange. If not, the record stays
+    /// where it is until a later tick.
     pub(super) fn can_send(&mut self, rings: &mut dyn Rings) -> bool {
         let Some(idle) = &mut self.idle else { return true };
         collect_jobs(idle, &self.flow, rings);
         !idle.is_empty()
     }
 
-    /// Passes on a record whose body is the first `len` bytes of a host buffer, and returns an empty
-    /// buffer to use in its place. Cover is dropped if an earlier record is still on its way.
+    /// Passes on a record whose body is the first `len` bytes of a host buffer, and returns an
+    /// empty buffer to use in its place. Cover is dropped if an earlier record is still on its way.
     pub(super) fn send(
         &mut self,
         device: &mut dyn Device,

@@ -5,13 +5,14 @@ use crate::params::{Connection, Flow, SessionParams};
 use crate::record::{HEAD_BYTES, Header};
 
 /// The worker's view of the server's process and of the session's other workers. Each of
-/// [`SessionParams::ring_connections`] has a ring of records each way, with their headers in the clear.
+/// [`SessionParams::ring_connections`] has a ring of records each way, with their headers in the
+/// clear.
 ///
-/// Another process can write a ring's memory at any time. So the worker never holds a reference into
-/// one: it copies bytes out, and only then checks them. No method may wait.
+/// Another process can write a ring's memory at any time. So the worker never holds a reference
+/// into one: it copies bytes out, and only then checks them. No method may wait.
 pub trait Rings {
-    /// Copies bytes of the oldest record for the worker, from `offset` on. Returns how many it copied,
-    /// which is less than was asked if the record ends, or `None` if the ring is empty.
+    /// Copies bytes of the oldest record for the worker, from `offset` on. Returns how many it
+    /// copied, which is less than was asked if the record ends, or `None` if the ring is empty.
     fn read(&mut self, connection: Connection, offset: usize, into: &mut [u8]) -> Option<usize>;
 
     /// Drops the record that [`read`](Self::read) has just found.
@@ -20,13 +21,14 @@ pub trait Rings {
     /// Whether a record from the worker is still in its ring.
     fn has_backlog(&mut self, connection: Connection) -> bool;
 
-    /// Adds a record from the worker, and says whether there was room. The record has its flow's full
-    /// size, and its bytes after the body mean nothing.
+    /// Adds a record from the worker, and says whether there was room. The record has its flow's
+    /// full size, and its bytes after the body mean nothing.
     fn push(&mut self, connection: Connection, head: &[u8], body: &[u8]) -> bool;
 
     /// Gives a job to a flow's [copy thread](super::has_copy_thread), which does its jobs in order.
-    /// Up, it waits for a record and moves that from the ring into the job. Down, it waits for room and
-    /// copies the job into the ring. The worker does not itself read or push such a flow's records.
+    /// Up, it waits for a record and moves that from the ring into the job. Down, it waits for room
+    /// and copies the job into the ring. The worker does not itself read or push such a flow's
+    /// records.
     fn start_copy(&mut self, flow: &Flow, job: CopyJob);
 
     /// The oldest job that a flow's copy thread has finished.
@@ -41,7 +43,8 @@ pub struct CopyJob {
     pub body: LentBuffer,
 }
 
-/// The records that a flow's ring must have room for: the window, one of cover, and one being written.
+/// The records that a flow's ring must have room for: the window, one of cover, and one being
+/// written.
 pub fn ring_records(flow: &Flow) -> usize {
     flow.window as usize + 2
 }

@@ -1,5 +1,5 @@
-//! Reads the status block: the words of GPU memory that say how far each queue has come, what each slot
-//! holds, and when events happened.
+//! Reads the status block: the words of GPU memory that say how far each queue has come, what each
+//! slot holds, and when events happened.
 //!
 //! The worker cannot ask the driver about the program's work, since the bus would show the answers.
 //! Instead the GPU seals a copy of the block each tick, and the worker opens it.

@@ -1,9 +1,10 @@
 //! Starts each call on the driver at a time that follows from the schedule.
 //!
 //! The timetable starts each task on time, but a task makes several calls, and several tasks can be
-//! due together. Left alone, each call would start when the work before it had ended, and how long it
-//! takes to plan a batch or launch a kernel depends on the program. So every call has a *time slot*,
-//! which is long enough for the call and the work after it. The next call waits for that slot's end.
+//! due together. Left alone, each call would start when the work before it had ended, and how long
+//! it takes to plan a batch or launch a kernel depends on the program. So every call has a *time
+//! slot*, which is long enough for the call and the work after it. The next call waits for that
+//! slot's end.
 
 use std::time::Duration;
 
@@ -16,8 +17,8 @@ use crate::params::{Flow, SessionParams};
 /// After a pause of more than `COLD_AFTER` a call finds its caches cold, and its slot is longer.
 const COLD_AFTER: Duration = Duration::from_micros(20);
 const COLD_EXTRA: Duration = Duration::from_micros(2);
-/// Calls may be delayed this long even where a schedule's stages are short, since its tasks can still
-/// be due close together.
+/// Calls may be delayed this long even where a schedule's stages are short, since its tasks can
+/// still be due close together.
 const USUAL_DELAY: Duration = Duration::from_micros(100);
 /// The share of the worker's time that roomy slots may fill. Beyond it, tight ones are used.
 const ROOMY_LOAD: f64 = 0.8;
@@ -96,7 +97,8 @@ impl TimeSlots {
     pub(super) fn new(params: &SessionParams) -> Self {
         let flows = || params.connections().map(|it| params.flow(it, Direction::Down));
         let least = |of: fn(Flow) -> Duration| flows().map(of).min().unwrap_or_default();
-        // The timetable leaves out periods that it is too late for, so a delay stays well within one.
+        // The timetable leaves out periods that it is too late for, so a delay stays well within
+        // one.
         let half_period = least(|flow| flow.sends().period) / 2;
         let half_stage = least(|flow| flow.stage_budget()) / 2;
         let has_room = SlotLengths::ROOMY.load(params) <= ROOMY_LOAD;
@@ -110,13 +112,14 @@ impl TimeSlots {
         }
     }
 
-    /// Moves on to the task that is due at this time. The task may start early, since its first call
-    /// waits.
+    /// Moves on to the task that is due at this time. The task may start early, since its first
+    /// call waits.
     pub(super) fn begin_task(&mut self, due: Duration) {
         self.due = due;
     }
 
-    /// Takes a slot for the work on the CPU that ends the present task. Returns when the next may start.
+    /// Takes a slot for the work on the CPU that ends the present task. Returns when the next may
+    /// start.
     pub(super) fn end_task(&mut self, cpu_step: Option<CpuStep>) -> Duration {
         if let Some(cpu_step) = cpu_step {
             self.take(match cpu_step {
@@ -150,7 +153,8 @@ impl Device for PacedDevice<'_> {
         let free = self.slots.free;
         let outcome = self.in_slot(self.slots.lengths.submit).launch(queue, launch);
         if matches!(outcome, Err(DeviceError::Refused(_))) {
-            // The no-op that replaces it gets the same slot. Another would delay the rest of the batch.
+            // The no-op that replaces it gets the same slot. Another would delay the rest of the
+            // batch.
             self.slots.free = free;
         }
         outcome

@@ -10,8 +10,8 @@ use crate::params::{Connection, Flow, SessionParams, TickSchedule};
 /// driver takes for any launch, so that a real one does not push back those after it.
 const SPACING: Duration = Duration::from_micros(6);
 
-/// One piece of the worker's work, with a few calls on the driver. An index names a data channel: the
-/// client's connections come first, and then the peer channels.
+/// One piece of the worker's work, with a few calls on the driver. An index names a data channel:
+/// the client's connections come first, and then the peer channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Task {
     /// Seals a copy of the status block.
@@ -87,14 +87,14 @@ impl Timetable {
         for (i, connection) in data_channels(params).enumerate() {
             let up = params.flow(connection, Direction::Up);
             let down = params.flow(connection, Direction::Down);
-            // A record has two stages in which to reach the worker. The client sends at the start of
-            // the period, and another GPU two stages into it.
+            // A record has two stages in which to reach the worker. The client sends at the start
+            // of the period, and another GPU two stages into it.
             let arrives = if matches!(connection, Connection::PeerData(_)) { 4 } else { 2 };
             let tasks = [Task::SealDown(i), Task::DmaDown(i), Task::SendDown(i)];
             add(down.ticks(0), steps(down, &tasks, 0));
             let mut ticks = up.ticks(0);
             if schedule.is_in_step() && up.ticks(0).period == down.ticks(0).period {
-                // The open starts once a tick's seals are over, since it would make them late.
+                // Opening a record would slow the seals down, so it is put off until they are over.
                 let opens = ticks.first + up.stage_budget() * (arrives + 1);
                 let sealed = reports.ticks(1);
                 ticks.first += sealed.tick(sealed.index_from(opens)) - opens;
@@ -134,11 +134,11 @@ impl Timetable {
         self.all_series[self.chosen].due()
     }
 
-    /// Chooses the next task for a worker that is busy until `free`, and returns the work on the CPU with
-    /// which that task ends. `free` must follow from the schedule alone.
+    /// Chooses the next task for a worker that is busy until `free`, and returns the work on the
+    /// CPU with which that task ends. `free` must follow from the schedule alone.
     ///
-    /// The task that is due first goes first, with one exception. A late step of a pipeline can cost a
-    /// record its tick, so the batch gives way to such steps, by up to half its period.
+    /// The task that is due first goes first, with one exception. A late step of a pipeline can
+    /// cost a record its tick, so the batch gives way to such steps, by up to half its period.
     pub(super) fn choose(&mut self, free: Duration) -> Option<CpuStep> {
         let turn = |(_, series): &(usize, &Series)| match series.task() {
             Task::Plan | Task::Submit => {

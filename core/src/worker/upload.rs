@@ -1,4 +1,5 @@
-//! The pipeline of one flow up. A DMA brings each record to the GPU, and a kernel opens it into a slot.
+//! The pipeline of one flow up. A DMA brings each record to the GPU, and a kernel opens it into a
+//! slot.
 
 use super::bounce::BounceQueue;
 use super::error::TaskError;
@@ -91,8 +92,8 @@ impl<C: Cipher> Uploader<C> {
         Builtin::InstallKey { cell: self.key_cell, key: self.chain.key().clone() }
     }
 
-    /// Called as each batch is planned, when the one before has been submitted. Returns the kernel that
-    /// installs a new key, if one is needed and the batch has room.
+    /// Called as each batch is planned, when the one before has been submitted. Returns the kernel
+    /// that installs a new key, if one is needed and the batch has room.
     pub(super) fn key_for_batch(&mut self, has_room: bool) -> Option<Builtin> {
         match self.key {
             KeyState::Wanted if has_room => self.key = KeyState::InBatch,
@@ -188,8 +189,8 @@ impl<C: Cipher> Uploader<C> {
         Upload { counter: None, slot: None, len: self.filler.len() }
     }
 
-    /// Whether the GPU will hold the key for a counter by the time that it opens the record. If not,
-    /// this asks for that key as soon as no record needs the old one.
+    /// Whether the GPU will hold the key for a counter by the time that it opens the record. If
+    /// not, this asks for that key as soon as no record needs the old one.
     fn has_key(&mut self, counter: Option<u64>) -> Result<bool, Failure> {
         let Some(counter) = counter else { return Ok(true) };
         let old_key_needed = self.bounce.in_first_step().any(|upload| upload.counter.is_some());

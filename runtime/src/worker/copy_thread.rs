@@ -49,7 +49,8 @@ impl CopyThread {
         })
     }
 
-    /// The channel has room for every job, so this fails only if the thread has ended with its ring.
+    /// The channel has room for every job, so this fails only if the thread has ended with its
+    /// ring.
     pub(super) fn start(&self, job: CopyJob) {
         let _ = self.jobs.try_send(job);
     }

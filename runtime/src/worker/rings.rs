@@ -1,4 +1,5 @@
-//! The worker's [`Rings`], in memory that it shares with the server's process and the other workers.
+//! The worker's [`Rings`], in memory that it shares with the server's process and the other
+//! workers.
 
 use std::io::{self, Write};
 use std::thread::Scope;
@@ -35,7 +36,8 @@ pub(crate) fn populate(params: &SessionParams, connection: Connection, rings: [C
 }
 
 impl SharedRings {
-    /// Takes the two ends for each of [`SessionParams::ring_connections`], and starts the copy threads.
+    /// Takes the two ends for each of [`SessionParams::ring_connections`], and starts the copy
+    /// threads.
     pub(super) fn new<'a>(
         scope: &'a Scope<'a, '_>,
         params: &SessionParams,

@@ -59,8 +59,8 @@ pub struct Shared<'a>(pub &'a mut [u8]);
 impl Space for Shared<'_> {
     #[inline(always)]
     fn load(&mut self, _: usize, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
-        match place(self.0, addr, into.len()) {
-            Some(place) => into.copy_from_slice(place),
+        match range(self.0, addr, into.len()) {
+            Some(memory) => into.copy_from_slice(memory),
             None => into.fill(0),
         }
         Ok(())
@@ -68,8 +68,8 @@ impl Space for Shared<'_> {
 
     #[inline(always)]
     fn store(&mut self, _: usize, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
-        if let Some(place) = place(self.0, addr, bytes.len()) {
-            place.copy_from_slice(bytes);
+        if let Some(memory) = range(self.0, addr, bytes.len()) {
+            memory.copy_from_slice(bytes);
         }
         Ok(())
     }
@@ -94,12 +94,12 @@ impl Private<'_> {
 impl Space for Private<'_> {
     #[inline(always)]
     fn load(&mut self, lane: usize, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
-        self.reach(lane, addr, into.len()).map(|place| into.copy_from_slice(place))
+        self.reach(lane, addr, into.len()).map(|memory| into.copy_from_slice(memory))
     }
 
     #[inline(always)]
     fn store(&mut self, lane: usize, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
-        self.reach(lane, addr, bytes.len()).map(|place| place.copy_from_slice(bytes))
+        self.reach(lane, addr, bytes.len()).map(|memory| memory.copy_from_slice(bytes))
     }
 }
 
@@ -114,7 +114,7 @@ fn grow(private: &mut Vec<u8>, len: usize) -> Result<(), Fault> {
 }
 
 #[inline(always)]
-fn place(bytes: &mut [u8], addr: u64, len: usize) -> Option<&mut [u8]> {
+fn range(bytes: &mut [u8], addr: u64, len: usize) -> Option<&mut [u8]> {
     let start = addr as u32 as usize;
     bytes.get_mut(start..start + len)
 }

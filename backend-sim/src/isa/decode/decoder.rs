@@ -26,7 +26,8 @@ pub struct Description {
     pub registers: Vec<String>,
 }
 
-/// Reads one instruction. It notes each register that it hands out, so that a [`Description`] shows what execution will really use.
+/// Reads one instruction. It notes each register that it hands out, so that a [`Description`] shows
+/// what execution will really use.
 pub struct Decoder {
     pub arch: Arch,
     pub len: u8,

@@ -1,4 +1,5 @@
-//! From an instruction's bytes to the form in which it is executed. Each file has a family of encodings.
+//! From an instruction's bytes to the form in which it is executed. Each file has a family of
+//! encodings.
 
 mod control;
 mod cross_lane;

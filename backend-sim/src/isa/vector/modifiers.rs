@@ -160,7 +160,7 @@ impl Dest {
     pub fn write<const WIDTH: usize>(&self, results: &mut Results, wave: &mut Wave, lanes: u64) {
         self.finish(results, wave);
         if self.part != Part::WHOLE {
-            self.place(&mut results[0], wave.vector(self.register));
+            self.merge_part(&mut results[0], wave.vector(self.register));
         }
         let mut blend = |register, values: &Lanes| match (WIDTH, lanes) {
             (1, 1) => wave.vector_mut(register)[0] = values[0],
@@ -219,7 +219,7 @@ impl Dest {
     }
 
     #[inline(never)]
-    fn place(&self, values: &mut Lanes, old: &Lanes) {
+    fn merge_part(&self, values: &mut Lanes, old: &Lanes) {
         let Part { shift, bits } = self.part;
         let kept = if self.rest == Rest::Kept { !(((1 << bits) - 1) << shift) } else { 0 };
         for (value, old) in values.iter_mut().zip(old) {

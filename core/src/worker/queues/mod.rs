@@ -1,9 +1,9 @@
 //! Holds each queue's commands until they can run without waiting, and deals them into batches.
 //!
 //! A kernel that waited for its data would deadlock where queues share hardware. So a command is
-//! submitted only once the status block has shown its data to be staged, and the commands that it waits
-//! for to be complete. `table` has each queue's counters, `takeover` shortens waits between queues, and
-//! `replay` runs cached graphs.
+//! submitted only once the status block has shown its data to be staged, and the commands that it
+//! waits for to be complete. `table` has each queue's counters, `takeover` shortens waits between
+//! queues, and `replay` runs cached graphs.
 
 mod replay;
 mod submission;
@@ -105,8 +105,8 @@ impl Queues {
             let mut moved = false;
             for queue in self.turn.round() {
                 let Some(next) = self.table[queue].held.front() else { continue };
-                // Each queue that gets work also needs room for its progress kernel. A replay may give
-                // its work to another queue than its own.
+                // Each queue that gets work also needs room for its progress kernel. A replay may
+                // give its work to another queue than its own.
                 let lends =
                     matches!(next, Command::Gpu(GpuOp::Replay { lent, .. }) if !lent.is_empty());
                 let others = QueueId::all()

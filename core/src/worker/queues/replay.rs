@@ -1,7 +1,7 @@
 //! Runs a cached graph from the front of a queue.
 //!
-//! The graph's steps are divided into lanes, each of which runs in order. The first lane runs on the
-//! queue itself, and the others on idle queues that the client has lent to the replay.
+//! The graph's steps are divided into lanes, each of which runs in order. The first lane runs on
+//! the queue itself, and the others on idle queues that the client has lent to the replay.
 
 use std::collections::VecDeque;
 
@@ -50,7 +50,8 @@ impl Replay {
         table: &mut QueueTable,
         batch: &mut VecDeque<Submission>,
     ) -> Self {
-        // Without a mark here, other lanes would learn of the start only after the graph's first kernels.
+        // Without a mark here, other lanes would learn of the start only after the graph's first
+        // kernels.
         if !lent.is_empty() && table.is_unmarked(queue) {
             table.mark(queue, batch);
         }

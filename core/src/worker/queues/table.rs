@@ -103,7 +103,8 @@ impl QueueTable {
         batch.push_back(submission);
     }
 
-    /// Adds a progress kernel, so that the status block will show the queue's launches so far to be over.
+    /// Adds a progress kernel, so that the status block will show the queue's launches so far to be
+    /// over.
     pub(super) fn mark(&mut self, id: QueueId, batch: &mut VecDeque<Submission>) {
         self.submit(id, Submission::Builtin(self.driver_queue(id), self.marker(id, None)), batch);
     }

@@ -1,13 +1,14 @@
-//! Shortens a wait between two of the client's queues, by letting one take over the other's driver queue.
+//! Shortens a wait between two of the client's queues, by letting one take over the other's driver
+//! queue.
 //!
 //! A wait that ends only when the status block says so leaves the GPU idle for over a tick. If the
-//! waiting queue instead submits to the driver queue of the one that it waits for, the driver keeps the
-//! order by itself. It does so only if it has to follow all that is in that driver queue anyway. So
-//! kernels that the program left unordered are never put in order, and those that need each other still
-//! run together.
+//! waiting queue instead submits to the driver queue of the one that it waits for, the driver keeps
+//! the order by itself. It does so only if it has to follow all that is in that driver queue
+//! anyway. So kernels that the program left unordered are never put in order, and those that need
+//! each other still run together.
 //!
-//! A queue's unfinished launches all lie in one driver queue. A queue that has been displaced submits
-//! nothing until they are over, and then moves to an empty driver queue.
+//! A queue's unfinished launches all lie in one driver queue. A queue that has been displaced
+//! submits nothing until they are over, and then moves to an empty driver queue.
 
 use std::collections::VecDeque;
 
@@ -61,7 +62,8 @@ impl QueueTable {
     fn may_take_over(&self, id: QueueId, other: QueueId, count: u64) -> bool {
         let own = &self[id];
         let awaited = &self[other];
-        // If the awaited queue has more to do, being displaced would cost it the tick that this one gains.
+        // If the awaited queue has more to do, being displaced would cost it the tick that this one
+        // gains.
         let can_spare_it = match awaited.held.front() {
             Some(next) => matches!(next, Command::Wait(..)),
             None => awaited.branch.is_some_and(|(from, at)| from == id && awaited.finished <= at),

@@ -1,14 +1,15 @@
 //! The staging slots: which slot holds which stretch of each queue's data, and under what tag.
 //!
 //! The uploads of a queue form one stream of bytes, and so do its downloads. Data waits in a slot
-//! between the pipeline's kernel, which opens or seals it, and a copy kernel in the program's queue.
-//! Whichever kernel fills a slot then writes a *tag*, a number that never repeats, to the slot's word of
-//! the status block. Nothing that needs the slot is submitted until a copy of the block has shown that
-//! tag, so no kernel ever waits for one.
+//! between the pipeline's kernel, which opens or seals it, and a copy kernel in the program's
+//! queue. Whichever kernel fills a slot then writes a *tag*, a number that never repeats, to the
+//! slot's word of the status block. Nothing that needs the slot is submitted until a copy of the
+//! block has shown that tag, so no kernel ever waits for one.
 //!
 //! That costs a download one tick. A *speculative download* saves it: in place of cover, the worker
-//! seals bytes whose copy may still be running, just after the status block and in the same queue. If
-//! that copy of the block shows the tag, the bytes were there and are sent. Otherwise the record is cover.
+//! seals bytes whose copy may still be running, just after the status block and in the same queue.
+//! If that copy of the block shows the tag, the bytes were there and are sent. Otherwise the record
+//! is cover.
 
 mod chunk;
 mod peers;
@@ -237,9 +238,9 @@ impl Staging {
         self.give_out(queue, u64::MAX)
     }
 
-    /// A stretch whose copy-outs are not known to be over, to be sealed in place of cover. The seal must
-    /// follow that of the status block's copy number `status`, in the same queue. Once the record has
-    /// reached the host, pass it to [`confirm`](Self::confirm).
+    /// A stretch whose copy-outs are not known to be over, to be sealed in place of cover. The seal
+    /// must follow that of the status block's copy number `status`, in the same queue. Once the
+    /// record has reached the host, pass it to [`confirm`](Self::confirm).
     pub(super) fn speculate(&mut self, status: u64) -> Option<SealInput<DownloadChunk>> {
         let may = !self.is_speculating;
         let queue = self.next_turn(|filling| may && filling.sealed < filling.filled)?;
@@ -256,8 +257,8 @@ impl Staging {
         })
     }
 
-    /// Gives out as much of a speculative download as the tags show to have been there, or else cover.
-    /// `may_use` must be false unless every status block read so far was sealed before it.
+    /// Gives out as much of a speculative download as the tags show to have been there, or else
+    /// cover. `may_use` must be false unless every status block read so far was sealed before it.
     pub(super) fn confirm(&mut self, header: &Header, may_use: bool) -> DownloadChunk {
         self.is_speculating = false;
         let is_next = may_use && self.downloads[header.queue.index()].sealed == header.offset;
@@ -265,7 +266,8 @@ impl Staging {
         input.map(|input| input.label).unwrap_or_default()
     }
 
-    /// Frees a slot whose last chunk has reached the host. All seals share a queue, so none still reads it.
+    /// Frees a slot whose last chunk has reached the host. All seals share a queue, so none still
+    /// reads it.
     pub(super) fn downloaded(&mut self, chunk: &DownloadChunk) {
         if let Some(slot) = chunk.empties {
             self.down.give_back(chunk.header.queue, slot);

@@ -1,4 +1,5 @@
-//! The slots of one peer channel: for what this GPU sends to another, and for what it receives from one.
+//! The slots of one peer channel: for what this GPU sends to another, and for what it receives from
+//! one.
 //!
 //! The client gives each piece of a copy a slot number, which holds at both ends, and gives that
 //! number again only once the piece has been copied in. So the workers need no credit of their own.

@@ -1,4 +1,5 @@
-//! Cover in the rings and the copy threads: it takes the path of data, but gives way to any backlog.
+//! Cover in the rings and the copy threads: it takes the path of data, but gives way to any
+//! backlog.
 
 use std::collections::HashSet;
 use std::time::Duration;

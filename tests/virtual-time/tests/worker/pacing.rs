@@ -123,7 +123,8 @@ fn a_short_schedule_has_roomy_slots_while_they_fit() {
     );
 }
 
-/// A stage is 30 us, and copying a record takes 5. The record up is opened just after the two seals.
+/// A stage is 30 us, and copying a record takes 5. The record up is opened just after the two
+/// seals.
 #[test]
 fn a_full_schedule_has_tight_slots() {
     assert_period(
@@ -136,8 +137,8 @@ fn a_full_schedule_has_tight_slots() {
     );
 }
 
-/// The slots of a period would take twice as long as the period. So no call waits for more than half a
-/// period, and the batch gives way for no longer than that.
+/// The slots of a period would take twice as long as the period. So no call waits for more than
+/// half a period, and the batch gives way for no longer than that.
 #[test]
 fn an_overfull_schedule_makes_all_its_calls_in_each_period() {
     assert_period(
