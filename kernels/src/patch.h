@@ -1,4 +1,4 @@
-// Writes chosen bytes of memory that other kernels may be using, and of its twin.
+// Writes chosen bytes of memory that other kernels may be using, and of its shadow.
 namespace evenbeat {
 
 constexpr u32 PATCH_WORDS = 16;
@@ -6,7 +6,7 @@ constexpr u32 PATCH_WORDS = 16;
 constexpr u32 PATCH_TRIES = 8;
 
 struct Patch {
-    u64 *to, *twin;
+    u64 *to, *shadow;
     u8 masks[PATCH_WORDS];
     u64 words[PATCH_WORDS];
 };
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_patch(PatchA
     const Patch &patch = args.patches[index];
     u32 at = threadIdx.x % PATCH_WORDS, mask = patch.masks[at];
     if (mask == 0) return;
-    u64 *to = patch.to + at, word = patch.words[at], known = patch.twin[at], bits = 0;
+    u64 *to = patch.to + at, word = patch.words[at], known = patch.shadow[at], bits = 0;
 #pragma unroll
     for (u32 i = 0; i < 8; i++) bits |= (u64)((mask >> i & 1) * 0xff) << i * 8;
 
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_patch(PatchA
         u64 old = replace_bits(to, *(volatile u64 *)to, word, bits);
         if ((old ^ known) & bits) *args.conflict = (u64)to;
     }
-    patch.twin[at] = (known & ~bits) | (word & bits);
+    patch.shadow[at] = (known & ~bits) | (word & bits);
 }
 
 } // namespace evenbeat

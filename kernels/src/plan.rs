@@ -97,7 +97,7 @@ impl Plan {
             Builtin::Scan { scan, scratch } => {
                 self.blocks = scan.tiles.clamp(1, units * SCAN_BLOCKS_PER_UNIT);
                 self.threads = COPY_THREADS;
-                let updates = scan.updates_twins.into();
+                let updates = scan.updates_shadows.into();
                 let counts = [scan.entries, scan.tiles, scan.to.capacity, updates, self.blocks, 0];
                 self.longs([scan.table.0, scan.conflict.0, scan.to.addr.0, scratch.0])
                     .words(counts);

@@ -1,4 +1,4 @@
-// Finds what kernels have changed in memory that has a twin.
+// Finds what kernels have changed in memory that has a shadow.
 namespace evenbeat {
 
 constexpr u32 LINE_BYTES = 8 * PATCH_WORDS;
@@ -7,7 +7,7 @@ constexpr u32 SNAPSHOT_LINES = 128;
 constexpr u32 SNAPSHOT_PASSES = 64;
 
 struct ScanEntry {
-    u64 addr, len, twin, first_tile;
+    u64 addr, len, shadow, first_tile;
 };
 
 // The patches follow it.
@@ -21,7 +21,7 @@ struct ScanArgs {
     const u64 *conflict;
     Summary *list;
     Scratch *scratch;
-    u32 entries, tiles, capacity, updates_twins, blocks, unused;
+    u32 entries, tiles, capacity, updates_shadows, blocks, unused;
 };
 
 struct SnapshotArgs {
@@ -52,26 +52,26 @@ EVENBEAT_FN ScanEntry entry_of(const ScanArgs &args, u32 tile) {
     return args.table[low];
 }
 
-// Each word is read once, so the twin takes exactly what is listed.
+// Each word is read once, so the shadow takes exactly what is listed.
 EVENBEAT_FN void list_line(const ScanArgs &args, const ScanEntry &entry, u64 line) {
-    u64 *twin = (u64 *)(line + (entry.twin - entry.addr)), words[PATCH_WORDS];
+    u64 *shadow = (u64 *)(line + (entry.shadow - entry.addr)), words[PATCH_WORDS];
     u32 masks[PATCH_WORDS], any = 0;
 #pragma unroll
     for (u32 i = 0; i < PATCH_WORDS; i++) {
         u64 at = line + 8 * i;
         words[i] = *(const volatile u64 *)at;
         u32 inside = bytes_below(at, entry.addr + entry.len) & ~bytes_below(at, entry.addr);
-        any |= masks[i] = nonzero_bytes(words[i] ^ twin[i]) & inside;
+        any |= masks[i] = nonzero_bytes(words[i] ^ shadow[i]) & inside;
     }
     if (!any) return;
     u32 index = atomicAdd(&args.scratch->found, 1u);
     if (index >= args.capacity) return;
     Patch &patch = ((Patch *)(args.list + 1))[index];
-    patch.to = (u64 *)line, patch.twin = twin;
+    patch.to = (u64 *)line, patch.shadow = shadow;
 #pragma unroll
     for (u32 i = 0; i < PATCH_WORDS; i++) {
         patch.masks[i] = masks[i], patch.words[i] = words[i];
-        if (args.updates_twins) twin[i] = words[i];
+        if (args.updates_shadows) shadow[i] = words[i];
     }
 }
 
@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_scan(ScanArg
 #pragma unroll
         for (u32 i = 0; i < TILE_BYTES / 16 / COPY_THREADS; i++) {
             u64 at = start + (i * COPY_THREADS + threadIdx.x) * 16;
-            if (at < end) difference |= *(const Quad *)at ^ *(const Quad *)(at + (entry.twin - entry.addr));
+            if (at < end) difference |= *(const Quad *)at ^ *(const Quad *)(at + (entry.shadow - entry.addr));
         }
         __syncthreads();
         if (difference.x | difference.y | difference.z | difference.w) changed_tile = tile;
@@ -120,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_snapshot(Sna
             u64 word = load_acquire(patch.to + at);
             if (word == patch.words[at]) continue;
             patch.masks[at] |= nonzero_bytes(word ^ patch.words[at]);
-            patch.twin[at] = patch.words[at] = word;
+            patch.shadow[at] = patch.words[at] = word;
             atomicAdd(&changes, 1u);
             last_changed = index;
         }

@@ -1,4 +1,4 @@
-//! The kernels for memory that has a twin, and the pages that such memory may lie in.
+//! The kernels for memory that has a shadow, and the pages that such memory may lie in.
 
 use evenbeat_core::device::{
     Builtin, ChangeList, DeviceAddr, Extent, PageMove, Patch, Patches, Region, SCRATCH_BYTES, Scan,
@@ -8,39 +8,40 @@ use evenbeat_core::program::HOST_ADDRESSES;
 
 use crate::harness::{Harness, PROGRAM};
 
-pub fn patches_write_only_their_bytes_and_twins(harness: &mut Harness<'_>) {
+pub fn patches_write_only_their_bytes_and_shadows(harness: &mut Harness<'_>) {
     // One word more than a patch covers, so that they lie at every alignment.
     const PITCH: u64 = Patch::LINE as u64 + 8;
     for (case, count) in [0, 1, 16, 17, 300].into_iter().enumerate() {
         let len = u64::from(count) * PITCH + 48;
-        let [base, twin, from, conflict] = [len, len, 2 * len, 8].map(|len| harness.allocate(len));
+        let [base, shadow, from, conflict] =
+            [len, len, 2 * len, 8].map(|len| harness.allocate(len));
         let old = harness.write_random(base, len);
-        harness.write(twin, &old);
+        harness.write(shadow, &old);
         let mut expected = old.clone();
         let mut patches = Vec::new();
         for at in (0..u64::from(count)).map(|index| index * PITCH) {
             let masks = harness.array().map(|mask: u8| [0, 0xff, mask][harness.below(3) as usize]);
             let words = std::array::from_fn(|_| harness.array());
-            let patch = Patch { to: base.offset(at), twin: twin.offset(at), masks, words };
+            let patch = Patch { to: base.offset(at), shadow: shadow.offset(at), masks, words };
             patch.bytes().for_each(|(addr, byte)| expected[(addr.0 - base.0) as usize] = byte);
             patches.extend(patch.encode());
         }
         harness.write(from, &patches);
-        let only_twins = count == 17;
+        let only_shadows = count == 17;
         let patch =
-            Builtin::Patch(Patches { from, count, conflict: (!only_twins).then_some(conflict) });
+            Builtin::Patch(Patches { from, count, conflict: (!only_shadows).then_some(conflict) });
         harness.run(Harness::either_queue(case), &patch);
-        harness.expect(base, if only_twins { &old } else { &expected }, &patch);
-        harness.expect(twin, &expected, &patch);
+        harness.expect(base, if only_shadows { &old } else { &expected }, &patch);
+        harness.expect(shadow, &expected, &patch);
         assert_eq!(harness.read_word(conflict), 0);
     }
 }
 
 pub fn a_patch_over_a_change_is_a_conflict(harness: &mut Harness<'_>) {
-    let [to, twin, from, conflict] = [256; 4].map(|len| harness.allocate(len));
+    let [to, shadow, from, conflict] = [256; 4].map(|len| harness.allocate(len));
     harness.write(to.offset(25), &[9]);
     for (mask, expected) in [(0b1101, 0), (0b0010, to.offset(24).0)] {
-        let mut patch = Patch { to, twin, words: [[9; 8]; Patch::WORDS], ..Patch::default() };
+        let mut patch = Patch { to, shadow, words: [[9; 8]; Patch::WORDS], ..Patch::default() };
         patch.masks[3] = mask;
         harness.write(from, &patch.encode());
         harness.run(PROGRAM, &Builtin::Patch(Patches { from, count: 1, conflict: Some(conflict) }));
@@ -53,10 +54,10 @@ pub fn scans_list_each_change_once(harness: &mut Harness<'_>) {
     let mut entries: Vec<ScanEntry> = Vec::new();
     let mut expected = Vec::new();
     for len in lengths {
-        let [base, twin] = [len + 512; 2].map(|len| harness.allocate(len));
+        let [base, shadow] = [len + 512; 2].map(|len| harness.allocate(len));
         let skipped = 8 + harness.below(200);
         let extent = Extent { addr: base.offset(skipped), len };
-        // The bytes on both sides differ from their twins too, and are not to be listed.
+        // The bytes on both sides differ from their shadows too, and are not to be listed.
         let inside = (0..len.min(20)).map(|_| skipped + harness.below(len));
         for at in inside
             .chain([skipped - 1, skipped, skipped + len - 1, skipped + len])
@@ -69,7 +70,7 @@ pub fn scans_list_each_change_once(harness: &mut Harness<'_>) {
             );
         }
         let first_tile = entries.last().map_or(0, |last| last.first_tile + last.tiles());
-        entries.push(ScanEntry { extent, twin: twin.offset(skipped), first_tile });
+        entries.push(ScanEntry { extent, shadow: shadow.offset(skipped), first_tile });
     }
     expected.sort();
     expected.dedup();
@@ -90,9 +91,9 @@ pub fn scans_list_each_change_once(harness: &mut Harness<'_>) {
 
 pub fn a_snapshot_brings_listed_words_up_to_date(harness: &mut Harness<'_>) {
     let len = u64::from(ChangeList::SNAPSHOT_LINES + 1) * Patch::LINE as u64;
-    let [addr, twin] = [len; 2].map(|len| harness.allocate(len));
+    let [addr, shadow] = [len; 2].map(|len| harness.allocate(len));
     let scanner =
-        Scanner::new(harness, &[ScanEntry { extent: Extent { addr, len }, twin, first_tile: 0 }]);
+        Scanner::new(harness, &[ScanEntry { extent: Extent { addr, len }, shadow, first_tile: 0 }]);
     let list = ChangeList { capacity: 200, ..scanner.scan.to };
     harness.write(addr.offset(8), &[1]);
     scanner.run(harness, 0, list.capacity, true);
@@ -158,7 +159,7 @@ impl Scanner {
         let tiles = entries.iter().map(ScanEntry::tiles).sum::<u64>() as u32;
         let to = ChangeList { addr, capacity: 0 };
         let entries = entries.len() as u32;
-        Self { scan: Scan { table, entries, tiles, conflict, to, updates_twins: false }, scratch }
+        Self { scan: Scan { table, entries, tiles, conflict, to, updates_shadows: false }, scratch }
     }
 
     fn run(
@@ -166,10 +167,10 @@ impl Scanner {
         harness: &mut Harness<'_>,
         case: usize,
         capacity: u32,
-        updates_twins: bool,
+        updates_shadows: bool,
     ) -> (ScanSummary, Vec<Patch>) {
         let to = ChangeList { capacity, ..self.scan.to };
-        let scan = Scan { to, updates_twins, ..self.scan };
+        let scan = Scan { to, updates_shadows, ..self.scan };
         harness.run(Harness::either_queue(case), &Builtin::Scan { scan, scratch: self.scratch });
         read_list(harness, to)
     }

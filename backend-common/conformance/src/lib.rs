@@ -70,7 +70,7 @@ pub const CHECKS: &[Check] = checks! {
         copies::copy_in_writes_its_range,
         copies::copy_out_pads_and_tags,
         copies::long_rows_are_copied_whole,
-        changes::patches_write_only_their_bytes_and_twins,
+        changes::patches_write_only_their_bytes_and_shadows,
         changes::a_patch_over_a_change_is_a_conflict,
         changes::scans_list_each_change_once,
         changes::a_snapshot_brings_listed_words_up_to_date,

@@ -131,7 +131,7 @@ impl<D: Driver> DriverDevice<D> {
             tiles: 0,
             conflict: word,
             to: list,
-            updates_twins: false,
+            updates_shadows: false,
         };
         for builtin in [
             Builtin::Progress { tag, stamp: None },

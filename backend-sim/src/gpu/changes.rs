@@ -1,4 +1,4 @@
-//! Our kernels for memory that has a twin, as native code.
+//! Our kernels for memory that has a shadow, as native code.
 
 use evenbeat_core::device::{
     ChangeList, DeviceAddr, Patch, Patches, Scan, ScanEntry, ScanSummary, differing_bytes,
@@ -11,8 +11,8 @@ const LINE: u64 = Patch::LINE as u64;
 pub fn patch(memory: &mut Memory, patches: Patches, index: u64) -> Result<(), Fault> {
     let patch = Patch::decode(&memory.array(patches.from.0 + index * Patch::BYTES as u64)?);
     for at in (0..Patch::WORDS).filter(|&at| patch.masks[at] != 0) {
-        let [to, twin] = [patch.to, patch.twin].map(|first| first.offset(8 * at as u64).0);
-        let known = memory.array(twin)?;
+        let [to, shadow] = [patch.to, patch.shadow].map(|first| first.offset(8 * at as u64).0);
+        let known = memory.array(shadow)?;
         if let Some(conflict) = patches.conflict {
             let old = memory.array(to)?;
             memory.write(to, &patch.word_over(at, old))?;
@@ -20,7 +20,7 @@ pub fn patch(memory: &mut Memory, patches: Patches, index: u64) -> Result<(), Fa
                 memory.set_word(conflict.0, to)?;
             }
         }
-        memory.write(twin, &patch.word_over(at, known))?;
+        memory.write(shadow, &patch.word_over(at, known))?;
     }
     Ok(())
 }
@@ -38,20 +38,20 @@ pub fn scan_tile(
         first.wrapping_add(tile.wrapping_sub(entry.first_tile).wrapping_mul(ScanEntry::TILE));
     let end = entry.extent.addr.offset(entry.extent.len).0;
     let len = end.saturating_sub(start).min(ScanEntry::TILE).next_multiple_of(LINE);
-    let twin = entry.twin.offset(start.wrapping_sub(entry.extent.addr.0));
-    if entry.extent.len == 0 || len == 0 || memory.are_equal(start, twin.0, len as usize)? {
+    let shadow = entry.shadow.offset(start.wrapping_sub(entry.extent.addr.0));
+    if entry.extent.len == 0 || len == 0 || memory.are_equal(start, shadow.0, len as usize)? {
         return Ok(());
     }
     for at in (0..len).step_by(Patch::LINE) {
         let to = DeviceAddr(start).offset(at);
-        let twin = twin.offset(at);
+        let shadow = shadow.offset(at);
         let new = memory.array(to.0)?;
-        let mut patch = Patch::between(to, twin, &memory.array(twin.0)?, &new);
+        let mut patch = Patch::between(to, shadow, &memory.array(shadow.0)?, &new);
         patch.clip(entry.extent);
         if !patch.is_empty() && *count < scan.to.capacity {
             memory.write(scan.to.patch(*count).0, &patch.encode())?;
-            if scan.updates_twins {
-                memory.write(twin.0, &new)?;
+            if scan.updates_shadows {
+                memory.write(shadow.0, &new)?;
             }
         }
         *count = count.saturating_add((!patch.is_empty()).into());
@@ -77,7 +77,7 @@ pub fn snapshot(memory: &mut Memory, list: ChangeList) -> Result<(), Fault> {
                 let word = memory.array(patch.to.offset(8 * at as u64).0)?;
                 patch.masks[at] |= differing_bytes(word, patch.words[at]);
                 patch.words[at] = word;
-                memory.write(patch.twin.offset(8 * at as u64).0, &word)?;
+                memory.write(patch.shadow.offset(8 * at as u64).0, &word)?;
             }
         }
         memory.write(at, &patch.encode())?;

@@ -125,7 +125,7 @@ pub enum Builtin {
     ///
     /// Those kernels see each word change at once, unless they keep changing its other bytes.
     Patch(Patches),
-    /// Lists the lines that differ from their twins, while other kernels may write them. It reads
+    /// Lists the lines that differ from their shadows, while other kernels may write them. It reads
     /// each word whole, in no order.
     Scan {
         /// What to compare.
@@ -133,7 +133,7 @@ pub enum Builtin {
         /// [`SCRATCH_BYTES`].
         scratch: DeviceAddr,
     },
-    /// Reads the changed words of a scan's list again, into the list and their twins, until they
+    /// Reads the changed words of a scan's list again, into the list and their shadows, until they
     /// are those of one moment. It says in the summary if it succeeds, which it does if at most one
     /// keeps changing and the list is whole and has at most [`ChangeList::SNAPSHOT_LINES`].
     Snapshot(ChangeList),

@@ -1,8 +1,8 @@
 //! Changes to memory that both the host and kernels write, in the forms that the GPU takes and
 //! gives.
 //!
-//! Such memory has a *twin* in GPU memory, which holds what the host knows of it. A patch writes to
-//! both, and a scan finds where kernels have made them differ.
+//! Such memory has a *shadow* in GPU memory, which holds what the host knows of it. A patch writes
+//! to both, and a scan finds where kernels have made them differ.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +13,8 @@ use super::region::{DeviceAddr, Extent};
 pub struct Patch {
     /// The first word, aligned to 8 bytes. A word with an empty mask need not exist.
     pub to: DeviceAddr,
-    /// That word's twin.
-    pub twin: DeviceAddr,
+    /// That word's shadow.
+    pub shadow: DeviceAddr,
     /// For each word, a bit for each byte that is to be written.
     pub masks: [u8; Self::WORDS],
     /// The values.
@@ -29,7 +29,7 @@ pub struct Patches {
     /// How many.
     pub count: u16,
     /// An aligned word. It takes the address of a word in which a patch wrote over a byte that
-    /// differed from its twin. With `None`, only the twins are written.
+    /// differed from its shadow. With `None`, only the shadows are written.
     pub conflict: Option<DeviceAddr>,
 }
 
@@ -46,8 +46,8 @@ pub struct Scan {
     pub conflict: DeviceAddr,
     /// Takes the changes.
     pub to: ChangeList,
-    /// Whether the twins take the changes that are listed, so that no later scan finds them.
-    pub updates_twins: bool,
+    /// Whether the shadows take the changes that are listed, so that no later scan finds them.
+    pub updates_shadows: bool,
 }
 
 /// GPU memory for a [`ScanSummary`] and then some [`Patch`]es, in no order.
@@ -71,13 +71,13 @@ pub struct ScanSummary {
     pub conflict: u64,
 }
 
-/// A range that a scan compares with its twin.
+/// A range that a scan compares with its shadow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ScanEntry {
     /// The whole lines around it can be read.
     pub extent: Extent,
-    /// The twin has the same offset within a line, and shares no line with anything else.
-    pub twin: DeviceAddr,
+    /// The shadow has the same offset within a line, and shares no line with anything else.
+    pub shadow: DeviceAddr,
     /// The tiles of the entries before this one.
     pub first_tile: u64,
 }
@@ -97,7 +97,7 @@ impl Patch {
     pub fn encode(&self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
         bytes[..8].copy_from_slice(&self.to.0.to_le_bytes());
-        bytes[8..16].copy_from_slice(&self.twin.0.to_le_bytes());
+        bytes[8..16].copy_from_slice(&self.shadow.0.to_le_bytes());
         bytes[16..][..Self::WORDS].copy_from_slice(&self.masks);
         bytes[16 + Self::WORDS..].copy_from_slice(self.words.as_flattened());
         bytes
@@ -108,7 +108,7 @@ impl Patch {
         let words = bytes.as_chunks().0;
         Self {
             to: DeviceAddr(u64::from_le_bytes(words[0])),
-            twin: DeviceAddr(u64::from_le_bytes(words[1])),
+            shadow: DeviceAddr(u64::from_le_bytes(words[1])),
             masks: std::array::from_fn(|i| bytes[16 + i]),
             words: std::array::from_fn(|i| words[2 + Self::WORDS / 8 + i]),
         }
@@ -117,13 +117,13 @@ impl Patch {
     /// The one that turns `old` into `new`.
     pub fn between(
         to: DeviceAddr,
-        twin: DeviceAddr,
+        shadow: DeviceAddr,
         old: &[u8; Self::LINE],
         new: &[u8; Self::LINE],
     ) -> Self {
         let words: [[u8; 8]; Self::WORDS] = std::array::from_fn(|i| new.as_chunks().0[i]);
         let masks = std::array::from_fn(|i| differing_bytes(old.as_chunks().0[i], words[i]));
-        Self { to, twin, masks, words }
+        Self { to, shadow, masks, words }
     }
 
     /// Whether it writes nothing.
@@ -208,7 +208,7 @@ impl ScanEntry {
 
     /// Its fields in order, each in 64 bits, little-endian.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let fields = [self.extent.addr.0, self.extent.len, self.twin.0, self.first_tile];
+        let fields = [self.extent.addr.0, self.extent.len, self.shadow.0, self.first_tile];
         std::array::from_fn(|at| fields[at / 8].to_le_bytes()[at % 8])
     }
 
@@ -216,7 +216,7 @@ impl ScanEntry {
     pub fn decode(bytes: &[u8; Self::BYTES]) -> Self {
         let field = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
         let extent = Extent { addr: DeviceAddr(field(0)), len: field(1) };
-        Self { extent, twin: DeviceAddr(field(2)), first_tile: field(3) }
+        Self { extent, shadow: DeviceAddr(field(2)), first_tile: field(3) }
     }
 }
 

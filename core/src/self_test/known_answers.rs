@@ -99,14 +99,14 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
 fn patch_steps(report: DeviceAddr) -> [Builtin; 7] {
     let from = DeviceAddr(report.0 - Patch::BYTES as u64);
     let to = report.offset(PATCHED).0;
-    let twin = from.0 - 8;
+    let shadow = from.0 - 8;
     let fill =
         |at, len, pattern| Builtin::Fill { to: Region::linear(from.offset(at), len), pattern };
     [
         fill(0, 4, (to as u32).to_le_bytes()),
         fill(4, 4, ((to >> 32) as u32).to_le_bytes()),
-        fill(8, 4, (twin as u32).to_le_bytes()),
-        fill(12, 4, ((twin >> 32) as u32).to_le_bytes()),
+        fill(8, 4, (shadow as u32).to_le_bytes()),
+        fill(12, 4, ((shadow >> 32) as u32).to_le_bytes()),
         fill(16, 1, [0b1000_0110; 4]),
         fill(16 + Patch::WORDS as u64, 16, PATTERN),
         // A conflict would spoil the word after the patched one.

@@ -21,7 +21,7 @@ const ARENA: Extent = Extent { addr: DeviceAddr(0x2a00_0000_0000), len: 1 << 30 
 const TAKEN: DeviceAddr = DeviceAddr(ARENA.addr.0 + (512 << 20));
 
 /// The second allocation of [`Client::share`].
-const TWIN: DeviceAddr = DeviceAddr(ARENA.addr.0 + (2 << 20));
+const SHADOW: DeviceAddr = DeviceAddr(ARENA.addr.0 + (2 << 20));
 
 /// It keeps the offset of the last allocation that it chose by itself.
 struct Client(Attachment, u64);
@@ -83,7 +83,8 @@ impl Client {
         }
     }
 
-    /// Lets kernels reach a word that outlives the process's use of it. Its twin is at [`TWIN`].
+    /// Lets kernels reach a word that outlives the process's use of it. Its shadow is at
+    /// [`SHADOW`].
     fn share(&mut self, process: &Process, word: &mut u64) -> Region {
         let addr = DeviceAddr(&raw mut *word as u64);
         // SAFETY: a test reads the word only once the process is done with it.
@@ -160,7 +161,7 @@ fn downloads(ops: &[(StreamId, Op)]) -> Vec<(TransferId, u64)> {
 
 /// What a scan lists if a shared word has become all sevens.
 fn sevens(word: Region) -> Patch {
-    let mut patch = Patch { twin: TWIN, words: [[7; 8]; Patch::WORDS], ..Patch::default() };
+    let mut patch = Patch { shadow: SHADOW, words: [[7; 8]; Patch::WORDS], ..Patch::default() };
     patch.masks[word.addr.0 as usize % Patch::LINE / 8] = 0xff;
     patch
 }

@@ -55,7 +55,7 @@ fn each_plan_has_the_bytes_that_its_kernel_declares() {
     let to = at;
     let list = ChangeList { addr: at, capacity: 1 };
     let scan =
-        Scan { table: at, entries: 1, tiles: 1, conflict: at, to: list, updates_twins: true };
+        Scan { table: at, entries: 1, tiles: 1, conflict: at, to: list, updates_shadows: true };
     let builtins = [
         Builtin::NoOp,
         Builtin::Progress { tag, stamp: None },

@@ -4,8 +4,8 @@
 //!
 //! # The parts
 //!
-//! - A [`ring()`] is a queue of messages with one [`Producer`] and one [`Consumer`]. Its memory is an
-//!   anonymous file. An end that has to wait sleeps on a futex in that file.
+//! - A [`ring()`] is a queue of messages with one [`Producer`] and one [`Consumer`]. Its memory is
+//!   an anonymous file. An end that has to wait sleeps on a futex in that file.
 //! - A [`BufferPool`] holds bulk data beside the rings, so that a message only has to say where the
 //!   data lies. The other process sees it through a [`PoolReader`] or a [`PoolWriter`].
 //! - An [`Attachment`] is a pair of rings and the Unix socket that their files were sent over. The

@@ -26,7 +26,7 @@ const LEAST_PLAIN_LINES: usize = 32;
 /// More fills than this would take longer than an upload and its patch.
 const MOST_FILLS: usize = 8;
 
-/// What some passes over the host's memory have found. The host's twins have it already.
+/// What some passes over the host's memory have found. The host's shadows have it already.
 pub(super) struct Changes<'a> {
     /// Whether no kernel can be using the memory.
     pub(super) is_idle: bool,
@@ -59,7 +59,7 @@ impl Coherence {
         Changes { is_idle, patches: Vec::new(), runs: Vec::new(), search, lines }
     }
 
-    /// The runs go last, since they read the twins as the last pass left them.
+    /// The runs go last, since they read the shadows as the last pass left them.
     pub(super) fn send(&self, sync: &mut SyncState, mut changes: Changes<'_>) -> Result<(), Error> {
         let runs = std::mem::take(&mut changes.runs);
         self.send_patches(sync, changes)?;
@@ -108,18 +108,18 @@ impl Coherence {
         run: Range<u64>,
     ) -> Result<(), Error> {
         let mirror = sync.mirrors.at(block).ok_or(Error::NoBuffer)?;
-        let [source, copy, twin] = [
-            address(mirror.twin()[run.start as usize..].as_ptr()),
+        let [source, copy, shadow] = [
+            address(mirror.shadow()[run.start as usize..].as_ptr()),
             mirror.gpu(run.start),
-            mirror.gpu_twin.offset(run.start),
+            mirror.gpu_shadow.offset(run.start),
         ]
         .map(|addr| Region::linear(addr, run.end - run.start));
-        // SAFETY: the twin lives until `unshare` has seen this settle. A later push may change it
+        // SAFETY: the shadow lives until `unshare` has seen this settle. A later push may change it
         // first, but then sends those bytes again before any kernel runs.
         let source = unsafe { Transfer::new(source, Role::Source) };
         sync.shadow_upload = Some(self.admit(sync, false)?.upload(copy, source, false));
         sync.last = sync.shadow_upload;
-        self.append(sync, Op::Gpu(GpuOp::Copy { from: copy, to: twin })).map(drop)
+        self.append(sync, Op::Gpu(GpuOp::Copy { from: copy, to: shadow })).map(drop)
     }
 }
 
@@ -149,7 +149,7 @@ impl Changes<'_> {
     fn add_piece(&mut self, mirror: &mut Mirror, piece: Range<u64>) {
         let first = piece.start / LINE * LINE;
         let new = self.lines.as_chunks::<{ Patch::LINE }>().0;
-        let old = mirror.twin()[first as usize..].as_chunks().0;
+        let old = mirror.shadow()[first as usize..].as_chunks().0;
         let pairs = (first..).step_by(Patch::LINE).zip(old.iter().zip(new));
         let changed = pairs.filter(|(_, (old, new))| old != new);
         self.search.add(self.lines.as_chunks().0);
@@ -162,9 +162,9 @@ impl Changes<'_> {
             }
         } else {
             self.patches.extend(changed.map(|(offset, (old, new))| {
-                Patch::between(mirror.gpu(offset), mirror.gpu_twin.offset(offset), old, new)
+                Patch::between(mirror.gpu(offset), mirror.gpu_shadow.offset(offset), old, new)
             }));
         }
-        mirror.twin_mut()[first as usize..][..self.lines.len()].copy_from_slice(&self.lines);
+        mirror.shadow_mut()[first as usize..][..self.lines.len()].copy_from_slice(&self.lines);
     }
 }

@@ -1,4 +1,4 @@
-//! One block that both sides touch, with its copy and its twins.
+//! One block that both sides touch, with its copy and its shadows.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,19 +13,19 @@ use crate::os::address_space::{self, pointer};
 pub(super) const LINE: u64 = Patch::LINE as u64;
 
 /// Its *offsets* count from the start of the line that the block starts in. The block, its copy and
-/// both twins have the same alignment within a line.
+/// both shadows have the same alignment within a line.
 pub(super) struct Mirror {
     /// Its `used` part is what is kept coherent.
     pub(super) block: Block,
     /// Where the GPU's copy of the block starts.
     pub(super) on_gpu: DeviceAddr,
-    /// The GPU's twin: an allocation, which starts at offset zero.
-    pub(super) gpu_twin: DeviceAddr,
+    /// The GPU's shadow: an allocation, which starts at offset zero.
+    pub(super) gpu_shadow: DeviceAddr,
     pub(super) backing: Backing,
     /// The whole pages of the block, if they are private memory.
     pub(super) pages: Option<Extent>,
-    /// The host's twin.
-    twin: Extent,
+    /// The host's shadow.
+    shadow: Extent,
 }
 
 /// What holds the GPU's copy.
@@ -43,25 +43,25 @@ pub(super) enum Backing {
 pub(super) struct Mirrors {
     /// By the host's address.
     all: BTreeMap<DeviceAddr, Mirror>,
-    /// From each twin on the GPU to its block's host address.
-    by_twin: BTreeMap<DeviceAddr, DeviceAddr>,
+    /// From each shadow on the GPU to its block's host address.
+    by_shadow: BTreeMap<DeviceAddr, DeviceAddr>,
     /// Room for reading lines, which is kept so that a launch allocates nothing.
     pub(super) spare_lines: Vec<u8>,
 }
 
 impl Mirror {
-    /// Its twin holds zeros, and none of the block counts as used yet.
+    /// Its shadow holds zeros, and none of the block counts as used yet.
     pub(super) fn new(
         block: Block,
         (on_gpu, backing): (DeviceAddr, Backing),
-        gpu_twin: DeviceAddr,
+        gpu_shadow: DeviceAddr,
     ) -> Result<Self, Error> {
-        let twin = address_space::map(twin_bytes(&block))?;
+        let shadow = address_space::map(shadow_bytes(&block))?;
         let pages = match block.is_own() {
             true => Some(address_space::pages_around(block.extent)),
             false => address_space::private_pages_within(block.extent),
         };
-        Ok(Self { block: Block { used: 0, ..block }, on_gpu, gpu_twin, backing, pages, twin })
+        Ok(Self { block: Block { used: 0, ..block }, on_gpu, gpu_shadow, backing, pages, shadow })
     }
 
     pub(super) fn addr(&self) -> DeviceAddr {
@@ -85,30 +85,31 @@ impl Mirror {
 
     /// The offset of one of its patches.
     pub(super) fn offset_of(&self, patch: &Patch) -> u64 {
-        patch.twin.0 - self.gpu_twin.0
+        patch.shadow.0 - self.gpu_shadow.0
     }
 
-    pub(super) fn twin(&self) -> &[u8] {
-        // SAFETY: the mapping is the mirror's, and only `twin_mut` writes it.
-        unsafe { slice::from_raw_parts(pointer(self.twin.addr), self.twin.len as usize) }
+    pub(super) fn shadow(&self) -> &[u8] {
+        // SAFETY: the mapping is the mirror's, and only `shadow_mut` writes it.
+        unsafe { slice::from_raw_parts(pointer(self.shadow.addr), self.shadow.len as usize) }
     }
 
-    pub(super) fn twin_mut(&mut self) -> &mut [u8] {
+    pub(super) fn shadow_mut(&mut self) -> &mut [u8] {
         // SAFETY: as above. An upload may still read it, and its bytes are then sent again.
-        unsafe { slice::from_raw_parts_mut(pointer(self.twin.addr), self.twin.len as usize) }
+        unsafe { slice::from_raw_parts_mut(pointer(self.shadow.addr), self.shadow.len as usize) }
     }
 
-    /// The twin's words under one of its patches.
-    pub(super) fn twin_words(&self, patch: &Patch) -> &[[u8; 8]] {
-        self.twin()[self.offset_of(patch) as usize..][..Patch::LINE].as_chunks().0
+    /// The shadow's words under one of its patches.
+    pub(super) fn shadow_words(&self, patch: &Patch) -> &[[u8; 8]] {
+        self.shadow()[self.offset_of(patch) as usize..][..Patch::LINE].as_chunks().0
     }
 
-    /// Reads the whole lines around some offsets, if the host's bytes there differ from the twin.
-    /// The rest of those lines is the twin's. Memory that the program has unmapped has no changes.
+    /// Reads the whole lines around some offsets, if the host's bytes there differ from the shadow.
+    /// The rest of those lines is the shadow's. Memory that the program has unmapped has no
+    /// changes.
     pub(super) fn read_changed(&self, offsets: Range<u64>, lines: &mut Vec<u8>) -> bool {
         let from = self.host(offsets.start);
         let first = (offsets.start / LINE * LINE) as usize;
-        let known = &self.twin()[offsets.start as usize..offsets.end as usize];
+        let known = &self.shadow()[offsets.start as usize..offsets.end as usize];
         // SAFETY: our own blocks stay mapped. The program may be writing, so they are only compared
         // and copied.
         let differs = || unsafe {
@@ -117,7 +118,7 @@ impl Mirror {
         if self.block.is_own() && !differs() {
             return false;
         }
-        self.twin()[first..offsets.end.next_multiple_of(LINE) as usize].clone_into(lines);
+        self.shadow()[first..offsets.end.next_multiple_of(LINE) as usize].clone_into(lines);
         let room = &mut lines[offsets.start as usize - first..][..known.len()];
         match self.block.is_own() {
             // SAFETY: as above.
@@ -131,7 +132,7 @@ impl Mirror {
 impl Drop for Mirror {
     fn drop(&mut self) {
         // SAFETY: a mirror goes only after its transfers have settled or the session has failed.
-        unsafe { address_space::unmap(self.twin) };
+        unsafe { address_space::unmap(self.shadow) };
     }
 }
 
@@ -141,12 +142,12 @@ impl Mirrors {
     }
 
     pub(super) fn insert(&mut self, mirror: Mirror) {
-        self.by_twin.insert(mirror.gpu_twin, mirror.addr());
+        self.by_shadow.insert(mirror.gpu_shadow, mirror.addr());
         self.all.insert(mirror.addr(), mirror);
     }
 
     pub(super) fn remove(&mut self, block: DeviceAddr) -> Option<Mirror> {
-        self.all.remove(&block).inspect(|mirror| _ = self.by_twin.remove(&mirror.gpu_twin))
+        self.all.remove(&block).inspect(|mirror| _ = self.by_shadow.remove(&mirror.gpu_shadow))
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Mirror> {
@@ -167,12 +168,12 @@ impl Mirrors {
         mirror.block.extent.contains(Extent { addr, len: 1 }).then_some(mirror)
     }
 
-    /// The one that has a whole line of its twin where a patch says.
+    /// The one that has a whole line of its shadow where a patch says.
     pub(super) fn of(&self, patch: &Patch) -> Option<&Mirror> {
-        let (_, block) = self.by_twin.range(..=patch.twin).next_back()?;
+        let (_, block) = self.by_shadow.range(..=patch.shadow).next_back()?;
         let mirror = self.all.get(block)?;
         let offset = mirror.offset_of(patch);
-        (offset.is_multiple_of(LINE) && offset < mirror.twin.len).then_some(mirror)
+        (offset.is_multiple_of(LINE) && offset < mirror.shadow.len).then_some(mirror)
     }
 
     pub(super) fn of_mut(&mut self, patch: &Patch) -> Option<&mut Mirror> {
@@ -181,7 +182,7 @@ impl Mirrors {
     }
 }
 
-/// The size of each twin of a block: its whole lines.
-pub(super) fn twin_bytes(block: &Block) -> u64 {
+/// The size of each shadow of a block: its whole lines.
+pub(super) fn shadow_bytes(block: &Block) -> u64 {
     (block.extent.addr.0 % LINE + block.extent.len).next_multiple_of(LINE)
 }

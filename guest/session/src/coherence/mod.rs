@@ -1,8 +1,8 @@
 //! Keeps memory coherent that both the host and a GPU's kernels touch.
 //!
 //! A remote GPU cannot reach host memory, so it works on a copy. Each shared block has a
-//! [`mirror`]: that copy, and on each side a *twin* that holds what the two sides last agreed on.
-//! Each side finds its own changes by comparing with its twin, and only those travel, as
+//! [`mirror`]: that copy, and on each side a *shadow* that holds what the two sides last agreed on.
+//! Each side finds its own changes by comparing with its shadow, and only those travel, as
 //! [`patches`].
 //!
 //! - A [`push`] sends the host's [`changes`], before GPU work that could read them.

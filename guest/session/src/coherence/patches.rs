@@ -1,5 +1,5 @@
 //! Lists of patches. A *normalized* list has one patch for each changed line, in the order of their
-//! twins' addresses.
+//! shadows' addresses.
 
 use evenbeat_core::device::{DeviceAddr, Patch, Region};
 use evenbeat_core::program::GpuOp;
@@ -8,9 +8,9 @@ use super::mirror::LINE;
 
 /// Normalizes a list. Of two values for a byte, the later in the list stays.
 pub(super) fn normalize(patches: &mut Vec<Patch>) {
-    patches.sort_by_cached_key(|patch| patch.twin);
+    patches.sort_by_cached_key(|patch| patch.shadow);
     patches.dedup_by(|later, earlier| {
-        let is_same_line = later.twin == earlier.twin;
+        let is_same_line = later.shadow == earlier.shadow;
         for at in (0..Patch::WORDS).filter(|_| is_same_line) {
             earlier.words[at] = later.word_over(at, earlier.words[at]);
             earlier.masks[at] |= later.masks[at];
@@ -21,20 +21,20 @@ pub(super) fn normalize(patches: &mut Vec<Patch>) {
 
 /// The masks that a normalized list has for the line of a patch.
 pub(super) fn masks_in(list: &[Patch], patch: &Patch) -> [u8; Patch::WORDS] {
-    let found = list.binary_search_by_key(&patch.twin, |other| other.twin);
+    let found = list.binary_search_by_key(&patch.shadow, |other| other.shadow);
     found.map_or([0; Patch::WORDS], |index| list[index].masks)
 }
 
 /// Orders a normalized list for a reader who cannot be kept out until all of it is written. A flag
 /// is most often alone or at an end of its data, so such lines go last.
 pub(super) fn flags_last(patches: &[Patch]) -> Vec<&Patch> {
-    let runs = || patches.chunk_by(|one, next| one.twin.offset(LINE) == next.twin);
+    let runs = || patches.chunk_by(|one, next| one.shadow.offset(LINE) == next.shadow);
     let insides = runs().flat_map(|run| run.get(1..run.len() - 1).unwrap_or_default());
     let ends = runs().filter(|run| run.len() > 1).flat_map(|run| [&run[0], &run[run.len() - 1]]);
     insides.chain(ends).chain(runs().filter(|run| run.len() == 1).flatten()).collect()
 }
 
-/// Fills that write the same bytes as a patch, and the same to its twin. They are not atomic.
+/// Fills that write the same bytes as a patch, and the same to its shadow. They are not atomic.
 pub(super) fn as_fills(patch: &Patch) -> impl Iterator<Item = GpuOp> {
     let bytes = patch.words.as_flattened();
     let is_changed = |at: &usize| patch.masks[at / 8] >> (at % 8) & 1 == 1;
@@ -48,7 +48,7 @@ pub(super) fn as_fills(patch: &Patch) -> impl Iterator<Item = GpuOp> {
         let mut pattern = [0; 4];
         pattern[..len].copy_from_slice(&bytes[start..][..len]);
         let region = |line: DeviceAddr| Region::linear(line.offset(start as u64), len as u64);
-        [patch.to, patch.twin].map(|line| GpuOp::Fill { to: region(line), pattern })
+        [patch.to, patch.shadow].map(|line| GpuOp::Fill { to: region(line), pattern })
     })
 }
 
@@ -57,8 +57,8 @@ mod tests {
     use super::*;
 
     fn patch(line: u64, mask: u8, byte: u8) -> Patch {
-        let twin = DeviceAddr(line * LINE);
-        Patch { to: twin, twin, masks: [mask; Patch::WORDS], words: [[byte; 8]; Patch::WORDS] }
+        let shadow = DeviceAddr(line * LINE);
+        Patch { to: shadow, shadow, masks: [mask; Patch::WORDS], words: [[byte; 8]; Patch::WORDS] }
     }
 
     #[test]

@@ -94,7 +94,7 @@ impl Coherence {
         Ok(true)
     }
 
-    /// Shows the host a whole list, and brings the GPU's twins up to date from it.
+    /// Shows the host a whole list, and brings the GPU's shadows up to date from it.
     fn accept_probe(
         &self,
         sync: &mut SyncState,

@@ -37,7 +37,7 @@ impl Coherence {
         if patches.is_empty() {
             return Ok(());
         }
-        // An upload that reads a twin came before the scan, so it is over.
+        // An upload that reads a shadow came before the scan, so it is over.
         let mut tracker = lock(&self.host.tracker);
         let runs = runs(&sync.mirrors, &patches);
         let mut words = patches.iter().flat_map(|patch| patch.masks).filter(|&mask| mask != 0);
@@ -49,7 +49,7 @@ impl Coherence {
         for patch in &patches {
             let mirror = sync.mirrors.of_mut(patch).ok_or(Error::NoBuffer)?;
             let offset = mirror.offset_of(patch) as usize;
-            apply(patch, &mut mirror.twin_mut()[offset..]);
+            apply(patch, &mut mirror.shadow_mut()[offset..]);
         }
         Ok(())
     }
@@ -86,7 +86,7 @@ fn write(runs: &[Run<'_>], mut exclusion: Option<Exclusion>) -> Result<(), Confl
 /// and at gaps of whole pages.
 fn runs<'a>(mirrors: &'a Mirrors, mut patches: &'a [Patch]) -> Vec<Run<'a>> {
     let page = page_bytes();
-    let gaps = patches.windows(2).filter(|pair| pair[1].twin.0 - pair[0].twin.0 > page).count();
+    let gaps = patches.windows(2).filter(|pair| pair[1].shadow.0 - pair[0].shadow.0 > page).count();
     let mut runs = Vec::new();
     while let Some(mirror) = patches.first().and_then(|first| mirrors.of(first)) {
         let line = |patch: &Patch| Extent { addr: mirror.host(mirror.offset_of(patch)), len: LINE };
@@ -94,7 +94,7 @@ fn runs<'a>(mirrors: &'a Mirrors, mut patches: &'a [Patch]) -> Vec<Run<'a>> {
             |patch: &Patch| mirror.pages.is_some_and(|pages| pages.contains(line(patch)));
         let goes_on = |pair: &&[Patch]| {
             let is_near = || line(&pair[1]).addr.0 / page <= line(&pair[0]).addr.0 / page + 1;
-            mirror.offset_of(&pair[1]) < mirror.twin().len() as u64
+            mirror.offset_of(&pair[1]) < mirror.shadow().len() as u64
                 && is_closable(&pair[0]) == is_closable(&pair[1])
                 && (gaps > MOST_RUNS || is_near())
         };
@@ -126,7 +126,8 @@ impl Run<'_> {
 
     fn write_closed(&self, memory: &File) -> Result<(), Conflict> {
         let mut bytes = Vec::new();
-        let neighbours = self.patches.chunk_by(|one, next| next.twin.0 - one.twin.0 <= 8 * LINE);
+        let neighbours =
+            self.patches.chunk_by(|one, next| next.shadow.0 - one.shadow.0 <= 8 * LINE);
         for piece in neighbours.flat_map(|near| near.chunks(PIECE_LINES)) {
             let first = self.mirror.offset_of(&piece[0]);
             let host = self.mirror.host(first);
@@ -174,7 +175,7 @@ unsafe fn store(mirror: &Mirror, patch: &Patch) -> Result<(), Conflict> {
 
 /// Fails if the host's word has a change of its own in a byte that a patch writes.
 fn check(mirror: &Mirror, patch: &Patch, at: usize, word: [u8; 8]) -> Result<(), Conflict> {
-    match differing_bytes(word, mirror.twin_words(patch)[at]) & patch.masks[at] {
+    match differing_bytes(word, mirror.shadow_words(patch)[at]) & patch.masks[at] {
         0 => Ok(()),
         _ => Err(Conflict(mirror.host(mirror.offset_of(patch) + 8 * at as u64))),
     }

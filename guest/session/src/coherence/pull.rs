@@ -56,7 +56,7 @@ impl Coherence {
         fetched.expected = [summary.count.max(later_summary.count), later_summary.count];
         fetched.overflowed = if is_whole { 0 } else { fetched.overflowed + earlier.len() as u64 };
         if fetched.overflowed > 4 * u64::from(lines) {
-            // Kernels change more than a full arena leaves room to list. The twins have these
+            // Kernels change more than a full arena leaves room to list. The shadows have these
             // already.
             fetched.overflowed = 0;
             earlier.append(&mut later);
@@ -103,7 +103,7 @@ impl Coherence {
                 mirrors.of(patch).ok_or_else(|| self.channel.fail(unexpected("change")))?;
             patch.to = mirror.gpu(mirror.offset_of(patch));
             patch.clip(Extent { addr: mirror.on_gpu, len: mirror.block.used });
-            for (at, &known) in mirror.twin_words(patch).iter().enumerate() {
+            for (at, &known) in mirror.shadow_words(patch).iter().enumerate() {
                 patch.masks[at] &= differing_bytes(known, patch.words[at]);
             }
         }

@@ -44,8 +44,8 @@ impl Coherence {
     ) -> Result<bool, Error> {
         let SyncState { mirrors, shadow_upload, .. } = sync;
         let is_idle = changes.is_idle;
-        // An upload that still reads a twin would bring new bytes early, and their patch could then
-        // undo a kernel's answer.
+        // An upload that still reads a shadow would bring new bytes early, and their patch could
+        // then undo a kernel's answer.
         let mut before_writing =
             || self.channel.settle(shadow_upload.take_if(|_| !is_idle).as_slice());
         tracker.refresh();

@@ -6,14 +6,14 @@ use evenbeat_core::device::{DeviceAddr, Extent};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::program::{Mapping, Notice, Request};
 
-use super::mirror::{Backing, LINE, Mirror, twin_bytes};
+use super::mirror::{Backing, LINE, Mirror, shadow_bytes};
 use super::state::{Coherence, SyncState};
 use crate::arena::{ALIGNMENT, take_from_arena};
 use crate::error::{Error, wrong_answer};
 use crate::host::{Block, Origin};
 use crate::os::lock;
 
-/// A smaller block is compared with its twin faster than the system could say if it was written.
+/// A smaller block is compared with its shadow faster than the system could say if it was written.
 const TRACKED_BYTES: u64 = 16 << 10;
 /// Registered memory keeps its address if that brings along no more of its neighbours than this.
 const NEIGHBOUR_BYTES: u64 = 256 << 20;
@@ -48,7 +48,7 @@ impl Coherence {
         unused.extend(sync.workspace.take_if(|_| is_last).iter().flat_map(|it| it.allocations()));
         drop(sync);
         self.channel.settle(&uses)?;
-        for allocation in unused.into_iter().chain([mirror.gpu_twin]) {
+        for allocation in unused.into_iter().chain([mirror.gpu_shadow]) {
             self.channel.send(&Request::Free(allocation));
         }
         self.release(&mirror.block, mirror.backing)
@@ -159,11 +159,12 @@ impl Coherence {
         contents: Contents,
         referenced: &mut BTreeSet<DeviceAddr>,
     ) -> Result<(), Error> {
-        let made = take_from_arena(&self.channel, self.gpu, twin_bytes(block)).and_then(|twin| {
-            let mirror =
-                self.prepare_workspace(sync).and_then(|()| Mirror::new(*block, copy, twin));
-            mirror.inspect_err(|_| self.channel.send(&Request::Free(twin)))
-        });
+        let made =
+            take_from_arena(&self.channel, self.gpu, shadow_bytes(block)).and_then(|shadow| {
+                let mirror =
+                    self.prepare_workspace(sync).and_then(|()| Mirror::new(*block, copy, shadow));
+                mirror.inspect_err(|_| self.channel.send(&Request::Free(shadow)))
+            });
         sync.mirrors.insert(made.inspect_err(|_| drop(self.release(block, copy.1)))?);
         self.extend(sync, block)?;
         if contents == Contents::Any {
@@ -183,7 +184,7 @@ impl Coherence {
         let mirror = sync.mirrors.get_mut(addr).ok_or(Error::NoBuffer)?;
         let old = std::mem::replace(&mut mirror.block.used, block.used);
         let new = Extent { addr: mirror.on_gpu.offset(old), len: block.used - old };
-        let twin = mirror.gpu_twin.offset(addr.0 % LINE + old);
+        let shadow = mirror.gpu_shadow.offset(addr.0 % LINE + old);
         if let Some(pages) =
             mirror.pages.filter(|_| old <= TRACKED_BYTES && block.used > TRACKED_BYTES)
         {
@@ -193,8 +194,8 @@ impl Coherence {
             tracker.note(addr, Extent { addr, len: old });
         }
         self.clear(sync, new.addr, new.len)?;
-        self.clear(sync, twin, new.len)?;
-        self.add_entry(sync, addr, new, twin)
+        self.clear(sync, shadow, new.len)?;
+        self.add_entry(sync, addr, new, shadow)
     }
 
     fn release(&self, block: &Block, backing: Backing) -> Result<(), Error> {

@@ -57,7 +57,7 @@ pub(super) struct SyncState {
     pub(super) mirrors: Mirrors,
     /// There is one while there are mirrors.
     pub(super) workspace: Option<Workspace>,
-    /// The last upload that reads a twin in place.
+    /// The last upload that reads a shadow in place.
     pub(super) shadow_upload: Option<Point>,
     pub(super) fetched: Fetched,
     /// The *writers*: in each stream, the last operation whose writes the host may still lack.
@@ -79,10 +79,10 @@ pub(super) enum OrderingGap {
     LargeChange,
 }
 
-/// Changes that the GPU's twins have, and that the host has yet to be shown.
+/// Changes that the GPU's shadows have, and that the host has yet to be shown.
 #[derive(Default)]
 pub(super) struct Fetched {
-    /// Normalized. Each differs from the host's twin in just the bytes of its masks.
+    /// Normalized. Each differs from the host's shadow in just the bytes of its masks.
     pub(super) patches: Vec<Patch>,
     /// About how many lines the next first and second scans will find.
     pub(super) expected: [u32; 2],

@@ -58,10 +58,10 @@ impl Coherence {
         sync: &mut SyncState,
         block: DeviceAddr,
         extent: Extent,
-        twin: DeviceAddr,
+        shadow: DeviceAddr,
     ) -> Result<(), Error> {
         let workspace = sync.workspace.as_mut().ok_or(Error::NoBuffer)?;
-        let entry = ScanEntry { extent, twin, first_tile: workspace.tiles() };
+        let entry = ScanEntry { extent, shadow, first_tile: workspace.tiles() };
         let entry_addr = workspace.table.offset(workspace.entries.len() as u64 * ENTRY_BYTES);
         workspace.entries.push((Some(block), entry));
         self.upload(sync, entry_addr, [entry.encode()].into_iter())

@@ -42,7 +42,7 @@ impl Workspace {
     }
 
     /// A scan of all that is shared now.
-    pub(super) fn scan(&self, to: ChangeList, updates_twins: bool) -> Op {
+    pub(super) fn scan(&self, to: ChangeList, updates_shadows: bool) -> Op {
         let entries = self.entries.len() as u32;
         let tiles = self.tiles() as u32;
         let conflict = self.conflict();
@@ -52,7 +52,7 @@ impl Workspace {
             tiles,
             conflict,
             to,
-            updates_twins,
+            updates_shadows,
         }))
     }
 
