@@ -29,6 +29,18 @@ fn streams_arguments_and_the_exit_status_are_the_programs() {
     assert!(stderr.contains("104.0 Mb/s up and 104.0 Mb/s down, 93.6 GB an hour"), "{stderr}");
 }
 
+/// Records of this size pass through the worker's copy threads, which each worker starts and ends.
+#[test]
+fn large_records_arrive_whole_before_and_after_restarts() {
+    let schedule = tempfile::NamedTempFile::new().unwrap();
+    let data = "interval = '8ms'\nrecord = '128 KiB'";
+    let commands = "interval = '8ms'\nrecord = '16 KiB'\nlaunches = 64";
+    let text = format!("[commands]\n{commands}\n[up]\n{data}\n[down]\n{data}");
+    std::fs::write(&schedule, text).unwrap();
+    let mut command = run_locally(&["--schedule", schedule.path().to_str().unwrap(), "--"]);
+    outcome(command.arg(built("examples/behave")).arg("restarts")).expect(0, "");
+}
+
 #[test]
 fn a_signal_goes_to_the_program_and_only_a_second_interrupt_cuts_the_padding() {
     let mut run = Running::start(&mut run_locally(&[
