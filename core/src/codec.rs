@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::device::Launch;
-use crate::failure::Failure;
+use crate::failure::{Failure, Violation};
 use crate::limits::MESSAGE_BYTES;
 
 const PREFIX: usize = size_of::<u32>();
@@ -37,8 +37,7 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
 
 /// Decodes a message from the front of `bytes`.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
-    postcard::from_bytes(bytes)
-        .map_err(|error| Failure::Protocol(format!("a malformed message: {error}")))
+    postcard::from_bytes(bytes).map_err(|_| Violation::MalformedMessage.into())
 }
 
 /// Decodes a message that enqueues a launch, if it is one, with no allocation. `Enqueue`, `Gpu` and
@@ -113,9 +112,7 @@ impl Inbox {
         let Some((prefix, rest)) = self.0.split_first_chunk::<PREFIX>() else { return Ok(None) };
         let len = u32::from_le_bytes(*prefix) as usize;
         if len > MESSAGE_BYTES {
-            return Err(Failure::Protocol(format!(
-                "a message of {len} bytes; the limit is {MESSAGE_BYTES}"
-            )));
+            return Err(Violation::MessageTooLong.into());
         }
         let Some(bytes) = rest.get(..len) else { return Ok(None) };
         let message = decode(bytes)?;

@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::device::{Direction, Key, MAC_BYTES, Nonce};
-use crate::failure::Failure;
+use crate::failure::{Failure, Violation};
 use crate::params::{Connection, Flow};
 use crate::restart::Generation;
 
@@ -135,8 +135,7 @@ impl<C: Cipher> Chain<C> {
         let skip = (counter / self.epoch_records)
             .checked_sub(self.epoch)
             .filter(|&skip| skip <= LONGEST_SKIP);
-        let skip = skip
-            .ok_or_else(|| Failure::Protocol("a counter is outside the epochs at hand".into()))?;
+        let skip = skip.ok_or(Violation::CounterOutOfRange)?;
         for _ in 0..skip {
             *self.key = C::derive(&self.next, b"key");
             *self.next = C::derive(&self.next, b"next");

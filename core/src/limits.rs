@@ -15,6 +15,10 @@ pub const QUEUE_DEPTH: u64 = 512;
 pub const ARGUMENT_BYTES: usize = 32 << 10;
 /// Bytes in one code object, after decompression.
 pub const MODULE_BYTES: usize = 256 << 20;
+/// Bytes of code that wait in the client to be loaded on one GPU.
+pub const WAITING_CODE_BYTES: usize = 4 * MODULE_BYTES;
+/// Workers that may die with one module's code before that is refused.
+pub const LOAD_ATTEMPTS: u8 = 3;
 /// Modules that a GPU has at once.
 pub const MODULES: u32 = 16_384;
 /// How long a load waits for running kernels of which none ends. It is then refused, since they may

@@ -9,7 +9,7 @@ use crate::cached_graph::{CachedGraphId, Part, Shape, part_cost, work_in};
 use crate::codec::{decode, encoded_len, launch_in};
 use crate::credit::Credit;
 use crate::device::{ModuleId, ModuleInfo, PageMove, Region};
-use crate::failure::Failure;
+use crate::failure::{Failure, LoadError};
 use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
 use crate::params::{Connection, PeerChannel, SessionParams};
 use crate::program::GpuOp;
@@ -105,7 +105,7 @@ pub enum Report {
     /// The timer at a queue's oldest unreported [`Command::Stamp`], which is not yet complete.
     Stamped(QueueId, u64),
     /// Answers the oldest unanswered [`Instruction::Load`].
-    Loaded(Result<ModuleInfo, String>),
+    Loaded(Result<ModuleInfo, LoadError>),
     /// Answers the oldest unanswered [`Instruction::Move`]: whether the page moved.
     Moved(bool),
 }

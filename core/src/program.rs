@@ -18,11 +18,11 @@ use crate::device::{
     ChangeList, DeviceAddr, DeviceInfo, Extent, GpuId, Launch, ModuleId, ModuleInfo, Patches,
     Region, Scan,
 };
-use crate::failure::Failure;
+use crate::failure::{Failure, LoadError};
 use crate::record::QueueSet;
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 
 /// The addresses that a client hands out for host memory, so that no two processes have the same.
 /// They lie below every [arena's](GpuId::arena_room), and nothing else puts anything there unasked.
@@ -204,7 +204,7 @@ pub enum Notice {
     /// The bytes of the arena that are free.
     FreeBytes(Question, u64),
     /// The module, or why the GPU would not take it.
-    Loaded(Question, Result<(ModuleId, ModuleInfo), String>),
+    Loaded(Question, Result<(ModuleId, ModuleInfo), LoadError>),
     /// The cached graph, or `None` if the server has no room.
     Reserved(Question, Option<CachedGraphId>),
     /// Always the last: nothing more will settle or be answered.

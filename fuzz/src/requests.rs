@@ -2,7 +2,7 @@
 //! but it never makes the client or the worker break the protocol.
 
 use evenbeat_core::codec;
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::program::Notice;
 
 use crate::program::{Pair, TICK};
@@ -32,10 +32,8 @@ pub fn check(input: &[u8]) -> bool {
     }
     if let Some(Failure::Protocol(breach)) = pair.client.failure() {
         // The process must order the uses of a cached graph. Only the worker finds out that it has not.
-        assert!(
-            ["no such cached graph", "a misplaced step of a cached graph"].contains(&&**breach),
-            "{breach}"
-        );
+        let expected = [Violation::NoSuchCachedGraph, Violation::MisplacedStep];
+        assert!(expected.contains(&breach.violation), "{breach}");
     }
     stored && !failed
 }

@@ -86,7 +86,7 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
 
 /// Tells the server which GPU the worker has, or why it has none.
 fn answer(socket: &UnixStream, outcome: Result<&DeviceInfo, DeviceError>) -> io::Result<()> {
-    write_message(socket, &outcome.map_err(|error| error.to_string()))
+    write_message(socket, &outcome)
 }
 
 /// Polls the worker and waits as it says, until the session ends or the GPU faults.

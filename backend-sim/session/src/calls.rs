@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use evenbeat_core::device::{GpuId, Launch, ModuleId, ModuleInfo, Region};
+use evenbeat_core::failure::LoadError;
 use evenbeat_core::limits::PIECE_BYTES;
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::*;
@@ -38,7 +39,7 @@ impl SimSession {
         }
     }
 
-    pub fn load(&mut self, image: &'static [u8]) -> Result<(ModuleId, ModuleInfo), String> {
+    pub fn load(&mut self, image: &'static [u8]) -> Result<(ModuleId, ModuleInfo), LoadError> {
         self.load_on(GpuId(0), image)
     }
 
@@ -46,7 +47,7 @@ impl SimSession {
         &mut self,
         gpu: GpuId,
         image: &'static [u8],
-    ) -> Result<(ModuleId, ModuleInfo), String> {
+    ) -> Result<(ModuleId, ModuleInfo), LoadError> {
         image
             .chunks(PIECE_BYTES)
             .for_each(|part| self.request(Request::Code(gpu, Bytes::from_static(part))));

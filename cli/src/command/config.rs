@@ -10,7 +10,6 @@ use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::LONGEST_GRACE;
 use evenbeat_core::schedule::parse_duration;
-use evenbeat_runtime::identity::ParseKeyError;
 use evenbeat_runtime::{preset_named, read_trusted_text};
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
@@ -122,9 +121,10 @@ impl Config {
     }
 }
 
-fn text<'de, D: Deserializer<'de>, T>(
+/// Parses a string, without the spaces around it.
+fn text<'de, D: Deserializer<'de>, T, E: std::fmt::Display>(
     deserializer: D,
-    parse: impl FnOnce(&str) -> Result<T, String>,
+    parse: impl FnOnce(&str) -> Result<T, E>,
 ) -> Result<T, D::Error> {
     parse(String::deserialize(deserializer)?.trim()).map_err(de::Error::custom)
 }
@@ -132,25 +132,25 @@ fn text<'de, D: Deserializer<'de>, T>(
 fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     text(deserializer, |text| {
         let port = text.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-        port.map(|_| text.into()).ok_or("expected a host and a port, as in \"host:7441\"".into())
+        port.map(|_| text.into()).context("expected a host and a port, as in \"host:7441\"")
     })
 }
 
 fn public_key<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PublicKey, D::Error> {
-    text(deserializer, |text| text.parse().map_err(|error: ParseKeyError| error.to_string()))
+    text(deserializer, str::parse)
 }
 
 fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D::Error> {
     text(deserializer, |text| match text {
-        "" => Err("expected a file's name, not an empty string".into()),
+        "" => bail!("expected a file's name, not an empty string"),
         name => Ok(Some(name.into())),
     })
 }
 
 fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    text(deserializer, |text| match parse_duration(text).map_err(|error| error.to_string())? {
+    text(deserializer, |text| match parse_duration(text)? {
         grace if grace <= LONGEST_GRACE => Ok(Some(grace)),
-        _ => Err("`grace` must be at most 10 minutes".into()),
+        _ => bail!("`grace` must be at most 10 minutes"),
     })
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::processes::ProcessId;
 use super::queues::Queues;
 use crate::cached_graph::{CachedGraphId, Part, Shape};
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::CACHED_GRAPH_BYTES;
 use crate::message::Instruction;
 
@@ -57,7 +57,7 @@ impl CachedGraphs {
         part.iter().try_for_each(|(place, step)| {
             ensure(
                 cached_graph.shape.admits(cached_graph.written, *place, step),
-                "a misplaced step of a cached graph",
+                Violation::MisplacedStep,
             )?;
             cached_graph.written = cached_graph.written.max(u64::from(*place) + 1);
             Ok(())
@@ -70,10 +70,7 @@ impl CachedGraphs {
         id: CachedGraphId,
     ) -> Result<(), Failure> {
         let cached_graph = self.open(process, id)?;
-        ensure(
-            cached_graph.written == cached_graph.shape.steps(),
-            "a replay of an unfinished cached graph",
-        )
+        ensure(cached_graph.written == cached_graph.shape.steps(), Violation::UnfinishedCachedGraph)
     }
 
     pub(super) fn close(&mut self, process: ProcessId, id: CachedGraphId) -> Result<(), Failure> {
@@ -138,6 +135,6 @@ impl CachedGraphs {
             .all
             .get_mut(&id)
             .filter(|cached_graph| cached_graph.owner == process && !cached_graph.closed);
-        cached_graph.ok_or_else(|| Failure::Protocol("no such cached graph".into()))
+        cached_graph.ok_or_else(|| Failure::from(Violation::NoSuchCachedGraph))
     }
 }

@@ -7,7 +7,7 @@ use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use crate::bulk::Bulk;
 use crate::device::Direction;
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::{PIECE_BYTES, QUEUES};
 use crate::message::Instruction;
 use crate::params::{Connection, SessionParams};
@@ -92,13 +92,14 @@ impl Downloads {
         let queue = &mut self.queues[header.queue.index()];
         let counts = &mut self.connections[connection.wire_index()];
         counts.received += 1;
-        ensure(counts.received - counts.released <= counts.window, "data down beyond its credit")?;
+        ensure(
+            counts.received - counts.released <= counts.window,
+            Violation::DownloadBeyondCredit,
+        )?;
         let fits = header.offset >= queue.delivered
             && u64::from(header.used).is_multiple_of(COPY_ALIGNMENT);
         let place = queue.early.binary_search_by_key(&header.offset, |early| early.0).err();
-        let place = place
-            .filter(|_| fits)
-            .ok_or_else(|| Failure::Protocol("misplaced data down".into()))?;
+        let place = place.filter(|_| fits).ok_or(Violation::MisplacedDownload)?;
         queue.early.insert(place, (header.offset, connection, content));
         while let Some((_, connection, content)) =
             queue.early.pop_front_if(|early| early.0 == queue.delivered)
@@ -130,8 +131,7 @@ impl Queue {
         self.delivered += content.len() as u64;
         while !content.is_empty() {
             let download = self.expected.front_mut();
-            let (recipient, left) = download
-                .ok_or_else(|| Failure::Protocol("data down that was not asked for".into()))?;
+            let (recipient, left) = download.ok_or(Violation::UnaskedDownload)?;
             let len = (*left).min(content.len().min(PIECE_BYTES) as u64);
             let bytes = content.split_to(len as usize);
             match *recipient {

@@ -19,7 +19,7 @@ use crate::codec::Inbox;
 use crate::device::{
     ChangeList, DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Patch, Patches, Region, ScanEntry,
 };
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
 use crate::params::{Connection, SessionParams};
@@ -162,10 +162,7 @@ impl Gpu {
                 self.check_region(region)
             }
             Op::Write(cached_graph, part) => {
-                ensure(
-                    part_cost(part) < 7 * ARGUMENT_BYTES as u64 / 4,
-                    "too large a part of a cached graph",
-                )?;
+                ensure(part_cost(part) < 7 * ARGUMENT_BYTES as u64 / 4, Violation::PartTooLarge)?;
                 work_in(part).try_for_each(|op| self.check_work(process, op))?;
                 self.cached_graphs.check_part(process, *cached_graph, part)
             }
@@ -181,7 +178,7 @@ impl Gpu {
                 || self.modules.owner_of(span).is_some()
         };
         let span = region.span();
-        ensure(span.is_some_and(inside), "a copy outside the program's memory")?;
+        ensure(span.is_some_and(inside), Violation::CopyOutOfBounds)?;
         span.map_or(Ok(()), |span| self.withdrawals.check_span(span))
     }
 
@@ -223,11 +220,11 @@ impl Gpu {
             GpuOp::Launch(launch) => {
                 let kernel = self.modules.kernel(process, launch);
                 let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
-                ensure(runs && launch.args.len() <= ARGUMENT_BYTES, "a launch that cannot run")?;
+                ensure(runs && launch.args.len() <= ARGUMENT_BYTES, Violation::InvalidLaunch)?;
                 self.withdrawals.check_launch(process, launch)
             }
             GpuOp::Copy { from, to } => {
-                ensure(from.same_shape(to), "a copy between different shapes")?;
+                ensure(from.same_shape(to), Violation::CopyShapesDiffer)?;
                 self.check_region(from).and(self.check_region(to))
             }
             GpuOp::Fill { to, .. } => self.check_region(to),
@@ -243,12 +240,12 @@ impl Gpu {
             GpuOp::Snapshot(list) => {
                 self.check_words(list.addr, ChangeList::bytes_for(list.capacity))
             }
-            GpuOp::Replay { .. } => ensure(false, "a replay within a cached graph"),
+            GpuOp::Replay { .. } => ensure(false, Violation::NestedReplay),
         }
     }
 
     fn check_words(&self, addr: DeviceAddr, len: u64) -> Result<(), Failure> {
-        ensure(addr.0.is_multiple_of(8), "misaligned words")?;
+        ensure(addr.0.is_multiple_of(8), Violation::MisalignedWords)?;
         self.check_region(&Region::linear(addr, len))
     }
 
@@ -257,7 +254,7 @@ impl Gpu {
             self.progress.taken.iter().zip(&self.transit).map(|(&taken, &(sent, _))| taken..=sent);
         let plausible = progress.taken.len() == self.transit.len()
             && ranges.zip(&progress.taken).all(|(range, taken)| range.contains(taken));
-        ensure(plausible, "the server took records that were not sent")?;
+        ensure(plausible, Violation::TookUnsent)?;
         self.queues.complete(&progress.completed)?;
         self.uploads.free(&self.progress.freed, &progress.freed)?;
         self.progress = progress;

@@ -34,7 +34,7 @@ pub use self::uploads::Load;
 pub use self::usage::Usage;
 use crate::bulk::Bulk;
 use crate::device::{DeviceInfo, GpuId, Region};
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::ANCESTORS;
 use crate::params::{Connection, SessionParams};
 use crate::program::{Notice, Op, Request, Session, StreamId, VERSION};
@@ -226,12 +226,12 @@ impl Client {
                 parts.forks.check_piece(process, &bytes, parts.memory())?;
                 parts.gpu(gpu)?.uploads.supply(process, bytes)?;
             }
-            Request::Fetched => ensure(false, "data that was not asked for")?,
+            Request::Fetched => ensure(false, Violation::UnaskedUpload)?,
             Request::Waiting(gpu) => parts.gpu(gpu)?.usage.waits += 1,
             Request::Fail(failure) => return Err(failure.printable()),
             Request::Erred(failure) => _ = self.bulletin.count(process, &failure.printable()),
             Request::Forked(ancestors) => {
-                ensure(ancestors.len() <= ANCESTORS, "too many ancestors")?;
+                ensure(ancestors.len() <= ANCESTORS, Violation::TooManyAncestors)?;
                 let memory = Memory { gpus: &parts.gpus, host_addresses: &parts.host_addresses };
                 parts.forks.add(process, ancestors, memory);
             }
@@ -248,7 +248,7 @@ impl Client {
                 let addr = parts.gpu(gpu)?.arena.allocate(len, process);
                 parts.processes.tell(process, Notice::Allocated(question, addr));
             }
-            Request::Free(addr) => ensure(parts.free(addr, process), "a free of no allocation")?,
+            Request::Free(addr) => ensure(parts.free(addr, process), Violation::InvalidFree)?,
             Request::AllocateAddresses(question, len) => {
                 let addr = parts.allocate_addresses(len, process);
                 parts.processes.tell(process, Notice::Allocated(question, addr));
@@ -300,7 +300,7 @@ impl Client {
         self.parts.gpu(target)?.check_region(&to)?;
         let fits =
             from.same_shape(&to) && from.bytes() <= self.parts.params.schedule.peers.record.into();
-        ensure(fits && source != target, "a malformed copy between GPUs")?;
+        ensure(fits && source != target, Violation::MalformedPeerCopy)?;
         let ticket = self.parts.peer_copies.ticket();
         self.streams.enqueue(process, sender, Step::Send(ticket, from, target))?;
         self.streams.enqueue(process, receiver, Step::Receive(ticket, to, source))

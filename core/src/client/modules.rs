@@ -7,19 +7,15 @@ use bytes::Bytes;
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use crate::device::{DeviceAddr, Extent, KernelInfo, Launch, ModuleId, ModuleInfo};
-use crate::failure::{Failure, ensure, printable};
-use crate::limits::{MODULE_BYTES, MODULES};
+use crate::failure::{Failure, LoadError, Violation, ensure};
+use crate::limits::{LOAD_ATTEMPTS, MODULE_BYTES, MODULES, WAITING_CODE_BYTES};
 use crate::message::Instruction;
 use crate::program::{Notice, Point, Question};
 
 /// Code goes in parts of this size, between commands.
 const PART_BYTES: usize = 16 << 10;
-/// The most code that waits in the client to be loaded.
-const WAITING_BYTES: usize = 4 * MODULE_BYTES;
-/// The most that is kept after its load, for a later worker.
+/// The most code that is kept after its load, for a later worker.
 const KEPT_BYTES: usize = MODULE_BYTES;
-/// Code that this many workers have died with is refused. It may be what kills them.
-const TRIES: u8 = 3;
 
 #[derive(Default)]
 pub(super) struct Modules {
@@ -72,7 +68,7 @@ impl Modules {
             + self.on_their_way().map(|sending| sending.code.len()).sum::<usize>();
         let image = self.partial.entry(process).or_insert(Some(Vec::new()));
         image.take_if(|image| {
-            image.len() + part.len() > MODULE_BYTES || waiting + part.len() > WAITING_BYTES
+            image.len() + part.len() > MODULE_BYTES || waiting + part.len() > WAITING_CODE_BYTES
         });
         if let Some(image) = image {
             image.extend_from_slice(part);
@@ -80,19 +76,14 @@ impl Modules {
     }
 
     /// Queues the parts that a process has sent, or says why they cannot be loaded.
-    pub(super) fn submit(&mut self, owner: ProcessId, question: Question) -> Result<(), String> {
-        let code = self.partial.remove(&owner).ok_or("the module is empty")?.ok_or_else(|| {
-            format!(
-                "a module is at most {} MiB, and at most {} MiB can wait to be loaded",
-                MODULE_BYTES >> 20,
-                WAITING_BYTES >> 20
-            )
-        })?;
+    pub(super) fn submit(&mut self, owner: ProcessId, question: Question) -> Result<(), LoadError> {
+        let code =
+            self.partial.remove(&owner).ok_or(LoadError::Empty)?.ok_or(LoadError::TooLarge)?;
         if self.all.len() + self.unanswered.len() >= MODULES as usize {
-            return Err(format!("a GPU has at most {MODULES} modules at once"));
+            return Err(LoadError::TooMany);
         }
         let module = ModuleId(self.next);
-        self.next = self.next.checked_add(1).ok_or("the session has used up its loads")?;
+        self.next = self.next.checked_add(1).ok_or(LoadError::OutOfNumbers)?;
         let info = ModuleInfo::default();
         let standing = Standing::OnItsWay;
         self.all.insert(module, Module { owner, info, code: None, standing });
@@ -109,7 +100,7 @@ impl Modules {
         after: Vec<Point>,
     ) -> Result<(), Failure> {
         let is_its_own = self.all.get(&id).is_some_and(|module| module.owner == process);
-        ensure(is_its_own && self.closed.len() < MODULES as usize, "an unload of no module")?;
+        ensure(is_its_own && self.closed.len() < MODULES as usize, Violation::InvalidUnload)?;
         self.closed.push((process, id, after));
         Ok(())
     }
@@ -170,16 +161,14 @@ impl Modules {
     /// Takes the answer to the oldest load.
     pub(super) fn loaded(
         &mut self,
-        outcome: Result<ModuleInfo, String>,
+        outcome: Result<ModuleInfo, LoadError>,
         processes: &mut Processes,
         queues: &mut Queues,
     ) -> Result<(), Failure> {
-        let Sending { module: id, owner, question, code, .. } = self
-            .unanswered
-            .pop_front()
-            .ok_or_else(|| Failure::Protocol("a load that was not asked for".into()))?;
+        let Sending { module: id, owner, question, code, .. } =
+            self.unanswered.pop_front().ok_or(Violation::UnaskedLoad)?;
         self.reloading.remove(&(owner, id));
-        let outcome = outcome.map_err(|why| printable(&why));
+        let outcome = outcome.map_err(LoadError::printable);
         match (self.all.get_mut(&id), &outcome) {
             (Some(_), Ok(info)) if question.is_some() => {
                 let is_spoilt = info.has_state && processes.has_begun(owner);
@@ -216,10 +205,9 @@ impl Modules {
         while let Some(sending) = self.unanswered.pop_back() {
             match sending.question {
                 _ if !processes.is_live(sending.owner) => {}
-                Some(question) if sending.tries >= TRIES => {
-                    let why =
-                        format!("{TRIES} of the GPU's workers died before they had loaded it");
-                    processes.tell(sending.owner, Notice::Loaded(question, Err(why)));
+                Some(question) if sending.tries >= LOAD_ATTEMPTS => {
+                    processes
+                        .tell(sending.owner, Notice::Loaded(question, Err(LoadError::WorkersDied)));
                     self.remove(sending.module, queues);
                 }
                 _ => self.unsent.push_front(sending),

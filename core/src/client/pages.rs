@@ -7,7 +7,7 @@ use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use crate::arena::Arena;
 use crate::device::{DeviceAddr, Extent, PageMove};
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::message::Instruction;
 use crate::program::{Mapping, Notice, Question};
 
@@ -107,7 +107,7 @@ impl Pages {
             }
             users.is_some()
         });
-        ensure(was_mapped, "an unmapping of no mapping")
+        ensure(was_mapped, Violation::InvalidUnmap)
     }
 
     /// Takes a page that is the client's out of every kernel's reach.
@@ -189,7 +189,7 @@ impl Pages {
             Some(Step::Withdraws(owner)) => self.unprotected.extend((!moved).then_some(owner)),
             // A page that did not move had never left.
             Some(Step::Returns(home)) => _ = arena.free(home, CLIENT),
-            Some(Step::Answer(..)) | None => ensure(false, "a move that was not asked for")?,
+            Some(Step::Answer(..)) | None => ensure(false, Violation::UnaskedMove)?,
         }
         self.give_answers(processes);
         Ok(())

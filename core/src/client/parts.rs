@@ -10,7 +10,7 @@ use super::uploads::Upload;
 use crate::arena::Arena;
 use crate::cached_graph::CachedGraphId;
 use crate::device::{DeviceAddr, DeviceInfo, GpuId, Region};
-use crate::failure::Failure;
+use crate::failure::{Failure, Violation};
 use crate::message::Command;
 use crate::params::SessionParams;
 use crate::program::{GpuOp, HOST_ADDRESSES, Op, Point};
@@ -102,7 +102,7 @@ impl Parts {
 
     /// A GPU that a process has named.
     pub(super) fn gpu(&mut self, id: GpuId) -> Result<&mut Gpu, Failure> {
-        self.gpus.get_mut(id.index()).ok_or_else(|| Failure::Protocol("no such GPU".into()))
+        self.gpus.get_mut(id.index()).ok_or_else(|| Failure::from(Violation::NoSuchGpu))
     }
 
     /// Says whether the process had an allocation there.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::PROCESSES;
 use crate::program::Notice;
 pub use crate::program::ProcessId;
@@ -61,7 +61,7 @@ impl Processes {
 
     pub(super) fn check_reading(&self, id: ProcessId) -> Result<(), Failure> {
         let unread = self.all.get(&id).map_or(0, |process| process.notices.len());
-        ensure(unread < UNREAD_NOTICES, "the process does not read its notices")
+        ensure(unread < UNREAD_NOTICES, Violation::UnreadNotices)
     }
 
     /// Queues a notice, unless the process has failed or gone.

@@ -6,7 +6,7 @@ use super::processes::{ProcessId, Processes};
 use super::uploads::Load;
 use crate::codec::Outbox;
 use crate::credit::Credit;
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::QUEUES;
 use crate::message::{Command, Instruction};
 use crate::params::SessionParams;
@@ -152,10 +152,7 @@ impl Queues {
     pub(super) fn complete(&mut self, completed: &[u64; QUEUES]) -> Result<(), Failure> {
         for (id, queue) in QueueId::all().zip(&mut self.queues) {
             let newly = completed[id.index()].wrapping_sub(queue.completed);
-            ensure(
-                newly <= queue.costs.len() as u64,
-                "the server completed commands that were not sent",
-            )?;
+            ensure(newly <= queue.costs.len() as u64, Violation::CompletedUnsent)?;
             self.credit.give_back(id, queue.costs.drain(..newly as usize).sum());
             queue.completed += newly;
         }
@@ -173,8 +170,7 @@ impl Queues {
         processes: &mut Processes,
     ) -> Result<(), Failure> {
         let stamp = self.queues[queue.index()].stamps.pop_front();
-        let (process, point) =
-            stamp.ok_or_else(|| Failure::Protocol("a time that was not asked for".into()))?;
+        let (process, point) = stamp.ok_or(Violation::UnaskedTime)?;
         processes.tell(process, Notice::Stamped(point, time));
         Ok(())
     }

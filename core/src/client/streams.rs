@@ -7,7 +7,7 @@ use super::parts::{Parts, Sent, Step};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use crate::device::GpuId;
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::{PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
 
 use crate::program::{Notice, Op, Point, StreamId};
@@ -91,9 +91,9 @@ impl Streams {
                 .all
                 .get(&(process, point.stream))
                 .is_none_or(|other| point.count <= other.enqueued());
-            ensure(enqueued, "a wait for an operation that is not enqueued")?;
+            ensure(enqueued, Violation::InvalidWait)?;
         }
-        ensure(!id.is_urgent() || !step.runs_kernels(), "a kernel in an urgent stream")?;
+        ensure(!id.is_urgent() || !step.runs_kernels(), Violation::KernelInUrgentStream)?;
         let usage = self.usage.entry(process).or_default();
         let stream = self.all.entry((process, id)).or_insert_with(|| {
             usage.streams += 1;
@@ -102,7 +102,7 @@ impl Streams {
         // A destroyed stream lingers while it has operations, so it counts among those.
         ensure(
             usage.ops < MOST_OPS && usage.streams <= STREAMS + usage.ops as usize,
-            "too many streams or operations",
+            Violation::TooManyOperations,
         )?;
         usage.ops += 1;
         if stream.unsent.is_empty() {
@@ -121,8 +121,7 @@ impl Streams {
 
     pub(super) fn returned(&mut self, process: ProcessId, id: StreamId) -> Result<(), Failure> {
         let stream = self.all.get_mut(&(process, id)).filter(|stream| stream.call == Call::Running);
-        stream.ok_or_else(|| Failure::Protocol("a return from no host function".into()))?.call =
-            Call::Returned;
+        stream.ok_or(Violation::InvalidReturn)?.call = Call::Returned;
         Ok(())
     }
 

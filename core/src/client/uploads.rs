@@ -10,7 +10,7 @@ use super::processes::{ProcessId, Processes};
 use crate::bulk::Bulk;
 use crate::credit::Credit;
 use crate::device::GpuId;
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::{PIECE_BYTES, QUEUES};
 use crate::params::SessionParams;
 use crate::program::{Notice, TransferId};
@@ -148,8 +148,7 @@ impl Uploads {
             .asked
             .get_mut(&process)
             .and_then(|asked| asked.pop_front_if(|piece| piece.2 == bytes.len()));
-        let (queue, number, _) =
-            asked.ok_or_else(|| Failure::Protocol("data that was not asked for".into()))?;
+        let (queue, number, _) = asked.ok_or(Violation::UnaskedUpload)?;
         self.queues[queue.index()].place(number, bytes);
         Ok(())
     }
@@ -201,7 +200,7 @@ impl Uploads {
     ) -> Result<(), Failure> {
         for queue in QueueId::all() {
             let newly = now[queue.index()].wrapping_sub(before[queue.index()]);
-            ensure(newly <= self.slots.held(queue), "the server freed slots that were not filled")?;
+            ensure(newly <= self.slots.held(queue), Violation::FreedUnfilled)?;
             self.slots.give_back(queue, newly);
         }
         Ok(())

@@ -1,9 +1,11 @@
 //! How a device fails.
 
+use serde::{Deserialize, Serialize};
+
 use crate::failure::FaultKind;
 
 /// Why a call on a [`Device`](super::Device), or opening one, failed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum DeviceError {
     /// There is no driver or no GPU. Only opening fails like this.
     #[error("{0}")]

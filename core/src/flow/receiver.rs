@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::codec;
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::keys::{Cipher, FlowSecrets};
 use crate::params::{Connection, Flow};
 use crate::protection::Opener;
@@ -67,7 +67,7 @@ impl<C: Cipher> Receiver<C> {
     pub fn open(&mut self, record: &mut [u8]) -> Result<Arrival, Failure> {
         let header = self.opener.open(record)?;
         let may_signal = self.flow.connection == Connection::Commands;
-        ensure(may_signal || !(header.failure || header.closing), "a signal on a data lane")?;
+        ensure(may_signal || !(header.failure || header.closing), Violation::SignalOnDataLane)?;
         // Decoded from a copy, since the record may lie in memory that another process shares.
         let failure = header.failure.then(|| header.content(record).to_vec());
         let failure = failure.as_deref().map(codec::decode).transpose()?;

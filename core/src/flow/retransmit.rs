@@ -2,7 +2,7 @@
 
 use std::collections::TryReserveError;
 
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::params::Flow;
 use crate::protection::Framing;
 use crate::record::Header;
@@ -117,7 +117,7 @@ impl RetransmitBuffer {
     /// Goes back to the first record that the other end lacks.
     pub(super) fn rewind(&mut self, received: u64) -> Result<(), Failure> {
         let oldest = self.count.saturating_sub(self.content_slots).max(self.received);
-        ensure((oldest..=self.count).contains(&received), "a resumption from a record not held")?;
+        ensure((oldest..=self.count).contains(&received), Violation::ResumedFromUnheld)?;
         self.sent = received;
         self.received = received;
         Ok(())

@@ -3,7 +3,7 @@
 use super::framing::{Framing, bound_to_header, swap_macs};
 use super::key_sets::{ConnectionKeys, GpuKeys};
 use crate::device::Direction;
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::keys::{Cipher, FlowSecrets};
 use crate::params::{Connection, Flow};
 use crate::record::{HEAD_BYTES, Header};
@@ -62,7 +62,7 @@ impl<C: Cipher> Opener<C> {
     pub fn open(&mut self, record: &mut [u8]) -> Result<Header, Failure> {
         let header = self.open_header(record)?;
         self.enter(header.generation)?;
-        ensure(record.len() == self.framing.record_len(&header), "a record of the wrong size")?;
+        ensure(record.len() == self.framing.record_len(&header), Violation::WrongRecordSize)?;
         self.open_body(header.gpu_counter, &mut record[HEAD_BYTES..])?;
         self.keys.advance();
         Ok(header)
@@ -83,7 +83,7 @@ impl<C: Cipher> Opener<C> {
     }
 
     fn enter(&mut self, generation: Generation) -> Result<(), Failure> {
-        ensure(generation >= self.generation, "a record of a worker that has been replaced")?;
+        ensure(generation >= self.generation, Violation::StaleGeneration)?;
         if generation > self.generation {
             self.generation = generation;
             self.gpu_counter = 0;
@@ -99,7 +99,7 @@ impl<C: Cipher> Opener<C> {
             // The server's standby cover is the one body of such a flow that a CPU seals.
             None => !flow.reaches_gpu() || flow.direction == Direction::Down,
         };
-        ensure(is_right_key, "a body under the wrong key or counter")?;
+        ensure(is_right_key, Violation::WrongBodyKey)?;
         let intact = match (gpu_counter, &mut self.gpu) {
             (None, _) => self.keys.host.open(self.keys.index, &[], body),
             (Some(counter), Some(gpu)) => gpu.chain.open(counter, &[], body),

@@ -3,7 +3,7 @@
 use super::queue::QueueId;
 use crate::codec;
 use crate::device::MAC_BYTES;
-use crate::failure::Failure;
+use crate::failure::{Failure, Violation};
 use crate::restart::Generation;
 
 /// A header and its MAC.
@@ -78,7 +78,7 @@ impl Header {
 
     /// Reads one that is in the clear, for a body of at most `capacity` bytes.
     pub fn read(record: &[u8], capacity: usize) -> Result<Self, Failure> {
-        let malformed = || Failure::Protocol("a malformed record header".into());
+        let malformed = || Failure::from(Violation::MalformedHeader);
         // A copy, since the record may lie in memory that another process shares.
         let fields: [u8; FIELD_BYTES] = *record.first_chunk().ok_or_else(malformed)?;
         let word = |index: usize| u64::from_le_bytes(fields.as_chunks().0[index]);

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::cached_graph::{CachedGraphId, Part, Shape, Step};
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::CACHED_GRAPH_BYTES;
 use crate::program::GpuOp;
 
@@ -36,7 +36,7 @@ pub(super) struct CachedGraph {
 impl CachedGraphs {
     pub(super) fn keep(&mut self, id: CachedGraphId, shape: Shape) -> Result<(), Failure> {
         let fits = shape.cost() <= CACHED_GRAPH_BYTES - self.bytes && !self.all.contains_key(&id);
-        ensure(fits, "more cached graphs than the server keeps")?;
+        ensure(fits, Violation::TooManyCachedGraphs)?;
         self.bytes += shape.cost();
         self.all.insert(
             id,
@@ -57,10 +57,7 @@ impl CachedGraphs {
         let CachedGraph { shape, written, steps, pool } =
             self.all.get_mut(&id).ok_or_else(unknown)?;
         for (index, mut step) in part {
-            ensure(
-                shape.admits(*written as u64, index, &step),
-                "a misplaced step of a cached graph",
-            )?;
+            ensure(shape.admits(*written as u64, index, &step), Violation::MisplacedStep)?;
             let index = index as usize;
             let mut len = 0;
             if let Step::Work(GpuOp::Launch(launch), start) = &mut step {
@@ -122,5 +119,5 @@ fn pages(start: usize, len: usize) -> impl Iterator<Item = (usize, Range<usize>)
 }
 
 fn unknown() -> Failure {
-    Failure::Protocol("no such cached graph".into())
+    Failure::from(Violation::NoSuchCachedGraph)
 }

@@ -17,7 +17,7 @@ use super::staging::Staging;
 use super::status::StatusReader;
 use super::timetable::Task;
 use crate::device::{Device, DeviceError};
-use crate::failure::{Failure, FaultKind, ensure};
+use crate::failure::{Failure, FaultKind, Violation, ensure};
 use crate::keys::{Cipher, GpuSecrets};
 use crate::message::{Instruction, Progress};
 use crate::params::SessionParams;
@@ -192,7 +192,7 @@ impl<C: Cipher> Executor<C> {
             Instruction::Keep(graph, shape) => self.queues.cached_graphs.keep(graph, shape),
             Instruction::Forget(graph) => self.queues.cached_graphs.forget(graph),
             Instruction::Move(page_move) => {
-                ensure(device.info().page_bytes > 0, "a move on a GPU that has no pages")?;
+                ensure(device.info().page_bytes > 0, Violation::MoveWithoutPages)?;
                 self.pages.enqueue(page_move)
             }
             Instruction::Code(part) => self.modules.append(&part),
@@ -201,7 +201,7 @@ impl<C: Cipher> Executor<C> {
             Instruction::Released(connection, count) => {
                 let channel = self.channels.iter_mut().find(|it| it.connection() == connection);
                 let is_sound = channel.is_some_and(|channel| channel.release(count));
-                ensure(is_sound, "credit for records that were not sent")
+                ensure(is_sound, Violation::CreditForUnsent)
             }
         }
     }

@@ -7,8 +7,8 @@ use super::drain::{Drain, Hold};
 use super::queues::Queues;
 use crate::codec::{Outbox, encoded_len};
 use crate::device::{Device, DeviceError, DeviceInfo, KernelInfo, Launch, ModuleId};
-use crate::failure::{Failure, ensure};
-use crate::limits::{LOAD_WAIT, MESSAGE_BYTES, MODULE_BYTES, MODULES};
+use crate::failure::{Failure, LoadError, Violation, ensure};
+use crate::limits::{MESSAGE_BYTES, MODULE_BYTES, MODULES};
 use crate::message::Report;
 
 #[derive(Default)]
@@ -35,23 +35,23 @@ impl Modules {
     }
 
     pub(super) fn append(&mut self, part: &[u8]) -> Result<(), Failure> {
-        ensure(
-            self.held_bytes + part.len() <= MODULE_BYTES,
-            "more code than the server holds at once",
-        )?;
+        ensure(self.held_bytes + part.len() <= MODULE_BYTES, Violation::TooMuchCode)?;
         self.held_bytes += part.len();
         self.partial.extend_from_slice(part);
         Ok(())
     }
 
     pub(super) fn complete(&mut self, module: ModuleId) -> Result<(), Failure> {
-        ensure(self.kernels.len() + self.complete.len() < MODULES as usize, "too many modules")?;
+        ensure(
+            self.kernels.len() + self.complete.len() < MODULES as usize,
+            Violation::TooManyModules,
+        )?;
         self.complete.push_back((module, std::mem::take(&mut self.partial)));
         Ok(())
     }
 
     pub(super) fn retire(&mut self, module: ModuleId) -> Result<(), Failure> {
-        ensure(self.kernels.remove(&module).is_some(), "an unload of no module")?;
+        ensure(self.kernels.remove(&module).is_some(), Violation::InvalidUnload)?;
         self.retired.push(module);
         Ok(())
     }
@@ -90,11 +90,13 @@ impl Modules {
             }
             let outcome = match device.load(module, &image) {
                 Err(fault @ DeviceError::Fault(..)) => return Err(fault),
-                Err(refusal) => Err(refusal.to_string().chars().take(4096).collect()),
+                Err(refusal) => {
+                    Err(LoadError::Driver(refusal.to_string().chars().take(4096).collect()))
+                }
                 // The margin is for the messages that wrap it.
                 Ok(info) if encoded_len(&info) + 64 > MESSAGE_BYTES => {
                     self.retired.push(module);
-                    Err(format!("its table of kernels is larger than {} MiB", MESSAGE_BYTES >> 20))
+                    Err(LoadError::TableTooLarge)
                 }
                 Ok(info) => Ok(info),
             };
@@ -109,14 +111,10 @@ impl Modules {
 
     /// Refuses all that are complete.
     fn refuse(&mut self, outbox: &mut Outbox) {
-        let why = format!(
-            "code cannot load while a kernel runs, and one has run for {} minutes",
-            LOAD_WAIT.as_secs() / 60
-        );
         self.drain = None;
         for (_, image) in self.complete.drain(..) {
             self.held_bytes -= image.len();
-            outbox.push(&Report::Loaded(Err(why.clone())));
+            outbox.push(&Report::Loaded(Err(LoadError::KernelRunning)));
         }
     }
 
@@ -127,7 +125,7 @@ impl Modules {
             .and_then(|kernels| kernels.get(launch.kernel as usize));
         ensure(
             kernel.is_some_and(|kernel| launch.check(gpu, kernel).is_ok()),
-            "a launch that cannot run",
+            Violation::InvalidLaunch,
         )
     }
 }

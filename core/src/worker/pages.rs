@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::policy::Padding;
 use crate::codec::Outbox;
 use crate::device::{Device, DeviceError, PageMove};
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::message::Report;
 
 /// Twice the pages of the largest arena, since a client sends each out and back at most once.
@@ -24,7 +24,7 @@ impl Pages {
     }
 
     pub(super) fn enqueue(&mut self, page_move: PageMove) -> Result<(), Failure> {
-        ensure(self.waiting.len() < MOST_WAITING, "too many moves of pages")?;
+        ensure(self.waiting.len() < MOST_WAITING, Violation::TooManyMoves)?;
         self.waiting.push_back(page_move);
         Ok(())
     }

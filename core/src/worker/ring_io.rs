@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 
 use super::rings::{CopyJob, Rings};
 use crate::device::{Device, HostBuffer};
-use crate::failure::Failure;
+use crate::failure::{Failure, Violation};
 use crate::params::Flow;
 use crate::record::{HEAD_BYTES, Header};
 
@@ -124,8 +124,7 @@ impl RingWriter {
         if header.is_cover() && self.has_backlog(rings) {
             return Ok(full);
         }
-        let no_room =
-            || Failure::Protocol("credit for records that have not left the server".into());
+        let no_room = || Failure::from(Violation::CreditForUndelivered);
         let mut head = [0; HEAD_BYTES];
         header.write(&mut head);
         let Some(idle) = &mut self.idle else {
@@ -173,5 +172,5 @@ fn collect_jobs(jobs: &mut VecDeque<CopyJob>, flow: &Flow, rings: &mut dyn Rings
 }
 
 fn cut_short() -> Failure {
-    Failure::Protocol("a record that is cut short".into())
+    Failure::from(Violation::ShortRecord)
 }

@@ -41,7 +41,7 @@ pub fn load_data(
         }
     }
     match loaded {
-        Err(Guest::Refused(why)) if why.contains("PTX") => {
+        Err(Guest::Refused(why)) if why.to_string().contains("PTX") => {
             let _ = Error::from(Guest::Refused(why));
             Err(Error::InvalidPtx)
         }

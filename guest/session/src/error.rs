@@ -3,7 +3,7 @@
 use std::io;
 
 use evenbeat_core::device::{BadLaunch, DeviceAddr};
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, LoadError, Violation};
 use evenbeat_core::graph::{GraphError, Mismatch};
 use evenbeat_core::limits::PROCESSES;
 use evenbeat_core::order::OrderError;
@@ -74,9 +74,9 @@ pub enum Error {
     /// The image holds no code for this GPU.
     #[error(transparent)]
     Image(#[from] evenbeat_codeobj::Error),
-    /// The GPU's driver would not load the code, and said this.
+    /// The code did not load.
     #[error("the GPU refused the module: {0}")]
-    Refused(String),
+    Refused(LoadError),
     /// The module has no kernel or variable of this name.
     #[error("the module has no `{0}`")]
     NoSymbol(String),
@@ -191,10 +191,6 @@ pub(crate) fn gone() -> Failure {
     Failure::Link("the session's client has gone".into())
 }
 
-pub(crate) fn unexpected(what: &str) -> Failure {
-    Failure::Protocol(format!("the client named an unexpected {what}"))
-}
-
 pub(crate) fn wrong_answer() -> Error {
-    Failure::Protocol("the client answered another question".into()).into()
+    Failure::from(Violation::WrongAnswer).into()
 }

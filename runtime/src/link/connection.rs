@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evenbeat_core::device::Direction;
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::flow::{Receiver, Sender};
 use evenbeat_core::params::SessionParams;
 
@@ -52,7 +52,7 @@ impl ConnectionEnd {
         now: Duration,
     ) -> Result<(), Failure> {
         if counts.len() != all.len() {
-            return Err(Failure::Protocol("a resumption of other connections".into()));
+            return Err(Violation::ResumedOtherConnections.into());
         }
         for ((end, keyed), &count) in all.iter_mut().zip(sockets).zip(counts) {
             let Self { sender, receiver, .. } = end;

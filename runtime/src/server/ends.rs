@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::flow::Arrival;
 use evenbeat_core::params::{Connection, Flow};
 use evenbeat_core::record::{HEAD_BYTES, Header};
@@ -201,7 +201,7 @@ impl Sink for ServerSink {
                 ring.commit(len);
                 Ok(())
             }
-            (Room::RingFull, _) => Err(Failure::Protocol("records beyond their credit".into())),
+            (Room::RingFull, _) => Err(Violation::RecordsBeyondCredit.into()),
             _ => Ok(()),
         }
     }

@@ -70,9 +70,9 @@ pub(super) enum WorkerError {
     /// With how the process ended.
     #[error("its worker died as it opened the GPU ({0})")]
     Died(String),
-    /// In the worker's own words.
+    /// What the worker reported.
     #[error("{0}")]
-    CannotOpen(String),
+    CannotOpen(evenbeat_core::device::DeviceError),
     #[error("its keys have been used")]
     KeysUsed,
     #[error("its GPU has another arena or other properties than before")]

@@ -9,7 +9,7 @@ use std::process::{self, Command, Stdio};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use evenbeat_core::device::{DeviceInfo, Direction};
+use evenbeat_core::device::{DeviceError, DeviceInfo, Direction};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::params::Flow;
 use evenbeat_core::worker::ring_records;
@@ -84,7 +84,7 @@ impl WorkerProcess {
 
     /// Waits for it to open its GPU. From then on its death closes its rings.
     pub(super) fn await_gpu(&self, rings: &Rings) -> Result<DeviceInfo, WorkerError> {
-        let opened: Result<DeviceInfo, String> =
+        let opened: Result<DeviceInfo, DeviceError> =
             read_message(&self.socket).map_err(|error| match error.kind() {
                 io::ErrorKind::WouldBlock => WorkerError::OpenTimedOut,
                 _ => WorkerError::Died(self.exit.reap().into()),

@@ -22,7 +22,7 @@ use super::staging::{CopyLaunch, Staging};
 use crate::codec::Outbox;
 use crate::credit::Credit;
 use crate::device::Builtin;
-use crate::failure::{Failure, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::limits::QUEUES;
 use crate::message::{Command, Report};
 use crate::params::PeerChannel;
@@ -88,8 +88,8 @@ impl Queues {
                 region.span().is_some() && staging.can_copy_to_peer(*peer_channel, *slot, region)
             }
         };
-        ensure(well_formed, "a malformed command")?;
-        ensure(self.credit.take(queue, command.cost()), "commands beyond their credit")?;
+        ensure(well_formed, Violation::MalformedCommand)?;
+        ensure(self.credit.take(queue, command.cost()), Violation::CommandsBeyondCredit)?;
         self.table[queue].held.push_back(command);
         Ok(())
     }

@@ -22,7 +22,7 @@ use super::download::SealInput;
 use super::layout::{Layout, Slot, SlotArray, Word};
 use crate::credit::Credit;
 use crate::device::{Builtin, Queue, Region, Tag};
-use crate::failure::Failure;
+use crate::failure::{Failure, Violation};
 use crate::limits::QUEUES;
 use crate::params::PeerChannel;
 use crate::record::{COPY_ALIGNMENT, Header, QueueId};
@@ -130,12 +130,8 @@ impl Staging {
         let offset = header.offset;
         let index = uploads.records.binary_search_by_key(&offset, |staged| staged.offset).err();
         let fits = used.is_multiple_of(COPY_ALIGNMENT) && offset >= uploads.consumed;
-        let index =
-            index.filter(|_| fits).ok_or_else(|| Failure::Protocol("misplaced data up".into()))?;
-        let slot = self
-            .up
-            .take(header.queue)
-            .ok_or_else(|| Failure::Protocol("data up beyond its credit".into()))?;
+        let index = index.filter(|_| fits).ok_or(Violation::MisplacedUpload)?;
+        let slot = self.up.take(header.queue).ok_or(Violation::UploadBeyondCredit)?;
         uploads.records.insert(index, UploadSlot { offset, slot, tag, used, tagged: false });
         Ok((slot, tag))
     }

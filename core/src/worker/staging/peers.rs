@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::chunk::DownloadChunk;
 use crate::device::{Builtin, Queue, Region, Tag};
-use crate::failure::Failure;
+use crate::failure::{Failure, Violation};
 use crate::record::{COPY_ALIGNMENT, Header, QueueId};
 use crate::worker::download::SealInput;
 use crate::worker::layout::{Layout, Slot, SlotArrays};
@@ -85,8 +85,7 @@ impl PeerSlots {
     pub(super) fn admit(&mut self, header: &Header, tag: Tag) -> Result<(Slot, Tag), Failure> {
         let number = u32::try_from(header.offset).unwrap_or(u32::MAX);
         let slot = self.up.get(number as usize).filter(|_| !self.incoming.contains_key(&number));
-        let slot = *slot
-            .ok_or_else(|| Failure::Protocol("a copy between GPUs with no free slot".into()))?;
+        let slot = *slot.ok_or(Violation::NoPeerSlot)?;
         self.incoming.insert(number, Incoming { tag, tagged: false });
         Ok((slot, tag))
     }

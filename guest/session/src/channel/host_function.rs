@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::program::{Point, Request};
 
 use super::requests::Channel;
-use crate::error::unexpected;
 use crate::os::thread::spawn;
 
 thread_local! {
@@ -25,7 +24,7 @@ pub fn in_host_function() -> bool {
 /// its own stream. A stream has at most one running.
 pub(super) fn start_call(channel: &Arc<Channel>, point: Point) -> Result<(), Failure> {
     let function = channel.update(|state| state.calls.get_mut(&point)?.take());
-    let function = function.ok_or_else(|| unexpected("call"))?;
+    let function = function.ok_or_else(|| Failure::from(Violation::UnexpectedCall))?;
     let channel = channel.clone();
     let run = move || {
         IN_HOST_FUNCTION.set(true);

@@ -7,14 +7,14 @@ use std::ptr::NonNull;
 
 use evenbeat_core::codec;
 use evenbeat_core::device::Direction;
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::program::{HEAD_BYTES, Notice, PoolRange, Request, TransferId};
 use evenbeat_ipc::{Consumer, Pools, SharedBytes, SharedBytesMut};
 
 use super::copy_threads::{CopyThreads, Job};
 use super::requests::Channel;
 use super::transfer::Transfer;
-use crate::error::{gone, unexpected};
+use crate::error::gone;
 
 /// The most pieces in a batch. The client hears of none of them before all are done.
 const BATCH: usize = 6;
@@ -46,7 +46,7 @@ impl PooledCopier {
         let (Some(Pools { up, down }), Some(Piece { transfer, direction, .. })) =
             (&self.pools, front(notices))
         else {
-            return Err(unexpected("buffer pool"));
+            return Err(Violation::UnexpectedBufferPool.into());
         };
         let is_in_batch = |next: &Piece| next.transfer == transfer && next.direction == direction;
         let mut pieces = [NonNull::from(&[][..]); BATCH];
@@ -60,7 +60,7 @@ impl PooledCopier {
                 }
                 Direction::Down => down.range(range.offset, range.len).map(SharedBytes::as_raw),
             };
-            pieces[count] = memory.ok_or_else(|| unexpected("buffer"))?;
+            pieces[count] = memory.ok_or_else(|| Failure::from(Violation::UnexpectedBuffer))?;
             count += 1;
             notices.pass();
         }

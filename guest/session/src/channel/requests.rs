@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use evenbeat_core::codec;
 use evenbeat_core::device::{GpuId, Region};
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::order::{Emit, Order, OrderError};
 use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
 use evenbeat_ipc::sync::{Condvar, Mutex, MutexGuard, spin_wait};
@@ -16,7 +16,7 @@ use evenbeat_ipc::{Closer, Producer};
 
 use super::state::{HostFunction, State};
 use super::transfer::{Role, Transfer};
-use crate::error::{Error, unexpected};
+use crate::error::Error;
 use crate::os::fork::ForkSafeSocket;
 use crate::os::lock;
 
@@ -201,8 +201,8 @@ impl Channel {
         step: impl FnOnce(&mut Transfer) -> Option<()>,
     ) -> Result<(), Failure> {
         let transfer = self.state().ok().and_then(|mut state| state.transfers.remove(&id));
-        let mut transfer = transfer.ok_or_else(|| unexpected("transfer"))?;
-        step(&mut transfer).ok_or_else(|| unexpected("piece"))?;
+        let mut transfer = transfer.ok_or_else(|| Failure::from(Violation::UnexpectedTransfer))?;
+        step(&mut transfer).ok_or_else(|| Failure::from(Violation::UnexpectedPiece))?;
         if transfer.left() == 0 {
             self.update(|state| state.retire(transfer));
         } else if let Ok(mut state) = self.state() {

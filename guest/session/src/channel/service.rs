@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evenbeat_core::codec;
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::limits::PIECE_BYTES;
 use evenbeat_core::program::{HEAD_BYTES, Notice};
 use evenbeat_ipc::{Consumer, SharedBytes, wait_for_close};
@@ -15,7 +15,7 @@ use super::host_function::{abandon_calls, start_call};
 use super::loaded::Loaded;
 use super::pooled::PooledCopier;
 use super::requests::Channel;
-use crate::error::{Error, gone, unexpected};
+use crate::error::{Error, gone};
 use crate::os::say;
 use crate::os::thread::{Thread, spawn};
 
@@ -49,8 +49,8 @@ pub(crate) fn serve(
                 }
             }
         });
-        let failure = catch_unwind(serve)
-            .unwrap_or_else(|_| Failure::Protocol("the guest library panicked".into()));
+        let failure =
+            catch_unwind(serve).unwrap_or_else(|_| Failure::from(Violation::GuestPanicked));
         drop(pooled);
         explain(&failure).inspect(|words| say(words));
         channel.close();
@@ -88,7 +88,7 @@ fn handle_next(
     let mut head = [0; HEAD_BYTES];
     let head = message.read_prefix(&mut head);
     if let Some((id, range)) = Notice::store_in(head) {
-        let bytes = message.get(range).ok_or_else(|| unexpected("piece"))?;
+        let bytes = message.get(range).ok_or_else(|| Failure::from(Violation::UnexpectedPiece))?;
         return channel.advance(id, |sink| sink.write(bytes)).map(|()| notices.pop());
     }
     let is_short = head.len() == message.len();
@@ -107,12 +107,14 @@ fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
                 .update(|state| state.order.settle(point, &mut |request| channel.send(&request)));
         }
         Notice::Stamped(point, timer) => channel.update(|state| state.order.stamp(point, timer)),
-        Notice::Fetch(_, _, len) if len as usize > PIECE_BYTES => return Err(unexpected("fetch")),
+        Notice::Fetch(_, _, len) if len as usize > PIECE_BYTES => {
+            return Err(Violation::UnexpectedFetch.into());
+        }
         Notice::Fetch(gpu, id, len) => {
             channel.advance(id, |source| channel.send_piece(gpu, source, len as usize))?;
         }
         Notice::Store(..) | Notice::FetchTo(..) | Notice::StoreFrom(..) => {
-            return Err(unexpected("piece"));
+            return Err(Violation::UnexpectedPiece.into());
         }
         Notice::Call(point) => start_call(channel, point)?,
         Notice::Allocated(question, _)
@@ -122,12 +124,12 @@ fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
             channel.update(|state| state.answers.insert(question, notice));
         }
         Notice::Loaded(question, result) => {
-            let result =
-                result.map(|(id, info)| Arc::new(Loaded::new(id, info))).map_err(Error::Refused);
+            let result = result.map(|(id, info)| Arc::new(Loaded::new(id, info)));
+            let result = result.map_err(Error::Refused);
             let load = channel.update(|state| state.loads.remove(&question)?.set(result).ok());
-            load.ok_or_else(|| unexpected("module"))?;
+            load.ok_or_else(|| Failure::from(Violation::UnexpectedModule))?;
         }
-        Notice::Attached(..) => return Err(unexpected("greeting")),
+        Notice::Attached(..) => return Err(Violation::UnexpectedGreeting.into()),
         Notice::Failed(failure) => {
             channel.close();
             return Err(failure);

@@ -10,13 +10,14 @@ use std::sync::Arc;
 use evenbeat_core::device::{
     ChangeList, DeviceAddr, Extent, Patch, Region, ScanSummary, differing_bytes,
 };
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::program::{GpuOp, Op};
 
 use super::download::{EARLY_LINES, ListDownload, early_lines};
 use super::patches::{masks_in, normalize};
 use super::state::{Coherence, OrderingGap, SyncState};
 use crate::channel::Transfer;
-use crate::error::{Error, unexpected};
+use crate::error::Error;
 
 impl Coherence {
     /// Takes the GPU's changes. It costs nothing if no work could have made any.
@@ -99,8 +100,9 @@ impl Coherence {
         }
         normalize(&mut found);
         for patch in &mut found {
-            let mirror =
-                mirrors.of(patch).ok_or_else(|| self.channel.fail(unexpected("change")))?;
+            let mirror = mirrors
+                .of(patch)
+                .ok_or_else(|| self.channel.fail(Failure::from(Violation::UnexpectedChange)))?;
             patch.to = mirror.gpu(mirror.offset_of(patch));
             patch.clip(Extent { addr: mirror.on_gpu, len: mirror.block.used });
             for (at, &known) in mirror.shadow_words(patch).iter().enumerate() {

@@ -1,8 +1,17 @@
 //! Why a process, or a whole session, can do no more work.
 
+mod load;
+mod violation;
+
 use serde::{Deserialize, Serialize};
 
+pub use self::load::LoadError;
+pub use self::violation::{ProtocolError, Violation};
+
 /// An error that ends all work of a process, or of a whole session. Every later call reports it.
+///
+/// Callers act on the variant. The text in one is only for the user: a driver's or the system's own
+/// words, or the address that was at fault.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Failure {
     /// A kernel faulted, which kills the GPU's whole context.
@@ -19,7 +28,7 @@ pub enum Failure {
     Integrity(String),
     /// The other end holds the right keys but broke the protocol.
     #[error("protocol violation: {0}")]
-    Protocol(String),
+    Protocol(ProtocolError),
     /// A connection closed or fell silent.
     #[error("link lost: {0}")]
     Link(String),
@@ -70,7 +79,7 @@ impl Failure {
             | Self::Launch(text)
             | Self::WorkerDied(text)
             | Self::Integrity(text)
-            | Self::Protocol(text)
+            | Self::Protocol(ProtocolError { context: text, .. })
             | Self::Link(text)
             | Self::Lost(text)
             | Self::Forked(text)
@@ -81,14 +90,20 @@ impl Failure {
     }
 }
 
+impl From<Violation> for Failure {
+    fn from(violation: Violation) -> Self {
+        Self::Protocol(ProtocolError { violation, context: String::new() })
+    }
+}
+
 /// A peer's text, with each control character replaced by a space.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
 /// Fails with [`Failure::Protocol`] unless a peer has kept a rule.
-pub(crate) fn ensure(kept: bool, breach: &str) -> Result<(), Failure> {
-    if kept { Ok(()) } else { Err(Failure::Protocol(breach.into())) }
+pub(crate) fn ensure(kept: bool, violation: Violation) -> Result<(), Failure> {
+    if kept { Ok(()) } else { Err(violation.into()) }
 }
 
 /// The kinds of GPU fault that drivers tell apart.

@@ -1,0 +1,50 @@
+//! Why a module did not load. The process and the session go on.
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::{
+    LOAD_ATTEMPTS, LOAD_WAIT, MESSAGE_BYTES, MODULE_BYTES, MODULES, WAITING_CODE_BYTES,
+};
+
+/// Why the client, the worker or the driver would not load a module.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum LoadError {
+    /// No code came before the request.
+    #[error("the module is empty")]
+    Empty,
+    /// It is past [`MODULE_BYTES`], or all that wait are past [`WAITING_CODE_BYTES`].
+    #[error(
+        "a module is at most {} MiB, and at most {} MiB can wait to be loaded",
+        MODULE_BYTES >> 20,
+        WAITING_CODE_BYTES >> 20
+    )]
+    TooLarge,
+    /// The GPU has [`MODULES`] already.
+    #[error("a GPU has at most {MODULES} modules at once")]
+    TooMany,
+    /// Every module number has been used.
+    #[error("the session has used up its loads")]
+    OutOfNumbers,
+    /// Its description does not fit one message.
+    #[error("its table of kernels is larger than {} MiB", MESSAGE_BYTES >> 20)]
+    TableTooLarge,
+    /// The GPU did not empty within [`LOAD_WAIT`].
+    #[error("code cannot load while a kernel runs, and one has run for {} minutes", LOAD_WAIT.as_secs() / 60)]
+    KernelRunning,
+    /// It may be what kills the workers.
+    #[error("{LOAD_ATTEMPTS} of the GPU's workers died before they had loaded it")]
+    WorkersDied,
+    /// The driver refused it, in these words.
+    #[error("{0}")]
+    Driver(String),
+}
+
+impl LoadError {
+    /// Replaces control characters in a server's words.
+    pub(crate) fn printable(self) -> Self {
+        match self {
+            Self::Driver(text) => Self::Driver(super::printable(&text)),
+            other => other,
+        }
+    }
+}
