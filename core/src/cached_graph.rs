@@ -6,19 +6,16 @@
 use serde::{Deserialize, Serialize};
 
 use crate::codec::encoded_len;
+pub use crate::gpu_op::CachedGraphId;
+use crate::gpu_op::GpuOp;
 use crate::graph::Spread;
 use crate::limits::{ARGUMENT_BYTES, LANES};
-use crate::program::GpuOp;
 
 /// What a server needs for each step, and for the rest of a cached graph's last pages.
 const STEP_BYTES: u64 = 160;
 const SHAPE_BYTES: u64 = 32 << 10;
 /// A part is closed once it has this much. With one more step, it still fits a queue's own credit.
 const PART_BYTES: usize = ARGUMENT_BYTES / 2;
-
-/// A cached graph on one GPU. The client numbers them, and no number is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct CachedGraphId(pub u64);
 
 /// The room that a cached graph takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

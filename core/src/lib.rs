@@ -17,6 +17,7 @@ pub mod device;
 pub mod ending;
 pub mod failure;
 pub mod flow;
+mod gpu_op;
 pub mod graph;
 pub mod keys;
 pub mod length;

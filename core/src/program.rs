@@ -14,12 +14,9 @@ use serde::{Deserialize, Serialize};
 use crate::bulk::Bulk;
 use crate::cached_graph::{CachedGraphId, Part, Shape};
 use crate::codec::{decode, launch_in};
-use crate::device::{
-    ChangeList, DeviceAddr, DeviceInfo, Extent, GpuId, Launch, ModuleId, ModuleInfo, Patches,
-    Region, Scan,
-};
+use crate::device::{DeviceAddr, DeviceInfo, Extent, GpuId, ModuleId, ModuleInfo, Region};
 use crate::failure::{Failure, LoadError};
-use crate::record::QueueSet;
+pub use crate::gpu_op::GpuOp;
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
 pub const VERSION: u32 = 8;
@@ -148,40 +145,6 @@ pub enum Op {
     Write(CachedGraphId, Part),
     /// Gives up a cached graph once all earlier operations have settled.
     Forget(CachedGraphId),
-}
-
-/// Work that involves only the GPU. It travels to the server as it is.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum GpuOp {
-    /// One of the program's kernels.
-    Launch(Launch),
-    /// A copy between two regions of the same width, height and depth.
-    Copy {
-        /// The source.
-        from: Region,
-        /// The destination.
-        to: Region,
-    },
-    /// Sets byte `i` of each row to byte `i % 4` of a pattern.
-    Fill {
-        /// The destination.
-        to: Region,
-        /// The pattern.
-        pattern: [u8; 4],
-    },
-    /// Runs a cached graph.
-    Replay {
-        /// The cached graph.
-        cached_graph: CachedGraphId,
-        /// Takes its lanes after the first. The client chooses these, whatever the process says.
-        lent: QueueSet,
-    },
-    /// A [`Builtin::Patch`](crate::device::Builtin::Patch).
-    Patch(Patches),
-    /// A [`Builtin::Scan`](crate::device::Builtin::Scan).
-    Scan(Scan),
-    /// A [`Builtin::Snapshot`](crate::device::Builtin::Snapshot).
-    Snapshot(ChangeList),
 }
 
 /// A message from a client to a process. The process handles them in order.
@@ -322,6 +285,7 @@ fn bulk_in<T: DeserializeOwned>(kind: u8, head: &[u8]) -> Option<(T, Range<usize
 mod tests {
     use super::*;
     use crate::codec::encode;
+    use crate::device::Launch;
 
     #[test]
     fn bulk_data_is_read_and_written_in_place_as_the_codec_would() {

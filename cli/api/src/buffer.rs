@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use evenbeat_core::device::{DeviceAddr, Region};
 use evenbeat_guest::{self as guest, Args, Note};
 
-use super::{Error, ErrorKind, Gpu, Kernel};
+use super::{Error, ErrorKind, Gpu, Kernel, Module};
 
 /// An array in one GPU's memory. It is freed once it and every graph that names it are dropped.
 /// That waits for all the GPU's streams, since any of them may be using it.
@@ -41,6 +41,13 @@ enum Origin {
     /// A variable, which keeps its module loaded.
     Module(guest::Module),
     Freed,
+}
+
+impl Module {
+    /// A `__device__` or `__constant__` variable, by its symbol. Dropping the buffer frees nothing.
+    pub fn variable<T: Pod>(&self, name: &str) -> Result<Buffer<T>, Error> {
+        Buffer::variable(&self.gpu, &self.module, name)
+    }
 }
 
 impl<T> Buffer<T> {

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use bytemuck::Pod;
 use evenbeat_core::device::DeviceInfo;
 use evenbeat_guest::{self as guest, GpuId, Process};
 
-use super::{Buffer, Error, ErrorKind, Graph, Stream};
+use super::{Error, ErrorKind};
 
 /// One of a session's GPUs. Queries cost no round trip.
 #[derive(Clone)]
@@ -47,16 +46,6 @@ impl Gpu {
         Ok(Module { gpu: self.clone(), module })
     }
 
-    /// Makes a stream, which is independent of all others.
-    pub fn stream(&self) -> Result<Stream, Error> {
-        Stream::new(self.clone())
-    }
-
-    /// Makes an empty graph.
-    pub fn graph(&self) -> Result<Graph, Error> {
-        Graph::new(self)
-    }
-
     /// Waits for all its streams.
     pub fn wait(&self) -> Result<(), Error> {
         self.process.streams().synchronize_gpu(self.id).map_err(Error::guest)
@@ -80,8 +69,8 @@ impl Gpu {
 
 /// Code on a GPU. It is unloaded once it, its kernels and its variables have all been dropped.
 pub struct Module {
-    gpu: Gpu,
-    module: guest::Module,
+    pub(super) gpu: Gpu,
+    pub(super) module: guest::Module,
 }
 
 impl Module {
@@ -90,14 +79,9 @@ impl Module {
         let kernel = self.gpu.process.modules().kernel(&self.module, name).map_err(Error::guest)?;
         Ok(Kernel { gpu: self.gpu.clone(), kernel })
     }
-
-    /// A `__device__` or `__constant__` variable, by its symbol. Dropping the buffer frees nothing.
-    pub fn variable<T: Pod>(&self, name: &str) -> Result<Buffer<T>, Error> {
-        Buffer::variable(&self.gpu, &self.module, name)
-    }
 }
 
-/// A function that a [`Stream`] can launch.
+/// A function that a [`Stream`](crate::Stream) can launch.
 #[derive(Clone)]
 pub struct Kernel {
     pub(super) gpu: Gpu,

@@ -7,7 +7,7 @@ use evenbeat_core::graph::{Body, GraphError, GraphId, Graphs, NodeId};
 use evenbeat_guest::{self as guest, Note, Process};
 
 use super::buffer::{keep, pack};
-use super::{Arg, Buffer, Error, ErrorKind, Event, Gpu, Grid, Kernel, Window};
+use super::{Arg, Buffer, Error, ErrorKind, Event, Gpu, Grid, Kernel, Stream, Window};
 
 /// Nodes of [`Work`], and edges that say which must end before which begin. Its work may be on any
 /// of a session's GPUs. The crate's first page has an example.
@@ -28,7 +28,7 @@ pub struct Work {
     gpu: Option<Gpu>,
 }
 
-/// A copy of a [`Graph`] that is ready to launch, with [`Stream::replay`](super::Stream::replay).
+/// A copy of a [`Graph`] that is ready to launch, with [`Stream::replay`].
 /// The server keeps its kernels, copies and fills, so a launch sends little more than a number.
 ///
 /// Its launches run one after another. Neither a change nor dropping it touches those already made.
@@ -44,7 +44,7 @@ impl Work {
         Self { body: Body::Empty, gpu: None }
     }
 
-    /// A launch, as by [`Stream::launch`](super::Stream::launch).
+    /// A launch, as by [`Stream::launch`].
     pub fn kernel(kernel: &Kernel, Grid(grid): Grid, args: &[&dyn Arg]) -> Result<Self, Error> {
         let packed = pack(kernel, args)?;
         Self::of(&kernel.gpu, keep(args), |process| {
@@ -138,6 +138,32 @@ impl Work {
     /// A copy, so that the last share in what it keeps is not dropped while the graphs are locked.
     fn body(&self, gpu: &Gpu) -> Result<Body<guest::Work>, Error> {
         self.gpu.as_ref().map_or(Ok(()), |own| gpu.check_session(own)).map(|()| self.body.clone())
+    }
+}
+
+impl Gpu {
+    /// Makes an empty graph.
+    pub fn graph(&self) -> Result<Graph, Error> {
+        Graph::new(self)
+    }
+}
+
+impl Stream {
+    /// Launches a graph. Each node runs on its own GPU, whichever this stream is on.
+    pub fn replay(&self, instance: &mut Instance) -> Result<(), Error> {
+        self.gpu.check_session(&instance.gpu)?;
+        instance.with(|process, inner| process.replays().replay(self.id, inner))
+    }
+
+    /// Makes a graph of what `enqueue` puts in this stream, in place of running it. Another stream that
+    /// [follows](Self::follow) one of its events is captured too, and must be followed in turn before
+    /// `enqueue` returns. A wait, or a copy to or from the host, is an error.
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<(), Error>) -> Result<Graph, Error> {
+        self.gpu.process.captures().begin(self.id, false, None).map_err(Error::guest)?;
+        let outcome = enqueue();
+        let graph =
+            self.gpu.process.captures().end(self.id).map(|id| Graph { gpu: self.gpu.clone(), id });
+        outcome.and(graph.map_err(Error::guest))
     }
 }
 

@@ -6,13 +6,20 @@ use bytemuck::Pod;
 use evenbeat_guest::{self as guest, EventId, Note, StreamId, StreamKind, Until};
 
 use super::buffer::{keep, pack};
-use super::{Arg, Buffer, Error, Gpu, Graph, Instance, Kernel, Window};
+use super::{Arg, Buffer, Error, Gpu, Kernel, Window};
 
 /// Work that runs in order. Only [`wait`](Self::wait) and downloads wait for the GPU, and they
 /// report any earlier fault. Dropping a stream does not drop its work.
 pub struct Stream {
-    gpu: Gpu,
-    id: StreamId,
+    pub(super) gpu: Gpu,
+    pub(super) id: StreamId,
+}
+
+impl Gpu {
+    /// Makes a stream, which is independent of all others.
+    pub fn stream(&self) -> Result<Stream, Error> {
+        Stream::new(self.clone())
+    }
 }
 
 impl Stream {
@@ -99,23 +106,6 @@ impl Stream {
             .launch(self.id, &kernel.kernel, grid, pack(kernel, args)?)
             .map_err(Error::guest)?;
         self.keep(args)
-    }
-
-    /// Launches a graph. Each node runs on its own GPU, whichever this stream is on.
-    pub fn replay(&self, instance: &mut Instance) -> Result<(), Error> {
-        self.gpu.check_session(&instance.gpu)?;
-        instance.with(|process, inner| process.replays().replay(self.id, inner))
-    }
-
-    /// Makes a graph of what `enqueue` puts in this stream, in place of running it. Another stream that
-    /// [follows](Self::follow) one of its events is captured too, and must be followed in turn before
-    /// `enqueue` returns. A wait, or a copy to or from the host, is an error.
-    pub fn capture(&self, enqueue: impl FnOnce() -> Result<(), Error>) -> Result<Graph, Error> {
-        self.gpu.process.captures().begin(self.id, false, None).map_err(Error::guest)?;
-        let outcome = enqueue();
-        let graph =
-            self.gpu.process.captures().end(self.id).map(|id| Graph { gpu: self.gpu.clone(), id });
-        outcome.and(graph.map_err(Error::guest))
     }
 
     /// Marks the end of the work so far.

@@ -82,7 +82,7 @@ impl Loss {
         let has_lost = |gpu: &Gpu| {
             gpu.modules.has_lost(process)
                 || gpu.cached_graphs.has_lost(process)
-                || gpu.exposes_loss(process)
+                || gpu.withdrawals.exposes_loss(process, &gpu.pages)
         };
         let is_whole = self.memory.is_empty() && !gpus.iter().any(has_lost);
         if is_whole { Ok(()) } else { Err(self.failure.clone()) }

@@ -108,8 +108,10 @@ impl Parts {
     /// Says whether the process had an allocation there.
     pub(super) fn free(&mut self, addr: DeviceAddr, process: ProcessId) -> bool {
         self.losses.free(process, addr);
-        let frees =
-            |gpu: &mut Gpu| gpu.arena.free(addr, process) || gpu.free_withdrawn(addr, process);
+        let frees = |gpu: &mut Gpu| {
+            gpu.arena.free(addr, process)
+                || gpu.withdrawals.free(addr, process, &mut gpu.pages, &mut gpu.queues)
+        };
         self.gpus.iter_mut().any(frees) || self.host_addresses.free(addr, process)
     }
 

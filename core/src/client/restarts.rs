@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use super::Client;
+use super::gpu::Gpu;
 use super::news::{News, Wait, Waiter};
 use super::parts::Parts;
 use super::processes::ProcessId;
@@ -234,7 +235,8 @@ impl Client {
             let has_begun = parts.processes.has_begun(process);
             // Work that it has asked for already was not checked against these pages.
             for gpu in parts.gpus.iter_mut().filter(|_| has_begun && !waiting.contains(&process)) {
-                gpu.withdraw(process, &lost);
+                let Gpu { withdrawals, info, arena, pages, queues, .. } = gpu;
+                withdrawals.add(process, &lost, info, arena, pages, queues);
             }
             parts.losses.add(process, &lost, has_begun, &parts.gpus);
             parts.processes.set_begun(process, false);

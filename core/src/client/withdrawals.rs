@@ -1,15 +1,16 @@
 //! Lets a process go on that lost a little memory in a restart, for as long as it does not use that.
 //!
-//! The pages that held the memory leave the arena. So no kernel can take their zeros for the data,
-//! however it came by the address: it faults. Copies and arguments are checked here first, since a fault
-//! would cost other processes their memory too.
+//! The pages that held the memory are *quarantined*: they leave the arena. So no kernel can take their
+//! zeros for the data, however it came by the address: it faults. Copies and arguments are checked here
+//! first, since a fault would cost other processes their memory too.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::gpu::Gpu;
-use super::pages::CLIENT;
+use super::pages::{CLIENT, Pages};
 use super::processes::ProcessId;
-use crate::device::{DeviceAddr, Extent, Launch, PageMove};
+use super::queues::Queues;
+use crate::arena::Arena;
+use crate::device::{DeviceAddr, DeviceInfo, Extent, Launch, PageMove};
 use crate::failure::Failure;
 
 /// The most pages that one GPU has withdrawn. They are also at most a quarter of its arena.
@@ -46,6 +47,85 @@ impl Withdrawals {
     pub(super) fn remove(&mut self, process: ProcessId) {
         self.0.remove(&process);
     }
+
+    /// Withdraws all a process's allocations, if they lie in a few pages that hold nobody else's. A
+    /// kernel would find zeros behind its host memory, so it must have none there.
+    pub(super) fn add(
+        &mut self,
+        process: ProcessId,
+        failure: &Failure,
+        info: &DeviceInfo,
+        arena: &mut Arena<ProcessId>,
+        pages: &mut Pages,
+        queues: &mut Queues,
+    ) {
+        if pages.has_mapped(process) {
+            return;
+        }
+        let Some(homes) = self.pages_to_withdraw(process, info, arena) else { return };
+        let new = || Withdrawal {
+            failure: failure.clone(),
+            allocations: BTreeSet::new(),
+            pages: Vec::new(),
+        };
+        let withdrawal = self.0.entry(process).or_insert_with(new);
+        withdrawal.allocations.extend(arena.owned_by(process).map(|extent| extent.addr));
+        arena.free_all(process);
+        for home in homes {
+            let is_taken = arena.allocate_at(home, CLIENT);
+            assert!(is_taken, "the page held only what has just been freed");
+            pages.withdraw(process, PageMove::out_of_reach(home.addr), queues);
+            withdrawal.pages.push(home);
+        }
+    }
+
+    /// Says whether a process had such an allocation. The pages return with the last.
+    pub(super) fn free(
+        &mut self,
+        addr: DeviceAddr,
+        process: ProcessId,
+        pages: &mut Pages,
+        queues: &mut Queues,
+    ) -> bool {
+        let Some(withdrawal) = self.0.get_mut(&process) else { return false };
+        let had_it = withdrawal.allocations.remove(&addr);
+        if withdrawal.allocations.is_empty() {
+            for page in &withdrawal.pages {
+                pages.send_home(PageMove::out_of_reach(page.addr).to, queues);
+            }
+            self.remove(process);
+        }
+        had_it
+    }
+
+    /// Whether a process still has lost memory in a page that stayed where it was.
+    pub(super) fn exposes_loss(&self, process: ProcessId, pages: &Pages) -> bool {
+        self.0.contains_key(&process) && pages.failed_to_withdraw(process)
+    }
+
+    fn pages_to_withdraw(
+        &self,
+        process: ProcessId,
+        info: &DeviceInfo,
+        arena: &Arena<ProcessId>,
+    ) -> Option<Vec<Extent>> {
+        let len = info.page_bytes;
+        let taken = self.0.values().map(|it| it.pages.len() as u64).sum();
+        let room = PAGES.min(info.arena.len.checked_div(len)? / 4).checked_sub(taken)?;
+        let mut starts = BTreeSet::new();
+        for Extent { addr, len: bytes } in arena.owned_by(process) {
+            for page in addr.0 / len..(addr.0 + bytes).div_ceil(len) {
+                starts.insert(DeviceAddr(page * len));
+                (starts.len() as u64 <= room).then_some(())?;
+            }
+        }
+        let pages: Vec<_> = starts.into_iter().map(|addr| Extent { addr, len }).collect();
+        let is_its_own = |&page: &Extent| {
+            info.arena.contains(page) && arena.owners_in(page).all(|it| it == process)
+        };
+        let may = !pages.is_empty() && pages.iter().all(is_its_own);
+        may.then_some(pages)
+    }
 }
 
 impl Withdrawal {
@@ -55,64 +135,5 @@ impl Withdrawal {
                 && page.addr.0 < span.addr.0.saturating_add(span.len)
         };
         if self.pages.iter().any(touches) { Err(self.failure.clone()) } else { Ok(()) }
-    }
-}
-
-impl Gpu {
-    /// Withdraws all a process's allocations, if they lie in a few pages that hold nobody else's. A
-    /// kernel would find zeros behind its host memory, so it must have none there.
-    pub(super) fn withdraw(&mut self, process: ProcessId, failure: &Failure) {
-        let Some(homes) = self.pages_to_withdraw(process) else { return };
-        let new = || Withdrawal {
-            failure: failure.clone(),
-            allocations: BTreeSet::new(),
-            pages: Vec::new(),
-        };
-        let withdrawal = self.withdrawals.0.entry(process).or_insert_with(new);
-        withdrawal.allocations.extend(self.arena.owned_by(process).map(|extent| extent.addr));
-        self.arena.free_all(process);
-        for home in homes {
-            let is_taken = self.arena.allocate_at(home, CLIENT);
-            assert!(is_taken, "the page held only what has just been freed");
-            self.pages.withdraw(process, PageMove::out_of_reach(home.addr), &mut self.queues);
-            withdrawal.pages.push(home);
-        }
-    }
-
-    /// Says whether a process had such an allocation. The pages return with the last.
-    pub(super) fn free_withdrawn(&mut self, addr: DeviceAddr, process: ProcessId) -> bool {
-        let Some(withdrawal) = self.withdrawals.0.get_mut(&process) else { return false };
-        let had_it = withdrawal.allocations.remove(&addr);
-        if withdrawal.allocations.is_empty() {
-            for page in &withdrawal.pages {
-                self.pages.send_home(PageMove::out_of_reach(page.addr).to, &mut self.queues);
-            }
-            self.withdrawals.remove(process);
-        }
-        had_it
-    }
-
-    /// Whether a process still has lost memory in a page that stayed where it was.
-    pub(super) fn exposes_loss(&self, process: ProcessId) -> bool {
-        self.withdrawals.0.contains_key(&process) && self.pages.failed_to_withdraw(process)
-    }
-
-    fn pages_to_withdraw(&self, process: ProcessId) -> Option<Vec<Extent>> {
-        let len = self.info.page_bytes;
-        let taken = self.withdrawals.0.values().map(|it| it.pages.len() as u64).sum();
-        let room = PAGES.min(self.info.arena.len.checked_div(len)? / 4).checked_sub(taken)?;
-        let mut starts = BTreeSet::new();
-        for Extent { addr, len: bytes } in self.arena.owned_by(process) {
-            for page in addr.0 / len..(addr.0 + bytes).div_ceil(len) {
-                starts.insert(DeviceAddr(page * len));
-                (starts.len() as u64 <= room).then_some(())?;
-            }
-        }
-        let pages: Vec<_> = starts.into_iter().map(|addr| Extent { addr, len }).collect();
-        let is_its_own = |&page: &Extent| {
-            self.info.arena.contains(page) && self.arena.owners_in(page).all(|it| it == process)
-        };
-        let may = !pages.is_empty() && pages.iter().all(is_its_own);
-        (may && !self.pages.has_mapped(process)).then_some(pages)
     }
 }

@@ -81,7 +81,7 @@ impl Source for ClientSource<'_> {
         }
         if let Some(mut client) = client {
             client.load(self.gpu, self.connection, &mut self.load);
-            if !self.shared.params.mode.is_padded() {
+            if self.shared.content.is_some() {
                 self.shared.wake(&client);
             }
         }

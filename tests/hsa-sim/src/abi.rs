@@ -83,3 +83,9 @@ extern "C" fn hsa_status_string(status: Status, text: Out<*const c_char>) -> Sta
 
 /// Memory that this library never looks at.
 pub type Unused = *const c_void;
+
+/// Ends the process, as AMD's HSA runtime does when the GPU touches memory that it does not have.
+pub fn abort<T>(cause: impl std::fmt::Display) -> T {
+    eprintln!("Memory access fault on the simulated GPU: {cause}");
+    std::process::abort()
+}

@@ -2,10 +2,10 @@
 
 use std::sync::Mutex;
 
-use crate::abi::{Out, Status, deliver, lock};
+use crate::abi::{Out, Status, abort, deliver, lock};
 use crate::agent::Agent;
+use crate::memory;
 use crate::signal::{self, Signal};
-use crate::{memory, processor};
 
 /// Runs each copy that waits for nothing, and says whether there was one.
 pub fn run_ready() -> bool {
@@ -15,7 +15,7 @@ pub fn run_ready() -> bool {
         let started = signal::now();
         for &(to, from) in rows {
             let _held = [to, from].map(|addr| {
-                let outside = || processor::abort(format_args!("a copy ran outside {addr:#x}"));
+                let outside = || abort(format_args!("a copy ran outside {addr:#x}"));
                 memory::find(addr, *len).unwrap_or_else(outside)
             });
             // SAFETY: both ranges are mapped while they are held.

@@ -16,6 +16,7 @@ mod memory;
 mod processor;
 mod queue;
 mod signal;
+mod system;
 mod trivial;
 
 pub use self::harness::{Dispatched, Rocm};

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use evenbeat_codeobj::CodeObject;
 
 use crate::abi::{Answer, Context, Out, Status, Unused, deliver, iterate, lock};
-use crate::agent::{self, Agent};
+use crate::agent::Agent;
 use crate::{machine, memory};
 
 /// The name of the kernel whose descriptor lies at an address.
@@ -42,7 +42,7 @@ enum Kind {
 impl Executable {
     fn load(&mut self, file: &[u8]) -> Result<(), Status> {
         let mut code = CodeObject::parse(file).map_err(|_| Status::INVALID_CODE_OBJECT)?;
-        if self.base.is_some() || !code.target.runs_on(&agent::target()) {
+        if self.base.is_some() || !code.target.runs_on(&machine::target()) {
             return Err(Status::INVALID_CODE_OBJECT);
         }
         code.target = machine::arch().target();

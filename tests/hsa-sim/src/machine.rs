@@ -3,6 +3,7 @@
 use std::sync::{LazyLock, Mutex};
 
 use evenbeat_backend_sim::{Arch, Machine};
+use evenbeat_codeobj::Target;
 
 use crate::abi::lock;
 use crate::agent::PROCESSOR;
@@ -57,4 +58,9 @@ impl State {
         }
         self.ranges = ranges;
     }
+}
+
+/// The GPU's processor and its features.
+pub fn target() -> Target {
+    Target { processor: PROCESSOR.clone(), ..arch().target() }
 }

@@ -1,16 +1,16 @@
 //! The command processor: one thread that gives each queue a turn.
 
 use std::collections::HashMap;
+use std::env;
 use std::fs::File;
 use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-use std::{env, fmt};
 
 use evenbeat_backend_sim::{Dispatch, Fault, Run};
 use evenbeat_core::failure::FaultKind;
 
-use crate::abi::{Status, lock};
+use crate::abi::{Status, abort, lock};
 use crate::queue::{QUEUES, Queue};
 use crate::signal::{self, Condition, Signal};
 use crate::{copy, loader, machine};
@@ -30,12 +30,6 @@ pub fn run() -> ! {
             live.fold(copy::run_ready(), |busy, queue| processor.turn(queue) | busy)
         });
     }
-}
-
-/// Ends the process, as AMD's HSA runtime does when the GPU touches memory that it does not have.
-pub fn abort<T>(cause: impl fmt::Display) -> T {
-    eprintln!("Memory access fault on the simulated GPU: {cause}");
-    std::process::abort()
 }
 
 /// The instructions of a turn.
