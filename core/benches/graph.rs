@@ -1,4 +1,4 @@
-//! Making a graph ready to launch: sorting it, spreading it over lanes, and encoding its cached graph.
+//! Making a graph ready to launch: sorting it, spreading it over strands, and encoding its cached graph.
 
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 

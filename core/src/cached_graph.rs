@@ -1,6 +1,6 @@
 //! Cached graphs: the work of a graph that a server keeps, so that running it again is one small command.
 //!
-//! A cached graph's steps lie lane after lane, and the arguments of its launches in one pool. It is
+//! A cached graph's steps lie strand after strand, and the arguments of its launches in one pool. It is
 //! written by commands in stream order, so a change never touches a replay that came before it.
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use crate::codec::encoded_len;
 pub use crate::gpu_op::CachedGraphId;
 use crate::gpu_op::GpuOp;
 use crate::graph::Spread;
-use crate::limits::{ARGUMENT_BYTES, LANES};
+use crate::limits::{ARGUMENT_BYTES, STRANDS};
 
 /// What a server needs for each step, and for the rest of a cached graph's last pages.
 const STEP_BYTES: u64 = 160;
@@ -20,22 +20,22 @@ const PART_BYTES: usize = ARGUMENT_BYTES / 2;
 /// The room that a cached graph takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
-    /// The steps in each lane.
-    pub lanes: [u32; LANES],
+    /// The steps in each strand.
+    pub strands: [u32; STRANDS],
     /// The size of its pool of arguments.
     pub pool_bytes: u64,
 }
 
-/// One step of a lane.
+/// One step of a strand.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
     /// Work, and where in the pool any arguments belong.
     Work(GpuOp, u64),
     /// Work that is switched off.
     Skip,
-    /// Lets other lanes know that this one has come so far.
+    /// Lets other strands know that this one has come so far.
     Signal,
-    /// Holds the lane until another has passed its signal of this number, counted from zero.
+    /// Holds the strand until another has passed its signal of this number, counted from zero.
     Wait(u8, u32),
 }
 
@@ -44,7 +44,7 @@ pub type Part = Vec<(u32, Step)>;
 
 /// Where a node's work lies in its cached graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct StepLocation {
     step: u32,
     pool_start: u64,
     pool_bytes: usize,
@@ -57,13 +57,13 @@ pub struct Draft {
     /// All its steps.
     pub steps: Part,
     /// For each node that has work, where that is.
-    pub seats: Vec<Option<Seat>>,
+    pub locations: Vec<Option<StepLocation>>,
 }
 
 impl Shape {
-    /// The steps of all lanes.
+    /// The steps of all strands.
     pub fn steps(&self) -> u64 {
-        self.lanes.iter().map(|&steps| u64::from(steps)).sum()
+        self.strands.iter().map(|&steps| u64::from(steps)).sum()
     }
 
     /// About what it costs a server to keep.
@@ -79,13 +79,13 @@ impl Shape {
                 start.saturating_add(arguments(op).len() as u64) <= self.pool_bytes
             }
             Step::Skip | Step::Signal => true,
-            Step::Wait(lane, _) => usize::from(*lane) < LANES,
+            Step::Wait(strand, _) => usize::from(*strand) < STRANDS,
         };
         sound && u64::from(place) <= written && u64::from(place) < self.steps()
     }
 }
 
-impl Seat {
+impl StepLocation {
     /// The step that puts other work here, or none, unless its arguments need more room.
     pub fn change(&self, op: Option<GpuOp>) -> Option<(u32, Step)> {
         let fits = op.as_ref().is_none_or(|op| arguments(op).len() <= self.pool_bytes);
@@ -96,38 +96,39 @@ impl Seat {
 impl Draft {
     /// Takes each node's work, if it has any, and whether that is switched on.
     pub fn new(spread: &Spread, nodes: impl Iterator<Item = Option<(GpuOp, bool)>>) -> Self {
-        let mut lanes = <[Vec<Step>; LANES]>::default();
-        let mut signals = [0; LANES];
-        let mut seats = Vec::new();
+        let mut strands = <[Vec<Step>; STRANDS]>::default();
+        let mut signals = [0; STRANDS];
+        let mut locations = Vec::new();
         let mut signal_of = Vec::new();
         let mut pool_bytes = 0;
         for (placement, work) in spread.nodes.iter().zip(nodes) {
-            let lane = &mut lanes[placement.lane];
+            let strand = &mut strands[placement.strand];
             let waits = (0..).zip(placement.waits).filter_map(|(other, node)| Some((other, node?)));
-            lane.extend(waits.map(|(other, node)| Step::Wait(other, signal_of[node as usize])));
-            seats.push(work.map(|(op, enabled)| {
-                let seat = Seat {
-                    step: lane.len() as u32,
+            strand.extend(waits.map(|(other, node)| Step::Wait(other, signal_of[node as usize])));
+            locations.push(work.map(|(op, enabled)| {
+                let location = StepLocation {
+                    step: strand.len() as u32,
                     pool_start: pool_bytes,
                     pool_bytes: arguments(&op).len(),
                 };
-                lane.push(if enabled { Step::Work(op, pool_bytes) } else { Step::Skip });
-                pool_bytes += seat.pool_bytes as u64;
-                seat
+                strand.push(if enabled { Step::Work(op, pool_bytes) } else { Step::Skip });
+                pool_bytes += location.pool_bytes as u64;
+                location
             }));
-            signal_of.push(signals[placement.lane]);
+            signal_of.push(signals[placement.strand]);
             if placement.awaited {
-                lane.push(Step::Signal);
-                signals[placement.lane] += 1;
+                strand.push(Step::Signal);
+                signals[placement.strand] += 1;
             }
         }
-        let shape = Shape { lanes: lanes.each_ref().map(|lane| lane.len() as u32), pool_bytes };
-        for (seat, placement) in seats.iter_mut().zip(&spread.nodes) {
-            if let Some(seat) = seat {
-                seat.step += shape.lanes[..placement.lane].iter().sum::<u32>();
+        let shape =
+            Shape { strands: strands.each_ref().map(|strand| strand.len() as u32), pool_bytes };
+        for (location, placement) in locations.iter_mut().zip(&spread.nodes) {
+            if let Some(location) = location {
+                location.step += shape.strands[..placement.strand].iter().sum::<u32>();
             }
         }
-        Self { shape, steps: (0..).zip(lanes.into_iter().flatten()).collect(), seats }
+        Self { shape, steps: (0..).zip(strands.into_iter().flatten()).collect(), locations }
     }
 }
 

@@ -28,7 +28,7 @@ pub enum GpuOp {
     Replay {
         /// The cached graph.
         cached_graph: CachedGraphId,
-        /// Takes its lanes after the first. The client chooses these, whatever the process says.
+        /// Takes its strands after the first. The client chooses these, whatever the process says.
         lent: QueueSet,
     },
     /// A [`Builtin::Patch`](crate::device::Builtin::Patch).

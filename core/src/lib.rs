@@ -1,9 +1,51 @@
-//! The state machines of evenbeat, with no sockets, threads or clocks.
+//! Every decision that evenbeat makes, as state machines with no sockets, threads or clocks.
 //!
-//! Everything here is handed its input and the time, and is polled for output, so the same code
-//! runs under real threads and under virtual time. A [`client::Client`] and a [`worker::Worker`]
-//! are the two ends of a session, and a [`flow::Sender`] and [`flow::Receiver`] on each
-//! connection carry records between them.
+//! Each is handed its input and the time, and is polled for what to do and when to be called again.
+//! `evenbeat-runtime` polls them from real threads, and `evenbeat-sim-session` under virtual time, so
+//! the tests of the leak promises run the code that ships. `docs/architecture.md` defines the terms,
+//! and follows a launch and a copy through these modules.
+//!
+//! ```text
+//!           Request            Instruction                 Instruction           calls on
+//! process ----------> Client -------------> Sender ==> Receiver -----> Worker ----------> Device
+//!         <----------        <------------- Receiver <== Sender <-----
+//!           Notice               Report           records        Report
+//! ```
+//!
+//! # The two ends
+//!
+//! | module | job |
+//! | --- | --- |
+//! | [`client`] | Takes the requests of the program's processes, and has content ready for each record. |
+//! | [`worker`] | Runs commands on one GPU, with a pattern of driver calls that only the schedule decides. |
+//! | [`device`] | The [`Device`](device::Device) trait, which is all that the worker asks of a GPU. |
+//! | [`program`], `message` | What a process and the client say to each other, and the client and a worker. |
+//!
+//! # The wire between them
+//!
+//! | module | decides |
+//! | --- | --- |
+//! | [`schedule`], [`params`] | the public sizes and rates, and from those the ticks of each flow |
+//! | [`flow`] | when each record is sent, and what is sent again after a cut |
+//! | [`protection`], [`keys`], [`record`] | how a record is sealed and opened, and with which key and nonce |
+//! | [`link`] | when a link counts as cut or broken, and how long it has to resume |
+//! | [`length`], [`ending`] | when the session ends, and how both ends agree on its last record |
+//! | [`restart`] | how workers are replaced with no change on the wire |
+//!
+//! # The rest
+//!
+//! [`order`] and [`graph`] run in the program's own process: they turn the vendors' rules for streams,
+//! events and graphs into plain requests. [`cached_graph`] is the form in which a worker keeps a
+//! graph. [`limits`] has the ceiling of every queue and input, [`failure`] the errors, and
+//! [`self_test`] the check of our kernels that a worker runs before a session.
+//!
+//! # The rule
+//!
+//! Only the schedule sends. A request is queued, and waits for a record or a submission that would
+//! have been made anyway. So nothing that decides a time or a size may be told what the program has
+//! asked for.
+//!
+//! Start with [`client::Client::request`], [`flow::Sender::poll`] and [`worker::Worker::poll`].
 
 #![forbid(unsafe_code)]
 

@@ -47,7 +47,7 @@ pub const MESSAGE_BYTES: usize = 4 << 20;
 /// Graphs and nodes of one process, together.
 pub const GRAPH_NODES: usize = 1 << 22;
 /// Queues, or streams, that the branches of a graph are spread over.
-pub const LANES: usize = 4;
+pub const STRANDS: usize = 4;
 /// The memory in which a server keeps one GPU's cached graphs. A graph that finds no room there is
 /// launched node by node.
 pub const CACHED_GRAPH_BYTES: u64 = 256 << 20;

@@ -1,10 +1,10 @@
-//! Graphs keep their edges through flattening, planning and spreading, however lanes interleave.
+//! Graphs keep their edges through flattening, planning and spreading, however strands interleave.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use evenbeat_core::device::GpuId;
 use evenbeat_core::graph::{Body, GraphError, GraphId, Graphs, Mismatch, NodeId, Plan, Spread};
-use evenbeat_core::limits::LANES;
+use evenbeat_core::limits::STRANDS;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -45,7 +45,7 @@ fn build(recipe: &[Vec<(u8, Vec<usize>)>]) -> (Store, GraphId) {
     (store, inner)
 }
 
-/// Lanes of a spread, which take turns in any order that their waits allow.
+/// Strands of a spread, which take turns in any order that their waits allow.
 struct Run<'a> {
     spread: &'a Spread,
     done: Vec<bool>,
@@ -57,15 +57,16 @@ impl<'a> Run<'a> {
     }
 
     fn ready(&self) -> Vec<usize> {
-        let next = |lane| {
-            (0..self.done.len()).find(|&at| !self.done[at] && self.spread.nodes[at].lane == lane)
+        let next = |strand| {
+            (0..self.done.len())
+                .find(|&at| !self.done[at] && self.spread.nodes[at].strand == strand)
         };
         let may_run = |&at: &usize| {
             let mut waits =
                 self.spread.nodes[at].waits.iter().flatten().map(|&other| other as usize);
             waits.all(|other| self.done[other] && self.spread.nodes[other].awaited)
         };
-        (0..self.spread.lanes).filter_map(next).filter(may_run).collect()
+        (0..self.spread.strands).filter_map(next).filter(may_run).collect()
     }
 }
 
@@ -130,18 +131,18 @@ fn waits(spread: &Spread) -> Vec<Vec<u32>> {
 }
 
 #[test]
-fn a_join_waits_only_for_the_latest_node_of_each_other_lane() {
+fn a_join_waits_only_for_the_latest_node_of_each_other_strand() {
     // Two chains of two, and a node after all four. The last adds nothing that it lacks.
     let spread = spread(&[&[], &[], &[0], &[1], &[0, 1, 2, 3], &[0, 2, 4]]);
-    assert_eq!(spread.nodes.iter().map(|node| node.lane).collect::<Vec<_>>(), [0, 1, 0, 1, 1, 1]);
+    assert_eq!(spread.nodes.iter().map(|node| node.strand).collect::<Vec<_>>(), [0, 1, 0, 1, 1, 1]);
     assert_eq!(waits(&spread), [vec![], vec![], vec![], vec![], vec![2], vec![]]);
 }
 
 #[test]
-fn a_chain_takes_one_lane_and_a_fan_no_more_than_there_are() {
-    assert_eq!(spread(&[&[], &[0], &[0, 1], &[2]]).lanes, 1);
+fn a_chain_takes_one_strand_and_a_fan_no_more_than_there_are() {
+    assert_eq!(spread(&[&[], &[0], &[0, 1], &[2]]).strands, 1);
     let fan = spread(&[[&[][..]].as_slice(), &[&[0][..]; 100]].concat());
-    assert_eq!((fan.lanes, waits(&fan).concat().len()), (LANES, LANES - 1));
+    assert_eq!((fan.strands, waits(&fan).concat().len()), (STRANDS, STRANDS - 1));
 }
 
 #[test]

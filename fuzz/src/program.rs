@@ -133,7 +133,7 @@ impl Program {
             [Request::Enqueue(there, wait), out, back]
         });
         let first = first.into_iter().map(on(1)).chain(crossing.into_iter().flatten());
-        let shape = Shape { lanes: [2, 2, 0, 0], pool_bytes: 64 };
+        let shape = Shape { strands: [2, 2, 0, 0], pool_bytes: 64 };
         first
             .chain([Request::Reserve(Question(5), FIRST, shape)])
             .chain(second.map(on(2)))

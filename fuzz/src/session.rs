@@ -5,7 +5,7 @@ use std::io::Read;
 use std::time::Duration;
 
 use evenbeat_backend_sim::{SimConfig, SimGpu};
-use evenbeat_core::client::{Client, Load};
+use evenbeat_core::client::{Client, RecordContent};
 use evenbeat_core::device::{Device, DeviceInfo, Direction, GpuId, Key, Setup};
 use evenbeat_core::flow::{EndSignal, Receiver, Sender};
 use evenbeat_core::keys::{FlowSecrets, GpuSecrets};
@@ -58,8 +58,8 @@ fn places(params: &SessionParams) -> impl Iterator<Item = Place> {
 pub fn send(client: &mut Client, params: &SessionParams) -> Vec<Clear> {
     let next = |(gpu, connection)| {
         let mut record = vec![0; HEAD_BYTES + RECORD];
-        let mut load = Load::default();
-        client.load(gpu, connection, &mut load);
+        let mut load = RecordContent::default();
+        client.take_content(gpu, connection, &mut load);
         let header = load.write(&mut record);
         clear((gpu, connection), header, record)
     };

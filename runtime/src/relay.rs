@@ -33,7 +33,7 @@ const SILENCE: Duration = Duration::from_secs(300);
 
 /// Bytes that reached the relay together.
 #[derive(Clone, Copy, Debug)]
-pub struct Sighting {
+pub struct Observation {
     /// When, since the relay began to run.
     pub time: Duration,
     /// Their connection, counted in order of arrival.
@@ -55,7 +55,7 @@ struct Forwarder {
     to: Vec<SocketAddr>,
     delay: Duration,
     start: Instant,
-    observe: Box<dyn Fn(Sighting) + Send + Sync>,
+    observe: Box<dyn Fn(Observation) + Send + Sync>,
 }
 
 /// One connection.
@@ -85,7 +85,7 @@ impl Relay {
     }
 
     /// Relays, and never returns. `observe` is told of all bytes before they are passed on.
-    pub fn run(self, observe: impl Fn(Sighting) + Send + Sync + 'static) -> ! {
+    pub fn run(self, observe: impl Fn(Observation) + Send + Sync + 'static) -> ! {
         let Self { listener, to, delay } = self;
         let forwarder =
             Arc::new(Forwarder { to, delay, start: Instant::now(), observe: Box::new(observe) });
@@ -164,7 +164,7 @@ impl Forwarder {
                 thread().spawn_scoped(scope, move || {
                     let is_down = direction == Direction::Down;
                     let see = |time, bytes| {
-                        (self.observe)(Sighting {
+                        (self.observe)(Observation {
                             time: time - self.start,
                             connection,
                             direction,

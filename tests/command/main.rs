@@ -20,5 +20,5 @@ mod setup;
 mod several;
 mod shape;
 mod soak;
-mod strangers;
 mod ulimits;
+mod unauthenticated;

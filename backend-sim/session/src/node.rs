@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use evenbeat_backend_sim::{SimConfig, SimGpu};
-use evenbeat_core::client::{Client, Load};
+use evenbeat_core::client::{Client, RecordContent};
 use evenbeat_core::device::{Device, Direction, GpuId, Key, Setup};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets, RestartSecrets};
@@ -254,8 +254,8 @@ impl SimNode {
                 down.feedback(),
                 client.has_content(self.gpu, connection),
                 |record| {
-                    let mut load = Load::default();
-                    client.load(self.gpu, connection, &mut load);
+                    let mut load = RecordContent::default();
+                    client.take_content(self.gpu, connection, &mut load);
                     load.write(record)
                 },
             ) {

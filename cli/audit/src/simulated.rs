@@ -10,7 +10,7 @@ use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 use evenbeat_sim_session::bus::Call;
 use evenbeat_sim_session::sim::SimSession;
 
-use crate::trace::{Channel, Sighting};
+use crate::trace::{Channel, Observation};
 use crate::trials::Testbed;
 use crate::victims::{Gpu, Victim};
 use crate::{Error, SeededRng};
@@ -31,7 +31,7 @@ pub struct Session {
     sim: SimSession,
     stream: StreamId,
     module: Option<(ModuleId, ModuleInfo)>,
-    seen: Vec<Sighting>,
+    seen: Vec<Observation>,
     /// Blocks in each launch.
     pub blocks: u32,
 }
@@ -93,7 +93,7 @@ impl Testbed for Simulated {
         (self.program)(&mut self.session, input, rng)
     }
 
-    fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error> {
+    fn finish(self: Box<Self>) -> Result<Vec<Observation>, Error> {
         Ok(self.session.seen)
     }
 }
@@ -137,7 +137,7 @@ impl Session {
         let mut note = |time: Duration, channel, bytes: usize| {
             let time = time.as_nanos() as u64;
             let bytes = bytes as u32;
-            self.seen.push(Sighting { time, channel, bytes, took: 0 });
+            self.seen.push(Observation { time, channel, bytes, took: 0 });
         };
         for wire in node.wires_mut() {
             let channel =
@@ -171,14 +171,14 @@ impl Delays {
     }
 
     /// Those of the one step between the two.
-    fn until(self, after: Self) -> impl Iterator<Item = Sighting> {
+    fn until(self, after: Self) -> impl Iterator<Item = Observation> {
         let time = self.now.as_nanos() as u64;
         let blocked = after.blocked - self.blocked;
-        let sighting = move |channel, took| Sighting { time, channel, bytes: 0, took };
+        let observation = move |channel, took| Observation { time, channel, bytes: 0, took };
         let wait =
-            (!blocked.is_zero()).then(|| sighting(Channel::Drain, blocked.as_nanos() as u32));
+            (!blocked.is_zero()).then(|| observation(Channel::Drain, blocked.as_nanos() as u32));
         (self.unreached..after.unreached)
-            .map(move |_| sighting(Channel::Poll(false), 0))
+            .map(move |_| observation(Channel::Poll(false), 0))
             .chain(wait)
     }
 }

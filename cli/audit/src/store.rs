@@ -178,7 +178,10 @@ impl Store {
         let window = setup.window.as_nanos() as u64;
         let fits = |batch: &Batch| {
             batch.rounds.iter().all(|round| round.len() == setup.inputs.len())
-                && batch.trials().flat_map(|trial| &trial.sightings).all(|seen| seen.time < window)
+                && batch
+                    .trials()
+                    .flat_map(|trial| &trial.observations)
+                    .all(|seen| seen.time < window)
         };
         while let Some(batch) = unframe(bytes, &mut at, fits)? {
             self.batches.push(batch);

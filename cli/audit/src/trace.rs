@@ -53,7 +53,7 @@ impl Channel {
 
 /// One packet or read from a socket, or one call on the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct Observation {
     /// When it began. In a trial, this counts from the start of the window.
     pub time: u64,
     /// Its kind.
@@ -65,7 +65,7 @@ pub struct Sighting {
     pub took: u32,
 }
 
-impl Sighting {
+impl Observation {
     /// Data is counted in bytes, since TCP may split a record, and all else in events.
     pub(crate) fn weight(&self) -> u64 {
         if matches!(self.channel, Channel::Wire(..)) { self.bytes.into() } else { 1 }
@@ -77,8 +77,8 @@ impl Sighting {
 pub struct Trial {
     /// Whether the program was still running when the window closed.
     pub overran: bool,
-    /// What both observers saw. Each channel's sightings are in the order of their times.
-    pub sightings: Vec<Sighting>,
+    /// What both observers saw. Each channel's observations are in the order of their times.
+    pub observations: Vec<Observation>,
 }
 
 /// A trial of each input, by the input's number. They ran one after another in a random order, so

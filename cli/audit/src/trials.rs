@@ -5,7 +5,7 @@ use std::time::Duration;
 use evenbeat_core::params::SessionParams;
 use rand::seq::SliceRandom;
 
-use crate::trace::{Batch, Observer, Sighting, Trial};
+use crate::trace::{Batch, Observation, Observer, Trial};
 use crate::{Error, SeededRng};
 
 /// The places in a command interval at which an observer's windows may begin.
@@ -29,7 +29,7 @@ pub trait Testbed {
     ) -> Result<(), Error>;
 
     /// Ends the session, and returns all that was seen of it.
-    fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error>;
+    fn finish(self: Box<Self>) -> Result<Vec<Observation>, Error>;
 }
 
 /// What to record in one session.
@@ -120,9 +120,9 @@ fn spacing(needs: &[u32]) -> u32 {
     recent.into_iter().rev().nth(1).unwrap_or(1)
 }
 
-/// Deals sightings out to windows, each given by its start and whether its run outlasted it.
-fn cut(mut seen: Vec<Sighting>, rounds: &[Vec<(u64, bool)>], plan: &Plan) -> Vec<Vec<Trial>> {
-    seen.sort_by_key(|sighting| sighting.time);
+/// Deals observations out to windows, each given by its start and whether its run outlasted it.
+fn cut(mut seen: Vec<Observation>, rounds: &[Vec<(u64, bool)>], plan: &Plan) -> Vec<Vec<Trial>> {
+    seen.sort_by_key(|observation| observation.time);
     let window = plan.window.as_nanos() as u64;
     let interval = plan.params.schedule.commands.interval.as_nanos() as u64;
     let starts = || rounds.iter().flatten().map(|&(start, _)| start);
@@ -134,9 +134,12 @@ fn cut(mut seen: Vec<Sighting>, rounds: &[Vec<(u64, bool)>], plan: &Plan) -> Vec
         let views = Observer::ALL.into_iter().zip(leads).flat_map(|(observer, lead)| {
             let from = start.saturating_sub(lead);
             let view = between(&seen, observer, from, from + window);
-            view.map(move |sighting| Sighting { time: sighting.time - from, ..*sighting })
+            view.map(move |observation| Observation {
+                time: observation.time - from,
+                ..*observation
+            })
         });
-        Trial { overran, sightings: views.collect() }
+        Trial { overran, observations: views.collect() }
     };
     rounds.iter().map(|round| round.iter().map(trial).collect()).collect()
 }
@@ -144,7 +147,7 @@ fn cut(mut seen: Vec<Sighting>, rounds: &[Vec<(u64, bool)>], plan: &Plan) -> Vec
 /// How far ahead of the program an observer's windows should open. An edge that cut through a tick
 /// would turn its jitter into noise in every count. The choice does not look at the inputs.
 fn quiet_lead(
-    seen: &[Sighting],
+    seen: &[Observation],
     observer: Observer,
     starts: impl Iterator<Item = u64>,
     interval: u64,
@@ -154,8 +157,8 @@ fn quiet_lead(
     let mut counts = [0.0; 2 * PHASES as usize];
     for last in starts.map(|start| start + step * (PHASES / 2)) {
         let first = (last + 1).saturating_sub(2 * PHASES * step);
-        for sighting in between(seen, observer, first, last) {
-            counts[((last - sighting.time) / step) as usize] += 1.0;
+        for observation in between(seen, observer, first, last) {
+            counts[((last - observation.time) / step) as usize] += 1.0;
         }
     }
     let crowding = |phase: u64| -> f64 {
@@ -166,11 +169,12 @@ fn quiet_lead(
 }
 
 fn between(
-    seen: &[Sighting],
+    seen: &[Observation],
     observer: Observer,
     from: u64,
     to: u64,
-) -> impl Iterator<Item = &Sighting> {
-    let [from, to] = [from, to].map(|time| seen.partition_point(|sighting| sighting.time < time));
-    seen[from..to].iter().filter(move |sighting| sighting.channel.observer() == observer)
+) -> impl Iterator<Item = &Observation> {
+    let [from, to] =
+        [from, to].map(|time| seen.partition_point(|observation| observation.time < time));
+    seen[from..to].iter().filter(move |observation| observation.channel.observer() == observer)
 }

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use evenbeat::{Mode, Options, Session};
 use evenbeat_core::device::Direction;
 use evenbeat_graph_workload::{ArcList, Graph, Remote, Solver, cpu};
-use evenbeat_runtime::relay::{Relay, Sighting};
+use evenbeat_runtime::relay::{Observation, Relay};
 
 use super::backend::GpuArgs;
 use super::local::{LOOPBACK, LocalServer};
@@ -25,8 +25,10 @@ pub fn main() -> Result<()> {
     let server = LocalServer::start(GpuArgs::default(), &[Mode::Baseline, Mode::Encrypted])?;
     let relay = Relay::bind(LOOPBACK, vec![server.address], Duration::ZERO)?;
     let address = relay.address()?;
-    let (observer, sightings) = mpsc::channel();
-    std::thread::spawn(move || relay.run(move |sighting| observer.send(sighting).unwrap_or(())));
+    let (observer, observations) = mpsc::channel();
+    std::thread::spawn(move || {
+        relay.run(move |observation| observer.send(observation).unwrap_or(()))
+    });
     let graph = Graph::new(&ArcList::road_grid(SIDE * SIDE), false);
 
     let mut out = std::io::stdout();
@@ -53,7 +55,7 @@ pub fn main() -> Result<()> {
         let mut totals = Vec::new();
         for (name, source) in SOURCES {
             search(&server, address, mode, &graph, source)?;
-            let seen: Vec<_> = sightings.try_iter().collect();
+            let seen: Vec<_> = observations.try_iter().collect();
             let [up, down] = [Direction::Up, Direction::Down].map(|way| {
                 seen.iter()
                     .filter(|seen| seen.direction == way)
@@ -97,13 +99,13 @@ fn search(
 }
 
 /// Bytes in each column, on a scale on which each bar is ten times the one before.
-fn timeline(seen: &[Sighting], column: Duration) -> String {
+fn timeline(seen: &[Observation], column: Duration) -> String {
     let start = seen.first().map_or(Duration::ZERO, |first| first.time);
     let mut bytes = [0; COLUMNS];
-    for sighting in seen {
-        let index = sighting.time.saturating_sub(start).div_duration_f64(column) as usize;
+    for observation in seen {
+        let index = observation.time.saturating_sub(start).div_duration_f64(column) as usize;
         if let Some(bytes) = bytes.get_mut(index) {
-            *bytes += sighting.bytes;
+            *bytes += observation.bytes;
         }
     }
     bytes

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use evenbeat_core::device::Direction;
 use evenbeat_core::schedule::parse_duration;
-use evenbeat_runtime::relay::{LONGEST_DELAY, Relay, Sighting};
+use evenbeat_runtime::relay::{LONGEST_DELAY, Observation, Relay};
 
 /// A later version of the format will have other columns, or more at the end.
 const TRACE_HEADER: &str = "microseconds,connection,direction,bytes\n";
@@ -45,7 +45,7 @@ pub fn main(Args { listen, to, delay, trace }: Args) -> Result<()> {
     let trace = trace.map(create).transpose()?;
     let complaint = Once::new();
     say!("listening on {}", relay.address()?);
-    relay.run(move |Sighting { time, connection, direction, bytes }| {
+    relay.run(move |Observation { time, connection, direction, bytes }| {
         let Some(mut file) = trace.as_ref() else { return };
         let direction = if direction == Direction::Up { "up" } else { "down" };
         // One write a line, so that the file is whole however the relay is stopped.

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use evenbeat_core::client::News;
+use evenbeat_core::client::Diagnostic;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::params::SessionParams;
 use evenbeat_ipc::ulimit;
@@ -39,7 +39,7 @@ struct Supervisor<'a> {
     is_cut: bool,
     has_ended: bool,
     /// Why an exit of 0 does not stand.
-    verdict: Option<Failure>,
+    program_error: Option<Failure>,
     /// The latest error that the user was given.
     told: Option<Failure>,
 }
@@ -53,7 +53,7 @@ pub fn supervise(session: &Session, params: &SessionParams, events: &Receiver<Ev
         succeeded: false,
         is_cut: false,
         has_ended: false,
-        verdict: None,
+        program_error: None,
         told: None,
     };
     while !(supervisor.has_ended && matches!(supervisor.program, Program::Over)) {
@@ -84,7 +84,7 @@ impl Supervisor<'_> {
                 self.has_ended = true;
                 if let Some(failure) = outcome.err().filter(|_| !self.is_cut) {
                     self.tell(&failure);
-                    self.verdict.get_or_insert(failure);
+                    self.program_error.get_or_insert(failure);
                 }
             }
         }
@@ -96,26 +96,29 @@ impl Supervisor<'_> {
         }
         // Before the news, so that no verdict is had without the news that came with it.
         let is_over = matches!(self.program, Program::Over);
-        let verdict = self.session.verdict().filter(|it| !is_over || *it != Failure::Ended);
-        while let Some(news) = self.session.news() {
-            match news {
-                News::Failed(failure) => self.tell(&failure),
-                News::OtherFailed(failure) => say!("warning: in a child process: {failure}"),
-                News::IdleFailed(failure) => say!("warning: {failure}"),
-                News::Waiting(wait) => say!("{wait}"),
+        let program_error =
+            self.session.program_error().filter(|it| !is_over || *it != Failure::Ended);
+        while let Some(diagnostic) = self.session.diagnostic() {
+            match diagnostic {
+                Diagnostic::Failed(failure) => self.tell(&failure),
+                Diagnostic::OtherFailed(failure) => say!("warning: in a child process: {failure}"),
+                Diagnostic::IdleFailed(failure) => say!("warning: {failure}"),
+                Diagnostic::Waiting(wait) => say!("{wait}"),
             }
         }
         // A session's length is no error until a process needs the session.
-        if let Some(failure) = self.session.failure().filter(|_| !is_over && verdict.is_some()) {
+        if let Some(failure) =
+            self.session.failure().filter(|_| !is_over && program_error.is_some())
+        {
             self.tell(&failure);
         }
-        self.verdict = self.verdict.take().or(verdict);
+        self.program_error = self.program_error.take().or(program_error);
     }
 
     /// Waits for the work that a program left behind, since it may fault.
     fn await_last_work(&mut self) {
         let Program::Finishing(known, since) = self.program else { return };
-        match self.session.unjudged() {
+        match self.session.unsettled_of_program() {
             Some(left) if left != known => self.program = Program::Finishing(left, Instant::now()),
             Some(_) if since.elapsed() < LAST_WORK_TIMEOUT + self.params.schedule.opening => {}
             left => {
@@ -148,9 +151,9 @@ impl Supervisor<'_> {
     }
 
     fn conclude(&mut self) -> ExitCode {
-        let Some(verdict) = self.verdict.take() else { return ExitCode::SUCCESS };
+        let Some(program_error) = self.program_error.take() else { return ExitCode::SUCCESS };
         if self.told.is_none() {
-            self.tell(&verdict);
+            self.tell(&program_error);
         }
         if self.succeeded {
             say!("the program exited with 0 in spite of that error, so the exit status is 125");

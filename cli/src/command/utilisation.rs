@@ -20,7 +20,7 @@ pub fn report(schedule: &Schedule, length: Duration, gpus: &[Usage]) -> [String;
     let tick = |lane: Lane| lane.interval.as_secs_f64();
     let byte = |lane: Lane| tick(lane) / f64::from(lane.record);
     let Schedule { commands, up, down, launches, .. } = *schedule;
-    // One place in a batch goes to the report of progress.
+    // One submission of a batch goes to the report of progress.
     let launch = tick(commands) / f64::from(launches - 1);
     let waiting = gpus.iter().map(|gpu| waiting(schedule, gpu)).fold(0.0, f64::max);
     let is_far = gpus.iter().any(|gpu| ticks_of_a_wait(gpu) > 2.0 * NEAR_TICKS);

@@ -91,12 +91,11 @@ impl CachedGraphs {
         self.all.get(&id).map_or(0, |cached_graph| cached_graph.shape.steps())
     }
 
-    /// The lanes of a cached graph that have steps.
-    pub(super) fn lanes(&self, id: CachedGraphId) -> usize {
-        let last = self
-            .all
-            .get(&id)
-            .and_then(|cached_graph| cached_graph.shape.lanes.iter().rposition(|&steps| steps > 0));
+    /// The strands of a cached graph that have steps.
+    pub(super) fn strands(&self, id: CachedGraphId) -> usize {
+        let last = self.all.get(&id).and_then(|cached_graph| {
+            cached_graph.shape.strands.iter().rposition(|&steps| steps > 0)
+        });
         last.map_or(1, |last| last + 1)
     }
 

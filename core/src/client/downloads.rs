@@ -18,7 +18,7 @@ use crate::record::{COPY_ALIGNMENT, Header, QueueId};
 const STORED_BYTES: usize = 8 << 20;
 
 pub(super) struct Downloads {
-    queues: [Queue; QUEUES],
+    queues: [DownloadQueue; QUEUES],
     connections: Vec<Counts>,
 }
 
@@ -31,7 +31,7 @@ pub(super) enum Recipient {
 }
 
 #[derive(Default)]
-struct Queue {
+struct DownloadQueue {
     /// Downloads with bytes yet to come, and how many.
     expected: VecDeque<(Recipient, u64)>,
     /// Where in the queue's stream the last of them ends.
@@ -98,9 +98,9 @@ impl Downloads {
         )?;
         let fits = header.offset >= queue.delivered
             && u64::from(header.used).is_multiple_of(COPY_ALIGNMENT);
-        let place = queue.early.binary_search_by_key(&header.offset, |early| early.0).err();
-        let place = place.filter(|_| fits).ok_or(Violation::MisplacedDownload)?;
-        queue.early.insert(place, (header.offset, connection, content));
+        let index = queue.early.binary_search_by_key(&header.offset, |early| early.0).err();
+        let index = index.filter(|_| fits).ok_or(Violation::MisplacedDownload)?;
+        queue.early.insert(index, (header.offset, connection, content));
         while let Some((_, connection, content)) =
             queue.early.pop_front_if(|early| early.0 == queue.delivered)
         {
@@ -121,7 +121,7 @@ impl Downloads {
     }
 }
 
-impl Queue {
+impl DownloadQueue {
     fn deliver(
         &mut self,
         mut content: Bulk,

@@ -8,10 +8,10 @@ use super::modules::Modules;
 use super::pages::Pages;
 use super::peer_copies::PeerCopies;
 use super::processes::{ProcessId, Processes};
+use super::quarantine::Quarantine;
 use super::queues::Queues;
-use super::uploads::{Load, Uploads};
+use super::uploads::{RecordContent, Uploads};
 use super::usage::Usage;
-use super::withdrawals::Withdrawals;
 use crate::arena::Arena;
 use crate::bulk::Bulk;
 use crate::cached_graph::{part_cost, work_in};
@@ -33,7 +33,7 @@ pub(super) struct Gpu {
     pub(super) info: DeviceInfo,
     pub(super) arena: Arena<ProcessId>,
     pub(super) pages: Pages,
-    pub(super) withdrawals: Withdrawals,
+    pub(super) quarantine: Quarantine,
     pub(super) queues: Queues,
     pub(super) uploads: Uploads,
     pub(super) downloads: Downloads,
@@ -62,7 +62,7 @@ impl Gpu {
         Self {
             arena: Arena::new(info.arena),
             pages: Pages::new(info.page_bytes),
-            withdrawals: Withdrawals::default(),
+            quarantine: Quarantine::default(),
             queues: Queues::new(params),
             uploads: Uploads::new(params, id),
             downloads: Downloads::new(params),
@@ -111,11 +111,11 @@ impl Gpu {
         ready && sent - self.progress.taken[connection.wire_index()] < window
     }
 
-    pub(super) fn load(
+    pub(super) fn take_content(
         &mut self,
         connection: Connection,
         processes: &mut Processes,
-        load: &mut Load,
+        content: &mut RecordContent,
     ) {
         let is_commands = connection == Connection::Commands;
         let is_timing = self.progress.taken[Connection::Commands.wire_index()] < self.timed;
@@ -127,28 +127,28 @@ impl Gpu {
         }
         self.transit[connection.wire_index()].0 += 1;
         if is_commands {
-            self.queues.take_record(load);
-            self.usage.command_bytes += load.bytes();
+            self.queues.take_record(content);
+            self.usage.command_bytes += content.bytes();
             if !is_timing {
                 self.timed = self.transit[connection.wire_index()].0;
                 self.usage.timed_records += 1;
             }
         } else {
-            self.uploads.take_record(processes, load);
-            self.usage.up_bytes += load.bytes();
+            self.uploads.take_record(processes, content);
+            self.usage.up_bytes += content.bytes();
         }
     }
 
     /// Adds a checked operation to the usage.
     pub(super) fn count(&mut self, op: &Op) {
-        let places = match op {
+        let submissions = match op {
             Op::Gpu(GpuOp::Replay { cached_graph, .. }) => self.cached_graphs.steps(*cached_graph),
             Op::Upload { to, .. } => to.bytes().div_ceil(self.records[0]),
             Op::Download { from, .. } => from.bytes().div_ceil(self.records[1]),
             Op::Gpu(_) | Op::Stamp | Op::Write(..) => 1,
             Op::Wait(_) | Op::Call | Op::Free(_) | Op::Forget(_) => 0,
         };
-        self.usage.launches = self.usage.launches.saturating_add(places);
+        self.usage.launches = self.usage.launches.saturating_add(submissions);
     }
 
     /// Checks an operation as it is enqueued.
@@ -174,12 +174,12 @@ impl Gpu {
     pub(super) fn check_region(&self, region: &Region) -> Result<(), Failure> {
         let inside = |span| {
             self.info.arena.contains(span)
-                || self.pages.hold(span)
+                || self.pages.contain(span)
                 || self.modules.owner_of(span).is_some()
         };
         let span = region.span();
         ensure(span.is_some_and(inside), Violation::CopyOutOfBounds)?;
-        span.map_or(Ok(()), |span| self.withdrawals.check_span(span))
+        span.map_or(Ok(()), |span| self.quarantine.check_span(span))
     }
 
     pub(super) fn receive_data(
@@ -221,7 +221,7 @@ impl Gpu {
                 let kernel = self.modules.kernel(process, launch);
                 let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
                 ensure(runs && launch.args.len() <= ARGUMENT_BYTES, Violation::InvalidLaunch)?;
-                self.withdrawals.check_launch(process, launch)
+                self.quarantine.check_launch(process, launch)
             }
             GpuOp::Copy { from, to } => {
                 ensure(from.same_shape(to), Violation::CopyShapesDiffer)?;

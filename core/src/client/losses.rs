@@ -2,7 +2,7 @@
 //!
 //! Such a process fails only if it asks for GPU work while it still has anything that is lost. So one
 //! goes on that frees its memory first, or had none, or whose memory has been
-//! [withdrawn](super::withdrawals). Its modules are loaded again first.
+//! [quarantined](super::quarantine). Its modules are loaded again first.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -68,7 +68,7 @@ impl Losses {
     pub(super) fn release(&mut self, gpus: &[Gpu]) -> Vec<(ProcessId, Failure)> {
         let is_back = |&process: &ProcessId, loss: &mut Loss| {
             let is_busy =
-                |gpu: &Gpu| gpu.modules.is_reloading(process) || gpu.pages.is_withdrawing(process);
+                |gpu: &Gpu| gpu.modules.is_reloading(process) || gpu.pages.is_quarantining(process);
             loss.is_returning && !gpus.iter().any(is_busy)
         };
         let back = self.0.extract_if(.., is_back);
@@ -82,7 +82,7 @@ impl Loss {
         let has_lost = |gpu: &Gpu| {
             gpu.modules.has_lost(process)
                 || gpu.cached_graphs.has_lost(process)
-                || gpu.withdrawals.exposes_loss(process, &gpu.pages)
+                || gpu.quarantine.exposes_loss(process, &gpu.pages)
         };
         let is_whole = self.memory.is_empty() && !gpus.iter().any(has_lost);
         if is_whole { Ok(()) } else { Err(self.failure.clone()) }

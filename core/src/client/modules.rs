@@ -42,12 +42,12 @@ struct Module {
     info: ModuleInfo,
     /// Its code, for as long as another load of that may be as good.
     code: Option<Bytes>,
-    standing: Standing,
+    state: LoadState,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
-    OnItsWay,
+enum LoadState {
+    Pending,
     Loaded,
     /// It was with a worker that has gone.
     Gone,
@@ -65,7 +65,7 @@ struct Sending {
 impl Modules {
     pub(super) fn append(&mut self, process: ProcessId, part: &[u8]) {
         let waiting = self.partial.values().flatten().map(Vec::len).sum::<usize>()
-            + self.on_their_way().map(|sending| sending.code.len()).sum::<usize>();
+            + self.pending().map(|sending| sending.code.len()).sum::<usize>();
         let image = self.partial.entry(process).or_insert(Some(Vec::new()));
         image.take_if(|image| {
             image.len() + part.len() > MODULE_BYTES || waiting + part.len() > WAITING_CODE_BYTES
@@ -85,8 +85,8 @@ impl Modules {
         let module = ModuleId(self.next);
         self.next = self.next.checked_add(1).ok_or(LoadError::OutOfNumbers)?;
         let info = ModuleInfo::default();
-        let standing = Standing::OnItsWay;
-        self.all.insert(module, Module { owner, info, code: None, standing });
+        let state = LoadState::Pending;
+        self.all.insert(module, Module { owner, info, code: None, state });
         let question = Some(question);
         self.unsent.push_back(Sending { module, owner, question, code: code.into(), tries: 0 });
         Ok(())
@@ -106,7 +106,7 @@ impl Modules {
     }
 
     /// Gives up the closed modules whose last uses have settled.
-    pub(super) fn sweep(
+    pub(super) fn unload_unused(
         &mut self,
         is_settled: impl Fn(ProcessId, Point) -> bool,
         queues: &mut Queues,
@@ -171,16 +171,16 @@ impl Modules {
         let outcome = outcome.map_err(LoadError::printable);
         match (self.all.get_mut(&id), &outcome) {
             (Some(_), Ok(info)) if question.is_some() => {
-                let is_spoilt = info.has_state && processes.has_begun(owner);
-                self.keep(id, info, Some(code).filter(|_| !is_spoilt));
+                let has_lost_state = info.has_state && processes.has_begun(owner);
+                self.keep(id, info, Some(code).filter(|_| !has_lost_state));
             }
             (Some(_), Err(_)) if question.is_some() => self.remove(id, queues),
             // The process may have the addresses of its variables.
-            (Some(module), Ok(info)) if module.is_like(info) => module.standing = Standing::Loaded,
+            (Some(module), Ok(info)) if module.is_like(info) => module.state = LoadState::Loaded,
             (module, outcome) => {
                 if let Some(module) = module {
                     self.kept_bytes -= module.code.take().map_or(0, |code| code.len());
-                    module.standing = Standing::Gone;
+                    module.state = LoadState::Gone;
                 }
                 if outcome.is_ok() {
                     queues.instruct(&Instruction::Unload(id));
@@ -195,10 +195,10 @@ impl Modules {
 
     /// The worker has gone. What it had yet to load will be sent to the next.
     pub(super) fn reset(&mut self, processes: &mut Processes, queues: &mut Queues) {
-        for module in self.all.values_mut().filter(|module| module.standing == Standing::Loaded) {
-            module.standing = Standing::Gone;
-            let spoilt = module.info.has_state && processes.has_begun(module.owner);
-            self.kept_bytes -= module.code.take_if(|_| spoilt).map_or(0, |code| code.len());
+        for module in self.all.values_mut().filter(|module| module.state == LoadState::Loaded) {
+            module.state = LoadState::Gone;
+            let has_lost_state = module.info.has_state && processes.has_begun(module.owner);
+            self.kept_bytes -= module.code.take_if(|_| has_lost_state).map_or(0, |code| code.len());
         }
         self.unanswered.iter_mut().for_each(|sending| sending.tries += 1);
         self.unanswered.extend(self.begun.take().map(|(sending, _)| sending));
@@ -219,17 +219,17 @@ impl Modules {
     pub(super) fn has_lost(&self, process: ProcessId) -> bool {
         let is_open = |id: &ModuleId| self.closed.iter().all(|(_, closed, _)| closed != id);
         self.all.iter().any(|(id, module)| {
-            let is_lost = module.standing == Standing::Gone && module.code.is_none();
+            let is_lost = module.state == LoadState::Gone && module.code.is_none();
             module.owner == process && is_lost && is_open(id)
         })
     }
 
     /// Sends a process's modules again, as far as they went with a worker.
     pub(super) fn reload(&mut self, owner: ProcessId) {
-        let is_gone = |it: &Module| it.owner == owner && it.standing == Standing::Gone;
+        let is_gone = |it: &Module| it.owner == owner && it.state == LoadState::Gone;
         for (&module, gone) in self.all.iter_mut().filter(|(_, module)| is_gone(module)) {
             let Some(code) = gone.code.clone() else { continue };
-            gone.standing = Standing::OnItsWay;
+            gone.state = LoadState::Pending;
             self.reloading.insert((owner, module));
             self.unsent.push_back(Sending { module, owner, question: None, code, tries: 0 });
         }
@@ -244,7 +244,7 @@ impl Modules {
 
     /// The loads that are unanswered, from the oldest, and whether the server has all of each.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (ProcessId, ModuleId, bool)> {
-        let all = self.on_their_way().enumerate();
+        let all = self.pending().enumerate();
         all.map(|(place, it)| (it.owner, it.module, place < self.unanswered.len()))
     }
 
@@ -256,8 +256,8 @@ impl Modules {
     /// The process with a variable that holds some bytes.
     pub(super) fn owner_of(&self, span: Extent) -> Option<ProcessId> {
         let mut before = self.globals.range(..=(span.addr, ModuleId(u32::MAX))).rev();
-        let holder = before.find(|&(&(addr, _), &(len, _))| Extent { addr, len }.contains(span));
-        holder.map(|(_, &(_, owner))| owner)
+        let variable = before.find(|&(&(addr, _), &(len, _))| Extent { addr, len }.contains(span));
+        variable.map(|(_, &(_, owner))| owner)
     }
 
     pub(super) fn globals_of(&self, process: ProcessId) -> impl Iterator<Item = Extent> {
@@ -265,7 +265,7 @@ impl Modules {
         owned.flat_map(|module| &module.info.globals).map(|global| global.extent)
     }
 
-    fn on_their_way(&self) -> impl Iterator<Item = &Sending> {
+    fn pending(&self) -> impl Iterator<Item = &Sending> {
         let begun = self.begun.iter().map(|(sending, _)| sending);
         self.unanswered.iter().chain(begun).chain(&self.unsent)
     }
@@ -278,7 +278,7 @@ impl Modules {
             let (longest, _) = self.globals.entry((addr, id)).or_insert((len, module.owner));
             *longest = len.max(*longest);
         }
-        module.standing = Standing::Loaded;
+        module.state = LoadState::Loaded;
         module.info = info.clone();
         module.code = code.filter(|code| self.kept_bytes + code.len() <= KEPT_BYTES);
         self.kept_bytes += module.code.as_ref().map_or(0, Bytes::len);
@@ -291,10 +291,10 @@ impl Modules {
         for global in &module.info.globals {
             self.globals.remove(&(global.extent.addr, id));
         }
-        match module.standing {
-            Standing::Loaded => queues.instruct(&Instruction::Unload(id)),
-            Standing::OnItsWay => self.unsent.retain(|sending| sending.module != id),
-            Standing::Gone => {}
+        match module.state {
+            LoadState::Loaded => queues.instruct(&Instruction::Unload(id)),
+            LoadState::Pending => self.unsent.retain(|sending| sending.module != id),
+            LoadState::Gone => {}
         }
     }
 }

@@ -1,5 +1,5 @@
 //! Pages of one GPU's arena that are mapped at the addresses of a process's host memory, or that
-//! have been [withdrawn](super::withdrawals).
+//! have been [quarantined](super::quarantine).
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -20,23 +20,23 @@ pub(super) struct Pages {
     /// By where they are mapped.
     away: BTreeMap<DeviceAddr, Page>,
     /// What follows as the server reports each move.
-    steps: VecDeque<Step>,
+    pending: VecDeque<Pending>,
     /// Whether a move out has failed since the last answer.
     has_failed: bool,
-    /// The processes with a page that could not be withdrawn.
+    /// The processes with a page that could not be quarantined.
     unprotected: BTreeSet<ProcessId>,
 }
 
 struct Page {
     home: DeviceAddr,
     owner: ProcessId,
-    /// The owner's mappings that lie in it. One that is withdrawn has none.
+    /// The owner's mappings that lie in it. One that is quarantined has none.
     users: u32,
 }
 
-enum Step {
+enum Pending {
     Leaves,
-    Withdraws(ProcessId),
+    Quarantines(ProcessId),
     /// The arena then has this page again.
     Returns(DeviceAddr),
     /// No move: all those of a request are over.
@@ -48,7 +48,7 @@ impl Pages {
         Self {
             page_bytes,
             away: BTreeMap::new(),
-            steps: VecDeque::new(),
+            pending: VecDeque::new(),
             has_failed: false,
             unprotected: BTreeSet::new(),
         }
@@ -62,8 +62,8 @@ impl Pages {
         arena: &mut Arena<ProcessId>,
         queues: &mut Queues,
     ) -> Result<(), Mapping> {
-        let places = self.places(extent).ok_or(Mapping::NoRoom)?;
-        let first = places.clone().next().unwrap_or(extent.addr);
+        let starts = self.starts(extent).ok_or(Mapping::NoRoom)?;
+        let first = starts.clone().next().unwrap_or(extent.addr);
         if self
             .away
             .range(first..extent.addr.offset(extent.len))
@@ -72,7 +72,7 @@ impl Pages {
             return Err(Mapping::Taken);
         }
         let mut moves = Vec::new();
-        let has_room = places.clone().filter(|to| !self.away.contains_key(to)).all(|to| {
+        let has_room = starts.clone().filter(|to| !self.away.contains_key(to)).all(|to| {
             let from = arena.allocate_aligned(self.page_bytes, self.page_bytes, CLIENT);
             from.inspect(|&from| moves.push(PageMove { from, to })).is_some()
         });
@@ -82,9 +82,9 @@ impl Pages {
         }
         for step in moves {
             self.away.insert(step.to, Page { home: step.from, owner, users: 0 });
-            self.send(step, Step::Leaves, queues);
+            self.send(step, Pending::Leaves, queues);
         }
-        places.for_each(|place| _ = self.away.entry(place).and_modify(|page| page.users += 1));
+        starts.for_each(|start| _ = self.away.entry(start).and_modify(|page| page.users += 1));
         Ok(())
     }
 
@@ -95,15 +95,15 @@ impl Pages {
         extent: Extent,
         queues: &mut Queues,
     ) -> Result<(), Failure> {
-        let mut places = self.places(extent).into_iter().flatten();
-        let was_mapped = places.all(|place| {
-            let page = self.away.get_mut(&place).filter(|page| page.owner == owner);
+        let mut starts = self.starts(extent).into_iter().flatten();
+        let was_mapped = starts.all(|start| {
+            let page = self.away.get_mut(&start).filter(|page| page.owner == owner);
             let users = page.map(|page| {
                 page.users -= 1;
                 page.users
             });
             if users == Some(0) {
-                self.send_home(place, queues);
+                self.send_home(start, queues);
             }
             users.is_some()
         });
@@ -111,16 +111,16 @@ impl Pages {
     }
 
     /// Takes a page that is the client's out of every kernel's reach.
-    pub(super) fn withdraw(&mut self, owner: ProcessId, step: PageMove, queues: &mut Queues) {
+    pub(super) fn quarantine(&mut self, owner: ProcessId, step: PageMove, queues: &mut Queues) {
         self.away.insert(step.to, Page { home: step.from, owner, users: 0 });
-        self.send(step, Step::Withdraws(owner), queues);
+        self.send(step, Pending::Quarantines(owner), queues);
     }
 
-    pub(super) fn is_withdrawing(&self, owner: ProcessId) -> bool {
-        self.steps.iter().any(|step| matches!(step, Step::Withdraws(it) if *it == owner))
+    pub(super) fn is_quarantining(&self, owner: ProcessId) -> bool {
+        self.pending.iter().any(|step| matches!(step, Pending::Quarantines(it) if *it == owner))
     }
 
-    pub(super) fn failed_to_withdraw(&self, owner: ProcessId) -> bool {
+    pub(super) fn failed_to_quarantine(&self, owner: ProcessId) -> bool {
         self.unprotected.contains(&owner)
     }
 
@@ -130,9 +130,9 @@ impl Pages {
     }
 
     /// The processes that wait for an answer.
-    pub(super) fn askers(&self) -> impl Iterator<Item = ProcessId> {
-        self.steps.iter().filter_map(|step| match step {
-            Step::Answer(process, _) => Some(*process),
+    pub(super) fn awaiting_answers(&self) -> impl Iterator<Item = ProcessId> {
+        self.pending.iter().filter_map(|step| match step {
+            Pending::Answer(process, _) => Some(*process),
             _ => None,
         })
     }
@@ -141,8 +141,8 @@ impl Pages {
     pub(super) fn unmap_all(&mut self, owner: ProcessId, queues: &mut Queues) {
         self.unprotected.remove(&owner);
         let owned = self.away.iter().filter(|(_, page)| page.owner == owner);
-        for place in owned.map(|(&place, _)| place).collect::<Vec<_>>() {
-            self.send_home(place, queues);
+        for start in owned.map(|(&start, _)| start).collect::<Vec<_>>() {
+            self.send_home(start, queues);
         }
     }
 
@@ -153,20 +153,21 @@ impl Pages {
         queues: &mut Queues,
         processes: &mut Processes,
     ) {
-        let steps = std::mem::take(&mut self.steps);
+        let pending = std::mem::take(&mut self.pending);
         self.unprotected.clear();
         let leave = |(&to, page): (&DeviceAddr, &Page)| {
-            let then = if page.users == 0 { Step::Withdraws(page.owner) } else { Step::Leaves };
+            let then =
+                if page.users == 0 { Pending::Quarantines(page.owner) } else { Pending::Leaves };
             (PageMove { from: page.home, to }, then)
         };
         for (step, then) in self.away.iter().map(leave).collect::<Vec<_>>() {
             self.send(step, then, queues);
         }
-        for step in steps {
+        for step in pending {
             match step {
-                Step::Leaves | Step::Withdraws(_) => {}
-                Step::Returns(home) => _ = arena.free(home, CLIENT),
-                Step::Answer(..) => self.steps.push_back(step),
+                Pending::Leaves | Pending::Quarantines(_) => {}
+                Pending::Returns(home) => _ = arena.free(home, CLIENT),
+                Pending::Answer(..) => self.pending.push_back(step),
             }
         }
         self.give_answers(processes);
@@ -174,7 +175,7 @@ impl Pages {
 
     /// Answers a question once the moves so far are over.
     pub(super) fn answer(&mut self, process: ProcessId, question: Question, all: &mut Processes) {
-        self.steps.push_back(Step::Answer(process, question));
+        self.pending.push_back(Pending::Answer(process, question));
         self.give_answers(all);
     }
 
@@ -184,24 +185,24 @@ impl Pages {
         arena: &mut Arena<ProcessId>,
         processes: &mut Processes,
     ) -> Result<(), Failure> {
-        match self.steps.pop_front() {
-            Some(Step::Leaves) => self.has_failed |= !moved,
-            Some(Step::Withdraws(owner)) => self.unprotected.extend((!moved).then_some(owner)),
+        match self.pending.pop_front() {
+            Some(Pending::Leaves) => self.has_failed |= !moved,
+            Some(Pending::Quarantines(owner)) => self.unprotected.extend((!moved).then_some(owner)),
             // A page that did not move had never left.
-            Some(Step::Returns(home)) => _ = arena.free(home, CLIENT),
-            Some(Step::Answer(..)) | None => ensure(false, Violation::UnaskedMove)?,
+            Some(Pending::Returns(home)) => _ = arena.free(home, CLIENT),
+            Some(Pending::Answer(..)) | None => ensure(false, Violation::UnaskedMove)?,
         }
         self.give_answers(processes);
         Ok(())
     }
 
     /// Whether a range lies wholly in such pages.
-    pub(super) fn hold(&self, span: Extent) -> bool {
-        self.places(span).is_some_and(|mut places| places.all(|at| self.away.contains_key(&at)))
+    pub(super) fn contain(&self, span: Extent) -> bool {
+        self.starts(span).is_some_and(|mut starts| starts.all(|at| self.away.contains_key(&at)))
     }
 
     /// The starts of the pages that a range touches.
-    fn places(&self, extent: Extent) -> Option<impl Iterator<Item = DeviceAddr> + Clone + use<>> {
+    fn starts(&self, extent: Extent) -> Option<impl Iterator<Item = DeviceAddr> + Clone + use<>> {
         let start = extent.addr.0 - extent.addr.0.checked_rem(self.page_bytes)?;
         let end = extent.addr.0.checked_add(extent.len)?;
         Some((start..end).step_by(self.page_bytes as usize).map(DeviceAddr))
@@ -209,18 +210,18 @@ impl Pages {
 
     pub(super) fn send_home(&mut self, from: DeviceAddr, queues: &mut Queues) {
         if let Some(Page { home, .. }) = self.away.remove(&from) {
-            self.send(PageMove { from, to: home }, Step::Returns(home), queues);
+            self.send(PageMove { from, to: home }, Pending::Returns(home), queues);
         }
     }
 
-    fn send(&mut self, step: PageMove, then: Step, queues: &mut Queues) {
+    fn send(&mut self, step: PageMove, then: Pending, queues: &mut Queues) {
         queues.instruct(&Instruction::Move(step));
-        self.steps.push_back(then);
+        self.pending.push_back(then);
     }
 
     fn give_answers(&mut self, processes: &mut Processes) {
-        while let Some(&Step::Answer(process, question)) = self.steps.front() {
-            self.steps.pop_front();
+        while let Some(&Pending::Answer(process, question)) = self.pending.front() {
+            self.pending.pop_front();
             let outcome =
                 if std::mem::take(&mut self.has_failed) { Mapping::Failed } else { Mapping::Done };
             processes.tell(process, Notice::Mapped(question, outcome));

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::processes::{ProcessId, Processes};
-use super::uploads::Load;
+use super::uploads::RecordContent;
 use crate::codec::Outbox;
 use crate::credit::Credit;
 use crate::failure::{Failure, Violation, ensure};
@@ -17,14 +17,14 @@ use crate::record::{QueueId, QueueSet};
 const RECORDS_AHEAD: usize = 4;
 
 pub(super) struct Queues {
-    queues: [Queue; QUEUES],
+    queues: [QueueState; QUEUES],
     credit: Credit,
     outbox: Outbox,
     capacity: usize,
 }
 
 #[derive(Default)]
-struct Queue {
+struct QueueState {
     completed: u64,
     /// The cost of each command that is sent and not complete.
     costs: VecDeque<u64>,
@@ -63,23 +63,23 @@ impl Queues {
         self.outbox.waiting() > 0
     }
 
-    pub(super) fn take_record(&mut self, load: &mut Load) {
-        self.outbox.take(self.capacity, |bytes| load.set_messages(bytes));
+    pub(super) fn take_record(&mut self, content: &mut RecordContent) {
+        self.outbox.take(self.capacity, |bytes| content.set_messages(bytes));
     }
 
     /// The queue with the fewest busy streams. Streams share one only when all are busy, and never
-    /// one that is lent: a replay's lane would follow the stream onto whatever track it took over.
+    /// one that is lent: a replay's strand would follow the stream onto whatever driver queue it took over.
     pub(super) fn least_busy(&self) -> QueueId {
         for_kernels().min_by_key(|id| self.queues[id.index()].load()).unwrap_or_default()
     }
 
     /// A queue in which nothing can hold a copy up.
-    pub(super) fn clear(&self) -> QueueId {
+    pub(super) fn for_copy(&self) -> QueueId {
         for_kernels().find(|&id| self.is_idle(id)).unwrap_or(QueueId::COPIES)
     }
 
     /// Whether it has several streams, of which one may hold the others up.
-    pub(super) fn is_crowded(&self, queue: QueueId) -> bool {
+    pub(super) fn is_shared(&self, queue: QueueId) -> bool {
         queue != QueueId::COPIES && self.queues[queue.index()].streams > 1
     }
 
@@ -184,7 +184,7 @@ fn for_kernels() -> impl Iterator<Item = QueueId> {
     QueueId::all().filter(|&id| id != QueueId::COPIES)
 }
 
-impl Queue {
+impl QueueState {
     fn load(&self) -> (bool, usize) {
         (self.is_lent, self.streams)
     }

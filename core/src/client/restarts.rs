@@ -7,22 +7,25 @@
 use std::time::Duration;
 
 use super::Client;
+use super::diagnostics::{Diagnostic, WaitReason, Waiter};
 use super::gpu::Gpu;
-use super::news::{News, Wait, Waiter};
-use super::parts::Parts;
 use super::processes::ProcessId;
+use super::resources::Resources;
 use crate::device::GpuId;
 use crate::failure::{Failure, FaultKind};
 use crate::params::Connection;
 use crate::restart::{Generation, GenerationBarrier};
 
-/// How long a process waits for orphans' kernels, if no process would lose anything by a restart.
+/// An *orphan* is a kernel whose process has failed or gone. Only a restart can stop one.
+///
+/// This is how long a process waits for orphans to end, if no process would lose anything by a restart.
 const ORPHAN_WAIT: Duration = Duration::from_secs(1);
-/// If one would: how long it waits while none of those kernels ends.
+/// If some process would lose memory: how long the waiting one waits while no orphan ends.
 const ORPHAN_STALL: Duration = Duration::from_secs(10);
-/// The same for work that has been sent, and so may only be long: while nothing at all ends.
+/// How long live processes' work in flight may stand still beside an orphan. It is the longest of
+/// these, since that work may only be slow.
 const SESSION_STALL: Duration = Duration::from_secs(60);
-/// Of a longer time between two polls, the rest does not count. The link was cut.
+/// The most time that counts between two polls. A longer gap means that the link was cut.
 const LONGEST_STEP: Duration = Duration::from_secs(2);
 
 pub(super) struct Restarts {
@@ -44,14 +47,14 @@ enum Workers {
 
 struct Orphans {
     since: Duration,
-    left: Steady,
-    settled: Steady,
+    left: Unchanged,
+    settled: Unchanged,
 }
 
 /// A number, and the time from which it has been the same.
-struct Steady(u64, Duration);
+struct Unchanged(u64, Duration);
 
-impl Steady {
+impl Unchanged {
     fn time_at(&mut self, value: u64, now: Duration) -> Duration {
         if value != self.0 {
             *self = Self(value, now);
@@ -86,7 +89,7 @@ impl Client {
             return;
         }
         let waiter = self.waiter();
-        self.bulletin.watch(self.restarts.now, waiter.or_else(|| self.copy_waiter()));
+        self.diagnostics.watch(self.restarts.now, waiter.or_else(|| self.copy_waiter()));
         if self.must_stop_orphans(waiter.is_some()) {
             self.give_up_workers(None);
             self.dispatch();
@@ -104,8 +107,8 @@ impl Client {
         }
         if workers == Workers::Starting {
             // Otherwise they would ask again at once, and for good.
-            for process in self.wanting().collect::<Vec<_>>() {
-                self.bulletin.count(process, &failure);
+            for process in self.needing_workers().collect::<Vec<_>>() {
+                self.diagnostics.count(process, &failure);
                 self.fail_process(process, &failure);
             }
         }
@@ -114,13 +117,14 @@ impl Client {
     }
 
     /// Notes the generation that a record names. Says whether the record is from the present workers.
-    pub(super) fn hear(
+    pub(super) fn note_generation(
         &mut self,
         gpu: GpuId,
         connection: Connection,
         generation: Generation,
     ) -> bool {
-        let flow = gpu.index() * self.parts.params.connections().count() + connection.wire_index();
+        let flow =
+            gpu.index() * self.resources.params.connections().count() + connection.wire_index();
         let restarts = &mut self.restarts;
         let agreed = restarts.roll.on_named(flow, generation);
         if restarts.workers == Workers::Starting && agreed == Some(restarts.generation) {
@@ -131,7 +135,7 @@ impl Client {
 
     /// Asks for new workers, if there are none and a process needs them.
     pub(super) fn restart_if_wanted(&mut self) {
-        if self.restarts.workers != Workers::GivenUp || self.wanting().next().is_none() {
+        if self.restarts.workers != Workers::GivenUp || self.needing_workers().next().is_none() {
             return;
         }
         let Some(next) = self.restarts.generation.0.checked_add(1) else {
@@ -143,36 +147,43 @@ impl Client {
     }
 
     /// The live processes with work that is yet to be sent, code to be loaded or pages to be moved.
-    fn wanting(&self) -> impl Iterator<Item = ProcessId> {
-        let loads = self.parts.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
-        let moves = self.parts.gpus.iter().flat_map(|gpu| gpu.pages.askers());
+    fn needing_workers(&self) -> impl Iterator<Item = ProcessId> {
+        let loads = self.resources.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
+        let moves = self.resources.gpus.iter().flat_map(|gpu| gpu.pages.awaiting_answers());
         let all = self.streams.waiting().chain(loads.map(|(process, ..)| process)).chain(moves);
-        all.filter(|&process| self.parts.processes.is_live(process))
+        all.filter(|&process| self.resources.processes.is_live(process))
     }
 
     /// A process that waits on something that is not its own work.
     fn waiter(&self) -> Option<Waiter> {
-        let processes = &self.parts.processes;
+        let processes = &self.resources.processes;
         if !self.restarts.has_workers() {
-            return Some((self.wanting().min()?, Wait::Restart, 0));
+            return Some((self.needing_workers().min()?, WaitReason::Restart, 0));
         }
-        let kept_out = (self.streams.orphans() > 0)
-            .then(|| self.wanting().filter(|&it| self.streams.keeps_out(it, processes)).min());
+        let kept_out = (self.streams.orphans() > 0).then(|| {
+            self.needing_workers()
+                .filter(|&it| self.streams.must_wait_for_orphans(it, processes))
+                .min()
+        });
         if let Some(process) = kept_out.flatten() {
-            return Some((process, Wait::Orphan, 0));
+            return Some((process, WaitReason::Orphan, 0));
         }
-        let mut loads = self.parts.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
+        let mut loads = self.resources.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
         let (process, module, is_sent) = loads.find(|&(process, ..)| processes.is_live(process))?;
-        let wait = if is_sent && self.streams.kernels() > 0 { Wait::Kernels } else { Wait::Code };
+        let wait = if is_sent && self.streams.kernels() > 0 {
+            WaitReason::Kernels
+        } else {
+            WaitReason::Code
+        };
         Some((process, wait, module.0.into()))
     }
 
     /// A process whose next step in some stream is a copy, while kernels run.
     fn copy_waiter(&self) -> Option<Waiter> {
-        let Parts { processes, gpus, .. } = &self.parts;
+        let Resources { processes, gpus, .. } = &self.resources;
         let process = self.streams.copying_beside_kernels().find(|&it| processes.is_live(it))?;
         let bytes: u64 = gpus.iter().map(|gpu| gpu.usage.up_bytes + gpu.usage.down_bytes).sum();
-        Some((process, Wait::Room, bytes + self.streams.settled()))
+        Some((process, WaitReason::Room, bytes + self.streams.settled()))
     }
 
     /// Whether kernels of processes that have failed or gone are in the way, and have had their time.
@@ -183,11 +194,11 @@ impl Client {
             self.restarts.orphans = None;
             return false;
         }
-        let new = || Orphans { since: now, left: Steady(0, now), settled: Steady(0, now) };
+        let new = || Orphans { since: now, left: Unchanged(0, now), settled: Unchanged(0, now) };
         let orphans = self.restarts.orphans.get_or_insert_with(new);
         let orphans_stalled = orphans.left.time_at(left, now);
-        let processes = &self.parts.processes;
-        let is_busy = self.streams.flying().any(|process| processes.is_live(process));
+        let processes = &self.resources.processes;
+        let is_busy = self.streams.in_flight().any(|process| processes.is_live(process));
         let settled = if is_busy { self.streams.settled() } else { u64::MAX };
         let all_stalled = orphans.settled.time_at(settled, now);
         let would_lose = |process| processes.has_begun(process);
@@ -204,44 +215,46 @@ impl Client {
             || "a process that had ended left a kernel running".into(),
             Failure::to_string,
         ));
-        let struck = self.streams.reset();
-        self.parts.reset();
+        let affected = self.streams.reset();
+        self.resources.reset();
 
         // A driver does not say whose kernel faulted, so it may be that of any process that had one.
-        let any_kernels = struck.values().any(|&ran_kernels| ran_kernels);
+        let any_kernels = affected.values().any(|&ran_kernels| ran_kernels);
         let mut counts = false;
-        for (&process, &ran_kernels) in &struck {
+        for (&process, &ran_kernels) in &affected {
             let own = cause.as_ref().filter(|_| ran_kernels || !any_kernels);
             let is_bad_address = matches!(own, Some(Failure::Fault(FaultKind::Address, _)));
             let mut earlier =
-                self.parts.gpus.iter().filter_map(|it| it.withdrawals.explain(process));
+                self.resources.gpus.iter().filter_map(|it| it.quarantine.explain(process));
             let failure = earlier.find(|_| is_bad_address).or(own).unwrap_or(&lost).clone();
-            if own.is_some() || self.parts.processes.is_live(process) {
-                counts |= self.bulletin.count(process, &failure) && own.is_some();
+            if own.is_some() || self.resources.processes.is_live(process) {
+                counts |= self.diagnostics.count(process, &failure) && own.is_some();
             }
             self.fail_process(process, &failure);
         }
         if let Some(cause) = cause {
-            self.bulletin.push(match (counts, struck.is_empty()) {
-                (true, _) => News::Failed(cause),
-                (false, false) => News::OtherFailed(cause),
-                (false, true) => News::IdleFailed(cause),
+            self.diagnostics.push(match (counts, affected.is_empty()) {
+                (true, _) => Diagnostic::Failed(cause),
+                (false, false) => Diagnostic::OtherFailed(cause),
+                (false, true) => Diagnostic::IdleFailed(cause),
             });
         }
 
         let waiting: Vec<_> = self.streams.waiting().collect();
-        for process in self.parts.processes.live().collect::<Vec<_>>() {
-            let parts = &mut self.parts;
-            let has_begun = parts.processes.has_begun(process);
+        for process in self.resources.processes.live().collect::<Vec<_>>() {
+            let resources = &mut self.resources;
+            let has_begun = resources.processes.has_begun(process);
             // Work that it has asked for already was not checked against these pages.
-            for gpu in parts.gpus.iter_mut().filter(|_| has_begun && !waiting.contains(&process)) {
-                let Gpu { withdrawals, info, arena, pages, queues, .. } = gpu;
-                withdrawals.add(process, &lost, info, arena, pages, queues);
+            for gpu in
+                resources.gpus.iter_mut().filter(|_| has_begun && !waiting.contains(&process))
+            {
+                let Gpu { quarantine, info, arena, pages, queues, .. } = gpu;
+                quarantine.add(process, &lost, info, arena, pages, queues);
             }
-            parts.losses.add(process, &lost, has_begun, &parts.gpus);
-            parts.processes.set_begun(process, false);
+            resources.losses.add(process, &lost, has_begun, &resources.gpus);
+            resources.processes.set_begun(process, false);
             if waiting.contains(&process)
-                && let Err(failure) = parts.losses.admit(process, &mut parts.gpus)
+                && let Err(failure) = resources.losses.admit(process, &mut resources.gpus)
             {
                 self.reject(process, failure);
             }

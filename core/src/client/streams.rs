@@ -3,28 +3,27 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use super::parts::{Parts, Sent, Step};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
+use super::resources::{InFlight, Resources, StreamOp};
 use crate::device::GpuId;
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::{PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
-
 use crate::program::{Notice, Op, Point, StreamId};
 use crate::record::QueueId;
 
-/// A process's limits allow no more than this. Each of its streams is a call or a step behind.
+/// The most unsettled operations that a process can have while it keeps to its limits.
 const MOST_OPS: u64 = PROCESS_OPS + STREAM_OPS + STREAM_OPS_ASSURED * STREAMS as u64;
 
-type Key = (ProcessId, StreamId);
+type StreamKey = (ProcessId, StreamId);
 
 pub(super) struct Streams {
-    all: BTreeMap<Key, Stream>,
+    all: BTreeMap<StreamKey, StreamState>,
     /// For each GPU, its streams with unsent operations, in the order of their turns.
-    waiting: Vec<VecDeque<Key>>,
+    waiting: Vec<VecDeque<StreamKey>>,
     /// Streams with operations in flight.
-    flying: BTreeSet<Key>,
-    usage: BTreeMap<ProcessId, Usage>,
+    in_flight: BTreeSet<StreamKey>,
+    counts: BTreeMap<ProcessId, ProcessCounts>,
     /// The steps in flight that run kernels, and those of them whose processes have been abandoned.
     kernels: u64,
     orphans: u64,
@@ -33,7 +32,7 @@ pub(super) struct Streams {
 }
 
 #[derive(Default)]
-struct Usage {
+struct ProcessCounts {
     streams: usize,
     ops: u64,
     /// Its steps in flight that run kernels.
@@ -43,9 +42,9 @@ struct Usage {
 }
 
 #[derive(Default)]
-struct Stream {
-    unsent: VecDeque<Step>,
-    flight: VecDeque<Sent>,
+struct StreamState {
+    unsent: VecDeque<StreamOp>,
+    flight: VecDeque<InFlight>,
     settled: u64,
     /// Chosen afresh whenever nothing is in flight.
     queue: QueueId,
@@ -61,19 +60,19 @@ struct Stream {
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Call {
     #[default]
-    Undue,
+    NotDue,
     Running,
     Returned,
 }
 
 impl Streams {
     pub(super) fn new(gpus: usize) -> Self {
-        let (all, flying, usage) = Default::default();
+        let (all, in_flight, counts) = Default::default();
         Self {
             all,
             waiting: vec![VecDeque::new(); gpus],
-            flying,
-            usage,
+            in_flight,
+            counts,
             kernels: 0,
             orphans: 0,
             settled: 0,
@@ -84,9 +83,9 @@ impl Streams {
         &mut self,
         process: ProcessId,
         id: StreamId,
-        step: Step,
+        step: StreamOp,
     ) -> Result<(), Failure> {
-        if let Step::Op(Op::Wait(point)) = &step {
+        if let StreamOp::Op(Op::Wait(point)) = &step {
             let enqueued = self
                 .all
                 .get(&(process, point.stream))
@@ -94,17 +93,17 @@ impl Streams {
             ensure(enqueued, Violation::InvalidWait)?;
         }
         ensure(!id.is_urgent() || !step.runs_kernels(), Violation::KernelInUrgentStream)?;
-        let usage = self.usage.entry(process).or_default();
+        let counts = self.counts.entry(process).or_default();
         let stream = self.all.entry((process, id)).or_insert_with(|| {
-            usage.streams += 1;
-            Stream::default()
+            counts.streams += 1;
+            StreamState::default()
         });
         // A destroyed stream lingers while it has operations, so it counts among those.
         ensure(
-            usage.ops < MOST_OPS && usage.streams <= STREAMS + usage.ops as usize,
+            counts.ops < MOST_OPS && counts.streams <= STREAMS + counts.ops as usize,
             Violation::TooManyOperations,
         )?;
-        usage.ops += 1;
+        counts.ops += 1;
         if stream.unsent.is_empty() {
             self.waiting[id.gpu().index()].push_back((process, id));
         }
@@ -115,7 +114,7 @@ impl Streams {
     pub(super) fn destroy(&mut self, process: ProcessId, id: StreamId) {
         if let Some(stream) = self.all.get_mut(&(process, id)) {
             stream.destroyed = true;
-            self.sweep((process, id));
+            self.forget_if_done((process, id));
         }
     }
 
@@ -125,32 +124,32 @@ impl Streams {
         Ok(())
     }
 
-    pub(super) fn abandon(&mut self, process: ProcessId, parts: &mut Parts) {
-        let usage = self.usage.entry(process).or_default();
-        if !std::mem::replace(&mut usage.abandoned, true) {
-            self.orphans += usage.kernels;
+    pub(super) fn abandon(&mut self, process: ProcessId, resources: &mut Resources) {
+        let counts = self.counts.entry(process).or_default();
+        if !std::mem::replace(&mut counts.abandoned, true) {
+            self.orphans += counts.kernels;
         }
         for key in self.of(process).map(|(key, _)| *key).collect::<Vec<_>>() {
             // A piece that has left one GPU holds its slot until the other has taken it.
-            let has_left = |step: &Step| matches!(*step, Step::Receive(ticket, ..) if parts.peer_copies.slot(ticket).is_some());
+            let has_left = |step: &StreamOp| matches!(*step, StreamOp::Receive(ticket, ..) if resources.peer_copies.slot(ticket).is_some());
             self.all.entry(key).and_modify(|stream| stream.unsent.retain(has_left));
             self.destroy(process, key.1);
         }
-        self.bury(process, parts);
+        self.release_process(process, resources);
     }
 
     /// The workers have gone. Drops all that was in flight, and returns the processes that had any,
     /// each with whether it ran kernels. They must be abandoned.
     pub(super) fn reset(&mut self) -> BTreeMap<ProcessId, bool> {
-        let mut struck = BTreeMap::new();
-        for key @ (process, _) in std::mem::take(&mut self.flying) {
+        let mut affected = BTreeMap::new();
+        for key @ (process, _) in std::mem::take(&mut self.in_flight) {
             self.all.entry(key).and_modify(|stream| stream.flight.clear());
-            let usage = self.usage.entry(process).or_default();
-            *struck.entry(process).or_default() |= std::mem::take(&mut usage.kernels) > 0;
+            let counts = self.counts.entry(process).or_default();
+            *affected.entry(process).or_default() |= std::mem::take(&mut counts.kernels) > 0;
         }
         self.kernels = 0;
         self.orphans = 0;
-        struck
+        affected
     }
 
     /// The steps in flight that run kernels.
@@ -169,17 +168,17 @@ impl Streams {
     }
 
     /// The processes with steps in flight, once for each stream.
-    pub(super) fn flying(&self) -> impl Iterator<Item = ProcessId> {
-        self.flying.iter().map(|(process, _)| *process)
+    pub(super) fn in_flight(&self) -> impl Iterator<Item = ProcessId> {
+        self.in_flight.iter().map(|(process, _)| *process)
     }
 
     /// The processes with a stream that waits for a copy alone, if any kernel is in flight.
     pub(super) fn copying_beside_kernels(&self) -> impl Iterator<Item = ProcessId> {
-        let is_copying = |key: &&Key| {
+        let is_copying = |key: &&StreamKey| {
             let oldest = self.all.get(key).and_then(|stream| stream.flight.front());
             oldest.is_some_and(|sent| sent.is_copy)
         };
-        let streams = self.flying.iter().take_while(|_| self.kernels > 0);
+        let streams = self.in_flight.iter().take_while(|_| self.kernels > 0);
         streams.filter(is_copying).map(|(process, _)| *process)
     }
 
@@ -205,47 +204,47 @@ impl Streams {
 
     /// Whether a process must wait to see if orphans' kernels end. If they do not, the workers are
     /// replaced, and it would lose whatever it had put on a GPU meanwhile.
-    pub(super) fn keeps_out(&self, process: ProcessId, processes: &Processes) -> bool {
+    pub(super) fn must_wait_for_orphans(&self, process: ProcessId, processes: &Processes) -> bool {
         self.orphans > 0 && processes.is_live(process) && !processes.has_begun(process)
     }
 
     /// Gives each waiting stream of a GPU one turn, while there is room. Says whether any moved.
-    pub(super) fn dispatch(&mut self, gpu: GpuId, parts: &mut Parts) -> bool {
+    pub(super) fn dispatch(&mut self, gpu: GpuId, resources: &mut Resources) -> bool {
         let mut moved = false;
         let gpu = gpu.index();
         for _ in 0..self.waiting[gpu].len() {
-            let has_room = parts.gpus[gpu].queues.has_room();
+            let has_room = resources.gpus[gpu].queues.has_room();
             let Some(key) = self.waiting[gpu].pop_front_if(|_| has_room) else { break };
-            let sent = self.send(key, parts);
+            let sent = self.send(key, resources);
             if self.all.get(&key).is_some_and(|stream| !stream.unsent.is_empty()) {
                 self.waiting[gpu].push_back(key);
             }
             // One that needed no command settles now, with no word from the server.
-            if sent && self.settle_one(key, parts) {
-                self.settle(parts);
+            if sent && self.settle_one(key, resources) {
+                self.settle(resources);
             }
             moved |= sent;
         }
         moved
     }
 
-    pub(super) fn settle(&mut self, parts: &mut Parts) {
+    pub(super) fn settle(&mut self, resources: &mut Resources) {
         let mut moved = true;
         while std::mem::take(&mut moved) {
-            let mut next = self.flying.first().copied();
+            let mut next = self.in_flight.first().copied();
             while let Some(key) = next {
-                moved |= self.settle_one(key, parts);
-                next = self.flying.range((Excluded(key), Unbounded)).next().copied();
+                moved |= self.settle_one(key, resources);
+                next = self.in_flight.range((Excluded(key), Unbounded)).next().copied();
             }
         }
     }
 
-    fn of(&self, process: ProcessId) -> impl Iterator<Item = (&Key, &Stream)> {
+    fn of(&self, process: ProcessId) -> impl Iterator<Item = (&StreamKey, &StreamState)> {
         self.all.range((process, StreamId(0))..=(process, StreamId(u64::MAX)))
     }
 
     /// Sends a stream's next operation if it may go.
-    fn send(&mut self, key @ (process, id): Key, parts: &mut Parts) -> bool {
+    fn send(&mut self, key @ (process, id): StreamKey, resources: &mut Resources) -> bool {
         let Some((stream, step)) =
             self.all.get(&key).and_then(|stream| Some((stream, stream.unsent.front()?)))
         else {
@@ -259,57 +258,64 @@ impl Streams {
         let may_block = blocks || latest.is_some() && stream.may_block;
         let is_urgent =
             id.is_urgent() || self.kernels > 0 && !stream.has_run && step.is_small_copy();
-        let Some(queue) = stream.queue_for(may_block, is_urgent, &parts.gpus[gpu.index()].queues)
+        let Some(queue) =
+            stream.queue_for(may_block, is_urgent, &resources.gpus[gpu.index()].queues)
         else {
             return false;
         };
-        if self.keeps_out(process, &parts.processes) || parts.losses.holds(process) {
+        if self.must_wait_for_orphans(process, &resources.processes)
+            || resources.losses.holds(process)
+        {
             return false;
         }
         // What a forked child uploads is searched before any kernel can read it.
         let awaits_search = step.runs_kernels()
-            && parts.forks.is_child(process)
+            && resources.forks.is_child(process)
             && stream.flight.iter().any(|sent| sent.brings_data);
         let sent = match *step {
             _ if awaits_search => None,
-            Step::Op(Op::Wait(awaited)) if id.is_urgent() => {
-                self.unsettled(process, awaited).is_none().then(Sent::default)
+            StreamOp::Op(Op::Wait(awaited)) if id.is_urgent() => {
+                self.unsettled(process, awaited).is_none().then(InFlight::default)
             }
-            _ if blocks && !parts.gpus[gpu.index()].queues.separate(queue, key) => None,
-            Step::Op(Op::Upload { after_downloads: true, .. } | Op::Call) if latest.is_some() => {
+            _ if blocks && !resources.gpus[gpu.index()].queues.separate(queue, key) => None,
+            StreamOp::Op(Op::Upload { after_downloads: true, .. } | Op::Call)
+                if latest.is_some() =>
+            {
                 None
             }
-            Step::Op(Op::Wait(awaited)) => self.send_wait(process, (gpu, queue), awaited, parts),
-            Step::Op(Op::Call) if stream.call == Call::Undue => {
-                parts.processes.tell(process, Notice::Call(point));
+            StreamOp::Op(Op::Wait(awaited)) => {
+                self.send_wait(process, (gpu, queue), awaited, resources)
+            }
+            StreamOp::Op(Op::Call) if stream.call == Call::NotDue => {
+                resources.processes.tell(process, Notice::Call(point));
                 self.all.entry(key).and_modify(|stream| stream.call = Call::Running);
                 return false;
             }
-            Step::Op(Op::Call) if stream.call == Call::Running => None,
-            _ => parts.send(process, point, queue, step),
+            StreamOp::Op(Op::Call) if stream.call == Call::Running => None,
+            _ => resources.send(process, point, queue, step),
         };
         let Some(mut sent) = sent else { return false };
         if sent.command > 0 {
-            parts.processes.set_begun(process, true);
-            parts.gpus[gpu.index()].queues.set_latest(queue, key);
+            resources.processes.set_begun(process, true);
+            resources.gpus[gpu.index()].queues.set_latest(queue, key);
         }
         sent.brings_data = step.brings_data();
         sent.is_copy = step.is_copy();
         sent.runs_kernels = step.runs_kernels();
         if sent.runs_kernels {
             self.kernels += 1;
-            self.usage.entry(process).and_modify(|usage| usage.kernels += 1);
+            self.counts.entry(process).and_modify(|counts| counts.kernels += 1);
         }
         sent.command = sent.command.max(latest.map_or(0, |latest| latest.command));
-        if self.flying.insert(key) {
-            parts.gpus[gpu.index()].queues.join(queue);
+        if self.in_flight.insert(key) {
+            resources.gpus[gpu.index()].queues.join(queue);
         }
         self.all.entry(key).and_modify(|stream| {
             stream.unsent.pop_front();
             stream.has_run |= sent.runs_kernels;
             stream.flight.push_back(sent);
             stream.may_block = may_block;
-            (stream.queue, stream.call) = (queue, Call::Undue);
+            (stream.queue, stream.call) = (queue, Call::NotDue);
         });
         true
     }
@@ -319,27 +325,27 @@ impl Streams {
         process: ProcessId,
         here: (GpuId, QueueId),
         awaited: Point,
-        parts: &mut Parts,
-    ) -> Option<Sent> {
+        resources: &mut Resources,
+    ) -> Option<InFlight> {
         let Some((other, index)) = self.unsettled(process, awaited) else {
-            return Some(Sent::default());
+            return Some(InFlight::default());
         };
         let there = (awaited.stream.gpu(), other.queue);
-        let mut sent = parts.send_wait(here, there, other.flight.get(index)?.command)?;
+        let mut sent = resources.send_wait(here, there, other.flight.get(index)?.command)?;
         sent.after = Some(awaited);
         Some(sent)
     }
 
     /// The stream of a point that has not settled, and the point's place in its flight.
-    fn unsettled(&self, process: ProcessId, point: Point) -> Option<(&Stream, usize)> {
+    fn unsettled(&self, process: ProcessId, point: Point) -> Option<(&StreamState, usize)> {
         let stream = self.all.get(&(process, point.stream))?;
         Some((stream, point.count.checked_sub(stream.settled + 1)? as usize))
     }
 
-    fn settle_one(&mut self, key @ (process, id): Key, parts: &mut Parts) -> bool {
+    fn settle_one(&mut self, key @ (process, id): StreamKey, resources: &mut Resources) -> bool {
         let Some(stream) = self.all.get(&key) else { return false };
-        let gpu = &parts.gpus[id.gpu().index()];
-        let is_done = |sent: &&Sent| {
+        let gpu = &resources.gpus[id.gpu().index()];
+        let is_done = |sent: &&InFlight| {
             gpu.queues.is_complete(stream.queue, sent.command)
                 && gpu.downloads.has_delivered(stream.queue, sent.delivered)
                 && sent.after.is_none_or(|point| self.unsettled(process, point).is_none())
@@ -347,55 +353,57 @@ impl Streams {
         let count = stream.flight.iter().take_while(is_done).count();
         let Some(stream) = self.all.get_mut(&key).filter(|_| count > 0) else { return false };
         let kernels = stream.flight.range(..count).filter(|sent| sent.runs_kernels).count() as u64;
-        stream.flight.drain(..count).for_each(|sent| parts.settled(process, &sent));
+        stream.flight.drain(..count).for_each(|sent| resources.settled(process, &sent));
         stream.settled += count as u64;
-        parts.processes.tell(process, Notice::Settled(Point { stream: id, count: stream.settled }));
-        let usage = self.usage.entry(process).or_default();
-        usage.ops -= count as u64;
-        usage.kernels -= kernels;
+        resources
+            .processes
+            .tell(process, Notice::Settled(Point { stream: id, count: stream.settled }));
+        let counts = self.counts.entry(process).or_default();
+        counts.ops -= count as u64;
+        counts.kernels -= kernels;
         self.kernels -= kernels;
-        self.orphans -= if usage.abandoned { kernels } else { 0 };
+        self.orphans -= if counts.abandoned { kernels } else { 0 };
         self.settled += count as u64;
         if stream.flight.is_empty() {
-            parts.gpus[id.gpu().index()].queues.leave(stream.queue);
-            self.flying.remove(&key);
-            self.sweep(key);
-            self.bury(process, parts);
+            resources.gpus[id.gpu().index()].queues.leave(stream.queue);
+            self.in_flight.remove(&key);
+            self.forget_if_done(key);
+            self.release_process(process, resources);
         }
         true
     }
 
     /// Forgets a destroyed stream that has no work left.
-    fn sweep(&mut self, key: Key) {
+    fn forget_if_done(&mut self, key: StreamKey) {
         if self
             .all
             .get(&key)
             .is_some_and(|stream| stream.destroyed && stream.enqueued() == stream.settled)
         {
             self.all.remove(&key);
-            self.usage.entry(key.0).and_modify(|usage| usage.streams -= 1);
+            self.counts.entry(key.0).and_modify(|counts| counts.streams -= 1);
         }
     }
 
     /// Frees the memory of an abandoned process that has no work left.
-    fn bury(&mut self, process: ProcessId, parts: &mut Parts) {
-        if self.usage.get(&process).is_some_and(|usage| usage.abandoned && usage.streams == 0) {
-            self.usage.remove(&process);
-            parts.bury(process);
+    fn release_process(&mut self, process: ProcessId, resources: &mut Resources) {
+        if self.counts.get(&process).is_some_and(|counts| counts.abandoned && counts.streams == 0) {
+            self.counts.remove(&process);
+            resources.release_process(process);
         }
     }
 }
 
-impl Stream {
+impl StreamState {
     /// The queue for its next step, unless it must first empty and move. A stream that has only
     /// copies never follows another's kernel, which may be polling for them.
     fn queue_for(&self, may_block: bool, is_urgent: bool, queues: &Queues) -> Option<QueueId> {
         match (self.flight.is_empty(), may_block) {
             (true, true) => Some(queues.least_busy()),
             (true, false) if is_urgent => Some(QueueId::COPIES),
-            (true, false) => Some(queues.clear()),
+            (true, false) => Some(queues.for_copy()),
             (false, true) => (self.queue != QueueId::COPIES).then_some(self.queue),
-            (false, false) => (!queues.is_crowded(self.queue)).then_some(self.queue),
+            (false, false) => (!queues.is_shared(self.queue)).then_some(self.queue),
         }
     }
 

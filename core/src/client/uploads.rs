@@ -25,13 +25,13 @@ static ZEROS: [u8; PIECE_BYTES] = [0; PIECE_BYTES];
 
 /// The content of one record, not yet copied into it. A sender keeps one for all its records.
 #[derive(Default)]
-pub struct Load {
+pub struct RecordContent {
     header: Header,
     messages: Vec<u8>,
     pieces: Vec<Bulk>,
 }
 
-impl Load {
+impl RecordContent {
     /// Whether the record will be cover.
     pub fn is_empty(&self) -> bool {
         self.header.is_cover()
@@ -67,7 +67,7 @@ impl Load {
 
 pub(super) struct Uploads {
     gpu: GpuId,
-    queues: [Queue; QUEUES],
+    queues: [UploadQueue; QUEUES],
     /// For each process, the pieces that it has been asked for: their queue, number and size.
     asked: BTreeMap<ProcessId, VecDeque<(QueueId, u64, usize)>>,
     slots: Credit,
@@ -84,7 +84,7 @@ pub(super) enum Upload {
 }
 
 #[derive(Default)]
-struct Queue {
+struct UploadQueue {
     unasked: VecDeque<Upload>,
     /// `None` until its process has answered.
     pieces: VecDeque<Option<Bulk>>,
@@ -166,11 +166,11 @@ impl Uploads {
 
     /// Whether any queue has data ready, with or without a slot for it.
     pub(super) fn has_data(&self) -> bool {
-        self.queues.iter().any(Queue::is_ready)
+        self.queues.iter().any(UploadQueue::is_ready)
     }
 
     /// Takes as much of that queue's data as is ready and fits.
-    pub(super) fn take_record(&mut self, processes: &mut Processes, load: &mut Load) {
+    pub(super) fn take_record(&mut self, processes: &mut Processes, content: &mut RecordContent) {
         let Some(id) = self.next_queue().filter(|&id| self.slots.take(id, 1)) else { return };
         let queue = &mut self.queues[id.index()];
         let mut used = 0;
@@ -182,9 +182,9 @@ impl Uploads {
                 queue.first_piece += 1;
             }
             used += padded(part.len());
-            load.pieces.push(part);
+            content.pieces.push(part);
         }
-        load.header =
+        content.header =
             Header { used: used as u32, queue: id, offset: queue.offset, ..Header::default() };
         queue.offset += used as u64;
         queue.held_bytes -= used;
@@ -207,7 +207,7 @@ impl Uploads {
     }
 }
 
-impl Queue {
+impl UploadQueue {
     fn is_ready(&self) -> bool {
         matches!(self.pieces.front(), Some(Some(_)))
     }

@@ -5,7 +5,7 @@
 pub struct Usage {
     /// Bytes of commands and code that have been sent.
     pub command_bytes: u64,
-    /// Places in batches that the enqueued work needs, without those for reports of progress.
+    /// Submissions that the enqueued work needs, without those for reports of progress.
     pub launches: u64,
     /// Bytes of data that have been sent.
     pub up_bytes: u64,

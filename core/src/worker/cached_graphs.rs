@@ -91,9 +91,9 @@ impl CachedGraphs {
 }
 
 impl CachedGraph {
-    pub(super) fn lane(&self, lane: usize) -> Range<usize> {
-        let start = self.shape.lanes[..lane].iter().map(|&steps| steps as usize).sum();
-        start..start + self.shape.lanes[lane] as usize
+    pub(super) fn strand(&self, strand: usize) -> Range<usize> {
+        let start = self.shape.strands[..strand].iter().map(|&steps| steps as usize).sum();
+        start..start + self.shape.strands[strand] as usize
     }
 
     /// A step, with its arguments.

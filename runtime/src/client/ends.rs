@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::bulk::{Bulk, Slab};
-use evenbeat_core::client::Load;
+use evenbeat_core::client::RecordContent;
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::flow::Arrival;
@@ -34,7 +34,7 @@ pub(super) struct ClientSource<'a> {
     shared: &'a Shared,
     gpu: GpuId,
     connection: Connection,
-    load: Load,
+    load: RecordContent,
     record: Vec<u8>,
     /// If set, it is woken after each record.
     dispatcher: Option<&'a Dispatcher>,
@@ -42,7 +42,7 @@ pub(super) struct ClientSource<'a> {
 
 impl<'a> ClientSource<'a> {
     pub(super) fn new(shared: &'a Shared, gpu: GpuId, flow: Flow) -> Self {
-        let load = Load::default();
+        let load = RecordContent::default();
         let record = vec![0; flow.record_bytes()];
         Self { shared, gpu, connection: flow.connection, load, record, dispatcher: None }
     }
@@ -80,7 +80,7 @@ impl Source for ClientSource<'_> {
             client = lock.try_lock();
         }
         if let Some(mut client) = client {
-            client.load(self.gpu, self.connection, &mut self.load);
+            client.take_content(self.gpu, self.connection, &mut self.load);
             if self.shared.content.is_some() {
                 self.shared.wake(&client);
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use evenbeat_core::client::{News, Usage};
+use evenbeat_core::client::{Diagnostic, Usage};
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{FirstBreak, LinkError, program_ended};
@@ -79,13 +79,13 @@ impl Session {
     }
 
     /// Why the program has not succeeded, whatever its exit status.
-    pub fn verdict(&self) -> Option<Failure> {
-        self.shared.client.lock().verdict().cloned()
+    pub fn program_error(&self) -> Option<Failure> {
+        self.shared.client.lock().program_error().cloned()
     }
 
     /// How many operations of the program's own process could still fail, unless it is over.
-    pub fn unjudged(&self) -> Option<u64> {
-        self.shared.client.lock().unjudged()
+    pub fn unsettled_of_program(&self) -> Option<u64> {
+        self.shared.client.lock().unsettled_of_program()
     }
 
     /// Whether any process has ever attached.
@@ -94,8 +94,8 @@ impl Session {
     }
 
     /// Takes the next thing to tell the user.
-    pub fn news(&self) -> Option<News> {
-        self.shared.client.lock().news()
+    pub fn diagnostic(&self) -> Option<Diagnostic> {
+        self.shared.client.lock().diagnostic()
     }
 
     /// Lets the session end when its length allows. Returns how long that will be.

@@ -135,7 +135,7 @@ fn matches_reference(seed: u64, spoil: impl Fn(&mut Step)) -> bool {
     params.schedule.launches = 4 + (seed * 7 % 30) as u32;
     let mut sim = SimSession::with_gpu(params, &config);
     sim.load_probe();
-    // With enough other streams busy, some lanes or all must share a queue.
+    // With enough other streams busy, some strands or all must share a queue.
     for _ in 0..[0, 0, 0, 9, 10, 11][seed as usize / 4 % 6] {
         let stream = sim.stream();
         sim.block(stream);
@@ -268,7 +268,7 @@ fn a_change_spares_the_replays_before_it() {
         sim.enqueue(stream, Op::Gpu(GpuOp::Fill { to: word, pattern: [3; 4] }));
         sim.enqueue(
             stream,
-            Op::Write(cached_graph, vec![draft.seats[0].unwrap().change(change).unwrap()]),
+            Op::Write(cached_graph, vec![draft.locations[0].unwrap().change(change).unwrap()]),
         );
     }
     sim.enqueue(stream, Op::Forget(cached_graph));
@@ -281,7 +281,7 @@ fn a_change_spares_the_replays_before_it() {
 #[test]
 fn room_for_cached_graphs_is_bounded_and_comes_back() {
     let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
-    let small = Shape { lanes: [1, 0, 0, 0], pool_bytes: 0 };
+    let small = Shape { strands: [1, 0, 0, 0], pool_bytes: 0 };
     let all = Shape { pool_bytes: CACHED_GRAPH_BYTES - small.cost(), ..small };
     assert_eq!(reserve(&mut sim, Shape { pool_bytes: all.pool_bytes + 1, ..all }), None);
     for killed in [false, true, false] {

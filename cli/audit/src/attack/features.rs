@@ -6,7 +6,7 @@ use std::fmt;
 use serde::Serialize;
 use statrs::statistics::{Data, OrderStatistics, Statistics};
 
-use crate::trace::{Batch, Channel, Observer, Sighting};
+use crate::trace::{Batch, Channel, Observation, Observer};
 
 /// A window is also measured in this many parts, so that a brief difference is not diluted.
 const PARTS: usize = 16;
@@ -22,14 +22,14 @@ pub struct Feature {
     pub values: Vec<f64>,
 }
 
-/// What is measured of each sighting.
+/// What is measured of each observation.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Quantity {
     Count,
     Size,
     /// Since the start of the window.
     Time,
-    /// Since the channel's sighting before.
+    /// Since the channel's observation before.
     Gap,
     /// Since the time at which the session's median trial had got as far.
     Lateness,
@@ -75,7 +75,7 @@ impl Quantity {
 /// Every feature of one observer's view. Where a trial has nothing to measure, its value is zero.
 pub fn extract(batches: &[&Batch], observer: Observer, window: u64) -> Vec<Feature> {
     let trials = || batches.iter().flat_map(|batch| batch.trials());
-    let channels = trials().flat_map(|trial| &trial.sightings).map(|seen| seen.channel);
+    let channels = trials().flat_map(|trial| &trial.observations).map(|seen| seen.channel);
     let mut seen = BTreeSet::new();
     seen.extend(channels.filter(|channel| channel.observer() == observer));
     let count = trials().count();
@@ -84,10 +84,10 @@ pub fn extract(batches: &[&Batch], observer: Observer, window: u64) -> Vec<Featu
         let mut columns = BTreeMap::new();
         let mut row = 0;
         for batch in batches {
-            let of_channel = |seen: &&Sighting| seen.channel == channel;
+            let of_channel = |seen: &&Observation| seen.channel == channel;
             let views: Vec<Vec<_>> = batch
                 .trials()
-                .map(|trial| trial.sightings.iter().filter(of_channel).copied().collect())
+                .map(|trial| trial.observations.iter().filter(of_channel).copied().collect())
                 .collect();
             for (view, lateness) in views.iter().zip(lateness(&views, window)) {
                 measure(view, lateness, window, &mut |quantity, summary, value| {
@@ -109,7 +109,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 fn measure(
-    view: &[Sighting],
+    view: &[Observation],
     lateness: Vec<f64>,
     window: u64,
     add: &mut impl FnMut(Quantity, Summary, f64),
@@ -125,7 +125,7 @@ fn measure(
             add(Quantity::Size, summary, bytes);
         }
     }
-    let each = |of: fn(&Sighting) -> f64| view.iter().map(of).collect::<Vec<_>>();
+    let each = |of: fn(&Observation) -> f64| view.iter().map(of).collect::<Vec<_>>();
     let times = each(|seen| seen.time as f64);
     let measurements = [
         (Quantity::Size, each(|seen| seen.bytes.into())),
@@ -152,10 +152,10 @@ fn measure(
 /// For each trial of a session, how late it passed each of some marks, which are evenly spaced
 /// through the bytes or calls of the median trial. A mark that it never passed is at the window's
 /// end. So this needs no timetable, and works in every mode.
-fn lateness(views: &[Vec<Sighting>], window: u64) -> Vec<Vec<f64>> {
+fn lateness(views: &[Vec<Observation>], window: u64) -> Vec<Vec<f64>> {
     let total = median(views.iter().map(|view| view.iter().map(|seen| seen.weight() as f64).sum()));
     let marks = (median(views.iter().map(|view| view.len() as f64)) as usize).min(MARKS);
-    let passings = |view: &Vec<Sighting>| {
+    let passings = |view: &Vec<Observation>| {
         let mut rest = view.iter();
         let mut passed = 0.0;
         let mut time = window;

@@ -1,4 +1,4 @@
-//! Takes an observer's sightings to a file, at the same small cost whatever they are.
+//! Takes an observer's observations to a file, at the same small cost whatever they are.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -9,12 +9,12 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::trace::{Channel, Sighting};
+use crate::trace::{Channel, Observation};
 use rustix::time::{ClockId, clock_gettime};
 
-/// Sightings that may wait to be written. With one more, the recording is void.
+/// Observations that may wait to be written. With one more, the recording is void.
 const WAITING: usize = 1 << 18;
-/// The writer wakes by itself, so that noting a sighting never takes a system call.
+/// The writer wakes by itself, so that noting an observation never takes a system call.
 const WRITE_EVERY: Duration = Duration::from_millis(20);
 
 /// The clock that all of this machine's processes share.
@@ -32,7 +32,7 @@ pub struct Recorder {
 #[derive(Clone)]
 pub struct RecorderHandle {
     /// `None` is the end, and is the file's last entry too.
-    sightings: SyncSender<Option<Sighting>>,
+    observations: SyncSender<Option<Observation>>,
     overflowed: Arc<AtomicBool>,
 }
 
@@ -40,8 +40,8 @@ impl Recorder {
     /// Starts a new file.
     pub fn create(path: &Path) -> io::Result<Self> {
         let mut file = BufWriter::new(File::create_new(path)?);
-        let (sightings, waiting) = mpsc::sync_channel(WAITING);
-        let handle = RecorderHandle { sightings, overflowed: Arc::default() };
+        let (observations, waiting) = mpsc::sync_channel(WAITING);
+        let handle = RecorderHandle { observations, overflowed: Arc::default() };
         let overflowed = Arc::clone(&handle.overflowed);
         let write = move || loop {
             std::thread::sleep(WRITE_EVERY);
@@ -67,7 +67,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        let _ = self.handle.sightings.send(None);
+        let _ = self.handle.observations.send(None);
         let _ = self.writer.take().map(JoinHandle::join);
     }
 }
@@ -78,12 +78,12 @@ impl RecorderHandle {
         let time = time.as_nanos() as u64;
         let bytes = bytes as u32;
         let took = took.as_nanos().try_into().unwrap_or(u32::MAX);
-        if self.sightings.try_send(Some(Sighting { time, channel, bytes, took })).is_err() {
+        if self.observations.try_send(Some(Observation { time, channel, bytes, took })).is_err() {
             self.invalidate();
         }
     }
 
-    /// Makes the recording void, since a sighting was lost.
+    /// Makes the recording void, since an observation was lost.
     pub fn invalidate(&self) {
         self.overflowed.store(true, Ordering::SeqCst);
     }
@@ -103,16 +103,16 @@ pub enum RecordingError {
     Truncated,
 }
 
-/// Reads a recording. It fails unless the file holds every sighting.
-pub fn read(path: &Path) -> Result<Vec<Sighting>, RecordingError> {
+/// Reads a recording. It fails unless the file holds every observation.
+pub fn read(path: &Path) -> Result<Vec<Observation>, RecordingError> {
     let bytes = fs::read(path)?;
-    let mut sightings = Vec::new();
+    let mut observations = Vec::new();
     let mut rest = &bytes[..];
     while !rest.is_empty() {
         let entry;
         (entry, rest) = postcard::take_from_bytes(rest).map_err(|_| RecordingError::Truncated)?;
-        let Some(sighting) = entry else { return Ok(sightings) };
-        sightings.push(sighting);
+        let Some(observation) = entry else { return Ok(observations) };
+        observations.push(observation);
     }
     Err(RecordingError::Incomplete)
 }

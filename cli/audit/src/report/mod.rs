@@ -170,7 +170,7 @@ impl Report {
 
 /// Says how the wire was watched. Only the kernel's packets show acknowledgements.
 fn wire_note(setup: &Setup, batches: &[Batch]) -> Option<&'static str> {
-    let mut seen = batches.iter().flat_map(Batch::trials).flat_map(|trial| &trial.sightings);
+    let mut seen = batches.iter().flat_map(Batch::trials).flat_map(|trial| &trial.observations);
     (setup.clock != Clock::Virtual).then(|| {
         if seen.any(|seen| matches!(seen.channel, Channel::Ack(..))) {
             "The wire's times are the kernel's, for each packet and acknowledgement."

@@ -27,7 +27,8 @@ impl Timeline {
     pub fn new(batches: &[&Batch], observer: Observer, setup: &Setup) -> Self {
         let trials_of =
             |input| batches.iter().flat_map(|batch| &batch.rounds).map(move |round| &round[input]);
-        let end = |trial: &Trial| trial.sightings.iter().map(|seen| seen.time).max().unwrap_or(0);
+        let end =
+            |trial: &Trial| trial.observations.iter().map(|seen| seen.time).max().unwrap_or(0);
         let usual_end = |input| median(trials_of(input).map(|trial| end(trial) as f64)) as u64;
         let latest = (0..setup.inputs.len()).map(usual_end).max().filter(|&end| end > 0);
         let window = setup.window.as_nanos() as u64;
@@ -35,7 +36,7 @@ impl Timeline {
         let lane = |input| {
             let mut bins = [0.0; BINS];
             let trials = trials_of(input).count() as f64;
-            for seen in trials_of(input).flat_map(|trial: &Trial| &trial.sightings) {
+            for seen in trials_of(input).flat_map(|trial: &Trial| &trial.observations) {
                 if seen.channel.observer() == observer && seen.time < span {
                     bins[(seen.time * BINS as u64 / span) as usize] += seen.weight() as f64;
                 }

@@ -32,7 +32,7 @@ fn a_control_that_shows_nothing_is_pointed_out() {
 fn the_bus_of_a_simulator_on_real_clocks_does_not_count() {
     let mut bus_only: Batch = batch(Encrypted, 1, leaky());
     for trial in bus_only.rounds.iter_mut().flatten() {
-        trial.sightings.retain(|seen| seen.channel == Channel::Submit);
+        trial.observations.retain(|seen| seen.channel == Channel::Submit);
     }
     for (clock, leak) in [(Clock::Real, true), (Clock::RealWithSimulator, false)] {
         let batches = std::slice::from_ref(&bus_only);

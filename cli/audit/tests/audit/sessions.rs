@@ -8,7 +8,7 @@ use std::time::Duration;
 use evenbeat_audit::SeededRng;
 use evenbeat_audit::attack::{Finding, attack};
 use evenbeat_audit::simulated::{Session, Simulated};
-use evenbeat_audit::trace::{Batch, Channel, Observer, Sighting};
+use evenbeat_audit::trace::{Batch, Channel, Observation, Observer};
 use evenbeat_audit::trials::{Plan, record, time_inputs};
 use evenbeat_audit::victims::{Gpu, Victim};
 use evenbeat_backend_sim::SimConfig;
@@ -54,7 +54,7 @@ fn each_victim_gives_its_secret_away_in_baseline_and_not_in_encrypted() {
     {
         let testbed = Simulated::start(victim, &params(mode), &SimConfig::default()).unwrap();
         let batch = trials(testbed, mode);
-        assert!(batch.trials().all(|trial| !trial.overran && !trial.sightings.is_empty()));
+        assert!(batch.trials().all(|trial| !trial.overran && !trial.observations.is_empty()));
         for found in findings(&batch) {
             let as_expected = match mode {
                 Mode::Baseline => found.leak && found.accuracy >= 0.9,
@@ -80,16 +80,16 @@ fn padding_alone_or_cover_alone_does_not_pass() {
         let mut batch = bare.clone();
         for trial in batch.rounds.iter_mut().flatten() {
             let tick = TICK.as_nanos() as u64;
-            let sent = trial.sightings.iter().filter(|seen| seen.channel == COMMANDS_UP);
+            let sent = trial.observations.iter().filter(|seen| seen.channel == COMMANDS_UP);
             let times: BTreeSet<_> = sent.map(|seen| seen.time).collect();
             let ticks =
                 (times.first().unwrap() % tick..WINDOW.as_nanos() as u64).step_by(tick as usize);
             let idle = ticks.filter(|time| cover && !times.contains(time));
-            let empty = |time| Sighting { time, channel: COMMANDS_UP, bytes: 64, took: 0 };
-            trial.sightings.extend(idle.map(empty));
-            trial.sightings.sort_by_key(|seen| seen.time);
+            let empty = |time| Observation { time, channel: COMMANDS_UP, bytes: 64, took: 0 };
+            trial.observations.extend(idle.map(empty));
+            trial.observations.sort_by_key(|seen| seen.time);
             for seen in
-                trial.sightings.iter_mut().filter(|seen| padding && seen.channel == COMMANDS_UP)
+                trial.observations.iter_mut().filter(|seen| padding && seen.channel == COMMANDS_UP)
             {
                 seen.bytes = flow.record_bytes() as u32;
             }

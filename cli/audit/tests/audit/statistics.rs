@@ -71,7 +71,7 @@ fn a_leak_is_named_and_measured() {
 fn overruns_are_marked_and_a_failure_keeps_the_rounds_before_it() {
     let (slow, _) = session(3, 2, 20, Habits { takes: WINDOW * 3 / 2, ..Habits::default() });
     assert!(slow.rounds.iter().all(|round| !round[0].overran && round[1].overran));
-    assert!(slow.trials().all(|trial| trial.sightings.len() == 6));
+    assert!(slow.trials().all(|trial| trial.observations.len() == 6));
 
     let fails_at = Some(WINDOW * 22);
     let (cut_short, went_well) = session(3, 2, 20, Habits { fails_at, ..Habits::default() });

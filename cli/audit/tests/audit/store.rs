@@ -75,7 +75,7 @@ fn trials_that_do_not_fit_their_setup_are_damage() {
     let mut ragged = sample(0);
     let mut late = sample(0);
     ragged.rounds[0].pop();
-    late.rounds[0][0].sightings[0].time = WINDOW.as_nanos() as u64;
+    late.rounds[0][0].observations[0].time = WINDOW.as_nanos() as u64;
     for batch in [ragged, late] {
         let file = tempfile::NamedTempFile::new().unwrap();
         add(file.path(), &setup(), batch).unwrap();
@@ -93,5 +93,5 @@ fn version_1_still_reads() {
         (&*setup.program, batch.mode, batch.trials().count()),
         ("classifier", Mode::Encrypted, 2)
     );
-    assert!(batch.trials().all(|trial| trial.sightings.len() > 100));
+    assert!(batch.trials().all(|trial| trial.observations.len() > 100));
 }

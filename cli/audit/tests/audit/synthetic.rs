@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evenbeat_audit::store::{Clock, Setup};
-use evenbeat_audit::trace::{Batch, Channel, Sighting};
+use evenbeat_audit::trace::{Batch, Channel, Observation};
 use evenbeat_audit::trials::{Plan, Testbed, record};
 use evenbeat_audit::{Error, SeededRng};
 use evenbeat_core::device::Direction;
@@ -34,7 +34,7 @@ pub struct Synthetic {
     ticks: u32,
     memory: f64,
     noise: SeededRng,
-    seen: Vec<Sighting>,
+    seen: Vec<Observation>,
 }
 
 pub fn session(seed: u64, inputs: usize, rounds: usize, habits: Habits) -> (Batch, bool) {
@@ -82,7 +82,7 @@ impl Testbed for Synthetic {
             let time = (due + late) as u64;
             let bytes = 1000 + habits.growth;
             for channel in [Channel::Wire(0, Direction::Up), Channel::Submit] {
-                self.seen.push(Sighting { time, channel, bytes, took: 0 });
+                self.seen.push(Observation { time, channel, bytes, took: 0 });
             }
         }
         self.now = time;
@@ -97,7 +97,7 @@ impl Testbed for Synthetic {
         self.idle_until(self.now + self.habits.takes * self.is_last.into())
     }
 
-    fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error> {
+    fn finish(self: Box<Self>) -> Result<Vec<Observation>, Error> {
         Ok(self.seen)
     }
 }

@@ -14,7 +14,7 @@ use evenbeat_audit::machines::{Machine, Machines};
 use evenbeat_audit::observers::recorder::{self, now};
 use evenbeat_audit::observers::tap;
 use evenbeat_audit::program::Program;
-use evenbeat_audit::trace::Sighting;
+use evenbeat_audit::trace::Observation;
 use evenbeat_audit::trials::Testbed;
 use evenbeat_audit::victims::{Gpu, Installed, Victim};
 use evenbeat_audit::{Error, SeededRng};
@@ -144,7 +144,7 @@ impl Testbed for Live<'_> {
         outcome.map_err(|error| self.client.0.failure().map_or(error, Error::from))
     }
 
-    fn finish(self: Box<Self>) -> Result<Vec<Sighting>, Error> {
+    fn finish(self: Box<Self>) -> Result<Vec<Observation>, Error> {
         let Self { runner, client, subprocesses, folder, .. } = *self;
         drop((runner, client, subprocesses));
         let mut seen = Vec::new();
@@ -223,7 +223,7 @@ fn server_command(
 fn delaying_relay(to: SocketAddr, planted: Arc<AtomicBool>) -> Result<SocketAddr> {
     let relay = Relay::bind(LOOPBACK, vec![to], Duration::ZERO)?;
     let address = relay.address()?;
-    let delay = move |relay::Sighting { connection, direction, .. }| {
+    let delay = move |relay::Observation { connection, direction, .. }| {
         if (connection, direction) == (0, Direction::Up) && planted.swap(false, Ordering::SeqCst) {
             tap::plant_delay();
         }

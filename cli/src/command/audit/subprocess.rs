@@ -16,7 +16,7 @@ use evenbeat::{Mode, PublicKey, SecretKey};
 use evenbeat_audit::observers::capture::Capture;
 use evenbeat_audit::observers::recorder::{Recorder, now};
 use evenbeat_audit::trace::Channel;
-use evenbeat_runtime::relay::{Relay, Sighting};
+use evenbeat_runtime::relay::{Observation, Relay};
 use evenbeat_runtime::server::{Config, Server};
 
 use crate::command::local::LOOPBACK;
@@ -68,7 +68,7 @@ pub fn main(args: Args) -> Result<()> {
             let recorder = Recorder::create(&record)?;
             println!("{}", relay.address()?);
             let handle = recorder.handle().clone();
-            let observe = move |Sighting { connection, direction, bytes, .. }| {
+            let observe = move |Observation { connection, direction, bytes, .. }| {
                 handle.note(
                     now(),
                     Channel::Wire(connection as u8, direction),

@@ -1,6 +1,6 @@
 //! Runs a cached graph from the front of a queue.
 //!
-//! The graph's steps are divided into lanes, each of which runs in order. The first lane runs on
+//! The graph's steps are divided into strands, each of which runs in order. The first strand runs on
 //! the queue itself, and the others on idle queues that the client has lent to the replay.
 
 use std::collections::VecDeque;
@@ -9,7 +9,7 @@ use super::submission::Submission;
 use super::table::QueueTable;
 use crate::cached_graph::Step;
 use crate::device::Builtin;
-use crate::limits::LANES;
+use crate::limits::STRANDS;
 use crate::record::{QueueId, QueueSet};
 use crate::worker::cached_graphs::CachedGraph;
 use crate::worker::layout::COVER;
@@ -17,15 +17,15 @@ use crate::worker::layout::COVER;
 /// How far a replay has come.
 pub(super) struct Replay {
     queue: QueueId,
-    /// The launch of that queue that lanes on other queues wait for.
+    /// The launch of that queue that strands on other queues wait for.
     start: u64,
-    lanes: [LaneProgress; LANES],
-    /// The lane that took the latest step.
+    strands: [StrandProgress; STRANDS],
+    /// The strand that took the latest step.
     turn: usize,
 }
 
 #[derive(Default)]
-struct LaneProgress {
+struct StrandProgress {
     queue: QueueId,
     /// The steps that it has taken.
     done: usize,
@@ -39,7 +39,7 @@ struct LaneProgress {
 pub(super) enum Advance {
     Moved,
     Blocked,
-    /// All steps have been taken, and the lanes on lent queues have finished.
+    /// All steps have been taken, and the strands on lent queues have finished.
     Over,
 }
 
@@ -50,17 +50,18 @@ impl Replay {
         table: &mut QueueTable,
         batch: &mut VecDeque<Submission>,
     ) -> Self {
-        // Without a mark here, other lanes would learn of the start only after the graph's first
+        // Without a mark here, other strands would learn of the start only after the graph's first
         // kernels.
         if !lent.is_empty() && table.is_unmarked(queue) {
             table.mark(queue, batch);
         }
         let queues: Vec<_> = std::iter::once(queue).chain(lent.iter()).collect();
-        let lane = |lane| LaneProgress { queue: queues[lane % queues.len()], ..Default::default() };
-        Self { queue, start: table[queue].launches, lanes: std::array::from_fn(lane), turn: 0 }
+        let strand =
+            |strand| StrandProgress { queue: queues[strand % queues.len()], ..Default::default() };
+        Self { queue, start: table[queue].launches, strands: std::array::from_fn(strand), turn: 0 }
     }
 
-    /// Takes one step, in the next lane that can.
+    /// Takes one step, in the next strand that can.
     pub(super) fn advance(
         &mut self,
         graph: &CachedGraph,
@@ -68,9 +69,9 @@ impl Replay {
         batch: &mut VecDeque<Submission>,
     ) -> Advance {
         let mut over = true;
-        for lane in (self.turn + 1..).take(LANES).map(|lane| lane % LANES) {
-            let LaneProgress { queue, done, latest, .. } = self.lanes[lane];
-            let Some(index) = graph.lane(lane).nth(done) else {
+        for strand in (self.turn + 1..).take(STRANDS).map(|strand| strand % STRANDS) {
+            let StrandProgress { queue, done, latest, .. } = self.strands[strand];
+            let Some(index) = graph.strand(strand).nth(done) else {
                 over &= queue == self.queue || table.has_finished(queue, latest);
                 continue;
             };
@@ -78,9 +79,9 @@ impl Replay {
             let begun = queue == self.queue || table.has_finished(self.queue, self.start);
             if begun
                 && table.has_room(queue)
-                && self.take_step(lane, graph.step(index), table, batch)
+                && self.take_step(strand, graph.step(index), table, batch)
             {
-                self.turn = lane;
+                self.turn = strand;
                 return Advance::Moved;
             }
         }
@@ -90,15 +91,15 @@ impl Replay {
     /// Says whether the step could be taken.
     fn take_step(
         &mut self,
-        lane: usize,
+        strand: usize,
         step: Step,
         table: &mut QueueTable,
         batch: &mut VecDeque<Submission>,
     ) -> bool {
-        let queue = self.lanes[lane].queue;
+        let queue = self.strands[strand].queue;
         match step {
             Step::Wait(other, signal) => {
-                let other = &self.lanes[usize::from(other)];
+                let other = &self.strands[usize::from(other)];
                 let is_over =
                     |&launch: &u64| other.queue == queue || table.has_finished(other.queue, launch);
                 if !other.signals.get(signal as usize).is_some_and(is_over) {
@@ -106,21 +107,22 @@ impl Replay {
                 }
             }
             Step::Signal => {
-                if table.is_unmarked(queue) && self.lanes.iter().any(|other| other.queue != queue) {
+                if table.is_unmarked(queue) && self.strands.iter().any(|other| other.queue != queue)
+                {
                     table.mark(queue, batch);
                 }
-                self.lanes[lane].signals.push(table[queue].launches);
+                self.strands[strand].signals.push(table[queue].launches);
             }
             // It counts as a submission, which bounds the work of planning a batch.
             Step::Skip => batch.push_back(Submission::Builtin(COVER, Builtin::NoOp)),
             Step::Work(op, _) => {
                 if let Some(work) = Submission::of(table.driver_queue(queue), op, &table.layout) {
                     table.submit(queue, work, batch);
-                    self.lanes[lane].latest = table[queue].launches;
+                    self.strands[strand].latest = table[queue].launches;
                 }
             }
         }
-        self.lanes[lane].done += 1;
+        self.strands[strand].done += 1;
         true
     }
 }

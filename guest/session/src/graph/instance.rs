@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
-use evenbeat_core::cached_graph::{CachedGraphId, Draft, Seat, Step};
+use evenbeat_core::cached_graph::{CachedGraphId, Draft, Step, StepLocation};
 use evenbeat_core::device::GpuId;
 use evenbeat_core::graph::{Flat, GraphError, GraphId, NodeId, Plan, Task};
 use evenbeat_core::order::StreamKind;
@@ -38,8 +38,8 @@ pub(super) struct Compiled {
     pub(super) cached_graphs: Vec<Option<CachedGraph>>,
     /// The nodes that allocate or free.
     pub(super) memory: Vec<usize>,
-    /// For each node in a cached graph, its task and its seat.
-    seats: Vec<Option<(usize, Seat)>>,
+    /// For each node in a cached graph, its task and its location.
+    locations: Vec<Option<(usize, StepLocation)>>,
 }
 
 pub(super) struct CachedGraph {
@@ -145,7 +145,7 @@ impl Instances {
         let plan = Plan::new(graph, Work::gpu);
         let work = |index: u32| graph.nodes[index as usize].work.as_ref();
         let mut cached_graphs = Vec::new();
-        let mut seats = vec![None; graph.nodes.len()];
+        let mut locations = vec![None; graph.nodes.len()];
         for (task, Task { gpu, nodes, spread }) in plan.tasks.iter().enumerate() {
             let ops =
                 nodes.iter().map(|&index| Some((work(index)?.op()?, enabled[index as usize])));
@@ -157,8 +157,10 @@ impl Instances {
                         .channel
                         .ask(|question| Request::Reserve(question, gpu, draft.shape))?;
                     let id = if let Notice::Reserved(_, id) = answer { id } else { None };
-                    for (&index, seat) in nodes.iter().zip(draft.seats).filter(|_| id.is_some()) {
-                        seats[index as usize] = seat.map(|seat| (task, seat));
+                    for (&index, location) in
+                        nodes.iter().zip(draft.locations).filter(|_| id.is_some())
+                    {
+                        locations[index as usize] = location.map(|location| (task, location));
                     }
                     id.map(|id| CachedGraph { id, gpu, unsent: draft.steps.into_iter().collect() })
                 }
@@ -173,7 +175,7 @@ impl Instances {
             memory: (0..graph.nodes.len()).filter(is_memory).collect(),
             plan,
             cached_graphs,
-            seats,
+            locations,
         })
     }
 
@@ -211,8 +213,8 @@ impl Instances {
             return Ok(());
         };
         let patched = old.gpu() == current.gpu()
-            && compiled.seats[index].is_none_or(|(task, seat)| {
-                let step = seat.change(current.op().filter(|_| on).cloned());
+            && compiled.locations[index].is_none_or(|(task, location)| {
+                let step = location.change(current.op().filter(|_| on).cloned());
                 let cached_graph = compiled.cached_graphs[task].as_mut();
                 cached_graph
                     .zip(step)

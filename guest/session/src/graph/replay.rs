@@ -43,7 +43,7 @@ impl Replays {
                 .try_for_each(|last| self.streams.follow(stream, last))?;
             let mut branches = vec![stream];
             let ran = self
-                .fork(&mut branches, compiled.plan.spread.lanes)
+                .fork(&mut branches, compiled.plan.spread.strands)
                 .and_then(|()| self.run(instance, compiled, &branches));
             let joined = branches[1..].iter().map(|&branch| {
                 self.streams
@@ -145,7 +145,7 @@ impl Replays {
         for ((task, placement), cached_graph) in
             plan.tasks.iter().zip(&plan.spread.nodes).zip(cached_graphs)
         {
-            let branch = branches[placement.lane];
+            let branch = branches[placement.strand];
             let mut awaited =
                 placement.waits.iter().flatten().filter_map(|&earlier| ends[earlier as usize]);
             awaited.try_for_each(|end| self.streams.follow(branch, end))?;

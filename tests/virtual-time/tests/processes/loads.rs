@@ -3,17 +3,19 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use evenbeat_core::client::{News, Wait};
+use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::client::{Diagnostic, WaitReason};
 use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::{MODULES, QUEUES};
 use evenbeat_core::params::Mode;
 use evenbeat_core::program::{GpuOp, Notice, Op, Question, Request};
+use evenbeat_core::schedule::Schedule;
 use evenbeat_sim_session::bus::Call;
 use evenbeat_sim_session::process::PROBE;
-use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
+use evenbeat_sim_session::sim::{MODES, RECORD, SimSession, ms, params};
 
-use crate::{news, work};
+use crate::{diagnostics, work};
 
 const GPU: GpuId = GpuId(0);
 
@@ -49,7 +51,7 @@ fn a_waiting_load_lets_through_the_copy_or_the_kernel_that_a_running_kernel_need
             false => sim.upload(helper, gate, &[1; 8]),
         };
         await_load(&mut sim);
-        assert_eq!(news(&mut sim), []);
+        assert_eq!(diagnostics(&mut sim), []);
     }
 }
 
@@ -62,7 +64,7 @@ fn a_process_whose_load_waits_long_behind_anothers_kernel_is_told_once_and_then_
     let first = sim.next_process();
     start_load(&mut sim);
     sim.run_to(Duration::from_secs(5));
-    assert_eq!(news(&mut sim), [News::Waiting(Wait::Kernels)]);
+    assert_eq!(diagnostics(&mut sim), [Diagnostic::Waiting(WaitReason::Kernels)]);
     let second = std::mem::replace(&mut sim.process, first);
     sim.upload(helper, gate, &[1; 8]);
     sim.settle_all();
@@ -74,7 +76,15 @@ fn a_process_whose_load_waits_long_behind_anothers_kernel_is_told_once_and_then_
 #[test]
 fn a_copy_is_named_once_if_a_kernel_leaves_it_no_room_and_not_if_it_is_only_long() {
     for fills_gpu in [false, true] {
-        let mut sim = ready(Mode::Encrypted);
+        // Few ticks and a slow GPU, since polling kernels are costly to simulate.
+        let mut params = params(Mode::Encrypted, 1, Length::Ladder);
+        let Schedule { commands, up, down, .. } = &mut params.schedule;
+        [commands, up, down].into_iter().for_each(|lane| lane.interval = ms(100));
+        let mut sim =
+            SimSession::with_gpu(params, &SimConfig { slowdown: 100, ..SimConfig::default() });
+        sim.poll_every(ms(100));
+        sim.load_probe();
+        let start = sim.now;
         let [polling, copies] = [(); 2].map(|()| sim.stream());
         let gate = sim.allocate(8);
         let GpuOp::Launch(mut launch) = sim.kernel(GPU, "probe_wait", 1024, &[gate.addr.0]) else {
@@ -82,19 +92,16 @@ fn a_copy_is_named_once_if_a_kernel_leaves_it_no_room_and_not_if_it_is_only_long
         };
         launch.grid[0] = if fills_gpu { 1024 } else { 1 };
         sim.enqueue(polling, Op::Gpu(GpuOp::Launch(launch)));
-        let large = sim.allocate(1 << 20);
-        let mut copy = sim.upload(copies, large, &[7; 1 << 20]);
-        while sim.now < Duration::from_secs(12) {
-            if sim.process.order.is_settled(copy) {
-                copy = sim.upload(copies, large, &[7; 1 << 20]);
-            }
-            sim.run_to(sim.now + ms(10));
-        }
-        let expected = fills_gpu.then_some(News::Waiting(Wait::Room));
-        assert_eq!(news(&mut sim), Vec::from_iter(expected));
+        let bytes = vec![7; 130 * RECORD as usize];
+        let large = sim.allocate(bytes.len() as u64);
+        let copy = sim.upload(copies, large, &bytes);
+        sim.run_to(start + Duration::from_secs(12));
+        assert!(!sim.process.order.is_settled(copy));
+        let expected = fills_gpu.then_some(Diagnostic::Waiting(WaitReason::Room));
+        assert_eq!(diagnostics(&mut sim), Vec::from_iter(expected));
         let helper = sim.stream();
         sim.upload(helper, gate, &[1; 8]);
-        assert!(sim.read(copies, large) == [7; 1 << 20]);
+        assert!(sim.read(copies, large) == bytes);
     }
 }
 

@@ -3,7 +3,7 @@
 mod loads;
 mod restarts;
 
-use evenbeat_core::client::News;
+use evenbeat_core::client::Diagnostic;
 use evenbeat_core::device::GpuId;
 use evenbeat_sim_session::process::noise;
 use evenbeat_sim_session::sim::{RECORD, SimSession};
@@ -24,6 +24,6 @@ fn work(sim: &mut SimSession) {
     assert_eq!(sim.check(&expected), 4 * 15_003);
 }
 
-fn news(sim: &mut SimSession) -> Vec<News> {
-    std::iter::from_fn(|| sim.client.news()).collect()
+fn diagnostics(sim: &mut SimSession) -> Vec<Diagnostic> {
+    std::iter::from_fn(|| sim.client.diagnostic()).collect()
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::client::{News, Wait};
+use evenbeat_core::client::{Diagnostic, WaitReason};
 use evenbeat_core::device::{Device, Extent, GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
@@ -15,7 +15,7 @@ use evenbeat_sim_session::nonces;
 use evenbeat_sim_session::process::NOWHERE;
 use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
 
-use crate::{news, work};
+use crate::{diagnostics, work};
 
 /// Ways for a busy process to leave its last GPU unusable.
 const HARMS: [fn(&mut SimSession); 4] = [fault, kill_worker, refuse_launch, leave_a_kernel];
@@ -134,7 +134,7 @@ fn a_restart_comes_through_a_cut_at_any_moment() {
         let first = sim.next_process();
         let stream = sim.stream();
         let word = sim.allocate(8);
-        let heard = sim.client.news().is_some();
+        let heard = sim.client.diagnostic().is_some();
         heard.then(|| sim.upload(stream, word, &[7; 8]));
         sim.cut(0, cut.clone());
         if !heard {
@@ -162,8 +162,8 @@ fn no_worker_starts_until_a_process_needs_one() {
     sim.allocate(8);
     sim.run_to(ms(300));
     assert_eq!(generations(&sim), [Generation(0)]);
-    assert!(matches!(news(&mut sim)[..], [News::OtherFailed(Failure::Fault(..))]));
-    assert_eq!(sim.client.verdict(), None);
+    assert!(matches!(diagnostics(&mut sim)[..], [Diagnostic::OtherFailed(Failure::Fault(..))]));
+    assert_eq!(sim.client.program_error(), None);
 }
 
 #[test]
@@ -172,11 +172,11 @@ fn a_process_fails_with_the_cause_when_it_would_use_memory_that_it_lost() {
     sim.client.follow(sim.process.id.unwrap());
     let (stream, word) = lose_a_word(&mut sim);
     sim.run_to(sim.now + ms(50));
-    assert_eq!((&sim.process.failure, sim.client.verdict()), (&None, None));
+    assert_eq!((&sim.process.failure, sim.client.program_error()), (&None, None));
     sim.download(stream, word);
     let failure = await_failure(&mut sim);
     assert!(matches!(&failure, Failure::Lost(why) if why.contains("probe_places")), "{failure}");
-    assert_eq!(sim.client.verdict(), Some(&failure));
+    assert_eq!(sim.client.program_error(), Some(&failure));
 }
 
 #[test]
@@ -305,7 +305,7 @@ fn an_orphans_kernel_is_stopped_later_if_that_costs_a_process_its_memory() {
     let holder = std::mem::replace(&mut sim.process, next);
     work(&mut sim);
     assert!(sim.now > Duration::from_secs(10));
-    assert_eq!(news(&mut sim), [News::Waiting(Wait::Orphan)]);
+    assert_eq!(diagnostics(&mut sim), [Diagnostic::Waiting(WaitReason::Orphan)]);
     sim.process = holder;
     sim.download(stream, word);
     assert!(await_failure(&mut sim).to_string().contains("left a kernel running"));

@@ -12,8 +12,8 @@ use evenbeat_sim_session::sim::SimSession;
 
 use crate::scenario::{Action, BUFFER, Program, Step};
 
-/// Each lane of a cached graph waits, works and signals.
-const LANE_STEPS: u32 = 3;
+/// Each strand of a cached graph waits, works and signals.
+const STRAND_STEPS: u32 = 3;
 
 /// The streams and buffers of a program, and what it should see.
 pub struct Reference {
@@ -74,17 +74,21 @@ impl Buffer {
         GpuOp::Fill { to, pattern }
     }
 
-    /// The lanes fill places that overlap, one after another, starting with any of them.
-    fn cached_graph(&mut self, lanes: usize, Step { shape, salt, .. }: Step) -> Part {
+    /// The strands fill places that overlap, one after another, starting with any of them.
+    fn cached_graph(&mut self, strands: usize, Step { shape, salt, .. }: Step) -> Part {
         let mut part = Vec::new();
         let mut before = None;
-        for lane in (0..lanes).map(|turn| (turn + salt as usize) % lanes) {
-            let salt = salt.rotate_left(lane as u32);
+        for strand in (0..strands).map(|turn| (turn + salt as usize) % strands) {
+            let salt = salt.rotate_left(strand as u32);
             let wait = before
-                .replace(lane as u8)
-                .map_or(cached_graph::Step::Skip, |lane| cached_graph::Step::Wait(lane, 0));
+                .replace(strand as u8)
+                .map_or(cached_graph::Step::Skip, |strand| cached_graph::Step::Wait(strand, 0));
             let work = cached_graph::Step::Work(self.fill(self.region(shape, salt), salt), 0);
-            part.extend((LANE_STEPS * lane as u32..).zip([wait, work, cached_graph::Step::Signal]));
+            part.extend((STRAND_STEPS * strand as u32..).zip([
+                wait,
+                work,
+                cached_graph::Step::Signal,
+            ]));
         }
         part.sort_by_key(|(place, _)| *place);
         part
@@ -103,9 +107,10 @@ impl Reference {
         let buffers: Vec<_> = gpus.cycle().take(program.buffers).map(buffer).collect();
         let reserve = |step: &Step| {
             let Action::CachedGraph(count) = step.action else { return None };
-            let lanes = std::array::from_fn(|lane| if lane < count { LANE_STEPS } else { 0 });
+            let strands =
+                std::array::from_fn(|strand| if strand < count { STRAND_STEPS } else { 0 });
             let gpu = buffers[usize::from(step.buffer) % buffers.len()].gpu;
-            match sim.ask(Request::Reserve(Question(0), gpu, Shape { lanes, pool_bytes: 0 })) {
+            match sim.ask(Request::Reserve(Question(0), gpu, Shape { strands, pool_bytes: 0 })) {
                 Notice::Reserved(_, cached_graph) => cached_graph,
                 other => panic!("{other:?}"),
             }
@@ -151,10 +156,10 @@ impl Reference {
                 let byte = Region::linear(buffer.addr.offset(index.into()), 1);
                 sim.enqueue(stream, Op::Gpu(buffer.fill(byte, salt ^ index)));
             }),
-            Action::CachedGraph(lanes) => {
+            Action::CachedGraph(strands) => {
                 let cached_graph = self.cached_graphs.pop_front().unwrap();
                 for salt in [salt, !salt] {
-                    let part = buffer.cached_graph(lanes, Step { salt, ..step });
+                    let part = buffer.cached_graph(strands, Step { salt, ..step });
                     sim.enqueue(stream, Op::Write(cached_graph, part));
                     sim.enqueue(
                         stream,

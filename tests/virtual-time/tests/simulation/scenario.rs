@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evenbeat_core::length::Length;
-use evenbeat_core::limits::LANES;
+use evenbeat_core::limits::STRANDS;
 use evenbeat_core::params::{GRACE, Mode, SessionParams};
 use evenbeat_core::schedule::{Lane, Schedule};
 use evenbeat_sim_session::wire::Attack;
@@ -73,7 +73,7 @@ pub enum Action {
     Fill,
     Kernel,
     Burst(u32),
-    /// A cached graph with this many lanes is replayed, changed, and replayed again.
+    /// A cached graph with this many strands is replayed, changed, and replayed again.
     CachedGraph(usize),
     Stamp,
     Call,
@@ -181,7 +181,7 @@ pub fn program(scale: Scale) -> impl Strategy<Value = Program> {
         6 => select(&[Action::Fill, Action::Kernel, Action::Kernel]),
         4 => select(&[Action::Stamp, Action::Call, Action::Load, Action::Synchronize]),
         1 => (1..=scale.burst).prop_map(Action::Burst),
-        1 => (1..=LANES).prop_map(Action::CachedGraph),
+        1 => (1..=STRANDS).prop_map(Action::CachedGraph),
         1 => (1..4_u32).prop_map(Action::Pause),
     ];
     let shape = prop_oneof![

@@ -1,4 +1,4 @@
-//! What the steps of streams act on, and the command that each step comes to.
+//! All that the operations of streams act on, and the command that each operation becomes.
 
 use super::downloads::Recipient;
 use super::forks::{Forks, Memory};
@@ -19,7 +19,7 @@ use crate::record::QueueId;
 /// A larger copy would keep the reserved units busy, and is rarely what a kernel polls for.
 const SMALL_COPY_BYTES: u64 = 64 << 10;
 
-pub(super) struct Parts {
+pub(super) struct Resources {
     pub(super) params: SessionParams,
     pub(super) processes: Processes,
     pub(super) gpus: Vec<Gpu>,
@@ -30,7 +30,7 @@ pub(super) struct Parts {
 }
 
 /// One step of a stream.
-pub(super) enum Step {
+pub(super) enum StreamOp {
     Op(Op),
     /// The first half of a piece of a copy, and the GPU that it goes to.
     Send(Ticket, Region, GpuId),
@@ -40,7 +40,7 @@ pub(super) enum Step {
 
 /// What a step in flight needs in order to settle, and what follows when it has.
 #[derive(Default)]
-pub(super) struct Sent {
+pub(super) struct InFlight {
     /// The stream's latest command, up to this step.
     pub(super) command: u64,
     /// For a download, the end of its bytes in the queue's stream of data.
@@ -63,7 +63,7 @@ enum Freed {
     Queues(GpuId, QueueId),
 }
 
-impl Step {
+impl StreamOp {
     pub(super) fn runs_kernels(&self) -> bool {
         matches!(self, Self::Op(Op::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. })))
     }
@@ -86,7 +86,7 @@ impl Step {
     }
 }
 
-impl Parts {
+impl Resources {
     pub(super) fn new(params: &SessionParams, gpus: Vec<DeviceInfo>) -> Self {
         let gpus = GpuId::all(gpus.len()).zip(gpus).map(|(id, info)| Gpu::new(params, id, info));
         Self {
@@ -110,7 +110,7 @@ impl Parts {
         self.losses.free(process, addr);
         let frees = |gpu: &mut Gpu| {
             gpu.arena.free(addr, process)
-                || gpu.withdrawals.free(addr, process, &mut gpu.pages, &mut gpu.queues)
+                || gpu.quarantine.free(addr, process, &mut gpu.pages, &mut gpu.queues)
         };
         self.gpus.iter_mut().any(frees) || self.host_addresses.free(addr, process)
     }
@@ -138,10 +138,10 @@ impl Parts {
     }
 
     /// Frees all that a process has, once it has no work left.
-    pub(super) fn bury(&mut self, process: ProcessId) {
+    pub(super) fn release_process(&mut self, process: ProcessId) {
         for gpu in &mut self.gpus {
             gpu.pages.unmap_all(process, &mut gpu.queues);
-            gpu.withdrawals.remove(process);
+            gpu.quarantine.remove(process);
             gpu.arena.free_all(process);
             gpu.cached_graphs.forget_all(process, &mut gpu.queues);
             gpu.modules.remove_all(process, &mut gpu.queues);
@@ -159,15 +159,15 @@ impl Parts {
         process: ProcessId,
         point: Point,
         queue: QueueId,
-        step: &Step,
-    ) -> Option<Sent> {
+        step: &StreamOp,
+    ) -> Option<InFlight> {
         let here = point.stream.gpu();
         let Self { params, gpus, peer_copies, .. } = self;
         let Gpu { queues, uploads, downloads, cached_graphs, .. } = &mut gpus[here.index()];
-        let mut sent = Sent::default();
+        let mut sent = InFlight::default();
         match *step {
-            Step::Op(Op::Gpu(GpuOp::Replay { cached_graph, .. })) => {
-                let lent = queues.lend(queue, cached_graphs.lanes(cached_graph) - 1);
+            StreamOp::Op(Op::Gpu(GpuOp::Replay { cached_graph, .. })) => {
+                let lent = queues.lend(queue, cached_graphs.strands(cached_graph) - 1);
                 let Some(command) =
                     queues.send(queue, Command::Gpu(GpuOp::Replay { cached_graph, lent }))
                 else {
@@ -176,32 +176,32 @@ impl Parts {
                 };
                 (sent.command, sent.frees) = (command, Some(Freed::Queues(here, queue)));
             }
-            Step::Op(Op::Write(cached_graph, ref part)) => {
+            StreamOp::Op(Op::Write(cached_graph, ref part)) => {
                 cached_graphs.announce(cached_graph, queues);
                 sent.command = queues.send(queue, Command::Write(cached_graph, part.clone()))?;
             }
-            Step::Op(Op::Forget(cached_graph)) => {
+            StreamOp::Op(Op::Forget(cached_graph)) => {
                 sent.frees = Some(Freed::CachedGraph(here, cached_graph))
             }
-            Step::Op(Op::Gpu(ref op)) => {
+            StreamOp::Op(Op::Gpu(ref op)) => {
                 sent.command = queues.send(queue, Command::Gpu(op.clone()))?
             }
-            Step::Op(Op::Upload { transfer, to, .. }) => {
+            StreamOp::Op(Op::Upload { transfer, to, .. }) => {
                 sent.command = queues.send(queue, Command::Upload(to))?;
                 uploads.expect(queue, Upload::Transfer(process, transfer, to.bytes()));
             }
-            Step::Op(Op::Download { transfer, from }) => {
+            StreamOp::Op(Op::Download { transfer, from }) => {
                 sent.command = queues.send(queue, Command::Download(from))?;
                 let recipient = Recipient::Transfer(process, transfer);
                 sent.delivered = downloads.expect(queue, recipient, from.bytes());
             }
-            Step::Op(Op::Stamp) => {
+            StreamOp::Op(Op::Stamp) => {
                 sent.command = queues.send(queue, Command::Stamp)?;
                 queues.expect_stamp(queue, process, point);
             }
-            Step::Op(Op::Free(addr)) => sent.frees = Some(Freed::Memory(addr)),
-            Step::Op(Op::Wait(_) | Op::Call) => {}
-            Step::Send(ticket, from, target) => {
+            StreamOp::Op(Op::Free(addr)) => sent.frees = Some(Freed::Memory(addr)),
+            StreamOp::Op(Op::Wait(_) | Op::Call) => {}
+            StreamOp::Send(ticket, from, target) => {
                 let slot = peer_copies.begin(ticket, (here, target), queue)?;
                 let peer_channel = params.peer_channel(here, target);
                 let command = peer_channel.map_or(Command::Download(from), |peer_channel| {
@@ -217,7 +217,7 @@ impl Parts {
                         downloads.expect(queue, Recipient::Relay(ticket), from.bytes());
                 }
             }
-            Step::Receive(ticket, to, source) => {
+            StreamOp::Receive(ticket, to, source) => {
                 if let Some(peer_channel) = params.peer_channel(source, here) {
                     sent.command = queues.send(
                         queue,
@@ -241,20 +241,20 @@ impl Parts {
         (here, queue): (GpuId, QueueId),
         (there, other): (GpuId, QueueId),
         command: u64,
-    ) -> Option<Sent> {
+    ) -> Option<InFlight> {
         if self.gpus[there.index()].queues.is_complete(other, command) {
-            return Some(Sent::default());
+            return Some(InFlight::default());
         }
         let wait = match self.params.peer_channel(there, here) {
             Some(peer_channel) => Command::WaitForPeer(peer_channel, other, command),
             None => (here == there).then_some(Command::Wait(other, command))?,
         };
         let command = self.gpus[here.index()].queues.send(queue, wait)?;
-        Some(Sent { command, ..Sent::default() })
+        Some(InFlight { command, ..InFlight::default() })
     }
 
     /// Does what follows from a step's settling.
-    pub(super) fn settled(&mut self, process: ProcessId, sent: &Sent) {
+    pub(super) fn settled(&mut self, process: ProcessId, sent: &InFlight) {
         match sent.frees {
             Some(Freed::Memory(addr)) => drop(self.free(addr, process)),
             Some(Freed::Slot(ticket)) => self.peer_copies.end(ticket),

@@ -13,13 +13,13 @@ use crate::arena::Arena;
 use crate::device::{DeviceAddr, DeviceInfo, Extent, Launch, PageMove};
 use crate::failure::Failure;
 
-/// The most pages that one GPU has withdrawn. They are also at most a quarter of its arena.
+/// The most pages that one GPU has quarantined. They are also at most a quarter of its arena.
 const PAGES: u64 = 16;
 
 #[derive(Default)]
-pub(super) struct Withdrawals(BTreeMap<ProcessId, Withdrawal>);
+pub(super) struct Quarantine(BTreeMap<ProcessId, LostMemory>);
 
-struct Withdrawal {
+struct LostMemory {
     failure: Failure,
     /// What the process has yet to free. The arena has forgotten these.
     allocations: BTreeSet<DeviceAddr>,
@@ -27,20 +27,20 @@ struct Withdrawal {
     pages: Vec<Extent>,
 }
 
-impl Withdrawals {
+impl Quarantine {
     /// The error for a process whose kernel has used a bad address, if that may be a lost one.
     pub(super) fn explain(&self, process: ProcessId) -> Option<&Failure> {
-        self.0.get(&process).map(|withdrawal| &withdrawal.failure)
+        self.0.get(&process).map(|lost| &lost.failure)
     }
 
     pub(super) fn check_span(&self, span: Extent) -> Result<(), Failure> {
-        self.0.values().try_for_each(|withdrawal| withdrawal.check(span))
+        self.0.values().try_for_each(|lost| lost.check(span))
     }
 
     pub(super) fn check_launch(&self, process: ProcessId, launch: &Launch) -> Result<(), Failure> {
-        let Some(withdrawal) = self.0.get(&process) else { return Ok(()) };
+        let Some(lost) = self.0.get(&process) else { return Ok(()) };
         let mut words = launch.args.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
-        words.try_for_each(|word| withdrawal.check(Extent { addr: DeviceAddr(word), len: 1 }))
+        words.try_for_each(|word| lost.check(Extent { addr: DeviceAddr(word), len: 1 }))
     }
 
     /// For a process that has gone. Its pages go back with its others.
@@ -48,7 +48,7 @@ impl Withdrawals {
         self.0.remove(&process);
     }
 
-    /// Withdraws all a process's allocations, if they lie in a few pages that hold nobody else's. A
+    /// Quarantines all a process's allocations, if they lie in a few pages that hold nobody else's. A
     /// kernel would find zeros behind its host memory, so it must have none there.
     pub(super) fn add(
         &mut self,
@@ -62,20 +62,20 @@ impl Withdrawals {
         if pages.has_mapped(process) {
             return;
         }
-        let Some(homes) = self.pages_to_withdraw(process, info, arena) else { return };
-        let new = || Withdrawal {
+        let Some(homes) = self.pages_to_quarantine(process, info, arena) else { return };
+        let new = || LostMemory {
             failure: failure.clone(),
             allocations: BTreeSet::new(),
             pages: Vec::new(),
         };
-        let withdrawal = self.0.entry(process).or_insert_with(new);
-        withdrawal.allocations.extend(arena.owned_by(process).map(|extent| extent.addr));
+        let lost = self.0.entry(process).or_insert_with(new);
+        lost.allocations.extend(arena.owned_by(process).map(|extent| extent.addr));
         arena.free_all(process);
         for home in homes {
             let is_taken = arena.allocate_at(home, CLIENT);
             assert!(is_taken, "the page held only what has just been freed");
-            pages.withdraw(process, PageMove::out_of_reach(home.addr), queues);
-            withdrawal.pages.push(home);
+            pages.quarantine(process, PageMove::out_of_reach(home.addr), queues);
+            lost.pages.push(home);
         }
     }
 
@@ -87,10 +87,10 @@ impl Withdrawals {
         pages: &mut Pages,
         queues: &mut Queues,
     ) -> bool {
-        let Some(withdrawal) = self.0.get_mut(&process) else { return false };
-        let had_it = withdrawal.allocations.remove(&addr);
-        if withdrawal.allocations.is_empty() {
-            for page in &withdrawal.pages {
+        let Some(lost) = self.0.get_mut(&process) else { return false };
+        let had_it = lost.allocations.remove(&addr);
+        if lost.allocations.is_empty() {
+            for page in &lost.pages {
                 pages.send_home(PageMove::out_of_reach(page.addr).to, queues);
             }
             self.remove(process);
@@ -100,10 +100,10 @@ impl Withdrawals {
 
     /// Whether a process still has lost memory in a page that stayed where it was.
     pub(super) fn exposes_loss(&self, process: ProcessId, pages: &Pages) -> bool {
-        self.0.contains_key(&process) && pages.failed_to_withdraw(process)
+        self.0.contains_key(&process) && pages.failed_to_quarantine(process)
     }
 
-    fn pages_to_withdraw(
+    fn pages_to_quarantine(
         &self,
         process: ProcessId,
         info: &DeviceInfo,
@@ -128,7 +128,7 @@ impl Withdrawals {
     }
 }
 
-impl Withdrawal {
+impl LostMemory {
     fn check(&self, span: Extent) -> Result<(), Failure> {
         let touches = |page: &Extent| {
             span.addr < page.addr.offset(page.len)

@@ -7,12 +7,12 @@ use std::time::Duration;
 use super::processes::ProcessId;
 use crate::failure::Failure;
 
-/// News that nobody has taken. Any more is dropped.
-const UNTOLD: usize = 256;
+/// The most diagnostics that wait to be read. Any more are dropped.
+const UNREAD: usize = 256;
 
-/// Something for the user.
+/// Something that the user should be told.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum News {
+pub enum Diagnostic {
     /// A worker has failed under the [program's own process](super::Client::follow).
     Failed(Failure),
     /// One has failed under the work of other processes.
@@ -20,12 +20,12 @@ pub enum News {
     /// One has failed while no process had work on a GPU.
     IdleFailed(Failure),
     /// A process has waited long. Each is named once for each cause.
-    Waiting(Wait),
+    Waiting(WaitReason),
 }
 
 /// What a process waits for, that its user cannot see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wait {
+pub enum WaitReason {
     /// Running kernels, which keep its code from loading.
     Kernels,
     /// Its code, on the command lane or in the driver.
@@ -38,14 +38,14 @@ pub enum Wait {
     Room,
 }
 
-impl Wait {
+impl WaitReason {
     /// How long it lasts before the user is told.
-    fn patience(self) -> Duration {
+    fn report_after(self) -> Duration {
         Duration::from_secs(if matches!(self, Self::Code | Self::Room) { 10 } else { 2 })
     }
 }
 
-impl fmt::Display for Wait {
+impl fmt::Display for WaitReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Kernels => {
@@ -62,30 +62,30 @@ impl fmt::Display for Wait {
 }
 
 /// Who waits, for what, and a number that changes whenever the wait has come further.
-pub(super) type Waiter = (ProcessId, Wait, u64);
+pub(super) type Waiter = (ProcessId, WaitReason, u64);
 
 #[derive(Default)]
-pub(super) struct Bulletin {
-    untold: VecDeque<News>,
+pub(super) struct Diagnostics {
+    unread: VecDeque<Diagnostic>,
     /// The attachments of the program's own process. It has a new one after each `exec`.
     pub(super) followed: BTreeSet<ProcessId>,
     /// The first error that counts for the exit status.
-    pub(super) verdict: Option<Failure>,
+    pub(super) program_error: Option<Failure>,
     /// The present wait, and when it began.
     waiter: Option<(Waiter, Duration)>,
-    told: BTreeSet<(ProcessId, Wait)>,
+    told: BTreeSet<(ProcessId, WaitReason)>,
 }
 
-impl Bulletin {
-    pub(super) fn take(&mut self) -> Option<News> {
-        self.untold.pop_front()
+impl Diagnostics {
+    pub(super) fn take(&mut self) -> Option<Diagnostic> {
+        self.unread.pop_front()
     }
 
     /// Counts an error, if it befell the program's own process. Says whether it did.
     pub(super) fn count(&mut self, process: ProcessId, failure: &Failure) -> bool {
         let counts = self.followed.contains(&process);
         if counts {
-            self.verdict.get_or_insert_with(|| failure.clone());
+            self.program_error.get_or_insert_with(|| failure.clone());
         }
         counts
     }
@@ -94,8 +94,8 @@ impl Bulletin {
         self.waiter.take_if(|(known, _)| Some(*known) != waiter);
         let Some(waiter @ (process, wait, _)) = waiter else { return };
         let (_, since) = *self.waiter.get_or_insert((waiter, now));
-        if now - since >= wait.patience() && self.told.insert((process, wait)) {
-            self.push(News::Waiting(wait));
+        if now - since >= wait.report_after() && self.told.insert((process, wait)) {
+            self.push(Diagnostic::Waiting(wait));
         }
     }
 
@@ -103,9 +103,9 @@ impl Bulletin {
         self.told.retain(|(told, _)| *told != process);
     }
 
-    pub(super) fn push(&mut self, news: News) {
-        if self.untold.len() < UNTOLD {
-            self.untold.push_back(news);
+    pub(super) fn push(&mut self, diagnostic: Diagnostic) {
+        if self.unread.len() < UNREAD {
+            self.unread.push_back(diagnostic);
         }
     }
 }
