@@ -70,16 +70,24 @@ impl<C: Cipher> Opener<C> {
 
     fn open_header(&mut self, record: &mut [u8]) -> Result<Header, Failure> {
         let counter = self.keys.index;
-        let is_whole = record.len() == self.flow.record_bytes();
-        let intact = if self.keys.wraps() {
-            let intact = is_whole && self.keys.header.open(counter, &[], record);
-            intact.then(|| swap_macs(record)).is_some()
-        } else {
-            record.split_at_mut_checked(HEAD_BYTES).is_some_and(|(head, body)| {
-                self.keys.header.open(counter, bound_to_header(&self.flow, body), head)
-            })
+        if self.keys.wraps() {
+            let is_whole = record.len() == self.flow.record_bytes();
+            if !(is_whole && self.keys.header.open(counter, &[], record)) {
+                return Err(self.forged());
+            }
+            swap_macs(record);
+            return Header::read(record, self.flow.capacity);
+        }
+        let Some((in_place, body)) = record.split_first_chunk_mut::<HEAD_BYTES>() else {
+            return Err(self.forged());
         };
-        if intact { Header::read(record, self.flow.capacity) } else { Err(self.forged()) }
+        // The server's records lie in memory that its worker can write, so a copy is verified and read.
+        let mut head = *in_place;
+        if !self.keys.header.open(counter, bound_to_header(&self.flow, body), &mut head) {
+            return Err(self.forged());
+        }
+        *in_place = head;
+        Header::read(&head, self.flow.capacity)
     }
 
     fn enter(&mut self, generation: Generation) -> Result<(), Failure> {

@@ -19,8 +19,9 @@
 //!
 //! It may be a user's program with a wild pointer. So:
 //!
-//! - Memory that it can write is never handed out as a Rust reference, only as [`SharedBytes`] or
-//!   [`SharedBytesMut`]. Copy a message out first, and then parse the copy.
+//! - Memory that it can write is handed out only as [`SharedBytes`] or [`SharedBytesMut`], which
+//!   are not references. Copy a message out first, and then parse the copy. A slice of one takes
+//!   `unsafe`. The runtime makes those only where a socket or a cipher must work in place.
 //! - Each counter and length in a ring is read once and checked. An impossible one closes the ring.
 //! - A process can always wake its own threads by closing a ring, whatever the ring's memory holds.
 //!

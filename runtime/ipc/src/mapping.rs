@@ -33,7 +33,8 @@ impl Mapping {
     pub(crate) fn create_exclusive(capacity: usize) -> io::Result<(Self, OwnedFd)> {
         let file = fixed_size_file(capacity)?;
         let mapping = Self::map(file.as_fd())?;
-        // Linux has this seal since 5.1. Before that, only `map_read_only` keeps writes out.
+        // Linux has this seal since 5.1. Before that, and in a sandbox that accepts it without
+        // enforcing it, only `map_read_only` keeps writes out.
         let _ = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
         fs::fcntl_add_seals(&file, SealFlags::SEAL)?;
         Ok((mapping, file))

@@ -49,8 +49,7 @@ impl CopyThread {
         })
     }
 
-    /// The channel has room for every job, so this fails only if the thread has ended with its
-    /// ring.
+    /// The channel has room for every job, and the thread takes them for as long as this exists.
     pub(super) fn start(&self, job: CopyJob) {
         let _ = self.jobs.try_send(job);
     }
@@ -63,7 +62,7 @@ impl CopyThread {
         self.ring.is_empty()
     }
 
-    /// The thread ends when `copy` returns `None`.
+    /// Once `copy` has returned `None`, no more jobs are finished.
     fn spawn<'a>(
         scope: &'a Scope<'a, '_>,
         ring: Closer,
@@ -72,10 +71,14 @@ impl CopyThread {
         let (jobs, started) = sync_channel(COPY_BUFFERS);
         let (done, finished) = sync_channel(COPY_BUFFERS);
         let work = move || {
-            started.into_iter().try_for_each(|mut job| {
-                copy(&mut job)?;
-                done.send(job).ok()
-            })
+            let mut jobs = started.into_iter();
+            let failed = jobs.find_map(|mut job| match copy(&mut job) {
+                Some(()) => done.send(job).err().map(|unsent| unsent.0),
+                None => Some(job),
+            });
+            // Dropping a job wipes its buffer. If the worker's thread had to do that, it would be
+            // late for its next call. So all are kept here until the worker is done.
+            drop(failed.into_iter().chain(jobs).collect::<Vec<_>>());
         };
         Builder::new().name("copy".into()).spawn_scoped(scope, work)?;
         Ok(Self { ring, jobs, finished })
