@@ -24,7 +24,7 @@ fn main() {
     link_cuda(&build_archive("cuda", &out), &out);
     run(c_compiler()
         .args(["-nostdlib", "-ffreestanding", "-fno-stack-protector", "-fvisibility=hidden"])
-        .args(["guest/session/audit.c", "-o"])
+        .args(["guest/session/ld_audit.c", "-o"])
         .arg(out.join("audit.so")));
 }
 

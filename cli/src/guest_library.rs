@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libamdhip64.so"));
 const CUDA_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so.1"));
-/// Built from `guest/audit.c`.
+/// Built from `guest/session/ld_audit.c`.
 const AUDITOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/audit.so"));
 
 const LIBRARY_FILE: &str = "libamdhip64.so";

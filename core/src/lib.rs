@@ -1,4 +1,4 @@
-//! Every decision that evenbeat makes, as state machines with no sockets, threads or clocks.
+//! What evenbeat does and when, as state machines with no sockets, threads or clocks.
 //!
 //! Each is handed its input and the time, and is polled for what to do and when to be called again.
 //! `evenbeat-runtime` polls them from real threads, and `evenbeat-sim-session` under virtual time, so

@@ -6,10 +6,11 @@ use std::time::Duration;
 pub const GPUS: u8 = 64;
 /// Connections that take turns with the data of one GPU.
 pub const DATA_CONNECTIONS: u8 = 8;
-/// Device queues that the streams of a GPU are spread over. The last takes only copies. On AMD each
+/// The queues of commands that the streams of a GPU are spread over. Each runs on a driver queue.
+/// The last takes only copies. On AMD each
 /// takes a hardware queue, as do the pipeline's, and a GPU with too many takes turns among them.
 pub const QUEUES: usize = 13;
-/// Launches that one device queue may hold. NVIDIA's driver blocks the caller at 1,021.
+/// Launches that one driver queue may hold. NVIDIA's driver blocks the caller at 1,021.
 pub const QUEUE_DEPTH: u64 = 512;
 /// Bytes of arguments in one launch.
 pub const ARGUMENT_BYTES: usize = 32 << 10;

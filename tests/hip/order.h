@@ -10,6 +10,10 @@ CASE(stream_handles) {
     OK(hipStreamGetPriority(stream, &priority));
     IS(flags, hipStreamNonBlocking);
     IS(priority, BY_VENDOR(-1, -5));
+    int least = 0, greatest = 0;
+    OK(hipDeviceGetStreamPriorityRange(&least, &greatest));
+    IS(least, BY_VENDOR(1, 0));
+    IS(greatest, priority);
     IS(hipStreamAddCallback(stream, nullptr, nullptr, 0), hipErrorInvalidValue);
     OK(hipStreamDestroy(stream));
     // NVIDIA's driver crashes on a stale handle.

@@ -93,7 +93,7 @@ impl Client {
         Some(process)
     }
 
-    /// Takes a process for the program's own, whose errors count for the [verdict](Self::verdict).
+    /// Takes a process for the program's own, whose errors count for the [exit status](Self::program_error).
     pub fn follow(&mut self, process: ProcessId) {
         let is_over = |it| !self.resources.processes.contains(it) && self.streams.left(it) == 0;
         self.diagnostics.followed.retain(|&it| !is_over(it));

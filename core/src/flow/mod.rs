@@ -11,8 +11,9 @@
 //! Whoever drives a sender, a thread or a simulation, calls [`Sender::poll`] with the time and does
 //! what the [`SendStep`] says. A [`Receiver`] opens what arrives, and counts it.
 //!
-//! A flow outlives its connection. When it resumes on a new one it takes new keys, leaves out the ticks
-//! that it missed, and repeats the lost content in its first records. [`link`](crate::link) decides when
+//! A flow outlives its connection. When it resumes on a new one it takes new keys for what CPUs seal,
+//! while the GPU's key and counter go on. It leaves out the ticks that it missed,
+//! and repeats the lost content in its first records. [`link`](crate::link) decides when
 //! a connection counts as lost.
 
 mod pacer;

@@ -19,7 +19,7 @@ const COVER_BYTES: u64 = 32 << 20;
 /// A ring of records that are not yet sealed, with their headers in the clear.
 ///
 /// Records with content are numbered from zero. On most flows, credit keeps those in flight within the
-/// window, so the oldest is never needed by the time that its slot is. Reports need no credit, so their
+/// window, so the oldest is never needed by the time that its entry is. Reports need no credit, so their
 /// sender must instead wait for receipts when the buffer [is full](Self::is_full).
 ///
 /// Cover is copied too, into a ring of its own, and is never read back. Were it not copied, or always
@@ -27,12 +27,12 @@ const COVER_BYTES: u64 = 32 << 20;
 pub(super) struct RetransmitBuffer {
     flow: Flow,
     framing: Framing,
-    /// Copies a record into its slot.
+    /// Copies a record into its entry.
     pub(super) copy: fn(&mut [u8], &[u8]),
-    /// The slots for content, and then those for cover.
-    slots: Vec<u8>,
-    content_slots: u64,
-    cover_slots: u64,
+    /// The entries for content, and then those for cover.
+    entries: Vec<u8>,
+    content_entries: u64,
+    cover_entries: u64,
     /// Records of cover so far.
     covers: u64,
     /// Records with content so far.
@@ -51,20 +51,20 @@ impl RetransmitBuffer {
             Framing::Padded(_) => (SPARE_REPORTS, COVER_BYTES / capacity),
             Framing::Unpadded => (SPARE_REPORTS_UNPADDED.min(SPARE_BYTES_UNPADDED / capacity), 1),
         };
-        let content_slots = flow.window + if flow.carries_reports() { spare_reports } else { 0 };
-        let cover_slots = content_slots.min(most_cover);
-        let bytes = (content_slots + cover_slots) as usize * flow.record_bytes();
-        let mut slots = Vec::new();
-        slots.try_reserve_exact(bytes)?;
+        let content_entries = flow.window + if flow.carries_reports() { spare_reports } else { 0 };
+        let cover_entries = content_entries.min(most_cover);
+        let bytes = (content_entries + cover_entries) as usize * flow.record_bytes();
+        let mut entries = Vec::new();
+        entries.try_reserve_exact(bytes)?;
         // Not zeros, which could leave each page to be faulted in by the first content to reach it.
-        slots.resize(bytes, 1);
+        entries.resize(bytes, 1);
         Ok(Self {
             flow,
             framing,
             copy: <[u8]>::copy_from_slice,
-            slots,
-            content_slots,
-            cover_slots,
+            entries,
+            content_entries,
+            cover_entries,
             covers: 0,
             count: 0,
             sent: 0,
@@ -79,19 +79,19 @@ impl RetransmitBuffer {
 
     /// Whether new content would overwrite a record that may still be needed.
     pub(super) fn is_full(&self) -> bool {
-        self.flow.carries_reports() && self.count - self.received >= self.content_slots
+        self.flow.carries_reports() && self.count - self.received >= self.content_entries
     }
 
     /// Copies a new record in.
     pub(super) fn keep(&mut self, header: &Header, record: &[u8]) {
         let len = self.framing.record_len(header);
         let copy = self.copy;
-        let slot = match header.is_cover() {
-            true => self.slot(self.content_slots + self.covers % self.cover_slots),
-            false => self.slot(self.count % self.content_slots),
+        let entry = match header.is_cover() {
+            true => self.entry(self.content_entries + self.covers % self.cover_entries),
+            false => self.entry(self.count % self.content_entries),
         };
-        copy(&mut slot[..len], &record[..len]);
-        header.write(slot);
+        copy(&mut entry[..len], &record[..len]);
+        header.write(entry);
         self.covers += u64::from(header.is_cover());
         self.count += u64::from(!header.is_cover());
         self.sent = self.count;
@@ -101,10 +101,10 @@ impl RetransmitBuffer {
     pub(super) fn repeat(&mut self, record: &mut [u8]) -> Header {
         let capacity = self.flow.capacity;
         let framing = self.framing;
-        let slot = self.slot(self.sent % self.content_slots);
-        let header = Header::read(slot, capacity).expect("`keep` wrote it");
+        let entry = self.entry(self.sent % self.content_entries);
+        let header = Header::read(entry, capacity).expect("`keep` wrote it");
         let len = framing.record_len(&header);
-        record[..len].copy_from_slice(&slot[..len]);
+        record[..len].copy_from_slice(&entry[..len]);
         self.sent += 1;
         header
     }
@@ -116,15 +116,15 @@ impl RetransmitBuffer {
 
     /// Goes back to the first record that the other end lacks.
     pub(super) fn rewind(&mut self, received: u64) -> Result<(), Failure> {
-        let oldest = self.count.saturating_sub(self.content_slots).max(self.received);
+        let oldest = self.count.saturating_sub(self.content_entries).max(self.received);
         ensure((oldest..=self.count).contains(&received), Violation::ResumedFromUnheld)?;
         self.sent = received;
         self.received = received;
         Ok(())
     }
 
-    fn slot(&mut self, index: u64) -> &mut [u8] {
+    fn entry(&mut self, index: u64) -> &mut [u8] {
         let bytes = self.flow.record_bytes();
-        &mut self.slots[index as usize * bytes..][..bytes]
+        &mut self.entries[index as usize * bytes..][..bytes]
     }
 }

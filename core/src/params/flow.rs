@@ -40,7 +40,8 @@ impl Flow {
         self.capacity + OVERHEAD_BYTES
     }
 
-    /// Whether the GPU, and not the server's CPU, holds the key to its bodies.
+    /// Whether the GPU, and not the server's CPU, seals or opens its bodies. The server derives that
+    /// key and installs it on the GPU, but never decrypts bulk data with it.
     pub fn reaches_gpu(&self) -> bool {
         self.mode == Mode::Encrypted && self.connection != Connection::Commands
     }

@@ -28,7 +28,7 @@ impl Framing {
 
 /// The associated data of a record's header.
 ///
-/// The server cannot open a body that is sealed for the GPU, so the header's MAC covers that body
+/// The server does not open a body that is sealed for the GPU, so the header's MAC covers that body
 /// too. The server thus notices tampering at once, and its reaction does not show whether the GPU is
 /// busy or dead.
 pub(super) fn bound_to_header<'a>(flow: &Flow, body: &'a [u8]) -> &'a [u8] {

@@ -13,7 +13,8 @@ pub(super) struct ConnectionKeys<C> {
     pub(super) index: u64,
     /// This many records at the start are *wrapped*: sealed whole, under the header's key.
     ///
-    /// The server cannot seal afresh a body that the GPU has sealed. If it sent a lost one again as
+    /// The server's CPU never has the plaintext of a body that the GPU has sealed, to seal it afresh.
+    /// If it sent a lost one again as
     /// it was, an observer would recognise it, and learn which of the lost records had content.
     wrapped: u64,
 }

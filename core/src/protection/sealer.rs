@@ -35,7 +35,8 @@ impl<C: Cipher> Sealer<C> {
         }
     }
 
-    /// Takes the secrets of a new connection, which must never have been used.
+    /// Takes the secrets of a new connection, which must never have been used. Only the header and
+    /// host keys change: the GPU's key and its counter go on.
     pub fn rekey(&mut self, secrets: &FlowSecrets) {
         self.keys = ConnectionKeys::resumed(&self.flow, secrets);
     }

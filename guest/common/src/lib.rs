@@ -17,8 +17,8 @@
 //! # Adding a call that both vendors have
 //!
 //! Write a function that takes `rt: &Runtime` and then the C arguments in order, as the types in
-//! [`ffi`]. [`event::elapsed_time`] is a short example. Then add a line for it to the table in
-//! `guest/hip/src/calls/common.rs`, and to that in `guest/cuda/src/calls.rs`.
+//! [`ffi`]. [`event::elapsed_time`] is a short example. `docs/hip.md` and `docs/cuda.md` have the steps
+//! that export it from each library.
 
 // A public function does what the vendors document for the call that it is named after.
 #![allow(missing_docs)]

@@ -17,19 +17,7 @@
 //!
 //! Start with `hipLaunchKernel` in `calls/launch.rs`.
 //!
-//! # Adding a call
-//!
-//! 1. If CUDA has the same call, write it in `guest/common`, and add a line to the table in
-//!    `calls/common.rs`. Otherwise write it in the file of `calls` for its subject, like this one:
-//!
-//!    ```text
-//!    #[unsafe(no_mangle)]
-//!    extern "C" fn hipMemPtrGetInfo(ptr: Ptr, len: Out<u64>) -> Status {
-//!        api(|rt| len.set(rt.locate(ptr)?.buffer.extent.len))
-//!    }
-//!    ```
-//! 2. In `exports.txt`, move its name from `refused` to `supported`, under the same symbol version.
-//! 3. Add it to the table in `docs/hip.md`, and give it a case in `tests/hip`.
+//! `docs/hip.md` has the steps for adding a call.
 
 // The entry points have HIP's names.
 #![allow(non_snake_case)]

@@ -73,7 +73,7 @@ impl Session {
         process::serve(&self.shared, socket)
     }
 
-    /// The same for the program's own process, whose errors count for the [verdict](Self::verdict).
+    /// The same for the program's own process, whose errors count for the [exit status](Self::program_error).
     pub fn admit_program(&self, socket: UnixStream) -> io::Result<()> {
         process::serve_program(&self.shared, socket)
     }

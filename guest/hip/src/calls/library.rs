@@ -9,7 +9,7 @@ use evenbeat_guest_common::status::Status;
 use crate::entry::local;
 use crate::version::{abi, look_up, own_path};
 
-/// The last minor release whose exports this library has.
+/// The release that the library claims to be. Of ROCm 7.2's new calls it supports none.
 fn release() -> i32 {
     match abi() {
         Abi::V5 => 50_700_000,
