@@ -46,34 +46,34 @@ pub fn inject(command: &mut Command) -> io::Result<Guard> {
     Ok(Guard { _files: files })
 }
 
-/// The user's own places come first. A descendant that outlives the files still has their names,
+/// The user's own folders come first. A descendant that outlives the files still has their names,
 /// and in a shared directory another user could take those up.
 fn unpack_somewhere() -> io::Result<TempDir> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     let own = [variable("XDG_RUNTIME_DIR"), cache];
-    if let Some(files) = own.iter().flatten().find_map(|place| unpack(place).ok()) {
+    if let Some(files) = own.iter().flatten().find_map(|folder| unpack(folder).ok()) {
         return Ok(files);
     }
-    let place = env::temp_dir();
-    unpack(&place).map_err(|error| {
-        let place = place.display();
+    let folder = env::temp_dir();
+    unpack(&folder).map_err(|error| {
+        let folder = folder.display();
         let why =
-            format!("cannot put the drop-in libraries in {place}: {error}; set TMPDIR to another");
+            format!("cannot put the drop-in libraries in {folder}: {error}; set TMPDIR to another");
         io::Error::new(error.kind(), why)
     })
 }
 
-fn unpack(place: &Path) -> io::Result<TempDir> {
-    if place.as_os_str().as_bytes().iter().any(|byte| b":$".contains(byte)) {
+fn unpack(folder: &Path) -> io::Result<TempDir> {
+    if folder.as_os_str().as_bytes().iter().any(|byte| b":$".contains(byte)) {
         return Err(io::Error::other("the loader cannot take a path with `:` or `$`"));
     }
-    if statvfs(place)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
+    if statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
         return Err(io::Error::other("it is mounted noexec"));
     }
     let private = Permissions::from_mode(0o700);
     let files =
-        tempfile::Builder::new().prefix("evenbeat-").permissions(private).tempdir_in(place)?;
+        tempfile::Builder::new().prefix("evenbeat-").permissions(private).tempdir_in(folder)?;
     fs::write(files.path().join(AUDITOR_FILE), AUDITOR)?;
     fs::write(files.path().join(LIBRARY_FILE), LIBRARY)?;
     fs::write(files.path().join(CUDA_FILE), CUDA_LIBRARY)?;

@@ -39,7 +39,7 @@ pub enum Step {
     Wait(u8, u32),
 }
 
-/// Some steps, each with its place. It replaces the step that is there, or comes just after the last.
+/// Some steps, each with its position. It replaces the step that is there, or comes just after the last.
 pub type Part = Vec<(u32, Step)>;
 
 /// Where a node's work lies in its cached graph.
@@ -71,8 +71,8 @@ impl Shape {
         self.pool_bytes.saturating_add(SHAPE_BYTES + STEP_BYTES * self.steps())
     }
 
-    /// Whether a step can go at a place, when the cached graph has `written` steps so far.
-    pub(crate) fn admits(&self, written: u64, place: u32, step: &Step) -> bool {
+    /// Whether a step can go at a position, when the cached graph has `written` steps so far.
+    pub(crate) fn admits(&self, written: u64, position: u32, step: &Step) -> bool {
         let sound = match step {
             Step::Work(GpuOp::Replay { .. }, _) => false,
             Step::Work(op, start) => {
@@ -81,7 +81,7 @@ impl Shape {
             Step::Skip | Step::Signal => true,
             Step::Wait(strand, _) => usize::from(*strand) < STRANDS,
         };
-        sound && u64::from(place) <= written && u64::from(place) < self.steps()
+        sound && u64::from(position) <= written && u64::from(position) < self.steps()
     }
 }
 

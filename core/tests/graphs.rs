@@ -113,8 +113,8 @@ proptest! {
     fn a_duplicate_has_the_shape_of_its_original(recipe in recipes()) {
         let (mut store, graph) = build(&recipe);
         let copy = store.duplicate(graph).unwrap();
-        let twin = |node| store.copy_of(node, copy).unwrap();
-        let edges = store.edges(graph).unwrap().into_iter().map(|(first, then)| (twin(first), twin(then)));
+        let counterpart = |node| store.copy_of(node, copy).unwrap();
+        let edges = store.edges(graph).unwrap().into_iter().map(|(first, then)| (counterpart(first), counterpart(then)));
         prop_assert_eq!(edges.collect::<Vec<_>>(), store.edges(copy).unwrap());
         let flat = store.flatten(graph).unwrap();
         store.destroy(graph).unwrap();

@@ -221,8 +221,8 @@ fn a_capture_forks_joins_and_keeps_its_buffers() -> Result<(), Error> {
     })?;
     assert_eq!([graph.roots().len(), graph.leaves().len(), graph.edges().len()], [1, 2, 3]);
     assert!(graph.dot().contains("KERNEL probe_places"));
-    let (copy, twins) = graph.duplicate()?;
-    assert_eq!(copy.roots(), [twins[0].1]);
+    let (copy, counterparts) = graph.duplicate()?;
+    assert_eq!(copy.roots(), [counterparts[0].1]);
     drop(graph);
     let bystander = stream.upload(&[8_u64])?;
     assert_eq!(stream.download(&left)?, [0], "capturing runs nothing");

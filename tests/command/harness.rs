@@ -11,7 +11,7 @@ use evenbeat::{Gpu, Module, Options, SecretKey, Session};
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 use tempfile::{NamedTempFile, TempDir};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A file that cargo built, found from the test's own path so that they can be moved together.
 pub fn built(name: &str) -> PathBuf {
@@ -131,7 +131,7 @@ impl Running {
     #[track_caller]
     pub fn await_message(&mut self, words: &str) -> String {
         let mut heard = String::new();
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while let Ok(line) = self.messages.recv_timeout(deadline - Instant::now()) {
             if let Some((_, rest)) = line.split_once(words) {
                 return rest.trim().into();
@@ -211,7 +211,7 @@ impl Steady {
     pub fn await_end(&mut self) -> (usize, String) {
         let mut rounds = 1;
         let mut said = String::new();
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while let Ok(line) = self.run.messages.recv_timeout(deadline - Instant::now()) {
             match line.strip_prefix("round ").and_then(|number| number.parse().ok()) {
                 Some(number) => rounds = number,

@@ -237,12 +237,12 @@ impl Graph {
         edges.into_iter().map(|(first, then)| (Node(first), Node(then))).collect()
     }
 
-    /// A copy, and each node paired with its twin there.
+    /// A copy, and each node paired with its counterpart there.
     pub fn duplicate(&self) -> Result<(Self, Vec<(Node, Node)>), Error> {
         let copy =
             Self { id: self.with(|graphs| graphs.duplicate(self.id))?, gpu: self.gpu.clone() };
-        let twins = self.nodes().into_iter().zip(copy.nodes()).collect();
-        Ok((copy, twins))
+        let counterparts = self.nodes().into_iter().zip(copy.nodes()).collect();
+        Ok((copy, counterparts))
     }
 
     /// A drawing of it, in the language of Graphviz.

@@ -12,7 +12,7 @@ use evenbeat_runtime::client::Session;
 
 use super::utilisation;
 
-/// How often to look for news, while the program runs and while its last work does.
+/// How often to look for diagnostics, while the program runs and while its last work does.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const SHORT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How long that work is waited for while none of it ends, beyond the opening phase.
@@ -94,7 +94,7 @@ impl Supervisor<'_> {
         if self.is_cut {
             return;
         }
-        // Before the news, so that no verdict is had without the news that came with it.
+        // This is read first, so that the diagnostics which explain an error are always shown with it.
         let is_over = matches!(self.program, Program::Over);
         let program_error =
             self.session.program_error().filter(|it| !is_over || *it != Failure::Ended);

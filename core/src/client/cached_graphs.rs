@@ -54,12 +54,12 @@ impl CachedGraphs {
         part: &Part,
     ) -> Result<(), Failure> {
         let cached_graph = self.open(process, id)?;
-        part.iter().try_for_each(|(place, step)| {
+        part.iter().try_for_each(|(position, step)| {
             ensure(
-                cached_graph.shape.admits(cached_graph.written, *place, step),
+                cached_graph.shape.admits(cached_graph.written, *position, step),
                 Violation::MisplacedStep,
             )?;
-            cached_graph.written = cached_graph.written.max(u64::from(*place) + 1);
+            cached_graph.written = cached_graph.written.max(u64::from(*position) + 1);
             Ok(())
         })
     }

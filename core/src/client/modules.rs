@@ -245,7 +245,7 @@ impl Modules {
     /// The loads that are unanswered, from the oldest, and whether the server has all of each.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (ProcessId, ModuleId, bool)> {
         let all = self.pending().enumerate();
-        all.map(|(place, it)| (it.owner, it.module, place < self.unanswered.len()))
+        all.map(|(index, it)| (it.owner, it.module, index < self.unanswered.len()))
     }
 
     pub(super) fn kernel(&self, process: ProcessId, launch: &Launch) -> Option<&KernelInfo> {

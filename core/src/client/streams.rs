@@ -336,7 +336,7 @@ impl Streams {
         Some(sent)
     }
 
-    /// The stream of a point that has not settled, and the point's place in its flight.
+    /// The stream of a point that has not settled, and the point's position among its operations in flight.
     fn unsettled(&self, process: ProcessId, point: Point) -> Option<(&StreamState, usize)> {
         let stream = self.all.get(&(process, point.stream))?;
         Some((stream, point.count.checked_sub(stream.settled + 1)? as usize))

@@ -22,7 +22,7 @@ pub struct FlatNode<W> {
     pub id: NodeId,
     /// What it does.
     pub work: Option<W>,
-    /// The places of the nodes that it waits for, in order.
+    /// The positions of the nodes that it waits for, in order.
     pub before: Vec<u32>,
 }
 
@@ -42,7 +42,7 @@ struct Open<'a, W> {
     /// Its own nodes, oldest first.
     ids: Vec<NodeId>,
     nodes: Vec<&'a Node<W>>,
-    /// For each, the places of those that it waits for, as far as they have been placed.
+    /// For each, the positions of those that it waits for, as far as they have been placed.
     before: Vec<Vec<u32>>,
     /// The indices of the nodes that wait for nothing unplaced.
     ready: VecDeque<usize>,
@@ -59,7 +59,7 @@ impl<W: Clone> Graphs<W> {
         let mut top = self.open(graph, None, &mut flat)?;
         let mut parents = Vec::new();
         loop {
-            let place = flat.nodes.len() as u32;
+            let position = flat.nodes.len() as u32;
             let (index, work, before) = if let Some(index) = top.ready.pop_front() {
                 let mut before = std::mem::take(&mut top.before[index]);
                 before.extend(top.opened.filter(|_| before.is_empty()).map(|(_, start)| start));
@@ -68,7 +68,7 @@ impl<W: Clone> Graphs<W> {
                     Body::Work(work) => (index, Some(work.clone()), before),
                     &Body::Child(child) => {
                         flat.nodes.push(FlatNode { id: top.ids[index], work: None, before });
-                        let child = self.open(child, Some((index, place)), &mut flat)?;
+                        let child = self.open(child, Some((index, position)), &mut flat)?;
                         parents.push(std::mem::replace(&mut top, child));
                         continue;
                     }
@@ -82,7 +82,7 @@ impl<W: Clone> Graphs<W> {
                 return Ok(flat);
             };
             flat.nodes.push(FlatNode { id: top.ids[index], work, before });
-            top.note_placed(index, place);
+            top.note_placed(index, position);
         }
     }
 
@@ -112,15 +112,15 @@ impl<W: Clone> Graphs<W> {
 }
 
 impl<W> Open<'_, W> {
-    fn note_placed(&mut self, index: usize, place: u32) {
+    fn note_placed(&mut self, index: usize, position: u32) {
         self.placed += 1;
         let after = &self.nodes[index].after;
         if after.is_empty() {
-            self.leaves.push(place);
+            self.leaves.push(position);
         }
         for id in after {
             let later = self.ids.partition_point(|other| other < id);
-            self.before[later].push(place);
+            self.before[later].push(position);
             if self.before[later].len() == self.nodes[later].before.len() {
                 self.ready.push_back(later);
             }
@@ -129,7 +129,7 @@ impl<W> Open<'_, W> {
 }
 
 impl<W> Flat<W> {
-    /// The places of the nodes within a child, if one starts at this place.
+    /// The positions of the nodes within a child, if one starts at this position.
     pub fn within(&self, start: usize) -> Option<Range<usize>> {
         let first = self.nodes.get(start).filter(|node| node.work.is_none())?;
         let len = self.nodes[start + 1..].iter().position(|node| node.id == first.id)?;
@@ -149,7 +149,7 @@ impl<W> Flat<W> {
             return Err(Mismatch::Shape(None));
         }
         for (old, new) in self.nodes[part].iter().zip(&new.nodes) {
-            let before = old.before.iter().filter_map(|place| place.checked_sub(first));
+            let before = old.before.iter().filter_map(|position| position.checked_sub(first));
             if !before.eq(new.before.iter().copied()) {
                 return Err(Mismatch::Shape(Some(new.id)));
             }

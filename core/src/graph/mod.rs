@@ -276,17 +276,17 @@ impl<W: Clone> Graphs<W> {
             family.iter().map(|&graph| (graph, self.new_graph(is_child || graph != top))).collect();
         for (&graph, &copy) in &copies {
             *self.kept(copy)? = self.graphs[&graph].kept.clone();
-            let mut twins = BTreeMap::new();
+            let mut counterparts = BTreeMap::new();
             for id in self.graphs[&graph].nodes.clone() {
                 let body = match &self.nodes[&id].body {
                     Body::Child(child) => Body::Child(copies[child]),
                     other => other.clone(),
                 };
-                twins.insert(id, self.new_node(copy, body, Some(id)));
+                counterparts.insert(id, self.new_node(copy, body, Some(id)));
             }
             self.edges(graph)?
                 .into_iter()
-                .for_each(|(from, to)| self.link(twins[&from], twins[&to], true));
+                .for_each(|(from, to)| self.link(counterparts[&from], counterparts[&to], true));
         }
         Ok(copies[&top])
     }

@@ -19,7 +19,7 @@ pub struct Plan {
 pub struct Task {
     /// The GPU of the cached graph.
     pub gpu: Option<GpuId>,
-    /// Places in the graph, in order.
+    /// Positions in the graph, in order.
     pub nodes: Vec<u32>,
     /// Those over the GPU's queues.
     pub spread: Spread,
@@ -37,24 +37,24 @@ impl Plan {
         let gpus: Vec<_> = gpus.into_iter().map(|gpu| gpu.unwrap_or(Some(usual))).collect();
         let mut levels = Vec::<u32>::new();
         let mut groups = BTreeMap::<_, Vec<u32>>::new();
-        for (place, (node, &gpu)) in (0..).zip(graph.nodes.iter().zip(&gpus)) {
+        for (position, (node, &gpu)) in (0..).zip(graph.nodes.iter().zip(&gpus)) {
             let after = |&earlier: &u32| {
                 levels[earlier as usize] + u32::from(gpu.is_none() || gpus[earlier as usize] != gpu)
             };
             let level = node.before.iter().map(after).max().unwrap_or(0);
             levels.push(level);
-            groups.entry((level, gpu.ok_or(place))).or_default().push(place);
+            groups.entry((level, gpu.ok_or(position))).or_default().push(position);
         }
-        // Each node's task, and its place in that.
+        // Each node's task, and its position in that.
         let mut homes = vec![(0, 0); graph.nodes.len()];
         let mut tasks = Vec::new();
         let mut edges = Vec::new();
         for (task, ((_, gpu), nodes)) in (0..).zip(groups) {
             let mut inner = Vec::new();
             let mut outer = Vec::new();
-            for (index, &place) in (0..).zip(&nodes) {
-                homes[place as usize] = (task, index);
-                let before = graph.nodes[place as usize]
+            for (index, &position) in (0..).zip(&nodes) {
+                homes[position as usize] = (task, index);
+                let before = graph.nodes[position as usize]
                     .before
                     .iter()
                     .map(|&earlier| homes[earlier as usize]);

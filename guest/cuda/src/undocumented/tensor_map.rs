@@ -137,7 +137,8 @@ impl Tensor {
     fn put_corners(&self, map: &mut Map, corners: &[In<i32>; 2]) -> Result {
         let count = self.rank as usize - 2;
         let bits = 16 / count;
-        let [lower, upper] = [corners[0].array(count)?, corners[1].array(count)?];
+        let lower = corners[0].array(count)?;
+        let upper = corners[1].array(count)?;
         for at in 0..count {
             for (offset, first_bit) in [(lower[at], 0), (upper[at], 16)] {
                 require((-1 << (bits - 1)..1 << (bits - 1)).contains(&offset))?;
