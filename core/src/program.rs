@@ -15,7 +15,7 @@ use crate::bulk::Bulk;
 use crate::cached_graph::{CachedGraphId, Part, Shape};
 use crate::codec::{decode, launch_in};
 use crate::device::{DeviceAddr, DeviceInfo, Extent, GpuId, ModuleId, ModuleInfo, Region};
-use crate::failure::{Failure, LoadError};
+use crate::failure::{Failure, LoadError, Violation, ensure};
 pub use crate::gpu_op::GpuOp;
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
@@ -29,8 +29,9 @@ pub const HOST_ADDRESSES: Extent = Extent { addr: DeviceAddr(0x1b00_0000_0000), 
 /// of a copy.
 pub const HEAD_BYTES: usize = 32;
 
-/// The first bytes of the two messages that carry bulk data: their places in their enums.
+/// The first bytes of the messages that carry bulk data: their positions in their enums.
 const PIECE: u8 = 3;
+const CODE: u8 = 8;
 const STORE: u8 = 3;
 
 /// A message from a process to its client.
@@ -100,8 +101,12 @@ impl Request {
         bulk_in(PIECE, head)
     }
 
-    /// Decodes one. A launch's arguments share the message's memory.
+    /// Decodes one. A launch's arguments and a module's code share the message's memory.
     pub fn decode(message: &Bytes) -> Result<Self, Failure> {
+        if let Some((gpu, range)) = bulk_in(CODE, message) {
+            ensure(range.end <= message.len(), Violation::MalformedMessage)?;
+            return Ok(Self::Code(gpu, message.slice(range)));
+        }
         match launch_in(message, |args| message.slice_ref(args)) {
             Some((stream, launch)) => Ok(Self::Enqueue(stream, Op::Gpu(GpuOp::Launch(launch)))),
             None => decode(message),
@@ -319,5 +324,13 @@ mod tests {
             let store = encode(&Notice::Store(transfer, bytes.clone().into()));
             assert_eq!(Notice::store_in(&head(&store)), Some((transfer, tail(&store))));
         }
+    }
+
+    #[test]
+    fn code_is_not_copied_out_of_its_message_and_is_refused_if_cut_short() {
+        let message = Bytes::from(encode(&Request::Code(GpuId(1), vec![7; 300].into())));
+        let Ok(Request::Code(GpuId(1), code)) = Request::decode(&message) else { panic!() };
+        assert_eq!(code.as_ptr_range(), message[message.len() - 300..].as_ptr_range());
+        assert!(Request::decode(&message.slice(..message.len() - 1)).is_err());
     }
 }

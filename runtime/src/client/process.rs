@@ -83,8 +83,8 @@ pub(super) fn read_request(
     pending: &PendingUploads,
 ) -> Option<Request> {
     let message = ring.peek(None).ok()??;
-    // The process could change the message as it is parsed, so only a copy is parsed. For a piece
-    // or a launch that is no extra work: their bytes must be copied anyway, and stay in this copy.
+    // The process could change the message as it is parsed, so only a copy is parsed. For a piece,
+    // code or a launch that is no extra work: their bytes must be copied anyway, and stay in this copy.
     let mut copy = |bytes: SharedBytes<'_>| slab.copy_with(bytes.len(), |to| bytes.append_to(to));
     let request = match Request::piece_in(message.read_prefix(&mut [0; HEAD_BYTES])) {
         Some((gpu, range)) => Request::Piece(gpu, copy(message.get(range)?).into()),

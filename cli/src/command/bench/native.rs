@@ -150,19 +150,7 @@ impl Runner for Native {
             .find(|(info, _)| info.name == name)
             .context("no such kernel")?;
         let args = info.pack(args.iter().map(|arg| arg.bytes()))?.into();
-        let grid = [blocks, 1, 1];
-        let block = [threads, 1, 1];
-        let launch = Launch {
-            module: MODULE,
-            kernel,
-            grid,
-            block,
-            short_by: [0; 3],
-            cluster: [0; 3],
-            shared_bytes: 0,
-            cooperative: false,
-            args,
-        };
+        let launch = Launch::plain(MODULE, kernel, [blocks, 1, 1], [threads, 1, 1], args);
         Ok(self.device().launch(QUEUE, &launch)?)
     }
 }
