@@ -70,6 +70,7 @@ pub mod order;
 pub mod params;
 pub mod program;
 pub mod protection;
+pub mod rate;
 pub mod record;
 pub mod restart;
 pub mod schedule;
