@@ -49,6 +49,11 @@ pub fn open(gpu: u32, setup: &Setup) -> Result<impl Device + use<>, DeviceError>
     DriverDevice::open(driver::Hip::new(gpu)?, setup)
 }
 
+/// The major and minor version of the HIP runtime, once a GPU is [open].
+pub fn version() -> Result<(i32, i32), DeviceError> {
+    runtime::Runtime::get()?.version()
+}
+
 /// Whether this user may use AMD's kernel driver and a HIP runtime is installed. It starts neither.
 pub fn is_present() -> bool {
     let driver = std::fs::File::options().read(true).write(true).open("/dev/kfd");

@@ -17,6 +17,7 @@ use crate::client::Remote;
 use crate::handshake::{ClientKeys, HandshakeError, HandshakeFault, Hello, TlsChannel};
 use crate::identity::SecretKey;
 use crate::net::{dial, read_by};
+use crate::server::GpuSummary;
 
 const PINGS: usize = 4;
 /// The part of the flood that fills buffers and lets TCP find its rate, and the part that counts.
@@ -28,10 +29,10 @@ const LONGEST_FLOOD: Duration = Duration::from_secs(20);
 const BLOCK_BYTES: usize = 48 << 10;
 
 /// What a client has found out about a server.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Findings {
     /// The GPUs that it offers.
-    pub gpus: u32,
+    pub gpus: Vec<GpuSummary>,
     /// The shortest of a few, on an idle link.
     pub round_trip: Duration,
     /// Bytes a second up and down at once, on one connection. `None` if the server is busy.
@@ -41,7 +42,7 @@ pub struct Findings {
 /// The server's answer. It floods only if it has no session, whose link that would starve.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Offer {
-    pub(crate) gpus: u32,
+    pub(crate) gpus: Vec<GpuSummary>,
     pub(crate) floods: bool,
 }
 
@@ -64,7 +65,7 @@ pub fn measure(server: &Remote, key: &SecretKey) -> Result<Findings, HandshakeEr
 
 pub(crate) fn answer(
     mut channel: TlsChannel,
-    gpus: u32,
+    gpus: Vec<GpuSummary>,
     floods: bool,
 ) -> Result<(), HandshakeError> {
     channel.accept(&Offer { gpus, floods })?;

@@ -69,7 +69,7 @@ fn doctor_finds_a_link_too_slow_and_proposes_a_schedule_that_runs_on_it() {
 
 #[test]
 fn doctor_spares_a_busy_server_and_names_what_stands_in_the_way() {
-    let server = Server::start(&[]);
+    let server = Server::start(&["--arena", "96MiB"]);
     let home = configure(&server, &server.address, "");
     let doctor = |args: &[&str], status, words: &str| {
         let report = outcome(configured(&home, &["doctor"]).args(args)).expect(status, "").stdout;
@@ -79,6 +79,9 @@ fn doctor_spares_a_busy_server_and_names_what_stands_in_the_way() {
     doctor(&["--server", "lab", "--server-key", &server.client], 1, "PROBLEM  wrong key");
     let program = Steady::start(&server, &server.address, &[]);
     doctor(&["--server", "lab"], 0, "the server is busy");
+    let gpu = "GPU 0: evenbeat simulated gfx90a; target gfx90a";
+    doctor(&["--server", "lab"], 0, gpu);
+    doctor(&["--server", "lab"], 0, "96.0 MiB for a session; driver: the simulator");
     doctor(&["--server", "lab", "--gpus", "2"], 1, "start it with `--gpus 2`");
     program.finish();
 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 use evenbeat::{Mode, SecretKey};
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_core::device::*;
-use evenbeat_runtime::server::{Config, Server};
+use evenbeat_runtime::server::{Config, GpuSummary, Server};
 
 /// The units in each of an H100's groups, less the reserved ones.
 const GROUPS: [u32; 11] = [18, 18, 16, 16, 16, 16, 16, 2, 2, 2, 2];
@@ -49,7 +49,8 @@ fn main() -> ExitCode {
     });
     let clients = vec![client.public()];
     let modes = vec![Mode::Encrypted, Mode::Baseline];
-    let config = Config { key, clients, modes, gpus: args[2].parse().unwrap(), worker };
+    let gpus = GpuSummary::unopened(args[2].parse().unwrap(), true);
+    let config = Config { key, clients, modes, gpus, worker };
     let server = Server::bind("127.0.0.1:0", config).unwrap();
     let address = server.address().unwrap().to_string();
     std::thread::spawn(move || server.run());

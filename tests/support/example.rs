@@ -8,7 +8,7 @@ use evenbeat::{Mode, SecretKey};
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_ipc::{Listener, SESSION_VARIABLE};
 use evenbeat_runtime::client::Session;
-use evenbeat_runtime::server::{Config, Server};
+use evenbeat_runtime::server::{Config, GpuSummary, Server};
 
 /// Does as `evenbeat run` would, and returns only in the process that is the program. That has a
 /// simulated GPU, and `scale.hsaco` in its folder.
@@ -39,7 +39,8 @@ fn run_program() -> u8 {
     let public = key.public();
     let clients = vec![client.public()];
     let modes = vec![Mode::Encrypted];
-    let config = Config { key, clients, modes, gpus: 1, worker: Box::new(|_| myself("worker")) };
+    let gpus = GpuSummary::unopened(1, true);
+    let config = Config { key, clients, modes, gpus, worker: Box::new(|_| myself("worker")) };
     let server = Server::bind("127.0.0.1:0", config).unwrap();
     let address = server.address().unwrap();
     std::thread::spawn(move || server.run());

@@ -5,9 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use evenbeat::{Mode, PublicKey, SecretKey};
-use evenbeat_runtime::server::{Config, Monitor, Server};
+use evenbeat_runtime::server::{Config, GpuSummary, Monitor, Server};
 
-use super::backend::GpuArgs;
+use super::backend::{Backend, GpuArgs};
 
 pub const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 const VISIBLE_DEVICES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
@@ -35,7 +35,8 @@ impl LocalServer {
             key,
             clients,
             modes: modes.into(),
-            gpus,
+            // Nobody asks this server for more, and opening a GPU takes long.
+            gpus: GpuSummary::unopened(gpus as usize, gpu.backend() == Backend::Sim),
             worker: Box::new(move |index| gpu.worker(index)),
         };
         let server = Server::bind(LOOPBACK, config).context("cannot listen on loopback")?;

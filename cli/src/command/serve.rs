@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use evenbeat::{Mode, PublicKey, SecretKey};
 use evenbeat_runtime::identity::load_allowed;
 use evenbeat_runtime::server::{Config, Monitor, Server};
@@ -58,10 +58,8 @@ pub fn main(args: Args) -> Result<()> {
     let clients = allowed.read()?;
     let gpu = gpu.choose();
     gpu.check(gpus)?;
-    for index in 0..gpus {
-        let checked = gpu.worker(index).arg("--check").output().context("cannot start a worker")?;
-        ensure!(checked.status.success(), "GPU {index}: {}", super::worker::complaint(&checked));
-    }
+    let check = |index| super::worker::check(&gpu, index).with_context(|| format!("GPU {index}"));
+    let gpus = (0..gpus).map(check).collect::<Result<_>>()?;
     for mode in modes.iter().filter(|&&mode| mode != Mode::Encrypted) {
         say!("warning: accepting `{mode}` mode, in which {}", super::daemon::exposure(*mode));
     }

@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 use std::process::{ExitCode, Output};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use evenbeat_audit::observers::tap::Tap;
 use evenbeat_core::device::{Device, DeviceError, DeviceInfo, Setup};
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::self_test::{self, self_test};
+use evenbeat_runtime::server::GpuSummary;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use super::backend::GpuArgs;
+use super::backend::{Backend, GpuArgs};
 
 /// The exit status of `--check` if there is no such driver or GPU.
 pub const UNAVAILABLE: u8 = 3;
@@ -27,6 +28,9 @@ pub struct Args {
     /// Only open the GPU, test our kernels on it, and print its name.
     #[arg(long)]
     check: bool,
+    /// Print a summary of it in JSON instead.
+    #[arg(long, requires = "check")]
+    summary: bool,
     /// Record every call in this file. Only an audit's own server asks for that.
     #[arg(long)]
     tap: Option<PathBuf>,
@@ -49,11 +53,27 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
         let device = opened?;
         let DeviceInfo { name, arch, compute_units, reserved_units, .. } = device.info();
-        println!("{name} ({arch}), {compute_units} compute units and {reserved_units} reserved");
+        if args.summary {
+            println!("{}", serde_json::to_string(&summarise(args.gpu.backend(), device.info())?)?);
+        } else {
+            println!(
+                "{name} ({arch}), {compute_units} compute units and {reserved_units} reserved"
+            );
+        }
     } else {
         evenbeat_runtime::worker::run(|setup| open(args, setup))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Has a worker open a GPU and test our kernels on it.
+pub fn check(gpu: &GpuArgs, index: u32) -> Result<GpuSummary> {
+    let checked = gpu.worker(index).args(["--check", "--summary"]).output();
+    let checked = checked.context("cannot start a worker")?;
+    ensure!(checked.status.success(), "{}", complaint(&checked));
+    // A driver may print lines of its own.
+    let mut lines = checked.stdout.split(|&byte| byte == b'\n');
+    lines.find_map(|line| serde_json::from_slice(line).ok()).context("its worker gave no summary")
 }
 
 /// Why a worker failed, from what it left behind.
@@ -63,6 +83,26 @@ pub fn complaint(output: &Output) -> String {
         Some((_, reason)) => reason.trim().into(),
         None => format!("its worker died ({}): {}", output.status, words.trim()),
     }
+}
+
+fn summarise(backend: Backend, info: &DeviceInfo) -> Result<GpuSummary, DeviceError> {
+    let driver = match backend {
+        Backend::Sim => format!("the simulator of evenbeat {}", env!("CARGO_PKG_VERSION")),
+        Backend::Hip => {
+            let (major, minor) = evenbeat_backend_hip::version()?;
+            format!("HIP {major}.{minor}")
+        }
+        Backend::Cuda => {
+            format!("CUDA {}.{}", info.nvidia.version / 1000, info.nvidia.version % 1000 / 10)
+        }
+    };
+    Ok(GpuSummary {
+        name: info.name.clone(),
+        target: info.arch.clone(),
+        memory_bytes: info.arena.len,
+        driver,
+        is_simulated: backend == Backend::Sim,
+    })
 }
 
 fn open(args: &Args, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {

@@ -24,7 +24,7 @@ use crate::cipher::HostCipher;
 use crate::identity::SecretKey;
 use crate::net::dial;
 use crate::probe::Offer;
-use crate::server::{Config, Server};
+use crate::server::{Config, GpuSummary, Server};
 use crate::tls;
 
 const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-3.txt");
@@ -91,7 +91,7 @@ fn this_version_is_as_its_fixture_says() {
         ("over", answer(ResumeAnswer::Over(Err(Failure::Link("cut".into()))))),
         ("restart", framed(ResumeStart::new(counts, Some(Duration::from_secs(90))))),
         ("probe", framed(Hello::Probe)),
-        ("offer", framed(Answer::Ok(Offer { gpus: 8, floods: true }))),
+        ("offer", framed(Answer::Ok(Offer { gpus: GpuSummary::unopened(1, true), floods: true }))),
         ("exporter-label", hex::encode(EXPORTER_LABEL)),
         ("exporter-context", hex::encode(exporter_context(&params(), id, connection))),
         ("commands-up", records(Connection::Commands, Direction::Up)),
@@ -109,7 +109,8 @@ fn a_client_of_another_version_is_told_which_end_to_upgrade() {
     let client = SecretKey::generate();
     let public = key.public();
     let worker = Box::new(|_| Command::new("false"));
-    let config = Config { key, clients: vec![client.public()], modes: vec![], gpus: 1, worker };
+    let gpus = GpuSummary::unopened(1, true);
+    let config = Config { key, clients: vec![client.public()], modes: vec![], gpus, worker };
     let server = Server::bind("127.0.0.1:0", config).unwrap();
     let address = server.address().unwrap();
     std::thread::spawn(move || server.run());

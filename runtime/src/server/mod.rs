@@ -24,5 +24,5 @@ mod service;
 mod session;
 mod workers;
 
-pub use self::config::Config;
+pub use self::config::{Config, GpuSummary};
 pub use self::service::{Monitor, Server};

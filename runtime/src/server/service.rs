@@ -50,7 +50,7 @@ impl Server {
         let state = ServerState {
             clients: Mutex::new(config.clients[..].into()),
             greetings: AtomicUsize::new(0),
-            leases: GpuLeases::new(config.gpus),
+            leases: GpuLeases::new(config.gpus.len() as u32),
             probing: Mutex::new(()),
             config,
         };
@@ -140,7 +140,7 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
         Hello::Probe => {
             // A flood would starve the links of running sessions.
             let turn = state.probing.try_lock().filter(|_| state.leases.busy() == 0);
-            return Ok(probe::answer(channel, state.config.gpus, turn.is_some())?);
+            return Ok(probe::answer(channel, state.config.gpus.clone(), turn.is_some())?);
         }
         Hello::Join(id, attempt, connection) => (id, attempt, Some(connection)),
         Hello::Resume(id, attempt) => (id, attempt, None),

@@ -28,7 +28,7 @@ use tempfile::TempDir;
 use super::Subject;
 use super::attached::Attached;
 use super::subprocess::Subprocess;
-use crate::command::backend::GpuArgs;
+use crate::command::backend::{Backend, GpuArgs};
 use crate::command::local::{LOOPBACK, show_all_gpus};
 use crate::guest_library::{self, Guard};
 
@@ -214,6 +214,7 @@ fn server_command(
     if let Some(wire) = wire {
         server.arg("--capture").arg(wire);
     }
+    server.args((gpu.backend() == Backend::Sim).then_some("--simulated"));
     server.args([client.to_string(), params.mode.to_string(), "--".into()]);
     server.args(worker.get_args().skip(1)).arg("--tap").arg(bus);
     server.envs(worker.get_envs().filter_map(|(name, value)| Some((name, value?))));

@@ -17,7 +17,7 @@ use evenbeat_audit::observers::capture::Capture;
 use evenbeat_audit::observers::recorder::{Recorder, now};
 use evenbeat_audit::trace::Channel;
 use evenbeat_runtime::relay::{Observation, Relay};
-use evenbeat_runtime::server::{Config, Server};
+use evenbeat_runtime::server::{Config, GpuSummary, Server};
 
 use crate::command::local::LOOPBACK;
 use crate::command::{myself, spawn};
@@ -30,6 +30,9 @@ pub enum Args {
         /// Record its packets in this file.
         #[arg(long)]
         capture: Option<PathBuf>,
+        /// Its GPU is the simulator.
+        #[arg(long)]
+        simulated: bool,
         /// The worker's arguments.
         #[arg(last = true)]
         worker: Vec<OsString>,
@@ -43,7 +46,7 @@ pub enum Args {
 pub fn main(args: Args) -> Result<()> {
     let await_end = || io::copy(&mut io::stdin(), &mut io::sink());
     match args {
-        Args::Server { client, mode, capture, worker: args } => {
+        Args::Server { client, mode, capture, simulated, worker: args } => {
             let worker = Box::new(move |_| {
                 let mut worker = myself("worker");
                 worker.args(&args);
@@ -53,7 +56,8 @@ pub fn main(args: Args) -> Result<()> {
             let clients = vec![client];
             let modes = vec![mode];
             let public = key.public();
-            let server = Server::bind(LOOPBACK, Config { key, clients, modes, gpus: 1, worker })?;
+            let gpus = GpuSummary::unopened(1, simulated);
+            let server = Server::bind(LOOPBACK, Config { key, clients, modes, gpus, worker })?;
             let address = SocketAddrV4::new(LOOPBACK.0, server.address()?.port());
             let capture = capture.map(|path| Capture::start(address, &path)).transpose();
             let _capture = capture.context("cannot capture its packets")?;

@@ -61,9 +61,10 @@ fn measure(servers: &Servers, index: usize, gpus: u8, findings: &mut Findings) -
         probe::measure(&server, &servers.key).map_err(|error| servers.explain(error))
     });
     let remedy = "check the address, both keys, and any firewall or tunnel on the way";
-    let probe::Findings { gpus: offered, round_trip, rates } =
+    let probe::Findings { gpus: summaries, round_trip, rates } =
         found.map_err(|why| findings.problem(why, remedy)).ok()?;
     findings.ok("the keys and the protocol's version match");
+    let offered = summaries.len();
     if offered < gpus.into() {
         findings.problem(
             format_args!("GPUs: {offered}"),
@@ -72,6 +73,7 @@ fn measure(servers: &Servers, index: usize, gpus: u8, findings: &mut Findings) -
     } else {
         findings.ok(format_args!("GPUs: {offered}, whose kernels passed their self-test"));
     }
+    super::gpus::describe(&summaries).for_each(|line| findings.ok(line));
     findings.ok(format_args!("a round trip takes {round_trip:.1?}"));
     let Some(rates) = rates else {
         findings

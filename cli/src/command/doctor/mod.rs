@@ -1,5 +1,6 @@
 //! `evenbeat doctor`: checks this machine and the link to a server, and says what to do.
 
+mod gpus;
 mod link;
 mod machine;
 mod proposal;
