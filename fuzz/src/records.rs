@@ -52,7 +52,15 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let failure = closing.then(|| Failure::Link("it was cut".into()));
         let from_gpu = flow.reaches_gpu() && flow.direction == Direction::Down;
         for (header, end) in [
-            (Header { used: 32, gpu_counter: from_gpu.then_some(20), ..Header::default() }, None),
+            (
+                Header {
+                    used: 32,
+                    sealed: 32,
+                    gpu_counter: from_gpu.then_some(20),
+                    ..Header::default()
+                },
+                None,
+            ),
             (Header::default(), Some(EndSignal { closing, ..EndSignal::default() })),
             (Header::default(), Some(EndSignal { closing: false, last: true, failure })),
         ] {

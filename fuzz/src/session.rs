@@ -206,8 +206,8 @@ impl Rings for Links {
         self.0[connection][0].queue.pop_front();
     }
 
-    fn has_backlog(&mut self, connection: Connection) -> bool {
-        !self.0[connection][1].queue.is_empty()
+    fn backlog(&mut self, connection: Connection) -> usize {
+        self.0[connection][1].queue.len()
     }
 
     fn push(&mut self, connection: Connection, head: &[u8], body: &[u8]) -> bool {

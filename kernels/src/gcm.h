@@ -4,6 +4,11 @@
 // item times H^(p + 1), where p counts places from the end. A block of threads takes a span of
 // places; a thread hashes every CIPHER_THREADS-th of them by Horner's rule. The sums are brought
 // to their true power and added up, and the last block to finish has the MAC.
+//
+// The MAC covers only the used bytes, but their count is secret, so every launch works through the
+// whole length. Zeros in front of a list do not change its hash. So the cipher blocks are rotated:
+// the unused ones take the first places and are masked to zeros, and the last used one comes just
+// before the lengths. One more place, the very first, covers the room for the MAC.
 namespace evenbeat {
 
 #ifdef __NVPTX__
@@ -22,12 +27,12 @@ struct Record {
     u32 len;
     // Places for each block of threads, and the number of those.
     u32 span, blocks;
+    u64 used;
 };
 
 struct SealArgs {
     Record record;
     TagAt after;
-    u64 used;
 };
 
 struct OpenArgs {
@@ -61,67 +66,78 @@ EVENBEAT_FN Quad load_once(const u8 *from) {
     return __builtin_bit_cast(Quad, pair);
 }
 
-// Zeroes all but the first `kept` bytes, up to 16. It is arithmetic because `kept` may be secret.
-EVENBEAT_FN Quad keep_bytes(Quad quad, u32 kept) {
+// Ones in the first `kept` bytes, up to 16. It is arithmetic because `kept` may be secret.
+EVENBEAT_FN Quad byte_mask(u32 kept) {
     u32 flags = (1u << opaque(kept)) - 1;
+    Quad mask;
 #pragma unroll
-    for (u32 w = 0; w < 4; w++) quad[w] &= ((flags >> w * 4 & 15) * 0x204081 & 0x01010101) * 0xff;
-    return quad;
+    for (u32 w = 0; w < 4; w++) mask[w] = ((flags >> w * 4 & 15) * 0x204081 & 0x01010101) * 0xff;
+    return mask;
 }
 
 // How many of the 16 bytes at `offset` lie below `end`.
-EVENBEAT_FN u32 bytes_below(u32 end, u32 offset) {
-    u64 left = (u64)end - offset;
+EVENBEAT_FN u32 bytes_below(u32 end, u64 offset) {
+    u64 left = end - offset;
     u32 bytes = (u32)left & ~opaque(left >> 32);
     return bytes < 16 ? bytes : 16;
 }
 
-EVENBEAT_FN void store_bytes(u8 *to, Quad quad, u32 count) {
+// The cipher blocks that some bytes touch.
+EVENBEAT_FN u32 quads_in(u32 bytes) { return ((u64)bytes + 15) / 16; }
+
+// `value` modulo `count`, for a secret value below twice that.
+EVENBEAT_FN u32 wrap(u32 value, u32 count) {
+    u32 over = value - count;
+    return over + (count & opaque((int)over >> 31));
+}
+
+// The MAC moves a byte at a time, since its alignment is secret.
+EVENBEAT_FN void store_mac(u8 *to, Quad mac) {
 #pragma unroll
-    for (u32 i = 0; i < 16; i++) {
-        if (i < count) to[i] = quad[i / 4] >> i % 4 * 8;
-    }
+    for (u32 i = 0; i < 16; i++) to[i] = mac[i / 4] >> i % 4 * 8;
+}
+
+EVENBEAT_FN Quad load_mac(const u8 *from) {
+    Quad mac = 0;
+#pragma unroll
+    for (u32 i = 0; i < 16; i++) mac[i / 4] |= (u32)from[i] << i % 4 * 8;
+    return mac;
 }
 
 // Enciphers or deciphers this thread's share of a span, and returns its hash, short of the power
 // of the span's first place. The thread that has the lengths also has the MAC's mask.
 template <bool SEALING>
-EVENBEAT_FN Quad crypt_share(const Record &record, u32 used, const CipherShared &shared) {
-    u32 lengths = record.len / 16 + (record.len % 16 != 0);
+EVENBEAT_FN Quad crypt_share(const Record &record, const CipherShared &shared) {
+    u32 quads = quads_in(record.len), used = record.used;
     u32 first = blockIdx.x * record.span;
-    u32 places = lengths + 1 - first < record.span ? lengths + 1 - first : record.span;
+    u32 places = quads + 2 - first < record.span ? quads + 2 - first : record.span;
     if (threadIdx.x >= places) return 0;
 
     Quad hash = 0, mask = 0;
-    u32 last = lengths - first - threadIdx.x;
-    u32 item = last - (places - 1 - threadIdx.x) / CIPHER_THREADS * CIPHER_THREADS;
+    u32 last = first + threadIdx.x;
+    u32 place = last + (places - 1 - threadIdx.x) / CIPHER_THREADS * CIPHER_THREADS;
 #pragma nounroll
-    for (;; item += CIPHER_THREADS) {
-        bool is_data = item != lengths;
-        u32 offset = item * 16;
+    for (;; place -= CIPHER_THREADS) {
+        bool is_lengths = place == 0, is_data = place - 1 < quads;
+        u32 item = is_data ? wrap(quads_in(used) + quads - place, quads) : quads;
+        u64 offset = (u64)item * 16;
         Quad input = 0;
-        // The MAC follows the ciphertext, so the last quad is readable when opening too.
         const u8 *from = record.from + offset;
         if (is_data) input = SEALING ? load_once(from) : *(const Quad *)from;
-        u32 counter = __builtin_bswap32(is_data ? item + 2 : 1);
+        u32 counter = __builtin_bswap32(is_lengths ? 1 : item + 2);
         Quad stream = encrypt(shared.table, shared.round_keys,
                               Quad{record.nonce[0], record.nonce[1], record.nonce[2], counter});
-        if (is_data) {
-            if (SEALING) input = keep_bytes(input, bytes_below(used, offset));
-            Quad output = input ^ stream, ciphertext = SEALING ? output : input;
-            if (record.len - offset >= 16) {
-                *(Quad *)(record.to + offset) = output;
-            } else {
-                store_bytes(record.to + offset, output, record.len % 16);
-                ciphertext = keep_bytes(ciphertext, record.len % 16);
-            }
-            hash ^= reflect(ciphertext);
-        } else {
-            hash ^= Quad{0, 0, __builtin_bitreverse32(record.len >> 29),
-                         __builtin_bitreverse32(record.len << 3)};
+        if (is_lengths) {
+            hash ^= Quad{0, 0, __builtin_bitreverse32(used >> 29),
+                         __builtin_bitreverse32(used << 3)};
             mask = reflect(stream);
+        } else if (SEALING || is_data) {
+            Quad kept = byte_mask(bytes_below(used, offset));
+            Quad output = SEALING ? (input & kept) ^ stream : (input ^ stream) & kept;
+            *(Quad *)(record.to + offset) = output;
+            hash ^= reflect((SEALING ? output : input) & kept);
         }
-        if (item == last) break;
+        if (place == last) break;
         hash = multiply(hash, shared.stride);
     }
     return multiply(hash, record.cell->powers[0][threadIdx.x]) ^ mask;
@@ -138,7 +154,7 @@ template <u32 COUNT, u32 STEP> EVENBEAT_FN Quad take_sum(Quad *quads) {
 }
 
 // Returns true, with the MAC, to one thread of the launch, once all the data has been written.
-template <bool SEALING> EVENBEAT_FN bool crypt(const Record &record, u32 used, Quad &mac) {
+template <bool SEALING> EVENBEAT_FN bool crypt(const Record &record, Quad &mac) {
     __shared__ CipherShared shared;
     const KeyCell *cell = record.cell;
     u32 thread = threadIdx.x;
@@ -147,7 +163,7 @@ template <bool SEALING> EVENBEAT_FN bool crypt(const Record &record, u32 used, Q
     shared.stride.entries[thread] = cell->stride.entries[thread];
     if (thread <= ROUNDS) shared.round_keys[thread] = cell->round_keys[thread];
     __syncthreads();
-    Quad hash = crypt_share<SEALING>(record, used, shared);
+    Quad hash = crypt_share<SEALING>(record, shared);
     finish_writes();
     __syncthreads();
 
@@ -181,20 +197,19 @@ template <bool SEALING> EVENBEAT_FN bool crypt(const Record &record, u32 used, Q
 extern "C" __global__ void EVENBEAT_CIPHER_BOUNDS evenbeat_seal(SealArgs args) {
     if (load_acquire(args.after.word) < args.after.tag) __builtin_trap();
     Quad mac;
-    if (crypt<true>(args.record, args.used, mac)) {
-        store_bytes(args.record.to + args.record.len, mac, 16);
-    }
+    if (crypt<true>(args.record, mac)) store_mac(args.record.to + args.record.used, mac);
 }
 
+// Filler never opens, so the verdict is secret too. Both words are written either way.
 extern "C" __global__ void EVENBEAT_CIPHER_BOUNDS evenbeat_open(OpenArgs args) {
     Quad mac;
-    if (!crypt<false>(args.record, args.record.len, mac)) return;
-    Quad difference = mac ^ load_unaligned(args.record.from + args.record.len);
-    if (opaque(difference[0] | difference[1] | difference[2] | difference[3]) == 0) {
-        store_release(args.done.word, args.done.tag);
-    } else {
-        atomicAdd(args.failures, 1ull);
-    }
+    if (!crypt<false>(args.record, mac)) return;
+    Quad difference = mac ^ load_mac(args.record.from + args.record.used);
+    u32 wrong_bits = opaque(difference[0] | difference[1] | difference[2] | difference[3]);
+    u64 is_wrong = opaque((wrong_bits | -wrong_bits) >> 31);
+    u64 before = load_acquire(args.done.word);
+    atomicAdd(args.failures, is_wrong);
+    store_release(args.done.word, args.done.tag ^ ((args.done.tag ^ before) & -is_wrong));
 }
 
 } // namespace evenbeat

@@ -55,12 +55,12 @@ impl Plan {
                 Kernel::InstallKey
             }
             Builtin::Seal { cell, nonce, scratch, after, from, used, len, to } => {
-                self.record([cell, scratch, from, to], nonce, len, units);
-                self.tag(after).longs([used.into()]);
+                self.record([cell, scratch, from, to], nonce, used, len, units);
+                self.tag(after);
                 Kernel::Seal
             }
-            Builtin::Open { cell, nonce, scratch, from, len, to, tag, failures } => {
-                self.record([cell, scratch, from, to], nonce, len, units);
+            Builtin::Open { cell, nonce, scratch, from, used, len, to, tag, failures } => {
+                self.record([cell, scratch, from, to], nonce, used, len, units);
                 self.tag(tag).longs([failures.0]);
                 Kernel::Open
             }
@@ -111,9 +111,16 @@ impl Plan {
         }
     }
 
-    fn record(&mut self, addresses: [DeviceAddr; 4], nonce: Nonce, len: u32, units: u32) {
-        // The record's 16-byte words, and one for its length.
-        let words = len.div_ceil(16) + 1;
+    fn record(
+        &mut self,
+        addresses: [DeviceAddr; 4],
+        nonce: Nonce,
+        used: u32,
+        len: u32,
+        units: u32,
+    ) {
+        // The record's 16-byte words, one for the room for its MAC, and one for its length.
+        let words = len.div_ceil(16) + 2;
         // A block has a fixed cost. Half a row of work is enough to repay it on an idle compute
         // unit, but a second block there only hides latency, which takes many rows to matter. It
         // also leaves no room for another queue's kernel.
@@ -126,7 +133,7 @@ impl Plan {
         self.blocks = words.div_ceil(span);
         self.threads = CIPHER_THREADS;
         let counts = [len, span, self.blocks];
-        self.longs(addresses.map(|addr| addr.0)).bytes(&nonce).words(counts);
+        self.longs(addresses.map(|addr| addr.0)).bytes(&nonce).words(counts).longs([used.into()]);
     }
 
     fn walk(&mut self, region: &Region, start: u64, len: u64, units: u32) -> &mut Self {

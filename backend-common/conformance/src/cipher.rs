@@ -45,10 +45,20 @@ impl CipherState {
     }
 
     /// Opens to the next tag.
-    fn open(&mut self, len: u64) -> Builtin {
+    fn open(&mut self, used: u64, len: u64) -> Builtin {
         self.tag.tag.0 += 1;
         let &mut Self { cell, nonce, scratch, tag, failures, sealed: from, plain: to, .. } = self;
-        Builtin::Open { cell, nonce, scratch, from, len: len as u32, to, tag, failures }
+        Builtin::Open {
+            cell,
+            nonce,
+            scratch,
+            from,
+            used: used as u32,
+            len: len as u32,
+            to,
+            tag,
+            failures,
+        }
     }
 
     fn rekey(&mut self, harness: &mut Harness<'_>) {
@@ -71,6 +81,16 @@ impl CipherState {
         cipher.encrypt_in_place(&self.nonce.into(), &[], &mut bytes).unwrap();
         bytes
     }
+
+    /// All that a seal of `len` writes, if these are its used bytes.
+    fn reference_with_tail(&self, plain: &[u8], len: u64) -> Vec<u8> {
+        let written = (len.next_multiple_of(16) + MAC) as usize;
+        let mut all = self.reference(vec![0; written]);
+        all.truncate(written);
+        let record = self.reference(plain.to_vec());
+        all[..record.len()].copy_from_slice(&record);
+        all
+    }
 }
 
 pub fn seal_matches_aes_gcm(harness: &mut Harness<'_>) {
@@ -79,14 +99,13 @@ pub fn seal_matches_aes_gcm(harness: &mut Harness<'_>) {
     state.tag.tag.0 -= 1;
     for (case, len) in lengths(harness).into_iter().enumerate() {
         state.vary(harness, case);
-        let used = [len, harness.below(len + 1), harness.length(len)][case % 3];
-        let mut plain = harness.write_random(state.plain, len + 16);
-        let mut expected = harness.write_random(state.sealed, len + MAC + 16);
+        let used = used(harness, case, len);
+        let plain = harness.write_random(state.plain, len + 16);
+        let mut expected = harness.write_random(state.sealed, len + MAC + 32);
         let seal = state.seal(used, len);
         harness.run(Harness::either_queue(case), &seal);
-        plain.truncate(len as usize);
-        plain[used as usize..].fill(0);
-        expected[..(len + MAC) as usize].copy_from_slice(&state.reference(plain));
+        let written = state.reference_with_tail(&plain[..used as usize], len);
+        expected[..written.len()].copy_from_slice(&written);
         harness.expect(state.sealed, &expected, seal);
     }
 }
@@ -95,12 +114,15 @@ pub fn open_matches_aes_gcm(harness: &mut Harness<'_>) {
     let mut state = CipherState::new(harness, harness.size.bytes());
     for (case, len) in lengths(harness).into_iter().enumerate() {
         state.vary(harness, case);
-        let plain = harness.bytes(len);
-        let mut expected = harness.write_random(state.plain, len + 16);
-        expected[..len as usize].copy_from_slice(&plain);
+        let used = used(harness, case, len);
+        let plain = harness.bytes(used);
+        let mut expected = harness.write_random(state.plain, len + 32);
+        expected[..len.next_multiple_of(16) as usize].fill(0);
+        expected[..used as usize].copy_from_slice(&plain);
+        harness.write_random(state.sealed, len + MAC);
         harness.write(state.sealed, &state.reference(plain));
         let queue = Harness::either_queue(case);
-        let open = state.open(len);
+        let open = state.open(used, len);
         harness.submit(queue, &open);
         harness.await_tag(state.tag);
         harness.expect(state.plain, &expected, open);
@@ -111,7 +133,8 @@ pub fn open_matches_aes_gcm(harness: &mut Harness<'_>) {
 
 pub fn open_counts_forgeries(harness: &mut Harness<'_>) {
     let len = harness.size.bytes() / 4 + 5;
-    let mut state = CipherState::new(harness, len);
+    let capacity = len + 1000;
+    let mut state = CipherState::new(harness, capacity);
     let record = state.reference(harness.bytes(len));
     let Tag(before) = state.tag.tag;
     let mut forgeries = 0;
@@ -120,7 +143,7 @@ pub fn open_counts_forgeries(harness: &mut Harness<'_>) {
                               record: &[u8],
                               len| {
         harness.write(state.sealed, record);
-        harness.run(Harness::either_queue(forgeries), &state.open(len));
+        harness.run(Harness::either_queue(forgeries), &state.open(len, capacity));
         forgeries += 1;
         assert_eq!(harness.read_word(state.failures), forgeries as u64, "forgeries counted");
         assert_eq!(harness.read_word(state.tag.word), before, "the tag after forgery {forgeries}");
@@ -137,7 +160,7 @@ pub fn open_counts_forgeries(harness: &mut Harness<'_>) {
     expect_refusal(harness, &mut state, &record, len);
 
     state.nonce[11] ^= 1;
-    harness.run(PIPELINE, &state.open(len));
+    harness.run(PIPELINE, &state.open(len, capacity));
     assert_eq!(harness.read_word(state.tag.word), state.tag.tag.0, "the true record's tag");
 }
 
@@ -181,13 +204,13 @@ pub fn the_longest_record_matches_aes_gcm(harness: &mut Harness<'_>) {
     harness.run(PROGRAM, &state.seal(used, len));
     let mut plain = Vec::with_capacity((len + MAC) as usize);
     plain.resize(used as usize, 7);
-    plain.resize(len as usize, 0);
-    let end = plain[len as usize - 64..].to_vec();
+    let mut end = vec![7; 64 - 21];
+    end.resize(64, 0);
     let record = state.reference(plain);
     for (at, expected) in (0..).step_by(1 << 28).zip(record.chunks(1 << 28)) {
         assert_same(&harness.read(state.sealed.offset(at), expected.len() as u64), expected, at);
     }
-    harness.run(PROGRAM, &state.open(len));
+    harness.run(PROGRAM, &state.open(used, len));
     assert_eq!(harness.read_word(state.tag.word), state.tag.tag.0);
     harness.expect(state.plain.offset(len - 64), &end, "the end of the plaintext");
 }
@@ -199,9 +222,14 @@ pub fn the_self_test_passes_and_cleans_up(harness: &mut Harness<'_>) {
     harness.expect(private, &vec![0; len as usize], "the private memory");
 }
 
+/// All of a record, any part of it, a short part, or none.
+fn used(harness: &mut Harness<'_>, case: usize, len: u64) -> u64 {
+    [len, harness.below(len + 1), harness.length(len), len.saturating_sub(16), 0][case % 5]
+}
+
 /// Lengths at the edges of a cipher block and of a block of threads, and then random ones.
 fn lengths(harness: &mut Harness<'_>) -> Vec<u64> {
     let most = harness.size.bytes();
-    let edges = [0, 1, 15, 16, 17, 4096, 8160, 8176, 8177, 8192, most - 1, most];
+    let edges = [0, 1, 15, 16, 17, 4096, 8160, 8161, 8176, 8177, 8192, most - 1, most];
     edges.into_iter().chain((0..harness.size.cases()).map(|_| harness.length(most))).collect()
 }

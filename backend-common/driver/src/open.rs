@@ -137,7 +137,7 @@ impl<D: Driver> DriverDevice<D> {
             Builtin::Progress { tag, stamp: None },
             Builtin::InstallKey { cell, key: Key([0; 32]) },
             Builtin::Seal { cell, nonce, scratch, after: tag, from, used: 0, len, to },
-            Builtin::Open { cell, nonce, scratch, from: to, len, to: from, tag, failures },
+            Builtin::Open { cell, nonce, scratch, from: to, used: 0, len, to: from, tag, failures },
             Builtin::CopyIn { tag, from, to: nothing, start: 0, len: 0 },
             Builtin::CopyOut { from: nothing, start: 0, len: 0, to, tag, scratch },
             Builtin::Copy { from: nothing, to: nothing },

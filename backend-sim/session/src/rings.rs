@@ -92,8 +92,8 @@ impl Rings for SimRings {
         self.to_worker[connection].pop_front();
     }
 
-    fn has_backlog(&mut self, connection: Connection) -> bool {
-        !self.from_worker[connection].is_empty()
+    fn backlog(&mut self, connection: Connection) -> usize {
+        self.from_worker[connection].len()
     }
 
     fn push(&mut self, connection: Connection, head: &[u8], body: &[u8]) -> bool {
@@ -163,7 +163,8 @@ impl SimCopyThread {
                 Direction::Up => {
                     let record = ring.pop_front().expect("a record is waiting");
                     job.head.copy_from_slice(&record[..HEAD_BYTES]);
-                    job.body.bytes().copy_from_slice(&record[HEAD_BYTES..]);
+                    let body = &record[HEAD_BYTES..];
+                    job.body.bytes()[..body.len()].copy_from_slice(body);
                 }
                 Direction::Down => ring.push_back(record(&self.flow, &job.head, job.body.bytes())),
             }

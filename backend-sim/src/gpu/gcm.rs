@@ -30,17 +30,21 @@ impl Gcm {
         Self { stream, hash: GHash::new(&hash_key), mask }
     }
 
-    pub fn seal(&mut self, piece: &mut [u8]) {
+    /// Enciphers the first `used` bytes of a piece, and leaves the key stream in the rest.
+    pub fn seal(&mut self, piece: &mut [u8], used: usize) {
+        piece[used..].fill(0);
         self.stream.apply_keystream(piece);
-        self.hash.update_padded(piece);
+        self.hash.update_padded(&piece[..used]);
     }
 
-    pub fn open(&mut self, piece: &mut [u8]) {
-        self.hash.update_padded(piece);
-        self.stream.apply_keystream(piece);
+    /// Deciphers the first `used` bytes of a piece, and zeroes the rest.
+    pub fn open(&mut self, piece: &mut [u8], used: usize) {
+        self.hash.update_padded(&piece[..used]);
+        self.stream.apply_keystream(&mut piece[..used]);
+        piece[used..].fill(0);
     }
 
-    /// The MAC of the `len` bytes that have passed.
+    /// The MAC of the `len` used bytes that have passed.
     pub fn mac(&self, len: u32) -> [u8; MAC_BYTES] {
         let mut hash = self.hash.clone();
         hash.update_padded(&(u128::from(len) * 8).to_be_bytes());

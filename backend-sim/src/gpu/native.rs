@@ -161,23 +161,29 @@ impl Chunk<'_> {
                 self.demand(after, |word| word >= after.tag.0)?;
                 let mut cipher = start_gcm(self.memory, cell, nonce)?;
                 self.read(Region::linear(from, len.into()), 0)?;
-                let used = u64::from(used).saturating_sub(self.at) as usize;
-                self.bytes.get_mut(used..).unwrap_or_default().fill(0);
-                cipher.seal(&mut self.bytes);
-                self.write(Region::linear(to, len.into()), 0)?;
+                let used_here = self.share_of(used);
                 if self.last {
-                    self.memory.write(to.offset(len.into()).0, &cipher.mac(len))?;
+                    self.bytes.resize(self.len.next_multiple_of(16) + MAC_BYTES, 0);
+                }
+                cipher.seal(&mut self.bytes, used_here);
+                self.memory.write(to.offset(self.at).0, &self.bytes)?;
+                if self.last {
+                    self.memory.write(to.offset(used.into()).0, &cipher.mac(used))?;
                 }
                 *gcm = Some(cipher);
             }
-            Builtin::Open { cell, ref nonce, from, len, to, tag, failures, .. } => {
+            Builtin::Open { cell, ref nonce, from, used, len, to, tag, failures, .. } => {
                 let mut cipher = start_gcm(self.memory, cell, nonce)?;
                 self.read(Region::linear(from, len.into()), 0)?;
-                cipher.open(&mut self.bytes);
-                self.write(Region::linear(to, len.into()), 0)?;
+                let used_here = self.share_of(used);
+                self.bytes.resize(self.len.next_multiple_of(16), 0);
+                cipher.open(&mut self.bytes, used_here);
+                if len > 0 {
+                    self.memory.write(to.offset(self.at).0, &self.bytes)?;
+                }
                 if self.last {
-                    let mac: [u8; MAC_BYTES] = self.memory.array(from.offset(len.into()).0)?;
-                    if mac == cipher.mac(len) {
+                    let mac: [u8; MAC_BYTES] = self.memory.array(from.offset(used.into()).0)?;
+                    if mac == cipher.mac(used) {
                         self.publish(tag)?;
                     } else {
                         let count = self.memory.word(failures.0)?.wrapping_add(1);
@@ -224,6 +230,11 @@ impl Chunk<'_> {
             Builtin::Snapshot(list) => changes::snapshot(self.memory, list)?,
         }
         Ok(())
+    }
+
+    /// How many of a job's first `used` bytes lie in this chunk.
+    fn share_of(&self, used: u32) -> usize {
+        self.len.min(u64::from(used).saturating_sub(self.at) as usize)
     }
 
     /// The numbers of the things of a size that start in this chunk.

@@ -2,7 +2,7 @@
 
 use aes_gcm::aead::Aead;
 use aes_gcm::{Aes256Gcm, KeyInit};
-use evenbeat_backend_sim::{Arch, TraceEvent};
+use evenbeat_backend_sim::{AddressSpace, Arch, TraceEvent};
 use evenbeat_core::device::{Builtin, DeviceAddr, Key, MAC_BYTES, Nonce, Tag, TagAt};
 use evenbeat_kernels::{Plan, amd_code};
 use rand_xoshiro::Xoshiro256PlusPlus;
@@ -15,7 +15,7 @@ const ARCHES: [Arch; 2] = [Arch::Gfx90a, Arch::Gfx942];
 /// Lengths and compute units: part of a cipher block, one wave, several rows for each thread, and
 /// several blocks of threads.
 const SHAPES: [(u32, u32); 4] = [(5, 1), (512, 1), (17_001, 1), (13_000, 3)];
-const RANDOM_SECRETS: u64 = 4;
+const RANDOM_SECRETS: u64 = 3;
 
 const CELL: DeviceAddr = DeviceAddr(DATA);
 const SCRATCH: DeviceAddr = DeviceAddr(DATA + (1 << 20));
@@ -40,21 +40,21 @@ impl Secrets {
         let mut data = vec![0; len as usize];
         random.fill_bytes(&mut key);
         random.fill_bytes(&mut data);
-        Self { name: format!("seed {seed}"), key, data, used: random.next_u32() % (len + 1) }
+        Self { name: format!("seed {seed}"), key, data, used: len }
     }
 
-    /// Random ones, and those for which a shortcut would be most likely.
+    /// Random ones, and those for which a shortcut would be most likely. All use the whole length.
     fn all(len: u32) -> Vec<Self> {
-        let plain = |name: &str, byte, used| Self {
+        let plain = |name: &str, byte| Self {
             name: name.into(),
             key: [byte; 32],
             data: vec![byte; len as usize],
-            used,
+            used: len,
         };
         // Such data is the key stream, and leaves the hash nothing but zeros.
-        let mut cancelling = plain("zero ciphertext", 0, len);
+        let mut cancelling = plain("zero ciphertext", 0);
         cancelling.data = cancelling.sealed()[..len as usize].to_vec();
-        let edges = [plain("zeros", 0, len), plain("ones", 0xff, len), plain("cover", 0xff, 0)];
+        let edges = [plain("zeros", 0), plain("ones", 0xff)];
         let random = (0..RANDOM_SECRETS).map(|seed| Self::random(seed, len));
         random.chain(edges).chain([cancelling]).collect()
     }
@@ -66,7 +66,8 @@ impl Secrets {
     }
 
     fn sealed(&self) -> Vec<u8> {
-        Aes256Gcm::new(&self.key.into()).encrypt(&NONCE.into(), &self.padded()[..]).unwrap()
+        let used = &self.data[..self.used as usize];
+        Aes256Gcm::new(&self.key.into()).encrypt(&NONCE.into(), used).unwrap()
     }
 }
 
@@ -95,7 +96,7 @@ impl Cipher {
         self.run(&Builtin::Seal { cell, nonce, scratch, after, from, used, len, to }, data)
     }
 
-    fn open(&mut self, sealed: &[u8]) -> Vec<TraceEvent> {
+    fn open(&mut self, sealed: &[u8], len: u32) -> Vec<TraceEvent> {
         let cell = CELL;
         let nonce = NONCE;
         let scratch = SCRATCH;
@@ -103,8 +104,11 @@ impl Cipher {
         let to = TO;
         let tag = TAG;
         let failures = FAILURES;
-        let len = (sealed.len() - MAC_BYTES) as u32;
-        self.run(&Builtin::Open { cell, nonce, scratch, from, len, to, tag, failures }, sealed)
+        let used = (sealed.len() - MAC_BYTES) as u32;
+        self.run(
+            &Builtin::Open { cell, nonce, scratch, from, used, len, to, tag, failures },
+            sealed,
+        )
     }
 
     fn run(&mut self, kernel: &Builtin, input: &[u8]) -> Vec<TraceEvent> {
@@ -132,14 +136,14 @@ fn steps(arch: Arch, units: u32, secrets: &Secrets) -> [Vec<TraceEvent>; 3] {
     let sealed = secrets.sealed();
     let seal = cipher.seal(&secrets.data, secrets.used);
     assert!(cipher.read(TO, sealed.len()) == sealed, "{}", secrets.name);
-    let open = cipher.open(&sealed);
+    let open = cipher.open(&sealed, secrets.data.len() as u32);
     assert!(cipher.read(TO, secrets.data.len()) == secrets.padded(), "{}", secrets.name);
     assert_eq!(cipher.verdict(), [1, 0]);
     [install, seal, open]
 }
 
 #[test]
-fn no_key_data_or_padding_changes_the_steps() {
+fn no_key_or_data_changes_the_steps() {
     for (arch, (len, units)) in ARCHES.into_iter().flat_map(|arch| SHAPES.map(|it| (arch, it))) {
         let all = Secrets::all(len);
         let expected = steps(arch, units, &all[0]);
@@ -155,7 +159,49 @@ fn no_key_data_or_padding_changes_the_steps() {
 }
 
 #[test]
-fn a_wrong_mac_changes_only_the_last_steps_and_hides_where_it_is_wrong() {
+fn the_count_of_used_bytes_changes_only_the_order_of_the_words_and_the_place_of_the_mac() {
+    for (arch, (len, units)) in ARCHES.into_iter().flat_map(|arch| SHAPES.map(|it| (arch, it))) {
+        let run = |used| {
+            let [_, seal, open] = steps(arch, units, &Secrets { used, ..Secrets::random(0, len) });
+            [seal, open].map(without_order)
+        };
+        let expected = run(len);
+        for used in [0, 1, len / 3, len / 32 * 16, len - 1] {
+            for (expected, found) in expected.iter().zip(run(used)) {
+                let case = format!("{used} of {len} bytes on {arch}");
+                assert_eq!(first_leak(&expected.steps, &found.steps), None, "{case}");
+                assert!(expected.words == found.words, "other words moved: {case}");
+            }
+        }
+    }
+}
+
+/// A trace in which all addresses within the record are the same, and the record's words that it
+/// moved.
+struct Unordered {
+    steps: Vec<TraceEvent>,
+    words: Vec<u64>,
+}
+
+/// What a kernel moves of the record after its last use of shared memory is the MAC.
+fn without_order(mut steps: Vec<TraceEvent>) -> Unordered {
+    let mut words = Vec::new();
+    let mut is_mac = true;
+    for step in steps.iter_mut().rev() {
+        let TraceEvent::Access { space, lanes, .. } = step else { continue };
+        is_mac &= *space != AddressSpace::Shared;
+        for (_, addr) in lanes.iter_mut().filter(|(_, addr)| *addr >= FROM.0) {
+            words.extend((!is_mac).then_some(*addr));
+            *addr = FROM.0;
+        }
+    }
+    assert!(!words.is_empty());
+    words.sort_unstable();
+    Unordered { steps, words }
+}
+
+#[test]
+fn a_wrong_mac_changes_no_step() {
     let (len, units) = SHAPES[3];
     for arch in ARCHES {
         let open = |seed, flipped: Option<u32>| {
@@ -163,17 +209,13 @@ fn a_wrong_mac_changes_only_the_last_steps_and_hides_where_it_is_wrong() {
             let mut sealed = secrets.sealed();
             flipped.into_iter().for_each(|at| sealed[at as usize] ^= 1);
             let (mut cipher, _) = Cipher::new(arch, units, secrets.key);
-            let steps = cipher.open(&sealed);
+            let steps = cipher.open(&sealed, len);
             assert_eq!(cipher.verdict(), if flipped.is_some() { [0, 1] } else { [1, 0] });
             steps
         };
         let right = open(0, None);
-        let wrong = open(0, Some(0));
-        let (parting, _) = first_leak(&right, &wrong).unwrap();
-        let rest = right.len().max(wrong.len()) - parting;
-        assert!(rest <= 32, "{rest} steps follow the verdict on {arch}");
-        for at in [len - 1, len, len + 4, len + 8, len + 15] {
-            assert_eq!(first_leak(&wrong, &open(at.into(), Some(at))), None, "{arch}, byte {at}");
+        for at in [0, len - 1, len, len + 4, len + 8, len + 15] {
+            assert_eq!(first_leak(&right, &open(at.into(), Some(at))), None, "{arch}, byte {at}");
         }
     }
 }

@@ -37,7 +37,8 @@ pub enum Builtin {
         /// The key.
         key: Key,
     },
-    /// AES-256-GCM with no associated data. Its work depends on `len` alone.
+    /// AES-256-GCM over the first `used` bytes, with no associated data. Its work depends on `len`
+    /// alone.
     ///
     /// Each aligned 64-bit word of the plaintext is read once and whole, so memory that other
     /// kernels are writing still seals to a valid record.
@@ -52,11 +53,12 @@ pub enum Builtin {
         after: TagAt,
         /// The plaintext, aligned to 16 bytes and readable up to `len` rounded up to 16.
         from: DeviceAddr,
-        /// Bytes from here on are sealed as zeros. At most `len`.
+        /// Bytes to seal. At most `len`.
         used: u32,
-        /// Bytes to seal.
+        /// Bytes to work through.
         len: u32,
-        /// Takes `len` bytes of ciphertext and then the MAC. Aligned to 16 bytes.
+        /// Takes `used` bytes of ciphertext and then the MAC. The rest of `len` rounded up to 16,
+        /// and of 16 bytes more, takes the key stream for its place. Aligned to 16 bytes.
         to: DeviceAddr,
     },
     /// The inverse of [`Seal`](Self::Seal). Its work depends on `len` alone.
@@ -67,13 +69,18 @@ pub enum Builtin {
         nonce: Nonce,
         /// [`SCRATCH_BYTES`].
         scratch: DeviceAddr,
-        /// `len` bytes of ciphertext and then the MAC. Aligned to 16 bytes.
+        /// `used` bytes of ciphertext, the MAC, and then anything up to `len` and 16 bytes more.
+        /// Aligned to 16 bytes.
         from: DeviceAddr,
-        /// Bytes to open.
+        /// Bytes to open. At most `len`.
+        used: u32,
+        /// Bytes to work through.
         len: u32,
-        /// Takes `len` bytes, which mean nothing until the tag is there. Aligned to 16 bytes.
+        /// Takes `used` bytes, and then zeros up to `len` rounded up to 16. They mean nothing until
+        /// the tag is there. Aligned to 16 bytes.
         to: DeviceAddr,
-        /// Published after the data, and only if the MAC is right.
+        /// Published after the data, and only if the MAC is right. Otherwise the word is written
+        /// back as it was, so nothing else may change it meanwhile.
         tag: TagAt,
         /// An aligned 64-bit word that grows by one if the MAC is wrong.
         failures: DeviceAddr,

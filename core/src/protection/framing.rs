@@ -1,6 +1,6 @@
 //! How long a sealed record is, and which of its bytes each MAC covers.
 
-use crate::device::{Direction, MAC_BYTES};
+use crate::device::MAC_BYTES;
 use crate::params::Flow;
 use crate::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
 
@@ -32,7 +32,7 @@ impl Framing {
 /// too. The server thus notices tampering at once, and its reaction does not show whether the GPU is
 /// busy or dead.
 pub(super) fn bound_to_header<'a>(flow: &Flow, body: &'a [u8]) -> &'a [u8] {
-    if flow.reaches_gpu() && flow.direction == Direction::Up { body } else { &[] }
+    if flow.reaches_gpu() { body } else { &[] }
 }
 
 /// Moves the body's MAC to the place of the header's, or back. A wrapped record is sealed as one

@@ -2,7 +2,7 @@
 
 use super::framing::{Framing, bound_to_header, swap_macs};
 use super::key_sets::{ConnectionKeys, GpuKeys};
-use crate::device::Direction;
+use crate::device::{Direction, MAC_BYTES};
 use crate::failure::{Failure, Violation, ensure};
 use crate::keys::{Cipher, FlowSecrets};
 use crate::params::{Connection, Flow};
@@ -63,7 +63,7 @@ impl<C: Cipher> Opener<C> {
         let header = self.open_header(record)?;
         self.enter(header.generation)?;
         ensure(record.len() == self.framing.record_len(&header), Violation::WrongRecordSize)?;
-        self.open_body(header.gpu_counter, &mut record[HEAD_BYTES..])?;
+        self.open_body(&header, &mut record[HEAD_BYTES..])?;
         self.keys.advance();
         Ok(header)
     }
@@ -100,7 +100,8 @@ impl<C: Cipher> Opener<C> {
         Ok(())
     }
 
-    fn open_body(&mut self, gpu_counter: Option<u64>, body: &mut [u8]) -> Result<(), Failure> {
+    fn open_body(&mut self, header: &Header, body: &mut [u8]) -> Result<(), Failure> {
+        let gpu_counter = header.gpu_counter;
         let flow = &self.flow;
         let is_right_key = match gpu_counter {
             Some(counter) => flow.reaches_gpu() && counter >= self.gpu_counter,
@@ -110,7 +111,9 @@ impl<C: Cipher> Opener<C> {
         ensure(is_right_key, Violation::WrongBodyKey)?;
         let intact = match (gpu_counter, &mut self.gpu) {
             (None, _) => self.keys.host.open(self.keys.index, &[], body),
-            (Some(counter), Some(gpu)) => gpu.chain.open(counter, &[], body),
+            (Some(counter), Some(gpu)) => body
+                .get_mut(..header.sealed as usize + MAC_BYTES)
+                .is_some_and(|sealed| gpu.chain.open(counter, &[], sealed)),
             // The header's MAC has covered it, and the GPU will check the body's own.
             (Some(_), None) => true,
         };

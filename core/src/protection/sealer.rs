@@ -91,7 +91,12 @@ impl<C: Cipher> Sealer<C> {
             match &mut self.gpu {
                 Some(gpu) => {
                     header.gpu_counter = Some(self.gpu_counter);
-                    gpu.chain.seal(self.gpu_counter, &[], body);
+                    header.sealed = header.used;
+                    let (sealed, tail) = body.split_at_mut(header.used as usize + MAC_BYTES);
+                    gpu.chain.seal(self.gpu_counter, &[], sealed);
+                    if tail.len() >= MAC_BYTES {
+                        self.keys.host.seal(counter, &[], tail);
+                    }
                     self.gpu_counter += 1;
                 }
                 None => self.keys.host.seal(counter, &[], body),

@@ -22,6 +22,9 @@ const FAILURE_TEXT_BYTES: usize = 900;
 pub struct Header {
     /// The bytes at the front of the body that mean something. With none, the record is cover.
     pub used: u32,
+    /// With a `gpu_counter`, the bytes of the body that its MAC covers, and which that MAC follows.
+    /// At least `used`.
+    pub sealed: u32,
     /// On a data lane, the queue whose stream of data the body continues.
     pub queue: QueueId,
     /// On a data lane, where in that stream the body lies. On the command lane up, a receipt: the
@@ -73,7 +76,8 @@ impl Header {
         fields[4..8].copy_from_slice(&self.used.to_le_bytes());
         fields[8..16].copy_from_slice(&self.offset.to_le_bytes());
         fields[16..24].copy_from_slice(&self.gpu_counter.unwrap_or(0).to_le_bytes());
-        fields[24..32].copy_from_slice(&self.tick.to_le_bytes());
+        fields[24..28].copy_from_slice(&(self.tick as u32).to_le_bytes());
+        fields[28..32].copy_from_slice(&self.sealed.to_le_bytes());
     }
 
     /// Reads one that is in the clear, for a body of at most `capacity` bytes.
@@ -85,14 +89,16 @@ impl Header {
         let front = word(0);
         let flag = |bit: u32| front >> bit & 1 == 1;
         let used = (front >> 32) as u32;
-        if front & 0xf0 != 0 || used as usize > capacity {
+        let sealed = (word(3) >> 32) as u32;
+        if front & 0xf0 != 0 || used.max(sealed) as usize > capacity || flag(0) && sealed < used {
             return Err(malformed());
         }
         Ok(Self {
             used,
+            sealed,
             queue: QueueId::try_from(fields[1]).map_err(|_| malformed())?,
             offset: word(1),
-            tick: word(3),
+            tick: (word(3) as u32).into(),
             generation: Generation((front >> 16) as u16),
             gpu_counter: flag(0).then_some(word(2)),
             failure: flag(1),

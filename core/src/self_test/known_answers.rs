@@ -16,7 +16,7 @@ const SLOT_BYTES: u64 = 80 << 10;
 const LEN: u32 = 70_001;
 const USED: u32 = 69_990;
 const MAC: [u8; MAC_BYTES] = [
-    0x90, 0xdb, 0x98, 0xf1, 0x2c, 0xad, 0x64, 0x87, 0x97, 0x15, 0x8c, 0xae, 0xcc, 0x45, 0x6d, 0x1f,
+    0xc3, 0xa9, 0x2f, 0x7b, 0x30, 0xff, 0x1d, 0x97, 0x24, 0xf7, 0x8d, 0xd7, 0x51, 0x71, 0xad, 0x11,
 ];
 
 /// Where each result goes in the report, which is all that is read back.
@@ -68,6 +68,7 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
         nonce,
         scratch,
         from: sealed,
+        used: USED,
         len,
         to: plain,
         tag: tag(at),
@@ -75,7 +76,7 @@ fn steps(cell: DeviceAddr, report: DeviceAddr) -> [Builtin; 12] {
     };
     let after = tag(PROGRESS_TAG);
     let whole = Region::linear(plain, LEN.into());
-    let mac = Region::linear(sealed.offset(LEN.into()), 16);
+    let mac = Region::linear(sealed.offset(USED.into()), 16);
     let rows = Region { height: 3, row_pitch: 5, ..Region::linear(report.offset(SCATTERED), 3) };
     let start = u64::from(LEN) - 15;
     let end = report.offset(OPENED_END);
@@ -140,7 +141,6 @@ mod tests {
     #[test]
     fn the_known_answers_are_those_of_aes_gcm() {
         let mut bytes: Vec<u8> = PATTERN.into_iter().cycle().take(USED as usize).collect();
-        bytes.resize(LEN as usize, 0);
         let cipher = Aes256Gcm::new(&KEY.into());
         let mac = cipher.encrypt_in_place_detached(&NONCE.into(), &[], &mut bytes).unwrap();
         assert_eq!(<[u8; 16]>::from(mac), MAC);

@@ -51,7 +51,17 @@ pub fn time_cipher(
     let seal =
         Builtin::Seal { cell, nonce, scratch, after, from: plain, used: len, len, to: sealed };
     let failures = report.offset(40);
-    let open = Builtin::Open { cell, nonce, scratch, from: sealed, len, to: plain, tag, failures };
+    let open = Builtin::Open {
+        cell,
+        nonce,
+        scratch,
+        from: sealed,
+        used: len,
+        len,
+        to: plain,
+        tag,
+        failures,
+    };
 
     clear(device, queue, Region::linear(cell, needed))?;
     device.builtin(queue, &Builtin::InstallKey { cell, key: Key(KEY) })?;

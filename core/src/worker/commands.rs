@@ -70,6 +70,8 @@ impl CommandChannel {
             };
             if !self.failed {
                 let used = Header::read(&head, self.flow.capacity)?.used as usize;
+                let Some(left) = limit.bytes.checked_sub(used) else { break };
+                limit.bytes = left;
                 read_body(&self.flow, rings, self.inbox.grow(used))?;
             }
             rings.pop(Connection::Commands);
@@ -87,7 +89,7 @@ impl CommandChannel {
     /// No report is written while an earlier one waits in the ring. Later news then merges into one
     /// record, and does not queue up behind stale ones.
     pub(super) fn can_report(&self, rings: &mut dyn Rings) -> bool {
-        !self.failed && !rings.has_backlog(Connection::Commands)
+        !self.failed && rings.backlog(Connection::Commands) == 0
     }
 
     /// Writes one record of reports, if there is any news. Call only if it [can](Self::can_report).

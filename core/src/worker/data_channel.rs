@@ -5,7 +5,7 @@ use super::error::TaskError;
 use super::layout::{ChannelBuffers, Layout, OPEN, SEAL, STATUS};
 use super::policy::{Padding, Policy};
 use super::ring_io::{RingReader, RingWriter};
-use super::rings::Rings;
+use super::rings::{BACKLOG_DOWN, Rings};
 use super::staging::{DownloadChunk, Staging};
 use super::upload::Uploader;
 use crate::device::{Device, DeviceError, Direction};
@@ -42,7 +42,7 @@ impl<C: Cipher> DataChannel<C> {
     ) -> Result<Self, DeviceError> {
         let flow = params.flow(buffers.connection, Direction::Up);
         let reader = RingReader::new(flow, buffers.up.for_copy_thread, device, rings);
-        let up = Uploader::new(flow, policy, reader, layout, &buffers.up, &secrets.up);
+        let up = Uploader::new(params, flow, reader, layout, &buffers.up, &secrets.up);
         device.builtin(OPEN, &up.install_key())?;
 
         let flow = params.flow(buffers.connection, Direction::Down);
@@ -103,11 +103,13 @@ impl<C: Cipher> DataChannel<C> {
     pub(super) fn seal_down(
         &mut self,
         device: &mut dyn Device,
+        rings: &mut dyn Rings,
         staging: &mut Staging,
         latest_status_sealed: u64,
         failed: bool,
     ) -> Result<(), DeviceError> {
-        let may_send = self.down.has_room() && self.has_credit() && !failed;
+        let is_held_up = self.writer.backlog(rings) >= BACKLOG_DOWN && self.peer.is_none();
+        let may_send = self.down.has_room() && self.has_credit() && !is_held_up && !failed;
         let mut input = if may_send { staging.next_chunk(self.peer) } else { None };
         self.sent += u64::from(input.is_some());
         if input.is_none() && self.padding.needs_cover() && self.down.is_empty() {
@@ -129,7 +131,7 @@ impl<C: Cipher> DataChannel<C> {
         failed: bool,
     ) -> Result<(), TaskError> {
         let downloaded = self.down.collect(device, self.writer.can_send(rings))?;
-        let Some(Downloaded { label: mut chunk, counter, buffer, len }) = downloaded else {
+        let Some(Downloaded { label: mut chunk, counter, sealed, buffer, len }) = downloaded else {
             return Ok(());
         };
         if let Some(status) = chunk.speculated_after {
@@ -138,7 +140,7 @@ impl<C: Cipher> DataChannel<C> {
             self.sent += u64::from(!chunk.header.is_cover());
         }
         staging.downloaded(&chunk);
-        let header = Header { gpu_counter: counter, ..chunk.header };
+        let header = Header { gpu_counter: counter, sealed, ..chunk.header };
         let empty = self.writer.send(device, rings, &header, buffer, len)?;
         self.down.replace_buffer(empty);
         Ok(())

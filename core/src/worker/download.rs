@@ -42,7 +42,9 @@ pub(super) struct Downloaded<T> {
     pub(super) label: T,
     /// What it was sealed with. `None` where the bus is not encrypted.
     pub(super) counter: Option<u64>,
-    /// Its body and the room for its MAC are the first `len` bytes of this buffer.
+    /// The bytes that were sealed, which the MAC follows.
+    pub(super) sealed: u32,
+    /// What crossed the bus is the first `len` bytes of this buffer.
     pub(super) buffer: HostBuffer,
     pub(super) len: usize,
 }
@@ -52,6 +54,7 @@ pub(super) struct Downloaded<T> {
 struct Download<T> {
     label: T,
     counter: u64,
+    used: u32,
     len: usize,
 }
 
@@ -105,7 +108,7 @@ impl<C: Cipher, T: Copy> Downloader<C, T> {
         let SealInput { from, used, after, .. } = input.map_or(self.cover, |it| it.with_label(()));
         let len = self.policy.padding.len(used as usize, self.capacity);
         let download =
-            input.map(|input| Download { label: input.label, counter: self.counter, len });
+            input.map(|input| Download { label: input.label, counter: self.counter, used, len });
         let Some(bounce) = self.bounce.start_first_step(download) else { return Ok(()) };
         let to = bounce.addr;
         let kernel = if self.policy.encrypts_bus {
@@ -144,9 +147,10 @@ impl<C: Cipher, T: Copy> Downloader<C, T> {
         wanted: bool,
     ) -> Result<Option<Downloaded<T>>, DeviceError> {
         let finished = self.bounce.finish(device, wanted)?;
-        Ok(finished.map(|(bounce, Download { label, counter, len })| Downloaded {
+        Ok(finished.map(|(bounce, Download { label, counter, used, len })| Downloaded {
             label,
             counter: self.policy.encrypts_bus.then_some(counter),
+            sealed: used,
             buffer: bounce.buffer,
             len: len + MAC_BYTES,
         }))

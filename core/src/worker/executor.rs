@@ -152,7 +152,7 @@ impl<C: Cipher> Executor<C> {
             Task::OpenUp(i) => self.channels[i].up.open(device)?,
             Task::SealDown(i) => {
                 let sealed = self.status.latest_sealed();
-                self.channels[i].seal_down(device, &mut self.staging, sealed, failed)?;
+                self.channels[i].seal_down(device, rings, &mut self.staging, sealed, failed)?;
             }
             Task::DmaDown(i) => self.channels[i].down.dma(device)?,
             Task::SendDown(i) => {

@@ -25,7 +25,7 @@ pub(super) const DMA_DOWN: Queue = Queue::Pipeline(5);
 pub(super) const STAMPS: usize = 128;
 const FIRST_TAG: usize = QUEUES + 1 + STAMPS;
 /// Records that can be between the host and the GPU on one flow, and one spare.
-const BOUNCE_BUFFERS: usize = 4;
+pub(super) const BOUNCE_BUFFERS: usize = 4;
 
 /// Room in GPU memory for one record's plaintext.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

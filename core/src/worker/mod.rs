@@ -29,6 +29,7 @@
 //! | `status` | reads the *status block*, from which the worker learns what the GPU has finished |
 //! | `data_channel` | joins an `upload` and a `download` pipeline to one connection |
 //! | `bounce` | the buffers in which those pipelines take records across the bus |
+//! | `filler` | the bytes that cross the bus in place of a record up |
 //! | `ring_io` | copies records between those buffers and the rings, on threads if they are large |
 //! | `staging` | the *slots* of GPU memory where data waits in plaintext |
 //! | `modules`, `drain` | load code, after emptying the GPU |
@@ -46,6 +47,7 @@ mod drain;
 mod error;
 mod event_loop;
 mod executor;
+mod filler;
 mod layout;
 mod modules;
 mod pages;

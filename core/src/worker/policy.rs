@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
+use crate::device::Direction;
 use crate::params::{Connection, Flow, Mode, SessionParams};
 
-/// Records of commands taken in one tick. One more than arrive lets a backlog clear.
-const RECORDS_PER_TICK: usize = 2;
+/// A tick takes the bytes of this many full records of commands. One more than the lane brings lets
+/// a backlog clear.
+const FULL_RECORDS_PER_TICK: usize = 2;
+/// Those bytes may come in this many records, since small ones arrive in a burst after a loss.
+const RECORDS_PER_TICK: usize = 16;
 /// A tick reads this many instructions, and some more for each submission of its batch. Reading
 /// still more would delay the batch.
 const INSTRUCTIONS_PER_TICK: usize = 64;
@@ -42,6 +46,7 @@ pub(super) enum Padding {
 pub(super) struct ReadLimit {
     pub(super) instructions: usize,
     pub(super) records: usize,
+    pub(super) bytes: usize,
 }
 
 impl Policy {
@@ -62,6 +67,7 @@ impl Policy {
             read_limit: ReadLimit {
                 instructions: INSTRUCTIONS_PER_TICK + INSTRUCTIONS_PER_SUBMISSION * batch_size,
                 records: RECORDS_PER_TICK,
+                bytes: FULL_RECORDS_PER_TICK * schedule.commands.record as usize,
             },
             ..unpadded
         };
@@ -91,7 +97,8 @@ impl Padding {
 
 impl ReadLimit {
     /// The client gets no more credit until the worker reports, so reading ends even with no limit.
-    pub(super) const NONE: Self = Self { instructions: usize::MAX, records: usize::MAX };
+    pub(super) const NONE: Self =
+        Self { instructions: usize::MAX, records: usize::MAX, bytes: usize::MAX };
 }
 
 /// Whether a thread of its own copies a flow's records between their ring and pinned memory. Only
@@ -100,4 +107,12 @@ pub fn has_copy_thread(params: &SessionParams, flow: &Flow) -> bool {
     let is_client_data = matches!(flow.connection, Connection::Data(_));
     let has_timetable = matches!(Policy::new(params).padding, Padding::On);
     is_client_data && has_timetable && flow.capacity >= COPY_THREAD_BYTES
+}
+
+/// Whether the worker makes new filler for a flow in each tick, so that it looks like ciphertext.
+/// A peer channel needs none, since the other GPU seals cover.
+pub(super) fn renews_filler(params: &SessionParams, flow: &Flow) -> bool {
+    let is_from_client =
+        matches!(flow.connection, Connection::Data(_)) && flow.direction == Direction::Up;
+    is_from_client && flow.reaches_gpu() && !has_copy_thread(params, flow)
 }

@@ -63,25 +63,28 @@ impl RingReader {
     }
 
     /// Takes an empty host buffer, and returns one that holds `len` bytes of the oldest record's
-    /// body.
+    /// body, and then the rest of `filler`. With a copy thread, the rest is whatever that left.
     pub(super) fn take_body(
         &mut self,
         device: &mut dyn Device,
         rings: &mut dyn Rings,
         empty: HostBuffer,
         len: usize,
+        filler: &[u8],
     ) -> Result<HostBuffer, Failure> {
         let Some(copied) = &mut self.copied else {
-            return read_body(&self.flow, rings, &mut device.host_buffer(empty)[..len])
-                .map(|()| empty);
+            let (body, tail) = device.host_buffer(empty)[..filler.len()].split_at_mut(len);
+            read_body(&self.flow, rings, body)?;
+            tail.copy_from_slice(&filler[len..]);
+            return Ok(empty);
         };
         let oldest = copied.front_mut().ok_or_else(cut_short)?;
         let full = std::mem::replace(&mut oldest.body, device.lend(empty));
         Ok(device.take_back(full))
     }
 
-    /// Does the same work as [`take_body`](Self::take_body) when no record has come. With a copy
-    /// thread that is no copying, and whatever the buffer holds serves as filler.
+    /// Copies as much as [`take_body`](Self::take_body) does, when no record has come. With a copy
+    /// thread that is nothing, and whatever the buffer holds serves as filler.
     pub(super) fn fill(&self, device: &mut dyn Device, buffer: HostBuffer, filler: &[u8]) {
         if self.copied.is_none() {
             device.host_buffer(buffer)[..filler.len()].copy_from_slice(filler);
@@ -121,7 +124,7 @@ impl RingWriter {
         full: HostBuffer,
         len: usize,
     ) -> Result<HostBuffer, Failure> {
-        if header.is_cover() && self.has_backlog(rings) {
+        if header.is_cover() && self.backlog(rings) > 0 {
             return Ok(full);
         }
         let no_room = || Failure::from(Violation::CreditForUndelivered);
@@ -136,12 +139,13 @@ impl RingWriter {
         Ok(device.take_back(empty.body))
     }
 
-    fn has_backlog(&mut self, rings: &mut dyn Rings) -> bool {
-        let is_copying = self.idle.as_mut().is_some_and(|idle| {
+    /// The records that have been passed on, and are still with the copy thread or in the ring.
+    pub(super) fn backlog(&mut self, rings: &mut dyn Rings) -> usize {
+        let copying = self.idle.as_mut().map_or(0, |idle| {
             collect_jobs(idle, &self.flow, rings);
-            idle.len() < COPY_BUFFERS
+            COPY_BUFFERS - idle.len()
         });
-        is_copying || rings.has_backlog(self.flow.connection)
+        copying + rings.backlog(self.flow.connection)
     }
 }
 

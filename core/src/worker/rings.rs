@@ -1,8 +1,14 @@
 //! How records reach the worker and leave it.
 
-use crate::device::LentBuffer;
+use super::layout::BOUNCE_BUFFERS;
+use crate::device::{Direction, LentBuffer};
 use crate::params::{Connection, Flow, SessionParams};
 use crate::record::{HEAD_BYTES, Header};
+
+/// No content is sealed for the client while this many records of its connection are in their ring
+/// or with a copy thread. The wire may be slower than the lane, and what has not been sealed can
+/// still take turns: a small read then does not wait behind a whole window of another stream's data.
+pub(super) const BACKLOG_DOWN: usize = 4;
 
 /// The worker's view of the server's process and of the session's other workers. Each of
 /// [`SessionParams::ring_connections`] has a ring of records each way, with their headers in the
@@ -18,8 +24,8 @@ pub trait Rings {
     /// Drops the record that [`read`](Self::read) has just found.
     fn pop(&mut self, connection: Connection);
 
-    /// Whether a record from the worker is still in its ring.
-    fn has_backlog(&mut self, connection: Connection) -> bool;
+    /// The records from the worker that are still in their ring.
+    fn backlog(&mut self, connection: Connection) -> usize;
 
     /// Adds a record from the worker, and says whether there was room. The record has its flow's
     /// full size, and its bytes after the body mean nothing.
@@ -44,9 +50,13 @@ pub struct CopyJob {
 }
 
 /// The records that a flow's ring must have room for: the window, one of cover, and one being
-/// written.
+/// written. Data down for the client needs only the backlog and what is then crossing the bus.
 pub fn ring_records(flow: &Flow) -> usize {
-    flow.window as usize + 2
+    let window = flow.window as usize + 2;
+    match (flow.connection, flow.direction) {
+        (Connection::Data(_), Direction::Down) => window.min(BACKLOG_DOWN + BOUNCE_BUFFERS),
+        _ => window,
+    }
 }
 
 /// Whether a verified record from the client is put in the worker's ring.

@@ -84,7 +84,9 @@ impl<C: Cipher> StatusReader<C> {
         failed: bool,
     ) -> Result<Option<&[u8]>, TaskError> {
         let downloaded = self.pipeline.collect(device, true)?.filter(|_| !failed);
-        let Some(Downloaded { label, counter, buffer, len }) = downloaded else { return Ok(None) };
+        let Some(Downloaded { label, counter, buffer, len, .. }) = downloaded else {
+            return Ok(None);
+        };
         self.latest_read = label;
         device.host_buffer(buffer)[..len].clone_into(&mut self.copy);
         let intact = counter.is_none_or(|counter| self.chain.open(counter, &[], &mut self.copy));

@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use super::policy::has_copy_thread;
+use super::policy::{has_copy_thread, renews_filler};
 use super::rings::data_channels;
 use super::timetable::CpuStep;
 use crate::device::*;
@@ -26,6 +26,8 @@ const ROOMY_LOAD: f64 = 0.8;
 const HANDOVER: Duration = Duration::from_micros(3);
 /// How fast a core copies a record that another core has written.
 const COPIED_BYTES_PER_NANO: u64 = 4;
+/// How fast it enciphers bytes that are in its own cache.
+const FILLER_BYTES_PER_NANO: u64 = 2;
 
 /// The time slots of one session, as they are handed out.
 pub(super) struct TimeSlots {
@@ -40,6 +42,7 @@ pub(super) struct TimeSlots {
     /// The time for moving a record from its ring to a host buffer, and for the way back.
     copy_up: Duration,
     copy_down: Duration,
+    renew_filler: Duration,
 }
 
 /// A device whose calls wait for their time slots.
@@ -89,6 +92,7 @@ impl SlotLengths {
             |way| (record + copy_time(params, way)).div_duration_f64(schedule.data(way).interval);
         batch.div_duration_f64(schedule.commands.interval)
             + data(Direction::Up)
+            + filler_time(params).div_duration_f64(schedule.up.interval)
             + data(Direction::Down)
     }
 }
@@ -109,6 +113,7 @@ impl TimeSlots {
             lengths: if has_room { SlotLengths::ROOMY } else { SlotLengths::TIGHT },
             copy_up: copy_time(params, Direction::Up),
             copy_down: copy_time(params, Direction::Down),
+            renew_filler: filler_time(params),
         }
     }
 
@@ -121,12 +126,15 @@ impl TimeSlots {
     /// Takes a slot for the work on the CPU that ends the present task. Returns when the next may
     /// start.
     pub(super) fn end_task(&mut self, cpu_step: Option<CpuStep>) -> Duration {
-        if let Some(cpu_step) = cpu_step {
-            self.take(match cpu_step {
-                CpuStep::Report => self.lengths.report,
-                CpuStep::Plan => self.lengths.plan,
-                CpuStep::Send => self.copy_down,
-            });
+        let length = match cpu_step {
+            Some(CpuStep::Report) => self.lengths.report,
+            Some(CpuStep::Plan) => self.lengths.plan,
+            Some(CpuStep::Send) => self.copy_down,
+            Some(CpuStep::RenewFiller) => self.renew_filler,
+            None => Duration::ZERO,
+        };
+        if !length.is_zero() {
+            self.take(length);
         }
         self.free
     }
@@ -226,6 +234,13 @@ fn copy_time(params: &SessionParams, way: Direction) -> Duration {
     let flows = data_channels(params).map(|connection| params.flow(connection, way));
     let copied = flows.filter(|flow| !has_copy_thread(params, flow)).map(|flow| flow.capacity);
     HANDOVER + Duration::from_nanos(copied.max().unwrap_or(0) as u64 / COPIED_BYTES_PER_NANO)
+}
+
+/// The time that it needs to make one tick's filler.
+fn filler_time(params: &SessionParams) -> Duration {
+    let flows = data_channels(params).map(|connection| params.flow(connection, Direction::Up));
+    let renewed = flows.filter(|flow| renews_filler(params, flow)).map(|flow| flow.capacity);
+    Duration::from_nanos(renewed.max().unwrap_or(0) as u64 / FILLER_BYTES_PER_NANO)
 }
 
 #[cfg(test)]

@@ -47,6 +47,8 @@ pub(super) enum CpuStep {
     Plan,
     /// Handing a record down to its ring or its copy thread.
     Send,
+    /// Making the filler for the next record up.
+    RenewFiller,
 }
 
 pub(super) struct Timetable {
@@ -152,6 +154,7 @@ impl Timetable {
             Task::Report => Some(CpuStep::Report),
             Task::Plan => Some(CpuStep::Plan),
             Task::SendDown(_) => Some(CpuStep::Send),
+            Task::DmaUp(_) => Some(CpuStep::RenewFiller),
             _ => None,
         }
     }

@@ -3,8 +3,9 @@
 
 use super::bounce::BounceQueue;
 use super::error::TaskError;
+use super::filler::Filler;
 use super::layout::{DMA_UP, FlowBuffers, Layout, OPEN, Slot, Word};
-use super::policy::Policy;
+use super::policy::{Policy, renews_filler};
 use super::ring_io::RingReader;
 use super::rings::Rings;
 use crate::device::{
@@ -12,7 +13,7 @@ use crate::device::{
 };
 use crate::failure::Failure;
 use crate::keys::{Chain, Cipher, nonce};
-use crate::params::Flow;
+use crate::params::{Connection, Flow, SessionParams};
 use crate::record::Header;
 
 pub(super) struct Uploader<C> {
@@ -26,8 +27,11 @@ pub(super) struct Uploader<C> {
     key: KeyState,
     /// Where cover is opened to.
     cover: DeviceAddr,
-    /// Bytes that no key opens. They cross the bus when no record has come, at the same cost.
-    filler: Vec<u8>,
+    filler: Filler<C>,
+    renews_filler: bool,
+    /// Whether its records come from another GPU. All their bytes then cross this bus as they
+    /// crossed that GPU's, or an observer of both would see where the ciphertext ends.
+    is_from_peer: bool,
     /// Records with content so far.
     taken: u64,
 }
@@ -39,6 +43,10 @@ struct Upload {
     counter: Option<u64>,
     /// `None` for cover and filler.
     slot: Option<(Slot, Tag)>,
+    /// The bytes that its MAC covers.
+    sealed: u32,
+    /// The bytes of its body that come from the ring.
+    copied: usize,
     /// Its size on the bus, with the MAC.
     len: usize,
 }
@@ -56,15 +64,14 @@ enum KeyState {
 
 impl<C: Cipher> Uploader<C> {
     pub(super) fn new(
+        params: &SessionParams,
         flow: Flow,
-        policy: Policy,
         reader: RingReader,
         layout: &Layout,
         buffers: &FlowBuffers,
         secret: &Key,
     ) -> Self {
-        let mut filler = vec![0; flow.capacity + MAC_BYTES];
-        Chain::<C>::new(&C::derive(secret, b"filler"), &flow).seal(0, &[], &mut filler);
+        let policy = Policy::new(params);
         Self {
             capacity: flow.capacity,
             policy,
@@ -75,7 +82,9 @@ impl<C: Cipher> Uploader<C> {
             key_cell: buffers.key_cell,
             key: KeyState::Installed,
             cover: buffers.cover,
-            filler,
+            filler: Filler::new(&flow, secret),
+            renews_filler: renews_filler(params, &flow),
+            is_from_peer: matches!(flow.connection, Connection::PeerData(_)),
             taken: 0,
         }
     }
@@ -117,11 +126,13 @@ impl<C: Cipher> Uploader<C> {
         let has_content = upload.slot.is_some();
         let enters = has_content || (self.policy.padding.needs_cover() && self.bounce.is_empty());
         if let Some(bounce) = self.bounce.next_free().filter(|_| enters) {
+            let filler = &self.filler.bytes()[..upload.len];
+            let empty = bounce.buffer;
             match record {
-                Some(Upload { len, .. }) => {
-                    bounce.buffer = self.reader.take_body(device, rings, bounce.buffer, len)?;
+                Some(Upload { copied, .. }) => {
+                    bounce.buffer = self.reader.take_body(device, rings, empty, copied, filler)?;
                 }
-                None => self.reader.fill(device, bounce.buffer, &self.filler),
+                None => self.reader.fill(device, empty, filler),
             }
         }
         if let Some(bounce) = self.bounce.start_first_step(enters.then_some(upload)) {
@@ -135,13 +146,17 @@ impl<C: Cipher> Uploader<C> {
             self.reader.pop(rings);
             self.taken += u64::from(has_content);
         }
+        if self.renews_filler {
+            self.filler.renew();
+        }
         Ok(())
     }
 
     /// The second step: launches the kernel that puts the oldest record in its slot and tags it.
     pub(super) fn open(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
         let Some((bounce, upload)) = self.bounce.start_second_step(device)? else { return Ok(()) };
-        let Upload { counter, slot, len } = upload.unwrap_or(self.filler_upload());
+        let Upload { counter, slot, sealed: used, len, .. } =
+            upload.unwrap_or(self.filler_upload());
         let layout = &self.layout;
         let (to, tag) = match slot {
             Some((slot, tag)) => (slot.addr, layout.tag_at(slot, tag)),
@@ -154,7 +169,8 @@ impl<C: Cipher> Uploader<C> {
             let failures = counter.map_or(layout.sink, |_| layout.word(Word::Failures));
             let nonce = nonce(counter.unwrap_or(0));
             let cell = self.key_cell;
-            Builtin::Open { cell, nonce, scratch, from: bounce.addr, len, to, tag, failures }
+            let from = bounce.addr;
+            Builtin::Open { cell, nonce, scratch, from, used, len, to, tag, failures }
         } else {
             let len = len.into();
             let from = Region::linear(bounce.addr, len);
@@ -178,15 +194,23 @@ impl<C: Cipher> Uploader<C> {
         if !self.has_key(header.gpu_counter)? {
             return Ok(None);
         }
+        let len = self.policy.padding.len(header.used as usize, self.capacity) + MAC_BYTES;
+        let copied = match header.gpu_counter {
+            _ if self.is_from_peer => len,
+            Some(_) => len.min(header.sealed as usize + MAC_BYTES),
+            None => header.used as usize,
+        };
         Ok(Some(Upload {
             counter: header.gpu_counter,
             slot: (!header.is_cover()).then(|| admit(&header)).transpose()?,
-            len: self.policy.padding.len(header.used as usize, self.capacity) + MAC_BYTES,
+            sealed: header.sealed,
+            copied,
+            len,
         }))
     }
 
     fn filler_upload(&self) -> Upload {
-        Upload { counter: None, slot: None, len: self.filler.len() }
+        Upload { counter: None, slot: None, sealed: 0, copied: 0, len: self.capacity + MAC_BYTES }
     }
 
     /// Whether the GPU will hold the key for a counter by the time that it opens the record. If

@@ -61,7 +61,7 @@ fn each_plan_has_the_bytes_that_its_kernel_declares() {
         Builtin::Progress { tag, stamp: None },
         Builtin::InstallKey { cell, key: Key([1; 32]) },
         Builtin::Seal { cell, nonce, scratch, after: tag, from, used: 0, len: u32::MAX, to },
-        Builtin::Open { cell, nonce, scratch, from, len: 0, to, tag, failures: at },
+        Builtin::Open { cell, nonce, scratch, from, used: 0, len: 0, to, tag, failures: at },
         Builtin::CopyIn { tag, from, to: region, start: 1, len: 2 },
         Builtin::CopyOut { from: region, start: 0, len: 0, to, tag, scratch },
         Builtin::Copy { from: region, to: region },

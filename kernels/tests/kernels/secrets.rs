@@ -14,9 +14,11 @@ struct Dependent {
 }
 
 #[test]
-fn sealing_and_key_setup_show_nothing() {
-    // The ranges are `SealArgs::used` and `InstallKeyArgs::key`.
-    for (kernel, secret_args) in [(Kernel::Seal, 72..80), (Kernel::InstallKey, 8..40)] {
+fn keys_data_and_verdicts_show_nothing() {
+    // The range is `InstallKeyArgs::key`.
+    for (kernel, secret_args) in
+        [(Kernel::Seal, 0..0), (Kernel::Open, 0..0), (Kernel::InstallKey, 8..40)]
+    {
         let found = trace(body(kernel), secret_args);
         assert_eq!((found.branches, found.global_addresses), (0, 0), "{kernel:?}");
         assert!(found.shared_addresses >= 32, "the trace lost the secrets of {kernel:?}");
@@ -24,9 +26,13 @@ fn sealing_and_key_setup_show_nothing() {
 }
 
 #[test]
-fn opening_shows_only_its_verdict() {
-    let found = trace(body(Kernel::Open), 0..0);
-    assert_eq!((found.branches, found.global_addresses), (1, 0));
+fn the_count_of_used_bytes_decides_no_branch() {
+    for kernel in [Kernel::Seal, Kernel::Open] {
+        // The range is `Record::used`.
+        let found = trace(body(kernel), 56..64);
+        assert_eq!(found.branches, 0, "{kernel:?}");
+        assert!(found.global_addresses > 0, "the trace lost the count in {kernel:?}");
+    }
 }
 
 #[test]

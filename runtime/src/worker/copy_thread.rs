@@ -58,8 +58,8 @@ impl CopyThread {
         self.finished.try_recv().ok()
     }
 
-    pub(super) fn ring_is_empty(&self) -> bool {
-        self.ring.is_empty()
+    pub(super) fn ring(&self) -> &Closer {
+        &self.ring
     }
 
     /// Once `copy` has returned `None`, no more jobs are finished.

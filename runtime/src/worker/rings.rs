@@ -93,10 +93,11 @@ impl Rings for SharedRings {
         self.up[connection].direct().pop();
     }
 
-    fn has_backlog(&mut self, connection: Connection) -> bool {
-        match &self.down[connection].0 {
-            RingEnd::Direct(ring) => ring.backlog() > 0,
-            RingEnd::Threaded(thread) => !thread.ring_is_empty(),
+    fn backlog(&mut self, connection: Connection) -> usize {
+        let (ring, len) = &self.down[connection];
+        match ring {
+            RingEnd::Direct(ring) => ring.closer().messages(*len),
+            RingEnd::Threaded(thread) => thread.ring().messages(*len),
         }
     }
 

@@ -54,6 +54,7 @@ pub fn check(gpu: &Native) -> Result<u32> {
                 nonce,
                 scratch,
                 from: theirs.addr(),
+                used: len,
                 len,
                 to: opened.addr(),
                 tag,

@@ -237,6 +237,13 @@ impl Closer {
         counters.read.0.load(Ordering::Acquire) == counters.written.0.load(Ordering::Acquire)
     }
 
+    /// The messages that the consumer has yet to release, in a ring where all have `len` bytes.
+    pub fn messages(&self, len: usize) -> usize {
+        let counters = self.counters();
+        let read = counters.read.0.load(Ordering::Acquire);
+        counters.written.0.load(Ordering::Acquire).wrapping_sub(read) as usize / framed(len)
+    }
+
     fn open(file: impl AsFd, end: u32) -> io::Result<Self> {
         let mapping = Mapping::map(file.as_fd())?;
         let closer = Self(Arc::new(End { mapping, closed: AtomicU32::new(0) }));

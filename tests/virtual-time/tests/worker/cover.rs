@@ -56,6 +56,18 @@ fn with_no_backlog_cover_takes_the_path_of_data() {
     assert_eq!(records.map(|record| &record[..16]).collect::<HashSet<_>>().len(), 20);
 }
 
+#[test]
+fn no_bytes_cross_the_bus_twice_in_idle_ticks_or_behind_short_records() {
+    let mut sim = with_records(4096);
+    for start in [5, 10, 15] {
+        round_trip(&mut sim, ms(start));
+    }
+    sim.run_to(ms(30));
+    let words = sim.nodes[0].bus.uploaded.chunks(16);
+    assert!(words.len() > 25 * 256);
+    assert_eq!(words.clone().collect::<HashSet<_>>().len(), words.len());
+}
+
 /// A session in which a test can repeat a record, since the GPU does not number them.
 fn managed(record: u32) -> SimSession {
     let costs = Costs { copy_thread: us(30), ..Costs::default() };

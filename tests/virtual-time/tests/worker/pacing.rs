@@ -117,21 +117,21 @@ fn a_short_schedule_has_roomy_slots_while_they_fit() {
     assert_period(
         &schedule(lane(180, 8000), lane(180, 8000), 4),
         "submit@0 signal@8  submit@10 signal@16  poll@18 up@27 signal@31
-         poll@33 down@37 signal@41  poll@43 down@47 signal@51  poll@53 submit@57 signal@63
-         poll@65  poll@79
-         submit@108 submit@114 submit@120 submit@126",
+         poll@37 down@41 signal@45  poll@47 down@51 signal@55  poll@57 submit@61 signal@67
+         poll@69  poll@83
+         submit@112 submit@118 submit@124 submit@130",
     );
 }
 
-/// A stage is 30 us, and copying a record takes 5. The record up is opened just after the two
-/// seals.
+/// A stage is 30 us, copying a record takes 5, and making filler 4. The record up is opened just
+/// after the two seals.
 #[test]
 fn a_full_schedule_has_tight_slots() {
     assert_period(
         &schedule(lane(128, 8000), lane(128, 8000), 8),
-        "submit@3 signal@8  submit@8.5 signal@13.5  poll@14 up@22 signal@24.8  submit@25.3
-         poll@30.3 down@33.3 signal@36.1  poll@36.6 down@39.6 signal@42.4
-         poll@42.9 submit@45.9 signal@50.9
+        "submit@3 signal@8  submit@8.5 signal@13.5  poll@14 up@22 signal@24.8  submit@29.3
+         poll@34.3 down@37.3 signal@40.1  poll@40.6 down@43.6 signal@46.4
+         poll@46.9 submit@49.9 signal@54.9
          poll@60  poll@66.5
          submit@90 submit@96 submit@102 submit@108 submit@114 submit@120 submit@126",
     );
