@@ -17,7 +17,7 @@ const TRACE_HEADER: &str = "microseconds,connection,direction,bytes\n";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The address and port to listen on
+    /// The address and port to listen on, for TCP and UDP
     #[arg(long, value_name = "ADDR")]
     listen: String,
     /// The server
@@ -33,6 +33,7 @@ pub struct Args {
 
 pub fn main(Args { listen, to, delay, trace }: Args) -> Result<()> {
     super::logging::start_for_service()?;
+    evenbeat_ipc::ulimit::allow_all_descriptors();
     ensure!(delay <= LONGEST_DELAY, "--delay is at most {LONGEST_DELAY:?}");
     let to = to.to_socket_addrs().with_context(|| format!("cannot resolve {to}"))?.collect();
     let relay =
@@ -45,12 +46,15 @@ pub fn main(Args { listen, to, delay, trace }: Args) -> Result<()> {
     let trace = trace.map(create).transpose()?;
     let complaint = Once::new();
     say!("listening on {}", relay.address()?);
-    relay.run(move |Observation { time, connection, direction, bytes }| {
+    relay.run(move |seen @ Observation { time, connection, direction, .. }| {
         let Some(mut file) = trace.as_ref() else { return };
         let direction = if direction == Direction::Up { "up" } else { "down" };
-        // One write a line, so that the file is whole however the relay is stopped.
-        let line = format!("{},{connection},{direction},{bytes}\n", time.as_micros());
-        if let Err(error) = file.write_all(line.as_bytes()) {
+        let mut rows = Vec::new();
+        for bytes in seen.sizes() {
+            let _ = writeln!(rows, "{},{connection},{direction},{bytes}", time.as_micros());
+        }
+        // In one write, so that the file is whole however the relay is stopped.
+        if let Err(error) = file.write_all(&rows) {
             complaint.call_once(|| say!("warning: the trace is incomplete: {error}"));
         }
     })

@@ -1,7 +1,7 @@
-//! Forwards connections to a server. It holds no key, so it sees just what the wire observer does.
+//! Carries TCP connections. Each direction of each has a thread that reads and one that writes.
 
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak, mpsc};
@@ -11,17 +11,15 @@ use evenbeat_core::device::Direction;
 use evenbeat_core::link::STEP_TIME;
 use tracing::warn;
 
+use super::{Observation, Route};
 use crate::clock::sharpen_sleeps;
+use crate::net::accept_forever;
 use crate::overload::{RateLimitedLog, to_close};
-
-use crate::net::{accept_forever, dial};
 use crate::spawn;
 
 /// Connections that a relay carries at once. Past that, those that the server has not admitted make
 /// room.
 pub const CONNECTIONS: usize = 256;
-/// The longest delay. The handshake allows for it.
-pub const LONGEST_DELAY: Duration = Duration::from_secs(2);
 
 /// More than a server sends to an unauthenticated peer.
 const HANDSHAKE_BYTES: u64 = 4 << 10;
@@ -31,32 +29,7 @@ const DELAYED_CHUNKS: usize = 1024;
 /// A connection that is silent for this long in one direction is closed.
 const SILENCE: Duration = Duration::from_secs(300);
 
-/// Bytes that reached the relay together.
-#[derive(Clone, Copy, Debug)]
-pub struct Observation {
-    /// When, since the relay began to run.
-    pub time: Duration,
-    /// Their connection, counted in order of arrival.
-    pub connection: u64,
-    /// Their direction.
-    pub direction: Direction,
-    /// How many.
-    pub bytes: usize,
-}
-
-/// A relay that is listening.
-pub struct Relay {
-    listener: TcpListener,
-    to: Vec<SocketAddr>,
-    delay: Duration,
-}
-
-struct Forwarder {
-    to: Vec<SocketAddr>,
-    delay: Duration,
-    start: Instant,
-    observe: Box<dyn Fn(Observation) + Send + Sync>,
-}
+struct Forwarder(Arc<Route>);
 
 /// One connection.
 struct Relayed {
@@ -69,57 +42,32 @@ struct Relayed {
     is_over: AtomicBool,
 }
 
-impl Relay {
-    /// Starts to listen. `delay` is added in each direction.
-    pub fn bind(
-        address: impl ToSocketAddrs,
-        to: Vec<SocketAddr>,
-        delay: Duration,
-    ) -> io::Result<Self> {
-        Ok(Self { listener: TcpListener::bind(address)?, to, delay })
-    }
-
-    /// Where it listens.
-    pub fn address(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
-    }
-
-    /// Relays, and never returns. `observe` is told of all bytes before they are passed on.
-    pub fn run(self, observe: impl Fn(Observation) + Send + Sync + 'static) -> ! {
-        let Self { listener, to, delay } = self;
-        let forwarder =
-            Arc::new(Forwarder { to, delay, start: Instant::now(), observe: Box::new(observe) });
-        let mut connection = 0;
-        let mut relayed = Vec::<Weak<Relayed>>::new();
-        let mut log = RateLimitedLog::default();
-        accept_forever(&listener, |client, peer| {
-            let mut open: Vec<_> = relayed.iter().filter_map(Weak::upgrade).collect();
-            // Each connection's thread holds one reference, until a while after it is displaced.
-            let has_room = Arc::strong_count(&forwarder) <= 2 * CONNECTIONS
-                && (open.len() < CONNECTIONS || make_room(&mut open, &mut log));
-            if !has_room {
-                log.add(peer, format_args!("closed: {CONNECTIONS} connections are carried"));
-                return Ok(());
+/// Takes connections, and never returns.
+pub(super) fn carry(listener: &TcpListener, route: Arc<Route>) -> ! {
+    let forwarder = Arc::new(Forwarder(route));
+    let mut relayed = Vec::<Weak<Relayed>>::new();
+    let mut log = RateLimitedLog::default();
+    accept_forever(listener, |client, peer| {
+        let mut open: Vec<_> = relayed.iter().filter_map(Weak::upgrade).collect();
+        // Each connection's thread holds one reference, until a while after it is displaced.
+        let has_room = Arc::strong_count(&forwarder) <= 2 * CONNECTIONS
+            && (open.len() < CONNECTIONS || make_room(&mut open, &mut log));
+        if !has_room {
+            log.add(peer, format_args!("closed: {CONNECTIONS} connections are carried"));
+            return Ok(());
+        }
+        let since = Instant::now();
+        let new =
+            Arc::new(Relayed { client, peer, since, answered: 0.into(), is_over: false.into() });
+        relayed = open.iter().chain([&new]).map(Arc::downgrade).collect();
+        let forwarder = Arc::clone(&forwarder);
+        let number = forwarder.0.take_number();
+        spawn("relay", move || {
+            if let Err(error) = forwarder.relay(number, &new) {
+                warn!("connection {number}: {error}");
             }
-            let since = Instant::now();
-            let new = Arc::new(Relayed {
-                client,
-                peer,
-                since,
-                answered: 0.into(),
-                is_over: false.into(),
-            });
-            relayed = open.iter().chain([&new]).map(Arc::downgrade).collect();
-            let forwarder = Arc::clone(&forwarder);
-            let number = connection;
-            connection += 1;
-            spawn("relay", move || {
-                if let Err(error) = forwarder.relay(number, &new) {
-                    warn!("connection {number}: {error}");
-                }
-            })
         })
-    }
+    })
 }
 
 /// Closes a connection that may be an unauthenticated peer's, if there is one.
@@ -146,7 +94,7 @@ impl Relayed {
 impl Forwarder {
     fn relay(&self, connection: u64, relayed: &Relayed) -> io::Result<()> {
         let client = &relayed.client;
-        let server = dial(self.to.iter().copied())?;
+        let server = self.0.dial()?;
         for socket in [client, &server] {
             socket.set_nodelay(true)?;
             socket.set_read_timeout(Some(SILENCE))?;
@@ -164,11 +112,12 @@ impl Forwarder {
                 thread().spawn_scoped(scope, move || {
                     let is_down = direction == Direction::Down;
                     let see = |time, bytes| {
-                        (self.observe)(Observation {
-                            time: time - self.start,
+                        (self.0.observe)(Observation {
+                            time: time - self.0.start,
                             connection,
                             direction,
                             bytes,
+                            datagram_bytes: None,
                         });
                         relayed.answered.fetch_add(if is_down { bytes as u64 } else { 0 }, Relaxed);
                     };
@@ -197,7 +146,7 @@ impl Forwarder {
             see(now, bytes);
             let mut chunk = empty.try_recv().unwrap_or_default();
             buffer[..bytes].clone_into(&mut chunk);
-            if delayed.send((now + self.delay, chunk)).is_err() {
+            if delayed.send((now + self.0.delay, chunk)).is_err() {
                 return;
             }
         }
