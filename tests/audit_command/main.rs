@@ -105,8 +105,11 @@ fn the_report_says_how_the_wire_was_watched() {
         let words = if relayed { "those of a relay's reads" } else { "the kernel's" };
         assert!(found["notes"].to_string().contains(words), "{found}");
         let channels = found["modes"][0]["findings"][0]["sensitivity"].to_string();
-        assert!(channels.contains("data up on connection 1"), "{channels}");
-        assert_eq!(channels.contains("acknowledgements"), !relayed, "{channels}");
+        // Beside datagrams the connection is idle, and so has nothing to acknowledge.
+        if !channels.contains("datagrams up") {
+            assert!(channels.contains("data up on connection"), "{channels}");
+            assert_eq!(channels.contains("acknowledgements"), !relayed, "{channels}");
+        }
     }
 }
 

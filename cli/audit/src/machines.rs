@@ -56,6 +56,11 @@ impl Machines {
         }
     }
 
+    /// Whether a [description](Self::describe) is of machines on which a relay watches the wire.
+    pub(crate) fn has_relay(description: &str) -> bool {
+        description.contains("relay")
+    }
+
     /// Each end needs a core for its clock and one for the rest.
     fn is_divided(&self) -> bool {
         self.each_end() >= 2

@@ -42,12 +42,17 @@ pub enum Channel {
     Ack(u8, Direction),
     /// A move of a page of the arena.
     Move,
+    /// A datagram to or from the server's port, or several that the kernel was given as one.
+    Datagrams(Direction),
 }
 
 impl Channel {
     /// Who sees it.
     pub fn observer(self) -> Observer {
-        if matches!(self, Self::Wire(..) | Self::Ack(..)) { Observer::Wire } else { Observer::Bus }
+        match self {
+            Self::Wire(..) | Self::Ack(..) | Self::Datagrams(_) => Observer::Wire,
+            _ => Observer::Bus,
+        }
     }
 }
 
@@ -66,9 +71,12 @@ pub struct Observation {
 }
 
 impl Observation {
-    /// Data is counted in bytes, since TCP may split a record, and all else in events.
+    /// Data is counted in bytes, since the kernel may split or join packets, and all else in events.
     pub(crate) fn weight(&self) -> u64 {
-        if matches!(self.channel, Channel::Wire(..)) { self.bytes.into() } else { 1 }
+        match self.channel {
+            Channel::Wire(..) | Channel::Datagrams(_) => self.bytes.into(),
+            _ => 1,
+        }
     }
 }
 
@@ -111,9 +119,8 @@ impl fmt::Display for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let way = |direction| if direction == Direction::Up { "up" } else { "down" };
         match *self {
-            Self::Wire(0, direction) => write!(f, "commands {}", way(direction)),
+            Self::Datagrams(direction) => write!(f, "datagrams {}", way(direction)),
             Self::Wire(n, direction) => write!(f, "data {} on connection {n}", way(direction)),
-            Self::Ack(0, direction) => write!(f, "acknowledgements {} of commands", way(direction)),
             Self::Ack(n, direction) => {
                 write!(f, "acknowledgements {} on connection {n}", way(direction))
             }

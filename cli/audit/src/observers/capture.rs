@@ -1,4 +1,4 @@
-//! The wire observer, where the kernel's packet times can be had: it sees every segment and
+//! The wire observer, where the kernel's packet times can be had: it sees every datagram, segment and
 //! acknowledgement of the audit's own server, and adds no jitter.
 
 use std::io;
@@ -17,6 +17,7 @@ use super::recorder::{Recorder, now};
 const DRAIN_EVERY: Duration = Duration::from_millis(10);
 /// Two readings of the clocks' difference are further apart only if the time of day was set.
 const STEP: Duration = Duration::from_micros(50);
+const UDP_HEADER_BYTES: usize = 8;
 
 /// A running capture. Dropping it completes the file.
 pub struct Capture {
@@ -24,7 +25,7 @@ pub struct Capture {
     thread: Option<JoinHandle<()>>,
 }
 
-/// Tells the packets of a server's connections apart.
+/// Tells the packets of a server's connections apart. All its datagrams count as one more.
 struct Connections {
     server: u16,
     /// In the order of their first packets: the client's port, and when data last went each way.
@@ -79,11 +80,17 @@ impl Connections {
         head: &[u8],
     ) -> Option<(Channel, usize, Duration)> {
         let ip_bytes = usize::from(head.first()? & 15) * 4;
-        let tcp: &[u8; 13] = head.get(ip_bytes..)?.first_chunk()?;
-        let bytes = len.checked_sub(ip_bytes + usize::from(tcp[12] >> 4) * 4)?;
-        let [from, to] = [0, 2].map(|at| u16::from_be_bytes([tcp[at], tcp[at + 1]]));
+        let header = head.get(ip_bytes..)?;
+        let ports: &[u8; 4] = header.first_chunk()?;
+        let [from, to] = [0, 2].map(|at| u16::from_be_bytes([ports[at], ports[at + 1]]));
         let (direction, client) =
             if to == self.server { (Direction::Up, from) } else { (Direction::Down, to) };
+        if i32::from(*head.get(9)?) == libc::IPPROTO_UDP {
+            // Loopback shows datagrams that were sent in one call whole, under one header.
+            let bytes = len.checked_sub(ip_bytes + UDP_HEADER_BYTES)?;
+            return Some((Channel::Datagrams(direction), bytes, Duration::ZERO));
+        }
+        let bytes = len.checked_sub(ip_bytes + usize::from(header.get(12)? >> 4) * 4)?;
         let number = self.known.iter().position(|known| known.0 == client).unwrap_or_else(|| {
             self.known.push((client, [time; 2]));
             self.known.len() - 1
@@ -117,7 +124,8 @@ fn read_epoch() -> Duration {
 #[cfg(test)]
 mod tests {
     use std::io::{Read, Write};
-    use std::net::{SocketAddr, TcpListener, TcpStream};
+    use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+    use std::os::fd::AsRawFd;
 
     use super::super::recorder;
     use super::*;
@@ -154,5 +162,44 @@ mod tests {
         assert!(
             sent.iter().all(|&(number, way, _)| acks.contains(&(Channel::Ack(number, way), 0)))
         );
+    }
+
+    #[test]
+    fn it_sees_its_own_ports_datagrams_and_those_of_one_call_as_one() {
+        if let Err(error) = Packets::open() {
+            return eprintln!("skipped, since there is no packet socket: {error}");
+        }
+        let [ours, other, first, second] =
+            [(); 4].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+        let SocketAddr::V4(address) = ours.local_addr().unwrap() else { unreachable!() };
+        let each: libc::c_int = 1232;
+        #[allow(unsafe_code, reason = "rustix lacks the option")]
+        // SAFETY: the kernel reads the four bytes of the value.
+        let outcome = unsafe {
+            let each = (&raw const each).cast();
+            libc::setsockopt(second.as_raw_fd(), libc::SOL_UDP, libc::UDP_SEGMENT, each, 4)
+        };
+        assert_eq!(outcome, 0);
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("wire");
+        let capture = Capture::start(address, &path).unwrap();
+        let start = now();
+        for (from, to, bytes) in
+            [(&first, &ours, 40), (&first, &other, 7), (&ours, &first, 0), (&second, &ours, 2464)]
+        {
+            from.send_to(&vec![0; bytes], to.local_addr().unwrap()).unwrap();
+            assert_eq!(to.recv(&mut [0; 4096]).unwrap(), bytes.min(1232));
+        }
+        drop(capture);
+        let seen = recorder::read(&path).unwrap();
+        let span = start - STEP..now() + STEP;
+        assert!(seen.iter().all(|seen| span.contains(&Duration::from_nanos(seen.time))));
+        // Another test may have that port's number for TCP.
+        let datagrams = seen.iter().filter_map(|seen| match seen.channel {
+            Channel::Datagrams(direction) => Some((direction, seen.bytes)),
+            _ => None,
+        });
+        let sent = [(Direction::Up, 40), (Direction::Down, 0), (Direction::Up, 2464)];
+        assert_eq!(datagrams.collect::<Vec<_>>(), sent);
     }
 }

@@ -1,4 +1,4 @@
-//! A packet socket that is given the heads of one loopback port's TCP packets, and no others.
+//! A packet socket that is given the heads of one loopback port's TCP and UDP packets, and no others.
 //!
 //! The kernel writes each head and its time into a ring, and wakes nobody.
 
@@ -17,7 +17,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with
 const HEAD_BYTES: u32 = 80;
 const FRAME_BYTES: usize = 256;
 const BLOCK_BYTES: usize = 64 << 10;
-/// Room for a quarter of a second of the widest preset.
+/// Room for 65,536 packets, which is 160 ms of the most datagrams that a session sends and receives.
 const RING_BYTES: usize = 16 << 20;
 
 pub struct Packets {
@@ -116,13 +116,14 @@ impl Drop for Packets {
     }
 }
 
-/// Passes TCP from an address to itself, with a port at either end.
-fn filter(address: Ipv4Addr, port: u16) -> [sock_filter; 13] {
+/// Passes TCP and UDP from an address to itself, with a port at either end. Both start with the ports.
+fn filter(address: Ipv4Addr, port: u16) -> [sock_filter; 14] {
     use libc::{BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_W};
     // It skips `jt` statements if the value that was loaded equals this one, and else `jf`.
     let equals = |value, jt, jf| sock_filter { jt, jf, ..statement(BPF_JMP | BPF_JEQ, value) };
     [
         statement(BPF_LD | BPF_B | BPF_ABS, 9),
+        equals(libc::IPPROTO_UDP as u32, 1, 0),
         equals(libc::IPPROTO_TCP as u32, 0, 10),
         statement(BPF_LD | BPF_W | BPF_ABS, 12),
         equals(address.into(), 0, 8),

@@ -12,8 +12,9 @@ use serde::{Serialize, Serializer};
 use self::plot::Timeline;
 use crate::Error;
 use crate::attack::{Difference, FEWEST_ROUNDS, Finding, Unit, attack};
+use crate::machines::Machines;
 use crate::store::{Clock, Setup};
-use crate::trace::{Batch, Channel, Observer};
+use crate::trace::{Batch, Observer};
 
 /// The attacks on all trials of a set-up. Its `Display` is the short verdict.
 #[derive(Serialize)]
@@ -73,7 +74,7 @@ impl Report {
         let leaks = report.leaks_to(judged).count();
         report.leak = leaks > 0;
         report.add_notes();
-        report.notes.extend(wire_note(&report.setup, batches).map(String::from));
+        report.notes.extend(wire_note(&report.setup).map(String::from));
         Ok(report)
     }
 
@@ -168,15 +169,14 @@ impl Report {
     }
 }
 
-/// Says how the wire was watched. Only the kernel's packets show acknowledgements.
-fn wire_note(setup: &Setup, batches: &[Batch]) -> Option<&'static str> {
-    let mut seen = batches.iter().flat_map(Batch::trials).flat_map(|trial| &trial.observations);
+/// Says how the wire was watched.
+fn wire_note(setup: &Setup) -> Option<&'static str> {
     (setup.clock != Clock::Virtual).then(|| {
-        if seen.any(|seen| matches!(seen.channel, Channel::Ack(..))) {
-            "The wire's times are the kernel's, for each packet and acknowledgement."
+        if Machines::has_relay(&setup.cores) {
+            "A relay watched the wire. On TCP the times are those of a relay's reads, which have its \
+             jitter and show no acknowledgement."
         } else {
-            "The wire's times are those of a relay's reads. They have its jitter, and show no \
-             acknowledgement."
+            "The wire's times are the kernel's, for each packet and acknowledgement."
         }
     })
 }

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use evenbeat_audit::SeededRng;
 use evenbeat_audit::attack::{Finding, attack};
-use evenbeat_audit::trace::Observer;
+use evenbeat_audit::trace::{Batch, Channel, Observation, Observer, Trial};
 use evenbeat_audit::trials::fit_window;
-use evenbeat_core::params::SessionParams;
+use evenbeat_core::device::Direction;
+use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::schedule::Schedule;
+use rand::{Rng, SeedableRng};
 
 use crate::synthetic::{Habits, WINDOW, session};
 
@@ -65,6 +68,40 @@ fn a_leak_is_named_and_measured() {
     let delayed = finding(2, 3, 200, Habits { delay: 20e3, ..Habits::default() });
     let best = &delayed.differences[0];
     assert!(delayed.leak && best.inputs[0] == 2 && (18e3..22e3).contains(&best.median), "{best:?}");
+}
+
+#[test]
+fn a_brief_delay_is_found_among_many_datagrams_beside_an_idle_connection() {
+    let window = Duration::from_millis(500);
+    let mut rng = SeededRng::seed_from_u64(0);
+    let mut trial = |delay| {
+        let mut observations = Vec::new();
+        for tick in 0..5000 {
+            for direction in [Direction::Up, Direction::Down] {
+                let late = if direction == Direction::Up && tick < 40 { delay } else { 0 };
+                let time = tick * 100_000 + late + rng.random_range(0..10_000);
+                let channel = Channel::Datagrams(direction);
+                observations.push(Observation { time, channel, bytes: 1232, took: 0 });
+            }
+        }
+        if rng.random_ratio(1, 10) {
+            let channel = Channel::Ack(0, Direction::Up);
+            observations.push(Observation { time: 7, channel, bytes: 0, took: 0 });
+        }
+        Trial { overran: false, observations }
+    };
+    for delay in [0, 20_000] {
+        let rounds = (0..50).map(|_| vec![trial(0), trial(delay)]).collect();
+        let found =
+            attack(&[&Batch { mode: Mode::Encrypted, rounds }], Observer::Wire, window).unwrap();
+        assert_eq!(found.leak, delay > 0, "{found:?}");
+        assert!(
+            !found.leak || found.differences[0].feature.starts_with("datagrams up"),
+            "{found:?}"
+        );
+        let channels: Vec<_> = found.sensitivity.iter().map(|it| &it.channel).collect();
+        assert_eq!(channels, ["datagrams up", "datagrams down"]);
+    }
 }
 
 #[test]

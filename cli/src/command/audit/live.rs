@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -33,6 +33,8 @@ use crate::command::local::{LOOPBACK, show_all_gpus};
 use crate::guest_library::{self, Guard};
 
 const RECORDINGS: [&str; 2] = ["wire", "bus"];
+/// The part of a trial in which the planted leak delays what goes up.
+const PLANTED_TIME: Duration = Duration::from_millis(4);
 
 /// Its fields are dropped in the order in which a session must be taken apart.
 pub struct Live<'a> {
@@ -40,8 +42,8 @@ pub struct Live<'a> {
     client: Client,
     subprocesses: Vec<Subprocess>,
     folder: TempDir,
-    /// If this is set, the next record up is delayed on its way to the observer.
-    planted: Arc<AtomicBool>,
+    /// Until this time, in nanoseconds, what goes up is delayed on its way to the observer.
+    planted: Arc<AtomicU64>,
     stop: &'a AtomicBool,
 }
 
@@ -133,7 +135,8 @@ impl Testbed for Live<'_> {
         window: Option<Duration>,
         rng: &mut SeededRng,
     ) -> Result<(), Error> {
-        self.planted.store(input == 1, Ordering::SeqCst);
+        let until = if input == 1 { now() + PLANTED_TIME } else { Duration::ZERO };
+        self.planted.store(until.as_nanos() as u64, Ordering::SeqCst);
         let outcome = match &mut self.runner {
             Runner::Victim(victim, gpu) => victim.run(&mut **gpu, input, rng),
             Runner::Program { program, base, .. } => {
@@ -221,11 +224,12 @@ fn server_command(
     server
 }
 
-fn delaying_relay(to: SocketAddr, planted: Arc<AtomicBool>) -> Result<SocketAddr> {
+fn delaying_relay(to: SocketAddr, planted: Arc<AtomicU64>) -> Result<SocketAddr> {
     let relay = Relay::bind(LOOPBACK, vec![to], Duration::ZERO)?;
     let address = relay.address()?;
-    let delay = move |relay::Observation { connection, direction, .. }| {
-        if (connection, direction) == (0, Direction::Up) && planted.swap(false, Ordering::SeqCst) {
+    let delay = move |relay::Observation { direction, .. }| {
+        let until = Duration::from_nanos(planted.load(Ordering::SeqCst));
+        if direction == Direction::Up && now() < until {
             tap::plant_delay();
         }
     };

@@ -72,19 +72,24 @@ pub fn main(args: Args) -> Result<()> {
             let recorder = Recorder::create(&record)?;
             println!("{}", relay.address()?);
             let handle = recorder.handle().clone();
-            let observe = move |Observation { connection, direction, bytes, .. }| {
-                handle.note(
-                    now(),
-                    Channel::Wire(connection as u8, direction),
-                    bytes,
-                    Duration::ZERO,
-                )
-            };
-            spawn(move || relay.run(observe))?;
+            spawn(move || {
+                // The relay's times count from a moment later, which moves all of them alike.
+                let start = now();
+                relay.run(move |seen| {
+                    handle.note(start + seen.time, channel(&seen), seen.bytes, Duration::ZERO)
+                })
+            })?;
             await_end()?;
         }
     }
     Ok(())
+}
+
+fn channel(seen: &Observation) -> Channel {
+    match seen.datagram_bytes {
+        Some(_) => Channel::Datagrams(seen.direction),
+        None => Channel::Wire(seen.connection as u8, seen.direction),
+    }
 }
 
 /// Dropping it ends the process, and waits for it to complete its files.
