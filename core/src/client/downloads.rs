@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::peer_copies::{PeerCopies, Ticket};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
+use super::transfers::Meter;
 use crate::bulk::Bulk;
 use crate::device::Direction;
 use crate::failure::{Failure, Violation, ensure};
@@ -20,6 +21,7 @@ const STORED_BYTES: usize = 8 << 20;
 pub(super) struct Downloads {
     queues: [DownloadQueue; QUEUES],
     connections: Vec<Counts>,
+    pub(super) meter: Meter,
 }
 
 /// Who a download is for.
@@ -59,11 +61,16 @@ impl Downloads {
             delivered: 0,
             released: 0,
         };
-        Self { queues: Default::default(), connections: params.connections().map(counts).collect() }
+        let connections = params.connections().map(counts).collect();
+        Self { queues: Default::default(), connections, meter: Meter::default() }
     }
 
     /// Returns where its bytes will end in the queue's stream.
     pub(super) fn expect(&mut self, queue: QueueId, recipient: Recipient, len: u64) -> u64 {
+        match recipient {
+            Recipient::Transfer(process, _) => self.meter.begin(Some(process), len),
+            Recipient::Relay(_) => self.meter.begin(None, len),
+        }
         let queue = &mut self.queues[queue.index()];
         queue.expected.push_back((recipient, len));
         queue.end += len.next_multiple_of(COPY_ALIGNMENT);
@@ -105,7 +112,7 @@ impl Downloads {
             queue.early.pop_front_if(|early| early.0 == queue.delivered)
         {
             self.connections[connection.wire_index()].delivered += 1;
-            queue.deliver(content, processes, peer_copies)?;
+            queue.deliver(content, processes, peer_copies, &mut self.meter)?;
         }
         Ok(())
     }
@@ -127,6 +134,7 @@ impl DownloadQueue {
         mut content: Bulk,
         processes: &mut Processes,
         peer_copies: &mut PeerCopies,
+        meter: &mut Meter,
     ) -> Result<(), Failure> {
         self.delivered += content.len() as u64;
         while !content.is_empty() {
@@ -142,6 +150,7 @@ impl DownloadQueue {
             }
             content.split_to((len.next_multiple_of(COPY_ALIGNMENT) - len) as usize);
             *left -= len;
+            meter.arrive(len);
             self.expected.pop_front_if(|(_, left)| *left == 0);
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! The client's state for one GPU: its memory, its modules, and what is on its way there and back.
 
+use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
 use super::cached_graphs::CachedGraphs;
@@ -10,6 +11,7 @@ use super::peer_copies::PeerCopies;
 use super::processes::{ProcessId, Processes};
 use super::quarantine::Quarantine;
 use super::queues::Queues;
+use super::transfers::Transfers;
 use super::uploads::{RecordContent, Uploads};
 use super::usage::Usage;
 use crate::arena::Arena;
@@ -49,6 +51,9 @@ pub(super) struct Gpu {
     transit: Vec<(u64, u64)>,
     /// The number of the record of commands that was last timed, from 1.
     timed: u64,
+    /// For each connection, the bytes of code or data in each record that the worker has yet to take.
+    untaken: Vec<VecDeque<u64>>,
+    kernels: u64,
 }
 
 impl Gpu {
@@ -72,6 +77,8 @@ impl Gpu {
             records: [params.schedule.up, params.schedule.down].map(|lane| lane.record.into()),
             inbox: Inbox::default(),
             progress: Progress::none(params),
+            untaken: vec![VecDeque::new(); transit.len()],
+            kernels: 0,
             transit,
             timed: 0,
             info,
@@ -81,8 +88,11 @@ impl Gpu {
     /// The worker has gone. The next starts with all its credit, and knows nothing.
     pub(super) fn reset(&mut self, params: &SessionParams, id: GpuId, processes: &mut Processes) {
         self.queues = Queues::new(params);
+        let meters = (self.uploads.meter.carry_over(), self.downloads.meter.carry_over());
         self.uploads = Uploads::new(params, id);
         self.downloads = Downloads::new(params);
+        (self.uploads.meter, self.downloads.meter) = meters;
+        self.untaken.iter_mut().for_each(VecDeque::clear);
         self.modules.reset(processes, &mut self.queues);
         self.pages.reset(&mut self.arena, &mut self.queues, processes);
         self.cached_graphs.reset();
@@ -137,10 +147,22 @@ impl Gpu {
             self.uploads.take_record(processes, content);
             self.usage.up_bytes += content.bytes();
         }
+        let bytes =
+            if is_commands { self.modules.fill(content.bytes()) } else { content.data_bytes() };
+        self.untaken[connection.wire_index()].push_back(bytes);
     }
 
-    /// Adds a checked operation to the usage.
-    pub(super) fn count(&mut self, op: &Op) {
+    pub(super) fn transfers(&self) -> Transfers {
+        Transfers {
+            up: self.uploads.meter.tally(),
+            down: self.downloads.meter.tally(),
+            code: self.modules.tally(),
+            kernels: self.kernels,
+        }
+    }
+
+    /// Adds a checked operation to the usage and the transfers.
+    pub(super) fn count(&mut self, process: ProcessId, op: &Op) {
         let submissions = match op {
             Op::Gpu(GpuOp::Replay { cached_graph, .. }) => self.cached_graphs.steps(*cached_graph),
             Op::Upload { to, .. } => to.bytes().div_ceil(self.records[0]),
@@ -149,6 +171,14 @@ impl Gpu {
             Op::Wait(_) | Op::Call | Op::Free(_) | Op::Forget(_) => 0,
         };
         self.usage.launches = self.usage.launches.saturating_add(submissions);
+        match op {
+            Op::Upload { to, .. } => self.uploads.meter.ask(process, to.bytes()),
+            Op::Download { from, .. } => self.downloads.meter.ask(process, from.bytes()),
+            Op::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. }) => {
+                self.kernels = self.kernels.saturating_add(submissions)
+            }
+            _ => {}
+        }
     }
 
     /// Checks an operation as it is enqueued.
@@ -257,6 +287,15 @@ impl Gpu {
         ensure(plausible, Violation::TookUnsent)?;
         self.queues.complete(&progress.completed)?;
         self.uploads.free(&self.progress.freed, &progress.freed)?;
+        for (index, untaken) in self.untaken.iter_mut().enumerate() {
+            let newly = progress.taken[index] - self.progress.taken[index];
+            let bytes = untaken.drain(..newly as usize).sum();
+            if index == Connection::Commands.wire_index() {
+                self.modules.arrive(bytes);
+            } else {
+                self.uploads.meter.arrive(bytes);
+            }
+        }
         self.progress = progress;
         Ok(())
     }

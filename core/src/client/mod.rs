@@ -18,7 +18,7 @@
 //! | `modules`, `cached_graphs`, `pages` | track the code, graphs and mapped pages that a worker has |
 //! | `processes`, `forks` | queue each process's notices, and keep a child out of its parent's memory |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
-//! | `diagnostics`, `usage` | gather what the user is told |
+//! | `diagnostics`, `usage`, `transfers` | gather what the user is told |
 
 mod cached_graphs;
 mod diagnostics;
@@ -35,6 +35,7 @@ mod queues;
 mod resources;
 mod restarts;
 mod streams;
+mod transfers;
 mod uploads;
 mod usage;
 
@@ -46,6 +47,7 @@ pub use self::processes::ProcessId;
 use self::resources::{Resources, StreamOp};
 use self::restarts::Restarts;
 use self::streams::Streams;
+pub use self::transfers::{Tally, Transfers};
 pub use self::uploads::RecordContent;
 pub use self::usage::Usage;
 use crate::bulk::Bulk;
@@ -62,6 +64,8 @@ pub struct Client {
     resources: Resources,
     restarts: Restarts,
     diagnostics: Diagnostics,
+    /// The loads that were answered within the opening phase.
+    opening_loads: u64,
     failure: Option<Failure>,
 }
 
@@ -73,6 +77,7 @@ impl Client {
             restarts: Restarts::new(gpus.len() * params.connections().count()),
             resources: Resources::new(params, gpus),
             diagnostics: Diagnostics::default(),
+            opening_loads: 0,
             failure: None,
         }
     }
@@ -231,6 +236,26 @@ impl Client {
         self.resources.gpus.iter().map(|gpu| gpu.usage).collect()
     }
 
+    /// How far copies and code have come. Its cost does not grow with the copies that wait.
+    pub fn transfers(&self) -> Transfers {
+        self.resources.gpus.iter().map(Gpu::transfers).fold(Transfers::default(), Transfers::plus)
+    }
+
+    /// The loads that were answered after the opening phase, by the times given to [`poll`](Self::poll).
+    /// One that was made just within it may be counted too, and none that was made later is left out.
+    pub fn late_loads(&self) -> u64 {
+        self.answered_loads() - self.opening_loads
+    }
+
+    /// How often new workers have been asked for.
+    pub fn restarts(&self) -> u64 {
+        self.restarts.generation.0.into()
+    }
+
+    fn answered_loads(&self) -> u64 {
+        self.resources.gpus.iter().map(|gpu| gpu.modules.answered).sum()
+    }
+
     fn try_request(&mut self, process: ProcessId, request: Request) -> Result<(), Failure> {
         let resources = &mut self.resources;
         resources.processes.check_reading(process)?;
@@ -241,7 +266,7 @@ impl Client {
                 }
                 let gpu = resources.gpu(stream.gpu())?;
                 gpu.check(process, &op)?;
-                gpu.count(&op);
+                gpu.count(process, &op);
                 let gpu = &resources.gpus[stream.gpu().index()];
                 resources.forks.check_op(process, &op, resources.memory(), gpu)?;
                 self.streams.enqueue(process, stream, StreamOp::Op(op))?;
@@ -365,6 +390,7 @@ impl Client {
         for gpu in &mut self.resources.gpus {
             gpu.modules.abandon(process);
             gpu.uploads.abandon(process);
+            gpu.downloads.meter.abandon(process);
         }
         self.streams.abandon(process, &mut self.resources);
     }

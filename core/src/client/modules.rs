@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
+use super::transfers::Tally;
 use crate::device::{DeviceAddr, Extent, KernelInfo, Launch, ModuleId, ModuleInfo};
 use crate::failure::{Failure, LoadError, Violation, ensure};
 use crate::limits::{LOAD_ATTEMPTS, MODULE_BYTES, MODULES, WAITING_CODE_BYTES};
@@ -35,6 +36,12 @@ pub(super) struct Modules {
     globals: BTreeMap<(DeviceAddr, ModuleId), (u64, ProcessId)>,
     kept_bytes: usize,
     next: u32,
+    /// Bytes of code that wait for a record, that are in records on their way, and that have arrived.
+    queued: u64,
+    under_way: u64,
+    pub(super) arrived: u64,
+    /// The loads that workers have answered, in any way.
+    pub(super) answered: u64,
 }
 
 struct Module {
@@ -150,12 +157,40 @@ impl Modules {
             self.begun = sending.map(|it| (it.code.clone(), it)).map(|(rest, it)| (it, rest));
         }
         let Some((_, rest)) = &mut self.begun else { return false };
-        queues.instruct(&Instruction::Code(rest.split_to(rest.len().min(PART_BYTES))));
+        let part = rest.split_to(rest.len().min(PART_BYTES));
+        self.queued += part.len() as u64;
+        queues.instruct(&Instruction::Code(part));
         if let Some((sending, _)) = self.begun.take_if(|(_, rest)| rest.is_empty()) {
             queues.instruct(&Instruction::Load(sending.module));
             self.unanswered.push_back(sending);
         }
         true
+    }
+
+    /// Notes that a record of so many bytes is being sent, and says how many of them are code. Where
+    /// code and commands both wait, the code is taken to go first, which is a few records early at most.
+    pub(super) fn fill(&mut self, record_bytes: u64) -> u64 {
+        let bytes = self.queued.min(record_bytes);
+        self.queued -= bytes;
+        self.under_way += bytes;
+        bytes
+    }
+
+    /// The worker has taken a record with so much code.
+    pub(super) fn arrive(&mut self, bytes: u64) {
+        self.under_way -= bytes;
+        self.arrived += bytes;
+    }
+
+    pub(super) fn tally(&self) -> Tally {
+        let begun = self.begun.iter().map(|(_, rest)| rest);
+        let unsent = begun.chain(self.unsent.iter().map(|sending| &sending.code));
+        Tally {
+            done: self.arrived,
+            left: self.queued + self.under_way + unsent.map(|code| code.len() as u64).sum::<u64>(),
+            count: self.next.into(),
+            is_awaited: self.pending().next().is_some(),
+        }
     }
 
     /// Takes the answer to the oldest load.
@@ -167,6 +202,7 @@ impl Modules {
     ) -> Result<(), Failure> {
         let Sending { module: id, owner, question, code, .. } =
             self.unanswered.pop_front().ok_or(Violation::UnaskedLoad)?;
+        self.answered += 1;
         self.reloading.remove(&(owner, id));
         let outcome = outcome.map_err(LoadError::printable);
         match (self.all.get_mut(&id), &outcome) {
@@ -200,6 +236,8 @@ impl Modules {
             let has_lost_state = module.info.has_state && processes.has_begun(module.owner);
             self.kept_bytes -= module.code.take_if(|_| has_lost_state).map_or(0, |code| code.len());
         }
+        self.queued = 0;
+        self.under_way = 0;
         self.unanswered.iter_mut().for_each(|sending| sending.tries += 1);
         self.unanswered.extend(self.begun.take().map(|(sending, _)| sending));
         while let Some(sending) = self.unanswered.pop_back() {

@@ -81,10 +81,13 @@ impl Restarts {
 }
 
 impl Client {
-    /// Lets time pass. Call it after records have come, cover too, with any steady clock.
+    /// Lets time pass. Call it after records have come, cover too, with the time since the session's start.
     pub fn poll(&mut self, time: Duration) {
         let step = time.saturating_sub(std::mem::replace(&mut self.restarts.polled, time));
         self.restarts.now += step.min(LONGEST_STEP);
+        if time < self.resources.params.schedule.opening {
+            self.opening_loads = self.answered_loads();
+        }
         if self.failure.is_some() {
             return;
         }
@@ -175,7 +178,8 @@ impl Client {
         } else {
             WaitReason::Code
         };
-        Some((process, wait, module.0.into()))
+        let arrived: u64 = self.resources.gpus.iter().map(|gpu| gpu.modules.arrived).sum();
+        Some((process, wait, u64::from(module.0) + arrived))
     }
 
     /// A process whose next step in some stream is a copy, while kernels run.

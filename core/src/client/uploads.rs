@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 
 use super::processes::{ProcessId, Processes};
+use super::transfers::Meter;
 use crate::bulk::Bulk;
 use crate::credit::Credit;
 use crate::device::GpuId;
@@ -59,6 +60,11 @@ impl RecordContent {
         self.header.used.into()
     }
 
+    /// Its bytes of data, without their padding.
+    pub(super) fn data_bytes(&self) -> u64 {
+        self.pieces.iter().map(|piece| piece.len() as u64).sum()
+    }
+
     pub(super) fn set_messages(&mut self, bytes: &[u8]) {
         self.header.used = bytes.len() as u32;
         bytes.clone_into(&mut self.messages);
@@ -73,6 +79,7 @@ pub(super) struct Uploads {
     slots: Credit,
     capacity: usize,
     turn: QueueId,
+    pub(super) meter: Meter,
 }
 
 /// What is left of an upload.
@@ -99,7 +106,7 @@ struct UploadQueue {
 impl Uploads {
     pub(super) fn new(params: &SessionParams, gpu: GpuId) -> Self {
         let lane = params.schedule.up;
-        let (queues, asked, turn) = Default::default();
+        let (queues, asked, turn, meter) = Default::default();
         Self {
             gpu,
             queues,
@@ -107,10 +114,15 @@ impl Uploads {
             slots: Credit::slots(lane.window),
             capacity: lane.record as usize,
             turn,
+            meter,
         }
     }
 
     pub(super) fn expect(&mut self, queue: QueueId, upload: Upload) {
+        match &upload {
+            &Upload::Transfer(process, _, bytes) => self.meter.begin(Some(process), bytes),
+            Upload::Relayed(bytes) => self.meter.begin(None, bytes.len() as u64),
+        }
         self.queues[queue.index()].unasked.push_back(upload);
     }
 
@@ -154,6 +166,7 @@ impl Uploads {
     }
 
     pub(super) fn abandon(&mut self, process: ProcessId) {
+        self.meter.abandon(process);
         for (queue, number, len) in self.asked.remove(&process).unwrap_or_default() {
             self.queues[queue.index()].place(number, ZEROS[..len].into());
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use evenbeat_core::client::{Diagnostic, Usage};
+use evenbeat_core::client::{Diagnostic, Transfers, Usage};
 use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{FirstBreak, LinkError, program_ended};
@@ -125,6 +125,21 @@ impl Session {
     /// How long the session has run, and what it has asked of each GPU's lanes.
     pub fn usage(&self) -> (Duration, Vec<Usage>) {
         (self.links[0].clock.now(), self.shared.client.lock().usage())
+    }
+
+    /// How far the program's copies and code have come.
+    pub fn transfers(&self) -> Transfers {
+        self.shared.client.lock().transfers()
+    }
+
+    /// The loads that were answered after the opening phase.
+    pub fn late_loads(&self) -> u64 {
+        self.shared.client.lock().late_loads()
+    }
+
+    /// How often the workers have been replaced.
+    pub fn restarts(&self) -> u64 {
+        self.shared.client.lock().restarts()
     }
 
     /// Waits for the session's end. An error says why its link closed early.

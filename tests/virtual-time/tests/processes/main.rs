@@ -2,6 +2,7 @@
 
 mod loads;
 mod restarts;
+mod transfers;
 
 use evenbeat_core::client::Diagnostic;
 use evenbeat_core::device::GpuId;
