@@ -75,6 +75,14 @@ fn main() -> Result<(), Box<dyn Error>> {
             assert_eq!(status.success(), how == "once", "wrong end of a child");
             Ok(())
         }),
+        Some("upload") => {
+            let bytes = std::env::args().nth(2).ok_or("no number of bytes")?.parse()?;
+            eprint!("copying...");
+            let _buffer = stream.upload(&vec![7_u8; bytes])?;
+            stream.wait()?;
+            eprintln!(" done");
+            Ok(())
+        }
         Some("reloads") => {
             let rounds = std::env::args().nth(2).ok_or("no number of rounds")?.parse()?;
             (0..rounds).try_for_each(|round: u32| {
@@ -88,10 +96,10 @@ fn main() -> Result<(), Box<dyn Error>> {
                 Ok(())
             })
         }
-        _ => {
-            Err("usage: behave once|flood|waits|ambles|steady|killed|fault|restarts|reloads N"
-                .into())
-        }
+        _ => Err(
+            "usage: behave once|flood|waits|ambles|steady|killed|fault|restarts|upload N|reloads N"
+                .into(),
+        ),
     };
     outcome.inspect_err(|error| println!("{error}"))
 }

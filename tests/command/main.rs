@@ -12,6 +12,7 @@ mod graphs;
 mod harness;
 mod limits;
 mod network;
+mod progress;
 mod restarting;
 mod resuming;
 mod running;

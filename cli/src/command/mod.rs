@@ -10,6 +10,7 @@ pub mod doctor;
 pub mod keygen;
 mod local;
 mod logging;
+mod progress;
 pub mod relay;
 mod route;
 pub mod run;

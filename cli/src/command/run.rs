@@ -18,6 +18,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::daemon::{Args, READY, RunMessage};
 use super::local::show_all_gpus;
+use super::progress::Terminal;
 
 /// The exit statuses that are not the program's, as `env` has them.
 pub const FAILED: u8 = 125;
@@ -165,7 +166,8 @@ impl Daemon {
         drop(command);
         let mut lines = BufReader::new(socket.try_clone()?).lines().map_while(Result::ok);
         let mut daemon = Self { process, socket, echo: None };
-        let echo = |line: String| _ = io::stderr().write_all((line + "\n").as_bytes());
+        let mut terminal = Terminal::new();
+        let mut echo = move |line: String| terminal.echo(&line);
         while let Some(line) = lines.next() {
             if let Some(name) = line.strip_prefix(READY) {
                 daemon.echo = Some(super::spawn(move || lines.for_each(echo))?);

@@ -10,6 +10,7 @@ use evenbeat_core::params::SessionParams;
 use evenbeat_ipc::ulimit;
 use evenbeat_runtime::client::Session;
 
+use super::progress::Reporter;
 use super::utilisation;
 
 /// How often to look for diagnostics, while the program runs and while its last work does.
@@ -56,6 +57,7 @@ pub fn supervise(session: &Session, params: &SessionParams, events: &Receiver<Ev
         program_error: None,
         told: None,
     };
+    let mut progress = Reporter::new();
     while !(supervisor.has_ended && matches!(supervisor.program, Program::Over)) {
         let is_finishing = matches!(supervisor.program, Program::Finishing(..));
         let event =
@@ -63,6 +65,7 @@ pub fn supervise(session: &Session, params: &SessionParams, events: &Receiver<Ev
         supervisor.poll();
         event.into_iter().for_each(|event| supervisor.handle(event));
         supervisor.await_last_work();
+        progress.poll(|| supervisor.is_awaited().then(|| session.transfers()));
     }
     supervisor.conclude()
 }
@@ -113,6 +116,11 @@ impl Supervisor<'_> {
             self.tell(&failure);
         }
         self.program_error = self.program_error.take().or(program_error);
+    }
+
+    /// Whether the user is still waiting for the program's work.
+    fn is_awaited(&self) -> bool {
+        !matches!(self.program, Program::Over) && self.session.failure().is_none()
     }
 
     /// Waits for the work that a program left behind, since it may fault.
