@@ -20,9 +20,9 @@ impl Ladder {
         self.ceiling
     }
 
-    /// The highest rung that is no more than a rate, or else the lowest of all.
-    pub(super) fn at_most(self, rate: Rate) -> Rate {
-        self.rungs().find(|&rung| rung <= rate).unwrap_or(self.lowest())
+    /// The highest rung that is no more than some bits a second, or else the lowest of all.
+    pub(super) fn at_most(self, rate: f64) -> Rate {
+        self.rungs().find(|rung| rung.0 as f64 <= rate).unwrap_or(self.lowest())
     }
 
     /// The next rung above a rate, or else the ceiling.
@@ -58,9 +58,9 @@ mod tests {
             for pair in rungs.windows(2) {
                 assert!(pair[1] < pair[0] && pair[0].0 as f64 / (pair[1].0 as f64) < 1.19);
                 assert_eq!(ladder.above(pair[1]), pair[0]);
-                assert_eq!(ladder.at_most(Rate(pair[0].0 - 1)), pair[1]);
+                assert_eq!(ladder.at_most(pair[0].0 as f64 * 0.999_999), pair[1]);
             }
-            assert_eq!((ladder.above(ceiling), ladder.at_most(Rate(0))), (ceiling, Rate::LEAST));
+            assert_eq!((ladder.above(ceiling), ladder.at_most(0.0)), (ceiling, Rate::LEAST));
         }
     }
 

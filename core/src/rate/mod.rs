@@ -6,10 +6,13 @@
 //! that depend on the program can have leaked.
 
 mod controller;
+mod epoch;
 mod governor;
 mod ladder;
 mod ledger;
 mod moments;
+mod path;
+mod rival;
 mod units;
 
 pub use self::controller::{Controller, Sample};

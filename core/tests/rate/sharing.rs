@@ -1,0 +1,87 @@
+//! A stream beside other traffic.
+
+use crate::model::{Link, Stream, run};
+use crate::seed;
+
+/// Both flows have been running since before this.
+const MEASURED: std::ops::Range<f64> = 20.0..80.0;
+
+fn assert_shares(capacity: f64) {
+    let mut unfair = Vec::new();
+    for round_trip in [0.01, 0.04, 0.1] {
+        for buffer in [0.005, round_trip, 4.0 * round_trip] {
+            for cubic_first in [false, true] {
+                // The handshake's trains share a busy link in proportion to the rates.
+                let busy = Stream::measuring(capacity * 100.0 / (capacity + 100.0));
+                let (stream, cubic_start) = match cubic_first {
+                    true => (Stream { start: 10.0, ..busy }, 0.0),
+                    false => (Stream::measuring(capacity), 10.0),
+                };
+                let link = Link::new(capacity, round_trip, buffer);
+                let history = run(seed(), MEASURED.end, &[stream], |now| Link {
+                    has_cubic: now >= cubic_start,
+                    ..link
+                });
+                let cubic = history.mean(MEASURED, |it| it.cubic) / capacity;
+                let ours = history.mean(MEASURED, |it| it.delivered[0]) / capacity;
+                let case = format!(
+                    "{capacity} Mb/s, {round_trip} s, buffer {buffer} s, CUBIC first {cubic_first}: {cubic:.2} and ours {ours:.2}"
+                );
+                println!("{case}");
+                if cubic < 1.0 / 3.0 || ours < 0.2 {
+                    unfair.push(case);
+                }
+            }
+        }
+    }
+    assert!(unfair.is_empty(), "{unfair:#?}");
+}
+
+#[test]
+fn cubic_keeps_a_third_of_15_megabits() {
+    assert_shares(15.0);
+}
+
+#[test]
+fn cubic_keeps_a_third_of_50_megabits() {
+    assert_shares(50.0);
+}
+
+#[test]
+fn cubic_keeps_a_third_of_110_megabits() {
+    assert_shares(110.0);
+}
+
+#[test]
+fn cubic_keeps_a_third_of_200_megabits() {
+    assert_shares(200.0);
+}
+
+#[test]
+fn the_rate_returns_when_cubic_has_gone() {
+    let link = Link::new(110.0, 0.04, 0.04);
+    let history = run(seed(), 80.0, &[Stream::DEFAULT], |now| Link {
+        has_cubic: (5.0..30.0).contains(&now),
+        ..link
+    });
+    assert!(history.mean(20.0..30.0, |it| it.rate) < 50.0);
+    assert_eq!(history.mean(70.0..80.0, |it| it.rate), 100.0);
+}
+
+#[test]
+fn two_streams_share() {
+    for capacity in [15.0, 120.0] {
+        for buffer in [0.005, 0.05, 0.5] {
+            let first = Stream::measuring(capacity);
+            let second =
+                Stream { start: 10.0, ..Stream::measuring(capacity * 100.0 / (capacity + 100.0)) };
+            let history =
+                run(seed(), 120.0, &[first, second], |_| Link::new(capacity, 0.04, buffer));
+            let shares =
+                [0, 1].map(|flow| history.mean(20.0..120.0, |it| it.delivered[flow]) / capacity);
+            let case = format!("{shares:.2?} of {capacity} Mb/s with a buffer of {buffer} s");
+            println!("{case}");
+            assert!(shares[0].min(shares[1]) > 0.12 && shares[0] + shares[1] > 0.6, "{case}");
+        }
+    }
+}
