@@ -15,7 +15,8 @@ jobs:
     container:
       image: rust:1.95-bookworm
       # The tests kill processes and look for what is left, so something must reap orphans.
-      options: --init
+      # The network tests make namespaces and TUN devices.
+      options: --init --cap-add SYS_ADMIN --cap-add NET_ADMIN --device /dev/net/tun
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
