@@ -1,59 +1,78 @@
-//! How each end decides that a record is its flow's last.
+//! How each end decides that a packet is its path's last.
 //!
 //! A session of fixed length ends at that time. Any other ends at a step of the public
-//! [ladder](crate::length::ladder), which the client announces in a record of commands.
+//! [ladder](crate::length::ladder). Every packet from the client names the step up to which the session
+//! lasts, and says whether it ends there. The server never sends beyond the latest step that it has
+//! heard of, so losing the notice of the end cannot make it go on.
 
 use std::time::Duration;
 
 use crate::device::Direction;
 use crate::failure::Failure;
-use crate::flow::{Arrival, EndSignal};
-use crate::length::{Length, step_from};
-use crate::params::{Connection, Flow, SessionParams, TickSchedule};
+use crate::length::{Length, ladder, step_from};
+use crate::params::SessionParams;
 
-/// The client announces the end this long before the step of the ladder at which it falls.
+/// The client says this long before each step whether the session ends there.
 ///
-/// It never says so earlier. If it did, an attacker could hold records back and see from the
+/// It never says so earlier. If it did, an attacker could hold packets back and see from the
 /// server's stopping whether the program had ended before he began.
 const NOTICE: Duration = Duration::from_millis(200);
 
-/// What one end knows of when the session ends. All its flows share it, so they end together.
+/// What a packet says about the session's end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EndSignal {
+    /// The session lasts at least until the step of the ladder with this index.
+    pub step: u8,
+    /// It ends at that step.
+    pub closing: bool,
+    /// No packet follows on this path.
+    pub last: bool,
+}
+
+/// What one end knows of when the session ends. All its paths share it, so they end together.
 #[derive(Debug)]
 pub struct Ending {
-    /// Whether the end waits for a step of the ladder. Without padding it comes at once.
-    waits_for_step: bool,
-    /// When the records of commands are sent.
-    commands: TickSchedule,
+    is_client: bool,
+    /// Whether the end waits for a step of the ladder.
+    is_on_ladder: bool,
+    /// The latest step that the client has named, with its index.
+    promised: (u8, Duration),
     end: Option<Duration>,
-    program_ended: Option<Duration>,
     broken: Option<Failure>,
 }
 
 impl Ending {
-    /// At the session's start.
-    pub fn new(params: &SessionParams) -> Self {
+    /// At the session's start, for the end that sends one way.
+    pub fn new(params: &SessionParams, sends: Direction) -> Self {
         let end = match params.length {
             Length::Ladder => None,
             Length::Fixed(length) => Some(length),
         };
-        let commands = params.flow(Connection::Commands, Direction::Up).sends();
         Self {
-            waits_for_step: params.mode.is_padded(),
-            commands,
+            is_client: sends == Direction::Up,
+            is_on_ladder: params.mode.is_padded() && end.is_none(),
+            promised: step(0),
             end,
-            program_ended: None,
             broken: None,
         }
     }
 
-    /// Tells the client's end that the session is not needed any more. Returns when it will end.
-    pub fn program_ended(&mut self, now: Duration) -> Duration {
-        self.program_ended.get_or_insert(now);
-        let next_record = self.commands.tick_from(now);
-        self.end.unwrap_or_else(|| self.step_announced_at(next_record).max(now))
+    /// For the client: the earliest end, if the session is not needed from now on.
+    pub fn earliest_end(&self, now: Duration) -> Duration {
+        let soonest = || match self.is_on_ladder {
+            // A packet is sealed ahead of its tick, and may have named a later step already.
+            true => step_from(now + NOTICE).max(self.promised.1),
+            false => now,
+        };
+        self.end.unwrap_or_else(soonest)
     }
 
-    /// Ends every flow at its next tick. Only what the observer did or can see may lead here.
+    /// Settles the end, unless it is settled.
+    pub fn end_at(&mut self, end: Duration) {
+        self.end.get_or_insert(end);
+    }
+
+    /// Ends every path at its next tick. Only what the observer did or can see may lead here.
     pub fn break_off(&mut self, failure: Failure) {
         self.end = Some(Duration::ZERO);
         self.broken.get_or_insert(failure);
@@ -69,107 +88,112 @@ impl Ending {
         self.end
     }
 
-    /// What the record of a flow that is due at `due` must say.
-    pub fn signal(&mut self, flow: &Flow, due: Duration) -> EndSignal {
-        let for_commands = flow.connection == Connection::Commands;
-        let mut closing = false;
-        // A record that was held up must not speak of an end that came after its tick. Whoever held
-        // it up would learn whether the program had ended by a time of his own choosing.
-        let program_ended = self.program_ended.is_some_and(|time| time <= due);
-        if for_commands && program_ended && self.end.is_none() {
-            let step = self.step_announced_at(due);
-            // The notice goes in the last record that can still announce this step.
-            closing =
-                !self.waits_for_step || step != self.step_announced_at(due + self.commands.period);
-            self.end = closing.then_some(step);
-        }
+    /// This end may send the ticks before this time.
+    pub fn horizon(&self) -> Duration {
+        let waits = !self.is_client && self.is_on_ladder && self.end.is_none();
+        if waits { self.promised.1 } else { Duration::MAX }
+    }
+
+    /// What the packets that are due at `due` must say. Those that were held up say only what they
+    /// would have said on time.
+    pub fn signal(&mut self, due: Duration) -> EndSignal {
         let last = self.end.is_some_and(|end| due >= end);
-        EndSignal { closing, last, failure: for_commands.then(|| self.broken.clone()).flatten() }
-    }
-
-    /// For the client, whose records go on from `time` after a cut. Returns when the session ends,
-    /// if a record before then said so or would have. The server is told with
-    /// [`learn`](Self::learn), so a cut moves no end.
-    pub fn resume(&mut self, time: Duration) -> Option<Duration> {
-        let step = |time| self.step_announced_at(self.commands.tick_from(time));
-        let missed = self.program_ended.map(step).filter(|&missed| missed < step(time));
-        self.end = self.end.or(missed);
-        self.end
-    }
-
-    /// For the server: takes what [`resume`](Self::resume) gave the client.
-    pub fn learn(&mut self, end: Option<Duration>) {
-        self.end = self.end.or(end);
-    }
-
-    /// Takes note of what a record from the other end says.
-    pub fn on_record(&mut self, arrival: &Arrival) {
-        if arrival.header.closing && self.end.is_none() {
-            self.end = Some(self.step_announced_at(arrival.due));
+        if !(self.is_client && self.is_on_ladder) || self.broken.is_some() {
+            return EndSignal { last, ..EndSignal::default() };
         }
-        if let Some(failure) = arrival.failure.as_ref().filter(|_| arrival.header.last) {
+        while self.promised.1 <= due + NOTICE && self.end != Some(self.promised.1) {
+            self.promised = step(self.promised.0.saturating_add(1));
+        }
+        let (step, time) = self.promised;
+        EndSignal { step, closing: time <= due + NOTICE, last }
+    }
+
+    /// Takes note of what a packet from the other end says.
+    pub fn on_signal(&mut self, signal: EndSignal, failure: Option<&Failure>) {
+        if let Some(failure) = failure {
             // The other end's reason explains any closed socket that we may have noticed first.
             self.broken.take_if(|ours| matches!(ours, Failure::Link(_)));
-            self.break_off(failure.clone());
+            return self.break_off(failure.clone());
+        }
+        if self.is_client {
+            return;
+        }
+        if signal.step > self.promised.0 {
+            self.promised = step(signal.step);
+        }
+        if signal.closing {
+            self.end_at(self.promised.1);
+        } else if signal.last {
+            self.end_at(Duration::ZERO);
         }
     }
+}
 
-    /// The end that a notice means, if its record is due then.
-    fn step_announced_at(&self, due: Duration) -> Duration {
-        if self.waits_for_step { step_from(due + NOTICE) } else { Duration::ZERO }
-    }
+fn step(index: u8) -> (u8, Duration) {
+    (index, ladder().nth(index.into()).unwrap_or(Duration::MAX))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// When the notice and the last record are due, for a program that ends at `ended_ms`.
-    fn notice_and_last(ended_ms: u64) -> (u128, u128) {
-        let params = SessionParams::default();
-        let flow = params.flow(Connection::Commands, Direction::Up);
-        let mut ending = Ending::new(&params);
-        let mut notice = 0;
-        let mut promised = None;
-        for due in (0..).map(|index| flow.sends().tick(index)) {
-            if due >= Duration::from_millis(ended_ms) && promised.is_none() {
-                promised = Some(ending.program_ended(Duration::from_millis(ended_ms)));
+    const fn ms(count: u64) -> Duration {
+        Duration::from_millis(count)
+    }
+
+    fn ending(sends: Direction) -> Ending {
+        Ending::new(&SessionParams::default(), sends)
+    }
+
+    /// When the first notice and the last packet are due, for a program that ends at `ended`.
+    fn notice_and_last(ended: u64) -> (u64, u64) {
+        let mut client = ending(Direction::Up);
+        let mut notice = None;
+        for due in 0.. {
+            if due == ended {
+                client.end_at(client.earliest_end(ms(ended)));
             }
-            let end = ending.signal(&flow, due);
-            notice = if end.closing { due.as_millis() } else { notice };
-            if end.last {
-                assert_eq!(ending.end(), promised);
-                return (notice, due.as_millis());
+            let signal = client.signal(ms(due));
+            notice = notice.or(signal.closing.then_some(due));
+            if signal.last {
+                return (notice.unwrap(), due);
             }
         }
         unreachable!()
     }
 
     #[test]
-    fn a_late_record_says_only_what_it_would_have_said_on_time() {
-        let params = SessionParams::default();
-        let flow = params.flow(Connection::Commands, Direction::Up);
-        let mut ending = Ending::new(&params);
-        ending.program_ended(Duration::from_millis(900));
-        let closes = |ms| ending.signal(&flow, Duration::from_millis(ms)).closing;
-        assert_eq!([800, 1048].map(closes), [false, true]);
-    }
-
-    #[test]
-    fn a_resumption_tells_of_the_end_no_sooner_than_its_notice_would_have() {
-        let told = |ended_ms, resumed_ms| {
-            let mut ending = Ending::new(&SessionParams::default());
-            ending.program_ended(Duration::from_millis(ended_ms));
-            ending.resume(Duration::from_millis(resumed_ms)).map(|end| end.as_millis())
-        };
-        assert_eq!([told(801, 1048), told(1048, 1048), told(1049, 1049)], [None; 3]);
-        assert_eq!([told(801, 1049), told(1048, 1049), told(801, 9000)], [Some(1250); 3]);
-    }
-
-    #[test]
     fn the_notice_shows_no_more_than_the_step() {
         assert_eq!([0, 1, 500, 800].map(notice_and_last), [(800, 1000); 4]);
-        assert_eq!([801, 900, 1048].map(notice_and_last), [(1048, 1252); 3]);
-        assert_eq!(notice_and_last(1049), (1360, 1564));
+        assert_eq!([801, 900, 1050].map(notice_and_last), [(1050, 1250); 3]);
+        assert_eq!(notice_and_last(1051), (1362, 1562));
+    }
+
+    #[test]
+    fn a_late_packet_says_only_what_it_would_have_said_on_time() {
+        let mut client = ending(Direction::Up);
+        client.end_at(client.earliest_end(ms(900)));
+        let said = [799, 800, 1049, 1050, 9000].map(|due| client.signal(ms(due)));
+        let expected = [(0, false), (1, false), (1, false), (1, true), (1, true)];
+        assert_eq!(said.map(|it| (it.step, it.closing)), expected);
+    }
+
+    #[test]
+    fn a_step_that_a_sealed_packet_has_passed_is_not_the_end() {
+        let mut client = ending(Direction::Up);
+        client.signal(ms(800));
+        assert_eq!(client.earliest_end(ms(799)), ms(1250));
+    }
+
+    #[test]
+    fn a_server_goes_only_as_far_as_its_client_has_said() {
+        let mut server = ending(Direction::Down);
+        let mut hear = |step, closing| {
+            server.on_signal(EndSignal { step, closing, last: false }, None);
+            (server.horizon(), server.end())
+        };
+        assert_eq!([hear(0, false), hear(2, false)], [(ms(1000), None), (ms(1562), None)]);
+        assert_eq!(hear(1, false), (ms(1562), None));
+        assert_eq!(hear(2, true), (Duration::MAX, Some(ms(1562))));
     }
 }

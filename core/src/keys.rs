@@ -1,8 +1,8 @@
 //! The key schedule: a key for each purpose, GPU, connection, direction and epoch.
 //!
-//! TLS exports one secret for each connection. [`FlowSecrets`] are derived from that, and each of them
-//! starts a [`Chain`] of keys. [`protection`](crate::protection) says which chain seals what, and
-//! chooses the counters that [`nonce`] turns into nonces.
+//! TLS exports a secret for each path, from which [`wire`](crate::wire) derives the keys of packets, and one
+//! for the session. [`FlowSecrets`] are derived from that. Each secret starts a [`Chain`] of keys, and
+//! every nonce is a counter.
 
 use serde::{Deserialize, Serialize};
 
@@ -29,16 +29,19 @@ pub trait Cipher: Send + Sized {
     #[must_use]
     fn open(&self, nonce: Nonce, associated: &[u8], data: &mut [u8], mac: &[u8; MAC_BYTES])
     -> bool;
+
+    /// Some bytes that a random sample selects. A key that is used for this is used for nothing else.
+    fn keystream(&self, sample: [u8; MAC_BYTES]) -> [u8; 8] {
+        let mut bytes = [0; 8];
+        self.seal(std::array::from_fn(|index| sample[index]), &[], &mut bytes);
+        bytes
+    }
 }
 
 /// The secrets of one flow. Each starts a [`Chain`].
 ///
 /// Secrets are boxed throughout, since moving one would leave a copy that nothing wipes.
 pub struct FlowSecrets {
-    /// For headers.
-    pub header: Box<Key>,
-    /// For bodies that a CPU seals and a CPU opens, the server's own cover among them.
-    pub host: Box<Key>,
     /// For bodies that the GPU seals or opens.
     pub gpu: Box<Key>,
     /// The same, for the workers that follow each restart.
@@ -46,7 +49,7 @@ pub struct FlowSecrets {
 }
 
 impl FlowSecrets {
-    /// Derives them from the secret that a connection's handshake exported.
+    /// Derives them from the secret that the session's first handshake exported.
     pub fn derive<C: Cipher>(
         exported: &Key,
         gpu: u8,
@@ -58,12 +61,7 @@ impl FlowSecrets {
             let label = [b"evenbeat ", purpose, &flow].concat();
             Box::new(C::derive(exported, &label))
         };
-        Self {
-            header: secret(b"header"),
-            host: secret(b"host"),
-            gpu: secret(b"gpu"),
-            restarts: RestartSecrets::new(secret(b"restarts")),
-        }
+        Self { gpu: secret(b"gpu"), restarts: RestartSecrets::new(secret(b"restarts")) }
     }
 }
 
@@ -115,13 +113,18 @@ pub struct Chain<C> {
 impl<C: Cipher> Chain<C> {
     /// Starts at epoch zero.
     pub fn new(secret: &Key, flow: &Flow) -> Self {
+        Self::with_epoch(secret, flow.epoch_records)
+    }
+
+    /// The same, for epochs of so many counters.
+    pub(crate) fn with_epoch(secret: &Key, epoch_records: u64) -> Self {
         let key = Box::new(C::derive(secret, b"key"));
         Self {
             next: Box::new(C::derive(secret, b"next")),
             cipher: C::new(&key),
             key,
             epoch: 0,
-            epoch_records: flow.epoch_records,
+            epoch_records,
         }
     }
 
@@ -145,6 +148,16 @@ impl<C: Cipher> Chain<C> {
             self.cipher = C::new(&self.key);
         }
         Ok(())
+    }
+
+    /// A copy that has moved on to a counter's epoch, if that is later by at most `most`.
+    pub(crate) fn ahead(&self, counter: u64, most: u64) -> Option<Self> {
+        (counter / self.epoch_records)
+            .checked_sub(self.epoch)
+            .filter(|skip| (1..=most).contains(skip))?;
+        let next = Self::with_epoch(&self.next, self.epoch_records);
+        let mut later = Self { epoch: self.epoch + 1, ..next };
+        later.advance(counter).ok().map(|()| later)
     }
 
     /// The current epoch's key.

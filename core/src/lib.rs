@@ -9,7 +9,7 @@
 //!           Request            Instruction                 Instruction           calls on
 //! process ----------> Client -------------> Sender ==> Receiver -----> Worker ----------> Device
 //!         <----------        <------------- Receiver <== Sender <-----
-//!           Notice               Report           records        Report
+//!           Notice               Report           packets        Report
 //! ```
 //!
 //! # The two ends
@@ -25,11 +25,12 @@
 //!
 //! | module | decides |
 //! | --- | --- |
-//! | [`schedule`], [`params`] | the public sizes and rates, and from those the ticks of each flow |
-//! | [`flow`] | when each record is sent, and what is sent again after a cut |
-//! | [`protection`], [`keys`], [`record`] | how a record is sealed and opened, and with which key and nonce |
+//! | [`schedule`], [`params`] | the public sizes and rates, and from those the ticks of each lane |
+//! | [`wire`] | when each packet is sent, what it holds, and what is sent again |
+//! | [`rate`] | how the rate follows the network, and what `--leak-bits` may change |
+//! | [`keys`], [`record`] | the keys, and the records in which commands and data travel |
 //! | [`link`] | when a link counts as cut or broken, and how long it has to resume |
-//! | [`length`], [`ending`] | when the session ends, and how both ends agree on its last record |
+//! | [`length`], [`ending`] | when the session ends, and how both ends agree on its last packet |
 //! | [`restart`] | how workers are replaced with no change on the wire |
 //!
 //! # The rest
@@ -41,11 +42,11 @@
 //!
 //! # The rule
 //!
-//! Only the schedule sends. A request is queued, and waits for a record or a submission that would
+//! Only the schedule sends. A request is queued, and waits for a packet or a submission that would
 //! have been made anyway. So nothing that decides a time or a size may be told what the program has
 //! asked for.
 //!
-//! Start with [`client::Client::request`], [`flow::Sender::poll`] and [`worker::Worker::poll`].
+//! Start with [`client::Client::request`], [`wire::Sender::poll`] and [`worker::Worker::poll`].
 
 #![forbid(unsafe_code)]
 
@@ -58,7 +59,6 @@ mod credit;
 pub mod device;
 pub mod ending;
 pub mod failure;
-pub mod flow;
 mod gpu_op;
 pub mod graph;
 pub mod keys;
@@ -69,10 +69,10 @@ mod message;
 pub mod order;
 pub mod params;
 pub mod program;
-pub mod protection;
 pub mod rate;
 pub mod record;
 pub mod restart;
 pub mod schedule;
 pub mod self_test;
+pub mod wire;
 pub mod worker;

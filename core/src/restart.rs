@@ -2,7 +2,7 @@
 //!
 //! Every record's header names a [`Generation`] of workers, and nothing else is said.
 //!
-//! 1. The client stops sending content, and names the next generation in its cover.
+//! 1. The client stops sending content, and names the next generation in a record of cover.
 //! 2. Once all of a server's flows up have carried such cover, nothing for the old workers is on its
 //!    way. The server ends them and starts new ones, and then names their generation too.
 //! 3. Once all flows down have done so, nothing from the old workers is on its way, and both ends

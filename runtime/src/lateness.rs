@@ -1,4 +1,4 @@
-//! How long after their ticks the records of this process have been sent, on all its links.
+//! How long after their ticks the packets of this process have been sent, on all its links.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;

@@ -6,7 +6,7 @@
 //! ```text
 //!            client machine                              server machine
 //! program <-> client::Session  <==== link ====>  server::Server <-> worker::run <-> GPU
-//!      shared memory          records over TCP              shared memory
+//!      shared memory          packets, UDP or TCP           shared memory
 //! ```
 //!
 //! # The programs
@@ -23,10 +23,11 @@
 //!
 //! | module | job |
 //! | --- | --- |
-//! | `handshake`, `tls`, [`identity`] | Prove both ends' keys, agree on the parameters, and derive the secrets of records. |
-//! | `link` | Two threads for each connection, one to send and one to receive. Both ends run the same ones. |
+//! | `handshake`, `tls`, [`identity`] | Prove both ends' keys, agree on the parameters, and find a route, and derive the secrets. |
+//! | `link` | Two threads for each path, one to send and one to receive. Both ends run the same ones. |
 //! | `clock`, [`cores`] | The session's time, and cores on which the program cannot delay those threads. |
 //! | `cipher` | AES-256-GCM and HKDF, for the core's [`Cipher`](evenbeat_core::keys::Cipher). |
+//! | `datagram`, `stamps` | UDP sockets, proofs of address, and the kernel's times of arrival. |
 //! | `net`, `overload` | Sockets with deadlines, and whom to drop when there are too many. |
 //!
 //! # Where to start
@@ -41,7 +42,7 @@ mod cipher;
 pub mod client;
 mod clock;
 pub mod cores;
-
+mod datagram;
 mod handshake;
 pub mod identity;
 mod lateness;
@@ -52,6 +53,7 @@ pub mod probe;
 pub mod relay;
 mod schedule;
 pub mod server;
+mod stamps;
 mod text;
 mod tls;
 
@@ -62,6 +64,7 @@ pub use cipher::{HostCipher, random};
 pub use clock::oversleeps;
 pub use handshake::{HandshakeError, HandshakeFault};
 pub use lateness::take_lateness;
+pub use link::LinkStatus;
 pub use schedule::{LoadScheduleError, load_schedule, preset_named};
 pub use text::read_trusted_text;
 

@@ -55,12 +55,14 @@ pub(crate) fn read_by(
     Ok(())
 }
 
-/// Sets an option that rustix lacks, and that a socket can do without.
+/// Sets an option that rustix lacks, and that a socket can do without. Says whether it was set.
 #[expect(unsafe_code, reason = "it calls the C library")]
-pub(crate) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int) {
+pub(crate) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int) -> bool {
     let len = size_of::<c_int>() as socklen_t;
     // SAFETY: the kernel reads `len` bytes of the value.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len) };
+    unsafe {
+        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len) == 0
+    }
 }
 
 /// Reads such an option. It is zero if the kernel lacks it.

@@ -7,16 +7,16 @@
 //! and so does `evenbeat audit` when it attacks a simulated session.
 //!
 //! ```text
-//! Process <-> core's Client <-> Wire (one for each flow) <-> core's Worker <-> Bus <-> simulated GPU
-//!                               \______________ one SimNode for each GPU _______________________/
+//! Process <-> core's Client <-> Wire (one each way) <-> core's Worker <-> Bus <-> simulated GPU
+//!                               one SimLink a server    \________ one SimNode for each GPU _______/
 //! ```
 //!
 //! | module | stands in for | lets a test |
 //! | --- | --- | --- |
 //! | [`sim`] | the clock | run until something holds, cut a link, and compare traces |
 //! | [`process`] | the program | make requests, and check their results |
-//! | [`threads`] | a connection's sending and receiving threads | make them slow, or suspend them |
-//! | [`wire`] | the network, one way | read every record, and delay or tamper with any |
+//! | [`threads`], [`records`] | a path's sending and receiving threads, and their rings | make them slow, or suspend them |
+//! | [`wire`], [`network`] | the network, one way | read every packet, and lose, delay or tamper with any |
 //! | [`link`] | the threads that close and resume a link | choose what an attempt to resume meets |
 //! | [`node`] | the server's share of one GPU | stall or kill its worker |
 //! | [`cpu`], [`rings`] | the worker's thread, its copy threads and its shared memory | make them slow, and read what waits |
@@ -34,10 +34,13 @@ mod calls;
 pub mod cpu;
 pub mod link;
 pub mod monitor;
+pub mod network;
 pub mod node;
 pub mod nonces;
 pub mod process;
+pub mod records;
 pub mod rings;
+mod server;
 pub mod sim;
 pub mod threads;
 pub mod wire;

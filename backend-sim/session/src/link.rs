@@ -6,44 +6,49 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use evenbeat_core::device::Direction;
+use evenbeat_core::device::{Direction, Key};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{
-    AttemptFailure, AttemptStage, CutReason, FlowFault, LinkState, Reaction, Redial, RedialStep,
+    AttemptFailure, AttemptStage, CutReason, LinkState, PathFault, Reaction, Redial, RedialStep,
     ResumeWait,
 };
 use evenbeat_core::params::SessionParams;
-use evenbeat_core::restart::{Generation, GenerationBarrier};
+use evenbeat_core::rate::Governor;
+use evenbeat_core::wire::{Feedback, Path, Route};
 
+use crate::records::Records;
+use crate::threads::Surroundings;
 use crate::wire::Wire;
 
 pub struct SimLink {
     pub client: LinkEnd,
     pub server: LinkEnd,
+    /// One for each path.
+    pub up: Vec<Wire>,
+    pub down: Vec<Wire>,
+    /// What the next handshake finds. Its number of paths must stay.
+    pub route: Route,
     /// What an attempt to resume meets.
-    pub path: Path,
+    pub dial: Dial,
     /// When each attempt began.
     pub attempts: Vec<Duration>,
     /// Times at which it is going to be [cut](crate::sim::SimSession::cut).
     pub planned_cuts: Vec<Range<Duration>>,
-    /// When the path opens, and both ends learn that their old connections have closed.
+    /// When the way opens, and both ends learn that their old connections have closed.
     pub(crate) heals: Option<Duration>,
-    /// What the server's flows up have named, and when the workers for that will have started.
-    pub(crate) barrier: GenerationBarrier,
-    pub(crate) restarts: Option<(Duration, Generation)>,
 }
 
 /// What becomes of a new connection to the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Path {
+pub enum Dial {
     Open,
     /// The attempt gets as far as this stage, and then times out.
     Hangs(AttemptStage),
     NothingListens,
     /// A server answers that does not know the session.
     Rejects,
-    /// The handshake succeeds, but every record that goes this way is lost.
-    LosesRecords(Direction),
+    /// The handshake succeeds, but every packet that goes this way is lost.
+    LosesPackets(Direction),
 }
 
 pub struct LinkEnd {
@@ -53,10 +58,12 @@ pub struct LinkEnd {
     /// When this end was done with the link, and why if it was lost.
     pub outcome: Option<(Duration, Result<(), Failure>)>,
     sends: Direction,
+    /// One for each path.
+    feedback: Vec<Feedback>,
     phase: Phase,
     must_close: bool,
     /// Failures that have yet to be reported.
-    pub(crate) breaks: Vec<Failure>,
+    pub breaks: Vec<Failure>,
 }
 
 /// Each time is that at which the end next acts by itself.
@@ -71,41 +78,94 @@ enum Phase {
 }
 
 impl SimLink {
-    pub(crate) fn new(params: &SessionParams) -> Self {
+    /// `server` keeps the keys of a session's links apart.
+    pub fn new(params: &SessionParams, route: Route, server: u8) -> Self {
+        assert!(route.fits(params));
+        let wires = |direction| {
+            let wire = |index| {
+                let secret = Key(std::array::from_fn(|at| [server, index][at % 2]));
+                Wire::new(Path::new(params, route.paths, index, direction), &route, secret)
+            };
+            (0..route.paths).map(wire).collect()
+        };
         Self {
-            client: LinkEnd::new(params, Direction::Up),
-            server: LinkEnd::new(params, Direction::Down),
-            path: Path::Open,
+            client: LinkEnd::new(params, Direction::Up, route.paths),
+            server: LinkEnd::new(params, Direction::Down, route.paths),
+            up: wires(Direction::Up),
+            down: wires(Direction::Down),
+            route,
+            dial: Dial::Open,
             attempts: Vec::new(),
             planned_cuts: Vec::new(),
             heals: None,
-            barrier: GenerationBarrier::new(
-                usize::from(params.gpus) * params.connections().count(),
-            ),
-            restarts: None,
         }
     }
 
-    /// When the link next acts by itself. A server that waits for a client which is done counts only if
-    /// it is `followed`.
-    pub(crate) fn next_event(&self, followed: bool) -> Option<Duration> {
+    pub fn wires(&self) -> impl Iterator<Item = &Wire> {
+        self.up.iter().chain(&self.down)
+    }
+
+    pub fn wires_mut(&mut self) -> impl Iterator<Item = &mut Wire> {
+        self.up.iter_mut().chain(&mut self.down)
+    }
+
+    /// Lets both ends take all that has arrived.
+    pub fn receive(&mut self, now: Duration, records: &mut dyn Records) {
+        for (wires, end) in [(&mut self.up, &mut self.server), (&mut self.down, &mut self.client)] {
+            for (index, wire) in wires.iter_mut().enumerate() {
+                while let Some(outcome) = wire.receive(now, &mut end.surroundings(index, records)) {
+                    match outcome {
+                        Ok(failure) => end.breaks.extend(failure),
+                        Err(fault) => end.on_fault(fault),
+                    }
+                    if end.sends == Direction::Up {
+                        records.on_packet_down(now);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lets both ends send all that is due. The governor is the client's.
+    pub fn send(&mut self, now: Duration, records: &mut dyn Records, governor: &mut Governor) {
+        for (wires, end) in [(&mut self.up, &mut self.client), (&mut self.down, &mut self.server)] {
+            for (index, wire) in wires.iter_mut().enumerate() {
+                while let Some(outcome) =
+                    wire.send(now, &mut end.surroundings(index, records), governor)
+                {
+                    outcome.unwrap_or_else(|fault| end.on_fault(fault));
+                }
+            }
+        }
+    }
+
+    /// When anything next happens on it. A sender without padding looks for content every `idle`. A
+    /// server that waits for a client which is done counts only if it is `followed`.
+    pub fn next_event(
+        &self,
+        now: Duration,
+        idle: Duration,
+        followed: bool,
+        records: &mut dyn Records,
+    ) -> Option<Duration> {
         let next_cut = self.planned_cuts.iter().map(|cut| cut.start).min();
         let is_alone =
             self.client.outcome.is_some() && matches!(self.server.phase, Phase::Waiting(..));
         let server = self.server.next_wake().filter(|_| followed || !is_alone);
-        [next_cut, self.heals, self.client.next_wake(), server].into_iter().flatten().min()
+        let on_wires = self.wires().map(|wire| wire.next_event(now, idle, records));
+        on_wires.chain([next_cut, self.heals, self.client.next_wake(), server]).flatten().min()
     }
 
-    /// Does all that is due, given all of the link's wires.
-    pub(crate) fn advance(&mut self, now: Duration, wires: &mut [&mut Wire]) {
-        self.client.watch_threads(now, wires);
-        self.server.watch_threads(now, wires);
+    /// Lets it close or resume, as far as that is due.
+    pub fn advance(&mut self, now: Duration) {
+        self.client.watch_threads(now, &mut self.up, &mut self.down);
+        self.server.watch_threads(now, &mut self.down, &mut self.up);
         self.server.await_client(now);
-        while self.redial(now, wires) {}
+        while self.redial(now) {}
     }
 
     /// Takes the client's next step, and says whether one was due.
-    fn redial(&mut self, now: Duration, wires: &mut [&mut Wire]) -> bool {
+    fn redial(&mut self, now: Duration) -> bool {
         let Phase::Redialling(wake, redial, failure) = &mut self.client.phase else { return false };
         if now < *wake {
             return false;
@@ -116,50 +176,51 @@ impl SimLink {
             Ok(RedialStep::Sleep(time)) => *wake = now + time,
             Ok(RedialStep::Attempt) => {
                 self.attempts.push(now);
-                match self.path {
-                    Path::Open | Path::LosesRecords(_) => self.reach_server(now, wires),
-                    Path::Hangs(stage) => {
+                match self.dial {
+                    Dial::Open | Dial::LosesPackets(_) => self.reach_server(now),
+                    Dial::Hangs(stage) => {
                         *wake = now + redial.timeout(stage, now);
                         *failure = Some(AttemptFailure::Other("it timed out".into()));
                     }
-                    Path::NothingListens => {
+                    Dial::NothingListens => {
                         *failure = Some(AttemptFailure::NothingListens("it was refused".into()));
                     }
-                    Path::Rejects => *failure = Some(AttemptFailure::Rejected("no".into())),
+                    Dial::Rejects => *failure = Some(AttemptFailure::Rejected("no".into())),
                 }
             }
         }
         true
     }
 
-    fn reach_server(&mut self, now: Duration, wires: &mut [&mut Wire]) {
+    fn reach_server(&mut self, now: Duration) {
         if self.server.outcome.is_none() {
             let reaction = self.server.state.on_redial();
             self.server.react(reaction);
-            self.server.watch_threads(now, wires);
+            self.server.watch_threads(now, &mut self.down, &mut self.up);
         }
         if let Some((_, outcome)) = &self.server.outcome {
             return self.client.finish(now, outcome.clone());
         }
         assert!(matches!(self.server.phase, Phase::Waiting(..)), "the server ignores its client");
-        self.server.state.on_end_announced(self.client.state.end_to_announce(now));
-        for wire in wires {
-            wire.resume(now);
-            if self.path == Path::LosesRecords(wire.flow.direction) {
+        for wire in self.up.iter_mut().chain(&mut self.down) {
+            wire.resume(&self.route, now);
+            if self.dial == Dial::LosesPackets(wire.path.direction) {
                 wire.sever();
             }
         }
         for end in [&mut self.client, &mut self.server] {
             end.state.on_connected();
+            end.feedback.fill_with(Feedback::default);
             end.phase = Phase::Carrying;
         }
     }
 }
 
 impl LinkEnd {
-    fn new(params: &SessionParams, sends: Direction) -> Self {
+    fn new(params: &SessionParams, sends: Direction, paths: u8) -> Self {
         Self {
-            state: LinkState::new(params),
+            state: LinkState::new(params, sends),
+            feedback: (0..paths).map(|_| Feedback::default()).collect(),
             cuts: Vec::new(),
             outcome: None,
             sends,
@@ -169,8 +230,15 @@ impl LinkEnd {
         }
     }
 
-    /// One of this end's threads has stopped early.
-    pub(crate) fn on_fault(&mut self, fault: FlowFault) {
+    fn surroundings<'a>(
+        &'a mut self,
+        path: usize,
+        records: &'a mut dyn Records,
+    ) -> Surroundings<'a> {
+        Surroundings { feedback: &mut self.feedback[path], link: &mut self.state, records }
+    }
+
+    fn on_fault(&mut self, fault: PathFault) {
         let reaction = self.state.on_fault(fault);
         self.react(reaction);
     }
@@ -193,29 +261,29 @@ impl LinkEnd {
     }
 
     /// Closes the connections once this end's threads have stopped or must, and asks what follows.
-    fn watch_threads(&mut self, now: Duration, wires: &mut [&mut Wire]) {
+    fn watch_threads(&mut self, now: Duration, outgoing: &mut [Wire], incoming: &mut [Wire]) {
         let must_close = std::mem::take(&mut self.must_close);
-        let outgoing = || wires.iter().filter(|wire| wire.flow.direction == self.sends);
-        let incoming = || wires.iter().filter(|wire| wire.flow.direction != self.sends);
-        let is_sending = outgoing().any(|wire| wire.sending.is_running());
+        let is_sending = outgoing.iter().any(|wire| wire.sending.is_running());
+        let is_receiving = incoming.iter().any(|wire| wire.receiving.is_running());
         if matches!(self.phase, Phase::Carrying) && !is_sending {
             self.phase = Phase::Lingering(now + self.state.linger());
         }
         let closes = match self.phase {
             Phase::Carrying => must_close,
-            Phase::Lingering(until) => {
-                must_close || now >= until || !incoming().any(|wire| wire.receiving.is_running())
-            }
+            Phase::Lingering(until) => must_close || now >= until || !is_receiving,
             _ => false,
         };
         if !closes {
             return;
         }
-        let all_received = incoming().all(|wire| wire.receiving.receiver.has_received());
-        for wire in wires {
-            if wire.flow.direction == self.sends { wire.close(now) } else { wire.receiving.stop() }
+        if is_receiving {
+            // Closing the sockets ends a receiver as the other end's closing them would.
+            let _ = self.state.on_fault(PathFault::Cut(CutReason::Closed));
         }
-        match self.state.on_closed(now, all_received) {
+        let all_carried = outgoing.iter().all(|wire| wire.sending.sender.has_got_through());
+        outgoing.iter_mut().for_each(|wire| wire.close(now));
+        incoming.iter_mut().for_each(|wire| wire.receiving.stop());
+        match self.state.on_closed(now, all_carried) {
             Err(failure) => self.finish(now, Err(failure)),
             Ok(None) => self.finish(now, Ok(())),
             Ok(Some(outage)) => {

@@ -1,4 +1,4 @@
-//! One GPU's share of a session: its wires, its worker and its bus.
+//! One GPU's share of a session: the ends of its channels, its worker and its bus.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -10,28 +10,21 @@ use evenbeat_core::device::{Device, Direction, GpuId, Key, Setup};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets, RestartSecrets};
 use evenbeat_core::params::{Connection, Flow, PeerChannel, SessionParams};
-use evenbeat_core::record::Header;
+use evenbeat_core::record::{BodyCipher, Header};
 use evenbeat_core::restart::Generation;
-use evenbeat_core::worker::{self, Worker, enters_ring, ring_records};
+use evenbeat_core::worker::{self, Worker, ring_records};
 
 use crate::bus::Bus;
 use crate::cpu::Cpu;
-use crate::link::SimLink;
 use crate::monitor::{self, Monitor};
 use crate::nonces::Watched;
 use crate::rings::SimRings;
-use crate::wire::Wire;
 
-const DELAY: Duration = Duration::from_micros(170);
-/// How long a server takes to replace its workers.
-const RESTART_TIME: Duration = Duration::from_millis(15);
 /// One secret for all connections, so that only the labels keep their keys apart.
 const SECRET: Key = Key([7; 32]);
 
 pub struct SimNode {
     pub gpu: GpuId,
-    pub up: Vec<Wire>,
-    pub down: Vec<Wire>,
     pub bus: Bus,
     pub worker: Option<Worker<Watched>>,
     pub rings: SimRings,
@@ -52,24 +45,24 @@ pub struct SimNode {
     /// What the server says once it finds the worker dead.
     death: Option<Failure>,
     restart_secrets: Vec<[RestartSecrets; 2]>,
+    /// The client's, up and down, for each connection.
+    ciphers: Vec<[BodyCipher<Watched>; 2]>,
     config: SimConfig,
 }
 
 impl SimNode {
     pub(crate) fn new(params: &SessionParams, gpu: GpuId, config: &SimConfig) -> Self {
-        let mut up = Vec::new();
-        let mut down = Vec::new();
+        let mut ciphers = Vec::new();
         let mut secrets = Vec::new();
         let mut restart_secrets = Vec::new();
         for connection in params.connections() {
-            let [to_gpu, from_gpu] = [(Direction::Up, &mut up), (Direction::Down, &mut down)].map(
-                |(direction, wires)| {
-                    let secrets =
-                        FlowSecrets::derive::<Watched>(&SECRET, gpu.0, connection, direction);
-                    wires.push(Wire::new(params.flow(connection, direction), &secrets, DELAY));
-                    secrets
-                },
+            let ways = [Direction::Up, Direction::Down];
+            let both =
+                ways.map(|way| FlowSecrets::derive::<Watched>(&SECRET, gpu.0, connection, way));
+            ciphers.push(
+                ways.map(|way| BodyCipher::new(params.flow(connection, way), &both[way as usize])),
             );
+            let [to_gpu, from_gpu] = both;
             secrets.push(GpuSecrets { up: to_gpu.gpu, down: from_gpu.gpu });
             restart_secrets.push([to_gpu.restarts, from_gpu.restarts]);
         }
@@ -92,20 +85,10 @@ impl SimNode {
             death: Some(aborted()),
             restart_secrets,
             config: config.clone(),
-
+            ciphers,
             gpu,
-            up,
-            down,
             bus,
         }
-    }
-
-    pub fn wires(&self) -> impl Iterator<Item = &Wire> {
-        self.up.iter().chain(&self.down)
-    }
-
-    pub fn wires_mut(&mut self) -> impl Iterator<Item = &mut Wire> {
-        self.up.iter_mut().chain(&mut self.down)
     }
 
     /// Whether the worker waits for a command, as it does in a mode without padding.
@@ -141,70 +124,74 @@ impl SimNode {
         self.is_dismissed = false;
     }
 
-    pub(crate) fn receive(
-        &mut self,
-        params: &SessionParams,
-        now: Duration,
-        client: &mut Client,
-        link: &mut SimLink,
-    ) {
-        let first_flow = usize::from(self.gpu.0 % params.gpus) * self.up.len();
-        for (index, wire) in self.up.iter_mut().enumerate() {
-            while let Some(outcome) = wire.receive(now) {
-                let queue = &mut self.rings.to_worker[wire.flow.connection];
-                match outcome {
-                    Ok((arrival, record)) => {
-                        link.server.state.on_record(&arrival);
-                        let generation = arrival.header.generation;
-                        self.is_dismissed |= generation > self.generation && index == 0;
-                        if arrival.header.is_cover()
-                            && let Some(next) =
-                                link.barrier.on_named(first_flow + index, generation)
-                        {
-                            link.restarts = Some((now + RESTART_TIME, next));
-                        }
-                        if self.worker.is_some()
-                            && generation == self.generation
-                            && enters_ring(&wire.flow, &arrival.header, !queue.is_empty())
-                        {
-                            queue.push_back(record);
-                            assert!(
-                                queue.len() < ring_records(&wire.flow),
-                                "the worker's ring overflows"
-                            );
-                            self.worker_due = self.worker_due.or((index == 0).then_some(now));
-                        }
-                    }
-                    Err(fault) => link.server.on_fault(fault),
-                }
+    pub(crate) fn has_content(&self, flow: &Flow, client: &Client) -> bool {
+        match flow.direction {
+            Direction::Up => client.has_content(self.gpu, flow.connection),
+            Direction::Down => {
+                !self.rings.from_worker[flow.connection].is_empty()
+                    || self.has_died(flow) && self.death.is_some()
             }
         }
-        for wire in &mut self.down {
-            while let Some(outcome) = wire.receive(now) {
-                match outcome {
-                    Ok((arrival, record)) => {
-                        link.client.state.on_record(&arrival);
-                        let content = arrival.header.content(&record).to_vec().into();
-                        match arrival.failure {
-                            Some(failure) if arrival.header.last => {
-                                link.client.breaks.push(failure)
-                            }
-                            Some(failure) => {
-                                client.worker_failed(arrival.header.generation, failure)
-                            }
-                            None => client.receive(
-                                self.gpu,
-                                wire.flow.connection,
-                                &arrival.header,
-                                content,
-                            ),
-                        }
-                    }
-                    Err(fault) => link.client.on_fault(fault),
-                }
-                client.advance();
-                client.poll(now);
-            }
+    }
+
+    /// Makes the client's next record up.
+    pub(crate) fn take_up(
+        &mut self,
+        flow: &Flow,
+        client: &mut Client,
+        record: &mut [u8],
+    ) -> Header {
+        let mut content = RecordContent::default();
+        client.take_content(self.gpu, flow.connection, &mut content);
+        let header = content.write(record);
+        self.ciphers[flow.connection.wire_index()][0].seal(header, record)
+    }
+
+    /// Takes the server's next record down. The GPU's cover goes no further.
+    pub(crate) fn take_down(&mut self, flow: &Flow, record: &mut [u8]) -> Header {
+        let has_died = self.has_died(flow);
+        let mut header = Header::default();
+        while header.is_cover()
+            && let Some(queued) = self.rings.from_worker[flow.connection].pop_front()
+        {
+            record.copy_from_slice(&queued);
+            header = Header::read(record, flow.capacity).unwrap();
+        }
+        if let Some(death) = self.death.take_if(|_| has_died && header.is_cover()) {
+            header = Header::for_failure(&death, record);
+        }
+        Header { generation: self.generation, ..header }
+    }
+
+    /// The server takes a record up.
+    pub(crate) fn put_up(&mut self, flow: &Flow, header: &Header, record: Vec<u8>, now: Duration) {
+        let is_commands = flow.connection == Connection::Commands;
+        self.is_dismissed |= header.generation > self.generation && is_commands;
+        if self.worker.is_some() && header.generation == self.generation && !header.is_cover() {
+            let queue = &mut self.rings.to_worker[flow.connection];
+            queue.push_back(record);
+            assert!(queue.len() < ring_records(flow), "the worker's ring overflows");
+            self.worker_due = self.worker_due.or(is_commands.then_some(now));
+        }
+    }
+
+    /// The client takes a record down.
+    pub(crate) fn put_down(
+        &mut self,
+        flow: &Flow,
+        header: &Header,
+        mut record: Vec<u8>,
+        client: &mut Client,
+    ) {
+        if let Err(failure) =
+            self.ciphers[flow.connection.wire_index()][1].open(header, &mut record)
+        {
+            return client.fail(failure);
+        }
+        let content = header.content(&record);
+        match header.failure_in(content) {
+            Some(failure) => client.worker_failed(header.generation, failure),
+            None => client.receive(self.gpu, flow.connection, header, content.to_vec().into()),
         }
     }
 
@@ -245,46 +232,8 @@ impl SimNode {
         }
     }
 
-    pub(crate) fn send(&mut self, now: Duration, client: &mut Client, link: &mut SimLink) {
-        for (up, down) in self.up.iter_mut().zip(&mut self.down) {
-            let Flow { connection, capacity, .. } = down.flow;
-            while let Some(outcome) = up.send(
-                now,
-                &mut link.client.state,
-                down.feedback(),
-                client.has_content(self.gpu, connection),
-                |record| {
-                    let mut load = RecordContent::default();
-                    client.take_content(self.gpu, connection, &mut load);
-                    load.write(record)
-                },
-            ) {
-                outcome.unwrap_or_else(|fault| link.client.on_fault(fault));
-            }
-            let queue = &mut self.rings.from_worker[connection];
-            let is_dead = connection == Connection::Commands && self.worker.is_none();
-            while let Some(outcome) = down.send(
-                now,
-                &mut link.server.state,
-                up.feedback(),
-                !queue.is_empty() || is_dead && self.death.is_some(),
-                |record| {
-                    let header = match queue.pop_front() {
-                        Some(queued) => {
-                            record.copy_from_slice(&queued);
-                            Header::read(record, capacity).unwrap()
-                        }
-                        None => match self.death.take_if(|_| is_dead) {
-                            Some(death) => Header::for_failure(&death, record),
-                            None => Header::default(),
-                        },
-                    };
-                    Header { generation: self.generation, ..header }
-                },
-            ) {
-                outcome.unwrap_or_else(|fault| link.server.on_fault(fault));
-            }
-        }
+    fn has_died(&self, flow: &Flow) -> bool {
+        flow.connection == Connection::Commands && self.worker.is_none()
     }
 }
 

@@ -43,6 +43,11 @@ impl Cipher for Watched {
         self.0.seal(nonce, associated, data)
     }
 
+    /// This is no seal: both ends make the same one, to mask and unmask a packet's number.
+    fn keystream(&self, sample: [u8; MAC_BYTES]) -> [u8; 8] {
+        self.0.keystream(sample)
+    }
+
     fn open(
         &self,
         nonce: Nonce,

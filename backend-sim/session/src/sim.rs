@@ -10,15 +10,17 @@ use evenbeat_core::device::{Device, GpuId};
 use evenbeat_core::length::Length;
 use evenbeat_core::link::{AttemptStage, FirstBreak, program_ended};
 use evenbeat_core::params::{Connection, Mode, SessionParams};
-
+use evenbeat_core::rate::Governor;
 use evenbeat_core::schedule::{Lane, Schedule};
+use evenbeat_core::wire::{Route, Transport};
 
 use crate::bus::Call;
-use crate::link::{Path, SimLink};
+use crate::link::{Dial, SimLink};
 use crate::monitor::Monitor;
 use crate::node::{SimNode, behind};
 use crate::nonces;
 use crate::process::Process;
+use crate::server::{Ends, Supervisor};
 use crate::wire::Wire;
 
 pub const MODES: [Mode; 4] = [Mode::Baseline, Mode::Batched, Mode::Managed, Mode::Encrypted];
@@ -63,6 +65,8 @@ pub struct SimSession {
     pub nodes: Vec<SimNode>,
     /// Whether time goes on while a server waits for a client that is done. Otherwise the session is over.
     pub follows_servers: bool,
+    pub governor: Governor,
+    supervisors: Vec<Supervisor>,
     first_break: FirstBreak,
     idle: Duration,
 }
@@ -76,8 +80,23 @@ impl SimSession {
         Self::with_servers(params, 1, config)
     }
 
-    /// Each server has the parameters' number of GPUs, and each GPU a seed of its own.
+    /// Each server has the parameters' number of GPUs, and each GPU a seed of its own. Packets travel as
+    /// they would on a clear network.
     pub fn with_servers(params: SessionParams, servers: usize, config: &SimConfig) -> Self {
+        let is_slow = params.ceiling() == params.ceiling().map(|it| Transport::Datagrams.limit(it));
+        let transport =
+            if params.mode.is_padded() && is_slow { Transport::Datagrams } else { Transport::Tcp };
+        let route = Route::unlimited(&params, transport);
+        Self::with_route(params, servers, config, route)
+    }
+
+    /// The same, as if every handshake had found this route.
+    pub fn with_route(
+        params: SessionParams,
+        servers: usize,
+        config: &SimConfig,
+        route: Route,
+    ) -> Self {
         params.check().unwrap();
         nonces::forget();
         let node = |gpu: GpuId| {
@@ -90,7 +109,9 @@ impl SimSession {
         Self {
             now: Duration::ZERO,
             process: Process::attach(&mut client),
-            links: (0..servers).map(|_| SimLink::new(&params)).collect(),
+            links: (0..servers).map(|server| SimLink::new(&params, route, server as u8)).collect(),
+            supervisors: (0..servers).map(|_| Supervisor::new(&params)).collect(),
+            governor: Governor::new(params.leak_bits, params.length),
             client,
             params,
             nodes,
@@ -139,7 +160,7 @@ impl SimSession {
     /// Tells the client that its session is not needed any more.
     pub fn end_program(&mut self) {
         let mut links: Vec<_> = self.links.iter_mut().map(|link| &mut link.client.state).collect();
-        program_ended(&self.params, &mut links, self.now);
+        program_ended(&mut links, self.now);
     }
 
     /// Ends the program, and runs the session to its end.
@@ -155,24 +176,24 @@ impl SimSession {
         self.links[server].planned_cuts.push(time);
     }
 
-    /// From now on a server's present connections carry nothing, and neither end is told. New ones meet
-    /// this path.
-    pub fn sever(&mut self, server: usize, path: Path) {
-        self.nodes_of(server).iter_mut().flat_map(SimNode::wires_mut).for_each(Wire::sever);
-        self.links[server].path = path;
+    /// From now on a server's present connections carry nothing, and neither end is told. New ones fare
+    /// as `dial` says.
+    pub fn sever(&mut self, server: usize, dial: Dial) {
+        self.links[server].wires_mut().for_each(Wire::sever);
+        self.links[server].dial = dial;
     }
 
     /// The same, but both ends find at once that their connections have closed.
-    pub fn reset(&mut self, server: usize, path: Path) {
-        self.nodes_of(server).iter_mut().flat_map(SimNode::wires_mut).for_each(Wire::reset);
-        self.links[server].path = path;
+    pub fn reset(&mut self, server: usize, dial: Dial) {
+        self.links[server].wires_mut().for_each(Wire::reset);
+        self.links[server].dial = dial;
     }
 
-    /// The time and size of every record, flow by flow.
+    /// The time and size of every packet, wire by wire.
     pub fn wire_trace(&self) -> Vec<Vec<(Duration, usize)>> {
         let sizes =
-            |wire: &Wire| wire.log.iter().map(|(time, record)| (*time, record.len())).collect();
-        self.nodes.iter().flat_map(SimNode::wires).map(sizes).collect()
+            |wire: &Wire| wire.log.iter().map(|(time, packet)| (*time, packet.len())).collect();
+        self.links.iter().flat_map(SimLink::wires).map(sizes).collect()
     }
 
     /// Every call once the opening phase is over, GPU by GPU.
@@ -191,23 +212,21 @@ impl SimSession {
             self.cut_or_heal(server);
             self.restart(server);
         }
-        let gpus = self.params.gpus;
-        let server = |node: &SimNode| usize::from(node.gpu.0 / gpus);
-        for node in &mut self.nodes {
-            node.receive(&self.params, self.now, &mut self.client, &mut self.links[server(node)]);
-        }
+        let now = self.now;
+        self.with_links(|link, ends, _| link.receive(now, ends));
         self.advance_links();
         self.process.serve(&mut self.client);
         (0..self.nodes.len()).for_each(|gpu| self.work(GpuId(gpu as u8)));
-        for node in &mut self.nodes {
-            node.send(self.now, &mut self.client, &mut self.links[server(node)]);
-        }
+        self.with_links(|link, ends, governor| link.send(now, ends, governor));
         self.advance_links();
 
-        let wires = self.nodes.iter().flat_map(SimNode::wires);
-        let on_wires = wires.filter_map(|wire| wire.next_event(self.now, self.idle));
-        let on_links = self.links.iter().filter_map(|link| link.next_event(self.follows_servers));
-        let Some(on_wire) = on_wires.chain(on_links).min() else {
+        let idle = self.idle;
+        let followed = self.follows_servers;
+        let mut next = None;
+        self.with_links(|link, ends, _| {
+            next = next.into_iter().chain(link.next_event(now, idle, followed, ends)).min();
+        });
+        let Some(on_wire) = next else {
             self.process.serve(&mut self.client);
             return false;
         };
@@ -226,24 +245,32 @@ impl SimSession {
         true
     }
 
+    /// Does something with each link, and the ends of its channels.
+    fn with_links(&mut self, mut act: impl FnMut(&mut SimLink, &mut Ends<'_>, &mut Governor)) {
+        let servers = self.nodes.chunks_mut(self.params.gpus.into()).zip(&mut self.supervisors);
+        for (link, (nodes, supervisor)) in self.links.iter_mut().zip(servers) {
+            let ends = &mut Ends { now: self.now, client: &mut self.client, nodes, supervisor };
+            act(link, ends, &mut self.governor);
+        }
+    }
+
     /// Starts or ends a planned cut of a server's link, if that is due.
     fn cut_or_heal(&mut self, server: usize) {
         let now = self.now;
         let started = self.links[server].planned_cuts.extract_if(.., |cut| cut.start <= now);
         if let Some(end) = started.map(|cut| cut.end).max() {
-            self.sever(server, Path::Hangs(AttemptStage::Connect));
+            self.sever(server, Dial::Hangs(AttemptStage::Connect));
             self.links[server].heals = Some(end);
         }
         if self.links[server].heals.take_if(|time| *time <= now).is_some() {
-            self.reset(server, Path::Open);
+            self.reset(server, Dial::Open);
         }
     }
 
     /// Lets each link close or resume, and tells the client of any that has broken.
     fn advance_links(&mut self) {
-        for (server, nodes) in self.nodes.chunks_mut(self.params.gpus.into()).enumerate() {
-            let mut wires: Vec<_> = nodes.iter_mut().flat_map(SimNode::wires_mut).collect();
-            self.links[server].advance(self.now, &mut wires);
+        for server in 0..self.links.len() {
+            self.links[server].advance(self.now);
             for failure in std::mem::take(&mut self.links[server].client.breaks) {
                 let links = self.links.iter_mut().map(|link| &mut link.client.state);
                 if self.first_break.on_break(server, links) {
@@ -256,7 +283,8 @@ impl SimSession {
     /// Replaces a server's workers if that is due.
     fn restart(&mut self, server: usize) {
         let now = self.now;
-        if let Some((_, generation)) = self.links[server].restarts.take_if(|(time, _)| *time <= now)
+        if let Some((_, generation)) =
+            self.supervisors[server].restarts.take_if(|(time, _)| *time <= now)
         {
             let params = self.params.clone();
             self.nodes_of(server)

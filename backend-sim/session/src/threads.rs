@@ -1,23 +1,34 @@
-//! Stand-ins for a connection's two threads.
+//! Stand-ins for a path's two threads.
 //!
-//! Like the runtime's, they decide nothing: they do what the core's [`Sender`] and watchdogs say. Where
+//! Like the runtime's, they decide nothing: they do what the core's [`Sender`] and [`Receiver`] say. Where
 //! a real thread would block, these note when to go on. A test can make them slow, as a busy machine would.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use evenbeat_core::flow::{Arrival, Feedback, Receiver, RecordTimes, SendStep, Sender, Wait};
-use evenbeat_core::keys::FlowSecrets;
-use evenbeat_core::link::{CutReason, FlowFault, LinkState, ReceiveWatchdog, SendWatchdog};
-use evenbeat_core::params::Flow;
-use evenbeat_core::record::Header;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::link::{CutReason, LinkState, PathFault};
+use evenbeat_core::rate::Governor;
+use evenbeat_core::wire::{
+    Arrival, FRAME_BYTES, Feedback, Path, PathSecret, Receiver, Route, SendStep, Sender, TickTimes,
+    Wait,
+};
 
 use crate::nonces::Watched;
+use crate::records::{Adapter, InHand, Records};
+
+/// What the threads of one end of a path share.
+pub(crate) struct Surroundings<'a> {
+    pub(crate) feedback: &'a mut Feedback,
+    pub(crate) link: &'a mut LinkState,
+    pub(crate) records: &'a mut dyn Records,
+}
 
 pub struct SendThread {
-    /// Each sleep before a record ends this much late. A spin ends on time.
+    /// Each sleep before a tick ends this much late. A spin ends on time.
     pub oversleep: Duration,
-    /// How long it takes to seal a record.
+    /// How long it takes to seal a tick's packets.
     pub seal_time: Duration,
     /// How long each write blocks.
     pub write_time: Duration,
@@ -25,8 +36,8 @@ pub struct SendThread {
     pub source_locked: Range<Duration>,
     /// In this time it does not run, and no timeout fires.
     pub suspended: Range<Duration>,
-    sender: Sender<Watched>,
-    watchdog: SendWatchdog,
+    pub sender: Sender<Watched>,
+    in_hand: InHand,
     /// What it does next, and when.
     next: Next,
     wake: Duration,
@@ -34,52 +45,58 @@ pub struct SendThread {
 
 enum Next {
     Poll,
-    /// The same, but sooner if content comes.
-    PollOnContent,
-    Seal(RecordTimes),
-    AwaitTick(RecordTimes, Vec<u8>),
-    Write(Duration, Vec<u8>),
-    /// The write of the record that was due then returns.
-    Written(Duration),
+    /// The same, for a sender without padding that has had nothing to say since this time.
+    PollIdle(Duration),
+    Seal(TickTimes),
+    AwaitTick(TickTimes),
+    Write,
     WriteTimesOut,
     Nothing,
 }
 
-/// What a [`SendThread`] does to its socket.
+/// What a [`SendThread`] does.
 pub(crate) enum Output {
-    Record { bytes: Vec<u8>, is_last: bool },
-    Close(Result<(), FlowFault>),
+    /// It sends its sender's burst.
+    Burst,
+    /// It reports this, and goes on.
+    Report(PathFault),
+    Close(Result<(), PathFault>),
 }
 
 pub struct ReceiveThread {
-    /// In this time it does not run, and no timeout fires.
+    /// In this time it does not run. The kernel still notes when each packet comes.
     pub suspended: Range<Duration>,
-    pub(crate) receiver: Receiver<Watched>,
-    watchdog: ReceiveWatchdog,
-    /// When its read times out. There is none once it has stopped.
-    deadline: Option<Duration>,
-    /// Whether it stopped before the flow's last record.
-    pub(crate) has_failed: bool,
+    /// In this time its sink has no room.
+    pub sink_full: Range<Duration>,
+    /// The datagrams that its socket holds. It drops and counts any more.
+    pub socket_room: usize,
+    pub receiver: Receiver<Watched>,
+    in_hand: InHand,
+    /// What has come and has not been read: datagrams with their times and the drops before them, and
+    /// the bytes of TCP with the time of the latest.
+    datagrams: VecDeque<(Duration, u32, Vec<u8>)>,
+    dropped: u32,
+    pub(crate) stream: (Duration, Vec<u8>),
+    is_running: bool,
 }
 
 impl SendThread {
-    pub(crate) fn new(flow: Flow, secrets: &FlowSecrets) -> Self {
+    pub(crate) fn new(path: Path, route: &Route, secret: &PathSecret) -> Self {
         Self {
             oversleep: Duration::ZERO,
             seal_time: Duration::ZERO,
             write_time: Duration::ZERO,
             source_locked: Range::default(),
             suspended: Range::default(),
-            sender: Sender::new(flow, secrets).unwrap(),
-            watchdog: SendWatchdog::new(&flow, Duration::ZERO),
+            in_hand: InHand::new(&path),
+            sender: Sender::new(path, route, secret).unwrap(),
             next: Next::Poll,
             wake: Duration::ZERO,
         }
     }
 
-    pub(crate) fn resume(&mut self, secrets: &FlowSecrets, received: u64, now: Duration) {
-        self.sender.resume(secrets, received, now).unwrap();
-        self.watchdog = SendWatchdog::new(self.sender.flow(), now);
+    pub(crate) fn resume(&mut self, route: &Route, secret: &PathSecret, now: Duration) {
+        self.sender.resume(route, secret, now);
         self.then(now, Next::Poll);
     }
 
@@ -91,90 +108,94 @@ impl SendThread {
         !matches!(self.next, Next::Nothing)
     }
 
-    /// When it next has something to do. If it waits for content, it looks for some every `idle`.
-    pub(crate) fn next_wake(&self, now: Duration, idle: Duration) -> Option<Duration> {
+    /// When it next has something to do. With no content it looks only every `idle`, and whenever the
+    /// clock stops for another reason, so that long waits cost a test little.
+    pub(crate) fn next_wake(
+        &self,
+        now: Duration,
+        idle: Duration,
+        records: &mut dyn Records,
+    ) -> Option<Duration> {
         let wake = match self.next {
             Next::Nothing => return None,
-            Next::PollOnContent => self.wake.min(now + idle),
+            Next::PollIdle(since) if !self.in_hand.has_content(records) => {
+                self.wake.max(since + idle)
+            }
             _ => self.wake,
         };
         Some(after(&self.suspended, wake.max(now)))
     }
 
-    /// Runs until it must wait, or has used its socket. `fill` puts content in a record.
+    /// Runs until it must wait, or has something for its caller to do.
     pub(crate) fn run(
         &mut self,
         now: Duration,
-        link: &mut LinkState,
-        feedback: Feedback,
-        mut has_content: bool,
-        mut fill: impl FnMut(&mut [u8]) -> Header,
+        around: &mut Surroundings<'_>,
+        governor: &mut Governor,
     ) -> Option<Output> {
-        loop {
-            let is_woken = has_content && matches!(self.next, Next::PollOnContent);
-            if self.suspended.contains(&now) || now < self.wake && !is_woken {
-                return None;
-            }
+        while !self.suspended.contains(&now) && now >= self.wake {
             match std::mem::replace(&mut self.next, Next::Nothing) {
-                Next::Poll | Next::PollOnContent => match self.sender.poll(now) {
-                    SendStep::AwaitContent(time) => self.then(now + time, Next::PollOnContent),
-                    SendStep::Sleep(time) => self.then(now + time, Next::Poll),
-                    SendStep::Send(times) => {
-                        self.then(
-                            self.end_of(times.before_seal, times.due, now),
-                            Next::Seal(times),
-                        );
+                Next::Poll | Next::PollIdle(_) => {
+                    self.sender.on_feedback(around.feedback);
+                    match self.sender.poll(now, around.link.horizon()) {
+                        Ok(SendStep::Sleep(time)) if self.sender.path().mode.is_padded() => {
+                            self.then(now + time, Next::Poll);
+                        }
+                        Ok(SendStep::Sleep(time)) => self.then(now + time, Next::PollIdle(now)),
+                        Ok(SendStep::Send(times)) => {
+                            self.then(
+                                self.end_of(times.before_seal, times.due, now),
+                                Next::Seal(times),
+                            );
+                        }
+                        Ok(SendStep::Finished) => return Some(Output::Close(Ok(()))),
+                        Err(fault @ PathFault::Break(_)) => {
+                            self.then(now, Next::Poll);
+                            return Some(Output::Report(fault));
+                        }
+                        Err(fault) => return Some(Output::Close(Err(fault))),
                     }
-                    SendStep::Finished => return Some(Output::Close(Ok(()))),
-                },
-                Next::Seal(times) => {
-                    self.sender.on_feedback(feedback);
-                    self.seal(times, now, link, &mut fill);
-                    has_content = false;
                 }
-                Next::AwaitTick(times, bytes) => {
-                    let wake = self.end_of(times.before_send, times.due, now);
-                    self.then(wake, Next::Write(times.due, bytes));
+                Next::Seal(times) => self.seal(times, now, around, governor),
+                Next::AwaitTick(times) => {
+                    self.then(self.end_of(times.before_send, times.due, now), Next::Write);
                 }
-                Next::Write(due, bytes) if bytes.is_empty() => self.then(now, Next::Written(due)),
-                Next::Write(..) if self.write_time > self.watchdog.timeout() => {
-                    self.then(now + self.watchdog.timeout(), Next::WriteTimesOut);
+                Next::Write if self.write_time > self.sender.write_timeout().0 => {
+                    self.then(now + self.sender.write_timeout().0, Next::WriteTimesOut);
                 }
-                Next::Write(due, bytes) => {
-                    self.then(now + self.write_time, Next::Written(due));
-                    return Some(Output::Record { bytes, is_last: self.sender.is_finished() });
+                Next::Write => {
+                    self.sender.on_sent(now);
+                    self.then(now + self.write_time, Next::Poll);
+                    return Some(Output::Burst);
                 }
-                Next::Written(due) => match self.watchdog.on_sent(due, now) {
-                    Ok(()) => self.then(now, Next::Poll),
-                    Err(fault) => return Some(Output::Close(Err(fault))),
-                },
-                Next::WriteTimesOut => return Some(Output::Close(Err(self.watchdog.on_timeout()))),
-                Next::Nothing => return None,
+                Next::WriteTimesOut => {
+                    return Some(Output::Close(Err(self.sender.write_timeout().1)));
+                }
+                Next::Nothing => break,
             }
         }
+        None
     }
 
     fn seal(
         &mut self,
-        times: RecordTimes,
+        times: TickTimes,
         now: Duration,
-        link: &mut LinkState,
-        fill: impl FnOnce(&mut [u8]) -> Header,
+        around: &mut Surroundings<'_>,
+        governor: &mut Governor,
     ) {
         let cutoff = times.due.saturating_sub(times.content_cutoff);
-        let is_locked = self.source_locked.contains(&now);
-        if is_locked && now < cutoff && self.sender.takes_content() {
+        let is_open = !self.source_locked.contains(&now);
+        if !is_open && now < cutoff {
             return self.then(self.source_locked.end.min(cutoff), Next::Seal(times));
         }
-        let flow = *self.sender.flow();
-        // Not zeros, so that padding which is left as it was found would show.
-        let mut room = vec![0xa5; flow.record_bytes()];
-        let is_new = self.sender.takes_content() && !is_locked;
-        let header = if is_new { fill(&mut room) } else { Header::default() };
-        let end = link.end_signal(&flow, times.due);
-        let bytes = self.sender.finish(times.due, header, end, &mut room).to_vec();
-        assert!(!(times.is_fixed && bytes.is_empty()), "a padded flow left a tick out");
-        self.then(now + self.seal_time, Next::AwaitTick(times, bytes));
+        self.sender.consult(now, around.feedback, around.link, governor);
+        self.sender.seal(&mut Adapter {
+            in_hand: &mut self.in_hand,
+            records: around.records,
+            is_open,
+        });
+        self.then(now + self.seal_time, Next::AwaitTick(times));
     }
 
     /// When a wait that starts now is over.
@@ -191,62 +212,96 @@ impl SendThread {
 }
 
 impl ReceiveThread {
-    pub(crate) fn new(flow: Flow, secrets: &FlowSecrets) -> Self {
-        let watchdog = ReceiveWatchdog::new(&flow, Duration::ZERO);
+    pub(crate) fn new(path: Path, route: &Route, secret: &PathSecret) -> Self {
         Self {
             suspended: Range::default(),
-            receiver: Receiver::new(flow, secrets),
-            deadline: Some(watchdog.timeout()),
-            watchdog,
-            has_failed: false,
+            sink_full: Range::default(),
+            socket_room: usize::MAX,
+            in_hand: InHand::new(&path),
+            receiver: Receiver::new(path, route, secret).unwrap(),
+            datagrams: VecDeque::new(),
+            dropped: 0,
+            stream: Default::default(),
+            is_running: true,
         }
     }
 
-    pub(crate) fn resume(&mut self, secrets: &FlowSecrets, now: Duration) {
-        self.receiver.resume(secrets);
-        self.watchdog = ReceiveWatchdog::new(self.receiver.flow(), now);
-        self.deadline = Some(now + self.watchdog.timeout());
-        self.has_failed = false;
+    pub(crate) fn resume(&mut self, route: &Route, secret: &PathSecret) {
+        self.receiver.resume(route, secret);
+        self.datagrams.clear();
+        self.dropped = 0;
+        self.stream.1.clear();
+        self.is_running = true;
     }
 
     pub(crate) fn stop(&mut self) {
-        self.has_failed |= self.deadline.take().is_some();
+        self.is_running = false;
     }
 
     pub(crate) fn is_running(&self) -> bool {
-        self.deadline.is_some()
+        self.is_running
+    }
+
+    pub(crate) fn on_datagram(&mut self, arrived: Duration, bytes: Vec<u8>) {
+        if self.datagrams.len() >= self.socket_room {
+            self.dropped += 1;
+        } else if self.is_running {
+            self.datagrams.push_back((arrived, self.dropped, bytes));
+        }
     }
 
     /// When it next has something to do, if nothing arrives.
     pub(crate) fn next_wake(&self, now: Duration) -> Option<Duration> {
-        let wake = |deadline| if self.suspended.contains(&now) { now } else { deadline };
-        self.deadline.map(|deadline| after(&self.suspended, wake(deadline)))
+        let pauses = [&self.suspended, &self.sink_full].into_iter();
+        pauses.filter(|pause| self.is_running && pause.contains(&now)).map(|pause| pause.end).min()
     }
 
-    /// Takes the next record from the bytes that have come, and opens it. `is_closed` says that no more
-    /// will come.
+    /// Takes the next packet that has come. `is_closed` says that TCP will bring no more. The outcome is
+    /// the failure that a last packet has brought, if any.
     pub(crate) fn run(
         &mut self,
         now: Duration,
-        bytes: &mut Vec<u8>,
+        around: &mut Surroundings<'_>,
         is_closed: bool,
-    ) -> Option<Result<(Arrival, Vec<u8>), FlowFault>> {
-        let deadline = self.deadline.filter(|_| !self.suspended.contains(&now))?;
-        let outcome = match bytes.first_chunk().map(|head| self.receiver.record_len(head)) {
-            Some(Ok(len)) if len <= bytes.len() => {
-                let mut record: Vec<_> = bytes.drain(..len).collect();
-                let arrival = self.watchdog.on_record(&mut self.receiver, &mut record, now);
-                arrival.map(|arrival| (arrival, record))
+    ) -> Option<Result<Option<Failure>, PathFault>> {
+        if !self.is_running || self.suspended.contains(&now) {
+            return None;
+        }
+        let outcome = self.next_packet(now, around.records, is_closed).transpose()?;
+        self.is_running = outcome.as_ref().is_ok_and(|(arrival, _)| !arrival.is_last());
+        Some(outcome.map(|(arrival, stamp)| {
+            self.receiver.publish(&arrival, stamp, around.feedback, around.link);
+            arrival.failure
+        }))
+    }
+
+    fn next_packet(
+        &mut self,
+        now: Duration,
+        records: &mut dyn Records,
+        is_closed: bool,
+    ) -> Result<Option<(Arrival, (Duration, u32))>, PathFault> {
+        let is_open = !self.sink_full.contains(&now);
+        let sink = &mut Adapter { in_hand: &mut self.in_hand, records, is_open };
+        if self.receiver.is_stalled() {
+            self.receiver.retry(sink)?;
+        }
+        while let Some((arrived, dropped, mut bytes)) = self.datagrams.pop_front() {
+            if let Some(arrival) = self.receiver.on_datagram(&mut bytes, sink)? {
+                return Ok(Some((arrival, (arrived, dropped))));
             }
-            Some(Err(failure)) => Err(failure.into()),
-            _ if is_closed => Err(FlowFault::Cut(CutReason::Closed)),
-            _ if now >= deadline => Err(self.watchdog.on_timeout()),
-            _ => return None,
-        };
-        let goes_on = outcome.as_ref().is_ok_and(|(arrival, _)| !arrival.header.last);
-        self.deadline = goes_on.then(|| now + self.watchdog.timeout());
-        self.has_failed = outcome.is_err();
-        Some(outcome)
+        }
+        let (arrived, bytes) = &mut self.stream;
+        let len = bytes.first_chunk().map(|&frame| self.receiver.framed_len(frame)).transpose()?;
+        match len.map(|len| FRAME_BYTES + len).filter(|&end| end <= bytes.len()) {
+            Some(end) => {
+                let arrival = self.receiver.on_framed(&mut bytes[FRAME_BYTES..end], sink)?;
+                bytes.drain(..end);
+                Ok(Some((arrival, (*arrived, self.dropped))))
+            }
+            None if is_closed => Err(PathFault::Cut(CutReason::Closed)),
+            None => Ok(None),
+        }
     }
 }
 

@@ -1,111 +1,103 @@
-//! One direction of one connection: a network with a delay, an observer's log and a way to tamper,
-//! between the thread that sends and the one that receives.
+//! One direction of one path: a network, an observer's log and a way to tamper, between the thread that
+//! sends and the one that receives.
 
-use std::collections::VecDeque;
-use std::ops::Range;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use evenbeat_core::device::Key;
-use evenbeat_core::flow::{Arrival, Feedback};
-use evenbeat_core::keys::{Cipher, FlowSecrets};
-use evenbeat_core::link::{FlowFault, LinkState};
-use evenbeat_core::params::Flow;
-use evenbeat_core::record::Header;
+use evenbeat_core::failure::Failure;
+use evenbeat_core::keys::Cipher;
+use evenbeat_core::link::PathFault;
+use evenbeat_core::rate::Governor;
+use evenbeat_core::wire::{FRAME_BYTES, Path, PathSecret, Route, Transport};
 
+use crate::network::Network;
 use crate::nonces::Watched;
-use crate::threads::{Output, ReceiveThread, SendThread};
+use crate::records::Records;
+use crate::threads::{Output, ReceiveThread, SendThread, Surroundings};
 
-/// What a hostile relay does to one record.
+/// What a hostile relay does to one packet.
 #[derive(Clone, Copy, Debug)]
 pub enum Attack {
-    /// Flips a bit of the byte this far through the record, in thousandths.
+    /// Flips a bit of the byte this far through the packet, in thousandths.
     Flip(usize),
     Replay,
     Drop,
     Swap,
-    /// Leaves out the record's last byte.
+    /// Leaves out the packet's last byte.
     Shorten,
-    /// Closes the connection this far through the record, in thousandths.
+    /// Closes the TCP connection, after this much of the packet in thousandths.
     Cut(usize),
 }
 
 pub struct Wire {
-    pub flow: Flow,
+    pub path: Path,
     pub sending: SendThread,
     pub receiving: ReceiveThread,
-    /// When each record was sent, and its bytes.
+    pub network: Network,
+    /// When each packet was sent, and its bytes. One on TCP starts with its length.
     pub log: Vec<(Duration, Vec<u8>)>,
-    /// Strikes the first record that is sent at or after a time.
+    /// A long session can do without that.
+    pub keeps_log: bool,
+    /// Strikes the first packet that is sent at or after a time.
     pub attack: Option<(Duration, Attack)>,
-    /// Records sent in this time are held back until its end.
-    pub stall: Range<Duration>,
-    /// How long a record takes to arrive. It never overtakes another.
-    pub delay: Duration,
-    stream: Stream,
-    /// The secrets of the next connection are derived from this.
-    next_secret: Key,
+    transport: Transport,
+    in_flight: InFlight,
+    secret: Key,
 }
 
-/// The bytes of the present connection.
+/// What the present connection has on its way.
 #[derive(Default)]
-struct Stream {
-    /// A record that the relay will send after the next.
+struct InFlight {
+    /// A packet that the relay will send after the next.
     held: Option<Vec<u8>>,
-    in_flight: VecDeque<(Duration, Vec<u8>)>,
-    arrived: Vec<u8>,
-    /// Nothing will follow what is in flight.
+    /// By their times of arrival, and then the order in which they were sent.
+    datagrams: BTreeMap<(Duration, u64), Vec<u8>>,
+    count: u64,
+    stream: VecDeque<(Duration, Vec<u8>)>,
+    /// Nothing will follow what is in flight on TCP.
     is_closed: bool,
     /// All that is sent is lost, and so is the news that it has closed.
     is_severed: bool,
-    /// Whether the relay has changed it at or before its last record.
-    is_tampered: bool,
 }
 
 impl Wire {
-    pub fn new(flow: Flow, secrets: &FlowSecrets, delay: Duration) -> Self {
+    pub fn new(path: Path, route: &Route, secret: Key) -> Self {
+        let keys = PathSecret(Box::new(secret.clone()));
         Self {
-            flow,
-            sending: SendThread::new(flow, secrets),
-            receiving: ReceiveThread::new(flow, secrets),
+            sending: SendThread::new(path.clone(), route, &keys),
+            receiving: ReceiveThread::new(path.clone(), route, &keys),
+            network: Network::default(),
             log: Vec::new(),
+            keeps_log: true,
             attack: None,
-            stall: Range::default(),
-            delay,
-            stream: Stream::default(),
-            next_secret: Watched::derive(&secrets.header, b"resumed"),
+            transport: route.transport,
+            in_flight: InFlight::default(),
+            secret,
+            path,
         }
     }
 
-    /// The relay sends bytes of its own choosing.
+    /// The relay sends a packet of its own choosing.
     pub fn slip_in(&mut self, now: Duration, bytes: Vec<u8>) {
-        self.stream.is_tampered |= !self.stream.is_closed;
-        self.transmit(now, bytes);
-    }
-
-    /// Whether the receiver has failed, if anything was done to its records.
-    pub fn has_noticed_all(&self) -> bool {
-        self.receiving.has_failed || !self.stream.is_tampered
-    }
-
-    /// What its receiver has for the sender of the opposite wire.
-    pub(crate) fn feedback(&self) -> Feedback {
-        self.receiving.receiver.feedback()
+        self.transmit(now, bytes, self.transport == Transport::Tcp);
     }
 
     /// Runs the sending thread until it must wait, and then returns `None`. Call again otherwise.
     pub(crate) fn send(
         &mut self,
         now: Duration,
-        link: &mut LinkState,
-        feedback: Feedback,
-        has_content: bool,
-        fill: impl FnMut(&mut [u8]) -> Header,
-    ) -> Option<Result<(), FlowFault>> {
-        Some(match self.sending.run(now, link, feedback, has_content, fill)? {
-            Output::Record { bytes, is_last } => {
-                self.relay(now, bytes, is_last);
+        around: &mut Surroundings<'_>,
+        governor: &mut Governor,
+    ) -> Option<Result<(), PathFault>> {
+        Some(match self.sending.run(now, around, governor)? {
+            Output::Burst => {
+                for (packet, is_framed) in self.packets() {
+                    self.relay(now, packet, is_framed);
+                }
                 Ok(())
             }
+            Output::Report(fault) => Err(fault),
             Output::Close(outcome) => {
                 self.close(now);
                 outcome
@@ -113,85 +105,118 @@ impl Wire {
         })
     }
 
-    /// The next record that has arrived, opened. After a fault or the last record, the rest are
-    /// thrown away.
+    /// Has the receiving thread take the next packet that has arrived.
     pub(crate) fn receive(
         &mut self,
         now: Duration,
-    ) -> Option<Result<(Arrival, Vec<u8>), FlowFault>> {
-        let stream = &mut self.stream;
-        while let Some((_, bytes)) = stream.in_flight.pop_front_if(|(time, _)| *time <= now) {
-            stream.arrived.extend(bytes);
+        around: &mut Surroundings<'_>,
+    ) -> Option<Result<Option<Failure>, PathFault>> {
+        let InFlight { datagrams, stream, is_closed, is_severed, .. } = &mut self.in_flight;
+        while let Some(first) = datagrams.first_entry().filter(|first| first.key().0 <= now) {
+            let ((arrived, _), bytes) = first.remove_entry();
+            self.receiving.on_datagram(arrived, bytes);
         }
-        let is_closed = stream.is_closed && stream.in_flight.is_empty() && !stream.is_severed;
-        self.receiving.run(now, &mut stream.arrived, is_closed)
+        while let Some((arrived, bytes)) = stream.pop_front_if(|(time, _)| *time <= now) {
+            self.receiving.stream.0 = arrived;
+            self.receiving.stream.1.extend(bytes);
+        }
+        self.receiving.run(now, around, *is_closed && stream.is_empty() && !*is_severed)
     }
 
     /// When anything next happens on it.
-    pub(crate) fn next_event(&self, now: Duration, idle: Duration) -> Option<Duration> {
-        let arrival = self.stream.in_flight.front().map(|(time, _)| *time);
-        let threads = [self.sending.next_wake(now, idle), self.receiving.next_wake(now)];
-        threads.into_iter().flatten().chain(arrival).min()
+    pub(crate) fn next_event(
+        &self,
+        now: Duration,
+        idle: Duration,
+        records: &mut dyn Records,
+    ) -> Option<Duration> {
+        let datagram = self.in_flight.datagrams.first_key_value().map(|((time, _), _)| *time);
+        let stream = self.in_flight.stream.front().map(|(time, _)| *time);
+        let sending = self.sending.next_wake(now, idle, records);
+        [datagram, stream, sending, self.receiving.next_wake(now)].into_iter().flatten().min()
     }
 
-    /// The sending end closes the connection. The other learns of it after all that is in flight.
+    /// The sending end closes the connection. The other learns of it after all that is in flight on TCP.
     pub(crate) fn close(&mut self, now: Duration) {
         self.sending.stop();
-        self.transmit(now, Vec::new());
-        self.stream.is_closed = true;
+        self.transmit(now, Vec::new(), true);
+        self.in_flight.is_closed = true;
     }
 
-    /// Loses what is in flight, but for half of the first record, and all that follows.
+    /// Loses what is in flight, but for half of the first packet on TCP, and all that follows.
     pub(crate) fn sever(&mut self) {
-        let stream = &mut self.stream;
-        let first = stream.in_flight.pop_front().filter(|_| stream.arrived.is_empty());
-        stream.arrived.extend(first.iter().flat_map(|(_, bytes)| &bytes[..bytes.len() / 2]));
-        stream.in_flight.clear();
-        stream.is_severed = true;
+        let unread = &mut self.receiving.stream.1;
+        let first = self.in_flight.stream.pop_front().filter(|_| unread.is_empty());
+        unread.extend(first.iter().flat_map(|(_, bytes)| &bytes[..bytes.len() / 2]));
+        self.in_flight = InFlight { is_severed: true, ..InFlight::default() };
     }
 
     /// Loses what is in flight, and tells the receiver at once that the connection has closed.
     pub(crate) fn reset(&mut self) {
-        self.stream.in_flight.clear();
-        self.stream.is_closed = true;
-        self.stream.is_severed = false;
+        self.in_flight = InFlight { is_closed: true, ..InFlight::default() };
     }
 
-    /// Moves both ends to a new connection. What was tampered with and never read is sent again.
-    pub(crate) fn resume(&mut self, now: Duration) {
-        let Flow { connection, direction, .. } = self.flow;
-        let secrets = FlowSecrets::derive::<Watched>(&self.next_secret, 0, connection, direction);
-        self.next_secret = Watched::derive(&self.next_secret, b"resumed");
-        self.sending.resume(&secrets, self.feedback().received, now);
-        self.receiving.resume(&secrets, now);
-        self.stream = Stream::default();
+    /// Moves both ends to a new connection.
+    pub(crate) fn resume(&mut self, route: &Route, now: Duration) {
+        self.secret = Watched::derive(&self.secret, b"resumed");
+        let secret = PathSecret(Box::new(self.secret.clone()));
+        self.sending.resume(route, &secret, now);
+        self.receiving.resume(route, &secret);
+        self.transport = route.transport;
+        self.in_flight = InFlight::default();
     }
 
-    /// Logs a record, and passes it on as the relay sees fit.
-    fn relay(&mut self, now: Duration, mut record: Vec<u8>, is_last: bool) {
-        self.log.push((now, record.clone()));
-        let attack = self.attack.take_if(|(from, _)| now >= *from).map(|(_, attack)| attack);
-        let last_byte = record.len() - 1;
-        match attack {
-            Some(Attack::Flip(at)) => record[last_byte * at / 1000] ^= 4,
-            Some(Attack::Cut(at)) => record.truncate(last_byte * at / 1000),
-            Some(Attack::Shorten) => record.truncate(last_byte),
-            Some(Attack::Replay) => record.extend_from_within(..),
-            Some(Attack::Drop) => record.clear(),
-            Some(Attack::Swap) => self.stream.held = Some(std::mem::take(&mut record)),
-            None => record.extend(self.stream.held.take().unwrap_or_default()),
+    /// Those of the sender's burst, each with whether it is for TCP.
+    fn packets(&self) -> Vec<(Vec<u8>, bool)> {
+        let burst = self.sending.sender.burst();
+        let datagrams = burst.datagrams.chunks(self.transport.datagram_bytes().unwrap_or(1));
+        let mut packets: Vec<_> = datagrams.map(|datagram| (datagram.to_vec(), false)).collect();
+        let mut framed = burst.framed;
+        while let Some(&frame) = framed.first_chunk() {
+            let packet = framed.split_off(..FRAME_BYTES + u32::from_le_bytes(frame) as usize);
+            packets.push((packet.expect("a frame is whole").to_vec(), true));
         }
-        // Nobody reads what follows the last record.
-        self.stream.is_tampered |=
-            attack.is_some_and(|attack| !(is_last && matches!(attack, Attack::Replay)));
-        self.transmit(now, record);
-        self.stream.is_closed |= matches!(attack, Some(Attack::Cut(_)));
+        packets
     }
 
-    fn transmit(&mut self, now: Duration, bytes: Vec<u8>) {
-        let leaves = if self.stall.contains(&now) { self.stall.end } else { now };
-        if !self.stream.is_closed && !self.stream.is_severed {
-            self.stream.in_flight.push_back((leaves + self.delay, bytes));
+    /// Logs a packet, and passes it on as the relay sees fit.
+    fn relay(&mut self, now: Duration, mut packet: Vec<u8>, is_framed: bool) {
+        self.log.extend(self.keeps_log.then(|| (now, packet.clone())));
+        if is_framed != (self.transport == Transport::Tcp) {
+            return self.transmit(now, packet, is_framed);
+        }
+        let attack = self.attack.take_if(|(from, _)| now >= *from).map(|(_, attack)| attack);
+        let last_byte = packet.len() - 1;
+        let mut next = None;
+        match attack {
+            Some(Attack::Flip(at)) => packet[last_byte * at / 1000] ^= 4,
+            Some(Attack::Cut(at)) => packet.truncate(last_byte * at / 1000),
+            Some(Attack::Shorten) => packet.truncate(last_byte),
+            Some(Attack::Replay) => next = Some(packet.clone()),
+            Some(Attack::Drop) => return,
+            Some(Attack::Swap) => return self.in_flight.held = Some(packet),
+            None => next = self.in_flight.held.take(),
+        }
+        for packet in [packet].into_iter().chain(next) {
+            self.transmit(now, packet, is_framed);
+        }
+        self.in_flight.is_closed |= matches!(attack, Some(Attack::Cut(_)));
+    }
+
+    fn transmit(&mut self, now: Duration, bytes: Vec<u8>, is_framed: bool) {
+        let in_flight = &mut self.in_flight;
+        if in_flight.is_closed || in_flight.is_severed {
+            return;
+        }
+        if is_framed {
+            let arrives = self.network.carry_stream(now, Transport::Tcp.on_wire(bytes.len()));
+            let after = in_flight.stream.back().map_or(arrives, |(time, _)| arrives.max(*time));
+            return in_flight.stream.push_back((after, bytes));
+        }
+        let on_wire = self.transport.on_wire(bytes.len());
+        for (arrives, bytes) in self.network.carry_datagram(now, bytes, on_wire) {
+            in_flight.count += 1;
+            in_flight.datagrams.insert((arrives, in_flight.count), bytes);
         }
     }
 }

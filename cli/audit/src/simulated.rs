@@ -139,11 +139,10 @@ impl Session {
             let bytes = bytes as u32;
             self.seen.push(Observation { time, channel, bytes, took: 0 });
         };
-        for wire in node.wires_mut() {
-            let channel =
-                Channel::Wire(wire.flow.connection.wire_index() as u8, wire.flow.direction);
-            for (time, record) in wire.log.drain(..) {
-                note(time, channel, record.len());
+        for wire in self.sim.links[0].wires_mut() {
+            let channel = Channel::Wire(wire.path.index, wire.path.direction);
+            for (time, packet) in wire.log.drain(..) {
+                note(time, channel, packet.len());
             }
         }
         for (time, call) in node.bus.calls.drain(..) {

@@ -20,7 +20,7 @@ use evenbeat_core::length::Length;
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::schedule::parse_duration;
 use evenbeat_ipc::{Listener, ulimit};
-use evenbeat_runtime::client::Session;
+use evenbeat_runtime::client::{Session, SessionRequest, Speed};
 use evenbeat_runtime::{HandshakeError, cores, random};
 
 use super::backend::{Backend, GpuArgs};
@@ -170,7 +170,12 @@ fn connect_locally(args: &Args, params: SessionParams) -> Result<(Session, Optio
     }
     let local = LocalServer::with_gpus(gpu, params.gpus.into(), &[params.mode])?;
     describe(&params, 1);
-    let session = Session::connect(local.address, &local.client_key, local.server_key, params);
+    let session = Session::connect(
+        local.address,
+        &local.client_key,
+        local.server_key,
+        request(args, params, true),
+    );
     let session = session.map_err(|error| match error {
         HandshakeError::Refused(reason) => anyhow::Error::msg(reason),
         error => error.into(),
@@ -187,10 +192,19 @@ fn connect_to_servers(args: &Args, servers: &Servers, params: SessionParams) -> 
     let names = &servers.names;
     describe(&params, names.len());
     let remotes = (0..names.len()).map(|index| servers.find(index)).collect::<Result<Vec<_>>>()?;
-    Session::connect_all(&remotes, &servers.key, params).map_err(|(server, error)| {
-        let why = servers.explain(error);
-        anyhow::Error::msg(server.map_or(why.clone(), |server| format!("{}: {why}", names[server])))
-    })
+    Session::connect_all(&remotes, &servers.key, request(args, params, false)).map_err(
+        |(server, error)| {
+            let why = servers.explain(error);
+            anyhow::Error::msg(
+                server.map_or(why.clone(), |server| format!("{}: {why}", names[server])),
+            )
+        },
+    )
+}
+
+fn request(args: &Args, params: SessionParams, is_local: bool) -> SessionRequest {
+    let speed = if args.route.schedule.is_some() { Speed::Scheduled } else { Speed::Default };
+    SessionRequest { params, speed, is_local }
 }
 
 fn describe(params: &SessionParams, servers: usize) {

@@ -31,7 +31,7 @@ pub struct RouteArgs {
     server_key: Vec<PublicKey>,
     /// A preset (wan, lan, train, fast, wait, launch, upload, download, bulk, max, paper) or a TOML file [default: wan]
     #[arg(long, value_name = "NAME|FILE")]
-    schedule: Option<PathBuf>,
+    pub schedule: Option<PathBuf>,
     /// The number of GPUs, on each server [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(GPUS)))]
     gpus: Option<u8>,
@@ -144,7 +144,7 @@ impl Servers {
 /// What a schedule sends for a number of GPUs.
 pub fn traffic(schedule: &Schedule, gpus: usize) -> String {
     let [up, down] = [Direction::Up, Direction::Down]
-        .map(|direction| schedule.bytes_per_second(direction) * gpus as f64);
+        .map(|direction| schedule.rates().of(direction).0 as f64 / 8.0 * gpus as f64);
     let hourly = (up + down) * 3600e-9;
     format!("{:.1} Mb/s up and {:.1} Mb/s down, {hourly:.1} GB an hour", up * 8e-6, down * 8e-6)
 }

@@ -133,3 +133,11 @@ pub enum Direction {
     /// Toward the program.
     Down,
 }
+
+impl Direction {
+    /// The other one.
+    #[must_use]
+    pub fn opposite(self) -> Self {
+        if self == Self::Up { Self::Down } else { Self::Up }
+    }
+}

@@ -88,6 +88,16 @@ impl Failure {
             Self::Ended => None,
         }
     }
+
+    /// Encodes it, with as much of its text as fits some room of over 16 bytes. Returns the length.
+    pub(crate) fn encode_within(&self, room: &mut [u8]) -> usize {
+        let mut failure = self.clone();
+        if let Some(text) = failure.text_mut() {
+            text.truncate(text.floor_char_boundary(room.len() - 16));
+        }
+        crate::codec::encode_into(&failure, room);
+        crate::codec::encoded_len(&failure)
+    }
 }
 
 impl From<Violation> for Failure {

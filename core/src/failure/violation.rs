@@ -71,8 +71,6 @@ pub enum Violation {
     CommandsBeyondCredit,
     #[error("data up beyond its credit")]
     UploadBeyondCredit,
-    #[error("records beyond their credit")]
-    RecordsBeyondCredit,
     #[error("misplaced data up")]
     MisplacedUpload,
     #[error("credit for records that were not sent")]
@@ -115,8 +113,6 @@ pub enum Violation {
     // Either end broke the rules of records and messages.
     #[error("a malformed record header")]
     MalformedHeader,
-    #[error("a record of the wrong size")]
-    WrongRecordSize,
     #[error("a record that is cut short")]
     ShortRecord,
     #[error("a body under the wrong key or counter")]
@@ -125,12 +121,14 @@ pub enum Violation {
     CounterOutOfRange,
     #[error("a record of a worker that has been replaced")]
     StaleGeneration,
-    #[error("a signal on a data lane")]
-    SignalOnDataLane,
-    #[error("a resumption from a record not held")]
-    ResumedFromUnheld,
-    #[error("a resumption of other connections")]
-    ResumedOtherConnections,
+    #[error("a malformed packet")]
+    MalformedPacket,
+    #[error("a malformed frame")]
+    MalformedFrame,
+    #[error("an acknowledgement of what was not sent")]
+    AcknowledgedUnsent,
+    #[error("bytes beyond the window")]
+    BeyondWindow,
     #[error("a malformed message")]
     MalformedMessage,
     #[error("a message is longer than the limit of {MESSAGE_BYTES} bytes")]

@@ -7,11 +7,14 @@ use crate::failure::Failure;
 /// Why an end gave up its connections. The network is at fault, and the link may resume.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CutReason {
-    /// A flow carried nothing for this long.
-    #[error("no record has got through for {0:?}")]
+    /// A path carried nothing for this long, one way or the other.
+    #[error("no packet has got through for {0:?}")]
     Silence(Duration),
+    /// Its packets take this long.
+    #[error("packets are held up for over {0:?}")]
+    Delay(Duration),
     /// The other end, or something between the two, closed a connection.
-    #[error("a connection closed before the session's last record")]
+    #[error("a connection closed before the session's last packet")]
     Closed,
     /// The client asked to resume a link that the server still thought sound.
     #[error("the client has lost its connections")]
@@ -24,13 +27,6 @@ pub enum CutReason {
 /// Why a link was lost, although nothing was forged.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LinkError {
-    /// A flow fell this far behind its ticks.
-    #[error(
-        "it is {} s behind its schedule: the network or a CPU is too slow; \
-         `evenbeat doctor` proposes a schedule that fits",
-        .0.as_secs()
-    )]
-    TooSlow(Duration),
     /// It was cut, and the session has no grace period.
     #[error(transparent)]
     Cut(CutReason),
@@ -64,9 +60,9 @@ pub enum LinkError {
     NoThread(String),
 }
 
-/// Why one end of a flow stopped before the flow's last record.
+/// Why one end of a path stopped before the path's last packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum FlowFault {
+pub enum PathFault {
     /// The link may resume.
     Cut(CutReason),
     /// It may not.
@@ -79,7 +75,7 @@ impl From<LinkError> for Failure {
     }
 }
 
-impl From<Failure> for FlowFault {
+impl From<Failure> for PathFault {
     fn from(failure: Failure) -> Self {
         Self::Break(failure)
     }

@@ -1,20 +1,19 @@
-//! Decides what becomes of a *link*: all the connections between a client and one server.
+//! Decides what becomes of a *link*: all the paths between a client and one server.
 //!
-//! A connection that closes or falls silent *cuts* the link, which may then resume on new
-//! connections. A record that does not verify, or a flow that cannot keep up, *breaks* it, and that is final.
+//! A path that closes or falls silent *cuts* the link, which may then resume on new connections. A
+//! peer that breaks the protocol, or a packet that is altered on TCP, *breaks* it, and that is final.
 //!
 //! ```text
 //!              closed, or silent                  the grace period runs out
 //!   carrying ---------------------> cut (Outage) ---------------------------> broken
 //!     |  |   <---------------------                                             ^
 //!     |  |      new connections                                                 |
-//!     |  +--------------- a forged record, or too far behind -------------------+
-//!     +--> ended: every flow has carried its last record
+//!     |  +---------------- a forged packet on TCP, or a violation --------------+
+//!     +--> ended: every path has carried its last packet
 //! ```
 //!
 //! | part | one for each | decides |
 //! | --- | --- | --- |
-//! | [`SendWatchdog`], [`ReceiveWatchdog`] | end of a flow | whether that flow is silent or too slow |
 //! | [`LinkState`] | end of a link | whether the link is cut, broken or over, and when its grace period ends |
 //! | [`Redial`] | outage, on the client | when to try to resume, for how long, and when to give up |
 //! | [`ResumeWait`] | outage, on the server | how long to wait for the client |
@@ -27,12 +26,10 @@ mod error;
 mod outage;
 mod several;
 mod state;
-mod watchdog;
 
-pub use self::error::{CutReason, FlowFault, LinkError};
+pub use self::error::{CutReason, LinkError, PathFault};
 pub use self::outage::{
     AttemptFailure, AttemptStage, Recovery, Redial, RedialStep, ResumeWait, STEP_TIME,
 };
 pub use self::several::{FirstBreak, program_ended};
 pub use self::state::{LinkState, Outage, Reaction};
-pub use self::watchdog::{ReceiveWatchdog, SendWatchdog};

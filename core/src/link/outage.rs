@@ -24,7 +24,7 @@ const RECHECK_EVERY: Duration = Duration::from_millis(100);
 /// How an outage ended, if the link was not lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recovery {
-    /// Every flow goes on, on a new connection.
+    /// Every path goes on, on a new connection.
     Resumed,
     /// The session had reached its end anyway.
     Ended,

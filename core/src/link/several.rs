@@ -8,19 +8,12 @@ use std::time::Duration;
 
 use super::error::LinkError;
 use super::state::LinkState;
-use crate::params::SessionParams;
 
 /// Tells all of a client's links that the session is not needed any more. Returns when it will end.
-pub fn program_ended(
-    params: &SessionParams,
-    links: &mut [impl DerefMut<Target = LinkState>],
-    now: Duration,
-) -> Duration {
-    // A record is sealed ahead of its tick, so one link may have sealed the record in which another
-    // would announce the end. They agree if the program is taken to end one tick later.
-    let must_agree = links.len() > 1 && params.mode.is_padded();
-    let ended = if must_agree { now + params.schedule.commands.interval } else { now };
-    links.iter_mut().map(|link| link.ending.program_ended(ended)).max().unwrap_or_default()
+pub fn program_ended(links: &mut [impl DerefMut<Target = LinkState>], now: Duration) -> Duration {
+    let end = links.iter().map(|link| link.ending.earliest_end(now)).max().unwrap_or_default();
+    links.iter_mut().for_each(|link| link.ending.end_at(end));
+    end
 }
 
 /// Which of a client's links broke first. Its failure is the session's.

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::error::{CutReason, FlowFault, LinkError};
-use super::watchdog::LAG_LIMIT;
-use crate::ending::Ending;
+use super::error::{CutReason, LinkError, PathFault};
+use crate::device::Direction;
+use crate::ending::{EndSignal, Ending};
 use crate::failure::Failure;
-use crate::flow::{Arrival, EndSignal};
-use crate::params::{Flow, SessionParams};
+use crate::params::SessionParams;
 
-/// How long a broken link stays open for the other end's last records.
+/// How long a link stays open for the other end's last packets, and the same once it has broken.
+const LINGER: Duration = Duration::from_secs(5);
 const LINGER_WHEN_BROKEN: Duration = Duration::from_secs(1);
 
 /// One end of a link. All of that end's senders and receivers share it.
@@ -31,7 +31,7 @@ pub enum Reaction {
     Ignore,
     /// Close all of the link's connections.
     CloseConnections,
-    /// Tell whoever uses the link that it has broken. Its flows end by themselves, at their next ticks.
+    /// Tell whoever uses the link that it has broken. Its paths end by themselves, at their next ticks.
     Report(Failure),
 }
 
@@ -49,9 +49,14 @@ pub struct Outage {
 }
 
 impl LinkState {
-    /// At the session's start.
-    pub fn new(params: &SessionParams) -> Self {
-        Self { ending: Ending::new(params), grace: params.grace, cut: None, grace_ends: None }
+    /// At the session's start, for the end that sends one way.
+    pub fn new(params: &SessionParams, sends: Direction) -> Self {
+        Self {
+            ending: Ending::new(params, sends),
+            grace: params.grace,
+            cut: None,
+            grace_ends: None,
+        }
     }
 
     /// Why the link has broken, if it has.
@@ -59,33 +64,41 @@ impl LinkState {
         self.ending.broken()
     }
 
-    /// Ends every flow at its next tick. Only what the observer did or can see may lead here.
+    /// Ends every path at its next tick. Only what the observer did or can see may lead here.
     pub fn break_off(&mut self, failure: impl Into<Failure>) {
         self.ending.break_off(failure.into());
     }
 
-    /// What the record of a flow that is due at `due` must say about the session's end.
-    pub fn end_signal(&mut self, flow: &Flow, due: Duration) -> EndSignal {
-        self.ending.signal(flow, due)
+    /// This end may send the ticks before this time.
+    pub fn horizon(&self) -> Duration {
+        self.ending.horizon()
     }
 
-    /// Call when a set of connections is about to carry records, the first or a later one.
+    /// When the session ends, if that is settled.
+    pub fn end(&self) -> Option<Duration> {
+        self.ending.end()
+    }
+
+    pub(crate) fn end_signal(&mut self, due: Duration) -> EndSignal {
+        self.ending.signal(due)
+    }
+
+    pub(crate) fn on_signal(&mut self, signal: EndSignal, failure: Option<&Failure>) {
+        self.ending.on_signal(signal, failure);
+    }
+
+    /// Call when a set of connections is about to carry packets, the first or a later one.
     pub fn on_connected(&mut self) {
         self.cut = None;
     }
 
-    /// Call for each record that arrives.
-    pub fn on_record(&mut self, arrival: &Arrival) {
-        self.ending.on_record(arrival);
-    }
-
-    /// Call when a sender or a receiver stops before its flow's last record.
-    pub fn on_fault(&mut self, fault: FlowFault) -> Reaction {
+    /// Call when a sender or a receiver stops before its path's last packet.
+    pub fn on_fault(&mut self, fault: PathFault) -> Reaction {
         match fault {
             // A broken link still has its reason to deliver, on the connections that it has left.
-            FlowFault::Cut(_) if self.broken().is_some() => Reaction::Ignore,
-            FlowFault::Cut(reason) => self.cut(reason),
-            FlowFault::Break(failure) => {
+            PathFault::Cut(_) if self.broken().is_some() => Reaction::Ignore,
+            PathFault::Cut(reason) => self.cut(reason),
+            PathFault::Break(failure) => {
                 self.break_off(failure.clone());
                 Reaction::Report(failure)
             }
@@ -99,17 +112,17 @@ impl LinkState {
     }
 
     /// Once all senders have stopped: how long the receivers may go on before the connections are
-    /// closed. On a sound link, the other end and the network may each be behind by the lag limit.
+    /// closed.
     pub fn linger(&self) -> Duration {
-        if self.broken().is_some() { LINGER_WHEN_BROKEN } else { 2 * LAG_LIMIT }
+        if self.broken().is_some() { LINGER_WHEN_BROKEN } else { LINGER }
     }
 
-    /// Call when all senders and receivers have stopped, and say whether every receiver had a record
-    /// on these connections. Returns `None` if the session has reached its end.
+    /// Call when all senders and receivers have stopped, and say whether packets got through on all of
+    /// these connections. Returns `None` if the session has reached its end.
     pub fn on_closed(
         &mut self,
         now: Duration,
-        all_received: bool,
+        all_carried: bool,
     ) -> Result<Option<Outage>, Failure> {
         self.check()?;
         let Some(reason) = self.cut.take() else { return Ok(None) };
@@ -117,20 +130,9 @@ impl LinkState {
             return Err(LinkError::Cut(reason).into());
         }
         // A link that resumes but carries nothing must not hold the GPU forever.
-        self.grace_ends.take_if(|_| all_received);
+        self.grace_ends.take_if(|_| all_carried);
         let deadline = *self.grace_ends.get_or_insert(now + self.grace);
         Ok(Some(Outage { reason, deadline, grace: self.grace }))
-    }
-
-    /// For the client, as it resumes at the session's time `now`: when the session ends, if a lost
-    /// record has said so or would have. It tells the server, so that a cut moves no end.
-    pub fn end_to_announce(&mut self, now: Duration) -> Option<Duration> {
-        self.ending.resume(now).filter(|_| self.broken().is_none())
-    }
-
-    /// For the server: takes what the client [announced](Self::end_to_announce) as it resumed.
-    pub fn on_end_announced(&mut self, end: Option<Duration>) {
-        self.ending.learn(end);
     }
 
     pub(super) fn check(&self) -> Result<(), Failure> {

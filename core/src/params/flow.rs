@@ -31,13 +31,17 @@ pub struct Flow {
     /// The start of each period.
     pub(super) ticks: TickSchedule,
     pub(super) stage_budget: Duration,
-    pub(super) is_low_latency: bool,
 }
 
 impl Flow {
-    /// The size of its largest record, which in a padded mode is the size of them all.
+    /// The size of its largest record.
     pub fn record_bytes(&self) -> usize {
         self.capacity + OVERHEAD_BYTES
+    }
+
+    /// The time from one of its ticks to the next.
+    pub fn period(&self) -> Duration {
+        self.ticks.period
     }
 
     /// Whether the GPU, and not the server's CPU, seals or opens its bodies. The server derives that
@@ -61,44 +65,21 @@ impl Flow {
         self.stage_budget
     }
 
-    /// How long before its tick a sender starts work on a record.
-    ///
-    /// The server has one stage budget. The client also copies the record and hashes it twice, and
-    /// has three. A low-latency lane takes only what its size needs, except for uploads: their
-    /// content may have to come from main memory, which is slower than cover from the cache.
-    pub(crate) fn lead(&self) -> Duration {
-        let (stages, bytes_per_nano) = match self.direction {
-            Direction::Up => (3, 2),
-            Direction::Down => (1, 4),
-        };
-        let work =
-            LOW_LATENCY_SLACK / 2 + Duration::from_nanos(self.capacity as u64 / bytes_per_nano);
-        let is_upload = self.direction == Direction::Up && self.connection != Connection::Commands;
-        let whole = self.stage_budget * stages;
-        if self.is_low_latency && !is_upload { work.min(whole) } else { whole }
-    }
-
     /// The times that lie a number of stage budgets into each of this flow's periods. Each end counts
     /// from its own start, and the server's is later by the time that a record takes to reach it.
     ///
     /// | stage | up | down |
     /// | --- | --- | --- |
-    /// | 0 | the client sends | the GPU seals |
+    /// | 0 | the client's path has a tick | the GPU seals |
     /// | 1 | | DMA |
     /// | 2 | DMA | the worker hands the record to the server's main process |
-    /// | 3 | the GPU opens | that process seals its header |
-    /// | 4, or sooner in a low-latency lane | | that process sends it |
+    /// | 3 | the GPU opens | that process starts on a tick of its path |
     pub fn ticks(&self, stages: u32) -> TickSchedule {
         TickSchedule { first: self.ticks.first + self.stage_budget() * stages, ..self.ticks }
     }
 
-    /// When its records are sent, in a padded mode.
-    pub fn sends(&self) -> TickSchedule {
-        match self.direction {
-            Direction::Up => self.ticks(0),
-            Direction::Down => {
-                TickSchedule { first: self.ticks(3).first + self.lead(), ..self.ticks }
-            }
-        }
+    /// When a path can best take its records.
+    pub fn handovers(&self) -> TickSchedule {
+        self.ticks(if self.direction == Direction::Up { 0 } else { 3 })
     }
 }

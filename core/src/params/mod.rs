@@ -2,8 +2,8 @@
 //!
 //! [`SessionParams`] is all that is agreed, and all of it is public. Each GPU has several
 //! [`Connection`]s, and each direction of one is a [`Flow`] of records.
-//! [`SessionParams::flow`] works out a flow's sizes and its [`TickSchedule`], and [`Flow::sends`]
-//! gives the times at which its records leave.
+//! [`SessionParams::flow`] works out a flow's sizes and its [`TickSchedule`] on the bus.
+//! [`SessionParams::ceiling`] is the most that the wire may carry of them all.
 
 mod connection;
 mod flow;

@@ -10,7 +10,8 @@ use crate::credit::Credit;
 use crate::device::GpuId;
 use crate::length::{self, Length};
 use crate::limits::GPUS;
-use crate::schedule::{InvalidSchedule, Schedule};
+use crate::rate::{MOST_LEAK_BITS, Rate, Rates};
+use crate::schedule::{DEFAULT_CEILING, InvalidSchedule, Schedule, Tempo};
 
 /// The most bytes sealed under one key. TLS 1.3 allows AES-GCM over twenty times as many.
 pub const EPOCH_BYTES: u64 = 16 << 30;
@@ -25,8 +26,13 @@ pub const LONGEST_GRACE: Duration = Duration::from_secs(600);
 pub struct SessionParams {
     /// How much it hides.
     pub mode: Mode,
-    /// Its sizes and rates.
+    /// The sizes and rates of its lanes.
     pub schedule: Schedule,
+    /// The most that it sends to and from each server. With none, that is what the schedule's lanes add
+    /// up to.
+    pub rates: Option<Rates>,
+    /// The bits that changes of rate may leak. At most [`MOST_LEAK_BITS`].
+    pub leak_bits: u8,
     /// When it ends.
     pub length: Length,
     /// Keys rotate after about this many bytes of records. At most [`EPOCH_BYTES`].
@@ -55,13 +61,21 @@ pub enum ParamsError {
     /// There is no GPU, or there are too many.
     #[error("a session has from 1 to {GPUS} GPUs")]
     GpuCount,
+    /// A rate is below [`Rate::LEAST`] or above [`Rate::MOST`].
+    #[error("a rate must be from {} to {}", Rate::LEAST, Rate::MOST)]
+    Rate,
+    /// There are more bits than [`MOST_LEAK_BITS`].
+    #[error("at most {MOST_LEAK_BITS} bits may leak")]
+    LeakBits,
 }
 
 impl Default for SessionParams {
     fn default() -> Self {
         Self {
             mode: Mode::default(),
-            schedule: Schedule::default(),
+            schedule: Schedule::derive(Rates::both(DEFAULT_CEILING), Tempo::Slow),
+            rates: None,
+            leak_bits: 0,
             length: Length::default(),
             epoch_bytes: EPOCH_BYTES,
             gpus: 1,
@@ -82,9 +96,19 @@ impl SessionParams {
             Err(ParamsError::Epoch)
         } else if !(1..=GPUS).contains(&self.gpus) {
             Err(ParamsError::GpuCount)
+        } else if self.rates.is_some_and(|rates| rates != rates.map(Rate::bounded)) {
+            Err(ParamsError::Rate)
+        } else if self.leak_bits > MOST_LEAK_BITS {
+            Err(ParamsError::LeakBits)
         } else {
             Ok(())
         }
+    }
+
+    /// The most that it sends to and from each server.
+    pub fn ceiling(&self) -> Rates {
+        let for_all = |rate: Rate| Rate(rate.0.saturating_mul(self.gpus.into())).bounded();
+        self.rates.unwrap_or_else(|| self.schedule.rates().map(for_all))
     }
 
     /// The connections of one GPU to the client, the one for commands first.

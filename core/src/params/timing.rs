@@ -30,7 +30,6 @@ impl SessionParams {
                 period,
             },
             stage_budget: stage_budget(lane, period),
-            is_low_latency: lane.interval <= SHORT_INTERVAL,
             capacity: lane.record as usize,
             window: lane.window.into(),
             epoch_records: (self.epoch_bytes / u64::from(lane.record)).max(16),
@@ -41,7 +40,7 @@ impl SessionParams {
     pub fn cycle(&self) -> Option<Duration> {
         let ways =
             |connection| [Direction::Up, Direction::Down].map(|way| self.flow(connection, way));
-        let mut periods = self.connections().flat_map(ways).map(|flow| flow.sends().period);
+        let mut periods = self.connections().flat_map(ways).map(|flow| flow.period());
         periods.try_fold(Duration::from_nanos(1), |cycle, period| {
             let multiples = (1..).map(|count| cycle.max(period) * count);
             multiples

@@ -24,7 +24,7 @@ impl Rate {
     /// The least that a session sends each way, however slow its link.
     pub const LEAST: Self = Self(64_000);
     /// The most that anyone may ask for.
-    pub const MOST: Self = Self::megabits(10_000_000);
+    pub const MOST: Self = Self::megabits(400_000);
 
     /// So many million bits a second.
     pub const fn megabits(count: u64) -> Self {
@@ -35,6 +35,12 @@ impl Rate {
     pub fn of(bytes: u64, time: Duration) -> Self {
         let bits = u128::from(bytes) * 8_000_000_000 / time.as_nanos().max(1);
         Self(bits.try_into().unwrap_or(u64::MAX))
+    }
+
+    /// The nearest that a session can have.
+    #[must_use]
+    pub fn bounded(self) -> Self {
+        self.clamp(Self::LEAST, Self::MOST)
     }
 
     /// The whole bytes that it carries in some time.

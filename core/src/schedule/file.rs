@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::de::{DeTable, DeValue};
 
+use super::derive::OPENING;
 use super::lanes::{InvalidSchedule, Lane, Schedule, WINDOWS};
 use super::units::{parse_duration, parse_size};
 
@@ -13,7 +14,6 @@ use super::units::{parse_duration, parse_size};
 pub const FILE_BYTES: usize = 64 << 10;
 
 const VERSION: u32 = 1;
-const DEFAULT_OPENING: Duration = Duration::from_millis(200);
 /// A window that is left out covers this round trip, as far as `DEFAULT_WINDOW_BYTES` allow.
 const DEFAULT_ROUND_TRIP: Duration = Duration::from_millis(250);
 const DEFAULT_WINDOW_BYTES: u32 = 64 << 20;
@@ -77,7 +77,7 @@ impl Schedule {
             peers: lane(peers.unwrap_or(up)),
             launches: commands.launches,
             connections: connections.unwrap_or(1),
-            opening: opening.map_or(DEFAULT_OPENING, |Time(opening)| opening),
+            opening: opening.map_or(OPENING, |Time(opening)| opening),
         };
         schedule
             .check()
@@ -207,7 +207,7 @@ window = 7
             peers: lane(1500, 1 << 20, 64),
             launches: 8,
             connections: 1,
-            opening: DEFAULT_OPENING,
+            opening: OPENING,
         };
         assert_eq!(Schedule::from_toml(TEXT), Ok(expected.clone()));
         let from_windows =

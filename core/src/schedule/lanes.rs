@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::Direction;
 use crate::limits::DATA_CONNECTIONS;
-use crate::record::OVERHEAD_BYTES;
+use crate::rate::{Rate, Rates};
 
 const INTERVALS: RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_secs(1);
 const RECORDS: RangeInclusive<u32> = 1 << 10..=16 << 20;
@@ -20,9 +20,11 @@ pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(250);
 /// The largest record of data that is [in step](Schedule::is_in_step) with the reports. A larger one
 /// takes so long to seal that it would hold the next report up.
 const LARGEST_IN_STEP: u32 = 64 << 10;
+/// What the format of schedule files adds to each record, in working out a rate.
+const RECORD_ALLOWANCE: u64 = 64;
 const LONGEST_OPENING: Duration = Duration::from_secs(600);
 
-/// Everything that an observer is meant to learn about a session, but for its length.
+/// The records and batches that cross the bus of each GPU, idle or busy.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Schedule {
     /// Commands up, and reports down.
@@ -133,12 +135,12 @@ impl Schedule {
         if interval <= SHORT_INTERVAL { interval * 8 } else { Duration::ZERO }
     }
 
-    /// What it sends in one direction, not counting TCP's headers.
-    pub fn bytes_per_second(&self, direction: Direction) -> f64 {
-        let rate = |lane: Lane| {
-            (lane.record as usize + OVERHEAD_BYTES) as f64 / lane.interval.as_secs_f64()
-        };
-        rate(self.commands) + rate(self.data(direction))
+    /// What its lanes add up to for one GPU. A schedule file has no other way to state a rate.
+    pub fn rates(&self) -> Rates {
+        let rate =
+            |lane: Lane| Rate::of(u64::from(lane.record) + RECORD_ALLOWANCE, lane.interval).0;
+        let with_commands = |lane| Rate(rate(self.commands) + rate(lane));
+        Rates { up: with_commands(self.up), down: with_commands(self.down) }
     }
 }
 

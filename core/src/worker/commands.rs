@@ -4,7 +4,7 @@ use super::policy::ReadLimit;
 use super::ring_io::{read_body, read_head};
 use super::rings::Rings;
 use crate::bulk::Slab;
-use crate::codec::{Inbox, Outbox, encoded_len};
+use crate::codec::{Inbox, Outbox};
 use crate::device::Direction;
 use crate::failure::Failure;
 use crate::message::{Instruction, Progress, Report};
@@ -108,7 +108,7 @@ impl CommandChannel {
     /// Tells the client of a failure.
     pub(super) fn fail(&mut self, failure: &Failure, rings: &mut dyn Rings) {
         self.failed = true;
-        let mut record = vec![0; HEAD_BYTES + encoded_len(failure)];
+        let mut record = vec![0; self.flow.record_bytes()];
         let header = Header::for_failure(failure, &mut record);
         push(&header, header.content(&record), rings);
     }

@@ -66,4 +66,4 @@ pub use self::event_loop::{Pause, Worker};
 pub use self::layout::setup;
 pub use self::policy::has_copy_thread;
 pub use self::ring_io::COPY_BUFFERS;
-pub use self::rings::{CopyJob, Rings, enters_ring, ring_records};
+pub use self::rings::{CopyJob, Rings, ring_records};

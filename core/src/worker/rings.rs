@@ -3,7 +3,7 @@
 use super::layout::BOUNCE_BUFFERS;
 use crate::device::{Direction, LentBuffer};
 use crate::params::{Connection, Flow, SessionParams};
-use crate::record::{HEAD_BYTES, Header};
+use crate::record::HEAD_BYTES;
 
 /// No content is sealed for the client while this many records of its connection are in their ring
 /// or with a copy thread. The wire may be slower than the lane, and what has not been sealed can
@@ -57,15 +57,6 @@ pub fn ring_records(flow: &Flow) -> usize {
         (Connection::Data(_), Direction::Down) => window.min(BACKLOG_DOWN + BOUNCE_BUFFERS),
         _ => window,
     }
-}
-
-/// Whether a verified record from the client is put in the worker's ring.
-///
-/// Cover for the GPU is, so that it takes the same path as data. But it is dropped if records are
-/// already waiting: the worker takes only one each tick, so a backlog would otherwise never clear.
-pub fn enters_ring(flow: &Flow, header: &Header, has_backlog: bool) -> bool {
-    let takes_cover = flow.mode.is_padded() && flow.connection != Connection::Commands;
-    if header.is_cover() { takes_cover && !has_backlog } else { !header.failure }
 }
 
 /// The connection of each data channel: the client's, and then those of the peer channels.

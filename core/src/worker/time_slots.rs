@@ -103,7 +103,7 @@ impl TimeSlots {
         let least = |of: fn(Flow) -> Duration| flows().map(of).min().unwrap_or_default();
         // The timetable leaves out periods that it is too late for, so a delay stays well within
         // one.
-        let half_period = least(|flow| flow.sends().period) / 2;
+        let half_period = least(|flow| flow.period()) / 2;
         let half_stage = least(|flow| flow.stage_budget()) / 2;
         let has_room = SlotLengths::ROOMY.load(params) <= ROOMY_LOAD;
         Self {

@@ -1,10 +1,10 @@
 //! Large pieces of a copy pass between the client and a process in shared buffers, so that they are
 //! copied only once. The process's ring then only says where each piece lies.
 //!
-//! - **Downloads.** Records arrive and are opened in the session's pool, which every process can
+//! - **Downloads.** Records are opened into the session's pool, which every process can
 //!   read. A buffer is held until the process has released the notice that names it.
 //! - **Uploads.** The client names a free buffer, and the process fills it and answers. The buffer
-//!   is held until a sender has copied it into a record. Each process has a pool of its own for
+//!   is held until a sealer has copied it into a record. Each process has a pool of its own for
 //!   this, since one that has been detached might still write.
 //!
 //! A buffer is free when its pool has the only reference to it.
@@ -32,17 +32,15 @@ const UPLOAD_BUFFERS: usize = 48;
 const HELD_BYTES: usize = 4 << 20;
 /// Beyond a window of records down, each GPU has buffers for this much data that awaits a process.
 const SPARE_BYTES: usize = 12 << 20;
-/// Small records go no further than the dispatcher, so a few spare buffers are enough for those.
-const SPARE_RECORDS: usize = 16;
 
 /// The shared buffers of a session.
 pub(super) struct SessionBuffers {
     downloads: BufferPool,
     downloads_file: OwnedFd,
-    /// The buffers of each connection of each GPU, until its receiver takes them.
+    /// The buffers of each connection of each GPU, until its dispatcher takes them.
     unclaimed: Mutex<Vec<Vec<Vec<OutgoingBuffer>>>>,
     /// The upload buffers of each process that has gone, while any holds a piece that is yet to be
-    /// sent. Otherwise a sender could drop the last one, unmap the pool, and be late.
+    /// sent. Otherwise a sealer could drop the last one, and hold the uploads up while it unmaps the pool.
     orphaned: Mutex<Vec<Vec<BufferArc<UploadBuffer>>>>,
 }
 
@@ -71,8 +69,7 @@ impl SessionBuffers {
             let flow = params.flow(connection, Direction::Down);
             let spare = SPARE_BYTES / flow.capacity / usize::from(params.schedule.connections);
             let reaches_process = connection != Connection::Commands && flow.capacity > Slab::SMALL;
-            let spare = if reaches_process { spare } else { SPARE_RECORDS };
-            vec![flow.record_bytes(); 1 + flow.window as usize + spare]
+            vec![flow.capacity; if reaches_process { flow.window as usize + spare } else { 1 }]
         };
         Self::with_sizes(&params.connections().map(sizes).collect::<Vec<_>>(), gpus)
     }
@@ -88,7 +85,7 @@ impl SessionBuffers {
         Ok(Self { downloads, downloads_file, unclaimed, orphaned: Mutex::default() })
     }
 
-    /// The buffers that a connection's records arrive in. Call once for each connection.
+    /// The buffers for a connection's records. Call once for each connection.
     pub(super) fn receive_pool(&self, gpu: GpuId, connection: Connection) -> ReceivePool {
         let mut unclaimed = self.unclaimed.lock();
         ReceivePool::new(std::mem::take(&mut unclaimed[gpu.index()][connection.wire_index()]))

@@ -5,21 +5,25 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::thread;
 use std::time::Duration;
 
-use evenbeat_core::device::{DeviceInfo, Direction, GpuId};
+use evenbeat_core::device::{DeviceInfo, Direction, GpuId, Key};
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::link::STEP_TIME;
 use evenbeat_core::params::{ParamsError, SessionParams};
+use evenbeat_core::rate::Rates;
 
 use super::buffers::SessionBuffers;
+use super::paths::PathParts;
+use super::request::{Machines, SessionRequest};
 use crate::clock::Clock;
-use crate::cores::Reservation;
+use crate::cores::{Reservation, usable_cpus};
+use crate::handshake::route::{self, Goal, Routed};
 use crate::handshake::{
-    Attempt, ClientKeys, ConnectionId, HandshakeError, HandshakeFault, Hello, KeyedSocket,
-    OPEN_TIME, SessionId, Start, TlsChannel, connection_ids,
+    Attempt, ClientKeys, HandshakeError, HandshakeFault, Hello, OPEN_TIME, Offer, SessionId, Start,
+    Terms, TlsChannel,
 };
 use crate::identity::{PublicKey, SecretKey};
-use crate::link::ConnectionEnd;
+use crate::link::{Connected, PathEnd};
 use crate::net::dial;
 
 /// An overloaded server may close a new connection to make room, so each is tried this many times.
@@ -56,45 +60,64 @@ pub(super) struct Dialler {
 }
 
 impl Dialler {
-    /// Makes the connections of one attempt, of which `channel` is the first.
-    pub(super) fn join(
+    /// Finds a route and makes its connections, of which `channel` is the first. A session that resumes
+    /// keeps its number of `paths`.
+    pub(super) fn connect(
         &self,
-        channel: &TlsChannel,
+        channel: &mut TlsChannel,
         params: &SessionParams,
         attempt: Attempt,
-        ids: impl Iterator<Item = ConnectionId>,
-    ) -> Result<Vec<KeyedSocket>, HandshakeError> {
-        let connect = |(index, id)| {
-            if index == 0 {
-                return channel.export(params, self.session, id);
-            }
-            let hello = Hello::Join(self.session, attempt, id);
+        paths: Option<u8>,
+    ) -> Result<Connected, HandshakeError> {
+        let first = channel.export_path(params, self.session, 0)?;
+        let (Routed { route, datagrams }, _) =
+            route::find(channel, &first.1, Goal::of(params, paths))?;
+        let join = |path| {
+            let hello = Hello::Join(self.session, attempt, path);
             retry(|| {
                 let mut joining = self.keys.greet(dial([self.address])?, &hello, STEP_TIME)?;
                 joining.answer::<()>(STEP_TIME)?;
-                joining.export(params, self.session, id)
+                joining.export_path(params, self.session, path)
             })
         };
-        ids.enumerate().map(connect).collect()
+        let paths = [Ok(first)].into_iter().chain((1..route.paths).map(join));
+        Ok(Connected { route, datagrams, paths: paths.collect::<Result<_, _>>()? })
     }
 }
 
-/// The connections to one server.
-pub(super) type ServerConnections = (Dialler, Vec<ConnectionEnd>);
+/// A server that has said what it offers.
+struct Greeted {
+    keys: ClientKeys,
+    address: SocketAddr,
+    channel: TlsChannel,
+    offer: Offer,
+}
 
 /// A server that has opened its GPUs, and waits for the start.
 struct Ready {
     channel: TlsChannel,
-    connected: ServerConnections,
+    dialler: Dialler,
+    secret: Box<Key>,
+    paths: Vec<PathEnd>,
     gpus: Vec<DeviceInfo>,
+}
+
+/// The paths to one server.
+pub(super) struct ServerPaths {
+    pub(super) dialler: Dialler,
+    pub(super) ends: Vec<PathEnd>,
+    pub(super) parts: Vec<PathParts>,
 }
 
 /// A session that all its servers have been told to start.
 pub(super) struct Started {
+    pub(super) params: SessionParams,
+    /// The ceiling that was asked for, for each server.
+    pub(super) asked: Rates,
     pub(super) clock: Clock,
     pub(super) cores: Reservation,
     pub(super) gpus: Vec<DeviceInfo>,
-    pub(super) connected: Vec<ServerConnections>,
+    pub(super) servers: Vec<ServerPaths>,
     pub(super) buffers: SessionBuffers,
 }
 
@@ -102,29 +125,26 @@ pub(super) struct Started {
 pub(super) fn connect(
     servers: &[Remote],
     key: &SecretKey,
-    params: &SessionParams,
+    request: &SessionRequest,
 ) -> Result<Started, ConnectError> {
     let wrong = |why| (None, HandshakeError::SessionParams(why));
-    params.check().map_err(wrong)?;
-    if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(params.gpus))) {
+    request.params.check().map_err(wrong)?;
+    if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(request.params.gpus))) {
         return Err(wrong(ParamsError::GpuCount));
     }
+    let greeted = with_each(servers, |_, server| greet(server, key))?;
+    let offers = || greeted.iter().map(|server| &server.offer);
+    let machines = Machines {
+        client_cpus: usable_cpus(),
+        server_cpus: offers().map(|offer| offer.cpus.into()).min().unwrap_or_default(),
+        servers: servers.len(),
+        is_simulated: offers().flat_map(|offer| &offer.gpus).any(|gpu| gpu.is_simulated),
+    };
+    let params = request.settle(&machines);
+    let first_gpu = |server: usize| GpuId(server as u8 * params.gpus);
     // First, so that a server on this machine keeps its workers off these cores.
-    let cores = Reservation::take(params, Direction::Up, servers.len() * usize::from(params.gpus));
-    let outcomes: Vec<_> = thread::scope(|scope| {
-        let start = |(index, server)| {
-            let first = GpuId(index as u8 * params.gpus);
-            thread::Builder::new().spawn_scoped(scope, move || prepare(server, first, key, params))
-        };
-        let threads: Vec<_> = servers.iter().enumerate().map(start).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread?.join().expect("a handshake does not panic"))
-            .collect()
-    });
-    let blame = |index| move |error| (Some(index), error);
-    let ready = outcomes.into_iter().enumerate().map(|(index, ready)| ready.map_err(blame(index)));
-    let mut ready = ready.collect::<Result<Vec<_>, _>>()?;
+    let cores = Reservation::take(&params, Direction::Up, servers.len());
+    let mut ready = with_each(greeted, |index, server| prepare(server, first_gpu(index), &params))?;
     let gpus: Vec<_> = ready.iter().flat_map(|server| server.gpus.clone()).collect();
     for (later, gpu) in gpus.iter().enumerate() {
         if let Some(earlier) =
@@ -136,13 +156,45 @@ pub(super) fn connect(
     if let Some(why) = cores.shortfall() {
         tracing::warn!("the clock has no cores of its own, so the program's load can show: {why}");
     }
-    let buffers = SessionBuffers::new(params, gpus.len()).map_err(|error| (None, error.into()))?;
+    let no_memory = |error: io::Error| (None, error.into());
+    let buffers = SessionBuffers::new(&params, gpus.len()).map_err(no_memory)?;
+    let parts_of = |(index, server): (usize, &Ready)| {
+        let keys = (first_gpu(index), &*server.secret);
+        server.paths.iter().map(|end| PathParts::new(&params, end.path(), keys, &buffers)).collect()
+    };
+    let parts: io::Result<Vec<_>> = ready.iter().enumerate().map(parts_of).collect();
+    let parts = parts.map_err(no_memory)?;
     for (index, server) in ready.iter_mut().enumerate() {
-        server.channel.send(&Start).map_err(blame(index))?;
+        server.channel.send(&Start).map_err(|error| (Some(index), error))?;
     }
     let clock = Clock::starting();
-    let connected = ready.into_iter().map(|server| server.connected).collect();
-    Ok(Started { clock, cores, gpus, connected, buffers })
+    let paths = |(server, parts): (Ready, _)| ServerPaths {
+        dialler: server.dialler,
+        ends: server.paths,
+        parts,
+    };
+    let servers = ready.into_iter().zip(parts).map(paths).collect();
+    Ok(Started { asked: request.ceiling(&machines), params, clock, cores, gpus, servers, buffers })
+}
+
+/// Takes a step with every server at once.
+fn with_each<T: Send, U: Send>(
+    servers: impl IntoIterator<Item = T>,
+    step: impl Fn(usize, T) -> Result<U, HandshakeError> + Sync,
+) -> Result<Vec<U>, ConnectError> {
+    let step = &step;
+    thread::scope(|scope| {
+        let start = |(index, server)| {
+            thread::Builder::new().spawn_scoped(scope, move || step(index, server))
+        };
+        let threads: Vec<_> = servers.into_iter().enumerate().map(start).collect();
+        let join = |(index, thread): (_, io::Result<thread::ScopedJoinHandle<'_, _>>)| {
+            let thread = thread.map_err(|error| (Some(index), error.into()))?;
+            let outcome: Result<_, _> = thread.join().expect("a handshake does not panic");
+            outcome.map_err(|error| (Some(index), error))
+        };
+        threads.into_iter().enumerate().map(join).collect()
+    })
 }
 
 /// Makes a connection again if it is closed unanswered.
@@ -160,31 +212,36 @@ fn retry<T>(connect: impl Fn() -> Result<T, HandshakeError>) -> Result<T, Handsh
     connect()
 }
 
-/// Takes one server as far as the last step of the handshake. `first` is the number of its first GPU.
-fn prepare(
-    server: &Remote,
-    first: GpuId,
-    key: &SecretKey,
-    params: &SessionParams,
-) -> Result<Ready, HandshakeError> {
-    let keys = ClientKeys { key: key.clone(), server: server.key };
-    let (address, mut channel, id) = retry(|| {
+fn greet(server: &Remote, key: &SecretKey) -> Result<Greeted, HandshakeError> {
+    retry(|| {
+        let keys = ClientKeys { key: key.clone(), server: server.key };
         let socket = dial(server.addresses.iter().copied())?;
         let address = socket.peer_addr()?;
-        let mut channel = keys.greet(socket, &Hello::Open(params.clone(), first), STEP_TIME)?;
-        channel.answer(2 * STEP_TIME).map(|id| (address, channel, id))
-    })?;
-    let dialler = Dialler { keys, address, session: id };
-    let sockets = dialler.join(&channel, params, Attempt::FIRST, connection_ids(params, first))?;
+        let mut channel = keys.greet(socket, &Hello::Open, STEP_TIME)?;
+        channel.answer(STEP_TIME).map(|offer| Greeted { keys, address, channel, offer })
+    })
+}
+
+/// Takes one server as far as the last step of the handshake. `first` is the number of its first GPU.
+fn prepare(
+    Greeted { keys, address, mut channel, .. }: Greeted,
+    first: GpuId,
+    params: &SessionParams,
+) -> Result<Ready, HandshakeError> {
+    channel.send(&Terms(params.clone(), first))?;
+    let session = channel.answer(2 * STEP_TIME)?;
+    let secret = channel.export_session(params, session, first)?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
-    if gpus.len() != params.gpus.into() {
+    if gpus.len() != usize::from(params.gpus) {
         return Err(HandshakeFault::GpuCount.into());
     }
     for gpu in &mut gpus {
         gpu.name = printable(&gpu.name);
         gpu.arch = printable(&gpu.arch);
     }
-    let connections =
-        sockets.into_iter().map(|socket| ConnectionEnd::new(params, Direction::Up, socket));
-    Ok(Ready { channel, connected: (dialler, connections.collect::<Result<_, _>>()?), gpus })
+    let dialler = Dialler { keys, address, session };
+    let connected = dialler.connect(&mut channel, params, Attempt::FIRST, None)?;
+    let paths = PathEnd::all(params, Direction::Up, connected)?;
+    channel.answer::<()>(STEP_TIME)?;
+    Ok(Ready { channel, dialler, secret, paths, gpus })
 }

@@ -4,24 +4,31 @@
 //!
 //! | part | job |
 //! | --- | --- |
+//! | `request` | Turns a wish for a rate into parameters that both machines can keep. |
 //! | `dial` | The handshake with each server. |
 //! | `session` | Runs a link to each server, on a thread of its own. |
 //! | `redial` | Resumes a link that has been cut. |
-//! | `ends` | Fills records from the client, and hands it those that arrive. |
+//! | `paths`, `ends` | Where each path's sender and receiver get and put records. |
+//! | `sealer`, `dispatcher` | Seal records of data for the GPU, and open those that arrive for the client. |
 //! | `process` | Reads the requests of each attached process, and writes its notices. |
 //! | `buffers`, `receive_pool` | The shared memory in which large copies travel. |
 
 mod buffers;
 mod dial;
+mod dispatcher;
 mod ends;
+mod paths;
 mod process;
 mod receive_pool;
 #[cfg(test)]
 mod receive_pool_tests;
 mod redial;
+mod request;
+mod sealer;
 mod session;
 mod shared;
 mod sync;
 
 pub use self::dial::{ConnectError, Remote};
+pub use self::request::{Machines, SessionRequest, Speed};
 pub use self::session::Session;

@@ -7,39 +7,16 @@ use super::receive_pool::ReceivePool;
 
 const LEN: usize = Slab::SMALL + 1;
 
-fn three_buffers() -> ReceivePool {
-    ReceivePool::new(BufferPool::outgoing(&[LEN; 3]).unwrap().2)
-}
-
 #[test]
-fn cover_and_content_of_any_size_take_the_same_buffers_and_no_copy() {
-    let turns = |lens: [usize; 7]| {
-        let mut pool = three_buffers();
-        let starts = lens.map(|len| {
-            let start = pool.room().as_ptr();
-            assert_eq!(pool.lend(0, len).as_ptr(), start);
-            start
-        });
-        starts.map(|start| starts.iter().position(|&first| first == start).unwrap())
-    };
-    for lens in [[0; 7], [LEN; 7], [0, LEN, 9, 0, 0, LEN, 9]] {
-        assert_eq!(turns(lens), [0, 1, 2, 0, 1, 2, 0]);
-    }
-}
-
-#[test]
-fn a_buffer_is_used_again_only_once_it_is_back() {
-    let mut pool = three_buffers();
-    let mut receive = |byte| {
-        let start = pool.room().as_ptr();
-        pool.room().fill(byte);
-        let content = pool.lend(0, LEN);
-        (content.as_ptr() == start, content)
-    };
-    let [first, second, third] = [1, 2, 3].map(&mut receive);
-    assert_eq!([first.0, second.0, third.0], [true, true, false]);
+fn a_buffer_takes_only_large_content_and_is_used_again_only_once_it_is_back() {
+    let (shared, _, buffers) = BufferPool::outgoing(&[LEN; 2]).unwrap();
+    let mut pool = ReceivePool::new(buffers);
+    assert_eq!(shared.offset_of(&pool.copy(&[9; LEN - 1])), None);
+    let [first, second, third] = [1, 2, 3].map(|byte| pool.copy(&[byte; LEN]));
+    let places = [&first, &second, &third].map(|it| shared.offset_of(it));
+    assert!(places[0].is_some() && places[1] > places[0] && places[2].is_none());
     drop(second);
-    let [fourth, fifth] = [4, 5].map(&mut receive);
-    assert_eq!([fourth.0, fifth.0], [true, false]);
-    assert_eq!([first, third, fourth, fifth].map(|it| it.1[8]), [1, 3, 4, 5]);
+    let fourth = pool.copy(&[4; LEN]);
+    assert_eq!(shared.offset_of(&fourth), places[1]);
+    assert_eq!([first, third, fourth].map(|it| it[8]), [1, 3, 4]);
 }

@@ -1,6 +1,6 @@
 //! Makes the client's attempts to resume a cut link, when and for as long as [`Redial`] says.
 //!
-//! Every message has a size that follows from the parameters, so none shows what the program did.
+//! No message says what has been sent or received, so none shows what the program did.
 
 use std::io;
 use std::net::TcpStream;
@@ -11,8 +11,8 @@ use evenbeat_core::params::SessionParams;
 use tracing::{debug, info, warn};
 
 use super::dial::Dialler;
-use crate::handshake::{Attempt, HandshakeError, Hello, ResumeAnswer, ResumeStart};
-use crate::link::{ConnectionEnd, Link};
+use crate::handshake::{Attempt, HandshakeError, Hello, ResumeAnswer, Start};
+use crate::link::{Link, PathEnd};
 
 /// It lasts for all of a link's outages, so that each attempt has a higher number than any before.
 pub(super) struct Redialler<'a> {
@@ -30,7 +30,7 @@ impl<'a> Redialler<'a> {
     pub(super) fn recover(
         &mut self,
         outage: Outage,
-        connections: &mut [ConnectionEnd],
+        paths: &mut [PathEnd],
     ) -> Result<Recovery, Failure> {
         let link = self.link;
         let address = self.dialler.address;
@@ -43,7 +43,7 @@ impl<'a> Redialler<'a> {
             let step = redial.poll(&link.state.lock(), link.uptime())?;
             match step {
                 RedialStep::Sleep(time) => std::thread::sleep(time),
-                RedialStep::Attempt => match self.try_once(&redial, connections) {
+                RedialStep::Attempt => match self.try_once(&redial, paths) {
                     Ok(Ok(Recovery::Resumed)) => {
                         let took = link.uptime() - began;
                         info!("the link to {address} has resumed after {took:.1?}");
@@ -63,7 +63,7 @@ impl<'a> Redialler<'a> {
     fn try_once(
         &mut self,
         redial: &Redial,
-        connections: &mut [ConnectionEnd],
+        paths: &mut [PathEnd],
     ) -> Result<Result<Recovery, Failure>, HandshakeError> {
         self.attempt = self.attempt.next();
         let dialler = &self.dialler;
@@ -71,18 +71,14 @@ impl<'a> Redialler<'a> {
         let socket = TcpStream::connect_timeout(&dialler.address, timeout(AttemptStage::Connect))?;
         let hello = Hello::Resume(dialler.session, self.attempt);
         let mut channel = dialler.keys.greet(socket, &hello, timeout(AttemptStage::Greet))?;
-        let theirs = match channel.answer(timeout(AttemptStage::Answer))? {
-            ResumeAnswer::Waiting(counts) => counts,
-            ResumeAnswer::Over(outcome) => {
-                return Ok(outcome.map(|()| Recovery::Ended).map_err(Failure::printable));
-            }
-        };
-        let ids = connections.iter().map(|end| end.id);
-        let sockets = dialler.join(&channel, self.params, self.attempt, ids)?;
-        let now = self.link.clock.now();
-        let end = self.link.state.lock().end_to_announce(now);
-        channel.send(&ResumeStart::new(ConnectionEnd::counts(connections), end))?;
-        Ok(ConnectionEnd::resume(connections, sockets, &theirs, now).map(|()| Recovery::Resumed))
+        if let ResumeAnswer::Over(outcome) = channel.answer(timeout(AttemptStage::Answer))? {
+            return Ok(outcome.map(|()| Recovery::Ended).map_err(Failure::printable));
+        }
+        let count = Some(paths.len() as u8);
+        let connected = dialler.connect(&mut channel, self.params, self.attempt, count)?;
+        channel.send(&Start)?;
+        PathEnd::resume(paths, connected, self.link.clock.now());
+        Ok(Ok(Recovery::Resumed))
     }
 }
 

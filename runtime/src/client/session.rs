@@ -12,15 +12,19 @@ use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{FirstBreak, LinkError, program_ended};
 use evenbeat_core::params::SessionParams;
+use evenbeat_core::rate::{Governor, Rates, Spent};
+use parking_lot::Mutex;
 
-use super::dial::{self, ConnectError, Remote, ServerConnections, Started};
-use super::ends::{ClientSink, ClientSource, Dispatcher};
-use super::process;
+use super::dial::{self, ConnectError, Remote, ServerPaths, Started};
+use super::ends::ClientSource;
+use super::paths::PathParts;
 use super::redial::Redialler;
+use super::request::SessionRequest;
 use super::shared::Shared;
+use super::{dispatcher, process, sealer};
 use crate::handshake::HandshakeError;
 use crate::identity::{PublicKey, SecretKey};
-use crate::link::Link;
+use crate::link::{Link, LinkStatus};
 use crate::spawn;
 
 /// A running session. Clones refer to the same one, and it runs on to its end without them.
@@ -30,6 +34,7 @@ pub struct Session {
     /// One for each server. They share a clock, and so end together.
     links: Arc<[Link]>,
     shortfall: Option<Arc<str>>,
+    asked: Rates,
 }
 
 impl Session {
@@ -38,24 +43,30 @@ impl Session {
         server: impl ToSocketAddrs,
         key: &SecretKey,
         server_key: PublicKey,
-        params: SessionParams,
+        request: impl Into<SessionRequest>,
     ) -> Result<Self, HandshakeError> {
         let addresses = server.to_socket_addrs()?.collect();
         let server = Remote { name: String::new(), addresses, key: server_key };
-        Self::connect_all(&[server], key, params).map_err(|(_, error)| error)
+        Self::connect_all(&[server], key, request).map_err(|(_, error)| error)
     }
 
     /// The same, with several servers.
     pub fn connect_all(
         servers: &[Remote],
         key: &SecretKey,
-        params: SessionParams,
+        request: impl Into<SessionRequest>,
     ) -> Result<Self, ConnectError> {
-        let Started { clock, cores, gpus, connected, buffers } =
-            dial::connect(servers, key, &params)?;
+        let Started { params, asked, clock, cores, gpus, servers: connected, buffers } =
+            dial::connect(servers, key, &request.into())?;
         let names = servers.iter().map(|server| server.name.clone()).collect();
+        let governor = Arc::new(Mutex::new(Governor::new(params.leak_bits, params.length)));
+        let link = |server: &ServerPaths| {
+            let paths = (Direction::Up, server.ends.len());
+            Link::new(&params, paths, clock, &cores, Arc::clone(&governor))
+        };
         let session = Self {
-            links: servers.iter().map(|_| Link::new(&params, clock, &cores)).collect(),
+            asked,
+            links: connected.iter().map(link).collect(),
             shared: Arc::new(Shared::new(params, names, gpus, buffers)),
             shortfall: cores.shortfall().map(|why| why.to_string().into()),
         };
@@ -66,6 +77,32 @@ impl Session {
             running.shared.end(outcome);
         });
         started.map(|()| session).map_err(|error| (None, error.into()))
+    }
+
+    /// What it has agreed on with each server.
+    pub fn params(&self) -> &SessionParams {
+        &self.shared.params
+    }
+
+    /// The ceiling that was asked for, for each server. That of the [parameters](Self::params) is lower if
+    /// a machine cannot keep this one.
+    pub fn asked_ceiling(&self) -> Rates {
+        self.asked
+    }
+
+    /// How the link to each server is doing. There is nothing to say before its first packets.
+    pub fn links(&self) -> Vec<Option<LinkStatus>> {
+        self.links.iter().map(Link::status).collect()
+    }
+
+    /// When it ends, if that is settled.
+    pub fn end(&self) -> Option<Duration> {
+        self.links[0].state.lock().end()
+    }
+
+    /// What has been spent on changes of rate. It takes a lock of the senders, so call it seldom.
+    pub fn spent(&self) -> Spent {
+        self.links[0].governor.lock().spent()
     }
 
     /// Serves a process at the other end of a socket, until it goes.
@@ -102,7 +139,7 @@ impl Session {
     pub fn program_ended(&self) -> Duration {
         let mut states: Vec<_> = self.links.iter().map(|link| link.state.lock()).collect();
         let now = self.links[0].clock.now();
-        program_ended(&self.shared.params, &mut states, now).saturating_sub(now)
+        program_ended(&mut states, now).saturating_sub(now)
     }
 
     /// Ends the session at the next tick. The observer sees when.
@@ -148,24 +185,16 @@ impl Session {
     }
 
     /// Runs every link to its end. If some break, the error is that of the first to do so.
-    fn run(&self, connected: Vec<ServerConnections>) -> Result<(), Failure> {
-        let unstarted = |error: io::Error| Failure::Link(error.to_string());
-        let named = |name: &str| thread::Builder::new().name(name.into());
+    fn run(&self, connected: Vec<ServerPaths>) -> Result<(), Failure> {
         let first_break = &FirstBreak::default();
         thread::scope(|scope| {
-            let (dispatcher, dispatch) = Dispatcher::new(&self.shared);
-            named("dispatcher").spawn_scoped(scope, dispatch).map_err(unstarted)?;
-            let start = |(server, connected)| {
-                let dispatcher = dispatcher.clone();
+            let start = |(server, paths)| {
                 let link = named("link").spawn_scoped(scope, move || {
-                    self.run_link(server, connected, &dispatcher, first_break)
+                    thread::scope(|scope| self.run_link(scope, server, paths, first_break))
                 });
-                link.map_err(unstarted).inspect_err(|failure| {
-                    self.shared.update(|client| client.fail(failure.clone()))
-                })
+                link.map_err(|error| self.fail_to_start(&error))
             };
             let links: Vec<_> = connected.into_iter().enumerate().map(start).collect();
-            drop(dispatcher);
             let outcomes =
                 links.into_iter().map(|link| link?.join().expect("a link does not panic"));
             let mut outcomes: Vec<_> = outcomes.collect();
@@ -174,23 +203,25 @@ impl Session {
         })
     }
 
-    fn run_link(
-        &self,
+    /// Starts each path's sealer and dispatcher, which end with the link.
+    fn run_link<'scope>(
+        &'scope self,
+        scope: &'scope thread::Scope<'scope, '_>,
         server: usize,
-        (dialler, connections): ServerConnections,
-        dispatcher: &Dispatcher,
+        ServerPaths { dialler, ends, parts }: ServerPaths,
         first_break: &FirstBreak,
     ) -> Result<(), Failure> {
-        let params = &self.shared.params;
+        let shared = &*self.shared;
+        let params = &shared.params;
         let link = &self.links[server];
-        let ends = connections.iter().map(|end| {
-            let (gpu, connection) = end.id;
-            let source =
-                ClientSource::new(&self.shared, gpu, params.flow(connection, Direction::Up))
-                    .prompting(dispatcher);
-            (source, ClientSink::new(&self.shared, dispatcher, gpu, connection))
-        });
-        let ends = ends.collect();
+        let start = |PathParts { outgoing, uploads, sink, incoming, packets }| {
+            named("sealer").spawn_scoped(scope, move || sealer::run(shared, uploads))?;
+            named("dispatcher")
+                .spawn_scoped(scope, move || dispatcher::run(shared, incoming, &packets))?;
+            Ok((ClientSource::new(shared, outgoing), sink))
+        };
+        let endpoints: io::Result<_> = parts.into_iter().map(start).collect();
+        let endpoints = endpoints.map_err(|error| self.fail_to_start(&error))?;
         let mut redialler = Redialler::new(dialler, params, link);
         let fail = |failure: &Failure| {
             if first_break.on_break(server, self.links.iter().map(|link| link.state.lock())) {
@@ -198,9 +229,18 @@ impl Session {
                 self.shared.update(|client| client.fail(failure));
             }
         };
-        let outcome = link.run(connections, ends, fail, |outage, connections| {
-            redialler.recover(outage, connections)
-        });
+        let outcome =
+            link.run(ends, endpoints, fail, |outage, paths| redialler.recover(outage, paths));
         outcome.map_err(|failure| self.shared.at_server(server, failure))
     }
+
+    fn fail_to_start(&self, error: &io::Error) -> Failure {
+        let failure = Failure::from(LinkError::NoThread(error.to_string()));
+        self.shared.update(|client| client.fail(failure.clone()));
+        failure
+    }
+}
+
+fn named(name: &str) -> thread::Builder {
+    thread::Builder::new().name(name.into())
 }

@@ -1,5 +1,7 @@
 //! What the client's threads share, and how they wake each other.
 
+use std::time::Instant;
+
 use evenbeat_core::client::Client;
 use evenbeat_core::device::{DeviceInfo, GpuId};
 use evenbeat_core::failure::Failure;
@@ -16,8 +18,9 @@ pub(super) struct Shared {
     pub(super) buffers: SessionBuffers,
     /// Signalled when the client may have notices.
     pub(super) notices: Condvar,
-    /// Signalled, in a mode without padding, when the client may have content for a record.
-    pub(super) content: Option<Condvar>,
+    /// Signalled when the client has data for a record.
+    pub(super) uploads: Condvar,
+    pub(super) began: Instant,
     outcome: Mutex<Option<Result<(), Failure>>>,
     ended: Condvar,
 }
@@ -32,7 +35,8 @@ impl Shared {
         Self {
             client: Mutex::new(Client::new(&params, gpus)),
             notices: Condvar::new(),
-            content: (!params.mode.is_padded()).then(Condvar::new),
+            uploads: Condvar::new(),
+            began: Instant::now(),
             outcome: Mutex::new(None),
             ended: Condvar::new(),
             params,
@@ -63,11 +67,10 @@ impl Shared {
         if self.servers.len() > 1 { failure.at(&self.servers[server]) } else { failure }
     }
 
-    /// The same, and the GPU too, unless the failure is its whole link's.
-    pub(super) fn at_gpu(&self, gpu: GpuId, failure: Failure, closes_link: bool) -> Failure {
+    /// The same, and the GPU too.
+    pub(super) fn at_gpu(&self, gpu: GpuId, failure: Failure) -> Failure {
         let alone = self.servers.len() == 1 && self.params.gpus == 1;
-        let failure =
-            if alone || closes_link { failure } else { failure.at(format_args!("GPU {}", gpu.0)) };
+        let failure = if alone { failure } else { failure.at(format_args!("GPU {}", gpu.0)) };
         self.at_server((gpu.0 / self.params.gpus).into(), failure)
     }
 
@@ -83,8 +86,11 @@ impl Shared {
         if client.has_notices() {
             self.notices.notify_all();
         }
-        if let Some(content) = &self.content {
-            content.notify_all();
+        let gpus = GpuId::all(self.servers.len() * usize::from(self.params.gpus));
+        let mut channels =
+            gpus.flat_map(|gpu| self.params.data_connections().map(move |it| (gpu, it)));
+        if channels.any(|(gpu, connection)| client.has_content(gpu, connection)) {
+            self.uploads.notify_all();
         }
     }
 }

@@ -6,8 +6,7 @@ use std::ops::Range;
 pub(super) use std::os::unix::net::UnixStream;
 /// A reference to a shared buffer. Dropping one is how a thread hands the buffer back to its pool.
 pub(super) use std::sync::Arc as BufferArc;
-pub(super) use std::sync::atomic::AtomicBool;
-pub(super) use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+pub(super) use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 
 use evenbeat_core::bulk::Bulk;
 pub(super) use evenbeat_ipc::sync::poll_wait;

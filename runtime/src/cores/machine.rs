@@ -38,6 +38,11 @@ pub(super) struct Grant {
     pub(super) is_whole: bool,
 }
 
+/// How many of a machine's CPUs its clocks may have together.
+pub(crate) fn clock_cpus(cpus: usize) -> f64 {
+    (cpus - (cpus * TENTHS_LEFT).div_ceil(10)) as f64
+}
+
 impl Grant {
     /// The number of CPUs that it may keep busy.
     pub(super) fn capacity(&self) -> f64 {

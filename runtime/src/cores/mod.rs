@@ -1,5 +1,5 @@
-//! Keeps cores for the *clock*: the threads that send and receive records. Nothing whose work depends
-//! on the program runs there, so the program's load cannot make a record late.
+//! Keeps cores for the *clock*: the threads that send and receive packets. Nothing whose work depends
+//! on the program runs there, so the program's load cannot make a packet late.
 //!
 //! Each end of a padded session holds a [`Reservation`], which puts the other parts together:
 //!
@@ -20,6 +20,8 @@ mod pin;
 mod reservation;
 mod shares;
 
+pub(crate) use self::demand::clock_load;
 pub use self::machine::allowed_cores;
+pub(crate) use self::machine::clock_cpus;
 pub(crate) use self::pin::{Pin, Placement, Role};
-pub use self::reservation::{Reservation, Shortfall, include_parent};
+pub use self::reservation::{Reservation, Shortfall, include_parent, usable_cpus};

@@ -61,7 +61,7 @@ impl Role {
     }
 
     /// The real-time priorities to try. A sender goes ahead of a receiver, and the kernel's own
-    /// threads ahead of both. Where two ticks fall together on one CPU, commands always go first.
+    /// threads ahead of both. Where two ticks fall together on one CPU, the path with the commands goes first.
     fn priorities(self) -> &'static [u32] {
         match self {
             Self::Link => &[],
@@ -83,7 +83,7 @@ impl Pin {
         pin
     }
 
-    /// Call after each record. Now and then it checks that the thread still sleeps.
+    /// Call after each tick or packet. Now and then it checks that the thread still sleeps.
     pub(crate) fn review(&mut self) {
         if self.placement.is_none() || self.reviewed.elapsed() < REVIEW_EVERY {
             return;

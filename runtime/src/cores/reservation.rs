@@ -38,10 +38,8 @@ pub enum Shortfall {
     /// The user has asked for none.
     #[error("{VARIABLE} is 0")]
     Disabled,
-    /// The schedule is too fast for what the machine can spare.
-    #[error(
-        "the schedule needs {needed:.1} CPUs at this end, and only {kept:.1} can be kept for it"
-    )]
+    /// The rate is too high for what the machine can spare.
+    #[error("the rate needs {needed:.1} CPUs at this end, and only {kept:.1} can be kept for it")]
     TooFewCpus {
         /// The CPUs that the clock would keep busy.
         needed: f64,
@@ -81,13 +79,20 @@ pub fn include_parent(parent: Pid) {
     RESERVATIONS.lock().parent = Some(parent);
 }
 
+/// The CPUs that this process may keep busy, those of its clocks included.
+pub fn usable_cpus() -> usize {
+    let count = |machine: &Machine| machine.usable().count() as usize;
+    let known = RESERVATIONS.lock().division.as_ref().map(|division| count(&division.machine));
+    known.or_else(|| Machine::of_this_process().ok().as_ref().map(count)).unwrap_or(1)
+}
+
 impl Reservation {
-    /// For the end that `sends` one way, for a number of GPUs, on checked parameters. When it returns, all
+    /// For the end that `sends` one way, on a number of links, on checked parameters. When it returns, all
     /// other threads have left those cores, and so all that they start will keep off them.
-    pub fn take(params: &SessionParams, sends: Direction, gpus: usize) -> Self {
+    pub fn take(params: &SessionParams, sends: Direction, links: usize) -> Self {
         let mut shares = Vec::new();
         let grant = params.mode.is_padded().then(|| {
-            let demand = as_chosen(Demand::of(params, sends, gpus))?;
+            let demand = as_chosen(Demand::of(params, sends, links))?;
             RESERVATIONS.lock().grant(&demand, &mut shares)
         });
         Self { grant, _shares: shares }

@@ -1,4 +1,4 @@
-//! A connection inside TLS, and the secrets that it exports for records.
+//! A connection inside TLS, and the secrets that it exports.
 
 use std::fmt::Display;
 use std::io::{self, Read, Write};
@@ -6,11 +6,11 @@ use std::net::{Shutdown, TcpStream};
 use std::time::{Duration, Instant};
 
 use evenbeat_core::codec::{self, Inbox, Outbox};
-use evenbeat_core::device::{Direction, GpuId, Key};
+use evenbeat_core::device::{GpuId, Key};
 use evenbeat_core::failure::printable;
-use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::link::STEP_TIME;
-use evenbeat_core::params::{Connection, SessionParams};
+use evenbeat_core::params::SessionParams;
+use evenbeat_core::wire::PathSecret;
 use evenbeat_ipc::sync::spin_wait;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -18,8 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::error::{HandshakeError, HandshakeFault};
-use super::messages::{Answer, ConnectionId, Hello, RefusalText, SessionId, VERSION};
-use crate::cipher::HostCipher;
+use super::messages::{Answer, Hello, RefusalText, SessionId, VERSION};
 use crate::identity::{PublicKey, SecretKey};
 use crate::net::read_by;
 use crate::tls;
@@ -35,21 +34,6 @@ pub(crate) struct TlsChannel {
     socket: TcpStream,
     tls: rustls::Connection,
     inbox: Inbox,
-}
-
-/// A connection that has left TLS, with the secrets of its records.
-pub(crate) struct KeyedSocket {
-    pub(crate) gpu: GpuId,
-    pub(crate) connection: Connection,
-    pub(crate) socket: TcpStream,
-    pub(crate) up: FlowSecrets,
-    pub(crate) down: FlowSecrets,
-}
-
-impl KeyedSocket {
-    pub(crate) fn secrets(&self, direction: Direction) -> &FlowSecrets {
-        if direction == Direction::Up { &self.up } else { &self.down }
-    }
 }
 
 /// A client's key, and the one that it expects of a server.
@@ -149,31 +133,46 @@ impl TlsChannel {
         self.send(&Answer::<()>::Err(RefusalText(reason.to_string())))
     }
 
-    /// Derives the secrets of the connection's records. They differ unless both ends agree on
-    /// the version, the parameters, the session, the GPU and the connection.
-    pub(crate) fn export(
+    /// The secret from which the GPUs' keys come. It differs unless both ends agree on all that is given.
+    pub(crate) fn export_session(
         &self,
         params: &SessionParams,
         session: SessionId,
-        (gpu, connection): ConnectionId,
-    ) -> Result<KeyedSocket, HandshakeError> {
-        let mut exported = Key([0; 32]);
-        let context = exporter_context(params, session, (gpu, connection));
-        self.tls.export_keying_material(&mut exported.0, EXPORTER_LABEL, Some(&context))?;
-        let secrets =
-            |direction| FlowSecrets::derive::<HostCipher>(&exported, gpu.0, connection, direction);
-        Ok(KeyedSocket {
-            gpu,
-            connection,
-            socket: self.socket.try_clone()?,
-            up: secrets(Direction::Up),
-            down: secrets(Direction::Down),
-        })
+        first: GpuId,
+    ) -> Result<Box<Key>, HandshakeError> {
+        self.export(&Purpose::Session(params, session, first))
+    }
+
+    /// The connection as that of a path, with the path's secret.
+    pub(crate) fn export_path(
+        &self,
+        params: &SessionParams,
+        session: SessionId,
+        path: u8,
+    ) -> Result<(TcpStream, PathSecret), HandshakeError> {
+        let secret = self.export(&Purpose::Path(params, session, path))?;
+        Ok((self.socket.try_clone()?, PathSecret(secret)))
+    }
+
+    /// The secret for measuring a link with no session.
+    pub(crate) fn export_probe(&self) -> Result<PathSecret, HandshakeError> {
+        self.export(&Purpose::Probe).map(PathSecret)
+    }
+
+    pub(super) fn socket(&self) -> &TcpStream {
+        &self.socket
     }
 
     /// Leaves TLS.
     pub(crate) fn into_socket(self) -> TcpStream {
         self.socket
+    }
+
+    fn export(&self, purpose: &Purpose<'_>) -> Result<Box<Key>, HandshakeError> {
+        let mut exported = Box::new(Key([0; 32]));
+        let context = purpose.context();
+        self.tls.export_keying_material(&mut exported.0, EXPORTER_LABEL, Some(&context))?;
+        Ok(exported)
     }
 
     /// Hands rustls exactly one of its records, so that it never swallows one of ours.
@@ -223,10 +222,16 @@ pub(super) fn record_len(header: &[u8; TLS_HEADER_BYTES]) -> Result<usize, Hands
     Ok(TLS_HEADER_BYTES + usize::from(u16::from_be_bytes([header[3], header[4]])))
 }
 
-pub(super) fn exporter_context(
-    params: &SessionParams,
-    session: SessionId,
-    id: ConnectionId,
-) -> Vec<u8> {
-    codec::encode(&(VERSION, params, session, id))
+/// What a secret is exported for.
+#[derive(Serialize)]
+pub(super) enum Purpose<'a> {
+    Session(&'a SessionParams, SessionId, GpuId),
+    Path(&'a SessionParams, SessionId, u8),
+    Probe,
+}
+
+impl Purpose<'_> {
+    pub(super) fn context(&self) -> Vec<u8> {
+        codec::encode(&(VERSION, self))
+    }
 }

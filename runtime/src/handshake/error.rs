@@ -70,6 +70,9 @@ pub enum HandshakeFault {
     /// A client did not make all of its session's connections.
     #[error("a connection did not arrive")]
     MissingConnection,
+    /// A client asked for a train or a route that no session has.
+    #[error("a route that the session cannot take")]
+    BadRoute,
     /// Measuring the link failed, for this reason.
     #[error("the link carries next to nothing: {0}")]
     NoThroughput(io::Error),

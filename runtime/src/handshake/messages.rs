@@ -1,11 +1,12 @@
 //! The handshake's messages. A change to any of their encodings needs a new version.
 
-use std::time::Duration;
-
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::params::{Connection, SessionParams};
+use evenbeat_core::params::SessionParams;
+use evenbeat_core::wire::{Route, Train, Transport};
 use serde::{Deserialize, Serialize};
+
+use crate::server::GpuSummary;
 
 /// The version of the handshake and of everything after it.
 pub(crate) const VERSION: u32 = 3;
@@ -20,10 +21,10 @@ pub(crate) struct RefusalText(pub(crate) String);
 /// A client's first message. It follows [`VERSION`], which is a message of its own.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Hello {
-    /// Asks for a new session, and gives the number that this server's first GPU has in it.
-    Open(SessionParams, GpuId),
-    /// Adds a connection to an attempt.
-    Join(SessionId, Attempt, ConnectionId),
+    /// Asks what the server offers, for a new session.
+    Open,
+    /// Adds the connection of a path to an attempt.
+    Join(SessionId, Attempt, u8),
     /// Starts an attempt to resume a cut link.
     Resume(SessionId, Attempt),
     /// See [`probe`](crate::probe).
@@ -42,66 +43,54 @@ impl Attempt {
     }
 }
 
-/// A number that depends on the program, in an encoding whose size does not.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct FixedU64([u8; 8]);
-
-impl From<u64> for FixedU64 {
-    fn from(count: u64) -> Self {
-        Self(count.to_le_bytes())
-    }
+/// The server's answer to [`Hello::Open`] and [`Hello::Probe`].
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub(crate) gpus: Vec<GpuSummary>,
+    /// The CPUs that it may use.
+    pub(crate) cpus: u16,
+    /// Whether it has no session, and so lets its link be measured.
+    pub(crate) is_free: bool,
 }
 
-impl From<FixedU64> for u64 {
-    fn from(count: FixedU64) -> Self {
-        Self::from_le_bytes(count.0)
-    }
-}
+/// Asks for a session, and gives the number that this server's first GPU has in it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Terms(pub(crate) SessionParams, pub(crate) GpuId);
 
 /// The server's answer to [`Hello::Resume`].
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ResumeAnswer {
-    /// The session can resume. This counts the records with content that have come on each connection.
-    Waiting(Vec<FixedU64>),
+    /// The session can resume.
+    Waiting,
     /// The session is over. An error says why its link broke.
     Over(Result<(), Failure>),
 }
 
-/// The client's last message on resuming.
+/// What a client says as it looks for a route.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct ResumeStart {
-    /// The records with content that it has received on each connection.
-    pub(crate) counts: Vec<FixedU64>,
-    /// The session's end in nanoseconds, or all ones if it is not settled.
-    end: FixedU64,
+pub(crate) enum RouteStep {
+    /// Answered at once, with a [`Proof`].
+    Begin,
+    /// The client has responded to a challenge. Answered with a [`Proof`].
+    AskForProof,
+    /// Both ends send a train, up and down. Answered with the rate at which the one up arrived.
+    Trains(Transport, [Train; 2]),
+    /// The last step. It has no answer.
+    Choose(Route),
 }
 
-impl ResumeStart {
-    pub(crate) fn new(counts: Vec<FixedU64>, end: Option<Duration>) -> Self {
-        let end = end.and_then(|end| end.as_nanos().try_into().ok()).unwrap_or(u64::MAX);
-        Self { counts, end: end.into() }
-    }
-
-    /// When the session ends, if that is settled.
-    pub(crate) fn end(&self) -> Option<Duration> {
-        Some(self.end.into()).filter(|&end| end != u64::MAX).map(Duration::from_nanos)
-    }
+/// Whether the server can send datagrams to its client.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(crate) enum Proof {
+    /// Never, since it has no UDP port.
+    NoPort,
+    /// Not yet.
+    Awaited,
+    /// The client has proved an address.
+    Given,
 }
 
-/// One connection of one GPU.
-pub(crate) type ConnectionId = (GpuId, Connection);
-
-/// The connections to a server whose GPUs start at `first`, in the order in which they are made.
-pub(crate) fn connection_ids(
-    params: &SessionParams,
-    first: GpuId,
-) -> impl Iterator<Item = ConnectionId> {
-    (0..params.gpus).flat_map(move |gpu| {
-        params.connections().map(move |connection| (GpuId(first.0 + gpu), connection))
-    })
-}
-
-/// The client's last message. Its clock starts as it sends this, and the server's as it arrives.
+/// The client's last message. At a session's start its clock starts as it sends this, and the server's as it arrives.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Start;
 

@@ -1,28 +1,30 @@
-//! What is said inside TLS, before a connection switches to records.
+//! What is said inside TLS, before a connection switches to packets.
 //!
 //! ```text
-//! the first:    Hello::Open ->    <- SessionId             <- the GPUs   Start ->        records
-//! after a cut:  Hello::Resume ->  <- ResumeAnswer                        ResumeStart ->  records
-//! each other:                        Hello::Join ->  <- ()                               records
+//! the first:    Hello::Open ->  <- Offer  Terms ->  <- SessionId  <- the GPUs  [route]  <- ()  Start ->
+//! after a cut:  Hello::Resume ->  <- ResumeAnswer                              [route]         Start ->
+//! each other:   Hello::Join ->  <- ()                       (just after the route)
 //! ```
 //!
-//! The server may give a reason for refusing in place of any answer. Records start with the byte after
+//! The server may give a reason for refusing in place of any answer. Packets start with the byte after
 //! the TLS record that ends a direction's last message.
 //!
-//! `messages` defines what is said, and a [`TlsChannel`] says it. The server takes a connection through
-//! TLS itself as a [`PendingTls`]. At the end, a channel exports the secrets of a [`KeyedSocket`].
+//! `messages` defines what is said, and a [`TlsChannel`] says it and exports secrets. The server takes a
+//! connection through TLS itself as a [`PendingTls`]. `route` chooses the transport and the first rates,
+//! with the `trains` that measure the link.
 
 mod channel;
 mod error;
 mod messages;
 mod pending;
+pub(crate) mod route;
 #[cfg(test)]
 mod tests;
+mod trains;
 
-pub(crate) use self::channel::{ClientKeys, KeyedSocket, OPEN_TIME, TlsChannel};
+pub(crate) use self::channel::{ClientKeys, OPEN_TIME, TlsChannel};
 pub use self::error::{HandshakeError, HandshakeFault};
 pub(crate) use self::messages::{
-    Attempt, ConnectionId, FixedU64, Hello, ResumeAnswer, ResumeStart, SessionId, Start, VERSION,
-    connection_ids,
+    Attempt, Hello, Offer, ResumeAnswer, SessionId, Start, Terms, VERSION,
 };
 pub(crate) use self::pending::{PendingTls, TlsProgress};

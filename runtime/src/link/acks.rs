@@ -1,4 +1,4 @@
-//! Lets the kernel acknowledge a record as it arrives.
+//! Lets the kernel acknowledge a packet on TCP as it arrives.
 //!
 //! Linux does so only if it can go on offering the same window. Otherwise the acknowledgement waits
 //! for the read, and shows how long the receiver took to wake, which depends on the machine's load.
@@ -10,9 +10,9 @@ use libc::{IPPROTO_TCP, SO_RCVLOWAT, SOL_SOCKET, TCP_WINDOW_CLAMP, c_int};
 
 use crate::net::{option, set_option};
 
-/// The part of the buffer that is not offered, in records: one to receive, and one since the kernel
+/// The part of the buffer that is not offered, in packets: one to receive, and one since the kernel
 /// may round its size up.
-const SPARE_RECORDS: usize = 2;
+const SPARE_PACKETS: usize = 2;
 /// A long link may need all its window, so at most one part in this many is held back.
 const PARTS: usize = 16;
 
@@ -25,8 +25,8 @@ pub(super) struct Acks<'a> {
 }
 
 impl<'a> Acks<'a> {
-    pub(super) fn prompt(socket: &'a TcpStream, record_bytes: usize) -> Self {
-        let spare = (SPARE_RECORDS * record_bytes) as c_int;
+    pub(super) fn prompt(socket: &'a TcpStream, packet_bytes: usize) -> Self {
+        let spare = (SPARE_PACKETS * packet_bytes) as c_int;
         // This enlarges the buffer. Unlike `SO_RCVBUF`, it leaves the kernel free to go further.
         set_option(socket, SOL_SOCKET, SO_RCVLOWAT, spare * PARTS as c_int);
         set_option(socket, SOL_SOCKET, SO_RCVLOWAT, 1);
@@ -35,7 +35,7 @@ impl<'a> Acks<'a> {
         acks
     }
 
-    /// Call after each record. The kernel offers all the buffer again whenever it resizes it.
+    /// Call after each packet. The kernel offers all the buffer again whenever it resizes it.
     pub(super) fn renew(&mut self) {
         let whole = option(self.socket, IPPROTO_TCP, TCP_WINDOW_CLAMP);
         if whole != self.window && whole / PARTS as c_int >= self.spare {

@@ -1,16 +1,18 @@
 //! Runs one end of a link on threads and sockets, from the session's start to its end.
 //!
-//! Every decision is the core's: [`evenbeat_core::flow`] says when a record leaves, and
+//! Every decision is the core's: [`evenbeat_core::wire`] says when a packet leaves, and
 //! [`evenbeat_core::link`] when the link is cut, broken or over. This module sleeps, reads and writes
-//! as they say. `run` starts two threads for each connection, and `traffic` is their loops.
+//! as they say. `run` starts two threads for each path, and `traffic` is their loops. Records come from
+//! `rings` and go to them, so that no work which depends on the program is done here.
 
 mod acks;
-mod connection;
-mod endpoints;
 mod handle;
+mod path_end;
+pub(crate) mod rings;
 mod run;
+mod status;
 mod traffic;
 
-pub(crate) use self::connection::ConnectionEnd;
-pub(crate) use self::endpoints::{Sink, Source};
 pub(crate) use self::handle::Link;
+pub(crate) use self::path_end::{Connected, PathEnd, PathSink, PathSource};
+pub use self::status::LinkStatus;

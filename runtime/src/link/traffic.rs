@@ -1,157 +1,196 @@
-//! The two threads of a connection. They wait, read and write, and the core tells them when.
+//! The two threads of a path. They wait, read and write, and the core tells them when.
 
 use std::io::{self, Write};
 use std::net::TcpStream;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::Duration;
 
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::{Feedback, Receiver, RecordTimes, SendStep, Sender, Wait};
-use evenbeat_core::link::{CutReason, FlowFault, ReceiveWatchdog, SendWatchdog};
-use evenbeat_core::record::{HEAD_BYTES, Header};
+use evenbeat_core::link::{CutReason, PathFault};
+use evenbeat_core::wire::{Arrival, FRAME_BYTES, Feedback, Receiver, SendStep, Sender, Wait};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::acks::Acks;
-use super::endpoints::{Sink, Source};
 use super::handle::Link;
+use super::path_end::{PathSink, PathSource, Sockets};
+use super::status::PathStatus;
 use crate::cipher::HostCipher;
 use crate::clock::sharpen_sleeps;
 use crate::cores::{Pin, Role};
 use crate::lateness;
-use crate::net::read_by;
+use crate::stamps::{self, Stamp};
 
-/// Passes [`Feedback`] from a connection's receiver to its sender, with no lock.
-pub(super) struct SharedFeedback {
-    received: AtomicU64,
-    receipt: AtomicU64,
+/// After this long with no datagram, a receiver looks whether its TCP connection has news.
+const TCP_CHECK: Duration = Duration::from_millis(20);
+/// Without padding, how often a receiver looks whether its sink has room again.
+const SINK_POLL: Duration = Duration::from_micros(100);
+
+/// What both threads of a path have, for one set of connections.
+pub(super) struct Traffic<'a> {
+    pub(super) link: &'a Link,
+    pub(super) sockets: &'a Sockets,
+    pub(super) status: &'a PathStatus,
+    pub(super) feedback: Mutex<Feedback>,
 }
 
-impl SharedFeedback {
-    pub(super) fn new(Feedback { received, receipt }: Feedback) -> Self {
-        Self { received: received.into(), receipt: receipt.into() }
-    }
-
-    fn store(&self, feedback: Feedback) {
-        self.received.store(feedback.received, Ordering::Relaxed);
-        self.receipt.store(feedback.receipt, Ordering::Relaxed);
-    }
-
-    fn load(&self) -> Feedback {
-        Feedback {
-            received: self.received.load(Ordering::Relaxed),
-            receipt: self.receipt.load(Ordering::Relaxed),
-        }
-    }
-}
-
-/// Sends a flow's records until its last, or until the link's connections are closed. `index` is the
-/// connection's place among them.
-pub(super) fn send(
-    link: &Link,
-    mut socket: &TcpStream,
-    sender: &mut Sender<HostCipher>,
-    source: &mut impl Source,
-    feedback: &SharedFeedback,
-    index: usize,
-) -> Result<(), FlowFault> {
-    sharpen_sleeps();
-    let mut pin = Pin::new(link.placement, Role::Sender(index));
-    let longest_sleep = pin.longest_sleep();
-    let clock = link.clock;
-    let wait = |due, Wait { sleep_until, spin_until }| {
-        clock.nap_before(due, sleep_until, longest_sleep);
-        clock.spin_before(due, spin_until);
-    };
-    let flow = *sender.flow();
-    // Not zeros, which would leave its pages to be faulted in by the first repeated content.
-    let mut own = vec![1; flow.record_bytes()];
-    let mut watchdog = SendWatchdog::new(&flow, clock.now());
-    let timed_out = watchdog.on_timeout();
-    socket.set_write_timeout(Some(watchdog.timeout())).map_err(fault_of(&timed_out))?;
-    while !link.is_closed()
-        && let Some(times) = next_record(link, sender, source)
-    {
-        let due = times.due;
-        wait(due, times.before_seal);
-        sender.on_feedback(feedback.load());
-        let is_new = sender.takes_content();
-        let (header, record) = match is_new {
-            true => source.next(clock.instant_before(due, times.content_cutoff)),
-            false => (Header::default(), &mut own[..]),
+impl Traffic<'_> {
+    /// Sends a path's packets until its last, or until the link's connections are closed.
+    pub(super) fn send(
+        &self,
+        sender: &mut Sender<HostCipher>,
+        source: &mut impl PathSource,
+        on_fault: &impl Fn(PathFault),
+    ) -> Result<(), PathFault> {
+        let Self { link, sockets, feedback, .. } = self;
+        sharpen_sleeps();
+        let mut pin = Pin::new(link.placement, Role::Sender(sender.path().index.into()));
+        let longest_sleep = pin.longest_sleep();
+        let clock = link.clock;
+        let wait = |due, Wait { sleep_until, spin_until }| {
+            clock.nap_before(due, sleep_until, longest_sleep);
+            clock.spin_before(due, spin_until);
         };
-        let end = link.state.lock().end_signal(&flow, due);
-        let record = sender.finish(due, header, end, record);
-        wait(due, times.before_send);
-        let began = clock.now();
-        let written = socket.write_all(record);
-        if times.is_fixed {
-            lateness::record(began.saturating_sub(due));
+        let (timeout, timed_out) = sender.write_timeout();
+        sockets.tcp.set_write_timeout(Some(timeout)).map_err(cut)?;
+        while !link.is_closed() {
+            sender.on_feedback(&mut feedback.lock());
+            let horizon = link.state.lock().horizon();
+            let times = match sender.poll(clock.now(), horizon) {
+                Ok(SendStep::Send(times)) => times,
+                Ok(SendStep::Finished) => break,
+                Ok(SendStep::Sleep(time)) => {
+                    std::thread::sleep(time);
+                    continue;
+                }
+                // The reason has yet to be sent.
+                Err(fault @ PathFault::Break(_)) => {
+                    on_fault(fault);
+                    continue;
+                }
+                Err(fault) => return Err(fault),
+            };
+            let due = times.due;
+            wait(due, times.before_seal);
+            let now = clock.now();
+            sender.consult(
+                now,
+                &mut feedback.lock(),
+                &mut link.state.lock(),
+                &mut link.governor.lock(),
+            );
+            source.start_tick(clock.instant_before(due, times.content_cutoff));
+            sender.seal(source);
+            wait(due, times.before_send);
+            let began = clock.now();
+            let burst = sender.burst();
+            if let Some((socket, size)) =
+                sockets.datagrams.as_ref().zip(sockets.transport.datagram_bytes())
+            {
+                socket.send_all(burst.datagrams, size);
+            }
+            // Beside datagrams, TCP has only a second copy of the last packet, and may be long dead.
+            match (&*sockets.tcp).write_all(burst.framed) {
+                Err(_) if sockets.datagrams.is_some() => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(timed_out),
+                written => written.map_err(cut)?,
+            }
+            sender.on_sent(began);
+            if sender.path().mode.is_padded() {
+                lateness::record(began.saturating_sub(due));
+            }
+            if let Some(mut status) = self.status.sending.try_lock() {
+                *status = Some((sockets.transport, sender.status()));
+            }
+            pin.review();
         }
-        if is_new {
-            source.sent();
-        }
-        written.map_err(fault_of(&timed_out))?;
-        watchdog.on_sent(due, clock.now())?;
-        pin.review();
+        Ok(())
     }
-    Ok(())
+
+    /// Receives a path's packets until its last. Returns the failure that that one brought, if any.
+    pub(super) fn receive(
+        &self,
+        receiver: &mut Receiver<HostCipher>,
+        sink: &mut impl PathSink,
+    ) -> Result<Option<Failure>, PathFault> {
+        let Self { link, sockets, .. } = self;
+        let mut pin = Pin::new(link.placement, Role::Receiver);
+        let mut room = vec![1; receiver.largest_packet()];
+        let mut acks = sockets.datagrams.is_none().then(|| Acks::prompt(&sockets.tcp, room.len()));
+        // The socket's count includes the handshake's trains.
+        let mut dropped_before = None;
+        stamps::enable(&sockets.tcp);
+        sockets.tcp.set_read_timeout(None).map_err(cut)?;
+        if let Some(datagrams) = &sockets.datagrams {
+            datagrams.socket().set_read_timeout(Some(TCP_CHECK)).map_err(cut)?;
+        }
+        loop {
+            let Some((arrival, arrived, dropped)) = self.next_packet(receiver, sink, &mut room)?
+            else {
+                continue;
+            };
+            let dropped = dropped.wrapping_sub(*dropped_before.get_or_insert(dropped));
+            while receiver.is_stalled() && !link.is_closed() {
+                sink.on_packet();
+                std::thread::sleep(SINK_POLL);
+                receiver.retry(sink)?;
+            }
+            let mut feedback = self.feedback.lock();
+            receiver.publish(&arrival, (arrived, dropped), &mut feedback, &mut link.state.lock());
+            drop(feedback);
+            sink.on_packet();
+            if let Some(mut status) = self.status.receiving.try_lock() {
+                *status = (receiver.link_rate(), receiver.damaged());
+            }
+            if arrival.is_last() {
+                return Ok(arrival.failure);
+            }
+            acks.iter_mut().for_each(Acks::renew);
+            pin.review();
+        }
+    }
+
+    /// Waits for a packet and opens it. With it come the time of its arrival, and its socket's drops.
+    fn next_packet(
+        &self,
+        receiver: &mut Receiver<HostCipher>,
+        sink: &mut impl PathSink,
+        room: &mut [u8],
+    ) -> Result<Option<(Arrival, Duration, u32)>, PathFault> {
+        let arrived = |stamp: Stamp| self.link.clock.now().saturating_sub(stamp.age);
+        let tcp = &*self.sockets.tcp;
+        if let Some(datagrams) = &self.sockets.datagrams {
+            if self.link.is_closed() {
+                return Err(PathFault::Cut(CutReason::Closed));
+            }
+            match stamps::receive(datagrams.socket(), room) {
+                Ok((len, _)) if datagrams.take_proof(&room[..len]) => return Ok(None),
+                Ok((len, stamp)) => {
+                    let arrived = arrived(stamp);
+                    let arrival = receiver.on_datagram(&mut room[..len], sink)?;
+                    return Ok(arrival.map(|arrival| (arrival, arrived, stamp.dropped)));
+                }
+                // Any other error is about an earlier datagram, and anyone can forge the news of one.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock && is_readable(tcp) => {}
+                Err(_) => return Ok(None),
+            }
+        }
+        let mut frame = [0; FRAME_BYTES];
+        stamps::receive_exact(tcp, &mut frame).map_err(cut)?;
+        let packet = &mut room[..receiver.framed_len(frame)?];
+        let arrived = arrived(stamps::receive_exact(tcp, packet).map_err(cut)?);
+        Ok(Some((receiver.on_framed(packet, sink)?, arrived, 0)))
+    }
 }
 
-/// Receives a flow's records until its last.
-pub(super) fn receive(
-    link: &Link,
-    socket: &TcpStream,
-    receiver: &mut Receiver<HostCipher>,
-    sink: &mut impl Sink,
-    feedback: &SharedFeedback,
-    on_break: &impl Fn(&Failure),
-) -> Result<(), FlowFault> {
-    let mut pin = Pin::new(link.placement, Role::Receiver);
-    let mut watchdog = ReceiveWatchdog::new(receiver.flow(), link.clock.now());
-    let timed_out = watchdog.on_timeout();
-    let mut acks = Acks::prompt(socket, receiver.flow().record_bytes());
-    loop {
-        let room = sink.room();
-        let deadline = Instant::now() + watchdog.timeout();
-        let head = room.first_chunk_mut::<HEAD_BYTES>().expect("a record has a head");
-        read_by(socket, head, deadline).map_err(fault_of(&timed_out))?;
-        let len = receiver.record_len(head)?;
-        read_by(socket, &mut room[HEAD_BYTES..len], deadline).map_err(fault_of(&timed_out))?;
-        let arrival = watchdog.on_record(receiver, &mut room[..len], link.clock.now())?;
-        feedback.store(receiver.feedback());
-        let last = arrival.header.last.then(|| arrival.failure.clone());
-        link.state.lock().on_record(&arrival);
-        sink.accept(arrival, len)?;
-        if let Some(failure) = last {
-            failure.iter().for_each(on_break);
-            return Ok(());
-        }
-        acks.renew();
-        pin.review();
-    }
+fn is_readable(socket: &TcpStream) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
-/// Waits as the sender says, until it has a record to send or has finished.
-fn next_record(
-    link: &Link,
-    sender: &mut Sender<HostCipher>,
-    source: &mut impl Source,
-) -> Option<RecordTimes> {
-    loop {
-        match sender.poll(link.clock.now()) {
-            SendStep::AwaitContent(longest) => source.wait(Instant::now() + longest),
-            SendStep::Sleep(time) => std::thread::sleep(time),
-            SendStep::Send(times) => return Some(times),
-            SendStep::Finished => return None,
-        }
-    }
-}
-
-/// What an error of a socket means for its link, given what a timeout would.
-fn fault_of(timed_out: &FlowFault) -> impl Fn(io::Error) -> FlowFault {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
-    |error| match error.kind() {
-        WouldBlock | TimedOut => timed_out.clone(),
-        UnexpectedEof | BrokenPipe | ConnectionReset => FlowFault::Cut(CutReason::Closed),
-        _ => FlowFault::Cut(CutReason::Socket(error.to_string())),
-    }
+/// What an error of a socket means for its link.
+fn cut(error: io::Error) -> PathFault {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    PathFault::Cut(match error.kind() {
+        UnexpectedEof | BrokenPipe | ConnectionReset => CutReason::Closed,
+        _ => CutReason::Socket(error.to_string()),
+    })
 }

@@ -1,18 +1,15 @@
 //! Where the server's records come from and go to: the rings of each worker in turn.
 
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::Instant;
 
-use evenbeat_core::failure::{Failure, Violation};
-use evenbeat_core::flow::Arrival;
 use evenbeat_core::params::{Connection, Flow};
 use evenbeat_core::record::{HEAD_BYTES, Header};
 use evenbeat_core::restart::Generation;
-use evenbeat_core::worker::enters_ring;
-use evenbeat_ipc::{Closed, Closer, Consumer, Producer, SharedBytesMut};
+use evenbeat_core::wire::{Sink, Source};
+use evenbeat_ipc::{Closed, Closer, Consumer, Producer};
 
 use super::process::DeathNotice;
-use crate::link::{Sink, Source};
+use crate::link::{PathSink, PathSource, rings};
 
 /// What an end tells the thread that supervises the workers.
 pub(super) enum RingEvent {
@@ -28,16 +25,29 @@ pub(super) struct GenerationRing<Ring> {
     pub(super) ring: Option<Ring>,
 }
 
-/// Takes records down from the worker's ring, and makes cover whenever that has none.
+/// The channels of one path, in its order.
+pub(super) struct Channels<End>(pub(super) Vec<End>);
+
+/// Takes one channel's records down from the worker's ring.
 pub(super) struct ServerSource {
     flow: Flow,
     current: GenerationRing<Consumer>,
     /// What to send if the worker dies. Only the flow of reports has one, until it is sent.
     death: Option<DeathNotice>,
+    /// That notice, while it is being sent.
+    notice: Option<Vec<u8>>,
     new_rings: Receiver<(GenerationRing<Consumer>, DeathNotice)>,
     events: Sender<RingEvent>,
-    /// For the records that this process makes itself.
-    own: Vec<u8>,
+}
+
+/// Puts one channel's records up in the worker's ring.
+pub(super) struct ServerSink {
+    flow: Flow,
+    /// Its place among the server's connections.
+    index: usize,
+    current: GenerationRing<Producer>,
+    new_rings: Receiver<GenerationRing<Producer>>,
+    events: Sender<RingEvent>,
 }
 
 impl ServerSource {
@@ -50,7 +60,7 @@ impl ServerSource {
     ) -> Self {
         let current = GenerationRing { generation: Generation::default(), ring: Some(ring) };
         let death = (flow.connection == Connection::Commands).then_some(death);
-        Self { flow, current, death, new_rings, events, own: vec![0; flow.record_bytes()] }
+        Self { flow, current, death, notice: None, new_rings, events }
     }
 
     fn take_new_ring(&mut self) {
@@ -60,77 +70,48 @@ impl ServerSource {
             let _ = self.events.send(RingEvent::Spent(spent));
         }
     }
+
+    /// The oldest record with content. The cover that the GPU has sealed goes no further.
+    fn front(&mut self) -> Result<Option<Header>, Closed> {
+        let ring = self.current.ring.as_mut().ok_or(Closed)?;
+        loop {
+            match rings::front(ring, &self.flow)? {
+                Some(header) if header.is_cover() => ring.pop(),
+                header => return Ok(header),
+            }
+        }
+    }
 }
 
-impl Source for ServerSource {
-    fn wait(&mut self, deadline: Instant) {
-        let is_dead = self.current.ring.as_mut().is_none_or(|it| it.peek(Some(deadline)).is_err());
-        if is_dead && self.death.is_none() {
-            std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
+impl Source for Channels<ServerSource> {
+    fn begin(&mut self, channel: usize) -> Header {
+        let source = &mut self.0[channel];
+        source.take_new_ring();
+        let header = source.front().unwrap_or_else(|Closed| {
+            let death = source.death.take()?;
+            let record = source.notice.insert(vec![0; source.flow.record_bytes()]);
+            Some(Header::for_failure(&death.failure(), record))
+        });
+        Header { generation: source.current.generation, ..header.unwrap_or_default() }
+    }
+
+    fn read(&mut self, channel: usize, offset: usize, into: &mut [u8]) {
+        let source = &mut self.0[channel];
+        match (&source.notice, &mut source.current.ring) {
+            (Some(record), _) => into.copy_from_slice(&record[HEAD_BYTES + offset..][..into.len()]),
+            (None, ring) => ring.iter_mut().for_each(|ring| rings::read(ring, offset, into)),
         }
     }
 
-    #[expect(unsafe_code, reason = "a record is sealed and sent where it lies")]
-    fn next(&mut self, _: Instant) -> (Header, &mut [u8]) {
-        self.take_new_ring();
-        let generation = self.current.generation;
-        let closer = self.current.ring.as_ref().map(Consumer::closer);
-        let mut own = Header::default();
-        match self.current.ring.as_mut().map_or(Err(Closed), |it| it.peek_mut(Some(Instant::now())))
-        {
-            Ok(Some(record)) => {
-                let mut head = [0; HEAD_BYTES];
-                match Header::read(record.as_shared().read_prefix(&mut head), self.flow.capacity) {
-                    Ok(header) if record.len() == self.own.len() => {
-                        // SAFETY: the worker has handed the record over until `sent`. The sender
-                        // acts on the header that was copied out, and only copies, seals and sends
-                        // the rest.
-                        return (Header { generation, ..header }, unsafe { record.into_slice() });
-                    }
-                    _ => closer.iter().for_each(Closer::close),
-                }
-            }
-            Ok(None) => {}
-            Err(Closed) => {
-                if let Some(death) = self.death.take() {
-                    own = Header::for_failure(&death.failure(), &mut self.own);
-                }
-            }
+    fn end(&mut self, channel: usize) {
+        let source = &mut self.0[channel];
+        if source.notice.take().is_none() {
+            source.current.ring.iter_mut().for_each(Consumer::pop);
         }
-        (Header { generation, ..own }, &mut self.own)
-    }
-
-    fn sent(&mut self) {
-        self.current.ring.iter_mut().for_each(Consumer::pop);
     }
 }
 
-/// Puts records up in the worker's ring.
-pub(super) struct ServerSink {
-    flow: Flow,
-    /// Its place among the link's connections.
-    index: usize,
-    current: GenerationRing<Producer>,
-    /// The latest that the client's cover has named.
-    named: Generation,
-    new_rings: Receiver<GenerationRing<Producer>>,
-    events: Sender<RingEvent>,
-    /// Takes the records that the ring cannot. They are still verified.
-    own: Vec<u8>,
-    room: Room,
-    /// Whether each record is received in `own` and copied on, and not received in the ring.
-    ///
-    /// Cover for commands never joins the ring. Received there, it would leave that room in the cache,
-    /// and the next record would be read and acknowledged sooner than one that follows content.
-    copies: bool,
-}
-
-/// Where the record in hand could be put.
-enum Room {
-    Ring,
-    RingFull,
-    NoWorker,
-}
+impl PathSource for Channels<ServerSource> {}
 
 impl ServerSink {
     pub(super) fn new(
@@ -140,69 +121,48 @@ impl ServerSink {
         new_rings: Receiver<GenerationRing<Producer>>,
         events: Sender<RingEvent>,
     ) -> Self {
-        let copies = flow.mode.is_padded() && flow.connection == Connection::Commands;
-        let named = Generation::default();
-        let current = GenerationRing { generation: named, ring: Some(ring) };
-        let own = vec![0; flow.record_bytes()];
-        Self { flow, index, current, named, new_rings, events, own, room: Room::Ring, copies }
+        let current = GenerationRing { generation: Generation::default(), ring: Some(ring) };
+        Self { flow, index, current, new_rings, events }
     }
 
-    /// Closes the ring, which ends its worker.
-    fn give_up_ring(&mut self) {
-        self.room = Room::NoWorker;
-        if let Some(spent) = self.current.ring.take().map(|ring| ring.closer()) {
+    /// Leaves the ring of an earlier generation. That closes it, which ends its worker.
+    fn enter(&mut self, generation: Generation) {
+        if self.current.ring.is_none()
+            && let Some(new) = self.new_rings.try_iter().last()
+        {
+            self.current = new;
+        }
+        let spent = self.current.ring.take_if(|_| generation > self.current.generation);
+        if let Some(spent) = spent.map(|ring| ring.closer()) {
             let _ = self.events.send(RingEvent::Spent(spent));
         }
     }
+}
 
-    fn reserve(&mut self) -> (Option<SharedBytesMut<'_>>, &mut [u8]) {
-        let reserve = |ring| Producer::reserve(ring, self.own.len(), Some(Instant::now()));
-        let reserved = self.current.ring.as_mut().map_or(Err(Closed), reserve);
-        self.room = match reserved {
-            Ok(Some(_)) => Room::Ring,
-            Ok(None) => Room::RingFull,
-            Err(Closed) => Room::NoWorker,
-        };
-        (reserved.ok().flatten(), &mut self.own)
+impl Sink for Channels<ServerSink> {
+    /// What is for a worker that has died is dropped.
+    fn begin(&mut self, channel: usize, header: &Header) -> bool {
+        let sink = &mut self.0[channel];
+        sink.enter(header.generation);
+        let ring = sink.current.ring.as_mut().filter(|_| !header.is_cover());
+        ring.is_none_or(|ring| rings::begin(ring, &sink.flow, header).unwrap_or(true))
+    }
+
+    fn write(&mut self, channel: usize, offset: usize, bytes: &[u8]) {
+        let sink = &mut self.0[channel];
+        if let Some(ring) = &mut sink.current.ring {
+            rings::write(ring, &sink.flow, offset, bytes);
+        }
+    }
+
+    fn end(&mut self, channel: usize, header: &Header) {
+        let sink = &mut self.0[channel];
+        if header.is_cover() {
+            let _ = sink.events.send(RingEvent::Named(sink.index, header.generation));
+        } else if let Some(ring) = &mut sink.current.ring {
+            rings::end(ring, &sink.flow, header);
+        }
     }
 }
 
-impl Sink for ServerSink {
-    #[expect(unsafe_code, reason = "a record is read and opened where it will lie")]
-    fn room(&mut self) -> &mut [u8] {
-        if self.copies {
-            return &mut self.own;
-        }
-        let (reserved, own) = self.reserve();
-        // SAFETY: the worker has no right to this room before it is committed. The receiver reads
-        // the socket into it and opens it in place, and acts only on copies of what it holds.
-        reserved.map_or(own, |room| unsafe { room.into_slice() })
-    }
-
-    fn accept(&mut self, Arrival { header, .. }: Arrival, len: usize) -> Result<(), Failure> {
-        let had_no_ring = self.current.ring.is_none();
-        if had_no_ring && let Some(new) = self.new_rings.try_iter().last() {
-            self.current = new;
-        }
-        if header.generation > self.current.generation {
-            self.give_up_ring();
-        }
-        if (self.copies || had_no_ring)
-            && let (Some(mut reserved), own) = self.reserve()
-        {
-            reserved.copy_from_nontemporal(&*own);
-        }
-        if header.is_cover() && header.generation > self.named {
-            self.named = header.generation;
-            let _ = self.events.send(RingEvent::Named(self.index, self.named));
-        }
-        match (&self.room, &mut self.current.ring) {
-            (Room::Ring, Some(ring)) if enters_ring(&self.flow, &header, ring.backlog() > 0) => {
-                ring.commit(len);
-                Ok(())
-            }
-            (Room::RingFull, _) => Err(Violation::RecordsBeyondCredit.into()),
-            _ => Ok(()),
-        }
-    }
-}
+impl PathSink for Channels<ServerSink> {}

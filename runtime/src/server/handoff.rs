@@ -10,12 +10,13 @@ use evenbeat_core::params::SessionParams;
 use parking_lot::Mutex;
 use tracing::debug;
 
+use crate::datagram::Port;
+use crate::handshake::route::{self, Routed};
 use crate::handshake::{
-    Attempt, ConnectionId, HandshakeError, HandshakeFault, KeyedSocket, ResumeAnswer, ResumeStart,
-    SessionId, TlsChannel,
+    Attempt, HandshakeError, HandshakeFault, ResumeAnswer, SessionId, Start, TlsChannel,
 };
 use crate::identity::PublicKey;
-use crate::link::{ConnectionEnd, Link};
+use crate::link::{Connected, Link, PathEnd};
 
 /// Connections that may wait for a session's thread. A client makes one at a time.
 const WAITING: usize = 8;
@@ -38,13 +39,14 @@ pub(super) struct Handoff {
     incoming: mpsc::Receiver<Incoming>,
     /// An attempt that overtook the one in hand.
     newer: Option<Incoming>,
+    port: Option<Arc<Port>>,
 }
 
 /// A connection that has named the session.
 pub(super) struct Incoming {
     pub(super) attempt: Attempt,
-    /// Which connection it is to be, or `None` for the one that starts an attempt to resume.
-    pub(super) joins_as: Option<ConnectionId>,
+    /// Which path it is for, or `None` for the one that starts an attempt to resume.
+    pub(super) joins_as: Option<u8>,
     pub(super) channel: TlsChannel,
 }
 
@@ -73,7 +75,7 @@ impl SessionHandle {
 }
 
 impl Handoff {
-    pub(super) fn new(client: Option<PublicKey>) -> Self {
+    pub(super) fn new(client: Option<PublicKey>, port: Option<Arc<Port>>) -> Self {
         let (sender, incoming) = mpsc::sync_channel(WAITING);
         let session = SessionHandle {
             id: SessionId(crate::random()),
@@ -83,28 +85,28 @@ impl Handoff {
             latest: Mutex::new(Attempt::FIRST),
             incoming: sender,
         };
-        Self { session: Arc::new(session), incoming, newer: None }
+        Self { session: Arc::new(session), incoming, newer: None, port }
     }
 
-    /// Takes the connections of one attempt, of which `channel` is the first.
-    pub(super) fn gather(
+    /// Finds a route with the client, and takes its connections, of which `channel` is the first.
+    pub(super) fn connect(
         &mut self,
-        channel: &TlsChannel,
+        channel: &mut TlsChannel,
         params: &SessionParams,
         attempt: Attempt,
-        ids: impl Iterator<Item = ConnectionId>,
-    ) -> Result<Vec<KeyedSocket>, HandshakeError> {
+    ) -> Result<Connected, HandshakeError> {
         let session = self.session.id;
-        let mut sockets = Vec::new();
-        for id in ids {
-            if sockets.is_empty() {
-                sockets.push(channel.export(params, session, id)?);
-                continue;
-            }
+        let first = channel.export_path(params, session, 0)?;
+        let Routed { route, datagrams } = route::answer(channel, &first.1, self.port.as_deref())?;
+        if !route.fits(params) {
+            return Err(HandshakeFault::BadRoute.into());
+        }
+        let mut paths = vec![first];
+        for path in 1..route.paths {
             match self.incoming.recv_timeout(2 * STEP_TIME).ok() {
-                Some(mut next) if next.attempt == attempt && next.joins_as == Some(id) => {
+                Some(mut next) if next.attempt == attempt && next.joins_as == Some(path) => {
                     next.channel.accept(&())?;
-                    sockets.push(next.channel.export(params, session, id)?);
+                    paths.push(next.channel.export_path(params, session, path)?);
                 }
                 other => {
                     self.newer = other;
@@ -112,7 +114,7 @@ impl Handoff {
                 }
             }
         }
-        Ok(sockets)
+        Ok(Connected { route, datagrams, paths })
     }
 
     /// Waits for the client to resume a cut link, for as long as [`ResumeWait`] says.
@@ -121,7 +123,7 @@ impl Handoff {
         link: &Link,
         params: &SessionParams,
         outage: Outage,
-        connections: &mut [ConnectionEnd],
+        paths: &mut [PathEnd],
     ) -> Result<Recovery, Failure> {
         *self.session.grace_ends.lock() = Some(outage.deadline);
         let wait = ResumeWait::new(outage);
@@ -138,11 +140,10 @@ impl Handoff {
                 }
                 _ => continue,
             };
-            match self.try_once(first, params, connections) {
-                Ok((sockets, start)) => {
+            match self.try_once(first, params, paths.len()) {
+                Ok(connected) => {
                     *self.session.grace_ends.lock() = None;
-                    link.state.lock().on_end_announced(start.end());
-                    ConnectionEnd::resume(connections, sockets, &start.counts, link.clock.now())?;
+                    PathEnd::resume(paths, connected, link.clock.now());
                     return Ok(Recovery::Resumed);
                 }
                 Err(error) => debug!("an attempt to resume came to nothing: {error}"),
@@ -154,11 +155,14 @@ impl Handoff {
         &mut self,
         Incoming { attempt, mut channel, .. }: Incoming,
         params: &SessionParams,
-        connections: &[ConnectionEnd],
-    ) -> Result<(Vec<KeyedSocket>, ResumeStart), HandshakeError> {
-        channel.accept(&ResumeAnswer::Waiting(ConnectionEnd::counts(connections)))?;
-        let ids = connections.iter().map(|end| end.id);
-        let sockets = self.gather(&channel, params, attempt, ids)?;
-        Ok((sockets, channel.receive(Instant::now() + STEP_TIME)?))
+        paths: usize,
+    ) -> Result<Connected, HandshakeError> {
+        channel.accept(&ResumeAnswer::Waiting)?;
+        let connected = self.connect(&mut channel, params, attempt)?;
+        if connected.paths.len() != paths {
+            return Err(HandshakeFault::BadRoute.into());
+        }
+        let Start = channel.receive(Instant::now() + STEP_TIME)?;
+        Ok(connected)
     }
 }

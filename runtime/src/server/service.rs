@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Instant;
 
+use evenbeat_core::link::STEP_TIME;
 use parking_lot::Mutex;
 use rustls::ServerConnection;
 use tracing::warn;
@@ -18,12 +19,17 @@ use super::error::{Refusal, ServeError};
 use super::handoff::{Handoff, Incoming};
 use super::leases::{Found, GpuLeases, Phase};
 use super::session;
-use crate::handshake::{HandshakeError, Hello, ResumeAnswer, TlsChannel, VERSION};
+use crate::cores::usable_cpus;
+use crate::datagram::Port;
+use crate::handshake::{HandshakeError, Hello, Offer, ResumeAnswer, Terms, TlsChannel, VERSION};
 use crate::identity::PublicKey;
 use crate::{probe, spawn, tls};
 
 /// Connections that may have proved a key and be waiting for an answer. Each has a thread.
 const GREETINGS: usize = 256;
+
+/// A port that the system chooses for TCP may be taken for UDP, so this many are tried.
+const PORT_TRIES: usize = 16;
 
 /// A server that is listening.
 pub struct Server {
@@ -40,6 +46,8 @@ struct ServerState {
     clients: Mutex<Arc<[PublicKey]>>,
     greetings: AtomicUsize,
     leases: GpuLeases,
+    /// `None` if the UDP port could not be had.
+    port: Option<Arc<Port>>,
     /// Held while a client measures the link.
     probing: Mutex<()>,
 }
@@ -47,14 +55,16 @@ struct ServerState {
 impl Server {
     /// Starts to listen.
     pub fn bind(address: impl ToSocketAddrs, config: Config) -> io::Result<Self> {
+        let (listener, port) = listen(&address.to_socket_addrs()?.collect::<Vec<_>>())?;
         let state = ServerState {
+            port,
             clients: Mutex::new(config.clients[..].into()),
             greetings: AtomicUsize::new(0),
             leases: GpuLeases::new(config.gpus.len() as u32),
             probing: Mutex::new(()),
             config,
         };
-        Ok(Self { acceptor: Acceptor::new(TcpListener::bind(address)?)?, state: Arc::new(state) })
+        Ok(Self { acceptor: Acceptor::new(listener)?, state: Arc::new(state) })
     }
 
     /// Where it listens.
@@ -119,6 +129,35 @@ impl Monitor {
     }
 }
 
+impl ServerState {
+    fn offer(&self, is_free: bool) -> Offer {
+        let cpus = usable_cpus().try_into().unwrap_or(u16::MAX);
+        Offer { gpus: self.config.gpus.clone(), cpus, is_free }
+    }
+}
+
+/// Listens for TCP, and for UDP on the same port number if that can be had.
+fn listen(addresses: &[SocketAddr]) -> io::Result<(TcpListener, Option<Arc<Port>>)> {
+    let mut tries =
+        if addresses.iter().all(|address| address.port() == 0) { PORT_TRIES } else { 1 };
+    loop {
+        let listener = TcpListener::bind(addresses)?;
+        tries -= 1;
+        match Port::bind(listener.local_addr()?).map(Arc::new) {
+            Ok(port) => {
+                let running = Arc::clone(&port);
+                spawn("udp", move || running.run())?;
+                return Ok((listener, Some(port)));
+            }
+            Err(error) if tries == 0 => {
+                warn!("cannot listen for UDP, so all sessions will go over TCP: {error}");
+                return Ok((listener, None));
+            }
+            Err(_) => {}
+        }
+    }
+}
+
 /// Reads what a client wants, and does it. For a new session, this returns at its end.
 fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Result<(), ServeError> {
     let state = Arc::clone(&slot.0);
@@ -127,8 +166,11 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
         return Err(Refusal::Version(version).send(&mut channel));
     }
     let (id, attempt, joins_as) = match channel.receive(deadline)? {
-        Hello::Open(params, first) => {
-            let handoff = Handoff::new(channel.peer());
+        Hello::Open => {
+            channel.accept(&state.offer(state.leases.busy() == 0))?;
+            // The client first hears from its other servers too.
+            let Terms(params, first) = channel.receive(Instant::now() + 3 * STEP_TIME)?;
+            let handoff = Handoff::new(channel.peer(), state.port.clone());
             let lease = state
                 .config
                 .check(&params, first)
@@ -138,11 +180,15 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
             return session::run(&state.config, &lease, handoff, channel, &params, first);
         }
         Hello::Probe => {
-            // A flood would starve the links of running sessions.
+            // Its trains would disturb the links of running sessions.
             let turn = state.probing.try_lock().filter(|_| state.leases.busy() == 0);
-            return Ok(probe::answer(channel, state.config.gpus.clone(), turn.is_some())?);
+            return Ok(probe::answer(
+                channel,
+                &state.offer(turn.is_some()),
+                state.port.as_deref(),
+            )?);
         }
-        Hello::Join(id, attempt, connection) => (id, attempt, Some(connection)),
+        Hello::Join(id, attempt, path) => (id, attempt, Some(path)),
         Hello::Resume(id, attempt) => (id, attempt, None),
     };
     match state.leases.find(id, channel.peer()) {

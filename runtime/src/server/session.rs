@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use evenbeat_core::device::{Direction, GpuId};
 use evenbeat_core::link::{Outage, Recovery, STEP_TIME};
 use evenbeat_core::params::SessionParams;
+use evenbeat_core::rate::Governor;
 use tracing::{info, warn};
 
 use super::config::Config;
@@ -15,10 +16,10 @@ use super::leases::Lease;
 use super::workers::WorkerSet;
 use crate::clock::Clock;
 use crate::cores::Reservation;
-use crate::handshake::{Attempt, OPEN_TIME, Start, TlsChannel, connection_ids};
-use crate::link::{ConnectionEnd, Link};
+use crate::handshake::{Attempt, OPEN_TIME, Start, TlsChannel};
+use crate::link::{Link, PathEnd};
 
-/// A client nearby starts within this time of being told about the GPUs.
+/// A client nearby starts within this time of the server's last answer.
 const START_TIME: Duration = Duration::from_millis(100);
 
 /// Logs hold only what the wire shows too: never what the program did, nor whether it faulted.
@@ -32,28 +33,29 @@ pub(super) fn run(
 ) -> Result<(), ServeError> {
     let session = Arc::clone(&handoff.session);
     channel.accept(&session.id)?;
-    let sockets = handoff
-        .gather(&channel, params, Attempt::FIRST, connection_ids(params, first))
-        .map_err(|error| Refusal::Connections(error).send(&mut channel))?;
-
-    let cores = Reservation::take(params, Direction::Down, params.gpus.into());
+    let secret = channel.export_session(params, session.id, first)?;
+    let cores = Reservation::take(params, Direction::Down, 1);
     let command = |gpu: usize| (config.worker)(lease.gpus[gpu] as u32);
-    let (workers, rings) = WorkerSet::start(&command, params, &sockets)
+    let (workers, rings) = WorkerSet::start(&command, params, first, secret)
         .map_err(|error| Refusal::Worker(error).send(&mut channel))?;
-    let connections: Vec<_> = sockets
-        .into_iter()
-        .map(|socket| ConnectionEnd::new(params, Direction::Down, socket))
-        .collect::<Result<_, _>>()
-        .map_err(|error| Refusal::NoMemory(error).send(&mut channel))?;
     channel.accept(&workers.gpus)?;
+    let connected = handoff
+        .connect(&mut channel, params, Attempt::FIRST)
+        .map_err(|error| Refusal::Connections(error).send(&mut channel))?;
+    let paths = PathEnd::all(params, Direction::Down, connected)
+        .map_err(|error| Refusal::NoMemory(error).send(&mut channel))?;
+    channel.accept(&())?;
     // The server's clock starts when it reads `Start`. The time that it took to wake for that would
     // be added to every wait, which matters on a low-latency schedule.
     let is_low_latency = !params.schedule.spin_budget().is_zero();
     channel.stay_awake(if is_low_latency { START_TIME } else { Duration::ZERO });
     // The session's other servers may still be opening their GPUs.
     let Start = channel.receive(Instant::now() + OPEN_TIME + STEP_TIME)?;
-    let link = session.link.get_or_init(|| Link::new(params, Clock::starting(), &cores));
-    let (endpoints, exchange) = workers.begin(link.clock, rings);
+    let clock = Clock::starting();
+    let governor = Arc::new(Governor::new(0, params.length).into());
+    let link = Link::new(params, (Direction::Down, paths.len()), clock, &cores, governor);
+    let link = session.link.get_or_init(|| link);
+    let (endpoints, exchange) = workers.begin(clock, rings, &paths);
     lease.begin();
     drop(channel);
 
@@ -66,15 +68,18 @@ pub(super) fn run(
     std::thread::scope(|scope| {
         let supervise = move || workers.supervise(link.clock, exchange);
         std::thread::Builder::new().name("workers".into()).spawn_scoped(scope, supervise)?;
-        let recover = |outage: Outage, connections: &mut [ConnectionEnd]| {
+        let recover = |outage: Outage, paths: &mut [PathEnd]| {
             warn!("GPU {name}: the link is cut: {}", outage.reason);
-            let recovery = handoff.recover(link, params, outage, connections);
+            let recovery = handoff.recover(link, params, outage, paths);
             if recovery == Ok(Recovery::Resumed) {
                 info!("GPU {name}: the link has resumed");
             }
             recovery
         };
-        let outcome = link.run(connections, endpoints, |_| {}, recover);
+        let outcome = link.run(paths, endpoints, |_| {}, recover);
+        if let Some(damaged @ 1..) = link.status().map(|status| status.damaged) {
+            warn!("GPU {name}: {damaged} datagrams failed to verify, and counted as lost");
+        }
         match &outcome {
             Ok(()) => info!("GPU {name}: the session has ended"),
             Err(failure) => warn!("GPU {name}: the session broke off: {failure}"),

@@ -7,17 +7,17 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId, Key};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::keys::{GpuSecrets, RestartSecrets};
+use evenbeat_core::keys::{FlowSecrets, GpuSecrets, RestartSecrets};
 use evenbeat_core::params::{Connection, PeerChannel, SessionParams};
 use evenbeat_core::restart::{Generation, GenerationBarrier};
 use evenbeat_ipc::{Consumer, Producer};
 
-use super::ends::{GenerationRing, RingEvent, ServerSink, ServerSource};
+use super::ends::{Channels, GenerationRing, RingEvent, ServerSink, ServerSource};
 use super::error::WorkerError;
 use super::process::{DeathNotice, Rings, WorkerProcess, ring_for};
 use crate::cipher::HostCipher;
 use crate::clock::Clock;
-use crate::handshake::KeyedSocket;
+use crate::link::PathEnd;
 use crate::random;
 use crate::worker::Orders;
 
@@ -40,6 +40,7 @@ pub(super) struct RingExchange {
     new_rings: Vec<(ToSink, ToSource)>,
 }
 
+type PathEnds = (Channels<ServerSource>, Channels<ServerSink>);
 type ToSink = Sender<GenerationRing<Producer>>;
 type ToSource = Sender<(GenerationRing<Consumer>, DeathNotice)>;
 
@@ -48,33 +49,39 @@ impl<'a> WorkerSet<'a> {
     pub(super) fn start(
         command: &'a (dyn Fn(usize) -> Command + Sync),
         params: &'a SessionParams,
-        sockets: &[KeyedSocket],
+        first: GpuId,
+        secret: Box<Key>,
     ) -> Result<(Self, Rings), WorkerError> {
-        let later =
-            |socket: &KeyedSocket| [socket.up.restarts.clone(), socket.down.restarts.clone()];
+        let mut secrets = Vec::new();
+        let mut restart_secrets = Vec::new();
+        for gpu in first.0..first.0 + params.gpus {
+            for connection in params.connections() {
+                let derive = |way| FlowSecrets::derive::<HostCipher>(&secret, gpu, connection, way);
+                let [up, down] = [Direction::Up, Direction::Down].map(derive);
+                secrets.push(GpuSecrets { up: up.gpu, down: down.gpu });
+                restart_secrets.push([up.restarts, down.restarts]);
+            }
+        }
         let mut workers = Self {
             command,
             params,
-            first: sockets[0].gpu,
+            first,
             processes: Vec::new(),
             gpus: Vec::new(),
-            restart_secrets: sockets.iter().map(later).collect(),
+            restart_secrets,
         };
-        let secrets = |socket: &KeyedSocket| GpuSecrets {
-            up: socket.up.gpu.clone(),
-            down: socket.down.gpu.clone(),
-        };
-        let (gpus, rings) = workers.open(sockets.iter().map(secrets).collect())?;
+        let (gpus, rings) = workers.open(secrets)?;
         workers.gpus = gpus;
         Ok((workers, rings))
     }
 
-    /// Starts the workers' schedules, and makes the ends of each connection.
+    /// Starts the workers' schedules, and makes the ends of each path.
     pub(super) fn begin(
         &self,
         clock: Clock,
         rings: Rings,
-    ) -> (Vec<(ServerSource, ServerSink)>, RingExchange) {
+        paths: &[PathEnd],
+    ) -> (Vec<PathEnds>, RingExchange) {
         self.processes.iter().for_each(|worker| worker.start_clock(clock));
         let (report, events) = channel();
         let mut exchange = RingExchange { events, new_rings: Vec::new() };
@@ -87,7 +94,7 @@ impl<'a> WorkerSet<'a> {
             let (to_sink, for_sink) = channel();
             let (to_source, for_source) = channel();
             exchange.new_rings.push((to_sink, to_source));
-            ends.push((
+            ends.push(Some((
                 ServerSource::new(
                     flow(Direction::Down),
                     down,
@@ -96,9 +103,18 @@ impl<'a> WorkerSet<'a> {
                     report.clone(),
                 ),
                 ServerSink::new(flow(Direction::Up), index, up, for_sink, report.clone()),
-            ));
+            )));
         }
-        (ends, exchange)
+        let per_gpu = self.params.connections().count();
+        let of_path = |end: &PathEnd| {
+            let (sources, sinks) = (end.path().channels.iter())
+                .filter_map(|(gpu, flow)| {
+                    ends[usize::from(*gpu) * per_gpu + flow.connection.wire_index()].take()
+                })
+                .unzip();
+            (Channels(sources), Channels(sinks))
+        };
+        (paths.iter().map(of_path).collect(), exchange)
     }
 
     /// Replaces the workers whenever the client asks, until the ends of the connections are dropped. It logs

@@ -58,10 +58,15 @@ pub(super) fn check(route: &Route, findings: &mut Findings) -> Option<String> {
 fn measure(servers: &Servers, index: usize, gpus: u8, findings: &mut Findings) -> Option<Capacity> {
     heading(format_args!("The link to {}", servers.names[index]));
     let found = servers.find(index).map_err(|error| format!("{error:#}")).and_then(|server| {
-        probe::measure(&server, &servers.key).map_err(|error| servers.explain(error))
+        probe::measure(
+            &server,
+            &servers.key,
+            evenbeat_core::rate::Rates::both(evenbeat_core::schedule::LOCAL_CEILING),
+        )
+        .map_err(|error| servers.explain(error))
     });
     let remedy = "check the address, both keys, and any firewall or tunnel on the way";
-    let probe::Findings { gpus: summaries, round_trip, rates } =
+    let probe::Findings { gpus: summaries, link, .. } =
         found.map_err(|why| findings.problem(why, remedy)).ok()?;
     findings.ok("the keys and the protocol's version match");
     let offered = summaries.len();
@@ -74,12 +79,13 @@ fn measure(servers: &Servers, index: usize, gpus: u8, findings: &mut Findings) -
         findings.ok(format_args!("GPUs: {offered}, whose kernels passed their self-test"));
     }
     super::gpus::describe(&summaries).for_each(|line| findings.ok(line));
-    findings.ok(format_args!("a round trip takes {round_trip:.1?}"));
-    let Some(rates) = rates else {
+    let Some(probe::LinkFindings { round_trip, rates, .. }) = link else {
         findings
             .note("the server is busy, and a flood would disturb it", "try again when it is free");
         return None;
     };
+    findings.ok(format_args!("a round trip takes {round_trip:.1?}"));
+    let rates = [rates.up, rates.down].map(|rate| rate.0 as f64 / 8.0);
     let [up, down] = rates.map(|rate| rate * 8e-6);
     findings
         .ok(format_args!("one connection carries {up:.1} Mb/s up and {down:.1} Mb/s down at once"));

@@ -38,7 +38,7 @@ impl Capacity {
 
     pub(super) fn carries(&self, schedule: &Schedule) -> bool {
         let mut ways = [Direction::Up, Direction::Down].into_iter().zip(self.rates);
-        ways.all(|(direction, rate)| schedule.bytes_per_second(direction) <= rate * FITS)
+        ways.all(|(direction, rate)| schedule.rates().of(direction).0 as f64 / 8.0 <= rate * FITS)
     }
 
     /// Whether every lane's window lasts until its credit comes back.

@@ -1,0 +1,101 @@
+//! Makes a schedule from the one thing that a user chooses: a rate.
+
+use std::time::Duration;
+
+use super::lanes::{Lane, Schedule, WINDOWS};
+use crate::limits::DATA_CONNECTIONS;
+use crate::rate::{Rate, Rates};
+
+/// To another machine, a session sends at most this each way unless it is told to, since traffic costs money.
+pub const DEFAULT_CEILING: Rate = Rate::megabits(100);
+/// The same with a server of its own on a real GPU.
+pub const LOCAL_CEILING: Rate = Rate::megabits(10_000);
+
+pub(super) const OPENING: Duration = Duration::from_millis(200);
+/// A lane's window covers this time, as far as `WINDOW_BYTES` allow. Credit has to cross the network,
+/// and waits for every repair on its way.
+const WINDOW_TIME: Duration = Duration::from_secs(1);
+const WINDOW_BYTES: u64 = 64 << 20;
+const COMMAND_WINDOW_BYTES: u64 = 32 << 20;
+/// Larger records of commands would take a tick too long to read.
+const COMMAND_RECORDS: (u64, u64) = (4 << 10, 16 << 10);
+/// Each record of data takes a launch, and 50 bytes of the wire.
+const DATA_RECORDS: (u64, u64) = (16 << 10, 4 << 20);
+/// What one data channel is given of the rate, so that a thread can keep up with it.
+const CHANNEL_RATE: Rate = Rate::megabits(4000);
+const PEER_RECORD: u32 = 64 << 10;
+
+/// How often the worker turns to the GPU. A wait takes about three of its ticks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tempo {
+    /// Every 200 us, which keeps a core of the server busy.
+    Quick,
+    /// Every millisecond, for machines that have no core to spare.
+    Slow,
+}
+
+impl Schedule {
+    /// One in which any lane of any GPU can take all of these rates.
+    pub fn derive(rates: Rates, tempo: Tempo) -> Self {
+        let (interval, launches) = match tempo {
+            Tempo::Quick => (Duration::from_micros(200), 16),
+            Tempo::Slow => (Duration::from_millis(1), 32),
+        };
+        let fastest = rates.up.max(rates.down);
+        // A fifth to spare lets a lane make up for a tick that it has missed.
+        let record = |rate: Rate, (least, most): (u64, u64)| {
+            (rate.bytes_in(interval) * 6 / 5).next_multiple_of(4 << 10).clamp(least, most)
+        };
+        let lane = |record: u64, window: u64| Lane {
+            interval,
+            record: record as u32,
+            window: window.clamp(64, (*WINDOWS.end()).into()) as u32,
+        };
+        let data = |rate: Rate| {
+            let record = record(rate, DATA_RECORDS);
+            lane(record, rate.bytes_in(WINDOW_TIME).min(WINDOW_BYTES) / record)
+        };
+        let command_record = record(rates.up, COMMAND_RECORDS);
+        let ticks = (WINDOW_TIME.as_nanos() / interval.as_nanos()) as u64;
+        let up = data(rates.up);
+        Self {
+            commands: lane(command_record, ticks.min(COMMAND_WINDOW_BYTES / command_record)),
+            up,
+            down: data(rates.down),
+            peers: Lane { interval: 2 * interval, record: up.record.max(PEER_RECORD), window: 128 },
+            launches,
+            connections: fastest.0.div_ceil(CHANNEL_RATE.0).clamp(1, DATA_CONNECTIONS.into()) as u8,
+            opening: OPENING,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_rate_gives_a_valid_schedule_whose_data_lanes_outrun_the_wire() {
+        let rates = || std::iter::successors(Some(Rate::LEAST), |it| Some(Rate(it.0 * 2)));
+        let rates = || rates().take_while(|&rate| rate < Rate::MOST).chain([Rate::MOST]);
+        for tempo in [Tempo::Quick, Tempo::Slow] {
+            for rates in rates().flat_map(|up| rates().map(move |down| Rates { up, down })) {
+                let schedule = Schedule::derive(rates, tempo);
+                assert_eq!(schedule.check(), Ok(()), "{rates:?}");
+                for (lane, rate) in [(schedule.up, rates.up), (schedule.down, rates.down)] {
+                    let carried = Rate::of(lane.record.into(), lane.interval);
+                    assert!(carried >= rate.min(Rate::megabits(30_000)), "{rates:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn by_default_a_short_read_leaves_with_its_report_and_code_can_take_the_whole_rate() {
+        for tempo in [Tempo::Quick, Tempo::Slow] {
+            let schedule = Schedule::derive(Rates::both(DEFAULT_CEILING), tempo);
+            let Lane { record, interval, .. } = schedule.commands;
+            assert!(schedule.is_in_step() && Rate::of(record.into(), interval) > DEFAULT_CEILING);
+        }
+    }
+}
