@@ -27,7 +27,7 @@ use self::command::{audit, bench, daemon, demo, doctor, keygen, relay, run, serv
     version,
     after_help = "\
 Environment:
-  EVENBEAT_CLOCK_CPUS  The CPUs to keep for sending and receiving [default: by the schedule]
+  EVENBEAT_CLOCK_CPUS  The CPUs to keep for sending and receiving [default: by the rate]
   EVENBEAT_CONFIG      The file that names servers [default: ~/.config/evenbeat/config.toml]
   EVENBEAT_LOG         What to log: off, error, warn, info or debug
   NO_COLOR             Use no colour or bold
@@ -49,7 +49,7 @@ enum Command {
     Audit(audit::Args),
     /// Measure a session beside the same GPU used directly
     Bench(bench::Args),
-    /// Check this machine and the link to a server, and propose a schedule
+    /// Check this machine and the link to a server, and say what a session would send
     Doctor(doctor::Args),
     /// Print a script that completes evenbeat's commands and flags in a shell
     #[command(after_help = "Example, for ~/.bashrc:\n  source <(evenbeat completions bash)")]

@@ -6,45 +6,63 @@ use std::path::Path;
 use std::time::Duration;
 
 use evenbeat_core::length::Length;
-use evenbeat_core::params::{Mode, SessionParams};
+use evenbeat_core::params::Mode;
 use evenbeat_guest::Process;
 use evenbeat_ipc::Attachment;
+use evenbeat_runtime::client::{SessionRequest, Speed};
 use evenbeat_runtime::identity::{PublicKey, SecretKey};
 use evenbeat_runtime::{client, load_schedule};
 
 use super::{Error, ErrorKind, Gpu, StreamSet};
 
-/// The parameters of a session. The default is `encrypted` mode, on the `wan` schedule, to the next
-/// step of the ladder.
+/// The parameters of a session. The default is `encrypted` mode, at what the link carries up to
+/// 100 Mb/s each way, to the next step of the ladder.
 #[derive(Clone, Debug, Default)]
-pub struct Options(SessionParams);
+pub struct Options(SessionRequest);
 
 impl Options {
     /// Sets how much is hidden. A server accepts only [`Mode::Encrypted`] unless told otherwise.
     #[must_use]
     pub fn mode(mut self, mode: Mode) -> Self {
-        self.0.mode = mode;
+        self.0.params.mode = mode;
         self
     }
 
-    /// Sets the schedule, by the exact name of a preset, or else by the path of a file.
+    /// Sets the most that the session sends, in bits a second: `"1G"` each way, `"20M/1G"` up and down,
+    /// or `"max"`. It takes the place of any [schedule](Self::schedule).
+    pub fn rate(mut self, rate: &str) -> Result<Self, Error> {
+        self.0.speed = rate.parse().map_err(|why| Error::new(ErrorKind::Invalid, why))?;
+        Ok(self)
+    }
+
+    /// Lets the rate fall to 1 Mb/s while the program needs little, which leaks at most this many bits.
+    /// There are none unless set, and at most 64. It needs a mode with padding.
+    #[must_use]
+    pub fn leak_bits(mut self, bits: u8) -> Self {
+        self.0.params.leak_bits = bits;
+        self
+    }
+
+    /// Sets the schedule, by the exact name of a preset, or else by the path of a file. What its lanes add
+    /// up to takes the place of any [rate](Self::rate).
     pub fn schedule(mut self, name_or_path: impl AsRef<Path>) -> Result<Self, Error> {
-        self.0.schedule = load_schedule(name_or_path.as_ref())
+        self.0.params.schedule = load_schedule(name_or_path.as_ref())
             .map_err(|why| Error::new(ErrorKind::Invalid, why))?;
+        self.0.speed = Speed::Scheduled;
         Ok(self)
     }
 
     /// Sets the number of GPUs to take on each server, which is one unless set.
     #[must_use]
     pub fn gpus(mut self, gpus: u8) -> Self {
-        self.0.gpus = gpus;
+        self.0.params.gpus = gpus;
         self
     }
 
     /// Fixes the session's length, so that it shows nothing of the program's.
     #[must_use]
     pub fn duration(mut self, duration: Duration) -> Self {
-        self.0.length = Length::Fixed(duration);
+        self.0.params.length = Length::Fixed(duration);
         self
     }
 
@@ -52,8 +70,17 @@ impl Options {
     /// wait meanwhile.
     #[must_use]
     pub fn grace(mut self, grace: Duration) -> Self {
-        self.0.grace = grace;
+        self.0.params.grace = grace;
         self
+    }
+
+    fn request(self) -> Result<SessionRequest, Error> {
+        let params = &self.0.params;
+        if params.leak_bits > 0 && !params.mode.is_padded() {
+            let why = format!("`{}` mode has no padding for `leak_bits` to lower", params.mode);
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
+        Ok(self.0)
     }
 }
 
@@ -85,7 +112,7 @@ impl Session {
         options: Options,
     ) -> Result<Self, Error> {
         Self::holding(
-            client::Session::connect(server, key, server_key, options.0)
+            client::Session::connect(server, key, server_key, options.request()?)
                 .map_err(Error::handshake)?,
         )
     }
@@ -101,13 +128,12 @@ impl Session {
             client::Remote::find(name, key).map_err(|error| Error::handshake(error.into()).at(name))
         };
         let remotes = servers.iter().map(remote).collect::<Result<Vec<_>, _>>()?;
-        let own =
-            client::Session::connect_all(&remotes, key, options.0).map_err(|(server, error)| {
-                match server {
-                    Some(server) => Error::handshake(error).at(servers[server].0),
-                    None => Error::handshake(error),
-                }
-            });
+        let own = client::Session::connect_all(&remotes, key, options.request()?).map_err(
+            |(server, error)| match server {
+                Some(server) => Error::handshake(error).at(servers[server].0),
+                None => Error::handshake(error),
+            },
+        );
         Self::holding(own?)
     }
 

@@ -1,6 +1,7 @@
 //! The client's config file, which gives servers names.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -9,11 +10,15 @@ use evenbeat::PublicKey;
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::LONGEST_GRACE;
+use evenbeat_core::rate::MOST_LEAK_BITS;
 use evenbeat_core::schedule::parse_duration;
+use evenbeat_runtime::client::Speed;
 use evenbeat_runtime::{preset_named, read_trusted_text};
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::Spanned;
+
+use super::speed::SpeedSetting;
 
 const VERSION: u32 = 1;
 
@@ -32,8 +37,12 @@ pub struct Entry {
     pub server_key: PublicKey,
     #[serde(default, deserialize_with = "path")]
     pub key: Option<PathBuf>,
+    #[serde(default, deserialize_with = "rate")]
+    pub rate: Option<Speed>,
     #[serde(default, deserialize_with = "path")]
     pub schedule: Option<PathBuf>,
+    #[serde(default, deserialize_with = "leak_bits")]
+    pub leak_bits: Option<u8>,
     #[serde(default, deserialize_with = "gpus")]
     pub gpus: Option<u8>,
     #[serde(default, deserialize_with = "grace")]
@@ -54,6 +63,12 @@ struct File {
     key: Option<PathBuf>,
     #[serde(default)]
     servers: BTreeMap<Spanned<String>, Entry>,
+}
+
+impl Entry {
+    pub fn speed(&self) -> Option<SpeedSetting> {
+        SpeedSetting::either(self.rate, self.schedule.as_deref())
+    }
 }
 
 impl Config {
@@ -109,6 +124,12 @@ impl Config {
                     line(name.span().start)
                 );
             }
+            if entry.rate.is_some() && entry.schedule.is_some() {
+                bail!(
+                    "line {}: this server has both `rate` and `schedule`; keep one",
+                    line(name.span().start)
+                );
+            }
             entry.key = entry.key.or(key.clone()).map(whole);
             entry.schedule =
                 entry.schedule.map(|name| if is_preset(&name) { name } else { whole(name) });
@@ -147,6 +168,21 @@ fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D
     })
 }
 
+fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Speed>, D::Error> {
+    // A number is read as text, so that it is told which unit it lacks.
+    let text = match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => text,
+        toml::Value::Integer(number) => number.to_string(),
+        toml::Value::Float(number) => number.to_string(),
+        _ => return Err(de::Error::custom("`rate` must be a string, such as \"100M\"")),
+    };
+    text.parse().map(Some).map_err(de::Error::custom)
+}
+
+fn leak_bits<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u8>, D::Error> {
+    number(deserializer, "leak-bits", 0..=MOST_LEAK_BITS)
+}
+
 fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     text(deserializer, |text| match parse_duration(text)? {
         grace if grace <= LONGEST_GRACE => Ok(Some(grace)),
@@ -155,9 +191,18 @@ fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>,
 }
 
 fn gpus<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u8>, D::Error> {
-    let gpus = u8::try_from(i64::deserialize(deserializer)?).ok();
-    let gpus = gpus.filter(|gpus| (1..=GPUS).contains(gpus));
-    gpus.map(Some).ok_or_else(|| de::Error::custom(format!("`gpus` must be from 1 to {GPUS}")))
+    number(deserializer, "gpus", 1..=GPUS)
+}
+
+fn number<'de, D: Deserializer<'de>>(
+    deserializer: D,
+    key: &str,
+    range: RangeInclusive<u8>,
+) -> Result<Option<u8>, D::Error> {
+    let number = u8::try_from(i64::deserialize(deserializer)?).ok();
+    number.filter(|number| range.contains(number)).map(Some).ok_or_else(|| {
+        de::Error::custom(format!("`{key}` must be from {} to {}", range.start(), range.end()))
+    })
 }
 
 #[cfg(test)]
@@ -193,6 +238,8 @@ mod tests {
             server_key: public.parse().unwrap(),
             key: Some("/etc/evenbeat/client.key".into()),
             schedule: Some("lan".into()),
+            rate: None,
+            leak_bits: None,
             gpus: None,
             grace: None,
         };
@@ -215,6 +262,16 @@ mod tests {
     }
 
     #[test]
+    fn a_server_may_have_a_rate_and_bits_to_leak() {
+        for (rate, speed) in [("max", Speed::Max), (" 20 Mb/s/1G ", "20M/1G".parse().unwrap())] {
+            let keys = format!("rate = '{rate}'\nleak-bits = 64");
+            let config = parse(&VERSION_1.replace("schedule = \"lan\"", &keys)).unwrap();
+            let lab = config.server("lab").unwrap();
+            assert_eq!((lab.speed(), lab.leak_bits), (Some(SpeedSetting::Rate(speed)), Some(64)));
+        }
+    }
+
+    #[test]
     fn errors_name_their_line() {
         for (from, to, words) in [
             ("version = 1", "new = 1\nversion = 2", "line 2: this is format version 2"),
@@ -225,6 +282,11 @@ mod tests {
             ("client.key", "evenbeat-secret-1:9d61", "line 2: a secret key belongs"),
             ("client.key", "", "line 2: expected a file's name"),
             ("gpus = 2", "gpus = 65", "line 14: `gpus` must be from 1 to 64"),
+            ("schedule = \"lan\"", "rate = 100", "line 7: \"100\" has no unit"),
+            ("schedule = \"lan\"", "rate = '5 MB/s'", "line 7: \"5 MB/s\" counts bytes"),
+            ("schedule = \"lan\"", "rate = ['1G']", "line 7: `rate` must be a string"),
+            ("gpus = 2", "rate = '1G'", "line 9: this server has both `rate` and `schedule`"),
+            ("gpus = 2", "leak-bits = 65", "line 14: `leak-bits` must be from 0 to 64"),
             ("2m 30s", "1h", "line 15: `grace` must be at most"),
             ("servers.cloud", "servers.'a:b'", "line 9: a name with `:`"),
         ] {

@@ -13,19 +13,19 @@ use std::process::ExitCode;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use evenbeat::Mode;
 use evenbeat_backend_sim::Arch;
 use evenbeat_core::length::Length;
-use evenbeat_core::params::SessionParams;
 use evenbeat_core::schedule::parse_duration;
 use evenbeat_ipc::{Listener, ulimit};
-use evenbeat_runtime::client::{Session, SessionRequest, Speed};
+use evenbeat_runtime::client::{Session, SessionRequest};
 use evenbeat_runtime::{HandshakeError, cores, random};
 
 use super::backend::{Backend, GpuArgs};
+use super::link_news::LinkNews;
 use super::local::LocalServer;
-use super::route::{Route, RouteArgs, Servers, traffic};
+use super::route::{Route, RouteArgs, Servers};
 use super::supervisor::{Event, supervise};
 
 /// Starts the line that says that the session has begun. The name to attach to follows.
@@ -58,8 +58,9 @@ impl Drop for EndOnDrop {
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  evenbeat run -- ./program                  on this machine's GPU, or the simulator
-  evenbeat run --server lab -- ./program     on a server from the config file
+  evenbeat run -- ./program                          on this machine's GPU, or the simulator
+  evenbeat run --server lab -- ./program             on a server from the config file
+  evenbeat run --server lab --rate 1G -- ./program   faster, at ten times the traffic
 
 Exit status: the program's own; 125 if there was no session, or in place of 0 if the session failed
 or the program's own process had a GPU error; 126 or 127 if the program could not be started.")]
@@ -87,10 +88,16 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
     ulimit::allow_all_descriptors();
     super::logging::start_for_client()?;
-    let Route { params, servers, .. } = args.route.resolve(args.grace)?;
-    let length = args.duration.map_or(Length::Ladder, Length::Fixed);
-    let params = SessionParams { mode: args.mode, length, ..params };
-    params.check().map_err(anyhow::Error::msg)?;
+    let Route { mut request, servers } = args.route.resolve(args.grace)?;
+    request.params.mode = args.mode;
+    request.params.length = args.duration.map_or(Length::Ladder, Length::Fixed);
+    request.params.check().map_err(anyhow::Error::msg)?;
+    ensure!(
+        request.params.leak_bits == 0 || args.mode.is_padded(),
+        "`{}` mode has no padding for --leak-bits to lower; use another mode, or --leak-bits 0",
+        args.mode
+    );
+    let speed = request.speed;
     let name = format!("evenbeat-{:032x}", u128::from_le_bytes(random()));
     let listener = Listener::bind(&name).context("cannot make the session's socket")?;
     let mut socket = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
@@ -98,10 +105,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     // `run` made the socket. The program inherits the cores that it is left with.
     cores::include_parent(rustix::net::sockopt::socket_peercred(&socket)?.pid);
 
-    let (session, _local) = match servers {
-        Some(servers) => (connect_to_servers(args, &servers, params.clone())?, None),
-        None => connect_locally(args, params.clone())?,
+    let (session, _local) = match &servers {
+        Some(servers) => (connect_to_servers(args, servers, request)?, None),
+        None => connect_locally(args, request)?,
     };
+    let news = LinkNews::new(&session, speed, servers);
     let _ending = EndOnDrop(session.clone());
     let admitting = session.clone();
     let waiting = session.clone();
@@ -127,7 +135,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
     })?;
     let _ = to_run.write_all(format!("{READY}{name}\n").as_bytes());
-    Ok(supervise(&session, &params, &events))
+    Ok(supervise(&session, speed, news, &events))
 }
 
 /// Gives the message that says how the program ended, or `None` if the session is to be cut short.
@@ -163,19 +171,14 @@ pub fn exposure(mode: Mode) -> &'static str {
     }
 }
 
-fn connect_locally(args: &Args, params: SessionParams) -> Result<(Session, Option<LocalServer>)> {
+fn connect_locally(args: &Args, request: SessionRequest) -> Result<(Session, Option<LocalServer>)> {
     let mut gpu = args.gpu.clone().choose();
     if gpu.backend() == Backend::Sim {
         gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(&args.program[0]));
     }
-    let local = LocalServer::with_gpus(gpu, params.gpus.into(), &[params.mode])?;
-    describe(&params, 1);
-    let session = Session::connect(
-        local.address,
-        &local.client_key,
-        local.server_key,
-        request(args, params, true),
-    );
+    let local = LocalServer::with_gpus(gpu, request.params.gpus.into(), &[args.mode])?;
+    warn_of(args.mode);
+    let session = Session::connect(local.address, &local.client_key, local.server_key, request);
     let session = session.map_err(|error| match error {
         HandshakeError::Refused(reason) => anyhow::Error::msg(reason),
         error => error.into(),
@@ -183,39 +186,24 @@ fn connect_locally(args: &Args, params: SessionParams) -> Result<(Session, Optio
     Ok((session, Some(local)))
 }
 
-fn connect_to_servers(args: &Args, servers: &Servers, params: SessionParams) -> Result<Session> {
+fn connect_to_servers(args: &Args, servers: &Servers, request: SessionRequest) -> Result<Session> {
     if args.gpu != GpuArgs::default() {
         say!(
             "warning: --backend, --devices, --arena and --sim-* have no effect here: the server sets them"
         );
     }
     let names = &servers.names;
-    describe(&params, names.len());
+    warn_of(args.mode);
     let remotes = (0..names.len()).map(|index| servers.find(index)).collect::<Result<Vec<_>>>()?;
-    Session::connect_all(&remotes, &servers.key, request(args, params, false)).map_err(
-        |(server, error)| {
-            let why = servers.explain(error);
-            anyhow::Error::msg(
-                server.map_or(why.clone(), |server| format!("{}: {why}", names[server])),
-            )
-        },
-    )
+    Session::connect_all(&remotes, &servers.key, request).map_err(|(server, error)| {
+        let why = servers.explain(error);
+        anyhow::Error::msg(server.map_or(why.clone(), |server| format!("{}: {why}", names[server])))
+    })
 }
 
-fn request(args: &Args, params: SessionParams, is_local: bool) -> SessionRequest {
-    let speed = if args.route.schedule.is_some() { Speed::Scheduled } else { Speed::Default };
-    SessionRequest { params, speed, is_local }
-}
-
-fn describe(params: &SessionParams, servers: usize) {
-    if params.mode != Mode::Encrypted {
-        say!("warning: in `{}` mode {}", params.mode, exposure(params.mode));
-    }
-    if params.mode.is_padded() {
-        say!(
-            "the schedule sends {}",
-            traffic(&params.schedule, servers * usize::from(params.gpus))
-        );
+fn warn_of(mode: Mode) {
+    if mode != Mode::Encrypted {
+        say!("warning: in `{mode}` mode {}", exposure(mode));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -19,6 +19,8 @@ const SOURCES: [(&str, u32); 2] = [("a corner", 0), ("the middle", SIDE * SIDE /
 const COLUMNS: usize = 40;
 /// A whole number of every period of the default schedule.
 const COLUMN: Duration = Duration::from_millis(60);
+/// The last packets of a session may reach the relay after it has closed.
+const SILENCE: Duration = Duration::from_millis(250);
 const BARS: [char; 7] = [' ', '▁', '▂', '▃', '▄', '▅', '▆'];
 
 pub fn main() -> Result<()> {
@@ -54,8 +56,7 @@ pub fn main() -> Result<()> {
         )?;
         let mut totals = Vec::new();
         for (name, source) in SOURCES {
-            search(&server, address, mode, &graph, source)?;
-            let seen: Vec<_> = observations.try_iter().collect();
+            let seen = search(&server, (address, &observations), mode, &graph, source)?;
             let [up, down] = [Direction::Up, Direction::Down].map(|way| {
                 seen.iter()
                     .filter(|seen| seen.direction == way)
@@ -79,23 +80,40 @@ pub fn main() -> Result<()> {
     Ok(())
 }
 
+/// Returns what the relay saw of it.
 fn search(
     server: &LocalServer,
-    relay: SocketAddr,
+    (relay, observations): (SocketAddr, &Receiver<Observation>),
     mode: Mode,
     graph: &Graph,
     source: u32,
-) -> Result<()> {
+) -> Result<Vec<Observation>> {
     let options = Options::default().mode(mode);
     let options =
         if mode.is_padded() { options.duration(COLUMN * (COLUMNS as u32 + 2)) } else { options };
     let session = Session::connect(relay, &server.client_key, server.server_key, options)?;
+    let mut seen: Vec<_> = observations.try_iter().collect();
+    let start = handshake_end(&seen).filter(|_| mode.is_padded());
     let levels = Solver::new(&Remote::new(session.gpu())?, graph)?.bfs(source)?;
     ensure!(
         cpu::first_difference(&levels, &cpu::bfs(graph, source)).is_none(),
         "the GPU's result differs from the CPU's"
     );
-    Ok(session.close()?)
+    session.close()?;
+    seen.extend(std::iter::from_fn(|| observations.recv_timeout(SILENCE).ok()));
+    seen.retain(|seen| Some(seen.time) > start);
+    seen.sort_by_key(|seen| seen.time);
+    Ok(seen)
+}
+
+/// When the server gave its last answer, among what was seen until a session began.
+///
+/// With padding the handshake measures the link, with more packets or fewer as the machine's load has it.
+/// That is over before the session has a program, so it cannot depend on one.
+fn handshake_end(seen: &[Observation]) -> Option<Duration> {
+    let is_answer =
+        |seen: &&Observation| seen.direction == Direction::Down && seen.datagram_bytes.is_none();
+    seen.iter().filter(is_answer).map(|seen| seen.time).max()
 }
 
 /// Bytes in each column, on a scale on which each bar is ten times the one before.

@@ -6,15 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
 use evenbeat::{PublicKey, SecretKey};
-use evenbeat_core::device::Direction;
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::{GRACE, SessionParams};
-use evenbeat_core::schedule::{PRESETS, Schedule};
-use evenbeat_runtime::client::Remote;
-use evenbeat_runtime::{HandshakeError, load_schedule};
+use evenbeat_core::rate::MOST_LEAK_BITS;
+use evenbeat_runtime::HandshakeError;
+use evenbeat_runtime::client::{Remote, SessionRequest};
 
 use super::config::{Config, Entry};
+use super::speed::{self, SpeedArgs};
 
 const DEFAULT_GPUS: u8 = 1;
 
@@ -29,18 +29,18 @@ pub struct RouteArgs {
     /// The server's public key; one for each --server, in order, or one for all
     #[arg(long, value_name = "PUBLIC", requires = "server")]
     server_key: Vec<PublicKey>,
-    /// A preset (wan, lan, train, fast, wait, launch, upload, download, bulk, max, paper) or a TOML file [default: wan]
-    #[arg(long, value_name = "NAME|FILE")]
-    pub schedule: Option<PathBuf>,
+    #[command(flatten)]
+    speed: SpeedArgs,
+    /// Let the rate fall to 1 Mb/s while the program needs little, which leaks at most N bits [default: 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=i64::from(MOST_LEAK_BITS)))]
+    leak_bits: Option<u8>,
     /// The number of GPUs, on each server [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(GPUS)))]
     gpus: Option<u8>,
 }
 
 pub struct Route {
-    pub params: SessionParams,
-    /// The preset's name, or the file's.
-    pub schedule: String,
+    pub request: SessionRequest,
     /// `None` if no server was named.
     pub servers: Option<Servers>,
 }
@@ -70,27 +70,24 @@ impl RouteArgs {
 
     pub fn resolve(&self, grace: Option<Duration>) -> Result<Route> {
         let entries = self.entries()?;
-        let schedule = agreed("schedule", &self.schedule, &entries, |entry| &entry.schedule)?;
-        let schedule = schedule.unwrap_or(PRESETS[0].0.into());
+        let setting = agreed("rate", &self.speed.setting(), &entries, Entry::speed)?;
+        let request = speed::request(setting)?;
         let params = SessionParams {
-            schedule: load_schedule(&schedule)?,
-            gpus: agreed("gpus", &self.gpus, &entries, |entry| &entry.gpus)?
-                .unwrap_or(DEFAULT_GPUS),
-            grace: agreed("grace", &grace, &entries, |entry| &entry.grace)?.unwrap_or(GRACE),
-            ..SessionParams::default()
+            leak_bits: agreed("leak-bits", &self.leak_bits, &entries, |entry| entry.leak_bits)?
+                .unwrap_or(0),
+            gpus: agreed("gpus", &self.gpus, &entries, |entry| entry.gpus)?.unwrap_or(DEFAULT_GPUS),
+            grace: agreed("grace", &grace, &entries, |entry| entry.grace)?.unwrap_or(GRACE),
+            ..request.params
         };
         let servers = (!entries.is_empty()).then(|| {
-            let key = agreed("key", &self.key, &entries, |entry| &entry.key)?;
+            let key = agreed("key", &self.key, &entries, |entry| entry.key.clone())?;
             let key =
                 key.context("there is no key: pass --key, or set `key` in the config file")?;
             let names = self.server.iter().map(|name| printable(name)).collect();
             anyhow::Ok(Servers { key: SecretKey::load(&key)?, names, entries })
         });
-        Ok(Route {
-            params,
-            schedule: schedule.display().to_string(),
-            servers: servers.transpose()?,
-        })
+        let request = SessionRequest { params, speed: request.speed, is_local: servers.is_none() };
+        Ok(Route { request, servers: servers.transpose()? })
     }
 
     fn entries(&self) -> Result<Vec<Entry>> {
@@ -102,8 +99,8 @@ impl RouteArgs {
         let entry = |(index, server): (usize, &String)| match keys.get(index).or(keys.first()) {
             Some(&server_key) if is_address(server) => {
                 let address = server.clone();
-                let (key, schedule, gpus, grace) = Default::default();
-                Ok(Entry { address, server_key, key, schedule, gpus, grace })
+                let (key, rate, schedule, leak_bits, gpus, grace) = Default::default();
+                Ok(Entry { address, server_key, key, rate, schedule, leak_bits, gpus, grace })
             }
             given => {
                 let entry = Config::load().and_then(|config| config.server(server));
@@ -121,6 +118,11 @@ impl Servers {
     pub fn find(&self, index: usize) -> Result<Remote> {
         let Entry { address, server_key, .. } = &self.entries[index];
         Remote::find(address, *server_key).with_context(|| printable(address))
+    }
+
+    /// The port in the address of one.
+    pub fn port(&self, index: usize) -> String {
+        printable(self.entries[index].address.rsplit(':').next().unwrap_or_default())
     }
 
     /// Says why one would not talk, and what to do about it.
@@ -141,14 +143,6 @@ impl Servers {
     }
 }
 
-/// What a schedule sends for a number of GPUs.
-pub fn traffic(schedule: &Schedule, gpus: usize) -> String {
-    let [up, down] = [Direction::Up, Direction::Down]
-        .map(|direction| schedule.rates().of(direction).0 as f64 / 8.0 * gpus as f64);
-    let hourly = (up + down) * 3600e-9;
-    format!("{:.1} Mb/s up and {:.1} Mb/s down, {hourly:.1} GB an hour", up * 8e-6, down * 8e-6)
-}
-
 fn is_address(server: &str) -> bool {
     server.contains(':')
 }
@@ -158,13 +152,14 @@ fn agreed<T: Clone + PartialEq>(
     name: &str,
     flag: &Option<T>,
     entries: &[Entry],
-    get: impl Fn(&Entry) -> &Option<T>,
+    get: impl Fn(&Entry) -> Option<T>,
 ) -> Result<Option<T>> {
-    let mut given = entries.iter().filter_map(|entry| get(entry).as_ref());
+    let mut given = entries.iter().filter_map(get);
     let first = given.next();
     ensure!(
         flag.is_some() || given.all(|other| Some(other) == first),
-        "the config file gives these servers different values of `{name}`; pass --{name}"
+        "the config file gives these servers different values of {}; pass --{name}",
+        if name == "rate" { "`rate` or `schedule`".into() } else { format!("`{name}`") }
     );
-    Ok(flag.as_ref().or(first).cloned())
+    Ok(flag.clone().or(first))
 }

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use evenbeat_core::client::Diagnostic;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::params::SessionParams;
+use evenbeat_core::rate::Ledger;
 use evenbeat_ipc::ulimit;
-use evenbeat_runtime::client::Session;
+use evenbeat_runtime::client::{Session, Speed};
 
+use super::link_news::LinkNews;
 use super::progress::Reporter;
-use super::utilisation;
+use super::utilisation::Run;
 
 /// How often to look for diagnostics, while the program runs and while its last work does.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -34,10 +35,13 @@ enum Program {
 
 struct Supervisor<'a> {
     session: &'a Session,
-    params: &'a SessionParams,
+    speed: Speed,
+    news: LinkNews<'a>,
     program: Program,
     succeeded: bool,
     is_cut: bool,
+    /// Whether the user has cut the padding short.
+    is_padding_cut: bool,
     has_ended: bool,
     /// Why an exit of 0 does not stand.
     program_error: Option<Failure>,
@@ -46,13 +50,20 @@ struct Supervisor<'a> {
 }
 
 /// Returns once both the session and the program have ended. It fails if an exit of 0 must not stand.
-pub fn supervise(session: &Session, params: &SessionParams, events: &Receiver<Event>) -> ExitCode {
+pub fn supervise<'a>(
+    session: &'a Session,
+    speed: Speed,
+    news: LinkNews<'a>,
+    events: &Receiver<Event>,
+) -> ExitCode {
     let mut supervisor = Supervisor {
         session,
-        params,
+        speed,
+        news,
         program: Program::Running,
         succeeded: false,
         is_cut: false,
+        is_padding_cut: false,
         has_ended: false,
         program_error: None,
         told: None,
@@ -60,8 +71,8 @@ pub fn supervise(session: &Session, params: &SessionParams, events: &Receiver<Ev
     let mut progress = Reporter::new();
     while !(supervisor.has_ended && matches!(supervisor.program, Program::Over)) {
         let is_finishing = matches!(supervisor.program, Program::Finishing(..));
-        let event =
-            events.recv_timeout(if is_finishing { SHORT_POLL_INTERVAL } else { POLL_INTERVAL });
+        let is_eager = is_finishing || !supervisor.has_ended && supervisor.news.is_eager();
+        let event = events.recv_timeout(if is_eager { SHORT_POLL_INTERVAL } else { POLL_INTERVAL });
         supervisor.poll();
         event.into_iter().for_each(|event| supervisor.handle(event));
         supervisor.await_last_work();
@@ -79,6 +90,7 @@ impl Supervisor<'_> {
             }
             Event::ProgramEnded { succeeded: false } => self.end_program(),
             Event::CutShort => {
+                self.is_padding_cut = matches!(self.program, Program::Over) && !self.has_ended;
                 self.program = Program::Over;
                 self.is_cut = true;
                 self.session.cut_short();
@@ -97,6 +109,7 @@ impl Supervisor<'_> {
         if self.is_cut {
             return;
         }
+        self.news.poll(!self.has_ended && self.is_awaited());
         // This is read first, so that the diagnostics which explain an error are always shown with it.
         let is_over = matches!(self.program, Program::Over);
         let program_error =
@@ -128,7 +141,9 @@ impl Supervisor<'_> {
         let Program::Finishing(known, since) = self.program else { return };
         match self.session.unsettled_of_program() {
             Some(left) if left != known => self.program = Program::Finishing(left, Instant::now()),
-            Some(_) if since.elapsed() < LAST_WORK_TIMEOUT + self.params.schedule.opening => {}
+            Some(_)
+                if since.elapsed() < LAST_WORK_TIMEOUT + self.session.params().schedule.opening => {
+            }
             left => {
                 if left.is_some_and(|left| left > 0) {
                     say!("warning: the program left work running on the GPU, which may yet fail");
@@ -147,18 +162,49 @@ impl Supervisor<'_> {
                 "warning: no process attached to the session; the program may have used a local GPU"
             );
         }
-        if self.params.mode.is_padded() && self.told.is_none() && self.session.failure().is_none() {
-            let (length, gpus) = self.session.usage();
-            for line in utilisation::report(&self.params.schedule, length, &gpus) {
-                say!("{line}");
-            }
+        if self.told.is_none() && self.session.failure().is_none() {
+            self.tell_of_use();
         }
         if !self.has_ended && !left.is_zero() {
             say!("the program has ended; padding goes on for {:.1} s", left.as_secs_f64());
         }
     }
 
+    fn tell_of_use(&self) {
+        let (length, gpus) = self.session.usage();
+        let run = Run {
+            params: self.session.params(),
+            speed: self.speed,
+            asked: self.session.asked_ceiling(),
+            length,
+            links: &self.news.carried(),
+            gpus: &gpus,
+        };
+        run.report().iter().for_each(|line| say!("{line}"));
+    }
+
+    fn tell_of_leaks(&self) {
+        let params = self.session.params();
+        // A link that was broken off has no end of its own.
+        let end = self.session.end().filter(|end| !end.is_zero());
+        let ledger = Ledger {
+            length: params.length,
+            lasted: end.unwrap_or_else(|| self.session.elapsed()),
+            rate: self.session.spent(),
+            late_loads: self.session.late_loads(),
+            restarts: self.session.restarts(),
+            tick: params.schedule.commands.interval,
+        };
+        let beside = if self.is_padding_cut { "beside the time of that cut, " } else { "" };
+        format!("{beside}{ledger}").lines().for_each(|line| say!("{line}"));
+    }
+
     fn conclude(&mut self) -> ExitCode {
+        // Any other cut is that of a `run` that has died, or could not start its program.
+        if self.session.params().mode.is_padded() && (!self.is_cut || self.is_padding_cut) {
+            self.news.conclude();
+            self.tell_of_leaks();
+        }
         let Some(program_error) = self.program_error.take() else { return ExitCode::SUCCESS };
         if self.told.is_none() {
             self.tell(&program_error);

@@ -1,134 +1,291 @@
-//! Tells the user how full each lane was, which one held the program back, and what to change.
+//! Tells the user how full the wire was, what held the program back, and what to change.
 
 use std::time::Duration;
 
 use evenbeat_core::client::Usage;
-use evenbeat_core::schedule::{Lane, Schedule};
+use evenbeat_core::device::Direction;
+use evenbeat_core::params::SessionParams;
+use evenbeat_core::rate::{Rate, Rates};
+use evenbeat_core::schedule::Lane;
+use evenbeat_runtime::client::Speed;
+
+use super::link_news::Carried;
+use super::speed::{CONTENT, is_below};
 
 /// A cause that took less of the run than this is not worth a change.
 const NOTABLE: f64 = 0.1;
-/// The ticks of commands that a wait takes if the network adds nothing.
-const NEAR_TICKS: f64 = 3.0;
+/// The ticks of commands that a wait takes beside the round trip.
+const WAIT_TICKS: u32 = 3;
+/// A link that averaged less of its ceiling than this was itself the limit.
+const CARRIES_CEILING: f64 = 0.9;
 
-/// Two lines about a run of this length. Of several GPUs, each figure is the busiest one's.
-pub fn report(schedule: &Schedule, length: Duration, gpus: &[Usage]) -> [String; 2] {
-    let length = length.as_secs_f64().max(1e-3);
-    // The part of the run that some count takes, at so many seconds each.
-    let share = |count: fn(&Usage) -> u64, each: f64| {
-        (gpus.iter().map(count).max().unwrap_or(0) as f64 * each / length).min(1.0)
-    };
-    let tick = |lane: Lane| lane.interval.as_secs_f64();
-    let byte = |lane: Lane| tick(lane) / f64::from(lane.record);
-    let Schedule { commands, up, down, launches, .. } = *schedule;
-    // One submission of a batch goes to the report of progress.
-    let launch = tick(commands) / f64::from(launches - 1);
-    let waiting = gpus.iter().map(|gpu| waiting(schedule, gpu)).fold(0.0, f64::max);
-    let is_far = gpus.iter().any(|gpu| ticks_of_a_wait(gpu) > 2.0 * NEAR_TICKS);
-    let causes = [
-        (
-            share(|gpu| gpu.command_bytes, byte(commands)),
-            "commands and code",
-            "in the schedule, raise `commands.record`",
-        ),
-        (
-            share(|gpu| gpu.launches, launch),
-            "launches",
-            "in the schedule, raise `commands.launches`",
-        ),
-        (
-            share(|gpu| gpu.up_bytes, byte(up)),
-            "data up",
-            "in the schedule, raise `up.record` or shorten `up.interval`",
-        ),
-        (
-            share(|gpu| gpu.down_bytes, byte(down)),
-            "data down",
-            "in the schedule, raise `down.record` or shorten `down.interval`",
-        ),
-        (
-            (waiting / length).min(1.0),
-            "waits for results",
-            match is_far {
-                true => "wait less often, or use a server with a shorter round trip",
-                false => {
-                    "in the schedule, shorten `commands.interval` and `down.interval`, or wait less often"
-                }
-            },
-        ),
-        (
-            share(|gpu| gpu.commands_shut, tick(commands)),
-            "a full window of commands",
-            "in the schedule, raise `commands.window`",
-        ),
-        (
-            share(|gpu| gpu.up_shut, tick(up)),
-            "a full window of data up",
-            "in the schedule, raise `up.window`, unless the GPU was busy with earlier work",
-        ),
-    ];
-    let percent = |share: f64| format!("{:.0}%", share * 100.0);
-    let lanes = causes[..4].iter().map(|&(share, name, _)| format!("{name} {}", percent(share)));
-    let lanes = lanes.collect::<Vec<_>>().join(", ");
-    let worst = causes.iter().filter(|cause| cause.0 >= NOTABLE).max_by(|a, b| a.0.total_cmp(&b.0));
-    [
-        format!("over {length:.1} s the lanes were this full: {lanes}"),
-        worst.map_or("no lane held the program back much".into(), |&(share, name, remedy)| {
-            format!("most time went on {name}, about {}: {remedy}", percent(share))
-        }),
-    ]
+/// A program that has ended.
+pub struct Run<'a> {
+    pub params: &'a SessionParams,
+    pub speed: Speed,
+    /// The ceiling that was asked for, for each server.
+    pub asked: Rates,
+    pub length: Duration,
+    /// One for each server, or none if the program ended before they were heard from.
+    pub links: &'a [Carried],
+    pub gpus: &'a [Usage],
 }
 
-/// The seconds that the schedule and the network added to the waits for a GPU.
-fn waiting(schedule: &Schedule, gpu: &Usage) -> f64 {
-    let read = if schedule.is_in_step() { Duration::ZERO } else { schedule.down.interval };
-    let wait = ticks_of_a_wait(gpu) * schedule.commands.interval.as_secs_f64();
-    gpu.waits.max(gpu.reads) as f64 * wait + gpu.reads as f64 * read.as_secs_f64()
+/// Something that the program may have waited for.
+struct Cause {
+    name: &'static str,
+    /// The part of the run that it took.
+    share: f64,
+    remedy: String,
 }
 
-/// A wait takes about two ticks more than a record is out for: one before it, and one for its work.
-fn ticks_of_a_wait(gpu: &Usage) -> f64 {
-    (gpu.timed_ticks as f64 / gpu.timed_records.max(1) as f64 + 2.0).max(NEAR_TICKS)
+impl Run<'_> {
+    /// A line, and another if there is advice. Each figure is that of the busiest link or GPU.
+    pub fn report(&self) -> Vec<String> {
+        let [Some(up), Some(down), Some(waits)] = [
+            self.busiest(|link, gpus| self.wire(Direction::Up, link, gpus)),
+            self.busiest(|link, gpus| self.wire(Direction::Down, link, gpus)),
+            self.busiest(|link, gpus| self.waits(link, gpus)),
+        ] else {
+            return Vec::new();
+        };
+        let launches = self.launches();
+        let [up_full, down_full, launching, waiting] =
+            [&up, &down, &launches, &waits].map(Cause::percent);
+        let figures = format!(
+            "over {:.1} s the wire was {up_full} full up and {down_full} down; launches took \
+             {launching} of the time, and waits {waiting}",
+            self.length.as_secs_f64()
+        );
+        let causes = [launches, waits].into_iter().chain(self.lanes()).chain([up, down]);
+        match largest(causes).filter(|cause| cause.share >= NOTABLE) {
+            Some(cause) => {
+                let Cause { name, remedy, .. } = &cause;
+                vec![
+                    figures,
+                    format!("most time went on {name}, about {}: {remedy}", cause.percent()),
+                ]
+            }
+            None => vec![format!("{figures}; nothing held the program back much")],
+        }
+    }
+
+    fn busiest(&self, cause: impl Fn(&Carried, &[Usage]) -> Cause) -> Option<Cause> {
+        let servers = self.links.iter().zip(self.gpus.chunks(self.params.gpus.into()));
+        largest(servers.map(|(link, gpus)| cause(link, gpus)))
+    }
+
+    fn wire(&self, way: Direction, link: &Carried, gpus: &[Usage]) -> Cause {
+        let (name, count): (_, fn(&Usage) -> u64) = match way {
+            Direction::Up => ("sending up", |gpu| gpu.command_bytes + gpu.up_bytes),
+            Direction::Down => ("sending down", |gpu| gpu.down_bytes),
+        };
+        let rate = link.rates.of(way);
+        let ceiling = self.params.ceiling().of(way);
+        let is_lowered = self.speed != Speed::Default && is_below(ceiling, self.asked.of(way));
+        let remedy = if link.low_share >= NOTABLE {
+            "`--leak-bits` held the rate low for part of the run".into()
+        } else if (rate.0 as f64) < ceiling.0 as f64 * CARRIES_CEILING {
+            format!("the link was the limit, at {rate}")
+        } else if is_lowered || self.speed == Speed::Max {
+            format!("the machines were the limit, at {ceiling}")
+        } else if self.speed == Speed::Scheduled {
+            "use a faster schedule, or `--rate` in its place".into()
+        } else {
+            format!("raise `--rate` above {}", Rate(ceiling.0 * self.links.len() as u64))
+        };
+        let time = rate.time_for(gpus.iter().map(count).sum());
+        Cause { name, share: self.share(time.as_secs_f64() / CONTENT), remedy }
+    }
+
+    fn waits(&self, link: &Carried, gpus: &[Usage]) -> Cause {
+        let schedule = &self.params.schedule;
+        let ticks = schedule.commands.interval * WAIT_TICKS;
+        let wait = (link.round_trip + ticks).as_secs_f64();
+        let read = if schedule.is_in_step() { 0.0 } else { schedule.down.interval.as_secs_f64() };
+        let seconds =
+            |gpu: &Usage| gpu.waits.max(gpu.reads) as f64 * wait + gpu.reads as f64 * read;
+        let remedy = if link.round_trip > ticks {
+            "wait less often, or use a server with a shorter round trip"
+        } else if self.speed == Speed::Scheduled {
+            "in the schedule, shorten `commands.interval` and `down.interval`, or wait less often"
+        } else {
+            "wait less often"
+        };
+        let share = self.share(gpus.iter().map(seconds).fold(0.0, f64::max));
+        Cause { name: "waits for results", share, remedy: remedy.into() }
+    }
+
+    fn launches(&self) -> Cause {
+        let schedule = &self.params.schedule;
+        // One submission of a batch goes to the report of progress.
+        let each = schedule.commands.interval.as_secs_f64() / f64::from(schedule.launches - 1);
+        let remedy = match self.speed {
+            Speed::Scheduled => "in the schedule, raise `commands.launches`".into(),
+            _ => format!("any rate allows {:.0} a second, so launch fewer kernels", 1.0 / each),
+        };
+        Cause { name: "launches", share: self.share(self.most(|gpu| gpu.launches) * each), remedy }
+    }
+
+    /// The bus's lanes. Of those that are derived from a rate, only that of commands can be slower than
+    /// the wire.
+    fn lanes(&self) -> Vec<Cause> {
+        let schedule = &self.params.schedule;
+        let cause = |name, lane: Lane, count, remedy: &str| {
+            let seconds = self.most(count) * lane.interval.as_secs_f64() / f64::from(lane.record);
+            Cause { name, share: self.share(seconds), remedy: remedy.into() }
+        };
+        let commands =
+            |remedy| cause("commands and code", schedule.commands, |gpu| gpu.command_bytes, remedy);
+        if self.speed != Speed::Scheduled {
+            let most = Rate::of(schedule.commands.record.into(), schedule.commands.interval);
+            return vec![commands(&format!("they travel at {most} at most, so load less code"))];
+        }
+        let [up, down] = ["up", "down"].map(|key| {
+            format!("in the schedule, raise `{key}.record` or shorten `{key}.interval`")
+        });
+        vec![
+            commands("in the schedule, raise `commands.record`"),
+            cause("data up", schedule.up, |gpu| gpu.up_bytes, &up),
+            cause("data down", schedule.down, |gpu| gpu.down_bytes, &down),
+        ]
+    }
+
+    fn most(&self, count: fn(&Usage) -> u64) -> f64 {
+        self.gpus.iter().map(count).max().unwrap_or(0) as f64
+    }
+
+    fn share(&self, seconds: f64) -> f64 {
+        seconds / self.length.as_secs_f64().max(1e-3)
+    }
+}
+
+impl Cause {
+    fn percent(&self) -> String {
+        format!("{:.0}%", self.share.min(1.0) * 100.0)
+    }
+}
+
+fn largest(causes: impl Iterator<Item = Cause>) -> Option<Cause> {
+    causes.max_by(|a, b| a.share.total_cmp(&b.share))
 }
 
 #[cfg(test)]
 mod tests {
+    use evenbeat_core::schedule::{Schedule, Tempo};
+
     use super::*;
 
+    const FULL: Rates = Rates::both(Rate::megabits(100));
+    const NEAR: Carried = Carried { rates: FULL, low_share: 0.0, round_trip: Duration::ZERO };
+    /// The content that 100 Mb/s carries in a tenth of a run of 6 s.
+    const TENTH: u64 = 6_750_000;
+
+    fn derived(rates: Rates, gpus: u8) -> SessionParams {
+        let schedule = Schedule::derive(rates, Tempo::Slow);
+        SessionParams { schedule, rates: Some(rates), gpus, ..SessionParams::default() }
+    }
+
+    fn said(params: &SessionParams, speed: Speed, links: &[Carried], gpus: &[Usage]) -> String {
+        let asked = if let Speed::Rates(asked) = speed { asked } else { params.ceiling() };
+        let length = Duration::from_secs(6);
+        Run { params, speed, asked, length, links, gpus }.report().join("\n")
+    }
+
     #[test]
-    fn it_names_what_took_most_of_the_run() {
-        let schedule = Schedule::default();
+    fn the_gpus_of_a_server_share_its_wire_and_the_rate_is_for_all_servers() {
         let idle = Usage::default();
-        let said = |gpus: &[Usage]| report(&schedule, Duration::from_secs(6), gpus);
-        // In 6 s, `wan` has 1,000 records of data each way and 1,500 of commands.
-        let [lanes, advice] = said(&[idle, Usage { up_bytes: 500 << 16, launches: 9300, ..idle }]);
-        assert!(lanes.ends_with("code 0%, launches 20%, data up 50%, data down 0%"), "{lanes}");
-        assert!(
-            advice.contains("data up, about 50%") && advice.contains("`up.record`"),
-            "{advice}"
+        let code = Usage { command_bytes: 2 * TENTH, launches: 37_200, ..idle };
+        let data = Usage { up_bytes: 3 * TENTH, down_bytes: TENTH, waits: 100, ..idle };
+        assert_eq!(
+            said(&derived(FULL, 2), Speed::Default, &[NEAR; 2], &[data, idle, code, data]),
+            "over 6.0 s the wire was 50% full up and 10% down; launches took 20% of the time, and \
+             waits 5%\nmost time went on sending up, about 50%: raise `--rate` above 200 Mb/s"
         );
-        for (usage, words) in [
+        assert_eq!(said(&derived(FULL, 1), Speed::Default, &[], &[idle]), "");
+    }
+
+    #[test]
+    fn without_a_schedule_it_names_the_true_limit_and_no_key() {
+        let idle = Usage::default();
+        let down = Usage { down_bytes: 3 * TENTH, ..idle };
+        let waits = Usage { waits: 400, reads: 400, ..idle };
+        let slow = Carried { rates: Rates::both(Rate::megabits(50)), ..NEAR };
+        let far = Carried { round_trip: Duration::from_millis(9), ..NEAR };
+        let fast = Rates::both(Rate::megabits(5000));
+        for (speed, link, usage, end) in [
+            (Speed::Rates(FULL), NEAR, down, "down, about 30%: raise `--rate` above 100 Mb/s"),
+            (Speed::Default, slow, down, "60%: the link was the limit, at 50 Mb/s"),
+            (Speed::Default, Carried { low_share: 0.5, ..slow }, down, "low for part of the run"),
+            (Speed::Max, NEAR, down, "the machines were the limit, at 100 Mb/s"),
+            (Speed::Rates(fast), NEAR, down, "the machines were the limit, at 100 Mb/s"),
+            (Speed::Default, NEAR, waits, "20%: wait less often"),
             (
+                Speed::Default,
+                far,
+                waits,
+                "80%: wait less often, or use a server with a shorter round trip",
+            ),
+            (
+                Speed::Default,
+                NEAR,
+                Usage { launches: u64::MAX, ..idle },
+                "100%: any rate allows 31000 a second, so launch fewer kernels",
+            ),
+            (
+                Speed::Default,
+                NEAR,
+                Usage { up_bytes: TENTH - 1000, ..idle },
+                "nothing held the program back much",
+            ),
+        ] {
+            let said = said(&derived(FULL, 1), speed, &[link], &[usage]);
+            assert!(said.ends_with(end) && !said.contains("schedule"), "{said}");
+        }
+        let code = Usage { command_bytes: 6000 << 13, ..idle };
+        let said =
+            said(&derived(fast, 1), Speed::Default, &[Carried { rates: fast, ..NEAR }], &[code]);
+        assert!(said.contains("code, about 50%: they travel at 131 Mb/s at most"), "{said}");
+    }
+
+    #[test]
+    fn a_schedule_is_told_its_key_unless_the_link_was_the_limit() {
+        let schedule = Schedule::preset("wan").unwrap();
+        let params = SessionParams { schedule, ..SessionParams::default() };
+        let link = Carried { rates: params.ceiling(), ..NEAR };
+        let slow = Carried { rates: Rates::both(Rate::megabits(50)), ..NEAR };
+        let idle = Usage::default();
+        // In 6 s, `wan` has 1,000 records of data each way and 1,500 of commands.
+        for (link, usage, words) in [
+            (
+                link,
+                Usage { up_bytes: 500 << 16, ..idle },
+                "50%: in the schedule, raise `up.record`",
+            ),
+            (slow, Usage { up_bytes: 500 << 16, ..idle }, "the link was the limit"),
+            (
+                link,
+                Usage { down_bytes: 250 << 16, ..idle },
+                "25%: in the schedule, raise `down.record`",
+            ),
+            (
+                link,
                 Usage { command_bytes: 1500 << 13, ..idle },
                 "100%: in the schedule, raise `commands.record`",
             ),
             (
-                Usage { launches: u64::MAX, ..idle },
-                "100%: in the schedule, raise `commands.launches`",
+                link,
+                Usage { launches: 9300, ..idle },
+                "20%: in the schedule, raise `commands.launches`",
             ),
-            (Usage { down_bytes: 250 << 16, ..idle }, "25%: in the schedule, raise `down.record`"),
-            (Usage { waits: 100, ..idle }, "20%: in the schedule, shorten `commands.interval`"),
-            (Usage { reads: 100, ..idle }, "30%: in the schedule, shorten `commands.interval`"),
-            (Usage { waits: 100, reads: 100, ..idle }, "30%: in the schedule, shorten"),
             (
-                Usage { waits: 100, timed_records: 50, timed_ticks: 500, ..idle },
-                "80%: wait less often, or use a server",
+                link,
+                Usage { reads: 100, ..idle },
+                "30%: in the schedule, shorten `commands.interval`",
             ),
-            (Usage { commands_shut: 300, ..idle }, "20%: in the schedule, raise `commands.window`"),
-            (Usage { up_shut: 400, ..idle }, "40%: in the schedule, raise `up.window`"),
-            (Usage { up_bytes: 90 << 16, ..idle }, "no lane held"),
         ] {
-            let [_, advice] = said(&[usage]);
-            assert!(advice.contains(words), "{advice}");
+            let said = said(&params, Speed::Scheduled, &[link], &[usage]);
+            assert!(said.contains(words), "{said}");
         }
     }
 }

@@ -49,8 +49,6 @@ pub(super) struct Gpu {
     progress: Progress,
     /// For each connection, the records with content that have been sent, and its window.
     transit: Vec<(u64, u64)>,
-    /// The number of the record of commands that was last timed, from 1.
-    timed: u64,
     /// For each connection, the bytes of code or data in each record that the worker has yet to take.
     untaken: Vec<VecDeque<u64>>,
     kernels: u64,
@@ -80,7 +78,6 @@ impl Gpu {
             untaken: vec![VecDeque::new(); transit.len()],
             kernels: 0,
             transit,
-            timed: 0,
             info,
         }
     }
@@ -99,7 +96,6 @@ impl Gpu {
         self.inbox = Inbox::default();
         self.progress = Progress::none(params);
         self.transit.iter_mut().for_each(|(sent, _)| *sent = 0);
-        self.timed = 0;
     }
 
     /// The process that has a byte of this GPU's memory.
@@ -128,21 +124,13 @@ impl Gpu {
         content: &mut RecordContent,
     ) {
         let is_commands = connection == Connection::Commands;
-        let is_timing = self.progress.taken[Connection::Commands.wire_index()] < self.timed;
-        self.usage.timed_ticks += u64::from(is_commands && is_timing);
         if !self.has_content(connection) {
-            self.usage.commands_shut += u64::from(is_commands && self.queues.has_record());
-            self.usage.up_shut += u64::from(!is_commands && self.uploads.has_data());
             return;
         }
         self.transit[connection.wire_index()].0 += 1;
         if is_commands {
             self.queues.take_record(content);
             self.usage.command_bytes += content.bytes();
-            if !is_timing {
-                self.timed = self.transit[connection.wire_index()].0;
-                self.usage.timed_records += 1;
-            }
         } else {
             self.uploads.take_record(processes, content);
             self.usage.up_bytes += content.bytes();

@@ -177,11 +177,6 @@ impl Uploads {
         self.turn.round().find(|&id| self.queues[id.index()].is_ready() && self.slots.allows(id, 1))
     }
 
-    /// Whether any queue has data ready, with or without a slot for it.
-    pub(super) fn has_data(&self) -> bool {
-        self.queues.iter().any(UploadQueue::is_ready)
-    }
-
     /// Takes as much of that queue's data as is ready and fits.
     pub(super) fn take_record(&mut self, processes: &mut Processes, content: &mut RecordContent) {
         let Some(id) = self.next_queue().filter(|&id| self.slots.take(id, 1)) else { return };

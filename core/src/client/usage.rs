@@ -11,16 +11,8 @@ pub struct Usage {
     pub up_bytes: u64,
     /// Bytes of data that have been received.
     pub down_bytes: u64,
-    /// Records of commands that were cover because their window was full.
-    pub commands_shut: u64,
-    /// The same for data up.
-    pub up_shut: u64,
     /// How often a thread has waited for the end of a stream.
     pub waits: u64,
     /// How often a download has ended with no other behind it. A program may poll for those.
     pub reads: u64,
-    /// Records of commands that were timed until the server had acknowledged them, one at a time.
-    pub timed_records: u64,
-    /// The ticks that they took in all.
-    pub timed_ticks: u64,
 }

@@ -14,4 +14,4 @@ pub use self::file::{FILE_BYTES, FileProblem, ScheduleError};
 pub(crate) use self::lanes::SHORT_INTERVAL;
 pub use self::lanes::{InvalidSchedule, Lane, Schedule, ScheduleLimit};
 pub use self::presets::PRESETS;
-pub use self::units::{UnitError, parse_duration, parse_size};
+pub use self::units::{UnitError, parse_duration, parse_rates, parse_size};

@@ -1,9 +1,13 @@
 //! Turns what a user asks for into a session's parameters, given the machines at both ends.
 
+use std::str::FromStr;
+
 use evenbeat_core::device::Direction;
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::rate::{Rate, Rates};
-use evenbeat_core::schedule::{DEFAULT_CEILING, LOCAL_CEILING, Schedule, Tempo};
+use evenbeat_core::schedule::{
+    DEFAULT_CEILING, LOCAL_CEILING, Schedule, Tempo, UnitError, parse_rates,
+};
 
 use crate::cores::{clock_cpus, clock_load};
 
@@ -49,6 +53,18 @@ pub struct Machines {
     pub servers: usize,
     /// Whether any of their GPUs is the simulator.
     pub is_simulated: bool,
+}
+
+impl FromStr for Speed {
+    type Err = UnitError;
+
+    /// Reads `max`, or what [`parse_rates`] does.
+    fn from_str(text: &str) -> Result<Self, UnitError> {
+        match text.trim().eq_ignore_ascii_case("max") {
+            true => Ok(Self::Max),
+            false => parse_rates(text).map(Self::Rates),
+        }
+    }
 }
 
 impl From<SessionParams> for SessionRequest {

@@ -95,6 +95,11 @@ impl Session {
         self.links.iter().map(Link::status).collect()
     }
 
+    /// How long it has run.
+    pub fn elapsed(&self) -> Duration {
+        self.links[0].clock.now()
+    }
+
     /// When it ends, if that is settled.
     pub fn end(&self) -> Option<Duration> {
         self.links[0].state.lock().end()

@@ -15,7 +15,8 @@ use evenbeat_audit::trials::{Plan, Testbed, fit_window, record, time_inputs};
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::length::step_from;
 use evenbeat_core::params::SessionParams;
-use evenbeat_core::schedule::{Lane, Schedule};
+use evenbeat_core::schedule::{Lane, Schedule, Tempo};
+use evenbeat_runtime::client::{SessionRequest, Speed};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rand_xoshiro::rand_core::SeedableRng;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -23,6 +24,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::live::Live;
 use super::{Args, Subject};
 use crate::command::backend::{Backend, GpuArgs};
+use crate::command::speed;
 
 /// Trials are kept at the end of each session, so this is the most that a crash can lose.
 const SESSION_TIME: Duration = Duration::from_secs(60);
@@ -33,7 +35,7 @@ pub struct Campaign<'a> {
     args: &'a Args,
     subject: &'a Subject<'a>,
     store: &'a mut Store,
-    schedule: Schedule,
+    request: SessionRequest,
     gpu: GpuArgs,
     clock: Clock,
     machines: Machines,
@@ -44,7 +46,7 @@ pub struct Campaign<'a> {
 
 impl<'a> Campaign<'a> {
     pub fn new(args: &'a Args, subject: &'a Subject<'a>, store: &'a mut Store) -> Result<Self> {
-        let schedule = evenbeat_runtime::load_schedule(&args.schedule)?;
+        let request = speed::request(args.speed.setting())?;
         args.gpu.check(1)?;
         let mut gpu = args.gpu.clone();
         let needs_real_clocks = match subject {
@@ -67,7 +69,7 @@ impl<'a> Campaign<'a> {
         }
         let notes = BTreeSet::new();
         let window = args.window.or(store.setup().map(|setup| setup.window));
-        Ok(Self { args, subject, store, schedule, gpu, clock, machines, window, rng, notes })
+        Ok(Self { args, subject, store, request, gpu, clock, machines, window, rng, notes })
     }
 
     /// Returns notes for the report.
@@ -103,12 +105,11 @@ impl<'a> Campaign<'a> {
         bar: &ProgressBar,
         stop: &AtomicBool,
     ) -> Result<usize> {
-        let params =
-            SessionParams { mode, schedule: self.schedule.clone(), ..SessionParams::default() };
+        self.request.params.mode = mode;
         let inputs = self.subject.inputs().len();
-        let (mut testbed, gpu) = self.testbed(&params, stop)?;
+        let (mut testbed, params, gpu) = self.testbed(stop)?;
         let window = self.warm_up(&mut *testbed, &params, inputs)?;
-        let setup = self.setup(gpu, window);
+        let setup = self.setup(&params, gpu, window);
         self.store.admit(&setup).with_context(|| self.store_name())?;
         let runs = SESSION_TIME.div_duration_f64(window) as usize;
         let is_program = matches!(self.subject, Subject::Program(_));
@@ -124,12 +125,11 @@ impl<'a> Campaign<'a> {
         outcome.map(|()| rounds).map_err(anyhow::Error::from_boxed)
     }
 
-    /// Also returns the GPU's name.
+    /// Also returns the session's parameters and the GPU's name.
     fn testbed<'r>(
         &mut self,
-        params: &SessionParams,
         stop: &'r AtomicBool,
-    ) -> Result<(Box<dyn Testbed + 'r>, String)>
+    ) -> Result<(Box<dyn Testbed + 'r>, SessionParams, String)>
     where
         'a: 'r,
     {
@@ -137,16 +137,18 @@ impl<'a> Campaign<'a> {
             let arch = self.gpu.sim_arch.unwrap_or_default();
             let machine_code_builtins = self.gpu.sim_machine_code;
             let config = SimConfig { arch, machine_code_builtins, ..SimConfig::default() };
+            let params = virtual_params(&self.request);
             let testbed =
-                Simulated::start(victim, params, &config).map_err(anyhow::Error::from_boxed)?;
+                Simulated::start(victim, &params, &config).map_err(anyhow::Error::from_boxed)?;
             let name = testbed.gpu_name().into();
-            return Ok((Box::new(testbed), name));
+            return Ok((Box::new(testbed), params, name));
         }
-        let testbed = Live::start(self.subject, &self.gpu, params, &self.machines, stop)?;
+        let testbed = Live::start(self.subject, &self.gpu, &self.request, &self.machines, stop)?;
         let note = |why| format!("The client's clock had no cores of its own: {why}.");
         self.notes.extend(testbed.shortfall().map(note));
         let name = testbed.gpu_name().map_err(anyhow::Error::from_boxed)?;
-        Ok((Box::new(testbed), name))
+        let params = testbed.params().clone();
+        Ok((Box::new(testbed), params, name))
     }
 
     /// Runs each input until caches are warm, and returns the length of a trial.
@@ -178,12 +180,12 @@ impl<'a> Campaign<'a> {
         Ok(*self.window.insert(window))
     }
 
-    fn setup(&self, gpu: String, window: Duration) -> Setup {
+    fn setup(&self, params: &SessionParams, gpu: String, window: Duration) -> Setup {
         let (program, files) = match self.subject {
             Subject::Victim(victim) => (victim.name.into(), 0),
             Subject::Program(program) => (program.name(), program.checksum()),
         };
-        let Schedule { commands, up, down, launches, connections, .. } = self.schedule;
+        let Schedule { commands, up, down, launches, connections, .. } = params.schedule;
         let [commands, up, down] = [commands, up, down].map(|Lane { interval, record, window }| {
             format!("{record} bytes every {interval:?} (window {window})")
         });
@@ -197,7 +199,8 @@ impl<'a> Campaign<'a> {
             cores: if is_virtual { "not modelled".into() } else { self.machines.describe() },
             schedule: format!(
                 "commands {commands}, {launches} launches; up {up}; down {down}; \
-                 data connections: {connections}"
+                 data connections: {connections}; at most {}",
+                speed::both_ways(params.ceiling())
             ),
             window,
             evenbeat: env!("CARGO_PKG_VERSION").into(),
@@ -218,6 +221,16 @@ impl<'a> Campaign<'a> {
             _ => error,
         }
     }
+}
+
+/// Under virtual time no machine limits the rate, and the slow tempo has a fifth of the ticks to simulate.
+fn virtual_params(request: &SessionRequest) -> SessionParams {
+    let rates = request.ceiling(&speed::machines_like_this(1, true));
+    let mut params = SessionParams { rates: Some(rates), ..request.params.clone() };
+    if request.speed != Speed::Scheduled {
+        params.schedule = Schedule::derive(rates, Tempo::Slow);
+    }
+    params
 }
 
 /// It is drawn on a clock of its own, and not when a trial ends.

@@ -21,7 +21,7 @@ use evenbeat_audit::{Error, SeededRng};
 use evenbeat_core::device::Direction;
 use evenbeat_core::params::SessionParams;
 use evenbeat_ipc::{Listener, SESSION_VARIABLE};
-use evenbeat_runtime::client::Session;
+use evenbeat_runtime::client::{Session, SessionRequest};
 use evenbeat_runtime::relay::{self, Relay};
 use tempfile::TempDir;
 
@@ -71,7 +71,7 @@ impl<'a> Live<'a> {
     pub fn start(
         subject: &'a Subject<'a>,
         gpu: &GpuArgs,
-        params: &SessionParams,
+        request: &SessionRequest,
         machines: &Machines,
         stop: &'a AtomicBool,
     ) -> Result<Self> {
@@ -81,7 +81,7 @@ impl<'a> Live<'a> {
         let plants = matches!(subject, Subject::Victim(it) if it.name == Victim::PLANTED.name);
         machines.enter(Machine::Server)?;
         let captured = machines.no_capture.is_none().then_some(&*wire);
-        let mut server = server_command(key.public(), params, gpu, captured, &bus);
+        let mut server = server_command(key.public(), &request.params, gpu, captured, &bus);
         let (server, line) = Subprocess::start(server.args(plants.then_some("--planted")))
             .context("cannot start the server")?;
         let (address, server_key) = line.split_once(' ').context("the server gave no key")?;
@@ -102,8 +102,8 @@ impl<'a> Live<'a> {
             address = delaying_relay(address, Arc::clone(&planted))?;
         }
         let server_key = server_key.parse().map_err(|_| anyhow!("the server gave a bad key"))?;
-        let client = Client(Session::connect(address, &key, server_key, params.clone())?);
-        let opened = now() + params.schedule.opening;
+        let client = Client(Session::connect(address, &key, server_key, request.clone())?);
+        let opened = now() + client.0.params().schedule.opening;
         let runner = Runner::new(subject, &client.0).map_err(anyhow::Error::from_boxed)?;
         std::thread::sleep(opened.saturating_sub(now()));
         Ok(Self { runner, client, subprocesses, folder, planted, stop })
@@ -112,6 +112,11 @@ impl<'a> Live<'a> {
     /// Why the client's clock has no cores of its own, if it has none.
     pub fn shortfall(&self) -> Option<&str> {
         self.client.0.shortfall()
+    }
+
+    /// What the client and the server have settled on.
+    pub fn params(&self) -> &SessionParams {
+        self.client.0.params()
     }
 
     pub fn gpu_name(&self) -> Result<String, Error> {

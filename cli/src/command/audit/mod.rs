@@ -23,6 +23,7 @@ use evenbeat_core::schedule::parse_duration;
 
 use self::campaign::Campaign;
 use super::backend::GpuArgs;
+use super::speed::SpeedArgs;
 
 /// The exit statuses, as `diff` has them.
 const LEAK: u8 = 1;
@@ -49,9 +50,8 @@ pub struct Args {
     /// The length of a trial [default: half again as long as the slowest input takes]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     window: Option<Duration>,
-    /// A preset (wan, lan, train, fast, wait, launch, upload, download, bulk, max, paper) or a TOML file
-    #[arg(long, value_name = "NAME|FILE", default_value = "wan")]
-    schedule: PathBuf,
+    #[command(flatten)]
+    speed: SpeedArgs,
     /// Add the trials to this file, and attack all that it holds; with --trials 0, only attack
     #[arg(long, value_name = "FILE")]
     keep: Option<PathBuf>,
@@ -133,7 +133,7 @@ impl Args {
     fn check_outputs(&self) -> Result<()> {
         ensure!(!self.html.as_deref().is_some_and(is_stdout), "--html needs a file");
         let given = self.input.iter().chain(&self.program).map(Path::new);
-        let given = given.chain(self.keep.as_deref()).chain([&*self.schedule]);
+        let given = given.chain(self.keep.as_deref()).chain(self.speed.schedule());
         let mut taken: Vec<_> = given.filter_map(|path| path.canonicalize().ok()).collect();
         for path in self.json.iter().chain(&self.html).filter(|path| !is_stdout(path)) {
             if path.exists() && !path.is_file() && !path.is_dir() {

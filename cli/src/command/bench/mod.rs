@@ -8,11 +8,11 @@ mod work;
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evenbeat::{Mode, Options, Session};
+use evenbeat_core::rate::Rates;
 use evenbeat_core::schedule::{parse_duration, parse_size};
 use evenbeat_graph_workload::{ROUNDS_PER_CHECK, Remote, Runner};
 use evenbeat_runtime::relay::{LONGEST_DELAY, Relay};
@@ -24,6 +24,7 @@ use self::table::{Figure, Table, Unit};
 use self::work::Copies;
 use super::backend::{Backend, GpuArgs};
 use super::local::{LOOPBACK, LocalServer};
+use super::speed::{self, SpeedArgs, both_ways, machines_like_this};
 
 /// Of the JSON.
 const VERSION: u32 = 1;
@@ -38,9 +39,8 @@ pub struct Args {
     /// How much to hide: baseline, batched, managed or encrypted
     #[arg(long, default_value_t)]
     mode: Mode,
-    /// A preset or a TOML file [default: bulk, or wan on the simulator]
-    #[arg(long, value_name = "NAME|FILE")]
-    schedule: Option<PathBuf>,
+    #[command(flatten)]
+    speed: SpeedArgs,
     /// Add this round trip, with a relay
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     round_trip: Option<Duration>,
@@ -81,15 +81,14 @@ struct Work {
 
 pub fn main(args: &Args) -> Result<()> {
     let gpu = args.gpu.clone().choose();
-    let (schedule, pairs, nodes, data, sealed) = match gpu.backend() {
-        Backend::Sim => ("wan", 1, 10_000, 8 << 20, RECORD_BYTES),
-        Backend::Hip | Backend::Cuda => ("bulk", 5, 20_000_000, 2 << 30, 256 << 20),
+    let (pairs, nodes, data, sealed) = match gpu.backend() {
+        Backend::Sim => (1, 10_000, 8 << 20, RECORD_BYTES),
+        Backend::Hip | Backend::Cuda => (5, 20_000_000, 2 << 30, 256 << 20),
     };
-    let schedule = args.schedule.clone().unwrap_or(schedule.into());
     let pairs = args.pairs.unwrap_or(pairs);
     let nodes = args.nodes.unwrap_or(nodes);
     let data = args.data.unwrap_or(data);
-    let options = Options::default().mode(args.mode).schedule(&schedule)?;
+    let (options, rates) = options(args, gpu.backend())?;
     let round_trip = args.round_trip.unwrap_or_default();
     ensure!(round_trip <= 2 * LONGEST_DELAY, "--round-trip is at most {:?}", 2 * LONGEST_DELAY);
     ensure!(data > 0, "--data must not be zero");
@@ -105,12 +104,12 @@ pub fn main(args: &Args) -> Result<()> {
     let info = native.info().clone();
     let mut first = Some(native);
     let mode = args.mode;
-    let name = schedule.display().to_string();
-    writeln!(
-        out,
-        "{}; `{mode}` mode on the {name} schedule, over loopback with {round_trip:?} added",
-        info.name
-    )?;
+    let name = args.speed.schedule().map(|name| name.display().to_string());
+    let speed = name.as_ref().map_or_else(
+        || format!("at {}", both_ways(rates)),
+        |name| format!("on the {name} schedule"),
+    );
+    writeln!(out, "{}; `{mode}` mode {speed}, over loopback with {round_trip:?} added", info.name)?;
     if gpu.backend() == Backend::Sim {
         writeln!(out, "These figures are the simulator's, and say nothing of any real GPU.")?;
     }
@@ -158,7 +157,9 @@ pub fn main(args: &Args) -> Result<()> {
             "version": VERSION,
             "gpu": info.name,
             "mode": mode.to_string(),
-            "schedule": name,
+            "schedule": name.unwrap_or("derived".into()),
+            "up_bits_per_second": rates.up.0,
+            "down_bits_per_second": rates.down.0,
             "round_trip_seconds": round_trip.as_secs_f64(),
             "pairs": pairs,
             "rows": table.summaries(),
@@ -177,6 +178,21 @@ impl Work {
         ];
         Ok(parts.into_iter().flatten().flatten().collect())
     }
+}
+
+/// The options of the session that `run` would have with a server of its own, and its ceiling.
+fn options(args: &Args, backend: Backend) -> Result<(Options, Rates)> {
+    let mut request = speed::request(args.speed.setting())?;
+    request.params.mode = args.mode;
+    // A schedule goes to the session as it is, which then takes its server for another machine.
+    request.is_local = args.speed.schedule().is_none();
+    let rates = request.settle(&machines_like_this(1, backend == Backend::Sim)).ceiling();
+    let options = Options::default().mode(args.mode);
+    let options = match args.speed.schedule() {
+        Some(name) => options.schedule(name)?,
+        None => options.rate(&format!("{} b/s/{} b/s", rates.up.0, rates.down.0))?,
+    };
+    Ok((options, rates))
 }
 
 /// On the whole GPU, and then on reserved units. Returns how often it checked the cipher.

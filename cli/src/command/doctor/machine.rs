@@ -5,19 +5,21 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use evenbeat_core::device::Direction;
 use evenbeat_core::limits::GPUS;
+use evenbeat_core::params::SessionParams;
 use evenbeat_runtime::cores::Reservation;
 use evenbeat_runtime::oversleeps;
 
 use super::Findings;
 use crate::command::backend::{Backend, GpuArgs};
-use crate::command::route::Route;
 use crate::command::worker::{UNAVAILABLE, complaint};
 
 /// Small, so that a GPU that is in use can still be tested.
 const ARENA_BYTES: u64 = 64 << 20;
 const SLEEPS: usize = 500;
 
-pub(super) fn check_gpus(findings: &mut Findings) -> Result<()> {
+/// Says whether there is a real one.
+pub(super) fn check_gpus(findings: &mut Findings) -> Result<bool> {
+    let mut has_gpu = false;
     for backend in [Backend::Hip, Backend::Cuda, Backend::Sim] {
         let args =
             GpuArgs { backend: Some(backend), arena: Some(ARENA_BYTES), ..GpuArgs::default() };
@@ -28,6 +30,7 @@ pub(super) fn check_gpus(findings: &mut Findings) -> Result<()> {
                 args.worker(index).arg("--check").output().context("cannot start a worker")?;
             match checked.status.code() {
                 Some(0) => {
+                    has_gpu |= backend != Backend::Sim;
                     let gpu = String::from_utf8_lossy(&checked.stdout);
                     findings.ok(format_args!(
                         "{name} {index}: {}; the kernels pass their self-test",
@@ -53,29 +56,25 @@ pub(super) fn check_gpus(findings: &mut Findings) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(has_gpu)
 }
 
-pub(super) fn check_timing(route: &Route, findings: &mut Findings) {
-    let schedule = &route.params.schedule;
+pub(super) fn check_timing(params: &SessionParams, links: usize, findings: &Findings) {
+    let schedule = &params.schedule;
     let interval = schedule.commands.interval.min(schedule.up.interval).min(schedule.down.interval);
     let late = oversleeps(Duration::from_millis(1), SLEEPS);
     let median = late[SLEEPS / 2];
     let tail = late[SLEEPS * 99 / 100];
     let what = format!(
-        "a sleep ends {median:.0?} late, and one in a hundred {tail:.0?} or more; `{}` ticks every {interval:?}",
-        route.schedule
+        "a sleep ends {median:.0?} late, and one in a hundred {tail:.0?} or more; a session ticks every {interval:?}"
     );
     if tail < interval / 4 {
         findings.ok(what);
     } else {
-        let remedy =
-            "late ticks can show this machine's load: stop other work, or lengthen the intervals";
+        let remedy = "late ticks can show this machine's load: stop other work";
         findings.note(what, remedy);
     }
-    let gpus =
-        usize::from(route.params.gpus) * route.servers.as_ref().map_or(1, |it| it.names.len());
-    let cores = Reservation::take(&route.params, Direction::Up, gpus);
+    let cores = Reservation::take(params, Direction::Up, links);
     match cores.shortfall() {
         None => {
             let left = std::thread::available_parallelism().map_or(1, usize::from);
@@ -83,7 +82,7 @@ pub(super) fn check_timing(route: &Route, findings: &mut Findings) {
         }
         Some(why) => findings.note(
             format_args!("cores: {why}"),
-            "a program's load can show on the wire: use more cores or a slower schedule",
+            "a program's load can show on the wire: use more cores or a lower `--rate`",
         ),
     }
 }

@@ -3,7 +3,7 @@
 mod gpus;
 mod link;
 mod machine;
-mod proposal;
+mod schedule_file;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -11,17 +11,19 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use evenbeat_core::rate::Rate;
 
-use super::route::RouteArgs;
+use super::route::{Route, RouteArgs};
+use super::speed::machines_like_this;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-With --server it floods the link for three seconds, unless the server has a session.
+With --server it fills the link for under a second, a few times, unless the server has a session.
 Exit status: 0 if nothing stands in the way of a session, else 1.")]
 pub struct Args {
     #[command(flatten)]
     route: RouteArgs,
-    /// Write the schedule that it proposes to a new file
+    /// Write the rate that a session would get to a new file, as a schedule
     #[arg(long, value_name = "FILE", requires = "server")]
     out: Option<PathBuf>,
 }
@@ -35,7 +37,7 @@ struct Findings {
 pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
     args.route.require_keys();
-    let route = args.route.resolve(None)?;
+    let Route { request, servers } = args.route.resolve(None)?;
     let mut findings = Findings::default();
     heading("Protection");
     detail("On an ordinary rented GPU, evenbeat protects against the network, not against root on");
@@ -44,15 +46,29 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     );
     detail("and there is no attestation yet.");
     heading("Drivers and GPUs on this machine");
-    machine::check_gpus(&mut findings)?;
+    let has_gpu = machine::check_gpus(&mut findings)?;
     heading("Timers and cores");
-    machine::check_timing(&route, &mut findings);
-    let proposed = link::check(&route, &mut findings);
+    let here = machines_like_this(servers.as_ref().map_or(1, |it| it.names.len()), !has_gpu);
+    machine::check_timing(&request.settle(&here), here.servers, &findings);
+    let rates = match &servers {
+        Some(servers) => link::check(&request, servers, here, &mut findings),
+        None => {
+            heading("A session");
+            link::describe(&request, &here, None, &findings);
+            None
+        }
+    };
     if let Some(path) = &args.out {
-        let text = proposed.context("there is no schedule to write")?;
+        let rates =
+            rates.context("there is no schedule to write, since a link was not measured")?;
+        let gpus = u64::from(request.params.gpus);
+        let text = schedule_file::text(rates.map(|rate| Rate(rate.0 / gpus)));
         let written = evenbeat_runtime::create_whole(path, 0o666, text.as_bytes());
         written.with_context(|| format!("cannot write {}", path.display()))?;
-        detail(format_args!("It is in {}, for `evenbeat run --schedule`.", path.display()));
+        detail(format_args!(
+            "A schedule of that rate is in {}, for `evenbeat run --schedule`.",
+            path.display()
+        ));
     }
     Ok(u8::from(findings.has_problem).into())
 }

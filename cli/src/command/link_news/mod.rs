@@ -1,0 +1,169 @@
+//! Tells the user what a session sends, and when that changes.
+//!
+//! `history` follows one link's rates and decides when a change is worth a line. An observer of the
+//! wire knows all that is said here.
+
+mod history;
+
+use std::time::Duration;
+
+use evenbeat_core::rate::{LOW_RATE, Rates, Spent};
+use evenbeat_runtime::LinkStatus;
+use evenbeat_runtime::client::{Session, Speed};
+use tracing::{Level, debug};
+
+pub use self::history::Carried;
+use self::history::History;
+use super::route::Servers;
+use super::speed::{
+    both_ways, hourly_cost, how_to_pass_udp, is_udp_blocked, lowering, shortfall, total,
+    transport_name,
+};
+
+/// The least time between lines about slow links, of all links together.
+const QUIET_TIME: Duration = Duration::from_secs(10);
+/// Asking what has been spent takes a lock of the senders.
+const SPENT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct LinkNews<'a> {
+    session: &'a Session,
+    speed: Speed,
+    /// The name and port of each, unless the server is the session's own.
+    servers: Vec<(String, String)>,
+    /// One for each link, once all have been heard from.
+    links: Vec<History>,
+    quiet_until: Duration,
+    is_low: bool,
+    /// When to ask again what has been spent, while there are bits left.
+    next_spent: Option<Duration>,
+}
+
+impl<'a> LinkNews<'a> {
+    pub fn new(session: &'a Session, speed: Speed, servers: Option<Servers>) -> Self {
+        let named = |servers: Servers| {
+            let ports = (0..servers.names.len()).map(|index| servers.port(index));
+            servers.names.iter().cloned().zip(ports).collect()
+        };
+        Self {
+            session,
+            speed,
+            servers: servers.map(named).unwrap_or_default(),
+            links: Vec::new(),
+            quiet_until: Duration::ZERO,
+            is_low: false,
+            next_spent: (session.params().leak_bits > 0).then_some(Duration::ZERO),
+        }
+    }
+
+    /// Whether it should be polled often: to speak before the program does, or to log every change.
+    pub fn is_eager(&self) -> bool {
+        self.session.params().mode.is_padded()
+            && (self.links.is_empty() || tracing::enabled!(Level::DEBUG))
+    }
+
+    /// Changes are news only while the user `is_waiting` for the program.
+    pub fn poll(&mut self, is_waiting: bool) {
+        if !self.session.params().mode.is_padded() {
+            return;
+        }
+        let now = self.session.elapsed();
+        let Some(links) = self.session.links().into_iter().collect::<Option<Vec<_>>>() else {
+            return;
+        };
+        let is_first = self.links.is_empty();
+        if is_first {
+            self.announce(&links);
+            self.links = links.iter().map(|&status| History::new(status)).collect();
+        }
+        for (index, &status) in links.iter().enumerate() {
+            if self.links[index].note(now, status) || is_first {
+                let Rates { up, down } = history::sending(&status);
+                let seconds = now.as_secs_f64();
+                debug!(
+                    "at {seconds:.3} s link {index} runs at {} b/s up and {} b/s down",
+                    up.0, down.0
+                );
+            }
+            if is_waiting
+                && now >= self.quiet_until
+                && let Some(news) = self.links[index].take_news(now)
+            {
+                say!("{} {news}", self.link_name(index));
+                self.quiet_until = now + QUIET_TIME;
+            }
+        }
+        if is_waiting {
+            self.tell_of_bits(now, &links);
+        }
+    }
+
+    /// What each link has carried so far, once all have been heard from.
+    pub fn carried(&self) -> Vec<Carried> {
+        self.links.iter().map(History::carried).collect()
+    }
+
+    /// Says how many datagrams failed to verify, if any did.
+    pub fn conclude(&self) {
+        let links = self.session.links().into_iter().flatten();
+        match links.map(|status| status.damaged).sum::<u64>() {
+            0 => {}
+            1 => say!("warning: 1 datagram failed to verify, and was taken as lost"),
+            count => say!("warning: {count} datagrams failed to verify, and were taken as lost"),
+        }
+    }
+
+    fn announce(&self, links: &[LinkStatus]) {
+        let for_all = |rates| total(links.iter().map(|_| rates));
+        let asked = for_all(self.session.asked_ceiling());
+        if let Some(words) = lowering(self.speed, asked, for_all(self.session.params().ceiling())) {
+            say!("warning: {words}");
+        }
+        let mut transports: Vec<_> = links.iter().map(|it| transport_name(it.transport)).collect();
+        transports.sort_unstable();
+        transports.dedup();
+        let transports = transports.join(" and ");
+        let ceiling = total(links.iter().map(|status| status.ceiling));
+        say!(
+            "the session sends {} over {transports}, {}",
+            both_ways(ceiling),
+            hourly_cost(ceiling)
+        );
+        for (index, status) in links.iter().enumerate() {
+            if let Some(short) = shortfall(status.rates, status.ceiling) {
+                say!("{} carries {short}; the job starts at that", self.link_name(index));
+            }
+            if let Some((name, port)) = self.servers.get(index)
+                && is_udp_blocked(status.transport, status.ceiling)
+            {
+                say!("UDP does not reach {name}, and {}", how_to_pass_udp(port));
+            }
+        }
+    }
+
+    fn tell_of_bits(&mut self, now: Duration, links: &[LinkStatus]) {
+        let is_low = links[0].is_low;
+        let has_changed = std::mem::replace(&mut self.is_low, is_low) != is_low;
+        if has_changed {
+            let verb = if is_low { "lowers" } else { "raises" };
+            say!(
+                "--leak-bits {verb} the rate to {}",
+                both_ways(total(links.iter().map(history::sending)))
+            );
+        }
+        if self.next_spent.is_some_and(|next| has_changed || now >= next) {
+            let Spent { changes, allowed, low_for_good, .. } = self.session.spent();
+            self.next_spent = (changes < allowed).then_some(now + SPENT_INTERVAL);
+            if changes == allowed {
+                let rate = if low_for_good { format!("at {LOW_RATE}") } else { "full".into() };
+                say!("--leak-bits has no bits left, so the rate stays {rate} to the end");
+            }
+        }
+    }
+
+    fn link_name(&self, index: usize) -> String {
+        match &self.servers[..] {
+            [] | [_] => "the link".into(),
+            servers => format!("the link to {}", servers[index].0),
+        }
+    }
+}
