@@ -1,4 +1,4 @@
-//! The CPU's work for each launch and each record: packing, sealing, and the rings.
+//! The CPU's work for each launch and each packet: packing, sealing, and the rings.
 
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 
@@ -8,11 +8,14 @@ use std::time::Duration;
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use evenbeat_core::codec::{Inbox, Outbox};
 use evenbeat_core::device::{Direction, Key, Launch, ModuleId};
-use evenbeat_core::flow::{EndSignal, Sender};
-use evenbeat_core::keys::FlowSecrets;
-use evenbeat_core::params::{Connection, SessionParams};
+use evenbeat_core::link::LinkState;
+use evenbeat_core::params::SessionParams;
 use evenbeat_core::program::GpuOp;
+use evenbeat_core::rate::Governor;
 use evenbeat_core::record::Header;
+use evenbeat_core::wire::{
+    DATAGRAM_BYTES, Feedback, Path, PathSecret, Receiver, Route, Sender, Sink, Source, Transport,
+};
 use evenbeat_ipc::{Consumer, Producer, ring};
 use evenbeat_runtime::HostCipher;
 
@@ -35,27 +38,65 @@ fn pack(criterion: &mut Criterion) {
     });
 }
 
-/// A record of data up, with the copy that is kept for resuming. Cover should take as long.
+/// Records of commands that hold this many bytes, and are thrown away at the other end.
+struct Records(u32);
+
+impl Source for Records {
+    fn begin(&mut self, channel: usize) -> Header {
+        Header { used: if channel == 0 { self.0 } else { 0 }, ..Header::default() }
+    }
+
+    fn read(&mut self, _: usize, _: usize, into: &mut [u8]) {
+        into.fill(1);
+    }
+
+    fn end(&mut self, _: usize) {}
+}
+
+impl Sink for Records {
+    fn begin(&mut self, _: usize, _: &Header) -> bool {
+        true
+    }
+
+    fn write(&mut self, _: usize, _: usize, bytes: &[u8]) {
+        black_box(bytes);
+    }
+
+    fn end(&mut self, _: usize, _: &Header) {}
+}
+
+/// A tick's datagrams at the default rate, sealed and opened again. The path acknowledges itself. Padding
+/// should take as long as content.
 fn seal(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("seal");
-    for len in RECORDS {
-        let mut params = SessionParams::default();
-        params.schedule.up.record = len;
-        let flow = params.flow(Connection::Data(0), Direction::Up);
-        let secrets =
-            FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 0, flow.connection, flow.direction);
-        group.throughput(Throughput::Bytes(len.into()));
-        for (name, used) in [("content", len), ("cover", 0)] {
-            let mut sender = Sender::<HostCipher>::new(flow, &secrets).unwrap();
-            let mut record = vec![1; flow.record_bytes()];
-            let header = Header { used, ..Header::default() };
-            group.bench_function(BenchmarkId::new(name, len), |bencher| {
-                bencher.iter(|| {
-                    let end = EndSignal { closing: false, last: false, failure: None };
-                    black_box(sender.finish(Duration::ZERO, header, end, &mut record));
-                })
-            });
-        }
+    let params = SessionParams::default();
+    let path = Path::new(&params, 1, 0, Direction::Up);
+    let route = Route::unlimited(&params, Transport::Datagrams);
+    let secret = PathSecret(Box::new(Key([1; 32])));
+    for (name, used) in [("content", params.schedule.commands.record), ("padding", 0)] {
+        let mut sender = Sender::<HostCipher>::new(path.clone(), &route, &secret).unwrap();
+        let mut receiver = Receiver::<HostCipher>::new(path.clone(), &route, &secret).unwrap();
+        let mut feedback = Feedback::default();
+        let mut link = LinkState::new(&params, Direction::Up);
+        let mut governor = Governor::new(0, params.length);
+        let mut records = Records(used);
+        let mut now = Duration::ZERO;
+        let mut burst = Vec::new();
+        group.bench_function(name, |bencher| {
+            bencher.iter(|| {
+                sender.on_feedback(&mut feedback);
+                sender.poll(now, Duration::MAX).unwrap();
+                sender.consult(now, &mut feedback, &mut link, &mut governor);
+                sender.seal(&mut records);
+                sender.on_sent(now);
+                sender.burst().datagrams.clone_into(&mut burst);
+                for datagram in burst.chunks_mut(DATAGRAM_BYTES) {
+                    let arrival = receiver.on_datagram(datagram, &mut records).unwrap().unwrap();
+                    receiver.publish(&arrival, (now, 0), &mut feedback, &mut link);
+                }
+                now += path.ticks.period;
+            })
+        });
     }
 }
 

@@ -1,4 +1,4 @@
-//! A relay that tampers, wrong keys, and ends that die: each gives a named error.
+//! A relay that tampers, wrong keys, and ends that die: each gives the right result or a named error.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -6,9 +6,8 @@ use std::process::Stdio;
 
 use crate::harness::{Running, Server, built, evenbeat, keygen, outcome};
 
-const RECORDS: [usize; 2] = [8192 + 64, 65_536 + 64];
-/// Past the handshake and the opening phase, on either connection.
-const AFTER_RECORDS: usize = 100;
+/// Past the handshake and the opening phase.
+const AFTER_PACKETS: usize = 400;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Attack {
@@ -16,79 +15,82 @@ enum Attack {
     Replay,
 }
 
-/// Relays one session, and strikes one direction of one connection once.
-fn tampering_relay(server: &str, connection: usize, upward: bool, attack: Attack) -> String {
+/// Relays one session over TCP, and strikes one direction once.
+fn tampering_relay(server: &str, upward: bool, attack: Attack) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let server = server.to_owned();
     let address = listener.local_addr().unwrap().to_string();
     std::thread::spawn(move || {
-        for (index, client) in listener.incoming().take(2).map(Result::unwrap).enumerate() {
-            let server = TcpStream::connect(&server).unwrap();
-            for (up, from, to) in [(true, &client, &server), (false, &server, &client)] {
-                let from = from.try_clone().unwrap();
-                let to = to.try_clone().unwrap();
-                let attack = (index == connection && up == upward).then_some(attack);
-                std::thread::spawn(move || {
-                    let _ = pass(&from, &to, RECORDS[index], attack);
-                    to.shutdown(Shutdown::Write)
-                });
-            }
+        let (client, _) = listener.accept().unwrap();
+        let server = TcpStream::connect(&server).unwrap();
+        for (up, from, to) in [(true, &client, &server), (false, &server, &client)] {
+            let from = from.try_clone().unwrap();
+            let to = to.try_clone().unwrap();
+            to.set_nodelay(true).unwrap();
+            std::thread::spawn(move || {
+                let _ = pass(&from, &to, (up == upward).then_some(attack));
+                to.shutdown(Shutdown::Write)
+            });
         }
     });
     address
 }
 
-fn pass(
-    mut from: &TcpStream,
-    mut to: &TcpStream,
-    record_len: usize,
-    attack: Option<Attack>,
-) -> io::Result<u64> {
+fn pass(mut from: &TcpStream, mut to: &TcpStream, attack: Option<Attack>) -> io::Result<u64> {
     if let Some(attack) = attack {
-        // TLS's records come first. A header of ours is random, and so all but never looks like theirs.
-        let mut record = vec![0; record_len];
-        while from
-            .read_exact(&mut record[..5])
-            .map(|()| matches!(record[..3], [20..=23, 3, 1 | 3]))?
-        {
-            to.write_all(&record[..5])?;
-            io::copy(&mut from.take(u16::from_be_bytes([record[3], record[4]]).into()), &mut to)?;
+        // The handshake's messages and trains come first. The session's packets are the first thing that
+        // repeats one length, in front of as many bytes.
+        let mut seen = Vec::new();
+        let len = loop {
+            let mut bytes = [0; 4096];
+            let read = Some(from.read(&mut bytes)?)
+                .filter(|&read| read > 0)
+                .ok_or(io::ErrorKind::UnexpectedEof)?;
+            to.write_all(&bytes[..read])?;
+            seen.extend(&bytes[..read]);
+            if let Some(len) = ends_in_packets(&seen) {
+                break len;
+            }
+        };
+        let mut packet = vec![0; len];
+        for _ in 0..AFTER_PACKETS {
+            from.read_exact(&mut packet).and_then(|()| to.write_all(&packet))?;
         }
-        from.read_exact(&mut record[5..])?;
-        for _ in 0..AFTER_RECORDS {
-            to.write_all(&record)?;
-            from.read_exact(&mut record)?;
-        }
+        from.read_exact(&mut packet)?;
         match attack {
-            Attack::Flip => record[record_len / 2] ^= 1,
-            Attack::Replay => record.extend_from_within(..),
+            Attack::Flip => packet[len / 2] ^= 1,
+            Attack::Replay => packet.extend_from_within(..),
         }
-        to.write_all(&record)?;
+        to.write_all(&packet)?;
     }
     io::copy(&mut from, &mut to)
 }
 
+/// The size of the last two packets with their lengths, if the bytes end in two of one size.
+fn ends_in_packets(bytes: &[u8]) -> Option<usize> {
+    let starts_at = |back: usize, len: usize| {
+        bytes[bytes.len() - back..].starts_with(&(len as u32 - 4).to_le_bytes())
+    };
+    (1000..16_000.min(bytes.len() / 2)).find(|&len| starts_at(len, len) && starts_at(2 * len, len))
+}
+
 #[test]
-fn a_flipped_bit_and_a_replayed_record_are_named_on_every_flow() {
+fn over_tcp_a_flipped_bit_is_named_and_a_replayed_packet_does_no_harm() {
     let server = Server::start(&[]);
-    for (connection, lane) in ["command", "data"].into_iter().enumerate() {
-        for (upward, end) in [(true, "server"), (false, "client")] {
-            for (attack, struck) in
-                [(Attack::Flip, AFTER_RECORDS), (Attack::Replay, AFTER_RECORDS + 1)]
-            {
-                let relay = tampering_relay(&server.address, connection, upward, attack);
-                let named =
-                    format!("integrity failure: {lane} record {struck} to the {end} was altered");
-                // The program panics, with another status, if it is ever given wrong data.
-                let run =
-                    outcome(server.run(&relay, &["--"]).arg(built("examples/behave")).arg("flood"))
-                        .expect(1, &named);
-                assert!(run.stdout.starts_with(&named), "{run:#?}");
-            }
-        }
+    for (upward, end) in [(true, "server"), (false, "client")] {
+        let flood = |attack, seconds| {
+            let relay = tampering_relay(&server.address, upward, attack);
+            // The program panics, with another status, if it is ever given wrong data.
+            let mut run = server.run(&relay, &["--duration", seconds, "--"]);
+            outcome(run.arg(built("examples/behave")).arg("flood"))
+        };
+        let named = format!("integrity failure: a packet to the {end} was altered");
+        let run = flood(Attack::Flip, "50s").expect(1, &named);
+        assert!(run.stdout.starts_with(&named), "{run:#?}");
+        flood(Attack::Replay, "2s").expect(1, "reached its length");
     }
-    let relay = tampering_relay(&server.address, 1, true, Attack::Flip);
-    outcome(&mut server.run(&relay, &["--duration", "9s", "--", "true"]))
+    let relay = tampering_relay(&server.address, true, Attack::Flip);
+    outcome(&mut server.run(&relay, &["--duration", "50s", "--", "true"]))
         .expect(125, "integrity failure");
 }
 

@@ -1,4 +1,4 @@
-//! A relay on loopback whose network a test can spoil.
+//! A relay on loopback whose network a test can spoil. It carries no UDP, so sessions go over TCP.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -149,7 +149,7 @@ fn pass(
     }
 }
 
-/// A header of ours is random, and so all but never looks like one of TLS's.
+/// Up to the first train, whose bytes are random and so all but never look like a header of TLS.
 fn tls_records(mut bytes: &[u8]) -> Vec<usize> {
     let mut sizes = Vec::new();
     while let [20..=23, 3, 1 | 3, high, low, rest @ ..] = bytes {

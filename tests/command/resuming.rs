@@ -45,11 +45,11 @@ fn a_link_that_falls_silent_is_given_up_and_resumed() {
 }
 
 #[test]
-fn a_server_that_was_frozen_for_longer_than_a_slow_link_is_borne_resumes() {
+fn a_server_that_was_frozen_resumes() {
     let server = Server::start(&[]);
     let mut program = Steady::start(&server, &server.address, &["--grace", "2m"]);
     server.process.signal(Signal::STOP);
-    std::thread::sleep(ms(11_000));
+    std::thread::sleep(ms(7_000));
     server.process.signal(Signal::CONT);
     program.run.await_message("has resumed after");
     program.finish();
@@ -100,7 +100,6 @@ fn the_handshake_that_resumes_is_the_same_for_an_idle_program_and_a_busy_one() {
     let handshakes = |rounds| {
         let network = Network::to(&server.address);
         let mut program = Steady::start(&server, &network.address, &[]);
-        // Past 127 records with content, a count would need another byte if its size could vary.
         (0..rounds).for_each(|_| program.await_round());
         network.cut();
         program.run.await_message("has resumed after");
@@ -109,7 +108,7 @@ fn the_handshake_that_resumes_is_the_same_for_an_idle_program_and_a_busy_one() {
     };
     let idle = handshakes(0);
     let busy = handshakes(12);
-    assert!(idle.len() == 8 && idle.iter().all(|flow| flow.len() > 2), "{idle:?}");
+    assert!(idle.len() == 4 && idle.iter().all(|flow| flow.len() > 2), "{idle:?}");
     assert_eq!(idle, busy);
 }
 
@@ -134,7 +133,7 @@ fn a_link_that_stays_cut_is_named_and_the_gpu_is_held_no_longer() {
     network.cut();
     assert_eq!(
         program.fails_with("link lost: a connection closed"),
-        "before the session's last record"
+        "before the session's last packet"
     );
 }
 
@@ -154,10 +153,12 @@ fn a_client_that_missed_the_end_of_its_session_is_told_how_it_ended() {
 }
 
 #[test]
-fn a_link_that_is_too_slow_is_named_and_not_resumed() {
+fn a_slow_link_slows_the_program_and_is_named() {
     let server = Server::start(&[]);
     let network = Network::to(&server.address);
-    let mut program = Steady::start(&server, &network.address, &[]);
-    network.set(Weather::Narrow(200_000));
-    assert!(program.fails_with("10 s behind its schedule").contains("too slow"));
+    let mut program = Steady::start(&server, &network.address, &["--grace", "0s"]);
+    network.set(Weather::Narrow(1_000_000));
+    program.run.await_message("the link carries only");
+    program.await_round();
+    program.finish();
 }

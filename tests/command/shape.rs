@@ -6,7 +6,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::harness::{Outcome, Running, Server, built, evenbeat, outcome};
 
-/// Runs a program through a relay, and returns the bytes up and down in the relay's trace.
+/// Runs a program through a relay, and returns the bytes up and down in the relay's trace. Where the
+/// session has datagrams, only those from its start count, since a handshake may repeat a train.
 pub fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u64; 2]) {
     let trace = server.folder.path().join("trace.csv");
     let (_relay, address) = server.relay(&["--trace", trace.to_str().unwrap()]);
@@ -18,13 +19,22 @@ pub fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u6
     let outcome = outcome(&mut command);
     let trace = std::fs::read_to_string(trace).unwrap();
     let rows = trace.strip_prefix("microseconds,connection,direction,bytes\n").unwrap().lines();
-    let bytes = |way| {
-        rows.clone()
-            .filter_map(|row| row.split_once(way))
-            .map(|(_, bytes)| bytes.parse::<u64>().unwrap())
-            .sum()
-    };
-    let bytes = [",up,", ",down,"].map(bytes);
+    let mut rows: Vec<(u64, bool, &str, u64)> = rows
+        .map(|row| {
+            let [time, connection, way, bytes] = row.split(',').collect::<Vec<_>>()[..] else {
+                panic!("{row}")
+            };
+            (time.parse().unwrap(), connection != "0", way, bytes.parse().unwrap())
+        })
+        .collect();
+    if rows.iter().any(|row| row.1) {
+        // The last message of the handshake is the last short one up the TCP connection.
+        let is_start = |row: &&(u64, bool, &str, u64)| !row.1 && row.2 == "up" && row.3 < 100;
+        let start = rows.iter().rfind(is_start).unwrap().0;
+        rows.retain(|row| row.1 && row.0 >= start);
+    }
+    let bytes =
+        ["up", "down"].map(|way| rows.iter().filter(|row| row.2 == way).map(|row| row.3).sum());
     println!("{behaviour}: {bytes:?} bytes; {}", outcome.stdout.trim());
     (outcome, bytes)
 }
@@ -35,9 +45,9 @@ fn byte_counts_are_equal_when_a_program_idles_floods_faults_or_is_killed() {
     let [idle, flood, fault, killed] = ["idle", "flood", "fault", "killed"]
         .map(|behaviour| watched(&server, &["--duration", "3s"], behaviour));
     assert_eq!([flood.1, fault.1, killed.1], [idle.1; 3]);
-    // 751 records of commands and 501 of data, and the handshakes.
-    let records = 751 * (8192 + 64) + 501 * (65_536 + 64);
-    assert!(idle.1.iter().all(|bytes| (records..records + 8192).contains(bytes)));
+    // Each datagram is 10,000 bits on the wire, and the last tick has one.
+    let datagrams = idle.1.map(|bytes| bytes / 1188);
+    assert!(datagrams.iter().all(|count| (29_990..=30_001).contains(count)), "{datagrams:?}");
 
     idle.0.expect(0, "padding goes on for");
     assert!(flood.0.expect(1, "reached its length").stdout.contains("reached its length"));

@@ -3,6 +3,7 @@
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::params::SessionParams;
+use evenbeat_core::rate::Rate;
 use evenbeat_core::wire::{Route, Train, Transport};
 use serde::{Deserialize, Serialize};
 
@@ -73,10 +74,27 @@ pub(crate) enum RouteStep {
     Begin,
     /// The client has responded to a challenge. Answered with a [`Proof`].
     AskForProof,
-    /// Both ends send a train, up and down. Answered with the rate at which the one up arrived.
+    /// Both ends send a train, up and down. Answered with an [`Estimate`].
     Trains(Transport, [Train; 2]),
     /// The last step. It has no answer.
     Choose(Route),
+}
+
+/// The rate at which a train up arrived, or zero. Its size is fixed, so that handshakes over one clear
+/// link all have the same bytes.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Estimate([u8; 8]);
+
+impl From<Option<Rate>> for Estimate {
+    fn from(rate: Option<Rate>) -> Self {
+        Self(rate.map_or(0, |rate| rate.0).to_le_bytes())
+    }
+}
+
+impl From<Estimate> for Option<Rate> {
+    fn from(Estimate(bytes): Estimate) -> Self {
+        Some(u64::from_le_bytes(bytes)).filter(|&rate| rate > 0).map(Rate)
+    }
 }
 
 /// Whether the server can send datagrams to its client.

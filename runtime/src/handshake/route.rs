@@ -15,12 +15,12 @@ use evenbeat_core::wire::{
 
 use super::channel::TlsChannel;
 use super::error::{HandshakeError, HandshakeFault};
-use super::messages::{Proof, RouteStep};
+use super::messages::{Estimate, Proof, RouteStep};
 use super::trains::Trains;
 use crate::datagram::{Datagrams, Port};
 
 /// A client knocks this often, for this long and four round trips more, before it takes UDP to be blocked.
-const KNOCK_EVERY: Duration = Duration::from_millis(25);
+const KNOCK_EVERY: Duration = Duration::from_millis(100);
 const KNOCK_TIME: Duration = Duration::from_secs(1);
 /// How long a server waits for a response that was sent just before the question about it.
 const PROOF_TIME: Duration = Duration::from_millis(100);
@@ -143,7 +143,7 @@ pub(crate) fn answer(
                     break;
                 }
                 let rate = trains.exchange(channel.socket(), socket, transport, down, up)?;
-                channel.accept(&rate)?;
+                channel.accept(&Estimate::from(rate))?;
             }
             RouteStep::Choose(route) => {
                 let datagrams = socket.filter(|_| route.transport != Transport::Tcp);
@@ -223,7 +223,7 @@ fn survey(
         }
         channel.send(&RouteStep::Trains(transport, [up, down]))?;
         surveys[1].on_estimate(trains.exchange(channel.socket(), socket, transport, up, down)?);
-        surveys[0].on_estimate(channel.answer(2 * STEP_TIME)?);
+        surveys[0].on_estimate(channel.answer::<Estimate>(2 * STEP_TIME)?.into());
     }
     let [up, down] = surveys.map(|survey| match survey.finding() {
         Finding::Blocked => None,

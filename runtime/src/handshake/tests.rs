@@ -7,23 +7,26 @@ use aws_lc_rs::digest::{SHA256, digest};
 use evenbeat_core::codec::{self, Outbox};
 use evenbeat_core::device::{Direction, GpuId, Key};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::{EndSignal, Feedback, Sender};
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::length::Length;
-use evenbeat_core::link::STEP_TIME;
+use evenbeat_core::link::{LinkState, STEP_TIME};
 use evenbeat_core::params::{Connection, SessionParams};
-use evenbeat_core::record::Header;
+use evenbeat_core::rate::{Governor, Rate, Rates};
+use evenbeat_core::record::{BodyCipher, Header};
 use evenbeat_core::schedule::Schedule;
+use evenbeat_core::wire::{
+    AddressChecker, Feedback, PacketKeys, Path, PathSecret, Route, Sender, Source, Survey,
+    Transport, Verdict,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::channel::{EXPORTER_LABEL, exporter_context};
-use super::messages::{Answer, RefusalText};
+use super::channel::{EXPORTER_LABEL, Purpose};
+use super::messages::{Answer, Estimate, Proof, RefusalText, RouteStep};
 use super::*;
 use crate::cipher::HostCipher;
 use crate::identity::SecretKey;
 use crate::net::dial;
-use crate::probe::Offer;
 use crate::server::{Config, GpuSummary, Server};
 use crate::tls;
 
@@ -38,6 +41,8 @@ fn params() -> SessionParams {
         length,
         gpus: 2,
         grace,
+        rates: Some(Rates::both(Rate::megabits(30))),
+        leak_bits: 16,
         ..SessionParams::default()
     }
 }
@@ -51,53 +56,108 @@ fn framed<T: Serialize + DeserializeOwned>(message: T) -> String {
     outbox.take(usize::MAX, |bytes| hex::encode(bytes))
 }
 
-/// The hash of a flow's records: content, cover, and the content again after a resumption.
-fn records(connection: Connection, direction: Direction) -> String {
-    let flow = params().flow(connection, direction);
-    let secrets =
-        |key| FlowSecrets::derive::<HostCipher>(&Key([key; 32]), 1, flow.connection, direction);
-    let mut sender = Sender::<HostCipher>::new(flow, &secrets(1)).unwrap();
-    let mut stream = vec![];
-    let gpu_counter = (flow.reaches_gpu() && direction == Direction::Down).then_some(9);
-    let content = Header { used: 32, offset: 64, gpu_counter, ..Header::default() };
-    for (index, header) in [content, Header::default(), Header::default()].into_iter().enumerate() {
-        if index == 2 {
-            sender.resume(&secrets(2), 0, Duration::from_millis(975)).unwrap();
+fn secret() -> PathSecret {
+    PathSecret(Box::new(Key([1; 32])))
+}
+
+/// One record of 32 bytes on each channel.
+struct OneEach(Vec<bool>);
+
+impl Source for OneEach {
+    fn begin(&mut self, channel: usize) -> Header {
+        let used = if std::mem::take(&mut self.0[channel]) { 32 } else { 0 };
+        Header {
+            used,
+            offset: 64,
+            gpu_counter: (channel > 1).then_some(9),
+            sealed: 48,
+            ..Header::default()
         }
-        sender.on_feedback(Feedback { received: 5, receipt: 0 });
-        sender.poll(Duration::ZERO);
-        let room = &mut vec![7; flow.record_bytes()];
-        stream.extend(sender.finish(Duration::ZERO, header, EndSignal::default(), room));
     }
-    hex::encode(digest(&SHA256, &stream))
+
+    fn read(&mut self, _: usize, _: usize, into: &mut [u8]) {
+        into.fill(7);
+    }
+
+    fn end(&mut self, _: usize) {}
+}
+
+/// The hash of a path's first ticks: content, and then a spare copy or padding.
+fn packets(transport: Transport, direction: Direction) -> String {
+    let params = params();
+    let path = Path::new(&params, 1, 0, direction);
+    let mut source = OneEach(vec![true; path.channels.len()]);
+    let route = Route::unlimited(&params, transport);
+    let mut sender = Sender::<HostCipher>::new(path, &route, &secret()).unwrap();
+    let mut link = LinkState::new(&params, direction);
+    let mut governor = Governor::new(0, params.length);
+    let mut sent = Vec::new();
+    for _ in 0..3 {
+        sender.poll(Duration::ZERO, link.horizon()).unwrap();
+        sender.consult(Duration::ZERO, &mut Feedback::default(), &mut link, &mut governor);
+        sender.seal(&mut source);
+        sent.extend([sender.burst().datagrams, sender.burst().framed].concat());
+    }
+    hex::encode(digest(&SHA256, &sent))
+}
+
+fn body() -> String {
+    let flow = params().flow(Connection::Data(1), Direction::Up);
+    let secrets =
+        FlowSecrets::derive::<HostCipher>(&Key([1; 32]), 3, flow.connection, flow.direction);
+    let mut record = [7; 64];
+    let header = Header { used: 16, offset: 64, ..Header::default() };
+    BodyCipher::<HostCipher>::new(flow, &secrets).seal(header, &mut record);
+    hex::encode(record)
+}
+
+fn challenge() -> String {
+    let mut knock = [0; 48];
+    PacketKeys::<HostCipher>::for_survey(&secret(), Direction::Up).seal(&mut knock);
+    let mut checker = AddressChecker::<HostCipher>::new(&secret(), Key([2; 32]));
+    let Some(Verdict::Challenge(challenge)) = checker.on_datagram(&knock, b"here", Duration::ZERO)
+    else {
+        panic!("a knock is challenged")
+    };
+    hex::encode(challenge)
 }
 
 #[test]
 fn this_version_is_as_its_fixture_says() {
     let id = SessionId(*b"0123456789abcdef");
     let attempt = Attempt::FIRST.next();
-    let connection = (GpuId(3), Connection::Data(0));
-    let counts = vec![FixedU64::from(1), FixedU64::from(300)];
     let answer = |answer| framed(Answer::Ok(answer));
+    let rate = Rate::megabits(15);
+    let train = Survey::new(Transport::Datagrams, rate).train();
+    let route = Route { transport: Transport::Tcp, paths: 2, measured: [Some(rate), None] };
+    let offer = Offer { gpus: GpuSummary::unopened(1, true), cpus: 16, is_free: true };
     let rows = [
         ("version", framed(VERSION)),
         ("refusal", framed(Answer::<()>::Err(RefusalText("no".into())))),
-        ("open", framed(Hello::Open(params(), GpuId(2)))),
+        ("open", framed(Hello::Open)),
+        ("offer", framed(Answer::Ok(offer))),
+        ("terms", framed(Terms(params(), GpuId(2)))),
         ("session", framed(Answer::Ok(id))),
-        ("join", framed(Hello::Join(id, attempt, connection))),
+        ("begin", framed(RouteStep::Begin)),
+        ("ask", framed(RouteStep::AskForProof)),
+        ("proof", framed(Answer::Ok(Proof::Given))),
+        ("trains", framed(RouteStep::Trains(Transport::Datagrams, [train; 2]))),
+        ("estimate", framed(Answer::Ok(Estimate::from(Some(rate))))),
+        ("choose", framed(RouteStep::Choose(route))),
+        ("join", framed(Hello::Join(id, attempt, 1))),
         ("start", framed(Start)),
         ("resume", framed(Hello::Resume(id, attempt))),
-        ("waiting", answer(ResumeAnswer::Waiting(counts.clone()))),
+        ("waiting", answer(ResumeAnswer::Waiting)),
         ("over", answer(ResumeAnswer::Over(Err(Failure::Link("cut".into()))))),
-        ("restart", framed(ResumeStart::new(counts, Some(Duration::from_secs(90))))),
         ("probe", framed(Hello::Probe)),
-        ("offer", framed(Answer::Ok(Offer { gpus: GpuSummary::unopened(1, true), floods: true }))),
         ("exporter-label", hex::encode(EXPORTER_LABEL)),
-        ("exporter-context", hex::encode(exporter_context(&params(), id, connection))),
-        ("commands-up", records(Connection::Commands, Direction::Up)),
-        ("commands-down", records(Connection::Commands, Direction::Down)),
-        ("data-up", records(Connection::Data(0), Direction::Up)),
-        ("data-down", records(Connection::Data(0), Direction::Down)),
+        ("exporter-session", hex::encode(Purpose::Session(&params(), id, GpuId(2)).context())),
+        ("exporter-path", hex::encode(Purpose::Path(&params(), id, 1).context())),
+        ("challenge", challenge()),
+        ("body", body()),
+        ("datagrams-up", packets(Transport::Datagrams, Direction::Up)),
+        ("datagrams-down", packets(Transport::SmallDatagrams, Direction::Down)),
+        ("tcp-up", packets(Transport::Tcp, Direction::Up)),
     ];
     let made: String = rows.iter().map(|(name, hex)| format!("{name} {hex}\n")).collect();
     assert!(made == FIXTURE, "this needs a new version, with this fixture:\n{made}");

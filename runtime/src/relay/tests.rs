@@ -147,7 +147,7 @@ fn a_crowd_does_not_displace_a_client_that_was_answered() {
     for number in 1..=FLOWS as u32 + 20 {
         let local = Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 0).to_bits() + number);
         let path = Path { remote: bench.relay, local: Some(local.into()) };
-        let is_in = |seen: Observation| seen.connection == number.into();
+        let is_in = |seen: Observation| seen.connection == u64::from(number);
         while !bench.seen.recv_timeout(Duration::from_millis(2)).is_ok_and(is_in) {
             crowd.send(path, Burst { bytes: b"?", each: 1, ecn: None });
             assert!(Instant::now() < deadline, "stranger {number} was never let in");

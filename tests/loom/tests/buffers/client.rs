@@ -79,13 +79,8 @@ impl Notices {
 }
 
 impl Receiver {
-    pub fn next_buffer(&mut self) -> *const u8 {
-        self.0.room().as_ptr()
-    }
-
-    /// Receives a record that is filled with a byte, and has `len` bytes of content.
+    /// Receives a record whose content is `len` copies of a byte.
     pub fn receive(&mut self, byte: u8, len: usize) -> Bulk {
-        self.0.room().fill(byte);
-        self.0.lend(0, len)
+        self.0.copy(&vec![byte; len])
     }
 }

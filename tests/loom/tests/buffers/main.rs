@@ -42,8 +42,8 @@ use self::memory::ProgramMemory;
 use self::os::fork::ForkSafeSocket;
 use self::os::thread::Thread;
 
-/// What a record of cover leaves in its buffer.
-const COVER: u8 = 0xcc;
+/// What a later record leaves in its buffer.
+const LATER: u8 = 0xcc;
 const END: Point = Point { stream: NULL_STREAM, count: 1 };
 
 /// The client's `process.rs` and the guest's `service.rs` both name this. No model here calls it.
@@ -106,9 +106,8 @@ fn transfer_of(request: Request) -> TransferId {
     }
 }
 
-/// Receives cover on another thread, until every buffer that is free has been written. It notes
-/// whether the one that held `piece` was among them.
-fn receive_cover(
+/// Receives more records on another thread. It notes whether one took the buffer that held `piece`.
+fn receive_more(
     mut receiver: Receiver,
     piece: &Bulk,
     reused: &'static AtomicBool,
@@ -116,8 +115,7 @@ fn receive_cover(
     let watched = piece.as_ptr();
     loom::thread::spawn(move || {
         for _ in 0..2 {
-            reused.fetch_or(receiver.next_buffer() == watched, Ordering::Relaxed);
-            receiver.receive(COVER, 0);
+            reused.fetch_or(receiver.receive(LATER, PIECE).as_ptr() == watched, Ordering::Relaxed);
         }
         receiver
     })
@@ -132,13 +130,13 @@ fn a_record_takes_the_buffer_of_a_download_only_once_the_program_has_read_it() {
         program.download();
         let transfer = transfer_of(client.requests.next());
         let piece = receiver.receive(1, PIECE);
-        let cover = receive_cover(receiver, &piece, &REUSED);
+        let more = receive_more(receiver, &piece, &REUSED);
         client.notices.write(Notice::Store(transfer, piece));
         // The client lets go of a buffer only as it writes a later notice.
         client.notices.write(Notice::Settled(END));
         client.notices.write(Notice::Settled(END));
         assert_eq!(program.finish(), Ok(vec![1]));
-        cover.join().unwrap();
+        more.join().unwrap();
     });
     assert!(REUSED.load(Ordering::Relaxed), "no order used the buffer again");
 }
@@ -153,11 +151,11 @@ fn the_buffers_of_a_batch_are_released_only_once_every_copy_thread_is_done() {
         for byte in [1, 2] {
             client.notices.write(Notice::Store(transfer, receiver.receive(byte, PIECE)));
         }
-        (0..2).for_each(|_| drop(receiver.receive(COVER, 0)));
+        (0..2).for_each(|_| drop(receiver.receive(LATER, PIECE)));
         // The ring is full, so these are written only once the program has released the batch.
         client.notices.write(Notice::Settled(END));
         client.notices.write(Notice::Settled(END));
-        (0..3).for_each(|_| drop(receiver.receive(COVER, 0)));
+        (0..3).for_each(|_| drop(receiver.receive(LATER, PIECE)));
         assert_eq!(program.finish(), Ok(vec![1, 2]), "a wrong result");
     });
 }
@@ -176,7 +174,7 @@ fn a_detached_program_never_takes_a_later_record_for_its_download() {
         client.notices.write(Notice::Store(transfer, receiver.receive(1, PIECE)));
         client.notices.write(Notice::Settled(END));
         let _rest = client.detach();
-        (0..2).for_each(|_| drop(receiver.receive(COVER, 0)));
+        (0..2).for_each(|_| drop(receiver.receive(LATER, PIECE)));
         let outcome = program.finish();
         OUTCOMES[usize::from(outcome.is_ok())].store(true, Ordering::Relaxed);
         let is_lost = matches!(outcome, Err(Error::Failed(Failure::Link(_))));

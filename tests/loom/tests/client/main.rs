@@ -7,8 +7,12 @@ extern crate self as evenbeat_ipc;
 
 #[path = "../../../../runtime/src/client/buffers.rs"]
 mod buffers;
+mod cipher;
+#[path = "../../../../runtime/src/client/dispatcher.rs"]
+mod dispatcher;
 #[path = "../../../../runtime/src/client/ends.rs"]
 mod ends;
+mod link;
 #[path = "../../../../runtime/src/client/process.rs"]
 mod process;
 #[path = "../../../../runtime/src/client/receive_pool.rs"]
@@ -23,24 +27,27 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use evenbeat_core::codec::Outbox;
-use evenbeat_core::device::{DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Region};
+use evenbeat_core::device::{DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Key, Region};
 use evenbeat_core::failure::Failure;
-use evenbeat_core::flow::Arrival;
+use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::limits::QUEUES;
 use evenbeat_core::params::{Connection, Flow, Mode, SessionParams};
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId};
-use evenbeat_core::record::{HEAD_BYTES, Header};
+use evenbeat_core::record::{BodyCipher, Header};
+use evenbeat_core::wire::{Sink, Source};
 use evenbeat_loom::{
     BufferPool, Closed, Closer, Consumer, IncomingBuffer, OutgoingBuffer, Producer, SharedBytes,
-    assert_caught, explore, receive, send,
+    SharedBytesMut, assert_caught, explore, receive, send,
 };
 
 use self::buffers::SessionBuffers;
-use self::ends::{ClientSink, ClientSource, Dispatcher};
-use self::link::{Sink, Source};
+use self::cipher::HostCipher;
+use self::dispatcher::Incoming;
+use self::ends::{ClientSink, ClientSource, Outgoing};
+use self::link::{PathSink, PathSource};
 use self::shared::Shared;
-use self::surroundings::{Attachment, link, spawn};
-use self::sync::{Offer, UnixStream, wait_for_close};
+use self::surroundings::{Attachment, spawn};
+use self::sync::{Offer, UnixStream, sync_channel, wait_for_close};
 
 const GPU: GpuId = GpuId(0);
 const STREAM: StreamId = StreamId(1);
@@ -61,14 +68,24 @@ fn session(mode: Mode) -> Arc<Shared> {
     ))
 }
 
-fn commands(shared: &Shared) -> Flow {
-    shared.params.flow(Connection::Commands, Direction::Up)
+/// The flow of reports, with records that fit a model's ring.
+fn reports(shared: &Shared) -> Flow {
+    let mut flow = shared.params.flow(Connection::Commands, Direction::Down);
+    flow.capacity = 48;
+    flow
+}
+
+fn source(shared: &Shared) -> ClientSource<'_> {
+    let flow = shared.params.flow(Connection::Commands, Direction::Up);
+    ClientSource::new(shared, vec![Outgoing::commands(GPU, &flow)])
 }
 
 /// Takes a record, and says whether the fill is in it.
 fn tick(source: &mut ClientSource, deadline: Instant) -> bool {
-    let (header, record) = source.next(deadline);
-    header.content(record).ends_with(b"mark")
+    source.start_tick(deadline);
+    let mut content = vec![0; source.begin(0).used as usize];
+    source.read(0, 0, &mut content);
+    content.ends_with(b"mark")
 }
 
 fn never() -> Instant {
@@ -104,13 +121,14 @@ impl Process {
 }
 
 #[test]
-fn a_request_wakes_the_sender_and_its_report_wakes_the_process() {
+fn a_report_wakes_the_dispatcher_and_that_wakes_the_process() {
     explore(1, || {
         let shared = session(Mode::Baseline);
         let mut process = Process::attach(&shared);
         send(&mut process.requests, &FILL);
-        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
-        source.wait(never());
+        let mut source = source(&shared);
+        send(&mut process.requests, &Request::FreeBytes(Question(0), GPU));
+        assert_eq!(process.hear(), Notice::FreeBytes(Question(0), ARENA.len));
         assert!(tick(&mut source, never()));
 
         // A report of progress: the first queue has completed a command, from one record.
@@ -119,15 +137,25 @@ fn a_request_wakes_the_sender_and_its_report_wakes_the_process() {
         completed[0] = 1;
         report.push(&(0_u8, completed, [0_u64; QUEUES], vec![1_u64, 0]));
         let report = report.take(usize::MAX, <[u8]>::to_vec);
-        // SAFETY: the thread that borrows it is joined below.
-        let (dispatcher, dispatch) = Dispatcher::new(unsafe { &*Arc::as_ptr(&shared) });
-        let taker = loom::thread::spawn(dispatch);
-        let mut sink = ClientSink::new(&shared, &dispatcher, GPU, Connection::Commands);
-        sink.room()[HEAD_BYTES..][..report.len()].copy_from_slice(&report);
+        let flow = reports(&shared);
+        let (producer, ring) = evenbeat_loom::ends(1, flow.record_bytes());
+        let (dispatcher, packets) = sync_channel(1);
+        let secrets =
+            FlowSecrets::derive::<HostCipher>(&Key([0; 32]), 0, flow.connection, flow.direction);
+        let pool = shared.buffers.receive_pool(GPU, flow.connection);
+        let incoming =
+            Incoming { gpu: GPU, flow, ring, cipher: BodyCipher::new(flow, &secrets), pool };
+        let taking = shared.clone();
+        let taker = loom::thread::spawn(move || dispatcher::run(&taking, vec![incoming], &packets));
+        let mut sink = ClientSink { channels: vec![(flow, producer)], dispatcher };
         let header = Header { used: report.len() as u32, ..Header::default() };
-        sink.accept(Arrival { header, due: Duration::ZERO, failure: None }, 0).unwrap();
-        assert_eq!(process.hear(), Notice::Settled(Point { stream: STREAM, count: 1 }));
-        drop(dispatcher);
+        assert!(sink.begin(0, &header));
+        sink.write(0, 0, &report);
+        sink.end(0, &header);
+        sink.on_packet();
+        let settled = Notice::Settled(Point { stream: STREAM, count: 1 });
+        assert_eq!(receive::<Notice>(&mut process.notices), settled);
+        drop(sink);
         taker.join().unwrap();
         process.die();
     });
@@ -138,7 +166,7 @@ fn a_request_that_races_with_the_ticks_is_in_exactly_one_record() {
     explore(1, || {
         let shared = session(Mode::Encrypted);
         let mut process = Process::attach(&shared);
-        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
+        let mut source = source(&shared);
         send(&mut process.requests, &FILL);
         let early = tick(&mut source, Instant::now());
         send(&mut process.requests, &Request::FreeBytes(Question(0), GPU));
@@ -152,11 +180,11 @@ fn a_request_that_races_with_the_ticks_is_in_exactly_one_record() {
 fn a_tick_that_finds_the_client_locked_sends_cover_and_loses_nothing() {
     explore(1, || {
         let shared = session(Mode::Encrypted);
-        let mut source = ClientSource::new(&shared, GPU, commands(&shared));
+        let mut source = source(&shared);
         shared.update(|client| {
             let process = client.attach().unwrap();
             client.request(process, FILL);
-            assert!(source.next(Instant::now()).0.is_cover());
+            assert!(!tick(&mut source, Instant::now()));
         });
         assert!(tick(&mut source, Instant::now()));
     });
@@ -188,6 +216,6 @@ fn a_killed_process_leaves_no_thread_behind() {
 
 #[test]
 fn a_lost_wake_up_is_caught() {
-    let test = "a_request_wakes_the_sender_and_its_report_wakes_the_process";
+    let test = "a_report_wakes_the_dispatcher_and_that_wakes_the_process";
     assert_caught(test, "wakes none", "deadlock");
 }

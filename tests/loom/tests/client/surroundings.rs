@@ -34,22 +34,3 @@ impl Attachment {
         Ok(Self { producer, consumer, socket })
     }
 }
-
-pub mod link {
-    use std::time::Instant;
-
-    use evenbeat_core::failure::Failure;
-    use evenbeat_core::flow::Arrival;
-    use evenbeat_core::record::Header;
-
-    pub trait Source {
-        fn wait(&mut self, deadline: Instant);
-        fn next(&mut self, deadline: Instant) -> (Header, &mut [u8]);
-        fn sent(&mut self);
-    }
-
-    pub trait Sink {
-        fn room(&mut self) -> &mut [u8];
-        fn accept(&mut self, arrival: Arrival, len: usize) -> Result<(), Failure>;
-    }
-}

@@ -6,13 +6,13 @@ use std::io;
 use std::net::Shutdown;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
-use std::time::Instant;
+pub use std::sync::mpsc::RecvTimeoutError;
+use std::time::{Duration, Instant};
 
 use evenbeat_core::bulk::Bulk;
 pub use evenbeat_loom::sync::spin_wait as poll_wait;
 use evenbeat_loom::{Consumer, Pools, Producer, sync};
 pub use loom::sync::Arc as BufferArc;
-pub use loom::sync::atomic::AtomicBool;
 
 /// Lends part of a buffer. With the flaw `lends without holding`, its pool takes it for free at
 /// once.
@@ -91,17 +91,6 @@ impl Condvar {
         guard.0 = self.0.wait(guard.0.take().unwrap()).ok();
     }
 
-    pub fn wait_while_until<T>(
-        &self,
-        guard: &mut Guard<'_, T>,
-        mut condition: impl FnMut(&mut T) -> bool,
-        deadline: Instant,
-    ) {
-        while deadline > Instant::now() && condition(guard) {
-            self.wait(guard);
-        }
-    }
-
     pub fn notify_all(&self) {
         self.0.notify_all();
     }
@@ -156,15 +145,12 @@ impl<T> Drop for Closing<T> {
 
 impl<T> Receiver<T> {
     pub fn try_recv(&self) -> Result<T, ()> {
-        self.try_iter().next().ok_or(())
+        self.0.0.lock().pop_front_if(|item| item.is_some()).flatten().ok_or(())
     }
 
-    pub fn try_iter(&self) -> impl Iterator<Item = T> {
-        std::iter::from_fn(|| self.0.0.lock().pop_front_if(|item| item.is_some())?)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = T> {
-        std::iter::from_fn(|| self.0.when(|queue| !queue.is_empty()).pop_front()?)
+    pub fn recv_timeout(&self, _: Duration) -> Result<T, RecvTimeoutError> {
+        let next = self.0.when(|queue| !queue.is_empty()).pop_front();
+        next.flatten().ok_or(RecvTimeoutError::Disconnected)
     }
 }
 
