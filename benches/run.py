@@ -24,7 +24,8 @@ LAUNCHES = ["launch-read", "launch-alone", "launch-run"]
 CALLS = ["upload", "download", *LAUNCHES]
 PREFETCHED = [f"{model}-prefetched" for model in ("resnet50", "inception3", "densenet121")]
 STEPS = ["add-item", "resnet50", "resnet50-batch-1", "gpt2"]
-# A case is a schedule with the SMs to reserve, a round trip in milliseconds, and the steps to time.
+# A case is a speed with the SMs to reserve, a round trip in milliseconds, and the steps to time.
+# A speed is `default`, a rate such as `10G`, or a schedule.
 CASES = [
     ",".join(case)
     for case in (
@@ -36,7 +37,8 @@ CASES = [
         ["fast:4", "0", "upload", *LAUNCHES, *STEPS],
         ["train:2", "10", *PREFETCHED],
         ["train:2", "50", PREFETCHED[0]],
-        ["wan:8", "0", *LAUNCHES, *STEPS],
+        ["10G:8", "0", "upload", "download", *LAUNCHES, *STEPS],
+        ["default:8", "0", *LAUNCHES, *STEPS],
     )
 ]
 
@@ -134,8 +136,14 @@ def cut_short(run: "subprocess.Popen[bytes]") -> None:
         time.sleep(0.05)
 
 
-def connect(stack: ExitStack, args: argparse.Namespace, schedule: str, round_trip: int) -> Session:
-    schedule, _, units = schedule.partition(":")
+def speed_flags(speed: str) -> list[str]:
+    if speed == "default":
+        return []
+    return [f"--rate={speed}" if speed[:1].isdigit() else f"--schedule={speed}"]
+
+
+def connect(stack: ExitStack, args: argparse.Namespace, speed: str, round_trip: int) -> Session:
+    speed, _, units = speed.partition(":")
     keys, evenbeat = stack.enter_context(tempfile.TemporaryDirectory()), args.evenbeat
     ours, theirs = (
         subprocess.check_output(
@@ -150,7 +158,7 @@ def connect(stack: ExitStack, args: argparse.Namespace, schedule: str, round_tri
         relay = [evenbeat, "relay", f"--to={address}", f"--delay={round_trip * 500}us"]
         address = listen(stack, relay)[1]
     command = [evenbeat, "run", f"--server={address}", f"--server-key={theirs}"]
-    command += [f"--key={keys}/client", f"--schedule={schedule}", f"--mode={args.mode}", "--"]
+    command += [f"--key={keys}/client", *speed_flags(speed), f"--mode={args.mode}", "--"]
     # This program only holds the session open, and shows how to join it.
     command += ["sh", "-c", "env | grep -E '^(EVENBEAT_|LD_)'; echo; exec sleep 1d"]
     run = subprocess.Popen(command, stdout=subprocess.PIPE)
@@ -202,7 +210,7 @@ def alone(step: str, program: Program) -> str:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, metavar="SCHEDULE[:SMS],MS,STEP...")
+    parser.add_argument("cases", nargs="*", default=CASES, metavar="SPEED[:SMS],MS,STEP...")
     parser.add_argument("--evenbeat", default="evenbeat", help="the command")
     parser.add_argument("--mode", default="encrypted")
     parser.add_argument("--reserved-units", type=int, default=8, help="where a case names none")
@@ -232,10 +240,10 @@ def main() -> None:
             return running[command]
 
         for case in args.cases:
-            schedule, round_trip, *steps = case.split(",")
-            print(f"== {args.mode} on {schedule}, with a round trip of {round_trip} ms", flush=True)
+            speed, round_trip, *steps = case.split(",")
+            print(f"== {args.mode} on {speed}, with a round trip of {round_trip} ms", flush=True)
             with ExitStack() as stack:
-                session = connect(stack, args, schedule, int(round_trip))
+                session = connect(stack, args, speed, int(round_trip))
                 sides = {"native": (everything, []), "evenbeat": (stack, session.prefix)}
                 if args.peer and round_trip == "0":
                     sides["peer"] = (everything, args.peer)
