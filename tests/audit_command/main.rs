@@ -45,6 +45,7 @@ fn the_exit_status_follows_the_judged_mode_and_trials_accumulate() {
 
     audit("--victim tokens").expect(2, "its trials had the program \"bfs\"");
     audit("--victim bfs --schedule paper").expect(2, "its trials had the schedule");
+    audit("--victim bfs --rate 50M").expect(2, "at most 100 Mb/s up and 100 Mb/s down");
     audit("--trials 0 --html ./kept").expect(2, "a report would overwrite");
     let again = json(&audit("--trials 0 --mode baseline --json -").expect(1, "").stdout);
     assert!(again["leak"] == true && again["modes"][0] == *baseline);

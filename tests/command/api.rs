@@ -1,6 +1,6 @@
 //! The Rust API, holding its own session with a separate server.
 
-use evenbeat::{ErrorKind, Grid, Options, SecretKey, Session};
+use evenbeat::{ErrorKind, Grid, Mode, Options, SecretKey, Session};
 
 use crate::harness::Server;
 
@@ -60,4 +60,27 @@ fn streams_events_buffers_and_errors() {
     assert_eq!(first.wait().unwrap_err().kind(), ErrorKind::Gpu);
     assert_eq!(second.download(&copy).unwrap_err().kind(), ErrorKind::Gpu);
     session.close().unwrap();
+}
+
+#[test]
+fn a_rate_takes_the_place_of_a_schedule_and_wrong_options_are_invalid() {
+    let server = Server::start(&[]);
+    let key = SecretKey::load(&server.folder.path().join("client")).unwrap();
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    let (_relay, address) = server.relay(&["--trace", trace.path().to_str().unwrap()]);
+    let connect =
+        |options| Session::connect(&address, &key, server.public.parse().unwrap(), options);
+    for (error, words) in [
+        (Options::default().rate("10 MB/s").err(), "80 Mb/s"),
+        (connect(Options::default().leak_bits(65)).err(), "at most 64 bits"),
+        (connect(Options::default().leak_bits(1).mode(Mode::Baseline)).err(), "no padding"),
+    ] {
+        let error = error.unwrap();
+        assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(words), "{error}");
+    }
+    let options = Options::default().schedule("wan").unwrap().rate("100k").unwrap();
+    connect(options.duration(std::time::Duration::from_secs(1))).unwrap().close().unwrap();
+    // That is ten datagrams each way, where `wan` would send ten thousand.
+    let rows = std::fs::read_to_string(trace).unwrap().lines().count();
+    assert!((20..200).contains(&rows), "{rows}");
 }

@@ -13,6 +13,7 @@ mod harness;
 mod limits;
 mod network;
 mod progress;
+mod rates;
 mod restarting;
 mod resuming;
 mod running;

@@ -26,7 +26,7 @@ fn streams_arguments_and_the_exit_status_are_the_programs() {
         stderr.lines().filter(|line| !line.starts_with("evenbeat: ")).collect::<Vec<_>>(),
         ["complaint"]
     );
-    assert!(stderr.contains("104.0 Mb/s up and 104.0 Mb/s down, 93.6 GB an hour"), "{stderr}");
+    assert!(stderr.contains("100 Mb/s up and 100 Mb/s down over UDP, 90.0 GB an hour"), "{stderr}");
 }
 
 /// Records of this size pass through the worker's copy threads, which each worker starts and ends.
@@ -121,7 +121,7 @@ fn a_schedule_file_with_several_connections_carries_a_session() {
                 .arg("once"),
         )
     };
-    run(&text).expect(0, "66.0 Mb/s up");
+    run(&text).expect(0, "66 Mb/s up");
     run(&text.replace("launches", "lunches")).expect(125, "line 5: unknown field `lunches`");
 }
 
@@ -132,7 +132,7 @@ fn waits_without_a_download_are_blamed_on_a_long_round_trip_and_only_if_the_prog
     let behave =
         |how| outcome(server.run(&address, &["--"]).arg(built("examples/behave")).arg(how));
     behave("waits").expect(0, "on waits for results").expect(0, "a shorter round trip");
-    behave("ambles").expect(0, "no lane held the program back");
+    behave("ambles").expect(0, "nothing held the program back");
 }
 
 #[test]

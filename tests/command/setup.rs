@@ -4,6 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use evenbeat_core::rate::Rate;
+
 use crate::harness::{Server, Steady, built, evenbeat, light_schedule, outcome};
 use crate::network::{Network, Weather};
 
@@ -31,9 +33,15 @@ fn a_server_has_a_name_and_flags_outrank_its_entry() {
     let run = |args: &[&str]| outcome(configured(&home, &["run", "--server"]).args(args));
     let behave = built("examples/behave");
     run(&["lab", "--", behave.to_str().unwrap(), "once"]).expect(0, "32.9 Mb/s up");
-    run(&["lab", "--schedule", "wan", "--", "true"]).expect(0, "104.0 Mb/s up");
+    run(&["lab", "--schedule", "wan", "--", "true"]).expect(0, "104 Mb/s up");
+    run(&["lab", "--rate", "3M", "--", "true"]).expect(0, "sends 3 Mb/s up");
     run(&["lab", "--server-key", &server.client, "--", "true"]).expect(125, "lab: wrong key");
     run(&["lap", "--", "true"]).expect(125, "has no such server; it has lab");
+    configure(&server, &server.address, "rate = '2M/5M'\nleak-bits = 16");
+    run(&["lab", "--", "true"]).expect(0, "2 Mb/s up and 5 Mb/s down").expect(0, "of 3 changes");
+    run(&["lab", "--schedule", "wan", "--leak-bits", "11", "--", "true"])
+        .expect(0, "sends 104 Mb/s up")
+        .expect(0, "of 2 changes");
     configure(&server, &server.address, "shedule = 'lan'");
     run(&["lab", "--", "true"]).expect(125, "config.toml: line 6: unknown field `shedule`");
     // A command line that names no server never reads the file.
@@ -45,24 +53,26 @@ fn a_server_has_a_name_and_flags_outrank_its_entry() {
 }
 
 #[test]
-fn doctor_finds_a_link_too_slow_and_proposes_a_schedule_that_runs_on_it() {
+fn doctor_notes_a_slow_link_and_writes_a_schedule_that_runs_on_it() {
     let server = Server::start(&[]);
     let network = Network::to(&server.address);
     network.set(Weather::Narrow(2_500_000));
     let home = configure(&server, &network.address, "");
     let mut doctor = configured(&home, &["doctor", "--server", "lab", "--out", "fits.toml"]);
-    let report = outcome(doctor.current_dir(&home)).expect(1, "").stdout;
+    let report = outcome(doctor.current_dir(&home)).expect(0, "").stdout;
     for words in [
         "not against root",
         "the kernels pass their self-test",
         "a sleep ends",
         "a round trip takes",
-        "PROBLEM  `wan` sends 104.0 Mb/s up and 104.0 Mb/s down, 93.6 GB an hour, and uploads a GB in 91.6s: too much",
-        "Presets that fit: none",
-        "Proposed schedule",
+        "note     it reaches lab over TCP, since UDP does not pass",
+        "note     the link to lab carries only",
+        "GB an hour, and uploads a GB in",
     ] {
         assert!(report.contains(words), "{words}: {report}");
     }
+    let written = evenbeat_runtime::load_schedule(&home.join("fits.toml")).unwrap().rates();
+    assert!(written.up.max(written.down) < Rate::megabits(80), "{written:?}");
     let mut run = configured(&home, &["run", "--server", "lab", "--schedule", "fits.toml", "--"]);
     outcome(run.current_dir(&home).arg(built("examples/behave")).arg("once")).expect(0, "");
 }
@@ -77,6 +87,13 @@ fn doctor_spares_a_busy_server_and_names_what_stands_in_the_way() {
     };
     doctor(&[], 0, "with --server, doctor tries the link");
     doctor(&["--server", "lab", "--server-key", &server.client], 1, "PROBLEM  wrong key");
+    // The least rate is one that no measurement can lower.
+    doctor(
+        &["--server", "lab", "--rate", "64k"],
+        0,
+        "0.06 GB an hour, and uploads a GB in 39 hours",
+    );
+    doctor(&["--server", "lab"], 0, "it reaches lab over UDP");
     let program = Steady::start(&server, &server.address, &[]);
     doctor(&["--server", "lab"], 0, "the server is busy");
     let gpu = "GPU 0: evenbeat simulated gfx90a; target gfx90a";

@@ -62,10 +62,10 @@ pub(super) fn describe(
     let rates = links.map_or(ceiling, |links| total(links.iter().copied()));
     let slowest = links.into_iter().flatten().fold(params.ceiling(), |least, &it| least.least(it));
     let what = format!(
-        "it sends {}, {}, and uploads a GB in {:.1?}",
+        "it sends {}, {}, and uploads a GB in {}",
         both_ways(rates),
         hourly_cost(rates),
-        upload_time(&params, slowest.up)
+        in_words(upload_time(&params, slowest.up))
     );
     match (links, request.is_local) {
         (Some(_), _) => findings.ok(what),
@@ -161,4 +161,12 @@ fn judge(servers: &Servers, index: usize, link: LinkFindings, ceiling: Rates, fi
 fn upload_time(params: &SessionParams, wire: Rate) -> Duration {
     let lane = Rate::of(params.schedule.up.record.into(), params.schedule.up.interval);
     lane.min(Rate((wire.0 as f64 * CONTENT) as u64)).time_for(1_000_000_000)
+}
+
+fn in_words(time: Duration) -> String {
+    match time.as_secs_f64() {
+        seconds @ ..120.0 => format!("{seconds:.1} s"),
+        seconds @ ..7200.0 => format!("{:.0} minutes", seconds / 60.0),
+        seconds => format!("{:.0} hours", seconds / 3600.0),
+    }
 }
