@@ -15,8 +15,9 @@ pub(super) const WAITING_ACKS: usize = 64;
 
 /// It lasts for one connection. A receiver and a sender share it.
 pub struct Feedback {
-    /// A bit for each of the latest packet numbers.
-    seen: Vec<u64>,
+    /// The latest packets that have come, and those of them whose payloads were kept.
+    seen: Numbers,
+    kept: Numbers,
     /// One more than the highest number, and when that packet arrived.
     next: u64,
     arrived: Duration,
@@ -30,14 +31,21 @@ pub struct Feedback {
     pub(super) is_low: bool,
     /// The other end's acknowledgements, each with the time at which it arrived.
     pub(super) acks: VecDeque<(Ack, Duration)>,
-    /// What the latest of those said, in short.
-    latest_ack: (u64, u32, u64),
+    /// What the latest of those said of packets, in short.
+    latest_ack: (u64, u32),
+    /// The most that any has said was delivered. That depends on content, so it must not decide which
+    /// acknowledgements wait, and thus which measurements are dropped.
+    pub(super) acknowledged: u64,
 }
+
+/// A bit for each of the latest packet numbers.
+struct Numbers(Vec<u64>);
 
 impl Default for Feedback {
     fn default() -> Self {
         Self {
-            seen: vec![0; (SEEN / 64) as usize],
+            seen: Numbers::new(),
+            kept: Numbers::new(),
             next: 0,
             arrived: Duration::ZERO,
             received: 0,
@@ -46,7 +54,8 @@ impl Default for Feedback {
             delivered: 0,
             is_low: false,
             acks: VecDeque::with_capacity(WAITING_ACKS),
-            latest_ack: (0, 0, 0),
+            latest_ack: (0, 0),
+            acknowledged: 0,
         }
     }
 }
@@ -54,28 +63,34 @@ impl Default for Feedback {
 impl Feedback {
     /// Notes a verified packet, unless it is a duplicate. `dropped` is the socket's count of drops.
     /// Those are reported as received, since a busy program can cause them and must not move the rate.
+    /// So is a packet whose payload found no room, though it is not acknowledged.
     pub(super) fn note(
         &mut self,
         number: u64,
         header: &PacketHeader,
-        arrived: Duration,
-        dropped: u32,
+        (arrived, dropped): (Duration, u32),
+        is_kept: bool,
     ) {
-        if number + SEEN < self.next || self.has(number) {
+        if number + SEEN < self.next || number < self.next && self.seen.has(number) {
             return;
         }
         if number >= self.next {
-            (self.next.max(number.saturating_sub(SEEN))..number).for_each(|it| self.set(it, false));
+            for missing in self.next.max(number.saturating_sub(SEEN))..number {
+                self.seen.set(missing, false);
+                self.kept.set(missing, false);
+            }
             self.next = number + 1;
             self.arrived = arrived;
             self.is_low = header.is_low;
         }
-        self.set(number, true);
+        self.seen.set(number, true);
+        self.kept.set(number, is_kept);
         self.received += 1;
         self.dropped = dropped;
         self.news[0] = self.news[0].min(number);
         let ack = &header.ack;
-        let gist = (ack.next, ack.received, ack.delivered);
+        self.acknowledged = self.acknowledged.max(ack.delivered);
+        let gist = (ack.next, ack.received);
         if std::mem::replace(&mut self.latest_ack, gist) != gist {
             if self.acks.len() == WAITING_ACKS {
                 self.acks.pop_front();
@@ -90,7 +105,7 @@ impl Feedback {
         self.news.rotate_right(1);
         self.news[0] = u64::MAX;
         let len = (self.next - lowest).div_ceil(8).clamp(1, BITMAP_BYTES as u64);
-        let has = |back: u64| self.next.checked_sub(back + 1).is_some_and(|it| self.has(it));
+        let has = |back: u64| self.next.checked_sub(back + 1).is_some_and(|it| self.kept.has(it));
         let byte = |index: u64| (0..8).map(|bit| u8::from(has(8 * index + bit)) << bit).sum();
         Ack {
             next: self.next,
@@ -101,14 +116,20 @@ impl Feedback {
             bitmap: (0..len).map(byte).collect(),
         }
     }
+}
 
-    fn has(&self, number: u64) -> bool {
-        number < self.next && self.seen[(number % SEEN / 64) as usize] >> (number % 64) & 1 == 1
+impl Numbers {
+    fn new() -> Self {
+        Self(vec![0; (SEEN / 64) as usize])
     }
 
-    fn set(&mut self, number: u64, is_seen: bool) {
-        let word = &mut self.seen[(number % SEEN / 64) as usize];
-        *word = *word & !(1 << (number % 64)) | u64::from(is_seen) << (number % 64);
+    fn has(&self, number: u64) -> bool {
+        self.0[(number % SEEN / 64) as usize] >> (number % 64) & 1 == 1
+    }
+
+    fn set(&mut self, number: u64, is_set: bool) {
+        let word = &mut self.0[(number % SEEN / 64) as usize];
+        *word = *word & !(1 << (number % 64)) | u64::from(is_set) << (number % 64);
     }
 }
 
@@ -118,7 +139,8 @@ mod tests {
 
     fn note(feedback: &mut Feedback, numbers: &[u64], dropped: u32) -> Ack {
         for &number in numbers {
-            feedback.note(number, &PacketHeader::default(), Duration::from_micros(number), dropped);
+            let stamp = (Duration::from_micros(number), dropped);
+            feedback.note(number, &PacketHeader::default(), stamp, true);
         }
         feedback.ack(Duration::from_millis(1))
     }
@@ -139,6 +161,36 @@ mod tests {
     fn drops_in_our_own_socket_are_repaired_but_do_not_count_as_loss() {
         let ack = note(&mut Feedback::default(), &[0, 10], 9);
         assert!(ack.received == 11 && !ack.has(5));
+    }
+
+    #[test]
+    fn a_payload_that_finds_no_room_is_repaired_but_does_not_count_as_loss() {
+        let ack = |is_kept| {
+            let mut feedback = Feedback::default();
+            for number in [0, 1, 1] {
+                let stamp = (Duration::from_micros(number), 0);
+                feedback.note(number, &PacketHeader::default(), stamp, is_kept || number == 0);
+            }
+            feedback.ack(Duration::from_millis(1))
+        };
+        assert!(ack(true).has(1) && !ack(false).has(1));
+        assert_eq!(Ack { bitmap: ack(true).bitmap, ..ack(false) }, ack(true));
+    }
+
+    #[test]
+    fn content_does_not_decide_which_acknowledgements_wait() {
+        let waiting = |delivered_each: u64| {
+            let mut feedback = Feedback::default();
+            for number in 0..200 {
+                let delivered = number * delivered_each;
+                let ack = Ack { next: 1 + number / 2, delivered, ..Ack::default() };
+                let header = PacketHeader { ack, ..PacketHeader::default() };
+                feedback.note(number, &header, (Duration::ZERO, 0), true);
+            }
+            assert_eq!(feedback.acknowledged, 199 * delivered_each);
+            feedback.acks.iter().map(|(ack, _)| ack.next).collect::<Vec<_>>()
+        };
+        assert_eq!(waiting(0), waiting(1000));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::ring::ByteRing;
 use crate::failure::{Failure, Violation, ensure};
 
-/// The most separate stretches that wait. A packet that would add another counts as lost.
+/// The most separate stretches that wait. A payload that would add another is sent again.
 const MOST_STRETCHES: usize = 1 << 16;
 /// Room for this many is taken at the start, so that a loss seldom allocates.
 const USUAL_STRETCHES: usize = 1024;

@@ -118,18 +118,16 @@ impl<C: Cipher> Receiver<C> {
         self.on_packet(packet, sink)?.ok_or_else(|| self.altered())
     }
 
-    /// Tells this end's sender and link of a packet. `arrived` should be the kernel's time, and
-    /// `dropped` is the socket's count of datagrams that it had no room for.
+    /// Tells this end's sender and link of a packet. `stamp` has the kernel's time of its arrival, and
+    /// the socket's count of datagrams that it had no room for.
     pub fn publish(
         &self,
         arrival: &Arrival,
-        (arrived, dropped): (Duration, u32),
+        stamp: (Duration, u32),
         feedback: &mut Feedback,
         link: &mut LinkState,
     ) {
-        if arrival.is_kept {
-            feedback.note(arrival.number, &arrival.header, arrived, dropped);
-        }
+        feedback.note(arrival.number, &arrival.header, stamp, arrival.is_kept);
         feedback.delivered = self.buffer.delivered();
         link.on_signal(arrival.header.end, arrival.failure.as_ref());
     }

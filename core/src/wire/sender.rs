@@ -61,6 +61,8 @@ struct Connected<C> {
     controller: Controller,
     /// The other end's acknowledgements that have yet to be read.
     acks: VecDeque<(Ack, Duration)>,
+    /// The most that they say was delivered.
+    delivered: u64,
     /// Without padding: when a packet was last sent, what that acknowledged, and whether there has been
     /// nothing to say since the last sleep.
     latest: Duration,
@@ -98,7 +100,7 @@ pub struct SendStatus {
     pub round_trip: Option<Duration>,
     /// The bytes that it has put on the wire, with the network's headers.
     pub sent_bytes: u64,
-    /// The packets that did not arrive.
+    /// The datagrams that did not arrive.
     pub lost: u64,
 }
 
@@ -138,7 +140,7 @@ impl<C: Cipher> Sender<C> {
     /// Moves to a new connection, whose secret must be new too. It goes on shortly after `now`, with
     /// all that the other end is not known to have.
     pub fn resume(&mut self, route: &Route, secret: &PathSecret, now: Duration) {
-        self.lost_before += self.connection.log.lost;
+        self.lost_before += self.connection.lost();
         self.connection = Connected::new(&self.path, route, secret, now);
         self.buffer.rewind();
         self.pacer.resume(now);
@@ -167,7 +169,7 @@ impl<C: Cipher> Sender<C> {
             is_low: self.tick.header.is_low,
             round_trip: log.newest().map(|newest| newest.round_trip),
             sent_bytes: self.sent_bytes,
-            lost: self.lost_before + log.lost,
+            lost: self.lost_before + self.connection.lost(),
         }
     }
 
@@ -176,14 +178,18 @@ impl<C: Cipher> Sender<C> {
         if self.connection.acks.is_empty() {
             std::mem::swap(&mut self.connection.acks, &mut feedback.acks);
         }
+        let delivered = std::mem::take(&mut feedback.acknowledged);
+        self.connection.delivered = self.connection.delivered.max(delivered);
     }
 
     /// Says what to do next. `horizon` is the link's [own](LinkState::horizon).
     pub fn poll(&mut self, now: Duration, horizon: Duration) -> Result<SendStep, PathFault> {
-        let Connected { log, controller, acks, .. } = &mut self.connection;
+        let Connected { log, controller, acks, delivered, .. } = &mut self.connection;
+        self.buffer.on_delivered(std::mem::take(delivered))?;
         for (ack, arrived) in acks.drain(..) {
-            self.buffer.on_delivered(ack.delivered)?;
-            if let Some(sample) = log.on_ack(&ack, arrived, |lost| self.buffer.on_lost(lost))? {
+            let sample = log.on_ack(&ack, arrived, |lost| self.buffer.on_lost(lost))?;
+            // Without padding, what is delivered is what the program needed and not what the link carries.
+            if let Some(sample) = sample.filter(|_| self.path.mode.is_padded()) {
                 controller.on_sample(sample, now);
             }
         }
@@ -354,11 +360,17 @@ impl<C: Cipher> Connected<C> {
             log: SentLog::new(now, in_flight as usize),
             controller: Controller::new(ceiling, measured, now),
             acks: VecDeque::with_capacity(WAITING_ACKS),
+            delivered: 0,
             latest: now,
             acknowledged: 0,
             is_idle: false,
             is_finished: false,
         }
+    }
+
+    /// TCP loses nothing, though a rare acknowledgement may not reach back to every packet.
+    fn lost(&self) -> u64 {
+        if self.transport == Transport::Tcp { 0 } else { self.log.lost }
     }
 }
 
