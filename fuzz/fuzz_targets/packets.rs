@@ -1,7 +1,7 @@
-//! See [`evenbeat_fuzz::records`].
+//! See [`evenbeat_fuzz::packets`].
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    evenbeat_fuzz::records::check(input);
+    evenbeat_fuzz::packets::check(input);
 });

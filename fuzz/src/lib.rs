@@ -17,12 +17,13 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
+pub mod addresses;
 pub mod code_objects;
 pub mod commands;
 pub mod cuda_images;
 pub mod instructions;
 pub mod key_files;
-pub mod records;
+pub mod packets;
 pub mod reports;
 pub mod requests;
 pub mod schedules;
@@ -35,7 +36,8 @@ macro_rules! targets {
 
 /// Every target.
 pub const TARGETS: &[Target] = targets! {
-    code_objects commands cuda_images instructions key_files records reports requests schedules
+    addresses code_objects commands cuda_images instructions key_files packets reports requests
+    schedules
 };
 
 #[cfg(test)]

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use evenbeat_core::client::Client;
 use evenbeat_core::device::{DeviceInfo, Direction};
-use evenbeat_core::ending::Ending;
+use evenbeat_core::link::{LinkState, program_ended};
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::schedule::{PRESETS, Schedule, parse_duration, parse_size};
+use evenbeat_core::wire::{LARGEST_PACKET, Path, Route, Transport};
 use evenbeat_core::{codec, worker};
 
 /// The input is tried as each of them. Parameters that pass must be fit to use.
@@ -22,13 +23,15 @@ pub fn check(input: &[u8]) -> bool {
     };
     let Some(params) = params else { return is_scalar };
     assert_eq!(params.check(), Ok(()));
-    let mut ending = Ending::new(&params);
-    let end = ending.program_ended(Duration::ZERO);
-    for connection in params.ring_connections() {
-        for flow in [Direction::Up, Direction::Down].map(|way| params.flow(connection, way)) {
-            let ticks = flow.sends();
-            assert!(flow.window > 0 && ticks.tick(ticks.index_from(end)) >= end);
-            assert!(params.schedule.bytes_per_second(flow.direction).is_normal());
+    let end = program_ended(&mut [&mut LinkState::new(&params, Direction::Up)], Duration::ZERO);
+    let paths = Route::tcp_paths(&params);
+    for direction in [Direction::Up, Direction::Down] {
+        for flow in params.ring_connections().map(|connection| params.flow(connection, direction)) {
+            assert!(flow.window > 0 && flow.handovers().tick_from(end) >= end);
+        }
+        for path in (0..paths).map(|index| Path::new(&params, paths, index, direction)) {
+            assert!(path.ticks.tick_from(end) >= end && path.lead < path.ticks.period);
+            assert!(path.largest_packet(Transport::Tcp) <= LARGEST_PACKET);
         }
     }
     worker::setup(&params);

@@ -7,12 +7,11 @@ use std::time::Duration;
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_core::client::{Client, RecordContent};
 use evenbeat_core::device::{Device, DeviceInfo, Direction, GpuId, Key, Setup};
-use evenbeat_core::flow::{EndSignal, Receiver, Sender};
 use evenbeat_core::keys::{FlowSecrets, GpuSecrets};
 use evenbeat_core::params::{Connection, Flow, Mode, PerConnection, SessionParams};
-use evenbeat_core::record::{HEAD_BYTES, Header, OVERHEAD_BYTES};
+use evenbeat_core::record::{BodyCipher, HEAD_BYTES, Header, OVERHEAD_BYTES};
 use evenbeat_core::schedule::{Lane, Schedule};
-use evenbeat_core::worker::{self, CopyJob, Rings, Worker, enters_ring, ring_records};
+use evenbeat_core::worker::{self, CopyJob, Rings, Worker, ring_records};
 use evenbeat_runtime::HostCipher;
 
 pub const RECORD: usize = 1024;
@@ -94,10 +93,10 @@ struct Node {
 
 struct Links(PerConnection<[Leg; 2]>);
 
-/// Both ends of a flow, and its ring. Between GPUs, only the queue is used.
+/// A flow's ring, and the client's cipher for it. Between GPUs, only the queue is used.
 struct Leg {
-    sender: Sender<HostCipher>,
-    receiver: Receiver<HostCipher>,
+    flow: Flow,
+    cipher: BodyCipher<HostCipher>,
     queue: VecDeque<Vec<u8>>,
 }
 
@@ -114,12 +113,13 @@ impl Server {
     /// Takes a record as if from a client with the keys. Says whether the link would stay open.
     pub fn take(&mut self, (gpu, connection): Place, record: &[u8]) -> bool {
         let up = &mut self.nodes[gpu.index()].links.0[connection][0];
-        let flow = *up.sender.flow();
-        let Some((header, record)) = up.carry(record) else { return false };
-        if enters_ring(&flow, &header, !up.queue.is_empty()) {
+        // What the wire lets through says nothing of a seal or a failure that it does not have.
+        let Some((header, mut record)) = whole(record) else { return false };
+        let header = Header { gpu_counter: None, failure: false, ..header };
+        if !up.cipher.seal(header, &mut record).is_cover() {
             up.queue.push_back(record);
         }
-        up.queue.len() <= ring_records(&flow)
+        up.queue.len() <= ring_records(&up.flow)
     }
 
     /// Runs for a tick, and returns the records with content that reach the client.
@@ -134,8 +134,10 @@ impl Server {
         }
         let next = |(gpu, connection): Place| {
             let down = &mut self.nodes[gpu.index()].links.0[connection][1];
-            let record = down.queue.pop_front()?;
-            let (header, record) = down.carry(&record)?;
+            let (header, mut record) = whole(&down.queue.pop_front()?)?;
+            if !header.is_cover() {
+                down.cipher.open(&header, &mut record).ok()?;
+            }
             clear((gpu, connection), header, record)
         };
         places(&self.params).filter_map(next).collect()
@@ -183,16 +185,8 @@ impl Leg {
             Connection::Commands,
             Direction::Up,
         );
-        let sender = Sender::new(flow, &secrets).unwrap();
-        let receiver = Receiver::new(flow, &secrets);
-        (Self { sender, receiver, queue: VecDeque::new() }, secrets.gpu)
-    }
-
-    fn carry(&mut self, record: &[u8]) -> Option<(Header, Vec<u8>)> {
-        let (header, mut room) = whole(record)?;
-        self.sender.poll(TICK);
-        let mut record = self.sender.finish(TICK, header, EndSignal::default(), &mut room).to_vec();
-        Some((self.receiver.open(&mut record).ok()?.header, record))
+        let cipher = BodyCipher::new(flow, &secrets);
+        (Self { flow, cipher, queue: VecDeque::new() }, secrets.gpu)
     }
 }
 
@@ -212,10 +206,10 @@ impl Rings for Links {
 
     fn push(&mut self, connection: Connection, head: &[u8], body: &[u8]) -> bool {
         let down = &mut self.0[connection][1];
-        let fits = down.queue.len() < ring_records(down.sender.flow());
+        let fits = down.queue.len() < ring_records(&down.flow);
         if fits {
             let record = down.queue.push_back_mut([head, body].concat());
-            record.resize(down.sender.flow().record_bytes(), 0);
+            record.resize(down.flow.record_bytes(), 0);
         }
         fits
     }

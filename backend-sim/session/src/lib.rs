@@ -18,6 +18,7 @@
 //! | [`threads`], [`records`] | a path's sending and receiving threads, and their rings | make them slow, or suspend them |
 //! | [`wire`], [`network`] | the network, one way | read every packet, and lose, delay or tamper with any |
 //! | [`link`] | the threads that close and resume a link | choose what an attempt to resume meets |
+//! | [`bare`] | the client and the GPUs | run a link alone, for long or at a high rate |
 //! | [`node`] | the server's share of one GPU | stall or kill its worker |
 //! | [`cpu`], [`rings`] | the worker's thread, its copy threads and its shared memory | make them slow, and read what waits |
 //! | [`bus`], [`monitor`] | an observer of the driver | read every call, and check rules on them |
@@ -29,6 +30,7 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs)]
 
+pub mod bare;
 pub mod bus;
 mod calls;
 pub mod cpu;

@@ -6,7 +6,6 @@ use std::time::Duration;
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::client::Client;
 use evenbeat_core::device::{Device, GpuId};
-
 use evenbeat_core::length::Length;
 use evenbeat_core::link::{AttemptStage, FirstBreak, program_ended};
 use evenbeat_core::params::{Connection, Mode, SessionParams};
@@ -69,6 +68,8 @@ pub struct SimSession {
     supervisors: Vec<Supervisor>,
     first_break: FirstBreak,
     idle: Duration,
+    /// The clock stops then, though nothing may be due.
+    alarm: Duration,
 }
 
 impl SimSession {
@@ -78,6 +79,12 @@ impl SimSession {
 
     pub fn with_gpu(params: SessionParams, config: &SimConfig) -> Self {
         Self::with_servers(params, 1, config)
+    }
+
+    /// With one server, whose packets travel in this way.
+    pub fn over(transport: Transport, params: SessionParams) -> Self {
+        let route = Route::unlimited(&params, transport);
+        Self::with_route(params, 1, &SimConfig::default(), route)
     }
 
     /// Each server has the parameters' number of GPUs, and each GPU a seed of its own. Packets travel as
@@ -118,6 +125,7 @@ impl SimSession {
             follows_servers: false,
             first_break: FirstBreak::default(),
             idle: IDLE,
+            alarm: Duration::ZERO,
         }
     }
 
@@ -154,6 +162,7 @@ impl SimSession {
     }
 
     pub fn run_to(&mut self, time: Duration) {
+        self.alarm = time;
         self.run_until(|sim| sim.now >= time);
     }
 
@@ -189,11 +198,18 @@ impl SimSession {
         self.links[server].dial = dial;
     }
 
+    /// Server by server, those up and then those down.
+    pub fn wires(&self) -> impl Iterator<Item = &Wire> {
+        self.links.iter().flat_map(SimLink::wires)
+    }
+
+    pub fn wires_mut(&mut self) -> impl Iterator<Item = &mut Wire> {
+        self.links.iter_mut().flat_map(SimLink::wires_mut)
+    }
+
     /// The time and size of every packet, wire by wire.
     pub fn wire_trace(&self) -> Vec<Vec<(Duration, usize)>> {
-        let sizes =
-            |wire: &Wire| wire.log.iter().map(|(time, packet)| (*time, packet.len())).collect();
-        self.links.iter().flat_map(SimLink::wires).map(sizes).collect()
+        self.wires().map(Wire::trace).collect()
     }
 
     /// Every call once the opening phase is over, GPU by GPU.
@@ -239,6 +255,7 @@ impl SimSession {
             .flat_map(|node| {
                 [node.worker_due, node.gpu_due.filter(|_| !padded && node.nap.is_zero())]
             })
+            .chain([Some(self.alarm).filter(|&alarm| alarm > now)])
             .flatten()
             .fold(on_wire, Duration::min)
             .max(self.now);

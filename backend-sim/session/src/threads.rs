@@ -3,7 +3,7 @@
 //! Like the runtime's, they decide nothing: they do what the core's [`Sender`] and [`Receiver`] say. Where
 //! a real thread would block, these note when to go on. A test can make them slow, as a busy machine would.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use evenbeat_core::wire::{
     Wait,
 };
 
-use crate::nonces::Watched;
+use crate::nonces::WatchedPackets;
 use crate::records::{Adapter, InHand, Records};
 
 /// What the threads of one end of a path share.
@@ -36,7 +36,7 @@ pub struct SendThread {
     pub source_locked: Range<Duration>,
     /// In this time it does not run, and no timeout fires.
     pub suspended: Range<Duration>,
-    pub sender: Sender<Watched>,
+    pub sender: Sender<WatchedPackets>,
     in_hand: InHand,
     /// What it does next, and when.
     next: Next,
@@ -70,7 +70,7 @@ pub struct ReceiveThread {
     pub sink_full: Range<Duration>,
     /// The datagrams that its socket holds. It drops and counts any more.
     pub socket_room: usize,
-    pub receiver: Receiver<Watched>,
+    pub receiver: Receiver<WatchedPackets>,
     in_hand: InHand,
     /// What has come and has not been read: datagrams with their times and the drops before them, and
     /// the bytes of TCP with the time of the latest.
@@ -78,6 +78,9 @@ pub struct ReceiveThread {
     dropped: u32,
     pub(crate) stream: (Duration, Vec<u8>),
     is_running: bool,
+    /// The checksums of the packets that were sent on this connection, unless its wire keeps no log.
+    pub(crate) genuine: BTreeSet<u64>,
+    pub(crate) checks_packets: bool,
 }
 
 impl SendThread {
@@ -223,12 +226,15 @@ impl ReceiveThread {
             dropped: 0,
             stream: Default::default(),
             is_running: true,
+            genuine: BTreeSet::new(),
+            checks_packets: true,
         }
     }
 
     pub(crate) fn resume(&mut self, route: &Route, secret: &PathSecret) {
         self.receiver.resume(route, secret);
         self.datagrams.clear();
+        self.genuine.clear();
         self.dropped = 0;
         self.stream.1.clear();
         self.is_running = true;
@@ -286,8 +292,12 @@ impl ReceiveThread {
         if self.receiver.is_stalled() {
             self.receiver.retry(sink)?;
         }
+        let is_genuine =
+            |packet: &[u8]| !self.checks_packets || self.genuine.contains(&checksum(packet));
         while let Some((arrived, dropped, mut bytes)) = self.datagrams.pop_front() {
+            let is_genuine = is_genuine(&bytes);
             if let Some(arrival) = self.receiver.on_datagram(&mut bytes, sink)? {
+                assert!(is_genuine, "tampering went unnoticed");
                 return Ok(Some((arrival, (arrived, dropped))));
             }
         }
@@ -295,7 +305,9 @@ impl ReceiveThread {
         let len = bytes.first_chunk().map(|&frame| self.receiver.framed_len(frame)).transpose()?;
         match len.map(|len| FRAME_BYTES + len).filter(|&end| end <= bytes.len()) {
             Some(end) => {
+                let is_genuine = is_genuine(&bytes[..end]);
                 let arrival = self.receiver.on_framed(&mut bytes[FRAME_BYTES..end], sink)?;
+                assert!(is_genuine, "tampering went unnoticed");
                 bytes.drain(..end);
                 Ok(Some((arrival, (*arrived, self.dropped))))
             }
@@ -303,6 +315,13 @@ impl ReceiveThread {
             None => Ok(None),
         }
     }
+}
+
+/// Any one flipped bit changes it.
+pub(crate) fn checksum(packet: &[u8]) -> u64 {
+    let (words, rest) = packet.as_chunks();
+    let start = rest.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
+    words.iter().fold(start, |sum, &word| sum.wrapping_add(u64::from_le_bytes(word)))
 }
 
 /// The first moment from `time` on that is not in a pause.

@@ -14,7 +14,7 @@ use evenbeat_core::wire::{FRAME_BYTES, Path, PathSecret, Route, Transport};
 use crate::network::Network;
 use crate::nonces::Watched;
 use crate::records::Records;
-use crate::threads::{Output, ReceiveThread, SendThread, Surroundings};
+use crate::threads::{Output, ReceiveThread, SendThread, Surroundings, checksum};
 
 /// What a hostile relay does to one packet.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +37,7 @@ pub struct Wire {
     pub network: Network,
     /// When each packet was sent, and its bytes. One on TCP starts with its length.
     pub log: Vec<(Duration, Vec<u8>)>,
-    /// A long session can do without that.
+    /// A long session can do without that, and without the check that only those packets verify.
     pub keeps_log: bool,
     /// Strikes the first packet that is sent at or after a time.
     pub attack: Option<(Duration, Attack)>,
@@ -76,6 +76,16 @@ impl Wire {
             secret,
             path,
         }
+    }
+
+    /// How its packets travel on the present connection.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// The time and size of each packet in its log.
+    pub fn trace(&self) -> Vec<(Duration, usize)> {
+        self.log.iter().map(|(time, packet)| (*time, packet.len())).collect()
     }
 
     /// The relay sends a packet of its own choosing.
@@ -181,7 +191,11 @@ impl Wire {
 
     /// Logs a packet, and passes it on as the relay sees fit.
     fn relay(&mut self, now: Duration, mut packet: Vec<u8>, is_framed: bool) {
-        self.log.extend(self.keeps_log.then(|| (now, packet.clone())));
+        self.receiving.checks_packets = self.keeps_log;
+        if self.keeps_log {
+            self.receiving.genuine.insert(checksum(&packet));
+            self.log.push((now, packet.clone()));
+        }
         if is_framed != (self.transport == Transport::Tcp) {
             return self.transmit(now, packet, is_framed);
         }

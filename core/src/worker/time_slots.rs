@@ -261,7 +261,8 @@ mod tests {
 
     #[test]
     fn calls_wait_for_the_slots_before_them_but_never_beyond_half_a_stage_budget() {
-        let mut slots = TimeSlots::new(&SessionParams::default());
+        let schedule = crate::schedule::Schedule::preset("wan").unwrap();
+        let mut slots = TimeSlots::new(&SessionParams { schedule, ..SessionParams::default() });
         let mut task = |micros, length| {
             slots.begin_task(Duration::from_micros(micros));
             let start = slots.take(length).as_micros();

@@ -210,8 +210,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn on_the_default_schedule_no_call_follows_a_move_closely() {
-        let mut timetable = Timetable::new(&SessionParams::default());
+    fn on_the_wan_schedule_no_call_follows_a_move_closely() {
+        let schedule = crate::schedule::Schedule::preset("wan").unwrap();
+        let mut timetable = Timetable::new(&SessionParams { schedule, ..SessionParams::default() });
         let mut pauses = Vec::new();
         while pauses.len() < 20 {
             let now = timetable.due();

@@ -215,7 +215,7 @@ fn branches_run_side_by_side() {
 #[test]
 fn a_replay_sends_under_a_hundredth_of_the_bytes_of_its_launches() {
     for reaches in [&[1][..], &[7, 8, 9]] {
-        // Without padding, the size of a record is that of its content.
+        // Without padding, a packet is its content and at least 64 bytes more.
         let mut sim = SimSession::new(params(Mode::Baseline, 1, Length::Ladder));
         sim.load_probe();
         let stream = sim.stream();
@@ -229,10 +229,10 @@ fn a_replay_sends_under_a_hundredth_of_the_bytes_of_its_launches() {
         let mut sent = |enqueue: &dyn Fn(&mut SimSession)| {
             sim.enqueue(stream, Op::Gpu(GpuOp::Fill { to: out, pattern: [9; 4] }));
             sim.settle_all();
-            let records = sim.nodes[0].up[0].log.len();
+            let records = sim.links[0].up[0].log.len();
             enqueue(&mut sim);
             sim.settle_all();
-            let bytes = sim.nodes[0].up[0].log[records..]
+            let bytes = sim.links[0].up[0].log[records..]
                 .iter()
                 .map(|(_, record)| record.len() - 64)
                 .sum::<usize>();

@@ -147,10 +147,7 @@ fn within_a_server_a_copy_is_sealed_and_needs_nothing_of_the_client() {
         sim.settle_all();
         // From here the client hears nothing for a while.
         let deaf = sim.now..sim.now + ms(80);
-        sim.nodes
-            .iter_mut()
-            .flat_map(|node| &mut node.down)
-            .for_each(|wire| wire.stall = deaf.clone());
+        sim.links.iter_mut().for_each(|link| link.down[0].network.stall = deaf.clone());
         let arrived = sim.copy_to_peer((sender, from), (receiver, to));
         sim.enqueue(follower, Op::Wait(arrived));
         let start = sim.enqueue(sender, Op::Stamp);

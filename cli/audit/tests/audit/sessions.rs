@@ -1,7 +1,6 @@
 //! The attack on whole sessions under virtual time: it beats `baseline`, fails against `encrypted`,
 //! and succeeds again when any one defence is taken away.
 
-use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
@@ -12,21 +11,19 @@ use evenbeat_audit::trace::{Batch, Channel, Observation, Observer};
 use evenbeat_audit::trials::{Plan, record, time_inputs};
 use evenbeat_audit::victims::{Gpu, Victim};
 use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::device::{Builtin, Direction, Key};
-use evenbeat_core::keys::FlowSecrets;
-use evenbeat_core::params::{Connection, Mode, SessionParams};
+use evenbeat_core::device::{Builtin, Direction};
+use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::schedule::Schedule;
-use evenbeat_sim_session::nonces::Watched;
 use evenbeat_sim_session::sim::SimSession;
-use evenbeat_sim_session::wire::Wire;
 use rand::SeedableRng;
 
 const TICK: Duration = Duration::from_micros(500);
 const WINDOW: Duration = Duration::from_millis(20);
-const COMMANDS_UP: Channel = Channel::Wire(0, Direction::Up);
+const UP: Channel = Channel::Wire(0, Direction::Up);
 
 fn params(mode: Mode) -> SessionParams {
-    let mut schedule = Schedule { launches: 64, opening: WINDOW, ..Schedule::default() };
+    let mut schedule =
+        Schedule { launches: 64, opening: WINDOW, ..Schedule::preset("wan").unwrap() };
     for lane in [&mut schedule.commands, &mut schedule.up, &mut schedule.down] {
         (lane.interval, lane.record) = (TICK, 8 << 10);
     }
@@ -67,38 +64,29 @@ fn each_victim_gives_its_secret_away_in_baseline_and_not_in_encrypted() {
 
 #[test]
 fn padding_alone_or_cover_alone_does_not_pass() {
-    // One flow of an `encrypted` session keeps its ticks, and loses its padding and its cover.
-    let mut sim = SimSession::new(params(Mode::Encrypted));
-    let flow = params(Mode::Batched).flow(Connection::Commands, Direction::Up);
-    let secrets = FlowSecrets::derive::<Watched>(&Key([1; 32]), 0, flow.connection, flow.direction);
-    sim.nodes[0].up[0] = Wire::new(flow, &secrets, TICK / 3);
-    // The simulated session's own parameters say only whether a sender may let its tick pass.
-    sim.params.mode = Mode::Batched;
-    let bare = trials(Simulated::of_victim(&Victim::ALL[1], sim).unwrap(), Mode::Encrypted);
+    // What a `batched` client sends is gathered into a packet a tick, with or without each defence.
+    let testbed = Simulated::start(&Victim::ALL[1], &params(Mode::Batched), &SimConfig::default());
+    let bare = trials(testbed.unwrap(), Mode::Batched);
+    let tick = TICK.as_nanos() as u64;
 
     let leaks_with = |padding: bool, cover: bool| {
         let mut batch = bare.clone();
         for trial in batch.rounds.iter_mut().flatten() {
-            let tick = TICK.as_nanos() as u64;
-            let sent = trial.observations.iter().filter(|seen| seen.channel == COMMANDS_UP);
-            let times: BTreeSet<_> = sent.map(|seen| seen.time).collect();
-            let ticks =
-                (times.first().unwrap() % tick..WINDOW.as_nanos() as u64).step_by(tick as usize);
-            let idle = ticks.filter(|time| cover && !times.contains(time));
-            let empty = |time| Observation { time, channel: COMMANDS_UP, bytes: 64, took: 0 };
-            trial.observations.extend(idle.map(empty));
-            trial.observations.sort_by_key(|seen| seen.time);
-            for seen in
-                trial.observations.iter_mut().filter(|seen| padding && seen.channel == COMMANDS_UP)
-            {
-                seen.bytes = flow.record_bytes() as u32;
-            }
+            let packet = |index: u64| {
+                let sent = trial.observations.iter().filter(|seen| seen.channel == UP);
+                let in_tick = sent.filter(|seen| seen.time / tick == index);
+                let content: u32 = in_tick.map(|seen| seen.bytes).sum();
+                let bytes = if padding { 16 << 10 } else { 64 + content };
+                let time = index * tick;
+                (cover || content > 0).then_some(Observation { time, channel: UP, bytes, took: 0 })
+            };
+            trial.observations = (0..WINDOW.as_nanos() as u64 / tick).filter_map(packet).collect();
         }
-        findings(&batch).map(|found| found.leak)
+        attack(&[&batch], UP.observer(), WINDOW).unwrap().leak
     };
-    assert_eq!(leaks_with(false, true), [true, false], "without padding");
-    assert_eq!(leaks_with(true, false), [true, false], "without cover");
-    assert_eq!(leaks_with(true, true), [false, false]);
+    assert!(leaks_with(false, true), "without padding");
+    assert!(leaks_with(true, false), "without cover");
+    assert!(!leaks_with(true, true));
 }
 
 #[test]

@@ -6,20 +6,20 @@ use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
 use evenbeat_core::link::{AttemptStage, CutReason, LinkError};
-use evenbeat_sim_session::link::Path;
+use evenbeat_sim_session::link::Dial;
 use evenbeat_sim_session::sim::{SimSession, ms};
 
-use crate::{lost, secs, sent_from, slow_session};
+use crate::{down, lost, secs, sent_from, slow_session};
 
-/// A tick of the commands, at which the tests cut the link.
+/// When the tests cut the link.
 const CUT: Duration = secs(1);
-const UNREACHABLE: Path = Path::Hangs(AttemptStage::Connect);
+const UNREACHABLE: Dial = Dial::Hangs(AttemptStage::Connect);
 
 /// A session whose connections have just closed.
-fn cut_session(grace: Duration, path: Path) -> SimSession {
+fn cut_session(grace: Duration, dial: Dial) -> SimSession {
     let mut sim = slow_session(|params| params.grace = grace);
     sim.run_to(CUT);
-    sim.reset(0, path);
+    sim.reset(0, dial);
     sim
 }
 
@@ -37,7 +37,7 @@ fn both_ends_give_up_when_the_grace_period_is_over() {
     let mut sim = cut_session(secs(13), UNREACHABLE);
     run_out(&mut sim);
     let words =
-        "a connection closed before the session's last record, and it did not resume within 13s";
+        "a connection closed before the session's last packet, and it did not resume within 13s";
     assert_eq!(lost(&sim.links[0].server, words), CUT + secs(13));
     assert_eq!(lost(&sim.links[0].client, words), CUT + secs(13));
     assert!(
@@ -49,7 +49,7 @@ fn both_ends_give_up_when_the_grace_period_is_over() {
 fn a_link_resumes_up_to_the_end_of_its_grace_period() {
     let mut sim = cut_session(secs(10), UNREACHABLE);
     sim.run_to(CUT + ms(9600));
-    sim.links[0].path = Path::Open;
+    sim.links[0].dial = Dial::Open;
     sim.run_to(secs(60));
     assert_eq!(attempts(&sim), [0, 3250, 6500, 9750]);
     assert_eq!((&sim.links[0].server.outcome, &sim.process.failure), (&None, &None));
@@ -57,7 +57,7 @@ fn a_link_resumes_up_to_the_end_of_its_grace_period() {
 
 #[test]
 fn with_no_grace_period_a_cut_link_is_lost_at_once() {
-    let mut sim = cut_session(Duration::ZERO, Path::Open);
+    let mut sim = cut_session(Duration::ZERO, Dial::Open);
     run_out(&mut sim);
     let failure = Failure::from(LinkError::Cut(CutReason::Closed));
     for end in [&sim.links[0].client, &sim.links[0].server] {
@@ -74,7 +74,7 @@ fn each_stage_of_an_attempt_has_its_timeout_within_the_grace_period() {
         (AttemptStage::Greet, 20_600, [0, 10_250, 20_500], 21_000),
         (AttemptStage::Answer, 40_600, [0, 20_250, 40_500], 43_750),
     ] {
-        let mut sim = cut_session(ms(grace), Path::Hangs(stage));
+        let mut sim = cut_session(ms(grace), Dial::Hangs(stage));
         run_out(&mut sim);
         assert_eq!(attempts(&sim), starts, "{stage:?}");
         assert_eq!(lost(&sim.links[0].client, "did not resume"), CUT + ms(gives_up), "{stage:?}");
@@ -83,7 +83,7 @@ fn each_stage_of_an_attempt_has_its_timeout_within_the_grace_period() {
 
 #[test]
 fn where_nothing_listens_the_client_waits_a_sixth_of_the_grace_period() {
-    let mut sim = cut_session(secs(30), Path::NothingListens);
+    let mut sim = cut_session(secs(30), Dial::NothingListens);
     run_out(&mut sim);
     assert_eq!(attempts(&sim), (0..=21).map(|count| count * 250).collect::<Vec<_>>());
     assert_eq!(lost(&sim.links[0].client, "nothing listens"), CUT + ms(5250));
@@ -91,34 +91,36 @@ fn where_nothing_listens_the_client_waits_a_sixth_of_the_grace_period() {
 
 #[test]
 fn that_wait_starts_again_after_an_attempt_that_fails_in_another_way() {
-    let mut sim = cut_session(secs(30), Path::NothingListens);
+    let mut sim = cut_session(secs(30), Dial::NothingListens);
     sim.run_to(CUT + ms(3900));
-    sim.links[0].path = UNREACHABLE;
+    sim.links[0].dial = UNREACHABLE;
     sim.run_to(CUT + ms(4100));
-    sim.links[0].path = Path::NothingListens;
+    sim.links[0].dial = Dial::NothingListens;
     run_out(&mut sim);
     assert_eq!(lost(&sim.links[0].client, "nothing listens"), CUT + ms(7250 + 5250));
 }
 
 #[test]
 fn a_server_that_refuses_is_not_asked_again() {
-    let mut sim = cut_session(secs(30), Path::Rejects);
+    let mut sim = cut_session(secs(30), Dial::Rejects);
     run_out(&mut sim);
     assert_eq!(lost(&sim.links[0].client, "the server will not resume it"), CUT);
 }
 
 #[test]
 fn a_link_that_resumes_but_carries_nothing_gets_no_new_grace_period() {
-    let mut sim = cut_session(secs(12), Path::LosesRecords(Direction::Down));
+    let mut sim = cut_session(secs(12), Dial::LosesPackets(Direction::Down));
     sim.run_to(secs(100));
-    // Each new set of connections falls silent after 5.1 s.
-    assert_eq!(attempts(&sim), [0, 5100, 10_200]);
-    assert_eq!(lost(&sim.links[0].client, "did not resume within 12s"), CUT + ms(15_300));
+    // Each new set of connections is given up at the first packet after 5 s.
+    let ended = lost(&sim.links[0].client, "did not resume within 12s");
+    let times: Vec<_> = sim.links[0].attempts.iter().copied().chain([ended]).collect();
+    assert_eq!((times.len(), times[0]), (4, CUT));
+    assert!(times.windows(2).all(|pair| (secs(5)..ms(5160)).contains(&(pair[1] - pair[0]))));
 }
 
 #[test]
-fn a_link_that_has_carried_records_again_gets_a_new_grace_period() {
-    let mut sim = cut_session(secs(13), Path::Open);
+fn a_link_that_has_carried_packets_again_gets_a_new_grace_period() {
+    let mut sim = cut_session(secs(13), Dial::Open);
     sim.run_to(secs(10));
     sim.reset(0, UNREACHABLE);
     run_out(&mut sim);
@@ -127,11 +129,11 @@ fn a_link_that_has_carried_records_again_gets_a_new_grace_period() {
 
 #[test]
 fn a_redial_makes_the_server_give_up_connections_that_it_thought_sound() {
-    let mut sim = cut_session(secs(30), Path::Open);
+    let mut sim = cut_session(secs(30), Dial::Open);
     sim.run_to(secs(2));
-    sim.sever(0, Path::Open);
-    // The server's receivers cannot time out, so only the client notices.
-    sim.nodes[0].up.iter_mut().for_each(|wire| wire.receiving.suspended = secs(2)..secs(8));
+    sim.sever(0, Dial::Open);
+    // It is a sender that notices silence, so only the client does.
+    down(&mut sim).sending.suspended = secs(2)..secs(8);
     sim.run_to(secs(20));
     assert_eq!(sim.links[0].server.cuts[1].1, CutReason::Redialled);
     assert_eq!((sim.links[0].attempts.len(), &sim.process.failure), (2, &None));
@@ -162,9 +164,9 @@ fn a_server_waits_no_longer_than_its_session_lasts_and_the_client_learns_that_it
     sim.run_to(CUT);
     sim.reset(0, UNREACHABLE);
     sim.run_to(secs(4));
-    sim.links[0].path = Path::Open;
+    sim.links[0].dial = Dial::Open;
     run_out(&mut sim);
     assert_eq!(sim.links[0].server.outcome, Some((secs(3), Ok(()))));
     assert_eq!(sim.links[0].client.outcome, Some((CUT + ms(3250), Ok(()))));
-    assert_eq!(sent_from(&sim.nodes[0].up[0], CUT + ms(1)), []);
+    assert_eq!(sent_from(&sim.links[0].up[0], CUT + ms(1)), []);
 }

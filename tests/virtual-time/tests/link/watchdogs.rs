@@ -1,17 +1,17 @@
-//! A flow that falls silent cuts its link, and one that falls far behind breaks it.
+//! A path that falls silent cuts its link. One that is only slow does not.
 
 use std::time::Duration;
 
+use evenbeat_core::length::Length;
 use evenbeat_core::link::{CutReason, LinkError};
 use evenbeat_core::params::Mode;
-use evenbeat_sim_session::link::{LinkEnd, Path};
+use evenbeat_core::wire::Transport;
+use evenbeat_sim_session::link::{Dial, LinkEnd};
 use evenbeat_sim_session::sim::{SimSession, ms};
-use evenbeat_sim_session::wire::Attack;
 
-use crate::{commands, every, lost, secs, slow_session};
+use crate::{down, every, lost, secs, slow_session, slow_session_over, up};
 
 const SILENCE: CutReason = CutReason::Silence(secs(5));
-const TOO_SLOW: &str = "10 s behind its schedule";
 
 /// Runs on, and asserts that neither end has lost the link.
 #[track_caller]
@@ -21,126 +21,107 @@ fn survives_to(sim: &mut SimSession, time: Duration) {
     assert_eq!((&link.client.outcome, &link.server.outcome), (&None, &None));
 }
 
-/// Makes the delay of commands grow from a time on, in steps that are too short to be silence.
-fn fall_behind(sim: &mut SimSession, from: Duration, lag: Duration) {
-    for step in 1..=3 {
-        sim.run_to(from + secs(step.into()));
-        commands(sim).delay = lag / 3 * step;
-    }
-    commands(sim).delay = lag;
-}
-
 #[test]
-fn a_receiver_bears_5_s_of_silence_beyond_its_period_and_then_the_link_resumes() {
-    // The last record before the stall arrives at 1 s.
-    for (stall_ends, cuts) in [(ms(6100), vec![]), (ms(6101), vec![(ms(6100), SILENCE)])] {
+fn a_sender_bears_5_s_with_nothing_acknowledged_and_then_the_link_resumes() {
+    // The last packet before the blackout arrives at 999 ms.
+    for (ends, cuts) in [(ms(5600), vec![]), (ms(6000), vec![(5999, SILENCE)])] {
         let mut sim = slow_session(|_| {});
-        commands(&mut sim).stall = ms(1050)..stall_ends;
+        up(&mut sim).network.blackout = ms(1050)..ends;
         survives_to(&mut sim, secs(20));
-        assert_eq!(sim.links[0].server.cuts, cuts);
-        assert_eq!(sim.links[0].attempts.len(), cuts.len());
+        let server = sim.links[0].server.cuts.iter();
+        let in_millis: Vec<_> = server.map(|(time, why)| (time.as_millis(), why.clone())).collect();
+        assert_eq!((sim.links[0].attempts.len(), in_millis), (cuts.len(), cuts));
     }
 }
 
 #[test]
 fn a_write_may_block_for_5_s() {
-    for (blocks, cuts) in [(ms(5000), vec![]), (ms(5001), vec![(ms(6000), SILENCE)])] {
-        let mut sim = slow_session(|_| {});
+    for (blocks, cuts) in [(ms(4900), vec![]), (secs(60), vec![(ms(5999), SILENCE)])] {
+        let mut sim = slow_session_over(Transport::Tcp, |_| {});
         sim.run_to(ms(950));
-        commands(&mut sim).sending.write_time = blocks;
+        up(&mut sim).sending.write_time = blocks;
         sim.run_to(ms(1050));
-        commands(&mut sim).sending.write_time = Duration::ZERO;
+        up(&mut sim).sending.write_time = Duration::ZERO;
         // The server would notice the silence first.
-        commands(&mut sim).receiving.suspended = ms(1050)..ms(6000);
+        down(&mut sim).sending.suspended = ms(5800)..ms(6000);
         survives_to(&mut sim, secs(20));
         assert_eq!(sim.links[0].client.cuts, cuts);
     }
 }
 
 #[test]
-fn a_sender_that_wakes_from_a_long_suspension_resumes_and_is_not_too_slow() {
+fn a_sender_that_wakes_from_a_long_suspension_resumes() {
     let mut sim = slow_session(|_| {});
-    commands(&mut sim).sending.suspended = ms(1050)..secs(13);
-    commands(&mut sim).receiving.suspended = ms(1050)..secs(14);
+    up(&mut sim).sending.suspended = ms(1050)..secs(13);
+    down(&mut sim).sending.suspended = ms(1050)..secs(14);
     survives_to(&mut sim, secs(30));
     assert_eq!(sim.links[0].client.cuts, [(secs(13), SILENCE)]);
 }
 
 #[test]
-fn a_receiver_that_wakes_to_old_records_resumes_and_is_not_too_slow() {
+fn a_link_outlasts_a_long_suspension_of_a_receiver() {
     let mut sim = slow_session(|_| {});
-    commands(&mut sim).receiving.suspended = ms(1050)..secs(13);
-    survives_to(&mut sim, secs(30));
-    assert_eq!(sim.links[0].server.cuts, [(secs(13), SILENCE)]);
+    up(&mut sim).receiving.suspended = ms(1050)..secs(13);
+    survives_to(&mut sim, secs(60));
+    let attempts: Vec<_> = sim.links[0].attempts.iter().map(Duration::as_secs).collect();
+    assert_eq!((attempts, &sim.links[0].server.cuts[0].1), (vec![5, 11], &SILENCE));
 }
 
 #[test]
-fn a_sender_that_falls_10_s_behind_breaks_the_link() {
-    let mut sim = slow_session(|_| {});
-    // Each record loses a second. The tenth, which was due at 0.9 s, is written by 11 s.
-    commands(&mut sim).sending.write_time = ms(1100);
-    sim.run_until(|sim| sim.links[0].client.state.broken().is_some());
-    assert_eq!(sim.now.as_millis(), 11_000);
-    sim.finish();
-    lost(&sim.links[0].client, TOO_SLOW);
+fn a_sender_that_cannot_keep_its_rate_slows_the_job_and_never_ends_it() {
+    let mut sim = slow_session_over(Transport::Tcp, |_| {});
+    // Each packet loses a second.
+    up(&mut sim).sending.write_time = ms(1100);
+    let stream = sim.stream();
+    let region = sim.allocate(40_000);
+    sim.upload(stream, region, &[7; 40_000]);
+    assert!(sim.read(stream, region) == [7; 40_000] && sim.now > secs(35));
     assert_eq!(sim.links[0].attempts, []);
 }
 
 #[test]
-fn a_receiver_bears_10_s_of_lag_and_a_thousandth_for_drift() {
-    // The first record with the whole lag is due 3 s after it starts to grow.
-    for (from, borne) in [(secs(7), ms(10_010)), (secs(197), ms(10_200))] {
-        let mut sim = slow_session(|_| {});
-        fall_behind(&mut sim, from, borne);
-        survives_to(&mut sim, from + secs(30));
-        assert_eq!(sim.links[0].attempts, []);
-
-        let mut sim = slow_session(|_| {});
-        fall_behind(&mut sim, from, borne + ms(1));
-        sim.run_to(from + secs(30));
-        lost(&sim.links[0].server, TOO_SLOW);
-        lost(&sim.links[0].client, TOO_SLOW);
+fn packets_may_be_held_up_for_30_s() {
+    for (steps, is_cut) in [(9, false), (11, true)] {
+        let mut sim = slow_session(|params| params.length = Length::Fixed(secs(100)));
+        // Each step is too short to be silence.
+        for step in 1..=steps {
+            sim.run_to(secs(step));
+            up(&mut sim).network.delay = secs(3 * step);
+        }
+        sim.run_until(|sim| sim.now >= secs(90) || !sim.links[0].attempts.is_empty());
+        let link = &sim.links[0];
+        let mut cuts = link.client.cuts.iter().chain(&link.server.cuts);
+        assert_eq!(cuts.any(|(_, why)| *why == CutReason::Delay(secs(30))), is_cut);
+        assert_eq!(link.attempts.len(), is_cut.into());
     }
 }
 
 #[test]
-fn a_flow_without_padding_has_no_schedule_to_fall_behind() {
-    let mut sim = slow_session(|params| params.mode = Mode::Baseline);
-    sim.poll_every(ms(100));
-    survives_to(&mut sim, secs(19));
-}
-
-#[test]
-fn a_broken_link_waits_a_second_for_the_other_ends_last_records() {
+fn a_broken_link_waits_a_second_for_the_other_ends_last_packet() {
     let mut sim = slow_session(|_| {});
     sim.run_to(ms(1050));
-    sim.sever(0, Path::Open);
+    sim.sever(0, Dial::Open);
     sim.links[0].client.state.break_off(LinkError::CutShort);
     sim.run_until(|sim| sim.links[0].client.outcome.is_some());
-    // Its own last records leave at 1.1 s.
-    assert_eq!(lost(&sim.links[0].client, "cut the session short"), ms(2100));
+    // Its own leaves at 1099 ms.
+    assert_eq!(lost(&sim.links[0].client, "cut the session short"), ms(2099));
 }
 
 #[test]
-fn a_sound_link_waits_20_s_for_the_other_ends_last_records() {
-    let mut sim = slow_session(|params| params.mode = Mode::Baseline);
-    sim.poll_every(ms(100));
-    // The server never learns of the end, and its heartbeats go on.
-    commands(&mut sim).receiving.suspended = ms(0)..secs(60);
-    sim.run_to(ms(1010));
-    sim.end_program();
-    sim.run_to(secs(15));
-    sim.run_until(|sim| sim.links[0].client.outcome.is_some());
-    let last_sent = commands(&mut sim).log.last().unwrap().0;
-    assert_eq!(sim.links[0].client.outcome, Some((last_sent + secs(20), Ok(()))));
+fn a_sound_link_waits_5_s_for_the_other_ends_last_packet_and_then_asks() {
+    let mut sim = slow_session(|_| {});
+    down(&mut sim).network.stall = ms(1050)..secs(60);
+    sim.finish();
+    // Its own has left at 1099 ms, and the server has ended by then.
+    assert_eq!(sim.links[0].client.cuts, [(ms(6099), CutReason::Closed)]);
+    assert_eq!(sim.links[0].client.outcome, Some((ms(6099), Ok(()))));
 }
 
 #[test]
-fn a_broken_link_gives_its_reason_on_the_connections_that_it_has_left() {
+fn a_broken_link_gives_its_reason_though_every_datagram_is_lost() {
     let mut sim = slow_session(|_| {});
     sim.run_to(ms(1050));
-    // Reports are sent a moment after the data up, which closes its connection.
-    sim.nodes[0].up[1].attack = Some((ms(1050), Attack::Cut(500)));
+    down(&mut sim).network.loss = 1.0;
     sim.links[0].server.state.break_off(LinkError::ServerStopped);
     sim.finish();
     lost(&sim.links[0].client, "the server was stopped");
@@ -148,7 +129,7 @@ fn a_broken_link_gives_its_reason_on_the_connections_that_it_has_left() {
 }
 
 #[test]
-fn when_one_servers_link_breaks_the_others_end_at_their_next_ticks() {
+fn when_one_servers_link_breaks_the_others_end_at_their_next_packets() {
     let mut sim = SimSession::with_servers(every(ms(100), Mode::Encrypted), 2, &Default::default());
     sim.run_to(ms(1050));
     sim.links[1].server.state.break_off(LinkError::ServerStopped);

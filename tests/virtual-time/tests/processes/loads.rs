@@ -168,7 +168,7 @@ fn modules_that_are_given_up_do_not_use_up_the_session_and_each_load_starts_afre
             sim.next_process();
             stream = sim.stream();
         }
-        sim.nodes[0].wires_mut().for_each(|wire| wire.log.clear());
+        sim.links[0].wires_mut().for_each(|wire| wire.log.clear());
     }
 }
 

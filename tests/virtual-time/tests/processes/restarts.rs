@@ -128,7 +128,7 @@ fn a_restart_comes_through_a_cut_at_any_moment() {
         sim.flood(60);
         sim.run_to(ms(42));
         // Data up is lost in every case, and is repeated after the client has moved on.
-        sim.nodes[0].up[1].stall = ms(42)..cut.start.max(ms(42)) + ms(1);
+        sim.links[0].up[0].network.stall = ms(42)..cut.start.max(ms(42)) + ms(1);
         sim.nodes[0].worker = None;
         sim.run_to(cut.start.min(ms(45)));
         let first = sim.next_process();

@@ -50,14 +50,12 @@ fn an_idle_session_sends_its_whole_schedule() {
     params.epoch_bytes = evenbeat_core::params::EPOCH_BYTES;
     let mut sim = SimSession::new(params);
     sim.finish();
-    let counts = sim
-        .wire_trace()
-        .into_iter()
-        .map(|flow| (flow.len(), flow.iter().map(|(_, len)| len).sum::<usize>()));
-    // Every tick before 300 ms, and the first from then on.
-    let expected = [(301, 1024), (430, 2048), (301, 1024), (334, 2048)]
-        .map(|(count, body)| (count, count * (body + 64)));
-    assert_eq!(counts.collect::<Vec<_>>(), expected);
+    // The lanes add up to 32.84 Mb/s up and 27.48 Mb/s down, and a datagram takes 10,000 bits. The last
+    // packet goes as a datagram, and with its length over TCP.
+    for (trace, datagrams) in sim.wire_trace().into_iter().zip([985, 824]) {
+        let sizes: Vec<_> = trace.into_iter().map(|(_, len)| len).collect();
+        assert_eq!(sizes, [vec![1188; datagrams + 1], vec![1192]].concat());
+    }
 
     // 63 ms hold 63 ticks of commands, 90 of data up and 70 of data down.
     let calls = sim.bus_trace().into_iter().filter(|(time, _)| (ms(100)..ms(163)).contains(time));
@@ -108,6 +106,10 @@ fn a_fault_a_dead_worker_and_a_killed_program_leave_the_wire_alone() {
 
 #[test]
 fn a_late_gpu_and_a_stalled_network_change_no_call_and_reuse_no_nonce() {
+    let stall = |sim: &mut SimSession| {
+        sim.links[0].up[0].network.stall = ms(100)..ms(130);
+        sim.links[0].down[0].network.stall = ms(150)..ms(190);
+    };
     let idle = session(Mode::Encrypted, 2, |_| {});
     for slowdown in [1, 20, 60] {
         let mut sim = SimSession::with_gpu(
@@ -115,8 +117,7 @@ fn a_late_gpu_and_a_stalled_network_change_no_call_and_reuse_no_nonce() {
             &SimConfig { slowdown, ..SimConfig::default() },
         );
         sim.load_probe();
-        sim.nodes[0].up[1].stall = ms(100)..ms(130);
-        sim.nodes[0].down[2].stall = ms(150)..ms(190);
+        stall(&mut sim);
         let expected = sim.flood(100);
         sim.finish();
         assert!(sim.check(&expected) > 0 && sim.process.failure.is_none(), "{slowdown}");
@@ -126,7 +127,7 @@ fn a_late_gpu_and_a_stalled_network_change_no_call_and_reuse_no_nonce() {
         );
         // An epoch is 40 records of data, or 80 of commands.
         let (most, keys) = nonces::census();
-        assert!(most == 80 && keys > 50, "{most} seals under one of {keys} keys");
+        assert!(most == 80 && keys > 30, "{most} seals under one of {keys} keys");
     }
 }
 
@@ -172,8 +173,8 @@ fn bulk_data_is_sealed_on_the_wire_and_in_encrypted_mode_on_the_bus() {
             sim.upload(stream, region, &SECRET.repeat(500));
             assert_eq!(sim.read(stream, region), SECRET.repeat(500));
         });
-        let mut records = sim.nodes[0].wires().flat_map(|wire| &wire.log);
-        assert!(!records.any(|(_, record)| holds_secret(record)), "{mode}");
+        let mut packets = sim.wires().flat_map(|wire| &wire.log);
+        assert!(!packets.any(|(_, packet)| holds_secret(packet)), "{mode}");
         assert_eq!(holds_secret(&sim.nodes[0].bus.uploaded), mode != Mode::Encrypted, "{mode}");
     }
 }

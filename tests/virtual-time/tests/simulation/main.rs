@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use evenbeat_sim_session::node::SimNode;
+use evenbeat_sim_session::nonces;
 use evenbeat_sim_session::process::noise;
 use evenbeat_sim_session::sim::MODES;
 use proptest::strategy::{Strategy, ValueTree};
@@ -21,8 +21,8 @@ use self::session::Session;
 const SMALL: Scale =
     Scale { steps: 16, streams: 4, buffers: 3, connections: 2, burst: 12, rarity: 8 };
 const SEEDS: Range<u64> = 0..2000;
-/// Modes, faults, outcomes and the rest: each row of the tally.
-const ROWS: usize = 4 + 18 + 7 + 7;
+/// Modes, transports, faults, outcomes and the rest: each row of the tally.
+const ROWS: usize = 4 + 3 + 23 + 7 + 9;
 
 fn scenario(strategy: &impl Strategy<Value = Scenario>, seed: u64) -> Scenario {
     let rng = TestRng::from_seed(RngAlgorithm::XorShift, &noise(seed, 16));
@@ -38,6 +38,7 @@ fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
     session.drain();
     session.end();
     let nodes = &session.sim.nodes;
+    let [transport, _] = scenario.setting.transports();
     let traits = [
         ("several GPUs", nodes.len() > 1),
         (
@@ -47,13 +48,9 @@ fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
         ("the right result after a restart", recovered),
         ("kernels", scenario.program.has_kernels),
         ("a slot reused", nodes.iter().any(|node| node.bus.monitor.as_ref().unwrap().reuses > 0)),
-        (
-            "a key rotated",
-            nodes
-                .iter()
-                .flat_map(SimNode::wires)
-                .any(|wire| wire.log.len() as u64 > wire.flow.epoch_records),
-        ),
+        ("a key of records rotated", nonces::census().0 == 16),
+        ("a key of packets rotated", nonces::packet_census().0 == 1024),
+        ("a change of transport", session.sim.wires().any(|wire| wire.transport() != transport)),
         (
             "a fence found late",
             nodes.iter().any(|node| node.bus.unreached > 0)
@@ -63,6 +60,7 @@ fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
     let outcome = outcome
         .map_or_else(|failure| format!("error: {}", session::name(&failure)), |()| "right".into());
     let mut rows = vec![("mode", scenario.setting.params.mode.to_string()), ("outcome", outcome)];
+    rows.push(("transport", format!("{transport:?}")));
     rows.extend(session.met.iter().map(|&fault| ("met", fault.into())));
     rows.extend(traits.into_iter().filter(|(_, has)| *has).map(|(name, _)| ("had", name.into())));
     (rows, session)
@@ -101,9 +99,8 @@ fn a_seed_replays_to_the_byte() {
     let strategy = scenario::scenario(SMALL, &MODES, scenario::harm());
     let history = |seed| {
         let (rows, Session { sim, .. }) = simulate(&scenario(&strategy, seed));
-        let records: Vec<_> =
-            sim.nodes.iter().flat_map(SimNode::wires).map(|wire| wire.log.clone()).collect();
-        (rows, records, sim.bus_trace())
+        let packets: Vec<_> = sim.wires().map(|wire| wire.log.clone()).collect();
+        (rows, packets, sim.bus_trace())
     };
     for seed in 0..50 {
         assert!(

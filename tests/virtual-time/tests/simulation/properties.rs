@@ -96,19 +96,21 @@ fn random_programs_on_many_streams_match_a_sequential_reference() {
     });
 }
 
-/// The second program also has delays of its own, and another GPU's luck. An outage is the network's
-/// doing and does show, so both have the same ones.
+/// The second program also has delays of its own, and another GPU's luck. What the network does shows, so
+/// both have the same one.
 fn assert_alike((first, second): (Scenario, Scenario), flaw: Option<Flaw>) {
-    let outages = first.faults.iter().filter(|fault| matches!(fault.kind, Kind::Outage));
-    let outages: Vec<_> =
-        outages.map(|&fault| Fault { kind: Kind::PlannedOutage, ..fault }).collect();
+    let planned = |&fault: &Fault| match fault.kind {
+        Kind::Outage => Some(Fault { kind: Kind::PlannedOutage, ..fault }),
+        Kind::StalledWire => Some(Fault { kind: Kind::PlannedStall, ..fault }),
+        kind => kind.is_planned().then_some(fault),
+    };
+    let network: Vec<_> = first.faults.iter().filter_map(planned).collect();
     let [first, second] =
         [first.clone(), Scenario { setting: first.setting, ..second }].map(|mut scenario| {
             // A worker that is kept from running does show, whatever the program is.
-            scenario
-                .faults
-                .retain(|fault| !matches!(fault.kind, Kind::StalledWorker | Kind::Outage));
-            scenario.faults.extend(&outages);
+            let shows = |fault: &Fault| matches!(fault.kind, Kind::StalledWorker);
+            scenario.faults.retain(|fault| !shows(fault) && planned(fault).is_none());
+            scenario.faults.extend(&network);
             scenario.setting.gpu_seed ^= scenario.program.steps.len() as u64;
             run(&scenario, flaw).sim
         });
@@ -204,6 +206,7 @@ fn no_nonce_is_used_twice_under_any_key_as_keys_rotate() {
         run(&scenario, None).end();
         let (most, keys) = nonces::census();
         assert_eq!(most, 16, "an epoch is 16 records");
+        assert!(nonces::packet_census().0 <= 1024, "an epoch is 1,024 packets");
         keys as u64
     });
     assert!(keys > 1000, "there were only {keys} keys");

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::STRANDS;
-use evenbeat_core::params::{GRACE, Mode, SessionParams};
+use evenbeat_core::params::{Mode, SessionParams};
+use evenbeat_core::rate::Rate;
 use evenbeat_core::schedule::{Lane, Schedule};
+use evenbeat_core::wire::Transport;
 use evenbeat_sim_session::wire::Attack;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -13,6 +15,9 @@ use proptest::sample::select;
 
 /// The size of each of a program's buffers: a few records.
 pub const BUFFER: u64 = 2560;
+
+/// A path touches a second of its rate at the start, which would be most of a short session's cost.
+const FASTEST: Rate = Rate::megabits(24);
 
 /// How much a scenario may hold.
 #[derive(Clone, Copy)]
@@ -39,8 +44,12 @@ pub struct Scenario {
 pub struct Setting {
     pub params: SessionParams,
     pub servers: usize,
+    /// How packets travel in a padded mode: at first, and after a cut.
+    pub transports: [Transport; 2],
     /// Decides how the simulator interleaves its work.
     pub gpu_seed: u64,
+    /// Decides which packets its network harms.
+    pub network_seed: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -104,11 +113,14 @@ pub enum Kind {
     StoppedProgram,
     /// A server's link loses all that it carries, and then resumes.
     Outage,
-    /// The same, at a time that counts from the session's start and not from the program's.
+    /// The same and a stalled wire, at times that count from the session's start and not from the program's.
     PlannedOutage,
-    /// The relay tampers with a record, or cuts the connection.
+    PlannedStall,
+    /// From the start, and the worse the longer it `lasts`.
+    Network(Trouble),
+    /// The relay tampers with a packet, or cuts the connection.
     Relay(Attack),
-    /// It sends a record of another flow.
+    /// It sends a packet of another wire.
     Splice,
     /// Data is altered on the bus, in `encrypted` mode.
     Bus,
@@ -119,14 +131,29 @@ pub enum Kind {
     Expiry,
 }
 
+/// What a network does to many packets.
+#[derive(Clone, Copy, Debug)]
+pub enum Trouble {
+    Loss,
+    Duplication,
+    Reordering,
+    Damage,
+    Narrow,
+}
+
 impl Setting {
+    /// Those that its mode can take.
+    pub fn transports(&self) -> [Transport; 2] {
+        if self.params.mode.is_padded() { self.transports } else { [Transport::Tcp; 2] }
+    }
+
     pub fn tick(&self) -> Duration {
         self.params.schedule.commands.interval
     }
 }
 
 /// Most ticks are long, so that a session reaches its step of the ladder in few of them. Keys rotate
-/// every 16 records.
+/// every 16 records, and every 1,024 packets.
 pub fn setting(scale: Scale, modes: &'static [Mode]) -> impl Strategy<Value = Setting> {
     let tick = prop_oneof![7 => 15_000..40_000_u64, 1 => 100..1000_u64];
     let lane = (5..20_u64, 64..128_u32, select(&[1, 2, 4, 9]));
@@ -135,42 +162,51 @@ pub fn setting(scale: Scale, modes: &'static [Mode]) -> impl Strategy<Value = Se
         3 => select(&[(1, 2), (2, 1), (1, 2), (2, 1), (1, 3), (2, 2)]),
     ];
     let counts = (4..10_u32, 1..=scale.connections, 0..4_u32);
+    use Transport::*;
+    let transports = select(&[
+        [Datagrams, Datagrams],
+        [Datagrams, Datagrams],
+        [Datagrams, SmallDatagrams],
+        [Datagrams, Tcp],
+        [SmallDatagrams, Datagrams],
+        [Tcp, Datagrams],
+        [Tcp, Tcp],
+    ]);
     (
-        select(modes),
+        (select(modes), transports),
         tick,
         [lane.clone(), lane.clone(), lane.clone(), lane],
         counts,
         gpus,
         any::<u64>(),
     )
-        .prop_map(
-            |(mode, tick, lanes, (launches, connections, opening), (servers, gpus), gpu_seed)| {
-                let [commands, up, down, peers] = lanes.map(|(tenths, quads, window)| {
-                    let interval = Duration::from_micros(tick * tenths / 10);
-                    Lane { interval, record: 16 * quads, window }
-                });
-                let commands = Lane { interval: Duration::from_micros(tick), ..commands };
-                // One in three is in step, and half of those with data up too.
-                let in_step = |lane: Lane, every| match gpu_seed % every {
-                    0 => Lane { window: lane.window, ..commands },
-                    _ => lane,
-                };
-                let up = in_step(up, 6);
-                let down = in_step(down, 3);
-                let opening = commands.interval * opening;
-                let schedule =
-                    Schedule { commands, up, down, peers, launches, connections, opening };
-                let params = SessionParams {
-                    mode,
-                    schedule,
-                    length: Length::Ladder,
-                    epoch_bytes: 0,
-                    gpus,
-                    grace: GRACE,
-                };
-                Setting { params, servers, gpu_seed }
-            },
-        )
+        .prop_map(|((mode, transports), tick, lanes, counts, (servers, gpus), gpu_seed)| {
+            let (launches, connections, opening) = counts;
+            let [commands, up, down, peers] = lanes.map(|(tenths, quads, window)| {
+                let interval = Duration::from_micros(tick * tenths / 10);
+                Lane { interval, record: 16 * quads, window }
+            });
+            let commands = Lane { interval: Duration::from_micros(tick), ..commands };
+            // One in three is in step, and half of those with data up too.
+            let in_step = |lane: Lane, every| match gpu_seed % every {
+                0 => Lane { window: lane.window, ..commands },
+                _ => lane,
+            };
+            let up = in_step(up, 6);
+            let down = in_step(down, 3);
+            let opening = commands.interval * opening;
+            let schedule = Schedule { commands, up, down, peers, launches, connections, opening };
+            let mut params = SessionParams {
+                mode,
+                schedule,
+                length: Length::Ladder,
+                epoch_bytes: 0,
+                gpus,
+                ..SessionParams::default()
+            };
+            params.rates = Some(params.ceiling().map(|rate| rate.min(FASTEST)));
+            Setting { params, servers, transports, gpu_seed, network_seed: gpu_seed }
+        })
 }
 
 pub fn program(scale: Scale) -> impl Strategy<Value = Program> {
@@ -202,10 +238,12 @@ pub fn program(scale: Scale) -> impl Strategy<Value = Program> {
 pub fn delays() -> impl Strategy<Value = Vec<Fault>> {
     use Kind::*;
     let kinds = &[SlowGpu, StalledGpu, StalledWorker, StalledWire, StoppedProgram, Outage, Outage];
-    vec(fault(select(kinds)), 0..4)
+    use Trouble::*;
+    let troubles = select(&[Loss, Loss, Duplication, Reordering, Damage, Narrow]).prop_map(Network);
+    (vec(fault(select(kinds)), 0..4), vec(fault(troubles), 0..4)).prop_map(|(a, b)| [a, b].concat())
 }
 
-/// Half of all sessions have none of these.
+/// Half of all sessions have none of these. Some of the relay's are repaired, and excuse no error.
 pub fn harm() -> impl Strategy<Value = Vec<Fault>> {
     use Kind::*;
     let kind = || {

@@ -10,13 +10,17 @@ use evenbeat_core::length::{self, Length};
 use evenbeat_core::link::LinkError;
 use evenbeat_core::params::Mode;
 use evenbeat_core::program::{Notice, Question, Request};
+use evenbeat_core::rate::Rate;
+use evenbeat_core::wire::{Route, Transport};
+use evenbeat_sim_session::link::SimLink;
+use evenbeat_sim_session::network::Network;
 use evenbeat_sim_session::node::SimNode;
 use evenbeat_sim_session::process::NOWHERE;
 use evenbeat_sim_session::sim::SimSession;
-use evenbeat_sim_session::wire::Attack;
+use evenbeat_sim_session::wire::{Attack, Wire};
 
 use crate::reference::Reference;
-use crate::scenario::{Action, Fault, Kind, Program, Scenario};
+use crate::scenario::{Action, Fault, Kind, Program, Scenario, Trouble};
 
 /// A session with longer ticks than this runs to its step of the ladder. Others are cut short.
 const LONG_TICK: Duration = Duration::from_millis(10);
@@ -32,8 +36,9 @@ pub struct Session {
     excused: BTreeSet<&'static str>,
     /// The latest is first.
     pending: Vec<Fault>,
-    /// Attacks that wait for a record, with their GPU and wire.
-    armed: Vec<(Fault, usize, usize)>,
+    /// Attacks that wait for a packet.
+    armed: Vec<Fault>,
+    may_use_tcp: bool,
     start: Duration,
     resumes: Option<Duration>,
 }
@@ -66,16 +71,41 @@ impl Session {
             params.grace = Duration::ZERO;
         }
         pending.sort_by_key(|fault| std::cmp::Reverse(fault.at));
-        let mut sim = SimSession::with_servers(params, setting.servers, &config);
+        let [first, later] = setting.transports();
+        let route = Route::unlimited(&params, first);
+        let mut sim = SimSession::with_route(params, setting.servers, &config, route);
         sim.watch();
-        for fault in pending.extract_if(.., |fault| matches!(fault.kind, Kind::PlannedOutage)) {
-            let link = &mut sim.links[usize::from(fault.gpu) % setting.servers];
-            link.planned_cuts.push(tick * fault.at..tick * (fault.at + fault.lasts));
+        for (wire, seed) in sim.wires_mut().zip(0..) {
+            wire.network = Network::seeded(setting.network_seed.wrapping_add(seed));
+        }
+        sim.links.iter_mut().for_each(|link| link.route.transport = later);
+        for fault in pending.extract_if(.., |fault| fault.kind.is_planned()) {
+            let time = tick * fault.at..tick * (fault.at + fault.lasts);
+            match fault.kind {
+                Kind::Network(trouble) => {
+                    let wire = wire_of(&mut sim.links, fault);
+                    let rate = wire.path.ceiling(first);
+                    trouble.apply(&mut wire.network, fault.lasts, tick, rate);
+                    met.extend((first != Transport::Tcp).then(|| fault.kind.name()));
+                }
+                Kind::PlannedStall => wire_of(&mut sim.links, fault).network.stall = time,
+                _ => sim.links[usize::from(fault.gpu) % setting.servers].planned_cuts.push(time),
+            }
         }
         if tick > LONG_TICK {
             sim.poll_every(tick / 2);
         }
-        Self { sim, met, excused, pending, armed: Vec::new(), start: Duration::ZERO, resumes: None }
+        let may_use_tcp = [first, later].contains(&Transport::Tcp);
+        Self {
+            sim,
+            met,
+            excused,
+            pending,
+            armed: Vec::new(),
+            may_use_tcp,
+            start: Duration::ZERO,
+            resumes: None,
+        }
     }
 
     /// Runs a program. Its outcome is the right result, or an error that a fault explains.
@@ -88,8 +118,8 @@ impl Session {
         if let Err(failure) = &outcome {
             assert!(self.excused.contains(name(failure)), "no fault explains this: {failure}");
         }
-        for &(fault, gpu, wire) in &self.armed {
-            if self.sim.nodes[gpu].wires().nth(wire).unwrap().attack.is_none() {
+        for &fault in &self.armed {
+            if wire_of(&mut self.sim.links, fault).attack.is_none() {
                 self.met.insert(fault.kind.name());
             }
         }
@@ -135,7 +165,7 @@ impl Session {
         assert_eq!(self.sim.client.failure(), None);
     }
 
-    /// Ends the session. By then, all tampering has been noticed.
+    /// Ends the session.
     pub fn end(&mut self) {
         let params = self.sim.params.clone();
         let is_cut = params.mode.is_padded() && params.schedule.commands.interval <= LONG_TICK;
@@ -147,7 +177,6 @@ impl Session {
             assert!(self.excused.contains(name(failure)), "no fault explains this: {failure}");
         }
         for node in &self.sim.nodes {
-            assert!(node.wires().all(|wire| wire.has_noticed_all()), "tampering went unnoticed");
             if params.mode.is_padded() && node.worker_stall.is_empty() {
                 node.bus.monitor.as_ref().unwrap().check_batches(&params);
             }
@@ -209,26 +238,27 @@ impl Session {
         let mode = self.sim.params.mode;
         let end = now + self.tick() * fault.lasts;
         let gpu = usize::from(fault.gpu) % self.sim.nodes.len();
-        let node = &mut self.sim.nodes[gpu];
-        let wires = node.wires().count();
-        let index = usize::from(fault.wire) % wires;
-        let other = node.wires().nth((index + 1 + fault.lasts as usize % (wires - 1)) % wires);
-        let foreign = other.unwrap().log.last().map(|(_, record)| record.clone());
-        let wire = node.up.iter_mut().chain(&mut node.down).nth(index).unwrap();
+        let other = Fault { wire: fault.wire ^ 1, gpu: fault.lasts as u8, ..fault };
+        let foreign =
+            wire_of(&mut self.sim.links, other).log.last().map(|(_, packet)| packet.clone());
+        let errors = self.errors_of(fault.kind);
+        let SimSession { nodes, links, .. } = &mut self.sim;
+        let node = &mut nodes[gpu];
+        let wire = wire_of(links, fault);
         match (fault.kind, foreign) {
             (Kind::StalledGpu, _) => node.gpu_stall = now..end,
             (Kind::StalledWorker, _) => node.worker_stall = now..end,
-            (Kind::StalledWire, _) => wire.stall = now..end.max(wire.stall.end),
+            (Kind::StalledWire, _) => wire.network.stall = now..end.max(wire.network.stall.end),
             (Kind::StoppedProgram, _) => {
                 (self.sim.process.stopped, self.resumes) = (true, Some(end))
             }
             (Kind::Outage, _) => self.sim.cut(gpu / usize::from(self.sim.params.gpus), now..end),
             (Kind::Relay(attack), _) if wire.attack.is_none() => {
                 wire.attack = Some((now, attack));
-                self.excused.extend(fault.kind.errors());
-                return self.armed.push((fault, gpu, index));
+                self.excused.extend(errors);
+                return self.armed.push(fault);
             }
-            (Kind::Splice, Some(record)) => wire.slip_in(now, record),
+            (Kind::Splice, Some(packet)) => wire.slip_in(now, packet),
             (Kind::Bus, _) if mode == Mode::Encrypted => node.bus.corrupts = true,
             (Kind::DeadWorker, _) => node.worker = None,
             (Kind::GpuFault, _) => {
@@ -239,7 +269,18 @@ impl Session {
             _ => return,
         }
         self.met.insert(fault.kind.name());
-        self.excused.extend(fault.kind.errors());
+        self.excused.extend(errors);
+    }
+
+    /// The errors that a fault may cause in this session.
+    fn errors_of(&self, kind: Kind) -> &'static [&'static str] {
+        match kind {
+            Kind::Relay(Attack::Cut(_)) if !self.sim.params.grace.is_zero() => &[],
+            Kind::Relay(Attack::Flip(_) | Attack::Shorten) | Kind::Splice if !self.may_use_tcp => {
+                &[]
+            }
+            _ => kind.errors(),
+        }
     }
 
     fn tick(&self) -> Duration {
@@ -247,22 +288,54 @@ impl Session {
     }
 }
 
+/// The wire that a fault strikes.
+fn wire_of(links: &mut [SimLink], fault: Fault) -> &mut Wire {
+    let link = &mut links[usize::from(fault.gpu) % links.len()];
+    link.wires_mut().nth(usize::from(fault.wire) % 2).unwrap()
+}
+
+impl Trouble {
+    /// `degree` is from 1 to 11.
+    fn apply(self, network: &mut Network, degree: u32, tick: Duration, ceiling: Rate) {
+        let percent = |each: u32| f64::from(each * degree) / 100.0;
+        match self {
+            Self::Loss => network.loss = percent(2),
+            Self::Duplication => network.duplication = percent(5),
+            Self::Reordering => network.jitter = tick * degree / 4,
+            Self::Damage => network.damage = percent(1),
+            Self::Narrow => {
+                network.capacity = Some(Rate(ceiling.0 * 3 / u64::from(3 + degree)).bounded());
+            }
+        }
+    }
+}
+
 impl Kind {
+    /// Whether it is the network's doing, at times that no program can move.
+    pub fn is_planned(self) -> bool {
+        matches!(self, Self::PlannedOutage | Self::PlannedStall | Self::Network(_))
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::SlowGpu => "a slow GPU",
             Self::StalledGpu => "a stalled GPU",
             Self::StalledWorker => "a stalled worker",
-            Self::StalledWire => "a stalled connection",
+            Self::StalledWire | Self::PlannedStall => "a stalled connection",
+            Self::Network(Trouble::Loss) => "loss",
+            Self::Network(Trouble::Duplication) => "duplicates",
+            Self::Network(Trouble::Reordering) => "reordering",
+            Self::Network(Trouble::Damage) => "damage",
+            Self::Network(Trouble::Narrow) => "a narrow link",
             Self::StoppedProgram => "a stopped program",
             Self::Outage | Self::PlannedOutage => "a link that was cut and resumed",
-            Self::Relay(Attack::Flip(_)) => "an altered record",
-            Self::Relay(Attack::Replay) => "a repeated record",
-            Self::Relay(Attack::Drop) => "a dropped record",
-            Self::Relay(Attack::Swap) => "swapped records",
-            Self::Relay(Attack::Shorten) => "a shortened record",
+            Self::Relay(Attack::Flip(_)) => "an altered packet",
+            Self::Relay(Attack::Replay) => "a repeated packet",
+            Self::Relay(Attack::Drop) => "a dropped packet",
+            Self::Relay(Attack::Swap) => "swapped packets",
+            Self::Relay(Attack::Shorten) => "a shortened packet",
             Self::Relay(Attack::Cut(_)) => "a cut connection",
-            Self::Splice => "a record of another flow",
+            Self::Splice => "a packet of another wire",
             Self::Bus => "an altered DMA",
             Self::DeadWorker => "a dead worker",
             Self::GpuFault => "a GPU fault",
@@ -275,8 +348,8 @@ impl Kind {
     fn errors(self) -> &'static [&'static str] {
         match self {
             Self::Relay(Attack::Cut(_)) => &["link"],
-            // A flow that ends a record short looks like a cut.
-            Self::Relay(_) | Self::Splice => &["integrity", "link"],
+            // Only on TCP. A stream that ends a packet short looks like a cut.
+            Self::Relay(Attack::Flip(_) | Attack::Shorten) | Self::Splice => &["integrity", "link"],
             Self::Bus => &["integrity"],
             Self::DeadWorker => &["worker died", "lost"],
             Self::GpuFault => &["GPU fault", "lost"],

@@ -53,7 +53,7 @@ fn trace(schedule: &Schedule, real_move: Option<Duration>) -> Vec<(Duration, Cal
 fn run_briefly(sim: &mut SimSession) {
     sim.run_to(sim.now + ms(1));
     assert_eq!(sim.process.failure, None);
-    sim.nodes[0].wires_mut().for_each(|wire| wire.log.clear());
+    sim.links[0].wires_mut().for_each(|wire| wire.log.clear());
     sim.nodes[0].bus.uploaded.clear();
 }
 
