@@ -1,7 +1,9 @@
 //! `--rate` and `--leak-bits`, and what `run` says of them.
 
 use std::io::Write;
+use std::net::UdpSocket;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use evenbeat_core::rate::Rate;
 use evenbeat_core::wire::{DATAGRAM_BYTES, Transport};
@@ -18,13 +20,50 @@ fn start(command: &mut Command) -> (Running, TempDir) {
     (Running::start(command), files)
 }
 
+/// Carries one client's datagrams until it falls silent, and spoils every tenth that goes down.
+fn damage_datagrams(socket: &UdpSocket, server: &str) -> std::io::Result<()> {
+    let server = server.parse().unwrap();
+    let mut client = None;
+    let mut room = [0; DATAGRAM_BYTES];
+    let mut down = 0;
+    socket.set_read_timeout(Some(Duration::from_secs(30)))?;
+    loop {
+        let (len, from) = socket.recv_from(&mut room)?;
+        let to = if from == server { client.unwrap() } else { server };
+        if from != server {
+            client = Some(from);
+        } else if len == DATAGRAM_BYTES {
+            down += 1;
+            room[len / 2] ^= u8::from(down % 10 == 0);
+        }
+        socket.send_to(&room[..len], to)?;
+    }
+}
+
+#[test]
+fn damaged_datagrams_are_counted_and_the_result_is_right() {
+    let server = Server::start(&[]);
+    let with_port = |network: Network| Some((UdpSocket::bind(&network.address).ok()?, network));
+    let (socket, network) =
+        (0..100).find_map(|_| with_port(Network::to(&server.address))).expect("no port is free");
+    let address = server.address.clone();
+    std::thread::spawn(move || damage_datagrams(&socket, &address));
+    let mut run = server.run(&network.address, &["--rate", "4M"]);
+    outcome(run.arg(built("examples/behave")).arg("once"))
+        .expect(0, "over UDP")
+        .expect(0, "datagrams failed to verify, and were taken as lost");
+}
+
 #[test]
 fn with_no_flags_it_says_what_it_sends_and_ends_with_the_ledger() {
     let server = Server::start(&[]);
     let run = outcome(server.run(&server.address, &[]).arg(built("examples/behave")).arg("once"))
         .expect(0, "sends 100 Mb/s up and 100 Mb/s down over UDP, 90.0 GB an hour")
         .expect(0, "full up");
-    assert!(!run.stderr.contains("TCP") && !run.stderr.contains("schedule"), "{run:#?}");
+    assert!(
+        ["TCP", "schedule", "verify"].iter().all(|word| !run.stderr.contains(word)),
+        "{run:#?}"
+    );
     let mut ending =
         run.stderr.lines().skip_while(|line| !line.contains("the wire leaked at most"));
     assert!(ending.next().is_some_and(|line| line.ends_with("by the length")), "{run:#?}");
@@ -48,7 +87,7 @@ fn each_direction_keeps_under_its_own_rate_and_the_log_has_both() {
     };
     let [up, down] = ["up", "down"].map(sent);
     // The handshake's trains take less than another two seconds' worth.
-    let most = |rate: Rate| rate.bytes_in(std::time::Duration::from_secs(5));
+    let most = |rate: Rate| rate.bytes_in(Duration::from_secs(5));
     assert!(0 < down && down <= most(Rate::LEAST), "{down}");
     assert!(down < up && up <= most(Rate::megabits(4)), "{up}");
 }

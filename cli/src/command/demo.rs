@@ -16,8 +16,10 @@ use super::local::{LOOPBACK, LocalServer};
 
 const SIDE: u32 = 96;
 const SOURCES: [(&str, u32); 2] = [("a corner", 0), ("the middle", SIDE * SIDE / 2 + SIDE / 2)];
+/// The relay shares this machine with both ends. If it fell behind, the rate would follow that slow link.
+const RATE: &str = "10M";
 const COLUMNS: usize = 40;
-/// A whole number of every period of the default schedule.
+/// A whole number of every period of a derived schedule.
 const COLUMN: Duration = Duration::from_millis(60);
 /// The last packets of a session may reach the relay after it has closed.
 const SILENCE: Duration = Duration::from_millis(250);
@@ -75,7 +77,10 @@ pub fn main() -> Result<()> {
         let verdict =
             if same { "the same for both" } else { "different, so it can tell them apart" };
         writeln!(out, "Both results match the CPU. What the observer saw is {verdict}.")?;
-        ensure!(same == mode.is_padded(), "that is not what `{mode}` mode should give");
+        ensure!(
+            same == mode.is_padded(),
+            "that is not what `{mode}` mode should give, unless this machine is so busy that its relay made a slow link"
+        );
     }
     Ok(())
 }
@@ -88,7 +93,7 @@ fn search(
     graph: &Graph,
     source: u32,
 ) -> Result<Vec<Observation>> {
-    let options = Options::default().mode(mode);
+    let options = Options::default().mode(mode).rate(RATE)?;
     let options =
         if mode.is_padded() { options.duration(COLUMN * (COLUMNS as u32 + 2)) } else { options };
     let session = Session::connect(relay, &server.client_key, server.server_key, options)?;
