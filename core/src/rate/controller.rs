@@ -20,7 +20,7 @@ use super::Rate;
 use super::epoch::{Epoch, Epochs};
 use super::ladder::Ladder;
 use super::path::{LONG_QUEUE, Path};
-use super::rival::{Rival, Sign, TailDrops};
+use super::rival::{Rival, Sign, Swings, TailDrops};
 
 /// The most that we take of a link's capacity: alone, and beside a rival.
 const ALONE: f64 = 0.95;
@@ -74,6 +74,9 @@ pub struct Controller {
     path: Path,
     rival: Rival,
     tail_drops: TailDrops,
+    swings: Swings,
+    /// When the delay last swung, with loss.
+    swung: f64,
     /// The most that the link has lately delivered, and when.
     capacity: f64,
     capacity_seen: f64,
@@ -132,6 +135,8 @@ impl Controller {
             path: Path::new(),
             rival: Rival::default(),
             tail_drops: TailDrops::default(),
+            swings: Swings::default(),
+            swung: f64::NEG_INFINITY,
             capacity,
             capacity_seen: now,
             fell: f64::NEG_INFINITY,
@@ -157,6 +162,7 @@ impl Controller {
         if self.changed.take_if(|&mut at| sample.sent.as_secs_f64() >= at).is_some() {
             self.epochs.restart();
             self.path.forget_trouble();
+            self.swings = Swings::default();
         }
         let steady = self.changed.is_none() && matches!(self.phase, Phase::Steady | Phase::Sharing);
         let eased = !steady && !matches!(self.phase, Phase::Probing { .. });
@@ -204,9 +210,11 @@ impl Controller {
     fn on_epoch(&mut self, epoch: Epoch, now: f64) {
         let sending = self.sending().0 as f64;
         let may_try = now >= self.next_try && self.cap.is_none_or(|cap| self.rate < cap);
-        let drops_at_tail =
-            matches!(self.phase, Phase::Steady | Phase::Sharing) && self.tail_drops.add(&epoch);
-        if self.tail_drops.are_lasting() {
+        let is_steady = matches!(self.phase, Phase::Steady | Phase::Sharing);
+        let drops_at_tail = is_steady && self.tail_drops.add(&epoch);
+        let has_rival =
+            is_steady && (self.swings_show_rival(&epoch, now) || self.tail_drops.are_lasting());
+        if has_rival {
             self.rival_until = now + SHARING_TIME;
         }
         match self.phase {
@@ -223,7 +231,7 @@ impl Controller {
             Phase::Draining { then, least_queue, stuck } => {
                 self.drain(then, least_queue, stuck, now)
             }
-            Phase::Steady if self.tail_drops.are_lasting() => self.start_sharing(now),
+            Phase::Steady if has_rival => self.start_sharing(now),
             Phase::Steady if drops_at_tail || self.path.is_overloaded(sending) => {
                 self.back_off(now)
             }
@@ -237,6 +245,13 @@ impl Controller {
                 }
             }
         }
+    }
+
+    /// Delay swings for many reasons, so it takes more to leave the ceiling than a link's own limit.
+    fn swings_show_rival(&mut self, epoch: &Epoch, now: f64) -> bool {
+        let Some(swing) = self.swings.add(epoch, self.path.short_queue()) else { return false };
+        self.rate < self.ladder.ceiling()
+            || (swing.lossy && now < std::mem::replace(&mut self.swung, now) + SHARING_TIME)
     }
 
     fn start_probe(&mut self, now: f64) {

@@ -41,6 +41,8 @@ pub(super) struct Epoch {
     pub(super) arriving: f64,
     /// Whether the path stopped for a while, as a relay does when its thread is not run.
     pub(super) stalled: bool,
+    /// The mean change of the delay between samples, if there were enough.
+    pub(super) jitter: Option<f64>,
     /// How much higher the delay was at its losses than chance would have it, in standard errors.
     pub(super) loss_bias: Option<f64>,
 }
@@ -68,6 +70,7 @@ struct Open {
     epoch: Epoch,
     since: f64,
     samples: f64,
+    changes: f64,
     /// The rest leave stalls out. The sums are of the delay less the first one: over packets, of its
     /// square, and over losses.
     packets: f64,
@@ -107,6 +110,7 @@ impl Epochs {
             ..Open::default()
         });
         open.samples += 1.0;
+        open.changes += rise.abs();
         let packets = (sample.number - last.number) as f64;
         if !step.stalled {
             let between = delay - rise / 2.0 - open.first_delay;
@@ -138,7 +142,11 @@ impl Epochs {
                 && open.epoch.packets >= LEAST_PACKETS as f64
         };
         let open = self.open.take_if(is_complete)?;
-        Some(Epoch { loss_bias: open.loss_bias(), ..open.epoch })
+        Some(Epoch {
+            jitter: (open.samples >= 10.0).then(|| open.changes / open.samples),
+            loss_bias: open.loss_bias(),
+            ..open.epoch
+        })
     }
 
     /// Drops the samples of the open epoch.
@@ -162,11 +170,17 @@ impl Epochs {
 }
 
 impl Open {
+    fn mean(&self) -> f64 {
+        self.delays / self.packets.max(1.0)
+    }
+
+    fn spread(&self) -> f64 {
+        (self.squares / self.packets.max(1.0) - self.mean().powi(2)).max(0.0).sqrt()
+    }
+
     fn loss_bias(&self) -> Option<f64> {
-        let Self { packets, lost, .. } = *self;
-        let mean = self.delays / packets;
-        let variance = (self.squares / packets - mean * mean).max(LEAST_SPREAD * LEAST_SPREAD);
-        (lost > 0.0).then(|| (self.lost_delays - lost * mean) / (lost * variance).sqrt())
+        let error = self.lost.sqrt() * self.spread().max(LEAST_SPREAD);
+        (self.lost > 0.0).then(|| (self.lost_delays - self.lost * self.mean()) / error)
     }
 }
 

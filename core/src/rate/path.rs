@@ -71,9 +71,11 @@ impl Path {
     pub(super) fn add(&mut self, epoch: Epoch, steady: bool) {
         self.epochs = self.epochs.saturating_add(1);
         // Where jitter keeps packets in order, each waits for the slowest before it. So the first
-        // few are quicker than any will be again.
+        // few are quicker than any will be again. A delay that has risen with no jitter is a queue.
         if self.epochs == 2 {
-            self.base_delay = epoch.delay;
+            let jitter = epoch.jitter.unwrap_or(self.noise);
+            self.base_delay += 30.0 * (jitter - 0.0004).max(0.0);
+            self.noise = self.noise.min(jitter);
         }
         self.base_delay = (self.base_delay + DRIFT * epoch.arriving).min(epoch.delay);
         self.base_round_trip = self.base_round_trip.min(epoch.round_trip);

@@ -6,7 +6,8 @@
 //! takes from the score.
 //!
 //! A rival with a window of a few packets has teeth that are too small and quick to tell apart. It
-//! loses often, though, so [`TailDrops`] can find it by statistics.
+//! loses often, though, so [`TailDrops`] can find it by statistics. And where the path stalls all the time,
+//! or the rival takes all the losses, only the [`Swings`] of each epoch's least delay are left.
 
 use super::epoch::{Epoch, Step};
 
@@ -67,6 +68,25 @@ pub(super) enum Sign {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct TailDrops(f64);
 
+/// Finds a least delay that rises, stays up and falls again while our rate is steady.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Swings {
+    /// Of the last three epochs. Their median leaves out what happens only once.
+    delays: [f64; 3],
+    epochs: usize,
+    low: f64,
+    high: f64,
+    /// The epochs in a row for which the delay has been up, and whether any lost a packet.
+    raised: u32,
+    lossy: bool,
+}
+
+/// A whole rise and fall.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Swing {
+    pub(super) lossy: bool,
+}
+
 impl Rival {
     /// `eased` is whether a cut of our own rate may be making the delay fall.
     pub(super) fn watch(&mut self, step: Step, round_trip: f64, eased: bool) -> Sign {
@@ -126,6 +146,36 @@ impl Rival {
 
     fn add_stray_loss(&mut self) {
         self.score = (self.score - STRAY_LOSS).max(-CERTAIN);
+    }
+}
+
+impl Swings {
+    const LEAST_HEIGHT: f64 = 0.005;
+    /// More epochs than a stall can raise.
+    const LEAST_EPOCHS: u32 = 4;
+
+    /// `noise` is the height that chance can give.
+    pub(super) fn add(&mut self, epoch: &Epoch, noise: f64) -> Option<Swing> {
+        // The least of only a few samples still has the jitter in it.
+        epoch.jitter?;
+        self.delays[self.epochs % 3] = epoch.delay;
+        self.epochs += 1;
+        let [a, b, c] = self.delays;
+        let delay = a.min(b).max(a.max(b).min(c));
+        let height = noise.max(Self::LEAST_HEIGHT);
+        let has_fallen = self.raised >= Self::LEAST_EPOCHS && delay < self.high - height;
+        let swing = has_fallen.then_some(Swing { lossy: self.lossy });
+        if has_fallen || self.epochs <= 3 || delay < self.low {
+            self.low = delay;
+        }
+        if delay > self.low + height {
+            self.high = self.high.max(delay);
+            self.raised = self.raised.saturating_add(1);
+            self.lossy |= epoch.lost > 0.0;
+        } else {
+            *self = Self { high: delay, raised: 0, lossy: false, ..*self };
+        }
+        swing
     }
 }
 

@@ -123,6 +123,17 @@ fn a_slight_overload_does_not_fill_a_deep_buffer() {
 }
 
 #[test]
+fn a_link_that_was_taken_to_carry_the_ceiling_is_not_left_to_drop() {
+    for capacity in [85.0, 93.0, 97.0] {
+        for buffer in [0.005, 0.01, 0.02, 0.1] {
+            let history = alone(15.0, |_| Link::new(capacity, 0.04, buffer));
+            let rate = history.mean(5.0..15.0, |it| it.rate);
+            assert!((70.0..capacity).contains(&rate), "{rate} Mb/s on {capacity} with {buffer} s");
+        }
+    }
+}
+
+#[test]
 fn it_follows_a_fall_to_a_tenth_and_back() {
     for (round_trip, loss) in [(0.002, 0.0), (0.05, 0.01), (0.15, 0.0)] {
         for buffer in [0.005, 0.05, 2.0] {

@@ -58,6 +58,19 @@ fn cubic_keeps_a_third_of_200_megabits() {
 }
 
 #[test]
+fn cubic_keeps_a_third_of_a_link_that_stalls_all_the_time() {
+    for (capacity, buffer) in [(15.0, 0.04), (50.0, 0.04), (110.0, 0.02), (110.0, 0.1)] {
+        let link = Link { has_cubic: true, ..Link::new(capacity * 1.25, 0.04, buffer) };
+        let history = run(seed(), MEASURED.end, &[Stream::measuring(capacity)], |now| Link {
+            relay_stalls: now % 0.025 < 0.005,
+            ..link
+        });
+        let cubic = history.mean(MEASURED, |it| it.cubic) / capacity;
+        assert!(cubic > 1.0 / 3.0, "{cubic:.2} of {link:?}");
+    }
+}
+
+#[test]
 fn the_rate_returns_when_cubic_has_gone() {
     let link = Link::new(110.0, 0.04, 0.04);
     let history = run(seed(), 80.0, &[Stream::DEFAULT], |now| Link {
