@@ -31,8 +31,9 @@ use crate::server::Server;
 use crate::ssh::Tunnel;
 
 const CEILING: Rate = Rate::megabits(100);
-/// The datagrams that prove the client's address.
-const PROOF_BYTES: usize = 40;
+/// The most datagrams, each way, that may have a size other than the stream's. They are the
+/// handshake's, and those that prove the client's address.
+const OTHER_DATAGRAMS: u64 = 200;
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -49,6 +50,8 @@ struct Case {
 enum Route {
     Udp,
     Tcp,
+    /// The datagrams become too large, and the session goes on with smaller ones.
+    SmallerUdp,
     /// It starts on UDP, which then stops passing.
     UdpThenTcp,
     Ssh,
@@ -111,8 +114,15 @@ const CASES: &[Case] = &[
         name: "the_mtu_shrinks_below_a_datagram",
         link: "delay=10ms",
         changes: &[(0.3, "mtu=1100")],
-        route: Route::UdpThenTcp,
+        route: Route::SmallerUdp,
         happened: |both| both.iter().all(|it| it.too_large > 0),
+    },
+    Case {
+        name: "udp_stops_passing",
+        link: "delay=10ms",
+        changes: &[(0.3, "udp=off")],
+        route: Route::UdpThenTcp,
+        happened: |both| both.iter().all(|it| it.blocked > 0),
     },
 ];
 
@@ -173,16 +183,25 @@ impl Case {
         ensure!((self.happened)(&both), "the link did not do what the case is about");
         for (direction, counters) in both.iter().enumerate() {
             let way = if direction == UP { "up" } else { "down" };
-            // TCP's acknowledgements and ssh's framing are not the session's to count.
-            let ceiling =
-                if self.route == Route::Udp { CEILING } else { Rate(CEILING.0 / 100 * 106) };
+            let is_all_udp = matches!(self.route, Route::Udp | Route::SmallerUdp);
+            // TCP's acknowledgements vary with the kernel, and ssh's framing is not the session's.
+            let ceiling = if is_all_udp { CEILING } else { Rate(CEILING.0 / 100 * 106) };
             let ahead = emulator.bytes_ahead_of(direction, ceiling);
             ensure!(ahead == 0, "the traffic {way} got {ahead} bytes ahead of {ceiling}");
-            let sizes = counters.datagrams.keys().filter(|&&len| len != PROOF_BYTES).count();
-            ensure!(sizes <= 1, "the datagrams {way} have {sizes} sizes");
-            let is_udp = counters.udp_bytes > counters.other_bytes;
-            let is_either = self.route == Route::UdpThenTcp;
-            ensure!(is_either || is_udp == (self.route == Route::Udp), "the wrong transport {way}");
+
+            let sizes = match self.route {
+                Route::Tcp | Route::Ssh => 0,
+                Route::Udp | Route::UdpThenTcp => 1,
+                Route::SmallerUdp => 2,
+            };
+            let mut counts: Vec<u64> = counters.datagrams.values().copied().collect();
+            counts.sort_unstable();
+            let others: u64 = counts.iter().rev().skip(sizes).sum();
+            ensure!(others <= OTHER_DATAGRAMS, "{others} datagrams {way} have another size");
+            ensure!(
+                !is_all_udp || counters.other_bytes < counters.udp_bytes / 10,
+                "it used TCP {way}"
+            );
         }
         Ok(())
     }
