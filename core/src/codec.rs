@@ -1,4 +1,9 @@
 //! How messages become bytes: `postcard`, with a length in front where they share a byte stream.
+//! Launches for the worker are coded against earlier ones, in `launches`.
+
+mod differences;
+mod history;
+mod launches;
 
 use std::io::Write;
 
@@ -7,6 +12,7 @@ use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::launches::{LaunchDecoder, LaunchEncoder};
 use crate::device::Launch;
 use crate::failure::{Failure, Violation};
 use crate::limits::MESSAGE_BYTES;
@@ -65,6 +71,12 @@ impl Outbox {
         let start = self.0.len();
         self.0.resize(start + len, 0);
         encode_into(message, &mut self.0[start..]);
+    }
+
+    /// Appends a message that is already encoded.
+    pub(crate) fn push_encoded(&mut self, message: &[u8]) {
+        self.0.extend_from_slice(&(message.len() as u32).to_le_bytes());
+        self.0.extend_from_slice(message);
     }
 
     /// Bytes that wait for a record.

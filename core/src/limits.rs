@@ -14,6 +14,10 @@ pub const QUEUES: usize = 13;
 pub const QUEUE_DEPTH: u64 = 512;
 /// Bytes of arguments in one launch.
 pub const ARGUMENT_BYTES: usize = 32 << 10;
+/// Earlier launches that a launch on one GPU may be coded against.
+pub const LAUNCH_HISTORY: usize = 4096;
+/// The bytes of those, at each end.
+pub const LAUNCH_HISTORY_BYTES: usize = 2 << 20;
 /// Bytes in one code object, after decompression.
 pub const MODULE_BYTES: usize = 256 << 20;
 /// Bytes of code that wait in the client to be loaded on one GPU.

@@ -4,12 +4,11 @@ use arrayvec::ArrayVec;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::bulk::Slab;
 use crate::cached_graph::{CachedGraphId, Part, Shape, part_cost, work_in};
-use crate::codec::{decode, encoded_len, launch_in};
+use crate::codec::{LaunchDecoder, LaunchEncoder, Outbox, decode, encoded_len};
 use crate::credit::Credit;
 use crate::device::{ModuleId, ModuleInfo, PageMove, Region};
-use crate::failure::{Failure, LoadError};
+use crate::failure::{Failure, LoadError, Violation};
 use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
 use crate::params::{Connection, PeerChannel, SessionParams};
 use crate::program::GpuOp;
@@ -37,12 +36,23 @@ pub enum Instruction {
 }
 
 impl Instruction {
-    /// Decodes one, and keeps a launch's arguments in a slab.
-    pub(crate) fn decode(message: &[u8], slab: &mut Slab) -> Result<Self, Failure> {
-        match launch_in(message, |args| slab.copy(args)) {
-            Some((queue, launch)) => Ok(Self::Enqueue(queue, Command::Gpu(GpuOp::Launch(launch)))),
-            None => decode(message),
+    /// Appends it to the messages for a worker.
+    pub(crate) fn encode(&self, launches: &mut LaunchEncoder, outbox: &mut Outbox) {
+        match self {
+            Self::Enqueue(queue, Command::Gpu(GpuOp::Launch(launch))) => {
+                outbox.push_encoded(launches.encode(*queue, launch))
+            }
+            _ => outbox.push(self),
         }
+    }
+
+    /// Decodes the next of those messages.
+    pub(crate) fn decode(message: &[u8], launches: &mut LaunchDecoder) -> Result<Self, Failure> {
+        if !LaunchDecoder::takes(message) {
+            return decode(message);
+        }
+        let (queue, launch) = launches.decode(message).ok_or(Violation::MalformedMessage)?;
+        Ok(Self::Enqueue(queue, Command::Gpu(GpuOp::Launch(launch))))
     }
 }
 
@@ -87,7 +97,7 @@ impl Command {
         own.into_iter().chain(work_in(part))
     }
 
-    /// About what holding it costs the server.
+    /// About what holding it costs the server, however few bytes it travelled in.
     pub(crate) fn cost(&self) -> u64 {
         128 + match self {
             Self::Write(_, part) => part_cost(part),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::processes::{ProcessId, Processes};
 use super::uploads::RecordContent;
-use crate::codec::Outbox;
+use crate::codec::{LaunchEncoder, Outbox};
 use crate::credit::Credit;
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::QUEUES;
@@ -20,6 +20,7 @@ pub(super) struct Queues {
     queues: [QueueState; QUEUES],
     credit: Credit,
     outbox: Outbox,
+    launches: LaunchEncoder,
     capacity: usize,
 }
 
@@ -47,6 +48,7 @@ impl Queues {
             queues: Default::default(),
             credit: Command::credit(),
             outbox: Outbox::default(),
+            launches: LaunchEncoder::new(),
             capacity,
         }
     }
@@ -56,7 +58,7 @@ impl Queues {
     }
 
     pub(super) fn instruct(&mut self, instruction: &Instruction) {
-        self.outbox.push(instruction);
+        instruction.encode(&mut self.launches, &mut self.outbox);
     }
 
     pub(super) fn has_record(&self) -> bool {
@@ -138,7 +140,7 @@ impl Queues {
     pub(super) fn send(&mut self, id: QueueId, command: Command) -> Option<u64> {
         let cost = command.cost();
         self.credit.take(id, cost).then(|| {
-            self.outbox.push(&Instruction::Enqueue(id, command));
+            self.instruct(&Instruction::Enqueue(id, command));
             let queue = &mut self.queues[id.index()];
             queue.costs.push_back(cost);
             queue.completed + queue.costs.len() as u64
@@ -196,12 +198,7 @@ mod tests {
 
     #[test]
     fn no_stream_joins_a_queue_that_is_lent() {
-        let mut queues = Queues {
-            queues: Default::default(),
-            credit: Command::credit(),
-            outbox: Outbox::default(),
-            capacity: 0,
-        };
+        let mut queues = Queues::new(&SessionParams::default());
         let host = queues.least_busy();
         queues.join(host);
         let lent = queues.lend(host, 2);

@@ -3,8 +3,7 @@
 use super::policy::ReadLimit;
 use super::ring_io::{read_body, read_head};
 use super::rings::Rings;
-use crate::bulk::Slab;
-use crate::codec::{Inbox, Outbox};
+use crate::codec::{Inbox, LaunchDecoder, Outbox};
 use crate::device::Direction;
 use crate::failure::Failure;
 use crate::message::{Instruction, Progress, Report};
@@ -19,8 +18,7 @@ pub(super) struct CommandChannel {
     /// The flow up. Records down have the same size.
     flow: Flow,
     inbox: Inbox,
-    /// Holds the arguments of decoded launches.
-    arguments: Slab,
+    launches: LaunchDecoder,
     /// Records taken from the ring.
     taken: u64,
     reported: Progress,
@@ -35,7 +33,7 @@ impl CommandChannel {
             outbox: Outbox::default(),
             flow: params.flow(Connection::Commands, Direction::Up),
             inbox: Inbox::default(),
-            arguments: Slab::default(),
+            launches: LaunchDecoder::new(),
             taken: 0,
             reported: Progress::none(params),
             failed: false,
@@ -58,11 +56,11 @@ impl CommandChannel {
         rings: &mut dyn Rings,
     ) -> Result<Option<Instruction>, Failure> {
         while limit.instructions > 0 {
-            let decode = |message: &[u8]| Instruction::decode(message, &mut self.arguments);
+            let decode = |message: &[u8]| Instruction::decode(message, &mut self.launches);
             if !self.failed
                 && let Some(instruction) = self.inbox.pop_with(decode)?
             {
-                limit.instructions -= 1;
+                limit.charge(&instruction);
                 return Ok(Some(instruction));
             }
             let Some(head) = read_head(&self.flow, rings).filter(|_| limit.records > 0) else {

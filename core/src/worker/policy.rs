@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use crate::device::Direction;
+use crate::message::{Command, Instruction};
 use crate::params::{Connection, Flow, Mode, SessionParams};
+use crate::program::GpuOp;
 
 /// A tick takes the bytes of this many full records of commands. One more than the lane brings lets
 /// a backlog clear.
@@ -14,6 +16,9 @@ const RECORDS_PER_TICK: usize = 16;
 /// still more would delay the batch.
 const INSTRUCTIONS_PER_TICK: usize = 64;
 const INSTRUCTIONS_PER_SUBMISSION: usize = 4;
+/// A few bytes on the wire can stand for a launch with many arguments, which take time to copy. So
+/// it counts as one more instruction for each of these.
+const ARGUMENT_BYTES_PER_INSTRUCTION: usize = 1 << 10;
 /// Copying a smaller record takes less time than waking a thread to do it.
 const COPY_THREAD_BYTES: usize = 128 << 10;
 
@@ -99,6 +104,16 @@ impl ReadLimit {
     /// The client gets no more credit until the worker reports, so reading ends even with no limit.
     pub(super) const NONE: Self =
         Self { instructions: usize::MAX, records: usize::MAX, bytes: usize::MAX };
+
+    /// Takes an instruction off the limit.
+    pub(super) fn charge(&mut self, instruction: &Instruction) {
+        let arguments = match instruction {
+            Instruction::Enqueue(_, Command::Gpu(GpuOp::Launch(launch))) => launch.args.len(),
+            _ => 0,
+        };
+        let count = 1 + arguments / ARGUMENT_BYTES_PER_INSTRUCTION;
+        self.instructions = self.instructions.saturating_sub(count);
+    }
 }
 
 /// Whether a thread of its own copies a flow's records between their ring and pinned memory. Only
