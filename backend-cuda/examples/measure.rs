@@ -40,6 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         if reserved_units == Some(0) {
             copies(&mut device)?;
         } else {
+            used_bytes(&mut device)?;
             pipeline(&mut device)?;
         }
     }
@@ -54,6 +55,25 @@ fn cipher(device: &mut impl Device) -> Result<(), DeviceError> {
     }
     let install = Builtin::InstallKey { cell: device.private_memory(), key: Key([1; 32]) };
     println!("  installing a key: {:.1?}", mean_time(device, &install)?);
+    Ok(())
+}
+
+/// Times seals of one length that use more or less of it. The times should not differ.
+fn used_bytes(device: &mut impl Device) -> Result<(), DeviceError> {
+    const ROUNDS: u32 = 500;
+    let cell = device.private_memory();
+    let scratch = cell.offset(KEY_CELL_BYTES);
+    let after = TagAt { word: scratch, tag: Tag(0) };
+    let from = device.info().arena.addr.offset(1 << 20);
+    let to = from.offset(1 << 20);
+    let len = 512 << 10;
+    for used in [0, 16, 4096, len / 2 + 48, len - 16, len].repeat(2) {
+        let seal = Builtin::Seal { cell, nonce: [0; 12], scratch, after, from, used, len, to };
+        let start = Instant::now();
+        (0..ROUNDS).try_for_each(|_| device.builtin(Queue::Pipeline(0), &seal))?;
+        device.drain()?;
+        println!("  sealing {used:>6} of {len} bytes: {:.2?}", start.elapsed() / ROUNDS);
+    }
     Ok(())
 }
 
@@ -77,8 +97,15 @@ fn copies(device: &mut impl Device) -> Result<(), DeviceError> {
 fn pipeline(device: &mut impl Device) -> Result<(), DeviceError> {
     let probe = Probe::load(device, ModuleId(0));
     let full = [2 * device.info().compute_units, 1024];
-    let loads =
-        [(0, [0, 0]), (1, [1, 1]), (1, full), (QUEUES, [1, 1]), (QUEUES, full), (0, [0, 0])];
+    // The last queue has the reserved units too, and never takes a program's kernel.
+    let loads = [
+        (0, [0, 0]),
+        (1, [1, 1]),
+        (1, full),
+        (QUEUES - 1, [1, 1]),
+        (QUEUES - 1, full),
+        (0, [0, 0]),
+    ];
     for (word, (queues, [blocks, threads])) in (0..).step_by(8).zip(loads) {
         let gate = TagAt { word: device.info().arena.addr.offset(word), tag: Tag(1) };
         let wait = probe.launch("probe_wait", &[gate.word.0]);

@@ -43,7 +43,8 @@ pub fn count(
             match unsafe { get!(api, cuOccupancyMaxActiveClusters(kernel, &config)) } {
                 // That is how the driver says that the size is too large.
                 Err(DeviceError::Refused(_)) => Ok(0),
-                answer => answer,
+                // The stream has the spare units too.
+                answer => Ok(answer?.min(gpu.compute_units * unit_blocks / u32::from(size))),
             }
         };
         (1..=LARGEST_CLUSTER).map(resident).collect()

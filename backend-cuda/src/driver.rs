@@ -7,6 +7,7 @@ use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, Units};
 use evenbeat_core::device::{
     DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Vendor,
 };
+use evenbeat_kernels::Kernel;
 
 use crate::api::{
     Api, Handle, LaunchAttribute, LaunchConfig, NOT_READY, Resource, Status, call, get,
@@ -18,6 +19,8 @@ use crate::module::{self, Function};
 
 /// The fewest compute units that recent GPUs split off without breaking up a cluster.
 const DEFAULT_RESERVED_UNITS: u32 = 8;
+/// Units come in pairs, and libraries size their grids for an even number.
+const SPARE_UNITS: u32 = 2;
 
 const RESOURCE_TYPE_SM: u32 = 1;
 const SPLIT_IGNORE_SM_COSCHEDULING: u32 = 1;
@@ -25,6 +28,7 @@ const GREEN_CTX_DEFAULT_STREAM: u32 = 1;
 const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_DISABLE_TIMING: u32 = 2;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
+const SHARED_MEMORY_CARVEOUT: u32 = 9;
 /// Above the last `CUdevice_attribute` of any driver so far.
 const ATTRIBUTES: u32 = 256;
 
@@ -180,6 +184,10 @@ unsafe impl Driver for Cuda {
         Ok(whole.units - rest.units)
     }
 
+    fn spare_units(&self) -> u32 {
+        SPARE_UNITS
+    }
+
     fn stream(&mut self, units: Units) -> Result<Handle, DeviceError> {
         self.enter()?;
         // SAFETY: the green contexts live until `drop`.
@@ -249,7 +257,18 @@ unsafe impl Driver for Cuda {
     }
 
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {
-        self.load(evenbeat_kernels::PTX.to_bytes())
+        let module = self.load(evenbeat_kernels::PTX.to_bytes())?;
+        // By default these would ask for the shared memory of 32 resident blocks. A unit cannot
+        // change how much it has while a block runs, so they would not get in beside large blocks.
+        let small = [Kernel::Progress, Kernel::CopyIn, Kernel::CopyOut].map(Kernel::name);
+        for (kernel, function) in module.info.kernels.iter().zip(&module.functions) {
+            if small.contains(&kernel.name.as_str()) {
+                let handle = function.handle;
+                // SAFETY: the function's module is loaded.
+                unsafe { call!(self.api, cuFuncSetAttribute(handle, SHARED_MEMORY_CARVEOUT, 0))? };
+            }
+        }
+        Ok(module)
     }
 
     fn load(&mut self, image: &[u8]) -> Result<Module<Function>, DeviceError> {

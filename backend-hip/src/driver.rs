@@ -94,6 +94,10 @@ unsafe impl Driver for Hip {
         }
     }
 
+    fn spare_units(&self) -> u32 {
+        self.split.step
+    }
+
     fn stream(&mut self, units: Units) -> Result<Stream, DeviceError> {
         // Streams share four hardware queues, but one with a mask gets its own, even a full mask.
         let mask = self.split.mask(units);

@@ -16,6 +16,8 @@ pub const MASK_VARIABLES: [&str; 3] = ["HSA_CU_MASK", "ROC_GLOBAL_CU_MASK", "GPU
 #[derive(Debug)]
 pub struct Split {
     pub reserved: u32,
+    /// The fewest units that reach every die.
+    pub step: u32,
     units: u32,
     unit_bits: u32,
 }
@@ -41,7 +43,7 @@ impl Split {
         }
         // Later runtimes double each bit of a pair themselves.
         let unit_bits = if arch.starts_with("gfx1") && rocm < (5, 7) { 2 } else { 1 };
-        Ok(Self { reserved, units, unit_bits })
+        Ok(Self { reserved, step, units, unit_bits })
     }
 
     /// The mask for a stream.

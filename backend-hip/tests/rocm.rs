@@ -16,7 +16,7 @@ fn rocm_5_describes_the_gpu_and_gives_the_known_answers() {
         let mut device = open(0, &Setup { private_bytes, host_buffers, ..small(Some(3)) }).unwrap();
         let info = device.info();
         assert_eq!((&*info.name, &*info.arch), ("Simulated GPU", "gfx90a:sramecc+:xnack-"));
-        assert_eq!((info.compute_units, info.reserved_units), (Rocm::UNITS - 3, 3));
+        assert_eq!((info.compute_units, info.reserved_units), (Rocm::UNITS - 3 - 1, 3));
         assert_eq!((info.unit_threads, info.unit_shared_bytes), (2048, 64 << 10));
         assert!(!info.cooperative);
         assert_eq!(self_test(&mut device), Ok(()));
@@ -127,7 +127,7 @@ mod rocm_6 {
         let ran = passes_on(&rocm, || {
             let mut device = open(0, &small(Some(1))).unwrap();
             let info = device.info();
-            assert_eq!((info.compute_units, info.reserved_units), (Rocm::UNITS - 8, 8));
+            assert_eq!((info.compute_units, info.reserved_units), (Rocm::UNITS - 8 - 8, 8));
             assert_eq!(
                 (info.arena.addr, &*info.arch),
                 (GpuId(0).arena_room().addr, "gfx942:sramecc+:xnack-")

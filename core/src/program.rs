@@ -86,6 +86,8 @@ pub enum Request {
     Unload(GpuId, ModuleId),
     /// Names the processes that this one was forked from. It must keep out of their memory.
     Forked(Vec<ProcessId>),
+    /// Says that from now on its kernels can reach host memory, and so may poll it.
+    SharesHostMemory,
 }
 
 impl Request {

@@ -2,6 +2,16 @@
 namespace evenbeat {
 
 constexpr u32 COPY_THREADS = 256;
+// A copy to or from a slot stands in for a copy engine, which needs no room on a compute unit. Its
+// blocks are one warp, to fit the gap that one block of the program's leaves.
+constexpr u32 SLOT_COPY_THREADS = 32;
+
+#ifdef __NVPTX__
+// That takes few registers too: with 2,048 threads on a unit, each has 32.
+#define EVENBEAT_SLOT_COPY_BOUNDS __attribute__((launch_bounds(64, 32)))
+#else
+#define EVENBEAT_SLOT_COPY_BOUNDS __launch_bounds__(SLOT_COPY_THREADS)
+#endif
 
 // The rows to visit. The grid is cut into teams of threads, and a team takes a row at a time.
 struct Walk {
@@ -48,8 +58,8 @@ struct FillArgs {
     u64 pattern;
 };
 
-template <class Visit> EVENBEAT_FN void for_each_run(const Walk &walk, Visit visit) {
-    u32 thread = blockIdx.x * COPY_THREADS + threadIdx.x;
+template <u32 THREADS, class Visit> EVENBEAT_FN void for_each_run(const Walk &walk, Visit visit) {
+    u32 thread = blockIdx.x * THREADS + threadIdx.x;
     u32 team = thread / walk.team;
     if (team >= walk.teams) return;
     for (u64 i = team; i < walk.rows; i += walk.teams) {
@@ -96,8 +106,8 @@ EVENBEAT_FN Quad load_unaligned(const u8 *from) {
     return quad;
 }
 
-EVENBEAT_FN void copy(const CopyArgs &args) {
-    for_each_run(args.walk, [&](const Run &run) {
+template <u32 THREADS> EVENBEAT_FN void copy(const CopyArgs &args) {
+    for_each_run<THREADS>(args.walk, [&](const Run &run) {
         const u8 *from = locate(args.from, run);
         write_run(
             locate(args.to, run), run, [&](u64 at) { return from[at]; },
@@ -106,17 +116,17 @@ EVENBEAT_FN void copy(const CopyArgs &args) {
 }
 
 extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_copy(CopyArgs args) {
-    copy(args);
+    copy<COPY_THREADS>(args);
 }
 
-extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_copy_in(CopyInArgs args) {
+extern "C" __global__ void EVENBEAT_SLOT_COPY_BOUNDS evenbeat_copy_in(CopyInArgs args) {
     // Every thread checks, since a trap does not stop other waves at once.
     if (load_acquire(args.ready.word) != args.ready.tag) __builtin_trap();
-    copy(args.copy);
+    copy<SLOT_COPY_THREADS>(args.copy);
 }
 
-extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_copy_out(CopyOutArgs args) {
-    copy(args.copy);
+extern "C" __global__ void EVENBEAT_SLOT_COPY_BOUNDS evenbeat_copy_out(CopyOutArgs args) {
+    copy<SLOT_COPY_THREADS>(args.copy);
     if (blockIdx.x == 0 && threadIdx.x < args.padding_bytes) args.padding[threadIdx.x] = 0;
     finish_writes();
     __syncthreads();
@@ -127,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_copy_out(Cop
 
 extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_fill(FillArgs args) {
     auto word = [&](u64 at) { return (u32)(args.pattern >> at % 4 * 8); };
-    for_each_run(args.walk, [&](const Run &run) {
+    for_each_run<COPY_THREADS>(args.walk, [&](const Run &run) {
         write_run(locate(args.to, run), run, word, [&](u64 at) { return (Quad)word(at); });
     });
 }

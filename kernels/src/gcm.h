@@ -113,9 +113,8 @@ EVENBEAT_FN Quad crypt_share(const Record &record, const CipherShared &shared) {
     u32 places = quads + 2 - first < record.span ? quads + 2 - first : record.span;
     if (threadIdx.x >= places) return 0;
 
-    Quad hash = 0, mask = 0;
-    u32 last = first + threadIdx.x;
-    u32 place = last + (places - 1 - threadIdx.x) / CIPHER_THREADS * CIPHER_THREADS;
+    Quad hash = 0, stream;
+    u32 place = first + threadIdx.x + (places - 1 - threadIdx.x) / CIPHER_THREADS * CIPHER_THREADS;
 #pragma nounroll
     for (;; place -= CIPHER_THREADS) {
         bool is_lengths = place == 0, is_data = place - 1 < quads;
@@ -125,21 +124,21 @@ EVENBEAT_FN Quad crypt_share(const Record &record, const CipherShared &shared) {
         const u8 *from = record.from + offset;
         if (is_data) input = SEALING ? load_once(from) : *(const Quad *)from;
         u32 counter = __builtin_bswap32(is_lengths ? 1 : item + 2);
-        Quad stream = encrypt(shared.table, shared.round_keys,
-                              Quad{record.nonce[0], record.nonce[1], record.nonce[2], counter});
+        stream = encrypt(shared.table, shared.round_keys,
+                         Quad{record.nonce[0], record.nonce[1], record.nonce[2], counter});
         if (is_lengths) {
             hash ^= Quad{0, 0, __builtin_bitreverse32(used >> 29),
                          __builtin_bitreverse32(used << 3)};
-            mask = reflect(stream);
         } else if (SEALING || is_data) {
             Quad kept = byte_mask(bytes_below(used, offset));
             Quad output = SEALING ? (input & kept) ^ stream : (input ^ stream) & kept;
             *(Quad *)(record.to + offset) = output;
             hash ^= reflect((SEALING ? output : input) & kept);
         }
-        if (place == last) break;
+        if (place < first + CIPHER_THREADS) break;
         hash = multiply(hash, shared.stride);
     }
+    Quad mask = place == 0 ? reflect(stream) : 0;
     return multiply(hash, record.cell->powers[0][threadIdx.x]) ^ mask;
 }
 

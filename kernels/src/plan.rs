@@ -4,7 +4,7 @@ use evenbeat_core::device::{Builtin, DeviceAddr, Nonce, Patch, Patches, Region, 
 use zeroize::Zeroize;
 
 use crate::Kernel;
-use crate::walk::{COPY_THREADS, Walk, flatten};
+use crate::walk::{COPY_THREADS, SLOT_COPY_THREADS, Walk, flatten};
 
 /// `CIPHER_THREADS` in the source.
 const CIPHER_THREADS: u32 = 512;
@@ -66,11 +66,13 @@ impl Plan {
             }
             Builtin::CopyIn { tag, from, to, start, len } => {
                 let [to] = flatten([to]);
+                self.threads = SLOT_COPY_THREADS;
                 self.walk(&to, start, len, units).side(&slot(from, &to, start)).side(&to).tag(tag);
                 Kernel::CopyIn
             }
             Builtin::CopyOut { from, start, len, to, tag, scratch } => {
                 let [from] = flatten([from]);
+                self.threads = SLOT_COPY_THREADS;
                 self.walk(&from, start, len, units).side(&from).side(&slot(to, &from, start));
                 let counts = [(len.wrapping_neg() % 16) as u32, self.blocks];
                 self.tag(tag).longs([scratch.0, to.offset(len).0]).words(counts);
@@ -78,12 +80,14 @@ impl Plan {
             }
             Builtin::Copy { from, to } => {
                 let [from, to] = flatten([from, to]);
+                self.threads = COPY_THREADS;
                 self.walk(&to, 0, to.bytes(), units).side(&from).side(&to);
                 Kernel::Copy
             }
             Builtin::Fill { to, pattern } => {
                 // The pattern starts again with each row, so only rows of whole patterns join up.
                 let [to] = if to.width % 4 == 0 { flatten([to]) } else { [to] };
+                self.threads = COPY_THREADS;
                 self.walk(&to, 0, to.bytes(), units).side(&to).bytes(&pattern).bytes(&pattern);
                 Kernel::Fill
             }
@@ -136,10 +140,10 @@ impl Plan {
         self.longs(addresses.map(|addr| addr.0)).bytes(&nonce).words(counts).longs([used.into()]);
     }
 
+    /// The size of a block must be set.
     fn walk(&mut self, region: &Region, start: u64, len: u64, units: u32) -> &mut Self {
         let walk = Walk::new(region.width, start, len, units);
-        self.blocks = walk.blocks();
-        self.threads = COPY_THREADS;
+        self.blocks = walk.blocks(self.threads);
         self.longs([region.width, region.height, walk.first_row, walk.rows, walk.start, walk.stop])
             .words([walk.team, walk.teams])
     }

@@ -4,6 +4,8 @@ use evenbeat_core::device::Region;
 
 /// `COPY_THREADS` in the source.
 pub const COPY_THREADS: u32 = 256;
+/// `SLOT_COPY_THREADS` in the source.
+pub const SLOT_COPY_THREADS: u32 = 32;
 /// Threads that fill a compute unit. More would only wait their turn.
 const UNIT_THREADS: u64 = 2048;
 /// The share of a row that is worth a thread.
@@ -43,8 +45,8 @@ impl Walk {
         }
     }
 
-    pub fn blocks(&self) -> u32 {
-        (self.team * self.teams).div_ceil(COPY_THREADS)
+    pub fn blocks(&self, block_threads: u32) -> u32 {
+        (self.team * self.teams).div_ceil(block_threads)
     }
 }
 
@@ -68,7 +70,7 @@ mod tests {
         let start = (4 << 30) + 1;
         let stop = (1 << 30) + 1;
         assert_eq!(walk, Walk { first_row: 1, rows: 3, start, stop, team: 5461, teams: 3 });
-        assert_eq!(walk.blocks(), 64);
+        assert_eq!(walk.blocks(COPY_THREADS), 64);
     }
 
     #[test]

@@ -17,7 +17,7 @@ done
 "$root/tests/cuda/build-hip.sh" "$root/tests/processes/processes.hip" "$work/with-variable" -DWITH_VARIABLE &
 wait
 
-# A fault takes the memory of every process, so that case comes last. One that fills the GPU runs alone.
+# A fault takes the memory of every process, so that case comes last. Those that fill the GPU run alone.
 {
     "$work/host" | sed 's/^/host /'
     "$work/kernels" | grep -v fault | sed 's/^/kernels /'
@@ -33,7 +33,7 @@ while read -r line; do
     (($(jobs -r | wc -l) < 6)) || wait -n
 done <"$0.d/cases"
 wait
-one calls a_kernel_that_fills_the_gpu_hears_from_the_host
+for name in $("$0.d/calls" --list | grep fills_the_gpu); do one calls "$name"; done
 one kernels a_fault_is_never_lost
 one calls a_pointer_reaches_a_kernel_through_memory # again, with new workers
 END
@@ -58,5 +58,5 @@ for file in "$work"/native/*; do
         failed=$((failed + 1))
     fi
 done
-echo "$(($(wc -l <"$work/cases") + 3)) cases, $failed failed"
+echo "$(($(wc -l <"$work/cases") + 6)) cases, $failed failed"
 ((failed == 0))

@@ -280,6 +280,74 @@ GPU_CASE(a_kernel_that_fills_the_gpu_hears_from_the_host) {
     IS(hipStreamSynchronize(kernels), hipSuccess);
 }
 
+// Fills the GPU with polling blocks of a size, `times` over, and does what needs no compute unit.
+static void pass_a_polling_grid(int threads, int times) {
+    const int count = 1 << 16;
+    // The way to fail is to hang.
+    alarm(200);
+    int units, each;
+    OK(hipDeviceGetAttribute(&units, hipDeviceAttributeMultiprocessorCount, 0));
+    OK(hipOccupancyMaxActiveBlocksPerMultiprocessor(&each, all_await, threads, 0));
+    Host<int> words(Memory::Mapped, 4), sent(Memory::Pinned, count), back(Memory::Pinned, count);
+    Gpu values{Ints(count)};
+    Stream polling(hipStreamNonBlocking), other(hipStreamNonBlocking);
+    std::iota(sent.data, sent.data + count, threads);
+    std::fill_n(words.data, 4, 0);
+    // This kernel is still running when the grid starts, and has a copy behind it. On an H200 that
+    // copy does not get in beside blocks of 64 threads, which docs/host-memory.md lists.
+    all_await<<<1, 1, 0, other>>>(words, words + 1);
+    if (threads > 64) OK(hipMemcpyAsync(back, values.data, values.bytes(), hipMemcpyDeviceToHost, other));
+    await_value(words, 1);
+    if (times > 1) {
+        __atomic_store_n(words + 1, 1, __ATOMIC_RELEASE);
+        OK(hipStreamSynchronize(other));
+    }
+    all_await<<<units * each * times, threads, 0, polling>>>(words + 2, words + 3);
+    // A local GPU has no room for the last block until the first kernel has ended.
+    while (__atomic_load_n(words + 2, __ATOMIC_ACQUIRE) < units * each - 1) std::this_thread::yield();
+    __atomic_store_n(words + 1, 1, __ATOMIC_RELEASE);
+    OK(hipStreamSynchronize(other));
+
+    hipEvent_t copied;
+    OK(hipEventCreate(&copied));
+    OK(hipMemcpyAsync(values.data, sent, values.bytes(), hipMemcpyHostToDevice, other));
+    OK(hipMemcpyAsync(back, values.data, values.bytes(), hipMemcpyDeviceToHost, other));
+    OK(hipEventRecord(copied, other));
+    OK(hipEventSynchronize(copied));
+    HOLDS(std::equal(back.data, back.data + count, sent.data));
+    __atomic_store_n(words + 3, 1, __ATOMIC_RELEASE);
+    OK(hipDeviceSynchronize());
+    OK(hipEventDestroy(copied));
+}
+
+GPU_CASE(copies_and_waits_pass_a_grid_that_fills_the_gpu) {
+    for (int threads : {64, 128, 1024}) pass_a_polling_grid(threads, 1);
+}
+
+GPU_CASE(copies_pass_a_grid_that_fills_the_gpu_twice_over) {
+    pass_a_polling_grid(1024, 2);
+}
+
+// With no host memory in use, only the spare units make room.
+GPU_CASE(a_large_copy_passes_a_grid_that_fills_the_gpu) {
+    alarm(200);
+    const Ints ones(1 << 16, 1);
+    int units, each;
+    OK(hipDeviceGetAttribute(&units, hipDeviceAttributeMultiprocessorCount, 0));
+    for (int threads : {64, 1024}) {
+        OK(hipOccupancyMaxActiveBlocksPerMultiprocessor(&each, all_await, threads, 0));
+        Gpu started({0}), flags{Ints(ones.size())};
+        Stream polling(hipStreamNonBlocking), copies(hipStreamNonBlocking);
+        OK(hipDeviceSynchronize());
+        all_await<<<units * each, threads, 0, polling>>>(started.data, flags.data + ones.size() - 1);
+        while (started.read(copies)[0] < units * each) {}
+        HOLDS(flags.read(copies) == Ints(ones.size()));
+        OK(hipMemcpyAsync(flags.data, ones.data(), flags.bytes(), hipMemcpyHostToDevice, copies));
+        IS(hipStreamSynchronize(polling), hipSuccess);
+        OK(hipStreamSynchronize(copies));
+    }
+}
+
 GPU_CASE(a_launch_is_not_held_by_a_download_that_it_does_not_follow) {
     Host<int> results(Memory::Pinned, 1), other(Memory::Pinned, 1);
     Gpu flag({0}), started({0});

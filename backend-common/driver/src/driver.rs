@@ -47,6 +47,10 @@ pub unsafe trait Driver {
     /// [`Setup::reserved_units`]: evenbeat_core::device::Setup::reserved_units
     fn reserve_units(&mut self, units: Option<u32>) -> Result<u32, DeviceError>;
 
+    /// The fewest units whose room any stream of the program's can use. So many are kept
+    /// [spare](DeviceInfo::compute_units).
+    fn spare_units(&self) -> u32;
+
     /// Makes a stream that never waits for another, on the reserved units or on the rest. If none
     /// are reserved, both mean the whole GPU.
     fn stream(&mut self, units: Units) -> Result<Self::Stream, DeviceError>;

@@ -35,6 +35,10 @@ impl<D: Driver> DriverDevice<D> {
         }
         info.reserved_units = driver.reserve_units(setup.reserved_units)?;
         info.compute_units -= info.reserved_units;
+        // With none reserved, the program is to see the very GPU that it would have locally.
+        if info.reserved_units > 0 && info.compute_units > driver.spare_units() {
+            info.compute_units -= driver.spare_units();
+        }
 
         let streams = Streams {
             pipeline: repeat(Queue::PIPELINES, || driver.stream(Units::Reserved))?,

@@ -41,6 +41,9 @@ unsafe impl Driver for FakeDriver {
     fn reserve_units(&mut self, units: Option<u32>) -> Outcome<u32> {
         Ok(units.unwrap_or(4))
     }
+    fn spare_units(&self) -> u32 {
+        1
+    }
     fn stream(&mut self, units: Units) -> Outcome<Units> {
         Ok(units)
     }
@@ -118,7 +121,7 @@ fn open() -> (DriverDevice<FakeDriver>, Rc<RefCell<FakeState>>) {
 fn opening_takes_nearly_all_memory_and_runs_every_kernel() {
     let (mut device, state) = open();
     let info = device.info();
-    assert_eq!((info.arena.len, info.compute_units, info.reserved_units), (62 << 30, 16, 4));
+    assert_eq!((info.arena.len, info.compute_units, info.reserved_units), (62 << 30, 15, 4));
     assert_eq!(device.host_buffer(HostBuffer(0)), [0; 10]);
     for kernel in Kernel::ALL {
         for units in [Units::Reserved, Units::Rest] {

@@ -15,7 +15,8 @@ pub struct SimConfig {
     pub seed: u64,
     /// Whether our own kernels run as their shipped machine code, which is far slower.
     pub machine_code_builtins: bool,
-    /// All its compute units, the reserved ones included. From 1 to 128.
+    /// All its compute units, the reserved ones included. From 1 to 128. If any are reserved, it has
+    /// one spare unit more.
     pub compute_units: u32,
     /// Multiplies the modelled time of all work. From 1 to 1,000,000.
     pub slowdown: u32,

@@ -80,12 +80,12 @@ impl SimGpu {
         let unavailable = |error| DeviceError::Unavailable(format!("no simulated GPU: {error}"));
         layout::map(&mut machine.memory, setup.gpu, info.arena.len, setup.private_bytes)
             .map_err(unavailable)?;
-        let host =
-            HostcallServer::new(&mut machine.memory, info.compute_units + info.reserved_units)?;
+        let with_spare = info.compute_units + u32::from(info.reserved_units > 0);
+        let host = HostcallServer::new(&mut machine.memory, with_spare + info.reserved_units)?;
         let buffers = HostBuffers::new(
             setup.host_buffers.iter().map(|&len| Box::new(vec![0_u8; len]) as HostMemory),
         );
-        let engines = [info.compute_units, info.reserved_units, 1, 1].map(Engine::new);
+        let engines = [with_spare, info.reserved_units, 1, 1].map(Engine::new);
         let hardware = Hardware { machine, host, buffers };
         let mut gpu = Self {
             info,

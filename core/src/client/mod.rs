@@ -273,6 +273,7 @@ impl Client {
             }
             Request::CopyToPeer { from, to } => self.copy_to_peer(process, from, to)?,
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
+            Request::SharesHostMemory => self.streams.note_host_memory(process),
             Request::Piece(gpu, bytes) => {
                 resources.forks.check_piece(process, &bytes, resources.memory())?;
                 resources.gpu(gpu)?.uploads.supply(process, bytes)?;

@@ -48,6 +48,8 @@ pub(super) struct InFlight {
     pub(super) after: Option<Point>,
     /// Whether it runs kernels of the program's, and so may never end.
     pub(super) runs_kernels: bool,
+    /// Whether one of those may have more blocks than the GPU holds at once.
+    pub(super) is_large_grid: bool,
     /// Whether it is an upload or a wait, which may bring data that the client has yet to see.
     pub(super) brings_data: bool,
     /// Whether a local GPU would do it on a copy engine.
@@ -68,6 +70,16 @@ impl StreamOp {
         matches!(self, Self::Op(Op::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. })))
     }
 
+    /// With no more blocks than units, a kernel leaves the spare ones free.
+    pub(super) fn is_large_grid(&self, gpu: &DeviceInfo) -> bool {
+        match self {
+            Self::Op(Op::Gpu(GpuOp::Launch(launch))) => {
+                launch.grid.into_iter().fold(1, u32::saturating_mul) > gpu.compute_units
+            }
+            _ => self.runs_kernels(),
+        }
+    }
+
     /// Whether it may hold its queue for as long as the program likes.
     pub(super) fn may_block(&self) -> bool {
         self.runs_kernels() || matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..))
@@ -75,6 +87,18 @@ impl StreamOp {
 
     pub(super) fn is_copy(&self) -> bool {
         matches!(self, Self::Op(Op::Upload { .. } | Op::Download { .. }))
+    }
+
+    /// Whether it stands for something that a local GPU does without a compute unit: a copy to or
+    /// from the host, an event, or keeping host memory coherent.
+    pub(super) fn needs_no_unit(&self) -> bool {
+        match self {
+            Self::Op(Op::Wait(awaited)) => awaited.stream.is_urgent(),
+            Self::Op(
+                Op::Stamp | Op::Gpu(GpuOp::Patch(_) | GpuOp::Scan(_) | GpuOp::Snapshot(_)),
+            ) => true,
+            _ => self.is_copy(),
+        }
     }
 
     pub(super) fn is_small_copy(&self) -> bool {

@@ -37,6 +37,9 @@ struct ProcessCounts {
     ops: u64,
     /// Its steps in flight that run kernels.
     kernels: u64,
+    /// Those of them that may have more blocks than the GPU holds.
+    large_grids: u64,
+    shares_host_memory: bool,
     /// The process has failed or gone. Its memory is freed once its last operation has settled.
     abandoned: bool,
 }
@@ -52,6 +55,8 @@ struct StreamState {
     may_block: bool,
     /// Whether it has ever had a kernel. If not, a small copy in it may be what a running one polls for.
     has_run: bool,
+    /// Its share of the process's.
+    large_grids: u64,
     call: Call,
     destroyed: bool,
 }
@@ -118,6 +123,10 @@ impl Streams {
         }
     }
 
+    pub(super) fn note_host_memory(&mut self, process: ProcessId) {
+        self.counts.entry(process).or_default().shares_host_memory = true;
+    }
+
     pub(super) fn returned(&mut self, process: ProcessId, id: StreamId) -> Result<(), Failure> {
         let stream = self.all.get_mut(&(process, id)).filter(|stream| stream.call == Call::Running);
         stream.ok_or(Violation::InvalidReturn)?.call = Call::Returned;
@@ -143,8 +152,12 @@ impl Streams {
     pub(super) fn reset(&mut self) -> BTreeMap<ProcessId, bool> {
         let mut affected = BTreeMap::new();
         for key @ (process, _) in std::mem::take(&mut self.in_flight) {
-            self.all.entry(key).and_modify(|stream| stream.flight.clear());
+            self.all.entry(key).and_modify(|stream| {
+                stream.flight.clear();
+                stream.large_grids = 0;
+            });
             let counts = self.counts.entry(process).or_default();
+            counts.large_grids = 0;
             *affected.entry(process).or_default() |= std::mem::take(&mut counts.kernels) > 0;
         }
         self.kernels = 0;
@@ -253,11 +266,15 @@ impl Streams {
         let point = Point { stream: id, count: stream.settled + stream.flight.len() as u64 + 1 };
         let gpu = id.gpu();
         let latest = stream.flight.back();
-        // An urgent stream does its waiting here, where it holds up no other.
-        let blocks = step.may_block() && !id.is_urgent();
+        let must_pass = step.needs_no_unit() && self.may_be_crowded_out(process, stream);
+        if must_pass && latest.is_some() && stream.queue != QueueId::COPIES {
+            return false;
+        }
+        // An urgent step does its waiting here, where it holds up no other.
+        let waits_here = id.is_urgent() || must_pass;
+        let blocks = step.may_block() && !waits_here;
         let may_block = blocks || latest.is_some() && stream.may_block;
-        let is_urgent =
-            id.is_urgent() || self.kernels > 0 && !stream.has_run && step.is_small_copy();
+        let is_urgent = waits_here || self.kernels > 0 && !stream.has_run && step.is_small_copy();
         let Some(queue) =
             stream.queue_for(may_block, is_urgent, &resources.gpus[gpu.index()].queues)
         else {
@@ -274,7 +291,7 @@ impl Streams {
             && stream.flight.iter().any(|sent| sent.brings_data);
         let sent = match *step {
             _ if awaits_search => None,
-            StreamOp::Op(Op::Wait(awaited)) if id.is_urgent() => {
+            StreamOp::Op(Op::Wait(awaited)) if waits_here => {
                 self.unsettled(process, awaited).is_none().then(InFlight::default)
             }
             _ if blocks && !resources.gpus[gpu.index()].queues.separate(queue, key) => None,
@@ -302,9 +319,12 @@ impl Streams {
         sent.brings_data = step.brings_data();
         sent.is_copy = step.is_copy();
         sent.runs_kernels = step.runs_kernels();
+        sent.is_large_grid = step.is_large_grid(&resources.gpus[gpu.index()].info);
         if sent.runs_kernels {
             self.kernels += 1;
-            self.counts.entry(process).and_modify(|counts| counts.kernels += 1);
+            let counts = self.counts.entry(process).or_default();
+            counts.kernels += 1;
+            counts.large_grids += u64::from(sent.is_large_grid);
         }
         sent.command = sent.command.max(latest.map_or(0, |latest| latest.command));
         if self.in_flight.insert(key) {
@@ -313,11 +333,20 @@ impl Streams {
         self.all.entry(key).and_modify(|stream| {
             stream.unsent.pop_front();
             stream.has_run |= sent.runs_kernels;
+            stream.large_grids += u64::from(sent.is_large_grid);
             stream.flight.push_back(sent);
             stream.may_block = may_block;
             (stream.queue, stream.call) = (queue, Call::NotDue);
         });
         true
+    }
+
+    /// Whether another of a process's streams has a kernel in flight that may poll the host on every
+    /// unit, the spare ones too. What a local GPU would let past it must then go where there is
+    /// always room. That costs a round trip, so it is not done beside other kernels.
+    fn may_be_crowded_out(&self, process: ProcessId, stream: &StreamState) -> bool {
+        let counts = self.counts.get(&process);
+        counts.is_some_and(|it| it.shares_host_memory && it.large_grids > stream.large_grids)
     }
 
     fn send_wait(
@@ -353,12 +382,16 @@ impl Streams {
         let count = stream.flight.iter().take_while(is_done).count();
         let Some(stream) = self.all.get_mut(&key).filter(|_| count > 0) else { return false };
         let kernels = stream.flight.range(..count).filter(|sent| sent.runs_kernels).count() as u64;
-        stream.flight.drain(..count).for_each(|sent| resources.settled(process, &sent));
+        let counts = self.counts.entry(process).or_default();
+        for sent in stream.flight.drain(..count) {
+            counts.large_grids -= u64::from(sent.is_large_grid);
+            stream.large_grids -= u64::from(sent.is_large_grid);
+            resources.settled(process, &sent);
+        }
         stream.settled += count as u64;
         resources
             .processes
             .tell(process, Notice::Settled(Point { stream: id, count: stream.settled }));
-        let counts = self.counts.entry(process).or_default();
         counts.ops -= count as u64;
         counts.kernels -= kernels;
         self.kernels -= kernels;

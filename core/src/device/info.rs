@@ -32,7 +32,8 @@ pub struct DeviceInfo {
     /// The size of the parts in which the arena can [move](super::Device::move_page), or zero if it
     /// cannot. It is a power of two, and the arena is aligned to it.
     pub page_bytes: u64,
-    /// Compute units that the program has, the reserved ones left out.
+    /// Compute units that the program is told of. If any are reserved, its queues also have a few
+    /// *spare* ones, so that a grid which is sized to fill the GPU leaves room for our kernels.
     pub compute_units: u32,
     /// Compute units that only the pipeline uses.
     pub reserved_units: u32,

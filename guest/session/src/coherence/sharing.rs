@@ -166,6 +166,7 @@ impl Coherence {
                 mirror.inspect_err(|_| self.channel.send(&Request::Free(shadow)))
             });
         sync.mirrors.insert(made.inspect_err(|_| drop(self.release(block, copy.1)))?);
+        self.channel.send(&Request::SharesHostMemory);
         self.extend(sync, block)?;
         if contents == Contents::Any {
             referenced.append(&mut self.push_whole(sync, block.extent.addr)?);
