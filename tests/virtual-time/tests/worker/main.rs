@@ -1,5 +1,6 @@
 //! When the worker calls the driver, on a thread whose work takes time.
 
+mod backlog;
 mod cover;
 mod pacing;
 mod page_moves;
