@@ -11,7 +11,8 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 const DELAY: Duration = Duration::from_micros(170);
 
-/// A test may change any field at any time. TCP hides loss, duplicates and damage, and keeps the order.
+/// A test may change any field at any time. TCP hides loss, duplicates and damage, and keeps the order. It
+/// holds its sender back where datagrams would be dropped.
 #[derive(Clone, Debug)]
 pub struct Network {
     /// How long a packet takes to arrive, and the most that is added to that at random.
@@ -64,6 +65,17 @@ impl Network {
             self.free.max(leaves) + self.capacity.map_or(Duration::ZERO, |it| it.time_for(on_wire));
         let jitter = self.jitter.mul_f64(self.chance());
         self.free + self.delay + jitter
+    }
+
+    /// When a write to TCP returns. Its buffer holds about twice what the network does.
+    pub(crate) fn takes_more(&self, now: Duration) -> Duration {
+        let is_held = self.capacity.is_some() && !self.stall.contains(&now);
+        if is_held { self.free.saturating_sub(2 * self.queue) } else { now }
+    }
+
+    /// What an old connection had yet to send does not hold up a new one.
+    pub(crate) fn forget_backlog(&mut self) {
+        self.free = Duration::ZERO;
     }
 
     /// The copies of a datagram that arrive, each with its time.

@@ -47,6 +47,7 @@ enum Next {
     Poll,
     /// The same, for a sender without padding that has had nothing to say since this time.
     PollIdle(Duration),
+    Consult(TickTimes),
     Seal(TickTimes),
     AwaitTick(TickTimes),
     Write,
@@ -103,6 +104,11 @@ impl SendThread {
         self.then(now, Next::Poll);
     }
 
+    /// The write that it has just made returns no sooner than this.
+    pub(crate) fn block_until(&mut self, time: Duration) {
+        self.wake = self.wake.max(time);
+    }
+
     pub(crate) fn stop(&mut self) {
         self.next = Next::Nothing;
     }
@@ -148,7 +154,7 @@ impl SendThread {
                         Ok(SendStep::Send(times)) => {
                             self.then(
                                 self.end_of(times.before_seal, times.due, now),
-                                Next::Seal(times),
+                                Next::Consult(times),
                             );
                         }
                         Ok(SendStep::Finished) => return Some(Output::Close(Ok(()))),
@@ -159,7 +165,11 @@ impl SendThread {
                         Err(fault) => return Some(Output::Close(Err(fault))),
                     }
                 }
-                Next::Seal(times) => self.seal(times, now, around, governor),
+                Next::Consult(times) => {
+                    self.sender.consult(now, around.feedback, around.link, governor);
+                    self.then(now, Next::Seal(times));
+                }
+                Next::Seal(times) => self.seal(times, now, around.records),
                 Next::AwaitTick(times) => {
                     self.then(self.end_of(times.before_send, times.due, now), Next::Write);
                 }
@@ -180,24 +190,13 @@ impl SendThread {
         None
     }
 
-    fn seal(
-        &mut self,
-        times: TickTimes,
-        now: Duration,
-        around: &mut Surroundings<'_>,
-        governor: &mut Governor,
-    ) {
+    fn seal(&mut self, times: TickTimes, now: Duration, records: &mut dyn Records) {
         let cutoff = times.due.saturating_sub(times.content_cutoff);
         let is_open = !self.source_locked.contains(&now);
         if !is_open && now < cutoff {
             return self.then(self.source_locked.end.min(cutoff), Next::Seal(times));
         }
-        self.sender.consult(now, around.feedback, around.link, governor);
-        self.sender.seal(&mut Adapter {
-            in_hand: &mut self.in_hand,
-            records: around.records,
-            is_open,
-        });
+        self.sender.seal(&mut Adapter { in_hand: &mut self.in_hand, records, is_open });
         self.then(now + self.seal_time, Next::AwaitTick(times));
     }
 

@@ -105,6 +105,9 @@ impl Wire {
                 for (packet, is_framed) in self.packets() {
                     self.relay(now, packet, is_framed);
                 }
+                if self.transport == Transport::Tcp {
+                    self.sending.block_until(self.network.takes_more(now));
+                }
                 Ok(())
             }
             Output::Report(fault) => Err(fault),
@@ -173,6 +176,7 @@ impl Wire {
         self.sending.resume(route, &secret, now);
         self.receiving.resume(route, &secret);
         self.transport = route.transport;
+        self.network.forget_backlog();
         self.in_flight = InFlight::default();
     }
 

@@ -112,9 +112,9 @@ fn each_worker_has_keys_of_its_own_and_a_clear_arena() {
         assert_eq!(sim.read(stream, used), [0; 20_000]);
         work(&mut sim);
         // On each GPU: the status block's, and on two connections and a peer channel the seal's and the
-        // filler's. The client has one for each of those connections.
+        // filler's. The client uses one on each connection to the GPU that has the work.
         let (_, now) = nonces::census();
-        assert_eq!(now - std::mem::replace(&mut keys, now), 2 * (1 + 2 * 3 + 2));
+        assert_eq!(now - std::mem::replace(&mut keys, now), 2 * (1 + 2 * 3) + 2);
     }
 }
 

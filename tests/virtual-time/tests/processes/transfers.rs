@@ -8,6 +8,7 @@ use evenbeat_core::device::GpuId;
 use evenbeat_core::length::Length;
 use evenbeat_core::params::Mode;
 use evenbeat_core::program::{Op, Question, Request};
+use evenbeat_core::rate::{Rate, Rates};
 use evenbeat_sim_session::process::{NOWHERE, PROBE, noise};
 use evenbeat_sim_session::sim::{MODES, RECORD, SimSession, ms, params};
 
@@ -90,6 +91,7 @@ fn only_loads_after_the_opening_phase_are_late() {
 fn code_that_keeps_moving_is_not_said_to_be_waiting() {
     let mut params = params(Mode::Encrypted, 1, Length::Ladder);
     params.schedule.commands.interval = ms(10);
+    params.rates = Some(Rates::both(Rate(800_000)));
     let mut sim = SimSession::new(params);
     sim.request(Request::Code(GpuId(0), Bytes::from(vec![0; 1200 << 10])));
     sim.request(Request::Load(Question(0), GpuId(0)));

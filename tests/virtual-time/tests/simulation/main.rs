@@ -8,6 +8,8 @@ mod session;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
+use std::sync::Mutex;
+use std::thread;
 
 use evenbeat_sim_session::nonces;
 use evenbeat_sim_session::process::noise;
@@ -21,6 +23,7 @@ use self::session::Session;
 const SMALL: Scale =
     Scale { steps: 16, streams: 4, buffers: 3, connections: 2, burst: 12, rarity: 8 };
 const SEEDS: Range<u64> = 0..2000;
+const MOST_FAILURES: usize = 5;
 /// Modes, transports, faults, outcomes and the rest: each row of the tally.
 const ROWS: usize = 4 + 3 + 23 + 7 + 9;
 
@@ -74,20 +77,30 @@ fn every_session_ends_in_the_right_result_or_an_error() {
         text.split_once("..")
             .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
     });
-    let strategy = scenario::scenario(SMALL, &MODES, scenario::harm());
-    let mut tally = BTreeMap::<_, u64>::new();
-    let mut failed = Vec::new();
-    for seed in seeds.clone() {
-        let scenario = scenario(&strategy, seed);
-        if seeds.end - seeds.start == 1 {
-            println!("{scenario:#?}");
+    let left = Mutex::new(seeds.clone());
+    let found = Mutex::new((BTreeMap::<_, u64>::new(), Vec::new()));
+    let search = || {
+        let strategy = scenario::scenario(SMALL, &MODES, scenario::harm());
+        for seed in std::iter::from_fn(|| left.lock().unwrap().next()) {
+            let scenario = scenario(&strategy, seed);
+            if seeds.end - seeds.start == 1 {
+                println!("{scenario:#?}");
+            }
+            let outcome = catch_unwind(|| simulate(&scenario).0);
+            let (tally, failed) = &mut *found.lock().unwrap();
+            match outcome {
+                Ok(rows) => rows.into_iter().for_each(|row| *tally.entry(row).or_default() += 1),
+                Err(_) => failed.push(seed),
+            }
+            if failed.len() >= MOST_FAILURES {
+                return;
+            }
         }
-        match catch_unwind(|| simulate(&scenario).0) {
-            Ok(rows) => rows.into_iter().for_each(|row| *tally.entry(row).or_default() += 1),
-            Err(_) => failed.push(seed),
-        }
-        assert!(failed.len() < 5, "seeds {failed:?} failed, and those after them were not tried");
-    }
+    };
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| (0..cores).for_each(|_| _ = scope.spawn(search)));
+    let (tally, failed) = found.into_inner().unwrap();
+    assert!(failed.len() < MOST_FAILURES, "seeds {failed:?} failed, and the search stopped there");
     tally.iter().for_each(|((group, name), count)| println!("{count:>9} {group}: {name}"));
     assert!(failed.is_empty(), "seeds {failed:?} failed");
     println!("{:>9} passed: {seeds:?}", seeds.end - seeds.start);
