@@ -97,6 +97,14 @@ impl Pacer {
         self.next_tick(gap)
     }
 
+    /// Call when the rate has fallen. A sender that TCP has held back would otherwise go on as fast as
+    /// before until it had caught up, and the queue would seem to be someone else's.
+    pub(super) fn leave_out_missed(&mut self, now: Duration, gap: Duration) {
+        if now > self.next_tick(gap) {
+            self.skip_to(now);
+        }
+    }
+
     /// Spends that tick, and returns the number of its packets.
     pub(super) fn take(&mut self, gap: Duration) -> usize {
         let due = self.next_tick(gap);

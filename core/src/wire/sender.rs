@@ -201,7 +201,10 @@ impl<C: Cipher> Sender<C> {
             return Ok(self.poll_unpadded(now));
         }
         let cap = self.tick.header.is_low.then(|| self.path.share(LOW_RATE));
-        self.tick.rate = self.connection.controller.poll(now, cap);
+        let rate = self.connection.controller.poll(now, cap);
+        if rate < std::mem::replace(&mut self.tick.rate, rate) {
+            self.pacer.leave_out_missed(now, self.gap());
+        }
         self.tick.due = self.pacer.due(now, self.gap());
         Ok(match self.tick.due < horizon {
             true => SendStep::Send(self.pacer.times(self.tick.due)),
