@@ -9,6 +9,8 @@ use evenbeat_core::params::SessionParams;
 use evenbeat_core::program::{Op, Point, Question, Request, StreamId};
 use evenbeat_core::rate::{Rate, Rates};
 use evenbeat_core::schedule::{DEFAULT_CEILING, Schedule, Tempo};
+use evenbeat_core::wire::Transport;
+use evenbeat_sim_session::bare::{self, BareLink};
 use evenbeat_sim_session::process::noise;
 use evenbeat_sim_session::sim::{SimSession, ms};
 
@@ -184,4 +186,24 @@ fn a_fall_to_a_tenth_for_20_s_slows_the_job_and_the_rate_recovers() {
     println!("{copied} MB in the fall, and after {recovery:?} 4 MB take {times:?}");
     assert!(recovery < secs(15) && times.iter().all(|&time| time < ms(500)));
     assert_eq!(sim.links[0].attempts, []);
+}
+
+#[test]
+fn on_a_link_that_narrows_neither_transport_takes_its_own_queue_for_a_rivals() {
+    const CEILING: Rate = Rate::megabits(20);
+    const CAPACITY: Rate = Rate::megabits(6);
+    for transport in [Transport::Datagrams, Transport::Tcp] {
+        let mut bare = BareLink::over(transport, &bare::params(CEILING));
+        far_away(&mut bare.link, ROUND_TRIP, 0.0);
+        bare.link.wires_mut().for_each(|wire| wire.keeps_log = false);
+        bare.run_to(secs(1));
+        bare.link.up[0].network.capacity = Some(CAPACITY);
+        bare.run_to(secs(5));
+        let sent = |bare: &BareLink| bare.link.up[0].sending.sender.status().sent_bytes;
+        let before = sent(&bare);
+        bare.run_to(secs(15));
+        let share = (sent(&bare) - before) as f64 / CAPACITY.bytes_in(secs(10)) as f64;
+        println!("{transport:?} then takes {share:.2} of the link");
+        assert!((0.7..1.0).contains(&share));
+    }
 }
