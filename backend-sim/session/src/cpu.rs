@@ -24,7 +24,8 @@ pub struct Costs {
     pub dma: Duration,
     pub poll: Duration,
     pub signal: Duration,
-    /// Reading and planning a full record of commands. Less takes less, in proportion.
+    /// Reading and planning the most commands that a tick takes, which is two full records. Less
+    /// takes less, in proportion.
     pub plan: Duration,
     /// Writing a report, which only a tick with news does.
     pub report: Duration,

@@ -1,10 +1,10 @@
-//! Cover in the rings and the copy threads: it takes the path of data, but gives way to any
-//! backlog.
+//! Filler up, and cover down in the rings and the copy threads, which takes the path of data but
+//! gives way to any backlog.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
-use evenbeat_core::device::{Direction, MAC_BYTES};
+use evenbeat_core::device::Direction;
 use evenbeat_core::params::{Connection, Mode};
 use evenbeat_sim_session::cpu::Costs;
 use evenbeat_sim_session::process::noise;
@@ -44,16 +44,12 @@ fn only_large_records_have_copy_threads() {
 }
 
 #[test]
-fn with_no_backlog_cover_takes_the_path_of_data() {
+fn with_no_backlog_cover_down_takes_the_path_of_data() {
     let mut sim = with_records(RECORD);
     sim.run_to(ms(10));
-    let before = WAYS.map(|way| thread(&mut sim, way).copies);
-    sim.nodes[0].bus.uploaded.clear();
+    let before = thread(&mut sim, Direction::Down).copies;
     sim.run_to(ms(30));
-    assert_eq!(WAYS.map(|way| thread(&mut sim, way).copies), before.map(|copies| copies + 20));
-    // Each DMA has the client's own record, and never what its buffer held before.
-    let records = sim.nodes[0].bus.uploaded.chunks(RECORD as usize + MAC_BYTES);
-    assert_eq!(records.map(|record| &record[..16]).collect::<HashSet<_>>().len(), 20);
+    assert_eq!(thread(&mut sim, Direction::Down).copies, before + 20);
 }
 
 #[test]
@@ -72,20 +68,6 @@ fn no_bytes_cross_the_bus_twice_in_idle_ticks_or_behind_short_records() {
 fn managed(record: u32) -> SimSession {
     let costs = Costs { copy_thread: us(30), ..Costs::default() };
     session_in(Mode::Managed, &schedule(lane(1000, 1024), lane(1000, record), 8), costs)
-}
-
-#[test]
-fn a_backlog_of_cover_up_clears() {
-    for record in [RECORD, 4096] {
-        let usual = round_trip(&mut managed(record), ms(40));
-        let mut sim = managed(record);
-        sim.run_to(ms(10));
-        assert!(sim.run_until(|sim| !sim.nodes[0].rings.to_worker[DATA].is_empty()));
-        // The worker falls four records behind, which is more than a copy thread has buffers.
-        let ring = &mut sim.nodes[0].rings.to_worker[DATA];
-        ring.extend(vec![ring[0].clone(); 4]);
-        assert_eq!(round_trip(&mut sim, ms(40)), usual, "{record}");
-    }
 }
 
 #[test]
