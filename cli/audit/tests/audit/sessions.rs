@@ -13,6 +13,7 @@ use evenbeat_audit::victims::{Gpu, Victim};
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{Builtin, Direction};
 use evenbeat_core::params::{Mode, SessionParams};
+use evenbeat_core::rate::{Rate, Rates};
 use evenbeat_core::schedule::Schedule;
 use evenbeat_sim_session::sim::SimSession;
 use rand::SeedableRng;
@@ -27,7 +28,9 @@ fn params(mode: Mode) -> SessionParams {
     for lane in [&mut schedule.commands, &mut schedule.up, &mut schedule.down] {
         (lane.interval, lane.record) = (TICK, 8 << 10);
     }
-    SessionParams { mode, schedule, ..SessionParams::default() }
+    // A window then holds a whole number of datagrams, so that every trial can be alike to the nanosecond.
+    let rates = Some(Rates::both(Rate::megabits(250)));
+    SessionParams { mode, schedule, rates, ..SessionParams::default() }
 }
 
 fn trials(mut testbed: Simulated, mode: Mode) -> Batch {
