@@ -18,6 +18,9 @@ use evenbeat_core::wire::{
 use crate::nonces::WatchedPackets;
 use crate::records::{Adapter, InHand, Records};
 
+/// When a packet arrived, and the drops in its socket before it.
+type Stamp = (Duration, u32);
+
 /// What the threads of one end of a path share.
 pub(crate) struct Surroundings<'a> {
     pub(crate) feedback: &'a mut Feedback,
@@ -285,7 +288,7 @@ impl ReceiveThread {
         now: Duration,
         records: &mut dyn Records,
         is_closed: bool,
-    ) -> Result<Option<(Arrival, (Duration, u32))>, PathFault> {
+    ) -> Result<Option<(Arrival, Stamp)>, PathFault> {
         let is_open = !self.sink_full.contains(&now);
         let sink = &mut Adapter { in_hand: &mut self.in_hand, records, is_open };
         if self.receiver.is_stalled() {

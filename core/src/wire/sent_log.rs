@@ -105,10 +105,10 @@ impl SentLog {
             self.in_flight[(number - self.first) as usize].is_acknowledged |= ack.has(number);
         }
         self.revive(ack, newest.sent);
-        let mut is_settled = |sent: &mut Sent| sent.is_acknowledged;
+        let is_settled = |sent: &mut Sent| sent.is_acknowledged;
         loop {
             let overdue = |sent: &mut Sent| sent.time + self.reordering < newest.sent;
-            if self.in_flight.pop_front_if(&mut is_settled).is_none() {
+            if self.in_flight.pop_front_if(is_settled).is_none() {
                 let is_passed = self.first < newest.number;
                 let Some(lost) = self.in_flight.pop_front_if(|it| is_passed && overdue(it)) else {
                     return Ok(sample);
