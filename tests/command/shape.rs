@@ -46,7 +46,7 @@ fn byte_counts_are_equal_when_a_program_idles_floods_faults_or_is_killed() {
         .map(|behaviour| watched(&server, &["--duration", "3s"], behaviour));
     assert_eq!([flood.1, fault.1, killed.1], [idle.1; 3]);
     // Each datagram is 10,000 bits on the wire, and the last tick has one.
-    let datagrams = idle.1.map(|bytes| bytes / 1188);
+    let datagrams = idle.1.map(|bytes| bytes / 1202);
     assert!(datagrams.iter().all(|count| (29_990..=30_001).contains(count)), "{datagrams:?}");
 
     idle.0.expect(0, "padding goes on for");

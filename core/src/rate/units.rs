@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::Direction;
 
-/// Bits a second on the wire, with the headers of Ethernet, IP and UDP or TCP.
+/// Bits a second on the wire, with the headers of IP and UDP or TCP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Rate(pub u64);
 

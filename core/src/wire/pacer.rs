@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-use super::path::Path;
 use crate::params::TickSchedule;
 use crate::schedule::SHORT_INTERVAL;
 
@@ -18,6 +17,7 @@ const LEAST_AWAKE: Duration = Duration::from_micros(60);
 const SLACK: Duration = Duration::from_micros(200);
 /// The same on short ticks, where threads and caches stay warm.
 const LOW_LATENCY_SLACK: Duration = Duration::from_micros(20);
+/// Datagrams are half as fast, since each has a header and a seal of its own.
 const SEALED_BYTES_PER_NANO: u64 = 2;
 /// A path that resumes leaves this long before its first tick, for its thread to start.
 const RESUME_DELAY: Duration = Duration::from_millis(25);
@@ -70,18 +70,24 @@ pub(super) struct Pacer {
     tick: u64,
 }
 
-/// How long before a tick the work on so many bytes starts.
-pub(super) fn lead(period: Duration, bytes: u64) -> Duration {
-    let work = Duration::from_nanos(bytes / SEALED_BYTES_PER_NANO);
-    match period <= SHORT_INTERVAL {
+/// How long before a tick the work on so many bytes starts. A short `cadence` asks for low latency.
+pub(super) fn lead(
+    period: Duration,
+    cadence: Duration,
+    bytes: u64,
+    as_datagrams: bool,
+) -> Duration {
+    let nanos = if as_datagrams { bytes } else { bytes / SEALED_BYTES_PER_NANO };
+    let work = Duration::from_nanos(nanos);
+    match cadence <= SHORT_INTERVAL {
         true => (LOW_LATENCY_SLACK + work).min(period * 3 / 4),
         false => (SLACK + work).min(period / 2),
     }
 }
 
 impl Pacer {
-    pub(super) fn new(path: &Path) -> Self {
-        Self { ticks: path.ticks, lead: path.lead, latest: path.ticks.first, tick: 0 }
+    pub(super) fn new(ticks: TickSchedule, lead: Duration) -> Self {
+        Self { ticks, lead, latest: ticks.first, tick: 0 }
     }
 
     /// Goes on after a cut. The ticks that were missed are never sent.
@@ -146,7 +152,7 @@ mod tests {
 
     fn pacer() -> Pacer {
         let ticks = TickSchedule { first: Duration::ZERO, period: Duration::from_micros(200) };
-        Pacer { ticks, lead: LOW_LATENCY_SLACK, latest: ticks.first, tick: 0 }
+        Pacer::new(ticks, LOW_LATENCY_SLACK)
     }
 
     /// The microsecond and the packets of the next tick.

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::pacer::lead;
 use crate::device::Direction;
 use crate::params::{Connection, Flow, Mode, SessionParams, TickSchedule};
 use crate::rate::Rate;
 
 /// The size of a datagram. It fits the least MTU of IPv6, and so nearly every tunnel. With its headers
 /// it is 10,000 bits.
-pub const DATAGRAM_BYTES: usize = 1188;
+pub const DATAGRAM_BYTES: usize = 1202;
 /// The size where that does not pass. It fits the least MTU of IPv4.
 pub const SMALL_DATAGRAM_BYTES: usize = 548;
 /// The most that is sent as datagrams. One thread cannot take in many more, and TCP is faster.
@@ -20,8 +21,8 @@ pub const FRAME_BYTES: usize = 4;
 /// The largest packet over TCP.
 pub const LARGEST_PACKET: usize = 4 << 20;
 
-/// Ethernet, IPv6 and UDP. IPv4 takes less.
-const DATAGRAM_HEADERS: u64 = 14 + 40 + 8;
+/// IPv6 and UDP. IPv4 takes less, even with Ethernet's header.
+const DATAGRAM_HEADERS: u64 = 40 + 8;
 /// Ethernet, IPv6 and TCP with its timestamps, for each segment and for an acknowledgement.
 const SEGMENT_HEADERS: u64 = 14 + 40 + 32;
 const SEGMENT_BYTES: u64 = 1514;
@@ -164,7 +165,11 @@ impl Path {
         // Ticks keep in step with the first channel, so that a record seldom waits for one.
         let TickSchedule { first, period } = channels[0].1.handovers();
         let period = period / period.as_nanos().div_ceil(LONGEST_TICK.as_nanos()) as u32;
-        let lead = super::pacer::lead(period, ceiling.bytes_in(period));
+        // Uploads may have to come from main memory, so only a path down stays quick on a longer tick.
+        let cadence =
+            if direction == Direction::Down { params.schedule.commands.interval } else { period };
+        let may_be_datagrams = paths == 1 && ceiling <= DATAGRAM_CEILING;
+        let lead = lead(period, cadence.min(period), ceiling.bytes_in(period), may_be_datagrams);
         let first = if direction == Direction::Down { first + lead } else { first };
         let lane = params.schedule.data(direction);
         let most = MOST_WINDOW.max(u64::from(lane.window) * u64::from(lane.record));

@@ -115,7 +115,7 @@ impl<C: Cipher> Sender<C> {
         packets.resize(most, 1);
         let header = PacketHeader::default();
         Ok(Self {
-            pacer: Pacer::new(&path),
+            pacer: Pacer::new(path.ticks, path.lead),
             mux: Mux::new(&path),
             buffer: SendBuffer::new(path.window, largest)?,
             connection: Connected::new(&path, route, secret, Duration::ZERO),

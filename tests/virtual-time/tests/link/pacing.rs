@@ -38,7 +38,7 @@ fn every_tick_has_the_packets_that_the_rate_has_paid_for() {
     // A tick of 1 ms has 3,125 bytes. Over TCP, the headers of three segments and an acknowledgement
     // take 344 of those.
     for (transport, bytes, on_wire) in [
-        (Transport::Datagrams, 1188, 1250),
+        (Transport::Datagrams, 1202, 1250),
         (Transport::SmallDatagrams, 548, 610),
         (Transport::Tcp, 2781, 3125),
     ] {

@@ -54,7 +54,7 @@ fn an_idle_session_sends_its_whole_schedule() {
     // packet goes as a datagram, and with its length over TCP.
     for (trace, datagrams) in sim.wire_trace().into_iter().zip([985, 824]) {
         let sizes: Vec<_> = trace.into_iter().map(|(_, len)| len).collect();
-        assert_eq!(sizes, [vec![1188; datagrams + 1], vec![1192]].concat());
+        assert_eq!(sizes, [vec![1202; datagrams + 1], vec![1206]].concat());
     }
 
     // 63 ms hold 63 ticks of commands, 90 of data up and 70 of data down.

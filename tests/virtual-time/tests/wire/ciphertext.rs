@@ -40,7 +40,7 @@ fn no_ciphertext_repeats_across_repairs_spare_copies_epochs_resumptions_and_the_
     assert_eq!((sim.links[0].attempts.len(), nonces::packet_census().0), (2, 1024));
     for wire in sim.wires() {
         let sizes: Vec<_> = wire.trace().into_iter().map(|(_, len)| len).collect();
-        assert!(sizes.ends_with(&[1188, 1192]) && wire.sending.sender.status().lost > 20);
+        assert!(sizes.ends_with(&[1202, 1206]) && wire.sending.sender.status().lost > 20);
     }
     let packets = || sim.wires().flat_map(|wire| &wire.log).map(|(_, packet)| &packet[..]);
     assert!(!repeats(packets()));
