@@ -2,8 +2,8 @@
 //!
 //! A session of fixed length ends at that time. Any other ends at a step of the public
 //! [ladder](crate::length::ladder). Every packet from the client names the step up to which the session
-//! lasts, and says whether it ends there. The server never sends beyond the latest step that it has
-//! heard of, so losing the notice of the end cannot make it go on.
+//! lasts, and says whether it ends there. The server sends beyond the latest step that it has
+//! heard of only while packets keep coming, so losing the notice of the end cannot make it go on.
 
 use std::time::Duration;
 
@@ -17,6 +17,10 @@ use crate::params::SessionParams;
 /// It never says so earlier. If it did, an attacker could hold packets back and see from the
 /// server's stopping whether the program had ended before he began.
 const NOTICE: Duration = Duration::from_millis(200);
+
+/// A server goes on for this long after each packet. One that is only held up in a queue then finds the
+/// server still sending, and its client goes on hearing of that queue. It is less than [`NOTICE`].
+const TRUST: Duration = Duration::from_millis(120);
 
 /// What a packet says about the session's end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,6 +41,8 @@ pub struct Ending {
     is_on_ladder: bool,
     /// The latest step that the client has named, with its index.
     promised: (u8, Duration),
+    /// When the latest packet from the other end arrived.
+    heard: Duration,
     end: Option<Duration>,
     broken: Option<Failure>,
 }
@@ -52,6 +58,7 @@ impl Ending {
             is_client: sends == Direction::Up,
             is_on_ladder: params.mode.is_padded() && end.is_none(),
             promised: step(0),
+            heard: Duration::ZERO,
             end,
             broken: None,
         }
@@ -91,7 +98,7 @@ impl Ending {
     /// This end may send the ticks before this time.
     pub fn horizon(&self) -> Duration {
         let waits = !self.is_client && self.is_on_ladder && self.end.is_none();
-        if waits { self.promised.1 } else { Duration::MAX }
+        if waits { self.promised.1.max(self.heard + TRUST) } else { Duration::MAX }
     }
 
     /// What the packets that are due at `due` must say. Those that were held up say only what they
@@ -109,7 +116,8 @@ impl Ending {
     }
 
     /// Takes note of what a packet from the other end says.
-    pub fn on_signal(&mut self, signal: EndSignal, failure: Option<&Failure>) {
+    pub fn on_signal(&mut self, signal: EndSignal, failure: Option<&Failure>, arrived: Duration) {
+        self.heard = self.heard.max(arrived);
         if let Some(failure) = failure {
             // The other end's reason explains any closed socket that we may have noticed first.
             self.broken.take_if(|ours| matches!(ours, Failure::Link(_)));
@@ -189,11 +197,21 @@ mod tests {
     fn a_server_goes_only_as_far_as_its_client_has_said() {
         let mut server = ending(Direction::Down);
         let mut hear = |step, closing| {
-            server.on_signal(EndSignal { step, closing, last: false }, None);
+            server.on_signal(EndSignal { step, closing, last: false }, None, Duration::ZERO);
             (server.horizon(), server.end())
         };
         assert_eq!([hear(0, false), hear(2, false)], [(ms(1000), None), (ms(1562), None)]);
         assert_eq!(hear(1, false), (ms(1562), None));
         assert_eq!(hear(2, true), (Duration::MAX, Some(ms(1562))));
+    }
+
+    #[test]
+    fn a_server_goes_past_a_step_while_packets_from_before_it_keep_coming() {
+        let mut server = ending(Direction::Down);
+        let mut hear = |arrived| {
+            server.on_signal(EndSignal::default(), None, ms(arrived));
+            server.horizon()
+        };
+        assert_eq!([hear(800), hear(950), hear(3000)], [ms(1000), ms(1070), ms(3120)]);
     }
 }

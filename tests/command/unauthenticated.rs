@@ -82,9 +82,9 @@ fn a_client_that_is_displaced_all_the_same_tries_again() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut run = server.run(&listener.local_addr().unwrap().to_string(), &["--", "true"]);
     let address = server.address.clone();
-    // Each of the session's two connections is closed twice, and then passed on.
+    // The session's connection is closed twice, and then passed on.
     let displacer = std::thread::spawn(move || {
-        for client in listener.incoming().flatten().skip(2).step_by(3).take(2) {
+        for client in listener.incoming().flatten().skip(2).take(1) {
             let server = TcpStream::connect(&address).unwrap();
             for ends in [[&client, &server], [&server, &client]] {
                 let [mut from, mut to] = ends.map(|socket| socket.try_clone().unwrap());

@@ -24,7 +24,7 @@ pub struct Costs {
     pub dma: Duration,
     pub poll: Duration,
     pub signal: Duration,
-    /// Reading and planning the most commands that a tick takes, which is two full records. Less
+    /// Reading and planning the most commands that a tick takes, which is one full record. Less
     /// takes less, in proportion.
     pub plan: Duration,
     /// Writing a report, which only a tick with news does.

@@ -82,9 +82,7 @@ impl Rings for SimRings {
         let capacity = self.flows[connection].capacity as u32;
         match connection {
             _ if offset < HEAD_BYTES => {}
-            Connection::Commands => {
-                self.cpu.spend(|costs| costs.plan * len as u32 / (2 * capacity))
-            }
+            Connection::Commands => self.cpu.spend(|costs| costs.plan * len as u32 / capacity),
             _ => self.charge_for_copy(len),
         }
         Some(len)

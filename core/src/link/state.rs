@@ -83,8 +83,13 @@ impl LinkState {
         self.ending.signal(due)
     }
 
-    pub(crate) fn on_signal(&mut self, signal: EndSignal, failure: Option<&Failure>) {
-        self.ending.on_signal(signal, failure);
+    pub(crate) fn on_signal(
+        &mut self,
+        signal: EndSignal,
+        failure: Option<&Failure>,
+        arrived: Duration,
+    ) {
+        self.ending.on_signal(signal, failure, arrived);
     }
 
     /// Call when a set of connections is about to carry packets, the first or a later one.

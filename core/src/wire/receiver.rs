@@ -129,7 +129,7 @@ impl<C: Cipher> Receiver<C> {
     ) {
         feedback.note(arrival.number, &arrival.header, stamp, arrival.is_kept);
         feedback.delivered = self.buffer.delivered();
-        link.on_signal(arrival.header.end, arrival.failure.as_ref());
+        link.on_signal(arrival.header.end, arrival.failure.as_ref(), stamp.0);
     }
 
     /// Whether it must be [retried](Self::retry) until the sink has room. With padding the next

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::feedback::{Feedback, WAITING_ACKS};
+use super::flight::Flight;
 use super::mux::{Mux, Source};
 use super::pacer::{Pacer, SendStep, TickTimes, Wait};
 use super::packet::{Ack, PacketHeader};
@@ -27,7 +28,7 @@ const IDLE_POLL: Duration = Duration::from_micros(100);
 /// Without padding: an empty packet is sent after this much silence, so that a dead link is noticed.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Without padding: so is one that acknowledges this many bytes.
-const ACK_BYTES: u64 = 128 << 10;
+const ACK_BYTES: u64 = 8 << 10;
 
 /// Says when packets are to be sent, and makes them.
 ///
@@ -68,6 +69,7 @@ struct Connected<C> {
     latest: Duration,
     acknowledged: u64,
     is_idle: bool,
+    flight: Flight,
     is_finished: bool,
 }
 
@@ -184,13 +186,15 @@ impl<C: Cipher> Sender<C> {
 
     /// Says what to do next. `horizon` is the link's [own](LinkState::horizon).
     pub fn poll(&mut self, now: Duration, horizon: Duration) -> Result<SendStep, PathFault> {
-        let Connected { log, controller, acks, delivered, .. } = &mut self.connection;
+        let Connected { log, controller, acks, delivered, flight, .. } = &mut self.connection;
         self.buffer.on_delivered(std::mem::take(delivered))?;
         for (ack, arrived) in acks.drain(..) {
             let sample = log.on_ack(&ack, arrived, |lost| self.buffer.on_lost(lost))?;
             // Without padding, what is delivered is what the program needed and not what the link carries.
-            if let Some(sample) = sample.filter(|_| self.path.mode.is_padded()) {
-                controller.on_sample(sample, now);
+            match sample {
+                Some(sample) if self.path.mode.is_padded() => controller.on_sample(sample, now),
+                Some(sample) => flight.on_sample(&sample),
+                None => {}
             }
         }
         if self.connection.is_finished {
@@ -242,7 +246,11 @@ impl<C: Cipher> Sender<C> {
     pub fn seal(&mut self, source: &mut impl Source) {
         let transport = self.connection.transport;
         let is_last = self.tick.header.end.last;
-        let size = self.size();
+        let mut size = self.size();
+        if is_last && !self.path.mode.is_padded() {
+            // It may have to say why.
+            size.bytes = self.path.largest_packet(transport);
+        }
         let count = if self.path.mode.is_padded() { self.pacer.take(self.gap()) } else { 1 };
         self.datagram_bytes = 0;
         self.framed_bytes = 0;
@@ -282,7 +290,11 @@ impl<C: Cipher> Sender<C> {
         let transport = self.connection.transport;
         match self.path.mode.is_padded() {
             true => transport.size(self.tick.rate.bytes_in(self.path.ticks.period)),
-            false => PacketSize { bytes: self.path.largest_packet(transport), on_wire: 0 },
+            false => {
+                let room = self.connection.flight.room(self.connection.log.sent_bytes());
+                let bytes = SEAL_BYTES + self.tick.header.bytes() + room;
+                PacketSize { bytes: bytes.min(self.path.largest_packet(transport)), on_wire: 0 }
+            }
         }
     }
 
@@ -367,6 +379,7 @@ impl<C: Cipher> Connected<C> {
             latest: now,
             acknowledged: 0,
             is_idle: false,
+            flight: Flight::default(),
             is_finished: false,
         }
     }

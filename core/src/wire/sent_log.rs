@@ -70,6 +70,11 @@ impl SentLog {
         self.newest.as_ref()
     }
 
+    /// The wire's bytes so far.
+    pub(super) fn sent_bytes(&self) -> u64 {
+        self.sent_bytes
+    }
+
     pub(super) fn on_sealed(&mut self, on_wire: u64, content: Range<u64>) {
         self.sent_bytes += on_wire;
         self.unsent += 1;

@@ -16,6 +16,10 @@ const GROWTH: u64 = 8;
 const FULL_TIME: Duration = Duration::from_millis(60);
 /// No train is longer than the link was last seen to carry in this time.
 const LONGEST_DRAIN: Duration = Duration::from_millis(200);
+/// The longest that a server spends on sending a train.
+const LONGEST_TRAIN: Duration = Duration::from_secs(2);
+/// The first train is sent this often before nothing is taken to get through.
+const TRIES: u8 = 3;
 /// A link that delivers this many parts in ten of the ceiling is taken to carry it.
 const ENOUGH: u64 = 8;
 /// An arrival is cut into this many parts, and the median part gives the rate. A stall of either
@@ -54,6 +58,7 @@ pub struct Survey {
     /// What the longest train so far gave.
     best: Option<Rate>,
     has_doubted: bool,
+    tries: u8,
 }
 
 impl Train {
@@ -70,6 +75,7 @@ impl Train {
         has_size
             && (fastest..=slowest).contains(&self.gap)
             && u128::from(self.packets) <= most.max(FIRST_PACKETS.into())
+            && self.gap * self.packets <= LONGEST_TRAIN
     }
 }
 
@@ -84,7 +90,7 @@ impl Survey {
         let packets =
             (ceiling.bytes_in(LONGEST_DRAIN) / size.on_wire).clamp(4, FIRST_PACKETS) as u32;
         let next = Train { packets, bytes: size.bytes as u32, gap };
-        Self { ceiling, on_wire: size.on_wire, next, best: None, has_doubted: false }
+        Self { ceiling, on_wire: size.on_wire, next, best: None, has_doubted: false, tries: 1 }
     }
 
     /// The train to send next. It has no packets once the survey is over.
@@ -95,6 +101,10 @@ impl Survey {
     /// Takes the [`estimate`] from that train's arrival.
     pub fn on_estimate(&mut self, rate: Option<Rate>) {
         let sent = u64::from(std::mem::take(&mut self.next.packets));
+        if rate.is_none() && self.best.is_none() && sent > 0 && self.tries < TRIES {
+            self.tries += 1;
+            self.next.packets = sent as u32;
+        }
         let Some(rate) = rate.filter(|_| sent > 0) else { return };
         let rate =
             if self.has_doubted { self.best.map_or(rate, |best| best.max(rate)) } else { rate };
@@ -184,7 +194,10 @@ mod tests {
     fn a_stall_does_not_make_a_fast_link_look_slow_and_a_dead_one_is_blocked() {
         assert_eq!(survey(Rate::MOST, 0, Duration::from_millis(10)).0, Finding::Clear);
         let mut dead = Survey::new(Transport::Datagrams, CEILING);
-        dead.on_estimate(estimate(&[], 1250));
+        for _ in 0..TRIES {
+            assert_eq!(dead.train().packets, 16);
+            dead.on_estimate(estimate(&[], 1250));
+        }
         assert_eq!((dead.finding(), dead.train().packets), (Finding::Blocked, 0));
     }
 

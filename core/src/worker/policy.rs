@@ -7,10 +7,8 @@ use crate::message::{Command, Instruction};
 use crate::params::{Connection, Flow, Mode, SessionParams};
 use crate::program::GpuOp;
 
-/// A tick takes the bytes of this many full records of commands. One more than the lane brings lets
-/// a backlog clear.
-const FULL_RECORDS_PER_TICK: usize = 2;
-/// Those bytes may come in this many records, since small ones arrive in a burst after a loss.
+/// A tick takes the bytes of one full record of commands, since more would overrun its time slot. They
+/// may come in this many records, since small ones arrive in a burst after a loss.
 const RECORDS_PER_TICK: usize = 16;
 /// A tick reads this many instructions, and some more for each submission of its batch. Reading
 /// still more would delay the batch.
@@ -72,7 +70,7 @@ impl Policy {
             read_limit: ReadLimit {
                 instructions: INSTRUCTIONS_PER_TICK + INSTRUCTIONS_PER_SUBMISSION * batch_size,
                 records: RECORDS_PER_TICK,
-                bytes: FULL_RECORDS_PER_TICK * schedule.commands.record as usize,
+                bytes: schedule.commands.record as usize,
             },
             ..unpadded
         };

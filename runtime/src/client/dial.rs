@@ -54,8 +54,10 @@ pub type ConnectError = (Option<usize>, HandshakeError);
 /// All that it takes to make more connections for a session.
 pub(super) struct Dialler {
     pub(super) keys: ClientKeys,
-    /// A name can stand for several servers, and all connections must reach this one.
+    /// A name can stand for several servers, and this is the one that has the session.
     pub(super) address: SocketAddr,
+    /// The name's other addresses. They may lead to it too, and be all that a new network can reach.
+    pub(super) others: Vec<SocketAddr>,
     pub(super) session: SessionId,
 }
 
@@ -72,10 +74,11 @@ impl Dialler {
         let first = channel.export_path(params, self.session, 0)?;
         let (Routed { route, datagrams }, _) =
             route::find(channel, &first.1, Goal::of(params, paths))?;
+        let address = channel.socket().peer_addr()?;
         let join = |path| {
             let hello = Hello::Join(self.session, attempt, path);
             retry(|| {
-                let mut joining = self.keys.greet(dial([self.address])?, &hello, STEP_TIME)?;
+                let mut joining = self.keys.greet(dial([address])?, &hello, STEP_TIME)?;
                 joining.answer::<()>(STEP_TIME)?;
                 joining.export_path(params, self.session, path)
             })
@@ -144,7 +147,9 @@ pub(super) fn connect(
     let first_gpu = |server: usize| GpuId(server as u8 * params.gpus);
     // First, so that a server on this machine keeps its workers off these cores.
     let cores = Reservation::take(&params, Direction::Up, servers.len());
-    let mut ready = with_each(greeted, |index, server| prepare(server, first_gpu(index), &params))?;
+    let mut ready = with_each(greeted, |index, server| {
+        prepare(server, &servers[index], first_gpu(index), &params)
+    })?;
     let gpus: Vec<_> = ready.iter().flat_map(|server| server.gpus.clone()).collect();
     for (later, gpu) in gpus.iter().enumerate() {
         if let Some(earlier) =
@@ -225,6 +230,7 @@ fn greet(server: &Remote, key: &SecretKey) -> Result<Greeted, HandshakeError> {
 /// Takes one server as far as the last step of the handshake. `first` is the number of its first GPU.
 fn prepare(
     Greeted { keys, address, mut channel, .. }: Greeted,
+    remote: &Remote,
     first: GpuId,
     params: &SessionParams,
 ) -> Result<Ready, HandshakeError> {
@@ -239,7 +245,8 @@ fn prepare(
         gpu.name = printable(&gpu.name);
         gpu.arch = printable(&gpu.arch);
     }
-    let dialler = Dialler { keys, address, session };
+    let others = remote.addresses.iter().copied().filter(|&other| other != address).collect();
+    let dialler = Dialler { keys, address, others, session };
     let connected = dialler.connect(&mut channel, params, Attempt::FIRST, None)?;
     let paths = PathEnd::all(params, Direction::Up, connected)?;
     channel.answer::<()>(STEP_TIME)?;

@@ -3,7 +3,7 @@
 //! No message says what has been sent or received, so none shows what the program did.
 
 use std::io;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 
 use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{AttemptFailure, AttemptStage, Outage, Recovery, Redial, RedialStep};
@@ -39,22 +39,30 @@ impl<'a> Redialler<'a> {
         let reason = &outage.reason;
         warn!("the link to {address} is cut ({reason}); trying to resume it for {left:.0?}");
         let mut redial = Redial::new(outage, address.to_string());
+        let others = self.dialler.others.clone();
+        let mut targets = others.into_iter().flat_map(|other| [address, other]).cycle();
         loop {
             let step = redial.poll(&link.state.lock(), link.uptime())?;
             match step {
                 RedialStep::Sleep(time) => std::thread::sleep(time),
-                RedialStep::Attempt => match self.try_once(&redial, paths) {
-                    Ok(Ok(Recovery::Resumed)) => {
-                        let took = link.uptime() - began;
-                        info!("the link to {address} has resumed after {took:.1?}");
-                        return Ok(Recovery::Resumed);
+                RedialStep::Attempt => {
+                    let target = targets.next().unwrap_or(address);
+                    match self.try_once(target, &redial, paths) {
+                        Ok(Ok(Recovery::Resumed)) => {
+                            let took = link.uptime() - began;
+                            info!("the link to {target} has resumed after {took:.1?}");
+                            return Ok(Recovery::Resumed);
+                        }
+                        Ok(outcome) => return outcome,
+                        Err(error) => {
+                            debug!("cannot resume the link to {target}: {error}");
+                            // Another address may be another server's, whose refusal means nothing.
+                            if target == address {
+                                redial.on_failure(classify(error), link.uptime())?;
+                            }
+                        }
                     }
-                    Ok(outcome) => return outcome,
-                    Err(error) => {
-                        debug!("cannot resume the link to {address}: {error}");
-                        redial.on_failure(classify(error), link.uptime())?;
-                    }
-                },
+                }
             }
         }
     }
@@ -62,13 +70,14 @@ impl<'a> Redialler<'a> {
     /// The outer error is this attempt's. The inner one is the link's, which is then lost.
     fn try_once(
         &mut self,
+        target: SocketAddr,
         redial: &Redial,
         paths: &mut [PathEnd],
     ) -> Result<Result<Recovery, Failure>, HandshakeError> {
         self.attempt = self.attempt.next();
         let dialler = &self.dialler;
         let timeout = |stage| redial.timeout(stage, self.link.uptime());
-        let socket = TcpStream::connect_timeout(&dialler.address, timeout(AttemptStage::Connect))?;
+        let socket = TcpStream::connect_timeout(&target, timeout(AttemptStage::Connect))?;
         let hello = Hello::Resume(dialler.session, self.attempt);
         let mut channel = dialler.keys.greet(socket, &hello, timeout(AttemptStage::Greet))?;
         if let ResumeAnswer::Over(outcome) = channel.answer(timeout(AttemptStage::Answer))? {

@@ -91,8 +91,8 @@ impl Session {
     }
 
     /// How the link to each server is doing. There is nothing to say before its first packets.
-    pub fn links(&self) -> Vec<Option<LinkStatus>> {
-        self.links.iter().map(Link::status).collect()
+    pub fn links(&self) -> impl ExactSizeIterator<Item = Option<LinkStatus>> {
+        self.links.iter().map(Link::status)
     }
 
     /// How long it has run.

@@ -71,14 +71,23 @@ impl Datagrams {
     /// Sends datagrams of one size that lie one after another. What cannot be sent at once is lost, as it
     /// would be in a router.
     pub(crate) fn send_all(&self, datagrams: &[u8], size: usize) {
-        let is_cut_up = datagrams.len() > ONE_BY_ONE * size
-            && set_option(&self.socket, libc::SOL_UDP, libc::UDP_SEGMENT, size as c_int);
-        for part in datagrams.chunks(SEGMENTS * size) {
-            // A device may refuse to cut a part up, and says so only when it is given one.
-            if !is_cut_up || self.send(part).is_err_and(|error| error != Errno::AGAIN) {
-                part.chunks(size).for_each(|datagram| _ = self.send(datagram));
+        // The option is set only for as long as it is needed, since a route that cannot take it refuses
+        // even single datagrams.
+        let cut_at =
+            |size: usize| set_option(&self.socket, libc::SOL_UDP, libc::UDP_SEGMENT, size as c_int);
+        let mut rest = datagrams;
+        if rest.len() > ONE_BY_ONE * size && cut_at(size) {
+            for part in datagrams.chunks(SEGMENTS * size) {
+                if send(&self.socket, part, SendFlags::DONTWAIT)
+                    .is_err_and(|error| error != Errno::AGAIN)
+                {
+                    break;
+                }
+                rest = &rest[part.len()..];
             }
+            cut_at(0);
         }
+        rest.chunks(size).for_each(|datagram| _ = self.send(datagram));
     }
 
     pub(crate) fn send(&self, datagram: &[u8]) -> Result<usize, Errno> {

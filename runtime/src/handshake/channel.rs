@@ -159,7 +159,7 @@ impl TlsChannel {
         self.export(&Purpose::Probe).map(PathSecret)
     }
 
-    pub(super) fn socket(&self) -> &TcpStream {
+    pub(crate) fn socket(&self) -> &TcpStream {
         &self.socket
     }
 

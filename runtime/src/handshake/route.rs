@@ -29,6 +29,7 @@ const MOST_STEPS: usize = 128;
 /// TCP is tried beside datagrams only under a ceiling above the first, on a link that carries the second.
 const TCP_CEILING: Rate = Rate::megabits(1000);
 const TCP_LINK: Rate = Rate::megabits(200);
+const NEAR: Duration = Duration::from_millis(20);
 
 /// What a client is looking for.
 #[derive(Clone, Copy)]
@@ -101,11 +102,12 @@ pub(crate) fn find(
         best => {
             let tcp = over_tcp(channel, &mut trains, &goal)?;
             let total = |route: &Route| goal.total(route.transport, route.measured);
-            // TCP starts slowly on a long link, so it is also taken where datagrams have met their own limit.
+            // TCP's trains are over before it is up to speed. So where datagrams have met their own limit,
+            // it is given the benefit of the doubt, unless the link is so long that loss would cripple it.
+            let is_too_fast = goal.ceiling.up.max(goal.ceiling.down) > DATAGRAM_CEILING;
             let is_better = |route: &Route| {
-                route.measured != [None; 2] && total(route) > total(&tcp)
-                    || goal.ceiling.up.max(goal.ceiling.down) <= DATAGRAM_CEILING
-                        && total(route) >= total(&tcp)
+                let is_outgrown = is_too_fast && route.measured == [None; 2] && round_trip < NEAR;
+                total(route) >= total(&tcp) && !is_outgrown
             };
             match best.filter(|(route, _)| is_better(route)) {
                 Some((route, socket)) => Routed { route, datagrams: Some(socket) },

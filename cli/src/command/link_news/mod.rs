@@ -32,6 +32,8 @@ pub struct LinkNews<'a> {
     servers: Vec<(String, String)>,
     /// One for each link, once all have been heard from.
     links: Vec<History>,
+    /// For their statuses, so that a poll allocates nothing.
+    room: Vec<LinkStatus>,
     quiet_until: Duration,
     is_low: bool,
     /// When to ask again what has been spent, while there are bits left.
@@ -49,6 +51,7 @@ impl<'a> LinkNews<'a> {
             speed,
             servers: servers.map(named).unwrap_or_default(),
             links: Vec::new(),
+            room: Vec::new(),
             quiet_until: Duration::ZERO,
             is_low: false,
             next_spent: (session.params().leak_bits > 0).then_some(Duration::ZERO),
@@ -66,13 +69,35 @@ impl<'a> LinkNews<'a> {
         if !self.session.params().mode.is_padded() {
             return;
         }
+        let mut links = std::mem::take(&mut self.room);
+        links.extend(self.session.links().flatten());
+        if links.len() == self.session.links().len() {
+            self.note(&links, is_waiting);
+        }
+        links.clear();
+        self.room = links;
+    }
+
+    /// What each link has carried so far, once all have been heard from.
+    pub fn carried(&self) -> Vec<Carried> {
+        self.links.iter().map(History::carried).collect()
+    }
+
+    /// Says how many datagrams failed to verify, if any did.
+    pub fn conclude(&self) {
+        let links = self.session.links().flatten();
+        match links.map(|status| status.damaged).sum::<u64>() {
+            0 => {}
+            1 => say!("warning: 1 datagram failed to verify, and was taken as lost"),
+            count => say!("warning: {count} datagrams failed to verify, and were taken as lost"),
+        }
+    }
+
+    fn note(&mut self, links: &[LinkStatus], is_waiting: bool) {
         let now = self.session.elapsed();
-        let Some(links) = self.session.links().into_iter().collect::<Option<Vec<_>>>() else {
-            return;
-        };
         let is_first = self.links.is_empty();
         if is_first {
-            self.announce(&links);
+            self.announce(links);
             self.links = links.iter().map(|&status| History::new(status)).collect();
         }
         for (index, &status) in links.iter().enumerate() {
@@ -93,22 +118,7 @@ impl<'a> LinkNews<'a> {
             }
         }
         if is_waiting {
-            self.tell_of_bits(now, &links);
-        }
-    }
-
-    /// What each link has carried so far, once all have been heard from.
-    pub fn carried(&self) -> Vec<Carried> {
-        self.links.iter().map(History::carried).collect()
-    }
-
-    /// Says how many datagrams failed to verify, if any did.
-    pub fn conclude(&self) {
-        let links = self.session.links().into_iter().flatten();
-        match links.map(|status| status.damaged).sum::<u64>() {
-            0 => {}
-            1 => say!("warning: 1 datagram failed to verify, and was taken as lost"),
-            count => say!("warning: {count} datagrams failed to verify, and were taken as lost"),
+            self.tell_of_bits(now, links);
         }
     }
 

@@ -39,7 +39,7 @@ fn every_tick_has_the_packets_that_the_rate_has_paid_for() {
     // take 344 of those.
     for (transport, bytes, on_wire) in [
         (Transport::Datagrams, 1202, 1250),
-        (Transport::SmallDatagrams, 548, 610),
+        (Transport::SmallDatagrams, 548, 596),
         (Transport::Tcp, 2781, 3125),
     ] {
         let rates = Some(Rates::both(Rate::megabits(25)));

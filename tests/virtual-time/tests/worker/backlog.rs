@@ -40,8 +40,8 @@ fn a_small_read_does_not_wait_for_a_window_of_another_streams_download() {
 }
 
 #[test]
-fn a_tick_reads_sixteen_small_records_of_commands_or_two_full_ones() {
-    for (used, each_tick) in [(8, 16), (1024, 2)] {
+fn a_tick_reads_sixteen_small_records_of_commands_or_one_full_one() {
+    for (used, each_tick) in [(8, 16), (1024, 1)] {
         let schedule = schedule(lane(1000, 1024), lane(1000, RECORD), 64);
         let mut sim = session(&schedule, Costs::default());
         sim.run_to(ms(10));
