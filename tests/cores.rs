@@ -67,8 +67,8 @@ fn await_division(processes: &[Pid], count: usize) -> Cpus {
     }
 }
 
-/// A sender and a receiver for each of two connections, and the link's own.
-const EACH_END: usize = 5;
+/// A sender and a receiver for the one path, and the link's own.
+const EACH_END: usize = 3;
 
 #[test]
 fn a_program_starts_off_the_clocks_cores_and_is_moved_if_it_goes_there() {

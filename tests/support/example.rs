@@ -45,7 +45,7 @@ fn run_program() -> u8 {
     let address = server.address().unwrap();
     std::thread::spawn(move || server.run());
 
-    let session = Session::connect(address, &client, public, Default::default()).unwrap();
+    let session = Session::connect(address, &client, public, evenbeat_core::params::SessionParams::default()).unwrap();
     let name = format!("evenbeat-{:032x}", u128::from_le_bytes(evenbeat_runtime::random()));
     let listener = Listener::bind(&name).unwrap();
     std::thread::spawn(move || session.admit(listener.accept()?));

@@ -87,7 +87,7 @@ mod tests {
 
     #[test]
     fn the_length_alone() {
-        let ledger = Ledger { lasted: Duration::from_millis(1953), ..Ledger::default() };
+        let ledger = Ledger { lasted: Duration::from_millis(1952), ..Ledger::default() };
         assert_eq!(ledger.to_string(), "the wire leaked at most 2.0 bits: 2.0 by the length");
         let fixed = Ledger { length: Length::Fixed(ledger.lasted), ..ledger };
         assert_eq!(fixed.to_string(), "the wire leaked at most 0.0 bits: the length was fixed");

@@ -171,6 +171,9 @@ fn check(target: &str, step: fn(&[&str]) -> Option<Step>) {
         if (publisher, blocks) == (Kernel::Open, 1) {
             writes = alone(&writes);
         }
+        // A block that copies to a slot is one wave. On AMD that has no barrier, since its threads run as
+        // one and its fences cover them all.
+        let threads = if publisher == Kernel::CopyOut && target != "ptx" { 1 } else { threads };
         println!("{publisher:?} on {blocks} blocks: {writes:?}\n{reader:?}: {reads:?}");
         let publishes = writes.iter().any(|step| matches!(step, Step::Publish(_)));
         assert!(publishes && writes.contains(&Step::Write) && reads.contains(&Step::Read));

@@ -4,9 +4,9 @@
 //! transfer, whose total is known, or a *series*, such as a model's tensors. A loop that computes also
 //! copies without end, but is no series: it launches many kernels for each copy, or copies both ways.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use bytesize::ByteSize;
 use evenbeat_core::client::{Tally, Transfers};
 
@@ -18,6 +18,8 @@ const LONG_SERIES: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(500);
 /// The time over which the rate is taken.
 const RECENT: Duration = Duration::from_secs(3);
+/// The most samples that are kept of that time. They lie in place, since a loop starts episodes without end.
+const SAMPLES: usize = 48;
 /// Bytes a second. Anything slower is waiting for a kernel, or polling.
 const SLOWEST: f64 = 16_384.0;
 /// A series may have this many kernels for each copy, to convert or to check what it copies.
@@ -47,7 +49,7 @@ struct Episode {
     /// The latest sample before anything moved.
     first: Sample,
     /// The samples of the last [`RECENT`], and one more.
-    recent: VecDeque<(Duration, Tally)>,
+    recent: ArrayVec<(Duration, Tally), SAMPLES>,
     /// The bytes that it has been known to hold, and the most that they grew by at once.
     total: u64,
     largest_step: u64,
@@ -86,7 +88,7 @@ impl Kind {
 
 impl Episode {
     fn new(kind: Kind, first: Sample) -> Self {
-        let recent = [(first.time, kind.of(&first))].into();
+        let recent = [(first.time, kind.of(&first))].into_iter().collect();
         Self { kind, first, recent, total: 0, largest_step: 0, active: first.time, is_shown: false }
     }
 
@@ -96,10 +98,12 @@ impl Episode {
         if tally.is_awaited || tally.done > self.latest().done {
             self.active = now;
         }
-        self.recent.push_back((now, tally));
-        while self.recent.get(1).is_some_and(|&(time, _)| now - time >= RECENT) {
-            self.recent.pop_front();
+        while self.recent.is_full()
+            || self.recent.get(1).is_some_and(|&(time, _)| now - time >= RECENT)
+        {
+            self.recent.remove(0);
         }
+        self.recent.push((now, tally));
         let total = self.done().saturating_add(tally.left);
         self.largest_step = self.largest_step.max(total.saturating_sub(self.total));
         self.total = total;

@@ -13,10 +13,10 @@ use crate::{every, sent_from, up, us};
 
 /// The stage budget of a lane of 1 KiB records: 200 us, and a nanosecond for every four bytes.
 const STAGE: Duration = Duration::from_nanos(200_256);
-/// The lead of a tick with one datagram: 200 us, and a nanosecond for every two bytes.
-const LEAD: Duration = Duration::from_nanos(200_625);
+/// The lead of a tick with one datagram: 200 us, and a nanosecond for every byte.
+const LEAD: Duration = Duration::from_nanos(201_250);
 /// The same on a short tick, which has 20 us.
-const SHORT_LEAD: Duration = Duration::from_nanos(20_625);
+const SHORT_LEAD: Duration = Duration::from_nanos(21_250);
 const NANO: Duration = Duration::from_nanos(1);
 
 const UP: usize = 0;
@@ -49,7 +49,7 @@ fn every_tick_has_the_packets_that_the_rate_has_paid_for() {
         sim.flood(50);
         sim.run_to(ms(100));
         // Ticks down come a lead after the worker has had three stage budgets.
-        let firsts = [us(0), 3 * STAGE + us(200) + Duration::from_nanos(3125 / 2)];
+        let firsts = [us(0), 3 * STAGE + us(200) + Duration::from_nanos(3125)];
         for (trace, first) in sim.wire_trace().into_iter().zip(firsts) {
             let paid = |ticks: u64| (ticks * 3125 / on_wire) as usize;
             let tick = |index| vec![(first + ms(index), bytes); paid(index + 1) - paid(index)];

@@ -78,14 +78,27 @@ fn lost_content_is_sent_again_without_waiting_for_new() {
 }
 
 #[test]
-fn an_acknowledgement_is_owed_for_128_kib() {
-    for (bytes, acknowledgements) in [(127 << 10, 0), (128 << 10, 1)] {
+fn an_acknowledgement_is_owed_for_8_kib() {
+    for (bytes, acknowledgements) in [(7 << 10, 0), (8 << 10, 1)] {
         let mut bare = bare_link();
         bare.traffic.wanted = [0, bytes];
         bare.run_to(ms(900));
         assert!(bare.traffic.is_done());
         assert_eq!(bare.link.up[0].log.len(), acknowledgements);
     }
+}
+
+#[test]
+fn a_link_that_carries_very_little_is_not_taken_for_a_cut() {
+    let mut bare = bare_link();
+    bare.link.down[0].network.capacity = Some(Rate(200_000));
+    bare.traffic.wanted = [0, 600_000];
+    bare.run_to(ms(40_000));
+    assert!(
+        bare.traffic.is_done()
+            && bare.link.client.cuts.is_empty()
+            && bare.link.server.cuts.is_empty()
+    );
 }
 
 #[test]
