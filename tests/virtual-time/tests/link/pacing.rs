@@ -92,7 +92,7 @@ fn a_tick_has_its_whole_lead_to_be_sealed_in_and_no_more() {
 fn the_final_spin_hides_a_late_waking() {
     // It is 100 us. A thread that wakes within it to seal does not sleep again.
     let late = |time| late_by(ms(1), UP, |thread| thread.oversleep = time);
-    assert_eq!([us(100), us(100) + NANO, us(101)].map(late), [us(0), NANO, us(0)]);
+    assert_eq!([us(100), us(100) + NANO, us(102)].map(late), [us(0), NANO, us(0)]);
     assert_eq!([LEAD, LEAD + us(1)].map(late), [us(0), us(1)]);
 }
 
