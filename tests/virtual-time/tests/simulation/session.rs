@@ -25,6 +25,10 @@ use crate::scenario::{Action, Fault, Kind, Program, Scenario, Trouble};
 /// A session with longer ticks than this runs to its step of the ladder. Others are cut short.
 const LONG_TICK: Duration = Duration::from_millis(10);
 
+/// The quarantined pages of a process that has gone may still be on their way back to the arena when
+/// every queue is empty. They get this long.
+const RETURN_TICKS: u32 = 1000;
+
 /// The errors that leave the session usable.
 const WORKER_ERRORS: [&str; 4] = ["worker died", "GPU fault", "launch", "lost"];
 
@@ -159,8 +163,17 @@ impl Session {
         for gpu in 0..self.sim.nodes.len() {
             let SimNode { gpu, ref bus, .. } = self.sim.nodes[gpu];
             let all = Notice::FreeBytes(Question(0), bus.info().arena.len);
-            self.sim.process.answer = None;
-            assert_eq!(self.sim.ask(Request::FreeBytes(Question(0), gpu)), all);
+            let deadline = self.sim.now + self.tick() * RETURN_TICKS;
+            loop {
+                self.sim.process.answer = None;
+                let free = self.sim.ask(Request::FreeBytes(Question(0), gpu));
+                if free == all {
+                    break;
+                }
+                assert!(self.sim.now < deadline, "memory was not given back: {free:?}");
+                let next = self.sim.now + self.tick();
+                assert!(self.sim.run_until(|sim| sim.now >= next));
+            }
         }
         assert_eq!(self.sim.client.failure(), None);
     }
