@@ -1,7 +1,7 @@
 //! How each end decides that a packet is its path's last.
 //!
 //! A session of fixed length ends at that time. Any other ends at a step of the public
-//! [ladder](crate::length::ladder). Every packet from the client names the step up to which the session
+//! [ladder]. Every packet from the client names the step up to which the session
 //! lasts, and says whether it ends there. The server sends beyond the latest step that it has
 //! heard of only while packets keep coming, so losing the notice of the end cannot make it go on.
 
