@@ -56,7 +56,7 @@ impl Ending {
         };
         Self {
             is_client: sends == Direction::Up,
-            is_on_ladder: params.mode.is_padded() && end.is_none(),
+            is_on_ladder: params.mode.pads_wire() && end.is_none(),
             promised: step(0),
             heard: Duration::ZERO,
             end,

@@ -222,7 +222,7 @@ impl Sink for Checker {
 }
 
 fn route(params: &SessionParams, transport: Transport) -> Route {
-    Route::unlimited(params, if params.mode.is_padded() { transport } else { Transport::Tcp })
+    Route::unlimited(params, if params.mode.pads_wire() { transport } else { Transport::Tcp })
 }
 
 fn secret() -> PathSecret {

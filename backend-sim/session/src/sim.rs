@@ -92,7 +92,7 @@ impl SimSession {
     pub fn with_servers(params: SessionParams, servers: usize, config: &SimConfig) -> Self {
         let is_slow = params.ceiling() == params.ceiling().map(|it| Transport::Datagrams.limit(it));
         let transport =
-            if params.mode.is_padded() && is_slow { Transport::Datagrams } else { Transport::Tcp };
+            if params.mode.pads_wire() && is_slow { Transport::Datagrams } else { Transport::Tcp };
         let route = Route::unlimited(&params, transport);
         Self::with_route(params, servers, config, route)
     }
@@ -138,7 +138,7 @@ impl SimSession {
 
     /// Makes a mode without padding poll less often, so that long waits cost little.
     pub fn poll_every(&mut self, time: Duration) {
-        if !self.params.mode.is_padded() {
+        if !self.params.mode.pads_wire() {
             self.idle = time;
             self.nodes.iter_mut().for_each(|node| node.nap = time);
         }
@@ -246,7 +246,7 @@ impl SimSession {
             self.process.serve(&mut self.client);
             return false;
         };
-        let padded = self.params.mode.is_padded();
+        let padded = self.params.mode.pads_wire();
         self.now = self
             .nodes
             .iter()

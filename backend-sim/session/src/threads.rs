@@ -150,7 +150,7 @@ impl SendThread {
                 Next::Poll | Next::PollIdle(_) => {
                     self.sender.on_feedback(around.feedback);
                     match self.sender.poll(now, around.link.horizon()) {
-                        Ok(SendStep::Sleep(time)) if self.sender.path().mode.is_padded() => {
+                        Ok(SendStep::Sleep(time)) if self.sender.path().mode.pads_wire() => {
                             self.then(now + time, Next::Poll);
                         }
                         Ok(SendStep::Sleep(time)) => self.then(now + time, Next::PollIdle(now)),

@@ -76,7 +76,7 @@ impl Options {
 
     fn request(self) -> Result<SessionRequest, Error> {
         let params = &self.0.params;
-        if params.leak_bits > 0 && !params.mode.is_padded() {
+        if params.leak_bits > 0 && !params.mode.pads_wire() {
             let why = format!("`{}` mode has no padding for `leak_bits` to lower", params.mode);
             return Err(Error::new(ErrorKind::Invalid, why));
         }

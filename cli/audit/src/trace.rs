@@ -19,6 +19,14 @@ pub enum Observer {
 impl Observer {
     /// Both.
     pub const ALL: [Self; 2] = [Self::Wire, Self::Bus];
+
+    /// Whether a mode pads what this one sees.
+    pub fn is_blinded_by(self, mode: Mode) -> bool {
+        match self {
+            Self::Wire => mode.pads_wire(),
+            Self::Bus => mode.pads_bus(),
+        }
+    }
 }
 
 /// A kind of event that an observer can tell from the others. Files hold these by their order.

@@ -126,7 +126,7 @@ fn cut(mut seen: Vec<Observation>, rounds: &[Vec<(u64, bool)>], plan: &Plan) -> 
     let window = plan.window.as_nanos() as u64;
     let interval = plan.params.schedule.commands.interval.as_nanos() as u64;
     let starts = || rounds.iter().flatten().map(|&(start, _)| start);
-    let leads = Observer::ALL.map(|observer| match plan.params.mode.is_padded() {
+    let leads = Observer::ALL.map(|observer| match observer.is_blinded_by(plan.params.mode) {
         true => quiet_lead(&seen, observer, starts(), interval),
         false => 0,
     });

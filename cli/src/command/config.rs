@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use evenbeat::PublicKey;
+use evenbeat::{Mode, PublicKey};
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::LONGEST_GRACE;
@@ -37,6 +37,8 @@ pub struct Entry {
     pub server_key: PublicKey,
     #[serde(default, deserialize_with = "path")]
     pub key: Option<PathBuf>,
+    #[serde(default, deserialize_with = "mode")]
+    pub mode: Option<Mode>,
     #[serde(default, deserialize_with = "rate")]
     pub rate: Option<Speed>,
     #[serde(default, deserialize_with = "path")]
@@ -168,6 +170,10 @@ fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D
     })
 }
 
+fn mode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Mode>, D::Error> {
+    text(deserializer, str::parse).map(Some)
+}
+
 fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Speed>, D::Error> {
     // A number is read as text, so that it is told which unit it lacks.
     let text = match toml::Value::deserialize(deserializer)? {
@@ -238,6 +244,7 @@ mod tests {
             server_key: public.parse().unwrap(),
             key: Some("/etc/evenbeat/client.key".into()),
             schedule: Some("lan".into()),
+            mode: None,
             rate: None,
             leak_bits: None,
             gpus: None,
@@ -262,12 +269,13 @@ mod tests {
     }
 
     #[test]
-    fn a_server_may_have_a_rate_and_bits_to_leak() {
+    fn a_server_may_have_a_mode_a_rate_and_bits_to_leak() {
         for (rate, speed) in [("max", Speed::Max), (" 20 Mb/s/1G ", "20M/1G".parse().unwrap())] {
-            let keys = format!("rate = '{rate}'\nleak-bits = 64");
+            let keys = format!("rate = '{rate}'\nleak-bits = 64\nmode = 'wire'");
             let config = parse(&VERSION_1.replace("schedule = \"lan\"", &keys)).unwrap();
             let lab = config.server("lab").unwrap();
             assert_eq!((lab.speed(), lab.leak_bits), (Some(SpeedSetting::Rate(speed)), Some(64)));
+            assert_eq!(lab.mode, Some(Mode::Wire));
         }
     }
 
@@ -287,6 +295,7 @@ mod tests {
             ("schedule = \"lan\"", "rate = ['1G']", "line 7: `rate` must be a string"),
             ("gpus = 2", "rate = '1G'", "line 9: this server has both `rate` and `schedule`"),
             ("gpus = 2", "leak-bits = 65", "line 14: `leak-bits` must be from 0 to 64"),
+            ("gpus = 2", "mode = 'fast'", "line 14: the modes are"),
             ("2m 30s", "1h", "line 15: `grace` must be at most"),
             ("servers.cloud", "servers.'a:b'", "line 9: a name with `:`"),
         ] {

@@ -67,9 +67,6 @@ or the program's own process had a GPU error; 126 or 127 if the program could no
 pub struct Args {
     #[command(flatten)]
     pub route: RouteArgs,
-    /// How much to hide: baseline, batched, managed or encrypted
-    #[arg(long, default_value_t)]
-    mode: Mode,
     /// End the session at exactly this length [default: at the next step of the ladder]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,
@@ -89,13 +86,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     ulimit::allow_all_descriptors();
     super::logging::start_for_client()?;
     let Route { mut request, servers } = args.route.resolve(args.grace)?;
-    request.params.mode = args.mode;
+    let mode = request.params.mode;
     request.params.length = args.duration.map_or(Length::Ladder, Length::Fixed);
     request.params.check().map_err(anyhow::Error::msg)?;
     ensure!(
-        request.params.leak_bits == 0 || args.mode.is_padded(),
-        "`{}` mode has no padding for --leak-bits to lower; use another mode, or --leak-bits 0",
-        args.mode
+        request.params.leak_bits == 0 || mode.pads_wire(),
+        "`{mode}` mode has no padding for --leak-bits to lower; use another mode, or --leak-bits 0"
     );
     let speed = request.speed;
     let name = format!("evenbeat-{:032x}", u128::from_le_bytes(random()));
@@ -164,8 +160,10 @@ fn admit(session: &Session, socket: UnixStream, program: u32) -> io::Result<()> 
 
 /// What an observer or the server can see in a mode that is not `encrypted`.
 pub fn exposure(mode: Mode) -> &'static str {
-    if mode.is_padded() {
+    if mode.pads_bus() {
         "the server's CPU sees the data"
+    } else if mode.pads_wire() {
+        "only the network is kept from seeing the work: the server sees its data, sizes and times"
     } else {
         "sizes and times show, and the server's CPU sees the data"
     }
@@ -176,8 +174,8 @@ fn connect_locally(args: &Args, request: SessionRequest) -> Result<(Session, Opt
     if gpu.backend() == Backend::Sim {
         gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(&args.program[0]));
     }
-    let local = LocalServer::with_gpus(gpu, request.params.gpus.into(), &[args.mode])?;
-    warn_of(args.mode);
+    let local = LocalServer::with_gpus(gpu, request.params.gpus.into(), &[request.params.mode])?;
+    warn_of(request.params.mode);
     let session = Session::connect(local.address, &local.client_key, local.server_key, request);
     let session = session.map_err(|error| match error {
         HandshakeError::Refused(reason) => anyhow::Error::msg(reason),
@@ -193,7 +191,7 @@ fn connect_to_servers(args: &Args, servers: &Servers, request: SessionRequest) -
         );
     }
     let names = &servers.names;
-    warn_of(args.mode);
+    warn_of(request.params.mode);
     let remotes = (0..names.len()).map(|index| servers.find(index)).collect::<Result<Vec<_>>>()?;
     Session::connect_all(&remotes, &servers.key, request).map_err(|(server, error)| {
         let why = servers.explain(error);

@@ -47,7 +47,7 @@ pub fn main() -> Result<()> {
     )?;
     for mode in [Mode::Baseline, Mode::Encrypted] {
         // Without padding, the session is over in a blink.
-        let column = if mode.is_padded() { COLUMN } else { COLUMN / 20 };
+        let column = if mode.pads_wire() { COLUMN } else { COLUMN / 20 };
         let seconds = (column * COLUMNS as u32).as_secs_f64();
         writeln!(
             out,
@@ -78,7 +78,7 @@ pub fn main() -> Result<()> {
             if same { "the same for both" } else { "different, so it can tell them apart" };
         writeln!(out, "Both results match the CPU. What the observer saw is {verdict}.")?;
         ensure!(
-            same == mode.is_padded(),
+            same == mode.pads_wire(),
             "that is not what `{mode}` mode should give, unless this machine is so busy that its relay made a slow link"
         );
     }
@@ -95,10 +95,10 @@ fn search(
 ) -> Result<Vec<Observation>> {
     let options = Options::default().mode(mode).rate(RATE)?;
     let options =
-        if mode.is_padded() { options.duration(COLUMN * (COLUMNS as u32 + 2)) } else { options };
+        if mode.pads_wire() { options.duration(COLUMN * (COLUMNS as u32 + 2)) } else { options };
     let session = Session::connect(relay, &server.client_key, server.server_key, options)?;
     let mut seen: Vec<_> = observations.try_iter().collect();
-    let start = handshake_end(&seen).filter(|_| mode.is_padded());
+    let start = handshake_end(&seen).filter(|_| mode.pads_wire());
     let levels = Solver::new(&Remote::new(session.gpu())?, graph)?.bfs(source)?;
     ensure!(
         cpu::first_difference(&levels, &cpu::bfs(graph, source)).is_none(),

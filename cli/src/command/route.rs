@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
-use evenbeat::{PublicKey, SecretKey};
+use evenbeat::{Mode, PublicKey, SecretKey};
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::{GRACE, SessionParams};
@@ -29,6 +29,9 @@ pub struct RouteArgs {
     /// The server's public key; one for each --server, in order, or one for all
     #[arg(long, value_name = "PUBLIC", requires = "server")]
     server_key: Vec<PublicKey>,
+    /// How much to hide: baseline, batched, wire, managed or encrypted [default: encrypted]
+    #[arg(long)]
+    mode: Option<Mode>,
     #[command(flatten)]
     speed: SpeedArgs,
     /// Let the rate fall to 1 Mb/s while the program needs little, which leaks at most N bits [default: 0]
@@ -73,6 +76,7 @@ impl RouteArgs {
         let setting = agreed("rate", &self.speed.setting(), &entries, Entry::speed)?;
         let request = speed::request(setting)?;
         let params = SessionParams {
+            mode: agreed("mode", &self.mode, &entries, |entry| entry.mode)?.unwrap_or_default(),
             leak_bits: agreed("leak-bits", &self.leak_bits, &entries, |entry| entry.leak_bits)?
                 .unwrap_or(0),
             gpus: agreed("gpus", &self.gpus, &entries, |entry| entry.gpus)?.unwrap_or(DEFAULT_GPUS),
@@ -99,8 +103,8 @@ impl RouteArgs {
         let entry = |(index, server): (usize, &String)| match keys.get(index).or(keys.first()) {
             Some(&server_key) if is_address(server) => {
                 let address = server.clone();
-                let (key, rate, schedule, leak_bits, gpus, grace) = Default::default();
-                Ok(Entry { address, server_key, key, rate, schedule, leak_bits, gpus, grace })
+                let (key, mode, rate, schedule, leak_bits, gpus, grace) = Default::default();
+                Ok(Entry { address, server_key, key, mode, rate, schedule, leak_bits, gpus, grace })
             }
             given => {
                 let entry = Config::load().and_then(|config| config.server(server));

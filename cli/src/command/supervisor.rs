@@ -201,7 +201,7 @@ impl Supervisor<'_> {
 
     fn conclude(&mut self) -> ExitCode {
         // Any other cut is that of a `run` that has died, or could not start its program.
-        if self.session.params().mode.is_padded() && (!self.is_cut || self.is_padding_cut) {
+        if self.session.params().mode.pads_wire() && (!self.is_cut || self.is_padding_cut) {
             self.news.conclude();
             self.tell_of_leaks();
         }

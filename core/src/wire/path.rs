@@ -144,7 +144,7 @@ impl Route {
     pub fn fits(&self, params: &SessionParams) -> bool {
         match self.transport {
             Transport::Tcp => [1, Self::tcp_paths(params)].contains(&self.paths),
-            _ => self.paths == 1 && params.mode.is_padded(),
+            _ => self.paths == 1 && params.mode.pads_wire(),
         }
     }
 }
@@ -196,7 +196,7 @@ impl Path {
     /// The size of its largest packet.
     pub fn largest_packet(&self, transport: Transport) -> usize {
         let budget = self.ceiling(transport).bytes_in(self.ticks.period);
-        match self.mode.is_padded() {
+        match self.mode.pads_wire() {
             true => transport.size(budget.min(LARGEST_PACKET as u64)).bytes.max(DATAGRAM_BYTES),
             false => UNPADDED_BYTES,
         }

@@ -135,7 +135,7 @@ impl<C: Cipher> Receiver<C> {
     /// Whether it must be [retried](Self::retry) until the sink has room. With padding the next
     /// packet does that.
     pub fn is_stalled(&self) -> bool {
-        self.buffer.is_stalled() && !self.path.mode.is_padded()
+        self.buffer.is_stalled() && !self.path.mode.pads_wire()
     }
 
     /// Passes on what was waiting for room in the sink.

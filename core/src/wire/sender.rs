@@ -192,7 +192,7 @@ impl<C: Cipher> Sender<C> {
             let sample = log.on_ack(&ack, arrived, |lost| self.buffer.on_lost(lost))?;
             // Without padding, what is delivered is what the program needed and not what the link carries.
             match sample {
-                Some(sample) if self.path.mode.is_padded() => controller.on_sample(sample, now),
+                Some(sample) if self.path.mode.pads_wire() => controller.on_sample(sample, now),
                 Some(sample) => flight.on_sample(&sample),
                 None => {}
             }
@@ -201,7 +201,7 @@ impl<C: Cipher> Sender<C> {
             return Ok(SendStep::Finished);
         }
         self.connection.log.check(now).map_err(PathFault::Cut)?;
-        if !self.path.mode.is_padded() {
+        if !self.path.mode.pads_wire() {
             return Ok(self.poll_unpadded(now));
         }
         let cap = self.tick.header.is_low.then(|| self.path.share(LOW_RATE));
@@ -247,11 +247,11 @@ impl<C: Cipher> Sender<C> {
         let transport = self.connection.transport;
         let is_last = self.tick.header.end.last;
         let mut size = self.size();
-        if is_last && !self.path.mode.is_padded() {
+        if is_last && !self.path.mode.pads_wire() {
             // It may have to say why.
             size.bytes = self.path.largest_packet(transport);
         }
-        let count = if self.path.mode.is_padded() { self.pacer.take(self.gap()) } else { 1 };
+        let count = if self.path.mode.pads_wire() { self.pacer.take(self.gap()) } else { 1 };
         self.datagram_bytes = 0;
         self.framed_bytes = 0;
         self.mux.start_tick(self.tick.due);
@@ -288,7 +288,7 @@ impl<C: Cipher> Sender<C> {
 
     fn size(&self) -> PacketSize {
         let transport = self.connection.transport;
-        match self.path.mode.is_padded() {
+        match self.path.mode.pads_wire() {
             true => transport.size(self.tick.rate.bytes_in(self.path.ticks.period)),
             false => {
                 let room = self.connection.flight.room(self.connection.log.sent_bytes());
@@ -311,7 +311,7 @@ impl<C: Cipher> Sender<C> {
     }
 
     fn add_packet(&mut self, size: PacketSize, is_framed: bool, source: &mut impl Source) {
-        let is_padded = self.path.mode.is_padded();
+        let is_padded = self.path.mode.pads_wire();
         let connection = &mut self.connection;
         let Tick { due, header, failure, .. } = &mut self.tick;
         let frame = if is_framed { FRAME_BYTES } else { 0 };

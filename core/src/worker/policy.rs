@@ -75,7 +75,7 @@ impl Policy {
             ..unpadded
         };
         match params.mode {
-            Mode::Baseline => Self { batch_size: usize::MAX, ..unpadded },
+            Mode::Baseline | Mode::Wire => Self { batch_size: usize::MAX, ..unpadded },
             Mode::Batched => Self { batch_interval: Some(schedule.commands.interval), ..unpadded },
             Mode::Managed => padded,
             Mode::Encrypted => Self { encrypts_bus: true, ..padded },

@@ -100,7 +100,7 @@ impl SessionRequest {
             }
             let most = Rate(rates.up.max(rates.down).0 * 9 / 10).max(DEFAULT_CEILING);
             let lower = rates.least(Rates::both(most));
-            if lower == rates || !params.mode.is_padded() || self.is_kept(&params, machines) {
+            if lower == rates || !params.mode.pads_wire() || self.is_kept(&params, machines) {
                 return params;
             }
             rates = lower;

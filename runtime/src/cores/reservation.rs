@@ -91,7 +91,7 @@ impl Reservation {
     /// other threads have left those cores, and so all that they start will keep off them.
     pub fn take(params: &SessionParams, sends: Direction, links: usize) -> Self {
         let mut shares = Vec::new();
-        let grant = params.mode.is_padded().then(|| {
+        let grant = params.mode.pads_wire().then(|| {
             let demand = as_chosen(Demand::of(params, sends, links))?;
             RESERVATIONS.lock().grant(&demand, &mut shares)
         });

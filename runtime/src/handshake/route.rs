@@ -55,9 +55,9 @@ impl Goal {
     pub(crate) fn of(params: &SessionParams, paths: Option<u8>) -> Self {
         Self {
             ceiling: params.ceiling(),
-            is_padded: params.mode.is_padded(),
+            is_padded: params.mode.pads_wire(),
             tcp_paths: paths.unwrap_or(Route::tcp_paths(params)),
-            allows_datagrams: params.mode.is_padded() && paths.is_none_or(|paths| paths == 1),
+            allows_datagrams: params.mode.pads_wire() && paths.is_none_or(|paths| paths == 1),
         }
     }
 

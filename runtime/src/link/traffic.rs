@@ -95,7 +95,7 @@ impl Traffic<'_> {
                 written => written.map_err(cut)?,
             }
             sender.on_sent(began);
-            if sender.path().mode.is_padded() {
+            if sender.path().mode.pads_wire() {
                 lateness::record(began.saturating_sub(due));
             }
             if let Some(mut status) = self.status.sending.try_lock() {

@@ -191,7 +191,7 @@ fn the_shape_of_a_graph_does_not_show() {
                 replay(sim, stream, cached_graph);
                 sim.enqueue(stream, Op::Forget(cached_graph));
             });
-            assert_eq!(busy == idle, mode.is_padded(), "{mode}, seed {seed}");
+            assert_eq!(busy == idle, mode.pads_bus(), "{mode}, seed {seed}");
         }
     }
 }

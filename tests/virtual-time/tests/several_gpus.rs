@@ -126,7 +126,7 @@ fn which_gpu_does_the_work_does_not_show() {
         };
         let idle = traces(0, |_| 0);
         for place in [|_| 0, |_| 1, |buffer| buffer] {
-            assert_eq!(traces(15, place) == idle, mode.is_padded(), "{mode}, {layout:?}");
+            assert_eq!(traces(15, place) == idle, mode.pads_bus(), "{mode}, {layout:?}");
         }
     }
 }

@@ -58,7 +58,7 @@ fn timelines(report: &Report, mode: &ModeReport) -> Markup {
                     figcaption {
                         b { (finding.observer) }
                         span { "accuracy " (accuracy(finding)) }
-                        span.result.leak[finding.leak] { (report.outcome(finding)) }
+                        span.result.leak[finding.leak] { (report.outcome(mode.mode, finding)) }
                     }
                     (timeline.draw(&report.setup.inputs))
                 }

@@ -89,15 +89,16 @@ impl Report {
     }
 
     /// A simulator on real clocks takes its time from the worker's own thread, and so delays the
-    /// worker's calls as no GPU does.
-    fn counts(&self, observer: Observer) -> bool {
-        observer == Observer::Wire || self.setup.clock != Clock::RealWithSimulator
+    /// worker's calls as no GPU does. And `wire` mode promises nothing of the bus.
+    fn counts(&self, mode: Mode, observer: Observer) -> bool {
+        observer == Observer::Wire
+            || (self.setup.clock != Clock::RealWithSimulator && mode != Mode::Wire)
     }
 
     fn leaks_to(&self, mode: Mode) -> impl Iterator<Item = &Finding> {
         let of_mode = self.modes.iter().filter(move |each| each.mode == mode);
         let findings = of_mode.flat_map(|each| &each.findings);
-        findings.filter(|finding| finding.leak && self.counts(finding.observer))
+        findings.filter(move |finding| finding.leak && self.counts(mode, finding.observer))
     }
 
     fn add_notes(&mut self) {
@@ -115,6 +116,9 @@ impl Report {
                         .into(),
                 );
             }
+        }
+        if self.mode == Mode::Wire {
+            notes.push("`wire` mode leaves the bus unpadded, so the bus does not count.".into());
         }
         notes.extend(match self.setup.clock {
             Clock::Virtual => Some(
@@ -141,8 +145,8 @@ impl Report {
         }
     }
 
-    fn outcome(&self, finding: &Finding) -> &'static str {
-        match (finding.leak, self.counts(finding.observer)) {
+    fn outcome(&self, mode: Mode, finding: &Finding) -> &'static str {
+        match (finding.leak, self.counts(mode, finding.observer)) {
             (true, true) => "leak",
             (true, false) => "leak, not counted",
             (false, _) => "none found",
@@ -209,14 +213,14 @@ impl fmt::Display for Report {
                 let observer = finding.observer;
                 let accuracy = accuracy(finding);
                 let p = least_p(finding);
-                let outcome = self.outcome(finding);
+                let outcome = self.outcome(*mode, finding);
                 writeln!(f, "{mode:<10} {trials:>6}  {observer:<9} {accuracy:<28}{p:<8}{outcome}")?;
             }
         }
         writeln!(f, "\n{}", self.verdict())?;
         let judged = self.modes.iter().filter(|each| each.mode == self.mode);
         for finding in judged.flat_map(|each| &each.findings) {
-            if self.counts(finding.observer) {
+            if self.counts(self.mode, finding.observer) {
                 writeln!(f, "  {}: {}", finding.observer, self.evidence(finding))?;
             }
         }

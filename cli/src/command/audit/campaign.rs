@@ -170,7 +170,7 @@ impl<'a> Campaign<'a> {
             }
         };
         let steps: Vec<_> = times.into_iter().map(step_from).collect();
-        if params.mode.is_padded() && steps.iter().any(|&step| step != steps[0]) {
+        if params.mode.pads_wire() && steps.iter().any(|&step| step != steps[0]) {
             let note = "These inputs seem to end on different steps of the ladder, which a window \
                 does not show. Give `evenbeat run` a --duration.";
             self.notes.insert(note.into());

@@ -38,7 +38,7 @@ pub struct Args {
     /// The built-in program to attack, if you give none [default: classifier]
     #[arg(long, value_name = "NAME", conflicts_with = "program", value_parser = victim_parser())]
     victim: Option<Victim>,
-    /// The mode to judge: baseline, batched, managed or encrypted
+    /// The mode to judge: baseline, batched, wire, managed or encrypted
     #[arg(long, default_value_t)]
     mode: Mode,
     /// Do not also run in `baseline`, which shows whether the inputs differ at all

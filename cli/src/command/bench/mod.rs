@@ -36,7 +36,7 @@ const RECORD_BYTES: u32 = 1 << 20;
 pub struct Args {
     #[command(flatten)]
     gpu: GpuArgs,
-    /// How much to hide: baseline, batched, managed or encrypted
+    /// How much to hide: baseline, batched, wire, managed or encrypted
     #[arg(long, default_value_t)]
     mode: Mode,
     #[command(flatten)]

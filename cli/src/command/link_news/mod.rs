@@ -60,13 +60,13 @@ impl<'a> LinkNews<'a> {
 
     /// Whether it should be polled often: to speak before the program does, or to log every change.
     pub fn is_eager(&self) -> bool {
-        self.session.params().mode.is_padded()
+        self.session.params().mode.pads_wire()
             && (self.links.is_empty() || tracing::enabled!(Level::DEBUG))
     }
 
     /// Changes are news only while the user `is_waiting` for the program.
     pub fn poll(&mut self, is_waiting: bool) {
-        if !self.session.params().mode.is_padded() {
+        if !self.session.params().mode.pads_wire() {
             return;
         }
         let mut links = std::mem::take(&mut self.room);

@@ -77,7 +77,7 @@ fn generations(sim: &SimSession) -> Vec<Generation> {
 #[test]
 fn each_next_process_works_and_the_wire_shows_none_of_it() {
     for (mode, gpus, servers) in MODES.into_iter().flat_map(|it| [(it, 1, 1), (it, 2, 2)]) {
-        let length = if mode.is_padded() { Length::Fixed(ms(2500)) } else { Length::Ladder };
+        let length = if mode.pads_wire() { Length::Fixed(ms(2500)) } else { Length::Ladder };
         let params = SessionParams { gpus, ..params(mode, 2, length) };
         let start = || SimSession::with_servers(params.clone(), servers, &SimConfig::default());
         let mut sim = start();
@@ -87,7 +87,7 @@ fn each_next_process_works_and_the_wire_shows_none_of_it() {
             work(&mut sim);
         }
         assert_eq!(generations(&sim), vec![Generation(4); sim.nodes.len()], "{mode}");
-        if mode.is_padded() {
+        if mode.pads_wire() {
             sim.finish();
             let mut idle = start();
             idle.finish();
@@ -145,7 +145,7 @@ fn a_restart_comes_through_a_cut_at_any_moment() {
         }
         assert_eq!(sim.read(stream, word), [7; 8], "{mode}, {after}");
         work(&mut sim);
-        if mode.is_padded() && cut.start >= ms(45) {
+        if mode.pads_wire() && cut.start >= ms(45) {
             sim.finish();
             let mut idle = SimSession::new(params);
             idle.cut(0, cut);

@@ -48,7 +48,7 @@ fn every_attack_is_repaired_or_named_and_delivers_nothing_wrong() {
         for (wire, attack) in attacks() {
             let case = format!("{mode}, {transport:?}, wire {wire}, {attack:?}");
             let mut sim = attacked(mode, transport, (wire, attack));
-            let expected = sim.flood(if mode.is_padded() { 10 } else { 100 });
+            let expected = sim.flood(if mode.pads_wire() { 10 } else { 100 });
             sim.run_until(|sim| {
                 sim.process.failure.is_some() || sim.process.order.whole_frontier().is_empty()
             });

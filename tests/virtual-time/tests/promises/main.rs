@@ -17,5 +17,5 @@ fn modes_and_transports() -> impl Iterator<Item = (Mode, Transport)> {
     MODES
         .into_iter()
         .flat_map(both)
-        .filter(|&(mode, way)| mode.is_padded() || way == Transport::Tcp)
+        .filter(|&(mode, way)| mode.pads_wire() || way == Transport::Tcp)
 }

@@ -53,8 +53,8 @@ fn what_is_mapped_shows_only_without_padding() {
         sim.ask(Request::Unmap(Question(0), GPU, extent));
         assert_eq!(free_bytes(&mut sim), free);
         sim.finish();
-        assert_eq!(sim.bus_trace() == idle.bus_trace(), mode.is_padded(), "{mode}");
-        assert_eq!(sim.wire_trace() == idle.wire_trace(), mode.is_padded(), "{mode}");
+        assert_eq!(sim.bus_trace() == idle.bus_trace(), mode.pads_bus(), "{mode}");
+        assert_eq!(sim.wire_trace() == idle.wire_trace(), mode.pads_wire(), "{mode}");
         assert!(sim.bus_trace().iter().any(|&(_, call)| call == Call::Move));
     }
 }

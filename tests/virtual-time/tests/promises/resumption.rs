@@ -35,7 +35,7 @@ fn a_flood_comes_through_cuts_whole_in_every_mode() {
             let mut sim = SimSession::over(first, params(mode, connections, Length::Ladder));
             sim.links[0].route.transport = later;
             sim.load_probe();
-            let expected = sim.flood(if mode.is_padded() { 40 } else { 300 });
+            let expected = sim.flood(if mode.pads_wire() { 40 } else { 300 });
             cut_three_times(&mut sim);
             let early = sim.check(&expected);
             assert!(sim.run_until(|sim| sim.process.order.whole_frontier().is_empty()));

@@ -33,14 +33,10 @@ fn idle_and_flooding_look_alike_just_in_the_padded_modes() {
         let flood = session(mode, connections, flooding);
         assert_eq!(
             idle.wire_trace() == flood.wire_trace(),
-            mode.is_padded(),
+            mode.pads_wire(),
             "{mode}, {connections}"
         );
-        assert_eq!(
-            idle.bus_trace() == flood.bus_trace(),
-            mode.is_padded(),
-            "{mode}, {connections}"
-        );
+        assert_eq!(idle.bus_trace() == flood.bus_trace(), mode.pads_bus(), "{mode}, {connections}");
     }
 }
 

@@ -57,7 +57,7 @@ fn simulate(scenario: &Scenario) -> (Vec<(&'static str, String)>, Session) {
         (
             "a fence found late",
             nodes.iter().any(|node| node.bus.unreached > 0)
-                && scenario.setting.params.mode.is_padded(),
+                && scenario.setting.params.mode.pads_bus(),
         ),
     ];
     let outcome = outcome

@@ -144,7 +144,7 @@ pub enum Trouble {
 impl Setting {
     /// Those that its mode can take.
     pub fn transports(&self) -> [Transport; 2] {
-        if self.params.mode.is_padded() { self.transports } else { [Transport::Tcp; 2] }
+        if self.params.mode.pads_wire() { self.transports } else { [Transport::Tcp; 2] }
     }
 
     pub fn tick(&self) -> Duration {

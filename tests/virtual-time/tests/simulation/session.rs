@@ -153,10 +153,10 @@ impl Session {
         let is_empty = |sim: &SimSession, node: &SimNode| {
             let queues = node.rings.to_worker.iter().chain(node.rings.from_worker.iter());
             // A padded mode keeps one record of cover in a port.
-            queues.map(|queue| queue.len()).max() <= Some(sim.params.mode.is_padded().into())
+            queues.map(|queue| queue.len()).max() <= Some(sim.params.mode.pads_bus().into())
                 && !sim.params.connections().any(|to| sim.client.has_content(node.gpu, to))
                 && !node.bus.monitor.as_ref().unwrap().has_unread()
-                && (sim.params.mode.is_padded() || node.is_idle())
+                && (sim.params.mode.pads_bus() || node.is_idle())
         };
         self.sim.process.stopped = false;
         assert!(self.sim.run_until(|sim| sim.nodes.iter().all(|node| is_empty(sim, node))));
@@ -181,7 +181,7 @@ impl Session {
     /// Ends the session.
     pub fn end(&mut self) {
         let params = self.sim.params.clone();
-        let is_cut = params.mode.is_padded() && params.schedule.commands.interval <= LONG_TICK;
+        let is_cut = params.mode.pads_wire() && params.schedule.commands.interval <= LONG_TICK;
         for link in self.sim.links.iter_mut().filter(|_| is_cut) {
             link.client.state.break_off(LinkError::CutShort);
         }
@@ -190,7 +190,7 @@ impl Session {
             assert!(self.excused.contains(name(failure)), "no fault explains this: {failure}");
         }
         for node in &self.sim.nodes {
-            if params.mode.is_padded() && node.worker_stall.is_empty() {
+            if params.mode.pads_bus() && node.worker_stall.is_empty() {
                 node.bus.monitor.as_ref().unwrap().check_batches(&params);
             }
         }
