@@ -18,6 +18,7 @@
 //! | --- | --- |
 //! | [`client`] | Takes the requests of the program's processes, and has content ready for each record. |
 //! | [`worker`] | Runs commands on one GPU, with a pattern of driver calls that only the schedule decides. |
+//! | [`store`] | What a server holds for a client, so that it crosses the wire only once. |
 //! | [`device`] | The [`Device`](device::Device) trait, which is all that the worker asks of a GPU. |
 //! | [`program`], `message` | What a process and the client say to each other, and the client and a worker. |
 //!
@@ -74,5 +75,6 @@ pub mod record;
 pub mod restart;
 pub mod schedule;
 pub mod self_test;
+pub mod store;
 pub mod wire;
 pub mod worker;

@@ -20,8 +20,10 @@ pub const LAUNCH_HISTORY: usize = 4096;
 pub const LAUNCH_HISTORY_BYTES: usize = 2 << 20;
 /// Bytes in one code object, after decompression.
 pub const MODULE_BYTES: usize = 256 << 20;
-/// Bytes of code that wait in the client to be loaded on one GPU.
-pub const WAITING_CODE_BYTES: usize = 4 * MODULE_BYTES;
+/// Bytes of different code that a session sends to one server, and that a store of code holds.
+pub const CODE_BYTES: u64 = 8 << 30;
+/// Different code objects in each of those.
+pub const CODE_OBJECTS: u32 = 1 << 18;
 /// Workers that may die with one module's code before that is refused.
 pub const LOAD_ATTEMPTS: u8 = 3;
 /// Modules that a GPU has at once.

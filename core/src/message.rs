@@ -13,16 +13,17 @@ use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
 use crate::params::{Connection, PeerChannel, SessionParams};
 use crate::program::GpuOp;
 use crate::record::QueueId;
+use crate::store::{Entry, Place};
 
 /// A message from the client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Instruction {
     /// Appends a command to a queue. The commands of each queue are numbered from one.
     Enqueue(QueueId, Command),
-    /// The next part of a code object.
-    Code(Bytes),
-    /// Loads the parts sent since the last load, under a number that is not in use.
-    Load(ModuleId),
+    /// A part of a code object, and its offset in the server's workspace.
+    Code(u64, Bytes),
+    /// Loads code from there, under a number that is not in use.
+    Load(ModuleId, Place),
     /// The client has room again for all of this many records of a connection.
     Released(Connection, u64),
     /// Makes room for a cached graph.
@@ -33,6 +34,8 @@ pub enum Instruction {
     Unload(ModuleId),
     /// Moves a page of the arena that no command uses.
     Move(PageMove),
+    /// Fills a slot in the workspace's table. It follows the last part of its code.
+    Record(u32, Entry),
 }
 
 impl Instruction {
@@ -118,6 +121,8 @@ pub enum Report {
     Loaded(Result<ModuleInfo, LoadError>),
     /// Answers the oldest unanswered [`Instruction::Move`]: whether the page moved.
     Moved(bool),
+    /// Answers the oldest unanswered [`Instruction::Record`].
+    Recorded,
 }
 
 /// Counts since the session's start. They are also the client's credit.

@@ -58,6 +58,7 @@ mod text;
 mod tls;
 
 pub mod worker;
+mod workspace;
 
 pub use atomic_write::{create_whole, replace_whole};
 pub use cipher::{HostCipher, random};

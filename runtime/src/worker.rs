@@ -27,11 +27,12 @@ pub(crate) use self::rings::populate;
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
 use crate::spawn;
+use crate::workspace::SharedWorkspace;
 
 /// The time that a worker has for clearing its GPU once the session is over.
 pub(crate) const EXIT_TIME: Duration = Duration::from_secs(15);
 
-/// The server's first message. The rings follow, and then the clock.
+/// The server's first message. The workspace and the rings follow, and then the clock.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Orders {
     pub(crate) params: SessionParams,
@@ -45,10 +46,10 @@ pub(crate) struct Orders {
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Orders { params, gpu, arena_bytes, secrets } = read_message(&socket)?;
+    let workspace = SharedWorkspace::from_files(receive_pair(&socket)?);
     let mut ends = Vec::new();
     for connection in params.ring_connections() {
-        let [up, down] = <[OwnedFd; 2]>::try_from(receive_files(&socket)?)
-            .map_err(|_| io::ErrorKind::UnexpectedEof)?;
+        let [up, down] = receive_pair(&socket)?;
         let up = Consumer::open(up)?;
         let down = Producer::open(down)?;
         populate(&params, connection, [up.closer(), down.closer()]);
@@ -66,7 +67,7 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         let worker = Worker::new(&params, &secrets, &mut *device, &mut rings);
         drop(secrets);
         let worker = match worker {
-            Ok(worker) => worker,
+            Ok(worker) => worker.sharing(workspace.get()),
             Err(error) => return answer(&socket, Err(error)),
         };
         answer(&socket, Ok(device.info()))?;
@@ -82,6 +83,10 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         drive(worker, clock, &mut *device, &mut rings);
         Ok(())
     })
+}
+
+fn receive_pair(socket: &UnixStream) -> io::Result<[OwnedFd; 2]> {
+    receive_files(socket)?.try_into().map_err(|_| io::ErrorKind::UnexpectedEof.into())
 }
 
 /// Tells the server which GPU the worker has, or why it has none.

@@ -12,6 +12,7 @@ use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets, RestartSecrets};
 use evenbeat_core::params::{Connection, Flow, PeerChannel, SessionParams};
 use evenbeat_core::record::{BodyCipher, Header};
 use evenbeat_core::restart::Generation;
+use evenbeat_core::store::Workspace;
 use evenbeat_core::worker::{self, Worker, ring_records};
 
 use crate::bus::Bus;
@@ -48,10 +49,16 @@ pub struct SimNode {
     /// The client's, up and down, for each connection.
     ciphers: Vec<[BodyCipher<Watched>; 2]>,
     config: SimConfig,
+    workspace: Workspace,
 }
 
 impl SimNode {
-    pub(crate) fn new(params: &SessionParams, gpu: GpuId, config: &SimConfig) -> Self {
+    pub(crate) fn new(
+        params: &SessionParams,
+        gpu: GpuId,
+        config: &SimConfig,
+        workspace: Workspace,
+    ) -> Self {
         let mut ciphers = Vec::new();
         let mut secrets = Vec::new();
         let mut restart_secrets = Vec::new();
@@ -70,8 +77,10 @@ impl SimNode {
         let cpu = Rc::<Cpu>::default();
         let mut bus = Bus::new(Rc::clone(&cpu), open(params, gpu, config), &worker::setup(params));
         let mut rings = SimRings::new(params, Rc::clone(&cpu));
+        let worker = Worker::new(params, &secrets, &mut bus, &mut rings).unwrap();
         Self {
-            worker: Some(Worker::new(params, &secrets, &mut bus, &mut rings).unwrap()),
+            worker: Some(worker.sharing(workspace.clone())),
+            workspace,
             rings,
             cpu,
             gpu_stall: Range::default(),
@@ -114,7 +123,8 @@ impl SimNode {
         self.cpu.wait_until(now);
         self.bus.replace_gpu(open(params, self.gpu, &self.config), &worker::setup(params));
         let was_watched = self.bus.monitor.take().is_some();
-        self.worker = Some(Worker::new(params, &secrets, &mut self.bus, &mut self.rings).unwrap());
+        let worker = Worker::new(params, &secrets, &mut self.bus, &mut self.rings).unwrap();
+        self.worker = Some(worker.sharing(self.workspace.clone()));
         self.bus.monitor = was_watched.then(|| Monitor::new(params));
         self.bus.monitor.iter_mut().for_each(|monitor| monitor.restarted = Some(now));
         self.worker.take_if(|_| self.refuses_restarts.is_some());

@@ -11,6 +11,7 @@ use evenbeat_core::link::{AttemptStage, FirstBreak, program_ended};
 use evenbeat_core::params::{Connection, Mode, SessionParams};
 use evenbeat_core::rate::Governor;
 use evenbeat_core::schedule::{Lane, Schedule};
+use evenbeat_core::store::Workspace;
 use evenbeat_core::wire::{Route, Transport};
 
 use crate::bus::Call;
@@ -106,9 +107,11 @@ impl SimSession {
     ) -> Self {
         params.check().unwrap();
         nonces::forget();
+        let workspaces: Vec<_> = (0..servers).map(|_| Workspace::default()).collect();
         let node = |gpu: GpuId| {
             let seed = config.seed.wrapping_add(gpu.0.into());
-            SimNode::new(&params, gpu, &SimConfig { seed, ..config.clone() })
+            let workspace = workspaces[usize::from(gpu.0 / params.gpus)].clone();
+            SimNode::new(&params, gpu, &SimConfig { seed, ..config.clone() }, workspace)
         };
         let nodes: Vec<_> = GpuId::all(servers * usize::from(params.gpus)).map(node).collect();
         let mut client =

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
 use super::cached_graphs::CachedGraphs;
+use super::code::Code;
 use super::downloads::Downloads;
 use super::modules::Modules;
 use super::pages::Pages;
@@ -39,6 +40,7 @@ pub(super) struct Gpu {
     pub(super) queues: Queues,
     pub(super) uploads: Uploads,
     pub(super) downloads: Downloads,
+    pub(super) code: Code,
     pub(super) modules: Modules,
     pub(super) cached_graphs: CachedGraphs,
     pub(super) usage: Usage,
@@ -55,7 +57,7 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    pub(super) fn new(params: &SessionParams, id: GpuId, mut info: DeviceInfo) -> Self {
+    pub(super) fn new(params: &SessionParams, id: GpuId, mut info: DeviceInfo, code: Code) -> Self {
         if !info.page_bytes.is_power_of_two() || !PAGE_BYTES.contains(&info.page_bytes) {
             info.page_bytes = 0;
         }
@@ -69,6 +71,7 @@ impl Gpu {
             queues: Queues::new(params),
             uploads: Uploads::new(params, id),
             downloads: Downloads::new(params),
+            code,
             modules: Modules::default(),
             cached_graphs: CachedGraphs::default(),
             usage: Usage::default(),
@@ -90,6 +93,7 @@ impl Gpu {
         self.downloads = Downloads::new(params);
         (self.uploads.meter, self.downloads.meter) = meters;
         self.untaken.iter_mut().for_each(VecDeque::clear);
+        self.code.reset();
         self.modules.reset(processes, &mut self.queues);
         self.pages.reset(&mut self.arena, &mut self.queues, processes);
         self.cached_graphs.reset();
@@ -136,7 +140,7 @@ impl Gpu {
             self.usage.up_bytes += content.bytes();
         }
         let bytes =
-            if is_commands { self.modules.fill(content.bytes()) } else { content.data_bytes() };
+            if is_commands { self.code.fill(content.bytes()) } else { content.data_bytes() };
         self.untaken[connection.wire_index()].push_back(bytes);
     }
 
@@ -144,7 +148,7 @@ impl Gpu {
         Transfers {
             up: self.uploads.meter.tally(),
             down: self.downloads.meter.tally(),
-            code: self.modules.tally(),
+            code: self.modules.tally(&self.code),
             kernels: self.kernels,
         }
     }
@@ -225,6 +229,7 @@ impl Gpu {
                 Report::Progress(progress) => self.receive_progress(progress)?,
                 Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
                 Report::Moved(moved) => self.pages.moved(moved, &mut self.arena, processes)?,
+                Report::Recorded => self.code.recorded()?,
                 Report::Loaded(outcome) => {
                     self.modules.loaded(outcome, processes, &mut self.queues)?
                 }
@@ -279,7 +284,7 @@ impl Gpu {
             let newly = progress.taken[index] - self.progress.taken[index];
             let bytes = untaken.drain(..newly as usize).sum();
             if index == Connection::Commands.wire_index() {
-                self.modules.arrive(bytes);
+                self.code.arrive(bytes);
             } else {
                 self.uploads.meter.arrive(bytes);
             }

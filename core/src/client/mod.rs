@@ -15,12 +15,15 @@
 //! | `gpu` | holds one GPU's share of the parts below, and checks operations against it |
 //! | `queues` | counts the credit and the progress of the server's queues |
 //! | `uploads`, `downloads`, `peer_copies` | move the bytes of copies |
-//! | `modules`, `cached_graphs`, `pages` | track the code, graphs and mapped pages that a worker has |
+//! | `code`, `catalogue` | send code, unless the server has it |
+//! | `modules`, `cached_graphs`, `pages` | track the modules, graphs and mapped pages that a worker has |
 //! | `processes`, `forks` | queue each process's notices, and keep a child out of its parent's memory |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
 //! | `diagnostics`, `usage`, `transfers` | gather what the user is told |
 
 mod cached_graphs;
+mod catalogue;
+mod code;
 mod diagnostics;
 mod downloads;
 mod forks;
@@ -338,14 +341,15 @@ impl Client {
                 let cached_graph = resources.gpu(gpu)?.cached_graphs.reserve(process, shape);
                 resources.processes.tell(process, Notice::Reserved(question, cached_graph));
             }
-            Request::Code(gpu, part) => resources.gpu(gpu)?.modules.append(process, &part),
+            Request::Code(gpu, part) => resources.gpu(gpu)?.code.append(process, &part),
             Request::Load(question, gpu) => {
-                let Gpu { modules, queues, .. } = resources.gpu(gpu)?;
+                let Gpu { code, modules, queues, .. } = resources.gpu(gpu)?;
                 modules.unload_unused(
                     |process, point| self.streams.is_settled(process, point),
                     queues,
                 );
-                if let Err(refusal) = modules.submit(process, question) {
+                let code = code.finish(process);
+                if let Err(refusal) = code.and_then(|it| modules.submit(process, question, it)) {
                     resources.processes.tell(process, Notice::Loaded(question, Err(refusal)));
                 }
             }
@@ -389,6 +393,7 @@ impl Client {
 
     fn abandon(&mut self, process: ProcessId) {
         for gpu in &mut self.resources.gpus {
+            gpu.code.abandon(process);
             gpu.modules.abandon(process);
             gpu.uploads.abandon(process);
             gpu.downloads.meter.abandon(process);
@@ -419,7 +424,9 @@ impl Client {
                     !self.streams.must_wait_for_orphans(process, &self.resources.processes)
                 };
                 let gpu = &mut self.resources.gpus[id.index()];
-                moved |= gpu.queues.has_room() && gpu.modules.dispatch(may, &mut gpu.queues);
+                moved |= gpu.queues.has_room()
+                    && (gpu.modules.dispatch(may, &gpu.code, &mut gpu.queues)
+                        || gpu.code.dispatch(&mut gpu.queues));
             }
         }
         for gpu in &mut self.resources.gpus {

@@ -1,32 +1,23 @@
-//! The modules of one GPU: their code on its way to the server, and what that said of them.
+//! The modules of one GPU: their loads, and what the worker said of them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use bytes::Bytes;
-
+use super::catalogue::CodeId;
+use super::code::Code;
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use super::transfers::Tally;
 use crate::device::{DeviceAddr, Extent, KernelInfo, Launch, ModuleId, ModuleInfo};
 use crate::failure::{Failure, LoadError, Violation, ensure};
-use crate::limits::{LOAD_ATTEMPTS, MODULE_BYTES, MODULES, WAITING_CODE_BYTES};
+use crate::limits::{LOAD_ATTEMPTS, MODULES};
 use crate::message::Instruction;
 use crate::program::{Notice, Point, Question};
 
-/// Code goes in parts of this size, between commands.
-const PART_BYTES: usize = 16 << 10;
-/// The most code that is kept after its load, for a later worker.
-const KEPT_BYTES: usize = MODULE_BYTES;
-
 #[derive(Default)]
 pub(super) struct Modules {
-    /// What each process has sent of its next module, or `None` if that has passed a limit.
-    partial: BTreeMap<ProcessId, Option<Vec<u8>>>,
     /// Those that a process has or has asked for.
     all: BTreeMap<ModuleId, Module>,
     unsent: VecDeque<Sending>,
-    /// The one that is partly sent, and what is left of it.
-    begun: Option<(Sending, Bytes)>,
     unanswered: VecDeque<Sending>,
     /// Those that their processes have given up, each with the points that must settle first.
     closed: Vec<(ProcessId, ModuleId, Vec<Point>)>,
@@ -34,12 +25,7 @@ pub(super) struct Modules {
     reloading: BTreeSet<(ProcessId, ModuleId)>,
     /// The size and owner of each variable. Those of a module that has gone may overlap others.
     globals: BTreeMap<(DeviceAddr, ModuleId), (u64, ProcessId)>,
-    kept_bytes: usize,
     next: u32,
-    /// Bytes of code that wait for a record, that are in records on their way, and that have arrived.
-    queued: u64,
-    under_way: u64,
-    pub(super) arrived: u64,
     /// The loads that workers have answered, in any way.
     pub(super) answered: u64,
 }
@@ -48,7 +34,7 @@ struct Module {
     owner: ProcessId,
     info: ModuleInfo,
     /// Its code, for as long as another load of that may be as good.
-    code: Option<Bytes>,
+    code: Option<CodeId>,
     state: LoadState,
 }
 
@@ -65,27 +51,18 @@ struct Sending {
     owner: ProcessId,
     /// `None` if its process has had its answer, from an earlier worker.
     question: Option<Question>,
-    code: Bytes,
+    code: CodeId,
     tries: u8,
 }
 
 impl Modules {
-    pub(super) fn append(&mut self, process: ProcessId, part: &[u8]) {
-        let waiting = self.partial.values().flatten().map(Vec::len).sum::<usize>()
-            + self.pending().map(|sending| sending.code.len()).sum::<usize>();
-        let image = self.partial.entry(process).or_insert(Some(Vec::new()));
-        image.take_if(|image| {
-            image.len() + part.len() > MODULE_BYTES || waiting + part.len() > WAITING_CODE_BYTES
-        });
-        if let Some(image) = image {
-            image.extend_from_slice(part);
-        }
-    }
-
-    /// Queues the parts that a process has sent, or says why they cannot be loaded.
-    pub(super) fn submit(&mut self, owner: ProcessId, question: Question) -> Result<(), LoadError> {
-        let code =
-            self.partial.remove(&owner).ok_or(LoadError::Empty)?.ok_or(LoadError::TooLarge)?;
+    /// Queues a load, or says why there can be none.
+    pub(super) fn submit(
+        &mut self,
+        owner: ProcessId,
+        question: Question,
+        code: CodeId,
+    ) -> Result<(), LoadError> {
         if self.all.len() + self.unanswered.len() >= MODULES as usize {
             return Err(LoadError::TooMany);
         }
@@ -95,7 +72,7 @@ impl Modules {
         let state = LoadState::Pending;
         self.all.insert(module, Module { owner, info, code: None, state });
         let question = Some(question);
-        self.unsent.push_back(Sending { module, owner, question, code: code.into(), tries: 0 });
+        self.unsent.push_back(Sending { module, owner, question, code, tries: 0 });
         Ok(())
     }
 
@@ -126,9 +103,8 @@ impl Modules {
         }
     }
 
-    /// Drops the code that a process has yet to send.
+    /// Drops a process's loads that have yet to be sent.
     pub(super) fn abandon(&mut self, process: ProcessId) {
-        self.partial.remove(&process);
         self.unsent.retain(|sending| sending.owner != process);
     }
 
@@ -141,55 +117,25 @@ impl Modules {
         }
     }
 
-    /// Sends the next part, if the server has room for all of its module. Says whether it did.
+    /// Sends the next load, if its code has gone ahead. Says whether it did.
     pub(super) fn dispatch(
         &mut self,
         may: impl Fn(ProcessId) -> bool,
+        code: &Code,
         queues: &mut Queues,
     ) -> bool {
-        if self.begun.is_none() {
-            let Some(next) = self.unsent.iter().position(|it| may(it.owner)) else { return false };
-            let held: usize = self.unanswered.iter().map(|earlier| earlier.code.len()).sum();
-            if held + self.unsent[next].code.len() > MODULE_BYTES {
-                return false;
-            }
-            let sending = self.unsent.remove(next);
-            self.begun = sending.map(|it| (it.code.clone(), it)).map(|(rest, it)| (it, rest));
-        }
-        let Some((_, rest)) = &mut self.begun else { return false };
-        let part = rest.split_to(rest.len().min(PART_BYTES));
-        self.queued += part.len() as u64;
-        queues.instruct(&Instruction::Code(part));
-        if let Some((sending, _)) = self.begun.take_if(|(_, rest)| rest.is_empty()) {
-            queues.instruct(&Instruction::Load(sending.module));
-            self.unanswered.push_back(sending);
-        }
+        let Some(next) = self.unsent.iter().position(|it| may(it.owner)) else { return false };
+        let Some(place) = code.place(self.unsent[next].code) else { return false };
+        queues.instruct(&Instruction::Load(self.unsent[next].module, place));
+        self.unanswered.extend(self.unsent.remove(next));
         true
     }
 
-    /// Notes that a record of so many bytes is being sent, and says how many of them are code. Where
-    /// code and commands both wait, the code is taken to go first, which is a few records early at most.
-    pub(super) fn fill(&mut self, record_bytes: u64) -> u64 {
-        let bytes = self.queued.min(record_bytes);
-        self.queued -= bytes;
-        self.under_way += bytes;
-        bytes
-    }
-
-    /// The worker has taken a record with so much code.
-    pub(super) fn arrive(&mut self, bytes: u64) {
-        self.under_way -= bytes;
-        self.arrived += bytes;
-    }
-
-    pub(super) fn tally(&self) -> Tally {
-        let begun = self.begun.iter().map(|(_, rest)| rest);
-        let unsent = begun.chain(self.unsent.iter().map(|sending| &sending.code));
+    pub(super) fn tally(&self, code: &Code) -> Tally {
         Tally {
-            done: self.arrived,
-            left: self.queued + self.under_way + unsent.map(|code| code.len() as u64).sum::<u64>(),
             count: self.next.into(),
             is_awaited: self.pending().next().is_some(),
+            ..code.tally()
         }
     }
 
@@ -215,7 +161,7 @@ impl Modules {
             (Some(module), Ok(info)) if module.is_like(info) => module.state = LoadState::Loaded,
             (module, outcome) => {
                 if let Some(module) = module {
-                    self.kept_bytes -= module.code.take().map_or(0, |code| code.len());
+                    module.code = None;
                     module.state = LoadState::Gone;
                 }
                 if outcome.is_ok() {
@@ -234,12 +180,9 @@ impl Modules {
         for module in self.all.values_mut().filter(|module| module.state == LoadState::Loaded) {
             module.state = LoadState::Gone;
             let has_lost_state = module.info.has_state && processes.has_begun(module.owner);
-            self.kept_bytes -= module.code.take_if(|_| has_lost_state).map_or(0, |code| code.len());
+            module.code.take_if(|_| has_lost_state);
         }
-        self.queued = 0;
-        self.under_way = 0;
         self.unanswered.iter_mut().for_each(|sending| sending.tries += 1);
-        self.unanswered.extend(self.begun.take().map(|(sending, _)| sending));
         while let Some(sending) = self.unanswered.pop_back() {
             match sending.question {
                 _ if !processes.is_live(sending.owner) => {}
@@ -262,11 +205,11 @@ impl Modules {
         })
     }
 
-    /// Sends a process's modules again, as far as they went with a worker.
+    /// Loads a process's modules again, as far as they went with a worker.
     pub(super) fn reload(&mut self, owner: ProcessId) {
         let is_gone = |it: &Module| it.owner == owner && it.state == LoadState::Gone;
         for (&module, gone) in self.all.iter_mut().filter(|(_, module)| is_gone(module)) {
-            let Some(code) = gone.code.clone() else { continue };
+            let Some(code) = gone.code else { continue };
             gone.state = LoadState::Pending;
             self.reloading.insert((owner, module));
             self.unsent.push_back(Sending { module, owner, question: None, code, tries: 0 });
@@ -304,12 +247,11 @@ impl Modules {
     }
 
     fn pending(&self) -> impl Iterator<Item = &Sending> {
-        let begun = self.begun.iter().map(|(sending, _)| sending);
-        self.unanswered.iter().chain(begun).chain(&self.unsent)
+        self.unanswered.iter().chain(&self.unsent)
     }
 
     /// Notes a module that has loaded for the first time.
-    fn keep(&mut self, id: ModuleId, info: &ModuleInfo, code: Option<Bytes>) {
+    fn keep(&mut self, id: ModuleId, info: &ModuleInfo, code: Option<CodeId>) {
         let Some(module) = self.all.get_mut(&id) else { return };
         for Extent { addr, len } in info.globals.iter().map(|global| global.extent) {
             // Variables can alias. The longest at an address covers the others.
@@ -318,13 +260,11 @@ impl Modules {
         }
         module.state = LoadState::Loaded;
         module.info = info.clone();
-        module.code = code.filter(|code| self.kept_bytes + code.len() <= KEPT_BYTES);
-        self.kept_bytes += module.code.as_ref().map_or(0, Bytes::len);
+        module.code = code;
     }
 
     fn remove(&mut self, id: ModuleId, queues: &mut Queues) {
         let Some(module) = self.all.remove(&id) else { return };
-        self.kept_bytes -= module.code.map_or(0, |code| code.len());
         self.reloading.remove(&(module.owner, id));
         for global in &module.info.globals {
             self.globals.remove(&(global.extent.addr, id));

@@ -1,5 +1,9 @@
 //! All that the operations of streams act on, and the command that each operation becomes.
 
+use std::sync::{Arc, Mutex};
+
+use super::catalogue::Catalogue;
+use super::code::Code;
 use super::downloads::Recipient;
 use super::forks::{Forks, Memory};
 use super::gpu::Gpu;
@@ -9,7 +13,7 @@ use super::processes::{ProcessId, Processes};
 use super::uploads::Upload;
 use crate::arena::Arena;
 use crate::cached_graph::CachedGraphId;
-use crate::device::{DeviceAddr, DeviceInfo, GpuId, Region};
+use crate::device::{DeviceAddr, DeviceInfo, GpuId, Key, Region};
 use crate::failure::{Failure, Violation};
 use crate::message::Command;
 use crate::params::SessionParams;
@@ -112,7 +116,12 @@ impl StreamOp {
 
 impl Resources {
     pub(super) fn new(params: &SessionParams, gpus: Vec<DeviceInfo>) -> Self {
-        let gpus = GpuId::all(gpus.len()).zip(gpus).map(|(id, info)| Gpu::new(params, id, info));
+        let catalogue = |_| Arc::new(Mutex::new(Catalogue::new(Key([0; 32]), &[], 0)));
+        let catalogues: Vec<_> = gpus.chunks(params.gpus.into()).map(catalogue).collect();
+        let gpus = GpuId::all(gpus.len()).zip(gpus).map(|(id, info)| {
+            let catalogue = Arc::clone(&catalogues[usize::from(id.0 / params.gpus)]);
+            Gpu::new(params, id, info, Code::new(id, catalogue))
+        });
         Self {
             params: params.clone(),
             processes: Processes::default(),

@@ -178,7 +178,7 @@ impl Client {
         } else {
             WaitReason::Code
         };
-        let arrived: u64 = self.resources.gpus.iter().map(|gpu| gpu.modules.arrived).sum();
+        let arrived: u64 = self.resources.gpus.iter().map(|gpu| gpu.code.arrived).sum();
         Some((process, wait, u64::from(module.0) + arrived))
     }
 

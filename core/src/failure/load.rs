@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{
-    LOAD_ATTEMPTS, LOAD_WAIT, MESSAGE_BYTES, MODULE_BYTES, MODULES, WAITING_CODE_BYTES,
+    CODE_BYTES, CODE_OBJECTS, LOAD_ATTEMPTS, LOAD_WAIT, MESSAGE_BYTES, MODULE_BYTES, MODULES,
 };
 
 /// Why the client, the worker or the driver would not load a module.
@@ -12,13 +12,12 @@ pub enum LoadError {
     /// No code came before the request.
     #[error("the module is empty")]
     Empty,
-    /// It is past [`MODULE_BYTES`], or all that wait are past [`WAITING_CODE_BYTES`].
-    #[error(
-        "a module is at most {} MiB, and at most {} MiB can wait to be loaded",
-        MODULE_BYTES >> 20,
-        WAITING_CODE_BYTES >> 20
-    )]
+    /// It is past [`MODULE_BYTES`].
+    #[error("a module is at most {} MiB", MODULE_BYTES >> 20)]
     TooLarge,
+    /// The session's code would pass [`CODE_BYTES`] or [`CODE_OBJECTS`].
+    #[error("a session sends at most {CODE_OBJECTS} different modules, of {} GiB in all", CODE_BYTES >> 30)]
+    SessionFull,
     /// The GPU has [`MODULES`] already.
     #[error("a GPU has at most {MODULES} modules at once")]
     TooMany,

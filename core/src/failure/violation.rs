@@ -83,6 +83,8 @@ pub enum Violation {
     TooManyModules,
     #[error("more code than the server holds at once")]
     TooMuchCode,
+    #[error("a load of code that was not sent")]
+    MissingCode,
     #[error("too many moves of pages")]
     TooManyMoves,
     #[error("a move on a GPU that has no pages")]
@@ -99,6 +101,8 @@ pub enum Violation {
     UnaskedDownload,
     #[error("a load that was not asked for")]
     UnaskedLoad,
+    #[error("an entry of the store that was not sent")]
+    UnaskedEntry,
     #[error("a move that was not asked for")]
     UnaskedMove,
     #[error("a time that was not asked for")]

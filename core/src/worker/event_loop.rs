@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::code::Code;
 use super::executor::Executor;
 use super::policy::{Padding, Policy};
 use super::rings::Rings;
@@ -11,6 +12,7 @@ use crate::device::{Device, DeviceError};
 use crate::failure::Failure;
 use crate::keys::{Cipher, GpuSecrets};
 use crate::params::SessionParams;
+use crate::store::Workspace;
 
 /// A sleep overshoots by about this much, so the end of each wait is a spin.
 const SPIN: Duration = Duration::from_micros(20);
@@ -85,6 +87,12 @@ impl<C: Cipher> Worker<C> {
             Padding::Off => (Timing::OnDemand(Timetable::new(params).tasks()), UNPADDED_SLEEP),
         };
         Ok(Self { executor, timing, due: Some(Duration::ZERO), longest_sleep })
+    }
+
+    /// Has it hold code where the server's other workers, and later ones, will find it.
+    pub fn sharing(mut self, workspace: Workspace) -> Self {
+        self.executor.code = Code(workspace);
+        self
     }
 
     /// Does the next piece of work.

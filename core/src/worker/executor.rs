@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::batch::Batch;
+use super::code::Code;
 use super::commands::CommandChannel;
 use super::data_channel::DataChannel;
 use super::error::TaskError;
@@ -31,6 +32,7 @@ pub(super) struct Executor<C> {
     queues: Queues,
     batch: Batch,
     staging: Staging,
+    pub(super) code: Code,
     modules: Modules,
     pages: Pages,
     peers: PeerProgress,
@@ -60,6 +62,7 @@ impl<C: Cipher> Executor<C> {
             queues: Queues::new(&layout),
             batch: Batch::new(policy),
             staging: Staging::new(&params.schedule, &layout),
+            code: Code::default(),
             modules: Modules::new(params.schedule.commands.interval),
             pages: Pages::new(policy.padding),
             peers: PeerProgress::new(params),
@@ -174,7 +177,7 @@ impl<C: Cipher> Executor<C> {
             self.obey(instruction, device)?;
         }
         if !self.commands.has_failed() && self.queues.has_drained() {
-            self.modules.load(device, &mut self.commands.outbox)?;
+            self.modules.load(&self.code, device, &mut self.commands.outbox)?;
         }
         Ok(())
     }
@@ -195,8 +198,11 @@ impl<C: Cipher> Executor<C> {
                 ensure(device.info().page_bytes > 0, Violation::MoveWithoutPages)?;
                 self.pages.enqueue(page_move)
             }
-            Instruction::Code(part) => self.modules.append(&part),
-            Instruction::Load(module) => self.modules.complete(module),
+            Instruction::Code(at, part) => self.code.write(at, &part),
+            Instruction::Record(slot, entry) => {
+                self.code.record(slot, &entry, &mut self.commands.outbox)
+            }
+            Instruction::Load(module, place) => self.modules.complete(module, place),
             Instruction::Unload(module) => self.modules.retire(module),
             Instruction::Released(connection, count) => {
                 let channel = self.channels.iter_mut().find(|it| it.connection() == connection);

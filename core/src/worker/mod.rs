@@ -32,6 +32,7 @@
 //! | `filler` | the bytes that cross the bus in place of a record up |
 //! | `ring_io` | copies records between those buffers and the rings, on threads if they are large |
 //! | `staging` | the *slots* of GPU memory where data waits in plaintext |
+//! | `code` | writes code to the server's workspace as it arrives |
 //! | `modules`, `drain` | load code, after emptying the GPU |
 //! | `pages` | moves pages of the arena to the addresses of host memory |
 //! | `peer_progress` | tells the server's other workers how far each queue has come |
@@ -40,6 +41,7 @@
 mod batch;
 mod bounce;
 mod cached_graphs;
+mod code;
 mod commands;
 mod data_channel;
 mod download;

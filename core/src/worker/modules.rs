@@ -1,24 +1,23 @@
-//! Code objects as they arrive, and the kernels of those that have been loaded.
+//! Loads that wait for the GPU to empty, and the kernels of the modules that it has.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::code::Code;
 use super::drain::{Drain, Hold};
+use super::error::TaskError;
 use super::queues::Queues;
 use crate::codec::{Outbox, encoded_len};
 use crate::device::{Device, DeviceError, DeviceInfo, KernelInfo, Launch, ModuleId};
 use crate::failure::{Failure, LoadError, Violation, ensure};
-use crate::limits::{MESSAGE_BYTES, MODULE_BYTES, MODULES};
+use crate::limits::{MESSAGE_BYTES, MODULES};
 use crate::message::Report;
+use crate::store::Place;
 
 #[derive(Default)]
 pub(super) struct Modules {
-    /// The code object that is arriving.
-    partial: Vec<u8>,
-    /// Those that have arrived, and wait to be loaded.
-    complete: VecDeque<(ModuleId, Vec<u8>)>,
-    /// The bytes in both.
-    held_bytes: usize,
+    /// Those whose code has arrived, and that wait to be loaded.
+    complete: VecDeque<(ModuleId, Place)>,
     kernels: BTreeMap<ModuleId, Vec<KernelInfo>>,
     /// Those that the client has given up. They are unloaded with the next load, since the bus
     /// shows that anyway.
@@ -34,19 +33,12 @@ impl Modules {
         Self { tick, ..Self::default() }
     }
 
-    pub(super) fn append(&mut self, part: &[u8]) -> Result<(), Failure> {
-        ensure(self.held_bytes + part.len() <= MODULE_BYTES, Violation::TooMuchCode)?;
-        self.held_bytes += part.len();
-        self.partial.extend_from_slice(part);
-        Ok(())
-    }
-
-    pub(super) fn complete(&mut self, module: ModuleId) -> Result<(), Failure> {
+    pub(super) fn complete(&mut self, module: ModuleId, place: Place) -> Result<(), Failure> {
         ensure(
             self.kernels.len() + self.complete.len() < MODULES as usize,
             Violation::TooManyModules,
         )?;
-        self.complete.push_back((module, std::mem::take(&mut self.partial)));
+        self.complete.push_back((module, place));
         Ok(())
     }
 
@@ -78,18 +70,19 @@ impl Modules {
     /// Loads all that are complete. Call only once the program's queues have drained.
     pub(super) fn load(
         &mut self,
+        code: &Code,
         device: &mut dyn Device,
         outbox: &mut Outbox,
-    ) -> Result<(), DeviceError> {
-        while let Some((module, image)) = self.complete.pop_front() {
-            self.held_bytes -= image.len();
+    ) -> Result<(), TaskError> {
+        while let Some((module, place)) = self.complete.pop_front() {
+            let image = code.read(place)?;
             for retired in self.retired.drain(..) {
                 if let Err(fault @ DeviceError::Fault(..)) = device.unload(retired) {
-                    return Err(fault);
+                    return Err(fault.into());
                 }
             }
             let outcome = match device.load(module, &image) {
-                Err(fault @ DeviceError::Fault(..)) => return Err(fault),
+                Err(fault @ DeviceError::Fault(..)) => return Err(fault.into()),
                 Err(refusal) => {
                     Err(LoadError::Driver(refusal.to_string().chars().take(4096).collect()))
                 }
@@ -112,8 +105,7 @@ impl Modules {
     /// Refuses all that are complete.
     fn refuse(&mut self, outbox: &mut Outbox) {
         self.drain = None;
-        for (_, image) in self.complete.drain(..) {
-            self.held_bytes -= image.len();
+        for _ in self.complete.drain(..) {
             outbox.push(&Report::Loaded(Err(LoadError::KernelRunning)));
         }
     }

@@ -21,6 +21,7 @@ use crate::clock::Clock;
 use crate::handshake::OPEN_TIME;
 use crate::spawn;
 use crate::worker::{EXIT_TIME, Orders, populate, read_message, write_message};
+use crate::workspace::SharedWorkspace;
 
 /// A worker. Dropping this ends it, and returns once it has gone.
 pub(super) struct WorkerProcess {
@@ -60,11 +61,16 @@ pub(super) type Rings = Vec<(Producer, Consumer)>;
 
 impl WorkerProcess {
     /// Starts a worker, and gives it its orders and the rings of its connections to the client.
-    pub(super) fn start(command: Command, orders: &Orders) -> io::Result<(Self, Rings)> {
+    pub(super) fn start(
+        command: Command,
+        orders: &Orders,
+        workspace: &SharedWorkspace,
+    ) -> io::Result<(Self, Rings)> {
         let worker = Self::spawn(command)?;
         let mut rings = Vec::new();
         worker.socket.set_read_timeout(Some(OPEN_TIME))?;
         write_message(&worker.socket, orders)?;
+        send_files(&worker.socket, &workspace.files())?;
         for connection in orders.params.connections() {
             let up = ring_for(&orders.params.flow(connection, Direction::Up))?;
             let down = ring_for(&orders.params.flow(connection, Direction::Down))?;

@@ -18,6 +18,7 @@ use crate::clock::Clock;
 use crate::cores::Reservation;
 use crate::handshake::{Attempt, OPEN_TIME, Start, TlsChannel};
 use crate::link::{Link, PathEnd};
+use crate::workspace::SharedWorkspace;
 
 /// A client nearby starts within this time of the server's last answer.
 const START_TIME: Duration = Duration::from_millis(100);
@@ -36,7 +37,9 @@ pub(super) fn run(
     let secret = channel.export_session(params, session.id, first)?;
     let cores = Reservation::take(params, Direction::Down, 1);
     let command = |gpu: usize| (config.worker)(lease.gpus[gpu] as u32);
-    let (workers, rings) = WorkerSet::start(&command, params, first, secret)
+    let workspace =
+        SharedWorkspace::new().map_err(|error| Refusal::NoMemory(error).send(&mut channel))?;
+    let (workers, rings) = WorkerSet::start(&command, params, first, secret, &workspace)
         .map_err(|error| Refusal::Worker(error).send(&mut channel))?;
     channel.accept(&workers.gpus)?;
     let connected = handoff

@@ -20,6 +20,7 @@ use crate::clock::Clock;
 use crate::link::PathEnd;
 use crate::random;
 use crate::worker::Orders;
+use crate::workspace::SharedWorkspace;
 
 /// Dropping it ends its workers, and returns once they have gone.
 pub(super) struct WorkerSet<'a> {
@@ -27,6 +28,7 @@ pub(super) struct WorkerSet<'a> {
     command: &'a (dyn Fn(usize) -> Command + Sync),
     params: &'a SessionParams,
     first: GpuId,
+    workspace: &'a SharedWorkspace,
     processes: Vec<WorkerProcess>,
     /// What the client is told. Later workers must have the same.
     pub(super) gpus: Vec<DeviceInfo>,
@@ -51,6 +53,7 @@ impl<'a> WorkerSet<'a> {
         params: &'a SessionParams,
         first: GpuId,
         secret: Box<Key>,
+        workspace: &'a SharedWorkspace,
     ) -> Result<(Self, Rings), WorkerError> {
         let mut secrets = Vec::new();
         let mut restart_secrets = Vec::new();
@@ -66,6 +69,7 @@ impl<'a> WorkerSet<'a> {
             command,
             params,
             first,
+            workspace,
             processes: Vec::new(),
             gpus: Vec::new(),
             restart_secrets,
@@ -213,7 +217,7 @@ impl<'a> WorkerSet<'a> {
                     .chain(params.peer_channels().map(of_peer_channel))
                     .collect(),
             };
-            workers.push(WorkerProcess::start((self.command)(gpu), &orders)?);
+            workers.push(WorkerProcess::start((self.command)(gpu), &orders, self.workspace)?);
         }
         // Each ring between GPUs is one worker's way down, and another's way up.
         for connection in params.peer_connections() {

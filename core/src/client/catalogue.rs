@@ -1,0 +1,178 @@
+//! The code that one server holds or is being sent, by its content.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use crate::device::{GpuId, Key};
+use crate::failure::LoadError;
+use crate::limits::{CODE_BYTES, CODE_OBJECTS};
+use crate::store::{Digest, Entry, Place};
+
+/// The name of a code object on one server. Equal code has equal names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct CodeId(pub(super) Digest);
+
+/// A tag for the code that one program has used. Two programs seldom share one, and if they do,
+/// each is only given some code that it does not need.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Program([u8; 4]);
+
+pub(super) struct Catalogue {
+    /// Keys the hash.
+    pub(super) naming: Key,
+    placed: BTreeMap<CodeId, Placed>,
+    waiting: BTreeMap<CodeId, Waiting>,
+    /// The bytes of those that wait, and of the parts that have no name yet.
+    unplaced_bytes: u64,
+    /// Where the next object goes.
+    next_slot: u32,
+    next_byte: u64,
+    /// What those two were at the session's start.
+    stored_slots: u32,
+    stored_bytes: u64,
+}
+
+struct Placed {
+    slot: u32,
+    entry: Entry,
+    stage: Stage,
+}
+
+/// Code that no GPU's channel has begun to carry.
+struct Waiting {
+    bytes: Bytes,
+    /// How often it has been added, and not withdrawn.
+    claims: usize,
+    programs: [u8; 20],
+}
+
+/// How far a placed object has come.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    /// Some of it has yet to be sent.
+    Begun,
+    /// It is all ahead of whatever is sent to this GPU next.
+    SentTo(GpuId),
+    /// The server has it.
+    Held,
+}
+
+impl Program {
+    /// The tag for any bytes that tell a program from others.
+    #[allow(dead_code)]
+    pub(super) fn named(name: &[u8]) -> Self {
+        let [a, b, c, d, ..] = *blake3::hash(name).as_bytes();
+        // Zeros stand for no program.
+        Self([a | 1, b, c, d])
+    }
+}
+
+impl Catalogue {
+    /// For a server whose store has this table, and so many bytes.
+    pub(super) fn new(naming: Key, table: &[Entry], stored_bytes: u64) -> Self {
+        let stored = (0..).zip(table).filter(|(_, entry)| !entry.is_empty());
+        let placed = stored.map(|(slot, &entry)| {
+            (CodeId(entry.digest), Placed { slot, entry, stage: Stage::Held })
+        });
+        Self {
+            naming,
+            placed: placed.collect(),
+            waiting: BTreeMap::new(),
+            unplaced_bytes: 0,
+            next_slot: table.len() as u32,
+            next_byte: stored_bytes,
+            stored_slots: table.len() as u32,
+            stored_bytes,
+        }
+    }
+
+    /// Counts a part of some code against the limit, if that leaves room.
+    pub(super) fn reserve(&mut self, bytes: usize) -> bool {
+        let has_room = self.unplaced_bytes + bytes as u64 <= CODE_BYTES;
+        self.unplaced_bytes += if has_room { bytes as u64 } else { 0 };
+        has_room
+    }
+
+    pub(super) fn unreserve(&mut self, bytes: usize) {
+        self.unplaced_bytes -= bytes as u64;
+    }
+
+    /// Takes code whose parts were reserved, and says whether it has yet to be placed.
+    pub(super) fn add(&mut self, id: CodeId, bytes: Vec<u8>) -> Result<bool, LoadError> {
+        let len = bytes.len();
+        let objects = (self.next_slot - self.stored_slots) as usize + self.waiting.len();
+        let is_full = objects >= CODE_OBJECTS as usize
+            || self.next_byte - self.stored_bytes + self.unplaced_bytes > CODE_BYTES;
+        if let Some(waiting) = self.waiting.get_mut(&id) {
+            waiting.claims += 1;
+            self.unreserve(len);
+            Ok(true)
+        } else if self.placed.contains_key(&id) {
+            self.unreserve(len);
+            Ok(false)
+        } else if is_full {
+            self.unreserve(len);
+            Err(LoadError::SessionFull)
+        } else {
+            let bytes = bytes.into_boxed_slice().into();
+            self.waiting.insert(id, Waiting { bytes, claims: 1, programs: [0; 20] });
+            Ok(true)
+        }
+    }
+
+    /// Undoes an [`add`](Self::add), unless the code has been placed since.
+    pub(super) fn withdraw(&mut self, id: CodeId) {
+        let Some(waiting) = self.waiting.get_mut(&id) else { return };
+        waiting.claims -= 1;
+        if waiting.claims == 0 {
+            self.unplaced_bytes -= waiting.bytes.len() as u64;
+            self.waiting.remove(&id);
+        }
+    }
+
+    /// Gives code its place, unless another GPU's channel has. The caller must send all of it.
+    pub(super) fn begin(&mut self, id: CodeId) -> Option<(Place, Bytes)> {
+        let Waiting { bytes, programs, .. } = self.waiting.remove(&id)?;
+        let place = Place { at: self.next_byte, len: bytes.len() as u32 };
+        let entry = Entry { digest: id.0, place, extra: programs };
+        self.placed.insert(id, Placed { slot: self.next_slot, entry, stage: Stage::Begun });
+        self.next_slot += 1;
+        self.next_byte = place.end();
+        self.unreserve(bytes.len());
+        Some((place, bytes))
+    }
+
+    pub(super) fn set_stage(&mut self, id: CodeId, stage: Stage) {
+        self.placed.entry(id).and_modify(|placed| placed.stage = stage);
+    }
+
+    /// An object's slot and entry, if a GPU's worker will find all of it when it is told to now.
+    pub(super) fn entry(&self, id: CodeId, gpu: GpuId) -> Option<(u32, Entry)> {
+        let &Placed { slot, entry, stage } = self.placed.get(&id)?;
+        (stage == Stage::Held || stage == Stage::SentTo(gpu)).then_some((slot, entry))
+    }
+
+    /// Makes a program the latest that has used some code. Says whether that changed anything.
+    pub(super) fn remember(&mut self, id: CodeId, program: Program) -> bool {
+        let placed = self.placed.get_mut(&id).map(|placed| &mut placed.entry.extra);
+        let waiting = self.waiting.get_mut(&id).map(|waiting| &mut waiting.programs);
+        let Some(programs) = placed.or(waiting) else { return false };
+        let (programs, _) = programs.as_chunks_mut();
+        let old = programs.iter().position(|&it| it == program.0).unwrap_or(programs.len() - 1);
+        programs[..=old].rotate_right(1);
+        programs[0] = program.0;
+        old > 0
+    }
+
+    /// What the store held at the session's start, oldest first: all of it, or one program's.
+    pub(super) fn stored(&self, program: Option<Program>) -> Vec<CodeId> {
+        let is_wanted = |placed: &Placed| {
+            let (programs, _) = placed.entry.extra.as_chunks();
+            placed.slot < self.stored_slots && program.is_none_or(|it| programs.contains(&it.0))
+        };
+        let mut stored: Vec<_> = self.placed.values().filter(|it| is_wanted(it)).collect();
+        stored.sort_by_key(|placed| placed.slot);
+        stored.iter().map(|placed| CodeId(placed.entry.digest)).collect()
+    }
+}
