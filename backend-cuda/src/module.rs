@@ -1,13 +1,14 @@
 //! Loads an image, and asks the driver what it holds.
 
 use std::ffi::{CStr, CString};
+use std::ops::Deref;
 
 use evenbeat_backend_driver::Module;
 use evenbeat_core::device::{
     DeviceAddr, DeviceError, Extent, GlobalInfo, KernelInfo, ModuleInfo, NvidiaKernel, Param,
 };
 
-use crate::api::{Api, Handle, INVALID_VALUE, NOT_FOUND, call, get};
+use crate::api::{Api, Handle, INVALID_VALUE, NOT_FOUND, Status, call, get};
 use crate::image::Image;
 
 const JIT_ERROR_LOG_BUFFER: u32 = 5;
@@ -31,12 +32,30 @@ pub struct Function {
     pub offsets: Vec<usize>,
 }
 
+/// The driver, in the calls of a load. The program is to get the kind of any error that they give.
+struct Loader<'a>(&'a Api);
+
+impl Loader<'_> {
+    fn check(&self, call: &str, status: Status) -> Result<(), DeviceError> {
+        self.0.check(call, status).map_err(|error| error.in_load(status.into()))
+    }
+}
+
+impl Deref for Loader<'_> {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        self.0
+    }
+}
+
 /// Loads an image into the current context, whose blocks may have `shared_bytes`.
 pub fn load(
     api: &Api,
     image: &Image,
     shared_bytes: u32,
 ) -> Result<(Handle, Module<Function>), DeviceError> {
+    let api = &Loader(api);
     let handle = compile(api, image)?;
     let describe = || {
         let mut kernels = Vec::new();
@@ -55,7 +74,7 @@ pub fn load(
     describe().inspect_err(|_| _ = unsafe { (api.cuModuleUnload)(handle) })
 }
 
-fn compile(api: &Api, image: &Image) -> Result<Handle, DeviceError> {
+fn compile(api: &Loader, image: &Image) -> Result<Handle, DeviceError> {
     let mut log = [0u8; 1024];
     let mut options = [JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values = [log.as_mut_ptr() as usize, log.len() - 1];
@@ -65,14 +84,14 @@ fn compile(api: &Api, image: &Image) -> Result<Handle, DeviceError> {
     let loaded = unsafe { get!(api, cuModuleLoadDataEx(image.as_ptr(), 2, options, values)) };
     let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
     loaded.map_err(|error| match error {
-        DeviceError::Refused(why) if !log.is_empty() => {
-            DeviceError::Refused(format!("{why}: {}", log.trim_end()))
+        DeviceError::NotLoaded(kind, why) if !log.is_empty() => {
+            DeviceError::NotLoaded(kind, format!("{why}: {}", log.trim_end()))
         }
         other => other,
     })
 }
 
-fn functions(api: &Api, module: Handle) -> Result<Vec<Handle>, DeviceError> {
+fn functions(api: &Loader, module: Handle) -> Result<Vec<Handle>, DeviceError> {
     // SAFETY: the module is loaded, and the list is as long as stated.
     unsafe {
         let count = get!(api, cuModuleGetFunctionCount(module))?;
@@ -86,7 +105,7 @@ fn functions(api: &Api, module: Handle) -> Result<Vec<Handle>, DeviceError> {
 
 /// Makes a kernel ready for any launch that fits the GPU, and describes it.
 fn prepare(
-    api: &Api,
+    api: &Loader,
     handle: Handle,
     block_shared_bytes: u32,
     calls_host: bool,
@@ -124,7 +143,7 @@ fn prepare(
     Ok((info, Function { handle, offsets }))
 }
 
-fn params(api: &Api, function: Handle) -> Result<Vec<Param>, DeviceError> {
+fn params(api: &Loader, function: Handle) -> Result<Vec<Param>, DeviceError> {
     let mut params = Vec::new();
     loop {
         let mut offset = 0;
@@ -139,7 +158,7 @@ fn params(api: &Api, function: Handle) -> Result<Vec<Param>, DeviceError> {
     }
 }
 
-fn global(api: &Api, module: Handle, name: &str) -> Result<Option<GlobalInfo>, DeviceError> {
+fn global(api: &Loader, module: Handle, name: &str) -> Result<Option<GlobalInfo>, DeviceError> {
     let Ok(symbol) = CString::new(name) else { return Ok(None) };
     let mut addr = 0;
     let mut len = 0;

@@ -8,7 +8,7 @@ use evenbeat_backend_driver::Module;
 use evenbeat_codeobj::{self as codeobj, CodeObject, Global};
 use evenbeat_core::device::{DeviceAddr, DeviceError, Extent, GlobalInfo, ModuleInfo, Param};
 
-use crate::runtime::{Runtime, call};
+use crate::runtime::Runtime;
 use crate::sys;
 
 /// A module, which is unloaded when this is dropped.
@@ -46,7 +46,8 @@ pub fn load(
     let words: Vec<_> = file.chunks(8).map(word).map(u64::from_ne_bytes).collect();
     let mut handle = sys::Module::default();
     // SAFETY: all that the file's headers point to lies within it, and it outlives the module.
-    unsafe { call!(hip, hipModuleLoadData(&mut handle, words.as_ptr().cast())) }?;
+    let status = unsafe { (hip.hipModuleLoadData)(&mut handle, words.as_ptr().cast()) };
+    check(hip, "hipModuleLoadData", status)?;
     let loaded = LoadedModule { hip, handle, file: words };
 
     let functions = code.kernels.iter().map(|kernel| loaded.function(kernel));
@@ -89,9 +90,9 @@ impl LoadedModule {
         let symbol = symbol(&name)?;
         let mut handle = sys::Function::default();
         // SAFETY: the module is loaded, and the pointers are to locals.
-        unsafe {
-            call!(self.hip, hipModuleGetFunction(&mut handle, self.handle, symbol.as_ptr()))
-        }?;
+        let status =
+            unsafe { (self.hip.hipModuleGetFunction)(&mut handle, self.handle, symbol.as_ptr()) };
+        check(self.hip, "hipModuleGetFunction", status)?;
         Ok(Function { handle, name, params, kernarg_bytes: kernel.kernarg_bytes as usize })
     }
 
@@ -108,9 +109,10 @@ impl LoadedModule {
             let mut addr = null_mut();
             let mut len = 0;
             // SAFETY: the module is loaded, and the pointers are to locals.
-            unsafe {
-                call!(self.hip, hipModuleGetGlobal(&mut addr, &mut len, self.handle, name.as_ptr()))
-            }?;
+            let status = unsafe {
+                (self.hip.hipModuleGetGlobal)(&mut addr, &mut len, self.handle, name.as_ptr())
+            };
+            check(self.hip, "hipModuleGetGlobal", status)?;
             if len > 0 {
                 base = (addr as u64).wrapping_sub(global.addr);
             }
@@ -124,6 +126,11 @@ impl Drop for LoadedModule {
         // SAFETY: the module is loaded, and none of its kernels is running.
         unsafe { (self.hip.hipModuleUnload)(self.handle) };
     }
+}
+
+/// The program is to get the kind of any error in the calls of a load.
+fn check(hip: &Runtime, call: &str, status: sys::Status) -> Result<(), DeviceError> {
+    hip.check(call, status).map_err(|error| error.in_load(status.into()))
 }
 
 fn symbol(name: &str) -> Result<CString, DeviceError> {

@@ -29,6 +29,7 @@ use evenbeat_core::device::{
     GlobalInfo, HostBuffer, HostBuffers, HostMemory, KernelInfo, Launch, LentBuffer, ModuleId,
     ModuleInfo, PageMove, Queue, Setup,
 };
+use evenbeat_core::failure::LoadFault;
 use evenbeat_core::limits::{MODULES, QUEUES};
 use evenbeat_kernels::Plan;
 
@@ -149,7 +150,8 @@ impl SimGpu {
         let len = object.memory_bytes.next_multiple_of(layout::PAGE);
         let base = self.room_for(len);
         if self.module_bytes + len > layout::MODULE_BYTES {
-            return Err(refused("the GPU has no room for the module"));
+            let why = "the GPU has no room for the module".into();
+            return Err(DeviceError::NotLoaded(LoadFault::OutOfMemory, why));
         }
         let machine = &mut self.scheduler.hardware.machine;
         machine.memory.map(base, len).map_err(refused)?;

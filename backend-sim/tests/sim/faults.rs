@@ -6,6 +6,7 @@ use evenbeat_backend_sim::{Arch, Dispatch, Machine, SimConfig, SimGpu, describe}
 use evenbeat_codeobj::CodeObject;
 use evenbeat_core::device::{Device, DeviceError, ModuleId, Setup};
 use evenbeat_core::failure::FaultKind::{Address, Instruction};
+use evenbeat_core::failure::LoadFault;
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
@@ -54,7 +55,8 @@ fn modules_have_eight_gib_between_them() {
     for module in 0..4 {
         harness.gpu.load(ModuleId(module), &code).unwrap();
     }
-    let refusal = DeviceError::Refused("the GPU has no room for the module".into());
+    let refusal =
+        DeviceError::NotLoaded(LoadFault::OutOfMemory, "the GPU has no room for the module".into());
     assert_eq!(harness.gpu.load(ModuleId(4), &code), Err(refusal));
 }
 

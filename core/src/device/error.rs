@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::failure::FaultKind;
+use crate::failure::{FaultKind, LoadFault};
 
 /// Why a call on a [`Device`](super::Device), or opening one, failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -13,7 +13,21 @@ pub enum DeviceError {
     /// This call did nothing, and the device is still usable.
     #[error("{0}")]
     Refused(String),
+    /// The driver would not [load](super::Device::load) a module, and the device is still usable.
+    /// An image that fails a back end's own checks is [refused](Self::Refused).
+    #[error("{1}")]
+    NotLoaded(LoadFault, String),
     /// The context is dead.
     #[error("GPU fault: {1}")]
     Fault(FaultKind, String),
+}
+
+impl DeviceError {
+    /// Gives a driver's refusal of one of the calls of a load the kind that its status says.
+    pub fn in_load(self, status: i64) -> Self {
+        match self {
+            Self::Refused(why) => Self::NotLoaded(LoadFault::of_status(status), why),
+            other => other,
+        }
+    }
 }

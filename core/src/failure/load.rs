@@ -34,15 +34,52 @@ pub enum LoadError {
     #[error("{LOAD_ATTEMPTS} of the GPU's workers died before they had loaded it")]
     WorkersDied,
     /// The driver refused it, in these words.
-    #[error("{0}")]
-    Driver(String),
+    #[error("{1}")]
+    Driver(LoadFault, String),
+}
+
+/// The kinds of error that a driver gives for a load. Both vendors have the same number for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LoadFault {
+    /// The GPU's memory outside the arena is full.
+    OutOfMemory,
+    /// The image is damaged, or of an unknown kind.
+    InvalidImage,
+    /// The code is for another GPU.
+    WrongGpu,
+    /// The source does not compile.
+    InvalidPtx,
+    /// The driver has no compiler, or may not use it.
+    NoCompiler,
+    /// The source is newer than the driver.
+    PtxVersion,
+    /// The code uses a symbol that nothing defines.
+    UndefinedSymbol,
+    /// Any other reason.
+    Other,
+}
+
+impl LoadFault {
+    /// The kind of a `CUresult` or a `hipError_t`.
+    pub fn of_status(status: i64) -> Self {
+        match status {
+            2 => Self::OutOfMemory,
+            200 | 300 => Self::InvalidImage,
+            209 => Self::WrongGpu,
+            218 => Self::InvalidPtx,
+            221 | 223 => Self::NoCompiler,
+            222 => Self::PtxVersion,
+            302 => Self::UndefinedSymbol,
+            _ => Self::Other,
+        }
+    }
 }
 
 impl LoadError {
     /// Replaces control characters in a server's words.
     pub(crate) fn printable(self) -> Self {
         match self {
-            Self::Driver(text) => Self::Driver(super::printable(&text)),
+            Self::Driver(kind, text) => Self::Driver(kind, super::printable(&text)),
             other => other,
         }
     }

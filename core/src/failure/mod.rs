@@ -5,7 +5,7 @@ mod violation;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::load::LoadError;
+pub use self::load::{LoadError, LoadFault};
 pub use self::violation::{ProtocolError, Violation};
 
 /// An error that ends all work of a process, or of a whole session. Every later call reports it.

@@ -9,7 +9,7 @@ use super::error::TaskError;
 use super::queues::Queues;
 use crate::codec::{Outbox, encoded_len};
 use crate::device::{Device, DeviceError, DeviceInfo, KernelInfo, Launch, ModuleId};
-use crate::failure::{Failure, LoadError, Violation, ensure};
+use crate::failure::{Failure, LoadError, LoadFault, Violation, ensure};
 use crate::limits::{MESSAGE_BYTES, MODULES};
 use crate::message::Report;
 use crate::store::Place;
@@ -84,7 +84,11 @@ impl Modules {
             let outcome = match device.load(module, &image) {
                 Err(fault @ DeviceError::Fault(..)) => return Err(fault.into()),
                 Err(refusal) => {
-                    Err(LoadError::Driver(refusal.to_string().chars().take(4096).collect()))
+                    let kind = match refusal {
+                        DeviceError::NotLoaded(kind, _) => kind,
+                        _ => LoadFault::InvalidImage,
+                    };
+                    Err(LoadError::Driver(kind, refusal.to_string().chars().take(4096).collect()))
                 }
                 // The margin is for the messages that wrap it.
                 Ok(info) if encoded_len(&info) + 64 > MESSAGE_BYTES => {

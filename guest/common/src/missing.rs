@@ -16,7 +16,8 @@ impl Runtime {
     pub fn for_launch<T>(&self, found: Result<T>) -> Result<T> {
         let why = match found {
             Err(Error::NoBinaryForGpu) => "the program has no code for this GPU",
-            Err(Error::InvalidImage | Error::InvalidPtx) => "its module did not load",
+            Err(Error::OutOfMemory) => "the GPU had no room for its module",
+            Err(error) if error.is_of_load() => "its module did not load",
             Err(Error::NotFound) => "its module does not have it",
             _ => return found,
         };

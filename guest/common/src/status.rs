@@ -1,7 +1,7 @@
 //! Error codes. Where both vendors have one, it has the same number.
 
 use evenbeat_core::device::BadLaunch;
-use evenbeat_core::failure::{Failure, FaultKind};
+use evenbeat_core::failure::{Failure, FaultKind, LoadError, LoadFault};
 use evenbeat_core::graph::GraphError;
 use evenbeat_guest::{CaptureError, OrderError};
 
@@ -34,7 +34,11 @@ pub enum Error {
     ContextAlreadyInUse = 216,
     PeerAccessUnsupported = 217,
     InvalidPtx = 218,
+    NoCompiler = 221,
+    UnsupportedPtxVersion = 222,
     FileNotFound = 301,
+    SharedObjectSymbolNotFound = 302,
+    SharedObjectInitFailed = 303,
     OperatingSystem = 304,
     InvalidHandle = 400,
     IllegalState = 401,
@@ -62,6 +66,23 @@ pub enum Error {
     GraphExecUpdateFailure = 910,
     InvalidClusterSize = 912,
     Unknown = 999,
+}
+
+impl Error {
+    /// Whether a search for a kernel that gives this has found that its module did not load.
+    pub fn is_of_load(self) -> bool {
+        matches!(
+            self,
+            Self::OutOfMemory
+                | Self::InvalidImage
+                | Self::NoBinaryForGpu
+                | Self::InvalidPtx
+                | Self::NoCompiler
+                | Self::UnsupportedPtxVersion
+                | Self::SharedObjectSymbolNotFound
+                | Self::SharedObjectInitFailed
+        )
+    }
 }
 
 impl From<evenbeat_guest::Error> for Error {
@@ -102,7 +123,8 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::Image(evenbeat_codeobj::Error::NoCode { .. }) => {
                 with_message(Self::NoBinaryForGpu)
             }
-            Guest::Image(_) | Guest::Refused(_) => with_message(Self::InvalidImage),
+            Guest::Image(_) => with_message(Self::InvalidImage),
+            Guest::Refused(error) => with_message(error.into()),
             Guest::NoSymbol(_) => Self::NotFound,
             Guest::Graph(GraphError::TooLarge) => with_message(Self::OutOfMemory),
             Guest::Graph(GraphError::Cycle) | Guest::StillLive => with_message(Self::InvalidValue),
@@ -120,6 +142,28 @@ impl From<evenbeat_guest::Error> for Error {
                 CaptureError::State => Self::IllegalState,
             },
             Guest::Unsupported(_) => with_message(Self::NotSupported),
+        }
+    }
+}
+
+impl From<&LoadError> for Error {
+    fn from(error: &LoadError) -> Self {
+        match error {
+            LoadError::Empty | LoadError::TooLarge | LoadError::TableTooLarge => Self::InvalidImage,
+            LoadError::SessionFull | LoadError::TooMany | LoadError::OutOfNumbers => {
+                Self::OutOfMemory
+            }
+            LoadError::KernelRunning | LoadError::WorkersDied => Self::SharedObjectInitFailed,
+            LoadError::Driver(kind, _) => match kind {
+                LoadFault::OutOfMemory => Self::OutOfMemory,
+                LoadFault::InvalidImage => Self::InvalidImage,
+                LoadFault::WrongGpu => Self::NoBinaryForGpu,
+                LoadFault::InvalidPtx => Self::InvalidPtx,
+                LoadFault::NoCompiler => Self::NoCompiler,
+                LoadFault::PtxVersion => Self::UnsupportedPtxVersion,
+                LoadFault::UndefinedSymbol => Self::SharedObjectSymbolNotFound,
+                LoadFault::Other => Self::SharedObjectInitFailed,
+            },
         }
     }
 }

@@ -223,7 +223,7 @@ impl Runtime {
         let function = match found {
             // NVIDIA's runtime asks for kernels that it may never launch. It gets the same error
             // when it uses one, and only a launch counts for the exit status.
-            Err(Error::NoBinaryForGpu | Error::InvalidImage) if library.is_compiled_in => None,
+            Err(error) if library.is_compiled_in && error.is_of_load() => None,
             found => Some(self.by_name(&name, found)?),
         };
         Ok(*lock(&library.state).kernels.entry(name).or_insert_with_key(|name| {

@@ -40,13 +40,7 @@ pub fn load_data(
             values.set_at(size, Ptr(text.len().min(room)))?;
         }
     }
-    match loaded {
-        Err(Guest::Refused(why)) if why.to_string().contains("PTX") => {
-            let _ = Error::from(Guest::Refused(why));
-            Err(Error::InvalidPtx)
-        }
-        loaded => module.set(loaded?),
-    }
+    module.set(loaded?)
 }
 
 pub fn unload(rt: &Runtime, module: Handle) -> Result {
