@@ -16,29 +16,24 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 HERE = Path(__file__).parent
 LAUNCHES = ["launch-read", "launch-alone", "launch-run"]
 CALLS = ["upload", "download", *LAUNCHES]
 PREFETCHED = [f"{model}-prefetched" for model in ("resnet50", "inception3", "densenet121")]
-STEPS = ["add-item", "resnet50", "resnet50-batch-1", "gpt2"]
-# A case is a speed with the SMs to reserve, a round trip in milliseconds, and the steps to time.
-# A speed is `default`, a rate such as `10G`, or a schedule.
+MODELS = ["resnet50", "vit", "bert", "lstm", "resnet50-batch-1", "gpt2", "llama", "whisper"]
+# A case is a speed, a round trip in milliseconds, and the steps to time. `models` is those above.
+# A speed is `default`, a rate such as `10G`, or a schedule. A mode may come before it, and the SMs
+# to reserve after it.
 CASES = [
     ",".join(case)
+    for mode in ("encrypted", "wire")
     for case in (
-        ["upload:8", "0", "upload"],
-        ["download:8", "0", "download"],
-        ["bulk:8", "0", "upload", "download"],
-        ["launch:8", "0", "launch-run"],
-        ["wait:4", "0", "launch-read", "add-item"],
-        ["fast:4", "0", "upload", *LAUNCHES, *STEPS],
-        ["train:2", "10", *PREFETCHED],
-        ["train:2", "50", PREFETCHED[0]],
-        ["10G:8", "0", "upload", "download", *LAUNCHES, *STEPS],
-        ["default:8", "0", *LAUNCHES, *STEPS],
+        [f"{mode}/10G", "0", *CALLS, "add-item", "models"],
+        [f"{mode}/1G", "10", "models", *PREFETCHED],
+        [f"{mode}/default", "10", "launch-run", "models"],
     )
 ]
 
@@ -52,20 +47,53 @@ class Program:
         )
         self.patience = patience
 
-    def time(self, step: str) -> float | None:
-        """Gives None if the program has failed."""
+    def ask(self, question: str) -> list[float]:
+        """Gives nothing if the program has failed."""
         asks, answers = self.process.stdin, self.process.stdout
         assert asks and answers
         with suppress(BrokenPipeError, ValueError):
-            asks.write(f"{step}\n".encode())
+            asks.write(f"{question}\n".encode())
             if select.select([answers], [], [], self.patience)[0]:
-                return float(answers.readline())
+                return [float(word) for word in answers.readline().split(b" ")]
         self.close()
-        return None
+        return []
+
+    def time(self, step: str) -> float | None:
+        return next(iter(self.ask(step)), None)
 
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
+
+
+@dataclass
+class Case:
+    mode: str
+    speed: str
+    units: str
+    round_trip: int
+    steps: list[str]
+    # For each step, the median seconds natively and through evenbeat.
+    medians: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    @staticmethod
+    def parse(text: str) -> "Case":
+        speed, round_trip, *steps = text.split(",")
+        mode, _, speed = speed.rpartition("/")
+        speed, _, units = speed.partition(":")
+        steps = [each for step in steps for each in (MODELS if step == "models" else [step])]
+        return Case(mode or "encrypted", speed, units, int(round_trip), steps)
+
+    def __str__(self) -> str:
+        return f"{self.mode} on {self.speed}, with a round trip of {self.round_trip} ms"
+
+    def flags(self) -> list[str]:
+        speed = "--rate" if self.speed[:1].isdigit() else "--schedule"
+        return [f"--mode={self.mode}", *([f"{speed}={self.speed}"] * (self.speed != "default"))]
+
+    def bits_a_second(self) -> float | None:
+        rate = "100M" if self.speed == "default" else self.speed
+        return float(rate[:-1]) * {"M": 1e6, "G": 1e9}[rate[-1]] if rate[:1].isdigit() else None
 
 
 @dataclass
@@ -136,29 +164,23 @@ def cut_short(run: "subprocess.Popen[bytes]") -> None:
         time.sleep(0.05)
 
 
-def speed_flags(speed: str) -> list[str]:
-    if speed == "default":
-        return []
-    return [f"--rate={speed}" if speed[:1].isdigit() else f"--schedule={speed}"]
+def keygen(evenbeat: str, path: str) -> str:
+    command = [evenbeat, "keygen", f"--out={path}"]
+    return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
 
 
-def connect(stack: ExitStack, args: argparse.Namespace, speed: str, round_trip: int) -> Session:
-    speed, _, units = speed.partition(":")
-    keys, evenbeat = stack.enter_context(tempfile.TemporaryDirectory()), args.evenbeat
-    ours, theirs = (
-        subprocess.check_output(
-            [evenbeat, "keygen", f"--out={keys}/{name}"], text=True, stderr=subprocess.DEVNULL
-        ).strip()
-        for name in ("client", "server")
-    )
-    serve = [evenbeat, "serve", "--backend=cuda", f"--key={keys}/server", f"--allow={ours}"]
-    serve += [f"--allow-mode={args.mode}", f"--reserved-units={units or args.reserved_units}"]
-    server, address = listen(stack, [*serve, "--arena=24GiB"])
-    if round_trip:
-        relay = [evenbeat, "relay", f"--to={address}", f"--delay={round_trip * 500}us"]
+def connect(stack: ExitStack, evenbeat: str, case: Case, keys: dict[str, str]) -> Session:
+    """`keys` has the client's file and public key, and then the server's."""
+    (our_file, ours), (their_file, theirs) = keys.items()
+    serve = [evenbeat, "serve", "--backend=cuda", f"--key={their_file}", f"--allow={ours}"]
+    serve += [f"--allow-mode={case.mode}", "--arena=30GiB"]
+    serve += [f"--reserved-units={case.units}"] * bool(case.units)
+    server, address = listen(stack, serve)
+    if case.round_trip:
+        relay = [evenbeat, "relay", f"--to={address}", f"--delay={case.round_trip * 500}us"]
         address = listen(stack, relay)[1]
     command = [evenbeat, "run", f"--server={address}", f"--server-key={theirs}"]
-    command += [f"--key={keys}/client", *speed_flags(speed), f"--mode={args.mode}", "--"]
+    command += [f"--key={our_file}", *case.flags(), "--"]
     # This program only holds the session open, and shows how to join it.
     command += ["sh", "-c", "env | grep -E '^(EVENBEAT_|LD_)'; echo; exec sleep 1d"]
     run = subprocess.Popen(command, stdout=subprocess.PIPE)
@@ -177,7 +199,9 @@ def show(step: str, seconds: float) -> str:
     return f"{seconds * 1e6:.2f} us" if seconds < 2e-3 else f"{seconds * 1e3:.1f} ms"
 
 
-def compare(step: str, programs: dict[str, Program], session: Session, pairs: int) -> str:
+def compare(
+    case: Case, step: str, programs: dict[str, Program], session: Session, pairs: int
+) -> str:
     """One row: each side's median, and the median and range of its ratios to native."""
     times: dict[str, list[float]] = {side: [] for side in programs}
     first = []
@@ -192,6 +216,9 @@ def compare(step: str, programs: dict[str, Program], session: Session, pairs: in
                     first.append(f"{side} {time.monotonic() - start:.1f} s")
                 elif seconds and turn >= 0:
                     times[side].append(seconds)
+    if times["native"] and times["evenbeat"]:
+        native, ours = (statistics.median(times[side]) for side in ("native", "evenbeat"))
+        case.medians[step] = native, ours
     cells = []
     for side, own in times.items():
         cells.append(f"{side} {show(step, statistics.median(own)) if own else 'fails'}")
@@ -208,12 +235,26 @@ def alone(step: str, program: Program) -> str:
     return show(step, statistics.median(times)) if times else "fails"
 
 
+def against_bounds(case: Case, traffic: dict[str, list[float]]) -> Iterator[str]:
+    """No remote GPU beats the native time or the upload's, and a round trip for each read."""
+    rate = case.bits_a_second()
+    ratios = []
+    for step, (native, ours) in case.medians.items():
+        if rate and traffic.get(step):
+            uploaded, reads = traffic[step]
+            bound = max(native, uploaded * 8 / rate) + reads * case.round_trip / 1000
+            ratios += [ours / bound] * (step in MODELS)
+            facts = f"{uploaded / 1e6:.3f} MB up, {reads:g} reads"
+            yield f"{step:<23} {facts}: {ours / bound:.2f} x its bound of {show(step, bound)}"
+    if ratios:
+        middle = statistics.median(ratios)
+        yield f"{len(ratios)} models: median {middle:.2f}, worst {max(ratios):.2f}"
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, metavar="SPEED[:SMS],MS,STEP...")
+    parser.add_argument("cases", nargs="*", default=CASES, metavar="[MODE/]SPEED[:SMS],MS,STEP...")
     parser.add_argument("--evenbeat", default="evenbeat", help="the command")
-    parser.add_argument("--mode", default="encrypted")
-    parser.add_argument("--reserved-units", type=int, default=8, help="where a case names none")
     parser.add_argument("--pairs", type=int, default=5, help="how often to time each step")
     parser.add_argument("--patience", type=float, default=300, help="the seconds allowed for one")
     parser.add_argument(
@@ -227,7 +268,13 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     args = parse()
     with ExitStack() as everything:
-        calls = f"{everything.enter_context(tempfile.TemporaryDirectory())}/calls"
+        folder = everything.enter_context(tempfile.TemporaryDirectory())
+        # The sessions share a store, which starts empty.
+        os.environ["XDG_CACHE_HOME"] = folder
+        keys = {
+            path: keygen(args.evenbeat, path) for path in (f"{folder}/ours", f"{folder}/theirs")
+        }
+        calls = f"{folder}/calls"
         subprocess.run(["nvcc", "-O2", "-arch=native", HERE / "calls.cu", "-o", calls], check=True)
         commands = {True: [calls], False: [sys.executable, str(HERE / "steps.py")]}
         running: dict[tuple[str, ...], Program] = {}
@@ -239,24 +286,30 @@ def main() -> None:
                 stack.callback(running[command].close)
             return running[command]
 
-        for case in args.cases:
-            speed, round_trip, *steps = case.split(",")
-            print(f"== {args.mode} on {speed}, with a round trip of {round_trip} ms", flush=True)
+        cases = [Case.parse(text) for text in args.cases]
+        for case in cases:
+            print(f"== {case}", flush=True)
             with ExitStack() as stack:
-                session = connect(stack, args, speed, int(round_trip))
+                session = connect(stack, args.evenbeat, case, keys)
                 sides = {"native": (everything, []), "evenbeat": (stack, session.prefix)}
-                if args.peer and round_trip == "0":
+                if args.peer and not case.round_trip:
                     sides["peer"] = (everything, args.peer)
-                for step in steps:
+                for step in case.steps:
                     programs = {side: program(*how, step) for side, how in sides.items()}
-                    print(compare(step, programs, session, args.pairs), flush=True)
+                    print(compare(case, step, programs, session, args.pairs), flush=True)
                 print(f"idle: {session.cost()}", flush=True)
-            del sides["evenbeat"]
-            for step in steps:
-                cells = [
-                    f"{side} {alone(step, program(*how, step))}" for side, how in sides.items()
-                ]
-                print(f"{step:<23} alone: {' | '.join(cells)}", flush=True)
+
+        print("== with no session open", flush=True)
+        steps = dict.fromkeys(step for case in cases for step in case.steps)
+        for step in steps:
+            prefixes = {"native": [], "peer": args.peer} if args.peer else {"native": []}
+            programs = {side: program(everything, how, step) for side, how in prefixes.items()}
+            cells = [f"{side} {alone(step, it)}" for side, it in programs.items()]
+            print(f"{step:<23} {' | '.join(cells)}", flush=True)
+        asked = [step for step in steps if step not in CALLS]
+        traffic = {step: program(everything, [], step).ask(f"traffic {step}") for step in asked}
+        for case in cases:
+            print(f"== {case}", *against_bounds(case, traffic), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
