@@ -74,6 +74,8 @@ pub struct Order {
     events: BTreeMap<EventId, Event>,
     awaiting_stamp: BTreeMap<Point, EventId>,
     promised: Option<Point>,
+    /// The latest upload that has been [offered](Self::offer).
+    offered: Option<Point>,
     last_id: u64,
 }
 
@@ -94,6 +96,7 @@ impl Order {
             events: BTreeMap::new(),
             awaiting_stamp: BTreeMap::new(),
             promised: None,
+            offered: None,
             last_id: 0,
         }
     }
@@ -251,14 +254,25 @@ impl Order {
     /// it. All later work of every stream then waits for it, so the program cannot tell, and is
     /// spared a round trip. Only for operations that no longer touch the process's memory.
     pub fn promise(&mut self, point: Point) -> bool {
+        self.is_first_unfinished(point) && self.promise_up_to(point)
+    }
+
+    /// Whether nothing unfinished is ahead of a point, but for [offered](Self::offer) uploads.
+    pub fn is_first_unfinished(&self, point: Point) -> bool {
         let before = Point { count: point.count.saturating_sub(1), ..point };
-        let follows = |old: Point| old.stream == point.stream && old.count <= point.count;
-        let can = self.looks_done(before)
-            && self.promised.is_none_or(|old| follows(old) || self.is_settled(old));
-        if can {
-            self.promised = Some(point);
-        }
-        can
+        self.looks_done(before) || self.offered == Some(before)
+    }
+
+    /// Notes an upload whose bytes have left the process's memory. If nothing unfinished but such uploads
+    /// is ahead of it, the next wait for just that may be [spared](Self::spare).
+    pub fn offer(&mut self, point: Point) {
+        self.offered = self.is_first_unfinished(point).then_some(point);
+    }
+
+    /// Turns a wait for some points into a [promise](Self::promise), if they are the offered upload. That
+    /// is how frameworks copy from pageable memory. A second wait is not spared, since it may be a timer's.
+    pub fn spare(&mut self, points: &[Point]) -> bool {
+        self.offered.take_if(|&mut it| points == [it]).is_some_and(|it| self.promise_up_to(it))
     }
 
     /// Whether a point is settled or [promised](Self::promise).
@@ -326,6 +340,15 @@ impl Order {
         if let Some(event) = event.filter(|event| event.point == Some(point)) {
             event.stamp = Some(timer);
         }
+    }
+
+    fn promise_up_to(&mut self, point: Point) -> bool {
+        let follows = |old: Point| old.stream == point.stream && old.count <= point.count;
+        let can = self.promised.is_none_or(|old| follows(old) || self.is_settled(old));
+        if can {
+            self.promised = Some(point);
+        }
+        can
     }
 
     fn create(&mut self, gpu: GpuId, kind: StreamKind, flags: u64) -> Result<StreamId, OrderError> {

@@ -85,6 +85,25 @@ fn every_stream_waits_for_a_promise() {
 }
 
 #[test]
+fn one_wait_is_spared_for_uploads_with_nothing_else_ahead() {
+    let (mut order, [free]) = with_streams([StreamKind::NonBlocking]);
+    let upload = |order: &mut Order| {
+        let (point, _) = work(order, NULL_STREAM).unwrap();
+        order.offer(point);
+        point
+    };
+    let [first, second] = [(); 2].map(|()| upload(&mut order));
+    assert!(!order.looks_done(first), "nobody has waited yet");
+    assert!(order.spare(&[second]) && !order.spare(&[second]));
+    assert_eq!(work(&mut order, free).unwrap().1, [second]);
+    let third = upload(&mut order);
+    let (kernel, _) = work(&mut order, NULL_STREAM).unwrap();
+    assert!(!order.spare(&[kernel]) && !order.spare(&[third, kernel]));
+    let behind = upload(&mut order);
+    assert!(!order.spare(&[behind]));
+}
+
+#[test]
 fn operations_stop_at_their_limits() {
     let mut order = Order::default();
     let fill = |order: &mut Order| {

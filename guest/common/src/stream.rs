@@ -160,7 +160,10 @@ pub fn get_id(rt: &'static Runtime, stream: Handle, id: Out<u64>) -> Result {
 /// In ROCm 5, this and the next also cover the null stream's work, if the stream is a blocking one.
 pub fn synchronize(rt: &'static Runtime, stream: Handle) -> Result {
     let wait = if rt.abi == Abi::V5 { Streams::wait_for_turn } else { Streams::synchronize };
-    wait(rt.process.streams(), rt.stream(stream)?)?;
+    let stream = rt.stream(stream)?;
+    if !rt.process.streams().spare_wait(stream)? {
+        wait(rt.process.streams(), stream)?;
+    }
     rt.trim_pools()
 }
 

@@ -185,6 +185,35 @@ fn a_pageable_source_is_consumed_before_the_call_returns() {
 }
 
 #[test]
+fn a_pageable_upload_of_any_size_and_its_wait_need_no_word_from_the_gpu() {
+    const ROW: u32 = 4096;
+    for rows in [1, 2000] {
+        let (mut client, process) = Client::start();
+        let bytes = vec![7_u8; (rows * ROW) as usize];
+        let shape = Region { height: rows.into(), row_pitch: ROW.into(), ..gpu(ROW.into()) };
+        let from = Region { addr: DeviceAddr(bytes.as_ptr() as u64), ..shape };
+        let mut to = shape;
+        client.serve(|| to.addr = process.memory().allocate(GPU, bytes.len() as u64, 0).unwrap());
+        thread::scope(|scope| {
+            // SAFETY: the bytes outlive the call.
+            let copy = || unsafe { process.copies().copy(NULL_STREAM, to, from, Until::Enqueued) };
+            let copy = scope.spawn(copy);
+            let Op::Upload { transfer, .. } = client.op() else { panic!() };
+            (0..rows).for_each(|_| assert_eq!(client.fetch(transfer, ROW), [7; ROW as usize]));
+            assert_eq!(copy.join().unwrap(), Ok(()));
+        });
+        assert_eq!(process.streams().is_idle(NULL_STREAM), Ok(false));
+        assert_eq!(process.streams().spare_wait(NULL_STREAM), Ok(true));
+        assert_eq!(process.streams().is_idle(NULL_STREAM), Ok(true));
+
+        // Behind other work, the wait's outcome is that work's.
+        process.copies().copy_on_gpu(NULL_STREAM, gpu(8), gpu(8)).unwrap();
+        process.copies().upload(NULL_STREAM, ARENA.addr, &[1]).unwrap();
+        assert_eq!(process.streams().spare_wait(NULL_STREAM), Ok(false));
+    }
+}
+
+#[test]
 fn a_strided_pinned_source_is_read_after_the_download_that_writes_it() {
     let mut bytes = [0_u8; 8];
     let (mut client, process) = Client::start();

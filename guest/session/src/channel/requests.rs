@@ -204,7 +204,7 @@ impl Channel {
         let mut transfer = transfer.ok_or_else(|| Failure::from(Violation::UnexpectedTransfer))?;
         step(&mut transfer).ok_or_else(|| Failure::from(Violation::UnexpectedPiece))?;
         if transfer.left() == 0 {
-            self.update(|state| state.retire(transfer));
+            self.update(|state| state.retire(id, transfer));
         } else if let Ok(mut state) = self.state() {
             state.transfers.insert(id, transfer);
         }

@@ -24,6 +24,8 @@ pub(crate) struct State {
     /// touch the program's memory again.
     pub(crate) failure: Option<Failure>,
     pub(crate) transfers: HashMap<TransferId, Transfer>,
+    /// The uploads whose calls wait until all their bytes have been read.
+    pub(crate) unread: Vec<TransferId>,
     /// The bytes that staged uploads hold now.
     pub(crate) staged: u64,
     pub(crate) staging_cache: StagingCache,
@@ -53,8 +55,14 @@ impl State {
         self.last_number
     }
 
+    /// The transfer that has just been started under this lock.
+    pub(crate) fn latest_transfer(&self) -> TransferId {
+        TransferId(self.last_number)
+    }
+
     /// Forgets a finished transfer, and undoes what was counted when it started.
-    pub(crate) fn retire(&mut self, transfer: Transfer) {
+    pub(crate) fn retire(&mut self, id: TransferId, transfer: Transfer) {
+        self.unread.retain(|&it| it != id);
         let bytes = transfer.bytes();
         match transfer.role {
             Role::Staged(block) => {

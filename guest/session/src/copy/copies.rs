@@ -6,10 +6,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use evenbeat_core::device::{DeviceAddr, GpuId, Region};
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
+use evenbeat_ipc::sync::MutexGuard;
 
 use super::side::{Side, is_empty};
 use crate::capture::Captures;
-use crate::channel::{Admitted, Channel, Role, STAGED_BYTES, Transfer};
+use crate::channel::{Channel, Role, STAGED_BYTES, State, Transfer};
 use crate::coherence::{CoherenceSet, Writes};
 use crate::error::{CaptureError, Error};
 use crate::host::HostState;
@@ -162,7 +163,7 @@ impl Copies {
             return self.streams.run_on(gpu, stream, |stream| {
                 let mut admitted = self.channel.admit(stream)?;
                 let point = admitted.append(Op::Gpu(GpuOp::Fill { to: to.region, pattern }));
-                self.finish(admitted, point, until)
+                self.finish(admitted.state, point, until)
             });
         }
         self.on_host(stream, until, move || {
@@ -325,7 +326,7 @@ impl Copies {
                 if !to.is_host() && !from.is_host() {
                     let mut admitted = self.channel.admit(stream)?;
                     let point = admitted.append(Op::Gpu(copy));
-                    return self.finish(admitted, point, until);
+                    return self.finish(admitted.state, point, until);
                 }
                 if let Some(span) = from.region.span().filter(|_| from.is_host()) {
                     self.host.note_read(span);
@@ -376,18 +377,48 @@ impl Copies {
         if !is_async && !may_be_written && !is_large && state.staged + len <= STAGED_BYTES {
             let staged = source.stage(&mut admitted.state.staging_cache);
             let point = admitted.upload(to, staged, false);
-            return self.finish(admitted, point, until);
+            return self.finish_upload(admitted.state, point, until);
         }
         let point = admitted.upload(to, source, may_be_written);
+        let transfer = admitted.state.latest_transfer();
+        // Nothing can hold such an upload up, so its call need only wait until the bytes have been read.
+        let is_first = !from.outlives_call && admitted.state.order.is_first_unfinished(point);
+        admitted.state.unread.extend(is_first.then_some(transfer));
         drop(admitted);
         let searched = if is_large { search() } else { Ok(()) };
-        if is_async { searched } else { self.waiter.wait(&[point]).and(searched) }
+        if is_async {
+            return searched;
+        }
+        if !is_first {
+            return self.waiter.wait(&[point]).and(searched);
+        }
+        let is_read = |state: &mut State| (!state.unread.contains(&transfer)).then_some(());
+        let ((), state) = self.host.waiting(|| self.channel.wait_for(is_read))?;
+        self.finish_upload(state, point, until).and(searched)
+    }
+
+    /// Returns from an upload whose bytes have left the program's memory.
+    fn finish_upload(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        point: Point,
+        until: Until,
+    ) -> Result<(), Error> {
+        if until == Until::Enqueued {
+            state.order.offer(point);
+        }
+        self.finish(state, point, until)
     }
 
     /// Returns from a call whose operation touches only GPU memory from here on.
-    fn finish(&self, mut admitted: Admitted<'_>, point: Point, until: Until) -> Result<(), Error> {
-        let promised = until == Until::Done && admitted.state.order.promise(point);
-        drop(admitted);
+    fn finish(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        point: Point,
+        until: Until,
+    ) -> Result<(), Error> {
+        let promised = until == Until::Done && state.order.promise(point);
+        drop(state);
         if promised { self.coherence.pull() } else { self.wait_if(until, point) }
     }
 

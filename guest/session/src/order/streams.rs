@@ -44,6 +44,20 @@ impl Streams {
         self.waiter.wait(&points)
     }
 
+    /// Whether a wait for a stream can be [spared](evenbeat_core::order::Order::spare). If so, the stream
+    /// looks finished from now on.
+    pub fn spare_wait(&self, stream: StreamId) -> Result<bool, Error> {
+        self.captures.refuse(stream)?;
+        let mut state = self.channel.state()?;
+        let points = state.order.ahead(stream)?;
+        let is_spared = state.order.spare(&points);
+        drop(state);
+        if is_spared {
+            self.coherence.push_to_running().and_then(|()| self.coherence.pull())?;
+        }
+        Ok(is_spared)
+    }
+
     /// Whether the work that [`synchronize`](Self::synchronize) waits for is done.
     pub fn is_idle(&self, stream: StreamId) -> Result<bool, Error> {
         self.captures.refuse(stream)?;
