@@ -8,10 +8,14 @@ use super::session::SessionParams;
 use super::ticks::TickSchedule;
 use crate::device::Direction;
 use crate::limits::QUEUES;
-use crate::schedule::{Lane, SHORT_INTERVAL};
+use crate::schedule::{Lane, SHORT_INTERVAL, Schedule};
 
 /// A report of progress between two GPUs: the commands that each queue has completed.
 pub(crate) const PROGRESS_BYTES: usize = QUEUES * size_of::<u64>();
+
+/// From one submission of a batch to the next, where the interval allows. It is above what a
+/// driver takes for any launch, so that a real one does not push back those after it.
+const SPACING: Duration = Duration::from_micros(6);
 
 /// A driver takes about 0.3 ms to move a page.
 const LEAST_MOVE_INTERVAL: Duration = Duration::from_millis(10);
@@ -29,11 +33,24 @@ impl SessionParams {
                 first: lane.interval * turn + self.phase(connection, direction),
                 period,
             },
-            stage_budget: stage_budget(lane, period),
+            stage_budget: self.stage_budget(lane, period),
             capacity: lane.record as usize,
             window: lane.window.into(),
             epoch_records: (self.epoch_bytes / u64::from(lane.record)).max(16),
         }
+    }
+
+    /// When batches are planned. Their submissions start a stage budget later, since planning takes
+    /// longer with more to plan.
+    pub(crate) fn plans(&self) -> TickSchedule {
+        let commands = self.flow(Connection::Commands, Direction::Up);
+        commands.ticks(if commands.period() <= SHORT_INTERVAL { 1 } else { 2 })
+    }
+
+    /// The time from one submission of a batch to the next.
+    pub(crate) fn spacing(&self) -> Duration {
+        let Schedule { commands, launches, .. } = self.schedule;
+        SPACING.min((commands.interval - self.stage_budget(commands, commands.interval)) / launches)
     }
 
     /// The time in which the ticks of all flows repeat, if that is at most a second.
@@ -80,9 +97,15 @@ impl SessionParams {
         }
     }
 
+    fn stage_budget(&self, Lane { interval, record, .. }: Lane, period: Duration) -> Duration {
+        let is_low_latency = interval.max(self.schedule.commands.interval) <= SHORT_INTERVAL;
+        let slack = if is_low_latency { LOW_LATENCY_SLACK.max(interval / 10) } else { SLACK };
+        (slack + Duration::from_nanos(u64::from(record) / 4)).min(period / 4)
+    }
+
     /// How far a flow's periods are shifted. On a low-latency schedule, reports and the data that goes
-    /// with them start one stage budget before the command tick. The worker then plans a batch one
-    /// stage budget after its commands are sent, and not two.
+    /// with them start one stage budget before the command tick, so that a batch is planned by what they
+    /// show. If the batch ends long before that, they start a stage budget after it.
     fn phase(&self, connection: Connection, direction: Direction) -> Duration {
         let commands = self.schedule.commands;
         let goes_with_reports = match connection {
@@ -92,16 +115,14 @@ impl SessionParams {
         };
         if goes_with_reports && direction == Direction::Down && commands.interval <= SHORT_INTERVAL
         {
-            commands.interval - stage_budget(commands, commands.interval)
+            let stage = self.stage_budget(commands, commands.interval);
+            let early = stage * 3 + self.spacing() * self.schedule.launches;
+            // The steps of an early report must be over before the next batch is planned.
+            if early + stage * 3 <= commands.interval { early } else { commands.interval - stage }
         } else {
             Duration::ZERO
         }
     }
-}
-
-fn stage_budget(Lane { interval, record, .. }: Lane, period: Duration) -> Duration {
-    let slack = if interval <= SHORT_INTERVAL { LOW_LATENCY_SLACK } else { SLACK };
-    (slack + Duration::from_nanos(u64::from(record) / 4)).min(period / 4)
 }
 
 fn is_multiple(time: Duration, of: Duration) -> bool {

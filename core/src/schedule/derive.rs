@@ -25,12 +25,12 @@ const DATA_RECORDS: (u64, u64) = (16 << 10, 4 << 20);
 const CHANNEL_RATE: Rate = Rate::megabits(4000);
 const PEER_RECORD: u32 = 64 << 10;
 
-/// How often the worker turns to the GPU. A wait takes about three of its ticks.
+/// How often the worker turns to the GPU. A wait takes about two of its ticks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tempo {
     /// Every 200 us, which keeps a core of the server busy.
     Quick,
-    /// Every millisecond, for machines that have no core to spare.
+    /// Every 400 us, which takes about half a core, for machines that have none to spare.
     Slow,
 }
 
@@ -39,7 +39,7 @@ impl Schedule {
     pub fn derive(rates: Rates, tempo: Tempo) -> Self {
         let (interval, launches) = match tempo {
             Tempo::Quick => (Duration::from_micros(200), 16),
-            Tempo::Slow => (Duration::from_millis(1), 32),
+            Tempo::Slow => (Duration::from_micros(400), 12),
         };
         let fastest = rates.up.max(rates.down);
         // A fifth to spare lets a lane make up for a tick that it has missed.

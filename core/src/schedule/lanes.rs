@@ -16,7 +16,7 @@ const WINDOW_BYTES: u64 = 1 << 30;
 const LAUNCHES: RangeInclusive<u32> = 4..=512;
 const CONNECTIONS: RangeInclusive<u8> = 1..=DATA_CONNECTIONS;
 /// A lane with an interval this short or shorter is a low-latency lane.
-pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(250);
+pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(400);
 /// The largest record of data that is [in step](Schedule::is_in_step) with the reports. A larger one
 /// takes so long to seal that it would hold the next report up.
 const LARGEST_IN_STEP: u32 = 64 << 10;

@@ -6,10 +6,6 @@ use super::rings::data_channels;
 use crate::device::Direction;
 use crate::params::{Connection, Flow, SessionParams, TickSchedule};
 
-/// From one submission of a batch to the next, where the interval allows. It is above what a
-/// driver takes for any launch, so that a real one does not push back those after it.
-const SPACING: Duration = Duration::from_micros(6);
-
 /// One piece of the worker's work, with a few calls on the driver. An index names a data channel:
 /// the client's connections come first, and then the peer channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,13 +99,10 @@ impl Timetable {
             }
             add(ticks, steps(up, &[Task::DmaUp(i), Task::OpenUp(i)], arrives));
         }
-        // Planning takes longer with more to plan, so the batch starts a while after it.
-        let ticks = reports.ticks(0);
-        let stage_budget = reports.stage_budget();
-        let launches = schedule.launches;
-        let spacing = SPACING.min((ticks.period - stage_budget) / launches);
-        let batch = (0..launches).map(|index| (stage_budget * 3 + spacing * index, Task::Submit));
-        add(ticks, [(stage_budget * 2, Task::Plan)].into_iter().chain(batch).collect());
+        let ticks = params.plans();
+        let submit = |index| (reports.stage_budget() + params.spacing() * index, Task::Submit);
+        let batch = (0..schedule.launches).map(submit);
+        add(ticks, [(Duration::ZERO, Task::Plan)].into_iter().chain(batch).collect());
         // Moving a page can hold up other calls on the driver, for a time that differs from page to
         // page. So it starts where the other tasks leave the longest pause.
         let period = params.move_interval();

@@ -105,13 +105,15 @@ fn with_loss_a_large_copy_gets_85_percent_of_the_rate_and_a_module_is_as_fast() 
 
 #[test]
 fn with_nothing_lost_a_wait_costs_at_most_the_round_trip_and_a_millisecond() {
-    for round_trip in [0, 100, 200, 300].map(|micros| ROUND_TRIP + Duration::from_micros(micros)) {
-        let mut sim = session(Tempo::Quick, round_trip, 0.0);
+    let round_trips = [0, 100, 200, 300].map(|micros| ROUND_TRIP + Duration::from_micros(micros));
+    for (tempo, round_trip) in TEMPOS.into_iter().flat_map(|it| round_trips.map(|trip| (it, trip)))
+    {
+        let mut sim = session(tempo, round_trip, 0.0);
         let stream = sim.stream();
         let word = sim.allocate(4);
         let mut longest = [Duration::ZERO; 2];
         // Each starts at another part of a tick.
-        for pause in (0..200).step_by(45).map(Duration::from_micros) {
+        for pause in (0..400).step_by(85).map(Duration::from_micros) {
             let mut timed = |enqueue: &dyn Fn(&mut SimSession) -> Point| {
                 sim.run_to(sim.now + pause);
                 let point = enqueue(&mut sim);
