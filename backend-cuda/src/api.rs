@@ -86,6 +86,10 @@ impl LaunchAttribute {
         Self::new(4, blocks.map(u32::from))
     }
 
+    pub fn priority(priority: i32) -> Self {
+        Self::new(8, [priority as u32, 0, 0])
+    }
+
     fn new(id: u32, first: [u32; 3]) -> Self {
         Self { id: [id, 0], value: std::array::from_fn(|at| first.get(at).copied().unwrap_or(0)) }
     }
@@ -144,6 +148,7 @@ entry_points! {
     cuDeviceGetAttribute(*mut i32, u32, i32);
     cuDevicePrimaryCtxRetain(*mut Handle, i32);
     cuDevicePrimaryCtxRelease_v2(i32);
+    cuCtxGetStreamPriorityRange(*mut i32, *mut i32);
     cuCtxSetCurrent(Handle);
     cuDeviceGetDevResource(i32, *mut Resource, u32);
     cuDevSmResourceSplitByCount(*mut Resource, *mut u32, *const Resource, *mut Resource, u32, u32);

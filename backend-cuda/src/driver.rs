@@ -257,11 +257,20 @@ unsafe impl Driver for Cuda {
     }
 
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {
-        let module = self.load(evenbeat_kernels::PTX.to_bytes())?;
+        let mut module = self.load(evenbeat_kernels::PTX.to_bytes())?;
+        // These stand in for what a local GPU does at once, so they go ahead of a grid's waiting blocks.
+        let urgent =
+            [Kernel::Progress, Kernel::CopyIn, Kernel::CopyOut, Kernel::Patch, Kernel::Scan];
+        let mut greatest = 0;
+        // SAFETY: the call takes only pointers to its results.
+        unsafe { call!(self.api, cuCtxGetStreamPriorityRange(&mut 0, &raw mut greatest))? };
         // By default these would ask for the shared memory of 32 resident blocks. A unit cannot
         // change how much it has while a block runs, so they would not get in beside large blocks.
         let small = [Kernel::Progress, Kernel::CopyIn, Kernel::CopyOut].map(Kernel::name);
-        for (kernel, function) in module.info.kernels.iter().zip(&module.functions) {
+        for (kernel, function) in module.info.kernels.iter().zip(&mut module.functions) {
+            if urgent.map(Kernel::name).contains(&kernel.name.as_str()) {
+                function.priority = greatest;
+            }
             if small.contains(&kernel.name.as_str()) {
                 let handle = function.handle;
                 // SAFETY: the function's module is loaded.
@@ -300,8 +309,9 @@ unsafe impl Driver for Cuda {
     ) -> Result<(), DeviceError> {
         self.enter()?;
         let &Dispatch { grid, block, cluster, shared_bytes, cooperative, args, .. } = dispatch;
-        let both = [LaunchAttribute::cooperative(), LaunchAttribute::cluster(cluster)];
-        let wanted = &both[usize::from(!cooperative)..1 + usize::from(cluster != [0; 3])];
+        let priority = LaunchAttribute::priority(function.priority);
+        let all = [LaunchAttribute::cooperative(), priority, LaunchAttribute::cluster(cluster)];
+        let wanted = &all[usize::from(!cooperative)..2 + usize::from(cluster != [0; 3])];
         let attributes = wanted.as_ptr();
         let attribute_count = wanted.len() as u32;
         let config =

@@ -30,6 +30,8 @@ pub struct Function {
     pub handle: Handle,
     /// Where each of its parameters starts.
     pub offsets: Vec<usize>,
+    /// Of the blocks that wait for room on the GPU, those with the lowest number get it first.
+    pub priority: i32,
 }
 
 /// The driver, in the calls of a load. The program is to get the kind of any error that they give.
@@ -140,7 +142,7 @@ fn prepare(
         }
     };
     let offsets = info.params.iter().map(|param| param.offset as usize).collect();
-    Ok((info, Function { handle, offsets }))
+    Ok((info, Function { handle, offsets, priority: 0 }))
 }
 
 fn params(api: &Loader, function: Handle) -> Result<Vec<Param>, DeviceError> {
