@@ -31,6 +31,9 @@ pub const MODULES: u32 = 16_384;
 /// How long a load waits for running kernels of which none ends. It is then refused, since they may
 /// be waiting for it.
 pub const LOAD_WAIT: Duration = Duration::from_secs(300);
+/// How long a process waits for room on a GPU that kernels fill, while none of their blocks ends. It then
+/// fails, since they may be waiting for it.
+pub const ROOM_WAIT: Duration = Duration::from_secs(300);
 /// Live allocations in a session.
 pub const ALLOCATIONS: usize = 1 << 20;
 /// Processes attached to a session at once.

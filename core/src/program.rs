@@ -251,6 +251,8 @@ pub struct StreamId(pub u64);
 impl StreamId {
     /// The bit of its number that makes a stream [urgent](Self::is_urgent).
     pub(crate) const URGENT: u64 = 1 << 47;
+    /// The number of a stream that the client makes for a process, to see if the GPU has room.
+    pub(crate) const TRIAL: u64 = Self::URGENT - 1;
 
     /// The stream with a number on a GPU. Number zero is the GPU's null stream.
     pub const fn new(gpu: GpuId, number: u64) -> Self {

@@ -58,7 +58,8 @@ impl Error {
             | Failure::WorkerDied(_)
             | Failure::Lost(_)
             | Failure::Forked(_)
-            | Failure::HostMemory(_) => ErrorKind::Gpu,
+            | Failure::HostMemory(_)
+            | Failure::NoRoom => ErrorKind::Gpu,
             Failure::MissingKernel(_) => ErrorKind::Invalid,
             Failure::Integrity(_) => ErrorKind::Integrity,
             Failure::Protocol(_) | Failure::Link(_) => ErrorKind::Link,

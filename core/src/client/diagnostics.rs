@@ -34,7 +34,7 @@ pub enum WaitReason {
     Orphan,
     /// New workers.
     Restart,
-    /// Room on the GPU for a copy, which is a kernel of ours.
+    /// Room on the GPU for a kernel of ours, which copies or shows that work has ended.
     Room,
 }
 
@@ -56,7 +56,9 @@ impl fmt::Display for WaitReason {
                 "waiting for a kernel that was left running by a process that has ended"
             }
             Self::Restart => "waiting for the GPU's worker to restart",
-            Self::Room => "waiting for a copy, which has no room to run while kernels fill the GPU",
+            Self::Room => {
+                "waiting for a copy or an event, which has no room while kernels fill the GPU"
+            }
         })
     }
 }

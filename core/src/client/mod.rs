@@ -19,6 +19,7 @@
 //! | `modules`, `cached_graphs`, `pages` | track the modules, graphs and mapped pages that a worker has |
 //! | `processes`, `forks` | queue each process's notices, and keep a child out of its parent's memory |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
+//! | `room` | ends a wait for room on a GPU that kernels fill |
 //! | `diagnostics`, `usage`, `transfers` | gather what the user is told |
 
 mod cached_graphs;
@@ -37,6 +38,7 @@ mod quarantine;
 mod queues;
 mod resources;
 mod restarts;
+mod room;
 mod streams;
 mod transfers;
 mod uploads;
@@ -49,6 +51,7 @@ use self::gpu::Gpu;
 pub use self::processes::ProcessId;
 use self::resources::{Resources, StreamOp};
 use self::restarts::Restarts;
+use self::room::Room;
 use self::streams::Streams;
 pub use self::transfers::{Tally, Transfers};
 pub use self::uploads::RecordContent;
@@ -66,6 +69,7 @@ pub struct Client {
     streams: Streams,
     resources: Resources,
     restarts: Restarts,
+    room: Room,
     diagnostics: Diagnostics,
     /// The loads that were answered within the opening phase.
     opening_loads: u64,
@@ -79,6 +83,7 @@ impl Client {
             streams: Streams::new(gpus.len()),
             restarts: Restarts::new(gpus.len() * params.connections().count()),
             resources: Resources::new(params, gpus),
+            room: Room::default(),
             diagnostics: Diagnostics::default(),
             opening_loads: 0,
             failure: None,

@@ -13,7 +13,7 @@ use super::processes::{ProcessId, Processes};
 use super::uploads::Upload;
 use crate::arena::Arena;
 use crate::cached_graph::CachedGraphId;
-use crate::device::{DeviceAddr, DeviceInfo, GpuId, Key, Region};
+use crate::device::{ChangeList, DeviceAddr, DeviceInfo, GpuId, Key, Region, Scan};
 use crate::failure::{Failure, Violation};
 use crate::message::Command;
 use crate::params::SessionParams;
@@ -40,6 +40,8 @@ pub(super) enum StreamOp {
     Send(Ticket, Region, GpuId),
     /// The second half, and the GPU that it comes from.
     Receive(Ticket, Region, GpuId),
+    /// A kernel that shows whether the GPU has [room](super::room), and the memory that it writes.
+    Trial(DeviceAddr),
 }
 
 /// What a step in flight needs in order to settle, and what follows when it has.
@@ -56,8 +58,8 @@ pub(super) struct InFlight {
     pub(super) is_large_grid: bool,
     /// Whether it is an upload or a wait, which may bring data that the client has yet to see.
     pub(super) brings_data: bool,
-    /// Whether a local GPU would do it on a copy engine.
-    pub(super) is_copy: bool,
+    /// Whether it may be over but for a kernel of ours.
+    pub(super) may_need_room: bool,
     frees: Option<Freed>,
 }
 
@@ -86,11 +88,13 @@ impl StreamOp {
 
     /// Whether it may hold its queue for as long as the program likes.
     pub(super) fn may_block(&self) -> bool {
-        self.runs_kernels() || matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..))
+        self.runs_kernels()
+            || matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..) | Self::Trial(_))
     }
 
-    pub(super) fn is_copy(&self) -> bool {
-        matches!(self, Self::Op(Op::Upload { .. } | Op::Download { .. }))
+    /// A kernel's end is shown by one of ours. What waits for another stream is held up by that.
+    pub(super) fn may_need_room(&self) -> bool {
+        !matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..) | Self::Trial(_))
     }
 
     /// Whether it stands for something that a local GPU does without a compute unit: a copy to or
@@ -99,9 +103,12 @@ impl StreamOp {
         match self {
             Self::Op(Op::Wait(awaited)) => awaited.stream.is_urgent(),
             Self::Op(
-                Op::Stamp | Op::Gpu(GpuOp::Patch(_) | GpuOp::Scan(_) | GpuOp::Snapshot(_)),
+                Op::Upload { .. }
+                | Op::Download { .. }
+                | Op::Stamp
+                | Op::Gpu(GpuOp::Patch(_) | GpuOp::Scan(_) | GpuOp::Snapshot(_)),
             ) => true,
-            _ => self.is_copy(),
+            _ => false,
         }
     }
 
@@ -234,6 +241,19 @@ impl Resources {
             }
             StreamOp::Op(Op::Free(addr)) => sent.frees = Some(Freed::Memory(addr)),
             StreamOp::Op(Op::Wait(_) | Op::Call) => {}
+            StreamOp::Trial(addr) => {
+                // Of our kernels, a scan needs the most room. This one has nothing to compare.
+                let scan = Scan {
+                    table: addr,
+                    entries: 0,
+                    tiles: 0,
+                    conflict: addr,
+                    to: ChangeList { addr, capacity: 0 },
+                    updates_shadows: false,
+                };
+                sent.command = queues.send(queue, Command::Gpu(GpuOp::Scan(scan)))?;
+                sent.frees = Some(Freed::Memory(addr));
+            }
             StreamOp::Send(ticket, from, target) => {
                 let slot = peer_copies.begin(ticket, (here, target), queue)?;
                 let peer_channel = params.peer_channel(here, target);

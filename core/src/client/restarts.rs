@@ -10,7 +10,6 @@ use super::Client;
 use super::diagnostics::{Diagnostic, WaitReason, Waiter};
 use super::gpu::Gpu;
 use super::processes::ProcessId;
-use super::resources::Resources;
 use crate::device::GpuId;
 use crate::failure::{Failure, FaultKind};
 use crate::params::Connection;
@@ -92,7 +91,8 @@ impl Client {
             return;
         }
         let waiter = self.waiter();
-        self.diagnostics.watch(self.restarts.now, waiter.or_else(|| self.copy_waiter()));
+        self.diagnostics.watch(self.restarts.now, waiter.or_else(|| self.room.waiter()));
+        self.watch_room();
         if self.must_stop_orphans(waiter.is_some()) {
             self.give_up_workers(None);
             self.dispatch();
@@ -157,6 +157,14 @@ impl Client {
         all.filter(|&process| self.resources.processes.is_live(process))
     }
 
+    fn watch_room(&mut self) {
+        if let Some(process) =
+            self.room.poll(self.restarts.now, &mut self.streams, &mut self.resources)
+        {
+            self.reject(process, Failure::NoRoom);
+        }
+    }
+
     /// A process that waits on something that is not its own work.
     fn waiter(&self) -> Option<Waiter> {
         let processes = &self.resources.processes;
@@ -180,14 +188,6 @@ impl Client {
         };
         let arrived: u64 = self.resources.gpus.iter().map(|gpu| gpu.code.arrived).sum();
         Some((process, wait, u64::from(module.0) + arrived))
-    }
-
-    /// A process whose next step in some stream is a copy, while kernels run.
-    fn copy_waiter(&self) -> Option<Waiter> {
-        let Resources { processes, gpus, .. } = &self.resources;
-        let process = self.streams.copying_beside_kernels().find(|&it| processes.is_live(it))?;
-        let bytes: u64 = gpus.iter().map(|gpu| gpu.usage.up_bytes + gpu.usage.down_bytes).sum();
-        Some((process, WaitReason::Room, bytes + self.streams.settled()))
     }
 
     /// Whether kernels of processes that have failed or gone are in the way, and have had their time.

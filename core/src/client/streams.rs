@@ -9,13 +9,14 @@ use super::resources::{InFlight, Resources, StreamOp};
 use crate::device::GpuId;
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::{PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
+use crate::params::Mode;
 use crate::program::{Notice, Op, Point, StreamId};
 use crate::record::QueueId;
 
 /// The most unsettled operations that a process can have while it keeps to its limits.
 const MOST_OPS: u64 = PROCESS_OPS + STREAM_OPS + STREAM_OPS_ASSURED * STREAMS as u64;
 
-type StreamKey = (ProcessId, StreamId);
+pub(super) type StreamKey = (ProcessId, StreamId);
 
 pub(super) struct Streams {
     all: BTreeMap<StreamKey, StreamState>,
@@ -185,14 +186,21 @@ impl Streams {
         self.in_flight.iter().map(|(process, _)| *process)
     }
 
-    /// The processes with a stream that waits for a copy alone, if any kernel is in flight.
-    pub(super) fn copying_beside_kernels(&self) -> impl Iterator<Item = ProcessId> {
-        let is_copying = |key: &&StreamKey| {
-            let oldest = self.all.get(key).and_then(|stream| stream.flight.front());
-            oldest.is_some_and(|sent| sent.is_copy)
+    /// The streams whose oldest step may be waiting for room, since another stream on their GPU has a
+    /// large grid in flight. Each comes with how far it has settled.
+    pub(super) fn beside_large_grids(&self, mode: Mode) -> impl Iterator<Item = (StreamKey, u64)> {
+        let busy = || self.in_flight.iter().filter_map(|key| Some((*key, self.all.get(key)?)));
+        let mut grids = vec![0; self.waiting.len()];
+        busy().for_each(|((_, id), stream)| grids[id.gpu().index()] += stream.large_grids);
+        let is_beside = move |((process, id), stream): &(StreamKey, &StreamState)| {
+            // On a bus without padding, only host memory takes kernels of ours.
+            let has_ours =
+                mode.pads_bus() || self.counts.get(process).is_some_and(|it| it.shares_host_memory);
+            let needs_room =
+                has_ours && stream.flight.front().is_some_and(|sent| sent.may_need_room);
+            needs_room && grids[id.gpu().index()] > stream.large_grids
         };
-        let streams = self.in_flight.iter().take_while(|_| self.kernels > 0);
-        streams.filter(is_copying).map(|(process, _)| *process)
+        busy().filter(is_beside).map(|(key, stream)| (key, stream.settled))
     }
 
     /// The processes with unsent steps, once for each stream.
@@ -317,7 +325,7 @@ impl Streams {
             resources.gpus[gpu.index()].queues.set_latest(queue, key);
         }
         sent.brings_data = step.brings_data();
-        sent.is_copy = step.is_copy();
+        sent.may_need_room = step.may_need_room();
         sent.runs_kernels = step.runs_kernels();
         sent.is_large_grid = step.is_large_grid(&resources.gpus[gpu.index()].info);
         if sent.runs_kernels {

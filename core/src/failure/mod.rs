@@ -47,6 +47,11 @@ pub enum Failure {
     /// A launch named a kernel that has no code for the GPU. Only that launch fails.
     #[error("a kernel did not run: {0}")]
     MissingKernel(String),
+    /// Kernels kept ours off the GPU for [`ROOM_WAIT`](crate::limits::ROOM_WAIT).
+    #[error(
+        "kernels have filled the GPU for 5 minutes with no block ending, and left no room for another stream's copy or event; launch no more blocks than the GPU holds at once"
+    )]
+    NoRoom,
 }
 
 impl Failure {
@@ -85,7 +90,7 @@ impl Failure {
             | Self::Forked(text)
             | Self::HostMemory(text)
             | Self::MissingKernel(text) => Some(text),
-            Self::Ended => None,
+            Self::Ended | Self::NoRoom => None,
         }
     }
 

@@ -98,7 +98,10 @@ impl From<evenbeat_guest::Error> for Error {
             // `evenbeat run` prints other failures itself. These two may mean that it has gone.
             Guest::Failed(Failure::Link(_) | Failure::Protocol(_)) => with_message(Self::Unknown),
             Guest::Failed(
-                failure @ (Failure::Lost(_) | Failure::Forked(_) | Failure::HostMemory(_)),
+                failure @ (Failure::Lost(_)
+                | Failure::Forked(_)
+                | Failure::HostMemory(_)
+                | Failure::NoRoom),
             ) => with_message(failure.into()),
             Guest::Failed(failure) => failure.into(),
             Guest::Forked => with_message(Self::NotInitialized),
@@ -183,7 +186,8 @@ impl From<&Failure> for Error {
             | Failure::Launch(_)
             | Failure::WorkerDied(_)
             | Failure::Lost(_)
-            | Failure::HostMemory(_) => Self::LaunchFailure,
+            | Failure::HostMemory(_)
+            | Failure::NoRoom => Self::LaunchFailure,
             Failure::MissingKernel(_) => Self::NoBinaryForGpu,
             Failure::Ended => Self::Deinitialized,
             Failure::Integrity(_) | Failure::Protocol(_) | Failure::Link(_) => Self::Unknown,

@@ -3,17 +3,15 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::client::{Diagnostic, WaitReason};
-use evenbeat_core::device::{Device, GpuId, Region};
+use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::{MODULES, QUEUES};
 use evenbeat_core::params::Mode;
-use evenbeat_core::program::{GpuOp, Notice, Op, Question, Request, StreamId};
-use evenbeat_core::schedule::Schedule;
+use evenbeat_core::program::{Notice, Op, Question, Request};
 use evenbeat_sim_session::bus::Call;
 use evenbeat_sim_session::process::PROBE;
-use evenbeat_sim_session::sim::{MODES, RECORD, SimSession, ms, params};
+use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
 
 use crate::{diagnostics, work};
 
@@ -71,95 +69,6 @@ fn a_process_whose_load_waits_long_behind_anothers_kernel_is_told_once_and_then_
     sim.process = second;
     await_load(&mut sim);
     work(&mut sim);
-}
-
-#[test]
-fn a_copy_is_named_once_if_a_kernel_leaves_it_no_room_and_not_if_it_is_only_long() {
-    for fills_gpu in [false, true] {
-        // Few ticks and a slow GPU, since polling kernels are costly to simulate.
-        let mut params = params(Mode::Encrypted, 1, Length::Ladder);
-        let Schedule { commands, up, down, .. } = &mut params.schedule;
-        [commands, up, down].into_iter().for_each(|lane| lane.interval = ms(100));
-        let mut sim =
-            SimSession::with_gpu(params, &SimConfig { slowdown: 100, ..SimConfig::default() });
-        sim.poll_every(ms(100));
-        sim.load_probe();
-        let start = sim.now;
-        let copies = sim.stream();
-        let gate = sim.allocate(8);
-        fill(&mut sim, if fills_gpu { 1024 } else { 1 }, gate);
-        let bytes = vec![7; 130 * RECORD as usize];
-        let large = sim.allocate(bytes.len() as u64);
-        let copy = sim.upload(copies, large, &bytes);
-        sim.run_to(start + Duration::from_secs(12));
-        assert!(!sim.process.order.is_settled(copy));
-        let expected = fills_gpu.then_some(Diagnostic::Waiting(WaitReason::Room));
-        assert_eq!(diagnostics(&mut sim), Vec::from_iter(expected));
-        let helper = sim.stream();
-        sim.upload(helper, gate, &[1; 8]);
-        assert!(sim.read(copies, large) == bytes);
-    }
-}
-
-/// Starts a kernel that polls a word with so many blocks of the largest size.
-fn fill(sim: &mut SimSession, blocks: u32, gate: Region) {
-    let stream = sim.stream();
-    let GpuOp::Launch(mut launch) = sim.kernel(GPU, "probe_wait", 1024, &[gate.addr.0]) else {
-        unreachable!()
-    };
-    launch.grid[0] = blocks;
-    sim.enqueue(stream, Op::Gpu(GpuOp::Launch(launch)));
-}
-
-/// Copies and times in a stream that has had a kernel, which then opens a gate.
-fn copy_and_open(sim: &mut SimSession, stream: StreamId, gate: Region) {
-    let bytes = vec![7; (64 << 10) + 1];
-    let large = sim.allocate(bytes.len() as u64);
-    let stamp = sim.enqueue(stream, Op::Stamp);
-    sim.settle(stamp);
-    sim.upload(stream, large, &bytes);
-    assert!(sim.read(stream, large) == bytes);
-    sim.upload(stream, gate, &[1; 8]);
-    sim.settle_all();
-}
-
-/// Polling kernels are costly to simulate.
-fn with_slow_gpu() -> SimSession {
-    let config = SimConfig { slowdown: 10, ..SimConfig::default() };
-    let mut sim = SimSession::with_gpu(params(Mode::Encrypted, 1, Length::Ladder), &config);
-    sim.load_probe();
-    sim
-}
-
-#[test]
-fn a_grid_that_is_sized_to_fill_the_gpu_holds_up_no_copy_and_no_wait() {
-    let mut sim = with_slow_gpu();
-    let other = sim.stream();
-    let gate = sim.allocate(8);
-    let first_gate = sim.block(other);
-    sim.run_to(sim.now + ms(5));
-    // Its last block takes the place of the other stream's kernel, unless there is room for it.
-    let info = sim.nodes[0].bus.info();
-    let blocks = info.compute_units * info.unit_threads / 1024;
-    fill(&mut sim, blocks, gate);
-    sim.run_to(sim.now + ms(10));
-    let helper = sim.stream();
-    sim.upload(helper, first_gate, &[1; 8]);
-    sim.settle(sim.process.order.end(other));
-    copy_and_open(&mut sim, other, gate);
-}
-
-#[test]
-fn a_larger_grid_that_can_poll_the_host_holds_up_no_copy_in_an_idle_stream() {
-    let mut sim = with_slow_gpu();
-    sim.request(Request::SharesHostMemory);
-    let gate = sim.allocate(8);
-    let other = sim.stream();
-    sim.launch(other, "probe_count", 1, &[]);
-    sim.settle_all();
-    fill(&mut sim, 1024, gate);
-    sim.run_to(sim.now + ms(10));
-    copy_and_open(&mut sim, other, gate);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod loads;
 mod restarts;
+mod room;
 mod transfers;
 
 use evenbeat_core::client::Diagnostic;

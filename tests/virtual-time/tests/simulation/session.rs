@@ -383,6 +383,7 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::Link(_) => "link",
         Failure::Ended => "ended",
         Failure::Lost(_) => "lost",
+        Failure::NoRoom => "no room",
         Failure::Forked(_) | Failure::HostMemory(_) | Failure::MissingKernel(_) => "misuse",
     }
 }
