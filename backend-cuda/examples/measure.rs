@@ -24,12 +24,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     for reserved_units in [Some(0), None] {
         let host_buffers = vec![RECORD_BYTES];
         let setup = Setup {
-            gpu: Default::default(),
             reserved_units,
             private_bytes: 1 << 20,
             host_buffers,
             fences: 1,
             arena_bytes: None,
+            ..Setup::default()
         };
         let start = Instant::now();
         let mut device = open(0, &setup)?;
@@ -133,7 +133,7 @@ fn trips(device: &mut impl Device) -> Result<Vec<Duration>, DeviceError> {
     let to = from.offset(len.into());
     let after = TagAt { word: scratch, tag: Tag(0) };
     let seal = Builtin::Seal { cell, nonce: [0; 12], scratch, after, from, used: len, len, to };
-    let dma = |direction, addr| Dma { direction, buffer: HostBuffer(0), addr, len: RECORD_BYTES };
+    let dma = |direction, addr| Dma::new(direction, HostBuffer(0), addr, RECORD_BYTES);
     let mut times = Vec::new();
     for queue in (0..Queue::PIPELINES as u8).map(Queue::Pipeline) {
         for _ in 0..500 {

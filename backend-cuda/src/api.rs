@@ -59,6 +59,27 @@ pub struct Access {
     pub flags: u32,
 }
 
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct Copy2D {
+    pub from: CopySide,
+    pub to: CopySide,
+    pub width: u64,
+    pub height: u64,
+}
+
+/// The fields of that for its source, or for its destination.
+#[derive(Default)]
+#[repr(C)]
+pub struct CopySide {
+    pub corner: [u64; 2],
+    pub memory_type: u32,
+    pub host: usize,
+    pub gpu: u64,
+    pub array: Handle,
+    pub pitch: u64,
+}
+
 /// `CUlaunchConfig`.
 #[repr(C)]
 pub struct LaunchConfig {
@@ -150,6 +171,10 @@ entry_points! {
     cuDevicePrimaryCtxRelease_v2(i32);
     cuCtxGetStreamPriorityRange(*mut i32, *mut i32);
     cuCtxSetCurrent(Handle);
+    cuCtxCreate_v2(*mut Handle, u32, i32);
+    cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxSetLimit(u32, usize);
+    cuCtxDestroy_v2(Handle);
     cuDeviceGetDevResource(i32, *mut Resource, u32);
     cuDevSmResourceSplitByCount(*mut Resource, *mut u32, *const Resource, *mut Resource, u32, u32);
     cuDevResourceGenerateDesc(*mut Handle, *mut Resource, u32);
@@ -160,10 +185,12 @@ entry_points! {
     cuStreamDestroy_v2(Handle);
     cuStreamQuery(Handle);
     cuStreamSynchronize(Handle);
+    cuStreamWaitEvent(Handle, Handle, u32);
     cuEventCreate(*mut Handle, u32);
     cuEventDestroy_v2(Handle);
     cuEventRecord(Handle, Handle);
     cuEventQuery(Handle);
+    cuEventElapsedTime(*mut f32, Handle, Handle);
     cuMemGetInfo_v2(*mut u64, *mut u64);
     cuMemAlloc_v2(*mut u64, u64);
     cuMemFree_v2(u64);
@@ -179,6 +206,10 @@ entry_points! {
     cuMemSetAccess(u64, u64, *const Access, usize);
     cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle);
+    cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle);
+    cuMemcpy2DAsync_v2(*const Copy2D, Handle);
+    cuMemsetD8Async(u64, u8, usize, Handle);
+    cuMemsetD32Async(u64, u32, usize, Handle);
     cuModuleLoadDataEx(*mut Handle, *const c_void, u32, *mut u32, *mut usize);
     cuModuleUnload(Handle);
     cuModuleGetFunctionCount(*mut u32, Handle);

@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, Units};
 use evenbeat_core::device::{
-    DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Vendor,
+    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Region, Vendor,
 };
 use evenbeat_kernels::Kernel;
 
@@ -13,9 +13,10 @@ use crate::api::{
     Api, Handle, LaunchAttribute, LaunchConfig, NOT_READY, Resource, Status, call, get,
 };
 use crate::arena::Arena;
-use crate::clusters;
 use crate::image::Image;
 use crate::module::{self, Function};
+use crate::time_slices::TimeSlices;
+use crate::{clusters, copies};
 
 /// The fewest compute units that recent GPUs split off without breaking up a cluster.
 const DEFAULT_RESERVED_UNITS: u32 = 8;
@@ -25,8 +26,8 @@ const SPARE_UNITS: u32 = 2;
 const RESOURCE_TYPE_SM: u32 = 1;
 const SPLIT_IGNORE_SM_COSCHEDULING: u32 = 1;
 const GREEN_CTX_DEFAULT_STREAM: u32 = 1;
-const STREAM_NON_BLOCKING: u32 = 1;
-const EVENT_DISABLE_TIMING: u32 = 2;
+pub const STREAM_NON_BLOCKING: u32 = 1;
+pub const EVENT_DISABLE_TIMING: u32 = 2;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
 const SHARED_MEMORY_CARVEOUT: u32 = 9;
 /// Above the last `CUdevice_attribute` of any driver so far.
@@ -39,6 +40,7 @@ pub struct Cuda {
     /// The green contexts of the reserved units and of the rest.
     split: Option<[Handle; 2]>,
     arena: Option<Arena>,
+    time_slices: Option<TimeSlices>,
     /// Released in reverse.
     owned: Vec<Owned>,
     /// Room for a launch's pointers to its arguments.
@@ -73,6 +75,7 @@ impl Cuda {
                 context,
                 split: None,
                 arena: None,
+                time_slices: None,
                 owned: Vec::new(),
                 params: Vec::new(),
             })
@@ -211,10 +214,11 @@ unsafe impl Driver for Cuda {
         Ok(())
     }
 
-    fn event(&mut self) -> Result<Handle, DeviceError> {
+    fn event(&mut self, keeps_time: bool) -> Result<Handle, DeviceError> {
         self.enter()?;
+        let flags = if keeps_time { 0 } else { EVENT_DISABLE_TIMING };
         // SAFETY: the call takes only flags and a pointer to its result.
-        let event = unsafe { get!(self.api, cuEventCreate(EVENT_DISABLE_TIMING))? };
+        let event = unsafe { get!(self.api, cuEventCreate(flags))? };
         self.owned.push(Owned::Event(event));
         Ok(event)
     }
@@ -280,6 +284,18 @@ unsafe impl Driver for Cuda {
         Ok(module)
     }
 
+    fn load_time_sliced(&mut self) -> Result<Option<Module<Function>>, DeviceError> {
+        let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let ready = self.event(false)?;
+        let slices = TimeSlices::new(&self.api, self.gpu, self.context, ready)?;
+        self.time_slices.insert(slices).load_builtins(shared_bytes).map(Some)
+    }
+
+    fn replace_builtin(&mut self, &stream: &Handle, kernel: &Builtin) -> Result<bool, DeviceError> {
+        self.enter()?;
+        copies::replace_builtin(&self.api, stream, kernel)
+    }
+
     fn load(&mut self, image: &[u8]) -> Result<Module<Function>, DeviceError> {
         let code = evenbeat_codeobj::nvidia::code(image, &self.arch()?);
         let code = code.map_err(|bad| DeviceError::Refused(bad.to_string()))?;
@@ -314,15 +330,21 @@ unsafe impl Driver for Cuda {
         let wanted = &all[usize::from(!cooperative)..2 + usize::from(cluster != [0; 3])];
         let attributes = wanted.as_ptr();
         let attribute_count = wanted.len() as u32;
-        let config =
-            LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
         self.params.clear();
         self.params.extend(function.offsets.iter().map(|&at| args.as_ptr().wrapping_add(at)));
         let kernel = function.handle;
         let params = self.params.as_mut_ptr();
-        // SAFETY: the caller promises that each parameter lies within `args`, and the driver has
-        // copied them by the time it returns.
-        unsafe { call!(self.api, cuLaunchKernelEx(&config, kernel, params, ptr::null_mut())) }
+        let launch = |stream| {
+            let config =
+                LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
+            // SAFETY: the caller promises that each parameter lies within `args`, and the driver has
+            // copied them by the time it returns.
+            unsafe { call!(self.api, cuLaunchKernelEx(&config, kernel, params, ptr::null_mut())) }
+        };
+        match self.time_slices.as_ref().filter(|slices| slices.has(function)) {
+            Some(slices) => slices.run_for(stream, launch),
+            None => launch(stream),
+        }
     }
 
     unsafe fn copy(
@@ -330,18 +352,11 @@ unsafe impl Driver for Cuda {
         &stream: &Handle,
         direction: Direction,
         host: NonNull<u8>,
-        DeviceAddr(gpu): DeviceAddr,
-        len: usize,
+        gpu: Region,
     ) -> Result<(), DeviceError> {
         self.enter()?;
-        let host = host.as_ptr();
-        // SAFETY: the caller promises `len` pinned bytes, and the driver checks the GPU's side.
-        unsafe {
-            match direction {
-                Direction::Up => call!(self.api, cuMemcpyHtoDAsync_v2(gpu, host, len, stream)),
-                Direction::Down => call!(self.api, cuMemcpyDtoHAsync_v2(host, gpu, len, stream)),
-            }
-        }
+        // SAFETY: the caller promises the same.
+        unsafe { copies::dma(&self.api, stream, direction, host, gpu) }
     }
 
     fn record(&mut self, &stream: &Handle, &event: &Handle) -> Result<(), DeviceError> {
@@ -354,6 +369,18 @@ unsafe impl Driver for Cuda {
         self.enter()?;
         // SAFETY: events live until `drop`.
         self.is_done("cuEventQuery", unsafe { (self.api.cuEventQuery)(event) })
+    }
+
+    fn wait(&mut self, &stream: &Handle, &event: &Handle) -> Result<(), DeviceError> {
+        self.enter()?;
+        // SAFETY: streams and events live until `drop`.
+        unsafe { call!(self.api, cuStreamWaitEvent(stream, event, 0)) }
+    }
+
+    fn elapsed_ms(&mut self, &from: &Handle, &to: &Handle) -> Result<f32, DeviceError> {
+        self.enter()?;
+        // SAFETY: events live until `drop`.
+        unsafe { get!(self.api, cuEventElapsedTime(from, to)) }
     }
 
     fn is_idle(&mut self, &stream: &Handle) -> Result<bool, DeviceError> {
@@ -372,6 +399,7 @@ unsafe impl Driver for Cuda {
 impl Drop for Cuda {
     /// After a fault most of these calls fail, and releasing the context frees what they leave.
     fn drop(&mut self) {
+        self.time_slices = None;
         let _ = self.enter();
         self.arena = None;
         let api = &self.api;

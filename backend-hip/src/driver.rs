@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
-use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction};
+use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Region};
 use evenbeat_kernels::{SOURCE, amd_code};
 
 use crate::memory::Memory;
@@ -64,7 +64,7 @@ impl Hip {
             modules: Vec::new(),
             memory: Vec::new(),
         };
-        driver.marker = driver.event()?;
+        driver.marker = driver.event(false)?;
         Ok(driver)
     }
 
@@ -110,10 +110,11 @@ unsafe impl Driver for Hip {
         Ok(handle)
     }
 
-    fn event(&mut self) -> Result<sys::Event, DeviceError> {
+    fn event(&mut self, keeps_time: bool) -> Result<sys::Event, DeviceError> {
+        let flags = if keeps_time { 0 } else { sys::EVENT_DISABLE_TIMING };
         let mut event = sys::Event::default();
         // SAFETY: the pointer is to a local.
-        unsafe { call!(self.hip, hipEventCreateWithFlags(&mut event, sys::EVENT_DISABLE_TIMING)) }?;
+        unsafe { call!(self.hip, hipEventCreateWithFlags(&mut event, flags)) }?;
         self.events.push(event);
         Ok(event)
     }
@@ -192,17 +193,25 @@ unsafe impl Driver for Hip {
         stream: &Stream,
         direction: Direction,
         host: NonNull<u8>,
-        gpu: DeviceAddr,
-        len: usize,
+        gpu: Region,
     ) -> Result<(), DeviceError> {
-        let host = host.as_ptr().cast();
-        let gpu = gpu.0 as *mut c_void;
-        let (to, from, kind) = match direction {
+        let [width, height, pitch] = [gpu.width, gpu.height, gpu.row_pitch].map(|it| it as usize);
+        let host = (host.as_ptr().cast(), width);
+        let gpu = (gpu.addr.0 as *mut c_void, pitch);
+        let ((to, to_pitch), (from, from_pitch), kind) = match direction {
             Direction::Up => (gpu, host, sys::HOST_TO_DEVICE),
             Direction::Down => (host, gpu, sys::DEVICE_TO_HOST),
         };
         // SAFETY: the caller vouches for the host's side, and the runtime checks the GPU's.
-        unsafe { call!(self.hip, hipMemcpyAsync(to, from, len, kind, *stream)) }
+        unsafe {
+            match height {
+                1 => call!(self.hip, hipMemcpyAsync(to, from, width, kind, *stream)),
+                _ => call!(
+                    self.hip,
+                    hipMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, *stream)
+                ),
+            }
+        }
     }
 
     fn record(&mut self, stream: &Stream, event: &sys::Event) -> Result<(), DeviceError> {
@@ -213,6 +222,17 @@ unsafe impl Driver for Hip {
     fn is_reached(&mut self, event: &sys::Event) -> Result<bool, DeviceError> {
         // SAFETY: handles live as long as the driver.
         self.hip.is_ready("hipEventQuery", unsafe { (self.hip.hipEventQuery)(*event) })
+    }
+
+    fn wait(&mut self, stream: &Stream, event: &sys::Event) -> Result<(), DeviceError> {
+        // SAFETY: handles live as long as the driver.
+        unsafe { call!(self.hip, hipStreamWaitEvent(*stream, *event, 0)) }
+    }
+
+    fn elapsed_ms(&mut self, from: &sys::Event, to: &sys::Event) -> Result<f32, DeviceError> {
+        let mut ms = 0.0;
+        // SAFETY: handles live as long as the driver, and the pointer is to a local.
+        unsafe { call!(self.hip, hipEventElapsedTime(&mut ms, *from, *to)) }.map(|()| ms)
     }
 
     fn is_idle(&mut self, stream: &Stream) -> Result<bool, DeviceError> {

@@ -21,6 +21,7 @@ pairs! {
     c_char => c_char;
     c_int => c_int;
     u64 => u64;
+    f32 => f32;
     usize => usize;
     c_uint => c_uint, hip::hipError_t, hip::hipDeviceAttribute_t, hip::hipMemcpyKind,
         hip::hipMemAllocationGranularity_flags;

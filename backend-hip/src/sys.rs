@@ -167,6 +167,10 @@ functions! {
         hipMemcpyAsync(
             to: Pointer, from: *const c_void, len: usize, kind: c_uint, stream: Stream
         ) -> Status;
+        hipMemcpy2DAsync(
+            to: Pointer, to_pitch: usize, from: *const c_void, from_pitch: usize, width: usize,
+            height: usize, kind: c_uint, stream: Stream
+        ) -> Status;
         hipMemGetAllocationGranularity(
             granule: *mut usize, kind: *const AllocationKind, which: c_uint
         ) -> Status;
@@ -187,10 +191,12 @@ functions! {
         hipStreamDestroy(stream: Stream) -> Status;
         hipStreamQuery(stream: Stream) -> Status;
         hipStreamSynchronize(stream: Stream) -> Status;
+        hipStreamWaitEvent(stream: Stream, event: Event, flags: c_uint) -> Status;
         hipEventCreateWithFlags(event: *mut Event, flags: c_uint) -> Status;
         hipEventDestroy(event: Event) -> Status;
         hipEventRecord(event: Event, stream: Stream) -> Status;
         hipEventQuery(event: Event) -> Status;
+        hipEventElapsedTime(ms: *mut f32, from: Event, to: Event) -> Status;
         hipModuleLoadData(module: *mut Module, image: *const c_void) -> Status;
         hipModuleUnload(module: Module) -> Status;
         hipModuleGetFunction(function: *mut Function, module: Module, name: *const c_char) -> Status;

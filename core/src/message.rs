@@ -100,6 +100,30 @@ impl Command {
         own.into_iter().chain(work_in(part))
     }
 
+    /// Whether its regions exist, and a session has the peer channel and the slot that it names.
+    pub(crate) fn is_well_formed(&self, params: &SessionParams) -> bool {
+        let is_sound = |op: &GpuOp| match op {
+            GpuOp::Copy { from, to } => from.same_shape(to) && from.span().and(to.span()).is_some(),
+            GpuOp::Fill { to, .. } => to.span().is_some(),
+            // Like a launch, these can at worst fault.
+            GpuOp::Patch(_) | GpuOp::Scan(_) | GpuOp::Snapshot(_) => true,
+            GpuOp::Launch(_) | GpuOp::Replay { .. } => true,
+        };
+        let has_channel = |channel: &PeerChannel| (1..params.gpus).contains(&channel.0);
+        match self {
+            Self::Gpu(_) | Self::Write(..) => self.work().all(is_sound),
+            Self::Upload(region) | Self::Download(region) => region.span().is_some(),
+            Self::Stamp | Self::Mark | Self::Wait(..) => true,
+            Self::WaitForPeer(channel, ..) => has_channel(channel),
+            Self::Send(channel, slot, region) | Self::Receive(channel, slot, region) => {
+                has_channel(channel)
+                    && u64::from(*slot) < params.peer_channel_credit().total()
+                    && region.span().is_some()
+                    && region.bytes() <= params.schedule.peers.record.into()
+            }
+        }
+    }
+
     /// About what holding it costs the server, however few bytes it travelled in.
     pub(crate) fn cost(&self) -> u64 {
         128 + match self {

@@ -109,6 +109,7 @@ fn drive(
             match worker.pause(now, device.advance(now)) {
                 Pause::Spin => {}
                 Pause::Sleep(until) => clock.sleep_before(until, Duration::ZERO),
+                Pause::Poll(at) => break clock.sleep_before(at, Duration::ZERO),
                 Pause::AwaitCommand { until, then_poll } => {
                     let came = rings.await_command(clock.instant_before(until, Duration::ZERO));
                     if came || then_poll {

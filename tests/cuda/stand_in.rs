@@ -171,6 +171,14 @@ impl Device for StandIn {
         self.sim.reached(fence)
     }
 
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        self.sim.wait(queue, fence)
+    }
+
+    fn elapsed(&mut self, from: Fence, to: Fence) -> Result<i64, DeviceError> {
+        self.sim.elapsed(from, to)
+    }
+
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
         self.sim.move_page(step)
     }

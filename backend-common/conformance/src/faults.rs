@@ -72,8 +72,7 @@ fn expect_fault(harness: &mut Harness<'_>, probe: &Probe, kind: FaultKind) {
         device.load(ModuleId(1), image(device.info())).map(drop),
         device.launch(PROGRAM, &probe.launch("probe_count", &[])),
         device.builtin(PIPELINE, &Builtin::NoOp),
-        device
-            .dma(PIPELINE, Dma { direction: Direction::Down, buffer: SPARE_BUFFER, addr, len: 8 }),
+        device.dma(PIPELINE, Dma::new(Direction::Down, SPARE_BUFFER, addr, 8)),
         device.signal(PIPELINE, SPARE_FENCE),
         device.reached(SPARE_FENCE).map(drop),
         device.drain(),

@@ -58,6 +58,8 @@ impl<'a> Harness<'a> {
             arena_bytes: Some(size.pick(1 << 20, 16 << 20, 256 << 20)),
             private_bytes: 512 << 10,
             reserved_units: None,
+            is_direct: false,
+            timed_fences: 0,
             host_buffers: vec![size.bytes() as usize, 4099],
             fences: 2 + QUEUES as u32 + Queue::PIPELINES as u32,
         };
@@ -200,7 +202,7 @@ impl<'a> Harness<'a> {
 
     /// Returns the address after the bytes.
     fn transfer(&mut self, direction: Direction, addr: DeviceAddr, len: usize) -> DeviceAddr {
-        let dma = Dma { direction, buffer: HostBuffer(0), addr, len };
+        let dma = Dma::new(direction, HostBuffer(0), addr, len);
         self.device().dma(TRANSFERS, dma).expect("starting a DMA");
         self.finish(TRANSFERS);
         addr.offset(len as u64)

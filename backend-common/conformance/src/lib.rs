@@ -16,6 +16,7 @@
 mod changes;
 mod cipher;
 mod copies;
+mod direct;
 mod faults;
 mod harness;
 mod modules;
@@ -58,6 +59,11 @@ pub const CHECKS: &[Check] = checks! {
         queues::progress_stamps_rise,
         queues::no_queue_waits_for_another,
         queues::a_full_queue_does_not_block,
+        direct::dma_takes_rows_at_an_offset,
+        direct::a_wait_holds_a_queue_until_the_fence_as_it_was,
+        direct::timed_fences_give_the_time_between_them,
+        direct::copies_and_fills_write_the_same_bytes,
+        direct::copies_and_fences_get_past_a_kernel_that_fills_the_gpu,
         modules::kernels_are_described,
         modules::launches_get_their_shape_and_arguments,
         modules::a_block_may_have_all_the_shared_memory,

@@ -62,7 +62,7 @@ pub fn dma_moves_exactly_its_bytes(harness: &mut Harness<'_>) {
         for direction in [Direction::Up, Direction::Down] {
             let at = harness.below(32) as usize;
             let mut host = harness.bytes(room as u64);
-            let dma = Dma { direction, buffer, addr: base.offset(at as u64), len };
+            let dma = Dma::new(direction, buffer, base.offset(at as u64), len);
             harness.device().host_buffer(buffer).copy_from_slice(&host);
             harness.device().dma(queue, dma).unwrap();
             harness.finish(queue);
@@ -82,7 +82,7 @@ pub fn a_queue_runs_in_order(harness: &mut Harness<'_>) {
         // Each step needs the one before: up, along a chain of copies, and down.
         let chain: Vec<DeviceAddr> = (0..8).map(|_| harness.allocate(LEN)).collect();
         let bytes = harness.bytes(LEN);
-        let dma = |direction, addr| Dma { direction, buffer: SPARE_BUFFER, addr, len: bytes.len() };
+        let dma = |direction, addr| Dma::new(direction, SPARE_BUFFER, addr, bytes.len());
         harness.device().host_buffer(SPARE_BUFFER)[..bytes.len()].copy_from_slice(&bytes);
         harness.device().dma(queue, dma(Direction::Up, chain[0])).unwrap();
         for pair in chain.windows(2) {
@@ -125,7 +125,7 @@ pub fn no_queue_waits_for_another(harness: &mut Harness<'_>) {
     for (queue, fence) in queues().zip((2..).map(Fence)) {
         harness.submit(queue, &Builtin::NoOp);
         for direction in [Direction::Up, Direction::Down] {
-            let dma = Dma { direction, buffer: SPARE_BUFFER, addr, len: 4096 };
+            let dma = Dma::new(direction, SPARE_BUFFER, addr, 4096);
             harness.device().dma(queue, dma).unwrap();
         }
         harness.finish(queue);

@@ -34,6 +34,9 @@ pub struct DriverDevice<D: Driver> {
     pub(crate) dmas: DmaTracker,
     /// In the order of `Kernel::ALL`.
     pub(crate) builtins: Vec<D::Function>,
+    /// The same for [`Queue::TIME_SLICED`], if that has its own.
+    pub(crate) time_sliced: Option<Vec<D::Function>>,
+    pub(crate) is_direct: bool,
     pub(crate) modules: HashMap<ModuleId, Module<D::Function>>,
 }
 
@@ -97,8 +100,13 @@ impl<D: Driver> Device for DriverDevice<D> {
             Queue::COPIES if self.info.reserved_units > 0 => 1,
             _ => self.info.compute_units,
         };
+        let time_sliced = self.time_sliced.as_ref().filter(|_| queue == Queue::TIME_SLICED);
+        let functions = time_sliced.unwrap_or(&self.builtins);
         self.context.call(|driver| {
             let stream = self.streams.get(queue)?;
+            if self.is_direct && time_sliced.is_none() && driver.replace_builtin(stream, kernel)? {
+                return Ok(());
+            }
             Plan::with(kernel, units, |plan| {
                 let dispatch = Dispatch {
                     grid: [plan.blocks, 1, 1],
@@ -110,7 +118,7 @@ impl<D: Driver> Device for DriverDevice<D> {
                     args: plan.args(),
                 };
                 // SAFETY: a plan holds the whole of its kernel's argument.
-                unsafe { driver.launch(stream, &self.builtins[plan.kernel as usize], &dispatch) }
+                unsafe { driver.launch(stream, &functions[plan.kernel as usize], &dispatch) }
             })
         })
     }
@@ -133,16 +141,18 @@ impl<D: Driver> Device for DriverDevice<D> {
         self.context.call(|driver| {
             let stream = self.streams.get(queue)?;
             let buffer = self.buffer_addresses.get(dma.buffer.0 as usize);
-            let buffer = buffer.filter(|it| dma.len <= it.len() && self.buffers.holds(dma.buffer));
-            let host = buffer.ok_or_else(|| missing("host buffer of that size"))?.cast();
-            if dma.len == 0 {
+            let bytes = dma.host_bytes();
+            let buffer =
+                buffer.filter(|it| bytes.end <= it.len() && self.buffers.holds(dma.buffer));
+            let host = buffer.ok_or_else(|| missing("host buffer of that size"))?.cast::<u8>();
+            if bytes.is_empty() {
                 return Ok(());
             }
             self.dmas.starting(queue, dma.buffer);
             // SAFETY: the buffer came from `pin`, and is long enough. It is not lent, and `&mut
             // self` shows that it is not borrowed. The tracker refuses both until this copy is
             // over.
-            unsafe { driver.copy(stream, dma.direction, host, dma.addr, dma.len) }
+            unsafe { driver.copy(stream, dma.direction, host.add(bytes.start), dma.region) }
         })
     }
 
@@ -159,6 +169,17 @@ impl<D: Driver> Device for DriverDevice<D> {
             self.dmas.reached(fence);
         }
         Ok(reached)
+    }
+
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        self.context
+            .call(|driver| driver.wait(self.streams.get(queue)?, event(&self.fences, fence)?))
+    }
+
+    fn elapsed(&mut self, from: Fence, to: Fence) -> Result<i64, DeviceError> {
+        let events = (event(&self.fences, from), event(&self.fences, to));
+        let ms = self.context.call(|driver| driver.elapsed_ms(events.0?, events.1?))?;
+        Ok((f64::from(ms) * f64::from(self.info.timer_khz)).round() as i64)
     }
 
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
@@ -205,8 +226,8 @@ impl<D: Driver> DriverDevice<D> {
 
 impl<D: Driver> Drop for DriverDevice<D> {
     fn drop(&mut self) {
-        // The reserved units can still clear the memory beside a kernel that never ends. After a
-        // fault nothing can, and the memory goes back to the driver as it is.
+        // Reserved units or time slices can still clear the memory beside a kernel that never ends.
+        // After a fault nothing can, and the memory goes back to the driver as it is.
         let stopped = self.stop_within(queues(), KERNEL_TIMEOUT);
         let queue = if stopped { Queue::Program(0) } else { Queue::Pipeline(0) };
         let DeviceInfo { arena, page_bytes, .. } = self.info;

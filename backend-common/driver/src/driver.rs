@@ -2,7 +2,9 @@
 
 use std::ptr::NonNull;
 
-use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, ModuleInfo, PageMove};
+use evenbeat_core::device::{
+    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, ModuleInfo, PageMove, Region,
+};
 
 /// A context on one GPU.
 ///
@@ -61,8 +63,8 @@ pub unsafe trait Driver {
         Ok(())
     }
 
-    /// Makes an event that keeps no time.
-    fn event(&mut self) -> Result<Self::Event, DeviceError>;
+    /// Makes an event.
+    fn event(&mut self, keeps_time: bool) -> Result<Self::Event, DeviceError>;
 
     /// The GPU memory that is free.
     fn free_bytes(&mut self) -> Result<u64, DeviceError>;
@@ -85,6 +87,23 @@ pub unsafe trait Driver {
     /// Loads `evenbeat_kernels`' code for this GPU.
     fn load_builtins(&mut self) -> Result<Module<Self::Function>, DeviceError>;
 
+    /// Loads it again, so that a launch of these kernels takes time slices from whatever else runs.
+    /// It still keeps its stream's order. Gives `None` if the GPU cannot do that.
+    fn load_time_sliced(&mut self) -> Result<Option<Module<Self::Function>>, DeviceError> {
+        Ok(None)
+    }
+
+    /// Submits the driver's own copy or fill in place of one of our kernels, if it has one that does
+    /// the same. Says whether it did.
+    fn replace_builtin(
+        &mut self,
+        stream: &Self::Stream,
+        kernel: &Builtin,
+    ) -> Result<bool, DeviceError> {
+        let _ = (stream, kernel);
+        Ok(false)
+    }
+
     /// Loads a code object, which is a peer's bytes, and leaves no work for its first launch.
     fn load(&mut self, image: &[u8]) -> Result<Module<Self::Function>, DeviceError>;
 
@@ -104,19 +123,18 @@ pub unsafe trait Driver {
         dispatch: &Dispatch<'_>,
     ) -> Result<(), DeviceError>;
 
-    /// Starts a copy of `len` bytes, which is never zero.
+    /// Starts a copy of a region that has one layer, and is not empty.
     ///
     /// # Safety
     ///
-    /// `host` is the start of at least `len` bytes from [`pin`](Self::pin), to which there is no
+    /// `host` is the start of as many bytes from [`pin`](Self::pin), to which there is no
     /// reference until the copy is over.
     unsafe fn copy(
         &mut self,
         stream: &Self::Stream,
         direction: Direction,
         host: NonNull<u8>,
-        gpu: DeviceAddr,
-        len: usize,
+        gpu: Region,
     ) -> Result<(), DeviceError>;
 
     /// Moves an event to the end of a stream.
@@ -124,6 +142,12 @@ pub unsafe trait Driver {
 
     /// Whether all that was ahead of an event has finished. True of one never recorded.
     fn is_reached(&mut self, event: &Self::Event) -> Result<bool, DeviceError>;
+
+    /// Holds a stream's later work until all that is now ahead of an event has finished.
+    fn wait(&mut self, stream: &Self::Stream, event: &Self::Event) -> Result<(), DeviceError>;
+
+    /// The milliseconds from one event that keeps time to another, which may be negative.
+    fn elapsed_ms(&mut self, from: &Self::Event, to: &Self::Event) -> Result<f32, DeviceError>;
 
     /// Whether a stream is empty.
     fn is_idle(&mut self, stream: &Self::Stream) -> Result<bool, DeviceError>;

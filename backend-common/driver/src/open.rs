@@ -53,7 +53,9 @@ impl<D: Driver> DriverDevice<D> {
                 .collect::<Result<_, _>>()?,
         };
         driver.survey(&streams.program[0], &mut info)?;
-        let fences = repeat(setup.fences as usize, || driver.event())?;
+        let fences = (0..setup.fences)
+            .map(|fence| driver.event(fence < setup.timed_fences))
+            .collect::<Result<_, _>>()?;
         let pin = |&len: &usize| Ok(NonNull::slice_from_raw_parts(driver.pin(len.max(1))?, len));
         let buffer_addresses: Vec<_> =
             setup.host_buffers.iter().map(pin).collect::<Result<_, DeviceError>>()?;
@@ -65,6 +67,8 @@ impl<D: Driver> DriverDevice<D> {
             Box::new(unsafe { Pinned::new(memory) }) as HostMemory
         }));
         let builtins = in_kernel_order(driver.load_builtins()?)?;
+        let time_sliced = if setup.is_direct { driver.load_time_sliced()? } else { None };
+        let time_sliced = time_sliced.map(in_kernel_order).transpose()?;
         let len = setup.private_bytes.max(WARM_BYTES);
         let private = Extent { addr: driver.allocate(len)?, len };
         info.arena = allocate_arena(&mut driver, setup)?;
@@ -85,6 +89,8 @@ impl<D: Driver> DriverDevice<D> {
             buffer_addresses,
             dmas: DmaTracker::new(setup),
             builtins,
+            time_sliced,
+            is_direct: setup.is_direct,
             modules: HashMap::new(),
         };
         device.clear(Queue::Program(0), &[arena])?;
@@ -107,7 +113,7 @@ impl<D: Driver> DriverDevice<D> {
                 let buffer = HostBuffer(index as u32);
                 let addr = self.private.addr;
                 for direction in [Direction::Up, Direction::Down] {
-                    self.dma(queue, Dma { direction, buffer, addr, len })?;
+                    self.dma(queue, Dma::new(direction, buffer, addr, len))?;
                 }
             }
         }

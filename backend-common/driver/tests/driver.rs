@@ -9,7 +9,7 @@ use std::rc::Rc;
 use evenbeat_backend_driver::{Dispatch, Driver, DriverDevice, Module, Units};
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Fence, HostBuffer,
-    KernelInfo, ModuleInfo, Queue, Setup,
+    KernelInfo, ModuleInfo, Queue, Region, Setup,
 };
 use evenbeat_core::failure::FaultKind;
 use evenbeat_kernels::Kernel;
@@ -47,7 +47,7 @@ unsafe impl Driver for FakeDriver {
     fn stream(&mut self, units: Units) -> Outcome<Units> {
         Ok(units)
     }
-    fn event(&mut self) -> Outcome {
+    fn event(&mut self, _: bool) -> Outcome {
         Ok(())
     }
     fn free_bytes(&mut self) -> Outcome<u64> {
@@ -80,14 +80,7 @@ unsafe impl Driver for FakeDriver {
         state.launches.push((units, kernel));
         state.error.take().map_or(Ok(()), Err)
     }
-    unsafe fn copy(
-        &mut self,
-        _: &Units,
-        _: Direction,
-        _: NonNull<u8>,
-        _: DeviceAddr,
-        _: usize,
-    ) -> Outcome {
+    unsafe fn copy(&mut self, _: &Units, _: Direction, _: NonNull<u8>, _: Region) -> Outcome {
         self.0.borrow_mut().copies += 1;
         Ok(())
     }
@@ -96,6 +89,12 @@ unsafe impl Driver for FakeDriver {
     }
     fn is_reached(&mut self, _: &()) -> Outcome<bool> {
         Ok(!self.0.borrow().events_are_pending)
+    }
+    fn wait(&mut self, _: &Units, _: &()) -> Outcome {
+        Ok(())
+    }
+    fn elapsed_ms(&mut self, _: &(), _: &()) -> Outcome<f32> {
+        Ok(0.0)
     }
     fn is_idle(&mut self, &units: &Units) -> Outcome<bool> {
         Ok(units == Units::Reserved || !self.0.borrow().program_never_ends)
@@ -146,11 +145,13 @@ fn a_setup_that_does_not_fit_is_refused() {
 fn a_dma_past_its_buffer_never_reaches_the_driver() {
     let (mut device, state) = open();
     state.take();
-    let dma = |len| Dma {
-        direction: Direction::Down,
-        buffer: HostBuffer(0),
-        addr: evenbeat_core::device::GpuId(0).arena_room().addr,
-        len,
+    let dma = |len| {
+        Dma::new(
+            Direction::Down,
+            HostBuffer(0),
+            evenbeat_core::device::GpuId(0).arena_room().addr,
+            len,
+        )
     };
     assert_eq!(device.dma(Queue::Pipeline(0), dma(10)), Ok(()));
     assert!(matches!(device.dma(Queue::Pipeline(0), dma(11)), Err(DeviceError::Refused(_))));
@@ -158,8 +159,9 @@ fn a_dma_past_its_buffer_never_reaches_the_driver() {
 }
 
 const BUFFER: HostBuffer = HostBuffer(0);
-const DOWNLOAD: Dma =
-    Dma { direction: Direction::Down, buffer: BUFFER, addr: DeviceAddr(4096), len: 10 };
+fn download() -> Dma {
+    Dma::new(Direction::Down, BUFFER, DeviceAddr(4096), 10)
+}
 
 #[test]
 fn a_host_buffer_is_out_of_reach_until_its_dma_is_known_to_be_over() {
@@ -172,7 +174,7 @@ fn a_host_buffer_is_out_of_reach_until_its_dma_is_known_to_be_over() {
     };
     let queue = Queue::Pipeline(0);
     device.signal(queue, Fence(0)).unwrap();
-    device.dma(queue, DOWNLOAD).unwrap();
+    device.dma(queue, download()).unwrap();
     assert!(device.reached(Fence(0)).unwrap() && !is_in_reach(&mut device), "an earlier fence");
     device.signal(Queue::Pipeline(1), Fence(0)).unwrap();
     assert!(device.reached(Fence(0)).unwrap() && !is_in_reach(&mut device), "another queue");
@@ -181,7 +183,7 @@ fn a_host_buffer_is_out_of_reach_until_its_dma_is_known_to_be_over() {
     assert!(!device.reached(Fence(0)).unwrap() && !is_in_reach(&mut device), "a pending fence");
     state.borrow_mut().events_are_pending = false;
     assert!(device.reached(Fence(0)).unwrap() && is_in_reach(&mut device));
-    device.dma(queue, DOWNLOAD).unwrap();
+    device.dma(queue, download()).unwrap();
     device.drain().unwrap();
     assert!(is_in_reach(&mut device));
 }
@@ -191,7 +193,7 @@ fn a_lent_buffer_takes_no_dma_and_keeps_its_driver_alive() {
     let (mut device, state) = open();
     let mut lent = device.lend(BUFFER);
     lent.bytes().fill(7);
-    assert!(matches!(device.dma(Queue::Pipeline(0), DOWNLOAD), Err(DeviceError::Refused(_))));
+    assert!(matches!(device.dma(Queue::Pipeline(0), download()), Err(DeviceError::Refused(_))));
     assert_eq!(device.take_back(lent), BUFFER);
     assert_eq!(device.host_buffer(BUFFER), [7; 10]);
     let _lent = device.lend(BUFFER);

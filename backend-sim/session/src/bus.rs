@@ -146,12 +146,13 @@ impl Device for Bus {
 
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
         if dma.direction == Direction::Up {
-            let bytes = &mut self.gpu.host_buffer(dma.buffer)[..dma.len];
+            let bytes = &mut self.gpu.host_buffer(dma.buffer)[dma.host_bytes()];
             bytes[0] ^= u8::from(self.corrupts);
             self.uploaded.extend_from_slice(bytes);
         }
         self.dmas.starting(queue, dma.buffer);
-        self.see(Call::Dma(dma.direction, dma.len), |costs| costs.dma).dma(queue, dma)
+        self.see(Call::Dma(dma.direction, dma.host_bytes().len()), |costs| costs.dma)
+            .dma(queue, dma)
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
@@ -166,6 +167,14 @@ impl Device for Bus {
             false => self.unreached += 1,
         }
         Ok(reached)
+    }
+
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        self.see(Call::Signal, |costs| costs.signal).wait(queue, fence)
+    }
+
+    fn elapsed(&mut self, from: Fence, to: Fence) -> Result<i64, DeviceError> {
+        self.see(Call::Poll, |costs| costs.poll).elapsed(from, to)
     }
 
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {

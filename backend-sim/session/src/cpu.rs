@@ -104,7 +104,7 @@ impl Cpu {
         let mut waking = costs.prepare * (now < due).into();
         while now < due {
             now = match pause(now) {
-                Pause::Spin => due,
+                Pause::Spin | Pause::Poll(_) => due,
                 Pause::Sleep(until) => {
                     waking += costs.after_long_sleep * (until >= now + LONG_SLEEP).into();
                     until + costs.oversleep

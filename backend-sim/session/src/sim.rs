@@ -23,7 +23,7 @@ use crate::process::Process;
 use crate::server::{Ends, Supervisor};
 use crate::wire::Wire;
 
-pub const MODES: [Mode; 4] = [Mode::Baseline, Mode::Batched, Mode::Managed, Mode::Encrypted];
+pub const MODES: [Mode; 5] = Mode::ALL;
 pub const RECORD: u64 = 2048;
 pub const LAUNCHES: u32 = 8;
 

@@ -9,4 +9,6 @@ pub struct Hardware {
     pub machine: Machine,
     pub host: HostcallServer,
     pub buffers: HostBuffers,
+    /// When each timed fence was last reached, by the GPU's timer.
+    pub fence_times: Vec<u64>,
 }

@@ -50,6 +50,7 @@ use crate::{Arch, Machine};
 pub struct SimGpu {
     info: DeviceInfo,
     arch: Arch,
+    is_direct: bool,
     scheduler: Scheduler,
     modules: BTreeMap<ModuleId, LoadedModule>,
     /// Our own kernels, if they run as machine code.
@@ -82,15 +83,19 @@ impl SimGpu {
         layout::map(&mut machine.memory, setup.gpu, info.arena.len, setup.private_bytes)
             .map_err(unavailable)?;
         let with_spare = info.compute_units + u32::from(info.reserved_units > 0);
-        let host = HostcallServer::new(&mut machine.memory, with_spare + info.reserved_units)?;
+        // Time slices are modelled as a unit that nothing else can use.
+        let apart = info.reserved_units.max(setup.is_direct.into());
+        let host = HostcallServer::new(&mut machine.memory, with_spare + apart)?;
         let buffers = HostBuffers::new(
             setup.host_buffers.iter().map(|&len| Box::new(vec![0_u8; len]) as HostMemory),
         );
-        let engines = [with_spare, info.reserved_units, 1, 1].map(Engine::new);
-        let hardware = Hardware { machine, host, buffers };
+        let engines = [with_spare, apart, 1, 1].map(Engine::new);
+        let fence_times = vec![0; setup.timed_fences as usize];
+        let hardware = Hardware { machine, host, buffers, fence_times };
         let mut gpu = Self {
             info,
             arch: config.arch,
+            is_direct: setup.is_direct,
             scheduler: Scheduler::new(hardware, engines, config),
             modules: BTreeMap::new(),
             shipped: None,
@@ -120,6 +125,7 @@ impl SimGpu {
         let pipeline =
             if self.info.reserved_units > 0 { EngineId::Reserved } else { EngineId::Program };
         match queue {
+            Queue::TIME_SLICED if self.is_direct => Ok((queue.index(), EngineId::Reserved)),
             // It has both sets of units, and the reserved ones always have room.
             Queue::COPIES => Ok((QUEUES - 1, pipeline)),
             Queue::Program(n) if usize::from(n) < QUEUES => Ok((n.into(), EngineId::Program)),
@@ -281,8 +287,12 @@ impl Device for SimGpu {
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
         let (queue, _) = self.route(queue)?;
         let buffers = &mut self.scheduler.hardware.buffers;
-        if !buffers.holds(dma.buffer) || buffers.bytes(dma.buffer).len() < dma.len {
-            return Err(refused(format_args!("{:?} has no {} bytes", dma.buffer, dma.len)));
+        if !buffers.holds(dma.buffer) || buffers.bytes(dma.buffer).len() < dma.host_bytes().end {
+            return Err(refused(format_args!(
+                "{:?} has no bytes {:?}",
+                dma.buffer,
+                dma.host_bytes()
+            )));
         }
         let engine = if dma.direction == Direction::Up { EngineId::Up } else { EngineId::Down };
         Ok(self.scheduler.submit(queue, engine, Work::Native(NativeJob::dma(dma)))?)
@@ -290,6 +300,13 @@ impl Device for SimGpu {
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
         let (queue, _) = self.route(queue)?;
+        if (fence.0 as usize) < self.scheduler.hardware.fence_times.len() {
+            self.scheduler.submit(
+                queue,
+                EngineId::Up,
+                Work::Native(NativeJob::marker(Some(fence))),
+            )?;
+        }
         let position = self.fences.get_mut(fence.0 as usize).ok_or_else(|| no_fence(fence))?;
         *position = (queue, self.scheduler.submitted(queue));
         Ok(())
@@ -299,6 +316,19 @@ impl Device for SimGpu {
         self.scheduler.alive()?;
         let (queue, count) = *self.fences.get(fence.0 as usize).ok_or_else(|| no_fence(fence))?;
         Ok(self.scheduler.finished(queue) >= count)
+    }
+
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        let (queue, _) = self.route(queue)?;
+        let &(other, count) = self.fences.get(fence.0 as usize).ok_or_else(|| no_fence(fence))?;
+        Ok(self.scheduler.submit(queue, EngineId::Up, Work::Wait(other, count))?)
+    }
+
+    fn elapsed(&mut self, from: Fence, to: Fence) -> Result<i64, DeviceError> {
+        self.scheduler.alive()?;
+        let times = &self.scheduler.hardware.fence_times;
+        let time = |fence: Fence| times.get(fence.0 as usize).ok_or_else(|| no_fence(fence));
+        Ok(time(to)?.wrapping_sub(*time(from)?) as i64)
     }
 
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, Direction, Dma, Extent, KEY_CELL_BYTES, MAC_BYTES, Patch, Region,
+    Builtin, DeviceAddr, Direction, Dma, Extent, Fence, KEY_CELL_BYTES, MAC_BYTES, Patch, Region,
     ScanEntry, TagAt,
 };
 use evenbeat_core::failure::FaultKind;
@@ -32,15 +32,25 @@ pub struct NativeJob {
 enum Kind {
     Dma(Dma),
     Builtin(Builtin),
+    /// Notes the time for a fence, or does nothing.
+    Marker(Option<Fence>),
 }
 
 impl NativeJob {
     pub fn dma(dma: Dma) -> Self {
-        Self { kind: Kind::Dma(dma), done: 0, finished: false, gcm: None, found: 0 }
+        Self::new(Kind::Dma(dma))
     }
 
     pub fn builtin(kernel: Builtin) -> Self {
-        Self { kind: Kind::Builtin(kernel), done: 0, finished: false, gcm: None, found: 0 }
+        Self::new(Kind::Builtin(kernel))
+    }
+
+    pub fn marker(timed: Option<Fence>) -> Self {
+        Self::new(Kind::Marker(timed))
+    }
+
+    fn new(kind: Kind) -> Self {
+        Self { kind, done: 0, finished: false, gcm: None, found: 0 }
     }
 
     pub fn finished(&self) -> bool {
@@ -65,6 +75,10 @@ impl NativeJob {
         match &self.kind {
             Kind::Dma(dma) => chunk.dma(dma, on.buffers.bytes(dma.buffer)),
             Kind::Builtin(kernel) => chunk.builtin(kernel, &mut self.gcm, &mut self.found, now),
+            Kind::Marker(timed) => {
+                timed.iter().for_each(|fence| on.fence_times[fence.0 as usize] = timer(now));
+                Ok(())
+            }
         }
         .map_err(|fault| fault.within(self.kind.name()))?;
         self.done += len;
@@ -80,7 +94,8 @@ impl Kind {
     /// The bytes that it moves, and how many of them lie together.
     fn size(&self) -> (u64, u64) {
         match *self {
-            Self::Dma(dma) => (dma.len as u64, u64::MAX),
+            Self::Dma(dma) => (dma.region.bytes(), dma.region.width),
+            Self::Marker(_) => (0, 0),
             Self::Builtin(ref kernel) => match *kernel {
                 Builtin::NoOp | Builtin::Progress { .. } | Builtin::InstallKey { .. } => (0, 0),
                 Builtin::Seal { len, .. } | Builtin::Open { len, .. } => (len.into(), u64::MAX),
@@ -97,6 +112,7 @@ impl Kind {
     fn name(&self) -> &'static str {
         match self {
             Self::Dma(_) => "DMA",
+            Self::Marker(_) => "fence",
             Self::Builtin(Builtin::NoOp) => "kernel no_op",
             Self::Builtin(Builtin::Progress { .. }) => "kernel progress",
             Self::Builtin(Builtin::InstallKey { .. }) => "kernel install_key",
@@ -113,6 +129,11 @@ impl Kind {
     }
 }
 
+/// The GPU's timer at a time in nanoseconds. It is never zero.
+fn timer(now: u64) -> u64 {
+    (now / u64::from(1_000_000 / TIMER_KHZ)).max(1)
+}
+
 /// The part of a job that one turn does.
 struct Chunk<'a> {
     memory: &'a mut Memory,
@@ -125,12 +146,16 @@ struct Chunk<'a> {
 
 impl Chunk<'_> {
     fn dma(&mut self, dma: &Dma, buffer: &mut [u8]) -> Result<(), Fault> {
-        let host = &mut buffer[self.at as usize..][..self.len];
-        match dma.direction {
-            _ if host.is_empty() => Ok(()),
-            Direction::Up => self.memory.write(dma.addr.offset(self.at).0, host),
-            Direction::Down => self.memory.read(dma.addr.offset(self.at).0, host),
+        let mut host = &mut buffer[dma.offset + self.at as usize..][..self.len];
+        for run in self.runs(dma.region, 0)? {
+            let part =
+                host.split_off_mut(..run.len as usize).expect("the runs add up to the chunk");
+            match dma.direction {
+                Direction::Up => self.memory.write(run.addr.0, part)?,
+                Direction::Down => self.memory.read(run.addr.0, part)?,
+            }
         }
+        Ok(())
     }
 
     fn builtin(
@@ -148,8 +173,7 @@ impl Chunk<'_> {
             Builtin::NoOp => {}
             Builtin::Progress { tag, stamp } => {
                 if let Some(stamp) = stamp {
-                    let timer = now / u64::from(1_000_000 / TIMER_KHZ);
-                    self.memory.set_word(stamp.0, timer.max(1))?;
+                    self.memory.set_word(stamp.0, timer(now))?;
                 }
                 self.publish(tag)?;
             }

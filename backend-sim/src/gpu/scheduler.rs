@@ -18,6 +18,8 @@ use crate::Fault;
 pub enum Work {
     Kernel(KernelLaunch),
     Native(NativeJob),
+    /// Starts only once a queue has finished so many items.
+    Wait(usize, u64),
 }
 
 /// Runs events in the order of their times. An event is a turn of an engine or the end of an item.
@@ -143,18 +145,22 @@ impl Scheduler {
     fn accept(&mut self) {
         for (queue, engine, work) in std::mem::take(&mut self.incoming) {
             self.queues[queue].items.push_back((self.now, engine, work));
-            if self.active.iter().all(|item| item.queue != queue) {
-                self.promote(queue, self.now);
-            }
+            self.promote(queue, self.now);
         }
     }
 
-    /// Starts the next item of a queue that has been free since `time`.
+    /// Starts the next item of a queue, if it has been free to since `time`.
     fn promote(&mut self, queue: usize, time: u64) {
+        let is_held =
+            self.awaited_by(queue).is_some_and(|(other, count)| self.finished(other) < count);
+        if is_held || self.active.iter().any(|item| item.queue == queue) {
+            return;
+        }
         let Some((submitted, engine, work)) = self.queues[queue].items.pop_front() else { return };
         let ready = time.max(submitted) + self.rng.in_range(model::LATENCY_NS) * self.slowdown;
         let task = match work {
             Work::Native(job) => Ok(StartedWork::Native(Box::new(job))),
+            Work::Wait(..) => Ok(StartedWork::Native(Box::new(NativeJob::marker(None)))),
             Work::Kernel(kernel) => {
                 kernel.start(&mut self.hardware.machine, queue, self.queues[queue].finished)
             }
@@ -162,6 +168,13 @@ impl Scheduler {
         match task {
             Ok(task) => self.active.push(ActiveItem::new(queue, engine, ready, task)),
             Err(fault) => self.kill(fault),
+        }
+    }
+
+    fn awaited_by(&self, queue: usize) -> Option<(usize, u64)> {
+        match self.queues[queue].items.front()? {
+            &(_, _, Work::Wait(other, count)) => Some((other, count)),
+            _ => None,
         }
     }
 
@@ -181,6 +194,11 @@ impl Scheduler {
             self.active.swap_remove(index);
             self.queues[queue].finished += 1;
             self.promote(queue, time);
+            for waiter in 0..Queue::COUNT {
+                if self.awaited_by(waiter).is_some_and(|(other, _)| other == queue) {
+                    self.promote(waiter, time);
+                }
+            }
             return 300;
         }
         let contended =

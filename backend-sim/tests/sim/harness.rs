@@ -93,7 +93,7 @@ impl Harness {
     }
 
     fn dma(&mut self, direction: Direction, addr: DeviceAddr, len: usize) {
-        self.gpu.dma(PIPELINE, Dma { direction, buffer: BUFFER, addr, len }).unwrap();
+        self.gpu.dma(PIPELINE, Dma::new(direction, BUFFER, addr, len)).unwrap();
         self.finish(PIPELINE).unwrap();
     }
 }

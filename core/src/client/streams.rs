@@ -274,7 +274,10 @@ impl Streams {
         let point = Point { stream: id, count: stream.settled + stream.flight.len() as u64 + 1 };
         let gpu = id.gpu();
         let latest = stream.flight.back();
-        let must_pass = step.needs_no_unit() && self.may_be_crowded_out(process, stream);
+        // On a bus without padding, the worker gets such steps past any kernel by itself.
+        let must_pass = resources.params.mode.pads_bus()
+            && step.needs_no_unit()
+            && self.may_be_crowded_out(process, stream);
         if must_pass && latest.is_some() && stream.queue != QueueId::COPIES {
             return false;
         }

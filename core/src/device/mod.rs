@@ -43,7 +43,8 @@ pub use self::resources::{Direction, Dma, Fence, GpuId, HostBuffer, PageMove, Qu
 /// # Contract
 ///
 /// - Work in one queue runs in order, and each item sees all that earlier ones wrote. Queues are
-///   independent: work in one never waits for work in another, except for compute units.
+///   independent: work in one waits for work in another only for compute units, or where
+///   [`wait`](Self::wait) says.
 /// - Only [`load`](Self::load), [`unload`](Self::unload) and [`drain`](Self::drain) wait for the GPU.
 ///   The rest return at once, provided that no queue holds more than [`QUEUE_DEPTH`](crate::limits::QUEUE_DEPTH) items.
 /// - The arena and the private memory start as zeros, and are cleared when the device is dropped.
@@ -88,7 +89,7 @@ pub trait Device {
     /// Takes back what this device [lent](Self::lend), and says which buffer it is.
     fn take_back(&mut self, lent: LentBuffer) -> HostBuffer;
 
-    /// Starts a copy between the front of a host buffer and GPU memory.
+    /// Starts a copy between a host buffer and GPU memory.
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError>;
 
     /// Moves a fence to the end of a queue.
@@ -96,6 +97,14 @@ pub trait Device {
 
     /// Whether all that was ahead of a fence has finished. True of one never signalled.
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError>;
+
+    /// Holds a queue's later work until all that is now ahead of a fence has finished. Moving the
+    /// fence afterwards changes nothing.
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError>;
+
+    /// The ticks of the GPU's timer from one [timed](Setup::timed_fences) fence to another, to seven
+    /// digits. Both have been signalled and found reached, and either may have been the first.
+    fn elapsed(&mut self, from: Fence, to: Fence) -> Result<i64, DeviceError>;
 
     /// Starts to move one of the arena's [pages](DeviceInfo::page_bytes) from its address in the
     /// arena to another, or back. The page's contents are then undefined, and work that uses its

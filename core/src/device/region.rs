@@ -95,6 +95,26 @@ impl Region {
         (self.width > 0).then_some(Extent { addr: self.addr, len })
     }
 
+    /// The same bytes in the same order, in as few rows and layers as their gaps allow.
+    pub(super) fn without_gaps(mut self) -> Self {
+        if self.row_pitch.checked_mul(self.height) == Some(self.layer_pitch) {
+            self = Self { height: self.height * self.depth, depth: 1, ..self };
+        }
+        for _ in 0..2 {
+            if self.height == 1 || self.row_pitch == self.width {
+                let width = self.width * self.height;
+                self = Self {
+                    width,
+                    height: self.depth,
+                    row_pitch: self.layer_pitch,
+                    depth: 1,
+                    ..self
+                };
+            }
+        }
+        self
+    }
+
     /// Cuts it into boxes of at most `most` bytes, in the order of its bytes. Regions of one shape
     /// are cut alike. It must have a [`span`](Self::span).
     pub fn pieces(&self, most: u64) -> impl Iterator<Item = Self> + use<> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::region::{DeviceAddr, Extent};
+use super::region::{DeviceAddr, Extent, Region};
 use crate::limits::QUEUES;
 
 /// All that a back end must take from its driver when it opens.
@@ -17,10 +17,15 @@ pub struct Setup {
     /// Compute units that only the pipeline's queues use, rounded up to what the GPU can split off.
     /// `None` leaves the number to the back end. With zero, all queues share the whole GPU.
     pub reserved_units: Option<u32>,
+    /// Whether it is to run a program as a local GPU does, with no reserved units. Copies and fills may
+    /// then be the driver's own, and [`Queue::TIME_SLICED`] gets past the program's kernels.
+    pub is_direct: bool,
     /// The size of each [`HostBuffer`].
     pub host_buffers: Vec<usize>,
     /// The number of [`Fence`]s.
     pub fences: u32,
+    /// How many of those, from the first, keep the time at which they are reached.
+    pub timed_fences: u32,
 }
 
 /// One of a session's GPUs. They are numbered from zero, server by server.
@@ -65,6 +70,10 @@ impl Queue {
     /// kernel that fills the rest. Our kernels are kept small there, so that the pipeline always
     /// finds room.
     pub const COPIES: Self = Self::Program(QUEUES as u8 - 1);
+    /// On a [direct](Setup::is_direct) device, our kernels here take turns with all others, and so run
+    /// even beside one that fills the GPU. That interrupts it, and can take milliseconds. An AMD GPU
+    /// cannot do so, and there this is a queue like any other.
+    pub const TIME_SLICED: Self = Self::Pipeline(0);
     /// The number of pipeline queues.
     pub const PIPELINES: usize = 6;
     /// The number of queues of both kinds.
@@ -94,10 +103,40 @@ pub struct Dma {
     pub direction: Direction,
     /// The host's side.
     pub buffer: HostBuffer,
-    /// The GPU's side.
-    pub addr: DeviceAddr,
-    /// The number of bytes.
-    pub len: usize,
+    /// Where in that the bytes start. They lie end to end there.
+    pub offset: usize,
+    /// The GPU's side: one layer, within one of the arena's pages unless it lies in the arena.
+    pub region: Region,
+}
+
+impl Dma {
+    /// One of the first `len` bytes of a host buffer.
+    pub fn new(direction: Direction, buffer: HostBuffer, addr: DeviceAddr, len: usize) -> Self {
+        Self { direction, buffer, offset: 0, region: Region::linear(addr, len as u64) }
+    }
+
+    /// The bytes that it uses of its host buffer.
+    pub fn host_bytes(&self) -> std::ops::Range<usize> {
+        self.offset..self.offset.saturating_add(self.region.bytes() as usize)
+    }
+
+    /// As much of a region as one DMA can take, from its byte `start` on and up to `most` bytes. It
+    /// must have a span, and that byte.
+    pub fn rows_of(whole: Region, start: u64, most: u64, page_bytes: u64) -> Region {
+        // A driver also limits a pitch, to 2 GiB.
+        let page_bytes = if page_bytes == 0 { 1 << 30 } else { page_bytes };
+        let whole = whole.without_gaps();
+        let run = whole.runs(start, whole.bytes() - start).next().expect("the region has the byte");
+        let left_in_page = page_bytes - run.addr.0 % page_bytes;
+        let row = Region::linear(run.addr, run.len.min(most).min(left_in_page));
+        if row.width < whole.width || whole.height == 1 {
+            return row;
+        }
+        let left_in_layer = whole.height - start / whole.width % whole.height;
+        let in_page = (left_in_page - row.width) / whole.row_pitch + 1;
+        let height = left_in_layer.min(in_page).min(most / row.width);
+        Region { height, row_pitch: whole.row_pitch, ..row }
+    }
 }
 
 /// A change of the addresses at which a page of GPU memory is mapped. Both are aligned to its size.
@@ -139,5 +178,35 @@ impl Direction {
     #[must_use]
     pub fn opposite(self) -> Self {
         if self == Self::Up { Self::Down } else { Self::Up }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dmas_cover_a_region_in_order_and_keep_within_pages() {
+        let addr = DeviceAddr(1000);
+        let shapes =
+            [(300, 1, 1, 300, 300), (7, 9, 4, 7, 63), (7, 9, 4, 10, 90), (7, 9, 4, 10, 500)];
+        for (width, height, depth, row_pitch, layer_pitch) in shapes {
+            let whole = Region { addr, width, height, depth, row_pitch, layer_pitch };
+            let bytes = |region: Region| {
+                region.runs(0, region.bytes()).flat_map(|run| run.addr.0..run.addr.0 + run.len)
+            };
+            for most in [1, 5, 16, 1000] {
+                let mut covered = Vec::new();
+                while (covered.len() as u64) < whole.bytes() {
+                    let part = Dma::rows_of(whole, covered.len() as u64, most, 128);
+                    assert!(part.depth == 1 && (1..=most).contains(&part.bytes()), "{part:?}");
+                    assert!(bytes(part).all(|at| at / 128 == part.addr.0 / 128), "{part:?}");
+                    covered.extend(bytes(part));
+                }
+                assert!(bytes(whole).eq(covered), "{whole:?} in {most}");
+            }
+        }
+        let dense = Region { addr, width: 7, height: 9, depth: 4, row_pitch: 7, layer_pitch: 63 };
+        assert_eq!(Dma::rows_of(dense, 0, 1000, 0), Region::linear(addr, 252));
     }
 }

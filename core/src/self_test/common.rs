@@ -18,7 +18,7 @@ pub(super) fn read<const N: usize>(
     if device.host_buffer(buffer).len() < N {
         return Err(DeviceError::Refused(format!("host buffer 0 must hold {N} bytes")));
     }
-    device.dma(queue, Dma { direction: Direction::Down, buffer, addr, len: N })?;
+    device.dma(queue, Dma::new(Direction::Down, buffer, addr, N))?;
     device.drain()?;
     let mut bytes = [0; N];
     device.host_buffer(buffer)[..N].swap_with_slice(&mut bytes);

@@ -126,7 +126,7 @@ impl Channel {
     fn begin(&mut self, index: usize, room: &mut &mut [u8], source: &mut impl Source) {
         let mut header = source.begin(index);
         // Commands that trickle in meanwhile wait for the next tick, and share a record there.
-        let may_have_more = self.flow.connection != Connection::Commands
+        let may_have_more = !self.flow.carries_commands()
             || header.used as usize == self.flow.capacity && self.flow.mode != Mode::Batched;
         self.is_spent = header.is_cover() || !may_have_more;
         if header.is_cover() {

@@ -1,9 +1,9 @@
 //! The submissions of one tick. They are planned together, and then made one at a time.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use super::layout::{COVER, OPEN};
+use super::peer_progress::PeerProgress;
 use super::policy::Policy;
 use super::queues::{Queues, Submission};
 use super::staging::Staging;
@@ -13,19 +13,11 @@ use crate::failure::Failure;
 pub(super) struct Batch {
     submissions: VecDeque<Submission>,
     size: usize,
-    /// The least time between batches, if there is one, and so the earliest time for the next.
-    interval: Option<Duration>,
-    not_before: Duration,
 }
 
 impl Batch {
     pub(super) fn new(policy: Policy) -> Self {
-        Self {
-            submissions: VecDeque::new(),
-            size: policy.batch_size,
-            interval: policy.batch_interval,
-            not_before: Duration::ZERO,
-        }
+        Self { submissions: VecDeque::new(), size: policy.batch_size }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -44,18 +36,11 @@ impl Batch {
     /// Adds as much of the program's work as is ready and fits.
     pub(super) fn plan(
         &mut self,
-        now: Duration,
         queues: &mut Queues,
         staging: &mut Staging,
+        peers: &PeerProgress,
     ) -> Result<(), Failure> {
-        if now < self.not_before {
-            return Ok(());
-        }
-        queues.plan(&mut self.submissions, self.size, staging)?;
-        if let Some(interval) = self.interval.filter(|_| !self.is_empty()) {
-            self.not_before = now + interval;
-        }
-        Ok(())
+        queues.plan(&mut self.submissions, self.size, staging, peers)
     }
 
     /// Makes the next submission, or a no-op if none is left. If the driver refuses one of the

@@ -2,31 +2,29 @@
 //!
 //! A record crosses the bus in two steps: a DMA and then a kernel on its way up, or a kernel and
 //! then a DMA on its way down. Each step starts on the clock, and only if a fence has shown the
-//! step before it to be over. Where there is no record, or the GPU is late, a padded mode makes the
+//! step before it to be over. Where there is no record, or the GPU is late, the worker makes the
 //! same calls on a spare buffer whose contents nobody reads. So the calls never depend on what the
 //! fences say.
 
 use std::collections::VecDeque;
 
 use super::layout::{BounceBuffer, FlowBuffers};
-use super::policy::Padding;
 use crate::device::{Device, DeviceError};
 
 /// `T` describes the record in a buffer.
 pub(super) struct BounceQueue<T> {
     free: Vec<BounceBuffer>,
-    /// `None` in a mode without padding, where a step with no record is left out.
-    spare: Option<BounceBuffer>,
+    spare: BounceBuffer,
     in_first_step: VecDeque<(BounceBuffer, T)>,
     in_second_step: VecDeque<(BounceBuffer, T)>,
 }
 
 impl<T: Copy> BounceQueue<T> {
-    pub(super) fn new(buffers: &FlowBuffers, padding: Padding) -> Self {
+    pub(super) fn new(buffers: &FlowBuffers) -> Self {
         let [spare, free @ ..] = buffers.bounce;
         Self {
             free: free.into(),
-            spare: padding.needs_cover().then_some(spare),
+            spare,
             in_first_step: VecDeque::new(),
             in_second_step: VecDeque::new(),
         }
@@ -53,11 +51,11 @@ impl<T: Copy> BounceQueue<T> {
 
     /// The buffer for a record's first step, for which there must be room. With no record, the
     /// spare.
-    pub(super) fn start_first_step(&mut self, record: Option<T>) -> Option<BounceBuffer> {
+    pub(super) fn start_first_step(&mut self, record: Option<T>) -> BounceBuffer {
         let Some(record) = record else { return self.spare };
         let bounce = self.free.pop().expect("the caller checked for room");
         self.in_first_step.push_back((bounce, record));
-        Some(bounce)
+        bounce
     }
 
     /// The oldest record and its buffer, if its first step is over. Otherwise the spare, with no
@@ -65,13 +63,11 @@ impl<T: Copy> BounceQueue<T> {
     pub(super) fn start_second_step(
         &mut self,
         device: &mut dyn Device,
-    ) -> Result<Option<(BounceBuffer, Option<T>)>, DeviceError> {
-        if !self.is_over(self.in_first_step.front(), device)? {
-            return Ok(self.spare.map(|spare| (spare, None)));
-        }
-        let moved = self.in_first_step.pop_front();
+    ) -> Result<(BounceBuffer, Option<T>), DeviceError> {
+        let is_over = self.is_over(self.in_first_step.front(), device)?;
+        let moved = self.in_first_step.pop_front_if(|_| is_over);
         self.in_second_step.extend(moved);
-        Ok(moved.map(|(bounce, record)| (bounce, Some(record))))
+        Ok(moved.map_or((self.spare, None), |(bounce, record)| (bounce, Some(record))))
     }
 
     /// Takes out the oldest record, if its second step is over and it is `wanted`. Its buffer is
@@ -92,10 +88,9 @@ impl<T: Copy> BounceQueue<T> {
         oldest: Option<&(BounceBuffer, T)>,
         device: &mut dyn Device,
     ) -> Result<bool, DeviceError> {
-        match (oldest, self.spare) {
-            (Some((bounce, _)), _) => device.reached(bounce.fence),
-            (None, Some(spare)) => device.reached(spare.fence).map(|_| false),
-            (None, None) => Ok(false),
+        match oldest {
+            Some((bounce, _)) => device.reached(bounce.fence),
+            None => device.reached(self.spare.fence).map(|_| false),
         }
     }
 }

@@ -1,22 +1,23 @@
 //! The command connection: instructions from the client, and reports to it.
 
+use super::error::TaskError;
 use super::policy::ReadLimit;
 use super::ring_io::{read_body, read_head};
 use super::rings::Rings;
 use crate::codec::{Inbox, LaunchDecoder, Outbox};
-use crate::device::Direction;
-use crate::failure::Failure;
+use crate::device::{DeviceError, Direction};
+use crate::failure::{Failure, FaultKind};
 use crate::message::{Instruction, Progress, Report};
 use crate::params::{Connection, Flow, SessionParams};
 use crate::record::{HEAD_BYTES, Header};
 
 pub(super) struct CommandChannel {
-    /// How much one tick reads.
-    pub(super) read_limit: ReadLimit,
     /// Reports that wait for a record.
     pub(super) outbox: Outbox,
     /// The flow up. Records down have the same size.
     flow: Flow,
+    /// The most records of reports that wait in their ring.
+    reports_ahead: usize,
     inbox: Inbox,
     launches: LaunchDecoder,
     /// Records taken from the ring.
@@ -27,11 +28,12 @@ pub(super) struct CommandChannel {
 }
 
 impl CommandChannel {
-    pub(super) fn new(params: &SessionParams, read_limit: ReadLimit) -> Self {
+    pub(super) fn new(params: &SessionParams, reports_ahead: usize) -> Self {
+        let flow = params.flow(Connection::Commands, Direction::Up);
         Self {
-            read_limit,
+            reports_ahead: reports_ahead.min(flow.window as usize),
             outbox: Outbox::default(),
-            flow: params.flow(Connection::Commands, Direction::Up),
+            flow,
             inbox: Inbox::default(),
             launches: LaunchDecoder::new(),
             taken: 0,
@@ -84,10 +86,10 @@ impl CommandChannel {
         self.outbox.waiting() > 0 || *progress != self.reported
     }
 
-    /// No report is written while an earlier one waits in the ring. Later news then merges into one
-    /// record, and does not queue up behind stale ones.
+    /// No report is written while enough wait in the ring. Later news then merges into one record,
+    /// and does not queue up behind stale ones.
     pub(super) fn can_report(&self, rings: &mut dyn Rings) -> bool {
-        !self.failed && rings.backlog(Connection::Commands) == 0
+        !self.failed && rings.backlog(Connection::Commands) < self.reports_ahead
     }
 
     /// Writes one record of reports, if there is any news. Call only if it [can](Self::can_report).
@@ -103,16 +105,36 @@ impl CommandChannel {
         }
     }
 
-    /// Tells the client of a failure.
+    /// Tells the client why a task was cut short, and returns that if the GPU is lost.
+    pub(super) fn fail_with(
+        &mut self,
+        error: TaskError,
+        rings: &mut dyn Rings,
+    ) -> Result<(), Failure> {
+        let fault = match error {
+            TaskError::Session(failure) => {
+                self.fail(&failure, rings);
+                return Ok(());
+            }
+            TaskError::Gpu(DeviceError::Fault(kind, text)) => Failure::Fault(kind, text),
+            TaskError::Gpu(other) => Failure::Fault(FaultKind::Other, other.to_string()),
+        };
+        self.fail(&fault, rings);
+        Err(fault)
+    }
+
+    /// Tells the client of a failure, unless it has been told of one.
     pub(super) fn fail(&mut self, failure: &Failure, rings: &mut dyn Rings) {
-        self.failed = true;
+        if std::mem::replace(&mut self.failed, true) {
+            return;
+        }
         let mut record = vec![0; self.flow.record_bytes()];
         let header = Header::for_failure(failure, &mut record);
         push(&header, header.content(&record), rings);
     }
 }
 
-/// The ring has room, since it never holds more than one report and one failure.
+/// The ring has room, since it never holds more than a window of reports and one failure.
 fn push(header: &Header, body: &[u8], rings: &mut dyn Rings) {
     let mut head = [0; HEAD_BYTES];
     header.write(&mut head);

@@ -3,7 +3,7 @@
 use super::download::{Downloaded, Downloader};
 use super::error::TaskError;
 use super::layout::{ChannelBuffers, Layout, OPEN, SEAL, STATUS};
-use super::policy::{Padding, Policy};
+use super::policy::Policy;
 use super::ring_io::{RingReader, RingWriter};
 use super::rings::{BACKLOG_DOWN, Rings};
 use super::staging::{DownloadChunk, Staging};
@@ -21,7 +21,6 @@ pub(super) struct DataChannel<C> {
     flow: Flow,
     /// `None` for a connection to the client.
     peer: Option<PeerChannel>,
-    padding: Padding,
     /// Whether it seals speculative downloads. Its seals then share a queue with the status
     /// block's.
     speculates: bool,
@@ -56,7 +55,6 @@ impl<C: Cipher> DataChannel<C> {
             writer: RingWriter::new(flow, buffers.down.for_copy_thread, device),
             flow,
             peer: buffers.peer,
-            padding: policy.padding,
             speculates,
             sent: 0,
             released: 0,
@@ -70,11 +68,6 @@ impl<C: Cipher> DataChannel<C> {
     /// The records with content that it has taken, unless it is a peer channel.
     pub(super) fn taken_from_client(&self) -> Option<u64> {
         self.peer.is_none().then(|| self.up.taken())
-    }
-
-    /// Whether a record is on its way down, or waits to go up.
-    pub(super) fn is_busy(&mut self, rings: &mut dyn Rings) -> bool {
-        !self.down.is_empty() || self.up.has_record(rings)
     }
 
     /// Notes that the client has released `count` records in all. Returns whether that can be true.
@@ -98,7 +91,7 @@ impl<C: Cipher> DataChannel<C> {
         self.up.dma(device, rings, (!failed).then_some(admit))
     }
 
-    /// Seals the next chunk that is ready. With none, a padded mode seals a speculative download if
+    /// Seals the next chunk that is ready. With none, it seals a speculative download if
     /// it can, and otherwise cover.
     pub(super) fn seal_down(
         &mut self,
@@ -112,7 +105,7 @@ impl<C: Cipher> DataChannel<C> {
         let may_send = self.down.has_room() && self.has_credit() && !is_held_up && !failed;
         let mut input = if may_send { staging.next_chunk(self.peer) } else { None };
         self.sent += u64::from(input.is_some());
-        if input.is_none() && self.padding.needs_cover() && self.down.is_empty() {
+        if input.is_none() && self.down.is_empty() {
             if may_send && self.speculates {
                 input = staging.speculate(latest_status_sealed);
             }

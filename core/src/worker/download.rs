@@ -55,7 +55,6 @@ struct Download<T> {
     label: T,
     counter: u64,
     used: u32,
-    len: usize,
 }
 
 impl<C: Cipher, T: Copy> Downloader<C, T> {
@@ -72,7 +71,7 @@ impl<C: Cipher, T: Copy> Downloader<C, T> {
             policy,
             queue,
             scratch: layout.scratch(queue),
-            bounce: BounceQueue::new(buffers, policy.padding),
+            bounce: BounceQueue::new(buffers),
             chain: Chain::new(secret, flow),
             key_cell: buffers.key_cell,
             cover: SealInput { from: buffers.cover, used: 0, after: layout.no_tag(), label: () },
@@ -106,10 +105,10 @@ impl<C: Cipher, T: Copy> Downloader<C, T> {
         input: Option<SealInput<T>>,
     ) -> Result<(), DeviceError> {
         let SealInput { from, used, after, .. } = input.map_or(self.cover, |it| it.with_label(()));
-        let len = self.policy.padding.len(used as usize, self.capacity);
+        let len = self.capacity;
         let download =
-            input.map(|input| Download { label: input.label, counter: self.counter, used, len });
-        let Some(bounce) = self.bounce.start_first_step(download) else { return Ok(()) };
+            input.map(|input| Download { label: input.label, counter: self.counter, used });
+        let bounce = self.bounce.start_first_step(download);
         let to = bounce.addr;
         let kernel = if self.policy.encrypts_bus {
             if !self.chain.covers(self.counter) {
@@ -131,11 +130,8 @@ impl<C: Cipher, T: Copy> Downloader<C, T> {
 
     /// The second step: starts the DMA of the oldest record that has been sealed.
     pub(super) fn dma(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
-        let Some((bounce, download)) = self.bounce.start_second_step(device)? else {
-            return Ok(());
-        };
-        let len = download.map_or(self.capacity, |download| download.len) + MAC_BYTES;
-        let dma = Dma { direction: Direction::Down, buffer: bounce.buffer, addr: bounce.addr, len };
+        let (bounce, _) = self.bounce.start_second_step(device)?;
+        let dma = Dma::new(Direction::Down, bounce.buffer, bounce.addr, self.capacity + MAC_BYTES);
         device.dma(DMA_DOWN, dma)?;
         device.signal(DMA_DOWN, bounce.fence)
     }
@@ -147,12 +143,12 @@ impl<C: Cipher, T: Copy> Downloader<C, T> {
         wanted: bool,
     ) -> Result<Option<Downloaded<T>>, DeviceError> {
         let finished = self.bounce.finish(device, wanted)?;
-        Ok(finished.map(|(bounce, Download { label, counter, used, len })| Downloaded {
+        Ok(finished.map(|(bounce, Download { label, counter, used })| Downloaded {
             label,
             counter: self.policy.encrypts_bus.then_some(counter),
             sealed: used,
             buffer: bounce.buffer,
-            len: len + MAC_BYTES,
+            len: self.capacity + MAC_BYTES,
         }))
     }
 

@@ -8,6 +8,8 @@
 use std::time::Duration;
 
 use crate::limits::{LOAD_WAIT, QUEUES};
+use crate::message::Command;
+use crate::program::GpuOp;
 
 /// How long new kernels are first held while none ends.
 const FIRST_HOLD: Duration = Duration::from_millis(100);
@@ -23,6 +25,15 @@ pub(super) enum Hold {
     /// The program's kernels.
     Kernels,
     Everything,
+}
+
+impl Hold {
+    pub(super) fn allows(self, command: &Command) -> bool {
+        match command {
+            Command::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. }) => self == Self::Nothing,
+            _ => self != Self::Everything,
+        }
+    }
 }
 
 /// The attempt to empty the GPU for the loads that wait.

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use super::code::Code;
+use super::direct::{Direct, Outlook};
 use super::executor::Executor;
-use super::policy::{Padding, Policy};
+use super::policy::Policy;
 use super::rings::Rings;
 use super::time_slots::{PacedDevice, TimeSlots};
-use super::timetable::{CpuStep, Task, Timetable};
+use super::timetable::{CpuStep, Timetable};
 use crate::device::{Device, DeviceError};
 use crate::failure::Failure;
 use crate::keys::{Cipher, GpuSecrets};
@@ -19,20 +20,18 @@ const SPIN: Duration = Duration::from_micros(20);
 /// A task starts this long before its first call, so that what it prepares does not delay that
 /// call.
 const LEAD: Duration = Duration::from_micros(8);
-/// The longest sleep in a padded mode. After a long sleep a driver's calls take ten times as long,
+/// The longest sleep on a padded bus. After a long sleep a driver's calls take ten times as long,
 /// and overrun their time slots.
 const PADDED_SLEEP: Duration = Duration::from_micros(120);
-/// The longest sleep in other modes, after which the worker looks at all its rings.
+/// The longest sleep with no padding at all, after which the worker looks at all its rings.
 const UNPADDED_SLEEP: Duration = Duration::from_millis(50);
-/// How often a mode without padding looks at a GPU that has work.
-const UNPADDED_POLL: Duration = Duration::from_micros(50);
+/// How often a worker on an unpadded bus looks at a GPU that has work.
+const DIRECT_POLL: Duration = Duration::from_micros(50);
 
 /// The server's state for one GPU.
 pub struct Worker<C> {
-    executor: Executor<C>,
-    timing: Timing,
+    kind: Kind<C>,
     due: Option<Duration>,
-    longest_sleep: Duration,
 }
 
 /// How a worker's host waits. Afterwards it polls the worker if that is [due](Worker::due), and
@@ -43,6 +42,8 @@ pub enum Pause {
     Spin,
     /// Sleep until this time.
     Sleep(Duration),
+    /// Sleep until this time, which may be now, and then poll even if that is not due.
+    Poll(Duration),
     /// Sleep until a command comes, and then poll.
     AwaitCommand {
         /// When to wake if none has come.
@@ -52,11 +53,12 @@ pub enum Pause {
     },
 }
 
-enum Timing {
-    /// A padded mode runs one task in each poll, at its time.
-    Scheduled(Box<Scheduled>),
-    /// Other modes run all these tasks in each poll, for as long as there is work.
-    OnDemand(Vec<Task>),
+enum Kind<C> {
+    /// On a padded bus, each poll runs one task at its time.
+    Scheduled(Box<(Scheduled, Executor<C>)>),
+    /// Otherwise each does all that it can. On a padded wire it has a fixed time between polls: to wake
+    /// it for a command would take longer than to pass over cover, and on a core of the clock's.
+    Direct(Box<Direct>, Option<Duration>),
 }
 
 struct Scheduled {
@@ -80,24 +82,29 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
         rings: &mut dyn Rings,
     ) -> Result<Self, DeviceError> {
-        let policy = Policy::new(params);
-        let executor = Executor::new(params, policy, secrets, device, rings)?;
-        let (timing, longest_sleep) = match policy.padding {
-            Padding::On => (Timing::Scheduled(Box::new(Scheduled::new(params))), PADDED_SLEEP),
-            Padding::Off => (Timing::OnDemand(Timetable::new(params).tasks()), UNPADDED_SLEEP),
+        let kind = if params.mode.pads_bus() {
+            let executor = Executor::new(params, Policy::new(params), secrets, device, rings)?;
+            Kind::Scheduled(Box::new((Scheduled::new(params), executor)))
+        } else {
+            let between_polls = params.mode.pads_wire().then_some(DIRECT_POLL);
+            Kind::Direct(Box::new(Direct::new(params, device)), between_polls)
         };
-        Ok(Self { executor, timing, due: Some(Duration::ZERO), longest_sleep })
+        Ok(Self { kind, due: Some(Duration::ZERO) })
     }
 
     /// Has it hold code where the server's other workers, and later ones, will find it.
     pub fn sharing(mut self, workspace: Workspace) -> Self {
-        self.executor.code = Code(workspace);
+        let intake = match &mut self.kind {
+            Kind::Scheduled(both) => &mut both.1.intake,
+            Kind::Direct(direct, _) => &mut direct.intake,
+        };
+        intake.code = Code(workspace);
         self
     }
 
     /// Does the next piece of work.
     ///
-    /// Before each call on the driver, a padded mode gives `spin_until` the time at which that call
+    /// Before each call on the driver, a padded bus gives `spin_until` the time at which that call
     /// is to start, which is never far ahead. An error is a GPU fault. It has been reported to the
     /// client, and the worker must not be polled again.
     pub fn poll(
@@ -107,15 +114,16 @@ impl<C: Cipher> Worker<C> {
         device: &mut dyn Device,
         rings: &mut dyn Rings,
     ) -> Result<(), Failure> {
-        let executor = &mut self.executor;
-        self.due = match &mut self.timing {
-            Timing::Scheduled(scheduled) => {
+        self.due = match &mut self.kind {
+            Kind::Scheduled(both) => {
+                let (scheduled, executor) = &mut **both;
                 Some(scheduled.poll(now, spin_until, executor, device, rings)?.saturating_sub(LEAD))
             }
-            Timing::OnDemand(tasks) => {
-                executor.run_all(tasks, now, device, rings)?;
-                executor.is_busy(rings).then_some(now + UNPADDED_POLL)
-            }
+            Kind::Direct(direct, _) => match direct.poll(now, device, rings)? {
+                Outlook::Now => Some(now),
+                Outlook::Soon => Some(now + DIRECT_POLL),
+                Outlook::Idle => None,
+            },
         };
         Ok(())
     }
@@ -128,9 +136,15 @@ impl<C: Cipher> Worker<C> {
     /// How to wait. `gpu_due` is what [`Device::advance`] has just returned: a simulated GPU runs
     /// on the worker's thread, which must wake for it.
     pub fn pause(&self, now: Duration, gpu_due: Option<Duration>) -> Pause {
-        let latest = now + self.longest_sleep;
+        let (longest_sleep, then_poll) = match self.kind {
+            Kind::Scheduled(_) => (PADDED_SLEEP, false),
+            Kind::Direct(_, Some(between_polls)) => (between_polls, true),
+            Kind::Direct(_, None) => (UNPADDED_SLEEP, false),
+        };
+        let latest = now + longest_sleep;
         let wake = [self.due, gpu_due].into_iter().flatten().fold(latest, Duration::min);
         match self.due {
+            _ if then_poll => Pause::Poll(wake),
             None => Pause::AwaitCommand { until: wake, then_poll: wake == latest },
             Some(_) if wake > now + SPIN => Pause::Sleep(wake - SPIN),
             Some(_) => Pause::Spin,

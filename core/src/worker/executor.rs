@@ -3,13 +3,10 @@
 use std::time::Duration;
 
 use super::batch::Batch;
-use super::code::Code;
-use super::commands::CommandChannel;
 use super::data_channel::DataChannel;
 use super::error::TaskError;
+use super::intake::{Intake, Work};
 use super::layout::{Buffers, Layout};
-use super::modules::Modules;
-use super::pages::Pages;
 use super::peer_progress::PeerProgress;
 use super::policy::{Policy, ReadLimit};
 use super::queues::Queues;
@@ -18,23 +15,21 @@ use super::staging::Staging;
 use super::status::StatusReader;
 use super::timetable::Task;
 use crate::device::{Device, DeviceError};
-use crate::failure::{Failure, FaultKind, Violation, ensure};
+use crate::failure::{Failure, Violation, ensure};
 use crate::keys::{Cipher, GpuSecrets};
-use crate::message::{Instruction, Progress};
+use crate::message::Progress;
 use crate::params::SessionParams;
-use crate::program::GpuOp;
 
 pub(super) struct Executor<C> {
-    commands: CommandChannel,
+    pub(super) intake: Intake,
+    /// How much of the commands one tick reads.
+    read_limit: ReadLimit,
     status: StatusReader<C>,
     /// The client's data connections, and then the peer channels.
     channels: Vec<DataChannel<C>>,
     queues: Queues,
     batch: Batch,
     staging: Staging,
-    pub(super) code: Code,
-    modules: Modules,
-    pages: Pages,
     peers: PeerProgress,
 }
 
@@ -56,15 +51,13 @@ impl<C: Cipher> Executor<C> {
         }
         device.drain()?;
         Ok(Self {
-            commands: CommandChannel::new(params, policy.read_limit),
+            intake: Intake::new(params, 1),
+            read_limit: policy.read_limit,
             status,
             channels,
-            queues: Queues::new(&layout),
+            queues: Queues::new(params, &layout),
             batch: Batch::new(policy),
             staging: Staging::new(&params.schedule, &layout),
-            code: Code::default(),
-            modules: Modules::new(params.schedule.commands.interval),
-            pages: Pages::new(policy.padding),
             peers: PeerProgress::new(params),
         })
     }
@@ -81,21 +74,6 @@ impl<C: Cipher> Executor<C> {
         self.conclude(outcome, rings)
     }
 
-    /// Runs each of some tasks, and then submits the whole batch.
-    pub(super) fn run_all(
-        &mut self,
-        tasks: &[Task],
-        now: Duration,
-        device: &mut dyn Device,
-        rings: &mut dyn Rings,
-    ) -> Result<(), Failure> {
-        let mut outcome = tasks.iter().try_for_each(|&task| self.try_run(task, now, device, rings));
-        while outcome.is_ok() && !self.batch.is_empty() {
-            outcome = self.try_run(Task::Submit, now, device, rings);
-        }
-        self.conclude(outcome, rings)
-    }
-
     /// Does what the opening phase allows: it reads all commands, loads code and reports.
     pub(super) fn run_opening(
         &mut self,
@@ -107,18 +85,6 @@ impl<C: Cipher> Executor<C> {
         self.conclude(outcome, rings)
     }
 
-    /// Whether running the tasks again could do anything without a new command.
-    pub(super) fn is_busy(&mut self, rings: &mut dyn Rings) -> bool {
-        let has_work = !self.queues.is_idle()
-            || self.staging.has_data_down()
-            || self.modules.wants_load()
-            || !self.pages.is_idle();
-        let has_news =
-            self.commands.has_news(&self.progress()) || self.peers.has_news(&self.queues);
-        !self.commands.has_failed()
-            && (has_work || has_news || self.channels.iter_mut().any(|it| it.is_busy(rings)))
-    }
-
     fn try_run(
         &mut self,
         task: Task,
@@ -127,30 +93,35 @@ impl<C: Cipher> Executor<C> {
         rings: &mut dyn Rings,
     ) -> Result<(), TaskError> {
         // After a failure the pipelines make the same calls as ever, but carry only cover.
-        let failed = self.commands.has_failed();
+        let failed = self.intake.commands.has_failed();
         match task {
-            Task::SealStatus => self.status.seal(device, !self.queues.is_idle())?,
+            Task::SealStatus => self.status.seal(device)?,
             Task::DmaStatus => self.status.dma(device)?,
             Task::Report => {
                 if let Some(status) = self.status.collect(device, failed)? {
-                    self.queues.observe(status, &mut self.staging, &mut self.commands.outbox);
+                    self.queues.observe(
+                        status,
+                        &mut self.staging,
+                        &mut self.intake.commands.outbox,
+                    );
                 }
-                self.pages.finish(device, &mut self.commands.outbox)?;
+                self.intake.pages.finish(device, &mut self.intake.commands.outbox)?;
                 self.report(rings);
             }
             Task::Plan => {
-                self.read_commands(self.commands.read_limit, device, rings)?;
-                self.peers.exchange(&mut self.queues, rings);
+                self.read_commands(self.read_limit, device, rings)?;
+                self.peers.exchange(self.queues.completed(), rings);
                 self.plan(now)?;
             }
             Task::Submit => {
                 if let Some(refusal) = self.batch.submit_next(device)? {
-                    self.fail(&refusal, rings);
+                    self.batch.clear();
+                    self.intake.commands.fail(&refusal, rings);
                     // The batch is now empty, so this is a no-op in the place of that launch.
                     self.batch.submit_next(device)?;
                 }
             }
-            Task::MovePage => self.pages.start(device)?,
+            Task::MovePage => self.intake.pages.start(device, true)?,
             Task::DmaUp(i) => self.channels[i].dma_up(device, rings, &mut self.staging, failed)?,
             Task::OpenUp(i) => self.channels[i].up.open(device)?,
             Task::SealDown(i) => {
@@ -173,38 +144,21 @@ impl<C: Cipher> Executor<C> {
         device: &mut dyn Device,
         rings: &mut dyn Rings,
     ) -> Result<(), TaskError> {
-        while let Some(instruction) = self.commands.next_instruction(&mut limit, rings)? {
-            self.obey(instruction, device)?;
+        while let Some(work) = self.intake.next(&mut limit, device, rings)? {
+            self.obey(work)?;
         }
-        if !self.commands.has_failed() && self.queues.has_drained() {
-            self.modules.load(&self.code, device, &mut self.commands.outbox)?;
+        if self.queues.has_drained() {
+            self.intake.load(device)?;
         }
         Ok(())
     }
 
-    fn obey(&mut self, instruction: Instruction, device: &dyn Device) -> Result<(), Failure> {
-        match instruction {
-            Instruction::Enqueue(queue, command) => {
-                for op in command.work() {
-                    if let GpuOp::Launch(launch) = op {
-                        self.modules.check(launch, device.info())?;
-                    }
-                }
-                self.queues.enqueue(queue, command, &self.staging)
-            }
-            Instruction::Keep(graph, shape) => self.queues.cached_graphs.keep(graph, shape),
-            Instruction::Forget(graph) => self.queues.cached_graphs.forget(graph),
-            Instruction::Move(page_move) => {
-                ensure(device.info().page_bytes > 0, Violation::MoveWithoutPages)?;
-                self.pages.enqueue(page_move)
-            }
-            Instruction::Code(at, part) => self.code.write(at, &part),
-            Instruction::Record(slot, entry) => {
-                self.code.record(slot, &entry, &mut self.commands.outbox)
-            }
-            Instruction::Load(module, place) => self.modules.complete(module, place),
-            Instruction::Unload(module) => self.modules.retire(module),
-            Instruction::Released(connection, count) => {
+    fn obey(&mut self, work: Work) -> Result<(), Failure> {
+        match work {
+            Work::Enqueue(queue, command) => self.queues.enqueue(queue, command),
+            Work::Keep(graph, shape) => self.queues.cached_graphs.keep(graph, shape),
+            Work::Forget(graph) => self.queues.cached_graphs.forget(graph),
+            Work::Released(connection, count) => {
                 let channel = self.channels.iter_mut().find(|it| it.connection() == connection);
                 let is_sound = channel.is_some_and(|channel| channel.release(count));
                 ensure(is_sound, Violation::CreditForUnsent)
@@ -218,16 +172,17 @@ impl<C: Cipher> Executor<C> {
                 self.batch.add_key(install);
             }
         }
-        self.queues.hold = self.modules.hold(now, &self.queues, &mut self.commands.outbox);
-        if self.commands.has_failed() {
+        self.queues.hold =
+            self.intake.hold(now, self.queues.latest_kernels(), self.queues.finished());
+        if self.intake.commands.has_failed() {
             return Ok(());
         }
-        self.batch.plan(now, &mut self.queues, &mut self.staging)
+        self.batch.plan(&mut self.queues, &mut self.staging, &self.peers)
     }
 
     fn report(&mut self, rings: &mut dyn Rings) {
-        if self.commands.can_report(rings) {
-            self.commands.report(self.progress(), rings);
+        if self.intake.commands.can_report(rings) {
+            self.intake.commands.report(self.progress(), rings);
         }
     }
 
@@ -236,7 +191,7 @@ impl<C: Cipher> Executor<C> {
         Progress {
             completed: self.queues.completed(),
             freed: self.staging.freed(),
-            taken: std::iter::once(self.commands.taken()).chain(data).collect(),
+            taken: std::iter::once(self.intake.commands.taken()).chain(data).collect(),
         }
     }
 
@@ -246,24 +201,11 @@ impl<C: Cipher> Executor<C> {
         outcome: Result<(), TaskError>,
         rings: &mut dyn Rings,
     ) -> Result<(), Failure> {
-        let fault = match outcome {
-            Ok(()) => return Ok(()),
-            Err(TaskError::Session(failure)) => {
-                self.fail(&failure, rings);
-                return Ok(());
-            }
-            Err(TaskError::Gpu(DeviceError::Fault(kind, text))) => Failure::Fault(kind, text),
-            Err(TaskError::Gpu(other)) => Failure::Fault(FaultKind::Other, other.to_string()),
-        };
-        self.fail(&fault, rings);
-        Err(fault)
-    }
-
-    fn fail(&mut self, failure: &Failure, rings: &mut dyn Rings) {
-        if !self.commands.has_failed() {
+        let Err(error) = outcome else { return Ok(()) };
+        if !self.intake.commands.has_failed() {
             // What follows a launch that did not happen must not run.
             self.batch.clear();
-            self.commands.fail(failure, rings);
         }
+        self.intake.commands.fail_with(error, rings)
     }
 }

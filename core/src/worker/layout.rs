@@ -119,6 +119,9 @@ struct Allocator {
 
 /// What a device must be opened with for a session with these parameters.
 pub fn setup(params: &SessionParams) -> Setup {
+    if !params.mode.pads_bus() {
+        return super::direct::setup(params);
+    }
     let mut allocator = Allocator::default();
     allocator.lay_out(params);
     allocator.setup

@@ -1,8 +1,9 @@
 //! The worker: the server's side of a session, which owns one GPU and never sees a socket.
 //!
-//! Its calls on [`Device`](crate::device::Device) are all that an observer of the bus can see. In a
-//! padded mode the kind and the time of every call follow from the schedule. The program's commands
+//! Its calls on [`Device`](crate::device::Device) are all that an observer of the bus can see. On a
+//! padded bus the kind and the time of every call follow from the schedule. The program's commands
 //! decide only what each call holds, and *cover* (a call that does nothing useful) fills the rest.
+//! The other modes have a worker of their own, in `direct`, which shares the `intake` of instructions.
 //!
 //! A host, which is a thread in `runtime` or a node of a simulated session, gives a [`Worker`] the
 //! time, a device and its [`Rings`] of records. It calls [`Worker::poll`], waits as
@@ -13,7 +14,7 @@
 //! | file | decides |
 //! | --- | --- |
 //! | `event_loop` | when the worker runs and sleeps. Start reading here. |
-//! | `policy` | all that differs between the modes, once |
+//! | `policy` | what the session's parameters decide |
 //! | `timetable` | when each task is due, and which goes first |
 //! | `time_slots` | when each driver call within a task starts |
 //!
@@ -23,7 +24,7 @@
 //!
 //! | file | job |
 //! | --- | --- |
-//! | `commands` | reads the client's instructions, and writes reports |
+//! | `intake`, `commands` | read the client's instructions, and write reports |
 //! | `queues`, `cached_graphs` | hold commands until they can run without waiting on the GPU |
 //! | `batch` | submits a fixed number of them each tick |
 //! | `status` | reads the *status block*, from which the worker learns what the GPU has finished |
@@ -44,12 +45,14 @@ mod cached_graphs;
 mod code;
 mod commands;
 mod data_channel;
+mod direct;
 mod download;
 mod drain;
 mod error;
 mod event_loop;
 mod executor;
 mod filler;
+mod intake;
 mod layout;
 mod modules;
 mod pages;

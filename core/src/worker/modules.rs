@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::code::Code;
-use super::drain::{Drain, Hold};
+use super::drain::{Drain, Hold, Launches};
 use super::error::TaskError;
-use super::queues::Queues;
 use crate::codec::{Outbox, encoded_len};
 use crate::device::{Device, DeviceError, DeviceInfo, KernelInfo, Launch, ModuleId};
 use crate::failure::{Failure, LoadError, LoadFault, Violation, ensure};
@@ -55,13 +54,18 @@ impl Modules {
     /// What the next batch must leave out, so that the GPU empties for a load. Loading beside
     /// running kernels would stall the pipeline until they had ended. A load that waits too long is
     /// refused.
-    pub(super) fn hold(&mut self, now: Duration, queues: &Queues, outbox: &mut Outbox) -> Hold {
+    pub(super) fn hold(
+        &mut self,
+        now: Duration,
+        kernels: Launches,
+        finished: Launches,
+        outbox: &mut Outbox,
+    ) -> Hold {
         if !self.wants_load() {
             return Hold::Nothing;
         }
-        let kernels = queues.latest_kernels();
         let drain = self.drain.get_or_insert_with(|| Drain::new(now, self.tick, kernels));
-        drain.poll(now, kernels, queues.finished()).unwrap_or_else(|| {
+        drain.poll(now, kernels, finished).unwrap_or_else(|| {
             self.refuse(outbox);
             Hold::Nothing
         })

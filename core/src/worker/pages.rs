@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use super::policy::Padding;
 use crate::codec::Outbox;
 use crate::device::{Device, DeviceError, PageMove};
 use crate::failure::{Failure, Violation, ensure};
@@ -11,18 +10,14 @@ use crate::message::Report;
 /// Twice the pages of the largest arena, since a client sends each out and back at most once.
 const MOST_WAITING: usize = 1 << 15;
 
+#[derive(Default)]
 pub(super) struct Pages {
-    padding: Padding,
     waiting: VecDeque<PageMove>,
     /// The move that is under way. One that is cover holds `None`.
     moving: Option<Option<PageMove>>,
 }
 
 impl Pages {
-    pub(super) fn new(padding: Padding) -> Self {
-        Self { padding, waiting: VecDeque::new(), moving: None }
-    }
-
     pub(super) fn enqueue(&mut self, page_move: PageMove) -> Result<(), Failure> {
         ensure(self.waiting.len() < MOST_WAITING, Violation::TooManyMoves)?;
         self.waiting.push_back(page_move);
@@ -33,10 +28,14 @@ impl Pages {
         self.waiting.is_empty() && self.moving.is_none()
     }
 
-    /// Starts the next move unless one is under way. If none waits, a padded mode moves a spare
-    /// page.
-    pub(super) fn start(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
-        let is_wanted = self.padding.needs_cover() || !self.waiting.is_empty();
+    /// Starts the next move unless one is under way. If none waits, a spare page serves as any
+    /// cover that is needed.
+    pub(super) fn start(
+        &mut self,
+        device: &mut dyn Device,
+        needs_cover: bool,
+    ) -> Result<(), DeviceError> {
+        let is_wanted = needs_cover || !self.waiting.is_empty();
         if is_wanted && self.moving.is_none() && device.info().page_bytes > 0 {
             let page_move = self.waiting.pop_front();
             device.move_page(page_move)?;

@@ -1,6 +1,4 @@
-//! All that the session's mode decides for the worker. Its other parts ask a [`Policy`].
-
-use std::time::Duration;
+//! All that the session's parameters decide for a padded bus. The worker's parts ask a [`Policy`].
 
 use crate::device::Direction;
 use crate::message::{Command, Instruction};
@@ -23,7 +21,6 @@ const COPY_THREAD_BYTES: usize = 128 << 10;
 /// How the worker behaves in one session.
 #[derive(Clone, Copy)]
 pub(super) struct Policy {
-    pub(super) padding: Padding,
     /// Whether the GPU seals what crosses the bus. If not, plain copies take the cipher's place.
     pub(super) encrypts_bus: bool,
     /// Whether a download may be sealed before it is known to be complete. See `staging`.
@@ -31,17 +28,6 @@ pub(super) struct Policy {
     pub(super) read_limit: ReadLimit,
     /// The most submissions in one batch.
     pub(super) batch_size: usize,
-    /// The least time between batches, where no timetable spaces them.
-    pub(super) batch_interval: Option<Duration>,
-}
-
-/// Whether the calls on the driver hide the program's work.
-#[derive(Clone, Copy)]
-pub(super) enum Padding {
-    /// Calls follow the timetable. Each has its full size, and cover stands in for missing work.
-    On,
-    /// Calls are made when there is work, at the work's own size.
-    Off,
 }
 
 /// How much of the client's commands is read at a time.
@@ -56,44 +42,15 @@ impl Policy {
     pub(super) fn new(params: &SessionParams) -> Self {
         let schedule = &params.schedule;
         let batch_size = schedule.launches as usize;
-        let unpadded = Self {
-            padding: Padding::Off,
-            encrypts_bus: false,
-            speculates: false,
-            read_limit: ReadLimit::NONE,
-            batch_size,
-            batch_interval: None,
-        };
-        let padded = Self {
-            padding: Padding::On,
+        Self {
+            encrypts_bus: params.mode == Mode::Encrypted,
             speculates: schedule.is_in_step(),
             read_limit: ReadLimit {
                 instructions: INSTRUCTIONS_PER_TICK + INSTRUCTIONS_PER_SUBMISSION * batch_size,
                 records: RECORDS_PER_TICK,
                 bytes: schedule.commands.record as usize,
             },
-            ..unpadded
-        };
-        match params.mode {
-            Mode::Baseline | Mode::Wire => Self { batch_size: usize::MAX, ..unpadded },
-            Mode::Batched => Self { batch_interval: Some(schedule.commands.interval), ..unpadded },
-            Mode::Managed => padded,
-            Mode::Encrypted => Self { encrypts_bus: true, ..padded },
-        }
-    }
-}
-
-impl Padding {
-    /// Whether a step that has no work is taken all the same.
-    pub(super) fn needs_cover(self) -> bool {
-        matches!(self, Self::On)
-    }
-
-    /// The bytes that cross the bus for a record that uses only some of its capacity.
-    pub(super) fn len(self, used: usize, capacity: usize) -> usize {
-        match self {
-            Self::On => capacity,
-            Self::Off => used,
+            batch_size,
         }
     }
 }
@@ -118,8 +75,7 @@ impl ReadLimit {
 /// large records of the client's data have one, and only where the worker has a timetable to keep.
 pub fn has_copy_thread(params: &SessionParams, flow: &Flow) -> bool {
     let is_client_data = matches!(flow.connection, Connection::Data(_));
-    let has_timetable = matches!(Policy::new(params).padding, Padding::On);
-    is_client_data && has_timetable && flow.capacity >= COPY_THREAD_BYTES
+    is_client_data && params.mode.pads_bus() && flow.capacity >= COPY_THREAD_BYTES
 }
 
 /// Whether the worker makes new filler for a flow in each tick, so that it looks like ciphertext.

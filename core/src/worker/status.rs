@@ -7,7 +7,7 @@
 use super::download::{Downloaded, Downloader, SealInput};
 use super::error::TaskError;
 use super::layout::{FlowBuffers, Layout, STATUS, Word};
-use super::policy::{Padding, Policy};
+use super::policy::Policy;
 use crate::device::{Device, DeviceError, Direction, Key};
 use crate::failure::Failure;
 use crate::keys::{Chain, Cipher};
@@ -22,7 +22,6 @@ pub(super) struct StatusReader<C> {
     /// The latest copy, opened.
     copy: Vec<u8>,
     layout: Layout,
-    padding: Padding,
 }
 
 impl<C: Cipher> StatusReader<C> {
@@ -44,7 +43,6 @@ impl<C: Cipher> StatusReader<C> {
             chain: Chain::new(secret, &flow),
             copy: Vec::new(),
             layout: layout.clone(),
-            padding: policy.padding,
         })
     }
 
@@ -57,12 +55,8 @@ impl<C: Cipher> StatusReader<C> {
     }
 
     /// Seals a new copy, unless one is still on its way.
-    pub(super) fn seal(
-        &mut self,
-        device: &mut dyn Device,
-        has_work: bool,
-    ) -> Result<(), DeviceError> {
-        let wanted = self.pipeline.is_empty() && (has_work || self.padding.needs_cover());
+    pub(super) fn seal(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
+        let wanted = self.pipeline.is_empty();
         self.latest_sealed += u64::from(wanted);
         let input = SealInput {
             from: self.layout.status(),

@@ -196,6 +196,14 @@ impl Device for PacedDevice<'_> {
         self.device.unload(module)
     }
 
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        self.in_slot(self.slots.lengths.signal).wait(queue, fence)
+    }
+
+    fn elapsed(&mut self, from: Fence, to: Fence) -> Result<i64, DeviceError> {
+        self.in_slot(self.slots.lengths.poll).elapsed(from, to)
+    }
+
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {
         self.in_slot(self.slots.lengths.submit).move_page(step)
     }

@@ -118,12 +118,6 @@ impl Timetable {
         timetable
     }
 
-    /// For a mode without padding: every task but `Submit` once, each pipeline's steps in order.
-    pub(super) fn tasks(&self) -> Vec<Task> {
-        let tasks = self.all_series.iter().flat_map(|series| &series.tasks);
-        tasks.map(|&(_, task)| task).filter(|&task| task != Task::Submit).collect()
-    }
-
     /// When the next task is due.
     pub(super) fn due(&self) -> Duration {
         self.all_series[self.chosen].due()

@@ -76,7 +76,7 @@ impl<C: Cipher> Uploader<C> {
             capacity: flow.capacity,
             policy,
             reader,
-            bounce: BounceQueue::new(buffers, policy.padding),
+            bounce: BounceQueue::new(buffers),
             layout: layout.clone(),
             chain: Chain::new(secret, &flow),
             key_cell: buffers.key_cell,
@@ -91,10 +91,6 @@ impl<C: Cipher> Uploader<C> {
 
     pub(super) fn taken(&self) -> u64 {
         self.taken
-    }
-
-    pub(super) fn has_record(&mut self, rings: &mut dyn Rings) -> bool {
-        self.reader.peek(rings).is_some()
     }
 
     pub(super) fn install_key(&self) -> Builtin {
@@ -124,7 +120,7 @@ impl<C: Cipher> Uploader<C> {
         let record = self.next_record(rings, admit)?;
         let upload = record.unwrap_or(self.filler_upload());
         let has_content = upload.slot.is_some();
-        let enters = has_content || (self.policy.padding.needs_cover() && self.bounce.is_empty());
+        let enters = has_content || self.bounce.is_empty();
         if let Some(bounce) = self.bounce.next_free().filter(|_| enters) {
             let filler = &self.filler.bytes()[..upload.len];
             let empty = bounce.buffer;
@@ -135,13 +131,9 @@ impl<C: Cipher> Uploader<C> {
                 None => self.reader.fill(device, empty, filler),
             }
         }
-        if let Some(bounce) = self.bounce.start_first_step(enters.then_some(upload)) {
-            let len = upload.len;
-            let dma =
-                Dma { direction: Direction::Up, buffer: bounce.buffer, addr: bounce.addr, len };
-            device.dma(DMA_UP, dma)?;
-            device.signal(DMA_UP, bounce.fence)?;
-        }
+        let bounce = self.bounce.start_first_step(enters.then_some(upload));
+        device.dma(DMA_UP, Dma::new(Direction::Up, bounce.buffer, bounce.addr, upload.len))?;
+        device.signal(DMA_UP, bounce.fence)?;
         if record.is_some() {
             self.reader.pop(rings);
             self.taken += u64::from(has_content);
@@ -154,7 +146,7 @@ impl<C: Cipher> Uploader<C> {
 
     /// The second step: launches the kernel that puts the oldest record in its slot and tags it.
     pub(super) fn open(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
-        let Some((bounce, upload)) = self.bounce.start_second_step(device)? else { return Ok(()) };
+        let (bounce, upload) = self.bounce.start_second_step(device)?;
         let Upload { counter, slot, sealed: used, len, .. } =
             upload.unwrap_or(self.filler_upload());
         let layout = &self.layout;
@@ -194,7 +186,7 @@ impl<C: Cipher> Uploader<C> {
         if !self.has_key(header.gpu_counter)? {
             return Ok(None);
         }
-        let len = self.policy.padding.len(header.used as usize, self.capacity) + MAC_BYTES;
+        let len = self.capacity + MAC_BYTES;
         let copied = match header.gpu_counter {
             _ if self.is_from_peer => len,
             Some(_) => len.min(header.sealed as usize + MAC_BYTES),

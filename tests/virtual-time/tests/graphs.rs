@@ -131,7 +131,7 @@ fn replay(sim: &mut SimSession, stream: StreamId, cached_graph: CachedGraphId) -
 fn matches_reference(seed: u64, spoil: impl Fn(&mut Step)) -> bool {
     println!("seed {seed}");
     let config = SimConfig { seed, slowdown: 1 + (seed % 3).pow(4) as u32, ..SimConfig::default() };
-    let mut params = params(MODES[seed as usize % 4], 1, Length::Ladder);
+    let mut params = params(MODES[seed as usize % MODES.len()], 1, Length::Ladder);
     params.schedule.launches = 4 + (seed * 7 % 30) as u32;
     let mut sim = SimSession::with_gpu(params, &config);
     sim.load_probe();
@@ -191,7 +191,8 @@ fn the_shape_of_a_graph_does_not_show() {
                 replay(sim, stream, cached_graph);
                 sim.enqueue(stream, Op::Forget(cached_graph));
             });
-            assert_eq!(busy == idle, mode.pads_bus(), "{mode}, seed {seed}");
+            assert_eq!(busy.0 == idle.0, mode.pads_wire(), "{mode}, seed {seed}");
+            assert!(busy.1 == idle.1 || !mode.pads_bus(), "{mode}, seed {seed}");
         }
     }
 }

@@ -96,7 +96,7 @@ fn random_program(
 fn random_programs_match_their_result_on_one_gpu() {
     let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(20, |count| count.parse().unwrap());
     for seed in 0..seeds {
-        let mode = MODES[seed as usize % 4];
+        let mode = MODES[seed as usize % MODES.len()];
         let layout = LAYOUTS[seed as usize % 5];
         println!("seed {seed}, {mode}, {layout:?}");
         let config =
@@ -116,6 +116,7 @@ fn which_gpu_does_the_work_does_not_show() {
         (Mode::Encrypted, (1, 3)),
         (Mode::Encrypted, (2, 2)),
         (Mode::Managed, (1, 2)),
+        (Mode::Wire, (1, 2)),
         (Mode::Batched, (1, 2)),
     ] {
         let traces = |steps, place: fn(usize) -> usize| {
@@ -126,7 +127,9 @@ fn which_gpu_does_the_work_does_not_show() {
         };
         let idle = traces(0, |_| 0);
         for place in [|_| 0, |_| 1, |buffer| buffer] {
-            assert_eq!(traces(15, place) == idle, mode.pads_bus(), "{mode}, {layout:?}");
+            let busy = traces(15, place);
+            assert_eq!(busy.0 == idle.0, mode.pads_wire(), "{mode}, {layout:?}");
+            assert!(busy.1 == idle.1 || !mode.pads_bus(), "{mode}, {layout:?}");
         }
     }
 }

@@ -89,7 +89,11 @@ impl Device for Tap {
     }
 
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError> {
-        self.see(|_| Channel::Dma(dma.direction), dma.len, |device| device.dma(queue, dma))
+        self.see(
+            |_| Channel::Dma(dma.direction),
+            dma.host_bytes().len(),
+            |device| device.dma(queue, dma),
+        )
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
@@ -98,6 +102,14 @@ impl Device for Tap {
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
         self.see(|answer| Channel::Poll(*answer == Ok(true)), 0, |device| device.reached(fence))
+    }
+
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
+        self.see(|_| Channel::Signal, 0, |device| device.wait(queue, fence))
+    }
+
+    fn elapsed(&mut self, from: Fence, to: Fence) -> Result<i64, DeviceError> {
+        self.see(|_| Channel::Poll(true), 0, |device| device.elapsed(from, to))
     }
 
     fn move_page(&mut self, step: Option<PageMove>) -> Result<(), DeviceError> {

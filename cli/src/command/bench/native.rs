@@ -114,7 +114,7 @@ impl Runner for Native {
         for (index, part) in bytemuck::cast_slice::<T, u8>(values).chunks(BOUNCE_BYTES).enumerate()
         {
             let dma = buffer.dma(Direction::Up, index);
-            device.host_buffer(dma.buffer)[..dma.len].copy_from_slice(part);
+            device.host_buffer(dma.buffer)[dma.host_bytes()].copy_from_slice(part);
             self.wait(&mut **device)?;
             device.dma(QUEUE, dma)?;
         }
@@ -168,7 +168,7 @@ impl NativeBuffer {
         let start = index * BOUNCE_BYTES;
         let addr = self.addr().offset(start as u64);
         let len = BOUNCE_BYTES.min(self.bytes - start);
-        Dma { direction, buffer: HostBuffer(index as u32 % 2), addr, len }
+        Dma::new(direction, HostBuffer(index as u32 % 2), addr, len)
     }
 }
 

@@ -12,12 +12,14 @@ mod takeover;
 
 use std::collections::VecDeque;
 
-use self::replay::{Advance, Replay};
+pub(super) use self::replay::Advance;
+use self::replay::Replay;
 pub(super) use self::submission::Submission;
 use self::table::{Effect, QueueState, QueueTable, Stamp};
 use super::cached_graphs::CachedGraphs;
 use super::drain::{Hold, Launches};
 use super::layout::{COVER, Layout, STAMPS, Word};
+use super::peer_progress::PeerProgress;
 use super::staging::{CopyLaunch, Staging};
 use crate::codec::Outbox;
 use crate::credit::Credit;
@@ -25,7 +27,7 @@ use crate::device::Builtin;
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::QUEUES;
 use crate::message::{Command, Report};
-use crate::params::PeerChannel;
+use crate::params::SessionParams;
 use crate::program::GpuOp;
 use crate::record::QueueId;
 
@@ -46,12 +48,11 @@ pub(super) struct Queues {
     stamp_credit: Credit,
     /// The queue that was last given a submission.
     turn: QueueId,
-    /// For each peer channel, the commands that the GPU that far back is known to have completed.
-    peers: Vec<[u64; QUEUES]>,
+    params: SessionParams,
 }
 
 impl Queues {
-    pub(super) fn new(layout: &Layout) -> Self {
+    pub(super) fn new(params: &SessionParams, layout: &Layout) -> Self {
         Self {
             cached_graphs: CachedGraphs::default(),
             hold: Hold::Nothing,
@@ -61,34 +62,12 @@ impl Queues {
             free_stamps: (0..STAMPS).map(|index| Stamp { index, stale: 0 }).collect(),
             stamp_credit: Credit::new(1, (STAMPS - QUEUES) as u64),
             turn: QueueId::default(),
-            peers: vec![[0; QUEUES]; layout.peer_slots.len()],
+            params: params.clone(),
         }
     }
 
-    pub(super) fn enqueue(
-        &mut self,
-        queue: QueueId,
-        command: Command,
-        staging: &Staging,
-    ) -> Result<(), Failure> {
-        let is_sound = |op: &GpuOp| match op {
-            GpuOp::Copy { from, to } => from.same_shape(to) && from.span().and(to.span()).is_some(),
-            GpuOp::Fill { to, .. } => to.span().is_some(),
-            // Like a launch, these can at worst fault.
-            GpuOp::Patch(_) | GpuOp::Scan(_) | GpuOp::Snapshot(_) => true,
-            GpuOp::Launch(_) | GpuOp::Replay { .. } => true,
-        };
-        let well_formed = match &command {
-            Command::Gpu(_) | Command::Write(..) => command.work().all(is_sound),
-            Command::Upload(region) | Command::Download(region) => region.span().is_some(),
-            Command::Stamp | Command::Mark | Command::Wait(..) => true,
-            Command::WaitForPeer(peer_channel, ..) => peer_channel.index() < self.peers.len(),
-            Command::Send(peer_channel, slot, region)
-            | Command::Receive(peer_channel, slot, region) => {
-                region.span().is_some() && staging.can_copy_to_peer(*peer_channel, *slot, region)
-            }
-        };
-        ensure(well_formed, Violation::MalformedCommand)?;
+    pub(super) fn enqueue(&mut self, queue: QueueId, command: Command) -> Result<(), Failure> {
+        ensure(command.is_well_formed(&self.params), Violation::MalformedCommand)?;
         ensure(self.credit.take(queue, command.cost()), Violation::CommandsBeyondCredit)?;
         self.table[queue].held.push_back(command);
         Ok(())
@@ -100,6 +79,7 @@ impl Queues {
         batch: &mut VecDeque<Submission>,
         size: usize,
         staging: &mut Staging,
+        peers: &PeerProgress,
     ) -> Result<(), Failure> {
         for _ in 0..size.saturating_mul(STEPS_PER_SUBMISSION) {
             let mut moved = false;
@@ -112,7 +92,7 @@ impl Queues {
                 let others = QueueId::all()
                     .filter(|&other| (lends || other != queue) && self.table.is_unmarked(other))
                     .count();
-                if batch.len() + others + 2 <= size && self.step(queue, batch, staging)? {
+                if batch.len() + others + 2 <= size && self.step(queue, batch, staging, peers)? {
                     moved = true;
                     self.turn = queue;
                 }
@@ -167,15 +147,6 @@ impl Queues {
         self.table.states.each_ref().map(|queue| queue.finished)
     }
 
-    /// Notes how many commands each queue of another GPU has completed.
-    pub(super) fn set_peer_progress(
-        &mut self,
-        peer_channel: PeerChannel,
-        completed: [u64; QUEUES],
-    ) {
-        self.peers[peer_channel.index()] = completed;
-    }
-
     pub(super) fn completed(&self) -> [u64; QUEUES] {
         self.table.states.each_ref().map(|queue| queue.completed)
     }
@@ -185,25 +156,19 @@ impl Queues {
         self.table.states.iter().all(QueueState::has_drained)
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.table.states.iter().all(|queue| queue.held.is_empty() && queue.effects.is_empty())
-    }
-
     /// Takes a queue one launch further, or past one wait. Says whether it could.
     fn step(
         &mut self,
         id: QueueId,
         batch: &mut VecDeque<Submission>,
         staging: &mut Staging,
+        peers: &PeerProgress,
     ) -> Result<bool, Failure> {
         let queue = &self.table[id];
         let on = self.table.driver_queue(id);
         let can_go =
             |command: &&Command| matches!(command, Command::Wait(..)) || self.table.has_room(id);
-        let is_free = |command: &&Command| match command {
-            Command::Gpu(GpuOp::Launch(_) | GpuOp::Replay { .. }) => self.hold == Hold::Nothing,
-            _ => self.hold != Hold::Everything,
-        };
+        let is_free = |command: &&Command| self.hold.allows(command);
         let Some(command) = queue.held.front().filter(can_go).filter(is_free) else {
             return Ok(false);
         };
@@ -229,7 +194,7 @@ impl Queues {
                 self.replays[id.index()].take_if(|_| over);
                 return Ok(self.table[id].pass_if(over, cost) || outcome == Advance::Moved);
             }
-            Command::Gpu(ref op) => Submission::of(on, op.clone(), &self.table.layout),
+            Command::Gpu(ref op) => Submission::of(on, op.clone(), self.table.layout.scratch(on)),
             Command::Write(cached_graph, ref part) => {
                 self.cached_graphs.write(cached_graph, part.clone())?;
                 // It counts as a submission, which bounds the work of planning a batch.
@@ -257,7 +222,7 @@ impl Queues {
                 return Ok(self.table[id].pass_if(over, cost));
             }
             Command::WaitForPeer(peer_channel, other, count) => {
-                let over = count <= self.peers[peer_channel.index()][other.index()];
+                let over = peers.has_completed(peer_channel, other, count);
                 return Ok(self.table[id].pass_if(over, cost));
             }
         };

@@ -36,10 +36,10 @@ struct StrandProgress {
 
 /// What came of trying to take a step.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Advance {
+pub(in crate::worker) enum Advance {
     Moved,
     Blocked,
-    /// All steps have been taken, and the strands on lent queues have finished.
+    /// All steps have been taken, and what follows in the queue will run after them.
     Over,
 }
 
@@ -116,7 +116,8 @@ impl Replay {
             // It counts as a submission, which bounds the work of planning a batch.
             Step::Skip => batch.push_back(Submission::Builtin(COVER, Builtin::NoOp)),
             Step::Work(op, _) => {
-                if let Some(work) = Submission::of(table.driver_queue(queue), op, &table.layout) {
+                let on = table.driver_queue(queue);
+                if let Some(work) = Submission::of(on, op, table.layout.scratch(on)) {
                     table.submit(queue, work, batch);
                     self.strands[strand].latest = table[queue].launches;
                 }

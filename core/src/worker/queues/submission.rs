@@ -1,8 +1,7 @@
 //! What a batch is made of.
 
-use crate::device::{Builtin, Launch, Queue};
+use crate::device::{Builtin, DeviceAddr, Launch, Queue};
 use crate::program::GpuOp;
-use crate::worker::layout::Layout;
 
 /// One launch of a batch.
 pub(in crate::worker) enum Submission {
@@ -12,15 +11,13 @@ pub(in crate::worker) enum Submission {
 
 impl Submission {
     /// The launch that does an operation. A replay has none, since it takes many.
-    pub(super) fn of(queue: Queue, op: GpuOp, layout: &Layout) -> Option<Self> {
+    pub(in crate::worker) fn of(queue: Queue, op: GpuOp, scratch: DeviceAddr) -> Option<Self> {
         Some(match op {
             GpuOp::Launch(launch) => Self::Launch(queue, launch),
             GpuOp::Copy { from, to } => Self::Builtin(queue, Builtin::Copy { from, to }),
             GpuOp::Fill { to, pattern } => Self::Builtin(queue, Builtin::Fill { to, pattern }),
             GpuOp::Patch(patches) => Self::Builtin(queue, Builtin::Patch(patches)),
-            GpuOp::Scan(scan) => {
-                Self::Builtin(queue, Builtin::Scan { scan, scratch: layout.scratch(queue) })
-            }
+            GpuOp::Scan(scan) => Self::Builtin(queue, Builtin::Scan { scan, scratch }),
             GpuOp::Snapshot(list) => Self::Builtin(queue, Builtin::Snapshot(list)),
             GpuOp::Replay { .. } => return None,
         })

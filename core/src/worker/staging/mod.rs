@@ -190,16 +190,6 @@ impl Staging {
         })
     }
 
-    /// Whether a peer channel has a slot of this number that holds a region.
-    pub(super) fn can_copy_to_peer(
-        &self,
-        peer_channel: PeerChannel,
-        slot: u32,
-        region: &Region,
-    ) -> bool {
-        self.peers.get(peer_channel.index()).is_some_and(|peer| peer.can_copy_to_peer(slot, region))
-    }
-
     /// The copy-out of a send to another GPU. It will be the queue's launch number `launch`.
     pub(super) fn send(
         &mut self,
@@ -292,14 +282,6 @@ impl Staging {
             }
         }
         self.peers.iter_mut().map(|peer| peer.observe(queue, tag_of)).fold(latest, u64::max)
-    }
-
-    pub(super) fn has_data_down(&self) -> bool {
-        self.downloads
-            .iter()
-            .flat_map(|downloads| downloads.slots.front())
-            .any(|filling| filling.sealed < filling.filled)
-            || self.peers.iter().any(PeerSlots::has_data_down)
     }
 
     /// The next queue whose oldest slot down is wanted.

@@ -17,7 +17,6 @@ pub(super) struct PeerSlots {
     /// The slots of each direction, by number.
     up: Vec<Slot>,
     down: Vec<Slot>,
-    capacity: u64,
     incoming: BTreeMap<u32, Incoming>,
     /// In the order of their copy-outs.
     outgoing: VecDeque<Outgoing>,
@@ -42,14 +41,9 @@ impl PeerSlots {
         Self {
             up: slots.up.slots().collect(),
             down: slots.down.slots().collect(),
-            capacity: slots.up.capacity,
             incoming: BTreeMap::new(),
             outgoing: VecDeque::new(),
         }
-    }
-
-    pub(super) fn can_copy_to_peer(&self, number: u32, region: &Region) -> bool {
-        (number as usize) < self.up.len() && region.bytes() <= self.capacity
     }
 
     /// The copy-out that fills a slot, unless what the slot held has yet to leave.
@@ -113,9 +107,5 @@ impl PeerSlots {
             }
         }
         latest
-    }
-
-    pub(super) fn has_data_down(&self) -> bool {
-        !self.outgoing.is_empty()
     }
 }

@@ -125,8 +125,9 @@ fn a_restart_comes_through_a_cut_at_any_moment() {
         let cut = ms(40) + ms(after) / 2..ms(60) + ms(after) / 2 + ms(after % 7);
         let mut sim = SimSession::new(params.clone());
         sim.load_probe();
-        sim.flood(60);
+        sim.flood(if mode.pads_wire() { 60 } else { 300 });
         sim.run_to(ms(42));
+        assert!(!sim.process.order.whole_frontier().is_empty(), "the flood is over in {mode}");
         // Data up is lost in every case, and is repeated after the client has moved on.
         sim.links[0].up[0].network.stall = ms(42)..cut.start.max(ms(42)) + ms(1);
         sim.nodes[0].worker = None;

@@ -65,7 +65,7 @@ fn an_idle_session_sends_its_whole_schedule() {
 
 #[test]
 fn a_fault_a_dead_worker_and_a_killed_program_leave_the_wire_alone() {
-    for mode in [Mode::Managed, Mode::Encrypted] {
+    for mode in MODES.into_iter().filter(|mode| mode.pads_wire()) {
         let idle = session(mode, 2, |_| {});
         let busy_until = |time, then: fn(&mut SimSession)| {
             session(mode, 2, |sim| {
@@ -95,7 +95,8 @@ fn a_fault_a_dead_worker_and_a_killed_program_leave_the_wire_alone() {
         let refused = busy_until(ms(80), |sim| sim.nodes[0].bus.refuses_launches = true);
         assert!(matches!(refused.process.failure, Some(Failure::Launch(_))));
         for sim in [killed, stopped, refused] {
-            assert!(sim.wire_trace() == idle.wire_trace() && sim.bus_trace() == idle.bus_trace());
+            assert!(sim.wire_trace() == idle.wire_trace(), "{mode}");
+            assert_eq!(sim.bus_trace() == idle.bus_trace(), mode.pads_bus(), "{mode}");
         }
     }
 }

@@ -25,7 +25,7 @@ const SMALL: Scale =
 const SEEDS: Range<u64> = 0..2000;
 const MOST_FAILURES: usize = 5;
 /// Modes, transports, faults, outcomes and the rest: each row of the tally.
-const ROWS: usize = 4 + 3 + 23 + 7 + 9;
+const ROWS: usize = MODES.len() + 3 + 23 + 7 + 9;
 
 fn scenario(strategy: &impl Strategy<Value = Scenario>, seed: u64) -> Scenario {
     let rng = TestRng::from_seed(RngAlgorithm::XorShift, &noise(seed, 16));

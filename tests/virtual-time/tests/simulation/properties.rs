@@ -104,11 +104,12 @@ fn assert_alike((first, second): (Scenario, Scenario), flaw: Option<Flaw>) {
         Kind::StalledWire => Some(Fault { kind: Kind::PlannedStall, ..fault }),
         kind => kind.is_planned().then_some(fault),
     };
+    let pads_bus = first.setting.params.mode.pads_bus();
     let network: Vec<_> = first.faults.iter().filter_map(planned).collect();
     let [first, second] =
         [first.clone(), Scenario { setting: first.setting, ..second }].map(|mut scenario| {
-            // A worker that is kept from running does show, whatever the program is.
-            let shows = |fault: &Fault| matches!(fault.kind, Kind::StalledWorker);
+            // A worker that is kept from running does show on the bus, whatever the program is.
+            let shows = |fault: &Fault| pads_bus && matches!(fault.kind, Kind::StalledWorker);
             scenario.faults.retain(|fault| !shows(fault) && planned(fault).is_none());
             scenario.faults.extend(&network);
             scenario.setting.gpu_seed ^= scenario.program.steps.len() as u64;
@@ -127,13 +128,17 @@ fn assert_alike((first, second): (Scenario, Scenario), flaw: Option<Flaw>) {
         (wires, calls)
     });
     assert!(first.0 == second.0, "the wires differ");
-    assert!(first.1 == second.1, "the buses differ");
+    assert!(!pads_bus || first.1 == second.1, "the buses differ");
 }
 
 #[test]
 fn any_two_programs_give_identical_traces_under_one_schedule() {
     let pairs = |modes| (delayed(modes), delayed(modes));
     holds(pairs(&PADDED), |pair| {
+        assert_alike(pair, None);
+        0
+    });
+    holds(pairs(&[Mode::Wire]), |pair| {
         assert_alike(pair, None);
         0
     });
@@ -147,7 +152,7 @@ fn without_no_ops(kernel: Builtin) -> Option<Builtin> {
 
 #[test]
 fn no_tag_repeats_and_no_slot_is_overwritten_unread() {
-    let reuses = holds(delayed(&MODES), |case| count(&run(&case, None), |monitor| monitor.reuses));
+    let reuses = holds(delayed(&PADDED), |case| count(&run(&case, None), |monitor| monitor.reuses));
     assert!(reuses > 500, "slots were reused only {reuses} times");
     flaw_fails("a tag was repeated", |mut kernel| {
         if let Builtin::CopyOut { tag, .. } = &mut kernel {

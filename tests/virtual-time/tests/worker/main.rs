@@ -2,6 +2,7 @@
 
 mod backlog;
 mod cover;
+mod direct;
 mod pacing;
 mod page_moves;
 
