@@ -32,9 +32,12 @@ const CAPACITY_TIME: f64 = 20.0;
 /// The epochs that a higher rate must pass.
 const PROBE_EPOCHS: u32 = 4;
 const SOUNDING_EPOCHS: u32 = 6;
-/// The wait after a probe has failed doubles from the first of these. Its limit is the second just
-/// after the capacity has fallen, and grows to the third.
-const FIRST_WAIT: f64 = 1.0;
+/// So many with no queue show that no rival was filling the link.
+const CALM_EPOCHS: u32 = 30;
+/// Within this round trip, a rival soon recovers from a loss.
+const NEAR: f64 = 0.03;
+/// The wait after a probe has failed doubles from a quarter of its limit. That is the first of these just
+/// after the capacity has fallen, and grows to the second. Each probe sets back a flow that is starting.
 const WAIT_AFTER_FALL: f64 = 4.0;
 const LONGEST_WAIT: f64 = 32.0;
 /// With no sample for this long the rate halves (RFC 8084), and again after each half of it.
@@ -89,6 +92,8 @@ pub struct Controller {
     next_try: f64,
     /// The probes in a row that have passed.
     passed: u32,
+    /// The steady epochs that have had no queue, since the link was last shared.
+    calm: u32,
     /// Until when a rival is believed in.
     rival_until: f64,
     polled: f64,
@@ -144,6 +149,7 @@ impl Controller {
             wait: 0.0,
             next_try: now,
             passed: 0,
+            calm: 0,
             rival_until: now,
             polled: now,
             silence: 0.0,
@@ -236,6 +242,7 @@ impl Controller {
                 self.back_off(now)
             }
             Phase::Steady => {
+                self.calm = self.calm.saturating_add(self.path.is_calm().into());
                 let delivered = self.path.delivered(4).min(sending);
                 if self.age >= PROBE_EPOCHS && delivered > 0.95 * self.capacity {
                     self.note_capacity(delivered.max(self.capacity), now);
@@ -333,7 +340,7 @@ impl Controller {
                 self.path.accept_delay();
             }
             let longest = ((now - self.fell) / 10.0).clamp(WAIT_AFTER_FALL, LONGEST_WAIT);
-            self.wait = (2.0 * self.wait).clamp(FIRST_WAIT, longest);
+            self.wait = (2.0 * self.wait).clamp(longest / 4.0, longest);
             self.next_try = now + self.wait;
             self.enter(Phase::Steady, then, now);
         }
@@ -341,18 +348,29 @@ impl Controller {
 
     fn start_sharing(&mut self, now: f64) {
         self.rival_until = now + SHARING_TIME;
-        self.wait = WAIT_AFTER_FALL;
+        // A sounding sets a distant rival back for seconds. One that has only just started hides little.
+        let is_new = self.calm >= CALM_EPOCHS && self.path.round_trip() > NEAR;
+        self.wait = if is_new { 2.0 * LONGEST_WAIT } else { WAIT_AFTER_FALL };
+        self.calm = 0;
         self.next_try = now + self.wait;
         self.enter(Phase::Sharing, self.share_of(self.capacity), now);
     }
 
     fn sound(&mut self, epoch: Epoch, now: f64) {
-        if self.age < SOUNDING_EPOCHS {
+        let hidden = if self.age >= SOUNDING_EPOCHS {
+            // Over a long round trip the rival has not yet given way, and still has its part.
+            if epoch.round_trip > 0.2 { 1.3 } else { 1.0 }
+        } else if self.path.round_trip() > NEAR
+            && epoch.lost > 0.1 * epoch.packets
+            && !epoch.stalled
+        {
+            // The link is full, and each further round trip would cost the rival three tenths.
+            1.15
+        } else {
             return;
-        }
-        // Over a long round trip the rival has not yet given way, and still has its part.
-        let hidden = if epoch.round_trip > 0.2 { 1.3 } else { 1.0 };
-        let delivered = (hidden * self.path.delivered(3)).min(self.rate.0 as f64);
+        };
+        let epochs = self.age.min(3) as usize;
+        let delivered = (hidden * self.path.delivered(epochs)).min(self.rate.0 as f64);
         let has_grown = delivered > 1.2 * self.capacity;
         // It never finds all of the capacity, so a little less than before is no news.
         self.capacity = self.capacity.clamp(delivered, 1.4 * delivered);

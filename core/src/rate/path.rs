@@ -30,6 +30,7 @@ pub(super) struct Path {
     /// The delays with no queue.
     base_delay: f64,
     base_round_trip: f64,
+    first_round_trip: Option<f64>,
     /// How much an epoch's least delay varies by chance.
     noise: f64,
     /// The share of packets that is lost with no queue.
@@ -58,6 +59,7 @@ impl Path {
             recent: ArrayVec::new(),
             base_delay: f64::INFINITY,
             base_round_trip: f64::INFINITY,
+            first_round_trip: None,
             noise: 0.001,
             usual_loss: 0.0,
             epochs: 0,
@@ -79,6 +81,7 @@ impl Path {
         }
         self.base_delay = (self.base_delay + DRIFT * epoch.arriving).min(epoch.delay);
         self.base_round_trip = self.base_round_trip.min(epoch.round_trip);
+        self.first_round_trip.get_or_insert(epoch.round_trip);
         // One way alone is misled by the peer's clock, and the round trip by a queue on the way back.
         let queue = (epoch.delay - self.base_delay).min(epoch.round_trip - self.base_round_trip);
 
@@ -125,6 +128,17 @@ impl Path {
     /// How long the last epoch's packets waited in queues, at least.
     pub(super) fn queue(&self) -> f64 {
         self.recent.last().map_or(0.0, |&(_, queue)| queue)
+    }
+
+    /// With no queue.
+    pub(super) fn round_trip(&self) -> f64 {
+        self.base_round_trip
+    }
+
+    /// Whether there is no queue now, and none was taken for the route at the start.
+    pub(super) fn is_calm(&self) -> bool {
+        let at_start = self.first_round_trip.map_or(0.0, |first| first - self.base_round_trip);
+        self.queue().max(at_start) <= self.short_queue()
     }
 
     /// The least queue that can be told from noise.

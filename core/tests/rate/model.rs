@@ -36,6 +36,8 @@ pub struct Link {
     /// The time between acknowledgements.
     pub ack_gap: f64,
     pub has_cubic: bool,
+    /// The time between the bursts in which CUBIC gets its acknowledgements, and so sends.
+    pub cubic_bursts: f64,
     pub cap: Option<Rate>,
 }
 
@@ -86,6 +88,7 @@ impl Link {
             drift: 0.0,
             ack_gap: 0.0,
             has_cubic: false,
+            cubic_bursts: 1e-9,
             cap: None,
         }
     }
@@ -162,7 +165,8 @@ pub fn run(seed: u64, time: f64, streams: &[Stream], mut link: impl FnMut(f64) -
                 ends[flow].carry(packet, left + link.there + link.jitter * random.signed(), &link);
             } else if let Some(cubic) = &mut cubic {
                 moment.cubic += megabits;
-                cubic.acknowledge(left + link.there + link.back, packet.number, packet.sent);
+                let at = ((left + link.there + link.back) / link.cubic_bursts).ceil();
+                cubic.acknowledge(at * link.cubic_bursts, packet.number, packet.sent);
             }
         }
         moment.rate = moment.rate.min(ends[0].controller.link_rate().0 as f64 / 1e6);

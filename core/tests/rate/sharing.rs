@@ -98,3 +98,19 @@ fn two_streams_share() {
         }
     }
 }
+
+#[test]
+fn a_distant_cubic_that_starts_later_has_a_third_within_its_first_minute() {
+    for capacity in [15.0, 50.0, 110.0] {
+        for (round_trip, buffer) in [(0.1, 0.005), (0.1, 0.02), (0.15, 0.05)] {
+            let link = Link { cubic_bursts: 0.002, ..Link::new(capacity, round_trip, buffer) };
+            let history = run(seed(), 61.0, &[Stream::measuring(capacity)], |now| Link {
+                has_cubic: now >= 1.0,
+                ..link
+            });
+            let cubic = history.mean(1.0..61.0, |it| it.cubic) / capacity;
+            println!("{cubic:.2} of {capacity} Mb/s, {round_trip} s, buffer {buffer} s");
+            assert!(cubic > 1.0 / 3.0);
+        }
+    }
+}
