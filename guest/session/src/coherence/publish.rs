@@ -9,7 +9,7 @@ use evenbeat_core::device::{DeviceAddr, Extent, Patch, differing_bytes};
 
 use super::mirror::{LINE, Mirror, Mirrors};
 use super::patches::flags_last;
-use super::state::{Coherence, SyncState};
+use super::state::{Coherence, OrderingGap, SyncState};
 use crate::error::Error;
 use crate::host::Exclusion;
 use crate::os::address_space::{page_bytes, pointer};
@@ -45,7 +45,9 @@ impl Coherence {
         let written = write(&runs, exclusion);
         runs.iter().for_each(|run| tracker.note(run.mirror.addr(), run.pages));
         drop(tracker);
-        written.map_err(|Conflict(word)| self.fail_for_conflict(word))?;
+        if !written.map_err(|Conflict(word)| self.fail_for_conflict(word))? {
+            self.warn(OrderingGap::WokenThread);
+        }
         for patch in &patches {
             let mirror = sync.mirrors.of_mut(patch).ok_or(Error::NoBuffer)?;
             let offset = mirror.offset_of(patch) as usize;
@@ -55,7 +57,8 @@ impl Coherence {
     }
 }
 
-fn write(runs: &[Run<'_>], mut exclusion: Option<Exclusion>) -> Result<(), Conflict> {
+/// Says whether every other thread was kept out.
+fn write(runs: &[Run<'_>], mut exclusion: Option<Exclusion>) -> Result<bool, Conflict> {
     let memory = exclusion.as_ref().and_then(Exclusion::memory);
     let (closed, open): (Vec<_>, Vec<_>) = runs.iter().partition(|run| {
         exclusion
@@ -72,14 +75,17 @@ fn write(runs: &[Run<'_>], mut exclusion: Option<Exclusion>) -> Result<(), Confl
         .filter(|run| run.mirror.block.is_own() || address_space::is_readable(run.pages));
     let mut lines: Vec<_> = mapped.map(|run| (run.mirror, flags_last(run.patches))).collect();
     lines.sort_by_key(|(_, patches)| std::cmp::Reverse(patches.len()));
-    if !lines.is_empty() {
-        exclusion.iter_mut().for_each(Exclusion::pause);
-    }
-    for (mirror, patches) in lines {
-        // SAFETY: the pages are there, and a kernel may write these bytes of the block.
-        patches.into_iter().try_for_each(|patch| unsafe { store(mirror, patch) })?;
-    }
-    Ok(())
+    let store_all = || {
+        lines.iter().try_for_each(|(mirror, patches)| {
+            // SAFETY: the pages are there, and a kernel may write these bytes of the block.
+            patches.iter().try_for_each(|patch| unsafe { store(mirror, patch) })
+        })
+    };
+    let (stored, has_woken) = match exclusion.as_mut().filter(|_| !lines.is_empty()) {
+        Some(exclusion) => exclusion.paused(store_all),
+        None => (store_all(), false),
+    };
+    stored.map(|()| !has_woken)
 }
 
 /// Cuts a normalized list where the mirror changes, where a page can be closed and the next cannot,

@@ -31,7 +31,7 @@ pub(crate) struct Coherence {
     /// Whether any block has been shared. Until then, no call needs to take a lock here.
     pub(super) used: AtomicBool,
     /// Whether the user has been told of each way in which the order of writes may not hold.
-    pub(super) warned: [AtomicBool; 2],
+    pub(super) warned: [AtomicBool; 3],
     /// Taken before the channel's state. It is held through each round trip of a pull.
     pub(super) sync: Mutex<SyncState>,
     /// Taken before `sync`.
@@ -77,6 +77,7 @@ pub(super) struct SyncState {
 pub(super) enum OrderingGap {
     UnstableKernel,
     LargeChange,
+    WokenThread,
 }
 
 /// Changes that the GPU's shadows have, and that the host has yet to be shown.
@@ -179,6 +180,11 @@ impl Coherence {
                 OrderingGap::LargeChange => {
                     "warning: more host memory changed while a kernel ran than can reach it at once. \
                      If it polls a flag in the midst of those bytes, it may see that before the rest"
+                }
+                OrderingGap::WokenThread => {
+                    "warning: a thread woke while a kernel's writes were put in host memory that could \
+                     not be protected. If it polls a flag in the midst of those bytes, it may have seen \
+                     that before the rest. Register whole pages of private memory"
                 }
             });
         }

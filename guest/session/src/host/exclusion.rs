@@ -101,6 +101,18 @@ impl Exclusion {
         false
     }
 
+    /// Does some work with the running threads paused. Says whether any other thread woke meanwhile,
+    /// and so may have seen a part of it.
+    pub(crate) fn paused<T>(&mut self, work: impl FnOnce() -> T) -> (T, bool) {
+        let sleepers = |this: &Self| -> Vec<_> {
+            this.others.iter().filter(|it| !it.is_running).map(Thread::turns).collect()
+        };
+        let before = sleepers(self);
+        self.pause();
+        let outcome = work();
+        (outcome, sleepers(self) != before)
+    }
+
     /// Pauses the threads that are running, unless the program has its own use for the signal.
     pub(crate) fn pause(&mut self) {
         let ours = on_pause as *const () as libc::sighandler_t;
@@ -217,4 +229,31 @@ fn action(signal: i32, new: Option<&libc::sigaction>) -> libc::sigaction {
 unsafe fn protect(pages: Extent, access: i32) -> bool {
     // SAFETY: the caller answers for whoever uses the pages.
     unsafe { libc::mprotect(pointer(pages.addr).cast(), pages.len as usize, access) == 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use super::*;
+
+    #[test]
+    fn a_sleeper_that_wakes_during_a_pause_is_noticed() {
+        let (ask, asked) = channel();
+        let (answer, answered) = channel();
+        thread::spawn(move || {
+            // SAFETY: the call takes nothing.
+            while answer.send(unsafe { libc::gettid() }).is_ok() && asked.recv().is_ok() {}
+        });
+        let id = answered.recv().unwrap();
+        for wakes in [false, true] {
+            let asleep = || threads::others().into_iter().find(|it| it.id == id && !it.is_running);
+            let sleeper = std::iter::repeat_with(asleep).flatten().next().unwrap();
+            thread::sleep(Duration::from_millis(50));
+            hold();
+            let mut exclusion = Exclusion { others: vec![sleeper], closed: Vec::new() };
+            let wake = || wakes.then(|| (ask.send(()), answered.recv()));
+            assert_eq!(exclusion.paused(wake).1, wakes);
+        }
+    }
 }

@@ -20,6 +20,11 @@ impl Thread {
     pub(super) fn blocks(&self, signal: i32) -> bool {
         self.blocked >> (signal - 1) & 1 == 1
     }
+
+    /// Its time on a core and its turns there, which change whenever it is given one.
+    pub(super) fn turns(&self) -> Option<Vec<u8>> {
+        fs::read(format!("/proc/self/task/{}/schedstat", self.id)).ok()
+    }
 }
 
 /// Those that run the program's code, but for the caller. Empty if `/proc` is not there.
