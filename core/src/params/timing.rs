@@ -100,7 +100,10 @@ impl SessionParams {
     fn stage_budget(&self, Lane { interval, record, .. }: Lane, period: Duration) -> Duration {
         let is_low_latency = interval.max(self.schedule.commands.interval) <= SHORT_INTERVAL;
         let slack = if is_low_latency { LOW_LATENCY_SLACK.max(interval / 10) } else { SLACK };
-        (slack + Duration::from_nanos(u64::from(record) / 4)).min(period / 4)
+        let budget = (slack + Duration::from_nanos(u64::from(record) / 4)).min(period / 4);
+        // A speculative download must reach the host before the next is sealed, on whichever connection.
+        let is_in_step = self.schedule.is_in_step() && interval == self.schedule.commands.interval;
+        if is_in_step { budget.min(interval * 3 / 10) } else { budget }
     }
 
     /// How far a flow's periods are shifted. On a low-latency schedule, reports and the data that goes

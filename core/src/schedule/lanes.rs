@@ -17,9 +17,10 @@ const LAUNCHES: RangeInclusive<u32> = 4..=512;
 const CONNECTIONS: RangeInclusive<u8> = 1..=DATA_CONNECTIONS;
 /// A lane with an interval this short or shorter is a low-latency lane.
 pub(crate) const SHORT_INTERVAL: Duration = Duration::from_micros(400);
-/// The largest record of data that is [in step](Schedule::is_in_step) with the reports. A larger one
-/// takes so long to seal that it would hold the next report up.
+/// The largest record of data that is [in step](Schedule::is_in_step) with the reports: so many bytes, or
+/// so many for each nanosecond of a low-latency interval. Sealing a larger one would hold the next report up.
 const LARGEST_IN_STEP: u32 = 64 << 10;
+const IN_STEP_BYTES_PER_NANO: u32 = 2;
 /// What the format of schedule files adds to each record, in working out a rate.
 const RECORD_ALLOWANCE: u64 = 64;
 const LONGEST_OPENING: Duration = Duration::from_secs(600);
@@ -121,11 +122,13 @@ impl Schedule {
         }
     }
 
-    /// Whether each report has a small record of data down in the same tick. A short download can then
+    /// Whether each report has a record of data down in the same tick. A short download can then
     /// leave together with the report that it is complete.
     pub fn is_in_step(&self) -> bool {
-        self.down.interval == self.commands.interval
-            && (self.commands.record..=LARGEST_IN_STEP).contains(&self.down.record)
+        let Lane { interval, record, .. } = self.commands;
+        let nanos = if interval <= SHORT_INTERVAL { interval.subsec_nanos() } else { 0 };
+        let largest = LARGEST_IN_STEP.max(nanos * IN_STEP_BYTES_PER_NANO);
+        self.down.interval == interval && (record..=largest).contains(&self.down.record)
     }
 
     /// How long a thread on the client's machine may stay awake while it waits for the GPU. It is

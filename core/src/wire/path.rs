@@ -164,6 +164,10 @@ impl Path {
         let ceiling = Rate(whole.0 / u64::from(paths)).max(Rate::LEAST);
         // Ticks keep in step with the first channel, so that a record seldom waits for one.
         let TickSchedule { first, period } = channels[0].1.handovers();
+        // A short read may leave on any channel, so then every path has a tick for each report.
+        let schedule = &params.schedule;
+        let is_in_step = params.mode.pads_bus() && schedule.is_in_step();
+        let period = if is_in_step { period.min(schedule.commands.interval) } else { period };
         let period = period / period.as_nanos().div_ceil(LONGEST_TICK.as_nanos()) as u32;
         // Uploads may have to come from main memory, so only a path down stays quick on a longer tick.
         let cadence =

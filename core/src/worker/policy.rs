@@ -17,6 +17,8 @@ const INSTRUCTIONS_PER_SUBMISSION: usize = 4;
 const ARGUMENT_BYTES_PER_INSTRUCTION: usize = 1 << 10;
 /// Copying a smaller record takes less time than waking a thread to do it.
 const COPY_THREAD_BYTES: usize = 128 << 10;
+/// Nor has the worker time to copy more than this for each microsecond of a flow's period.
+const COPIED_BYTES_PER_MICRO: u128 = 200;
 
 /// How the worker behaves in one session.
 #[derive(Clone, Copy)]
@@ -75,7 +77,8 @@ impl ReadLimit {
 /// large records of the client's data have one, and only where the worker has a timetable to keep.
 pub fn has_copy_thread(params: &SessionParams, flow: &Flow) -> bool {
     let is_client_data = matches!(flow.connection, Connection::Data(_));
-    is_client_data && params.mode.pads_bus() && flow.capacity >= COPY_THREAD_BYTES
+    let is_dense = flow.capacity as u128 > flow.period().as_micros() * COPIED_BYTES_PER_MICRO;
+    is_client_data && params.mode.pads_bus() && (flow.capacity >= COPY_THREAD_BYTES || is_dense)
 }
 
 /// Whether the worker makes new filler for a flow in each tick, so that it looks like ciphertext.

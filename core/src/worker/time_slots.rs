@@ -268,6 +268,21 @@ mod tests {
     }
 
     #[test]
+    fn so_does_every_derived_schedule() {
+        use crate::rate::{Rate, Rates};
+        use crate::schedule::{Schedule, Tempo};
+        for megabits in (100..20_000).step_by(100) {
+            let rates = Rates::both(Rate::megabits(megabits));
+            for tempo in [Tempo::Quick, Tempo::Slow] {
+                let schedule = Schedule::derive(rates, tempo);
+                let params = SessionParams { schedule, ..SessionParams::default() };
+                let load = TimeSlots::new(&params).lengths.load(&params);
+                assert!(load < 0.95, "{load} at {megabits} Mb/s, {tempo:?}");
+            }
+        }
+    }
+
+    #[test]
     fn calls_wait_for_the_slots_before_them_but_never_beyond_half_a_stage_budget() {
         let schedule = crate::schedule::Schedule::preset("wan").unwrap();
         let mut slots = TimeSlots::new(&SessionParams { schedule, ..SessionParams::default() });

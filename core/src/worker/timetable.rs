@@ -94,7 +94,8 @@ impl Timetable {
             if schedule.is_in_step() && up.ticks(0).period == down.ticks(0).period {
                 // Opening a record would slow the seals down, so it is put off until they are over.
                 let opens = ticks.first + up.stage_budget() * (arrives + 1);
-                let sealed = reports.ticks(1);
+                let first = reports.ticks(0).first + down.stage_budget();
+                let sealed = TickSchedule { first, ..reports.ticks(0) };
                 ticks.first += sealed.tick(sealed.index_from(opens)) - opens;
             }
             add(ticks, steps(up, &[Task::DmaUp(i), Task::OpenUp(i)], arrives));

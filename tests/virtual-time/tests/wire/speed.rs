@@ -8,7 +8,7 @@ use evenbeat_core::limits::PIECE_BYTES;
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::program::{Op, Point, Question, Request, StreamId};
 use evenbeat_core::rate::{Rate, Rates};
-use evenbeat_core::schedule::{DEFAULT_CEILING, Schedule, Tempo};
+use evenbeat_core::schedule::{DEFAULT_CEILING, LOCAL_CEILING, Schedule, Tempo};
 use evenbeat_core::wire::Transport;
 use evenbeat_sim_session::bare::{self, BareLink};
 use evenbeat_sim_session::process::noise;
@@ -129,6 +129,25 @@ fn with_nothing_lost_a_wait_costs_at_most_the_round_trip_and_a_millisecond() {
         println!("beyond {round_trip:?}, a sync and a read take at most {longest:?}");
         assert!(longest.iter().all(|&time| time <= ms(1)));
     }
+}
+
+#[test]
+fn at_the_local_rate_a_read_takes_at_most_four_ticks() {
+    let rates = Rates::both(LOCAL_CEILING);
+    let schedule = Schedule::derive(rates, Tempo::Quick);
+    let tick = schedule.commands.interval;
+    let params = SessionParams { schedule, rates: Some(rates), ..Default::default() };
+    let mut sim = SimSession::over(Transport::Tcp, params);
+    far_away(&mut sim.links[0], ms(1), 0.0);
+    sim.wires_mut().for_each(|wire| wire.keeps_log = false);
+    sim.load_probe();
+    sim.run_to(sim.now.max(sim.params.schedule.opening) + ms(2));
+    let stream = sim.stream();
+    let word = sim.allocate(4);
+    let mut times: Vec<_> = (0..9).map(|_| waits(&mut sim, stream, word)).collect();
+    times.sort_by_key(|[_, read]| *read);
+    println!("a sync and a read take {times:?}");
+    assert!(times[4][1] <= ms(1) + 4 * tick);
 }
 
 #[test]
