@@ -17,6 +17,34 @@ const LIBRARY: &str = concat!(env!("OUT_DIR"), "/libcuda.so.1");
 
 static HOST: LazyLock<PathBuf> = LazyLock::new(|| build("host.cu", &["-arch=sm_90"]));
 static REFUSALS: LazyLock<PathBuf> = LazyLock::new(|| build("by_name.c", &["-cudart=none"]));
+static CHOICE: LazyLock<Choice> = LazyLock::new(Choice::build);
+
+/// The files of `choice.cu`.
+struct Choice {
+    program: PathBuf,
+    /// A cubin that the program's file has too, compressed.
+    packed: PathBuf,
+    /// One that it does not.
+    fresh: PathBuf,
+}
+
+impl Choice {
+    fn build() -> Self {
+        let part = |name: &str, flags: &[&str]| {
+            build("choice.cu", &[&["-arch=sm_90", &format!("-DPART={name}")], flags].concat())
+        };
+        for (name, file) in [("linked", "libchoice.so"), ("opened", "libchoice_part.so")] {
+            fs::rename(part(name, &["-shared", "-Xcompiler=-fPIC"]), scratch().join(file)).unwrap();
+        }
+        let [packed, fresh] = ["packed", "fresh"].map(|name| part(name, &["-cubin"]));
+        let mut frame = Vec::with_capacity(1 << 20);
+        zstd_safe::compress(&mut frame, &fs::read(&packed).unwrap(), 1).unwrap();
+        fs::write(scratch().join("packed.zst"), frame).unwrap();
+        let flags =
+            ["-arch=sm_90", r#"-DPACKED="packed.zst""#, "-lchoice", "-Xlinker=-rpath=$ORIGIN"];
+        Self { program: build("choice.cu", &flags), packed, fresh }
+    }
+}
 
 #[test]
 fn a_default_nvcc_build_starts_allocates_copies_and_orders_its_streams() {
@@ -29,7 +57,7 @@ fn a_default_nvcc_build_starts_allocates_copies_and_orders_its_streams() {
     assert!(!ran.err.contains("not supported") && !ran.err.contains("untested"), "{ran:#?}");
 
     let launches = fs::read_to_string(launches).unwrap();
-    let launched: Vec<_> = launches.lines().filter(|line| !line.starts_with("load")).collect();
+    let launched: Vec<_> = launches.lines().filter(|line| !is_load(line)).collect();
     assert_eq!(
         launched,
         ["take [32, 1, 1] [64, 1, 1] [16, 1, 1] 60000 01000203000000000405060708090a0b"]
@@ -37,25 +65,63 @@ fn a_default_nvcc_build_starts_allocates_copies_and_orders_its_streams() {
 }
 
 #[test]
-fn only_the_gpus_own_code_is_sent_once_and_only_when_it_is_used() {
+fn only_the_gpus_own_code_is_sent_and_it_is_loaded_once_whether_it_is_used_or_not() {
     let several =
         ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"];
     let program = build("host.cu", &[&several[..], &["-cudart=shared"]].concat());
-    let loads = |program: &Path, cases: &[&str]| {
-        let (mut command, launches) = in_session(1, program);
+    let loads = |cases: &[&str]| {
+        let (mut command, log) = in_session(1, &program);
         Ran::of(command.args(cases).env("LD_LIBRARY_PATH", toolkit().join("lib"))).succeeded();
-        let launches = fs::read_to_string(launches).unwrap();
-        launches
-            .lines()
-            .filter(|line| line.starts_with("load"))
-            .map(String::from)
-            .collect::<Vec<_>>()
+        read_log(&log).0
     };
-    assert_eq!(loads(&program, &["allocation"]), [""; 0]);
-    let sent = loads(&program, &["copies", "launches"]);
-    let bytes: u64 = sent[0].split(' ').nth(1).unwrap().parse().unwrap();
+    let sent = loads(&["copies", "launches"]);
+    assert_eq!(loads(&["allocation"]), sent);
+    let bytes: u64 =
+        sent.iter().map(|it| it.split(' ').nth(1).unwrap().parse::<u64>().unwrap()).sum();
     let cubin = fs::metadata(build("host.cu", &["-arch=sm_90", "-cubin"])).unwrap().len();
-    assert!(sent.len() == 1 && bytes < cubin + 1024, "{sent:?} against {cubin}");
+    assert!((cubin / 20..cubin + 4096).contains(&bytes), "{sent:?} against {cubin}");
+}
+
+#[test]
+fn inputs_that_choose_other_kernels_and_libraries_give_the_same_loads_unless_the_bus_is_unpadded() {
+    let Choice { program, packed, .. } = &*CHOICE;
+    let inputs = [["own", "linked"], ["opened", packed.to_str().unwrap()]];
+    // The session reads the program's file before it starts, and behind `env` only once it calls.
+    for start in [&["--"][..], &["--", "env"], &["--mode", "baseline", "--"]] {
+        let [(first, used), (second, others)] = inputs.map(|input| {
+            let (mut command, log) = stand_in(1);
+            let ran = Ran::of(command.args(start).arg(program).args(input)).succeeded();
+            assert!(!ran.err.contains("late"), "{ran:#?}");
+            assert!(start.len() == 2 || !ran.err.contains("bus also saw"), "{ran:#?}");
+            read_log(&log)
+        });
+        assert_eq!(
+            [used, others],
+            [["own_kernel", "linked_kernel"], ["opened_kernel", "packed_kernel"]]
+        );
+        assert_eq!(first == second, !start.contains(&"baseline"), "{first:?} {second:?}");
+    }
+}
+
+#[test]
+fn code_that_no_file_has_is_padded_and_counted_and_loads_once_for_all_processes() {
+    let Choice { program, fresh, .. } = &*CHOICE;
+    let (mut command, log) = in_session(1, "sh");
+    let script = r#""$0" own "$1" && "$0" "$1" linked"#;
+    let ran = Ran::of(command.args(["-c", script]).arg(program).arg(fresh)).succeeded();
+    assert!(ran.err.contains(" 1 late load: at most") && !ran.err.contains("later"), "{ran:#?}");
+    let (loads, launches) = read_log(&log);
+    assert_eq!((&*loads[loads.len() - 1], launches.len()), ("load 65536 bytes", 4));
+}
+
+#[test]
+fn a_load_for_which_the_gpu_has_no_memory_says_so() {
+    let Choice { program, fresh, .. } = &*CHOICE;
+    let (mut command, _log) = in_session(1, program);
+    let ran = Ran::of(command.arg("own").arg(fresh).env("STAND_IN_IS_FULL", "1"));
+    assert_eq!(ran.out, "out of memory\n2\n", "{ran:#?}");
+    assert!(ran.err.contains("no room for all of the program's code"), "{ran:#?}");
+    assert!(ran.err.contains("the GPU had no room for its module"), "{ran:#?}");
 }
 
 #[test]
@@ -125,12 +191,29 @@ fn words<'a>(source: &'a str, mark: &str) -> impl Iterator<Item = &'a str> {
     source.split_once(mark).unwrap().1.split_whitespace().filter(|word| word.starts_with("cu"))
 }
 
-/// Also gives the file that the stand-in writes its loads and launches to.
 fn in_session(gpus: u8, program: impl AsRef<Path>) -> (Command, tempfile::TempPath) {
-    let launches = tempfile::NamedTempFile::new_in(scratch()).unwrap().into_temp_path();
+    let (mut command, log) = stand_in(gpus);
+    command.arg("--").arg(program.as_ref());
+    (command, log)
+}
+
+/// It takes the arguments of `run`. Also gives the file that it writes its loads and launches to.
+fn stand_in(gpus: u8) -> (Command, tempfile::TempPath) {
+    let log = tempfile::NamedTempFile::new_in(scratch()).unwrap().into_temp_path();
     let mut command = Command::new(Path::new(EVENBEAT).with_file_name("examples/stand_in"));
-    command.arg(&launches).args([&gpus.to_string(), EVENBEAT, "--"]).arg(program.as_ref());
-    (command, launches)
+    command.arg(&log).args([&gpus.to_string(), EVENBEAT]);
+    (command, log)
+}
+
+/// The lines of its loads, and the kernel of each launch.
+fn read_log(log: &Path) -> (Vec<String>, Vec<String>) {
+    let log = fs::read_to_string(log).unwrap();
+    let (loads, launches): (Vec<_>, _) = log.lines().map(String::from).partition(|it| is_load(it));
+    (loads, launches.iter().map(|it| it.split(' ').next().unwrap().into()).collect())
+}
+
+fn is_load(line: &str) -> bool {
+    line.starts_with("load ") || line == "unload"
 }
 
 fn build(source: &str, flags: &[&str]) -> PathBuf {
@@ -138,6 +221,7 @@ fn build(source: &str, flags: &[&str]) -> PathBuf {
         .join(format!("{source}{}", flags.concat()).replace(|it: char| !it.is_alphanumeric(), "-"));
     let mut command = Command::new(toolkit().join("bin/nvcc"));
     command
+        .current_dir(scratch())
         .arg(root().join("tests/cuda").join(source))
         .args(["-w", "-lcuda"])
         .args(flags)

@@ -299,7 +299,7 @@ unsafe impl Driver for Cuda {
     fn load(&mut self, image: &[u8]) -> Result<Module<Function>, DeviceError> {
         let code = evenbeat_codeobj::nvidia::code(image, &self.arch()?);
         let code = code.map_err(|bad| DeviceError::Refused(bad.to_string()))?;
-        let image = Image::check(&code).map_err(|bad| DeviceError::Refused(bad.to_string()))?;
+        let image = Image::check(code).map_err(|bad| DeviceError::Refused(bad.to_string()))?;
         self.enter()?;
         let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let (handle, module) = module::load(&self.api, &image, shared_bytes)?;

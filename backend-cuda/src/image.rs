@@ -5,7 +5,8 @@
 use std::collections::BTreeSet;
 use std::ffi::c_void;
 
-use evenbeat_codeobj::EMPTY_SECTIONS;
+use evenbeat_codeobj::nvidia::{is_constant, is_state};
+use evenbeat_codeobj::{EMPTY_SECTIONS, SLACK_BYTES};
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_SYMTAB, STT_OBJECT};
 use object::read::SectionIndex;
@@ -18,16 +19,13 @@ const STT_CUDA_OBJECT: u8 = 13;
 const HOST_CALLS: [&str; 2] = ["vprintf", "__assertfail"];
 /// The function through which it takes memory from the heap.
 const HEAP_CALL: &str = "malloc";
-/// How the names of the sections for `__device__` and `__constant__` variables start.
-const VARIABLES: [&[u8]; 2] = [b".nv.global", b".nv.constant3"];
-/// How the names start of the strings and tables that the compiler puts there, which never change.
-const LITERALS: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
 
 /// PTX, or a cubin that ends where it says it does.
 #[derive(Debug, Default)]
 pub struct Image {
-    /// The bytes, aligned, and followed by a NUL.
-    words: Vec<u64>,
+    /// The bytes from `start` on, which is aligned, and then a NUL.
+    bytes: Vec<u8>,
+    start: usize,
     /// Names that may be variables. The driver cannot list those, but it can confirm one.
     pub names: BTreeSet<String>,
     /// Whether any of its kernels may call on the host.
@@ -45,18 +43,21 @@ pub enum BadImage {
 }
 
 impl Image {
-    pub fn check(bytes: &[u8]) -> Result<Self, BadImage> {
+    /// A vector with [`SLACK_BYTES`] to spare is seldom copied, which counts where a program has
+    /// gigabytes of code.
+    pub fn check(bytes: impl Into<Vec<u8>>) -> Result<Self, BadImage> {
+        let mut bytes = bytes.into();
         let mut image = Self::default();
-        image.read_code(bytes)?;
-        let (whole, rest) = bytes.as_chunks();
-        let mut last = [0; 8];
-        last[..rest.len()].copy_from_slice(rest);
-        image.words = whole.iter().chain([&last]).map(|&word| u64::from_ne_bytes(word)).collect();
-        Ok(image)
+        image.read_code(&bytes)?;
+        bytes.reserve_exact(SLACK_BYTES);
+        let start = bytes.as_ptr().addr().wrapping_neg() % SLACK_BYTES;
+        bytes.splice(..0, std::iter::repeat_n(0, start));
+        bytes.push(0);
+        Ok(Self { bytes, start, ..image })
     }
 
     pub fn as_ptr(&self) -> *const c_void {
-        self.words.as_ptr().cast()
+        self.bytes[self.start..].as_ptr().cast()
     }
 
     fn read_code(&mut self, bytes: &[u8]) -> Result<(), BadImage> {
@@ -91,8 +92,8 @@ impl Image {
             if matches!(symbol.st_type(), STT_OBJECT | STT_CUDA_OBJECT) {
                 let section = sections.section(SectionIndex(symbol.st_shndx(LE).into()));
                 let section = section.and_then(|it| sections.section_name(LE, it));
-                let is_variable = |it: &[u8]| VARIABLES.iter().any(|start| it.starts_with(start));
-                self.has_state |= section.is_ok_and(is_variable) && !is_literal(&name);
+                let size = symbol.st_size.get(LE);
+                self.has_state |= section.is_ok_and(|section| is_state(section, &name, size));
                 self.names.insert(name.into_owned());
             }
         }
@@ -111,17 +112,13 @@ impl Image {
             declaring |= matches!(word, ".global" | ".const");
             self.has_state |= word == HEAP_CALL;
             if declaring && word.starts_with(|c: char| c != '.' && !c.is_ascii_digit()) {
-                self.has_state |= !is_literal(word);
+                self.has_state |= !is_constant(word, None);
                 self.names.insert(word.to_owned());
                 declaring = false;
             }
         }
         Some(())
     }
-}
-
-fn is_literal(name: &str) -> bool {
-    LITERALS.iter().any(|start| name.starts_with(start))
 }
 
 #[cfg(test)]
@@ -154,17 +151,16 @@ mod tests {
     #[test]
     fn ptx_of_any_length_gets_a_nul() {
         for len in 8..25 {
-            let words = Image::check(&PTX[..len]).unwrap().words;
-            let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-            assert_eq!(bytes[..=len], [&PTX[..len], &[0]].concat());
+            let Image { bytes, start, .. } = Image::check(&PTX[..len]).unwrap();
+            assert_eq!(bytes[start..], [&PTX[..len], &[0]].concat());
         }
     }
 
     #[test]
     fn a_wrapper_that_holds_a_pointer_is_refused() {
         let wrapper = [&0x4662_43b1_u32.to_le_bytes()[..], b".version"].concat();
-        assert_eq!(Image::check(&wrapper).unwrap_err(), BadImage::Unknown);
-        assert_eq!(Image::check(&[]).unwrap_err(), BadImage::Unknown);
+        assert_eq!(Image::check(wrapper).unwrap_err(), BadImage::Unknown);
+        assert_eq!(Image::check([]).unwrap_err(), BadImage::Unknown);
     }
 
     #[test]
@@ -180,6 +176,6 @@ mod tests {
         let mut bytes = elf().to_vec();
         let first_size = usize::from_le_bytes(*bytes[0x28..].first_chunk().unwrap()) + 64 + 32;
         bytes[first_size + 4] = 1;
-        assert_eq!(Image::check(&bytes).unwrap_err(), BadImage::Cubin);
+        assert_eq!(Image::check(bytes).unwrap_err(), BadImage::Cubin);
     }
 }

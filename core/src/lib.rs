@@ -19,6 +19,7 @@
 //! | [`client`] | Takes the requests of the program's processes, and has content ready for each record. |
 //! | [`worker`] | Runs commands on one GPU, with a pattern of driver calls that only the schedule decides. |
 //! | [`store`] | What a server holds for a client, so that it crosses the wire only once. |
+//! | [`loading`] | When code may load, and in what sizes, so that the bus cannot tell which of it is used. |
 //! | [`device`] | The [`Device`](device::Device) trait, which is all that the worker asks of a GPU. |
 //! | [`program`], `message` | What a process and the client say to each other, and the client and a worker. |
 //!
@@ -66,6 +67,7 @@ pub mod keys;
 pub mod length;
 pub mod limits;
 pub mod link;
+pub mod loading;
 mod message;
 pub mod order;
 pub mod params;

@@ -28,6 +28,10 @@ pub const CODE_OBJECTS: u32 = 1 << 18;
 pub const LOAD_ATTEMPTS: u8 = 3;
 /// Modules that a GPU has at once.
 pub const MODULES: u32 = 16_384;
+/// Code is preloaded only while a GPU has fewer modules than this. PyTorch has about 4,000.
+pub const PRELOADS: u32 = 12_288;
+/// The GPU memory that preloading leaves free, for other loads and for kernels' private memory.
+pub const PRELOAD_MARGIN: u64 = 1 << 30;
 /// How long a load waits for running kernels of which none ends. It is then refused, since they may
 /// be waiting for it.
 pub const LOAD_WAIT: Duration = Duration::from_secs(300);

@@ -10,6 +10,7 @@ use crate::credit::Credit;
 use crate::device::{ModuleId, ModuleInfo, PageMove, Region};
 use crate::failure::{Failure, LoadError, Violation};
 use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
+use crate::loading::{Preloaded, RoundStart};
 use crate::params::{Connection, PeerChannel, SessionParams};
 use crate::program::GpuOp;
 use crate::record::QueueId;
@@ -36,6 +37,14 @@ pub enum Instruction {
     Move(PageMove),
     /// Fills a slot in the workspace's table. It follows the last part of its code.
     Record(u32, Entry),
+    /// Adds a load to the next round, and says whether its code is to be padded.
+    Preload(ModuleId, Place, bool),
+    /// Ends a round of those. The client sends no other until this has been answered.
+    Round(RoundStart),
+    /// Has the opening phase last until the next round is over.
+    HoldOpening,
+    /// Asks what a preloaded module holds. Each may be asked for once.
+    Describe(ModuleId),
 }
 
 impl Instruction {
@@ -147,6 +156,13 @@ pub enum Report {
     Moved(bool),
     /// Answers the oldest unanswered [`Instruction::Record`].
     Recorded,
+    /// Answers an [`Instruction::Round`]: the step at which it began, and what became of each load.
+    Preloaded(u32, Vec<Preloaded>),
+    /// The next part of the encoded [`ModuleInfo`] for the oldest unanswered
+    /// [`Instruction::Describe`], and whether it is the last.
+    Described(Bytes, bool),
+    /// The opening phase is over, so any load from here on is a late one.
+    Opened,
 }
 
 /// Counts since the session's start. They are also the client's credit.

@@ -19,7 +19,7 @@ use crate::failure::{Failure, LoadError, Violation, ensure};
 pub use crate::gpu_op::GpuOp;
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 8;
+pub const VERSION: u32 = 9;
 
 /// The addresses that a client hands out for host memory, so that no two processes have the same.
 /// They lie below every [arena's](GpuId::arena_room), and nothing else puts anything there unasked.
@@ -88,6 +88,8 @@ pub enum Request {
     Forked(Vec<ProcessId>),
     /// Says that from now on its kernels can reach host memory, and so may poll it.
     SharesHostMemory,
+    /// The paths of the executable and the libraries that it has opened since it last named any.
+    Files(Vec<Bytes>),
 }
 
 impl Request {
@@ -227,6 +229,8 @@ pub struct Session {
     pub gpus: Vec<DeviceInfo>,
     /// The most bytes in one [`Request::CopyToPeer`].
     pub peer_copy_bytes: u64,
+    /// Whether the code in the process's [files](Request::Files) is loaded before it is asked for.
+    pub preloads: bool,
     /// The schedule's [spin budget](crate::schedule::Schedule::spin_budget).
     pub spin_budget: Duration,
 }

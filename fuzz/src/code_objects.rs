@@ -6,7 +6,6 @@ use evenbeat_backend_sim::{Arch, SimConfig, SimGpu};
 use evenbeat_codeobj::{CodeObject, Target, host_targets, image_len, select, targets};
 use evenbeat_core::device::{Device, Launch, ModuleId, Queue, Setup};
 use evenbeat_core::limits::QUEUES;
-use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 use crate::program::PROBE;
 
@@ -66,7 +65,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let fields = [1, 56 + id.len(), PROBE.len(), id.len()].map(usize::to_le_bytes).concat();
     let bundle = [b"__CLANG_OFFLOAD_BUNDLE__", &fields[..], id, PROBE].concat();
     let zlib = miniz_oxide::deflate::compress_to_vec_zlib(&bundle, 9);
-    let zstd = compress_to_vec(&bundle[..], CompressionLevel::Fastest);
+    let mut zstd = Vec::with_capacity(zstd_safe::compress_bound(bundle.len()));
+    zstd_safe::compress(&mut zstd, &bundle, 1).expect("it has room");
     let compressed =
         [(1, 1, &zstd), (2, 0, &zlib), (3, 1, &zstd)].map(|(version, method, data)| {
             let sizes = match version {

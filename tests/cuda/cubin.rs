@@ -1,11 +1,13 @@
 //! Reads from a cubin what a driver would say of it, as far as the stand-in needs.
 
+use evenbeat_codeobj::nvidia::is_state;
 use evenbeat_core::device::{
     DeviceAddr, Extent, GlobalInfo, KernelInfo, ModuleInfo, NvidiaKernel, Param,
 };
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_SYMTAB, STT_FUNC, STT_OBJECT};
-use object::read::elf::{FileHeader, SectionHeader};
+use object::read::SectionIndex;
+use object::read::elf::{FileHeader, SectionHeader, Sym};
 
 const IS_KERNEL: u8 = 0x10;
 const STT_CUDA_OBJECT: u8 = 13;
@@ -25,6 +27,9 @@ pub fn read(bytes: &[u8], next: &mut DeviceAddr) -> Option<ModuleInfo> {
         if [STT_OBJECT, STT_CUDA_OBJECT].contains(&symbol.st_type()) {
             let extent = Extent { addr: *next, len: symbol.st_size.get(LE) };
             *next = next.offset(extent.len.next_multiple_of(256));
+            let section = sections.section(SectionIndex(symbol.st_shndx(LE).into()));
+            let section = section.and_then(|it| sections.section_name(LE, it)).unwrap_or_default();
+            info.has_state |= is_state(section, &name, extent.len);
             info.globals.push(GlobalInfo { name, extent });
         } else if symbol.st_type() == STT_FUNC && symbol.st_other & IS_KERNEL != 0 {
             let notes = by_name.get(format!(".nv.info.{name}").as_bytes())?.data(LE, bytes).ok()?;
@@ -41,7 +46,6 @@ pub fn read(bytes: &[u8], next: &mut DeviceAddr) -> Option<ModuleInfo> {
             });
         }
     }
-    info.has_state = !info.globals.is_empty();
     Some(info)
 }
 

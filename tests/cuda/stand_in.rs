@@ -2,6 +2,8 @@
 //! with no GPU. Memory, copies, streams and events work. A kernel is not run, but written down.
 //!
 //!     stand_in LAUNCHES GPUS EVENBEAT ARGS...    runs `EVENBEAT run --server ... ARGS...`
+//!
+//! With `STAND_IN_IS_FULL` set, its GPUs have no memory for modules.
 
 mod cubin;
 
@@ -14,6 +16,7 @@ use std::time::Duration;
 use evenbeat::{Mode, SecretKey};
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_core::device::*;
+use evenbeat_core::failure::LoadFault;
 use evenbeat_runtime::server::{Config, GpuSummary, Server};
 
 /// The units in each of an H100's groups, less the reserved ones.
@@ -118,6 +121,9 @@ impl Device for StandIn {
     }
 
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
+        if std::env::var_os("STAND_IN_IS_FULL").is_some() {
+            return Err(DeviceError::NotLoaded(LoadFault::OutOfMemory, "it is full".into()));
+        }
         let code = evenbeat_codeobj::nvidia::code(image, "sm_90").ok();
         let info = code.and_then(|code| cubin::read(&code, &mut self.variables));
         let info = info.ok_or_else(|| DeviceError::Refused("the stand-in takes no PTX".into()))?;
@@ -125,7 +131,12 @@ impl Device for StandIn {
         Ok(self.modules.entry(module).or_insert(info).clone())
     }
 
+    fn spare_bytes(&mut self) -> Result<u64, DeviceError> {
+        self.sim.spare_bytes()
+    }
+
     fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
+        writeln!(self.launches, "unload").unwrap();
         self.modules.remove(&module);
         Ok(())
     }

@@ -1,13 +1,12 @@
 //! Offload bundles: code objects for several targets in one image.
 
 use std::borrow::Cow;
-use std::io::Read;
 
 use evenbeat_core::limits::MODULE_BYTES;
 use object::elf::ELFMAG;
 
 use crate::fields::{Front, field, slice};
-use crate::{Error, Target, elf};
+use crate::{Error, Target, elf, zstd};
 
 /// The bytes of the code object in an image that best suits a GPU.
 pub fn select<'a>(image: &'a [u8], gpu: &Target) -> Result<Cow<'a, [u8]>, Error> {
@@ -112,33 +111,9 @@ fn expand(image: &[u8]) -> Result<Cow<'_, [u8]>, Error> {
             miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(data, limit as usize)
                 .map_err(Error::malformed)?
         }
-        Method::Zstd => expand_zstd(data, header.expanded_len)?,
+        Method::Zstd => zstd::expand(data, header.expanded_len)?,
     };
     Error::check_expanded(expanded, header.expanded_len)
-}
-
-/// Expands a frame, as far as one byte past its stated length.
-pub(crate) fn expand_zstd(frame: &[u8], len: u64) -> Result<Vec<u8>, Error> {
-    // The decoder holds back a whole window before it gives a byte, so `take` does not bound it.
-    if zstd_window(frame)? > MODULE_BYTES as u64 {
-        return Err(Error::TooLarge);
-    }
-    let decoder = ruzstd::decoding::StreamingDecoder::new(frame).map_err(Error::malformed)?;
-    let mut expanded = Vec::new();
-    decoder.take(len + 1).read_to_end(&mut expanded).map_err(Error::malformed)?;
-    Ok(expanded)
-}
-
-/// The window that a frame's header declares (RFC 8878, section 3.1.1.1).
-fn zstd_window(frame: &[u8]) -> Result<u64, Error> {
-    let front: Front = &|len| slice(frame, 0, len);
-    let descriptor = field(front, 4, 1)? as usize;
-    if descriptor & 0x20 == 0 {
-        let window = field(front, 5, 1)?;
-        return Ok((8 + (window & 7)) << (7 + (window >> 3)));
-    }
-    // A single segment is its own window, and its size follows any dictionary's ID.
-    field(front, 5 + [0, 1, 2, 4][descriptor & 3], [1, 2, 4, 8][descriptor >> 6])
 }
 
 fn code_objects(image: &[u8]) -> Result<Vec<(Target, &[u8])>, Error> {

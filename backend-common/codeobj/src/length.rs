@@ -5,7 +5,7 @@ use object::elf::{ELFMAG, SHT_NOBITS};
 
 use crate::bundle::{COMPRESSED_MAGIC, Compressed, MAGIC, Method, index};
 use crate::fields::{Front, field};
-use crate::{Error, nvidia};
+use crate::{Error, nvidia, zstd};
 
 /// The kinds of section that have no bytes in the file: the usual one, and NVIDIA's for global,
 /// local and shared memory.
@@ -61,25 +61,9 @@ fn compressed_len(front: Front) -> Result<u64, Error> {
     match (header.total_len, header.method) {
         (Some(len), _) if len >= header.len => Ok(len),
         (Some(_), _) => Err(Error::truncated()),
-        (None, Method::Zstd) => zstd_frame_end(front, header.len),
+        (None, Method::Zstd) => zstd::frame_end(front, header.len),
         (None, Method::Zlib) => {
             Err(Error::Unsupported("finding the end of a version 1 zlib bundle".into()))
-        }
-    }
-}
-
-/// Walks the blocks of a frame (RFC 8878), since a version 1 header does not give its length.
-fn zstd_frame_end(front: Front, start: u64) -> Result<u64, Error> {
-    let flags = field(front, start + 4, 1)? as usize;
-    let single_segment = (flags >> 5 & 1) as u64;
-    let content_size = [single_segment, 2, 4, 8][flags >> 6];
-    let mut at = start + 5 + (1 - single_segment) + [0, 1, 2, 4][flags & 3] + content_size;
-    loop {
-        let block = field(front, at, 3)?;
-        let run_length = block >> 1 & 3 == 1;
-        at += 3 + if run_length { 1 } else { block >> 3 };
-        if block & 1 == 1 {
-            return Ok(at + if flags & 4 != 0 { 4 } else { 0 });
         }
     }
 }

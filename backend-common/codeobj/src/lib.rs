@@ -12,7 +12,8 @@
 //! 2. [`select`] takes from it the code object that best suits a [`Target`].
 //! 3. [`CodeObject::parse`] gives that object's segments, relocations, variables and [`Kernel`]s.
 //!
-//! [`host_targets`] says which GPUs an executable has code for, and [`pointer_parameters`] which of
+//! [`HostFile`] finds all the code in an executable or a library, [`host_targets`] says which GPUs
+//! that is for, and [`pointer_parameters`] which of
 //! a kernel's parameters its C++ name shows to be pointers.
 
 #![forbid(unsafe_code)]
@@ -27,12 +28,14 @@ mod length;
 mod mangled;
 pub mod nvidia;
 mod target;
+mod zstd;
 
 pub use self::bundle::{select, targets};
 pub use self::elf::{CodeObject, Global, Relocation, RelocationValue, Segment};
 pub use self::error::Error;
-pub use self::host::host_targets;
+pub use self::host::{Embedded, HostFile, host_targets};
 pub use self::kernel::{Descriptor, HiddenArg, Kernel};
 pub use self::length::{EMPTY_SECTIONS, image_len};
 pub use self::mangled::pointer_parameters;
 pub use self::target::Target;
+pub use self::zstd::SLACK_BYTES;

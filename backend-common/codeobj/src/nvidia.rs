@@ -7,12 +7,13 @@ use std::borrow::Cow;
 
 use evenbeat_core::limits::MODULE_BYTES;
 
-use crate::Error;
-use crate::bundle::expand_zstd;
 use crate::fields::{Front, number, slice};
+use crate::{Error, image_len, zstd};
 
 pub(crate) const MAGIC: &[u8] = &0xba55_ed50_u32.to_le_bytes();
 const HEADER_BYTES: u64 = 16;
+/// What follows the magic: version 1, and the header's size.
+pub(crate) const VERSION_AND_SIZE: &[u8] = &[1, 0, HEADER_BYTES as u8, 0];
 const ENTRY_HEADER_BYTES: u64 = 64;
 /// The kinds of entry that a driver runs. The others are for linkers.
 const PTX: u64 = 1;
@@ -25,12 +26,7 @@ const EXCLUSIVE: u64 = 0x10_0000;
 /// An image with only the code for an architecture such as `sm_90`.
 pub fn select<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
     let selected = match image.starts_with(MAGIC) {
-        true => {
-            let entry = best_entry(image, arch)?.bytes;
-            let version = 1_u16.to_le_bytes();
-            let header = (HEADER_BYTES as u16).to_le_bytes();
-            [MAGIC, &version, &header, &(entry.len() as u64).to_le_bytes(), entry].concat().into()
-        }
+        true => with_one_entry(&[best_entry(image, arch)?.bytes]).into(),
         false => Cow::Borrowed(image),
     };
     if selected.len() > MODULE_BYTES { Err(Error::TooLarge) } else { Ok(selected) }
@@ -52,9 +48,88 @@ pub fn code<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
     }
     let expanded = match flags & ZSTD {
         0 => lz4_flex::block::decompress(packed, len as usize).map_err(Error::malformed)?,
-        _ => expand_zstd(packed, len)?,
+        _ => zstd::expand(packed, len)?,
     };
     Error::check_expanded(expanded, len)
+}
+
+/// Whether a symbol in a section of a cubin is a variable that a kernel or the host may change, so
+/// that processes cannot share its module.
+pub fn is_state(section: &[u8], name: &str, size: u64) -> bool {
+    // No kernel can write `__constant__` memory, and the host cannot name a function's own statics.
+    let can_change = section.starts_with(b".nv.global")
+        || section.starts_with(b".nv.constant3") && !name.starts_with("_ZZ");
+    can_change && !is_constant(name, Some(size))
+}
+
+/// Whether a variable never changes. The compiler marks none as constant, so this knows the usual
+/// ones by name.
+pub fn is_constant(name: &str, size: Option<u64>) -> bool {
+    // The compiler's strings and tables, and those of cuRAND's headers.
+    const TABLES: [&str; 3] = ["$str", "__unnamed_", "__cudart_"];
+    const CURAND: [&str; 9] = [
+        "precalc_xorwow_matrix",
+        "precalc_xorwow_offset_matrix",
+        "mrg32k3aM1",
+        "mrg32k3aM2",
+        "mrg32k3aM1SubSeq",
+        "mrg32k3aM2SubSeq",
+        "mrg32k3aM1Seq",
+        "mrg32k3aM2Seq",
+        "__cr_lgamma_table",
+    ];
+    // NVIDIA's templates leave empty objects such as `thrust::seq` in every file that includes them.
+    const EMPTY: [&str; 4] = ["4cuda", "6thrust", "3cub", "4cute"];
+    let scope = name.strip_prefix("_ZN").map(|path| {
+        let rest = path.trim_start_matches(|it: char| it.is_ascii_digit());
+        let len = path[..path.len() - rest.len()].parse().ok();
+        len.filter(|_| rest.starts_with("_INTERNAL_"))
+            .and_then(|len| rest.get(len..))
+            .unwrap_or(path)
+    });
+    TABLES.iter().any(|start| name.starts_with(start))
+        || CURAND.contains(&name)
+        || size == Some(1)
+            && scope.is_some_and(|it| EMPTY.iter().any(|start| it.starts_with(start)))
+}
+
+/// The size of the PTX that a selected fat binary holds, or zero if it holds machine code.
+pub(crate) fn ptx_len(selected: &[u8]) -> u64 {
+    let entry = entries(selected).ok().and_then(|all| all.into_iter().find(|it| it.kind == PTX));
+    entry.map_or(0, |entry| match entry.flags & (LZ4 | ZSTD) {
+        0 => entry.payload.len() as u64,
+        _ => number(entry.bytes, 56, 8).unwrap_or(u64::MAX),
+    })
+}
+
+/// If a frame that expands to `len` bytes holds a cubin for an architecture: a fat binary of that
+/// frame, and the cubin.
+pub(crate) fn wrap_frame(frame: &[u8], len: u64, gpu: &str) -> Option<(Vec<u8>, Vec<u8>)> {
+    const EM_CUDA: u64 = 190;
+    let elf = zstd::front::<64>(frame).filter(|_| len <= MODULE_BYTES as u64)?;
+    // From version 8 of NVIDIA's ABI, the architecture is in the second byte of the flags.
+    let arch = elf[if elf[8] < 8 { 48 } else { 49 }].into();
+    let entry = FatBinaryEntry { bytes: &[], payload: &[], kind: CUBIN, arch, flags: ZSTD };
+    let is_cubin = elf.starts_with(&object::elf::ELFMAG) && number(&elf, 18, 2) == Ok(EM_CUDA);
+    if !is_cubin || !entry.runs_on(arch_number(gpu).ok()?) {
+        return None;
+    }
+    let mut cubin = zstd::expand(frame, len).ok()?;
+    cubin.truncate(image_len(|len| cubin.get(..len)).ok()?);
+    let packed = frame.len() as u64;
+    let header = [ENTRY_HEADER_BYTES << 32 | CUBIN, packed, packed, arch << 32, 0, ZSTD, 0, len];
+    Some((with_one_entry(&[header.map(u64::to_le_bytes).as_flattened(), frame]), cubin))
+}
+
+/// A fat binary of the entry with these parts.
+fn with_one_entry(parts: &[&[u8]]) -> Vec<u8> {
+    let len: u64 = parts.iter().map(|part| part.len() as u64).sum();
+    [&[MAGIC, VERSION_AND_SIZE, &len.to_le_bytes()], parts].concat().concat()
+}
+
+fn arch_number(gpu: &str) -> Result<u64, Error> {
+    let arch = gpu.strip_prefix("sm_").and_then(|digits| digits.parse().ok());
+    arch.ok_or_else(|| Error::Unsupported(format!("the architecture {gpu}")))
 }
 
 /// The length of a fat binary, from its first [`HEADER_BYTES`].
@@ -95,8 +170,7 @@ impl FatBinaryEntry<'_> {
 
 /// Machine code before PTX, and then the newest.
 fn best_entry<'a>(image: &'a [u8], gpu: &str) -> Result<FatBinaryEntry<'a>, Error> {
-    let arch = gpu.strip_prefix("sm_").and_then(|digits| digits.parse().ok());
-    let arch = arch.ok_or_else(|| Error::Unsupported(format!("the architecture {gpu}")))?;
+    let arch = arch_number(gpu)?;
     let entries = entries(image)?;
     let found = entries.iter().filter_map(FatBinaryEntry::target).take(64).collect();
     let usable = entries.into_iter().rev().filter(|entry| entry.runs_on(arch));
@@ -162,10 +236,21 @@ mod tests {
     }
 
     #[test]
+    fn only_the_variables_of_nvidias_own_headers_count_as_constant() {
+        let internal = |path| format!("_ZN34_INTERNAL_0a1b2c3d_4_a_cu_0a1b2c3d{path}");
+        assert!(is_constant(&internal("4cuda3std3__45__cpo5beginE"), Some(1)));
+        assert!(is_constant("_ZN6thrust3seqE", Some(1)) && is_constant("$str$1", None));
+        assert!(!is_constant(&internal("4flagE"), Some(1)) && !is_constant("mrg32k3aM1x", None));
+        assert!(is_state(b".nv.constant3", "scale", 4) && is_state(b".nv.global", "_ZZ1fvE1n", 4));
+        assert!(!is_state(b".nv.constant3", "_ZZ1fvE1n", 4) && !is_state(b".nv.shared", "tile", 4));
+        assert!(!is_constant("_ZN6thrust5countE", Some(4)));
+        assert!(!is_constant("_ZZ1kIN6thrust4plusEEvvE4flag", Some(1)));
+    }
+
+    #[test]
     fn an_entry_expands_to_its_stated_size_and_within_the_limit() {
         let text = b".version 8.0 ".repeat(50);
-        let level = ruzstd::encoding::CompressionLevel::Fastest;
-        let zstd = ruzstd::encoding::compress_to_vec(&text[..], level);
+        let zstd = zstd::compress(&text);
         for (flag, packed) in [(LZ4, lz4_flex::block::compress(&text)), (ZSTD, zstd)] {
             let expand = |len| {
                 code(&fat_binary(&[(PTX, 90, flag, &packed, len)]), "sm_90").map(Cow::into_owned)

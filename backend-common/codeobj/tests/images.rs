@@ -48,10 +48,11 @@ fn target(id: &str) -> Target {
 fn compress(version: u16, method: u16, stated_len: usize) -> Vec<u8> {
     let data = match method {
         0 => miniz_oxide::deflate::compress_to_vec_zlib(&BUNDLE, 1),
-        _ => ruzstd::encoding::compress_to_vec(
-            &BUNDLE[..],
-            ruzstd::encoding::CompressionLevel::Fastest,
-        ),
+        _ => {
+            let mut frame = Vec::with_capacity(zstd_safe::compress_bound(BUNDLE.len()));
+            zstd_safe::compress(&mut frame, &BUNDLE, 1).unwrap();
+            frame
+        }
     };
     let sizes = match version {
         1 => (stated_len as u32).to_le_bytes().to_vec(),

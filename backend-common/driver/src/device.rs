@@ -70,6 +70,10 @@ impl<D: Driver> Device for DriverDevice<D> {
         })
     }
 
+    fn spare_bytes(&mut self) -> Result<u64, DeviceError> {
+        self.context.call(Driver::free_bytes)
+    }
+
     fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
         self.context.call(|driver| {
             driver.unload(self.modules.remove(&module).ok_or_else(|| missing("module"))?)

@@ -22,6 +22,8 @@ use crate::pinned::Pinned;
 const WARM_BYTES: u64 = KEY_CELL_BYTES + SCRATCH_BYTES + 256;
 /// A default arena is a multiple of this, the largest page that GPUs commonly map.
 const ARENA_STEP: u64 = 2 << 20;
+/// Room for all the code of PyTorch and the libraries that it comes with.
+const PRELOAD_BYTES: u64 = 3 << 30;
 
 impl<D: Driver> DriverDevice<D> {
     /// Opens a device on a driver's fresh context.
@@ -183,6 +185,7 @@ fn allocate_arena(driver: &mut impl Driver, setup: &Setup) -> Result<Extent, Dev
     let free = driver.free_bytes()?;
     // The driver still needs room for the program's modules and its kernels' private memory.
     let spare = (free / 32).max(512 << 20).min(free / 2);
+    let spare = spare + if setup.preloads { PRELOAD_BYTES.min(free / 4) } else { 0 };
     let len = setup.arena_bytes.unwrap_or((free - spare) / ARENA_STEP * ARENA_STEP);
     if len > free {
         return Err(DeviceError::Refused(format!(

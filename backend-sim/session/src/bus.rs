@@ -32,6 +32,8 @@ pub struct Bus {
     /// Flips a bit in each DMA toward the GPU.
     pub corrupts: bool,
     pub refuses_launches: bool,
+    /// Whether the GPU says that it has no memory to spare.
+    pub is_nearly_full: bool,
     /// Polls that found the GPU still at work.
     pub unreached: u64,
     pub monitor: Option<Monitor>,
@@ -52,6 +54,7 @@ impl Bus {
             uploaded: Vec::new(),
             corrupts: false,
             refuses_launches: false,
+            is_nearly_full: false,
             unreached: 0,
             monitor: None,
             flaw: None,
@@ -97,6 +100,10 @@ impl Device for Bus {
 
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
         self.see(Call::Load(image.len()), |_| Duration::ZERO).load(module, image)
+    }
+
+    fn spare_bytes(&mut self) -> Result<u64, DeviceError> {
+        if self.is_nearly_full { Ok(0) } else { self.gpu.spare_bytes() }
     }
 
     fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {

@@ -236,6 +236,10 @@ impl Device for SimGpu {
         Ok(info)
     }
 
+    fn spare_bytes(&mut self) -> Result<u64, DeviceError> {
+        Ok(layout::MODULE_BYTES - self.module_bytes)
+    }
+
     fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
         self.scheduler.drain()?;
         let placed = self.modules.remove(&module).ok_or_else(|| refused("no such module"))?;

@@ -11,7 +11,7 @@ use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::LONGEST_GRACE;
 use evenbeat_core::rate::MOST_LEAK_BITS;
-use evenbeat_core::schedule::parse_duration;
+use evenbeat_core::schedule::{LONGEST_OPENING, parse_duration};
 use evenbeat_runtime::client::Speed;
 use evenbeat_runtime::{preset_named, read_trusted_text};
 use serde::Deserialize;
@@ -49,6 +49,8 @@ pub struct Entry {
     pub gpus: Option<u8>,
     #[serde(default, deserialize_with = "grace")]
     pub grace: Option<Duration>,
+    #[serde(default, deserialize_with = "opening")]
+    pub opening: Option<Duration>,
 }
 
 #[derive(Deserialize)]
@@ -189,6 +191,17 @@ fn leak_bits<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u8>, D
     number(deserializer, "leak-bits", 0..=MOST_LEAK_BITS)
 }
 
+fn opening<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    text(deserializer, |text| parse_opening(text).map(Some))
+}
+
+pub fn parse_opening(text: &str) -> Result<Duration> {
+    match parse_duration(text)? {
+        opening if opening <= LONGEST_OPENING => Ok(opening),
+        _ => bail!("`opening` must be at most 10 minutes"),
+    }
+}
+
 fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     text(deserializer, |text| match parse_duration(text)? {
         grace if grace <= LONGEST_GRACE => Ok(Some(grace)),
@@ -249,6 +262,7 @@ mod tests {
             leak_bits: None,
             gpus: None,
             grace: None,
+            opening: None,
         };
         let cloud = Entry {
             address: "[::1]:7442".into(),

@@ -25,6 +25,7 @@ use evenbeat_runtime::{HandshakeError, cores, random};
 use super::backend::{Backend, GpuArgs};
 use super::link_news::LinkNews;
 use super::local::LocalServer;
+use super::program;
 use super::route::{Route, RouteArgs, Servers};
 use super::supervisor::{Event, supervise};
 
@@ -107,6 +108,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     let news = LinkNews::new(&session, speed, servers);
     let _ending = EndOnDrop(session.clone());
+    let executable = program::find(&args.program[0]);
+    session.preload(&program::name(&args.program), executable.as_deref());
     let admitting = session.clone();
     let waiting = session.clone();
     let (reporter, events) = mpsc::sync_channel(1);
@@ -207,12 +210,7 @@ fn warn_of(mode: Mode) {
 
 /// A target of the simulator's that the program has code for.
 fn carried_arch(program: &OsStr) -> Option<Arch> {
-    let path = match program.as_encoded_bytes().contains(&b'/') {
-        true => program.into(),
-        false => std::env::split_paths(&std::env::var_os("PATH")?)
-            .map(|folder| folder.join(program))
-            .find(|path| path.is_file())?,
-    };
+    let path = program::find(program)?;
     let is_small = |path: &Path| {
         path.metadata().is_ok_and(|file| file.is_file() && file.len() <= SEARCHED_BYTES)
     };

@@ -11,6 +11,7 @@ pub mod keygen;
 mod link_news;
 mod local;
 mod logging;
+mod program;
 mod progress;
 pub mod relay;
 mod route;

@@ -13,7 +13,7 @@ use evenbeat_core::rate::MOST_LEAK_BITS;
 use evenbeat_runtime::HandshakeError;
 use evenbeat_runtime::client::{Remote, SessionRequest};
 
-use super::config::{Config, Entry};
+use super::config::{Config, Entry, parse_opening};
 use super::speed::{self, SpeedArgs};
 
 const DEFAULT_GPUS: u8 = 1;
@@ -37,6 +37,9 @@ pub struct RouteArgs {
     /// Let the rate fall to 1 Mb/s while the program needs little, which leaks at most N bits [default: 0]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=i64::from(MOST_LEAK_BITS)))]
     leak_bits: Option<u8>,
+    /// The least time before any kernel runs, up to 10m; the bus does not show when libraries were opened within it [default: 200ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_opening)]
+    opening: Option<Duration>,
     /// The number of GPUs, on each server [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(GPUS)))]
     gpus: Option<u8>,
@@ -83,6 +86,7 @@ impl RouteArgs {
             grace: agreed("grace", &grace, &entries, |entry| entry.grace)?.unwrap_or(GRACE),
             ..request.params
         };
+        let opening = agreed("opening", &self.opening, &entries, |entry| entry.opening)?;
         let servers = (!entries.is_empty()).then(|| {
             let key = agreed("key", &self.key, &entries, |entry| entry.key.clone())?;
             let key =
@@ -90,7 +94,8 @@ impl RouteArgs {
             let names = self.server.iter().map(|name| printable(name)).collect();
             anyhow::Ok(Servers { key: SecretKey::load(&key)?, names, entries })
         });
-        let request = SessionRequest { params, speed: request.speed, is_local: servers.is_none() };
+        let request =
+            SessionRequest { params, speed: request.speed, opening, is_local: servers.is_none() };
         Ok(Route { request, servers: servers.transpose()? })
     }
 
@@ -103,8 +108,20 @@ impl RouteArgs {
         let entry = |(index, server): (usize, &String)| match keys.get(index).or(keys.first()) {
             Some(&server_key) if is_address(server) => {
                 let address = server.clone();
-                let (key, mode, rate, schedule, leak_bits, gpus, grace) = Default::default();
-                Ok(Entry { address, server_key, key, mode, rate, schedule, leak_bits, gpus, grace })
+                let (key, mode, rate, schedule, leak_bits, gpus, grace, opening) =
+                    Default::default();
+                Ok(Entry {
+                    address,
+                    server_key,
+                    key,
+                    mode,
+                    rate,
+                    schedule,
+                    leak_bits,
+                    gpus,
+                    grace,
+                    opening,
+                })
             }
             given => {
                 let entry = Config::load().and_then(|config| config.server(server));

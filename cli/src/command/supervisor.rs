@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use evenbeat_core::client::Diagnostic;
 use evenbeat_core::failure::Failure;
+use evenbeat_core::loading::moment_interval;
 use evenbeat_core::rate::Ledger;
 use evenbeat_ipc::ulimit;
 use evenbeat_runtime::client::{Session, Speed};
@@ -119,6 +120,10 @@ impl Supervisor<'_> {
                 Diagnostic::Failed(failure) => self.tell(&failure),
                 Diagnostic::OtherFailed(failure) => say!("warning: in a child process: {failure}"),
                 Diagnostic::IdleFailed(failure) => say!("warning: {failure}"),
+                Diagnostic::NoRoomForCode => say!(
+                    "warning: the GPU has no room for all of the program's code, so the bus may see \
+                     which is used; give the server a smaller --arena"
+                ),
                 Diagnostic::Waiting(wait) => say!("{wait}"),
             }
         }
@@ -191,9 +196,11 @@ impl Supervisor<'_> {
             length: params.length,
             lasted: end.unwrap_or_else(|| self.session.elapsed()),
             rate: self.session.spent(),
-            late_loads: self.session.late_loads(),
+            loads: self.session.loads(),
             restarts: self.session.restarts(),
             tick: params.schedule.commands.interval,
+            moment: moment_interval(&params.schedule),
+            gpus: self.session.usage().1.len(),
         };
         let beside = if self.is_padding_cut { "beside the time of that cut, " } else { "" };
         format!("{beside}{ledger}").lines().for_each(|line| say!("{line}"));

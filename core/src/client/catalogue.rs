@@ -11,7 +11,18 @@ use crate::store::{Digest, Entry, Place};
 
 /// The name of a code object on one server. Equal code has equal names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct CodeId(pub(super) Digest);
+pub struct CodeId(pub(super) Digest);
+
+/// Gives code the name that it has on one server.
+#[derive(Clone)]
+pub struct CodeNamer(pub(super) blake3::Hasher);
+
+impl CodeNamer {
+    /// Takes time in proportion to the code, so hold no lock meanwhile.
+    pub fn name(&self, code: &[u8]) -> CodeId {
+        CodeId(Digest(self.0.clone().update(code).finalize().into()))
+    }
+}
 
 /// A tag for the code that one program has used. Two programs seldom share one, and if they do,
 /// each is only given some code that it does not need.
@@ -21,6 +32,8 @@ pub(super) struct Program([u8; 4]);
 pub(super) struct Catalogue {
     /// Keys the hash.
     pub(super) naming: Key,
+    /// For code that a library expands before it loads it, the compressed code in its file.
+    pub(super) compressed: BTreeMap<CodeId, CodeId>,
     placed: BTreeMap<CodeId, Placed>,
     waiting: BTreeMap<CodeId, Waiting>,
     /// The bytes of those that wait, and of the parts that have no name yet.
@@ -60,7 +73,6 @@ pub(super) enum Stage {
 
 impl Program {
     /// The tag for any bytes that tell a program from others.
-    #[allow(dead_code)]
     pub(super) fn named(name: &[u8]) -> Self {
         let [a, b, c, d, ..] = *blake3::hash(name).as_bytes();
         // Zeros stand for no program.
@@ -77,6 +89,7 @@ impl Catalogue {
         });
         Self {
             naming,
+            compressed: BTreeMap::new(),
             placed: placed.collect(),
             waiting: BTreeMap::new(),
             unplaced_bytes: 0,
@@ -163,6 +176,16 @@ impl Catalogue {
         programs[..=old].rotate_right(1);
         programs[0] = program.0;
         old > 0
+    }
+
+    /// Takes a program's tag off some code that has a place. Says whether it had that tag.
+    pub(super) fn forget(&mut self, id: CodeId, program: Program) -> bool {
+        let Some(placed) = self.placed.get_mut(&id) else { return false };
+        let (programs, _) = placed.entry.extra.as_chunks_mut();
+        let Some(at) = programs.iter().position(|&it| it == program.0) else { return false };
+        programs[at] = [0; 4];
+        programs[at..].rotate_left(1);
+        true
     }
 
     /// What the store held at the session's start, oldest first: all of it, or one program's.

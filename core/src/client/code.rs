@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 
-use super::catalogue::{Catalogue, CodeId, Program, Stage};
+use super::catalogue::{Catalogue, CodeId, CodeNamer, Program, Stage};
 use super::processes::ProcessId;
 use super::queues::Queues;
 use super::transfers::Tally;
@@ -95,10 +95,37 @@ impl Code {
         if len == 0 {
             return Err(LoadError::Empty);
         }
-        if lock(&self.catalogue).add(id, bytes)? {
+        let mut catalogue = lock(&self.catalogue);
+        if let Some(&compressed) = catalogue.compressed.get(&id) {
+            catalogue.unreserve(len);
+            return Ok(compressed);
+        }
+        if catalogue.add(id, bytes)? {
             self.unsent.push_back((process, id, len));
         }
         Ok(id)
+    }
+
+    pub(super) fn is_listed(&self) -> bool {
+        true
+    }
+
+    pub(super) fn namer(&self) -> CodeNamer {
+        CodeNamer(blake3::Hasher::new_keyed(&lock(&self.catalogue).naming.0))
+    }
+
+    /// Sends code from a file, for no process, unless the server has it. `expanded` names the form
+    /// in which a process will ask for it, if that is another. Says whether there was room.
+    pub(super) fn add(&mut self, id: CodeId, bytes: Vec<u8>, expanded: Option<CodeId>) -> bool {
+        let len = bytes.len();
+        let mut catalogue = lock(&self.catalogue);
+        if !(1..=MODULE_BYTES).contains(&len) || !catalogue.reserve(len) {
+            return false;
+        }
+        let Ok(is_new) = catalogue.add(id, bytes) else { return false };
+        self.unsent.extend(is_new.then_some((ProcessId::default(), id, len)));
+        catalogue.compressed.extend(expanded.map(|expanded| (expanded, id)));
+        true
     }
 
     /// Where the worker will find some code, if it is told to now. Once the server has code, it
@@ -107,22 +134,21 @@ impl Code {
         lock(&self.catalogue).entry(id, self.gpu).map(|(_, entry)| entry.place)
     }
 
-    /// All that the store held at the session's start, oldest first.
-    #[allow(dead_code)]
-    pub(super) fn stored(&self) -> Vec<CodeId> {
-        lock(&self.catalogue).stored(None)
-    }
-
-    /// Those of them that are tagged with a program.
-    #[allow(dead_code)]
+    /// What the store held at the session's start with a program's tag, oldest first.
     pub(super) fn remembered(&self, program: Program) -> Vec<CodeId> {
         lock(&self.catalogue).stored(Some(program))
     }
 
     /// Tags code with a program, for later sessions. It keeps its five latest tags.
-    #[allow(dead_code)]
     pub(super) fn remember(&mut self, id: CodeId, program: Program) {
         if lock(&self.catalogue).remember(id, program) {
+            self.changed.insert(id);
+        }
+    }
+
+    /// Undoes that.
+    pub(super) fn forget(&mut self, id: CodeId, program: Program) {
+        if lock(&self.catalogue).forget(id, program) {
             self.changed.insert(id);
         }
     }

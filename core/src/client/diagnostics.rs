@@ -19,6 +19,8 @@ pub enum Diagnostic {
     OtherFailed(Failure),
     /// One has failed while no process had work on a GPU.
     IdleFailed(Failure),
+    /// A GPU could not preload all of the program's code.
+    NoRoomForCode,
     /// A process has waited long. Each is named once for each cause.
     Waiting(WaitReason),
 }
@@ -30,6 +32,8 @@ pub enum WaitReason {
     Kernels,
     /// Its code, on the command lane or in the driver.
     Code,
+    /// All the code of its files, in the driver.
+    Preloads,
     /// A kernel of a process that has ended.
     Orphan,
     /// New workers.
@@ -41,7 +45,11 @@ pub enum WaitReason {
 impl WaitReason {
     /// How long it lasts before the user is told.
     fn report_after(self) -> Duration {
-        Duration::from_secs(if matches!(self, Self::Code | Self::Room) { 10 } else { 2 })
+        Duration::from_secs(match self {
+            Self::Code | Self::Room => 10,
+            Self::Preloads => 5,
+            Self::Kernels | Self::Orphan | Self::Restart => 2,
+        })
     }
 }
 
@@ -52,6 +60,9 @@ impl fmt::Display for WaitReason {
                 "waiting to load a module, which cannot happen while a kernel is running"
             }
             Self::Code => "waiting for a module to cross the command lane and load",
+            Self::Preloads => {
+                "loading all of the program's code, so that the bus cannot tell which of it is used"
+            }
             Self::Orphan => {
                 "waiting for a kernel that was left running by a process that has ended"
             }

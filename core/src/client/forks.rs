@@ -62,7 +62,8 @@ impl Forks {
     ) -> Result<(), Failure> {
         let Some(child) = self.0.get(&process) else { return Ok(()) };
         let check_launch = |launch: &Launch| {
-            let params = on.modules.kernel(process, launch).into_iter().flat_map(|it| &it.params);
+            let params =
+                on.modules.table.kernel(process, launch).into_iter().flat_map(|it| &it.params);
             let args = params.filter_map(|param| {
                 launch.args.get(param.offset as usize..)?.get(..param.size as usize)
             });

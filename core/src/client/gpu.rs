@@ -9,10 +9,11 @@ use super::downloads::Downloads;
 use super::modules::Modules;
 use super::pages::Pages;
 use super::peer_copies::PeerCopies;
+use super::preloads::Preloads;
 use super::processes::{ProcessId, Processes};
 use super::quarantine::Quarantine;
 use super::queues::Queues;
-use super::transfers::Transfers;
+use super::transfers::{Tally, Transfers};
 use super::uploads::{RecordContent, Uploads};
 use super::usage::Usage;
 use crate::arena::Arena;
@@ -42,6 +43,7 @@ pub(super) struct Gpu {
     pub(super) downloads: Downloads,
     pub(super) code: Code,
     pub(super) modules: Modules,
+    pub(super) preloads: Preloads,
     pub(super) cached_graphs: CachedGraphs,
     pub(super) usage: Usage,
     /// The bytes in a record of data, up and down.
@@ -73,6 +75,7 @@ impl Gpu {
             downloads: Downloads::new(params),
             code,
             modules: Modules::default(),
+            preloads: Preloads::default(),
             cached_graphs: CachedGraphs::default(),
             usage: Usage::default(),
             records: [params.schedule.up, params.schedule.down].map(|lane| lane.record.into()),
@@ -94,6 +97,7 @@ impl Gpu {
         (self.uploads.meter, self.downloads.meter) = meters;
         self.untaken.iter_mut().for_each(VecDeque::clear);
         self.code.reset();
+        self.preloads.reset();
         self.modules.reset(processes, &mut self.queues);
         self.pages.reset(&mut self.arena, &mut self.queues, processes);
         self.cached_graphs.reset();
@@ -104,12 +108,12 @@ impl Gpu {
 
     /// The process that has a byte of this GPU's memory.
     pub(super) fn owner_at(&self, addr: DeviceAddr) -> Option<ProcessId> {
-        self.arena.owner_at(addr).or_else(|| self.modules.owner_of(Extent { addr, len: 1 }))
+        self.arena.owner_at(addr).or_else(|| self.modules.table.owner_of(Extent { addr, len: 1 }))
     }
 
     /// All of this GPU's memory that a process has.
     pub(super) fn owned_by(&self, process: ProcessId) -> impl Iterator<Item = Extent> {
-        self.arena.owned_by(process).chain(self.modules.globals_of(process))
+        self.arena.owned_by(process).chain(self.modules.table.globals_of(process))
     }
 
     pub(super) fn has_content(&self, connection: Connection) -> bool {
@@ -144,11 +148,33 @@ impl Gpu {
         self.untaken[connection.wire_index()].push_back(bytes);
     }
 
+    /// Takes code or a load one step further, for the processes that may. Says whether it did.
+    pub(super) fn dispatch_code(
+        &mut self,
+        may: impl Fn(ProcessId, &Processes) -> bool,
+        processes: &mut Processes,
+    ) -> bool {
+        let Self { code, modules, preloads, queues, .. } = self;
+        queues.has_room()
+            && (preloads.dispatch(self.kernels > 0, &mut modules.table, code, queues)
+                || modules.dispatch(
+                    |it, all| may(it, all) && !preloads.holds(it),
+                    code,
+                    processes,
+                    queues,
+                )
+                || code.dispatch(queues))
+    }
+
     pub(super) fn transfers(&self) -> Transfers {
         Transfers {
             up: self.uploads.meter.tally(),
             down: self.downloads.meter.tally(),
-            code: self.modules.tally(&self.code),
+            code: Tally {
+                count: self.modules.table.count.into(),
+                is_awaited: self.modules.awaited().next().is_some() || self.preloads.is_busy(),
+                ..self.code.tally()
+            },
             kernels: self.kernels,
         }
     }
@@ -162,6 +188,9 @@ impl Gpu {
             Op::Gpu(_) | Op::Stamp | Op::Write(..) => 1,
             Op::Wait(_) | Op::Call | Op::Free(_) | Op::Forget(_) => 0,
         };
+        if submissions > 0 {
+            self.modules.end_opening();
+        }
         self.usage.launches = self.usage.launches.saturating_add(submissions);
         match op {
             Op::Upload { to, .. } => self.uploads.meter.ask(process, to.bytes()),
@@ -197,7 +226,7 @@ impl Gpu {
         let inside = |span| {
             self.info.arena.contains(span)
                 || self.pages.contain(span)
-                || self.modules.owner_of(span).is_some()
+                || self.modules.table.owner_of(span).is_some()
         };
         let span = region.span();
         ensure(span.is_some_and(inside), Violation::CopyOutOfBounds)?;
@@ -230,6 +259,13 @@ impl Gpu {
                 Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
                 Report::Moved(moved) => self.pages.moved(moved, &mut self.arena, processes)?,
                 Report::Recorded => self.code.recorded()?,
+                Report::Opened => self.modules.end_opening(),
+                Report::Described(part, is_last) => self.modules.described(&part, is_last)?,
+                Report::Preloaded(step, outcomes) => {
+                    let table = &mut self.modules.table;
+                    self.modules.unloads_seen = table.unloads;
+                    self.preloads.answered(step, &outcomes, table, &mut self.queues)?
+                }
                 Report::Loaded(outcome) => {
                     self.modules.loaded(outcome, processes, &mut self.queues)?
                 }
@@ -241,7 +277,7 @@ impl Gpu {
     fn check_work(&self, process: ProcessId, op: &GpuOp) -> Result<(), Failure> {
         match op {
             GpuOp::Launch(launch) => {
-                let kernel = self.modules.kernel(process, launch);
+                let kernel = self.modules.table.kernel(process, launch);
                 let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
                 ensure(runs && launch.args.len() <= ARGUMENT_BYTES, Violation::InvalidLaunch)?;
                 self.quarantine.check_launch(process, launch)

@@ -16,7 +16,9 @@
 //! | `queues` | counts the credit and the progress of the server's queues |
 //! | `uploads`, `downloads`, `peer_copies` | move the bytes of copies |
 //! | `code`, `catalogue` | send code, unless the server has it |
-//! | `modules`, `cached_graphs`, `pages` | track the modules, graphs and mapped pages that a worker has |
+//! | `files`, `preloads` | load all the code of the program's files before any is used |
+//! | `modules`, `module_table` | answer requests for modules, and share those that can be shared |
+//! | `cached_graphs`, `pages` | track the graphs and mapped pages that a worker has |
 //! | `processes`, `forks` | queue each process's notices, and keep a child out of its parent's memory |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
 //! | `room` | ends a wait for room on a GPU that kernels fill |
@@ -27,12 +29,15 @@ mod catalogue;
 mod code;
 mod diagnostics;
 mod downloads;
+mod files;
 mod forks;
 mod gpu;
 mod losses;
+mod module_table;
 mod modules;
 mod pages;
 mod peer_copies;
+mod preloads;
 mod processes;
 mod quarantine;
 mod queues;
@@ -44,10 +49,12 @@ mod transfers;
 mod uploads;
 mod usage;
 
+pub use self::catalogue::{CodeId, CodeNamer};
 use self::diagnostics::Diagnostics;
 pub use self::diagnostics::{Diagnostic, WaitReason};
 use self::forks::Memory;
 use self::gpu::Gpu;
+pub use self::preloads::Library;
 pub use self::processes::ProcessId;
 use self::resources::{Resources, StreamOp};
 use self::restarts::Restarts;
@@ -71,8 +78,6 @@ pub struct Client {
     restarts: Restarts,
     room: Room,
     diagnostics: Diagnostics,
-    /// The loads that were answered within the opening phase.
-    opening_loads: u64,
     failure: Option<Failure>,
 }
 
@@ -85,7 +90,6 @@ impl Client {
             resources: Resources::new(params, gpus),
             room: Room::default(),
             diagnostics: Diagnostics::default(),
-            opening_loads: 0,
             failure: None,
         }
     }
@@ -97,7 +101,8 @@ impl Client {
         let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
         let peer_copy_bytes = params.schedule.peers.record.into();
         let spin_budget = params.schedule.spin_budget();
-        let session = Session { process, gpus, peer_copy_bytes, spin_budget };
+        let preloads = params.mode.pads_bus();
+        let session = Session { process, gpus, peer_copy_bytes, preloads, spin_budget };
         processes.tell(process, Notice::Attached(VERSION, session));
         if let Some(failure) = &self.failure {
             processes.fail(process, failure);
@@ -212,6 +217,9 @@ impl Client {
             Connection::Commands => gpu.receive_reports(&content, processes),
             _ => gpu.receive_data(connection, header, content, processes, peer_copies),
         };
+        if std::mem::take(&mut gpu.preloads.lacks_room) {
+            self.diagnostics.push(Diagnostic::NoRoomForCode);
+        }
         outcome.unwrap_or_else(|failure| self.fail(failure));
     }
 
@@ -249,19 +257,9 @@ impl Client {
         self.resources.gpus.iter().map(Gpu::transfers).fold(Transfers::default(), Transfers::plus)
     }
 
-    /// The loads that were answered after the opening phase, by the times given to [`poll`](Self::poll).
-    /// One that was made just within it may be counted too, and none that was made later is left out.
-    pub fn late_loads(&self) -> u64 {
-        self.answered_loads() - self.opening_loads
-    }
-
     /// How often new workers have been asked for.
     pub fn restarts(&self) -> u64 {
         self.restarts.generation.0.into()
-    }
-
-    fn answered_loads(&self) -> u64 {
-        self.resources.gpus.iter().map(|gpu| gpu.modules.answered).sum()
     }
 
     fn try_request(&mut self, process: ProcessId, request: Request) -> Result<(), Failure> {
@@ -346,14 +344,16 @@ impl Client {
                 let cached_graph = resources.gpu(gpu)?.cached_graphs.reserve(process, shape);
                 resources.processes.tell(process, Notice::Reserved(question, cached_graph));
             }
+            // The host reads them, and says what they hold.
+            Request::Files(_) => {}
             Request::Code(gpu, part) => resources.gpu(gpu)?.code.append(process, &part),
             Request::Load(question, gpu) => {
-                let Gpu { code, modules, queues, .. } = resources.gpu(gpu)?;
+                let Gpu { code, modules, preloads, queues, .. } = resources.gpu(gpu)?;
                 modules.unload_unused(
                     |process, point| self.streams.is_settled(process, point),
                     queues,
                 );
-                let code = code.finish(process);
+                let code = code.finish(process).inspect(|&id| preloads.remember(id, code));
                 if let Err(refusal) = code.and_then(|it| modules.submit(process, question, it)) {
                     resources.processes.tell(process, Notice::Loaded(question, Err(refusal)));
                 }
@@ -400,6 +400,7 @@ impl Client {
         for gpu in &mut self.resources.gpus {
             gpu.code.abandon(process);
             gpu.modules.abandon(process);
+            gpu.preloads.abandon(process);
             gpu.uploads.abandon(process);
             gpu.downloads.meter.abandon(process);
         }
@@ -425,13 +426,9 @@ impl Client {
         while std::mem::take(&mut moved) {
             for id in GpuId::all(self.resources.gpus.len()) {
                 moved |= self.streams.dispatch(id, &mut self.resources);
-                let may = |process| {
-                    !self.streams.must_wait_for_orphans(process, &self.resources.processes)
-                };
-                let gpu = &mut self.resources.gpus[id.index()];
-                moved |= gpu.queues.has_room()
-                    && (gpu.modules.dispatch(may, &gpu.code, &mut gpu.queues)
-                        || gpu.code.dispatch(&mut gpu.queues));
+                let Resources { gpus, processes, .. } = &mut self.resources;
+                let may = |it, all: &_| !self.streams.must_wait_for_orphans(it, all);
+                moved |= gpus[id.index()].dispatch_code(may, processes);
             }
         }
         for gpu in &mut self.resources.gpus {

@@ -1,89 +1,88 @@
-//! The modules of one GPU: their loads, and what the worker said of them.
+//! Answers the requests of processes for modules on one GPU: with one that is there already if that
+//! is as good, and otherwise by a load.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 use super::catalogue::CodeId;
 use super::code::Code;
+use super::module_table::{LoadState, ModuleTable};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
-use super::transfers::Tally;
-use crate::device::{DeviceAddr, Extent, KernelInfo, Launch, ModuleId, ModuleInfo};
+use crate::codec::decode;
+use crate::device::{ModuleId, ModuleInfo};
 use crate::failure::{Failure, LoadError, Violation, ensure};
-use crate::limits::{LOAD_ATTEMPTS, MODULES};
+use crate::limits::{LOAD_ATTEMPTS, MESSAGE_BYTES, MODULES};
 use crate::message::Instruction;
 use crate::program::{Notice, Point, Question};
+use crate::rate::PaddedLoads;
 
 #[derive(Default)]
 pub(super) struct Modules {
-    /// Those that a process has or has asked for.
-    all: BTreeMap<ModuleId, Module>,
-    unsent: VecDeque<Sending>,
-    unanswered: VecDeque<Sending>,
+    pub(super) table: ModuleTable,
+    /// Requests for which no load has been sent.
+    asks: VecDeque<Ask>,
+    /// The others, each with its module.
+    loading: VecDeque<(ModuleId, Ask)>,
+    /// The modules that the worker has been asked to describe, and what has come of the first.
+    describing: VecDeque<ModuleId>,
+    description: Vec<u8>,
     /// Those that their processes have given up, each with the points that must settle first.
     closed: Vec<(ProcessId, ModuleId, Vec<Point>)>,
-    /// Those that are on their way to a new worker.
-    reloading: BTreeSet<(ProcessId, ModuleId)>,
-    /// The size and owner of each variable. Those of a module that has gone may overlap others.
-    globals: BTreeMap<(DeviceAddr, ModuleId), (u64, ProcessId)>,
-    next: u32,
     /// The loads that workers have answered, in any way.
     pub(super) answered: u64,
+    /// Whether a load would be a late one.
+    is_late: bool,
+    pub(super) late: PaddedLoads,
+    /// The unloads before the latest load. Only those have reached the bus.
+    pub(super) unloads_seen: u64,
 }
 
-struct Module {
+struct Ask {
     owner: ProcessId,
-    info: ModuleInfo,
-    /// Its code, for as long as another load of that may be as good.
-    code: Option<CodeId>,
-    state: LoadState,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum LoadState {
-    Pending,
-    Loaded,
-    /// It was with a worker that has gone.
-    Gone,
-}
-
-struct Sending {
-    module: ModuleId,
-    owner: ProcessId,
-    /// `None` if its process has had its answer, from an earlier worker.
-    question: Option<Question>,
-    code: CodeId,
+    want: Want,
+    /// The workers that have died with its load.
     tries: u8,
 }
 
+#[derive(Clone, Copy)]
+enum Want {
+    /// A module of this code, with its variables' first values.
+    New(Question, CodeId),
+    /// That a module which went with a worker is there again.
+    Again(ModuleId),
+}
+
+/// What can be done for a request now.
+enum Step {
+    Adopt(Question, ModuleId),
+    Describe(ModuleId),
+    Load(CodeId),
+    Drop,
+}
+
 impl Modules {
-    /// Queues a load, or says why there can be none.
+    /// Queues a request, or says why it cannot be met.
     pub(super) fn submit(
         &mut self,
         owner: ProcessId,
         question: Question,
         code: CodeId,
     ) -> Result<(), LoadError> {
-        if self.all.len() + self.unanswered.len() >= MODULES as usize {
+        if self.table.len() + self.asks.len() >= MODULES as usize {
             return Err(LoadError::TooMany);
         }
-        let module = ModuleId(self.next);
-        self.next = self.next.checked_add(1).ok_or(LoadError::OutOfNumbers)?;
-        let info = ModuleInfo::default();
-        let state = LoadState::Pending;
-        self.all.insert(module, Module { owner, info, code: None, state });
-        let question = Some(question);
-        self.unsent.push_back(Sending { module, owner, question, code, tries: 0 });
+        self.asks.push_back(Ask { owner, want: Want::New(question, code), tries: 0 });
         Ok(())
     }
 
-    /// Takes a module from its process. It stays on the GPU until some points have settled.
+    /// Takes a module from a process. It stays on the GPU until some points have settled.
     pub(super) fn close(
         &mut self,
         process: ProcessId,
         id: ModuleId,
         after: Vec<Point>,
     ) -> Result<(), Failure> {
-        let is_its_own = self.all.get(&id).is_some_and(|module| module.owner == process);
+        let is_its_own = self.table.get(id).is_some_and(|module| module.uses(process) > 0);
         ensure(is_its_own && self.closed.len() < MODULES as usize, Violation::InvalidUnload)?;
         self.closed.push((process, id, after));
         Ok(())
@@ -98,45 +97,51 @@ impl Modules {
         let is_unused = |(process, _, after): &mut (ProcessId, _, Vec<Point>)| {
             after.iter().all(|&point| is_settled(*process, point))
         };
-        for (_, id, _) in self.closed.extract_if(.., is_unused).collect::<Vec<_>>() {
-            self.remove(id, queues);
+        for (process, id, _) in self.closed.extract_if(.., is_unused) {
+            self.table.release(id, process, queues);
         }
     }
 
-    /// Drops a process's loads that have yet to be sent.
+    /// Drops a process's requests, unless their loads have been sent.
     pub(super) fn abandon(&mut self, process: ProcessId) {
-        self.unsent.retain(|sending| sending.owner != process);
+        self.asks.retain(|ask| ask.owner != process);
     }
 
     /// Gives up all the modules of a process that has no work left.
     pub(super) fn remove_all(&mut self, process: ProcessId, queues: &mut Queues) {
         self.closed.retain(|(owner, ..)| *owner != process);
-        let owned = self.all.iter().filter(|(_, module)| module.owner == process);
-        for id in owned.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.remove(id, queues);
-        }
+        self.table.release_all(process, queues);
     }
 
-    /// Sends the next load, if its code has gone ahead. Says whether it did.
+    /// Takes one request a step further, if any can go. Says whether it did.
     pub(super) fn dispatch(
         &mut self,
-        may: impl Fn(ProcessId) -> bool,
+        may: impl Fn(ProcessId, &Processes) -> bool,
         code: &Code,
+        processes: &mut Processes,
         queues: &mut Queues,
     ) -> bool {
-        let Some(next) = self.unsent.iter().position(|it| may(it.owner)) else { return false };
-        let Some(place) = code.place(self.unsent[next].code) else { return false };
-        queues.instruct(&Instruction::Load(self.unsent[next].module, place));
-        self.unanswered.extend(self.unsent.remove(next));
+        let mut allowed = self.asks.iter().enumerate().filter(|(_, ask)| may(ask.owner, processes));
+        let next = allowed.find_map(|(at, ask)| Some((at, self.next_step(ask, code)?)));
+        let Some((at, step)) = next else { return false };
+        if let Step::Describe(id) = step {
+            self.describing.push_back(id);
+            queues.instruct(&Instruction::Describe(id));
+            return true;
+        }
+        let Some(ask) = self.asks.remove(at) else { return false };
+        match step {
+            Step::Adopt(question, id) => self.give(id, ask.owner, question, processes),
+            Step::Load(id) => self.send(ask, id, code, processes, queues),
+            Step::Describe(_) | Step::Drop => {}
+        }
         true
     }
 
-    pub(super) fn tally(&self, code: &Code) -> Tally {
-        Tally {
-            count: self.next.into(),
-            is_awaited: self.pending().next().is_some(),
-            ..code.tally()
-        }
+    /// From now on every load is a late one: the opening phase is over, or the program has begun
+    /// its work and so may have looked at its input.
+    pub(super) fn end_opening(&mut self) {
+        self.is_late = true;
     }
 
     /// Takes the answer to the oldest load.
@@ -146,139 +151,142 @@ impl Modules {
         processes: &mut Processes,
         queues: &mut Queues,
     ) -> Result<(), Failure> {
-        let Sending { module: id, owner, question, code, .. } =
-            self.unanswered.pop_front().ok_or(Violation::UnaskedLoad)?;
+        let (id, Ask { owner, want, .. }) =
+            self.loading.pop_front().ok_or(Violation::UnaskedLoad)?;
+        let module = self.table.get_mut(id).ok_or(Violation::UnaskedLoad)?;
         self.answered += 1;
-        self.reloading.remove(&(owner, id));
-        let outcome = outcome.map_err(LoadError::printable);
-        match (self.all.get_mut(&id), &outcome) {
-            (Some(_), Ok(info)) if question.is_some() => {
-                let has_lost_state = info.has_state && processes.has_begun(owner);
-                self.keep(id, info, Some(code).filter(|_| !has_lost_state));
-            }
-            (Some(_), Err(_)) if question.is_some() => self.remove(id, queues),
-            // The process may have the addresses of its variables.
-            (Some(module), Ok(info)) if module.is_like(info) => module.state = LoadState::Loaded,
-            (module, outcome) => {
-                if let Some(module) = module {
-                    module.code = None;
-                    module.state = LoadState::Gone;
-                }
-                if outcome.is_ok() {
-                    queues.instruct(&Instruction::Unload(id));
-                }
-            }
+        if self.is_late {
+            self.late.add(module.bytes as usize);
         }
-        if let Some(question) = question {
-            processes.tell(owner, Notice::Loaded(question, outcome.map(|info| (id, info))));
+        module.state = LoadState::Lost;
+        match (want, outcome.map_err(LoadError::printable)) {
+            (Want::New(question, _), Ok(info)) => {
+                module.state = LoadState::Loaded;
+                self.table.describe(id, info);
+                if processes.is_live(owner) {
+                    self.give(id, owner, question, processes);
+                }
+            }
+            (Want::New(question, _), Err(error)) => {
+                processes.tell(owner, Notice::Loaded(question, Err(error)));
+            }
+            (Want::Again(_), Ok(info)) if module.is_like(&info) => module.state = LoadState::Loaded,
+            (Want::Again(_), Ok(_)) => self.table.unload(id, queues),
+            (Want::Again(_), Err(_)) => {}
+        }
+        self.unloads_seen = self.table.unloads;
+        self.table.shelve(id, queues);
+        Ok(())
+    }
+
+    /// Takes the next part of the oldest description that was asked for.
+    pub(super) fn described(&mut self, part: &[u8], is_last: bool) -> Result<(), Failure> {
+        let &id = self.describing.front().ok_or(Violation::UnaskedLoad)?;
+        ensure(self.description.len() + part.len() <= MESSAGE_BYTES, Violation::MalformedMessage)?;
+        self.description.extend_from_slice(part);
+        if is_last {
+            self.describing.pop_front();
+            self.table.describe(id, decode(&std::mem::take(&mut self.description))?);
         }
         Ok(())
     }
 
     /// The worker has gone. What it had yet to load will be sent to the next.
     pub(super) fn reset(&mut self, processes: &mut Processes, queues: &mut Queues) {
-        for module in self.all.values_mut().filter(|module| module.state == LoadState::Loaded) {
-            module.state = LoadState::Gone;
-            let has_lost_state = module.info.has_state && processes.has_begun(module.owner);
-            module.code.take_if(|_| has_lost_state);
-        }
-        self.unanswered.iter_mut().for_each(|sending| sending.tries += 1);
-        while let Some(sending) = self.unanswered.pop_back() {
-            match sending.question {
-                _ if !processes.is_live(sending.owner) => {}
-                Some(question) if sending.tries >= LOAD_ATTEMPTS => {
+        self.table.reset(processes, queues);
+        self.describing.clear();
+        self.description.clear();
+        self.is_late = true;
+        while let Some((_, mut ask)) = self.loading.pop_back() {
+            ask.tries += 1;
+            match ask.want {
+                _ if !processes.is_live(ask.owner) => {}
+                Want::New(question, _) if ask.tries >= LOAD_ATTEMPTS => {
                     processes
-                        .tell(sending.owner, Notice::Loaded(question, Err(LoadError::WorkersDied)));
-                    self.remove(sending.module, queues);
+                        .tell(ask.owner, Notice::Loaded(question, Err(LoadError::WorkersDied)));
                 }
-                _ => self.unsent.push_front(sending),
+                _ => self.asks.push_front(ask),
             }
         }
     }
 
     /// Whether a process has a module that went with a worker, and cannot be loaded again.
     pub(super) fn has_lost(&self, process: ProcessId) -> bool {
-        let is_open = |id: &ModuleId| self.closed.iter().all(|(_, closed, _)| closed != id);
-        self.all.iter().any(|(id, module)| {
-            let is_lost = module.state == LoadState::Gone && module.code.is_none();
-            module.owner == process && is_lost && is_open(id)
-        })
+        let closes = |id| self.closed.iter().filter(|it| (it.0, it.1) == (process, id)).count();
+        let mut used = self.table.used_by(process);
+        used.any(|(id, it)| it.state == LoadState::Lost && it.uses(process) > closes(id))
     }
 
     /// Loads a process's modules again, as far as they went with a worker.
     pub(super) fn reload(&mut self, owner: ProcessId) {
-        let is_gone = |it: &Module| it.owner == owner && it.state == LoadState::Gone;
-        for (&module, gone) in self.all.iter_mut().filter(|(_, module)| is_gone(module)) {
-            let Some(code) = gone.code else { continue };
-            gone.state = LoadState::Pending;
-            self.reloading.insert((owner, module));
-            self.unsent.push_back(Sending { module, owner, question: None, code, tries: 0 });
-        }
+        let absent = self.table.used_by(owner).filter(|(_, it)| it.state != LoadState::Loaded);
+        self.asks.extend(absent.map(|(id, _)| Ask { owner, want: Want::Again(id), tries: 0 }));
     }
 
     pub(super) fn is_reloading(&self, process: ProcessId) -> bool {
-        self.reloading
-            .range((process, ModuleId(0))..=(process, ModuleId(u32::MAX)))
-            .next()
-            .is_some()
+        self.pending().any(|ask| ask.owner == process && matches!(ask.want, Want::Again(_)))
     }
 
-    /// The loads that are unanswered, from the oldest, and whether the server has all of each.
-    pub(super) fn awaited(&self) -> impl Iterator<Item = (ProcessId, ModuleId, bool)> {
-        let all = self.pending().enumerate();
-        all.map(|(index, it)| (it.owner, it.module, index < self.unanswered.len()))
+    /// The process of each unanswered request, from the oldest, and whether the worker has its load.
+    pub(super) fn awaited(&self) -> impl Iterator<Item = (ProcessId, bool)> {
+        self.pending().enumerate().map(|(index, ask)| (ask.owner, index < self.loading.len()))
     }
 
-    pub(super) fn kernel(&self, process: ProcessId, launch: &Launch) -> Option<&KernelInfo> {
-        let module = self.all.get(&launch.module).filter(|module| module.owner == process)?;
-        module.info.kernels.get(launch.kernel as usize)
+    fn pending(&self) -> impl Iterator<Item = &Ask> {
+        self.loading.iter().map(|(_, ask)| ask).chain(&self.asks)
     }
 
-    /// The process with a variable that holds some bytes.
-    pub(super) fn owner_of(&self, span: Extent) -> Option<ProcessId> {
-        let mut before = self.globals.range(..=(span.addr, ModuleId(u32::MAX))).rev();
-        let variable = before.find(|&(&(addr, _), &(len, _))| Extent { addr, len }.contains(span));
-        variable.map(|(_, &(_, owner))| owner)
+    /// There is none while the request waits for its code, or for the worker.
+    fn next_step(&self, ask: &Ask, code: &Code) -> Option<Step> {
+        let wanted = match ask.want {
+            Want::New(question, wanted) => {
+                let same = || self.table.with_code(wanted);
+                if let Some((id, module)) = same().find(|(_, it)| it.is_free_for(ask.owner)) {
+                    return match module.info {
+                        Some(_) => Some(Step::Adopt(question, id)),
+                        None => (!self.describing.contains(&id)).then_some(Step::Describe(id)),
+                    };
+                }
+                // One that is on its way may turn out to have no state.
+                same().all(|(_, module)| module.state != LoadState::Pending).then_some(wanted)?
+            }
+            Want::Again(id) => match self.table.get(id) {
+                Some(module) if module.state == LoadState::Pending => return None,
+                Some(module) if module.state == LoadState::Gone => module.code,
+                _ => return Some(Step::Drop),
+            },
+        };
+        code.place(wanted).map(|_| Step::Load(wanted))
     }
 
-    pub(super) fn globals_of(&self, process: ProcessId) -> impl Iterator<Item = Extent> {
-        let owned = self.all.values().filter(move |module| module.owner == process);
-        owned.flat_map(|module| &module.info.globals).map(|global| global.extent)
+    fn send(
+        &mut self,
+        ask: Ask,
+        wanted: CodeId,
+        code: &Code,
+        processes: &mut Processes,
+        queues: &mut Queues,
+    ) {
+        let id = match ask.want {
+            Want::Again(id) => id,
+            Want::New(question, _) => {
+                let Some(id) = self.table.add(wanted, Some(ask.owner)) else {
+                    let refusal = Notice::Loaded(question, Err(LoadError::OutOfNumbers));
+                    return processes.tell(ask.owner, refusal);
+                };
+                id
+            }
+        };
+        let Some((module, place)) = self.table.get_mut(id).zip(code.place(wanted)) else { return };
+        module.state = LoadState::Pending;
+        module.bytes = place.len;
+        queues.instruct(&Instruction::Load(id, place));
+        self.loading.push_back((id, ask));
     }
 
-    fn pending(&self) -> impl Iterator<Item = &Sending> {
-        self.unanswered.iter().chain(&self.unsent)
-    }
-
-    /// Notes a module that has loaded for the first time.
-    fn keep(&mut self, id: ModuleId, info: &ModuleInfo, code: Option<CodeId>) {
-        let Some(module) = self.all.get_mut(&id) else { return };
-        for Extent { addr, len } in info.globals.iter().map(|global| global.extent) {
-            // Variables can alias. The longest at an address covers the others.
-            let (longest, _) = self.globals.entry((addr, id)).or_insert((len, module.owner));
-            *longest = len.max(*longest);
+    fn give(&mut self, id: ModuleId, to: ProcessId, question: Question, processes: &mut Processes) {
+        if let Some(info) = self.table.adopt(id, to) {
+            processes.tell(to, Notice::Loaded(question, Ok((id, info))));
         }
-        module.state = LoadState::Loaded;
-        module.info = info.clone();
-        module.code = code;
-    }
-
-    fn remove(&mut self, id: ModuleId, queues: &mut Queues) {
-        let Some(module) = self.all.remove(&id) else { return };
-        self.reloading.remove(&(module.owner, id));
-        for global in &module.info.globals {
-            self.globals.remove(&(global.extent.addr, id));
-        }
-        match module.state {
-            LoadState::Loaded => queues.instruct(&Instruction::Unload(id)),
-            LoadState::Pending => self.unsent.retain(|sending| sending.module != id),
-            LoadState::Gone => {}
-        }
-    }
-}
-
-impl Module {
-    fn is_like(&self, info: &ModuleInfo) -> bool {
-        self.info.kernels == info.kernels && (!info.has_state || self.info.globals == info.globals)
     }
 }

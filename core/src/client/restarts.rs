@@ -84,9 +84,6 @@ impl Client {
     pub fn poll(&mut self, time: Duration) {
         let step = time.saturating_sub(std::mem::replace(&mut self.restarts.polled, time));
         self.restarts.now += step.min(LONGEST_STEP);
-        if time < self.resources.params.schedule.opening {
-            self.opening_loads = self.answered_loads();
-        }
         if self.failure.is_some() {
             return;
         }
@@ -153,7 +150,7 @@ impl Client {
     fn needing_workers(&self) -> impl Iterator<Item = ProcessId> {
         let loads = self.resources.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
         let moves = self.resources.gpus.iter().flat_map(|gpu| gpu.pages.awaiting_answers());
-        let all = self.streams.waiting().chain(loads.map(|(process, ..)| process)).chain(moves);
+        let all = self.streams.waiting().chain(loads.map(|(process, _)| process)).chain(moves);
         all.filter(|&process| self.resources.processes.is_live(process))
     }
 
@@ -179,15 +176,19 @@ impl Client {
         if let Some(process) = kept_out.flatten() {
             return Some((process, WaitReason::Orphan, 0));
         }
-        let mut loads = self.resources.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
-        let (process, module, is_sent) = loads.find(|&(process, ..)| processes.is_live(process))?;
-        let wait = if is_sent && self.streams.kernels() > 0 {
+        let gpus = &self.resources.gpus;
+        let mut loads = gpus.iter().flat_map(|gpu| gpu.modules.awaited().map(move |it| (gpu, it)));
+        let (gpu, (process, is_sent)) = loads.find(|&(_, (it, _))| processes.is_live(it))?;
+        let is_preloading = gpu.preloads.is_loading();
+        let wait = if (is_sent || is_preloading) && self.streams.kernels() > 0 {
             WaitReason::Kernels
+        } else if is_preloading {
+            WaitReason::Preloads
         } else {
             WaitReason::Code
         };
-        let arrived: u64 = self.resources.gpus.iter().map(|gpu| gpu.code.arrived).sum();
-        Some((process, wait, u64::from(module.0) + arrived))
+        let progress = |gpu: &Gpu| gpu.code.arrived + gpu.modules.answered;
+        Some((process, wait, gpus.iter().map(progress).sum()))
     }
 
     /// Whether kernels of processes that have failed or gone are in the way, and have had their time.

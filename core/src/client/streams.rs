@@ -293,6 +293,7 @@ impl Streams {
         };
         if self.must_wait_for_orphans(process, &resources.processes)
             || resources.losses.holds(process)
+            || resources.gpus[gpu.index()].preloads.holds_all()
         {
             return false;
         }

@@ -68,6 +68,10 @@ pub trait Device {
     /// Gives up a loaded module that no submitted work uses. It may stall as a load does.
     fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError>;
 
+    /// The GPU memory that is left for modules, and for their kernels' private memory. It is asked
+    /// for only between loads.
+    fn spare_bytes(&mut self) -> Result<u64, DeviceError>;
+
     /// Submits one of the program's kernels.
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError>;
 

@@ -12,6 +12,8 @@ pub struct Setup {
     pub gpu: GpuId,
     /// The size of the arena, or `None` for nearly all free memory.
     pub arena_bytes: Option<u64>,
+    /// Whether all of the program's code is to be loaded, so that a default arena must leave room.
+    pub preloads: bool,
     /// GPU memory outside the arena, for keys, slots and the status block.
     pub private_bytes: u64,
     /// Compute units that only the pipeline's queues use, rounded up to what the GPU can split off.

@@ -55,6 +55,8 @@ pub enum LoadFault {
     PtxVersion,
     /// The code uses a symbol that nothing defines.
     UndefinedSymbol,
+    /// The same, in the words of NVIDIA's driver for code that has yet to be linked.
+    NotFound,
     /// Any other reason.
     Other,
 }
@@ -70,6 +72,7 @@ impl LoadFault {
             221 | 223 => Self::NoCompiler,
             222 => Self::PtxVersion,
             302 => Self::UndefinedSymbol,
+            500 => Self::NotFound,
             _ => Self::Other,
         }
     }

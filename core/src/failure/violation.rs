@@ -85,6 +85,8 @@ pub enum Violation {
     TooMuchCode,
     #[error("a load of code that was not sent")]
     MissingCode,
+    #[error("a round of loads before the last was answered")]
+    RoundsOverlap,
     #[error("too many moves of pages")]
     TooManyMoves,
     #[error("a move on a GPU that has no pages")]

@@ -17,5 +17,5 @@ mod units;
 
 pub use self::controller::{Controller, Sample};
 pub use self::governor::{Governor, LOW_RATE, MOST_LEAK_BITS, Spent};
-pub use self::ledger::Ledger;
+pub use self::ledger::{Ledger, Loads, PaddedLoads};
 pub use self::units::{Rate, Rates};

@@ -23,7 +23,8 @@ const LARGEST_IN_STEP: u32 = 64 << 10;
 const IN_STEP_BYTES_PER_NANO: u32 = 2;
 /// What the format of schedule files adds to each record, in working out a rate.
 const RECORD_ALLOWANCE: u64 = 64;
-const LONGEST_OPENING: Duration = Duration::from_secs(600);
+/// The most that a schedule's [`opening`](Schedule::opening) may be.
+pub const LONGEST_OPENING: Duration = Duration::from_secs(600);
 
 /// The records and batches that cross the bus of each GPU, idle or busy.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +41,8 @@ pub struct Schedule {
     pub launches: u32,
     /// Connections that take turns with the records of the data lanes.
     pub connections: u8,
-    /// The time at the start in which modules load and the bus is otherwise silent.
+    /// The time at the start in which modules load and the bus is otherwise silent. The
+    /// [program's own code](crate::loading) can make it longer.
     pub opening: Duration,
 }
 

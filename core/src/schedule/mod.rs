@@ -12,6 +12,6 @@ mod units;
 pub use self::derive::{DEFAULT_CEILING, LOCAL_CEILING, Tempo};
 pub use self::file::{FILE_BYTES, FileProblem, ScheduleError};
 pub(crate) use self::lanes::SHORT_INTERVAL;
-pub use self::lanes::{InvalidSchedule, Lane, Schedule, ScheduleLimit};
+pub use self::lanes::{InvalidSchedule, LONGEST_OPENING, Lane, Schedule, ScheduleLimit};
 pub use self::presets::PRESETS;
 pub use self::units::{UnitError, parse_duration, parse_rates, parse_size};

@@ -46,6 +46,11 @@ impl CommandChannel {
         self.taken
     }
 
+    /// What one record of reports holds.
+    pub(super) fn record_bytes(&self) -> usize {
+        self.flow.capacity
+    }
+
     pub(super) fn has_failed(&self) -> bool {
         self.failed
     }

@@ -68,7 +68,8 @@ struct Scheduled {
     next: Option<Duration>,
     /// The work on the CPU with which that task ends.
     cpu_step: Option<CpuStep>,
-    /// Until this time the worker only reads commands and loads code, once in each `tick`.
+    /// Until this time, or longer if the client asks, the worker only reads commands and loads code,
+    /// once in each `tick`.
     opening: Duration,
     tick: Duration,
 }
@@ -175,10 +176,13 @@ impl Scheduled {
         rings: &mut dyn Rings,
     ) -> Result<Duration, Failure> {
         let now = now.max(self.next.unwrap_or_default());
-        let is_opening = now < self.opening;
+        if executor.is_in_round() {
+            return executor.run_round(device, rings).map(|()| now);
+        }
+        let is_opening = now < self.opening || executor.holds_opening();
         let mut run = |device: &mut dyn Device| {
             if is_opening {
-                return executor.run_opening(device, rings);
+                return executor.run_opening(now, device, rings);
             }
             self.timetable.pop(now).map_or(Ok(()), |task| executor.run(task, now, device, rings))
         };
@@ -192,8 +196,12 @@ impl Scheduled {
         } else {
             run(device)?;
         }
-        let next =
-            if is_opening { self.opening.min(now + self.tick) } else { self.timetable.due() };
+        let next = match is_opening {
+            _ if executor.is_in_round() => now,
+            true if now < self.opening => self.opening.min(now + self.tick),
+            true => now + self.tick,
+            false => self.timetable.due(),
+        };
         Ok(*self.next.insert(next))
     }
 }

@@ -7,6 +7,7 @@ use super::data_channel::DataChannel;
 use super::error::TaskError;
 use super::intake::{Intake, Work};
 use super::layout::{Buffers, Layout};
+use super::load_times::LoadTimes;
 use super::peer_progress::PeerProgress;
 use super::policy::{Policy, ReadLimit};
 use super::queues::Queues;
@@ -17,7 +18,7 @@ use super::timetable::Task;
 use crate::device::{Device, DeviceError};
 use crate::failure::{Failure, Violation, ensure};
 use crate::keys::{Cipher, GpuSecrets};
-use crate::message::Progress;
+use crate::message::{Progress, Report};
 use crate::params::SessionParams;
 
 pub(super) struct Executor<C> {
@@ -31,6 +32,9 @@ pub(super) struct Executor<C> {
     batch: Batch,
     staging: Staging,
     peers: PeerProgress,
+    load_times: LoadTimes,
+    /// Whether the client has been told that the opening phase is over.
+    has_opened: bool,
 }
 
 impl<C: Cipher> Executor<C> {
@@ -59,6 +63,8 @@ impl<C: Cipher> Executor<C> {
             batch: Batch::new(policy),
             staging: Staging::new(&params.schedule, &layout),
             peers: PeerProgress::new(params),
+            load_times: LoadTimes::new(&params.schedule),
+            has_opened: false,
         })
     }
 
@@ -77,11 +83,34 @@ impl<C: Cipher> Executor<C> {
     /// Does what the opening phase allows: it reads all commands, loads code and reports.
     pub(super) fn run_opening(
         &mut self,
+        now: Duration,
         device: &mut dyn Device,
         rings: &mut dyn Rings,
     ) -> Result<(), Failure> {
+        self.intake.modules.time = Some(self.load_times.advance(now, true));
         let outcome = self.read_commands(ReadLimit::NONE, device, rings);
         let outcome = outcome.map(|()| self.report(rings));
+        self.conclude(outcome, rings)
+    }
+
+    /// Whether the client has had the opening phase last until some code has loaded.
+    pub(super) fn holds_opening(&self) -> bool {
+        self.intake.modules.round.holds_opening() && !self.intake.commands.has_failed()
+    }
+
+    /// Whether a round of preloads has begun. Nothing else may run until it is over.
+    pub(super) fn is_in_round(&self) -> bool {
+        self.intake.modules.round.has_begun() && !self.intake.commands.has_failed()
+    }
+
+    /// Makes that round's next load.
+    pub(super) fn run_round(
+        &mut self,
+        device: &mut dyn Device,
+        rings: &mut dyn Rings,
+    ) -> Result<(), Failure> {
+        let Intake { modules, code, commands, .. } = &mut self.intake;
+        let outcome = modules.continue_round(code, device, &mut commands.outbox);
         self.conclude(outcome, rings)
     }
 
@@ -109,6 +138,10 @@ impl<C: Cipher> Executor<C> {
                 self.report(rings);
             }
             Task::Plan => {
+                if !std::mem::replace(&mut self.has_opened, true) {
+                    self.intake.commands.outbox.push(&Report::Opened);
+                }
+                self.intake.modules.time = Some(self.load_times.advance(now, false));
                 self.read_commands(self.read_limit, device, rings)?;
                 self.peers.exchange(self.queues.completed(), rings);
                 self.plan(now)?;
@@ -182,6 +215,9 @@ impl<C: Cipher> Executor<C> {
 
     fn report(&mut self, rings: &mut dyn Rings) {
         if self.intake.commands.can_report(rings) {
+            let Intake { modules, commands, .. } = &mut self.intake;
+            let record_bytes = commands.record_bytes();
+            modules.send_description(&mut commands.outbox, record_bytes);
             self.intake.commands.report(self.progress(), rings);
         }
     }

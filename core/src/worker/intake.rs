@@ -11,6 +11,7 @@ use super::modules::Modules;
 use super::pages::Pages;
 use super::policy::ReadLimit;
 use super::rings::Rings;
+use super::round::Preload;
 use crate::cached_graph::{CachedGraphId, Shape};
 use crate::device::Device;
 use crate::failure::{Failure, Violation, ensure};
@@ -23,7 +24,7 @@ pub(super) struct Intake {
     pub(super) commands: CommandChannel,
     pub(super) code: Code,
     pub(super) pages: Pages,
-    modules: Modules,
+    pub(super) modules: Modules,
 }
 
 /// The [`Instruction`]s that are left to the caller. Any launch in them has been checked.
@@ -107,6 +108,12 @@ impl Intake {
                 self.code.record(slot, &entry, &mut self.commands.outbox)?;
             }
             Instruction::Load(module, place) => self.modules.complete(module, place)?,
+            Instruction::Preload(module, place, is_padded) => {
+                self.modules.preload(Preload { module, place, is_padded })?;
+            }
+            Instruction::Round(start) => self.modules.round.end(start)?,
+            Instruction::HoldOpening => self.modules.round.hold_opening(),
+            Instruction::Describe(module) => self.modules.describe(module)?,
             Instruction::Unload(module) => self.modules.retire(module)?,
         }
         Ok(None)

@@ -124,7 +124,7 @@ pub fn setup(params: &SessionParams) -> Setup {
     }
     let mut allocator = Allocator::default();
     allocator.lay_out(params);
-    allocator.setup
+    Setup { preloads: true, ..allocator.setup }
 }
 
 impl Allocator {

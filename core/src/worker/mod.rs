@@ -35,6 +35,7 @@
 //! | `staging` | the *slots* of GPU memory where data waits in plaintext |
 //! | `code` | writes code to the server's workspace as it arrives |
 //! | `modules`, `drain` | load code, after emptying the GPU |
+//! | `round`, `load_times` | preload the code of the program's files, and keep loads to their public times |
 //! | `pages` | moves pages of the arena to the addresses of host memory |
 //! | `peer_progress` | tells the server's other workers how far each queue has come |
 //! | `layout` | where all of it lies in GPU memory |
@@ -54,6 +55,7 @@ mod executor;
 mod filler;
 mod intake;
 mod layout;
+mod load_times;
 mod modules;
 mod pages;
 mod peer_progress;
@@ -61,6 +63,7 @@ mod policy;
 mod queues;
 mod ring_io;
 mod rings;
+mod round;
 mod staging;
 mod status;
 mod time_slots;

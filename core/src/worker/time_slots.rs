@@ -192,6 +192,10 @@ impl Device for PacedDevice<'_> {
         self.device.load(module, image)
     }
 
+    fn spare_bytes(&mut self) -> Result<u64, DeviceError> {
+        self.device.spare_bytes()
+    }
+
     fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
         self.device.unload(module)
     }

@@ -165,6 +165,7 @@ impl From<&LoadError> for Error {
                 LoadFault::NoCompiler => Self::NoCompiler,
                 LoadFault::PtxVersion => Self::UnsupportedPtxVersion,
                 LoadFault::UndefinedSymbol => Self::SharedObjectSymbolNotFound,
+                LoadFault::NotFound => Self::NotFound,
                 LoadFault::Other => Self::SharedObjectInitFailed,
             },
         }

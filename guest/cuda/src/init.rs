@@ -18,6 +18,8 @@ pub fn init(flags: u32) -> Result {
             warn_untested("the server's driver", version);
         }
     }
+    // Each of NVIDIA's libraries calls this before it uses the GPU.
+    rt.process.modules().name_files();
     context::watch_exit();
     rt.initialised.store(true, Ordering::Release);
     Ok(())

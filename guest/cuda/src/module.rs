@@ -78,7 +78,10 @@ pub fn get_global(
     write_variable(ptr, len, rt.global_in(&library, context, &name.name()?)?)
 }
 
-/// Code is always loaded lazily.
+/// NVIDIA's runtime is always told to load lazily. A session that hides the bus has loaded the code
+/// already, from the program's files, and each request then only finds its module. Were it told
+/// otherwise, the runtime would ask for thousands that it never uses, and cuBLASLt would still load
+/// its own kernels one by one.
 pub fn get_loading_mode(mode: Out<u32>) -> Result {
     const LAZY: u32 = 2;
     mode.set(LAZY)

@@ -38,10 +38,11 @@ impl Runtime {
         }
         let (binary, module, name) = self.registered_kernel(gpu, stub)?;
         // A load waits for running kernels and holds later work back, which a kernel may need.
-        let last_early = lock(&self.modules).last_early.get(&gpu).cloned();
-        if let Some(last) = last_early {
-            // If the GPU refuses it, that is an error only where it is used.
-            let _ = self.process.modules().wait_loaded(&last);
+        let early = lock(&self.modules).early.get(&gpu).cloned().unwrap_or_default();
+        // If the GPU refuses one, that is an error only where it is used.
+        early.iter().for_each(|module| _ = self.process.modules().wait_loaded(module));
+        if let Some(all) = lock(&self.modules).early.get_mut(&gpu) {
+            all.retain(|module| !module.has_answer());
         }
         let function = self.function_in(binary, &module, name)?;
         lock(&self.modules).by_stub.insert((stub, gpu), function.clone());

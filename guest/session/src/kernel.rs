@@ -40,6 +40,11 @@ impl Module {
     pub fn gpu(&self) -> GpuId {
         self.0.gpu
     }
+
+    /// Whether the GPU has taken or refused it.
+    pub fn has_answer(&self) -> bool {
+        self.0.loading.get().is_some()
+    }
 }
 
 /// A kernel of a loaded module.

@@ -1,6 +1,7 @@
 //! Loading code, and finding its kernels and variables.
 
 use std::borrow::Cow;
+use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
@@ -16,6 +17,7 @@ use crate::gpus::Gpus;
 use crate::kernel::{Kernel, Lease, Module};
 use crate::memory::{AddressMap, HostMemory};
 use crate::os::lock;
+use crate::os::objects::Objects;
 
 /// Loads modules, and looks up what they hold.
 pub struct Modules {
@@ -24,8 +26,10 @@ pub struct Modules {
     pub(crate) addresses: Arc<AddressMap>,
     pub(crate) host_memory: Arc<HostMemory>,
     pub(crate) copies: Arc<Copies>,
-    /// Held while a module is sent, to keep its parts together.
-    pub(crate) sending: Mutex<()>,
+    /// The files that the client has been told of. It is held while a module is sent too, to keep
+    /// its parts together and behind its file's name.
+    pub(crate) sending: Mutex<Objects>,
+    pub(crate) preloads: bool,
 }
 
 impl Modules {
@@ -39,6 +43,16 @@ impl Modules {
         }
     }
 
+    /// Whether the session loads all the code in the process's files before it is asked for.
+    pub fn preloads(&self) -> bool {
+        self.preloads
+    }
+
+    /// Has it do so now for the libraries that have been opened since the last call or load.
+    pub fn name_files(&self) {
+        self.name_new_files(&mut lock(&self.sending));
+    }
+
     /// Sends the [selected](Self::select) code of an image, without waiting for the GPU.
     pub fn load(&self, gpu: GpuId, image: &[u8]) -> Result<Module, Error> {
         let code = self.select(gpu, image)?;
@@ -49,7 +63,8 @@ impl Modules {
             state.loads.insert(question, loading.clone());
             question
         };
-        let _alone = lock(&self.sending);
+        let mut named = lock(&self.sending);
+        self.name_new_files(&mut named);
         for part in code.chunks(PIECE_BYTES) {
             self.channel.send(&Request::Code(gpu, Bytes::copy_from_slice(part)));
         }
@@ -120,6 +135,24 @@ impl Modules {
         let mut value = vec![0; variable.len as usize];
         self.copies.download(stream, &mut value, variable.addr)?;
         self.host_memory.mirror_variable(stream.gpu(), variable, &value)
+    }
+
+    fn name_new_files(&self, named: &mut Objects) {
+        let paths = if self.preloads { named.take_new() } else { Vec::new() };
+        let mut part = Vec::new();
+        let mut bytes = 0;
+        for path in paths {
+            bytes += path.as_os_str().len();
+            part.push(Bytes::from(path.into_os_string().into_vec()));
+            // One message holds a thousand paths of the usual length.
+            if bytes > PIECE_BYTES / 2 {
+                self.channel.send(&Request::Files(std::mem::take(&mut part)));
+                bytes = 0;
+            }
+        }
+        if !part.is_empty() {
+            self.channel.send(&Request::Files(part));
+        }
     }
 
     fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {

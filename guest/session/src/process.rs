@@ -284,6 +284,7 @@ impl Process {
             host_memory: host_memory.clone(),
             copies: copies.clone(),
             sending: Default::default(),
+            preloads: session.preloads,
         });
         let launches = Arc::new(Launches {
             gpus: gpus.clone(),

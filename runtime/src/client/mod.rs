@@ -11,12 +11,15 @@
 //! | `paths`, `ends` | Where each path's sender and receiver get and put records. |
 //! | `sealer`, `dispatcher` | Seal records of data for the GPU, and open those that arrive for the client. |
 //! | `process` | Reads the requests of each attached process, and writes its notices. |
+//! | `files`, `libraries` | Find the program's libraries, and read their GPU code for the client to preload. |
 //! | `buffers`, `receive_pool` | The shared memory in which large copies travel. |
 
 mod buffers;
 mod dial;
 mod dispatcher;
 mod ends;
+mod files;
+mod libraries;
 mod paths;
 mod process;
 mod receive_pool;

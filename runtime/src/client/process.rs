@@ -16,6 +16,7 @@ use evenbeat_core::program::{HEAD_BYTES, Notice, Request};
 use evenbeat_ipc::{Attachment, Closed, Consumer, Producer, SharedBytes, wait_for_close};
 
 use super::buffers::{PendingUploads, ProcessBuffers};
+use super::files::FileReader;
 use super::shared::Shared;
 use super::sync::{UnixStream, poll_wait};
 use crate::spawn;
@@ -70,8 +71,12 @@ fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, pendin
     // Waking this thread would cost a program more than all the rest of a launch.
     let poll_budget = shared.params.schedule.spin_budget().max(LEAST_POLL);
     let mut slab = Slab::default();
+    let mut files = FileReader::default();
     while let Some(request) = read_request(&mut ring, &mut slab, &pending) {
-        shared.update(|client| client.request(process, request));
+        match request {
+            Request::Files(paths) => files.read(shared, Some(process), &paths),
+            _ => shared.update(|client| client.request(process, request)),
+        }
         poll_wait(poll_budget, || ring.is_ready());
     }
 }

@@ -1,6 +1,7 @@
 //! Turns what a user asks for into a session's parameters, given the machines at both ends.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use evenbeat_core::device::Direction;
 use evenbeat_core::params::SessionParams;
@@ -24,6 +25,8 @@ pub struct SessionRequest {
     pub params: SessionParams,
     /// Where the schedule and the rates come from.
     pub speed: Speed,
+    /// The length of the opening phase, in place of the schedule's.
+    pub opening: Option<Duration>,
     /// Whether the server runs on the client's own cores.
     pub is_local: bool,
 }
@@ -69,7 +72,7 @@ impl FromStr for Speed {
 
 impl From<SessionParams> for SessionRequest {
     fn from(params: SessionParams) -> Self {
-        Self { params, speed: Speed::Scheduled, is_local: false }
+        Self { params, speed: Speed::Scheduled, opening: None, is_local: false }
     }
 }
 
@@ -98,6 +101,7 @@ impl SessionRequest {
             if self.speed != Speed::Scheduled {
                 params.schedule = Schedule::derive(rates, tempo);
             }
+            params.schedule.opening = self.opening.unwrap_or(params.schedule.opening);
             let most = Rate(rates.up.max(rates.down).0 * 9 / 10).max(DEFAULT_CEILING);
             let lower = rates.least(Rates::both(most));
             if lower == rates || !params.mode.pads_wire() || self.is_kept(&params, machines) {

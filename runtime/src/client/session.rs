@@ -3,6 +3,7 @@
 use std::io;
 use std::net::ToSocketAddrs;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -12,11 +13,12 @@ use evenbeat_core::device::Direction;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{FirstBreak, LinkError, program_ended};
 use evenbeat_core::params::SessionParams;
-use evenbeat_core::rate::{Governor, Rates, Spent};
+use evenbeat_core::rate::{Governor, Loads, Rates, Spent};
 use parking_lot::Mutex;
 
 use super::dial::{self, ConnectError, Remote, ServerPaths, Started};
 use super::ends::ClientSource;
+use super::files::FileReader;
 use super::paths::PathParts;
 use super::redial::Redialler;
 use super::request::SessionRequest;
@@ -110,6 +112,17 @@ impl Session {
         self.links[0].governor.lock().spent()
     }
 
+    /// Has the opening phase last until the GPUs have loaded the code of an executable, of the
+    /// libraries that it needs, and of earlier sessions of the program with this name. Call it
+    /// before the program starts. The name must not depend on the program's input.
+    pub fn preload(&self, name: &[u8], executable: Option<&Path>) {
+        if self.params().mode.pads_bus() {
+            self.shared.update(|client| client.begin_opening(name));
+            let paths = Vec::from_iter(executable.map(|it| it.as_os_str().as_encoded_bytes()));
+            FileReader::default().read(&self.shared, None, &paths);
+        }
+    }
+
     /// Serves a process at the other end of a socket, until it goes.
     pub fn admit(&self, socket: UnixStream) -> io::Result<()> {
         process::serve(&self.shared, socket)
@@ -174,9 +187,9 @@ impl Session {
         self.shared.client.lock().transfers()
     }
 
-    /// The loads that were answered after the opening phase.
-    pub fn late_loads(&self) -> u64 {
-        self.shared.client.lock().late_loads()
+    /// The loads that may have depended on the program's input.
+    pub fn loads(&self) -> Loads {
+        self.shared.client.lock().loads()
     }
 
     /// How often the workers have been replaced.

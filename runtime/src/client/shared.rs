@@ -8,6 +8,7 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::params::SessionParams;
 
 use super::buffers::SessionBuffers;
+use super::files::FileCache;
 use super::sync::{Condvar, Mutex};
 
 pub(super) struct Shared {
@@ -16,6 +17,7 @@ pub(super) struct Shared {
     pub(super) servers: Vec<String>,
     pub(super) client: Mutex<Client>,
     pub(super) buffers: SessionBuffers,
+    pub(super) files: FileCache,
     /// Signalled when the client may have notices.
     pub(super) notices: Condvar,
     /// Signalled when the client has data for a record.
@@ -34,6 +36,7 @@ impl Shared {
     ) -> Self {
         Self {
             client: Mutex::new(Client::new(&params, gpus)),
+            files: FileCache::default(),
             notices: Condvar::new(),
             uploads: Condvar::new(),
             began: Instant::now(),

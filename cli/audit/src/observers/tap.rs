@@ -61,6 +61,10 @@ impl Device for Tap {
         self.see(|_| Channel::Load, image.len(), |device| device.load(module, image))
     }
 
+    fn spare_bytes(&mut self) -> Result<u64, DeviceError> {
+        self.device.spare_bytes()
+    }
+
     fn unload(&mut self, module: ModuleId) -> Result<(), DeviceError> {
         self.see(|_| Channel::Load, 0, |device| device.unload(module))
     }

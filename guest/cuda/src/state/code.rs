@@ -1,6 +1,6 @@
 //! Libraries and modules.
 //!
-//! A library's code goes to a GPU when it is first used there, and a module is a library in one
+//! A library's code is asked for when it is first used on a GPU, and a module is a library in one
 //! context. Contexts share a module if it has no variables.
 
 use std::collections::HashMap;

@@ -108,10 +108,15 @@ extern "C" fn hipGetSymbolSize(len: Out<u64>, symbol: Ptr) -> Status {
     api(|rt| len.check().and_then(|()| len.set(rt.variable(symbol)?.len)))
 }
 
-/// Sends a binary as it is registered, if it is within the limit for that. It says nothing of an
-/// image with no code for a GPU, since the program may never use it.
+/// Has a binary loaded as it is registered: with the rest of its file if the session preloads, and
+/// otherwise if it is within the limit for that. It says nothing of an image with no code for a GPU,
+/// since the program may never use it.
 fn send_early(handle: Handle, image: Ptr) -> Option<()> {
     let rt = (lock(&REGISTRY).eager_bytes > 0).then(Runtime::get)?.ok()?;
+    if rt.process.modules().preloads() {
+        rt.process.modules().name_files();
+        return Some(());
+    }
     // SAFETY: the image is part of the program, which is running its constructors.
     let image = unsafe { image_at(image) }.ok()?;
     // Each GPU has a link of its own, so the largest code counts.
@@ -126,7 +131,7 @@ fn send_early(handle: Handle, image: Ptr) -> Option<()> {
     let mut modules = lock(&rt.modules);
     for (gpu, code) in &codes {
         let module = modules.load(&rt.process, (handle, *gpu), || Ok(code)).ok()?.module.clone();
-        modules.last_early.insert(*gpu, module);
+        modules.early.entry(*gpu).or_default().push(module);
     }
     Some(())
 }

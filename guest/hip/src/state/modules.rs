@@ -15,8 +15,8 @@ pub struct Modules {
     /// By a handle and a GPU: the binaries that are compiled into the program, and the modules that
     /// it has loaded itself.
     pub loaded: BTreeMap<(Handle, GpuId), Loaded>,
-    /// On each GPU, the last binary that was sent before any use. Modules load in order.
-    pub last_early: BTreeMap<GpuId, Module>,
+    /// On each GPU, the binaries that were sent before any use, and may have yet to load.
+    pub early: BTreeMap<GpuId, Vec<Module>>,
     pub functions: HashMap<Handle, Arc<Function>>,
     pub by_stub: HashMap<(Ptr, GpuId), Arc<Function>>,
 }

@@ -9,8 +9,8 @@ use std::sync::Mutex;
 use evenbeat_guest_common::ffi::{Handle, In, Ptr};
 use evenbeat_guest_common::status::Result;
 
-/// Code that is sent as it is registered, while the session's opening phase lets it load unseen.
-/// A module that would go past this, and every later one, is sent at its first use.
+/// Code that is sent as it is registered in a session that does not preload, since it could not load
+/// beside a kernel that waits for it. A module that would go past this, and every later one, is sent at its first use.
 const EAGER_BYTES: usize = 8 << 20;
 
 pub static REGISTRY: Mutex<Registry> = Mutex::new(Registry {

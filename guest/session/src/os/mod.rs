@@ -3,6 +3,7 @@
 
 pub(crate) mod address_space;
 pub(crate) mod fork;
+pub(crate) mod objects;
 pub(crate) mod thread;
 
 use std::io::{self, Write};

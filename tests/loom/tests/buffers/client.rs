@@ -2,6 +2,8 @@
 
 #[path = "../../../../runtime/src/client/buffers.rs"]
 mod buffers;
+#[path = "../client/files.rs"]
+mod files;
 #[path = "../../../../runtime/src/client/process.rs"]
 mod process;
 #[path = "../../../../runtime/src/client/receive_pool.rs"]

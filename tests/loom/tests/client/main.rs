@@ -12,6 +12,7 @@ mod cipher;
 mod dispatcher;
 #[path = "../../../../runtime/src/client/ends.rs"]
 mod ends;
+mod files;
 mod link;
 #[path = "../../../../runtime/src/client/process.rs"]
 mod process;

@@ -1,6 +1,7 @@
 //! Processes that share a session: their loads, and the restarts that their faults and kills cause.
 
 mod loads;
+mod preloads;
 mod restarts;
 mod room;
 mod transfers;

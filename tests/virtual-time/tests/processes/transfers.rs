@@ -81,10 +81,10 @@ fn only_loads_after_the_opening_phase_are_late() {
     let mut sim = SimSession::new(params);
     sim.load_probe();
     sim.run_to(ms(300));
-    assert_eq!(sim.client.late_loads(), 0);
+    assert_eq!(sim.client.loads().late.count, 0);
     sim.load_probe();
     sim.load_probe();
-    assert_eq!(sim.client.late_loads(), 2);
+    assert_eq!(sim.client.loads().late.count, 2);
 }
 
 #[test]
