@@ -158,7 +158,9 @@ fn cuda_visible_devices_chooses_among_the_sessions_gpus_and_nvml_sees_all() {
 #[test]
 fn an_amd_gpu_is_no_cuda_device() {
     let mut command = Command::new(EVENBEAT);
-    let ran = Ran::of(command.args(["run", "--backend", "sim", "--"]).arg(&*REFUSALS).arg("list"));
+    let ran = Ran::of(
+        command.args(["run", "--backend", "sim", "--store=off", "--"]).arg(&*REFUSALS).arg("list"),
+    );
     assert_eq!(ran.out, "NVML 0, CUDA 100\n");
     assert_eq!(ran.err.matches("CUDA needs an NVIDIA GPU").count(), 1, "{ran:#?}");
 }

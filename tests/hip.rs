@@ -372,7 +372,11 @@ fn in_session(program: impl AsRef<Path>) -> Command {
 
 fn in_session_with(options: &[&str], program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_evenbeat"));
-    command.args(["run", "--backend", "sim"]).args(options).arg("--").arg(program.as_ref());
+    command
+        .args(["run", "--backend", "sim", "--store=off"])
+        .args(options)
+        .arg("--")
+        .arg(program.as_ref());
     command
 }
 

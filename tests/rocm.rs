@@ -53,7 +53,7 @@ fn both_runtimes_refuse_a_partial_block_of_a_kernel_built_for_whole_ones() {
 fn an_encrypted_session_runs_on_amds_runtime() {
     for rocm in [Rocm::six("gfx90a"), Rocm::five()] {
         let mut run = rocm.command(EVENBEAT);
-        run.arg("run").args(ON_HIP).args(SLOW).arg("--").arg(&*GRAPH).arg(SAMPLE);
+        run.args(["run", "--store=off"]).args(ON_HIP).args(SLOW).arg("--").arg(&*GRAPH).arg(SAMPLE);
         assert_eq!(outcome(&mut run).expect(0, "").stdout, SAMPLE_RESULTS);
 
         // The self-test runs each of our kernels on the pipeline's units, so look at the others.
@@ -80,7 +80,11 @@ fn an_encrypted_session_runs_on_amds_runtime() {
 fn variables_and_cooperative_launches_work_on_amds_runtime() {
     let rocm = Rocm::six("gfx90a");
     let mut run = rocm.command(EVENBEAT);
-    run.arg("run").args(ON_HIP).args(SLOW).arg(&*CALLS).args(["variables", "cooperative_launch"]);
+    run.args(["run", "--store=off"])
+        .args(ON_HIP)
+        .args(SLOW)
+        .arg(&*CALLS)
+        .args(["variables", "cooperative_launch"]);
     outcome(&mut run).expect(0, "");
 }
 
@@ -109,7 +113,7 @@ fn a_server_shows_no_kernels_text_and_outlives_a_fault() {
 
 #[test]
 fn a_server_inside_a_session_does_not_take_our_library_for_amds() {
-    outcome(on_sim(EVENBEAT).arg("run").args(ON_HIP).args(["--", "true"]))
+    outcome(on_sim(EVENBEAT).args(["run", "--store=off"]).args(ON_HIP).args(["--", "true"]))
         .expect(125, "is evenbeat's own drop-in library");
 }
 
@@ -181,7 +185,8 @@ fn serve(rocm: &Rocm) -> Server {
     let folder = tempfile::tempdir().unwrap();
     let [public, client] = ["server", "client"].map(|name| keygen(&folder.path().join(name)));
     let mut command = rocm.command(EVENBEAT);
-    command.args(["serve", "--listen", "127.0.0.1:0", "--allow", &client]).args(ON_HIP);
+    command.arg("serve").arg("--store").arg(folder.path().join("store"));
+    command.args(["--listen", "127.0.0.1:0", "--allow", &client]).args(ON_HIP);
     command.arg("--key").arg(folder.path().join("server"));
     command.stdout(fs::File::create(folder.path().join("out")).unwrap());
     let mut process = Running::start(&mut command);

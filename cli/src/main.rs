@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use self::command::{audit, bench, daemon, demo, doctor, keygen, relay, run, serve, worker};
+use self::command::{audit, bench, daemon, demo, doctor, keygen, relay, run, serve, store, worker};
 
 /// Runs an unmodified GPU program on a remote GPU, through an encrypted stream of fixed-size
 /// records at a fixed rate.
@@ -30,6 +30,7 @@ Environment:
   EVENBEAT_CLOCK_CPUS  The CPUs to keep for sending and receiving [default: by the rate]
   EVENBEAT_CONFIG      The file that names servers [default: ~/.config/evenbeat/config.toml]
   EVENBEAT_LOG         What to log: off, error, warn, info or debug
+  EVENBEAT_STORE       The folder of a server's stores, or off [default: ~/.cache/evenbeat/store]
   NO_COLOR             Use no colour or bold
 
 Start with `evenbeat demo`, and check a machine or a link with `evenbeat doctor`."
@@ -43,6 +44,9 @@ enum Command {
     Keygen(keygen::Args),
     /// Offer this machine's GPUs to clients
     Serve(serve::Args),
+    /// List or clear the code and uploads that a server keeps between sessions
+    #[command(subcommand)]
+    Store(store::Args),
     /// Forward connections to a server, holding no key
     Relay(relay::Args),
     /// Attack a program's own sessions, and report what they leak
@@ -74,6 +78,7 @@ fn main() -> ExitCode {
         Command::Daemon(args) => (daemon::main(&args), 1),
         Command::Keygen(args) => (keygen::main(&args).map(done), 1),
         Command::Serve(args) => (serve::main(args).map(done), 1),
+        Command::Store(args) => (store::main(args).map(done), 1),
         Command::Relay(args) => (relay::main(args).map(done), 1),
         Command::Audit(args) => (audit::main(&args), audit::FAILED),
         Command::AuditSubprocess(args) => (audit::subprocess::main(args).map(done), 1),

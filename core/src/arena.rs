@@ -65,6 +65,12 @@ impl<O: Copy + PartialEq> Arena<O> {
         true
     }
 
+    /// The free bytes just below an address.
+    pub(crate) fn gap_below(&self, DeviceAddr(addr): DeviceAddr) -> u64 {
+        let gap = self.gaps.range(..addr).next_back();
+        gap.filter(|&(start, len)| start + len == addr).map_or(0, |(_, &len)| len)
+    }
+
     /// The owners of the allocations that touch a range.
     pub(crate) fn owners_in(&self, Extent { addr, len }: Extent) -> impl Iterator<Item = O> {
         let later = self.allocations.range(addr.0..addr.0 + len).map(|(_, &(_, owner))| owner);

@@ -20,10 +20,18 @@ pub const LAUNCH_HISTORY: usize = 4096;
 pub const LAUNCH_HISTORY_BYTES: usize = 2 << 20;
 /// Bytes in one code object, after decompression.
 pub const MODULE_BYTES: usize = 256 << 20;
-/// Bytes of different code that a session sends to one server, and that a store of code holds.
+/// Bytes of different code that a session sends to one server.
 pub const CODE_BYTES: u64 = 8 << 30;
+/// Bytes in a store of code. A server holds them all in memory during a session.
+pub const STORED_CODE_BYTES: u64 = 4 << 30;
 /// Different code objects in each of those.
 pub const CODE_OBJECTS: u32 = 1 << 18;
+/// Bytes in a store of uploads.
+pub const KEPT_BYTES: u64 = 512 << 30;
+/// Pieces in one. The pieces of a session past this are sent, and not kept.
+pub const KEPT_OBJECTS: u32 = 1 << 20;
+/// Packs in a store. Each session that adds anything writes one.
+pub const PACKS: usize = 64;
 /// Workers that may die with one module's code before that is refused.
 pub const LOAD_ATTEMPTS: u8 = 3;
 /// Modules that a GPU has at once.

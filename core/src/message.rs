@@ -14,7 +14,7 @@ use crate::loading::{Preloaded, RoundStart};
 use crate::params::{Connection, PeerChannel, SessionParams};
 use crate::program::GpuOp;
 use crate::record::QueueId;
-use crate::store::{Entry, Place};
+use crate::store::{Entry, Kind, Place};
 
 /// A message from the client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,8 +35,10 @@ pub enum Instruction {
     Unload(ModuleId),
     /// Moves a page of the arena that no command uses.
     Move(PageMove),
-    /// Fills a slot in the workspace's table. It follows the last part of its code.
-    Record(u32, Entry),
+    /// Fills a slot in one of the workspace's tables. For code, it follows the last part.
+    Record(Kind, u32, Entry),
+    /// Asks for one of those tables. A worker lists each only once.
+    List(Kind),
     /// Adds a load to the next round, and says whether its code is to be padded.
     Preload(ModuleId, Place, bool),
     /// Ends a round of those. The client sends no other until this has been answered.
@@ -154,7 +156,7 @@ pub enum Report {
     Loaded(Result<ModuleInfo, LoadError>),
     /// Answers the oldest unanswered [`Instruction::Move`]: whether the page moved.
     Moved(bool),
-    /// Answers the oldest unanswered [`Instruction::Record`].
+    /// Answers the oldest unanswered [`Instruction::Record`] of code.
     Recorded,
     /// Answers an [`Instruction::Round`]: the step at which it began, and what became of each load.
     Preloaded(u32, Vec<Preloaded>),
@@ -163,6 +165,8 @@ pub enum Report {
     Described(Bytes, bool),
     /// The opening phase is over, so any load from here on is a late one.
     Opened,
+    /// The next full slots of a table that was asked for. With none, that was all.
+    Listed(Kind, Vec<(u32, Entry)>),
 }
 
 /// Counts since the session's start. They are also the client's credit.

@@ -27,6 +27,7 @@ pub mod packets;
 pub mod reports;
 pub mod requests;
 pub mod schedules;
+pub mod stores;
 
 macro_rules! targets {
     ($($name:ident)*) => {
@@ -37,7 +38,7 @@ macro_rules! targets {
 /// Every target.
 pub const TARGETS: &[Target] = targets! {
     addresses code_objects commands cuda_images instructions key_files packets reports requests
-    schedules
+    schedules stores
 };
 
 #[cfg(test)]

@@ -146,7 +146,7 @@ impl Pair {
     pub fn new(choice: u8) -> Self {
         let params = session::params(choice);
         let server = Server::new(&params);
-        let client = Client::new(&params, server.gpus());
+        let client = session::client(&params, server.gpus());
         Self { params, client, server, up: Vec::new(), down: Vec::new() }
     }
 

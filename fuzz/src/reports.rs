@@ -1,6 +1,5 @@
 //! A server that has the keys tells a busy client whatever it likes, its GPUs' properties too.
 
-use evenbeat_core::client::Client;
 use evenbeat_core::codec;
 use evenbeat_core::device::DeviceInfo;
 
@@ -17,7 +16,7 @@ pub fn check(input: &[u8]) -> bool {
     let Some(gpus) = gpus.ok().filter(|gpus| gpus.len() == params.gpus.into()) else {
         return false;
     };
-    let mut client = Client::new(&params, gpus);
+    let mut client = session::client(&params, gpus);
     let mut program = Program::start(&mut client);
     session::send(&mut client, &params);
     for (kind, record) in steps {

@@ -11,6 +11,7 @@ use evenbeat_core::keys::{FlowSecrets, GpuSecrets};
 use evenbeat_core::params::{Connection, Flow, Mode, PerConnection, SessionParams};
 use evenbeat_core::record::{BodyCipher, HEAD_BYTES, Header, OVERHEAD_BYTES};
 use evenbeat_core::schedule::{Lane, Schedule};
+use evenbeat_core::store::{Kind, Salt, State, StoreSecret, Summary};
 use evenbeat_core::worker::{self, CopyJob, Rings, Worker, ring_records};
 use evenbeat_runtime::HostCipher;
 
@@ -142,6 +143,19 @@ impl Server {
         };
         places(&self.params).filter_map(next).collect()
     }
+}
+
+/// A client that has been told of stores, and so asks for their tables.
+pub fn client(params: &SessionParams, gpus: Vec<DeviceInfo>) -> Client {
+    let mut client = Client::new(params, gpus);
+    let key = Key([0; 32]);
+    let secret = StoreSecret::new::<HostCipher>(&key, &key.0);
+    let keys = secret.keys::<HostCipher>("", Salt(key.0), &key);
+    let summary = Summary { state: State::Whole, slots: 64, bytes: 1 << 20, room: 1 << 20 };
+    for kind in [Kind::Code, Kind::Uploads] {
+        client.use_store(GpuId(0), kind, secret.access::<HostCipher>(&keys, summary));
+    }
+    client
 }
 
 impl Node {

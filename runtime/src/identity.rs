@@ -9,9 +9,10 @@ use std::str::FromStr;
 
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use evenbeat_core::device::Key;
+use evenbeat_core::store::StoreSecret;
 use zeroize::Zeroizing;
 
-use crate::cipher::random;
+use crate::cipher::{HostCipher, random};
 use crate::text::{UTF16, is_utf16, read_trusted_text};
 
 /// The digit in each prefix is the format's version.
@@ -114,6 +115,11 @@ impl SecretKey {
             };
             KeyFileError { path: path.into(), problem }
         })
+    }
+
+    /// The secret of this client's stores on a server.
+    pub(crate) fn store_secret(&self, server: PublicKey) -> StoreSecret {
+        StoreSecret::new::<HostCipher>(&self.0, &server.0)
     }
 
     pub(crate) fn pair(&self) -> Ed25519KeyPair {

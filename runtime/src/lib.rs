@@ -28,6 +28,7 @@
 //! | `clock`, [`cores`] | The session's time, and cores on which the program cannot delay those threads. |
 //! | `cipher` | AES-256-GCM and HKDF, for the core's [`Cipher`](evenbeat_core::keys::Cipher). |
 //! | `datagram`, `stamps` | UDP sockets, proofs of address, and the kernel's times of arrival. |
+//! | [`store`] | The files in which a server keeps code and uploads between sessions. |
 //! | `net`, `overload` | Sockets with deadlines, and whom to drop when there are too many. |
 //!
 //! # Where to start
@@ -54,11 +55,11 @@ pub mod relay;
 mod schedule;
 pub mod server;
 mod stamps;
+pub mod store;
 mod text;
 mod tls;
 
 pub mod worker;
-mod workspace;
 
 pub use atomic_write::{create_whole, replace_whole};
 pub use cipher::{HostCipher, random};

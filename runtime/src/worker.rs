@@ -4,6 +4,7 @@
 //! decides when the driver is called is in the core.
 
 mod copy_thread;
+mod keep;
 mod rings;
 
 use std::io::{self, Read, Write};
@@ -16,18 +17,21 @@ use evenbeat_core::device::{Device, DeviceError, DeviceInfo, GpuId, Setup};
 use evenbeat_core::keys::GpuSecrets;
 use evenbeat_core::limits::MESSAGE_BYTES;
 use evenbeat_core::params::SessionParams;
+use evenbeat_core::store::Summary;
 use evenbeat_core::worker::{self, Pause, Worker};
 use evenbeat_ipc::{Consumer, Producer, receive_files, wait_for_close};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+pub(crate) use self::keep::KeepOrders;
+use self::keep::{Keeper, Unopened};
 use self::rings::SharedRings;
 pub(crate) use self::rings::populate;
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
 use crate::spawn;
-use crate::workspace::SharedWorkspace;
+use crate::store::SharedWorkspace;
 
 /// The time that a worker has for clearing its GPU once the session is over.
 pub(crate) const EXIT_TIME: Duration = Duration::from_secs(15);
@@ -40,13 +44,19 @@ pub(crate) struct Orders {
     /// The size of the arena of an earlier worker on this GPU, if there was one.
     pub(crate) arena_bytes: Option<u64>,
     pub(crate) secrets: Vec<GpuSecrets>,
+    pub(crate) keep: Option<KeepOrders>,
 }
+
+/// A worker's GPU, and the store of uploads that it has opened.
+pub(crate) type Opened = (DeviceInfo, Option<Summary>);
 
 /// Serves one session for the server that started this process, which is on standard input.
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Orders { params, gpu, arena_bytes, secrets } = read_message(&socket)?;
-    let workspace = SharedWorkspace::from_files(receive_pair(&socket)?);
+    let Orders { params, gpu, arena_bytes, secrets, keep } = read_message(&socket)?;
+    let workspace = SharedWorkspace::from_files(receive_pair(&socket)?).get();
+    let mut setup = Setup { gpu, arena_bytes, ..worker::setup(&params) };
+    let keep = keep.map(|orders| Unopened::new(orders, &socket, &mut setup)).transpose()?;
     let mut ends = Vec::new();
     for connection in params.ring_connections() {
         let [up, down] = receive_pair(&socket)?;
@@ -55,10 +65,11 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         populate(&params, connection, [up.closer(), down.closer()]);
         ends.push((up, down));
     }
-    let mut device = match open(Setup { gpu, arena_bytes, ..worker::setup(&params) }) {
+    let mut device = match open(setup) {
         Ok(device) => device,
         Err(error) => return answer(&socket, Err(error)),
     };
+    let keeper = keep.and_then(|keep| keep.open(&workspace, &mut *device));
     let closer = ends[0].0.closer();
     // The copy threads and the worker hold lent buffers, so they must be gone before the device
     // closes.
@@ -67,10 +78,10 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         let worker = Worker::new(&params, &secrets, &mut *device, &mut rings);
         drop(secrets);
         let worker = match worker {
-            Ok(worker) => worker.sharing(workspace.get()),
+            Ok(worker) => worker.sharing(workspace.clone()),
             Err(error) => return answer(&socket, Err(error)),
         };
-        answer(&socket, Ok(device.info()))?;
+        answer(&socket, Ok((device.info().clone(), keeper.as_ref().map(Keeper::summary))))?;
         let clock = read_message(&socket)?;
         spawn("watch", move || {
             wait_for_close(&socket);
@@ -81,6 +92,9 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
             std::process::exit(1);
         })?;
         drive(worker, clock, &mut *device, &mut rings);
+        if let Some(keeper) = keeper.filter(|_| rings.closed) {
+            keeper.finish(&workspace, &mut *device);
+        }
         Ok(())
     })
 }
@@ -90,7 +104,7 @@ fn receive_pair(socket: &UnixStream) -> io::Result<[OwnedFd; 2]> {
 }
 
 /// Tells the server which GPU the worker has, or why it has none.
-fn answer(socket: &UnixStream, outcome: Result<&DeviceInfo, DeviceError>) -> io::Result<()> {
+fn answer(socket: &UnixStream, outcome: Result<Opened, DeviceError>) -> io::Result<()> {
     write_message(socket, &outcome)
 }
 

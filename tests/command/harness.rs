@@ -11,6 +11,9 @@ use evenbeat::{Gpu, Module, Options, SecretKey, Session};
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 use tempfile::{NamedTempFile, TempDir};
 
+/// Otherwise a server would write to the user's home, and tests would find each other's code.
+pub const NO_STORE: (&str, &str) = ("EVENBEAT_STORE", "off");
+
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A file that cargo built, found from the test's own path so that they can be moved together.
@@ -26,7 +29,7 @@ pub fn built(name: &str) -> PathBuf {
 
 pub fn evenbeat(args: &[&str]) -> Command {
     let mut command = Command::new(built("evenbeat"));
-    command.args(args).stdin(Stdio::null());
+    command.args(args).stdin(Stdio::null()).envs([NO_STORE]);
     command
 }
 
@@ -259,6 +262,11 @@ impl Server {
         (server, session.unwrap())
     }
 
+    /// The folder of its stores.
+    pub fn store(&self) -> PathBuf {
+        self.folder.path().join("store")
+    }
+
     /// `evenbeat run` against this server, by way of an address.
     pub fn run(&self, address: &str, args: &[&str]) -> Command {
         let mut command = evenbeat(&["run", "--server", address, "--server-key", &self.public]);
@@ -291,6 +299,7 @@ impl Server {
             "--backend",
             &backend(),
         ]);
+        command.env("EVENBEAT_STORE", folder.path().join("store"));
         let mut process = Running::start(
             adjust(&mut command).args(args).arg("--key").arg(folder.path().join("server")),
         );

@@ -2,13 +2,14 @@
 
 use std::process::Command;
 
-use crate::harness::{Outcome, built, outcome};
+use crate::harness::{NO_STORE, Outcome, built, outcome};
 
 /// `evenbeat run` and its own server, with each process's memory and the whole run's time capped.
 fn capped(mebibytes: u32, args: &[&str]) -> Outcome {
     let mut command = Command::new("sh");
     let script = format!(r#"ulimit -d {} && exec timeout -s KILL 120 "$@""#, mebibytes << 10);
     command.args(["-c", &script, "sh"]).arg(built("evenbeat")).args(["run", "--backend", "sim"]);
+    command.envs([NO_STORE]);
     let arena = (!args.contains(&"--arena")).then_some("--arena=16MiB");
     outcome(command.args(arena).args(args))
 }

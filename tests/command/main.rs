@@ -22,5 +22,6 @@ mod setup;
 mod several;
 mod shape;
 mod soak;
+mod store;
 mod ulimits;
 mod unauthenticated;

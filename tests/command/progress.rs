@@ -9,7 +9,7 @@ use rustix::process::{ioctl_tiocsctty, setsid};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use tempfile::NamedTempFile;
 
-use crate::harness::{built, light_schedule, outcome, run_locally};
+use crate::harness::{NO_STORE, built, light_schedule, outcome, run_locally};
 
 /// At least four seconds of the light schedule.
 const LONG: &str = "8388608";
@@ -114,7 +114,7 @@ fn nothing_is_shown_in_a_pipe_in_the_background_or_for_a_short_copy() {
     let run = upload(&schedule, LONG);
     let mut shell = Command::new("bash");
     shell.args(["-mc", r#""$@" & wait $!"#, "bash"]).arg(run.get_program()).args(run.get_args());
-    shell.env("TERM", "xterm");
+    shell.envs([("TERM", "xterm"), NO_STORE]);
     for said in [piped, short, on_terminal(shell)] {
         assert!(said.contains("copying... done"), "{said:?}");
         assert!(

@@ -3,7 +3,7 @@
 #     on-gpu.sh EVENBEAT [FLAGS OF RUN...]
 set -uo pipefail
 root=$(dirname "$0")/../..
-run=("$1" run --backend cuda "${@:2}" --)
+run=("$1" run --backend cuda --store off "${@:2}" --)
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 

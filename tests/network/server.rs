@@ -59,7 +59,9 @@ impl Server {
 fn evenbeat(namespace: &Namespace, folder: &Path) -> Result<Command> {
     let mut command = namespace.command(built()?);
     command.current_dir(folder);
-    command.envs(["HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"].map(|name| (name, folder)));
+    command.envs(
+        ["HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"].map(|name| (name, folder)),
+    );
     Ok(command)
 }
 

@@ -85,7 +85,10 @@ fn the_end_of_a_fixed_length_counts_only_if_a_process_has_attached() {
 
 fn scenes(pattern: &str, flags: &[&str]) {
     let mut command = Command::new(format!("{SOURCES}/check.sh"));
-    command.arg(&*BUILT).args([pattern, EVENBEAT, "run", "--backend", "sim"]).args(flags);
+    command
+        .arg(&*BUILT)
+        .args([pattern, EVENBEAT, "run", "--backend", "sim", "--store=off"])
+        .args(flags);
     Ran::of(&mut command).succeeded();
 }
 
@@ -93,7 +96,10 @@ fn scenes(pattern: &str, flags: &[&str]) {
 fn run(flags: &[&str], script: &str, program: &Path) -> (i32, String) {
     let said = tempfile::NamedTempFile::new().unwrap();
     let mut command = Command::new(EVENBEAT);
-    command.args(["run", "--backend", "sim"]).args(flags).args(["--", "sh", "-c", script]);
+    command
+        .args(["run", "--backend", "sim", "--store=off"])
+        .args(flags)
+        .args(["--", "sh", "-c", script]);
     command.arg(program).env("SAID", said.path()).stderr(said.reopen().unwrap());
     (command.status().unwrap().code().unwrap(), std::fs::read_to_string(said).unwrap())
 }

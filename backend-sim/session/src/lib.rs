@@ -22,6 +22,7 @@
 //! | [`node`] | the server's share of one GPU | stall or kill its worker |
 //! | [`cpu`], [`rings`] | the worker's thread, its copy threads and its shared memory | make them slow, and read what waits |
 //! | [`bus`], [`monitor`] | an observer of the driver | read every call, and check rules on them |
+//! | [`store`] | a server's disk, and the stores' part of the handshake | run sessions one after another, and read or harm what they store |
 //! | [`nonces`] | | fail if any key and nonce are used twice |
 //!
 //! Start with [`sim::SimSession`], whose `step` is the whole loop. This is a harness: a broken rule or a hang
@@ -44,5 +45,6 @@ pub mod records;
 pub mod rings;
 mod server;
 pub mod sim;
+pub mod store;
 pub mod threads;
 pub mod wire;

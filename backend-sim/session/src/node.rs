@@ -12,7 +12,7 @@ use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets, RestartSecrets};
 use evenbeat_core::params::{Connection, Flow, PeerChannel, SessionParams};
 use evenbeat_core::record::{BodyCipher, Header};
 use evenbeat_core::restart::Generation;
-use evenbeat_core::store::Workspace;
+use evenbeat_core::store::{Staging, Workspace};
 use evenbeat_core::worker::{self, Worker, ring_records};
 
 use crate::bus::Bus;
@@ -49,7 +49,9 @@ pub struct SimNode {
     /// The client's, up and down, for each connection.
     ciphers: Vec<[BodyCipher<Watched>; 2]>,
     config: SimConfig,
-    workspace: Workspace,
+    pub workspace: Workspace,
+    /// For a store of uploads, if the first worker may have one.
+    pub(crate) staging: Option<Staging>,
 }
 
 impl SimNode {
@@ -57,7 +59,7 @@ impl SimNode {
         params: &SessionParams,
         gpu: GpuId,
         config: &SimConfig,
-        workspace: Workspace,
+        (workspace, keeps): (Workspace, bool),
     ) -> Self {
         let mut ciphers = Vec::new();
         let mut secrets = Vec::new();
@@ -75,12 +77,15 @@ impl SimNode {
         }
         secrets.extend(peer_channel_secrets(params, gpu, Generation::default()));
         let cpu = Rc::<Cpu>::default();
-        let mut bus = Bus::new(Rc::clone(&cpu), open(params, gpu, config), &worker::setup(params));
+        let mut setup = worker::setup(params);
+        let staging = keeps.then(|| Staging::add_to(&mut setup));
+        let mut bus = Bus::new(Rc::clone(&cpu), open(&setup, gpu, config), &setup);
         let mut rings = SimRings::new(params, Rc::clone(&cpu));
         let worker = Worker::new(params, &secrets, &mut bus, &mut rings).unwrap();
         Self {
             worker: Some(worker.sharing(workspace.clone())),
             workspace,
+            staging,
             rings,
             cpu,
             gpu_stall: Range::default(),
@@ -121,7 +126,8 @@ impl SimNode {
             self.restart_secrets.iter_mut().map(next).chain(peer_channels).collect();
         self.rings = SimRings::new(params, Rc::clone(&self.cpu));
         self.cpu.wait_until(now);
-        self.bus.replace_gpu(open(params, self.gpu, &self.config), &worker::setup(params));
+        let setup = worker::setup(params);
+        self.bus.replace_gpu(open(&setup, self.gpu, &self.config), &setup);
         let was_watched = self.bus.monitor.take().is_some();
         let worker = Worker::new(params, &secrets, &mut self.bus, &mut self.rings).unwrap();
         self.worker = Some(worker.sharing(self.workspace.clone()));
@@ -251,8 +257,8 @@ fn aborted() -> Failure {
     Failure::WorkerDied("it aborted".into())
 }
 
-fn open(params: &SessionParams, gpu: GpuId, config: &SimConfig) -> SimGpu {
-    let mut setup = Setup { gpu, arena_bytes: Some(64 << 20), ..worker::setup(params) };
+fn open(setup: &Setup, gpu: GpuId, config: &SimConfig) -> SimGpu {
+    let mut setup = Setup { gpu, arena_bytes: Some(64 << 20), ..setup.clone() };
     setup.fences += monitor::FENCES;
     SimGpu::open(config, &setup).unwrap()
 }

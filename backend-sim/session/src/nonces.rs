@@ -43,6 +43,19 @@ pub fn note(key: &Key, nonce: Nonce) {
     assert!(is_new, "a nonce was used twice");
 }
 
+/// Every key and nonce so far, but those of packets.
+pub fn seals() -> BTreeSet<([u8; 32], Nonce)> {
+    let mut seals = BTreeSet::new();
+    USED.with_borrow(|all| {
+        for (key, used) in all {
+            if let Used::Bodies(nonces) = used {
+                seals.extend(nonces.iter().map(|nonce| (*key, *nonce)));
+            }
+        }
+    });
+    seals
+}
+
 /// For the keys of records' bodies.
 pub fn census() -> Census {
     census_of(|used| if let Used::Bodies(nonces) = used { Some(nonces.len()) } else { None })

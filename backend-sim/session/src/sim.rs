@@ -105,13 +105,28 @@ impl SimSession {
         config: &SimConfig,
         route: Route,
     ) -> Self {
+        Self::build(params, (servers, false), config, route)
+    }
+
+    /// With one server, whose GPUs can open [stores](crate::store) of uploads.
+    pub(crate) fn with_staging(params: SessionParams) -> Self {
+        let route = Route::unlimited(&params, Transport::Tcp);
+        Self::build(params, (1, true), &SimConfig::default(), route)
+    }
+
+    fn build(
+        params: SessionParams,
+        (servers, keeps): (usize, bool),
+        config: &SimConfig,
+        route: Route,
+    ) -> Self {
         params.check().unwrap();
         nonces::forget();
         let workspaces: Vec<_> = (0..servers).map(|_| Workspace::default()).collect();
         let node = |gpu: GpuId| {
             let seed = config.seed.wrapping_add(gpu.0.into());
-            let workspace = workspaces[usize::from(gpu.0 / params.gpus)].clone();
-            SimNode::new(&params, gpu, &SimConfig { seed, ..config.clone() }, workspace)
+            let workspace = workspaces[usize::from(gpu.0 / params.gpus)].for_worker();
+            SimNode::new(&params, gpu, &SimConfig { seed, ..config.clone() }, (workspace, keeps))
         };
         let nodes: Vec<_> = GpuId::all(servers * usize::from(params.gpus)).map(node).collect();
         let mut client =

@@ -74,6 +74,12 @@ impl Options {
         self
     }
 
+    /// Has the servers keep large uploads under a name, so that later sessions need not send them.
+    pub fn keep(mut self, name: &str) -> Result<Self, Error> {
+        self.0.keep = Some(name.parse().map_err(|why| Error::new(ErrorKind::Invalid, why))?);
+        Ok(self)
+    }
+
     fn request(self) -> Result<SessionRequest, Error> {
         let params = &self.0.params;
         if params.leak_bits > 0 && !params.mode.pads_wire() {

@@ -12,6 +12,7 @@ use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::LONGEST_GRACE;
 use evenbeat_core::rate::MOST_LEAK_BITS;
 use evenbeat_core::schedule::{LONGEST_OPENING, parse_duration};
+use evenbeat_core::store::KeepName;
 use evenbeat_runtime::client::Speed;
 use evenbeat_runtime::{preset_named, read_trusted_text};
 use serde::Deserialize;
@@ -51,6 +52,8 @@ pub struct Entry {
     pub grace: Option<Duration>,
     #[serde(default, deserialize_with = "opening")]
     pub opening: Option<Duration>,
+    #[serde(default, deserialize_with = "keep")]
+    pub keep: Option<KeepName>,
 }
 
 #[derive(Deserialize)]
@@ -176,6 +179,10 @@ fn mode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Mode>, D::E
     text(deserializer, str::parse).map(Some)
 }
 
+fn keep<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<KeepName>, D::Error> {
+    text(deserializer, str::parse).map(Some)
+}
+
 fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Speed>, D::Error> {
     // A number is read as text, so that it is told which unit it lacks.
     let text = match toml::Value::deserialize(deserializer)? {
@@ -263,6 +270,7 @@ mod tests {
             gpus: None,
             grace: None,
             opening: None,
+            keep: None,
         };
         let cloud = Entry {
             address: "[::1]:7442".into(),
@@ -285,11 +293,11 @@ mod tests {
     #[test]
     fn a_server_may_have_a_mode_a_rate_and_bits_to_leak() {
         for (rate, speed) in [("max", Speed::Max), (" 20 Mb/s/1G ", "20M/1G".parse().unwrap())] {
-            let keys = format!("rate = '{rate}'\nleak-bits = 64\nmode = 'wire'");
+            let keys = format!("rate = '{rate}'\nleak-bits = 64\nmode = 'wire'\nkeep = 'gpt'");
             let config = parse(&VERSION_1.replace("schedule = \"lan\"", &keys)).unwrap();
             let lab = config.server("lab").unwrap();
             assert_eq!((lab.speed(), lab.leak_bits), (Some(SpeedSetting::Rate(speed)), Some(64)));
-            assert_eq!(lab.mode, Some(Mode::Wire));
+            assert_eq!((lab.mode, lab.keep), (Some(Mode::Wire), "gpt".parse().ok()));
         }
     }
 
@@ -310,6 +318,7 @@ mod tests {
             ("gpus = 2", "rate = '1G'", "line 9: this server has both `rate` and `schedule`"),
             ("gpus = 2", "leak-bits = 65", "line 14: `leak-bits` must be from 0 to 64"),
             ("gpus = 2", "mode = 'fast'", "line 14: the modes are"),
+            ("gpus = 2", "keep = 'a/b'", "line 14: a name to keep uploads under"),
             ("2m 30s", "1h", "line 15: `grace` must be at most"),
             ("servers.cloud", "servers.'a:b'", "line 9: a name with `:`"),
         ] {

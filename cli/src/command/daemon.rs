@@ -18,6 +18,7 @@ use evenbeat::Mode;
 use evenbeat_backend_sim::Arch;
 use evenbeat_core::length::Length;
 use evenbeat_core::schedule::parse_duration;
+use evenbeat_core::store::KeepName;
 use evenbeat_ipc::{Listener, ulimit};
 use evenbeat_runtime::client::{Session, SessionRequest};
 use evenbeat_runtime::{HandshakeError, cores, random};
@@ -26,7 +27,8 @@ use super::backend::{Backend, GpuArgs};
 use super::link_news::LinkNews;
 use super::local::LocalServer;
 use super::program;
-use super::route::{Route, RouteArgs, Servers};
+use super::route::{Route, RouteArgs, Servers, agreed_keep};
+use super::store::StoreArgs;
 use super::supervisor::{Event, supervise};
 
 /// Starts the line that says that the session has begun. The name to attach to follows.
@@ -74,8 +76,13 @@ pub struct Args {
     /// How long a cut link has to resume, up to 10m [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     grace: Option<Duration>,
+    /// Have the server keep large uploads under this name, so that later runs need not send them
+    #[arg(long, value_name = "NAME")]
+    keep: Option<KeepName>,
     #[command(flatten, next_help_heading = "Without --server, for a server of its own")]
     gpu: GpuArgs,
+    #[command(flatten)]
+    store: StoreArgs,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM", help_heading = "Arguments", value_hint = clap::ValueHint::CommandWithArguments)]
     pub program: Vec<OsString>,
@@ -88,6 +95,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     super::logging::start_for_client()?;
     let Route { mut request, servers } = args.route.resolve(args.grace)?;
     let mode = request.params.mode;
+    request.keep = agreed_keep(&args.keep, servers.as_ref())?;
     request.params.length = args.duration.map_or(Length::Ladder, Length::Fixed);
     request.params.check().map_err(anyhow::Error::msg)?;
     ensure!(
@@ -177,7 +185,8 @@ fn connect_locally(args: &Args, request: SessionRequest) -> Result<(Session, Opt
     if gpu.backend() == Backend::Sim {
         gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(&args.program[0]));
     }
-    let local = LocalServer::with_gpus(gpu, request.params.gpus.into(), &[request.params.mode])?;
+    let gpus = request.params.gpus.into();
+    let local = LocalServer::with_gpus(gpu, gpus, &[request.params.mode], args.store.root())?;
     warn_of(request.params.mode);
     let session = Session::connect(local.address, &local.client_key, local.server_key, request);
     let session = session.map_err(|error| match error {
@@ -188,9 +197,9 @@ fn connect_locally(args: &Args, request: SessionRequest) -> Result<(Session, Opt
 }
 
 fn connect_to_servers(args: &Args, servers: &Servers, request: SessionRequest) -> Result<Session> {
-    if args.gpu != GpuArgs::default() {
+    if args.gpu != GpuArgs::default() || args.store != StoreArgs::default() {
         say!(
-            "warning: --backend, --devices, --arena and --sim-* have no effect here: the server sets them"
+            "warning: --backend, --devices, --arena, --store and --sim-* have no effect here: the server sets them"
         );
     }
     let names = &servers.names;

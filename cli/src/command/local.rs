@@ -1,4 +1,5 @@
-//! A server of this process's own, on loopback, with keys that last as long as it does.
+//! A server of this process's own, on loopback, with keys that last as long as it does, or as its
+//! store does.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
@@ -6,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use evenbeat::{Mode, PublicKey, SecretKey};
 use evenbeat_runtime::server::{Config, GpuSummary, Monitor, Server};
+use evenbeat_runtime::store::Root;
 
 use super::backend::{Backend, GpuArgs};
 
@@ -22,13 +24,15 @@ pub struct LocalServer {
 
 impl LocalServer {
     pub fn start(gpu: GpuArgs, modes: &[Mode]) -> Result<Self> {
-        Self::with_gpus(gpu, 1, modes)
+        Self::with_gpus(gpu, 1, modes, None)
     }
 
-    pub fn with_gpus(gpu: GpuArgs, gpus: u32, modes: &[Mode]) -> Result<Self> {
+    pub fn with_gpus(gpu: GpuArgs, gpus: u32, modes: &[Mode], store: Option<Root>) -> Result<Self> {
         gpu.check(gpus)?;
-        let client_key = SecretKey::generate();
-        let key = SecretKey::generate();
+        // A store opens only between the keys that wrote it. Both ends are this process, so one will do.
+        let (store, lasting) = store.and_then(with_key).unzip();
+        let key = lasting.unwrap_or_else(SecretKey::generate);
+        let client_key = key.clone();
         let server_key = key.public();
         let clients = vec![client_key.public()];
         let config = Config {
@@ -39,7 +43,8 @@ impl LocalServer {
             gpus: GpuSummary::unopened(gpus as usize, gpu.backend() == Backend::Sim),
             worker: Box::new(move |index| gpu.worker(index)),
         };
-        let server = Server::bind(LOOPBACK, config).context("cannot listen on loopback")?;
+        let server =
+            Server::bind(LOOPBACK, config).context("cannot listen on loopback")?.with_store(store);
         let address = server.address()?;
         let monitor = server.monitor();
         super::spawn(move || server.run())?;
@@ -51,6 +56,13 @@ impl Drop for LocalServer {
     fn drop(&mut self) {
         self.monitor.wait_until_idle();
     }
+}
+
+fn with_key(root: Root) -> Option<(Root, SecretKey)> {
+    let warn =
+        |error: &_| say!("warning: nothing will be stored in {}: {error}", root.path.display());
+    let key = root.local_key().inspect_err(warn).ok()?;
+    Some((root, key))
 }
 
 /// Lets a program see all the GPUs of a server that was started in this environment.

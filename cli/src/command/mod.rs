@@ -18,6 +18,7 @@ mod route;
 pub mod run;
 pub mod serve;
 mod speed;
+pub mod store;
 mod supervisor;
 mod utilisation;
 pub mod worker;

@@ -10,6 +10,7 @@ use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::{GRACE, SessionParams};
 use evenbeat_core::rate::MOST_LEAK_BITS;
+use evenbeat_core::store::KeepName;
 use evenbeat_runtime::HandshakeError;
 use evenbeat_runtime::client::{Remote, SessionRequest};
 
@@ -19,7 +20,7 @@ use super::speed::{self, SpeedArgs};
 const DEFAULT_GPUS: u8 = 1;
 
 #[derive(clap::Args)]
-pub struct RouteArgs {
+pub struct ServerArgs {
     /// A name from the config file, or the HOST:PORT of a server or relay; repeat it for more
     #[arg(long, value_name = "NAME|ADDR")]
     server: Vec<String>,
@@ -29,6 +30,12 @@ pub struct RouteArgs {
     /// The server's public key; one for each --server, in order, or one for all
     #[arg(long, value_name = "PUBLIC", requires = "server")]
     server_key: Vec<PublicKey>,
+}
+
+#[derive(clap::Args)]
+pub struct RouteArgs {
+    #[command(flatten)]
+    servers: ServerArgs,
     /// How much to hide: baseline, batched, wire, managed or encrypted [default: encrypted]
     #[arg(long)]
     mode: Option<Mode>,
@@ -58,7 +65,7 @@ pub struct Servers {
     entries: Vec<Entry>,
 }
 
-impl RouteArgs {
+impl ServerArgs {
     /// Exits as for any other wrong command line, if an address comes without its keys.
     pub fn require_keys(&self) {
         let has_keys = self.key.is_some() && !self.server_key.is_empty();
@@ -69,34 +76,19 @@ impl RouteArgs {
         }
     }
 
-    /// The number of GPUs, if no server is named.
-    pub fn local_gpus(&self) -> Option<u8> {
-        self.server.is_empty().then_some(self.gpus.unwrap_or(DEFAULT_GPUS))
+    /// `None` if no server is named.
+    pub fn servers(&self) -> Result<Option<Servers>> {
+        self.with_entries(self.entries()?)
     }
 
-    pub fn resolve(&self, grace: Option<Duration>) -> Result<Route> {
-        let entries = self.entries()?;
-        let setting = agreed("rate", &self.speed.setting(), &entries, Entry::speed)?;
-        let request = speed::request(setting)?;
-        let params = SessionParams {
-            mode: agreed("mode", &self.mode, &entries, |entry| entry.mode)?.unwrap_or_default(),
-            leak_bits: agreed("leak-bits", &self.leak_bits, &entries, |entry| entry.leak_bits)?
-                .unwrap_or(0),
-            gpus: agreed("gpus", &self.gpus, &entries, |entry| entry.gpus)?.unwrap_or(DEFAULT_GPUS),
-            grace: agreed("grace", &grace, &entries, |entry| entry.grace)?.unwrap_or(GRACE),
-            ..request.params
-        };
-        let opening = agreed("opening", &self.opening, &entries, |entry| entry.opening)?;
-        let servers = (!entries.is_empty()).then(|| {
-            let key = agreed("key", &self.key, &entries, |entry| entry.key.clone())?;
-            let key =
-                key.context("there is no key: pass --key, or set `key` in the config file")?;
-            let names = self.server.iter().map(|name| printable(name)).collect();
-            anyhow::Ok(Servers { key: SecretKey::load(&key)?, names, entries })
-        });
-        let request =
-            SessionRequest { params, speed: request.speed, opening, is_local: servers.is_none() };
-        Ok(Route { request, servers: servers.transpose()? })
+    fn with_entries(&self, entries: Vec<Entry>) -> Result<Option<Servers>> {
+        if entries.is_empty() {
+            return Ok(None);
+        }
+        let key = agreed("key", &self.key, &entries, |entry| entry.key.clone())?;
+        let key = key.context("there is no key: pass --key, or set `key` in the config file")?;
+        let names = self.server.iter().map(|name| printable(name)).collect();
+        Ok(Some(Servers { key: SecretKey::load(&key)?, names, entries }))
     }
 
     fn entries(&self) -> Result<Vec<Entry>> {
@@ -108,7 +100,7 @@ impl RouteArgs {
         let entry = |(index, server): (usize, &String)| match keys.get(index).or(keys.first()) {
             Some(&server_key) if is_address(server) => {
                 let address = server.clone();
-                let (key, mode, rate, schedule, leak_bits, gpus, grace, opening) =
+                let (key, mode, rate, schedule, leak_bits, gpus, grace, opening, keep) =
                     Default::default();
                 Ok(Entry {
                     address,
@@ -121,6 +113,7 @@ impl RouteArgs {
                     gpus,
                     grace,
                     opening,
+                    keep,
                 })
             }
             given => {
@@ -131,6 +124,36 @@ impl RouteArgs {
             }
         };
         self.server.iter().enumerate().map(entry).collect()
+    }
+}
+
+impl RouteArgs {
+    /// As [`ServerArgs::require_keys`].
+    pub fn require_keys(&self) {
+        self.servers.require_keys();
+    }
+
+    /// The number of GPUs, if no server is named.
+    pub fn local_gpus(&self) -> Option<u8> {
+        self.servers.server.is_empty().then_some(self.gpus.unwrap_or(DEFAULT_GPUS))
+    }
+
+    pub fn resolve(&self, grace: Option<Duration>) -> Result<Route> {
+        let entries = self.servers.entries()?;
+        let setting = agreed("rate", &self.speed.setting(), &entries, Entry::speed)?;
+        let request = speed::request(setting)?;
+        let params = SessionParams {
+            mode: agreed("mode", &self.mode, &entries, |entry| entry.mode)?.unwrap_or_default(),
+            leak_bits: agreed("leak-bits", &self.leak_bits, &entries, |entry| entry.leak_bits)?
+                .unwrap_or(0),
+            gpus: agreed("gpus", &self.gpus, &entries, |entry| entry.gpus)?.unwrap_or(DEFAULT_GPUS),
+            grace: agreed("grace", &grace, &entries, |entry| entry.grace)?.unwrap_or(GRACE),
+            ..request.params.clone()
+        };
+        let opening = agreed("opening", &self.opening, &entries, |entry| entry.opening)?;
+        let servers = self.servers.with_entries(entries)?;
+        let request = SessionRequest { params, opening, is_local: servers.is_none(), ..request };
+        Ok(Route { request, servers })
     }
 }
 
@@ -162,6 +185,12 @@ impl Servers {
             error => error.to_string(),
         }
     }
+}
+
+/// The name under which uploads are kept: the flag's, or else the config file's.
+pub fn agreed_keep(flag: &Option<KeepName>, servers: Option<&Servers>) -> Result<Option<KeepName>> {
+    let entries = servers.map_or(&[][..], |servers| &servers.entries);
+    agreed("keep", flag, entries, |entry| entry.keep.clone())
 }
 
 fn is_address(server: &str) -> bool {

@@ -11,6 +11,7 @@ use signal_hook::iterator::Signals;
 use tracing::{info, warn};
 
 use super::backend::GpuArgs;
+use super::store::StoreArgs;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -35,6 +36,8 @@ pub struct Args {
     gpus: u32,
     #[command(flatten)]
     gpu: GpuArgs,
+    #[command(flatten)]
+    store: StoreArgs,
 }
 
 #[derive(clap::Args)]
@@ -53,7 +56,7 @@ pub fn main(args: Args) -> Result<()> {
     return_buffers_to_the_system();
     evenbeat_ipc::ulimit::allow_all_descriptors();
     super::logging::start_for_service()?;
-    let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu } = args;
+    let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu, store } = args;
     let key = SecretKey::load(&key)?;
     let clients = allowed.read()?;
     let gpu = gpu.choose();
@@ -71,6 +74,7 @@ pub fn main(args: Args) -> Result<()> {
         Config { key, clients, modes, gpus, worker: Box::new(move |index| gpu.worker(index)) };
     let server =
         Server::bind(&listen, config).with_context(|| format!("cannot listen on {listen}"))?;
+    let server = server.with_store(store.root());
     let reloads = allowed.allow_file.is_some().then_some(SIGHUP);
     let signals = Signals::new([SIGTERM, SIGINT].into_iter().chain(reloads))?;
     say!("listening on {}", server.address()?);

@@ -198,6 +198,7 @@ impl Supervisor<'_> {
             rate: self.session.spent(),
             loads: self.session.loads(),
             restarts: self.session.restarts(),
+            store: self.session.store_growth(),
             tick: params.schedule.commands.interval,
             moment: moment_interval(&params.schedule),
             gpus: self.session.usage().1.len(),

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
+use super::listing::Listing;
 use crate::device::{GpuId, Key};
-use crate::failure::LoadError;
+use crate::failure::{Failure, LoadError};
 use crate::limits::{CODE_BYTES, CODE_OBJECTS};
-use crate::store::{Digest, Entry, Place};
+use crate::store::{Access, Digest, Entry, Growth, Place, Summary};
 
 /// The name of a code object on one server. Equal code has equal names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +35,7 @@ pub(super) struct Catalogue {
     pub(super) naming: Key,
     /// For code that a library expands before it loads it, the compressed code in its file.
     pub(super) compressed: BTreeMap<CodeId, CodeId>,
+    pub(super) listing: Listing,
     placed: BTreeMap<CodeId, Placed>,
     waiting: BTreeMap<CodeId, Waiting>,
     /// The bytes of those that wait, and of the parts that have no name yet.
@@ -41,9 +43,8 @@ pub(super) struct Catalogue {
     /// Where the next object goes.
     next_slot: u32,
     next_byte: u64,
-    /// What those two were at the session's start.
-    stored_slots: u32,
-    stored_bytes: u64,
+    /// The store at the session's start.
+    stored: Summary,
 }
 
 struct Placed {
@@ -81,23 +82,41 @@ impl Program {
 }
 
 impl Catalogue {
-    /// For a server whose store has this table, and so many bytes.
-    pub(super) fn new(naming: Key, table: &[Entry], stored_bytes: u64) -> Self {
-        let stored = (0..).zip(table).filter(|(_, entry)| !entry.is_empty());
-        let placed = stored.map(|(slot, &entry)| {
-            (CodeId(entry.digest), Placed { slot, entry, stage: Stage::Held })
-        });
+    /// For a server that has this store, or none.
+    pub(super) fn new(store: Option<Access>) -> Self {
+        let (naming, stored) =
+            store.map_or((Key([0; 32]), Summary::default()), |it| (it.naming, it.summary));
         Self {
             naming,
             compressed: BTreeMap::new(),
-            placed: placed.collect(),
+            listing: Listing::new(stored),
+            placed: BTreeMap::new(),
             waiting: BTreeMap::new(),
             unplaced_bytes: 0,
-            next_slot: table.len() as u32,
-            next_byte: stored_bytes,
-            stored_slots: table.len() as u32,
-            stored_bytes,
+            next_slot: stored.slots,
+            next_byte: stored.bytes,
+            stored,
         }
+    }
+
+    /// Takes a part of the store's table.
+    pub(super) fn listed(&mut self, part: &[(u32, Entry)]) -> Result<(), Failure> {
+        self.listing.check(part)?;
+        for &(slot, entry) in part {
+            self.placed.entry(CodeId(entry.digest)).or_insert(Placed {
+                slot,
+                entry,
+                stage: Stage::Held,
+            });
+        }
+        Ok(())
+    }
+
+    /// What the server will add to the store, if all that has a place arrives.
+    pub(super) fn growth(&self) -> Growth {
+        let Summary { slots, bytes, room, .. } = self.stored;
+        let objects = if room > 0 { self.next_slot - slots } else { 0 };
+        Growth::of((self.next_byte - bytes).min(room), objects, bytes == 0)
     }
 
     /// Counts a part of some code against the limit, if that leaves room.
@@ -114,9 +133,9 @@ impl Catalogue {
     /// Takes code whose parts were reserved, and says whether it has yet to be placed.
     pub(super) fn add(&mut self, id: CodeId, bytes: Vec<u8>) -> Result<bool, LoadError> {
         let len = bytes.len();
-        let objects = (self.next_slot - self.stored_slots) as usize + self.waiting.len();
+        let objects = (self.next_slot - self.stored.slots) as usize + self.waiting.len();
         let is_full = objects >= CODE_OBJECTS as usize
-            || self.next_byte - self.stored_bytes + self.unplaced_bytes > CODE_BYTES;
+            || self.next_byte - self.stored.bytes + self.unplaced_bytes > CODE_BYTES;
         if let Some(waiting) = self.waiting.get_mut(&id) {
             waiting.claims += 1;
             self.unreserve(len);
@@ -144,15 +163,20 @@ impl Catalogue {
         }
     }
 
-    /// Gives code its place, unless another GPU's channel has. The caller must send all of it.
+    /// Gives code its place, unless it has one by now. The caller must send all of it.
     pub(super) fn begin(&mut self, id: CodeId) -> Option<(Place, Bytes)> {
         let Waiting { bytes, programs, .. } = self.waiting.remove(&id)?;
+        self.unreserve(bytes.len());
+        if self.placed.contains_key(&id) {
+            let tags = programs.as_chunks().0.iter().rev().filter(|&&tag| tag != [0; 4]);
+            tags.for_each(|&tag| _ = self.remember(id, Program(tag)));
+            return None;
+        }
         let place = Place { at: self.next_byte, len: bytes.len() as u32 };
         let entry = Entry { digest: id.0, place, extra: programs };
         self.placed.insert(id, Placed { slot: self.next_slot, entry, stage: Stage::Begun });
         self.next_slot += 1;
         self.next_byte = place.end();
-        self.unreserve(bytes.len());
         Some((place, bytes))
     }
 
@@ -192,7 +216,7 @@ impl Catalogue {
     pub(super) fn stored(&self, program: Option<Program>) -> Vec<CodeId> {
         let is_wanted = |placed: &Placed| {
             let (programs, _) = placed.entry.extra.as_chunks();
-            placed.slot < self.stored_slots && program.is_none_or(|it| programs.contains(&it.0))
+            placed.slot < self.stored.slots && program.is_none_or(|it| programs.contains(&it.0))
         };
         let mut stored: Vec<_> = self.placed.values().filter(|it| is_wanted(it)).collect();
         stored.sort_by_key(|placed| placed.slot);

@@ -16,7 +16,7 @@ use crate::device::GpuId;
 use crate::failure::{Failure, LoadError, Violation};
 use crate::limits::MODULE_BYTES;
 use crate::message::Instruction;
-use crate::store::{Digest, Place};
+use crate::store::{Access, Digest, Entry, Growth, Kind, Place};
 
 /// Code goes in parts of this size, between commands.
 const PART_BYTES: usize = 16 << 10;
@@ -70,6 +70,26 @@ impl Code {
         }
     }
 
+    /// Starts from what the server's store holds.
+    pub(super) fn use_store(&mut self, access: Access) {
+        *lock(&self.catalogue) = Catalogue::new(Some(access));
+    }
+
+    /// Takes a part of the store's table.
+    pub(super) fn listed(&mut self, part: &[(u32, Entry)]) -> Result<(), Failure> {
+        lock(&self.catalogue).listed(part)
+    }
+
+    /// Whether all of that table has come. Until then no code is sent, since it may be there.
+    pub(super) fn is_listed(&self) -> bool {
+        lock(&self.catalogue).listing.is_whole()
+    }
+
+    /// What the server will add to its store.
+    pub(super) fn growth(&self) -> Growth {
+        lock(&self.catalogue).growth()
+    }
+
     /// Takes the next part of a process's code.
     pub(super) fn append(&mut self, process: ProcessId, part: &[u8]) {
         let mut catalogue = lock(&self.catalogue);
@@ -104,10 +124,6 @@ impl Code {
             self.unsent.push_back((process, id, len));
         }
         Ok(id)
-    }
-
-    pub(super) fn is_listed(&self) -> bool {
-        true
     }
 
     pub(super) fn namer(&self) -> CodeNamer {
@@ -169,10 +185,15 @@ impl Code {
 
     /// Sends the next part or entry, if there is one. Says whether it did.
     pub(super) fn dispatch(&mut self, queues: &mut Queues) -> bool {
+        if !self.is_listed() {
+            return lock(&self.catalogue).listing.ask(Kind::Code, queues);
+        }
         while self.begun.is_empty()
             && let Some((_, id, _)) = self.unsent.pop_front()
         {
             let begun = lock(&self.catalogue).begin(id);
+            // It may have been tagged before the table showed that it was stored.
+            self.changed.extend(begun.is_none().then_some(id));
             self.begun.extend(begun.map(|(place, bytes)| Object { id, at: place.at, bytes }));
         }
         let Some(Object { id, at, bytes }) = self.begun.front() else {
@@ -204,6 +225,7 @@ impl Code {
 
     /// The worker has gone. What it had not confirmed is sent to the next.
     pub(super) fn reset(&mut self) {
+        lock(&self.catalogue).listing.reset();
         self.sent_bytes = 0;
         self.queued = 0;
         self.under_way = 0;
@@ -244,7 +266,7 @@ impl Code {
     fn record(&mut self, id: CodeId, object: Option<Object>, queues: &mut Queues) {
         let Some((slot, entry)) = lock(&self.catalogue).entry(id, self.gpu) else { return };
         self.changed.remove(&id);
-        queues.instruct(&Instruction::Record(slot, entry));
+        queues.instruct(&Instruction::Record(Kind::Code, slot, entry));
         self.unconfirmed.push_back((id, object));
     }
 }

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use super::cached_graphs::CachedGraphs;
 use super::code::Code;
 use super::downloads::Downloads;
+use super::keep::Keep;
 use super::modules::Modules;
 use super::pages::Pages;
 use super::peer_copies::PeerCopies;
@@ -28,7 +29,8 @@ use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
 use crate::params::{Connection, SessionParams};
 use crate::program::{GpuOp, Op};
-use crate::record::Header;
+use crate::record::{Header, QueueId};
+use crate::store::Kind;
 
 /// A server that offers pages of another size is taken to have none.
 const PAGE_BYTES: RangeInclusive<u64> = 64 << 10..=1 << 30;
@@ -40,6 +42,8 @@ pub(super) struct Gpu {
     pub(super) quarantine: Quarantine,
     pub(super) queues: Queues,
     pub(super) uploads: Uploads,
+    /// With `--keep`, until the first worker has gone.
+    pub(super) keep: Option<Keep>,
     pub(super) downloads: Downloads,
     pub(super) code: Code,
     pub(super) modules: Modules,
@@ -73,6 +77,7 @@ impl Gpu {
             queues: Queues::new(params),
             uploads: Uploads::new(params, id),
             downloads: Downloads::new(params),
+            keep: None,
             code,
             modules: Modules::default(),
             preloads: Preloads::default(),
@@ -96,6 +101,9 @@ impl Gpu {
         self.downloads = Downloads::new(params);
         (self.uploads.meter, self.downloads.meter) = meters;
         self.untaken.iter_mut().for_each(VecDeque::clear);
+        if let Some(mut keep) = self.keep.take() {
+            keep.kept.release(None, &mut self.arena);
+        }
         self.code.reset();
         self.preloads.reset();
         self.modules.reset(processes, &mut self.queues);
@@ -104,6 +112,25 @@ impl Gpu {
         self.inbox = Inbox::default();
         self.progress = Progress::none(params);
         self.transit.iter_mut().for_each(|(sent, _)| *sent = 0);
+    }
+
+    /// Takes the next piece that a process was asked for.
+    pub(super) fn supply(&mut self, process: ProcessId, bytes: Bulk) -> Result<(), Failure> {
+        let kept = self.uploads.supply(process, bytes)?;
+        if let Some(((transfer, bytes), keep)) = kept.zip(self.keep.as_mut()) {
+            keep.supply(process, transfer, bytes);
+        }
+        Ok(())
+    }
+
+    /// Whether a kept upload has more commands to send to a queue.
+    pub(super) fn has_open_upload(&self, queue: QueueId) -> bool {
+        self.keep.as_ref().is_some_and(|keep| keep.is_open_in(queue))
+    }
+
+    /// The bytes that processes could still allocate.
+    pub(super) fn free_bytes(&self) -> u64 {
+        self.arena.free_bytes() + self.keep.as_ref().map_or(0, |keep| keep.kept.borrowed_bytes())
     }
 
     /// The process that has a byte of this GPU's memory.
@@ -265,6 +292,10 @@ impl Gpu {
                     let table = &mut self.modules.table;
                     self.modules.unloads_seen = table.unloads;
                     self.preloads.answered(step, &outcomes, table, &mut self.queues)?
+                }
+                Report::Listed(Kind::Code, part) => self.code.listed(&part)?,
+                Report::Listed(Kind::Uploads, part) => {
+                    self.keep.as_mut().ok_or(Violation::UnaskedEntry)?.kept.listed(&part)?
                 }
                 Report::Loaded(outcome) => {
                     self.modules.loaded(outcome, processes, &mut self.queues)?

@@ -19,6 +19,8 @@
 //! | `files`, `preloads` | load all the code of the program's files before any is used |
 //! | `modules`, `module_table` | answer requests for modules, and share those that can be shared |
 //! | `cached_graphs`, `pages` | track the graphs and mapped pages that a worker has |
+//! | `keep`, `kept` | send large uploads, unless the GPU keeps them |
+//! | `stores`, `listing` | take up what a server has kept from earlier sessions |
 //! | `processes`, `forks` | queue each process's notices, and keep a child out of its parent's memory |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
 //! | `room` | ends a wait for room on a GPU that kernels fill |
@@ -32,6 +34,9 @@ mod downloads;
 mod files;
 mod forks;
 mod gpu;
+mod keep;
+mod kept;
+mod listing;
 mod losses;
 mod module_table;
 mod modules;
@@ -44,6 +49,7 @@ mod queues;
 mod resources;
 mod restarts;
 mod room;
+mod stores;
 mod streams;
 mod transfers;
 mod uploads;
@@ -59,6 +65,7 @@ pub use self::processes::ProcessId;
 use self::resources::{Resources, StreamOp};
 use self::restarts::Restarts;
 use self::room::Room;
+use self::stores::Deferred;
 use self::streams::Streams;
 pub use self::transfers::{Tally, Transfers};
 pub use self::uploads::RecordContent;
@@ -68,7 +75,7 @@ use crate::device::{DeviceInfo, GpuId, Region};
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::ANCESTORS;
 use crate::params::{Connection, SessionParams};
-use crate::program::{Notice, Op, Request, Session, StreamId, VERSION};
+use crate::program::{Mapping, Notice, Op, Request, Session, StreamId, VERSION};
 use crate::record::Header;
 
 /// The client's state for a whole session.
@@ -78,6 +85,7 @@ pub struct Client {
     restarts: Restarts,
     room: Room,
     diagnostics: Diagnostics,
+    deferred: Deferred,
     failure: Option<Failure>,
 }
 
@@ -90,6 +98,7 @@ impl Client {
             resources: Resources::new(params, gpus),
             room: Room::default(),
             diagnostics: Diagnostics::default(),
+            deferred: Deferred::default(),
             failure: None,
         }
     }
@@ -282,7 +291,7 @@ impl Client {
             Request::SharesHostMemory => self.streams.note_host_memory(process),
             Request::Piece(gpu, bytes) => {
                 resources.forks.check_piece(process, &bytes, resources.memory())?;
-                resources.gpu(gpu)?.uploads.supply(process, bytes)?;
+                resources.gpu(gpu)?.supply(process, bytes)?;
             }
             Request::Fetched => ensure(false, Violation::UnaskedUpload)?,
             Request::Waiting(gpu) => resources.gpu(gpu)?.usage.waits += 1,
@@ -309,7 +318,9 @@ impl Client {
                 // The end of a forked child's buffer must not be the start of its parent's.
                 let len = len.saturating_add(resources.forks.is_child(process).into());
                 let addr = resources.gpu(gpu)?.arena.allocate(len, process);
-                resources.processes.tell(process, Notice::Allocated(question, addr));
+                if addr.is_some() || !self.defer(process, (gpu, len), request) {
+                    self.resources.processes.tell(process, Notice::Allocated(question, addr));
+                }
             }
             Request::Free(addr) => ensure(resources.free(addr, process), Violation::InvalidFree)?,
             Request::AllocateAddresses(question, len) => {
@@ -324,7 +335,13 @@ impl Client {
                         question,
                         &mut resources.processes,
                     ),
-                    Err(why) => resources.processes.tell(process, Notice::Mapped(question, why)),
+                    Err(why) => {
+                        // Neither end of the range, nor the arena's gap, need be aligned to a page.
+                        let len = extent.len.saturating_add(3 * gpu.info.page_bytes);
+                        if why != Mapping::NoRoom || !self.defer(process, (id, len), request) {
+                            self.resources.processes.tell(process, Notice::Mapped(question, why));
+                        }
+                    }
                 }
             }
             Request::Unmap(question, id, extent) => {
@@ -337,7 +354,7 @@ impl Client {
                 );
             }
             Request::FreeBytes(question, gpu) => {
-                let bytes = resources.gpu(gpu)?.arena.free_bytes();
+                let bytes = resources.gpu(gpu)?.free_bytes();
                 resources.processes.tell(process, Notice::FreeBytes(question, bytes));
             }
             Request::Reserve(question, gpu, shape) => {
@@ -402,6 +419,7 @@ impl Client {
             gpu.modules.abandon(process);
             gpu.preloads.abandon(process);
             gpu.uploads.abandon(process);
+            gpu.keep.iter_mut().for_each(|keep| keep.abandon(process));
             gpu.downloads.meter.abandon(process);
         }
         self.streams.abandon(process, &mut self.resources);
@@ -415,6 +433,7 @@ impl Client {
 
     /// Code and commands take turns, so that neither holds up the other, and so do the GPUs.
     fn dispatch(&mut self) {
+        while self.retry_deferred() {}
         self.restart_if_wanted();
         if !self.restarts.has_workers() {
             return;
@@ -426,6 +445,7 @@ impl Client {
         while std::mem::take(&mut moved) {
             for id in GpuId::all(self.resources.gpus.len()) {
                 moved |= self.streams.dispatch(id, &mut self.resources);
+                moved |= self.dispatch_kept(id) | self.retry_deferred();
                 let Resources { gpus, processes, .. } = &mut self.resources;
                 let may = |it, all: &_| !self.streams.must_wait_for_orphans(it, all);
                 moved |= gpus[id.index()].dispatch_code(may, processes);

@@ -7,13 +7,14 @@ use super::code::Code;
 use super::downloads::Recipient;
 use super::forks::{Forks, Memory};
 use super::gpu::Gpu;
+use super::keep::OPEN;
 use super::losses::Losses;
 use super::peer_copies::{PeerCopies, Ticket};
 use super::processes::{ProcessId, Processes};
 use super::uploads::Upload;
 use crate::arena::Arena;
 use crate::cached_graph::CachedGraphId;
-use crate::device::{ChangeList, DeviceAddr, DeviceInfo, GpuId, Key, Region, Scan};
+use crate::device::{ChangeList, DeviceAddr, DeviceInfo, GpuId, Region, Scan};
 use crate::failure::{Failure, Violation};
 use crate::message::Command;
 use crate::params::SessionParams;
@@ -123,7 +124,7 @@ impl StreamOp {
 
 impl Resources {
     pub(super) fn new(params: &SessionParams, gpus: Vec<DeviceInfo>) -> Self {
-        let catalogue = |_| Arc::new(Mutex::new(Catalogue::new(Key([0; 32]), &[], 0)));
+        let catalogue = |_| Arc::new(Mutex::new(Catalogue::new(None)));
         let catalogues: Vec<_> = gpus.chunks(params.gpus.into()).map(catalogue).collect();
         let gpus = GpuId::all(gpus.len()).zip(gpus).map(|(id, info)| {
             let catalogue = Arc::clone(&catalogues[usize::from(id.0 / params.gpus)]);
@@ -203,7 +204,7 @@ impl Resources {
     ) -> Option<InFlight> {
         let here = point.stream.gpu();
         let Self { params, gpus, peer_copies, .. } = self;
-        let Gpu { queues, uploads, downloads, cached_graphs, .. } = &mut gpus[here.index()];
+        let Gpu { queues, uploads, downloads, cached_graphs, keep, .. } = &mut gpus[here.index()];
         let mut sent = InFlight::default();
         match *step {
             StreamOp::Op(Op::Gpu(GpuOp::Replay { cached_graph, .. })) => {
@@ -227,8 +228,13 @@ impl Resources {
                 sent.command = queues.send(queue, Command::Gpu(op.clone()))?
             }
             StreamOp::Op(Op::Upload { transfer, to, .. }) => {
-                sent.command = queues.send(queue, Command::Upload(to))?;
-                uploads.expect(queue, Upload::Transfer(process, transfer, to.bytes()));
+                let stream = (process, point.stream);
+                if keep.as_mut().is_some_and(|keep| keep.open(stream, queue, (transfer, to))) {
+                    sent.command = OPEN;
+                } else {
+                    sent.command = queues.send(queue, Command::Upload(to))?;
+                    uploads.expect(queue, Upload::Transfer(process, transfer, to.bytes()));
+                }
             }
             StreamOp::Op(Op::Download { transfer, from }) => {
                 sent.command = queues.send(queue, Command::Download(from))?;
@@ -295,6 +301,7 @@ impl Resources {
         (there, other): (GpuId, QueueId),
         command: u64,
     ) -> Option<InFlight> {
+        (command != OPEN).then_some(())?;
         if self.gpus[there.index()].queues.is_complete(other, command) {
             return Some(InFlight::default());
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 
+use super::keep::OPEN;
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use super::resources::{InFlight, Resources, StreamOp};
@@ -249,6 +250,16 @@ impl Streams {
         moved
     }
 
+    /// A stream's open upload has sent its last command, or none if that is zero.
+    pub(super) fn close_upload(&mut self, key: StreamKey, command: u64, resources: &mut Resources) {
+        let mut latest =
+            self.all.get_mut(&key).into_iter().flat_map(|it| it.flight.iter_mut().rev());
+        if let Some(upload) = latest.next() {
+            upload.command = command.max(latest.next().map_or(0, |before| before.command));
+        }
+        self.settle(resources);
+    }
+
     pub(super) fn settle(&mut self, resources: &mut Resources) {
         let mut moved = true;
         while std::mem::take(&mut moved) {
@@ -274,6 +285,9 @@ impl Streams {
         let point = Point { stream: id, count: stream.settled + stream.flight.len() as u64 + 1 };
         let gpu = id.gpu();
         let latest = stream.flight.back();
+        if latest.is_some_and(|latest| latest.command == OPEN) {
+            return false;
+        }
         // On a bus without padding, the worker gets such steps past any kernel by itself.
         let must_pass = resources.params.mode.pads_bus()
             && step.needs_no_unit()
@@ -306,6 +320,8 @@ impl Streams {
             StreamOp::Op(Op::Wait(awaited)) if waits_here => {
                 self.unsettled(process, awaited).is_none().then(InFlight::default)
             }
+            // The rest of a kept upload must not come behind a kernel that polls for it.
+            _ if blocks && resources.gpus[gpu.index()].has_open_upload(queue) => None,
             _ if blocks && !resources.gpus[gpu.index()].queues.separate(queue, key) => None,
             StreamOp::Op(Op::Upload { after_downloads: true, .. } | Op::Call)
                 if latest.is_some() =>

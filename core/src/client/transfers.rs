@@ -72,10 +72,13 @@ impl Meter {
 
     /// A copy's command has been sent. One between two servers is no process's.
     pub(super) fn begin(&mut self, process: Option<ProcessId>, bytes: u64) {
-        if let Some(unsent) = process.and_then(|process| self.unsent.get_mut(&process)) {
-            *unsent = unsent.saturating_sub(bytes);
-        }
+        process.into_iter().for_each(|process| self.withdraw(process, bytes));
         self.under_way = self.under_way.saturating_add(bytes);
+    }
+
+    /// Some bytes of a copy are no longer waiting in their stream.
+    pub(super) fn withdraw(&mut self, process: ProcessId, bytes: u64) {
+        self.unsent.entry(process).and_modify(|unsent| *unsent = unsent.saturating_sub(bytes));
     }
 
     pub(super) fn arrive(&mut self, bytes: u64) {

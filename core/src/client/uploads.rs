@@ -74,19 +74,27 @@ impl RecordContent {
 pub(super) struct Uploads {
     gpu: GpuId,
     queues: [UploadQueue; QUEUES],
-    /// For each process, the pieces that it has been asked for: their queue, number and size.
-    asked: BTreeMap<ProcessId, VecDeque<(QueueId, u64, usize)>>,
+    /// For each process, the pieces that it has been asked for, and their sizes.
+    asked: BTreeMap<ProcessId, VecDeque<(Asked, usize)>>,
     slots: Credit,
     capacity: usize,
     turn: QueueId,
     pub(super) meter: Meter,
 }
 
+/// Where a piece goes when it comes.
+enum Asked {
+    /// To the place with this number in a queue.
+    Queued(QueueId, u64),
+    /// To be looked up among the [kept](super::keep) ones.
+    Kept(TransferId),
+}
+
 /// What is left of an upload.
 pub(super) enum Upload {
     /// A process has these many bytes.
     Transfer(ProcessId, TransferId, u64),
-    /// They have come from a GPU of another server.
+    /// They are in hand: from a GPU of another server, or a piece that was not kept.
     Relayed(Bytes),
 }
 
@@ -145,7 +153,10 @@ impl Uploads {
                 if live {
                     processes.tell(*process, Notice::Fetch(self.gpu, *transfer, len as u32));
                     let number = queue.first_piece + queue.pieces.len() as u64;
-                    self.asked.entry(*process).or_default().push_back((id, number, len));
+                    self.asked
+                        .entry(*process)
+                        .or_default()
+                        .push_back((Asked::Queued(id, number), len));
                 }
                 queue.pieces.push_back((!live).then(|| ZEROS[..len].into()));
                 queue.held_bytes += padded(len);
@@ -155,20 +166,45 @@ impl Uploads {
         }
     }
 
-    pub(super) fn supply(&mut self, process: ProcessId, bytes: Bulk) -> Result<(), Failure> {
+    /// Asks for a piece that [`supply`](Self::supply) will hand back. A process answers in order, so
+    /// these take their turn among the others.
+    pub(super) fn ask_for_keep(
+        &mut self,
+        (process, transfer): (ProcessId, TransferId),
+        len: usize,
+        processes: &mut Processes,
+    ) {
+        processes.tell(process, Notice::Fetch(self.gpu, transfer, len as u32));
+        self.asked.entry(process).or_default().push_back((Asked::Kept(transfer), len));
+    }
+
+    /// Whether a queue has taken in all that it was told to expect.
+    pub(super) fn has_room(&self, queue: QueueId) -> bool {
+        self.queues[queue.index()].unasked.is_empty()
+    }
+
+    pub(super) fn supply(
+        &mut self,
+        process: ProcessId,
+        bytes: Bulk,
+    ) -> Result<Option<(TransferId, Bulk)>, Failure> {
         let asked = self
             .asked
             .get_mut(&process)
-            .and_then(|asked| asked.pop_front_if(|piece| piece.2 == bytes.len()));
-        let (queue, number, _) = asked.ok_or(Violation::UnaskedUpload)?;
-        self.queues[queue.index()].place(number, bytes);
-        Ok(())
+            .and_then(|asked| asked.pop_front_if(|(_, len)| *len == bytes.len()));
+        match asked.ok_or(Violation::UnaskedUpload)?.0 {
+            Asked::Queued(queue, number) => self.queues[queue.index()].place(number, bytes),
+            Asked::Kept(transfer) => return Ok(Some((transfer, bytes))),
+        }
+        Ok(None)
     }
 
     pub(super) fn abandon(&mut self, process: ProcessId) {
         self.meter.abandon(process);
-        for (queue, number, len) in self.asked.remove(&process).unwrap_or_default() {
-            self.queues[queue.index()].place(number, ZEROS[..len].into());
+        for (asked, len) in self.asked.remove(&process).unwrap_or_default() {
+            if let Asked::Queued(queue, number) = asked {
+                self.queues[queue.index()].place(number, ZEROS[..len].into());
+            }
         }
     }
 

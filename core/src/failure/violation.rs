@@ -87,6 +87,8 @@ pub enum Violation {
     MissingCode,
     #[error("a round of loads before the last was answered")]
     RoundsOverlap,
+    #[error("a second request for a store's table")]
+    ListedTwice,
     #[error("too many moves of pages")]
     TooManyMoves,
     #[error("a move on a GPU that has no pages")]
@@ -103,7 +105,7 @@ pub enum Violation {
     UnaskedDownload,
     #[error("a load that was not asked for")]
     UnaskedLoad,
-    #[error("an entry of the store that was not sent")]
+    #[error("an entry of a store that was not asked for")]
     UnaskedEntry,
     #[error("a move that was not asked for")]
     UnaskedMove,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Spent;
 use crate::length::{Length, ladder};
 use crate::loading::{padded_len, padded_sizes};
+use crate::store::Growth;
 
 /// A program is taken to choose among at most 65,536 libraries.
 const LIBRARY_BITS: f64 = 16.0;
@@ -23,6 +24,8 @@ pub struct Ledger {
     pub loads: Loads,
     /// Restarts of the workers.
     pub restarts: u64,
+    /// What the session added to its stores.
+    pub store: Growth,
     /// The bus's tick, which is how finely it shows the time of a restart.
     pub tick: Duration,
     /// The time from one [moment](crate::loading::moment_interval) for loads to the next.
@@ -155,14 +158,25 @@ impl fmt::Display for Ledger {
         if allowed > 0 {
             write!(f, ", {:.1} by the rate ({changes} of {allowed} changes made)", round_up(bits))?;
         }
-        let events = self.bus_events();
-        let Some((last, others)) = events.split_last() else { return Ok(()) };
-        let others = if others.is_empty() { String::new() } else { others.join(", ") + " and " };
-        let bits = self.bus_bits().ceil();
-        write!(f, "\nthe server's bus also saw {others}{last}: at most {bits} bits")?;
-        let exact = self.exact_bus_bits().ceil();
-        if exact > bits {
-            write!(f, ", or {exact} if its driver shows the sizes beneath the padding")?;
+        if let Some((last, others)) = self.bus_events().split_last() {
+            let others =
+                if others.is_empty() { String::new() } else { others.join(", ") + " and " };
+            let bits = self.bus_bits().ceil();
+            write!(f, "\nthe server's bus also saw {others}{last}: at most {bits} bits")?;
+            let exact = self.exact_bus_bits().ceil();
+            if exact > bits {
+                write!(f, ", or {exact} if its driver shows the sizes beneath the padding")?;
+            }
+        }
+        if self.store.bytes > 0 {
+            let Growth { bytes, bits, was_cold } = self.store;
+            let size = bytesize::ByteSize(bytes).display().iec();
+            let how = if was_cold { "was cold, and grew" } else { "grew" };
+            write!(
+                f,
+                "\nthe store {how} by {size}: at most {:.1} bits by its size",
+                round_up(bits)
+            )?;
         }
         Ok(())
     }
@@ -209,6 +223,7 @@ mod tests {
             tick: Duration::from_millis(125),
             moment: Duration::from_millis(250),
             gpus: 1,
+            store: Growth::of(5 << 20, 200, true),
         };
         // Four steps. Six moments: 7 ways for up to one round, and 28 for up to two loads. 5 for
         // the unload, 12 for the restart, and 8 for each of three sizes.
@@ -219,7 +234,8 @@ mod tests {
             "the wire leaked at most 11.9 bits: 1.0 by the length, 10.9 by the rate (2 of 3 changes made)\n\
              the server's bus also saw about when the program first used the GPU, 1 remembered module, \
              1 later round of loads, 2 late libraries, 2 late loads and 1 restart: at most 60 bits, \
-             or 110 if its driver shows the sizes beneath the padding"
+             or 110 if its driver shows the sizes beneath the padding\n\
+             the store was cold, and grew by 5.0 MiB: at most 4.0 bits by its size"
         );
     }
 }

@@ -2,9 +2,20 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits::{CODE_OBJECTS, KEPT_BYTES, KEPT_OBJECTS, STORED_CODE_BYTES};
+
 /// The size of an [`Entry`] in a table. It is fixed, so that a table's size says nothing of what
 /// its entries hold.
 pub const ENTRY_BYTES: usize = 64;
+
+/// What a store holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    /// The code of all of a client's programs.
+    Code,
+    /// Pieces of the uploads to one GPU, under one name.
+    Uploads,
+}
 
 /// The BLAKE3 hash of some content, under a key that only the client has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -26,8 +37,19 @@ pub struct Entry {
     pub digest: Digest,
     /// Its place.
     pub place: Place,
-    /// For code, the programs that have used it.
+    /// For code, the programs that have used it. For a new piece of an upload, a MAC by which the
+    /// GPU checks it.
     pub extra: [u8; 20],
+}
+
+impl Kind {
+    /// The most slots and bytes in such a store.
+    pub(crate) fn most(self) -> (u32, u64) {
+        match self {
+            Self::Code => (CODE_OBJECTS, STORED_CODE_BYTES),
+            Self::Uploads => (KEPT_OBJECTS, KEPT_BYTES),
+        }
+    }
 }
 
 impl Place {

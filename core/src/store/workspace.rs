@@ -1,9 +1,11 @@
-//! The memory in which a server holds a session's code. It outlives the workers, which all share it.
+//! The memory in which a server holds a session's code, and the tables of its stores.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::entry::{ENTRY_BYTES, Entry, Kind};
 
 /// Bytes that grow as they are written. Those that were skipped are zeros.
 pub trait Space: Send + Sync {
@@ -17,18 +19,50 @@ pub trait Space: Send + Sync {
     fn write(&self, at: u64, bytes: &[u8]) -> io::Result<()>;
 }
 
-/// A session's code on one server. Clones share it, and the default is empty and in this process.
+/// What a worker holds on the host. Clones share it, and the default is empty and in this process.
 #[derive(Clone)]
 pub struct Workspace {
-    /// The code, at the places that the client chose.
+    /// The code, at the places that the client chose. It outlives the workers, which all share it.
     pub bytes: Arc<dyn Space>,
-    /// An [`Entry`](super::Entry) for each object that is whole.
+    /// An [`Entry`] for each code object that is whole. It is shared in the same way.
     pub table: Arc<dyn Space>,
+    /// An entry for each piece that this worker's GPU keeps.
+    pub kept: Arc<dyn Space>,
 }
 
 impl Default for Workspace {
     fn default() -> Self {
-        Self { bytes: Arc::<Heap>::default(), table: Arc::<Heap>::default() }
+        let heap = Arc::<Heap>::default;
+        Self { bytes: heap(), table: heap(), kept: heap() }
+    }
+}
+
+impl Workspace {
+    /// The same code, for another worker.
+    #[must_use]
+    pub fn for_worker(&self) -> Self {
+        Self { kept: Arc::<Heap>::default(), ..self.clone() }
+    }
+
+    /// All the slots of a table, up to the last that has been written.
+    pub(crate) fn entries(&self, kind: Kind) -> io::Result<Vec<Entry>> {
+        let table = self.table_of(kind);
+        let mut bytes = vec![0; table.end()? as usize];
+        table.read(0, &mut bytes)?;
+        Ok(bytes.as_chunks().0.iter().map(Entry::from_bytes).collect())
+    }
+
+    /// Fills some slots, from the `first` on.
+    pub(crate) fn record(&self, kind: Kind, first: u32, entries: &[Entry]) -> io::Result<()> {
+        let bytes: Vec<_> = entries.iter().map(Entry::to_bytes).collect();
+        self.table_of(kind).write(u64::from(first) * ENTRY_BYTES as u64, bytes.as_flattened())
+    }
+
+    fn table_of(&self, kind: Kind) -> &dyn Space {
+        match kind {
+            Kind::Code => &*self.table,
+            Kind::Uploads => &*self.kept,
+        }
     }
 }
 

@@ -99,7 +99,7 @@ impl<C: Cipher> Worker<C> {
             Kind::Scheduled(both) => &mut both.1.intake,
             Kind::Direct(direct, _) => &mut direct.intake,
         };
-        intake.code = Code(workspace);
+        intake.code = Code::new(workspace);
         self
     }
 

@@ -104,9 +104,10 @@ impl Intake {
                 self.pages.enqueue(page_move)?;
             }
             Instruction::Code(at, part) => self.code.write(at, &part)?,
-            Instruction::Record(slot, entry) => {
-                self.code.record(slot, &entry, &mut self.commands.outbox)?;
+            Instruction::Record(kind, slot, entry) => {
+                self.code.record((kind, slot), entry, &mut self.commands.outbox)?;
             }
+            Instruction::List(kind) => self.code.list(kind, &mut self.commands.outbox)?,
             Instruction::Load(module, place) => self.modules.complete(module, place)?,
             Instruction::Preload(module, place, is_padded) => {
                 self.modules.preload(Preload { module, place, is_padded })?;

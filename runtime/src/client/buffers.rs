@@ -196,7 +196,7 @@ impl AsRef<[u8]> for UploadBuffer {
     #[expect(unsafe_code, reason = "an upload must not gain a copy")]
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the client gets the piece only once the process has said that it has finished
-        // writing. It never looks at a piece's bytes, and only copies them into a record.
+        // writing. It only copies, hashes or searches a piece's bytes, and any value of them will do.
         unsafe { self.0.bytes().as_slice() }
     }
 }

@@ -11,16 +11,18 @@ use evenbeat_core::limits::GPUS;
 use evenbeat_core::link::STEP_TIME;
 use evenbeat_core::params::{ParamsError, SessionParams};
 use evenbeat_core::rate::Rates;
+use evenbeat_core::store::KeepName;
 
 use super::buffers::SessionBuffers;
 use super::paths::PathParts;
 use super::request::{Machines, SessionRequest};
+use super::stores::{Opened, Unlocked};
 use crate::clock::Clock;
 use crate::cores::{Reservation, usable_cpus};
 use crate::handshake::route::{self, Goal, Routed};
 use crate::handshake::{
-    Attempt, ClientKeys, HandshakeError, HandshakeFault, Hello, OPEN_TIME, Offer, SessionId, Start,
-    Terms, TlsChannel,
+    Attempt, ClientKeys, HandshakeError, HandshakeFault, Hello, Keep, OPEN_TIME, Offer, SessionId,
+    Start, Terms, TlsChannel,
 };
 use crate::identity::{PublicKey, SecretKey};
 use crate::link::{Connected, PathEnd};
@@ -103,6 +105,7 @@ struct Ready {
     secret: Box<Key>,
     paths: Vec<PathEnd>,
     gpus: Vec<DeviceInfo>,
+    stores: Vec<Opened>,
 }
 
 /// The paths to one server.
@@ -120,6 +123,7 @@ pub(super) struct Started {
     pub(super) clock: Clock,
     pub(super) cores: Reservation,
     pub(super) gpus: Vec<DeviceInfo>,
+    pub(super) stores: Vec<Opened>,
     pub(super) servers: Vec<ServerPaths>,
     pub(super) buffers: SessionBuffers,
 }
@@ -148,8 +152,9 @@ pub(super) fn connect(
     // First, so that a server on this machine keeps its workers off these cores.
     let cores = Reservation::take(&params, Direction::Up, servers.len());
     let mut ready = with_each(greeted, |index, server| {
-        prepare(server, &servers[index], first_gpu(index), &params)
+        prepare(server, &servers[index], first_gpu(index), &params, request.keep.as_ref())
     })?;
+    let stores = ready.iter_mut().flat_map(|server| server.stores.drain(..)).collect();
     let gpus: Vec<_> = ready.iter().flat_map(|server| server.gpus.clone()).collect();
     for (later, gpu) in gpus.iter().enumerate() {
         if let Some(earlier) =
@@ -179,7 +184,16 @@ pub(super) fn connect(
         parts,
     };
     let servers = ready.into_iter().zip(parts).map(paths).collect();
-    Ok(Started { asked: request.ceiling(&machines), params, clock, cores, gpus, servers, buffers })
+    Ok(Started {
+        asked: request.ceiling(&machines),
+        params,
+        clock,
+        cores,
+        gpus,
+        stores,
+        servers,
+        buffers,
+    })
 }
 
 /// Takes a step with every server at once.
@@ -233,10 +247,13 @@ fn prepare(
     remote: &Remote,
     first: GpuId,
     params: &SessionParams,
+    keep: Option<&KeepName>,
 ) -> Result<Ready, HandshakeError> {
     channel.send(&Terms(params.clone(), first))?;
+    channel.send(&Keep(keep.cloned()))?;
     let session = channel.answer(2 * STEP_TIME)?;
     let secret = channel.export_session(params, session, first)?;
+    let stores = Unlocked::agree(&mut channel, &keys, (keep, params.gpus))?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
     if gpus.len() != usize::from(params.gpus) {
         return Err(HandshakeFault::GpuCount.into());
@@ -245,10 +262,11 @@ fn prepare(
         gpu.name = printable(&gpu.name);
         gpu.arch = printable(&gpu.arch);
     }
+    let stores = stores.finish(&mut channel, first)?;
     let others = remote.addresses.iter().copied().filter(|&other| other != address).collect();
     let dialler = Dialler { keys, address, others, session };
     let connected = dialler.connect(&mut channel, params, Attempt::FIRST, None)?;
     let paths = PathEnd::all(params, Direction::Up, connected)?;
     channel.answer::<()>(STEP_TIME)?;
-    Ok(Ready { channel, dialler, secret, paths, gpus })
+    Ok(Ready { channel, dialler, secret, paths, gpus, stores })
 }

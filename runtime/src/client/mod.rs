@@ -30,6 +30,7 @@ mod request;
 mod sealer;
 mod session;
 mod shared;
+mod stores;
 mod sync;
 
 pub use self::dial::{ConnectError, Remote};

@@ -9,6 +9,7 @@ use evenbeat_core::rate::{Rate, Rates};
 use evenbeat_core::schedule::{
     DEFAULT_CEILING, LOCAL_CEILING, Schedule, Tempo, UnitError, parse_rates,
 };
+use evenbeat_core::store::KeepName;
 
 use crate::cores::{clock_cpus, clock_load};
 
@@ -29,6 +30,8 @@ pub struct SessionRequest {
     pub opening: Option<Duration>,
     /// Whether the server runs on the client's own cores.
     pub is_local: bool,
+    /// The name under which the servers are to keep large uploads.
+    pub keep: Option<KeepName>,
 }
 
 /// The ceiling of a session's rate. One that either machine cannot keep is lowered.
@@ -72,7 +75,7 @@ impl FromStr for Speed {
 
 impl From<SessionParams> for SessionRequest {
     fn from(params: SessionParams) -> Self {
-        Self { params, speed: Speed::Scheduled, opening: None, is_local: false }
+        Self { params, speed: Speed::Scheduled, opening: None, is_local: false, keep: None }
     }
 }
 

@@ -14,6 +14,7 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{FirstBreak, LinkError, program_ended};
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::rate::{Governor, Loads, Rates, Spent};
+use evenbeat_core::store::Growth;
 use parking_lot::Mutex;
 
 use super::dial::{self, ConnectError, Remote, ServerPaths, Started};
@@ -58,7 +59,7 @@ impl Session {
         key: &SecretKey,
         request: impl Into<SessionRequest>,
     ) -> Result<Self, ConnectError> {
-        let Started { params, asked, clock, cores, gpus, servers: connected, buffers } =
+        let Started { params, asked, clock, cores, gpus, stores, servers: connected, buffers } =
             dial::connect(servers, key, &request.into())?;
         let names = servers.iter().map(|server| server.name.clone()).collect();
         let governor = Arc::new(Mutex::new(Governor::new(params.leak_bits, params.length)));
@@ -72,6 +73,9 @@ impl Session {
             shared: Arc::new(Shared::new(params, names, gpus, buffers)),
             shortfall: cores.shortfall().map(|why| why.to_string().into()),
         };
+        for (gpu, kind, access) in stores {
+            session.shared.client.lock().use_store(gpu, kind, access);
+        }
         let running = session.clone();
         let started = spawn("session", move || {
             let outcome = running.run(connected);
@@ -141,6 +145,11 @@ impl Session {
     /// How many operations of the program's own process could still fail, unless it is over.
     pub fn unsettled_of_program(&self) -> Option<u64> {
         self.shared.client.lock().unsettled_of_program()
+    }
+
+    /// What the session has added to its stores so far.
+    pub fn store_growth(&self) -> Growth {
+        self.shared.client.lock().store_growth()
     }
 
     /// Whether any process has ever attached.

@@ -61,6 +61,9 @@ pub enum HandshakeFault {
     /// The server did not do as the parameters say.
     #[error("the server opened another number of GPUs")]
     GpuCount,
+    /// The two ends count the session's stores differently.
+    #[error("it has the wrong number of stores")]
+    StoreCount,
     /// A connection belongs to an attempt that a later one has replaced.
     #[error("a connection that its client has given up")]
     StaleConnection,

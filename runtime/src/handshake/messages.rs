@@ -4,10 +4,12 @@ use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::rate::Rate;
+use evenbeat_core::store::KeepName;
 use evenbeat_core::wire::{Route, Train, Transport};
 use serde::{Deserialize, Serialize};
 
 use crate::server::GpuSummary;
+use crate::store::Which;
 
 /// The version of the handshake and of everything after it.
 pub(crate) const VERSION: u32 = 3;
@@ -30,6 +32,8 @@ pub(crate) enum Hello {
     Resume(SessionId, Attempt),
     /// See [`probe`](crate::probe).
     Probe,
+    /// Asks for the client's stores, or to clear some. See [`remote`](crate::store::remote).
+    Stores(Option<Which>),
 }
 
 /// Numbers a client's sets of connections, so that a straggler from one cannot upset the next.
@@ -57,6 +61,10 @@ pub(crate) struct Offer {
 /// Asks for a session, and gives the number that this server's first GPU has in it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Terms(pub(crate) SessionParams, pub(crate) GpuId);
+
+/// Follows the [`Terms`], with the name under which uploads are to be kept.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Keep(pub(crate) Option<KeepName>);
 
 /// The server's answer to [`Hello::Resume`].
 #[derive(Serialize, Deserialize)]

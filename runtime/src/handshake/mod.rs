@@ -1,7 +1,8 @@
 //! What is said inside TLS, before a connection switches to packets.
 //!
 //! ```text
-//! the first:    Hello::Open ->  <- Offer  Terms ->  <- SessionId  <- the GPUs  [route]  <- ()  Start ->
+//! the first:    Hello::Open ->  <- Offer  Terms, Keep ->  <- SessionId, the stores' salts
+//!               their keys ->  <- the GPUs, the stores' summaries              [route]  <- ()  Start ->
 //! after a cut:  Hello::Resume ->  <- ResumeAnswer                              [route]         Start ->
 //! each other:   Hello::Join ->  <- ()                       (just after the route)
 //! ```
@@ -25,6 +26,6 @@ mod trains;
 pub(crate) use self::channel::{ClientKeys, OPEN_TIME, TlsChannel};
 pub use self::error::{HandshakeError, HandshakeFault};
 pub(crate) use self::messages::{
-    Attempt, Hello, Offer, ResumeAnswer, SessionId, Start, Terms, VERSION,
+    Attempt, Hello, Keep, Offer, ResumeAnswer, SessionId, Start, Terms, VERSION,
 };
 pub(crate) use self::pending::{PendingTls, TlsProgress};

@@ -14,6 +14,7 @@ use evenbeat_core::params::{Connection, SessionParams};
 use evenbeat_core::rate::{Governor, Rate, Rates};
 use evenbeat_core::record::{BodyCipher, Header};
 use evenbeat_core::schedule::Schedule;
+use evenbeat_core::store::{Salt, State, StoreSecret, Summary};
 use evenbeat_core::wire::{
     AddressChecker, Feedback, PacketKeys, Path, PathSecret, Route, Sender, Source, Survey,
     Transport, Verdict,
@@ -28,6 +29,7 @@ use crate::cipher::HostCipher;
 use crate::identity::SecretKey;
 use crate::net::dial;
 use crate::server::{Config, GpuSummary, Server};
+use crate::store::Which;
 use crate::tls;
 
 const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-3.txt");
@@ -131,12 +133,20 @@ fn this_version_is_as_its_fixture_says() {
     let train = Survey::new(Transport::Datagrams, rate).train();
     let route = Route { transport: Transport::Tcp, paths: 2, measured: [Some(rate), None] };
     let offer = Offer { gpus: GpuSummary::unopened(1, true), cpus: 16, is_free: true };
+    let store_secret = StoreSecret::new::<HostCipher>(&Key([1; 32]), &[2; 32]);
+    let store_keys = store_secret.keys::<HostCipher>("code", Salt([3; 32]), &Key([4; 32]));
+    let summary = Summary { state: State::Whole, slots: 64, bytes: 1 << 20, room: 1 << 30 };
     let rows = [
         ("version", framed(VERSION)),
         ("refusal", framed(Answer::<()>::Err(RefusalText("no".into())))),
         ("open", framed(Hello::Open)),
         ("offer", framed(Answer::Ok(offer))),
         ("terms", framed(Terms(params(), GpuId(2)))),
+        ("keep", framed(Keep("gpt".parse().ok()))),
+        ("salts", framed(Answer::Ok(vec![Salt([3; 32])]))),
+        ("store-keys", framed(vec![store_keys])),
+        ("summaries", framed(Answer::Ok(vec![summary]))),
+        ("stores", framed(Hello::Stores(Some(Which::Code)))),
         ("session", framed(Answer::Ok(id))),
         ("begin", framed(RouteStep::Begin)),
         ("ask", framed(RouteStep::AskForProof)),

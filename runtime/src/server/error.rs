@@ -48,6 +48,8 @@ pub(super) enum Refusal {
     Busy,
     #[error("{}, and one is held for up to {seconds} s more for a link that was cut", Self::Busy)]
     HeldForCutLink { seconds: u64 },
+    #[error("it is still clearing a GPU, or storing what the last session added; try again soon")]
+    Closing,
     #[error("{0} connections of its clients await an answer")]
     TooManyGreetings(usize),
 

@@ -15,6 +15,8 @@ use crate::identity::PublicKey;
 
 /// How long a client waits for a GPU, so that it can follow a session that is just closing.
 const BUSY_TIME: Duration = Duration::from_secs(3);
+/// How much longer it waits for a session that has ended, and may be writing its stores.
+const CLOSING_TIME: Duration = Duration::from_secs(14);
 /// Sessions whose outcome is kept, for a client that missed it and tries to resume.
 const REMEMBERED: usize = 256;
 
@@ -67,6 +69,8 @@ impl GpuLeases {
         let waits =
             |state: &mut State| state.phase == Phase::Serving && state.free().count() < wanted;
         self.freed.wait_while_for(&mut state, waits, BUSY_TIME);
+        let is_closing = |state: &mut State| waits(state) && state.closing() > 0;
+        self.freed.wait_while_for(&mut state, is_closing, CLOSING_TIME);
         if state.phase != Phase::Serving {
             return Err(Refusal::ShuttingDown);
         }
@@ -116,9 +120,15 @@ impl State {
         (0..self.gpus.len()).filter(|&gpu| self.gpus[gpu].is_none())
     }
 
+    /// The GPUs whose sessions have ended.
+    fn closing(&self) -> usize {
+        self.sessions().filter(|it| self.past.iter().any(|past| past.0 == it.id)).count()
+    }
+
     fn why_busy(&self) -> Refusal {
         match self.sessions().filter_map(|session| session.grace_left()).min() {
             Some(left) => Refusal::HeldForCutLink { seconds: left.as_secs() + 1 },
+            None if self.closing() > 0 => Refusal::Closing,
             None => Refusal::Busy,
         }
     }

@@ -11,7 +11,8 @@
 //! | `session` | that of the session's first connection | Starts the workers, and runs the link. |
 //!
 //! `workers` starts a session's workers and replaces them after a fault, `process` is its hold on one
-//! of them, and `ends` moves records between the link and their rings.
+//! of them, and `ends` moves records between the link and their rings. `stores` opens a session's
+//! stores in its handshake, and writes them after its end.
 
 mod acceptor;
 mod config;
@@ -22,6 +23,7 @@ mod leases;
 mod process;
 mod service;
 mod session;
+mod stores;
 mod workers;
 
 pub use self::config::{Config, GpuSummary};

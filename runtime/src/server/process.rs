@@ -1,6 +1,6 @@
 //! One worker's process, as the server's main process sees it.
 
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -9,7 +9,7 @@ use std::process::{self, Command, Stdio};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use evenbeat_core::device::{DeviceError, DeviceInfo, Direction};
+use evenbeat_core::device::{DeviceError, Direction};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::params::Flow;
 use evenbeat_core::worker::ring_records;
@@ -20,12 +20,14 @@ use super::error::WorkerError;
 use crate::clock::Clock;
 use crate::handshake::OPEN_TIME;
 use crate::spawn;
-use crate::worker::{EXIT_TIME, Orders, populate, read_message, write_message};
-use crate::workspace::SharedWorkspace;
+use crate::store::SharedWorkspace;
+use crate::worker::{EXIT_TIME, Opened, Orders, populate, read_message, write_message};
 
 /// A worker. Dropping this ends it, and returns once it has gone.
 pub(super) struct WorkerProcess {
     socket: UnixStream,
+    /// For telling it to write its store of uploads, if it has one.
+    keeper: Option<UnixStream>,
     exit: Arc<ExitWatch>,
 }
 
@@ -66,11 +68,17 @@ impl WorkerProcess {
         orders: &Orders,
         workspace: &SharedWorkspace,
     ) -> io::Result<(Self, Rings)> {
-        let worker = Self::spawn(command)?;
+        let mut worker = Self::spawn(command)?;
         let mut rings = Vec::new();
         worker.socket.set_read_timeout(Some(OPEN_TIME))?;
         write_message(&worker.socket, orders)?;
         send_files(&worker.socket, &workspace.files())?;
+        if orders.keep.is_some() {
+            let (ours, theirs) = UnixStream::pair()?;
+            send_files(&worker.socket, &[theirs.as_fd()])?;
+            ours.set_read_timeout(Some(EXIT_TIME))?;
+            worker.keeper = Some(ours);
+        }
         for connection in orders.params.connections() {
             let up = ring_for(&orders.params.flow(connection, Direction::Up))?;
             let down = ring_for(&orders.params.flow(connection, Direction::Down))?;
@@ -89,8 +97,8 @@ impl WorkerProcess {
     }
 
     /// Waits for it to open its GPU. From then on its death closes its rings.
-    pub(super) fn await_gpu(&self, rings: &Rings) -> Result<DeviceInfo, WorkerError> {
-        let opened: Result<DeviceInfo, DeviceError> =
+    pub(super) fn await_gpu(&self, rings: &Rings) -> Result<Opened, WorkerError> {
+        let opened: Result<Opened, DeviceError> =
             read_message(&self.socket).map_err(|error| match error.kind() {
                 io::ErrorKind::WouldBlock => WorkerError::OpenTimedOut,
                 _ => WorkerError::Died(self.exit.reap().into()),
@@ -108,8 +116,22 @@ impl WorkerProcess {
         DeathNotice::Exited(Arc::clone(&self.exit))
     }
 
+    /// Tells it that its session is over, so that it writes its store once its rings have closed.
+    pub(super) fn start_saving(&self) {
+        let _ = self.keeper.as_ref().map(|mut keeper| keeper.write_all(&[1]));
+    }
+
+    /// Waits for that, for as long as it shows signs of life. Returns the words of any error.
+    pub(super) fn await_saving(&self) -> Option<String> {
+        let mut said = Vec::new();
+        let _ = self.keeper.as_ref()?.read_to_end(&mut said);
+        said.retain(|&byte| byte != 0);
+        (!said.is_empty()).then(|| String::from_utf8_lossy(&said).into())
+    }
+
     /// Tells it to clear its GPU and exit.
     pub(super) fn stop(&self) {
+        let _ = self.keeper.as_ref().map(|keeper| keeper.shutdown(Shutdown::Write));
         let _ = self.socket.shutdown(Shutdown::Write);
     }
 
@@ -119,7 +141,11 @@ impl WorkerProcess {
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // In a group of its own, it does not get the terminal's Ctrl-C.
         let process = Mutex::new(command.process_group(0).spawn()?);
-        Ok(Self { socket, exit: Arc::new(ExitWatch { process, status: OnceLock::new() }) })
+        Ok(Self {
+            socket,
+            keeper: None,
+            exit: Arc::new(ExitWatch { process, status: OnceLock::new() }),
+        })
     }
 
     fn watch(&self, rings: &Rings) -> io::Result<()> {

@@ -3,9 +3,9 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use evenbeat_core::link::STEP_TIME;
@@ -21,8 +21,11 @@ use super::leases::{Found, GpuLeases, Phase};
 use super::session;
 use crate::cores::usable_cpus;
 use crate::datagram::Port;
-use crate::handshake::{HandshakeError, Hello, Offer, ResumeAnswer, Terms, TlsChannel, VERSION};
+use crate::handshake::{
+    HandshakeError, Hello, Keep, Offer, ResumeAnswer, Terms, TlsChannel, VERSION,
+};
 use crate::identity::PublicKey;
+use crate::store::{Root, remote};
 use crate::{probe, spawn, tls};
 
 /// Connections that may have proved a key and be waiting for an answer. Each has a thread.
@@ -43,6 +46,7 @@ pub struct Monitor(Arc<ServerState>);
 
 struct ServerState {
     config: Config,
+    store: OnceLock<Root>,
     clients: Mutex<Arc<[PublicKey]>>,
     greetings: AtomicUsize,
     leases: GpuLeases,
@@ -58,6 +62,7 @@ impl Server {
         let (listener, port) = listen(&address.to_socket_addrs()?.collect::<Vec<_>>())?;
         let state = ServerState {
             port,
+            store: OnceLock::new(),
             clients: Mutex::new(config.clients[..].into()),
             greetings: AtomicUsize::new(0),
             leases: GpuLeases::new(config.gpus.len() as u32),
@@ -65,6 +70,13 @@ impl Server {
             config,
         };
         Ok(Self { acceptor: Acceptor::new(listener)?, state: Arc::new(state) })
+    }
+
+    /// Has it keep its clients' code and uploads between sessions. Otherwise it writes no file.
+    #[must_use]
+    pub fn with_store(self, root: Option<Root>) -> Self {
+        let _ = root.map(|root| self.state.store.set(root));
+        self
     }
 
     /// Where it listens.
@@ -170,6 +182,7 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
             channel.accept(&state.offer(state.leases.busy() == 0))?;
             // The client first hears from its other servers too.
             let Terms(params, first) = channel.receive(Instant::now() + 3 * STEP_TIME)?;
+            let Keep(keep) = channel.receive(Instant::now() + STEP_TIME)?;
             let handoff = Handoff::new(channel.peer(), state.port.clone());
             let lease = state
                 .config
@@ -177,7 +190,14 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
                 .and_then(|()| state.leases.lease(params.gpus.into(), &handoff.session))
                 .map_err(|refusal| refusal.send(&mut channel))?;
             drop(slot);
-            return session::run(&state.config, &lease, handoff, channel, &params, first);
+            let terms = (&params, first, keep.as_ref());
+            return session::run(
+                (&state.config, state.store.get()),
+                &lease,
+                handoff,
+                channel,
+                terms,
+            );
         }
         Hello::Probe => {
             // Its trains would disturb the links of running sessions.
@@ -188,6 +208,7 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
                 state.port.as_deref(),
             )?);
         }
+        Hello::Stores(clear) => return Ok(remote::answer(channel, state.store.get(), clear)?),
         Hello::Join(id, attempt, path) => (id, attempt, Some(path)),
         Hello::Resume(id, attempt) => (id, attempt, None),
     };

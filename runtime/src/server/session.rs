@@ -7,41 +7,52 @@ use evenbeat_core::device::{Direction, GpuId};
 use evenbeat_core::link::{Outage, Recovery, STEP_TIME};
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::rate::Governor;
+use evenbeat_core::store::{CodeStore, KeepName};
 use tracing::{info, warn};
 
 use super::config::Config;
 use super::error::{Refusal, ServeError};
 use super::handoff::Handoff;
 use super::leases::Lease;
+use super::stores::{Stores, Unlocked};
 use super::workers::WorkerSet;
 use crate::clock::Clock;
 use crate::cores::Reservation;
 use crate::handshake::{Attempt, OPEN_TIME, Start, TlsChannel};
 use crate::link::{Link, PathEnd};
-use crate::workspace::SharedWorkspace;
+use crate::store::{Root, SharedWorkspace};
 
 /// A client nearby starts within this time of the server's last answer.
 const START_TIME: Duration = Duration::from_millis(100);
 
 /// Logs hold only what the wire shows too: never what the program did, nor whether it faulted.
 pub(super) fn run(
-    config: &Config,
+    (config, root): (&Config, Option<&Root>),
     lease: &Lease<'_>,
     mut handoff: Handoff,
     mut channel: TlsChannel,
-    params: &SessionParams,
-    first: GpuId,
+    (params, first, keep): (&SessionParams, GpuId, Option<&KeepName>),
 ) -> Result<(), ServeError> {
     let session = Arc::clone(&handoff.session);
     channel.accept(&session.id)?;
     let secret = channel.export_session(params, session.id, first)?;
+    let stores = root.zip(session.client).map(|(root, client)| Stores { root, client });
+    let unlocked = Unlocked::agree(&mut channel, stores, (keep, params.gpus))?;
     let cores = Reservation::take(params, Direction::Down, 1);
     let command = |gpu: usize| (config.worker)(lease.gpus[gpu] as u32);
     let workspace =
         SharedWorkspace::new().map_err(|error| Refusal::NoMemory(error).send(&mut channel))?;
-    let (workers, rings) = WorkerSet::start(&command, params, first, secret, &workspace)
-        .map_err(|error| Refusal::Worker(error).send(&mut channel))?;
+    let (code, started) = std::thread::scope(|scope| {
+        let open_code = || unlocked.open_code(&workspace.get());
+        let code = std::thread::Builder::new().name("store".into()).spawn_scoped(scope, open_code);
+        let started =
+            WorkerSet::start(&command, params, first, secret, (&workspace, unlocked.orders()));
+        (code.ok().and_then(|code| code.join().expect("opening a store does not panic")), started)
+    });
+    let (workers, rings) = started.map_err(|error| Refusal::Worker(error).send(&mut channel))?;
     channel.accept(&workers.gpus)?;
+    let opened = [code.as_ref().map(CodeStore::summary)].into_iter().chain(workers.kept.clone());
+    channel.accept(&unlocked.summaries(opened))?;
     let connected = handoff
         .connect(&mut channel, params, Attempt::FIRST)
         .map_err(|error| Refusal::Connections(error).send(&mut channel))?;
@@ -68,7 +79,7 @@ pub(super) fn run(
     if let Some(why) = cores.shortfall() {
         warn!("GPU {name}: the clock has no cores of its own: {why}");
     }
-    std::thread::scope(|scope| {
+    let outcome = std::thread::scope(|scope| {
         let supervise = move || workers.supervise(link.clock, exchange);
         std::thread::Builder::new().name("workers".into()).spawn_scoped(scope, supervise)?;
         let recover = |outage: Outage, paths: &mut [PathEnd]| {
@@ -91,6 +102,13 @@ pub(super) fn run(
         // A connection that has just been handed over is closed. Its client learns the outcome when it
         // tries again.
         drop(handoff);
+        if let Some((stores, code)) = stores.zip(code) {
+            stores.save_code(code, &workspace.get());
+        }
         Ok(())
-    })
+    });
+    if let Some(Stores { root, client }) = stores.filter(|_| keep.is_some()) {
+        root.trim(client);
+    }
+    outcome
 }

@@ -10,6 +10,7 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{FlowSecrets, GpuSecrets, RestartSecrets};
 use evenbeat_core::params::{Connection, PeerChannel, SessionParams};
 use evenbeat_core::restart::{Generation, GenerationBarrier};
+use evenbeat_core::store::Summary;
 use evenbeat_ipc::{Consumer, Producer};
 
 use super::ends::{Channels, GenerationRing, RingEvent, ServerSink, ServerSource};
@@ -19,8 +20,8 @@ use crate::cipher::HostCipher;
 use crate::clock::Clock;
 use crate::link::PathEnd;
 use crate::random;
-use crate::worker::Orders;
-use crate::workspace::SharedWorkspace;
+use crate::store::SharedWorkspace;
+use crate::worker::{KeepOrders, Orders};
 
 /// Dropping it ends its workers, and returns once they have gone.
 pub(super) struct WorkerSet<'a> {
@@ -32,6 +33,10 @@ pub(super) struct WorkerSet<'a> {
     processes: Vec<WorkerProcess>,
     /// What the client is told. Later workers must have the same.
     pub(super) gpus: Vec<DeviceInfo>,
+    /// The store that each of the first workers is to open. Its keys may be used only once.
+    to_keep: Vec<Option<KeepOrders>>,
+    /// What each has found.
+    pub(super) kept: Vec<Option<Summary>>,
     /// For each connection, the secrets of later workers, up and down.
     restart_secrets: Vec<[RestartSecrets; 2]>,
 }
@@ -53,7 +58,7 @@ impl<'a> WorkerSet<'a> {
         params: &'a SessionParams,
         first: GpuId,
         secret: Box<Key>,
-        workspace: &'a SharedWorkspace,
+        (workspace, to_keep): (&'a SharedWorkspace, Vec<Option<KeepOrders>>),
     ) -> Result<(Self, Rings), WorkerError> {
         let mut secrets = Vec::new();
         let mut restart_secrets = Vec::new();
@@ -72,6 +77,8 @@ impl<'a> WorkerSet<'a> {
             workspace,
             processes: Vec::new(),
             gpus: Vec::new(),
+            to_keep,
+            kept: Vec::new(),
             restart_secrets,
         };
         let (gpus, rings) = workers.open(secrets)?;
@@ -122,7 +129,7 @@ impl<'a> WorkerSet<'a> {
     }
 
     /// Replaces the workers whenever the client asks, until the ends of the connections are dropped. It logs
-    /// nothing, since a restart depends on the program.
+    /// no restart, since that depends on the program. It then has the workers write their stores.
     pub(super) fn supervise(
         mut self,
         clock: Clock,
@@ -157,6 +164,11 @@ impl<'a> WorkerSet<'a> {
                 let _ = source.send((GenerationRing { generation, ring: downs.pop() }, death));
             }
         }
+        drop(new_rings);
+        self.processes.iter().for_each(WorkerProcess::start_saving);
+        for error in self.processes.iter().filter_map(WorkerProcess::await_saving) {
+            tracing::warn!("this session's uploads were not stored: {error}");
+        }
     }
 
     fn replace(&mut self, generation: Generation, clock: Clock) -> Result<Rings, WorkerError> {
@@ -183,16 +195,17 @@ impl<'a> WorkerSet<'a> {
     /// Starts the workers with the secrets of each connection, and waits for them to open their GPUs.
     fn open(&mut self, secrets: Vec<GpuSecrets>) -> Result<(Vec<DeviceInfo>, Rings), WorkerError> {
         let workers = self.spawn_all(secrets).map_err(WorkerError::Spawn)?;
-        let gpus = workers
+        let gpus;
+        (gpus, self.kept) = workers
             .iter()
             .map(|(worker, rings)| worker.await_gpu(rings))
-            .collect::<Result<_, _>>()?;
+            .collect::<Result<(Vec<_>, Vec<_>), _>>()?;
         let (processes, rings): (_, Vec<_>) = workers.into_iter().unzip();
         self.processes = processes;
         Ok((gpus, rings.into_iter().flatten().collect()))
     }
 
-    fn spawn_all(&self, secrets: Vec<GpuSecrets>) -> io::Result<Vec<(WorkerProcess, Rings)>> {
+    fn spawn_all(&mut self, secrets: Vec<GpuSecrets>) -> io::Result<Vec<(WorkerProcess, Rings)>> {
         let params = self.params;
         let count = usize::from(params.gpus);
         let behind = |gpu: usize, peer_channel: PeerChannel| {
@@ -216,6 +229,7 @@ impl<'a> WorkerSet<'a> {
                     .cloned()
                     .chain(params.peer_channels().map(of_peer_channel))
                     .collect(),
+                keep: self.to_keep.get_mut(gpu).and_then(Option::take),
             };
             workers.push(WorkerProcess::start((self.command)(gpu), &orders, self.workspace)?);
         }

@@ -32,7 +32,7 @@ impl SharedWorkspace {
 
     pub(crate) fn get(&self) -> Workspace {
         let [bytes, table] = self.0.clone();
-        Workspace { bytes, table }
+        Workspace { bytes, table, ..Workspace::default() }
     }
 }
 
