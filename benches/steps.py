@@ -11,6 +11,7 @@ import tempfile
 import time
 
 import torch
+import transformers
 from models import WORK, Steps
 
 
@@ -43,6 +44,7 @@ def traffic(name: str) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     for line in sys.stdin:
         *asks_traffic, name = line.split()
