@@ -280,6 +280,7 @@ fn a_programs_code_is_sent_before_its_first_call() {
             gpus: vec![gpu],
             peer_copy_bytes: 1,
             spin_budget: Default::default(),
+            preloads: false,
         };
         let greeting = codec::encode(&Notice::Attached(VERSION, session));
         rings.producer.reserve(greeting.len(), None).unwrap().unwrap().copy_from(&greeting[..]);

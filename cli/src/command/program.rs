@@ -45,7 +45,7 @@ mod tests {
     fn a_programs_name_follows_its_script_and_not_its_input() {
         let folder = tempfile::tempdir().unwrap();
         let [a, b, input] = ["a.py", "b.py", "input.txt"].map(|name| folder.path().join(name));
-        [&a, &b, &input].map(|path| std::fs::write(path, "").unwrap());
+        [&a, &b, &input].iter().for_each(|path| std::fs::write(path, "").unwrap());
         let [a, b, input] = [&a, &b, &input].map(|path| path.to_str().unwrap());
         let of = |words: &[&str]| name(&Vec::from_iter(words.iter().map(OsString::from)));
         assert_eq!(of(&["./python3", "-u", a, input]), of(&["./python3", a, b, "-m", "x"]));

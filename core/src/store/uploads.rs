@@ -286,7 +286,7 @@ impl Gpu<'_> {
     }
 
     fn dma(&mut self, direction: Direction, at: u64, len: usize) -> Result<(), DeviceError> {
-        self.device.dma(QUEUE, Dma { direction, buffer: self.buffer, addr: self.at(at), len })
+        self.device.dma(QUEUE, Dma::new(direction, self.buffer, self.at(at), len))
     }
 
     fn run(&mut self, kernel: &Builtin) -> Result<(), DeviceError> {

@@ -41,6 +41,7 @@ impl Client {
                 gpus: vec![gpu],
                 peer_copy_bytes: 1024,
                 spin_budget: Default::default(),
+                preloads: false,
             },
         ));
         let process = Process::attach(Attachment::take(theirs).unwrap());
