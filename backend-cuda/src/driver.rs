@@ -287,7 +287,10 @@ unsafe impl Driver for Cuda {
     fn load_time_sliced(&mut self) -> Result<Option<Module<Function>>, DeviceError> {
         let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let ready = self.event(false)?;
-        let slices = TimeSlices::new(&self.api, self.gpu, self.context, ready)?;
+        // A GPU in an exclusive compute mode has room for only one context.
+        let Ok(slices) = TimeSlices::new(&self.api, self.gpu, self.context, ready) else {
+            return Ok(None);
+        };
         self.time_slices.insert(slices).load_builtins(shared_bytes).map(Some)
     }
 

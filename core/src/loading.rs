@@ -2,8 +2,8 @@
 //! pads the bus.
 //!
 //! The code in a program's files is *preloaded*, all of it and before any use, in *rounds*. Any
-//! other load is the program's choice. Once the opening phase is over that is a *late* load, which
-//! waits for a *moment* and is padded. The [ledger](crate::rate::Ledger) counts both.
+//! other load is the program's choice. That is a *late* load, which is padded, and waits for a *moment*
+//! once the opening phase is over. The [ledger](crate::rate::Ledger) counts both.
 
 use std::time::Duration;
 

@@ -163,10 +163,11 @@ pub enum Report {
     /// The next part of the encoded [`ModuleInfo`] for the oldest unanswered
     /// [`Instruction::Describe`], and whether it is the last.
     Described(Bytes, bool),
-    /// The opening phase is over, so any load from here on is a late one.
+    /// The opening phase is over, so any load from here on waits for a moment.
     Opened,
-    /// The next full slots of a table that was asked for. With none, that was all.
-    Listed(Kind, Vec<(u32, Entry)>),
+    /// The next slots of a table that was asked for, as they lie there, the empty ones too. With none,
+    /// that was all.
+    Listed(Kind, Bytes),
 }
 
 /// Counts since the session's start. They are also the client's credit.

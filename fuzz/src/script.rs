@@ -1,7 +1,7 @@
 //! An input as a list of steps: each is a byte for its kind, a 16-bit length, and that many bytes.
 
 /// The most steps that are taken, so that no input is slow.
-const STEPS: usize = 400;
+const STEPS: usize = 800;
 
 /// The last step may be cut short.
 pub fn steps(mut script: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {

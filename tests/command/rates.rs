@@ -67,7 +67,8 @@ fn with_no_flags_it_says_what_it_sends_and_ends_with_the_ledger() {
     let mut ending =
         run.stderr.lines().skip_while(|line| !line.contains("the wire leaked at most"));
     assert!(ending.next().is_some_and(|line| line.ends_with("by the length")), "{run:#?}");
-    assert!(ending.all(|line| line.contains("the server's bus also saw")), "{run:#?}");
+    let starts = ["evenbeat: the server's bus also saw", "evenbeat: the store was cold"];
+    assert!(ending.all(|line| starts.iter().any(|start| line.starts_with(start))), "{run:#?}");
 }
 
 #[test]

@@ -52,6 +52,16 @@ fn a_run_with_no_flags_stores_its_code_under_the_home_folder_until_it_is_cleared
 }
 
 #[test]
+fn another_file_with_the_name_of_the_local_key_is_left_alone() {
+    let folder = TempDir::new().unwrap();
+    let key = folder.path().join("local.key");
+    fs::write(&key, "not ours").unwrap();
+    let said = once(&mut run_locally(&["--store", folder.path().to_str().unwrap()]));
+    assert!(said.contains("nothing will be stored") && said.contains("local.key"), "{said}");
+    assert_eq!(fs::read_to_string(&key).unwrap(), "not ours");
+}
+
+#[test]
 fn a_server_keeps_each_clients_names_within_its_limit_and_lets_him_list_and_clear_them() {
     let server = Server::start(&["--store-limit", "5MiB", "--allow-mode", "wire"]);
     let run = |args: &[&str]| once(&mut server.run(&server.address, args));

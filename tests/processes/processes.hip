@@ -228,6 +228,14 @@ static const std::map<std::string, std::function<void()>> scenes = {
     {"polls_for_a_kernel", [] {
         poll_beside_a_load([](int* gate, hipStream_t stream) { put<<<1, 1, 0, stream>>>(gate, 1); });
     }},
+    // With no variables the second needs no load, so it does not wait.
+    {"polls_beside_the_same_code", [] {
+        hipStream_t other = new_stream();
+        int* gate = start_polling(other);
+        HOLDS(status_of(start("works")) == 0);
+        put<<<1, 1, 0, other>>>(gate, 1);
+        OK(hipDeviceSynchronize());
+    }},
     {"polls_for_the_host", [] {
         volatile int* gate;
         OK(hipHostMalloc((int**)&gate, 2 * sizeof(int), hipHostMallocMapped));

@@ -79,7 +79,7 @@ pub fn is_constant(name: &str, size: Option<u64>) -> bool {
         "__cr_lgamma_table",
     ];
     // NVIDIA's templates leave empty objects such as `thrust::seq` in every file that includes them.
-    const EMPTY: [&str; 4] = ["4cuda", "6thrust", "3cub", "4cute"];
+    const EMPTY: [&str; 4] = ["4cuda3std", "6thrust", "3cub", "4cute"];
     let scope = name.strip_prefix("_ZN").map(|path| {
         let rest = path.trim_start_matches(|it: char| it.is_ascii_digit());
         let len = path[..path.len() - rest.len()].parse().ok();
@@ -244,6 +244,7 @@ mod tests {
         assert!(is_state(b".nv.constant3", "scale", 4) && is_state(b".nv.global", "_ZZ1fvE1n", 4));
         assert!(!is_state(b".nv.constant3", "_ZZ1fvE1n", 4) && !is_state(b".nv.shared", "tile", 4));
         assert!(!is_constant("_ZN6thrust5countE", Some(4)));
+        assert!(!is_constant("_ZN4cuda5foundE", Some(1)));
         assert!(!is_constant("_ZZ1kIN6thrust4plusEEvvE4flag", Some(1)));
     }
 

@@ -15,7 +15,10 @@ pub(crate) const MAGIC: &[u8] = &0xfd2f_b528_u32.to_le_bytes();
 pub(crate) fn expand(bytes: &[u8], len: u64) -> Result<Vec<u8>, Error> {
     let mut expanded = Vec::with_capacity(len as usize + SLACK_BYTES);
     let frame = &bytes[..zstd_safe::find_frame_compressed_size(bytes).map_err(malformed)?];
-    zstd_safe::decompress(&mut expanded, frame).map_err(malformed)?;
+    zstd_safe::decompress(&mut expanded, frame).map_err(|code| {
+        let cause = zstd_safe::get_error_name(code);
+        Error::malformed(format!("it does not expand to the size that it states ({cause})"))
+    })?;
     Ok(expanded)
 }
 

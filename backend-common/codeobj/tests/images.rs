@@ -124,7 +124,10 @@ fn a_huge_window_is_refused_before_anything_expands() {
         let run = [0x02, 0x00, 0x10, 0];
         let frame = [&[0x28, 0xb5, 0x2f, 0xfd], header, &run.repeat(100)].concat();
         let image = [&b"CCOB\x01\x00\x01\x00\x10\x00\x00\x00"[..], &[0; 8], &frame].concat();
-        assert_eq!(evenbeat_codeobj::targets(&image), Err(evenbeat_codeobj::Error::TooLarge));
+        assert!(matches!(
+            evenbeat_codeobj::targets(&image),
+            Err(evenbeat_codeobj::Error::Malformed(_))
+        ));
     }
 }
 

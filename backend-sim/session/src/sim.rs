@@ -109,9 +109,9 @@ impl SimSession {
     }
 
     /// With one server, whose GPUs can open [stores](crate::store) of uploads.
-    pub(crate) fn with_staging(params: SessionParams) -> Self {
+    pub(crate) fn with_staging(params: SessionParams, config: &SimConfig) -> Self {
         let route = Route::unlimited(&params, Transport::Tcp);
-        Self::build(params, (1, true), &SimConfig::default(), route)
+        Self::build(params, (1, true), config, route)
     }
 
     fn build(

@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io::{self, Cursor, Read, Write};
 
+use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::device::{GpuId, Key};
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::store::{
@@ -46,6 +47,8 @@ pub struct SimStores {
     pub keep: Option<KeepName>,
     /// For each store.
     pub limit: u64,
+    /// That of each session.
+    pub gpu: SimConfig,
     /// By their names.
     pub disks: BTreeMap<String, SimDisk>,
 }
@@ -65,13 +68,20 @@ impl SimStores {
     pub fn new(keep: Option<&str>) -> Self {
         let keep = keep.map(|name| name.parse().unwrap());
         let disks = BTreeMap::new();
-        Self { client: Key([1; 32]), server: [2; 32], keep, limit: 1 << 30, disks }
+        Self {
+            client: Key([1; 32]),
+            server: [2; 32],
+            keep,
+            limit: 1 << 30,
+            gpu: SimConfig::default(),
+            disks,
+        }
     }
 
     /// Starts a session with one server.
     pub fn open(&mut self, params: SessionParams) -> (SimSession, Opened) {
         let names: Vec<_> = KeepName::stores(self.keep.as_ref(), params.gpus).collect();
-        let mut sim = SimSession::with_staging(params);
+        let mut sim = SimSession::with_staging(params, &self.gpu);
         let secret = StoreSecret::new::<Watched>(&self.client, &self.server);
         let mut summaries = Vec::new();
         let mut code = None;

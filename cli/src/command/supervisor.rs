@@ -124,6 +124,10 @@ impl Supervisor<'_> {
                     "warning: the GPU has no room for all of the program's code, so the bus may see \
                      which is used; give the server a smaller --arena"
                 ),
+                Diagnostic::NoRoomToKeep => say!(
+                    "warning: there is no room to keep more uploads; if the name holds old ones, \
+                     remove them with `evenbeat store clear --keep NAME`"
+                ),
                 Diagnostic::Waiting(wait) => say!("{wait}"),
             }
         }
@@ -192,12 +196,14 @@ impl Supervisor<'_> {
         let params = self.session.params();
         // A link that was broken off has no end of its own.
         let end = self.session.end().filter(|end| !end.is_zero());
+        // What a bus without padding sees has no bound.
+        let pads_bus = params.mode.pads_bus();
         let ledger = Ledger {
             length: params.length,
             lasted: end.unwrap_or_else(|| self.session.elapsed()),
             rate: self.session.spent(),
-            loads: self.session.loads(),
-            restarts: self.session.restarts(),
+            loads: if pads_bus { self.session.loads() } else { Default::default() },
+            restarts: if pads_bus { self.session.restarts() } else { 0 },
             store: self.session.store_growth(),
             tick: params.schedule.commands.interval,
             moment: moment_interval(&params.schedule),

@@ -195,8 +195,8 @@ mod tests {
     #[test]
     fn the_gpus_of_a_server_share_its_wire_and_the_rate_is_for_all_servers() {
         let idle = Usage::default();
-        let code = Usage { command_bytes: 2 * TENTH, launches: 37_200, ..idle };
-        let data = Usage { up_bytes: 3 * TENTH, down_bytes: TENTH, waits: 100, ..idle };
+        let code = Usage { command_bytes: 2 * TENTH, launches: 33_000, ..idle };
+        let data = Usage { up_bytes: 3 * TENTH, down_bytes: TENTH, waits: 250, ..idle };
         assert_eq!(
             said(&derived(FULL, 2), Speed::Default, &[NEAR; 2], &[data, idle, code, data]),
             "over 6.0 s the wire was 50% full up and 10% down; launches took 20% of the time, and \
@@ -209,9 +209,9 @@ mod tests {
     fn without_a_schedule_it_names_the_true_limit_and_no_key() {
         let idle = Usage::default();
         let down = Usage { down_bytes: 3 * TENTH, ..idle };
-        let waits = Usage { waits: 400, reads: 400, ..idle };
+        let waits = Usage { waits: 1000, reads: 1000, ..idle };
         let slow = Carried { rates: Rates::both(Rate::megabits(50)), ..NEAR };
-        let far = Carried { round_trip: Duration::from_millis(9), ..NEAR };
+        let far = Carried { round_trip: Duration::from_micros(3600), ..NEAR };
         let fast = Rates::both(Rate::megabits(5000));
         for (speed, link, usage, end) in [
             (Speed::Rates(FULL), NEAR, down, "down, about 30%: raise `--rate` above 100 Mb/s"),
@@ -230,7 +230,7 @@ mod tests {
                 Speed::Default,
                 NEAR,
                 Usage { launches: u64::MAX, ..idle },
-                "100%: any rate allows 31000 a second, so launch fewer kernels",
+                "100%: any rate allows 27500 a second, so launch fewer kernels",
             ),
             (
                 Speed::Default,
@@ -242,10 +242,10 @@ mod tests {
             let said = said(&derived(FULL, 1), speed, &[link], &[usage]);
             assert!(said.ends_with(end) && !said.contains("schedule"), "{said}");
         }
-        let code = Usage { command_bytes: 6000 << 13, ..idle };
+        let code = Usage { command_bytes: 7500 << 14, ..idle };
         let said =
             said(&derived(fast, 1), Speed::Default, &[Carried { rates: fast, ..NEAR }], &[code]);
-        assert!(said.contains("code, about 50%: they travel at 131 Mb/s at most"), "{said}");
+        assert!(said.contains("code, about 50%: they travel at 328 Mb/s at most"), "{said}");
     }
 
     #[test]

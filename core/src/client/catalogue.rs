@@ -100,9 +100,8 @@ impl Catalogue {
     }
 
     /// Takes a part of the store's table.
-    pub(super) fn listed(&mut self, part: &[(u32, Entry)]) -> Result<(), Failure> {
-        self.listing.check(part)?;
-        for &(slot, entry) in part {
+    pub(super) fn listed(&mut self, part: &[u8]) -> Result<(), Failure> {
+        for (slot, entry) in self.listing.check(part)? {
             self.placed.entry(CodeId(entry.digest)).or_insert(Placed {
                 slot,
                 entry,
@@ -190,16 +189,19 @@ impl Catalogue {
         (stage == Stage::Held || stage == Stage::SentTo(gpu)).then_some((slot, entry))
     }
 
-    /// Makes a program the latest that has used some code. Says whether that changed anything.
+    /// Tags some code with a program, in place of its oldest tag. Says whether that changed anything.
+    /// A tag that it has already does not move, or a later session's loads would show this use.
     pub(super) fn remember(&mut self, id: CodeId, program: Program) -> bool {
         let placed = self.placed.get_mut(&id).map(|placed| &mut placed.entry.extra);
         let waiting = self.waiting.get_mut(&id).map(|waiting| &mut waiting.programs);
         let Some(programs) = placed.or(waiting) else { return false };
         let (programs, _) = programs.as_chunks_mut();
-        let old = programs.iter().position(|&it| it == program.0).unwrap_or(programs.len() - 1);
-        programs[..=old].rotate_right(1);
-        programs[0] = program.0;
-        old > 0
+        let is_new = !programs.contains(&program.0);
+        if is_new {
+            programs.rotate_right(1);
+            programs[0] = program.0;
+        }
+        is_new
     }
 
     /// Takes a program's tag off some code that has a place. Says whether it had that tag.

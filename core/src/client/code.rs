@@ -16,7 +16,7 @@ use crate::device::GpuId;
 use crate::failure::{Failure, LoadError, Violation};
 use crate::limits::MODULE_BYTES;
 use crate::message::Instruction;
-use crate::store::{Access, Digest, Entry, Growth, Kind, Place};
+use crate::store::{Access, Digest, Growth, Kind, Place};
 
 /// Code goes in parts of this size, between commands.
 const PART_BYTES: usize = 16 << 10;
@@ -76,7 +76,7 @@ impl Code {
     }
 
     /// Takes a part of the store's table.
-    pub(super) fn listed(&mut self, part: &[(u32, Entry)]) -> Result<(), Failure> {
+    pub(super) fn listed(&mut self, part: &[u8]) -> Result<(), Failure> {
         lock(&self.catalogue).listed(part)
     }
 

@@ -21,6 +21,8 @@ pub enum Diagnostic {
     IdleFailed(Failure),
     /// A GPU could not preload all of the program's code.
     NoRoomForCode,
+    /// Some of its uploads cannot be kept.
+    NoRoomToKeep,
     /// A process has waited long. Each is named once for each cause.
     Waiting(WaitReason),
 }
@@ -40,13 +42,15 @@ pub enum WaitReason {
     Restart,
     /// Room on the GPU for a kernel of ours, which copies or shows that work has ended.
     Room,
+    /// Memory that kept uploads are still copied from.
+    Kept,
 }
 
 impl WaitReason {
     /// How long it lasts before the user is told.
     fn report_after(self) -> Duration {
         Duration::from_secs(match self {
-            Self::Code | Self::Room => 10,
+            Self::Code | Self::Room | Self::Kept => 10,
             Self::Preloads => 5,
             Self::Kernels | Self::Orphan | Self::Restart => 2,
         })
@@ -67,6 +71,7 @@ impl fmt::Display for WaitReason {
                 "waiting for a kernel that was left running by a process that has ended"
             }
             Self::Restart => "waiting for the GPU's worker to restart",
+            Self::Kept => "waiting for memory that --keep has, until the uploads so far have ended",
             Self::Room => {
                 "waiting for a copy or an event, which has no room while kernels fill the GPU"
             }

@@ -63,6 +63,7 @@ impl Client {
     pub fn loads(&self) -> Loads {
         let of_gpu = |Gpu { preloads, modules, .. }: &Gpu| Loads {
             late: modules.late,
+            between_moments: modules.between_moments,
             unloads: modules.unloads_seen,
             ..preloads.seen
         };

@@ -30,7 +30,7 @@ use crate::message::{Progress, Report};
 use crate::params::{Connection, SessionParams};
 use crate::program::{GpuOp, Op};
 use crate::record::{Header, QueueId};
-use crate::store::Kind;
+use crate::store::{Growth, Kind};
 
 /// A server that offers pages of another size is taken to have none.
 const PAGE_BYTES: RangeInclusive<u64> = 64 << 10..=1 << 30;
@@ -44,6 +44,8 @@ pub(super) struct Gpu {
     pub(super) uploads: Uploads,
     /// With `--keep`, until the first worker has gone.
     pub(super) keep: Option<Keep>,
+    /// What that had added when its worker was given up. The worker may yet live to store it.
+    pub(super) earlier_growth: Growth,
     pub(super) downloads: Downloads,
     pub(super) code: Code,
     pub(super) modules: Modules,
@@ -78,6 +80,7 @@ impl Gpu {
             uploads: Uploads::new(params, id),
             downloads: Downloads::new(params),
             keep: None,
+            earlier_growth: Growth::default(),
             code,
             modules: Modules::default(),
             preloads: Preloads::default(),
@@ -102,6 +105,7 @@ impl Gpu {
         (self.uploads.meter, self.downloads.meter) = meters;
         self.untaken.iter_mut().for_each(VecDeque::clear);
         if let Some(mut keep) = self.keep.take() {
+            self.earlier_growth = keep.kept.growth();
             keep.kept.release(None, &mut self.arena);
         }
         self.code.reset();
@@ -182,6 +186,7 @@ impl Gpu {
         processes: &mut Processes,
     ) -> bool {
         let Self { code, modules, preloads, queues, .. } = self;
+        modules.given.drain(..).for_each(|id| preloads.remember(id, code));
         queues.has_room()
             && (preloads.dispatch(self.kernels > 0, &mut modules.table, code, queues)
                 || modules.dispatch(
@@ -215,9 +220,6 @@ impl Gpu {
             Op::Gpu(_) | Op::Stamp | Op::Write(..) => 1,
             Op::Wait(_) | Op::Call | Op::Free(_) | Op::Forget(_) => 0,
         };
-        if submissions > 0 {
-            self.modules.end_opening();
-        }
         self.usage.launches = self.usage.launches.saturating_add(submissions);
         match op {
             Op::Upload { to, .. } => self.uploads.meter.ask(process, to.bytes()),
@@ -286,7 +288,7 @@ impl Gpu {
                 Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
                 Report::Moved(moved) => self.pages.moved(moved, &mut self.arena, processes)?,
                 Report::Recorded => self.code.recorded()?,
-                Report::Opened => self.modules.end_opening(),
+                Report::Opened => self.modules.has_opened = true,
                 Report::Described(part, is_last) => self.modules.described(&part, is_last)?,
                 Report::Preloaded(step, outcomes) => {
                     let table = &mut self.modules.table;

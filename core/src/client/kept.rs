@@ -29,6 +29,8 @@ pub(super) struct Kept {
     /// Those of them that it will go on having.
     usable: Option<u64>,
     may_grow: bool,
+    /// Whether a piece has found no room, in the arena or on the disk.
+    pub(super) was_full: bool,
     /// The latest command of each queue that reads or writes a piece.
     last_uses: [u64; QUEUES],
 }
@@ -64,6 +66,7 @@ impl Kept {
             held,
             usable: held,
             may_grow: true,
+            was_full: false,
             last_uses: [0; QUEUES],
         };
         kept.reach(kept.access.summary.bytes, arena);
@@ -71,10 +74,10 @@ impl Kept {
     }
 
     /// Takes a part of the store's table.
-    pub(super) fn listed(&mut self, part: &[(u32, Entry)]) -> Result<(), Failure> {
-        self.listing.check(part)?;
+    pub(super) fn listed(&mut self, part: &[u8]) -> Result<(), Failure> {
+        let full = self.listing.check(part)?;
         let piece = |entry: &Entry| (entry.digest, Piece { place: entry.place, written_by: None });
-        self.pieces.extend(part.iter().map(|(_, entry)| piece(entry)));
+        self.pieces.extend(full.iter().map(|(_, entry)| piece(entry)));
         Ok(())
     }
 
@@ -84,7 +87,7 @@ impl Kept {
 
     /// Whether [`find`](Self::find) may be called.
     pub(super) fn is_ready(&self) -> bool {
-        self.listing.is_whole() && !self.is_shrinking()
+        self.listing.is_whole()
     }
 
     /// Looks for a piece on behalf of a queue's next command.
@@ -94,6 +97,10 @@ impl Kept {
         (queue, queues): (QueueId, &Queues),
         arena: &mut Arena<ProcessId>,
     ) -> Found {
+        // Another use would put off the end of that, and an upload must not wait for it.
+        if self.is_shrinking() {
+            return Found::Nowhere;
+        }
         if let Some(&Piece { place, written_by }) = self.pieces.get(&digest) {
             let is_written = written_by.is_none_or(|(other, command)| {
                 other == queue || queues.is_complete(other, command)
@@ -106,7 +113,9 @@ impl Kept {
             && self.added.len() < KEPT_OBJECTS as usize
             && Area::after(place) - self.access.summary.bytes <= self.access.summary.room
             && self.reach(Area::after(place), arena);
-        self.area.address(place).filter(|_| has_room).map_or(Found::Nowhere, Found::RoomAt)
+        let room = self.area.address(place).filter(|_| has_room);
+        self.was_full |= room.is_none() && self.access.summary.is_saved();
+        room.map_or(Found::Nowhere, Found::RoomAt)
     }
 
     /// Adds the piece for which [`find`](Self::find) has just found room, and that a command writes.

@@ -34,19 +34,18 @@ impl Listing {
         is_due
     }
 
-    /// Checks its next part. An empty one is the last.
-    pub(super) fn check(&mut self, part: &[(u32, Entry)]) -> Result<(), Failure> {
+    /// Checks its next part, and gives the full slots in that. An empty part is the last.
+    pub(super) fn check(&mut self, part: &[u8]) -> Result<Vec<(u32, Entry)>, Failure> {
         let next = self.next.as_mut().filter(|_| !self.has_ended).ok_or(Violation::UnaskedEntry)?;
-        for (slot, entry) in part {
-            let is_inside = !entry.is_empty() && entry.place.end() <= self.summary.bytes;
-            ensure(
-                is_inside && (*next..self.summary.slots).contains(slot),
-                Violation::UnaskedEntry,
-            )?;
-            *next = slot + 1;
-        }
+        let (entries, rest) = part.as_chunks();
+        let slots = *next..self.summary.slots;
+        let mut full: Vec<_> = slots.zip(entries.iter().map(Entry::from_bytes)).collect();
+        *next += full.len() as u32;
+        full.retain(|(_, entry)| !entry.is_empty());
+        let are_inside = full.iter().all(|(_, entry)| entry.place.end() <= self.summary.bytes);
+        ensure(rest.is_empty() && are_inside, Violation::UnaskedEntry)?;
         self.has_ended = part.is_empty();
-        Ok(())
+        Ok(full)
     }
 
     /// The worker has gone, so the next must be asked.

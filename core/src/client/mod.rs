@@ -365,12 +365,12 @@ impl Client {
             Request::Files(_) => {}
             Request::Code(gpu, part) => resources.gpu(gpu)?.code.append(process, &part),
             Request::Load(question, gpu) => {
-                let Gpu { code, modules, preloads, queues, .. } = resources.gpu(gpu)?;
+                let Gpu { code, modules, queues, .. } = resources.gpu(gpu)?;
                 modules.unload_unused(
                     |process, point| self.streams.is_settled(process, point),
                     queues,
                 );
-                let code = code.finish(process).inspect(|&id| preloads.remember(id, code));
+                let code = code.finish(process);
                 if let Err(refusal) = code.and_then(|it| modules.submit(process, question, it)) {
                     resources.processes.tell(process, Notice::Loaded(question, Err(refusal)));
                 }

@@ -28,11 +28,15 @@ pub(super) struct Modules {
     description: Vec<u8>,
     /// Those that their processes have given up, each with the points that must settle first.
     closed: Vec<(ProcessId, ModuleId, Vec<Point>)>,
+    /// The code of those that processes have been given, until the store is told. Code that never
+    /// loaded is not remembered, since it might be what kills workers.
+    pub(super) given: Vec<CodeId>,
     /// The loads that workers have answered, in any way.
     pub(super) answered: u64,
-    /// Whether a load would be a late one.
-    is_late: bool,
     pub(super) late: PaddedLoads,
+    /// Whether the opening phase is over, and the loads that were answered before it was.
+    pub(super) has_opened: bool,
+    pub(super) between_moments: u64,
     /// The unloads before the latest load. Only those have reached the bus.
     pub(super) unloads_seen: u64,
 }
@@ -138,12 +142,6 @@ impl Modules {
         true
     }
 
-    /// From now on every load is a late one: the opening phase is over, or the program has begun
-    /// its work and so may have looked at its input.
-    pub(super) fn end_opening(&mut self) {
-        self.is_late = true;
-    }
-
     /// Takes the answer to the oldest load.
     pub(super) fn loaded(
         &mut self,
@@ -155,9 +153,8 @@ impl Modules {
             self.loading.pop_front().ok_or(Violation::UnaskedLoad)?;
         let module = self.table.get_mut(id).ok_or(Violation::UnaskedLoad)?;
         self.answered += 1;
-        if self.is_late {
-            self.late.add(module.bytes as usize);
-        }
+        self.late.add(module.bytes as usize);
+        self.between_moments += u64::from(!self.has_opened);
         module.state = LoadState::Lost;
         match (want, outcome.map_err(LoadError::printable)) {
             (Want::New(question, _), Ok(info)) => {
@@ -196,7 +193,6 @@ impl Modules {
         self.table.reset(processes, queues);
         self.describing.clear();
         self.description.clear();
-        self.is_late = true;
         while let Some((_, mut ask)) = self.loading.pop_back() {
             ask.tries += 1;
             match ask.want {
@@ -286,6 +282,7 @@ impl Modules {
 
     fn give(&mut self, id: ModuleId, to: ProcessId, question: Question, processes: &mut Processes) {
         if let Some(info) = self.table.adopt(id, to) {
+            self.given.extend(self.table.get(id).map(|module| module.code));
             processes.tell(to, Notice::Loaded(question, Ok((id, info))));
         }
     }

@@ -116,14 +116,16 @@ impl Preloads {
 
     /// Takes the libraries that a process has opened since it last named any.
     pub(super) fn add(&mut self, process: ProcessId, libraries: &[Library]) {
+        // What it opens after it has first turned to the GPU may follow from its input.
+        let is_new = !self.libraries.contains_key(&process);
+        self.libraries.entry(process).or_default().extend_from_slice(libraries);
         if code_of(libraries).next().is_none() {
             return;
         }
         if self.first.is_none() {
             self.first = Some(process);
-            self.give(libraries);
+            self.give(if is_new { libraries } else { &[] });
         }
-        self.libraries.entry(process).or_default().extend_from_slice(libraries);
         self.untagged.extend_from_slice(libraries);
         self.waiting.insert(process);
     }
@@ -171,6 +173,9 @@ impl Preloads {
     ) -> bool {
         if self.awaits_store && code.is_listed() {
             self.recall(code, queues);
+        } else if self.awaits_store {
+            // On a distant link, the opening phase would be over before the answer came.
+            self.hold_opening(queues);
         }
         let Some(round) = &mut self.round else {
             let is_wanted = self.lacks_common || !self.waiting.is_empty();
@@ -355,7 +360,9 @@ impl Plan<'_> {
     fn provide(&mut self, code: CodeId, holder: Option<ProcessId>, is_padded: bool) -> bool {
         let same = || self.table.with_code(code);
         let shared = same().find(|(_, it)| !it.has_state && it.state != LoadState::Lost);
-        let held_by = |holder| same().find(|(_, it)| it.has_state && it.holder == holder);
+        let present =
+            || same().filter(|(_, it)| matches!(it.state, LoadState::Loaded | LoadState::Pending));
+        let held_by = |holder| present().find(|(_, it)| it.has_state && it.holder == holder);
         let found = shared.or_else(|| held_by(holder)).or_else(|| held_by(None));
         let id = match found.map(|(id, module)| (id, module.state, module.has_state)) {
             _ if self.refused.contains(&code) => return true,

@@ -86,10 +86,10 @@ impl Queues {
     }
 
     /// Call before a stream sends something that may block, so that it cannot hide the end of another
-    /// stream's work. Says whether it may be sent.
-    pub(super) fn separate(&mut self, id: QueueId, stream: (ProcessId, StreamId)) -> bool {
+    /// stream's work. With no `stream` it hides no work at all. Says whether it may be sent.
+    pub(super) fn separate(&mut self, id: QueueId, stream: Option<(ProcessId, StreamId)>) -> bool {
         let queue = &self.queues[id.index()];
-        if queue.costs.is_empty() || queue.latest.is_none_or(|latest| latest == stream) {
+        if queue.costs.is_empty() || queue.latest.is_none() || queue.latest == stream {
             return true;
         }
         let is_marked = self.send(id, Command::Mark).is_some();

@@ -88,7 +88,10 @@ impl Client {
             return;
         }
         let waiter = self.waiter();
-        self.diagnostics.watch(self.restarts.now, waiter.or_else(|| self.room.waiter()));
+        self.diagnostics.watch(
+            self.restarts.now,
+            waiter.or_else(|| self.room.waiter().or(self.deferred.waiter())),
+        );
         self.watch_room();
         if self.must_stop_orphans(waiter.is_some()) {
             self.give_up_workers(None);
@@ -159,6 +162,9 @@ impl Client {
             self.room.poll(self.restarts.now, &mut self.streams, &mut self.resources)
         {
             self.reject(process, Failure::NoRoom);
+        }
+        for (process, refusal) in self.deferred.poll(self.restarts.now) {
+            self.resources.processes.tell(process, refusal);
         }
     }
 

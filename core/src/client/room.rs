@@ -52,7 +52,7 @@ impl Room {
             return None;
         }
         self.next_look = now + INTERVAL;
-        let beside = streams.beside_large_grids(resources.params.mode).collect();
+        let beside = streams.beside_large_grids(resources).collect();
         let before = std::mem::replace(&mut self.watched, beside);
         let is_still = |(key, settled): &(&StreamKey, &u64)| {
             before.get(key) == Some(settled) && resources.processes.is_live(key.0)

@@ -10,7 +10,6 @@ use super::resources::{InFlight, Resources, StreamOp};
 use crate::device::GpuId;
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::{PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
-use crate::params::Mode;
 use crate::program::{Notice, Op, Point, StreamId};
 use crate::record::QueueId;
 
@@ -189,14 +188,18 @@ impl Streams {
 
     /// The streams whose oldest step may be waiting for room, since another stream on their GPU has a
     /// large grid in flight. Each comes with how far it has settled.
-    pub(super) fn beside_large_grids(&self, mode: Mode) -> impl Iterator<Item = (StreamKey, u64)> {
+    pub(super) fn beside_large_grids(
+        &self,
+        resources: &Resources,
+    ) -> impl Iterator<Item = (StreamKey, u64)> {
         let busy = || self.in_flight.iter().filter_map(|key| Some((*key, self.all.get(key)?)));
         let mut grids = vec![0; self.waiting.len()];
         busy().for_each(|((_, id), stream)| grids[id.gpu().index()] += stream.large_grids);
         let is_beside = move |((process, id), stream): &(StreamKey, &StreamState)| {
-            // On a bus without padding, only host memory takes kernels of ours.
-            let has_ours =
-                mode.pads_bus() || self.counts.get(process).is_some_and(|it| it.shares_host_memory);
+            // On a bus without padding, only host memory and kept uploads take kernels of ours.
+            let has_ours = resources.params.mode.pads_bus()
+                || resources.gpus[id.gpu().index()].keep.is_some()
+                || self.counts.get(process).is_some_and(|it| it.shares_host_memory);
             let needs_room =
                 has_ours && stream.flight.front().is_some_and(|sent| sent.may_need_room);
             needs_room && grids[id.gpu().index()] > stream.large_grids
@@ -288,11 +291,14 @@ impl Streams {
         if latest.is_some_and(|latest| latest.command == OPEN) {
             return false;
         }
-        // On a bus without padding, the worker gets such steps past any kernel by itself.
+        let must_move = latest.is_some() && stream.queue != QueueId::COPIES;
+        // A stamp is the very kernel that would show its stream to be empty, so it gains nothing by
+        // waiting for that. On a bus without padding, the worker gets steps past any kernel by itself.
         let must_pass = resources.params.mode.pads_bus()
             && step.needs_no_unit()
+            && !(must_move && matches!(step, StreamOp::Op(Op::Stamp)))
             && self.may_be_crowded_out(process, stream);
-        if must_pass && latest.is_some() && stream.queue != QueueId::COPIES {
+        if must_pass && must_move {
             return false;
         }
         // An urgent step does its waiting here, where it holds up no other.
@@ -315,6 +321,9 @@ impl Streams {
         let awaits_search = step.runs_kernels()
             && resources.forks.is_child(process)
             && stream.flight.iter().any(|sent| sent.brings_data);
+        // The program may have been told that a stream's first copies are over. Other streams then wait
+        // for those, and the kernel behind them may be polling for another stream.
+        let may_hide = stream.may_block.then_some(key);
         let sent = match *step {
             _ if awaits_search => None,
             StreamOp::Op(Op::Wait(awaited)) if waits_here => {
@@ -322,7 +331,7 @@ impl Streams {
             }
             // The rest of a kept upload must not come behind a kernel that polls for it.
             _ if blocks && resources.gpus[gpu.index()].has_open_upload(queue) => None,
-            _ if blocks && !resources.gpus[gpu.index()].queues.separate(queue, key) => None,
+            _ if blocks && !resources.gpus[gpu.index()].queues.separate(queue, may_hide) => None,
             StreamOp::Op(Op::Upload { after_downloads: true, .. } | Op::Call)
                 if latest.is_some() =>
             {

@@ -47,8 +47,10 @@ pub struct Loads {
     /// For each process that got copies of modules with variables in those, a bit for each of the
     /// program's files: whether the process has it.
     pub copy_bits: u64,
-    /// Code that a process asked for after the opening phase, and that was not there.
+    /// Code that a process asked for, and that was not there.
     pub late: PaddedLoads,
+    /// Those of them that were made in the opening phase, where any tick will do.
+    pub between_moments: u64,
     /// Code that was preloaded because an earlier run had asked for it.
     pub remembered: PaddedLoads,
     /// The modules that were unloaded before any of those.
@@ -83,6 +85,7 @@ impl Loads {
             libraries: self.libraries + other.libraries,
             copy_bits: self.copy_bits + other.copy_bits,
             late: self.late.plus(other.late),
+            between_moments: self.between_moments + other.between_moments,
             remembered: self.remembered.plus(other.remembered),
             unloads: self.unloads + other.unloads,
         }
@@ -109,7 +112,9 @@ impl Ledger {
     /// The bound for loads and restarts, which only the server's bus sees: for their times, their
     /// padded sizes, and which libraries were opened late.
     pub fn bus_bits(&self) -> f64 {
-        let Loads { steps, rounds, libraries, copy_bits, late, remembered, unloads } = self.loads;
+        let Loads { steps, rounds, libraries, copy_bits, late, remembered, unloads, .. } =
+            self.loads;
+        let ticks_in_moment = self.moment.div_duration_f64(self.tick).max(1.0);
         let times = |apart: Duration| self.lasted.as_nanos() / apart.as_nanos().max(1) + 1;
         let moments = times(self.moment) as f64 * self.gpus as f64;
         // One more choice than there are sizes allows for fewer loads.
@@ -117,6 +122,7 @@ impl Ledger {
         (steps as f64 + 1.0).log2()
             + placing_bits(rounds, moments)
             + placing_bits(late.count, moments)
+            + self.loads.between_moments as f64 * ticks_in_moment.log2()
             + placing_bits(unloads, (rounds + late.count + 1) as f64)
             + placing_bits(self.restarts, times(self.tick) as f64)
             + (late.count + remembered.count) as f64 * size_bits
@@ -216,6 +222,7 @@ mod tests {
                 libraries: 2,
                 copy_bits: 3,
                 late: PaddedLoads { count: 2, exact_bits: 32 },
+                between_moments: 1,
                 remembered: PaddedLoads { count: 1, exact_bits: 18 },
                 unloads: 1,
             },
@@ -225,16 +232,16 @@ mod tests {
             gpus: 1,
             store: Growth::of(5 << 20, 200, true),
         };
-        // Four steps. Six moments: 7 ways for up to one round, and 28 for up to two loads. 5 for
-        // the unload, 12 for the restart, and 8 for each of three sizes.
-        let ways = 4.0 * 7.0 * 28.0 * 5.0 * 12.0 * 512.0_f64;
+        // Four steps. Six moments: 7 ways for up to one round, and 28 for up to two loads. 2 for
+        // the tick of one, 5 for the unload, 12 for the restart, and 8 for each of three sizes.
+        let ways = 4.0 * 7.0 * 28.0 * 2.0 * 5.0 * 12.0 * 512.0_f64;
         assert!((ledger.bus_bits() - ways.log2() - 35.0).abs() < 1e-9);
         assert_eq!(
             ledger.to_string(),
             "the wire leaked at most 11.9 bits: 1.0 by the length, 10.9 by the rate (2 of 3 changes made)\n\
              the server's bus also saw about when the program first used the GPU, 1 remembered module, \
-             1 later round of loads, 2 late libraries, 2 late loads and 1 restart: at most 60 bits, \
-             or 110 if its driver shows the sizes beneath the padding\n\
+             1 later round of loads, 2 late libraries, 2 late loads and 1 restart: at most 61 bits, \
+             or 111 if its driver shows the sizes beneath the padding\n\
              the store was cold, and grew by 5.0 MiB: at most 4.0 bits by its size"
         );
     }

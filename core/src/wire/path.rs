@@ -30,6 +30,8 @@ const SEGMENT_BYTES: u64 = 1514;
 const UNPADDED_BYTES: usize = 256 << 10;
 /// A longer tick is divided, so that its packets do not come as one burst.
 const LONGEST_TICK: Duration = Duration::from_millis(1);
+/// With more paths than this, a tick of each for every report would take too many cores.
+const PATHS_IN_STEP: u8 = 4;
 /// Below this rate one path is enough.
 const ONE_PATH: Rate = Rate::megabits(1000);
 /// A path holds what it sends in this time until that is acknowledged. Three repairs of one packet
@@ -166,7 +168,7 @@ impl Path {
         let TickSchedule { first, period } = channels[0].1.handovers();
         // A short read may leave on any channel, so then every path has a tick for each report.
         let schedule = &params.schedule;
-        let is_in_step = params.mode.pads_bus() && schedule.is_in_step();
+        let is_in_step = params.mode.pads_bus() && schedule.is_in_step() && paths <= PATHS_IN_STEP;
         let period = if is_in_step { period.min(schedule.commands.interval) } else { period };
         let period = period / period.as_nanos().div_ceil(LONGEST_TICK.as_nanos()) as u32;
         // Uploads may have to come from main memory, so only a path down stays quick on a longer tick.

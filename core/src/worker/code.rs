@@ -45,14 +45,14 @@ impl Code {
         Ok(())
     }
 
-    /// Reports all of a table. The client asks at the session's start.
+    /// Reports all of a table. The opening phase waits for that, so its size must not show how
+    /// many slots are full.
     pub(super) fn list(&mut self, kind: Kind, outbox: &mut Outbox) -> Result<(), Failure> {
         let was_listed = std::mem::replace(&mut self.is_listed[kind as usize], true);
         ensure(!was_listed, Violation::ListedTwice)?;
         let entries = self.workspace.entries(kind).map_err(no_room)?;
-        let full: Vec<_> = (0..).zip(entries).filter(|(_, entry)| !entry.is_empty()).collect();
-        for part in full.chunks(LISTED_ENTRIES).chain([&[][..]]) {
-            outbox.push(&Report::Listed(kind, part.into()));
+        for part in entries.chunks(LISTED_ENTRIES).chain([&[][..]]) {
+            outbox.push(&Report::Listed(kind, part.iter().flat_map(Entry::to_bytes).collect()));
         }
         Ok(())
     }

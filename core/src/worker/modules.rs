@@ -133,6 +133,8 @@ impl Modules {
         device: &mut dyn Device,
         outbox: &mut Outbox,
     ) -> Result<(), TaskError> {
+        // Their memory counts towards the room for the round.
+        self.unload_retired(device)?;
         let Some(Preload { module, place, is_padded }) = self.round.next(device)? else {
             self.drain = None;
             self.round.finish(Preloaded::NoRoom, outbox);
@@ -180,11 +182,7 @@ impl Modules {
             // Every kind of image says where it ends, or is text that ends at a zero.
             image.resize(padded_len(image.len()), 0);
         }
-        for retired in self.retired.drain(..) {
-            if let Err(fault @ DeviceError::Fault(..)) = device.unload(retired) {
-                return Err(fault.into());
-            }
-        }
+        self.unload_retired(device)?;
         Ok(match device.load(module, &image) {
             Err(fault @ DeviceError::Fault(..)) => return Err(fault.into()),
             Err(refusal) => {
@@ -204,6 +202,15 @@ impl Modules {
                 Ok(info)
             }
         })
+    }
+
+    fn unload_retired(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
+        for retired in self.retired.drain(..) {
+            if let Err(fault @ DeviceError::Fault(..)) = device.unload(retired) {
+                return Err(fault);
+            }
+        }
+        Ok(())
     }
 
     /// Refuses all that wait.

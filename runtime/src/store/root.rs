@@ -87,20 +87,18 @@ impl Root {
     }
 
     /// A key that lasts as long as this folder, for a client and a server in one process. It is made if
-    /// there is none that can be read.
+    /// there is no file of its name.
     pub fn local_key(&self) -> io::Result<SecretKey> {
         let path = self.path.join(LOCAL_KEY);
-        if let Ok(key) = SecretKey::load(&path) {
-            return Ok(key);
+        if !path.exists() {
+            make(&self.path)?;
+            // Two first sessions must end up with the same key.
+            let _turn = Folder::for_writing(&self.path, &|| {})?;
+            if !path.exists() {
+                SecretKey::generate().save(&path).map_err(io::Error::other)?;
+            }
         }
-        make(&self.path)?;
-        // Two first sessions must end up with the same key.
-        let _turn = Folder::for_writing(&self.path, &|| {})?;
-        SecretKey::load(&path).or_else(|_| {
-            let _ = fs::remove_file(&path);
-            let key = SecretKey::generate();
-            key.save(&path).map(|()| key).map_err(io::Error::other)
-        })
+        SecretKey::load(&path).map_err(io::Error::other)
     }
 
     pub(crate) fn store(&self, client: PublicKey, name: &str) -> PathBuf {

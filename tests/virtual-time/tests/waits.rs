@@ -136,6 +136,23 @@ fn a_load_lets_both_branches_of_an_earlier_fork_run() {
 }
 
 #[test]
+fn a_copy_that_the_program_takes_for_done_ends_before_the_kernel_that_follows_it() {
+    for (mode, is_upload) in MODES.into_iter().flat_map(|mode| [(mode, true), (mode, false)]) {
+        let mut sim = roomy(mode);
+        let [stream, other] = [(); 2].map(|()| sim.stream());
+        let [gate, zeros] = [(); 2].map(|()| sim.allocate(8));
+        let cleared = match is_upload {
+            true => sim.upload(stream, gate, &[0; 8]),
+            false => sim.enqueue(stream, Op::Gpu(GpuOp::Copy { from: zeros, to: gate })),
+        };
+        let polled = sim.launch(stream, "probe_wait", 1, &[gate.addr.0]);
+        sim.enqueue(other, Op::Wait(cleared));
+        sim.upload(other, gate, &[1; 8]);
+        assert!(settles(&mut sim, polled), "{mode}, {is_upload}");
+    }
+}
+
+#[test]
 fn a_wait_ends_before_the_kernel_that_follows_it() {
     let mut sim = roomy(Mode::Encrypted);
     let [main, side] = [(); 2].map(|()| sim.stream());

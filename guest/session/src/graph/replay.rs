@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use evenbeat_core::cached_graph::parts;
 use evenbeat_core::graph::{Flat, Task};
 use evenbeat_core::order::StreamKind;
-use evenbeat_core::program::{GpuOp, Op, StreamId};
+use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
 use super::instance::{CachedGraph, Compiled, Instance, Instances};
 use super::memory::GraphMemory;
@@ -125,13 +125,25 @@ impl Replays {
     }
 
     fn fork(&self, branches: &mut Vec<StreamId>, count: usize) -> Result<(), Error> {
+        let Some(start) = (count > 1).then(|| self.mark(branches[0])).transpose()? else {
+            return Ok(());
+        };
         for _ in 1..count {
-            let start = self.streams.end(branches[0])?;
             let branch = self.streams.create(branches[0].gpu(), StreamKind::NonBlocking)?;
             branches.push(branch);
             self.streams.follow(branch, start)?;
         }
         Ok(())
+    }
+
+    /// The end of a stream, for others to wait for. With no stamp there, they would wait for the kernels
+    /// that follow it too.
+    fn mark(&self, stream: StreamId) -> Result<Point, Error> {
+        let end = self.streams.end(stream)?;
+        if self.channel.state()?.order.looks_done(end) {
+            return Ok(end);
+        }
+        Ok(self.channel.admit(stream)?.append(Op::Stamp))
     }
 
     fn run(
@@ -155,7 +167,7 @@ impl Replays {
                 })?,
                 None => self.run_one_by_one(branch, task, &instance.graph, &instance.enabled)?,
             }
-            ends.push(placement.awaited.then(|| self.streams.end(branch)).transpose()?);
+            ends.push(placement.awaited.then(|| self.mark(branch)).transpose()?);
         }
         Ok(())
     }

@@ -217,6 +217,25 @@ fn a_library_that_is_opened_beside_running_work_loads_whole() {
 }
 
 #[test]
+fn a_process_that_began_with_no_code_has_its_first_library_counted() {
+    let mut sim = opened(Mode::Encrypted, Length::Ladder, &[]);
+    name_files(&mut sim, &[]);
+    name_files(&mut sim, &files());
+    plain(&mut sim, 0);
+    assert_eq!(sim.client.loads().libraries, 1);
+}
+
+#[test]
+fn a_load_that_is_asked_for_within_the_opening_phase_is_counted_too() {
+    let mut params = params(Mode::Encrypted, 1, Length::Ladder);
+    params.schedule.opening = ms(900);
+    let mut sim = SimSession::new(params);
+    plain(&mut sim, 0);
+    let late = PaddedLoads { count: 1, exact_bits: 16 };
+    assert_eq!(sim.client.loads(), Loads { late, between_moments: 1, ..Loads::default() });
+}
+
+#[test]
 fn new_workers_get_all_the_code_again_and_an_idle_process_keeps_its_modules() {
     let mut sim = opened(Mode::Encrypted, Length::Ladder, &files());
     name_files(&mut sim, &files());

@@ -75,16 +75,16 @@ fn nothing_stays_left_of_a_process_that_was_killed_or_of_a_worker_that_faulted()
 }
 
 #[test]
-fn only_loads_after_the_opening_phase_are_late() {
+fn only_loads_in_the_opening_phase_come_between_moments() {
     let mut params = params(Mode::Encrypted, 1, Length::Ladder);
     params.schedule.opening = ms(200);
     let mut sim = SimSession::new(params);
     sim.load_probe();
     sim.run_to(ms(300));
-    assert_eq!(sim.client.loads().late.count, 0);
     sim.load_probe();
     sim.load_probe();
-    assert_eq!(sim.client.loads().late.count, 2);
+    let loads = sim.client.loads();
+    assert_eq!((loads.late.count, loads.between_moments), (3, 1));
 }
 
 #[test]

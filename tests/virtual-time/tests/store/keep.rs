@@ -1,9 +1,13 @@
 //! Large uploads cross the wire once, and behave as any others.
 
+use evenbeat_backend_sim::SimConfig;
+use evenbeat_core::client::{Diagnostic, WaitReason};
 use evenbeat_core::device::{Device, Extent, GpuId, Region};
 use evenbeat_core::length::Length;
+use evenbeat_core::limits::ROOM_WAIT;
 use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::program::{GpuOp, HOST_ADDRESSES, Mapping, Notice, Op, Question, Request};
+use evenbeat_core::schedule::Schedule;
 use evenbeat_core::store::{Area, Place};
 use evenbeat_sim_session::process::noise;
 use evenbeat_sim_session::sim::{SimSession, ms};
@@ -121,6 +125,46 @@ fn the_program_can_have_the_whole_arena_even_while_a_copy_still_needs_a_piece() 
     });
     assert_eq!(sent(&sim).1, 8 + TENSOR);
     assert_eq!(sent(&stores.run(encrypted(), |sim| place(sim, 1, TENSOR))).1, 0);
+}
+
+#[test]
+fn an_allocation_that_waits_behind_a_polling_kernel_holds_up_no_upload_and_is_refused_in_the_end() {
+    let mut params = SessionParams { length: Length::Ladder, ..encrypted() };
+    let Schedule { commands, up, down, .. } = &mut params.schedule;
+    [commands, up, down].into_iter().for_each(|lane| lane.interval = ms(400));
+    let gpu = SimConfig { slowdown: 5000, ..SimConfig::default() };
+    let (mut sim, _) = SimStores { gpu, ..warm() }.open(params);
+    sim.poll_every(ms(400));
+    sim.load_probe();
+    let [stream, helper] = [(); 2].map(|()| sim.stream());
+    let [region, other] = [(); 2].map(|()| sim.allocate(TENSOR));
+    let gate = sim.block(stream);
+    sim.upload(stream, region, &noise(1, TENSOR));
+    sim.run_to(sim.now + ms(4000));
+    let rest = free_bytes(&mut sim);
+    let start = sim.now;
+    sim.request(Request::Allocate(Question(0), GPU, rest));
+    sim.upload(helper, other, &noise(2, TENSOR));
+    assert!(sim.read(helper, other) == noise(2, TENSOR));
+    sim.run_to(start + ROOM_WAIT - ms(1000));
+    assert_eq!(sim.client.diagnostic(), Some(Diagnostic::Waiting(WaitReason::Kept)));
+    assert_eq!(sim.process.answer, None);
+    sim.run_to(start + ROOM_WAIT + ms(2000));
+    assert_eq!(sim.process.answer.take(), Some(Notice::Allocated(Question(0), None)));
+    sim.upload(helper, gate, &[1; 8]);
+    assert!(sim.read(stream, region) == noise(1, TENSOR));
+}
+
+#[test]
+fn the_user_is_told_once_that_no_more_can_be_kept() {
+    let mut stores = SimStores { limit: 3 * MIB / 2, ..SimStores::new(Some("model")) };
+    let mut sim = stores.run(encrypted(), |sim| {
+        place(sim, 1, MIB);
+        assert_eq!(sim.client.diagnostic(), None);
+        place(sim, 2, MIB);
+    });
+    let told = [(); 2].map(|()| sim.client.diagnostic());
+    assert_eq!(told, [Some(Diagnostic::NoRoomToKeep), None]);
 }
 
 #[test]

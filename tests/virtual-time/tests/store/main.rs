@@ -5,6 +5,7 @@ mod code;
 mod format;
 mod harm;
 mod keep;
+mod remembered;
 mod shape;
 
 use evenbeat_core::length::Length;

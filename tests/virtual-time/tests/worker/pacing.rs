@@ -51,7 +51,7 @@ fn flooded(schedule: &Schedule, costs: Costs) -> Vec<(Duration, Call)> {
     let mut sim = session(schedule, costs);
     sim.load_probe();
     let expected = sim.flood(150);
-    let calls = calls(&mut sim, ms(20)..ms(60));
+    let calls = calls(&mut sim, ms(25)..ms(65));
     assert!(sim.check(&expected) > 50_000, "the flood did little");
     calls
 }
@@ -68,7 +68,7 @@ fn the_time_that_work_takes_moves_no_call() {
         ("threaded", threaded, slow_machine()),
         ("tight", tight, fast_machine()),
     ] {
-        let idle = calls(&mut session(&schedule, Costs::default()), ms(20)..ms(60));
+        let idle = calls(&mut session(&schedule, Costs::default()), ms(25)..ms(65));
         assert_same(&flooded(&schedule, costs), &idle, name);
         let too_slow = Costs { launch: costs.launch + us(1), ..costs };
         assert!(flooded(&schedule, too_slow) != idle, "{name}: an overrun must show");
