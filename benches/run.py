@@ -173,9 +173,11 @@ def connect(stack: ExitStack, evenbeat: str, case: Case, keys: dict[str, str]) -
     """`keys` has the client's file and public key, and then the server's."""
     (our_file, ours), (their_file, theirs) = keys.items()
     serve = [evenbeat, "serve", "--backend=cuda", f"--key={their_file}", f"--allow={ours}"]
-    serve += [f"--allow-mode={case.mode}", "--arena=30GiB", "--store=off"]
+    serve += [f"--allow-mode={case.mode}", "--arena=30GiB"]
     serve += [f"--reserved-units={case.units}"] * bool(case.units)
     server, address = listen(stack, serve)
+    # The server writes its store once the session has ended.
+    stack.callback(time.sleep, 2)
     if case.round_trip:
         relay = [evenbeat, "relay", f"--to={address}", f"--delay={case.round_trip * 500}us"]
         address = listen(stack, relay)[1]

@@ -7,9 +7,6 @@ With `compiled` it also does work for which the libraries make kernels as it run
 """
 
 import sys
-import time
-
-START = time.perf_counter()
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +26,6 @@ def solve(matrix):
 
 torch.manual_seed(0)
 agrees(F.conv2d, (2, 8, 16, 16), (8, 8, 3, 3))
-print(f"the first result came after {time.perf_counter() - START:.1f} s", flush=True)
 if sys.argv[1] == "a":
     agrees(lambda it: it.sort().values, (100_000,))
     agrees(torch.matmul, (512, 512), (512, 512))

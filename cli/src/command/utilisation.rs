@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use evenbeat_core::client::Usage;
 use evenbeat_core::device::Direction;
-use evenbeat_core::params::SessionParams;
+use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::rate::{Rate, Rates};
 use evenbeat_core::schedule::Lane;
 use evenbeat_runtime::client::Speed;
@@ -16,6 +16,8 @@ use super::speed::{CONTENT, is_below};
 const NOTABLE: f64 = 0.1;
 /// The ticks of commands that a wait takes beside the round trip.
 const WAIT_TICKS: u32 = 3;
+/// About what a launch takes a worker that has no batches.
+const DRIVER_LAUNCH: Duration = Duration::from_micros(5);
 /// A link that averaged less of its ceiling than this was itself the limit.
 const CARRIES_CEILING: f64 = 0.9;
 
@@ -118,6 +120,10 @@ impl Run<'_> {
 
     fn launches(&self) -> Cause {
         let schedule = &self.params.schedule;
+        if matches!(self.params.mode, Mode::Baseline | Mode::Wire) {
+            let share = self.share(self.most(|gpu| gpu.launches) * DRIVER_LAUNCH.as_secs_f64());
+            return Cause { name: "launches", share, remedy: "launch fewer kernels".into() };
+        }
         // One submission of a batch goes to the report of progress.
         let each = schedule.commands.interval.as_secs_f64() / f64::from(schedule.launches - 1);
         let remedy = match self.speed {
@@ -246,6 +252,14 @@ mod tests {
         let said =
             said(&derived(fast, 1), Speed::Default, &[Carried { rates: fast, ..NEAR }], &[code]);
         assert!(said.contains("code, about 50%: they travel at 328 Mb/s at most"), "{said}");
+    }
+
+    #[test]
+    fn with_no_batches_launches_take_the_drivers_time() {
+        let params = SessionParams { mode: Mode::Wire, ..derived(FULL, 1) };
+        let usage = Usage { launches: 600_000, ..Usage::default() };
+        let said = said(&params, Speed::Default, &[NEAR], &[usage]);
+        assert!(said.ends_with("launches, about 50%: launch fewer kernels"), "{said}");
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::lanes::{Lane, Schedule, WINDOWS};
 use crate::limits::DATA_CONNECTIONS;
+use crate::params::Mode;
 use crate::rate::{Rate, Rates};
 
 /// To another machine, a session sends at most this each way unless it is told to, since traffic costs money.
@@ -28,20 +29,40 @@ const PEER_RECORD: u32 = 64 << 10;
 /// How often the worker turns to the GPU. A wait takes about two of its ticks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tempo {
+    /// Every 100 us, for a bus without padding. The tick is then only the wire's.
+    Direct,
+    /// Every 160 us, which leaves time only for records that the worker does not copy itself.
+    Brisk,
     /// Every 200 us, which keeps a core of the server busy.
     Quick,
     /// Every 400 us, which takes about half a core, for machines that have none to spare.
     Slow,
 }
 
+impl Tempo {
+    /// One that is shorter than [`Quick`](Self::Quick), if these rates suit it. Such rates are for near
+    /// links, where ticks make up most of a wait. It takes more of the clock's cores.
+    pub fn for_near_link(mode: Mode, rates: Rates) -> Option<Self> {
+        let slowest = rates.up.min(rates.down);
+        match mode {
+            Mode::Wire => (slowest >= Rate::megabits(2000)).then_some(Self::Direct),
+            _ => (mode.pads_bus() && slowest >= Rate::megabits(6000)).then_some(Self::Brisk),
+        }
+    }
+}
+
 impl Schedule {
     /// One in which any lane of any GPU can take all of these rates.
     pub fn derive(rates: Rates, tempo: Tempo) -> Self {
+        let fastest = rates.up.max(rates.down);
         let (interval, launches) = match tempo {
+            Tempo::Direct => (Duration::from_micros(100), 8),
+            Tempo::Brisk => (Duration::from_micros(160), 16),
+            // The smallest records leave time for more launches.
+            Tempo::Quick if fastest <= Rate::megabits(500) => (Duration::from_micros(200), 21),
             Tempo::Quick => (Duration::from_micros(200), 16),
             Tempo::Slow => (Duration::from_micros(400), 12),
         };
-        let fastest = rates.up.max(rates.down);
         // A fifth to spare lets a lane make up for a tick that it has missed.
         let record = |rate: Rate, (least, most): (u64, u64)| {
             (rate.bytes_in(interval) * 6 / 5).next_multiple_of(4 << 10).clamp(least, most)
@@ -78,7 +99,7 @@ mod tests {
     fn every_rate_gives_a_valid_schedule_whose_data_lanes_outrun_the_wire() {
         let rates = || std::iter::successors(Some(Rate::LEAST), |it| Some(Rate(it.0 * 2)));
         let rates = || rates().take_while(|&rate| rate < Rate::MOST).chain([Rate::MOST]);
-        for tempo in [Tempo::Quick, Tempo::Slow] {
+        for tempo in [Tempo::Direct, Tempo::Brisk, Tempo::Quick, Tempo::Slow] {
             for rates in rates().flat_map(|up| rates().map(move |down| Rates { up, down })) {
                 let schedule = Schedule::derive(rates, tempo);
                 assert_eq!(schedule.check(), Ok(()), "{rates:?}");

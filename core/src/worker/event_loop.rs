@@ -27,6 +27,8 @@ const PADDED_SLEEP: Duration = Duration::from_micros(120);
 const UNPADDED_SLEEP: Duration = Duration::from_millis(50);
 /// How often a worker on an unpadded bus looks at a GPU that has work.
 const DIRECT_POLL: Duration = Duration::from_micros(50);
+/// On a padded wire with ticks this short, it never sleeps. A wait would lose a tick by it.
+const SLEEPLESS_TICK: Duration = Duration::from_micros(200);
 
 /// The server's state for one GPU.
 pub struct Worker<C> {
@@ -87,7 +89,9 @@ impl<C: Cipher> Worker<C> {
             let executor = Executor::new(params, Policy::new(params), secrets, device, rings)?;
             Kind::Scheduled(Box::new((Scheduled::new(params), executor)))
         } else {
-            let between_polls = params.mode.pads_wire().then_some(DIRECT_POLL);
+            let is_sleepless = params.schedule.commands.interval <= SLEEPLESS_TICK;
+            let between_polls = if is_sleepless { Duration::ZERO } else { DIRECT_POLL };
+            let between_polls = params.mode.pads_wire().then_some(between_polls);
             Kind::Direct(Box::new(Direct::new(params, device)), between_polls)
         };
         Ok(Self { kind, due: Some(Duration::ZERO) })

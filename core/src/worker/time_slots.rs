@@ -277,7 +277,8 @@ mod tests {
         use crate::schedule::{Schedule, Tempo};
         for megabits in (100..20_000).step_by(100) {
             let rates = Rates::both(Rate::megabits(megabits));
-            for tempo in [Tempo::Quick, Tempo::Slow] {
+            let near = Tempo::for_near_link(crate::params::Mode::Encrypted, rates);
+            for tempo in near.into_iter().chain([Tempo::Quick, Tempo::Slow]) {
                 let schedule = Schedule::derive(rates, tempo);
                 let params = SessionParams { schedule, ..SessionParams::default() };
                 let load = TimeSlots::new(&params).lengths.load(&params);

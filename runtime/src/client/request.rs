@@ -99,12 +99,20 @@ impl SessionRequest {
             machines.server_cpus >= QUICK_SERVER_CPUS && machines.client_cpus >= QUICK_CLIENT_CPUS;
         let tempo = if is_quick { Tempo::Quick } else { Tempo::Slow };
         let mut rates = self.ceiling(machines);
-        loop {
+        let params_at = |rates, tempo| {
             let mut params = SessionParams { rates: Some(rates), ..self.params.clone() };
             if self.speed != Speed::Scheduled {
                 params.schedule = Schedule::derive(rates, tempo);
             }
             params.schedule.opening = self.opening.unwrap_or(params.schedule.opening);
+            params
+        };
+        let near = Tempo::for_near_link(self.params.mode, rates).map(|it| params_at(rates, it));
+        if let Some(params) = near.filter(|params| is_quick && self.is_kept(params, machines)) {
+            return params;
+        }
+        loop {
+            let params = params_at(rates, tempo);
             let most = Rate(rates.up.max(rates.down).0 * 9 / 10).max(DEFAULT_CEILING);
             let lower = rates.least(Rates::both(most));
             if lower == rates || !params.mode.pads_wire() || self.is_kept(&params, machines) {
@@ -144,6 +152,16 @@ mod tests {
         for cpus in [1, 2, 16, 256] {
             let rates = |servers| settled(Speed::Default, false, cpus, servers).ceiling();
             assert_eq!([rates(1), rates(4)], [100, 25].map(|it| Rates::both(Rate::megabits(it))));
+        }
+    }
+
+    #[test]
+    fn a_shorter_tick_never_costs_rate() {
+        for cpus in 4..=32 {
+            let params = settled(Speed::Default, true, cpus, 1);
+            let is_short = params.schedule.commands.interval < Duration::from_micros(200);
+            assert!(!is_short || params.ceiling().up == LOCAL_CEILING, "{cpus}");
+            assert!(is_short || cpus < 16, "{cpus}");
         }
     }
 
