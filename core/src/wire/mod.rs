@@ -13,6 +13,7 @@
 //! | --- | --- |
 //! | `path` | the ticks of each [`Path`], the channels that it carries, and the size of its packets |
 //! | `pacer` | *when* packets leave, and how many |
+//! | `dither` | the secret delay that is added to that |
 //! | `flight` | without padding, how much may be on its way |
 //! | `protection` | each packet's key and nonce |
 //! | `packet` | the layout of an opened packet |
@@ -31,6 +32,7 @@
 
 mod address;
 mod demux;
+mod dither;
 mod feedback;
 mod flight;
 mod mux;

@@ -4,6 +4,7 @@ use std::collections::{TryReserveError, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
+use super::dither::Dither;
 use super::feedback::{Feedback, WAITING_ACKS};
 use super::flight::Flight;
 use super::mux::{Mux, Source};
@@ -39,6 +40,7 @@ const ACK_BYTES: u64 = 8 << 10;
 pub struct Sender<C> {
     path: Path,
     pacer: Pacer,
+    dither: Option<Dither>,
     mux: Mux,
     buffer: SendBuffer,
     connection: Connected<C>,
@@ -118,6 +120,7 @@ impl<C: Cipher> Sender<C> {
         let header = PacketHeader::default();
         Ok(Self {
             pacer: Pacer::new(path.ticks, path.lead),
+            dither: None,
             mux: Mux::new(&path),
             buffer: SendBuffer::new(path.window, largest)?,
             connection: Connected::new(&path, route, secret, Duration::ZERO),
@@ -137,6 +140,13 @@ impl<C: Cipher> Sender<C> {
     pub fn copying_with(mut self, copy: fn(&mut [u8], &[u8])) -> Self {
         self.buffer.copy = copy;
         self
+    }
+
+    /// From now on, a padded tick is delayed by a secret, random time. Every sender on a real clock needs
+    /// this. Virtual time has no noise to hide, and without it any two ticks can be compared exactly.
+    pub fn dither(&mut self, secret: &PathSecret) {
+        let key = secret.derive::<C>(b"dither", self.path.direction);
+        self.dither = Some(Dither::new(&key, self.path.ticks.period));
     }
 
     /// Moves to a new connection, whose secret must be new too. It goes on shortly after `now`, with
@@ -210,10 +220,11 @@ impl<C: Cipher> Sender<C> {
             self.pacer.leave_out_missed(now, self.gap());
         }
         self.tick.due = self.pacer.due(now, self.gap());
-        Ok(match self.tick.due < horizon {
-            true => SendStep::Send(self.pacer.times(self.tick.due)),
-            false => SendStep::Sleep(HELD_POLL),
-        })
+        if self.tick.due >= horizon {
+            return Ok(SendStep::Sleep(HELD_POLL));
+        }
+        let delay = self.dither.as_mut().map_or(Duration::ZERO, Dither::delay);
+        Ok(SendStep::Send(self.pacer.times(self.tick.due + delay)))
     }
 
     /// Settles what the tick's packets say beside their content. A server's governor has no bits.

@@ -57,7 +57,8 @@ impl PathEnd {
         let new = |(index, (sockets, secret)): (u8, (Sockets, PathSecret))| {
             let path = |direction| Path::new(params, route.paths, index, direction);
             let sender = Sender::new(path(sends), &route, &secret)?;
-            let sender = sender.copying_with(evenbeat_ipc::copy_nontemporal);
+            let mut sender = sender.copying_with(evenbeat_ipc::copy_nontemporal);
+            sender.dither(&secret);
             let receiver = Receiver::new(path(sends.opposite()), &route, &secret)?;
             Ok(Self { sockets, sender, receiver })
         };

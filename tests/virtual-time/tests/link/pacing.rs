@@ -1,11 +1,13 @@
 //! In a padded mode every packet leaves on its tick, whatever it holds and however busy the machine is.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use evenbeat_core::device::Key;
 use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::program::Op;
 use evenbeat_core::rate::{Rate, Rates};
-use evenbeat_core::wire::Transport;
+use evenbeat_core::wire::{PathSecret, Transport};
 use evenbeat_sim_session::sim::{SimSession, ms};
 use evenbeat_sim_session::threads::SendThread;
 
@@ -55,6 +57,27 @@ fn every_tick_has_the_packets_that_the_rate_has_paid_for() {
             let tick = |index| vec![(first + ms(index), bytes); paid(index + 1) - paid(index)];
             assert_eq!(trace, (0..100).flat_map(tick).collect::<Vec<_>>(), "{transport:?}");
         }
+    }
+}
+
+#[test]
+fn dither_moves_packets_within_100_us_by_its_secret_and_not_by_the_program() {
+    let trace = |secret: Option<u8>, launches| {
+        let mut sim = SimSession::new(every(ms(1), Mode::Encrypted));
+        if let Some(secret) = secret.map(|byte| PathSecret(Box::new(Key([byte; 32])))) {
+            sim.wires_mut().for_each(|wire| wire.sending.sender.dither(&secret));
+        }
+        sim.load_probe();
+        sim.flood(launches);
+        sim.run_to(us(100_900));
+        sim.wire_trace()
+    };
+    let dithered = trace(Some(1), 0);
+    assert!(dithered == trace(Some(1), 50) && dithered != trace(Some(2), 0));
+    for (moved, plain) in dithered.iter().zip(trace(None, 0)) {
+        let delays = moved.iter().zip(&plain).map(|(moved, plain)| moved.0 - plain.0);
+        let delays: BTreeSet<_> = delays.collect();
+        assert!(delays.len() > 90 && delays.iter().all(|&it| it <= us(100)), "{delays:?}");
     }
 }
 
