@@ -35,17 +35,16 @@ pub fn spin_wait(budget: Duration, mut is_ready: impl FnMut() -> bool) {
     }
 }
 
-/// Like [`spin_wait`], but polls between very short sleeps. It notices a little later, and leaves
+/// Like [`spin_wait`], but polls between sleeps of `interval`. It notices a little later, and leaves
 /// its core to others.
-pub fn poll_wait(budget: Duration, mut is_ready: impl FnMut() -> bool) {
-    const INTERVAL: Duration = Duration::from_micros(10);
+pub fn poll_wait(budget: Duration, interval: Duration, mut is_ready: impl FnMut() -> bool) {
     if is_ready() {
         return;
     }
     let start = Instant::now();
     let _ = set_current_timer_slack(NonZeroU64::new(1));
     while start.elapsed() < budget && !is_ready() {
-        std::thread::sleep(INTERVAL);
+        std::thread::sleep(interval);
     }
 }
 

@@ -13,6 +13,7 @@ use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
 use evenbeat_core::limits::PROCESSES;
 use evenbeat_core::program::{HEAD_BYTES, Notice, Request};
+use evenbeat_core::schedule::DEFAULT_CEILING;
 use evenbeat_ipc::{Attachment, Closed, Consumer, Producer, SharedBytes, wait_for_close};
 
 use super::buffers::{PendingUploads, ProcessBuffers};
@@ -24,6 +25,11 @@ use crate::spawn;
 /// The least time for which the ring of requests is polled before its reader sleeps. It is longer
 /// than PyTorch takes from one launch to the next.
 const LEAST_POLL: Duration = Duration::from_micros(200);
+/// The sleep between two polls. Each wake takes several microseconds in a virtual machine, so this
+/// costs over half a core while requests keep coming.
+const QUICK_POLL: Duration = Duration::from_micros(10);
+/// The same up to the default rate, where a client is to take at most one core.
+const FRUGAL_POLL: Duration = Duration::from_micros(60);
 
 pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
     serve_as(shared, socket, Client::attach)
@@ -70,6 +76,8 @@ fn start(shared: &Arc<Shared>, process: ProcessId, socket: UnixStream) -> io::Re
 fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, pending: PendingUploads) {
     // Waking this thread would cost a program more than all the rest of a launch.
     let poll_budget = shared.params.schedule.spin_budget().max(LEAST_POLL);
+    let is_frugal = shared.params.ceiling().up <= DEFAULT_CEILING;
+    let interval = if is_frugal { FRUGAL_POLL } else { QUICK_POLL };
     let mut slab = Slab::default();
     let mut files = FileReader::default();
     while let Some(request) = read_request(&mut ring, &mut slab, &pending) {
@@ -77,7 +85,7 @@ fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, pendin
             Request::Files(paths) => files.read(shared, Some(process), &paths),
             _ => shared.update(|client| client.request(process, request)),
         }
-        poll_wait(poll_budget, || ring.is_ready());
+        poll_wait(poll_budget, interval, || ring.is_ready());
     }
 }
 

@@ -10,9 +10,10 @@ pub use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::bulk::Bulk;
-pub use evenbeat_loom::sync::spin_wait as poll_wait;
 use evenbeat_loom::{Consumer, Pools, Producer, sync};
 pub use loom::sync::Arc as BufferArc;
+
+pub fn poll_wait(_: Duration, _: Duration, _: impl FnMut() -> bool) {}
 
 /// Lends part of a buffer. With the flaw `lends without holding`, its pool takes it for free at
 /// once.
