@@ -43,10 +43,6 @@ CUDA_MODULE_LOADING=EAGER bash "$work/each" "$work/native"
 "${run[@]}" bash "$work/each" "$work/session"
 
 failed=0
-# This has no native counterpart, since NVIDIA's driver may allocate.
-timeout 60 "${run[@]}" "$work/steady" || { echo "== steady"; failed=1; }
-# Nor have these. NVIDIA's runtime does not work in a forked child.
-"$root/tests/processes/check.sh" "$work" '^[^@]' "${run[@]:0:${#run[@]}-1}" || failed=$((failed + 1))
 for file in "$work"/native/*; do
     [[ $file == *.err ]] && continue
     name=${file##*/}
@@ -59,4 +55,9 @@ for file in "$work"/native/*; do
     fi
 done
 echo "$(($(wc -l <"$work/cases") + 6)) cases, $failed failed"
+
+# This has no native counterpart, since NVIDIA's driver may allocate.
+timeout 60 "${run[@]}" "$work/steady" || { echo "== steady"; failed=1; }
+# Nor have these. NVIDIA's runtime does not work in a forked child.
+"$root/tests/processes/check.sh" "$work" '^[^@]' "${run[@]:0:${#run[@]}-1}" || failed=1
 ((failed == 0))
