@@ -4,10 +4,9 @@
 namespace evenbeat {
 
 constexpr u32 ROUNDS = 14;
-constexpr u32 BANKS = 32;
 
-// The round table, once for each bank of shared memory. Both vendors serve 4-byte reads to 32
-// consecutive lanes at a time, and a lane reads only its own bank.
+// The round table, once for each bank of shared memory. Both vendors serve 4-byte reads to at most
+// as many consecutive lanes as there are banks, and a lane reads only its own bank.
 struct RoundTable {
     alignas(16) u32 entries[256 * BANKS];
 };

@@ -59,31 +59,44 @@ EVENBEAT_FN Quad multiply(Quad a, Quad b) {
 
 // The multiples of one element, for products that are several times cheaper.
 //
-// Entry [w][v][n] is that element times the one whose word w holds v in nibble n. A row of eight
-// quads spans the 32 banks, so a secret v picks the row and the public n picks the banks.
+// An element is cut into parts of ROW nibbles. Entry [p][v][n] is that element times the one whose
+// part p holds v in nibble n. A row spans the banks, so a secret v picks the row and the public n
+// picks the banks.
 struct Multiples {
-    static constexpr u32 COUNT = 4 * 16 * 8;
+    static constexpr u32 ROW = BANKS / 4, PARTS = 32 / ROW, COUNT = PARTS * 16 * ROW;
     Quad entries[COUNT];
 };
 
 // The element that entry `index` is the multiple for.
 EVENBEAT_FN Quad multiplier_at(u32 index) {
-    u32 w = index / 128, bits = index / 8 % 16 << index % 8 * 4;
+    constexpr u32 ROW = Multiples::ROW;
+    u32 w = index / (16 * ROW) * (ROW / 8) + index % ROW / 8;
+    u32 bits = index / ROW % 16 << index % 8 * 4;
     return Quad{w == 0 ? bits : 0, w == 1 ? bits : 0, w == 2 ? bits : 0, w == 3 ? bits : 0};
 }
 
-// Both vendors serve 16-byte reads of shared memory to eight lanes at a time, whose numbers differ
-// modulo 8. Each lane starts at its own nibble, so no two of them ever meet in a bank.
+// Part `p` of an element, rotated to start at nibble `first`.
+EVENBEAT_FN auto rotated_part(Quad a, u32 p, u32 first) {
+    if constexpr (Multiples::ROW == 8) {
+        return __builtin_rotateright32(a[p], first * 4);
+    } else {
+        return __builtin_rotateright64((u64)a[2 * p + 1] << 32 | a[2 * p], first * 4);
+    }
+}
+
+// Both vendors serve 16-byte reads of shared memory to ROW lanes at a time, whose numbers differ
+// modulo ROW. Each lane starts at its own nibble, so no two of them ever meet in a bank.
 EVENBEAT_FN Quad multiply(Quad a, const Multiples &multiples) {
-    u32 lane = threadIdx.x % 8;
+    constexpr u32 ROW = Multiples::ROW;
+    u32 lane = threadIdx.x % ROW;
     Quad product = 0;
 #pragma unroll
-    for (u32 w = 0; w < 4; w++) {
-        u32 word = __builtin_rotateright32(a[w], lane * 4);
+    for (u32 p = 0; p < Multiples::PARTS; p++) {
+        auto part = rotated_part(a, p, lane);
 #pragma unroll
-        for (u32 n = 0; n < 8; n++) {
-            u32 offset = (word >> n * 4 & 15) * 128 | (lane + n) % 8 * 16;
-            product ^= *(const Quad *)((const u8 *)&multiples.entries[w * 128] + offset);
+        for (u32 n = 0; n < ROW; n++) {
+            u32 offset = ((u32)(part >> n * 4) & 15) * (ROW * 16) | (lane + n) % ROW * 16;
+            product ^= *(const Quad *)((const u8 *)&multiples.entries[p * 16 * ROW] + offset);
         }
     }
     return product;

@@ -31,6 +31,7 @@ pub fn amd_code(arch: &str) -> Option<&'static [u8]> {
     let code: &'static Aligned<[u8]> = match arch.split(':').next()? {
         "gfx90a" => const { &Aligned(*include_bytes!("../code/builtins.gfx90a.hsaco")) },
         "gfx942" => const { &Aligned(*include_bytes!("../code/builtins.gfx942.hsaco")) },
+        "gfx950" => const { &Aligned(*include_bytes!("../code/builtins.gfx950.hsaco")) },
         "gfx1100" => const { &Aligned(*include_bytes!("../code/builtins.gfx1100.hsaco")) },
         _ => return None,
     };

@@ -69,6 +69,13 @@ using u64 = unsigned long long;
 // Sixteen aligned bytes, which move in one instruction.
 using Quad = u32 __attribute__((ext_vector_type(4)));
 
+// The banks of shared memory. Each is four bytes wide.
+#ifdef __gfx950__
+constexpr u32 BANKS = 64;
+#else
+constexpr u32 BANKS = 32;
+#endif
+
 #define EVENBEAT_FN static __device__ inline __attribute__((always_inline))
 
 // Orders this thread's accesses, and those that it has seen, for the whole GPU.

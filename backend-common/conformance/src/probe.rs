@@ -46,6 +46,7 @@ pub(crate) fn image(gpu: &DeviceInfo) -> &'static [u8] {
         (Vendor::Nvidia, _) => include_bytes!("../code/probe.ptx"),
         (_, Some("gfx90a")) => include_bytes!("../code/probe.gfx90a.hsaco"),
         (_, Some("gfx942")) => include_bytes!("../code/probe.gfx942.hsaco"),
+        (_, Some("gfx950")) => include_bytes!("../code/probe.gfx950.hsaco"),
         (_, Some("gfx1100")) => include_bytes!("../code/probe.gfx1100.hsaco"),
         _ => panic!("the probe is not built for {}", gpu.arch),
     }

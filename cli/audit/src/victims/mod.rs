@@ -112,6 +112,7 @@ fn code(gpu: &DeviceInfo) -> Result<&'static [u8], Error> {
         (Vendor::Nvidia, _) => include_bytes!("built/kernels.ptx"),
         (_, Some("gfx90a")) => include_bytes!("built/kernels.gfx90a.hsaco"),
         (_, Some("gfx942")) => include_bytes!("built/kernels.gfx942.hsaco"),
+        (_, Some("gfx950")) => include_bytes!("built/kernels.gfx950.hsaco"),
         (_, Some("gfx1100")) => include_bytes!("built/kernels.gfx1100.hsaco"),
         _ => return Err(format!("the victims have no code for {}", gpu.arch).into()),
     })
