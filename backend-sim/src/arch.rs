@@ -9,31 +9,41 @@ use evenbeat_codeobj::Target;
 pub const SHARED_APERTURE: u64 = 1 << 48;
 /// Where flat addresses reach a thread's private memory.
 pub const PRIVATE_APERTURE: u64 = 2 << 48;
-/// The shared memory of a compute unit, and the most that a block can have.
-pub const SHARED_BYTES: u32 = 64 << 10;
 /// The rate of `s_memtime`, which `clock()` reads.
 pub const CLOCK_KHZ: u32 = 1_000_000;
 /// The rate of `s_memrealtime`, which `wall_clock64()` reads.
 pub const TIMER_KHZ: u32 = 100_000;
 
-/// An instruction set.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// An instruction set. A later one compares as greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Arch {
     /// CDNA 2, as in the MI200 series.
     #[default]
     Gfx90a,
     /// CDNA 3, as in the MI300 series.
     Gfx942,
+    /// CDNA 4, as in the MI350 series.
+    Gfx950,
 }
 
 /// A name that is no [`Arch`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the simulator runs gfx90a and gfx942, not {0:?}")]
+#[error("the simulator runs gfx90a, gfx942 and gfx950, not {0:?}")]
 pub struct UnknownArch(String);
 
 impl Arch {
     /// All of them, the default first.
-    pub const ALL: [Self; 2] = [Self::Gfx90a, Self::Gfx942];
+    pub const ALL: [Self; 3] = [Self::Gfx90a, Self::Gfx942, Self::Gfx950];
+
+    /// The shared memory of a compute unit, and the most that a block can have.
+    pub const fn shared_bytes(self) -> u32 {
+        if matches!(self, Self::Gfx950) { 160 << 10 } else { 64 << 10 }
+    }
+
+    /// Shared memory is given out in pieces of this size.
+    pub(crate) fn shared_granule(self) -> u32 {
+        if self == Self::Gfx950 { 1280 } else { 512 }
+    }
 
     /// Its target ID, with the features that these GPUs usually have.
     pub fn target(self) -> Target {
@@ -51,6 +61,7 @@ impl fmt::Display for Arch {
         f.write_str(match self {
             Self::Gfx90a => "gfx90a",
             Self::Gfx942 => "gfx942",
+            Self::Gfx950 => "gfx950",
         })
     }
 }

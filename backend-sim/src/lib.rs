@@ -1,7 +1,7 @@
 //! A deterministic simulated AMD GPU.
 //!
-//! It runs gfx90a and gfx942 machine code, so whole sessions and unmodified HIP programs can be
-//! tested with no GPU. It has no threads and reads no clock, and a seed decides how work
+//! It runs gfx90a, gfx942 and gfx950 machine code, so whole sessions and unmodified HIP programs
+//! can be tested with no GPU. It has no threads and reads no clock, and a seed decides how work
 //! interleaves. `docs/simulator.md` says what it executes, and how it models time.
 //!
 //! It has three layers, each of which uses only those below it:
@@ -21,9 +21,7 @@ mod isa;
 mod machine;
 mod memory;
 
-pub use self::arch::{
-    Arch, CLOCK_KHZ, PRIVATE_APERTURE, SHARED_APERTURE, SHARED_BYTES, TIMER_KHZ, UnknownArch,
-};
+pub use self::arch::{Arch, CLOCK_KHZ, PRIVATE_APERTURE, SHARED_APERTURE, TIMER_KHZ, UnknownArch};
 pub use self::fault::Fault;
 pub use self::gpu::{SimConfig, SimGpu};
 pub use self::isa::{AddressSpace, Description, TraceEvent, describe};

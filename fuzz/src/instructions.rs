@@ -23,9 +23,9 @@ pub fn check(input: &[u8]) -> bool {
     let Some(code) = image.get(Descriptor::BYTES..) else { return false };
     let arch = Arch::ALL[usize::from(choice) % Arch::ALL.len()];
     let mut known = 0;
-    for &bytes in code.array_windows().step_by(4) {
-        if let Ok(instruction) = describe(arch, bytes) {
-            assert!(matches!(instruction.len, 4 | 8) && !instruction.name.is_empty());
+    for at in (0..code.len()).step_by(4) {
+        if let Ok(instruction) = describe(arch, &code[at..]) {
+            assert!(matches!(instruction.len, 4 | 8 | 16) && !instruction.name.is_empty());
             known += 1;
         }
     }

@@ -4,7 +4,7 @@ use evenbeat_core::device::{DeviceInfo, Extent, Setup, Vendor};
 
 use super::model::UnitSpace;
 use crate::Arch;
-use crate::arch::{CLOCK_KHZ, SHARED_BYTES, TIMER_KHZ};
+use crate::arch::{CLOCK_KHZ, TIMER_KHZ};
 
 /// Which GPU to simulate.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,9 +60,9 @@ pub fn describe(config: &SimConfig, setup: &Setup) -> Result<DeviceInfo, BadConf
         max_block_threads: 1024,
         max_block: [1024; 3],
         max_grid: [i32::MAX as u32, 65_536, 65_536],
-        block_shared_bytes: SHARED_BYTES,
-        unit_shared_bytes: UnitSpace::UNIT.shared_bytes,
-        unit_threads: UnitSpace::UNIT.waves * 64,
+        block_shared_bytes: config.arch.shared_bytes(),
+        unit_shared_bytes: config.arch.shared_bytes(),
+        unit_threads: UnitSpace::WAVES * 64,
         unit_registers: 128 << 10,
         l2_bytes: 8 << 20,
         clock_khz: CLOCK_KHZ,

@@ -75,8 +75,8 @@ struct Resident {
 }
 
 impl Engine {
-    pub fn new(units: u32) -> Self {
-        Self { clock: 0, units: vec![UnitSpace::UNIT; units as usize], residents: Vec::new() }
+    pub fn new(units: u32, each: UnitSpace) -> Self {
+        Self { clock: 0, units: vec![each; units as usize], residents: Vec::new() }
     }
 
     pub fn clock(&self) -> u64 {

@@ -43,7 +43,7 @@ impl HostcallServer {
     /// Makes a packet for each wave that these compute units can hold.
     pub fn new(memory: &mut Memory, units: u32) -> Result<Self, Fault> {
         // Entry zero ends a stack.
-        let packets = u64::from(units * UnitSpace::UNIT.waves) + 1;
+        let packets = u64::from(units * UnitSpace::WAVES) + 1;
         for index in 1..=packets {
             memory.set_word(HEADERS + index * HEADER_BYTES, index - 1)?;
         }

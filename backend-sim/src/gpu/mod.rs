@@ -89,7 +89,8 @@ impl SimGpu {
         let buffers = HostBuffers::new(
             setup.host_buffers.iter().map(|&len| Box::new(vec![0_u8; len]) as HostMemory),
         );
-        let engines = [with_spare, apart, 1, 1].map(Engine::new);
+        let unit = UnitSpace::of_unit(config.arch);
+        let engines = [with_spare, apart, 1, 1].map(|units| Engine::new(units, unit));
         let fence_times = vec![0; setup.timed_fences as usize];
         let hardware = Hardware { machine, host, buffers, fence_times };
         let mut gpu = Self {
@@ -206,7 +207,7 @@ impl SimGpu {
     fn check_cooperative(&self, launch: &Launch, kernel: &KernelInfo) -> Result<(), DeviceError> {
         let waves = launch.block.iter().product::<u32>().div_ceil(self.info.wave_size);
         let need = UnitSpace { waves, shared_bytes: kernel.shared_bytes + launch.shared_bytes };
-        let most = need.per_unit() * self.info.compute_units;
+        let most = need.per_unit(self.arch) * self.info.compute_units;
         if launch.grid.iter().map(|&n| u128::from(n)).product::<u128>() > most.into() {
             let name = &kernel.name;
             return Err(refused(format_args!("only {most} blocks of {name} can be resident")));

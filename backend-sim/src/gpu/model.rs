@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::arch::SHARED_BYTES;
+use crate::Arch;
 use crate::isa::Usage;
 
 /// From the end of one item of a queue to the start of the next.
@@ -27,11 +27,16 @@ pub struct UnitSpace {
 }
 
 impl UnitSpace {
-    pub const UNIT: Self = Self { waves: 32, shared_bytes: SHARED_BYTES };
+    /// The waves that a compute unit holds.
+    pub const WAVES: u32 = 32;
+
+    pub fn of_unit(arch: Arch) -> Self {
+        Self { waves: Self::WAVES, shared_bytes: arch.shared_bytes() }
+    }
 
     /// How many blocks like this fit on one compute unit.
-    pub fn per_unit(self) -> u32 {
-        (Self::UNIT.waves / self.waves).min(Self::UNIT.shared_bytes / self.shared_bytes.max(1))
+    pub fn per_unit(self, arch: Arch) -> u32 {
+        (Self::WAVES / self.waves).min(arch.shared_bytes() / self.shared_bytes.max(1))
     }
 }
 
@@ -49,8 +54,8 @@ pub struct Cost {
 impl Cost {
     pub fn executing(usage: Usage) -> Self {
         let memory_ns = 2 * u64::from(usage.memory_accesses);
-        let busy =
-            20 * u64::from(usage.instructions) + u64::from(usage.shared_accesses) + memory_ns;
+        let arithmetic_ns = 20 * u64::from(usage.instructions) + u64::from(usage.products) / 64;
+        let busy = arithmetic_ns + u64::from(usage.shared_accesses) + memory_ns;
         Self {
             ns: busy + u64::from(usage.sleep_cycles),
             memory_ns,

@@ -42,6 +42,18 @@ pub struct Half(pub u16);
 impl Half {
     const INFINITY: u16 = 0x7c00;
 
+    /// Unlike the `half` crate's conversion, a loop of these is vectorised.
+    #[inline(always)]
+    pub fn single(self) -> f32 {
+        let bits = u32::from(self.0 & 0x7fff);
+        let magnitude = match bits {
+            ..0x400 => (bits as i32 as f32 * power_of_two(-24) as f32).to_bits(),
+            0x7c00.. => bits << 13 | f32::INFINITY.to_bits(),
+            _ => (bits << 13).wrapping_add(((f32::BIAS - Self::BIAS) as u32) << 23),
+        };
+        f32::from_bits(magnitude | u32::from(self.0 & 0x8000) << 16)
+    }
+
     pub fn toward_zero(value: f32) -> Self {
         let nearest = Self::narrow(value.into());
         Self(nearest.0 - u16::from(nearest.wide().abs() > f64::from(value).abs()))
@@ -52,30 +64,37 @@ impl Float for Half {
     const MANTISSA_BITS: u32 = 10;
     const BIAS: i32 = 15;
 
+    #[inline]
     fn to_raw(self) -> u64 {
         self.0.into()
     }
 
+    #[inline]
     fn from_raw(bits: u64) -> Self {
         Self(bits as u16)
     }
 
+    #[inline(always)]
     fn wide(self) -> f64 {
-        let magnitude = match self.0 & 0x7fff {
-            special @ Self::INFINITY.. => f64::from_bits(0x7ff << 52 | u64::from(special) << 42),
-            finite => small_value(finite.into(), Self::MANTISSA_BITS, Self::BIAS),
-        };
-        if self.0 >> 15 == 1 { -magnitude } else { magnitude }
+        self.single().into()
     }
 
+    /// Like [`single`](Self::single), it has no branch.
+    #[inline(always)]
     fn narrow(value: f64) -> Self {
-        let magnitude = if value.is_nan() {
-            0x7e00 | (value.to_bits() >> 42) as u16 & 0x3ff
-        } else {
-            small_bits(value.abs(), Self::MANTISSA_BITS, Self::BIAS).min(Self::INFINITY.into())
-                as u16
+        let bits = value.abs().to_bits();
+        // Adding this leaves a denormal's bits, rounded, at the bottom of the sum.
+        let offset = power_of_two(52 - 24);
+        let denormal = (value.abs() + offset).to_bits().wrapping_sub(offset.to_bits());
+        let rounded = bits.wrapping_add((1 << 41) - 1).wrapping_add(bits >> 42 & 1) >> 42;
+        let normal = rounded.wrapping_sub(((f64::BIAS - Self::BIAS) as u64) << 10);
+        let magnitude = match value.abs() {
+            nan if nan.is_nan() => 0x7e00 | bits >> 42 & 0x3ff,
+            large if large >= power_of_two(Self::BIAS + 1) => Self::INFINITY.into(),
+            small if small < power_of_two(1 - Self::BIAS) => denormal,
+            _ => normal,
         };
-        Self(magnitude | u16::from(value.is_sign_negative()) << 15)
+        Self(magnitude as u16 | u16::from(value.is_sign_negative()) << 15)
     }
 }
 
@@ -110,46 +129,16 @@ macro_rules! native_float {
 native_float!(f32);
 native_float!(f64);
 
-/// One of gfx942's 8-bit formats, which have no infinity and a NaN in place of negative zero.
-#[derive(Clone, Copy)]
-pub struct Fp8 {
-    mantissa_bits: u32,
-    bias: i32,
-}
-
-impl Fp8 {
-    pub const E4M3: Self = Self { mantissa_bits: 3, bias: 8 };
-    pub const E5M2: Self = Self { mantissa_bits: 2, bias: 16 };
-    const NAN: u8 = 0x80;
-
-    pub fn widen(self, bits: u8) -> f32 {
-        let magnitude = small_value(u32::from(bits & 0x7f), self.mantissa_bits, self.bias) as f32;
-        match bits {
-            Self::NAN => f32::NAN,
-            0x81.. => -magnitude,
-            _ => magnitude,
-        }
-    }
-
-    pub fn narrow(self, value: f32) -> u8 {
-        match small_bits(value.abs().into(), self.mantissa_bits, self.bias) {
-            0 => 0,
-            magnitude @ ..0x80 => magnitude as u8 | u8::from(value < 0.0) << 7,
-            _ => Self::NAN,
-        }
-    }
-}
-
 /// The value of the unsigned, finite `bits` of a format smaller than a double.
-fn small_value(bits: u32, mantissa_bits: u32, bias: i32) -> f64 {
+pub const fn small_value(bits: u32, mantissa_bits: u32, bias: i32) -> f64 {
     let steps = (bits >> mantissa_bits).saturating_sub(1);
     let significand = bits - (steps << mantissa_bits);
-    f64::from(significand) * power_of_two(steps as i32 + 1 - bias - mantissa_bits as i32)
+    significand as f64 * power_of_two(steps as i32 + 1 - bias - mantissa_bits as i32)
 }
 
 /// The inverse, rounded to nearest. What is too large gives bits beyond the format's.
-fn small_bits(magnitude: f64, mantissa_bits: u32, bias: i32) -> u32 {
-    if magnitude.is_nan() || magnitude >= power_of_two(2 * bias) {
+pub fn small_bits(magnitude: f64, mantissa_bits: u32, bias: i32) -> u32 {
+    if magnitude.is_nan() || magnitude >= power_of_two(2 * bias + 2) {
         return u32::MAX;
     }
     let exponent = (magnitude.exponent() - f64::BIAS).max(1 - bias);
@@ -157,7 +146,8 @@ fn small_bits(magnitude: f64, mantissa_bits: u32, bias: i32) -> u32 {
     (((exponent + bias - 1) as u32) << mantissa_bits) + significand as u32
 }
 
-fn power_of_two(exponent: i32) -> f64 {
+#[inline]
+pub const fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + f64::BIAS) as u64) << 52)
 }
 
@@ -174,6 +164,19 @@ pub fn min<F: Float>(a: F, b: F) -> F {
 #[inline]
 pub fn max<F: Float>(a: F, b: F) -> F {
     choose(a, b, (a.wide() > b.wide()) | (a.wide() == b.wide()) & b.wide().is_sign_negative())
+}
+
+/// IEEE 754's `minimum`, in which any NaN wins.
+pub fn minimum<F: Float>(a: F, b: F) -> F {
+    either_nan(a, b).unwrap_or(min(a, b))
+}
+
+pub fn maximum<F: Float>(a: F, b: F) -> F {
+    either_nan(a, b).unwrap_or(max(a, b))
+}
+
+fn either_nan<F: Float>(a: F, b: F) -> Option<F> {
+    [a, b].into_iter().find(|value| value.wide().is_nan()).map(F::quiet)
 }
 
 /// A quiet NaN loses to a number, and a signalling one wins.

@@ -1,7 +1,8 @@
 //! An instruction of any kind, in the form in which it is executed.
 
+use super::conversion::Conversion;
 use super::wave::{Context, Flow, Wave};
-use super::{access, scalar, vector};
+use super::{access, matrix, scalar, vector};
 use crate::Fault;
 
 // A plain tag is quicker to branch on than one hidden in a field.
@@ -13,7 +14,11 @@ pub enum Inst {
     ScalarLoad(scalar::Load),
     Vector(vector::Arithmetic),
     CrossLane(vector::CrossLane),
+    Conversion(Box<Conversion>),
+    Matrix(Box<matrix::Product>),
     Access(access::Access),
+    ToShared(Box<access::ToShared>),
+    Transposed(Box<access::Transposed>),
 }
 
 impl Inst {
@@ -25,9 +30,13 @@ impl Inst {
             Self::Scalar(inst) => inst.execute(wave),
             Self::Control(inst) => return inst.execute(wave, context),
             Self::ScalarLoad(inst) => inst.execute(wave, context)?,
-            Self::Vector(inst) => inst.execute(wave, context.workspace),
-            Self::CrossLane(inst) => inst.execute(wave),
+            Self::Vector(inst) => inst.execute(wave, context.workspace)?,
+            Self::CrossLane(inst) => inst.execute(wave)?,
+            Self::Conversion(inst) => inst.execute(wave),
+            Self::Matrix(inst) => inst.execute(wave, context)?,
             Self::Access(inst) => inst.execute(wave, context)?,
+            Self::ToShared(inst) => inst.execute(wave, context)?,
+            Self::Transposed(inst) => inst.execute(wave, context)?,
         }
         Ok(Flow::Next)
     }

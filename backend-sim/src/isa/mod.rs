@@ -1,14 +1,18 @@
-//! The instruction sets of gfx90a and gfx942.
+//! The instruction sets of gfx90a, gfx942 and gfx950.
 //!
 //! `decode` turns an instruction's bytes into an `Inst`, once, and that form is quick to execute.
-//! `scalar`, `vector` and `access` hold each kind of instruction and what it does to a [`Wave`].
-//! They know nothing of encodings, apart from the opcode numbers in their tables.
+//! `scalar`, `vector`, `conversion`, `matrix` and `access` hold each kind of instruction and what it
+//! does to a [`Wave`]. They know nothing of encodings, apart from the opcode numbers in their tables.
 
 mod access;
+mod conversion;
 mod decode;
+mod element;
 mod float;
 mod inst;
 mod lanes;
+mod matrix;
+mod minifloat;
 mod operand;
 mod scalar;
 mod trace;

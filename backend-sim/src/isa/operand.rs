@@ -40,6 +40,8 @@ pub enum Type {
     Signed64,
     Half,
     HalfPair,
+    Bfloat,
+    BfloatPair,
     Single,
     SinglePair,
     Double,
@@ -50,8 +52,8 @@ pub enum Type {
 impl Type {
     pub const fn bits(self) -> u32 {
         match self {
-            Self::Int16 | Self::Half => 16,
-            Self::Int32 | Self::HalfPair | Self::Single => 32,
+            Self::Int16 | Self::Half | Self::Bfloat => 16,
+            Self::Int32 | Self::HalfPair | Self::BfloatPair | Self::Single => 32,
             Self::Unsigned64 | Self::Signed64 | Self::SinglePair | Self::Double | Self::Mask => 64,
         }
     }

@@ -3,6 +3,7 @@
 use evenbeat_core::failure::FaultKind;
 
 use super::lanes::{Lanes, expand};
+use super::matrix;
 use super::operand::{EXEC, Operand, VCC};
 use super::trace::{AddressSpace, TraceEvent};
 use crate::{Fault, Memory};
@@ -43,6 +44,9 @@ impl Default for Wave {
 }
 
 impl Wave {
+    /// Why an instruction faults if it overflows while [`clamps_overflow`](Self::clamps_overflow).
+    pub const UNCLAMPED: &str = "the simulator obeys FP16_OVFL only in conversions of small floats";
+
     /// Makes sure that it has this many vector registers, and a few to spare: an instruction may
     /// look at the registers after an operand and then ignore them.
     #[inline]
@@ -56,6 +60,12 @@ impl Wave {
     #[inline]
     pub fn vector(&self, register: u16) -> &Lanes {
         &self.vectors[usize::from(register)]
+    }
+
+    /// This register and all that follow it.
+    #[inline]
+    pub fn vectors_from(&self, register: u16) -> &[Lanes] {
+        &self.vectors[usize::from(register)..]
     }
 
     #[inline]
@@ -124,6 +134,12 @@ impl Wave {
         self.mode & 0x30 == 0
     }
 
+    /// Whether `FP16_OVFL` is set, by which some overflows give the largest finite number.
+    #[inline]
+    pub fn clamps_overflow(&self) -> bool {
+        self.mode >> 23 & 1 == 1
+    }
+
     pub fn set_exec(&mut self, mask: u64) {
         self.set_pair(EXEC, mask);
     }
@@ -187,6 +203,8 @@ pub struct Usage {
     pub memory_accesses: u32,
     /// Counted for each lane.
     pub shared_accesses: u32,
+    /// The multiplications of matrix instructions.
+    pub products: u32,
     pub sleep_cycles: u32,
 }
 
@@ -194,7 +212,8 @@ impl Usage {
     /// The host's effort, in units of a simple instruction.
     #[inline]
     pub fn effort(&self) -> u32 {
-        self.instructions + 32 * self.decoded + self.memory_accesses / 8 + self.shared_accesses / 16
+        let accesses = self.memory_accesses / 8 + self.shared_accesses / 16;
+        self.instructions + 32 * self.decoded + accesses + self.products / 512
     }
 }
 
@@ -210,11 +229,12 @@ pub struct GridBarrier {
 pub struct Workspace {
     pub sources: [[Lanes; 2]; 4],
     pub results: [[Lanes; 3]; 2],
+    pub matrices: Box<matrix::Room>,
 }
 
 impl Default for Workspace {
     fn default() -> Self {
-        Self { sources: [[[0; 64]; 2]; 4], results: [[[0; 64]; 3]; 2] }
+        Self { sources: [[[0; 64]; 2]; 4], results: [[[0; 64]; 3]; 2], matrices: Box::default() }
     }
 }
 

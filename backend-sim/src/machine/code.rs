@@ -70,7 +70,7 @@ impl Code {
     pub fn locate(&self, pc: u64, memory: &Memory) -> String {
         let text = self.texts.iter().find(|text| text.word(pc).is_some());
         let Some(text) = text else { return "after a jump".into() };
-        match describe(self.arch, bytes_at(memory, pc)) {
+        match describe(self.arch, &bytes_at(memory, pc)) {
             Ok(inst) => format!("{} at {:#x}", inst.name, pc - text.base),
             Err(_) => format!("at {:#x}", pc - text.base),
         }
@@ -88,7 +88,7 @@ impl Code {
                 text.slots = vec![0; text.slots.len()];
                 text.decoded = Vec::new();
             }
-            text.decoded.push(Decoded::new(self.arch, bytes_at(context.memory, pc))?);
+            text.decoded.push(Decoded::new(self.arch, &bytes_at(context.memory, pc))?);
             text.slots[word] = text.decoded.len() as u32;
             context.usage.decoded += 1;
         }
@@ -105,7 +105,7 @@ impl Text {
 }
 
 /// The last instruction of a mapping may be a short one. A missing first word decodes as none.
-fn bytes_at(memory: &Memory, pc: u64) -> [u8; 8] {
-    let words = [pc, pc.wrapping_add(4)].map(|addr| memory.array(addr).unwrap_or([0xff; 4]));
+fn bytes_at(memory: &Memory, pc: u64) -> [u8; 16] {
+    let words = [0, 4, 8, 12].map(|at| memory.array(pc.wrapping_add(at)).unwrap_or([0xff; 4]));
     std::array::from_fn(|i| words[i / 4][i % 4])
 }

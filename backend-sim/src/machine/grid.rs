@@ -6,7 +6,6 @@ use evenbeat_codeobj::Descriptor;
 use evenbeat_core::failure::FaultKind;
 
 use super::code::Code;
-use crate::arch::SHARED_BYTES;
 use crate::isa::{Buffer, GridBarrier, Lanes, Wave};
 use crate::{Arch, Fault, Memory};
 
@@ -58,7 +57,7 @@ impl Grid {
         let name = code.kernel_name(at).ok_or_else(missing)?;
         let named = |fault: Fault| fault.within(format_args!("kernel {name}"));
         let threads: u64 = dispatch.block.into_iter().map(u64::from).product();
-        if !(1..=1024).contains(&threads) || dispatch.shared_bytes > SHARED_BYTES {
+        if !(1..=1024).contains(&threads) || dispatch.shared_bytes > code.arch.shared_bytes() {
             return Err(named(Fault::new(FaultKind::Other, "its block is empty or too large")));
         }
         let descriptor = Descriptor::new(&memory.array(at).map_err(named)?);
@@ -113,7 +112,7 @@ impl Grid {
             wave.set_exec(u64::MAX >> (64 - (threads - 64 * index).min(64)));
             *wave.vector_mut(0) = *thread_ids;
             let block_info = u32::from(index == 0) << 31 | threads.div_ceil(64);
-            // The last is the wave's offset in private memory, which gfx942 keeps elsewhere.
+            // The last is the wave's offset in private memory, which later targets keep elsewhere.
             let system = [(7, id[0]), (8, id[1]), (9, id[2]), (10, block_info), (0, 0)];
             let system = system.into_iter().take(if arch == Arch::Gfx90a { 5 } else { 4 });
             let enabled = system.filter(|(bit, _)| this.descriptor.rsrc2 >> bit & 1 == 1);
@@ -140,7 +139,8 @@ impl Grid {
 }
 
 fn mode(descriptor: &Descriptor) -> u32 {
-    descriptor.rsrc1 >> 12 & 0xff
+    let clamps_overflow = descriptor.rsrc1 >> 26 & 1;
+    descriptor.rsrc1 >> 12 & 0xff | clamps_overflow << 23
 }
 
 fn user_scalars(

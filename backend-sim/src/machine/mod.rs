@@ -18,9 +18,6 @@ pub(crate) use self::grid::Grid;
 use crate::isa::{Context, Flow, Usage, Wave, Workspace};
 use crate::{Arch, Fault, Memory, TraceEvent};
 
-/// Shared memory is given out in pieces of this size.
-const SHARED_GRANULE: usize = 512;
-
 /// An address space, the code that is loaded in it, and the means to run that code.
 pub struct Machine {
     /// All that kernels can reach.
@@ -118,7 +115,8 @@ impl Machine {
     /// Starts the next block of a grid.
     pub(crate) fn next_block(&mut self, grid: &mut Grid) -> Block {
         let mut block = self.free.blocks.pop().unwrap_or_default();
-        block.shared.resize((grid.shared_bytes() as usize).next_multiple_of(SHARED_GRANULE), 0);
+        let shared_bytes = grid.shared_bytes().next_multiple_of(self.code.arch.shared_granule());
+        block.shared.resize(shared_bytes as usize, 0);
         let spare = || self.free.waves.pop_back().unwrap_or_default();
         block.ready.extend(grid.start_block(self.code.arch, spare));
         block

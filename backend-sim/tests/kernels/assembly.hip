@@ -70,8 +70,34 @@ V(half_mantissa, f32, "v_frexp_mant_f16 %0, %1\nv_cvt_f32_f16 %0, %0",
 V(pair_constants, f32, "v_pk_add_f16 %0, %1, 2.0 op_sel_hi:[0,0] neg_hi:[1,0]\n"
   "v_cvt_f32_f16_sdwa %0, %0 src0_sel:WORD_1", f16(2 - half(a, 0)))
 V(root, f64, "v_sqrt_f64 %0, %1", E(sqrt)(a))
-#ifndef __gfx942__
+#if defined(__gfx90a__) || !defined(__HIP__)
 V(unfused, f32, "v_mac_f32 %0, %1, %2", flushed(flushed(flushed(a) * flushed(b)) + flushed(c)))
+#endif
+
+#if defined(__gfx950__) || !defined(__HIP__)
+INLINE f32 bfloat(u32 word, int upper) { return as<f32>(word >> 16 * upper << 16); }
+INLINE f32 to_bfloat(f32 value) {
+    return value != value ? value : bfloat(raw(value) + 0x7fff + (raw(value) >> 16 & 1), 1);
+}
+INLINE f32 least(f32 a, f32 b) {
+    return a != a || b != b ? a + b : a < b || a == b && raw(a) >> 31 ? a : b;
+}
+
+V(truth_table, u32, "v_bitop3_b32 %0, %1, %2, %0 bitop3:0xca", a & b | ~a & c)
+V(half_truth_table, u32, "v_bitop3_b16 %0, %1, %2, %0 bitop3:0x1e op_sel:[1,0,0,1]",
+  halves(c, a >> 16 ^ (b | c)))
+V(next_random, u32, "v_prng_b32 %0, %1", i32(a) < 0 ? a * 2 ^ 197 : a * 2)
+V(shift_and_pack, u32, "v_ashr_pk_i8_i32 %0, %1, %2, 20\nv_ashr_pk_u8_i32 %0, %1, %2, 3 op_sel:[0,0,0,1]",
+  halves(u8(within(i32(a) >> 20, -128, 127)) | within(i32(b) >> 20, -128, 127) << 8,
+         within(i32(a) >> 3, 0, 255) | within(i32(b) >> 3, 0, 255) << 8))
+V(to_halves, f32, "v_cvt_pk_f16_f32 %0, %1, -%2\nv_cvt_f32_f16_sdwa %0, %0 src0_sel:WORD_1", f16(-b))
+V(to_bfloats, f32, "v_cvt_pk_bf16_f32 %0, %1, %2\nv_cvt_f32_bf16 %0, %0", to_bfloat(a))
+V(bfloat_dot, f32, "v_dot2c_f32_bf16 %0, %1, %2",
+  f64(bfloat(raw(a), 0)) * bfloat(raw(b), 0) + f64(bfloat(raw(a), 1)) * bfloat(raw(b), 1) + c)
+V(minimum, f32, "v_minimum3_f32 %0, %1, %2, %0", least(least(a, b), c))
+V(maximum, f32, "v_maximum3_f32 %0, %1, %2, %0", -least(least(-a, -b), -c))
+V(half_extremes, f32, "v_pk_minimum3_f16 %0, %1, %2, %0\nv_pk_maximum3_f16 %0, %0, %1, %0 neg_lo:[0,1,0]\n"
+  "v_cvt_f32_f16 %0, %0", -least(-least(least(half(a, 0), half(b, 0)), half(c, 0)), half(a, 0)))
 #endif
 
 // Runs `text` with %3 as the address of the lane's own word in each 512 bytes of shared memory.
@@ -90,4 +116,4 @@ DS(read_halves, "ds_write_b32 %3, %1\nds_read_i8_d16 %0, %3 offset:1\nds_read_u1
    halves(i8(a >> 8), a))
 DS(mask_or, "ds_write_b32 %3, %0\nds_mskor_b32 %3, %1, %2\nds_rsub_u32 %3, %1\nds_read_b32 %0, %3",
    a - (c & ~a | b))
-DS(beyond_the_block, "ds_write_b32 %3, %1 offset:1024\nds_read_b32 %0, %3 offset:1024", 0)
+DS(beyond_the_block, "ds_write_b32 %3, %1 offset:1280\nds_read_b32 %0, %3 offset:1280", 0)

@@ -42,9 +42,7 @@ KERNEL misalign(u8* bytes, u64) { __atomic_fetch_add((u32*)(bytes + 2), 1, __ATO
 KERNEL jump(u32*, u64 addr) { ((void (*)())addr)(); }
 KERNEL garbage(u32*, u64) { asm volatile(".long 0xffffffff"); }
 
-KERNEL matrix(vec<f32, 4>* values, u64) {
-    *values = __builtin_amdgcn_mfma_f32_4x4x1f32(1, 2, *values, 0, 0, 0);
-}
+KERNEL cube(f32* values, u64) { *values = __builtin_amdgcn_cubeid(values[0], values[1], values[2]); }
 
 DEVICE __attribute__((noinline)) u32 descend(u64 depth) {
     volatile u32 frame[256];

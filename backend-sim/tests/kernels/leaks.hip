@@ -17,17 +17,22 @@ KERNEL scalar_address(u32* memory, u64 secret) {
 }
 
 INLINE void look_up(u32* memory, u32 index) {
-    SHARED u32 table[64 * 32];
+    SHARED u32 table[64 * 64];
     table[thread()] = memory[thread()];
     sync_block();
     memory[thread()] = table[index];
 }
 
 // Every lane reads bank 0, and the secret decides whether they read one word of it.
-KERNEL conflict(u32* memory, u64 secret) { look_up(memory, thread() * (secret & 1) * 32); }
+KERNEL conflict(u32* memory, u64 secret) { look_up(memory, thread() * (secret & 1) * 64); }
 
 KERNEL bank(u32* memory, u64 secret) { look_up(memory, thread() + (secret & 1)); }
 
-KERNEL own_bank(u32* memory, u64 secret) {
+KERNEL own_of_64_banks(u32* memory, u64 secret) {
+    look_up(memory, thread() * (secret & 1) * 64 + thread());
+}
+
+// Safe only where there are 32 banks.
+KERNEL own_of_32_banks(u32* memory, u64 secret) {
     look_up(memory, thread() * (secret & 1) * 32 + thread() % 32);
 }

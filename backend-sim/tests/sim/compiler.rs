@@ -26,7 +26,7 @@ pub enum Library {
 pub fn for_gpu(source: &str, arch: Arch, flags: &str, library: Library) -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
     let out = dir.path().join("code.hsaco");
-    let mut clang = clang(flags, &out);
+    let mut clang = clang(arch, flags, &out);
     clang.args(["-xhip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc"]);
     clang.arg(format!("--offload-arch={arch}"));
     let at = |path: &Path| format!("--rocm-device-lib-path={}/amdgcn/bitcode", path.display());
@@ -46,21 +46,26 @@ pub fn for_cpu(source: &str) -> libloading::Library {
     let dir = tempfile::tempdir().unwrap();
     let out = dir.path().join("code.so");
     let flags = "-O0 -shared -fPIC -Xclang -ffloat16-excess-precision=none";
-    output(clang(flags, &out).arg("-xc++").arg(path(source)));
+    output(clang(Arch::default(), flags, &out).arg("-xc++").arg(path(source)));
     // SAFETY: the library is our own source, which runs nothing when it is loaded.
     unsafe { libloading::Library::new(out) }.unwrap()
 }
 
 /// What a command prints, once it has succeeded.
 pub fn output(command: &mut Command) -> String {
-    let needs = "these tests need clang-19, lld-19, llvm-19, rocm-device-libs and python3-pip";
+    let needs = "these tests need the packages that test.sh installs";
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; {needs}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn clang(flags: &str, out: &Path) -> Command {
-    let mut clang = Command::new("clang++-19");
+/// The command of one of LLVM's tools for a target. LLVM 19 does not know gfx950.
+pub fn llvm(tool: &str, arch: Arch) -> String {
+    format!("{tool}-{}", if arch == Arch::Gfx950 { 22 } else { 19 })
+}
+
+fn clang(arch: Arch, flags: &str, out: &Path) -> Command {
+    let mut clang = Command::new(llvm("clang++", arch));
     clang
         .args("-std=c++17 -w -fwrapv -fno-strict-aliasing -ffp-contract=off -o".split(' '))
         .arg(out);

@@ -29,3 +29,8 @@ fn gfx90a_with_shipped_code() {
 fn gfx942_with_shipped_code() {
     conforms(Arch::Gfx942, true, Size::Small, 4);
 }
+
+#[test]
+fn gfx950_with_shipped_code() {
+    conforms(Arch::Gfx950, true, Size::Small, 5);
+}

@@ -11,7 +11,6 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 use crate::compiler::{self, Library};
 use crate::traced::{DATA, Leak, Traced, first_leak};
 
-const ARCHES: [Arch; 2] = [Arch::Gfx90a, Arch::Gfx942];
 /// Lengths and compute units: part of a cipher block, one wave, several rows for each thread, and
 /// several blocks of threads.
 const SHAPES: [(u32, u32); 4] = [(5, 1), (512, 1), (17_001, 1), (13_000, 3)];
@@ -144,14 +143,14 @@ fn steps(arch: Arch, units: u32, secrets: &Secrets) -> [Vec<TraceEvent>; 3] {
 
 #[test]
 fn no_key_or_data_changes_the_steps() {
-    for (arch, (len, units)) in ARCHES.into_iter().flat_map(|arch| SHAPES.map(|it| (arch, it))) {
+    for (arch, (len, units)) in Arch::ALL.into_iter().flat_map(|arch| SHAPES.map(|it| (arch, it))) {
         let all = Secrets::all(len);
         let expected = steps(arch, units, &all[0]);
         for secrets in &all[1..] {
             let found = steps(arch, units, secrets);
             for (index, kernel) in ["key setup", "seal", "open"].into_iter().enumerate() {
                 let case = format!("{kernel} on {arch}, {len} bytes, {}", secrets.name);
-                assert_eq!(first_leak(&expected[index], &found[index]), None, "{case}");
+                assert_eq!(first_leak(arch, &expected[index], &found[index]), None, "{case}");
                 assert!(expected[index] != found[index], "no table saw a secret: {case}");
             }
         }
@@ -160,7 +159,7 @@ fn no_key_or_data_changes_the_steps() {
 
 #[test]
 fn the_count_of_used_bytes_changes_only_the_order_of_the_words_and_the_place_of_the_mac() {
-    for (arch, (len, units)) in ARCHES.into_iter().flat_map(|arch| SHAPES.map(|it| (arch, it))) {
+    for (arch, (len, units)) in Arch::ALL.into_iter().flat_map(|arch| SHAPES.map(|it| (arch, it))) {
         let run = |used| {
             let [_, seal, open] = steps(arch, units, &Secrets { used, ..Secrets::random(0, len) });
             [seal, open].map(without_order)
@@ -169,7 +168,7 @@ fn the_count_of_used_bytes_changes_only_the_order_of_the_words_and_the_place_of_
         for used in [0, 1, len / 3, len / 32 * 16, len - 1] {
             for (expected, found) in expected.iter().zip(run(used)) {
                 let case = format!("{used} of {len} bytes on {arch}");
-                assert_eq!(first_leak(&expected.steps, &found.steps), None, "{case}");
+                assert_eq!(first_leak(arch, &expected.steps, &found.steps), None, "{case}");
                 assert!(expected.words == found.words, "other words moved: {case}");
             }
         }
@@ -203,7 +202,7 @@ fn without_order(mut steps: Vec<TraceEvent>) -> Unordered {
 #[test]
 fn a_wrong_mac_changes_no_step() {
     let (len, units) = SHAPES[3];
-    for arch in ARCHES {
+    for arch in Arch::ALL {
         let open = |seed, flipped: Option<u32>| {
             let secrets = Secrets::random(seed, len);
             let mut sealed = secrets.sealed();
@@ -215,14 +214,18 @@ fn a_wrong_mac_changes_no_step() {
         };
         let right = open(0, None);
         for at in [0, len - 1, len, len + 4, len + 8, len + 15] {
-            assert_eq!(first_leak(&right, &open(at.into(), Some(at))), None, "{arch}, byte {at}");
+            assert_eq!(
+                first_leak(arch, &right, &open(at.into(), Some(at))),
+                None,
+                "{arch}, byte {at}"
+            );
         }
     }
 }
 
 #[test]
 fn each_kind_of_leak_is_caught() {
-    for arch in ARCHES {
+    for arch in Arch::ALL {
         let code = compiler::for_gpu("leaks", arch, "-O2", Library::None);
         for (kernel, expected) in [
             ("branch", Some(Leak::Branch)),
@@ -231,14 +234,15 @@ fn each_kind_of_leak_is_caught() {
             ("scalar_address", Some(Leak::Address)),
             ("bank", Some(Leak::Bank)),
             ("conflict", Some(Leak::Conflict)),
-            ("own_bank", None),
+            ("own_of_32_banks", (arch == Arch::Gfx950).then_some(Leak::Bank)),
+            ("own_of_64_banks", None),
         ] {
             let [one, other] = [0, 1].map(|secret| {
                 let args = [DATA, secret].map(u64::to_le_bytes);
                 Traced::new(arch, &code).run(kernel, 1, 64, args.as_flattened())
             });
             assert!(one != other, "{kernel} on {arch} ignores its secret");
-            let found = first_leak(&one, &other).map(|(_, leak)| leak);
+            let found = first_leak(arch, &one, &other).map(|(_, leak)| leak);
             assert_eq!(found, expected, "{kernel} on {arch}");
         }
     }

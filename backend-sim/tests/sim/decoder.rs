@@ -7,10 +7,19 @@ use std::process::Command;
 
 use evenbeat_backend_sim::{Arch, describe};
 
-use crate::compiler::output;
+use crate::compiler::{llvm, output};
 
 pub fn agrees_on_file(arch: Arch, file: &Path) {
-    let listing = disassemble(arch, file);
+    agrees_on_listing(arch, &disassemble(arch, file));
+}
+
+/// What LLVM makes of each of these that is an instruction.
+pub fn spell(arch: Arch, instructions: impl Iterator<Item = u64>) -> Vec<String> {
+    let listing = list(arch, instructions);
+    listing.lines().filter_map(Line::parse).map(|line| line.text.to_owned()).collect()
+}
+
+fn agrees_on_listing(arch: Arch, listing: &str) {
     let lines: BTreeSet<_> = listing.lines().filter_map(Line::parse).collect();
     assert!(!lines.is_empty());
     let wrong: Vec<_> = lines.iter().filter_map(|line| line.disagreement(arch)).collect();
@@ -32,34 +41,46 @@ const ENCODINGS: &[(u64, u32, u64, &[u64])] = &[
     (0xd000_0000, 16, 0x300, &[0x0422_0902 << 32 | 6, 0x22_0902 << 32 | 6, 0x02_0902 << 32 | 6]),
     (0xd000_0000, 16, 0x300, &[0x0902 << 32 | 6, 0x0802 << 32 | 6, 0x0102 << 32 | 6]),
     (0xd380_4000, 16, 0x80, &[0x1c22_0902 << 32 | 6, 0x1802_0902 << 32 | 6, 0x1800_0102 << 32]),
+    (0xd380_0000, 16, 0x80, &[0x0482_1102 << 32 | 0x40, 0x1c82_1102 << 32 | 0x8040]),
     (0xd800_0000, 17, 0x100, &[0, 1 << 16, 0x0806_0402 << 32, 0x0800_0402 << 32, 0x0402 << 32]),
     (0xdc00_0000, 18, 0x80, &[0, 0x0800_0402_0001_0000, 0x087f_0002_0000_4000]),
-    (0xdc00_8000, 18, 0x80, &[0x007f_0402 << 32, 0x0886_0402_0001_0000]),
-    (0xe000_0000, 18, 0x80, &[0, 0x0902_0402_0000_3000]),
+    (
+        0xdc00_8000,
+        18,
+        0x80,
+        &[0x007f_0402 << 32, 0x0886_0402_0001_0000, 0x007f_0002_0000_2000, 0x0006_0002 << 32],
+    ),
+    (0xe000_0000, 18, 0x80, &[0, 0x0902_0402_0000_3000, 0x0902_0002_0001_1000]),
     (0xf000_0100, 18, 0x80, &[0]),
 ];
 
 #[test]
 fn every_opcode_is_decoded_or_refused_by_name() {
-    let mut source = String::new();
-    for &(fixed, shift, count, fillings) in ENCODINGS {
-        for bits in (0..count).flat_map(|op| fillings.iter().map(move |f| fixed | op << shift | f))
-        {
-            // The label and the filler bring the disassembler back in step.
-            writeln!(source, "at{}: .quad {bits}\ns_nop 0", source.len()).unwrap();
-        }
-    }
-    let dir = tempfile::tempdir().unwrap();
-    std::fs::write(dir.path().join("all.s"), source).unwrap();
+    let instructions = ENCODINGS.iter().flat_map(|&(fixed, shift, count, fillings)| {
+        (0..count).flat_map(move |op| fillings.iter().map(move |it| fixed | op << shift | it))
+    });
     for arch in Arch::ALL {
-        let flags = format!("-triple=amdgcn-amd-amdhsa -mcpu={arch} -filetype=obj all.s -o all.o");
-        output(Command::new("llvm-mc-19").args(flags.split(' ')).current_dir(&dir));
-        agrees_on_file(arch, &dir.path().join("all.o"));
+        agrees_on_listing(arch, &list(arch, instructions.clone()));
     }
 }
 
+fn list(arch: Arch, instructions: impl Iterator<Item = u64>) -> String {
+    let mut source = String::new();
+    for bits in instructions {
+        // The label and the filler bring the disassembler back in step.
+        writeln!(source, "at{}: .quad {bits}\ns_nop 0", source.len()).unwrap();
+    }
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("all.s"), source).unwrap();
+    let flags = format!("-triple=amdgcn-amd-amdhsa -mcpu={arch} -filetype=obj all.s -o all.o");
+    output(Command::new(llvm("llvm-mc", arch)).args(flags.split(' ')).current_dir(&dir));
+    disassemble(arch, &dir.path().join("all.o"))
+}
+
 fn disassemble(arch: Arch, file: &Path) -> String {
-    output(Command::new("llvm-objdump-19").arg("-d").arg(format!("--mcpu={arch}")).arg(file))
+    output(
+        Command::new(llvm("llvm-objdump", arch)).arg("-d").arg(format!("--mcpu={arch}")).arg(file),
+    )
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -84,8 +105,7 @@ impl<'a> Line<'a> {
         let suffixes = ["_e32", "_e64", "_sdwa", "_dpp"];
         let name = suffixes.iter().fold(mnemonic, |name, suffix| name.trim_end_matches(suffix));
         let registers: BTreeSet<_> = words.filter(|word| is_register(word)).collect();
-        let agrees = match describe(arch, std::array::from_fn(|i| *self.bytes.get(i).unwrap_or(&0)))
-        {
+        let agrees = match describe(arch, &self.bytes) {
             Ok(ours) => {
                 let same =
                     ours.registers.iter().map(String::as_str).collect::<BTreeSet<_>>() == registers;

@@ -22,7 +22,7 @@ fn a_fault_names_the_kernel_and_the_cause() {
         ("jump", 0x1000, Address, "no code at 0x1000"),
         ("overflow", 1000, Address, "is beyond a thread's private memory"),
         ("garbage", 0, Instruction, "unknown instruction 0xffffffff"),
-        ("matrix", 0, Instruction, "does not execute v_mfma_* (a matrix instruction)"),
+        ("cube", 0, Instruction, "does not execute v_cube*"),
     ] {
         let mut harness = Harness::with_code(&SimConfig::default(), None, &BEHAVIOUR);
         let out = harness.alloc(256).0;
@@ -101,7 +101,7 @@ fn arbitrary_instructions_end_or_fault() {
             machine.unload(BASE);
             machine.load(&object, BASE).unwrap();
             let valid = std::iter::repeat_with(|| arbitrary(&mut random))
-                .filter_map(|bytes| Some(bytes[..describe(arch, bytes).ok()?.len].to_vec()));
+                .filter_map(|bytes| Some(bytes[..describe(arch, &bytes).ok()?.len].to_vec()));
             machine.memory.write(entry, &valid.take(6).flatten().collect::<Vec<_>>()).unwrap();
             let mut run = machine.start(&dispatch).unwrap();
             ended += u32::from(machine.run(&mut run, 1, Duration::ZERO) == Ok(true));

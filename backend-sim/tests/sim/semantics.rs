@@ -1,6 +1,6 @@
 //! One source, run on the simulator and on the CPU.
 
-use evenbeat_backend_sim::Arch::{Gfx90a, Gfx942};
+use evenbeat_backend_sim::Arch::{Gfx90a, Gfx942, Gfx950};
 use evenbeat_backend_sim::{Arch, SimConfig};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
@@ -16,7 +16,7 @@ const LANE_BY_LANE: [&str; 3] = ["integers", "floats", "maths"];
 /// The inputs of each block of such a case that are run in a thread alone.
 const ALONE: usize = 12;
 
-/// Each level of optimisation, each target at both ends, and the options that change the code.
+/// Each level of optimisation, two targets at both ends, and the options that change the code.
 /// Compiling is slow, so arithmetic gets only some of them.
 const BUILDS: &[(Arch, &str, Library)] = &[
     (Gfx90a, "-O0", Library::None),
@@ -28,11 +28,12 @@ const BUILDS: &[(Arch, &str, Library)] = &[
     (Gfx90a, "-O3 -munsafe-fp-atomics", Library::None),
     (Gfx942, "-O0", Library::None),
     (Gfx942, "-O2 -munsafe-fp-atomics -mllvm -amdgpu-kernarg-preload-count=2", Library::None),
+    (Gfx950, "-O3 -munsafe-fp-atomics", Library::None),
 ];
 
 #[test]
 fn integers() {
-    agree("integers", &[0, 2, 4].map(|n| BUILDS[n]));
+    agree("integers", &[0, 2, 4, 5].map(|n| BUILDS[n]));
 }
 
 #[test]

@@ -94,7 +94,7 @@ impl Range {
 
 const PAGE: usize = 4096;
 const GPU_BYTES: u64 = 2 << 30;
-const SHARED_BYTES: u64 = evenbeat_backend_sim::SHARED_BYTES as u64;
+const SHARED_BYTES: u64 = evenbeat_backend_sim::Arch::Gfx942.shared_bytes() as u64;
 
 /// A list, since pinned ranges may overlap.
 static RANGES: Mutex<Vec<Range>> = Mutex::new(Vec::new());

@@ -4,11 +4,13 @@
 
 pub mod atomic;
 mod space;
+mod staged;
 pub mod transfer;
 
 use self::space::{Private, Shared};
+pub use self::staged::{ToShared, Transposed};
 use self::transfer::{Action, Addresses};
-use super::lanes::{Lanes, active};
+use super::lanes::{Lanes, active, compress};
 use super::operand::Operand;
 use super::trace::AddressSpace;
 use super::wave::{Context, Wave};
@@ -145,19 +147,34 @@ impl BufferAddressing {
         }
         let indices = *lanes_or_zero(memory.wave, self.index);
         let addrs = *lanes_or_zero(memory.wave, self.addr);
-        // Each word is checked on its own. Outside the buffer it reads as zero and is not written.
-        for (skip, bytes, action) in action.by_word() {
-            let offsets: Addresses = std::array::from_fn(|lane| {
+        // With no index, the buffer's size counts bytes whatever its stride.
+        let size = if self.index.is_some() { buffer.bytes() } else { buffer.records.into() };
+        let offsets = |skip: u32| -> Addresses {
+            std::array::from_fn(|lane| {
                 let within_record = addrs[lane].wrapping_add(self.offset + skip);
                 u64::from(indices[lane]) * u64::from(buffer.stride)
                     + u64::from(within_record)
                     + base
-            });
-            let inside = active(exec).filter(|&lane| offsets[lane] + bytes <= buffer.bytes());
-            let inside = inside.fold(0, |mask, lane| mask | 1 << lane);
-            memory.global(&action, &offsets.map(|offset| buffer.base + offset), inside)?;
-            // Shared memory does just that beyond its end.
-            memory.shared(&action, &[u64::MAX; 64], exec & !inside)?;
+            })
+        };
+        let below = |offsets: &Addresses, end: u64| {
+            compress(&offsets.map(|offset| if offset < end { u32::MAX } else { 0 })) & exec
+        };
+        let mut perform = |action: &Action, offsets: &Addresses, inside: u64| {
+            memory.global(action, &offsets.map(|offset| buffer.base + offset), inside)?;
+            // Outside the buffer a word reads as zero and is not written, as beyond shared memory.
+            memory.shared(action, &[u64::MAX; 64], exec & !inside)
+        };
+        let whole = offsets(0);
+        let bytes = u64::from(action.bytes());
+        let inside = below(&whole, (size + 1).saturating_sub(bytes));
+        if inside == exec {
+            return perform(action, &whole, inside);
+        }
+        // Each word is checked on its own.
+        for (skip, bytes, action) in action.by_word() {
+            let offsets = offsets(skip);
+            perform(&action, &offsets, below(&offsets, (size + 1).saturating_sub(bytes)))?;
         }
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! The vector opcodes that move values between lanes, and the DPP extension.
 
 use super::decoder::Decoder;
-use crate::Fault;
 use crate::isa::inst::Inst;
 use crate::isa::operand::{Operand, Type};
 use crate::isa::vector::cross_lane::{CrossLane, Dpp, NO_LANE, within_quad};
 use crate::isa::vector::table::VOP1;
+use crate::{Arch, Fault};
 
 /// Decodes a vector opcode if it is not arithmetic.
 pub(super) fn decode(
@@ -18,6 +18,8 @@ pub(super) fn decode(
     const READ_FIRST: u32 = VOP1 + 0x02;
     const CLEAR_EXCEPTIONS: u32 = VOP1 + 0x35;
     const SWAP: u32 = VOP1 + 0x51;
+    const SWAP_16: u32 = VOP1 + 0x59;
+    const SWAP_32: u32 = VOP1 + 0x5a;
     const READ: u32 = 0x289;
     const WRITE: u32 = 0x28a;
     let (name, inst) = match code {
@@ -26,6 +28,14 @@ pub(super) fn decode(
         SWAP => {
             let swap = CrossLane::Swap(d.vector(dest, 1, false), d.vector(first, 1, false));
             ("v_swap_b32", Some(swap))
+        }
+        SWAP_16 | SWAP_32 if d.arch == Arch::Gfx950 && first >= 256 => {
+            let registers = [dest, first].map(|code| d.vector(code, 1, false));
+            let (name, width) = match code {
+                SWAP_16 => ("v_permlane16_swap_b32", 16),
+                _ => ("v_permlane32_swap_b32", 32),
+            };
+            (name, Some(CrossLane::SwapRows { registers, width }))
         }
         READ_FIRST | READ => {
             let dest = d.scalar(dest, 1);

@@ -20,7 +20,7 @@ pub const LITERAL: u32 = 255;
 pub struct Description {
     /// Its mnemonic, without a suffix for its encoding.
     pub name: String,
-    /// Its length: 4 or 8 bytes.
+    /// Its length: 4, 8 or 16 bytes.
     pub len: usize,
     /// The registers that it names, in no particular order, as an assembler spells them.
     pub registers: Vec<String>,
@@ -32,15 +32,22 @@ pub struct Decoder {
     pub arch: Arch,
     pub len: u8,
     pub name: Cow<'static, str>,
-    bits: u64,
+    /// Fields are read from the low half.
+    bits: u128,
     /// With the number of words of each.
     registers: Vec<(Operand, u8)>,
 }
 
 impl Decoder {
-    pub fn new(arch: Arch, bytes: [u8; 8]) -> Self {
-        let bits = u64::from_le_bytes(bytes);
+    pub fn new(arch: Arch, bytes: &[u8]) -> Self {
+        let bits = u128::from_le_bytes(std::array::from_fn(|i| *bytes.get(i).unwrap_or(&0)));
         Self { arch, len: 4, name: Cow::Borrowed(""), bits, registers: Vec::new() }
+    }
+
+    /// Moves on to the second half of an instruction of four words.
+    pub fn take_next_words(&mut self) {
+        self.bits >>= 64;
+        self.len = 16;
     }
 
     pub fn field(&self, bits: Range<u32>) -> u32 {
@@ -67,6 +74,14 @@ impl Decoder {
         let register = u16::from(code as u8) + if accumulator { ACCUMULATORS } else { 0 };
         self.registers.push((Operand::Vector(register), words));
         register
+    }
+
+    /// A long run of registers, which must end within its kind.
+    pub fn vectors(&mut self, code: u32, words: u32, accumulator: bool) -> Result<u16, Fault> {
+        if code + words > ACCUMULATORS.into() {
+            return Err(self.unsupported(format_args!("{words} registers from number {code}")));
+        }
+        Ok(self.vector(code, words as u8, accumulator))
     }
 
     /// A source by its 9-bit code.
@@ -138,6 +153,7 @@ fn inline_float(index: u32, ty: Type) -> u64 {
     let value = values[index as usize];
     match ty {
         Type::Half | Type::HalfPair => Half::narrow(value).0.into(),
+        Type::Bfloat | Type::BfloatPair => ((value as f32).to_bits() >> 16).into(),
         Type::Int16 | Type::Int32 | Type::Single | Type::SinglePair => {
             (value as f32).to_bits().into()
         }

@@ -2,20 +2,23 @@
 
 use self::Kind::{Atomic, AtomicOfTwo, CompareStore, Read, Write};
 use super::decoder::Decoder;
-use crate::Fault;
 use crate::isa::access::atomic::{self, Combine};
 use crate::isa::access::transfer::{Action, Size};
-use crate::isa::access::{Access, Addressing};
+use crate::isa::access::{Access, Addressing, Transposed};
 use crate::isa::inst::Inst;
 use crate::isa::operand::Operand;
 use crate::isa::scalar::Control;
 use crate::isa::vector::cross_lane::{CrossLane, Permute};
+use crate::{Arch, Fault};
 
 pub fn decode_ds(d: &mut Decoder) -> Result<Inst, Fault> {
     if let Some(inst) = decode_other(d)? {
         return Ok(inst);
     }
     let opcode = d.field(17..25);
+    if d.arch == Arch::Gfx950 && (0xe0..=0xe3).contains(&opcode) {
+        return decode_transposed(d, [4, 6, 8, 16][opcode as usize - 0xe0]);
+    }
     let plain = OPS.iter().find(|row| row.code == Some(opcode));
     let row = plain.or_else(|| OPS.iter().find(|row| row.returning == Some(opcode)));
     let row = row.ok_or_else(|| d.unknown())?;
@@ -65,6 +68,21 @@ pub fn decode_ds(d: &mut Decoder) -> Result<Inst, Fault> {
         Addressing::Shared { addr, offset: d.field(0..16), second: None }
     };
     Ok(Inst::Access(Access { addressing, action: action(0) }))
+}
+
+fn decode_transposed(d: &mut Decoder, element_bits: u32) -> Result<Inst, Fault> {
+    let words = if element_bits == 6 { 3 } else { 2 };
+    d.name = format!("ds_read_b{}_tr_b{element_bits}", 32 * words).into();
+    if d.flag(16) {
+        return Err(d.unsupported("gds"));
+    }
+    let dest = d.vector(d.field(56..64), words, d.flag(25));
+    let addr = d.vector(d.field(32..40), 1, false);
+    let load = Access {
+        addressing: Addressing::Shared { addr, offset: d.field(0..16), second: None },
+        action: Action::Load { dest, size: Size::unsigned(4 * words) },
+    };
+    Ok(Inst::Transposed(Box::new(Transposed { load, dest, words, element_bits })))
 }
 
 /// The instructions that touch no memory.

@@ -3,7 +3,7 @@
 use super::decoder::{Decoder, LITERAL};
 use crate::isa::access::atomic::{self, Combine};
 use crate::isa::access::transfer::{Action, Size};
-use crate::isa::access::{Access, Addressing, BufferAddressing};
+use crate::isa::access::{Access, Addressing, BufferAddressing, ToShared};
 use crate::isa::inst::Inst;
 use crate::isa::operand::Type;
 use crate::{Arch, Fault};
@@ -18,8 +18,8 @@ pub fn decode_flat(d: &mut Decoder) -> Result<Inst, Fault> {
     let offset = d.signed(0..13);
     let based = base != NO_BASE;
     let segment = d.field(14..16);
-    // On gfx942 this bit of a scratch instruction says that it has a vector address.
-    let scratch_flag = segment == 1 && d.arch == Arch::Gfx942;
+    // From gfx942 on, this bit of a scratch instruction says that it has a vector address.
+    let scratch_flag = segment == 1 && d.arch >= Arch::Gfx942;
     let (prefix, addressing) = match segment {
         0 => ("flat", Addressing::Flat { addr: d.vector(addr, 2, false), offset: offset & 0xfff }),
         1 => {
@@ -36,6 +36,22 @@ pub fn decode_flat(d: &mut Decoder) -> Result<Inst, Fault> {
         }
         _ => return Err(d.unknown()),
     };
+    // gfx90a has a flag for a load to shared memory, and later targets have opcodes.
+    let to_shared = match (d.field(18..25), d.arch) {
+        _ if segment == 0 => None,
+        (opcode, Arch::Gfx90a) => d.flag(13).then_some(opcode),
+        (opcode @ 0x26..=0x2a, _) => Some(opcode - 0x16),
+        (0x7d, Arch::Gfx950) => Some(0x17),
+        (0x7e, Arch::Gfx950) => Some(0x16),
+        _ => None,
+    };
+    if let Some(opcode) = to_shared {
+        let inst = load_to_shared(d, prefix, opcode, addressing, offset)?;
+        if d.arch != Arch::Gfx90a {
+            d.name = d.name.replace("load", "load_lds").into();
+        }
+        return Ok(inst);
+    }
     let action = action(d, prefix, d.field(56..64), d.flag(16))?;
     if d.flag(13) && !scratch_flag {
         return Err(d.unsupported("lds"));
@@ -47,7 +63,7 @@ pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
     let cache_control = match (d.field(18..25), d.arch) {
         (0x28, _) => Some("buffer_wbl2"),
         (0x29, Arch::Gfx90a) => Some("buffer_invl2"),
-        (0x29, Arch::Gfx942) => Some("buffer_inv"),
+        (0x29, _) => Some("buffer_inv"),
         (0x3e, _) => Some("buffer_wbinvl1"),
         (0x3f, _) => Some("buffer_wbinvl1_vol"),
         _ => None,
@@ -56,9 +72,8 @@ pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
         d.name = name.into();
         return Ok(Inst::Nothing);
     }
-    let action = action(d, "buffer", d.field(40..48), d.flag(14))?;
-    if d.flag(16) || d.field(56..64) == LITERAL {
-        return Err(d.unsupported("lds or a literal"));
+    if d.field(56..64) == LITERAL {
+        return Err(d.unknown());
     }
     let has_addr = d.flag(12);
     let has_index = d.flag(13);
@@ -71,7 +86,29 @@ pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
         base: d.source(d.field(56..64), Type::Int32)?,
         offset: d.field(0..12),
     });
+    if d.flag(16) {
+        return load_to_shared(d, "buffer", d.field(18..25), addressing, d.field(0..12).into());
+    }
+    let action = action(d, "buffer", d.field(40..48), d.flag(14))?;
     Ok(Inst::Access(Access { addressing, action }))
+}
+
+/// `opcode` is that of the same load to registers.
+fn load_to_shared(
+    d: &mut Decoder,
+    prefix: &str,
+    opcode: u32,
+    addressing: Addressing,
+    offset: i64,
+) -> Result<Inst, Fault> {
+    let &(_, name, size) = MOVES.iter().find(|row| row.0 == opcode).ok_or_else(|| d.unknown())?;
+    d.name = format!("{prefix}_{name}").into();
+    if !matches!((opcode, d.arch), (0x10..=0x14, _) | (0x16 | 0x17, Arch::Gfx950)) {
+        return Err(d.unsupported("lds"));
+    }
+    let load = Access { addressing, action: Action::Load { dest: 0, size } };
+    let m0_mask = d.arch.shared_bytes().next_power_of_two() - 1;
+    Ok(Inst::ToShared(Box::new(ToShared { load, words: size.words(), offset, m0_mask })))
 }
 
 fn action(d: &mut Decoder, prefix: &str, dest: u32, returns: bool) -> Result<Action, Fault> {

@@ -2,11 +2,13 @@
 //! encodings.
 
 mod control;
+mod conversion;
 mod cross_lane;
 mod decoder;
 mod ds;
 mod flat;
 mod load;
+mod matrix;
 mod packed;
 mod refused;
 mod scalar;
@@ -19,7 +21,8 @@ use super::wave::{Context, Flow, Wave};
 use crate::{Arch, Fault};
 
 /// Decodes the instruction at the front of these bytes, or says why it cannot be executed.
-pub fn describe(arch: Arch, bytes: [u8; 8]) -> Result<Description, Fault> {
+/// Any of its bytes that are missing count as zeros.
+pub fn describe(arch: Arch, bytes: &[u8]) -> Result<Description, Fault> {
     let mut decoder = Decoder::new(arch, bytes);
     decode(&mut decoder)?;
     Ok(decoder.description())
@@ -33,7 +36,7 @@ pub struct Decoded {
 }
 
 impl Decoded {
-    pub fn new(arch: Arch, bytes: [u8; 8]) -> Result<Self, Fault> {
+    pub fn new(arch: Arch, bytes: &[u8]) -> Result<Self, Fault> {
         let mut decoder = Decoder::new(arch, bytes);
         let inst = decode(&mut decoder)?;
         Ok(Self { inst, len: decoder.len, vector_registers: decoder.vector_registers() })

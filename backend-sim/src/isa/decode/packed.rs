@@ -1,6 +1,7 @@
 //! The VOP3P encoding.
 
 use super::decoder::Decoder;
+use super::matrix;
 use super::vector::{assemble, clamp_if, find, long_sources};
 use crate::Fault;
 use crate::isa::inst::Inst;
@@ -10,6 +11,9 @@ use crate::isa::vector::modifiers::{Dest, Part, Pick, Rest, Source};
 use crate::isa::vector::table::{Form, Op, VOP3P};
 
 pub fn decode_vop3p(d: &mut Decoder) -> Result<Inst, Fault> {
+    if let Some(inst) = matrix::decode(d)? {
+        return Ok(inst);
+    }
     let op = find(d, VOP3P + d.field(16..23))?;
     let dest = d.field(0..8);
     let codes = long_sources(d)?;
@@ -104,7 +108,7 @@ fn dot_product(mut inst: Arithmetic, op: &Op, halves: [Halves; 3]) -> Arithmetic
             source.pick = Pick::Halves(lower, upper);
         }
         match source.ty {
-            Type::HalfPair => {
+            Type::HalfPair | Type::BfloatPair => {
                 source.neg = u32::from(halves.neg[0]) << 15 | u32::from(halves.neg[1]) << 31;
             }
             Type::Single => source.set_sign(false, halves.neg[0]),

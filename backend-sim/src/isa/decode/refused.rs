@@ -33,12 +33,23 @@ pub fn name(arch: Arch, word: u32) -> Option<&'static str> {
             0x177 => "v_screen_partition_4se_b32",
             0x1c4..=0x1c7 => "v_cube*",
             0x1e5..=0x1e7 => "v_*qsad_*",
-            0x2a4 | 0x2a5 if arch == Arch::Gfx942 => "v_cvt_sr_*",
-            _ => return None,
-        },
-        0x1a7 => match (arch, opcode(16, 7)) {
-            (Arch::Gfx942, 0x62..=0x6c | 0x78..) => "v_smfmac_* (a matrix instruction)",
-            (_, 0x3e..) => "v_mfma_* (a matrix instruction)",
+            0x2a4..=0x2a7 if arch >= Arch::Gfx942 => "v_cvt_sr_*",
+            0x237
+            | 0x238
+            | 0x23e
+            | 0x242
+            | 0x243
+            | 0x246
+            | 0x247
+            | 0x24e
+            | 0x24f
+            | 0x254
+            | 0x255
+            | 0x25c..=0x25f
+                if arch == Arch::Gfx950 =>
+            {
+                "v_cvt_scalef32_sr_*"
+            }
             _ => return None,
         },
         0x1b0..=0x1b7 => match opcode(17, 8) {
@@ -49,7 +60,6 @@ pub fn name(arch: Arch, word: u32) -> Option<&'static str> {
             0xbe => "ds_append",
             _ => return None,
         },
-        0x1b8..=0x1bf if (0x26..=0x2a).contains(&opcode(18, 7)) => "*_load_lds_*",
         0x1c0..=0x1c7 if matches!(opcode(18, 7), 0..=0xf | 0x26 | 0x27) => "buffer_*_format_*",
         0x1d0..=0x1d7 => "tbuffer_*",
         0x1e0..=0x1e7 => "image_* (an image instruction)",

@@ -1,7 +1,7 @@
 //! The encodings VOP1, VOP2, VOPC and VOP3, with their SDWA and DPP extensions.
 
-use super::cross_lane;
 use super::decoder::{Decoder, LITERAL};
+use super::{conversion, cross_lane};
 use crate::Fault;
 use crate::isa::inst::Inst;
 use crate::isa::operand::{Operand, Type, VCC};
@@ -70,19 +70,28 @@ pub fn decode_vop3(d: &mut Decoder) -> Result<Inst, Fault> {
     if let Some(inst) = cross_lane::decode(d, code, dest, [codes[0], codes[1]])? {
         return Ok(inst);
     }
+    if let Some(inst) = conversion::decode(d, code, codes)? {
+        return Ok(inst);
+    }
     let op = find(d, code)?;
+    let modified = op.form != Form::TruthTable;
     // With two results, the second takes the place of the `abs` and `op_sel` fields.
     let two_results = op.flag && op.value.is_some();
     let flags = if two_results { d.field(8..15) } else { dest };
     let mut inst = assemble(d, op, codes, dest, flags)?;
     for (source, index) in inst.sources.iter_mut().zip(0..3) {
-        source.set_sign(!two_results && d.flag(8 + index), d.flag(61 + index));
+        if modified {
+            source.set_sign(!two_results && d.flag(8 + index), d.flag(61 + index));
+        }
         if source.ty.bits() == 16 && d.flag(11 + index) {
             source.pick = Pick::Unsigned(Part::half(true));
         }
     }
     if let Some(dest) = &mut inst.dest {
-        dest.scale = d.field(59..61) as u8;
+        dest.scale = if modified { d.field(59..61) as u8 } else { 0 };
+        if dest.scale != 0 && matches!(dest.ty, Type::HalfPair | Type::BfloatPair) {
+            return Err(d.unsupported("an output modifier"));
+        }
         // The 16-bit instructions that gfx9 added leave the other half alone. Older ones clear it.
         if dest.ty.bits() == 16 && code >= 0x1f4 {
             dest.part = Part::half(d.flag(14));
@@ -122,6 +131,9 @@ pub(super) fn assemble(
             (Form::Accumulate, 2, Some(dest)) => Operand::Vector(dest.register),
             (Form::WithLane, 2, _) => Operand::Lane,
             (Form::Accumulators(true, _), ..) => Operand::Vector(d.vector(codes[0], 1, true)),
+            (Form::TruthTable, 3, _) => Operand::Constant(
+                (d.field(61..64) | d.field(8..11) << 3 | d.field(59..61) << 6).into(),
+            ),
             (_, 3, _) => Operand::Scalar(VCC),
             _ => d.source(codes[index], ty)?,
         };

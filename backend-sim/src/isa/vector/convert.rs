@@ -1,8 +1,11 @@
 //! The table of conversions. Like the hardware, `as` saturates and takes NaN to zero.
 
+use half::bf16;
+
 use super::table::{Form, Table, VOP1};
-use crate::Arch;
-use crate::isa::float::{Float, Fp8, Half};
+use crate::Arch::{Gfx942, Gfx950};
+use crate::isa::float::{Float, Half};
+use crate::isa::minifloat::{E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ};
 
 #[rustfmt::skip]
 pub fn fill(t: &mut Table) {
@@ -12,8 +15,8 @@ pub fn fill(t: &mut Table) {
     t.add(VOP1 + 0x06, "v_cvt_f32_u32", |a: u32| a as f32);
     t.add(VOP1 + 0x07, "v_cvt_u32_f32", |a: f32| a as u32);
     t.add(VOP1 + 0x08, "v_cvt_i32_f32", |a: f32| a as i32);
-    t.add(VOP1 + 0x0a, "v_cvt_f16_f32", |a: f32| Half::narrow(a.wide()));
-    t.add(VOP1 + 0x0b, "v_cvt_f32_f16", |a: Half| a.wide() as f32);
+    t.fast(VOP1 + 0x0a, "v_cvt_f16_f32", |a: f32| Half::narrow(a.wide()));
+    t.fast(VOP1 + 0x0b, "v_cvt_f32_f16", |a: Half| a.wide() as f32);
     t.add(VOP1 + 0x0c, "v_cvt_rpi_i32_f32", |a: f32| (a.wide() + 0.5).floor() as i32);
     t.add(VOP1 + 0x0d, "v_cvt_flr_i32_f32", |a: f32| a.floor() as i32);
     t.add(VOP1 + 0x0e, "v_cvt_off_f32_i4", |a: i32| (a << 28 >> 28) as f32 / 16.0);
@@ -51,16 +54,27 @@ pub fn fill(t: &mut Table) {
     });
     t.like(0x1f0, "v_cvt_pkaccum_u8_f32", "v_cvt_pk_u8_f32").form(Form::Accumulate);
 
-    for (index, name, format) in [(0, "fp8", Fp8::E4M3), (1, "bf8", Fp8::E5M2)] {
-        t.add(VOP1 + 0x54 + index, &format!("v_cvt_f32_{name}"), move |a: u32| {
-            format.widen(a as u8)
-        }).only(Arch::Gfx942);
-        t.add(VOP1 + 0x56 + index, &format!("v_cvt_pk_f32_{name}"), move |a: u16| {
-            a.to_le_bytes().map(|byte| format.widen(byte))
-        }).only(Arch::Gfx942);
-        t.add(0x2a2 + index, &format!("v_cvt_pk_{name}_f32"), move |a: f32, b: f32| {
-            u16::from_le_bytes([a, b].map(|value| format.narrow(value)))
-        }).only(Arch::Gfx942);
+    t.add(VOP1 + 0x5b, "v_cvt_f32_bf16", bf16::to_f32).since(Gfx950);
+    t.fast(0x267, "v_cvt_pk_f16_f32", |a: f32, b: f32| {
+        [Half::narrow(a.wide()), Half::narrow(b.wide())]
+    }).since(Gfx950);
+    t.add(0x268, "v_cvt_pk_bf16_f32", |a: f32, b: f32| [a, b].map(bf16::from_f32)).since(Gfx950);
+    for (code, name, low, high) in [(0x265, "i8", -128, 127), (0x266, "u8", 0, 255)] {
+        t.add(code, &format!("v_ashr_pk_{name}_i32"), move |a: i32, b: i32, by: u32| {
+            u16::from_le_bytes([a, b].map(|value| value.wrapping_shr(by).clamp(low, high) as u8))
+        }).since(Gfx950);
+    }
+
+    // The other conversions of 8-bit floats are in `isa/conversion.rs`.
+    for (arch, formats) in [(Gfx942, [&E4M3_FNUZ, &E5M2_FNUZ]), (Gfx950, [&E4M3, &E5M2])] {
+        for ((index, name), format) in (0..).zip(["fp8", "bf8"]).zip(formats) {
+            t.add(VOP1 + 0x54 + index, &format!("v_cvt_f32_{name}"), move |a: u32| {
+                format.widen(a as u8)
+            }).only(arch);
+            t.add(VOP1 + 0x56 + index, &format!("v_cvt_pk_f32_{name}"), move |a: u16| {
+                a.to_le_bytes().map(|byte| format.widen(byte))
+            }).only(arch);
+        }
     }
 }
 

@@ -1,5 +1,8 @@
 //! Moving values between the lanes of a wave.
 
+use evenbeat_core::failure::FaultKind;
+
+use crate::Fault;
 use crate::isa::lanes::{Lanes, active};
 use crate::isa::operand::Operand;
 use crate::isa::wave::Wave;
@@ -16,6 +19,11 @@ pub enum CrossLane {
         lane: Operand,
     },
     Swap(u16, u16),
+    /// Swaps each odd row of `width` lanes in the first register with the row before it in the second.
+    SwapRows {
+        registers: [u16; 2],
+        width: usize,
+    },
     /// A lane that is off gives zero, and so does a lane that nothing is pushed to.
     Permute {
         dest: u16,
@@ -36,7 +44,7 @@ pub enum Permute {
 }
 
 impl CrossLane {
-    pub fn execute(&self, wave: &mut Wave) {
+    pub fn execute(&self, wave: &mut Wave) -> Result<(), Fault> {
         let exec = wave.exec();
         match *self {
             Self::ReadLane { dest, source, lane } => {
@@ -57,6 +65,17 @@ impl CrossLane {
                 wave.blend(a, &values[1], exec);
                 wave.blend(b, &values[0], exec);
             }
+            Self::SwapRows { registers: [a, b], width } => {
+                if active(exec).any(|lane| exec >> (lane ^ width) & 1 == 0) {
+                    let why = "the simulator does not swap with a lane that is off";
+                    return Err(Fault::new(FaultKind::Instruction, why));
+                }
+                for lane in active(exec).filter(|lane| lane & width != 0) {
+                    let odd = wave.vector(a)[lane];
+                    wave.vector_mut(a)[lane] = wave.vector(b)[lane - width];
+                    wave.vector_mut(b)[lane - width] = odd;
+                }
+            }
             Self::Permute { dest, source, how } => {
                 let values = wave.vector(source);
                 let mut moved = [0; 64];
@@ -74,6 +93,7 @@ impl CrossLane {
                 wave.blend(dest, &moved, exec);
             }
         }
+        Ok(())
     }
 }
 

@@ -1,6 +1,8 @@
 //! Turns a closure over one lane's values into a loop over a wave that the compiler vectorises.
 //! The closure's signature gives the types of the instruction's operands.
 
+use half::bf16;
+
 use crate::isa::float::{Float, Half};
 use crate::isa::lanes::Lanes;
 use crate::isa::operand::Type;
@@ -55,11 +57,15 @@ lanes! {
     u64: Unsigned64, |bits| bits, |value| value;
     i64: Signed64, |bits| bits as i64, |value| value as u64;
     Half: Half, Half::from_raw, Half::to_raw;
+    bf16: Bfloat, |bits| bf16::from_bits(bits as u16), |value: Self| u64::from(value.to_bits());
     f32: Single, f32::from_raw, f32::to_raw;
     f64: Double, f64::from_raw, f64::to_raw;
     [Half; 2]: HalfPair,
         |bits| [bits, bits >> 16].map(Half::from_raw),
         |[lower, upper]: Self| lower.to_raw() | upper.to_raw() << 16;
+    [bf16; 2]: BfloatPair,
+        |bits| [bits, bits >> 16].map(bf16::decode),
+        |[lower, upper]: Self| lower.encode() | upper.encode() << 16;
     [f32; 2]: SinglePair,
         |bits| [bits, bits >> 32].map(f32::from_raw),
         |[lower, upper]: Self| lower.to_raw() | upper.to_raw() << 32;

@@ -17,7 +17,7 @@ pub fn fill(t: &mut Table) {
 #[rustfmt::skip]
 fn moves_and_bits(t: &mut Table) {
     t.add(VOP1 + 0x01, "v_mov_b32", |a: u32| a);
-    t.add(VOP1 + 0x38, "v_mov_b64", |a: u64| a).only(Arch::Gfx942);
+    t.add(VOP1 + 0x38, "v_mov_b64", |a: u64| a).since(Arch::Gfx942);
     t.like(VOP1 + 0x52, "v_accvgpr_mov_b32", "v_mov_b32").form(Form::Accumulators(true, true));
     t.add(VOP2, "v_cndmask_b32", |a: u32, b: u32, second: bool| if second { b } else { a });
 
@@ -29,6 +29,11 @@ fn moves_and_bits(t: &mut Table) {
     t.add(0x201, "v_and_or_b32", |a: u32, b: u32, c: u32| a & b | c);
     t.add(0x202, "v_or3_b32", |a: u32, b: u32, c: u32| a | b | c);
     t.add(0x1ca, "v_bfi_b32", |a: u32, b: u32, c: u32| a & b | !a & c);
+    t.fast(0x234, "v_bitop3_b32", by_truth_table).form(Form::TruthTable).since(Arch::Gfx950);
+    t.add(0x233, "v_bitop3_b16", |a: u16, b: u16, c: u16, table: u32| {
+        by_truth_table(a.into(), b.into(), c.into(), table) as u16
+    }).form(Form::TruthTable).since(Arch::Gfx950);
+    t.add(VOP1 + 0x58, "v_prng_b32", |a: u32| a << 1 ^ ((a >> 31) * 197)).since(Arch::Gfx950);
 
     t.fast(VOP2 + 0x10, "v_lshrrev_b32", |by: u32, a: u32| a.wrapping_shr(by));
     t.fast(VOP2 + 0x11, "v_ashrrev_i32", |by: u32, a: i32| a.wrapping_shr(by));
@@ -95,7 +100,7 @@ fn sums(t: &mut Table) {
     t.fast(0x1fd, "v_lshl_add_u32", |a: u32, by: u32, c: u32| a.wrapping_shl(by).wrapping_add(c));
     t.fast(0x1fe, "v_add_lshl_u32", |a: u32, b: u32, by: u32| a.wrapping_add(b).wrapping_shl(by));
     t.fast(0x208, "v_lshl_add_u64", |a: u64, by: u32, c: u64| (a << (by % 8)).wrapping_add(c))
-        .only(Arch::Gfx942);
+        .since(Arch::Gfx942);
 
     t.add(0x1cd, "v_lerp_u8", |a: u32, b: u32, c: u32| {
         let mean = |at: u32| ((a >> at & 0xff) + (b >> at & 0xff) + (c >> at & 1)) >> 1 << at;
@@ -171,6 +176,15 @@ fn join(upper: u32, lower: u32) -> u64 {
 #[inline]
 fn ones(bits: u32) -> u32 {
     !u32::MAX.wrapping_shl(bits)
+}
+
+/// Bit 4a + 2b + c of the table is the result for the bits a, b and c.
+#[inline(always)]
+fn by_truth_table(a: u32, b: u32, c: u32, table: u32) -> u32 {
+    let entry = |index: u32| (table >> index & 1).wrapping_neg();
+    let choose = |by: u32, set: u32, clear: u32| by & set | !by & clear;
+    let by_c = |first: u32| choose(c, entry(first + 1), entry(first));
+    choose(a, choose(b, by_c(6), by_c(4)), choose(b, by_c(2), by_c(0)))
 }
 
 #[inline]

@@ -17,14 +17,17 @@ mod packed;
 mod real;
 pub mod table;
 
+use evenbeat_core::failure::FaultKind;
+
 pub use self::cross_lane::CrossLane;
 use self::cross_lane::Dpp;
 use self::formula::{Apply, FLAGS, Results};
-use self::modifiers::{Dest, Source};
+use self::modifiers::{Dest, Part, Source};
 use self::table::{Form, Op};
-use super::lanes::{Lanes, compress};
-use super::operand::{ACCUMULATORS, M0, Operand};
+use super::lanes::{Lanes, active, compress};
+use super::operand::{ACCUMULATORS, M0, Operand, Type};
 use super::wave::{Wave, Workspace};
+use crate::Fault;
 
 #[derive(Clone)]
 pub struct Arithmetic {
@@ -56,7 +59,7 @@ impl Arithmetic {
     }
 
     #[inline]
-    pub fn execute(&self, wave: &mut Wave, workspace: &mut Workspace) {
+    pub fn execute(&self, wave: &mut Wave, workspace: &mut Workspace) -> Result<(), Fault> {
         if wave.indexing {
             wave.provide(2 * ACCUMULATORS);
             self.indexed(wave.scalar(M0)).run::<64>(wave, workspace);
@@ -65,10 +68,29 @@ impl Arithmetic {
         } else {
             self.run::<64>(wave, workspace);
         }
+        if wave.clamps_overflow() { self.refuse_infinity(wave, workspace) } else { Ok(()) }
+    }
+
+    /// A formula does not say whether an infinite half is an overflow, which should be clamped.
+    #[cold]
+    fn refuse_infinity(&self, wave: &Wave, workspace: &Workspace) -> Result<(), Fault> {
+        let infinity = match self.dest.map(|dest| dest.ty) {
+            Some(Type::Half | Type::HalfPair) => 0x7c00,
+            Some(Type::BfloatPair) => 0x7f80,
+            _ => return Ok(()),
+        };
+        // By now the results have been put together as the register has them.
+        let words = active(wave.exec()).map(|lane| workspace.results[0][0][lane]);
+        let part = self.dest.map_or(Part::WHOLE, |dest| dest.part);
+        let written = words.map(|word| part.extract(word, false));
+        if written.flat_map(|word| [word, word >> 16]).any(|half| half & 0x7fff == infinity) {
+            return Err(Fault::new(FaultKind::Instruction, Wave::UNCLAMPED));
+        }
+        Ok(())
     }
 
     fn run<const WIDTH: usize>(&self, wave: &mut Wave, workspace: &mut Workspace) {
-        let Workspace { sources: room, results: [results, upper] } = workspace;
+        let Workspace { sources: room, results: [results, upper], .. } = workspace;
         let lanes = self.evaluate::<WIDTH>(&self.sources, wave, room, results);
         if let Some(dest) = &self.dest {
             if self.upper_sources.is_empty() {

@@ -30,7 +30,7 @@ impl Part {
     }
 
     #[inline]
-    fn extract(self, word: u32, signed: bool) -> u32 {
+    pub fn extract(self, word: u32, signed: bool) -> u32 {
         let top = word << (32 - self.bits - self.shift);
         let spare = 32 - self.bits;
         if signed { (top as i32 >> spare) as u32 } else { top >> spare }

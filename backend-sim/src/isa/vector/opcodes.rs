@@ -18,5 +18,5 @@ pub fn find(arch: Arch, code: u32) -> Option<&'static Op> {
     });
     let candidates = OPS[OPS.partition_point(|op| op.code < code)..].iter();
     let mut same_code = candidates.take_while(|op| op.code == code);
-    same_code.find(|op| op.only.is_none_or(|only| only == arch))
+    same_code.find(|op| op.targets.contains(&arch))
 }

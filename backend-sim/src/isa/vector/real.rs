@@ -2,8 +2,8 @@
 
 use super::formula::Lane;
 use super::table::{Form, Table, VOP1, VOP2};
-use crate::Arch::{Gfx90a, Gfx942};
-use crate::isa::float::{self, Float, Half, flush, max, min};
+use crate::Arch::{Gfx90a, Gfx942, Gfx950};
+use crate::isa::float::{self, Float, Half, flush, max, maximum, min, minimum};
 
 pub fn fill(t: &mut Table) {
     singles(t);
@@ -20,8 +20,8 @@ fn singles(t: &mut Table) {
     t.add(0x2a1, "v_mul_legacy_f32", legacy_product);
     t.fast(0x1cb, "v_fma_f32", f32::mul_add);
     t.like(VOP2 + 0x3b, "v_fmac_f32", "v_fma_f32").form(Form::Accumulate);
-    t.like(VOP2 + 0x17, "v_fmamk_f32", "v_fma_f32").form(Form::Literal(1)).only(Gfx942);
-    t.like(VOP2 + 0x18, "v_fmaak_f32", "v_fma_f32").form(Form::Literal(2)).only(Gfx942);
+    t.like(VOP2 + 0x17, "v_fmamk_f32", "v_fma_f32").form(Form::Literal(1)).since(Gfx942);
+    t.like(VOP2 + 0x18, "v_fmaak_f32", "v_fma_f32").form(Form::Literal(2)).since(Gfx942);
     // These round twice, and never keep denormals.
     t.add(0x1c1, "v_mad_f32", |a: f32, b: f32, c: f32| flush(flush(flush(a) * flush(b)) + flush(c)))
         .only(Gfx90a);
@@ -41,6 +41,8 @@ fn singles(t: &mut Table) {
         floor: 0x1f, fract: 0x1b, rcp: 0x22, rsq: 0x24, sqrt: 0x27, frexp_mant: 0x34,
     });
     narrower::<f32>(t, "f32", 0x1d0, [0x20, 0x21, 0x29, 0x2a]);
+    t.add(0x2a8, "v_minimum3_f32", |a: f32, b, c| minimum(minimum(a, b), c)).since(Gfx950);
+    t.add(0x2a9, "v_maximum3_f32", |a: f32, b, c| maximum(maximum(a, b), c)).since(Gfx950);
     t.like(VOP1 + 0x23, "v_rcp_iflag_f32", "v_rcp_f32");
     t.like(VOP1 + 0x4b, "v_exp_legacy_f32", "v_exp_f32");
     t.like(VOP1 + 0x4c, "v_log_legacy_f32", "v_log_f32");
@@ -65,11 +67,11 @@ fn doubles(t: &mut Table) {
 
 #[rustfmt::skip]
 fn halves(t: &mut Table) {
-    t.add(VOP2 + 0x1f, "v_add_f16", |a: Half, b: Half| a.map(|a| a + b.wide()));
-    t.add(VOP2 + 0x20, "v_sub_f16", |a: Half, b: Half| a.map(|a| a - b.wide()));
+    t.fast(VOP2 + 0x1f, "v_add_f16", |a: Half, b: Half| a.map(|a| a + b.wide()));
+    t.fast(VOP2 + 0x20, "v_sub_f16", |a: Half, b: Half| a.map(|a| a - b.wide()));
     t.add(VOP2 + 0x21, "v_subrev_f16", |a: Half, b: Half| a.map(|a| b.wide() - a));
-    t.add(VOP2 + 0x22, "v_mul_f16", |a: Half, b: Half| a.map(|a| a * b.wide()));
-    t.add(0x206, "v_fma_f16", |a: Half, b: Half, c: Half| a.map(|a| a * b.wide() + c.wide()));
+    t.fast(VOP2 + 0x22, "v_mul_f16", |a: Half, b: Half| a.map(|a| a * b.wide()));
+    t.fast(0x206, "v_fma_f16", |a: Half, b: Half, c: Half| a.map(|a| a * b.wide() + c.wide()));
     t.add(0x203, "v_mad_f16", |a: Half, b: Half, c: Half| {
         a.map(|a| a * b.wide()).map(|product| product + c.wide())
     });

@@ -1,5 +1,7 @@
 //! The table of vector opcodes, numbered as the VOP3 encoding numbers them.
 
+use std::ops::RangeInclusive;
+
 use super::formula::{Apply, Formula, Outcome, compile, compile_for_host};
 use crate::Arch;
 use crate::isa::operand::Type;
@@ -19,8 +21,8 @@ pub struct Op {
     pub apply: &'static Apply,
     /// What an integer instruction does with its clamp bit set.
     pub saturating: Option<&'static Apply>,
-    /// The one architecture that has it, unless both do.
-    pub only: Option<Arch>,
+    /// The targets that have it.
+    pub targets: RangeInclusive<Arch>,
 }
 
 /// How an instruction's operands differ from the usual.
@@ -34,6 +36,8 @@ pub enum Form {
     /// The third source is the lane's number.
     WithLane,
     WritesExec,
+    /// The fourth source is a truth table, which takes the place of the modifiers.
+    TruthTable,
     /// Whether the source, and the destination, are accumulation registers.
     Accumulators(bool, bool),
     /// The formula is applied to each half of the operands.
@@ -53,7 +57,12 @@ impl Op {
     }
 
     pub fn only(&mut self, arch: Arch) -> &mut Self {
-        self.only = Some(arch);
+        self.targets = arch..=arch;
+        self
+    }
+
+    pub fn since(&mut self, arch: Arch) -> &mut Self {
+        self.targets = arch..=*self.targets.end();
         self
     }
 
@@ -105,7 +114,7 @@ impl Table {
             form,
             apply,
             saturating: None,
-            only: None,
+            targets: Arch::Gfx90a..=Arch::Gfx950,
         })
     }
 }
