@@ -13,6 +13,8 @@ use evenbeat_core::limits::MESSAGE_BYTES;
 use evenbeat_core::program::{Notice, Request, Session, VERSION};
 use evenbeat_ipc::{Attachment, Listener, SESSION_VARIABLE};
 
+#[path = "hip/code.rs"]
+mod code;
 #[path = "../guest/hip/exports.rs"]
 mod exports;
 #[path = "support/ran.rs"]
@@ -244,6 +246,15 @@ fn each_name_of_the_library_speaks_its_own_version() {
     command.args(["-c", r#"for name; do "$0" describe "$name"; done"#]).arg(&*LOADER);
     let ran = Ran::of(command.args(names.iter().map(|(name, _)| name))).succeeded();
     assert_eq!(ran.out, names.map(|(_, line)| format!("{line}: gfx90a 64 1\n")).concat());
+}
+
+#[test]
+fn rocm_7s_attributes_are_answered_and_the_bus_is_the_same_in_every_call() {
+    let mut command = in_session_with(&["--gpus", "2", "--sim-arch", "gfx942"], "env");
+    command.arg("HIP_VISIBLE_DEVICES=1").arg(&*LOADER).args(["attributes", "libamdhip64.so.7"]);
+    let wanted = "92: -1, 99: 0, 10018: 1, 10019: 512, 10020: 29857, 10021: 0, 10022: 0, \
+                  last error 0, bus 1 1 0000:01:00.0, device 0\n";
+    assert_eq!(Ran::of(&mut command).succeeded().out, wanted);
 }
 
 #[test]

@@ -149,6 +149,7 @@ unsafe impl Driver for Cuda {
             // `%globaltimer` counts nanoseconds.
             timer_khz: 1_000_000,
             cooperative: read(95)? != 0,
+            amd: Default::default(),
             nvidia: NvidiaInfo {
                 // SAFETY: the call takes only a pointer to its result.
                 version: unsafe { get!(self.api, cuDriverGetVersion())? },

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use evenbeat_core::device::{DeviceError, DeviceInfo, Extent, Vendor};
+use evenbeat_core::device::{AmdInfo, DeviceError, DeviceInfo, Extent, Vendor};
 
 use crate::runtime::{Runtime, call};
 use crate::sys::{self, Properties};
@@ -38,6 +38,7 @@ pub fn query(hip: &Runtime, gpu: i32) -> Result<DeviceInfo, DeviceError> {
         clock_khz: get(sys::CLOCK_KHZ)?,
         memory_clock_khz: get(sys::MEMORY_CLOCK_KHZ)?,
         memory_bus_bits: get(sys::MEMORY_BUS_BITS)?,
+        amd: own_attributes(hip, gpu),
         nvidia: Default::default(),
         timer_khz: get(sys::TIMER_KHZ).ok().filter(|&khz| khz > 0).unwrap_or(usual_khz),
         cooperative: hip.hipModuleLaunchCooperativeKernel.is_some() && get(sys::COOPERATIVE)? != 0,
@@ -49,6 +50,43 @@ pub fn attribute(hip: &Runtime, gpu: i32, which: u32) -> Result<u32, DeviceError
     // SAFETY: each attribute in `sys` is an `int`.
     unsafe { call!(hip, hipDeviceGetAttribute(&mut value, which, gpu)) }?;
     Ok(value as u32)
+}
+
+/// All that only AMD has, those of a later ROCm too.
+fn own_attributes(hip: &Runtime, gpu: i32) -> AmdInfo {
+    const COUNT: u32 = 64;
+    /// These give an address in this process, which is no business of a client's.
+    const FLUSH_REGISTERS: [u32; 2] = [10_005, 10_006];
+    let get = |which| {
+        // Not all are an `int`.
+        let mut room = Properties([0; _]);
+        // SAFETY: an attribute is a part of the properties, and there is room for them all.
+        let status = unsafe { (hip.hipDeviceGetAttribute)((&raw mut room).cast(), which, gpu) };
+        let (value, rest) = room.0.split_first_chunk()?;
+        let is_int = !FLUSH_REGISTERS.contains(&which) && rest.iter().all(|&byte| byte == 0);
+        (status == sys::SUCCESS && is_int).then(|| i32::from_ne_bytes(*value))
+    };
+    let knows_chip = get(AmdInfo::CHIP).is_some();
+    let answer = |which| match which {
+        // Before the chip had its present number, it may have had this one.
+        AmdInfo::THREAD_REGISTERS if !knows_chip => None,
+        AmdInfo::CHIP if !knows_chip => chip_on_bus(hip, gpu),
+        _ => get(which),
+    };
+    AmdInfo { attributes: (AmdInfo::FIRST..AmdInfo::FIRST + COUNT).map(answer).collect() }
+}
+
+/// The GPU's PCI device ID, from the kernel.
+fn chip_on_bus(hip: &Runtime, gpu: i32) -> Option<i32> {
+    const AMD: i32 = 0x1002;
+    let place = [sys::PCI_DOMAIN, sys::PCI_BUS, sys::PCI_SLOT];
+    let [domain, bus, slot] = place.map(|which| attribute(hip, gpu, which).ok());
+    let folder = format!("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0", domain?, bus?, slot?);
+    let read = |name| {
+        let text = std::fs::read_to_string(format!("{folder}/{name}")).ok()?;
+        i32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
+    };
+    read("device").filter(|_| read("vendor") == Some(AMD))
 }
 
 /// No attribute gives the target, so this alone depends on the layout of `hipDeviceProp_t`.

@@ -50,8 +50,14 @@ pub fn load(
     check(hip, "hipModuleLoadData", status)?;
     let loaded = LoadedModule { hip, handle, file: words };
 
-    let functions = code.kernels.iter().map(|kernel| loaded.function(kernel));
-    let functions = functions.collect::<Result<_, _>>()?;
+    let mut functions = Vec::new();
+    let mut kernels = Vec::new();
+    for kernel in code.kernels {
+        if let Some(function) = loaded.function(&kernel)? {
+            functions.push(function);
+            kernels.push(kernel.info);
+        }
+    }
     let base = DeviceAddr(loaded.base(&code.globals)?);
     let locate = |Global { name, addr, len }| GlobalInfo {
         name,
@@ -59,7 +65,6 @@ pub fn load(
     };
     let has_state = code.has_state;
     let globals = code.globals.into_iter().map(locate).collect();
-    let kernels = code.kernels.into_iter().map(|kernel| kernel.info).collect();
     let handle = loaded.number();
     Ok((loaded, Module { info: ModuleInfo { kernels, globals, has_state }, functions, handle }))
 }
@@ -84,7 +89,8 @@ impl LoadedModule {
         self.file.as_ptr().addr()
     }
 
-    fn function(&self, kernel: &codeobj::Kernel) -> Result<Function, DeviceError> {
+    /// There is none if the runtime has passed over the kernel's note, as an older one may.
+    fn function(&self, kernel: &codeobj::Kernel) -> Result<Option<Function>, DeviceError> {
         let name = kernel.info.name.clone();
         let params = kernel.info.params.clone();
         let symbol = symbol(&name)?;
@@ -92,8 +98,11 @@ impl LoadedModule {
         // SAFETY: the module is loaded, and the pointers are to locals.
         let status =
             unsafe { (self.hip.hipModuleGetFunction)(&mut handle, self.handle, symbol.as_ptr()) };
+        if status == sys::NOT_FOUND {
+            return Ok(None);
+        }
         check(self.hip, "hipModuleGetFunction", status)?;
-        Ok(Function { handle, name, params, kernarg_bytes: kernel.kernarg_bytes as usize })
+        Ok(Some(Function { handle, name, params, kernarg_bytes: kernel.kernarg_bytes as usize }))
     }
 
     /// Where the runtime put a module that has variables. Asking about each is also what lets a

@@ -65,6 +65,7 @@ macro_rules! constants {
 constants! {
     SUCCESS = 0, hipError_t::hipSuccess;
     BAD_MEMORY_CELL = 214, hipError_t::hipErrorECCNotCorrectable;
+    NOT_FOUND = 500, hipError_t::hipErrorNotFound;
     NOT_READY = 600, hipError_t::hipErrorNotReady;
     ILLEGAL_ADDRESS = 700, hipError_t::hipErrorIllegalAddress;
     LAUNCH_TIMEOUT = 702, hipError_t::hipErrorLaunchTimeOut;
@@ -94,6 +95,9 @@ constants! {
     MEMORY_BUS_BITS = 59, hipDeviceAttribute_t::hipDeviceAttributeMemoryBusWidth;
     MEMORY_CLOCK_KHZ = 60, hipDeviceAttribute_t::hipDeviceAttributeMemoryClockRate;
     UNITS = 63, hipDeviceAttribute_t::hipDeviceAttributeMultiprocessorCount;
+    PCI_BUS = 67, hipDeviceAttribute_t::hipDeviceAttributePciBusId;
+    PCI_SLOT = 68, hipDeviceAttribute_t::hipDeviceAttributePciDeviceId;
+    PCI_DOMAIN = 69, hipDeviceAttribute_t::hipDeviceAttributePciDomainID;
     BLOCK_REGISTERS = 71, hipDeviceAttribute_t::hipDeviceAttributeMaxRegistersPerBlock;
     BLOCK_SHARED_BYTES = 74, hipDeviceAttribute_t::hipDeviceAttributeMaxSharedMemoryPerBlock;
     WAVE_SIZE = 87, hipDeviceAttribute_t::hipDeviceAttributeWarpSize;

@@ -3,7 +3,7 @@
 use std::process::Output;
 
 use evenbeat_backend_hip::{ENVIRONMENT, open};
-use evenbeat_core::device::{Builtin, Device, DeviceError, Queue, Setup};
+use evenbeat_core::device::{AmdInfo, Builtin, Device, DeviceError, Queue, Setup};
 use evenbeat_core::self_test::{HOST_BYTES, PRIVATE_BYTES, self_test};
 use evenbeat_hsa_sim::Rocm;
 
@@ -19,6 +19,8 @@ fn rocm_5_describes_the_gpu_and_gives_the_known_answers() {
         assert_eq!((info.compute_units, info.reserved_units), (Rocm::UNITS - 3 - 1, 3));
         assert_eq!((info.unit_threads, info.unit_shared_bytes), (2048, 64 << 10));
         assert!(!info.cooperative);
+        let own = [AmdInfo::ALL_UNITS, 10_005, AmdInfo::DIES].map(|it| info.amd.attribute(it));
+        assert_eq!(own, [Some(Rocm::UNITS), None, None]);
         assert_eq!(self_test(&mut device), Ok(()));
     });
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
@@ -77,8 +77,5 @@ fn unpack(folder: &Path) -> io::Result<TempDir> {
     fs::write(files.path().join(AUDITOR_FILE), AUDITOR)?;
     fs::write(files.path().join(LIBRARY_FILE), LIBRARY)?;
     fs::write(files.path().join(CUDA_FILE), CUDA_LIBRARY)?;
-    for major in 5..=7 {
-        symlink(LIBRARY_FILE, files.path().join(format!("{LIBRARY_FILE}.{major}")))?;
-    }
     Ok(files)
 }

@@ -96,9 +96,9 @@ impl Outbox {
 /// Puts messages back together from the bodies of records. Emptied after each body, it holds at
 /// most that body and one message.
 #[derive(Default)]
-pub struct Inbox(BytesMut);
+pub struct Inbox<const LIMIT: usize = MESSAGE_BYTES>(BytesMut);
 
-impl Inbox {
+impl<const LIMIT: usize> Inbox<LIMIT> {
     /// Appends the used part of a record's body.
     pub fn extend(&mut self, bytes: &[u8]) {
         self.0.extend_from_slice(bytes);
@@ -123,7 +123,7 @@ impl Inbox {
     ) -> Result<Option<T>, Failure> {
         let Some((prefix, rest)) = self.0.split_first_chunk::<PREFIX>() else { return Ok(None) };
         let len = u32::from_le_bytes(*prefix) as usize;
-        if len > MESSAGE_BYTES {
+        if len > LIMIT {
             return Err(Violation::MessageTooLong.into());
         }
         let Some(bytes) = rest.get(..len) else { return Ok(None) };
@@ -141,7 +141,7 @@ mod tests {
     fn messages_share_and_span_records() {
         let messages = [1, 0, 5000, 2, 3].map(|len| vec![len as u8; len]);
         let mut outbox = Outbox::default();
-        let mut inbox = Inbox::default();
+        let mut inbox = <Inbox>::default();
         let mut received = Vec::new();
         messages.iter().for_each(|message| outbox.push(message));
         let records = std::iter::from_fn(|| {
@@ -160,7 +160,7 @@ mod tests {
     #[test]
     fn a_message_past_the_limit_is_refused_before_it_arrives() {
         for (len, allowed) in [(MESSAGE_BYTES, true), (MESSAGE_BYTES + 1, false)] {
-            let mut inbox = Inbox::default();
+            let mut inbox = <Inbox>::default();
             inbox.extend(&(len as u32).to_le_bytes());
             assert_eq!(inbox.pop::<u8>().is_ok(), allowed);
         }

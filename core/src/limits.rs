@@ -20,6 +20,11 @@ pub const LAUNCH_HISTORY: usize = 4096;
 pub const LAUNCH_HISTORY_BYTES: usize = 2 << 20;
 /// Bytes in one code object, after decompression.
 pub const MODULE_BYTES: usize = 256 << 20;
+/// Bytes in one bundle of code objects for several targets, after decompression. Only the chosen one is
+/// held in memory.
+pub const BUNDLE_BYTES: u64 = 32 << 30;
+/// Bytes in a module's encoded table of kernels. Tensile's names take about a kilobyte each.
+pub const TABLE_BYTES: usize = 64 << 20;
 /// Bytes of different code that a session sends to one server.
 pub const CODE_BYTES: u64 = 8 << 30;
 /// Bytes in a store of code. A server holds them all in memory during a session.
@@ -64,7 +69,7 @@ pub const PROCESS_OPS: u64 = 65_536;
 pub const STREAM_OPS_ASSURED: u64 = 16;
 /// Bytes of bulk data or code in one message between a program and its client.
 pub const PIECE_BYTES: usize = 256 << 10;
-/// Bytes in one encoded message of any kind. A module's table of kernels is the largest.
+/// Bytes in one encoded message of any kind, but for one that holds a [table of kernels](TABLE_BYTES).
 pub const MESSAGE_BYTES: usize = 4 << 20;
 /// Graphs and nodes of one process, together.
 pub const GRAPH_NODES: usize = 1 << 22;

@@ -19,7 +19,7 @@ use crate::failure::{Failure, LoadError, Violation, ensure};
 pub use crate::gpu_op::GpuOp;
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 9;
+pub const VERSION: u32 = 10;
 
 /// The addresses that a client hands out for host memory, so that no two processes have the same.
 /// They lie below every [arena's](GpuId::arena_room), and nothing else puts anything there unasked.
@@ -188,6 +188,9 @@ pub enum Notice {
     StoreFrom(TransferId, PoolRange),
     /// What became of a [`Request::Map`] or [`Request::Unmap`].
     Mapped(Question, Mapping),
+    /// The next bytes of a [`Loaded`](Self::Loaded) that is too long for one message, as it is encoded,
+    /// and whether they are the last.
+    Part(Bytes, bool),
 }
 
 /// What became of a request for pages at the addresses of host memory.

@@ -1,9 +1,11 @@
 //! AMD code objects, offload bundles, and the host files that carry them.
 
+use std::io::Cursor;
 use std::time::Duration;
 
 use evenbeat_backend_sim::{Arch, SimConfig, SimGpu};
-use evenbeat_codeobj::{CodeObject, Target, host_targets, image_len, select, targets};
+use evenbeat_codeobj::kpack::Reference;
+use evenbeat_codeobj::{CodeObject, HostFile, Target, image_len, select, targets};
 use evenbeat_core::device::{Device, Launch, ModuleId, Queue, Setup};
 use evenbeat_core::limits::QUEUES;
 
@@ -18,7 +20,9 @@ const OTHERS: [&[u8]; 2] = [
 /// then started, as a server on the simulator would.
 pub fn check(input: &[u8]) -> bool {
     let _ = image_len(|len| input.get(..len));
-    let is_host = host_targets(input).is_ok_and(|found| !found.is_empty());
+    let _ = Reference::read(|len| input.get(..len));
+    let host = HostFile::parse(Cursor::new(input), "/nowhere/program".into());
+    let is_host = host.and_then(|file| file.targets()).is_ok_and(|found| !found.is_empty());
     for target in targets(input).unwrap_or_default() {
         assert_eq!(target.to_string().parse::<Target>().as_ref(), Ok(&target));
     }

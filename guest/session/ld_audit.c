@@ -6,18 +6,23 @@
  * uses no C library and does nothing else.
  */
 
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <link.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/syscall.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
-/* The library's path, with room to add a major version. The file has those names too, and learns
- * from them which ROCm to keep to. The loader calls us under its lock, and is done with an answer
- * before it asks for the next. */
-static char path[4096];
-static size_t path_length;
+#define PATH_BYTES 4096
+
+/* The loader calls us under its lock, and is done with an answer before it asks for the next. */
+static char hip_path[PATH_BYTES];
 /* Our libcuda, which has NVML's calls too. The loader opens one file only once. */
-static char cuda_path[4096];
+static char cuda_path[PATH_BYTES];
+/* A path that the program gave for HIP's library, and ours, made at least as long with slashes. */
+static char asked[PATH_BYTES], padded[PATH_BYTES];
 
 /* What follows a prefix, or NULL if the text starts otherwise. */
 static const char *after(const char *text, const char *prefix) {
@@ -26,32 +31,62 @@ static const char *after(const char *text, const char *prefix) {
     return text;
 }
 
+static int is_same(const char *text, const char *other) {
+    const char *rest = after(text, other);
+    return rest && !*rest;
+}
+
+static size_t length_of(const char *text) {
+    size_t length = 0;
+    while (text[length]) length++;
+    return length;
+}
+
+static void copy(char *to, const char *from) {
+    while ((*to++ = *from++)) {}
+}
+
 static int is_hex(char c) { return (c >= '0' && c <= '9') || (c >= 'a' && c <= 'f'); }
 
-/* What follows ".so" in STEM.so or STEM-HASH.so, or NULL for any other file. */
-static const char *version_of(const char *file, const char *stem) {
+/* Whether a file's name is STEM.so or STEM-HASH.so, with any version. */
+static int is_library(const char *file, const char *stem) {
     const char *rest = after(file, stem);
-    if (!rest) return NULL;
+    if (!rest) return 0;
     while (*rest == '-')
         for (rest++; is_hex(*rest);) rest++;
     rest = after(rest, ".so");
-    return rest && (!*rest || *rest == '.') ? rest : NULL;
+    return rest && (!*rest || *rest == '.');
 }
 
-/* Copies a variable's value, with room to spare, and gives its length. */
-static size_t read_path(char **environment, const char *prefix, char *to) {
-    size_t length = 0;
-    for (; environment && *environment && !length; environment++) {
+static int exists(const char *path) {
+#if defined(__x86_64__)
+    long result = SYS_faccessat;
+    __asm__ volatile("syscall"
+                     : "+a"(result)
+                     : "D"((long)AT_FDCWD), "S"(path), "d"(0L)
+                     : "rcx", "r11", "memory");
+    return result == 0;
+#elif defined(__aarch64__)
+    register long number __asm__("x8") = SYS_faccessat, result __asm__("x0") = AT_FDCWD;
+    register long name __asm__("x1") = (long)path, mode __asm__("x2") = 0;
+    __asm__ volatile("svc 0" : "+r"(result) : "r"(number), "r"(name), "r"(mode) : "memory");
+    return result == 0;
+#else
+    return 1;
+#endif
+}
+
+static void read_path(char **environment, const char *prefix, char *to) {
+    for (; environment && *environment && !*to; environment++) {
         const char *value = after(*environment, prefix);
-        while (value && *value && length < sizeof path - sizeof ".5") to[length++] = *value++;
+        if (value && length_of(value) < PATH_BYTES) copy(to, value);
     }
-    return length;
 }
 
 __attribute__((constructor)) static void start(int count, char **arguments, char **environment) {
     (void)count;
     (void)arguments;
-    path_length = read_path(environment, "EVENBEAT_HIP_LIBRARY=", path);
+    read_path(environment, "EVENBEAT_HIP_LIBRARY=", hip_path);
     read_path(environment, "EVENBEAT_CUDA_LIBRARY=", cuda_path);
 }
 
@@ -64,18 +99,29 @@ EXPORT unsigned la_version(unsigned version) {
  * the loader files our library under the bare name, which symbol versions refer to. */
 EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned flag) {
     (void)cookie;
-    (void)flag;
     const char *file = NULL;
     for (const char *at = name; *at; at++)
         if (*at == '/') file = at + 1;
-    if (file && *cuda_path && (version_of(file, "libcuda") || version_of(file, "libnvidia-ml")))
+    if (file && *cuda_path && (is_library(file, "libcuda") || is_library(file, "libnvidia-ml")))
         return cuda_path;
-    const char *version = file && path_length ? version_of(file, "libamdhip64") : NULL;
-    if (!version) return (char *)name;
+    if (!file || !*hip_path || !is_library(file, "libamdhip64")) return (char *)name;
 
-    int named = version[0] && version[1] >= '5' && version[1] <= '7' &&
-                (!version[2] || version[2] == '.');
-    path[path_length] = named ? '.' : 0;
-    path[path_length + 1] = named ? version[1] : 0;
-    return path;
+    /* Our library has the name of the file that it stands for, and learns from that which ROCm to
+     * keep to. So a search goes on to the file that it would have found, up to its last stages. */
+    if (flag & (LA_SER_LIBPATH | LA_SER_RUNPATH)) return exists(name) ? hip_path : (char *)name;
+    size_t length = length_of(name), slashes = 0;
+    if (flag != LA_SER_ORIG || length >= PATH_BYTES || *hip_path != '/') return hip_path;
+    for (size_t ours = length_of(hip_path); ours + slashes < length;) padded[slashes++] = '/';
+    copy(padded + slashes, hip_path);
+    copy(asked, name);
+    return padded;
+}
+
+/* The loader keeps the path that a search tried, but for a path that the program gave it keeps ours.
+ * That is written over, in the loader's own memory since it may free it. */
+EXPORT unsigned la_objopen(struct link_map *object, Lmid_t space, uintptr_t *cookie) {
+    (void)space;
+    (void)cookie;
+    if (*padded && is_same(object->l_name, padded)) copy(object->l_name, asked);
+    return 0;
 }

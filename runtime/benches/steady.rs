@@ -27,7 +27,7 @@ fn pack(criterion: &mut Criterion) {
     let launch = Launch::plain(ModuleId(0), 0, [64, 1, 1], [256, 1, 1], vec![0; 64].into());
     let launch = GpuOp::Launch(launch);
     let mut outbox = Outbox::default();
-    let mut inbox = Inbox::default();
+    let mut inbox = <Inbox>::default();
     let mut group = criterion.benchmark_group("pack");
     group.throughput(Throughput::Elements(LAUNCHES)).bench_function("launches", |bencher| {
         bencher.iter(|| {

@@ -2,6 +2,8 @@
  * versions of ROCm whose headers are not at hand.
  *
  *   loader describe LIBRARY       prints what differs between versions
+ *   loader attributes LIBRARY     prints the newest attributes, and the GPU's bus
+ *   loader put LIBRARY MODULE     launches its `put` with three sizes of buffer, and prints the peak MiB
  *   loader call LIBRARY NAME...   calls each NAME twice with no arguments, and prints its result
  *   loader reopen LIBRARY         twice opens it, calls its `run`, and closes it
  *   loader outlive LIBRARY COPY   calls its `run` after a copy has come and gone
@@ -11,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 static void *library;
 
@@ -65,6 +68,41 @@ static void describe(void) {
            properties[(old ? 276 : 308) / 4], properties[(old ? 772 : 652) / 4]);
 }
 
+static void attributes(void) {
+    int numbers[] = {92, 99, 10018, 10019, 10020, 10021, 10022}, value, properties[400];
+    char id[16];
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
+        if (!CALL(hipDeviceGetAttribute, &value, numbers[i], 0)) printf("%d: %d, ", numbers[i], value);
+    printf("last error %d", CALL(hipGetLastError));
+    CALL(hipDeviceGetAttribute, &value, 67, 0);
+    CALL(hipGetDevicePropertiesR0600, properties, 0);
+    CALL(hipDeviceGetPCIBusId, id, 16, 0);
+    /* The offset is that of pciBusID. */
+    printf(", bus %d %d %s", value, properties[584 / 4], id);
+    CALL(hipDeviceGetByPCIBusId, &value, "0:1:0.0");
+    printf(", device %d\n", value);
+}
+
+/* The kernel adds its second argument to a constant. The last launch is to give an error or none. */
+static void put(const char *path) {
+    void *module, *function;
+    struct { void *out; int addend; } buffer = {NULL, 7};
+    size_t size;
+    void *extra[] = {(void *)1, &buffer, (void *)2, &size, (void *)3};
+    struct rusage usage;
+    if (CALL(hipModuleLoad, &module, path) || CALL(hipModuleGetFunction, &function, module, "put"))
+        exit(1);
+    CALL(hipMalloc, &buffer.out, (size_t)4);
+    for (size_t sizes[] = {11, 12, 0}, i = 0; i < 3; i++) {
+        size = sizes[i];
+        int value = CALL(hipModuleLaunchKernel, function, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, extra);
+        if (size) CALL(hipMemcpyDtoH, &value, buffer.out, (size_t)4);
+        printf("%d ", value);
+    }
+    getrusage(RUSAGE_SELF, &usage);
+    printf("%ld\n", usage.ru_maxrss >> 10);
+}
+
 int main(int count, char **arguments) {
     if (count < 3) return 2;
     open_library(arguments[2]);
@@ -73,6 +111,8 @@ int main(int count, char **arguments) {
         dlclose(dlopen(arguments[3], RTLD_NOW));
         return CALL(run, 5) < 0;
     }
+    if (strcmp(arguments[1], "put") == 0) return put(arguments[3]), 0;
+    if (strcmp(arguments[1], "attributes") == 0) attributes();
     if (strcmp(arguments[1], "describe") == 0) describe();
     if (strcmp(arguments[1], "reopen") == 0) {
         CALL(run, 3);

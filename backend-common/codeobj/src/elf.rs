@@ -6,7 +6,7 @@ use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::SymbolIndex;
 use object::read::elf::{
-    FileHeader, ProgramHeader, Rela, SectionHeader, SectionTable, Sym, SymbolTable,
+    FileHeader, NoteIterator, ProgramHeader, Rela, SectionHeader, SectionTable, Sym, SymbolTable,
 };
 
 use crate::fields::slice;
@@ -91,15 +91,20 @@ impl<'a> CodeObject<'a> {
         let sections = header.sections(Le, file)?;
         let symbols = sections.symbols(Le, file, elf::SHT_DYNSYM)?;
         let mut objects = objects(&symbols, memory_bytes)?;
-        let kernels = kernel::from_metadata(metadata(header, file)?, |symbol| {
+        let kernels = kernel::from_metadata(&metadata(header, &sections, file)?, |symbol| {
             let missing = || Error::malformed(format!("the descriptor {symbol:?} is missing"));
-            let (addr, _) = objects.remove(symbol).ok_or_else(missing)?;
+            let &(addr, _) = objects.get(symbol).ok_or_else(missing)?;
             let read = |segment: &Segment<'a>| {
                 let skip = addr.checked_sub(segment.addr)?;
                 slice(segment.bytes, skip, Descriptor::BYTES as u64).ok()?.first_chunk()
             };
             Ok((addr, Descriptor::new(segments.iter().find_map(read).ok_or_else(missing)?)))
         })?;
+        kernels.iter().for_each(|kernel| _ = objects.remove(&kernel.symbol));
+        // A descriptor whose note was passed over is no variable either.
+        objects.retain(|name, &mut (_, len)| {
+            !name.ends_with(".kd") || len != Descriptor::BYTES as u64
+        });
         let globals = objects.into_iter().map(|(name, (addr, len))| Global { name, addr, len });
         let mut relocations = Vec::new();
         for section in sections.iter().filter(|s| s.sh_flags(Le) & u64::from(elf::SHF_ALLOC) != 0) {
@@ -188,16 +193,40 @@ fn writable_bytes(sections: &SectionTable<Header>) -> u64 {
     sections.iter().filter(is_variables).map(|it| it.sh_size(Le)).fold(0, u64::saturating_add)
 }
 
-fn metadata<'a>(header: &Header, file: &'a [u8]) -> Result<&'a [u8], Error> {
-    for segment in header.program_headers(Le, file)?.iter().take(2 * MAX_SEGMENTS) {
-        let Some(mut notes) = segment.notes(Le, file)? else { continue };
-        while let Some(note) = notes.next()? {
+/// Linking leaves a note from each object. Like comgr, this looks in sections only if no segment has any.
+fn metadata<'a>(
+    header: &Header,
+    sections: &SectionTable<'a, Header>,
+    file: &'a [u8],
+) -> Result<Vec<&'a [u8]>, Error> {
+    let segments = header.program_headers(Le, file)?.iter();
+    let found = notes(segments.filter_map(|segment| segment.notes(Le, file).transpose()), file)?;
+    match found.is_empty() {
+        true => notes(sections.iter().filter_map(|it| it.notes(Le, file).transpose()), file),
+        false => Ok(found),
+    }
+}
+
+fn notes<'a>(
+    lists: impl Iterator<Item = object::Result<NoteIterator<'a, Header>>>,
+    file: &[u8],
+) -> Result<Vec<&'a [u8]>, Error> {
+    const NOTE_HEADER_BYTES: usize = 12;
+    let mut found = Vec::new();
+    let mut bytes = 0;
+    for list in lists {
+        for note in list? {
+            let note = note?;
+            bytes += NOTE_HEADER_BYTES + note.name_bytes().len() + note.desc().len();
+            if bytes > file.len() {
+                return Err(Error::malformed("its lists of notes overlap"));
+            }
             if note.name() == b"AMDGPU" && note.n_type(Le) == METADATA_NOTE {
-                return Ok(note.desc());
+                found.push(note.desc());
             }
         }
     }
-    Err(Error::malformed("it has no metadata"))
+    Ok(found)
 }
 
 /// The address and size of each variable and kernel descriptor.

@@ -1,5 +1,7 @@
 //! A kernel's metadata and descriptor.
 
+use std::collections::HashSet;
+
 use evenbeat_core::device::{KernelInfo, Param};
 use evenbeat_core::limits::ARGUMENT_BYTES;
 use serde::Deserialize;
@@ -86,25 +88,63 @@ impl Descriptor {
 /// Room for the hidden arguments behind the longest list of explicit ones.
 const MAX_KERNARG_BYTES: u32 = ARGUMENT_BYTES as u32 + 1024;
 
-/// Reads the MessagePack note. `descriptor` finds the address and contents of one by its symbol.
+/// Reads the MessagePack notes. `descriptor` finds the address and contents of one by its symbol.
 pub(crate) fn from_metadata(
-    note: &[u8],
+    notes: &[&[u8]],
     mut descriptor: impl FnMut(&str) -> Result<(u64, Descriptor), Error>,
 ) -> Result<Vec<Kernel>, Error> {
-    let mut reader = rmp_serde::Deserializer::from_read_ref(note);
-    reader.set_max_depth(16);
-    let metadata = Metadata::deserialize(&mut reader).map_err(Error::malformed)?;
+    let mut merged = Err(Error::malformed("it has no metadata"));
+    for note in notes {
+        match (&mut merged, Metadata::decode(note)) {
+            (Err(_), first) => merged = first,
+            (Ok(merged), Ok(next)) => merged.add(next),
+            (Ok(_), Err(_)) => {}
+        }
+    }
+    let mut entries = merged?.kernels.unwrap_or_default();
+    // Each object that has a template's kernel describes it, and the runtime goes by the last.
+    let mut names = HashSet::new();
+    entries.reverse();
+    entries.retain(|entry| names.insert(entry.name.clone()));
     let kernel = |entry: KernelEntry| {
         let (addr, descriptor) = descriptor(&entry.symbol)?;
         entry.into_kernel(addr, descriptor)
     };
-    metadata.kernels.into_iter().map(kernel).collect()
+    entries.into_iter().rev().map(kernel).collect()
 }
 
 #[derive(Deserialize)]
 struct Metadata {
-    #[serde(rename = "amdhsa.kernels", default)]
-    kernels: Vec<KernelEntry>,
+    #[serde(rename = "amdhsa.version")]
+    version: Option<Vec<u64>>,
+    #[serde(rename = "amdhsa.printf")]
+    formats: Option<Vec<String>>,
+    #[serde(rename = "amdhsa.kernels")]
+    kernels: Option<Vec<KernelEntry>>,
+}
+
+impl Metadata {
+    fn decode(note: &[u8]) -> Result<Self, Error> {
+        let mut reader = rmp_serde::Deserializer::from_read_ref(note);
+        reader.set_max_depth(16);
+        Self::deserialize(&mut reader).map_err(Error::malformed)
+    }
+
+    /// comgr passes over a note of another version, or with other formats for `printf`. So the runtime
+    /// does not know that note's kernels.
+    fn add(&mut self, next: Self) {
+        match (&self.formats, next.formats) {
+            (Some(ours), Some(theirs)) if *ours != theirs => return,
+            (None, theirs) => self.formats = theirs,
+            _ => {}
+        }
+        if let Some((ours, theirs)) = self.kernels.as_mut().zip(next.kernels)
+            && next.version.is_some()
+            && next.version == self.version
+        {
+            ours.extend(theirs);
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -143,17 +183,17 @@ struct ArgEntry {
 
 impl KernelEntry {
     fn into_kernel(self, descriptor_addr: u64, descriptor: Descriptor) -> Result<Kernel, Error> {
-        if self.kernarg_bytes > MAX_KERNARG_BYTES {
-            let bytes = self.kernarg_bytes;
-            return Err(Error::Unsupported(format!("a kernel with {bytes} bytes of arguments")));
+        // Kernels in assembly may declare less than their arguments take, and the runtime accepts that.
+        let ends = self.args.iter().map(|arg| arg.offset.saturating_add(arg.size));
+        let kernarg_bytes = ends.fold(self.kernarg_bytes, u32::max);
+        if kernarg_bytes > MAX_KERNARG_BYTES {
+            let what = format!("a kernel with {kernarg_bytes} bytes of arguments");
+            return Err(Error::Unsupported(what));
         }
         let mut params = Vec::new();
         let mut hidden = Vec::new();
         let mut pointers = Vec::new();
         for ArgEntry { offset, size, kind } in self.args {
-            if offset.saturating_add(size) > self.kernarg_bytes {
-                return Err(Error::malformed("an argument lies outside its kernel's arguments"));
-            }
             if kind.starts_with("hidden_") {
                 hidden.push(HiddenArg { kind, param: Param { offset, size } });
             } else {
@@ -177,7 +217,7 @@ impl KernelEntry {
         Ok(Kernel {
             info,
             hidden,
-            kernarg_bytes: self.kernarg_bytes,
+            kernarg_bytes,
             kernarg_align: self.kernarg_align,
             wave_size: self.wave_size,
             dynamic_stack: self.dynamic_stack,

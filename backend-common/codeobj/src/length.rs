@@ -1,10 +1,11 @@
 //! Finds where an image ends. A program's calls pass only a pointer to its start.
 
-use evenbeat_core::limits::MODULE_BYTES;
+use evenbeat_core::limits::{BUNDLE_BYTES, MODULE_BYTES};
 use object::elf::{ELFMAG, SHT_NOBITS};
 
-use crate::bundle::{COMPRESSED_MAGIC, Compressed, MAGIC, Method, index};
-use crate::fields::{Front, field};
+use crate::bundle::{COMPRESSED_MAGIC, Compressed, MAGIC, index};
+use crate::expand::Method;
+use crate::fields::{Source, field, in_front};
 use crate::{Error, nvidia, zstd};
 
 /// The kinds of section that have no bytes in the file: the usual one, and NVIDIA's for global,
@@ -15,53 +16,60 @@ pub const EMPTY_SECTIONS: [u32; 4] = [SHT_NOBITS, 0x7000_0007, 0x7000_0009, 0x70
 ///
 /// It asks for four bytes, and after that only for bytes that the image says it has.
 pub fn image_len<'a>(front: impl Fn(usize) -> Option<&'a [u8]>) -> Result<usize, Error> {
-    let front = |len: u64| usize::try_from(len).ok().and_then(&front).ok_or_else(Error::truncated);
-    let magic = front(4).map_err(|_| Error::Unrecognised)?;
+    len_of(&in_front(front)).map(|len| len as usize)
+}
+
+/// The same, for an image anywhere.
+pub(crate) fn len_of(image: Source) -> Result<u64, Error> {
+    let mut magic = [0; 4];
+    image(0, &mut magic).map_err(|_| Error::Unrecognised)?;
     let len = if magic == ELFMAG {
-        elf_len(&front)?
+        elf_len(image)?
     } else if magic == COMPRESSED_MAGIC {
-        compressed_len(&front)?
+        compressed_len(image)?
     } else if magic == nvidia::MAGIC {
-        nvidia::fat_binary_len(&front)?
-    } else if MAGIC.starts_with(magic) {
-        let (entries, index_end) = index(&front)?;
+        nvidia::fat_binary_len(image)?
+    } else if MAGIC.starts_with(&magic) {
+        let (entries, index_end) = index(image)?;
         entries.iter().map(|entry| entry.at.saturating_add(entry.len)).fold(index_end, u64::max)
     } else {
         return Err(Error::Unrecognised);
     };
-    // A bundle holds code for many targets, so it may be larger than any one module.
-    usize::try_from(len).ok().filter(|&len| len <= 16 * MODULE_BYTES).ok_or(Error::TooLarge)
+    if len > BUNDLE_BYTES { Err(Error::BundleTooLarge) } else { Ok(len) }
 }
 
-fn elf_len(front: Front) -> Result<u64, Error> {
+fn elf_len(image: Source) -> Result<u64, Error> {
     const PROGRAM_HEADER: u64 = 56;
     const SECTION_HEADER: u64 = 64;
-    if field(front, 4, 2)? != 0x0102 {
+    if field(image, 4, 2)? != 0x0102 {
         return Err(Error::Unrecognised);
     }
     let mut end = 64;
     let mut cover = |at: u64, len: u64| end = at.saturating_add(len).max(end);
-    let segments = field(front, 32, 4)?;
-    let sections = field(front, 40, 4)?;
-    for at in (0..field(front, 56, 2)?).map(|i| segments + i * PROGRAM_HEADER) {
-        cover(at, PROGRAM_HEADER);
-        cover(field(front, at + 8, 8)?, field(front, at + 32, 8)?);
+    let segments = field(image, 32, 4)?;
+    let sections = field(image, 40, 4)?;
+    if segments.max(sections) > MODULE_BYTES as u64 {
+        return Err(Error::TooLarge);
     }
-    for at in (0..field(front, 60, 2)?).map(|i| sections + i * SECTION_HEADER) {
+    for at in (0..field(image, 56, 2)?).map(|i| segments + i * PROGRAM_HEADER) {
+        cover(at, PROGRAM_HEADER);
+        cover(field(image, at + 8, 8)?, field(image, at + 32, 8)?);
+    }
+    for at in (0..field(image, 60, 2)?).map(|i| sections + i * SECTION_HEADER) {
         cover(at, SECTION_HEADER);
-        if !EMPTY_SECTIONS.contains(&(field(front, at + 4, 4)? as u32)) {
-            cover(field(front, at + 24, 8)?, field(front, at + 32, 8)?);
+        if !EMPTY_SECTIONS.contains(&(field(image, at + 4, 4)? as u32)) {
+            cover(field(image, at + 24, 8)?, field(image, at + 32, 8)?);
         }
     }
     Ok(end)
 }
 
-fn compressed_len(front: Front) -> Result<u64, Error> {
-    let header = Compressed::read(front)?;
+fn compressed_len(image: Source) -> Result<u64, Error> {
+    let header = Compressed::read(image)?;
     match (header.total_len, header.method) {
         (Some(len), _) if len >= header.len => Ok(len),
         (Some(_), _) => Err(Error::truncated()),
-        (None, Method::Zstd) => zstd::frame_end(front, header.len),
+        (None, Method::Zstd) => zstd::frame_end(image, header.len),
         (None, Method::Zlib) => {
             Err(Error::Unsupported("finding the end of a version 1 zlib bundle".into()))
         }

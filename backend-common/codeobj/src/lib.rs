@@ -12,7 +12,7 @@
 //! 2. [`select`] takes from it the code object that best suits a [`Target`].
 //! 3. [`CodeObject::parse`] gives that object's segments, relocations, variables and [`Kernel`]s.
 //!
-//! [`HostFile`] finds all the code in an executable or a library, [`host_targets`] says which GPUs
+//! [`HostFile`] finds all the code in an executable or a library, or in its [`kpack`] archives. [`host_targets`] says which GPUs
 //! that is for, and [`pointer_parameters`] which of
 //! a kernel's parameters its C++ name shows to be pointers.
 
@@ -21,16 +21,18 @@
 mod bundle;
 mod elf;
 mod error;
+mod expand;
 mod fields;
 mod host;
 mod kernel;
+pub mod kpack;
 mod length;
 mod mangled;
 pub mod nvidia;
 mod target;
 mod zstd;
 
-pub use self::bundle::{select, targets};
+pub use self::bundle::{select, select_from_file, targets};
 pub use self::elf::{CodeObject, Global, Relocation, RelocationValue, Segment};
 pub use self::error::Error;
 pub use self::host::{Embedded, HostFile, host_targets};

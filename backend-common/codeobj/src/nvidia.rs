@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use evenbeat_core::limits::MODULE_BYTES;
 
-use crate::fields::{Front, number, slice};
+use crate::fields::{Source, copy, number, slice};
 use crate::{Error, image_len, zstd};
 
 pub(crate) const MAGIC: &[u8] = &0xba55_ed50_u32.to_le_bytes();
@@ -133,8 +133,8 @@ fn arch_number(gpu: &str) -> Result<u64, Error> {
 }
 
 /// The length of a fat binary, from its first [`HEADER_BYTES`].
-pub(crate) fn fat_binary_len<'a>(front: Front<'_, 'a>) -> Result<u64, Error> {
-    let header = front(HEADER_BYTES)?;
+pub(crate) fn fat_binary_len(image: Source) -> Result<u64, Error> {
+    let header = &copy(image, 0, HEADER_BYTES)?;
     Ok(number(header, 6, 2)?.saturating_add(number(header, 8, 8)?))
 }
 

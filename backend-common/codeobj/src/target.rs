@@ -33,6 +33,32 @@ impl Target {
         Some(processor + feature(self.sramecc, gpu.sramecc)? + feature(self.xnack, gpu.xnack)?)
     }
 
+    /// A processor with no features.
+    pub(crate) fn bare(processor: &str) -> Self {
+        Self { processor: processor.into(), sramecc: None, xnack: None }
+    }
+
+    /// The targets whose code runs on this GPU, the closest first.
+    pub(crate) fn suited_targets(&self) -> Vec<Self> {
+        let families = FAMILIES.iter().filter(|(_, members)| members.contains(&&*self.processor));
+        let mut all = Vec::new();
+        for processor in [&*self.processor].into_iter().chain(families.map(|(name, _)| *name)) {
+            for sramecc in [self.sramecc, None] {
+                for xnack in [self.xnack, None] {
+                    let target = Self { sramecc, xnack, ..Self::bare(processor) };
+                    all.extend((!all.contains(&target)).then_some(target));
+                }
+            }
+        }
+        all
+    }
+
+    /// Each processor, with the features that those which have any usually have.
+    pub(crate) fn usual_gpus() -> impl Iterator<Item = Self> {
+        let names = PROCESSORS.iter().map(|(_, name)| format!("gfx{name}"));
+        names.map(|processor| Self { processor, sramecc: Some(true), xnack: Some(false) })
+    }
+
     /// The target in the flags of an ELF header.
     pub(crate) fn from_flags(flags: u32, version: u8) -> Self {
         let machine = flags as u8;
@@ -94,6 +120,7 @@ const FAMILIES: &[(&str, &[&str])] = &[
         "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153",
     ]),
     ("gfx12-generic", &["gfx1200", "gfx1201"]),
+    ("gfx12-5-generic", &["gfx1250", "gfx1251"]),
 ];
 
 /// The values of `EF_AMDGPU_MACH`, from gfx8 on.
@@ -107,4 +134,6 @@ const PROCESSORS: &[(u8, &str)] = &[
     (0x48, "1200"), (0x4a, "1151"), (0x4b, "941"), (0x4c, "942"), (0x4e, "1201"), (0x4f, "950"),
     (0x51, "9-generic"), (0x52, "10-1-generic"), (0x53, "10-3-generic"), (0x54, "11-generic"),
     (0x55, "1152"), (0x58, "1153"), (0x59, "12-generic"), (0x5f, "9-4-generic"),
+    (0x49, "1250"), (0x50, "1310"), (0x5a, "1251"), (0x5b, "12-5-generic"), (0x5c, "1172"),
+    (0x5d, "1170"), (0x5e, "1171"),
 ];

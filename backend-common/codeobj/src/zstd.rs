@@ -3,7 +3,7 @@
 use zstd_safe::{DCtx, InBuffer, OutBuffer};
 
 use crate::Error;
-use crate::fields::{Front, field};
+use crate::fields::{Source, field};
 
 /// The room that is left after expanded code, so that a back end can align it and end it with a NUL
 /// where it lies.
@@ -37,13 +37,13 @@ pub(crate) fn front<const N: usize>(frame: &[u8]) -> Option<[u8; N]> {
 }
 
 /// Walks the blocks of a frame whose length is not known, and asks for no byte beyond it.
-pub(crate) fn frame_end(front: Front, start: u64) -> Result<u64, Error> {
-    let flags = field(front, start + 4, 1)? as usize;
+pub(crate) fn frame_end(image: Source, start: u64) -> Result<u64, Error> {
+    let flags = field(image, start + 4, 1)? as usize;
     let single_segment = (flags >> 5 & 1) as u64;
     let content_size = [single_segment, 2, 4, 8][flags >> 6];
     let mut at = start + 5 + (1 - single_segment) + [0, 1, 2, 4][flags & 3] + content_size;
     loop {
-        let block = field(front, at, 3)?;
+        let block = field(image, at, 3)?;
         let run_length = block >> 1 & 3 == 1;
         at += 3 + if run_length { 1 } else { block >> 3 };
         if block & 1 == 1 {
@@ -52,7 +52,7 @@ pub(crate) fn frame_end(front: Front, start: u64) -> Result<u64, Error> {
     }
 }
 
-fn malformed(code: usize) -> Error {
+pub(crate) fn malformed(code: usize) -> Error {
     Error::malformed(zstd_safe::get_error_name(code))
 }
 

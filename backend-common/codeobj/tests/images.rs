@@ -7,6 +7,7 @@ use evenbeat_codeobj::{
     CodeObject, Error, RelocationValue, Target, host_targets, image_len, select, targets,
 };
 use evenbeat_core::device::Param;
+use evenbeat_core::limits::BUNDLE_BYTES;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
@@ -113,7 +114,13 @@ fn expands_every_kind_of_compressed_bundle() {
         CodeObject::parse(&select(image, &target("gfx942")).unwrap()).unwrap();
         assert_eq!(image_len(|len| image.get(..len)), Ok(image.len()));
     }
-    assert_eq!(targets(&compress(3, 1, 1 << 40)), Err(Error::TooLarge));
+    assert!(matches!(targets(&compress(3, 1, BUNDLE_BYTES as usize)), Err(Error::Malformed(_))));
+    assert_eq!(targets(&compress(3, 1, BUNDLE_BYTES as usize + 1)), Err(Error::BundleTooLarge));
+    for method in [0, 1] {
+        let mut cut = compress(3, method, BUNDLE.len());
+        cut.truncate(cut.len() / 2);
+        assert!(matches!(select(&cut, &target("gfx942")), Err(Error::Malformed(_))));
+    }
     assert!(matches!(targets(&compress(3, 1, 100)), Err(Error::Malformed(_))));
 }
 
@@ -133,10 +140,65 @@ fn a_huge_window_is_refused_before_anything_expands() {
 
 #[test]
 fn lists_the_targets_of_a_host_file() {
-    let found = host_targets(&clang(&format!("-c {THREE}"))).unwrap();
+    let host = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&host, clang(&format!("-c {THREE}"))).unwrap();
+    let found = host_targets(host.path()).unwrap();
     assert_eq!(found, ["gfx90a:xnack+", "gfx90a:xnack-", "gfx942"].map(target));
-    let ourselves = std::fs::read(std::env::current_exe().unwrap()).unwrap();
-    assert_eq!(host_targets(&ourselves), Ok(Vec::new()));
+    assert_eq!(host_targets(&std::env::current_exe().unwrap()), Ok(Vec::new()));
+}
+
+/// Three objects in one, each with a kernel of its own and one that they share.
+static LINKED: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let dir = tempfile::tempdir().unwrap();
+    for name in ["a", "b", "c"] {
+        let kernel = |name| format!("kernel void {name}(global int* p, long n) {{ *p = n; }}\n");
+        let source = kernel(name) + "__attribute__((weak)) " + &kernel("shared");
+        std::fs::write(dir.path().join(format!("{name}.cl")), source).unwrap();
+    }
+    let flags = "-target amdgcn-amd-amdhsa -mcpu=gfx942 -nogpulib -O1 a.cl b.cl c.cl -o out";
+    let status = Command::new("clang-19").args(flags.split(' ')).current_dir(&dir).status();
+    assert!(status.unwrap().success());
+    std::fs::read(dir.path().join("out")).unwrap()
+});
+
+/// That, with another byte after the `nth` place where some occur.
+fn patched(after: &[u8], nth: usize, byte: u8) -> Vec<u8> {
+    let mut file = LINKED.clone();
+    let at = memchr::memmem::find_iter(&file, after).nth(nth).unwrap();
+    file[at + after.len()] = byte;
+    file
+}
+
+#[test]
+fn notes_are_merged_as_comgr_merges_them() {
+    let names = |file: &[u8]| {
+        let code = CodeObject::parse(file).unwrap();
+        assert!(!code.has_state);
+        Vec::from_iter(code.kernels.into_iter().map(|kernel| kernel.info.name)).join(" ")
+    };
+    assert_eq!(names(&LINKED), "a b c shared");
+    assert_eq!(names(&patched(b"amdhsa.version\x92\x01", 1, 0)), "a c shared");
+    assert_eq!(names(&patched(b"amdhsa.version\x92\x01", 0, 0)), "a shared");
+    assert_eq!(names(&patched(b"amdhsa.kernels", 0, 0xc1)), "b c shared");
+
+    let mut no_segment = LINKED.clone();
+    let segments = no_segment[64..].chunks_mut(56).take(LINKED[56].into());
+    segments.filter(|header| header[..4] == [4, 0, 0, 0]).for_each(|header| header[0] = 0);
+    assert_eq!(names(&no_segment), "a b c shared");
+}
+
+#[test]
+fn arguments_may_end_past_their_declared_size() {
+    let key = b".kernarg_segment_size";
+    let at = memchr::memmem::find(&LINKED, key).unwrap() + key.len();
+    // The size has one byte, or two behind a marker.
+    let mut file = LINKED.clone();
+    let size: &[u8] = if file[at] == 0xcd { &[0xcd, 0, 12] } else { &[12] };
+    file[at..at + size.len()].copy_from_slice(size);
+    let kernel = CodeObject::parse(&file).unwrap().kernels.remove(0);
+    assert_eq!(kernel.info.params[1], Param { offset: 8, size: 8 });
+    let ends = kernel.hidden.iter().map(|arg| arg.param.offset + arg.param.size);
+    assert_eq!(kernel.kernarg_bytes, ends.fold(16, u32::max));
 }
 
 proptest! {
@@ -149,12 +211,13 @@ proptest! {
 
     #[test]
     fn damage_gives_an_error_or_a_consistent_object(
-        kind in 0..3usize,
+        kind in 0..5usize,
         damage in prop::collection::vec((any::<Index>(), any::<u8>()), 1..24),
     ) {
-        static IMAGES: LazyLock<[Vec<u8>; 3]> = LazyLock::new(|| {
+        static IMAGES: LazyLock<[Vec<u8>; 5]> = LazyLock::new(|| {
             let bare = select(&BUNDLE, &target("gfx942")).unwrap().into_owned();
-            [bare, BUNDLE.clone(), compress(1, 1, BUNDLE.len())]
+            let [zstd, zlib] = [1, 0].map(|method| compress(1, method, BUNDLE.len()));
+            [bare, BUNDLE.clone(), zstd, zlib, LINKED.clone()]
         });
         let mut image = IMAGES[kind].clone();
         for (at, byte) in damage {

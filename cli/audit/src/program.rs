@@ -104,7 +104,7 @@ impl<'a> Program<'a> {
 
     /// A target of the simulator's that it has code for.
     pub fn arch(&self) -> Option<Arch> {
-        Arch::running(&evenbeat_codeobj::host_targets(&contents(&self.file()?)?).ok()?)
+        Arch::running(&evenbeat_codeobj::host_targets(&self.file()?).ok()?)
     }
 
     /// Runs it, in the environment of `base`, and ends whatever it leaves behind.

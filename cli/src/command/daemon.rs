@@ -8,7 +8,6 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
@@ -34,8 +33,6 @@ use super::supervisor::{Event, supervise};
 /// Starts the line that says that the session has begun. The name to attach to follows.
 pub const READY: &str = "ready ";
 
-/// A larger program is not searched for the targets that it carries.
-const SEARCHED_BYTES: u64 = 1 << 30;
 /// The pause after a process could not be admitted.
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -219,10 +216,5 @@ fn warn_of(mode: Mode) {
 
 /// A target of the simulator's that the program has code for.
 fn carried_arch(program: &OsStr) -> Option<Arch> {
-    let path = program::find(program)?;
-    let is_small = |path: &Path| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.len() <= SEARCHED_BYTES)
-    };
-    let bytes = is_small(&path).then(|| std::fs::read(&path))?.ok()?;
-    Arch::running(&evenbeat_codeobj::host_targets(&bytes).ok()?)
+    Arch::running(&evenbeat_codeobj::host_targets(&program::find(program)?).ok()?)
 }

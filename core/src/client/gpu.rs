@@ -54,7 +54,7 @@ pub(super) struct Gpu {
     pub(super) usage: Usage,
     /// The bytes in a record of data, up and down.
     records: [u64; 2],
-    inbox: Inbox,
+    inbox: Inbox<{ crate::limits::TABLE_BYTES }>,
     /// The latest report. The next may not go back on it.
     progress: Progress,
     /// For each connection, the records with content that have been sent, and its window.

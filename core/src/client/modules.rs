@@ -11,7 +11,7 @@ use super::queues::Queues;
 use crate::codec::decode;
 use crate::device::{ModuleId, ModuleInfo};
 use crate::failure::{Failure, LoadError, Violation, ensure};
-use crate::limits::{LOAD_ATTEMPTS, MESSAGE_BYTES, MODULES};
+use crate::limits::{LOAD_ATTEMPTS, MODULES, TABLE_BYTES};
 use crate::message::Instruction;
 use crate::program::{Notice, Point, Question};
 use crate::rate::PaddedLoads;
@@ -179,7 +179,7 @@ impl Modules {
     /// Takes the next part of the oldest description that was asked for.
     pub(super) fn described(&mut self, part: &[u8], is_last: bool) -> Result<(), Failure> {
         let &id = self.describing.front().ok_or(Violation::UnaskedLoad)?;
-        ensure(self.description.len() + part.len() <= MESSAGE_BYTES, Violation::MalformedMessage)?;
+        ensure(self.description.len() + part.len() <= TABLE_BYTES, Violation::MalformedMessage)?;
         self.description.extend_from_slice(part);
         if is_last {
             self.describing.pop_front();

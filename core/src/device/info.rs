@@ -4,6 +4,7 @@ use std::ops::DerefMut;
 
 use serde::{Deserialize, Serialize};
 
+use super::amd::AmdInfo;
 use super::nvidia::{NvidiaInfo, NvidiaKernel};
 use super::region::Extent;
 use crate::limits::ARGUMENT_BYTES;
@@ -65,6 +66,8 @@ pub struct DeviceInfo {
     pub timer_khz: u32,
     /// Whether it takes cooperative launches.
     pub cooperative: bool,
+    /// What only an AMD GPU has.
+    pub amd: AmdInfo,
     /// What only an NVIDIA GPU has.
     pub nvidia: NvidiaInfo,
 }

@@ -8,9 +8,10 @@
 //! | `host_buffers` | who may touch pinned memory, and when |
 //! | `launch` | a launch of one of the program's kernels |
 //! | `builtin`, `patch` | evenbeat's own kernels: the cipher, copies, and changes to host memory |
-//! | `info`, `nvidia` | descriptions of a GPU and its modules, which go to the client |
+//! | `info`, `amd`, `nvidia` | descriptions of a GPU and its modules, which go to the client |
 //! | `region` | addresses and shapes in GPU memory |
 
+mod amd;
 mod builtin;
 mod error;
 mod host_buffers;
@@ -23,6 +24,7 @@ mod resources;
 
 use std::time::Duration;
 
+pub use self::amd::{AmdArchitecture, AmdInfo};
 pub use self::builtin::{
     Builtin, KEY_CELL_BYTES, Key, MAC_BYTES, Nonce, SCRATCH_BYTES, Tag, TagAt,
 };

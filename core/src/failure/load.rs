@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{
-    CODE_BYTES, CODE_OBJECTS, LOAD_ATTEMPTS, LOAD_WAIT, MESSAGE_BYTES, MODULE_BYTES, MODULES,
+    CODE_BYTES, CODE_OBJECTS, LOAD_ATTEMPTS, LOAD_WAIT, MODULE_BYTES, MODULES, TABLE_BYTES,
 };
 
 /// Why the client, the worker or the driver would not load a module.
@@ -24,8 +24,8 @@ pub enum LoadError {
     /// Every module number has been used.
     #[error("the session has used up its loads")]
     OutOfNumbers,
-    /// Its description does not fit one message.
-    #[error("its table of kernels is larger than {} MiB", MESSAGE_BYTES >> 20)]
+    /// Its description is past [`TABLE_BYTES`].
+    #[error("its table of kernels is larger than {} MiB", TABLE_BYTES >> 20)]
     TableTooLarge,
     /// The GPU did not empty within [`LOAD_WAIT`].
     #[error("code cannot load while a kernel runs, and one has run for {} minutes", LOAD_WAIT.as_secs() / 60)]

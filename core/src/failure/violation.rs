@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::MESSAGE_BYTES;
-
 /// A broken rule, and where it was met.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{context}{violation}")]
@@ -139,7 +137,7 @@ pub enum Violation {
     BeyondWindow,
     #[error("a malformed message")]
     MalformedMessage,
-    #[error("a message is longer than the limit of {MESSAGE_BYTES} bytes")]
+    #[error("a message is longer than its limit")]
     MessageTooLong,
 
     // The client broke the rules towards a process.

@@ -14,7 +14,7 @@ use super::round::{Preload, Round};
 use crate::codec::{Outbox, encode, encoded_len};
 use crate::device::{Device, DeviceError, DeviceInfo, KernelInfo, Launch, ModuleId, ModuleInfo};
 use crate::failure::{Failure, LoadError, LoadFault, Violation, ensure};
-use crate::limits::{MESSAGE_BYTES, MODULES};
+use crate::limits::{MODULES, TABLE_BYTES};
 use crate::loading::{Preloaded, padded_len};
 use crate::message::Report;
 use crate::store::Place;
@@ -193,7 +193,7 @@ impl Modules {
                 Err(LoadError::Driver(kind, refusal.to_string().chars().take(4096).collect()))
             }
             // The margin is for the messages that wrap it.
-            Ok(info) if encoded_len(&info) + 64 > MESSAGE_BYTES => {
+            Ok(info) if encoded_len(&info) + 64 > TABLE_BYTES => {
                 self.retired.push(module);
                 Err(LoadError::TableTooLarge)
             }

@@ -42,9 +42,13 @@ pub fn mention_printf(kernel: &Kernel) {
     }
 }
 
-/// Lays out a kernel's arguments, from `params` or from one buffer with them all. The bytes between
-/// them are zeros, not what the program had there.
-pub fn pack(kernel: &KernelInfo, params: &Params, buffer: Option<&In<u8>>) -> Result<Args> {
+/// Lays out a kernel's arguments, from `params` or from one buffer of some length with them all. The
+/// bytes between them are zeros, not what the program had there. So is one that ends past that length.
+pub fn pack(
+    kernel: &KernelInfo,
+    params: &Params,
+    buffer: Option<(&In<u8>, usize)>,
+) -> Result<Args> {
     require(params.is_null() || buffer.is_none())?;
     require(kernel.argument_bytes() <= ARGUMENT_BYTES)?;
     let mut args = Args::zeroed(kernel.argument_bytes());
@@ -52,7 +56,8 @@ pub fn pack(kernel: &KernelInfo, params: &Params, buffer: Option<&In<u8>>) -> Re
         let start = param.offset as usize;
         let len = param.size as usize;
         args[start..start + len].copy_from_slice(match buffer {
-            Some(buffer) => &buffer.array(start + len)?[start..],
+            Some((_, given)) if start + len > given => continue,
+            Some((buffer, _)) => &buffer.array(start + len)?[start..],
             None => params.array(index + 1)?[index].array(len)?,
         });
     }

@@ -65,8 +65,15 @@ pub fn get_pci_bus_id(rt: &Runtime, id: Out<u8>, room: i32, device: i32) -> Resu
 }
 
 pub fn get_by_pci_bus_id(rt: &Runtime, device: Out<i32>, id: In<u8>) -> Result {
-    let id = id.name()?;
-    let gpu = rt.gpus().find(|&gpu| pci_bus_id(gpu) == id).ok_or(Error::InvalidValue)?;
+    let numbers = |id: &str| {
+        let mut numbers =
+            Vec::from_iter(id.rsplit([':', '.']).map(|it| u32::from_str_radix(it, 16)));
+        // The domain may be left out.
+        numbers.extend((numbers.len() == 3).then_some(Ok(0)));
+        numbers
+    };
+    let id = numbers(&id.name()?);
+    let gpu = rt.gpus().find(|&gpu| numbers(&pci_bus_id(gpu)) == id).ok_or(Error::InvalidValue)?;
     device.set(rt.ordinal(gpu))
 }
 

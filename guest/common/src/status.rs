@@ -123,9 +123,9 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::Launch(BadLaunch::Bounds) => with_message(Self::LaunchFailure),
             Guest::Launch(BadLaunch::Shared | BadLaunch::Arguments { .. }) => Self::InvalidValue,
             Guest::NotResident(_) => Self::CooperativeLaunchTooLarge,
-            Guest::Image(evenbeat_codeobj::Error::NoCode { .. }) => {
-                with_message(Self::NoBinaryForGpu)
-            }
+            Guest::Image(
+                evenbeat_codeobj::Error::NoCode { .. } | evenbeat_codeobj::Error::NoArchive { .. },
+            ) => with_message(Self::NoBinaryForGpu),
             Guest::Image(_) => with_message(Self::InvalidImage),
             Guest::Refused(error) => with_message(error.into()),
             Guest::NoSymbol(_) => Self::NotFound,

@@ -1,8 +1,8 @@
 //! Finds the kernel or variable that a stub or a handle names, and loads its module if need be.
 
 use std::ffi::CString;
+use std::ptr;
 use std::sync::Arc;
-use std::{ptr, slice};
 
 use evenbeat_core::device::{Extent, Region};
 use evenbeat_guest::{GpuId, Kind, Module, Until, lock};
@@ -10,6 +10,7 @@ use evenbeat_guest_common::ffi::{Class, Handle, Ptr, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 
 use crate::runtime::Runtime;
+use crate::state::image::Code;
 use crate::state::modules::{Function, Loaded};
 use crate::state::registry::{Managed, REGISTRY};
 
@@ -79,10 +80,12 @@ impl Runtime {
         Ok(lock(&self.modules).get(handle).ok_or(Error::NotFound)?.module.clone())
     }
 
-    /// Loads an image on the current GPU, and gives its handle.
-    pub fn load_module(&self, image: &[u8]) -> Result<Handle> {
+    /// Loads the code that `read` gives for the current GPU's target, and gives its handle.
+    pub fn load_module<'a>(&self, read: impl FnOnce(&str) -> Code<'a>) -> Result<Handle> {
         let gpu = self.current();
-        let mut loaded = Loaded::new(self.process.modules().load(gpu, image)?);
+        let code = read(&self.process.gpu(gpu).arch).map_err(evenbeat_guest::Error::from)?;
+        let mut loaded = Loaded::new(self.process.modules().load(gpu, &code)?);
+        drop(code);
         for global in self.process.modules().global_names(&loaded.module)? {
             if let Some(name) = global.strip_suffix(MANAGED_SUFFIX) {
                 let Extent { addr: initial, len } =
@@ -153,9 +156,9 @@ impl Runtime {
     fn ready_module(&self, gpu: GpuId, handle: Handle) -> Result<Module> {
         let binary = lock(&REGISTRY).binaries.get(&handle).cloned().ok_or(Error::InvalidImage)?;
         let mut modules = lock(&self.modules);
-        let loaded = modules.load(&self.process, (handle, gpu), || {
+        let loaded = modules.load(&self.process, (handle, gpu), |archives| {
             // SAFETY: the image is part of the program until its binary is unregistered.
-            unsafe { image_at(binary.image) }
+            unsafe { binary.image.code(&self.process.gpu(gpu).arch, archives) }
         })?;
         for variable in &binary.managed {
             if !loaded.managed.contains_key(&variable.name) {
@@ -169,17 +172,4 @@ impl Runtime {
 
 fn no_function(error: Error) -> Error {
     if error == Error::NotFound { Error::InvalidDeviceFunction } else { error }
-}
-
-/// The image that starts at an address, as long as its own header says it is.
-///
-/// # Safety
-///
-/// An image is there, and stays for `'a`.
-pub unsafe fn image_at<'a>(image: Ptr) -> Result<&'a [u8]> {
-    image.addr()?;
-    // SAFETY: `image_len` asks only for bytes that the image says it has.
-    let front = |len| unsafe { slice::from_raw_parts(image.raw::<u8>(), len) };
-    let len = evenbeat_codeobj::image_len(|len| Some(front(len)));
-    Ok(front(len.map_err(evenbeat_guest::Error::from)?))
 }

@@ -1,20 +1,23 @@
 //! Which of AMD's libraries this one stands for.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use evenbeat_codeobj::HostFile;
 use evenbeat_guest_common::abi::Abi;
 use evenbeat_guest_common::ffi::Ptr;
 
-/// The major version of HIP that the program expects. It is in the name that the loader was given.
-/// With none it is 6, whose structures 7 shares.
+/// The major version of HIP that the program expects. It is in the name that the loader was given, or
+/// in the file of that name. With none it is 6, whose structures 7 shares.
 pub fn abi() -> Abi {
     static KNOWN: AtomicU8 = AtomicU8::new(0);
     from_major(KNOWN.load(Ordering::Relaxed)).unwrap_or_else(|| {
-        let path = own_path().map(CStr::to_string_lossy).unwrap_or_default();
-        let abi = from_path(&path).unwrap_or(Abi::V6);
+        let path = Path::new(OsStr::from_bytes(own_path().unwrap_or_default().to_bytes()));
+        let abi = from_path(&path.to_string_lossy()).or_else(|| from_file(path)).unwrap_or(Abi::V6);
         KNOWN.store(abi as u8, Ordering::Relaxed);
         abi
     })
@@ -25,8 +28,16 @@ fn from_path(path: &str) -> Option<Abi> {
     from_major(version.split('.').next()?.parse().ok()?)
 }
 
+/// PyTorch's wheels take the version out of their copy's name, and leave its SONAME.
+fn from_file(path: &Path) -> Option<Abi> {
+    let abi = from_path(&String::from_utf8_lossy(HostFile::open(path).ok()?.soname()?))?;
+    // What opens a system's link was not built against it, and Triton and its like need 6.
+    (abi != Abi::V5 || !path.is_symlink()).then_some(abi)
+}
+
+/// A later one is taken for the latest that is known.
 fn from_major(major: u8) -> Option<Abi> {
-    [Abi::V5, Abi::V6, Abi::V7].into_iter().find(|&abi| abi as u8 == major)
+    [Abi::V7, Abi::V6, Abi::V5].into_iter().find(|&abi| abi as u8 <= major)
 }
 
 /// A function of a library, which is loaded if need be and stays so.
@@ -39,7 +50,7 @@ pub fn look_up(library: &CStr, name: &CStr) -> Option<Ptr> {
     Some(Ptr::of(symbol)).filter(|symbol| !symbol.is_null())
 }
 
-/// The path that the loader opened this library by.
+/// The path of the library that this one stands for, as the loader has it.
 pub fn own_path() -> Option<&'static CStr> {
     let mut info = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: on success `dladdr` fills it, with a name that lasts while this library is loaded.
@@ -57,6 +68,7 @@ mod tests {
     fn the_version_comes_from_the_file_name() {
         assert_eq!(from_path("/lib/libamdhip64.so.5.2.21153"), Some(Abi::V5));
         assert_eq!(from_path("wheel.libs/libamdhip64-1a2b.so.7"), Some(Abi::V7));
+        assert_eq!(from_path("libamdhip64.so.10"), Some(Abi::V7));
         assert_eq!(from_path("/a.so.5/libamdhip64.so"), None);
     }
 }

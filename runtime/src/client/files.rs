@@ -6,14 +6,12 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use evenbeat_codeobj::{Embedded, HostFile};
 use evenbeat_core::client::{Library, ProcessId};
 use evenbeat_core::device::{DeviceInfo, GpuId};
-use object::read::ReadCache;
 use parking_lot::Mutex;
 
 use super::libraries::{FileId, LibrarySearch};
@@ -58,8 +56,7 @@ impl FileReader {
 
 /// Gives the client the code that a file has for a GPU.
 fn send(shared: &Shared, path: &Path, gpu: GpuId, info: &DeviceInfo) -> Library {
-    let Ok(file) = File::open(path).map(ReadCache::new) else { return Library::default() };
-    let Ok(file) = HostFile::parse(&file) else { return Library::default() };
+    let Ok(file) = HostFile::open(path) else { return Library::default() };
     let namer = shared.client.lock().namer(gpu);
     let mut library = Vec::new();
     file.each_code(info, |Embedded { code, expanded }| {

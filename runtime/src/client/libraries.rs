@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, OsStr, OsString};
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,6 @@ use std::sync::LazyLock;
 
 use evenbeat_codeobj::HostFile;
 use evenbeat_core::device::Vendor;
-use object::read::ReadCache;
 
 /// The most files that are looked at for one process. Python with PyTorch has a few hundred.
 const FILES: usize = 1 << 14;
@@ -55,8 +54,7 @@ impl LibrarySearch {
             let Some((id, path)) = identify(&path).filter(|(id, _)| self.seen.insert(*id)) else {
                 continue;
             };
-            let Ok(file) = File::open(&path).map(ReadCache::new) else { continue };
-            let Ok(file) = HostFile::parse(&file) else { continue };
+            let Ok(file) = HostFile::open(&path) else { continue };
             let folder = path.parent().unwrap_or(&path);
             let search_path = file.search_path();
             for name in file.needed().into_iter().map(OsStr::from_bytes) {

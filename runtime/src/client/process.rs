@@ -11,7 +11,7 @@ use std::time::Duration;
 use evenbeat_core::bulk::Slab;
 use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
-use evenbeat_core::limits::PROCESSES;
+use evenbeat_core::limits::{MESSAGE_BYTES, PIECE_BYTES, PROCESSES};
 use evenbeat_core::program::{HEAD_BYTES, Notice, Request};
 use evenbeat_core::schedule::DEFAULT_CEILING;
 use evenbeat_ipc::{Attachment, Closed, Consumer, Producer, SharedBytes, wait_for_close};
@@ -139,7 +139,18 @@ pub(super) fn write_notice(
 ) -> Result<(), Closed> {
     let notice = buffers.redirect(notice, ring)?;
     let len = codec::encoded_len(&notice);
-    codec::encode_to(&notice, ring.reserve(len, None)?.ok_or(Closed)?);
+    if len <= MESSAGE_BYTES {
+        return write(ring, &notice, len);
+    }
+    for (index, bytes) in codec::encode(&notice).chunks(PIECE_BYTES).enumerate() {
+        let part = Notice::Part(bytes.to_vec().into(), (index + 1) * PIECE_BYTES >= len);
+        write(ring, &part, codec::encoded_len(&part))?;
+    }
+    Ok(())
+}
+
+fn write(ring: &mut Producer, notice: &Notice, len: usize) -> Result<(), Closed> {
+    codec::encode_to(notice, ring.reserve(len, None)?.ok_or(Closed)?);
     ring.commit(len);
     Ok(())
 }

@@ -1,11 +1,11 @@
 //! `hipDeviceGetAttribute`. Its numbers are the same in ROCm 5, 6 and 7.
 
-use evenbeat_core::device::DeviceInfo;
+use evenbeat_core::device::{AmdArchitecture as Architecture, AmdInfo, DeviceInfo};
 use evenbeat_guest_common::ffi::{Out, Ptr};
 use evenbeat_guest_common::memory::{MAX_PITCH, PITCH_ALIGNMENT};
 use evenbeat_guest_common::status::{Error, Status};
 
-use super::properties::{Architecture, COPY_ENGINES, constant_bytes, unit_blocks};
+use super::properties::{COPY_ENGINES, constant_bytes, revision, unit_blocks};
 use crate::entry::api;
 
 const PCI_BUS: u32 = 67;
@@ -15,14 +15,14 @@ const FLUSH_REGISTERS: [u32; 2] = [10_005, 10_006];
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetAttribute(value: Out<()>, attribute: u32, device: i32) -> Status {
     api(|rt| {
-        let gpu = value.check().and(rt.info(device))?;
+        let id = value.check().and(rt.gpu(device))?;
         if attribute == PCI_BUS {
-            return value.cast().set(device);
+            return value.cast().set(u32::from(id.0));
         }
         if FLUSH_REGISTERS.contains(&attribute) {
             return value.cast().set(Ptr::NULL);
         }
-        value.cast().set(value_of(attribute, gpu).ok_or(Error::InvalidValue)?)
+        value.cast().set(value_of(attribute, rt.process.gpu(id)).ok_or(Error::InvalidValue)?)
     })
 }
 
@@ -49,8 +49,16 @@ fn value_of(attribute: u32, gpu: &DeviceInfo) -> Option<u32> {
         79 | 81 | 82 => PITCH_ALIGNMENT as u32,
         83 | 84 => constant_bytes(gpu),
         87 => gpu.wave_size,
+        // No memory of this machine is nearer to the GPU than any other.
+        92 => u32::MAX,
         10_003 => Architecture::of(&gpu.arch).number(),
+        AmdInfo::REVISION => revision(gpu),
         10_017 => gpu.timer_khz,
+        AmdInfo::DIES => gpu.dies(),
+        AmdInfo::THREAD_REGISTERS => gpu.thread_registers(),
+        AmdInfo::CHIP => gpu.chip(),
+        // Whether it has the expert mode of scheduling.
+        10_021 => gpu.amd.attribute(attribute).unwrap_or(0),
         // Mapped memory, concurrent kernels, managed access and copies, both L1 caches, managed
         // memory, priorities, unified addresses, pools, registered memory, and waits for a value.
         3 | 8 | 9 | 12 | 14 | 20 | 24 | 78 | 85 | 88 | 90 | 10_013 => 1,
@@ -58,7 +66,7 @@ fn value_of(attribute: u32, gpu: &DeviceInfo) -> Option<u32> {
         21 | 55 | 64 | 86 | 10_001 | 10_004 => return None,
         // The rest are features that a session lacks, and its place on a bus that it is not on.
         // Virtual memory (89) is among them, so that nobody reserves more than the arena holds.
-        0..=91 | 10_000..=10_017 => 0,
-        _ => return None,
+        0..=99 | 10_000..=10_022 => 0,
+        _ => return gpu.amd.attribute(attribute),
     })
 }

@@ -4,12 +4,12 @@
 
 use std::sync::atomic::Ordering;
 
+use evenbeat_core::device::AmdArchitecture;
 use evenbeat_guest_common::entry::refuse;
 use evenbeat_guest_common::ffi::{In, Out, require, require_or};
 use evenbeat_guest_common::gpu_choice::make_current;
 use evenbeat_guest_common::status::{Error, Result, Status};
 
-use super::properties::Architecture;
 use crate::entry::{api, local};
 use crate::runtime::Runtime;
 
@@ -103,7 +103,7 @@ pub extern "C" fn hipGetDeviceFlags(flags: Out<u32>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceComputeCapability(major: Out<u32>, minor: Out<u32>, device: i32) -> Status {
     api(|rt| {
-        let architecture = Architecture::of(&rt.info(device)?.arch);
+        let architecture = AmdArchitecture::of(&rt.info(device)?.arch);
         minor.check()?;
         major.set(architecture.major).and_then(|()| minor.set(architecture.minor))
     })

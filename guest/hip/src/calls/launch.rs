@@ -292,10 +292,15 @@ pub fn pack(kernel: &KernelInfo, params: &Params, extra: &Extra) -> Result<Args>
     if extra.is_null() {
         return arguments::pack(kernel, params, None);
     }
-    // Programs give a wrong size for the buffer, or an `int`. AMD's runtime does not read it
-    // either.
     for (index, tag) in [(0, 1), (2, 2), (4, 3)] {
         require(extra.array(index + 1)?[index].ptr() == Ptr(tag))?;
     }
-    arguments::pack(kernel, params, Some(&extra.array(2)?[1]))
+    let extra = extra.array(4)?;
+    // Before ROCm 7 the runtime does not read the size, and programs give a wrong one, or an `int`.
+    let len = match abi() >= Abi::V7 {
+        true => usize::from_ne_bytes(*extra[3].cast().get()?),
+        false => usize::MAX,
+    };
+    require(kernel.params.is_empty() || len > 0)?;
+    arguments::pack(kernel, params, Some((&extra[1], len)))
 }

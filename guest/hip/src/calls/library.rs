@@ -48,6 +48,10 @@ extern "C" fn hipGetProcAddress(
     })
 }
 
+/// AMD's runtime calls this on each error, for a debugger's sake. It does nothing there either.
+#[unsafe(no_mangle)]
+extern "C" fn __hipOnError() {}
+
 /// Marks this library, so that a server never takes it for AMD's.
 #[unsafe(no_mangle)]
 extern "C" fn evenbeat_drop_in() {}

@@ -2,37 +2,35 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 
-use evenbeat_core::limits::MODULE_BYTES;
+use evenbeat_codeobj::select_from_file;
 use evenbeat_guest::lock;
 use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require};
 use evenbeat_guest_common::status::{Error, Status};
 
 use crate::entry::api;
-use crate::loader::image_at;
+use crate::state::image::Image;
 
 #[unsafe(no_mangle)]
 extern "C" fn hipModuleLoad(module: Out<Handle>, path: In<u8>) -> Status {
-    /// A bundle may hold a module of the largest size for each of several GPUs.
-    const FILE_BYTES: u64 = 8 * MODULE_BYTES as u64;
     api(|rt| {
         module.check().and(path.name())?;
-        let mut image = Vec::new();
-        File::open(OsStr::from_bytes(path.text()?.to_bytes()))
-            .and_then(|file| file.take(FILE_BYTES).read_to_end(&mut image))
-            .or(Err(Error::FileNotFound))?;
-        module.set(rt.load_module(&image)?)
+        let file = File::open(OsStr::from_bytes(path.text()?.to_bytes())).ok();
+        let file = file.filter(|file| file.metadata().is_ok_and(|it| it.is_file()));
+        let file = file.ok_or(Error::FileNotFound)?;
+        module.set(rt.load_module(|target| Ok(select_from_file(&file, &target.parse()?)?.into()))?)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipModuleLoadData(module: Out<Handle>, image: In<u8>) -> Status {
     api(|rt| {
-        module.check()?;
+        module.check().and(image.get())?;
         // SAFETY: HIP has the program pass an image that lasts for the call.
-        module.set(rt.load_module(unsafe { image_at(image.ptr()) }?)?)
+        let code =
+            |target: &str| unsafe { Image::At(image.ptr()).code(target, &mut <_>::default()) };
+        module.set(rt.load_module(code)?)
     })
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A field that is zero here, as all those about textures are, is folded into an array.
 
-use evenbeat_core::device::{DeviceInfo, GpuId};
+use evenbeat_core::device::{AmdArchitecture as Architecture, AmdInfo, DeviceInfo, GpuId};
 use evenbeat_guest_common::ffi::Out;
 use evenbeat_guest_common::gpu_choice::uuid;
 use evenbeat_guest_common::memory::{MAX_PITCH, PITCH_ALIGNMENT};
@@ -15,34 +15,13 @@ const FEATURES: u32 = 0b0_1001_0111_1111_1111;
 /// Uploads and downloads have a lane each.
 pub const COPY_ENGINES: u32 = 2;
 
-/// The numbers in a target's name: `gfx90a` is 9, 0 and 10.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Architecture {
-    pub major: u32,
-    pub minor: u32,
-    pub stepping: u32,
-}
-
-impl Architecture {
-    pub fn of(target: &str) -> Self {
-        let parse = || {
-            let digits = target.split(':').next()?.strip_prefix("gfx")?;
-            let (major, rest) = digits.split_at_checked(digits.len().checked_sub(2)?)?;
-            let rest = u32::from_str_radix(rest, 16).ok()?;
-            Some(Self { major: major.parse().ok()?, minor: rest >> 4, stepping: rest & 0xf })
-        };
-        parse().unwrap_or_default()
-    }
-
-    /// `gcnArch`.
-    pub fn number(&self) -> u32 {
-        self.major * 100 + self.minor * 10 + self.stepping
-    }
-}
-
 /// Constant memory is ordinary memory, whose size must fit an `int`.
 pub fn constant_bytes(gpu: &DeviceInfo) -> u32 {
     gpu.arena.len.min(i32::MAX as u64) as u32
+}
+
+pub fn revision(gpu: &DeviceInfo) -> u32 {
+    gpu.amd.attribute(AmdInfo::REVISION).unwrap_or(0)
 }
 
 pub fn unit_blocks(gpu: &DeviceInfo) -> u32 {
@@ -125,7 +104,8 @@ layout! {
     mem_pitch: u64 = MAX_PITCH,
     texture_alignment: u64 = PITCH_ALIGNMENT,
     texture_pitch_alignment: u64 = PITCH_ALIGNMENT,
-    timeout_to_asic_revision: [u32; 9] = [0; 9],
+    timeout_to_large_bar: [u32; 8] = [0; 8],
+    asic_revision: u32 = revision(gpu),
     managed_memory: u32 = 1,
     direct_managed_access_from_host: u32 = 0,
     concurrent_managed_access: u32 = 1,
@@ -192,23 +172,12 @@ layout! {
     clock_instruction_rate: u32 = gpu.clock_khz,
     arch: u32 = FEATURES,
     flush_registers: [u64; 2] = [0; 2],
-    unmatched_launches_to_asic_revision: [u32; 6] = [0; 6],
+    unmatched_launches_to_large_bar: [u32; 5] = [0; 5],
+    asic_revision: u32 = revision(gpu),
 }
 
 fn text(text: &str) -> [u8; 256] {
     let mut bytes = [0; 256];
     bytes[..255].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte);
     bytes
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_target_gives_its_numbers() {
-        let numbers = ["gfx90a:sramecc+:xnack-", "gfx942", "gfx1100", "gfx", "gfx9é"]
-            .map(|target| Architecture::of(target).number());
-        assert_eq!(numbers, [910, 942, 1100, 0, 0]);
-    }
 }

@@ -1,5 +1,6 @@
 //! The calls with which a program's constructors register the code that is compiled into it.
 
+use evenbeat_codeobj::kpack;
 use evenbeat_guest::{GpuId, in_host_function, lock};
 use evenbeat_guest_common::entry::quietly;
 use evenbeat_guest_common::ffi::{Class, Handle, In, Out, Ptr, require};
@@ -7,8 +8,8 @@ use evenbeat_guest_common::status::{Error, Status};
 use evenbeat_guest_common::stderr::print_once;
 
 use crate::entry::api;
-use crate::loader::image_at;
 use crate::runtime::{Runtime, watch_forks};
+use crate::state::image::Image;
 use crate::state::registry::{Binary, Managed, REGISTRY};
 
 const WRAPPER_MAGIC: u32 = 0x4849_5046;
@@ -20,14 +21,26 @@ struct Wrapper {
     image: Ptr,
 }
 
+/// What follows that, if the code is in an archive.
+#[repr(C)]
+struct Numbered {
+    wrapper: Wrapper,
+    number: u32,
+}
+
 #[unsafe(no_mangle)]
-extern "C" fn __hipRegisterFatBinary(wrapper: In<Wrapper>) -> Handle {
+extern "C" fn __hipRegisterFatBinary(start: In<u8>) -> Handle {
     let register = || {
-        let &Wrapper { magic, version, image } = wrapper.get()?;
-        if (magic, version) != (WRAPPER_MAGIC, 1) {
-            print_once("the program has GPU code in a wrapper of an unknown kind");
-            return Err(Error::InvalidImage);
-        }
+        let image = match *start.cast().get()? {
+            Wrapper { magic: WRAPPER_MAGIC, version: 1, image } => Image::At(image),
+            Wrapper { magic: kpack::WRAPPER_MAGIC, version: 1, image } => {
+                Image::Archived(image, start.cast::<Numbered>().get()?.number)
+            }
+            _ => {
+                print_once("the program has GPU code in a wrapper of an unknown kind");
+                return Err(Error::InvalidImage);
+            }
+        };
         watch_forks();
         let mut registry = lock(&REGISTRY);
         registry.last_binary += 1;
@@ -111,27 +124,28 @@ extern "C" fn hipGetSymbolSize(len: Out<u64>, symbol: Ptr) -> Status {
 /// Has a binary loaded as it is registered: with the rest of its file if the session preloads, and
 /// otherwise if it is within the limit for that. It says nothing of an image with no code for a GPU,
 /// since the program may never use it.
-fn send_early(handle: Handle, image: Ptr) -> Option<()> {
+fn send_early(handle: Handle, image: Image) -> Option<()> {
     let rt = (lock(&REGISTRY).eager_bytes > 0).then(Runtime::get)?.ok()?;
     if rt.process.modules().preloads() {
         rt.process.modules().name_files();
         return Some(());
     }
-    // SAFETY: the image is part of the program, which is running its constructors.
-    let image = unsafe { image_at(image) }.ok()?;
+    let code = |gpu| {
+        let archives = &mut lock(&rt.modules).archives;
+        // SAFETY: the image is part of the program, which is registering it.
+        Some((gpu, unsafe { image.code(&rt.process.gpu(gpu).arch, archives) }.ok()?))
+    };
     // Each GPU has a link of its own, so the largest code counts.
-    let codes: Vec<_> = GpuId::all(rt.process.gpus().len())
-        .filter_map(|gpu| Some((gpu, rt.process.modules().select(gpu, image).ok()?)))
-        .collect();
+    let codes: Vec<_> = GpuId::all(rt.process.gpus().len()).filter_map(code).collect();
     let mut registry = lock(&REGISTRY);
     let left = registry.eager_bytes.checked_sub(codes.iter().map(|(_, code)| code.len()).max()?);
     registry.eager_bytes = left.unwrap_or(0);
     drop(registry);
     left?;
     let mut modules = lock(&rt.modules);
-    for (gpu, code) in &codes {
-        let module = modules.load(&rt.process, (handle, *gpu), || Ok(code)).ok()?.module.clone();
-        modules.early.entry(*gpu).or_default().push(module);
+    for (gpu, code) in codes {
+        let module = modules.load(&rt.process, (handle, gpu), |_| Ok(code)).ok()?.module.clone();
+        modules.early.entry(gpu).or_default().push(module);
     }
     Some(())
 }

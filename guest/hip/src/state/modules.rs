@@ -5,10 +5,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::CString;
 use std::sync::Arc;
 
+use evenbeat_codeobj::kpack::Archives;
 use evenbeat_core::device::Extent;
 use evenbeat_guest::{GpuId, Kernel, Module, Process};
 use evenbeat_guest_common::ffi::{Handle, Ptr};
 use evenbeat_guest_common::status::Result;
+
+use super::image::Code;
 
 #[derive(Default)]
 pub struct Modules {
@@ -19,6 +22,7 @@ pub struct Modules {
     pub early: BTreeMap<GpuId, Vec<Module>>,
     pub functions: HashMap<Handle, Arc<Function>>,
     pub by_stub: HashMap<(Ptr, GpuId), Arc<Function>>,
+    pub archives: Archives,
 }
 
 pub struct Loaded {
@@ -37,17 +41,18 @@ pub struct Function {
 }
 
 impl Modules {
-    /// The module with this handle on a GPU. If there is none, an image is sent for it.
+    /// The module with this handle on a GPU. If there is none, code is sent for it.
     pub fn load<'a>(
         &mut self,
         process: &Process,
         (handle, gpu): (Handle, GpuId),
-        image: impl FnOnce() -> Result<&'a [u8]>,
+        code: impl FnOnce(&mut Archives) -> Code<'a>,
     ) -> Result<&mut Loaded> {
         Ok(match self.loaded.entry((handle, gpu)) {
             Entry::Occupied(loaded) => loaded.into_mut(),
             Entry::Vacant(vacant) => {
-                vacant.insert(Loaded::new(process.modules().load(gpu, image()?)?))
+                let code = code(&mut self.archives).map_err(evenbeat_guest::Error::from)?;
+                vacant.insert(Loaded::new(process.modules().load(gpu, &code)?))
             }
         })
     }

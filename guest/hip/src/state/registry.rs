@@ -9,6 +9,8 @@ use std::sync::Mutex;
 use evenbeat_guest_common::ffi::{Handle, In, Ptr};
 use evenbeat_guest_common::status::Result;
 
+use super::image::Image;
+
 /// Code that is sent as it is registered in a session that does not preload, since it could not load
 /// beside a kernel that waits for it. A module that would go past this, and every later one, is sent at its first use.
 const EAGER_BYTES: usize = 8 << 20;
@@ -34,7 +36,7 @@ pub struct Registry {
 
 #[derive(Clone)]
 pub struct Binary {
-    pub image: Ptr,
+    pub image: Image,
     pub managed: Vec<Managed>,
 }
 

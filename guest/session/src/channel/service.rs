@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use evenbeat_core::codec;
 use evenbeat_core::failure::{Failure, Violation};
-use evenbeat_core::limits::PIECE_BYTES;
+use evenbeat_core::limits::{PIECE_BYTES, TABLE_BYTES};
 use evenbeat_core::program::{HEAD_BYTES, Notice};
 use evenbeat_ipc::{Consumer, SharedBytes, wait_for_close};
 
@@ -66,7 +66,7 @@ pub(crate) fn serve(
     })
 }
 
-/// Waits for a notice, before the service thread has started.
+/// Waits for a notice that carries no bulk data.
 pub(crate) fn next(notices: &mut Consumer) -> Result<Notice, Failure> {
     let notice = codec::decode(&peek(notices)?.to_vec());
     notices.pop();
@@ -97,7 +97,23 @@ fn handle_next(
         return pooled.take(channel, notices);
     }
     notices.pop();
-    handle(channel, notice)
+    handle(channel, whole(notice, notices)?)
+}
+
+/// Reads the rest of a notice that comes in parts.
+fn whole(mut notice: Notice, notices: &mut Consumer) -> Result<Notice, Failure> {
+    let mut bytes = Vec::new();
+    while let Notice::Part(part, is_last) = notice {
+        if bytes.len() + part.len() > TABLE_BYTES {
+            return Err(Violation::MessageTooLong.into());
+        }
+        bytes.extend_from_slice(&part);
+        if is_last {
+            return codec::decode(&bytes);
+        }
+        notice = next(notices)?;
+    }
+    if bytes.is_empty() { Ok(notice) } else { Err(Violation::MalformedMessage.into()) }
 }
 
 fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
@@ -113,7 +129,7 @@ fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
         Notice::Fetch(gpu, id, len) => {
             channel.advance(id, |source| channel.send_piece(gpu, source, len as usize))?;
         }
-        Notice::Store(..) | Notice::FetchTo(..) | Notice::StoreFrom(..) => {
+        Notice::Store(..) | Notice::FetchTo(..) | Notice::StoreFrom(..) | Notice::Part(..) => {
             return Err(Violation::UnexpectedPiece.into());
         }
         Notice::Call(point) => start_call(channel, point)?,

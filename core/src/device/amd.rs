@@ -1,0 +1,133 @@
+//! What AMD's runtime says of a GPU, beyond what every vendor's does.
+
+use serde::{Deserialize, Serialize};
+
+use super::DeviceInfo;
+
+/// The answers that a HIP program may ask for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AmdInfo {
+    /// By the numbers of `hipDeviceAttribute_t` from [`FIRST`](Self::FIRST) on, for the whole GPU.
+    pub attributes: Vec<Option<i32>>,
+}
+
+impl AmdInfo {
+    /// Where the attributes that only AMD has begin.
+    pub const FIRST: u32 = 10_000;
+    /// `hipDeviceAttributeAsicRevision`.
+    pub const REVISION: u32 = 10_012;
+    /// `hipDeviceAttributePhysicalMultiProcessorCount`.
+    pub const ALL_UNITS: u32 = 10_015;
+    /// `hipDeviceAttributeNumberOfXccs`.
+    pub const DIES: u32 = 10_018;
+    /// `hipDeviceAttributeMaxAvailableVgprsPerThread`.
+    pub const THREAD_REGISTERS: u32 = 10_019;
+    /// `hipDeviceAttributePciChipId`.
+    pub const CHIP: u32 = 10_020;
+
+    /// The value of an attribute, if the server's runtime knows it.
+    pub fn attribute(&self, number: u32) -> Option<u32> {
+        let value = *self.attributes.get(number.checked_sub(Self::FIRST)? as usize)?;
+        value.map(i32::cast_unsigned)
+    }
+}
+
+/// The numbers in a target's name: `gfx90a` is 9, 0 and 10.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AmdArchitecture {
+    /// The generation.
+    pub major: u32,
+    /// The family within it.
+    pub minor: u32,
+    /// The processor within that.
+    pub stepping: u32,
+}
+
+impl AmdArchitecture {
+    /// It is all zeros for what is no target of AMD's.
+    pub fn of(target: &str) -> Self {
+        let parse = || {
+            let digits = target.split(':').next()?.strip_prefix("gfx")?;
+            let (major, rest) = digits.split_at_checked(digits.len().checked_sub(2)?)?;
+            let rest = u32::from_str_radix(rest, 16).ok()?;
+            let major = major.parse::<u8>().ok()?.into();
+            Some(Self { major, minor: rest >> 4, stepping: rest & 0xf })
+        };
+        parse().unwrap_or_default()
+    }
+
+    /// `gcnArch`.
+    pub fn number(self) -> u32 {
+        self.major * 100 + self.minor * 10 + self.stepping
+    }
+}
+
+/// A program's ROCm may be newer than the server's. So what that cannot say of an AMD GPU follows from
+/// its target.
+impl DeviceInfo {
+    /// Its dies, which AMD calls XCCs.
+    pub fn dies(&self) -> u32 {
+        let units = self.amd.attribute(AmdInfo::ALL_UNITS).unwrap_or(0);
+        let die_units: &[u32] = match self.numbers() {
+            (9, 4, _) => &[38, 20, 16],
+            (9, 5, _) => &[32],
+            _ => &[],
+        };
+        let by_units = die_units.iter().find(|&&each| units.is_multiple_of(each));
+        let said = self.amd.attribute(AmdInfo::DIES);
+        said.or(by_units.map(|each| units / each)).unwrap_or(1).max(1)
+    }
+
+    /// The vector registers that one thread can name.
+    pub fn thread_registers(&self) -> u32 {
+        self.amd.attribute(AmdInfo::THREAD_REGISTERS).unwrap_or(match self.numbers() {
+            (9, 0, 10) | (9, 4.., _) => 512,
+            (12, 5, _) => 1024,
+            _ => 256,
+        })
+    }
+
+    /// Its PCI device ID. A simulated GPU has that of a common product with its target.
+    pub fn chip(&self) -> u32 {
+        self.amd.attribute(AmdInfo::CHIP).unwrap_or(match self.numbers() {
+            (9, 0, 10) => 0x740f,
+            (9, 4, 2) => 0x74a1,
+            (9, 5, 0) => 0x75a0,
+            (11, 0, 0) => 0x744c,
+            (12, 0, 1) => 0x7550,
+            _ => 0,
+        })
+    }
+
+    fn numbers(&self) -> (u32, u32, u32) {
+        let AmdArchitecture { major, minor, stepping } = AmdArchitecture::of(&self.arch);
+        (major, minor, stepping)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_gives_its_numbers() {
+        let targets =
+            ["gfx90a:sramecc+:xnack-", "gfx942", "gfx1100", "gfx", "gfx9é", "gfx9999999900"];
+        let numbers = targets.map(|target| AmdArchitecture::of(target).number());
+        assert_eq!(numbers, [910, 942, 1100, 0, 0, 0]);
+    }
+
+    #[test]
+    fn the_servers_answers_come_before_those_that_follow_from_the_target() {
+        let answers = |arch: &str, said: &[(u32, i32)]| {
+            let mut gpu = DeviceInfo { arch: arch.into(), ..DeviceInfo::default() };
+            let value = |number| said.iter().find(|it| it.0 == number).map(|it| it.1);
+            gpu.amd.attributes = (AmdInfo::FIRST..=AmdInfo::CHIP).map(value).collect();
+            [gpu.dies(), gpu.thread_registers(), gpu.chip()]
+        };
+        assert_eq!(answers("gfx942", &[(10_015, 304)]), [8, 512, 0x74a1]);
+        assert_eq!(answers("gfx942", &[(10_015, 80), (10_020, 0x74a2)]), [4, 512, 0x74a2]);
+        assert_eq!(answers("gfx950", &[(10_015, 256), (10_018, 2)]), [2, 512, 0x75a0]);
+        assert_eq!(answers("gfx1100", &[(10_015, 48)]), [1, 256, 0x744c]);
+    }
+}
