@@ -69,6 +69,7 @@ pub fn describe(config: &SimConfig, setup: &Setup) -> Result<DeviceInfo, BadConf
         memory_clock_khz: 1_000_000,
         memory_bus_bits: 64,
         timer_khz: TIMER_KHZ,
+        amd: Default::default(),
         nvidia: Default::default(),
         cooperative: true,
     })
