@@ -177,7 +177,7 @@ fn hip_visible_devices_chooses_among_the_sessions_gpus() {
 #[test]
 fn a_variable_that_chose_the_own_servers_cards_hides_none_of_them() {
     let mut command = in_session_with(&["--gpus", "2"], &*CALLS);
-    case("two_gpus", command.env("HIP_VISIBLE_DEVICES", "3,2"));
+    case("two_gpus", command.env("HIP_VISIBLE_DEVICES", "3,2").env("ROCR_VISIBLE_DEVICES", "7"));
 }
 
 #[test]
@@ -250,8 +250,9 @@ fn each_name_of_the_library_speaks_its_own_version() {
 
 #[test]
 fn rocm_7s_attributes_are_answered_and_the_bus_is_the_same_in_every_call() {
-    let mut command = in_session_with(&["--gpus", "2", "--sim-arch", "gfx942"], "env");
-    command.arg("HIP_VISIBLE_DEVICES=1").arg(&*LOADER).args(["attributes", "libamdhip64.so.7"]);
+    let mut command = in_session_with(&["--gpus", "3", "--sim-arch", "gfx942"], "env");
+    command.args(["ROCR_VISIBLE_DEVICES=2,0,1", "HIP_VISIBLE_DEVICES=2"]);
+    command.arg(&*LOADER).args(["attributes", "libamdhip64.so.7"]);
     let wanted = "92: -1, 99: 0, 10018: 1, 10019: 512, 10020: 29857, 10021: 0, 10022: 0, \
                   last error 0, bus 1 1 0000:01:00.0, device 0\n";
     assert_eq!(Ran::of(&mut command).succeeded().out, wanted);

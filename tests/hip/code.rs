@@ -32,6 +32,14 @@ fn only_rocm_7_reads_the_size_of_a_buffer_of_arguments() {
 }
 
 #[test]
+fn a_modules_kernel_is_launched_in_each_of_rocm_7s_ways() {
+    let module = link("configured", &[kernel("put", 10)]);
+    let ran = Ran::of(in_session(&*LOADER).args(["configured", "libamdhip64.so.7"]).arg(module));
+    let wanted = "1 kernel, set 0, stored 11 12 13, cooperative 720, clusters 801, found 111\n";
+    assert_eq!(ran.succeeded().out, wanted);
+}
+
+#[test]
 fn a_bundle_of_over_a_gibibyte_takes_only_the_memory_of_the_chosen_entry() {
     const BLOCK: usize = 128 << 10;
     const OTHER: usize = (1 << 30) + BLOCK;

@@ -4,6 +4,7 @@
  *   loader describe LIBRARY       prints what differs between versions
  *   loader attributes LIBRARY     prints the newest attributes, and the GPU's bus
  *   loader put LIBRARY MODULE     launches its `put` with three sizes of buffer, and prints the peak MiB
+ *   loader configured LIBRARY MODULE   launches that in each of ROCm 7's new ways
  *   loader call LIBRARY NAME...   calls each NAME twice with no arguments, and prints its result
  *   loader reopen LIBRARY         twice opens it, calls its `run`, and closes it
  *   loader outlive LIBRARY COPY   calls its `run` after a copy has come and gone
@@ -103,6 +104,39 @@ static void put(const char *path) {
     printf("%ld\n", usage.ru_maxrss >> 10);
 }
 
+static void configured(const char *path) {
+    typedef struct { unsigned x, y, z; } dim3;
+    void *module, *function, *out, *found[3];
+    int addend = 0, count = 0;
+    void *each[] = {&out, &addend};
+    struct { long id; unsigned value[16]; } attributes[] = {{2, {0}}, {4, {1, 1, 1}}};
+    /* Its size of shared memory is zero in either width. */
+    struct { dim3 blocks, block; size_t shared; void *stream, *attributes; unsigned count; } config =
+        {{1, 1, 1}, {1, 1, 1}, 0, NULL, attributes, 2};
+    if (CALL(hipModuleLoad, &module, path) || CALL(hipModuleGetFunction, &function, module, "put"))
+        exit(1);
+    CALL(hipMalloc, &out, (size_t)4);
+    CALL(hipModuleGetFunctionCount, &count, module);
+    printf("%d kernel, set %d, stored", count, CALL(hipFuncSetAttribute, function, 8, 1024));
+    for (addend = 1; addend <= 3; addend++) {
+        if (addend == 1) CALL(hipLaunchKernel, function, config.blocks, config.block, each, 0L, NULL);
+        if (addend == 2) CALL(hipLaunchKernelExC, &config, function, each);
+        if (addend == 3) CALL(hipDrvLaunchKernelEx, &config, function, each, NULL);
+        CALL(hipMemcpyDtoH, &count, out, (size_t)4);
+        printf(" %d", count);
+    }
+    attributes[0].value[0] = 1;
+    config.blocks.x = 1 << 20;
+    printf(", cooperative %d", CALL(hipDrvLaunchKernelEx, &config, function, each, NULL));
+    attributes[1].value[0] = 2;
+    printf(", clusters %d", CALL(hipLaunchKernelExC, &config, function, each));
+    CALL(hipGetDriverEntryPoint, "hipMemcpy", &found[0], 0L, NULL);
+    CALL(hipGetDriverEntryPoint, "hipMemcpy", &found[1], 2L, NULL);
+    CALL(hipGetDriverEntryPoint_spt, "hipMalloc", &found[2], 0L, NULL);
+    printf(", found %d%d%d\n", found[0] == find("hipMemcpy"), found[1] == find("hipMemcpy_spt"),
+           found[2] == find("hipMalloc"));
+}
+
 int main(int count, char **arguments) {
     if (count < 3) return 2;
     open_library(arguments[2]);
@@ -112,6 +146,7 @@ int main(int count, char **arguments) {
         return CALL(run, 5) < 0;
     }
     if (strcmp(arguments[1], "put") == 0) return put(arguments[3]), 0;
+    if (strcmp(arguments[1], "configured") == 0) return configured(arguments[3]), 0;
     if (strcmp(arguments[1], "attributes") == 0) attributes();
     if (strcmp(arguments[1], "describe") == 0) describe();
     if (strcmp(arguments[1], "reopen") == 0) {

@@ -12,7 +12,8 @@ use evenbeat_runtime::store::Root;
 use super::backend::{Backend, GpuArgs};
 
 pub const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
-const VISIBLE_DEVICES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
+const VISIBLE_DEVICES: [&str; 3] =
+    ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
 /// Dropping it waits until its workers have cleared the GPU.
 pub struct LocalServer {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::DeviceInfo;
+use super::{DeviceInfo, GpuId};
 
 /// The answers that a HIP program may ask for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +59,13 @@ impl AmdArchitecture {
     /// `gcnArch`.
     pub fn number(self) -> u32 {
         self.major * 100 + self.minor * 10 + self.stepping
+    }
+}
+
+impl GpuId {
+    /// What stands for its serial number in ROCm. A program is not told the real one.
+    pub fn serial(self) -> u64 {
+        u64::from_be_bytes(*b"evenbea\0") + u64::from(self.0)
     }
 }
 

@@ -33,17 +33,35 @@ pub(crate) fn chosen() -> Option<GpuId> {
     CURRENT.get()
 }
 
-/// The GPUs that a list such as `HIP_VISIBLE_DEVICES` makes visible. Its entries are numbers or
-/// UUIDs, and it ends before the first that does not name one further GPU.
-pub(crate) fn choose(list: Option<&str>, count: usize) -> Vec<GpuId> {
-    let Some(list) = list else { return GpuId::all(count).collect() };
+/// A GPU's UUID, as `rocminfo` writes it.
+pub fn serial_text(gpu: GpuId) -> String {
+    format!("GPU-{:016x}", gpu.serial())
+}
+
+/// Those of a session's GPUs that ROCm's lowest layer shows. HIP chooses among these.
+pub fn visible_to_rocm(count: usize) -> Vec<GpuId> {
+    choose_by(&["ROCR_VISIBLE_DEVICES"], GpuId::all(count).collect())
+}
+
+/// Those that the first of some variables makes visible, or all if none is set.
+pub(crate) fn choose_by(variables: &[&str], among: Vec<GpuId>) -> Vec<GpuId> {
+    let list = variables.iter().find_map(std::env::var_os);
+    list.map(|list| choose(&list.to_string_lossy(), &among)).unwrap_or(among)
+}
+
+/// A list's entries are numbers or UUIDs, and it ends before the first that does not name one further
+/// GPU.
+fn choose(list: &str, among: &[GpuId]) -> Vec<GpuId> {
     let mut chosen = Vec::new();
     for name in list.split(',').map(str::trim) {
-        let is_named = |gpu: &GpuId| match name.parse() {
-            Ok(number) => gpu.index() == number,
-            Err(_) => name.starts_with("GPU-") && uuid_text(*gpu).starts_with(name),
+        let is_named = |gpu: &GpuId| match name.parse::<usize>() {
+            Ok(number) => among.get(number) == Some(gpu),
+            Err(_) => {
+                let uuids = [uuid_text(*gpu), serial_text(*gpu)];
+                name.starts_with("GPU-") && uuids.iter().any(|uuid| uuid.starts_with(name))
+            }
         };
-        match GpuId::all(count).filter(is_named).collect::<Vec<_>>()[..] {
+        match among.iter().copied().filter(is_named).collect::<Vec<_>>()[..] {
             [gpu] if !chosen.contains(&gpu) => chosen.push(gpu),
             _ => break,
         }
@@ -57,14 +75,15 @@ mod tests {
 
     #[test]
     fn a_list_chooses_and_orders_gpus_up_to_its_first_bad_entry() {
-        let chosen = |list| choose(list, 3).iter().map(|gpu| gpu.0).collect::<Vec<_>>();
-        let by_uuid = format!("{},0", uuid_text(GpuId(1)));
-        assert_eq!(chosen(None), [0, 1, 2]);
-        assert_eq!(chosen(Some("2, 0")), [2, 0]);
-        assert_eq!(chosen(Some(&by_uuid)), [1, 0]);
+        let all = [0, 1, 2].map(GpuId);
+        let chosen = |list| choose(list, &all).iter().map(|gpu| gpu.0).collect::<Vec<_>>();
+        let by_uuid = format!("{},0,{}", uuid_text(GpuId(1)), serial_text(GpuId(2)));
+        assert_eq!(chosen("2, 0"), [2, 0]);
+        assert_eq!(chosen(&by_uuid), [1, 0, 2]);
         for bad in ["1,3,0", "1,-1,0", "1,1,0", "1,,0", "1,GPU-6576"] {
-            assert_eq!(chosen(Some(bad)), [1], "{bad}");
+            assert_eq!(chosen(bad), [1], "{bad}");
         }
-        assert_eq!(chosen(Some("")), []);
+        assert_eq!(chosen(""), []);
+        assert_eq!(choose("1", &[GpuId(2), GpuId(0)]), [GpuId(0)]);
     }
 }

@@ -13,7 +13,7 @@ use evenbeat_guest::{BufferPos, GpuId, Process, StreamId, StreamKind, in_host_fu
 use crate::abi::{Abi, VendorHooks};
 use crate::entry::quietly;
 use crate::ffi::{Class, Handle, Ptr};
-use crate::gpu_choice::{choose, chosen};
+use crate::gpu_choice::{choose_by, chosen, visible_to_rocm};
 use crate::state::buffers::BufferSettings;
 use crate::state::graphs::GraphState;
 use crate::state::pools::Pools;
@@ -87,10 +87,12 @@ impl Runtime {
 
     /// The GPUs that the program sees, in the order of its numbers.
     pub fn gpus(&self) -> impl Iterator<Item = GpuId> + '_ {
-        let find = || {
-            let names = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
-            let list = names.iter().skip((self.abi == Abi::Cuda).into()).find_map(std::env::var_os);
-            choose(list.as_ref().map(|list| list.to_string_lossy()).as_deref(), self.devices.len())
+        let count = self.devices.len();
+        let find = || match self.abi {
+            Abi::Cuda => choose_by(&["CUDA_VISIBLE_DEVICES"], GpuId::all(count).collect()),
+            _ => {
+                choose_by(&["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"], visible_to_rocm(count))
+            }
         };
         self.visible.get_or_init(find).iter().copied()
     }

@@ -28,9 +28,22 @@ impl Runtime {
         self.function_on(self.current(), stub).map_err(no_function)
     }
 
-    /// The same on any GPU, for a launch.
+    /// The same, where AMD's runtime also takes a `hipFunction_t` for the address.
+    pub fn function_or_handle(&self, stub: Ptr) -> Result<Arc<Function>> {
+        self.or_handle(stub, self.function_of(stub))
+    }
+
+    /// That on any GPU, for a launch.
     pub fn function_to_launch(&self, gpu: GpuId, stub: Ptr) -> Result<Arc<Function>> {
-        self.for_launch(self.function_on(gpu, stub)).map_err(no_function)
+        self.for_launch(self.or_handle(stub, self.function_on(gpu, stub))).map_err(no_function)
+    }
+
+    /// An address comes first, since those of a program at a fixed address are as low as handles.
+    fn or_handle(&self, stub: Ptr, found: Result<Arc<Function>>) -> Result<Arc<Function>> {
+        match found {
+            Err(Error::InvalidDeviceFunction) => self.function(Handle(stub.0 as u64)).or(found),
+            _ => found,
+        }
     }
 
     fn function_on(&self, gpu: GpuId, stub: Ptr) -> Result<Arc<Function>> {

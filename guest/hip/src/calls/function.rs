@@ -82,7 +82,8 @@ extern "C" fn hipFuncSetAttribute(stub: Ptr, attribute: u32, value: i32) -> Stat
     const MAX_DYNAMIC_SHARED: u32 = 8;
     const SHARED_CARVEOUT: u32 = 9;
     api(|rt| {
-        let most = Attributes::of(rt, &rt.function_of(stub)?.kernel).max_dynamic_shared_bytes;
+        let most =
+            Attributes::of(rt, &rt.function_or_handle(stub)?.kernel).max_dynamic_shared_bytes;
         require(match attribute {
             MAX_DYNAMIC_SHARED => u32::try_from(value).is_ok_and(|value| value <= most),
             SHARED_CARVEOUT => (-1..=100).contains(&value),
@@ -94,7 +95,7 @@ extern "C" fn hipFuncSetAttribute(stub: Ptr, attribute: u32, value: i32) -> Stat
 /// AMD's GPUs have one layout of cache and of shared memory, so a preference changes nothing.
 #[unsafe(no_mangle)]
 extern "C" fn hipFuncSetCacheConfig(stub: Ptr, preference: u32) -> Status {
-    api(|rt| rt.function_of(stub).and(require(preference <= 3)))
+    api(|rt| rt.function_or_handle(stub).and(require(preference <= 3)))
 }
 
 #[unsafe(no_mangle)]

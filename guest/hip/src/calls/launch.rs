@@ -19,18 +19,18 @@ use crate::state::modules::Function;
 use crate::version::abi;
 
 /// Tags and their values, which name one buffer with all the arguments.
-type Extra = In<In<u8>>;
+pub type Extra = In<In<u8>>;
 
 /// How deep `<<<>>>` may nest, as it does when an argument's expression launches a kernel.
 const NESTING: usize = 32;
 
 /// What stands between `<<<` and `>>>`.
 #[derive(Clone, Copy)]
-struct Configuration {
-    blocks: Dim3,
-    block: Dim3,
-    shared: u64,
-    stream: Handle,
+pub struct Configuration {
+    pub blocks: Dim3,
+    pub block: Dim3,
+    pub shared: u64,
+    pub stream: Handle,
 }
 
 thread_local! {
@@ -41,7 +41,7 @@ thread_local! {
     static SET_UP: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-struct Launch<'a> {
+pub struct Launch<'a> {
     function: &'a Function,
     grid: Grid,
     args: Args,
@@ -63,7 +63,7 @@ impl Configuration {
     }
 
     /// A `__global__` function runs on its stream's GPU, whichever is current.
-    fn function(self, rt: &'static Runtime, stub: Ptr) -> Result<Arc<Function>> {
+    pub fn function(self, rt: &'static Runtime, stub: Ptr) -> Result<Arc<Function>> {
         rt.function_to_launch(rt.stream(self.stream).map_or(rt.current(), StreamId::gpu), stub)
     }
 
@@ -74,7 +74,7 @@ impl Configuration {
         Launch { function, grid, args, stream }
     }
 
-    fn with<'a>(
+    pub fn with<'a>(
         self,
         function: &'a Function,
         params: &Params,
@@ -85,8 +85,8 @@ impl Configuration {
 }
 
 impl Launch<'_> {
-    fn cooperative(mut self) -> Self {
-        self.grid.cooperative = true;
+    pub fn cooperative(mut self, is: bool) -> Self {
+        self.grid.cooperative = is;
         self
     }
 
@@ -104,7 +104,7 @@ impl Launch<'_> {
         Ok(self)
     }
 
-    fn run(self, rt: &'static Runtime) -> Result {
+    pub fn run(self, rt: &'static Runtime) -> Result {
         self.run_between(rt, Handle::NULL, Handle::NULL)
     }
 
@@ -204,7 +204,7 @@ pub extern "C" fn hipLaunchCooperativeKernel(
     api(|rt| {
         configuration
             .with(&*configuration.function(rt, stub)?, &params, &In::NULL)?
-            .cooperative()
+            .cooperative(true)
             .run(rt)
     })
 }
@@ -236,7 +236,7 @@ macro_rules! module_launches {
 
 module_launches! {
     "hipModuleLaunchKernel"(u32, extra: Extra) |rt, launch| launch(&extra)?.run(rt);
-    "hipModuleLaunchCooperativeKernel"(u32) |rt, launch| launch(&In::NULL)?.cooperative().run(rt);
+    "hipModuleLaunchCooperativeKernel"(u32) |rt, launch| launch(&In::NULL)?.cooperative(true).run(rt);
 }
 
 macro_rules! timed_launches {

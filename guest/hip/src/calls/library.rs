@@ -9,7 +9,7 @@ use evenbeat_guest_common::status::Status;
 use crate::entry::local;
 use crate::version::{abi, look_up, own_path};
 
-/// The release that the library claims to be. Of ROCm 7.2's new calls it supports none.
+/// The release that the library claims to be. It supports hardly any call that is newer.
 fn release() -> i32 {
     match abi() {
         Abi::V5 => 50_700_000,
@@ -28,12 +28,16 @@ extern "C" fn hipDriverGetVersion(version: Out<i32>) -> Status {
     hipRuntimeGetVersion(version)
 }
 
+/// The flags of a search: for the forms that use the null stream, or the thread's own.
+const LEGACY_STREAM: u64 = 1;
+const PER_THREAD_STREAM: u64 = 2;
+
 #[unsafe(no_mangle)]
 extern "C" fn hipGetProcAddress(
     name: In<u8>,
     function: Out<Ptr>,
     version: i32,
-    _flags: u64,
+    flags: u64,
     missing: Out<u32>,
 ) -> Status {
     local(|| {
@@ -41,11 +45,45 @@ extern "C" fn hipGetProcAddress(
         if version >= 600 && ["hipGetDeviceProperties", "hipChooseDevice"].contains(&&*name) {
             name += "R0600";
         }
-        let found = CString::new(name).ok().and_then(|name| look_up(own_path()?, &name));
+        let find = |suffix| look_up(own_path()?, &CString::new(format!("{name}{suffix}")).ok()?);
+        let found =
+            (flags == PER_THREAD_STREAM).then(|| find("_spt")).flatten().or_else(|| find(""));
         function.set(found.unwrap_or_default())?;
         missing.set_optional(found.is_none().into());
         require(found.is_some())
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGetProcAddress_spt(
+    name: In<u8>,
+    function: Out<Ptr>,
+    version: i32,
+    flags: u64,
+    missing: Out<u32>,
+) -> Status {
+    let flags = if flags == LEGACY_STREAM { flags } else { PER_THREAD_STREAM };
+    hipGetProcAddress(name, function, version, flags, missing)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGetDriverEntryPoint(
+    name: In<u8>,
+    function: Out<Ptr>,
+    flags: u64,
+    missing: Out<u32>,
+) -> Status {
+    hipGetProcAddress(name, function, release(), flags, missing)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGetDriverEntryPoint_spt(
+    name: In<u8>,
+    function: Out<Ptr>,
+    flags: u64,
+    missing: Out<u32>,
+) -> Status {
+    hipGetProcAddress_spt(name, function, release(), flags, missing)
 }
 
 /// AMD's runtime calls this on each error, for a debugger's sake. It does nothing there either.

@@ -10,6 +10,7 @@ mod function;
 mod graph;
 mod half;
 mod launch;
+mod launch_config;
 mod library;
 mod memory;
 mod module;

@@ -67,6 +67,11 @@ extern "C" fn hipModuleGetFunction(function: Out<Handle>, module: Handle, name: 
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn hipModuleGetFunctionCount(count: Out<u32>, module: Handle) -> Status {
+    api(|rt| count.set(rt.process.modules().kernels(&rt.module(module)?)?.len() as u32))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn hipModuleGetGlobal(
     ptr: Out<Ptr>,
     len: Out<u64>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use evenbeat_core::graph::Body;
 use evenbeat_guest::{Action, Grid, Work, lock};
 use evenbeat_guest_common::arguments::mention_printf;
-use evenbeat_guest_common::ffi::{Class, Dim3, Handle, In, Out, Ptr, require};
+use evenbeat_guest_common::ffi::{Dim3, Handle, In, Out, Ptr, require};
 use evenbeat_guest_common::graph::node::Target;
 use evenbeat_guest_common::graph::node_id;
 use evenbeat_guest_common::status::{Error, Result, Status};
@@ -55,11 +55,7 @@ pub fn kernel_work(rt: &Runtime, target: &Target, params: &KernelParams) -> Resu
         Some(Action::Launch(kernel, grid, _)) => (kernel.gpu(), grid.cooperative),
         _ => (rt.current(), false),
     };
-    let handle = Handle(params.function.0 as u64);
-    let function = match handle.number(Class::Function).and_then(|_| rt.function(handle).ok()) {
-        Some(function) => function,
-        None => rt.function_to_launch(gpu, params.function)?,
-    };
+    let function = rt.function_to_launch(gpu, params.function)?;
     let Dim3(blocks) = params.blocks;
     let Dim3(block) = params.block;
     let kernel = &function.kernel;
