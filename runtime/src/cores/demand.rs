@@ -1,5 +1,7 @@
 //! How much CPU the clock of one end needs. It follows from the parameters, and so is public.
 
+use std::time::Duration;
+
 use evenbeat_core::device::Direction;
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::rate::Rate;
@@ -18,6 +20,8 @@ const HEADROOM: f64 = 1.25;
 const AMPLE_HEADROOM: f64 = 2.0;
 /// On one CPU a sender could find its receiver at work.
 const SIDE_BY_SIDE: usize = 2;
+/// With ticks this short, another clock's spin would take much of each. So a clock shares no CPU.
+const TOO_SHORT_TO_SHARE: Duration = Duration::from_micros(250);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Demand {
@@ -36,7 +40,7 @@ impl Demand {
         let load = links as f64 * load_of_link(params, sends);
         let needed = (load * HEADROOM).ceil() as usize;
         let wanted = ((load * AMPLE_HEADROOM).ceil() as usize).max(SIDE_BY_SIDE);
-        let shares = match params.schedule.spin_budget().is_zero() {
+        let shares = match params.schedule.commands.interval > TOO_SHORT_TO_SHARE {
             true => (load * HEADROOM * PER_CPU as f64 / needed as f64).ceil() as usize,
             false => PER_CPU,
         };

@@ -213,7 +213,8 @@ mod tests {
 
     use evenbeat_core::device::Direction::{self, Down, Up};
     use evenbeat_core::params::SessionParams;
-    use evenbeat_core::schedule::{PRESETS, Schedule};
+    use evenbeat_core::rate::Rates;
+    use evenbeat_core::schedule::{DEFAULT_CEILING, PRESETS, Schedule, Tempo};
 
     use super::*;
 
@@ -250,7 +251,7 @@ mod tests {
     }
 
     #[test]
-    fn the_default_schedule_takes_what_a_machine_can_spare() {
+    fn a_light_schedule_takes_what_a_machine_can_spare() {
         let cases: [(_, [&[usize]; 3]); 8] = [
             ((1, 1, None), [&[0], &[0], &[0]]),
             ((1, 2, None), [&[1], &[1], &[0]]),
@@ -264,6 +265,21 @@ mod tests {
         for ((cores, threads, quota), expected) in cases {
             let divided = divide(&machine(cores, threads, quota), "wan", &mut Table::new());
             assert_eq!(divided, expected, "{cores} cores of {threads}, under {quota:?}");
+        }
+    }
+
+    #[test]
+    fn with_no_flags_two_cores_hold_both_ends_and_one_core_holds_a_client() {
+        let rates = Rates { up: DEFAULT_CEILING, down: DEFAULT_CEILING };
+        let schedule = Schedule::derive(rates, Tempo::Slow);
+        let params = SessionParams { schedule, rates: Some(rates), ..SessionParams::default() };
+        for (cores, ends) in [(2, &[Up, Down][..]), (1, &[Up])] {
+            let mut table = Table::new();
+            for &sends in ends {
+                let demand = Demand::of(&params, sends, 1);
+                let grant = machine(cores, 1, None).grant(&demand, &[], &mut table);
+                assert!(grant.fits(), "{cores} cores, {sends:?}");
+            }
         }
     }
 
