@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use evenbeat_core::device::{DeviceInfo, Vendor};
-use memchr::memmem::Finder;
 use object::LittleEndian as LE;
 use object::elf::{DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_SONAME, FileHeader64, SectionHeader64};
 use object::read::elf::{Dyn, FileHeader, SectionHeader, SectionTable};
@@ -16,8 +15,9 @@ use object::read::{ReadCache, ReadRef};
 use crate::bundle::{extract, targets_in};
 use crate::fields::{Source, in_file, number, part};
 use crate::kpack::{self, Archives, Reference};
-use crate::length::{image_len, len_of};
-use crate::{Error, Target, nvidia, zstd};
+use crate::length::len_of;
+use crate::search::{Found, search};
+use crate::{Error, Target, nvidia};
 
 /// Where each vendor's compiler puts its images.
 const HIP_SECTION: &str = ".hip_fatbin";
@@ -34,7 +34,7 @@ const PTX_BYTES: u64 = 16 << 20;
 
 /// An executable or a library, of which only the parts that are needed are read.
 pub struct HostFile<F: Read + Seek = Arc<File>> {
-    /// It keeps all that is read through it, so AMD's bundles, which can have gigabytes, are not.
+    /// It keeps all that is read through it, so code, which can have gigabytes, is not.
     cache: ReadCache<F>,
     file: F,
     /// Its real path, from which its archives are found.
@@ -160,8 +160,7 @@ impl<F: Read + Seek + Clone> HostFile<F> {
         &self,
         mut visit: impl FnMut(Source, u64) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let range = self.header(HIP_SECTION).and_then(|section| section.file_range(LE));
-        let (start, len) = range.unwrap_or_default();
+        let (start, len) = self.range(HIP_SECTION);
         let file = in_file(&self.file);
         let section = part(&file, start, len);
         let mut at = 0;
@@ -183,11 +182,9 @@ impl<F: Read + Seek + Clone> HostFile<F> {
     fn each_nvidia_code(&self, arch: &str, mut found: impl FnMut(Embedded)) {
         let mut ptx = Vec::new();
         let mut ptx_bytes = 0_u64;
-        let magic = [nvidia::MAGIC, nvidia::VERSION_AND_SIZE].concat();
-        for name in [CUDA_SECTION].into_iter().chain(DATA_SECTIONS) {
-            let fat_binary = |rest: &[u8]| {
-                let image = rest.get(..image_len(|len| rest.get(..len)).ok()?)?;
-                let Ok(code) = nvidia::select(image, arch) else { return Some(image.len()) };
+        let mut visit = |object: Found| match object {
+            Found::FatBinary(image) => {
+                let Ok(code) = nvidia::select(image, arch) else { return };
                 let len = nvidia::ptx_len(&code);
                 let embedded = Embedded { code: code.into_owned(), expanded: None };
                 ptx_bytes = ptx_bytes.saturating_add(len);
@@ -196,17 +193,16 @@ impl<F: Read + Seek + Clone> HostFile<F> {
                     _ if ptx_bytes <= PTX_BYTES => ptx.push(embedded),
                     _ => ptx.clear(),
                 }
-                Some(image.len())
-            };
-            for between in search(self.section(name).unwrap_or_default(), &magic, fat_binary) {
-                search(between, zstd::MAGIC, |rest| {
-                    let (frame, len) = zstd::frame(rest)?;
-                    if let Some((code, cubin)) = nvidia::wrap_frame(frame, len, arch) {
-                        found(Embedded { code, expanded: Some(cubin) });
-                    }
-                    Some(frame.len())
-                });
             }
+            Found::Frame(frame, len) => {
+                if let Some((code, cubin)) = nvidia::wrap_frame(frame, len, arch) {
+                    found(Embedded { code, expanded: Some(cubin) });
+                }
+            }
+        };
+        for name in [CUDA_SECTION].into_iter().chain(DATA_SECTIONS) {
+            let (start, len) = self.range(name);
+            search(&part(&in_file(&self.file), start, len), len, &mut visit);
         }
         ptx.into_iter().for_each(found);
     }
@@ -217,6 +213,11 @@ impl<F: Read + Seek + Clone> HostFile<F> {
 
     fn header(&self, name: &str) -> Option<&SectionHeader64<LE>> {
         Some(self.sections().ok()?.section_by_name(LE, name.as_bytes())?.1)
+    }
+
+    /// Where a section starts in the file, and its length, which is zero if there is none of that name.
+    fn range(&self, name: &str) -> (u64, u64) {
+        self.header(name).and_then(|section| section.file_range(LE)).unwrap_or_default()
     }
 
     /// It is empty if there is none of that name.
@@ -240,28 +241,4 @@ impl<F: Read + Seek + Clone> HostFile<F> {
         };
         Some(wanted.filter_map(|entry| string(entry.d_val(LE))).collect())
     }
-}
-
-/// Has `take` look at the bytes from each occurrence of a magic on. It says how many of them are
-/// one object, if any are. Gives what lies between the objects.
-fn search<'a>(
-    bytes: &'a [u8],
-    magic: &[u8],
-    mut take: impl FnMut(&'a [u8]) -> Option<usize>,
-) -> Vec<&'a [u8]> {
-    let finder = Finder::new(magic);
-    let mut between = Vec::new();
-    let mut end_of_last = 0;
-    let mut at = 0;
-    while let Some(offset) = finder.find(&bytes[at..]) {
-        let start = at + offset;
-        at = start + magic.len();
-        if let Some(len) = take(&bytes[start..]) {
-            between.push(&bytes[end_of_last..start]);
-            at = at.max(start + len);
-            end_of_last = at;
-        }
-    }
-    between.push(&bytes[end_of_last..]);
-    between
 }

@@ -29,6 +29,7 @@ pub mod kpack;
 mod length;
 mod mangled;
 pub mod nvidia;
+mod search;
 mod target;
 mod zstd;
 

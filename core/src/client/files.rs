@@ -9,6 +9,7 @@
 use super::catalogue::{CodeId, CodeNamer};
 use super::gpu::Gpu;
 use super::preloads::Library;
+use super::transfers::Tally;
 use super::{Client, ProcessId};
 use crate::device::{DeviceInfo, GpuId};
 use crate::rate::Loads;
@@ -45,6 +46,11 @@ impl Client {
         let has_room = self.resources.gpus[gpu.index()].code.add(id, bytes, expanded);
         self.advance();
         has_room
+    }
+
+    /// The bytes of code that have reached a GPU's server, and those that the client still holds for it.
+    pub fn code_tally(&self, gpu: GpuId) -> Tally {
+        self.resources.gpus[gpu.index()].code.tally()
     }
 
     /// Has a GPU load libraries whose code has been [added](Self::add_code): a process's, or those of

@@ -8,14 +8,21 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use evenbeat_codeobj::{Embedded, HostFile};
-use evenbeat_core::client::{Library, ProcessId};
+use evenbeat_core::client::{Library, ProcessId, Tally};
 use evenbeat_core::device::{DeviceInfo, GpuId};
 use parking_lot::Mutex;
 
 use super::libraries::{FileId, LibrarySearch};
 use super::shared::Shared;
+
+/// Reading pauses while this much code has yet to cross the wire. PyTorch has about 300 MB.
+const READ_AHEAD: u64 = 32 << 20;
+const PAUSE: Duration = Duration::from_millis(5);
+/// If none crosses for this long, the server may be waiting for what comes after the file.
+const STALL: Duration = Duration::from_secs(2);
 
 /// The code of each file that has been read, for each server and each target there. Its lock is
 /// held while a file is read, so that processes which start together read each only once.
@@ -59,11 +66,43 @@ fn send(shared: &Shared, path: &Path, gpu: GpuId, info: &DeviceInfo) -> Library 
     let Ok(file) = HostFile::open(path) else { return Library::default() };
     let namer = shared.client.lock().namer(gpu);
     let mut library = Vec::new();
+    let mut is_moving = true;
     file.each_code(info, |Embedded { code, expanded }| {
         let id = namer.name(&code);
         let expanded = expanded.map(|it| namer.name(&it));
         let has_room = shared.update(|client| client.add_code(gpu, id, code, expanded));
         library.extend(has_room.then_some(id));
+        is_moving = is_moving && let_the_wire_catch_up(|| shared.client.lock().code_tally(gpu));
     });
     library.into()
+}
+
+/// Says whether it did.
+fn let_the_wire_catch_up(mut tally: impl FnMut() -> Tally) -> bool {
+    let mut latest = tally();
+    let mut moved = Instant::now();
+    while latest.left > READ_AHEAD && moved.elapsed() < STALL {
+        std::thread::sleep(PAUSE);
+        if std::mem::replace(&mut latest, tally()).done != latest.done {
+            moved = Instant::now();
+        }
+    }
+    latest.left <= READ_AHEAD
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reading_waits_for_the_wire_only_while_that_moves() {
+        let mut done = 0;
+        let moving = || {
+            done += 1;
+            Tally { done, left: READ_AHEAD + 5 - done, ..Tally::default() }
+        };
+        assert!(let_the_wire_catch_up(moving));
+        assert_eq!(done, 5);
+        assert!(!let_the_wire_catch_up(|| Tally { left: READ_AHEAD + 1, ..Tally::default() }));
+    }
 }
