@@ -112,6 +112,16 @@ fn copies_keep_their_bytes_in_large_records_and_in_records_in_step() {
 }
 
 #[test]
+fn processes_that_poll_and_share_host_memory_get_on_together_without_padding_on_the_bus() {
+    let cases = "a_launch_is_not_held_by_a_download_that_it_does_not_follow variables events \
+                 host_and_kernel_take_turns_without_a_call a_kernel_sees_no_flag_before_its_data \
+                 the_host_sees_no_flag_before_its_data pinned_memory_is_read_in_stream_order copies";
+    let mut each = in_session_with(&["--mode", "wire"], "sh");
+    each.args(["-c", &format!(r#"echo {cases} | xargs -n 1 -P 3 "$0""#)]);
+    Ran::of(each.arg(&*CALLS)).succeeded();
+}
+
+#[test]
 fn rounds_of_launches_copies_and_waits_allocate_nothing_in_the_program() {
     Ran::of(&mut in_session(build(HIPCC, "steady.hip", "steady"))).succeeded();
 }

@@ -42,6 +42,8 @@ struct State {
     finished: u64,
     /// The latest of the program's kernels.
     latest_kernel: u64,
+    /// The latest item that may never end by itself: any but a DMA or an event.
+    latest_blocking: u64,
     /// Oldest first, each with the item that it is behind.
     marks: VecDeque<(u64, Fence)>,
     /// When a poll first left items with no mark behind them.
@@ -121,6 +123,12 @@ impl DriverQueues {
         Ok(true)
     }
 
+    /// Whether a DMA would start at once. Submit none that would not: all queues share the GPU's copy
+    /// engines, so one that waited there for a kernel could hold up the copy that the kernel polls for.
+    pub(super) fn is_clear_for_dma(&self, id: QueueId) -> bool {
+        self.has_finished(id, self.states[id.index()].latest_blocking)
+    }
+
     pub(super) fn dma(
         &mut self,
         id: QueueId,
@@ -128,7 +136,7 @@ impl DriverQueues {
         device: &mut dyn Device,
     ) -> Result<(), DeviceError> {
         device.dma(driver_queue(id), dma)?;
-        self.submitted(id, device)
+        self.count(id, device)
     }
 
     /// Submits an event, if the queue has a fence for it. Says whether it had.
@@ -251,7 +259,13 @@ impl DriverQueues {
         self.favoured.is_some_and(|(queue, item)| queue != id && !self.has_finished(queue, item))
     }
 
+    /// Counts an item that may block its queue.
     fn submitted(&mut self, id: QueueId, device: &mut dyn Device) -> Result<(), DeviceError> {
+        self.states[id.index()].latest_blocking = self.end(id) + 1;
+        self.count(id, device)
+    }
+
+    fn count(&mut self, id: QueueId, device: &mut dyn Device) -> Result<(), DeviceError> {
         let state = &mut self.states[id.index()];
         state.items += 1;
         if state.unmarked() >= MOST_UNMARKED { self.mark(id, device) } else { Ok(()) }

@@ -177,6 +177,14 @@ impl Queues {
             Command::Write(cached_graph, ref part) => {
                 self.cached_graphs.write(cached_graph, part.clone()).map(|()| Advance::Over)?
             }
+            Command::Upload(_)
+            | Command::Download(_)
+            | Command::Send(..)
+            | Command::Receive(..)
+                if !self.driver.is_clear_for_dma(id) =>
+            {
+                self.driver.mark(id, device).map(|()| Advance::Blocked)?
+            }
             Command::Upload(to) => {
                 let stretch = records.uploads.next(id);
                 let after = |len, is_last| records.uploads.consume(id, len, is_last);

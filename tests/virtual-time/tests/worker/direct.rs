@@ -90,7 +90,7 @@ fn a_kernel_and_a_read_are_one_launch_and_one_dma() {
 }
 
 #[test]
-fn work_behind_an_event_of_another_stream_is_submitted_before_that_happens() {
+fn a_kernel_behind_an_event_of_another_stream_is_submitted_before_that_happens_and_a_dma_after() {
     let mut sim = ready(Mode::Wire);
     let [first, second, opener] = [(); 3].map(|()| sim.stream());
     let word = sim.allocate(4);
@@ -98,10 +98,14 @@ fn work_behind_an_event_of_another_stream_is_submitted_before_that_happens() {
     sim.enqueue(first, Op::Gpu(GpuOp::Fill { to: word, pattern: *b"late" }));
     let event = sim.enqueue(first, Op::Stamp);
     sim.block(first);
+    sim.run_to(sim.now + ms(5));
+    sim.nodes[0].bus.calls.clear();
     sim.enqueue(second, Op::Wait(event));
+    sim.launch(second, "probe_count", 1, &[]);
     let (transfer, read) = sim.download(second, word);
     sim.run_to(sim.now + ms(5));
-    assert!(sim.nodes[0].bus.calls.iter().any(|&(_, call)| call == Call::Dma(Direction::Down, 4)));
+    let has = |wanted| sim.nodes[0].bus.calls.iter().any(|&(_, call)| call == wanted);
+    assert!(has(Call::Submit) && !has(Call::Dma(Direction::Down, 4)));
     sim.upload(opener, gate, &[1; 8]);
     sim.settle(read);
     assert_eq!(sim.process.stored[&transfer], b"late");
