@@ -365,6 +365,27 @@ fn an_event_that_the_host_never_asks_about_stops_looking_at_shared_memory() {
 }
 
 #[test]
+fn new_events_stop_looking_at_shared_memory_until_the_host_asks_about_their_stream() {
+    let mut host = 0;
+    let (mut client, process) = Client::start();
+    let shared = client.share(&process, &mut host);
+    let record_new = |client: &mut Client| {
+        let event = process.events().create(false).unwrap();
+        let ops = client.serve(|| {
+            process.copies().copy_on_gpu(NULL_STREAM, shared, gpu(8)).unwrap();
+            process.events().record(event, NULL_STREAM).unwrap();
+        });
+        (event, ops)
+    };
+    let (first, ops) = record_new(&mut client);
+    let later: Vec<_> = (0..12).map(|_| downloads(&record_new(&mut client).1).len()).collect();
+    assert_eq!(later, [1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]);
+    client.finish(&ops, 5, &[]);
+    client.serve(|| process.events().synchronize(first).unwrap());
+    assert_eq!(downloads(&record_new(&mut client).1).len(), 1);
+}
+
+#[test]
 fn a_wait_brings_changes_along_only_if_it_follows_every_stream_that_may_write() {
     for is_joined in [true, false] {
         let mut host = 0;

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use evenbeat_core::limits::STREAMS;
 use evenbeat_core::order::EventId;
-use evenbeat_core::program::Point;
+use evenbeat_core::program::{Point, StreamId};
 
 use super::download::ListDownload;
 use crate::os::lock;
@@ -24,9 +25,19 @@ pub(crate) struct Probe {
 /// Changes with any push, pull, writer, or change of what is shared.
 pub(super) type Version = (u64, Option<Point>);
 
-/// The probe just before each event, for the events that have had one.
+/// New events get probes until a stream has had this many, and the host has asked about none.
+const UNUSED_IN_A_ROW: u32 = 8;
+
 #[derive(Default)]
-pub(crate) struct EventProbes(Mutex<HashMap<EventId, EventProbe>>);
+pub(crate) struct EventProbes(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    /// The probe just before each event, for the events that have had one.
+    events: HashMap<EventId, EventProbe>,
+    /// Each stream's probes since the host last asked about an event in it.
+    unused: HashMap<StreamId, u32>,
+}
 
 #[derive(Default)]
 struct EventProbe {
@@ -35,31 +46,42 @@ struct EventProbe {
 }
 
 impl EventProbes {
-    /// False for an event whose probe went unused. cuDNN records many that only streams wait for,
-    /// and each probe takes submissions in a batch.
-    pub(crate) fn is_worth_probing(&self, event: EventId) -> bool {
-        lock(&self.0).get(&event).is_none_or(|watched| watched.was_used)
+    /// False for an event whose probe went unused, and for a new one in a stream whose probes do. cuDNN
+    /// makes hundreds in a call that only streams wait for, and a probe beside kernels costs a round trip.
+    pub(crate) fn is_worth_probing(&self, event: EventId, stream: StreamId) -> bool {
+        let table = lock(&self.0);
+        let is_asked_about = || table.unused.get(&stream) < Some(&UNUSED_IN_A_ROW);
+        table.events.get(&event).map_or_else(is_asked_about, |watched| watched.was_used)
     }
 
     /// Keeps the probe of an event that has just been recorded at a point.
     pub(crate) fn set(&self, event: EventId, point: Option<Point>, probe: Option<Probe>) {
+        let Table { events, unused } = &mut *lock(&self.0);
+        if let Some(probe) = &probe {
+            // Most of these streams have been destroyed.
+            if unused.len() >= STREAMS {
+                unused.clear();
+            }
+            let count = unused.entry(probe.point().stream).or_default();
+            *count = count.saturating_add(1);
+        }
         let probe = probe.filter(|probe| probe.is_just_before(point));
-        let mut all = lock(&self.0);
-        if probe.is_some() || all.contains_key(&event) {
-            all.entry(event).or_default().probe = probe.map(Arc::new);
+        if probe.is_some() || events.contains_key(&event) {
+            events.entry(event).or_default().probe = probe.map(Arc::new);
         }
     }
 
     /// The probe of an event that the host has found to have happened at a point.
     pub(crate) fn get_for_use(&self, event: EventId, point: Option<Point>) -> Option<Arc<Probe>> {
-        let mut all = lock(&self.0);
-        let watched = all.get_mut(&event)?;
+        let Table { events, unused } = &mut *lock(&self.0);
+        point.and_then(|point| unused.remove(&point.stream));
+        let watched = events.get_mut(&event)?;
         watched.was_used = true;
         watched.probe.clone().filter(|probe| probe.is_just_before(point))
     }
 
     pub(crate) fn forget(&self, event: EventId) {
-        lock(&self.0).remove(&event);
+        lock(&self.0).events.remove(&event);
     }
 }
 

@@ -51,7 +51,7 @@ impl Events {
         }
         // A probe would add to the time between timed events.
         let timed = self.channel.state()?.order.event(event)?.timed;
-        let is_wanted = !timed && self.probes.is_worth_probing(event);
+        let is_wanted = !timed && self.probes.is_worth_probing(event, stream);
         let coherence = self.coherence.get(stream.gpu()).filter(|_| is_wanted);
         let probe = coherence.and_then(|coherence| coherence.probe_for_event(stream));
         let state = self.channel.order(|order, emit| order.record(event, stream, emit))?;
