@@ -112,9 +112,12 @@ fn a_programs_own_session_moves_its_threads_and_children_and_puts_them_back() {
     let (stop, stopped) = mpsc::channel();
     std::thread::spawn(move || (tell.send(gettid()), stopped.recv()));
     let child = Running::start(Command::new("cat").stdin(Stdio::piped()));
+    let excluded = Running::start(Command::new("cat").stdin(Stdio::piped()));
+    evenbeat_runtime::cores::exclude_child(excluded.pid());
     let others = [getpid(), told.recv().unwrap(), child.pid()];
     let (_server, session) = Server::with_session(1);
     await_division(&[getpid(), child.pid()], EACH_END);
+    assert_eq!(cpus(excluded.pid()), all);
     session.close().unwrap();
     assert_eq!(others.map(cpus), [(); 3].map(|()| all.clone()));
     stop.send(()).unwrap();

@@ -29,10 +29,10 @@ impl Evictor {
     }
 
     /// Gives the `rest` of the CPUs to the threads of this process, of a `parent` of it, and of their
-    /// descendants. `allowed` is all the CPUs, and `before` is what the last call gave them.
+    /// descendants but an `excluded` one. `allowed` is all the CPUs, and `before` is what the last call gave them.
     pub(super) fn run(
         &mut self,
-        parent: Option<Pid>,
+        (parent, excluded): (Option<Pid>, Option<Pid>),
         allowed: &CpuSet,
         before: &CpuSet,
         rest: &CpuSet,
@@ -42,6 +42,9 @@ impl Evictor {
         let mut visited = 0;
         while let Some(&process) = self.found.get(visited) {
             visited += 1;
+            if Some(process) == excluded {
+                continue;
+            }
             let Some(tasks) = open(CWD, format_args!("/proc/{process}/task")) else { continue };
             let mut buffer = [MaybeUninit::uninit(); 2048];
             let mut entries = RawDir::new(&tasks, &mut buffer);

@@ -24,4 +24,4 @@ pub(crate) use self::demand::clock_load;
 pub use self::machine::allowed_cores;
 pub(crate) use self::machine::clock_cpus;
 pub(crate) use self::pin::{Pin, Placement, Role};
-pub use self::reservation::{Reservation, Shortfall, include_parent, usable_cpus};
+pub use self::reservation::{Reservation, Shortfall, exclude_child, include_parent, usable_cpus};

@@ -23,7 +23,7 @@ const VARIABLE: &str = "EVENBEAT_CLOCK_CPUS";
 const EVICT_EVERY: Duration = Duration::from_millis(200);
 
 static RESERVATIONS: Mutex<Reservations> =
-    Mutex::new(Reservations { division: None, parent: None, is_watched: false });
+    Mutex::new(Reservations { division: None, parent: None, excluded: None, is_watched: false });
 
 /// The cores of one end of a session. Dropping it gives them back.
 pub struct Reservation {
@@ -59,6 +59,7 @@ struct Reservations {
     /// While it has reservations.
     division: Option<Division>,
     parent: Option<Pid>,
+    excluded: Option<Pid>,
     /// Whether the thread that runs [`watch`] is alive.
     is_watched: bool,
 }
@@ -77,6 +78,12 @@ struct Division {
 /// is the parent.
 pub fn include_parent(parent: Pid) {
     RESERVATIONS.lock().parent = Some(parent);
+}
+
+/// Leaves a child and its descendants all their CPUs, in place of any child named before. It is for a
+/// server, which could not keep cores for its own clock once it had been moved off them.
+pub fn exclude_child(child: Pid) {
+    RESERVATIONS.lock().excluded = Some(child);
 }
 
 /// The CPUs that this process may keep busy, those of its clocks included.
@@ -164,7 +171,7 @@ impl Reservations {
         };
         let before = std::mem::replace(rest, machine.rest(grants, |cpu| shares.taken(cpu) > 0));
         let parent = self.parent.filter(|&parent| getppid() == Some(parent));
-        evictor.run(parent, &machine.allowed(), &before, rest);
+        evictor.run((parent, self.excluded), &machine.allowed(), &before, rest);
     }
 }
 

@@ -84,6 +84,7 @@ impl<'a> Live<'a> {
         let mut server = server_command(key.public(), &request.params, gpu, captured, &bus);
         let (server, line) = Subprocess::start(server.args(plants.then_some("--planted")))
             .context("cannot start the server")?;
+        evenbeat_runtime::cores::exclude_child(server.pid());
         let (address, server_key) = line.split_once(' ').context("the server gave no key")?;
         let mut address = address.to_owned();
         let mut subprocesses = vec![server];

@@ -18,6 +18,7 @@ use evenbeat_audit::observers::recorder::{Recorder, now};
 use evenbeat_audit::trace::Channel;
 use evenbeat_runtime::relay::{Observation, Relay};
 use evenbeat_runtime::server::{Config, GpuSummary, Server};
+use rustix::process::Pid;
 
 use crate::command::local::LOOPBACK;
 use crate::command::{myself, spawn};
@@ -110,6 +111,10 @@ impl Subprocess {
         BufReader::new(part.0.stdout.take().context("it has no output")?).read_line(&mut line)?;
         ensure!(line.pop() == Some('\n'), "it ended at once");
         Ok((part, line))
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.0)
     }
 }
 
