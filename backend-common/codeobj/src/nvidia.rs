@@ -231,7 +231,7 @@ mod tests {
         }
         let error = select(&image, "sm_75").unwrap_err().to_string();
         assert!(error.ends_with("[sm_80, sm_90, sm_90a, compute_90a, compute_86]"), "{error}");
-        assert_eq!(fat_binary_len(&|len| slice(&image, 0, len)), Ok(image.len() as u64));
+        assert_eq!(fat_binary_len(&crate::fields::in_memory(&image)), Ok(image.len() as u64));
         assert!((4..image.len()).all(|len| select(&image[..len], "sm_90").is_err()));
     }
 

@@ -48,6 +48,8 @@ fn fat_binary(rest: Source, visit: &mut dyn FnMut(Found)) -> Option<u64> {
 }
 
 fn frame(rest: Source, visit: &mut dyn FnMut(Found)) -> Option<u64> {
+    // Most chance occurrences of the magic end here, before a walk through what follows them.
+    zstd::stated_len(&copy(rest, 0, zstd::LEAST_BYTES).ok()?)?;
     let bytes = whole(rest, zstd::frame_end(&part(rest, 0, MODULE_BYTES as u64), 0).ok()?)?;
     let (frame, len) = zstd::frame(&bytes)?;
     visit(Found::Frame(frame, len));
@@ -72,8 +74,20 @@ mod tests {
     }
 
     #[test]
+    fn a_magic_before_zeros_costs_few_reads() {
+        let bytes = [zstd::MAGIC, &[0; 100_000]].concat();
+        let reads = Cell::new(0);
+        let source = |at, into: &mut [u8]| {
+            reads.set(reads.get() + 1);
+            in_memory(&bytes)(at, into)
+        };
+        search(&source, bytes.len() as u64, |found| panic!("{found:?}"));
+        assert_eq!(reads.get(), 2);
+    }
+
+    #[test]
     fn objects_are_found_once_wherever_a_window_ends_and_no_read_is_much_larger() {
-        let frame = zstd::compress(b"kernels");
+        let frame = zstd::compress(b"some kernels");
         let outer = fat(&frame);
         let cut_short = &fat(&[1; 99])[..20];
         for gap in WINDOW as usize - 60..WINDOW as usize + 2 {
@@ -85,7 +99,7 @@ mod tests {
                 in_memory(&bytes)(at, into)
             };
             let mut wanted =
-                vec![Found::Frame(&frame, 7), Found::Frame(&frame, 7), Found::FatBinary(&outer)];
+                vec![Found::Frame(&frame, 12), Found::Frame(&frame, 12), Found::FatBinary(&outer)];
             search(&source, bytes.len() as u64, |found| assert_eq!(Some(found), wanted.pop()));
             assert!(wanted.is_empty() && largest.get() < WINDOW + 8, "{gap}");
         }

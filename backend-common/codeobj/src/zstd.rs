@@ -11,6 +11,9 @@ pub const SLACK_BYTES: usize = 8;
 
 pub(crate) const MAGIC: &[u8] = &0xfd2f_b528_u32.to_le_bytes();
 
+/// The longest header. A frame of any use has more.
+pub(crate) const LEAST_BYTES: u64 = 18;
+
 /// Expands the frame at the start of some bytes, unless that would give far more than `len`.
 pub(crate) fn expand(bytes: &[u8], len: u64) -> Result<Vec<u8>, Error> {
     let mut expanded = Vec::with_capacity(len as usize + SLACK_BYTES);
@@ -24,8 +27,13 @@ pub(crate) fn expand(bytes: &[u8], len: u64) -> Result<Vec<u8>, Error> {
 
 /// The frame at the start of some bytes, and the length that it says it expands to.
 pub(crate) fn frame(bytes: &[u8]) -> Option<(&[u8], u64)> {
-    let len = zstd_safe::get_frame_content_size(bytes).ok()??;
+    let len = stated_len(bytes)?;
     Some((&bytes[..zstd_safe::find_frame_compressed_size(bytes).ok()?], len))
+}
+
+/// That length alone, from the frame's header.
+pub(crate) fn stated_len(header: &[u8]) -> Option<u64> {
+    zstd_safe::get_frame_content_size(header).ok()?
 }
 
 /// The first bytes that a frame expands to. It costs only the frame's first block.

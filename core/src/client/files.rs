@@ -49,8 +49,11 @@ impl Client {
     }
 
     /// The bytes of code that have reached a GPU's server, and those that the client still holds for it.
-    pub fn code_tally(&self, gpu: GpuId) -> Tally {
-        self.resources.gpus[gpu.index()].code.tally()
+    /// It is `None` once any process has work, which a wait for that code would hold up.
+    pub fn code_tally_at_start(&self, gpu: GpuId) -> Option<Tally> {
+        let processes = &self.resources.processes;
+        let is_starting = !processes.live().any(|process| processes.has_begun(process));
+        is_starting.then(|| self.resources.gpus[gpu.index()].code.tally())
     }
 
     /// Has a GPU load libraries whose code has been [added](Self::add_code): a process's, or those of

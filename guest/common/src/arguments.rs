@@ -56,7 +56,10 @@ pub fn pack(
         let start = param.offset as usize;
         let len = param.size as usize;
         args[start..start + len].copy_from_slice(match buffer {
-            Some((_, given)) if start + len > given => continue,
+            Some((_, given)) if start + len > given => {
+                print_once("a launch's buffer of arguments is shorter than its kernel's: the rest are zeros");
+                continue;
+            }
             Some((buffer, _)) => &buffer.array(start + len)?[start..],
             None => params.array(index + 1)?[index].array(len)?,
         });

@@ -35,12 +35,14 @@ pub(super) struct FileReader(LibrarySearch);
 
 impl FileReader {
     /// Has every GPU load the code of some files, and of the libraries that they may open. With no
-    /// process, they are the program's own, before it starts.
+    /// process, they are the program's own, before it starts. While `may_pause` holds and no process has
+    /// work, it reads no faster than the wire takes the code.
     pub(super) fn read(
         &mut self,
         shared: &Shared,
         process: Option<ProcessId>,
         paths: &[impl AsRef<[u8]>],
+        may_pause: impl Fn() -> bool,
     ) {
         if !shared.params.mode.pads_bus() {
             return;
@@ -49,11 +51,16 @@ impl FileReader {
         let gpus: Vec<_> = gpus.map(|gpu| (gpu, shared.client.lock().gpu(gpu).clone())).collect();
         let paths = paths.iter().map(|path| Path::new(OsStr::from_bytes(path.as_ref())));
         let files = self.0.with_code(paths, gpus[0].1.vendor);
+        // A pause for one server would leave the links to the others idle.
+        let may_pause = || shared.servers.len() == 1 && may_pause();
         let mut cache = shared.files.0.lock();
         for (gpu, info) in gpus {
             let libraries = files.iter().map(|(id, path)| {
                 let key = (*id, gpu.0 / shared.params.gpus, info.arch.clone());
-                cache.entry(key).or_insert_with(|| send(shared, path, gpu, &info)).clone()
+                cache
+                    .entry(key)
+                    .or_insert_with(|| send(shared, path, (gpu, &info), &may_pause))
+                    .clone()
             });
             let libraries: Vec<_> = libraries.collect();
             shared.update(|client| client.preload(process, gpu, &libraries));
@@ -62,32 +69,41 @@ impl FileReader {
 }
 
 /// Gives the client the code that a file has for a GPU.
-fn send(shared: &Shared, path: &Path, gpu: GpuId, info: &DeviceInfo) -> Library {
+fn send(
+    shared: &Shared,
+    path: &Path,
+    (gpu, info): (GpuId, &DeviceInfo),
+    may_pause: &dyn Fn() -> bool,
+) -> Library {
     let Ok(file) = HostFile::open(path) else { return Library::default() };
     let namer = shared.client.lock().namer(gpu);
     let mut library = Vec::new();
+    let tally = || may_pause().then(|| shared.client.lock().code_tally_at_start(gpu)).flatten();
     let mut is_moving = true;
     file.each_code(info, |Embedded { code, expanded }| {
         let id = namer.name(&code);
         let expanded = expanded.map(|it| namer.name(&it));
         let has_room = shared.update(|client| client.add_code(gpu, id, code, expanded));
         library.extend(has_room.then_some(id));
-        is_moving = is_moving && let_the_wire_catch_up(|| shared.client.lock().code_tally(gpu));
+        is_moving = is_moving && let_the_wire_catch_up(tally);
     });
     library.into()
 }
 
-/// Says whether it did.
-fn let_the_wire_catch_up(mut tally: impl FnMut() -> Tally) -> bool {
-    let mut latest = tally();
+/// Says whether it did. It gives up once there is no tally.
+fn let_the_wire_catch_up(mut tally: impl FnMut() -> Option<Tally>) -> bool {
+    let mut arrived = 0;
     let mut moved = Instant::now();
-    while latest.left > READ_AHEAD && moved.elapsed() < STALL {
-        std::thread::sleep(PAUSE);
-        if std::mem::replace(&mut latest, tally()).done != latest.done {
+    while let Some(Tally { done, left, .. }) = tally().filter(|_| moved.elapsed() < STALL) {
+        if left <= READ_AHEAD {
+            return true;
+        }
+        if std::mem::replace(&mut arrived, done) != done {
             moved = Instant::now();
         }
+        std::thread::sleep(PAUSE);
     }
-    latest.left <= READ_AHEAD
+    false
 }
 
 #[cfg(test)]
@@ -99,10 +115,11 @@ mod tests {
         let mut done = 0;
         let moving = || {
             done += 1;
-            Tally { done, left: READ_AHEAD + 5 - done, ..Tally::default() }
+            Some(Tally { done, left: READ_AHEAD + 5 - done, ..Tally::default() })
         };
         assert!(let_the_wire_catch_up(moving));
         assert_eq!(done, 5);
-        assert!(!let_the_wire_catch_up(|| Tally { left: READ_AHEAD + 1, ..Tally::default() }));
+        let stalled = || Some(Tally { left: READ_AHEAD + 1, ..Tally::default() });
+        assert!(!let_the_wire_catch_up(stalled) && !let_the_wire_catch_up(|| None));
     }
 }

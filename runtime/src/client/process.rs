@@ -82,7 +82,9 @@ fn read_requests(shared: &Shared, process: ProcessId, mut ring: Consumer, pendin
     let mut files = FileReader::default();
     while let Some(request) = read_request(&mut ring, &mut slab, &pending) {
         match request {
-            Request::Files(paths) => files.read(shared, Some(process), &paths),
+            Request::Files(paths) => {
+                files.read(shared, Some(process), &paths, || !ring.is_closed())
+            }
             _ => shared.update(|client| client.request(process, request)),
         }
         poll_wait(poll_budget, interval, || ring.is_ready());

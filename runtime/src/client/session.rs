@@ -123,7 +123,7 @@ impl Session {
         if self.params().mode.pads_bus() {
             self.shared.update(|client| client.begin_opening(name));
             let paths = Vec::from_iter(executable.map(|it| it.as_os_str().as_encoded_bytes()));
-            FileReader::default().read(&self.shared, None, &paths);
+            FileReader::default().read(&self.shared, None, &paths, || false);
         }
     }
 

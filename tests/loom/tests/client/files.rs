@@ -11,7 +11,13 @@ pub struct FileCache {}
 pub struct FileReader {}
 
 impl FileReader {
-    pub(super) fn read<Path>(&mut self, _: &Shared, _: Option<ProcessId>, _: &[Path]) {
+    pub(super) fn read<Path>(
+        &mut self,
+        _: &Shared,
+        _: Option<ProcessId>,
+        _: &[Path],
+        _: impl Fn() -> bool,
+    ) {
         unreachable!()
     }
 }
