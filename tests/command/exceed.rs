@@ -40,10 +40,14 @@ fn hoard<T, E>(make: impl FnMut() -> Result<T, E>) -> Option<E> {
     std::iter::repeat_with(make).collect::<Result<Vec<_>, _>>().err()
 }
 
-/// A compressed bundle of 32 KiB that states a size, and holds Zstandard's runs of zeros.
+/// A compressed bundle of 32 KiB that states a size. Its one entry is Zstandard's runs of zeros.
 fn compressed_gigabyte(stated: u32) -> Vec<u8> {
     let frame = [0x28, 0xb5, 0x2f, 0xfd, 0x00, 0x38];
     let run = [0x02, 0x00, 0x10, 0];
     let header = [&b"CCOB\x01\x00\x01\x00"[..], &stated.to_le_bytes(), &[0; 8]].concat();
-    [&header[..], &frame, &run.repeat(8191), &[0x03, 0x00, 0x10, 0]].concat()
+    let id = b"hipv4-amdgcn-amd-amdhsa--gfx90a";
+    let numbers = [1, 4096, 512 << 20, id.len() as u64].map(u64::to_le_bytes);
+    let index = [b"__CLANG_OFFLOAD_BUNDLE__", numbers.as_flattened(), id].concat();
+    let raw_block = &((index.len() as u32) << 3).to_le_bytes()[..3];
+    [&header[..], &frame, raw_block, &index, &run.repeat(8191), &[0x03, 0x00, 0x10, 0]].concat()
 }

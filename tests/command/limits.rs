@@ -51,7 +51,7 @@ fn a_program_past_a_limit_is_refused_and_its_session_goes_on() {
         ("arena", 256, "memory"),
         ("module", 1024, "larger than 256 MiB"),
         ("expanded", 256, "larger than 256 MiB"),
-        ("understated", 256, "does not expand to the size that it states"),
+        ("understated", 256, "it is cut short"),
         ("streams", 256, "16384 streams"),
         ("events", 1024, "1048576 events"),
     ] {
