@@ -292,6 +292,12 @@ impl Session {
             Kind::Relay(Attack::Flip(_) | Attack::Shorten) | Kind::Splice if !self.may_use_tcp => {
                 &[]
             }
+            // A last packet that is held back on TCP looks like a cut.
+            Kind::Relay(Attack::Drop | Attack::Swap)
+                if self.may_use_tcp && self.sim.params.grace.is_zero() =>
+            {
+                &["link"]
+            }
             _ => kind.errors(),
         }
     }
