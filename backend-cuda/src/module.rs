@@ -131,6 +131,7 @@ fn prepare(
             registers: read(NUM_REGS)?,
             calls_host,
             whole_blocks: true,
+            amd: Default::default(),
             nvidia: NvidiaKernel {
                 constant_bytes: read(CONST_SIZE_BYTES)?,
                 versions: [read(PTX_VERSION)?, read(BINARY_VERSION)?],

@@ -77,7 +77,7 @@ fn run(is_direct: bool, floods: bool) {
     device.drain().unwrap();
     device.dma(Queue::Pipeline(1), Dma::new(Direction::Down, HostBuffer(0), passed, 4)).unwrap();
     device.drain().unwrap();
-    let wanted = if floods { LONG_LAUNCHES + 5 } else { 0 };
+    let wanted = if floods { LONG_LAUNCHES + 7 } else { 0 };
     assert_eq!(device.host_buffer(HostBuffer(0)), wanted.to_le_bytes());
 }
 
@@ -91,11 +91,16 @@ fn flood(device: &mut dyn Device, code: &[u8]) -> Vec<(u8, Launch)> {
         Launch::plain(ModuleId(0), kernel, [1; 3], [threads, 1, 1], args.into())
     };
     let long = launch("long_arguments", 1, &[&7_u32.to_le_bytes().repeat(2048)]);
-    let meet = launch("meet", 1, &[&(passed + 8).to_le_bytes(), &3_u32.to_le_bytes()]);
+    let meet = |blocks: u32, arrived: u32| Launch {
+        grid: [blocks, 1, 1],
+        cooperative: true,
+        ..launch("meet", 1, &[&(passed + 8).to_le_bytes(), &arrived.to_le_bytes()])
+    };
     let mut all = vec![(1, launch("await", 1, &[&LONG_LAUNCHES.to_le_bytes()]))];
     all.extend(vec![(0, long); LONG_LAUNCHES as usize]);
     all.push((0, launch("print", 1, &[])));
     all.push((1, launch("allocate", 2, &[&8192_u64.to_le_bytes()])));
-    all.push((0, Launch { grid: [3, 1, 1], cooperative: true, ..meet }));
+    // The last finds its barrier as the first left it.
+    all.extend([meet(3, 3), meet(5, 8), meet(3, 11)].map(|launch| (0, launch)));
     all
 }

@@ -91,7 +91,8 @@ impl<'a> CodeObject<'a> {
         let sections = header.sections(Le, file)?;
         let symbols = sections.symbols(Le, file, elf::SHT_DYNSYM)?;
         let mut objects = objects(&symbols, memory_bytes)?;
-        let kernels = kernel::from_metadata(&metadata(header, &sections, file)?, |symbol| {
+        let notes = metadata(header, &sections, file)?;
+        let kernels = kernel::from_metadata(&notes, &target, |symbol| {
             let missing = || Error::malformed(format!("the descriptor {symbol:?} is missing"));
             let &(addr, _) = objects.get(symbol).ok_or_else(missing)?;
             let read = |segment: &Segment<'a>| {

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use evenbeat_core::device::{KernelInfo, Param};
+use evenbeat_core::device::{AmdArchitecture, AmdKernel, KernelInfo, Param};
 use evenbeat_core::limits::ARGUMENT_BYTES;
 use serde::Deserialize;
 
-use crate::Error;
+use crate::{Error, Target};
 
 /// A kernel of a code object. All its arguments lie within [`kernarg_bytes`](Self::kernarg_bytes).
 #[derive(Clone, Debug)]
@@ -91,6 +91,7 @@ const MAX_KERNARG_BYTES: u32 = ARGUMENT_BYTES as u32 + 1024;
 /// Reads the MessagePack notes. `descriptor` finds the address and contents of one by its symbol.
 pub(crate) fn from_metadata(
     notes: &[&[u8]],
+    target: &Target,
     mut descriptor: impl FnMut(&str) -> Result<(u64, Descriptor), Error>,
 ) -> Result<Vec<Kernel>, Error> {
     let mut merged = Err(Error::malformed("it has no metadata"));
@@ -111,9 +112,10 @@ pub(crate) fn from_metadata(
         entry.kind.as_deref().is_none_or(|kind| kind == "normal")
             || entry.name.starts_with("amdgcn.device.")
     });
+    let architecture = target.architecture();
     let kernel = |entry: KernelEntry| {
         let (addr, descriptor) = descriptor(&entry.symbol)?;
-        entry.into_kernel(addr, descriptor)
+        entry.into_kernel(addr, descriptor, architecture)
     };
     entries.into_iter().rev().map(kernel).collect()
 }
@@ -172,6 +174,12 @@ struct KernelEntry {
     wave_size: u32,
     #[serde(rename = ".vgpr_count")]
     registers: u32,
+    #[serde(rename = ".sgpr_count", default)]
+    scalar_registers: u32,
+    #[serde(rename = ".group_segment_fixed_size")]
+    shared_bytes: Option<u32>,
+    #[serde(rename = ".private_segment_fixed_size")]
+    private_bytes: Option<u32>,
     #[serde(rename = ".uses_dynamic_stack", default)]
     dynamic_stack: bool,
     #[serde(rename = ".uniform_work_group_size", default)]
@@ -189,7 +197,33 @@ struct ArgEntry {
 }
 
 impl KernelEntry {
-    fn into_kernel(self, descriptor_addr: u64, descriptor: Descriptor) -> Result<Kernel, Error> {
+    /// The GPU hands out registers by the descriptor, and HIP counts those of the metadata.
+    fn needs(&self, rsrc1: u32, architecture: AmdArchitecture) -> AmdKernel {
+        const WHOLE_PAIR: u32 = 1 << 29;
+        let AmdArchitecture { major, minor, stepping } = architecture;
+        let granule = match (major, minor, stepping) {
+            (9, 0, 10) | (9, 4.., _) => 8,
+            (12, 5, _) => 16,
+            _ if self.wave_size == 32 => 8,
+            _ => 4,
+        };
+        AmdKernel {
+            wave_size: self.wave_size,
+            vector_registers: self.registers.max(((rsrc1 & 0x3f) + 1) * granule),
+            scalar_registers: self.scalar_registers.max(((rsrc1 >> 6 & 0xf) + 1) * 8),
+            keeps_to_one_cu: (10..=12).contains(&major)
+                && (major, minor) != (12, 5)
+                && rsrc1 & WHOLE_PAIR == 0,
+        }
+    }
+
+    fn into_kernel(
+        self,
+        descriptor_addr: u64,
+        descriptor: Descriptor,
+        architecture: AmdArchitecture,
+    ) -> Result<Kernel, Error> {
+        let amd = self.needs(descriptor.rsrc1, architecture);
         // Kernels in assembly may declare less than their arguments take, and the runtime accepts that.
         let ends = self.args.iter().map(|arg| arg.offset.saturating_add(arg.size));
         let kernarg_bytes = ends.fold(self.kernarg_bytes, u32::max);
@@ -214,11 +248,13 @@ impl KernelEntry {
             params,
             pointers,
             max_block_threads: self.max_block_threads,
-            shared_bytes: descriptor.shared_bytes,
-            private_bytes: descriptor.private_bytes,
+            // Assembly may state these in only one place, and HIP launches by the metadata.
+            shared_bytes: self.shared_bytes.unwrap_or(descriptor.shared_bytes),
+            private_bytes: self.private_bytes.unwrap_or(descriptor.private_bytes),
             registers: self.registers,
             calls_host: hidden.iter().any(|arg| to_host.contains(&arg.kind.as_str())),
             whole_blocks: self.whole_blocks != 0,
+            amd,
             nvidia: Default::default(),
         };
         Ok(Kernel {

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use evenbeat_core::device::AmdArchitecture;
+
 use crate::Error;
 
 /// A processor and its features, as in `gfx90a:sramecc+:xnack-`.
@@ -31,6 +33,12 @@ impl Target {
         let feature =
             |code: Option<bool>, gpu| code.map_or(Some(0), |_| (code == gpu).then_some(1));
         Some(processor + feature(self.sramecc, gpu.sramecc)? + feature(self.xnack, gpu.xnack)?)
+    }
+
+    /// The numbers of its processor, or of the first in its family.
+    pub(crate) fn architecture(&self) -> AmdArchitecture {
+        let family = FAMILIES.iter().find(|(family, _)| *family == self.processor);
+        AmdArchitecture::of(family.map_or(&self.processor, |(_, members)| members[0]))
     }
 
     /// A processor with no features.

@@ -201,6 +201,44 @@ fn arguments_may_end_past_their_declared_size() {
     assert_eq!(kernel.kernarg_bytes, ends.fold(16, u32::max));
 }
 
+#[test]
+fn a_kernel_in_assembly_has_the_memory_of_its_metadata_and_the_registers_of_its_descriptor() {
+    let source = "
+        .globl k
+        .p2align 8
+        k: s_endpgm
+        .rodata
+        .p2align 6
+        .amdhsa_kernel k
+        .amdhsa_next_free_vgpr 456
+        .amdhsa_next_free_sgpr 96
+        .amdhsa_accum_offset 256
+        .end_amdhsa_kernel
+        .amdgpu_metadata
+        { amdhsa.version: [1, 0], amdhsa.kernels: [{ .name: k, .symbol: k.kd, .sgpr_count: 96,
+          .vgpr_count: 252, .kernarg_segment_size: 0, .kernarg_segment_align: 8, .wavefront_size: 64,
+          .group_segment_fixed_size: 4096, .private_segment_fixed_size: 16,
+          .max_flat_workgroup_size: 256 }] }
+        .end_amdgpu_metadata\n";
+    for processor in ["gfx942", "gfx9-4-generic"] {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("k.s"), source).unwrap();
+        let flags = "-target amdgcn-amd-amdhsa -mcpu=gfx942 -mcode-object-version=6 -w k.s -o out";
+        let status = Command::new("clang-19").args(flags.split(' ')).current_dir(&dir).status();
+        assert!(status.unwrap().success());
+        let mut file = std::fs::read(dir.path().join("out")).unwrap();
+        // This clang does not know the generic target, whose number begins the header's flags.
+        if processor != "gfx942" {
+            file[48] = 0x5f;
+        }
+        let code = CodeObject::parse(&file).unwrap();
+        let info = &code.kernels[0].info;
+        assert_eq!(code.target, target(processor));
+        assert_eq!([info.shared_bytes, info.private_bytes, info.registers], [4096, 16, 252]);
+        assert_eq!([info.amd.vector_registers, info.amd.scalar_registers], [456, 104]);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 3000,

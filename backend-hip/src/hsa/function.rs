@@ -2,12 +2,11 @@
 
 use evenbeat_backend_driver::Dispatch;
 use evenbeat_codeobj::Kernel;
-use evenbeat_core::device::{DeviceInfo, Param};
+use evenbeat_core::device::{AmdKernel, DeviceAddr, DeviceInfo, Param};
 
 use super::hostcalls::Layout;
 use super::queue::Place;
 use super::sys;
-use crate::image::MOST_KERNARG_BYTES;
 
 /// What HIP gives a kernel whose compiler could not bound its stack.
 const STACK_BYTES: u32 = 1024;
@@ -21,10 +20,7 @@ pub struct Function {
     hidden: Vec<(Hidden, Param)>,
     shared_bytes: u32,
     private_bytes: u32,
-    /// `COMPUTE_PGM_RSRC1`, which counts its registers.
-    rsrc1: u32,
-    registers: u32,
-    wave_size: u32,
+    needs: AmdKernel,
 }
 
 /// The hidden arguments that are not zero. A number is an axis.
@@ -56,9 +52,7 @@ impl Function {
             hidden: hidden.filter_map(|arg| Some((Hidden::named(&arg.kind)?, arg.param))).collect(),
             shared_bytes: kernel.info.shared_bytes,
             private_bytes: kernel.info.private_bytes.max(least_private),
-            rsrc1: kernel.descriptor.rsrc1,
-            registers: kernel.info.registers,
-            wave_size: kernel.wave_size,
+            needs: kernel.info.amd,
         }
     }
 
@@ -75,8 +69,15 @@ impl Function {
         }
     }
 
-    /// Writes all its arguments, which are at most [`MOST_KERNARG_BYTES`], into a queue's slot.
-    pub fn fill(&self, slot: &mut [u8], place: Place, dispatch: &Dispatch<'_>, hostcalls: Layout) {
+    /// Writes all its arguments, which must fit, into a queue's slot. Only a cooperative launch has a barrier.
+    pub fn fill(
+        &self,
+        slot: &mut [u8],
+        place: Place,
+        dispatch: &Dispatch<'_>,
+        hostcalls: Layout,
+        barrier: DeviceAddr,
+    ) {
         let (explicit, rest) = slot[..self.kernarg_bytes].split_at_mut(dispatch.args.len());
         explicit.copy_from_slice(dispatch.args);
         rest.fill(0);
@@ -95,39 +96,17 @@ impl Function {
                 Hidden::Hostcalls => hostcalls.buffer.0,
                 Hidden::PrintBuffer => hostcalls.print_buffer().0,
                 Hidden::HeapState => hostcalls.heap_state().0,
-                Hidden::GridBarrier if dispatch.cooperative => {
-                    place.slot + MOST_KERNARG_BYTES as u64
-                }
-                Hidden::GridBarrier => 0,
+                Hidden::GridBarrier => barrier.0,
             };
             let len = size.min(8) as usize;
             slot[offset as usize..][..len].copy_from_slice(&value.to_le_bytes()[..len]);
-        }
-        if dispatch.cooperative {
-            // The device library's `mg_info`: one grid, its threads, a barrier, and its blocks.
-            let blocks = dispatch.grid.into_iter().map(u64::from).product();
-            let info = [0, 1 << 32, 0, threads.into_iter().product(), 0, blocks];
-            let info = info.map(u64::to_le_bytes);
-            slot[MOST_KERNARG_BYTES..][..size_of_val(&info)].copy_from_slice(info.as_flattened());
         }
     }
 
     /// The blocks of a launch that one of HIP's units holds at once.
     pub fn resident_blocks(&self, gpu: &DeviceInfo, dispatch: &Dispatch<'_>) -> u32 {
-        const SIMDS: u32 = 4;
-        const SCALAR_REGISTERS: u32 = 800;
-        let wave = self.wave_size.max(1);
-        let by_registers = gpu.waves_by_registers(wave, self.registers);
-        // From gfx10 on, each wave has all the scalar registers that it can name.
-        let scalar = ((self.rsrc1 >> 6 & 0xf) + 1) * 8;
-        let by_scalar =
-            if gpu.arch.starts_with("gfx9") { SCALAR_REGISTERS / scalar } else { u32::MAX };
-        let waves = (by_registers.min(by_scalar).max(1) * SIMDS).min(gpu.unit_threads / wave);
-        let granule = if gpu.arch.starts_with("gfx95") { 1280 } else { 512 };
-        let shared_bytes = (self.shared_bytes + dispatch.shared_bytes).next_multiple_of(granule);
-        let by_shared = gpu.unit_shared_bytes.checked_div(shared_bytes);
-        let block_waves = dispatch.block.iter().product::<u32>().div_ceil(wave);
-        (waves / block_waves).min(by_shared.unwrap_or(u32::MAX))
+        let shared_bytes = u64::from(self.shared_bytes) + u64::from(dispatch.shared_bytes);
+        self.needs.resident_blocks(gpu, dispatch.block.iter().product(), shared_bytes)
     }
 }
 

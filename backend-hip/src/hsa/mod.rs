@@ -11,6 +11,7 @@
 //!
 //! No signal raises an interrupt. HIP still describes the GPU and allocates its memory.
 
+mod barriers;
 mod function;
 mod hostcalls;
 mod module;
@@ -30,6 +31,7 @@ use evenbeat_core::device::{
 };
 use evenbeat_kernels::{SOURCE, amd_code};
 
+use self::barriers::Barriers;
 use self::function::Function;
 use self::hostcalls::Layout;
 use self::module::LoadedModule;
@@ -54,6 +56,7 @@ pub struct Hsa {
     events: Vec<Option<Rc<Signal>>>,
     signals: Rc<Signals>,
     hostcalls: Layout,
+    barriers: Barriers,
     /// The kernel that answers those, and its queue. There is none until our kernels are loaded.
     answerer: Option<(Function, usize)>,
     launches: u64,
@@ -73,6 +76,7 @@ impl Hsa {
             events: Vec::new(),
             signals: Signals::new(hsa, SLOTS * evenbeat_core::device::Queue::PIPELINES)?,
             hostcalls: Layout::default(),
+            barriers: Barriers::default(),
             answerer: None,
             launches: 0,
             has_callers: false,
@@ -104,16 +108,36 @@ impl Hsa {
         let queue = self.stream(Units::Reserved)?;
         let args = self.hostcalls.preparation();
         let dispatch = one_block(hostcalls::PREPARE_THREADS, &args);
-        submit(&mut self.queues[queue], &prepare, &dispatch, self.hostcalls);
+        submit(&mut self.queues[queue], &prepare, &dispatch, self.hostcalls, self.barriers);
+        self.write_barriers(queue)?;
         self.synchronize(&queue)?;
         self.answerer = Some((answer, queue));
         Ok(())
     }
 
+    fn write_barriers(&mut self, queue: usize) -> Result<(), DeviceError> {
+        let contents = Barriers::contents(&self.gpu.info);
+        let table =
+            Region::linear(self.gpu.allocate(contents.len() as u64)?, contents.len() as u64);
+        let host = self.gpu.pin(contents.len())?;
+        self.barriers = Barriers(table.addr);
+        // SAFETY: the pinned memory is that long, is used for nothing else, and lasts as long as we do.
+        unsafe {
+            host.as_ptr().copy_from_nonoverlapping(contents.as_ptr(), contents.len());
+            self.copy(&queue, Direction::Up, host, table)
+        }
+    }
+
     fn answer(&mut self) {
         if let Some((function, queue)) = &self.answerer {
             let args = self.hostcalls.buffer.0.to_le_bytes();
-            submit(&mut self.queues[*queue], function, &one_block(1, &args), self.hostcalls);
+            submit(
+                &mut self.queues[*queue],
+                function,
+                &one_block(1, &args),
+                self.hostcalls,
+                self.barriers,
+            );
         }
     }
 
@@ -206,7 +230,7 @@ unsafe impl Driver for Hsa {
                 .check_resident(function.resident_blocks(&self.gpu.info, dispatch), dispatch)?;
         }
         self.has_callers |= function.calls_host;
-        submit(&mut self.queues[*stream], function, dispatch, self.hostcalls);
+        submit(&mut self.queues[*stream], function, dispatch, self.hostcalls, self.barriers);
         self.launches += 1;
         if self.launches.is_multiple_of(LAUNCHES_PER_ANSWER) {
             self.answer();
@@ -298,9 +322,16 @@ impl Drop for Hsa {
     }
 }
 
-fn submit(queue: &mut Queue, function: &Function, dispatch: &Dispatch<'_>, hostcalls: Layout) {
+fn submit(
+    queue: &mut Queue,
+    function: &Function,
+    dispatch: &Dispatch<'_>,
+    hostcalls: Layout,
+    barriers: Barriers,
+) {
     let packet = function.packet(dispatch);
-    queue.launch(packet, |slot, place| function.fill(slot, place, dispatch, hostcalls));
+    let barrier = barriers.of(dispatch);
+    queue.launch(packet, |slot, place| function.fill(slot, place, dispatch, hostcalls, barrier));
 }
 
 fn one_block(threads: u32, args: &[u8]) -> Dispatch<'_> {

@@ -17,8 +17,7 @@ use crate::runtime::call;
 
 /// Each packet has a slot: room for a kernel's arguments, and a hold on its signals.
 pub const SLOTS: usize = 3 * QUEUE_DEPTH as usize / 2;
-/// The end of a slot has room for a cooperative grid's barrier.
-pub const SLOT_BYTES: usize = MOST_KERNARG_BYTES + 256;
+const SLOT_BYTES: usize = MOST_KERNARG_BYTES;
 /// A packet is over once the GPU has taken the next. It may also fetch ahead, so a slot is used again
 /// only when the GPU has taken this many more.
 const MARGIN: u64 = 128;
@@ -103,10 +102,7 @@ impl Queue {
             (bytes, (*self.shared).shared_base, (*self.shared).private_base)
         };
         let arguments = start as u64;
-        fill(
-            bytes,
-            Place { slot: arguments, queue: self.shared as u64, shared_base, private_base },
-        );
+        fill(bytes, Place { queue: self.shared as u64, shared_base, private_base });
         self.end = None;
         let kernel = sys::Kernel { arguments, ..kernel };
         self.submit(KERNEL | IN_ORDER | self.kernel_fences | THREE_DIMENSIONS, Body { kernel });
@@ -163,8 +159,6 @@ impl Queue {
 /// What a kernel may be told of where it runs.
 #[derive(Clone, Copy)]
 pub struct Place {
-    /// The address of its slot.
-    pub slot: u64,
     pub queue: u64,
     pub shared_base: u32,
     pub private_base: u32,

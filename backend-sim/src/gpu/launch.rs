@@ -72,9 +72,8 @@ impl KernelLaunch {
         let apertures = SHARED_APERTURE >> 32 | PRIVATE_APERTURE;
         memory.set_word(dispatch.queue + 0x40, apertures)?;
         if launch.cooperative {
-            // The device library's `mg_info`: one grid, its threads, a barrier and its blocks.
-            let count = |size: [u32; 3]| size.into_iter().map(u64::from).product();
-            let info = [0, 1 << 32, 0, count(dispatch.grid), 0, count(launch.grid)];
+            // The device library's `mg_info`: four words for several grids, a barrier and its blocks.
+            let info = [0, 0, 0, 0, 0, launch.grid.into_iter().map(u64::from).product()];
             memory.write(area + GRID_SYNC, info.map(u64::to_le_bytes).as_flattened())?;
         }
         Ok(StartedWork::Kernel {

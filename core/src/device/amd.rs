@@ -32,6 +32,46 @@ impl AmdInfo {
     }
 }
 
+/// What a kernel takes from a compute unit. The client offers a cooperative grid by it, and the worker
+/// accepts one by it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AmdKernel {
+    /// Threads in one of its waves.
+    pub wave_size: u32,
+    /// The vector registers that the GPU hands each thread. Assembly may ask for more than it declares.
+    pub vector_registers: u32,
+    /// The scalar registers of each wave.
+    pub scalar_registers: u32,
+    /// Whether a block keeps to one CU of a pair, and so to two of a unit's SIMDs.
+    pub keeps_to_one_cu: bool,
+}
+
+impl AmdKernel {
+    /// Its threads that one unit has the registers and the room for.
+    pub fn resident_threads(self, gpu: &DeviceInfo) -> u32 {
+        const SCALAR_REGISTERS: u32 = 800;
+        let wave = self.wave_size.max(1);
+        // From gfx10 on, each wave has all the scalar registers that it can name.
+        let by_scalar = match gpu.numbers().0 {
+            ..=9 => (SCALAR_REGISTERS / 16 / self.scalar_registers.div_ceil(16).max(1)).min(8),
+            _ => 16,
+        };
+        let waves = gpu.waves_by_registers(wave, self.vector_registers).min(by_scalar).max(1);
+        let simds = if self.keeps_to_one_cu { 2 } else { 4 };
+        gpu.unit_threads.min(wave.saturating_mul(waves * simds))
+    }
+
+    /// The blocks that one unit holds at once, if each has that many threads and bytes of shared memory.
+    pub fn resident_blocks(self, gpu: &DeviceInfo, threads: u32, shared_bytes: u64) -> u32 {
+        let wave = self.wave_size.max(1);
+        let granule = if matches!(gpu.numbers(), (9, 5, _)) { 1280 } else { 512 };
+        let by_threads = self.resident_threads(gpu) / wave / threads.div_ceil(wave).max(1);
+        let by_shared = u64::from(gpu.unit_shared_bytes / granule)
+            .checked_div(shared_bytes.div_ceil(granule.into()));
+        by_shared.map_or(by_threads, |blocks| by_threads.min(blocks as u32))
+    }
+}
+
 /// The numbers in a target's name: `gfx90a` is 9, 0 and 10.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AmdArchitecture {
@@ -168,6 +208,30 @@ mod tests {
         assert_eq!(answers("gfx942", &[(10_015, 80), (10_020, 0x74a2)]), [4, 512, 0x74a2]);
         assert_eq!(answers("gfx950", &[(10_015, 256), (10_018, 2)]), [2, 512, 0x75a0]);
         assert_eq!(answers("gfx1100", &[(10_015, 48)]), [1, 256, 0x744c]);
+    }
+
+    #[test]
+    fn each_thing_that_a_kernel_takes_can_limit_its_blocks() {
+        let blocks = |arch: &str, kernel: AmdKernel, shared_bytes| {
+            let gpu = DeviceInfo {
+                arch: arch.into(),
+                unit_threads: 2048,
+                unit_registers: 128 << 10,
+                unit_shared_bytes: 64 << 10,
+                ..Default::default()
+            };
+            kernel.resident_blocks(&gpu, 200, shared_bytes)
+        };
+        let small = AmdKernel { wave_size: 64, scalar_registers: 96, ..Default::default() };
+        let scalar = AmdKernel { scalar_registers: 97, ..small };
+        assert_eq!(blocks("gfx942", small, 0), 8);
+        assert_eq!(blocks("gfx942", scalar, 0), 7);
+        assert_eq!(blocks("gfx942", AmdKernel { vector_registers: 129, ..small }, 0), 3);
+        assert_eq!(blocks("gfx942", small, 21_845), 2);
+        assert_eq!(blocks("gfx942", small, u64::MAX), 0);
+        let narrow = AmdKernel { wave_size: 32, ..scalar };
+        assert_eq!(blocks("gfx1100", narrow, 0), 9);
+        assert_eq!(blocks("gfx1100", AmdKernel { keeps_to_one_cu: true, ..narrow }, 0), 4);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::ops::DerefMut;
 
 use serde::{Deserialize, Serialize};
 
-use super::amd::AmdInfo;
+use super::amd::{AmdInfo, AmdKernel};
 use super::nvidia::{NvidiaInfo, NvidiaKernel};
 use super::region::Extent;
 use crate::limits::ARGUMENT_BYTES;
@@ -108,6 +108,8 @@ pub struct KernelInfo {
     pub calls_host: bool,
     /// Whether it was built for whole blocks only, so that its driver refuses a short one.
     pub whole_blocks: bool,
+    /// What only a kernel for an AMD GPU has.
+    pub amd: AmdKernel,
     /// What only a kernel for an NVIDIA GPU has.
     pub nvidia: NvidiaKernel,
 }

@@ -24,7 +24,7 @@ mod resources;
 
 use std::time::Duration;
 
-pub use self::amd::{AmdArchitecture, AmdInfo};
+pub use self::amd::{AmdArchitecture, AmdInfo, AmdKernel};
 pub use self::builtin::{
     Builtin, KEY_CELL_BYTES, Key, MAC_BYTES, Nonce, SCRATCH_BYTES, Tag, TagAt,
 };

@@ -16,7 +16,7 @@ use crate::kernel::{Grid, Kernel};
 use crate::memory::PointerSharing;
 use crate::work::{Action, Work};
 
-/// Both vendors split a compute unit's registers among four SIMDs.
+/// NVIDIA splits a compute unit's registers among four SIMDs.
 const SIMDS: u32 = 4;
 
 /// Checks and enqueues launches.
@@ -60,6 +60,9 @@ impl Launches {
     /// The threads of a kernel that one compute unit has the registers and the room for.
     pub fn resident_threads(&self, kernel: &Kernel) -> u32 {
         let gpu = self.gpus.get(kernel.gpu());
+        if gpu.vendor == Vendor::Amd {
+            return kernel.info().amd.resident_threads(gpu);
+        }
         let wave = gpu.wave_size.max(1);
         let waves_per_simd = gpu.waves_by_registers(wave, kernel.info().registers);
         gpu.unit_threads.min(waves_per_simd.max(1) * SIMDS * wave)
@@ -71,14 +74,14 @@ impl Launches {
         if threads == 0 || threads > gpu.max_block_threads {
             return 0;
         }
-        let whole_waves = threads.next_multiple_of(gpu.wave_size.max(1));
         let shared = shared_bytes.saturating_add(kernel.info().shared_bytes.into());
+        if gpu.vendor == Vendor::Amd {
+            return kernel.info().amd.resident_blocks(gpu, threads, shared);
+        }
+        let whole_waves = threads.next_multiple_of(gpu.wave_size.max(1));
         let by_shared = u64::from(gpu.unit_shared_bytes).checked_div(allotted(gpu, shared));
-        let by_count = match gpu.vendor {
-            Vendor::Amd => u32::MAX,
-            Vendor::Nvidia => kernel.info().nvidia.unit_blocks,
-        };
         let by_threads = self.resident_threads(kernel) / whole_waves;
+        let by_count = kernel.info().nvidia.unit_blocks;
         by_threads.min(by_count).min(by_shared.map_or(u32::MAX, |blocks| blocks as u32))
     }
 
@@ -120,7 +123,7 @@ impl Launches {
     }
 }
 
-/// The shared memory that a block takes from its unit.
+/// The shared memory that a block takes from its unit on an NVIDIA GPU.
 fn allotted(gpu: &DeviceInfo, bytes: u64) -> u64 {
     const RESERVED_SHARED_MEMORY_PER_BLOCK: u32 = 111;
     let reserved = gpu.nvidia.attribute(RESERVED_SHARED_MEMORY_PER_BLOCK);
