@@ -85,7 +85,6 @@ EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned flag) {
 }
 
 EXPORT unsigned la_objopen(struct link_map *object, Lmid_t space, uintptr_t *cookie) {
-    (void)space;
     (void)cookie;
     /* The loader keeps the path that a search tried, but for a path that the program gave it keeps
      * our answer. That is written over, in the loader's own memory since it may free it. */
@@ -93,6 +92,8 @@ EXPORT unsigned la_objopen(struct link_map *object, Lmid_t space, uintptr_t *coo
     const char *file = file_of(object->l_name);
     if (is_library(file, "libamdhip64") && length_of(object->l_name) < PATH_BYTES)
         copy(hip_name, object->l_name);
-    if (*folder && is_library(file, "libc")) stand_in_for_files(object);
+    /* Before glibc 2.34, a program with threads takes `open` from libpthread. */
+    int has_calls = is_library(file, "libc") || is_library(file, "libpthread");
+    if (*folder && space == LM_ID_BASE && has_calls) stand_in_for_files(object);
     return 0;
 }

@@ -29,7 +29,7 @@ struct symbols {
 };
 
 /* ld_paths.c. It is called before anything is bound to that library. */
-void stand_in_for_files(const struct link_map *libc);
+void stand_in_for_files(const struct link_map *library);
 
 /* ld_symbols.c. The first says whether it could. */
 int open_symbols(const struct link_map *library, struct symbols *symbols);

@@ -79,13 +79,13 @@ CALLS(DEFINE)
 #define LIST(name, path_at, only_asks) &call_##name,
 static struct call *const calls[] = {CALLS(LIST)};
 
-void stand_in_for_files(const struct link_map *libc) {
-    static int is_done;
-    if (is_done) return;
-    is_done = 1;
+void stand_in_for_files(const struct link_map *library) {
     struct symbols symbols;
-    if (!open_symbols(libc, &symbols)) return;
-    for (size_t i = 0; i < COUNT(calls); i++)
-        calls[i]->theirs = (Function *)redirect(&symbols, calls[i]->name, (uintptr_t)calls[i]->ours);
+    if (!open_symbols(library, &symbols)) return;
+    for (size_t i = 0; i < COUNT(calls); i++) {
+        uintptr_t old = redirect(&symbols, calls[i]->name, (uintptr_t)calls[i]->ours);
+        /* Where two libraries have a call, either's does the same. */
+        if (!calls[i]->theirs) calls[i]->theirs = (Function *)old;
+    }
     close_symbols(&symbols);
 }

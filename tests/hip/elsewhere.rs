@@ -78,6 +78,17 @@ fn a_program_finds_those_files_however_it_is_linked() {
 }
 
 #[test]
+fn a_program_finds_them_through_an_old_libpthread() {
+    let flags = "cc -shared -fPIC -Wl,--default-symver,-soname,libpthread.so.9";
+    let library = build(flags, "old_pthread.c", "libpthread.so.9");
+    let program = build("cc", "first_line.c", "first-line-threads");
+    let mut command = on_two_gpus("env");
+    command.arg(format!("LD_PRELOAD={}", library.display())).arg(program);
+    let ran = Ran::of(command.arg("/sys/class/kfd/kfd/topology/nodes/2/name"));
+    assert_eq!(ran.succeeded().out, "gfx942\n");
+}
+
+#[test]
 fn a_binding_finds_hips_library_on_disk() {
     let script = "import ctypes, os, sys
 class Info(ctypes.Structure): _fields_ = [('path', ctypes.c_char_p), ('rest', ctypes.c_void_p * 3)]
