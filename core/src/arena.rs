@@ -100,6 +100,16 @@ impl<O: Copy + PartialEq> Arena<O> {
         true
     }
 
+    /// The owner and the size of the allocation that starts at an address.
+    pub(crate) fn allocation(&self, addr: DeviceAddr) -> Option<(O, u64)> {
+        self.allocations.get(&addr.0).map(|&(len, owner)| (owner, len))
+    }
+
+    /// Gives that allocation to another owner.
+    pub(crate) fn hand_over(&mut self, addr: DeviceAddr, owner: O) {
+        self.allocations.entry(addr.0).and_modify(|allocation| allocation.1 = owner);
+    }
+
     pub(crate) fn free_all(&mut self, owner: O) {
         for extent in self.owned_by(owner).collect::<Vec<_>>() {
             self.free(extent.addr, owner);

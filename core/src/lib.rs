@@ -77,6 +77,7 @@ pub mod record;
 pub mod restart;
 pub mod schedule;
 pub mod self_test;
+pub mod share;
 pub mod store;
 pub mod wire;
 pub mod worker;

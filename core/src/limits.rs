@@ -66,6 +66,8 @@ pub const ANCESTORS: usize = 64;
 pub const STREAMS: usize = 16_384;
 /// Live events of one process.
 pub const EVENTS: usize = 1 << 20;
+/// Events that a session's processes have exported, and still have.
+pub const SHARED_EVENTS: usize = 1 << 16;
 /// Unsettled operations in one stream. One more blocks the program's call.
 pub const STREAM_OPS: u64 = 8192;
 /// Unsettled operations in one process, beyond which a stream may hold only [`STREAM_OPS_ASSURED`].

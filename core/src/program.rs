@@ -17,6 +17,7 @@ use crate::codec::{decode, launch_in};
 use crate::device::{DeviceAddr, DeviceInfo, Extent, GpuId, ModuleId, ModuleInfo, Region};
 use crate::failure::{Failure, LoadError, Violation, ensure};
 pub use crate::gpu_op::GpuOp;
+use crate::share::{ShareAnswer, ShareId, ShareRequest};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
 pub const VERSION: u32 = 11;
@@ -90,6 +91,8 @@ pub enum Request {
     SharesHostMemory,
     /// The paths of the executable and the libraries that it has opened since it last named any.
     Files(Vec<Bytes>),
+    /// Answered by [`Notice::Shared`].
+    Share(Question, ShareRequest),
 }
 
 impl Request {
@@ -154,6 +157,8 @@ pub enum Op {
     Write(CachedGraphId, Part),
     /// Gives up a cached graph once all earlier operations have settled.
     Forget(CachedGraphId),
+    /// Holds the stream until the point where a shared event is when the client reads this.
+    WaitForShared(ShareId),
 }
 
 /// A message from a client to a process. The process handles them in order.
@@ -191,6 +196,8 @@ pub enum Notice {
     /// The next bytes of a [`Loaded`](Self::Loaded) that is too long for one message, as it is encoded,
     /// and whether they are the last.
     Part(Bytes, bool),
+    /// Answers a [`Request::Share`].
+    Shared(Question, ShareAnswer),
 }
 
 /// What became of a request for pages at the addresses of host memory.

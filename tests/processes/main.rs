@@ -28,6 +28,7 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
 const ENDINGS: &str = "^(works|never_looks|leaves_a|faults|execs)";
 const RESTARTS: &str = "^(after|lost|frees|leaves_what|rea|[+][ln])";
 const POLLS: &str = "^[+]?polls";
+const SHARES: &str = "^shares";
 const FORKS: &str = "^@forks";
 
 #[test]
@@ -53,6 +54,11 @@ fn workers_restart_in_every_mode_and_on_several_gpus() {
 #[test]
 fn a_polling_kernel_and_a_program_that_starts_meanwhile_both_end() {
     scenes(POLLS, &[]);
+}
+
+#[test]
+fn processes_share_memory_and_events_for_as_long_as_any_has_them() {
+    scenes(SHARES, &[]);
 }
 
 #[test]

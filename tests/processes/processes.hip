@@ -131,6 +131,8 @@ static void fork_and(void (*misuse)(int*)) {
     work();
 }
 
+#include "sharing.h"
+
 static const std::map<std::string, std::function<void()>> scenes = {
     {"works", work},
     {"faults", [] { put<<<1, 1>>>(NOWHERE, 1), HOLDS(hipDeviceSynchronize() != hipSuccess); }},
@@ -249,6 +251,17 @@ static const std::map<std::string, std::function<void()>> scenes = {
         HOLDS(status_of(second) == 0);
     }},
 
+    {"adds_to_what_it_is_given", adds_to_what_it_is_given},
+    {"gives_and_goes", gives_and_goes},
+    {"records_behind_a_gate", records_behind_a_gate},
+    {"shares_memory", shares_memory},
+    {"shares_beyond_the_exporters_end", shares_beyond_the_exporters_end},
+    {"shares_an_event", [] { await_partner(false); }},
+    {"shares_an_event_that_never_happens", [] { await_partner(true); }},
+    {"shares_what_a_fault_takes", shares_what_a_fault_takes},
+    {"shares_nothing_else", shares_nothing_else},
+
+    {"forks_and_imports", forks_and_imports},
     {"forks_an_argument", [] { fork_and([](int* parents) { put<<<1, 1>>>(parents, 99); }); }},
     {"forks_a_structure", [] { fork_and([](int* parents) { put_packed<<<1, 1>>>({0, parents}); }); }},
     {"forks_a_table", [] {

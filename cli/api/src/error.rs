@@ -59,6 +59,7 @@ impl Error {
             | Failure::Lost(_)
             | Failure::Forked(_)
             | Failure::HostMemory(_)
+            | Failure::EventAbandoned
             | Failure::NoRoom => ErrorKind::Gpu,
             Failure::MissingKernel(_) => ErrorKind::Invalid,
             Failure::Integrity(_) => ErrorKind::Integrity,

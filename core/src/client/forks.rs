@@ -1,13 +1,14 @@
 //! Keeps a forked child's kernels out of its parent's memory.
 //!
 //! The child has all its parent's pointers, and the arena is one for both. A kernel can get one of
-//! them only in its arguments or in an upload, so a child's are searched.
+//! them only in its arguments or in an upload, so a child's are searched. What it has imported is its own.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::gpu::Gpu;
 use super::processes::ProcessId;
+use super::shared_memory::SharedMemory;
 use crate::arena::Arena;
 use crate::cached_graph::work_in;
 use crate::device::{DeviceAddr, Launch};
@@ -23,24 +24,19 @@ pub(super) struct Forks(BTreeMap<ProcessId, Child>);
 pub(super) struct Memory<'a> {
     pub(super) gpus: &'a [Gpu],
     pub(super) host_addresses: &'a Arena<ProcessId>,
+    pub(super) shared: &'a SharedMemory,
 }
 
-struct Child {
+pub(super) struct Child {
+    id: ProcessId,
     ancestors: Vec<ProcessId>,
     /// All that they had lies in here.
     bounds: Range<u64>,
 }
 
 impl Forks {
-    pub(super) fn add(&mut self, child: ProcessId, ancestors: Vec<ProcessId>, memory: Memory<'_>) {
-        let owned = ancestors.iter().flat_map(|&it| {
-            let on_gpus = memory.gpus.iter().flat_map(move |gpu| gpu.owned_by(it));
-            on_gpus.chain(memory.host_addresses.owned_by(it))
-        });
-        let bounds = owned
-            .map(|extent| extent.addr.0..extent.addr.0.saturating_add(extent.len))
-            .reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
-        self.0.extend(bounds.map(|bounds| (child, Child { ancestors, bounds })));
+    pub(super) fn add(&mut self, child: Option<Child>) {
+        self.0.extend(child.map(|child| (child.id, child)));
     }
 
     pub(super) fn remove(&mut self, process: ProcessId) {
@@ -94,6 +90,18 @@ impl Forks {
 }
 
 impl Child {
+    /// Gives `None` if its ancestors have nothing.
+    pub(super) fn of(id: ProcessId, ancestors: Vec<ProcessId>, memory: Memory<'_>) -> Option<Self> {
+        let owned = ancestors.iter().flat_map(|&it| {
+            let on_gpus = memory.gpus.iter().flat_map(move |gpu| gpu.owned_by(it));
+            on_gpus.chain(memory.host_addresses.owned_by(it))
+        });
+        let bounds = owned
+            .map(|extent| extent.addr.0..extent.addr.0.saturating_add(extent.len))
+            .reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
+        bounds.map(|bounds| Self { id, ancestors, bounds })
+    }
+
     fn check(
         &self,
         words: impl Iterator<Item = [u8; 8]>,
@@ -105,7 +113,9 @@ impl Child {
             let on_host = std::iter::once_with(|| memory.host_addresses.owner_at(addr));
             let mut owners =
                 memory.gpus.iter().map(|gpu| gpu.owner_at(addr)).chain(on_host).flatten();
-            self.bounds.contains(word) && owners.any(|owner| self.ancestors.contains(&owner))
+            self.bounds.contains(word)
+                && owners.any(|owner| self.ancestors.contains(&owner))
+                && !memory.shared.holds(self.id, addr)
         };
         match words.map(u64::from_le_bytes).find(is_inherited) {
             Some(word) => Err(Failure::Forked(format!("{what} the parent's address {word:#x}"))),

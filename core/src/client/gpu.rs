@@ -219,7 +219,7 @@ impl Gpu {
             Op::Upload { to, .. } => to.bytes().div_ceil(self.records[0]),
             Op::Download { from, .. } => from.bytes().div_ceil(self.records[1]),
             Op::Gpu(_) | Op::Stamp | Op::Write(..) => 1,
-            Op::Wait(_) | Op::Call | Op::Free(_) | Op::Forget(_) => 0,
+            Op::Wait(_) | Op::WaitForShared(_) | Op::Call | Op::Free(_) | Op::Forget(_) => 0,
         };
         self.usage.launches = self.usage.launches.saturating_add(submissions);
         match op {
@@ -256,7 +256,7 @@ impl Gpu {
                 self.cached_graphs.check_part(process, *cached_graph, part)
             }
             Op::Forget(cached_graph) => self.cached_graphs.close(process, *cached_graph),
-            Op::Stamp | Op::Wait(_) | Op::Call | Op::Free(_) => Ok(()),
+            Op::Stamp | Op::Wait(_) | Op::WaitForShared(_) | Op::Call | Op::Free(_) => Ok(()),
         }
     }
 

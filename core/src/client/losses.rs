@@ -23,18 +23,21 @@ struct Loss {
 }
 
 impl Losses {
-    /// Notes what a process has on GPUs that were reset. Memory that was never used is no loss.
+    /// Notes what a process has on GPUs that were reset. Memory that was never used is no loss,
+    /// but another process may have used what is `shared`.
     pub(super) fn add(
         &mut self,
         process: ProcessId,
         failure: &Failure,
         has_begun: bool,
+        shared: Vec<DeviceAddr>,
         gpus: &[Gpu],
     ) {
         let new =
             || Loss { failure: failure.clone(), memory: BTreeSet::new(), is_returning: false };
         let loss = self.0.entry(process).or_insert_with(new);
         loss.is_returning = false;
+        loss.memory.extend(shared);
         for gpu in gpus.iter().filter(|_| has_begun) {
             loss.memory.extend(gpu.arena.owned_by(process).map(|extent| extent.addr));
         }

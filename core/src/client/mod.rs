@@ -22,6 +22,7 @@
 //! | `keep`, `kept` | send large uploads, unless the GPU keeps them |
 //! | `stores`, `listing` | take up what a server has kept from earlier sessions |
 //! | `processes`, `forks` | queue each process's notices, and keep a child out of its parent's memory |
+//! | `shared_memory`, `shared_events` | let processes give each other allocations and events |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
 //! | `room` | ends a wait for room on a GPU that kernels fill |
 //! | `isolation` | keeps kernels from seeing a part of a large change to host memory |
@@ -51,6 +52,8 @@ mod queues;
 mod resources;
 mod restarts;
 mod room;
+mod shared_events;
+mod shared_memory;
 mod stores;
 mod streams;
 mod transfers;
@@ -60,13 +63,14 @@ mod usage;
 pub use self::catalogue::{CodeId, CodeNamer};
 use self::diagnostics::Diagnostics;
 pub use self::diagnostics::{Diagnostic, WaitReason};
-use self::forks::Memory;
+use self::forks::Child;
 use self::gpu::Gpu;
 pub use self::preloads::Library;
 pub use self::processes::ProcessId;
 use self::resources::{Resources, StreamOp};
 use self::restarts::Restarts;
 use self::room::Room;
+use self::shared_events::SharedEvents;
 use self::stores::Deferred;
 use self::streams::Streams;
 pub use self::transfers::{Tally, Transfers};
@@ -79,11 +83,13 @@ use crate::limits::ANCESTORS;
 use crate::params::{Connection, SessionParams};
 use crate::program::{Mapping, Notice, Op, Request, Session, StreamId, VERSION};
 use crate::record::Header;
+use crate::share::{ShareAnswer, ShareRequest};
 
 /// The client's state for a whole session.
 pub struct Client {
     streams: Streams,
     resources: Resources,
+    shared_events: SharedEvents,
     restarts: Restarts,
     room: Room,
     diagnostics: Diagnostics,
@@ -98,6 +104,7 @@ impl Client {
             streams: Streams::new(gpus.len()),
             restarts: Restarts::new(gpus.len() * params.connections().count()),
             resources: Resources::new(params, gpus),
+            shared_events: SharedEvents::default(),
             room: Room::default(),
             diagnostics: Diagnostics::default(),
             deferred: Deferred::default(),
@@ -277,6 +284,10 @@ impl Client {
         let resources = &mut self.resources;
         resources.processes.check_reading(process)?;
         match request {
+            Request::Enqueue(stream, Op::WaitForShared(event)) => {
+                resources.gpu(stream.gpu())?;
+                self.streams.enqueue(process, stream, self.shared_events.wait(process, event)?)?;
+            }
             Request::Enqueue(stream, op) => {
                 if !matches!(op, Op::Free(_) | Op::Forget(_) | Op::Wait(_) | Op::Call | Op::Stamp) {
                     resources.losses.admit(process, &mut resources.gpus)?;
@@ -301,9 +312,8 @@ impl Client {
             Request::Erred(failure) => _ = self.diagnostics.count(process, &failure.printable()),
             Request::Forked(ancestors) => {
                 ensure(ancestors.len() <= ANCESTORS, Violation::TooManyAncestors)?;
-                let memory =
-                    Memory { gpus: &resources.gpus, host_addresses: &resources.host_addresses };
-                resources.forks.add(process, ancestors, memory);
+                let child = Child::of(process, ancestors, resources.memory());
+                resources.forks.add(child);
             }
             Request::Unload(gpu, module) => {
                 resources.gpu(gpu)?.modules.close(
@@ -363,6 +373,10 @@ impl Client {
                 let cached_graph = resources.gpu(gpu)?.cached_graphs.reserve(process, shape);
                 resources.processes.tell(process, Notice::Reserved(question, cached_graph));
             }
+            Request::Share(question, request) => {
+                let answer = self.share(process, request)?;
+                self.resources.processes.tell(process, Notice::Shared(question, answer));
+            }
             // The host reads them, and says what they hold.
             Request::Files(_) => {}
             Request::Code(gpu, part) => resources.gpu(gpu)?.code.append(process, &part),
@@ -400,6 +414,27 @@ impl Client {
         self.streams.enqueue(process, receiver, StreamOp::Receive(ticket, to, source))
     }
 
+    fn share(&mut self, process: ProcessId, request: ShareRequest) -> Result<ShareAnswer, Failure> {
+        let Self { resources, shared_events: events, streams, .. } = self;
+        match request {
+            ShareRequest::ExportMemory(gpu, extent) => {
+                resources.gpu(gpu)?;
+                resources.losses.admit(process, &mut resources.gpus)?;
+                Ok(resources.shared.export(process, (gpu, &resources.gpus[gpu.index()]), extent))
+            }
+            ShareRequest::ImportMemory(name) => Ok(resources.shared.import(process, name)),
+            ShareRequest::ExportEvent => Ok(events.export(process)),
+            ShareRequest::ImportEvent(name) => Ok(events.import(process, name)),
+            ShareRequest::CloseEvent(name) => {
+                events.close(process, name).map(|()| ShareAnswer::Done)
+            }
+            ShareRequest::Record(name, point) => {
+                events.record(process, name, point, streams).map(|()| ShareAnswer::Done)
+            }
+            ShareRequest::Query(name) => events.query(process, name, streams),
+        }
+    }
+
     fn can_send(&self) -> bool {
         self.failure.is_none() && self.restarts.has_workers()
     }
@@ -424,7 +459,14 @@ impl Client {
             gpu.keep.iter_mut().for_each(|keep| keep.abandon(process));
             gpu.downloads.meter.abandon(process);
         }
+        self.shared_events.abandon(process, &self.streams);
+        let stranded = self.streams.waiting_for(process);
         self.streams.abandon(process, &mut self.resources);
+        for other in stranded {
+            if self.resources.processes.is_live(other) {
+                self.reject(other, Failure::EventAbandoned);
+            }
+        }
     }
 
     fn release(&mut self) {

@@ -12,6 +12,7 @@ use super::keep::OPEN;
 use super::losses::Losses;
 use super::peer_copies::{PeerCopies, Ticket};
 use super::processes::{ProcessId, Processes};
+use super::shared_memory::SharedMemory;
 use super::uploads::Upload;
 use crate::arena::Arena;
 use crate::cached_graph::CachedGraphId;
@@ -34,6 +35,7 @@ pub(super) struct Resources {
     pub(super) losses: Losses,
     pub(super) isolator: Isolator,
     pub(super) host_addresses: Arena<ProcessId>,
+    pub(super) shared: SharedMemory,
 }
 
 /// One step of a stream.
@@ -45,6 +47,9 @@ pub(super) enum StreamOp {
     Receive(Ticket, Region, GpuId),
     /// A kernel that shows whether the GPU has [room](super::room), and the memory that it writes.
     Trial(DeviceAddr),
+    /// A wait for a point of another process, if there is one. The client holds it until that has
+    /// settled, since it will not if the process is killed.
+    WaitForProcess(Option<(ProcessId, Point)>),
 }
 
 /// What a step in flight needs in order to settle, and what follows when it has.
@@ -106,7 +111,10 @@ impl StreamOp {
 
     /// A kernel's end is shown by one of ours. What waits for another stream is held up by that.
     pub(super) fn may_need_room(&self) -> bool {
-        !matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..) | Self::Trial(_))
+        !matches!(
+            self,
+            Self::Op(Op::Wait(_)) | Self::Receive(..) | Self::Trial(_) | Self::WaitForProcess(_)
+        )
     }
 
     /// Whether it stands for something that a local GPU does without a compute unit: a copy to or
@@ -150,6 +158,7 @@ impl Resources {
             losses: Losses::default(),
             isolator: Isolator::default(),
             host_addresses: Arena::new(HOST_ADDRESSES),
+            shared: SharedMemory::default(),
         }
     }
 
@@ -165,7 +174,9 @@ impl Resources {
             gpu.arena.free(addr, process)
                 || gpu.quarantine.free(addr, process, &mut gpu.pages, &mut gpu.queues)
         };
-        self.gpus.iter_mut().any(frees) || self.host_addresses.free(addr, process)
+        self.shared.free(addr, process, &mut self.gpus)
+            || self.gpus.iter_mut().any(frees)
+            || self.host_addresses.free(addr, process)
     }
 
     /// Takes addresses for host memory that share no page of any GPU with others.
@@ -179,12 +190,13 @@ impl Resources {
     }
 
     pub(super) fn memory(&self) -> Memory<'_> {
-        Memory { gpus: &self.gpus, host_addresses: &self.host_addresses }
+        Memory { gpus: &self.gpus, host_addresses: &self.host_addresses, shared: &self.shared }
     }
 
     /// The workers have gone.
     pub(super) fn reset(&mut self) {
         self.peer_copies.reset();
+        self.shared.reset();
         for (id, gpu) in GpuId::all(self.gpus.len()).zip(&mut self.gpus) {
             gpu.reset(&self.params, id, &mut self.processes);
         }
@@ -192,6 +204,7 @@ impl Resources {
 
     /// Frees all that a process has, once it has no work left.
     pub(super) fn release_process(&mut self, process: ProcessId) {
+        self.shared.free_all(process, &mut self.gpus);
         for gpu in &mut self.gpus {
             gpu.pages.unmap_all(process, &mut gpu.queues);
             gpu.quarantine.remove(process);
@@ -274,7 +287,8 @@ impl Resources {
                 queues.expect_stamp(queue, process, point);
             }
             StreamOp::Op(Op::Free(addr)) => sent.frees = Some(Freed::Memory(addr)),
-            StreamOp::Op(Op::Wait(_) | Op::Call) => {}
+            StreamOp::Op(Op::Wait(_) | Op::WaitForShared(_) | Op::Call)
+            | StreamOp::WaitForProcess(_) => {}
             StreamOp::Trial(addr) => {
                 // Of our kernels, a scan needs the most room. This one has nothing to compare.
                 let scan = Scan {

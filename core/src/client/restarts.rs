@@ -269,15 +269,20 @@ impl Client {
         let waiting: Vec<_> = self.streams.waiting().collect();
         for process in self.resources.processes.live().collect::<Vec<_>>() {
             let resources = &mut self.resources;
+            // It may have failed with one whose event it waited for.
+            if !resources.processes.is_live(process) {
+                continue;
+            }
             let has_begun = resources.processes.has_begun(process);
-            // Work that it has asked for already was not checked against these pages.
-            for gpu in
-                resources.gpus.iter_mut().filter(|_| has_begun && !waiting.contains(&process))
-            {
+            let shared: Vec<_> = resources.shared.held_by(process).collect();
+            // Work that it has asked for already was not checked against these pages, and nor would
+            // that of the processes which it shares them with be.
+            let may_go_on = has_begun && !waiting.contains(&process) && shared.is_empty();
+            for gpu in resources.gpus.iter_mut().filter(|_| may_go_on) {
                 let Gpu { quarantine, info, arena, pages, queues, .. } = gpu;
                 quarantine.add(process, &lost, info, arena, pages, queues);
             }
-            resources.losses.add(process, &lost, has_begun, &resources.gpus);
+            resources.losses.add(process, &lost, has_begun, shared, &resources.gpus);
             resources.processes.set_begun(process, false);
             if waiting.contains(&process)
                 && let Err(failure) = resources.losses.admit(process, &mut resources.gpus)

@@ -95,11 +95,7 @@ impl Streams {
         step: StreamOp,
     ) -> Result<(), Failure> {
         if let StreamOp::Op(Op::Wait(point)) = &step {
-            let enqueued = self
-                .all
-                .get(&(process, point.stream))
-                .is_none_or(|other| point.count <= other.enqueued());
-            ensure(enqueued, Violation::InvalidWait)?;
+            ensure(self.is_enqueued(process, *point), Violation::InvalidWait)?;
         }
         ensure(!id.is_urgent() || !step.runs_kernels(), Violation::KernelInUrgentStream)?;
         let counts = self.counts.entry(process).or_default();
@@ -228,6 +224,17 @@ impl Streams {
         self.of(process).map(|(_, stream)| stream.enqueued() - stream.settled).sum()
     }
 
+    /// The processes that wait for a point of another that has yet to settle.
+    pub(super) fn waiting_for(&self, process: ProcessId) -> BTreeSet<ProcessId> {
+        let awaits = |step: &StreamOp| matches!(*step, StreamOp::WaitForProcess(Some((owner, point))) if owner == process && !self.is_settled(owner, point));
+        let waiting = self.all.iter().filter(|(_, stream)| stream.unsent.iter().any(awaits));
+        waiting.map(|((other, _), _)| *other).collect()
+    }
+
+    pub(super) fn is_enqueued(&self, process: ProcessId, point: Point) -> bool {
+        self.all.get(&(process, point.stream)).is_none_or(|stream| point.count <= stream.enqueued())
+    }
+
     pub(super) fn is_settled(&self, process: ProcessId, point: Point) -> bool {
         self.unsettled(process, point).is_none()
     }
@@ -337,6 +344,9 @@ impl Streams {
         let may_hide = stream.may_block.then_some(key);
         let sent = match *step {
             _ if awaits_search => None,
+            StreamOp::WaitForProcess(Some((owner, point))) if !self.is_settled(owner, point) => {
+                None
+            }
             StreamOp::Op(Op::Wait(awaited)) if waits_here => {
                 self.unsettled(process, awaited).is_none().then(InFlight::default)
             }

@@ -52,6 +52,11 @@ pub enum Failure {
         "kernels have filled the GPU for 5 minutes with no block ending, and left no room for another stream's copy or event; launch no more blocks than the GPU holds at once"
     )]
     NoRoom,
+    /// The process waits for, or asks about, a shared event that can never happen.
+    #[error(
+        "the process that recorded a shared event ended or failed before the work ahead of it was done"
+    )]
+    EventAbandoned,
 }
 
 impl Failure {
@@ -90,7 +95,7 @@ impl Failure {
             | Self::Forked(text)
             | Self::HostMemory(text)
             | Self::MissingKernel(text) => Some(text),
-            Self::Ended | Self::NoRoom => None,
+            Self::Ended | Self::NoRoom | Self::EventAbandoned => None,
         }
     }
 

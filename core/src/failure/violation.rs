@@ -55,6 +55,8 @@ pub enum Violation {
     InvalidUnmap,
     #[error("a wait for an operation that is not enqueued")]
     InvalidWait,
+    #[error("no such shared event")]
+    NoSuchEvent,
     #[error("a return from no host function")]
     InvalidReturn,
     #[error("a kernel in an urgent stream")]

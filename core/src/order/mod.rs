@@ -74,6 +74,8 @@ pub struct Order {
     events: BTreeMap<EventId, Event>,
     awaiting_stamp: BTreeMap<Point, EventId>,
     promised: Option<Point>,
+    /// Whether another process could tell a promise from the truth.
+    is_watched: bool,
     /// The latest upload that has been [offered](Self::offer).
     offered: Option<Point>,
     last_id: u64,
@@ -96,6 +98,7 @@ impl Order {
             events: BTreeMap::new(),
             awaiting_stamp: BTreeMap::new(),
             promised: None,
+            is_watched: false,
             offered: None,
             last_id: 0,
         }
@@ -258,6 +261,13 @@ impl Order {
         self.is_first_unfinished(point) && self.promise_up_to(point)
     }
 
+    /// Makes no more promises, since another process is to share memory with this one. Gives the last
+    /// one, which must settle before that.
+    pub fn stop_promising(&mut self) -> Option<Point> {
+        self.is_watched = true;
+        self.promised
+    }
+
     /// Whether nothing unfinished is ahead of a point, but for [offered](Self::offer) uploads.
     pub fn is_first_unfinished(&self, point: Point) -> bool {
         let before = Point { count: point.count.saturating_sub(1), ..point };
@@ -345,7 +355,8 @@ impl Order {
 
     fn promise_up_to(&mut self, point: Point) -> bool {
         let follows = |old: Point| old.stream == point.stream && old.count <= point.count;
-        let can = self.promised.is_none_or(|old| follows(old) || self.is_settled(old));
+        let can = !self.is_watched
+            && self.promised.is_none_or(|old| follows(old) || self.is_settled(old));
         if can {
             self.promised = Some(point);
         }

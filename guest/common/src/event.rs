@@ -17,10 +17,12 @@ const EXTERNAL: u32 = 1;
 const SCOPES: u32 = 0xe000_0000;
 /// A handle holds, above its event's number, the GPU that was current when that was made.
 const GPU_SHIFT: u32 = 48;
+/// The bit below that says whether it may be given to other processes.
+const SHAREABLE: u64 = 1 << 47;
 
 pub(crate) fn event_id(event: Handle) -> Result<EventId> {
     let number = event.number(Class::Event).ok_or(Error::InvalidHandle)?;
-    Ok(EventId(number % (1 << GPU_SHIFT)))
+    Ok(EventId(number % SHAREABLE))
 }
 
 /// The same, for an event that is to be recorded in a stream, which must be on its GPU.
@@ -29,16 +31,22 @@ pub fn event_for(event: Handle, stream: StreamId) -> Result<EventId> {
     require_or(gpu == Some(stream.gpu().0.into()), Error::InvalidHandle).and(event_id(event))
 }
 
-/// An event may be made for other processes, though handing it to one is refused.
+pub(crate) fn is_shareable(event: Handle) -> bool {
+    event.number(Class::Event).is_some_and(|number| number & SHAREABLE != 0)
+}
+
+/// The handle of an event on the current GPU.
+pub(crate) fn handle_of(rt: &Runtime, event: EventId, is_shareable: bool) -> Handle {
+    let number = event.0 | if is_shareable { SHAREABLE } else { 0 };
+    Handle::new(Class::Event, u64::from(rt.current().0) << GPU_SHIFT | number)
+}
+
 pub fn create_with_flags(rt: &Runtime, event: Out<Handle>, flags: u32) -> Result {
     event.check()?;
     let timed = flags & DISABLE_TIMING == 0;
     require(flags & !(BLOCKING_SYNC | DISABLE_TIMING | INTERPROCESS | SCOPES) == 0)?;
     require((flags & SCOPES).count_ones() <= 1 && !(timed && flags & INTERPROCESS != 0))?;
-    event.set(Handle::new(
-        Class::Event,
-        u64::from(rt.current().0) << GPU_SHIFT | rt.process.events().create(timed)?.0,
-    ))
+    event.set(handle_of(rt, rt.process.events().create(timed)?, flags & INTERPROCESS != 0))
 }
 
 pub fn destroy(rt: &Runtime, event: Handle) -> Result {

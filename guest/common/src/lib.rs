@@ -9,7 +9,7 @@
 //!
 //! | modules | hold |
 //! | --- | --- |
-//! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`graph`] | the calls, by subject |
+//! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`graph`] | the calls, by subject |
 //! | [`copy`], [`strided`], [`fill`], [`arguments`] | the shared halves of calls whose arguments differ between vendors |
 //! | [`runtime`], [`state`], [`gpu_choice`] | the process's attachment, and what is kept beside it |
 //! | [`entry`], [`ffi`], [`status`], [`stderr`], [`abi`], [`own_name`] | the C boundary: panics, pointers, handles and error codes |
@@ -34,6 +34,7 @@ pub mod ffi;
 pub mod fill;
 pub mod gpu_choice;
 pub mod graph;
+pub mod ipc;
 pub mod memory;
 mod missing;
 pub mod own_name;

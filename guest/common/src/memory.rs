@@ -48,6 +48,7 @@ impl Runtime {
         if let Some(freed) = self.process.graph_memory().free_live(ptr.addr()?) {
             return Ok(freed.and_then(|()| self.process.streams().synchronize_gpu(pos.buffer.gpu))?);
         }
+        require(!lock(&self.imports).contains_key(&pos.buffer.id))?;
         lock(&self.pools).take_out(ptr)?;
         require(!lock(&self.virtual_memory).holds(ptr))?;
         self.process.memory().free(ptr.addr()?)?;

@@ -93,7 +93,8 @@ pub fn free_async(rt: &'static Runtime, ptr: Ptr, stream: Handle) -> Result {
     if let Some(freed) = rt.process.graph_memory().free_live(addr) {
         return Ok(freed?);
     }
-    if buffer.kind != Kind::Device || lock(&rt.virtual_memory).holds(ptr) {
+    let is_imported = lock(&rt.imports).contains_key(&buffer.id);
+    if buffer.kind != Kind::Device || is_imported || lock(&rt.virtual_memory).holds(ptr) {
         return rt.free(ptr);
     }
     let home = lock(&rt.pools).take_out(ptr)?;

@@ -43,6 +43,8 @@ pub struct Runtime {
     pub graphs: Mutex<GraphState>,
     /// By each buffer's ID.
     pub buffer_settings: Mutex<HashMap<u64, BufferSettings>>,
+    /// How many times each buffer of another process has been opened, by its ID.
+    pub(crate) imports: Mutex<HashMap<u64, u64>>,
     pub pools: Mutex<Pools>,
     pub virtual_memory: Mutex<VirtualMemory>,
     /// The latest kernel that was asked for by its name and not found.
@@ -171,6 +173,7 @@ impl Runtime {
             streams: Mutex::default(),
             graphs: Mutex::default(),
             buffer_settings: Mutex::default(),
+            imports: Mutex::default(),
             pools: Mutex::default(),
             virtual_memory: Mutex::default(),
             missed: Mutex::default(),

@@ -101,6 +101,7 @@ impl From<evenbeat_guest::Error> for Error {
                 failure @ (Failure::Lost(_)
                 | Failure::Forked(_)
                 | Failure::HostMemory(_)
+                | Failure::EventAbandoned
                 | Failure::NoRoom),
             ) => with_message(failure.into()),
             Guest::Failed(failure) => failure.into(),
@@ -109,7 +110,8 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::Order(OrderError::NoEvent) | Guest::Untimed | Guest::WrongGpu => {
                 Self::InvalidHandle
             }
-            Guest::Order(_) => with_message(Self::OutOfMemory),
+            Guest::NotShared => with_message(Self::InvalidHandle),
+            Guest::Order(_) | Guest::TooManySharedEvents => with_message(Self::OutOfMemory),
             Guest::NotReady => Self::NotReady,
             Guest::OutOfMemory => Self::OutOfMemory,
             Guest::NoBuffer | Guest::BadRegion => Self::InvalidValue,
@@ -188,6 +190,7 @@ impl From<&Failure> for Error {
             | Failure::WorkerDied(_)
             | Failure::Lost(_)
             | Failure::HostMemory(_)
+            | Failure::EventAbandoned
             | Failure::NoRoom => Self::LaunchFailure,
             Failure::MissingKernel(_) => Self::NoBinaryForGpu,
             Failure::Ended => Self::Deinitialized,

@@ -7,9 +7,10 @@ use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr};
 use evenbeat_guest_common::fill::Fill;
 use evenbeat_guest_common::graph::node::Target::{InInstance, New, Node};
 use evenbeat_guest_common::graph::{self as graphs, capture, instance, node, user_object};
+use evenbeat_guest_common::ipc::IpcHandle;
 use evenbeat_guest_common::status::{Error, Result, Status};
 use evenbeat_guest_common::{
-    advice, bind, devices, event, memory as allocation, pool, stream as streams, stream_value,
+    advice, bind, devices, event, ipc, memory as allocation, pool, stream as streams, stream_value,
     strided, virtual_memory,
 };
 
@@ -36,7 +37,7 @@ macro_rules! calls {
             since: $since,
             function: $name as *const (),
             per_thread_form: calls!(@per_thread_form $name $args $($suffix)?),
-        }),*]),*];
+        }),*],)* BY_VALUE];
     };
     (@export $entry:ident, $rt:ident, $name:ident($($arg:ident),*) $($rest:tt)*) => {
         #[unsafe(no_mangle)]
@@ -213,6 +214,10 @@ calls! {
         cuStreamCreate(stream, flags) 2000 => streams::create_with_priority(rt, stream, flags, 0);
         cuStreamCreateWithPriority(stream, flags, priority) 5050 = streams::create_with_priority;
         cuEventCreate(event, flags) 2000 = event::create_with_flags;
+
+        cuIpcGetMemHandle(handle, ptr) 4010 = ipc::get_mem_handle;
+        cuIpcCloseMemHandle(ptr) 4010 = ipc::close_mem_handle;
+        cuIpcGetEventHandle(handle, event) 4010 = ipc::get_event_handle;
     }
 
     in_session(rt) {
@@ -484,4 +489,26 @@ calls! {
         cuGraphRetainUserObject(graph, object, count, flags) 11030 = user_object::graph_retain_user_object;
         cuGraphReleaseUserObject(graph, object, count) 11030 = user_object::graph_release_user_object;
     }
+}
+
+/// The calls that the table cannot export, since they take a structure by value.
+const BY_VALUE: &[Symbol] = &[
+    Symbol::plain("cuIpcOpenMemHandle", 4010, cuIpcOpenMemHandle as *const ()),
+    Symbol::plain("cuIpcOpenMemHandle_v2", 11000, cuIpcOpenMemHandle_v2 as *const ()),
+    Symbol::plain("cuIpcOpenEventHandle", 4010, cuIpcOpenEventHandle as *const ()),
+];
+
+#[unsafe(no_mangle)]
+extern "C" fn cuIpcOpenMemHandle(ptr: Out<Ptr>, handle: IpcHandle, flags: u32) -> Status {
+    cuIpcOpenMemHandle_v2(ptr, handle, flags)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuIpcOpenMemHandle_v2(ptr: Out<Ptr>, handle: IpcHandle, flags: u32) -> Status {
+    in_context(|rt| ipc::open_mem_handle(rt, ptr, handle, flags))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuIpcOpenEventHandle(event: Out<Handle>, handle: IpcHandle) -> Status {
+    in_context(|rt| ipc::open_event_handle(rt, event, handle))
 }

@@ -17,7 +17,7 @@ const ZERO: [&[u32]; 6] = [
     // Kernels that use the host's pageable memory or its addresses, and atomics across the bus.
     &[86, 88, 91, 100, 101, 147],
     // Handles for other processes and devices.
-    &[103, 110, 114, 116, 117, 119, 124, 125, 128, 146],
+    &[103, 110, 114, 116, 117, 119, 124, 128, 146],
     // Launches on several GPUs, multicast, and flushing peers' writes.
     &[96, 98, 132],
     // Compressed memory, arrays, and the engine that decompresses.

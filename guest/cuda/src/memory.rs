@@ -129,8 +129,9 @@ fn answer(
         16 => {
             int(&|it| if it.buffer.gpu == rt.current() || it.buffer.kind.is_host() { 3 } else { 0 })
         }
-        // No memory can be given to another process or device, or is said to be in a pool.
-        10 | 15 | 21 => int(&|_| 0),
+        10 => int(&|_| rt.is_exportable(ptr).into()),
+        // No memory can be given to another device, or is said to be in a pool.
+        15 | 21 => int(&|_| 0),
         14 | 17 => word(&|_| 0),
         _ => Err(Error::InvalidValue),
     }

@@ -15,6 +15,11 @@ pub struct Symbol {
 unsafe impl Sync for Symbol {}
 
 impl Symbol {
+    /// One that has no form for per-thread default streams.
+    pub const fn plain(name: &'static str, since: u32, function: *const ()) -> Self {
+        Self { name, since, function, per_thread_form: None }
+    }
+
     /// The name of its call, without a version.
     pub fn call(&self) -> &'static str {
         self.name.split('_').next().unwrap_or_default()

@@ -5,7 +5,7 @@ use std::io;
 use evenbeat_core::device::{BadLaunch, DeviceAddr};
 use evenbeat_core::failure::{Failure, LoadError, Violation};
 use evenbeat_core::graph::{GraphError, Mismatch};
-use evenbeat_core::limits::PROCESSES;
+use evenbeat_core::limits::{PROCESSES, SHARED_EVENTS};
 use evenbeat_core::order::OrderError;
 
 /// Why a call on a [`Process`](crate::Process) failed.
@@ -41,6 +41,14 @@ pub enum Error {
     /// The address is not in, or not the start of, a buffer of the right kind.
     #[error("no such buffer")]
     NoBuffer,
+    /// What was exported can no longer be imported.
+    #[error(
+        "no process of the session still has what the handle names, or it was lost when the GPU was reset"
+    )]
+    NotShared,
+    /// The session is at [`SHARED_EVENTS`].
+    #[error("a session's processes may share {SHARED_EVENTS} events")]
+    TooManySharedEvents,
     /// Part of the range is a buffer already.
     #[error("the memory is registered already")]
     Registered,
@@ -150,6 +158,9 @@ pub enum Unsupported {
     /// The host can keep such a variable coherent with only one copy.
     #[error("a second copy, for another GPU or context, of code with `__managed__` variables")]
     SecondManagedModule,
+    /// Shared memory has one address in all processes.
+    #[error("importing memory at addresses where this process has host memory")]
+    SharedAddressTaken,
 }
 
 /// A rule of capturing that a call broke.

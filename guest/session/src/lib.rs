@@ -56,6 +56,8 @@ mod work;
 pub use evenbeat_core::device::GpuId;
 pub use evenbeat_core::order::{EventId, NULL_STREAM, OrderError, StreamKind};
 pub use evenbeat_core::program::StreamId;
+pub use evenbeat_core::share::ShareId;
+pub use evenbeat_ipc::SESSION_VARIABLE;
 
 pub use self::args::Args;
 pub use self::buffers::{Buffer, BufferPos, Kind};

@@ -239,6 +239,7 @@ impl Process {
             streams: streams.clone(),
             captures: captures.clone(),
             probes: Default::default(),
+            shared: Default::default(),
         });
         let addresses = Arc::new(AddressMap {
             channel: channel.clone(),

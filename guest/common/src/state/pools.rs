@@ -55,6 +55,12 @@ impl Pools {
         Ok(self.all.get_mut(&handle).map(|pool| pool.used -= len).map(|()| handle))
     }
 
+    /// Whether a block starts there, lent or idle.
+    pub(crate) fn holds(&self, ptr: Ptr) -> bool {
+        let mut idle = self.all.values().flat_map(|pool| &pool.idle);
+        self.lent.contains_key(&ptr) || idle.any(|block| Ptr::from(block.addr) == ptr)
+    }
+
     /// Forgets the pools of a GPU, and the blocks that they have lent.
     pub fn forget(&mut self, process: &Process, gpu: GpuId) -> Result {
         self.chosen.remove(&gpu);

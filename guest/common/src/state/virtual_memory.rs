@@ -47,6 +47,12 @@ impl VirtualMemory {
         self.reserved.contains_key(&ptr)
     }
 
+    /// Whether a pointer lies in a reservation.
+    pub(crate) fn is_reserved(&self, ptr: Ptr) -> bool {
+        let before = self.reserved.range(..=ptr).next_back();
+        before.is_some_and(|(start, (extent, _))| ((ptr.0 - start.0) as u64) < extent.len)
+    }
+
     /// The mapping that a pointer lies in.
     pub fn range_of(&self, ptr: Ptr) -> Option<Extent> {
         let (&addr, mapping) = self.mappings.range(..=ptr.addr().ok()?).next_back()?;

@@ -3,11 +3,12 @@
 //! Each line of the table exports one. See [`bind`] for the two forms of a line.
 
 use evenbeat_guest_common::entry::per_thread;
-use evenbeat_guest_common::ffi::Out;
+use evenbeat_guest_common::ffi::{Handle, Out, Ptr};
 use evenbeat_guest_common::graph::{self, capture, instance, node, user_object};
+use evenbeat_guest_common::ipc::IpcHandle;
 use evenbeat_guest_common::status::Status;
 use evenbeat_guest_common::{
-    advice, bind, devices, event, memory, pool, stream, stream_value, virtual_memory,
+    advice, bind, devices, event, ipc, memory, pool, stream, stream_value, virtual_memory,
 };
 
 use crate::entry::{api, local};
@@ -125,6 +126,10 @@ calls! {
     hipHostGetFlags(flags, ptr) = memory::host_get_flags;
     hipMemGetInfo(free, total) = memory::get_info;
 
+    hipIpcGetMemHandle(handle, ptr) = ipc::get_mem_handle;
+    hipIpcCloseMemHandle(ptr) = ipc::close_mem_handle;
+    hipIpcGetEventHandle(handle, event) = ipc::get_event_handle;
+
     hipGraphCreate(graph, flags) = graph::create;
     hipGraphDestroy(graph) = graph::destroy;
     hipGraphDestroyNode(node) = graph::destroy_node;
@@ -185,4 +190,14 @@ calls! {
 #[unsafe(no_mangle)]
 extern "C" fn hipThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) -> Status {
     local(|| capture::exchange_mode(mode))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipIpcOpenMemHandle(ptr: Out<Ptr>, handle: IpcHandle, flags: u32) -> Status {
+    api(|rt| ipc::open_mem_handle(rt, ptr, handle, flags))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipIpcOpenEventHandle(event: Out<Handle>, handle: IpcHandle) -> Status {
+    api(|rt| ipc::open_event_handle(rt, event, handle))
 }

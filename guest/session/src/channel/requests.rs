@@ -11,12 +11,13 @@ use evenbeat_core::device::{GpuId, Region};
 use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::order::{Emit, Order, OrderError};
 use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
+use evenbeat_core::share::{ShareAnswer, ShareRequest};
 use evenbeat_ipc::sync::{Condvar, Mutex, MutexGuard, spin_wait};
 use evenbeat_ipc::{Closer, Producer};
 
 use super::state::{HostFunction, State};
 use super::transfer::{Role, Transfer};
-use crate::error::Error;
+use crate::error::{Error, wrong_answer};
 use crate::os::fork::ForkSafeSocket;
 use crate::os::lock;
 
@@ -155,6 +156,17 @@ impl Channel {
         let question = Question(self.state()?.next_number());
         self.send(&request(question));
         Ok(self.wait_for(|state| state.answers.remove(&question))?.0)
+    }
+
+    /// Asks about memory or an event that processes share. Once it returns, the client has read all
+    /// earlier requests, so whatever another process is then told comes after them.
+    pub(crate) fn share(&self, request: ShareRequest) -> Result<ShareAnswer, Error> {
+        match self.ask(|question| Request::Share(question, request))? {
+            Notice::Shared(_, ShareAnswer::Gone) => Err(Error::NotShared),
+            Notice::Shared(_, ShareAnswer::Full) => Err(Error::TooManySharedEvents),
+            Notice::Shared(_, answer) => Ok(answer),
+            _ => Err(wrong_answer()),
+        }
     }
 
     /// Fails this process for good, and returns the error that this call and every later one gives.

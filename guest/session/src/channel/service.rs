@@ -136,6 +136,7 @@ fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
         Notice::Allocated(question, _)
         | Notice::FreeBytes(question, _)
         | Notice::Mapped(question, _)
+        | Notice::Shared(question, _)
         | Notice::Reserved(question, _) => {
             channel.update(|state| state.answers.insert(question, notice));
         }

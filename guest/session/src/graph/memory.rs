@@ -71,6 +71,11 @@ impl GraphMemory {
         Some(self.free_unused().and(was_live.then_some(()).ok_or(Error::NoBuffer)))
     }
 
+    /// Whether a node's memory starts at an address.
+    pub fn holds(&self, addr: DeviceAddr) -> bool {
+        self.graph_allocation(addr).is_some()
+    }
+
     /// Brings the counts for a GPU up to date, and lets the caller read or reset them.
     pub fn usage<T>(&self, gpu: GpuId, visit: impl FnOnce(&mut GraphMemoryUsage) -> T) -> T {
         let Allocations { all, counts } = &mut *lock(&self.allocations);

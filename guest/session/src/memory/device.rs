@@ -5,6 +5,7 @@ use std::sync::Arc;
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 use evenbeat_core::order::{EventId, StreamKind};
 use evenbeat_core::program::{Notice, Op, Request, StreamId};
+use evenbeat_core::share::{ShareAnswer, ShareId, ShareRequest};
 
 use super::address_map::AddressMap;
 use super::host::HostMemory;
@@ -12,7 +13,7 @@ use super::removal::remove_when_idle;
 use crate::arena::take_from_arena;
 use crate::buffers::{Buffer, Kind};
 use crate::channel::Channel;
-use crate::error::{Error, wrong_answer};
+use crate::error::{Error, Unsupported, wrong_answer};
 use crate::order::{Events, Streams};
 
 /// Allocates GPU memory, and frees it or host memory.
@@ -64,6 +65,43 @@ impl Memory {
         let stream = self.streams.create(gpu, StreamKind::NonBlocking)?;
         let waited = points.into_iter().try_for_each(|point| self.streams.follow(stream, point));
         waited.and_then(|()| self.free_after(stream, addr)).and(self.streams.destroy(stream))
+    }
+
+    /// Names the allocation that starts at an address, so that the session's other processes can
+    /// [import](Self::import) it.
+    pub fn export(&self, addr: DeviceAddr) -> Result<ShareId, Error> {
+        let is_it = |it: &Buffer| it.kind == Kind::Device && it.extent.addr == addr;
+        let buffer = self.addresses.locate(addr).map(|pos| pos.buffer).filter(is_it);
+        let Buffer { gpu, extent, .. } = buffer.ok_or(Error::NoBuffer)?;
+        let promised = self.channel.state()?.order.stop_promising();
+        self.channel.settle(promised.as_slice())?;
+        match self.channel.share(ShareRequest::ExportMemory(gpu, extent))? {
+            ShareAnswer::Exported(name) => Ok(name),
+            _ => Err(wrong_answer()),
+        }
+    }
+
+    /// Gives this process an exported allocation, at the same address, and says whether it lacked that.
+    /// It is freed as any other is, and lasts until every process that has it has freed it or gone.
+    pub fn import(&self, name: ShareId) -> Result<(Buffer, bool), Error> {
+        self.channel.state()?.order.stop_promising();
+        let ShareAnswer::Memory(gpu, extent) =
+            self.channel.share(ShareRequest::ImportMemory(name))?
+        else {
+            return Err(wrong_answer());
+        };
+        let is_taken = self.addresses.reservation().and_then(|it| it.collision(extent)).is_some();
+        let mut buffers = self.addresses.buffers()?;
+        let is_new = !is_taken && !buffers.overlaps(extent);
+        if is_new {
+            buffers.insert(gpu, extent, Kind::Device, 0);
+        }
+        let pos = buffers.locate(extent.addr).filter(|_| !is_taken);
+        drop(buffers);
+        if !is_new {
+            self.channel.send(&Request::Free(extent.addr));
+        }
+        Ok((pos.ok_or(Unsupported::SharedAddressTaken)?.buffer, is_new))
     }
 
     /// The bytes of a GPU's arena that no process has.

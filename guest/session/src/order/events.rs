@@ -1,18 +1,21 @@
 //! Events.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use evenbeat_core::device::GpuId;
-use evenbeat_core::order::EventId;
-use evenbeat_core::program::{Point, StreamId};
+use evenbeat_core::order::{EventId, StreamKind};
+use evenbeat_core::program::{Op, Point, StreamId};
+use evenbeat_core::share::{ShareAnswer, ShareId, ShareRequest};
 
 use super::streams::Streams;
 use super::waiter::Waiter;
 use crate::capture::Captures;
 use crate::channel::Channel;
 use crate::coherence::{CoherenceSet, EventProbes};
-use crate::error::Error;
+use crate::error::{Error, wrong_answer};
 use crate::gpus::Gpus;
+use crate::os::lock;
 use crate::work::{Action, Work};
 
 /// Makes events, records them in streams, and waits for them.
@@ -24,6 +27,8 @@ pub struct Events {
     pub(crate) streams: Arc<Streams>,
     pub(crate) captures: Arc<Captures>,
     pub(crate) probes: EventProbes,
+    /// Those that other processes may have. The client knows where they are.
+    pub(crate) shared: Mutex<HashMap<EventId, ShareId>>,
 }
 
 impl Events {
@@ -36,7 +41,34 @@ impl Events {
     pub fn destroy(&self, event: EventId) -> Result<(), Error> {
         self.channel.state()?.order.destroy_event(event)?;
         self.probes.forget(event);
-        Ok(())
+        let name = lock(&self.shared).remove(&event);
+        name.map_or(Ok(()), |name| self.channel.share(ShareRequest::CloseEvent(name)).map(drop))
+    }
+
+    /// Names an untimed event, so that the session's other processes can [import](Self::import) it.
+    /// Any of them may then record it or wait for it.
+    pub fn export(&self, event: EventId) -> Result<ShareId, Error> {
+        self.check(event)?;
+        let mut shared = lock(&self.shared);
+        if let Some(&name) = shared.get(&event) {
+            return Ok(name);
+        }
+        let ShareAnswer::Exported(name) = self.channel.share(ShareRequest::ExportEvent)? else {
+            return Err(wrong_answer());
+        };
+        shared.insert(event, name);
+        self.publish(name, self.point_of(event)?).map(|()| name)
+    }
+
+    /// Gives this process an exported event. It lasts until every process that has it has destroyed
+    /// it or gone.
+    pub fn import(&self, name: ShareId) -> Result<EventId, Error> {
+        let event = self.create(false)?;
+        if let Err(error) = self.channel.share(ShareRequest::ImportEvent(name)) {
+            return self.destroy(event).and(Err(error));
+        }
+        lock(&self.shared).insert(event, name);
+        Ok(event)
     }
 
     /// Fails unless the event exists.
@@ -58,7 +90,7 @@ impl Events {
         let point = state.order.event(event)?.point;
         drop(state);
         self.probes.set(event, point, probe);
-        Ok(())
+        self.name_of(event)?.map_or(Ok(()), |name| self.publish(name, point))
     }
 
     /// Holds a stream until the position where an event is now. An event that was never recorded
@@ -66,6 +98,11 @@ impl Events {
     pub fn enqueue_wait(&self, stream: StreamId, event: EventId) -> Result<(), Error> {
         if self.captures.capture_wait(stream, event)? {
             return Ok(());
+        }
+        if let Some(name) = self.name_of(event)? {
+            self.channel.admit(stream)?.append(Op::WaitForShared(name));
+            // Another process may move the event as soon as this call has returned.
+            return self.channel.share(ShareRequest::Query(name)).map(drop);
         }
         let point = self.point_of(event)?.unwrap_or(Point { stream, count: 0 });
         self.streams.follow(stream, point)
@@ -80,6 +117,11 @@ impl Events {
     /// Waits for an event.
     pub fn synchronize(&self, event: EventId) -> Result<(), Error> {
         self.captures.refuse_event(event)?;
+        if let Some(name) = self.name_of(event)? {
+            let stream = self.streams.create(GpuId(0), StreamKind::NonBlocking)?;
+            let end = self.channel.admit(stream).map(|mut it| it.append(Op::WaitForShared(name)));
+            return end.and_then(|end| self.waiter.wait(&[end])).and(self.streams.destroy(stream));
+        }
         let point = self.point_of(event)?;
         let current = self.waiter.settle(point.as_slice())?;
         self.pull_for(event, point, current)
@@ -88,6 +130,12 @@ impl Events {
     /// Whether an event has happened. True of one never recorded.
     pub fn has_happened(&self, event: EventId) -> Result<bool, Error> {
         self.captures.refuse_event(event)?;
+        if let Some(name) = self.name_of(event)? {
+            return match self.channel.share(ShareRequest::Query(name))? {
+                ShareAnswer::Done => self.coherence.pull().map(|()| true),
+                _ => self.coherence.push_to_running().map(|()| false),
+            };
+        }
         let point = self.point_of(event)?;
         self.waiter.poll(point.as_slice(), || self.pull_for(event, point, None))
     }
@@ -132,6 +180,14 @@ impl Events {
             current = self.coherence.of(gpu).agrees_with(&probe)?.then_some(gpu);
         }
         self.coherence.pull_except(current)
+    }
+
+    fn name_of(&self, event: EventId) -> Result<Option<ShareId>, Error> {
+        self.channel.check_not_forked().map(|()| lock(&self.shared).get(&event).copied())
+    }
+
+    fn publish(&self, name: ShareId, point: Option<Point>) -> Result<(), Error> {
+        point.map_or(Ok(()), |it| self.channel.share(ShareRequest::Record(name, it)).map(drop))
     }
 
     fn point_of(&self, event: EventId) -> Result<Option<Point>, Error> {
