@@ -68,7 +68,8 @@ cases! {
     a_destroyed_stream_finishes_its_work threads_do_not_share_buffers
     a_long_copy_outlasts_the_staging_rings a_held_stream_starves_no_other streams_wait_for_values
     a_full_arena_takes_memory_back advice_is_read_back
-    virtual_memory_keeps_its_bytes cooperative_launch a_forked_child_attaches_anew
+    virtual_memory_keeps_its_bytes
+    reserved_addresses_take_memory_only_where_it_is_mapped cooperative_launch a_forked_child_attaches_anew
     per_thread_calls_have_their_own_default another_stream_gets_a_freed_block_only_after_the_free
     a_copy_within_the_gpu_waits_only_if_asked_to a_strided_pageable_source_is_consumed_at_once
     a_thread_ends_after_its_own_stream on_rocm_5_a_blocking_stream_is_busy_while_the_null_stream_is

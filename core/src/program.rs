@@ -26,6 +26,10 @@ pub const VERSION: u32 = 11;
 /// They lie below every [arena's](GpuId::arena_room), and nothing else puts anything there unasked.
 pub const HOST_ADDRESSES: Extent = Extent { addr: DeviceAddr(0x1b00_0000_0000), len: 1 << 40 };
 
+/// The addresses that a client hands out for a program to put GPU memory behind. They lie above
+/// every arena's, and below where Linux puts an executable.
+pub const VIRTUAL_ADDRESSES: Extent = Extent { addr: DeviceAddr(0x4500_0000_0000), len: 1 << 44 };
+
 /// This many bytes at the front of a message hold all of it but its bulk data, if it is about a piece
 /// of a copy.
 pub const HEAD_BYTES: usize = 32;
@@ -74,8 +78,8 @@ pub enum Request {
     /// Asks for some of [`HOST_ADDRESSES`], in whole pages of every GPU. Answered by
     /// [`Notice::Allocated`], and undone by [`Free`](Self::Free).
     AllocateAddresses(Question, u64),
-    /// Puts memory of a GPU's arena behind every page that a range of host memory touches. Answered
-    /// by [`Notice::Mapped`].
+    /// Puts memory of a GPU's arena behind every page that a range of host memory, or of
+    /// reserved addresses, touches. Answered by [`Notice::Mapped`].
     Map(Question, GpuId, Extent),
     /// Undoes one of those, once its last use has settled. Answered in the same way.
     Unmap(Question, GpuId, Extent),
@@ -93,6 +97,12 @@ pub enum Request {
     Files(Vec<Bytes>),
     /// Answered by [`Notice::Shared`].
     Share(Question, ShareRequest),
+    /// Asks for some of [`VIRTUAL_ADDRESSES`], by size and alignment. It is answered and undone as
+    /// [`AllocateAddresses`](Self::AllocateAddresses) is.
+    ReserveAddresses(Question, u64, u64),
+    /// Says how many of a GPU's pages are to be set aside for the process's next [`Map`](Self::Map)s
+    /// among those. Answered by [`Notice::Mapped`], and nothing changes if there is no room.
+    SetAside(Question, GpuId, u64),
 }
 
 impl Request {

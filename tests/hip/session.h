@@ -207,6 +207,51 @@ SESSION_CASE(virtual_memory_keeps_its_bytes) {
     IS(hipMemAddressFree(range, 2 * granule), hipSuccess);
 }
 
+SESSION_CASE(reserved_addresses_take_memory_only_where_it_is_mapped) {
+    hipMemAllocationProp properties = {};
+    properties.type = hipMemAllocationTypePinned;
+    properties.location.type = hipMemLocationTypeDevice;
+    hipMemAccessDesc access = {properties.location, hipMemAccessFlagsProtReadWrite};
+    const size_t part = 20 << 20, whole = size_t(200) << 30;
+    hipMemGenericAllocationHandle_t handles[4], too_much;
+    size_t all, left;
+    char *range, *other;
+    OK(hipMemGetInfo(&left, &all));
+    OK(hipMemAddressReserve((void**)&range, whole, 0, nullptr, 0));
+    OK(hipMemAddressReserve((void**)&other, whole, 0, nullptr, 0));
+    IS(hipMemCreate(&too_much, all, &properties, 0), hipErrorOutOfMemory);
+    char* far = range + whole - 4 * part;
+    for (int i = 0; i < 4; i++) {
+        OK(hipMemCreate(&handles[i], part, &properties, 0));
+        OK(hipMemMap(far + i * part, part, 0, handles[i], 0));
+    }
+    OK(hipMemSetAccess(far, 4 * part, &access, 1));
+    auto across = [&](int i) { return (int*)(far + i * part) - 2; };
+    auto read = [&](int* at, size_t count) {
+        Ints values(count);
+        OK(hipMemcpyDtoH(values.data(), at, 4 * count));
+        return values;
+    };
+    for (int i = 1; i < 4; i++) OK(hipMemcpyHtoD(across(i), counting(4).data(), 16));
+    // Two handles change places, and a third goes to other addresses once its own have been freed.
+    OK(hipMemUnmap(far + part, 2 * part));
+    IS(hipMemsetD32(across(1), 0, 4), hipErrorInvalidValue);
+    OK(hipMemMap(far + part, part, 0, handles[2], 0));
+    OK(hipMemMap(far + 2 * part, part, 0, handles[1], 0));
+    OK(hipMemSetAccess(far + part, 2 * part, &access, 1));
+    HOLDS(read(across(2), 4) == counting(4) && read(across(3), 4) == counting(4));
+    OK(hipMemsetD32(far + 3 * part, 9, 1));
+    IS(hipFree(far), hipErrorInvalidValue);
+    OK(hipMemUnmap(far, 4 * part));
+    OK(hipMemAddressFree(range, whole));
+    OK(hipMemMap(other, part, 0, handles[3], 0));
+    OK(hipMemSetAccess(other, part, &access, 1));
+    HOLDS(read((int*)other, 2) == Ints({9, 3}));
+    OK(hipMemUnmap(other, part));
+    for (auto handle : handles) OK(hipMemRelease(handle));
+    OK(hipMemAddressFree(other, whole));
+}
+
 __global__ void rotate_blocks(int* values) {
     int next = values[(blockIdx.x + 1) % gridDim.x];
     cooperative_groups::this_grid().sync();

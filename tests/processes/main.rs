@@ -26,7 +26,7 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
 
 /// Between them, these match every line of `scenes.txt`.
 const ENDINGS: &str = "^(works|never_looks|leaves_a|faults|execs)";
-const RESTARTS: &str = "^(after|lost|frees|leaves_what|rea|[+][ln])";
+const RESTARTS: &str = "^(after|lost|frees|leaves_what|@?rea|[+][ln])";
 const POLLS: &str = "^[+]?polls";
 const SHARES: &str = "^shares";
 const FORKS: &str = "^@forks";

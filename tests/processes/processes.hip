@@ -196,6 +196,24 @@ static const std::map<std::string, std::function<void()>> scenes = {
         add_one<<<1, 1>>>(managed);
         HOLDS(hipDeviceSynchronize() == hipErrorLaunchFailure && *managed == 5);
     }},
+#ifdef __HIP__
+    {"reads_virtual_memory_that_it_lost", [] {
+        hipMemAllocationProp properties = {};
+        properties.type = hipMemAllocationTypePinned;
+        properties.location.type = hipMemLocationTypeDevice;
+        hipMemAccessDesc access = {properties.location, hipMemAccessFlagsProtReadWrite};
+        hipMemGenericAllocationHandle_t handle;
+        int *data, value;
+        OK(hipMemAddressReserve((void**)&data, size_t(1) << 40, 0, nullptr, 0));
+        OK(hipMemCreate(&handle, 1 << 20, &properties, 0));
+        OK(hipMemMap(data, 1 << 20, 0, handle, 0));
+        OK(hipMemSetAccess(data, 1 << 20, &access, 1));
+        put<<<1, 1>>>(data, 5);
+        HOLDS(value_at(data) == 5);
+        run("faults");
+        HOLDS(hipMemcpy(&value, data, sizeof value, hipMemcpyDeviceToHost) == hipErrorLaunchFailure);
+    }},
+#endif
     {"reads_what_it_lost", [] {
         int *data = on_gpu<int>({5}), value;
         HOLDS(value_at(data) == 5);

@@ -13,7 +13,7 @@ pub const GAP: u64 = 2 << 20;
 /// The memory of all modules together, their variables included.
 pub const MODULE_BYTES: u64 = 8 << 30;
 
-/// Above the room of every arena. Linux puts nothing of a process here unless it is asked to.
+/// Above the room of every arena, and below the addresses that programs reserve. Linux puts nothing of a process here unless it is asked to.
 const BASE: u64 = 0x4000_0000_0000;
 
 pub const PRIVATE: Range<u64> = area(2);
@@ -25,7 +25,7 @@ const LAUNCHES: Range<u64> = area(5);
 
 /// Where a GPU's modules start. No two GPUs of a session have a variable at one address.
 pub fn modules(gpu: GpuId) -> u64 {
-    area(6).start + (u64::from(gpu.0) << 37)
+    area(6).start + (u64::from(gpu.0) << 36)
 }
 
 /// The memory in which a queue's running kernel finds its packet and arguments.
@@ -54,5 +54,5 @@ pub fn map(
 }
 
 const fn area(index: u64) -> Range<u64> {
-    BASE + (index << 40)..BASE + ((index + 1) << 40) - GAP
+    BASE + (index << 37)..BASE + ((index + 1) << 37) - GAP
 }

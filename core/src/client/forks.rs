@@ -23,7 +23,8 @@ pub(super) struct Forks(BTreeMap<ProcessId, Child>);
 #[derive(Clone, Copy)]
 pub(super) struct Memory<'a> {
     pub(super) gpus: &'a [Gpu],
-    pub(super) host_addresses: &'a Arena<ProcessId>,
+    /// Those of host memory, and the reserved ones.
+    pub(super) addresses: [&'a Arena<ProcessId>; 2],
     pub(super) shared: &'a SharedMemory,
 }
 
@@ -94,7 +95,7 @@ impl Child {
     pub(super) fn of(id: ProcessId, ancestors: Vec<ProcessId>, memory: Memory<'_>) -> Option<Self> {
         let owned = ancestors.iter().flat_map(|&it| {
             let on_gpus = memory.gpus.iter().flat_map(move |gpu| gpu.owned_by(it));
-            on_gpus.chain(memory.host_addresses.owned_by(it))
+            on_gpus.chain(memory.addresses.into_iter().flat_map(move |all| all.owned_by(it)))
         });
         let bounds = owned
             .map(|extent| extent.addr.0..extent.addr.0.saturating_add(extent.len))
@@ -110,9 +111,9 @@ impl Child {
     ) -> Result<(), Failure> {
         let is_inherited = |word: &u64| {
             let addr = DeviceAddr(*word);
-            let on_host = std::iter::once_with(|| memory.host_addresses.owner_at(addr));
+            let elsewhere = memory.addresses.iter().map(|all| all.owner_at(addr));
             let mut owners =
-                memory.gpus.iter().map(|gpu| gpu.owner_at(addr)).chain(on_host).flatten();
+                memory.gpus.iter().map(|gpu| gpu.owner_at(addr)).chain(elsewhere).flatten();
             self.bounds.contains(word)
                 && owners.any(|owner| self.ancestors.contains(&owner))
                 && !memory.shared.holds(self.id, addr)

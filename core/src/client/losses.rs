@@ -85,6 +85,7 @@ impl Loss {
         let has_lost = |gpu: &Gpu| {
             gpu.modules.has_lost(process)
                 || gpu.cached_graphs.has_lost(process)
+                || gpu.pages.has_lost(process)
                 || gpu.quarantine.exposes_loss(process, &gpu.pages)
         };
         let is_whole = self.memory.is_empty() && !gpus.iter().any(has_lost);

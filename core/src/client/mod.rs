@@ -339,6 +339,19 @@ impl Client {
                 let addr = resources.allocate_addresses(len, process);
                 resources.processes.tell(process, Notice::Allocated(question, addr));
             }
+            Request::ReserveAddresses(question, len, alignment) => {
+                let addr = resources.reserve_addresses(len, alignment, process);
+                resources.processes.tell(process, Notice::Allocated(question, addr));
+            }
+            Request::SetAside(question, id, count) => {
+                let gpu = resources.gpu(id)?;
+                let outcome = gpu.pages.set_aside(process, count, &mut gpu.arena).err();
+                let len = count.saturating_add(1).saturating_mul(gpu.info.page_bytes);
+                if outcome.is_none() || !self.defer(process, (id, len), request) {
+                    let answer = Notice::Mapped(question, outcome.unwrap_or(Mapping::Done));
+                    self.resources.processes.tell(process, answer);
+                }
+            }
             Request::Map(question, id, extent) => {
                 let gpu = resources.gpu(id)?;
                 match gpu.pages.map(process, extent, &mut gpu.arena, &mut gpu.queues) {

@@ -1,5 +1,5 @@
-//! Pages of one GPU's arena that are mapped at the addresses of a process's host memory, or that
-//! have been [quarantined](super::quarantine).
+//! Pages of one GPU's arena that are mapped at the addresses of a process's host memory or at those
+//! that it has reserved, or that have been [quarantined](super::quarantine).
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -9,7 +9,7 @@ use crate::arena::Arena;
 use crate::device::{DeviceAddr, Extent, PageMove};
 use crate::failure::{Failure, Violation, ensure};
 use crate::message::Instruction;
-use crate::program::{Mapping, Notice, Question};
+use crate::program::{Mapping, Notice, Question, VIRTUAL_ADDRESSES};
 
 /// Owns a page in the arena while it is away. No process has this number.
 pub(super) const CLIENT: ProcessId = ProcessId(0);
@@ -25,6 +25,8 @@ pub(super) struct Pages {
     has_failed: bool,
     /// The processes with a page that could not be quarantined.
     unprotected: BTreeSet<ProcessId>,
+    /// Pages that are still in the arena, and that only one process's reserved addresses may get.
+    set_aside: BTreeMap<ProcessId, Vec<DeviceAddr>>,
 }
 
 struct Page {
@@ -32,6 +34,8 @@ struct Page {
     owner: ProcessId,
     /// The owner's mappings that lie in it. One that is quarantined has none.
     users: u32,
+    /// Whether it is behind reserved addresses, and its contents went with a worker.
+    is_lost: bool,
 }
 
 enum Pending {
@@ -51,6 +55,7 @@ impl Pages {
             pending: VecDeque::new(),
             has_failed: false,
             unprotected: BTreeSet::new(),
+            set_aside: BTreeMap::new(),
         }
     }
 
@@ -71,20 +76,33 @@ impl Pages {
         {
             return Err(Mapping::Taken);
         }
-        let mut moves = Vec::new();
-        let has_room = starts.clone().filter(|to| !self.away.contains_key(to)).all(|to| {
-            let from = arena.allocate_aligned(self.page_bytes, self.page_bytes, CLIENT);
-            from.inspect(|&from| moves.push(PageMove { from, to })).is_some()
-        });
-        if !has_room {
-            moves.iter().for_each(|step| _ = arena.free(step.from, CLIENT));
-            return Err(Mapping::NoRoom);
-        }
-        for step in moves {
-            self.away.insert(step.to, Page { home: step.from, owner, users: 0 });
+        // The count stops early, since a range may be of any size.
+        let missing = starts.clone().filter(|to| !self.away.contains_key(to));
+        let mut none = Vec::new();
+        let own = self.set_aside.get_mut(&owner).filter(|_| VIRTUAL_ADDRESSES.contains(extent));
+        let own = own.unwrap_or(&mut none);
+        let most = own.len() + (arena.free_bytes() / self.page_bytes) as usize;
+        let missing: Vec<_> = missing.take(most + 1).collect();
+        top_up(own, missing.len() as u64, self.page_bytes, arena)?;
+        let homes = own.split_off(own.len() - missing.len());
+        for step in homes.into_iter().zip(missing).map(|(from, to)| PageMove { from, to }) {
+            self.away.insert(step.to, Page { home: step.from, owner, users: 0, is_lost: false });
             self.send(step, Pending::Leaves, queues);
         }
         starts.for_each(|start| _ = self.away.entry(start).and_modify(|page| page.users += 1));
+        Ok(())
+    }
+
+    /// Keeps so many pages for a process, or says why not and changes nothing.
+    pub(super) fn set_aside(
+        &mut self,
+        owner: ProcessId,
+        count: u64,
+        arena: &mut Arena<ProcessId>,
+    ) -> Result<(), Mapping> {
+        let own = self.set_aside.entry(owner).or_default();
+        top_up(own, count, self.page_bytes, arena)?;
+        own.drain(count as usize..).for_each(|home| _ = arena.free(home, CLIENT));
         Ok(())
     }
 
@@ -112,7 +130,7 @@ impl Pages {
 
     /// Takes a page that is the client's out of every kernel's reach.
     pub(super) fn quarantine(&mut self, owner: ProcessId, step: PageMove, queues: &mut Queues) {
-        self.away.insert(step.to, Page { home: step.from, owner, users: 0 });
+        self.away.insert(step.to, Page { home: step.from, owner, users: 0, is_lost: false });
         self.send(step, Pending::Quarantines(owner), queues);
     }
 
@@ -124,7 +142,12 @@ impl Pages {
         self.unprotected.contains(&owner)
     }
 
-    /// Whether a process has any behind its host memory.
+    /// Whether a process still has reserved addresses whose contents went with a worker.
+    pub(super) fn has_lost(&self, owner: ProcessId) -> bool {
+        self.away.values().any(|page| page.owner == owner && page.is_lost)
+    }
+
+    /// Whether a process has any behind its host memory or its reserved addresses.
     pub(super) fn has_mapped(&self, owner: ProcessId) -> bool {
         self.away.values().any(|page| page.owner == owner && page.users > 0)
     }
@@ -138,7 +161,14 @@ impl Pages {
     }
 
     /// For a process that has gone, and has no work left.
-    pub(super) fn unmap_all(&mut self, owner: ProcessId, queues: &mut Queues) {
+    pub(super) fn unmap_all(
+        &mut self,
+        owner: ProcessId,
+        arena: &mut Arena<ProcessId>,
+        queues: &mut Queues,
+    ) {
+        let unused = self.set_aside.remove(&owner).unwrap_or_default();
+        unused.into_iter().for_each(|home| _ = arena.free(home, CLIENT));
         self.unprotected.remove(&owner);
         let owned = self.away.iter().filter(|(_, page)| page.owner == owner);
         for start in owned.map(|(&start, _)| start).collect::<Vec<_>>() {
@@ -155,6 +185,10 @@ impl Pages {
     ) {
         let pending = std::mem::take(&mut self.pending);
         self.unprotected.clear();
+        for (&addr, page) in &mut self.away {
+            let is_reserved = VIRTUAL_ADDRESSES.contains(Extent { addr, len: 1 });
+            page.is_lost |= is_reserved && processes.has_begun(page.owner);
+        }
         let leave = |(&to, page): (&DeviceAddr, &Page)| {
             let then =
                 if page.users == 0 { Pending::Quarantines(page.owner) } else { Pending::Leaves };
@@ -227,4 +261,22 @@ impl Pages {
             processes.tell(process, Notice::Mapped(question, outcome));
         }
     }
+}
+
+/// Takes pages from the arena until there are `count` at least, or takes none.
+fn top_up(
+    pages: &mut Vec<DeviceAddr>,
+    count: u64,
+    page_bytes: u64,
+    arena: &mut Arena<ProcessId>,
+) -> Result<(), Mapping> {
+    let before = pages.len();
+    while (pages.len() as u64) < count {
+        let Some(home) = arena.allocate_aligned(page_bytes, page_bytes, CLIENT) else {
+            pages.drain(before..).for_each(|home| _ = arena.free(home, CLIENT));
+            return Err(Mapping::NoRoom);
+        };
+        pages.push(home);
+    }
+    Ok(())
 }

@@ -20,7 +20,7 @@ use crate::device::{ChangeList, DeviceAddr, DeviceInfo, GpuId, Isolation, Region
 use crate::failure::{Failure, Violation};
 use crate::message::Command;
 use crate::params::SessionParams;
-use crate::program::{GpuOp, HOST_ADDRESSES, Op, Point};
+use crate::program::{GpuOp, HOST_ADDRESSES, Op, Point, VIRTUAL_ADDRESSES};
 use crate::record::QueueId;
 
 /// A larger copy would keep the reserved units busy, and is rarely what a kernel polls for.
@@ -35,6 +35,7 @@ pub(super) struct Resources {
     pub(super) losses: Losses,
     pub(super) isolator: Isolator,
     pub(super) host_addresses: Arena<ProcessId>,
+    pub(super) virtual_addresses: Arena<ProcessId>,
     pub(super) shared: SharedMemory,
 }
 
@@ -158,6 +159,7 @@ impl Resources {
             losses: Losses::default(),
             isolator: Isolator::default(),
             host_addresses: Arena::new(HOST_ADDRESSES),
+            virtual_addresses: Arena::new(VIRTUAL_ADDRESSES),
             shared: SharedMemory::default(),
         }
     }
@@ -177,6 +179,7 @@ impl Resources {
         self.shared.free(addr, process, &mut self.gpus)
             || self.gpus.iter_mut().any(frees)
             || self.host_addresses.free(addr, process)
+            || self.virtual_addresses.free(addr, process)
     }
 
     /// Takes addresses for host memory that share no page of any GPU with others.
@@ -189,8 +192,25 @@ impl Resources {
         self.host_addresses.allocate(len.checked_next_multiple_of(page)?, process)
     }
 
+    /// The same, for addresses that a program is to put memory behind.
+    pub(super) fn reserve_addresses(
+        &mut self,
+        len: u64,
+        alignment: u64,
+        process: ProcessId,
+    ) -> Option<DeviceAddr> {
+        let page = self.gpus.iter().map(|gpu| gpu.info.page_bytes).max()?;
+        let len = len.max(1).checked_next_multiple_of(page)?;
+        let alignment = alignment.checked_next_power_of_two()?.max(page);
+        self.virtual_addresses.allocate_aligned(len, alignment, process)
+    }
+
     pub(super) fn memory(&self) -> Memory<'_> {
-        Memory { gpus: &self.gpus, host_addresses: &self.host_addresses, shared: &self.shared }
+        Memory {
+            gpus: &self.gpus,
+            addresses: [&self.host_addresses, &self.virtual_addresses],
+            shared: &self.shared,
+        }
     }
 
     /// The workers have gone.
@@ -206,13 +226,14 @@ impl Resources {
     pub(super) fn release_process(&mut self, process: ProcessId) {
         self.shared.free_all(process, &mut self.gpus);
         for gpu in &mut self.gpus {
-            gpu.pages.unmap_all(process, &mut gpu.queues);
+            gpu.pages.unmap_all(process, &mut gpu.arena, &mut gpu.queues);
             gpu.quarantine.remove(process);
             gpu.arena.free_all(process);
             gpu.cached_graphs.forget_all(process, &mut gpu.queues);
             gpu.modules.remove_all(process, &mut gpu.queues);
         }
         self.host_addresses.free_all(process);
+        self.virtual_addresses.free_all(process);
         self.forks.remove(process);
         self.losses.remove(process);
     }

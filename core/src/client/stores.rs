@@ -40,7 +40,7 @@ impl Deferred {
         }
         let refuse = |(process, _, request)| match request {
             Request::Allocate(question, ..) => Some((process, Notice::Allocated(question, None))),
-            Request::Map(question, ..) => {
+            Request::Map(question, ..) | Request::SetAside(question, ..) => {
                 Some((process, Notice::Mapped(question, Mapping::NoRoom)))
             }
             _ => None,

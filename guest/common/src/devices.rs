@@ -25,7 +25,7 @@ impl Runtime {
             lock(&self.streams).keys().copied().filter(|id| id.gpu() == gpu).collect();
         streams.into_iter().try_for_each(|stream| self.destroy_stream(stream))?;
         lock(&self.pools).forget(&self.process, gpu)?;
-        lock(&self.virtual_memory).forget(&self.process, gpu);
+        lock(&self.virtual_memory).forget(self, gpu)?;
         for buffer in
             self.process.addresses().all_buffers()?.into_iter().filter(|buffer| buffer.gpu == gpu)
         {

@@ -123,7 +123,7 @@ impl Runtime {
             let start = pos.buffer.extent.addr;
             pos.buffer.kind == Kind::Device
                 && !lock(&self.pools).holds(start.into())
-                && !lock(&self.virtual_memory).is_reserved(ptr)
+                && !lock(&self.virtual_memory).holds(ptr)
                 && !self.process.graph_memory().holds(start)
         })
     }

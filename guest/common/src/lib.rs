@@ -38,6 +38,7 @@ pub mod ipc;
 pub mod memory;
 mod missing;
 pub mod own_name;
+mod placement;
 pub mod pool;
 pub mod runtime;
 pub mod state;

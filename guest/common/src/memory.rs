@@ -62,15 +62,20 @@ impl Runtime {
         })
     }
 
-    fn or_reclaim(
+    /// Tries again if the pools have memory to give back, or unmapped pages are on their way.
+    pub(crate) fn or_reclaim<T>(
         &self,
         gpu: GpuId,
         len: u64,
-        allocate: impl Fn() -> std::result::Result<DeviceAddr, evenbeat_guest::Error>,
-    ) -> Result<DeviceAddr> {
+        allocate: impl Fn() -> std::result::Result<T, evenbeat_guest::Error>,
+    ) -> Result<T> {
         require_or(len <= self.process.gpu(gpu).arena.len, Error::OutOfMemory)?;
         match allocate() {
-            Err(evenbeat_guest::Error::OutOfMemory) if self.empty_pools()? => Ok(allocate()?),
+            Err(evenbeat_guest::Error::OutOfMemory)
+                if self.empty_pools()? | self.process.pages().await_returns()? =>
+            {
+                Ok(allocate()?)
+            }
             result => Ok(result?),
         }
     }
@@ -165,6 +170,7 @@ pub fn host_get_flags(rt: &Runtime, flags: Out<u32>, ptr: Ptr) -> Result {
 }
 
 pub fn get_info(rt: &Runtime, free: Out<u64>, total: Out<u64>) -> Result {
+    rt.process.pages().await_returns()?;
     free.set_optional(rt.process.memory().free_bytes(rt.current())?);
     total.set_optional(rt.process.gpu(rt.current()).arena.len);
     Ok(())

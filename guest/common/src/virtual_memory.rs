@@ -1,31 +1,28 @@
 //! Reserving addresses, and mapping memory at them.
 //!
-//! The bus would show a change to the GPU's page tables, so none is made. A reservation is an
-//! allocation of its full size, and a handle's bytes are copied in and out as it is mapped and
-//! unmapped. It can therefore be mapped at only one place at a time, and only on the GPU that was
-//! current when the addresses were reserved.
+//! A reservation takes no memory: the worker moves pages of the arena behind what is mapped, on its
+//! clock. Where no page can move, and where a page would be more than the whole, it is an allocation of its
+//! full size. Either way a handle can be mapped at only one place at a time.
 
-use evenbeat_core::device::{DeviceAddr, Extent, Region};
-use evenbeat_guest::{GpuId, StreamId, lock};
+use evenbeat_core::device::{DeviceAddr, Extent};
+use evenbeat_guest::{GpuId, lock};
 
 use crate::abi::Abi;
 use crate::entry::refuse_call;
 use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
 use crate::runtime::Runtime;
-use crate::state::virtual_memory::{Backing, Mapping, Properties, VirtualMemory};
+use crate::state::virtual_memory::{Backing, Mapping, Place, Properties, Reservation};
 use crate::status::{Error, Result};
-
-const GRANULE: u64 = 4096;
+use crate::stderr::print_once;
 
 pub fn get_allocation_granularity(
     rt: &Runtime,
-    granule: Out<u64>,
+    out: Out<u64>,
     properties: In<Properties>,
     option: u32,
 ) -> Result {
-    read_properties(properties.get()?, rt)
-        .and(require(option <= 1))
-        .and_then(|()| granule.set(GRANULE))
+    read_properties(properties.get()?, rt).and(require(option <= 1))?;
+    out.set(granule(rt))
 }
 
 pub fn address_reserve(
@@ -37,24 +34,47 @@ pub fn address_reserve(
     flags: u64,
 ) -> Result {
     require(!ptr.is_null() && flags == 0)?;
-    let valid = len > 0 && len.is_multiple_of(GRANULE) && alignment.count_ones() <= 1;
-    require_or(valid, Error::OutOfMemory)?;
-    let alignment = alignment.max(GRANULE);
-    let allocation = rt.allocate(rt.current(), len.saturating_add(alignment), 0)?;
-    let addr = DeviceAddr(allocation.0.next_multiple_of(alignment));
-    lock(&rt.virtual_memory).reserved.insert(addr.into(), (Extent { addr, len }, allocation));
+    let valid = len > 0 && len.is_multiple_of(granule(rt)) && alignment.count_ones() <= 1;
+    require_or(valid, if rt.abi == Abi::Cuda { Error::InvalidValue } else { Error::OutOfMemory })?;
+    let alignment = alignment.max(granule(rt));
+    let gpu = rt.current();
+    let page = rt.process.gpus().iter().map(|it| it.page_bytes).min().unwrap_or(0);
+    let padded = len.saturating_add(alignment);
+    // With several GPUs, it is not known yet whose memory will be mapped.
+    let (addr, allocation) = if page > 0 && (padded > page || rt.gpus().count() > 1) {
+        (rt.process.pages().reserve(len, alignment)?, None)
+    } else {
+        let start = rt.allocate(gpu, padded, 0).inspect_err(|&error| {
+            if page == 0 && error == Error::OutOfMemory {
+                print_once(
+                    "on this GPU reserved addresses take memory for their full size, so PyTorch's \
+                     expandable_segments does not fit",
+                );
+            }
+        })?;
+        (DeviceAddr(start.0.next_multiple_of(alignment)), Some((gpu, start)))
+    };
+    let reservation = Reservation { extent: Extent { addr, len }, allocation };
+    lock(&rt.virtual_memory).reserved.insert(addr, reservation);
     ptr.set(addr.into())
 }
 
 pub fn address_free(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
     let mut memory = lock(&rt.virtual_memory);
-    let &(extent, allocation) = memory.reserved.get(&ptr).ok_or(Error::InvalidValue)?;
+    let found = memory.reserved.get(&ptr.addr()?);
+    let &Reservation { extent, allocation } = found.ok_or(Error::InvalidValue)?;
     require(len == extent.len && memory.is_vacant(extent))?;
-    memory.reserved.remove(&ptr);
+    memory.vacate(rt, extent)?;
+    memory.reserved.remove(&extent.addr);
     drop(memory);
-    Ok(rt.process.memory().free(allocation)?)
+    Ok(match allocation {
+        Some((_, start)) => rt.process.memory().free(start),
+        None => rt.process.pages().release(extent.addr),
+    }?)
 }
 
+/// Frameworks ask for handles that other processes could import, whether or not any will. Only
+/// exporting one is refused.
 pub fn create(
     rt: &Runtime,
     handle: Out<Handle>,
@@ -64,23 +84,23 @@ pub fn create(
 ) -> Result {
     let properties = *properties.get()?;
     require(!handle.is_null() && flags == 0)?;
-    let (gpu, shareable_as) = read_properties(&properties, rt)?;
-    // NCCL asks for them whether or not it has peers. Making one is refused.
-    if shareable_as != 0 && rt.abi != Abi::Cuda {
-        return Err(refuse_call("with handles for other processes"));
-    }
+    let gpu = read_properties(&properties, rt)?;
     require_or(len <= rt.process.gpu(gpu).arena.len, Error::OutOfMemory)?;
-    require(len > 0 && len.is_multiple_of(GRANULE))?;
-    let backing = Backing { gpu, len, properties, references: 1, mapped: false, kept: None };
+    require(len > 0 && len.is_multiple_of(granule(rt)))?;
+    let mut memory = lock(&rt.virtual_memory);
+    memory.set_aside(rt, gpu, len)?;
+    *memory.unplaced.entry(gpu).or_default() += len;
+    let backing =
+        Backing { gpu, len, properties, references: 1, mapped: false, place: Place::Nowhere };
     let new = rt.new_handle(Class::Backing);
-    lock(&rt.virtual_memory).backings.insert(new, backing);
+    memory.backings.insert(new, backing);
     handle.set(new)
 }
 
 pub fn release(rt: &Runtime, handle: Handle) -> Result {
     let mut memory = lock(&rt.virtual_memory);
     memory.backing(handle)?.references -= 1;
-    drop_if_unused(&mut memory, rt, handle)
+    memory.drop_if_unused(rt, handle)
 }
 
 pub fn retain_allocation_handle(rt: &Runtime, handle: Out<Handle>, ptr: Ptr) -> Result {
@@ -99,54 +119,53 @@ pub fn get_allocation_properties_from_handle(
     out.set(lock(&rt.virtual_memory).backing(handle)?.properties)
 }
 
+/// Nothing may use a mapping until it is given access. Its pages move only then, all in one wait.
 pub fn map(rt: &Runtime, ptr: Ptr, len: u64, offset: u64, handle: Handle, flags: u64) -> Result {
     let mut memory = lock(&rt.virtual_memory);
     let extent = Extent { addr: ptr.addr()?, len };
-    let around = memory.reserved.range(..=ptr).next_back();
-    require(around.is_some_and(|(_, (reserved, _))| reserved.contains(extent)))?;
+    let around = memory.reservation_at(extent.addr).filter(|it| it.extent.contains(extent));
+    let allocation = around.ok_or(Error::InvalidValue)?.allocation;
     require(offset == 0 && flags == 0 && memory.is_vacant(extent))?;
     let backing = memory.backing(handle)?;
-    require(len == backing.len)?;
+    require(len == backing.len && extent.addr.0.is_multiple_of(granule(rt)))?;
     if backing.mapped {
         return Err(refuse_call("of one handle at two places"));
     }
-    if backing.gpu != rt.locate(ptr)?.buffer.gpu {
+    if allocation.is_some_and(|(gpu, _)| gpu != backing.gpu) {
         return Err(refuse_call("at addresses that were reserved on another GPU"));
     }
-    if let Some(kept) = backing.kept.take() {
-        copy(rt, extent.addr, kept, len)?;
-        rt.process.memory().free_after(own_stream(rt, kept)?, kept)?;
-    }
     backing.mapped = true;
-    memory.mappings.insert(extent.addr, Mapping { len, backing: handle, access: 0 });
-    Ok(())
+    let mapping = Mapping { len, backing: handle, access: 0, is_ready: false };
+    memory.mappings.insert(extent.addr, mapping);
+    allocation.map_or(Ok(()), |(gpu, _)| memory.make_ready(rt, gpu, &[extent.addr]))
 }
 
 pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
     rt.process.streams().synchronize_all()?;
     let mut memory = lock(&rt.virtual_memory);
-    for start in memory.covering(ptr, len)? {
-        let handle = memory.mappings[&start].backing;
-        if let Ok(backing) = memory.backing(handle) {
-            let kept = *backing.kept.insert(rt.allocate(backing.gpu, backing.len, 0)?);
-            copy(rt, kept, start, backing.len)?;
-        }
-        memory.mappings.remove(&start);
-        memory.backings.entry(handle).and_modify(|backing| backing.mapped = false);
-        drop_if_unused(&mut memory, rt, handle)?;
-    }
-    Ok(())
+    memory.covering(ptr, len)?.into_iter().try_for_each(|start| memory.remove_mapping(rt, start))
 }
 
 /// Access is kept for the program to read back. A kernel that exceeds it does not fault.
 pub fn set_access(rt: &Runtime, ptr: Ptr, len: u64, accesses: In<Access>, count: usize) -> Result {
     let accesses = accesses.array(count)?;
-    let home = rt.ordinal(rt.locate(ptr)?.buffer.gpu);
-    let valid = |it: &Access| it.location.device() == Ok(home) && it.flags <= Access::READ_WRITE;
-    let last = accesses.last().filter(|_| accesses.iter().all(valid));
-    let access = last.ok_or(Error::InvalidValue)?.flags;
+    let access = accesses.last().ok_or(Error::InvalidValue)?.flags;
     let mut memory = lock(&rt.virtual_memory);
-    for start in memory.covering(ptr, len)? {
+    let starts = memory.covering(ptr, len)?;
+    let gpu_of = |start| memory.backings[&memory.mappings[start].backing].gpu;
+    let home = gpu_of(&starts[0]);
+    for Access { location, flags } in accesses {
+        let gpu = rt.gpu(location.device()?).or(Err(Error::InvalidValue))?;
+        require(*flags <= Access::READ_WRITE)?;
+        if starts.iter().any(|start| gpu_of(start) != gpu) {
+            print_once(
+                "mapped memory is open only to its own GPU, since no kernel reaches another's",
+            );
+            return Err(Error::InvalidDevice);
+        }
+    }
+    memory.make_ready(rt, home, &starts)?;
+    for start in starts {
         memory.mappings.entry(start).and_modify(|mapping| mapping.access = access);
     }
     Ok(())
@@ -154,36 +173,22 @@ pub fn set_access(rt: &Runtime, ptr: Ptr, len: u64, accesses: In<Access>, count:
 
 pub fn get_access(rt: &Runtime, flags: Out<u64>, location: In<Location>, ptr: Ptr) -> Result {
     let gpu = rt.gpu(location.get()?.device()?).or(Err(Error::InvalidValue))?;
-    let access = lock(&rt.virtual_memory).mapping_at(ptr)?.access;
-    flags.set(if rt.locate(ptr)?.buffer.gpu == gpu { access.into() } else { 0 })
+    let memory = lock(&rt.virtual_memory);
+    let mapping = memory.mapping_at(ptr)?;
+    flags.set(if memory.backings[&mapping.backing].gpu == gpu { mapping.access.into() } else { 0 })
 }
 
-fn copy(rt: &Runtime, to: DeviceAddr, from: DeviceAddr, len: u64) -> Result {
-    let stream = own_stream(rt, to)?;
-    rt.process.copies().copy_on_gpu(stream, Region::linear(to, len), Region::linear(from, len))?;
-    Ok(rt.process.streams().synchronize(stream)?)
+/// Each vendor's own.
+fn granule(rt: &Runtime) -> u64 {
+    if rt.abi == Abi::Cuda { 2 << 20 } else { 4096 }
 }
 
-fn own_stream(rt: &Runtime, addr: DeviceAddr) -> Result<StreamId> {
-    Ok(rt.device(rt.locate(addr.into())?.buffer.gpu).own_stream)
-}
-
-/// The GPU, and the kinds of handle that other processes are to get. Fails unless this asks for
-/// pinned memory (1) on a device (1).
-fn read_properties(properties: &Properties, rt: &Runtime) -> Result<(GpuId, u32)> {
-    let (device, handles) = match properties.0 {
-        [1, handles, 1, device, ..] => (device, handles),
-        [_, 1, device, handles, 1, ..] if rt.abi == Abi::V5 => (device, handles),
+/// The GPU. Fails unless this asks for pinned memory (1) on a device (1).
+fn read_properties(properties: &Properties, rt: &Runtime) -> Result<GpuId> {
+    let device = match properties.0 {
+        [1, _, 1, device, ..] => device,
+        [_, 1, device, _, 1, ..] if rt.abi == Abi::V5 => device,
         _ => return Err(Error::InvalidValue),
     };
-    Ok((rt.gpu(device as i32).or(Err(Error::InvalidValue))?, handles))
-}
-
-fn drop_if_unused(memory: &mut VirtualMemory, rt: &Runtime, handle: Handle) -> Result {
-    if memory.backings.get(&handle).is_some_and(|it| it.references == 0 && !it.mapped)
-        && let Some(Backing { kept: Some(kept), .. }) = memory.backings.remove(&handle)
-    {
-        rt.process.memory().free_after(own_stream(rt, kept)?, kept)?;
-    }
-    Ok(())
+    rt.gpu(device as i32).or(Err(Error::InvalidValue))
 }

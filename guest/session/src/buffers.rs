@@ -80,6 +80,33 @@ impl Buffers {
         self.all.insert(extent.addr, Buffer { extent, kind, flags, id: self.last_id, gpu });
     }
 
+    /// Adds GPU memory at reserved addresses. It becomes one buffer with any beside it, since a copy may
+    /// run from one mapping into the next.
+    pub(crate) fn join(&mut self, gpu: GpuId, extent: Extent) {
+        let end = |it: Extent| it.addr.offset(it.len);
+        let before = self.locate(DeviceAddr(extent.addr.0 - 1)).map(|pos| pos.buffer);
+        let after = self.all.get(&end(extent)).copied();
+        let [before, after] = [before, after].map(|it| {
+            let touching = it.filter(|it| it.gpu == gpu && it.kind == Kind::Device);
+            touching.and_then(|it| self.all.remove(&it.extent.addr)).map_or(extent, |it| it.extent)
+        });
+        let whole = Extent { addr: before.addr, len: end(after).0 - before.addr.0 };
+        self.insert(gpu, whole, Kind::Device, 0);
+    }
+
+    /// Undoes that.
+    pub(crate) fn cut(&mut self, extent: Extent) {
+        let Some(pos) = self.locate(extent.addr) else { return };
+        let Buffer { gpu, extent: whole, .. } = pos.buffer;
+        self.all.remove(&whole.addr);
+        let before = Extent { len: pos.offset, ..whole };
+        let len = pos.room().saturating_sub(extent.len);
+        let after = Extent { addr: extent.addr.offset(extent.len), len };
+        for rest in [before, after].into_iter().filter(|it| it.len > 0) {
+            self.insert(gpu, rest, Kind::Device, 0);
+        }
+    }
+
     /// Adds a variable that gives way to any memory that the host has at its address.
     pub(crate) fn note_variable(&mut self, gpu: GpuId, extent: Extent) {
         self.last_id += 1;

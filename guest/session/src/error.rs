@@ -161,6 +161,9 @@ pub enum Unsupported {
     /// Shared memory has one address in all processes.
     #[error("importing memory at addresses where this process has host memory")]
     SharedAddressTaken,
+    /// The server's process has something of its own there.
+    #[error("mapping memory at addresses that the server's driver will not give")]
+    ReservedAddressTaken,
 }
 
 /// A rule of capturing that a call broke.

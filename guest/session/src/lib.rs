@@ -16,7 +16,7 @@
 //! | [`Instances`], [`Replays`], [`GraphMemory`] | `graph` | run graphs |
 //! | [`Modules`], [`Launches`] | `modules`, `launches` | load code, and launch kernels |
 //! | [`Copies`] | `copy` | copy and fill |
-//! | [`Memory`], [`HostMemory`], [`AddressMap`] | `memory` | allocate, free, and look up addresses |
+//! | [`Memory`], [`HostMemory`], [`Pages`], [`AddressMap`] | `memory` | allocate, map, free, and look up addresses |
 //! | [`Streams`], [`Events`] | `order` | order work, and wait for it |
 //! | [`Captures`] | `capture`, `work` | record calls as a graph's nodes in place of running them |
 //! | | `coherence`, `host` | keep host memory that kernels use the same on both sides |
@@ -68,7 +68,7 @@ pub use self::error::{AttachError, CaptureError, Error, OsError, Unsupported};
 pub use self::graph::{GraphMemory, GraphMemoryUsage, Instance, Instances, Replays};
 pub use self::kernel::{Grid, Kernel, Module};
 pub use self::launches::Launches;
-pub use self::memory::{AddressMap, HostMemory, Memory};
+pub use self::memory::{AddressMap, HostMemory, Memory, Pages};
 pub use self::modules::Modules;
 pub use self::order::{Events, Streams};
 pub use self::os::lock;

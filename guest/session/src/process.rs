@@ -19,7 +19,7 @@ use crate::gpus::Gpus;
 use crate::graph::{GraphMemory, Instances, Replays};
 use crate::host::{HostState, explain_fault};
 use crate::launches::Launches;
-use crate::memory::{AddressMap, HostMemory, Memory, PointerSharing};
+use crate::memory::{AddressMap, HostMemory, Memory, Pages, PointerSharing};
 use crate::modules::Modules;
 use crate::order::{Events, Streams, Waiter};
 use crate::os::address_space::Reservation;
@@ -46,6 +46,7 @@ pub struct Process {
     addresses: Arc<AddressMap>,
     memory: Arc<Memory>,
     host_memory: Arc<HostMemory>,
+    pages: Pages,
     copies: Arc<Copies>,
     modules: Arc<Modules>,
     launches: Arc<Launches>,
@@ -148,6 +149,11 @@ impl Process {
     /// Pinned, managed and registered memory.
     pub fn host_memory(&self) -> &HostMemory {
         &self.host_memory
+    }
+
+    /// Reserving addresses, and putting GPU memory behind them.
+    pub fn pages(&self) -> &Pages {
+        &self.pages
     }
 
     /// Copies and fills.
@@ -262,6 +268,11 @@ impl Process {
             addresses: addresses.clone(),
             host_memory: host_memory.clone(),
         });
+        let pages = Pages {
+            channel: channel.clone(),
+            addresses: addresses.clone(),
+            returning: Default::default(),
+        };
         let pointers = Arc::new(PointerSharing {
             channel: channel.clone(),
             coherence: coherence.clone(),
@@ -327,6 +338,7 @@ impl Process {
             addresses,
             memory,
             host_memory,
+            pages,
             copies,
             modules,
             launches,

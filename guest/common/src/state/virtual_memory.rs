@@ -3,26 +3,39 @@
 use std::collections::{BTreeMap, HashMap};
 
 use evenbeat_core::device::{DeviceAddr, Extent};
-use evenbeat_guest::{GpuId, Process};
+use evenbeat_guest::GpuId;
 
 use crate::ffi::{Handle, Ptr, require};
 use crate::status::{Error, Result};
 
 #[derive(Default)]
 pub struct VirtualMemory {
-    /// Each range, by its start, with the allocation that it lies in.
-    pub(crate) reserved: BTreeMap<Ptr, (Extent, DeviceAddr)>,
+    pub(crate) reserved: BTreeMap<DeviceAddr, Reservation>,
     pub(crate) mappings: BTreeMap<DeviceAddr, Mapping>,
     pub(crate) backings: HashMap<Handle, Backing>,
+    /// The handles whose bytes lie at reserved addresses, mapped or not.
+    pub(crate) residents: BTreeMap<DeviceAddr, Handle>,
+    /// For each GPU, the bytes of the handles that have no place yet.
+    pub(crate) unplaced: HashMap<GpuId, u64>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Reservation {
+    pub(crate) extent: Extent,
+    /// The allocation that it lies in, unless pages are moved to it.
+    pub(crate) allocation: Option<(GpuId, DeviceAddr)>,
 }
 
 pub(crate) struct Mapping {
     pub(crate) len: u64,
     pub(crate) backing: Handle,
     pub(crate) access: u32,
+    /// Whether its handle's bytes are there, and copies may use them.
+    pub(crate) is_ready: bool,
 }
 
 /// What a handle from `hipMemCreate` names.
+#[derive(Clone, Copy)]
 pub(crate) struct Backing {
     pub(crate) gpu: GpuId,
     pub(crate) len: u64,
@@ -30,8 +43,18 @@ pub(crate) struct Backing {
     /// The program's references, its mapping left out.
     pub(crate) references: u64,
     pub(crate) mapped: bool,
-    /// Where its bytes are kept while it is not mapped, once it has been.
-    pub(crate) kept: Option<DeviceAddr>,
+    pub(crate) place: Place,
+}
+
+/// Where a handle's bytes are.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Place {
+    /// It has none yet.
+    Nowhere,
+    /// Where it is mapped, or was last.
+    Reserved(DeviceAddr),
+    /// In an allocation of their own, since that place was needed.
+    Kept(DeviceAddr),
 }
 
 /// `CUmemAllocationProp`, and `hipMemAllocationProp`, whose fields had another order before ROCm
@@ -41,16 +64,10 @@ pub(crate) struct Backing {
 pub struct Properties(pub(crate) [u32; 8]);
 
 impl VirtualMemory {
-    /// Whether a pointer starts a reservation, which only
+    /// Whether a pointer lies in a reservation, which only
     /// [`address_free`](crate::virtual_memory::address_free) may free.
     pub fn holds(&self, ptr: Ptr) -> bool {
-        self.reserved.contains_key(&ptr)
-    }
-
-    /// Whether a pointer lies in a reservation.
-    pub(crate) fn is_reserved(&self, ptr: Ptr) -> bool {
-        let before = self.reserved.range(..=ptr).next_back();
-        before.is_some_and(|(start, (extent, _))| ((ptr.0 - start.0) as u64) < extent.len)
+        ptr.addr().is_ok_and(|addr| self.reservation_at(addr).is_some())
     }
 
     /// The mapping that a pointer lies in.
@@ -59,12 +76,14 @@ impl VirtualMemory {
         (ptr.0 as u64 - addr.0 < mapping.len).then_some(Extent { addr, len: mapping.len })
     }
 
-    /// Forgets all that is on a GPU, whose memory the caller then frees.
-    pub fn forget(&mut self, process: &Process, gpu: GpuId) {
-        let elsewhere = |addr| !process.gpu(gpu).arena.contains(Extent { addr, len: 1 });
-        self.reserved.retain(|_, (extent, _)| elsewhere(extent.addr));
-        self.mappings.retain(|&addr, _| elsewhere(addr));
-        self.backings.retain(|_, backing| backing.gpu != gpu);
+    pub(crate) fn reservation_at(&self, addr: DeviceAddr) -> Option<Reservation> {
+        let (_, &before) = self.reserved.range(..=addr).next_back()?;
+        before.extent.contains(Extent { addr, len: 1 }).then_some(before)
+    }
+
+    /// Whether pages are moved to an address.
+    pub(crate) fn is_paged(&self, addr: DeviceAddr) -> bool {
+        self.reservation_at(addr).is_some_and(|it| it.allocation.is_none())
     }
 
     pub(crate) fn backing(&mut self, handle: Handle) -> Result<&mut Backing> {
@@ -78,6 +97,30 @@ impl VirtualMemory {
     pub(crate) fn is_vacant(&self, extent: Extent) -> bool {
         let last = self.mappings.range(..extent.addr.offset(extent.len)).next_back();
         last.is_none_or(|(start, mapping)| start.offset(mapping.len) <= extent.addr)
+    }
+
+    /// The handles with bytes in a range.
+    pub(crate) fn residents_in(&self, extent: Extent) -> Vec<Handle> {
+        let before_end = self.residents.range(..extent.addr.offset(extent.len)).rev();
+        let inside =
+            before_end.take_while(|(at, it)| at.offset(self.backings[it].len) > extent.addr);
+        inside.map(|(_, &handle)| handle).collect()
+    }
+
+    /// Notes where a handle's bytes are now.
+    pub(crate) fn set_place(&mut self, handle: Handle, place: Place) {
+        let Some(backing) = self.backings.get_mut(&handle) else { return };
+        let unplaced = self.unplaced.entry(backing.gpu).or_default();
+        match std::mem::replace(&mut backing.place, place) {
+            Place::Nowhere => *unplaced -= backing.len,
+            Place::Reserved(addr) => _ = self.residents.remove(&addr),
+            Place::Kept(_) => {}
+        }
+        match place {
+            Place::Nowhere => *unplaced += backing.len,
+            Place::Reserved(addr) => _ = self.residents.insert(addr, handle),
+            Place::Kept(_) => {}
+        }
     }
 
     /// The starts of the mappings that cover a range exactly.

@@ -49,6 +49,8 @@ fn value_of(attribute: u32, gpu: &DeviceInfo) -> Option<u32> {
         79 | 81 | 82 => PITCH_ALIGNMENT as u32,
         83 | 84 => constant_bytes(gpu),
         87 => gpu.wave_size,
+        // Without pages, a program that is told of virtual memory would reserve more than fits.
+        89 => (gpu.page_bytes > 0).into(),
         // No memory of this machine is nearer to the GPU than any other.
         92 => u32::MAX,
         10_003 => Architecture::of(&gpu.arch).number(),
@@ -65,7 +67,6 @@ fn value_of(attribute: u32, gpu: &DeviceInfo) -> Option<u32> {
         // Those that are no integer, or no longer in use.
         21 | 55 | 64 | 86 | 10_001 | 10_004 => return None,
         // The rest are features that a session lacks, and its place on a bus that it is not on.
-        // Virtual memory (89) is among them, so that nobody reserves more than the arena holds.
         0..=99 | 10_000..=10_022 => 0,
         _ => return gpu.amd.attribute(attribute),
     })

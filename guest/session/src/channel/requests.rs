@@ -153,8 +153,20 @@ impl Channel {
 
     /// Asks something that the client can answer without the GPU, and waits for the answer.
     pub(crate) fn ask(&self, request: impl FnOnce(Question) -> Request) -> Result<Notice, Error> {
+        self.answer(self.begin_asking(request)?)
+    }
+
+    /// The first half of that. Its [answer](Self::answer) is kept until it is collected.
+    pub(crate) fn begin_asking(
+        &self,
+        request: impl FnOnce(Question) -> Request,
+    ) -> Result<Question, Error> {
         let question = Question(self.state()?.next_number());
         self.send(&request(question));
+        Ok(question)
+    }
+
+    pub(crate) fn answer(&self, question: Question) -> Result<Notice, Error> {
         Ok(self.wait_for(|state| state.answers.remove(&question))?.0)
     }
 

@@ -3,12 +3,13 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
+use evenbeat_core::program::VIRTUAL_ADDRESSES;
 
 use crate::buffers::{Buffer, BufferPos, Buffers};
 use crate::channel::Channel;
 use crate::error::Error;
 use crate::host::HostState;
-use crate::os::address_space::Reservation;
+use crate::os::address_space::{Reservation, is_mapped, pages_around};
 use crate::os::lock;
 
 /// Says what an address is: which buffer it lies in, and where each GPU has it.
@@ -46,9 +47,11 @@ impl AddressMap {
         Ok(lock(&self.table))
     }
 
-    /// Whether an address belongs to an arena, allocated or not, and so is no host memory.
+    /// Whether an address belongs to an arena or can be reserved, in use or not, and so is no host memory.
     pub(crate) fn is_in_arena(&self, addr: DeviceAddr) -> bool {
-        self.reservation().is_some_and(|it| it.is_clear(Extent { addr, len: 1 }))
+        let byte = Extent { addr, len: 1 };
+        self.reservation().is_some_and(|it| it.is_clear(byte))
+            || VIRTUAL_ADDRESSES.contains(byte) && !is_mapped(pages_around(byte))
     }
 
     /// The arenas' addresses, if the process has reserved them.

@@ -6,10 +6,12 @@
 mod address_map;
 mod device;
 mod host;
+mod pages;
 mod pointers;
 mod removal;
 
 pub use self::address_map::AddressMap;
 pub use self::device::Memory;
 pub use self::host::HostMemory;
+pub use self::pages::Pages;
 pub(crate) use self::pointers::PointerSharing;

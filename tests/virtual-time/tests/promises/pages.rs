@@ -1,6 +1,6 @@
 //! GPU memory at the addresses of host memory.
 
-use evenbeat_core::device::{DeviceAddr, Extent, GpuId, Region};
+use evenbeat_core::device::{Device, DeviceAddr, Extent, GpuId, Region};
 use evenbeat_core::length::Length;
 use evenbeat_core::params::Mode;
 use evenbeat_core::program::{GpuOp, Mapping, Notice, Op, Question, Request};
@@ -63,7 +63,7 @@ fn what_is_mapped_shows_only_without_padding() {
 fn a_page_is_one_processes_until_that_has_gone() {
     let mut sim = session(Mode::Encrypted);
     let free = free_bytes(&mut sim);
-    let word = |at: u64| Extent { addr: DeviceAddr(0x5100_0000_0000 + at), len: 8 };
+    let word = |at: u64| Extent { addr: DeviceAddr(0x5600_0000_0000 + at), len: 8 };
     assert_eq!([map(&mut sim, word(0)), map(&mut sim, word(8))], [Mapping::Done; 2]);
     sim.ask(Request::Unmap(Question(0), GPU, word(0)));
     assert!(free_bytes(&mut sim) < free, "the other word still needs the page");
@@ -87,4 +87,40 @@ fn a_mapping_that_cannot_be_made_takes_nothing() {
     sim.ask(Request::Unmap(Question(0), GPU, taken));
     sim.request(Request::Free(taken.addr));
     assert_eq!(free_bytes(&mut sim), free);
+}
+
+fn reserve(sim: &mut SimSession, len: u64) -> Extent {
+    match sim.ask(Request::ReserveAddresses(Question(0), len, 0)) {
+        Notice::Allocated(_, Some(addr)) => Extent { addr, len },
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn reserved_addresses_get_the_pages_that_were_set_aside_and_the_bus_shows_none_of_it() {
+    let mut idle = session(Mode::Encrypted);
+    idle.finish();
+    let mut sim = session(Mode::Encrypted);
+    let free = free_bytes(&mut sim);
+    let page = sim.nodes[0].bus.info().page_bytes;
+    let reserved = reserve(&mut sim, 1000 * free);
+    assert_eq!(free_bytes(&mut sim), free);
+    for (count, outcome) in [(3, Mapping::Done), (u64::MAX, Mapping::NoRoom)] {
+        let answer = sim.ask(Request::SetAside(Question(0), GPU, count));
+        assert_eq!(answer, Notice::Mapped(Question(0), outcome));
+    }
+    sim.allocate(free - 3 * page);
+    assert_eq!(map(&mut sim, reserved), Mapping::NoRoom);
+    let part = Extent { addr: reserved.addr.offset(500 * free + page - 4), len: 8 };
+    assert_eq!(map(&mut sim, part), Mapping::Done);
+    let stream = sim.stream();
+    let to = Region::linear(part.addr, part.len);
+    sim.enqueue(stream, Op::Gpu(GpuOp::Fill { to, pattern: *b"page" }));
+    assert_eq!(sim.read(stream, to), b"pagepage");
+    sim.kill_process();
+    sim.next_process();
+    sim.run_to(sim.now + ms(100));
+    assert_eq!(free_bytes(&mut sim), free);
+    sim.finish();
+    assert!(sim.bus_trace() == idle.bus_trace() && sim.wire_trace() == idle.wire_trace());
 }
