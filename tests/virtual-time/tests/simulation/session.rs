@@ -390,6 +390,9 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::Ended => "ended",
         Failure::Lost(_) => "lost",
         Failure::NoRoom => "no room",
-        Failure::Forked(_) | Failure::HostMemory(_) | Failure::MissingKernel(_) => "misuse",
+        Failure::Forked(_)
+        | Failure::HostMemory(_)
+        | Failure::MissingKernel(_)
+        | Failure::EventAbandoned => "misuse",
     }
 }
