@@ -19,6 +19,8 @@ mod code;
 mod elsewhere;
 #[path = "../guest/hip/exports.rs"]
 mod exports;
+#[path = "hip/printing.rs"]
+mod printing;
 #[path = "support/ran.rs"]
 mod ran;
 
@@ -223,13 +225,6 @@ fn a_fault_is_never_lost() {
     let ran = Ran::of(in_session(&*CALLS).arg("a_fault_is_never_lost"));
     assert_eq!(ran.out.matches(": 700\n").count(), 5, "{ran:#?}");
     assert!(ran.err.matches("GPU fault").count() == 1 && ran.err.contains("scale_add"), "{ran:#?}");
-}
-
-#[test]
-fn a_kernels_text_is_dropped_with_one_notice() {
-    let ran = case("a_kernels_text_is_dropped", &mut in_session(&*CALLS));
-    assert_eq!(ran.err.matches("its text is dropped").count(), 1, "{ran:#?}");
-    assert!(!(ran.out + &ran.err).contains("secret"));
 }
 
 #[test]

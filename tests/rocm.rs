@@ -127,7 +127,7 @@ fn variables_and_cooperative_launches_work_on_amds_runtime() {
 }
 
 #[test]
-fn a_server_shows_no_kernels_text_and_outlives_a_fault() {
+fn a_kernels_text_reaches_only_its_program_and_the_server_outlives_a_fault() {
     let rocm = Rocm::six("gfx90a");
     let alone = |what| outcome(rocm.linked_command(&*MISBEHAVE).arg(what));
     assert_eq!(alone("print").expect(0, "").stdout, "the secret is 41\nhipSuccess, 42\n");
@@ -140,9 +140,13 @@ fn a_server_shows_no_kernels_text_and_outlives_a_fault() {
         let ran = run(what);
         assert_eq!(ran.stdout, "hipErrorLaunchFailure, 41\n", "{ran:#?}");
         assert!(ran.stderr.contains("worker died: signal: 6"), "{ran:#?}");
-        assert!(!ran.stderr.contains("secret"), "{ran:#?}");
+        assert_eq!(ran.stderr.contains("secret"), what == "assert", "{ran:#?}");
     }
-    assert_eq!(run("print").expect(0, "its text is dropped").stdout, "hipSuccess, 42\n");
+    for mode in ["encrypted", "wire"] {
+        let mut run = server.run(&server.address, &[&SLOW[..], &["--mode", mode]].concat());
+        let ran = outcome(run.arg(&*MISBEHAVE).arg("print"));
+        assert_eq!(ran.expect(0, "").stdout, "the secret is 41\nhipSuccess, 42\n");
+    }
     server.process.child.kill().unwrap();
     let mut said = fs::read_to_string(server.folder.path().join("out")).unwrap();
     said.extend(server.process.messages.iter());
@@ -224,7 +228,7 @@ fn serve(rocm: &Rocm) -> Server {
     let [public, client] = ["server", "client"].map(|name| keygen(&folder.path().join(name)));
     let mut command = rocm.command(EVENBEAT);
     command.arg("serve").arg("--store").arg(folder.path().join("store"));
-    command.args(["--listen", "127.0.0.1:0", "--allow", &client]).args(ON_HIP);
+    command.args(["--listen", "127.0.0.1:0", "--allow", &client, "--allow-mode=wire"]).args(ON_HIP);
     command.arg("--key").arg(folder.path().join("server"));
     command.stdout(fs::File::create(folder.path().join("out")).unwrap());
     let mut process = Running::start(&mut command);

@@ -206,10 +206,15 @@ entry_points! {
     cuMemSetAccess(u64, u64, *const Access, usize);
     cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle);
+    cuMemcpyDtoH_v2(*mut [u64; 2], u64, usize);
     cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle);
     cuMemcpy2DAsync_v2(*const Copy2D, Handle);
     cuMemsetD8Async(u64, u8, usize, Handle);
     cuMemsetD32Async(u64, u32, usize, Handle);
+    cuLinkCreate_v2(u32, *mut u32, *mut usize, *mut Handle);
+    cuLinkAddData_v2(Handle, u32, *mut u8, usize, *const c_char, u32, *mut u32, *mut usize);
+    cuLinkComplete(Handle, *mut *const u8, *mut usize);
+    cuLinkDestroy(Handle);
     cuModuleLoadDataEx(*mut Handle, *const c_void, u32, *mut u32, *mut usize);
     cuModuleUnload(Handle);
     cuModuleGetFunctionCount(*mut u32, Handle);

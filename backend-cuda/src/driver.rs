@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, Units};
+use evenbeat_core::console::{BYTES as CONSOLE_BYTES, Words};
 use evenbeat_core::device::{
     Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Region, Vendor,
 };
@@ -13,7 +14,8 @@ use crate::api::{
     Api, Handle, LaunchAttribute, LaunchConfig, NOT_READY, Resource, Status, call, get,
 };
 use crate::arena::Arena;
-use crate::image::Image;
+use crate::console::{self, HostConsole};
+use crate::image::{BadImage, Image};
 use crate::module::{self, Function};
 use crate::time_slices::TimeSlices;
 use crate::{clusters, copies};
@@ -41,6 +43,9 @@ pub struct Cuda {
     split: Option<[Handle; 2]>,
     arena: Option<Arena>,
     time_slices: Option<TimeSlices>,
+    /// The addresses of our functions that write to the console, if there is one.
+    printers: Option<[u64; 2]>,
+    host_console: Option<HostConsole>,
     /// Released in reverse.
     owned: Vec<Owned>,
     /// Room for a launch's pointers to its arguments.
@@ -76,6 +81,8 @@ impl Cuda {
                 split: None,
                 arena: None,
                 time_slices: None,
+                printers: None,
+                host_console: None,
                 owned: Vec::new(),
                 params: Vec::new(),
             })
@@ -301,6 +308,29 @@ unsafe impl Driver for Cuda {
         self.time_slices.insert(slices).load_builtins(shared_bytes).map(Some)
     }
 
+    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<(), DeviceError> {
+        let addr = match addr {
+            Some(addr) => addr.0,
+            None => {
+                let len = CONSOLE_BYTES as usize;
+                let start = self.pin(len)?;
+                // SAFETY: the memory is new, and that long.
+                unsafe { start.write_bytes(0, len) };
+                let words = NonNull::slice_from_raw_parts(start.cast(), len / 8);
+                self.host_console = Some(HostConsole(words));
+                start.addr().get() as u64
+            }
+        };
+        self.enter()?;
+        let table = self.load(&console::functions(&self.api, addr)?)?.info.globals;
+        self.printers = Some(console::addresses(&self.api, &table)?);
+        Ok(())
+    }
+
+    fn console(&mut self) -> Option<&mut dyn Words> {
+        Some(self.host_console.as_mut()?)
+    }
+
     fn replace_builtin(&mut self, &stream: &Handle, kernel: &Builtin) -> Result<bool, DeviceError> {
         self.enter()?;
         copies::replace_builtin(&self.api, stream, kernel)
@@ -309,8 +339,13 @@ unsafe impl Driver for Cuda {
     fn load(&mut self, image: &[u8]) -> Result<Module<Function>, DeviceError> {
         let code = evenbeat_codeobj::nvidia::code(image, &self.arch()?);
         let code = code.map_err(|bad| DeviceError::Refused(bad.to_string()))?;
-        let image = Image::check(code).map_err(|bad| DeviceError::Refused(bad.to_string()))?;
+        let refused = |bad: BadImage| DeviceError::Refused(bad.to_string());
+        let mut image = Image::check(code).map_err(refused)?;
         self.enter()?;
+        if let Some(printers) = self.printers.filter(|_| image.calls_host) {
+            let compile = |ptx: &_| console::compile(&self.api, ptx, None).ok();
+            image.redirect(printers, compile).map_err(refused)?;
+        }
         let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let (handle, module) = module::load(&self.api, &image, shared_bytes)?;
         self.owned.push(Owned::Module(handle));

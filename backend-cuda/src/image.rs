@@ -3,7 +3,7 @@
 //! The driver takes an image with no length, and believes the sizes and pointers inside it.
 
 use std::collections::BTreeSet;
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 
 use evenbeat_codeobj::nvidia::{is_constant, is_state};
 use evenbeat_codeobj::{EMPTY_SECTIONS, SLACK_BYTES};
@@ -12,11 +12,13 @@ use object::elf::{FileHeader64, SHT_SYMTAB, STT_OBJECT};
 use object::read::SectionIndex;
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 
+use crate::console;
+
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 /// NVIDIA's kind of symbol for a variable.
 const STT_CUDA_OBJECT: u8 = 13;
 /// The functions through which a kernel reaches its host.
-const HOST_CALLS: [&str; 2] = ["vprintf", "__assertfail"];
+pub const HOST_CALLS: [&str; 2] = ["vprintf", "__assertfail"];
 /// The function through which it takes memory from the heap.
 const HEAP_CALL: &str = "malloc";
 
@@ -30,6 +32,8 @@ pub struct Image {
     pub names: BTreeSet<String>,
     /// Whether any of its kernels may call on the host.
     pub calls_host: bool,
+    /// Whether one may do so through the driver, although there is a console.
+    pub loses_text: bool,
     /// Whether it may have variables or use the heap.
     pub has_state: bool,
 }
@@ -58,6 +62,24 @@ impl Image {
 
     pub fn as_ptr(&self) -> *const c_void {
         self.bytes[self.start..].as_ptr().cast()
+    }
+
+    /// Has its kernels print through our functions. PTX is first compiled, with the function given.
+    pub fn redirect(
+        &mut self,
+        functions: [u64; 2],
+        compile: impl FnOnce(&CStr) -> Option<Vec<u8>>,
+    ) -> Result<(), BadImage> {
+        let mut bytes = std::mem::take(&mut self.bytes);
+        bytes.drain(..self.start);
+        if !bytes.starts_with(ELF_MAGIC) {
+            // If that fails, so will the load, which says why.
+            bytes = CStr::from_bytes_until_nul(&bytes).ok().and_then(compile).unwrap_or(bytes);
+        }
+        let loses_text = !console::redirect(&mut bytes, functions);
+        // A relocation could have changed any of it.
+        *self = Self { loses_text, ..Self::check(bytes)? };
+        Ok(())
     }
 
     fn read_code(&mut self, bytes: &[u8]) -> Result<(), BadImage> {

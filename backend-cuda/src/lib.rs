@@ -10,6 +10,7 @@
 //! | `api` | loads the driver's library, declares its functions, and sorts its errors |
 //! | `arena` | builds the arena from pages that can be mapped at other addresses |
 //! | `image`, `module` | check a client's code before the driver sees it, and then load and describe it |
+//! | `console` | has that code print through functions of ours |
 //! | `copies` | the driver's own copies and fills |
 //! | `time_slices` | runs our kernels beside one that fills the GPU, where no units are reserved |
 //! | `clusters` | asks in advance how many clusters of blocks the program's units hold |
@@ -19,6 +20,7 @@
 mod api;
 mod arena;
 mod clusters;
+mod console;
 mod copies;
 mod driver;
 mod image;

@@ -62,7 +62,7 @@ pub fn load(
     let describe = || {
         let mut kernels = Vec::new();
         for function in functions(api, handle)? {
-            kernels.push(prepare(api, function, shared_bytes, image.calls_host)?);
+            kernels.push(prepare(api, function, shared_bytes, image)?);
         }
         // The driver's order is its own affair.
         kernels.sort_by(|a, b| a.0.name.cmp(&b.0.name));
@@ -110,7 +110,7 @@ fn prepare(
     api: &Loader,
     handle: Handle,
     block_shared_bytes: u32,
-    calls_host: bool,
+    image: &Image,
 ) -> Result<(KernelInfo, Function), DeviceError> {
     // SAFETY: the function's module is loaded, and the name is copied while it still is.
     let info = unsafe {
@@ -129,7 +129,8 @@ fn prepare(
             shared_bytes,
             private_bytes: read(LOCAL_SIZE_BYTES)?,
             registers: read(NUM_REGS)?,
-            calls_host,
+            calls_host: image.calls_host,
+            loses_text: image.loses_text,
             whole_blocks: true,
             amd: Default::default(),
             nvidia: NvidiaKernel {

@@ -15,7 +15,7 @@
 //! | `rtc` | compiles evenbeat's own kernels for a GPU that has no shipped code |
 //!
 //! ROCm aborts the process on most GPU faults, and HIP writes a kernel's `printf` to the process's own
-//! output. So a device belongs in a process of its own, whose output goes nowhere.
+//! output. So a device belongs in a process of its own. A direct one with a console takes that output over.
 
 mod gpu;
 mod hsa;

@@ -20,6 +20,7 @@
 //! | [`worker`] | Runs commands on one GPU, with a pattern of driver calls that only the schedule decides. |
 //! | [`store`] | What a server holds for a client, so that it crosses the wire only once. |
 //! | [`loading`] | When code may load, and in what sizes, so that the bus cannot tell which of it is used. |
+//! | [`console`] | How a kernel's `printf` and `assert` text leaves the GPU. |
 //! | [`device`] | The [`Device`](device::Device) trait, which is all that the worker asks of a GPU. |
 //! | [`program`], `message` | What a process and the client say to each other, and the client and a worker. |
 //!
@@ -57,6 +58,7 @@ pub mod bulk;
 pub mod cached_graph;
 pub mod client;
 pub mod codec;
+pub mod console;
 mod credit;
 pub mod device;
 pub mod ending;

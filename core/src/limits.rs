@@ -76,6 +76,10 @@ pub const PROCESS_OPS: u64 = 65_536;
 pub const STREAM_OPS_ASSURED: u64 = 16;
 /// Bytes of bulk data or code in one message between a program and its client.
 pub const PIECE_BYTES: usize = 256 << 10;
+/// The format and arguments of one `printf` of a kernel's, strings included. The rest is cut off.
+pub const PRINT_BYTES: usize = 1 << 20;
+/// Kernels' text that waits for a process whose output is blocked. Any more is dropped.
+pub const UNREAD_TEXT_BYTES: usize = 64 << 20;
 /// Bytes in one encoded message of any kind, but for one that holds a [table of kernels](TABLE_BYTES).
 pub const MESSAGE_BYTES: usize = 4 << 20;
 /// Graphs and nodes of one process, together.

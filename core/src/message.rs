@@ -168,6 +168,8 @@ pub enum Report {
     /// The next slots of a table that was asked for, as they lie there, the empty ones too. With none,
     /// that was all.
     Listed(Kind, Bytes),
+    /// The next bytes of the [console's](crate::console) stream.
+    Printed(Bytes),
 }
 
 /// Counts since the session's start. They are also the client's credit.

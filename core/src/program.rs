@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::bulk::Bulk;
 use crate::cached_graph::{CachedGraphId, Part, Shape};
 use crate::codec::{decode, launch_in};
+use crate::console::Message;
 use crate::device::{DeviceAddr, DeviceInfo, Extent, GpuId, ModuleId, ModuleInfo, Region};
 use crate::failure::{Failure, LoadError, Violation, ensure};
 pub use crate::gpu_op::GpuOp;
@@ -206,6 +207,8 @@ pub enum Notice {
     /// The next bytes of a [`Loaded`](Self::Loaded) that is too long for one message, as it is encoded,
     /// and whether they are the last.
     Part(Bytes, bool),
+    /// What its kernels have printed. It comes before they settle.
+    Printed(Vec<Message>),
     /// Answers a [`Request::Share`].
     Shared(Question, ShareAnswer),
 }

@@ -12,6 +12,7 @@ for name in host kernels; do
 done
 "$root/tests/cuda/build-hip.sh" "$root/tests/hip/calls.hip" "$work/calls" &
 "$root/tests/cuda/build-hip.sh" "$root/examples/graph/graph.hip" "$work/graph" &
+"$root/tests/cuda/build-hip.sh" "$root/tests/hip/printing.hip" "$work/printing" &
 "$root/tests/cuda/build-hip.sh" "$root/tests/hip/steady.hip" "$work/steady" &
 "$root/tests/cuda/build-hip.sh" "$root/tests/processes/processes.hip" "$work/plain" &
 "$root/tests/cuda/build-hip.sh" "$root/tests/processes/processes.hip" "$work/with-variable" -DWITH_VARIABLE &
@@ -56,6 +57,7 @@ for file in "$work"/native/*; do
 done
 echo "$(($(wc -l <"$work/cases") + 6)) cases, $failed failed"
 
+"$root/tests/cuda/printing.sh" "$work/printing" "${run[@]}" || failed=1
 # This has no native counterpart, since NVIDIA's driver may allocate.
 timeout 60 "${run[@]}" "$work/steady" || { echo "== steady"; failed=1; }
 # Nor have these. NVIDIA's runtime does not work in a forked child.

@@ -340,18 +340,6 @@ SESSION_CASE(a_fault_is_never_lost) {
     IS(hipGetLastError(), hipErrorIllegalAddress);
 }
 
-__global__ void tell_secret(int* value) {
-    printf("the secret is %d\n", *value);
-    *value = 2;
-}
-
-SESSION_CASE(a_kernels_text_is_dropped) {
-    Gpu value({1});
-    tell_secret<<<1, 1>>>(value.data);
-    tell_secret<<<1, 1>>>(value.data);
-    IS(value.read()[0], 2);
-}
-
 SESSION_CASE(a_forked_child_attaches_anew) {
     Gpu parents({1});
     managed_count = 20;

@@ -253,6 +253,7 @@ impl KernelEntry {
             private_bytes: self.private_bytes.unwrap_or(descriptor.private_bytes),
             registers: self.registers,
             calls_host: hidden.iter().any(|arg| to_host.contains(&arg.kind.as_str())),
+            loses_text: hidden.iter().any(|arg| arg.kind == "hidden_printf_buffer"),
             whole_blocks: self.whole_blocks != 0,
             amd,
             nvidia: Default::default(),

@@ -54,6 +54,7 @@ pub fn assert_same(found: &[u8], expected: &[u8], what: impl std::fmt::Debug) {
 impl<'a> Harness<'a> {
     pub fn new(open: Open<'a>, size: Size, seed: u64) -> Self {
         let setup = Setup {
+            has_console: false,
             preloads: false,
             gpu: Default::default(),
             arena_bytes: Some(size.pick(1 << 20, 16 << 20, 256 << 20)),

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
+use evenbeat_core::console::Words;
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Dma, DmaTracker, Extent, Fence,
     HostBuffer, HostBuffers, Launch, LentBuffer, ModuleId, ModuleInfo, PageMove, Queue, Region,
@@ -197,6 +198,10 @@ impl<D: Driver> Device for DriverDevice<D> {
 
     fn page_moved(&mut self) -> Result<Option<bool>, DeviceError> {
         self.context.call(|_| self.mover.as_mut().ok_or_else(|| missing("page"))?.poll())
+    }
+
+    fn console(&mut self) -> Option<&mut dyn Words> {
+        self.context.driver.console()
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {

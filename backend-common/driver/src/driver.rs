@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 
+use evenbeat_core::console::Words;
 use evenbeat_core::device::{
     Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, ModuleInfo, PageMove, Region,
 };
@@ -91,6 +92,15 @@ pub unsafe trait Driver {
     /// It still keeps its stream's order. Gives `None` if the GPU cannot do that.
     fn load_time_sliced(&mut self) -> Result<Option<Module<Self::Function>>, DeviceError> {
         Ok(None)
+    }
+
+    /// Has the text of the kernels that are loaded from now on go to a console. That is in GPU memory
+    /// if there is an address, and otherwise where [`console`](Self::console) can reach it.
+    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<(), DeviceError>;
+
+    /// The console that was opened with no address.
+    fn console(&mut self) -> Option<&mut dyn Words> {
+        None
     }
 
     /// Submits the driver's own copy or fill in place of one of our kernels, if it has one that does

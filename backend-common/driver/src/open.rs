@@ -75,6 +75,9 @@ impl<D: Driver> DriverDevice<D> {
         }
         let len = setup.private_bytes.max(WARM_BYTES);
         let private = Extent { addr: driver.allocate(len)?, len };
+        if setup.has_console {
+            driver.open_console((!setup.is_direct).then_some(private.addr))?;
+        }
         info.arena = allocate_arena(&mut driver, setup)?;
         let pager = driver.pager();
         info.page_bytes = pager.as_ref().map_or(0, |pager| pager.page_bytes());

@@ -62,6 +62,10 @@ unsafe impl Driver for FakeDriver {
     fn pin(&mut self, bytes: usize) -> Outcome<NonNull<u8>> {
         Ok(NonNull::from(vec![0xff_u8; bytes].leak()).cast())
     }
+    fn open_console(&mut self, _: Option<DeviceAddr>) -> Result<(), DeviceError> {
+        unreachable!("no setup here has a console")
+    }
+
     fn load_builtins(&mut self) -> Outcome<Module<Kernel>> {
         let functions: Vec<Kernel> = Kernel::ALL.into_iter().rev().collect();
         let named =

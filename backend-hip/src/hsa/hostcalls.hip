@@ -1,5 +1,5 @@
 // Answers, on the GPU, the calls that ROCm's device library makes on its host for `printf`, `assert`
-// and `malloc`. So the host neither learns of a call nor sees its text.
+// and `malloc`. So the bus shows no call. Text goes to the console, which `core/src/console` describes.
 //
 // A wave pops a packet from a free stack, fills it, pushes it on a ready stack, and waits for the
 // packet's ready flag to clear. It needs no header, so that hipRTC can compile it as it is.
@@ -34,6 +34,8 @@ struct Buffer {
     u32 pages;
     // The block that the search for room has come to, and the pages that it has passed.
     u32 at, searched;
+    // The first taken packet is answered once the console has sent this many words on.
+    u64 awaited;
 };
 
 // `malloc` takes a block of up to 3 KiB from a slab, which it finds by rounding the address down.
@@ -84,8 +86,36 @@ EVENBEAT_FN bool answer_for_memory(Buffer &buffer, u64 *words) {
     return true;
 }
 
-// One thread.
-EVENBEAT_KERNEL evenbeat_answer_hostcalls(Buffer *buffer) {
+constexpr u64 RING_WORDS = 1 << 19, WINDOW_WORDS = 512, PROMPT_WORDS = 8192, WORD_BYTES = 7;
+constexpr u64 CREDIT = RING_WORDS, RESERVED = RING_WORDS + 32, HIP_PRINTF = 2, HEAD_BYTES = 5;
+// The first word of a lane has these flags, the count of its other words, and its call's number.
+constexpr u64 IS_FIRST = 1, IS_LAST = 2, COUNT_SHIFT = 5, NUMBER_SHIFT = 8;
+
+// Appends a lane's packet to the console, and says whether there was room.
+EVENBEAT_FN bool answer_for_text(Buffer &buffer, u64 *words, u64 *console) {
+    const u64 credit = __atomic_load_n(console + CREDIT, __ATOMIC_RELAXED), start = console[RESERVED];
+    const u64 len = 8 + 8 * (words[0] >> COUNT_SHIFT & 7);
+    const u64 end = start + (HEAD_BYTES + len + WORD_BYTES - 1) / WORD_BYTES;
+    if (end > credit / 2 + RING_WORDS) return false;
+    // A call's number is its first place, and beneath that the bit that means stderr.
+    if (words[0] & IS_FIRST) words[0] = (words[0] & 0xfe) | (2 * start + (words[1] & 1)) << NUMBER_SHIFT;
+    __atomic_store_n(console + RESERVED, end, __ATOMIC_RELAXED);
+    u64 word = HIP_PRINTF | len << 8;
+    for (u64 place = start, at = 0, filled = HEAD_BYTES; place < end; ++place, word = filled = 0) {
+        for (; filled < WORD_BYTES && at < len; ++filled, ++at) word |= (words[at / 8] >> at % 8 * 8 & 0xff) << filled * 8;
+        const u64 mark = 0x80 | place / RING_WORDS % 2 << 6 | place / WINDOW_WORDS % 64;
+        __atomic_store_n(console + place % RING_WORDS, word | mark << 56, __ATOMIC_RELAXED);
+    }
+    if (words[0] & IS_LAST) {
+        // A failed assertion prints to stderr, and its fault takes the console with it.
+        if (end <= PROMPT_WORDS || !credit || words[0] >> NUMBER_SHIFT & 1) buffer.awaited = end;
+        words[0] = 0;
+    }
+    return true;
+}
+
+// One thread. With no console, text is dropped.
+EVENBEAT_KERNEL evenbeat_answer_hostcalls(Buffer *buffer, u64 *console) {
     for (u32 step = 0; step < STEPS; ++step) {
         if (!buffer->taken) buffer->taken = __atomic_exchange_n(&buffer->ready_stack, 0, __ATOMIC_ACQUIRE);
         if (!buffer->taken) return;
@@ -94,8 +124,11 @@ EVENBEAT_KERNEL evenbeat_answer_hostcalls(Buffer *buffer) {
         u64 *const payload = buffer->payloads + index * PAYLOAD_WORDS;
         u64 lanes = header.lanes;
         if (header.service == PRINTF) {
-            // Zero names a message that goes on, and is the result of one that ends.
-            for (; lanes; lanes &= lanes - 1) payload[__builtin_ctzll(lanes) * LANE_WORDS] = 0;
+            for (; lanes && step < STEPS; lanes &= lanes - 1, ++step) {
+                u64 *const words = payload + __builtin_ctzll(lanes) * LANE_WORDS;
+                if (!console) words[0] = 0;
+                else if (!answer_for_text(*buffer, words, console)) break;
+            }
         } else if (header.service != DEVICE_MEMORY) {
             __builtin_trap();
         } else if (answer_for_memory(*buffer, payload + __builtin_ctzll(lanes) * LANE_WORDS)) {
@@ -103,6 +136,7 @@ EVENBEAT_KERNEL evenbeat_answer_hostcalls(Buffer *buffer) {
         }
         header.lanes = lanes;
         if (lanes) continue;
+        if (console && __atomic_load_n(console + CREDIT, __ATOMIC_RELAXED) / 2 < buffer->awaited) return;
         buffer->taken = header.next;
         __atomic_store_n(&header.is_ready, 0, __ATOMIC_RELEASE);
     }
@@ -121,7 +155,7 @@ EVENBEAT_KERNEL evenbeat_prepare_hostcalls(Buffer *buffer, u64 cleared_words, u6
         *word = word == doorbell;
     if (thread != 0) return;
     const u32 pages = heap_bytes / PAGE_BYTES;
-    *buffer = {headers, payloads, doorbell, packets, 0, index_mask, 0, blocks, heap, pages, 0, 0};
+    *buffer = {headers, payloads, doorbell, packets, 0, index_mask, 0, blocks, heap, pages, 0, 0, 0};
     blocks[0] = 2 * pages;
 }
 

@@ -59,6 +59,8 @@ pub struct Hsa {
     barriers: Barriers,
     /// The kernel that answers those, and its queue. There is none until our kernels are loaded.
     answerer: Option<(Function, usize)>,
+    /// Zero if there is none.
+    console: DeviceAddr,
     launches: u64,
     /// Whether a kernel that may call its host has been launched.
     has_callers: bool,
@@ -78,6 +80,7 @@ impl Hsa {
             hostcalls: Layout::default(),
             barriers: Barriers::default(),
             answerer: None,
+            console: DeviceAddr::default(),
             launches: 0,
             has_callers: false,
             modules: Vec::new(),
@@ -130,11 +133,11 @@ impl Hsa {
 
     fn answer(&mut self) {
         if let Some((function, queue)) = &self.answerer {
-            let args = self.hostcalls.buffer.0.to_le_bytes();
+            let args = [self.hostcalls.buffer.0, self.console.0].map(u64::to_le_bytes);
             submit(
                 &mut self.queues[*queue],
                 function,
-                &one_block(1, &args),
+                &one_block(1, args.as_flattened()),
                 self.hostcalls,
                 self.barriers,
             );
@@ -197,6 +200,11 @@ unsafe impl Driver for Hsa {
 
     fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError> {
         self.gpu.pin(bytes)
+    }
+
+    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<(), DeviceError> {
+        self.console = addr.ok_or_else(|| refused("this driver's console is in GPU memory"))?;
+        Ok(())
     }
 
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {

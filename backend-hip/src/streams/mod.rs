@@ -2,15 +2,18 @@
 
 mod launch;
 mod module;
+mod output;
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
+use evenbeat_core::console::Words;
 use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Region};
 use evenbeat_kernels::{SOURCE, amd_code};
 
 use self::module::{Function, LoadedModule};
+use self::output::Output;
 use crate::gpu::Gpu;
 use crate::runtime::{Runtime, call};
 use crate::sys::{self, Stream};
@@ -21,12 +24,20 @@ pub struct Hip {
     streams: Vec<Stream>,
     events: Vec<sys::Event>,
     modules: Vec<LoadedModule>,
+    output: Option<Output>,
     gpu: Gpu,
 }
 
 impl Hip {
     pub fn new(gpu: Gpu) -> Self {
-        Self { hip: gpu.hip, streams: Vec::new(), events: Vec::new(), modules: Vec::new(), gpu }
+        Self {
+            hip: gpu.hip,
+            streams: Vec::new(),
+            events: Vec::new(),
+            modules: Vec::new(),
+            output: None,
+            gpu,
+        }
     }
 }
 
@@ -84,6 +95,18 @@ unsafe impl Driver for Hip {
 
     fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError> {
         self.gpu.pin(bytes)
+    }
+
+    fn open_console(&mut self, _: Option<DeviceAddr>) -> Result<(), DeviceError> {
+        let refused = |error| DeviceError::Refused(format!("no pipe for kernels' text: {error}"));
+        self.output = Some(Output::capture().map_err(refused)?);
+        Ok(())
+    }
+
+    fn console(&mut self) -> Option<&mut dyn Words> {
+        let output = self.output.as_mut()?;
+        output.catch_up();
+        Some(output)
     }
 
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use evenbeat_backend_sim::SimGpu;
+use evenbeat_core::console::Words;
 use evenbeat_core::device::*;
 
 use crate::cpu::{Costs, Cpu};
@@ -100,6 +101,10 @@ impl Device for Bus {
 
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
         self.see(Call::Load(image.len()), |_| Duration::ZERO).load(module, image)
+    }
+
+    fn console(&mut self) -> Option<&mut dyn Words> {
+        self.gpu.console()
     }
 
     fn spare_bytes(&mut self) -> Result<u64, DeviceError> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, Bytes};
 use evenbeat_core::client::{Client, ProcessId};
+use evenbeat_core::console::Message;
 use evenbeat_core::device::{DeviceAddr, ModuleId, ModuleInfo};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::order::Order;
@@ -24,6 +25,8 @@ pub struct Process {
     /// Host functions that have been called, and the streams whose functions do not return yet.
     pub called: Vec<Point>,
     pub slow_calls: BTreeSet<StreamId>,
+    /// What its kernels have printed.
+    pub printed: Vec<Message>,
     /// It reads no notices, as if stopped.
     pub stopped: bool,
     /// The latest answer to a question.
@@ -32,7 +35,7 @@ pub struct Process {
     pub(crate) heard: u64,
     pub(crate) sources: BTreeMap<TransferId, Bytes>,
     /// On each GPU.
-    pub(crate) probes: Vec<(ModuleId, ModuleInfo)>,
+    pub probes: Vec<(ModuleId, ModuleInfo)>,
     /// The transfers that it has numbered.
     pub(crate) numbers: u64,
 }
@@ -79,6 +82,7 @@ impl Process {
                         client.request(id, Request::Returned(point.stream));
                     }
                 }
+                Notice::Printed(messages) => self.printed.extend(messages),
                 Notice::Failed(failure) => self.failure = Some(failure),
                 answer => self.answer = Some(answer),
             }

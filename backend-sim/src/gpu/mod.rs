@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use evenbeat_codeobj::CodeObject;
+use evenbeat_core::console::Words;
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Extent, Fence,
     GlobalInfo, HostBuffer, HostBuffers, HostMemory, KernelInfo, Launch, LentBuffer, ModuleId,
@@ -88,7 +89,8 @@ impl SimGpu {
         // Time slices are modelled as a unit that nothing else can use.
         let apart = info.reserved_units.max(setup.is_direct.into());
         let unit = UnitSpace::of_unit(config.arch);
-        let host = HostcallServer::new(&mut machine.memory, (with_spare + apart) * unit.waves)?;
+        let waves = (with_spare + apart) * unit.waves;
+        let host = HostcallServer::new(&mut machine.memory, waves, setup.has_console)?;
         let buffers = HostBuffers::new(
             setup.host_buffers.iter().map(|&len| Box::new(vec![0_u8; len]) as HostMemory),
         );
@@ -250,6 +252,11 @@ impl Device for SimGpu {
         let (placed, info) = self.place_module(image)?;
         self.modules.insert(module, placed);
         Ok(info)
+    }
+
+    fn console(&mut self) -> Option<&mut dyn Words> {
+        let Hardware { machine, host, .. } = &mut self.scheduler.hardware;
+        (self.is_direct && host.has_console()).then_some(&mut machine.memory)
     }
 
     fn spare_bytes(&mut self) -> Result<u64, DeviceError> {

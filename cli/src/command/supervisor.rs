@@ -128,6 +128,14 @@ impl Supervisor<'_> {
                     "warning: there is no room to keep more uploads; if the name holds old ones, \
                      remove them with `evenbeat store clear --keep NAME`"
                 ),
+                Diagnostic::TextDropped => say!(
+                    "warning: kernels have printed 64 MiB more than a process has written out, so \
+                     further text is dropped until it catches up"
+                ),
+                Diagnostic::TextOfSeveral => say!(
+                    "warning: a kernel printed while several processes had kernels on its GPU, so \
+                     the text may be in another's output"
+                ),
                 Diagnostic::Waiting(wait) => say!("{wait}"),
             }
         }

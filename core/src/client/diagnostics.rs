@@ -23,6 +23,10 @@ pub enum Diagnostic {
     NoRoomForCode,
     /// Some of its uploads cannot be kept.
     NoRoomToKeep,
+    /// Kernels' text has been dropped, since its process did not take it.
+    TextDropped,
+    /// Some has come while several processes had kernels that could have printed it.
+    TextOfSeveral,
     /// A process has waited long. Each is named once for each cause.
     Waiting(WaitReason),
 }
@@ -97,6 +101,7 @@ pub(super) struct Diagnostics {
     /// The present wait, and when it began.
     waiter: Option<(Waiter, Duration)>,
     told: BTreeSet<(ProcessId, WaitReason)>,
+    told_once: Vec<Diagnostic>,
 }
 
 impl Diagnostics {
@@ -124,6 +129,13 @@ impl Diagnostics {
 
     pub(super) fn forget(&mut self, process: ProcessId) {
         self.told.retain(|(told, _)| *told != process);
+    }
+
+    pub(super) fn push_once(&mut self, diagnostic: Diagnostic) {
+        if !self.told_once.contains(&diagnostic) {
+            self.told_once.push(diagnostic.clone());
+            self.push(diagnostic);
+        }
     }
 
     pub(super) fn push(&mut self, diagnostic: Diagnostic) {

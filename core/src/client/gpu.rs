@@ -21,6 +21,7 @@ use crate::arena::Arena;
 use crate::bulk::Bulk;
 use crate::cached_graph::{part_cost, work_in};
 use crate::codec::Inbox;
+use crate::console::Messages;
 use crate::device::{
     ChangeList, DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Isolation, Patch, Patches,
     Region, ScanEntry,
@@ -53,6 +54,7 @@ pub(super) struct Gpu {
     pub(super) preloads: Preloads,
     pub(super) cached_graphs: CachedGraphs,
     pub(super) usage: Usage,
+    pub(super) messages: Messages,
     /// The bytes in a record of data, up and down.
     records: [u64; 2],
     inbox: Inbox<{ crate::limits::TABLE_BYTES }>,
@@ -87,6 +89,7 @@ impl Gpu {
             preloads: Preloads::default(),
             cached_graphs: CachedGraphs::default(),
             usage: Usage::default(),
+            messages: Messages::default(),
             records: [params.schedule.up, params.schedule.down].map(|lane| lane.record.into()),
             inbox: Inbox::default(),
             progress: Progress::none(params),
@@ -115,6 +118,7 @@ impl Gpu {
         self.pages.reset(&mut self.arena, &mut self.queues, processes);
         self.cached_graphs.reset();
         self.inbox = Inbox::default();
+        self.messages = Messages::default();
         self.progress = Progress::none(params);
         self.transit.iter_mut().for_each(|(sent, _)| *sent = 0);
     }
@@ -296,6 +300,7 @@ impl Gpu {
                 Report::Progress(progress) => self.receive_progress(progress)?,
                 Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
                 Report::Moved(moved) => self.pages.moved(moved, &mut self.arena, processes)?,
+                Report::Printed(bytes) => self.messages.extend(&bytes),
                 Report::Recorded => self.code.recorded()?,
                 Report::Opened => self.modules.has_opened = true,
                 Report::Described(part, is_last) => self.modules.described(&part, is_last)?,

@@ -24,6 +24,7 @@
 //! | `processes`, `forks` | queue each process's notices, and keep a child out of its parent's memory |
 //! | `shared_memory`, `shared_events` | let processes give each other allocations and events |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
+//! | `printing` | hands kernels' text to their process |
 //! | `room` | ends a wait for room on a GPU that kernels fill |
 //! | `isolation` | keeps kernels from seeing a part of a large change to host memory |
 //! | `diagnostics`, `usage`, `transfers` | gather what the user is told |
@@ -46,6 +47,7 @@ mod modules;
 mod pages;
 mod peer_copies;
 mod preloads;
+mod printing;
 mod processes;
 mod quarantine;
 mod queues;
@@ -230,7 +232,7 @@ impl Client {
             return;
         }
         let Resources { gpus, processes, peer_copies, .. } = &mut self.resources;
-        let gpu = &mut gpus[gpu.index()];
+        let (id, gpu) = (gpu, &mut gpus[gpu.index()]);
         let outcome = match connection {
             Connection::Commands => gpu.receive_reports(&content, processes),
             _ => gpu.receive_data(connection, header, content, processes, peer_copies),
@@ -238,7 +240,7 @@ impl Client {
         if std::mem::take(&mut gpu.preloads.lacks_room) {
             self.diagnostics.push(Diagnostic::NoRoomForCode);
         }
-        outcome.unwrap_or_else(|failure| self.fail(failure));
+        outcome.and_then(|()| self.pass_on_text(id)).unwrap_or_else(|failure| self.fail(failure));
     }
 
     /// Settles what has finished, and readies what may be sent next.

@@ -79,6 +79,11 @@ impl ModuleTable {
         self.all.iter().filter(move |(_, it)| it.uses(process) > 0).map(|(&id, it)| (id, it))
     }
 
+    pub(super) fn may_print(&self, process: ProcessId) -> bool {
+        let infos = self.used_by(process).filter_map(|(_, module)| module.info.as_ref());
+        infos.flat_map(|info| &info.kernels).any(|kernel| kernel.calls_host)
+    }
+
     /// Enters a module that is yet to load, unless every number has been used.
     pub(super) fn add(&mut self, code: CodeId, holder: Option<ProcessId>) -> Option<ModuleId> {
         let id = ModuleId(self.count);

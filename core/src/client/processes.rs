@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use crate::console::Message;
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::PROCESSES;
 use crate::program::Notice;
@@ -20,6 +21,8 @@ pub(super) struct Processes {
 #[derive(Default)]
 struct Process {
     notices: VecDeque<Notice>,
+    /// What kernels' text among those costs.
+    unread_text: usize,
     failed: bool,
     /// Whether the present workers have been sent any command of its.
     has_begun: bool,
@@ -68,6 +71,7 @@ impl Processes {
     pub(super) fn tell(&mut self, id: ProcessId, notice: Notice) {
         if let Some(process) = self.all.get_mut(&id).filter(|process| !process.failed) {
             self.stored_bytes += stored_bytes(&notice);
+            process.unread_text += text_cost(&notice);
             process.notices.push_back(notice);
         }
     }
@@ -84,9 +88,15 @@ impl Processes {
     }
 
     pub(super) fn next_notice(&mut self, id: ProcessId) -> Option<Notice> {
-        let notice = self.all.get_mut(&id)?.notices.pop_front()?;
+        let process = self.all.get_mut(&id)?;
+        let notice = process.notices.pop_front()?;
+        process.unread_text -= text_cost(&notice);
         self.stored_bytes -= stored_bytes(&notice);
         Some(notice)
+    }
+
+    pub(super) fn unread_text(&self, id: ProcessId) -> usize {
+        self.all.get(&id).map_or(0, |process| process.unread_text)
     }
 
     pub(super) fn has_notices(&self) -> bool {
@@ -101,4 +111,8 @@ impl Processes {
 
 fn stored_bytes(notice: &Notice) -> usize {
     if let Notice::Store(_, bytes) = notice { bytes.len() } else { 0 }
+}
+
+fn text_cost(notice: &Notice) -> usize {
+    if let Notice::Printed(all) = notice { all.iter().map(Message::cost).sum() } else { 0 }
 }

@@ -187,6 +187,15 @@ impl Streams {
         self.in_flight.iter().map(|(process, _)| *process)
     }
 
+    /// The processes with kernels in flight on a GPU, in order, once for each stream.
+    pub(super) fn with_kernels_on(&self, gpu: GpuId) -> impl Iterator<Item = ProcessId> {
+        let here = self.in_flight.iter().filter(move |(_, id)| id.gpu() == gpu);
+        let has_kernels = |key: &&StreamKey| {
+            self.all.get(key).is_some_and(|it| it.flight.iter().any(|sent| sent.runs_kernels))
+        };
+        here.filter(has_kernels).map(|(process, _)| *process)
+    }
+
     /// The streams whose oldest step may be waiting for room, since another stream on their GPU has a
     /// large grid in flight. Each comes with how far it has settled.
     pub(super) fn beside_large_grids(

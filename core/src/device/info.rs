@@ -106,6 +106,8 @@ pub struct KernelInfo {
     pub registers: u32,
     /// Whether it may call on its host, as `printf`, `assert` and `malloc` do.
     pub calls_host: bool,
+    /// Whether it prints in a way that does not reach the console.
+    pub loses_text: bool,
     /// Whether it was built for whole blocks only, so that its driver refuses a short one.
     pub whole_blocks: bool,
     /// What only a kernel for an AMD GPU has.

@@ -38,6 +38,7 @@ pub use self::patch::{
 };
 pub use self::region::{DeviceAddr, Extent, Region};
 pub use self::resources::{Direction, Dma, Fence, GpuId, HostBuffer, PageMove, Queue, Setup};
+use crate::console::Words;
 
 /// One GPU, opened with a [`Setup`] for one session.
 ///
@@ -123,6 +124,12 @@ pub trait Device {
     /// Whether that page moved, once the move has ended. It did not if there was no such page, or
     /// if the addresses are taken. This makes no driver call.
     fn page_moved(&mut self) -> Result<Option<bool>, DeviceError>;
+
+    /// The [console](crate::console) of a [direct](Setup::is_direct) device that has one, with all that
+    /// kernels wrote before a fence that has been seen reached. This makes no driver call.
+    fn console(&mut self) -> Option<&mut dyn Words> {
+        None
+    }
 
     /// Waits for all queues to empty. Never called while a schedule runs.
     fn drain(&mut self) -> Result<(), DeviceError>;

@@ -16,6 +16,9 @@ pub struct Setup {
     pub preloads: bool,
     /// GPU memory outside the arena, for keys, slots and the status block.
     pub private_bytes: u64,
+    /// Whether that begins with the [console](crate::console), unless the device is direct and keeps it
+    /// elsewhere. With none, kernels' text is not wanted.
+    pub has_console: bool,
     /// Compute units that only the pipeline's queues use, rounded up to what the GPU can split off.
     /// `None` leaves the number to the back end. With zero, all queues share the whole GPU.
     pub reserved_units: Option<u32>,

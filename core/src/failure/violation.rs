@@ -141,6 +141,8 @@ pub enum Violation {
     BeyondWindow,
     #[error("a malformed message")]
     MalformedMessage,
+    #[error("malformed text from a kernel, which may have written outside its memory")]
+    MalformedText,
     #[error("a message is longer than its limit")]
     MessageTooLong,
 

@@ -33,6 +33,11 @@ impl Batch {
         self.submissions.push_back(Submission::Builtin(OPEN, install));
     }
 
+    /// Adds a kernel that serves the console.
+    pub(super) fn add_for_console(&mut self, kernel: Builtin) {
+        self.submissions.push_back(Submission::Builtin(COVER, kernel));
+    }
+
     /// Adds as much of the program's work as is ready and fits.
     pub(super) fn plan(
         &mut self,

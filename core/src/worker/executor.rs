@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::batch::Batch;
+use super::console::Console;
 use super::data_channel::DataChannel;
 use super::error::TaskError;
 use super::intake::{Intake, Work};
@@ -33,6 +34,8 @@ pub(super) struct Executor<C> {
     staging: Staging,
     peers: PeerProgress,
     load_times: LoadTimes,
+    console: Console,
+    layout: Layout,
     /// Whether the client has been told that the opening phase is over.
     has_opened: bool,
 }
@@ -64,6 +67,8 @@ impl<C: Cipher> Executor<C> {
             staging: Staging::new(&params.schedule, &layout),
             peers: PeerProgress::new(params),
             load_times: LoadTimes::new(&params.schedule),
+            console: Console::default(),
+            layout,
             has_opened: false,
         })
     }
@@ -128,11 +133,12 @@ impl<C: Cipher> Executor<C> {
             Task::DmaStatus => self.status.dma(device)?,
             Task::Report => {
                 if let Some(status) = self.status.collect(device, failed)? {
-                    self.queues.observe(
-                        status,
-                        &mut self.staging,
-                        &mut self.intake.commands.outbox,
-                    );
+                    let Intake { modules, commands, .. } = &mut self.intake;
+                    // A flood of text must not keep a description out for good.
+                    let record_bytes = commands.record_bytes();
+                    modules.send_description(&mut commands.outbox, record_bytes);
+                    self.console.observe(&self.layout, status, &mut commands.outbox);
+                    self.queues.observe(status, &mut self.staging, &mut commands.outbox);
                 }
                 self.intake.pages.finish(device, &mut self.intake.commands.outbox)?;
                 self.report(rings);
@@ -205,6 +211,11 @@ impl<C: Cipher> Executor<C> {
                 self.batch.add_key(install);
             }
         }
+        if self.batch.is_empty()
+            && let Some(kernel) = self.console.plan(&self.layout)
+        {
+            self.batch.add_for_console(kernel);
+        }
         self.queues.hold =
             self.intake.hold(now, self.queues.latest_kernels(), self.queues.finished());
         if self.intake.commands.has_failed() {
@@ -218,14 +229,15 @@ impl<C: Cipher> Executor<C> {
             let Intake { modules, commands, .. } = &mut self.intake;
             let record_bytes = commands.record_bytes();
             modules.send_description(&mut commands.outbox, record_bytes);
-            self.intake.commands.report(self.progress(), rings);
+            let progress = self.progress();
+            self.intake.commands.report(progress, rings);
         }
     }
 
-    fn progress(&self) -> Progress {
+    fn progress(&mut self) -> Progress {
         let data = self.channels.iter().filter_map(DataChannel::taken_from_client);
         Progress {
-            completed: self.queues.completed(),
+            completed: self.console.admit(self.queues.completed()),
             freed: self.staging.freed(),
             taken: std::iter::once(self.intake.commands.taken()).chain(data).collect(),
         }

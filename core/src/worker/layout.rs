@@ -3,6 +3,7 @@
 use super::policy::has_copy_thread;
 use super::ring_io::CopyBuffers;
 use super::rings::data_channels;
+use crate::console::{self, WINDOW_WORDS};
 use crate::credit::Credit;
 use crate::device::{
     DeviceAddr, Direction, Fence, HostBuffer, KEY_CELL_BYTES, MAC_BYTES, Queue, SCRATCH_BYTES,
@@ -23,7 +24,10 @@ pub(super) const DMA_DOWN: Queue = Queue::Pipeline(5);
 
 /// Event times that can be on their way at once.
 pub(super) const STAMPS: usize = 128;
-const FIRST_TAG: usize = QUEUES + 1 + STAMPS;
+/// The status block starts with the console's count of words, and then a window on its ring.
+const WINDOW: usize = 2;
+const FIRST_QUEUE: usize = WINDOW + WINDOW_WORDS as usize;
+const FIRST_TAG: usize = FIRST_QUEUE + QUEUES + 1 + STAMPS;
 /// Records that can be between the host and the GPU on one flow, and one spare.
 pub(super) const BOUNCE_BUFFERS: usize = 4;
 
@@ -84,7 +88,8 @@ pub(super) struct Buffers {
 /// The memory that a worker's flows share.
 #[derive(Clone)]
 pub(super) struct Layout {
-    /// The status block comes first.
+    /// The console comes first, and the status block begins with its last words.
+    console: DeviceAddr,
     base: DeviceAddr,
     pub(super) status_bytes: usize,
     /// Takes the tags and failures that mean nothing.
@@ -124,7 +129,7 @@ pub fn setup(params: &SessionParams) -> Setup {
     }
     let mut allocator = Allocator::default();
     allocator.lay_out(params);
-    Setup { preloads: true, ..allocator.setup }
+    Setup { preloads: true, has_console: true, ..allocator.setup }
 }
 
 impl Allocator {
@@ -136,6 +141,7 @@ impl Allocator {
         let tags =
             slots_up + slots_down + 2 * slots_per_peer * params.peer_channels().count() as u64;
         let status_bytes = ((FIRST_TAG + tags as usize) * size_of::<u64>()).next_multiple_of(16);
+        let console = self.private_memory(console::HEAD_BYTES);
         let base = self.private_memory(status_bytes as u64);
         let sink = self.private_memory(16);
         let scratch = self.private_memory(SCRATCH_BYTES * Queue::COUNT as u64);
@@ -169,7 +175,8 @@ impl Allocator {
                     has_copy_thread(params, &params.flow(*connection, way)).then(allocate);
             }
         }
-        let layout = Layout { base, status_bytes, sink, scratch, client_slots, peer_slots };
+        let layout =
+            Layout { console, base, status_bytes, sink, scratch, client_slots, peer_slots };
         (layout, Buffers { status, data })
     }
 
@@ -246,6 +253,20 @@ impl Layout {
         )
     }
 
+    pub(super) fn console_word(&self, index: u64) -> DeviceAddr {
+        self.console.offset(index * 8)
+    }
+
+    pub(super) fn window(&self) -> DeviceAddr {
+        self.base.offset(WINDOW as u64 * 8)
+    }
+
+    /// The console's count and the window, in a copy of the status block.
+    pub(super) fn read_console<'a>(&self, status: &'a [u8]) -> (u64, &'a [[u8; 8]]) {
+        let words = status.as_chunks().0;
+        (u64::from_le_bytes(words[0]), &words[WINDOW..FIRST_QUEUE])
+    }
+
     pub(super) fn tag_at(&self, slot: Slot, tag: Tag) -> TagAt {
         TagAt { word: self.word(Word::Tag(slot)), tag }
     }
@@ -268,9 +289,9 @@ impl Layout {
 
     fn offset(&self, word: Word) -> usize {
         let index = match word {
-            Word::Progress(queue) => queue.index(),
-            Word::Failures => QUEUES,
-            Word::Stamp(index) => QUEUES + 1 + index,
+            Word::Progress(queue) => FIRST_QUEUE + queue.index(),
+            Word::Failures => FIRST_QUEUE + QUEUES,
+            Word::Stamp(index) => FIRST_QUEUE + QUEUES + 1 + index,
             Word::Tag(slot) => FIRST_TAG + slot.word,
         };
         index * size_of::<u64>()

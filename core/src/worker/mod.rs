@@ -28,6 +28,7 @@
 //! | `queues`, `cached_graphs` | hold commands until they can run without waiting on the GPU |
 //! | `batch` | submits a fixed number of them each tick |
 //! | `status` | reads the *status block*, from which the worker learns what the GPU has finished |
+//! | `console` | passes kernels' text on, ahead of the news of their end |
 //! | `data_channel` | joins an `upload` and a `download` pipeline to one connection |
 //! | `bounce` | the buffers in which those pipelines take records across the bus |
 //! | `filler` | the bytes that cross the bus in place of a record up |
@@ -45,6 +46,7 @@ mod bounce;
 mod cached_graphs;
 mod code;
 mod commands;
+mod console;
 mod data_channel;
 mod direct;
 mod download;

@@ -37,8 +37,11 @@ impl Arguments {
 }
 
 pub fn mention_printf(kernel: &Kernel) {
-    if kernel.info().calls_host {
-        print_once("a kernel may use printf or assert: its text is dropped");
+    if kernel.info().loses_text {
+        print_once(
+            "a kernel's printf or assert is built in a way that is not supported, as with \
+             -mprintf-kind=buffered: its text is dropped",
+        );
     }
 }
 

@@ -137,7 +137,7 @@ impl WorkerProcess {
 
     fn spawn(mut command: Command) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        // A driver prints a kernel's `printf` and assertions, and those are the program's secrets.
+        // A driver may print a kernel's text or its faults, and those are the program's secrets.
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // In a group of its own, it does not get the terminal's Ctrl-C.
         let process = Mutex::new(command.process_group(0).spawn()?);

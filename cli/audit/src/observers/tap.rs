@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::trace::Channel;
+use evenbeat_core::console::Words;
 use evenbeat_core::device::*;
 
 use super::recorder::{Recorder, now};
@@ -59,6 +60,10 @@ impl Device for Tap {
 
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
         self.see(|_| Channel::Load, image.len(), |device| device.load(module, image))
+    }
+
+    fn console(&mut self) -> Option<&mut dyn Words> {
+        self.device.console()
     }
 
     fn spare_bytes(&mut self) -> Result<u64, DeviceError> {

@@ -60,7 +60,7 @@ impl DriverQueues {
             free_marks: fences(TIMED_FENCES + index as u32 * MARKS, MARKS),
             ..State::default()
         };
-        let scratch = device.private_memory();
+        let scratch = device.private_memory().offset(super::layout::SCRATCH);
         Self { states: std::array::from_fn(state), latest_stamp: None, favoured: None, scratch }
     }
 

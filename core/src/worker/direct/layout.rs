@@ -1,10 +1,14 @@
 //! The host buffers and the rest that a direct worker's device is opened with.
 
 use super::driver_queues::{FENCES, TIMED_FENCES};
+use crate::console;
 use crate::credit::Credit;
 use crate::device::{HostBuffer, Queue, SCRATCH_BYTES, Setup};
 use crate::params::SessionParams;
 use crate::record::QueueId;
+
+/// Where the queues' scratch memory starts in the private memory.
+pub(super) const SCRATCH: u64 = console::BYTES.next_multiple_of(256);
 
 pub(super) struct Layout {
     pub(super) setup: Setup,
@@ -37,7 +41,8 @@ impl Layout {
         let for_peer = |_| [(); 2].map(|()| buffers(per_peer, schedule.peers.record));
         let peers = params.peer_channels().map(for_peer).collect();
         let setup = Setup {
-            private_bytes: SCRATCH_BYTES * Queue::COUNT as u64,
+            private_bytes: SCRATCH + SCRATCH_BYTES * Queue::COUNT as u64,
+            has_console: true,
             reserved_units: Some(0),
             is_direct: true,
             host_buffers,

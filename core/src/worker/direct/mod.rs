@@ -26,6 +26,7 @@ use self::layout::Layout;
 use self::peers::Peers;
 use self::queues::{Queues, Records};
 use self::uploads::Uploads;
+use super::console::Console;
 use super::error::TaskError;
 use super::intake::{Intake, Work};
 use super::peer_progress::PeerProgress;
@@ -33,6 +34,7 @@ use super::policy::ReadLimit;
 use super::rings::Rings;
 use crate::device::{Device, Setup};
 use crate::failure::Failure;
+use crate::limits::QUEUES;
 use crate::message::Progress;
 use crate::params::{Mode, SessionParams};
 
@@ -48,6 +50,9 @@ pub(super) struct Direct {
     queues: Queues,
     records: Records,
     peers: PeerProgress,
+    console: Console,
+    /// What of the queues' progress the console has let through.
+    completed: [u64; QUEUES],
     /// In `batched` mode, the steps of a batch and the least time between two.
     batching: Option<(usize, Duration)>,
     next_batch: Duration,
@@ -82,6 +87,8 @@ impl Direct {
                 peers: Peers::new(params, peers),
             },
             peers: PeerProgress::new(params),
+            console: Console::default(),
+            completed: [0; QUEUES],
             batching: (params.mode == Mode::Batched).then_some(batch),
             next_batch: Duration::ZERO,
         }
@@ -120,6 +127,10 @@ impl Direct {
         self.records.peers.receive(device, rings)?;
         let has_unsubmitted = self.submit(now, device)?;
         self.queues.observe(device, &mut self.records, &mut self.intake.commands.outbox)?;
+        if let Some(words) = device.console() {
+            self.console.poll(words, &mut self.intake.commands.outbox);
+        }
+        self.completed = self.console.admit(self.queues.completed());
         self.records.downloads.send(device, rings)?;
         self.records.peers.send(device, rings);
         self.peers.exchange(self.queues.completed(), rings);
@@ -176,6 +187,7 @@ impl Direct {
         let has_work = !self.queues.is_idle()
             || self.records.downloads.has_unsent()
             || self.records.peers.has_unsent()
+            || self.console.is_busy()
             || self.intake.is_busy();
         let has_news =
             commands.has_news(&self.progress()) || self.peers.has_news(self.queues.completed());
@@ -185,7 +197,7 @@ impl Direct {
     fn progress(&self) -> Progress {
         let uploads = &self.records.uploads;
         Progress {
-            completed: self.queues.completed(),
+            completed: self.completed,
             freed: uploads.freed(),
             taken: std::iter::once(self.intake.commands.taken()).chain(uploads.taken()).collect(),
         }

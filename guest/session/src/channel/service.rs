@@ -16,8 +16,8 @@ use super::loaded::Loaded;
 use super::pooled::PooledCopier;
 use super::requests::Channel;
 use crate::error::{Error, gone};
-use crate::os::say;
 use crate::os::thread::{Thread, spawn};
+use crate::os::{say, stdio};
 
 /// How long host functions have to hear of a failure before the program's own threads do.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -132,6 +132,7 @@ fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
         Notice::Store(..) | Notice::FetchTo(..) | Notice::StoreFrom(..) | Notice::Part(..) => {
             return Err(Violation::UnexpectedPiece.into());
         }
+        Notice::Printed(messages) => stdio::print(&messages),
         Notice::Call(point) => start_call(channel, point)?,
         Notice::Allocated(question, _)
         | Notice::FreeBytes(question, _)

@@ -4,6 +4,7 @@
 pub(crate) mod address_space;
 pub(crate) mod fork;
 pub(crate) mod objects;
+pub(crate) mod stdio;
 pub(crate) mod thread;
 
 use std::io::{self, Write};

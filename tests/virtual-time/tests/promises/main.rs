@@ -3,6 +3,7 @@
 mod integrity;
 mod pages;
 mod peers;
+mod printing;
 mod resumption;
 mod semantics;
 mod shape;

@@ -1,0 +1,162 @@
+//! Splits the console's stream into messages, and joins those that AMD's device library sends in parts.
+
+use std::collections::BTreeMap;
+
+use bytes::{Buf, Bytes, BytesMut};
+use serde::{Deserialize, Serialize};
+
+use super::{MESSAGE_HEAD_BYTES, WORD_BYTES};
+use crate::failure::{Failure, Violation, ensure};
+use crate::limits::{PRINT_BYTES, UNREAD_TEXT_BYTES};
+
+/// One call of a kernel's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Message {
+    /// What the body holds.
+    pub kind: Kind,
+    /// It is cut at [`PRINT_BYTES`].
+    pub body: Bytes,
+}
+
+/// What a message holds. Numbers are little-endian.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    /// A format. After each character that takes an argument comes a zero, and then a one and eight
+    /// bytes, or a two and a string with its zero.
+    CudaPrintf,
+    /// The line, the block and the thread in seven 32-bit numbers. Then the file, the function and the
+    /// condition, each with its zero.
+    CudaAssertion,
+    /// In the stream, one lane's packet: a word of flags and the call's number, and up to seven more.
+    /// Joined, those are a word whose lowest bit means stderr, the format, and the arguments. Each
+    /// fills whole words.
+    HipPrintf,
+    /// Finished text for stdout.
+    Output,
+    /// The same for stderr.
+    Error,
+}
+
+const KINDS: [Kind; 5] =
+    [Kind::CudaPrintf, Kind::CudaAssertion, Kind::HipPrintf, Kind::Output, Kind::Error];
+/// The flag of a call's last packet. Its number lies above the lowest byte.
+const IS_LAST: u64 = 2;
+/// What holding a call costs, beside its bytes.
+const CALL_BYTES: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Messages {
+    stream: BytesMut,
+    /// AMD's calls that have more packets to come, by their numbers.
+    unfinished: BTreeMap<u64, Vec<u8>>,
+    unfinished_bytes: usize,
+}
+
+impl Messages {
+    pub(crate) fn extend(&mut self, bytes: &[u8]) {
+        self.stream.extend_from_slice(bytes);
+    }
+
+    pub(crate) fn pop(&mut self) -> Result<Option<Message>, Failure> {
+        while let Some(&[kind, len @ ..]) = self.stream.first_chunk::<MESSAGE_HEAD_BYTES>() {
+            let len = u32::from_le_bytes(len) as usize;
+            let kind = KINDS.get(usize::from(kind)).filter(|_| len <= PRINT_BYTES);
+            let &kind = kind.ok_or(Violation::MalformedText)?;
+            let padded = (MESSAGE_HEAD_BYTES + len).next_multiple_of(WORD_BYTES);
+            if self.stream.len() < padded {
+                break;
+            }
+            let body = self.stream.copy_to_bytes(padded).slice(MESSAGE_HEAD_BYTES..).slice(..len);
+            let body = if kind == Kind::HipPrintf { self.join(&body)? } else { Some(body) };
+            if let Some(body) = body {
+                return Ok(Some(Message { kind, body }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes a packet, and gives its call if that is whole.
+    fn join(&mut self, packet: &[u8]) -> Result<Option<Bytes>, Failure> {
+        let (&head, words) = packet.split_first_chunk().ok_or(Violation::MalformedText)?;
+        let head = u64::from_le_bytes(head);
+        let earlier = self.unfinished.remove(&(head >> 8));
+        self.unfinished_bytes -= earlier.as_ref().map_or(0, |call| call.len() + CALL_BYTES);
+        let mut call = earlier.unwrap_or_default();
+        call.extend(words.iter().take(PRINT_BYTES - call.len()));
+        if head & IS_LAST != 0 {
+            return Ok(Some(call.into()));
+        }
+        self.unfinished_bytes += call.len() + CALL_BYTES;
+        self.unfinished.insert(head >> 8, call);
+        ensure(self.unfinished_bytes <= 4 * UNREAD_TEXT_BYTES, Violation::MalformedText)
+            .map(|()| None)
+    }
+}
+
+impl Message {
+    /// What holding it costs.
+    pub(crate) fn cost(&self) -> usize {
+        self.body.len() + 2 * CALL_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{BYTES, CREDIT, RING_WORDS, append, bytes_at};
+    use super::*;
+
+    fn packet(call: u64, flags: u64, text: &[u8]) -> Vec<u8> {
+        [&(call << 8 | flags).to_le_bytes(), text].concat()
+    }
+
+    fn through_the_ring(sent: &[(Kind, Vec<u8>)]) -> Vec<Bytes> {
+        let mut ring = vec![0; BYTES as usize / 8];
+        let mut messages = Messages::default();
+        let mut bodies = Vec::new();
+        let mut place = 0;
+        for (kind, body) in sent {
+            let end = append(&mut ring, *kind, body).unwrap();
+            while let Some(bytes) = bytes_at(place, ring[(place % RING_WORDS) as usize]) {
+                messages.extend(&bytes);
+                bodies.extend(messages.pop().unwrap().map(|message| message.body));
+                place += 1;
+            }
+            assert_eq!(place, end);
+            ring[CREDIT as usize] = 2 * place + 1;
+        }
+        bodies
+    }
+
+    #[test]
+    fn messages_of_any_length_come_whole_over_several_laps() {
+        let lengths = (0..20).chain([PRINT_BYTES; 8]);
+        let sent: Vec<_> = lengths.map(|len| (Kind::Output, vec![len as u8 | 0x80; len])).collect();
+        assert!(through_the_ring(&sent).iter().eq(sent.iter().map(|(_, body)| body)));
+    }
+
+    #[test]
+    fn a_full_ring_takes_no_more() {
+        let mut ring = vec![0; BYTES as usize / 8];
+        let room = RING_WORDS as usize * WORD_BYTES - MESSAGE_HEAD_BYTES;
+        assert_eq!(append(&mut ring, Kind::Output, &vec![1; room + 1]), None);
+        assert_eq!(append(&mut ring, Kind::Output, &vec![1; room]), Some(RING_WORDS));
+        assert_eq!(append(&mut ring, Kind::Output, &[]), None);
+    }
+
+    #[test]
+    fn packets_of_several_calls_may_alternate() {
+        let packets =
+            [(7, 1, "ab"), (9, 1, "xy"), (7, 0, "cd"), (9, IS_LAST, "z"), (7, IS_LAST, "")];
+        let sent = packets.map(|(call, flags, text)| packet(call, flags, text.as_bytes()));
+        assert_eq!(through_the_ring(&sent.map(|it| (Kind::HipPrintf, it))), ["xyz", "abcd"]);
+    }
+
+    #[test]
+    fn an_unknown_kind_or_a_length_past_the_limit_is_refused() {
+        for (kind, len) in [(KINDS.len() as u8, 0), (0, PRINT_BYTES as u32 + 1)] {
+            let mut messages = Messages::default();
+            messages.extend(&[&[kind][..], &len.to_le_bytes()].concat());
+            assert_eq!(messages.pop(), Err(Violation::MalformedText.into()));
+        }
+    }
+}
