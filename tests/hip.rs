@@ -228,6 +228,11 @@ fn a_fault_is_never_lost() {
 }
 
 #[test]
+fn a_launch_has_what_a_peer_has_just_written_to_much_memory() {
+    Ran::of(&mut in_session(build(HIPCC, "peers.hip", "peers"))).succeeded();
+}
+
+#[test]
 fn exit_waits_for_work() {
     let ran = case("exit_waits_for_work", &mut in_session(&*CALLS));
     assert!(ran.out.ends_with("the last work ran\n"), "{ran:#?}");

@@ -5,6 +5,9 @@
 //! walks the page tables, so for much memory it is mostly made only if the process has had a page
 //! fault.
 //!
+//! Another process can write with `process_vm_writev`, as MPI's ranks do to each other. That is no fault of
+//! ours, so a process that has such code itself makes the request every time.
+//!
 //! A device that writes to memory passes the page tables by. So tracking ends for good in a process
 //! that has pinned pages for one, or reads files with `O_DIRECT`.
 
@@ -12,11 +15,12 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
 use crate::os::address_space::page_bytes;
+use crate::os::imports::Import;
 
 // From `linux/userfaultfd.h` and `linux/fs.h`. Each request takes an array of 64-bit fields.
 const UFFD_USER_MODE_ONLY: i32 = 1;
@@ -39,6 +43,9 @@ const RUNS: usize = 256;
 const CHEAP_BYTES: u64 = 16 << 20;
 /// More than that is scanned without a fault too, but only in one part in this many of the time.
 const TIME_SHARE: u32 = 20;
+/// Such a write takes hold of its pages first, and may fill them after they are protected again. So they
+/// count as written for this long.
+const FOREIGN_WRITE_TIME: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(crate) struct Tracker {
@@ -50,6 +57,9 @@ pub(crate) struct Tracker {
     due: Option<Instant>,
     /// By the address of their blocks.
     watched: BTreeMap<DeviceAddr, Watched>,
+    foreign_writes: Import,
+    /// Pages that another process may still be filling, each with its block and the time of its scan.
+    filling: Vec<(DeviceAddr, Extent, Instant)>,
 }
 
 /// The process's counts so far.
@@ -89,6 +99,7 @@ impl Tracker {
     }
 
     pub(crate) fn forget(&mut self, block: DeviceAddr) {
+        self.filling.retain(|&(it, ..)| it != block);
         if let (Some(Watched { pages, .. }), Some(Some(files))) =
             (self.watched.remove(&block), &self.files)
         {
@@ -106,14 +117,20 @@ impl Tracker {
         let has_faulted = usage.page_faults != before.page_faults;
         let start = Instant::now();
         let is_cheap = self.watched.values().map(|it| it.pages.len).sum::<u64>() <= CHEAP_BYTES;
+        let has_peers = self.foreign_writes.is_made(c"process_vm_writev");
+        self.filling.retain(|&(block, run, found)| {
+            self.watched.entry(block).and_modify(|watched| watched.note(run));
+            start - found < FOREIGN_WRITE_TIME
+        });
         let mut is_written = false;
-        if has_faulted || is_cheap || self.due.is_none_or(|due| due <= start) {
+        if has_faulted || is_cheap || has_peers || self.due.is_none_or(|due| due <= start) {
             // A scan fails once the program has put other memory there.
-            self.watched.retain(|_, watched| {
+            self.watched.retain(|&block, watched| {
                 let pages = watched.pages;
                 let note = |run| {
                     is_written = true;
                     watched.note(run);
+                    self.filling.extend(has_peers.then_some((block, run, start)));
                 };
                 files.scan(pages, note).is_some()
             });
