@@ -11,7 +11,7 @@ use crate::init::warn_untested;
 use crate::runtime::Runtime;
 
 /// The runtimes that this library has run under.
-const TESTED: [u32; 3] = [13000, 13010, 13020];
+const TESTED: [u32; 8] = [12010, 12040, 12060, 12080, 12090, 13000, 13010, 13020];
 const KEY: [u8; 16] = 0x146a_ddae_53a9_a752_aa08_4136_0bf5_5a9f_u128.to_be_bytes();
 
 /// `question` is the runtime's version plus 0, 1 or 2. `addresses` are those of the runtime's

@@ -31,7 +31,10 @@ macro_rules! tables {
             $(#[$doc])*
             static $name: Table<$len> = {
                 let mut entries = tables!(@ $uuid, $len;
-                    0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
+                    0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
+                    32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59
+                    60 61 62 63 64 65 66 67 68 69 70 71 72 73 74 75 76 77 78 79 80 81 82 83 84 85 86 87
+                    88 89 90 91 92 93 94 95 96 97 98);
                 entries[0] = std::ptr::without_provenance(size_of::<[usize; $len]>());
                 $(entries[$index] = $function as *const ();)*
                 Table(entries)
@@ -46,14 +49,8 @@ macro_rules! tables {
         }
     };
     (@ $uuid:literal, $len:literal; $($index:literal)*) => {{
-        let first = [$(unknown::<$uuid, $index> as *const ()),*];
-        let mut all = [unknown::<$uuid, { usize::MAX }> as *const (); $len];
-        let mut index = 0;
-        while index < $len && index < first.len() {
-            all[index] = first[index];
-            index += 1;
-        }
-        all
+        let numbered = [$(unknown::<$uuid, $index> as *const ()),*];
+        *numbered.first_chunk::<$len>().unwrap()
     }};
 }
 
@@ -70,7 +67,9 @@ tables! {
     CONTEXT_CHECKS = 0x263e8860_7cd26143_92f6bbd5_006dfa7e, 15 { 2: check_context, 3: ignore }
     /// It takes a line for the driver's log of errors, and there is none to read.
     LOG = 0xf8cff951_21468b4e_b9e2fb46_9e7c0dd9, 3 { 1: ignore }
-    CONTEXTS = 0x21318c60_97143248_8ca641ff_7324c8f2, 93 { 4: get_context_id }
+    CONTEXTS = 0x21318c60_97143248_8ca641ff_7324c8f2, 93 {
+        4: get_context_id, 39: get_stream_id, 51: find_stream
+    }
     MODULES = 0x6e163fbe_b958444d_835ce182_aff1991e, 99 { 7: visit_functions }
     LAYOUT = 0x1734dc26_800d4745_8726c0f1_e7dd8bca, 17 { 4: get_layout, 13: free_layout }
 }
@@ -90,9 +89,9 @@ extern "C" fn unknown<const UUID: u128, const INDEX: usize>() -> Status {
 }
 
 fn refuse_entry(uuid: u128, index: usize) -> Status {
-    let function =
-        if index == usize::MAX { "a late function".into() } else { format!("function {index}") };
-    anywhere(|()| Err(refuse(&format!("{function} of the driver's private table {uuid:032x}"))))
+    anywhere(|()| {
+        Err(refuse(&format!("function {index} of the driver's private table {uuid:032x}")))
+    })
 }
 
 /// For what concerns only the driver's own compilers, tools and log.
@@ -157,6 +156,15 @@ extern "C" fn check_context(_: Handle, is_part: Out<u32>) -> Status {
 
 extern "C" fn get_context_id(context: Handle, id: Out<u64>) -> Status {
     query(|rt| context::get_id(rt, context, id))
+}
+
+/// cuSOLVER only passes what this gives to [`get_stream_id`], so it is one more than the id.
+extern "C" fn find_stream(_: Handle, handle: Handle, found: Out<u64>) -> Status {
+    in_context(|rt| found.set(rt.stream(handle)?.0.wrapping_add(1)))
+}
+
+extern "C" fn get_stream_id(_: Handle, found: u64, id: Out<u64>) -> Status {
+    query(|_| id.set(found.wrapping_sub(1)))
 }
 
 /// Returns the number of a module's functions, and no error.

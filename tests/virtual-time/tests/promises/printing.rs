@@ -17,6 +17,7 @@ fn text_shows_only_without_padding_and_comes_before_its_kernel_settles() {
         let [silent, talking] = [0, 20].map(|lines| {
             let mut sim = SimSession::new(params(mode, 1, Length::Fixed(ms(1000))));
             sim.process.probes = vec![sim.load(code).unwrap()];
+            sim.run_to(ms(100));
             let stream = sim.stream();
             for round in 1..=2 {
                 let point = sim.launch(stream, "speak", 64, &[lines]);
