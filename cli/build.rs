@@ -84,10 +84,11 @@ fn link_listed(archive: &Path, list: Vec<exports::Export>, out: &Path, file: &st
 /// NVIDIA's symbols have no versions. The table behind `cuGetProcAddress` names all the driver's.
 fn link_cuda(archive: &Path, out: &Path) {
     let mut linker = c_compiler();
-    linker.args([
-        "-Wl,--undefined=cuGetProcAddress_v2,--undefined=nvmlInit",
-        "-Wl,-soname,libcuda.so.1",
-    ]);
+    // Nothing names NVML's, so the linker is given one from each of its modules.
+    let nvml =
+        ["Init", "DeviceGetCount", "DeviceGetClock", "UnitGetCount", "InternalGetExportTable"];
+    linker.args(nvml.map(|name| format!("-Wl,--undefined=nvml{name}")));
+    linker.args(["-Wl,--undefined=cuGetProcAddress_v2", "-Wl,-soname,libcuda.so.1"]);
     link(&mut linker, archive, "{ global: cu[A-Z]*; nvml[A-Z]*; local: *; };", out, "libcuda.so.1");
 }
 

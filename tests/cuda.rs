@@ -156,6 +156,35 @@ fn cuda_visible_devices_chooses_among_the_sessions_gpus_and_nvml_sees_all() {
 }
 
 #[test]
+fn nvml_and_our_nvidia_smi_show_the_sessions_memory_processes_and_readings() {
+    let program = build("monitor.c", &["-cudart=none"]);
+    // A machine with NVIDIA's own would find that first.
+    let script = "PATH=${PATH##*:}; nvidia-smi -L -i 1
+        nvidia-smi --query-gpu=index,name,memory.used,compute_cap,power.limit,gpu_serial --format=csv
+        nvidia-smi --query-gpu=driver_version,memory.free --format=csv,noheader,nounits --id=1
+        nvidia-smi --query-compute-apps=gpu_bus_id,used_memory --format=csv
+        nvidia-smi --query-gpu=colour 2>&1; echo $?; nvidia-smi";
+    let ran = Ran::of(in_session(2, &program).0.arg(script)).succeeded();
+    let wanted = format!(
+        "0000:01:00.0 {}
+GPU 1: NVIDIA H100 80GB HBM3 (UUID: GPU-6576656e-6265-6174-2d67-70752d303031)
+index, name, memory.used [MiB], compute_cap, power.limit [W], gpu_serial
+0, NVIDIA H100 80GB HBM3, 0 MiB, 9.0, 300.00 W, [N/A]
+1, NVIDIA H100 80GB HBM3, 512 MiB, 9.0, 300.00 W, [N/A]
+580.65.06, 7680
+gpu_bus_id, used_gpu_memory [MiB]
+00000000:01:00.0, 512 MiB
+evenbeat: error: Field \"colour\" is not a valid field to query.
+2
+Driver Version: 580.65.06   CUDA Version: 13.0
+",
+        program.display()
+    );
+    assert!(ran.out.starts_with(&wanted) && ran.out.contains(" 512MiB / 8192MiB "), "{ran:#?}");
+    assert!(!ran.err.contains("not supported"), "{ran:#?}");
+}
+
+#[test]
 fn an_amd_gpu_is_no_cuda_device() {
     let mut command = Command::new(EVENBEAT);
     let ran = Ran::of(

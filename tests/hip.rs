@@ -19,6 +19,8 @@ mod code;
 mod elsewhere;
 #[path = "../guest/hip/exports.rs"]
 mod exports;
+#[path = "hip/monitoring.rs"]
+mod monitoring;
 #[path = "hip/printing.rs"]
 mod printing;
 #[path = "support/ran.rs"]

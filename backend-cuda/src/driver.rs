@@ -8,6 +8,7 @@ use evenbeat_core::console::{BYTES as CONSOLE_BYTES, Words};
 use evenbeat_core::device::{
     Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Region, Vendor,
 };
+use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::Kernel;
 
 use crate::api::{
@@ -17,6 +18,7 @@ use crate::arena::Arena;
 use crate::console::{self, HostConsole};
 use crate::image::{BadImage, Image};
 use crate::module::{self, Function};
+use crate::nvml::Nvml;
 use crate::time_slices::TimeSlices;
 use crate::{clusters, copies};
 
@@ -38,6 +40,7 @@ const ATTRIBUTES: u32 = 256;
 pub struct Cuda {
     api: Api,
     gpu: i32,
+    nvml: Option<Nvml>,
     context: Handle,
     /// The green contexts of the reserved units and of the rest.
     split: Option<[Handle; 2]>,
@@ -64,7 +67,7 @@ enum Owned {
 impl Cuda {
     pub fn new(api: Api, ordinal: u32) -> Result<Self, DeviceError> {
         let unavailable = |error| DeviceError::Unavailable(format!("no NVIDIA GPU: {error}"));
-        // SAFETY: these calls take only numbers and pointers to their results.
+        // SAFETY: these calls take only numbers and pointers to their results, which have room.
         unsafe {
             call!(api, cuInit(0)).map_err(unavailable)?;
             let count = get!(api, cuDeviceGetCount()).map_err(unavailable)?;
@@ -73,10 +76,14 @@ impl Cuda {
                 return Err(DeviceError::Unavailable(message));
             }
             let gpu = get!(api, cuDeviceGet(ordinal as i32)).map_err(unavailable)?;
+            let mut bus_id = [0u8; 32];
+            call!(api, cuDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), 31, gpu))?;
+            let nvml = CStr::from_bytes_until_nul(&bus_id).ok().and_then(Nvml::open);
             let context = get!(api, cuDevicePrimaryCtxRetain(gpu)).map_err(unavailable)?;
             Ok(Self {
                 api,
                 gpu,
+                nvml,
                 context,
                 split: None,
                 arena: None,
@@ -166,10 +173,17 @@ unsafe impl Driver for Cuda {
             nvidia: NvidiaInfo {
                 // SAFETY: the call takes only a pointer to its result.
                 version: unsafe { get!(self.api, cuDriverGetVersion())? },
+                driver: self.nvml.and_then(Nvml::driver),
+                link: self.nvml.and_then(Nvml::link),
                 attributes: (0..ATTRIBUTES).map(|at| Some(read(at).ok()? as i32)).collect(),
                 clusters: Vec::new(),
             },
         })
+    }
+
+    fn sensors(&mut self) -> Sensors {
+        let nvml = self.nvml;
+        Box::new(move |sensor| nvml?.read(sensor))
     }
 
     fn reserve_units(&mut self, units: Option<u32>) -> Result<u32, DeviceError> {

@@ -13,6 +13,7 @@
 //! | `console` | has that code print through functions of ours |
 //! | `copies` | the driver's own copies and fills |
 //! | `time_slices` | runs our kernels beside one that fills the GPU, where no units are reserved |
+//! | `nvml` | reads the GPU's sensors, and the driver's version |
 //! | `clusters` | asks in advance how many clusters of blocks the program's units hold |
 //!
 //! Its checks need a GPU, so they are the examples `conformance` and `measure`.
@@ -25,6 +26,7 @@ mod copies;
 mod driver;
 mod image;
 mod module;
+mod nvml;
 mod time_slices;
 
 use std::path::Path;

@@ -5,12 +5,13 @@ use std::ptr::NonNull;
 
 use evenbeat_backend_driver::Dispatch;
 use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo};
+use evenbeat_core::monitor::Sensors;
 
 use crate::image::refused;
 use crate::memory::Memory;
 use crate::runtime::{Runtime, call};
 use crate::units::{MASK_VARIABLES, Split};
-use crate::{info, rtc};
+use crate::{info, rtc, sensors};
 
 /// Variables under which a launch or a copy waits for the GPU.
 const BLOCKING_VARIABLES: [&str; 3] =
@@ -66,6 +67,11 @@ impl Gpu {
     /// For kernels of our own that are not shipped for this GPU, or in a format that ROCm 5.2 knows.
     pub fn compile(&self, source: &str) -> Result<Vec<u8>, DeviceError> {
         rtc::compile(self.hip, source, &self.info.arch)
+    }
+
+    pub fn sensors(&self) -> Sensors {
+        let folder = info::folder_on_bus(self.hip, self.ordinal);
+        Box::new(move |sensor| sensors::read(folder.as_ref()?, sensor))
     }
 
     pub fn free_bytes(&self) -> Result<u64, DeviceError> {

@@ -1,6 +1,7 @@
 //! What the runtime says of a GPU.
 
 use std::ffi::CStr;
+use std::path::{Path, PathBuf};
 
 use evenbeat_core::device::{AmdInfo, DeviceError, DeviceInfo, Extent, Vendor};
 
@@ -77,17 +78,23 @@ fn own_attributes(hip: &Runtime, gpu: i32) -> AmdInfo {
     AmdInfo { attributes: (AmdInfo::FIRST..AmdInfo::FIRST + COUNT).map(answer).collect() }
 }
 
-/// The GPU's PCI device ID, from the kernel.
-fn chip_on_bus(hip: &Runtime, gpu: i32) -> Option<i32> {
+/// Where the kernel describes the GPU, if it has one of AMD's at that place.
+pub fn folder_on_bus(hip: &Runtime, gpu: i32) -> Option<PathBuf> {
     const AMD: i32 = 0x1002;
     let place = [sys::PCI_DOMAIN, sys::PCI_BUS, sys::PCI_SLOT];
     let [domain, bus, slot] = place.map(|which| attribute(hip, gpu, which).ok());
     let folder = format!("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0", domain?, bus?, slot?);
-    let read = |name| {
-        let text = std::fs::read_to_string(format!("{folder}/{name}")).ok()?;
-        i32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
-    };
-    read("device").filter(|_| read("vendor") == Some(AMD))
+    Some(PathBuf::from(folder)).filter(|folder| read_id(&folder.join("vendor")) == Some(AMD))
+}
+
+/// The GPU's PCI device ID.
+fn chip_on_bus(hip: &Runtime, gpu: i32) -> Option<i32> {
+    read_id(&folder_on_bus(hip, gpu)?.join("device"))
+}
+
+fn read_id(path: &Path) -> Option<i32> {
+    let text = std::fs::read_to_string(path).ok()?;
+    i32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
 }
 
 /// No attribute gives the target, so this alone depends on the layout of `hipDeviceProp_t`.

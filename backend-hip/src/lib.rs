@@ -12,6 +12,7 @@
 //! | `runtime`, `sys` | find HIP's library when it is first needed, and declare its functions |
 //! | `linked`, `linked_types` | with the `hip-sys` feature, link to it instead, and check those declarations |
 //! | `info`, `units`, `memory` | describe the GPU, split its compute units with CU masks, and allocate |
+//! | `sensors` | reads its temperature, power and load |
 //! | `rtc` | compiles evenbeat's own kernels for a GPU that has no shipped code |
 //!
 //! ROCm aborts the process on most GPU faults, and HIP writes a kernel's `printf` to the process's own
@@ -28,6 +29,7 @@ mod linked_types;
 mod memory;
 mod rtc;
 mod runtime;
+mod sensors;
 mod streams;
 mod sys;
 mod units;

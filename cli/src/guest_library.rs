@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
-use evenbeat_core::device::DeviceInfo;
+use evenbeat_core::device::{DeviceInfo, Vendor};
 use evenbeat_ipc::ulimit::with_file_size;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use tempfile::TempDir;
@@ -34,6 +34,8 @@ static FILES: [(&str, &[u8]); 6] = built!(
 const LIBRARY_FILE: &str = "libamdhip64.so";
 const CUDA_FILE: &str = "libcuda.so.1";
 const AUDITOR_FILE: &str = "audit.so";
+/// Under this name, the binary stands in for that command.
+pub const NVIDIA_SMI: &str = "nvidia-smi";
 
 /// Holds the libraries' files. Keep it until the program has ended.
 pub struct Guard {
@@ -44,7 +46,7 @@ pub struct Guard {
 /// management libraries, and find the session's GPUs in the files of AMD's driver. A library for another
 /// vendor than the session's says that there is no GPU.
 ///
-/// This sets `EVENBEAT_HIP_LIBRARY` and `EVENBEAT_CUDA_LIBRARY`, and adds to `LD_AUDIT`. The loader's other settings, and
+/// This sets `EVENBEAT_HIP_LIBRARY` and `EVENBEAT_CUDA_LIBRARY`, and adds to `LD_AUDIT`, and for NVIDIA to `PATH`. The loader's other settings, and
 /// programs that load no such library, are left as they are.
 pub fn inject(command: &mut Command, gpus: &[DeviceInfo]) -> io::Result<Guard> {
     let largest = FILES.iter().map(|(_, bytes)| bytes.len()).max().unwrap_or(0);
@@ -58,7 +60,22 @@ pub fn inject(command: &mut Command, gpus: &[DeviceInfo]) -> io::Result<Guard> {
     }
     command.env("LD_AUDIT", auditors).env("EVENBEAT_HIP_LIBRARY", files.path().join(LIBRARY_FILE));
     command.env("EVENBEAT_CUDA_LIBRARY", files.path().join(CUDA_FILE));
+    if gpus.iter().all(|gpu| gpu.vendor == Vendor::Nvidia) {
+        offer_nvidia_smi(command, &files.path().join("bin"))?;
+    }
     Ok(Guard { _files: files })
+}
+
+/// It goes at the end of `PATH`, since NVIDIA's has more options.
+fn offer_nvidia_smi(command: &mut Command, folder: &Path) -> io::Result<()> {
+    let (Some(mut path), Ok(ours)) = (env::var_os("PATH"), env::current_exe()) else {
+        return Ok(());
+    };
+    fs::create_dir(folder).and_then(|()| symlink(ours, folder.join(NVIDIA_SMI)))?;
+    path.push(":");
+    path.push(folder);
+    command.env("PATH", path);
+    Ok(())
 }
 
 /// The user's own folders come first. A descendant that outlives the files still has their names,

@@ -13,14 +13,16 @@ mod driver_files;
 mod guest_library;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
 use self::command::{
-    audit, bench, daemon, demo, doctor, keygen, qualify, relay, run, serve, store, worker,
+    audit, bench, daemon, demo, doctor, keygen, qualify, relay, run, serve, status, store, worker,
 };
+use self::guest_library::NVIDIA_SMI;
 
 /// Runs an unmodified GPU program on a remote GPU, through an encrypted stream of fixed-size
 /// records at a fixed rate.
@@ -43,6 +45,8 @@ enum Command {
     Demo,
     /// Run a program in a session
     Run(daemon::Args),
+    /// Show the GPUs of the session that this runs in, and their processes
+    Status,
     /// Make a key, and print its public half
     Keygen(keygen::Args),
     /// Offer this machine's GPUs to clients
@@ -78,8 +82,22 @@ enum Command {
 
 fn main() -> ExitCode {
     command::survive_large_files();
+    let name = std::env::args_os().next().map(PathBuf::from);
+    let (outcome, failure) = match name.is_some_and(|name| name.ends_with(NVIDIA_SMI)) {
+        true => (status::nvidia_smi::main(), status::nvidia_smi::FAILED),
+        false => dispatch(Command::parse()),
+    };
+    outcome.unwrap_or_else(|error| {
+        say!("error: {}", evenbeat_ipc::ulimit::blame(format_args!("{error:#}")));
+        ExitCode::from(failure)
+    })
+}
+
+/// Also gives the exit status for an error.
+fn dispatch(command: Command) -> (anyhow::Result<ExitCode>, u8) {
     let done = |()| ExitCode::SUCCESS;
-    let (outcome, failure) = match Command::parse() {
+    match command {
+        Command::Status => (status::main().map(done), 1),
         Command::Demo => (demo::main().map(done), 1),
         Command::Run(args) => (run::main(&args), run::FAILED),
         Command::Daemon(args) => (daemon::main(&args), 1),
@@ -95,11 +113,7 @@ fn main() -> ExitCode {
         Command::Conform(args) => (qualify::conform::main(&args).map(done), 1),
         Command::Completions { shell } => (print_completions(shell).map(done), 1),
         Command::Worker(args) => (worker::main(&args), 1),
-    };
-    outcome.unwrap_or_else(|error| {
-        say!("error: {}", evenbeat_ipc::ulimit::blame(format_args!("{error:#}")));
-        ExitCode::from(failure)
-    })
+    }
 }
 
 fn print_completions(shell: Shell) -> anyhow::Result<()> {

@@ -121,6 +121,15 @@ impl<O: Copy + PartialEq> Arena<O> {
         owned.map(|(&addr, &(len, _))| Extent { addr: DeviceAddr(addr), len })
     }
 
+    pub(crate) fn bytes_by_owner(&self) -> BTreeMap<O, u64>
+    where
+        O: Ord,
+    {
+        let mut sums = BTreeMap::new();
+        self.allocations.values().for_each(|&(len, owner)| *sums.entry(owner).or_default() += len);
+        sums
+    }
+
     /// The owner of the allocation that holds a byte.
     pub(crate) fn owner_at(&self, DeviceAddr(addr): DeviceAddr) -> Option<O> {
         let (start, &(len, owner)) = self.allocations.range(..=addr).next_back()?;

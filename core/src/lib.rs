@@ -71,6 +71,7 @@ pub mod limits;
 pub mod link;
 pub mod loading;
 mod message;
+pub mod monitor;
 pub mod order;
 pub mod params;
 pub mod program;

@@ -11,6 +11,7 @@ use crate::device::{ModuleId, ModuleInfo, PageMove, Region};
 use crate::failure::{Failure, LoadError, Violation};
 use crate::limits::{ARGUMENT_BYTES, DATA_CONNECTIONS, QUEUES};
 use crate::loading::{Preloaded, RoundStart};
+use crate::monitor::Readings;
 use crate::params::{Connection, PeerChannel, SessionParams};
 use crate::program::GpuOp;
 use crate::record::QueueId;
@@ -170,6 +171,8 @@ pub enum Report {
     Listed(Kind, Bytes),
     /// The next bytes of the [console's](crate::console) stream.
     Printed(Bytes),
+    /// The GPU's sensors, once a second.
+    Readings(Readings),
 }
 
 /// Counts since the session's start. They are also the client's credit.

@@ -18,6 +18,7 @@ use crate::console::Message;
 use crate::device::{DeviceAddr, DeviceInfo, Extent, GpuId, ModuleId, ModuleInfo, Region};
 use crate::failure::{Failure, LoadError, Violation, ensure};
 pub use crate::gpu_op::GpuOp;
+use crate::monitor::GpuStatus;
 use crate::share::{ShareAnswer, ShareId, ShareRequest};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
@@ -104,6 +105,10 @@ pub enum Request {
     /// Says how many of a GPU's pages are to be set aside for the process's next [`Map`](Self::Map)s
     /// among those. Answered by [`Notice::Mapped`], and nothing changes if there is no room.
     SetAside(Question, GpuId, u64),
+    /// Gives the process's ID in its system, under which it is listed among a GPU's users.
+    Identify(u32),
+    /// Answered by [`Notice::Status`].
+    Status(Question, GpuId),
 }
 
 impl Request {
@@ -211,6 +216,8 @@ pub enum Notice {
     Printed(Vec<Message>),
     /// Answers a [`Request::Share`].
     Shared(Question, ShareAnswer),
+    /// How a GPU is doing.
+    Status(Question, GpuStatus),
 }
 
 /// What became of a request for pages at the addresses of host memory.

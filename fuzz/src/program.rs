@@ -117,6 +117,8 @@ impl Program {
             Request::Allocate(Question(2), FIRST, 100),
             Request::Free(self.memory.offset(8192)),
             Request::FreeBytes(Question(3), FIRST),
+            Request::Identify(7),
+            Request::Status(Question(99), FIRST),
             Request::Waiting(FIRST),
             Request::Code(FIRST, Bytes::from_static(b"no code")),
             Request::Load(Question(4), FIRST),

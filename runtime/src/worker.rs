@@ -6,6 +6,7 @@
 mod copy_thread;
 mod keep;
 mod rings;
+mod sensors;
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,6 +17,7 @@ use evenbeat_core::codec;
 use evenbeat_core::device::{Device, DeviceError, DeviceInfo, GpuId, Setup};
 use evenbeat_core::keys::GpuSecrets;
 use evenbeat_core::limits::MESSAGE_BYTES;
+use evenbeat_core::monitor::Sampler;
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::store::Summary;
 use evenbeat_core::worker::{self, Pause, Worker};
@@ -28,6 +30,7 @@ pub(crate) use self::keep::KeepOrders;
 use self::keep::{Keeper, Unopened};
 use self::rings::SharedRings;
 pub(crate) use self::rings::populate;
+use self::sensors::SensorThread;
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
 use crate::spawn;
@@ -70,6 +73,7 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         Err(error) => return answer(&socket, Err(error)),
     };
     let keeper = keep.and_then(|keep| keep.open(&workspace, &mut *device));
+    let sampler = Sampler::new(device.sensors());
     let closer = ends[0].0.closer();
     // The copy threads and the worker hold lent buffers, so they must be gone before the device
     // closes.
@@ -91,7 +95,7 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
             std::thread::sleep(EXIT_TIME);
             std::process::exit(1);
         })?;
-        drive(worker, clock, &mut *device, &mut rings);
+        drive(worker, clock, &mut *device, &mut rings, SensorThread::start(scope, sampler, clock)?);
         if let Some(keeper) = keeper.filter(|_| rings.closed) {
             keeper.finish(&workspace, &mut *device);
         }
@@ -114,10 +118,17 @@ fn drive(
     clock: Clock,
     device: &mut dyn Device,
     rings: &mut SharedRings,
+    sensors: SensorThread,
 ) {
     sharpen_sleeps();
     let spin_until = |time| clock.spin_before(time, Duration::ZERO);
-    while !rings.closed && worker.poll(clock.now(), &spin_until, device, rings).is_ok() {
+    while !rings.closed {
+        if let Some(readings) = sensors.take() {
+            worker.post(readings);
+        }
+        if worker.poll(clock.now(), &spin_until, device, rings).is_err() {
+            break;
+        }
         loop {
             let now = clock.now();
             match worker.pause(now, device.advance(now)) {

@@ -17,6 +17,7 @@ use evenbeat::{Mode, SecretKey};
 use evenbeat_backend_sim::{SimConfig, SimGpu};
 use evenbeat_core::device::*;
 use evenbeat_core::failure::LoadFault;
+use evenbeat_core::monitor::Sensors;
 use evenbeat_runtime::server::{Config, GpuSummary, Server};
 
 /// The units in each of an H100's groups, less the reserved ones.
@@ -99,6 +100,8 @@ impl StandIn {
             unit_registers: read(82),
             nvidia: NvidiaInfo {
                 version: 13000,
+                driver: Some("580.65.06".into()),
+                link: Some([5, 16]),
                 clusters: (1..=8).map(|blocks| clusters(blocks).collect()).collect(),
                 attributes,
             },
@@ -118,6 +121,10 @@ impl StandIn {
 impl Device for StandIn {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn sensors(&mut self) -> Sensors {
+        self.sim.sensors()
     }
 
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {

@@ -41,13 +41,13 @@ fn amdsmi_answers_in_the_layout_of_the_file_that_it_stands_for() {
     let old = folder.path().join("libamd_smi.so");
     fs::write(folder.path().join("libamd_smi.so.24.6"), "").unwrap();
     std::os::unix::fs::symlink("libamd_smi.so.24.6", &old).unwrap();
-    for (library, serial_at, bytes) in
-        [(Path::new("libamd_smi.so"), "532", 808), (&old, "340", 392)]
+    for (library, offsets, bytes) in
+        [(Path::new("libamd_smi.so"), ["532", "256", "40"], 808), (&old, ["340", "32", "20"], 392)]
     {
-        let ran = Ran::of(on_two_gpus(&program).arg(library).arg(serial_at)).succeeded();
+        let ran = Ran::of(on_two_gpus(&program).arg(library).args(offsets)).succeeded();
         let line = |gpu, used| {
             let names = format!("evenbeat simulated gfx942, 6576656E6265610{gpu}");
-            format!("{names}, {bytes} bytes, bus {gpu}, {used} of 1024 MiB, power 2\n")
+            format!("{names}, {bytes} bytes, bus {gpu}, {used} of 1024 MiB, limit 300 W\n")
         };
         assert_eq!(ran.out, line(0, 64) + &line(1, 0));
     }

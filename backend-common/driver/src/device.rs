@@ -11,6 +11,7 @@ use evenbeat_core::device::{
     HostBuffer, HostBuffers, Launch, LentBuffer, ModuleId, ModuleInfo, PageMove, Queue, Region,
 };
 use evenbeat_core::limits::QUEUES;
+use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::Plan;
 
 use crate::driver::{Dispatch, Driver, Module};
@@ -55,6 +56,10 @@ pub(crate) struct Streams<S> {
 impl<D: Driver> Device for DriverDevice<D> {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn sensors(&mut self) -> Sensors {
+        self.context.driver.sensors()
     }
 
     fn private_memory(&self) -> DeviceAddr {

@@ -6,6 +6,7 @@ use evenbeat_core::console::Words;
 use evenbeat_core::device::{
     Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, ModuleInfo, PageMove, Region,
 };
+use evenbeat_core::monitor::Sensors;
 
 /// A context on one GPU.
 ///
@@ -43,6 +44,11 @@ pub unsafe trait Driver {
 
     /// The whole GPU. The arena and the reserved units are left for the caller to fill in.
     fn info(&mut self) -> Result<DeviceInfo, DeviceError>;
+
+    /// As [`Device::sensors`](evenbeat_core::device::Device::sensors).
+    fn sensors(&mut self) -> Sensors {
+        Box::new(|_| None)
+    }
 
     /// Splits off compute units as [`Setup::reserved_units`] says, and returns how many that came
     /// to. Called once, before any stream is made.

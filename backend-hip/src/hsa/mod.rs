@@ -29,6 +29,7 @@ use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
 use evenbeat_core::device::{
     AmdArchitecture, DeviceAddr, DeviceError, DeviceInfo, Direction, Region,
 };
+use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::{SOURCE, amd_code};
 
 use self::barriers::Barriers;
@@ -161,6 +162,10 @@ unsafe impl Driver for Hsa {
 
     fn info(&mut self) -> Result<DeviceInfo, DeviceError> {
         Ok(DeviceInfo { cooperative: self.takes_cooperative_launches(), ..self.gpu.info.clone() })
+    }
+
+    fn sensors(&mut self) -> Sensors {
+        self.gpu.sensors()
     }
 
     fn reserve_units(&mut self, units: Option<u32>) -> Result<u32, DeviceError> {

@@ -10,6 +10,7 @@ use std::ptr::NonNull;
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
 use evenbeat_core::console::Words;
 use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Region};
+use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::{SOURCE, amd_code};
 
 use self::module::{Function, LoadedModule};
@@ -50,6 +51,10 @@ unsafe impl Driver for Hip {
 
     fn info(&mut self) -> Result<DeviceInfo, DeviceError> {
         Ok(self.gpu.info.clone())
+    }
+
+    fn sensors(&mut self) -> Sensors {
+        self.gpu.sensors()
     }
 
     fn reserve_units(&mut self, units: Option<u32>) -> Result<u32, DeviceError> {

@@ -41,6 +41,10 @@ impl ActiveItem {
         Self { queue, engine, ready, end: None, task, residents: 0 }
     }
 
+    pub fn is_programs_kernel(&self) -> bool {
+        self.engine == EngineId::Program && matches!(self.task, StartedWork::Kernel { .. })
+    }
+
     /// The room that its next block needs, if it has one.
     fn wants(&self) -> Option<UnitSpace> {
         match &self.task {

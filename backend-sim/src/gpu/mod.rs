@@ -17,6 +17,7 @@ mod model;
 mod native;
 mod rng;
 mod scheduler;
+mod sensors;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,6 +33,7 @@ use evenbeat_core::device::{
 };
 use evenbeat_core::failure::LoadFault;
 use evenbeat_core::limits::{MODULES, QUEUES};
+use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::Plan;
 
 pub use self::config::SimConfig;
@@ -236,6 +238,10 @@ impl SimGpu {
 impl Device for SimGpu {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn sensors(&mut self) -> Sensors {
+        Arc::clone(&self.scheduler.activity).sensors(&self.info)
     }
 
     fn private_memory(&self) -> DeviceAddr {

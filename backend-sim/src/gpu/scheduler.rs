@@ -1,6 +1,7 @@
 //! Queues and the clock. Times are in nanoseconds.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use evenbeat_core::device::Queue;
 use evenbeat_core::limits::{QUEUE_DEPTH, QUEUES};
@@ -12,6 +13,7 @@ use super::launch::KernelLaunch;
 use super::model::{self, Cost};
 use super::native::NativeJob;
 use super::rng::Rng;
+use super::sensors::Activity;
 use crate::Fault;
 
 /// An item of a queue.
@@ -25,6 +27,7 @@ pub enum Work {
 /// Runs events in the order of their times. An event is a turn of an engine or the end of an item.
 pub struct Scheduler {
     pub hardware: Hardware,
+    pub activity: Arc<Activity>,
     engines: [Engine; 4],
     queues: [Backlog; Queue::COUNT],
     /// The items that have left their backlog, at most one for each queue.
@@ -55,6 +58,7 @@ impl Scheduler {
     pub fn new(hardware: Hardware, engines: [Engine; 4], config: &SimConfig) -> Self {
         Self {
             hardware,
+            activity: Arc::default(),
             engines,
             queues: std::array::from_fn(|_| Backlog::default()),
             active: Vec::new(),
@@ -110,6 +114,8 @@ impl Scheduler {
             // that the pipeline's does not queue up behind a growing debt.
             self.engines[EngineId::Program as usize].idle_until(self.now);
         }
+        let is_busy = self.active.iter().any(ActiveItem::is_programs_kernel);
+        self.activity.add(now.saturating_sub(self.now), is_busy);
         self.now = self.now.max(now);
         self.accept();
         // Nor may a pipeline or a scan that the host cannot keep up with starve the program. The last

@@ -8,6 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
@@ -77,6 +78,9 @@ pub struct Args {
     /// Have the server keep large uploads under this name, so that later runs need not send them
     #[arg(long, value_name = "NAME")]
     keep: Option<KeepName>,
+    /// Write a timeline of kernels, copies and waits, for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Without --server, for a server of its own")]
     gpu: GpuArgs,
     #[command(flatten)]

@@ -19,8 +19,10 @@ mod route;
 pub mod run;
 pub mod serve;
 mod speed;
+pub mod status;
 pub mod store;
 mod supervisor;
+mod trace;
 mod utilisation;
 pub mod worker;
 

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use evenbeat_core::device::DeviceInfo;
+use evenbeat_guest::TRACE_VARIABLE;
 use evenbeat_ipc::{SESSION_VARIABLE, ulimit};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -20,6 +21,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use super::daemon::{Args, READY, RunMessage};
 use super::local::show_all_gpus;
 use super::progress::Terminal;
+use super::trace::TraceFile;
 
 /// The exit statuses that are not the program's, as `env` has them.
 pub const FAILED: u8 = 125;
@@ -38,6 +40,7 @@ type Begun = (String, Vec<DeviceInfo>);
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     args.route.require_keys();
+    let trace = args.trace.as_deref().map(TraceFile::create).transpose()?;
     let Some((mut daemon, (name, gpus))) =
         Daemon::start().context("cannot start the session's process")?
     else {
@@ -45,6 +48,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     let mut command = Command::new(&args.program[0]);
     command.args(&args.program[1..]).env(SESSION_VARIABLE, name);
+    match &trace {
+        Some(trace) => command.env(TRACE_VARIABLE, &trace.path),
+        None => command.env_remove(TRACE_VARIABLE),
+    };
     if let Some(gpus) = args.route.local_gpus() {
         show_all_gpus(&mut command, gpus);
     }
@@ -75,7 +82,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         RunMessage::ProgramFailed
     });
     let stands = await_session(&mut daemon, &mut signals, interrupted)?;
-    drop((daemon, library));
+    drop((daemon, library, trace));
     if let Some(signal) = status.signal() {
         // The program has left any core file that is wanted.
         super::forbid_core_files();

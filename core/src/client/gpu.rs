@@ -29,6 +29,7 @@ use crate::device::{
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::ARGUMENT_BYTES;
 use crate::message::{Progress, Report};
+use crate::monitor::{GpuStatus, GpuUser, Readings};
 use crate::params::{Connection, SessionParams};
 use crate::program::{GpuOp, Op};
 use crate::record::{Header, QueueId};
@@ -55,6 +56,7 @@ pub(super) struct Gpu {
     pub(super) cached_graphs: CachedGraphs,
     pub(super) usage: Usage,
     pub(super) messages: Messages,
+    readings: Option<Readings>,
     /// The bytes in a record of data, up and down.
     records: [u64; 2],
     inbox: Inbox<{ crate::limits::TABLE_BYTES }>,
@@ -90,6 +92,7 @@ impl Gpu {
             cached_graphs: CachedGraphs::default(),
             usage: Usage::default(),
             messages: Messages::default(),
+            readings: None,
             records: [params.schedule.up, params.schedule.down].map(|lane| lane.record.into()),
             inbox: Inbox::default(),
             progress: Progress::none(params),
@@ -140,6 +143,17 @@ impl Gpu {
     /// The bytes that processes could still allocate.
     pub(super) fn free_bytes(&self) -> u64 {
         self.arena.free_bytes() + self.keep.as_ref().map_or(0, |keep| keep.kept.borrowed_bytes())
+    }
+
+    /// Its users are those that have any of its memory, or all if it is a session's only GPU.
+    pub(super) fn status(&self, processes: &Processes, is_alone: bool) -> GpuStatus {
+        let held = self.arena.bytes_by_owner();
+        let user = |(process, pid)| {
+            let bytes = held.get(&process).copied().or(is_alone.then_some(0))?;
+            Some(GpuUser { pid, bytes })
+        };
+        let users = processes.identified().filter_map(user).collect();
+        GpuStatus { free_bytes: self.free_bytes(), readings: self.readings, users }
     }
 
     /// The process that has a byte of this GPU's memory.
@@ -301,6 +315,7 @@ impl Gpu {
                 Report::Stamped(queue, time) => self.queues.stamped(queue, time, processes)?,
                 Report::Moved(moved) => self.pages.moved(moved, &mut self.arena, processes)?,
                 Report::Printed(bytes) => self.messages.extend(&bytes),
+                Report::Readings(readings) => self.readings = Some(readings),
                 Report::Recorded => self.code.recorded()?,
                 Report::Opened => self.modules.has_opened = true,
                 Report::Described(part, is_last) => self.modules.described(&part, is_last)?,

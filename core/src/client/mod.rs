@@ -384,6 +384,13 @@ impl Client {
                 let bytes = resources.gpu(gpu)?.free_bytes();
                 resources.processes.tell(process, Notice::FreeBytes(question, bytes));
             }
+            Request::Identify(pid) => resources.processes.identify(process, pid),
+            Request::Status(question, gpu) => {
+                let Resources { gpus, processes, .. } = resources;
+                let gpu = gpus.get(gpu.index()).ok_or(Violation::NoSuchGpu)?;
+                let status = gpu.status(processes, gpus.len() == 1);
+                processes.tell(process, Notice::Status(question, status));
+            }
             Request::Reserve(question, gpu, shape) => {
                 let cached_graph = resources.gpu(gpu)?.cached_graphs.reserve(process, shape);
                 resources.processes.tell(process, Notice::Reserved(question, cached_graph));

@@ -26,6 +26,8 @@ struct Process {
     failed: bool,
     /// Whether the present workers have been sent any command of its.
     has_begun: bool,
+    /// Its ID in its system. One that only asks questions gives none.
+    pid: Option<u32>,
 }
 
 impl Processes {
@@ -52,6 +54,14 @@ impl Processes {
 
     pub(super) fn live(&self) -> impl Iterator<Item = ProcessId> {
         self.all.iter().filter(|(_, process)| !process.failed).map(|(&id, _)| id)
+    }
+
+    pub(super) fn identify(&mut self, id: ProcessId, pid: u32) {
+        self.all.entry(id).and_modify(|process| process.pid = Some(pid));
+    }
+
+    pub(super) fn identified(&self) -> impl Iterator<Item = (ProcessId, u32)> {
+        self.all.iter().filter_map(|(&id, process)| Some((id, process.pid?)))
     }
 
     pub(super) fn has_begun(&self, id: ProcessId) -> bool {

@@ -39,6 +39,7 @@ pub use self::patch::{
 pub use self::region::{DeviceAddr, Extent, Region};
 pub use self::resources::{Direction, Dma, Fence, GpuId, HostBuffer, PageMove, Queue, Setup};
 use crate::console::Words;
+use crate::monitor::Sensors;
 
 /// One GPU, opened with a [`Setup`] for one session.
 ///
@@ -133,6 +134,11 @@ pub trait Device {
 
     /// Waits for all queues to empty. Never called while a schedule runs.
     fn drain(&mut self) -> Result<(), DeviceError>;
+
+    /// Its sensors, for another thread to read. They make no call that waits for a queue.
+    fn sensors(&mut self) -> Sensors {
+        Box::new(|_| None)
+    }
 
     /// Lets a GPU that lives in this process run, up to `now` on the caller's clock, for a short
     /// slice of the caller's time. Returns when it next has work to do, which is `now` or earlier

@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 pub struct NvidiaInfo {
     /// The latest CUDA that the driver supports: 13000 is 13.0.
     pub version: u32,
+    /// The driver's own version, if the server has NVML to ask: `580.65.06`.
+    pub driver: Option<String>,
+    /// The best generation and width of its PCIe link, if so.
+    pub link: Option<[u32; 2]>,
     /// By the numbers of `CUdevice_attribute`, for the whole GPU.
     pub attributes: Vec<Option<i32>>,
     /// The clusters that the program's units hold at once. A row is for kernels of which one unit

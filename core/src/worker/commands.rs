@@ -8,12 +8,15 @@ use crate::codec::{Inbox, LaunchDecoder, Outbox};
 use crate::device::{DeviceError, Direction};
 use crate::failure::{Failure, FaultKind};
 use crate::message::{Instruction, Progress, Report};
+use crate::monitor::Readings;
 use crate::params::{Connection, Flow, SessionParams};
 use crate::record::{HEAD_BYTES, Header};
 
 pub(super) struct CommandChannel {
     /// Reports that wait for a record.
     pub(super) outbox: Outbox,
+    /// The latest readings, until there is room for them there.
+    pub(super) readings: Option<Readings>,
     /// The flow up. Records down have the same size.
     flow: Flow,
     /// The most records of reports that wait in their ring.
@@ -33,6 +36,7 @@ impl CommandChannel {
         Self {
             reports_ahead: reports_ahead.min(flow.window as usize),
             outbox: Outbox::default(),
+            readings: None,
             flow,
             inbox: Inbox::default(),
             launches: LaunchDecoder::new(),
@@ -88,7 +92,7 @@ impl CommandChannel {
 
     /// Whether the client has yet to be told something.
     pub(super) fn has_news(&self, progress: &Progress) -> bool {
-        self.outbox.waiting() > 0 || *progress != self.reported
+        self.outbox.waiting() > 0 || self.readings.is_some() || *progress != self.reported
     }
 
     /// No report is written while enough wait in the ring. Later news then merges into one record,
@@ -102,6 +106,11 @@ impl CommandChannel {
         if progress != self.reported && self.outbox.waiting() < self.flow.capacity {
             self.outbox.push(&Report::Progress(progress.clone()));
             self.reported = progress;
+        }
+        if let Some(readings) =
+            self.readings.take_if(|_| self.outbox.waiting() < self.flow.capacity)
+        {
+            self.outbox.push(&Report::Readings(readings));
         }
         if self.outbox.waiting() > 0 {
             self.outbox.take(self.flow.capacity, |reports| {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::code::Code;
 use super::direct::{Direct, Outlook};
 use super::executor::Executor;
+use super::intake::Intake;
 use super::policy::Policy;
 use super::rings::Rings;
 use super::time_slots::{PacedDevice, TimeSlots};
@@ -12,6 +13,7 @@ use super::timetable::{CpuStep, Timetable};
 use crate::device::{Device, DeviceError};
 use crate::failure::Failure;
 use crate::keys::{Cipher, GpuSecrets};
+use crate::monitor::Readings;
 use crate::params::SessionParams;
 use crate::store::Workspace;
 
@@ -99,12 +101,13 @@ impl<C: Cipher> Worker<C> {
 
     /// Has it hold code where the server's other workers, and later ones, will find it.
     pub fn sharing(mut self, workspace: Workspace) -> Self {
-        let intake = match &mut self.kind {
-            Kind::Scheduled(both) => &mut both.1.intake,
-            Kind::Direct(direct, _) => &mut direct.intake,
-        };
-        intake.code = Code::new(workspace);
+        self.intake().code = Code::new(workspace);
         self
+    }
+
+    /// Has a later poll report the GPU's readings, in place of any that still wait.
+    pub fn post(&mut self, readings: Readings) {
+        self.intake().commands.readings = Some(readings);
     }
 
     /// Does the next piece of work.
@@ -153,6 +156,13 @@ impl<C: Cipher> Worker<C> {
             None => Pause::AwaitCommand { until: wake, then_poll: wake == latest },
             Some(_) if wake > now + SPIN => Pause::Sleep(wake - SPIN),
             Some(_) => Pause::Spin,
+        }
+    }
+
+    fn intake(&mut self) -> &mut Intake {
+        match &mut self.kind {
+            Kind::Scheduled(both) => &mut both.1.intake,
+            Kind::Direct(direct, _) => &mut direct.intake,
         }
     }
 }

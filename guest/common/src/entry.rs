@@ -53,6 +53,14 @@ pub fn status(call: impl FnOnce() -> Result) -> Status {
     result.map_or_else(|error| error as Status, |()| 0)
 }
 
+/// Runs a call, and gives the code that a table has for its error, or else `other`.
+pub fn code_of(call: impl FnOnce() -> Result, codes: &[(Error, u32)], other: u32) -> u32 {
+    match status(call) {
+        0 => 0,
+        status => codes.iter().find(|(error, _)| *error as u32 == status).map_or(other, |it| it.1),
+    }
+}
+
 /// Runs a call that has no error to give. It gives `None` if it fails.
 pub fn quietly<T>(call: impl FnOnce() -> Result<T>) -> Option<T> {
     catch_unwind(AssertUnwindSafe(call)).ok()?.ok()

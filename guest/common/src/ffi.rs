@@ -262,6 +262,11 @@ impl Access {
     pub const READ_WRITE: u32 = 3;
 }
 
+/// A text in an array, with at least one zero after it.
+pub fn padded<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|at| text.as_bytes().get(at).copied().filter(|_| at + 1 < N).unwrap_or(0))
+}
+
 /// Fails with [`Error::InvalidValue`] unless a condition holds.
 pub fn require(condition: bool) -> Result {
     require_or(condition, Error::InvalidValue)

@@ -9,8 +9,9 @@
 //!
 //! | modules | hold |
 //! | --- | --- |
-//! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`graph`] | the calls, by subject |
+//! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`graph`], [`profiler`] | the calls, by subject |
 //! | [`copy`], [`strided`], [`fill`], [`arguments`] | the shared halves of calls whose arguments differ between vendors |
+//! | [`monitor`] | what the vendors' management libraries and `evenbeat status` show |
 //! | [`runtime`], [`state`], [`gpu_choice`] | the process's attachment, and what is kept beside it |
 //! | [`entry`], [`ffi`], [`status`], [`stderr`], [`abi`], [`own_name`] | the C boundary: panics, pointers, handles and error codes |
 //!
@@ -37,9 +38,11 @@ pub mod graph;
 pub mod ipc;
 pub mod memory;
 mod missing;
+pub mod monitor;
 pub mod own_name;
 mod placement;
 pub mod pool;
+pub mod profiler;
 pub mod runtime;
 pub mod state;
 pub mod status;

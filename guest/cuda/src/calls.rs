@@ -10,8 +10,8 @@ use evenbeat_guest_common::graph::{self as graphs, capture, instance, node, user
 use evenbeat_guest_common::ipc::IpcHandle;
 use evenbeat_guest_common::status::{Error, Result, Status};
 use evenbeat_guest_common::{
-    advice, bind, devices, event, ipc, memory as allocation, pool, stream as streams, stream_value,
-    strided, virtual_memory,
+    advice, bind, devices, event, ipc, memory as allocation, pool, profiler, stream as streams,
+    stream_value, strided, virtual_memory,
 };
 
 use crate::copy::{ANY, DOWN, UP, WITHIN};
@@ -77,6 +77,9 @@ calls! {
     }
 
     query(rt) {
+        cuProfilerInitialize() 4000 => Ok::<_, Error>(());
+        cuProfilerStart() 4000 = profiler::start;
+        cuProfilerStop() 4000 = profiler::stop;
         cuDeviceGet(device, ordinal) 2000 = devices::get;
         cuDeviceGetCount(count) 2000 = device::get_count;
         cuDeviceGetName(name, room, device) 2000 = devices::get_name;

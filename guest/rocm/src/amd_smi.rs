@@ -5,12 +5,15 @@ use std::ffi::c_char;
 
 use evenbeat_codeobj::HostFile;
 use evenbeat_core::device::AmdInfo;
+use evenbeat_core::monitor::{GpuUser, Sensor};
 use evenbeat_guest_common::ffi::{Class, Handle, Out, require_or};
 use evenbeat_guest_common::gpu_choice::{pci_bus_id, serial_text, uuid_text};
+use evenbeat_guest_common::monitor::process_name;
 use evenbeat_guest_common::own_name::own_file;
 use evenbeat_guest_common::status::{Error, Result};
 
 use crate::gpus::{self, Gpu, VENDOR_ID, VENDOR_NAME, code_of, padded, set_link, set_text};
+use crate::readings::{clock, microwatts, temperature};
 
 /// Values of `amdsmi_status_t`.
 const INVALID: u32 = 1;
@@ -26,6 +29,8 @@ const AMD_GPU: u32 = 1;
 const PCIE: u32 = 1;
 /// A number that the GPU does not have.
 const NONE: u32 = u32::MAX;
+/// A reading that it does not have.
+const NO_READING: u32 = 0xffff;
 
 /// The fields that `amdsmi_asic_info_t` has room for in every version. Its texts have grown.
 #[repr(C)]
@@ -59,6 +64,19 @@ struct Node {
     partition: u32,
 }
 
+/// `amdsmi_proc_info_t`. Its texts and its end have grown.
+#[repr(C)]
+struct User<const TEXT: usize, const REST: usize> {
+    name: [u8; TEXT],
+    pid: u32,
+    bytes: u64,
+    engine_times: [u64; 8],
+    /// Of the host's two kinds of memory, and of the GPU's.
+    bytes_by_kind: [u64; 8],
+    container: [u8; TEXT],
+    rest: [u32; REST],
+}
+
 /// `amdsmi_version_t`. Before version 26 it has four numbers, and since then three.
 #[repr(C)]
 struct Version([u32; 4], *const c_char);
@@ -87,8 +105,8 @@ calls! {
     amdsmi_get_gpu_id(of: Handle, id: Out<u16>) => id.set(gpu(of)?.info.chip() as u16);
     amdsmi_get_gpu_vendor_name(of: Handle, name: Out<u8>, room: usize) =>
         gpu(of).and_then(|_| set_text(&name, room, VENDOR_NAME));
-    amdsmi_get_gpu_device_bdf(of: Handle, place: Out<u64>) => place.set(gpu(of)?.place());
-    amdsmi_get_gpu_bdf_id(of: Handle, place: Out<u64>) => place.set(gpu(of)?.place());
+    amdsmi_get_gpu_device_bdf(of: Handle, place: Out<u64>) => place.set(gpus::place_of(gpu(of)?));
+    amdsmi_get_gpu_bdf_id(of: Handle, place: Out<u64>) => place.set(gpus::place_of(gpu(of)?));
     amdsmi_get_gpu_device_uuid(of: Handle, room: Out<u32>, uuid: Out<u8>) =>
         get_uuid(gpu(of)?, &room, &uuid);
     amdsmi_get_gpu_asic_info(of: Handle, out: Out<()>) => get_asic(gpu(of)?, &out);
@@ -97,13 +115,27 @@ calls! {
     amdsmi_get_gpu_kfd_info(of: Handle, out: Out<Node>) => get_node(gpu(of)?, &out);
 
     amdsmi_get_gpu_memory_total(of: Handle, kind: u32, bytes: Out<u64>) =>
-        bytes.set(gpu(of)?.with_memory(kind)?.info.arena.len);
+        bytes.set(gpus::with_memory(gpu(of)?, kind)?.info.arena.len);
     amdsmi_get_gpu_memory_usage(of: Handle, kind: u32, bytes: Out<u64>) =>
-        bytes.set(gpu(of)?.with_memory(kind)?.used_bytes()?);
+        bytes.set(gpus::with_memory(gpu(of)?, kind)?.used_bytes()?);
     amdsmi_get_gpu_vram_usage(of: Handle, mebibytes: Out<[u32; 2]>) =>
         get_usage(gpu(of)?, &mebibytes);
-    /// The GPU's own list has only the server's worker, which is no process of this machine.
-    amdsmi_get_gpu_process_list(of: Handle, count: Out<u32>) => gpu(of).and_then(|_| count.set(0));
+    amdsmi_get_gpu_process_list(of: Handle, count: Out<u32>, list: Out<()>) =>
+        list_users(gpu(of)?, &count, &list);
+
+    amdsmi_get_gpu_activity(of: Handle, percentages: Out<[u32; 3]>) =>
+        get_activity(gpu(of)?, &percentages);
+    amdsmi_get_gpu_busy_percent(of: Handle, percent: Out<u32>) =>
+        percent.set(gpu(of)?.read(Sensor::Busy)?);
+    amdsmi_get_temp_metric(of: Handle, place: u32, metric: u32, degrees: Out<i64>) =>
+        degrees.set(temperature(gpu(of)?, place, metric)?);
+    amdsmi_get_power_info(of: Handle, out: Out<()>) => get_power(gpu(of)?, &out);
+    /// The cap, its default, a clock, and the least and the most that the cap can be.
+    amdsmi_get_power_cap_info(of: Handle, _sensor: u32, out: Out<[u64; 5]>) =>
+        microwatts(gpu(of)?, Sensor::PowerLimit).and_then(|cap| out.set([cap, cap, 0, cap, cap]));
+    /// The clock, its least and its most, and flags.
+    amdsmi_get_clock_info(of: Handle, kind: u32, out: Out<[u32; 4]>) =>
+        clock(gpu(of)?, kind).and_then(|[now, most]| out.set([now, 0, most, 0]));
 
     amdsmi_is_P2P_accessible(from: Handle, to: Handle, can: Out<bool>) =>
         can.set(gpu(from)?.id == gpu(to)?.id);
@@ -178,7 +210,7 @@ fn set_list(count: &Out<u32>, list: &Out<Handle>, gpus: &[Gpu]) -> Result {
 
 fn by_place(place: u64, found: &Out<Handle>) -> Result {
     found.set(handle(
-        gpus::all()?.into_iter().find(|it| it.place() == place).ok_or(Error::NotFound)?,
+        gpus::all()?.into_iter().find(|&it| gpus::place_of(it) == place).ok_or(Error::NotFound)?,
     ))
 }
 
@@ -209,7 +241,7 @@ impl<const NAME: usize, const VENDOR: usize, const SERIAL: usize> Asic<NAME, VEN
             serial: padded(&format!("{:016X}", gpu.id.serial())),
             slot: NONE,
             units: gpu.info.cus(),
-            target: gpu.target_number(),
+            target: gpus::target_number(gpu),
         }
     }
 }
@@ -229,4 +261,53 @@ fn get_node(gpu: Gpu, out: &Out<Node>) -> Result {
 
 fn get_usage(gpu: Gpu, out: &Out<[u32; 2]>) -> Result {
     out.set([gpu.info.arena.len, gpu.used_bytes()?].map(|bytes| (bytes >> 20) as u32))
+}
+
+fn list_users(gpu: Gpu, count: &Out<u32>, list: &Out<()>) -> Result {
+    let version = version();
+    // Before that, the list held other things.
+    require_or(version[..] >= [24, 6][..], Error::NotSupported)?;
+    let users = gpu.status()?.users;
+    let room = if list.is_null() { 0 } else { count.get_at(0)? as usize };
+    for (at, &user) in users.iter().take(room).enumerate() {
+        match version[..] {
+            [..=24, ..] => list.cast().set_at(at, User::<32, 4>::of(user)),
+            _ => list.cast().set_at(at, User::<256, 12>::of(user)),
+        }?;
+    }
+    count.set(if room == 0 { users.len() } else { users.len().min(room) } as u32)
+}
+
+impl<const TEXT: usize, const REST: usize> User<TEXT, REST> {
+    fn of(GpuUser { pid, bytes }: GpuUser) -> Self {
+        Self {
+            name: padded(&process_name(pid).unwrap_or_default()),
+            pid,
+            bytes,
+            engine_times: [0; 8],
+            bytes_by_kind: [0, 0, bytes, 0, 0, 0, 0, 0],
+            container: [0; TEXT],
+            rest: [0; REST],
+        }
+    }
+}
+
+/// Of the cores, the memory and the video engines.
+fn get_activity(gpu: Gpu, percentages: &Out<[u32; 3]>) -> Result {
+    let readings = gpu.readings()?;
+    let cores = readings.get(Sensor::Busy).ok_or(Error::NotSupported)?;
+    percentages.set([cores, readings.get(Sensor::MemoryBusy).unwrap_or(NO_READING), NO_READING])
+}
+
+/// Writes an `amdsmi_power_info_t`: the watts in up to three ways, three voltages, and the limit.
+fn get_power(gpu: Gpu, out: &Out<()>) -> Result {
+    const NO: u32 = NO_READING;
+    let readings = gpu.readings()?;
+    let watts = readings.get(Sensor::Power).ok_or(Error::NotSupported)? / 1000;
+    let limit = readings.get(Sensor::PowerLimit).map_or(NO, |milliwatts| milliwatts / 1000);
+    match version()[..] {
+        [..=24, ..] => out.cast().set([watts, watts, NO, NO, NO, limit]),
+        [25, ..] => out.cast().set([watts, 0, watts, watts, NO, NO, NO, limit]),
+        _ => out.cast().set([watts, 0, watts, watts, NO, 0, NO, 0, NO, 0, limit]),
+    }
 }

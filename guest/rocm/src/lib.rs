@@ -7,6 +7,7 @@
 //! | module | holds |
 //! | --- | --- |
 //! | `gpus` | the session's GPUs, and how a call finds one |
+//! | `readings` | their sensors |
 //! | `hsa`, `rocm_smi`, `amd_smi` | the calls of each library |
 //!
 //! Start with `gpus`.
@@ -25,6 +26,7 @@ macro_rules! calls {
 mod amd_smi;
 mod gpus;
 mod hsa;
+mod readings;
 mod rocm_smi;
 
 use evenbeat_guest_common::entry::{quietly, refuse};

@@ -21,6 +21,7 @@
 //! | [`Captures`] | `capture`, `work` | record calls as a graph's nodes in place of running them |
 //! | | `coherence`, `host` | keep host memory that kernels use the same on both sides |
 //! | | `channel` | write requests, read notices, and move the bytes of copies |
+//! | | `trace` | write what the channel sees to the timeline of `evenbeat run --trace` |
 //! | | `os` | threads, forks and mappings that are safe in someone else's process |
 //!
 //! # Where to start
@@ -51,6 +52,7 @@ mod modules;
 mod order;
 mod os;
 mod process;
+mod trace;
 mod work;
 
 pub use evenbeat_core::device::GpuId;
@@ -73,4 +75,5 @@ pub use self::modules::Modules;
 pub use self::order::{Events, Streams};
 pub use self::os::lock;
 pub use self::process::Process;
+pub use self::trace::TRACE_VARIABLE;
 pub use self::work::{Action, Allocation, Note, Work};

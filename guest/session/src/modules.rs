@@ -18,6 +18,7 @@ use crate::kernel::{Kernel, Lease, Module};
 use crate::memory::{AddressMap, HostMemory};
 use crate::os::lock;
 use crate::os::objects::Objects;
+use crate::trace::Cause;
 
 /// Loads modules, and looks up what they hold.
 pub struct Modules {
@@ -156,6 +157,8 @@ impl Modules {
     }
 
     fn loaded(&self, module: &Module) -> Result<Arc<Loaded>, Error> {
-        self.channel.wait_for(|_| module.0.loading.get().cloned())?.0
+        self.channel
+            .wait_because(Cause::Other("code to load"), |_| module.0.loading.get().cloned())?
+            .0
     }
 }

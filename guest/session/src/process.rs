@@ -4,8 +4,9 @@ use std::io;
 use std::sync::{Arc, MutexGuard};
 
 use evenbeat_core::device::{DeviceInfo, GpuId};
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::graph::Graphs;
+use evenbeat_core::monitor::GpuStatus;
 use evenbeat_core::order::Order;
 use evenbeat_core::program::{Notice, ProcessId, Request, Session, VERSION};
 use evenbeat_ipc::{Attachment, Consumer, Pools, SESSION_VARIABLE};
@@ -69,6 +70,7 @@ impl Process {
         let attachment =
             Attachment::connect(&name).map_err(|error| AttachError::Connect((&error).into()))?;
         let process = Self::attach(attachment)?;
+        process.channel.send(&Request::Identify(std::process::id()));
         let ancestors = fork::join_lineage(process.id);
         if !ancestors.is_empty() {
             process.channel.send(&Request::Forked(ancestors));
@@ -105,6 +107,21 @@ impl Process {
     /// Fails if the session has.
     pub fn check(&self) -> Result<(), Error> {
         self.channel.check()
+    }
+
+    /// How a GPU is doing, once the client has seen all that this process has asked so far.
+    pub fn status(&self, gpu: GpuId) -> Result<GpuStatus, Error> {
+        match self.channel.ask(|question| Request::Status(question, gpu))? {
+            Notice::Status(_, status) => Ok(status),
+            _ => Err(self.fail(Violation::MalformedMessage.into())),
+        }
+    }
+
+    /// Marks this moment in the timeline, if the process is traced.
+    pub fn mark(&self, name: &str) {
+        if self.check().is_ok() {
+            self.channel.trace.mark(name);
+        }
     }
 
     /// Fails this process for good, and returns the error that every later call gives. The user is

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::trace::Channel;
 use evenbeat_core::console::Words;
 use evenbeat_core::device::*;
+use evenbeat_core::monitor::Sensors;
 
 use super::recorder::{Recorder, now};
 
@@ -52,6 +53,10 @@ impl Tap {
 impl Device for Tap {
     fn info(&self) -> &DeviceInfo {
         self.device.info()
+    }
+
+    fn sensors(&mut self) -> Sensors {
+        self.device.sensors()
     }
 
     fn private_memory(&self) -> DeviceAddr {

@@ -5,5 +5,6 @@
 //! that has not been tested gets a warning.
 
 mod handshake;
+mod nvml_table;
 pub mod tables;
 pub mod tensor_map;

@@ -16,6 +16,7 @@ mod memory;
 mod module;
 mod per_thread;
 mod pointer;
+mod profiler;
 mod properties;
 mod registration;
 mod rtc;

@@ -20,6 +20,7 @@ use super::transfer::{Role, Transfer};
 use crate::error::{Error, wrong_answer};
 use crate::os::fork::ForkSafeSocket;
 use crate::os::lock;
+use crate::trace::{Cause, Trace};
 
 /// The sending side of the channel, and the state that its users wait on.
 pub(crate) struct Channel {
@@ -33,6 +34,7 @@ pub(crate) struct Channel {
     requests: Mutex<Producer>,
     rings: [Closer; 2],
     pub(super) socket: ForkSafeSocket,
+    pub(crate) trace: Trace,
 }
 
 /// A stream with room for one operation. It holds the state's lock.
@@ -52,6 +54,7 @@ impl Channel {
             rings: [requests.closer(), notices],
             requests: Mutex::new(requests),
             socket,
+            trace: Trace::from_environment(),
         }
     }
 
@@ -86,14 +89,25 @@ impl Channel {
     /// Waits until `ready` gives something.
     pub(crate) fn wait_for<T>(
         &self,
+        ready: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<(T, MutexGuard<'_, State>), Error> {
+        self.wait_because(Cause::Other("the session's client"), ready)
+    }
+
+    /// The same, where a trace is to say what the wait was for.
+    pub(crate) fn wait_because<T>(
+        &self,
+        cause: Cause<'_>,
         mut ready: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<(T, MutexGuard<'_, State>), Error> {
         let mut state = self.state()?;
         let mut spun_at = None;
+        let mut traced = None;
         loop {
             if let Some(value) = ready(&mut state) {
                 return Ok((value, state));
             }
+            traced.get_or_insert_with(|| self.trace.wait(cause));
             let seen = self.changes.load(Ordering::Relaxed);
             let spin_budget = self.spin_budget();
             state = working(if !spin_budget.is_zero() && spun_at.replace(seen) != Some(seen) {
@@ -108,13 +122,14 @@ impl Channel {
 
     /// Waits for points to settle: for the GPU to reach them, and for their downloads to arrive.
     pub(crate) fn settle(&self, mut points: &[Point]) -> Result<(), Error> {
+        let cause = Cause::Points(points);
         let settled = |state: &mut State| {
             while points.first().is_some_and(|&point| state.order.is_settled(point)) {
                 points = &points[1..];
             }
             points.is_empty().then_some(())
         };
-        self.wait_for(settled).map(drop)
+        self.wait_because(cause, settled).map(drop)
     }
 
     /// Waits for a stream's running host function, if it has one, even if the session has failed.
@@ -130,7 +145,7 @@ impl Channel {
         &self,
         mut call: impl FnMut(&mut Order, Emit<'_>) -> Result<(), OrderError>,
     ) -> Result<MutexGuard<'_, State>, Error> {
-        let (result, state) = self.wait_for(|state| {
+        let (result, state) = self.wait_because(Cause::Other("room in a stream"), |state| {
             let result = call(&mut state.order, &mut |request| self.send(&request));
             (result != Err(OrderError::Full)).then_some(result)
         })?;
@@ -196,6 +211,7 @@ impl Channel {
 
     /// Writes a request. If the ring is closed, the service thread is about to report why.
     pub(crate) fn send(&self, request: &Request) {
+        self.trace.sending(request);
         let len = codec::encoded_len(request);
         let mut requests = lock(&self.requests);
         if let Ok(Some(room)) = requests.reserve(len, None) {

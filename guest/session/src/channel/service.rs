@@ -119,6 +119,7 @@ fn whole(mut notice: Notice, notices: &mut Consumer) -> Result<Notice, Failure> 
 fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
     match notice {
         Notice::Settled(point) => {
+            channel.trace.settled(point);
             channel
                 .update(|state| state.order.settle(point, &mut |request| channel.send(&request)));
         }
@@ -137,12 +138,14 @@ fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
         Notice::Allocated(question, _)
         | Notice::FreeBytes(question, _)
         | Notice::Mapped(question, _)
+        | Notice::Status(question, _)
         | Notice::Shared(question, _)
         | Notice::Reserved(question, _) => {
             channel.update(|state| state.answers.insert(question, notice));
         }
         Notice::Loaded(question, result) => {
             let result = result.map(|(id, info)| Arc::new(Loaded::new(id, info)));
+            channel.trace.loaded(question, result.as_ref().ok());
             let result = result.map_err(Error::Refused);
             let load = channel.update(|state| state.loads.remove(&question)?.set(result).ok());
             load.ok_or_else(|| Failure::from(Violation::UnexpectedModule))?;

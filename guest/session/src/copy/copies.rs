@@ -18,6 +18,7 @@ use crate::memory::{AddressMap, PointerSharing};
 use crate::order::{Streams, Waiter};
 use crate::os::address_space::{address, pointer};
 use crate::os::lock;
+use crate::trace::Cause;
 use crate::work::{Action, Receiver, Work};
 
 /// An upload of up to this size is staged: it is copied aside, so that its call need not wait for
@@ -394,7 +395,8 @@ impl Copies {
             return self.waiter.wait(&[point]).and(searched);
         }
         let is_read = |state: &mut State| (!state.unread.contains(&transfer)).then_some(());
-        let ((), state) = self.host.waiting(|| self.channel.wait_for(is_read))?;
+        let cause = Cause::Other("the bytes of a copy to the GPU to be sent");
+        let ((), state) = self.host.waiting(|| self.channel.wait_because(cause, is_read))?;
         self.finish_upload(state, point, until).and(searched)
     }
 

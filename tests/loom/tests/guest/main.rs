@@ -11,6 +11,7 @@ mod channel;
 mod error;
 mod memory;
 mod os;
+mod trace;
 
 use std::sync::Arc;
 

@@ -1,10 +1,12 @@
 //! What the observers see follows from the schedule alone.
 
 use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::device::Direction;
+use evenbeat_core::device::{Direction, GpuId};
 use evenbeat_core::failure::{Failure, FaultKind};
 use evenbeat_core::length::Length;
+use evenbeat_core::monitor::Sampler;
 use evenbeat_core::params::Mode;
+use evenbeat_core::program::{Notice, Question, Request};
 use evenbeat_sim_session::bus::Call;
 use evenbeat_sim_session::nonces;
 use evenbeat_sim_session::process::NOWHERE;
@@ -37,6 +39,25 @@ fn idle_and_flooding_look_alike_just_in_the_padded_modes() {
             "{mode}, {connections}"
         );
         assert_eq!(idle.bus_trace() == flood.bus_trace(), mode.pads_bus(), "{mode}, {connections}");
+    }
+}
+
+#[test]
+fn readings_and_questions_about_them_show_nowhere() {
+    for mode in MODES.into_iter().filter(|mode| mode.pads_wire()) {
+        let quiet = session(mode, 1, |_| {});
+        let watched = session(mode, 1, |sim| {
+            for step in 1..=10 {
+                let readings = Sampler::new(Box::new(move |_| Some(1 << (3 * step)))).readings();
+                sim.nodes[0].worker.as_mut().unwrap().post(readings);
+                sim.run_to(ms(25) * step);
+                let answer = sim.ask(Request::Status(Question(0), GpuId(0)));
+                let Notice::Status(_, status) = answer else { panic!("{answer:?}") };
+                assert_eq!(status.readings, Some(readings), "{mode}, {step}");
+            }
+        });
+        assert!(quiet.wire_trace() == watched.wire_trace(), "{mode}");
+        assert!(quiet.bus_trace() == watched.bus_trace(), "{mode}");
     }
 }
 

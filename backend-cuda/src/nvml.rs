@@ -1,0 +1,83 @@
+//! What only NVIDIA's management library says of a GPU. A server without it serves all the same.
+
+use std::ffi::{CStr, c_char};
+
+use evenbeat_core::monitor::Sensor;
+use libloading::Library;
+
+use crate::api::{Handle, SUCCESS, Status, open_library};
+
+/// One GPU in that library, which any thread may call. It is never shut down.
+#[derive(Clone, Copy)]
+pub struct Nvml {
+    library: &'static Library,
+    gpu: Handle,
+}
+
+impl Nvml {
+    /// For the GPU at a place on the bus.
+    pub fn open(bus_id: &CStr) -> Option<Self> {
+        let library = open_library("libnvidia-ml.so.1").ok()?;
+        let mut gpu = Handle::default();
+        // SAFETY: the types are those of `nvml.h`, and the pointers are to a string and a local.
+        let is_found = unsafe {
+            let init = library.get::<unsafe extern "C" fn() -> Status>(b"nvmlInit_v2").ok()?;
+            let find = library
+                .get::<unsafe extern "C" fn(*const c_char, *mut Handle) -> Status>(
+                    b"nvmlDeviceGetHandleByPciBusId_v2",
+                )
+                .ok()?;
+            init() == SUCCESS && find(bus_id.as_ptr(), &mut gpu) == SUCCESS
+        };
+        is_found.then_some(Self { library, gpu })
+    }
+
+    pub fn driver(self) -> Option<String> {
+        let mut text = [0_u8; 80];
+        // SAFETY: the type is that of `nvml.h`, and the buffer is as long as we say.
+        let status = unsafe {
+            let name = b"nvmlSystemGetDriverVersion";
+            let get =
+                self.library.get::<unsafe extern "C" fn(*mut u8, u32) -> Status>(name).ok()?;
+            get(text.as_mut_ptr(), text.len() as u32)
+        };
+        let text = CStr::from_bytes_until_nul(&text).ok().filter(|_| status == SUCCESS)?;
+        Some(text.to_string_lossy().into_owned())
+    }
+
+    pub fn link(self) -> Option<[u32; 2]> {
+        let generation = self.get("nvmlDeviceGetMaxPcieLinkGeneration", None)?;
+        Some([generation[0], self.get("nvmlDeviceGetMaxPcieLinkWidth", None)?[0]])
+    }
+
+    pub fn read(self, sensor: Sensor) -> Option<u32> {
+        let (call, which, word) = match sensor {
+            Sensor::Busy => ("nvmlDeviceGetUtilizationRates", None, 0),
+            Sensor::MemoryBusy => ("nvmlDeviceGetUtilizationRates", None, 1),
+            Sensor::Temperature => ("nvmlDeviceGetTemperature", Some(0), 0),
+            Sensor::Power => ("nvmlDeviceGetPowerUsage", None, 0),
+            Sensor::PowerLimit => ("nvmlDeviceGetEnforcedPowerLimit", None, 0),
+            Sensor::Clock => ("nvmlDeviceGetClockInfo", Some(1), 0),
+            Sensor::MemoryClock => ("nvmlDeviceGetClockInfo", Some(2), 0),
+            Sensor::Fan => ("nvmlDeviceGetFanSpeed", None, 0),
+            Sensor::PerformanceState => ("nvmlDeviceGetPerformanceState", None, 0),
+        };
+        Some(self.get(call, which)?[word])
+    }
+
+    fn get(self, call: &str, which: Option<u32>) -> Option<[u32; 2]> {
+        type Plain = unsafe extern "C" fn(Handle, *mut [u32; 2]) -> Status;
+        type Choosing = unsafe extern "C" fn(Handle, u32, *mut [u32; 2]) -> Status;
+        let name = call.as_bytes();
+        let mut words = [0; 2];
+        // SAFETY: each call that this file names takes a GPU, `which` if it is given, and room for at
+        // most two words.
+        let status = unsafe {
+            match which {
+                None => self.library.get::<Plain>(name).ok()?(self.gpu, &mut words),
+                Some(it) => self.library.get::<Choosing>(name).ok()?(self.gpu, it, &mut words),
+            }
+        };
+        (status == SUCCESS).then_some(words)
+    }
+}
