@@ -115,6 +115,21 @@ fn code_that_no_file_has_is_padded_and_counted_and_loads_once_for_all_processes(
 }
 
 #[test]
+fn arrays_and_textures_are_padded_and_counted_as_late_loads_and_their_copies_are_launches() {
+    let program = build("objects.cu", &["-arch=sm_90"]);
+    let (mut command, log) = in_session(1, &program);
+    let ran = Ran::of(command.arg("host_textures_are_described_and_made_again")).succeeded();
+    assert!(ran.err.contains(" 2 late loads: at most"), "{ran:#?}");
+    let (loads, launches) = read_log(&log);
+    assert_eq!(loads[loads.len() - 2..], ["load 65536 bytes"; 2]);
+    assert_eq!(launches, ["evenbeat_to_array"]);
+
+    let listed = Ran::of(&mut in_session(1, &program).0).succeeded().out;
+    let (mut command, _log) = in_session(1, &program);
+    Ran::of(command.args(listed.lines().filter(|name| name.starts_with("host")))).succeeded();
+}
+
+#[test]
 fn a_load_for_which_the_gpu_has_no_memory_says_so() {
     let Choice { program, fresh, .. } = &*CHOICE;
     let (mut command, _log) = in_session(1, program);

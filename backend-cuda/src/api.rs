@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
-use evenbeat_core::device::DeviceError;
+use evenbeat_core::device::{ArrayShape, DeviceError, Format, Sampler, View};
 use evenbeat_core::failure::FaultKind;
 use libloading::Library;
 
@@ -79,6 +79,22 @@ pub struct CopySide {
     pub array: Handle,
     pub pitch: u64,
 }
+
+/// `CUDA_RESOURCE_DESC`.
+#[derive(Default)]
+#[repr(C)]
+pub struct ResourceDescription {
+    pub kind: u32,
+    /// An array or an address.
+    pub start: u64,
+    pub format: Format,
+    pub sizes: [u64; 3],
+    pub unused: [u64; 12],
+}
+
+/// The front of a structure, and the zeros that end it.
+#[repr(C)]
+pub struct Padded<T>(pub T, pub [u32; 16]);
 
 /// `CUlaunchConfig`.
 #[repr(C)]
@@ -175,6 +191,7 @@ entry_points! {
     cuCtxCreate_v2(*mut Handle, u32, i32);
     cuCtxPopCurrent_v2(*mut Handle);
     cuCtxSetLimit(u32, usize);
+    cuCtxGetLimit(*mut u64, u32);
     cuCtxDestroy_v2(Handle);
     cuDeviceGetDevResource(i32, *mut Resource, u32);
     cuDevSmResourceSplitByCount(*mut Resource, *mut u32, *const Resource, *mut Resource, u32, u32);
@@ -221,6 +238,15 @@ entry_points! {
     cuModuleGetFunctionCount(*mut u32, Handle);
     cuModuleEnumerateFunctions(*mut Handle, u32, Handle);
     cuModuleGetGlobal_v2(*mut u64, *mut u64, Handle, *const c_char);
+    cuArray3DCreate_v2(*mut Handle, *const ArrayShape);
+    cuArrayDestroy(Handle);
+    cuMipmappedArrayCreate(*mut Handle, *const ArrayShape, u32);
+    cuMipmappedArrayGetLevel(*mut Handle, Handle, u32);
+    cuMipmappedArrayDestroy(Handle);
+    cuSurfObjectCreate(*mut u64, *const ResourceDescription);
+    cuSurfObjectDestroy(u64);
+    cuTexObjectCreate(*mut u64, *const ResourceDescription, *const Padded<Sampler>, *const Padded<View>);
+    cuTexObjectDestroy(u64);
     cuFuncLoad(Handle);
     cuFuncGetName(*mut *const c_char, Handle);
     cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize);

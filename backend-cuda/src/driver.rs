@@ -6,7 +6,8 @@ use std::ptr::{self, NonNull};
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, Units};
 use evenbeat_core::console::{BYTES as CONSOLE_BYTES, Words};
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Region, Vendor,
+    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Object, Region,
+    Vendor,
 };
 use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::Kernel;
@@ -19,8 +20,9 @@ use crate::console::{self, HostConsole};
 use crate::image::{BadImage, Image};
 use crate::module::{self, Function};
 use crate::nvml::Nvml;
+use crate::textures::Textures;
 use crate::time_slices::TimeSlices;
-use crate::{clusters, copies};
+use crate::{clusters, copies, limits, link};
 
 /// The fewest compute units that recent GPUs split off without breaking up a cluster.
 const DEFAULT_RESERVED_UNITS: u32 = 8;
@@ -49,6 +51,7 @@ pub struct Cuda {
     /// The addresses of our functions that write to the console, if there is one.
     printers: Option<[u64; 2]>,
     host_console: Option<HostConsole>,
+    textures: Textures,
     /// Released in reverse.
     owned: Vec<Owned>,
     /// Room for a launch's pointers to its arguments.
@@ -90,6 +93,7 @@ impl Cuda {
                 time_slices: None,
                 printers: None,
                 host_console: None,
+                textures: Textures::default(),
                 owned: Vec::new(),
                 params: Vec::new(),
             })
@@ -366,8 +370,22 @@ unsafe impl Driver for Cuda {
         Ok(module)
     }
 
+    fn make(&mut self, object: &Object) -> Result<Module<Function>, DeviceError> {
+        self.enter()?;
+        let Self { api, textures, .. } = self;
+        Ok(match *object {
+            Object::Limit(limit, wanted) => limits::raise(api, limit, wanted)?.into(),
+            Object::Link(ref options, ref inputs) => link::link(api, options, inputs)?.into(),
+            Object::Array(shape, levels) => textures.make_array(api, shape, levels)?,
+            Object::Texture(texels, sampler, view) => {
+                textures.make_texture(api, texels, sampler, view)?.into()
+            }
+        })
+    }
+
     fn unload(&mut self, module: Module<Function>) -> Result<(), DeviceError> {
         self.enter()?;
+        module.info.made.iter().for_each(|made| self.textures.destroy(&self.api, made));
         let is_it = |it: &mut Owned| matches!(it, Owned::Module(it) if it.0 == module.handle);
         match self.owned.extract_if(.., is_it).next() {
             // SAFETY: the module is loaded, and its functions have gone with `module`.
@@ -460,6 +478,7 @@ impl Drop for Cuda {
     fn drop(&mut self) {
         self.time_slices = None;
         let _ = self.enter();
+        self.textures.destroy_all(&self.api);
         self.arena = None;
         let api = &self.api;
         // SAFETY: each thing is ours, is released once, and goes before what it was made from.

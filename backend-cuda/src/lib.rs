@@ -11,6 +11,7 @@
 //! | `arena` | builds the arena from pages that can be mapped at other addresses |
 //! | `image`, `module` | check a client's code before the driver sees it, and then load and describe it |
 //! | `console` | has that code print through functions of ours |
+//! | `link`, `limits`, `textures`, `array_kernels` | make the other objects that a client asks for |
 //! | `copies` | the driver's own copies and fills |
 //! | `time_slices` | runs our kernels beside one that fills the GPU, where no units are reserved |
 //! | `nvml` | reads the GPU's sensors, and the driver's version |
@@ -20,13 +21,17 @@
 
 mod api;
 mod arena;
+mod array_kernels;
 mod clusters;
 mod console;
 mod copies;
 mod driver;
 mod image;
+mod limits;
+mod link;
 mod module;
 mod nvml;
+mod textures;
 mod time_slices;
 
 use std::path::Path;

@@ -11,8 +11,8 @@ use evenbeat_core::device::{
 use crate::api::{Api, Handle, INVALID_VALUE, NOT_FOUND, Status, call, get};
 use crate::image::Image;
 
-const JIT_ERROR_LOG_BUFFER: u32 = 5;
-const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: u32 = 6;
+pub const JIT_ERROR_LOG_BUFFER: u32 = 5;
+pub const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: u32 = 6;
 const MAX_THREADS_PER_BLOCK: u32 = 0;
 const SHARED_SIZE_BYTES: u32 = 1;
 const CONST_SIZE_BYTES: u32 = 2;
@@ -26,6 +26,7 @@ const CLUSTER_SIZE_MUST_BE_SET: u32 = 10;
 const REQUIRED_CLUSTER: [u32; 3] = [11, 12, 13];
 const NON_PORTABLE_CLUSTER_SIZE_ALLOWED: u32 = 14;
 
+#[derive(Clone)]
 pub struct Function {
     pub handle: Handle,
     /// Where each of its parameters starts.
@@ -35,10 +36,10 @@ pub struct Function {
 }
 
 /// The driver, in the calls of a load. The program is to get the kind of any error that they give.
-struct Loader<'a>(&'a Api);
+pub struct Loader<'a>(pub &'a Api);
 
 impl Loader<'_> {
-    fn check(&self, call: &str, status: Status) -> Result<(), DeviceError> {
+    pub fn check(&self, call: &str, status: Status) -> Result<(), DeviceError> {
         self.0.check(call, status).map_err(|error| error.in_load(status.into()))
     }
 }
@@ -69,7 +70,7 @@ pub fn load(
         let (kernels, functions) = kernels.into_iter().unzip();
         let globals = image.names.iter().filter_map(|name| global(api, handle, name).transpose());
         let globals = globals.collect::<Result<_, _>>()?;
-        let info = ModuleInfo { kernels, globals, has_state: image.has_state };
+        let info = ModuleInfo { kernels, globals, has_state: image.has_state, made: None };
         Ok((handle, Module { info, functions, handle: handle.0 }))
     };
     // SAFETY: if it fails, nothing has kept the module.

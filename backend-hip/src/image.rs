@@ -52,7 +52,7 @@ pub fn describe<F>(
         extent: Extent { addr: DeviceAddr(base).offset(addr), len },
     };
     let globals = code.globals.into_iter().map(locate).collect();
-    let info = ModuleInfo { kernels, globals, has_state: code.has_state };
+    let info = ModuleInfo { kernels, globals, has_state: code.has_state, made: None };
     Ok(Module { info, functions, handle })
 }
 

@@ -216,6 +216,7 @@ functions! {
         ) -> Status;
     }
     optional {
+        hipDeviceSetLimit = ["hipDeviceSetLimit"], (c_uint, usize);
         hipGetDeviceProperties = ["hipGetDeviceProperties"], (*mut Properties, c_int);
         hipGetDevicePropertiesR0600 = ["hipGetDevicePropertiesR0600"], (*mut Properties, c_int);
         hipModuleLaunchCooperativeKernel = ["hipModuleLaunchCooperativeKernel"],

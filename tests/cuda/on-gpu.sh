@@ -7,7 +7,7 @@ run=("$1" run --backend cuda --store off "${@:2}" --)
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 
-for name in host kernels; do
+for name in host kernels objects; do
     nvcc -arch=sm_90 -w "$root/tests/cuda/$name.cu" -o "$work/$name" -lcuda &
 done
 "$root/tests/cuda/build-hip.sh" "$root/tests/hip/calls.hip" "$work/calls" &
@@ -22,6 +22,7 @@ wait
 {
     "$work/host" | sed 's/^/host /'
     "$work/kernels" | grep -v fault | sed 's/^/kernels /'
+    "$work/objects" | grep -v heap | sed 's/^/objects /'
     "$work/calls" --list | grep -v fills_the_gpu | sed 's/^/calls /'
     echo graph --grid 100000
 } >"$work/cases"
@@ -29,6 +30,7 @@ cat >"$work/each" <<'END'
 one() { timeout 20 "$0.d/$1" "${@:2}" >"$into/$1-$2" 2>"$into/$1-$2.err"; echo "status $?" >>"$into/$1-$2"; }
 into=$1
 mkdir "$into"
+one objects larger_stack_and_heap
 while read -r line; do
     one $line &
     (($(jobs -r | wc -l) < 6)) || wait -n
@@ -55,7 +57,7 @@ for file in "$work"/native/*; do
         failed=$((failed + 1))
     fi
 done
-echo "$(($(wc -l <"$work/cases") + 6)) cases, $failed failed"
+echo "$(($(wc -l <"$work/cases") + 7)) cases, $failed failed"
 
 "$root/tests/cuda/printing.sh" "$work/printing" "${run[@]}" || failed=1
 # This has no native counterpart, since NVIDIA's driver may allocate.

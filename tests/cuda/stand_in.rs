@@ -118,6 +118,25 @@ impl StandIn {
     }
 }
 
+/// Arrays and textures are only numbers, since no kernel runs.
+fn make(ModuleId(number): ModuleId, object: &Object) -> Result<ModuleInfo, DeviceError> {
+    let kernel = |name: &str| KernelInfo {
+        name: name.into(),
+        params: (0..10).map(|at| Param { offset: 8 * at, size: 8 }).collect(),
+        max_block_threads: 1024,
+        ..KernelInfo::default()
+    };
+    match *object {
+        Object::Limit(..) => Ok(Made::Limit.info()),
+        Object::Link(..) => Err(Object::unsupported()),
+        Object::Texture(..) => Ok(Made::Texture(number.into()).info()),
+        Object::Array(_, levels) => {
+            let made = Made::Array(number, vec![1; levels.unwrap_or(1) as usize]);
+            Ok(ModuleInfo { kernels: ARRAY_KERNELS.map(kernel).into(), ..made.info() })
+        }
+    }
+}
+
 impl Device for StandIn {
     fn info(&self) -> &DeviceInfo {
         &self.info
@@ -130,6 +149,10 @@ impl Device for StandIn {
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError> {
         if std::env::var_os("STAND_IN_IS_FULL").is_some() {
             return Err(DeviceError::NotLoaded(LoadFault::OutOfMemory, "it is full".into()));
+        }
+        if let Some(object) = Object::in_image(image)? {
+            writeln!(self.launches, "load {} bytes", image.len()).unwrap();
+            return Ok(self.modules.entry(module).or_insert(make(module, &object)?).clone());
         }
         let code = evenbeat_codeobj::nvidia::code(image, "sm_90").ok();
         let info = code.and_then(|code| cubin::read(&code, &mut self.variables));

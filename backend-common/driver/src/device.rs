@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use evenbeat_core::console::Words;
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Dma, DmaTracker, Extent, Fence,
-    HostBuffer, HostBuffers, Launch, LentBuffer, ModuleId, ModuleInfo, PageMove, Queue, Region,
+    HostBuffer, HostBuffers, Launch, LentBuffer, ModuleId, ModuleInfo, Object, PageMove, Queue,
+    Region,
 };
 use evenbeat_core::limits::QUEUES;
 use evenbeat_core::monitor::Sensors;
@@ -71,7 +72,10 @@ impl<D: Driver> Device for DriverDevice<D> {
             if self.modules.contains_key(&module) {
                 return Err(DeviceError::Refused(format!("module {} is loaded already", module.0)));
             }
-            let loaded = driver.load(image)?;
+            let loaded = match Object::in_image(image)? {
+                Some(object) => driver.make(&object)?,
+                None => driver.load(image)?,
+            };
             Ok(self.modules.entry(module).or_insert(loaded).info.clone())
         })
     }

@@ -4,7 +4,8 @@ use std::ptr::NonNull;
 
 use evenbeat_core::console::Words;
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, ModuleInfo, PageMove, Region,
+    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Made, ModuleInfo, Object, PageMove,
+    Region,
 };
 use evenbeat_core::monitor::Sensors;
 
@@ -123,6 +124,12 @@ pub unsafe trait Driver {
     /// Loads a code object, which is a peer's bytes, and leaves no work for its first launch.
     fn load(&mut self, image: &[u8]) -> Result<Module<Self::Function>, DeviceError>;
 
+    /// Makes an object, which is a peer's description. It is [unloaded](Self::unload) as a module is.
+    fn make(&mut self, object: &Object) -> Result<Module<Self::Function>, DeviceError> {
+        let _ = object;
+        Err(Object::unsupported())
+    }
+
     /// Gives up a module from [`load`](Self::load), none of whose kernels is running.
     fn unload(&mut self, module: Module<Self::Function>) -> Result<(), DeviceError>;
 
@@ -201,6 +208,13 @@ pub struct Module<F> {
     pub functions: Vec<F>,
     /// What its driver knows it by.
     pub handle: usize,
+}
+
+impl<F> From<Made> for Module<F> {
+    /// One with no kernels, that its driver keeps nothing for.
+    fn from(made: Made) -> Self {
+        Self { info: made.info(), functions: Vec::new(), handle: 0 }
+    }
 }
 
 /// The shape and arguments of a launch, as in [`Launch`](evenbeat_core::device::Launch).

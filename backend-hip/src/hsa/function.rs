@@ -9,7 +9,9 @@ use super::queue::Place;
 use super::sys;
 
 /// What HIP gives a kernel whose compiler could not bound its stack.
-const STACK_BYTES: u32 = 1024;
+pub const STACK_BYTES: u32 = 1024;
+/// The most that HIP lets a program raise that to.
+pub const MOST_STACK_BYTES: u64 = (128 << 10) - 16;
 
 pub struct Function {
     pub name: String,
@@ -20,6 +22,7 @@ pub struct Function {
     hidden: Vec<(Hidden, Param)>,
     shared_bytes: u32,
     private_bytes: u32,
+    has_dynamic_stack: bool,
     needs: AmdKernel,
 }
 
@@ -43,7 +46,6 @@ enum Hidden {
 impl Function {
     pub fn new(kernel: &Kernel, descriptor: u64) -> Self {
         let hidden = kernel.hidden.iter();
-        let least_private = if kernel.dynamic_stack { STACK_BYTES } else { 0 };
         Self {
             name: kernel.info.name.clone(),
             kernarg_bytes: kernel.kernarg_bytes as usize,
@@ -51,18 +53,20 @@ impl Function {
             descriptor,
             hidden: hidden.filter_map(|arg| Some((Hidden::named(&arg.kind)?, arg.param))).collect(),
             shared_bytes: kernel.info.shared_bytes,
-            private_bytes: kernel.info.private_bytes.max(least_private),
+            private_bytes: kernel.info.private_bytes,
+            has_dynamic_stack: kernel.dynamic_stack,
             needs: kernel.info.amd,
         }
     }
 
     /// Its packet, but for the arguments. It has no signal, so nothing tells the host of its end.
-    pub fn packet(&self, dispatch: &Dispatch<'_>) -> sys::Kernel {
+    pub fn packet(&self, dispatch: &Dispatch<'_>, stack_bytes: u32) -> sys::Kernel {
+        let least_private = if self.has_dynamic_stack { stack_bytes } else { 0 };
         let [x, y, z] = dispatch.block.map(|threads| threads as u16);
         sys::Kernel {
             block: [x, y, z, 0],
             threads: threads(dispatch),
-            private_bytes: self.private_bytes,
+            private_bytes: self.private_bytes.max(least_private),
             shared_bytes: self.shared_bytes + dispatch.shared_bytes,
             descriptor: self.descriptor,
             ..Default::default()

@@ -20,7 +20,7 @@ pub fn shipped(arch: &str) -> Option<&'static [u8]> {
 }
 
 /// What `malloc` may hold at once.
-const HEAP_BYTES: u64 = 128 << 20;
+pub const HEAP_BYTES: u64 = 128 << 20;
 /// These four are as in the source.
 const PAGE_BYTES: u64 = 4096;
 const SLAB_BYTES: u64 = 2 << 20;

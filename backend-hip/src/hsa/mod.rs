@@ -27,13 +27,13 @@ use std::time::Duration;
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
 use evenbeat_core::device::{
-    AmdArchitecture, DeviceAddr, DeviceError, DeviceInfo, Direction, Region,
+    AmdArchitecture, DeviceAddr, DeviceError, DeviceInfo, Direction, Limit, Made, Object, Region,
 };
 use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::{SOURCE, amd_code};
 
 use self::barriers::Barriers;
-use self::function::Function;
+use self::function::{Function, MOST_STACK_BYTES, STACK_BYTES};
 use self::hostcalls::Layout;
 use self::module::LoadedModule;
 use self::queue::{Queue, SLOTS};
@@ -65,6 +65,8 @@ pub struct Hsa {
     launches: u64,
     /// Whether a kernel that may call its host has been launched.
     has_callers: bool,
+    /// For kernels whose compiler could not bound theirs.
+    stack_bytes: u32,
     modules: Vec<LoadedModule>,
     gpu: Gpu,
 }
@@ -84,6 +86,7 @@ impl Hsa {
             console: DeviceAddr::default(),
             launches: 0,
             has_callers: false,
+            stack_bytes: STACK_BYTES,
             modules: Vec::new(),
             gpu,
         })
@@ -112,7 +115,14 @@ impl Hsa {
         let queue = self.stream(Units::Reserved)?;
         let args = self.hostcalls.preparation();
         let dispatch = one_block(hostcalls::PREPARE_THREADS, &args);
-        submit(&mut self.queues[queue], &prepare, &dispatch, self.hostcalls, self.barriers);
+        submit(
+            &mut self.queues[queue],
+            &prepare,
+            &dispatch,
+            self.hostcalls,
+            self.barriers,
+            self.stack_bytes,
+        );
         self.write_barriers(queue)?;
         self.synchronize(&queue)?;
         self.answerer = Some((answer, queue));
@@ -141,6 +151,7 @@ impl Hsa {
                 &one_block(1, args.as_flattened()),
                 self.hostcalls,
                 self.barriers,
+                self.stack_bytes,
             );
         }
     }
@@ -223,6 +234,20 @@ unsafe impl Driver for Hsa {
         Ok(module)
     }
 
+    fn make(&mut self, object: &Object) -> Result<Module<Function>, DeviceError> {
+        match *object {
+            Object::Limit(limit @ Limit::Stack, wanted) => {
+                limit.within(wanted, MOST_STACK_BYTES)?;
+                self.stack_bytes = self.stack_bytes.max(wanted.next_multiple_of(16) as u32);
+            }
+            Object::Limit(limit @ Limit::Heap, wanted) => {
+                limit.within(wanted, hostcalls::HEAP_BYTES)?
+            }
+            _ => return Err(Object::unsupported()),
+        }
+        Ok(Made::Limit.into())
+    }
+
     fn unload(&mut self, module: Module<Function>) -> Result<(), DeviceError> {
         self.modules.retain(|loaded| loaded.number() != module.handle);
         Ok(())
@@ -243,7 +268,14 @@ unsafe impl Driver for Hsa {
                 .check_resident(function.resident_blocks(&self.gpu.info, dispatch), dispatch)?;
         }
         self.has_callers |= function.calls_host;
-        submit(&mut self.queues[*stream], function, dispatch, self.hostcalls, self.barriers);
+        submit(
+            &mut self.queues[*stream],
+            function,
+            dispatch,
+            self.hostcalls,
+            self.barriers,
+            self.stack_bytes,
+        );
         self.launches += 1;
         if self.launches.is_multiple_of(LAUNCHES_PER_ANSWER) {
             self.answer();
@@ -341,8 +373,9 @@ fn submit(
     dispatch: &Dispatch<'_>,
     hostcalls: Layout,
     barriers: Barriers,
+    stack_bytes: u32,
 ) {
-    let packet = function.packet(dispatch);
+    let packet = function.packet(dispatch, stack_bytes);
     let barrier = barriers.of(dispatch);
     queue.launch(packet, |slot, place| function.fill(slot, place, dispatch, hostcalls, barrier));
 }

@@ -9,7 +9,9 @@ use std::ptr::NonNull;
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
 use evenbeat_core::console::Words;
-use evenbeat_core::device::{DeviceAddr, DeviceError, DeviceInfo, Direction, Region};
+use evenbeat_core::device::{
+    DeviceAddr, DeviceError, DeviceInfo, Direction, Limit, Made, Object, Region,
+};
 use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::{SOURCE, amd_code};
 
@@ -26,6 +28,8 @@ pub struct Hip {
     events: Vec<sys::Event>,
     modules: Vec<LoadedModule>,
     output: Option<Output>,
+    /// The largest stack that a program has asked for.
+    stack_bytes: u64,
     gpu: Gpu,
 }
 
@@ -37,6 +41,7 @@ impl Hip {
             events: Vec::new(),
             modules: Vec::new(),
             output: None,
+            stack_bytes: 0,
             gpu,
         }
     }
@@ -127,6 +132,25 @@ unsafe impl Driver for Hip {
         let (loaded, module) = module::load(self.hip, &self.gpu.info.arch, image)?;
         self.modules.push(loaded);
         Ok(module)
+    }
+
+    fn make(&mut self, object: &Object) -> Result<Module<Function>, DeviceError> {
+        const STACK: u32 = 0;
+        self.hip.select(self.gpu.ordinal as u32)?;
+        match (object, self.hip.hipDeviceSetLimit) {
+            // HIP's heap grows as kernels use it.
+            (Object::Limit(Limit::Heap, _), _) => {}
+            (&Object::Limit(Limit::Stack, wanted), _) if wanted <= self.stack_bytes => {}
+            (&Object::Limit(Limit::Stack, wanted), Some(set)) => {
+                // SAFETY: the call takes only numbers.
+                let status = unsafe { set(STACK, wanted as usize) };
+                let checked = self.hip.check("hipDeviceSetLimit", status);
+                checked.map_err(|error| error.in_load(status.into()))?;
+                self.stack_bytes = wanted;
+            }
+            _ => return Err(Object::unsupported()),
+        }
+        Ok(Made::Limit.into())
     }
 
     fn unload(&mut self, module: Module<Function>) -> Result<(), DeviceError> {

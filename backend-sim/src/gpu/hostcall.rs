@@ -38,7 +38,7 @@ const COUNT_SHIFT: u32 = 5;
 const NUMBER_SHIFT: u32 = 8;
 
 /// The most that `malloc` may hold at once.
-const HEAP_BYTES: u64 = 1 << 30;
+pub const HEAP_BYTES: u64 = 1 << 30;
 
 pub struct HostcallServer {
     packets: u64,

@@ -28,8 +28,8 @@ use evenbeat_codeobj::CodeObject;
 use evenbeat_core::console::Words;
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Direction, Dma, Extent, Fence,
-    GlobalInfo, HostBuffer, HostBuffers, HostMemory, KernelInfo, Launch, LentBuffer, ModuleId,
-    ModuleInfo, PageMove, Queue, Setup,
+    GlobalInfo, HostBuffer, HostBuffers, HostMemory, KernelInfo, Launch, LentBuffer, Limit, Made,
+    ModuleId, ModuleInfo, Object, PageMove, Queue, Setup,
 };
 use evenbeat_core::failure::LoadFault;
 use evenbeat_core::limits::{MODULES, QUEUES};
@@ -197,6 +197,7 @@ impl SimGpu {
             kernels: kernels.iter().map(|kernel| kernel.info.clone()).collect(),
             globals: globals.collect(),
             has_state: object.has_state,
+            made: None,
         };
         Ok((LoadedModule { base, kernels }, info))
     }
@@ -255,7 +256,11 @@ impl Device for SimGpu {
         }
         self.scheduler.drain()?;
         self.scheduler.stall(model::load_ns(image.len()));
-        let (placed, info) = self.place_module(image)?;
+        let (placed, info) = match Object::in_image(image)? {
+            // Its addresses are those of no module.
+            Some(object) => (LoadedModule { base: 0, kernels: Vec::new() }, make(&object)?.info()),
+            None => self.place_module(image)?,
+        };
         self.modules.insert(module, placed);
         Ok(info)
     }
@@ -385,6 +390,17 @@ impl Device for SimGpu {
         let now = now.as_nanos().min(1 << 62) as u64;
         self.scheduler.advance(now).map(Duration::from_nanos)
     }
+}
+
+/// Private memory and the heap grow as kernels use them, so a limit needs only to be within bounds.
+fn make(object: &Object) -> Result<Made, DeviceError> {
+    let &Object::Limit(limit, wanted) = object else { return Err(Object::unsupported()) };
+    let most = match limit {
+        Limit::Stack => crate::isa::PRIVATE_BYTES as u64 - 1,
+        Limit::Heap => hostcall::HEAP_BYTES,
+        Limit::PendingLaunches => 0,
+    };
+    limit.within(wanted, most).map(|()| Made::Limit)
 }
 
 /// A launch of the shipped machine code.

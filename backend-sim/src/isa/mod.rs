@@ -19,7 +19,7 @@ mod trace;
 mod vector;
 mod wave;
 
-pub use self::access::Buffer;
+pub use self::access::{Buffer, PRIVATE_BYTES};
 pub use self::decode::{Decoded, Description, describe};
 pub use self::lanes::Lanes;
 pub use self::operand::TRAP_REGISTERS;

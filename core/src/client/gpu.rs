@@ -24,7 +24,7 @@ use crate::codec::Inbox;
 use crate::console::Messages;
 use crate::device::{
     ChangeList, DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Isolation, Patch, Patches,
-    Region, ScanEntry,
+    Region, ScanEntry, Vendor,
 };
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::ARGUMENT_BYTES;
@@ -138,6 +138,16 @@ impl Gpu {
     /// Whether a kept upload has more commands to send to a queue.
     pub(super) fn has_open_upload(&self, queue: QueueId) -> bool {
         self.keep.as_ref().is_some_and(|keep| keep.is_open_in(queue))
+    }
+
+    /// Takes memory for a process, aligned as its vendor's is. NVIDIA's textures need that.
+    pub(super) fn allocate(&mut self, len: u64, process: ProcessId) -> Option<DeviceAddr> {
+        let alignment = if self.info.vendor == Vendor::Nvidia { 512 } else { 256 };
+        self.arena.allocate_aligned(
+            len.max(1).checked_next_multiple_of(alignment)?,
+            alignment,
+            process,
+        )
     }
 
     /// The bytes that processes could still allocate.

@@ -331,7 +331,7 @@ impl Client {
             Request::Allocate(question, gpu, len) => {
                 // The end of a forked child's buffer must not be the start of its parent's.
                 let len = len.saturating_add(resources.forks.is_child(process).into());
-                let addr = resources.gpu(gpu)?.arena.allocate(len, process);
+                let addr = resources.gpu(gpu)?.allocate(len, process);
                 if addr.is_some() || !self.defer(process, (gpu, len), request) {
                     self.resources.processes.tell(process, Notice::Allocated(question, addr));
                 }

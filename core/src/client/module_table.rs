@@ -249,7 +249,9 @@ impl Module {
     /// variables.
     pub(super) fn is_like(&self, other: &ModuleInfo) -> bool {
         self.info.as_ref().is_some_and(|info| {
-            info.kernels == other.kernels && (!other.has_state || info.globals == other.globals)
+            info.kernels == other.kernels
+                && info.made == other.made
+                && (!other.has_state || info.globals == other.globals)
         })
     }
 }

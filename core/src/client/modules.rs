@@ -282,7 +282,9 @@ impl Modules {
 
     fn give(&mut self, id: ModuleId, to: ProcessId, question: Question, processes: &mut Processes) {
         if let Some(info) = self.table.adopt(id, to) {
-            self.given.extend(self.table.get(id).map(|module| module.code));
+            // An array or a texture means nothing to another run.
+            let lasts = info.made.is_none() || !info.has_state;
+            self.given.extend(self.table.get(id).filter(|_| lasts).map(|module| module.code));
             processes.tell(to, Notice::Loaded(question, Ok((id, info))));
         }
     }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::amd::{AmdInfo, AmdKernel};
 use super::nvidia::{NvidiaInfo, NvidiaKernel};
+use super::object::Made;
 use super::region::Extent;
 use crate::limits::ARGUMENT_BYTES;
 
@@ -85,6 +86,8 @@ pub struct ModuleInfo {
     /// Whether it keeps anything from one launch to the next: in variables, listed or not, or on a
     /// heap. If not, a second load of it is as good as the first.
     pub has_state: bool,
+    /// What was made, if its image stood for an [`Object`](super::Object).
+    pub made: Option<Made>,
 }
 
 /// A kernel of a loaded module.

@@ -9,6 +9,7 @@
 //! | `launch` | a launch of one of the program's kernels |
 //! | `builtin`, `patch` | evenbeat's own kernels: the cipher, copies, and changes to host memory |
 //! | `info`, `amd`, `nvidia` | descriptions of a GPU and its modules, which go to the client |
+//! | `object`, `texture` | what a driver makes as it loads a module: linked code, limits, arrays and textures |
 //! | `region` | addresses and shapes in GPU memory |
 
 mod amd;
@@ -18,9 +19,11 @@ mod host_buffers;
 mod info;
 mod launch;
 mod nvidia;
+mod object;
 mod patch;
 mod region;
 mod resources;
+mod texture;
 
 use std::time::Duration;
 
@@ -33,11 +36,15 @@ pub use self::host_buffers::{DmaTracker, HostBuffers, HostMemory, LentBuffer};
 pub use self::info::{BadArguments, DeviceInfo, GlobalInfo, KernelInfo, ModuleInfo, Param, Vendor};
 pub use self::launch::{BadLaunch, Launch, ModuleId};
 pub use self::nvidia::{NvidiaInfo, NvidiaKernel};
+pub use self::object::{
+    ARRAY_KERNELS, JitOptions, Limit, LinkInput, Made, Object, is_numeric_option,
+};
 pub use self::patch::{
     ChangeList, Isolation, Patch, Patches, Scan, ScanEntry, ScanSummary, differing_bytes,
 };
 pub use self::region::{DeviceAddr, Extent, Region};
 pub use self::resources::{Direction, Dma, Fence, GpuId, HostBuffer, PageMove, Queue, Setup};
+pub use self::texture::{ArrayShape, Format, Geometry, Sampler, Texels, View};
 use crate::console::Words;
 use crate::monitor::Sensors;
 
@@ -68,7 +75,8 @@ pub trait Device {
     /// The [`Setup::private_bytes`] of GPU memory outside the arena, aligned to 256 bytes.
     fn private_memory(&self) -> DeviceAddr;
 
-    /// Loads a code object. It may stall every queue until all submitted work has finished.
+    /// Loads a code object, or makes an [`Object`]. It may stall every queue until all submitted work
+    /// has finished.
     fn load(&mut self, module: ModuleId, image: &[u8]) -> Result<ModuleInfo, DeviceError>;
 
     /// Gives up a loaded module that no submitted work uses. It may stall as a load does.

@@ -59,20 +59,29 @@ pub enum LoadFault {
     NotFound,
     /// Any other reason.
     Other,
+    /// The description of an [`Object`](crate::device::Object) is wrong.
+    InvalidValue,
+    /// The GPU has no such object.
+    NotSupported,
+    /// The inputs of a link do not fit together.
+    InvalidSource,
 }
 
 impl LoadFault {
     /// The kind of a `CUresult` or a `hipError_t`.
     pub fn of_status(status: i64) -> Self {
         match status {
+            1 => Self::InvalidValue,
             2 => Self::OutOfMemory,
-            200 | 300 => Self::InvalidImage,
+            200 => Self::InvalidImage,
             209 => Self::WrongGpu,
             218 => Self::InvalidPtx,
             221 | 223 => Self::NoCompiler,
             222 => Self::PtxVersion,
+            300 => Self::InvalidSource,
             302 => Self::UndefinedSymbol,
             500 => Self::NotFound,
+            801 => Self::NotSupported,
             _ => Self::Other,
         }
     }

@@ -1,6 +1,6 @@
 //! Which vendor's interface a drop-in library offers, and in which version.
 
-use evenbeat_core::device::Vendor;
+use evenbeat_core::device::{ArrayShape, DeviceInfo, Vendor};
 
 use crate::status::{Error, Result};
 
@@ -10,6 +10,8 @@ pub struct VendorHooks {
     pub abi: fn() -> Abi,
     /// Fails unless this thread may use a default stream.
     pub has_context: fn() -> Result,
+    /// Fails unless a GPU can have such an array, and gives what its rows must be aligned to.
+    pub array_rows: fn(&DeviceInfo, &ArrayShape) -> Result<u64>,
 }
 
 /// The interface whose structures, numbers and habits the program expects. Each version of HIP has

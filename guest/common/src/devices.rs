@@ -26,6 +26,7 @@ impl Runtime {
         streams.into_iter().try_for_each(|stream| self.destroy_stream(stream))?;
         lock(&self.pools).forget(&self.process, gpu)?;
         lock(&self.virtual_memory).forget(self, gpu)?;
+        self.forget_textures(gpu);
         for buffer in
             self.process.addresses().all_buffers()?.into_iter().filter(|buffer| buffer.gpu == gpu)
         {

@@ -67,6 +67,7 @@ pub enum Class {
     Library = 0xd0,
     Kernel = 0xe0,
     Device = 0xf0,
+    Link = 0x18,
 }
 
 impl Handle {

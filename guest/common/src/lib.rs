@@ -9,7 +9,7 @@
 //!
 //! | modules | hold |
 //! | --- | --- |
-//! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`graph`], [`profiler`] | the calls, by subject |
+//! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`array`](mod@array), [`texture`], [`graph`], [`profiler`] | the calls, by subject |
 //! | [`copy`], [`strided`], [`fill`], [`arguments`] | the shared halves of calls whose arguments differ between vendors |
 //! | [`monitor`] | what the vendors' management libraries and `evenbeat status` show |
 //! | [`runtime`], [`state`], [`gpu_choice`] | the process's attachment, and what is kept beside it |
@@ -27,6 +27,7 @@
 pub mod abi;
 pub mod advice;
 pub mod arguments;
+pub mod array;
 pub mod copy;
 pub mod devices;
 pub mod entry;
@@ -36,6 +37,7 @@ pub mod fill;
 pub mod gpu_choice;
 pub mod graph;
 pub mod ipc;
+mod limits;
 pub mod memory;
 mod missing;
 pub mod monitor;
@@ -50,4 +52,5 @@ pub mod stderr;
 pub mod stream;
 pub mod stream_value;
 pub mod strided;
+pub mod texture;
 pub mod virtual_memory;

@@ -17,8 +17,9 @@ use crate::gpu_choice::{choose_by, chosen, visible_to_rocm};
 use crate::state::buffers::BufferSettings;
 use crate::state::graphs::GraphState;
 use crate::state::pools::Pools;
+use crate::state::textures::Textures;
 use crate::state::virtual_memory::VirtualMemory;
-use crate::state::{Device, Stream};
+use crate::state::{Device, Raised, Stream};
 use crate::status::{Error, Result};
 use crate::stderr::print_once;
 
@@ -47,6 +48,8 @@ pub struct Runtime {
     pub(crate) imports: Mutex<HashMap<u64, u64>>,
     pub pools: Mutex<Pools>,
     pub virtual_memory: Mutex<VirtualMemory>,
+    pub(crate) textures: Mutex<Textures>,
+    pub(crate) limits: Mutex<Vec<Raised>>,
     /// The latest kernel that was asked for by its name and not found.
     pub(crate) missed: Mutex<Option<String>>,
     last_handle: AtomicU64,
@@ -176,6 +179,8 @@ impl Runtime {
             imports: Mutex::default(),
             pools: Mutex::default(),
             virtual_memory: Mutex::default(),
+            textures: Mutex::default(),
+            limits: Mutex::default(),
             missed: Mutex::default(),
             last_handle: AtomicU64::new(0),
             extension: OnceLock::new(),

@@ -36,6 +36,7 @@ pub enum Error {
     InvalidPtx = 218,
     NoCompiler = 221,
     UnsupportedPtxVersion = 222,
+    InvalidSource = 300,
     FileNotFound = 301,
     SharedObjectSymbolNotFound = 302,
     SharedObjectInitFailed = 303,
@@ -75,6 +76,7 @@ impl Error {
             self,
             Self::OutOfMemory
                 | Self::InvalidImage
+                | Self::InvalidSource
                 | Self::NoBinaryForGpu
                 | Self::InvalidPtx
                 | Self::NoCompiler
@@ -129,7 +131,7 @@ impl From<evenbeat_guest::Error> for Error {
                 evenbeat_codeobj::Error::NoCode { .. } | evenbeat_codeobj::Error::NoArchive { .. },
             ) => with_message(Self::NoBinaryForGpu),
             Guest::Image(_) => with_message(Self::InvalidImage),
-            Guest::Refused(error) => with_message(error.into()),
+            Guest::Refused(error) | Guest::NotMade(error) => with_message(error.into()),
             Guest::NoSymbol(_) => Self::NotFound,
             Guest::Graph(GraphError::TooLarge) => with_message(Self::OutOfMemory),
             Guest::Graph(GraphError::Cycle) | Guest::StillLive => with_message(Self::InvalidValue),
@@ -168,6 +170,9 @@ impl From<&LoadError> for Error {
                 LoadFault::PtxVersion => Self::UnsupportedPtxVersion,
                 LoadFault::UndefinedSymbol => Self::SharedObjectSymbolNotFound,
                 LoadFault::NotFound => Self::NotFound,
+                LoadFault::InvalidValue => Self::InvalidValue,
+                LoadFault::NotSupported => Self::NotSupported,
+                LoadFault::InvalidSource => Self::InvalidSource,
                 LoadFault::Other => Self::SharedObjectInitFailed,
             },
         }

@@ -4,12 +4,10 @@ use evenbeat_core::device::Region;
 use evenbeat_guest::{BufferPos, Until};
 
 use crate::abi::Abi;
-use crate::entry::refuse;
+use crate::array::Part;
 use crate::ffi::{Handle, In, Ptr, require};
 use crate::runtime::Runtime;
 use crate::status::{Error, Result};
-
-pub const ARRAYS: &str = "a copy to or from an array";
 
 /// `CUmemorytype`, and `hipMemoryType`, whose numbers changed in ROCm 6.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,8 +66,7 @@ pub struct Memory {
 /// One end of a copy, whichever structure named it.
 pub struct End {
     pub ptr: Ptr,
-    /// Whether it is said to be on the GPU.
-    pub on_gpu: bool,
+    pub said: Said,
     pub origin: [u64; 3],
     /// Zero for rows with no gap.
     pub pitch: u64,
@@ -77,40 +74,87 @@ pub struct End {
     pub rows: u64,
 }
 
+/// What the program says that a pointer is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Said {
+    Anywhere,
+    OnGpu,
+    Array,
+}
+
+/// An end that has been looked up.
+struct Found {
+    region: Region,
+    part: Option<Part>,
+}
+
 /// The destination and the source of a copy, or why either is wrong, and its size.
 pub struct Ends(pub [Result<End>; 2], pub [u64; 3]);
 
 impl Ends {
-    /// `None` for a copy of nothing, which succeeds whatever its ends are.
+    /// The regions of a copy that is one step. A copy of nothing has none.
     pub fn regions(self, rt: &Runtime) -> Result<Option<[Region; 2]>> {
+        let Some(ends) = self.find(rt)? else { return Ok(None) };
+        ends.iter().flat_map(|end| &end.part).try_for_each(Part::check_is_plain)?;
+        Ok(Some(ends.map(|end| end.region)))
+    }
+
+    pub fn run(self, rt: &'static Runtime, stream: Handle, until: Until) -> Result {
+        let stream = rt.stream(stream)?;
+        let Some([to, from]) = self.find(rt)? else { return Ok(()) };
+        from.part.map_or(Ok(()), |part| part.carry(rt, stream, Part::FROM_TWIN))?;
+        rt.copy(stream, to.region, from.region, until)?;
+        let Some(part) = to.part.filter(|part| part.array.twin.is_some()) else { return Ok(()) };
+        part.carry(rt, stream, Part::TO_TWIN)?;
+        if until == Until::Done {
+            rt.process.streams().synchronize(stream)?;
+        }
+        Ok(())
+    }
+
+    /// `None` for a copy of nothing, which succeeds whatever its ends are.
+    fn find(self, rt: &Runtime) -> Result<Option<[Found; 2]>> {
         let Self([to, from], size) = self;
         if size.contains(&0) {
             return Ok(None);
         }
         let to = to?;
         let from = from?;
-        Ok(Some([to.region(rt, size)?, from.region(rt, size)?]))
-    }
-
-    pub fn run(self, rt: &'static Runtime, stream: Handle, until: Until) -> Result {
-        let stream = rt.stream(stream)?;
-        self.regions(rt)?.map_or(Ok(()), |[to, from]| rt.copy(stream, to, from, until))
+        Ok(Some([to.find(rt, size)?, from.find(rt, size)?]))
     }
 }
 
 impl Memory {
     pub fn end(&self, abi: Abi, origin: [u64; 3], [pitch, rows]: [u64; 2]) -> Result<End> {
-        let (ptr, on_gpu) = match MemoryType::from_number(abi, self.memory_type)? {
-            MemoryType::Host => (self.host, false),
-            MemoryType::Device => (self.device, true),
-            MemoryType::Unified | MemoryType::Managed => (self.device, false),
-            MemoryType::Array => return Err(refuse(ARRAYS)),
+        let (ptr, said) = match MemoryType::from_number(abi, self.memory_type)? {
+            MemoryType::Host => (self.host, Said::Anywhere),
+            MemoryType::Device => (self.device, Said::OnGpu),
+            MemoryType::Unified | MemoryType::Managed => (self.device, Said::Anywhere),
+            MemoryType::Array => (self.array, Said::Array),
         };
-        Ok(End { ptr, on_gpu, origin, pitch, rows })
+        Ok(End { ptr, said, origin, pitch, rows })
     }
 }
 
 impl End {
+    /// Memory whose rows have no gap.
+    pub fn dense(ptr: Ptr, said: Said) -> Self {
+        Self { ptr, said, origin: [0; 3], pitch: 0, rows: 0 }
+    }
+
+    /// The first layer of an array, from a byte of a row.
+    pub fn in_array(array: Ptr, [x, y]: [u64; 2]) -> Self {
+        Self { origin: [x, y, 0], ..Self::dense(array, Said::Array) }
+    }
+
+    fn find(&self, rt: &Runtime, size: [u64; 3]) -> Result<Found> {
+        if self.said != Said::Array {
+            return Ok(Found { region: self.region(rt, size)?, part: None });
+        }
+        let part = rt.array(self.ptr).or(Err(Error::InvalidValue))?.part(self.origin, size)?;
+        Ok(Found { region: part.region, part: Some(part) })
+    }
+
     fn region(&self, rt: &Runtime, [width, height, depth]: [u64; 3]) -> Result<Region> {
         let [x, y, z] = self.origin;
         let row_pitch = if self.pitch == 0 { width } else { self.pitch };
@@ -121,7 +165,7 @@ impl End {
         let skipped = before.saturating_add(x);
         match rt.locate(self.ptr) {
             Ok(pos) => require(skipped < pos.room())?,
-            Err(_) => require(!self.on_gpu && skipped < isize::MAX as u64)?,
+            Err(_) => require(self.said != Said::OnGpu && skipped < isize::MAX as u64)?,
         }
         let addr = self.ptr.addr()?.offset(skipped);
         Ok(Region { addr, width, height, depth, row_pitch, layer_pitch })
@@ -139,4 +183,10 @@ pub fn driver_2d(
         end.memory.end(rt.abi, [end.origin[0], end.origin[1], 0], [end.pitch, 0])
     };
     Ends([end(&copy.to), end(&copy.from)], [copy.size[0], copy.size[1], 1]).run(rt, stream, until)
+}
+
+/// Copies some bytes of one row. With no stream it is the call that waits, in the null stream.
+pub fn row(rt: &'static Runtime, to: End, from: End, len: u64, stream: Option<Handle>) -> Result {
+    let until = if stream.is_some() { Until::Enqueued } else { Until::Done };
+    Ends([Ok(to), Ok(from)], [len, 1, 1]).run(rt, stream.unwrap_or_default(), until)
 }

@@ -1,6 +1,7 @@
 //! Every supported call: its symbol, its arguments, the first CUDA that has it, the suffix of its
 //! form for per-thread default streams, and what it does.
 
+use evenbeat_core::device::Format;
 use evenbeat_guest::Until::{Done, Enqueued};
 use evenbeat_guest_common::entry::per_thread;
 use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr};
@@ -9,9 +10,11 @@ use evenbeat_guest_common::graph::node::Target::{InInstance, New, Node};
 use evenbeat_guest_common::graph::{self as graphs, capture, instance, node, user_object};
 use evenbeat_guest_common::ipc::IpcHandle;
 use evenbeat_guest_common::status::{Error, Result, Status};
+use evenbeat_guest_common::strided::{End, Said, row};
+use evenbeat_guest_common::texture::Use;
 use evenbeat_guest_common::{
-    advice, bind, devices, event, ipc, memory as allocation, pool, profiler, stream as streams,
-    stream_value, strided, virtual_memory,
+    advice, array, bind, devices, event, ipc, memory as allocation, pool, profiler,
+    stream as streams, stream_value, strided, texture, virtual_memory,
 };
 
 use crate::copy::{ANY, DOWN, UP, WITHIN};
@@ -21,8 +24,8 @@ use crate::launch::Config;
 use crate::symbol::Symbol;
 use crate::undocumented::tensor_map::{self, Part, Tensor};
 use crate::{
-    context, copy, device, function, graph, init, launch, library, limits, lookup, memory, module,
-    occupancy, status, stream, undocumented,
+    context, copy, device, function, graph, init, launch, library, limits, link, lookup, memory,
+    module, occupancy, status, stream, undocumented,
 };
 
 /// Each group is headed by the function of [`entry`](crate::entry) that its calls go through.
@@ -93,6 +96,8 @@ calls! {
         cuDeviceCanAccessPeer(can, device, peer) 4000 = devices::can_access_peer;
         cuDeviceGetP2PAttribute(value, attribute, from, to) 8000 = device::get_peer_attribute;
         cuDeviceGetExecAffinitySupport(has, kind, device) 11040 = device::has_affinity;
+        cuDeviceGetTexture1DLinearMaxWidth(width, code, channels, device) 11010
+            => crate::array::most_linear_width(rt, width, Format { code, channels }, device);
         cuDeviceGetDefaultMemPool(pool, device) 11020 = pool::device_get_default_mem_pool;
         cuDeviceGetMemPool(pool, device) 11020 = pool::device_get_mem_pool;
         cuDeviceSetMemPool(device, pool) 11020 = pool::device_set_mem_pool;
@@ -139,6 +144,7 @@ calls! {
         cuKernelGetAttribute(value, attribute, kernel, device) 12000 = function::get_kernel_attribute;
         cuKernelSetAttribute(attribute, value, kernel, device) 12000 = function::set_kernel_attribute;
         cuKernelSetCacheConfig(kernel, preference) 12000 = function::prefer;
+        cuLinkDestroy(link) 5050 = link::destroy;
         cuModuleUnload(module) 2000 = module::unload;
         cuModuleGetFunction(function, module, name) 2000 = module::get_function;
         cuModuleGetFunctionCount(count, module) 12040 = module::count_functions;
@@ -202,6 +208,49 @@ calls! {
         cuModuleLoadDataEx(module, image, count, options, values) 2010 = module::load_data;
         cuLibraryGetModule(module, library) 12000 = library::get_module;
         cuLibraryGetGlobal(ptr, len, library, name) 12000 = library::get_global;
+
+        cuLinkCreate(count, names, values, link) 5050 => link::create(rt, (count, names, values), link);
+        cuLinkCreate_v2(count, names, values, link) 6050 => link::create(rt, (count, names, values), link);
+        cuLinkAddData(link, kind, data, len, name, count, names, values) 5050
+            => link::add_data(rt, link, kind, (data, len), name, (count, names, values));
+        cuLinkAddData_v2(link, kind, data, len, name, count, names, values) 6050
+            => link::add_data(rt, link, kind, (data, len), name, (count, names, values));
+        cuLinkAddFile(link, kind, path, count, names, values) 5050
+            => link::add_file(rt, link, kind, path, (count, names, values));
+        cuLinkAddFile_v2(link, kind, path, count, names, values) 6050
+            => link::add_file(rt, link, kind, path, (count, names, values));
+        cuLinkComplete(link, cubin, len) 5050 = link::complete;
+
+        cuArrayCreate_v2(array, shape) 3020 = array::create_plane;
+        cuArray3DCreate_v2(array, shape) 3020 = array::create;
+        cuArrayGetDescriptor_v2(shape, array) 3020 = array::get_plane_shape;
+        cuArray3DGetDescriptor_v2(shape, array) 3020 = array::get_shape;
+        cuArrayDestroy(array) 2000 = array::destroy;
+        cuMipmappedArrayCreate(array, shape, levels) 5000 = array::create_mipmapped;
+        cuMipmappedArrayGetLevel(array, whole, level) 5000 = array::get_level;
+        cuMipmappedArrayDestroy(array) 5000 = array::destroy_mipmapped;
+        cuTexObjectCreate(texture, resource, sampler, view) 5000 = texture::create;
+        cuTexObjectDestroy(texture) 5000 => texture::destroy(rt, texture, Use::Texture);
+        cuTexObjectGetResourceDesc(out, texture) 5000 => texture::get_resource(rt, out, texture, Use::Texture);
+        cuTexObjectGetTextureDesc(out, texture) 5000 = texture::get_sampler;
+        cuTexObjectGetResourceViewDesc(out, texture) 5000 = texture::get_view;
+        cuSurfObjectCreate(surface, resource) 5000 = texture::create_surface;
+        cuSurfObjectDestroy(surface) 5000 => texture::destroy(rt, surface, Use::Surface);
+        cuSurfObjectGetResourceDesc(out, surface) 5000 => texture::get_resource(rt, out, surface, Use::Surface);
+        cuMemcpyHtoA_v2(to, at, from, len) 3020 ptds
+            => row(rt, End::in_array(to, [at, 0]), End::dense(from, Said::Anywhere), len, None);
+        cuMemcpyHtoAAsync_v2(to, at, from, len, on) 3020 ptsz
+            => row(rt, End::in_array(to, [at, 0]), End::dense(from, Said::Anywhere), len, Some(on));
+        cuMemcpyDtoA_v2(to, at, from, len) 3020 ptds
+            => row(rt, End::in_array(to, [at, 0]), End::dense(from, Said::OnGpu), len, None);
+        cuMemcpyAtoH_v2(to, from, at, len) 3020 ptds
+            => row(rt, End::dense(to, Said::Anywhere), End::in_array(from, [at, 0]), len, None);
+        cuMemcpyAtoHAsync_v2(to, from, at, len, on) 3020 ptsz
+            => row(rt, End::dense(to, Said::Anywhere), End::in_array(from, [at, 0]), len, Some(on));
+        cuMemcpyAtoD_v2(to, from, at, len) 3020 ptds
+            => row(rt, End::dense(to, Said::OnGpu), End::in_array(from, [at, 0]), len, None);
+        cuMemcpyAtoA_v2(to, at, from, from_at, len) 3020 ptds
+            => row(rt, End::in_array(to, [at, 0]), End::in_array(from, [from_at, 0]), len, None);
 
         cuCtxEnablePeerAccess() 4000 => Err(Error::PeerAccessUnsupported);
         cuCtxDisablePeerAccess() 4000 => Err(Error::PeerAccessNotEnabled);

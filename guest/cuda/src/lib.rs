@@ -26,6 +26,7 @@
 // The entry points have NVIDIA's names.
 #![allow(non_snake_case)]
 
+mod array;
 mod calls;
 mod context;
 mod copy;
@@ -36,9 +37,11 @@ mod function;
 mod graph;
 mod image;
 mod init;
+mod jit;
 mod launch;
 mod library;
 mod limits;
+mod link;
 mod loader;
 mod lookup;
 mod memory;

@@ -1,6 +1,6 @@
 //! A context's limits, such as the size of a kernel's stack.
 
-use evenbeat_guest_common::entry::refuse_call;
+use evenbeat_core::device::Limit;
 use evenbeat_guest_common::ffi::Out;
 use evenbeat_guest_common::status::{Error, Result};
 
@@ -25,13 +25,19 @@ pub fn get(rt: &Runtime, value: Out<u64>, limit: u32) -> Result {
     value.set(given.map_or_else(|| default_limit(limit), Ok)?)
 }
 
-/// The server's limits are fixed. The others are hints, or about text that is dropped anyway.
+/// The server's driver raises three of them. The others are hints.
 pub fn set(rt: &Runtime, limit: u32, value: u64) -> Result {
     let limit = limit as usize;
-    let is_fixed =
-        [STACK_SIZE, MALLOC_HEAP_SIZE, DEV_RUNTIME_PENDING_LAUNCH_COUNT].contains(&limit);
-    if value > default_limit(limit)? && is_fixed {
-        return Err(refuse_call("with a larger stack, heap or number of pending launches"));
+    let on_server = match limit {
+        STACK_SIZE => Some(Limit::Stack),
+        MALLOC_HEAP_SIZE => Some(Limit::Heap),
+        DEV_RUNTIME_PENDING_LAUNCH_COUNT => Some(Limit::PendingLaunches),
+        _ => None,
+    };
+    if value > default_limit(limit)?
+        && let Some(on_server) = on_server
+    {
+        rt.raise_limit(rt.context()?, on_server, value)?;
     }
     rt.with_context(current(), |it| _ = it.limits.insert(limit, value))
 }

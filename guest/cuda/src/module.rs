@@ -5,11 +5,9 @@ use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 
 use crate::image;
+use crate::jit::Logs;
 use crate::library::write_variable;
 use crate::runtime::Runtime;
-
-const JIT_INFO_LOG_BUFFER: u32 = 3;
-const JIT_ERROR_LOG_BUFFER: u32 = 5;
 
 pub fn load_file(rt: &Runtime, module: Out<Handle>, path: In<u8>) -> Result {
     module.check()?;
@@ -27,19 +25,8 @@ pub fn load_data(
 ) -> Result {
     let image = module.check().and(image::at(&image))?;
     let loaded = rt.load_module(image);
-    let options = if count == 0 { &[] } else { options.array(count as usize)? };
-    for (log, text) in [(JIT_INFO_LOG_BUFFER, None), (JIT_ERROR_LOG_BUFFER, loaded.as_ref().err())]
-    {
-        // The option after a log's gives its size, and gets the length of its text.
-        let [buffer, size] =
-            [log, log + 1].map(|option| options.iter().position(|&it| it == option));
-        if let Some((buffer, size)) = buffer.zip(size) {
-            let text = text.map(Guest::to_string).unwrap_or_default();
-            let room = values.get_at(size)?.0 as u32 as usize;
-            let _ = Out::at(values.get_at(buffer)?).set_text(&text, room);
-            values.set_at(size, Ptr(text.len().min(room)))?;
-        }
-    }
+    let errors = loaded.as_ref().err().map(Guest::to_string).unwrap_or_default();
+    Logs::find(count, &options, &values)?.write("", &errors);
     module.set(loaded?)
 }
 

@@ -1,5 +1,6 @@
 //! The shared runtime, with the state that only CUDA keeps.
 
+use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, RwLock};
@@ -12,15 +13,18 @@ use evenbeat_guest_common::runtime::Runtime as Shared;
 use evenbeat_guest_common::status::{Error, Result};
 
 use crate::current_context::{current, primary, set_thread_context};
-use crate::state::StreamHints;
 use crate::state::code::Code;
 use crate::state::contexts::{Context, Contexts};
+use crate::state::{Link, StreamHints};
 
 /// The latest CUDA whose calls this library has.
 pub const VERSION: u32 = 13000;
 
-static HOOKS: VendorHooks =
-    VendorHooks { abi: || Abi::Cuda, has_context: || Runtime::initialised()?.context().map(drop) };
+static HOOKS: VendorHooks = VendorHooks {
+    abi: || Abi::Cuda,
+    has_context: || Runtime::initialised()?.context().map(drop),
+    array_rows: crate::array::rows,
+};
 
 pub struct Runtime {
     shared: &'static Shared,
@@ -29,6 +33,7 @@ pub struct Runtime {
     pub contexts: Contexts,
     pub code: RwLock<Code>,
     pub stream_hints: Mutex<StreamHints>,
+    pub links: Mutex<HashMap<Handle, Link>>,
 }
 
 impl Runtime {
@@ -110,6 +115,7 @@ impl Runtime {
             contexts: Contexts::new(shared.process.gpus().len()),
             code: RwLock::default(),
             stream_hints: Mutex::default(),
+            links: Mutex::default(),
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The shared runtime, with the state that only HIP keeps.
 
+use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::Mutex;
 
@@ -13,11 +14,17 @@ use crate::state::modules::Modules;
 use crate::state::registry::{REGISTRY, Registry};
 use crate::version;
 
-static HOOKS: VendorHooks = VendorHooks { abi: version::abi, has_context: || Ok(()) };
+static HOOKS: VendorHooks = VendorHooks {
+    abi: version::abi,
+    has_context: || Ok(()),
+    array_rows: |_, _| Err(evenbeat_guest_common::entry::refuse("an array")),
+};
 
 pub struct Runtime {
     shared: &'static Shared,
     pub modules: Mutex<Modules>,
+    /// What the program has set each limit of a GPU to.
+    pub limits: Mutex<HashMap<(GpuId, u32), u64>>,
 }
 
 impl Runtime {
@@ -37,7 +44,7 @@ impl Runtime {
     }
 
     fn of(shared: &'static Shared) -> &'static Self {
-        shared.extension(|| Self { shared, modules: Mutex::default() })
+        shared.extension(|| Self { shared, modules: Mutex::default(), limits: Mutex::default() })
     }
 }
 

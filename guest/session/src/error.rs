@@ -3,7 +3,7 @@
 use std::io;
 
 use evenbeat_core::device::{BadLaunch, DeviceAddr};
-use evenbeat_core::failure::{Failure, LoadError, Violation};
+use evenbeat_core::failure::{Failure, LoadError, LoadFault, Violation};
 use evenbeat_core::graph::{GraphError, Mismatch};
 use evenbeat_core::limits::{PROCESSES, SHARED_EVENTS};
 use evenbeat_core::order::OrderError;
@@ -85,6 +85,9 @@ pub enum Error {
     /// The code did not load.
     #[error("the GPU refused the module: {0}")]
     Refused(LoadError),
+    /// An array, a texture, a limit or a link was refused.
+    #[error("the server refused: {0}{advice}", advice = advice(.0))]
+    NotMade(LoadError),
     /// The module has no kernel or variable of this name.
     #[error("the module has no `{0}`")]
     NoSymbol(String),
@@ -199,6 +202,15 @@ pub enum CaptureError {
     /// The stream is being captured already, or not at all.
     #[error("the stream is being captured already, or not at all")]
     State,
+}
+
+fn advice(error: &LoadError) -> &'static str {
+    match error {
+        LoadError::Driver(LoadFault::OutOfMemory, _) => {
+            "; this takes GPU memory outside the arena, so a smaller --arena may leave enough"
+        }
+        _ => "",
+    }
 }
 
 pub(crate) fn gone() -> Failure {

@@ -5,14 +5,14 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use evenbeat_core::device::{Extent, GpuId, Vendor};
+use evenbeat_core::device::{Extent, GpuId, Made, Object, Vendor};
 use evenbeat_core::limits::PIECE_BYTES;
 use evenbeat_core::program::{Question, Request, StreamId};
 
 use crate::buffers::Kind;
 use crate::channel::{Channel, Loaded, Loading};
 use crate::copy::Copies;
-use crate::error::Error;
+use crate::error::{Error, wrong_answer};
 use crate::gpus::Gpus;
 use crate::kernel::{Kernel, Lease, Module};
 use crate::memory::{AddressMap, HostMemory};
@@ -56,27 +56,17 @@ impl Modules {
 
     /// Sends the [selected](Self::select) code of an image, without waiting for the GPU.
     pub fn load(&self, gpu: GpuId, image: &[u8]) -> Result<Module, Error> {
-        let code = self.select(gpu, image)?;
-        let loading = Loading::default();
-        let question = {
-            let mut state = self.channel.state()?;
-            let question = Question(state.next_number());
-            state.loads.insert(question, loading.clone());
-            question
+        self.send(gpu, &self.select(gpu, image)?)
+    }
+
+    /// Has the server's driver make an object, and waits for it. It lasts as its module does.
+    pub fn make(&self, gpu: GpuId, object: &Object) -> Result<(Module, Made), Error> {
+        let module = self.send(gpu, &object.image())?;
+        let made = match self.loaded(&module) {
+            Err(Error::Refused(why)) => return Err(Error::NotMade(why)),
+            loaded => loaded?.info.made.clone(),
         };
-        let mut named = lock(&self.sending);
-        self.name_new_files(&mut named);
-        for part in code.chunks(PIECE_BYTES) {
-            self.channel.send(&Request::Code(gpu, Bytes::copy_from_slice(part)));
-        }
-        self.channel.send(&Request::Load(question, gpu));
-        let channel = Arc::downgrade(&self.channel);
-        Ok(Module(Arc::new(Lease {
-            loading,
-            gpu,
-            channel,
-            buffers: Arc::downgrade(&self.addresses.table),
-        })))
+        Ok((module, made.ok_or_else(wrong_answer)?))
     }
 
     /// Waits for the GPU to take or refuse a module.
@@ -136,6 +126,29 @@ impl Modules {
         let mut value = vec![0; variable.len as usize];
         self.copies.download(stream, &mut value, variable.addr)?;
         self.host_memory.mirror_variable(stream.gpu(), variable, &value)
+    }
+
+    fn send(&self, gpu: GpuId, code: &[u8]) -> Result<Module, Error> {
+        let loading = Loading::default();
+        let question = {
+            let mut state = self.channel.state()?;
+            let question = Question(state.next_number());
+            state.loads.insert(question, loading.clone());
+            question
+        };
+        let mut named = lock(&self.sending);
+        self.name_new_files(&mut named);
+        for part in code.chunks(PIECE_BYTES) {
+            self.channel.send(&Request::Code(gpu, Bytes::copy_from_slice(part)));
+        }
+        self.channel.send(&Request::Load(question, gpu));
+        let channel = Arc::downgrade(&self.channel);
+        Ok(Module(Arc::new(Lease {
+            loading,
+            gpu,
+            channel,
+            buffers: Arc::downgrade(&self.addresses.table),
+        })))
     }
 
     fn name_new_files(&self, named: &mut Objects) {

@@ -9,6 +9,7 @@ pub mod transfer;
 
 use evenbeat_core::failure::FaultKind;
 
+pub use self::space::PRIVATE_BYTES;
 use self::space::{Private, Shared};
 pub use self::staged::{ToShared, Transposed};
 use self::transfer::{Action, Addresses};

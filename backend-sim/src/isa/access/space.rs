@@ -6,7 +6,7 @@ use crate::Fault;
 use crate::memory::Cursor;
 
 /// The hardware's limit on the private memory of one thread.
-const PRIVATE_BYTES: usize = 128 << 10;
+pub const PRIVATE_BYTES: usize = 128 << 10;
 
 /// Each call moves a number of bytes that is a constant once it is inlined.
 pub trait Space {

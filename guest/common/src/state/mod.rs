@@ -4,11 +4,13 @@
 pub mod buffers;
 pub mod graphs;
 pub mod pools;
+pub mod textures;
 pub mod virtual_memory;
 
 use std::sync::atomic::AtomicU32;
 
-use evenbeat_guest::StreamId;
+use evenbeat_core::device::Limit;
+use evenbeat_guest::{Module, StreamId};
 
 /// What is kept for each GPU.
 pub struct Device {
@@ -22,4 +24,11 @@ pub struct Device {
 pub struct Stream {
     pub(crate) flags: u32,
     pub(crate) priority: i32,
+}
+
+/// A limit that the server has raised for this process.
+pub struct Raised {
+    pub(crate) limit: Limit,
+    pub(crate) value: u64,
+    pub(crate) module: Module,
 }

@@ -4,7 +4,8 @@
 
 use std::sync::atomic::Ordering;
 
-use evenbeat_core::device::AmdArchitecture;
+use evenbeat_core::device::{AmdArchitecture, Limit};
+use evenbeat_guest::lock;
 use evenbeat_guest_common::entry::refuse;
 use evenbeat_guest_common::ffi::{In, Out, require, require_or};
 use evenbeat_guest_common::gpu_choice::make_current;
@@ -16,7 +17,7 @@ use crate::runtime::Runtime;
 const LIMIT_STACK: u32 = 0;
 const LIMIT_PRINTF: u32 = 1;
 const LIMIT_HEAP: u32 = 2;
-/// What AMD's runtime, at the other end, gives each thread of a kernel that recurses.
+/// What AMD's runtime, at the other end, gives each thread of a kernel that recurses, unless told.
 const STACK_BYTES: u64 = 1024;
 
 #[unsafe(no_mangle)]
@@ -111,22 +112,29 @@ extern "C" fn hipDeviceComputeCapability(major: Out<u32>, minor: Out<u32>, devic
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceGetLimit(value: Out<u64>, limit: u32) -> Status {
-    api(|rt| match value.check().map(|()| limit)? {
-        LIMIT_STACK => value.set(STACK_BYTES),
-        LIMIT_PRINTF => Err(Error::UnsupportedLimit),
-        LIMIT_HEAP => value.set(rt.process.gpu(rt.current()).arena.len),
-        _ => Err(Error::InvalidValue),
+    api(|rt| {
+        let default = match value.check().map(|()| limit)? {
+            LIMIT_STACK => STACK_BYTES,
+            LIMIT_PRINTF => return Err(Error::UnsupportedLimit),
+            LIMIT_HEAP => rt.process.gpu(rt.current()).arena.len,
+            _ => return Err(Error::InvalidValue),
+        };
+        value.set(lock(&rt.limits).get(&(rt.current(), limit)).copied().unwrap_or(default))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipDeviceSetLimit(limit: u32, value: u64) -> Status {
-    api(|_| match limit {
-        LIMIT_STACK if value <= STACK_BYTES => Ok(()),
-        LIMIT_STACK => Err(refuse("hipDeviceSetLimit with a larger stack")),
-        LIMIT_PRINTF => Err(Error::UnsupportedLimit),
-        LIMIT_HEAP => Err(refuse("hipDeviceSetLimit with a heap for device-side malloc")),
-        _ => Err(Error::InvalidValue),
+    api(|rt| {
+        match limit {
+            LIMIT_STACK if value <= STACK_BYTES => {}
+            LIMIT_STACK => rt.raise_limit(rt.current(), Limit::Stack, value)?,
+            LIMIT_PRINTF => return Err(Error::UnsupportedLimit),
+            LIMIT_HEAP => rt.raise_limit(rt.current(), Limit::Heap, value)?,
+            _ => return Err(Error::InvalidValue),
+        }
+        lock(&rt.limits).insert((rt.current(), limit), value);
+        Ok(())
     })
 }
 

@@ -7,7 +7,7 @@ use evenbeat_guest_common::entry::refuse;
 use evenbeat_guest_common::ffi::{Handle, In, Pitched, Ptr, Size3, require, require_or};
 use evenbeat_guest_common::memory::MAX_PITCH;
 use evenbeat_guest_common::status::{Error, Result, Status};
-use evenbeat_guest_common::strided::{ARRAYS, DriverCopy2D, End, Ends, Memory, driver_2d};
+use evenbeat_guest_common::strided::{DriverCopy2D, End, Ends, Memory, Said, driver_2d};
 
 use super::copy::{CopyKind, check_direction};
 use crate::entry::api;
@@ -59,7 +59,7 @@ impl Copy3D {
         let Size3(size) = self.size;
         require(ends.iter().all(|end| end.array.is_null() != end.memory.ptr.is_null()))?;
         if ends.iter().any(|end| !end.array.is_null()) {
-            return Err(refuse(ARRAYS));
+            return Err(refuse("a copy to or from an array"));
         }
         let wide_enough = ends.iter().all(|end| end.memory.pitch >= end.memory.width);
         require_or(wide_enough, Error::InvalidPitchValue)?;
@@ -71,7 +71,7 @@ impl Copy3D {
         let end = |side: usize| {
             let End3D { origin: Size3(origin), memory, .. } = *ends[side];
             let Pitched { ptr, pitch, height: rows, .. } = memory;
-            Ok(End { ptr, on_gpu: said_on_gpu(direction)[side], origin, pitch, rows })
+            Ok(End { ptr, said: said(direction)[side], origin, pitch, rows })
         };
         Ok(Ends([end(0), end(1)], size))
     }
@@ -149,12 +149,12 @@ fn copy_2d(
     stream: Handle,
     until: Until,
 ) -> Result {
-    let on_gpu = said_on_gpu(CopyKind::from_number(kind)?);
+    let said = said(CopyKind::from_number(kind)?);
     rt.stream_or(stream, Error::InvalidValue)?;
     let end = |side: usize| {
         let (ptr, pitch) = ends[side];
         require_or(width <= pitch, Error::InvalidPitchValue)?;
-        Ok(End { ptr, on_gpu: on_gpu[side], origin: [0; 3], pitch, rows: 0 })
+        Ok(End { ptr, said: said[side], origin: [0; 3], pitch, rows: 0 })
     };
     Ends([end(0), end(1)], [width, height, 1]).run(rt, stream, until)
 }
@@ -175,7 +175,8 @@ pub fn driver_3d(copy: &In<u8>) -> Result<Ends> {
 }
 
 /// For the destination and the source.
-fn said_on_gpu(direction: CopyKind) -> [bool; 2] {
+pub fn said(direction: CopyKind) -> [Said; 2] {
     [CopyKind::HostToDevice, CopyKind::DeviceToHost]
         .map(|it| direction == it || direction == CopyKind::DeviceToDevice)
+        .map(|on_gpu| if on_gpu { Said::OnGpu } else { Said::Anywhere })
 }

@@ -153,7 +153,7 @@ impl Streams {
 
     /// Has `work` enqueue on a GPU, in order with `stream`. If `stream` is on another GPU, `work`
     /// is given a temporary stream that is forked from it and joined to it again.
-    pub(crate) fn run_on<T>(
+    pub fn run_on<T>(
         &self,
         gpu: GpuId,
         stream: StreamId,
