@@ -25,7 +25,6 @@
 #define hipHostMallocNonCoherent cudaHostAllocMapped
 #define make_hipExtent make_cudaExtent
 #define make_hipPitchedPtr make_cudaPitchedPtr
-#define hipCtxCreate(context, flags, device) cudaError_t(cuCtxCreate(context, nullptr, flags, device))
 #define hipCtxDestroy(context) cudaError_t(cuCtxDestroy(context))
 #define hipCtxPopCurrent(context) cudaError_t(cuCtxPopCurrent(context))
 #define hipMemsetD32(to, ...) cudaError_t(cuMemsetD32(CUdeviceptr(to), __VA_ARGS__))
@@ -34,9 +33,16 @@
 #define hipMemGetAddressRange(start, size, at) \
     cudaError_t(cuMemGetAddressRange((CUdeviceptr*)(start), size, CUdeviceptr(at)))
 #define hipGraphInstantiate(instance, graph, ...) cudaGraphInstantiate(instance, graph)
+#if CUDA_VERSION >= 13000
+#define hipCtxCreate(context, flags, device) cudaError_t(cuCtxCreate(context, nullptr, flags, device))
 #define hipGraphAddDependencies(graph, from, to, count) \
     cudaGraphAddDependencies(graph, from, to, nullptr, count)
 #define hipGraphGetEdges(graph, from, to, count) cudaGraphGetEdges(graph, from, to, nullptr, count)
+#else
+#define hipCtxCreate(...) cudaError_t(cuCtxCreate(__VA_ARGS__))
+#define hipGraphAddDependencies cudaGraphAddDependencies
+#define hipGraphGetEdges cudaGraphGetEdges
+#endif
 
 template <class T> cudaError_t hipHostMalloc(T** out, size_t bytes, unsigned flags = 0) {
     return cudaHostAlloc((void**)out, bytes, flags);
