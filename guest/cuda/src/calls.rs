@@ -75,6 +75,8 @@ calls! {
         cuGetProcAddress_v2(name, function, version, flags, outcome) 12000
             => lookup::find(SYMBOLS, name, function, version, flags, outcome);
         cuGetExportTable(table, uuid) 3000 => undocumented::tables::get(table, uuid);
+        cuLogsRegisterCallback(callback, data, handle) 12090 => init::register_logger(callback, data, handle);
+        cuLogsUnregisterCallback(handle) 12090 => init::unregister_logger(handle);
         cuModuleGetLoadingMode(mode) 11070 => module::get_loading_mode(mode);
         cuThreadExchangeStreamCaptureMode(mode) 10010 => capture::exchange_mode(mode);
     }

@@ -1,8 +1,8 @@
-//! `cuInit`, and the driver's version.
+//! `cuInit`, and the driver's version and log.
 
 use std::sync::atomic::Ordering;
 
-use evenbeat_guest_common::ffi::{Out, require, require_or};
+use evenbeat_guest_common::ffi::{Out, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 use evenbeat_guest_common::stderr::print_once;
 
@@ -28,6 +28,15 @@ pub fn init(flags: u32) -> Result {
 /// With no NVIDIA GPU to ask, it is this library's own. `cuInit` then says what is wrong.
 pub fn driver_version(version: Out<u32>) -> Result {
     version.set(Runtime::get().map_or(VERSION, Runtime::version))
+}
+
+/// It is never called, since the causes of errors go to stderr. It serves as its own handle.
+pub fn register_logger(callback: Ptr, _data: Ptr, handle: Out<Ptr>) -> Result {
+    require(!callback.is_null()).map(|()| handle.set_optional(callback))
+}
+
+pub fn unregister_logger(handle: Ptr) -> Result {
+    require(!handle.is_null())
 }
 
 pub fn warn_untested(what: &str, version: u32) {
