@@ -147,7 +147,6 @@ impl Command {
 
 /// A message from the worker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(clippy::large_enum_variant, reason = "a box would be an allocation in every tick")]
 pub enum Report {
     /// How far everything has come.
     Progress(Progress),

@@ -9,6 +9,7 @@ use evenbeat_core::client::{Client, RecordContent};
 use evenbeat_core::device::{Device, Direction, GpuId, Key, Setup};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{Cipher, FlowSecrets, GpuSecrets, RestartSecrets};
+use evenbeat_core::monitor::Readings;
 use evenbeat_core::params::{Connection, Flow, PeerChannel, SessionParams};
 use evenbeat_core::record::{BodyCipher, Header};
 use evenbeat_core::restart::Generation;
@@ -108,6 +109,12 @@ impl SimNode {
     /// Whether the worker waits for a command, as it does in a mode without padding.
     pub fn is_idle(&self) -> bool {
         self.worker_due.is_none()
+    }
+
+    /// Gives the worker new readings, as its thread for sensors would.
+    pub fn post(&mut self, now: Duration, readings: Readings) {
+        self.worker.iter_mut().for_each(|worker| worker.post(readings));
+        self.worker_due = self.worker_due.or(Some(now));
     }
 
     /// Replaces the worker, its GPU's context and its rings.

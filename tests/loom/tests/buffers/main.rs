@@ -19,6 +19,8 @@ mod error;
 mod memory;
 #[path = "../guest/os.rs"]
 mod os;
+#[path = "../guest/trace.rs"]
+mod trace;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -35,6 +35,10 @@ pub mod fork {
     }
 }
 
+pub mod stdio {
+    pub fn print(_: &[evenbeat_core::console::Message]) {}
+}
+
 pub mod thread {
     pub struct Thread(loom::thread::JoinHandle<()>);
 

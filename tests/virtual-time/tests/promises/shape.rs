@@ -49,7 +49,7 @@ fn readings_and_questions_about_them_show_nowhere() {
         let watched = session(mode, 1, |sim| {
             for step in 1..=10 {
                 let readings = Sampler::new(Box::new(move |_| Some(1 << (3 * step)))).readings();
-                sim.nodes[0].worker.as_mut().unwrap().post(readings);
+                sim.nodes[0].post(sim.now, readings);
                 sim.run_to(ms(25) * step);
                 let answer = sim.ask(Request::Status(Question(0), GpuId(0)));
                 let Notice::Status(_, status) = answer else { panic!("{answer:?}") };
