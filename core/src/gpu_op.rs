@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::{ChangeList, Isolation, Launch, Patch, Patches, Region, Scan};
+use crate::device::{ChangeList, Isolation, Launch, Patch, Patches, Reduce, Region, Scan};
 use crate::record::QueueSet;
 
 /// Work that involves only the GPU. It travels to the server as it is.
@@ -37,6 +37,8 @@ pub enum GpuOp {
     Scan(Scan),
     /// A [`Builtin::Snapshot`](crate::device::Builtin::Snapshot).
     Snapshot(ChangeList),
+    /// A [`Builtin::Reduce`](crate::device::Builtin::Reduce). Only the client makes these.
+    Reduce(Reduce),
 }
 
 impl GpuOp {

@@ -118,7 +118,7 @@ impl Command {
             GpuOp::Copy { from, to } => from.same_shape(to) && from.span().and(to.span()).is_some(),
             GpuOp::Fill { to, .. } => to.span().is_some(),
             // Like a launch, these can at worst fault.
-            GpuOp::Patch(_) | GpuOp::Scan(_) | GpuOp::Snapshot(_) => true,
+            GpuOp::Patch(_) | GpuOp::Scan(_) | GpuOp::Snapshot(_) | GpuOp::Reduce(_) => true,
             GpuOp::Launch(_) | GpuOp::Replay { .. } => true,
         };
         let has_channel = |channel: &PeerChannel| (1..params.gpus).contains(&channel.0);

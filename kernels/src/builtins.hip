@@ -7,6 +7,7 @@
 #include "copy.h"
 #include "patch.h"
 #include "scan.h"
+#include "reduce.h"
 #include "ghash.h"
 #include "aes.h"
 #include "key.h"

@@ -16,11 +16,12 @@ pub enum Kernel {
     Patch,
     Scan,
     Snapshot,
+    Reduce,
 }
 
 impl Kernel {
     /// Every kernel, each at the index that `kernel as usize` gives.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::NoOp,
         Self::Progress,
         Self::InstallKey,
@@ -33,6 +34,7 @@ impl Kernel {
         Self::Patch,
         Self::Scan,
         Self::Snapshot,
+        Self::Reduce,
     ];
 
     /// Its symbol in the built code.
@@ -50,6 +52,7 @@ impl Kernel {
             Self::Patch => "evenbeat_patch",
             Self::Scan => "evenbeat_scan",
             Self::Snapshot => "evenbeat_snapshot",
+            Self::Reduce => "evenbeat_reduce",
         }
     }
 }

@@ -54,6 +54,7 @@ pub const SOURCE: &str = concat!(
     include_str!("copy.h"),
     include_str!("patch.h"),
     include_str!("scan.h"),
+    include_str!("reduce.h"),
     include_str!("ghash.h"),
     include_str!("aes.h"),
     include_str!("key.h"),

@@ -1,6 +1,8 @@
 //! From a [`Builtin`] to a launch. The arguments mirror the structures of the kernels' source.
 
-use evenbeat_core::device::{Builtin, DeviceAddr, Nonce, Patch, Patches, Region, TagAt};
+use evenbeat_core::device::{
+    Builtin, DeviceAddr, Element, Nonce, Patch, Patches, Reduce, Region, TagAt,
+};
 use zeroize::Zeroize;
 
 use crate::Kernel;
@@ -9,7 +11,7 @@ use crate::walk::{COPY_THREADS, SLOT_COPY_THREADS, Walk, flatten};
 /// `CIPHER_THREADS` in the source.
 const CIPHER_THREADS: u32 = 512;
 /// Enough to keep the memory busy.
-const SCAN_BLOCKS_PER_UNIT: u32 = 8;
+const BLOCKS_PER_UNIT: u32 = 8;
 /// The size of the largest structure, `CopyOutArgs`.
 const MOST_ARGUMENT_BYTES: usize = 144;
 
@@ -99,7 +101,7 @@ impl Plan {
                 Kernel::Patch
             }
             Builtin::Scan { scan, scratch } => {
-                self.blocks = scan.tiles.clamp(1, units * SCAN_BLOCKS_PER_UNIT);
+                self.blocks = scan.tiles.clamp(1, units * BLOCKS_PER_UNIT);
                 self.threads = COPY_THREADS;
                 let updates = scan.updates_shadows.into();
                 let counts = [scan.entries, scan.tiles, scan.to.capacity, updates, self.blocks, 0];
@@ -112,7 +114,35 @@ impl Plan {
                 self.longs([list.addr.0, list.capacity.into()]);
                 Kernel::Snapshot
             }
+            Builtin::Reduce(ref reduce) => {
+                self.reduce(reduce, units);
+                Kernel::Reduce
+            }
         }
+    }
+
+    fn reduce(&mut self, reduce: &Reduce, units: u32) {
+        let &Reduce { reduction, count, ranks, rank, own, others, stride, factors, to } = reduce;
+        let element = reduction.element;
+        let most = u64::from(units * BLOCKS_PER_UNIT);
+        self.blocks = count.div_ceil(COPY_THREADS.into()).clamp(1, most) as u32;
+        self.threads = COPY_THREADS;
+        let share = 1.0 / f64::from(ranks);
+        let single_share = (share as f32).to_bits().into();
+        // The numbers are those of `Number` in the source.
+        let (number, share) = match element {
+            Element::F64 => (4, share.to_bits()),
+            Element::F32 => (3, single_share),
+            _ if element.small_float().is_some() => (2, single_share),
+            _ => (element.is_signed().into(), 0),
+        };
+        let format = element.small_float().map_or([0; 6], |it| {
+            let infinity = it.infinity.unwrap_or(u32::MAX);
+            [it.mantissa_bits, it.bias, it.largest, infinity, it.overflow, it.nan]
+        });
+        let sizes = [ranks.into(), rank.into(), element.bytes() as u32, self.blocks * COPY_THREADS];
+        self.longs([to.0, own.0, others.0, factors.0, stride, count, share]).words(sizes);
+        self.words([reduction.operation as u32, number]).words(format);
     }
 
     fn record(

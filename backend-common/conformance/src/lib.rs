@@ -23,6 +23,7 @@ mod isolation;
 mod modules;
 mod probe;
 mod queues;
+mod reductions;
 mod size;
 
 use evenbeat_core::device::{Device, DeviceError, Setup};
@@ -85,6 +86,7 @@ pub const CHECKS: &[Check] = checks! {
         changes::scans_list_each_change_once,
         changes::a_snapshot_brings_listed_words_up_to_date,
         changes::pages_move_out_and_back,
+        reductions::reductions_match_their_definition,
         cipher::seal_matches_aes_gcm,
         cipher::open_matches_aes_gcm,
         cipher::open_counts_forgeries,

@@ -7,8 +7,8 @@ use std::ptr::NonNull;
 
 use evenbeat_core::device::{
     Builtin, ChangeList, Device, DeviceError, Direction, Dma, DmaTracker, Extent, Fence,
-    HostBuffer, HostBuffers, HostMemory, Isolation, KEY_CELL_BYTES, Key, Patches, Queue, Region,
-    SCRATCH_BYTES, Scan, Setup, Tag, TagAt,
+    HostBuffer, HostBuffers, HostMemory, Isolation, KEY_CELL_BYTES, Key, Patches, Queue, Reduce,
+    Region, SCRATCH_BYTES, Scan, Setup, Tag, TagAt,
 };
 use evenbeat_core::limits::QUEUES;
 use evenbeat_kernels::Kernel;
@@ -162,6 +162,7 @@ impl<D: Driver> DriverDevice<D> {
             Builtin::Patch(Patches { from, count: 0, conflict: None, isolation: Isolation::None }),
             Builtin::Scan { scan, scratch },
             Builtin::Snapshot(list),
+            Builtin::Reduce(Reduce::nothing(to)),
             Builtin::Fill { to: Region::linear(cell, WARM_BYTES), pattern: [0; 4] },
         ] {
             self.builtin(queue, &builtin)?;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, Direction, Dma, Extent, Fence, KEY_CELL_BYTES, MAC_BYTES, Patch, Region,
-    ScanEntry, TagAt,
+    Builtin, DeviceAddr, Direction, Dma, Extent, Fence, KEY_CELL_BYTES, MAC_BYTES, Operation,
+    Patch, Reduce, Reduction, Region, ScanEntry, TagAt,
 };
 use evenbeat_core::failure::FaultKind;
 
@@ -107,6 +107,9 @@ impl Kind {
                 Builtin::Patch(patches) => (u64::from(patches.count) * PATCH_BYTES, PATCH_BYTES),
                 Builtin::Scan { scan, .. } => (u64::from(scan.tiles) * ScanEntry::TILE, u64::MAX),
                 Builtin::Snapshot(_) => (0, 0),
+                Builtin::Reduce(it) => {
+                    (it.count.saturating_mul(it.reduction.element.bytes()), u64::MAX)
+                }
             },
         }
     }
@@ -127,6 +130,7 @@ impl Kind {
             Self::Builtin(Builtin::Patch(_)) => "kernel patch",
             Self::Builtin(Builtin::Scan { .. }) => "kernel scan",
             Self::Builtin(Builtin::Snapshot(_)) => "kernel snapshot",
+            Self::Builtin(Builtin::Reduce(_)) => "kernel reduce",
         }
     }
 }
@@ -254,8 +258,26 @@ impl Chunk<'_> {
                 }
             }
             Builtin::Snapshot(list) => changes::snapshot(self.memory, list)?,
+            Builtin::Reduce(ref reduce) if self.len > 0 => self.reduce(reduce)?,
+            Builtin::Reduce(_) => {}
         }
         Ok(())
+    }
+
+    fn reduce(&mut self, reduce: &Reduce) -> Result<(), Fault> {
+        let Reduction { element, operation } = reduce.reduction;
+        let input = |rank: u8| {
+            let mut bytes = vec![0; self.len];
+            self.memory.read(reduce.input(rank).offset(self.at).0, &mut bytes)?;
+            let mut factor = [0; 8];
+            if operation == Operation::ScaledSum {
+                let at = reduce.factors.offset(u64::from(rank) * Reduce::FACTOR_BYTES);
+                self.memory.read(at.0, &mut factor[..element.bytes() as usize])?;
+            }
+            Ok((bytes, u64::from_le_bytes(factor)))
+        };
+        let inputs = (0..reduce.ranks).map(input).collect::<Result<Vec<_>, Fault>>()?;
+        self.memory.write(reduce.to.offset(self.at).0, &reduce.reduction.apply(&inputs))
     }
 
     /// How many of a job's first `used` bytes lie in this chunk.

@@ -371,6 +371,7 @@ impl Gpu {
             GpuOp::Snapshot(list) => {
                 self.check_words(list.addr, ChangeList::bytes_for(list.capacity))
             }
+            GpuOp::Reduce(_) => ensure(false, Violation::MalformedCollective),
             GpuOp::Replay { .. } => ensure(false, Violation::NestedReplay),
         }
     }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroize;
 
 use super::patch::{ChangeList, Isolation, Patches, Scan};
+use super::reduction::Reduce;
 use super::region::{DeviceAddr, Region};
 
 /// The size of AES-GCM's authenticator.
@@ -144,6 +145,8 @@ pub enum Builtin {
     /// are those of one moment. It says in the summary if it succeeds, which it does if at most one
     /// keeps changing and the list is whole and has at most [`ChangeList::SNAPSHOT_LINES`].
     Snapshot(ChangeList),
+    /// Combines arrays, element by element.
+    Reduce(Reduce),
 }
 
 impl Builtin {

@@ -7,7 +7,7 @@
 //! | `resources` | [`Setup`], and the handles of queues, fences and host buffers |
 //! | `host_buffers` | who may touch pinned memory, and when |
 //! | `launch` | a launch of one of the program's kernels |
-//! | `builtin`, `patch` | evenbeat's own kernels: the cipher, copies, and changes to host memory |
+//! | `builtin`, `patch`, `reduction` | evenbeat's own kernels: the cipher, copies, changes to host memory, and reductions |
 //! | `info`, `amd`, `nvidia` | descriptions of a GPU and its modules, which go to the client |
 //! | `object`, `texture` | what a driver makes as it loads a module: linked code, limits, arrays and textures |
 //! | `region` | addresses and shapes in GPU memory |
@@ -21,6 +21,7 @@ mod launch;
 mod nvidia;
 mod object;
 mod patch;
+mod reduction;
 mod region;
 mod resources;
 mod texture;
@@ -42,6 +43,7 @@ pub use self::object::{
 pub use self::patch::{
     ChangeList, Isolation, Patch, Patches, Scan, ScanEntry, ScanSummary, differing_bytes,
 };
+pub use self::reduction::{Element, Operation, Reduce, Reduction, SmallFloat};
 pub use self::region::{DeviceAddr, Extent, Region};
 pub use self::resources::{Direction, Dma, Fence, GpuId, HostBuffer, PageMove, Queue, Setup};
 pub use self::texture::{ArrayShape, Format, Geometry, Sampler, Texels, View};

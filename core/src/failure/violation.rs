@@ -39,6 +39,8 @@ pub enum Violation {
     CopyShapesDiffer,
     #[error("a malformed copy between GPUs")]
     MalformedPeerCopy,
+    #[error("a malformed collective")]
+    MalformedCollective,
     #[error("a launch that cannot run")]
     InvalidLaunch,
     #[error("misaligned words")]

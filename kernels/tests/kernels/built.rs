@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use evenbeat_core::device::{
-    Builtin, ChangeList, DeviceAddr, Isolation, Key, Patches, Region, Scan, Tag, TagAt,
+    Builtin, ChangeList, DeviceAddr, Isolation, Key, Patches, Reduce, Region, Scan, Tag, TagAt,
 };
 use evenbeat_kernels::{Kernel, PTX, Plan, SOURCE, amd_code};
 
@@ -76,6 +76,7 @@ fn each_plan_has_the_bytes_that_its_kernel_declares() {
         Builtin::Patch(Patches { from, count: 0, conflict: None, isolation: Isolation::None }),
         Builtin::Scan { scan, scratch },
         Builtin::Snapshot(list),
+        Builtin::Reduce(Reduce::nothing(at)),
     ];
     let ptx = PTX.to_str().unwrap();
     for (builtin, kernel) in builtins.iter().zip(Kernel::ALL) {

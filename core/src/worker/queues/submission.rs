@@ -19,6 +19,7 @@ impl Submission {
             GpuOp::Patch(patches) => Self::Builtin(queue, Builtin::Patch(patches)),
             GpuOp::Scan(scan) => Self::Builtin(queue, Builtin::Scan { scan, scratch }),
             GpuOp::Snapshot(list) => Self::Builtin(queue, Builtin::Snapshot(list)),
+            GpuOp::Reduce(reduce) => Self::Builtin(queue, Builtin::Reduce(reduce)),
             GpuOp::Replay { .. } => return None,
         })
     }
