@@ -24,6 +24,11 @@ fn main() {
     let others = build_archive("rocm", &out);
     exports::others().into_iter().for_each(|(name, list)| link_listed(&others, list, &out, name));
     link_cuda(&build_archive("cuda", &out), &out);
+    for (name, version, flags) in [("libnccl.so", 2, None), ("librccl.so", 1, Some("-DRCCL"))] {
+        let soname = format!("-Wl,-soname,{name}.{version}");
+        let source = ["guest/common/nccl.c", &soname, "-ldl", "-o"];
+        run(c_compiler().args(flags).args(source).arg(out.join(name)));
+    }
     run(c_compiler()
         .args(["-nostdlib", "-ffreestanding", "-fno-stack-protector", "-fvisibility=hidden"])
         // An older unwinder cannot pass the module's frames, as it must to cancel a thread in `open`.
@@ -89,7 +94,9 @@ fn link_cuda(archive: &Path, out: &Path) {
         ["Init", "DeviceGetCount", "DeviceGetClock", "UnitGetCount", "InternalGetExportTable"];
     linker.args(nvml.map(|name| format!("-Wl,--undefined=nvml{name}")));
     linker.args(["-Wl,--undefined=cuGetProcAddress_v2", "-Wl,-soname,libcuda.so.1"]);
-    link(&mut linker, archive, "{ global: cu[A-Z]*; nvml[A-Z]*; local: *; };", out, "libcuda.so.1");
+    linker.arg("-Wl,--undefined=evenbeat_nccl");
+    let exports = "{ global: cu[A-Z]*; nvml[A-Z]*; evenbeat_nccl; local: *; };";
+    link(&mut linker, archive, exports, out, "libcuda.so.1");
 }
 
 fn link(linker: &mut Command, archive: &Path, exports: &str, out: &Path, name: &str) {

@@ -210,6 +210,16 @@ fn an_amd_gpu_is_no_cuda_device() {
 }
 
 #[test]
+fn collectives_work_beneath_nvidias_runtime() {
+    let nccl = ["-L", env!("OUT_DIR"), "-lnccl"];
+    build_hip_with("benches/all_reduce.hip", &nccl);
+    let (mut command, _launches) =
+        in_session(3, build_hip_with("tests/collectives/collectives.hip", &nccl));
+    let ran = Ran::of(command.args(["each_collective", "all_ranks_in_one_thread"])).succeeded();
+    assert_eq!(ran.out.matches(": ok\n").count(), 2, "{ran:#?}");
+}
+
+#[test]
 fn the_programs_for_a_real_gpu_build() {
     build("kernels.cu", &["-arch=sm_90"]);
     build_hip("tests/hip/calls.hip");

@@ -22,13 +22,15 @@ macro_rules! built {
 }
 
 /// Each file's name and contents. The auditor, from `guest/session/ld_audit.c`, knows the others' names.
-static FILES: [(&str, &[u8]); 6] = built!(
+static FILES: [(&str, &[u8]); 8] = built!(
     "audit.so",
     "libamdhip64.so",
     "libcuda.so.1",
     "libhsa-runtime64.so",
     "librocm_smi64.so",
-    "libamd_smi.so"
+    "libamd_smi.so",
+    "libnccl.so",
+    "librccl.so"
 );
 
 const LIBRARY_FILE: &str = "libamdhip64.so";
@@ -42,7 +44,7 @@ pub struct Guard {
     _files: TempDir,
 }
 
-/// Makes a command, and its descendants, load our libraries in place of HIP, HSA, CUDA and the vendors'
+/// Makes a command, and its descendants, load our libraries in place of HIP, HSA, CUDA, NCCL, RCCL and the vendors'
 /// management libraries, and find the session's GPUs in the files of AMD's driver. A library for another
 /// vendor than the session's says that there is no GPU.
 ///

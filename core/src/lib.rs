@@ -23,6 +23,7 @@
 //! | [`console`] | How a kernel's `printf` and `assert` text leaves the GPU. |
 //! | [`device`] | The [`Device`](device::Device) trait, which is all that the worker asks of a GPU. |
 //! | [`program`], `message` | What a process and the client say to each other, and the client and a worker. |
+//! | [`collective`] | Communicators, and the calls that their ranks make. |
 //!
 //! # The wire between them
 //!
@@ -58,6 +59,7 @@ pub mod bulk;
 pub mod cached_graph;
 pub mod client;
 pub mod codec;
+pub mod collective;
 pub mod console;
 mod credit;
 pub mod device;

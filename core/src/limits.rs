@@ -82,6 +82,14 @@ pub const PRINT_BYTES: usize = 1 << 20;
 pub const UNREAD_TEXT_BYTES: usize = 64 << 20;
 /// Bytes in one encoded message of any kind, but for one that holds a [table of kernels](TABLE_BYTES).
 pub const MESSAGE_BYTES: usize = 4 << 20;
+/// Ranks that one process has in communicators.
+pub const COMMUNICATORS: usize = 1024;
+/// Calls in one group of collectives, on one GPU.
+pub const GROUP_CALLS: usize = 16_384;
+/// How long the ranks of a new communicator wait for the rest. That is PyTorch's longest default timeout.
+pub const JOIN_WAIT: Duration = Duration::from_secs(1800);
+/// How long a process whose stream waits for a broken communicator has to abort that. It then fails.
+pub const ABORT_WAIT: Duration = Duration::from_secs(2);
 /// Graphs and nodes of one process, together.
 pub const GRAPH_NODES: usize = 1 << 22;
 /// Queues, or streams, that the branches of a graph are spread over.

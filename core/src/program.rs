@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::bulk::Bulk;
 use crate::cached_graph::{CachedGraphId, Part, Shape};
 use crate::codec::{decode, launch_in};
+use crate::collective::{Breakage, Call, Join, MemberId, Position};
 use crate::console::Message;
 use crate::device::{DeviceAddr, DeviceInfo, Extent, GpuId, ModuleId, ModuleInfo, Region};
 use crate::failure::{Failure, LoadError, Violation, ensure};
@@ -109,6 +110,10 @@ pub enum Request {
     Identify(u32),
     /// Answered by [`Notice::Status`].
     Status(Question, GpuId),
+    /// Answered by [`Notice::Member`], once all the ranks have come.
+    Join(Join),
+    /// Gives up a place in a communicator. Its unfinished calls are dropped, and break that.
+    Leave(MemberId),
 }
 
 impl Request {
@@ -175,6 +180,8 @@ pub enum Op {
     Forget(CachedGraphId),
     /// Holds the stream until the point where a shared event is when the client reads this.
     WaitForShared(ShareId),
+    /// Makes some calls of collectives together, for ranks on the stream's GPU.
+    Collectives(Vec<Call>),
 }
 
 /// A message from a client to a process. The process handles them in order.
@@ -218,6 +225,8 @@ pub enum Notice {
     Shared(Question, ShareAnswer),
     /// How a GPU is doing.
     Status(Question, GpuStatus),
+    /// Answers a [`Request::Join`], and later says if the communicator breaks.
+    Member(MemberId, Result<Position, Breakage>),
 }
 
 /// What became of a request for pages at the addresses of host memory.

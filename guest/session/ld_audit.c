@@ -9,8 +9,8 @@
 #include "ld_audit.h"
 
 /* Each of these is in the folder as STEM.so. */
-static const char *const rocm_stems[] = {
-    "libamdhip64", "libhsa-runtime64", "librocm_smi64", "libamd_smi"};
+static const char *const stems[] = {
+    "libamdhip64", "libhsa-runtime64", "librocm_smi64", "libamd_smi", "librccl", "libnccl"};
 
 char folder[PATH_BYTES], hip_name[PATH_BYTES];
 /* Our libcuda, which has NVML's calls too. The loader opens one file only once. */
@@ -68,8 +68,8 @@ EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned flag) {
     const char *file = file_of(name), *stem = NULL;
     if (*cuda_path && (is_library(file, "libcuda") || is_library(file, "libnvidia-ml")))
         return cuda_path;
-    for (size_t i = 0; i < COUNT(rocm_stems); i++)
-        if (is_library(file, rocm_stems[i])) stem = rocm_stems[i];
+    for (size_t i = 0; i < COUNT(stems); i++)
+        if (is_library(file, stems[i])) stem = stems[i];
     if (!stem || !*folder) return (char *)name;
 
     /* Our library has the name of the file that it stands for, and learns from that which ROCm to

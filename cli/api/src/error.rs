@@ -60,6 +60,7 @@ impl Error {
             | Failure::Forked(_)
             | Failure::HostMemory(_)
             | Failure::EventAbandoned
+            | Failure::Collective(_)
             | Failure::NoRoom => ErrorKind::Gpu,
             Failure::MissingKernel(_) => ErrorKind::Invalid,
             Failure::Integrity(_) => ErrorKind::Integrity,

@@ -50,6 +50,8 @@ pub enum WaitReason {
     Kept,
     /// Running kernels, which must not see a part of a large change to host memory.
     Isolation,
+    /// The other ranks of a communicator.
+    Ranks,
 }
 
 impl WaitReason {
@@ -58,6 +60,7 @@ impl WaitReason {
         Duration::from_secs(match self {
             Self::Code | Self::Room | Self::Kept | Self::Isolation => 10,
             Self::Preloads => 5,
+            Self::Ranks => 60,
             Self::Kernels | Self::Orphan | Self::Restart => 2,
         })
     }
@@ -76,6 +79,7 @@ impl fmt::Display for WaitReason {
             Self::Orphan => {
                 "waiting for a kernel that was left running by a process that has ended"
             }
+            Self::Ranks => "waiting for the other ranks of a communicator",
             Self::Restart => "waiting for the GPU's worker to restart",
             Self::Kept => "waiting for memory that --keep has, until the uploads so far have ended",
             Self::Isolation => {

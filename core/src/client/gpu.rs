@@ -246,7 +246,7 @@ impl Gpu {
             Op::Gpu(GpuOp::Replay { cached_graph, .. }) => self.cached_graphs.steps(*cached_graph),
             Op::Upload { to, .. } => to.bytes().div_ceil(self.records[0]),
             Op::Download { from, .. } => from.bytes().div_ceil(self.records[1]),
-            Op::Gpu(_) | Op::Stamp | Op::Write(..) => 1,
+            Op::Gpu(_) | Op::Stamp | Op::Write(..) | Op::Collectives(_) => 1,
             Op::Wait(_) | Op::WaitForShared(_) | Op::Call | Op::Free(_) | Op::Forget(_) => 0,
         };
         self.usage.launches = self.usage.launches.saturating_add(submissions);
@@ -285,6 +285,7 @@ impl Gpu {
             }
             Op::Forget(cached_graph) => self.cached_graphs.close(process, *cached_graph),
             Op::Stamp | Op::Wait(_) | Op::WaitForShared(_) | Op::Call | Op::Free(_) => Ok(()),
+            Op::Collectives(_) => Ok(()),
         }
     }
 

@@ -15,6 +15,7 @@
 //! | `gpu` | holds one GPU's share of the parts below, and checks operations against it |
 //! | `queues` | counts the credit and the progress of the server's queues |
 //! | `uploads`, `downloads`, `peer_copies` | move the bytes of copies |
+//! | `collectives` | matches the calls of a communicator's ranks, and makes copies and reductions of them |
 //! | `code`, `catalogue` | send code, unless the server has it |
 //! | `files`, `preloads` | load all the code of the program's files before any is used |
 //! | `modules`, `module_table` | answer requests for modules, and share those that can be shared |
@@ -32,6 +33,7 @@
 mod cached_graphs;
 mod catalogue;
 mod code;
+mod collectives;
 mod diagnostics;
 mod downloads;
 mod files;
@@ -79,6 +81,7 @@ pub use self::transfers::{Tally, Transfers};
 pub use self::uploads::RecordContent;
 pub use self::usage::Usage;
 use crate::bulk::Bulk;
+use crate::collective::Breakage;
 use crate::device::{DeviceInfo, GpuId, Region};
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::ANCESTORS;
@@ -290,7 +293,7 @@ impl Client {
                 resources.gpu(stream.gpu())?;
                 self.streams.enqueue(process, stream, self.shared_events.wait(process, event)?)?;
             }
-            Request::Enqueue(stream, op) => {
+            Request::Enqueue(stream, mut op) => {
                 if !matches!(op, Op::Free(_) | Op::Forget(_) | Op::Wait(_) | Op::Call | Op::Stamp) {
                     resources.losses.admit(process, &mut resources.gpus)?;
                 }
@@ -299,9 +302,21 @@ impl Client {
                 gpu.count(process, &op);
                 let gpu = &resources.gpus[stream.gpu().index()];
                 resources.forks.check_op(process, &op, resources.memory(), gpu)?;
+                if let Op::Collectives(calls) = &mut op {
+                    resources.collectives.check((process, stream), calls, gpu)?;
+                }
                 self.streams.enqueue(process, stream, StreamOp::Op(op))?;
             }
             Request::CopyToPeer { from, to } => self.copy_to_peer(process, from, to)?,
+            Request::Join(join) => {
+                resources.gpu(join.gpu)?;
+                resources.collectives.join(process, join, &mut resources.processes)?;
+            }
+            Request::Leave(member) => {
+                let Resources { collectives, processes, .. } = resources;
+                collectives.leave((process, member), Breakage::Left, processes);
+                self.advance();
+            }
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
             Request::SharesHostMemory => self.streams.note_host_memory(process),
             Request::Piece(gpu, bytes) => {
@@ -483,6 +498,7 @@ impl Client {
         }
         self.shared_events.abandon(process, &self.streams);
         let stranded = self.streams.waiting_for(process);
+        self.resources.collectives.abandon(process, &mut self.resources.processes);
         self.streams.abandon(process, &mut self.resources);
         for other in stranded {
             if self.resources.processes.is_live(other) {
@@ -516,6 +532,7 @@ impl Client {
                 let may = |it, all: &_| !self.streams.must_wait_for_orphans(it, all);
                 moved |= gpus[id.index()].dispatch_code(may, processes);
             }
+            moved |= self.dispatch_collectives();
         }
         for gpu in &mut self.resources.gpus {
             gpu.uploads.fetch(&mut self.resources.processes);

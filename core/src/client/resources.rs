@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::catalogue::Catalogue;
 use super::code::Code;
+use super::collectives::{Collectives, GroupId};
 use super::downloads::Recipient;
 use super::forks::{Forks, Memory};
 use super::gpu::Gpu;
@@ -31,6 +32,7 @@ pub(super) struct Resources {
     pub(super) processes: Processes,
     pub(super) gpus: Vec<Gpu>,
     pub(super) peer_copies: PeerCopies,
+    pub(super) collectives: Collectives,
     pub(super) forks: Forks,
     pub(super) losses: Losses,
     pub(super) isolator: Isolator,
@@ -81,6 +83,7 @@ enum Freed {
     Queues(GpuId, QueueId),
     /// The kernels that an isolated step has held back.
     Kernels(Owner),
+    Group(GroupId),
 }
 
 impl StreamOp {
@@ -92,6 +95,7 @@ impl StreamOp {
     pub(super) fn may_write(&self) -> bool {
         self.runs_kernels()
             || matches!(self, Self::Op(Op::Gpu(GpuOp::Copy { .. } | GpuOp::Fill { .. })))
+            || matches!(self, Self::Op(Op::Collectives(_)))
     }
 
     /// With no more blocks than units, a kernel leaves the spare ones free.
@@ -107,14 +111,18 @@ impl StreamOp {
     /// Whether it may hold its queue for as long as the program likes.
     pub(super) fn may_block(&self) -> bool {
         self.runs_kernels()
-            || matches!(self, Self::Op(Op::Wait(_)) | Self::Receive(..) | Self::Trial(_))
+            || matches!(self, Self::Op(Op::Wait(_) | Op::Collectives(_)))
+            || matches!(self, Self::Receive(..) | Self::Trial(_))
     }
 
     /// A kernel's end is shown by one of ours. What waits for another stream is held up by that.
     pub(super) fn may_need_room(&self) -> bool {
         !matches!(
             self,
-            Self::Op(Op::Wait(_)) | Self::Receive(..) | Self::Trial(_) | Self::WaitForProcess(_)
+            Self::Op(Op::Wait(_) | Op::Collectives(_))
+                | Self::Receive(..)
+                | Self::Trial(_)
+                | Self::WaitForProcess(_)
         )
     }
 
@@ -155,6 +163,7 @@ impl Resources {
             processes: Processes::default(),
             gpus: gpus.collect(),
             peer_copies: PeerCopies::new(params),
+            collectives: Collectives::default(),
             forks: Forks::default(),
             losses: Losses::default(),
             isolator: Isolator::default(),
@@ -217,6 +226,7 @@ impl Resources {
     pub(super) fn reset(&mut self) {
         self.peer_copies.reset();
         self.shared.reset();
+        self.collectives.reset();
         for (id, gpu) in GpuId::all(self.gpus.len()).zip(&mut self.gpus) {
             gpu.reset(&self.params, id, &mut self.processes);
         }
@@ -264,7 +274,7 @@ impl Resources {
     ) -> Option<InFlight> {
         let here = point.stream.gpu();
         let takes_turns = self.takes_turns(here, step);
-        let Self { params, gpus, peer_copies, .. } = self;
+        let Self { params, gpus, peer_copies, collectives, processes, .. } = self;
         let Gpu { queues, uploads, downloads, cached_graphs, keep, .. } = &mut gpus[here.index()];
         let mut sent = InFlight::default();
         match *step {
@@ -310,6 +320,12 @@ impl Resources {
             StreamOp::Op(Op::Free(addr)) => sent.frees = Some(Freed::Memory(addr)),
             StreamOp::Op(Op::Wait(_) | Op::WaitForShared(_) | Op::Call)
             | StreamOp::WaitForProcess(_) => {}
+            StreamOp::Op(Op::Collectives(ref calls)) => {
+                let piece_bytes = params.schedule.peers.record.into();
+                let place = ((process, point.stream), queue);
+                let group = collectives.open(place, calls, piece_bytes, processes);
+                (sent.command, sent.frees) = (OPEN, Some(Freed::Group(group)));
+            }
             StreamOp::Trial(addr) => {
                 // Of our kernels, a scan needs the most room. This one has nothing to compare.
                 let scan = Scan {
@@ -395,6 +411,11 @@ impl Resources {
         Some(InFlight { command, ..InFlight::default() })
     }
 
+    /// Whether a step may not settle, though its commands are complete.
+    pub(super) fn holds(&self, sent: &InFlight) -> bool {
+        matches!(sent.frees, Some(Freed::Group(group)) if self.collectives.holds(group))
+    }
+
     /// Does what follows from a step's settling.
     pub(super) fn settled(&mut self, process: ProcessId, sent: &InFlight) {
         match sent.frees {
@@ -406,6 +427,7 @@ impl Resources {
             }
             Some(Freed::Queues(gpu, queue)) => self.gpus[gpu.index()].queues.end_replay(queue),
             Some(Freed::Kernels(owner)) => self.isolator.end(owner),
+            Some(Freed::Group(group)) => self.collectives.end(group, &mut self.peer_copies),
             None => {}
         }
     }

@@ -88,13 +88,15 @@ impl Client {
             return;
         }
         let waiter = self.waiter();
-        let isolated = self.resources.isolator.waiter();
+        let inner = self.resources.isolator.waiter();
+        let inner = inner.or_else(|| self.resources.collectives.waiter());
         self.diagnostics.watch(
             self.restarts.now,
-            waiter.or_else(|| self.room.waiter().or(self.deferred.waiter()).or(isolated)),
+            waiter.or_else(|| self.room.waiter().or(self.deferred.waiter()).or(inner)),
         );
         self.watch_room();
         self.watch_isolation();
+        self.watch_collectives(self.restarts.now);
         if self.must_stop_orphans(waiter.is_some()) {
             self.give_up_workers(None);
             self.dispatch();

@@ -104,7 +104,7 @@ impl Client {
             self.diagnostics.push(Diagnostic::NoRoomToKeep);
         }
         let Some(Closed { stream, command }) = keep.close() else { return moved };
-        self.streams.close_upload(stream, command, &mut self.resources);
+        self.streams.close(stream, command, &mut self.resources);
         true
     }
 

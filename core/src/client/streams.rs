@@ -274,12 +274,12 @@ impl Streams {
         moved
     }
 
-    /// A stream's open upload has sent its last command, or none if that is zero.
-    pub(super) fn close_upload(&mut self, key: StreamKey, command: u64, resources: &mut Resources) {
+    /// A stream's open upload or group of collectives has sent its last command, or none if that is zero.
+    pub(super) fn close(&mut self, key: StreamKey, command: u64, resources: &mut Resources) {
         let mut latest =
             self.all.get_mut(&key).into_iter().flat_map(|it| it.flight.iter_mut().rev());
-        if let Some(upload) = latest.next() {
-            upload.command = command.max(latest.next().map_or(0, |before| before.command));
+        if let Some(open) = latest.next() {
+            open.command = command.max(latest.next().map_or(0, |before| before.command));
         }
         self.settle(resources);
     }
@@ -462,6 +462,7 @@ impl Streams {
         let is_done = |sent: &&InFlight| {
             gpu.queues.is_complete(stream.queue, sent.command)
                 && gpu.downloads.has_delivered(stream.queue, sent.delivered)
+                && !resources.holds(sent)
                 && sent.after.is_none_or(|point| self.unsettled(process, point).is_none())
         };
         let count = stream.flight.iter().take_while(is_done).count();

@@ -57,6 +57,9 @@ pub enum Failure {
         "the process that recorded a shared event ended or failed before the work ahead of it was done"
     )]
     EventAbandoned,
+    /// A stream waited for a communicator that had broken, and the process did not abort that.
+    #[error("a collective cannot finish: {0}")]
+    Collective(String),
 }
 
 impl Failure {
@@ -94,6 +97,7 @@ impl Failure {
             | Self::Lost(text)
             | Self::Forked(text)
             | Self::HostMemory(text)
+            | Self::Collective(text)
             | Self::MissingKernel(text) => Some(text),
             Self::Ended | Self::NoRoom | Self::EventAbandoned => None,
         }

@@ -64,6 +64,7 @@ pub enum Class {
     Node = 0xa0,
     Instance = 0xb0,
     UserObject = 0xc0,
+    Communicator = 0xcc,
     Library = 0xd0,
     Kernel = 0xe0,
     Device = 0xf0,

@@ -17,7 +17,7 @@ const EVENT: u64 = u64::from_le_bytes(*b"evbt-evt");
 const LAZY_PEER_ACCESS: u32 = 1;
 
 /// Tells this session's handles from those of another, which has the same numbers.
-static SESSION: LazyLock<u64> = LazyLock::new(|| {
+pub(crate) static SESSION: LazyLock<u64> = LazyLock::new(|| {
     let mut hasher = DefaultHasher::new();
     std::env::var_os(SESSION_VARIABLE).hash(&mut hasher);
     hasher.finish()

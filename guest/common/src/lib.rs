@@ -12,6 +12,7 @@
 //! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`array`](mod@array), [`texture`], [`graph`], [`profiler`] | the calls, by subject |
 //! | [`copy`], [`strided`], [`fill`], [`arguments`] | the shared halves of calls whose arguments differ between vendors |
 //! | [`monitor`] | what the vendors' management libraries and `evenbeat status` show |
+//! | [`nccl`] | the calls of NCCL and RCCL |
 //! | [`runtime`], [`state`], [`gpu_choice`] | the process's attachment, and what is kept beside it |
 //! | [`entry`], [`ffi`], [`status`], [`stderr`], [`abi`], [`own_name`] | the C boundary: panics, pointers, handles and error codes |
 //!
@@ -41,6 +42,7 @@ mod limits;
 pub mod memory;
 mod missing;
 pub mod monitor;
+pub mod nccl;
 pub mod own_name;
 mod placement;
 pub mod pool;

@@ -15,6 +15,7 @@ use crate::entry::quietly;
 use crate::ffi::{Class, Handle, Ptr};
 use crate::gpu_choice::{choose_by, chosen, visible_to_rocm};
 use crate::state::buffers::BufferSettings;
+use crate::state::communicators::Communicators;
 use crate::state::graphs::GraphState;
 use crate::state::pools::Pools;
 use crate::state::textures::Textures;
@@ -50,6 +51,7 @@ pub struct Runtime {
     pub virtual_memory: Mutex<VirtualMemory>,
     pub(crate) textures: Mutex<Textures>,
     pub(crate) limits: Mutex<Vec<Raised>>,
+    pub(crate) communicators: Mutex<Communicators>,
     /// The latest kernel that was asked for by its name and not found.
     pub(crate) missed: Mutex<Option<String>>,
     last_handle: AtomicU64,
@@ -181,6 +183,7 @@ impl Runtime {
             virtual_memory: Mutex::default(),
             textures: Mutex::default(),
             limits: Mutex::default(),
+            communicators: Mutex::default(),
             missed: Mutex::default(),
             last_handle: AtomicU64::new(0),
             extension: OnceLock::new(),

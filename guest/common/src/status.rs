@@ -104,6 +104,7 @@ impl From<evenbeat_guest::Error> for Error {
                 | Failure::Forked(_)
                 | Failure::HostMemory(_)
                 | Failure::EventAbandoned
+                | Failure::Collective(_)
                 | Failure::NoRoom),
             ) => with_message(failure.into()),
             Guest::Failed(failure) => failure.into(),
@@ -148,6 +149,7 @@ impl From<evenbeat_guest::Error> for Error {
                 CaptureError::WrongThread => Self::StreamCaptureWrongThread,
                 CaptureError::State => Self::IllegalState,
             },
+            Guest::Collective(_) => with_message(Self::LaunchFailure),
             Guest::Unsupported(_) => with_message(Self::NotSupported),
         }
     }
@@ -196,6 +198,7 @@ impl From<&Failure> for Error {
             | Failure::Lost(_)
             | Failure::HostMemory(_)
             | Failure::EventAbandoned
+            | Failure::Collective(_)
             | Failure::NoRoom => Self::LaunchFailure,
             Failure::MissingKernel(_) => Self::NoBinaryForGpu,
             Failure::Ended => Self::Deinitialized,

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::ptr;
 
 use evenbeat_core::limits::GPUS;
-use evenbeat_guest::{StreamId, StreamKind, Streams, in_host_function, lock};
+use evenbeat_guest::{GpuId, StreamId, StreamKind, Streams, in_host_function, lock};
 
 use crate::abi::Abi;
 use crate::entry::{is_per_thread, quietly};
@@ -37,7 +37,7 @@ impl Runtime {
                 (self.hooks.has_context)()?;
                 let follows_the_call = handle.is_null() || self.abi != Abi::Cuda;
                 match handle == PER_THREAD || (follows_the_call && is_per_thread()) {
-                    true => self.thread_stream(),
+                    true => self.thread_stream(self.current()),
                     false => Ok(StreamId::new(self.current(), 0)),
                 }
             }
@@ -46,6 +46,15 @@ impl Runtime {
                 .map(StreamId)
                 .filter(|id| lock(&self.streams).contains_key(id))
                 .ok_or(self.abi.stale()),
+        }
+    }
+
+    /// The same, if a default stream is to be that of some GPU.
+    pub(crate) fn stream_on(&'static self, gpu: GpuId, handle: Handle) -> Result<StreamId> {
+        match handle {
+            Handle::NULL | LEGACY => Ok(StreamId::new(gpu, 0)),
+            PER_THREAD => self.thread_stream(gpu),
+            _ => self.stream(handle),
         }
     }
 
@@ -66,9 +75,9 @@ impl Runtime {
         Ok(self.process.streams().destroy(id)?)
     }
 
-    fn create_stream(&self, stream: Stream) -> Result<StreamId> {
+    fn create_stream(&self, gpu: GpuId, stream: Stream) -> Result<StreamId> {
         let id = self.process.streams().create(
-            self.current(),
+            gpu,
             match stream.flags {
                 0 => StreamKind::Blocking,
                 NON_BLOCKING => StreamKind::NonBlocking,
@@ -79,15 +88,15 @@ impl Runtime {
         Ok(id)
     }
 
-    fn thread_stream(&'static self) -> Result<StreamId> {
-        if let Some((owner, id)) = OWN_STREAMS.with(|own| own[self.current().index()].get())
+    fn thread_stream(&'static self, gpu: GpuId) -> Result<StreamId> {
+        if let Some((owner, id)) = OWN_STREAMS.with(|own| own[gpu.index()].get())
             && ptr::eq(owner, self)
             && lock(&self.streams).contains_key(&id)
         {
             return Ok(id);
         }
-        let id = self.create_stream(Stream::default())?;
-        OWN_STREAMS.with(|own| own[self.current().index()].set(Some((self, id))));
+        let id = self.create_stream(gpu, Stream::default())?;
+        OWN_STREAMS.with(|own| own[gpu.index()].set(Some((self, id))));
         // This fails in a thread that is already ending, whose stream then stays.
         let _ = THREAD_END.try_with(|_| ());
         Ok(id)
@@ -122,7 +131,10 @@ pub fn create_with_priority(
 ) -> Result {
     stream.check()?;
     let priority = priority.clamp(*priorities(rt).start(), *priorities(rt).end());
-    stream.set(Handle::new(Class::Stream, rt.create_stream(Stream { flags, priority })?.0))
+    stream.set(Handle::new(
+        Class::Stream,
+        rt.create_stream(rt.current(), Stream { flags, priority })?.0,
+    ))
 }
 
 pub fn destroy(rt: &'static Runtime, stream: Handle) -> Result {

@@ -1,6 +1,8 @@
 //! What every call goes through: a check of what it needs, and CUDA's code for its result.
 
 use evenbeat_guest_common::entry::status;
+use evenbeat_guest_common::ffi::In;
+use evenbeat_guest_common::nccl;
 use evenbeat_guest_common::status::{Error, Result, Status};
 
 use crate::runtime::Runtime;
@@ -23,6 +25,17 @@ pub fn in_session(call: impl FnOnce(&'static Runtime) -> Result) -> Status {
 /// Runs a call that needs this thread to have a context too.
 pub fn in_context(call: impl FnOnce(&'static Runtime) -> Result) -> Status {
     in_session(|rt| rt.context().and_then(|_| call(rt)))
+}
+
+/// What the stand-in for `libnccl` passes every call to.
+///
+/// # Safety
+///
+/// As for [`nccl::call`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn evenbeat_nccl(name: In<u8>, arguments: &nccl::Arguments) -> u64 {
+    // SAFETY: the caller's promise.
+    unsafe { nccl::call(name, arguments, || Runtime::get().map(|rt| &**rt)) }
 }
 
 /// The shared calls give some codes that only HIP and CUDA's runtime have.

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use evenbeat_guest_common::abi::Abi;
 use evenbeat_guest_common::entry::{quietly, refuse, status};
 use evenbeat_guest_common::ffi::In;
+use evenbeat_guest_common::nccl;
 use evenbeat_guest_common::status::{Error, Result, Status};
 
 use crate::runtime::Runtime;
@@ -40,6 +41,17 @@ pub fn local(call: impl FnOnce() -> Result) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn evenbeat_refuse(name: In<u8>) -> Status {
     local(|| Err(refuse(&name.name()?)))
+}
+
+/// What the stand-in for `librccl` passes every call to.
+///
+/// # Safety
+///
+/// As for [`nccl::call`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn evenbeat_nccl(name: In<u8>, arguments: &nccl::Arguments) -> u64 {
+    // SAFETY: the caller's promise.
+    unsafe { nccl::call(name, arguments, || Runtime::get().map(|rt| &**rt)) }
 }
 
 #[unsafe(no_mangle)]

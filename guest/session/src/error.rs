@@ -2,7 +2,8 @@
 
 use std::io;
 
-use evenbeat_core::device::{BadLaunch, DeviceAddr};
+use evenbeat_core::collective::Breakage;
+use evenbeat_core::device::{BadLaunch, DeviceAddr, Extent};
 use evenbeat_core::failure::{Failure, LoadError, LoadFault, Violation};
 use evenbeat_core::graph::{GraphError, Mismatch};
 use evenbeat_core::limits::{PROCESSES, SHARED_EVENTS};
@@ -103,6 +104,9 @@ pub enum Error {
     /// A rule of capturing was broken.
     #[error(transparent)]
     Capture(#[from] CaptureError),
+    /// A communicator has broken, or a call on one is wrong.
+    #[error(transparent)]
+    Collective(#[from] CollectiveError),
     /// This session cannot do what was asked.
     #[error("{0} is not supported")]
     Unsupported(#[from] Unsupported),
@@ -167,6 +171,35 @@ pub enum Unsupported {
     /// The server's process has something of its own there.
     #[error("mapping memory at addresses that the server's driver will not give")]
     ReservedAddressTaken,
+}
+
+/// Why a call on a communicator failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CollectiveError {
+    /// It can do no more.
+    #[error(transparent)]
+    Broken(Breakage),
+    /// It was destroyed or aborted, or never made.
+    #[error("no such communicator")]
+    NoCommunicator,
+    /// The stream is not on the rank's GPU.
+    #[error("the stream is on another GPU than the communicator")]
+    WrongGpu,
+    /// No rank could make the call.
+    #[error("a rank or a count is out of range, or a buffer is not aligned to its type")]
+    BadCall,
+    /// The rank's GPU cannot reach some memory.
+    #[error("the {} bytes at {:?} are not in one buffer that the rank's GPU can reach", .0.len, .0.addr)]
+    BadBuffer(Extent),
+    /// It would write blocks that it has yet to send.
+    #[error("an all-to-all in place is not supported")]
+    InPlace,
+    /// The process is at its limit.
+    #[error("a process may have {} communicators", evenbeat_core::limits::COMMUNICATORS)]
+    TooManyCommunicators,
+    /// The group is past its limit.
+    #[error("a group may have {} calls on each GPU", evenbeat_core::limits::GROUP_CALLS)]
+    TooManyCalls,
 }
 
 /// A rule of capturing that a call broke.

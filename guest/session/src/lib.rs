@@ -15,6 +15,7 @@
 //! | --- | --- | --- |
 //! | [`Instances`], [`Replays`], [`GraphMemory`] | `graph` | run graphs |
 //! | [`Modules`], [`Launches`] | `modules`, `launches` | load code, and launch kernels |
+//! | [`Collectives`] | `collectives` | join communicators, and enqueue their calls |
 //! | [`Copies`] | `copy` | copy and fill |
 //! | [`Memory`], [`HostMemory`], [`Pages`], [`AddressMap`] | `memory` | allocate, map, free, and look up addresses |
 //! | [`Streams`], [`Events`] | `order` | order work, and wait for it |
@@ -38,6 +39,7 @@ mod buffers;
 mod capture;
 mod channel;
 mod coherence;
+mod collectives;
 mod copy;
 #[cfg(test)]
 mod copy_threads_tests;
@@ -65,8 +67,9 @@ pub use self::args::Args;
 pub use self::buffers::{Buffer, BufferPos, Kind};
 pub use self::capture::{CaptureInfo, Captures};
 pub use self::channel::in_host_function;
+pub use self::collectives::Collectives;
 pub use self::copy::{Copies, Until};
-pub use self::error::{AttachError, CaptureError, Error, OsError, Unsupported};
+pub use self::error::{AttachError, CaptureError, CollectiveError, Error, OsError, Unsupported};
 pub use self::graph::{GraphMemory, GraphMemoryUsage, Instance, Instances, Replays};
 pub use self::kernel::{Grid, Kernel, Module};
 pub use self::launches::Launches;

@@ -14,6 +14,7 @@ use evenbeat_ipc::{Attachment, Consumer, Pools, SESSION_VARIABLE};
 use crate::capture::{Captures, GraphStore};
 use crate::channel::{Channel, CopyThreads, PooledCopier, service};
 use crate::coherence::CoherenceSet;
+use crate::collectives::Collectives;
 use crate::copy::Copies;
 use crate::error::{AttachError, Error};
 use crate::gpus::Gpus;
@@ -49,6 +50,7 @@ pub struct Process {
     host_memory: Arc<HostMemory>,
     pages: Pages,
     copies: Arc<Copies>,
+    collectives: Arc<Collectives>,
     modules: Arc<Modules>,
     launches: Arc<Launches>,
     captures: Arc<Captures>,
@@ -176,6 +178,11 @@ impl Process {
     /// Copies and fills.
     pub fn copies(&self) -> &Copies {
         &self.copies
+    }
+
+    /// Communicators and their calls.
+    pub fn collectives(&self) -> &Collectives {
+        &self.collectives
     }
 
     /// Loading code.
@@ -306,6 +313,15 @@ impl Process {
             host: host.clone(),
             peer_copy_bytes: session.peer_copy_bytes,
         });
+        let collectives = Arc::new(Collectives {
+            channel: channel.clone(),
+            coherence: coherence.clone(),
+            streams: streams.clone(),
+            captures: captures.clone(),
+            addresses: addresses.clone(),
+            host_memory: host_memory.clone(),
+            peer_copy_bytes: session.peer_copy_bytes,
+        });
         let modules = Arc::new(Modules {
             channel: channel.clone(),
             gpus: gpus.clone(),
@@ -339,6 +355,7 @@ impl Process {
             streams: streams.clone(),
             events: events.clone(),
             copies: copies.clone(),
+            collectives: collectives.clone(),
             captures: captures.clone(),
             graph_memory: graph_memory.clone(),
             instances: instances.clone(),
@@ -357,6 +374,7 @@ impl Process {
             host_memory,
             pages,
             copies,
+            collectives,
             modules,
             launches,
             captures,

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use evenbeat_core::collective::Call;
 use evenbeat_core::device::{Extent, GpuId, Region};
 use evenbeat_core::order::EventId;
 use evenbeat_core::program::{GpuOp, Point};
@@ -19,6 +20,9 @@ pub type Note = Arc<dyn Any + Send + Sync>;
 
 /// A host function that takes the bytes of a download.
 pub type Receiver = Arc<dyn Fn(&[u8]) + Send + Sync>;
+
+/// Calls of collectives that are made together, by the GPUs of their ranks.
+pub type Group = Arc<[(GpuId, Vec<Call>)]>;
 
 /// The work of a node. It has been checked, and can be done any number of times.
 #[derive(Clone)]
@@ -50,6 +54,8 @@ pub enum Action {
     Record(EventId),
     /// Waits for an event, where that is when the graph is launched.
     Wait(EventId),
+    /// A group of collectives.
+    Collectives(Group),
     /// Makes memory live.
     Allocate(Arc<Allocation>),
     /// Ends that.
@@ -126,6 +132,7 @@ impl Work {
                 format!("MEM_ALLOC {} bytes at {:?}", memory.extent.len, memory.extent.addr)
             }
             Action::Free(memory) => format!("MEM_FREE {:?}", memory.extent.addr),
+            Action::Collectives(_) => "COLLECTIVES".into(),
             Action::Keep => String::new(),
         }
     }

@@ -125,7 +125,7 @@ pub fn node_get_type(rt: &Runtime, node: Handle, kind: Out<u32>) -> Result {
             Action::Record(_) => node::RECORD,
             Action::Allocate(_) => node::ALLOCATE,
             Action::Free(_) => node::FREE,
-            Action::Keep => node::EMPTY,
+            Action::Keep | Action::Collectives(_) => node::EMPTY,
         },
     })
 }

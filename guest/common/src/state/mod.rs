@@ -2,6 +2,7 @@
 //! as the vendors' do. Nothing here is an exported call, or knows of the runtime.
 
 pub mod buffers;
+pub(crate) mod communicators;
 pub mod graphs;
 pub mod pools;
 pub mod textures;

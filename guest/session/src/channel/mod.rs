@@ -28,5 +28,5 @@ pub(crate) use self::loaded::{Loaded, Loading};
 pub(crate) use self::pooled::PooledCopier;
 pub(crate) use self::requests::{Admitted, Channel};
 pub(crate) use self::staging::STAGED_BYTES;
-pub(crate) use self::state::State;
+pub(crate) use self::state::{Membership, State};
 pub(crate) use self::transfer::{Role, Transfer};

@@ -150,6 +150,9 @@ fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
             let load = channel.update(|state| state.loads.remove(&question)?.set(result).ok());
             load.ok_or_else(|| Failure::from(Violation::UnexpectedModule))?;
         }
+        Notice::Member(member, news) => {
+            channel.update(|state| _ = state.members.entry(member).and_modify(|it| it.hear(news)));
+        }
         Notice::Attached(..) => return Err(Violation::UnexpectedGreeting.into()),
         Notice::Failed(failure) => {
             channel.close();

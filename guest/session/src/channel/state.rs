@@ -3,8 +3,10 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 
-use evenbeat_core::device::DeviceAddr;
+use evenbeat_core::collective::{Breakage, MemberId, Position};
+use evenbeat_core::device::{DeviceAddr, GpuId};
 use evenbeat_core::failure::Failure;
+use evenbeat_core::graph::NodeId;
 use evenbeat_core::order::Order;
 use evenbeat_core::program::{Notice, Point, Question, StreamId, TransferId};
 
@@ -37,7 +39,35 @@ pub(crate) struct State {
     pub(crate) answers: HashMap<Question, Notice>,
     /// Modules that have been sent and not yet loaded.
     pub(crate) loads: HashMap<Question, Loading>,
+    /// The process's places in communicators.
+    pub(crate) members: HashMap<MemberId, Membership>,
     last_number: u64,
+}
+
+/// One rank of a communicator.
+pub(crate) struct Membership {
+    pub(crate) gpu: GpuId,
+    pub(crate) scratch: DeviceAddr,
+    /// It is known once all the ranks have joined.
+    pub(crate) position: Option<Position>,
+    pub(crate) broken: Option<Breakage>,
+    /// The end of its latest group.
+    pub(crate) last: Option<Point>,
+    /// The latest that was captured: the capture, and the node.
+    pub(crate) captured: Option<(u64, NodeId)>,
+}
+
+impl Membership {
+    pub(crate) fn new(gpu: GpuId, scratch: DeviceAddr) -> Self {
+        Self { gpu, scratch, position: None, broken: None, last: None, captured: None }
+    }
+
+    pub(crate) fn hear(&mut self, news: Result<Position, Breakage>) {
+        match news {
+            Ok(position) => self.position = Some(position),
+            Err(why) => self.broken = Some(why),
+        }
+    }
 }
 
 /// The unfinished downloads into one pinned buffer.

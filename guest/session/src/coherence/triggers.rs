@@ -55,12 +55,22 @@ impl Coherence {
         op: GpuOp,
         writes: Writes,
     ) -> Result<Point, Error> {
+        self.enqueue_op(stream, Op::Gpu(op), writes)
+    }
+
+    /// The same, for any operation that works on the GPU's memory.
+    pub(crate) fn enqueue_op(
+        self: &Arc<Self>,
+        stream: StreamId,
+        op: Op,
+        writes: Writes,
+    ) -> Result<Point, Error> {
         let arrived = self.push_after_downloads(stream)?;
         let append = |pushed: Option<Point>| {
             for point in [arrived, pushed].into_iter().flatten() {
                 drop(self.channel.order(|order, emit| order.wait(stream, point, emit))?);
             }
-            Ok(self.channel.admit(stream)?.append(Op::Gpu(op)))
+            Ok(self.channel.admit(stream)?.append(op))
         };
         let Some(mut sync) = self.lock_if_used()? else { return append(None) };
         self.push(&mut sync)?;

@@ -14,6 +14,7 @@ use super::memory::GraphMemory;
 use crate::capture::Captures;
 use crate::channel::Channel;
 use crate::coherence::{CoherenceSet, Writes};
+use crate::collectives::Collectives;
 use crate::copy::{Copies, Until};
 use crate::error::{Error, Unsupported};
 use crate::order::{Events, Streams};
@@ -27,6 +28,7 @@ pub struct Replays {
     pub(crate) streams: Arc<Streams>,
     pub(crate) events: Arc<Events>,
     pub(crate) copies: Arc<Copies>,
+    pub(crate) collectives: Arc<Collectives>,
     pub(crate) captures: Arc<Captures>,
     pub(crate) graph_memory: Arc<GraphMemory>,
     pub(crate) instances: Arc<Instances>,
@@ -222,6 +224,7 @@ impl Replays {
             Action::Call(function) => self.streams.call(branch, move || function()),
             Action::Record(event) => self.events.record(event, branch),
             Action::Wait(event) => self.events.enqueue_wait(branch, event),
+            Action::Collectives(group) => self.collectives.replay(branch, &group),
             Action::Launch(..) | Action::Allocate(_) | Action::Free(_) | Action::Keep => Ok(()),
         })
     }

@@ -389,6 +389,7 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::Link(_) => "link",
         Failure::Ended => "ended",
         Failure::Lost(_) => "lost",
+        Failure::Collective(_) => "collective",
         Failure::NoRoom => "no room",
         Failure::Forked(_)
         | Failure::HostMemory(_)

@@ -1,0 +1,211 @@
+//! What moves where, for calls that have been matched.
+//!
+//! A GPU's lane serves each other GPU in turn, so a ring would use only one turn in each round. Here every
+//! rank exchanges with every other. Each element is reduced by one rank, in the order of the ranks, and
+//! copied from there. So all get the same bits, whatever the timing.
+
+use std::iter::once;
+
+use super::groups::GroupId;
+use crate::collective::{Call, FACTORS_BYTES, Factor, Kind};
+use crate::device::{DeviceAddr, Extent, GpuId, Operation, Reduce, Reduction, Region};
+use crate::program::GpuOp;
+use crate::record::COPY_ALIGNMENT;
+
+/// One rank's side of a matched call.
+#[derive(Clone, Copy)]
+pub(super) struct Party {
+    pub(super) group: GroupId,
+    pub(super) gpu: GpuId,
+    pub(super) scratch: Extent,
+    pub(super) call: Call,
+}
+
+/// Some steps towards one group's results, in their order.
+pub(super) struct Flow {
+    pub(super) target: GroupId,
+    /// The GPU that its data comes from, or `None` for a reduction, which uses scratch memory.
+    pub(super) origin: Option<GpuId>,
+    /// The groups that it reads from.
+    pub(super) sources: Vec<GroupId>,
+    pub(super) steps: Box<dyn Iterator<Item = Step> + Send>,
+}
+
+#[derive(Clone)]
+pub(super) enum Step {
+    /// A piece from another GPU. It waits until its source has [produced](Self::Produced) `needs` bytes.
+    Piece { source: GroupId, from: Region, to: DeviceAddr, needs: u64 },
+    /// Work within the target's GPU.
+    Work(GpuOp),
+    /// So many bytes of the target's share are ready for other ranks.
+    Produced(u64),
+}
+
+/// The parties are in the order of their ranks, or else a sender and a receiver.
+pub(super) fn flows(parties: &[Party], piece: u64) -> Vec<Flow> {
+    let Call { kind, bytes, .. } = parties[0].call;
+    let ranked = || (0..).zip(parties.iter().copied());
+    let at = |rank: u8| parties[usize::from(rank)];
+    let block = |from: Party, read: u64, to: Party, written: u64| {
+        let read = Extent { addr: from.call.from.offset(read * bytes), len: bytes };
+        copy((from, read), (to, to.call.to.offset(written * bytes)), piece, Pass::Plain)
+    };
+    let pairs = || ranked().flat_map(|from| ranked().map(move |to| (from, to)));
+    match kind {
+        Kind::Send(_) | Kind::Receive(_) => vec![block(parties[0], 0, parties[1], 0)],
+        Kind::AllGather => pairs().map(|((i, from), (_, to))| block(from, 0, to, i)).collect(),
+        Kind::AllToAll => pairs().map(|((i, from), (j, to))| block(from, j, to, i)).collect(),
+        Kind::Gather(root) => ranked().map(|(i, from)| block(from, 0, at(root), i)).collect(),
+        Kind::Scatter(root) => ranked().map(|(j, to)| block(at(root), j, to, 0)).collect(),
+        Kind::Broadcast(root) if bytes <= 2 * piece => {
+            ranked().map(|(_, to)| block(at(root), 0, to, 0)).collect()
+        }
+        Kind::Broadcast(root) => {
+            let root = at(root);
+            let others: Vec<_> = parties.iter().copied().filter(|it| it.gpu != root.gpu).collect();
+            let scatter = shares(&others, bytes).map(|(_, to, start, len)| {
+                let read = Extent { addr: root.call.from.offset(start), len };
+                copy((root, read), (to, to.call.to.offset(start)), piece, Pass::Producing)
+            });
+            scatter.chain(spread(&others, bytes, piece)).chain([block(root, 0, root, 0)]).collect()
+        }
+        Kind::Reduce(how, root) => {
+            vec![reduce(parties, how, root, (0, bytes), at(root).call.to, piece)]
+        }
+        Kind::ReduceScatter(how) => ranked()
+            .map(|(j, it)| reduce(parties, how, j as u8, (j * bytes, bytes), it.call.to, piece))
+            .collect(),
+        Kind::AllReduce(how) => {
+            let own = shares(parties, bytes).map(|(rank, it, start, len)| {
+                reduce(parties, how, rank, (start, len), it.call.to.offset(start), piece)
+            });
+            own.chain(spread(parties, bytes, piece)).collect()
+        }
+    }
+}
+
+/// What a copy has to do with a share that is passed on.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Plain,
+    Producing,
+    Forwarding,
+}
+
+/// Divides some bytes, and gives each party that has any with its index, start and length.
+fn shares(parties: &[Party], bytes: u64) -> impl Iterator<Item = (u8, Party, u64, u64)> {
+    let share = bytes.div_ceil(parties.len().max(1) as u64).next_multiple_of(COPY_ALIGNMENT);
+    let all = (0..).zip(parties).zip(cut(bytes, share));
+    all.map(|((index, &party), (start, len))| (index, party, start, len))
+}
+
+/// Each party passes its share of the result on to the rest.
+fn spread(parties: &[Party], bytes: u64, piece: u64) -> impl Iterator<Item = Flow> {
+    shares(parties, bytes).flat_map(move |(_, from, start, len)| {
+        let read = Extent { addr: from.call.to.offset(start), len };
+        let rest = parties.iter().filter(move |it| it.gpu != from.gpu);
+        rest.map(move |&to| {
+            copy((from, read), (to, to.call.to.offset(start)), piece, Pass::Forwarding)
+        })
+    })
+}
+
+fn copy(
+    (source, from): (Party, Extent),
+    (target, to): (Party, DeviceAddr),
+    piece: u64,
+    pass: Pass,
+) -> Flow {
+    let steps: Box<dyn Iterator<Item = Step> + Send> = if source.gpu == target.gpu {
+        Box::new((from.addr != to).then(|| copy_within(from, to)).into_iter())
+    } else {
+        Box::new(cut(from.len, piece).flat_map(move |(at, len)| {
+            let from = Region::linear(from.addr.offset(at), len);
+            let needs = if pass == Pass::Forwarding { at + len } else { 0 };
+            let moved = Step::Piece { source: source.group, from, to: to.offset(at), needs };
+            once(moved).chain((pass == Pass::Producing).then_some(Step::Produced(at + len)))
+        }))
+    };
+    Flow { target: target.group, origin: Some(source.gpu), sources: vec![source.group], steps }
+}
+
+/// One rank reduces the same range of every input, a scratch buffer's worth at a time.
+fn reduce(
+    parties: &[Party],
+    reduction: Reduction,
+    rank: u8,
+    (start, bytes): (u64, u64),
+    to: DeviceAddr,
+    piece: u64,
+) -> Flow {
+    let target = parties[usize::from(rank)];
+    let is_scaled = reduction.operation == Operation::ScaledSum;
+    if parties.len() == 1 && !is_scaled {
+        let whole = Extent { addr: target.call.from, len: bytes };
+        return copy((target, whole), (target, to), piece, Pass::Plain);
+    }
+    let room = (target.scratch.len - FACTORS_BYTES).checked_div(parties.len() as u64 - 1);
+    let stride = room.map_or(bytes, |room| {
+        let room = if room < piece { room } else { room / piece * piece };
+        (room / COPY_ALIGNMENT * COPY_ALIGNMENT).max(COPY_ALIGNMENT)
+    });
+    let whole = Reduce {
+        reduction,
+        count: 0,
+        ranks: parties.len() as u8,
+        rank,
+        own: target.call.from.offset(start),
+        others: target.scratch.addr.offset(FACTORS_BYTES),
+        stride,
+        factors: target.scratch.addr,
+        to,
+    };
+    let scaled = (0..).zip(parties).filter(|_| is_scaled);
+    let factors: Vec<_> = scaled.flat_map(|(index, it)| fetch_factor(it, index, &target)).collect();
+    let others = (0..).zip(parties).filter(|&(other, _)| other != rank);
+    let others: Vec<_> = others.map(|(i, it)| (it.group, it.call.from, whole.input(i))).collect();
+    let chunks = cut(bytes, stride).flat_map(move |(chunk, chunk_len)| {
+        let others = others.clone();
+        let inputs = cut(chunk_len, piece).flat_map(move |(at, len)| {
+            others.clone().into_iter().map(move |(source, from, to)| {
+                let from = Region::linear(from.offset(start + chunk + at), len);
+                Step::Piece { source, from, to: to.offset(at), needs: 0 }
+            })
+        });
+        let count = chunk_len / reduction.element.bytes();
+        let part = Reduce { count, own: whole.own.offset(chunk), to: to.offset(chunk), ..whole };
+        inputs.chain([Step::Work(GpuOp::Reduce(part)), Step::Produced(chunk + chunk_len)])
+    });
+    let sources = parties.iter().map(|party| party.group).collect();
+    let steps = Box::new(factors.into_iter().chain(chunks));
+    Flow { target: target.group, origin: None, sources, steps }
+}
+
+/// Puts a party's factor at an index of the target's table.
+fn fetch_factor(party: &Party, index: u64, target: &Party) -> Vec<Step> {
+    let to = target.scratch.addr.offset(index * Reduce::FACTOR_BYTES);
+    let len = party.call.kind.reduction().map_or(0, |it| it.element.bytes());
+    match party.call.factor {
+        Factor::At(addr) if party.gpu == target.gpu => vec![copy_within(Extent { addr, len }, to)],
+        Factor::At(addr) => {
+            vec![Step::Piece { source: party.group, from: Region::linear(addr, len), to, needs: 0 }]
+        }
+        Factor::Value(bits) => {
+            let fill = |(at, len)| {
+                let pattern = ((bits >> (8 * at)) as u32).to_le_bytes();
+                Step::Work(GpuOp::Fill { to: Region::linear(to.offset(at), len), pattern })
+            };
+            cut(len, 4).map(fill).collect()
+        }
+    }
+}
+
+fn copy_within(from: Extent, to: DeviceAddr) -> Step {
+    let [from, to] = [from.addr, to].map(|addr| Region::linear(addr, from.len));
+    Step::Work(GpuOp::Copy { from, to })
+}
+
+/// The starts and lengths of the parts of some bytes, each of at most a size.
+fn cut(bytes: u64, most: u64) -> impl Iterator<Item = (u64, u64)> {
+    (0..bytes).step_by(most as usize).map(move |at| (at, most.min(bytes - at)))
+}
