@@ -56,6 +56,8 @@ pub const ROOM_WAIT: Duration = Duration::from_secs(300);
 pub const PREEMPTION_WAIT: Duration = Duration::from_secs(1);
 /// How long it waits where it cannot. Its process then fails, since they may be waiting for it.
 pub const ISOLATION_WAIT: Duration = Duration::from_secs(300);
+/// How long a driver may take over one of the pipeline's submissions before its worker gives up.
+pub const DRIVER_STALL: Duration = Duration::from_secs(15);
 /// Live allocations in a session.
 pub const ALLOCATIONS: usize = 1 << 20;
 /// Processes attached to a session at once.

@@ -17,6 +17,7 @@ use evenbeat_kernels::Plan;
 
 use crate::driver::{Dispatch, Driver, Module};
 use crate::pages::Mover;
+use crate::watchdog::Watchdog;
 
 /// How long closing waits for the program's kernels, which may never end.
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -40,6 +41,7 @@ pub struct DriverDevice<D: Driver> {
     /// The same for [`Queue::TIME_SLICED`] and for those that preempt, if the driver has time slices.
     pub(crate) time_sliced: Option<Vec<D::Function>>,
     pub(crate) is_direct: bool,
+    pub(crate) watchdog: Watchdog,
     pub(crate) modules: HashMap<ModuleId, Module<D::Function>>,
 }
 
@@ -136,8 +138,9 @@ impl<D: Driver> Device for DriverDevice<D> {
                     cooperative: false,
                     args: plan.args(),
                 };
+                let function = &functions[plan.kernel as usize];
                 // SAFETY: a plan holds the whole of its kernel's argument.
-                unsafe { driver.launch(stream, &functions[plan.kernel as usize], &dispatch) }
+                self.watchdog.during(|| unsafe { driver.launch(stream, function, &dispatch) })
             })
         })
     }
@@ -171,19 +174,25 @@ impl<D: Driver> Device for DriverDevice<D> {
             // SAFETY: the buffer came from `pin`, and is long enough. It is not lent, and `&mut
             // self` shows that it is not borrowed. The tracker refuses both until this copy is
             // over.
-            unsafe { driver.copy(stream, dma.direction, host.add(bytes.start), dma.region) }
+            self.watchdog.during(|| unsafe {
+                driver.copy(stream, dma.direction, host.add(bytes.start), dma.region)
+            })
         })
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {
-        self.context
-            .call(|driver| driver.record(self.streams.get(queue)?, event(&self.fences, fence)?))?;
+        self.context.call(|driver| {
+            let (stream, event) = (self.streams.get(queue)?, event(&self.fences, fence)?);
+            self.watchdog.during(|| driver.record(stream, event))
+        })?;
         self.dmas.signalled(queue, fence);
         Ok(())
     }
 
     fn reached(&mut self, fence: Fence) -> Result<bool, DeviceError> {
-        let reached = self.context.call(|driver| driver.is_reached(event(&self.fences, fence)?))?;
+        let reached = self.context.call(|driver| {
+            self.watchdog.during(|| driver.is_reached(event(&self.fences, fence)?))
+        })?;
         if reached {
             self.dmas.reached(fence);
         }

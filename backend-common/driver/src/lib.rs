@@ -20,6 +20,7 @@ mod driver;
 mod open;
 mod pages;
 mod pinned;
+mod watchdog;
 
 pub use self::device::DriverDevice;
 pub use self::driver::{Dispatch, Driver, Module, Pager, Units};

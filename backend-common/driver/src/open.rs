@@ -17,6 +17,7 @@ use crate::device::{Context, DriverDevice, Streams, queues};
 use crate::driver::{Driver, Module, Units};
 use crate::pages::Mover;
 use crate::pinned::Pinned;
+use crate::watchdog::Watchdog;
 
 /// The private memory that warming up uses: a key, scratch memory and a few words.
 const WARM_BYTES: u64 = KEY_CELL_BYTES + SCRATCH_BYTES + 256;
@@ -98,6 +99,7 @@ impl<D: Driver> DriverDevice<D> {
             builtins,
             time_sliced,
             is_direct: setup.is_direct,
+            watchdog: Watchdog::default(),
             modules: HashMap::new(),
         };
         device.clear(Queue::Program(0), &[arena])?;
@@ -105,6 +107,10 @@ impl<D: Driver> DriverDevice<D> {
         device.warm_queues()?;
         for queue in [Queue::Pipeline(0), Queue::Program(0)] {
             device.warm_builtins(queue)?;
+        }
+        if device.info.reserved_units > 0 {
+            let no_thread = |error| DeviceError::Unavailable(format!("no thread: {error}"));
+            device.watchdog.start().map_err(no_thread)?;
         }
         Ok(device)
     }

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 pub use self::load::{LoadError, LoadFault};
 pub use self::violation::{ProtocolError, Violation};
 
+/// The exit status of a worker whose driver has [stalled](crate::limits::DRIVER_STALL).
+pub const STALLED_STATUS: i32 = 75;
+
 /// An error that ends all work of a process, or of a whole session. Every later call reports it.
 ///
 /// Callers act on the variant. The text in one is only for the user: a driver's or the system's own

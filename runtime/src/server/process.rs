@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use evenbeat_core::device::{DeviceError, Direction};
-use evenbeat_core::failure::Failure;
+use evenbeat_core::failure::{Failure, STALLED_STATUS};
 use evenbeat_core::params::Flow;
 use evenbeat_core::worker::ring_records;
 use evenbeat_ipc::{Consumer, Producer, ring, send_files, wait_for_close};
@@ -186,7 +186,13 @@ impl ExitWatch {
                 std::thread::sleep(PAUSE);
             }
             let _ = process.kill();
-            process.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+            match process.wait() {
+                Ok(status) if status.code() == Some(STALLED_STATUS) => {
+                    "the GPU stopped taking work, as it can after a fault in a kernel".into()
+                }
+                Ok(status) => status.to_string(),
+                Err(error) => error.to_string(),
+            }
         })
     }
 }
