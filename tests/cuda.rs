@@ -200,6 +200,13 @@ Driver Version: 580.65.06   CUDA Version: 13.0
 }
 
 #[test]
+fn a_managed_variable_is_on_the_host_however_it_is_found() {
+    let [program, cubin] =
+        [&["-arch=sm_90"][..], &["-arch=sm_90", "-cubin"]].map(|flags| build("managed.cu", flags));
+    assert_eq!(Ran::of(in_session(1, program).0.arg(cubin)).succeeded().out, "7 8\n");
+}
+
+#[test]
 fn an_amd_gpu_is_no_cuda_device() {
     let mut command = Command::new(EVENBEAT);
     let ran = Ran::of(

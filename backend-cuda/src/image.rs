@@ -2,10 +2,10 @@
 //!
 //! The driver takes an image with no length, and believes the sizes and pointers inside it.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 
-use evenbeat_codeobj::nvidia::{is_constant, is_state};
+use evenbeat_codeobj::nvidia::{is_constant, is_managed, is_state};
 use evenbeat_codeobj::{EMPTY_SECTIONS, SLACK_BYTES};
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_SYMTAB, STT_OBJECT};
@@ -28,8 +28,9 @@ pub struct Image {
     /// The bytes from `start` on, which is aligned, and then a NUL.
     bytes: Vec<u8>,
     start: usize,
-    /// Names that may be variables. The driver cannot list those, but it can confirm one.
-    pub names: BTreeSet<String>,
+    /// Names that may be variables. The driver cannot list those, but it can confirm one. Each says
+    /// whether it is managed.
+    pub names: BTreeMap<String, bool>,
     /// Whether any of its kernels may call on the host.
     pub calls_host: bool,
     /// Whether one may do so through the driver, although there is a console.
@@ -116,7 +117,7 @@ impl Image {
                 let section = section.and_then(|it| sections.section_name(LE, it));
                 let size = symbol.st_size.get(LE);
                 self.has_state |= section.is_ok_and(|section| is_state(section, &name, size));
-                self.names.insert(name.into_owned());
+                self.names.insert(name.into_owned(), is_managed(symbol.st_other));
             }
         }
         Some(())
@@ -129,13 +130,15 @@ impl Image {
         let text = str::from_utf8(bytes.split(|&byte| byte == 0).next()?).ok()?;
         text.find(".version")?;
         let mut declaring = false;
+        let mut managed = false;
         for word in text.split(|c: char| c.is_ascii_whitespace() || "[;=,()".contains(c)) {
             self.calls_host |= HOST_CALLS.contains(&word);
             declaring |= matches!(word, ".global" | ".const");
+            managed |= word == ".managed";
             self.has_state |= word == HEAP_CALL;
             if declaring && word.starts_with(|c: char| c != '.' && !c.is_ascii_digit()) {
                 self.has_state |= !is_constant(word, None);
-                self.names.insert(word.to_owned());
+                *self.names.entry(word.to_owned()).or_default() |= std::mem::take(&mut managed);
                 declaring = false;
             }
         }
@@ -147,7 +150,8 @@ impl Image {
 mod tests {
     use super::*;
 
-    const PTX: &[u8] = b".version 7.0\n.visible .global .align 4 .u32 count = 1;\n\
+    const PTX: &[u8] =
+        b".version 7.0\n.visible .global .attribute(.managed) .align 4 .u32 count = 1;\n\
         .const .align 8 .b8 table[16];\n.entry k() { ld.global.u32 %r, [other]; }";
 
     /// Any ELF file serves, since the driver judges whose code it is.
@@ -158,7 +162,7 @@ mod tests {
     #[test]
     fn variables_are_found_in_ptx() {
         let image = Image::check(PTX).unwrap();
-        assert_eq!(Vec::from_iter(image.names), ["count", "table"]);
+        assert_eq!(Vec::from_iter(image.names), [("count".into(), true), ("table".into(), false)]);
         assert!(!image.calls_host && image.has_state);
         assert!(
             !Image::check(
@@ -187,7 +191,7 @@ mod tests {
 
     #[test]
     fn an_image_that_is_cut_short_is_refused() {
-        assert!(Image::check(elf()).unwrap().names.contains("evenbeat_seal.kd"));
+        assert!(Image::check(elf()).unwrap().names.contains_key("evenbeat_seal.kd"));
         for len in (4..elf().len()).step_by(997) {
             assert_eq!(Image::check(&elf()[..len]).unwrap_err(), BadImage::Cubin);
         }

@@ -68,7 +68,7 @@ pub fn load(
         // The driver's order is its own affair.
         kernels.sort_by(|a, b| a.0.name.cmp(&b.0.name));
         let (kernels, functions) = kernels.into_iter().unzip();
-        let globals = image.names.iter().filter_map(|name| global(api, handle, name).transpose());
+        let globals = image.names.iter().filter_map(|it| global(api, handle, it).transpose());
         let globals = globals.collect::<Result<_, _>>()?;
         let info = ModuleInfo { kernels, globals, has_state: image.has_state, made: None };
         Ok((handle, Module { info, functions, handle: handle.0 }))
@@ -163,8 +163,12 @@ fn params(api: &Loader, function: Handle) -> Result<Vec<Param>, DeviceError> {
     }
 }
 
-fn global(api: &Loader, module: Handle, name: &str) -> Result<Option<GlobalInfo>, DeviceError> {
-    let Ok(symbol) = CString::new(name) else { return Ok(None) };
+fn global(
+    api: &Loader,
+    module: Handle,
+    (name, &is_managed): (&String, &bool),
+) -> Result<Option<GlobalInfo>, DeviceError> {
+    let Ok(symbol) = CString::new(name.as_str()) else { return Ok(None) };
     let mut addr = 0;
     let mut len = 0;
     // SAFETY: the module is loaded, and the name ends in a NUL.
@@ -173,5 +177,6 @@ fn global(api: &Loader, module: Handle, name: &str) -> Result<Option<GlobalInfo>
         NOT_FOUND | INVALID_VALUE => return Ok(None),
         status => api.check("cuModuleGetGlobal", status)?,
     }
-    Ok(Some(GlobalInfo { name: name.to_owned(), extent: Extent { addr: DeviceAddr(addr), len } }))
+    let extent = Extent { addr: DeviceAddr(addr), len };
+    Ok(Some(GlobalInfo { name: name.clone(), extent, is_managed }))
 }

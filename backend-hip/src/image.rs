@@ -48,6 +48,7 @@ pub fn describe<F>(
         }
     }
     let locate = |Global { name, addr, len }| GlobalInfo {
+        is_managed: false,
         name,
         extent: Extent { addr: DeviceAddr(base).offset(addr), len },
     };

@@ -1,6 +1,6 @@
 //! Reads from a cubin what a driver would say of it, as far as the stand-in needs.
 
-use evenbeat_codeobj::nvidia::is_state;
+use evenbeat_codeobj::nvidia::{is_managed, is_state};
 use evenbeat_core::device::{
     DeviceAddr, Extent, GlobalInfo, KernelInfo, ModuleInfo, NvidiaKernel, Param,
 };
@@ -30,7 +30,7 @@ pub fn read(bytes: &[u8], next: &mut DeviceAddr) -> Option<ModuleInfo> {
             let section = sections.section(SectionIndex(symbol.st_shndx(LE).into()));
             let section = section.and_then(|it| sections.section_name(LE, it)).unwrap_or_default();
             info.has_state |= is_state(section, &name, extent.len);
-            info.globals.push(GlobalInfo { name, extent });
+            info.globals.push(GlobalInfo { name, extent, is_managed: is_managed(symbol.st_other) });
         } else if symbol.st_type() == STT_FUNC && symbol.st_other & IS_KERNEL != 0 {
             let notes = by_name.get(format!(".nv.info.{name}").as_bytes())?.data(LE, bytes).ok()?;
             let nvidia =

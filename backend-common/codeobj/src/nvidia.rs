@@ -53,6 +53,11 @@ pub fn code<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
     Error::check_expanded(expanded, len)
 }
 
+/// Whether a cubin's variable with this `st_other` is `__managed__`.
+pub fn is_managed(other: u8) -> bool {
+    other & 4 != 0
+}
+
 /// Whether a symbol in a section of a cubin is a variable that a kernel or the host may change, so
 /// that processes cannot share its module.
 pub fn is_state(section: &[u8], name: &str, size: u64) -> bool {

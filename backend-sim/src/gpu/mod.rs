@@ -190,6 +190,7 @@ impl SimGpu {
         let kernels = object.kernels.into_iter().map(|k| Arc::new(LoadedKernel::new(k, base)));
         let globals = object.globals.into_iter().map(|global| GlobalInfo {
             name: global.name,
+            is_managed: false,
             extent: Extent { addr: DeviceAddr(base + global.addr), len: global.len },
         });
         let kernels: Vec<_> = kernels.collect();

@@ -211,4 +211,6 @@ pub struct GlobalInfo {
     pub name: String,
     /// Where it lies.
     pub extent: Extent,
+    /// Whether it is `__managed__`, where only the code says so.
+    pub is_managed: bool,
 }

@@ -1,10 +1,9 @@
 //! The calls on libraries: code that is loaded wherever it is first used.
 
 use evenbeat_core::device::Extent;
-use evenbeat_guest::{Unsupported, lock};
-use evenbeat_guest_common::entry::refuse;
-use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require};
-use evenbeat_guest_common::status::Result;
+use evenbeat_guest::lock;
+use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require, require_or};
+use evenbeat_guest_common::status::{Error, Result};
 
 use crate::image;
 use crate::runtime::Runtime;
@@ -54,7 +53,6 @@ pub fn get_global(
     write_variable(ptr, len, rt.global_in(&rt.library(library)?, rt.this_context(), &name.name()?)?)
 }
 
-/// The host gets a copy of the variable, which is kept coherent with that of one GPU.
 pub fn get_managed(
     rt: &Runtime,
     ptr: Out<Ptr>,
@@ -65,15 +63,8 @@ pub fn get_managed(
     let library = rt.library(library)?;
     let name = name.name()?;
     let variable = rt.global_in(&library, rt.this_context(), &name)?;
-    let mut state = lock(&library.state);
-    if state.instances.len() > 1 {
-        return Err(refuse(&Unsupported::SecondManagedModule.to_string()));
-    }
-    if !state.managed.contains_key(&name) {
-        let stream = rt.device(rt.current()).own_stream;
-        state.managed.insert(name.clone(), rt.process.modules().share_variable(stream, variable)?);
-    }
-    write_variable(ptr, len, state.managed[&name])
+    require_or(lock(&library.state).managed.contains_key(&name), Error::NotFound)?;
+    write_variable(ptr, len, variable)
 }
 
 pub fn get_kernel_library(rt: &Runtime, library: Out<Handle>, kernel: Handle) -> Result {

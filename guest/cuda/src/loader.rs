@@ -238,18 +238,32 @@ impl Runtime {
         }))
     }
 
-    /// Where a variable of that module lies.
+    /// Where a variable of that module lies. The host gets a copy of a `__managed__` one, which is kept
+    /// coherent with that of one GPU.
     pub fn global_in(
         &self,
         library: &Arc<Library>,
         context: GpuContext,
         name: &str,
     ) -> Result<Extent> {
-        let managed = lock(&library.state).managed.get(name).copied();
-        managed.map_or_else(
-            || Ok(self.process.modules().global(&self.instance(library, context)?.1, name)?),
-            Ok,
-        )
+        if let Some(&managed) = lock(&library.state).managed.get(name) {
+            return Ok(managed);
+        }
+        let modules = self.process.modules();
+        let module = self.instance(library, context)?.1;
+        let variable = modules.global(&module, name)?;
+        if !modules.is_managed(&module, name)? {
+            return Ok(variable);
+        }
+        let mut state = lock(&library.state);
+        if state.instances.len() > 1 {
+            return Err(evenbeat_guest::Error::from(Unsupported::SecondManagedModule).into());
+        }
+        if !state.managed.contains_key(name) {
+            let stream = self.device(module.gpu()).own_stream;
+            state.managed.insert(name.into(), modules.share_variable(stream, variable)?);
+        }
+        Ok(state.managed[name])
     }
 
     fn new_function(&self, module: Handle, kernel: Kernel) -> Function {

@@ -117,6 +117,11 @@ impl Modules {
         Ok(extent)
     }
 
+    /// Whether a module's code marks a variable as `__managed__`. Waits for the module.
+    pub fn is_managed(&self, module: &Module, name: &str) -> Result<bool, Error> {
+        Ok(self.loaded(module)?.info.globals.iter().any(|it| it.is_managed && it.name == name))
+    }
+
     /// Gives a module's variable a copy on the host, which is kept coherent with it for as long as
     /// the process lives. The copy has the variable's address, unless the process has something
     /// there.
