@@ -365,18 +365,17 @@ impl Copies {
         let len = source.left();
         // SAFETY: the region is valid for the call.
         let search = || unsafe { self.pointers.share_uploaded(stream.gpu(), to, from.region) };
+        // A large upload is searched while it travels.
         let is_large = len > MOST_STAGED_UPLOAD;
-        let is_async = from.outlives_call && until == Until::Enqueued;
-        // One that is never staged is searched while it travels.
-        let is_searched_late = is_large || is_async;
-        if !is_searched_late {
+        if !is_large {
             search()?;
         }
         let mut admitted = self.channel.admit(stream)?;
         let state = &admitted.state;
         let may_be_written =
             !state.calls.is_empty() || state.downloads.contains_key(&from.buffer());
-        if !is_searched_late && !may_be_written && state.staged + len <= STAGED_BYTES {
+        let is_async = from.outlives_call && until == Until::Enqueued;
+        if !is_async && !may_be_written && !is_large && state.staged + len <= STAGED_BYTES {
             let staged = source.stage(&mut admitted.state.staging_cache);
             let point = admitted.upload(to, staged, false);
             return self.finish_upload(admitted.state, point, until);
@@ -387,7 +386,7 @@ impl Copies {
         let is_first = !from.outlives_call && admitted.state.order.is_first_unfinished(point);
         admitted.state.unread.extend(is_first.then_some(transfer));
         drop(admitted);
-        let searched = if is_searched_late { search() } else { Ok(()) };
+        let searched = if is_large { search() } else { Ok(()) };
         if is_async {
             return searched;
         }
