@@ -7,7 +7,7 @@
 
 namespace evenbeat {
 
-constexpr u64 RING_WORDS = 1 << 19, WINDOW_WORDS = 512, WORD_BYTES = 7, PROMPT_WORDS = 8192;
+constexpr u64 RING_WORDS = 1 << 19, WINDOW_WORDS = 128, WORD_BYTES = 7, PROMPT_WORDS = 8192;
 // The places of two words behind the ring.
 constexpr u64 CREDIT = RING_WORDS, RESERVED = RING_WORDS + 32;
 constexpr u32 PRINTF = 0, ASSERTION = 1;
@@ -15,9 +15,9 @@ constexpr u32 PRINTF = 0, ASSERTION = 1;
 constexpr u32 NUMBER = 1, STRING = 2;
 constexpr u32 HEAD_BYTES = 5, MOST_BYTES = 1 << 20;
 // The words of other threads that a failed assertion waits for.
-constexpr u32 LATER_WORDS = 16 * WINDOW_WORDS;
+constexpr u32 LATER_WORDS = 64 * WINDOW_WORDS;
 // How long a call waits while no text leaves. With no reserved units, none may until the kernel has ended.
-constexpr u32 PRINTF_NAPS = 3000, ASSERTION_NAPS = 50000, NAP_NS = 20000;
+constexpr u32 PRINTF_NAPS = 3000, ASSERTION_NAPS = 500000, NAP_NS = 20000;
 
 using Word = volatile __attribute__((address_space(1))) u64;
 

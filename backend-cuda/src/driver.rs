@@ -367,6 +367,11 @@ unsafe impl Driver for Cuda {
         let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let (handle, module) = module::load(&self.api, &image, shared_bytes)?;
         self.owned.push(Owned::Module(handle));
+        if image.loses_text && self.host_console.is_none() {
+            self.unload(module)?;
+            let why = "its printf or assert is built in a way that would show the text on the bus";
+            return Err(DeviceError::Refused(why.into()));
+        }
         Ok(module)
     }
 

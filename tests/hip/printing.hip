@@ -1,6 +1,6 @@
 // Kernels that print. It builds for both vendors, and says the same natively.
 //
-//   printing formats | order | flood LINES | assertion | stray
+//   printing formats | order | flood LINES | assertion | stray | download | reader
 
 #include <hip/hip_runtime.h>
 
@@ -38,12 +38,24 @@ __global__ void stray(int* nowhere) {
     *nowhere = 1;
 }
 
+// One process fills its pipe and then downloads much. The other reads that only after a download of its own.
+void download(bool is_reader) {
+    const size_t bytes = 24 << 20;
+    void *gpu, *host;
+    if (hipMalloc(&gpu, bytes) || hipHostMalloc(&host, bytes)) std::exit(1);
+    if (is_reader) std::getchar();
+    if (!is_reader) flood<<<4, 96>>>(4000);
+    if (hipMemcpyAsync(host, gpu, bytes, hipMemcpyDeviceToHost, nullptr) || hipDeviceSynchronize()) std::exit(1);
+    for (int byte; is_reader && (byte = std::getchar()) != EOF;) std::putchar(byte);
+}
+
 int main(int, char** arguments) {
     std::string what = arguments[1];
     if (what == "formats") formats<<<1, 1>>>(5, nullptr);
     if (what == "flood") flood<<<4, 96>>>(std::atoi(arguments[2]));
     if (what == "assertion") insist<<<1, 1>>>(500);
     if (what == "stray") stray<<<1, 1>>>((int*)16);
+    if (what == "download" || what == "reader") download(what == "reader");
     // Enough that the later ones do not wait for their text to leave.
     for (int round = 0; what == "order" && round < 40; round++) {
         if (round == 20) flood<<<4, 96>>>(1500);

@@ -79,3 +79,10 @@ fn each_process_gets_its_own_text() {
     let ran = Ran::of(in_session_with(&[], "sh").args(["-c", script]).arg(&*PRINTING)).succeeded();
     assert!(ran.out.starts_with("formats: plain") && ran.out.contains("\nstray: last words\n"));
 }
+
+#[test]
+fn a_full_pipe_holds_up_no_other_process() {
+    let mut both = in_session_with(&["--rate", "1G"], "sh");
+    let ran = Ran::of(both.args(["-c", r#""$0" download | "$0" reader"#]).arg(&*PRINTING));
+    assert_eq!(ran.succeeded().out.lines().count(), 4002);
+}

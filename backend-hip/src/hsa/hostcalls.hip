@@ -86,7 +86,7 @@ EVENBEAT_FN bool answer_for_memory(Buffer &buffer, u64 *words) {
     return true;
 }
 
-constexpr u64 RING_WORDS = 1 << 19, WINDOW_WORDS = 512, PROMPT_WORDS = 8192, WORD_BYTES = 7;
+constexpr u64 RING_WORDS = 1 << 19, WINDOW_WORDS = 128, PROMPT_WORDS = 8192, WORD_BYTES = 7;
 constexpr u64 CREDIT = RING_WORDS, RESERVED = RING_WORDS + 32, HIP_PRINTF = 2, HEAD_BYTES = 5;
 // The first word of a lane has these flags, the count of its other words, and its call's number.
 constexpr u64 IS_FIRST = 1, IS_LAST = 2, COUNT_SHIFT = 5, NUMBER_SHIFT = 8;

@@ -156,9 +156,9 @@ impl Client {
         self.diagnostics.program_error.as_ref()
     }
 
-    /// Whether any process has ever attached.
+    /// Whether any process has ever attached, other than to ask what a monitor would.
     pub fn was_used(&self) -> bool {
-        self.resources.processes.admitted > 0
+        self.resources.processes.has_had_program
     }
 
     /// Takes the next thing to tell the user.

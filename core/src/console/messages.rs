@@ -95,14 +95,14 @@ impl Messages {
 
 impl Message {
     /// What holding it costs.
-    pub(crate) fn cost(&self) -> usize {
+    pub fn cost(&self) -> usize {
         self.body.len() + 2 * CALL_BYTES
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::{BYTES, CREDIT, RING_WORDS, append, bytes_at};
+    use super::super::{BYTES, CREDIT, RING_WORDS, append, mark};
     use super::*;
 
     fn packet(call: u64, flags: u64, text: &[u8]) -> Vec<u8> {
@@ -116,7 +116,9 @@ mod tests {
         let mut place = 0;
         for (kind, body) in sent {
             let end = append(&mut ring, *kind, body).unwrap();
-            while let Some(bytes) = bytes_at(place, ring[(place % RING_WORDS) as usize]) {
+            while let [bytes @ .., its] = ring[(place % RING_WORDS) as usize].to_le_bytes()
+                && its == mark(place)
+            {
                 messages.extend(&bytes);
                 bodies.extend(messages.pop().unwrap().map(|message| message.body));
                 place += 1;

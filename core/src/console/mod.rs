@@ -21,14 +21,12 @@ pub use self::text::{Converter, Value};
 /// The size of the ring.
 pub const RING_WORDS: u64 = 1 << 19;
 /// A padded bus shows the worker this much of the ring at a time.
-pub const WINDOW_WORDS: u64 = 512;
+pub const WINDOW_WORDS: u64 = 128;
 /// The word that holds twice the number of words that have been sent on, plus one. It is zero until
 /// the worker has seen that there are any.
 pub const CREDIT: u64 = RING_WORDS;
 /// The word that counts the places that writers have taken.
 pub const RESERVED: u64 = RING_WORDS + 32;
-/// A direct device may give this count while it has text for which the ring has no room.
-pub const UNCOUNTED: u64 = u64::MAX;
 /// The memory up to [`RESERVED`].
 pub const HEAD_BYTES: u64 = RESERVED * 8;
 /// All of it.
@@ -38,7 +36,8 @@ pub const BYTES: u64 = HEAD_BYTES + 16;
 /// of the console before a kernel that prints has ended.
 pub const PROMPT_WORDS: u64 = 8192;
 
-const WORD_BYTES: usize = 7;
+/// The bytes of the stream in each word.
+pub(crate) const WORD_BYTES: usize = 7;
 /// A message starts with its kind and its length, in a new word.
 const MESSAGE_HEAD_BYTES: usize = 5;
 
@@ -52,14 +51,14 @@ pub trait Words {
 
 /// Appends a message, if the ring has room and nobody else writes. Gives the place of its end.
 pub fn append(words: &mut dyn Words, kind: Kind, body: &[u8]) -> Option<u64> {
-    let mut bytes = [&[kind as u8][..], &(body.len() as u32).to_le_bytes(), body].concat();
-    bytes.resize(bytes.len().next_multiple_of(WORD_BYTES), 0);
     let start = words.load(RESERVED);
-    let end = start.checked_add((bytes.len() / WORD_BYTES) as u64)?;
-    if end > words.load(CREDIT) / 2 + RING_WORDS {
+    if !has_room(words, body.len()) {
         return None;
     }
+    let end = start + words_for(body.len());
     words.store(RESERVED, end);
+    let mut bytes = [&[kind as u8][..], &(body.len() as u32).to_le_bytes(), body].concat();
+    bytes.resize(bytes.len().next_multiple_of(WORD_BYTES), 0);
     for (place, part) in (start..).zip(bytes.chunks(WORD_BYTES)) {
         let mut word = [mark(place); 8];
         word[..WORD_BYTES].copy_from_slice(part);
@@ -68,14 +67,19 @@ pub fn append(words: &mut dyn Words, kind: Kind, body: &[u8]) -> Option<u64> {
     Some(end)
 }
 
-/// The bytes of the stream in a word, if it was written for this place.
-pub(crate) fn bytes_at(place: u64, word: u64) -> Option<[u8; WORD_BYTES]> {
-    let [bytes @ .., its_mark] = word.to_le_bytes();
-    (its_mark == mark(place)).then_some(bytes)
+/// Whether a message with this many bytes can be appended.
+pub fn has_room(words: &mut dyn Words, len: usize) -> bool {
+    words.load(RESERVED).saturating_add(words_for(len)) <= words.load(CREDIT) / 2 + RING_WORDS
 }
 
-/// It differs from zero, and from the marks of the lap before and of the window before.
-fn mark(place: u64) -> u8 {
+/// The places that it takes.
+pub fn words_for(len: usize) -> u64 {
+    (MESSAGE_HEAD_BYTES + len).div_ceil(WORD_BYTES) as u64
+}
+
+/// The last byte of a word that was written for a place. It differs from zero, and from the marks of the
+/// lap before and of the window before.
+pub(crate) fn mark(place: u64) -> u8 {
     (0x80 | (place / RING_WORDS % 2) << 6 | (place / WINDOW_WORDS % 64)) as u8
 }
 

@@ -4,14 +4,20 @@
 //! On a padded bus the status block holds the count of words and a window on the ring. The kernels that
 //! move the window and give credit take the places of no-ops, so the bus shows no text.
 
+use std::hint::{black_box, select_unpredictable};
+
+use bytes::Bytes;
+
 use super::layout::Layout;
 use crate::codec::Outbox;
-use crate::console::{CREDIT, RESERVED, RING_WORDS, UNCOUNTED, WINDOW_WORDS, Words, bytes_at};
+use crate::console::{CREDIT, RESERVED, RING_WORDS, WINDOW_WORDS, WORD_BYTES, Words, mark};
 use crate::device::{Builtin, Region, Tag, TagAt};
 use crate::limits::QUEUES;
 use crate::message::Report;
 
 type Completed = [u64; QUEUES];
+
+const WINDOW: usize = WINDOW_WORDS as usize;
 
 #[derive(Default)]
 pub(super) struct Console {
@@ -35,9 +41,8 @@ impl Console {
     pub(super) fn observe(&mut self, layout: &Layout, status: &[u8], outbox: &mut Outbox) {
         let (reserved, window) = layout.read_console(status);
         self.is_window_read = true;
-        self.read(reserved, outbox, |place| {
-            u64::from_le_bytes(window[(place % WINDOW_WORDS) as usize])
-        });
+        self.note(reserved, outbox);
+        self.read(window, outbox);
     }
 
     /// The kernel that the next batch should have, if any.
@@ -45,9 +50,9 @@ impl Console {
         let credit = 2 * self.sent + 1;
         let has_unread = self.taken < self.reserved;
         // In a flood, credit is given seldom, so that most turns go to the window.
-        let is_due = !has_unread || self.credit == 0 || credit - self.credit > 16 * WINDOW_WORDS;
+        let is_due = !has_unread || self.credit == 0 || credit - self.credit > 64 * WINDOW_WORDS;
         if has_unread && std::mem::take(&mut self.is_window_read) && !is_due {
-            let first = self.taken % RING_WORDS / WINDOW_WORDS * WINDOW_WORDS;
+            let first = self.first_of_window();
             let from = Region::linear(layout.console_word(first), WINDOW_WORDS * 8);
             return Some(Builtin::Copy { from, to: Region { addr: layout.window(), ..from } });
         }
@@ -61,7 +66,13 @@ impl Console {
     /// Reads a direct device's console. Call it after looking at the fences.
     pub(super) fn poll(&mut self, words: &mut dyn Words, outbox: &mut Outbox) {
         let reserved = words.load(RESERVED);
-        self.read(reserved, outbox, |place| words.load(place % RING_WORDS));
+        self.note(reserved, outbox);
+        if self.taken < reserved {
+            let first = self.first_of_window();
+            let window: [_; WINDOW] =
+                std::array::from_fn(|at| words.load(first + at as u64).to_le_bytes());
+            self.read(&window, outbox);
+        }
         if reserved > 0 {
             self.credit = 2 * self.sent + 1;
             words.store(CREDIT, self.credit);
@@ -90,21 +101,36 @@ impl Console {
         self.shown
     }
 
-    /// Reads up to a window's end, unless earlier reports still wait.
-    fn read(&mut self, reserved: u64, outbox: &mut Outbox, mut word_at: impl FnMut(u64) -> u64) {
+    fn first_of_window(&self) -> u64 {
+        self.taken % RING_WORDS / WINDOW_WORDS * WINDOW_WORDS
+    }
+
+    fn note(&mut self, reserved: u64, outbox: &Outbox) {
         self.reserved = reserved;
         if let Some((_, end @ None)) = &mut self.held {
-            *end = Some(reserved).filter(|&end| end != UNCOUNTED);
+            *end = Some(reserved);
         }
-        if outbox.waiting() > 0 {
-            return;
+        if outbox.waiting() == 0 {
+            self.sent = self.taken;
         }
-        self.sent = self.taken;
-        let places = self.taken..reserved.min((self.taken + 1).next_multiple_of(WINDOW_WORDS));
-        let words: Vec<_> = places.map_while(|place| bytes_at(place, word_at(place))).collect();
-        if !words.is_empty() {
+    }
+
+    /// Takes the next words from their window, unless earlier reports still wait. It works through the
+    /// whole window either way, so that the next call on the driver is no later for text.
+    fn read(&mut self, window: &[[u8; 8]], outbox: &mut Outbox) {
+        let first = (self.taken % WINDOW_WORDS) as usize;
+        let wanted = mark(self.taken);
+        let mut packed = [[0; WORD_BYTES]; WINDOW];
+        let mut end = WINDOW;
+        for (at, (bytes, &[its @ .., its_mark])) in packed.iter_mut().zip(window).enumerate().rev()
+        {
+            *bytes = its;
+            end = select_unpredictable((at >= first) & (its_mark != wanted), at, end);
+        }
+        let words = &black_box(&packed)[first..end];
+        if !words.is_empty() && self.taken < self.reserved && outbox.waiting() == 0 {
             self.taken += words.len() as u64;
-            outbox.push(&Report::Printed(words.into_flattened().into()));
+            outbox.push(&Report::Printed(Bytes::copy_from_slice(words.as_flattened())));
         }
     }
 }

@@ -103,7 +103,10 @@ impl Direct {
     ) -> Result<Outlook, Failure> {
         let has_more = match self.try_poll(now, device, rings) {
             Ok(has_more) => has_more,
-            Err(error) => self.intake.commands.fail_with(error, rings).map(|()| false)?,
+            Err(error) => {
+                self.send_last_text(device, rings);
+                self.intake.commands.fail_with(error, rings).map(|()| false)?
+            }
         };
         Ok(match has_more {
             true => Outlook::Now,
@@ -143,6 +146,19 @@ impl Direct {
             self.intake.commands.report(self.progress(), rings);
         }
         Ok(has_unread || had_data || has_unsubmitted)
+    }
+
+    /// The console outlasts a fault here, and its text may say what led to that.
+    fn send_last_text(&mut self, device: &mut dyn Device, rings: &mut dyn Rings) {
+        while self.intake.commands.can_report(rings)
+            && let Some(words) = device.console()
+        {
+            self.console.poll(words, &mut self.intake.commands.outbox);
+            if self.intake.commands.outbox.waiting() == 0 {
+                break;
+            }
+            self.intake.commands.report(self.progress(), rings);
+        }
     }
 
     /// Says whether it stopped at its limit.

@@ -14,6 +14,7 @@ mod copy_threads;
 mod host_function;
 mod loaded;
 mod pooled;
+mod printer;
 mod requests;
 pub(crate) mod service;
 mod staging;

@@ -14,10 +14,11 @@ use evenbeat_ipc::{Consumer, SharedBytes, wait_for_close};
 use super::host_function::{abandon_calls, start_call};
 use super::loaded::Loaded;
 use super::pooled::PooledCopier;
+use super::printer::Printer;
 use super::requests::Channel;
 use crate::error::{Error, gone};
+use crate::os::say;
 use crate::os::thread::{Thread, spawn};
-use crate::os::{say, stdio};
 
 /// How long host functions have to hear of a failure before the program's own threads do.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -42,9 +43,11 @@ pub(crate) fn serve(
     explain: impl FnOnce(&Failure) -> Option<String> + Send + 'static,
 ) -> io::Result<Thread> {
     spawn(c"evenbeat-serve", move || {
+        let mut printer = Printer::default();
         let serve = AssertUnwindSafe(|| {
             loop {
-                if let Err(failure) = handle_next(&channel, &mut notices, &mut pooled) {
+                if let Err(failure) = handle_next(&channel, &mut notices, &mut pooled, &mut printer)
+                {
                     return failure;
                 }
             }
@@ -52,6 +55,7 @@ pub(crate) fn serve(
         let failure =
             catch_unwind(serve).unwrap_or_else(|_| Failure::from(Violation::GuestPanicked));
         drop(pooled);
+        printer.finish();
         explain(&failure).inspect(|words| say(words));
         channel.close();
         // Once a wait of the program's has failed, the program may free what a host function uses.
@@ -82,6 +86,7 @@ fn handle_next(
     channel: &Arc<Channel>,
     notices: &mut Consumer,
     pooled: &mut PooledCopier,
+    printer: &mut Printer,
 ) -> Result<(), Failure> {
     let message = peek(notices)?;
     // The client could change the message as it is parsed, so only a copy is.
@@ -97,7 +102,16 @@ fn handle_next(
         return pooled.take(channel, notices);
     }
     notices.pop();
-    handle(channel, whole(notice, notices)?)
+    match whole(notice, notices)? {
+        Notice::Printed(messages) => printer.print(messages),
+        notice @ (Notice::Settled(_) | Notice::Call(_)) if !printer.is_idle() => {
+            let channel = channel.clone();
+            // The service thread then finds the client gone.
+            printer.then(move || handle(&channel, notice).unwrap_or_else(|_| channel.close()));
+            Ok(())
+        }
+        notice => handle(channel, notice),
+    }
 }
 
 /// Reads the rest of a notice that comes in parts.
@@ -130,10 +144,13 @@ fn handle(channel: &Arc<Channel>, notice: Notice) -> Result<(), Failure> {
         Notice::Fetch(gpu, id, len) => {
             channel.advance(id, |source| channel.send_piece(gpu, source, len as usize))?;
         }
-        Notice::Store(..) | Notice::FetchTo(..) | Notice::StoreFrom(..) | Notice::Part(..) => {
+        Notice::Store(..)
+        | Notice::FetchTo(..)
+        | Notice::StoreFrom(..)
+        | Notice::Part(..)
+        | Notice::Printed(_) => {
             return Err(Violation::UnexpectedPiece.into());
         }
-        Notice::Printed(messages) => stdio::print(&messages),
         Notice::Call(point) => start_call(channel, point)?,
         Notice::Allocated(question, _)
         | Notice::FreeBytes(question, _)
