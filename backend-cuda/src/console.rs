@@ -4,26 +4,26 @@
 //! are filled here instead, and taken out. The symbols stay, so the driver still gives such a kernel the
 //! stack for a call.
 
-use std::ffi::{CStr, CString};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use evenbeat_core::console::Words;
-use evenbeat_core::device::{DeviceError, GlobalInfo};
+use evenbeat_core::device::{DeviceError, GlobalInfo, JitOptions, LinkInput};
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_REL, SHT_RELA, SectionHeader64};
 use object::read::SectionIndex;
 use object::read::elf::{FileHeader, SectionHeader};
 
-use crate::api::{Api, Handle, call, get};
+use crate::api::{Api, get};
 use crate::image::HOST_CALLS;
+use crate::link::link;
 
 const PTX: &str = include_str!("../code/console.ptx");
 const ADDRESS_IN_PTX: &str = "EVENBEAT_CONSOLE";
 /// It has the addresses of the functions, in the order of [`HOST_CALLS`].
 const TABLE: &str = "evenbeat_console_functions";
 /// The fewest that the compiler gives a kernel that makes a call.
-const REGISTERS: usize = 24;
+const REGISTERS: u32 = 24;
 
 const JIT_MAX_REGISTERS: u32 = 0;
 const JIT_INPUT_PTX: u32 = 1;
@@ -54,8 +54,8 @@ impl Words for HostConsole {
 
 /// A cubin of our functions, for a console at an address.
 pub fn functions(api: &Api, console: u64) -> Result<Vec<u8>, DeviceError> {
-    let ptx = CString::new(PTX.replace(ADDRESS_IN_PTX, &format!("{console:#x}")));
-    compile(api, &ptx.unwrap_or_default(), Some(REGISTERS))
+    let ptx = PTX.replace(ADDRESS_IN_PTX, &format!("{console:#x}"));
+    compile(api, ptx.as_bytes(), vec![(JIT_MAX_REGISTERS, REGISTERS)])
 }
 
 /// Where they lie, given the variables of their module.
@@ -67,27 +67,10 @@ pub fn addresses(api: &Api, globals: &[GlobalInfo]) -> Result<[u64; 2], DeviceEr
 }
 
 /// Compiles PTX into a cubin whose functions keep to the ABI.
-pub fn compile(api: &Api, ptx: &CStr, registers: Option<usize>) -> Result<Vec<u8>, DeviceError> {
-    let mut value = registers.unwrap_or(0);
-    let mut state = Handle::default();
-    let mut start = ptr::null();
-    let mut len = 0;
-    let text = ptx.to_bytes_with_nul();
-    // SAFETY: the text is as long as stated, and is only read. The result lasts as long as the state.
-    unsafe {
-        let count = registers.is_some().into();
-        call!(api, cuLinkCreate_v2(count, &mut { JIT_MAX_REGISTERS }, &mut value, &mut state))?;
-        let (data, name) = (text.as_ptr().cast_mut(), c"ptx".as_ptr());
-        let (names, values) = (ptr::null_mut(), ptr::null_mut());
-        let cubin = call!(
-            api,
-            cuLinkAddData_v2(state, JIT_INPUT_PTX, data, text.len(), name, 0, names, values)
-        )
-        .and_then(|()| call!(api, cuLinkComplete(state, &mut start, &mut len)))
-        .map(|()| std::slice::from_raw_parts(start, len).to_vec());
-        (api.cuLinkDestroy)(state);
-        cubin
-    }
+pub fn compile(api: &Api, ptx: &[u8], options: JitOptions) -> Result<Vec<u8>, DeviceError> {
+    let bytes = ptx.to_vec().into();
+    let input = LinkInput { kind: JIT_INPUT_PTX, name: "ptx".into(), bytes, options: Vec::new() };
+    link(api, &options, &[input]).map(|(cubin, _)| cubin)
 }
 
 /// Points a cubin's calls on its host at these functions. Says whether it could do so for all.

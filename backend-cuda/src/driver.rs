@@ -6,8 +6,8 @@ use std::ptr::{self, NonNull};
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, Units};
 use evenbeat_core::console::{BYTES as CONSOLE_BYTES, Words};
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, NvidiaInfo, Object, Region,
-    Vendor,
+    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, Made, NvidiaInfo, Object,
+    Region, Vendor,
 };
 use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::Kernel;
@@ -361,7 +361,7 @@ unsafe impl Driver for Cuda {
         let mut image = Image::check(code).map_err(refused)?;
         self.enter()?;
         if let Some(printers) = self.printers.filter(|_| image.calls_host) {
-            let compile = |ptx: &_| console::compile(&self.api, ptx, None).ok();
+            let compile = |ptx: &CStr| console::compile(&self.api, ptx.to_bytes(), Vec::new()).ok();
             image.redirect(printers, compile).map_err(refused)?;
         }
         let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
@@ -380,7 +380,10 @@ unsafe impl Driver for Cuda {
         let Self { api, textures, .. } = self;
         Ok(match *object {
             Object::Limit(limit, wanted) => limits::raise(api, limit, wanted)?.into(),
-            Object::Link(ref options, ref inputs) => link::link(api, options, inputs)?.into(),
+            Object::Link(ref options, ref inputs) => {
+                let (cubin, log) = link::link(api, options, inputs)?;
+                Made::Linked(cubin.into(), log).into()
+            }
             Object::Array(shape, levels) => textures.make_array(api, shape, levels)?,
             Object::Texture(texels, sampler, view) => {
                 textures.make_texture(api, texels, sampler, view)?.into()

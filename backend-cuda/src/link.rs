@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::{ptr, slice};
 
-use evenbeat_core::device::{DeviceError, JitOptions, LinkInput, Made, is_numeric_option};
+use evenbeat_core::device::{DeviceError, JitOptions, LinkInput, is_numeric_option};
 
 use crate::api::{Api, Handle, call};
 use crate::module::{JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES, Loader};
@@ -12,7 +12,12 @@ const JIT_INFO_LOG_BUFFER: u32 = 3;
 const JIT_INFO_LOG_BUFFER_SIZE_BYTES: u32 = 4;
 const LOG_BYTES: usize = 16 << 10;
 
-pub fn link(api: &Api, options: &JitOptions, inputs: &[LinkInput]) -> Result<Made, DeviceError> {
+/// Gives the cubin, and the linker's log.
+pub fn link(
+    api: &Api,
+    options: &JitOptions,
+    inputs: &[LinkInput],
+) -> Result<(Vec<u8>, String), DeviceError> {
     let api = &Loader(api);
     let mut info = vec![0u8; LOG_BYTES];
     let mut errors = vec![0u8; LOG_BYTES];
@@ -35,7 +40,7 @@ pub fn link(api: &Api, options: &JitOptions, inputs: &[LinkInput]) -> Result<Mad
     };
     let text = |log| CStr::from_bytes_until_nul(log).unwrap_or_default().to_string_lossy();
     match cubin {
-        Ok(cubin) => Ok(Made::Linked(cubin.into(), text(&info).into_owned())),
+        Ok(cubin) => Ok((cubin, text(&info).into_owned())),
         Err(DeviceError::NotLoaded(kind, why)) => {
             Err(DeviceError::NotLoaded(kind, format!("{why}: {}", text(&errors).trim_end())))
         }
