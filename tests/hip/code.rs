@@ -56,6 +56,22 @@ for _ in range(2):
     assert_eq!([notices("encrypted", "other"), notices("baseline", "Cijk_Ailk_Bljk")], [0, 0]);
 }
 
+/// aiter does so with its kernels in assembly, through a wrapper that is gone before they are used.
+#[test]
+fn a_bare_code_object_can_be_registered_as_the_program_runs() {
+    let module = link("registered", &[kernel("_ZN5aiter4fmoeE", 0)]);
+    let script = "from ctypes import *; import sys
+hip, code, function = CDLL('libamdhip64.so.7'), create_string_buffer(open(sys.argv[1], 'rb').read()), c_void_p()
+hip.__hipRegisterFatBinary.restype = c_uint64
+wrapper = (c_uint64 * 3)(0x1_4849_5046, addressof(code), 0)
+binary = c_uint64(hip.__hipRegisterFatBinary(wrapper))
+wrapper[1] = 0
+hip.__hipRegisterFunction(binary, code, None, b'_ZN5aiter4fmoeE')
+assert hip.hipGetFuncBySymbol(byref(function), code) == 0 and function";
+    let ran = Ran::of(in_session("python3").args(["-c", script]).arg(&module)).succeeded();
+    assert!(ran.err.contains("aiter chooses kernels by the count"), "{ran:#?}");
+}
+
 #[test]
 fn a_bundle_of_over_a_gibibyte_takes_only_the_memory_of_the_chosen_entry() {
     const BLOCK: usize = 128 << 10;

@@ -23,6 +23,17 @@ fn rocminfo_lists_the_sessions_gpus() {
 }
 
 #[test]
+fn hips_uuid_is_the_one_that_rocminfo_prints() {
+    let script = "import ctypes
+hip = ctypes.CDLL('libamdhip64.so.7')
+uuid, properties = ctypes.create_string_buffer(16), ctypes.create_string_buffer(1472)
+hip.hipDeviceGetUuid(uuid, 1), hip.hipGetDevicePropertiesR0600(properties, 1)
+print(uuid.raw.decode(), properties[256:272].decode())";
+    let ran = Ran::of(on_two_gpus("python3").args(["-c", script])).succeeded();
+    assert_eq!(ran.out, "6576656e62656101 6576656e62656101\n");
+}
+
+#[test]
 fn rocm_smi_shows_the_sessions_gpus() {
     let mut command = on_two_gpus("rocm-smi");
     let ran =

@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering;
 
 use evenbeat_guest::{GpuId, Kind, lock};
 
+use crate::abi::Abi;
 use crate::ffi::{In, Out, Ptr, require};
-use crate::gpu_choice::{pci_bus_id, uuid};
+use crate::gpu_choice::{pci_bus_id, serial_digits, uuid};
 use crate::runtime::Runtime;
 use crate::status::{Error, Result};
 
@@ -52,7 +53,7 @@ pub fn get_name(rt: &Runtime, name: Out<u8>, room: i32, device: i32) -> Result {
 }
 
 pub fn get_uuid(rt: &Runtime, out: Out<[u8; 16]>, device: i32) -> Result {
-    out.set(uuid(rt.gpu(device)?))
+    out.set(rt.gpu(device).map(if rt.abi == Abi::Cuda { uuid } else { serial_digits })?)
 }
 
 pub fn total_memory(rt: &Runtime, bytes: Out<u64>, device: i32) -> Result {

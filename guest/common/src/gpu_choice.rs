@@ -17,6 +17,7 @@ pub fn pci_bus_id(gpu: GpuId) -> String {
     format!("0000:{:02x}:00.0", gpu.0)
 }
 
+/// A GPU's UUID in CUDA.
 pub fn uuid(gpu: GpuId) -> [u8; 16] {
     *format!("evenbeat-gpu-{:03}", gpu.0).as_bytes().first_chunk().expect("it has three digits")
 }
@@ -36,6 +37,11 @@ pub(crate) fn chosen() -> Option<GpuId> {
 /// A GPU's UUID, as `rocminfo` writes it.
 pub fn serial_text(gpu: GpuId) -> String {
     format!("GPU-{:016x}", gpu.serial())
+}
+
+/// Its UUID in HIP, which is the digits of that. Programs turn one into the other.
+pub fn serial_digits(gpu: GpuId) -> [u8; 16] {
+    *serial_text(gpu).as_bytes().last_chunk().expect("it has 16 digits")
 }
 
 /// Those of a session's GPUs that ROCm's lowest layer shows. HIP chooses among these.

@@ -13,6 +13,7 @@ use crate::runtime::Runtime;
 use crate::state::image::Code;
 use crate::state::modules::{Function, Loaded};
 use crate::state::registry::{Managed, REGISTRY};
+use crate::tuning;
 
 /// A module has a variable with this after its name for the first value of each `__managed__` one.
 const MANAGED_SUFFIX: &str = ".managed";
@@ -71,6 +72,7 @@ impl Runtime {
         name: String,
     ) -> Result<Arc<Function>> {
         let kernel = self.process.modules().kernel(module, &name)?;
+        tuning::mention(&name, self.process.gpu(module.gpu()));
         let mut modules = lock(&self.modules);
         let loaded = modules.loaded.get_mut(&(handle, module.gpu())).ok_or(Error::NotFound)?;
         let function = loaded.functions.entry(name).or_insert_with_key(|name| {

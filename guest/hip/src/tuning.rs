@@ -10,7 +10,7 @@ const LIBRARIES: [(&str, &[&str]); 3] = [
     ("aiter", &["_ZN5aiter"]),
 ];
 
-/// The program has asked a module for a kernel of that name.
+/// The program has looked up a kernel of that name, in a module or among those that it has registered.
 pub fn mention(kernel: &str, gpu: &DeviceInfo) {
     let has_it = |(_, starts): &&(_, &[&str])| starts.iter().any(|it| kernel.starts_with(it));
     if let Some((library, _)) = LIBRARIES.iter().find(has_it).filter(|_| gpu.reserved_units > 0) {

@@ -11,7 +11,6 @@ use evenbeat_guest_common::status::{Error, Status};
 
 use crate::entry::api;
 use crate::state::image::Image;
-use crate::tuning;
 
 #[unsafe(no_mangle)]
 extern "C" fn hipModuleLoad(module: Out<Handle>, path: In<u8>) -> Status {
@@ -63,9 +62,7 @@ extern "C" fn hipModuleGetFunction(function: Out<Handle>, module: Handle, name: 
     api(|rt| {
         let name = function.check().and(name.name())?;
         let found = rt.module(module).and_then(|code| rt.function_in(module, &code, name.clone()));
-        let found = rt.by_name(&name, found)?;
-        tuning::mention(&name, rt.process.gpu(found.kernel.gpu()));
-        function.set(found.handle)
+        function.set(rt.by_name(&name, found)?.handle)
     })
 }
 

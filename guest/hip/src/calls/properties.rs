@@ -4,7 +4,7 @@
 
 use evenbeat_core::device::{AmdArchitecture as Architecture, AmdInfo, DeviceInfo, GpuId};
 use evenbeat_guest_common::ffi::Out;
-use evenbeat_guest_common::gpu_choice::uuid;
+use evenbeat_guest_common::gpu_choice::serial_digits;
 use evenbeat_guest_common::memory::{MAX_PITCH, PITCH_ALIGNMENT};
 use evenbeat_guest_common::status::Status;
 
@@ -115,7 +115,7 @@ layout! {
 layout! {
     Properties6, 1472, |id, gpu|
     name: [u8; 256] = text(&gpu.name),
-    uuid: [u8; 16] = uuid(id),
+    uuid: [u8; 16] = serial_digits(id),
     luid: [u32; 3] = [0; 3],
     total_global_mem: u64 = gpu.arena.len,
     shared_mem_per_block: u64 = gpu.block_shared_bytes.into(),
