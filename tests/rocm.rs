@@ -87,13 +87,14 @@ fn an_idle_and_a_flooding_program_make_the_same_kinds_of_calls_on_hsa() {
         let code = rocm.compile("tests/rocm/runtime_work.hip");
         let mut run = rocm.command(EVENBEAT);
         run.args(["run", "--store=off"]).args(ON_HIP).args(SLOW).arg(&program).arg(code).arg(what);
-        assert_eq!(outcome(&mut run).expect(0, "").stdout, printed);
+        // A kernel's text comes before that line.
+        assert_eq!(outcome(&mut run).expect(0, "").stdout.lines().last(), printed);
         let mut calls = rocm.calls();
         // After the last tick's seal, the device only closes.
         calls.truncate(calls.iter().rposition(|call| call.kernel == "evenbeat_seal").unwrap());
         calls
     };
-    let [idle, flood] = [calls_of("idle", ""), calls_of("flood", "1106 passed\n")];
+    let [idle, flood] = [calls_of("idle", None), calls_of("flood", Some("1106 passed"))];
     let count = |name| flood.iter().filter(|call| call.kernel == name).count();
     assert_eq!(
         ["long_arguments", "await", "print", "allocate", "meet"].map(count),

@@ -46,29 +46,30 @@ impl Nvml {
     }
 
     pub fn link(self) -> Option<[u32; 2]> {
-        let generation = self.get("nvmlDeviceGetMaxPcieLinkGeneration", None)?;
-        Some([generation[0], self.get("nvmlDeviceGetMaxPcieLinkWidth", None)?[0]])
+        let generation = self.get(c"nvmlDeviceGetMaxPcieLinkGeneration", None)?;
+        Some([generation[0], self.get(c"nvmlDeviceGetMaxPcieLinkWidth", None)?[0]])
     }
 
     pub fn read(self, sensor: Sensor) -> Option<u32> {
         let (call, which, word) = match sensor {
-            Sensor::Busy => ("nvmlDeviceGetUtilizationRates", None, 0),
-            Sensor::MemoryBusy => ("nvmlDeviceGetUtilizationRates", None, 1),
-            Sensor::Temperature => ("nvmlDeviceGetTemperature", Some(0), 0),
-            Sensor::Power => ("nvmlDeviceGetPowerUsage", None, 0),
-            Sensor::PowerLimit => ("nvmlDeviceGetEnforcedPowerLimit", None, 0),
-            Sensor::Clock => ("nvmlDeviceGetClockInfo", Some(1), 0),
-            Sensor::MemoryClock => ("nvmlDeviceGetClockInfo", Some(2), 0),
-            Sensor::Fan => ("nvmlDeviceGetFanSpeed", None, 0),
-            Sensor::PerformanceState => ("nvmlDeviceGetPerformanceState", None, 0),
+            Sensor::Busy => (c"nvmlDeviceGetUtilizationRates", None, 0),
+            Sensor::MemoryBusy => (c"nvmlDeviceGetUtilizationRates", None, 1),
+            Sensor::Temperature => (c"nvmlDeviceGetTemperature", Some(0), 0),
+            Sensor::Power => (c"nvmlDeviceGetPowerUsage", None, 0),
+            Sensor::PowerLimit => (c"nvmlDeviceGetEnforcedPowerLimit", None, 0),
+            Sensor::Clock => (c"nvmlDeviceGetClockInfo", Some(1), 0),
+            Sensor::MemoryClock => (c"nvmlDeviceGetClockInfo", Some(2), 0),
+            Sensor::Fan => (c"nvmlDeviceGetFanSpeed", None, 0),
+            Sensor::PerformanceState => (c"nvmlDeviceGetPerformanceState", None, 0),
         };
         Some(self.get(call, which)?[word])
     }
 
-    fn get(self, call: &str, which: Option<u32>) -> Option<[u32; 2]> {
+    fn get(self, call: &CStr, which: Option<u32>) -> Option<[u32; 2]> {
         type Plain = unsafe extern "C" fn(Handle, *mut [u32; 2]) -> Status;
         type Choosing = unsafe extern "C" fn(Handle, u32, *mut [u32; 2]) -> Status;
-        let name = call.as_bytes();
+        // With its terminator, the lookup allocates nothing.
+        let name = call.to_bytes_with_nul();
         let mut words = [0; 2];
         // SAFETY: each call that this file names takes a GPU, `which` if it is given, and room for at
         // most two words.
