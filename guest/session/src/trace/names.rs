@@ -75,6 +75,7 @@ impl Names {
                 Label::plain("order", &format!("behind {}", stream_name(point.stream)))
             }
             Op::WaitForShared(_) => Label::plain("order", "behind a shared event"),
+            Op::Collectives(_) => Label::plain("kernel", "collective"),
             Op::Call => Label::plain("order", "host function"),
             _ => return None,
         })
