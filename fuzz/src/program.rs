@@ -4,7 +4,10 @@ use bytes::Bytes;
 use evenbeat_core::cached_graph::{CachedGraphId, Shape, Step};
 use evenbeat_core::client::{Client, ProcessId};
 use evenbeat_core::codec;
-use evenbeat_core::device::{DeviceAddr, GpuId, Launch, ModuleId, ModuleInfo, Region};
+use evenbeat_core::collective::{Call, Factor, Join, Kind, Meeting, MemberId};
+use evenbeat_core::device::{
+    DeviceAddr, Element, Extent, GpuId, Launch, ModuleId, ModuleInfo, Operation, Reduction, Region,
+};
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request, StreamId, TransferId};
 use evenbeat_core::record::QueueSet;
@@ -138,9 +141,35 @@ impl Program {
         let shape = Shape { strands: [2, 2, 0, 0], pool_bytes: 64 };
         first
             .chain([Request::Reserve(Question(5), FIRST, shape)])
+            .chain(self.collectives())
             .chain(second.map(on(2)))
             .chain(others)
             .collect()
+    }
+
+    /// A rank on each GPU reduces, in the stream that the last download is in, and splits.
+    fn collectives(&self) -> Vec<Request> {
+        let memories: Vec<_> = [self.memory].into_iter().chain(self.afar).collect();
+        let ranks = memories.len() as u8;
+        let mut stages = [const { Vec::new() }; 4];
+        for (rank, memory) in (0..).zip(memories) {
+            let [member, child] = [0, 2].map(|first| MemberId(first + u64::from(rank)));
+            let gpu = GpuId(rank);
+            let scratch = Extent { addr: memory.offset(4096), len: 1024 };
+            let join = |member, meeting| Request::Join(Join { member, meeting, gpu, scratch });
+            let how = Reduction { element: Element::Bf16, operation: Operation::ScaledSum };
+            let [from, to] = [memory.offset(6000); 2];
+            let kind = Kind::AllReduce(how);
+            let call = Call { member, kind, bytes: 100, from, to, factor: Factor::At(from) };
+            let requests = [
+                join(member, Meeting::Named { name: [1; 16], ranks, rank }),
+                Request::Enqueue(StreamId::new(gpu, 2), Op::Collectives(vec![call])),
+                join(child, Meeting::Split { parent: member, colour: Some(0), key: 0 }),
+                Request::Leave(child),
+            ];
+            stages.iter_mut().zip(requests).for_each(|(stage, request)| stage.push(request));
+        }
+        stages.concat()
     }
 }
 

@@ -258,6 +258,10 @@ static void splits() {
         if (part.comm) {
             OK(ncclCommUserRank(part.comm, &part.rank));
             CHECK(part.rank == (own.rank == 0));
+            ncclCommProperties_t found;
+            OK(ncclCommQueryProperties(part.comm, &found));
+            CHECK(found.rank == part.rank && found.nRanks == 2 && found.cudaDev == own.rank);
+            CHECK(!found.deviceApiSupport && !found.multimemSupport);
             CHECK(reduces<int>(part, ncclInt32, ncclSum, {10, 3}, 13));
         }
         int count;

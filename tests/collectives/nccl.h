@@ -14,6 +14,13 @@ struct ncclConfig_t {
     int blocking = 1;
 };
 
+struct ncclCommProperties_t {
+    size_t size = sizeof(ncclCommProperties_t);
+    unsigned magic = 0xcafebeef, version = 22902;
+    int rank, nRanks, cudaDev, nvmlDev;
+    bool deviceApiSupport = true, multimemSupport = true;
+};
+
 enum ncclResult_t {
     ncclSuccess,
     ncclInvalidArgument = 4,
@@ -47,6 +54,7 @@ ncclResult_t ncclCommAbort(ncclComm_t);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t*);
 ncclResult_t ncclCommCount(ncclComm_t, int*);
 ncclResult_t ncclCommUserRank(ncclComm_t, int*);
+ncclResult_t ncclCommQueryProperties(ncclComm_t, ncclCommProperties_t*);
 ncclResult_t ncclCommWindowRegister(ncclComm_t, void*, size_t, void** window, int flags);
 const char* ncclGetLastError(ncclComm_t);
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t*, void*, ncclDataType_t, ncclScalarResidence_t, ncclComm_t);

@@ -23,9 +23,9 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 const LAYOUTS: [(usize, u8); 11] =
     [(1, 1), (1, 2), (1, 3), (2, 1), (1, 4), (2, 2), (1, 5), (3, 2), (1, 7), (1, 8), (2, 4)];
 const SUM: Reduction = Reduction { element: Element::U32, operation: Operation::Sum };
-const MEMBER: MemberId = MemberId(1);
+const MEMBER: MemberId = MemberId(0);
 
-/// A session with a rank on each GPU, each in a process of its own.
+/// A session with a process for each GPU. Each is a rank of two communicators.
 struct World {
     sim: SimSession,
     ranks: Vec<Rank>,
@@ -33,7 +33,8 @@ struct World {
 
 struct Rank {
     process: Process,
-    stream: StreamId,
+    /// One for each communicator.
+    streams: [StreamId; 2],
 }
 
 /// One rank's side of a call, with what its buffers hold before and should hold after.
@@ -53,12 +54,17 @@ impl World {
         let mut ranks = Vec::new();
         for rank in 0..count {
             let gpu = GpuId(rank);
-            let stream = sim.stream_on(gpu);
             let len = Join::scratch_bytes(1, 0) + u64::from(count - 1) * chunk;
-            let scratch = Extent { addr: sim.allocate_on(gpu, len).addr, len };
-            let meeting = Meeting::Named { name: [7; 16], ranks: count, rank };
-            sim.request(Request::Join(Join { member: MEMBER, meeting, gpu, scratch }));
-            ranks.push(Rank { process: sim.next_process(), stream });
+            for number in [1, 0] {
+                let scratch = Extent { addr: sim.allocate_on(gpu, len).addr, len };
+                let meeting = Meeting::Named { name: [number; 16], ranks: count, rank };
+                let member = MemberId(number.into());
+                sim.request(Request::Join(Join { member, meeting, gpu, scratch }));
+                sim.process.serve(&mut sim.client);
+                sim.process.answer.take_if(|_| number > 0);
+            }
+            let streams = [(); 2].map(|()| sim.stream_on(gpu));
+            ranks.push(Rank { process: sim.next_process(), streams });
         }
         let mut world = Self { sim, ranks };
         for rank in 0..count {
@@ -79,10 +85,10 @@ impl World {
 
     /// Makes some calls in a rank's process.
     fn at<T>(&mut self, rank: u8, act: impl FnOnce(&mut SimSession, StreamId) -> T) -> T {
-        let Rank { process, stream } = &mut self.ranks[usize::from(rank)];
+        let Rank { process, streams } = &mut self.ranks[usize::from(rank)];
         process.serve(&mut self.sim.client);
         std::mem::swap(process, &mut self.sim.process);
-        let outcome = act(&mut self.sim, *stream);
+        let outcome = act(&mut self.sim, streams[0]);
         self.sim.process.serve(&mut self.sim.client);
         std::mem::swap(process, &mut self.sim.process);
         outcome
@@ -122,11 +128,14 @@ impl World {
                     group[usize::from(rank)].push(side);
                 }
             }
+            let number = rng.next_u64() % 2;
+            group.iter_mut().flatten().for_each(|side| side.call.member = MemberId(number));
             let first = rng.next_u64() as usize % group.len();
             let mut turns: Vec<_> = (0..).zip(group).filter(|(_, it)| !it.is_empty()).collect();
             turns.sort_by_key(|&(rank, _): &(u8, _)| usize::from(rank) < first);
             for (rank, sides) in turns {
-                let reads = self.at(rank, |sim, stream| enqueue_group(sim, stream, sides));
+                let stream = self.ranks[usize::from(rank)].streams[number as usize];
+                let reads = self.at(rank, |sim, _| enqueue_group(sim, stream, sides));
                 expected.extend(reads.into_iter().map(|read| (rank, read)));
                 self.sim.run_to(self.sim.now + ms(rng.next_u64() % 3));
             }
@@ -390,10 +399,10 @@ fn a_process_that_breaks_the_rules_or_the_limits_fails() {
         vec![call(Kind::Send(1), 8, at, at); count]
     }
     assert_eq!(refusal(|sim, it, at| group(sim, it, sends(GROUP_CALLS, at))), None);
-    assert_eq!(refusal(|sim, _, at| join(sim, COMMUNICATORS - 1, at)), None);
+    assert_eq!(refusal(|sim, _, at| join(sim, COMMUNICATORS - 2, at)), None);
     for make in [
         |sim: &mut _, it, at| group(sim, it, sends(GROUP_CALLS + 1, at)),
-        |sim: &mut _, _, at| join(sim, COMMUNICATORS, at),
+        |sim: &mut _, _, at| join(sim, COMMUNICATORS - 1, at),
         |sim: &mut _, it, at| group(sim, it, vec![call(Kind::Broadcast(2), 8, at, at)]),
         |sim: &mut _, it, at| group(sim, it, vec![call(Kind::AllReduce(SUM), 6, at, at)]),
         |sim: &mut _, it, at| group(sim, it, vec![call(Kind::AllGather, 1 << 63, at, at)]),

@@ -168,6 +168,19 @@ pub(super) fn device(rt: &Runtime, comm: Handle, device: Out<i32>) -> Result {
     Ok(device.set(rt.ordinal(find(rt, comm)?.1.gpu))?)
 }
 
+/// Fills in as much of an `ncclCommProperties_t` as its first word says there is. Each rank is a team of
+/// its own, and every feature is absent.
+pub(super) fn query(rt: &Runtime, comm: Handle, properties: Out<i32>) -> Result {
+    const FIRST_FIELD: usize = 4;
+    const MOST_WORDS: usize = 64;
+    let (member, Communicator { gpu, .. }) = find(rt, comm)?;
+    let Position { rank, ranks } = rt.process.collectives().position(member)?;
+    let known = [rank.into(), ranks.into(), rt.ordinal(gpu), gpu.0.into(), 0, 0, ranks.into()];
+    let words = (properties.get_at(0)? as usize / size_of::<i32>()).min(MOST_WORDS);
+    let mut fields = (FIRST_FIELD..words).zip(known.into_iter().chain(std::iter::repeat(0)));
+    Ok(fields.try_for_each(|(index, value)| properties.set_at(index, value))?)
+}
+
 pub(super) fn register(
     rt: &Runtime,
     comm: Handle,

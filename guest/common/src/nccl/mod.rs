@@ -113,6 +113,7 @@ unsafe fn dispatch(
         "ncclCommGetAsyncError" (comm, code) => communicators::get_async_error(rt()?, comm, code);
         "ncclCommCount" (comm, count) => communicators::count(rt()?, comm, count);
         "ncclCommUserRank" (comm, rank) => communicators::user_rank(rt()?, comm, rank);
+        "ncclCommQueryProperties" (comm, properties) => communicators::query(rt()?, comm, properties);
         "ncclCommCuDevice" (comm, device) => communicators::device(rt()?, comm, device);
 
         // Any memory is as good as any other, no data crosses a socket, and nothing is logged.

@@ -75,7 +75,10 @@ impl Names {
                 Label::plain("order", &format!("behind {}", stream_name(point.stream)))
             }
             Op::WaitForShared(_) => Label::plain("order", "behind a shared event"),
-            Op::Collectives(_) => Label::plain("kernel", "collective"),
+            Op::Collectives(calls) => match &calls[..] {
+                [call] => Label::plain("kernel", &call.to_string()),
+                _ => Label::plain("kernel", &format!("a group of {} collectives", calls.len())),
+            },
             Op::Call => Label::plain("order", "host function"),
             _ => return None,
         })
