@@ -1,6 +1,6 @@
 // All-reduce's speed, as a share of the rate of plain copies between the same GPUs in the same run.
 //     all_reduce [MEBIBYTES]
-// docs/collectives.md says how to build it.
+// tests/collectives/on-gpu.sh builds and runs it.
 
 #include <algorithm>
 #include <chrono>
@@ -49,10 +49,13 @@ int main(int count, char** arguments) {
 
     // The lane gives each pair of GPUs an equal share, and an all-reduce sends this much over each.
     size_t between = 2 * bytes / gpus;
-    double copy = seconds(gpus, [&] {
-        OK(hipMemcpyPeerAsync(ranks[1].received, 1, ranks[0].values, 0, between, ranks[0].stream));
-    });
-    std::printf("copy between two of %d GPUs: %.0f MB/s\n", gpus, between / copy / 1e6);
+    auto send = [&](int from, int to) {
+        OK(hipMemcpyPeerAsync(ranks[to].received, to, ranks[from].values, from, between, ranks[from].stream));
+    };
+    double copy = seconds(gpus, [&] { send(0, 1); });
+    double exchange = seconds(gpus, [&] { send(0, 1), send(1, 0); });
+    std::printf("copy between two of %d GPUs: %.0f MB/s, and %.0f MB/s each way at once\n", gpus,
+                between / copy / 1e6, between / exchange / 1e6);
 
     for (size_t size : {size_t(4), bytes / 16, bytes}) {
         double time = seconds(gpus, [&] {
@@ -63,7 +66,8 @@ int main(int count, char** arguments) {
             }
             OK(ncclGroupEnd());
         });
-        double share = copy * size / bytes / time;
-        std::printf("all-reduce of %zu bytes: %.2f ms, %.0f%% of that rate\n", size, 1e3 * time, 100 * share);
+        double scale = 100.0 * size / bytes / time;
+        std::printf("all-reduce of %zu bytes: %.2f ms, %.0f%% and %.0f%% of those rates\n", size, 1e3 * time,
+                    copy * scale, exchange * scale);
     }
 }
