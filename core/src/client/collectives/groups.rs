@@ -41,6 +41,8 @@ struct Group {
     begun: VecDeque<Begun>,
     /// For each exchange, the bytes of its share that it has sent the commands for.
     produced: BTreeMap<u64, u64>,
+    /// For each exchange, the bytes that it has sent the copy-outs for.
+    sent: BTreeMap<u64, u64>,
     /// The copy-ins that are not known to be complete, and whose slots they have.
     receiving: VecDeque<(u64, Ticket)>,
     /// Whether a piece that it sends or receives has found no slot.
@@ -59,7 +61,7 @@ struct Line {
 #[derive(PartialEq)]
 enum Turn {
     Taken,
-    /// Its source has yet to produce the piece.
+    /// It waits for a step of another line.
     Passed,
     /// It waits for a slot, or for room for a command.
     Kept,
@@ -86,7 +88,7 @@ impl Groups {
 
     pub(super) fn open(&mut self, stream: StreamKey, queue: QueueId) -> GroupId {
         self.numbers += 1;
-        let (seats, begun, produced, receiving) = Default::default();
+        let (seats, begun, produced, sent, receiving) = Default::default();
         let group = Group {
             stream,
             queue,
@@ -95,6 +97,7 @@ impl Groups {
             flows: 0,
             begun,
             produced,
+            sent,
             receiving,
             is_backlogged: false,
             command: 0,
@@ -292,6 +295,13 @@ fn begin_next(
         }
         Some(Step::Work(op)) => Begun::Send(StreamOp::Op(Op::Gpu(op))),
         Some(Step::Produced(bytes)) => Begun::Produced { exchange: *exchange, bytes },
+        Some(Step::Sent(bytes)) if open[&target].sent.get(exchange) < Some(&bytes) => {
+            return Turn::Passed;
+        }
+        Some(Step::Sent(_)) => {
+            steps.next();
+            return Turn::Taken;
+        }
         Some(Step::Piece { source, from, to, needs }) => {
             let there = open[&target].gpu();
             let source = open.get_mut(&source).expect("a group stays open for its flows");
@@ -304,6 +314,7 @@ fn begin_next(
                 open.entry(target).and_modify(|target| target.is_backlogged = true);
                 return Turn::Kept;
             }
+            *source.sent.entry(*exchange).or_default() += from.bytes();
             Begun::Send(StreamOp::Receive(ticket, Region { addr: to, ..from }, source.gpu()))
         }
     };

@@ -1,8 +1,8 @@
 //! What moves where, for calls that have been matched.
 //!
 //! A GPU's lane serves each other GPU in turn, so a ring would use only one turn in each round. Here every
-//! rank exchanges with every other. Each element is reduced by one rank, in the order of the ranks, and
-//! copied from there. So all get the same bits, whatever the timing.
+//! rank exchanges with every other. Inputs are always combined in the order of their ranks, so all get the
+//! same bits, whatever the timing.
 
 use std::iter::once;
 
@@ -39,6 +39,8 @@ pub(super) enum Step {
     Work(GpuOp),
     /// So many bytes of the target's share are ready for other ranks.
     Produced(u64),
+    /// Waits until the target has sent so many bytes, since the next step may overwrite them.
+    Sent(u64),
 }
 
 /// The parties are in the order of their ranks, or else a sender and a receiver.
@@ -70,18 +72,42 @@ pub(super) fn flows(parties: &[Party], piece: u64) -> Vec<Flow> {
             scatter.chain(spread(&others, bytes, piece)).chain([block(root, 0, root, 0)]).collect()
         }
         Kind::Reduce(how, root) => {
-            vec![reduce(parties, how, root, (0, bytes), at(root).call.to, piece)]
+            vec![reduce(parties, how, root, (0, bytes), at(root).call.to, piece, None)]
         }
         Kind::ReduceScatter(how) => ranked()
-            .map(|(j, it)| reduce(parties, how, j as u8, (j * bytes, bytes), it.call.to, piece))
+            .map(|(j, it)| {
+                reduce(parties, how, j as u8, (j * bytes, bytes), it.call.to, piece, None)
+            })
             .collect(),
+        Kind::AllReduce(how) if takes_one_round(parties, how, piece) => {
+            let sent = Some(bytes * (parties.len() as u64 - 1));
+            ranked()
+                .map(|(j, it)| reduce(parties, how, j as u8, (0, bytes), it.call.to, piece, sent))
+                .collect()
+        }
         Kind::AllReduce(how) => {
             let own = shares(parties, bytes).map(|(rank, it, start, len)| {
-                reduce(parties, how, rank, (start, len), it.call.to.offset(start), piece)
+                reduce(parties, how, rank, (start, len), it.call.to.offset(start), piece, None)
             });
             own.chain(spread(parties, bytes, piece)).collect()
         }
     }
+}
+
+/// Whether each rank of an all-reduce should reduce everything itself. That saves a crossing of the lane,
+/// and sends at most one piece more. The inputs must all fit in scratch memory, and no factors travel.
+fn takes_one_round(parties: &[Party], reduction: Reduction, piece: u64) -> bool {
+    let bytes = parties[0].call.bytes;
+    let fits = |party: &Party| stride(party, parties.len(), piece).is_some_and(|it| bytes <= it);
+    let is_small = bytes.saturating_mul(parties.len().saturating_sub(2) as u64) <= piece;
+    is_small && parties.iter().all(fits) && reduction.operation != Operation::ScaledSum
+}
+
+/// The bytes of each other rank's input that a party's scratch memory holds, if there are other ranks.
+fn stride(party: &Party, ranks: usize, piece: u64) -> Option<u64> {
+    let room = (party.scratch.len - FACTORS_BYTES).checked_div(ranks as u64 - 1)?;
+    let room = if room < piece { room } else { room / piece * piece };
+    Some((room / COPY_ALIGNMENT * COPY_ALIGNMENT).max(COPY_ALIGNMENT))
 }
 
 /// What a copy has to do with a share that is passed on.
@@ -129,7 +155,8 @@ fn copy(
     Flow { target: target.group, origin: Some(source.gpu), sources: vec![source.group], steps }
 }
 
-/// One rank reduces the same range of every input, a scratch buffer's worth at a time.
+/// One rank reduces the same range of every input, a scratch buffer's worth at a time. It writes nothing
+/// until it has `sent` so many bytes.
 fn reduce(
     parties: &[Party],
     reduction: Reduction,
@@ -137,6 +164,7 @@ fn reduce(
     (start, bytes): (u64, u64),
     to: DeviceAddr,
     piece: u64,
+    sent: Option<u64>,
 ) -> Flow {
     let target = parties[usize::from(rank)];
     let is_scaled = reduction.operation == Operation::ScaledSum;
@@ -144,11 +172,7 @@ fn reduce(
         let whole = Extent { addr: target.call.from, len: bytes };
         return copy((target, whole), (target, to), piece, Pass::Plain);
     }
-    let room = (target.scratch.len - FACTORS_BYTES).checked_div(parties.len() as u64 - 1);
-    let stride = room.map_or(bytes, |room| {
-        let room = if room < piece { room } else { room / piece * piece };
-        (room / COPY_ALIGNMENT * COPY_ALIGNMENT).max(COPY_ALIGNMENT)
-    });
+    let stride = stride(&target, parties.len(), piece).unwrap_or(bytes);
     let whole = Reduce {
         reduction,
         count: 0,
@@ -174,7 +198,8 @@ fn reduce(
         });
         let count = chunk_len / reduction.element.bytes();
         let part = Reduce { count, own: whole.own.offset(chunk), to: to.offset(chunk), ..whole };
-        inputs.chain([Step::Work(GpuOp::Reduce(part)), Step::Produced(chunk + chunk_len)])
+        let reduced = [Step::Work(GpuOp::Reduce(part)), Step::Produced(chunk + chunk_len)];
+        inputs.chain(sent.map(Step::Sent)).chain(reduced)
     });
     let sources = parties.iter().map(|party| party.group).collect();
     let steps = Box::new(factors.into_iter().chain(chunks));
