@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString};
 use std::{ptr, slice};
 
 use evenbeat_core::device::{DeviceError, JitOptions, LinkInput, is_numeric_option};
+use evenbeat_core::failure::LoadFault;
 
 use crate::api::{Api, Handle, call};
 use crate::module::{JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES, Loader};
@@ -42,6 +43,9 @@ pub fn link(
     match cubin {
         Ok(cubin) => Ok((cubin, text(&info).into_owned())),
         Err(DeviceError::NotLoaded(kind, why)) => {
+            // For one undefined symbol, the driver gives either of these.
+            let is_linkers = kind == LoadFault::Other && errors[0] != 0;
+            let kind = if is_linkers { LoadFault::InvalidSource } else { kind };
             Err(DeviceError::NotLoaded(kind, format!("{why}: {}", text(&errors).trim_end())))
         }
         Err(other) => Err(other),

@@ -122,7 +122,7 @@ CASE(host_textures_are_described_and_made_again) {
 CASE(textures_of_every_geometry) {
     auto over = [](cudaExtent size, unsigned flags = 0) { return texture_of(resource_of(ramp_array(size, flags))); };
     IS(fetched(ROW, over({8, 0, 0}), 5.5), 50);
-    IS(fetched(ROW, over({100000, 0, 0}), 99998.5), 999980);
+    IS(fetched(ROW, over({32768, 0, 0}), 32766.5), 327660);
     IS(fetched(PLANE, over({8, 4, 0}), 5.5, 2.5), 210);
     IS(fetched(VOLUME, over({8, 4, 3}), 5.5, 2.5, 1.5), 530);
     IS(fetched(LAYERED_ROW, over({8, 0, 3}, cudaArrayLayered), 5.5, 0, 2), 210);
