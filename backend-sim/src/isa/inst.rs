@@ -2,7 +2,7 @@
 
 use super::conversion::Conversion;
 use super::wave::{Context, Flow, Wave};
-use super::{access, matrix, scalar, vector};
+use super::{access, image, matrix, scalar, vector};
 use crate::Fault;
 
 // A plain tag is quicker to branch on than one hidden in a field.
@@ -21,6 +21,7 @@ pub enum Inst {
     Access(access::Access),
     ToShared(Box<access::ToShared>),
     Transposed(Box<access::Transposed>),
+    Image(Box<image::Inst>),
 }
 
 impl Inst {
@@ -41,6 +42,7 @@ impl Inst {
             Self::Access(inst) => inst.execute(wave, context)?,
             Self::ToShared(inst) => inst.execute(wave, context)?,
             Self::Transposed(inst) => inst.execute(wave, context)?,
+            Self::Image(inst) => inst.execute(wave, context)?,
         }
         Ok(Flow::Next)
     }

@@ -1,7 +1,7 @@
 //! The instruction sets of CDNA 2 to 4, and of RDNA 3 and 4.
 //!
 //! `decode` turns an instruction's bytes into an `Inst`, once, and that form is quick to execute.
-//! `scalar`, `vector`, `conversion`, `matrix` and `access` hold each kind of instruction and what it
+//! `scalar`, `vector`, `conversion`, `matrix`, `access` and `image` hold each kind of instruction and what it
 //! does to a [`Wave`]. They know nothing of encodings, apart from the opcode numbers in their tables.
 
 mod access;
@@ -9,6 +9,7 @@ mod conversion;
 mod decode;
 mod element;
 mod float;
+mod image;
 mod inst;
 mod lanes;
 mod matrix;

@@ -65,10 +65,10 @@ pub struct BufferAddressing {
 /// A buffer resource descriptor.
 pub struct Buffer {
     pub base: u64,
-    stride: u32,
-    records: u32,
+    pub stride: u32,
+    pub records: u32,
     /// Whether it interleaves the threads of a wave, as only private memory does.
-    by_thread: bool,
+    pub by_thread: bool,
 }
 
 impl Buffer {

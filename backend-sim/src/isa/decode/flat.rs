@@ -1,6 +1,7 @@
 //! The FLAT and MUBUF encodings, which share their opcodes.
 
 use super::decoder::{Decoder, LITERAL};
+use super::image::{BufferFields, decode_formatted};
 use crate::isa::access::atomic::{self, Combine};
 use crate::isa::access::transfer::{Action, Size};
 use crate::isa::access::{Access, Addressing, BufferAddressing, ToShared};
@@ -77,6 +78,13 @@ pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
     }
     let has_addr = d.flag(12);
     let has_index = d.flag(13);
+    if let opcode @ ..8 = d.field(18..25) {
+        let [index, data, base] = [32, 40, 56].map(|at| d.field(at..at + 8));
+        let (resource, offset) = (4 * d.field(48..53), d.field(0..12));
+        let is_plain = has_index && !has_addr && !d.flag(16) && !d.flag(55);
+        let fields = BufferFields { opcode, data, index, resource, base, offset, is_plain };
+        return decode_formatted(d, &fields);
+    }
     let words = u8::from(has_addr) + u8::from(has_index);
     let first = (words > 0).then(|| d.vector(d.field(32..40), words, false));
     let addressing = Addressing::Buffer(BufferAddressing {

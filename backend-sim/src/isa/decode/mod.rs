@@ -7,6 +7,7 @@ mod cross_lane;
 mod decoder;
 mod ds;
 mod flat;
+mod image;
 mod load;
 mod matrix;
 mod packed;
@@ -72,6 +73,7 @@ fn decode(d: &mut Decoder) -> Result<Inst, Fault> {
         0x1b0..=0x1b7 => ds::decode_ds(d),
         0x1b8..=0x1bf => flat::decode_flat(d),
         0x1c0..=0x1c7 => flat::decode_buffer(d),
+        0x1e0..=0x1e7 if d.arch == Arch::Gfx90a => image::decode_image(d),
         _ => Err(d.unknown()),
     }
 }

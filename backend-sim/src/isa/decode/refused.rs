@@ -60,7 +60,7 @@ pub fn name(arch: Arch, word: u32) -> Option<&'static str> {
             0xbe => "ds_append",
             _ => return None,
         },
-        0x1c0..=0x1c7 if matches!(opcode(18, 7), 0..=0xf | 0x26 | 0x27) => "buffer_*_format_*",
+        0x1c0..=0x1c7 if matches!(opcode(18, 7), 8..=0xf | 0x26 | 0x27) => "buffer_*_format_*",
         0x1d0..=0x1d7 => "tbuffer_*",
         0x1e0..=0x1e7 => "image_* (an image instruction)",
         _ => return None,

@@ -6,6 +6,7 @@ use crate::isa::access::transfer::{Action, Size};
 use crate::isa::access::{Access, Addressing, BufferAddressing};
 use crate::isa::decode::decoder::{Decoder, LITERAL, NULL};
 use crate::isa::decode::ds;
+use crate::isa::decode::image::{BufferFields, decode_formatted};
 use crate::isa::inst::Inst;
 use crate::isa::operand::Type;
 use crate::isa::scalar::Load;
@@ -102,7 +103,12 @@ pub fn decode_buffer(d: &mut Decoder) -> Result<Inst, Fault> {
             Fields { opcode: d.field(18..26), data, dest: data, addr, returns: d.flag(14) };
         (fields, 4 * d.field(48..53), d.field(56..64), d.field(0..12), [53, 54, 55])
     };
-    if matches!(fields.opcode, 0..=0xf | 0x26 | 0x27 | 0x80..) {
+    if let Fields { opcode: opcode @ ..8, data, addr: index, .. } = fields {
+        let is_plain = d.flag(has_index) && !d.flag(has_addr) && !d.flag(status) && base != LITERAL;
+        let fields = BufferFields { opcode, data, index, resource: buffer, base, offset, is_plain };
+        return decode_formatted(d, &fields);
+    }
+    if matches!(fields.opcode, 8..=0xf | 0x26 | 0x27 | 0x80..) {
         return Err(refuse_as(d, "*buffer_*_format_*"));
     }
     let Some(action) = action(d, "buffer_", &fields)? else { return Ok(Inst::Nothing) };

@@ -12,6 +12,7 @@ mod vector;
 
 use self::names::Names;
 use super::decoder::Decoder;
+use super::image::decode_image;
 use crate::isa::inst::Inst;
 use crate::{Arch, Fault};
 
@@ -38,8 +39,8 @@ pub fn decode(d: &mut Decoder) -> Result<Inst, Fault> {
         0x1c0..=0x1c7 if !gfx12 => memory::decode_buffer(d),
         0x1d8..=0x1df if gfx12 => memory::decode_flat(d),
         0x1e8..=0x1ef => memory::decode_smem(d),
-        0x1a0..=0x1a7 | 0x1c8..=0x1cf if gfx12 => Err(refuse_as(d, "image_*")),
-        0x1e0..=0x1e7 if !gfx12 => Err(refuse_as(d, "image_*")),
+        0x1a0..=0x1a7 | 0x1c8..=0x1cf if gfx12 => decode_image(d),
+        0x1e0..=0x1e7 if !gfx12 => decode_image(d),
         0x1d0..=0x1d7 if !gfx12 => Err(refuse_as(d, "tbuffer_*")),
         0x1f0..=0x1f7 => Err(refuse_as(d, "exp*")),
         _ => Err(d.unknown()),
