@@ -11,6 +11,7 @@ use evenbeat_core::codec;
 use evenbeat_core::device::{DeviceAddr, DeviceInfo, Extent};
 use evenbeat_core::limits::MESSAGE_BYTES;
 use evenbeat_core::program::{Notice, Request, Session, VERSION};
+use evenbeat_hsa_sim::Rocm;
 use evenbeat_ipc::{Attachment, Listener, SESSION_VARIABLE};
 
 #[path = "hip/code.rs"]
@@ -72,7 +73,7 @@ cases! {
     a_destroyed_stream_finishes_its_work threads_do_not_share_buffers
     a_long_copy_outlasts_the_staging_rings a_held_stream_starves_no_other streams_wait_for_values
     a_full_arena_takes_memory_back advice_is_read_back
-    virtual_memory_keeps_its_bytes
+    virtual_memory_keeps_its_bytes stacks_and_heaps_grow_as_far_as_they_can
     reserved_addresses_take_memory_only_where_it_is_mapped cooperative_launch a_forked_child_attaches_anew
     per_thread_calls_have_their_own_default another_stream_gets_a_freed_block_only_after_the_free
     a_copy_within_the_gpu_waits_only_if_asked_to a_strided_pageable_source_is_consumed_at_once
@@ -220,6 +221,23 @@ fn modules_load_from_a_compressed_bundle() {
     let whole = build(clang, "module.hip", "whole-blocks");
     assert!(fs::read(&module).unwrap().starts_with(b"CCOB"));
     case("modules", in_session(&*CALLS).env("MODULE", module).env("WHOLE_BLOCKS", whole));
+}
+
+#[test]
+fn arrays_and_textures_work_on_every_gpu_that_has_texture_units() {
+    let clang = "clang++-19 -x hip -std=c++17 -O1 -w -lamdhip64 --rocm-path=/usr";
+    let bitcode = Rocm::six("gfx90a").bitcode();
+    let flags = format!(
+        "--rocm-device-lib-path={} --offload-arch=gfx90a,gfx1100,gfx1201",
+        bitcode.display()
+    );
+    let program = build(&format!("{clang} {flags}"), "textures.hip", "textures");
+    for arch in ["gfx90a", "gfx1100", "gfx1201", "gfx942"] {
+        let ran = Ran::of(&mut in_session_with(&["--sim-arch", arch], &program)).succeeded();
+        let refusal = format!("an array or a texture on {arch} is not supported");
+        assert_eq!(ran.err.contains(&refusal), arch == "gfx942", "{ran:#?}");
+        assert!(!ran.err.contains("late load"), "{ran:#?}");
+    }
 }
 
 #[test]

@@ -380,3 +380,28 @@ SESSION_CASE(a_dead_client_ends_a_wait) {
     IS(hipDeviceSynchronize(), hipErrorUnknown);
     std::exit(0);
 }
+
+__device__ __noinline__ int descend(int depth) {
+    volatile int pad[16] = {depth};
+    return depth == 0 ? 0 : descend(depth - 1) + pad[0];
+}
+
+__global__ void recurse(int* depth) { *depth = descend(*depth); }
+
+SESSION_CASE(stacks_and_heaps_grow_as_far_as_they_can) {
+    // Debian's HIP lacks these.
+    const auto STACK = hipLimit_t(0);
+    auto hipDeviceSetLimit = (hipError_t (*)(hipLimit_t, size_t))dlsym(RTLD_DEFAULT, "hipDeviceSetLimit");
+    size_t bytes = 0;
+    OK(hipDeviceSetLimit(STACK, 32 << 10));
+    IS(hipDeviceSetLimit(STACK, 1 << 20), hipErrorInvalidValue);
+    OK(hipDeviceGetLimit(&bytes, STACK));
+    IS(bytes, 32 << 10);
+    Gpu depth({100});
+    recurse<<<1, 1>>>(depth.data);
+    IS(depth.read()[0], 5050);
+    OK(hipDeviceSetLimit(hipLimitMallocHeapSize, 64 << 20));
+    IS(hipDeviceSetLimit(hipLimitMallocHeapSize, 1ull << 40), hipErrorOutOfMemory);
+    OK(hipDeviceGetLimit(&bytes, hipLimitMallocHeapSize));
+    IS(bytes, 64 << 20);
+}

@@ -120,3 +120,19 @@ impl SharedEvents {
         event.ok_or(Violation::NoSuchEvent)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_session_shares_only_so_many_events_at_once() {
+        let (mut events, process) = (SharedEvents::default(), ProcessId::default());
+        for _ in 0..SHARED_EVENTS {
+            assert!(matches!(events.export(process), ShareAnswer::Exported(_)));
+        }
+        assert!(matches!(events.export(process), ShareAnswer::Full));
+        events.close(process, ShareId(1)).unwrap();
+        assert!(matches!(events.export(process), ShareAnswer::Exported(_)));
+    }
+}

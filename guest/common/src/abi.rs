@@ -10,8 +10,9 @@ pub struct VendorHooks {
     pub abi: fn() -> Abi,
     /// Fails unless this thread may use a default stream.
     pub has_context: fn() -> Result,
-    /// Fails unless a GPU can have such an array, and gives what its rows must be aligned to.
-    pub array_rows: fn(&DeviceInfo, &ArrayShape) -> Result<u64>,
+    /// Fails unless a GPU can have such an array, and gives what a row is rounded up to: for the pitch of
+    /// rows, and for that of layers.
+    pub array_rows: fn(&DeviceInfo, &ArrayShape) -> Result<[u64; 2]>,
 }
 
 /// The interface whose structures, numbers and habits the program expects. Each version of HIP has

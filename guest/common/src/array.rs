@@ -106,7 +106,7 @@ impl Runtime {
     /// An array, or the levels of one.
     fn make_arrays(&self, shape: ArrayShape, levels: Option<u32>) -> Result<Vec<Arc<Array>>> {
         let gpu = self.current();
-        let row_alignment = (self.hooks.array_rows)(self.process.gpu(gpu), &shape)?;
+        let alignments = (self.hooks.array_rows)(self.process.gpu(gpu), &shape)?;
         let element = shape.geometry().and(shape.format.bytes()).ok_or(Error::InvalidValue)?;
         let object = Object::Array(shape, levels);
         let made = (self.abi == Abi::Cuda).then(|| self.process.modules().make(gpu, &object));
@@ -117,8 +117,9 @@ impl Runtime {
             let twin = made.as_ref().map(|it| self.twin(it, level)).transpose()?;
             let [width, height, depth] = shape.size.map(|side| side.max(1));
             let width = width.saturating_mul(element);
-            let row_pitch = width.checked_next_multiple_of(row_alignment).unwrap_or(u64::MAX);
-            let layer_pitch = row_pitch.saturating_mul(height);
+            let [row_pitch, layer_row] =
+                alignments.map(|it| width.checked_next_multiple_of(it).unwrap_or(u64::MAX));
+            let layer_pitch = layer_row.saturating_mul(height);
             let addr = self.allocate(gpu, layer_pitch.saturating_mul(depth), 0)?;
             let storage = Region { addr, width, height, depth, row_pitch, layer_pitch };
             let public = PublicArray {

@@ -10,6 +10,7 @@
 //! | module | holds |
 //! | --- | --- |
 //! | `calls` | the exported functions, by subject |
+//! | `descriptor` | the words by which a GPU knows an image and a sampler |
 //! | `entry` | what each runs in: `api` attaches to the session, catches panics and sets the last error |
 //! | `loader` | the way from a stub or a handle to a loaded kernel or variable |
 //! | `runtime`, `state` | the runtime that both vendors share, and the state that only HIP adds |
@@ -24,6 +25,7 @@
 #![allow(non_snake_case)]
 
 mod calls;
+mod descriptor;
 mod entry;
 mod loader;
 mod runtime;

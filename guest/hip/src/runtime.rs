@@ -17,7 +17,7 @@ use crate::version;
 static HOOKS: VendorHooks = VendorHooks {
     abi: version::abi,
     has_context: || Ok(()),
-    array_rows: |_, _| Err(evenbeat_guest_common::entry::refuse("an array")),
+    array_rows: crate::calls::array::rows,
 };
 
 pub struct Runtime {

@@ -62,6 +62,13 @@ impl Rocm {
         Self { root: Some(&ROOT), processor, ..Self::five() }
     }
 
+    /// The folder of its device libraries.
+    pub fn bitcode(&self) -> PathBuf {
+        self.root
+            .map_or("/usr/lib/x86_64-linux-gnu".into(), |it| it.join("lib"))
+            .join("amdgcn/bitcode")
+    }
+
     /// A command for a program that loads HIP itself, or whose children do.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);

@@ -5,7 +5,10 @@ use evenbeat_guest_common::ffi::{Out, Ptr};
 use evenbeat_guest_common::memory::{MAX_PITCH, PITCH_ALIGNMENT};
 use evenbeat_guest_common::status::{Error, Status};
 
+use super::array::MOST;
 use super::properties::{COPY_ENGINES, constant_bytes, revision, unit_blocks};
+use super::texture::MOST_LINEAR;
+use crate::descriptor::Layout;
 use crate::entry::api;
 
 const PCI_BUS: u32 = 67;
@@ -27,6 +30,7 @@ extern "C" fn hipDeviceGetAttribute(value: Out<()>, attribute: u32, device: i32)
 }
 
 fn value_of(attribute: u32, gpu: &DeviceInfo) -> Option<u32> {
+    let has_images = Layout::find(gpu).is_some();
     Some(match attribute {
         2 => COPY_ENGINES,
         5 | 10_000 => gpu.clock_khz,
@@ -36,6 +40,9 @@ fn value_of(attribute: u32, gpu: &DeviceInfo) -> Option<u32> {
         25 => unit_blocks(gpu),
         26..=28 => gpu.max_block[attribute as usize - 26],
         29..=31 => gpu.max_grid[attribute as usize - 29],
+        32 | 39 | 43 | 44 | 49 | 50 if has_images => MOST[0],
+        41 if has_images => MOST_LINEAR,
+        51 if has_images => MOST[2],
         56 => gpu.max_block_threads,
         57 => gpu.unit_threads,
         58 => MAX_PITCH as u32,
@@ -55,6 +62,7 @@ fn value_of(attribute: u32, gpu: &DeviceInfo) -> Option<u32> {
         92 => u32::MAX,
         10_003 => Architecture::of(&gpu.arch).number(),
         AmdInfo::REVISION => revision(gpu),
+        10_014 => has_images.into(),
         10_017 => gpu.timer_khz,
         AmdInfo::DIES => gpu.dies(),
         AmdInfo::THREAD_REGISTERS => gpu.thread_registers(),

@@ -1,4 +1,5 @@
-//! HIP's names for the calls that it has in common with CUDA.
+//! HIP's names for the calls that it has in common with CUDA, and for its own forms of those on arrays
+//! and textures.
 //!
 //! Each line of the table exports one. See [`bind`] for the two forms of a line.
 
@@ -7,10 +8,15 @@ use evenbeat_guest_common::ffi::{Handle, Out, Ptr};
 use evenbeat_guest_common::graph::{self, capture, instance, node, user_object};
 use evenbeat_guest_common::ipc::IpcHandle;
 use evenbeat_guest_common::status::Status;
+use evenbeat_guest_common::strided::{End, Said, row};
+use evenbeat_guest_common::texture::Use;
 use evenbeat_guest_common::{
-    advice, bind, devices, event, ipc, memory, pool, stream, stream_value, virtual_memory,
+    advice, array, bind, devices, event, ipc, memory, pool, stream, stream_value, texture,
+    virtual_memory,
 };
 
+use super::array::{self as own_array, Way};
+use super::{texture as object, texture_reference as reference};
 use crate::entry::{api, local};
 
 /// Exports each call. One that is marked also gets a [per-thread form](super::per_thread), with
@@ -45,6 +51,79 @@ calls! {
     hipDeviceGetPCIBusId(id, room, device) = devices::get_pci_bus_id;
     hipDeviceGetByPCIBusId(device, id) = devices::get_by_pci_bus_id;
     hipDeviceCanAccessPeer(can, device, peer) = devices::can_access_peer;
+
+    hipArrayCreate(out, shape) = array::create_plane;
+    hipArray3DCreate(out, shape) = array::create;
+    hipMallocArray(out, channels, width, height, flags)
+        => own_array::allocate(rt, out, channels, [width, height, 0], flags);
+    hipArrayGetDescriptor(shape, handle) = array::get_plane_shape;
+    hipArray3DGetDescriptor(shape, handle) = array::get_shape;
+    hipArrayDestroy(handle) = array::destroy;
+    hipFreeArray(handle) = array::destroy;
+    hipMemcpyHtoA(to, at, from, len)
+        => row(rt, End::in_array(to, [at, 0]), End::dense(from, Said::Anywhere), len, None);
+    hipMemcpyHtoAAsync(to, at, from, len, on)
+        => row(rt, End::in_array(to, [at, 0]), End::dense(from, Said::Anywhere), len, Some(on));
+    hipMemcpyDtoA(to, at, from, len)
+        => row(rt, End::in_array(to, [at, 0]), End::dense(from, Said::OnGpu), len, None);
+    hipMemcpyAtoH(to, from, at, len)
+        => row(rt, End::dense(to, Said::Anywhere), End::in_array(from, [at, 0]), len, None);
+    hipMemcpyAtoHAsync(to, from, at, len, on)
+        => row(rt, End::dense(to, Said::Anywhere), End::in_array(from, [at, 0]), len, Some(on));
+    hipMemcpyAtoD(to, from, at, len)
+        => row(rt, End::dense(to, Said::OnGpu), End::in_array(from, [at, 0]), len, None);
+    hipMemcpyAtoA(to, at, from, from_at, len)
+        => row(rt, End::in_array(to, [at, 0]), End::in_array(from, [from_at, 0]), len, None);
+    hipMemcpyToArray(to, x, y, from, len, kind)
+        => own_array::copy_run(rt, Way::In, (to, [x, y]), (from, len), kind);
+    #["_spt"] hipMemcpyFromArray(to, from, x, y, len, kind)
+        => own_array::copy_run(rt, Way::Out, (from, [x, y]), (to, len), kind);
+    #["_spt"] hipMemcpy2DToArray(to, x, y, from, pitch, w, h, kind)
+        => own_array::copy_2d(rt, Way::In, (to, [x, y]), (from, pitch), [w, h], kind, None);
+    #["_spt"] hipMemcpy2DToArrayAsync(to, x, y, from, pitch, w, h, kind, on)
+        => own_array::copy_2d(rt, Way::In, (to, [x, y]), (from, pitch), [w, h], kind, Some(on));
+    #["_spt"] hipMemcpy2DFromArray(to, pitch, from, x, y, w, h, kind)
+        => own_array::copy_2d(rt, Way::Out, (from, [x, y]), (to, pitch), [w, h], kind, None);
+    #["_spt"] hipMemcpy2DFromArrayAsync(to, pitch, from, x, y, w, h, kind, on)
+        => own_array::copy_2d(rt, Way::Out, (from, [x, y]), (to, pitch), [w, h], kind, Some(on));
+    hipMemcpy2DArrayToArray(to, x, y, from, from_x, from_y, w, h, kind)
+        => own_array::copy_between(rt, [(to, [x, y]), (from, [from_x, from_y])], [w, h], kind);
+
+    hipCreateTextureObject(out, resource, sampler, view) = object::create;
+    hipTexObjectCreate(out, resource, sampler, view) = object::create_as_driver;
+    hipDestroyTextureObject(handle) => texture::destroy(rt, handle, Use::Texture);
+    hipTexObjectDestroy(handle) => texture::destroy(rt, handle, Use::Texture);
+    hipGetTextureObjectResourceDesc(out, handle) = object::get_resource;
+    hipGetTextureObjectTextureDesc(out, handle) = object::get_sampler;
+    hipGetTextureObjectResourceViewDesc(out, handle) = texture::get_view;
+    hipTexObjectGetResourceDesc(out, handle) => texture::get_resource(rt, out, handle, Use::Texture);
+    hipTexObjectGetTextureDesc(out, handle) = texture::get_sampler;
+    hipTexObjectGetResourceViewDesc(out, handle) = texture::get_view;
+    hipDeviceGetTexture1DLinearMaxWidth(out, channels, device) = object::most_linear_width;
+
+    hipModuleGetTexRef(out, module, name) = reference::of_module;
+    hipGetTextureReference(out, symbol) = reference::of_symbol;
+    hipGetTextureAlignmentOffset(out, at) = reference::get_offset;
+    hipBindTexture(offset, at, ptr, channels, len)
+        => reference::bind_linear(rt, offset, at, (ptr, len), reference::named(channels)?);
+    hipBindTexture2D(offset, at, ptr, channels, w, h, pitch)
+        => reference::bind_pitched(rt, offset, at, (ptr, [w, h, pitch]), reference::named(channels)?);
+    hipBindTextureToArray(at, array, channels)
+        => reference::bind_array(rt, at, array, reference::named(channels)?);
+    hipUnbindTexture(at) = reference::unbind;
+    hipTexRefSetAddress(offset, at, ptr, len) => reference::bind_linear(rt, offset, at, (ptr, len), None);
+    hipTexRefSetAddress2D(at, shape, ptr, pitch) = reference::set_address_2d;
+    hipTexRefGetAddress(out, at) => reference::get_start(rt, out, at, false);
+    hipTexRefSetArray(at, array, flags) = reference::set_array;
+    hipTexRefGetArray(out, at) => reference::get_start(rt, out, at, true);
+    hipTexRefSetAddressMode(at, axis, mode) = reference::set_address_mode;
+    hipTexRefGetAddressMode(mode, at, axis) = reference::get_address_mode;
+    hipTexRefSetFilterMode(at, filter) = reference::set_filter;
+    hipTexRefGetFilterMode(filter, at) = reference::get_filter;
+    hipTexRefSetFlags(at, flags) = reference::set_flags;
+    hipTexRefGetFlags(flags, at) = reference::get_flags;
+    hipTexRefSetFormat(at, code, count) = reference::set_format;
+    hipTexRefGetFormat(code, count, at) = reference::get_format;
 
     hipEventCreate(event) => event::create_with_flags(rt, event, 0);
     #["_spt"] hipEventRecord(event, stream) => event::record_with_flags(rt, event, stream, 0);

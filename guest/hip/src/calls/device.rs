@@ -192,12 +192,3 @@ extern "C" fn hipExtGetLinkTypeAndHopCount(
         Err(refuse("hipExtGetLinkTypeAndHopCount"))
     })
 }
-
-/// `hipChannelFormatDesc`. Making one needs no texture.
-#[repr(C)]
-struct ChannelFormat([i32; 5]);
-
-#[unsafe(no_mangle)]
-extern "C" fn hipCreateChannelDesc(x: i32, y: i32, z: i32, w: i32, kind: i32) -> ChannelFormat {
-    ChannelFormat([x, y, z, w, kind])
-}

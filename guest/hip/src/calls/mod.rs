@@ -1,5 +1,6 @@
 //! Every exported function, by subject. The crate's first page says how to add one.
 
+pub mod array;
 mod attribute;
 mod common;
 mod context;
@@ -23,3 +24,5 @@ mod rtc;
 mod status;
 mod stream;
 mod strided;
+mod texture;
+mod texture_reference;

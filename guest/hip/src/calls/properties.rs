@@ -1,6 +1,6 @@
 //! `hipDeviceProp_t`, in its layouts before and since ROCm 6.
 //!
-//! A field that is zero here, as all those about textures are, is folded into an array.
+//! A field that is zero here is folded into an array.
 
 use evenbeat_core::device::{AmdArchitecture as Architecture, AmdInfo, DeviceInfo, GpuId};
 use evenbeat_guest_common::ffi::Out;
@@ -8,12 +8,16 @@ use evenbeat_guest_common::gpu_choice::serial_digits;
 use evenbeat_guest_common::memory::{MAX_PITCH, PITCH_ALIGNMENT};
 use evenbeat_guest_common::status::Status;
 
+use super::array::MOST;
+use super::texture::MOST_LINEAR;
+use crate::descriptor::Layout;
 use crate::entry::api;
 
 /// `hipDeviceArch_t`: all atomics, doubles, votes, shuffles, system fences and 3D grids.
 const FEATURES: u32 = 0b0_1001_0111_1111_1111;
 /// Uploads and downloads have a lane each.
 pub const COPY_ENGINES: u32 = 2;
+const WIDE: u32 = MOST[0];
 
 /// Constant memory is ordinary memory, whose size must fit an `int`.
 pub fn constant_bytes(gpu: &DeviceInfo) -> u32 {
@@ -99,7 +103,7 @@ layout! {
     integrated: u32 = 0,
     cooperative_launch: u32 = gpu.cooperative.into(),
     cooperative_multi_device_launch: u32 = 0,
-    max_textures: [u32; 7] = [0; 7],
+    max_textures: [u32; 7] = with_images(gpu, [&[MOST_LINEAR, WIDE, WIDE, WIDE], &MOST]),
     flush_registers: [u64; 2] = [0; 2],
     mem_pitch: u64 = MAX_PITCH,
     texture_alignment: u64 = PITCH_ALIGNMENT,
@@ -137,7 +141,11 @@ layout! {
     integrated: u32 = 0,
     can_map_host_memory: u32 = 1,
     compute_mode: u32 = 0,
-    max_textures_and_surfaces: [u32; 40] = [0; 40],
+    max_textures_1d: [u32; 3] = with_images(gpu, [&[WIDE, 0, MOST_LINEAR]]),
+    max_textures_2d: [u32; 9] = with_images(gpu, [&[WIDE, WIDE, 0, 0, WIDE, WIDE, MOST_LINEAR, WIDE, WIDE]]),
+    max_textures_3d_and_cube: [u32; 7] = with_images(gpu, [&MOST]),
+    max_textures_layered: [u32; 7] = with_images(gpu, [&MOST[1..], &MOST]),
+    max_surfaces: [u32; 14] = with_images(gpu, [&[WIDE; 3], &MOST, &MOST[1..], &MOST]),
     surface_alignment: u64 = PITCH_ALIGNMENT,
     concurrent_kernels: u32 = 1,
     ecc_to_tcc_driver: [u32; 5] = [0, id.0.into(), 0, 0, 0],
@@ -180,4 +188,13 @@ fn text(text: &str) -> [u8; 256] {
     let mut bytes = [0; 256];
     bytes[..255].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte);
     bytes
+}
+
+/// Limits one after another, and then zeros. They are all zero on a GPU with no texture units.
+fn with_images<const N: usize, const PARTS: usize>(
+    gpu: &DeviceInfo,
+    parts: [&[u32]; PARTS],
+) -> [u32; N] {
+    let limits = Layout::find(gpu).map(|_| parts.concat()).unwrap_or_default();
+    std::array::from_fn(|at| limits.get(at).copied().unwrap_or(0))
 }

@@ -83,6 +83,16 @@ extern "C" fn __hipRegisterVar(binary: Handle, at: Ptr, name: In<u8>) {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn __hipRegisterTexture(binary: Handle, at: Ptr, name: In<u8>) {
+    __hipRegisterVar(binary, at, name);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __hipRegisterSurface(binary: Handle, at: Ptr, name: In<u8>) {
+    __hipRegisterVar(binary, at, name);
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn __hipRegisterManagedVar(
     binary: Handle,
     slot: Ptr,

@@ -3,7 +3,6 @@
 use evenbeat_core::device::Region;
 use evenbeat_guest::Until;
 use evenbeat_guest_common::abi::Abi;
-use evenbeat_guest_common::entry::refuse;
 use evenbeat_guest_common::ffi::{Handle, In, Pitched, Ptr, Size3, require, require_or};
 use evenbeat_guest_common::memory::MAX_PITCH;
 use evenbeat_guest_common::status::{Error, Result, Status};
@@ -54,24 +53,34 @@ impl Copy3D {
         Self { from: end(from), to: end(to), size: Size3([to.width, to.height, to.depth]), kind }
     }
 
+    /// If either end is an array, the width counts its elements. So does the start in an array.
     pub fn ends(&self, rt: &Runtime) -> Result<Ends> {
         let ends = [&self.to, &self.from];
-        let Size3(size) = self.size;
         require(ends.iter().all(|end| end.array.is_null() != end.memory.ptr.is_null()))?;
-        if ends.iter().any(|end| !end.array.is_null()) {
-            return Err(refuse("a copy to or from an array"));
+        let mut element = None;
+        for end in ends.iter().filter(|end| !end.array.is_null()) {
+            let bytes = rt.array(end.array).or(Err(Error::InvalidValue))?.element();
+            require(element.replace(bytes).is_none_or(|other| other == bytes))?;
         }
+        let in_bytes = |[x, y, z]: [u64; 3]| [x.saturating_mul(element.unwrap_or(1)), y, z];
+        let size = in_bytes(self.size.0);
         let wide_enough = ends.iter().all(|end| end.memory.pitch >= end.memory.width);
         require_or(wide_enough, Error::InvalidPitchValue)?;
-        for End3D { origin: Size3([x, ..]), memory, .. } in ends {
-            require(memory.pitch < MAX_PITCH && x.saturating_add(size[0]) <= memory.pitch)?;
+        for End3D { origin: Size3([x, ..]), memory, array } in ends {
+            let fits = !array.is_null() || x.saturating_add(size[0]) <= memory.pitch;
+            require(memory.pitch < MAX_PITCH && fits)?;
         }
         let direction = CopyKind::from_number(self.kind)?;
-        check_direction(rt, self.to.memory.ptr, self.from.memory.ptr, direction)?;
+        if element.is_none() {
+            check_direction(rt, self.to.memory.ptr, self.from.memory.ptr, direction)?;
+        }
         let end = |side: usize| {
-            let End3D { origin: Size3(origin), memory, .. } = *ends[side];
+            let End3D { array, origin: Size3(origin), memory } = *ends[side];
             let Pitched { ptr, pitch, height: rows, .. } = memory;
-            Ok(End { ptr, said: said(direction)[side], origin, pitch, rows })
+            if array.is_null() {
+                return Ok(End { ptr, said: said(direction)[side], origin, pitch, rows });
+            }
+            Ok(End { origin: in_bytes(origin), ..End::dense(array, Said::Array) })
         };
         Ok(Ends([end(0), end(1)], size))
     }

@@ -4,6 +4,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::CString;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use evenbeat_codeobj::kpack::Archives;
 use evenbeat_core::device::Extent;
@@ -30,7 +31,12 @@ pub struct Loaded {
     /// Where its `__managed__` variables are.
     pub managed: HashMap<String, Extent>,
     pub functions: HashMap<String, Arc<Function>>,
+    /// Both sides of each texture reference that the program has asked for.
+    pub references: Vec<(Box<ReferenceWords>, Extent)>,
 }
+
+/// Room for a `textureReference`, which the program may write.
+pub type ReferenceWords = [AtomicU64; 11];
 
 /// What a `hipFunction_t` names.
 pub struct Function {
@@ -89,6 +95,6 @@ impl Modules {
 
 impl Loaded {
     pub fn new(module: Module) -> Self {
-        Self { module, managed: HashMap::new(), functions: HashMap::new() }
+        Self { module, managed: HashMap::new(), functions: HashMap::new(), references: Vec::new() }
     }
 }
