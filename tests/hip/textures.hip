@@ -95,6 +95,9 @@ static void arrays_keep_their_bytes() {
     IS(hipMallocArray(&array, &three, 4, 4), hipErrorInvalidValue);
     IS(hipMallocArray(&array, &one, 16385, 1), hipErrorInvalidValue);
     OK(hipMallocArray(&array, &one, 16384, 1));
+    unsigned type = 0;
+    OK(hipPointerGetAttribute(&type, HIP_POINTER_ATTRIBUTE_MEMORY_TYPE, array));
+    IS(type, hipMemoryTypeArray);
     OK(hipFreeArray(array));
     IS(hipFreeArray(array), hipErrorContextIsDestroyed);
 }

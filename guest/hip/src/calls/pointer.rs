@@ -119,6 +119,9 @@ fn get(rt: &Runtime, value: &Out<()>, attribute: u32, ptr: Ptr) -> Result {
     }
     let pos = rt.locate(ptr).ok();
     match attribute {
+        MEMORY_TYPE if pos.is_none() && rt.array(ptr).is_ok() => {
+            value.cast().set(MemoryType::Array.number(abi()))
+        }
         MEMORY_TYPE => answer(value, pos.map(|it| MemoryType::of(&it).number(abi()))),
         DEVICE_POINTER => {
             let user =
