@@ -1,36 +1,23 @@
-//! Has kernels call our own `vprintf` and `__assertfail`, which write to the console.
-//!
-//! A cubin names those in relocations, which the driver would fill with the addresses of its own. They
-//! are filled here instead, and taken out. The symbols stay, so the driver still gives such a kernel the
-//! stack for a call.
+//! Our own `vprintf` and `__assertfail`, which write to the console, and a console in host memory.
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use evenbeat_core::console::Words;
 use evenbeat_core::device::{DeviceError, GlobalInfo, JitOptions, LinkInput};
-use object::LittleEndian as LE;
-use object::elf::{FileHeader64, SHT_REL, SHT_RELA, SectionHeader64};
-use object::read::SectionIndex;
-use object::read::elf::{FileHeader, SectionHeader};
 
 use crate::api::{Api, get};
-use crate::image::HOST_CALLS;
 use crate::link::link;
 
 const PTX: &str = include_str!("../code/console.ptx");
 const ADDRESS_IN_PTX: &str = "EVENBEAT_CONSOLE";
-/// It has the addresses of the functions, in the order of [`HOST_CALLS`].
+/// It has the addresses of the functions, in the order of [`HOST_CALLS`](crate::relocations::HOST_CALLS).
 const TABLE: &str = "evenbeat_console_functions";
 /// The fewest that the compiler gives a kernel that makes a call.
 const REGISTERS: u32 = 24;
 
 const JIT_MAX_REGISTERS: u32 = 0;
 const JIT_INPUT_PTX: u32 = 1;
-/// NVIDIA's kinds of relocation: a 64-bit word, and the target of a call before and from Hopper.
-const R_CUDA_64: u32 = 2;
-const R_CUDA_ABS47_34: u32 = 58;
-const R_CUDA_ABS55_16_34: u32 = 75;
 
 /// A console in pinned memory, which kernels write as it is read.
 pub struct HostConsole(pub NonNull<[AtomicU64]>);
@@ -73,151 +60,11 @@ pub fn compile(api: &Api, ptx: &[u8], options: JitOptions) -> Result<Vec<u8>, De
     link(api, &options, &[input]).map(|(cubin, _)| cubin)
 }
 
-/// Points a cubin's calls on its host at these functions. Says whether it could do so for all.
-pub fn redirect(cubin: &mut [u8], functions: [u64; 2]) -> bool {
-    let Some(tables) = find_calls(cubin) else { return false };
-    let mut is_whole = true;
-    for Relocations { entries, entry_bytes, size_field, calls } in tables {
-        let mut kept = Vec::new();
-        let mut calls = calls.into_iter().peekable();
-        for (index, at) in entries.clone().step_by(entry_bytes).enumerate() {
-            let call = calls.next_if(|call| call.index == index);
-            let filled = call.map(|it| fill(cubin, &it, functions[it.function]).is_some());
-            is_whole &= filled != Some(false);
-            if filled != Some(true) {
-                kept.extend_from_slice(&cubin[at..at + entry_bytes]);
-            }
-        }
-        cubin[entries.start..][..kept.len()].copy_from_slice(&kept);
-        cubin[size_field..][..8].copy_from_slice(&(kept.len() as u64).to_le_bytes());
-    }
-    is_whole
-}
-
-/// A section of relocations that names some of the [`HOST_CALLS`]. All places are in the file.
-struct Relocations {
-    entries: std::ops::Range<usize>,
-    entry_bytes: usize,
-    size_field: usize,
-    calls: Vec<Call>,
-}
-
-struct Call {
-    index: usize,
-    kind: u32,
-    function: usize,
-    /// From the place to fill to the end of its section.
-    place: std::ops::Range<usize>,
-}
-
-fn find_calls(cubin: &[u8]) -> Option<Vec<Relocations>> {
-    let header = FileHeader64::<LE>::parse(cubin).ok()?;
-    let sections = header.sections(LE, cubin).ok()?;
-    let range = |section: &SectionHeader64<LE>| {
-        let start = section.sh_offset(LE) as usize;
-        Some(start..start.checked_add(section.data(LE, cubin).ok()?.len())?)
-    };
-    let mut tables = Vec::new();
-    // Sections can share their bytes, so their entries could add up to far more than the file.
-    let mut allowance = cubin.len();
-    let symbols = sections.symbols(LE, cubin, object::elf::SHT_SYMTAB).ok()?;
-    let function_of = |symbol: &_| {
-        let name = symbols.symbol_name(LE, symbol).ok()?;
-        HOST_CALLS.iter().position(|call| call.as_bytes() == name)
-    };
-    let functions: Vec<_> = symbols.iter().map(function_of).collect();
-    for (number, section) in sections.enumerate() {
-        let entry_bytes = match section.sh_type(LE) {
-            SHT_REL => 16,
-            SHT_RELA => 24,
-            _ => continue,
-        };
-        let entries = range(section).filter(|it| it.len() % entry_bytes == 0)?;
-        allowance = allowance.checked_sub(entries.len())?;
-        let mut calls = Vec::new();
-        for (index, entry) in cubin[entries.clone()].chunks(entry_bytes).enumerate() {
-            let [offset, info] = [0, 1].map(|at| u64::from_le_bytes(entry.as_chunks().0[at]));
-            let symbol = (info >> 32) as usize;
-            let Some(function) = functions.get(symbol).copied().flatten() else { continue };
-            let target = range(sections.section(SectionIndex(section.sh_info(LE) as usize)).ok()?)?;
-            let place = target.start.checked_add(offset as usize)?..target.end;
-            calls.push(Call { index, kind: info as u32, function, place });
-        }
-        let size_field = header.e_shoff(LE) as usize
-            + number.0 * size_of::<SectionHeader64<LE>>()
-            + std::mem::offset_of!(SectionHeader64<LE>, sh_size);
-        tables.extend((!calls.is_empty()).then_some(Relocations {
-            entries,
-            entry_bytes,
-            size_field,
-            calls,
-        }));
-    }
-    Some(tables)
-}
-
-fn fill(cubin: &mut [u8], call: &Call, address: u64) -> Option<()> {
-    let place = cubin.get_mut(call.place.clone())?;
-    let words = u128::from(address / 4);
-    let bits = match call.kind {
-        R_CUDA_64 => return place.first_chunk_mut().map(|word| *word = address.to_le_bytes()),
-        R_CUDA_ABS47_34 => words << 34,
-        R_CUDA_ABS55_16_34 => (words & 0xff) << 16 | (words >> 8) << 34,
-        _ => return None,
-    };
-    let instruction = place.first_chunk_mut()?;
-    *instruction = (u128::from_le_bytes(*instruction) | bits).to_le_bytes();
-    Some(())
-}
-
 #[cfg(test)]
 mod tests {
     use std::process::Command;
 
-    use super::*;
-
     const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-    const FUNCTIONS: [u64; 2] = [0x7f12_3456_789c, 0x7f00_0000_0100];
-
-    fn cubin(arch: &str, flags: &[&str]) -> Vec<u8> {
-        let folder = tempfile::tempdir().unwrap();
-        let [source, cubin] = ["k.cu", "k.cubin"].map(|name| folder.path().join(name));
-        let text = "#include <cassert>\n#include <cstdio>\n\
-                    __global__ void k(int n) { printf(\"%d\", n); assert(n); }";
-        std::fs::write(&source, text).unwrap();
-        let mut nvcc = Command::new(format!("{ROOT}/target/cuda/nvidia/cu13/bin/nvcc"));
-        nvcc.args(["-cubin", "-arch", arch]).args(flags).arg(source).arg("-o").arg(&cubin);
-        assert!(nvcc.status().unwrap().success());
-        std::fs::read(cubin).unwrap()
-    }
-
-    /// NVIDIA's disassembler reads these instructions as calls of the first function.
-    #[test]
-    fn each_kind_of_relocation_is_filled_and_taken_out() {
-        for (arch, flags, bytes) in [
-            ("sm_80", &[][..], &FUNCTIONS[0].to_le_bytes()[..]),
-            ("sm_90", &[], &FUNCTIONS[1].to_le_bytes()),
-            ("sm_80", &["-rdc=true"], &[0x43, 0x79, 0, 0, 0x9c, 0x78, 0x56, 0x34, 0x12, 0x7f]),
-            ("sm_90", &["-rdc=true"], &[0x43, 0x79, 0x27, 0, 0x78, 0x56, 0x34, 0x12, 0x7f, 0]),
-        ] {
-            let mut cubin = cubin(arch, flags);
-            let has = |cubin: &[u8]| cubin.windows(bytes.len()).any(|it| it == bytes);
-            assert!(!has(&cubin) && !find_calls(&cubin).unwrap().is_empty());
-            assert!(redirect(&mut cubin, FUNCTIONS));
-            assert!(has(&cubin) && find_calls(&cubin).unwrap().is_empty(), "{arch} {flags:?}");
-        }
-    }
-
-    #[test]
-    fn a_cubin_with_any_byte_changed_causes_no_panic() {
-        let whole = cubin("sm_90", &[]);
-        for at in 0..whole.len() {
-            let mut cubin = whole.clone();
-            cubin[at] ^= 0xff;
-            redirect(&mut cubin, FUNCTIONS);
-            assert_eq!(cubin.len(), whole.len());
-        }
-    }
 
     #[test]
     fn the_shipped_ptx_matches_its_source() {

@@ -12,13 +12,11 @@ use object::elf::{FileHeader64, SHT_SYMTAB, STT_OBJECT};
 use object::read::SectionIndex;
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 
-use crate::console;
+use super::relocations::{self, HOST_CALLS};
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 /// NVIDIA's kind of symbol for a variable.
 const STT_CUDA_OBJECT: u8 = 13;
-/// The functions through which a kernel reaches its host.
-pub const HOST_CALLS: [&str; 2] = ["vprintf", "__assertfail"];
 /// The function through which it takes memory from the heap.
 const HEAP_CALL: &str = "malloc";
 
@@ -77,7 +75,7 @@ impl Image {
             // If that fails, so will the load, which says why.
             bytes = CStr::from_bytes_until_nul(&bytes).ok().and_then(compile).unwrap_or(bytes);
         }
-        let loses_text = !console::redirect(&mut bytes, functions);
+        let loses_text = !relocations::redirect(&mut bytes, functions);
         // A relocation could have changed any of it.
         *self = Self { loses_text, ..Self::check(bytes)? };
         Ok(())

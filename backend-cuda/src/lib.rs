@@ -10,7 +10,7 @@
 //! | `api` | loads the driver's library, declares its functions, and sorts its errors |
 //! | `arena` | builds the arena from pages that can be mapped at other addresses |
 //! | `image`, `module` | check a client's code before the driver sees it, and then load and describe it |
-//! | `console` | has that code print through functions of ours |
+//! | `console`, `relocations` | have that code print through functions of ours |
 //! | `link`, `limits`, `textures`, `array_kernels` | make the other objects that a client asks for |
 //! | `copies` | the driver's own copies and fills |
 //! | `time_slices` | runs our kernels beside one that fills the GPU, where no units are reserved |
@@ -31,6 +31,7 @@ mod limits;
 mod link;
 mod module;
 mod nvml;
+mod relocations;
 mod textures;
 mod time_slices;
 

@@ -3,6 +3,8 @@
 // It is private to its crate, and only a machine with that driver reaches it there.
 #[path = "../../backend-cuda/src/image.rs"]
 mod image;
+#[path = "../../backend-cuda/src/relocations.rs"]
+mod relocations;
 
 use self::image::Image;
 use crate::program::PROBE;
@@ -13,11 +15,11 @@ const PTX: &[u8] = include_bytes!("../../backend-common/conformance/code/probe.p
 pub fn check(input: &[u8]) -> bool {
     let Ok(code) = evenbeat_codeobj::nvidia::code(input, "sm_90") else { return false };
     let input = &*code;
-    let Ok(image) = Image::check(input) else { return false };
+    let Ok(mut image) = Image::check(input) else { return false };
     // SAFETY: an image holds its bytes and at least one more.
     let passed = unsafe { std::slice::from_raw_parts(image.as_ptr().cast(), input.len() + 1) };
     assert!(image.as_ptr().cast::<u64>().is_aligned() && passed.split_last() == Some((&0, input)));
-    true
+    image.redirect([1 << 40, 2 << 40], |_| None).is_ok()
 }
 
 /// Our own PTX, an ELF file, and a fat binary of both.

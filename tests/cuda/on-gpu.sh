@@ -37,6 +37,9 @@ while read -r line; do
 done <"$0.d/cases"
 wait
 for name in $("$0.d/calls" --list | grep fills_the_gpu); do one calls "$name"; done
+# After a preemption the driver may give another code, so this only has to end.
+timeout 40 "$0.d/kernels" a_fault_is_never_lost &>/dev/null
+echo "status $(($? > 1))" >"$into/fault-after-preemption"
 one kernels a_fault_is_never_lost
 one calls a_pointer_reaches_a_kernel_through_memory # again, with new workers
 END
@@ -57,7 +60,7 @@ for file in "$work"/native/*; do
         failed=$((failed + 1))
     fi
 done
-echo "$(($(wc -l <"$work/cases") + 7)) cases, $failed failed"
+echo "$(($(wc -l <"$work/cases") + 8)) cases, $failed failed"
 
 "$root/tests/cuda/printing.sh" "$work/printing" "${run[@]}" || failed=1
 # This has no native counterpart, since NVIDIA's driver may allocate.

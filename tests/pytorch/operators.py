@@ -9,6 +9,7 @@ It needs `expecttest`. Inputs are made on the CPU, so that every run has the sam
 import argparse
 import collections
 import itertools
+import os
 import re
 import sys
 import warnings
@@ -60,6 +61,9 @@ def outcome(op, sample):
         results = [to_cpu(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
     except Exception as error:
         return str(error).partition("\n")[0]
+    if op.name.endswith("_attention_forward"):
+        # Their seeds are left unset if there is no dropout.
+        results = [result for result in results if result.is_floating_point()]
     # Random numbers depend on the GPU's count of units, and fresh memory on its past.
     is_arbitrary = "empty" in op.name or "resize" in op.name
     is_arbitrary |= not torch.equal(before, torch.cuda.get_rng_state())
@@ -122,6 +126,9 @@ if __name__ == "__main__":
     parser.add_argument("--part", default="0/1")
     parser.add_argument("--only", default="")
     args = parser.parse_args()
+    # Some samples come in the order of a set of strings.
+    if sys.flags.hash_randomization:
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     warnings.simplefilter("ignore")
     if args.action == "run":
         sys.exit(not run(*args.folders, args.part, args.only))

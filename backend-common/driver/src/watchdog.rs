@@ -1,7 +1,7 @@
 //! Ends the process if the driver stops taking the pipeline's work.
 //!
-//! NVIDIA's driver does not always report a fault that follows a preemption. The GPU then stands still,
-//! its queues fill, and the next submission never returns. With reserved units nothing else holds one up.
+//! NVIDIA's driver can be long in reporting a fault that follows a preemption. The GPU then stands still,
+//! its queues fill, and the next submission does not return. With reserved units nothing else holds one up.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
