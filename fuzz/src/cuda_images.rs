@@ -19,7 +19,10 @@ pub fn check(input: &[u8]) -> bool {
     // SAFETY: an image holds its bytes and at least one more.
     let passed = unsafe { std::slice::from_raw_parts(image.as_ptr().cast(), input.len() + 1) };
     assert!(image.as_ptr().cast::<u64>().is_aligned() && passed.split_last() == Some((&0, input)));
-    image.redirect([1 << 40, 2 << 40], |_| None).is_ok()
+    if image.redirect([1 << 40, 2 << 40], |_| None).is_ok() {
+        assert!(image.loses_text || input.starts_with(b"\x7fELF"), "PTX must be compiled first");
+    }
+    true
 }
 
 /// Our own PTX, an ELF file, and a fat binary of both.
