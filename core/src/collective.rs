@@ -88,6 +88,9 @@ pub enum Breakage {
     /// A rank that was needed has given up its place.
     #[error("rank {0} has destroyed or aborted its communicator")]
     Left(u8),
+    /// A rank's stream had gone on with results that were wrong.
+    #[error("the input of rank {0} may come from another communicator, which has broken")]
+    Spoiled(u8),
     /// Some ranks never came.
     #[error("not all ranks have joined after {} minutes", JOIN_WAIT.as_secs() / 60)]
     Absent,

@@ -32,6 +32,8 @@ struct QueueState {
     stamps: VecDeque<(ProcessId, Point)>,
     /// Streams with work in flight here.
     streams: usize,
+    /// Groups of collectives that have more commands to send here.
+    open_groups: usize,
     /// The stream of its latest command, unless that is a mark.
     latest: Option<(ProcessId, StreamId)>,
     /// Whether a replay of another queue has it.
@@ -109,6 +111,19 @@ impl Queues {
         self.queues[queue.index()].streams -= 1;
     }
 
+    pub(super) fn open_group(&mut self, queue: QueueId) {
+        self.queues[queue.index()].open_groups += 1;
+    }
+
+    pub(super) fn close_group(&mut self, queue: QueueId) {
+        self.queues[queue.index()].open_groups -= 1;
+    }
+
+    /// If so, other streams keep out where they can: their kernels may poll for that group's results.
+    pub(super) fn has_open_group(&self, queue: QueueId) -> bool {
+        self.queues[queue.index()].open_groups > 0
+    }
+
     /// Lends idle queues to a replay, as far as there are any. The replays of a queue run one after
     /// another, so they share theirs.
     pub(super) fn lend(&mut self, to: QueueId, wanted: usize) -> QueueSet {
@@ -178,7 +193,7 @@ impl Queues {
     }
 
     fn is_idle(&self, queue: QueueId) -> bool {
-        self.queues[queue.index()].load() == (false, 0)
+        self.queues[queue.index()].load() == (false, false, 0)
     }
 }
 
@@ -187,8 +202,8 @@ fn for_kernels() -> impl Iterator<Item = QueueId> {
 }
 
 impl QueueState {
-    fn load(&self) -> (bool, usize) {
-        (self.is_lent, self.streams)
+    fn load(&self) -> (bool, bool, usize) {
+        (self.is_lent, self.open_groups > 0, self.streams)
     }
 }
 

@@ -324,6 +324,7 @@ impl Resources {
                 let piece_bytes = params.schedule.peers.record.into();
                 let place = ((process, point.stream), queue);
                 let group = collectives.open(place, calls, piece_bytes, processes);
+                queues.open_group(queue);
                 (sent.command, sent.frees) = (OPEN, Some(Freed::Group(group)));
             }
             StreamOp::Trial(addr) => {

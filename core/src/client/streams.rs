@@ -521,7 +521,9 @@ impl StreamState {
             (true, true) => Some(queues.least_busy()),
             (true, false) if is_urgent => Some(QueueId::COPIES),
             (true, false) => Some(queues.for_copy()),
-            (false, true) => (self.queue != QueueId::COPIES).then_some(self.queue),
+            (false, true) => {
+                Some(self.queue).filter(|&it| it != QueueId::COPIES && !queues.has_open_group(it))
+            }
             (false, false) => (!queues.is_shared(self.queue)).then_some(self.queue),
         }
     }

@@ -67,6 +67,11 @@ impl Collectives {
         drop(state);
         // Another thread may be waiting for it.
         self.channel.update(|_| ());
+        // After a fault no stream moves, and the process can go on only once it has freed everything.
+        if points.is_empty() {
+            self.channel.send(&Request::Free(scratch));
+            return Ok(());
+        }
         let stream = self.streams.create(gpu, StreamKind::NonBlocking)?;
         let waited = points.into_iter().try_for_each(|point| self.streams.follow(stream, point));
         let free = |()| self.channel.admit(stream).map(|mut it| _ = it.append(Op::Free(scratch)));

@@ -9,7 +9,7 @@ use evenbeat_core::device::{
 };
 use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::length::Length;
-use evenbeat_core::limits::{ABORT_WAIT, COMMUNICATORS, GROUP_CALLS};
+use evenbeat_core::limits::{ABORT_WAIT, COMMUNICATORS, GROUP_CALLS, QUEUES};
 use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::program::{Notice, Op, Point, Question, Request, StreamId, TransferId};
 use evenbeat_core::rate::Rates;
@@ -368,6 +368,66 @@ fn a_rank_that_aborts_in_time_goes_on_and_one_that_leaves_unneeded_harms_nobody(
     world.settle();
     let failures = [0, 1].map(|rank| world.ranks[rank].process.failure.clone());
     assert_eq!(failures, [None, Some(Failure::Collective(Breakage::Ended(2).to_string()))]);
+}
+
+#[test]
+fn the_zeros_of_a_dead_ranks_upload_reach_no_other_communicator() {
+    let mut world = World::of(Mode::Encrypted, (1, 3), Length::Ladder, 1);
+    let buffers = [0, 1, 2].map(|rank| world.at(rank, |sim, it| sim.allocate_on(it.gpu(), 8)));
+    world.at(0, |sim, stream| {
+        sim.process.stopped = true;
+        sim.upload(stream, buffers[0], &[1; 8]);
+    });
+    for (number, from, to) in [(0, 0, 1), (1, 1, 2)] {
+        for (rank, kind) in [(from, Kind::Send(to)), (to, Kind::Receive(from))] {
+            let at = buffers[usize::from(rank)].addr;
+            let call = Call { member: MemberId(number), ..call(kind, 8, at, at) };
+            world.at(rank, |sim, stream| sim.enqueue(stream, Op::Collectives(vec![call])));
+        }
+    }
+    world.sim.run_to(ms(100));
+    world.at(0, |sim, _| sim.kill_process());
+    world.settle();
+    let spoiled = Failure::Collective(Breakage::Spoiled(1).to_string());
+    assert_eq!(world.ranks[2].process.failure, Some(spoiled));
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_are_told_so() {
+    use Kind::{AllReduce, Send};
+    for kinds in [[Send(1), Send(2), Send(0)], [Send(1), AllReduce(SUM), AllReduce(SUM)]] {
+        let mut world = World::of(Mode::Encrypted, (1, 3), Length::Ladder, 1);
+        for (rank, kind) in (0..).zip(kinds) {
+            world.at(rank, |sim, stream| {
+                let at = sim.allocate_on(stream.gpu(), 8).addr;
+                sim.enqueue(stream, Op::Collectives(vec![call(kind, 8, at, at)]))
+            });
+        }
+        world.settle();
+        let failure = world.ranks[0].process.failure.as_ref().unwrap().to_string();
+        assert!(failure.contains("ranks wait for each other"), "{failure}");
+    }
+}
+
+#[test]
+fn later_kernels_that_poll_for_a_result_do_not_get_ahead_of_it() {
+    let mut world = World::of(Mode::Encrypted, (1, 2), Length::Ladder, 1);
+    world.at(0, |sim, stream| {
+        sim.load_probe();
+        let flag = sim.allocate(8).addr;
+        sim.enqueue(stream, Op::Collectives(vec![call(Kind::Receive(1), 8, flag, flag)]));
+        for _ in 0..=QUEUES {
+            let other = sim.stream();
+            sim.launch(other, "probe_wait", 1, &[flag.0]);
+        }
+    });
+    world.at(1, |sim, stream| {
+        let ones = sim.allocate_on(stream.gpu(), 8);
+        sim.upload(stream, ones, &[1; 8]);
+        sim.enqueue(stream, Op::Collectives(vec![call(Kind::Send(0), 8, ones.addr, ones.addr)]));
+    });
+    world.settle();
+    assert_eq!(world.ranks[0].process.failure, None);
 }
 
 #[test]

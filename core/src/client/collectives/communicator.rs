@@ -1,6 +1,6 @@
 //! One communicator: its ranks, and their calls that wait for partners.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::Member;
@@ -111,6 +111,29 @@ impl Communicator {
         }
         self.unmatched.retain(|_, calls| !calls.is_empty());
         Ok(Some(parties))
+    }
+
+    /// Fails if some ranks wait for each other. A rank's groups follow one another, so one with a call
+    /// that waits can make no other.
+    pub(super) fn check_progress(&self) -> Result<(), Breakage> {
+        let mut stuck: BTreeSet<_> = self.unmatched.keys().map(|&(rank, _)| rank).collect();
+        loop {
+            let needs_stuck = |&&(_, line): &&(u8, Line)| match line {
+                Line::All => stuck.iter().any(|&it| !self.unmatched.contains_key(&(it, Line::All))),
+                Line::To(other) | Line::From(other) => stuck.contains(&other),
+            };
+            let lines: Vec<_> = self.unmatched.keys().filter(needs_stuck).collect();
+            let Some(&first @ &(rank, _)) = lines.first() else { return Ok(()) };
+            let still: BTreeSet<_> = lines.iter().map(|&&(rank, _)| rank).collect();
+            if still == stuck {
+                let (_, call) = self.unmatched[first][0];
+                return Err(Breakage::Misuse(format!(
+                    "ranks wait for each other, and rank {rank} in {call}. Sends are not buffered, so put \
+                     those that cross in a group with their receives"
+                )));
+            }
+            stuck = still;
+        }
     }
 
     /// Drops the calls that wait, and gives the group of each.

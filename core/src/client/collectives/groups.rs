@@ -167,10 +167,10 @@ impl Groups {
         self.open.iter().filter(move |(_, group)| is_sent(group)).map(|(&id, _)| id)
     }
 
-    /// Gives an open group's stream, and its last command or zero.
-    pub(super) fn close(&mut self, id: GroupId) -> (StreamKey, u64) {
+    /// Gives an open group's stream and queue, and its last command or zero.
+    pub(super) fn close(&mut self, id: GroupId) -> (StreamKey, QueueId, u64) {
         let group = self.open.remove(&id).expect("only an open group is closed");
-        let last = (group.stream, group.command);
+        let last = (group.stream, group.queue, group.command);
         self.closed.insert(id, group);
         last
     }
@@ -183,6 +183,18 @@ impl Groups {
     /// Whether a rank has a call in flight.
     pub(super) fn has(&self, seat: Seat) -> bool {
         self.open.values().chain(self.closed.values()).any(|group| group.seats.contains(&seat))
+    }
+
+    pub(super) fn closed(&self) -> impl Iterator<Item = GroupId> {
+        self.closed.keys().copied()
+    }
+
+    /// The seats of the groups that a closed one's process has opened since. They may use its results.
+    pub(super) fn seats_after(&self, id: GroupId) -> impl Iterator<Item = Seat> {
+        let process = self.closed.get(&id).map(|group| group.stream.0);
+        let later = self.open.range(id..).chain(self.closed.range(id..));
+        let own = later.filter(move |(_, group)| Some(group.stream.0) == process);
+        own.flat_map(|(_, group)| group.seats.iter().copied())
     }
 
     pub(super) fn seats(&self, id: GroupId) -> impl Iterator<Item = Seat> {

@@ -108,6 +108,7 @@ impl Collectives {
             let is_needed = self.communicator(number).leave(rank, why(rank));
             if is_busy || is_needed {
                 self.break_up(number, why(rank), processes);
+                self.break_dependents(processes);
             }
             self.end_hopeless_meetings(processes);
             if self.communicator(number).members().next().is_none() {
@@ -184,6 +185,12 @@ impl Collectives {
                 Err(why) => self.break_up(number, why, processes),
             }
         }
+        for (number, _) in self.groups.seats(group).collect::<Vec<_>>() {
+            if let Err(why) = self.communicator(number).check_progress() {
+                self.break_up(number, why, processes);
+            }
+        }
+        self.break_dependents(processes);
         group
     }
 
@@ -236,6 +243,20 @@ impl Collectives {
             self.groups.count_unmatched(group, -1);
         }
         self.groups.cancel(number);
+    }
+
+    /// A held group that had closed has let its stream go on, perhaps with the zeros that stand for a dead
+    /// rank's uploads. So this breaks the communicators to which those could be passed on.
+    fn break_dependents(&mut self, processes: &mut Processes) {
+        while self.communicators.values().any(|it| it.broken.is_some()) {
+            let works =
+                |(it, _): &Seat| self.communicators.get(it).is_some_and(|it| it.broken.is_none());
+            let mut held = self.groups.closed().filter(|&group| self.holds(group));
+            let found = held.find_map(|group| self.groups.seats_after(group).find(works));
+            drop(held);
+            let Some((number, rank)) = found else { return };
+            self.break_up(number, Breakage::Spoiled(rank), processes);
+        }
     }
 
     /// Ends the meetings that wait for a rank of their parent which has gone.
@@ -291,9 +312,10 @@ impl Client {
         let collectives = &mut self.resources.collectives;
         collectives.groups = groups;
         let done = collectives.groups.all_sent().find(|&group| !collectives.holds(group));
-        let Some((stream, command)) = done.map(|it| collectives.groups.close(it)) else {
+        let Some((stream, queue, command)) = done.map(|it| collectives.groups.close(it)) else {
             return moved;
         };
+        self.resources.gpus[stream.1.gpu().index()].queues.close_group(queue);
         self.streams.close(stream, command, &mut self.resources);
         true
     }
