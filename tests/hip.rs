@@ -83,7 +83,7 @@ cases! {
     only_memory_that_kernels_reach_costs_the_gpu
     a_launch_leaves_no_address_of_pinned_memory_on_the_stack
     a_launch_does_not_wait_for_a_download_into_its_pinned_memory
-    a_variable_is_copied_by_the_address_that_a_kernel_gave
+    a_variable_is_copied_by_the_address_that_a_kernel_gave an_exported_event_orders_host_memory_too
     host_and_kernel_take_turns_without_a_call a_flag_arrives_after_the_data_in_another_buffer
     no_write_is_lost_between_the_other_sides a_graph_runs_its_nodes_in_the_order_of_its_edges
     a_graph_copies_pageable_memory_in_its_own_order a_capture_refuses_what_cannot_be_a_node

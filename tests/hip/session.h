@@ -340,6 +340,25 @@ SESSION_CASE(a_fault_is_never_lost) {
     IS(hipGetLastError(), hipErrorIllegalAddress);
 }
 
+SESSION_CASE(an_exported_event_orders_host_memory_too) {
+    Gpu value({4});
+    Stream first(hipStreamNonBlocking), second(hipStreamNonBlocking);
+    hipEvent_t event;
+    hipIpcEventHandle_t handle;
+    int* pinned;
+    OK(hipEventCreateWithFlags(&event, hipEventInterprocess | hipEventDisableTiming));
+    OK(hipIpcGetEventHandle(&handle, event));
+    OK(hipHostMalloc(&pinned, 4));
+    {
+        Gate gate(first);
+        OK(hipMemcpyAsync(pinned, value.data, 4, hipMemcpyDeviceToHost, first));
+        OK(hipEventRecord(event, first));
+        OK(hipStreamWaitEvent(second, event, 0));
+        append(pinned, 1, 2, second);
+    }
+    IS(*pinned, 42);
+}
+
 SESSION_CASE(a_forked_child_attaches_anew) {
     Gpu parents({1});
     managed_count = 20;

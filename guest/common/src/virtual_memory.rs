@@ -4,6 +4,8 @@
 //! clock. Where no page can move, and where a page would be more than the whole, it is an allocation of its
 //! full size. Either way a handle can be mapped at only one place at a time.
 
+use std::collections::BTreeSet;
+
 use evenbeat_core::device::{DeviceAddr, Extent};
 use evenbeat_guest::{GpuId, lock};
 
@@ -141,7 +143,12 @@ pub fn map(rt: &Runtime, ptr: Ptr, len: u64, offset: u64, handle: Handle, flags:
 }
 
 pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
-    rt.process.streams().synchronize_all()?;
+    let memory = lock(&rt.virtual_memory);
+    let gpu_of = |start| memory.backings[&memory.mappings[&start].backing].gpu;
+    let gpus: BTreeSet<_> = memory.covering(ptr, len)?.into_iter().map(gpu_of).collect();
+    drop(memory);
+    // Another GPU may be in a collective that this thread has yet to join.
+    gpus.into_iter().try_for_each(|gpu| rt.process.streams().synchronize_gpu(gpu))?;
     let mut memory = lock(&rt.virtual_memory);
     memory.covering(ptr, len)?.into_iter().try_for_each(|start| memory.remove_mapping(rt, start))
 }

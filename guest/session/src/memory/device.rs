@@ -62,6 +62,11 @@ impl Memory {
     pub fn free_soon(&self, addr: DeviceAddr) -> Result<(), Error> {
         let gpu = self.addresses.locate(addr).ok_or(Error::NoBuffer)?.buffer.gpu;
         let points = self.channel.state()?.order.gpu_frontier(gpu);
+        // After a fault no stream moves, and the process can go on only once it has freed everything.
+        if points.is_empty() {
+            let buffer = self.addresses.buffers()?.remove(addr, &[Kind::Device]);
+            return self.release(buffer.ok_or(Error::NoBuffer)?);
+        }
         let stream = self.streams.create(gpu, StreamKind::NonBlocking)?;
         let waited = points.into_iter().try_for_each(|point| self.streams.follow(stream, point));
         waited.and_then(|()| self.free_after(stream, addr)).and(self.streams.destroy(stream))

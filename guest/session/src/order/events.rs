@@ -100,6 +100,10 @@ impl Events {
             return Ok(());
         }
         if let Some(name) = self.name_of(event)? {
+            // Host memory keeps its order only along waits that this process knows the ends of.
+            if let Some(own) = self.point_of(event)? {
+                self.streams.follow(stream, own)?;
+            }
             self.channel.admit(stream)?.append(Op::WaitForShared(name));
             // Another process may move the event as soon as this call has returned.
             return self.channel.share(ShareRequest::Query(name)).map(drop);
