@@ -67,21 +67,33 @@ enum Owned {
     Pinned(NonNull<u8>),
 }
 
+/// Starts the driver, and finds a GPU in it and in NVML.
+pub fn find(api: &Api, ordinal: u32) -> Result<(i32, Option<Nvml>), DeviceError> {
+    // SAFETY: these calls take only numbers and pointers to their results, which have room.
+    unsafe {
+        call!(api, cuInit(0)).map_err(unavailable)?;
+        let count = get!(api, cuDeviceGetCount()).map_err(unavailable)?;
+        if i64::from(ordinal) >= count.into() {
+            let message = format!("no NVIDIA GPU {ordinal}: this machine has {count}");
+            return Err(DeviceError::Unavailable(message));
+        }
+        let gpu = get!(api, cuDeviceGet(ordinal as i32)).map_err(unavailable)?;
+        let mut bus_id = [0u8; 32];
+        call!(api, cuDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), 31, gpu))?;
+        let nvml = CStr::from_bytes_until_nul(&bus_id).ok().and_then(Nvml::open);
+        Ok((gpu, nvml))
+    }
+}
+
+fn unavailable(error: DeviceError) -> DeviceError {
+    DeviceError::Unavailable(format!("no NVIDIA GPU: {error}"))
+}
+
 impl Cuda {
     pub fn new(api: Api, ordinal: u32) -> Result<Self, DeviceError> {
-        let unavailable = |error| DeviceError::Unavailable(format!("no NVIDIA GPU: {error}"));
+        let (gpu, nvml) = find(&api, ordinal)?;
         // SAFETY: these calls take only numbers and pointers to their results, which have room.
         unsafe {
-            call!(api, cuInit(0)).map_err(unavailable)?;
-            let count = get!(api, cuDeviceGetCount()).map_err(unavailable)?;
-            if i64::from(ordinal) >= count.into() {
-                let message = format!("no NVIDIA GPU {ordinal}: this machine has {count}");
-                return Err(DeviceError::Unavailable(message));
-            }
-            let gpu = get!(api, cuDeviceGet(ordinal as i32)).map_err(unavailable)?;
-            let mut bus_id = [0u8; 32];
-            call!(api, cuDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), 31, gpu))?;
-            let nvml = CStr::from_bytes_until_nul(&bus_id).ok().and_then(Nvml::open);
             let context = get!(api, cuDevicePrimaryCtxRetain(gpu)).map_err(unavailable)?;
             Ok(Self {
                 api,

@@ -15,6 +15,7 @@
 //! | `copies` | the driver's own copies and fills |
 //! | `time_slices` | runs our kernels beside one that fills the GPU, where no units are reserved |
 //! | `nvml` | reads the GPU's sensors, and the driver's version |
+//! | `evidence` | has a GPU in confidential mode sign a report |
 //! | `clusters` | asks in advance how many clusters of blocks the program's units hold |
 //!
 //! Its checks need a GPU, so they are the examples `conformance` and `measure`.
@@ -26,6 +27,7 @@ mod clusters;
 mod console;
 mod copies;
 mod driver;
+mod evidence;
 mod image;
 mod limits;
 mod link;
@@ -42,6 +44,7 @@ use evenbeat_core::device::{Device, DeviceError, Setup};
 
 use self::api::{Api, LIBRARY};
 use self::driver::Cuda;
+pub use self::evidence::evidence;
 
 /// The variables that a process must be started with before it can reserve compute units. The
 /// driver reads them only from the environment.

@@ -65,6 +65,25 @@ impl Nvml {
         Some(self.get(call, which)?[word])
     }
 
+    /// # Safety
+    /// The call takes only a pointer to a `T`.
+    pub unsafe fn ask_system<T>(self, call: &CStr, answer: &mut T) -> Result<(), String> {
+        type Call<T> = unsafe extern "C" fn(*mut T) -> Status;
+        // SAFETY: the caller vouches for the type.
+        let found = unsafe { self.library.get::<Call<T>>(call.to_bytes()).map(|it| it(answer)) };
+        outcome(call, found.ok())
+    }
+
+    /// # Safety
+    /// The call takes a GPU, and a pointer to a `T`.
+    pub unsafe fn ask_gpu<T>(self, call: &CStr, answer: &mut T) -> Result<(), String> {
+        type Call<T> = unsafe extern "C" fn(Handle, *mut T) -> Status;
+        let name = call.to_bytes();
+        // SAFETY: the caller vouches for the type.
+        let found = unsafe { self.library.get::<Call<T>>(name).map(|it| it(self.gpu, answer)) };
+        outcome(call, found.ok())
+    }
+
     fn get(self, call: &CStr, which: Option<u32>) -> Option<[u32; 2]> {
         type Plain = unsafe extern "C" fn(Handle, *mut [u32; 2]) -> Status;
         type Choosing = unsafe extern "C" fn(Handle, u32, *mut [u32; 2]) -> Status;
@@ -80,5 +99,13 @@ impl Nvml {
             }
         };
         (status == SUCCESS).then_some(words)
+    }
+}
+
+fn outcome(call: &CStr, status: Option<Status>) -> Result<(), String> {
+    match status {
+        Some(SUCCESS) => Ok(()),
+        Some(status) => Err(format!("{} gave error {status}", call.to_string_lossy())),
+        None => Err(format!("NVML has no {}", call.to_string_lossy())),
     }
 }

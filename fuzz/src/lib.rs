@@ -21,6 +21,7 @@ pub mod addresses;
 pub mod code_objects;
 pub mod commands;
 pub mod cuda_images;
+pub mod evidence;
 pub mod instructions;
 pub mod key_files;
 pub mod packets;
@@ -37,8 +38,8 @@ macro_rules! targets {
 
 /// Every target.
 pub const TARGETS: &[Target] = targets! {
-    addresses code_objects commands cuda_images instructions key_files packets reports requests
-    schedules stores
+    addresses code_objects commands cuda_images evidence instructions key_files packets reports
+    requests schedules stores
 };
 
 #[cfg(test)]

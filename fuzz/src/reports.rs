@@ -13,7 +13,7 @@ pub fn check(input: &[u8]) -> bool {
     let Some((choice, gpus)) = steps.next() else { return false };
     let params = session::params(choice);
     let gpus = codec::decode::<Vec<DeviceInfo>>(gpus);
-    let Some(gpus) = gpus.ok().filter(|gpus| gpus.len() == params.gpus.into()) else {
+    let Some(gpus) = gpus.ok().filter(|gpus| gpus.len() == usize::from(params.gpus)) else {
         return false;
     };
     let mut client = session::client(&params, gpus);

@@ -6,6 +6,7 @@
 mod allocations;
 mod api;
 mod attacks;
+mod attestation;
 mod formats;
 mod graph;
 mod graphs;

@@ -54,6 +54,8 @@ pub struct Entry {
     pub opening: Option<Duration>,
     #[serde(default, deserialize_with = "keep")]
     pub keep: Option<KeepName>,
+    #[serde(default, deserialize_with = "path")]
+    pub attest: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -138,6 +140,7 @@ impl Config {
                 );
             }
             entry.key = entry.key.or(key.clone()).map(whole);
+            entry.attest = entry.attest.map(whole);
             entry.schedule =
                 entry.schedule.map(|name| if is_preset(&name) { name } else { whole(name) });
             Ok((name.into_inner(), entry))
@@ -271,6 +274,7 @@ mod tests {
             grace: None,
             opening: None,
             keep: None,
+            attest: None,
         };
         let cloud = Entry {
             address: "[::1]:7442".into(),

@@ -23,6 +23,7 @@ use evenbeat_ipc::{Listener, ulimit};
 use evenbeat_runtime::client::{Session, SessionRequest};
 use evenbeat_runtime::{HandshakeError, cores, random};
 
+use super::attestation::protection;
 use super::backend::{Backend, GpuArgs};
 use super::link_news::LinkNews;
 use super::local::LocalServer;
@@ -116,6 +117,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         Some(servers) => (connect_to_servers(args, servers, request)?, None),
         None => connect_locally(args, request)?,
     };
+    let policies: Vec<_> = servers.iter().flat_map(|servers| &servers.policies).collect();
+    let has_reserved_units = session.gpus().iter().all(|gpu| gpu.reserved_units > 0);
+    say!("{}", protection(mode, &policies, has_reserved_units));
     let news = LinkNews::new(&session, speed, servers);
     let _ending = EndOnDrop(session.clone());
     let executable = program::find(&args.program[0]);

@@ -1,5 +1,6 @@
 //! The subcommands, and what they share.
 
+mod attestation;
 pub mod audit;
 mod backend;
 pub mod bench;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
 use evenbeat::{Mode, PublicKey, SecretKey};
+use evenbeat_attest::Policy;
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::{GRACE, SessionParams};
@@ -14,6 +15,7 @@ use evenbeat_core::store::KeepName;
 use evenbeat_runtime::HandshakeError;
 use evenbeat_runtime::client::{Remote, SessionRequest};
 
+use super::attestation::load_policy;
 use super::config::{Config, Entry, parse_opening};
 use super::speed::{self, SpeedArgs};
 
@@ -36,6 +38,9 @@ pub struct ServerArgs {
 pub struct RouteArgs {
     #[command(flatten)]
     servers: ServerArgs,
+    /// Start nothing unless each server proves that it meets this policy
+    #[arg(long, value_name = "POLICY", requires = "server")]
+    attest: Option<PathBuf>,
     /// How much to hide: baseline, batched, wire, managed or encrypted [default: encrypted]
     #[arg(long)]
     mode: Option<Mode>,
@@ -62,6 +67,8 @@ pub struct Servers {
     pub key: SecretKey,
     /// As the user calls them.
     pub names: Vec<String>,
+    /// What each must prove, or nothing if none is to be attested.
+    pub policies: Vec<Policy>,
     entries: Vec<Entry>,
 }
 
@@ -88,7 +95,7 @@ impl ServerArgs {
         let key = agreed("key", &self.key, &entries, |entry| entry.key.clone())?;
         let key = key.context("there is no key: pass --key, or set `key` in the config file")?;
         let names = self.server.iter().map(|name| printable(name)).collect();
-        Ok(Some(Servers { key: SecretKey::load(&key)?, names, entries }))
+        Ok(Some(Servers { key: SecretKey::load(&key)?, names, policies: Vec::new(), entries }))
     }
 
     fn entries(&self) -> Result<Vec<Entry>> {
@@ -100,7 +107,7 @@ impl ServerArgs {
         let entry = |(index, server): (usize, &String)| match keys.get(index).or(keys.first()) {
             Some(&server_key) if is_address(server) => {
                 let address = server.clone();
-                let (key, mode, rate, schedule, leak_bits, gpus, grace, opening, keep) =
+                let (key, mode, rate, schedule, leak_bits, gpus, grace, opening, keep, attest) =
                     Default::default();
                 Ok(Entry {
                     address,
@@ -114,6 +121,7 @@ impl ServerArgs {
                     grace,
                     opening,
                     keep,
+                    attest,
                 })
             }
             given => {
@@ -151,9 +159,21 @@ impl RouteArgs {
             ..request.params.clone()
         };
         let opening = agreed("opening", &self.opening, &entries, |entry| entry.opening)?;
-        let servers = self.servers.with_entries(entries)?;
+        let policies = self.policies(&entries)?;
+        let servers = self.servers.with_entries(entries)?.map(|it| Servers { policies, ..it });
         let request = SessionRequest { params, opening, is_local: servers.is_none(), ..request };
         Ok(Route { request, servers })
+    }
+
+    fn policies(&self, entries: &[Entry]) -> Result<Vec<Policy>> {
+        let paths = entries.iter().filter_map(|it| self.attest.as_ref().or(it.attest.as_ref()));
+        let policies = paths.map(|path| load_policy(path)).collect::<Result<Vec<_>>>()?;
+        // Data moves between a session's GPUs.
+        ensure!(
+            [0, entries.len()].contains(&policies.len()),
+            "only some of these servers have `attest`; give it to all, or pass --attest"
+        );
+        Ok(policies)
     }
 }
 
@@ -161,7 +181,8 @@ impl Servers {
     /// Looks up the address of one.
     pub fn find(&self, index: usize) -> Result<Remote> {
         let Entry { address, server_key, .. } = &self.entries[index];
-        Remote::find(address, *server_key).with_context(|| printable(address))
+        let found = Remote::find(address, *server_key).with_context(|| printable(address))?;
+        Ok(found.with_policy(self.policies.get(index).cloned()))
     }
 
     /// The port in the address of one.

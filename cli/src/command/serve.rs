@@ -10,6 +10,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{info, warn};
 
+use super::attestation::EvidenceArgs;
 use super::backend::GpuArgs;
 use super::store::StoreArgs;
 
@@ -38,6 +39,8 @@ pub struct Args {
     gpu: GpuArgs,
     #[command(flatten)]
     store: StoreArgs,
+    #[command(flatten)]
+    evidence: EvidenceArgs,
 }
 
 #[derive(clap::Args)]
@@ -56,11 +59,12 @@ pub fn main(args: Args) -> Result<()> {
     return_buffers_to_the_system();
     evenbeat_ipc::ulimit::allow_all_descriptors();
     super::logging::start_for_service()?;
-    let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu, store } = args;
+    let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu, store, evidence } = args;
     let key = SecretKey::load(&key)?;
     let clients = allowed.read()?;
     let gpu = gpu.choose();
     gpu.check(gpus)?;
+    let attester = evidence.attester(gpu.clone())?;
     let check = |index| super::worker::check(&gpu, index).with_context(|| format!("GPU {index}"));
     let gpus = (0..gpus).map(check).collect::<Result<_>>()?;
     for mode in modes.iter().filter(|&&mode| mode != Mode::Encrypted) {
@@ -74,7 +78,7 @@ pub fn main(args: Args) -> Result<()> {
         Config { key, clients, modes, gpus, worker: Box::new(move |index| gpu.worker(index)) };
     let server =
         Server::bind(&listen, config).with_context(|| format!("cannot listen on {listen}"))?;
-    let server = server.with_store(store.root());
+    let server = server.with_store(store.root()).with_attester(attester);
     let reloads = allowed.allow_file.is_some().then_some(SIGHUP);
     let signals = Signals::new([SIGTERM, SIGINT].into_iter().chain(reloads))?;
     say!("listening on {}", server.address()?);

@@ -4,12 +4,14 @@ use std::path::PathBuf;
 use std::process::{ExitCode, Output};
 
 use anyhow::{Context, Result, ensure};
+use evenbeat_attest::GpuEvidence;
 use evenbeat_audit::observers::tap::Tap;
 use evenbeat_core::device::{Device, DeviceError, DeviceInfo, Setup};
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::self_test::{self, self_test};
 use evenbeat_runtime::server::GpuSummary;
 use rustix::process::{Resource, Rlimit, setrlimit};
+use serde::de::DeserializeOwned;
 
 use super::backend::{Backend, GpuArgs};
 
@@ -31,6 +33,9 @@ pub struct Args {
     /// Print a summary of it in JSON instead.
     #[arg(long, requires = "check")]
     summary: bool,
+    /// Only have the GPU sign this nonce, and print its evidence in JSON.
+    #[arg(long, value_parser = |text: &str| <[u8; 32] as hex::FromHex>::from_hex(text))]
+    evidence: Option<[u8; 32]>,
     /// Record every call in this file. Only an audit's own server asks for that.
     #[arg(long)]
     tap: Option<PathBuf>,
@@ -45,6 +50,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     if args.probe {
         ensure!(args.gpu.backend().is_present(), "there is no such GPU");
+    } else if let Some(nonce) = args.evidence {
+        println!("{}", serde_json::to_string(&super::attestation::ask_driver(args.index, nonce)?)?);
     } else if args.check {
         let opened = open(args, evenbeat_core::worker::setup(&SessionParams::default()));
         if let Err(DeviceError::Unavailable(why)) = opened {
@@ -68,12 +75,21 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 
 /// Has a worker open a GPU and test our kernels on it.
 pub fn check(gpu: &GpuArgs, index: u32) -> Result<GpuSummary> {
-    let checked = gpu.worker(index).args(["--check", "--summary"]).output();
+    ask(gpu, index, ["--check", "--summary"])
+}
+
+/// Has a worker ask a GPU for its evidence.
+pub fn evidence(gpu: &GpuArgs, index: u32, nonce: [u8; 32]) -> Result<GpuEvidence> {
+    ask(gpu, index, ["--evidence", &hex::encode(nonce)])
+}
+
+fn ask<T: DeserializeOwned>(gpu: &GpuArgs, index: u32, flags: [&str; 2]) -> Result<T> {
+    let checked = gpu.worker(index).args(flags).output();
     let checked = checked.context("cannot start a worker")?;
     ensure!(checked.status.success(), "{}", complaint(&checked));
     // A driver may print lines of its own.
     let mut lines = checked.stdout.split(|&byte| byte == b'\n');
-    lines.find_map(|line| serde_json::from_slice(line).ok()).context("its worker gave no summary")
+    lines.find_map(|line| serde_json::from_slice(line).ok()).context("its worker gave no answer")
 }
 
 /// Why a worker failed, from what it left behind.

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::thread;
 use std::time::Duration;
 
+use evenbeat_attest::Policy;
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId, Key};
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
@@ -17,12 +18,13 @@ use super::buffers::SessionBuffers;
 use super::paths::PathParts;
 use super::request::{Machines, SessionRequest};
 use super::stores::{Opened, Unlocked};
+use crate::attestation;
 use crate::clock::Clock;
 use crate::cores::{Reservation, usable_cpus};
 use crate::handshake::route::{self, Goal, Routed};
 use crate::handshake::{
-    Attempt, ClientKeys, HandshakeError, HandshakeFault, Hello, Keep, OPEN_TIME, Offer, SessionId,
-    Start, Terms, TlsChannel,
+    Attempt, Bond, ClientKeys, HandshakeError, HandshakeFault, Hello, Keep, OPEN_TIME, Offer,
+    SessionId, Start, Terms, TlsChannel,
 };
 use crate::identity::{PublicKey, SecretKey};
 use crate::link::{Connected, PathEnd};
@@ -41,12 +43,21 @@ pub struct Remote {
     pub(crate) addresses: Vec<SocketAddr>,
     /// Its key.
     pub(crate) key: PublicKey,
+    /// What it must prove before it is given any key.
+    pub(super) policy: Option<Policy>,
 }
 
 impl Remote {
     /// Looks up a host and port.
     pub fn find(name: &str, key: PublicKey) -> io::Result<Self> {
-        Ok(Self { name: printable(name), addresses: name.to_socket_addrs()?.collect(), key })
+        let addresses = name.to_socket_addrs()?.collect();
+        Ok(Self { name: printable(name), addresses, key, policy: None })
+    }
+
+    /// With a policy, no session starts unless the server's evidence meets it.
+    #[must_use]
+    pub fn with_policy(self, policy: Option<Policy>) -> Self {
+        Self { policy, ..self }
     }
 }
 
@@ -61,6 +72,8 @@ pub(super) struct Dialler {
     /// The name's other addresses. They may lead to it too, and be all that a new network can reach.
     pub(super) others: Vec<SocketAddr>,
     pub(super) session: SessionId,
+    /// If the server was attested.
+    bond: Option<Bond>,
 }
 
 impl Dialler {
@@ -73,7 +86,8 @@ impl Dialler {
         attempt: Attempt,
         paths: Option<u8>,
     ) -> Result<Connected, HandshakeError> {
-        let first = channel.export_path(params, self.session, 0)?;
+        let session = (self.session, self.bond.as_ref());
+        let first = channel.export_path(params, session, 0)?;
         let (Routed { route, datagrams }, _) =
             route::find(channel, &first.1, Goal::of(params, paths))?;
         let address = channel.socket().peer_addr()?;
@@ -82,7 +96,7 @@ impl Dialler {
             retry(|| {
                 let mut joining = self.keys.greet(dial([address])?, &hello, STEP_TIME)?;
                 joining.answer::<()>(STEP_TIME)?;
-                joining.export_path(params, self.session, path)
+                joining.export_path(params, session, path)
             })
         };
         let paths = [Ok(first)].into_iter().chain((1..route.paths).map(join));
@@ -236,7 +250,8 @@ fn greet(server: &Remote, key: &SecretKey) -> Result<Greeted, HandshakeError> {
         let keys = ClientKeys { key: key.clone(), server: server.key };
         let socket = dial(server.addresses.iter().copied())?;
         let address = socket.peer_addr()?;
-        let mut channel = keys.greet(socket, &Hello::Open, STEP_TIME)?;
+        let hello = if server.policy.is_some() { Hello::OpenAttested } else { Hello::Open };
+        let mut channel = keys.greet(socket, &hello, STEP_TIME)?;
         channel.answer(STEP_TIME).map(|offer| Greeted { keys, address, channel, offer })
     })
 }
@@ -252,6 +267,11 @@ fn prepare(
     channel.send(&Terms(params.clone(), first))?;
     channel.send(&Keep(keep.cloned()))?;
     let session = channel.answer(2 * STEP_TIME)?;
+    let attest = |policy| {
+        let (challenge, bond) = channel.export_attestation(session, (params, first, keep))?;
+        attestation::demand(&mut channel, &challenge, policy, params.gpus).map(|()| bond)
+    };
+    let bond = remote.policy.as_ref().map(attest).transpose()?;
     let secret = channel.export_session(params, session, first)?;
     let stores = Unlocked::agree(&mut channel, &keys, (keep, params.gpus))?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
@@ -264,7 +284,7 @@ fn prepare(
     }
     let stores = stores.finish(&mut channel, first)?;
     let others = remote.addresses.iter().copied().filter(|&other| other != address).collect();
-    let dialler = Dialler { keys, address, others, session };
+    let dialler = Dialler { keys, address, others, session, bond };
     let connected = dialler.connect(&mut channel, params, Attempt::FIRST, None)?;
     let paths = PathEnd::all(params, Direction::Up, connected)?;
     channel.answer::<()>(STEP_TIME)?;

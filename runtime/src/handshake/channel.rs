@@ -5,11 +5,13 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::time::{Duration, Instant};
 
+use evenbeat_attest::Challenge;
 use evenbeat_core::codec::{self, Inbox, Outbox};
 use evenbeat_core::device::{GpuId, Key};
 use evenbeat_core::failure::printable;
 use evenbeat_core::link::STEP_TIME;
 use evenbeat_core::params::SessionParams;
+use evenbeat_core::store::KeepName;
 use evenbeat_core::wire::PathSecret;
 use evenbeat_ipc::sync::spin_wait;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -35,6 +37,10 @@ pub(crate) struct TlsChannel {
     tls: rustls::Connection,
     inbox: Inbox,
 }
+
+/// A secret of the connection on which a server was attested. Every path's keys depend on it, so
+/// whoever has only the server's key cannot take a session over as it resumes, or carry one of its paths.
+pub(crate) struct Bond(Box<Key>);
 
 /// A client's key, and the one that it expects of a server.
 pub(crate) struct ClientKeys {
@@ -147,11 +153,29 @@ impl TlsChannel {
     pub(crate) fn export_path(
         &self,
         params: &SessionParams,
-        session: SessionId,
+        (session, bond): (SessionId, Option<&Bond>),
         path: u8,
     ) -> Result<(TcpStream, PathSecret), HandshakeError> {
-        let secret = self.export(&Purpose::Path(params, session, path))?;
+        let secret = self.export(&match bond {
+            Some(Bond(bond)) => Purpose::BondedPath(params, session, path, &bond.0),
+            None => Purpose::Path(params, session, path),
+        })?;
         Ok((self.socket.try_clone()?, PathSecret(secret)))
+    }
+
+    /// What a session's evidence must be bound to, and the secret that then binds its later connections.
+    pub(crate) fn export_attestation(
+        &self,
+        session: SessionId,
+        (params, first, keep): (&SessionParams, GpuId, Option<&KeepName>),
+    ) -> Result<(Challenge, Bond), HandshakeError> {
+        let challenge = self.export(&Purpose::Challenge(params, session, first, keep))?;
+        Ok((Challenge(challenge.0), Bond(self.export(&Purpose::Bond)?)))
+    }
+
+    /// What evidence with no session must be bound to.
+    pub(crate) fn export_inspection(&self) -> Result<Challenge, HandshakeError> {
+        Ok(Challenge(self.export(&Purpose::Inspection)?.0))
     }
 
     /// The secret for measuring a link with no session.
@@ -228,6 +252,10 @@ pub(super) enum Purpose<'a> {
     Session(&'a SessionParams, SessionId, GpuId),
     Path(&'a SessionParams, SessionId, u8),
     Probe,
+    Challenge(&'a SessionParams, SessionId, GpuId, Option<&'a KeepName>),
+    Bond,
+    BondedPath(&'a SessionParams, SessionId, u8, &'a [u8; 32]),
+    Inspection,
 }
 
 impl Purpose<'_> {

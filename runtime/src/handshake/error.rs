@@ -2,7 +2,8 @@
 
 use std::io;
 
-use evenbeat_core::failure::Failure;
+use evenbeat_attest::Rejection;
+use evenbeat_core::failure::{Failure, printable};
 use evenbeat_core::params::ParamsError;
 use rustls::AlertDescription;
 
@@ -20,6 +21,12 @@ pub enum HandshakeError {
     /// The server refused, in these words.
     #[error("the server refused the session: {0}")]
     Refused(String),
+    /// The server was asked for evidence, and gave this reason for having none.
+    #[error("the server offers no evidence: {0}")]
+    NoEvidence(String),
+    /// Its evidence is bad, or does not meet the policy.
+    #[error("the server's evidence is refused: {}", printable(&.0.to_string()))]
+    Evidence(Rejection),
     /// The caller's parameters break a limit.
     #[error(transparent)]
     SessionParams(ParamsError),
@@ -84,6 +91,12 @@ pub enum HandshakeFault {
 impl From<HandshakeFault> for HandshakeError {
     fn from(fault: HandshakeFault) -> Self {
         Self::Broken(fault)
+    }
+}
+
+impl From<Rejection> for HandshakeError {
+    fn from(rejection: Rejection) -> Self {
+        Self::Evidence(rejection)
     }
 }
 

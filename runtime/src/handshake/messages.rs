@@ -34,6 +34,10 @@ pub(crate) enum Hello {
     Probe,
     /// Asks for the client's stores, or to clear some. See [`remote`](crate::store::remote).
     Stores(Option<Which>),
+    /// As `Open`, for a session whose server must give its evidence just after the [`SessionId`].
+    OpenAttested,
+    /// Asks for the evidence alone. See [`attestation`](crate::attestation).
+    Evidence,
 }
 
 /// Numbers a client's sets of connections, so that a straggler from one cannot upset the next.

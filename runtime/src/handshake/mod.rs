@@ -7,6 +7,8 @@
 //! each other:   Hello::Join ->  <- ()                       (just after the route)
 //! ```
 //!
+//! With `Hello::OpenAttested`, the server's evidence comes between the `SessionId` and the salts.
+//!
 //! The server may give a reason for refusing in place of any answer. Packets start with the byte after
 //! the TLS record that ends a direction's last message.
 //!
@@ -14,6 +16,8 @@
 //! connection through TLS itself as a [`PendingTls`]. `route` chooses the transport and the first rates,
 //! with the `trains` that measure the link.
 
+#[cfg(test)]
+mod attestation_tests;
 mod channel;
 mod error;
 mod messages;
@@ -23,7 +27,7 @@ pub(crate) mod route;
 mod tests;
 mod trains;
 
-pub(crate) use self::channel::{ClientKeys, OPEN_TIME, TlsChannel};
+pub(crate) use self::channel::{Bond, ClientKeys, OPEN_TIME, TlsChannel};
 pub use self::error::{HandshakeError, HandshakeFault};
 pub(crate) use self::messages::{
     Attempt, Hello, Keep, Offer, ResumeAnswer, SessionId, Start, Terms, VERSION,

@@ -13,7 +13,7 @@ use tracing::debug;
 use crate::datagram::Port;
 use crate::handshake::route::{self, Routed};
 use crate::handshake::{
-    Attempt, HandshakeError, HandshakeFault, ResumeAnswer, SessionId, Start, TlsChannel,
+    Attempt, Bond, HandshakeError, HandshakeFault, ResumeAnswer, SessionId, Start, TlsChannel,
 };
 use crate::identity::PublicKey;
 use crate::link::{Connected, Link, PathEnd};
@@ -36,6 +36,8 @@ pub(super) struct SessionHandle {
 /// The session's own thread takes its connections from this.
 pub(super) struct Handoff {
     pub(super) session: Arc<SessionHandle>,
+    /// If the client has had the server attested.
+    pub(super) bond: Option<Bond>,
     incoming: mpsc::Receiver<Incoming>,
     /// An attempt that overtook the one in hand.
     newer: Option<Incoming>,
@@ -85,7 +87,7 @@ impl Handoff {
             latest: Mutex::new(Attempt::FIRST),
             incoming: sender,
         };
-        Self { session: Arc::new(session), incoming, newer: None, port }
+        Self { session: Arc::new(session), bond: None, incoming, newer: None, port }
     }
 
     /// Finds a route with the client, and takes its connections, of which `channel` is the first.
@@ -95,7 +97,7 @@ impl Handoff {
         params: &SessionParams,
         attempt: Attempt,
     ) -> Result<Connected, HandshakeError> {
-        let session = self.session.id;
+        let session = (self.session.id, self.bond.as_ref());
         let first = channel.export_path(params, session, 0)?;
         let Routed { route, datagrams } = route::answer(channel, &first.1, self.port.as_deref())?;
         if !route.fits(params) {

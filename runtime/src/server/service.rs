@@ -19,6 +19,7 @@ use super::error::{Refusal, ServeError};
 use super::handoff::{Handoff, Incoming};
 use super::leases::{Found, GpuLeases, Phase};
 use super::session;
+use crate::attestation::{self, Attester};
 use crate::cores::usable_cpus;
 use crate::datagram::Port;
 use crate::handshake::{
@@ -47,12 +48,13 @@ pub struct Monitor(Arc<ServerState>);
 struct ServerState {
     config: Config,
     store: OnceLock<Root>,
+    attester: OnceLock<Box<Attester>>,
     clients: Mutex<Arc<[PublicKey]>>,
     greetings: AtomicUsize,
     leases: GpuLeases,
     /// `None` if the UDP port could not be had.
     port: Option<Arc<Port>>,
-    /// Held while a client measures the link.
+    /// Held while a client measures the link, or asks for evidence alone.
     probing: Mutex<()>,
 }
 
@@ -63,6 +65,7 @@ impl Server {
         let state = ServerState {
             port,
             store: OnceLock::new(),
+            attester: OnceLock::new(),
             clients: Mutex::new(config.clients[..].into()),
             greetings: AtomicUsize::new(0),
             leases: GpuLeases::new(config.gpus.len() as u32),
@@ -76,6 +79,13 @@ impl Server {
     #[must_use]
     pub fn with_store(self, root: Option<Root>) -> Self {
         let _ = root.map(|root| self.state.store.set(root));
+        self
+    }
+
+    /// Has it give evidence to clients that ask. Otherwise it has none.
+    #[must_use]
+    pub fn with_attester(self, attester: Box<Attester>) -> Self {
+        let _ = self.state.attester.set(attester);
         self
     }
 
@@ -177,13 +187,14 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
     if version != VERSION {
         return Err(Refusal::Version(version).send(&mut channel));
     }
+    let attester = state.attester.get().map(Box::as_ref);
     let (id, attempt, joins_as) = match channel.receive(deadline)? {
-        Hello::Open => {
+        hello @ (Hello::Open | Hello::OpenAttested) => {
             channel.accept(&state.offer(state.leases.busy() == 0))?;
             // The client first hears from its other servers too.
             let Terms(params, first) = channel.receive(Instant::now() + 3 * STEP_TIME)?;
             let Keep(keep) = channel.receive(Instant::now() + STEP_TIME)?;
-            let handoff = Handoff::new(channel.peer(), state.port.clone());
+            let mut handoff = Handoff::new(channel.peer(), state.port.clone());
             let lease = state
                 .config
                 .check(&params, first)
@@ -191,6 +202,13 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
                 .map_err(|refusal| refusal.send(&mut channel))?;
             drop(slot);
             let terms = (&params, first, keep.as_ref());
+            channel.accept(&handoff.session.id)?;
+            if matches!(hello, Hello::OpenAttested) {
+                let (challenge, bond) = channel.export_attestation(handoff.session.id, terms)?;
+                let gathered = attestation::gather(attester, &challenge, &lease.gpus);
+                attestation::answer(&mut channel, gathered)?;
+                handoff.bond = Some(bond);
+            }
             return session::run(
                 (&state.config, state.store.get()),
                 &lease,
@@ -207,6 +225,17 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
                 &state.offer(turn.is_some()),
                 state.port.as_deref(),
             )?);
+        }
+        Hello::Evidence => {
+            // Its calls on the driver would disturb running sessions.
+            let turn = state.probing.try_lock().filter(|_| state.leases.busy() == 0);
+            let turn = turn.ok_or_else(|| Refusal::Busy.send(&mut channel))?;
+            let challenge = channel.export_inspection()?;
+            let gpus: Vec<_> = (0..state.config.gpus.len()).collect();
+            let gathered = attestation::gather(attester, &challenge, &gpus);
+            // The client may measure the link as soon as it has the answer.
+            drop(turn);
+            return Ok(attestation::answer(&mut channel, gathered)?);
         }
         Hello::Stores(clear) => return Ok(remote::answer(channel, state.store.get(), clear)?),
         Hello::Join(id, attempt, path) => (id, attempt, Some(path)),

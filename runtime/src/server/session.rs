@@ -34,7 +34,6 @@ pub(super) fn run(
     (params, first, keep): (&SessionParams, GpuId, Option<&KeepName>),
 ) -> Result<(), ServeError> {
     let session = Arc::clone(&handoff.session);
-    channel.accept(&session.id)?;
     let secret = channel.export_session(params, session.id, first)?;
     let stores = root.zip(session.client).map(|(root, client)| Stores { root, client });
     let unlocked = Unlocked::agree(&mut channel, stores, (keep, params.gpus))?;

@@ -1,5 +1,6 @@
 //! `evenbeat doctor`: checks this machine and the link to a server, and says what to do.
 
+mod evidence;
 mod gpus;
 mod link;
 mod machine;
@@ -10,7 +11,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use evenbeat_core::rate::Rate;
 
 use super::route::{Route, RouteArgs};
@@ -26,6 +27,9 @@ pub struct Args {
     /// Write the rate that a session would get to a new file, as a schedule
     #[arg(long, value_name = "FILE", requires = "server")]
     out: Option<PathBuf>,
+    /// Write a policy for `run --attest` to a new file. It trusts what the server shows now
+    #[arg(long, value_name = "FILE", requires = "server")]
+    write_policy: Option<PathBuf>,
 }
 
 /// Prints each finding as it is made.
@@ -38,18 +42,29 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
     args.route.require_keys();
     let Route { request, servers } = args.route.resolve(None)?;
+    let count = servers.as_ref().map_or(1, |it| it.names.len());
+    ensure!(args.write_policy.is_none() || count == 1, "--write-policy takes one server");
     let mut findings = Findings::default();
     heading("Protection");
     detail("On an ordinary rented GPU, evenbeat protects against the network, not against root on");
     detail(
-        "that machine. That takes a confidential VM with a confidential GPU, which is untested,",
+        "that machine. That takes a confidential VM with a confidential GPU, and `run --attest`.",
     );
-    detail("and there is no attestation yet.");
+    detail("No such machine has run evenbeat.");
     heading("Drivers and GPUs on this machine");
     let has_gpu = machine::check_gpus(&mut findings)?;
     heading("Timers and cores");
-    let here = machines_like_this(servers.as_ref().map_or(1, |it| it.names.len()), !has_gpu);
+    let here = machines_like_this(count, !has_gpu);
     machine::check_timing(&request.settle(&here), here.servers, &findings);
+    let mut claims = None;
+    if let Some(servers) = &servers {
+        for index in 0..count {
+            claims = evidence::check(servers, index, &mut findings);
+        }
+    }
+    if let Some(path) = &args.write_policy {
+        evidence::write_policy(path, claims.as_ref())?;
+    }
     let rates = match &servers {
         Some(servers) => link::check(&request, servers, here, &mut findings),
         None => {

@@ -92,7 +92,7 @@ fn packets_may_be_held_up_for_30_s() {
         let link = &sim.links[0];
         let mut cuts = link.client.cuts.iter().chain(&link.server.cuts);
         assert_eq!(cuts.any(|(_, why)| *why == CutReason::Delay(secs(30))), is_cut);
-        assert_eq!(link.attempts.len(), is_cut.into());
+        assert_eq!(link.attempts.len(), usize::from(is_cut));
     }
 }
 

@@ -62,7 +62,11 @@ fn every_attack_is_repaired_or_named_and_delivers_nothing_wrong() {
             } else {
                 let all = expected.iter().map(|(_, bytes)| bytes.len()).sum();
                 assert_eq!((failure, right), (&None, all), "{case}");
-                assert_eq!(struck.receiving.receiver.damaged(), alters(attack).into(), "{case}");
+                assert_eq!(
+                    struck.receiving.receiver.damaged(),
+                    u64::from(alters(attack)),
+                    "{case}"
+                );
                 assert_eq!(sim.links[0].attempts, [], "{case}");
             }
         }

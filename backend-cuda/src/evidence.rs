@@ -1,0 +1,71 @@
+//! A GPU's evidence of its confidential mode. The types are those of `nvml.h`.
+
+use evenbeat_attest::{GpuEvidence, GpuMode};
+use evenbeat_core::device::DeviceError;
+
+use crate::api::{Api, LIBRARY};
+use crate::driver;
+use crate::nvml::Nvml;
+
+const ENABLED: u32 = 1;
+const PRODUCTION: u32 = 2;
+
+#[derive(Default)]
+#[repr(C)]
+struct State {
+    environment: u32,
+    feature: u32,
+    dev_tools: u32,
+}
+
+#[repr(C)]
+struct Certificates {
+    _identity_len: u32,
+    chain_len: u32,
+    _identity: [u8; 0x1000],
+    chain: [u8; 0x1400],
+}
+
+#[repr(C)]
+struct Report {
+    _has_controllers: u32,
+    len: u32,
+    _controllers_len: u32,
+    nonce: [u8; 32],
+    bytes: [u8; 0x2000],
+    _controllers: [u8; 0x1000],
+}
+
+/// Has the GPU with this ordinal sign a nonce. It fails if confidential mode is off.
+pub fn evidence(ordinal: u32, nonce: [u8; 32]) -> Result<GpuEvidence, DeviceError> {
+    let (_, nvml) = driver::find(&Api::load(LIBRARY)?, ordinal)?;
+    let nvml = nvml.ok_or("NVML, which gives its evidence, is missing".into());
+    nvml.and_then(|nvml| gather(nvml, nonce)).map_err(DeviceError::Unavailable)
+}
+
+fn gather(nvml: Nvml, nonce: [u8; 32]) -> Result<GpuEvidence, String> {
+    let mut state = State::default();
+    // SAFETY: the call takes that type.
+    unsafe { nvml.ask_system(c"nvmlSystemGetConfComputeState", &mut state) }
+        .map_err(|why| format!("its confidential mode is off, or unknown to its driver: {why}"))?;
+    if state.feature != ENABLED {
+        return Err("its confidential mode is off".into());
+    }
+    let is_closed = state.dev_tools == 0 && state.environment == PRODUCTION;
+    // SAFETY: both hold only numbers.
+    let (mut certificates, mut report): (Certificates, Report) = unsafe { std::mem::zeroed() };
+    report.nonce = nonce;
+    // SAFETY: each call takes a GPU, and that type.
+    unsafe {
+        nvml.ask_gpu(c"nvmlDeviceGetConfComputeGpuCertificate", &mut certificates)?;
+        nvml.ask_gpu(c"nvmlDeviceGetConfComputeGpuAttestationReport", &mut report)?;
+    }
+    let filled = |bytes: &[u8], len: u32| {
+        bytes.get(..len as usize).map(Vec::from).ok_or("NVML gave a length out of range")
+    };
+    Ok(GpuEvidence {
+        mode: if is_closed { GpuMode::On } else { GpuMode::Debug },
+        report: filled(&report.bytes, report.len)?,
+        chain: filled(&certificates.chain, certificates.chain_len)?,
+    })
+}

@@ -1,0 +1,161 @@
+//! Whole sessions under the test root, and servers that cheat with their evidence.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use evenbeat::{Mode, SecretKey};
+use evenbeat_attest::simulated::{self, Cpu};
+use evenbeat_attest::{Challenge, Evidence, GpuMode};
+use evenbeat_runtime::attestation;
+use evenbeat_runtime::client::Remote;
+use evenbeat_runtime::server::{self, Config, GpuSummary};
+use tempfile::TempDir;
+
+use crate::harness::{Outcome, Running, Server, Steady, evenbeat, outcome};
+
+const TEST_ROOT: &str = "test-root = true";
+
+fn policy(folder: &Path, keys: &str, measurement: [u8; 48]) -> String {
+    let path = folder.join("policy.toml");
+    let digits = hex::encode(measurement);
+    let text = format!("version = 1\n{keys}\n[snp]\nmeasurements = ['{digits}']\n");
+    std::fs::write(&path, text).unwrap();
+    path.to_str().unwrap().into()
+}
+
+/// `None` on a real GPU.
+fn confidential(args: &[&str]) -> Option<Server> {
+    (crate::harness::backend() == "sim").then(|| Server::start(args))
+}
+
+#[track_caller]
+fn assert_refused(run: Outcome, words: &str) {
+    let run = run.expect(125, words);
+    assert!(run.stdout.is_empty() && !run.stderr.contains("protects"), "{run:#?}");
+}
+
+/// A server in this process that has the key which its client pins, and gives any evidence it likes.
+struct Cheat {
+    address: String,
+    public: String,
+    folder: TempDir,
+}
+
+impl Cheat {
+    fn start(attest: impl Fn(&Challenge) -> Evidence + Send + Sync + 'static) -> Self {
+        let folder = TempDir::new().unwrap();
+        let client = crate::harness::keygen(&folder.path().join("client"));
+        let key = SecretKey::generate();
+        let public = key.public().to_string();
+        let config = Config {
+            key,
+            clients: vec![client.parse().unwrap()],
+            modes: vec![Mode::Encrypted],
+            gpus: GpuSummary::unopened(1, true),
+            worker: Box::new(|_| evenbeat(&["worker", "--backend=sim", "--index=0"])),
+        };
+        let server = server::Server::bind("127.0.0.1:0", config).unwrap();
+        let server = server.with_attester(Box::new(move |challenge, _| Ok(attest(challenge))));
+        let address = server.address().unwrap().to_string();
+        std::thread::spawn(move || server.run());
+        Self { address, public, folder }
+    }
+
+    fn run(&self) -> Outcome {
+        let folder = self.folder.path();
+        let mut run = evenbeat(&["run", "--server", &self.address, "--server-key", &self.public]);
+        run.arg("--key").arg(folder.join("client"));
+        run.args(["--attest", &policy(folder, TEST_ROOT, simulated::MEASUREMENT)]);
+        outcome(run.args(["echo", "started"]))
+    }
+}
+
+#[test]
+fn doctor_writes_a_policy_under_which_a_named_server_attests() {
+    for (kind, words) in [("snp", "on AMD SEV-SNP"), ("tdx", "on Intel TDX")] {
+        let Some(server) = confidential(&["--sim-confidential", kind, "--gpus=2"]) else { return };
+        let file = |name| -> PathBuf { server.folder.path().join(name) };
+        let entry = format!("address = '{}'\nserver-key = '{}'", server.address, server.public);
+        let config = format!(
+            "key = 'client'\n[servers.plain]\n{entry}\n[servers.lab]\n{entry}\nattest = 'seen.toml'"
+        );
+        std::fs::write(file("config.toml"), config).unwrap();
+        let command = |args: &[&str]| {
+            let mut command = evenbeat(args);
+            outcome(command.env("EVENBEAT_CONFIG", file("config.toml")).current_dir("/"))
+        };
+        assert_refused(command(&["run", "--server=lab", "echo", "started"]), "seen.toml");
+        let out = format!("--write-policy={}", file("seen.toml").display());
+        let seen = command(&["doctor", "--server=plain", "--rate=1M", &out]);
+        for words in [words, "GPU 1 is in confidential", "test root", "trusts what this server"] {
+            assert!(seen.stdout.contains(words), "{seen:#?}");
+        }
+        let mixed = command(&["run", "--server=lab", "--server=plain", "echo", "started"]);
+        assert_refused(mixed, "only some of these servers");
+        let run = command(&["run", "--server=lab", "--gpus=2", "--rate=1M", "echo", "started"]);
+        let run = run.expect(0, "not the host: the server is attested only under the test root");
+        assert_eq!(run.stdout, "started\n");
+    }
+}
+
+#[test]
+fn an_attested_session_works_and_resumes() {
+    let Some(server) = confidential(&["--sim-confidential=snp"]) else { return };
+    let policy = policy(server.folder.path(), TEST_ROOT, simulated::MEASUREMENT);
+    let (relay, address) = server.relay(&[]);
+    let mut steady = Steady::start(&server, &address, &["--attest", &policy]);
+    drop(relay);
+    steady.run.await_message("trying to resume");
+    let again = ["relay", "--listen", &address, "--to", &server.address];
+    let _relay = Running::start(&mut evenbeat(&again));
+    steady.run.await_message("has resumed after");
+    steady.await_round();
+    steady.finish();
+}
+
+#[test]
+fn no_evidence_another_image_and_an_unnamed_test_root_start_no_program() {
+    let Some(server) = confidential(&["--sim-confidential=snp", "--gpus=2"]) else { return };
+    let run = |server: &Server, keys, measurement| {
+        let policy = policy(server.folder.path(), keys, measurement);
+        outcome(&mut server.run(&server.address, &["--attest", &policy, "echo", "started"]))
+    };
+    assert_refused(run(&server, TEST_ROOT, [0; 48]), "the check of the measurement failed");
+    assert_refused(run(&server, "", simulated::MEASUREMENT), "the check of the root failed");
+    let ordinary = Server::start(&[]);
+    assert_refused(run(&ordinary, TEST_ROOT, simulated::MEASUREMENT), "offers no evidence");
+}
+
+#[test]
+fn evidence_is_good_once_and_refused_when_replayed() {
+    let first = OnceLock::new();
+    let cheat = Cheat::start(move |challenge| {
+        first.get_or_init(|| simulated::evidence(Cpu::Snp, challenge, 1)).clone()
+    });
+    assert_eq!(cheat.run().expect(0, "attested").stdout, "started\n");
+    assert_refused(cheat.run(), "the check of the binding failed: the CPU");
+}
+
+#[test]
+fn evidence_that_is_relayed_from_another_handshake_is_refused() {
+    let Some(real) = confidential(&["--sim-confidential=snp"]) else { return };
+    let key = SecretKey::load(&real.folder.path().join("client")).unwrap();
+    let remote = Remote::find(&real.address, real.public.parse().unwrap()).unwrap();
+    let fetch = move || attestation::ask(&remote, &key).unwrap().evidence;
+    let whole = fetch.clone();
+    assert_refused(Cheat::start(move |_| whole()).run(), "binding failed: the CPU");
+    // A true confidential VM, which borrows another's GPU.
+    let cheat =
+        Cheat::start(move |challenge| simulated::vouch(Cpu::Snp, challenge, fetch().gpus, &|_| {}));
+    assert_refused(cheat.run(), "binding failed: GPU 0");
+}
+
+#[test]
+fn a_gpu_that_is_not_confidential_is_refused() {
+    let cheat = Cheat::start(|challenge| {
+        let mut gpu = simulated::gpu(&challenge.gpu_nonce(0), &|_| {});
+        gpu.mode = GpuMode::Off;
+        simulated::vouch(Cpu::Snp, challenge, vec![gpu], &|_| {})
+    });
+    assert_refused(cheat.run(), "GPU 0: its confidential mode is off");
+}
