@@ -51,6 +51,13 @@ fn gather(nvml: Nvml, nonce: [u8; 32]) -> Result<GpuEvidence, String> {
     if state.feature != ENABLED {
         return Err("its confidential mode is off".into());
     }
+    // Otherwise the driver lets go of the GPU before a worker opens it, and the host could reset it.
+    let mut persistence = 0_u32;
+    // SAFETY: the call takes a GPU, and an enumeration.
+    unsafe { nvml.ask_gpu(c"nvmlDeviceGetPersistenceMode", &mut persistence) }?;
+    if persistence != ENABLED {
+        return Err("its persistence mode is off".into());
+    }
     let is_closed = state.dev_tools == 0 && state.environment == PRODUCTION;
     // SAFETY: both hold only numbers.
     let (mut certificates, mut report): (Certificates, Report) = unsafe { std::mem::zeroed() };

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use evenbeat_attest::{Challenge, EVIDENCE_BYTES, Evidence, Policy};
+use evenbeat_attest::{Challenge, Claims, EVIDENCE_BYTES, Evidence, Policy};
 use evenbeat_core::link::STEP_TIME;
 
 use crate::client::Remote;
@@ -43,9 +43,8 @@ pub(crate) fn demand(
     challenge: &Challenge,
     policy: &Policy,
     gpus: u8,
-) -> Result<(), HandshakeError> {
-    policy.admit(&receive(channel)?, challenge, gpus.into(), now())?;
-    Ok(())
+) -> Result<Claims, HandshakeError> {
+    Ok(policy.admit(&receive(channel)?, challenge, gpus.into(), now())?)
 }
 
 /// A server's evidence as it travels, or why it has none.

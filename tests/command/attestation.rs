@@ -5,13 +5,13 @@ use std::sync::OnceLock;
 
 use evenbeat::{Mode, SecretKey};
 use evenbeat_attest::simulated::{self, Cpu};
-use evenbeat_attest::{Challenge, Evidence, GpuMode};
+use evenbeat_attest::{Challenge, Evidence, GpuMode, Policy};
 use evenbeat_runtime::attestation;
 use evenbeat_runtime::client::Remote;
 use evenbeat_runtime::server::{self, Config, GpuSummary};
 use tempfile::TempDir;
 
-use crate::harness::{Outcome, Running, Server, Steady, evenbeat, outcome};
+use crate::harness::{Outcome, Running, Server, Steady, built, evenbeat, outcome};
 
 const TEST_ROOT: &str = "test-root = true";
 
@@ -114,6 +114,20 @@ fn an_attested_session_works_and_resumes() {
 }
 
 #[test]
+fn an_attested_store_opens_for_no_run_that_is_not() {
+    let Some(mut server) = confidential(&["--sim-confidential=snp"]) else { return };
+    let policy = policy(server.folder.path(), TEST_ROOT, simulated::MEASUREMENT);
+    let attest = ["--attest", &policy];
+    let said = [&attest[..], &attest, &[]].map(|args| {
+        let mut run = server.run(&server.address, args);
+        let ran = outcome(run.arg("--").arg(built("examples/behave")).arg("once")).expect(0, "");
+        server.process.await_message("GPU 0: the session");
+        ["was cold", "failed to verify"].map(|words| ran.stderr.contains(words))
+    });
+    assert_eq!(said, [[true, false], [false, false], [true, true]]);
+}
+
+#[test]
 fn no_evidence_another_image_and_an_unnamed_test_root_start_no_program() {
     let Some(server) = confidential(&["--sim-confidential=snp", "--gpus=2"]) else { return };
     let run = |server: &Server, keys, measurement| {
@@ -158,4 +172,14 @@ fn a_gpu_that_is_not_confidential_is_refused() {
         simulated::vouch(Cpu::Snp, challenge, vec![gpu], &|_| {})
     });
     assert_refused(cheat.run(), "GPU 0: its confidential mode is off");
+}
+
+#[test]
+fn a_policy_that_claims_the_host_must_pin_the_firmware_and_the_gpu() {
+    let fixture = include_str!("../fixtures/policy-1.toml");
+    for (start, lack) in [("least-firmware", "`least-firmware`"), ("2 = ", "[gpu.measurements]")] {
+        let lines: Vec<_> = fixture.lines().filter(|line| !line.starts_with(start)).collect();
+        let refusal = lines.join("\n").parse::<Policy>().unwrap_err().to_string();
+        assert!(refusal.contains(lack), "{refusal}");
+    }
 }

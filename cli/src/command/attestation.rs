@@ -110,8 +110,9 @@ mod tests {
     #[test]
     fn the_host_is_claimed_only_when_every_condition_holds() {
         let policy = |keys| -> Policy {
-            let text = format!("version = 1\n{keys}\n[snp]\nmeasurements = ['{}']", "0".repeat(96));
-            text.parse().unwrap()
+            let hashes = format!("['{}']", "0".repeat(96));
+            let snp = format!("[snp]\nmeasurements = {hashes}\nleast-firmware = {{ snp = 24 }}");
+            format!("version = 1\n{keys}\n{snp}\n[gpu.measurements]\n2 = {hashes}").parse().unwrap()
         };
         let whole = policy("image-holds-evenbeat = true");
         let bare = policy("");

@@ -48,6 +48,13 @@ impl StoreSecret {
         Self(C::derive(client, &[&b"evenbeat store 1"[..], server].concat()))
     }
 
+    /// The same for an attested server that runs this image. The host may have the server's key, so
+    /// what it learns under another image, or with none, must not open or forge this one's stores.
+    #[must_use]
+    pub fn for_image<C: Cipher>(&self, image: &[u8]) -> Self {
+        Self(C::derive(&self.0, &[b"image", image].concat()))
+    }
+
     /// The keys for the store with this name, whose manifest has this salt. `fresh` is random.
     pub fn keys<C: Cipher>(&self, store: &str, salt: Salt, fresh: &Key) -> StoreKeys {
         let manifest =

@@ -20,6 +20,19 @@ pub struct Claims {
     pub roots: Roots,
 }
 
+impl Claims {
+    /// Names what the VM booted, and on whose word. It leaves out the firmware, which is updated beneath it.
+    pub fn image(&self) -> Vec<u8> {
+        let measured = match &self.cpu {
+            CpuClaims::Snp(snp) => snp.measurement.to_vec(),
+            CpuClaims::Tdx(tdx) => {
+                [&tdx.measurement[..], tdx.registers[..3].as_flattened()].concat()
+            }
+        };
+        [&[u8::from(self.roots == Roots::Vendors)][..], &measured].concat()
+    }
+}
+
 /// A confidential VM that is not in debug mode.
 #[derive(Clone, Debug)]
 pub enum CpuClaims {

@@ -205,11 +205,20 @@ impl FromStr for Policy {
         }
         let file: File = toml::from_str(text).map_err(syntax)?;
         let lacks_boot = |tdx: &Tdx| tdx.registers()[..3].iter().any(|it| it.is_none());
+        let lacks_firmware = |snp: &Snp| snp.least_firmware == SnpFirmware::default();
         if file.snp.is_none() && file.tdx.is_none() {
             Err(PolicyError("it needs [snp] or [tdx], or it would admit no server".into()))
         } else if file.image_holds_evenbeat && file.tdx.as_ref().is_some_and(lacks_boot) {
             let words = "`image-holds-evenbeat` needs `rtmr0`, `rtmr1` and `rtmr2` in [tdx], \
                          since `measurements` covers only the VM's firmware";
+            Err(PolicyError(words.into()))
+        } else if file.image_holds_evenbeat && file.snp.as_ref().is_some_and(lacks_firmware) {
+            let words = "`image-holds-evenbeat` needs `least-firmware` in [snp], \
+                         since AMD also certifies firmware with known faults";
+            Err(PolicyError(words.into()))
+        } else if file.image_holds_evenbeat && file.gpu.measurements.is_empty() {
+            let words = "`image-holds-evenbeat` needs [gpu.measurements], \
+                         since the host can sway what a driver says of a GPU's mode";
             Err(PolicyError(words.into()))
         } else {
             Ok(Self(file))

@@ -269,11 +269,12 @@ fn prepare(
     let session = channel.answer(2 * STEP_TIME)?;
     let attest = |policy| {
         let (challenge, bond) = channel.export_attestation(session, (params, first, keep))?;
-        attestation::demand(&mut channel, &challenge, policy, params.gpus).map(|()| bond)
+        attestation::demand(&mut channel, &challenge, policy, params.gpus)
+            .map(|claims| (bond, claims))
     };
-    let bond = remote.policy.as_ref().map(attest).transpose()?;
+    let (bond, claims) = remote.policy.as_ref().map(attest).transpose()?.unzip();
     let secret = channel.export_session(params, session, first)?;
-    let stores = Unlocked::agree(&mut channel, &keys, (keep, params.gpus))?;
+    let stores = Unlocked::agree(&mut channel, &keys, claims.as_ref(), (keep, params.gpus))?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
     if gpus.len() != usize::from(params.gpus) {
         return Err(HandshakeFault::GpuCount.into());

@@ -1,5 +1,6 @@
 //! The client's side of the stores' part of the handshake.
 
+use evenbeat_attest::Claims;
 use evenbeat_core::device::{GpuId, Key};
 use evenbeat_core::link::STEP_TIME;
 use evenbeat_core::store::{Access, KeepName, Kind, Salt, State, StoreKeys, StoreSecret, Summary};
@@ -22,6 +23,7 @@ impl Unlocked {
     pub(super) fn agree(
         channel: &mut TlsChannel,
         ends: &ClientKeys,
+        attested: Option<&Claims>,
         (keep, gpus): (Option<&KeepName>, u8),
     ) -> Result<Self, HandshakeError> {
         // Another session may be writing them.
@@ -30,6 +32,8 @@ impl Unlocked {
             return Err(HandshakeFault::StoreCount.into());
         }
         let secret = ends.key.store_secret(ends.server);
+        let secret =
+            attested.map(|it| secret.for_image::<HostCipher>(&it.image())).unwrap_or(secret);
         let keys = |((_, name), salt): ((_, String), _)| {
             secret.keys::<HostCipher>(&name, salt, &Key(random()))
         };

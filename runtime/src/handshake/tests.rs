@@ -32,7 +32,7 @@ use crate::server::{Config, GpuSummary, Server};
 use crate::store::Which;
 use crate::tls;
 
-const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-4.txt");
+const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-5.txt");
 
 fn params() -> SessionParams {
     let schedule = Schedule::from_toml(include_str!("../../../tests/fixtures/schedule-1.toml"));
@@ -160,6 +160,8 @@ fn this_version_is_as_its_fixture_says() {
         ("waiting", answer(ResumeAnswer::Waiting)),
         ("over", answer(ResumeAnswer::Over(Err(Failure::Link("cut".into()))))),
         ("probe", framed(Hello::Probe)),
+        ("open-attested", framed(Hello::OpenAttested)),
+        ("evidence", framed(Hello::Evidence)),
         ("exporter-label", hex::encode(EXPORTER_LABEL)),
         ("exporter-session", hex::encode(Purpose::Session(&params(), id, GpuId(2)).context())),
         ("exporter-path", hex::encode(Purpose::Path(&params(), id, 1).context())),
