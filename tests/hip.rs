@@ -358,7 +358,9 @@ fn a_programs_code_is_sent_before_its_first_call() {
     Ran::of(&mut command).succeeded();
     listener.close();
     let sent = client.join().unwrap();
-    let [Request::Code(_, code), .., Request::Load(..)] = &sent[..] else { panic!("{sent:?}") };
+    let [Request::Identify(_), Request::Code(_, code), .., Request::Load(..)] = &sent[..] else {
+        panic!("{sent:?}")
+    };
     assert!(code.starts_with(b"\x7fELF"));
 }
 

@@ -48,8 +48,8 @@ fn no_result_is_wrong_and_the_server_stays_flat() {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
     let start = Instant::now();
     let server = Server::start(&["--gpus", "2", "--arena", "64MiB"]);
-    // Its thread that listens may not have started yet.
-    while usage(server.process.pid()).threads < 2 {
+    // Its threads that listen, on TCP and UDP, may not have started yet.
+    while usage(server.process.pid()).threads < 3 {
         sleep(Duration::from_millis(10));
     }
     let fresh = usage(server.process.pid());
