@@ -55,20 +55,26 @@ fn damaged_datagrams_are_counted_and_the_result_is_right() {
 }
 
 #[test]
-fn with_no_flags_it_says_what_it_sends_and_ends_with_the_ledger() {
+fn with_no_flags_it_says_one_line_and_then_only_what_it_pads_and_spends() {
     let server = Server::start(&[]);
     let run = outcome(server.run(&server.address, &[]).arg(built("examples/behave")).arg("once"))
-        .expect(0, "sends 100 Mb/s up and 100 Mb/s down over UDP, 90.0 GB an hour")
-        .expect(0, "full up");
-    assert!(
-        ["TCP", "schedule", "verify"].iter().all(|word| !run.stderr.contains(word)),
-        "{run:#?}"
-    );
-    let mut ending =
-        run.stderr.lines().skip_while(|line| !line.contains("the wire leaked at most"));
-    assert!(ending.next().is_some_and(|line| line.ends_with("by the length")), "{run:#?}");
-    let starts = ["evenbeat: the server's bus also saw", "evenbeat: the store was cold"];
-    assert!(ending.all(|line| starts.iter().any(|start| line.starts_with(start))), "{run:#?}");
+        .expect(0, "padding goes on");
+    let mut lines = run.stderr.lines().filter(|line| !line.contains("warning: the clock"));
+    let first = "evenbeat: this session protects against the network, not the host: the server is \
+                 not attested; it sends 100 Mb/s up and 100 Mb/s down over UDP, 90.0 GB an hour";
+    assert_eq!(lines.next(), Some(first), "{run:#?}");
+    let others =
+        ["padding goes on", "the wire leaked", "bus also saw", "store was cold", "carries"];
+    assert!(lines.all(|line| others.iter().any(|words| line.contains(words))), "{run:#?}");
+    assert!(!run.stderr.contains("at most 0.0 bits") || run.stderr.contains("bus"), "{run:#?}");
+}
+
+#[test]
+fn a_run_that_outlasts_the_first_step_ends_with_what_its_length_leaked() {
+    let server = Server::start(&[]);
+    let run = outcome(&mut server.run(&server.address, &["--rate", "1M", "sleep", "1.1"]))
+        .expect(0, "the wire leaked at most");
+    assert!(run.stderr.trim_end().ends_with("by the length"), "{run:#?}");
 }
 
 #[test]

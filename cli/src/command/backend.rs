@@ -53,7 +53,15 @@ pub struct GpuArgs {
 
 impl GpuArgs {
     /// Settles the back end, and says which it is if the user did not.
-    pub fn choose(mut self) -> Self {
+    pub fn choose(self) -> Self {
+        let (chosen, words) = self.choose_quietly();
+        words.iter().for_each(|words| say!("{words}"));
+        chosen
+    }
+
+    /// The same, but leaves the saying to the caller.
+    pub fn choose_quietly(mut self) -> (Self, Option<String>) {
+        let mut words = None;
         if self.backend.is_none() {
             // The question loads the driver's library, so it is put to a process of its own.
             let has = |&backend: &Backend| {
@@ -66,12 +74,12 @@ impl GpuArgs {
                 quiet.status().is_ok_and(|status| status.success())
             };
             self.backend = [Backend::Hip, Backend::Cuda].into_iter().find(has);
-            match self.backend {
-                Some(backend) => say!("using the {} back end", backend.name()),
-                None => say!("found no GPU, so using the simulator"),
-            }
+            words = Some(match self.backend {
+                Some(backend) => format!("using the {} back end", backend.name()),
+                None => "found no GPU, so using the simulator".into(),
+            });
         }
-        Self { backend: Some(self.backend()), ..self }
+        (Self { backend: Some(self.backend()), ..self }, words)
     }
 
     pub fn backend(&self) -> Backend {

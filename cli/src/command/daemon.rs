@@ -113,14 +113,15 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     // `run` made the socket. The program inherits the cores that it is left with.
     cores::include_parent(rustix::net::sockopt::socket_peercred(&socket)?.pid);
 
+    let mut first_line = Vec::new();
     let (session, _local) = match &servers {
         Some(servers) => (connect_to_servers(args, servers, request)?, None),
-        None => connect_locally(args, request)?,
+        None => connect_locally(args, request, &mut first_line)?,
     };
     let policies: Vec<_> = servers.iter().flat_map(|servers| &servers.policies).collect();
     let has_reserved_units = session.gpus().iter().all(|gpu| gpu.reserved_units > 0);
-    say!("{}", protection(mode, &policies, has_reserved_units));
-    let news = LinkNews::new(&session, speed, servers);
+    first_line.push(protection(mode, &policies, has_reserved_units));
+    let news = LinkNews::new(&session, speed, servers, first_line);
     let _ending = EndOnDrop(session.clone());
     let executable = program::find(&args.program[0]);
     session.preload(&program::name(&args.program), executable.as_deref());
@@ -187,8 +188,13 @@ pub fn exposure(mode: Mode) -> &'static str {
     }
 }
 
-fn connect_locally(args: &Args, request: SessionRequest) -> Result<(Session, Option<LocalServer>)> {
-    let mut gpu = args.gpu.clone().choose();
+fn connect_locally(
+    args: &Args,
+    request: SessionRequest,
+    first_line: &mut Vec<String>,
+) -> Result<(Session, Option<LocalServer>)> {
+    let (mut gpu, choice) = args.gpu.clone().choose_quietly();
+    first_line.extend(choice);
     if gpu.backend() == Backend::Sim {
         gpu.sim_arch = gpu.sim_arch.or_else(|| carried_arch(&args.program[0]));
     }

@@ -10,10 +10,11 @@ use evenbeat_core::loading::moment_interval;
 use evenbeat_core::rate::Ledger;
 use evenbeat_ipc::ulimit;
 use evenbeat_runtime::client::{Session, Speed};
+use tracing::info;
 
 use super::link_news::LinkNews;
 use super::progress::Reporter;
-use super::utilisation::Run;
+use super::utilisation::{Report, Run};
 
 /// How often to look for diagnostics, while the program runs and while its last work does.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -197,7 +198,13 @@ impl Supervisor<'_> {
             links: &self.news.carried(),
             gpus: &gpus,
         };
-        run.report().iter().for_each(|line| say!("{line}"));
+        let Some(Report { figures, advice }) = run.report() else { return };
+        // Whoever shapes a schedule needs them.
+        match self.speed {
+            Speed::Scheduled => say!("{figures}"),
+            _ => info!("{figures}"),
+        }
+        advice.iter().for_each(|advice| say!("{advice}"));
     }
 
     fn tell_of_leaks(&self) {
@@ -219,7 +226,16 @@ impl Supervisor<'_> {
             gpus: self.session.usage().1.len(),
         };
         let beside = if self.is_padding_cut { "beside the time of that cut, " } else { "" };
-        format!("{beside}{ledger}").lines().for_each(|line| say!("{line}"));
+        let text = format!("{beside}{ledger}");
+        let mut lines = text.lines();
+        // The line about the wire is news only if something was spent, or could have been.
+        if ledger.wire_bits() + ledger.bus_bits() == 0.0
+            && params.leak_bits == 0
+            && !self.is_padding_cut
+        {
+            lines.next().into_iter().for_each(|line| info!("{line}"));
+        }
+        lines.for_each(|line| say!("{line}"));
     }
 
     fn conclude(&mut self) -> ExitCode {

@@ -14,6 +14,8 @@ use super::speed::{CONTENT, is_below};
 
 /// A cause that took less of the run than this is not worth a change.
 const NOTABLE: f64 = 0.1;
+/// Nor is one that took less time than this.
+const NOTABLE_TIME: Duration = Duration::from_millis(500);
 /// The ticks of commands that a wait takes beside the round trip.
 const WAIT_TICKS: u32 = 3;
 /// About what a launch takes a worker that has no batches.
@@ -33,6 +35,13 @@ pub struct Run<'a> {
     pub gpus: &'a [Usage],
 }
 
+/// Each figure is that of the busiest link or GPU.
+pub struct Report {
+    pub figures: String,
+    /// What to change, if anything held the program back.
+    pub advice: Option<String>,
+}
+
 /// Something that the program may have waited for.
 struct Cause {
     name: &'static str,
@@ -42,15 +51,10 @@ struct Cause {
 }
 
 impl Run<'_> {
-    /// A line, and another if there is advice. Each figure is that of the busiest link or GPU.
-    pub fn report(&self) -> Vec<String> {
-        let [Some(up), Some(down), Some(waits)] = [
-            self.busiest(|link, gpus| self.wire(Direction::Up, link, gpus)),
-            self.busiest(|link, gpus| self.wire(Direction::Down, link, gpus)),
-            self.busiest(|link, gpus| self.waits(link, gpus)),
-        ] else {
-            return Vec::new();
-        };
+    pub fn report(&self) -> Option<Report> {
+        let up = self.busiest(|link, gpus| self.wire(Direction::Up, link, gpus))?;
+        let down = self.busiest(|link, gpus| self.wire(Direction::Down, link, gpus))?;
+        let waits = self.busiest(|link, gpus| self.waits(link, gpus))?;
         let launches = self.launches();
         let [up_full, down_full, launching, waiting] =
             [&up, &down, &launches, &waits].map(Cause::percent);
@@ -60,16 +64,11 @@ impl Run<'_> {
             self.length.as_secs_f64()
         );
         let causes = [launches, waits].into_iter().chain(self.lanes()).chain([up, down]);
-        match largest(causes).filter(|cause| cause.share >= NOTABLE) {
-            Some(cause) => {
-                let Cause { name, remedy, .. } = &cause;
-                vec![
-                    figures,
-                    format!("most time went on {name}, about {}: {remedy}", cause.percent()),
-                ]
-            }
-            None => vec![format!("{figures}; nothing held the program back much")],
-        }
+        let least = NOTABLE.max(self.share(NOTABLE_TIME.as_secs_f64()));
+        let advice = largest(causes).filter(|cause| cause.share >= least).map(|cause| {
+            format!("most time went on {}, about {}: {}", cause.name, cause.percent(), cause.remedy)
+        });
+        Some(Report { figures, advice })
     }
 
     fn busiest(&self, cause: impl Fn(&Carried, &[Usage]) -> Cause) -> Option<Cause> {
@@ -195,7 +194,20 @@ mod tests {
     fn said(params: &SessionParams, speed: Speed, links: &[Carried], gpus: &[Usage]) -> String {
         let asked = if let Speed::Rates(asked) = speed { asked } else { params.ceiling() };
         let length = Duration::from_secs(6);
-        Run { params, speed, asked, length, links, gpus }.report().join("\n")
+        let report = Run { params, speed, asked, length, links, gpus }.report();
+        report.map_or_else(String::new, |it| it.figures + "\n" + &it.advice.unwrap_or_default())
+    }
+
+    #[test]
+    fn a_run_that_could_save_only_a_moment_gets_no_advice() {
+        let params = &derived(FULL, 1);
+        for (tenths, has_advice) in [(4, false), (6, true)] {
+            let length = Duration::from_millis(100 * tenths);
+            let gpus = &[Usage { up_bytes: TENTH / 6 * tenths, ..Usage::default() }];
+            let run =
+                Run { params, speed: Speed::Default, asked: FULL, length, links: &[NEAR], gpus };
+            assert_eq!(run.report().unwrap().advice.is_some(), has_advice);
+        }
     }
 
     #[test]
@@ -238,12 +250,7 @@ mod tests {
                 Usage { launches: u64::MAX, ..idle },
                 "100%: any rate allows 27500 a second, so launch fewer kernels",
             ),
-            (
-                Speed::Default,
-                NEAR,
-                Usage { up_bytes: TENTH - 1000, ..idle },
-                "nothing held the program back much",
-            ),
+            (Speed::Default, NEAR, Usage { up_bytes: TENTH - 1000, ..idle }, "and waits 0%\n"),
         ] {
             let said = said(&derived(FULL, 1), speed, &[link], &[usage]);
             assert!(said.ends_with(end) && !said.contains("schedule"), "{said}");

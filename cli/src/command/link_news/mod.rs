@@ -28,6 +28,8 @@ const SPENT_INTERVAL: Duration = Duration::from_secs(1);
 pub struct LinkNews<'a> {
     session: &'a Session,
     speed: Speed,
+    /// The parts of the session's first line, until that has been said.
+    first_line: Vec<String>,
     /// The name and port of each, unless the server is the session's own.
     servers: Vec<(String, String)>,
     /// One for each link, once all have been heard from.
@@ -41,21 +43,32 @@ pub struct LinkNews<'a> {
 }
 
 impl<'a> LinkNews<'a> {
-    pub fn new(session: &'a Session, speed: Speed, servers: Option<Servers>) -> Self {
+    /// What the session sends is added to `first_line`, which is said once that is known.
+    pub fn new(
+        session: &'a Session,
+        speed: Speed,
+        servers: Option<Servers>,
+        first_line: Vec<String>,
+    ) -> Self {
         let named = |servers: Servers| {
             let ports = (0..servers.names.len()).map(|index| servers.port(index));
             servers.names.iter().cloned().zip(ports).collect()
         };
-        Self {
+        let mut news = Self {
             session,
             speed,
+            first_line,
             servers: servers.map(named).unwrap_or_default(),
             links: Vec::new(),
             room: Vec::new(),
             quiet_until: Duration::ZERO,
             is_low: false,
             next_spent: (session.params().leak_bits > 0).then_some(Duration::ZERO),
+        };
+        if !session.params().mode.pads_wire() {
+            news.say_first_line();
         }
+        news
     }
 
     /// Whether it should be polled often: to speak before the program does, or to log every change.
@@ -84,12 +97,20 @@ impl<'a> LinkNews<'a> {
     }
 
     /// Says how many datagrams failed to verify, if any did.
-    pub fn conclude(&self) {
+    pub fn conclude(&mut self) {
+        // A session may end before its links are heard from.
+        self.say_first_line();
         let links = self.session.links().flatten();
         match links.map(|status| status.damaged).sum::<u64>() {
             0 => {}
             1 => say!("warning: 1 datagram failed to verify, and was taken as lost"),
             count => say!("warning: {count} datagrams failed to verify, and were taken as lost"),
+        }
+    }
+
+    fn say_first_line(&mut self) {
+        if !self.first_line.is_empty() {
+            say!("{}", std::mem::take(&mut self.first_line).join("; "));
         }
     }
 
@@ -122,7 +143,7 @@ impl<'a> LinkNews<'a> {
         }
     }
 
-    fn announce(&self, links: &[LinkStatus]) {
+    fn announce(&mut self, links: &[LinkStatus]) {
         let for_all = |rates| total(links.iter().map(|_| rates));
         let asked = for_all(self.session.asked_ceiling());
         if let Some(words) = lowering(self.speed, asked, for_all(self.session.params().ceiling())) {
@@ -133,11 +154,9 @@ impl<'a> LinkNews<'a> {
         transports.dedup();
         let transports = transports.join(" and ");
         let ceiling = total(links.iter().map(|status| status.ceiling));
-        say!(
-            "the session sends {} over {transports}, {}",
-            both_ways(ceiling),
-            hourly_cost(ceiling)
-        );
+        let cost = hourly_cost(ceiling);
+        self.first_line.push(format!("it sends {} over {transports}, {cost}", both_ways(ceiling)));
+        self.say_first_line();
         for (index, status) in links.iter().enumerate() {
             if let Some(short) = shortfall(status.rates, status.ceiling) {
                 say!("{} carries {short}; the job starts at that", self.link_name(index));
