@@ -96,7 +96,7 @@ cases! {
     a_kernel_sees_no_flag_before_its_data counters_that_never_rest_keep_their_order
     a_kernel_that_fills_the_gpu_hears_from_the_host another_process_may_write_memory_that_kernels_have
     copies_and_waits_pass_a_grid_that_fills_the_gpu copies_pass_a_grid_that_fills_the_gpu_twice_over
-    a_large_copy_passes_a_grid_that_fills_the_gpu
+    a_large_copy_passes_a_grid_that_fills_the_gpu another_process_sees_no_flag_before_its_data
     a_launch_is_not_held_by_a_download_that_it_does_not_follow
     a_buffer_that_is_written_during_launches_arrives_whole
     the_programs_own_faults_stay_its_own random_writes_match_plain_shared_memory

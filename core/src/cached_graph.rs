@@ -24,6 +24,8 @@ pub struct Shape {
     pub strands: [u32; STRANDS],
     /// The size of its pool of arguments.
     pub pool_bytes: u64,
+    /// As in [`Spread::adds_order`].
+    pub adds_order: bool,
 }
 
 /// One step of a strand.
@@ -121,8 +123,11 @@ impl Draft {
                 signals[placement.strand] += 1;
             }
         }
-        let shape =
-            Shape { strands: strands.each_ref().map(|strand| strand.len() as u32), pool_bytes };
+        let shape = Shape {
+            strands: strands.each_ref().map(|strand| strand.len() as u32),
+            pool_bytes,
+            adds_order: spread.adds_order,
+        };
         for (location, placement) in locations.iter_mut().zip(&spread.nodes) {
             if let Some(location) = location {
                 location.step += shape.strands[..placement.strand].iter().sum::<u32>();

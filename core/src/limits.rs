@@ -51,6 +51,9 @@ pub const LOAD_WAIT: Duration = Duration::from_secs(300);
 /// How long a process waits for room on a GPU that kernels fill, while none of their blocks ends. It then
 /// fails, since they may be waiting for it.
 pub const ROOM_WAIT: Duration = Duration::from_secs(300);
+/// How long work waits in a queue behind a kernel that the program did not put ahead of it. Its process then
+/// fails, since the kernel may be waiting for it.
+pub const QUEUE_WAIT: Duration = Duration::from_secs(300);
 /// How long an [isolated](crate::device::Isolation) step waits for kernels of which none ends, before it
 /// preempts them.
 pub const PREEMPTION_WAIT: Duration = Duration::from_secs(1);

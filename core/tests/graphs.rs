@@ -146,6 +146,13 @@ fn a_chain_takes_one_strand_and_a_fan_no_more_than_there_are() {
 }
 
 #[test]
+fn only_branches_that_share_a_strand_add_order() {
+    let fan = |width| spread(&[[&[][..]].as_slice(), &vec![&[0][..]; width]].concat()).adds_order;
+    assert_eq!([1, STRANDS, STRANDS + 1].map(fan), [false, false, true]);
+    assert!(!spread(&[&[], &[0], &[0], &[1, 2], &[3], &[3], &[4, 5]]).adds_order);
+}
+
+#[test]
 fn stale_handles_bad_edges_and_cycles_are_errors() {
     let mut store = Store::default();
     let [graph, other] = [(); 2].map(|()| store.create().unwrap());

@@ -138,7 +138,7 @@ impl Program {
             [Request::Enqueue(there, wait), out, back]
         });
         let first = first.into_iter().map(on(1)).chain(crossing.into_iter().flatten());
-        let shape = Shape { strands: [2, 2, 0, 0], pool_bytes: 64 };
+        let shape = Shape { strands: [2, 2, 0, 0], pool_bytes: 64, adds_order: false };
         first
             .chain([Request::Reserve(Question(5), FIRST, shape)])
             .chain(self.collectives())

@@ -164,6 +164,35 @@ GPU_CASE(the_host_sees_no_flag_before_its_data) {
     IS(stale, 0);
 }
 
+// The child uses no GPU. It polls through its own mapping, and so needs no call and no pipe.
+GPU_CASE(another_process_sees_no_flag_before_its_data) {
+    const int count = 1 << 18, flag = count / 3, rounds = 6;
+    auto words = (int*)mmap(nullptr, (count + 2048) * 4, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int *checked = words + count + 1024, *stale = checked + 1, *on_gpu;
+    if (!fork()) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        prctl(PR_SET_PTRACER, getppid());
+        for (int round = 1; round <= rounds; round++) {
+            __atomic_store_n(checked, round, __ATOMIC_RELEASE);
+            while (__atomic_load_n(words + flag, __ATOMIC_ACQUIRE) != round) {}
+            for (int i = count - 1; i >= 0; i--) *stale += ((volatile int*)words)[i] != round;
+        }
+        __atomic_store_n(checked, rounds + 1, __ATOMIC_RELEASE);
+        _exit(0);
+    }
+    OK(hipHostRegister(words, count * 4, hipHostRegisterMapped));
+    OK(hipHostGetDevicePointer((void**)&on_gpu, words, 0));
+    for (int round = 1; round <= rounds; round++) {
+        await_value(checked, round);
+        fill_around<<<count / 256, 256>>>(on_gpu, count, flag, round);
+        raise_flag<<<1, 1>>>(on_gpu + flag, round);
+        OK(hipDeviceSynchronize());
+    }
+    await_value(checked, rounds + 1);
+    IS(*stale, 0);
+    OK(hipHostUnregister(words));
+}
+
 __global__ void count_stale(int* words, int count, int flag, int value, int* started, int* stale) {
     __atomic_store_n(started, value, __ATOMIC_RELEASE);
     while (__atomic_load_n(words + flag, __ATOMIC_ACQUIRE) != value) {}

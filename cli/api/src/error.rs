@@ -61,6 +61,7 @@ impl Error {
             | Failure::HostMemory(_)
             | Failure::EventAbandoned
             | Failure::Collective(_)
+            | Failure::NoQueue
             | Failure::NoRoom => ErrorKind::Gpu,
             Failure::MissingKernel(_) => ErrorKind::Invalid,
             Failure::Integrity(_) => ErrorKind::Integrity,

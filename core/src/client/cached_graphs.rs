@@ -109,6 +109,11 @@ impl CachedGraphs {
         last.map_or(1, |last| last + 1)
     }
 
+    /// Whether, on so many queues, it holds a node behind one that its graph does not put first.
+    pub(super) fn adds_order(&self, id: CachedGraphId, queues: usize) -> bool {
+        queues < self.strands(id) || self.all.get(&id).is_some_and(|it| it.shape.adds_order)
+    }
+
     pub(super) fn forget(&mut self, id: CachedGraphId, queues: &mut Queues) {
         let Some(cached_graph) = self.all.remove(&id) else { return };
         self.bytes -= cached_graph.shape.cost();

@@ -46,6 +46,8 @@ pub enum WaitReason {
     Restart,
     /// Room on the GPU for a kernel of ours, which copies or shows that work has ended.
     Room,
+    /// A kernel that is ahead of it only because they share a queue.
+    Queue,
     /// Memory that kept uploads are still copied from.
     Kept,
     /// Running kernels, which must not see a part of a large change to host memory.
@@ -60,7 +62,7 @@ impl WaitReason {
         Duration::from_secs(match self {
             Self::Code | Self::Room | Self::Kept | Self::Isolation => 10,
             Self::Preloads => 5,
-            Self::Ranks => 60,
+            Self::Ranks | Self::Queue => 60,
             Self::Kernels | Self::Orphan | Self::Restart => 2,
         })
     }
@@ -84,6 +86,9 @@ impl fmt::Display for WaitReason {
             Self::Kept => "waiting for memory that --keep has, until the uploads so far have ended",
             Self::Isolation => {
                 "waiting for a kernel to end, since more host memory has changed than it can be shown at once"
+            }
+            Self::Queue => {
+                "waiting for a kernel of another stream or branch, since the GPU has no queue free"
             }
             Self::Room => {
                 "waiting for a copy or an event, which has no room while kernels fill the GPU"

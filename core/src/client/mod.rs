@@ -26,7 +26,7 @@
 //! | `shared_memory`, `shared_events` | let processes give each other allocations and events |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
 //! | `printing` | hands kernels' text to their process |
-//! | `room` | ends a wait for room on a GPU that kernels fill |
+//! | `room`, `shared_queues` | end a wait for room on a GPU that kernels fill, or behind another stream's kernel |
 //! | `isolation` | keeps kernels from seeing a part of a large change to host memory |
 //! | `diagnostics`, `usage`, `transfers` | gather what the user is told |
 
@@ -58,6 +58,7 @@ mod restarts;
 mod room;
 mod shared_events;
 mod shared_memory;
+mod shared_queues;
 mod stores;
 mod streams;
 mod transfers;
@@ -75,6 +76,7 @@ use self::resources::{Resources, StreamOp};
 use self::restarts::Restarts;
 use self::room::Room;
 use self::shared_events::SharedEvents;
+use self::shared_queues::SharedQueues;
 use self::stores::Deferred;
 use self::streams::Streams;
 pub use self::transfers::{Tally, Transfers};
@@ -97,6 +99,7 @@ pub struct Client {
     shared_events: SharedEvents,
     restarts: Restarts,
     room: Room,
+    shared_queues: SharedQueues,
     diagnostics: Diagnostics,
     deferred: Deferred,
     failure: Option<Failure>,
@@ -111,6 +114,7 @@ impl Client {
             resources: Resources::new(params, gpus),
             shared_events: SharedEvents::default(),
             room: Room::default(),
+            shared_queues: SharedQueues::default(),
             diagnostics: Diagnostics::default(),
             deferred: Deferred::default(),
             failure: None,

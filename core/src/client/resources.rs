@@ -68,6 +68,8 @@ pub(super) struct InFlight {
     pub(super) may_write: bool,
     /// Whether a kernel of it may have more blocks than the GPU holds at once.
     pub(super) is_large_grid: bool,
+    /// Whether it is a replay that puts nodes in an order which their graph does not have.
+    pub(super) orders_branches: bool,
     /// Whether it is an upload or a wait, which may bring data that the client has yet to see.
     pub(super) brings_data: bool,
     /// Whether it may be over but for a kernel of ours.
@@ -287,6 +289,8 @@ impl Resources {
                     queues.end_replay(queue);
                     return None;
                 };
+                sent.orders_branches =
+                    cached_graphs.adds_order(cached_graph, 1 + lent.iter().count());
                 (sent.command, sent.frees) = (command, Some(Freed::Queues(here, queue)));
             }
             StreamOp::Op(Op::Write(cached_graph, ref part)) => {

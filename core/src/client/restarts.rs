@@ -90,9 +90,11 @@ impl Client {
         let waiter = self.waiter();
         let inner = self.resources.isolator.waiter();
         let inner = inner.or_else(|| self.resources.collectives.waiter());
+        // A trial for room may itself be waiting for a queue.
+        let crowded = || self.shared_queues.waiter().or(self.room.waiter());
         self.diagnostics.watch(
             self.restarts.now,
-            waiter.or_else(|| self.room.waiter().or(self.deferred.waiter()).or(inner)),
+            waiter.or_else(|| crowded().or(self.deferred.waiter()).or(inner)),
         );
         self.watch_room();
         self.watch_isolation();
@@ -165,7 +167,12 @@ impl Client {
         if let Some(process) =
             self.room.poll(self.restarts.now, &mut self.streams, &mut self.resources)
         {
-            self.reject(process, Failure::NoRoom);
+            let lacks_queue = self.shared_queues.waiter().is_some();
+            self.reject(process, if lacks_queue { Failure::NoQueue } else { Failure::NoRoom });
+        }
+        let is_live = |process| self.resources.processes.is_live(process);
+        if let Some(process) = self.shared_queues.poll(self.restarts.now, &self.streams, is_live) {
+            self.reject(process, Failure::NoQueue);
         }
         for (process, refusal) in self.deferred.poll(self.restarts.now) {
             self.resources.processes.tell(process, refusal);

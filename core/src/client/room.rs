@@ -5,6 +5,8 @@
 //! once they have run. A stream that is held up in this way looks like one with a long kernel. So when
 //! one stands still beside a large grid, a *trial* kernel of ours is sent in a stream of its own. It gets
 //! in as soon as any block ends.
+//!
+//! With no reserved units, a kernel that prints much can be held up by its own grid in the same way.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,7 +25,7 @@ const INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct Room {
     next_look: Duration,
-    /// The streams that were busy beside a large grid at the last look, and how far they had settled.
+    /// The streams that may have been short of room at the last look, and how far they had settled.
     watched: BTreeMap<StreamKey, u64>,
     trial: Option<Trial>,
 }
@@ -52,8 +54,8 @@ impl Room {
             return None;
         }
         self.next_look = now + INTERVAL;
-        let beside = streams.beside_large_grids(resources).collect();
-        let before = std::mem::replace(&mut self.watched, beside);
+        let before =
+            std::mem::replace(&mut self.watched, streams.short_of_room(resources).collect());
         let is_still = |(key, settled): &(&StreamKey, &u64)| {
             before.get(key) == Some(settled) && resources.processes.is_live(key.0)
         };

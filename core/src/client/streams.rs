@@ -196,25 +196,51 @@ impl Streams {
         here.filter(has_kernels).map(|(process, _)| *process)
     }
 
-    /// The streams whose oldest step may be waiting for room, since another stream on their GPU has a
-    /// large grid in flight. Each comes with how far it has settled.
-    pub(super) fn beside_large_grids(
+    /// The streams whose oldest step is a kernel with unordered work behind it in its queue. Each comes
+    /// with how far it has settled, and with the process of that work, which must be a wanted one.
+    pub(super) fn holding_up(
+        &self,
+        is_wanted: impl Fn(ProcessId) -> bool,
+    ) -> impl Iterator<Item = ((StreamKey, u64), ProcessId)> {
+        // For each queue, its two wanted streams whose commands came last.
+        let mut last = BTreeMap::<_, [Option<(u64, StreamKey)>; 2]>::new();
+        for (key, stream) in self.busy().filter(|(key, _)| is_wanted(key.0)) {
+            let two = last.entry((key.1.gpu(), stream.queue.index())).or_default();
+            two[0] = two[0].max(stream.flight.back().map(|sent| (sent.command, key)));
+            two.sort_unstable();
+        }
+        self.busy().filter_map(move |(key, stream)| {
+            let front = stream.flight.front().filter(|sent| sent.runs_kernels)?;
+            let mut others = last.get(&(key.1.gpu(), stream.queue.index()))?.iter().flatten();
+            let behind = others.find(|&&(command, other)| other != key && command > front.command);
+            let own = (front.orders_branches && is_wanted(key.0)).then_some(key.0);
+            Some(((key, stream.settled), own.or(behind.map(|(_, other)| other.0))?))
+        })
+    }
+
+    /// The streams whose oldest step may be waiting for room, each with how far it has settled. Either another
+    /// stream on their GPU has a large grid in flight, or no unit is reserved to read their own kernel's text.
+    pub(super) fn short_of_room(
         &self,
         resources: &Resources,
     ) -> impl Iterator<Item = (StreamKey, u64)> {
-        let busy = || self.in_flight.iter().filter_map(|key| Some((*key, self.all.get(key)?)));
         let mut grids = vec![0; self.waiting.len()];
-        busy().for_each(|((_, id), stream)| grids[id.gpu().index()] += stream.large_grids);
-        let is_beside = move |((process, id), stream): &(StreamKey, &StreamState)| {
+        self.busy().for_each(|((_, id), stream)| grids[id.gpu().index()] += stream.large_grids);
+        let is_short = move |((process, id), stream): &(StreamKey, &StreamState)| {
             // On a bus without padding, only host memory and kept uploads take kernels of ours.
             let has_ours = resources.params.mode.pads_bus()
                 || resources.gpus[id.gpu().index()].keep.is_some()
                 || self.counts.get(process).is_some_and(|it| it.shares_host_memory);
             let needs_room =
                 has_ours && stream.flight.front().is_some_and(|sent| sent.may_need_room);
-            needs_room && grids[id.gpu().index()] > stream.large_grids
+            let gpu = &resources.gpus[id.gpu().index()];
+            let may_wait_to_print = resources.params.mode.pads_bus()
+                && gpu.info.reserved_units == 0
+                && stream.flight.front().is_some_and(|sent| sent.runs_kernels)
+                && gpu.modules.table.may_print(*process);
+            needs_room && grids[id.gpu().index()] > stream.large_grids || may_wait_to_print
         };
-        busy().filter(is_beside).map(|(key, stream)| (key, stream.settled))
+        self.busy().filter(is_short).map(|(key, stream)| (key, stream.settled))
     }
 
     /// The processes with unsent steps, once for each stream.
@@ -293,6 +319,10 @@ impl Streams {
                 next = self.in_flight.range((Excluded(key), Unbounded)).next().copied();
             }
         }
+    }
+
+    fn busy(&self) -> impl Iterator<Item = (StreamKey, &StreamState)> {
+        self.in_flight.iter().filter_map(|key| Some((*key, self.all.get(key)?)))
     }
 
     fn of(&self, process: ProcessId) -> impl Iterator<Item = (&StreamKey, &StreamState)> {

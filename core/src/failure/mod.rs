@@ -52,9 +52,14 @@ pub enum Failure {
     MissingKernel(String),
     /// Kernels kept ours off the GPU for [`ROOM_WAIT`](crate::limits::ROOM_WAIT).
     #[error(
-        "kernels have filled the GPU for 5 minutes with no block ending, and left no room for another stream's copy or event; launch no more blocks than the GPU holds at once"
+        "kernels have filled the GPU for 5 minutes with no block ending, and left no room for another stream's copy or event, or to read their own text; launch no more blocks than the GPU holds at once"
     )]
     NoRoom,
+    /// A kernel held up unordered work for [`QUEUE_WAIT`](crate::limits::QUEUE_WAIT).
+    #[error(
+        "for 5 minutes a kernel has held up another stream, or another branch of its graph, that shares its queue, and it may be polling for that; keep at most 12 streams busy, and launch kernels that poll for each other in streams and not in a graph"
+    )]
+    NoQueue,
     /// The process waits for, or asks about, a shared event that can never happen.
     #[error(
         "the process that recorded a shared event ended or failed before the work ahead of it was done"
@@ -102,7 +107,7 @@ impl Failure {
             | Self::HostMemory(text)
             | Self::Collective(text)
             | Self::MissingKernel(text) => Some(text),
-            Self::Ended | Self::NoRoom | Self::EventAbandoned => None,
+            Self::Ended | Self::NoRoom | Self::NoQueue | Self::EventAbandoned => None,
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::spread::is_chain;
 use super::{Flat, Spread};
 use crate::device::GpuId;
 
@@ -72,6 +73,12 @@ impl Plan {
                 spread: Spread::new(inner.iter().map(Vec::as_slice)),
             });
         }
-        Self { tasks, spread: Spread::new(edges.iter().map(Vec::as_slice)) }
+        let spread = Spread::new(edges.iter().map(Vec::as_slice));
+        // What waits for one node of a task waits for all of them.
+        let may_merge = tasks.len() > 1 && !is_chain(graph.nodes.iter().map(|it| &it.before[..]));
+        for task in &mut tasks {
+            task.spread.adds_order |= spread.adds_order || may_merge && task.nodes.len() > 1;
+        }
+        Self { tasks, spread }
     }
 }

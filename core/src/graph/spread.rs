@@ -10,6 +10,8 @@ pub struct Spread {
     pub nodes: Vec<Placement>,
     /// The strands in use, which are the first ones.
     pub strands: usize,
+    /// Whether some node may be held behind one that the graph does not put ahead of it.
+    pub adds_order: bool,
 }
 
 /// Where one node runs, and what it must wait for.
@@ -27,8 +29,9 @@ pub struct Placement {
 impl Spread {
     /// Takes, for each node in turn, the earlier ones that it waits for.
     pub fn new<'a>(graph: impl Iterator<Item = &'a [u32]> + Clone) -> Self {
-        if (0..).zip(graph.clone()).skip(1).all(|(node, before)| before.contains(&(node - 1))) {
-            return Self { nodes: graph.map(|_| Placement::default()).collect(), strands: 1 };
+        if is_chain(graph.clone()) {
+            let nodes = graph.map(|_| Placement::default()).collect();
+            return Self { nodes, strands: 1, adds_order: false };
         }
         let mut spread = Self::default();
         // A clock gives, for each strand, the latest node that is sure to be over.
@@ -47,6 +50,8 @@ impl Spread {
             };
             let mut needed = [None; STRANDS];
             let clock = &mut strand_clocks[strand];
+            let follows = before.iter().filter_map(|&it| clocks[it as usize][strand]).max();
+            spread.adds_order |= follows < clock[strand];
             for &earlier in before {
                 let other = spread.nodes[earlier as usize].strand;
                 needed[other] = needed[other].max(Some(earlier));
@@ -70,4 +75,9 @@ impl Spread {
         }
         spread
     }
+}
+
+/// Whether each node waits for the one before it.
+pub(super) fn is_chain<'a>(graph: impl Iterator<Item = &'a [u32]>) -> bool {
+    (0..).zip(graph).skip(1).all(|(node, before)| before.contains(&(node - 1)))
 }

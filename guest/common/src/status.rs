@@ -105,6 +105,7 @@ impl From<evenbeat_guest::Error> for Error {
                 | Failure::HostMemory(_)
                 | Failure::EventAbandoned
                 | Failure::Collective(_)
+                | Failure::NoQueue
                 | Failure::NoRoom),
             ) => with_message(failure.into()),
             Guest::Failed(failure) => failure.into(),
@@ -199,6 +200,7 @@ impl From<&Failure> for Error {
             | Failure::HostMemory(_)
             | Failure::EventAbandoned
             | Failure::Collective(_)
+            | Failure::NoQueue
             | Failure::NoRoom => Self::LaunchFailure,
             Failure::MissingKernel(_) => Self::NoBinaryForGpu,
             Failure::Ended => Self::Deinitialized,

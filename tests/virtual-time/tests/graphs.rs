@@ -282,7 +282,7 @@ fn a_change_spares_the_replays_before_it() {
 #[test]
 fn room_for_cached_graphs_is_bounded_and_comes_back() {
     let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
-    let small = Shape { strands: [1, 0, 0, 0], pool_bytes: 0 };
+    let small = Shape { strands: [1, 0, 0, 0], pool_bytes: 0, adds_order: false };
     let all = Shape { pool_bytes: CACHED_GRAPH_BYTES - small.cost(), ..small };
     assert_eq!(reserve(&mut sim, Shape { pool_bytes: all.pool_bytes + 1, ..all }), None);
     for killed in [false, true, false] {

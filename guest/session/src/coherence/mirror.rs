@@ -9,6 +9,7 @@ use evenbeat_core::device::{DeviceAddr, Extent, Patch};
 use crate::error::Error;
 use crate::host::Block;
 use crate::os::address_space::{self, pointer};
+use crate::os::maps::{self, FilePages};
 
 pub(super) const LINE: u64 = Patch::LINE as u64;
 
@@ -24,6 +25,8 @@ pub(super) struct Mirror {
     pub(super) backing: Backing,
     /// The whole pages of the block, if they are private memory.
     pub(super) pages: Option<Extent>,
+    /// What other processes could map of it.
+    pub(super) file_pages: Vec<FilePages>,
     /// The host's shadow.
     shadow: Extent,
 }
@@ -57,11 +60,12 @@ impl Mirror {
         gpu_shadow: DeviceAddr,
     ) -> Result<Self, Error> {
         let shadow = address_space::map(shadow_bytes(&block))?;
-        let pages = match block.is_own() {
-            true => Some(address_space::pages_around(block.extent)),
-            false => address_space::private_pages_within(block.extent),
+        let (pages, file_pages) = match block.is_own() {
+            true => (Some(address_space::pages_around(block.extent)), Vec::new()),
+            false => (maps::private_pages_within(block.extent), maps::shared_within(block.extent)),
         };
-        Ok(Self { block: Block { used: 0, ..block }, on_gpu, gpu_shadow, backing, pages, shadow })
+        let block = Block { used: 0, ..block };
+        Ok(Self { block, on_gpu, gpu_shadow, backing, pages, file_pages, shadow })
     }
 
     pub(super) fn addr(&self) -> DeviceAddr {

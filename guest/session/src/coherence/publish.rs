@@ -42,7 +42,10 @@ impl Coherence {
         let mut tracker = lock(&self.host.tracker);
         let runs = runs(&sync.mirrors, &patches);
         let mut words = patches.iter().flat_map(|patch| patch.masks).filter(|&mask| mask != 0);
-        let exclusion = words.nth(1).and_then(|_| Exclusion::new());
+        let mirrors = runs.chunk_by(|one, next| one.mirror.addr() == next.mirror.addr());
+        let file_pages = mirrors.flat_map(|runs| &runs[0].mirror.file_pages).collect::<Vec<_>>();
+        let exclusion =
+            words.nth(1).and_then(|_| Exclusion::new(lock(&self.host.sharers).of(&file_pages)));
         let written = write(&runs, exclusion);
         runs.iter().for_each(|run| tracker.note(run.mirror.addr(), run.pages));
         drop(tracker);

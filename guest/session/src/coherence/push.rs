@@ -26,13 +26,19 @@ impl Coherence {
         let mut tracker = lock(&self.host.tracker);
         let mut is_one_moment = false;
         for pass in 0..PASSES + PAUSES {
+            let exclusion = pass.checked_sub(PASSES).map(|pauses| {
+                // Only a running kernel could see a sharer's writes out of order.
+                let mirrors = sync.mirrors.iter().filter(|_| !changes.is_idle);
+                let file_pages: Vec<_> = mirrors.flat_map(|mirror| &mirror.file_pages).collect();
+                (Exclusion::new(lock(&self.host.sharers).of(&file_pages)), pauses)
+            });
             let mut look = || self.pass_over_mirrors(sync, &mut tracker, &mut changes);
-            let (found, has_run) = match pass.checked_sub(PASSES) {
+            let (found, has_run) = match exclusion {
                 None => (look(), true),
-                Some(pauses) => match Exclusion::new() {
-                    Some(mut others) => others.paused(FIRST_PAUSE * (1 << pauses), look),
-                    None => (look(), false),
-                },
+                Some((Some(mut others), pauses)) => {
+                    others.paused(FIRST_PAUSE * (1 << pauses), look)
+                }
+                Some((None, _)) => (look(), false),
             };
             is_one_moment = !(found? && has_run);
             if is_one_moment {

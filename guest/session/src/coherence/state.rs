@@ -187,7 +187,8 @@ impl Coherence {
         self.channel.fail(Failure::HostMemory(format!(
             "a thread ran while {happened}, so a flag might come before its data. It could not be \
              stopped, since a debugger is attached or the system refuses ptrace. Use pinned memory or \
-             whole pages of private memory, and let no thread block SIGSEGV or SIGURG"
+             whole pages of private memory, and let no thread block SIGSEGV or SIGURG. If another \
+             process maps that memory, have it name this one to prctl(PR_SET_PTRACER)"
         )))
     }
 

@@ -149,8 +149,10 @@ impl Instances {
         for (task, Task { gpu, nodes, spread }) in plan.tasks.iter().enumerate() {
             let ops =
                 nodes.iter().map(|&index| Some((work(index)?.op()?, enabled[index as usize])));
+            // One operation gains nothing by being cached, but that the client learns what it may hold up.
+            let fewest = if spread.adds_order { 1 } else { 2 };
             cached_graphs.push(match *gpu {
-                Some(gpu) if ops.clone().flatten().nth(1).is_some() => {
+                Some(gpu) if ops.clone().flatten().count() >= fewest => {
                     let draft =
                         Draft::new(spread, ops.map(|op| op.map(|(op, on)| (op.clone(), on))));
                     let answer = self

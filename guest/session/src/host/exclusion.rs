@@ -8,6 +8,8 @@
 //! - Threads are *paused*. Where the system allows, all of them are [stopped](super::stop). Otherwise
 //!   the running ones wait in our handler of `SIGURG`, and a sleeping one is left alone, since a signal
 //!   would end its sleep.
+//!
+//! The threads of [sharers](super::sharers) can only be stopped.
 
 use std::ffi::c_void;
 use std::fs::File;
@@ -20,6 +22,7 @@ use std::{ptr, thread};
 
 use evenbeat_core::device::Extent;
 
+use super::sharers::Turn;
 use super::stop::Stop;
 use super::threads::{self, Thread};
 use crate::os::address_space::pointer;
@@ -51,12 +54,13 @@ static THEIRS: AtomicPtr<libc::sigaction> = AtomicPtr::new(ptr::null_mut());
 /// Dropping it lets every thread go on.
 pub(crate) struct Exclusion {
     others: Vec<Thread>,
+    sharers: Vec<libc::pid_t>,
     closed: Vec<Extent>,
 }
 
 impl Exclusion {
-    /// It keeps out no thread yet. Gives `None` if the program has no other.
-    pub(crate) fn new() -> Option<Self> {
+    /// It keeps out no thread yet. Gives `None` if there is no other, here or in a sharer.
+    pub(crate) fn new(sharers: Vec<libc::pid_t>) -> Option<Self> {
         static HANDLERS: Once = Once::new();
         let mut others = threads::others();
         if others.iter().any(|thread| thread.blocks(libc::SIGSEGV)) {
@@ -64,13 +68,13 @@ impl Exclusion {
             thread::sleep(NAP);
             others = threads::others();
         }
-        (!others.is_empty()).then(|| {
+        (!others.is_empty() || !sharers.is_empty()).then(|| {
             HANDLERS.call_once(|| {
                 // SAFETY: the handlers use only an atomic, and the library is never unloaded.
                 unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) };
             });
             hold();
-            Self { others, closed: Vec::new() }
+            Self { others, sharers, closed: Vec::new() }
         })
     }
 
@@ -109,17 +113,48 @@ impl Exclusion {
     /// Does some work with the threads paused, for at most a time, since one may hold a lock that the
     /// work needs. Says whether any ran all the same, and so may have seen or made a part of a change.
     pub(crate) fn paused<T>(&mut self, longest: Duration, work: impl FnOnce() -> T) -> (T, bool) {
-        for _ in 0..STOP_ATTEMPTS {
-            let before = threads::count();
-            self.others = threads::others();
-            let ids: Vec<_> = self.others.iter().map(|thread| thread.id).collect();
-            let Some(stop) = Stop::new(&ids, longest) else { break };
-            // The stop has a thread of its own. It is dropped before `ids`, whose freeing takes a lock.
-            if threads::count() <= before + 1 {
+        if self.sharers.is_empty() {
+            return self.paused_here(longest, work);
+        }
+        let turn = Turn::take();
+        // A sharer that is stopping its own threads refuses for that moment.
+        let attempts = if turn.is_some() { STOP_ATTEMPTS } else { 0 };
+        let sharers = self.sharers.clone();
+        for attempt in 0..attempts {
+            if let Some(stop) = self.stop(&sharers, longest) {
                 return (work(), !stop.holds());
             }
+            thread::sleep(NAP * (4 << attempt));
         }
-        self.signalled(longest.min(LONGEST_SIGNALLED), work)
+        let list = || sharers.iter().flat_map(|&it| threads::of(it)).filter(|it| it.is_programs);
+        let turns = || list().map(|thread| thread.turns()).collect::<Vec<_>>();
+        let before = turns();
+        let is_running = list().any(|thread| thread.is_running);
+        let (outcome, has_run) = self.paused_here(longest, work);
+        (outcome, has_run || is_running || turns() != before)
+    }
+
+    fn paused_here<T>(&mut self, longest: Duration, work: impl FnOnce() -> T) -> (T, bool) {
+        match self.stop(&[], longest) {
+            Some(stop) => (work(), !stop.holds()),
+            None => self.signalled(longest.min(LONGEST_SIGNALLED), work),
+        }
+    }
+
+    fn stop(&mut self, sharers: &[libc::pid_t], longest: Duration) -> Option<Stop> {
+        for _ in 0..STOP_ATTEMPTS {
+            let before = threads::count(sharers);
+            self.others = threads::others();
+            let theirs = sharers.iter().flat_map(|&sharer| threads::of(sharer));
+            let ours = self.others.iter().map(|it| (it.process, it.id));
+            let stop =
+                Stop::new(ours.chain(theirs.map(|it| (it.process, it.id))).collect(), longest)?;
+            // The stop has a thread of its own.
+            if threads::count(sharers) <= before + 1 {
+                return Some(stop);
+            }
+        }
+        None
     }
 
     fn signalled<T>(&mut self, longest: Duration, work: impl FnOnce() -> T) -> (T, bool) {
@@ -281,7 +316,8 @@ mod tests {
             let sleeper = std::iter::repeat_with(asleep).flatten().next().unwrap();
             thread::sleep(Duration::from_millis(50));
             hold();
-            let mut exclusion = Exclusion { others: vec![sleeper], closed: Vec::new() };
+            let mut exclusion =
+                Exclusion { others: vec![sleeper], sharers: Vec::new(), closed: Vec::new() };
             let wake = || wakes.then(|| (ask.send(()), answered.recv()));
             assert_eq!(exclusion.signalled(LONGEST_SIGNALLED, wake).1, wakes);
         }

@@ -7,10 +7,12 @@
 //! - [`pointer_search`] finds out when a GPU is about to need a block.
 //! - [`tracker`] says which pages the host has written.
 //! - [`exclusion`] keeps the program's threads from seeing half of a change.
+//! - [`sharers`] finds the other processes whose threads could.
 
 mod blocks;
 mod exclusion;
 mod pointer_search;
+mod sharers;
 mod state;
 mod stop;
 mod threads;

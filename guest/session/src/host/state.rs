@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use evenbeat_core::device::Extent;
 
 use super::blocks::Blocks;
+use super::sharers::Sharers;
 use super::threads;
 use super::tracker::Tracker;
 use crate::os::lock;
@@ -17,6 +18,8 @@ pub(crate) struct HostState {
     /// Whoever reads or writes the blocks' memory for a GPU holds it too, and takes it before any
     /// exclusion.
     pub(crate) tracker: Mutex<Tracker>,
+    /// No other lock is taken while this one is held.
+    pub(crate) sharers: Mutex<Sharers>,
     /// The program's threads that are waiting for a GPU.
     waiting: AtomicUsize,
     gpus: usize,
@@ -27,6 +30,7 @@ impl HostState {
         Self {
             blocks: Mutex::new(Blocks::new(gpus)),
             tracker: Mutex::default(),
+            sharers: Mutex::default(),
             waiting: AtomicUsize::new(0),
             gpus,
         }

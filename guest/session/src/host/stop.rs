@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use super::threads::own_process;
 use crate::os::{lock, thread};
 
 const STACK_BYTES: usize = 64 << 10;
@@ -17,10 +18,15 @@ const STACK_BYTES: usize = 64 << 10;
 /// Whether a filter of system calls has killed a tracer, as it would each later one.
 static IS_FORBIDDEN: AtomicBool = AtomicBool::new(false);
 
+/// A process, and one of its threads.
+type Target = (libc::pid_t, libc::pid_t);
+
 /// Dropping it lets the threads go on.
 pub(super) struct Stop {
     shared: Arc<Shared>,
     lender: Option<thread::Thread>,
+    /// Kept until they go on, since freeing takes a lock that one may hold.
+    _threads: Vec<Target>,
 }
 
 #[derive(Default)]
@@ -41,21 +47,21 @@ struct Tracer {
     shared: Arc<Shared>,
     process: libc::pid_t,
     /// Each thread, and once it has stopped, the signal that it was about to take, or zero.
-    threads: Vec<(libc::pid_t, Option<i32>)>,
+    threads: Vec<(Target, Option<i32>)>,
     longest: Duration,
 }
 
 impl Stop {
     /// Stops some other threads, for at most a time. Gives `None` if the system refuses, as it does
-    /// under a debugger.
-    pub(super) fn new(threads: &[libc::pid_t], longest: Duration) -> Option<Self> {
+    /// under a debugger. A process's threads come together, and before its children's.
+    pub(super) fn new(threads: Vec<Target>, longest: Duration) -> Option<Self> {
         let allow_children_of = |process: libc::pid_t| {
             // SAFETY: the call takes only numbers.
             unsafe { libc::prctl(libc::PR_SET_PTRACER, process as libc::c_ulong) == 0 }
         };
-        Self::attempt(threads, longest).or_else(|| {
+        Self::attempt(threads.clone(), longest).or_else(|| {
             // Yama may ask for this. It replaces the program's own choice, so it is not done first.
-            allow_children_of(process()).then_some(())?;
+            allow_children_of(own_process()).then_some(())?;
             let stop = Self::attempt(threads, longest);
             allow_children_of(0);
             stop
@@ -67,14 +73,14 @@ impl Stop {
         *lock(&self.shared.phase) == Phase::Stopped
     }
 
-    fn attempt(threads: &[libc::pid_t], longest: Duration) -> Option<Self> {
+    fn attempt(targets: Vec<Target>, longest: Duration) -> Option<Self> {
         (!IS_FORBIDDEN.load(Ordering::Relaxed)).then_some(())?;
         let shared = Arc::<Shared>::default();
-        let threads = threads.iter().map(|&id| (id, None)).collect();
-        let tracer = Tracer { shared: shared.clone(), process: process(), threads, longest };
+        let threads = targets.iter().map(|&target| (target, None)).collect();
+        let tracer = Tracer { shared: shared.clone(), process: own_process(), threads, longest };
         let lender = Some(thread::spawn(c"evenbeat-stop", move || tracer.run()).ok()?);
         drop(shared.changed.wait_while(lock(&shared.phase), |it| *it == Phase::Starting));
-        Some(Self { shared, lender }).filter(Self::holds)
+        Some(Self { shared, lender, _threads: targets }).filter(Self::holds)
     }
 }
 
@@ -124,18 +130,27 @@ impl Tracer {
         let has_ended = || io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
         // Its own end releases those that it has only seized.
         if is_orphan
-            || !self.threads.iter().all(|&(id, _)| ptrace(libc::PTRACE_SEIZE, id, 0) || has_ended())
+            || !self
+                .threads
+                .iter()
+                .all(|&((_, id), _)| ptrace(libc::PTRACE_SEIZE, id, 0) || has_ended())
         {
             return;
         }
-        self.threads.retain(|&(id, _)| ptrace(libc::PTRACE_INTERRUPT, id, 0));
-        self.threads.iter_mut().for_each(|(id, signal)| *signal = wait_for_stop(*id));
+        // A thread in `vfork` stops only once its child has gone on, so processes are stopped in turn.
+        for process in self.threads.chunk_by_mut(|(one, _), (next, _)| one.0 == next.0) {
+            for ((_, id), signal) in &mut *process {
+                *signal = ptrace(libc::PTRACE_INTERRUPT, *id, 0).then_some(0);
+            }
+            process.iter_mut().for_each(|((_, id), it)| *it = it.and_then(|_| wait_for_stop(*id)));
+        }
 
         self.shared.enter(Phase::Stopped);
         let Shared { phase, changed } = &*self.shared;
         let held = changed.wait_timeout_while(lock(phase), self.longest, |it| *it != Phase::Over);
         *held.unwrap_or_else(PoisonError::into_inner).0 = Phase::Over;
-        for (id, signal) in self.threads.iter().filter_map(|&(id, signal)| Some((id, signal?))) {
+        for (id, signal) in self.threads.iter().filter_map(|&((_, id), signal)| Some((id, signal?)))
+        {
             ptrace(libc::PTRACE_DETACH, id, signal as usize);
         }
     }
@@ -183,10 +198,6 @@ fn ptrace(request: libc::c_uint, thread: libc::pid_t, data: usize) -> bool {
     unsafe { libc::ptrace(request, thread, 0_usize, data) == 0 }
 }
 
-fn process() -> libc::pid_t {
-    std::process::id() as libc::pid_t
-}
-
 #[cfg(test)]
 mod tests {
     use std::ptr;
@@ -202,7 +213,7 @@ mod tests {
     /// Starts a thread that blocks every signal.
     fn start<T: Send + 'static>(
         run: impl FnOnce() -> T + Send + 'static,
-    ) -> (libc::pid_t, JoinHandle<T>) {
+    ) -> (Target, JoinHandle<T>) {
         let (tell, told) = channel();
         let thread = std::thread::spawn(move || {
             // SAFETY: the set is filled before it is read.
@@ -210,7 +221,7 @@ mod tests {
                 let mut all = std::mem::zeroed();
                 libc::sigfillset(&raw mut all);
                 libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, ptr::null_mut());
-                tell.send(libc::gettid()).unwrap();
+                tell.send((own_process(), libc::gettid())).unwrap();
             }
             run()
         });
@@ -229,7 +240,7 @@ mod tests {
                     sleep(nap);
                 }
             });
-            let stop = Stop::new(&[id], Duration::MAX).unwrap();
+            let stop = Stop::new(vec![id], Duration::MAX).unwrap();
             let before = steps.load(SeqCst);
             sleep(SOON);
             assert_eq!((steps.swap(1 << 60, SeqCst), stop.holds()), (before, true));
@@ -242,7 +253,7 @@ mod tests {
     fn threads_go_on_by_themselves_after_the_longest_time() {
         let (wake, woken) = channel();
         let (id, thread) = start(move || woken.recv().unwrap());
-        let stop = Stop::new(&[id], 10 * SOON).unwrap();
+        let stop = Stop::new(vec![id], 10 * SOON).unwrap();
         wake.send(()).unwrap();
         thread.join().unwrap();
         assert!(!stop.holds());
@@ -258,7 +269,7 @@ mod tests {
             let (first, polling) = start(move || libc::epoll_wait(poller, &raw mut wanted, 1, -1));
             let began = Instant::now();
             let (second, sleeping) = start(|| libc::usleep(300_000));
-            (0..3).for_each(|_| drop(Stop::new(&[first, second], Duration::MAX).unwrap()));
+            (0..3).for_each(|_| drop(Stop::new(vec![first, second], Duration::MAX).unwrap()));
             assert_eq!(sleeping.join().unwrap(), 0);
             assert!(began.elapsed() >= Duration::from_millis(300));
             libc::eventfd_write(event, 1);
@@ -270,8 +281,8 @@ mod tests {
     fn a_thread_that_has_a_tracer_already_is_refused() {
         let (wake, woken) = channel::<()>();
         let (id, _) = start(move || woken.recv());
-        let first = Stop::new(&[id], Duration::MAX);
-        assert!(first.is_some() && Stop::new(&[id], Duration::MAX).is_none());
+        let first = Stop::new(vec![id], Duration::MAX);
+        assert!(first.is_some() && Stop::new(vec![id], Duration::MAX).is_none());
         drop(wake);
     }
 }

@@ -138,25 +138,6 @@ pub(crate) fn pages_around(extent: Extent) -> Extent {
     Extent { addr: DeviceAddr(extent.addr.0 - skipped), len }
 }
 
-/// The whole pages within a range, if there are any and all are writable and this process's alone.
-pub(crate) fn private_pages_within(extent: Extent) -> Option<Extent> {
-    let start = extent.addr.0.next_multiple_of(page_bytes());
-    let end = (extent.addr.0 + extent.len) / page_bytes() * page_bytes();
-    let pages =
-        Extent { addr: DeviceAddr(start), len: end.checked_sub(start).filter(|&len| len > 0)? };
-    let maps = std::fs::read("/proc/self/maps").ok()?;
-    let is_unfit = |line: &str| {
-        let (first, rest) = line.split_once('-')?;
-        let (last, access) = rest.split_once(' ')?;
-        let [first, last] = [first, last].map(|digits| u64::from_str_radix(digits, 16).ok());
-        Some(first? < end && last? > start && !access.starts_with("rw-p"))
-    };
-    String::from_utf8_lossy(&maps)
-        .lines()
-        .all(|line| is_unfit(line) == Some(false))
-        .then_some(pages)
-}
-
 /// Reads memory that the program may have unmapped, as far as it is there. Says whether all was.
 pub(crate) fn read_if_mapped(from: DeviceAddr, into: &mut [u8]) -> bool {
     let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };

@@ -4,6 +4,7 @@
 pub(crate) mod address_space;
 pub(crate) mod fork;
 pub(crate) mod imports;
+pub(crate) mod maps;
 pub(crate) mod objects;
 pub(crate) mod stdio;
 pub(crate) mod thread;

@@ -5,6 +5,9 @@ mod loads;
 mod preloads;
 mod restarts;
 mod room;
+mod shared_queues;
+#[path = "../promises/speaker.rs"]
+mod speaker;
 mod transfers;
 
 use evenbeat_backend_sim::SimConfig;
@@ -38,10 +41,14 @@ fn diagnostics(sim: &mut SimSession) -> Vec<Diagnostic> {
 
 /// Few ticks and a very slow GPU, since polling kernels are costly to simulate.
 fn for_minutes() -> SimSession {
+    for_minutes_on(SimConfig::default())
+}
+
+fn for_minutes_on(config: SimConfig) -> SimSession {
     let mut params = params(Mode::Encrypted, 1, Length::Ladder);
     let Schedule { commands, up, down, .. } = &mut params.schedule;
     [commands, up, down].into_iter().for_each(|lane| lane.interval = ms(400));
-    let config = SimConfig { slowdown: 5000, ..SimConfig::default() };
+    let config = SimConfig { slowdown: 5000, ..config };
     let mut sim = SimSession::with_gpu(params, &config);
     sim.poll_every(ms(400));
     sim.load_probe();

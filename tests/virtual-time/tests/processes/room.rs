@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::client::{Diagnostic, WaitReason};
 use evenbeat_core::device::{Device, GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::ROOM_WAIT;
 use evenbeat_core::program::{GpuOp, Op, Request, StreamId};
+use evenbeat_sim_session::cpu::Costs;
 use evenbeat_sim_session::sim::{SimSession, ms};
 
-use crate::{diagnostics, for_minutes, with_slow_gpu, work};
+use crate::{diagnostics, for_minutes, for_minutes_on, with_slow_gpu, work};
 
 const GPU: GpuId = GpuId(0);
 /// More than it takes to notice a stream that stands still, and to tell the user.
@@ -65,6 +67,24 @@ fn long_kernels_that_leave_room_are_left_alone() {
     assert_eq!((diagnostics(&mut sim), &sim.process.failure), (vec![], &None));
     [first_gate, gate].into_iter().for_each(|gate| _ = sim.upload(helper, gate, &[1; 8]));
     sim.settle_all();
+}
+
+#[test]
+fn with_no_reserved_unit_a_grid_that_may_be_waiting_to_print_fails_by_name() {
+    for prints in [false, true] {
+        let mut sim = for_minutes_on(SimConfig { compute_units: 2, ..SimConfig::default() });
+        assert_eq!(sim.nodes[0].bus.info().reserved_units, 0);
+        if prints {
+            sim.load(crate::speaker::code("room")).unwrap();
+        }
+        let gate = sim.allocate(8);
+        fill(&mut sim, 256, gate);
+        sim.run_to(sim.now + ms(2000));
+        // The worker's queue fills behind the grid, and its next call does not return.
+        sim.nodes[0].cpu.costs.set(Costs { poll: 2 * ROOM_WAIT, ..Costs::default() });
+        sim.run_to(sim.now + ROOM_WAIT + NOTICED);
+        assert_eq!(sim.process.failure, prints.then_some(Failure::NoRoom));
+    }
 }
 
 /// Starts a kernel that polls a word with so many blocks of the largest size.

@@ -7,6 +7,7 @@ mod printing;
 mod resumption;
 mod semantics;
 mod shape;
+mod speaker;
 
 use evenbeat_core::params::Mode;
 use evenbeat_core::wire::Transport;

@@ -1,18 +1,11 @@
 //! A kernel's text.
 
-use std::process::Command;
-
 use evenbeat_core::length::Length;
 use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
 
 #[test]
 fn text_shows_only_without_padding_and_comes_before_its_kernel_settles() {
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/promises/printing.hip");
-    let code = concat!(env!("CARGO_TARGET_TMPDIR"), "/printing.hsaco");
-    let mut hipcc = Command::new("hipcc");
-    hipcc.args(["--genco", "--offload-arch=gfx90a", "-O1", source, "-o", code]);
-    assert!(hipcc.status().unwrap().success());
-    let code = &*std::fs::read(code).unwrap().leak();
+    let code = crate::speaker::code("printing");
     for mode in MODES {
         let [silent, talking] = [0, 20].map(|lines| {
             let mut sim = SimSession::new(params(mode, 1, Length::Fixed(ms(1000))));

@@ -110,7 +110,11 @@ impl Reference {
             let strands =
                 std::array::from_fn(|strand| if strand < count { STRAND_STEPS } else { 0 });
             let gpu = buffers[usize::from(step.buffer) % buffers.len()].gpu;
-            match sim.ask(Request::Reserve(Question(0), gpu, Shape { strands, pool_bytes: 0 })) {
+            match sim.ask(Request::Reserve(
+                Question(0),
+                gpu,
+                Shape { strands, pool_bytes: 0, adds_order: false },
+            )) {
                 Notice::Reserved(_, cached_graph) => cached_graph,
                 other => panic!("{other:?}"),
             }

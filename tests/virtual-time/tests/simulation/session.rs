@@ -391,6 +391,7 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::Lost(_) => "lost",
         Failure::Collective(_) => "collective",
         Failure::NoRoom => "no room",
+        Failure::NoQueue => "no queue",
         Failure::Forked(_)
         | Failure::HostMemory(_)
         | Failure::MissingKernel(_)

@@ -1,0 +1,73 @@
+//! Finds the *sharers* of registered memory: the other processes that map the same pages.
+//!
+//! One may poll for a kernel's flag or raise its own, so it is held still with the program's threads.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::{Duration, Instant};
+
+use super::threads::{Stat, own_process};
+use crate::os::maps::{self, FilePages};
+
+/// The longest wait for a [`Turn`]. Any user can take its name.
+const TURN_WAIT: Duration = Duration::from_secs(2);
+const NAP: Duration = Duration::from_micros(100);
+
+#[derive(Default)]
+pub(crate) struct Sharers {
+    known: BTreeMap<libc::pid_t, Known>,
+}
+
+/// A process's shared mappings, which are costly to list, and its footprint when they were listed.
+struct Known {
+    footprint: [u64; 4],
+    pages: Vec<FilePages>,
+}
+
+/// While a process has it, no other stops its sharers. Two that stopped each other would never go on.
+pub(super) struct Turn {
+    _name: UnixDatagram,
+}
+
+impl Sharers {
+    /// The processes that map any of these, oldest first.
+    pub(crate) fn of(&mut self, pages: &[&FilePages]) -> Vec<libc::pid_t> {
+        if pages.is_empty() {
+            return Vec::new();
+        }
+        let mut before = std::mem::take(&mut self.known);
+        let names = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let ids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let mut found = Vec::new();
+        for id in ids.filter(|&id| id != own_process()) {
+            let Some(stat) = Stat::read(format!("/proc/{id}/stat")) else { continue };
+            let footprint = stat.footprint;
+            let known = before.remove(&id).filter(|known| known.footprint == footprint);
+            let known = known.unwrap_or_else(|| Known { footprint, pages: maps::shared_by(id) });
+            if known.pages.iter().any(|its| pages.iter().any(|ours| ours.overlaps(its))) {
+                found.push((stat.started, id));
+            }
+            self.known.insert(id, known);
+        }
+        found.sort_unstable();
+        found.into_iter().map(|(_, id)| id).collect()
+    }
+}
+
+impl Turn {
+    pub(super) fn take() -> Option<Self> {
+        // SAFETY: the call takes nothing.
+        let name = format!("evenbeat-stop-{}", unsafe { libc::getuid() });
+        let address = SocketAddr::from_abstract_name(name).ok()?;
+        let start = Instant::now();
+        loop {
+            match UnixDatagram::bind_addr(&address) {
+                Ok(_name) => return Some(Self { _name }),
+                Err(_) if start.elapsed() < TURN_WAIT => std::thread::sleep(NAP),
+                Err(_) => return None,
+            }
+        }
+    }
+}
