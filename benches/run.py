@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 HERE = Path(__file__).parent
-LAUNCHES = ["launch-read", "launch-alone", "launch-run"]
+LAUNCHES = ["launch-read", "launch-alone", "launch-run", "launch-model"]
 CALLS = ["upload", "download", *LAUNCHES]
 PREFETCHED = [f"{model}-prefetched" for model in ("resnet50", "inception3", "densenet121")]
 MODELS = ["resnet50", "vit", "bert", "lstm", "resnet50-batch-1", "gpt2", "llama", "whisper"]
@@ -33,7 +33,7 @@ CASES = [
     for case in (
         [f"{mode}/10G", "0", *CALLS, "add-item", "models"],
         [f"{mode}/1G", "10", "models", *PREFETCHED],
-        [f"{mode}/default", "10", "launch-run", "models"],
+        [f"{mode}/default", "10", "launch-run", "launch-model", "models"],
     )
 ]
 
@@ -278,7 +278,12 @@ def main() -> None:
         }
         calls = f"{folder}/calls"
         subprocess.run(["nvcc", "-O2", "-arch=native", HERE / "calls.cu", "-o", calls], check=True)
-        commands = {True: [calls], False: [sys.executable, str(HERE / "steps.py")]}
+        cases = [Case.parse(text) for text in args.cases]
+        recorded = f"{folder}/launches"
+        if any("launch-model" in case.steps for case in cases):
+            with open(recorded, "w") as file:
+                subprocess.run([sys.executable, HERE / "arguments.py"], stdout=file, check=True)
+        commands = {True: [calls, recorded], False: [sys.executable, str(HERE / "steps.py")]}
         running: dict[tuple[str, ...], Program] = {}
 
         def program(stack: ExitStack, prefix: list[str], step: str) -> Program:
@@ -288,7 +293,6 @@ def main() -> None:
                 stack.callback(running[command].close)
             return running[command]
 
-        cases = [Case.parse(text) for text in args.cases]
         for case in cases:
             print(f"== {case}", flush=True)
             with ExitStack() as stack:
