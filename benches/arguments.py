@@ -1,4 +1,4 @@
-"""Records the launches of real models for `calls.cu`, which repeats them with kernels that only count.
+"""Records the launches of real models, which `calls.cu` repeats with kernels that only count.
 
 It prints a line for each: its kernel's number, and its shape and arguments in hexadecimal.
 """

@@ -13,11 +13,12 @@ const LIMITS: [(Resource, char, u64, &[&str]); 7] = [
     (Resource::Nproc, 'u', 1, &["(os error 11)", WORKER_GAVE_UP]),
     (Resource::As, 'v', 1024, OUT_OF_MEMORY),
     (Resource::Data, 'd', 1024, OUT_OF_MEMORY),
-    (Resource::Stack, 's', 1024, &["SIGSEGV"]),
+    (Resource::Stack, 's', 1024, &["(SIGSEGV)"]),
     (Resource::Cpu, 't', 1, &["SIGXCPU", "SIGKILL"]),
 ];
+/// A signal in brackets is an exit status, and not advice that names it.
 /// A thread's stack that cannot be had is error 11, and Rust aborts if an allocation fails.
-const OUT_OF_MEMORY: &[&str] = &["memory", "(os error 11)", "SIGABRT", "SIGSEGV", WORKER_GAVE_UP];
+const OUT_OF_MEMORY: &[&str] = &["memory", "(os error 11)", "SIGABRT", "(SIGSEGV)", WORKER_GAVE_UP];
 /// All that is heard from a worker that cannot start its threads.
 const WORKER_GAVE_UP: &str = "died: exit status: 1";
 
