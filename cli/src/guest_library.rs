@@ -1,6 +1,6 @@
 //! The drop-in libraries that this binary carries, and how a program is made to load them.
 
-use std::ffi::OsString;
+use std::ffi::{CStr, OsString};
 use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -48,8 +48,8 @@ pub struct Guard {
 /// management libraries, and find the session's GPUs in the files of AMD's driver. A library for another
 /// vendor than the session's says that there is no GPU.
 ///
-/// This sets `EVENBEAT_HIP_LIBRARY` and `EVENBEAT_CUDA_LIBRARY`, and adds to `LD_AUDIT`, and for NVIDIA to `PATH`. The loader's other settings, and
-/// programs that load no such library, are left as they are.
+/// This sets `EVENBEAT_HIP_LIBRARY` and `EVENBEAT_CUDA_LIBRARY`, and adds to `LD_AUDIT`, and for NVIDIA to `PATH`. On aarch64 with a glibc
+/// before 2.35 it sets `LD_BIND_NOW`. The loader's other settings, and programs that load no such library, are left as they are.
 pub fn inject(command: &mut Command, gpus: &[DeviceInfo]) -> io::Result<Guard> {
     let largest = FILES.iter().map(|(_, bytes)| bytes.len()).max().unwrap_or(0);
     let files = with_file_size(largest as u64, || unpack_somewhere(gpus))?;
@@ -62,10 +62,22 @@ pub fn inject(command: &mut Command, gpus: &[DeviceInfo]) -> io::Result<Guard> {
     }
     command.env("LD_AUDIT", auditors).env("EVENBEAT_HIP_LIBRARY", files.path().join(LIBRARY_FILE));
     command.env("EVENBEAT_CUDA_LIBRARY", files.path().join(CUDA_FILE));
+    if cfg!(target_arch = "aarch64") && glibc_version().is_some_and(|it| it < (2, 35)) {
+        // Beside an auditor, its loader makes each lazily bound call lose the address for a large
+        // result, and half of each vector argument (glibc's bug 26643).
+        command.env("LD_BIND_NOW", "1");
+    }
     if gpus.iter().all(|gpu| gpu.vendor == Vendor::Nvidia) {
         offer_nvidia_smi(command, &files.path().join("bin"))?;
     }
     Ok(Guard { _files: files })
+}
+
+fn glibc_version() -> Option<(u32, u32)> {
+    // SAFETY: it gives a constant string.
+    let version = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) };
+    let mut numbers = version.to_str().ok()?.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 /// It goes at the end of `PATH`, since NVIDIA's has more options.

@@ -130,6 +130,12 @@ pub enum AttachError {
     /// The program has already reserved the addresses of another session's GPUs.
     #[error("cannot reserve the addresses of GPU memory: they belong to another session")]
     AddressesTaken,
+    /// Some kernels for aarch64 give a process only 39 or 42 bits of address.
+    #[error(
+        "GPU memory lies beyond the addresses that this system gives a process; use a Linux kernel \
+         with 48-bit virtual addresses"
+    )]
+    AddressesTooHigh,
     /// The system would not reserve the addresses.
     #[error("cannot reserve the addresses of GPU memory: {0}")]
     Reserve(OsError),

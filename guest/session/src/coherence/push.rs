@@ -1,5 +1,6 @@
 //! Finds what the host has changed, and sends it.
 
+use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
 use evenbeat_core::device::Extent;
@@ -67,6 +68,8 @@ impl Coherence {
         // then undo a kernel's answer.
         let mut before_writing =
             || self.channel.settle(shadow_upload.take_if(|_| !is_idle).as_slice());
+        // Some processors would otherwise start on this pass's reads before the last one's are over.
+        fence(Ordering::Acquire);
         tracker.refresh();
         let mut found = false;
         for mirror in mirrors.iter_mut() {

@@ -307,8 +307,7 @@ mod tests {
         let (ask, asked) = channel();
         let (answer, answered) = channel();
         thread::spawn(move || {
-            // SAFETY: the call takes nothing.
-            while answer.send(unsafe { libc::gettid() }).is_ok() && asked.recv().is_ok() {}
+            while answer.send(crate::os::thread::id()).is_ok() && asked.recv().is_ok() {}
         });
         let id = answered.recv().unwrap();
         for wakes in [false, true] {

@@ -171,7 +171,8 @@ fn wait_for_stop(thread: libc::pid_t) -> Option<i32> {
 }
 
 /// Linux resumes most system calls after a stop, but fails a few with `EINTR`: see signal(7). This has
-/// those start again that have no timeout. One that has might then never time out.
+/// those start again that have no timeout. One that has might then never time out. On aarch64 none can
+/// start again, since the result has replaced the first argument.
 #[cfg(target_arch = "x86_64")]
 fn resume_call(thread: libc::pid_t) {
     /// The call starts again, unless a handler runs first.
@@ -204,7 +205,6 @@ mod tests {
     use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
     use std::sync::mpsc::channel;
     use std::thread::{JoinHandle, sleep};
-    use std::time::Instant;
 
     use super::*;
 
@@ -221,7 +221,7 @@ mod tests {
                 let mut all = std::mem::zeroed();
                 libc::sigfillset(&raw mut all);
                 libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, ptr::null_mut());
-                tell.send((own_process(), libc::gettid())).unwrap();
+                tell.send((own_process(), thread::id())).unwrap();
             }
             run()
         });
@@ -260,6 +260,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg(target_arch = "x86_64")]
     fn no_sleep_ends_early_or_fails() {
         // SAFETY: the calls take numbers, and the addresses of locals.
         unsafe {
@@ -267,7 +268,7 @@ mod tests {
             let mut wanted = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
             libc::epoll_ctl(poller, libc::EPOLL_CTL_ADD, event, &raw mut wanted);
             let (first, polling) = start(move || libc::epoll_wait(poller, &raw mut wanted, 1, -1));
-            let began = Instant::now();
+            let began = std::time::Instant::now();
             let (second, sleeping) = start(|| libc::usleep(300_000));
             (0..3).for_each(|_| drop(Stop::new(vec![first, second], Duration::MAX).unwrap()));
             assert_eq!(sleeping.join().unwrap(), 0);

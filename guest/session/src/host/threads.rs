@@ -5,6 +5,8 @@ use std::io::{Cursor, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use crate::os::thread;
+
 /// Our own threads have names that start like this. They touch the program's memory only for
 /// copies.
 const OURS: &str = "evenbeat-";
@@ -72,8 +74,7 @@ pub(super) fn own_process() -> libc::pid_t {
 
 /// Those of this process that run the program's code, but for the caller. Empty if `/proc` is not there.
 pub(super) fn others() -> Vec<Thread> {
-    // SAFETY: the call takes nothing.
-    let this = unsafe { libc::gettid() };
+    let this = thread::id();
     listed_in("/proc/self/task", own_process())
         .filter(|it| it.is_programs && it.id != this)
         .collect()

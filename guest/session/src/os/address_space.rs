@@ -6,6 +6,7 @@ use std::{io, ptr};
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 
+use super::thread;
 use crate::error::{AttachError, Error};
 
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
@@ -29,6 +30,9 @@ impl Reservation {
         let problem = match RESERVED.get_or_init(|| Self::new(&arenas)) {
             Ok(reserved) if reserved.arenas == arenas => return Ok(reserved),
             Ok(_) => AttachError::AddressesTaken,
+            Err(_) if arenas.last().is_some_and(|it| is_too_high(it.addr.offset(it.len))) => {
+                AttachError::AddressesTooHigh
+            }
             Err(error) => AttachError::Reserve(error.into()),
         };
         Err(problem.into())
@@ -131,6 +135,16 @@ pub(crate) fn map_at(extent: Extent) -> Result<bool, Error> {
     Ok(false)
 }
 
+/// Whether the system has no such address, as opposed to no room.
+fn is_too_high(addr: DeviceAddr) -> bool {
+    let can_map = |addr| {
+        let page = pages_around(Extent { addr, len: 1 });
+        // SAFETY: nothing knows the new page.
+        map_at(page).map(|is_new| is_new.then(|| unsafe { unmap_at(page) })).is_ok()
+    };
+    !can_map(addr) && can_map(DeviceAddr(1 << 32))
+}
+
 /// The whole pages that a range touches.
 pub(crate) fn pages_around(extent: Extent) -> Extent {
     let skipped = extent.addr.0 % page_bytes();
@@ -142,8 +156,9 @@ pub(crate) fn pages_around(extent: Extent) -> Extent {
 pub(crate) fn read_if_mapped(from: DeviceAddr, into: &mut [u8]) -> bool {
     let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
     let remote = libc::iovec { iov_base: pointer(from).cast(), ..local };
+    // The calling thread names the process, since the first thread may have ended.
     // SAFETY: the system checks the source, and `into` has room.
-    let read = unsafe { libc::process_vm_readv(own_id(), &local, 1, &remote, 1, 0) };
+    let read = unsafe { libc::process_vm_readv(thread::id(), &local, 1, &remote, 1, 0) };
     if read >= 0 || io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT) {
         return read == into.len() as isize;
     }
@@ -159,12 +174,6 @@ pub(crate) fn read_if_mapped(from: DeviceAddr, into: &mut [u8]) -> bool {
 /// Whether whole pages are mapped, and the first can be read.
 pub(crate) fn is_readable(pages: Extent) -> bool {
     is_mapped(pages) && read_if_mapped(pages.addr, &mut [0])
-}
-
-/// The calling thread's, since the first thread may have ended.
-fn own_id() -> libc::pid_t {
-    // SAFETY: the call takes nothing.
-    unsafe { libc::gettid() }
 }
 
 /// Whether the process has memory at every page of a range.
@@ -211,6 +220,13 @@ mod tests {
         assert!(
             all.iter().all(|one| all.iter().all(|other| one.addr.offset(one.len) != other.addr))
         );
+    }
+
+    #[test]
+    fn only_an_address_that_no_process_can_have_is_too_high() {
+        let own = map(GRANULE).unwrap().addr;
+        let all = [own, DeviceAddr(0x2c00_0000_0000), DeviceAddr(1 << 60)];
+        assert_eq!(all.map(is_too_high), [false, false, true]);
     }
 
     #[test]

@@ -39,6 +39,12 @@ pub(crate) fn spawn(
     }
 }
 
+/// The calling thread's number in Linux. glibc has a function for it only since 2.30.
+pub(crate) fn id() -> libc::pid_t {
+    // SAFETY: the call takes nothing.
+    unsafe { libc::syscall(libc::SYS_gettid) as libc::pid_t }
+}
+
 impl Thread {
     /// Waits for the thread to end, unless it is this one.
     pub(crate) fn join(self) {

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use evenbeat_core::program::StreamId;
 
 use super::names::{Label, escaped, stream_name};
-use crate::os::say;
+use crate::os::{say, thread};
 
 /// Holds the file's absolute path, in a process that is traced.
 pub const TRACE_VARIABLE: &str = "EVENBEAT_TRACE";
@@ -55,8 +55,7 @@ impl TraceFile {
     /// The span is in nanoseconds, as [`now`] gives them.
     pub(super) fn add(&mut self, track: Track, span: Range<u64>, label: &Label) {
         let tid = match track {
-            // SAFETY: it takes no argument.
-            Track::Thread => (unsafe { libc::syscall(libc::SYS_gettid) }) as u32,
+            Track::Thread => thread::id() as u32,
             Track::Stream(stream) => self.number(stream),
         };
         let [start, length] =
