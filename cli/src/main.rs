@@ -20,7 +20,8 @@ use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
 use self::command::{
-    audit, bench, daemon, demo, doctor, keygen, qualify, relay, run, serve, status, store, worker,
+    audit, bench, daemon, demo, doctor, keygen, launch, qualify, relay, run, serve, status, store,
+    worker,
 };
 use self::guest_library::NVIDIA_SMI;
 
@@ -75,6 +76,8 @@ enum Command {
     #[command(hide = true)]
     Daemon(daemon::Args),
     #[command(hide = true)]
+    Launched(launch::server::Args),
+    #[command(hide = true)]
     Conform(qualify::conform::Args),
     #[command(hide = true, subcommand)]
     AuditSubprocess(audit::subprocess::Args),
@@ -101,6 +104,7 @@ fn dispatch(command: Command) -> (anyhow::Result<ExitCode>, u8) {
         Command::Demo => (demo::main().map(done), 1),
         Command::Run(args) => (run::main(&args), run::FAILED),
         Command::Daemon(args) => (daemon::main(&args), 1),
+        Command::Launched(args) => (launch::server::main(args), 1),
         Command::Keygen(args) => (keygen::main(&args).map(done), 1),
         Command::Serve(args) => (serve::main(args).map(done), 1),
         Command::Store(args) => (store::main(args).map(done), 1),

@@ -9,6 +9,7 @@ use std::str::FromStr;
 
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use evenbeat_core::device::Key;
+use evenbeat_core::keys::Cipher;
 use evenbeat_core::store::StoreSecret;
 use zeroize::Zeroizing;
 
@@ -115,6 +116,12 @@ impl SecretKey {
             };
             KeyFileError { path: path.into(), problem }
         })
+    }
+
+    /// Another key, which follows from this one and a name, and tells nothing of this one.
+    #[must_use]
+    pub fn for_name(&self, name: &str) -> Self {
+        Self(HostCipher::derive(&self.0, format!("evenbeat key 1 {name}").as_bytes()))
     }
 
     /// The secret of this client's stores on a server.

@@ -17,6 +17,7 @@
 //! | [`server`] | The server's main process: it admits clients, leases GPUs and starts workers. |
 //! | [`worker`] | The process that owns one GPU. It may crash without the wire showing it. |
 //! | [`relay`] | A forwarder with no key, which sees what an observer of the wire sees. |
+//! | [`tunnel`] | Connections through a command's standard streams, as for `--ssh` with no open port. |
 //! | [`probe`] | A measurement of the network between a client and a server. |
 //!
 //! # What they share
@@ -60,7 +61,7 @@ mod stamps;
 pub mod store;
 mod text;
 mod tls;
-
+pub mod tunnel;
 pub mod worker;
 
 pub use atomic_write::{create_whole, replace_whole};

@@ -1,7 +1,8 @@
 //! The graph example, as an ordinary HIP program and through the Rust API, and the benchmark.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use crate::harness::{Server, built, evenbeat, outcome, run_locally};
 
@@ -12,6 +13,21 @@ graph: 12 nodes, 22 arcs
 bfs: 10 reached from node 1, the farthest is node 7 at 4; matches the CPU
 sssp: 10 reached from node 1, the farthest is node 10 at 210; matches the CPU
 ";
+
+/// The example as `hipcc` builds it.
+pub static HIP_EXAMPLE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/graph/graph.hip");
+    let draft = folder.path().join("graph");
+    let built_by_hipcc =
+        Command::new("hipcc").args(["--offload-arch=gfx90a", source, "-o"]).arg(&draft).output();
+    let built_by_hipcc =
+        built_by_hipcc.expect("hipcc is needed; install Debian's hipcc and libamdhip64-dev");
+    assert!(built_by_hipcc.status.success(), "{built_by_hipcc:?}");
+    let program = folder.path().with_file_name("graph-example");
+    std::fs::rename(draft, &program).unwrap();
+    program
+});
 
 /// Runs a program on the sample with a server of its own, and on a grid through a relay.
 fn solves(program: &Path) -> String {
@@ -44,17 +60,9 @@ fn the_rust_example_matches_the_cpu() {
 
 #[test]
 fn the_unmodified_hip_example_gives_the_same_answers() {
-    let folder = tempfile::tempdir().unwrap();
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/graph/graph.hip");
-    let program = folder.path().join("graph");
-    let built_by_hipcc =
-        Command::new("hipcc").args(["--offload-arch=gfx90a", source, "-o"]).arg(&program).output();
-    let built_by_hipcc =
-        built_by_hipcc.expect("hipcc is needed; install Debian's hipcc and libamdhip64-dev");
-    assert!(built_by_hipcc.status.success(), "{built_by_hipcc:?}");
     let rust =
         outcome(run_locally(&["--"]).arg(built("examples/graph")).args(["--grid", "3000"])).stdout;
-    assert_eq!(solves(&program), rust.lines().take(3).collect::<String>());
+    assert_eq!(solves(&HIP_EXAMPLE), rust.lines().take(3).collect::<String>());
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod formats;
 mod graph;
 mod graphs;
 mod harness;
+mod launching;
 mod limits;
 mod network;
 mod progress;

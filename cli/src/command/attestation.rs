@@ -20,14 +20,14 @@ const DRIVER_TIME: Duration = Duration::from_secs(60);
 pub struct EvidenceArgs {
     /// In a confidential VM, a folder of the vendors' certificates and revocation lists, for clients that attest
     #[arg(long, value_name = "DIR")]
-    certificates: Option<PathBuf>,
+    pub certificates: Option<PathBuf>,
     /// Have the simulator play a confidential server of this kind, under a test root that proves nothing
     #[arg(long, value_name = "KIND", conflicts_with = "certificates")]
-    sim_confidential: Option<SimulatedCpu>,
+    pub sim_confidential: Option<SimulatedCpu>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum SimulatedCpu {
+pub enum SimulatedCpu {
     Snp,
     Tdx,
 }

@@ -16,7 +16,7 @@ const NO_GPU_CORE_FILES: [(&str, &str); 3] = [
     ("CUDA_ENABLE_USER_TRIGGERED_COREDUMP", "0"),
 ];
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Backend {
     /// The simulated AMD GPU
     Sim,

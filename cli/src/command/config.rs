@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use evenbeat::{Mode, PublicKey};
 use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::LONGEST_GRACE;
 use evenbeat_core::rate::MOST_LEAK_BITS;
-use evenbeat_core::schedule::{LONGEST_OPENING, parse_duration};
+use evenbeat_core::schedule::{LONGEST_OPENING, parse_duration, parse_size};
 use evenbeat_core::store::KeepName;
 use evenbeat_runtime::client::Speed;
 use evenbeat_runtime::{preset_named, read_trusted_text};
@@ -19,7 +20,10 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::Spanned;
 
+use super::backend::{Backend, GpuArgs};
+use super::launch::{Direct, Host, Settings, Target, Words};
 use super::speed::SpeedSetting;
+use super::store::StoreArgs;
 
 const VERSION: u32 = 1;
 
@@ -28,17 +32,42 @@ pub struct Config {
     servers: BTreeMap<String, Entry>,
 }
 
-/// One server. Its paths are whole.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+/// One server, or one command that starts some. Its paths are whole, but for those on the server.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Entry {
-    #[serde(deserialize_with = "address")]
-    pub address: String,
-    #[serde(deserialize_with = "public_key")]
-    pub server_key: PublicKey,
+    /// What the user has called it, if anything.
+    #[serde(skip)]
+    pub name: Option<String>,
+    /// It has either this and the server's key, or `ssh`, or `via`.
+    #[serde(default, deserialize_with = "address")]
+    pub address: Option<String>,
+    #[serde(default, deserialize_with = "parsed")]
+    pub server_key: Option<PublicKey>,
+    #[serde(default, deserialize_with = "parsed")]
+    pub ssh: Option<Host>,
+    #[serde(default, deserialize_with = "parsed")]
+    pub via: Option<Words>,
+    #[serde(default, deserialize_with = "parsed")]
+    pub ssh_command: Option<Words>,
+    #[serde(default, deserialize_with = "direct")]
+    pub direct: Option<Direct>,
+    #[serde(default, deserialize_with = "backend")]
+    pub backend: Option<Backend>,
+    #[serde(default)]
+    pub devices: Vec<u32>,
+    #[serde(default, deserialize_with = "size")]
+    pub arena: Option<u64>,
+    pub reserved_units: Option<u32>,
+    #[serde(default, deserialize_with = "path")]
+    pub store: Option<PathBuf>,
+    #[serde(default, deserialize_with = "size")]
+    pub store_limit: Option<u64>,
+    #[serde(default, deserialize_with = "path")]
+    pub certificates: Option<PathBuf>,
     #[serde(default, deserialize_with = "path")]
     pub key: Option<PathBuf>,
-    #[serde(default, deserialize_with = "mode")]
+    #[serde(default, deserialize_with = "parsed")]
     pub mode: Option<Mode>,
     #[serde(default, deserialize_with = "rate")]
     pub rate: Option<Speed>,
@@ -52,7 +81,7 @@ pub struct Entry {
     pub grace: Option<Duration>,
     #[serde(default, deserialize_with = "opening")]
     pub opening: Option<Duration>,
-    #[serde(default, deserialize_with = "keep")]
+    #[serde(default, deserialize_with = "parsed")]
     pub keep: Option<KeepName>,
     #[serde(default, deserialize_with = "path")]
     pub attest: Option<PathBuf>,
@@ -77,6 +106,47 @@ struct File {
 impl Entry {
     pub fn speed(&self) -> Option<SpeedSetting> {
         SpeedSetting::either(self.rate, self.schedule.as_deref())
+    }
+
+    /// `None` for a server that is running already.
+    pub fn target(&self) -> Option<Target> {
+        let host = self.ssh.clone().map(|host| Target::Ssh(host, self.ssh_command.clone()));
+        host.or(self.via.clone().map(Target::Via))
+    }
+
+    /// What it says of a server that is to be started.
+    pub fn settings(&self) -> Settings {
+        let Self { backend, devices, arena, reserved_units, store, store_limit, .. } = self.clone();
+        Settings::default()
+            .with_gpu(&GpuArgs { backend, devices, arena, reserved_units, ..GpuArgs::default() })
+            .with_store(&StoreArgs { store, store_limit })
+            .with("certificates", self.certificates.as_deref().map(Path::display))
+    }
+
+    /// Refuses keys that do not go together.
+    fn check(&self) -> Result<()> {
+        let ways = [self.address.is_some(), self.ssh.is_some(), self.via.is_some()];
+        ensure!(ways.contains(&true), "missing field `address`, `ssh` or `via`");
+        ensure!(
+            ways.iter().filter(|&&it| it).count() == 1,
+            "this server has more than one of `address`, `ssh` and `via`; keep one"
+        );
+        if self.address.is_some() {
+            ensure!(self.server_key.is_some(), "missing field `server-key`");
+            ensure!(
+                self.settings().is_empty() && self.direct.is_none(),
+                "a server with an `address` sets its own ports, GPUs, store and certificates"
+            );
+        } else {
+            let has_keys = self.server_key.is_some() || self.key.is_some();
+            ensure!(!has_keys, "with `ssh` or `via` the keys are new each time; name none");
+        }
+        ensure!(self.ssh.is_some() || self.ssh_command.is_none(), "`ssh-command` needs `ssh`");
+        ensure!(
+            self.rate.is_none() || self.schedule.is_none(),
+            "this server has both `rate` and `schedule`; keep one"
+        );
+        Ok(())
     }
 }
 
@@ -133,12 +203,7 @@ impl Config {
                     line(name.span().start)
                 );
             }
-            if entry.rate.is_some() && entry.schedule.is_some() {
-                bail!(
-                    "line {}: this server has both `rate` and `schedule`; keep one",
-                    line(name.span().start)
-                );
-            }
+            entry.check().map_err(|why| anyhow!("line {}: {why}", line(name.span().start)))?;
             entry.key = entry.key.or(key.clone()).map(whole);
             entry.attest = entry.attest.map(whole);
             entry.schedule =
@@ -160,15 +225,35 @@ fn text<'de, D: Deserializer<'de>, T, E: std::fmt::Display>(
     parse(String::deserialize(deserializer)?.trim()).map_err(de::Error::custom)
 }
 
-fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     text(deserializer, |text| {
         let port = text.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-        port.map(|_| text.into()).context("expected a host and a port, as in \"host:7441\"")
+        port.map(|_| Some(text.into())).context("expected a host and a port, as in \"host:7441\"")
     })
 }
 
-fn public_key<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PublicKey, D::Error> {
-    text(deserializer, str::parse)
+fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    text(deserializer, str::parse).map(Some)
+}
+
+fn direct<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Direct>, D::Error> {
+    let text = match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => text,
+        toml::Value::Integer(port) => port.to_string(),
+        _ => String::new(),
+    };
+    text.trim().parse().map(Some).map_err(de::Error::custom)
+}
+
+fn backend<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Backend>, D::Error> {
+    let parse = |text: &str| clap::ValueEnum::from_str(text, false).map(Some);
+    text(deserializer, |text| parse(text).map_err(|_| "the back ends are sim, hip and cuda"))
+}
+
+fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    text(deserializer, parse_size).map(Some)
 }
 
 fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D::Error> {
@@ -176,14 +261,6 @@ fn path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathBuf>, D
         "" => bail!("expected a file's name, not an empty string"),
         name => Ok(Some(name.into())),
     })
-}
-
-fn mode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Mode>, D::Error> {
-    text(deserializer, str::parse).map(Some)
-}
-
-fn keep<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<KeepName>, D::Error> {
-    text(deserializer, str::parse).map(Some)
 }
 
 fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Speed>, D::Error> {
@@ -263,21 +340,14 @@ mod tests {
         let public =
             "evenbeat-public-1:d75a980182b10ab7d54bfed3c964073a0ee172f3daa62325af021a68f707511a";
         let lab = Entry {
-            address: "gpu.example:7441".into(),
-            server_key: public.parse().unwrap(),
+            address: Some("gpu.example:7441".into()),
+            server_key: public.parse().ok(),
             key: Some("/etc/evenbeat/client.key".into()),
             schedule: Some("lan".into()),
-            mode: None,
-            rate: None,
-            leak_bits: None,
-            gpus: None,
-            grace: None,
-            opening: None,
-            keep: None,
-            attest: None,
+            ..Entry::default()
         };
         let cloud = Entry {
-            address: "[::1]:7442".into(),
+            address: Some("[::1]:7442".into()),
             key: Some(std::env::home_dir().unwrap().join("cloud.key")),
             schedule: Some("/etc/evenbeat/slow.toml".into()),
             gpus: Some(2),
@@ -306,6 +376,27 @@ mod tests {
     }
 
     #[test]
+    fn a_server_may_be_one_that_a_command_starts() {
+        let keys = "backend = 'cuda'\ndevices = [1, 2]\nstore = '~/s'\nstore-limit = '1 GiB'";
+        let text = format!(
+            "{VERSION_1}[servers.box]\nssh = 'me@box'\nssh-command = 'ssh -p 2'\ndirect = 9\n{keys}\n\
+             [servers.job]\nvia = 'srun -G 2'\ndirect = 'off'"
+        );
+        let [host, job] = ["box", "job"].map(|name| parse(&text).unwrap().server(name).unwrap());
+        let ssh = Target::Ssh("me@box".parse().unwrap(), "ssh -p 2".parse().ok());
+        assert_eq!((host.target(), host.direct), (Some(ssh), Some(Direct::Ports(9, 9))));
+        assert_eq!(
+            (job.target(), job.direct),
+            ("srun -G 2".parse().ok().map(Target::Via), Some(Direct::Off))
+        );
+        let flag = Settings::default().with("backend", Some("hip"));
+        let parsed = flag.over(host.settings()).parse().unwrap();
+        assert_eq!((parsed.gpu.backend, parsed.gpu.devices), (Some(Backend::Hip), vec![1, 2]));
+        assert_eq!(parsed.store.store, Some(std::env::home_dir().unwrap().join("s")));
+        assert_eq!(parsed.store.store_limit, Some(1 << 30));
+    }
+
+    #[test]
     fn errors_name_their_line() {
         for (from, to, words) in [
             ("version = 1", "new = 1\nversion = 2", "line 2: this is format version 2"),
@@ -324,6 +415,11 @@ mod tests {
             ("gpus = 2", "mode = 'fast'", "line 14: the modes are"),
             ("gpus = 2", "keep = 'a/b'", "line 14: a name to keep uploads under"),
             ("2m 30s", "1h", "line 15: `grace` must be at most"),
+            ("gpus = 2", "via = 'srun'", "line 9: this server has more than one of"),
+            ("gpus = 2", "backend = 'sim'", "line 9: a server with an `address` sets its own"),
+            ("gpus = 2", "ssh = '-oA=b'", "line 14: a host or user cannot start with `-`"),
+            ("gpus = 2", "direct = '9-8'", "line 14: expected a port, a range"),
+            ("address = \"gpu.example:7441\"", "ssh = 'a'", "line 4: with `ssh` or `via` the keys"),
             ("servers.cloud", "servers.'a:b'", "line 9: a name with `:`"),
         ] {
             let error = parse(&VERSION_1.replacen(from, to, 1)).err().unwrap().to_string();

@@ -22,13 +22,16 @@ use evenbeat_core::store::KeepName;
 use evenbeat_ipc::{Listener, ulimit};
 use evenbeat_runtime::client::{Session, SessionRequest};
 use evenbeat_runtime::{HandshakeError, cores, random};
+use rustix::process::Pid;
 
 use super::attestation::protection;
 use super::backend::{Backend, GpuArgs};
+use super::launch::{Caller, Purpose, Settings};
 use super::link_news::LinkNews;
 use super::local::LocalServer;
 use super::program;
-use super::route::{Route, RouteArgs, Servers, agreed_keep};
+use super::route::{Route, RouteArgs, agreed_keep};
+use super::servers::{Plan, Servers};
 use super::store::StoreArgs;
 use super::supervisor::{Event, supervise};
 
@@ -62,6 +65,8 @@ impl Drop for EndOnDrop {
 #[command(after_help = "\
 Examples:
   evenbeat run -- ./program                          on this machine's GPU, or the simulator
+  evenbeat run --ssh gpu-box -- ./program            on a machine that you can log in to
+  evenbeat run --via 'srun -G 2' -- ./program        on the GPUs that a scheduler gives
   evenbeat run --server lab -- ./program             on a server from the config file
   evenbeat run --server lab --rate 1G -- ./program   faster, at ten times the traffic
 
@@ -82,7 +87,7 @@ pub struct Args {
     /// Write a timeline of kernels, copies and waits, for ui.perfetto.dev
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
-    #[command(flatten, next_help_heading = "Without --server, for a server of its own")]
+    #[command(flatten, next_help_heading = "For a server of its own, here or by --ssh or --via")]
     gpu: GpuArgs,
     #[command(flatten)]
     store: StoreArgs,
@@ -96,9 +101,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
     ulimit::allow_all_descriptors();
     super::logging::start_for_client()?;
-    let Route { mut request, servers } = args.route.resolve(args.grace)?;
+    let Route { mut request, plan } = args.route.resolve(args.grace)?;
     let mode = request.params.mode;
-    request.keep = agreed_keep(&args.keep, servers.as_ref())?;
+    request.keep = agreed_keep(&args.keep, plan.as_ref())?;
     request.params.length = args.duration.map_or(Length::Ladder, Length::Fixed);
     request.params.check().map_err(anyhow::Error::msg)?;
     ensure!(
@@ -111,17 +116,19 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let mut socket = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     let mut to_run = socket.try_clone()?;
     // `run` made the socket. The program inherits the cores that it is left with.
-    cores::include_parent(rustix::net::sockopt::socket_peercred(&socket)?.pid);
+    let parent = rustix::net::sockopt::socket_peercred(&socket)?.pid;
+    cores::include_parent(parent);
+    let servers = plan.map(|plan| start_servers(args, plan, mode, parent)).transpose()?;
 
     let mut first_line = Vec::new();
     let (session, _local) = match &servers {
-        Some(servers) => (connect_to_servers(args, servers, request)?, None),
+        Some(servers) => (servers.connect(request)?, None),
         None => connect_locally(args, request, &mut first_line)?,
     };
     let policies: Vec<_> = servers.iter().flat_map(|servers| &servers.policies).collect();
     let has_reserved_units = session.gpus().iter().all(|gpu| gpu.reserved_units > 0);
     first_line.push(protection(mode, &policies, has_reserved_units));
-    let news = LinkNews::new(&session, speed, servers, first_line);
+    let news = LinkNews::new(&session, speed, servers.as_ref(), first_line);
     let _ending = EndOnDrop(session.clone());
     let executable = program::find(&args.program[0]);
     session.preload(&program::name(&args.program), executable.as_deref());
@@ -209,19 +216,17 @@ fn connect_locally(
     Ok((session, Some(local)))
 }
 
-fn connect_to_servers(args: &Args, servers: &Servers, request: SessionRequest) -> Result<Session> {
-    if args.gpu != GpuArgs::default() || args.store != StoreArgs::default() {
+fn start_servers(args: &Args, plan: Plan, mode: Mode, parent: Pid) -> Result<Servers> {
+    let settings = Settings::default().with_gpu(&args.gpu).with_store(&args.store);
+    if !settings.is_empty() && !plan.launches() {
         say!(
             "warning: --backend, --devices, --arena, --store and --sim-* have no effect here: the server sets them"
         );
     }
-    let names = &servers.names;
-    warn_of(request.params.mode);
-    let remotes = (0..names.len()).map(|index| servers.find(index)).collect::<Result<Vec<_>>>()?;
-    Session::connect_all(&remotes, &servers.key, request).map_err(|(server, error)| {
-        let why = servers.explain(error);
-        anyhow::Error::msg(server.map_or(why.clone(), |server| format!("{}: {why}", names[server])))
-    })
+    warn_of(mode);
+    let arch = plan.launches().then(|| carried_arch(&args.program[0])).flatten();
+    let settings = settings.over(Settings::default().with("sim-arch", arch));
+    plan.start(Purpose::Session(mode), Caller::Parent(parent), settings)
 }
 
 fn warn_of(mode: Mode) {

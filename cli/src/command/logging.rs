@@ -21,8 +21,18 @@ pub fn start_for_service() -> Result<()> {
 
 /// For a client, whose lines look like its other words. A server of its own stays quiet.
 pub fn start_for_client() -> Result<()> {
+    start_plain("evenbeat_runtime::client=info")
+}
+
+/// For a server whose client shows its lines. It leaves out the connections of strangers.
+pub fn start_for_launched() -> Result<()> {
+    let parts = ["session", "stores", "workers"];
+    start_plain(&parts.map(|part| format!("evenbeat_runtime::server::{part}=warn")).join(","))
+}
+
+fn start_plain(default: &str) -> Result<()> {
     let lines = layer().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false);
-    let filter = filter("evenbeat_runtime::client=info")?;
+    let filter = filter(default)?;
     tracing_subscriber::registry().with(filter).with(lines.event_format(Plain)).init();
     Ok(())
 }

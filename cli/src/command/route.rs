@@ -12,19 +12,33 @@ use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::{GRACE, SessionParams};
 use evenbeat_core::rate::MOST_LEAK_BITS;
 use evenbeat_core::store::KeepName;
-use evenbeat_runtime::HandshakeError;
-use evenbeat_runtime::client::{Remote, SessionRequest};
+use evenbeat_runtime::client::SessionRequest;
 
-use super::attestation::load_policy;
+use super::attestation::{EvidenceArgs, load_policy};
 use super::config::{Config, Entry, parse_opening};
+use super::launch::{Direct, Host, Settings, Words};
+use super::servers::Plan;
 use super::speed::{self, SpeedArgs};
 
 const DEFAULT_GPUS: u8 = 1;
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("remote").multiple(true))]
 pub struct ServerArgs {
+    /// Start a server for this command on a host that `ssh` reaches; repeat it for more
+    #[arg(long, value_name = "HOST", group = "remote", value_hint = clap::ValueHint::Hostname)]
+    ssh: Vec<Host>,
+    /// The same through a command that carries standard streams, as 'srun --gres=gpu:2' or 'kubectl exec -i POD --'
+    #[arg(long, value_name = "COMMAND", group = "remote")]
+    via: Vec<Words>,
+    /// The command and options for --ssh, as 'ssh -p 2222 -i KEY' [default: ssh]
+    #[arg(long, value_name = "COMMAND", requires = "remote")]
+    ssh_command: Option<Words>,
+    /// The ports on which such a server may be dialled, or `off` to go only through its command [default: 7441-7460]
+    #[arg(long, value_name = "PORTS", requires = "remote")]
+    direct: Option<Direct>,
     /// A name from the config file, or the HOST:PORT of a server or relay; repeat it for more
-    #[arg(long, value_name = "NAME|ADDR")]
+    #[arg(long, value_name = "NAME|ADDR", group = "remote")]
     server: Vec<String>,
     /// This client's secret key, from `evenbeat keygen`
     #[arg(long, value_name = "FILE", requires = "server")]
@@ -39,8 +53,10 @@ pub struct RouteArgs {
     #[command(flatten)]
     servers: ServerArgs,
     /// Start nothing unless each server proves that it meets this policy
-    #[arg(long, value_name = "POLICY", requires = "server")]
+    #[arg(long, value_name = "POLICY", requires = "remote")]
     attest: Option<PathBuf>,
+    #[command(flatten)]
+    evidence: EvidenceArgs,
     /// How much to hide: baseline, batched, wire, managed or encrypted [default: encrypted]
     #[arg(long)]
     mode: Option<Mode>,
@@ -52,7 +68,7 @@ pub struct RouteArgs {
     /// The least time before any kernel runs, up to 10m; the bus does not show when libraries were opened within it [default: 200ms]
     #[arg(long, value_name = "TIME", value_parser = parse_opening)]
     opening: Option<Duration>,
-    /// The number of GPUs, on each server [default: 1]
+    /// The number of GPUs, on each server [default: 1; with --via, all that it was given]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(GPUS)))]
     gpus: Option<u8>,
 }
@@ -60,16 +76,7 @@ pub struct RouteArgs {
 pub struct Route {
     pub request: SessionRequest,
     /// `None` if no server was named.
-    pub servers: Option<Servers>,
-}
-
-pub struct Servers {
-    pub key: SecretKey,
-    /// As the user calls them.
-    pub names: Vec<String>,
-    /// What each must prove, or nothing if none is to be attested.
-    pub policies: Vec<Policy>,
-    entries: Vec<Entry>,
+    pub plan: Option<Plan>,
 }
 
 impl ServerArgs {
@@ -84,54 +91,59 @@ impl ServerArgs {
     }
 
     /// `None` if no server is named.
-    pub fn servers(&self) -> Result<Option<Servers>> {
+    pub fn plan(&self) -> Result<Option<Plan>> {
         self.with_entries(self.entries()?)
     }
 
-    fn with_entries(&self, entries: Vec<Entry>) -> Result<Option<Servers>> {
+    fn with_entries(&self, entries: Vec<Entry>) -> Result<Option<Plan>> {
         if entries.is_empty() {
             return Ok(None);
         }
-        let key = agreed("key", &self.key, &entries, |entry| entry.key.clone())?;
-        let key = key.context("there is no key: pass --key, or set `key` in the config file")?;
-        let names = self.server.iter().map(|name| printable(name)).collect();
-        Ok(Some(Servers { key: SecretKey::load(&key)?, names, policies: Vec::new(), entries }))
+        let standing = Vec::from_iter(entries.iter().filter(|it| it.address.is_some()).cloned());
+        let key = if standing.is_empty() {
+            SecretKey::generate()
+        } else {
+            let key = agreed("key", &self.key, &standing, |entry| entry.key.clone())?;
+            let why = "there is no key: pass --key, or set `key` in the config file";
+            SecretKey::load(&key.context(why)?)?
+        };
+        let (policies, gpus, settings) = Default::default();
+        Ok(Some(Plan { key, entries, policies, gpus, settings }))
     }
 
+    /// Those of `--server` come first, then those of `--ssh`, and then those of `--via`.
     fn entries(&self) -> Result<Vec<Entry>> {
         let keys = &self.server_key;
         ensure!(
             [0, 1, self.server.len()].contains(&keys.len()),
             "give one --server-key for each --server, or one for all"
         );
-        let entry = |(index, server): (usize, &String)| match keys.get(index).or(keys.first()) {
-            Some(&server_key) if is_address(server) => {
-                let address = server.clone();
-                let (key, mode, rate, schedule, leak_bits, gpus, grace, opening, keep, attest) =
-                    Default::default();
-                Ok(Entry {
-                    address,
+        let named = |(index, server): (usize, &String)| {
+            let name = Some(printable(server));
+            let server_key = keys.get(index).or(keys.first()).copied();
+            if server_key.is_some() && is_address(server) {
+                return Ok(Entry {
+                    name,
+                    address: Some(server.clone()),
                     server_key,
-                    key,
-                    mode,
-                    rate,
-                    schedule,
-                    leak_bits,
-                    gpus,
-                    grace,
-                    opening,
-                    keep,
-                    attest,
-                })
+                    ..Entry::default()
+                });
             }
-            given => {
-                let entry = Config::load().and_then(|config| config.server(server));
-                let entry =
-                    entry.with_context(|| format!("the server named `{}`", printable(server)))?;
-                Ok(Entry { server_key: given.copied().unwrap_or(entry.server_key), ..entry })
-            }
+            let entry = Config::load().and_then(|config| config.server(server));
+            let entry =
+                entry.with_context(|| format!("the server named `{}`", printable(server)))?;
+            Ok(Entry { name, server_key: server_key.or(entry.server_key), ..entry })
         };
-        self.server.iter().enumerate().map(entry).collect()
+        let hosts = self.ssh.iter().map(|it| Entry { ssh: Some(it.clone()), ..Entry::default() });
+        let commands =
+            self.via.iter().map(|it| Entry { via: Some(it.clone()), ..Entry::default() });
+        let with_flags = |entry: Entry| Entry {
+            ssh_command: self.ssh_command.clone().or(entry.ssh_command),
+            direct: self.direct.or(entry.direct),
+            ..entry
+        };
+        let all = self.server.iter().enumerate().map(named).chain(hosts.chain(commands).map(Ok));
+        all.map(|entry| entry.map(with_flags)).collect()
     }
 }
 
@@ -141,28 +153,35 @@ impl RouteArgs {
         self.servers.require_keys();
     }
 
-    /// The number of GPUs, if no server is named.
-    pub fn local_gpus(&self) -> Option<u8> {
-        self.servers.server.is_empty().then_some(self.gpus.unwrap_or(DEFAULT_GPUS))
+    /// Whether every server inherits this environment, and so applies its choice of GPUs.
+    pub fn shares_environment(&self) -> bool {
+        self.servers.entries().is_ok_and(|entries| entries.iter().all(|it| it.via.is_some()))
     }
 
     pub fn resolve(&self, grace: Option<Duration>) -> Result<Route> {
         let entries = self.servers.entries()?;
         let setting = agreed("rate", &self.speed.setting(), &entries, Entry::speed)?;
         let request = speed::request(setting)?;
+        let gpus = agreed("gpus", &self.gpus, &entries, |entry| entry.gpus)?;
         let params = SessionParams {
             mode: agreed("mode", &self.mode, &entries, |entry| entry.mode)?.unwrap_or_default(),
             leak_bits: agreed("leak-bits", &self.leak_bits, &entries, |entry| entry.leak_bits)?
                 .unwrap_or(0),
-            gpus: agreed("gpus", &self.gpus, &entries, |entry| entry.gpus)?.unwrap_or(DEFAULT_GPUS),
+            gpus: gpus.unwrap_or(DEFAULT_GPUS),
             grace: agreed("grace", &grace, &entries, |entry| entry.grace)?.unwrap_or(GRACE),
             ..request.params.clone()
         };
         let opening = agreed("opening", &self.opening, &entries, |entry| entry.opening)?;
         let policies = self.policies(&entries)?;
-        let servers = self.servers.with_entries(entries)?.map(|it| Servers { policies, ..it });
-        let request = SessionRequest { params, opening, is_local: servers.is_none(), ..request };
-        Ok(Route { request, servers })
+        let settings = Settings::default().with_evidence(&self.evidence);
+        ensure!(
+            settings.is_empty() || entries.iter().any(|entry| entry.target().is_some()),
+            "--certificates and --sim-confidential are for a server that --ssh or --via starts"
+        );
+        let plan = self.servers.with_entries(entries)?;
+        let plan = plan.map(|plan| Plan { policies, gpus, settings, ..plan });
+        let request = SessionRequest { params, opening, is_local: plan.is_none(), ..request };
+        Ok(Route { request, plan })
     }
 
     fn policies(&self, entries: &[Entry]) -> Result<Vec<Policy>> {
@@ -177,40 +196,9 @@ impl RouteArgs {
     }
 }
 
-impl Servers {
-    /// Looks up the address of one.
-    pub fn find(&self, index: usize) -> Result<Remote> {
-        let Entry { address, server_key, .. } = &self.entries[index];
-        let found = Remote::find(address, *server_key).with_context(|| printable(address))?;
-        Ok(found.with_policy(self.policies.get(index).cloned()))
-    }
-
-    /// The port in the address of one.
-    pub fn port(&self, index: usize) -> String {
-        printable(self.entries[index].address.rsplit(':').next().unwrap_or_default())
-    }
-
-    /// Says why one would not talk, and what to do about it.
-    pub fn explain(&self, error: HandshakeError) -> String {
-        match error {
-            HandshakeError::WrongKey => {
-                "wrong key: the server's key is not the one in --server-key or the config file"
-                    .into()
-            }
-            HandshakeError::KeyNotAccepted => {
-                format!("wrong key: the server does not allow {}", self.key.public())
-            }
-            HandshakeError::Io(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-                format!("{error}; `evenbeat serve` listens only on loopback unless given --listen")
-            }
-            error => error.to_string(),
-        }
-    }
-}
-
 /// The name under which uploads are kept: the flag's, or else the config file's.
-pub fn agreed_keep(flag: &Option<KeepName>, servers: Option<&Servers>) -> Result<Option<KeepName>> {
-    let entries = servers.map_or(&[][..], |servers| &servers.entries);
+pub fn agreed_keep(flag: &Option<KeepName>, plan: Option<&Plan>) -> Result<Option<KeepName>> {
+    let entries = plan.map_or(&[][..], |plan| &plan.entries);
     agreed("keep", flag, entries, |entry| entry.keep.clone())
 }
 

@@ -52,8 +52,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         Some(trace) => command.env(TRACE_VARIABLE, &trace.path),
         None => command.env_remove(TRACE_VARIABLE),
     };
-    if let Some(gpus) = args.route.local_gpus() {
-        show_all_gpus(&mut command, gpus);
+    if args.route.shares_environment() {
+        show_all_gpus(&mut command, gpus.len() as u8);
     }
     let library = crate::guest_library::inject(&mut command, &gpus)?;
     // A signal may come as soon as the program runs. Those that are ignored cannot end this process,

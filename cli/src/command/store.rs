@@ -11,6 +11,7 @@ use evenbeat_core::schedule::parse_size;
 use evenbeat_core::store::KeepName;
 use evenbeat_runtime::store::{Listed, Root, Which, remote};
 
+use super::launch::{Caller, Purpose, Settings};
 use super::route::ServerArgs;
 
 const DEFAULT_LIMIT: u64 = 64 << 30;
@@ -23,10 +24,10 @@ pub struct StoreArgs {
     /// The folder in which code and kept uploads stay between sessions, sealed, or `off`
     /// [default: $EVENBEAT_STORE, else ~/.cache/evenbeat/store]
     #[arg(long, value_name = "DIR")]
-    store: Option<PathBuf>,
+    pub store: Option<PathBuf>,
     /// The most that one client's stores may take there [default: 64GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    store_limit: Option<u64>,
+    pub store_limit: Option<u64>,
 }
 
 #[derive(clap::Subcommand)]
@@ -49,11 +50,11 @@ pub enum Args {
 /// A folder on this machine, or this client's own stores on servers.
 #[derive(clap::Args)]
 pub struct Place {
-    /// The folder [default: $EVENBEAT_STORE, else ~/.cache/evenbeat/store]
+    /// The folder, here or where --ssh or --via leads [default: $EVENBEAT_STORE, else ~/.cache/evenbeat/store]
     #[arg(long, value_name = "DIR", conflicts_with = "server")]
     store: Option<PathBuf>,
     /// Only this client's stores in that folder
-    #[arg(long, value_name = "PUBLIC", conflicts_with = "server")]
+    #[arg(long, value_name = "PUBLIC", conflicts_with = "remote")]
     client: Option<PublicKey>,
     #[command(flatten, next_help_heading = "For your own stores on a server")]
     servers: ServerArgs,
@@ -73,7 +74,7 @@ impl StoreArgs {
         };
         let path = self.store.clone().or_else(|| variable("EVENBEAT_STORE")).or_else(default)?;
         let limit = self.store_limit.unwrap_or(DEFAULT_LIMIT);
-        (path.as_os_str() != OFF && limit > 0).then_some(Root { path, limit })
+        (path.as_os_str() != OFF && limit > 0).then_some(Root { path, limit, owner: None })
     }
 }
 
@@ -85,15 +86,17 @@ pub fn main(args: Args) -> Result<()> {
     };
     place.servers.require_keys();
     let mut owners = Vec::new();
-    if let Some(servers) = place.servers.servers()? {
+    let folder = StoreArgs { store: place.store, store_limit: None };
+    if let Some(plan) = place.servers.plan()? {
+        let settings = Settings::default().with_store(&folder);
+        let servers = plan.start(Purpose::Stores, Caller::This, settings)?;
         for (index, name) in servers.names.iter().enumerate() {
             let stores = remote::ask(&servers.find(index)?, &servers.key, clear.clone());
             let stores = stores.map_err(|error| anyhow::Error::msg(servers.explain(error)));
             owners.push((name.clone(), stores.with_context(|| name.clone())?));
         }
     } else {
-        let root = StoreArgs { store: place.store, store_limit: None }.root();
-        let root = root.context("there is no folder of stores; name one with --store")?;
+        let root = folder.root().context("there is no folder of stores; name one with --store")?;
         let read = |owners: &mut Vec<_>| {
             for client in place.client.map_or_else(|| root.clients(), |client| Ok(vec![client]))? {
                 let stores = match &clear {

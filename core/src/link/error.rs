@@ -46,6 +46,9 @@ pub enum LinkError {
     /// This address has refused connections for too long.
     #[error("nothing listens at {0} any more: the server, or a relay or tunnel to it, has died")]
     NothingListens(String),
+    /// The command that started the server has ended, as these words say, and nothing listens.
+    #[error("the server has ended with its command: {0}")]
+    CommandEnded(String),
     /// The link to another server of the session broke.
     #[error("the session lost another server")]
     OtherServerLost,

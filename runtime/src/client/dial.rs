@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -45,13 +46,29 @@ pub struct Remote {
     pub(crate) key: PublicKey,
     /// What it must prove before it is given any key.
     pub(super) policy: Option<Policy>,
+    pub(super) launch: Option<Launch>,
+}
+
+/// What a client knows of a server that a command has started for it alone.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// Both ends' keys are new, so the stores are this key's instead.
+    pub store_key: SecretKey,
+    /// How the command has ended, once it has.
+    pub ended: Arc<OnceLock<String>>,
 }
 
 impl Remote {
     /// Looks up a host and port.
     pub fn find(name: &str, key: PublicKey) -> io::Result<Self> {
         let addresses = name.to_socket_addrs()?.collect();
-        Ok(Self { name: printable(name), addresses, key, policy: None })
+        Ok(Self { name: printable(name), addresses, key, policy: None, launch: None })
+    }
+
+    /// One that a command has started.
+    pub fn launched(name: &str, address: SocketAddr, key: PublicKey, launch: Launch) -> Self {
+        let launch = Some(launch);
+        Self { name: printable(name), addresses: vec![address], key, policy: None, launch }
     }
 
     /// With a policy, no session starts unless the server's evidence meets it.
@@ -74,6 +91,8 @@ pub(super) struct Dialler {
     pub(super) session: SessionId,
     /// If the server was attested.
     bond: Option<Bond>,
+    /// How the command that started the server has ended, if there is one and it has.
+    pub(super) command_ended: Arc<OnceLock<String>>,
 }
 
 impl Dialler {
@@ -274,7 +293,11 @@ fn prepare(
     };
     let (bond, claims) = remote.policy.as_ref().map(attest).transpose()?.unzip();
     let secret = channel.export_session(params, session, first)?;
-    let stores = Unlocked::agree(&mut channel, &keys, claims.as_ref(), (keep, params.gpus))?;
+    let store_secret = match &remote.launch {
+        Some(Launch { store_key, .. }) => store_key.store_secret(store_key.public()),
+        None => keys.key.store_secret(keys.server),
+    };
+    let stores = Unlocked::agree(&mut channel, store_secret, claims.as_ref(), (keep, params.gpus))?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
     if gpus.len() != usize::from(params.gpus) {
         return Err(HandshakeFault::GpuCount.into());
@@ -285,7 +308,8 @@ fn prepare(
     }
     let stores = stores.finish(&mut channel, first)?;
     let others = remote.addresses.iter().copied().filter(|&other| other != address).collect();
-    let dialler = Dialler { keys, address, others, session, bond };
+    let command_ended = remote.launch.as_ref().map(|it| Arc::clone(&it.ended)).unwrap_or_default();
+    let dialler = Dialler { keys, address, others, session, bond, command_ended };
     let connected = dialler.connect(&mut channel, params, Attempt::FIRST, None)?;
     let paths = PathEnd::all(params, Direction::Up, connected)?;
     channel.answer::<()>(STEP_TIME)?;

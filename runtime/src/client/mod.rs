@@ -33,6 +33,6 @@ mod shared;
 mod stores;
 mod sync;
 
-pub use self::dial::{ConnectError, Remote};
+pub use self::dial::{ConnectError, Launch, Remote};
 pub use self::request::{Machines, SessionRequest, Speed};
 pub use self::session::Session;

@@ -6,7 +6,9 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 
 use evenbeat_core::failure::Failure;
-use evenbeat_core::link::{AttemptFailure, AttemptStage, Outage, Recovery, Redial, RedialStep};
+use evenbeat_core::link::{
+    AttemptFailure, AttemptStage, LinkError, Outage, Recovery, Redial, RedialStep,
+};
 use evenbeat_core::params::SessionParams;
 use tracing::{debug, info, warn};
 
@@ -58,7 +60,7 @@ impl<'a> Redialler<'a> {
                             debug!("cannot resume the link to {target}: {error}");
                             // Another address may be another server's, whose refusal means nothing.
                             if target == address {
-                                redial.on_failure(classify(error), link.uptime())?;
+                                redial.on_failure(self.classify(error)?, link.uptime())?;
                             }
                         }
                     }
@@ -89,14 +91,18 @@ impl<'a> Redialler<'a> {
         PathEnd::resume(paths, connected, self.link.clock.now());
         Ok(Ok(Recovery::Resumed))
     }
-}
 
-fn classify(error: HandshakeError) -> AttemptFailure {
-    match error {
-        HandshakeError::Refused(why) => AttemptFailure::Rejected(why),
-        HandshakeError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            AttemptFailure::NothingListens(error.to_string())
-        }
-        error => AttemptFailure::Other(error.to_string()),
+    /// Fails if the server is known to be gone for good.
+    fn classify(&self, error: HandshakeError) -> Result<AttemptFailure, LinkError> {
+        Ok(match error {
+            HandshakeError::Refused(why) => AttemptFailure::Rejected(why),
+            HandshakeError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                if let Some(how) = self.dialler.command_ended.get() {
+                    return Err(LinkError::CommandEnded(how.clone()));
+                }
+                AttemptFailure::NothingListens(error.to_string())
+            }
+            error => AttemptFailure::Other(error.to_string()),
+        })
     }
 }

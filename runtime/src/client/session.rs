@@ -49,7 +49,8 @@ impl Session {
         request: impl Into<SessionRequest>,
     ) -> Result<Self, HandshakeError> {
         let addresses = server.to_socket_addrs()?.collect();
-        let server = Remote { name: String::new(), addresses, key: server_key, policy: None };
+        let server =
+            Remote { name: String::new(), addresses, key: server_key, policy: None, launch: None };
         Self::connect_all(&[server], key, request).map_err(|(_, error)| error)
     }
 

@@ -7,7 +7,7 @@ use evenbeat_core::store::{Access, KeepName, Kind, Salt, State, StoreKeys, Store
 use tracing::warn;
 
 use crate::cipher::{HostCipher, random};
-use crate::handshake::{ClientKeys, HandshakeError, HandshakeFault, OPEN_TIME, TlsChannel};
+use crate::handshake::{HandshakeError, HandshakeFault, OPEN_TIME, TlsChannel};
 
 /// A store that a server has opened, and the GPU that it is reached through.
 pub(super) type Opened = (GpuId, Kind, Access);
@@ -22,7 +22,7 @@ impl Unlocked {
     /// Learns which versions a server has, and gives it their keys.
     pub(super) fn agree(
         channel: &mut TlsChannel,
-        ends: &ClientKeys,
+        secret: StoreSecret,
         attested: Option<&Claims>,
         (keep, gpus): (Option<&KeepName>, u8),
     ) -> Result<Self, HandshakeError> {
@@ -31,7 +31,6 @@ impl Unlocked {
         if salts.len() != KeepName::stores(keep, gpus).count() {
             return Err(HandshakeFault::StoreCount.into());
         }
-        let secret = ends.key.store_secret(ends.server);
         let secret =
             attested.map(|it| secret.for_image::<HostCipher>(&it.image())).unwrap_or(secret);
         let keys = |((_, name), salt): ((_, String), _)| {

@@ -2,6 +2,9 @@
 //!
 //! A new thread inherits its CPUs, so most need this only once. It is repeated for those that choose
 //! CPUs of their own, and for when another session comes or goes. It allocates nothing.
+//!
+//! *Carriers* go the other way. They are the threads and commands, such as `ssh`, that pass the clock's
+//! packets on, so the program must not delay them either.
 
 use std::ffi::CStr;
 use std::io::{Cursor, Write};
@@ -19,8 +22,12 @@ use super::pin::Role;
 /// The most processes that are visited. Any others keep the CPUs that they inherited.
 const PROCESSES: usize = 4096;
 
+/// The name of a thread that is a carrier.
+pub(crate) const CARRIER: &CStr = c"evenbeat-carry";
+
 pub(super) struct Evictor {
-    found: Vec<Pid>,
+    /// Each with whether it is a carrier.
+    found: Vec<(Pid, bool)>,
 }
 
 impl Evictor {
@@ -30,37 +37,52 @@ impl Evictor {
 
     /// Gives the `rest` of the CPUs to the threads of this process, of a `parent` of it, and of their
     /// descendants but an `excluded` one. `allowed` is all the CPUs, and `before` is what the last call gave them.
+    /// The `carriers`, with their descendants, get the `clock`'s.
     pub(super) fn run(
         &mut self,
         (parent, excluded): (Option<Pid>, Option<Pid>),
+        (carriers, clock): (&[Pid], &CpuSet),
         allowed: &CpuSet,
         before: &CpuSet,
         rest: &CpuSet,
     ) {
         self.found.clear();
-        self.found.extend([getpid()].into_iter().chain(parent));
+        self.found.extend([getpid()].into_iter().chain(parent).map(|process| (process, false)));
         let mut visited = 0;
-        while let Some(&process) = self.found.get(visited) {
+        while let Some(&(process, is_carrier)) = self.found.get(visited) {
             visited += 1;
             if Some(process) == excluded {
                 continue;
             }
             let Some(tasks) = open(CWD, format_args!("/proc/{process}/task")) else { continue };
+            let is_carrier = is_carrier || carriers.contains(&process);
+            // A command may have started its server on this machine, and that divides the cores itself.
+            if is_carrier && name(&tasks, process).starts_with(b"evenbeat") {
+                continue;
+            }
             let mut buffer = [MaybeUninit::uninit(); 2048];
             let mut entries = RawDir::new(&tasks, &mut buffer);
             while let Some(Ok(entry)) = entries.next() {
                 let Some(thread) = pid(entry.file_name().to_bytes()) else { continue };
                 let Ok(has) = sched_getaffinity(Some(thread)) else { continue };
-                let gets = moved(&has, allowed, before, rest);
-                if gets != has && !is_clock(&tasks, thread) {
+                let name = name(&tasks, thread);
+                let is_named = |it: &CStr| name.starts_with(it.to_bytes_with_nul());
+                let gets = match is_carrier || visited == 1 && is_named(CARRIER) {
+                    true => *clock,
+                    false => moved(&has, allowed, before, rest),
+                };
+                // A clock's thread may be that of another session, in a descendant.
+                let is_clock = Role::ALL.iter().any(|role| is_named(role.name()))
+                    || visited > 1 && is_named(CARRIER);
+                if gets != has && !is_clock {
                     let _ = sched_setaffinity(Some(thread), &gets);
                 }
-                self.add_children(&tasks, thread);
+                self.add_children(&tasks, thread, is_carrier);
             }
         }
     }
 
-    fn add_children(&mut self, tasks: &OwnedFd, thread: Pid) {
+    fn add_children(&mut self, tasks: &OwnedFd, thread: Pid, is_carrier: bool) {
         let Some(file) = open(tasks, format_args!("{thread}/children")) else { return };
         let mut buffer = [0; 512];
         let mut number = 0_i32;
@@ -72,7 +94,8 @@ impl Evictor {
                 }
                 let child = Pid::from_raw(std::mem::take(&mut number));
                 let has_room = self.found.len() < PROCESSES;
-                self.found.extend(child.filter(|&child| has_room && child != self.found[0]));
+                let child = child.filter(|&child| has_room && child != self.found[0].0);
+                self.found.extend(child.map(|child| (child, is_carrier)));
             }
         }
     }
@@ -87,12 +110,11 @@ fn moved(has: &CpuSet, allowed: &CpuSet, before: &CpuSet, rest: &CpuSet) -> CpuS
     if kept.count() > 0 { kept } else { *rest }
 }
 
-/// Whether a thread is a clock's, by its name. It may be that of another session, in a descendant.
-fn is_clock(tasks: &OwnedFd, thread: Pid) -> bool {
+/// A thread's name, and then zeros.
+fn name(tasks: &OwnedFd, thread: Pid) -> [u8; 16] {
     let mut name = [0; 16];
-    let file = open(tasks, format_args!("{thread}/comm"));
-    let len = file.and_then(|file| read(file, &mut name).ok()).unwrap_or(0);
-    Role::ALL.iter().any(|role| role.name().to_bytes() == name[..len].trim_ascii_end())
+    let _ = open(tasks, format_args!("{thread}/comm")).map(|file| read(file, &mut name));
+    name.map(|byte| if byte == b'\n' { 0 } else { byte })
 }
 
 fn open(folder: impl AsFd, path: std::fmt::Arguments<'_>) -> Option<OwnedFd> {

@@ -21,7 +21,10 @@ mod reservation;
 mod shares;
 
 pub(crate) use self::demand::clock_load;
+pub(crate) use self::evict::CARRIER;
 pub use self::machine::allowed_cores;
 pub(crate) use self::machine::clock_cpus;
 pub(crate) use self::pin::{Pin, Placement, Role};
-pub use self::reservation::{Reservation, Shortfall, exclude_child, include_parent, usable_cpus};
+pub use self::reservation::{
+    Reservation, Shortfall, add_carrier, exclude_child, include_parent, usable_cpus,
+};

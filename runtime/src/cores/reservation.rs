@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, getppid};
 use rustix::thread::CpuSet;
 
+use super::cpu_set::{members, set_of};
 use super::demand::Demand;
 use super::evict::Evictor;
 use super::machine::{Grant, Machine};
@@ -22,8 +23,13 @@ const VARIABLE: &str = "EVENBEAT_CLOCK_CPUS";
 /// How often to look for new sessions, and for threads that have moved onto the clock's cores.
 const EVICT_EVERY: Duration = Duration::from_millis(200);
 
-static RESERVATIONS: Mutex<Reservations> =
-    Mutex::new(Reservations { division: None, parent: None, excluded: None, is_watched: false });
+static RESERVATIONS: Mutex<Reservations> = Mutex::new(Reservations {
+    division: None,
+    parent: None,
+    excluded: None,
+    carriers: Vec::new(),
+    is_watched: false,
+});
 
 /// The cores of one end of a session. Dropping it gives them back.
 pub struct Reservation {
@@ -60,6 +66,7 @@ struct Reservations {
     division: Option<Division>,
     parent: Option<Pid>,
     excluded: Option<Pid>,
+    carriers: Vec<Pid>,
     /// Whether the thread that runs [`watch`] is alive.
     is_watched: bool,
 }
@@ -84,6 +91,12 @@ pub fn include_parent(parent: Pid) {
 /// server, which could not keep cores for its own clock once it had been moved off them.
 pub fn exclude_child(child: Pid) {
     RESERVATIONS.lock().excluded = Some(child);
+}
+
+/// Has a child that may carry packets run on the clock's cores, with its descendants. It must not be
+/// waited for until this process's sessions have ended.
+pub fn add_carrier(child: Pid) {
+    RESERVATIONS.lock().carriers.push(child);
 }
 
 /// The CPUs that this process may keep busy, those of its clocks included.
@@ -171,7 +184,11 @@ impl Reservations {
         };
         let before = std::mem::replace(rest, machine.rest(grants, |cpu| shares.taken(cpu) > 0));
         let parent = self.parent.filter(|&parent| getppid() == Some(parent));
-        evictor.run((parent, self.excluded), &machine.allowed(), &before, rest);
+        let fitting = grants.iter().filter(|grant| grant.fits());
+        let clock = set_of(fitting.flat_map(|grant| members(&grant.cpus)));
+        let clock = if clock.count() > 0 { clock } else { machine.allowed() };
+        let carriers = (&self.carriers[..], &clock);
+        evictor.run((parent, self.excluded), carriers, &machine.allowed(), &before, rest);
     }
 }
 

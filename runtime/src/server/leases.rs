@@ -98,6 +98,10 @@ impl GpuLeases {
         self.state.lock().sessions().count()
     }
 
+    pub(super) fn has_cut_link(&self) -> bool {
+        self.state.lock().sessions().any(|session| session.grace_left().is_some())
+    }
+
     /// Moves to a phase, unless the server is already past it.
     pub(super) fn enter(&self, phase: Phase) {
         let mut state = self.state.lock();

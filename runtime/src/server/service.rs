@@ -145,6 +145,16 @@ impl Monitor {
         self.0.leases.enter(Phase::Stopping);
     }
 
+    /// Whether a session is running, or has ended and still holds its GPUs.
+    pub fn is_busy(&self) -> bool {
+        self.0.leases.busy() > 0
+    }
+
+    /// Whether a session waits for its client to resume.
+    pub fn has_cut_link(&self) -> bool {
+        self.0.leases.has_cut_link()
+    }
+
     /// Returns when no GPU has a session, and every worker has cleared its GPU and gone.
     pub fn wait_until_idle(&self) {
         self.0.leases.wait_until_idle();

@@ -10,5 +10,5 @@ mod root;
 mod workspace;
 
 pub use self::folder::Folder;
-pub use self::root::{Listed, Root, Which};
+pub use self::root::{Listed, Root, Which, lasting_key};
 pub(crate) use self::workspace::SharedWorkspace;

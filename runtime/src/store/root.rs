@@ -23,6 +23,8 @@ pub struct Root {
     pub path: PathBuf,
     /// The most bytes that one client's stores may take.
     pub limit: u64,
+    /// For a server with one client, whose key is new each time: the key that its stores are kept under.
+    pub owner: Option<PublicKey>,
 }
 
 /// All that a server knows of one store.
@@ -89,16 +91,7 @@ impl Root {
     /// A key that lasts as long as this folder, for a client and a server in one process. It is made if
     /// there is no file of its name.
     pub fn local_key(&self) -> io::Result<SecretKey> {
-        let path = self.path.join(LOCAL_KEY);
-        if !path.exists() {
-            make(&self.path)?;
-            // Two first sessions must end up with the same key.
-            let _turn = Folder::for_writing(&self.path, &|| {})?;
-            if !path.exists() {
-                SecretKey::generate().save(&path).map_err(io::Error::other)?;
-            }
-        }
-        SecretKey::load(&path).map_err(io::Error::other)
+        lasting_key(&self.path, LOCAL_KEY)
     }
 
     pub(crate) fn store(&self, client: PublicKey, name: &str) -> PathBuf {
@@ -130,7 +123,7 @@ impl Root {
     }
 
     fn folder_of(&self, client: PublicKey) -> PathBuf {
-        self.path.join(hex::encode(client.0))
+        self.path.join(hex::encode(self.owner.unwrap_or(client).0))
     }
 }
 
@@ -138,6 +131,22 @@ impl Listed {
     fn name(&self) -> String {
         self.kept.as_ref().map_or(CodeStore::NAME.into(), |(name, gpu)| name.store(*gpu))
     }
+}
+
+/// Reads a key from a file in a folder. Both are made if there is no file of that name.
+pub fn lasting_key(folder: &Path, name: &str) -> io::Result<SecretKey> {
+    let path = folder.join(name);
+    if !path.exists() {
+        make(folder)?;
+        // Two first sessions must end up with the same key.
+        let _turn = Folder::for_writing(folder, &|| {})?;
+        if !path.exists() {
+            SecretKey::generate().save(&path).map_err(io::Error::other)?;
+        }
+    }
+    // The other may still be writing it.
+    let _turn = Folder::for_reading(folder);
+    SecretKey::load(&path).map_err(io::Error::other)
 }
 
 /// In order. A folder that is not there is empty.

@@ -8,7 +8,7 @@ use evenbeat_core::failure::printable;
 use evenbeat_runtime::attestation::{self, Shown};
 
 use super::{Findings, detail, heading};
-use crate::command::route::Servers;
+use crate::command::servers::Servers;
 
 /// Gives what a server has proved. That it proves nothing is a problem only if it has a policy.
 pub(super) fn check(servers: &Servers, index: usize, findings: &mut Findings) -> Option<Claims> {

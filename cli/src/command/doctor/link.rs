@@ -9,10 +9,10 @@ use evenbeat_runtime::client::{Machines, SessionRequest, Speed};
 use evenbeat_runtime::probe::{self, LinkFindings};
 
 use super::{Findings, detail, heading};
-use crate::command::route::Servers;
+use crate::command::servers::Servers;
 use crate::command::speed::{
-    CONTENT, both_ways, hourly_cost, how_to_pass_udp, is_below, is_udp_blocked, lowering,
-    shortfall, total, transport_name,
+    CONTENT, both_ways, hourly_cost, is_below, is_udp_blocked, lowering, shortfall, total,
+    transport_name,
 };
 
 const IF_UNREACHABLE: &str = "check the address, both keys, and any firewall or tunnel on the way";
@@ -142,12 +142,13 @@ fn measure(
 
 fn judge(servers: &Servers, index: usize, link: LinkFindings, ceiling: Rates, findings: &Findings) {
     let name = &servers.names[index];
-    let what = format!("it reaches {name} over {}", transport_name(link.transport));
-    if is_udp_blocked(link.transport, ceiling) {
-        let what = format_args!("{what}, since UDP does not pass");
-        findings.note(what, how_to_pass_udp(servers.port(index)));
-    } else {
-        findings.ok(what);
+    let (way, why) = match servers.through(index) {
+        Some(command) => (format!("through `{command}`"), "it cannot be dialled"),
+        None => (format!("over {}", transport_name(link.transport)), "UDP does not pass"),
+    };
+    match servers.udp_advice(index).filter(|_| is_udp_blocked(link.transport, ceiling)) {
+        Some(advice) => findings.note(format_args!("it reaches {name} {way}, since {why}"), advice),
+        None => findings.ok(format_args!("it reaches {name} {way}")),
     }
     if let Some(short) = shortfall(link.rates, ceiling) {
         findings.note(

@@ -14,22 +14,27 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use evenbeat_core::rate::Rate;
 
+use super::backend::GpuArgs;
+use super::launch::{Caller, Purpose, Settings};
 use super::route::{Route, RouteArgs};
+use super::servers::Plan;
 use super::speed::machines_like_this;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-With --server it fills the link for under a second, a few times, unless the server has a session.
+With a server it fills the link for under a second, a few times, unless the server has a session.
 Exit status: 0 if nothing stands in the way of a session, else 1.")]
 pub struct Args {
     #[command(flatten)]
     route: RouteArgs,
     /// Write the rate that a session would get to a new file, as a schedule
-    #[arg(long, value_name = "FILE", requires = "server")]
+    #[arg(long, value_name = "FILE", requires = "remote")]
     out: Option<PathBuf>,
     /// Write a policy for `run --attest` to a new file. It trusts what the server shows now
-    #[arg(long, value_name = "FILE", requires = "server")]
+    #[arg(long, value_name = "FILE", requires = "remote")]
     write_policy: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "For a server that --ssh or --via starts")]
+    gpu: GpuArgs,
 }
 
 /// Prints each finding as it is made.
@@ -41,7 +46,15 @@ struct Findings {
 pub fn main(args: &Args) -> Result<ExitCode> {
     super::forbid_core_files();
     args.route.require_keys();
-    let Route { request, servers } = args.route.resolve(None)?;
+    let Route { mut request, plan } = args.route.resolve(None)?;
+    let settings = Settings::default().with_gpu(&args.gpu);
+    ensure!(
+        settings.is_empty() || plan.as_ref().is_some_and(Plan::launches),
+        "--backend and the flags beside it are for a server that --ssh or --via starts"
+    );
+    let servers =
+        plan.map(|plan| plan.start(Purpose::Doctor, Caller::This, settings)).transpose()?;
+    request.params.gpus = servers.as_ref().map_or(request.params.gpus, |servers| servers.gpus);
     let count = servers.as_ref().map_or(1, |it| it.names.len());
     ensure!(args.write_policy.is_none() || count == 1, "--write-policy takes one server");
     let mut findings = Findings::default();

@@ -14,10 +14,9 @@ use tracing::{Level, debug};
 
 pub use self::history::Carried;
 use self::history::History;
-use super::route::Servers;
+use super::servers::Servers;
 use super::speed::{
-    both_ways, hourly_cost, how_to_pass_udp, is_udp_blocked, lowering, shortfall, total,
-    transport_name,
+    both_ways, hourly_cost, is_udp_blocked, lowering, shortfall, total, transport_name,
 };
 
 /// The least time between lines about slow links, of all links together.
@@ -30,8 +29,8 @@ pub struct LinkNews<'a> {
     speed: Speed,
     /// The parts of the session's first line, until that has been said.
     first_line: Vec<String>,
-    /// The name and port of each, unless the server is the session's own.
-    servers: Vec<(String, String)>,
+    /// The name of each and the advice if UDP does not reach it, unless the server is the session's own.
+    servers: Vec<(String, Option<String>)>,
     /// One for each link, once all have been heard from.
     links: Vec<History>,
     /// For their statuses, so that a poll allocates nothing.
@@ -47,12 +46,12 @@ impl<'a> LinkNews<'a> {
     pub fn new(
         session: &'a Session,
         speed: Speed,
-        servers: Option<Servers>,
+        servers: Option<&Servers>,
         first_line: Vec<String>,
     ) -> Self {
-        let named = |servers: Servers| {
-            let ports = (0..servers.names.len()).map(|index| servers.port(index));
-            servers.names.iter().cloned().zip(ports).collect()
+        let named = |servers: &Servers| {
+            let advice = (0..servers.names.len()).map(|index| servers.udp_advice(index));
+            servers.names.iter().cloned().zip(advice).collect()
         };
         let mut news = Self {
             session,
@@ -161,10 +160,10 @@ impl<'a> LinkNews<'a> {
             if let Some(short) = shortfall(status.rates, status.ceiling) {
                 say!("{} carries {short}; the job starts at that", self.link_name(index));
             }
-            if let Some((name, port)) = self.servers.get(index)
+            if let Some((name, Some(advice))) = self.servers.get(index)
                 && is_udp_blocked(status.transport, status.ceiling)
             {
-                say!("UDP does not reach {name}, and {}", how_to_pass_udp(port));
+                say!("UDP does not reach {name}, and {advice}");
             }
         }
     }

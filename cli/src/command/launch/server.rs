@@ -1,0 +1,233 @@
+//! `evenbeat launched`: a server for the client at the other end of its standard streams. Not for users.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use evenbeat::{Mode, SecretKey};
+use evenbeat_core::limits::GPUS;
+use evenbeat_runtime::server::{Config, GpuSummary, Monitor, Server};
+use evenbeat_runtime::store::Root;
+use evenbeat_runtime::tunnel::Tunnel;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::allotment::{self, Allotment};
+use super::direct::{self, Direct, Place};
+use super::messages::{
+    self, ALIVE_EVERY, CLOSING, FAILED, OFFER, Offer, Orders, Purpose, RUNNING, START, VERSION,
+};
+use super::settings::Parsed;
+use crate::command::backend::{Backend, GpuArgs};
+use crate::command::{forbid_core_files, logging, spawn, worker};
+
+const STOPS: [i32; 3] = [SIGHUP, SIGINT, SIGTERM];
+const POLL: Duration = Duration::from_millis(50);
+/// With no session, it ends once its client has been silent for this long.
+const SILENCE: Duration = ALIVE_EVERY.saturating_mul(8);
+/// If the link is cut within this time of the input's end, the client has died and is not waited for.
+const TOGETHER: Duration = Duration::from_secs(5);
+/// It exits this long after the input's end, or twice as long, and so on. How long the GPUs took to clear
+/// depends on the program, and the command's end shows on the wire.
+const FIRST_EXIT: Duration = Duration::from_millis(500);
+const CLOSING_EVERY: Duration = Duration::from_secs(2);
+/// Of the reason for a failure, so that its line stays whole.
+const REASON_BYTES: usize = 900;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Its number among its command's nodes.
+    #[arg(long)]
+    node: u8,
+}
+
+struct Client {
+    node: u8,
+    tunnel: Arc<Tunnel>,
+    /// Its lines. This closes at the input's end.
+    lines: Receiver<messages::Line>,
+}
+
+pub fn main(Args { node }: Args) -> Result<ExitCode> {
+    forbid_core_files();
+    evenbeat_ipc::ulimit::allow_all_descriptors();
+    logging::start_for_launched()?;
+    let tunnel = Tunnel::new(io::stdout().as_fd().try_clone_to_owned()?);
+    let (sender, lines) = mpsc::sync_channel(2 * usize::from(GPUS));
+    let reading = Arc::clone(&tunnel);
+    spawn(move || {
+        reading.read(io::stdin(), |line| _ = messages::parse(line).map(|it| sender.try_send(it)));
+    })?;
+    let client = Client { node, tunnel, lines };
+    client.tell(RUNNING, &format!("{VERSION} {}", direct::machine()));
+    match client.await_orders().and_then(|orders| start(&client, orders)) {
+        Ok((monitor, signals)) => Ok(client.attend(&monitor, signals)),
+        Err(error) => {
+            let why = evenbeat_ipc::ulimit::blame(format_args!("{error:#}")).replace('\n', " ");
+            client.tell(FAILED, &why[..why.floor_char_boundary(REASON_BYTES)]);
+            Ok(ExitCode::FAILURE)
+        }
+    }
+}
+
+fn start(client: &Client, orders: Orders) -> Result<(Monitor, Signals)> {
+    let Parsed { gpu, store, evidence } = orders.settings.parse()?;
+    let (gpu, choice) = match orders.purpose {
+        Purpose::Stores => (gpu, None),
+        _ => gpu.choose_quietly(),
+    };
+    // Whoever has rented a GPU expects one.
+    choice.filter(|_| gpu.backend() == Backend::Sim).inspect(|words| say!("warning: {words}"));
+    let gpus = match orders.purpose {
+        Purpose::Stores => Vec::new(),
+        // Opening a GPU takes long, and a session's workers test theirs anyway.
+        Purpose::Session(_) => {
+            GpuSummary::unopened(count_gpus(&gpu, &orders)?, gpu.backend() == Backend::Sim)
+        }
+        Purpose::Doctor => {
+            let check = |index| worker::check(&gpu, index).with_context(|| format!("GPU {index}"));
+            (0..count_gpus(&gpu, &orders)? as u32).map(check).collect::<Result<_>>()?
+        }
+    };
+    let key = SecretKey::generate();
+    let mode = if let Purpose::Session(mode) = orders.purpose { mode } else { Mode::Encrypted };
+    let clients = vec![orders.client.parse()?];
+    let bind = |place: &Place| {
+        let gpu = gpu.clone();
+        let worker = Box::new(move |index| worker_command(&gpu, index));
+        let (key, clients, gpus) = (key.clone(), clients.clone(), gpus.clone());
+        Server::bind(
+            &place.candidates[..],
+            Config { key, clients, modes: vec![mode], gpus, worker },
+        )
+    };
+    let place = Place::choose(orders.direct, orders.is_beside_client);
+    let (server, is_direct) = match bind(&place) {
+        Ok(server) => (server, orders.direct != Direct::Off),
+        Err(error) => {
+            say!("warning: cannot listen on {}: {error}", place.candidates[0]);
+            (bind(&Place::hidden()).context("cannot listen on loopback")?, false)
+        }
+    };
+    let owner = orders.store_owner.as_deref().map(str::parse).transpose()?;
+    let root = store.root().filter(|_| owner.is_some()).map(|root| Root { owner, ..root });
+    let server = server.with_store(root).with_attester(evidence.attester(gpu)?);
+    let address = server.address()?;
+    client.tunnel.serve(client.node, dialled_here(address));
+    let signals = Signals::new(STOPS)?;
+    let monitor = server.monitor();
+    spawn(move || server.run())?;
+    let offer = Offer {
+        key: key.public().to_string(),
+        name: std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| direct::hostname()),
+        gpus: gpus.len() as u8,
+        port: is_direct.then_some(address.port()),
+        addresses: place.addresses,
+        hostname: place.hostname,
+    };
+    client.tell(OFFER, &serde_json::to_string(&offer)?);
+    Ok((monitor, signals))
+}
+
+/// A scheduler signals all of a job's processes. Only the server is to act on that, so that its client
+/// learns the cause and its workers clear their GPUs.
+fn worker_command(gpu: &GpuArgs, index: u32) -> Command {
+    let mut command = gpu.worker(index);
+    for name in allotment::repeated(gpu.backend()) {
+        command.env_remove(name);
+    }
+    // SAFETY: it makes only system calls, and allocates nothing.
+    unsafe {
+        command.pre_exec(|| {
+            STOPS.into_iter().for_each(|signal| _ = libc::signal(signal, libc::SIG_IGN));
+            Ok(())
+        })
+    };
+    command
+}
+
+fn count_gpus(gpu: &GpuArgs, orders: &Orders) -> Result<usize> {
+    let allotment = Allotment::read(gpu.backend(), |name| std::env::var(name).ok())?;
+    let all = allotment.count().filter(|_| orders.takes_all_gpus && gpu.devices.is_empty());
+    let count = orders.gpus.map(usize::from).or(all).unwrap_or(1).clamp(1, GPUS.into());
+    gpu.check(count as u32)?;
+    allotment.check(gpu.devices.iter().max().map_or(count, |&last| last as usize + 1))?;
+    Ok(count)
+}
+
+fn dialled_here(listening: SocketAddr) -> SocketAddr {
+    match listening {
+        _ if !listening.ip().is_unspecified() => listening,
+        SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, listening.port()).into(),
+        SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST, listening.port()).into(),
+    }
+}
+
+impl Client {
+    fn tell(&self, verb: &str, rest: &str) {
+        let _ = self.tunnel.write(messages::line(self.node.into(), verb, rest).as_bytes());
+    }
+
+    fn await_orders(&self) -> Result<Orders> {
+        while let Ok(line) = self.lines.recv_timeout(3 * SILENCE) {
+            if line.verb == START && line.node == usize::from(self.node) {
+                return Ok(serde_json::from_str(&line.rest)?);
+            }
+        }
+        bail!("its client has gone")
+    }
+
+    /// Returns once the client has gone or a signal has come, and no session is left. A session that does
+    /// not go through the streams may outlast them.
+    fn attend(&self, monitor: &Monitor, mut signals: Signals) -> ExitCode {
+        let mut heard = Instant::now();
+        let mut is_signalled = || {
+            let signal = signals.pending().next().and_then(signal_hook::low_level::signal_name);
+            let Some(signal) = signal else { return false };
+            say!("the server got {signal}, as when its job is cancelled or runs out of time");
+            monitor.stop();
+            monitor.wait_until_idle();
+            self.tunnel.close();
+            true
+        };
+        while monitor.is_busy() || heard.elapsed() < SILENCE {
+            match self.lines.recv_timeout(POLL) {
+                Ok(_) => heard = Instant::now(),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            if is_signalled() {
+                return ExitCode::FAILURE;
+            }
+        }
+        monitor.drain();
+        let closed = Instant::now();
+        let mut exit = FIRST_EXIT;
+        let mut next_word = CLOSING_EVERY;
+        loop {
+            std::thread::sleep(POLL.min(exit.saturating_sub(closed.elapsed())));
+            if closed.elapsed() < TOGETHER && monitor.has_cut_link() {
+                monitor.stop();
+            }
+            if closed.elapsed() >= exit {
+                match monitor.is_busy() {
+                    true => exit += exit.min(SILENCE),
+                    false => return ExitCode::SUCCESS,
+                }
+            }
+            if closed.elapsed() >= next_word {
+                next_word += CLOSING_EVERY;
+                self.tell(CLOSING, "");
+            }
+            if is_signalled() {
+                return ExitCode::FAILURE;
+            }
+        }
+    }
+}
