@@ -69,6 +69,7 @@ struct State {
     /// When a node last spoke.
     heard: Option<Instant>,
     has_complained: bool,
+    was_signalled: bool,
     is_stopped: bool,
     is_writing: bool,
     is_serving: bool,
@@ -283,7 +284,10 @@ impl Carrier {
                 }
                 Ok(Some(status)) => match (status.exit_status(), status.terminating_signal()) {
                     (Some(code), _) => break format!("exited with status {code}"),
-                    (_, signal) => break format!("was ended by signal {}", signal.unwrap_or(0)),
+                    (_, signal) => {
+                        self.state().was_signalled = true;
+                        break format!("was ended by signal {}", signal.unwrap_or(0));
+                    }
                 },
                 _ => break "has ended".into(),
             }
@@ -335,7 +339,7 @@ impl Carrier {
         }
         let state = self.state();
         state.noise.iter().for_each(|line| say!("{}: {line}", self.name));
-        match state.has_complained || !state.noise.is_empty() {
+        match state.has_complained || !state.noise.is_empty() || state.was_signalled {
             true => anyhow!("{error}, and started no shell there"),
             false => anyhow!(
                 "{error}, and started no shell there; it must run its last argument, and pass on \

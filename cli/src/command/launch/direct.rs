@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use evenbeat::{PublicKey, SecretKey};
+use evenbeat_runtime::HandshakeError;
 use evenbeat_runtime::client::Remote;
 use evenbeat_runtime::store::remote;
 use serde::{Deserialize, Serialize};
@@ -122,7 +123,8 @@ pub fn dial(
             // The list of stores is the least that a server can be asked for.
             let _ = spawn(move || {
                 let found = Remote::find(&address.to_string(), server).ok()?;
-                remote::ask(&found, &key, None).ok().and_then(|_| sender.send(address).ok())
+                let answer = remote::ask(&found, &key, None);
+                matches!(answer, Ok(_) | Err(HandshakeError::Refused(_))).then(|| sender.send(address))
             });
         }
     };

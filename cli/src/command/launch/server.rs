@@ -170,8 +170,9 @@ fn dialled_here(listening: SocketAddr) -> SocketAddr {
 }
 
 impl Client {
-    fn tell(&self, verb: &str, rest: &str) {
-        let _ = self.tunnel.write(messages::line(self.node.into(), verb, rest).as_bytes());
+    /// Says whether anything still reads its output.
+    fn tell(&self, verb: &str, rest: &str) -> bool {
+        self.tunnel.write(messages::line(self.node.into(), verb, rest).as_bytes()).is_ok()
     }
 
     fn await_orders(&self) -> Result<Orders> {
@@ -223,7 +224,9 @@ impl Client {
             }
             if closed.elapsed() >= next_word {
                 next_word += CLOSING_EVERY;
-                self.tell(CLOSING, "");
+                if !self.tell(CLOSING, "") && !monitor.is_busy() {
+                    return ExitCode::SUCCESS;
+                }
             }
             if is_signalled() {
                 return ExitCode::FAILURE;

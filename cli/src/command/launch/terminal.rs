@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
 use rustix::process::Pid;
-use rustix::termios::{tcgetpgrp, tcsetpgrp};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr, tcsetpgrp};
 
 /// Held while the terminal changes hands.
 static TURN: Mutex<()> = Mutex::new(());
@@ -19,13 +19,18 @@ pub struct Loan {
     terminal: File,
     lender: Pid,
     borrower: Pid,
+    /// A command that was stopped during another's prompt takes that one's settings for the user's.
+    settings: Termios,
 }
 
 impl Loan {
     /// Between two process groups. `None` unless the lender is in the foreground.
     pub fn new(lender: Pid, borrower: Pid) -> Option<Self> {
         let terminal = File::open("/dev/tty").ok()?;
-        pass(&terminal, lender, borrower).then(|| Self { terminal, lender, borrower })
+        let _turn = TURN.lock();
+        let settings = tcgetattr(&terminal).ok().filter(|_| tcgetpgrp(&terminal) == Ok(lender))?;
+        unstopped(|| tcsetpgrp(&terminal, borrower)).ok()?;
+        Some(Self { terminal, lender, borrower, settings })
     }
 
     /// Whether it is still the borrower's.
@@ -36,7 +41,11 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        pass(&self.terminal, self.borrower, self.lender);
+        let _turn = TURN.lock();
+        if self.stands() {
+            let _ = unstopped(|| tcsetattr(&self.terminal, OptionalActions::Now, &self.settings));
+            let _ = unstopped(|| tcsetpgrp(&self.terminal, self.lender));
+        }
     }
 }
 
@@ -44,11 +53,6 @@ impl Drop for Loan {
 pub fn group_of(process: Pid) -> Option<Pid> {
     // SAFETY: it takes only a number.
     Pid::from_raw(unsafe { libc::getpgid(process.as_raw_nonzero().get()) }.max(0))
-}
-
-fn pass(terminal: &File, from: Pid, to: Pid) -> bool {
-    let _turn = TURN.lock();
-    tcgetpgrp(terminal) == Ok(from) && unstopped(|| tcsetpgrp(terminal, to).is_ok())
 }
 
 /// From the background, a change to the terminal stops a process unless it blocks this signal.
