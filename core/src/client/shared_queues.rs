@@ -18,7 +18,7 @@ const INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct SharedQueues {
     next_look: Duration,
-    /// By the stream of the kernel in front, and how far that has settled.
+    /// By the stream in front, and its progress.
     held: BTreeMap<(StreamKey, u64), Held>,
 }
 

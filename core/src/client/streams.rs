@@ -196,26 +196,35 @@ impl Streams {
         here.filter(has_kernels).map(|(process, _)| *process)
     }
 
-    /// The streams whose oldest step is a kernel with unordered work behind it in its queue. Each comes
-    /// with how far it has settled, and with the process of that work, which must be a wanted one.
+    /// The streams at the front of their queues that hold unordered work up, with a kernel or a wait. Each comes
+    /// with its [progress](Self::progress), and with the process of that work, which must be a wanted one.
     pub(super) fn holding_up(
         &self,
         is_wanted: impl Fn(ProcessId) -> bool,
     ) -> impl Iterator<Item = ((StreamKey, u64), ProcessId)> {
-        // For each queue, its two wanted streams whose commands came last.
-        let mut last = BTreeMap::<_, [Option<(u64, StreamKey)>; 2]>::new();
-        for (key, stream) in self.busy().filter(|(key, _)| is_wanted(key.0)) {
-            let two = last.entry((key.1.gpu(), stream.queue.index())).or_default();
-            two[0] = two[0].max(stream.flight.back().map(|sent| (sent.command, key)));
-            two.sort_unstable();
+        let mut queues = BTreeMap::<_, Vec<_>>::new();
+        for (key, stream) in self.busy() {
+            queues.entry((key.1.gpu(), stream.queue.index())).or_default().push((key, stream));
         }
-        self.busy().filter_map(move |(key, stream)| {
-            let front = stream.flight.front().filter(|sent| sent.runs_kernels)?;
-            let mut others = last.get(&(key.1.gpu(), stream.queue.index()))?.iter().flatten();
-            let behind = others.find(|&&(command, other)| other != key && command > front.command);
-            let own = (front.orders_branches && is_wanted(key.0)).then_some(key.0);
-            Some(((key, stream.settled), own.or(behind.map(|(_, other)| other.0))?))
+        queues.into_values().filter_map(move |streams| {
+            let fronts = streams.iter().filter_map(|(key, it)| Some((*key, it.flight.front()?)));
+            let blocking = fronts.filter(|(_, sent)| sent.runs_kernels || sent.after.is_some());
+            let (key, front) = blocking.min_by_key(|(_, sent)| sent.command)?;
+            let is_held = |(other, stream): &&(StreamKey, &StreamState)| match *other == key {
+                true => front.orders_branches,
+                false => stream.flight.back().is_some_and(|sent| sent.command > front.command),
+            };
+            let mut held = streams.iter().filter(is_held).map(|(other, _)| other.0);
+            Some(((key, self.progress(key)), held.find(|&process| is_wanted(process))?))
         })
+    }
+
+    /// A number that changes when a step of a stream settles, or one of the stream that it waits for.
+    fn progress(&self, key @ (process, _): StreamKey) -> u64 {
+        let awaited =
+            |stream: &&StreamState| self.all.get(&(process, stream.flight.front()?.after?.stream));
+        let chain = std::iter::successors(self.all.get(&key), awaited).take(STREAMS);
+        chain.map(|stream| stream.settled).sum()
     }
 
     /// The streams whose oldest step may be waiting for room, each with how far it has settled. Either another

@@ -124,7 +124,8 @@ pub fn dial(
             let _ = spawn(move || {
                 let found = Remote::find(&address.to_string(), server).ok()?;
                 let answer = remote::ask(&found, &key, None);
-                matches!(answer, Ok(_) | Err(HandshakeError::Refused(_))).then(|| sender.send(address))
+                matches!(answer, Ok(_) | Err(HandshakeError::Refused(_)))
+                    .then(|| sender.send(address))
             });
         }
     };

@@ -28,8 +28,7 @@ impl Coherence {
         let mut is_one_moment = false;
         for pass in 0..PASSES + PAUSES {
             let exclusion = pass.checked_sub(PASSES).map(|pauses| {
-                // Only a running kernel could see a sharer's writes out of order.
-                let mirrors = sync.mirrors.iter().filter(|_| !changes.is_idle);
+                let mirrors = sync.mirrors.iter();
                 let file_pages: Vec<_> = mirrors.flat_map(|mirror| &mirror.file_pages).collect();
                 (Exclusion::new(lock(&self.host.sharers).of(&file_pages)), pauses)
             });

@@ -188,7 +188,7 @@ impl Coherence {
             "a thread ran while {happened}, so a flag might come before its data. It could not be \
              stopped, since a debugger is attached or the system refuses ptrace. Use pinned memory or \
              whole pages of private memory, and let no thread block SIGSEGV or SIGURG. If another \
-             process maps that memory, have it name this one to prctl(PR_SET_PTRACER)"
+             process maps that memory, have it call prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY)"
         )))
     }
 

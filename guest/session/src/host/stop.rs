@@ -8,12 +8,15 @@ use std::ffi::c_void;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::threads::own_process;
 use crate::os::{lock, thread};
 
 const STACK_BYTES: usize = 64 << 10;
+/// The longest wait for threads to stop. Linux does not report a process's first thread if that ends alone.
+const STOP_TIME: Duration = Duration::from_secs(5);
+const NAP: Duration = Duration::from_micros(10);
 
 /// Whether a filter of system calls has killed a tracer, as it would each later one.
 static IS_FORBIDDEN: AtomicBool = AtomicBool::new(false);
@@ -26,13 +29,14 @@ pub(super) struct Stop {
     shared: Arc<Shared>,
     lender: Option<thread::Thread>,
     /// Kept until they go on, since freeing takes a lock that one may hold.
-    _threads: Vec<Target>,
+    _kept: Option<(Vec<Target>, Arc<Shared>)>,
 }
 
 #[derive(Default)]
 struct Shared {
     phase: Mutex<Phase>,
     changed: Condvar,
+    is_own_refused: AtomicBool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -43,11 +47,18 @@ enum Phase {
     Over,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tracee {
+    Running,
+    /// With the signal that it was about to take, or zero.
+    Stopped(i32),
+    Ended,
+}
+
 struct Tracer {
     shared: Arc<Shared>,
     process: libc::pid_t,
-    /// Each thread, and once it has stopped, the signal that it was about to take, or zero.
-    threads: Vec<(Target, Option<i32>)>,
+    threads: Vec<(Target, Tracee)>,
     longest: Duration,
 }
 
@@ -59,13 +70,17 @@ impl Stop {
             // SAFETY: the call takes only numbers.
             unsafe { libc::prctl(libc::PR_SET_PTRACER, process as libc::c_ulong) == 0 }
         };
-        Self::attempt(threads.clone(), longest).or_else(|| {
+        let first = Arc::<Shared>::default();
+        let mut stop = Self::attempt(first.clone(), &threads, longest).or_else(|| {
             // Yama may ask for this. It replaces the program's own choice, so it is not done first.
+            first.is_own_refused.load(Ordering::Relaxed).then_some(())?;
             allow_children_of(own_process()).then_some(())?;
-            let stop = Self::attempt(threads, longest);
+            let stop = Self::attempt(Arc::default(), &threads, longest);
             allow_children_of(0);
             stop
-        })
+        })?;
+        stop._kept = Some((threads, first));
+        Some(stop)
     }
 
     /// Whether the threads are still stopped.
@@ -73,14 +88,13 @@ impl Stop {
         *lock(&self.shared.phase) == Phase::Stopped
     }
 
-    fn attempt(targets: Vec<Target>, longest: Duration) -> Option<Self> {
+    fn attempt(shared: Arc<Shared>, targets: &[Target], longest: Duration) -> Option<Self> {
         (!IS_FORBIDDEN.load(Ordering::Relaxed)).then_some(())?;
-        let shared = Arc::<Shared>::default();
-        let threads = targets.iter().map(|&target| (target, None)).collect();
+        let threads = targets.iter().map(|&target| (target, Tracee::Running)).collect();
         let tracer = Tracer { shared: shared.clone(), process: own_process(), threads, longest };
         let lender = Some(thread::spawn(c"evenbeat-stop", move || tracer.run()).ok()?);
         drop(shared.changed.wait_while(lock(&shared.phase), |it| *it == Phase::Starting));
-        Some(Self { shared, lender, _threads: targets }).filter(Self::holds)
+        Some(Self { shared, lender, _kept: None }).filter(Self::holds)
     }
 }
 
@@ -127,47 +141,69 @@ impl Tracer {
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
             libc::getppid() != self.process
         };
-        let has_ended = || io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
+        if !is_orphan && self.stop_all() {
+            self.shared.enter(Phase::Stopped);
+            let Shared { phase, changed, .. } = &*self.shared;
+            let held =
+                changed.wait_timeout_while(lock(phase), self.longest, |it| *it != Phase::Over);
+            *held.unwrap_or_else(PoisonError::into_inner).0 = Phase::Over;
+        }
         // Its own end releases those that it has only seized.
-        if is_orphan
-            || !self
-                .threads
-                .iter()
-                .all(|&((_, id), _)| ptrace(libc::PTRACE_SEIZE, id, 0) || has_ended())
-        {
-            return;
+        for &((_, id), tracee) in &self.threads {
+            if let Tracee::Stopped(signal) = tracee {
+                ptrace(libc::PTRACE_DETACH, id, signal as usize);
+            }
+        }
+    }
+
+    fn stop_all(&mut self) -> bool {
+        for ((process, id), tracee) in &mut self.threads {
+            if ptrace(libc::PTRACE_SEIZE, *id, 0) {
+                continue;
+            }
+            if io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH) {
+                self.shared.is_own_refused.store(*process == self.process, Ordering::Relaxed);
+                return false;
+            }
+            *tracee = Tracee::Ended;
         }
         // A thread in `vfork` stops only once its child has gone on, so processes are stopped in turn.
-        for process in self.threads.chunk_by_mut(|(one, _), (next, _)| one.0 == next.0) {
-            for ((_, id), signal) in &mut *process {
-                *signal = ptrace(libc::PTRACE_INTERRUPT, *id, 0).then_some(0);
-            }
-            process.iter_mut().for_each(|((_, id), it)| *it = it.and_then(|_| wait_for_stop(*id)));
-        }
-
-        self.shared.enter(Phase::Stopped);
-        let Shared { phase, changed } = &*self.shared;
-        let held = changed.wait_timeout_while(lock(phase), self.longest, |it| *it != Phase::Over);
-        *held.unwrap_or_else(PoisonError::into_inner).0 = Phase::Over;
-        for (id, signal) in self.threads.iter().filter_map(|&((_, id), signal)| Some((id, signal?)))
+        let start = Instant::now();
+        let mut interrupted = None;
+        while let Some(&((process, _), _)) = self.threads.iter().find(|it| it.1 == Tracee::Running)
         {
-            ptrace(libc::PTRACE_DETACH, id, signal as usize);
+            if interrupted.replace(process) != Some(process) {
+                let its =
+                    self.threads.iter().filter(|it| it.0.0 == process && it.1 == Tracee::Running);
+                its.for_each(|&((_, id), _)| _ = ptrace(libc::PTRACE_INTERRUPT, id, 0));
+            }
+            match next_event() {
+                Some((id, event)) => {
+                    self.threads.iter_mut().filter(|it| it.0.1 == id).for_each(|it| it.1 = event)
+                }
+                None if start.elapsed() < STOP_TIME => std::thread::sleep(NAP),
+                None => return false,
+            }
         }
+        true
     }
 }
 
-/// Gives the signal that the thread was about to take, or zero, or `None` if it has ended.
-fn wait_for_stop(thread: libc::pid_t) -> Option<i32> {
+/// A thread that has stopped or ended since the last call, if any has.
+fn next_event() -> Option<(libc::pid_t, Tracee)> {
     let mut status = 0;
     // SAFETY: the call writes only the status.
-    let found = unsafe { libc::waitpid(thread, &raw mut status, libc::__WALL) };
-    (found == thread && libc::WIFSTOPPED(status)).then_some(())?;
+    let thread = unsafe { libc::waitpid(-1, &raw mut status, libc::__WALL | libc::WNOHANG) };
+    (thread > 0).then_some(())?;
+    if !libc::WIFSTOPPED(status) {
+        return Some((thread, Tracee::Ended));
+    }
     if status >> 16 != libc::PTRACE_EVENT_STOP {
-        return Some(libc::WSTOPSIG(status));
+        return Some((thread, Tracee::Stopped(libc::WSTOPSIG(status))));
     }
     #[cfg(target_arch = "x86_64")]
     resume_call(thread);
-    Some(0)
+    Some((thread, Tracee::Stopped(0)))
 }
 
 /// Linux resumes most system calls after a stop, but fails a few with `EINTR`: see signal(7). This has
@@ -268,7 +304,7 @@ mod tests {
             let mut wanted = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
             libc::epoll_ctl(poller, libc::EPOLL_CTL_ADD, event, &raw mut wanted);
             let (first, polling) = start(move || libc::epoll_wait(poller, &raw mut wanted, 1, -1));
-            let began = std::time::Instant::now();
+            let began = Instant::now();
             let (second, sleeping) = start(|| libc::usleep(300_000));
             (0..3).for_each(|_| drop(Stop::new(vec![first, second], Duration::MAX).unwrap()));
             assert_eq!(sleeping.join().unwrap(), 0);

@@ -28,6 +28,36 @@ fn a_stream_too_many_fails_by_name_and_the_next_process_works() {
 }
 
 #[test]
+fn so_does_one_behind_a_wait() {
+    let mut sim = for_minutes();
+    let polling = sim.stream();
+    sim.block(polling);
+    for _ in 0..FOR_KERNELS {
+        let stream = sim.stream();
+        sim.enqueue(stream, Op::Wait(sim.process.order.end(polling)));
+        sim.launch(stream, "probe_count", 1, &[]);
+    }
+    expect(&mut sim, true);
+}
+
+#[test]
+fn streams_whose_kernels_keep_ending_are_left_alone() {
+    let mut sim = for_minutes();
+    let helper = sim.stream();
+    let gates = [(); 3].map(|()| sim.allocate(8));
+    for gate in gates.iter().flat_map(|gate| [gate; FOR_KERNELS]) {
+        let stream = sim.stream();
+        sim.launch(stream, "probe_wait", 1, &[gate.addr.0]);
+    }
+    for gate in gates {
+        sim.run_to(sim.now + QUEUE_WAIT * 2 / 3);
+        sim.upload(helper, gate, &[1; 8]);
+    }
+    sim.settle_all();
+    assert_eq!(sim.process.failure, None);
+}
+
+#[test]
 fn a_branch_too_many_fails_by_name_and_the_next_process_works() {
     for (busy, branches, is_held) in
         [(0, STRANDS, false), (0, STRANDS + 1, true), (FOR_KERNELS - 1, 2, true)]
