@@ -128,7 +128,7 @@ impl Servers {
             }
             Server::Launched(Node { port, through: None, .. }) => how_to_pass_udp((*port)?),
             Server::Launched(Node { port, through: Some(command), .. }) => format!(
-                "going through `{command}` is slower where packets are lost, and cannot resume: \
+                "going through `{command}` is slower where packets are lost, and ends if that does: \
                  open port {} for TCP and UDP, or pass --direct off",
                 (*port)?
             ),

@@ -31,11 +31,13 @@ const STOPS: [i32; 3] = [SIGHUP, SIGINT, SIGTERM];
 const POLL: Duration = Duration::from_millis(50);
 /// With no session, it ends once its client has been silent for this long.
 const SILENCE: Duration = ALIVE_EVERY.saturating_mul(8);
-/// If the link is cut within this time of the input's end, the client has died and is not waited for.
+/// If the link is cut within this time of the input's end, the client has died and is not waited for. An
+/// earlier cut is the network's, which the command has not survived and the session may.
 const TOGETHER: Duration = Duration::from_secs(5);
-/// It exits this long after the input's end, or twice as long, and so on. How long the GPUs took to clear
-/// depends on the program, and the command's end shows on the wire.
-const FIRST_EXIT: Duration = Duration::from_millis(500);
+/// After a session it exits this long after the input's end, or twice as long, and so on. The time to leave
+/// the GPUs depends on the program, and the command's end shows on the wire.
+const FIRST_EXIT: Duration = Duration::from_secs(2);
+const FIRST_SIMULATED_EXIT: Duration = Duration::from_millis(500);
 const CLOSING_EVERY: Duration = Duration::from_secs(2);
 /// Of the reason for a failure, so that its line stays whole.
 const REASON_BYTES: usize = 900;
@@ -45,6 +47,12 @@ pub struct Args {
     /// Its number among its command's nodes.
     #[arg(long)]
     node: u8,
+}
+
+struct Serving {
+    monitor: Monitor,
+    signals: Signals,
+    first_exit: Duration,
 }
 
 struct Client {
@@ -67,7 +75,7 @@ pub fn main(Args { node }: Args) -> Result<ExitCode> {
     let client = Client { node, tunnel, lines };
     client.tell(RUNNING, &format!("{VERSION} {}", direct::machine()));
     match client.await_orders().and_then(|orders| start(&client, orders)) {
-        Ok((monitor, signals)) => Ok(client.attend(&monitor, signals)),
+        Ok(serving) => Ok(client.attend(serving)),
         Err(error) => {
             let why = evenbeat_ipc::ulimit::blame(format_args!("{error:#}")).replace('\n', " ");
             client.tell(FAILED, &why[..why.floor_char_boundary(REASON_BYTES)]);
@@ -76,7 +84,7 @@ pub fn main(Args { node }: Args) -> Result<ExitCode> {
     }
 }
 
-fn start(client: &Client, orders: Orders) -> Result<(Monitor, Signals)> {
+fn start(client: &Client, orders: Orders) -> Result<Serving> {
     let Parsed { gpu, store, evidence } = orders.settings.parse()?;
     let (gpu, choice) = match orders.purpose {
         Purpose::Stores => (gpu, None),
@@ -94,6 +102,11 @@ fn start(client: &Client, orders: Orders) -> Result<(Monitor, Signals)> {
             let check = |index| worker::check(&gpu, index).with_context(|| format!("GPU {index}"));
             (0..count_gpus(&gpu, &orders)? as u32).map(check).collect::<Result<_>>()?
         }
+    };
+    let first_exit = match orders.purpose {
+        Purpose::Session(_) if gpu.backend() == Backend::Sim => FIRST_SIMULATED_EXIT,
+        Purpose::Session(_) => FIRST_EXIT,
+        Purpose::Doctor | Purpose::Stores => POLL,
     };
     let key = SecretKey::generate();
     let mode = if let Purpose::Session(mode) = orders.purpose { mode } else { Mode::Encrypted };
@@ -132,7 +145,7 @@ fn start(client: &Client, orders: Orders) -> Result<(Monitor, Signals)> {
         hostname: place.hostname,
     };
     client.tell(OFFER, &serde_json::to_string(&offer)?);
-    Ok((monitor, signals))
+    Ok(Serving { monitor, signals, first_exit })
 }
 
 /// A scheduler signals all of a job's processes. Only the server is to act on that, so that its client
@@ -186,7 +199,7 @@ impl Client {
 
     /// Returns once the client has gone or a signal has come, and no session is left. A session that does
     /// not go through the streams may outlast them.
-    fn attend(&self, monitor: &Monitor, mut signals: Signals) -> ExitCode {
+    fn attend(&self, Serving { monitor, mut signals, first_exit }: Serving) -> ExitCode {
         let mut heard = Instant::now();
         let mut is_signalled = || {
             let signal = signals.pending().next().and_then(signal_hook::low_level::signal_name);
@@ -197,7 +210,9 @@ impl Client {
             self.tunnel.close();
             true
         };
+        let mut cut = None;
         while monitor.is_busy() || heard.elapsed() < SILENCE {
+            cut = monitor.has_cut_link().then(|| cut.unwrap_or_else(Instant::now));
             match self.lines.recv_timeout(POLL) {
                 Ok(_) => heard = Instant::now(),
                 Err(RecvTimeoutError::Timeout) => {}
@@ -209,18 +224,20 @@ impl Client {
         }
         monitor.drain();
         let closed = Instant::now();
-        let mut exit = FIRST_EXIT;
+        let mut exit = first_exit;
+        let mut step = 1.0_f64;
         let mut next_word = CLOSING_EVERY;
         loop {
             std::thread::sleep(POLL.min(exit.saturating_sub(closed.elapsed())));
-            if closed.elapsed() < TOGETHER && monitor.has_cut_link() {
+            if cut.unwrap_or(closed).elapsed() < TOGETHER && monitor.has_cut_link() {
                 monitor.stop();
             }
             if closed.elapsed() >= exit {
-                match monitor.is_busy() {
-                    true => exit += exit.min(SILENCE),
-                    false => return ExitCode::SUCCESS,
+                if !monitor.is_busy() {
+                    break;
                 }
+                exit *= 2;
+                step += 1.0;
             }
             if closed.elapsed() >= next_word {
                 next_word += CLOSING_EVERY;
@@ -232,5 +249,10 @@ impl Client {
                 return ExitCode::FAILURE;
             }
         }
+        if step > 1.0 {
+            let bits = step.log2();
+            say!("the wire also saw the server take {exit:?} to close: at most {bits:.1} bits");
+        }
+        ExitCode::SUCCESS
     }
 }
