@@ -41,7 +41,13 @@ pub const NVIDIA_SMI: &str = "nvidia-smi";
 
 /// Holds the libraries' files. Keep it until the program has ended.
 pub struct Guard {
-    _files: TempDir,
+    files: TempDir,
+}
+
+impl Guard {
+    pub fn folder(&self) -> &Path {
+        self.files.path()
+    }
 }
 
 /// Makes a command, and its descendants, load our libraries in place of HIP, HSA, CUDA, NCCL, RCCL and the vendors'
@@ -70,7 +76,7 @@ pub fn inject(command: &mut Command, gpus: &[DeviceInfo]) -> io::Result<Guard> {
     if gpus.iter().all(|gpu| gpu.vendor == Vendor::Nvidia) {
         offer_nvidia_smi(command, &files.path().join("bin"))?;
     }
-    Ok(Guard { _files: files })
+    Ok(Guard { files })
 }
 
 fn glibc_version() -> Option<(u32, u32)> {

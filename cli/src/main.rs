@@ -8,6 +8,15 @@ macro_rules! say {
     }};
 }
 
+/// The same, from a daemon to the command at the other end of a socket.
+macro_rules! tell {
+    ($socket:expr, $($words:tt)*) => {{
+        let line = format!("evenbeat: {}\n", format_args!($($words)*));
+        let mut socket: &std::os::unix::net::UnixStream = $socket;
+        let _ = std::io::Write::write_all(&mut socket, line.as_bytes());
+    }};
+}
+
 mod command;
 mod driver_files;
 mod guest_library;
@@ -20,8 +29,8 @@ use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
 use self::command::{
-    audit, bench, daemon, demo, doctor, keygen, launch, qualify, relay, run, serve, status, store,
-    worker,
+    audit, bench, daemon, demo, doctor, keygen, lasting, launch, qualify, relay, run, serve,
+    status, store, worker,
 };
 use self::guest_library::NVIDIA_SMI;
 
@@ -46,8 +55,12 @@ enum Command {
     Demo,
     /// Run a program in a session
     Run(daemon::Args),
-    /// Show the GPUs of the session that this runs in, and their processes
-    Status,
+    /// Start a session that outlives its commands, for `run --session`
+    Up(lasting::up::Args),
+    /// Show the lasting sessions, or one session's GPUs and their processes
+    Status(status::Args),
+    /// End a lasting session
+    Down(lasting::down::Args),
     /// Make a key, and print its public half
     Keygen(keygen::Args),
     /// Offer this machine's GPUs to clients
@@ -76,6 +89,8 @@ enum Command {
     #[command(hide = true)]
     Daemon(daemon::Args),
     #[command(hide = true)]
+    LastingDaemon(lasting::up::Args),
+    #[command(hide = true)]
     Launched(launch::server::Args),
     #[command(hide = true)]
     Conform(qualify::conform::Args),
@@ -100,7 +115,10 @@ fn main() -> ExitCode {
 fn dispatch(command: Command) -> (anyhow::Result<ExitCode>, u8) {
     let done = |()| ExitCode::SUCCESS;
     match command {
-        Command::Status => (status::main().map(done), 1),
+        Command::Status(args) => (status::main(&args).map(done), 1),
+        Command::Up(args) => (lasting::up::main(&args), run::FAILED),
+        Command::Down(args) => (lasting::down::main(&args), 1),
+        Command::LastingDaemon(args) => (lasting::daemon::main(&args), 1),
         Command::Demo => (demo::main().map(done), 1),
         Command::Run(args) => (run::main(&args), run::FAILED),
         Command::Daemon(args) => (daemon::main(&args), 1),

@@ -1,7 +1,7 @@
 //! How each end decides that a packet is its path's last.
 //!
 //! A session of fixed length ends at that time. Any other ends at a step of the public
-//! [ladder]. Every packet from the client names the step up to which the session
+//! [ladder], or at its longest length if that comes first. Every packet from the client names the step up to which the session
 //! lasts, and says whether it ends there. The server sends beyond the latest step that it has
 //! heard of only while packets keep coming, so losing the notice of the end cannot make it go on.
 
@@ -44,6 +44,8 @@ pub struct Ending {
     /// When the latest packet from the other end arrived.
     heard: Duration,
     end: Option<Duration>,
+    /// Both ends stop here at the latest, with no notice.
+    longest: Duration,
     broken: Option<Failure>,
 }
 
@@ -51,7 +53,7 @@ impl Ending {
     /// At the session's start, for the end that sends one way.
     pub fn new(params: &SessionParams, sends: Direction) -> Self {
         let end = match params.length {
-            Length::Ladder => None,
+            Length::Ladder | Length::LadderUpTo(_) => None,
             Length::Fixed(length) => Some(length),
         };
         Self {
@@ -60,6 +62,7 @@ impl Ending {
             promised: step(0),
             heard: Duration::ZERO,
             end,
+            longest: params.length.longest().unwrap_or(Duration::MAX),
             broken: None,
         }
     }
@@ -71,12 +74,12 @@ impl Ending {
             true => step_from(now + NOTICE).max(self.promised.1),
             false => now,
         };
-        self.end.unwrap_or_else(soonest)
+        self.end.unwrap_or_else(soonest).min(self.longest)
     }
 
     /// Settles the end, unless it is settled.
     pub fn end_at(&mut self, end: Duration) {
-        self.end.get_or_insert(end);
+        self.end.get_or_insert(end.min(self.longest));
     }
 
     /// Ends every path at its next tick. Only what the observer did or can see may lead here.
@@ -92,7 +95,7 @@ impl Ending {
 
     /// When the session ends, if that is settled.
     pub fn end(&self) -> Option<Duration> {
-        self.end
+        self.end.or((self.promised.1 >= self.longest).then_some(self.longest))
     }
 
     /// This end may send the ticks before this time.
@@ -104,6 +107,9 @@ impl Ending {
     /// What the packets that are due at `due` must say. Those that were held up say only what they
     /// would have said on time.
     pub fn signal(&mut self, due: Duration) -> EndSignal {
+        if due >= self.longest {
+            self.end_at(self.longest);
+        }
         let last = self.end.is_some_and(|end| due >= end);
         if !(self.is_client && self.is_on_ladder) || self.broken.is_some() {
             return EndSignal { last, ..EndSignal::default() };

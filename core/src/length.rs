@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The lengths that a session can be fixed at.
+/// The lengths that a session can be fixed at, or limited to.
 pub const FIXED: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(365 * 86_400);
 
@@ -20,6 +20,18 @@ pub enum Length {
     Ladder,
     /// At this time, whatever the program does.
     Fixed(Duration),
+    /// As `Ladder`, or at this time if that comes first.
+    LadderUpTo(Duration),
+}
+
+impl Length {
+    /// The latest that it can end, if there is a limit.
+    pub fn longest(self) -> Option<Duration> {
+        match self {
+            Self::Ladder => None,
+            Self::Fixed(length) | Self::LadderUpTo(length) => Some(length),
+        }
+    }
 }
 
 /// The public ladder: one second, and then each step a quarter longer, rounded down to a

@@ -66,7 +66,7 @@ impl Error {
             Failure::MissingKernel(_) => ErrorKind::Invalid,
             Failure::Integrity(_) => ErrorKind::Integrity,
             Failure::Protocol(_) | Failure::Link(_) => ErrorKind::Link,
-            Failure::Ended => ErrorKind::Ended,
+            Failure::Ended | Failure::Withdrawn(_) => ErrorKind::Ended,
         };
         Self::new(kind, failure)
     }

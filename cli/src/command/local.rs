@@ -1,6 +1,7 @@
 //! A server of this process's own, on loopback, with keys that last as long as it does, or as its
 //! store does.
 
+use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
 
@@ -66,13 +67,19 @@ fn with_key(root: Root) -> Option<(Root, SecretKey)> {
     Some((root, key))
 }
 
-/// Lets a program see all the GPUs of a server that was started in this environment.
+/// The variables by which a server that is started in this environment chooses its cards.
+pub fn visible_devices() -> Vec<(String, OsString)> {
+    let set = VISIBLE_DEVICES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+    set.map(|(name, value)| (name.into(), value)).collect()
+}
+
+/// Lets a program see all the GPUs of a server whose driver has `applied` some of its variables.
 ///
-/// That server's driver has applied these variables, and the guest library would apply them again to
-/// what was left. They are changed and not removed, since programs read them too.
-pub fn show_all_gpus(program: &mut Command, gpus: u8) {
+/// The guest library would apply them again to what was left. They are changed and not removed, since
+/// programs read them too.
+pub fn show_all_gpus(program: &mut Command, gpus: usize, applied: &[(String, OsString)]) {
     let all = (0..gpus).map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(",");
-    for name in VISIBLE_DEVICES.into_iter().filter(|name| std::env::var_os(name).is_some()) {
+    for (name, _) in visible_devices().into_iter().filter(|variable| applied.contains(variable)) {
         program.env(name, &all);
     }
 }

@@ -1,16 +1,18 @@
-//! `evenbeat run`: starts a session and then a program, and stands between the program and its user
+//! `evenbeat run`: starts or joins a session, starts a program, and stands between the program and its user
 //! until both have ended.
 
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use evenbeat_core::device::DeviceInfo;
 use evenbeat_guest::TRACE_VARIABLE;
 use evenbeat_ipc::{SESSION_VARIABLE, ulimit};
 use rustix::process::{Pid, Signal, kill_process};
@@ -18,9 +20,12 @@ use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SI
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::daemon::{Args, READY, RunMessage};
+use super::daemon::Args;
+use super::lasting::Name;
+use super::lasting::control::Request;
 use super::local::show_all_gpus;
 use super::progress::Terminal;
+use super::run_messages::{Begun, READY, RunMessage, VERDICT};
 use super::trace::TraceFile;
 
 /// The exit statuses that are not the program's, as `env` has them.
@@ -36,26 +41,26 @@ const SI_KERNEL: i32 = 0x80;
 const RECENT: Duration = Duration::from_secs(2);
 
 type Signals = SignalsInfo<WithRawSiginfo>;
-type Begun = (String, Vec<DeviceInfo>);
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    args.route.require_keys();
+    args.session.route.require_keys();
     let trace = args.trace.as_deref().map(TraceFile::create).transpose()?;
-    let Some((mut daemon, (name, gpus))) =
-        Daemon::start().context("cannot start the session's process")?
-    else {
+    let started = match &args.lasting {
+        Some(name) => Daemon::join(name, &args.program)?,
+        None => Daemon::start("daemon").context("cannot start the session's process")?,
+    };
+    let Some((mut daemon, Begun { address, gpus, applied })) = started else {
         return Ok(FAILED.into());
     };
     let mut command = Command::new(&args.program[0]);
-    command.args(&args.program[1..]).env(SESSION_VARIABLE, name);
+    command.args(&args.program[1..]).env(SESSION_VARIABLE, address);
     match &trace {
         Some(trace) => command.env(TRACE_VARIABLE, &trace.path),
         None => command.env_remove(TRACE_VARIABLE),
     };
-    if args.route.shares_environment() {
-        show_all_gpus(&mut command, gpus.len() as u8);
-    }
+    show_all_gpus(&mut command, gpus.len(), &applied);
     let library = crate::guest_library::inject(&mut command, &gpus)?;
+    daemon.name_libraries(library.folder());
     // A signal may come as soon as the program runs. Those that are ignored cannot end this process,
     // and get their handlers only once the program has inherited that.
     let (ignored, caught): (Vec<_>, Vec<_>) =
@@ -123,25 +128,32 @@ fn await_program(child: &mut Child, signals: &mut Signals) -> Result<(ExitStatus
     }
 }
 
-/// Waits out the padding. Says whether an exit of 0 stands.
+/// Waits out the padding, or in a lasting session the program's last work. Says whether an exit of 0 stands.
 fn await_session(
     daemon: &mut Daemon,
     signals: &mut Signals,
     mut interrupted: bool,
 ) -> Result<bool> {
     loop {
-        if let Some(status) = daemon.process.try_wait()? {
-            tell_if_killed(status);
-            return Ok(status.success());
+        if let Some(stands) = daemon.try_wait()? {
+            return Ok(stands);
         }
         for signal in signals.wait().map(|info| info.si_signo).filter(|&signal| signal != SIGCHLD) {
-            if signal == SIGINT && std::mem::replace(&mut interrupted, true) {
+            let is_second = signal == SIGINT && std::mem::replace(&mut interrupted, true);
+            let how = if interrupted { "once more" } else { "twice" };
+            if daemon.process.is_none() && is_second {
+                say!("error: the work that the program left on the GPU was not waited for");
+                return Ok(false);
+            } else if daemon.process.is_none() {
+                say!(
+                    "waiting for the program's last work, in case it faults; to stop, press Ctrl-C {how}"
+                );
+            } else if is_second {
                 say!(
                     "warning: cutting the padding short, which shows about when the program ended"
                 );
                 daemon.send(RunMessage::CutShort);
             } else {
-                let how = if interrupted { "once more" } else { "twice" };
                 say!("padding hides when the program ended; to cut it short, press Ctrl-C {how}");
             }
         }
@@ -155,38 +167,86 @@ fn tell_if_killed(daemon: ExitStatus) {
     }
 }
 
-/// The process that holds the session. Dropping this ends it, and passes the rest of its output on.
-struct Daemon {
-    process: Child,
+/// The process that holds the session. Dropping this ends the session, or leaves it if it is a lasting
+/// one, and passes the rest of the daemon's output on.
+pub struct Daemon {
+    /// `None` for a lasting session.
+    process: Option<Child>,
     socket: UnixStream,
     echo: Option<JoinHandle<()>>,
+    /// Once its lines have ended: its verdict, if it gave one.
+    verdict: Arc<OnceLock<Option<bool>>>,
 }
 
 impl Daemon {
-    /// Returns once the session has begun, with its name and GPUs, or with nothing once the daemon has said
-    /// why it could not.
-    fn start() -> Result<Option<(Self, Begun)>> {
+    /// Starts a subcommand with this command's arguments. Returns once the session has begun, or with
+    /// nothing once the daemon has said why it could not.
+    pub fn start(subcommand: &str) -> Result<Option<(Self, Begun)>> {
         let (socket, theirs) = UnixStream::pair()?;
-        let mut command = super::myself("daemon");
+        let mut command = super::myself(subcommand);
         command.args(std::env::args_os().skip(2)).process_group(0);
         let process = command
             .stdout(OwnedFd::from(theirs.try_clone()?))
             .stderr(OwnedFd::from(theirs))
             .spawn()?;
         drop(command);
-        let mut lines = BufReader::new(socket.try_clone()?).lines().map_while(Result::ok);
-        let mut daemon = Self { process, socket, echo: None };
+        Self { process: Some(process), socket, echo: None, verdict: Arc::default() }.await_start()
+    }
+
+    /// Lets the daemon go on without this process.
+    pub fn leave(mut self) {
+        self.process = None;
+    }
+
+    /// As `start`, for a lasting session.
+    fn join(name: &Name, program: &[OsString]) -> Result<Option<(Self, Begun)>> {
+        let socket = Request::run(program).send(name)?;
+        Self { process: None, socket, echo: None, verdict: Arc::default() }.await_start()
+    }
+
+    fn await_start(mut self) -> Result<Option<(Self, Begun)>> {
+        let mut lines = BufReader::new(self.socket.try_clone()?).lines().map_while(Result::ok);
         let mut terminal = Terminal::new();
-        let mut echo = move |line: String| terminal.echo(&line);
+        let verdict = Arc::clone(&self.verdict);
+        let mut echo = move |line: String| match line.strip_prefix(VERDICT) {
+            Some(word) => _ = verdict.set(word.parse().ok()),
+            None => terminal.echo(&line),
+        };
         while let Some(line) = lines.next() {
             if let Some(begun) = line.strip_prefix(READY) {
-                daemon.echo = Some(super::spawn(move || lines.for_each(echo))?);
-                return Ok(Some((daemon, serde_json::from_str(begun)?)));
+                let verdict = Arc::clone(&self.verdict);
+                self.echo = Some(super::spawn(move || {
+                    lines.for_each(echo);
+                    let _ = verdict.set(None);
+                    // The main thread waits for signals.
+                    let _ = signal_hook::low_level::raise(SIGCHLD);
+                })?);
+                return Ok(Some((self, serde_json::from_str(begun)?)));
             }
             echo(line);
         }
-        tell_if_killed(daemon.process.wait()?);
-        Ok(None)
+        let _ = self.verdict.set(None);
+        self.process.as_mut().map(Child::wait).transpose()?;
+        self.try_wait().map(|_| None)
+    }
+
+    /// Says whether an exit of 0 stands, once the daemon has no more to do with the program.
+    fn try_wait(&mut self) -> Result<Option<bool>> {
+        let Some(process) = &mut self.process else {
+            if self.verdict.get() == Some(&None) {
+                say!("error: the session's process died");
+            }
+            return Ok(self.verdict.get().map(|verdict| *verdict == Some(true)));
+        };
+        Ok(process.try_wait()?.inspect(|&status| tell_if_killed(status)).map(|it| it.success()))
+    }
+
+    fn name_libraries(&mut self, folder: &Path) {
+        let path = folder.as_os_str().as_encoded_bytes();
+        if let Ok(len) = u16::try_from(path.len()) {
+            self.send(RunMessage::Libraries);
+            let _ = self.socket.write_all(&[&len.to_le_bytes(), path].concat());
+        }
     }
 
     fn name_program(&mut self, id: u32) {
@@ -202,7 +262,7 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         self.send(RunMessage::CutShort);
-        let _ = self.process.wait();
+        let _ = self.process.as_mut().map(Child::wait);
         let _ = self.echo.take().map(JoinHandle::join);
     }
 }

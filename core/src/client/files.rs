@@ -26,6 +26,12 @@ impl Client {
         self.resources.gpus.iter_mut().for_each(|gpu| gpu.preloads.open(program));
     }
 
+    /// In place of that, for a session whose programs are not known at its start. The store then
+    /// remembers no program, and the ledger counts the files of each.
+    pub fn count_all_files(&mut self) {
+        self.resources.gpus.iter_mut().for_each(|gpu| gpu.preloads.count_all_files());
+    }
+
     /// What names code for a GPU's server.
     pub fn namer(&self, gpu: GpuId) -> CodeNamer {
         self.resources.gpus[gpu.index()].code.namer()

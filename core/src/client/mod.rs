@@ -28,6 +28,7 @@
 //! | `printing` | hands kernels' text to their process |
 //! | `room`, `shared_queues` | end a wait for room on a GPU that kernels fill, or behind another stream's kernel |
 //! | `isolation` | keeps kernels from seeing a part of a large change to host memory |
+//! | `runs` | tells apart the programs of a lasting session |
 //! | `diagnostics`, `usage`, `transfers` | gather what the user is told |
 
 mod cached_graphs;
@@ -56,6 +57,7 @@ mod queues;
 mod resources;
 mod restarts;
 mod room;
+mod runs;
 mod shared_events;
 mod shared_memory;
 mod shared_queues;
@@ -75,6 +77,7 @@ pub use self::processes::ProcessId;
 use self::resources::{Resources, StreamOp};
 use self::restarts::Restarts;
 use self::room::Room;
+pub use self::runs::RunId;
 use self::shared_events::SharedEvents;
 use self::shared_queues::SharedQueues;
 use self::stores::Deferred;
@@ -115,14 +118,19 @@ impl Client {
             shared_events: SharedEvents::default(),
             room: Room::default(),
             shared_queues: SharedQueues::default(),
-            diagnostics: Diagnostics::default(),
+            diagnostics: Diagnostics::new(),
             deferred: Deferred::default(),
             failure: None,
         }
     }
 
-    /// Admits a process, unless there are too many.
+    /// Admits a process to the first run, unless there are too many.
     pub fn attach(&mut self) -> Option<ProcessId> {
+        self.attach_to(RunId::FIRST)
+    }
+
+    /// The same for any run.
+    pub fn attach_to(&mut self, run: RunId) -> Option<ProcessId> {
         let Resources { params, processes, gpus, .. } = &mut self.resources;
         let process = processes.admit()?;
         let gpus = gpus.iter().map(|gpu| gpu.info.clone()).collect();
@@ -131,43 +139,8 @@ impl Client {
         let preloads = params.mode.pads_bus();
         let session = Session { process, gpus, peer_copy_bytes, preloads, spin_budget };
         processes.tell(process, Notice::Attached(VERSION, session));
-        if let Some(failure) = &self.failure {
-            processes.fail(process, failure);
-            self.diagnostics.program_error.get_or_insert_with(|| failure.clone());
-        }
+        self.enrol(process, run);
         Some(process)
-    }
-
-    /// Takes a process for the program's own, whose errors count for the [exit status](Self::program_error).
-    pub fn follow(&mut self, process: ProcessId) {
-        let is_over = |it| !self.resources.processes.contains(it) && self.streams.left(it) == 0;
-        self.diagnostics.followed.retain(|&it| !is_over(it));
-        self.diagnostics.followed.insert(process);
-    }
-
-    /// The operations of the program's own process that have yet to settle, or `None` once it has
-    /// gone and they all have, or nothing more will.
-    pub fn unsettled_of_program(&self) -> Option<u64> {
-        let followed = self.diagnostics.followed.iter();
-        let left = followed.clone().map(|&process| self.streams.left(process)).sum();
-        let is_open = left > 0 || followed.clone().any(|&process| self.is_attached(process));
-        (is_open && self.failure.is_none()).then_some(left)
-    }
-
-    /// Why the program has not succeeded, whatever its exit status: an error of its own process, or a
-    /// failure of the session. A session that reached its length with no process in it has not failed.
-    pub fn program_error(&self) -> Option<&Failure> {
-        self.diagnostics.program_error.as_ref()
-    }
-
-    /// Whether any process has ever attached, other than to ask what a monitor would.
-    pub fn was_used(&self) -> bool {
-        self.resources.processes.has_had_program
-    }
-
-    /// Takes the next thing to tell the user.
-    pub fn diagnostic(&mut self) -> Option<Diagnostic> {
-        self.diagnostics.take()
     }
 
     /// Forgets a process that has gone. What was sent for it runs to its end, and the rest is
@@ -245,7 +218,7 @@ impl Client {
             _ => gpu.receive_data(connection, header, content, processes, peer_copies),
         };
         if std::mem::take(&mut gpu.preloads.lacks_room) {
-            self.diagnostics.push(Diagnostic::NoRoomForCode);
+            self.diagnostics.push(&Diagnostic::NoRoomForCode);
         }
         outcome.and_then(|()| self.pass_on_text(id)).unwrap_or_else(|failure| self.fail(failure));
     }
@@ -261,10 +234,10 @@ impl Client {
 
     /// Ends all work for good. Every record is cover from here on.
     pub fn fail(&mut self, failure: Failure) {
-        let is_in_use = self.resources.processes.live().next().is_some()
-            || self.unsettled_of_program().is_some();
-        if self.failure.is_none() && (is_in_use || failure != Failure::Ended) {
-            self.diagnostics.program_error.get_or_insert_with(|| failure.clone());
+        for run in self.diagnostics.runs() {
+            if self.failure.is_none() && (failure != Failure::Ended || self.is_in_use(run)) {
+                self.diagnostics.fail_run(run, &failure);
+            }
         }
         self.resources.processes.fail_all(self.failure.get_or_insert(failure));
     }
@@ -403,7 +376,10 @@ impl Client {
                 let bytes = resources.gpu(gpu)?.free_bytes();
                 resources.processes.tell(process, Notice::FreeBytes(question, bytes));
             }
-            Request::Identify(pid) => resources.processes.identify(process, pid),
+            Request::Identify(pid) => {
+                resources.processes.identify(process, pid);
+                self.diagnostics.note_use(process);
+            }
             Request::Status(question, gpu) => {
                 let Resources { gpus, processes, .. } = resources;
                 let gpu = gpus.get(gpu.index()).ok_or(Violation::NoSuchGpu)?;

@@ -125,13 +125,24 @@ impl ModuleTable {
         Some(info)
     }
 
-    /// Counts a module as preloaded. With no state it then stays for the rest of the session, and
+    /// Counts a module as preloaded. With no state it then stays until it is discarded, and
     /// otherwise it is set aside for the process, if there is one.
     pub(super) fn keep(&mut self, id: ModuleId, holder: Option<ProcessId>) {
         self.wake(id);
         let Some(module) = self.all.get_mut(&id) else { return };
         module.is_preloaded = true;
         module.holder = module.holder.or(holder);
+    }
+
+    /// Undoes [`keep`](Self::keep) for the modules of some code, and unloads those that nobody has.
+    pub(super) fn discard(&mut self, code: CodeId, queues: &mut Queues) {
+        for id in self.with_code(code).map(|(id, _)| id).collect::<Vec<_>>() {
+            let Some(module) = self.all.get_mut(&id) else { continue };
+            module.is_preloaded = false;
+            if !module.is_used() && module.state != LoadState::Pending {
+                self.remove(id, queues);
+            }
+        }
     }
 
     /// Undoes one [`adopt`](Self::adopt).

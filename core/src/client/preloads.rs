@@ -4,7 +4,7 @@
 //! remembers, and never from what was used. A process's requests for modules wait until all of its
 //! files' code is there, so that they find it loaded.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::catalogue::{CodeId, Program};
@@ -18,6 +18,9 @@ use crate::limits::{LOAD_ATTEMPTS, PRELOADS};
 use crate::loading::{Preloaded, RoundStart};
 use crate::message::Instruction;
 use crate::rate::Loads;
+
+/// The files whose code stays loaded after their processes have gone. PyTorch has a few dozen.
+const RETIRED_FILES: usize = 256;
 
 /// The code that one file has for a GPU.
 pub type Library = Arc<[CodeId]>;
@@ -41,6 +44,10 @@ pub(super) struct Preloads {
     given: BTreeSet<CodeId>,
     given_libraries: u64,
     libraries: BTreeMap<ProcessId, Vec<Library>>,
+    /// Those of processes that have gone, from the one that has gone unnamed for longest.
+    retired: VecDeque<Library>,
+    /// Whether they must all make room for the next round.
+    needs_room: bool,
     /// Libraries that the store has yet to be told of.
     untagged: Vec<Library>,
     /// The processes that may lack some of theirs.
@@ -98,6 +105,11 @@ impl Preloads {
         self.awaits_file = true;
     }
 
+    /// Takes no process's files for given, so that the ledger counts them all.
+    pub(super) fn count_all_files(&mut self) {
+        self.first = Some(ProcessId::default());
+    }
+
     /// Call before a file's code is sent. If it is the program's own, the opening phase waits for it.
     pub(super) fn hold_opening(&mut self, queues: &mut Queues) {
         if self.opening == Opening::Undecided {
@@ -138,7 +150,9 @@ impl Preloads {
     }
 
     pub(super) fn abandon(&mut self, process: ProcessId) {
-        self.libraries.remove(&process);
+        let libraries = self.libraries.remove(&process).unwrap_or_default();
+        self.retired.retain(|library| !libraries.contains(library));
+        self.retired.extend(libraries.into_iter().filter(|library| !library.is_empty()));
         self.waiting.remove(&process);
     }
 
@@ -214,7 +228,10 @@ impl Preloads {
         self.tries = 0;
         self.opening = Opening::Free;
         self.seen = self.seen.plus(shows);
-        self.lacks_room |= outcomes.contains(&Preloaded::NoRoom);
+        let is_full = outcomes.contains(&Preloaded::NoRoom);
+        self.needs_room = is_full && !self.retired.is_empty();
+        self.lacks_common |= self.needs_room;
+        self.lacks_room |= is_full && !self.needs_room;
         // A new worker is given the same remembered code as the last.
         let is_news = self.seen.remembered.count == 0;
         match start {
@@ -231,7 +248,7 @@ impl Preloads {
             module.state = if has_loaded { LoadState::Loaded } else { LoadState::Gone };
             module.has_state &= outcome != Preloaded::Stateless;
             let is_orphan = module.holder.is_some_and(|it| !self.libraries.contains_key(&it));
-            if !has_loaded {
+            if !(has_loaded || self.needs_room && outcome == Preloaded::NoRoom) {
                 self.refused.insert(wanted);
             }
             if !has_loaded || is_orphan {
@@ -295,6 +312,31 @@ impl Preloads {
         }
     }
 
+    /// Unloads the code of the oldest retired files, or of all if the next round needs their room.
+    /// Which they are follows from the files that processes have named, and not from what they used.
+    fn evict(&mut self, table: &mut ModuleTable, queues: &mut Queues) {
+        if self.retired.is_empty() {
+            return;
+        }
+        let wanted = self.waiting.iter().flat_map(|process| code_of(&self.libraries[process]));
+        let missing = wanted.filter(|&id| table.with_code(id).next().is_none()).count();
+        let is_full =
+            std::mem::take(&mut self.needs_room) || table.len() + missing > PRELOADS as usize;
+        let kept = if is_full { 0 } else { RETIRED_FILES };
+        let old: Vec<_> = self.retired.drain(..self.retired.len().saturating_sub(kept)).collect();
+        let mut unwanted: BTreeSet<_> = code_of(&old).collect();
+        if unwanted.is_empty() {
+            return;
+        }
+        let files = self.libraries.values().flatten().chain(&self.retired);
+        let common = self.common.iter().map(|(id, _)| id);
+        files.flat_map(|it| it.iter()).chain(common).for_each(|id| _ = unwanted.remove(id));
+        for id in unwanted {
+            self.refused.remove(&id);
+            table.discard(id, queues);
+        }
+    }
+
     fn plan(
         &mut self,
         has_kernels: bool,
@@ -306,6 +348,7 @@ impl Preloads {
             self.opening = Opening::Free;
             self.tag(table, code, queues);
         }
+        self.evict(table, queues);
         let mut plan =
             Plan { table, refused: &self.refused, modules: Vec::new(), planned: BTreeSet::new() };
         if std::mem::take(&mut self.lacks_common) {

@@ -36,7 +36,7 @@ impl Client {
         if self.resources.processes.unread_text(process) < UNREAD_TEXT_BYTES {
             self.resources.processes.tell(process, Notice::Printed(batch));
         } else {
-            self.diagnostics.push_once(Diagnostic::TextDropped);
+            self.diagnostics.push_once(process, Diagnostic::TextDropped);
         }
     }
 
@@ -47,8 +47,8 @@ impl Client {
             let table = &self.resources.gpus[gpu.index()].modules.table;
             running.retain(|&process| table.may_print(process));
         }
-        if running.len() > 1 {
-            self.diagnostics.push_once(Diagnostic::TextOfSeveral);
+        for &process in running.iter().filter(|_| running.len() > 1) {
+            self.diagnostics.push_once(process, Diagnostic::TextOfSeveral);
         }
         running.into_iter().find(|&process| self.resources.processes.is_live(process))
     }

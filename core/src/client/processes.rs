@@ -15,8 +15,6 @@ const UNREAD_NOTICES: usize = 1 << 20;
 pub(super) struct Processes {
     all: BTreeMap<ProcessId, Process>,
     admitted: u64,
-    /// Whether one has said who it is, which a monitor does not.
-    pub(super) has_had_program: bool,
     stored_bytes: usize,
 }
 
@@ -59,7 +57,6 @@ impl Processes {
     }
 
     pub(super) fn identify(&mut self, id: ProcessId, pid: u32) {
-        self.has_had_program = true;
         self.all.entry(id).and_modify(|process| process.pid = Some(pid));
     }
 

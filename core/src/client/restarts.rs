@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::Client;
-use super::diagnostics::{Diagnostic, WaitReason, Waiter};
+use super::diagnostics::{WaitReason, Waiter};
 use super::gpu::Gpu;
 use super::processes::ProcessId;
 use crate::device::GpuId;
@@ -92,10 +92,10 @@ impl Client {
         let inner = inner.or_else(|| self.resources.collectives.waiter());
         // A trial for room may itself be waiting for a queue.
         let crowded = || self.shared_queues.waiter().or(self.room.waiter());
-        self.diagnostics.watch(
-            self.restarts.now,
-            waiter.or_else(|| crowded().or(self.deferred.waiter()).or(inner)),
-        );
+        let any = waiter.or_else(|| crowded().or(self.deferred.waiter()).or(inner));
+        if let Some((first, wait, _)) = self.diagnostics.watch(self.restarts.now, any) {
+            self.diagnostics.tell_of_wait(wait, &self.waiting_with(first, wait));
+        }
         self.watch_room();
         self.watch_isolation();
         self.watch_collectives(self.restarts.now);
@@ -156,7 +156,7 @@ impl Client {
     }
 
     /// The live processes with work that is yet to be sent, code to be loaded or pages to be moved.
-    fn needing_workers(&self) -> impl Iterator<Item = ProcessId> {
+    pub(super) fn needing_workers(&self) -> impl Iterator<Item = ProcessId> {
         let loads = self.resources.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
         let moves = self.resources.gpus.iter().flat_map(|gpu| gpu.pages.awaiting_answers());
         let all = self.streams.waiting().chain(loads.map(|(process, _)| process)).chain(moves);
@@ -221,6 +221,26 @@ impl Client {
         Some((process, wait, gpus.iter().map(progress).sum()))
     }
 
+    /// A process that waits, and then those that the same thing holds up.
+    fn waiting_with(&self, first: ProcessId, wait: WaitReason) -> Vec<ProcessId> {
+        let processes = &self.resources.processes;
+        let loads = self.resources.gpus.iter().flat_map(|gpu| gpu.modules.awaited());
+        let mut all = vec![first];
+        match wait {
+            WaitReason::Restart => all.extend(self.needing_workers()),
+            WaitReason::Orphan => all.extend(
+                self.needing_workers()
+                    .filter(|&it| self.streams.must_wait_for_orphans(it, processes)),
+            ),
+            WaitReason::Kernels | WaitReason::Preloads | WaitReason::Code => {
+                all.extend(loads.map(|(process, _)| process));
+            }
+            // The rest are about one process's own work.
+            _ => {}
+        }
+        all
+    }
+
     /// Whether kernels of processes that have failed or gone are in the way, and have had their time.
     fn must_stop_orphans(&mut self, is_awaited: bool) -> bool {
         let now = self.restarts.now;
@@ -255,7 +275,7 @@ impl Client {
 
         // A driver does not say whose kernel faulted, so it may be that of any process that had one.
         let any_kernels = affected.values().any(|&ran_kernels| ran_kernels);
-        let mut counts = false;
+        let mut suspects = Vec::new();
         for (&process, &ran_kernels) in &affected {
             let own = cause.as_ref().filter(|_| ran_kernels || !any_kernels);
             let is_bad_address = matches!(own, Some(Failure::Fault(FaultKind::Address, _)));
@@ -263,16 +283,14 @@ impl Client {
                 self.resources.gpus.iter().filter_map(|it| it.quarantine.explain(process));
             let failure = earlier.find(|_| is_bad_address).or(own).unwrap_or(&lost).clone();
             if own.is_some() || self.resources.processes.is_live(process) {
-                counts |= self.diagnostics.count(process, &failure) && own.is_some();
+                let counts = self.diagnostics.count(process, &failure);
+                suspects.extend(own.map(|_| (process, counts)));
             }
             self.fail_process(process, &failure);
         }
         if let Some(cause) = cause {
-            self.diagnostics.push(match (counts, affected.is_empty()) {
-                (true, _) => Diagnostic::Failed(cause),
-                (false, false) => Diagnostic::OtherFailed(cause),
-                (false, true) => Diagnostic::IdleFailed(cause),
-            });
+            let attached = |process| self.resources.processes.contains(process);
+            self.diagnostics.tell_of_failure(&cause, &suspects, attached);
         }
 
         let waiting: Vec<_> = self.streams.waiting().collect();

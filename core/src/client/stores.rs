@@ -101,7 +101,7 @@ impl Client {
         let was_full = keep.kept.was_full;
         moved |= keep.dispatch(&mut Means { arena, queues, uploads, processes });
         if keep.kept.was_full && !was_full {
-            self.diagnostics.push(Diagnostic::NoRoomToKeep);
+            self.diagnostics.push(&Diagnostic::NoRoomToKeep);
         }
         let Some(Closed { stream, command }) = keep.close() else { return moved };
         self.streams.close(stream, command, &mut self.resources);

@@ -68,6 +68,9 @@ pub enum Failure {
     /// A stream waited for a communicator that had broken, and the process did not abort that.
     #[error("a collective cannot finish: {0}")]
     Collective(String),
+    /// A lasting session goes on, but not for this process.
+    #[error("this process no longer has the GPU: {0}")]
+    Withdrawn(String),
 }
 
 impl Failure {
@@ -106,6 +109,7 @@ impl Failure {
             | Self::Forked(text)
             | Self::HostMemory(text)
             | Self::Collective(text)
+            | Self::Withdrawn(text)
             | Self::MissingKernel(text) => Some(text),
             Self::Ended | Self::NoRoom | Self::NoQueue | Self::EventAbandoned => None,
         }

@@ -49,8 +49,8 @@ pub enum ParamsError {
     /// The schedule breaks one of its own.
     #[error("the schedule's {0}")]
     Schedule(InvalidSchedule),
-    /// A fixed length is outside [`length::FIXED`].
-    #[error("a session's fixed length must be from 100ms to 365 days")]
+    /// A fixed or longest length is outside [`length::FIXED`].
+    #[error("a session's fixed or longest length must be from 100ms to 365 days")]
     FixedLength,
     /// The grace period is over [`LONGEST_GRACE`].
     #[error("the grace period for a cut link is at most 10 minutes")]
@@ -88,7 +88,7 @@ impl SessionParams {
     /// Checks every limit. The rest of the core relies on this.
     pub fn check(&self) -> Result<(), ParamsError> {
         self.schedule.check().map_err(ParamsError::Schedule)?;
-        if matches!(self.length, Length::Fixed(length) if !length::FIXED.contains(&length)) {
+        if self.length.longest().is_some_and(|length| !length::FIXED.contains(&length)) {
             Err(ParamsError::FixedLength)
         } else if self.grace > LONGEST_GRACE {
             Err(ParamsError::Grace)

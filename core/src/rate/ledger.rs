@@ -100,7 +100,7 @@ impl Ledger {
     /// The bound for the length: log2 of the ladder's steps up to this one.
     pub fn length_bits(&self) -> f64 {
         match self.length {
-            Length::Ladder => {
+            Length::Ladder | Length::LadderUpTo(_) => {
                 let earlier = ladder().take_while(|&step| step < self.lasted).count();
                 ((earlier + 1) as f64).log2()
             }
@@ -164,8 +164,8 @@ impl fmt::Display for Ledger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the wire leaked at most {:.1} bits: ", round_up(self.wire_bits()))?;
         match self.length {
-            Length::Ladder => write!(f, "{:.1} by the length", round_up(self.length_bits()))?,
             Length::Fixed(_) => write!(f, "the length was fixed")?,
+            _ => write!(f, "{:.1} by the length", round_up(self.length_bits()))?,
         }
         let Spent { changes, allowed, bits, .. } = self.rate;
         if allowed > 0 {

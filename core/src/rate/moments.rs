@@ -24,10 +24,7 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn new(bits: u8, length: Length) -> Self {
-        let horizon = match length {
-            Length::Ladder => DAY,
-            Length::Fixed(length) => length,
-        };
+        let horizon = length.longest().unwrap_or(DAY);
         let period = (horizon.min(HOUR) / EVEN).max(Duration::from_secs(1));
         let fits = |moments, changes| histories(moments, changes) <= 1 << bits;
         let enough = |changes| EVEN.max(MOMENTS_PER_CHANGE * changes);

@@ -19,7 +19,8 @@ const LAZY_PEER_ACCESS: u32 = 1;
 /// Tells this session's handles from those of another, which has the same numbers.
 pub(crate) static SESSION: LazyLock<u64> = LazyLock::new(|| {
     let mut hasher = DefaultHasher::new();
-    std::env::var_os(SESSION_VARIABLE).hash(&mut hasher);
+    // What follows a slash names one of a lasting session's runs.
+    std::env::var(SESSION_VARIABLE).unwrap_or_default().split('/').next().hash(&mut hasher);
     hasher.finish()
 });
 

@@ -203,7 +203,7 @@ impl From<&Failure> for Error {
             | Failure::NoQueue
             | Failure::NoRoom => Self::LaunchFailure,
             Failure::MissingKernel(_) => Self::NoBinaryForGpu,
-            Failure::Ended => Self::Deinitialized,
+            Failure::Ended | Failure::Withdrawn(_) => Self::Deinitialized,
             Failure::Integrity(_) | Failure::Protocol(_) | Failure::Link(_) => Self::Unknown,
         }
     }

@@ -42,6 +42,7 @@ pub use nontemporal::copy_nontemporal;
 pub use pool::{BufferPool, IncomingBuffer, OutgoingBuffer, PoolReader, PoolWriter};
 pub use ring::{Closed, Closer, Consumer, Producer, ring};
 pub use socket::{
-    Attachment, Listener, Pools, SESSION_VARIABLE, receive_files, send_files, wait_for_close,
+    Attachment, Listener, Pools, SESSION_VARIABLE, connect, receive_files, send_files,
+    wait_for_close,
 };
 pub use view::{SharedBytes, SharedBytesMut};

@@ -77,14 +77,7 @@ impl Attachment {
 
     /// Connects to a [`Listener`] of the same user, and takes the rings that it offers.
     pub fn connect(name: &str) -> io::Result<Self> {
-        let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-        if !same_user(&socket) {
-            return Err(io::Error::new(
-                io::ErrorKind::PermissionDenied,
-                "the session is another user's",
-            ));
-        }
-        Self::take(socket)
+        Self::take(connect(name)?)
     }
 }
 
@@ -112,6 +105,18 @@ impl Listener {
     pub fn close(&self) {
         let _ = net::shutdown(&self.0, net::Shutdown::Both);
     }
+}
+
+/// Connects to a [`Listener`] of the same user.
+pub fn connect(name: &str) -> io::Result<UnixStream> {
+    let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+    if !same_user(&socket) {
+        return Err(io::Error::new(
+            io::ErrorKind::PermissionDenied,
+            "the session is another user's",
+        ));
+    }
+    Ok(socket)
 }
 
 /// Hands up to 64 open files to the other end.

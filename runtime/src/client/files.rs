@@ -24,6 +24,9 @@ const PAUSE: Duration = Duration::from_millis(5);
 /// If none crosses for this long, the server may be waiting for what comes after the file.
 const STALL: Duration = Duration::from_secs(2);
 
+/// Each build of a program is another file, so the cache starts again at this many.
+const CACHED_FILES: usize = 4096;
+
 /// The code of each file that has been read, for each server and each target there. Its lock is
 /// held while a file is read, so that processes which start together read each only once.
 #[derive(Default)]
@@ -54,6 +57,9 @@ impl FileReader {
         // A pause for one server would leave the links to the others idle.
         let may_pause = || shared.servers.len() == 1 && may_pause();
         let mut cache = shared.files.0.lock();
+        if cache.len() >= CACHED_FILES {
+            cache.clear();
+        }
         for (gpu, info) in gpus {
             let libraries = files.iter().map(|(id, path)| {
                 let key = (*id, gpu.0 / shared.params.gpus, info.arch.clone());

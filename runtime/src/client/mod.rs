@@ -10,6 +10,7 @@
 //! | `redial` | Resumes a link that has been cut. |
 //! | `paths`, `ends` | Where each path's sender and receiver get and put records. |
 //! | `sealer`, `dispatcher` | Seal records of data for the GPU, and open those that arrive for the client. |
+//! | `run` | Admits one program's processes, and gives what its user is to be told. |
 //! | `process` | Reads the requests of each attached process, and writes its notices. |
 //! | `files`, `libraries` | Find the program's libraries, and read their GPU code for the client to preload. |
 //! | `buffers`, `receive_pool` | The shared memory in which large copies travel. |
@@ -27,6 +28,7 @@ mod receive_pool;
 mod receive_pool_tests;
 mod redial;
 mod request;
+mod run;
 mod sealer;
 mod session;
 mod shared;
@@ -35,4 +37,5 @@ mod sync;
 
 pub use self::dial::{ConnectError, Launch, Remote};
 pub use self::request::{Machines, SessionRequest, Speed};
+pub use self::run::Run;
 pub use self::session::Session;

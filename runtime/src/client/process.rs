@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evenbeat_core::bulk::Slab;
-use evenbeat_core::client::{Client, ProcessId};
+use evenbeat_core::client::{ProcessId, RunId};
 use evenbeat_core::codec;
 use evenbeat_core::limits::{MESSAGE_BYTES, PIECE_BYTES, PROCESSES};
 use evenbeat_core::program::{HEAD_BYTES, Notice, Request};
@@ -31,21 +31,18 @@ const QUICK_POLL: Duration = Duration::from_micros(10);
 /// The same up to the default rate, where a client is to take at most one core.
 const FRUGAL_POLL: Duration = Duration::from_micros(60);
 
-pub(super) fn serve(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
-    serve_as(shared, socket, Client::attach)
-}
-
-/// The same, for the program's own process.
-pub(super) fn serve_program(shared: &Arc<Shared>, socket: UnixStream) -> io::Result<()> {
-    serve_as(shared, socket, |client| client.attach().inspect(|&process| client.follow(process)))
-}
-
-fn serve_as(
+/// `is_program` says that it is the program's own process.
+pub(super) fn serve(
     shared: &Arc<Shared>,
     socket: UnixStream,
-    attach: fn(&mut Client) -> Option<ProcessId>,
+    run: RunId,
+    is_program: bool,
 ) -> io::Result<()> {
-    let process = shared.update(attach);
+    let process = shared.update(|client| {
+        let process = client.attach_to(run)?;
+        is_program.then(|| client.follow(process));
+        Some(process)
+    });
     let process = process
         .ok_or_else(|| io::Error::other(format!("a session has at most {PROCESSES} processes")))?;
     start(shared, process, socket).inspect_err(|_| detach(shared, process))

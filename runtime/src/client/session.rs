@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use evenbeat_core::client::{Diagnostic, Transfers, Usage};
+use evenbeat_core::client::{RunId, Usage};
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{FirstBreak, LinkError, program_ended};
@@ -23,8 +23,9 @@ use super::files::FileReader;
 use super::paths::PathParts;
 use super::redial::Redialler;
 use super::request::SessionRequest;
+use super::run::Run;
 use super::shared::Shared;
-use super::{dispatcher, process, sealer};
+use super::{dispatcher, sealer};
 use crate::handshake::HandshakeError;
 use crate::identity::{PublicKey, SecretKey};
 use crate::link::{Link, LinkStatus};
@@ -128,39 +129,29 @@ impl Session {
         }
     }
 
-    /// Serves a process at the other end of a socket, until it goes.
+    /// In place of that, for a session that will have many programs.
+    pub fn count_all_files(&self) {
+        self.shared.client.lock().count_all_files();
+    }
+
+    /// Serves a process at the other end of a socket, until it goes. It is of the first run.
     pub fn admit(&self, socket: UnixStream) -> io::Result<()> {
-        process::serve(&self.shared, socket)
+        self.first_run().admit(socket, false)
     }
 
-    /// The same for the program's own process, whose errors count for the [exit status](Self::program_error).
-    pub fn admit_program(&self, socket: UnixStream) -> io::Result<()> {
-        process::serve_program(&self.shared, socket)
+    /// The run that it starts with.
+    pub fn first_run(&self) -> Run {
+        Run { shared: Arc::clone(&self.shared), id: RunId::FIRST }
     }
 
-    /// Why the program has not succeeded, whatever its exit status.
-    pub fn program_error(&self) -> Option<Failure> {
-        self.shared.client.lock().program_error().cloned()
-    }
-
-    /// How many operations of the program's own process could still fail, unless it is over.
-    pub fn unsettled_of_program(&self) -> Option<u64> {
-        self.shared.client.lock().unsettled_of_program()
+    /// Starts another, which must be [ended](Run::end).
+    pub fn begin_run(&self) -> Run {
+        Run { shared: Arc::clone(&self.shared), id: self.shared.client.lock().begin_run() }
     }
 
     /// What the session has added to its stores so far.
     pub fn store_growth(&self) -> Growth {
         self.shared.client.lock().store_growth()
-    }
-
-    /// Whether any process has ever attached.
-    pub fn was_used(&self) -> bool {
-        self.shared.client.lock().was_used()
-    }
-
-    /// Takes the next thing to tell the user.
-    pub fn diagnostic(&self) -> Option<Diagnostic> {
-        self.shared.client.lock().diagnostic()
     }
 
     /// Lets the session end when its length allows. Returns how long that will be.
@@ -196,11 +187,6 @@ impl Session {
     /// How long the session has run, and what it has asked of each GPU's lanes.
     pub fn usage(&self) -> (Duration, Vec<Usage>) {
         (self.links[0].clock.now(), self.shared.client.lock().usage())
-    }
-
-    /// How far the program's copies and code have come.
-    pub fn transfers(&self) -> Transfers {
-        self.shared.client.lock().transfers()
     }
 
     /// The loads that may have depended on the program's input.

@@ -35,19 +35,20 @@ impl Evictor {
         Self { found: Vec::with_capacity(PROCESSES) }
     }
 
-    /// Gives the `rest` of the CPUs to the threads of this process, of a `parent` of it, and of their
+    /// Gives the `rest` of the CPUs to the threads of this process, of some `others`, and of their
     /// descendants but an `excluded` one. `allowed` is all the CPUs, and `before` is what the last call gave them.
     /// The `carriers`, with their descendants, get the `clock`'s.
     pub(super) fn run(
         &mut self,
-        (parent, excluded): (Option<Pid>, Option<Pid>),
+        (others, excluded): (impl Iterator<Item = Pid>, Option<Pid>),
         (carriers, clock): (&[Pid], &CpuSet),
         allowed: &CpuSet,
         before: &CpuSet,
         rest: &CpuSet,
     ) {
         self.found.clear();
-        self.found.extend([getpid()].into_iter().chain(parent).map(|process| (process, false)));
+        let roots = [getpid()].into_iter().chain(others).take(PROCESSES);
+        self.found.extend(roots.map(|process| (process, false)));
         let mut visited = 0;
         while let Some(&(process, is_carrier)) = self.found.get(visited) {
             visited += 1;

@@ -26,5 +26,6 @@ pub use self::machine::allowed_cores;
 pub(crate) use self::machine::clock_cpus;
 pub(crate) use self::pin::{Pin, Placement, Role};
 pub use self::reservation::{
-    Reservation, Shortfall, add_carrier, exclude_child, include_parent, usable_cpus,
+    Included, Reservation, Shortfall, add_carrier, exclude_child, include, include_parent,
+    usable_cpus,
 };

@@ -26,6 +26,7 @@ const EVICT_EVERY: Duration = Duration::from_millis(200);
 static RESERVATIONS: Mutex<Reservations> = Mutex::new(Reservations {
     division: None,
     parent: None,
+    included: Vec::new(),
     excluded: None,
     carriers: Vec::new(),
     is_watched: false,
@@ -37,6 +38,9 @@ pub struct Reservation {
     grant: Option<Result<Grant, Shortfall>>,
     _shares: Vec<UnixDatagram>,
 }
+
+/// A process that is kept off the clock's cores. Drop this when it ends, since another may get its ID.
+pub struct Included(Pid);
 
 /// Why a clock has no cores of its own.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -65,6 +69,7 @@ struct Reservations {
     /// While it has reservations.
     division: Option<Division>,
     parent: Option<Pid>,
+    included: Vec<Pid>,
     excluded: Option<Pid>,
     carriers: Vec<Pid>,
     /// Whether the thread that runs [`watch`] is alive.
@@ -85,6 +90,14 @@ struct Division {
 /// is the parent.
 pub fn include_parent(parent: Pid) {
     RESERVATIONS.lock().parent = Some(parent);
+}
+
+/// Does the same for any process of this user. When it returns, that has left those cores.
+pub fn include(process: Pid) -> Included {
+    let mut reservations = RESERVATIONS.lock();
+    reservations.included.push(process);
+    reservations.divide();
+    Included(process)
 }
 
 /// Leaves a child and its descendants all their CPUs, in place of any child named before. It is for a
@@ -155,6 +168,15 @@ impl Drop for Reservation {
     }
 }
 
+impl Drop for Included {
+    fn drop(&mut self) {
+        let included = &mut RESERVATIONS.lock().included;
+        if let Some(place) = included.iter().position(|&process| process == self.0) {
+            included.swap_remove(place);
+        }
+    }
+}
+
 impl Reservations {
     fn grant(&mut self, demand: &Demand, held: &mut Vec<UnixDatagram>) -> Result<Grant, Shortfall> {
         let Division { machine, shares, grants, .. } = match &mut self.division {
@@ -188,7 +210,8 @@ impl Reservations {
         let clock = set_of(fitting.flat_map(|grant| members(&grant.cpus)));
         let clock = if clock.count() > 0 { clock } else { machine.allowed() };
         let carriers = (&self.carriers[..], &clock);
-        evictor.run((parent, self.excluded), carriers, &machine.allowed(), &before, rest);
+        let others = parent.into_iter().chain(self.included.iter().copied());
+        evictor.run((others, self.excluded), carriers, &machine.allowed(), &before, rest);
     }
 }
 

@@ -29,7 +29,7 @@ use super::Subject;
 use super::attached::Attached;
 use super::subprocess::Subprocess;
 use crate::command::backend::{Backend, GpuArgs};
-use crate::command::local::{LOOPBACK, show_all_gpus};
+use crate::command::local::{LOOPBACK, show_all_gpus, visible_devices};
 use crate::guest_library::{self, Guard};
 
 const RECORDINGS: [&str; 2] = ["wire", "bus"];
@@ -175,7 +175,7 @@ impl<'a> Runner<'a> {
             Subject::Program(program) => {
                 let acceptor = Acceptor::open(session.clone())?;
                 let mut base = Box::new(Command::new(""));
-                show_all_gpus(&mut base, 1);
+                show_all_gpus(&mut base, 1, &visible_devices());
                 let library = guest_library::inject(
                     base.env(SESSION_VARIABLE, &acceptor.name),
                     &session.gpus(),

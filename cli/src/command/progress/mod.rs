@@ -6,8 +6,9 @@
 mod episode;
 mod terminal;
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::client::Transfers;
@@ -35,17 +36,17 @@ impl Reporter {
     }
 
     /// Tells `run` what to show, unless it has just done so. `read` gives nothing once work has ended.
-    pub fn poll(&mut self, read: impl FnOnce() -> Option<Transfers>) {
+    pub fn poll(&mut self, mut run: &UnixStream, read: impl FnOnce() -> Option<Transfers>) {
         let now = self.start.elapsed();
         if now - self.sampled < SAMPLE_INTERVAL {
             return;
         }
         self.sampled = now;
         let words = read().and_then(|transfers| self.watcher.watch(now, transfers));
-        if (words.is_some() || self.is_shown) && has_room(io::stderr()) {
+        if (words.is_some() || self.is_shown) && has_room(run) {
             self.is_shown = words.is_some();
             let line = format!("{PROGRESS}{}\n", words.unwrap_or_default());
-            let _ = io::stderr().write_all(line.as_bytes());
+            let _ = run.write_all(line.as_bytes());
         }
     }
 }
@@ -59,8 +60,6 @@ fn has_room(socket: impl AsFd) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::net::UnixStream;
-
     use super::*;
 
     #[test]

@@ -1,7 +1,8 @@
-//! `evenbeat status`: the GPUs of the session that it runs in, and their users.
+//! `evenbeat status`: a session's GPUs and their users, or the user's lasting sessions.
 
 mod fields;
 pub mod nvidia_smi;
+mod sessions;
 
 use std::io::Write;
 
@@ -10,6 +11,15 @@ use evenbeat_core::device::Vendor;
 use evenbeat_core::failure::printable;
 use evenbeat_core::monitor::{GpuStatus, GpuUser, Readings, Sensor};
 use evenbeat_guest_common::monitor::{self, Gpu, process_name};
+use evenbeat_ipc::SESSION_VARIABLE;
+
+use super::lasting::Name;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A session from `evenbeat up` [default: the one that this runs in, or else a list of them]
+    name: Option<Name>,
+}
 
 /// A GPU, as it was at one moment.
 struct Seen {
@@ -18,8 +28,13 @@ struct Seen {
     readings: Readings,
 }
 
-pub fn main() -> Result<()> {
-    Ok(std::io::stdout().write_all(summary(&look()?).as_bytes())?)
+pub fn main(args: &Args) -> Result<()> {
+    let text = match &args.name {
+        Some(name) => sessions::describe(name)?,
+        None if std::env::var_os(SESSION_VARIABLE).is_some() => summary(&look()?),
+        None => sessions::list()?,
+    };
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
 fn look() -> Result<Vec<Seen>> {

@@ -103,7 +103,7 @@ struct Process {
 impl Process {
     fn attach(shared: &Arc<Shared>) -> Self {
         let socket = UnixStream::default();
-        process::serve(shared, socket.clone()).unwrap();
+        process::serve(shared, socket.clone(), evenbeat_core::client::RunId::FIRST, false).unwrap();
         let Offer { requests, notices, .. } = socket.offered.lock().unwrap().take().unwrap();
         Self { requests, notices, socket }
     }

@@ -11,7 +11,7 @@ mod speaker;
 mod transfers;
 
 use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::client::Diagnostic;
+use evenbeat_core::client::{Diagnostic, RunId};
 use evenbeat_core::device::GpuId;
 use evenbeat_core::length::Length;
 use evenbeat_core::params::Mode;
@@ -36,7 +36,7 @@ fn work(sim: &mut SimSession) {
 }
 
 fn diagnostics(sim: &mut SimSession) -> Vec<Diagnostic> {
-    std::iter::from_fn(|| sim.client.diagnostic()).collect()
+    std::iter::from_fn(|| sim.client.diagnostic(RunId::FIRST)).collect()
 }
 
 /// Few ticks and a very slow GPU, since polling kernels are costly to simulate.

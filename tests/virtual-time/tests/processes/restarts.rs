@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::client::{Diagnostic, WaitReason};
+use evenbeat_core::client::{Diagnostic, RunId, WaitReason};
 use evenbeat_core::device::{Device, Extent, GpuId, Region};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
@@ -135,7 +135,7 @@ fn a_restart_comes_through_a_cut_at_any_moment() {
         let first = sim.next_process();
         let stream = sim.stream();
         let word = sim.allocate(8);
-        let heard = sim.client.diagnostic().is_some();
+        let heard = sim.client.diagnostic(RunId::FIRST).is_some();
         heard.then(|| sim.upload(stream, word, &[7; 8]));
         sim.cut(0, cut.clone());
         if !heard {
@@ -164,7 +164,7 @@ fn no_worker_starts_until_a_process_needs_one() {
     sim.run_to(ms(300));
     assert_eq!(generations(&sim), [Generation(0)]);
     assert!(matches!(diagnostics(&mut sim)[..], [Diagnostic::OtherFailed(Failure::Fault(..))]));
-    assert_eq!(sim.client.program_error(), None);
+    assert_eq!(sim.client.program_error(RunId::FIRST), None);
 }
 
 #[test]
@@ -173,11 +173,11 @@ fn a_process_fails_with_the_cause_when_it_would_use_memory_that_it_lost() {
     sim.client.follow(sim.process.id.unwrap());
     let (stream, word) = lose_a_word(&mut sim);
     sim.run_to(sim.now + ms(50));
-    assert_eq!((&sim.process.failure, sim.client.program_error()), (&None, None));
+    assert_eq!((&sim.process.failure, sim.client.program_error(RunId::FIRST)), (&None, None));
     sim.download(stream, word);
     let failure = await_failure(&mut sim);
     assert!(matches!(&failure, Failure::Lost(why) if why.contains("probe_places")), "{failure}");
-    assert_eq!(sim.client.program_error(), Some(&failure));
+    assert_eq!(sim.client.program_error(RunId::FIRST), Some(&failure));
 }
 
 #[test]

@@ -387,7 +387,7 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::Integrity(_) => "integrity",
         Failure::Protocol(_) => "protocol",
         Failure::Link(_) => "link",
-        Failure::Ended => "ended",
+        Failure::Ended | Failure::Withdrawn(_) => "ended",
         Failure::Lost(_) => "lost",
         Failure::Collective(_) => "collective",
         Failure::NoRoom => "no room",

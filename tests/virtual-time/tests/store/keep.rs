@@ -1,7 +1,7 @@
 //! Large uploads cross the wire once, and behave as any others.
 
 use evenbeat_backend_sim::SimConfig;
-use evenbeat_core::client::{Diagnostic, WaitReason};
+use evenbeat_core::client::{Diagnostic, RunId, WaitReason};
 use evenbeat_core::device::{Device, Extent, GpuId, Region};
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::ROOM_WAIT;
@@ -147,7 +147,7 @@ fn an_allocation_that_waits_behind_a_polling_kernel_holds_up_no_upload_and_is_re
     sim.upload(helper, other, &noise(2, TENSOR));
     assert!(sim.read(helper, other) == noise(2, TENSOR));
     sim.run_to(start + ROOM_WAIT - ms(1000));
-    assert_eq!(sim.client.diagnostic(), Some(Diagnostic::Waiting(WaitReason::Kept)));
+    assert_eq!(sim.client.diagnostic(RunId::FIRST), Some(Diagnostic::Waiting(WaitReason::Kept)));
     assert_eq!(sim.process.answer, None);
     sim.run_to(start + ROOM_WAIT + ms(2000));
     assert_eq!(sim.process.answer.take(), Some(Notice::Allocated(Question(0), None)));
@@ -160,10 +160,10 @@ fn the_user_is_told_once_that_no_more_can_be_kept() {
     let mut stores = SimStores { limit: 3 * MIB / 2, ..SimStores::new(Some("model")) };
     let mut sim = stores.run(encrypted(), |sim| {
         place(sim, 1, MIB);
-        assert_eq!(sim.client.diagnostic(), None);
+        assert_eq!(sim.client.diagnostic(RunId::FIRST), None);
         place(sim, 2, MIB);
     });
-    let told = [(); 2].map(|()| sim.client.diagnostic());
+    let told = [(); 2].map(|()| sim.client.diagnostic(RunId::FIRST));
     assert_eq!(told, [Some(Diagnostic::NoRoomToKeep), None]);
 }
 
