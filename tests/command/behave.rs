@@ -70,6 +70,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             stream.launch(&places, Grid::new(1, 1), &[&0_u8, &16_u64, &0_u16, &0_u32])?;
             stream.wait().map_err(Into::into)
         }
+        Some("ignores") => {
+            stream.launch(&places, Grid::new(1, 1), &[&0_u8, &16_u64, &0_u16, &0_u32])?;
+            stream.wait().or(Ok(()))
+        }
         Some("restarts") => ["fault", "once", "fault", "once"].into_iter().try_for_each(|how| {
             let status = Command::new(std::env::current_exe()?).arg(how).status()?;
             assert_eq!(status.success(), how == "once", "wrong end of a child");
@@ -97,7 +101,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             })
         }
         _ => Err(
-            "usage: behave once|flood|waits|ambles|steady|killed|fault|restarts|upload N|reloads N"
+            "usage: behave once|flood|waits|ambles|steady|killed|fault|ignores|restarts|upload N|reloads N"
                 .into(),
         ),
     };

@@ -1,13 +1,13 @@
 //! On real sockets, the bytes of a session follow from its parameters alone.
 
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::harness::{Outcome, Running, Server, built, evenbeat, outcome};
 
-/// Runs a program through a relay, and returns the bytes up and down in the relay's trace. Where the
-/// session has datagrams, only those from its start count, since a handshake may repeat a train.
+/// Runs a program through a relay, and returns the bytes up and down in the relay's trace.
 pub fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u64; 2]) {
     let trace = server.folder.path().join("trace.csv");
     let (_relay, address) = server.relay(&["--trace", trace.to_str().unwrap()]);
@@ -17,6 +17,14 @@ pub fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u6
         _ => command.arg("--").arg(built("examples/behave")).arg(behaviour),
     };
     let outcome = outcome(&mut command);
+    let bytes = traced(&trace).map(|sizes| sizes.iter().sum());
+    println!("{behaviour}: {bytes:?} bytes; {}", outcome.stdout.trim());
+    (outcome, bytes)
+}
+
+/// The sizes up and down in a relay's trace. Where the session has datagrams, only those from its start
+/// count, since a handshake may repeat a train.
+pub fn traced(trace: &Path) -> [Vec<u64>; 2] {
     let trace = std::fs::read_to_string(trace).unwrap();
     let rows = trace.strip_prefix("microseconds,connection,direction,bytes\n").unwrap().lines();
     let mut rows: Vec<(u64, bool, &str, u64)> = rows
@@ -33,10 +41,7 @@ pub fn watched(server: &Server, args: &[&str], behaviour: &str) -> (Outcome, [u6
         let start = rows.iter().rfind(is_start).unwrap().0;
         rows.retain(|row| row.1 && row.0 >= start);
     }
-    let bytes =
-        ["up", "down"].map(|way| rows.iter().filter(|row| row.2 == way).map(|row| row.3).sum());
-    println!("{behaviour}: {bytes:?} bytes; {}", outcome.stdout.trim());
-    (outcome, bytes)
+    ["up", "down"].map(|way| rows.iter().filter(|row| row.2 == way).map(|row| row.3).collect())
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, Bytes};
-use evenbeat_core::client::{Client, ProcessId};
+use evenbeat_core::client::{Client, ProcessId, RunId};
 use evenbeat_core::console::Message;
 use evenbeat_core::device::{DeviceAddr, ModuleId, ModuleInfo};
 use evenbeat_core::failure::Failure;
@@ -42,7 +42,11 @@ pub struct Process {
 
 impl Process {
     pub fn attach(client: &mut Client) -> Self {
-        let mut process = Self { id: client.attach(), ..Self::default() };
+        Self::attach_to(client, RunId::FIRST)
+    }
+
+    pub fn attach_to(client: &mut Client, run: RunId) -> Self {
+        let mut process = Self { id: client.attach_to(run), ..Self::default() };
         process.serve(client);
         process
     }

@@ -74,6 +74,13 @@ impl Options {
         self
     }
 
+    /// Waits for up to this long in the queues of servers that are busy. Unless set, those are an error.
+    #[must_use]
+    pub fn wait(mut self, longest: Duration) -> Self {
+        self.0.wait = longest;
+        self
+    }
+
     /// Has the servers keep large uploads under a name, so that later sessions need not send them.
     pub fn keep(mut self, name: &str) -> Result<Self, Error> {
         self.0.keep = Some(name.parse().map_err(|why| Error::new(ErrorKind::Invalid, why))?);

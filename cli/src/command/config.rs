@@ -81,6 +81,10 @@ pub struct Entry {
     pub grace: Option<Duration>,
     #[serde(default, deserialize_with = "opening")]
     pub opening: Option<Duration>,
+    #[serde(default, deserialize_with = "time")]
+    pub wait: Option<Duration>,
+    #[serde(default, deserialize_with = "time")]
+    pub max_duration: Option<Duration>,
     #[serde(default, deserialize_with = "parsed")]
     pub keep: Option<KeepName>,
     #[serde(default, deserialize_with = "path")]
@@ -294,6 +298,10 @@ fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>,
         grace if grace <= LONGEST_GRACE => Ok(Some(grace)),
         _ => bail!("`grace` must be at most 10 minutes"),
     })
+}
+
+fn time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    text(deserializer, |text| anyhow::Ok(Some(parse_duration(text)?)))
 }
 
 fn gpus<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u8>, D::Error> {

@@ -22,7 +22,7 @@ use evenbeat_core::store::KeepName;
 use evenbeat_ipc::{Listener, ulimit};
 use evenbeat_runtime::client::{Session, SessionRequest, Speed};
 use evenbeat_runtime::{HandshakeError, cores, random};
-use rustix::process::Pid;
+use rustix::process::{Pid, getppid};
 
 use super::attestation::protection;
 use super::backend::{Backend, GpuArgs};
@@ -31,12 +31,12 @@ use super::launch::{Caller, Purpose, Settings};
 use super::link_news::LinkNews;
 use super::local::LocalServer;
 use super::program;
-use super::route::{Route, RouteArgs, agreed_keep};
+use super::route::{Route, RouteArgs, agreed};
 use super::run_messages::{Begun, Program};
 use super::servers::{Plan, Servers};
 use super::store::StoreArgs;
 use super::supervisor::{Event, supervise};
-use super::verdict::Judge;
+use super::verdict::{Judge, POLL_INTERVAL};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -75,6 +75,9 @@ pub struct SessionArgs {
     /// End it at this length at the latest [default: 8h for `up`, and none for `run`]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with = "duration")]
     max_duration: Option<Duration>,
+    /// If a server is busy, wait in its queue, for up to this long [alone: 24h]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, num_args = 0..=1, default_missing_value = "24h")]
+    wait: Option<Duration>,
     /// How long a cut link has to resume, up to 10m [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     grace: Option<Duration>,
@@ -165,8 +168,11 @@ pub fn open(
 ) -> Result<Opened> {
     let Route { mut request, plan } = args.route.resolve(args.grace)?;
     let mode = request.params.mode;
-    request.keep = agreed_keep(&args.keep, plan.as_ref())?;
-    let length = args.max_duration.map_or(length, Length::LadderUpTo);
+    let entries = plan.as_ref().map_or(&[][..], |plan| &plan.entries);
+    request.keep = agreed("keep", &args.keep, entries, |entry| entry.keep.clone())?;
+    request.wait = agreed("wait", &args.wait, entries, |entry| entry.wait)?.unwrap_or_default();
+    let longest = agreed("max-duration", &args.max_duration, entries, |entry| entry.max_duration)?;
+    let length = longest.map_or(length, Length::LadderUpTo);
     request.params.length = args.duration.map_or(length, Length::Fixed);
     request.params.check().map_err(anyhow::Error::msg)?;
     ensure!(
@@ -177,6 +183,7 @@ pub fn open(
     let start = |plan| start_servers(args, program, plan, mode, parent);
     let servers = plan.map(start).transpose()?;
     let mut first_line = Vec::new();
+    let _waiting = (!request.wait.is_zero()).then(|| exit_without(parent)).transpose()?;
     let (session, local) = match &servers {
         Some(servers) => (servers.connect(request)?, None),
         None => connect_locally(args, program, request, &mut first_line)?,
@@ -185,6 +192,20 @@ pub fn open(
     let has_reserved_units = session.gpus().iter().all(|gpu| gpu.reserved_units > 0);
     first_line.push(protection(mode, &policies, has_reserved_units));
     Ok(Opened { session, speed, servers, _local: local, first_line })
+}
+
+/// Ends this process if its parent goes, until the result is dropped. A queue is not to hold a place
+/// for a user who has given up.
+fn exit_without(parent: Pid) -> Result<mpsc::Sender<()>> {
+    let (sender, receiver) = mpsc::channel();
+    super::spawn(move || {
+        while receiver.recv_timeout(POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+            if getppid() != Some(parent) {
+                std::process::exit(1);
+            }
+        }
+    })?;
+    Ok(sender)
 }
 
 fn session_flags() -> Vec<clap::Id> {

@@ -14,6 +14,7 @@ pub mod launch;
 mod link_news;
 mod local;
 mod logging;
+mod metrics;
 mod program;
 mod progress;
 pub mod qualify;

@@ -11,7 +11,6 @@ use evenbeat_core::failure::printable;
 use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::{GRACE, SessionParams};
 use evenbeat_core::rate::MOST_LEAK_BITS;
-use evenbeat_core::store::KeepName;
 use evenbeat_runtime::client::SessionRequest;
 
 use super::attestation::{EvidenceArgs, load_policy};
@@ -196,18 +195,12 @@ impl RouteArgs {
     }
 }
 
-/// The name under which uploads are kept: the flag's, or else the config file's.
-pub fn agreed_keep(flag: &Option<KeepName>, plan: Option<&Plan>) -> Result<Option<KeepName>> {
-    let entries = plan.map_or(&[][..], |plan| &plan.entries);
-    agreed("keep", flag, entries, |entry| entry.keep.clone())
-}
-
 fn is_address(server: &str) -> bool {
     server.contains(':')
 }
 
 /// The flag's value, or else the one that the servers' entries give.
-fn agreed<T: Clone + PartialEq>(
+pub fn agreed<T: Clone + PartialEq>(
     name: &str,
     flag: &Option<T>,
     entries: &[Entry],

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use evenbeat::{Mode, PublicKey, SecretKey};
 use evenbeat_runtime::identity::load_allowed;
-use evenbeat_runtime::server::{Config, Monitor, Server};
+use evenbeat_runtime::server::{Config, DEFAULT_QUEUE, LONGEST_QUEUE, Monitor, Server};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{info, warn};
 
 use super::attestation::EvidenceArgs;
 use super::backend::GpuArgs;
+use super::metrics::Endpoint;
 use super::store::StoreArgs;
 
 #[derive(clap::Args)]
@@ -35,6 +36,12 @@ pub struct Args {
     /// The number of GPUs to offer. Each serves one session at a time
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=64))]
     gpus: u32,
+    /// How many clients may wait for a GPU, with `run --wait`
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_QUEUE, value_parser = clap::value_parser!(u16).range(..=i64::from(LONGEST_QUEUE)))]
+    queue: u16,
+    /// Answer /health and /metrics over HTTP, on this port of loopback or at this address [default: off]
+    #[arg(long, value_name = "PORT|ADDR")]
+    metrics: Option<String>,
     #[command(flatten)]
     gpu: GpuArgs,
     #[command(flatten)]
@@ -59,7 +66,7 @@ pub fn main(args: Args) -> Result<()> {
     return_buffers_to_the_system();
     evenbeat_ipc::ulimit::allow_all_descriptors();
     super::logging::start_for_service()?;
-    let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu, store, evidence } = args;
+    let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu, store, evidence, .. } = args;
     let key = SecretKey::load(&key)?;
     let clients = allowed.read()?;
     let gpu = gpu.choose();
@@ -79,10 +86,15 @@ pub fn main(args: Args) -> Result<()> {
     let server =
         Server::bind(&listen, config).with_context(|| format!("cannot listen on {listen}"))?;
     let server = server.with_store(store.root()).with_attester(attester);
+    let server = server.with_queue(args.queue);
+    let metrics = args.metrics.as_deref().map(Endpoint::bind).transpose()?;
     let reloads = allowed.allow_file.is_some().then_some(SIGHUP);
     let signals = Signals::new([SIGTERM, SIGINT].into_iter().chain(reloads))?;
-    say!("listening on {}", server.address()?);
     let monitor = server.monitor();
+    say!("listening on {}", server.address()?);
+    if let Some(metrics) = metrics {
+        say!("/health and /metrics are at http://{}", metrics.start(&monitor)?);
+    }
     super::spawn(move || server.run())?;
     obey(signals, &monitor, &allowed);
     Ok(())

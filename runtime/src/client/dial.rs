@@ -14,9 +14,11 @@ use evenbeat_core::link::STEP_TIME;
 use evenbeat_core::params::{ParamsError, SessionParams};
 use evenbeat_core::rate::Rates;
 use evenbeat_core::store::KeepName;
+use serde::de::DeserializeOwned;
 
 use super::buffers::SessionBuffers;
 use super::paths::PathParts;
+use super::queue::{Turn, await_turns};
 use super::request::{Machines, SessionRequest};
 use super::stores::{Opened, Unlocked};
 use crate::attestation;
@@ -172,7 +174,8 @@ pub(super) fn connect(
     if !(1..=GPUS.into()).contains(&(servers.len() * usize::from(request.params.gpus))) {
         return Err(wrong(ParamsError::GpuCount));
     }
-    let greeted = with_each(servers, |_, server| greet(server, key))?;
+    let turns = await_turns(servers, key, request)?;
+    let greeted = with_each(turns, |index, turn| greet(&servers[index], key, turn))?;
     let offers = || greeted.iter().map(|server| &server.offer);
     let machines = Machines {
         client_cpus: usable_cpus(),
@@ -264,14 +267,35 @@ fn retry<T>(connect: impl Fn() -> Result<T, HandshakeError>) -> Result<T, Handsh
     connect()
 }
 
-fn greet(server: &Remote, key: &SecretKey) -> Result<Greeted, HandshakeError> {
+/// Makes a connection to a server. Gives the address that answered, and the answer to `hello`.
+pub(super) fn connect_with<T: DeserializeOwned>(
+    server: &Remote,
+    key: &SecretKey,
+    hello: &Hello,
+) -> Result<(SocketAddr, TlsChannel, T), HandshakeError> {
     retry(|| {
         let keys = ClientKeys { key: key.clone(), server: server.key };
         let socket = dial(server.addresses.iter().copied())?;
         let address = socket.peer_addr()?;
-        let hello = if server.policy.is_some() { Hello::OpenAttested } else { Hello::Open };
-        let mut channel = keys.greet(socket, &hello, STEP_TIME)?;
-        channel.answer(STEP_TIME).map(|offer| Greeted { keys, address, channel, offer })
+        let mut channel = keys.greet(socket, hello, STEP_TIME)?;
+        channel.answer(STEP_TIME).map(|answer| (address, channel, answer))
+    })
+}
+
+fn greet(server: &Remote, key: &SecretKey, turn: Option<Turn>) -> Result<Greeted, HandshakeError> {
+    let hello = if server.policy.is_some() { Hello::OpenAttested } else { Hello::Open };
+    let (address, channel, offer) = match turn {
+        Some(Turn { address, mut channel }) => {
+            let offer = channel.send(&hello).and_then(|()| channel.answer(STEP_TIME))?;
+            (address, channel, offer)
+        }
+        None => connect_with(server, key, &hello)?,
+    };
+    Ok(Greeted {
+        keys: ClientKeys { key: key.clone(), server: server.key },
+        address,
+        channel,
+        offer,
     })
 }
 

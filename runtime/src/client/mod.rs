@@ -5,6 +5,7 @@
 //! | part | job |
 //! | --- | --- |
 //! | `request` | Turns a wish for a rate into parameters that both machines can keep. |
+//! | `queue` | Waits for servers that are busy. |
 //! | `dial` | The handshake with each server. |
 //! | `session` | Runs a link to each server, on a thread of its own. |
 //! | `redial` | Resumes a link that has been cut. |
@@ -23,6 +24,7 @@ mod files;
 mod libraries;
 mod paths;
 mod process;
+mod queue;
 mod receive_pool;
 #[cfg(test)]
 mod receive_pool_tests;

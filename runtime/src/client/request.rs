@@ -32,6 +32,8 @@ pub struct SessionRequest {
     pub is_local: bool,
     /// The name under which the servers are to keep large uploads.
     pub keep: Option<KeepName>,
+    /// How long to wait in the queues of servers that are busy. With zero it joins none.
+    pub wait: Duration,
 }
 
 /// The ceiling of a session's rate. One that either machine cannot keep is lowered.
@@ -75,7 +77,7 @@ impl FromStr for Speed {
 
 impl From<SessionParams> for SessionRequest {
     fn from(params: SessionParams) -> Self {
-        Self { params, speed: Speed::Scheduled, opening: None, is_local: false, keep: None }
+        Self { params, speed: Speed::Scheduled, ..Self::default() }
     }
 }
 

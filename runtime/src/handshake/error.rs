@@ -21,6 +21,9 @@ pub enum HandshakeError {
     /// The server refused, in these words.
     #[error("the server refused the session: {0}")]
     Refused(String),
+    /// The client has waited for this long, and is still at this place in the queue.
+    #[error("the server is still busy after {0:?}, with this client at place {1} in its queue")]
+    StillBusy(std::time::Duration, u16),
     /// The server was asked for evidence, and gave this reason for having none.
     #[error("the server offers no evidence: {0}")]
     NoEvidence(String),

@@ -1,8 +1,10 @@
 //! The handshake's messages. A change to any of their encodings needs a new version.
 
+use std::time::Duration;
+
 use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
-use evenbeat_core::params::SessionParams;
+use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::rate::Rate;
 use evenbeat_core::store::KeepName;
 use evenbeat_core::wire::{Route, Train, Transport};
@@ -38,6 +40,28 @@ pub(crate) enum Hello {
     OpenAttested,
     /// Asks for the evidence alone. See [`attestation`](crate::attestation).
     Evidence,
+    /// Joins the queue for so many GPUs, or stays in it. Answered with a [`Place`]. Once that is 0, `Open`
+    /// or `OpenAttested` may follow on the same connection.
+    Wait(Mode, u8),
+}
+
+/// How long either end waits for the other's next message in the queue.
+pub(crate) const QUEUE_SILENCE: Duration = Duration::from_secs(30);
+
+/// A client's place in the queue, from 1, or 0 once GPUs are held for it. Its size is fixed.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Place([u8; 2]);
+
+impl From<u16> for Place {
+    fn from(place: u16) -> Self {
+        Self(place.to_le_bytes())
+    }
+}
+
+impl From<Place> for u16 {
+    fn from(Place(bytes): Place) -> Self {
+        Self::from_le_bytes(bytes)
+    }
 }
 
 /// Numbers a client's sets of connections, so that a straggler from one cannot upset the next.

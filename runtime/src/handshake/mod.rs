@@ -7,7 +7,8 @@
 //! each other:   Hello::Join ->  <- ()                       (just after the route)
 //! ```
 //!
-//! With `Hello::OpenAttested`, the server's evidence comes between the `SessionId` and the salts.
+//! With `Hello::OpenAttested`, the server's evidence comes between the `SessionId` and the salts. A client that
+//! waits for GPUs first repeats `Hello::Wait ->  <- Place` until its turn has come.
 //!
 //! The server may give a reason for refusing in place of any answer. Packets start with the byte after
 //! the TLS record that ends a direction's last message.
@@ -30,6 +31,7 @@ mod trains;
 pub(crate) use self::channel::{Bond, ClientKeys, OPEN_TIME, TlsChannel};
 pub use self::error::{HandshakeError, HandshakeFault};
 pub(crate) use self::messages::{
-    Attempt, Hello, Keep, Offer, ResumeAnswer, SessionId, Start, Terms, VERSION,
+    Attempt, Hello, Keep, Offer, Place, QUEUE_SILENCE, ResumeAnswer, SessionId, Start, Terms,
+    VERSION,
 };
 pub(crate) use self::pending::{PendingTls, TlsProgress};

@@ -6,6 +6,7 @@ use evenbeat_core::limits::GPUS;
 use evenbeat_core::params::{Mode, ParamsError};
 use evenbeat_ipc::ulimit::blame;
 
+use super::figures::Figures;
 use crate::handshake::{HandshakeError, OPEN_TIME, TlsChannel, VERSION};
 
 /// Why a connection came to nothing, for the server's log.
@@ -46,6 +47,16 @@ pub(super) enum Refusal {
     ShuttingDown,
     #[error("it is busy: each GPU serves one session at a time")]
     Busy,
+    #[error("{}; its queue has {} in it, and `--wait` joins that", Self::Busy, .0)]
+    BusyWithQueue(usize),
+    #[error("{}, and it was started with `--queue 0`", Self::Busy)]
+    NoQueue,
+    #[error("it is busy, and all {0} places in its queue are taken")]
+    QueueFull(usize),
+    #[error("it is busy, and this key has {0} places in its queue already")]
+    ShareOfQueue(usize),
+    #[error("it no longer allows this key")]
+    KeyRemoved,
     #[error("{}, and one is held for up to {seconds} s more for a link that was cut", Self::Busy)]
     HeldForCutLink { seconds: u64 },
     #[error("it is still clearing a GPU, or storing what the last session added; try again soon")]
@@ -82,6 +93,22 @@ pub(super) enum WorkerError {
 }
 
 impl Refusal {
+    pub(super) fn count(&self, figures: &mut Figures) {
+        *match self {
+            Self::ShuttingDown
+            | Self::Busy
+            | Self::BusyWithQueue(_)
+            | Self::NoQueue
+            | Self::QueueFull(_)
+            | Self::ShareOfQueue(_)
+            | Self::HeldForCutLink { .. }
+            | Self::Closing
+            | Self::TooManyGreetings(_) => &mut figures.refused_busy,
+            Self::NoThread(_) | Self::NoMemory(_) | Self::Worker(_) => &mut figures.refused_failed,
+            _ => &mut figures.refused_terms,
+        } += 1;
+    }
+
     /// Tells the client, and gives the error to log.
     pub(super) fn send(self, channel: &mut TlsChannel) -> ServeError {
         channel.refuse(&self);

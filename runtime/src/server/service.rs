@@ -8,7 +8,9 @@ use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use evenbeat_core::device::GpuId;
 use evenbeat_core::link::STEP_TIME;
+use evenbeat_core::params::SessionParams;
 use parking_lot::Mutex;
 use rustls::ServerConnection;
 use tracing::warn;
@@ -16,9 +18,10 @@ use tracing::warn;
 use super::acceptor::{Acceptor, Admission};
 use super::config::Config;
 use super::error::{Refusal, ServeError};
+use super::figures::Figures;
 use super::handoff::{Handoff, Incoming};
 use super::leases::{Found, GpuLeases, Phase};
-use super::session;
+use super::{queue, session};
 use crate::attestation::{self, Attester};
 use crate::cores::usable_cpus;
 use crate::datagram::Port;
@@ -89,6 +92,13 @@ impl Server {
         self
     }
 
+    /// Lets so many clients wait for GPUs, in place of [`DEFAULT_QUEUE`](super::DEFAULT_QUEUE).
+    #[must_use]
+    pub fn with_queue(self, places: u16) -> Self {
+        self.state.leases.set_queue(places);
+        self
+    }
+
     /// Where it listens.
     pub fn address(&self) -> io::Result<SocketAddr> {
         self.acceptor.address()
@@ -117,8 +127,12 @@ impl Admission for Arc<ServerState> {
     ) -> Result<SyncSender<TlsChannel>, Refusal> {
         let slot = GreetingSlot::admit(self).ok_or(Refusal::TooManyGreetings(GREETINGS))?;
         let (sender, receiver) = mpsc::sync_channel(1);
+        let state = Arc::clone(self);
         let started = spawn("connection", move || {
             if let Ok(Err(error)) = receiver.recv().map(|channel| serve(slot, channel, deadline)) {
+                if let ServeError::Refused(refusal) = &error {
+                    state.leases.tally.count(|figures| refusal.count(figures));
+                }
                 warn!("{peer}: {error}");
             }
         });
@@ -153,6 +167,11 @@ impl Monitor {
     /// Whether a session waits for its client to resume.
     pub fn has_cut_link(&self) -> bool {
         self.0.leases.has_cut_link()
+    }
+
+    /// What it has counted.
+    pub fn figures(&self) -> Figures {
+        self.0.leases.figures()
     }
 
     /// Returns when no GPU has a session, and every worker has cleared its GPU and gone.
@@ -198,17 +217,35 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
         return Err(Refusal::Version(version).send(&mut channel));
     }
     let attester = state.attester.get().map(Box::as_ref);
-    let (id, attempt, joins_as) = match channel.receive(deadline)? {
+    let mut slot = Some(slot);
+    let mut handoff = Handoff::new(channel.peer(), state.port.clone());
+    let (hello, held) = match channel.receive(deadline)? {
+        Hello::Wait(mode, gpus) => {
+            // Nobody is to wait for a session that it would then refuse.
+            let params = SessionParams { mode, gpus, ..SessionParams::default() };
+            state.config.check(&params, GpuId(0)).map_err(|refusal| refusal.send(&mut channel))?;
+            let session = &handoff.session;
+            let is_allowed = || session.client.is_some_and(|it| state.clients.lock().contains(&it));
+            let wish = (session, gpus.into());
+            let (hello, held) =
+                queue::wait(&mut channel, &state.leases, wish, || slot = None, is_allowed)?;
+            (hello, Some(held))
+        }
+        hello => (hello, None),
+    };
+    let (id, attempt, joins_as) = match hello {
+        Hello::Wait(..) => unreachable!("the queue answers those"),
         hello @ (Hello::Open | Hello::OpenAttested) => {
             channel.accept(&state.offer(state.leases.busy() == 0))?;
             // The client first hears from its other servers too.
             let Terms(params, first) = channel.receive(Instant::now() + 3 * STEP_TIME)?;
             let Keep(keep) = channel.receive(Instant::now() + STEP_TIME)?;
-            let mut handoff = Handoff::new(channel.peer(), state.port.clone());
+            let gpus = usize::from(params.gpus);
+            let held = held.filter(|held| held.gpus.len() == gpus);
             let lease = state
                 .config
                 .check(&params, first)
-                .and_then(|()| state.leases.lease(params.gpus.into(), &handoff.session))
+                .and_then(|()| held.map_or_else(|| state.leases.lease(gpus, &handoff.session), Ok))
                 .map_err(|refusal| refusal.send(&mut channel))?;
             drop(slot);
             let terms = (&params, first, keep.as_ref());

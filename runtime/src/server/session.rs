@@ -83,8 +83,10 @@ pub(super) fn run(
         std::thread::Builder::new().name("workers".into()).spawn_scoped(scope, supervise)?;
         let recover = |outage: Outage, paths: &mut [PathEnd]| {
             warn!("GPU {name}: the link is cut: {}", outage.reason);
+            lease.count(|figures| figures.cuts += 1);
             let recovery = handoff.recover(link, params, outage, paths);
             if recovery == Ok(Recovery::Resumed) {
+                lease.count(|figures| figures.resumptions += 1);
                 info!("GPU {name}: the link has resumed");
             }
             recovery

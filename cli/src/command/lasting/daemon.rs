@@ -6,7 +6,8 @@
 use std::fs::File;
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -232,8 +233,13 @@ fn inherited_files() -> Vec<OwnedFd> {
     numbers.into_iter().filter(|&number| number > 2).filter(is_open).map(own).collect()
 }
 
-/// A hangup reaches no process group in the background, but a terminal stays busy while it is open.
+/// It cannot start a session of its own instead, since `ssh` may first need that terminal for a prompt.
 fn leave_terminal() {
+    if let Ok(terminal) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/tty")
+    {
+        // SAFETY: this request takes no argument.
+        unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
+    }
     if let Ok(null) = File::open("/dev/null") {
         let _ = rustix::stdio::dup2_stdin(null);
     }

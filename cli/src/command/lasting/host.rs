@@ -184,7 +184,7 @@ impl Host {
         }
         if now && !left.is_zero() {
             tell!(user, "warning: cutting the padding short, which shows when that was done");
-        } else if !left.is_zero() {
+        } else if left >= Duration::from_secs(1) {
             tell!(
                 user,
                 "padding goes on for {}, even if this is interrupted; `evenbeat down --now {name}` cuts it short",

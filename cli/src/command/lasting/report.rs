@@ -34,6 +34,7 @@ impl Report {
 
     pub(super) fn describe(&mut self, session: &Session, is_down: bool) {
         let params = session.params();
+        let is_down = is_down || session.failure().is_some();
         let left = spoken(time_left(session));
         let is_settled = is_down || matches!(params.length, Length::Fixed(_));
         self.state = if is_down { "padding" } else { "up" }.into();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use evenbeat_core::length::Length;
 use evenbeat_core::link::AttemptStage;
 use evenbeat_core::params::{Mode, SessionParams};
 use evenbeat_core::wire::Transport;
@@ -39,6 +40,24 @@ fn the_end_is_announced_200_ms_before_its_step_and_both_ways_stop_there() {
         }
         assert!(matches!(sim.links[0].server.outcome, Some((_, Ok(())))));
     }
+}
+
+#[test]
+fn a_longest_length_ends_both_ways_between_two_steps_unless_a_step_comes_first() {
+    let run = |ended: Option<Duration>| {
+        let length = Length::LadderUpTo(ms(1400));
+        let mut sim = SimSession::new(SessionParams { length, ..every(ms(1), Mode::Encrypted) });
+        sim.run_to(ended.unwrap_or(secs(3)));
+        sim.finish();
+        assert!(matches!(sim.links[0].server.outcome, Some((_, Ok(())))));
+        sim.wire_trace()
+    };
+    for (ended, end) in [(Some(ms(900)), ms(1250)), (Some(ms(1100)), ms(1400)), (None, ms(1400))] {
+        for wire in run(ended) {
+            assert!((end..end + ms(1)).contains(&wire.last().unwrap().0), "{ended:?}");
+        }
+    }
+    assert!(run(Some(ms(1100))) == run(None));
 }
 
 #[test]

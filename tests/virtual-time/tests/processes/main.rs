@@ -5,6 +5,7 @@ mod loads;
 mod preloads;
 mod restarts;
 mod room;
+mod runs;
 mod shared_queues;
 #[path = "../promises/speaker.rs"]
 mod speaker;

@@ -269,3 +269,46 @@ fn with_no_room_or_bad_code_the_rest_loads_when_it_is_asked_for() {
     assert!(sim.load(b"no code").is_err());
     assert_eq!((diagnostics(&mut sim), sim.client.loads().late.count), (vec![], 1));
 }
+
+#[test]
+fn a_lasting_session_counts_the_files_of_its_first_program_too() {
+    let mut sim = session(Mode::Encrypted, Length::Ladder);
+    sim.client.count_all_files();
+    name_files(&mut sim, &files());
+    plain(&mut sim, 0);
+    assert_eq!(sim.client.loads().libraries, 1);
+}
+
+#[test]
+fn the_code_of_files_that_no_process_has_named_for_long_leaves_the_gpu() {
+    let mut sim = session(Mode::Encrypted, Length::Ladder);
+    let unloads = |sim: &SimSession| loads(sim).iter().filter(|it| it.1 == Call::Unload).count();
+    // Each is another build of one program, beside a library that stays the same.
+    for build in 0..300_u32 {
+        name_files(&mut sim, &[&[&PLAIN[0][..], &build.to_le_bytes(), b"end"].concat()]);
+        name_files(&mut sim, &[&PLAIN[1]]);
+        plain(&mut sim, 1);
+        sim.kill_process();
+        sim.next_process();
+    }
+    let unloaded = unloads(&sim);
+    assert_eq!((loads(&sim).len() - unloaded, unloaded), (301, 300 - 256));
+    assert_eq!(sim.client.loads().late.count, 0);
+}
+
+#[test]
+fn the_code_of_processes_that_have_gone_makes_room_for_that_of_the_next() {
+    let mut sim = session(Mode::Encrypted, Length::Ladder);
+    name_files(&mut sim, &[&PLAIN[0], &PLAIN[1]]);
+    plain(&mut sim, 0);
+    sim.kill_process();
+    sim.next_process();
+    sim.nodes[0].bus.is_nearly_full = true;
+    name_files(&mut sim, &[&PLAIN[2]]);
+    assert!(sim.run_until(|sim| sim.client.loads().rounds == 1));
+    sim.nodes[0].bus.is_nearly_full = false;
+    plain(&mut sim, 2);
+    let calls = Vec::from_iter(loads(&sim).into_iter().skip(2).map(|it| it.1));
+    assert_eq!(calls, [Call::Unload, Call::Unload, Call::Load(PLAIN[2].len())]);
+    assert_eq!((diagnostics(&mut sim), sim.client.loads().late.count), (vec![], 0));
+}
