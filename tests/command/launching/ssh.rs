@@ -180,6 +180,29 @@ fn ssh_asks_on_the_terminal_and_then_gets_none_of_its_keys() {
 }
 
 #[test]
+fn a_lasting_session_asks_on_its_terminal_and_outlives_that() {
+    let host = Host::start();
+    let mut up =
+        host.evenbeat(&["up", "work", "--ssh=unknown", "--ssh-command", &host.ssh(), SLOW]);
+    up.args(["--direct=off", "--max-duration=2m", "--backend", &backend()]);
+    let (mut child, mut terminal) = on_terminal(up);
+    let mut shown = Vec::new();
+    while !shown.ends_with(b"fingerprint])? ") {
+        shown.push(0);
+        terminal.read_exact(shown.last_chunk_mut::<1>().unwrap()).unwrap();
+    }
+    terminal.write_all(b"yes\n").unwrap();
+    // It ends in an error, once nobody has the terminal open.
+    let _ = terminal.read_to_end(&mut shown);
+    assert!(child.wait().unwrap().success(), "{}", String::from_utf8_lossy(&shown));
+    drop(terminal);
+    let mut run = host.evenbeat(&["run", "--session", "work"]);
+    outcome(run.arg(built("examples/behave")).arg("once")).expect(0, "");
+    outcome(&mut host.evenbeat(&["down", "work"])).expect(0, "has ended");
+    await_end_of(&host.processes());
+}
+
+#[test]
 fn with_a_policy_only_the_evenbeat_that_is_installed_there_runs() {
     let host = Host::start();
     let digits = hex::encode(simulated::MEASUREMENT);

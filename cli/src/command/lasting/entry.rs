@@ -147,7 +147,9 @@ impl Folder {
         let chosen = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
         let state = chosen.filter(|path| path.is_absolute());
         let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-        Ok(Self(state.context("there is no home folder; set XDG_STATE_HOME")?.join("evenbeat")))
+        Ok(Self(
+            state.context("there is no home folder; set XDG_STATE_HOME")?.join("evenbeat/sessions"),
+        ))
     }
 
     fn path(&self, name: &Name, kind: &str) -> PathBuf {
