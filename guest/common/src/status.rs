@@ -97,12 +97,11 @@ impl From<evenbeat_guest::Error> for Error {
         };
         match &error {
             Guest::NoSession | Guest::Attach(_) => with_message(Self::NoDevice),
-            // `evenbeat run` prints other failures itself. These may mean that it has gone.
-            Guest::Failed(Failure::Link(_) | Failure::Withdrawn(_) | Failure::Protocol(_)) => {
-                with_message(Self::Unknown)
-            }
+            // `evenbeat run` prints other failures itself. These two may mean that it has gone.
+            Guest::Failed(Failure::Link(_) | Failure::Protocol(_)) => with_message(Self::Unknown),
             Guest::Failed(
                 failure @ (Failure::Lost(_)
+                | Failure::Withdrawn(_)
                 | Failure::Forked(_)
                 | Failure::HostMemory(_)
                 | Failure::EventAbandoned
