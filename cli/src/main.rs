@@ -45,6 +45,7 @@ Environment:
   EVENBEAT_CLOCK_CPUS  The CPUs to keep for sending and receiving [default: by the rate]
   EVENBEAT_CONFIG      The file that names servers [default: ~/.config/evenbeat/config.toml]
   EVENBEAT_LOG         What to log: off, error, warn, info or debug
+  EVENBEAT_SANDBOX     Whether a server and its workers confine themselves: on or off [default: on]
   EVENBEAT_STORE       The folder of a server's stores, or off [default: ~/.cache/evenbeat/store]
   NO_COLOR             Use no colour or bold
 

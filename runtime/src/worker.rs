@@ -11,6 +11,7 @@ mod sensors;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use evenbeat_core::codec;
@@ -55,6 +56,14 @@ pub(crate) type Opened = (DeviceInfo, Option<Summary>);
 
 /// Serves one session for the server that started this process, which is on standard input.
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
+    run_with_stores(|setup, _| open(setup))
+}
+
+/// The same, for a process that confines itself. `open` is called before any thread starts. It is given
+/// the folder of this client's stores if the worker will use one, and the worker opens no other path.
+pub fn run_with_stores(
+    open: impl FnOnce(Setup, Option<&Path>) -> Result<Box<dyn Device>, DeviceError>,
+) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Orders { params, gpu, arena_bytes, secrets, keep } = read_message(&socket)?;
     let workspace = SharedWorkspace::from_files(receive_pair(&socket)?).get();
@@ -68,7 +77,7 @@ pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> 
         populate(&params, connection, [up.closer(), down.closer()]);
         ends.push((up, down));
     }
-    let mut device = match open(setup) {
+    let mut device = match open(setup, keep.as_ref().and_then(Unopened::stores)) {
         Ok(device) => device,
         Err(error) => return answer(&socket, Err(error)),
     };

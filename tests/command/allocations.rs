@@ -57,7 +57,8 @@ fn build_counter(folder: &Path) -> PathBuf {
 }
 
 fn counted(command: &mut Command) -> &mut Command {
-    command.env("LD_PRELOAD", COUNTER.get().unwrap())
+    let counter = COUNTER.get().unwrap();
+    command.env("LD_PRELOAD", counter).env("EVENBEAT_SANDBOX_PATHS", counter.parent().unwrap())
 }
 
 fn allocations(pid: Pid) -> u64 {

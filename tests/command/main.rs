@@ -23,6 +23,7 @@ mod rates;
 mod restarting;
 mod resuming;
 mod running;
+mod sandbox;
 mod serving;
 mod setup;
 mod several;

@@ -31,6 +31,7 @@ impl LocalServer {
 
     pub fn with_gpus(gpu: GpuArgs, gpus: u32, modes: &[Mode], store: Option<Root>) -> Result<Self> {
         gpu.check(gpus)?;
+        super::sandbox::say_what_is_missing();
         // A store opens only between the keys that wrote it. Both ends are this process, so one will do.
         let (store, lasting) = store.and_then(with_key).unzip();
         let key = lasting.unwrap_or_else(SecretKey::generate);

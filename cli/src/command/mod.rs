@@ -22,6 +22,7 @@ pub mod relay;
 mod route;
 pub mod run;
 mod run_messages;
+mod sandbox;
 pub mod serve;
 mod servers;
 mod speed;

@@ -13,6 +13,7 @@ use tracing::{info, warn};
 use super::attestation::EvidenceArgs;
 use super::backend::GpuArgs;
 use super::metrics::Endpoint;
+use super::sandbox::{self, ServerFiles};
 use super::store::StoreArgs;
 
 #[derive(clap::Args)]
@@ -71,7 +72,15 @@ pub fn main(args: Args) -> Result<()> {
     let clients = allowed.read()?;
     let gpu = gpu.choose();
     gpu.check(gpus)?;
+    let certificates = evidence.certificates.clone();
     let attester = evidence.attester(gpu.clone())?;
+    let store = store.root();
+    let files = ServerFiles {
+        allowed: allowed.allow_file.as_deref(),
+        certificates: certificates.as_deref(),
+        store: store.as_ref().map(|root| root.path.as_path()),
+    };
+    sandbox::confine_server(&gpu, &files)?;
     let check = |index| super::worker::check(&gpu, index).with_context(|| format!("GPU {index}"));
     let gpus = (0..gpus).map(check).collect::<Result<_>>()?;
     for mode in modes.iter().filter(|&&mode| mode != Mode::Encrypted) {
@@ -85,11 +94,12 @@ pub fn main(args: Args) -> Result<()> {
         Config { key, clients, modes, gpus, worker: Box::new(move |index| gpu.worker(index)) };
     let server =
         Server::bind(&listen, config).with_context(|| format!("cannot listen on {listen}"))?;
-    let server = server.with_store(store.root()).with_attester(attester);
+    let server = server.with_store(store).with_attester(attester);
     let server = server.with_queue(args.queue);
     let metrics = args.metrics.as_deref().map(Endpoint::bind).transpose()?;
     let reloads = allowed.allow_file.is_some().then_some(SIGHUP);
     let signals = Signals::new([SIGTERM, SIGINT].into_iter().chain(reloads))?;
+    sandbox::forbid_tcp_sockets()?;
     let monitor = server.monitor();
     say!("listening on {}", server.address()?);
     if let Some(metrics) = metrics {

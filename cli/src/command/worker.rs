@@ -1,6 +1,6 @@
 //! `evenbeat worker`: the process in which a server touches a driver. Not for users.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{ExitCode, Output};
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +14,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::de::DeserializeOwned;
 
 use super::backend::{Backend, GpuArgs};
+use super::sandbox;
 
 /// The exit status of `--check` if there is no such driver or GPU.
 pub const UNAVAILABLE: u8 = 3;
@@ -27,6 +28,9 @@ pub struct Args {
     /// Only say, by the exit status, whether the back end seems to have a GPU.
     #[arg(long)]
     probe: bool,
+    /// Only print the folders of the driver's libraries, in JSON.
+    #[arg(long)]
+    libraries: bool,
     /// Only open the GPU, test our kernels on it, and print its name.
     #[arg(long)]
     check: bool,
@@ -50,9 +54,14 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     if args.probe {
         ensure!(args.gpu.backend().is_present(), "there is no such GPU");
+    } else if args.libraries {
+        let mut folders = sandbox::driver_libraries(&args.gpu);
+        folders.retain(|folder| folder.to_str().is_some());
+        println!("{}", serde_json::to_string(&folders)?);
     } else if let Some(nonce) = args.evidence {
         println!("{}", serde_json::to_string(&super::attestation::ask_driver(args.index, nonce)?)?);
     } else if args.check {
+        sandbox::confine_worker(&args.gpu, None)?;
         let opened = open(args, evenbeat_core::worker::setup(&SessionParams::default()));
         if let Err(DeviceError::Unavailable(why)) = opened {
             say!("error: {why}");
@@ -68,22 +77,32 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             );
         }
     } else {
-        evenbeat_runtime::worker::run(|setup| open(args, setup))?;
+        evenbeat_runtime::worker::run_with_stores(|setup, stores| {
+            let tap = args.tap.as_deref().and_then(Path::parent);
+            sandbox::confine_worker(&args.gpu, stores.into_iter().chain(tap))
+                .map_err(|error| DeviceError::Unavailable(format!("{error:#}")))?;
+            open(args, setup)
+        })?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// Has a worker open a GPU and test our kernels on it.
 pub fn check(gpu: &GpuArgs, index: u32) -> Result<GpuSummary> {
-    ask(gpu, index, ["--check", "--summary"])
+    ask(gpu, index, &["--check", "--summary"])
+}
+
+/// Has a worker load its driver's library, which a server never does itself.
+pub fn libraries(gpu: &GpuArgs) -> Result<Vec<PathBuf>> {
+    ask(gpu, 0, &["--libraries"])
 }
 
 /// Has a worker ask a GPU for its evidence.
 pub fn evidence(gpu: &GpuArgs, index: u32, nonce: [u8; 32]) -> Result<GpuEvidence> {
-    ask(gpu, index, ["--evidence", &hex::encode(nonce)])
+    ask(gpu, index, &["--evidence", &hex::encode(nonce)])
 }
 
-fn ask<T: DeserializeOwned>(gpu: &GpuArgs, index: u32, flags: [&str; 2]) -> Result<T> {
+fn ask<T: DeserializeOwned>(gpu: &GpuArgs, index: u32, flags: &[&str]) -> Result<T> {
     let checked = gpu.worker(index).args(flags).output();
     let checked = checked.context("cannot start a worker")?;
     ensure!(checked.status.success(), "{}", complaint(&checked));
@@ -123,7 +142,14 @@ fn summarise(backend: Backend, info: &DeviceInfo) -> Result<GpuSummary, DeviceEr
 
 fn open(args: &Args, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {
     let private_bytes = setup.private_bytes.max(self_test::PRIVATE_BYTES);
-    let mut device = args.gpu.open(args.index, Setup { private_bytes, ..setup })?;
+    let mut device = match args.gpu.open(args.index, Setup { private_bytes, ..setup }) {
+        Err(DeviceError::Unavailable(why))
+            if args.gpu.backend() != Backend::Sim && args.gpu.backend().is_present() =>
+        {
+            return Err(DeviceError::Unavailable(sandbox::hint(&why)));
+        }
+        opened => opened?,
+    };
     self_test(&mut *device)?;
     let Some(path) = &args.tap else { return Ok(device) };
     let tap = Tap::new(device, path, args.planted);

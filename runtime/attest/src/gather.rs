@@ -13,7 +13,7 @@ use rustls_pki_types::pem::PemObject;
 use crate::evidence::{Challenge, CpuEvidence, EVIDENCE_BYTES, Evidence, GpuEvidence};
 
 /// Linux 6.7 and later make a report for each folder that is made here.
-const REPORTS: &str = "/sys/kernel/config/tsm/report";
+pub const REPORTS: &str = "/sys/kernel/config/tsm/report";
 
 /// Has this VM's CPU vouch for the evidence of its GPUs.
 pub fn evidence(

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{Device, Setup};
@@ -50,6 +50,11 @@ impl Unopened {
     ) -> io::Result<Self> {
         let server = receive_files(socket)?.pop().ok_or(io::ErrorKind::UnexpectedEof)?.into();
         Ok(Self { orders, staging: Staging::add_to(setup), server })
+    }
+
+    /// The folder above the store's own, which another session may remove while it is empty.
+    pub(super) fn stores(&self) -> Option<&Path> {
+        Path::new(&self.orders.path).parent()
     }
 
     pub(super) fn open(self, workspace: &Workspace, device: &mut dyn Device) -> Option<Keeper> {

@@ -77,6 +77,7 @@ impl Rocm {
         command.env("ROCM_PATH", self.root.unwrap_or(Path::new("/usr")));
         command.env(PROCESSOR_VARIABLE, self.processor).env(TRACE_VARIABLE, self.trace());
         command.env(CALLS_VARIABLE, self.scratch.path().join("calls"));
+        command.env("EVENBEAT_SANDBOX_PATHS", self.scratch.path());
         command
     }
 
