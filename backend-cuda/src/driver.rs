@@ -197,6 +197,10 @@ unsafe impl Driver for Cuda {
         })
     }
 
+    fn copies_block(&self) -> bool {
+        self.nvml.is_some_and(crate::evidence::is_confidential)
+    }
+
     fn sensors(&mut self) -> Sensors {
         let nvml = self.nvml;
         Box::new(move |sensor| nvml?.read(sensor))
@@ -295,6 +299,7 @@ unsafe impl Driver for Cuda {
         Some(Box::new(self.arena.clone()?))
     }
 
+    /// Confidential mode has this call, and refuses to register memory that a process already has.
     fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, DeviceError> {
         self.enter()?;
         // SAFETY: the call takes only numbers and a pointer to its result.

@@ -38,26 +38,46 @@ struct Report {
 
 /// Has the GPU with this ordinal sign a nonce. It fails if confidential mode is off.
 pub fn evidence(ordinal: u32, nonce: [u8; 32]) -> Result<GpuEvidence, DeviceError> {
-    let (_, nvml) = driver::find(&Api::load(LIBRARY)?, ordinal)?;
-    let nvml = nvml.ok_or("NVML, which gives its evidence, is missing".into());
-    nvml.and_then(|nvml| gather(nvml, nonce)).map_err(DeviceError::Unavailable)
+    ask(ordinal, |nvml| {
+        let evidence = gather(nvml, nonce)?;
+        // Otherwise the driver lets go of the GPU before a worker opens it, and the host could reset it.
+        let mut persistence = 0_u32;
+        // SAFETY: the call takes a GPU, and an enumeration.
+        unsafe { nvml.ask_gpu(c"nvmlDeviceGetPersistenceMode", &mut persistence) }?;
+        (persistence == ENABLED).then_some(evidence).ok_or("its persistence mode is off".into())
+    })
 }
 
-fn gather(nvml: Nvml, nonce: [u8; 32]) -> Result<GpuEvidence, String> {
+/// The same, in a process that holds that GPU open.
+pub fn evidence_while_open(ordinal: u32, nonce: [u8; 32]) -> Result<GpuEvidence, DeviceError> {
+    ask(ordinal, |nvml| gather(nvml, nonce))
+}
+
+/// Whether the driver is in confidential mode, with DevTools or without.
+pub fn is_confidential(nvml: Nvml) -> bool {
+    state(nvml).is_ok()
+}
+
+fn ask(
+    ordinal: u32,
+    question: impl FnOnce(Nvml) -> Result<GpuEvidence, String>,
+) -> Result<GpuEvidence, DeviceError> {
+    let (_, nvml) = driver::find(&Api::load(LIBRARY)?, ordinal)?;
+    let nvml = nvml.ok_or("NVML, which gives its evidence, is missing".into());
+    nvml.and_then(question).map_err(DeviceError::Unavailable)
+}
+
+/// Fails if the mode is off.
+fn state(nvml: Nvml) -> Result<State, String> {
     let mut state = State::default();
     // SAFETY: the call takes that type.
     unsafe { nvml.ask_system(c"nvmlSystemGetConfComputeState", &mut state) }
         .map_err(|why| format!("its confidential mode is off, or unknown to its driver: {why}"))?;
-    if state.feature != ENABLED {
-        return Err("its confidential mode is off".into());
-    }
-    // Otherwise the driver lets go of the GPU before a worker opens it, and the host could reset it.
-    let mut persistence = 0_u32;
-    // SAFETY: the call takes a GPU, and an enumeration.
-    unsafe { nvml.ask_gpu(c"nvmlDeviceGetPersistenceMode", &mut persistence) }?;
-    if persistence != ENABLED {
-        return Err("its persistence mode is off".into());
-    }
+    (state.feature == ENABLED).then_some(state).ok_or("its confidential mode is off".into())
+}
+
+fn gather(nvml: Nvml, nonce: [u8; 32]) -> Result<GpuEvidence, String> {
+    let state = state(nvml)?;
     let is_closed = state.dev_tools == 0 && state.environment == PRODUCTION;
     // SAFETY: both hold only numbers.
     let (mut certificates, mut report): (Certificates, Report) = unsafe { std::mem::zeroed() };

@@ -44,7 +44,7 @@ use evenbeat_core::device::{Device, DeviceError, Setup};
 
 use self::api::{Api, LIBRARY};
 use self::driver::Cuda;
-pub use self::evidence::evidence;
+pub use self::evidence::{evidence, evidence_while_open};
 
 /// The variables that a process must be started with before it can reserve compute units. The
 /// driver reads them only from the environment.

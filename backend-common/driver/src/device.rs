@@ -61,6 +61,10 @@ impl<D: Driver> Device for DriverDevice<D> {
         &self.info
     }
 
+    fn copies_block(&self) -> bool {
+        self.context.driver.copies_block()
+    }
+
     fn sensors(&mut self) -> Sensors {
         self.context.driver.sensors()
     }

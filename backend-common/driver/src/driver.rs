@@ -46,6 +46,11 @@ pub unsafe trait Driver {
     /// The whole GPU. The arena and the reserved units are left for the caller to fill in.
     fn info(&mut self) -> Result<DeviceInfo, DeviceError>;
 
+    /// As [`Device::copies_block`](evenbeat_core::device::Device::copies_block).
+    fn copies_block(&self) -> bool {
+        false
+    }
+
     /// As [`Device::sensors`](evenbeat_core::device::Device::sensors).
     fn sensors(&mut self) -> Sensors {
         Box::new(|_| None)

@@ -163,8 +163,20 @@ impl Device for Bus {
             self.uploaded.extend_from_slice(bytes);
         }
         self.dmas.starting(queue, dma.buffer);
-        self.see(Call::Dma(dma.direction, dma.host_bytes().len()), |costs| costs.dma)
-            .dma(queue, dma)
+        self.see(Call::Dma(dma.direction, dma.host_bytes().len()), |costs| costs.dma);
+        if !self.gpu.copies_block() {
+            return self.gpu.dma(queue, dma);
+        }
+        let start = self.cpu.now();
+        while self.gpu.advance(start).is_some_and(|due| due <= start) {}
+        let before = self.gpu.blocked();
+        let outcome = self.gpu.dma(queue, dma);
+        self.cpu.spend(|_| self.gpu.blocked() - before);
+        outcome
+    }
+
+    fn copies_block(&self) -> bool {
+        self.gpu.copies_block()
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {

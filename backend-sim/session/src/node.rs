@@ -14,7 +14,7 @@ use evenbeat_core::params::{Connection, Flow, PeerChannel, SessionParams};
 use evenbeat_core::record::{BodyCipher, Header};
 use evenbeat_core::restart::Generation;
 use evenbeat_core::store::{Staging, Workspace};
-use evenbeat_core::worker::{self, Worker, ring_records};
+use evenbeat_core::worker::{self, CallTimes, Worker, ring_records};
 
 use crate::bus::Bus;
 use crate::cpu::Cpu;
@@ -53,6 +53,8 @@ pub struct SimNode {
     pub workspace: Workspace,
     /// For a store of uploads, if the first worker may have one.
     pub(crate) staging: Option<Staging>,
+    /// What its workers keep to, if its copies block.
+    pub call_times: Option<CallTimes>,
 }
 
 impl SimNode {
@@ -82,11 +84,13 @@ impl SimNode {
         let staging = keeps.then(|| Staging::add_to(&mut setup));
         let mut bus = Bus::new(Rc::clone(&cpu), open(&setup, gpu, config), &setup);
         let mut rings = SimRings::new(params, Rc::clone(&cpu));
+        let call_times = CallTimes::measure(params, &mut bus, &|| cpu.now()).unwrap();
         let worker = Worker::new(params, &secrets, &mut bus, &mut rings).unwrap();
         Self {
             worker: Some(worker.sharing(workspace.clone())),
             workspace,
             staging,
+            call_times,
             rings,
             cpu,
             gpu_stall: Range::default(),
@@ -104,6 +108,12 @@ impl SimNode {
             gpu,
             bus,
         }
+    }
+
+    /// Gives a worker that has not been polled the slots for blocking copies, or the usual ones.
+    pub fn keep_to(&mut self, params: &SessionParams, times: Option<CallTimes>) {
+        self.call_times = times;
+        self.worker.iter_mut().for_each(|worker| worker.keep_to(params, times));
     }
 
     /// Whether the worker waits for a command, as it does in a mode without padding.
@@ -138,6 +148,7 @@ impl SimNode {
         let was_watched = self.bus.monitor.take().is_some();
         let worker = Worker::new(params, &secrets, &mut self.bus, &mut self.rings).unwrap();
         self.worker = Some(worker.sharing(self.workspace.clone()));
+        self.keep_to(params, self.call_times);
         self.bus.monitor = was_watched.then(|| Monitor::new(params));
         self.bus.monitor.iter_mut().for_each(|monitor| monitor.restarted = Some(now));
         self.worker.take_if(|_| self.refuses_restarts.is_some());

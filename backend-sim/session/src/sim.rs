@@ -13,6 +13,7 @@ use evenbeat_core::rate::Governor;
 use evenbeat_core::schedule::{Lane, Schedule};
 use evenbeat_core::store::Workspace;
 use evenbeat_core::wire::{Route, Transport};
+use evenbeat_core::worker::CallTimes;
 
 use crate::bus::Call;
 use crate::link::{Dial, SimLink};
@@ -128,7 +129,11 @@ impl SimSession {
             let workspace = workspaces[usize::from(gpu.0 / params.gpus)].for_worker();
             SimNode::new(&params, gpu, &SimConfig { seed, ..config.clone() }, (workspace, keeps))
         };
-        let nodes: Vec<_> = GpuId::all(servers * usize::from(params.gpus)).map(node).collect();
+        let mut nodes: Vec<_> = GpuId::all(servers * usize::from(params.gpus)).map(node).collect();
+        for nodes in nodes.chunks_mut(params.gpus.into()) {
+            let times = nodes.iter().filter_map(|node| node.call_times).reduce(CallTimes::slowest);
+            nodes.iter_mut().for_each(|node| node.keep_to(&params, times));
+        }
         let mut client =
             Client::new(&params, nodes.iter().map(|node| node.bus.info().clone()).collect());
         Self {

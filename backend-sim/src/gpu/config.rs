@@ -20,12 +20,22 @@ pub struct SimConfig {
     pub compute_units: u32,
     /// Multiplies the modelled time of all work. From 1 to 1,000,000.
     pub slowdown: u32,
+    /// Whether it plays the driver of NVIDIA's confidential mode, where a DMA is slow, and blocks its
+    /// caller until its queue has drained.
+    pub blocking_copies: bool,
 }
 
 impl Default for SimConfig {
     fn default() -> Self {
         let arch = Arch::default();
-        Self { arch, seed: 0, machine_code_builtins: false, compute_units: 16, slowdown: 1 }
+        Self {
+            arch,
+            seed: 0,
+            machine_code_builtins: false,
+            compute_units: 16,
+            slowdown: 1,
+            blocking_copies: false,
+        }
     }
 }
 

@@ -70,6 +70,8 @@ pub struct SimGpu {
     away: BTreeMap<DeviceAddr, DeviceAddr>,
     /// Whether the latest move of a page succeeded.
     moved: bool,
+    /// If copies block, what holds the caller's thread up for as long.
+    hold_caller: Option<fn(Duration)>,
 }
 
 /// A module in the GPU's memory.
@@ -113,6 +115,7 @@ impl SimGpu {
             scratch_uses: BTreeMap::new(),
             away: BTreeMap::new(),
             moved: false,
+            hold_caller: config.blocking_copies.then_some(|_| {}),
         };
         if config.machine_code_builtins {
             let code = evenbeat_kernels::amd_code(&gpu.info.arch).unwrap_or_default();
@@ -121,8 +124,14 @@ impl SimGpu {
         Ok(gpu)
     }
 
+    /// For a caller on a real clock: a blocking copy ends by calling `wait` with the time that it took.
+    #[must_use]
+    pub fn waiting_with(self, wait: fn(Duration)) -> Self {
+        Self { hold_caller: self.hold_caller.map(|_| wait), ..self }
+    }
+
     /// The simulated time that calls have spent waiting: in [`load`](Device::load), in
-    /// [`drain`](Device::drain), and for room in an overfull queue.
+    /// [`drain`](Device::drain), in a blocking copy, and for room in an overfull queue.
     pub fn blocked(&self) -> Duration {
         Duration::from_nanos(self.scheduler.blocked())
     }
@@ -335,7 +344,18 @@ impl Device for SimGpu {
             )));
         }
         let engine = if dma.direction == Direction::Up { EngineId::Up } else { EngineId::Down };
-        Ok(self.scheduler.submit(queue, engine, Work::Native(NativeJob::dma(dma)))?)
+        let (before, len) = (self.blocked(), dma.host_bytes().len());
+        self.scheduler.submit(queue, engine, Work::Native(NativeJob::dma(dma)))?;
+        if let Some(hold_caller) = self.hold_caller {
+            self.scheduler.drain_queue(queue)?;
+            self.scheduler.stall(model::blocking_copy_ns(len));
+            hold_caller(self.blocked() - before);
+        }
+        Ok(())
+    }
+
+    fn copies_block(&self) -> bool {
+        self.hold_caller.is_some()
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {

@@ -80,6 +80,11 @@ impl Cost {
     }
 }
 
+/// What a confidential mode's driver adds to a copy, as it enciphers the bytes on the CPU.
+pub fn blocking_copy_ns(bytes: usize) -> u64 {
+    30_000 + bytes as u64 / 5
+}
+
 pub fn load_ns(image_bytes: usize) -> u64 {
     200_000 + image_bytes as u64 / 4
 }

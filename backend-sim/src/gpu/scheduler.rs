@@ -101,7 +101,11 @@ impl Scheduler {
         self.wait_until(|this| this.active.is_empty() && this.incoming.is_empty())
     }
 
-    /// Keeps an idle GPU from starting anything for a while.
+    pub fn drain_queue(&mut self, queue: usize) -> Result<(), Fault> {
+        self.wait_until(|this| this.finished(queue) == this.submitted(queue))
+    }
+
+    /// Keeps the caller from submitting anything for a while.
     pub fn stall(&mut self, ns: u64) {
         self.block_until(self.now + ns * self.slowdown);
     }

@@ -2,6 +2,7 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use clap::ValueEnum;
@@ -49,6 +50,9 @@ pub struct GpuArgs {
     /// Have the simulator run evenbeat's own kernels as their machine code, which is far slower
     #[arg(long)]
     pub sim_machine_code: bool,
+    /// Have the simulator's copies block and be slow, as in NVIDIA's confidential mode
+    #[arg(long)]
+    pub sim_blocking_copies: bool,
 }
 
 impl GpuArgs {
@@ -132,6 +136,7 @@ impl GpuArgs {
             self.reserved_units.map(|units| format!("--reserved-units={units}")),
             self.sim_arch.map(|arch| format!("--sim-arch={arch}")),
             self.sim_machine_code.then(|| "--sim-machine-code".into()),
+            self.sim_blocking_copies.then(|| "--sim-blocking-copies".into()),
         ];
         settings.into_iter().flatten()
     }
@@ -155,14 +160,26 @@ impl GpuArgs {
             Backend::Sim => {
                 let arch = self.sim_arch.unwrap_or_default();
                 let machine_code_builtins = self.sim_machine_code;
-                Box::new(SimGpu::open(
-                    &SimConfig { arch, machine_code_builtins, ..SimConfig::default() },
-                    &setup,
-                )?)
+                let blocking_copies = self.sim_blocking_copies;
+                let config = SimConfig {
+                    arch,
+                    machine_code_builtins,
+                    blocking_copies,
+                    ..SimConfig::default()
+                };
+                Box::new(SimGpu::open(&config, &setup)?.waiting_with(spin))
             }
             Backend::Hip => evenbeat_backend_hip::open(gpu, &setup)?,
             Backend::Cuda => Box::new(evenbeat_backend_cuda::open(gpu, &setup)?),
         })
+    }
+}
+
+/// As a driver waits. A sleep would overshoot by more than a copy takes.
+fn spin(time: Duration) {
+    let end = Instant::now() + time;
+    while Instant::now() < end {
+        std::hint::spin_loop();
     }
 }
 

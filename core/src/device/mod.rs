@@ -62,6 +62,7 @@ use crate::monitor::Sensors;
 ///   [`wait`](Self::wait) says.
 /// - Only [`load`](Self::load), [`unload`](Self::unload) and [`drain`](Self::drain) wait for the GPU.
 ///   The rest return at once, provided that no queue holds more than [`QUEUE_DEPTH`](crate::limits::QUEUE_DEPTH) items.
+///   The exception is [`dma`](Self::dma) on a device whose [copies block](Self::copies_block).
 /// - The arena and the private memory start as zeros, and are cleared when the device is dropped.
 /// - After a [`DeviceError::Fault`], every call fails with it.
 /// - The caller passes only queues, buffers and fences within the setup, lengths within their
@@ -111,6 +112,12 @@ pub trait Device {
 
     /// Starts a copy between a host buffer and GPU memory.
     fn dma(&mut self, queue: Queue, dma: Dma) -> Result<(), DeviceError>;
+
+    /// Whether `dma` returns only when its queue has drained and the copy is over, as in NVIDIA's
+    /// confidential mode.
+    fn copies_block(&self) -> bool {
+        false
+    }
 
     /// Moves a fence to the end of a queue.
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError>;

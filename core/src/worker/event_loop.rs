@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::blocking::CallTimes;
 use super::code::Code;
 use super::direct::{Direct, Outlook};
 use super::executor::Executor;
@@ -89,7 +90,7 @@ impl<C: Cipher> Worker<C> {
     ) -> Result<Self, DeviceError> {
         let kind = if params.mode.pads_bus() {
             let executor = Executor::new(params, Policy::new(params), secrets, device, rings)?;
-            Kind::Scheduled(Box::new((Scheduled::new(params), executor)))
+            Kind::Scheduled(Box::new((Scheduled::new(params, None), executor)))
         } else {
             let is_sleepless = params.schedule.commands.interval <= SLEEPLESS_TICK;
             let between_polls = if is_sleepless { Duration::ZERO } else { DIRECT_POLL };
@@ -103,6 +104,14 @@ impl<C: Cipher> Worker<C> {
     pub fn sharing(mut self, workspace: Workspace) -> Self {
         self.intake().code = Code::new(workspace);
         self
+    }
+
+    /// Has it keep the slower time of a driver whose copies block, or the usual time. Call it before
+    /// the first poll.
+    pub fn keep_to(&mut self, params: &SessionParams, times: Option<CallTimes>) {
+        if let Kind::Scheduled(both) = &mut self.kind {
+            both.0 = Scheduled::new(params, times);
+        }
     }
 
     /// Has a later poll report the GPU's readings, in place of any that still wait.
@@ -168,10 +177,15 @@ impl<C: Cipher> Worker<C> {
 }
 
 impl Scheduled {
-    fn new(params: &SessionParams) -> Self {
+    fn new(params: &SessionParams, times: Option<CallTimes>) -> Self {
+        let slots = TimeSlots::new(params);
+        let (timetable, slots) = match times {
+            Some(times) => (Timetable::new(&times.stretch(params)), slots.blocking(times)),
+            None => (Timetable::new(params), slots),
+        };
         Self {
-            timetable: Timetable::new(params),
-            slots: TimeSlots::new(params),
+            timetable,
+            slots,
             next: None,
             cpu_step: None,
             opening: params.schedule.opening,
@@ -214,7 +228,7 @@ impl Scheduled {
             _ if executor.is_in_round() => now,
             true if now < self.opening => self.opening.min(now + self.tick),
             true => now + self.tick,
-            false => self.timetable.due(),
+            false => self.slots.start_of(self.timetable.due()),
         };
         Ok(*self.next.insert(next))
     }

@@ -17,6 +17,7 @@
 //! | `policy` | what the session's parameters decide |
 //! | `timetable` | when each task is due, and which goes first |
 //! | `time_slots` | when each driver call within a task starts |
+//! | `blocking` | how much longer both are, on a driver whose copies block |
 //!
 //! # What happens
 //!
@@ -42,6 +43,7 @@
 //! | `layout` | where all of it lies in GPU memory |
 
 mod batch;
+mod blocking;
 mod bounce;
 mod cached_graphs;
 mod code;
@@ -72,6 +74,7 @@ mod time_slots;
 mod timetable;
 mod upload;
 
+pub use self::blocking::CallTimes;
 pub use self::event_loop::{Pause, Worker};
 pub use self::layout::setup;
 pub use self::policy::has_copy_thread;

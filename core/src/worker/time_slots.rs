@@ -8,11 +8,13 @@
 
 use std::time::Duration;
 
+use super::blocking::CallTimes;
 use super::policy::{has_copy_thread, renews_filler};
 use super::rings::data_channels;
 use super::timetable::CpuStep;
 use crate::device::*;
 use crate::params::{Flow, SessionParams};
+use crate::schedule::{Lane, Schedule};
 
 /// After a pause of more than `COLD_AFTER` a call finds its caches cold, and its slot is longer.
 const COLD_AFTER: Duration = Duration::from_micros(20);
@@ -20,6 +22,8 @@ const COLD_EXTRA: Duration = Duration::from_micros(2);
 /// Calls may be delayed this long even where a schedule's stages are short, since its tasks can
 /// still be due close together.
 const USUAL_DELAY: Duration = Duration::from_micros(100);
+/// Where copies block, the timetable has room for every slot, and none may be cut short.
+const ANY_DELAY: Duration = Duration::from_secs(3600);
 /// The share of the worker's time that roomy slots may fill. Beyond it, tight ones are used.
 const ROOMY_LOAD: f64 = 0.8;
 /// Enough to wake a copy thread.
@@ -43,6 +47,8 @@ pub(super) struct TimeSlots {
     copy_up: Duration,
     copy_down: Duration,
     renew_filler: Duration,
+    /// If the driver's copies block.
+    blocking: Option<CallTimes>,
 }
 
 /// A device whose calls wait for their time slots.
@@ -114,7 +120,40 @@ impl TimeSlots {
             copy_up: copy_time(params, Direction::Up),
             copy_down: copy_time(params, Direction::Down),
             renew_filler: filler_time(params),
+            blocking: None,
         }
+    }
+
+    /// The same for a driver whose copies block.
+    pub(super) fn blocking(self, times: CallTimes) -> Self {
+        let roomy = SlotLengths::ROOMY;
+        let [submit, poll, signal] =
+            [roomy.submit, roomy.poll, roomy.signal].map(|usual| usual.max(times.call));
+        let lengths = SlotLengths { submit, poll, signal, ..roomy };
+        Self { lengths, longest_delay: ANY_DELAY, blocking: Some(times), ..self }
+    }
+
+    /// The slots of one tick of every lane, added up.
+    pub(super) fn round(&self, params: &SessionParams, status_bytes: usize) -> Duration {
+        let SlotLengths { submit, poll, signal, report, plan, .. } = self.lengths;
+        // A record's kernel may follow one that installs a key.
+        let record = |len| (submit + poll + signal) * 2 + self.dma(len + MAC_BYTES) + COLD_EXTRA;
+        let both_ways = |up: Lane, down: Lane| {
+            record(up.record as usize)
+                + self.copy_up
+                + record(down.record as usize)
+                + self.copy_down
+        };
+        let Schedule { up, down, peers, launches, .. } = params.schedule;
+        // One more submission moves a page.
+        let commands = record(status_bytes) + report + plan + submit * (launches + 1);
+        let peers = both_ways(peers, peers) * (params.gpus > 1).into();
+        commands + both_ways(up, down) + self.renew_filler + peers
+    }
+
+    /// When a task that is due then can start. Where slots are long, the worker does not spin through them.
+    pub(super) fn start_of(&self, due: Duration) -> Duration {
+        if self.blocking.is_some() { due.max(self.free) } else { due }
     }
 
     /// Moves on to the task that is due at this time. The task may start early, since its first
@@ -137,6 +176,10 @@ impl TimeSlots {
             self.take(length);
         }
         self.free
+    }
+
+    fn dma(&self, len: usize) -> Duration {
+        self.lengths.dma + self.blocking.map_or(Duration::ZERO, |times| times.copy(len))
     }
 
     /// Takes the next slot, and returns its start.
@@ -177,7 +220,7 @@ impl Device for PacedDevice<'_> {
             // The record has just been put in its buffer.
             self.slots.free += self.slots.copy_up;
         }
-        self.in_slot(self.slots.lengths.dma).dma(queue, dma)
+        self.in_slot(self.slots.dma(dma.host_bytes().len())).dma(queue, dma)
     }
 
     fn signal(&mut self, queue: Queue, fence: Fence) -> Result<(), DeviceError> {

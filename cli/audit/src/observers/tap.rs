@@ -55,6 +55,10 @@ impl Device for Tap {
         self.device.info()
     }
 
+    fn copies_block(&self) -> bool {
+        self.device.copies_block()
+    }
+
     fn sensors(&mut self) -> Sensors {
         self.device.sensors()
     }

@@ -1,6 +1,7 @@
 //! When the worker calls the driver, on a thread whose work takes time.
 
 mod backlog;
+mod blocking;
 mod cover;
 mod direct;
 mod pacing;
