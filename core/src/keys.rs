@@ -1,7 +1,8 @@
 //! The key schedule: a key for each purpose, GPU, connection, direction and epoch.
 //!
 //! TLS exports a secret for each path, from which [`wire`](crate::wire) derives the keys of packets, and one
-//! for the session. [`FlowSecrets`] are derived from that. Each secret starts a [`Chain`] of keys, and
+//! for the session. [`FlowSecrets`] are derived from that, and [bound](bind) to what a flow's two ends have
+//! agreed between themselves. Each secret starts a [`Chain`] of keys, and
 //! every nonce is a counter.
 
 use serde::{Deserialize, Serialize};
@@ -36,6 +37,20 @@ pub trait Cipher: Send + Sized {
         self.seal(std::array::from_fn(|index| sample[index]), &[], &mut bytes);
         bytes
     }
+}
+
+/// What a client has agreed with the workers of one GPU, unknown to the server's main process.
+pub trait Agreements: Send + Sync {
+    /// Takes the public key of a later worker, which comes before anything else from it.
+    fn on_share(&self, generation: Generation, share: &[u8]);
+
+    /// For a worker whose public key never came, it is one that nobody has.
+    fn agreed(&self, generation: Generation) -> Key;
+}
+
+/// Makes a secret that the server's main process knows into one that only a flow's two ends do.
+pub fn bind<C: Cipher>(secret: &Key, agreed: &Key) -> Box<Key> {
+    Box::new(C::derive(agreed, &secret.0))
 }
 
 /// The secrets of one flow. Each starts a [`Chain`].

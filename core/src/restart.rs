@@ -1,10 +1,11 @@
 //! Replacing a session's workers, with no change on the wire.
 //!
-//! Every record's header names a [`Generation`] of workers, and nothing else is said.
+//! Every record's header names a [`Generation`] of workers, and no message asks for a restart.
 //!
 //! 1. The client stops sending content, and names the next generation in a record of cover.
 //! 2. Once all of a server's flows up have carried such cover, nothing for the old workers is on its
-//!    way. The server ends them and starts new ones, and then names their generation too.
+//!    way. The server ends them and starts new ones, and then names their generation too,
+//!    first with each one's public key.
 //! 3. Once all flows down have done so, nothing from the old workers is on its way, and both ends
 //!    have all their credit. The client sends content again.
 

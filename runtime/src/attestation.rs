@@ -3,15 +3,19 @@
 //! The challenge is exported from TLS, so nobody can pass off evidence from another connection, even
 //! with the server's key.
 
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use evenbeat_attest::{Challenge, Claims, EVIDENCE_BYTES, Evidence, Policy};
+pub use evenbeat_attest::Policy;
+use evenbeat_attest::{Challenge, Claims, EVIDENCE_BYTES, Evidence};
+use evenbeat_core::failure::printable;
 use evenbeat_core::link::STEP_TIME;
 
 use crate::client::Remote;
 use crate::handshake::{ClientKeys, HandshakeError, Hello, OPEN_TIME, TlsChannel};
 use crate::identity::SecretKey;
 use crate::net::dial;
+use crate::read_trusted_text;
 
 /// Gathers a server's evidence, with that of these GPUs. An error says why it has none.
 pub type Attester = dyn Fn(&Challenge, &[usize]) -> Result<Evidence, String> + Send + Sync;
@@ -32,6 +36,13 @@ pub fn ask(server: &Remote, key: &SecretKey) -> Result<Shown, HandshakeError> {
     Ok(Shown { challenge: channel.export_inspection()?, evidence: receive(&mut channel)? })
 }
 
+/// Reads a policy from a file. An error names the file.
+pub fn load_policy(path: &Path) -> Result<Policy, String> {
+    let text = read_trusted_text(path).map_err(|error| error.to_string());
+    let policy = text.and_then(|text| text.parse::<Policy>().map_err(|error| error.to_string()));
+    policy.map_err(|why| format!("the policy {}: {}", path.display(), printable(&why)))
+}
+
 /// The time that certificates are held to. A clock that is set before 1970 makes none valid.
 pub fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
@@ -47,24 +58,32 @@ pub(crate) fn demand(
     Ok(policy.admit(&receive(channel)?, challenge, gpus.into(), now())?)
 }
 
-/// A server's evidence as it travels, or why it has none.
+/// The same with no session, and so with no GPU.
+pub(crate) fn demand_of_cpu(
+    channel: &mut TlsChannel,
+    policy: &Policy,
+) -> Result<(), HandshakeError> {
+    Ok(policy.admit_cpu(&receive(channel)?, &channel.export_inspection()?, now())?)
+}
+
+/// A server's evidence, or why it has none.
 pub(crate) fn gather(
     attester: Option<&Attester>,
     challenge: &Challenge,
     gpus: &[usize],
-) -> Result<Vec<u8>, String> {
-    let bytes = attester.ok_or("it gathers none")?(challenge, gpus)?.encode();
-    let fits = bytes.len() <= EVIDENCE_BYTES;
-    fits.then_some(bytes).ok_or("its certificates and lists are over 2 MiB".into())
+) -> Result<Evidence, String> {
+    let evidence = attester.ok_or("it gathers none")?(challenge, gpus)?;
+    let fits = evidence.encode().len() <= EVIDENCE_BYTES;
+    fits.then_some(evidence).ok_or("its certificates and lists are over 2 MiB".into())
 }
 
-/// Sends either.
+/// Sends either, and gives the evidence back.
 pub(crate) fn answer(
     channel: &mut TlsChannel,
-    gathered: Result<Vec<u8>, String>,
-) -> Result<(), HandshakeError> {
+    gathered: Result<Evidence, String>,
+) -> Result<Evidence, HandshakeError> {
     match gathered {
-        Ok(bytes) => channel.accept(&bytes),
+        Ok(evidence) => channel.accept(&evidence.encode()).map(|()| evidence),
         Err(why) => {
             channel.refuse(&why);
             Err(HandshakeError::NoEvidence(why))

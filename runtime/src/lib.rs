@@ -26,6 +26,7 @@
 //! | --- | --- |
 //! | `handshake`, `tls`, [`identity`] | Prove both ends' keys, agree on the parameters, and find a route, and derive the secrets. |
 //! | [`attestation`] | Has a server prove what it runs, before it is given any key. |
+//! | `agreement` | Gives the client and each worker keys that the server's main process does not have. |
 //! | `link` | Two threads for each path, one to send and one to receive. Both ends run the same ones. |
 //! | `clock`, [`cores`] | The session's time, and cores on which the program cannot delay those threads. |
 //! | `cipher` | AES-256-GCM and HKDF, for the core's [`Cipher`](evenbeat_core::keys::Cipher). |
@@ -40,6 +41,7 @@
 
 #![deny(unsafe_code)]
 
+mod agreement;
 mod atomic_write;
 pub mod attestation;
 mod cipher;

@@ -12,16 +12,17 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use evenbeat_attest::GpuEvidence;
 use evenbeat_core::codec;
 use evenbeat_core::device::{Device, DeviceError, DeviceInfo, GpuId, Setup};
-use evenbeat_core::keys::GpuSecrets;
+use evenbeat_core::keys::{GpuSecrets, bind};
 use evenbeat_core::limits::MESSAGE_BYTES;
 use evenbeat_core::monitor::Sampler;
 use evenbeat_core::params::SessionParams;
 use evenbeat_core::store::Summary;
-use evenbeat_core::worker::{self, Pause, Worker};
+use evenbeat_core::worker::{self, CallTimes, Pause, Worker};
 use evenbeat_ipc::{Consumer, Producer, receive_files, wait_for_close};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -32,40 +33,61 @@ use self::keep::{Keeper, Unopened};
 use self::rings::SharedRings;
 pub(crate) use self::rings::populate;
 use self::sensors::SensorThread;
+use crate::agreement::{Party, Share};
 use crate::cipher::HostCipher;
 use crate::clock::{Clock, sharpen_sleeps};
-use crate::spawn;
 use crate::store::SharedWorkspace;
+use crate::{random, spawn};
 
 /// The time that a worker has for clearing its GPU once the session is over.
 pub(crate) const EXIT_TIME: Duration = Duration::from_secs(15);
 
-/// The server's first message. The workspace and the rings follow, and then the clock.
+/// The server's answer to the worker's public key. The workspace and the rings follow, and then the clock.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Orders {
     pub(crate) params: SessionParams,
     pub(crate) gpu: GpuId,
     /// The size of the arena of an earlier worker on this GPU, if there was one.
     pub(crate) arena_bytes: Option<u64>,
-    pub(crate) secrets: Vec<GpuSecrets>,
+    /// Each with the public keys of the other ends, up and down.
+    pub(crate) secrets: Vec<(GpuSecrets, [Share; 2])>,
+    pub(crate) client: Share,
     pub(crate) keep: Option<KeepOrders>,
+    /// What the client was shown of the GPU, if it asked.
+    pub(crate) attested: Option<GpuEvidence>,
 }
 
-/// A worker's GPU, and the store of uploads that it has opened.
-pub(crate) type Opened = (DeviceInfo, Option<Summary>);
+/// A worker's GPU, the store of uploads that it has opened, and its driver's times if copies block.
+pub(crate) type Opened = (DeviceInfo, Option<Summary>, Option<CallTimes>);
 
 /// Serves one session for the server that started this process, which is on standard input.
 pub fn run(open: impl FnOnce(Setup) -> Result<Box<dyn Device>, DeviceError>) -> io::Result<()> {
-    run_with_stores(|setup, _| open(setup))
+    run_with(
+        |setup, _| open(setup),
+        |_| Err(DeviceError::Unavailable("it gives no evidence".into())),
+    )
 }
 
-/// The same, for a process that confines itself. `open` is called before any thread starts. It is given
-/// the folder of this client's stores if the worker will use one, and the worker opens no other path.
-pub fn run_with_stores(
+/// The same, for a process that confines itself and may be attested.
+///
+/// `open` is called before any thread starts. It is given the folder of this client's stores if the worker
+/// will use one, and the worker opens no other path. `evidence` has the open GPU sign a nonce.
+pub fn run_with(
     open: impl FnOnce(Setup, Option<&Path>) -> Result<Box<dyn Device>, DeviceError>,
+    evidence: impl FnOnce([u8; 32]) -> Result<GpuEvidence, DeviceError>,
 ) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Orders { params, gpu, arena_bytes, secrets, keep } = read_message(&socket)?;
+    let party = Party::new();
+    write_message(&socket, &party.share)?;
+    let Orders { params, gpu, arena_bytes, secrets, client, keep, attested } =
+        read_message(&socket)?;
+    let bound = |(GpuSecrets { up, down }, [source, destination]): (GpuSecrets, [Share; 2])| {
+        let up = bind::<HostCipher>(&up, &party.agree(source));
+        GpuSecrets { up, down: bind::<HostCipher>(&down, &party.agree(destination)) }
+    };
+    let secrets: Vec<_> = secrets.into_iter().map(bound).collect();
+    let agreed = party.agree(client);
+    drop(party);
     let workspace = SharedWorkspace::from_files(receive_pair(&socket)?).get();
     let mut setup = Setup { gpu, arena_bytes, ..worker::setup(&params) };
     let keep = keep.map(|orders| Unopened::new(orders, &socket, &mut setup)).transpose()?;
@@ -77,11 +99,18 @@ pub fn run_with_stores(
         populate(&params, connection, [up.closer(), down.closer()]);
         ends.push((up, down));
     }
-    let mut device = match open(setup, keep.as_ref().and_then(Unopened::stores)) {
-        Ok(device) => device,
+    let opened = open(setup, keep.as_ref().and_then(Unopened::stores)).and_then(|mut device| {
+        attested.map_or(Ok(()), |attested| confirm(&attested, evidence))?;
+        let start = Instant::now();
+        let times = CallTimes::measure(&params, &mut *device, &|| start.elapsed())?;
+        Ok((device, times))
+    });
+    let (mut device, times) = match opened {
+        Ok(opened) => opened,
         Err(error) => return answer(&socket, Err(error)),
     };
-    let keeper = keep.and_then(|keep| keep.open(&workspace, &mut *device));
+    let keeper = keep.and_then(|keep| keep.open(&agreed, &workspace, &mut *device));
+    drop(agreed);
     let sampler = Sampler::new(device.sensors());
     let closer = ends[0].0.closer();
     // The copy threads and the worker hold lent buffers, so they must be gone before the device
@@ -90,12 +119,13 @@ pub fn run_with_stores(
         let mut rings = SharedRings::new(scope, &params, ends)?;
         let worker = Worker::new(&params, &secrets, &mut *device, &mut rings);
         drop(secrets);
-        let worker = match worker {
+        let mut worker = match worker {
             Ok(worker) => worker.sharing(workspace.clone()),
             Err(error) => return answer(&socket, Err(error)),
         };
-        answer(&socket, Ok((device.info().clone(), keeper.as_ref().map(Keeper::summary))))?;
-        let clock = read_message(&socket)?;
+        answer(&socket, Ok((device.info().clone(), keeper.as_ref().map(Keeper::summary), times)))?;
+        let (clock, slowest) = read_message(&socket)?;
+        worker.keep_to(&params, slowest);
         spawn("watch", move || {
             wait_for_close(&socket);
             closer.close();
@@ -109,6 +139,20 @@ pub fn run_with_stores(
             keeper.finish(&workspace, &mut *device);
         }
         Ok(())
+    })
+}
+
+/// Another process gathered the evidence, and the host may have changed the GPU since. No key reaches one
+/// that fails this.
+fn confirm(
+    attested: &GpuEvidence,
+    evidence: impl FnOnce([u8; 32]) -> Result<GpuEvidence, DeviceError>,
+) -> Result<(), DeviceError> {
+    let nonce = random();
+    let fresh = evidence(nonce).map_err(|why| why.to_string());
+    let outcome = fresh.and_then(|it| it.confirm(&nonce, attested).map_err(|why| why.to_string()));
+    outcome.map_err(|why| {
+        DeviceError::Unavailable(format!("its GPU is not the one that was attested: {why}"))
     })
 }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use evenbeat::{Mode, SecretKey};
+use evenbeat::{ErrorKind, Mode, Options, SecretKey, Session};
 use evenbeat_attest::simulated::{self, Cpu};
 use evenbeat_attest::{Challenge, Evidence, GpuMode, Policy};
 use evenbeat_runtime::attestation;
@@ -12,6 +12,7 @@ use evenbeat_runtime::server::{self, Config, GpuSummary};
 use tempfile::TempDir;
 
 use crate::harness::{Outcome, Running, Server, Steady, built, evenbeat, outcome};
+use crate::network::Network;
 
 const TEST_ROOT: &str = "test-root = true";
 
@@ -95,6 +96,7 @@ fn doctor_writes_a_policy_under_which_a_named_server_attests() {
         let run = command(&["run", "--server=lab", "--gpus=2", "--rate=1M", "echo", "started"]);
         let run = run.expect(0, "not the host: the server is attested only under the test root");
         assert_eq!(run.stdout, "started\n");
+        assert!(run.stderr.contains("the GPU's copies block, so its tick is"), "{run:#?}");
     }
 }
 
@@ -111,6 +113,72 @@ fn an_attested_session_works_and_resumes() {
     steady.run.await_message("has resumed after");
     steady.await_round();
     steady.finish();
+}
+
+#[test]
+fn a_programs_own_session_attests_and_resumes_on_several_connections() {
+    let Some(server) = confidential(&["--sim-confidential=snp", "--allow-mode=baseline"]) else {
+        return;
+    };
+    let network = Network::to(&server.address);
+    let key = SecretKey::load(&server.folder.path().join("client")).unwrap();
+    let connect = |measurement| {
+        // Two cores could not pad a rate that takes three connections.
+        let options = Options::default().mode(Mode::Baseline).rate("9G").unwrap();
+        let options = options.attest(policy(server.folder.path(), TEST_ROOT, measurement)).unwrap();
+        Session::connect(&network.address, &key, server.public.parse().unwrap(), options)
+    };
+    let connections = || network.handshakes().len() / 2;
+    let session = connect(simulated::MEASUREMENT).unwrap();
+    assert_eq!(connections(), 3);
+    let stream = session.gpu().stream().unwrap();
+    let values: Vec<u32> = (0..1 << 20).collect();
+    let buffer = stream.upload(&values).unwrap();
+    stream.wait().unwrap();
+    network.cut();
+    assert!(stream.download(&buffer).unwrap() == values && connections() >= 6);
+    session.close().unwrap();
+}
+
+#[test]
+fn the_rust_api_and_the_store_commands_refuse_another_image() {
+    let Some(mut server) = confidential(&["--sim-confidential=snp"]) else { return };
+    let mut run = server.run(&server.address, &["--"]);
+    outcome(run.arg(built("examples/behave")).arg("once")).expect(0, "");
+    server.process.await_message("GPU 0: the session has ended");
+    let folder = server.folder.path();
+    let entry = format!("address = '{}'\nserver-key = '{}'", server.address, server.public);
+    let config = format!("key = 'client'\n[servers.lab]\n{entry}\nattest = 'policy.toml'");
+    std::fs::write(folder.join("config.toml"), config).unwrap();
+    let store = |what, measurement| {
+        policy(folder, TEST_ROOT, measurement);
+        let mut command = evenbeat(&["store", what, "--server=lab"]);
+        outcome(command.env("EVENBEAT_CONFIG", folder.join("config.toml")))
+    };
+    store("clear", [0; 48]).expect(1, "the check of the measurement failed");
+
+    let key = SecretKey::load(&folder.join("client")).unwrap();
+    let options = Options::default().attest(folder.join("policy.toml")).unwrap();
+    let refused =
+        Session::connect_all(&[(&server.address, server.public.parse().unwrap())], &key, options);
+    assert_eq!(refused.err().unwrap().kind(), ErrorKind::Attestation);
+    assert_eq!(
+        Options::default().attest(folder.join("none")).unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
+
+    assert!(store("clear", simulated::MEASUREMENT).expect(0, "").stdout.contains("code"));
+    assert_eq!(store("list", simulated::MEASUREMENT).expect(0, "").stdout, "0 B in all\n");
+}
+
+#[test]
+fn a_worker_refuses_a_gpu_that_is_not_the_one_that_was_attested() {
+    // This evidence is good, but has another measurement than the GPU that the worker will find.
+    let cheat = Cheat::start(|challenge| {
+        let gpu = simulated::gpu(&challenge.gpu_nonce(0), &|report| report[60] ^= 1);
+        simulated::vouch(Cpu::Snp, challenge, vec![gpu], &|_| {})
+    });
+    assert_refused(cheat.run(), "its GPU is not the one that was attested");
 }
 
 #[test]

@@ -32,6 +32,8 @@ pub enum ErrorKind {
     Link,
     /// The session has reached its length.
     Ended,
+    /// A server has no evidence, or evidence that the policy refuses.
+    Attestation,
 }
 
 impl Error {
@@ -89,6 +91,9 @@ impl Error {
             }
             HandshakeError::SessionParams(_) | HandshakeError::OverlappingArenas(..) => {
                 Self::new(ErrorKind::Invalid, error)
+            }
+            HandshakeError::NoEvidence(_) | HandshakeError::Evidence(_) => {
+                Self::new(ErrorKind::Attestation, error)
             }
             _ => Self::new(ErrorKind::Connect, error),
         }

@@ -9,6 +9,7 @@ use evenbeat_core::length::Length;
 use evenbeat_core::params::Mode;
 use evenbeat_guest::Process;
 use evenbeat_ipc::Attachment;
+use evenbeat_runtime::attestation::{Policy, load_policy};
 use evenbeat_runtime::client::{SessionRequest, Speed};
 use evenbeat_runtime::identity::{PublicKey, SecretKey};
 use evenbeat_runtime::{client, load_schedule};
@@ -18,7 +19,7 @@ use super::{Error, ErrorKind, Gpu, StreamSet};
 /// The parameters of a session. The default is `encrypted` mode, at what the link carries up to
 /// 100 Mb/s each way, to the next step of the ladder.
 #[derive(Clone, Debug, Default)]
-pub struct Options(SessionRequest);
+pub struct Options(SessionRequest, Option<Policy>);
 
 impl Options {
     /// Sets how much is hidden. A server accepts only [`Mode::Encrypted`] unless told otherwise.
@@ -87,6 +88,14 @@ impl Options {
         Ok(self)
     }
 
+    /// Has each server prove that it meets the policy in this file, before it is given any key. If
+    /// one cannot, there is no session, and the error's kind is [`ErrorKind::Attestation`].
+    pub fn attest(mut self, policy: impl AsRef<Path>) -> Result<Self, Error> {
+        self.1 =
+            Some(load_policy(policy.as_ref()).map_err(|why| Error::new(ErrorKind::Invalid, why))?);
+        Ok(self)
+    }
+
     fn request(self) -> Result<SessionRequest, Error> {
         let params = &self.0.params;
         if params.leak_bits > 0 && !params.mode.pads_wire() {
@@ -124,10 +133,12 @@ impl Session {
         server_key: PublicKey,
         options: Options,
     ) -> Result<Self, Error> {
-        Self::holding(
-            client::Session::connect(server, key, server_key, options.request()?)
-                .map_err(Error::handshake)?,
-        )
+        let policy = options.1.clone();
+        let request = options.request()?;
+        let remote = client::Remote::at(server, server_key)
+            .map_err(|error| Error::handshake(error.into()))?;
+        let own = client::Session::connect_all(&[remote.with_policy(policy)], key, request);
+        Self::holding(own.map_err(|(_, error)| Error::handshake(error))?)
     }
 
     /// The same with several servers, each given with its key. The session's GPUs are those of the
@@ -138,7 +149,8 @@ impl Session {
         options: Options,
     ) -> Result<Self, Error> {
         let remote = |&(name, key): &(&str, PublicKey)| {
-            client::Remote::find(name, key).map_err(|error| Error::handshake(error.into()).at(name))
+            let found = client::Remote::find(name, key).map(|it| it.with_policy(options.1.clone()));
+            found.map_err(|error| Error::handshake(error.into()).at(name))
         };
         let remotes = servers.iter().map(remote).collect::<Result<Vec<_>, _>>()?;
         let own = client::Session::connect_all(&remotes, key, options.request()?).map_err(

@@ -6,15 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use evenbeat::Mode;
 use evenbeat_attest::{Challenge, Evidence, GpuEvidence, Policy, Roots, gather, simulated};
-use evenbeat_core::failure::printable;
+use evenbeat_core::device::DeviceError;
 use evenbeat_runtime::attestation::Attester;
-use evenbeat_runtime::read_trusted_text;
 
 use super::backend::{Backend, GpuArgs};
 use super::worker;
 
 /// The time that a driver has to give one GPU's evidence.
 const DRIVER_TIME: Duration = Duration::from_secs(60);
+const NO_MODE_ON_AMD: &str = "an AMD GPU has no confidential mode";
 
 #[derive(clap::Args)]
 pub struct EvidenceArgs {
@@ -33,6 +33,12 @@ pub enum SimulatedCpu {
 }
 
 impl EvidenceArgs {
+    /// A simulator that plays a confidential server plays its driver too.
+    pub fn adjust(&self, gpu: GpuArgs) -> GpuArgs {
+        let sim_blocking_copies = gpu.sim_blocking_copies || self.sim_confidential.is_some();
+        GpuArgs { sim_blocking_copies, ..gpu }
+    }
+
     pub fn attester(self, gpu: GpuArgs) -> Result<Box<Attester>> {
         let is_simulator = gpu.backend() == Backend::Sim;
         ensure!(
@@ -49,7 +55,7 @@ impl EvidenceArgs {
 
     fn gather(&self, gpu: &GpuArgs, challenge: &Challenge, gpus: &[usize]) -> Result<Evidence> {
         let cpu = match (gpu.backend(), self.sim_confidential) {
-            (Backend::Hip, _) => bail!("an AMD GPU has no confidential mode"),
+            (Backend::Hip, _) => bail!(NO_MODE_ON_AMD),
             (Backend::Sim, None) => bail!("its GPU is the simulator, without --sim-confidential"),
             (Backend::Sim, Some(SimulatedCpu::Snp)) => simulated::Cpu::Snp,
             (Backend::Sim, Some(SimulatedCpu::Tdx)) => simulated::Cpu::Tdx,
@@ -76,11 +82,21 @@ pub fn ask_driver(ordinal: u32, nonce: [u8; 32]) -> Result<GpuEvidence> {
     Ok(evenbeat_backend_cuda::evidence(ordinal, nonce)?)
 }
 
+/// In a session's worker, which has that GPU open.
+pub fn ask_again(
+    backend: Backend,
+    ordinal: u32,
+    nonce: [u8; 32],
+) -> Result<GpuEvidence, DeviceError> {
+    match backend {
+        Backend::Sim => Ok(simulated::gpu(&nonce, &|_| {})),
+        Backend::Hip => Err(DeviceError::Unavailable(NO_MODE_ON_AMD.into())),
+        Backend::Cuda => evenbeat_backend_cuda::evidence_while_open(ordinal, nonce),
+    }
+}
+
 pub fn load_policy(path: &Path) -> Result<Policy> {
-    let text = read_trusted_text(path).map_err(|error| error.to_string());
-    let policy = text.and_then(|text| text.parse::<Policy>().map_err(|error| error.to_string()));
-    let policy = policy.map_err(|why| anyhow::Error::msg(printable(&why)));
-    policy.with_context(|| format!("the policy {}", path.display()))
+    evenbeat_runtime::attestation::load_policy(path).map_err(anyhow::Error::msg)
 }
 
 /// Whom a session protects against. `policies` are those that its servers have met, one for each or none.

@@ -45,15 +45,15 @@ pub struct ServerArgs {
     /// The server's public key; one for each --server, in order, or one for all
     #[arg(long, value_name = "PUBLIC", requires = "server")]
     server_key: Vec<PublicKey>,
+    /// Do nothing unless each server proves that it meets this policy
+    #[arg(long, value_name = "POLICY", requires = "remote")]
+    attest: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
 pub struct RouteArgs {
     #[command(flatten)]
     servers: ServerArgs,
-    /// Start nothing unless each server proves that it meets this policy
-    #[arg(long, value_name = "POLICY", requires = "remote")]
-    attest: Option<PathBuf>,
     #[command(flatten)]
     evidence: EvidenceArgs,
     /// How much to hide: baseline, batched, wire, managed or encrypted [default: encrypted]
@@ -98,6 +98,7 @@ impl ServerArgs {
         if entries.is_empty() {
             return Ok(None);
         }
+        let policies = self.policies(&entries)?;
         let standing = Vec::from_iter(entries.iter().filter(|it| it.address.is_some()).cloned());
         let key = if standing.is_empty() {
             SecretKey::generate()
@@ -106,8 +107,19 @@ impl ServerArgs {
             let why = "there is no key: pass --key, or set `key` in the config file";
             SecretKey::load(&key.context(why)?)?
         };
-        let (policies, gpus, settings) = Default::default();
+        let (gpus, settings) = Default::default();
         Ok(Some(Plan { key, entries, policies, gpus, settings }))
+    }
+
+    fn policies(&self, entries: &[Entry]) -> Result<Vec<Policy>> {
+        let paths = entries.iter().filter_map(|it| self.attest.as_ref().or(it.attest.as_ref()));
+        let policies = paths.map(|path| load_policy(path)).collect::<Result<Vec<_>>>()?;
+        // Data moves between a session's GPUs.
+        ensure!(
+            [0, entries.len()].contains(&policies.len()),
+            "only some of these servers have `attest`; give it to all, or pass --attest"
+        );
+        Ok(policies)
     }
 
     /// Those of `--server` come first, then those of `--ssh`, and then those of `--via`.
@@ -171,27 +183,15 @@ impl RouteArgs {
             ..request.params.clone()
         };
         let opening = agreed("opening", &self.opening, &entries, |entry| entry.opening)?;
-        let policies = self.policies(&entries)?;
         let settings = Settings::default().with_evidence(&self.evidence);
         ensure!(
             settings.is_empty() || entries.iter().any(|entry| entry.target().is_some()),
             "--certificates and --sim-confidential are for a server that --ssh or --via starts"
         );
         let plan = self.servers.with_entries(entries)?;
-        let plan = plan.map(|plan| Plan { policies, gpus, settings, ..plan });
+        let plan = plan.map(|plan| Plan { gpus, settings, ..plan });
         let request = SessionRequest { params, opening, is_local: plan.is_none(), ..request };
         Ok(Route { request, plan })
-    }
-
-    fn policies(&self, entries: &[Entry]) -> Result<Vec<Policy>> {
-        let paths = entries.iter().filter_map(|it| self.attest.as_ref().or(it.attest.as_ref()));
-        let policies = paths.map(|path| load_policy(path)).collect::<Result<Vec<_>>>()?;
-        // Data moves between a session's GPUs.
-        ensure!(
-            [0, entries.len()].contains(&policies.len()),
-            "only some of these servers have `attest`; give it to all, or pass --attest"
-        );
-        Ok(policies)
     }
 }
 

@@ -70,7 +70,7 @@ pub fn main(args: Args) -> Result<()> {
     let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu, store, evidence, .. } = args;
     let key = SecretKey::load(&key)?;
     let clients = allowed.read()?;
-    let gpu = gpu.choose();
+    let gpu = evidence.adjust(gpu.choose());
     gpu.check(gpus)?;
     let certificates = evidence.certificates.clone();
     let attester = evidence.attester(gpu.clone())?;

@@ -77,12 +77,14 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             );
         }
     } else {
-        evenbeat_runtime::worker::run_with_stores(|setup, stores| {
+        let open_confined = |setup, stores: Option<&Path>| {
             let tap = args.tap.as_deref().and_then(Path::parent);
             sandbox::confine_worker(&args.gpu, stores.into_iter().chain(tap))
                 .map_err(|error| DeviceError::Unavailable(format!("{error:#}")))?;
             open(args, setup)
-        })?;
+        };
+        let evidence = |nonce| super::attestation::ask_again(args.gpu.backend(), args.index, nonce);
+        evenbeat_runtime::worker::run_with(open_confined, evidence)?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -44,7 +44,7 @@ impl Flow {
         self.ticks.period
     }
 
-    /// Whether the GPU, and not the server's CPU, seals or opens its bodies. The server derives that
+    /// Whether the GPU, and not the server's CPU, seals or opens its bodies. The worker derives that
     /// key and installs it on the GPU, but never decrypts bulk data with it.
     pub fn reaches_gpu(&self) -> bool {
         self.mode == Mode::Encrypted && self.connection != Connection::Commands

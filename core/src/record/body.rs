@@ -3,9 +3,11 @@
 //! A body's nonce is its counter, which rises with each seal and travels in the header. The GPU's own
 //! seals get theirs in `worker/download.rs`. Each generation of workers has new keys, and counts from zero.
 
+use std::sync::Arc;
+
 use super::header::{HEAD_BYTES, Header};
 use crate::failure::{Failure, Violation, ensure};
-use crate::keys::{Chain, Cipher, FlowSecrets, RestartSecrets};
+use crate::keys::{Agreements, Chain, Cipher, FlowSecrets, RestartSecrets, bind};
 use crate::params::Flow;
 use crate::restart::Generation;
 
@@ -15,15 +17,33 @@ pub struct BodyCipher<C> {
     flow: Flow,
     chain: Chain<C>,
     restarts: RestartSecrets,
+    agreements: Option<Arc<dyn Agreements>>,
     /// The lowest counter that is unused in this generation.
     counter: u64,
 }
 
 impl<C: Cipher> BodyCipher<C> {
-    /// At the session's start.
+    /// At the session's start, for workers that take these secrets as they are.
     pub fn new(flow: Flow, secrets: &FlowSecrets) -> Self {
         let chain = Chain::new(&secrets.gpu, &flow);
-        Self { flow, chain, restarts: secrets.restarts.clone(), counter: 0 }
+        Self { flow, chain, restarts: secrets.restarts.clone(), agreements: None, counter: 0 }
+    }
+
+    /// The same, for workers that [`bind`] them.
+    pub fn with_agreements(
+        flow: Flow,
+        secrets: &FlowSecrets,
+        agreements: Arc<dyn Agreements>,
+    ) -> Self {
+        let secret = bind::<C>(&secrets.gpu, &agreements.agreed(Generation::default()));
+        let chain = Chain::new(&secret, &flow);
+        Self {
+            flow,
+            chain,
+            restarts: secrets.restarts.clone(),
+            agreements: Some(agreements),
+            counter: 0,
+        }
     }
 
     /// Seals a record's content in place, and returns its header, which it also writes.
@@ -37,6 +57,16 @@ impl<C: Cipher> BodyCipher<C> {
         }
         header.write(record);
         header
+    }
+
+    /// Takes in a new worker's public key, if a record holds that. Returns the header for the client,
+    /// to which such a record only names a generation, as cover does.
+    pub fn take_share(&self, header: Header, record: &[u8]) -> Header {
+        let Some(agreements) = self.agreements.as_ref().filter(|_| header.is_share) else {
+            return header;
+        };
+        agreements.on_share(header.generation, header.content(record));
+        Header { generation: header.generation, ..Header::default() }
     }
 
     /// Opens a record's content in place.
@@ -54,7 +84,9 @@ impl<C: Cipher> BodyCipher<C> {
 
     fn enter(&mut self, generation: Generation) {
         if let Some(secret) = self.restarts.advance::<C>(generation) {
-            self.chain = Chain::new(&secret, &self.flow);
+            let bound =
+                self.agreements.as_ref().map(|it| bind::<C>(&secret, &it.agreed(generation)));
+            self.chain = Chain::new(&bound.unwrap_or(secret), &self.flow);
             self.counter = 0;
         }
     }

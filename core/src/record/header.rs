@@ -33,6 +33,8 @@ pub struct Header {
     pub sealed: u32,
     /// The body is a [`Failure`].
     pub failure: bool,
+    /// The body is the public key of a new worker.
+    pub is_share: bool,
 }
 
 impl Header {
@@ -40,6 +42,12 @@ impl Header {
     pub fn for_failure(failure: &Failure, record: &mut [u8]) -> Self {
         let used = failure.encode_within(&mut record[HEAD_BYTES..][..FAILURE_BYTES]);
         Self { used: used as u32, failure: true, ..Self::default() }
+    }
+
+    /// The same for a worker's public key.
+    pub fn for_share(share: &[u8; 32], record: &mut [u8]) -> Self {
+        record[HEAD_BYTES..][..share.len()].copy_from_slice(share);
+        Self { used: share.len() as u32, is_share: true, ..Self::default() }
     }
 
     /// The failure in a record's content, if it has one.
@@ -71,7 +79,9 @@ impl Header {
     pub fn write(&self, record: &mut [u8]) {
         let fields = &mut record[..HEAD_BYTES];
         fields.fill(0);
-        fields[0] = u8::from(self.gpu_counter.is_some()) | u8::from(self.failure) << 1;
+        fields[0] = u8::from(self.gpu_counter.is_some())
+            | u8::from(self.failure) << 1
+            | u8::from(self.is_share) << 2;
         fields[1] = self.queue.index() as u8;
         fields[2..4].copy_from_slice(&self.generation.0.to_le_bytes());
         fields[4..8].copy_from_slice(&self.used.to_le_bytes());
@@ -90,7 +100,7 @@ impl Header {
         let flag = |bit: u32| front >> bit & 1 == 1;
         let used = (front >> 32) as u32;
         let sealed = word(3) as u32;
-        if front & 0xfc != 0 || used.max(sealed) as usize > capacity || flag(0) && sealed < used {
+        if front & 0xf8 != 0 || used.max(sealed) as usize > capacity || flag(0) && sealed < used {
             return Err(malformed());
         }
         Ok(Self {
@@ -101,6 +111,7 @@ impl Header {
             gpu_counter: flag(0).then_some(word(2)),
             sealed,
             failure: flag(1),
+            is_share: flag(2),
         })
     }
 }

@@ -80,6 +80,20 @@ impl StoreSecret {
     }
 }
 
+impl StoreKeys {
+    /// Hides them from all but one worker, or shows them again. What the client has `agreed` with
+    /// that worker must mask no other keys.
+    #[must_use]
+    pub fn masked<C: Cipher>(mut self, agreed: &Key) -> Self {
+        let keys = [&mut self.present, &mut self.next, &mut self.pack, &mut self.check];
+        for (key, place) in keys.into_iter().zip(0_u8..) {
+            let mask = C::derive(agreed, &[&b"store"[..], &[place]].concat());
+            key.0.iter_mut().zip(&mask.0).for_each(|(byte, mask)| *byte ^= mask);
+        }
+        self
+    }
+}
+
 impl Access {
     /// The MAC that a GPU must find for the piece in a slot. The ciphertext is thrown away, here and
     /// there.

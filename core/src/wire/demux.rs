@@ -105,7 +105,8 @@ impl Channel {
         let is_for_gpu = self.flow.reaches_gpu() && !header.is_cover();
         ensure(self.left.is_empty(), Violation::MalformedFrame)?;
         ensure(header.gpu_counter.is_some() == is_for_gpu, Violation::WrongBodyKey)?;
-        ensure(!header.failure || self.flow.carries_reports(), Violation::MalformedHeader)?;
+        let is_notice = header.failure || header.is_share;
+        ensure(!is_notice || self.flow.carries_reports(), Violation::MalformedHeader)?;
         ensure(header.generation >= self.header.generation, Violation::StaleGeneration)?;
         if !sink.begin(index, &header) {
             return Ok(false);

@@ -87,14 +87,7 @@ impl Trust {
 
     /// Verifies a chain of exactly `len` certificates, and gives its leaf.
     pub(crate) fn leaf(&self, pem: &[u8], vendor: Vendor, len: usize) -> Result<Certificate> {
-        let chain = CertificateDer::pem_slice_iter(pem).take(LONGEST_CHAIN).map(|der| {
-            let der = der.map_err(|_| Check::Format.fails("a chain is not in PEM"))?.to_vec();
-            match x509_cert::Certificate::from_der(&der) {
-                Ok(parsed) => Ok(Certificate { parsed, der }),
-                Err(error) => Err(Check::Format.fails(format_args!("a certificate: {error}"))),
-            }
-        });
-        let mut chain = chain.collect::<Result<Vec<_>>>()?;
+        let mut chain = read_chain(pem)?;
         let Some(root) = chain.last().filter(|_| chain.len() == len) else {
             let why = format!("a chain does not have {len} certificates, from leaf to root");
             return Err(Check::Certificate.fails(why));
@@ -155,6 +148,18 @@ impl Trust {
         let otherwise = format_args!("the server has no current list from {}", issuer.name());
         Check::Revocation.require(is_covered, otherwise)
     }
+}
+
+/// Verifies nothing.
+pub(crate) fn read_chain(pem: &[u8]) -> Result<Vec<Certificate>> {
+    let chain = CertificateDer::pem_slice_iter(pem).take(LONGEST_CHAIN).map(|der| {
+        let der = der.map_err(|_| Check::Format.fails("a chain is not in PEM"))?.to_vec();
+        match x509_cert::Certificate::from_der(&der) {
+            Ok(parsed) => Ok(Certificate { parsed, der }),
+            Err(error) => Err(Check::Format.fails(format_args!("a certificate: {error}"))),
+        }
+    });
+    chain.collect()
 }
 
 impl Certificate {

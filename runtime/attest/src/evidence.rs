@@ -133,11 +133,23 @@ impl CpuEvidence {
 }
 
 impl GpuEvidence {
+    /// Checks that this answer to a fresh nonce is from the GPU that a client was shown, in the same
+    /// state. That client has verified the chain of the `attested` evidence.
+    pub fn confirm(&self, nonce: &[u8; 32], attested: &Self) -> Result<()> {
+        self.require_mode()?;
+        nvidia::confirm(&self.report, nonce, (&attested.report, &attested.chain))
+    }
+
     pub(crate) fn verify(&self, nonce: &[u8; 32], trust: &Trust) -> Result<GpuClaims> {
+        self.require_mode()?;
+        nvidia::verify(&self.report, &self.chain, nonce, trust)
+    }
+
+    fn require_mode(&self) -> Result<()> {
         match self.mode {
             GpuMode::Off => Err(Check::Mode.fails("its confidential mode is off")),
             GpuMode::Debug => Err(Check::Mode.fails("it is in debug mode (DevTools)")),
-            GpuMode::On => nvidia::verify(&self.report, &self.chain, nonce, trust),
+            GpuMode::On => Ok(()),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use aws_lc_rs::signature::ECDSA_P384_SHA384_FIXED;
 use x509_cert::der::asn1::ObjectIdentifier as Oid;
 
-use crate::certificates::{Trust, Vendor, require_signature};
+use crate::certificates::{Trust, Vendor, read_chain, require_signature};
 use crate::claims::{GpuClaims, Version};
 use crate::error::{Check, Result};
 use crate::evidence::require_binding;
@@ -63,6 +63,25 @@ pub(crate) fn verify(
     let driver = driver.trim_end_matches('\0').parse().map_err(|_| lacks("its driver"))?;
     let [d, c, b, a, e] = field(get(VBIOS, "its VBIOS")?, 0)?;
     Ok(GpuClaims { driver, vbios: Version::of_bytes(&[a, b, c, d, e]), measurements })
+}
+
+/// Holds a report to an earlier one, and to the key at the head of that one's chain.
+pub(crate) fn confirm(
+    report: &[u8],
+    nonce: &[u8; 32],
+    (earlier, chain): (&[u8], &[u8]),
+) -> Result<()> {
+    let Report { nonce: signed_nonce, measurements, fields, signed, signature } =
+        Report::parse(report)?;
+    let earlier = Report::parse(earlier)?;
+    let chain = read_chain(chain)?;
+    let leaf = chain.first().ok_or_else(|| Check::Certificate.fails("it has no certificate"))?;
+    require_signature(&ECDSA_P384_SHA384_FIXED, leaf.key(), signed, signature, "its report")?;
+    require_binding(signed_nonce, nonce)?;
+    let checked = [DRIVER, VBIOS, FIRMWARE, PROTECTED_PCIE, FEATURE];
+    let is_same = measurements == earlier.measurements
+        && checked.iter().all(|kind| fields.get(kind) == earlier.fields.get(kind));
+    Check::Measurement.require(is_same, "its firmware or its mode has changed")
 }
 
 impl<'a> Report<'a> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::certificates::Roots;
+use crate::certificates::{Roots, Trust};
 use crate::claims::{Claims, CpuClaims, GpuClaims, SnpClaims, SnpFirmware, TdxClaims, Version};
 use crate::error::{Check, Rejection};
 use crate::evidence::{Challenge, Evidence};
@@ -102,6 +102,18 @@ impl Policy {
             self.check_gpu(gpu).map_err(|why| why.of(format_args!("GPU {place}")))?;
         }
         Ok(claims)
+    }
+
+    /// The same for the CPU's evidence alone, where no GPU will be used.
+    pub fn admit_cpu(
+        &self,
+        evidence: &Evidence,
+        challenge: &Challenge,
+        now: Duration,
+    ) -> Result<(), Rejection> {
+        let trust = Trust::new(self.roots(), &evidence.revocations, now)?;
+        let claims = evidence.cpu.verify(&challenge.report_data(&[]), &trust);
+        claims.and_then(|claims| self.check_cpu(&claims)).map_err(|why| why.of("the CPU"))
     }
 
     /// Whose signatures it trusts.

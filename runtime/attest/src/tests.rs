@@ -150,6 +150,27 @@ fn each_gpu_is_confidential_bound_to_its_place_and_vouched_for() {
 }
 
 #[test]
+fn a_gpu_is_confirmed_only_by_its_own_key_for_a_fresh_nonce_in_the_same_state() {
+    let attested = simulated::gpu(&[1; 32], &|_| {});
+    let failed =
+        |fresh: &GpuEvidence, attested| fresh.confirm(&[2; 32], attested).err().map(|it| it.check);
+    let fresh = simulated::gpu(&[2; 32], &|_| {});
+    assert_eq!(failed(&fresh, &attested), None);
+    assert_eq!(failed(&attested, &attested), Some(Check::Binding));
+    assert_eq!(
+        failed(&GpuEvidence { mode: GpuMode::Debug, ..fresh.clone() }, &attested),
+        Some(Check::Mode)
+    );
+    let another = GpuEvidence { chain: simulated::vendor().chain, ..attested.clone() };
+    assert_eq!(failed(&fresh, &another), Some(Check::Signature));
+    // A byte of the first measurement, and then one of the way that GPUs are passed through.
+    for at in [60, fresh.report.len() - 98] {
+        let changed = simulated::gpu(&[2; 32], &|report| report[at] ^= 1);
+        assert_eq!(failed(&changed, &attested), Some(Check::Measurement));
+    }
+}
+
+#[test]
 fn each_signature_of_a_cpus_report_is_checked() {
     // For TDX: the VM's report, the key that signed it, and the quoting enclave's report.
     for (cpu, offset) in [(Cpu::Snp, 4), (Cpu::Tdx, 30), (Cpu::Tdx, 710), (Cpu::Tdx, 770)] {

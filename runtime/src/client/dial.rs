@@ -21,6 +21,7 @@ use super::paths::PathParts;
 use super::queue::{Turn, await_turns};
 use super::request::{Machines, SessionRequest};
 use super::stores::{Opened, Unlocked};
+use crate::agreement::{Party, Share, WorkerKeys};
 use crate::attestation;
 use crate::clock::Clock;
 use crate::cores::{Reservation, usable_cpus};
@@ -47,7 +48,7 @@ pub struct Remote {
     /// Its key.
     pub(crate) key: PublicKey,
     /// What it must prove before it is given any key.
-    pub(super) policy: Option<Policy>,
+    pub(crate) policy: Option<Policy>,
     pub(super) launch: Option<Launch>,
 }
 
@@ -63,8 +64,13 @@ pub struct Launch {
 impl Remote {
     /// Looks up a host and port.
     pub fn find(name: &str, key: PublicKey) -> io::Result<Self> {
-        let addresses = name.to_socket_addrs()?.collect();
-        Ok(Self { name: printable(name), addresses, key, policy: None, launch: None })
+        Ok(Self { name: printable(name), ..Self::at(name, key)? })
+    }
+
+    /// For a server whose name no error need give.
+    pub fn at(address: impl ToSocketAddrs, key: PublicKey) -> io::Result<Self> {
+        let addresses = address.to_socket_addrs()?.collect();
+        Ok(Self { name: String::new(), addresses, key, policy: None, launch: None })
     }
 
     /// One that a command has started.
@@ -138,6 +144,7 @@ struct Ready {
     channel: TlsChannel,
     dialler: Dialler,
     secret: Box<Key>,
+    workers: Vec<Arc<WorkerKeys>>,
     paths: Vec<PathEnd>,
     gpus: Vec<DeviceInfo>,
     stores: Vec<Opened>,
@@ -205,7 +212,7 @@ pub(super) fn connect(
     let no_memory = |error: io::Error| (None, error.into());
     let buffers = SessionBuffers::new(&params, gpus.len()).map_err(no_memory)?;
     let parts_of = |(index, server): (usize, &Ready)| {
-        let keys = (first_gpu(index), &*server.secret);
+        let keys = (first_gpu(index), &*server.secret, &server.workers[..]);
         server.paths.iter().map(|end| PathParts::new(&params, end.path(), keys, &buffers)).collect()
     };
     let parts: io::Result<Vec<_>> = ready.iter().enumerate().map(parts_of).collect();
@@ -321,7 +328,14 @@ fn prepare(
         Some(Launch { store_key, .. }) => store_key.store_secret(store_key.public()),
         None => keys.key.store_secret(keys.server),
     };
-    let stores = Unlocked::agree(&mut channel, store_secret, claims.as_ref(), (keep, params.gpus))?;
+    let shares: Vec<Share> = channel.answer(OPEN_TIME + STEP_TIME)?;
+    if shares.len() != usize::from(params.gpus) {
+        return Err(HandshakeFault::GpuCount.into());
+    }
+    let party = Arc::new(Party::new());
+    let workers: Vec<_> = shares.into_iter().map(|share| WorkerKeys::new(&party, share)).collect();
+    let stores = Unlocked::agree(&mut channel, store_secret, claims.as_ref(), (keep, &workers))?;
+    channel.send(&party.share)?;
     let mut gpus: Vec<DeviceInfo> = channel.answer(OPEN_TIME + STEP_TIME)?;
     if gpus.len() != usize::from(params.gpus) {
         return Err(HandshakeFault::GpuCount.into());
@@ -330,6 +344,10 @@ fn prepare(
         gpu.name = printable(&gpu.name);
         gpu.arch = printable(&gpu.arch);
     }
+    if let Some(tick) = channel.answer::<Option<Duration>>(STEP_TIME)? {
+        let asked = params.schedule.commands.interval;
+        tracing::info!("the GPU's copies block, so its tick is {tick:?} and not {asked:?}");
+    }
     let stores = stores.finish(&mut channel, first)?;
     let others = remote.addresses.iter().copied().filter(|&other| other != address).collect();
     let command_ended = remote.launch.as_ref().map(|it| Arc::clone(&it.ended)).unwrap_or_default();
@@ -337,5 +355,5 @@ fn prepare(
     let connected = dialler.connect(&mut channel, params, Attempt::FIRST, None)?;
     let paths = PathEnd::all(params, Direction::Up, connected)?;
     channel.answer::<()>(STEP_TIME)?;
-    Ok(Ready { channel, dialler, secret, paths, gpus, stores })
+    Ok(Ready { channel, dialler, secret, workers, paths, gpus, stores })
 }

@@ -76,6 +76,7 @@ impl Incoming {
         // SAFETY: both ends of this ring are in this process, and the receiver leaves a record alone
         // until it is popped.
         let record = unsafe { record.into_slice() };
+        let header = self.cipher.take_share(header, record);
         let opened = self.cipher.open(&header, record);
         let opened = opened.map(|()| (header, self.pool.copy(header.content(record))));
         self.ring.pop();

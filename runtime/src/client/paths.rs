@@ -1,6 +1,7 @@
 //! Joins each of the client's paths to its sealer and its dispatcher.
 
 use std::io;
+use std::sync::Arc;
 
 use evenbeat_core::device::{Direction, GpuId, Key};
 use evenbeat_core::keys::FlowSecrets;
@@ -14,6 +15,7 @@ use super::dispatcher::Incoming;
 use super::ends::{ClientSink, Outgoing};
 use super::sealer::Upload;
 use super::sync::{Receiver, sync_channel};
+use crate::agreement::WorkerKeys;
 use crate::cipher::HostCipher;
 
 /// A ring up holds this many records, or this many bytes if that is more. It is short, since a small
@@ -36,7 +38,7 @@ impl PathParts {
     pub(super) fn new(
         params: &SessionParams,
         path: &Path,
-        (first, secret): (GpuId, &Key),
+        (first, secret, workers): (GpuId, &Key, &[Arc<WorkerKeys>]),
         buffers: &SessionBuffers,
     ) -> io::Result<Self> {
         let (dispatcher, packets) = sync_channel(1);
@@ -51,7 +53,7 @@ impl PathParts {
                     flow.connection,
                     flow.direction,
                 );
-                BodyCipher::new(flow, &secrets)
+                BodyCipher::with_agreements(flow, &secrets, workers[usize::from(place)].clone())
             };
             if up.connection == Connection::Commands {
                 parts.outgoing.push(Outgoing::commands(gpu, &up));

@@ -49,9 +49,7 @@ impl Session {
         server_key: PublicKey,
         request: impl Into<SessionRequest>,
     ) -> Result<Self, HandshakeError> {
-        let addresses = server.to_socket_addrs()?.collect();
-        let server =
-            Remote { name: String::new(), addresses, key: server_key, policy: None, launch: None };
+        let server = Remote::at(server, server_key)?;
         Self::connect_all(&[server], key, request).map_err(|(_, error)| error)
     }
 

@@ -1,11 +1,16 @@
 //! The client's side of the stores' part of the handshake.
 
+use std::sync::Arc;
+
 use evenbeat_attest::Claims;
 use evenbeat_core::device::{GpuId, Key};
+use evenbeat_core::keys::Agreements;
 use evenbeat_core::link::STEP_TIME;
+use evenbeat_core::restart::Generation;
 use evenbeat_core::store::{Access, KeepName, Kind, Salt, State, StoreKeys, StoreSecret, Summary};
 use tracing::warn;
 
+use crate::agreement::WorkerKeys;
 use crate::cipher::{HostCipher, random};
 use crate::handshake::{HandshakeError, HandshakeFault, OPEN_TIME, TlsChannel};
 
@@ -19,13 +24,15 @@ pub(super) struct Unlocked {
 }
 
 impl Unlocked {
-    /// Learns which versions a server has, and gives it their keys.
+    /// Learns which versions a server has, and gives it their keys. Those for uploads are masked for
+    /// each GPU's first worker.
     pub(super) fn agree(
         channel: &mut TlsChannel,
         secret: StoreSecret,
         attested: Option<&Claims>,
-        (keep, gpus): (Option<&KeepName>, u8),
+        (keep, workers): (Option<&KeepName>, &[Arc<WorkerKeys>]),
     ) -> Result<Self, HandshakeError> {
+        let gpus = workers.len() as u8;
         // Another session may be writing them.
         let salts: Vec<Salt> = channel.answer(OPEN_TIME)?;
         if salts.len() != KeepName::stores(keep, gpus).count() {
@@ -37,7 +44,11 @@ impl Unlocked {
             secret.keys::<HostCipher>(&name, salt, &Key(random()))
         };
         let keys: Vec<_> = KeepName::stores(keep, gpus).zip(salts).map(keys).collect();
-        channel.send(&keys)?;
+        let masked = |(keys, worker): (&StoreKeys, &Arc<WorkerKeys>)| {
+            keys.clone().masked::<HostCipher>(&worker.agreed(Generation::default()))
+        };
+        let of_uploads = keys[1..].iter().zip(workers).map(masked);
+        channel.send(&[keys[0].clone()].into_iter().chain(of_uploads).collect::<Vec<_>>())?;
         Ok(Self { secret, keys })
     }
 

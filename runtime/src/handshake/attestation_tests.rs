@@ -92,7 +92,8 @@ fn a_server_with_bad_evidence_is_sent_nothing_more() {
         channel.accept(&SessionId([1; 16]))?;
         let stale = simulated::evidence(Cpu::Snp, &evenbeat_attest::Challenge([0; 32]), 1);
         channel.accept(&stale.encode())?;
-        // A client that went on would answer this with the store's keys.
+        // A client that went on would answer these with the store's keys.
+        channel.accept(&vec![crate::agreement::Party::new().share])?;
         channel.accept(&vec![Salt([3; 32])])?;
         channel.receive::<Vec<StoreKeys>>(deadline).map(drop)
     });

@@ -43,6 +43,8 @@ pub(crate) enum Hello {
     /// Joins the queue for so many GPUs, or stays in it. Answered with a [`Place`]. Once that is 0, `Open`
     /// or `OpenAttested` may follow on the same connection.
     Wait(Mode, u8),
+    /// As `Stores`, for a client that says what it wants once it has verified the evidence of the CPU.
+    StoresAttested,
 }
 
 /// How long either end waits for the other's next message in the queue.

@@ -1,13 +1,13 @@
 //! What is said inside TLS, before a connection switches to packets.
 //!
 //! ```text
-//! the first:    Hello::Open ->  <- Offer  Terms, Keep ->  <- SessionId, the stores' salts
-//!               their keys ->  <- the GPUs, the stores' summaries              [route]  <- ()  Start ->
+//! the first:    Hello::Open ->  <- Offer  Terms, Keep ->  <- SessionId, the workers' shares, the stores' salts
+//!               their keys, a share ->  <- the GPUs, any longer tick, summaries [route]  <- ()  Start ->
 //! after a cut:  Hello::Resume ->  <- ResumeAnswer                              [route]         Start ->
 //! each other:   Hello::Join ->  <- ()                       (just after the route)
 //! ```
 //!
-//! With `Hello::OpenAttested`, the server's evidence comes between the `SessionId` and the salts. A client that
+//! With `Hello::OpenAttested`, the server's evidence comes between the `SessionId` and the shares. A client that
 //! waits for GPUs first repeats `Hello::Wait ->  <- Place` until its turn has come.
 //!
 //! The server may give a reason for refusing in place of any answer. Packets start with the byte after

@@ -9,6 +9,7 @@ use evenbeat_core::wire::{Sink, Source};
 use evenbeat_ipc::{Closed, Closer, Consumer, Producer};
 
 use super::process::DeathNotice;
+use crate::agreement::Share;
 use crate::link::{PathSink, PathSource, rings};
 
 /// What an end tells the thread that supervises the workers.
@@ -25,6 +26,9 @@ pub(super) struct GenerationRing<Ring> {
     pub(super) ring: Option<Ring>,
 }
 
+/// What the flow of reports says of a later worker: first its public key, if it started, and last its death.
+pub(super) type Notices = (Option<Share>, DeathNotice);
+
 /// The channels of one path, in its order.
 pub(super) struct Channels<End>(pub(super) Vec<End>);
 
@@ -34,9 +38,11 @@ pub(super) struct ServerSource {
     current: GenerationRing<Consumer>,
     /// What to send if the worker dies. Only the flow of reports has one, until it is sent.
     death: Option<DeathNotice>,
-    /// That notice, while it is being sent.
+    /// The same for a new worker's public key.
+    share: Option<Share>,
+    /// Either, while it is being sent.
     notice: Option<Vec<u8>>,
-    new_rings: Receiver<(GenerationRing<Consumer>, DeathNotice)>,
+    new_rings: Receiver<(GenerationRing<Consumer>, Notices)>,
     events: Sender<RingEvent>,
 }
 
@@ -55,17 +61,20 @@ impl ServerSource {
         flow: Flow,
         ring: Consumer,
         death: DeathNotice,
-        new_rings: Receiver<(GenerationRing<Consumer>, DeathNotice)>,
+        new_rings: Receiver<(GenerationRing<Consumer>, Notices)>,
         events: Sender<RingEvent>,
     ) -> Self {
         let current = GenerationRing { generation: Generation::default(), ring: Some(ring) };
         let death = (flow.connection == Connection::Commands).then_some(death);
-        Self { flow, current, death, notice: None, new_rings, events }
+        Self { flow, current, death, share: None, notice: None, new_rings, events }
     }
 
     fn take_new_ring(&mut self) {
-        let Ok((new, death)) = self.new_rings.try_recv() else { return };
-        self.death = (self.flow.connection == Connection::Commands).then_some(death);
+        let Ok((new, (share, death))) = self.new_rings.try_recv() else { return };
+        if self.flow.connection == Connection::Commands {
+            self.share = share;
+            self.death = Some(death);
+        }
         if let Some(spent) = std::mem::replace(&mut self.current, new).ring.map(|it| it.closer()) {
             let _ = self.events.send(RingEvent::Spent(spent));
         }
@@ -87,6 +96,11 @@ impl Source for Channels<ServerSource> {
     fn begin(&mut self, channel: usize) -> Header {
         let source = &mut self.0[channel];
         source.take_new_ring();
+        if let Some(Share(share)) = source.share.take() {
+            let record = source.notice.insert(vec![0; HEAD_BYTES + share.len()]);
+            let generation = source.current.generation;
+            return Header { generation, ..Header::for_share(&share, record) };
+        }
         let header = source.front().unwrap_or_else(|Closed| {
             let death = source.death.take()?;
             let record = source.notice.insert(vec![0; source.flow.record_bytes()]);

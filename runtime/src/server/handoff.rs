@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use evenbeat_attest::GpuEvidence;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::link::{LinkState, Outage, Recovery, ResumeWait, STEP_TIME};
 use evenbeat_core::params::SessionParams;
@@ -38,6 +39,8 @@ pub(super) struct Handoff {
     pub(super) session: Arc<SessionHandle>,
     /// If the client has had the server attested.
     pub(super) bond: Option<Bond>,
+    /// What it was then shown of each GPU.
+    pub(super) attested: Vec<GpuEvidence>,
     incoming: mpsc::Receiver<Incoming>,
     /// An attempt that overtook the one in hand.
     newer: Option<Incoming>,
@@ -87,7 +90,14 @@ impl Handoff {
             latest: Mutex::new(Attempt::FIRST),
             incoming: sender,
         };
-        Self { session: Arc::new(session), bond: None, incoming, newer: None, port }
+        Self {
+            session: Arc::new(session),
+            bond: None,
+            attested: Vec::new(),
+            incoming,
+            newer: None,
+            port,
+        }
     }
 
     /// Finds a route with the client, and takes its connections, of which `channel` is the first.

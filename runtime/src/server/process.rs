@@ -12,11 +12,13 @@ use std::time::Duration;
 use evenbeat_core::device::{DeviceError, Direction};
 use evenbeat_core::failure::{Failure, STALLED_STATUS};
 use evenbeat_core::params::Flow;
-use evenbeat_core::worker::ring_records;
+use evenbeat_core::worker::{CallTimes, ring_records};
 use evenbeat_ipc::{Consumer, Producer, ring, send_files, wait_for_close};
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 
 use super::error::WorkerError;
+use crate::agreement::Share;
 use crate::clock::Clock;
 use crate::handshake::OPEN_TIME;
 use crate::spawn;
@@ -62,33 +64,39 @@ impl DeathNotice {
 pub(super) type Rings = Vec<(Producer, Consumer)>;
 
 impl WorkerProcess {
-    /// Starts a worker, and gives it its orders and the rings of its connections to the client.
-    pub(super) fn start(
-        command: Command,
+    /// Starts a worker for each command, and waits for their public keys. None has opened its GPU yet.
+    pub(super) fn start_all(
+        commands: impl Iterator<Item = Command>,
+    ) -> Result<Vec<(Self, Share)>, WorkerError> {
+        let workers = commands.map(Self::spawn).collect::<io::Result<Vec<_>>>()?;
+        workers.into_iter().map(|worker| worker.hear().map(|share| (worker, share))).collect()
+    }
+
+    /// Gives it its orders, and the rings of its connections to the client.
+    pub(super) fn instruct(
+        &mut self,
         orders: &Orders,
         workspace: &SharedWorkspace,
-    ) -> io::Result<(Self, Rings)> {
-        let mut worker = Self::spawn(command)?;
+    ) -> io::Result<Rings> {
         let mut rings = Vec::new();
-        worker.socket.set_read_timeout(Some(OPEN_TIME))?;
-        write_message(&worker.socket, orders)?;
-        send_files(&worker.socket, &workspace.files())?;
+        write_message(&self.socket, orders)?;
+        send_files(&self.socket, &workspace.files())?;
         if orders.keep.is_some() {
             let (ours, theirs) = UnixStream::pair()?;
-            send_files(&worker.socket, &[theirs.as_fd()])?;
+            send_files(&self.socket, &[theirs.as_fd()])?;
             ours.set_read_timeout(Some(EXIT_TIME))?;
-            worker.keeper = Some(ours);
+            self.keeper = Some(ours);
         }
         for connection in orders.params.connections() {
             let up = ring_for(&orders.params.flow(connection, Direction::Up))?;
             let down = ring_for(&orders.params.flow(connection, Direction::Down))?;
-            worker.give(&up, &down)?;
+            self.give(&up, &down)?;
             let up = Producer::open(up)?;
             let down = Consumer::open(down)?;
             populate(&orders.params, connection, [up.closer(), down.closer()]);
             rings.push((up, down));
         }
-        Ok((worker, rings))
+        Ok(rings)
     }
 
     /// Gives it the rings of its next connection.
@@ -98,18 +106,14 @@ impl WorkerProcess {
 
     /// Waits for it to open its GPU. From then on its death closes its rings.
     pub(super) fn await_gpu(&self, rings: &Rings) -> Result<Opened, WorkerError> {
-        let opened: Result<Opened, DeviceError> =
-            read_message(&self.socket).map_err(|error| match error.kind() {
-                io::ErrorKind::WouldBlock => WorkerError::OpenTimedOut,
-                _ => WorkerError::Died(self.exit.reap().into()),
-            })?;
+        let opened: Result<Opened, DeviceError> = self.hear()?;
         let gpu = opened.map_err(WorkerError::CannotOpen)?;
         self.watch(rings).map(|()| gpu).map_err(WorkerError::Spawn)
     }
 
     /// If this fails the worker is dead, which the session learns in the usual way.
-    pub(super) fn start_clock(&self, clock: Clock) {
-        let _ = write_message(&self.socket, &clock);
+    pub(super) fn start_clock(&self, clock: Clock, times: Option<CallTimes>) {
+        let _ = write_message(&self.socket, &(clock, times));
     }
 
     pub(super) fn death(&self) -> DeathNotice {
@@ -135,8 +139,16 @@ impl WorkerProcess {
         let _ = self.socket.shutdown(Shutdown::Write);
     }
 
+    fn hear<T: DeserializeOwned>(&self) -> Result<T, WorkerError> {
+        read_message(&self.socket).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => WorkerError::OpenTimedOut,
+            _ => WorkerError::Died(self.exit.reap().into()),
+        })
+    }
+
     fn spawn(mut command: Command) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(OPEN_TIME))?;
         // A driver may print a kernel's text or its faults, and those are the program's secrets.
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // In a group of its own, it does not get the terminal's Ctrl-C.

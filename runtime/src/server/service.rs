@@ -253,7 +253,7 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
             if matches!(hello, Hello::OpenAttested) {
                 let (challenge, bond) = channel.export_attestation(handoff.session.id, terms)?;
                 let gathered = attestation::gather(attester, &challenge, &lease.gpus);
-                attestation::answer(&mut channel, gathered)?;
+                handoff.attested = attestation::answer(&mut channel, gathered)?.gpus;
                 handoff.bond = Some(bond);
             }
             return session::run(
@@ -282,9 +282,12 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
             let gathered = attestation::gather(attester, &challenge, &gpus);
             // The client may measure the link as soon as it has the answer.
             drop(turn);
-            return Ok(attestation::answer(&mut channel, gathered)?);
+            return Ok(attestation::answer(&mut channel, gathered).map(drop)?);
         }
         Hello::Stores(clear) => return Ok(remote::answer(channel, state.store.get(), clear)?),
+        Hello::StoresAttested => {
+            return Ok(remote::answer_attested(channel, state.store.get(), attester)?);
+        }
         Hello::Join(id, attempt, path) => (id, attempt, Some(path)),
         Hello::Resume(id, attempt) => (id, attempt, None),
     };

@@ -14,8 +14,9 @@ use super::config::Config;
 use super::error::{Refusal, ServeError};
 use super::handoff::Handoff;
 use super::leases::Lease;
+use super::process::WorkerProcess;
 use super::stores::{Stores, Unlocked};
-use super::workers::WorkerSet;
+use super::workers::{Provisions, WorkerSet};
 use crate::clock::Clock;
 use crate::cores::Reservation;
 use crate::handshake::{Attempt, OPEN_TIME, Start, TlsChannel};
@@ -36,20 +37,27 @@ pub(super) fn run(
     let session = Arc::clone(&handoff.session);
     let secret = channel.export_session(params, session.id, first)?;
     let stores = root.zip(session.client).map(|(root, client)| Stores { root, client });
-    let unlocked = Unlocked::agree(&mut channel, stores, (keep, params.gpus))?;
     let cores = Reservation::take(params, Direction::Down, 1);
     let command = |gpu: usize| (config.worker)(lease.gpus[gpu] as u32);
+    let started = WorkerProcess::start_all((0..params.gpus.into()).map(command))
+        .map_err(|error| Refusal::Worker(error).send(&mut channel))?;
+    channel.accept(&started.iter().map(|(_, share)| share).collect::<Vec<_>>())?;
+    let unlocked = Unlocked::agree(&mut channel, stores, (keep, params.gpus))?;
+    let client = channel.receive(Instant::now() + STEP_TIME)?;
     let workspace =
         SharedWorkspace::new().map_err(|error| Refusal::NoMemory(error).send(&mut channel))?;
+    let attested = std::mem::take(&mut handoff.attested);
+    let provisions =
+        Provisions { client, workspace: &workspace, to_keep: unlocked.orders(), attested };
     let (code, started) = std::thread::scope(|scope| {
         let open_code = || unlocked.open_code(&workspace.get());
         let code = std::thread::Builder::new().name("store".into()).spawn_scoped(scope, open_code);
-        let started =
-            WorkerSet::start(&command, params, first, secret, (&workspace, unlocked.orders()));
+        let started = WorkerSet::start((&command, started), params, first, secret, provisions);
         (code.ok().and_then(|code| code.join().expect("opening a store does not panic")), started)
     });
     let (workers, rings) = started.map_err(|error| Refusal::Worker(error).send(&mut channel))?;
     channel.accept(&workers.gpus)?;
+    channel.accept(&workers.longer_tick())?;
     let opened = [code.as_ref().map(CodeStore::summary)].into_iter().chain(workers.kept.clone());
     channel.accept(&unlocked.summaries(opened))?;
     let connected = handoff

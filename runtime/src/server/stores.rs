@@ -1,7 +1,7 @@
 //! A session's stores on the server: their part of the handshake, and the writing that follows its end.
 //!
 //! The server's own process opens and writes the store of code. Each first worker does that for its
-//! GPU's store of uploads.
+//! GPU's store of uploads, whose keys pass through here masked.
 
 use std::time::Instant;
 

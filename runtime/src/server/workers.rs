@@ -4,18 +4,22 @@
 use std::io;
 use std::process::Command;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
 
+use evenbeat_attest::GpuEvidence;
 use evenbeat_core::device::{DeviceInfo, Direction, GpuId, Key};
 use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::{FlowSecrets, GpuSecrets, RestartSecrets};
 use evenbeat_core::params::{Connection, PeerChannel, SessionParams};
 use evenbeat_core::restart::{Generation, GenerationBarrier};
 use evenbeat_core::store::Summary;
+use evenbeat_core::worker::CallTimes;
 use evenbeat_ipc::{Consumer, Producer};
 
-use super::ends::{Channels, GenerationRing, RingEvent, ServerSink, ServerSource};
+use super::ends::{Channels, GenerationRing, Notices, RingEvent, ServerSink, ServerSource};
 use super::error::WorkerError;
 use super::process::{DeathNotice, Rings, WorkerProcess, ring_for};
+use crate::agreement::Share;
 use crate::cipher::HostCipher;
 use crate::clock::Clock;
 use crate::link::PathEnd;
@@ -29,16 +33,28 @@ pub(super) struct WorkerSet<'a> {
     command: &'a (dyn Fn(usize) -> Command + Sync),
     params: &'a SessionParams,
     first: GpuId,
-    workspace: &'a SharedWorkspace,
+    provisions: Provisions<'a>,
     processes: Vec<WorkerProcess>,
+    /// Their public keys.
+    shares: Vec<Share>,
     /// What the client is told. Later workers must have the same.
     pub(super) gpus: Vec<DeviceInfo>,
-    /// The store that each of the first workers is to open. Its keys may be used only once.
-    to_keep: Vec<Option<KeepOrders>>,
-    /// What each has found.
+    /// What each has found in its store.
     pub(super) kept: Vec<Option<Summary>>,
+    /// What the first workers measured, if their copies block. Later ones keep the same tick.
+    call_times: Option<CallTimes>,
     /// For each connection, the secrets of later workers, up and down.
     restart_secrets: Vec<[RestartSecrets; 2]>,
+}
+
+/// What the handshake has gathered for the workers.
+pub(super) struct Provisions<'a> {
+    pub(super) client: Share,
+    pub(super) workspace: &'a SharedWorkspace,
+    /// The store that each of the first workers is to open. Its keys may be used only once.
+    pub(super) to_keep: Vec<Option<KeepOrders>>,
+    /// What the client was shown of each GPU, if it asked.
+    pub(super) attested: Vec<GpuEvidence>,
 }
 
 /// How the set hears from the ends of the connections, and gives each its new ring.
@@ -49,16 +65,17 @@ pub(super) struct RingExchange {
 
 type PathEnds = (Channels<ServerSource>, Channels<ServerSink>);
 type ToSink = Sender<GenerationRing<Producer>>;
-type ToSource = Sender<(GenerationRing<Consumer>, DeathNotice)>;
+type ToSource = Sender<(GenerationRing<Consumer>, Notices)>;
+type Started = Vec<(WorkerProcess, Share)>;
 
 impl<'a> WorkerSet<'a> {
     /// Returns once all have opened their GPUs, with the rings of each connection in turn.
     pub(super) fn start(
-        command: &'a (dyn Fn(usize) -> Command + Sync),
+        (command, started): (&'a (dyn Fn(usize) -> Command + Sync), Started),
         params: &'a SessionParams,
         first: GpuId,
         secret: Box<Key>,
-        (workspace, to_keep): (&'a SharedWorkspace, Vec<Option<KeepOrders>>),
+        provisions: Provisions<'a>,
     ) -> Result<(Self, Rings), WorkerError> {
         let mut secrets = Vec::new();
         let mut restart_secrets = Vec::new();
@@ -74,16 +91,23 @@ impl<'a> WorkerSet<'a> {
             command,
             params,
             first,
-            workspace,
+            provisions,
             processes: Vec::new(),
+            shares: Vec::new(),
             gpus: Vec::new(),
-            to_keep,
             kept: Vec::new(),
+            call_times: None,
             restart_secrets,
         };
-        let (gpus, rings) = workers.open(secrets)?;
+        let (gpus, rings) = workers.open(started, secrets)?;
         workers.gpus = gpus;
         Ok((workers, rings))
+    }
+
+    /// Their tick, if they need a longer one than the schedule's.
+    pub(super) fn longer_tick(&self) -> Option<Duration> {
+        let tick = self.call_times?.stretch(self.params).schedule.commands.interval;
+        (tick > self.params.schedule.commands.interval).then_some(tick)
     }
 
     /// Starts the workers' schedules, and makes the ends of each path.
@@ -93,7 +117,7 @@ impl<'a> WorkerSet<'a> {
         rings: Rings,
         paths: &[PathEnd],
     ) -> (Vec<PathEnds>, RingExchange) {
-        self.processes.iter().for_each(|worker| worker.start_clock(clock));
+        self.processes.iter().for_each(|worker| worker.start_clock(clock, self.call_times));
         let (report, events) = channel();
         let mut exchange = RingExchange { events, new_rings: Vec::new() };
         let mut ends = Vec::new();
@@ -161,7 +185,8 @@ impl<'a> WorkerSet<'a> {
             for (index, (_, source)) in new_rings.iter().enumerate() {
                 let worker = index / self.params.connections().count();
                 let death = refusal.clone().unwrap_or_else(|| self.processes[worker].death());
-                let _ = source.send((GenerationRing { generation, ring: downs.pop() }, death));
+                let notices = (self.shares.get(worker).copied(), death);
+                let _ = source.send((GenerationRing { generation, ring: downs.pop() }, notices));
             }
         }
         drop(new_rings);
@@ -178,11 +203,13 @@ impl<'a> WorkerSet<'a> {
             Some(GpuSecrets { up, down: down.advance::<HostCipher>(generation)? })
         };
         let secrets = self.restart_secrets.iter_mut().map(next).collect::<Option<_>>();
-        let (gpus, rings) = self.open(secrets.ok_or(WorkerError::KeysUsed)?)?;
+        let secrets = secrets.ok_or(WorkerError::KeysUsed)?;
+        let started = WorkerProcess::start_all((0..self.params.gpus.into()).map(self.command))?;
+        let (gpus, rings) = self.open(started, secrets)?;
         if gpus != self.gpus {
             return Err(WorkerError::GpuChanged);
         }
-        self.processes.iter().for_each(|worker| worker.start_clock(clock));
+        self.processes.iter().for_each(|worker| worker.start_clock(clock, self.call_times));
         Ok(rings)
     }
 
@@ -190,22 +217,35 @@ impl<'a> WorkerSet<'a> {
     fn stop(&mut self) {
         self.processes.iter().for_each(WorkerProcess::stop);
         self.processes.clear();
+        self.shares.clear();
     }
 
-    /// Starts the workers with the secrets of each connection, and waits for them to open their GPUs.
-    fn open(&mut self, secrets: Vec<GpuSecrets>) -> Result<(Vec<DeviceInfo>, Rings), WorkerError> {
-        let workers = self.spawn_all(secrets).map_err(WorkerError::Spawn)?;
-        let gpus;
-        (gpus, self.kept) = workers
+    /// Gives new workers the secrets of each connection, and waits for them to open their GPUs.
+    fn open(
+        &mut self,
+        started: Started,
+        secrets: Vec<GpuSecrets>,
+    ) -> Result<(Vec<DeviceInfo>, Rings), WorkerError> {
+        let processes;
+        (processes, self.shares) = started.into_iter().unzip();
+        let workers = self.instruct_all(processes, secrets).map_err(WorkerError::Spawn)?;
+        let (gpus, times);
+        (gpus, self.kept, times) = workers
             .iter()
             .map(|(worker, rings)| worker.await_gpu(rings))
-            .collect::<Result<(Vec<_>, Vec<_>), _>>()?;
+            .collect::<Result<(Vec<_>, Vec<_>, Vec<_>), _>>()?;
+        self.call_times =
+            self.call_times.or(times.into_iter().flatten().reduce(CallTimes::slowest));
         let (processes, rings): (_, Vec<_>) = workers.into_iter().unzip();
         self.processes = processes;
         Ok((gpus, rings.into_iter().flatten().collect()))
     }
 
-    fn spawn_all(&mut self, secrets: Vec<GpuSecrets>) -> io::Result<Vec<(WorkerProcess, Rings)>> {
+    fn instruct_all(
+        &mut self,
+        processes: Vec<WorkerProcess>,
+        secrets: Vec<GpuSecrets>,
+    ) -> io::Result<Vec<(WorkerProcess, Rings)>> {
         let params = self.params;
         let count = usize::from(params.gpus);
         let behind = |gpu: usize, peer_channel: PeerChannel| {
@@ -215,10 +255,15 @@ impl<'a> WorkerSet<'a> {
         let draw = |_| params.peer_channels().map(|_| Box::new(Key(random()))).collect();
         let peer_channel_secrets: Vec<Vec<_>> = (0..count).map(draw).collect();
         let mut workers = Vec::new();
-        for (gpu, of_connections) in secrets.chunks(secrets.len() / count).enumerate() {
+        let Provisions { client, workspace, to_keep, attested } = &mut self.provisions;
+        let of_each = processes.into_iter().zip(secrets.chunks(secrets.len() / count));
+        for (gpu, (mut worker, of_connections)) in of_each.enumerate() {
             let of_peer_channel = |peer_channel: PeerChannel| {
                 let from = |gpu: usize| peer_channel_secrets[gpu][peer_channel.index()].clone();
-                GpuSecrets { up: from(behind(gpu, peer_channel)), down: from(gpu) }
+                let source = behind(gpu, peer_channel);
+                let destination = (gpu + usize::from(peer_channel.0)) % count;
+                let partners = [source, destination].map(|it| self.shares[it]);
+                (GpuSecrets { up: from(source), down: from(gpu) }, partners)
             };
             let orders = Orders {
                 params: params.clone(),
@@ -226,12 +271,15 @@ impl<'a> WorkerSet<'a> {
                 arena_bytes: self.gpus.get(gpu).map(|info| info.arena.len),
                 secrets: of_connections
                     .iter()
-                    .cloned()
+                    .map(|secrets| (secrets.clone(), [*client; 2]))
                     .chain(params.peer_channels().map(of_peer_channel))
                     .collect(),
-                keep: self.to_keep.get_mut(gpu).and_then(Option::take),
+                client: *client,
+                keep: to_keep.get_mut(gpu).and_then(Option::take),
+                attested: attested.get(gpu).cloned(),
             };
-            workers.push(WorkerProcess::start((self.command)(gpu), &orders, self.workspace)?);
+            let rings = worker.instruct(&orders, workspace)?;
+            workers.push((worker, rings));
         }
         // Each ring between GPUs is one worker's way down, and another's way up.
         for connection in params.peer_connections() {

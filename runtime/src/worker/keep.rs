@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use evenbeat_core::device::{Device, Setup};
+use evenbeat_core::device::{Device, Key, Setup};
 use evenbeat_core::store::{SaveError, Staging, StoreKeys, Summary, UploadStore, Workspace};
 use evenbeat_ipc::receive_files;
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,7 @@ const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
 pub(crate) struct KeepOrders {
     /// Its folder. A path could be encoded only if it were text.
     pub(crate) path: OsString,
+    /// [Masked](StoreKeys::masked) by the client.
     pub(crate) keys: StoreKeys,
     pub(crate) limit: u64,
 }
@@ -57,8 +58,14 @@ impl Unopened {
         Path::new(&self.orders.path).parent()
     }
 
-    pub(super) fn open(self, workspace: &Workspace, device: &mut dyn Device) -> Option<Keeper> {
+    pub(super) fn open(
+        self,
+        agreed: &Key,
+        workspace: &Workspace,
+        device: &mut dyn Device,
+    ) -> Option<Keeper> {
         let Self { orders: KeepOrders { path, keys, limit }, staging, server } = self;
+        let keys = keys.masked::<HostCipher>(agreed);
         let path = PathBuf::from(path);
         let folder = Folder::for_reading(&path).ok()?;
         let store =

@@ -38,9 +38,18 @@ impl Settings {
     }
 
     pub fn with_gpu(mut self, gpu: &GpuArgs) -> Self {
-        let GpuArgs { backend, devices, arena, reserved_units, sim_arch, sim_machine_code } = gpu;
+        let GpuArgs {
+            backend,
+            devices,
+            arena,
+            reserved_units,
+            sim_arch,
+            sim_machine_code,
+            sim_blocking_copies,
+        } = gpu;
         let devices = Vec::from_iter(devices.iter().map(u32::to_string)).join(",");
         self.0.extend(sim_machine_code.then(|| ("sim-machine-code".into(), None)));
+        self.0.extend(sim_blocking_copies.then(|| ("sim-blocking-copies".into(), None)));
         self.with("backend", backend.map(Backend::name))
             .with("devices", Some(devices).filter(|devices| !devices.is_empty()))
             .with("arena", *arena)
