@@ -79,9 +79,9 @@ fn three_commands_of_which_one_is_killed_and_one_faults_give_the_trace_of_an_idl
         let trace = server.folder.path().join("trace.csv");
         let (_relay, address) = server.relay(&["--trace", trace.to_str().unwrap()]);
         let user = User::new();
-        let flags = ["--duration", "12s", "--rate", "10M"];
+        let flags = ["--duration", "10s", "--rate", "10M"];
         outcome(&mut user.up_on(&server, &address, &flags))
-            .expect(0, "exactly 12 s, in which it sends up to 30.0 MB");
+            .expect(0, "exactly 10 s, in which it sends up to 25.0 MB");
         if is_used {
             let run = |how| outcome(&mut user.run(&format!(r#"exec "$0" {how}"#)));
             assert_eq!(run("killed").status.signal(), Some(9));
@@ -140,6 +140,15 @@ fn commands_run_side_by_side_and_each_has_its_own_errors_and_exit_status() {
     outcome(&mut user.run("true")).expect(125, "the last was taken down");
     let left = fs::read_dir(&user.0).unwrap().map(|it| it.unwrap().file_name());
     assert_eq!(Vec::from_iter(left), ["evenbeat"]);
+}
+
+#[test]
+fn a_command_is_advised_on_its_own_traffic_alone() {
+    let user = User::new();
+    outcome(&mut user.up("work", &[])).expect(0, "");
+    outcome(&mut user.run(r#"exec "$0" upload 2000000"#)).expect(0, "most time went on sending up");
+    let next = outcome(&mut user.run(r#"sleep 1; exec "$0" upload 1"#)).expect(0, "");
+    assert!(!next.stderr.contains("sending up"), "{next:?}");
 }
 
 #[test]

@@ -94,7 +94,7 @@ pub struct SessionArgs {
 /// would wait for.
 pub struct Opened {
     pub session: Session,
-    speed: Speed,
+    pub speed: Speed,
     pub servers: Option<Servers>,
     _local: Option<LocalServer>,
     /// What to say of it at its start, before what it sends.

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use evenbeat_guest::TRACE_VARIABLE;
 use evenbeat_ipc::{SESSION_VARIABLE, ulimit};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -23,6 +23,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use super::daemon::Args;
 use super::lasting::Name;
 use super::lasting::control::Request;
+use super::launch::group_of;
 use super::local::show_all_gpus;
 use super::progress::Terminal;
 use super::run_messages::{Begun, READY, RunMessage, VERDICT};
@@ -116,6 +117,7 @@ fn await_program(child: &mut Child, signals: &mut Signals) -> Result<(ExitStatus
             // The terminal's keys reach the program too, but a hangup may reach only us.
             let is_ours_alone =
                 info.si_code != SI_KERNEL || matches!(info.si_signo, SIGHUP | SIGALRM);
+            let is_ours_alone = is_ours_alone && !is_from_jupyter(&info, child);
             if let Some(signal) =
                 Signal::from_named_raw(info.si_signo).filter(|_| is_ours_alone && status.is_none())
             {
@@ -126,6 +128,14 @@ fn await_program(child: &mut Child, signals: &mut Signals) -> Result<(ExitStatus
             return Ok((status, interrupted.is_some_and(|at| at.elapsed() < RECENT)));
         }
     }
+}
+
+/// Jupyter signals a kernel's whole process group, and a second interrupt would break into the first.
+fn is_from_jupyter(info: &libc::siginfo_t, program: &Child) -> bool {
+    let jupyter = std::env::var("JPY_PARENT_PID").ok().and_then(|pid| pid.parse().ok());
+    // SAFETY: a signal from `kill` has that field.
+    let sender = (info.si_code == libc::SI_USER).then(|| unsafe { info.si_pid() });
+    sender.is_some() && sender == jupyter && group_of(Pid::from_child(program)) == Some(getpid())
 }
 
 /// Waits out the padding, or in a lasting session the program's last work. Says whether an exit of 0 stands.

@@ -77,8 +77,8 @@ impl Client {
     /// [transfers](Self::transfers) are no news to its user.
     pub fn is_bystander(&self, run: RunId) -> bool {
         let busy = self.needing_workers().chain(self.streams.in_flight());
-        let runs: Vec<_> = busy.filter_map(|process| self.diagnostics.run_of(process)).collect();
-        !runs.is_empty() && !runs.contains(&run)
+        let mut runs = busy.filter_map(|process| self.diagnostics.run_of(process)).peekable();
+        runs.peek().is_some() && runs.all(|other| other != run)
     }
 
     /// Enters a process that has been admitted, and fails it if its run can do no more work.

@@ -16,3 +16,18 @@ pub struct Usage {
     /// How often a download has ended with no other behind it. A program may poll for those.
     pub reads: u64,
 }
+
+impl Usage {
+    /// What has been added since an earlier reading.
+    #[must_use]
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            command_bytes: self.command_bytes.saturating_sub(earlier.command_bytes),
+            launches: self.launches.saturating_sub(earlier.launches),
+            up_bytes: self.up_bytes.saturating_sub(earlier.up_bytes),
+            down_bytes: self.down_bytes.saturating_sub(earlier.down_bytes),
+            waits: self.waits.saturating_sub(earlier.waits),
+            reads: self.reads.saturating_sub(earlier.reads),
+        }
+    }
+}

@@ -47,7 +47,7 @@ pub(super) enum Refusal {
     ShuttingDown,
     #[error("it is busy: each GPU serves one session at a time")]
     Busy,
-    #[error("{}; its queue has {} in it, and `--wait` joins that", Self::Busy, .0)]
+    #[error("{}; with `--wait`, this client would be at place {} in its queue", Self::Busy, .0 + 1)]
     BusyWithQueue(usize),
     #[error("{}, and it was started with `--queue 0`", Self::Busy)]
     NoQueue,

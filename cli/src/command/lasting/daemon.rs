@@ -70,7 +70,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let mut news = opened.news();
     await_links(&session);
     news.poll(true);
-    let begun = &host.begin(Started { session: session.clone(), begun, server }).begun;
+    let begun =
+        &host.begin(Started { session: session.clone(), begun, server, speed: opened.speed }).begun;
     if let Some(failure) = session.failure() {
         say!("error: {}", ulimit::blame(failure));
     } else {
@@ -171,6 +172,7 @@ fn watch(
         std::thread::sleep(POLL_INTERVAL);
         let (is_down, _) = host.fate();
         news.poll(!is_down);
+        host.note_links(news.carried());
         while let Some(diagnostic) = run.diagnostic() {
             log.note(&words_for(&diagnostic));
         }

@@ -9,10 +9,10 @@ use std::thread::{self, Builder};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use evenbeat_core::client::RunId;
+use evenbeat_core::client::{RunId, Usage};
 use evenbeat_core::limits::PROCESSES;
 use evenbeat_ipc::{Listener, ulimit};
-use evenbeat_runtime::client::{Run, Session};
+use evenbeat_runtime::client::{Run, Session, Speed};
 use evenbeat_runtime::cores;
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::Pid;
@@ -22,7 +22,9 @@ use super::entry::{Entry, Name};
 use super::log::Log;
 use super::report::{Report, time_left};
 use super::spoken;
+use crate::command::link_news::Carried;
 use crate::command::run_messages::{Begun, Program, VERDICT};
+use crate::command::utilisation;
 use crate::command::verdict::{Judge, POLL_INTERVAL, SHORT_POLL_INTERVAL};
 
 /// Commands that may run at once.
@@ -46,12 +48,15 @@ pub(super) struct Started {
     /// With the address for monitors. A command's is that, a slash and its number.
     pub(super) begun: Begun,
     pub(super) server: String,
+    pub(super) speed: Speed,
 }
 
 struct State {
     entry: Option<Entry>,
     commands: BTreeMap<RunId, Command>,
     finished: u64,
+    /// What each link has carried.
+    carried: Vec<Carried>,
     /// The threads that are answering.
     answering: usize,
     is_down: bool,
@@ -65,6 +70,8 @@ struct Command {
     pid: Pid,
     words: String,
     since: Instant,
+    /// The session's when it began, for as long as no other command has run beside it.
+    usage: Option<Vec<Usage>>,
 }
 
 /// Dropping it ends a command's run.
@@ -79,6 +86,7 @@ impl Host {
             entry: Some(entry),
             commands: BTreeMap::new(),
             finished: 0,
+            carried: Vec::new(),
             answering: 0,
             is_down: false,
             is_cut: false,
@@ -135,6 +143,10 @@ impl Host {
             session.cut_short();
         }
         (left, state.commands.len())
+    }
+
+    pub(super) fn note_links(&self, carried: Vec<Carried>) {
+        self.lock().carried = carried;
     }
 
     /// Whether it has been taken down, and whether its padding has been cut short.
@@ -232,6 +244,9 @@ impl Host {
             let _ = user.shutdown(Shutdown::Read);
             stands
         })?;
+        if let Some(advice) = self.advice(run).filter(|_| stands == Some(true)) {
+            tell!(user, "{advice}");
+        }
         drop((listening, enrolled));
         match stands {
             Some(stands) => send_verdict(user, stands),
@@ -251,15 +266,34 @@ impl Host {
         }
         ensure!(state.commands.len() < COMMANDS, "it runs at most {COMMANDS} commands at once");
         let run = session.begin_run();
-        let command = Command { run: run.clone(), pid, words, since: Instant::now() };
+        state.commands.values_mut().for_each(|other| other.usage = None);
+        let usage = state.commands.is_empty().then(|| session.usage().1);
+        let command = Command { run: run.clone(), pid, words, since: Instant::now(), usage };
         state.commands.insert(run.id(), command);
         Ok(Enrolled(self, run))
+    }
+
+    /// What held a command back, if it had the session to itself.
+    fn advice(&self, run: &Run) -> Option<String> {
+        let Started { session, speed, .. } = self.started.get()?;
+        let state = self.lock();
+        let Command { since, usage, .. } = state.commands.get(&run.id())?;
+        let gpus = session.usage().1.into_iter().zip(usage.as_ref()?);
+        let run = utilisation::Run {
+            params: session.params(),
+            speed: *speed,
+            asked: session.asked_ceiling(),
+            length: since.elapsed(),
+            links: &state.carried,
+            gpus: &Vec::from_iter(gpus.map(|(now, &before)| now.since(before))),
+        };
+        run.report()?.advice
     }
 
     fn report(&self) -> Report {
         let mut report = Report { state: "starting".into(), ..Report::default() };
         let state = self.lock();
-        if let Some(Started { session, begun, server }) = self.started.get() {
+        if let Some(Started { session, begun, server, .. }) = self.started.get() {
             report.describe(session, state.is_down);
             report.server = server.clone();
             report.address = Some(begun.address.clone());

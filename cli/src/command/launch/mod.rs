@@ -41,6 +41,7 @@ pub use self::messages::Purpose;
 use self::messages::{OFFER, Offer, Orders, START};
 pub use self::settings::Settings;
 pub use self::target::{Host, Target, Words};
+pub use self::terminal::group_of;
 
 /// What one command is to start.
 pub struct Wish {
