@@ -1,22 +1,25 @@
 #!/bin/bash
-# Runs jobs through `--via srun`, on a real Slurm with two nodes of two simulated GPUs. It needs root, and
-# installs Debian's packages without starting their services.
+# Runs jobs through `--via srun`, on a real Slurm with two nodes of two simulated GPUs. It needs root and
+# the packages of test.sh, and installs Debian's packages without starting their services.
 #     slurm.sh EVENBEAT
 set -euo pipefail
 root=$(realpath "$(dirname "$0")/../..")
 evenbeat=$(realpath "$1")
 
-if ! command -v slurmctld slurmd srun munged ip | wc -l | grep -qx 5; then
-    # Debian asks this file whether to start a service. The services are then disabled for later boots too.
-    [[ -e /usr/sbin/policy-rc.d ]] || {
+missing=()
+for service in munge slurmctld slurmd; do
+    [[ -e /lib/systemd/system/$service.service ]] || missing+=("$service")
+done
+((${#missing[@]} == 0)) || (
+    # Debian asks this file whether to start a new service. Those are then disabled for later boots too.
+    if [[ ! -e /usr/sbin/policy-rc.d ]]; then
         trap 'rm /usr/sbin/policy-rc.d' EXIT
         install -m 755 <(printf '#!/bin/sh\nexit 101\n') /usr/sbin/policy-rc.d
-    }
+    fi
     apt-get update
     DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends slurm-wlm munge iproute2
-    for service in munge slurmctld slurmd; do deb-systemd-helper disable $service.service || true; done
-    [[ -z $(trap -p EXIT) ]] || { rm /usr/sbin/policy-rc.d && trap - EXIT; }
-fi
+    for service in "${missing[@]}"; do rm -f "/etc/systemd/system/multi-user.target.wants/$service.service"; done
+)
 source "$root/tests/clusters/isolate.sh"
 export HOME=$work/home SLURM_CONF=$work/slurm.conf
 unset XDG_{CACHE,CONFIG,STATE}_HOME EVENBEAT_{CONFIG,STORE}
@@ -87,6 +90,15 @@ ends 'both go through the streams of one srun' 0 'over TCP' 'right on 2 GPUs'
 
 start --via 'srun -w one --gres=gpu:1' --via 'srun -w two --gres=gpu:1' ./every_gpu
 ends 'two jobs serve one session' 0 'right on 2 GPUs'
+
+for key in host client; do ssh-keygen -q -t ed25519 -N '' -f $key; done
+mkdir -p /run/sshd
+/usr/sbin/sshd -D -e -f /dev/null -h "$work/host" -o "AuthorizedKeysFile=$work/client.pub" -o StrictModes=no \
+    -o PidFile=none -o "SetEnv=HOME=$HOME SLURM_CONF=$SLURM_CONF" &>sshd.log &
+await grep -q listening sshd.log
+echo "127.0.0.1 $(cat host.pub)" >known
+start --via 'ssh -F none -i client -o UserKnownHostsFile=known 127.0.0.1 srun -N2 --gres=gpu:1' ./every_gpu
+ends 'srun runs on a login node, behind ssh' 0 'over TCP' 'right on 2 GPUs'
 
 start --via 'srun --gres=gpu:1' --gpus 2 ./every_gpu
 ends 'it takes no GPU that it was not given' 125 'was given 1'

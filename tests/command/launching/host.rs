@@ -3,6 +3,7 @@
 use std::fs;
 use std::io;
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -13,7 +14,7 @@ use rustix::process::Pid;
 use tempfile::TempDir;
 
 use super::{descendants, user_in};
-use crate::harness::{Running, backend, outcome};
+use crate::harness::{Running, backend, built, outcome};
 
 /// The client's config calls this `open`. As `closed` it is behind a forwarded port of 127.0.0.1, like a
 /// rented container, and no other port there leads to it.
@@ -85,6 +86,12 @@ impl Host {
             io::Result::Ok(())
         });
         Self { sshd, folder, firewall, forwarded }
+    }
+
+    /// Puts evenbeat on its `PATH`, which spares a test the copy.
+    pub fn install(self) -> Self {
+        symlink(built("evenbeat"), self.path("bin/evenbeat")).unwrap();
+        self
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -46,7 +46,7 @@ fn a_hip_program_runs_on_a_host_with_no_evenbeat_whether_its_port_is_open_or_clo
 
 #[test]
 fn a_named_host_keeps_its_stores_from_run_to_run_and_serves_the_other_commands() {
-    let host = Host::start();
+    let host = Host::start().install();
     let entry = format!("ssh = 'open'\nssh-command = '{}'\ndirect = 'off'", host.ssh());
     let config =
         format!("[servers.box]\n{entry}\nbackend = '{}'\nkeep = 'a'\nrate = '10M'", backend());
@@ -66,7 +66,7 @@ fn a_named_host_keeps_its_stores_from_run_to_run_and_serves_the_other_commands()
     assert!(named(&["store", "clear"], &[]).stdout.ends_with("2.0 MiB removed\n"));
     let report = named(&["doctor"], &[]).stdout;
     assert!(report.contains("ok       it reaches box through `ssh`"), "{report}");
-    assert_eq!(files(&host.path("home")).len(), 1);
+    assert_eq!(files(&host.path("home")), [""; 0]);
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn a_wrong_host_and_a_refused_login_are_named() {
 
 #[test]
 fn a_killed_client_leaves_nothing_running() {
-    let host = Host::start();
+    let host = Host::start().install();
     for (name, is_daemon) in [("open", false), ("open", true), ("closed", true)] {
         // The server must not wait for it to resume.
         let mut run = steady(host.run(name).arg("--grace=10m"));
@@ -108,7 +108,7 @@ fn a_killed_client_leaves_nothing_running() {
 
 #[test]
 fn a_session_that_dialled_outlasts_ssh_and_one_that_did_not_says_why_it_ended() {
-    let host = Host::start();
+    let host = Host::start().install();
     for (name, status) in [("open", 0), ("closed", 1)] {
         let mut run = steady(&mut host.run(name));
         let processes = host.processes();
@@ -126,8 +126,7 @@ fn a_session_that_dialled_outlasts_ssh_and_one_that_did_not_says_why_it_ended() 
 
 #[test]
 fn ssh_carries_the_same_bytes_and_closes_at_the_padded_end_whatever_the_program_does() {
-    let host = Host::start();
-    outcome(&mut host.with_ssh(&["store", "list"], "open")).expect(0, "copying");
+    let host = Host::start().install();
     // The least rate is one that no measurement can lower.
     let run = || {
         let mut run =
@@ -156,7 +155,7 @@ fn ssh_carries_the_same_bytes_and_closes_at_the_padded_end_whatever_the_program_
 
 #[test]
 fn ssh_asks_on_the_terminal_and_then_gets_none_of_its_keys() {
-    let host = Host::start();
+    let host = Host::start().install();
     let mut run = host.evenbeat(&["run", "--ssh=unknown", "--ssh-command", &host.ssh(), SLOW]);
     run.args(["--direct=off", "--backend", &backend(), "--", "sh", "-c"]);
     run.arg("read -r line; echo got $line; exec \"$0\" steady").arg(built("examples/behave"));
@@ -208,14 +207,14 @@ fn with_a_policy_only_the_evenbeat_that_is_installed_there_runs() {
     let digits = hex::encode(simulated::MEASUREMENT);
     let policy = format!("version = 1\ntest-root = true\n[snp]\nmeasurements = ['{digits}']\n");
     fs::write(host.path("policy.toml"), policy).unwrap();
-    let run = |args: &[&str]| {
+    let run = |host: &Host, args: &[&str]| {
         let mut run = host.with_ssh(&["run", "--backend=sim", "--store=off", SLOW], "open");
         outcome(run.arg("--attest").arg(host.path("policy.toml")).args(args).arg("true"))
     };
-    run(&["--sim-confidential=snp"]).expect(125, "with --attest none is copied");
-    symlink(built("evenbeat"), host.path("bin/evenbeat")).unwrap();
-    run(&[]).expect(125, "offers no evidence");
-    run(&["--sim-confidential=snp"]).expect(0, "attested only under the test root");
+    run(&host, &["--sim-confidential=snp"]).expect(125, "with --attest none is copied");
+    let host = host.install();
+    run(&host, &[]).expect(125, "offers no evidence");
+    run(&host, &["--sim-confidential=snp"]).expect(0, "attested only under the test root");
     assert_eq!(files(&host.path("home")), [""; 0]);
 }
 
