@@ -1,11 +1,11 @@
 //! The servers of a command: as the user has named them, and then ready to be dialled.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use evenbeat::{PublicKey, SecretKey};
 use evenbeat_attest::Policy;
 use evenbeat_core::failure::printable;
 use evenbeat_runtime::HandshakeError;
-use evenbeat_runtime::client::{Remote, Session, SessionRequest};
+use evenbeat_runtime::client::{ConnectError, Remote, Session, SessionRequest};
 
 use super::config::Entry;
 use super::launch::{self, Caller, Commands, Node, Purpose, Settings, Terms, Wish};
@@ -38,7 +38,7 @@ pub struct Servers {
 
 enum Server {
     Standing { address: String, key: PublicKey },
-    Launched(Node),
+    Launched(Box<Node>),
 }
 
 impl Plan {
@@ -75,7 +75,7 @@ impl Plan {
                 }
                 None => {
                     for node in nodes.next().into_iter().flatten() {
-                        servers.add(node.name.clone(), Server::Launched(node), policy);
+                        servers.add(node.name.clone(), Server::Launched(node.into()), policy);
                     }
                 }
             }
@@ -92,13 +92,11 @@ impl Servers {
         request.params.gpus = self.gpus;
         let remotes = (0..self.each.len()).map(|index| self.find(index));
         let remotes = remotes.collect::<Result<Vec<_>>>()?;
-        let session =
-            Session::connect_all(&remotes, &self.key, request).map_err(|(server, error)| {
-                let why = self.explain(error);
-                anyhow::Error::msg(
-                    server.map_or(why.clone(), |it| format!("{}: {why}", self.names[it])),
-                )
-            })?;
+        let explain = |(server, error): ConnectError| match (server, self.explain(error)) {
+            (Some(server), why) => anyhow!("{}: {why}", self.names[server]),
+            (None, why) => anyhow!(why),
+        };
+        let session = Session::connect_all(&remotes, &self.key, request).map_err(explain)?;
         self.commands.end_with(&session).inspect_err(|_| session.cut_short())?;
         Ok(session)
     }
@@ -122,15 +120,19 @@ impl Servers {
 
     /// What to do if datagrams do not reach one. `None` if the user has asked for no open port.
     pub fn udp_advice(&self, index: usize) -> Option<String> {
-        Some(match &self.each[index] {
+        let node = match &self.each[index] {
             Server::Standing { address, .. } => {
-                how_to_pass_udp(printable(address.rsplit(':').next().unwrap_or_default()))
+                let port = address.rsplit(':').next().unwrap_or_default();
+                return Some(how_to_pass_udp(printable(port)));
             }
-            Server::Launched(Node { port, through: None, .. }) => how_to_pass_udp((*port)?),
-            Server::Launched(Node { port, through: Some(command), .. }) => format!(
+            Server::Launched(node) => node,
+        };
+        let port = node.port?;
+        Some(match &node.through {
+            None => how_to_pass_udp(port),
+            Some(command) => format!(
                 "going through `{command}` is slower where packets are lost, and ends if that does: \
-                 open port {} for TCP and UDP, or pass --direct off",
-                (*port)?
+                 open port {port} for TCP and UDP, or pass --direct off"
             ),
         })
     }
