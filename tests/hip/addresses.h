@@ -178,7 +178,7 @@ GPU_CASE(another_process_may_write_memory_that_kernels_have) {
         close(go[1]);
         for (iovec from{&value, 4}, to{host + 9999, 4}; read(go[0], &value, 4) == 4;) {
             // Not by the function, whose name would change how all these cases are tracked.
-            value = syscall(SYS_process_vm_writev, getppid(), &from, 1, &to, 1, 0);
+            value = syscall(SYS_process_vm_writev, getppid(), &from, 1L, &to, 1L, 0L);
             write(done[1], &value, 4);
         }
         _exit(0);
