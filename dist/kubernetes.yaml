@@ -16,6 +16,7 @@ spec:
     runAsUser: 7441
     runAsGroup: 7441
     fsGroup: 7441
+    # For an AMD GPU, add the group that owns /dev/kfd on the node, as in `supplementalGroups: [109]`.
     seccompProfile:
       type: RuntimeDefault
   tolerations:
@@ -26,6 +27,9 @@ spec:
     - name: evenbeat
       # Built from the Containerfile, and pushed to a registry of yours.
       image: registry.example/evenbeat:0.1.0
+      env:
+        - name: HOME
+          value: /var/cache/evenbeat
       # With whole CPUs and no requests below these limits, the static CPU manager gives it cores of its own.
       resources:
         limits:

@@ -5,6 +5,12 @@ glibc=2.28
 out=$(realpath -m "${CARGO_TARGET_DIR:-target}")/dist
 tools=$(realpath -m "$out/tools")
 
+if [[ $tools == *[[:space:]]* ]]; then
+    echo "the compilers cannot lie in a path with a space; set CARGO_TARGET_DIR to another" >&2
+    exit 1
+fi
+python3 -c 'import sys; sys.exit("python3 must be 3.9 or later" if sys.version_info < (3, 9) else 0)'
+
 # A C compiler whose headers and libraries are that glibc's.
 install_compiler() {
     local platform=linux-${1/x86_64/64}
