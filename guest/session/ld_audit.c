@@ -56,10 +56,8 @@ __attribute__((constructor)) static void start(int count, char **arguments, char
     folder[file ? file - folder - 1 : 0] = 0;
 }
 
-EXPORT unsigned la_version(unsigned version) {
-    (void)version;
-    return 1;
-}
+/* The versions differ in no hook that is used here, and aarch64's loader takes only its own. */
+EXPORT unsigned la_version(unsigned version) { return version; }
 
 /* A bare name is left alone, and a path that the loader then tries for it is replaced. That way the
  * loader files our library under the bare name, which symbol versions refer to. */
