@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::thread::CapabilitySet;
 use tempfile::TempDir;
 
 use crate::harness::{
@@ -116,6 +117,39 @@ fn the_worker_of_a_runs_own_server_is_confined_and_the_program_is_not() {
         assert_eq!(probe.ask(children(daemon[0])[0]), "may:");
     }
     assert_eq!(probe.ask(program[0]), EVERYTHING);
+    run.child.stdin.take();
+    assert!(run.child.wait().unwrap().success());
+}
+
+#[test]
+fn a_server_that_a_command_starts_is_confined_in_every_thread() {
+    let probe = Probe::new();
+    let mut command = evenbeat(&["run", "--via=env", "--backend", &backend(), "--arena=64MiB"]);
+    command.env("HOME", probe.file("")).env("XDG_CONFIG_HOME", probe.file("config"));
+    command.env("PATH", format!("{}:/usr/bin:/bin", built("").display()));
+    command.arg(built("examples/behave")).arg("steady").stdin(Stdio::piped()).stdout(Stdio::null());
+    let mut run = Running::start(probe.load_into(&mut command));
+    run.await_message("round ");
+    let mut family = vec![run.pid()];
+    let server = loop {
+        let process = family.pop().unwrap();
+        if fs::read_to_string(format!("/proc/{process}/cmdline")).unwrap().contains("\0launched\0")
+        {
+            break process;
+        }
+        family.extend(children(process));
+    };
+    if has_sandbox() {
+        assert_eq!(probe.ask(server), "may: store tcp udp fork");
+        assert_eq!(probe.ask(children(server)[0]), "may:");
+        // A thread that was there first would have been given the filter, but kept its capabilities.
+        for thread in fs::read_dir(format!("/proc/{server}/task")).unwrap().flatten() {
+            let status = fs::read_to_string(thread.path().join("status")).unwrap_or_default();
+            let held = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap_or("0");
+            let held = u64::from_str_radix(held.trim(), 16).unwrap();
+            assert_eq!(held & CapabilitySet::SYS_ADMIN.bits(), 0, "{status}");
+        }
+    }
     run.child.stdin.take();
     assert!(run.child.wait().unwrap().success());
 }

@@ -25,15 +25,17 @@ const RESOLVER: &[&str] = &["/etc/hosts", "/etc/nsswitch.conf", "/etc/resolv.con
 
 type Paths = Vec<(PathBuf, Access)>;
 
-/// What a server reads or writes after its start.
-pub struct ServerFiles<'a> {
+/// What a server uses after its start.
+pub struct ServerNeeds<'a> {
     pub allowed: Option<&'a Path>,
     pub certificates: Option<&'a Path>,
     pub store: Option<&'a Path>,
+    /// Whether its client's connections may come through its standard streams.
+    pub has_tunnel: bool,
 }
 
 /// Confines a server, and with it every worker that it starts. No thread may have started.
-pub fn confine_server(gpu: &GpuArgs, files: &ServerFiles<'_>) -> Result<()> {
+pub fn confine_server(gpu: &GpuArgs, server: &ServerNeeds<'_>) -> Result<()> {
     if !is_on()? {
         say!("warning: {SWITCH} is off, so the server and its workers have no sandbox");
         return Ok(());
@@ -56,18 +58,21 @@ pub fn confine_server(gpu: &GpuArgs, files: &ServerFiles<'_>) -> Result<()> {
         Backend::Cuda => paths.push(("/proc".into(), Access::Use)),
     }
     // An editor puts a new file in the old one's place, and a link may be pointed elsewhere.
-    let allowed = files.allowed.filter(|it| it.is_file());
+    let allowed = server.allowed.filter(|it| it.is_file());
     let allowed = allowed.into_iter().flat_map(|it| [std::path::absolute(it), it.canonicalize()]);
     paths.extend(allowed.flatten().filter_map(|it| Some((it.parent()?.into(), Access::Read))));
-    if let Some(folder) = files.certificates {
+    if let Some(folder) = server.certificates {
         paths.extend([(folder.into(), Access::Load), (REPORTS.into(), Access::Own)]);
     }
-    paths.extend(files.store.map(made));
-    let role = Role::Server { gathers_evidence: files.certificates.is_some() };
+    paths.extend(server.store.map(made));
+    let role = Role::Server {
+        gathers_evidence: server.certificates.is_some(),
+        connects: server.has_tunnel,
+    };
     Sandbox { role, paths }.enter().context(cannot_enter())
 }
 
-/// Once a server listens.
+/// Once a server with no tunnel listens.
 pub fn forbid_tcp_sockets() -> Result<()> {
     match is_on()? {
         true => evenbeat_sandbox::forbid_tcp_sockets().context(cannot_enter()),

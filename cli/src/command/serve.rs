@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::attestation::EvidenceArgs;
 use super::backend::GpuArgs;
 use super::metrics::Endpoint;
-use super::sandbox::{self, ServerFiles};
+use super::sandbox::{self, ServerNeeds};
 use super::store::StoreArgs;
 
 #[derive(clap::Args)]
@@ -75,12 +75,13 @@ pub fn main(args: Args) -> Result<()> {
     let certificates = evidence.certificates.clone();
     let attester = evidence.attester(gpu.clone())?;
     let store = store.root();
-    let files = ServerFiles {
+    let needs = ServerNeeds {
         allowed: allowed.allow_file.as_deref(),
         certificates: certificates.as_deref(),
         store: store.as_ref().map(|root| root.path.as_path()),
+        has_tunnel: false,
     };
-    sandbox::confine_server(&gpu, &files)?;
+    sandbox::confine_server(&gpu, &needs)?;
     let check = |index| super::worker::check(&gpu, index).with_context(|| format!("GPU {index}"));
     let gpus = (0..gpus).map(check).collect::<Result<_>>()?;
     for mode in modes.iter().filter(|&&mode| mode != Mode::Encrypted) {

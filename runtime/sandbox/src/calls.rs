@@ -110,7 +110,7 @@ pub(crate) fn restrict(role: Role) -> Result<(), Error> {
             only_if(SYS_socketpair, &[kind(SOCK_STREAM)])?;
             only_if(SYS_socketpair, &[kind(SOCK_SEQPACKET)])?;
         }
-        Role::Server { gathers_evidence } => {
+        Role::Server { gathers_evidence, .. } => {
             only_if(SYS_clone, &[(0, MaskedEq(NAMESPACES as u64), 0)])?;
             only_if(SYS_socket, &[family(AF_UNIX), kind(SOCK_DGRAM)])?;
             if gathers_evidence {

@@ -73,11 +73,12 @@ pub(crate) fn restrict(sandbox: &Sandbox) -> Result<(), RulesetError> {
         Role::Server { .. } => Scope::Signal.into(),
         Role::Worker => Scope::from_all(VERSION),
     };
-    let mut rules = Ruleset::default()
-        .handle_access(AccessFs::from_all(VERSION))?
-        .handle_access(AccessNet::ConnectTcp)?
-        .scope(scopes)?
-        .create()?;
+    let mut limits =
+        Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.scope(scopes)?;
+    if !matches!(sandbox.role, Role::Server { connects: true, .. }) {
+        limits = limits.handle_access(AccessNet::ConnectTcp)?;
+    }
+    let mut rules = limits.create()?;
     for (path, access) in &sandbox.paths {
         let Ok(file) = PathFd::new(path) else { continue };
         rules = rules.add_rule(PathBeneath::new(&file, access.rights()))?;

@@ -34,6 +34,8 @@ pub enum Role {
     Server {
         /// Whether those gather evidence, for which NVML may ask NVIDIA's daemon.
         gathers_evidence: bool,
+        /// Whether it makes TCP connections, as the end of a tunnel does to its own port.
+        connects: bool,
     },
     /// It has no network, and starts only threads.
     Worker,

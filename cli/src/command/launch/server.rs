@@ -1,12 +1,12 @@
 //! `evenbeat launched`: a server for the client at the other end of its standard streams. Not for users.
 
-use std::io;
+use std::io::{self, BufRead, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -25,6 +25,7 @@ use super::messages::{
 };
 use super::settings::Parsed;
 use crate::command::backend::{Backend, GpuArgs};
+use crate::command::sandbox::{self, ServerNeeds};
 use crate::command::{forbid_core_files, logging, spawn, worker};
 
 const STOPS: [i32; 3] = [SIGHUP, SIGINT, SIGTERM];
@@ -41,6 +42,8 @@ const FIRST_SIMULATED_EXIT: Duration = Duration::from_millis(500);
 const CLOSING_EVERY: Duration = Duration::from_secs(2);
 /// Of the reason for a failure, so that its line stays whole.
 const REASON_BYTES: usize = 900;
+/// A longer line is taken as several.
+const LINE_BYTES: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -68,13 +71,9 @@ pub fn main(Args { node }: Args) -> Result<ExitCode> {
     logging::start_for_launched()?;
     let tunnel = Tunnel::new(io::stdout().as_fd().try_clone_to_owned()?);
     let (sender, lines) = mpsc::sync_channel(2 * usize::from(GPUS));
-    let reading = Arc::clone(&tunnel);
-    spawn(move || {
-        reading.read(io::stdin(), |line| _ = messages::parse(line).map(|it| sender.try_send(it)));
-    })?;
     let client = Client { node, tunnel, lines };
     client.tell(RUNNING, &format!("{VERSION} {}", direct::machine()));
-    match client.await_orders().and_then(|orders| start(&client, orders)) {
+    match client.await_orders().and_then(|orders| start(&client, orders, sender)) {
         Ok(serving) => Ok(client.attend(serving)),
         Err(error) => {
             let why = evenbeat_ipc::ulimit::blame(format_args!("{error:#}")).replace('\n', " ");
@@ -84,14 +83,29 @@ pub fn main(Args { node }: Args) -> Result<ExitCode> {
     }
 }
 
-fn start(client: &Client, orders: Orders) -> Result<Serving> {
+fn start(client: &Client, orders: Orders, lines: SyncSender<messages::Line>) -> Result<Serving> {
     let Parsed { gpu, store, evidence } = orders.settings.parse()?;
     let (gpu, choice) = match orders.purpose {
-        Purpose::Stores => (gpu, None),
+        Purpose::Stores if evidence.certificates.is_none() => (gpu, None),
         _ => gpu.choose_quietly(),
     };
     // Whoever has rented a GPU expects one.
     choice.filter(|_| gpu.backend() == Backend::Sim).inspect(|words| say!("warning: {words}"));
+    let gpu = evidence.adjust(gpu);
+    let place = Place::choose(orders.direct, orders.is_beside_client);
+    let owner = orders.store_owner.as_deref().map(str::parse).transpose()?;
+    let root = store.root().filter(|_| owner.is_some()).map(|root| Root { owner, ..root });
+    let needs = ServerNeeds {
+        allowed: None,
+        certificates: evidence.certificates.as_deref(),
+        store: root.as_ref().map(|root| root.path.as_path()),
+        has_tunnel: true,
+    };
+    sandbox::confine_server(&gpu, &needs)?;
+    let tunnel = Arc::clone(&client.tunnel);
+    spawn(move || {
+        tunnel.read(io::stdin(), |line| _ = messages::parse(line).map(|it| lines.try_send(it)));
+    })?;
     let gpus = match orders.purpose {
         Purpose::Stores => Vec::new(),
         // Opening a GPU takes long, and a session's workers test theirs anyway.
@@ -120,7 +134,6 @@ fn start(client: &Client, orders: Orders) -> Result<Serving> {
             Config { key, clients, modes: vec![mode], gpus, worker },
         )
     };
-    let place = Place::choose(orders.direct, orders.is_beside_client);
     let (server, is_direct) = match bind(&place) {
         Ok(server) => (server, orders.direct != Direct::Off),
         Err(error) => {
@@ -128,8 +141,6 @@ fn start(client: &Client, orders: Orders) -> Result<Serving> {
             (bind(&Place::hidden()).context("cannot listen on loopback")?, false)
         }
     };
-    let owner = orders.store_owner.as_deref().map(str::parse).transpose()?;
-    let root = store.root().filter(|_| owner.is_some()).map(|root| Root { owner, ..root });
     let server = server.with_store(root).with_attester(evidence.attester(gpu)?);
     let address = server.address()?;
     client.tunnel.serve(client.node, dialled_here(address));
@@ -188,9 +199,26 @@ impl Client {
         self.tunnel.write(messages::line(self.node.into(), verb, rest).as_bytes()).is_ok()
     }
 
+    /// The thread that reads them ends there, since it would be outside the sandbox that they decide.
     fn await_orders(&self) -> Result<Orders> {
-        while let Ok(line) = self.lines.recv_timeout(3 * SILENCE) {
-            if line.verb == START && line.node == usize::from(self.node) {
+        let node = usize::from(self.node);
+        let is_orders = move |line: &messages::Line| line.verb == START && line.node == node;
+        let (sender, lines) = mpsc::sync_channel(0);
+        let reader = spawn(move || {
+            let mut bytes = Vec::new();
+            while let Ok(1..) = io::stdin().lock().take(LINE_BYTES).read_until(b'\n', &mut bytes) {
+                if let Some(line) = messages::parse(bytes.strip_suffix(b"\n").unwrap_or(&bytes)) {
+                    let is_last = is_orders(&line);
+                    if sender.send(line).is_err() || is_last {
+                        return;
+                    }
+                }
+                bytes.clear();
+            }
+        })?;
+        while let Ok(line) = lines.recv_timeout(3 * SILENCE) {
+            if is_orders(&line) {
+                let _ = reader.join();
                 return Ok(serde_json::from_str(&line.rest)?);
             }
         }
