@@ -1,15 +1,21 @@
 //! Sessions that outlive their commands.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::thread;
+use std::time::{Duration, Instant};
 
+use evenbeat_core::length::step_from;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::TempDir;
 
 use crate::harness::{Outcome, Running, Server, backend, built, evenbeat, outcome};
 use crate::shape::traced;
+
+const SECOND: Duration = Duration::from_secs(1);
 
 /// A user with a folder of sessions. Dropping it ends them.
 pub struct User(TempDir);
@@ -74,24 +80,30 @@ impl Drop for User {
 
 #[test]
 fn three_commands_of_which_one_is_killed_and_one_faults_give_the_trace_of_an_idle_session() {
+    // Both are taken down just after one step of the ladder, once the commands have ended.
+    let step = OnceLock::new();
     let watch = |is_used: bool| {
         let server = Server::start(&["--arena", "1GiB"]);
         let trace = server.folder.path().join("trace.csv");
         let (_relay, address) = server.relay(&["--trace", trace.to_str().unwrap()]);
         let user = User::new();
-        let flags = ["--duration", "10s", "--rate", "10M"];
-        outcome(&mut user.up_on(&server, &address, &flags))
-            .expect(0, "exactly 10 s, in which it sends up to 25.0 MB");
+        outcome(&mut user.up_on(&server, &address, &["--rate", "10M"]))
+            .expect(0, "for at most 8 h, in which it sends up to 72.0 GB");
+        let began = Instant::now();
         if is_used {
             let run = |how| outcome(&mut user.run(&format!(r#"exec "$0" {how}"#)));
-            assert_eq!(run("killed").status.signal(), Some(9));
-            run("fault").expect(1, "evenbeat: error: GPU fault");
-            assert!(!run("once").expect(0, "").stderr.contains("fault"));
+            let [killed, faulted, last] = ["killed", "fault", "once"].map(run);
+            step.get_or_init(|| step_from((began.elapsed() + 2 * SECOND).max(7 * SECOND)));
+            assert_eq!(killed.status.signal(), Some(9));
+            faulted.expect(1, "evenbeat: error: GPU fault");
+            assert!(!last.expect(0, "").stderr.contains("fault"));
         }
+        thread::sleep(step.wait().saturating_sub(began.elapsed()));
         let said = user.says(&["down", "work"]).expect(0, "`work` has ended").stderr;
         assert_eq!(said.contains("restart"), is_used, "{said}");
         traced(&trace)
     };
+    let watch = &watch;
     let [idle, used] = thread::scope(|scope| {
         [false, true]
             .map(|is_used| scope.spawn(move || watch(is_used)))
@@ -149,6 +161,27 @@ fn a_command_is_advised_on_its_own_traffic_alone() {
     outcome(&mut user.run(r#"exec "$0" upload 2000000"#)).expect(0, "most time went on sending up");
     let next = outcome(&mut user.run(r#"sleep 1; exec "$0" upload 1"#)).expect(0, "");
     assert!(!next.stderr.contains("sending up"), "{next:?}");
+}
+
+#[test]
+fn one_command_too_many_is_refused_and_down_still_gets_through() {
+    let user = User::new();
+    outcome(&mut user.up("work", &[])).expect(0, "");
+    let entry = fs::read(user.0.path().join("evenbeat/sessions/work.session")).unwrap();
+    let entry: serde_json::Value = serde_json::from_slice(&entry).unwrap();
+    // So many of `evenbeat run` itself would each unpack its libraries.
+    let version = format!("{} ({})", env!("CARGO_PKG_VERSION"), evenbeat_core::program::VERSION);
+    let join = |version: &str| {
+        let mut socket = evenbeat_ipc::connect(entry["address"].as_str().unwrap()).unwrap();
+        writeln!(socket, r#"{{"Run":{{"version":"{version}","command":"a"}}}}"#).unwrap();
+        let answer = BufReader::new(&socket).lines().nth(1).unwrap().unwrap();
+        (socket, answer)
+    };
+    assert!(join("0").1.contains("take it down, and up again"));
+    let running = Vec::from_iter((0..256).map(|_| join(&version)));
+    assert!(running.iter().all(|(_, answer)| answer.starts_with("ready ")));
+    outcome(&mut user.run("true")).expect(125, "at most 256 commands at once");
+    user.says(&["down", "--now", "work"]).expect(0, "256 commands were still running");
 }
 
 #[test]

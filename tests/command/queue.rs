@@ -76,16 +76,19 @@ fn a_wait_ends_when_its_key_is_removed_it_is_taken_down_or_the_server_drains() {
 }
 
 #[test]
-fn clients_that_name_two_servers_in_opposite_orders_both_get_them() {
+fn clients_that_name_two_servers_of_one_key_in_opposite_orders_both_get_them() {
     let one = Server::start(&[]);
-    let other = one.sibling(&[]);
+    let mut other = evenbeat(&["serve", "--backend=sim", "--listen=127.0.0.1:0"]);
+    other.args(["--allow", &one.client, "--key"]).arg(one.folder.path().join("server"));
+    let mut twin = Running::start(&mut other);
+    let other = twin.await_message("listening on");
     let mut running = start(&one, &[]);
     running.await_message("begun");
-    let mut runs = [[&one, &other], [&other, &one]].map(|servers| {
+    let mut runs = [[&one.address, &other], [&other, &one.address]].map(|servers| {
         let mut command = evenbeat(&["run", "--wait", "--rate=2M", "--key"]);
         command.arg(one.folder.path().join("client"));
         for server in servers {
-            command.args(["--server", &server.address, "--server-key", &server.public]);
+            command.args(["--server", server, "--server-key", &one.public]);
         }
         let mut run = Running::start(command.arg("true"));
         run.await_message("is busy; waiting at place");

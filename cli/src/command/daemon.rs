@@ -76,7 +76,7 @@ pub struct SessionArgs {
     #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with = "duration")]
     max_duration: Option<Duration>,
     /// If a server is busy, wait in its queue, for up to this long [alone: 24h]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, num_args = 0..=1, default_missing_value = "24h")]
+    #[arg(long, value_name = "TIME", value_parser = parse_wait, num_args = 0..=1, default_missing_value = "24h")]
     wait: Option<Duration>,
     /// How long a cut link has to resume, up to 10m [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
@@ -201,11 +201,17 @@ fn exit_without(parent: Pid) -> Result<mpsc::Sender<()>> {
     super::spawn(move || {
         while receiver.recv_timeout(POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
             if getppid() != Some(parent) {
+                super::launch::end_all();
                 std::process::exit(1);
             }
         }
     })?;
     Ok(sender)
+}
+
+fn parse_wait(text: &str) -> Result<Duration, String> {
+    let advice = "to give no time, put `--` between --wait and the next word";
+    parse_duration(text).map_err(|error| format!("{error}; {advice}"))
 }
 
 fn session_flags() -> Vec<clap::Id> {

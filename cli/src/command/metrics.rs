@@ -141,7 +141,6 @@ fn encode(figures: &Figures) -> prometheus::Result<String> {
     counter("link_cuts_total", "Times that a session's link was cut.", figures.cuts)?;
     counter("link_resumptions_total", "Times that a cut link resumed.", figures.resumptions)?;
     counter("sent_bytes_total", "Bytes that sessions sent, with headers.", figures.sent_bytes)?;
-    counter("lost_packets_total", "Packets that were sent and did not arrive.", figures.lost)?;
     counter("damaged_datagrams_total", "Datagrams that failed to verify.", figures.damaged)?;
     TextEncoder::new().encode_to_string(&registry.gather())
 }

@@ -149,7 +149,7 @@ pub fn ledger(session: &Session, lasted: Duration) -> Ledger {
     Ledger {
         length: params.length,
         lasted,
-        rate: session.spent(),
+        rate: if params.leak_bits > 0 { session.spent() } else { Default::default() },
         loads: if pads_bus { session.loads() } else { Default::default() },
         restarts: if pads_bus { session.restarts() } else { 0 },
         preemptions: if pads_bus { session.preemptions() } else { 0 },

@@ -111,10 +111,12 @@ impl Listener {
 pub fn connect(name: &str) -> io::Result<UnixStream> {
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
     if !same_user(&socket) {
-        return Err(io::Error::new(
-            io::ErrorKind::PermissionDenied,
-            "the session is another user's",
-        ));
+        // A peer with no process ID here cannot be told from another user's.
+        let why = match net::sockopt::socket_peercred(&socket) {
+            Ok(_) => "the session is another user's",
+            Err(_) => "the session is in another PID namespace",
+        };
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
     }
     Ok(socket)
 }

@@ -1,7 +1,7 @@
 //! Waits for a turn on each of a session's servers, and tells the user his place.
 //!
 //! A server holds its GPUs from the turn on, for as long as the client goes on asking. Every client takes
-//! its servers in the order of their keys, so no two hold what the other waits for.
+//! its servers in the order of their keys, and then of their ranks, so no two hold what the other waits for.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -31,10 +31,8 @@ pub(super) fn await_turns(
     }
     let began = Instant::now();
     let hello = Hello::Wait(request.params.mode, request.params.gpus);
-    let mut order = Vec::from_iter(0..servers.len());
-    order.sort_by_key(|&index| (servers[index].key.0, &servers[index].addresses));
     let mut asked = Instant::now();
-    for index in order {
+    for index in in_order(servers, key)? {
         let server = &servers[index];
         let at = |error| (Some(index), error);
         let (address, mut channel, first) =
@@ -58,6 +56,19 @@ pub(super) fn await_turns(
         turns[index] = Some(Turn { address, channel });
     }
     Ok(turns)
+}
+
+/// Addresses would not do, since each client may have tunnels of its own.
+fn in_order(servers: &[Remote], key: &SecretKey) -> Result<Vec<usize>, ConnectError> {
+    let mut order = Vec::new();
+    for (index, server) in servers.iter().enumerate() {
+        let is_shared = servers.iter().filter(|other| other.key == server.key).count() > 1;
+        let rank = is_shared.then(|| connect_with::<[u8; 16]>(server, key, &Hello::Rank));
+        let rank = rank.transpose().map_err(|error| (Some(index), error))?;
+        order.push((server.key.0, rank.map(|(.., rank)| rank), index));
+    }
+    order.sort_unstable();
+    Ok(Vec::from_iter(order.into_iter().map(|(.., index)| index)))
 }
 
 /// Asks the servers that hold GPUs to go on doing so, unless they have just been `asked`.

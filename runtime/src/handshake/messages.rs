@@ -43,6 +43,8 @@ pub(crate) enum Hello {
     /// Joins the queue for so many GPUs, or stays in it. Answered with a [`Place`]. Once that is 0, `Open`
     /// or `OpenAttested` may follow on the same connection.
     Wait(Mode, u8),
+    /// Asks for 16 bytes that the server drew at its start. They order the queues of servers with one key.
+    Rank,
     /// As `Stores`, for a client that says what it wants once it has verified the evidence of the CPU.
     StoresAttested,
 }

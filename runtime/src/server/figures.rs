@@ -1,7 +1,8 @@
 //! What a server counts for its operator. An observer of the wire could count all of it.
 //!
 //! So a session counts from its first packet to its last. How long its GPUs stay taken after that, and
-//! whether its workers live, depend on the program and are left out.
+//! whether its workers live, depend on the program and are left out. So are lost packets, among which are
+//! those that a busy client drops in its own socket.
 
 use std::sync::Arc;
 
@@ -37,8 +38,6 @@ pub struct Figures {
     pub resumptions: u64,
     /// The bytes that sessions have sent, with the network's headers.
     pub sent_bytes: u64,
-    /// Their packets that did not arrive.
-    pub lost: u64,
     /// The datagrams that came to them and failed to verify.
     pub damaged: u64,
     /// Allowed clients that were turned away since it was busy, or shutting down.
@@ -95,7 +94,6 @@ impl Figures {
     fn add_traffic(&mut self, session: &SessionHandle) {
         if let Some(status) = session.link.get().and_then(|link| link.status()) {
             self.sent_bytes += status.sent_bytes;
-            self.lost += status.lost;
             self.damaged += status.damaged;
         }
     }

@@ -59,6 +59,8 @@ struct ServerState {
     port: Option<Arc<Port>>,
     /// Held while a client measures the link, or asks for evidence alone.
     probing: Mutex<()>,
+    /// See [`Hello::Rank`].
+    rank: [u8; 16],
 }
 
 impl Server {
@@ -73,6 +75,7 @@ impl Server {
             greetings: AtomicUsize::new(0),
             leases: GpuLeases::new(config.gpus.len() as u32),
             probing: Mutex::new(()),
+            rank: crate::random(),
             config,
         };
         Ok(Self { acceptor: Acceptor::new(listener)?, state: Arc::new(state) })
@@ -125,7 +128,9 @@ impl Admission for Arc<ServerState> {
         peer: SocketAddr,
         deadline: Instant,
     ) -> Result<SyncSender<TlsChannel>, Refusal> {
-        let slot = GreetingSlot::admit(self).ok_or(Refusal::TooManyGreetings(GREETINGS))?;
+        let count = |refusal: &Refusal| self.leases.tally.count(|figures| refusal.count(figures));
+        let slot = GreetingSlot::admit(self).ok_or(Refusal::TooManyGreetings(GREETINGS));
+        let slot = slot.inspect_err(count)?;
         let (sender, receiver) = mpsc::sync_channel(1);
         let state = Arc::clone(self);
         let started = spawn("connection", move || {
@@ -136,7 +141,7 @@ impl Admission for Arc<ServerState> {
                 warn!("{peer}: {error}");
             }
         });
-        started.map_err(Refusal::NoThread)?;
+        started.map_err(Refusal::NoThread).inspect_err(count)?;
         Ok(sender)
     }
 }
@@ -284,6 +289,7 @@ fn serve(slot: GreetingSlot, mut channel: TlsChannel, deadline: Instant) -> Resu
             drop(turn);
             return Ok(attestation::answer(&mut channel, gathered).map(drop)?);
         }
+        Hello::Rank => return Ok(channel.accept(&state.rank)?),
         Hello::Stores(clear) => return Ok(remote::answer(channel, state.store.get(), clear)?),
         Hello::StoresAttested => {
             return Ok(remote::answer_attested(channel, state.store.get(), attester)?);

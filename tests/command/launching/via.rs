@@ -66,11 +66,13 @@ fn a_command_that_starts_no_server_is_named_with_its_own_words() {
 fn a_command_is_waited_for_until_the_user_gives_up() {
     let folder = TempDir::new().unwrap();
     let queued = "sh -c 'echo job 7 is queued >&2; sleep 100'";
-    let mut run = Running::start(&mut installed(&folder, &["run", "--via", queued, "true"]));
-    run.await_message("evenbeat: sh: job 7 is queued");
-    let processes = descendants(run.pid());
-    run.signal(Signal::KILL);
-    await_end_of(&processes);
+    for command in ["run", "up"] {
+        let mut run = Running::start(&mut installed(&folder, &[command, "--via", queued, "true"]));
+        run.await_message("evenbeat: sh: job 7 is queued");
+        let processes = descendants(run.pid());
+        run.signal(Signal::KILL);
+        await_end_of(&processes);
+    }
 }
 
 #[test]

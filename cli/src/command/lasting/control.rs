@@ -1,6 +1,7 @@
 //! How a command reaches a lasting session's daemon.
 //!
-//! It sends one [`Request`] as a line of JSON, and the daemon answers in [lines](crate::command::run_messages).
+//! It sends one [`Request`] as a line of JSON, which the daemon acknowledges with one byte. It then answers in
+//! [lines](crate::command::run_messages).
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -56,18 +57,25 @@ impl Request {
             }
         };
         let line = serde_json::to_string(self)? + "\n";
-        socket
-            .write_all(line.as_bytes())
-            .with_context(|| format!("the session `{name}` has gone"))?;
+        socket.set_read_timeout(Some(PROMPT))?;
+        if socket.write_all(line.as_bytes()).and_then(|()| socket.read_exact(&mut [0])).is_err() {
+            Place::of(name)?;
+            bail!(
+                "the session `{name}` does not answer; its process is {pid}, which may be stopped"
+            );
+        }
+        socket.set_read_timeout(None)?;
         Ok(socket)
     }
 
     /// The command sends nothing more until it has been answered, so nothing is read too far.
-    pub(super) fn receive(socket: &UnixStream) -> Result<Self> {
+    /// It fails for one that has given up waiting.
+    pub(super) fn receive(mut socket: &UnixStream) -> Result<Self> {
         let mut line = String::new();
         socket.set_read_timeout(Some(PROMPT))?;
         BufReader::new(socket.take(REQUEST_BYTES)).read_line(&mut line)?;
         socket.set_read_timeout(None)?;
+        socket.write_all(b"\n")?;
         serde_json::from_str(&line).context("it was started by another version of evenbeat")
     }
 }

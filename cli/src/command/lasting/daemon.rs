@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use evenbeat_core::failure::{Failure, printable};
+use evenbeat_core::failure::printable;
 use evenbeat_core::length::Length;
 use evenbeat_ipc::{Listener, ulimit, wait_for_close};
 use evenbeat_runtime::client::Session;
@@ -24,9 +24,9 @@ use signal_hook::iterator::Signals;
 
 use super::control::report_from;
 use super::entry::{Entry, Name, Place};
-use super::host::{Host, Started, is_nearly_over};
+use super::host::{Fate, Host, Started, is_nearly_over};
 use super::log::Log;
-use super::report::{time_left, traffic};
+use super::report::{life_left, traffic};
 use super::spoken;
 use super::up::Args;
 use crate::command::daemon::{Opened, new_address, open, prepare_process};
@@ -87,9 +87,14 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     drop(up);
     leave_terminal();
 
-    let outcome = watch(&session, &mut news, &host, &log);
-    let (is_down, is_cut) = host.fate();
-    let outcome = if is_cut { Ok(()) } else { outcome };
+    watch(&session, &mut news, &host, &log);
+    let is_down = host.fate().end.is_some();
+    if let Some(failure) = host.wind_up(&session) {
+        log.note(&format!("error: {failure}"));
+    }
+    let ended = session.wait();
+    let Fate { is_cut, failure, .. } = host.fate();
+    let outcome = failure.or(ended.err().filter(|_| !is_cut)).map_or(Ok(()), Err);
     news.conclude();
     let how = match &outcome {
         Err(failure) => format!("failed: {}", ulimit::blame(failure)),
@@ -159,30 +164,22 @@ fn await_links(session: &Session) {
     }
 }
 
-/// Tells the commands what becomes of the link, until the session ends.
-fn watch(
-    session: &Session,
-    news: &mut LinkNews<'_>,
-    host: &Host,
-    log: &Log,
-) -> Result<(), Failure> {
+/// Tells the commands what becomes of the link, until the session can do no more work.
+fn watch(session: &Session, news: &mut LinkNews<'_>, host: &Host, log: &Log) {
     let run = session.first_run();
     let mut has_warned = false;
     while session.failure().is_none() {
         std::thread::sleep(POLL_INTERVAL);
-        let (is_down, _) = host.fate();
+        let is_down = host.fate().end.is_some();
         news.poll(!is_down);
         host.note_links(news.carried());
         while let Some(diagnostic) = run.diagnostic() {
             log.note(&words_for(&diagnostic));
         }
         if !is_down && is_nearly_over(session) && !std::mem::replace(&mut has_warned, true) {
-            say!("warning: the session ends in {}", spoken(time_left(session)));
+            say!("warning: the session ends in {}", spoken(life_left(session)));
         }
     }
-    // After a failure that spares the link, its padding goes on to the usual end.
-    session.program_ended();
-    session.wait().and(session.failure().filter(|it| *it != Failure::Ended).map_or(Ok(()), Err))
 }
 
 /// How long it can last, and the most that it can then have cost.

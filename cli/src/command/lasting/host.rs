@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use evenbeat_core::client::{RunId, Usage};
+use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::PROCESSES;
 use evenbeat_ipc::{Listener, ulimit};
 use evenbeat_runtime::client::{Run, Session, Speed};
@@ -20,8 +21,10 @@ use rustix::process::Pid;
 use super::control::{Request, version};
 use super::entry::{Entry, Name};
 use super::log::Log;
-use super::report::{Report, time_left};
+use super::report::{Report, life_left};
 use super::spoken;
+use crate::command::daemon::new_address;
+use crate::command::launch;
 use crate::command::link_news::Carried;
 use crate::command::run_messages::{Begun, Program, VERDICT};
 use crate::command::utilisation;
@@ -45,7 +48,7 @@ pub(super) struct Host {
 /// A session that has begun.
 pub(super) struct Started {
     pub(super) session: Session,
-    /// With the address for monitors. A command's is that, a slash and its number.
+    /// With the address for monitors. A command's is that, a slash and more.
     pub(super) begun: Begun,
     pub(super) server: String,
     pub(super) speed: Speed,
@@ -59,10 +62,19 @@ struct State {
     carried: Vec<Carried>,
     /// The threads that are answering.
     answering: usize,
-    is_down: bool,
-    is_cut: bool,
+    fate: Fate,
     /// The session's last words, and whether it reached its end.
     conclusion: Option<(Vec<String>, bool)>,
+}
+
+/// How a session is ending, if it is.
+#[derive(Clone, Default)]
+pub(super) struct Fate {
+    /// When it ends. Asking the session would take a lock of the senders.
+    pub(super) end: Option<Duration>,
+    pub(super) is_cut: bool,
+    /// What it had failed of, before any cut.
+    pub(super) failure: Option<Failure>,
 }
 
 struct Command {
@@ -88,8 +100,7 @@ impl Host {
             finished: 0,
             carried: Vec::new(),
             answering: 0,
-            is_down: false,
-            is_cut: false,
+            fate: Fate::default(),
             conclusion: None,
         };
         let changed = Condvar::new();
@@ -122,6 +133,7 @@ impl Host {
         if self.started.get().is_none() {
             say!("error: the session `{}` was given up before it began", self.name);
             self.log.flush();
+            launch::end_all();
             state.entry.take();
             user.into_iter().for_each(|user| send_verdict(user, true));
             std::process::exit(1);
@@ -134,12 +146,11 @@ impl Host {
         self.abandon_start(None);
         let session = &self.started.wait().session;
         let mut state = self.lock();
-        state.is_down = true;
         let why = format!("the session `{}` was taken down", self.name);
         state.commands.values().for_each(|command| command.run.stop(&why));
-        let left = session.program_ended();
+        let left = state.fate.settle(session);
         if now && !left.is_zero() && state.conclusion.is_none() {
-            state.is_cut = true;
+            state.fate.is_cut = true;
             session.cut_short();
         }
         (left, state.commands.len())
@@ -149,10 +160,15 @@ impl Host {
         self.lock().carried = carried;
     }
 
-    /// Whether it has been taken down, and whether its padding has been cut short.
-    pub(super) fn fate(&self) -> (bool, bool) {
-        let state = self.lock();
-        (state.is_down, state.is_cut)
+    pub(super) fn fate(&self) -> Fate {
+        self.lock().fate.clone()
+    }
+
+    /// For a session that can do no more work. If its link stands, the padding goes on to the usual end.
+    pub(super) fn wind_up(&self, session: &Session) -> Option<Failure> {
+        let fate = &mut self.lock().fate;
+        fate.settle(session);
+        fate.failure.clone()
     }
 
     /// Frees the name, and answers every `down`. Returns once the last command has ended.
@@ -217,13 +233,13 @@ impl Host {
         let pid = socket_peercred(user)?.pid;
         let enrolled = self.enrol(session, pid, words)?;
         let run = &enrolled.1;
-        let address = format!("{}/{}", begun.address, run.id().0);
+        let address = format!("{}/{}", begun.address, new_address());
         let listener = Listener::bind(&address).context("it cannot make a socket")?;
         // The program inherits the cores that `run` is left with.
         let _included = cores::include(pid);
         let listening = self.log.listen(user)?;
         if is_nearly_over(session) {
-            tell!(user, "warning: the session ends in {}", spoken(time_left(session)));
+            tell!(user, "warning: the session ends in {}", spoken(life_left(session)));
         }
         let program = &Program::default();
         let (reporter, exits) = mpsc::channel();
@@ -260,10 +276,10 @@ impl Host {
 
     fn enrol(&self, session: &Session, pid: Pid, words: String) -> Result<Enrolled<'_>> {
         let mut state = self.lock();
-        ensure!(!state.is_down, "it has been taken down, and only its padding goes on");
         if let Some(failure) = session.failure() {
             bail!(failure);
         }
+        ensure!(state.fate.end.is_none(), "it has been taken down, and only its padding goes on");
         ensure!(state.commands.len() < COMMANDS, "it runs at most {COMMANDS} commands at once");
         let run = session.begin_run();
         state.commands.values_mut().for_each(|other| other.usage = None);
@@ -294,7 +310,7 @@ impl Host {
         let mut report = Report { state: "starting".into(), ..Report::default() };
         let state = self.lock();
         if let Some(Started { session, begun, server, .. }) = self.started.get() {
-            report.describe(session, state.is_down);
+            report.describe(session, &state.fate);
             report.server = server.clone();
             report.address = Some(begun.address.clone());
         }
@@ -313,6 +329,17 @@ impl Host {
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Fate {
+    /// Lets the session end when its length allows. Gives the time that is left.
+    fn settle(&mut self, session: &Session) -> Duration {
+        if !self.is_cut {
+            self.failure = session.failure().filter(|failure| *failure != Failure::Ended);
+        }
+        let end = *self.end.get_or_insert_with(|| session.program_ended() + session.elapsed());
+        end.saturating_sub(session.elapsed())
     }
 }
 
@@ -344,7 +371,7 @@ impl Drop for Enrolled<'_> {
 
 /// Whether its user may have forgotten that it is about to end. One of a few minutes is no such.
 pub(super) fn is_nearly_over(session: &Session) -> bool {
-    session.elapsed() > LAST_MINUTES && time_left(session) <= LAST_MINUTES
+    session.elapsed() > LAST_MINUTES && life_left(session) <= LAST_MINUTES
 }
 
 /// Says whether an exit of 0 stands, unless `run` has gone.

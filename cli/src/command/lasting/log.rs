@@ -117,3 +117,23 @@ impl Drop for Listening {
         self.0.lock().listeners.remove(&self.1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_log_starts_again() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let file = File::options().append(true).open(&log).unwrap();
+        file.set_len(LOG_BYTES - 1).unwrap();
+        let (listeners, next_listener, marks_sent, marks_read) = Default::default();
+        let began = Instant::now();
+        let mut state = State { file, began, listeners, next_listener, marks_sent, marks_read };
+        state.write("the last that fits");
+        assert!(state.file.metadata().unwrap().len() > LOG_BYTES);
+        state.write("the first again");
+        let text = std::fs::read_to_string(&log).unwrap();
+        assert_eq!(text.split_once(" s  ").unwrap().1, "the first again\n");
+    }
+}

@@ -6,6 +6,7 @@ use evenbeat_core::length::Length;
 use evenbeat_runtime::client::Session;
 use serde::{Deserialize, Serialize};
 
+use super::host::Fate;
 use super::spoken;
 use crate::command::speed::{both_ways, total, transport_name};
 use crate::command::supervisor::ledger;
@@ -32,14 +33,16 @@ impl Report {
         self.facts.push((label.into(), words));
     }
 
-    pub(super) fn describe(&mut self, session: &Session, is_down: bool) {
+    pub(super) fn describe(&mut self, session: &Session, fate: &Fate) {
         let params = session.params();
-        let is_down = is_down || session.failure().is_some();
-        let left = spoken(time_left(session));
-        let is_settled = is_down || matches!(params.length, Length::Fixed(_));
-        self.state = if is_down { "padding" } else { "up" }.into();
+        let left = fate.end.map_or(life_left(session), |end| end.saturating_sub(session.elapsed()));
+        let is_settled = fate.end.is_some() || matches!(params.length, Length::Fixed(_));
+        self.state = if fate.end.is_some() { "padding" } else { "up" }.into();
         self.age = spoken(session.elapsed());
-        self.left = if is_settled { left } else { format!("at most {left}") };
+        self.left = if is_settled { spoken(left) } else { format!("at most {}", spoken(left)) };
+        if let Some(failure) = &fate.failure {
+            self.add("failure", failure.to_string());
+        }
         self.add("mode", params.mode.to_string());
         if !params.mode.pads_wire() {
             return;
@@ -59,10 +62,9 @@ impl Report {
     }
 }
 
-/// Until its end, or its latest end if that is not settled.
-pub(super) fn time_left(session: &Session) -> Duration {
-    let end = session.end().or(session.params().length.longest()).unwrap_or_default();
-    end.saturating_sub(session.elapsed())
+/// Until it reaches its longest length.
+pub(super) fn life_left(session: &Session) -> Duration {
+    session.params().length.longest().unwrap_or_default().saturating_sub(session.elapsed())
 }
 
 /// In the units that traffic is billed in.

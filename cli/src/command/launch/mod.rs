@@ -25,8 +25,8 @@ mod terminal;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result};
 use evenbeat::{PublicKey, SecretKey};
@@ -42,6 +42,9 @@ use self::messages::{OFFER, Offer, Orders, START};
 pub use self::settings::Settings;
 pub use self::target::{Host, Target, Words};
 pub use self::terminal::group_of;
+
+/// Every command that this process has started.
+static STARTED: Mutex<Vec<Weak<Carrier>>> = Mutex::new(Vec::new());
 
 /// What one command is to start.
 pub struct Wish {
@@ -88,7 +91,10 @@ pub fn start(wishes: &[Wish], terms: Terms<'_>) -> Result<(Commands, Vec<Vec<Nod
     }
     let store_key = store_key();
     for wish in wishes {
-        commands.0.push(Carrier::start(wish, terms.caller).with_context(|| wish.name.clone())?);
+        let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+        let carrier = Carrier::start(wish, terms.caller).with_context(|| wish.name.clone())?;
+        started.push(Arc::downgrade(&carrier));
+        commands.0.push(carrier);
     }
     let has_failed = AtomicBool::new(false);
     let start_one = |index: usize| {
@@ -126,6 +132,13 @@ impl Commands {
         }
         Ok(())
     }
+}
+
+/// Ends every command, for a process that is about to exit without dropping them.
+pub fn end_all() {
+    let started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let commands = Commands(started.iter().filter_map(Weak::upgrade).collect());
+    commands.0.iter().for_each(|carrier| carrier.give_up());
 }
 
 impl Drop for Commands {
