@@ -1,7 +1,6 @@
 //! Sessions that outlive their commands.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
@@ -167,19 +166,24 @@ fn a_command_is_advised_on_its_own_traffic_alone() {
 fn one_command_too_many_is_refused_and_down_still_gets_through() {
     let user = User::new();
     outcome(&mut user.up("work", &[])).expect(0, "");
-    let entry = fs::read(user.0.path().join("evenbeat/sessions/work.session")).unwrap();
-    let entry: serde_json::Value = serde_json::from_slice(&entry).unwrap();
     // So many of `evenbeat run` itself would each unpack its libraries.
+    let script = r#"
+import json, socket, sys
+def join(version):
+    to = socket.socket(socket.AF_UNIX)
+    to.connect("\0" + json.load(open(sys.argv[1]))["address"])
+    to.sendall(json.dumps({"Run": {"version": version, "command": "a"}}).encode() + b"\n")
+    lines = to.makefile()
+    return lines, lines.readline() + lines.readline()
+assert "take it down, and up again" in join("0")[1]
+running = [join(sys.argv[2]) for _ in range(256)]
+print("begun:", sum("ready " in answer for _, answer in running), file=sys.stderr)
+sys.stdin.read()"#;
     let version = format!("{} ({})", env!("CARGO_PKG_VERSION"), evenbeat_core::program::VERSION);
-    let join = |version: &str| {
-        let mut socket = evenbeat_ipc::connect(entry["address"].as_str().unwrap()).unwrap();
-        writeln!(socket, r#"{{"Run":{{"version":"{version}","command":"a"}}}}"#).unwrap();
-        let answer = BufReader::new(&socket).lines().nth(1).unwrap().unwrap();
-        (socket, answer)
-    };
-    assert!(join("0").1.contains("take it down, and up again"));
-    let running = Vec::from_iter((0..256).map(|_| join(&version)));
-    assert!(running.iter().all(|(_, answer)| answer.starts_with("ready ")));
+    let mut python = Command::new("python3");
+    python.args(["-c", script]).arg(user.0.path().join("evenbeat/sessions/work.session"));
+    let mut commands = Running::start(python.arg(version).stdin(Stdio::piped()));
+    assert_eq!(commands.await_message("begun:"), "256");
     outcome(&mut user.run("true")).expect(125, "at most 256 commands at once");
     user.says(&["down", "--now", "work"]).expect(0, "256 commands were still running");
 }

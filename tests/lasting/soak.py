@@ -74,7 +74,12 @@ class Soak:
         choices = random.Random(f"{self.arguments.seed} {lane}")
         try:
             while self.goes_on():
-                step(choices)
+                try:
+                    step(choices)
+                except AssertionError as error:
+                    print(f"FAILED: {error}", flush=True)
+                    self.count("FAILURES")
+                    assert self.counts["FAILURES"] < 10
         except BaseException:
             self.failed.set()
             raise
@@ -158,6 +163,8 @@ class Soak:
         }[harm]
         is_own = status == own[0] and own[1] in said
         is_shared = name == "rough" and status in [1, 125, -9] and re.search(SHARED_CAUSES, said)
+        # A `run` that was killed cannot name another's fault, so there is only the error's code.
+        is_shared = is_shared or name == "rough" and harm == "run" and "hipError" in said
         story = f"{shlex.join(words)} with harm {harm!r} gave {status}:\n{said[-3000:]}"
         assert "WRONG" not in said and (is_own or is_shared), story
         if status == 0:
@@ -211,7 +218,10 @@ class Soak:
                 print(f"    {key:9}{least}")
                 if least[3] > least[1] + (SLACK_KIB if key.startswith("Rss") else 8):
                     grown.append(f"{key} of the {name}")
-        assert "panicked" not in (self.folder / "server.log").read_text()
+        assert (
+            not self.counts["FAILURES"]
+            and "panicked" not in (self.folder / "server.log").read_text()
+        )
         # In a shorter run, buffers are still being touched for the first time.
         assert not grown or self.arguments.minutes < 20, f"these grow: {grown}"
 

@@ -264,13 +264,9 @@ impl Host {
             tell!(user, "{advice}");
         }
         drop((listening, enrolled));
-        match stands {
-            Some(stands) => send_verdict(user, stands),
-            // A `run` that was killed could not remove these.
-            None => {
-                program.libraries.get().into_iter().for_each(|it| _ = std::fs::remove_dir_all(it))
-            }
-        }
+        stands.into_iter().for_each(|stands| send_verdict(user, stands));
+        // `run` may be killed at any moment before it has removed these.
+        program.libraries.get().into_iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
         Ok(())
     }
 
