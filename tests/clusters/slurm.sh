@@ -68,7 +68,7 @@ start() {
     run=$!
 }
 says() { grep -q -- "$1" run.log; }
-has_no_server() { ! grep -qs '^evenbeat' /proc/[0-9]*/comm; }
+has_no_server() { ! grep -qszx 'launche[d]\|worke[r]\|daemo[n]' /proc/[0-9]*/cmdline; }
 # Takes the case's name, the exit status and what must have been said.
 ends() {
     local status=0 words

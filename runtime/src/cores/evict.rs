@@ -23,7 +23,12 @@ use super::pin::Role;
 const PROCESSES: usize = 4096;
 
 /// The name of a thread that is a carrier.
-pub(crate) const CARRIER: &CStr = c"evenbeat-carry";
+const CARRIER: &CStr = c"evenbeat-carry";
+
+/// Has this thread run on the clock's cores from now on, since what it does shows on the wire.
+pub fn become_carrier() {
+    let _ = rustix::thread::set_name(CARRIER);
+}
 
 pub(super) struct Evictor {
     /// Each with whether it is a carrier.

@@ -21,7 +21,7 @@ mod reservation;
 mod shares;
 
 pub(crate) use self::demand::clock_load;
-pub(crate) use self::evict::CARRIER;
+pub use self::evict::become_carrier;
 pub use self::machine::allowed_cores;
 pub(crate) use self::machine::clock_cpus;
 pub(crate) use self::pin::{Pin, Placement, Role};

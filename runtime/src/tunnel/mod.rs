@@ -7,6 +7,7 @@
 //! that are not a `frame` are left to the caller.
 
 mod frame;
+mod peer;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -20,7 +21,7 @@ use evenbeat_core::link::STEP_TIME;
 use parking_lot::{Condvar, Mutex};
 
 use self::frame::{Channel, DATA_BYTES, Kind};
-use crate::cores::CARRIER;
+use crate::cores::become_carrier;
 use crate::spawn;
 
 /// The most connections at once. One more is closed.
@@ -31,6 +32,8 @@ const LINE_BYTES: u64 = 64 << 10;
 const READ_BYTES: usize = 256 << 10;
 /// How long connections have to pass on their last bytes.
 const CLOSE_TIME: Duration = Duration::from_secs(2);
+/// After an error that would otherwise come again at once.
+const PAUSE: Duration = Duration::from_millis(100);
 
 /// One end of a tunnel.
 pub struct Tunnel {
@@ -64,16 +67,24 @@ impl Tunnel {
         self.output.lock().as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(bytes)
     }
 
-    /// On the client, makes an address that leads to a node's server.
+    /// On the client, makes an address that leads to a node's server, for this process alone.
     pub fn listen(self: &Arc<Self>, node: u8) -> io::Result<SocketAddr> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let address = listener.local_addr()?;
         self.state.lock().listeners.push(listener.try_clone()?);
         let tunnel = Arc::clone(self);
         spawn("tunnel", move || {
-            while let Ok((socket, _)) = listener.accept() {
-                let channel = tunnel.state.lock().free_channel(node);
-                let _ = tunnel.join(channel, socket, Some(Kind::Open));
+            loop {
+                match listener.accept() {
+                    Ok((socket, _)) if peer::is_ours(&socket) => {
+                        let channel = tunnel.state.lock().free_channel(node);
+                        let _ = tunnel.join(channel, socket, Some(Kind::Open));
+                    }
+                    Ok(_) => {}
+                    // It has been shut down.
+                    Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+                    Err(_) => std::thread::sleep(PAUSE),
+                }
             }
         })?;
         Ok(address)
@@ -87,7 +98,7 @@ impl Tunnel {
     /// Reads the other end's stream to its end, on a thread that is for nothing else. `on_text` gets each
     /// line that is not a frame. Afterwards all connections are at their end, and new ones are refused.
     pub fn read(self: &Arc<Self>, input: impl Read, mut on_text: impl FnMut(&[u8])) {
-        let _ = rustix::thread::set_name(CARRIER);
+        become_carrier();
         let mut input = BufReader::with_capacity(READ_BYTES, input);
         let mut line = Vec::new();
         let mut room = [0; _];
@@ -154,7 +165,7 @@ impl Tunnel {
         let tunnel = Arc::clone(self);
         let reading = Arc::clone(&socket);
         spawn("tunnel", move || {
-            let _ = rustix::thread::set_name(CARRIER);
+            become_carrier();
             let opened = first.map_or(Ok(()), |kind| tunnel.send(channel, kind));
             if opened.and_then(|()| tunnel.forward(channel, &reading)).is_err() {
                 tunnel.end(channel, Shutdown::Both);

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Pid;
 use tempfile::TempDir;
 
-use super::{descendants, user_in};
+use super::{command_line, descendants, user_in};
 use crate::harness::{Running, backend, built, outcome};
 
 /// The client's config calls this `open`. As `closed` it is behind a forwarded port of 127.0.0.1, like a
@@ -120,9 +120,19 @@ impl Host {
         self.with_ssh(&["run", "--backend", &backend()], name)
     }
 
-    /// All that run on it for its users.
+    /// All that run on it for its users, those that have outlived their login too.
     pub fn processes(&self) -> Vec<Pid> {
-        descendants(self.sshd.pid())
+        let home = format!("HOME={}", self.path("home").display());
+        let orphan = |entry: fs::DirEntry| {
+            let process = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+            // Only root may read a server's environment, but its arguments name its binary.
+            let environment = fs::read(entry.path().join("environ")).unwrap_or_default();
+            let line = command_line(process);
+            let is_server = line.starts_with(self.folder.path().to_str()?);
+            (is_server || String::from_utf8_lossy(&environment).contains(&home)).then_some(process)
+        };
+        let orphans = fs::read_dir("/proc").unwrap().flatten().filter_map(orphan);
+        orphans.chain(descendants(self.sshd.pid())).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -144,7 +144,7 @@ fn ssh_carries_the_same_bytes_and_closes_at_the_padded_end_whatever_the_program_
     run.args(["sh", "-c", "\"$0\" flood; cat"]).arg(built("examples/behave"));
     let mut run = Running::start(run.stdin(Stdio::piped()).stdout(Stdio::null()));
     let busy = host.forwarded.recv_timeout(Duration::from_secs(60)).unwrap();
-    assert_eq!(run.child.try_wait().unwrap(), None);
+    assert!(busy.lasted > Duration::from_secs(3) && run.child.try_wait().unwrap().is_none());
     for (idle_bytes, busy_bytes) in idle.bytes.into_iter().zip(busy.bytes) {
         // What `ssh` reads together, it frames together.
         assert!(idle_bytes.abs_diff(busy_bytes) < idle_bytes / 20, "{idle:?} {busy:?}");
@@ -212,6 +212,10 @@ fn with_a_policy_only_the_evenbeat_that_is_installed_there_runs() {
         outcome(run.arg("--attest").arg(host.path("policy.toml")).args(args).arg("true"))
     };
     run(&host, &["--sim-confidential=snp"]).expect(125, "with --attest none is copied");
+    fs::create_dir_all(host.path("home/.local/bin")).unwrap();
+    symlink(built("evenbeat"), host.path("home/.local/bin/evenbeat")).unwrap();
+    run(&host, &["--sim-confidential=snp"]).expect(125, "with --attest none is copied");
+    fs::remove_dir_all(host.path("home/.local")).unwrap();
     let host = host.install();
     run(&host, &[]).expect(125, "offers no evidence");
     run(&host, &["--sim-confidential=snp"]).expect(0, "attested only under the test root");

@@ -3,14 +3,14 @@
 use std::fs::{self, File, FileTimes};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
 use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
 
 use super::{SLOW, await_end_of, descendants, files, one_with, steady, user_in};
-use crate::harness::{Running, built, outcome};
+use crate::harness::{Running, built, children, outcome};
 
 /// A user who has evenbeat on his `PATH`, so that none is copied.
 fn installed(folder: &TempDir, args: &[&str]) -> Command {
@@ -73,6 +73,20 @@ fn a_command_is_waited_for_until_the_user_gives_up() {
         run.signal(Signal::KILL);
         await_end_of(&processes);
     }
+}
+
+#[test]
+fn a_command_that_outlives_its_server_is_ended_while_the_program_goes_on() {
+    let folder = TempDir::new().unwrap();
+    let mut run = installed(&folder, &["run", "--backend=sim", "--rate=1M", "--duration=100ms"]);
+    run.args(["--via", "sh -c 'sh; echo lingers >&2; sleep 100'", "cat"]).stdin(Stdio::piped());
+    let mut run = Running::start(&mut run);
+    run.await_message("sh: lingers");
+    let daemon = one_with(&children(run.pid()), "evenbeat daemon");
+    await_end_of(&descendants(daemon));
+    assert_eq!(run.child.try_wait().unwrap(), None);
+    run.child.stdin.take();
+    assert!(run.child.wait().unwrap().success());
 }
 
 #[test]

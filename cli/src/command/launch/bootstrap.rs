@@ -18,6 +18,7 @@ const SCRIPT: &str = include_str!("bootstrap.sh");
 /// Gives each node's [machine](super::direct::machine).
 pub fn run(carrier: &Arc<Carrier>, is_attested: bool) -> Result<Vec<String>> {
     let archs = greet(carrier)?;
+    let otherwise = if is_attested { "image" } else { "any" };
     let mut binaries = BTreeMap::new();
     for (node, arch) in archs.iter().enumerate() {
         if let Entry::Vacant(place) = binaries.entry(arch) {
@@ -25,7 +26,7 @@ pub fn run(carrier: &Arc<Carrier>, is_attested: bool) -> Result<Vec<String>> {
             place.insert(if is_attested { None } else { Binary::find(arch)?.map(Arc::new) });
         }
         let wanted = binaries[arch].as_ref().map(|it| format!("{} {}", it.hash, it.bytes));
-        carrier.tell(node, "find", wanted.as_deref().unwrap_or("any"));
+        carrier.tell(node, "find", wanted.as_deref().unwrap_or(otherwise))?;
     }
     let found = carrier.hear_from_all(archs.len(), "found", "look for evenbeat")?;
     for (arch, binary) in binaries {
@@ -34,7 +35,7 @@ pub fn run(carrier: &Arc<Carrier>, is_attested: bool) -> Result<Vec<String>> {
             copy(carrier, binary, archs.len())?;
         }
     }
-    carrier.tell(0, "run", "");
+    carrier.tell(0, "run", "")?;
     let doing = "run evenbeat, which needs a glibc as new as the one that it was built for";
     let machine = |words: String| {
         let (version, machine) = words.split_once(' ').unwrap_or((&words, ""));
@@ -46,7 +47,7 @@ pub fn run(carrier: &Arc<Carrier>, is_attested: bool) -> Result<Vec<String>> {
 
 /// Gives each node's architecture.
 fn greet(carrier: &Arc<Carrier>) -> Result<Vec<String>> {
-    carrier.write_script(SCRIPT);
+    carrier.write(|tunnel| tunnel.write(SCRIPT.as_bytes()))?;
     let first = carrier.await_first()?;
     let count = first.rest.split(' ').next().and_then(|count| count.parse().ok());
     let count = count.filter(|count| (1..=GPUS.into()).contains(count));
@@ -66,8 +67,8 @@ fn system_of(hello: &str) -> &str {
 /// Every node reads it, and those that lack it keep it.
 fn copy(carrier: &Arc<Carrier>, binary: Arc<Binary>, nodes: usize) -> Result<()> {
     say!("copying evenbeat ({}) to {}", ByteSize(binary.bytes).display().iec(), carrier.name());
-    carrier.tell(0, "copy", &format!("{} {}", binary.hash, binary.bytes));
-    carrier.write_long(move |tunnel| binary.send(|block| tunnel.write(block)))?;
+    carrier.tell(0, "copy", &format!("{} {}", binary.hash, binary.bytes))?;
+    carrier.write(move |tunnel| binary.send(|block| tunnel.write(block)))?;
     carrier.hear_from_all(nodes, "copied", "take the binary").map(drop)
 }
 

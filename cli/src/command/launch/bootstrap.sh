@@ -4,10 +4,10 @@
 {
     node=0
     [ -z "${SLURM_STEP_NUM_TASKS-}" ] || node=${SLURM_PROCID:-0}
-    binary= draft= reasons=
+    binary= draft= scratch= reasons=
     user=$(id -u)
     umask 077
-    trap '[ -z "$draft" ] || rm -f "$draft"' EXIT
+    trap '[ -z "$draft" ] || rm -f "$draft"; [ -z "$scratch" ] || rm -rf "$scratch"' EXIT
     trap 'exit 1' HUP INT TERM PIPE
 
     tell() { printf '\n%s %s %s\n' evenbeat-launch "$node" "$*"; }
@@ -45,10 +45,11 @@
     } 2>/dev/null
 
     find_binary() {
-        if [ "$hash" = any ]; then
-            is_installed
-            return
-        fi
+        case $hash in
+        # A home folder is no part of an image that was measured.
+        image) binary=$(command -v evenbeat); return ;;
+        any) is_installed; return ;;
+        esac
         command -v sha256sum >/dev/null || fail 'it has no sha256sum, with which to check a binary'
         if any_folder has_binary 2>/dev/null || { is_installed && is_right "$binary"; }; then return; fi
         any_folder make_draft ||
@@ -70,6 +71,15 @@
         find "$folder" -name 'draft.*' -mtime +0 -exec rm -f {} + 2>/dev/null
     }
 
+    # A driver's compiler would leave the client's code, unsealed, in its caches.
+    run_server() {
+        if scratch=$(mktemp -d 2>/dev/null); then
+            export TMPDIR="$scratch" CUDA_CACHE_PATH="${CUDA_CACHE_PATH:-$scratch/cuda}"
+        fi
+        "$binary" launched --node "$node"
+        exit
+    }
+
     [ ! -t 0 ] || fail 'the command makes a terminal, which alters bytes; leave out its -t or --pty'
     tell hello "${SLURM_STEP_NUM_TASKS:-1}" "$(uname -s)" "$(uname -m)"
     while read -r _ whom verb its_hash its_size; do
@@ -87,7 +97,7 @@
             fi
             tell copied
             ;;
-        run) exec "$binary" launched --node "$node" ;;
+        run) run_server ;;
         esac
     done
     exit 1

@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, mpsc};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -33,6 +33,8 @@ const REMARK_TIME: Duration = Duration::from_secs(10);
 const STEP_TIME: Duration = Duration::from_secs(300);
 /// How long a command that is ending may be silent. A server that is writing its stores is not.
 const SILENCE: Duration = Duration::from_secs(10);
+/// How long it may take in all.
+const CLOSE_TIME: Duration = Duration::from_secs(600);
 /// How long the rest of its output is waited for, and how long it has to obey a signal.
 const LAST_WORDS_TIME: Duration = Duration::from_secs(2);
 /// The most lines that are held, of the nodes' and of other output. Then the oldest go.
@@ -59,6 +61,7 @@ pub struct Carrier {
     state: Mutex<State>,
     changed: Condvar,
     is_given_up: AtomicBool,
+    ending: Once,
 }
 
 #[derive(Default)]
@@ -71,7 +74,6 @@ struct State {
     has_complained: bool,
     was_signalled: bool,
     is_stopped: bool,
-    is_writing: bool,
     is_serving: bool,
     is_closed: bool,
     /// Its output streams that have ended.
@@ -97,7 +99,7 @@ impl Carrier {
     }
 
     /// How it has ended, once it has.
-    pub fn ending(&self) -> Arc<OnceLock<String>> {
+    pub fn ended(&self) -> Arc<OnceLock<String>> {
         Arc::clone(&self.ended)
     }
 
@@ -106,36 +108,36 @@ impl Carrier {
         self.tunnel.listen(node as u8).context("cannot listen on loopback")
     }
 
-    /// It must fit a pipe. A write fails only if the command has ended, which the next wait explains.
-    pub fn write_script(&self, script: &str) {
-        let _ = self.tunnel.write(script.as_bytes());
+    pub fn tell(self: &Arc<Self>, node: usize, verb: &str, rest: &str) -> Result<()> {
+        let line = messages::line(node, verb, rest);
+        self.write(move |tunnel| tunnel.write(line.as_bytes()))
     }
 
-    pub fn tell(&self, node: usize, verb: &str, rest: &str) {
-        self.write_script(&messages::line(node, verb, rest));
-    }
-
-    /// Starts a write that takes as long as the link needs. The next step's time counts from its end.
-    pub fn write_long(
+    /// Takes as long as the link needs, unless it is given up. A write itself fails only if the command
+    /// has ended, which the next wait explains.
+    pub fn write(
         self: &Arc<Self>,
         write: impl FnOnce(&Tunnel) -> io::Result<()> + Send + 'static,
     ) -> Result<()> {
-        self.state().is_writing = true;
-        let this = Arc::clone(self);
-        spawn(move || {
-            let _ = write(&this.tunnel);
-            this.state().is_writing = false;
-        })
-        .map(drop)
+        let tunnel = Arc::clone(&self.tunnel);
+        let (sender, written) = mpsc::channel();
+        spawn(move || sender.send(write(&tunnel)))?;
+        while written.recv_timeout(POLL).is_err() && self.ended.get().is_none() {
+            self.check_wanted()?;
+        }
+        Ok(())
     }
 
     /// From now on, tells the servers at fixed times that their client is there.
     pub fn keep_alive(&self) -> Result<()> {
         let tunnel = Arc::clone(&self.tunnel);
         let line = messages::line(0, ALIVE, "");
+        let mut due = Instant::now();
         spawn(move || {
+            cores::become_carrier();
             while tunnel.write(line.as_bytes()).is_ok() {
-                std::thread::sleep(ALIVE_EVERY);
+                due += ALIVE_EVERY;
+                std::thread::sleep(due.saturating_duration_since(Instant::now()));
             }
         })
         .map(drop)
@@ -188,7 +190,7 @@ impl Carrier {
         doing: &str,
     ) -> Result<Vec<String>> {
         let mut heard = vec![None; nodes];
-        let mut deadline = Instant::now() + STEP_TIME;
+        let deadline = Instant::now() + STEP_TIME;
         loop {
             if let Some(line) = line {
                 let place = heard.get_mut(line.node).filter(|it| line.verb == verb && it.is_none());
@@ -198,9 +200,6 @@ impl Carrier {
             if heard.iter().all(Option::is_some) {
                 self.state().is_serving = verb == messages::OFFER;
                 return Ok(heard.into_iter().flatten().collect());
-            }
-            if self.state().is_writing {
-                deadline = Instant::now() + STEP_TIME;
             }
             ensure!(Instant::now() < deadline, "in {STEP_TIME:?} it did not {doing}");
             line = self.poll().map_err(|error| match error.is::<Ended>() {
@@ -215,19 +214,40 @@ impl Carrier {
         self.is_given_up.store(true, Relaxed);
     }
 
-    /// Ends its input, at which its servers end.
-    pub fn close(&self) {
-        self.state().is_closed = true;
-        self.tunnel.close();
+    /// Ends its input, at which its servers end. It waits for that, for as long as one shows signs of
+    /// life, and then ends the command. A second call waits for the first.
+    pub fn end(&self) {
+        self.ending.call_once(|| {
+            self.state().is_closed = true;
+            self.tunnel.close();
+            self.await_servers();
+            self.kill();
+        });
     }
 
-    /// Waits for its end, for as long as a server shows signs of life, and then brings that about.
-    pub fn finish(&self) {
+    fn await_servers(&self) {
         let began = Instant::now();
-        // With no shell yet, nothing reads its input. It may be in a queue.
-        let is_alive =
-            |state: &State| state.heard.is_some_and(|at| at.max(began).elapsed() < SILENCE);
-        self.wait_while(is_alive);
+        // The caller of a lasting session went long ago.
+        let had_caller = !self.is_abandoned();
+        for limit in [SILENCE + LAST_WORDS_TIME, CLOSE_TIME] {
+            // With no shell yet, nothing reads its input. It may be in a queue.
+            self.wait_while(|state| {
+                state.heard.is_some_and(|at| at.max(began).elapsed() < SILENCE)
+                    && began.elapsed() < limit
+                    && !(had_caller && self.is_abandoned())
+            });
+            if began.elapsed() < limit {
+                return;
+            } else if limit < CLOSE_TIME {
+                say!(
+                    "{}: waiting for the server to clear its GPUs and write its stores",
+                    self.name
+                );
+            }
+        }
+    }
+
+    fn kill(&self) {
         for signal in [Signal::TERM, Signal::KILL] {
             if self.ended.get().is_none() {
                 self.signal(signal);
@@ -255,8 +275,18 @@ impl Carrier {
         };
         let (ended, state, changed, is_given_up) = Default::default();
         let tunnel = Tunnel::new(input.into());
-        let carrier =
-            Self { name, program, caller, process, tunnel, ended, state, changed, is_given_up };
+        let carrier = Self {
+            name,
+            program,
+            caller,
+            process,
+            tunnel,
+            ended,
+            state,
+            changed,
+            is_given_up,
+            ending: Once::new(),
+        };
         let carrier = Arc::new(carrier);
         let this = Arc::clone(&carrier);
         spawn(move || {
@@ -319,10 +349,18 @@ impl Carrier {
         }
     }
 
+    fn is_abandoned(&self) -> bool {
+        matches!(self.caller, Caller::Parent(parent) if getppid() != Some(parent))
+    }
+
+    fn check_wanted(&self) -> Result<()> {
+        ensure!(!self.is_abandoned() && !self.is_given_up.load(Relaxed), "it was given up");
+        Ok(())
+    }
+
     /// Waits a little for a node's line.
     fn poll(&self) -> Result<Option<Line>> {
-        let is_abandoned = matches!(self.caller, Caller::Parent(it) if getppid() != Some(it));
-        ensure!(!is_abandoned && !self.is_given_up.load(Relaxed), "it was given up");
+        self.check_wanted()?;
         let mut state = self.state();
         match (state.lines.pop_front(), self.ended.get()) {
             (Some(line), _) if line.verb == FAILED => bail!("{}", printable(&line.rest)),

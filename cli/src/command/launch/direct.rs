@@ -13,6 +13,7 @@ use evenbeat_runtime::client::Remote;
 use evenbeat_runtime::store::remote;
 use serde::{Deserialize, Serialize};
 
+use super::Wish;
 use super::messages::Offer;
 use super::target::Target;
 use crate::command::spawn;
@@ -42,6 +43,17 @@ pub struct Place {
     pub candidates: Vec<SocketAddr>,
     pub addresses: Vec<IpAddr>,
     pub hostname: Option<String>,
+}
+
+impl Direct {
+    fn allows(self, port: u16) -> bool {
+        match self {
+            // If those are taken, the system chooses one that needs no privilege.
+            Self::Usual => port >= 1024,
+            Self::Ports(first, last) => (first..=last).contains(&port),
+            Self::Off => false,
+        }
+    }
 }
 
 impl FromStr for Direct {
@@ -110,11 +122,12 @@ pub fn hostname() -> String {
 
 /// Tries all the addresses that a server may have at once, and gives the first at which it proves its key.
 pub fn dial(
-    target: &Target,
+    wish: &Wish,
     offer: &Offer,
+    is_beside_client: bool,
     (key, server): (&SecretKey, PublicKey),
 ) -> Option<SocketAddr> {
-    let port = offer.port?;
+    let port = offer.port.filter(|&port| wish.direct.allows(port))?;
     let (sender, proved) = mpsc::channel();
     let key = key.clone();
     let try_each = move |ips: Vec<IpAddr>| {
@@ -129,11 +142,14 @@ pub fn dial(
             });
         }
     };
-    try_each(offer.addresses.clone());
-    let (target, hostname) = (target.clone(), offer.hostname.clone());
-    let _ = spawn(move || match target.ssh_hostname() {
-        Some(host) => try_each(look_up(&host).unwrap_or_default()),
-        None => try_each(hostname.iter().flat_map(|name| remote_addresses(name)).collect()),
+    let offered = offer.addresses.iter().copied();
+    try_each(offered.filter(|ip| is_remote(ip) || is_beside_client && ip.is_loopback()).collect());
+    let (target, hostname) = (wish.target.clone(), offer.hostname.clone());
+    let _ = spawn(move || match target {
+        Target::Ssh(..) => {
+            try_each(target.ssh_hostname().and_then(|host| look_up(&host).ok()).unwrap_or_default())
+        }
+        Target::Via(_) => try_each(hostname.iter().flat_map(|it| remote_addresses(it)).collect()),
     });
     proved.recv_timeout(DIAL_TIME).ok()
 }
@@ -146,9 +162,36 @@ fn ssh_address() -> Option<IpAddr> {
 }
 
 fn remote_addresses(host: &str) -> impl Iterator<Item = IpAddr> + use<> {
-    look_up(host).unwrap_or_default().into_iter().filter(|ip| !ip.is_loopback()).take(ADDRESSES)
+    look_up(host).unwrap_or_default().into_iter().filter(is_remote).take(ADDRESSES)
+}
+
+/// Whether another machine may have it. A server must not aim its client at the client's own services.
+fn is_remote(ip: &IpAddr) -> bool {
+    let ip = ip.to_canonical();
+    let is_of_link = match ip {
+        IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    };
+    !(is_of_link || ip.is_loopback() || ip.is_unspecified() || ip.is_multicast())
 }
 
 fn look_up(host: &str) -> io::Result<Vec<IpAddr>> {
     Ok((host, 0).to_socket_addrs()?.map(|address| address.ip()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_is_dialled_only_where_one_may_be() {
+        let is_tried = |text: &str| is_remote(&text.parse().unwrap());
+        assert!(["192.0.2.1", "10.0.0.1", "2001:db8::1"].into_iter().all(is_tried));
+        let own = ["127.0.0.1", "::ffff:127.0.0.1", "0.0.0.0", "169.254.0.1", "fe80::1", "ff02::1"];
+        assert!(!own.into_iter().any(is_tried));
+        let allowed = |direct: Direct| [22, 7441, 9000].map(|port| direct.allows(port));
+        assert_eq!(allowed(Direct::Usual), [false, true, true]);
+        assert_eq!(allowed("7000-7441".parse().unwrap()), [false, true, false]);
+        assert_eq!(allowed(Direct::Off), [false; 3]);
+    }
 }

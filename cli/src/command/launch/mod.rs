@@ -32,6 +32,7 @@ use anyhow::{Context, Result};
 use evenbeat::{PublicKey, SecretKey};
 use evenbeat_core::failure::printable;
 use evenbeat_runtime::client::{Launch, Remote, Session};
+use evenbeat_runtime::cores;
 use evenbeat_runtime::store::lasting_key;
 
 pub use self::carrier::Caller;
@@ -126,8 +127,9 @@ impl Commands {
             let carrier = Arc::clone(carrier);
             let session = session.clone();
             super::spawn(move || {
+                cores::become_carrier();
                 let _ = session.wait();
-                carrier.close();
+                carrier.end();
             })?;
         }
         Ok(())
@@ -143,8 +145,9 @@ pub fn end_all() {
 
 impl Drop for Commands {
     fn drop(&mut self) {
-        self.0.iter().for_each(|carrier| carrier.close());
-        self.0.iter().for_each(|carrier| carrier.finish());
+        if in_parallel(self.0.iter(), |carrier| carrier.end()).is_err() {
+            self.0.iter().for_each(|carrier| carrier.end());
+        }
     }
 }
 
@@ -167,7 +170,7 @@ fn start_nodes(
             is_beside_client: *machine == here,
             settings: wish.settings.clone(),
         };
-        carrier.tell(node, START, &serde_json::to_string(&orders)?);
+        carrier.tell(node, START, &serde_json::to_string(&orders)?)?;
     }
     carrier.keep_alive()?;
     let offers = carrier.hear_from_all(machines.len(), OFFER, "open its GPUs")?;
@@ -180,10 +183,10 @@ fn start_nodes(
             _ => format!("{} on {}", wish.name, printable(&offer.name)),
         };
         let store_key = store_key_of(node).unwrap_or_else(SecretKey::generate);
-        let launch = Launch { store_key, ended: carrier.ending() };
+        let launch = Launch { store_key, ended: carrier.ended() };
         let remote =
             |address: SocketAddr| Remote::launched(&name, address, server_key, launch.clone());
-        let dialled = direct::dial(&wish.target, &offer, (key, server_key));
+        let dialled = direct::dial(wish, &offer, machines[node] == here, (key, server_key));
         let address = dialled.map_or_else(|| carrier.listen(node), Ok)?;
         let through = dialled.is_none().then(|| wish.target.program());
         Ok(Node { remote: remote(address), name, gpus: offer.gpus, port: offer.port, through })
