@@ -21,6 +21,7 @@
 //! | [`store`] | What a server holds for a client, so that it crosses the wire only once. |
 //! | [`loading`] | When code may load, and in what sizes, so that the bus cannot tell which of it is used. |
 //! | [`console`] | How a kernel's `printf` and `assert` text leaves the GPU. |
+//! | [`monitor`] | When a GPU's sensors are read, and what tools are shown of them. |
 //! | [`device`] | The [`Device`](device::Device) trait, which is all that the worker asks of a GPU. |
 //! | [`program`], `message` | What a process and the client say to each other, and the client and a worker. |
 //! | [`collective`] | Communicators, and the calls that their ranks make. |

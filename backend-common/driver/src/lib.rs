@@ -14,6 +14,7 @@
 //! | `device` | the calls of an open device, and closing it |
 //! | `pinned` | pinned memory as an owned value, which can be lent to another thread |
 //! | `pages` | the thread that moves pages of the arena |
+//! | `watchdog` | ends the process if the driver stops taking the pipeline's work |
 
 mod device;
 mod driver;

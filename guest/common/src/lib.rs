@@ -9,8 +9,9 @@
 //!
 //! | modules | hold |
 //! | --- | --- |
-//! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`array`](mod@array), [`texture`], [`graph`], [`profiler`] | the calls, by subject |
+//! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`array`](mod@array), [`texture`], [`graph`], `limits`, [`profiler`] | the calls, by subject |
 //! | [`copy`], [`strided`], [`fill`], [`arguments`] | the shared halves of calls whose arguments differ between vendors |
+//! | `placement`, `missing` | where virtual memory's bytes lie, and launches of kernels that the GPU lacks |
 //! | [`monitor`] | what the vendors' management libraries and `evenbeat status` show |
 //! | [`nccl`] | the calls of NCCL and RCCL |
 //! | [`runtime`], [`state`], [`gpu_choice`] | the process's attachment, and what is kept beside it |

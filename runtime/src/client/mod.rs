@@ -6,7 +6,7 @@
 //! | --- | --- |
 //! | `request` | Turns a wish for a rate into parameters that both machines can keep. |
 //! | `queue` | Waits for servers that are busy. |
-//! | `dial` | The handshake with each server. |
+//! | `dial` | The handshake with each server. `stores` is its part that gives the stores' keys. |
 //! | `session` | Runs a link to each server, on a thread of its own. |
 //! | `redial` | Resumes a link that has been cut. |
 //! | `paths`, `ends` | Where each path's sender and receiver get and put records. |
