@@ -7,24 +7,26 @@ use std::path::Path;
 /// The kernel's table may pass over a socket while others come and go.
 const READS: usize = 3;
 
-/// Whether the other end of an accepted connection is in this process. Where the kernel has no table of
-/// sockets, any is taken to be.
+/// Whether the other end of an accepted connection is in this process. Where the kernel's table does not
+/// show even the near end to be, any is taken to be.
 pub(super) fn is_ours(socket: &TcpStream) -> bool {
-    let ends = socket.peer_addr().and_then(|peer| Ok([peer, socket.local_addr()?]));
-    let Ok(ends) = ends.map(|ends| ends.map(as_listed)) else { return false };
-    let inode = |row: &str| match row.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, from, to, _, _, _, _, _, _, inode, ..] if ends == [from, to] => Some(inode.to_owned()),
+    let (Ok(peer), Ok(near)) = (socket.peer_addr(), socket.local_addr()) else { return false };
+    has_socket([peer, near]) || !has_socket([near, peer])
+}
+
+/// Whether this process has a socket from one address to another.
+fn has_socket(ends: [SocketAddr; 2]) -> bool {
+    let ends = ends.map(as_listed);
+    let link = |row: &str| match row.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, from, to, _, _, _, _, _, _, inode, ..] if ends == [from, to] => {
+            Some(format!("socket:[{inode}]"))
+        }
         _ => None,
     };
-    for _ in 0..READS {
-        let Ok(table) = fs::read_to_string("/proc/thread-self/net/tcp") else { return true };
-        if let Some(inode) = table.lines().find_map(inode) {
-            let link = format!("socket:[{inode}]");
-            let mut files = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-            return files.any(|it| fs::read_link(it.path()).is_ok_and(|it| it == Path::new(&link)));
-        }
-    }
-    false
+    let read = |_| fs::read_to_string("/proc/thread-self/net/tcp").ok()?.lines().find_map(link);
+    let Some(link) = (0..READS).find_map(read) else { return false };
+    let mut files = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    files.any(|file| fs::read_link(file.path()).is_ok_and(|it| it == Path::new(&link)))
 }
 
 fn as_listed(address: SocketAddr) -> String {
