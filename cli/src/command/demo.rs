@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use evenbeat::{Mode, Options, Session};
+use evenbeat::{Error, ErrorKind, Mode, Options, Session};
 use evenbeat_core::device::Direction;
 use evenbeat_graph_workload::{ArcList, Graph, Remote, Solver, cpu};
 use evenbeat_runtime::relay::{Observation, Relay};
@@ -21,6 +21,8 @@ const RATE: &str = "10M";
 const COLUMNS: usize = 40;
 /// A whole number of every period of a derived schedule.
 const COLUMN: Duration = Duration::from_millis(60);
+/// An emulator or a busy machine may need this, for a search to end within its session.
+const WIDEST_COLUMN: Duration = COLUMN.saturating_mul(16);
 /// The last packets of a session may reach the relay after it has closed.
 const SILENCE: Duration = Duration::from_millis(250);
 const BARS: [char; 7] = [' ', '▁', '▂', '▃', '▄', '▅', '▆'];
@@ -46,56 +48,73 @@ pub fn main() -> Result<()> {
         "Where it starts is the secret. A relay with no key notes the size and time of all it passes."
     )?;
     for mode in [Mode::Baseline, Mode::Encrypted] {
+        let search = |column: Duration, source| {
+            let length = column * (COLUMNS as u32 + 2);
+            search(&server, (address, &observations), (mode, length), &graph, source)
+        };
         // Without padding, the session is over in a blink.
-        let column = if mode.pads_wire() { COLUMN } else { COLUMN / 20 };
-        let seconds = (column * COLUMNS as u32).as_secs_f64();
-        writeln!(
-            out,
-            "\n{mode:<16} {:COLUMNS$}  {:>10} {:>10}",
-            format!(" traffic in the first {seconds} s"),
-            "bytes up",
-            "bytes down"
-        )?;
-        let mut totals = Vec::new();
-        for (name, source) in SOURCES {
-            let seen = search(&server, (address, &observations), mode, &graph, source)?;
-            let [up, down] = [Direction::Up, Direction::Down].map(|way| {
-                seen.iter()
-                    .filter(|seen| seen.direction == way)
-                    .map(|seen| seen.bytes)
-                    .sum::<usize>()
-            });
-            writeln!(
-                out,
-                "{:<16} |{}| {up:>10} {down:>10}",
-                format!("from {name}"),
-                timeline(&seen, column)
-            )?;
-            totals.push((up, down));
+        let mut column = if mode.pads_wire() { COLUMN } else { COLUMN / 20 };
+        while let Err(error) = compare(mode, column, search) {
+            let kind = error.downcast_ref().map(Error::kind);
+            if kind != Some(ErrorKind::Ended) || column >= WIDEST_COLUMN {
+                return Err(error);
+            }
+            writeln!(out, "This machine needs longer, so both searches get twice the time.")?;
+            column *= 2;
         }
-        let same = totals[0] == totals[1];
-        let verdict =
-            if same { "the same for both" } else { "different, so it can tell them apart" };
-        writeln!(out, "Both results match the CPU. What the observer saw is {verdict}.")?;
-        ensure!(
-            same == mode.pads_wire(),
-            "that is not what `{mode}` mode should give, unless this machine is so busy that its relay made a slow link"
-        );
     }
     Ok(())
 }
 
-/// Returns what the relay saw of it.
+/// Shows what the relay saw of the search from each source.
+fn compare(
+    mode: Mode,
+    column: Duration,
+    search: impl Fn(Duration, u32) -> Result<Vec<Observation>>,
+) -> Result<()> {
+    let mut out = std::io::stdout();
+    let seconds = (column * COLUMNS as u32).as_secs_f64();
+    writeln!(
+        out,
+        "\n{mode:<16} {:COLUMNS$}  {:>10} {:>10}",
+        format!(" traffic in the first {seconds} s"),
+        "bytes up",
+        "bytes down"
+    )?;
+    let mut totals = Vec::new();
+    for (name, source) in SOURCES {
+        let seen = search(column, source)?;
+        let [up, down] = [Direction::Up, Direction::Down].map(|way| {
+            seen.iter().filter(|seen| seen.direction == way).map(|seen| seen.bytes).sum::<usize>()
+        });
+        writeln!(
+            out,
+            "{:<16} |{}| {up:>10} {down:>10}",
+            format!("from {name}"),
+            timeline(&seen, column)
+        )?;
+        totals.push((up, down));
+    }
+    let same = totals[0] == totals[1];
+    let verdict = if same { "the same for both" } else { "different, so it can tell them apart" };
+    writeln!(out, "Both results match the CPU. What the observer saw is {verdict}.")?;
+    ensure!(
+        same == mode.pads_wire(),
+        "that is not what `{mode}` mode should give, unless this machine is so busy that its relay made a slow link"
+    );
+    Ok(())
+}
+
+/// Returns what the relay saw of it. With padding, the session has that length.
 fn search(
     server: &LocalServer,
     (relay, observations): (SocketAddr, &Receiver<Observation>),
-    mode: Mode,
+    (mode, length): (Mode, Duration),
     graph: &Graph,
     source: u32,
 ) -> Result<Vec<Observation>> {
     let options = Options::default().mode(mode).rate(RATE)?;
-    let options =
-        if mode.pads_wire() { options.duration(COLUMN * (COLUMNS as u32 + 2)) } else { options };
+    let options = if mode.pads_wire() { options.duration(length) } else { options };
     let session = Session::connect(relay, &server.client_key, server.server_key, options)?;
     let mut seen: Vec<_> = observations.try_iter().collect();
     let start = handshake_end(&seen).filter(|_| mode.pads_wire());
