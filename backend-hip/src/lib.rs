@@ -63,8 +63,13 @@ pub fn version() -> Result<(i32, i32), DeviceError> {
     runtime::Runtime::get()?.version()
 }
 
+/// Loads a HIP runtime if one is installed, and says whether one is. It does not start it.
+pub fn load_library() -> bool {
+    runtime::Runtime::get().is_ok()
+}
+
 /// Whether this user may use AMD's kernel driver and a HIP runtime is installed. It starts neither.
 pub fn is_present() -> bool {
     let driver = std::fs::File::options().read(true).write(true).open("/dev/kfd");
-    driver.is_ok() && runtime::Runtime::get().is_ok()
+    driver.is_ok() && load_library()
 }

@@ -77,10 +77,12 @@ impl Agreements for WorkerKeys {
 
 #[cfg(test)]
 mod tests {
+    use evenbeat_core::codec::encode;
     use evenbeat_core::device::Direction;
     use evenbeat_core::keys::{Chain, FlowSecrets, bind};
     use evenbeat_core::params::{Connection, SessionParams};
     use evenbeat_core::record::{BodyCipher, HEAD_BYTES, Header};
+    use evenbeat_core::store::{Salt, StoreKeys, StoreSecret};
 
     use super::*;
     use crate::HostCipher;
@@ -113,6 +115,24 @@ mod tests {
                 [0, 1].map(|it| it == generation)
             );
         }
+    }
+
+    #[test]
+    fn each_of_a_stores_keys_is_masked_and_comes_back_for_its_worker_alone() {
+        let secret = StoreSecret::new::<HostCipher>(&Key([1; 32]), &[2; 32]);
+        let keys = secret.keys::<HostCipher>("keep-a@0", Salt([3; 32]), &Key([4; 32]));
+        let masked = keys.clone().masked::<HostCipher>(&Key([5; 32]));
+        let same_parts = |other: &StoreKeys| {
+            let [ours, theirs] = [&keys, other].map(encode);
+            ours.chunks(32).zip(theirs.chunks(32)).map(|(a, b)| a == b).collect::<Vec<_>>()
+        };
+        // The third part is a salt, which is public.
+        assert_eq!(same_parts(&masked), [false, false, true, false, false]);
+        assert_eq!(
+            same_parts(&masked.clone().masked::<HostCipher>(&Key([6; 32]))),
+            same_parts(&masked)
+        );
+        assert_eq!(same_parts(&masked.masked::<HostCipher>(&Key([5; 32]))), [true; 5]);
     }
 
     #[test]

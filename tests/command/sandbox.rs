@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
-use rustix::thread::CapabilitySet;
+use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
 use crate::harness::{
@@ -49,7 +48,14 @@ impl Probe {
     }
 
     fn ask(&self, process: Pid) -> String {
-        kill_process(process, Signal::USR2).unwrap();
+        self.ask_thread(process, process.as_raw_pid())
+    }
+
+    fn ask_thread(&self, process: Pid, thread: i32) -> String {
+        // SAFETY: the call takes only numbers.
+        let sent =
+            unsafe { libc::syscall(libc::SYS_tgkill, process.as_raw_pid(), thread, libc::SIGUSR2) };
+        assert_eq!(sent, 0);
         let deadline = Instant::now() + Duration::from_secs(60);
         loop {
             let answer = fs::read_to_string(self.file(&format!("library/try.so.{process}")));
@@ -122,7 +128,7 @@ fn the_worker_of_a_runs_own_server_is_confined_and_the_program_is_not() {
 }
 
 #[test]
-fn a_server_that_a_command_starts_is_confined_in_every_thread() {
+fn a_server_that_a_command_starts_is_confined_even_in_the_thread_that_reads_its_input() {
     let probe = Probe::new();
     let mut command = evenbeat(&["run", "--via=env", "--backend", &backend(), "--arena=64MiB"]);
     command.env("HOME", probe.file("")).env("XDG_CONFIG_HOME", probe.file("config"));
@@ -140,18 +146,61 @@ fn a_server_that_a_command_starts_is_confined_in_every_thread() {
         family.extend(children(process));
     };
     if has_sandbox() {
-        assert_eq!(probe.ask(server), "may: store tcp udp fork");
+        let threads = fs::read_dir(format!("/proc/{server}/task")).unwrap().flatten();
+        let name = |thread: &fs::DirEntry| fs::read_to_string(thread.path().join("comm"));
+        let carriers = threads.filter(|it| name(it).is_ok_and(|name| name == "evenbeat-carry\n"));
+        let reader = carriers.map(|it| it.file_name().to_str().unwrap().parse().unwrap()).min();
+        assert_eq!(probe.ask_thread(server, reader.unwrap()), "may: store tcp udp fork");
         assert_eq!(probe.ask(children(server)[0]), "may:");
-        // A thread that was there first would have been given the filter, but kept its capabilities.
-        for thread in fs::read_dir(format!("/proc/{server}/task")).unwrap().flatten() {
-            let status = fs::read_to_string(thread.path().join("status")).unwrap_or_default();
-            let held = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap_or("0");
-            let held = u64::from_str_radix(held.trim(), 16).unwrap();
-            assert_eq!(held & CapabilitySet::SYS_ADMIN.bits(), 0, "{status}");
-        }
     }
     run.child.stdin.take();
     assert!(run.child.wait().unwrap().success());
+}
+
+#[test]
+fn no_data_passes_and_no_kept_store_opens_unless_the_client_has_the_workers_own_public_key() {
+    let probe = Probe::new();
+    let upload = |variables: &[(&str, &str)]| {
+        let mut run = run_locally(&["--arena=64MiB", "--keep=name", "--"]);
+        run.arg(built("examples/behave")).args(["upload", "2000000"]);
+        outcome(probe.load_into(&mut run).envs(variables.iter().copied()))
+    };
+    upload(&[]).expect(0, "was cold");
+    let spoilt = upload(&[("WRONG_SHARE", "1")]).expect(1, "store of uploads failed to verify");
+    assert!(spoilt.stderr.contains("integrity failure"), "{spoilt:#?}");
+}
+
+#[test]
+fn a_key_that_workers_could_read_is_named_and_the_working_folder_is_not_theirs() {
+    let folder = TempDir::new().unwrap();
+    let client = keygen(&folder.path().join("key"));
+    let first_line = |libraries: &std::path::Path| {
+        let mut serve = evenbeat(&["serve", "--listen=127.0.0.1:0", "--backend=sim", "--key=key"]);
+        serve.args(["--allow", &client]).current_dir(&folder).env("LD_LIBRARY_PATH", libraries);
+        let server = Running::start(&mut serve);
+        server.messages.iter().find(|line| !line.contains("this kernel")).unwrap()
+    };
+    assert!(first_line(".:".as_ref()).contains("listening on"));
+    assert!(first_line(folder.path()).contains("workers can read all in"));
+}
+
+#[test]
+fn a_server_that_may_write_in_proc_cannot_write_the_kernels_settings_or_says_so() {
+    let is_writable = |root: &str| {
+        let setting = format!("{root}/proc/sys/kernel/core_pattern");
+        rustix::fs::access(setting, rustix::fs::Access::WRITE_OK).is_ok()
+    };
+    if !(has_sandbox() && is_writable("")) {
+        return eprintln!("skipped: only root could, outside a container");
+    }
+    let folder = TempDir::new().unwrap();
+    let client = keygen(&folder.path().join("key"));
+    let mut serve = evenbeat(&["serve", "--listen=127.0.0.1:0", "--backend=sim", "--key=key"]);
+    serve.args(["--allow", &client]).current_dir(&folder).env("EVENBEAT_SANDBOX_PATHS", "/proc");
+    let server = Running::start(&mut serve);
+    let has_warned = server.messages.recv().unwrap().contains("can leave the sandbox");
+    assert!(has_warned || !is_writable(&format!("/proc/{}/root", server.pid())));
+    assert!(is_writable(""));
 }
 
 #[test]

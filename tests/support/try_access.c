@@ -2,7 +2,8 @@
 // allowed to a file beside this library that is named for the process. TRY_SECRET and TRY_STORE name
 // two files of the test's own to read. No socket is connected.
 //
-// With OLD_KERNEL set, the process has neither Landlock nor seccomp.
+// With OLD_KERNEL set, the process has neither Landlock nor seccomp. With WRONG_SHARE, a worker
+// tells its server a public key that is not its own.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -22,6 +23,7 @@
 #include <unistd.h>
 
 static int report;
+static int spoils_share;
 static const char *secret, *other_store;
 
 static int can_open(int file) { return file >= 0 && close(file) == 0; }
@@ -65,7 +67,15 @@ static void play_old_kernel(void) {
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){5, steps});
 }
 
-__attribute__((constructor)) static void begin(void) {
+ssize_t send(int socket, const void *bytes, size_t len, int flags) {
+    if (spoils_share && len == 32) {
+        spoils_share = 0;
+        bytes = (char[32]){9};
+    }
+    return sendto(socket, bytes, len, flags, 0, 0);
+}
+
+__attribute__((constructor)) static void begin(int count, char **arguments) {
     Dl_info self;
     char path[4096];
     dladdr(begin, &self);
@@ -73,6 +83,7 @@ __attribute__((constructor)) static void begin(void) {
     report = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
     secret = getenv("TRY_SECRET");
     other_store = getenv("TRY_STORE");
+    spoils_share = getenv("WRONG_SHARE") && count > 1 && strcmp(arguments[1], "worker") == 0;
     signal(SIGUSR2, try_all);
     if (getenv("OLD_KERNEL")) play_old_kernel();
 }

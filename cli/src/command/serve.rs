@@ -68,7 +68,8 @@ pub fn main(args: Args) -> Result<()> {
     evenbeat_ipc::ulimit::allow_all_descriptors();
     super::logging::start_for_service()?;
     let Args { listen, key, allowed, allow_mode: mut modes, gpus, gpu, store, evidence, .. } = args;
-    let key = SecretKey::load(&key)?;
+    let key_file = key;
+    let key = SecretKey::load(&key_file)?;
     let clients = allowed.read()?;
     let gpu = evidence.adjust(gpu.choose());
     gpu.check(gpus)?;
@@ -76,6 +77,7 @@ pub fn main(args: Args) -> Result<()> {
     let attester = evidence.attester(gpu.clone())?;
     let store = store.root();
     let needs = ServerNeeds {
+        key: Some(&key_file),
         allowed: allowed.allow_file.as_deref(),
         certificates: certificates.as_deref(),
         store: store.as_ref().map(|root| root.path.as_path()),

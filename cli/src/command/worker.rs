@@ -144,15 +144,9 @@ fn summarise(backend: Backend, info: &DeviceInfo) -> Result<GpuSummary, DeviceEr
 
 fn open(args: &Args, setup: Setup) -> Result<Box<dyn Device>, DeviceError> {
     let private_bytes = setup.private_bytes.max(self_test::PRIVATE_BYTES);
-    let mut device = match args.gpu.open(args.index, Setup { private_bytes, ..setup }) {
-        Err(DeviceError::Unavailable(why))
-            if args.gpu.backend() != Backend::Sim && args.gpu.backend().is_present() =>
-        {
-            return Err(DeviceError::Unavailable(sandbox::hint(&why)));
-        }
-        opened => opened?,
-    };
-    self_test(&mut *device)?;
+    let opened = args.gpu.open(args.index, Setup { private_bytes, ..setup });
+    let tested = opened.and_then(|mut device| self_test(&mut *device).map(|()| device));
+    let device = tested.map_err(|error| sandbox::with_hint(args.gpu.backend(), error))?;
     let Some(path) = &args.tap else { return Ok(device) };
     let tap = Tap::new(device, path, args.planted);
     Ok(Box::new(tap.map_err(|error| DeviceError::Unavailable(error.to_string()))?))

@@ -25,7 +25,8 @@ pub fn evidence(
         return Err(io::Error::other(format!("it is not a confidential VM: it has no {REPORTS}")));
     }
     let folder = certificates.ok_or(io::Error::other("it was started without --certificates"))?;
-    let request = tempfile::Builder::new().prefix("evenbeat-").tempdir_in(REPORTS)?.keep();
+    let request =
+        tempfile::Builder::new().prefix("evenbeat-").tempdir_in(REPORTS).map_err(explain)?.keep();
     let cpu = ask(&request, &challenge.report_data(&gpus), folder);
     // Its files cannot be removed, and go with it.
     let _ = fs::remove_dir(&request);
@@ -34,7 +35,7 @@ pub fn evidence(
 
 /// Another process that wrote to `request` would only spoil the binding, which the client checks.
 pub(crate) fn ask(request: &Path, data: &[u8; 64], folder: &Path) -> io::Result<CpuEvidence> {
-    fs::write(request.join("inblob"), data)?;
+    fs::write(request.join("inblob"), data).map_err(explain)?;
     let report = read(&request.join("outblob"))?;
     let file = |name| read(&folder.join(name));
     match String::from_utf8_lossy(&read(&request.join("provider"))?).trim() {
@@ -47,6 +48,14 @@ pub(crate) fn ask(request: &Path, data: &[u8; 64], folder: &Path) -> io::Result<
         }),
         other => Err(io::Error::other(format!("reports from `{other}` are not supported"))),
     }
+}
+
+/// The files of a request are root's, whoever has made its folder.
+fn explain(error: io::Error) -> io::Error {
+    let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
+    let remedy =
+        if is_denied { "; a server that is not root's needs CAP_DAC_OVERRIDE" } else { "" };
+    io::Error::other(format!("{REPORTS}: {error}{remedy}"))
 }
 
 /// Each `*.crl` in a folder, which may be in DER or PEM.

@@ -3,9 +3,6 @@
 //! A rule is tied to an inode and not to a name. So a file that will be replaced needs a rule for its
 //! folder, and a folder that is removed and made again is lost.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-
 use landlock::{
     ABI, Access as _, AccessFs, AccessNet, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr,
     RulesetCreatedAttr, RulesetError, Scope, make_bitflags,
@@ -45,20 +42,6 @@ impl Access {
             }
         }
     }
-}
-
-/// The folders of the libraries that this process has loaded, and those on its library path.
-pub fn library_folders() -> Vec<PathBuf> {
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    let maps = String::from_utf8_lossy(&maps);
-    let files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
-    let is_library =
-        |file: &&Path| file.file_name().is_some_and(|it| it.to_string_lossy().contains(".so"));
-    let loaded = files.filter(is_library).filter_map(Path::parent).map(PathBuf::from);
-    let path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    // An empty entry is a slip that means the working folder, where keys may lie.
-    let listed = std::env::split_paths(&path).filter(|folder| !folder.as_os_str().is_empty());
-    loaded.chain(listed).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 pub(crate) fn is_supported() -> bool {

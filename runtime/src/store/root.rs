@@ -84,7 +84,7 @@ impl Root {
         for store in &chosen {
             Folder::remove(&self.store(client, &store.name()), CLEAR_TIME)?;
         }
-        let _ = fs::remove_dir(self.folder_of(client));
+        // The client's folder stays, since a running worker's sandbox is tied to it.
         Ok(chosen)
     }
 

@@ -96,6 +96,7 @@ fn start(client: &Client, orders: Orders, lines: SyncSender<messages::Line>) -> 
     let owner = orders.store_owner.as_deref().map(str::parse).transpose()?;
     let root = store.root().filter(|_| owner.is_some()).map(|root| Root { owner, ..root });
     let needs = ServerNeeds {
+        key: None,
         allowed: None,
         certificates: evidence.certificates.as_deref(),
         store: root.as_ref().map(|root| root.path.as_path()),

@@ -1,14 +1,17 @@
 //! The files that a server and its workers need, for each back end. [`evenbeat_sandbox`] takes the rest away.
 
+mod libraries;
+
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::{env, io};
 
 use anyhow::{Context, Result, bail};
 use evenbeat_attest::gather::REPORTS;
-use evenbeat_sandbox::{Access, Role, Sandbox, library_folders};
+use evenbeat_core::device::DeviceError;
+use evenbeat_sandbox::{Access, Role, Sandbox};
 
 use super::backend::{Backend, GpuArgs};
 
@@ -27,6 +30,8 @@ type Paths = Vec<(PathBuf, Access)>;
 
 /// What a server uses after its start.
 pub struct ServerNeeds<'a> {
+    /// Only to warn if a worker could read it.
+    pub key: Option<&'a Path>,
     pub allowed: Option<&'a Path>,
     pub certificates: Option<&'a Path>,
     pub store: Option<&'a Path>,
@@ -43,10 +48,19 @@ pub fn confine_server(gpu: &GpuArgs, server: &ServerNeeds<'_>) -> Result<()> {
     say_what_is_missing();
     let backend = gpu.backend();
     let libraries = match backend {
-        Backend::Sim => library_folders(),
+        Backend::Sim => libraries::paths(),
         _ => super::worker::libraries(gpu)?,
     };
     let mut paths = needs(backend, libraries);
+    for secret in server.key.into_iter().chain(server.store) {
+        if let Some(folder) = readable_in(&paths, secret) {
+            say!(
+                "warning: workers can read all in {}, so move {}",
+                folder.display(),
+                secret.display()
+            );
+        }
+    }
     paths.extend(each(RESOLVER, Access::Read));
     paths.push(("/proc/self/exe".into(), Access::Load));
     // A rule cannot name what only a later worker will have.
@@ -69,7 +83,10 @@ pub fn confine_server(gpu: &GpuArgs, server: &ServerNeeds<'_>) -> Result<()> {
         gathers_evidence: server.certificates.is_some(),
         connects: server.has_tunnel,
     };
-    Sandbox { role, paths }.enter().context(cannot_enter())
+    for gap in (Sandbox { role, paths }).enter().context(cannot_enter())? {
+        say!("warning: {gap}");
+    }
+    Ok(())
 }
 
 /// Once a server with no tunnel listens.
@@ -88,13 +105,12 @@ pub fn confine_worker<'a>(
     if !is_on()? {
         return Ok(());
     }
-    let mut paths = needs(gpu.backend(), driver_libraries(gpu));
-    paths.extend(folders.into_iter().map(|folder| (folder.into(), Access::Own)));
+    let mut paths: Paths = folders.into_iter().map(|folder| (folder.into(), Access::Own)).collect();
     match gpu.backend() {
         Backend::Sim => {}
         Backend::Hip => {
             let folder = compiler_folder().context("cannot make a folder for ROCm's compiler")?;
-            // SAFETY: no other thread has started.
+            // SAFETY: no other thread has started, and the driver's library is not loaded yet.
             unsafe {
                 env::set_var("TMPDIR", &folder);
                 env::set_var("AMD_COMGR_CACHE_DIR", folder.join("cache"));
@@ -104,7 +120,8 @@ pub fn confine_worker<'a>(
         // The driver names its threads there, and does not start if it cannot.
         Backend::Cuda => paths.push(("/proc/self/task".into(), Access::Use)),
     }
-    Sandbox { role: Role::Worker, paths }.enter().context(cannot_enter())
+    paths.extend(needs(gpu.backend(), driver_libraries(gpu)));
+    Sandbox { role: Role::Worker, paths }.enter().map(drop).context(cannot_enter())
 }
 
 /// Loads a driver's library, and says where that and all others are.
@@ -116,8 +133,8 @@ pub fn driver_libraries(gpu: &GpuArgs) -> Vec<PathBuf> {
         first.arg("--check").env(SWITCH, "off").stdin(Stdio::null());
         let _ = first.output();
     }
-    gpu.backend().is_present();
-    library_folders()
+    load_driver(gpu.backend());
+    libraries::paths()
 }
 
 /// For a server, whose workers say nothing themselves.
@@ -127,12 +144,43 @@ pub fn say_what_is_missing() {
     }
 }
 
-/// Adds to an error of a driver's, which would not say that it was refused a file.
-pub fn hint(why: &str) -> String {
-    match is_on() {
-        Ok(true) => format!("{why} (if other programs can use this GPU, try {SWITCH}=off)"),
-        _ => why.into(),
+/// Adds to an error in opening a GPU, since a driver would not say that it was refused a file.
+pub fn with_hint(backend: Backend, error: DeviceError) -> DeviceError {
+    let hint = |why| {
+        format!(
+            "{why} (if other programs can use this GPU, try {SWITCH}=off in the server's environment)"
+        )
+    };
+    match error {
+        _ if !(is_on().is_ok_and(|on| on) && load_driver(backend)) => error,
+        DeviceError::Unavailable(why) => DeviceError::Unavailable(hint(why)),
+        // ROCm's compiler needs files for each later step too.
+        DeviceError::Refused(why) if backend == Backend::Hip => DeviceError::Refused(hint(why)),
+        _ => error,
     }
+}
+
+/// Says whether there is one.
+fn load_driver(backend: Backend) -> bool {
+    match backend {
+        Backend::Sim => false,
+        Backend::Hip => evenbeat_backend_hip::load_library(),
+        Backend::Cuda => evenbeat_backend_cuda::is_present(),
+    }
+}
+
+/// The folder through which a process with these paths can read a file, which need not exist yet.
+fn readable_in(paths: &Paths, file: &Path) -> Option<PathBuf> {
+    let file = file.canonicalize().or_else(|_| std::path::absolute(file)).ok()?;
+    let readable = paths.iter().filter(|(_, access)| *access != Access::List);
+    readable.flat_map(|(path, _)| path.canonicalize()).find(|folder| file.starts_with(folder))
+}
+
+/// Any user could make a folder of its usual name.
+fn is_mps_folder(folder: &Path) -> bool {
+    let user = rustix::process::geteuid().as_raw();
+    folder.symlink_metadata().is_ok_and(|it| it.is_dir() && [0, user].contains(&it.uid()))
+        && folder.join("control").symlink_metadata().is_ok_and(|it| it.file_type().is_socket())
 }
 
 fn is_on() -> Result<bool> {
@@ -168,7 +216,7 @@ fn needs(backend: Backend, libraries: Vec<PathBuf>) -> Paths {
             let cache = || Some(env::home_dir()?.join(".nv/ComputeCache"));
             paths.extend(variable("CUDA_CACHE_PATH").or_else(cache).as_deref().map(made));
             let mps = variable("CUDA_MPS_PIPE_DIRECTORY").unwrap_or("/tmp/nvidia-mps".into());
-            if mps.exists() {
+            if is_mps_folder(&mps) {
                 paths.extend([(mps, Access::Own), ("/dev/shm".into(), Access::Own)]);
             }
         }
