@@ -157,7 +157,7 @@ fn commands_run_side_by_side_and_each_has_its_own_errors_and_exit_status() {
 fn a_command_is_advised_on_its_own_traffic_alone() {
     let user = User::new();
     outcome(&mut user.up("work", &[])).expect(0, "");
-    outcome(&mut user.run(r#"exec "$0" upload 2000000"#)).expect(0, "most time went on sending up");
+    outcome(&mut user.run(r#"exec "$0" upload 2000000"#)).expect(0, "time went on sending up");
     let next = outcome(&mut user.run(r#"sleep 1; exec "$0" upload 1"#)).expect(0, "");
     assert!(!next.stderr.contains("sending up"), "{next:?}");
 }

@@ -133,7 +133,7 @@ fn waits_without_a_download_are_blamed_on_a_long_round_trip_and_only_if_the_prog
         |how| outcome(server.run(&address, &["--"]).arg(built("examples/behave")).arg(how));
     behave("waits").expect(0, "on waits for results").expect(0, "a shorter round trip");
     let run = behave("ambles").expect(0, "padding goes on");
-    assert!(!run.stderr.contains("most time went on"), "{run:#?}");
+    assert!(!run.stderr.contains("time went on"), "{run:#?}");
 }
 
 #[test]

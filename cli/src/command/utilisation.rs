@@ -13,9 +13,11 @@ use super::link_news::Carried;
 use super::speed::{CONTENT, is_below};
 
 /// A cause that took less of the run than this is not worth a change.
-const NOTABLE: f64 = 0.1;
+const NOTABLE: f64 = 0.25;
 /// Nor is one that took less time than this.
 const NOTABLE_TIME: Duration = Duration::from_millis(500);
+/// A rate that `--leak-bits` held low for this much of the run was the limit.
+const HELD_LOW: f64 = 0.1;
 /// The ticks of commands that a wait takes beside the round trip.
 const WAIT_TICKS: u32 = 3;
 /// About what a launch takes a worker that has no batches.
@@ -66,7 +68,8 @@ impl Run<'_> {
         let causes = [launches, waits].into_iter().chain(self.lanes()).chain([up, down]);
         let least = NOTABLE.max(self.share(NOTABLE_TIME.as_secs_f64()));
         let advice = largest(causes).filter(|cause| cause.share >= least).map(|cause| {
-            format!("most time went on {}, about {}: {}", cause.name, cause.percent(), cause.remedy)
+            let Cause { name, remedy, .. } = &cause;
+            format!("much time went on {name}, about {}: {remedy}", cause.percent())
         });
         Some(Report { figures, advice })
     }
@@ -84,7 +87,7 @@ impl Run<'_> {
         let rate = link.rates.of(way);
         let ceiling = self.params.ceiling().of(way);
         let is_lowered = self.speed != Speed::Default && is_below(ceiling, self.asked.of(way));
-        let remedy = if link.low_share >= NOTABLE {
+        let remedy = if link.low_share >= HELD_LOW {
             "`--leak-bits` held the rate low for part of the run".into()
         } else if (rate.0 as f64) < ceiling.0 as f64 * CARRIES_CEILING {
             format!("the link was the limit, at {rate}")
@@ -218,7 +221,7 @@ mod tests {
         assert_eq!(
             said(&derived(FULL, 2), Speed::Default, &[NEAR; 2], &[data, idle, code, data]),
             "over 6.0 s the wire was 50% full up and 10% down; launches took 20% of the time, and \
-             waits 5%\nmost time went on sending up, about 50%: raise `--rate` above 200 Mb/s"
+             waits 5%\nmuch time went on sending up, about 50%: raise `--rate` above 200 Mb/s"
         );
         assert_eq!(said(&derived(FULL, 1), Speed::Default, &[], &[idle]), "");
     }
@@ -227,7 +230,7 @@ mod tests {
     fn without_a_schedule_it_names_the_true_limit_and_no_key() {
         let idle = Usage::default();
         let down = Usage { down_bytes: 3 * TENTH, ..idle };
-        let waits = Usage { waits: 1000, reads: 1000, ..idle };
+        let waits = Usage { waits: 1500, reads: 1500, ..idle };
         let slow = Carried { rates: Rates::both(Rate::megabits(50)), ..NEAR };
         let far = Carried { round_trip: Duration::from_micros(3600), ..NEAR };
         let fast = Rates::both(Rate::megabits(5000));
@@ -237,12 +240,12 @@ mod tests {
             (Speed::Default, Carried { low_share: 0.5, ..slow }, down, "low for part of the run"),
             (Speed::Max, NEAR, down, "the machines were the limit, at 100 Mb/s"),
             (Speed::Rates(fast), NEAR, down, "the machines were the limit, at 100 Mb/s"),
-            (Speed::Default, NEAR, waits, "20%: wait less often"),
+            (Speed::Default, NEAR, waits, "30%: wait less often"),
             (
                 Speed::Default,
                 far,
                 waits,
-                "80%: wait less often, or use a server with a shorter round trip",
+                "100%: wait less often, or use a server with a shorter round trip",
             ),
             (
                 Speed::Default,
@@ -250,7 +253,7 @@ mod tests {
                 Usage { launches: u64::MAX, ..idle },
                 "100%: any rate allows 27500 a second, so launch fewer kernels",
             ),
-            (Speed::Default, NEAR, Usage { up_bytes: TENTH - 1000, ..idle }, "and waits 0%\n"),
+            (Speed::Default, NEAR, Usage { up_bytes: 2 * TENTH, ..idle }, "and waits 0%\n"),
         ] {
             let said = said(&derived(FULL, 1), speed, &[link], &[usage]);
             assert!(said.ends_with(end) && !said.contains("schedule"), "{said}");
@@ -286,8 +289,8 @@ mod tests {
             (slow, Usage { up_bytes: 500 << 16, ..idle }, "the link was the limit"),
             (
                 link,
-                Usage { down_bytes: 250 << 16, ..idle },
-                "25%: in the schedule, raise `down.record`",
+                Usage { down_bytes: 300 << 16, ..idle },
+                "30%: in the schedule, raise `down.record`",
             ),
             (
                 link,
@@ -296,8 +299,8 @@ mod tests {
             ),
             (
                 link,
-                Usage { launches: 9300, ..idle },
-                "20%: in the schedule, raise `commands.launches`",
+                Usage { launches: 13_950, ..idle },
+                "30%: in the schedule, raise `commands.launches`",
             ),
             (
                 link,
