@@ -110,7 +110,10 @@ fn bash_completes_commands_and_flags_but_not_hidden_ones() {
             _evenbeat evenbeat "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
         outcome(Command::new("bash").args(["-c", script]).arg(built("evenbeat")).arg(words)).stdout
     };
-    assert_eq!(["do", "run --gr", "ho", "wo"].map(complete), ["doctor\n", "--grace\n", "\n", "\n"]);
+    assert_eq!(
+        ["doc", "run --gr", "ho", "wo"].map(complete),
+        ["doctor\n", "--grace\n", "\n", "\n"]
+    );
     for shell in ["zsh", "fish"] {
         assert!(
             outcome(&mut evenbeat(&["completions", shell]))

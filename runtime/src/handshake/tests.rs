@@ -10,7 +10,7 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::keys::FlowSecrets;
 use evenbeat_core::length::Length;
 use evenbeat_core::link::{LinkState, STEP_TIME};
-use evenbeat_core::params::{Connection, SessionParams};
+use evenbeat_core::params::{Connection, Mode, SessionParams};
 use evenbeat_core::rate::{Governor, Rate, Rates};
 use evenbeat_core::record::{BodyCipher, Header};
 use evenbeat_core::schedule::Schedule;
@@ -23,7 +23,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::channel::{EXPORTER_LABEL, Purpose};
-use super::messages::{Answer, Estimate, Proof, RefusalText, RouteStep};
+use super::messages::{Answer, Estimate, Place, Proof, RefusalText, RouteStep};
 use super::*;
 use crate::cipher::HostCipher;
 use crate::identity::SecretKey;
@@ -32,7 +32,7 @@ use crate::server::{Config, GpuSummary, Server};
 use crate::store::Which;
 use crate::tls;
 
-const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-5.txt");
+const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-6.txt");
 
 fn params() -> SessionParams {
     let schedule = Schedule::from_toml(include_str!("../../../tests/fixtures/schedule-1.toml"));
@@ -162,6 +162,10 @@ fn this_version_is_as_its_fixture_says() {
         ("probe", framed(Hello::Probe)),
         ("open-attested", framed(Hello::OpenAttested)),
         ("evidence", framed(Hello::Evidence)),
+        ("stores-attested", framed(Hello::StoresAttested)),
+        ("wait", framed(Hello::Wait(Mode::Encrypted, 2))),
+        ("place", framed(Answer::Ok(Place::from(300)))),
+        ("rank", framed(Hello::Rank)),
         ("exporter-label", hex::encode(EXPORTER_LABEL)),
         ("exporter-session", hex::encode(Purpose::Session(&params(), id, GpuId(2)).context())),
         ("exporter-path", hex::encode(Purpose::Path(&params(), id, 1).context())),
