@@ -97,6 +97,7 @@ cases! {
     a_kernel_that_fills_the_gpu_hears_from_the_host another_process_may_write_memory_that_kernels_have
     copies_and_waits_pass_a_grid_that_fills_the_gpu copies_pass_a_grid_that_fills_the_gpu_twice_over
     a_large_copy_passes_a_grid_that_fills_the_gpu another_process_sees_no_flag_before_its_data
+    each_launch_has_what_another_process_has_just_written_to_much_memory
     a_launch_is_not_held_by_a_download_that_it_does_not_follow
     a_buffer_that_is_written_during_launches_arrives_whole
     the_programs_own_faults_stay_its_own random_writes_match_plain_shared_memory
@@ -185,6 +186,13 @@ fn a_fault_in_host_memory_names_the_buffer() {
 }
 
 #[test]
+fn writes_that_a_hidden_process_might_see_in_part_fail_by_name() {
+    let ran = Ran::of(in_session(&*CALLS).arg("a_sharer_that_cannot_be_found_is_an_error"));
+    assert!(ran.out.ends_with(": 719\n") && !ran.out.contains("WRONG"), "{ran:#?}");
+    assert!(ran.err.contains("a process that /proc does not show"), "{ran:#?}");
+}
+
+#[test]
 fn an_update_by_both_sides_is_summed_or_named() {
     for name in ["both_sides_add_before_the_wait", "both_sides_add_during_the_wait"] {
         let ran = Ran::of(in_session(&*CALLS).arg(name));
@@ -245,11 +253,6 @@ fn a_fault_is_never_lost() {
     let ran = Ran::of(in_session(&*CALLS).arg("a_fault_is_never_lost"));
     assert_eq!(ran.out.matches(": 700\n").count(), 5, "{ran:#?}");
     assert!(ran.err.matches("GPU fault").count() == 1 && ran.err.contains("scale_add"), "{ran:#?}");
-}
-
-#[test]
-fn a_launch_has_what_a_peer_has_just_written_to_much_memory() {
-    Ran::of(&mut in_session(build(HIPCC, "peers.hip", "peers"))).succeeded();
 }
 
 #[test]

@@ -1,6 +1,7 @@
 // Host memory has one address on both sides, however a kernel comes by it.
 
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -169,29 +170,52 @@ GPU_CASE(registered_memory_may_be_shared_with_another_mapping) {
     OK(hipHostUnregister(registered));
 }
 
-GPU_CASE(another_process_may_write_memory_that_kernels_have) {
-    Host<int> host(Memory::Mapped, 1 << 16);
-    int go[2], done[2], value = 0;
-    IS(pipe(go) + pipe(done), 0);
-    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
-    if (!fork()) {
+// A child that writes each round's number to its word, as MPI's ranks write to each other.
+struct Peer {
+    int go[2], done[2];
+    Peer(int* words, int stride) {
+        IS(pipe(go) + pipe(done), 0);
+        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+        if (fork()) return;
         close(go[1]);
-        for (iovec from{&value, 4}, to{host + 9999, 4}; read(go[0], &value, 4) == 4;) {
-            // Not by the function, whose name would change how all these cases are tracked.
-            value = syscall(SYS_process_vm_writev, getppid(), &from, 1L, &to, 1L, 0L);
-            write(done[1], &value, 4);
+        for (int round; read(go[0], &round, 4) == 4; write(done[1], &round, 4)) {
+            iovec from{&round, 4}, to{words + stride * round, 4};
+            process_vm_writev(getppid(), &from, 1, &to, 1, 0);
         }
         _exit(0);
     }
+    ~Peer() { close(go[1]); }
+    void write_round(int round) { write(go[1], &round, 4), read(done[0], &round, 4); }
+};
+
+GPU_CASE(another_process_may_write_memory_that_kernels_have) {
+    Host<int> host(Memory::Mapped, 1 << 16);
+    Peer peer(host + 9999, 0);
     int right = 0;
     for (int round = 1; round <= 6; round++) {
-        write(go[1], &round, 4), read(done[0], &value, 4);
+        peer.write_round(round);
         append(host + 9999, 1, 7);
         OK(hipDeviceSynchronize());
-        right += value == 4 && host[9999] == round * 10 + 7;
+        right += host[9999] == round * 10 + 7;
     }
-    close(go[1]);
     IS(right, 6);
+}
+
+// So much memory is not searched at each launch. The last launch is followed by no call.
+GPU_CASE(each_launch_has_what_another_process_has_just_written_to_much_memory) {
+    const int rounds = 100, stride = 4096;
+    int *host, right = 0;
+    OK(hipMallocManaged(&host, 40 << 20));
+    Peer peer(host, stride);
+    for (int round = 1; round <= rounds; round++) {
+        peer.write_round(round);
+        append(host + stride * round, 1, 7);
+    }
+    while (__atomic_load_n(host + stride * rounds, __ATOMIC_ACQUIRE) == rounds) usleep(1000);
+    OK(hipDeviceSynchronize());
+    for (int round = 1; round <= rounds; round++) right += host[stride * round] == round * 10 + 7;
+    IS(right, rounds);
+    OK(hipFree(host));
 }
 
 __global__ void add_at(unsigned long disguised) { *(int*)~disguised += 1; }

@@ -193,6 +193,30 @@ GPU_CASE(another_process_sees_no_flag_before_its_data) {
     OK(hipHostUnregister(words));
 }
 
+// Without CAP_SYS_PTRACE, /proc shows no mapping of a process that cannot dump core.
+SESSION_CASE(a_sharer_that_cannot_be_found_is_an_error) {
+    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+    __user_cap_data_struct none[2] = {};
+    IS(syscall(SYS_capset, &header, none), 0);
+    const int count = 4096;
+    auto words = (int*)mmap(nullptr, count * 4, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int* on_gpu;
+    if (!fork()) {
+        prctl(PR_SET_DUMPABLE, 0);
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        __atomic_store_n(words, 1, __ATOMIC_RELEASE);
+        pause();
+    }
+    await_value(words, 1);
+    OK(hipHostRegister(words, count * 4, hipHostRegisterMapped));
+    OK(hipHostGetDevicePointer((void**)&on_gpu, words, 0));
+    append(on_gpu + count / 2, 64, 7);
+    OK(hipDeviceSynchronize());
+    append(on_gpu, 64, 7);
+    IS(hipDeviceSynchronize(), hipErrorLaunchFailure);
+    std::_Exit(failures != 0);
+}
+
 __global__ void count_stale(int* words, int count, int flag, int value, int* started, int* stale) {
     __atomic_store_n(started, value, __ATOMIC_RELEASE);
     while (__atomic_load_n(words + flag, __ATOMIC_ACQUIRE) != value) {}

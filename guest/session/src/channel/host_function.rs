@@ -20,9 +20,12 @@ pub fn in_host_function() -> bool {
     IN_HOST_FUNCTION.get()
 }
 
-/// Starts the host function at a point. Each call has a thread, so one that blocks holds up only
+/// Starts the host function at a point, unless that is a hold. Each call has a thread, so one that blocks holds up only
 /// its own stream. A stream has at most one running.
 pub(super) fn start_call(channel: &Arc<Channel>, point: Point) -> Result<(), Failure> {
+    if channel.update(|state| state.holds.get_mut(&point).map(|it| *it = true)).is_some() {
+        return Ok(());
+    }
     let function = channel.update(|state| state.calls.get_mut(&point)?.take());
     let function = function.ok_or_else(|| Failure::from(Violation::UnexpectedCall))?;
     let channel = channel.clone();

@@ -140,6 +140,14 @@ impl Channel {
         drop(self.changed.wait_while(lock(&self.state), running));
     }
 
+    /// Lets a stream go on past a [hold](Admitted::hold), once it has got there.
+    pub(crate) fn release(&self, hold: Point) -> Result<(), Error> {
+        let is_reached = |state: &mut State| state.holds.get(&hold).copied().filter(|&it| it);
+        self.wait_for(is_reached)?.1.holds.remove(&hold);
+        self.send(&Request::Returned(hold.stream));
+        Ok(())
+    }
+
     /// Makes a call on the order. While the call finds its stream full, this waits and tries again.
     pub(crate) fn order(
         &self,
@@ -285,6 +293,13 @@ impl Admitted<'_> {
     pub(crate) fn call(&mut self, function: HostFunction) -> Point {
         let point = self.append(Op::Call);
         self.state.calls.insert(point, Some(function));
+        point
+    }
+
+    /// Stops the stream until it is [released](Channel::release). The client sees a host function.
+    pub(crate) fn hold(&mut self) -> Point {
+        let point = self.append(Op::Call);
+        self.state.holds.insert(point, false);
         point
     }
 

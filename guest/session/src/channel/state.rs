@@ -35,6 +35,8 @@ pub(crate) struct State {
     pub(crate) downloads: HashMap<DeviceAddr, Downloads>,
     /// Host functions that have yet to return. One that has started is `None`.
     pub(crate) calls: HashMap<Point, Option<HostFunction>>,
+    /// Holds that have yet to be released, each with whether its stream has reached it.
+    pub(super) holds: HashMap<Point, bool>,
     /// Answers that their askers have yet to collect.
     pub(crate) answers: HashMap<Question, Notice>,
     /// Modules that have been sent and not yet loaded.

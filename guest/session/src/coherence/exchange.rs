@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::state::{Coherence, SyncState};
 use crate::error::Error;
+use crate::host::Look;
 use crate::os::{lock, thread};
 
 /// A program that synchronises more often than this is left alone.
@@ -56,7 +57,7 @@ impl Coherence {
             return Ok(false);
         }
         // The host may have written after a wait's push, and be polling for the answer.
-        self.push(&mut sync)?;
+        self.push(&mut sync, Look::Quick)?;
         if sync.pulls != pulls {
             return Ok(false);
         }

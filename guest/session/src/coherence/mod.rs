@@ -14,7 +14,8 @@
 //!
 //! Pushes and pulls go in one order through streams of their own, which wait for none of the
 //! program's. A pull is a second round trip, so a [`probe`] in the program's own stream spares most
-//! waits from it. While kernels run for long, an [`exchange`] pushes and pulls unasked.
+//! waits from it. While kernels run for long, an [`exchange`] pushes and pulls unasked. A push
+//! that would find another process's writes too is costly, so launches share one, at [`holds`].
 //!
 //! Start with [`triggers`], which has the calls that a launch makes, and then [`state`]. A block
 //! gets its mirror in [`sharing`].
@@ -23,6 +24,7 @@ mod changes;
 mod download;
 mod event_probes;
 mod exchange;
+mod holds;
 mod mirror;
 mod patches;
 mod probe;

@@ -30,7 +30,7 @@ impl Coherence {
     /// had by then, and so needs no pull.
     pub(crate) fn settle_with_changes(&self, points: &[Point]) -> Result<bool, Error> {
         let probe = self.lock_if_used()?.and_then(|mut sync| {
-            let own = sync.streams;
+            let own = sync.own_streams();
             let mut theirs = points.iter().filter(|point| !own.contains(&Some(point.stream)));
             let end = theirs.next().filter(|_| theirs.next().is_none())?;
             let lines = early_lines(sync.fetched.expected[0]);

@@ -10,7 +10,7 @@ use evenbeat_core::device::{DeviceAddr, Extent, Patch, differing_bytes};
 
 use super::mirror::{LINE, Mirror, Mirrors};
 use super::patches::flags_last;
-use super::state::{Coherence, SyncState};
+use super::state::{Coherence, Intruder, SyncState};
 use crate::error::Error;
 use crate::host::Exclusion;
 use crate::os::address_space::{page_bytes, pointer};
@@ -44,14 +44,21 @@ impl Coherence {
         let mut words = patches.iter().flat_map(|patch| patch.masks).filter(|&mask| mask != 0);
         let mirrors = runs.chunk_by(|one, next| one.mirror.addr() == next.mirror.addr());
         let file_pages = mirrors.flat_map(|runs| &runs[0].mirror.file_pages).collect::<Vec<_>>();
-        let exclusion =
-            words.nth(1).and_then(|_| Exclusion::new(lock(&self.host.sharers).of(&file_pages)));
-        let written = write(&runs, exclusion);
+        let has_order = words.nth(1).is_some();
+        let sharers = has_order.then(|| lock(&self.host.sharers).of(&file_pages));
+        let is_alone = sharers.as_ref().is_some_and(Vec::is_empty);
+        let written = write(&runs, sharers.and_then(Exclusion::new));
         runs.iter().for_each(|run| tracker.note(run.mirror.addr(), run.pages));
         drop(tracker);
-        if !written.map_err(|Conflict(word)| self.fail_for_conflict(word))? {
-            return Err(self
-                .fail_for_thread("a kernel's writes were put in pages that cannot be protected"));
+        let is_kept_out = written.map_err(|Conflict(word)| self.fail_for_conflict(word))?;
+        let has_hidden_sharer =
+            |run: &Run<'_>| lock(&self.host.sharers).has_hidden(&run.mirror.file_pages, run.pages);
+        let happened = "a kernel's writes were put in pages that cannot be protected";
+        if !is_kept_out {
+            return Err(self.fail_for_intruder(Intruder::Thread, happened));
+        }
+        if is_alone && runs.iter().any(has_hidden_sharer) {
+            return Err(self.fail_for_intruder(Intruder::Hidden, happened));
         }
         for patch in &patches {
             let mirror = sync.mirrors.of_mut(patch).ok_or(Error::NoBuffer)?;

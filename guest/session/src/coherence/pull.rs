@@ -20,6 +20,7 @@ use super::patches::{masks_in, normalize};
 use super::state::{Coherence, SyncState};
 use crate::channel::Transfer;
 use crate::error::Error;
+use crate::host::Look;
 
 impl Coherence {
     /// Takes the GPU's changes. It costs nothing if no work could have made any.
@@ -29,7 +30,7 @@ impl Coherence {
                 break;
             }
             // The kernel may be busy until it hears from the host.
-            self.push(&mut sync)?;
+            self.push(&mut sync, Look::Quick)?;
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use evenbeat_core::failure::Failure;
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{Op, Point, StreamId};
 
+use super::holds::Holds;
 use super::mirror::Mirrors;
 use super::workspace::Workspace;
 use crate::channel::{Admitted, Channel};
@@ -39,6 +40,14 @@ pub(crate) struct Coherence {
     pub(super) pending_downloads: Mutex<PendingDownloads>,
 }
 
+/// Who may have seen or made a part of a change.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Intruder {
+    Thread,
+    Writer,
+    Hidden,
+}
+
 /// Downloads that were enqueued before their buffer was shared, and so go to the host's copy.
 #[derive(Default)]
 pub(super) struct PendingDownloads {
@@ -55,6 +64,7 @@ pub(super) struct SyncState {
     pub(super) streams: [Option<StreamId>; 2],
     /// The last operation in those streams that changed anything on the GPU.
     pub(super) last: Option<Point>,
+    pub(super) holds: Holds,
     pub(super) mirrors: Mirrors,
     /// There is one while there are mirrors.
     pub(super) workspace: Option<Workspace>,
@@ -182,13 +192,28 @@ impl Coherence {
         )))
     }
 
-    /// Fails the process, since a thread could not be paused while something happened.
-    pub(super) fn fail_for_thread(&self, happened: &str) -> Error {
+    /// Fails the process, since somebody could not be kept out of memory while something happened.
+    pub(super) fn fail_for_intruder(&self, intruder: Intruder, happened: &str) -> Error {
+        let (who, advice) = match intruder {
+            Intruder::Thread => (
+                "a thread ran",
+                "It could not be stopped, since a debugger is attached or the system refuses ptrace. \
+                 Use pinned memory or whole pages of private memory, and let no thread block SIGSEGV \
+                 or SIGURG. If another process maps that memory, have it call prctl(PR_SET_PTRACER, \
+                 PR_SET_PTRACER_ANY)",
+            ),
+            Intruder::Writer => (
+                "another process or a device kept writing",
+                "Let it pause, or have it write memory that no kernel reaches and copy that",
+            ),
+            Intruder::Hidden => (
+                "a process that /proc does not show had the memory mapped",
+                "Run it as this user and in this PID namespace, or have kernels write GPU memory and \
+                 copy that",
+            ),
+        };
         self.channel.fail(Failure::HostMemory(format!(
-            "a thread ran while {happened}, so a flag might come before its data. It could not be \
-             stopped, since a debugger is attached or the system refuses ptrace. Use pinned memory or \
-             whole pages of private memory, and let no thread block SIGSEGV or SIGURG. If another \
-             process maps that memory, have it call prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY)"
+            "{who} while {happened}, so a flag might come before its data. {advice}"
         )))
     }
 
@@ -200,6 +225,11 @@ impl Coherence {
 }
 
 impl SyncState {
+    /// The streams that are not the program's.
+    pub(super) fn own_streams(&self) -> [Option<StreamId>; 3] {
+        [self.streams[0], self.streams[1], self.holds.stream()]
+    }
+
     pub(super) fn has_writers(&self) -> bool {
         self.enqueuing > 0 || !self.writers.is_empty()
     }

@@ -11,6 +11,7 @@ use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 use super::sharing::Contents;
 use super::state::{Coherence, extend_to};
 use crate::error::Error;
+use crate::host::Look;
 use crate::os::lock;
 
 /// Whether an operation on the GPU may write shared memory.
@@ -66,24 +67,28 @@ impl Coherence {
         writes: Writes,
     ) -> Result<Point, Error> {
         let arrived = self.push_after_downloads(stream)?;
-        let append = |pushed: Option<Point>| {
-            for point in [arrived, pushed].into_iter().flatten() {
+        let append = |pushed: Option<Point>, held: Option<Point>| {
+            for point in [arrived, pushed, held].into_iter().flatten() {
                 drop(self.channel.order(|order, emit| order.wait(stream, point, emit))?);
             }
             Ok(self.channel.admit(stream)?.append(op))
         };
-        let Some(mut sync) = self.lock_if_used()? else { return append(None) };
-        self.push(&mut sync)?;
-        let last = sync.last;
+        let Some(mut sync) = self.lock_if_used()? else { return append(None, None) };
+        // An idle GPU would only wait longer at a hold.
+        let is_first = writes == Writes::Any && !sync.has_writers();
+        let look = self.push(&mut sync, if is_first { Look::Thorough } else { Look::Quick })?;
         if writes == Writes::None {
+            let last = sync.last;
             drop(sync);
-            return append(last);
+            return append(last, None);
         }
+        let held = if look == Look::Quick { self.hold(&mut sync)? } else { None };
+        let last = sync.last;
         // A full stream may be waiting for a host function, which needs the lock.
         sync.enqueuing += 1;
         sync.enqueued += 1;
         drop(sync);
-        let appended = append(last);
+        let appended = append(last, held);
         let mut sync = lock(&self.sync);
         sync.enqueuing -= 1;
         if let Ok(point) = appended {
@@ -104,13 +109,14 @@ impl Coherence {
         let Some(mut sync) = self.lock_if_used()?.filter(|it| it.has_writers()) else {
             return Ok(());
         };
-        self.push(&mut sync)
+        let look = if sync.holds.is_open() { Look::Thorough } else { Look::Quick };
+        self.push(&mut sync, look).map(drop)
     }
 
     /// Sends the host's changes, and waits for them to arrive.
     pub(crate) fn flush(&self) -> Result<(), Error> {
         let Some(mut sync) = self.lock_if_used()? else { return Ok(()) };
-        self.push(&mut sync)?;
+        self.push(&mut sync, Look::Thorough)?;
         let last = sync.last;
         drop(sync);
         self.channel.settle(last.as_slice())
@@ -130,7 +136,7 @@ impl Coherence {
         let ends = late.flat_map(|(_, downloads)| &downloads.ends);
         let new = ends.filter(|&(stream, count)| pending.awaited.get(stream) < Some(count));
         let points: Vec<_> = new.map(|(&stream, &count)| Point { stream, count }).collect();
-        let pushes = sync.streams;
+        let pushes = sync.own_streams();
         drop((sync, state));
         if !points.is_empty() {
             let this = self.clone();

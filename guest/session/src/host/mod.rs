@@ -22,4 +22,4 @@ pub(crate) use self::blocks::{Block, Origin, PoolKind};
 pub(crate) use self::exclusion::Exclusion;
 pub(crate) use self::pointer_search::{PointerSearch, explain_fault};
 pub(crate) use self::state::HostState;
-pub(crate) use self::tracker::Tracker;
+pub(crate) use self::tracker::{Look, Tracker};

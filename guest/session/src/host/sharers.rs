@@ -8,11 +8,15 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
+use evenbeat_core::device::Extent;
+
 use super::threads::{Stat, own_process};
 use crate::os::maps::{self, FilePages};
 
 /// The longest wait for a [`Turn`]. Any user can take its name.
 const TURN_WAIT: Duration = Duration::from_secs(2);
+/// A process that is ending has left `/proc` before its pages are unmapped. That may take this long.
+const UNMAP_TIME: Duration = Duration::from_secs(2);
 const NAP: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
@@ -20,7 +24,7 @@ pub(crate) struct Sharers {
     known: BTreeMap<libc::pid_t, Known>,
 }
 
-/// A process's shared mappings, which are costly to list, and its footprint when they were listed.
+/// A process's mappings of files, which are costly to list, and its footprint when they were listed.
 struct Known {
     footprint: [u64; 4],
     pages: Vec<FilePages>,
@@ -45,7 +49,7 @@ impl Sharers {
             let Some(stat) = Stat::read(format!("/proc/{id}/stat")) else { continue };
             let footprint = stat.footprint;
             let known = before.remove(&id).filter(|known| known.footprint == footprint);
-            let known = known.unwrap_or_else(|| Known { footprint, pages: maps::shared_by(id) });
+            let known = known.unwrap_or_else(|| Known { footprint, pages: maps::files_of(id) });
             if known.pages.iter().any(|its| pages.iter().any(|ours| ours.overlaps(its))) {
                 found.push((stat.started, id));
             }
@@ -53,6 +57,25 @@ impl Sharers {
         }
         found.sort_unstable();
         found.into_iter().map(|(_, id)| id).collect()
+    }
+
+    /// Whether some pages of a block are mapped by a process that cannot be found, as far as that can
+    /// be told: it can if no other mapping of the block is known.
+    pub(crate) fn has_hidden(&mut self, block: &[FilePages], pages: Extent) -> bool {
+        let start = Instant::now();
+        while !block.is_empty() && maps::are_mapped_again(pages) {
+            let own = maps::files_of(own_process());
+            let is_twice_ours =
+                |part: &FilePages| own.iter().map(|it| it.common(part)).sum::<u64>() > part.len();
+            if block.iter().any(is_twice_ours) || !self.of(&Vec::from_iter(block)).is_empty() {
+                break;
+            }
+            if start.elapsed() >= UNMAP_TIME {
+                return true;
+            }
+            std::thread::sleep(UNMAP_TIME / 100);
+        }
+        false
     }
 }
 

@@ -2,11 +2,11 @@
 //!
 //! Linux 6.7 can write-protect pages so that a write, by the program or by a system call, only
 //! clears a mark. One request then lists the pages without the mark and protects them again. It
-//! walks the page tables, so for much memory it is mostly made only if the process has had a page
-//! fault.
+//! walks the page tables, so for much memory a [quick](Look::Quick) look mostly makes it only if the
+//! process has had a page fault.
 //!
-//! Another process can write with `process_vm_writev`, as MPI's ranks do to each other. That is no fault of
-//! ours, so a process that has such code itself makes the request every time.
+//! Another process can write with `process_vm_writev`, as MPI's ranks do to each other. That is no
+//! fault of ours, so only a thorough look is sure to find it.
 //!
 //! A device that writes to memory passes the page tables by. So tracking ends for good in a process
 //! that has pinned pages for one, or reads files with `O_DIRECT`.
@@ -20,7 +20,6 @@ use std::time::{Duration, Instant};
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
 use crate::os::address_space::page_bytes;
-use crate::os::imports::Import;
 
 // From `linux/userfaultfd.h` and `linux/fs.h`. Each request takes an array of 64-bit fields.
 const UFFD_USER_MODE_ONLY: i32 = 1;
@@ -38,14 +37,26 @@ const PAGE_IS_WRITTEN: u64 = 2;
 
 /// The runs of pages that one request can list.
 const RUNS: usize = 256;
-/// A write by another process does not count among our page faults. So if at most this much is
-/// watched, it is scanned even when there has been no fault.
-const CHEAP_BYTES: u64 = 16 << 20;
-/// More than that is scanned without a fault too, but only in one part in this many of the time.
-const TIME_SHARE: u32 = 20;
-/// Such a write takes hold of its pages first, and may fill them after they are protected again. So they
-/// count as written for this long.
-const FOREIGN_WRITE_TIME: Duration = Duration::from_millis(20);
+/// Scanning this many bytes takes about as long as comparing one.
+const SCAN_SPEEDUP: u64 = 256;
+/// A look that costs no more than comparing this much is always thorough.
+const CHEAP_BYTES: u64 = 128 << 10;
+/// The bytes of cost that a microsecond pays for, which keeps thorough looks to a tenth of the time.
+const BYTES_A_MICROSECOND: u64 = 1024;
+/// Another process's write marks its pages first, and may fill them after they are protected again. So
+/// they count as written for this long.
+const FILLING_TIME: Duration = Duration::from_millis(20);
+/// The same, where no fault of ours can have marked them.
+const FOREIGN_FILLING_TIME: Duration = Duration::from_secs(10);
+
+/// What a look at the host's memory must find.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Look {
+    /// All that this process has written.
+    Quick,
+    /// All that any has.
+    Thorough,
+}
 
 #[derive(Default)]
 pub(crate) struct Tracker {
@@ -53,13 +64,10 @@ pub(crate) struct Tracker {
     files: Option<Option<Files>>,
     /// As it was before the last scan.
     usage: Usage,
-    /// When the next scan is due with or without a fault.
+    /// When the next look is to be thorough, whatever is asked.
     due: Option<Instant>,
     /// By the address of their blocks.
     watched: BTreeMap<DeviceAddr, Watched>,
-    foreign_writes: Import,
-    /// Pages that another process may still be filling, each with its block and the time of its scan.
-    filling: Vec<(DeviceAddr, Extent, Instant)>,
 }
 
 /// The process's counts so far.
@@ -78,6 +86,8 @@ struct Watched {
     pages: Extent,
     /// For each GPU that has the block, the written pages that it has yet to be told of.
     unreported: BTreeMap<GpuId, Vec<Extent>>,
+    /// The runs that another process may still be filling, by start and length, and until when.
+    filling: BTreeMap<(DeviceAddr, u64), Instant>,
 }
 
 impl Tracker {
@@ -93,13 +103,11 @@ impl Tracker {
                 return;
             }
         }
-        let watched =
-            self.watched.entry(block).or_insert(Watched { pages, unreported: BTreeMap::new() });
-        watched.unreported.insert(gpu, Vec::new());
+        let new = Watched { pages, unreported: BTreeMap::new(), filling: BTreeMap::new() };
+        self.watched.entry(block).or_insert(new).unreported.insert(gpu, Vec::new());
     }
 
     pub(crate) fn forget(&mut self, block: DeviceAddr) {
-        self.filling.retain(|&(it, ..)| it != block);
         if let (Some(Watched { pages, .. }), Some(Some(files))) =
             (self.watched.remove(&block), &self.files)
         {
@@ -107,34 +115,37 @@ impl Tracker {
         }
     }
 
-    /// Catches up with all writes so far.
-    pub(crate) fn refresh(&mut self) {
+    /// Catches up with the writes so far. Gives the look that it took, which may be more than was
+    /// asked.
+    pub(crate) fn refresh(&mut self, least: Look) -> Look {
         let Some(Some(files)) = self.files.as_ref().filter(|_| !self.watched.is_empty()) else {
-            return;
+            return Look::Thorough;
         };
         let usage = Usage::now();
         let before = std::mem::replace(&mut self.usage, usage);
         let has_faulted = usage.page_faults != before.page_faults;
-        let start = Instant::now();
-        let is_cheap = self.watched.values().map(|it| it.pages.len).sum::<u64>() <= CHEAP_BYTES;
-        let has_peers = self.foreign_writes.is_made(c"process_vm_writev");
-        self.filling.retain(|&(block, run, found)| {
-            self.watched.entry(block).and_modify(|watched| watched.note(run));
-            start - found < FOREIGN_WRITE_TIME
-        });
+        let now = Instant::now();
+        let is_due =
+            least == Look::Thorough || has_faulted || self.due.is_none_or(|due| due <= now);
         let mut is_written = false;
-        if has_faulted || is_cheap || has_peers || self.due.is_none_or(|due| due <= start) {
+        if is_due {
             // A scan fails once the program has put other memory there.
-            self.watched.retain(|&block, watched| {
-                let pages = watched.pages;
-                let note = |run| {
-                    is_written = true;
-                    watched.note(run);
-                    self.filling.extend(has_peers.then_some((block, run, start)));
-                };
-                files.scan(pages, note).is_some()
+            self.watched.retain(|_, watched| {
+                let mut found = Vec::new();
+                let is_there = files.scan(watched.pages, |run| found.push(run)).is_some();
+                is_written |= !found.is_empty();
+                let is_ours = || has_faulted || Usage::now().page_faults != before.page_faults;
+                let is_foreign = !found.is_empty() && !is_ours();
+                watched.add(
+                    &found,
+                    now,
+                    if is_foreign { FOREIGN_FILLING_TIME } else { FILLING_TIME },
+                );
+                is_there
             });
-            self.due = Some(start + start.elapsed() * TIME_SHARE);
+            let cost = self.watched.values().map(Watched::cost).sum::<u64>();
+            let rest = Duration::from_micros(cost / BYTES_A_MICROSECOND);
+            self.due = (cost > CHEAP_BYTES).then(|| now + rest);
         }
         // Pinning a page for a device counts as writing it.
         if is_written && has_pinned_pages()
@@ -143,6 +154,12 @@ impl Tracker {
             self.watched.clear();
             self.files = Some(None);
         }
+        if is_due { Look::Thorough } else { Look::Quick }
+    }
+
+    /// When the next look is to be thorough.
+    pub(crate) fn due(&self) -> Instant {
+        self.due.unwrap_or_else(Instant::now)
     }
 
     /// Has some bytes count as written.
@@ -159,6 +176,25 @@ impl Tracker {
 }
 
 impl Watched {
+    /// Notes the runs that a scan has found, and those that may have been filled since the last.
+    fn add(&mut self, found: &[Extent], now: Instant, filling_time: Duration) {
+        let mut filling = std::mem::take(&mut self.filling);
+        for run in found {
+            let until = filling.entry((run.addr, run.len)).or_insert(now);
+            *until = (now + filling_time).max(*until);
+        }
+        filling.retain(|&(addr, len), until| {
+            self.note(Extent { addr, len });
+            now < *until
+        });
+        self.filling = filling;
+    }
+
+    /// What a thorough look costs, in bytes compared.
+    fn cost(&self) -> u64 {
+        self.pages.len / SCAN_SPEEDUP + self.filling.keys().map(|&(_, len)| len).sum::<u64>()
+    }
+
     fn note(&mut self, run: Extent) {
         for runs in self.unreported.values_mut() {
             // A GPU that is not in use must not collect them for ever.

@@ -1,7 +1,8 @@
 //! A process's mappings, as proc_pid_maps(5) lists them.
 
-use std::fs;
+use std::fs::{self, File};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 
@@ -18,13 +19,24 @@ pub(crate) struct FilePages {
 struct Mapping {
     addresses: Range<u64>,
     is_private_and_writable: bool,
-    shared: Option<FilePages>,
+    is_shared: bool,
+    file: Option<FilePages>,
 }
 
 impl FilePages {
+    pub(crate) fn len(&self) -> u64 {
+        self.offsets.end - self.offsets.start
+    }
+
+    /// The bytes that both have.
+    pub(crate) fn common(&self, other: &Self) -> u64 {
+        let is_same_file = (self.inode, &self.device) == (other.inode, &other.device);
+        let end = self.offsets.end.min(other.offsets.end);
+        u64::from(is_same_file) * end.saturating_sub(self.offsets.start.max(other.offsets.start))
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        (self.inode, &self.device) == (other.inode, &other.device)
-            && overlap(&self.offsets, &other.offsets)
+        self.common(other) > 0
     }
 }
 
@@ -41,8 +53,8 @@ pub(crate) fn private_pages_within(extent: Extent) -> Option<Extent> {
 /// What lies behind a range of this process, as far as others could map it too.
 pub(crate) fn shared_within(extent: Extent) -> Vec<FilePages> {
     let wanted = extent.addr.0..extent.addr.0 + extent.len;
-    let part = |Mapping { addresses, shared, .. }| {
-        let shared = shared.filter(|_| overlap(&addresses, &wanted))?;
+    let part = |Mapping { addresses, is_shared, file, .. }| {
+        let shared = file.filter(|_| is_shared && overlap(&addresses, &wanted))?;
         let offset = |addr: u64| {
             addr.clamp(addresses.start, addresses.end) - addresses.start + shared.offsets.start
         };
@@ -51,9 +63,23 @@ pub(crate) fn shared_within(extent: Extent) -> Vec<FilePages> {
     list("self").into_iter().flatten().filter_map(part).collect()
 }
 
-/// All that a process shares, if we may know.
-pub(crate) fn shared_by(process: libc::pid_t) -> Vec<FilePages> {
-    list(process).into_iter().flatten().filter_map(|mapping| mapping.shared).collect()
+/// All that a process maps of files, if we may know. A private mapping sees others' writes too.
+pub(crate) fn files_of(process: libc::pid_t) -> Vec<FilePages> {
+    list(process).into_iter().flatten().filter_map(|mapping| mapping.file).collect()
+}
+
+/// Whether any shared page of a range has been touched through another mapping, of any process.
+pub(crate) fn are_mapped_again(pages: Extent) -> bool {
+    // From proc_pid_pagemap(5).
+    const PRESENT: u64 = 1 << 63;
+    const SHARED: u64 = 1 << 61;
+    const EXCLUSIVE: u64 = 1 << 56;
+    let mut entries = vec![[0; 8]; (pages.len / page_bytes()) as usize];
+    let first = pages.addr.0 / page_bytes() * 8;
+    let read = File::open("/proc/self/pagemap")
+        .and_then(|file| file.read_exact_at(entries.as_flattened_mut(), first));
+    let is_again = |it| u64::from_ne_bytes(it) & (PRESENT | SHARED | EXCLUSIVE) == PRESENT | SHARED;
+    read.is_ok() && entries.into_iter().any(is_again)
 }
 
 fn list(process: impl std::fmt::Display) -> Option<Vec<Mapping>> {
@@ -68,11 +94,13 @@ fn parse(line: &str) -> Option<Mapping> {
     let (start, end) = addresses?.split_once('-')?;
     let (addresses, offset, inode) = (hex(start)?..hex(end)?, hex(offset?)?, inode?.parse().ok()?);
     let offsets = offset..offset.saturating_add(addresses.end - addresses.start);
-    let shared = device.filter(|_| access.is_some_and(|it| it.ends_with('s')));
+    let is_shared = access?.ends_with('s');
+    let device = device.filter(|_| is_shared || inode != 0);
     Some(Mapping {
         addresses,
         is_private_and_writable: access? == "rw-p",
-        shared: shared.map(|device| FilePages { device: device.into(), inode, offsets }),
+        is_shared,
+        file: device.map(|device| FilePages { device: device.into(), inode, offsets }),
     })
 }
 
@@ -86,14 +114,14 @@ mod tests {
 
     #[test]
     fn mappings_share_only_where_their_parts_of_one_file_meet() {
-        let pages = |line| parse(line).unwrap().shared;
+        let pages = |line| parse(line).unwrap().file;
         let ours = pages("7000-9000 rw-s 00002000 00:1a 17      /dev/shm/a b").unwrap();
         for (line, shares) in [
             ("1000-2000 r--s 00003000 00:1a 17 /dev/shm/a b (deleted)", true),
             ("7000-9000 rw-s 00004000 00:1a 17 /dev/shm/a b", false),
             ("7000-9000 rw-s 00002000 00:1b 17 /other", false),
             ("7000-9000 rw-s 00002000 00:1a 18 /dev/shm/c", false),
-            ("7000-9000 rw-p 00002000 00:1a 17 /dev/shm/a b", false),
+            ("7000-9000 rw-p 00002000 00:1a 17 /dev/shm/a b", true),
         ] {
             assert_eq!(pages(line).is_some_and(|its| its.overlaps(&ours)), shares, "{line}");
         }

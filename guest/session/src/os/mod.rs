@@ -3,7 +3,6 @@
 
 pub(crate) mod address_space;
 pub(crate) mod fork;
-pub(crate) mod imports;
 pub(crate) mod maps;
 pub(crate) mod objects;
 pub(crate) mod stdio;
