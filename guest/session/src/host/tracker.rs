@@ -1,42 +1,25 @@
 //! Finds the pages that the host has written, without reading them.
 //!
-//! Linux 6.7 can write-protect pages so that a write, by the program or by a system call, only
-//! clears a mark. One request then lists the pages without the mark and protects them again. It
-//! walks the page tables, so for much memory a [quick](Look::Quick) look mostly makes it only if the
-//! process has had a page fault.
+//! A scan of their [marks](crate::os::write_marks) costs by what is watched. So for much memory a
+//! [quick](Look::Quick) look mostly makes none, unless the process has had a page fault.
 //!
 //! Another process can write with `process_vm_writev`, as MPI's ranks do to each other. That is no
-//! fault of ours, so only a thorough look is sure to find it.
+//! fault of ours, so only a thorough look is sure to find it. That scans unless no process on the
+//! machine has had a fault.
 //!
 //! A device that writes to memory passes the page tables by. So tracking ends for good in a process
 //! that has pinned pages for one, or reads files with `O_DIRECT`.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
 use crate::os::address_space::page_bytes;
+use crate::os::write_marks::WriteMarks;
 
-// From `linux/userfaultfd.h` and `linux/fs.h`. Each request takes an array of 64-bit fields.
-const UFFD_USER_MODE_ONLY: i32 = 1;
-const UFFD_API: u64 = 0xaa;
-const UFFD_FEATURE_WP_UNPOPULATED: u64 = 1 << 13;
-const UFFD_FEATURE_WP_ASYNC: u64 = 1 << 15;
-const UFFDIO_REGISTER_MODE_WP: u64 = 2;
-const UFFDIO_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 0x3f);
-const UFFDIO_REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xaa, 0);
-const UFFDIO_UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xaa, 1);
-const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<[u64; 12]>(b'f' as u32, 16);
-const PM_SCAN_WP_MATCHING: u64 = 1;
-const PM_SCAN_CHECK_WPASYNC: u64 = 2;
-const PAGE_IS_WRITTEN: u64 = 2;
-
-/// The runs of pages that one request can list.
-const RUNS: usize = 256;
 /// Scanning this many bytes takes about as long as comparing one.
 const SCAN_SPEEDUP: u64 = 256;
 /// A look that costs no more than comparing this much is always thorough.
@@ -60,10 +43,11 @@ pub(crate) enum Look {
 
 #[derive(Default)]
 pub(crate) struct Tracker {
-    /// Opened when first needed. It holds `None` where the system has no such thing, or forbids it.
-    files: Option<Option<Files>>,
-    /// As it was before the last scan.
+    /// Opened when first needed. It holds `None` if there is to be no tracking.
+    marks: Option<Option<WriteMarks>>,
+    /// As it was before the last look.
     usage: Usage,
+    all_faults: AllFaults,
     /// When the next look is to be thorough, whatever is asked.
     due: Option<Instant>,
     /// By the address of their blocks.
@@ -77,9 +61,12 @@ struct Usage {
     blocks_read: i64,
 }
 
-struct Files {
-    faults: OwnedFd,
-    pagemap: File,
+/// The machine's count of page faults. Linux counts one before the write that caused it goes on.
+#[derive(Default)]
+struct AllFaults {
+    last: Option<u64>,
+    /// Whether it has been seen to change. A container may show a copy that never does.
+    is_live: bool,
 }
 
 struct Watched {
@@ -93,68 +80,68 @@ struct Watched {
 impl Tracker {
     /// Starts to note, for a GPU, the writes to whole pages of private memory, if it can.
     pub(crate) fn watch(&mut self, block: DeviceAddr, pages: Extent, gpu: GpuId) {
-        let open = || Files::open().filter(|_| !has_pinned_pages() && !reads_directly());
-        let Some(files) = self.files.get_or_insert_with(open) else { return };
-        if !self.watched.contains_key(&block) {
-            let mut register = [pages.addr.0, pages.len, UFFDIO_REGISTER_MODE_WP, 0];
-            if request(&files.faults, UFFDIO_REGISTER, &mut register).is_none()
-                || files.scan(pages, drop).is_none()
-            {
-                return;
-            }
+        let open = || WriteMarks::open().filter(|_| !has_pinned_pages() && !reads_directly());
+        let Some(marks) = self.marks.get_or_insert_with(open) else { return };
+        if !self.watched.contains_key(&block) && marks.watch(pages).is_none() {
+            return;
         }
         let new = Watched { pages, unreported: BTreeMap::new(), filling: BTreeMap::new() };
         self.watched.entry(block).or_insert(new).unreported.insert(gpu, Vec::new());
     }
 
     pub(crate) fn forget(&mut self, block: DeviceAddr) {
-        if let (Some(Watched { pages, .. }), Some(Some(files))) =
-            (self.watched.remove(&block), &self.files)
-        {
-            request(&files.faults, UFFDIO_UNREGISTER, &mut [pages.addr.0, pages.len]);
+        if let (Some(watched), Some(Some(marks))) = (self.watched.remove(&block), &self.marks) {
+            marks.forget(watched.pages);
         }
     }
 
     /// Catches up with the writes so far. Gives the look that it took, which may be more than was
     /// asked.
     pub(crate) fn refresh(&mut self, least: Look) -> Look {
-        let Some(Some(files)) = self.files.as_ref().filter(|_| !self.watched.is_empty()) else {
+        if self.watched.is_empty() {
             return Look::Thorough;
-        };
+        }
         let usage = Usage::now();
         let before = std::mem::replace(&mut self.usage, usage);
         let has_faulted = usage.page_faults != before.page_faults;
-        let now = Instant::now();
-        let is_due =
-            least == Look::Thorough || has_faulted || self.due.is_none_or(|due| due <= now);
-        let mut is_written = false;
-        if is_due {
-            // A scan fails once the program has put other memory there.
-            self.watched.retain(|_, watched| {
-                let mut found = Vec::new();
-                let is_there = files.scan(watched.pages, |run| found.push(run)).is_some();
-                is_written |= !found.is_empty();
-                let is_ours = || has_faulted || Usage::now().page_faults != before.page_faults;
-                let is_foreign = !found.is_empty() && !is_ours();
-                watched.add(
-                    &found,
-                    now,
-                    if is_foreign { FOREIGN_FILLING_TIME } else { FILLING_TIME },
-                );
-                is_there
-            });
-            let cost = self.watched.values().map(Watched::cost).sum::<u64>();
-            let rest = Duration::from_micros(cost / BYTES_A_MICROSECOND);
-            self.due = (cost > CHEAP_BYTES).then(|| now + rest);
-        }
+        let is_due = least == Look::Thorough
+            || has_faulted
+            || self.due.is_none_or(|due| due <= Instant::now());
+        let is_written = is_due && self.look_thoroughly(has_faulted);
         // Pinning a page for a device counts as writing it.
         if is_written && has_pinned_pages()
             || usage.blocks_read != before.blocks_read && reads_directly()
         {
             self.watched.clear();
-            self.files = Some(None);
+            self.marks = Some(None);
         }
         if is_due { Look::Thorough } else { Look::Quick }
+    }
+
+    /// Says whether any page was marked.
+    fn look_thoroughly(&mut self, has_faulted: bool) -> bool {
+        let Some(Some(marks)) = &self.marks else { return false };
+        let now = Instant::now();
+        let scanned = self.watched.values().map(|it| it.pages.len).sum::<u64>();
+        let is_cheap = scanned / SCAN_SPEEDUP <= CHEAP_BYTES;
+        let may_be_marked = is_cheap || self.all_faults.may_have_risen() || has_faulted;
+        let may_be_ours = || has_faulted || Usage::now().page_faults != self.usage.page_faults;
+        let mut is_written = false;
+        self.watched.retain(|_, watched| {
+            let mut found = Vec::new();
+            // A scan fails once the program has put other memory there.
+            if may_be_marked && marks.scan(watched.pages, |run| found.push(run)).is_none() {
+                return false;
+            }
+            is_written |= !found.is_empty();
+            let is_foreign = !found.is_empty() && !may_be_ours();
+            watched.add(&found, now, if is_foreign { FOREIGN_FILLING_TIME } else { FILLING_TIME });
+            true
+        });
+        let cost = self.watched.values().map(Watched::cost).sum::<u64>();
+        let rest = Duration::from_micros(cost / BYTES_A_MICROSECOND);
+        self.due = (cost > CHEAP_BYTES).then(|| now + rest);
+        is_written
     }
 
     /// When the next look is to be thorough.
@@ -208,43 +195,17 @@ impl Watched {
     }
 }
 
-impl Files {
-    fn open() -> Option<Self> {
-        // The flag is what lets any user have one. No fault is ever reported to it anyway.
-        // SAFETY: the call takes only flags.
-        let fd =
-            unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | UFFD_USER_MODE_ONLY) };
-        // SAFETY: the descriptor is new, and so ours.
-        let faults = (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as i32) })?;
-        let features = UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED;
-        request(&faults, UFFDIO_API, &mut [UFFD_API, features, 0])?;
-        Some(Self { faults, pagemap: File::open("/proc/self/pagemap").ok()? })
+impl AllFaults {
+    /// Since the last call.
+    fn may_have_risen(&mut self) -> bool {
+        let count = |text: String| {
+            text.lines().find_map(|line| line.strip_prefix("pgfault "))?.parse::<u64>().ok()
+        };
+        let now = fs::read_to_string("/proc/vmstat").ok().and_then(count);
+        let before = std::mem::replace(&mut self.last, now);
+        self.is_live |= before.zip(now).is_some_and(|(before, now)| before != now);
+        !self.is_live || now.is_none() || now != before
     }
-
-    /// Visits the runs of written pages, and protects them again.
-    fn scan(&self, pages: Extent, mut visit: impl FnMut(Extent)) -> Option<()> {
-        let mut runs = [[0_u64; 3]; RUNS];
-        let mut start = pages.addr.0;
-        let end = start + pages.len;
-        while start < end {
-            let flags = PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC;
-            let list = runs.as_mut_ptr().expose_provenance() as u64;
-            let written = PAGE_IS_WRITTEN;
-            let mut scan = [96, flags, start, end, 0, list, RUNS as u64, 0, 0, written, 0, written];
-            let count = request(&self.pagemap, PAGEMAP_SCAN, &mut scan)?;
-            for &[first, last, _] in &runs[..count] {
-                visit(Extent { addr: DeviceAddr(first), len: last - first });
-            }
-            // Where the walk stopped.
-            start = scan[4];
-        }
-        Some(())
-    }
-}
-
-fn request(file: &impl AsRawFd, request: libc::Ioctl, fields: &mut [u64]) -> Option<usize> {
-    // SAFETY: each caller passes the fields that its request takes, and room where one points.
-    usize::try_from(unsafe { libc::ioctl(file.as_raw_fd(), request, fields.as_mut_ptr()) }).ok()
 }
 
 impl Usage {

@@ -7,6 +7,7 @@ pub(crate) mod maps;
 pub(crate) mod objects;
 pub(crate) mod stdio;
 pub(crate) mod thread;
+pub(crate) mod write_marks;
 
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
