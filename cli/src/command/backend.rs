@@ -53,6 +53,9 @@ pub struct GpuArgs {
     /// Have the simulator's copies block and be slow, as in NVIDIA's confidential mode
     #[arg(long)]
     pub sim_blocking_copies: bool,
+    /// Variables that the driver gets beside those of this process.
+    #[arg(skip)]
+    pub environment: Vec<(String, String)>,
 }
 
 impl GpuArgs {
@@ -69,7 +72,9 @@ impl GpuArgs {
         if self.backend.is_none() {
             // The question loads the driver's library, so it is put to a process of its own.
             let has = |&backend: &Backend| {
-                let mut probe = Self { backend: Some(backend), ..Self::default() }.worker(0);
+                let environment = self.environment.clone();
+                let mut probe =
+                    Self { backend: Some(backend), environment, ..Self::default() }.worker(0);
                 let quiet = probe
                     .arg("--probe")
                     .stdin(Stdio::null())
@@ -88,6 +93,12 @@ impl GpuArgs {
 
     pub fn backend(&self) -> Backend {
         self.backend.unwrap_or(Backend::Sim)
+    }
+
+    /// A variable of the driver's environment.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let own = self.environment.iter().find(|(it, _)| it == name);
+        own.map(|(_, value)| value.clone()).or_else(|| std::env::var(name).ok())
     }
 
     /// Checks that these can be the arguments for a number of GPUs.
@@ -118,7 +129,7 @@ impl GpuArgs {
         let mut command = super::myself(subcommand);
         command.args(["--backend", &self.backend().name(), "--index", &gpu.to_string()]);
         command.args(self.settings());
-        command.envs(NO_GPU_CORE_FILES);
+        command.envs(NO_GPU_CORE_FILES).envs(self.environment.iter().cloned());
         command.envs(self.backend().environment().iter().copied());
         command
     }

@@ -96,14 +96,16 @@ pub struct Opened {
     pub session: Session,
     pub speed: Speed,
     pub servers: Option<Servers>,
-    _local: Option<LocalServer>,
+    local: Option<LocalServer>,
     /// What to say of it at its start, before what it sends.
     first_line: Vec<String>,
 }
 
 impl Opened {
     pub fn news(&self) -> LinkNews<'_> {
-        LinkNews::new(&self.session, self.speed, self.servers.as_ref(), self.first_line.clone())
+        let servers = self.servers.as_ref();
+        let is_own_gpu = self.local.as_ref().is_some_and(|local| !local.is_simulated);
+        LinkNews::new(&self.session, self.speed, servers, is_own_gpu, self.first_line.clone())
     }
 }
 
@@ -143,7 +145,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let run = session.first_run();
     let (admitting, to_run) = (run.clone(), Arc::clone(&socket));
     super::spawn(move || program.admit_all(&listener, &admitting, &to_run))?;
-    let _ = Begun::new(address, &session, args.session.route.shares_environment()).send(&socket);
+    let _ = Begun::new(address, &session, args.session.route.servers_choose()).send(&socket);
     Ok(supervise(&session, speed, news, Judge::new(&session, &run, &socket), &events))
 }
 
@@ -191,7 +193,7 @@ pub fn open(
     let policies: Vec<_> = servers.iter().flat_map(|servers| &servers.policies).collect();
     let has_reserved_units = session.gpus().iter().all(|gpu| gpu.reserved_units > 0);
     first_line.push(protection(mode, &policies, has_reserved_units));
-    Ok(Opened { session, speed, servers, _local: local, first_line })
+    Ok(Opened { session, speed, servers, local, first_line })
 }
 
 /// Ends this process if its parent goes, until the result is dropped. A queue is not to hold a place

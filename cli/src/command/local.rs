@@ -13,7 +13,7 @@ use evenbeat_runtime::store::Root;
 use super::backend::{Backend, GpuArgs};
 
 pub const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
-const VISIBLE_DEVICES: [&str; 3] =
+pub const VISIBLE_DEVICES: [&str; 3] =
     ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
 /// Dropping it waits until its workers have cleared the GPU.
@@ -21,6 +21,7 @@ pub struct LocalServer {
     pub address: SocketAddr,
     pub client_key: SecretKey,
     pub server_key: PublicKey,
+    pub is_simulated: bool,
     monitor: Monitor,
 }
 
@@ -38,12 +39,13 @@ impl LocalServer {
         let client_key = key.clone();
         let server_key = key.public();
         let clients = vec![client_key.public()];
+        let is_simulated = gpu.backend() == Backend::Sim;
         let config = Config {
             key,
             clients,
             modes: modes.into(),
             // Nobody asks this server for more, and opening a GPU takes long.
-            gpus: GpuSummary::unopened(gpus as usize, gpu.backend() == Backend::Sim),
+            gpus: GpuSummary::unopened(gpus as usize, is_simulated),
             worker: Box::new(move |index| gpu.worker(index)),
         };
         let server =
@@ -51,7 +53,7 @@ impl LocalServer {
         let address = server.address()?;
         let monitor = server.monitor();
         super::spawn(move || server.run())?;
-        Ok(Self { address, client_key, server_key, monitor })
+        Ok(Self { address, client_key, server_key, is_simulated, monitor })
     }
 }
 

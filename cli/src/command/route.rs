@@ -164,8 +164,8 @@ impl RouteArgs {
         self.servers.require_keys();
     }
 
-    /// Whether every server inherits this environment, and so applies its choice of GPUs.
-    pub fn shares_environment(&self) -> bool {
+    /// Whether the servers apply this environment's choice of GPUs.
+    pub fn servers_choose(&self) -> bool {
         self.servers.entries().is_ok_and(|entries| entries.iter().all(|it| it.via.is_some()))
     }
 

@@ -57,9 +57,9 @@ pub struct Program {
 }
 
 impl Begun {
-    /// The servers may have inherited this process's environment.
-    pub fn new(address: String, session: &Session, shares_environment: bool) -> Self {
-        let applied = if shares_environment { visible_devices() } else { Vec::new() };
+    /// The servers may have applied this process's choice of GPUs.
+    pub fn new(address: String, session: &Session, servers_choose: bool) -> Self {
+        let applied = if servers_choose { visible_devices() } else { Vec::new() };
         Self { address, gpus: session.gpus(), applied }
     }
 

@@ -62,6 +62,10 @@ impl Plan {
             })
         };
         let wishes: Vec<_> = entries.iter().filter_map(wish).collect();
+        let by_via = entries.iter().filter(|entry| entry.via.is_some()).count();
+        if matches!(purpose, Purpose::Session(_)) && (1..entries.len()).contains(&by_via) {
+            launch::forbid_choice()?;
+        }
         let (commands, nodes) = launch::start(&wishes, Terms { key: &key, purpose, gpus, caller })?;
         let mut nodes = nodes.into_iter();
         let (names, each) = Default::default();

@@ -85,6 +85,11 @@ pub fn hourly_cost(rates: Rates) -> String {
     format!("{gigabytes:.*} GB an hour", if gigabytes < 1.0 { 2 } else { 1 })
 }
 
+/// What some rates come to. The simulator has the rate of a remote GPU, and so shows what that would cost.
+pub fn traffic(rates: Rates, is_own_gpu: bool) -> String {
+    if is_own_gpu { "all within this machine".into() } else { hourly_cost(rates) }
+}
+
 /// Says in which directions some rates fall short of a ceiling, if they do.
 pub fn shortfall(rates: Rates, ceiling: Rates) -> Option<String> {
     let short = DIRECTIONS.iter().filter(|(way, _)| is_below(rates.of(*way), ceiling.of(*way)));

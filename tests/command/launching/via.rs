@@ -42,6 +42,25 @@ fn several_commands_serve_one_session_with_the_gpus_that_they_were_given() {
 }
 
 #[test]
+fn a_choice_of_cards_is_applied_once_or_refused() {
+    let folder = TempDir::new().unwrap();
+    write_script(&folder.path().join("drops"), r#"unset CUDA_VISIBLE_DEVICES; exec "$@""#);
+    write_script(&folder.path().join("sets"), r#"CUDA_VISIBLE_DEVICES=7 exec "$@""#);
+    let run = |args: &[&str]| {
+        let mut run = installed(&folder, &["run", "--arena=64MiB", "--rate=1M"]);
+        run.args(args).env("CUDA_VISIBLE_DEVICES", "63,62");
+        outcome(run.args(["sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]))
+    };
+    assert_eq!(run(&["--backend=sim", "--via=drops"]).expect(0, "").stdout, "0,1\n");
+    run(&["--via=drops"]).expect(125, "which is `63,62`, or pass --backend sim");
+    run(&["--via=sets"]).expect(125, "CUDA_VISIBLE_DEVICES is `63,62` here and `7` there");
+    run(&["--backend=sim", "--gpus=2", "--via=env SLURM_STEP_NUM_TASKS=1 sets"])
+        .expect(125, "was given 1 by CUDA_VISIBLE_DEVICES");
+    run(&["--via=env", "--ssh=box", "--ssh-command=false"])
+        .expect(125, "again among the session's GPUs");
+}
+
+#[test]
 fn a_command_that_starts_no_server_is_named_with_its_own_words() {
     let folder = TempDir::new().unwrap();
     for (via, words) in [

@@ -11,7 +11,7 @@ use evenbeat_runtime::probe::{self, LinkFindings};
 use super::{Findings, detail, heading};
 use crate::command::servers::Servers;
 use crate::command::speed::{
-    CONTENT, both_ways, hourly_cost, is_below, is_udp_blocked, lowering, shortfall, total,
+    CONTENT, both_ways, hourly_cost, is_below, is_udp_blocked, lowering, shortfall, total, traffic,
     transport_name,
 };
 
@@ -64,7 +64,7 @@ pub(super) fn describe(
     let what = format!(
         "it sends {}, {}, and uploads a GB in {}",
         both_ways(rates),
-        hourly_cost(rates),
+        traffic(rates, request.is_local && !machines.is_simulated),
         in_words(upload_time(&params, slowest.up))
     );
     match (links, request.is_local) {

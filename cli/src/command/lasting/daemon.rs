@@ -66,7 +66,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let (session, servers) = (opened.session.clone(), opened.servers.as_ref());
     let is_local = servers.is_none();
     let server = servers.map_or("its own".into(), |servers| servers.names.join(", "));
-    let begun = Begun::new(address, &session, args.session.route.shares_environment());
+    let begun = Begun::new(address, &session, args.session.route.servers_choose());
     let mut news = opened.news();
     await_links(&session);
     news.poll(true);

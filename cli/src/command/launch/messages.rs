@@ -14,11 +14,12 @@ use std::time::Duration;
 use evenbeat::Mode;
 use serde::{Deserialize, Serialize};
 
+use super::choice::Choice;
 use super::direct::Direct;
 use super::settings::Settings;
 
 /// Of all that follows `running`. It matters where the server is not a copy of the client.
-pub const VERSION: &str = "1";
+pub const VERSION: &str = "2";
 
 /// With the version, and the [machine](super::direct::machine).
 pub const RUNNING: &str = "running";
@@ -43,6 +44,7 @@ pub struct Orders {
     pub gpus: Option<u8>,
     /// Whether it offers all the GPUs that it was given, if no number is named.
     pub takes_all_gpus: bool,
+    pub choice: Choice,
     pub direct: Direct,
     /// Whether the client shares its loopback.
     pub is_beside_client: bool,

@@ -9,13 +9,14 @@
 //! | `carrier` | That command's process, from its start to its end. `terminal` lets it ask for a password. |
 //! | `bootstrap` | Has `bootstrap.sh` find or receive a `binary` on each node, and run it. |
 //! | `messages` | What that and the client then say, beside the frames of a [tunnel](evenbeat_runtime::tunnel). |
-//! | `server` | `evenbeat launched`, the far end. `settings` are its flags, and `allotment` tells which GPUs it was given. |
+//! | `server` | `evenbeat launched`, the far end. `settings` are its flags. `choice` and `allotment` tell which GPUs it may take. |
 //! | `direct` | Where the server listens, and whether the client can dial that. |
 
 mod allotment;
 mod binary;
 mod bootstrap;
 mod carrier;
+mod choice;
 mod direct;
 mod messages;
 pub mod server;
@@ -37,6 +38,8 @@ use evenbeat_runtime::store::lasting_key;
 
 pub use self::carrier::Caller;
 use self::carrier::Carrier;
+use self::choice::Choice;
+pub use self::choice::forbid_choice;
 pub use self::direct::Direct;
 pub use self::messages::Purpose;
 use self::messages::{OFFER, Offer, Orders, START};
@@ -166,6 +169,7 @@ fn start_nodes(
             purpose,
             gpus,
             takes_all_gpus: matches!(wish.target, Target::Via(_)),
+            choice: Choice::for_target(&wish.target),
             direct: wish.direct,
             is_beside_client: *machine == here,
             settings: wish.settings.clone(),

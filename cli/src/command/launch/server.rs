@@ -25,6 +25,7 @@ use super::messages::{
 };
 use super::settings::Parsed;
 use crate::command::backend::{Backend, GpuArgs};
+use crate::command::local::VISIBLE_DEVICES;
 use crate::command::sandbox::{self, ServerNeeds};
 use crate::command::{forbid_core_files, logging, spawn, worker};
 
@@ -85,12 +86,10 @@ pub fn main(Args { node }: Args) -> Result<ExitCode> {
 
 fn start(client: &Client, orders: Orders, lines: SyncSender<messages::Line>) -> Result<Serving> {
     let Parsed { gpu, store, evidence } = orders.settings.parse()?;
-    let (gpu, choice) = match orders.purpose {
-        Purpose::Stores if evidence.certificates.is_none() => (gpu, None),
-        _ => gpu.choose_quietly(),
+    let gpu = match orders.purpose {
+        Purpose::Stores if evidence.certificates.is_none() => gpu,
+        _ => find_gpus(gpu, &orders)?,
     };
-    // Whoever has rented a GPU expects one.
-    choice.filter(|_| gpu.backend() == Backend::Sim).inspect(|words| say!("warning: {words}"));
     let gpu = evidence.adjust(gpu);
     let place = Place::choose(orders.direct, orders.is_beside_client);
     let owner = orders.store_owner.as_deref().map(str::parse).transpose()?;
@@ -160,6 +159,23 @@ fn start(client: &Client, orders: Orders, lines: SyncSender<messages::Line>) -> 
     Ok(Serving { monitor, signals, first_exit })
 }
 
+/// Settles the back end. Whoever has rented a GPU expects one, and would take the simulator for a hang.
+fn find_gpus(gpu: GpuArgs, orders: &Orders) -> Result<GpuArgs> {
+    let environment = orders.choice.missing(|name| gpu.variable(name))?;
+    let is_named = gpu.backend.is_some();
+    let (gpu, _) = GpuArgs { environment, ..gpu }.choose_quietly();
+    if is_named || gpu.backend() != Backend::Sim {
+        return Ok(gpu);
+    }
+    let set = VISIBLE_DEVICES.into_iter().find_map(|name| Some((name, gpu.variable(name)?)));
+    let advice = match (gpu.variable("SLURM_STEP_NUM_TASKS"), set) {
+        (_, Some((name, list))) => format!("check its driver and {name}, which is `{list}`"),
+        (Some(_), None) => "ask Slurm for one, as with --gres=gpu:1".into(),
+        (None, None) => "install its driver".into(),
+    };
+    bail!("found no GPU there; {advice}, or pass --backend sim for the simulator")
+}
+
 /// A scheduler signals all of a job's processes. Only the server is to act on that, so that its client
 /// learns the cause and its workers clear their GPUs.
 fn worker_command(gpu: &GpuArgs, index: u32) -> Command {
@@ -178,7 +194,7 @@ fn worker_command(gpu: &GpuArgs, index: u32) -> Command {
 }
 
 fn count_gpus(gpu: &GpuArgs, orders: &Orders) -> Result<usize> {
-    let allotment = Allotment::read(gpu.backend(), |name| std::env::var(name).ok())?;
+    let allotment = Allotment::read(gpu.backend(), |name| gpu.variable(name))?;
     let all = allotment.count().filter(|_| orders.takes_all_gpus && gpu.devices.is_empty());
     let count = orders.gpus.map(usize::from).or(all).unwrap_or(1).clamp(1, GPUS.into());
     gpu.check(count as u32)?;

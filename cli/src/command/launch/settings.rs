@@ -46,6 +46,7 @@ impl Settings {
             sim_arch,
             sim_machine_code,
             sim_blocking_copies,
+            environment: _,
         } = gpu;
         let devices = Vec::from_iter(devices.iter().map(u32::to_string)).join(",");
         self.0.extend(sim_machine_code.then(|| ("sim-machine-code".into(), None)));

@@ -96,6 +96,10 @@ impl Target {
 }
 
 impl Words {
+    pub fn mention(&self, text: &str) -> bool {
+        self.0.iter().any(|word| word.contains(text))
+    }
+
     fn command(&self) -> Command {
         let mut command = Command::new(&self.0[0]);
         command.args(&self.0[1..]);

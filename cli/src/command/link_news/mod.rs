@@ -16,7 +16,7 @@ pub use self::history::Carried;
 use self::history::History;
 use super::servers::Servers;
 use super::speed::{
-    both_ways, hourly_cost, is_udp_blocked, lowering, shortfall, total, transport_name,
+    both_ways, is_udp_blocked, lowering, shortfall, total, traffic, transport_name,
 };
 
 /// The least time between lines about slow links, of all links together.
@@ -31,6 +31,7 @@ pub struct LinkNews<'a> {
     first_line: Vec<String>,
     /// The name of each and the advice if UDP does not reach it, unless the server is the session's own.
     servers: Vec<(String, Option<String>)>,
+    is_own_gpu: bool,
     /// One for each link, once all have been heard from.
     links: Vec<History>,
     /// For their statuses, so that a poll allocates nothing.
@@ -47,6 +48,7 @@ impl<'a> LinkNews<'a> {
         session: &'a Session,
         speed: Speed,
         servers: Option<&Servers>,
+        is_own_gpu: bool,
         first_line: Vec<String>,
     ) -> Self {
         let named = |servers: &Servers| {
@@ -58,6 +60,7 @@ impl<'a> LinkNews<'a> {
             speed,
             first_line,
             servers: servers.map(named).unwrap_or_default(),
+            is_own_gpu,
             links: Vec::new(),
             room: Vec::new(),
             quiet_until: Duration::ZERO,
@@ -153,7 +156,7 @@ impl<'a> LinkNews<'a> {
         transports.dedup();
         let transports = transports.join(" and ");
         let ceiling = total(links.iter().map(|status| status.ceiling));
-        let cost = hourly_cost(ceiling);
+        let cost = traffic(ceiling, self.is_own_gpu);
         self.first_line.push(format!("it sends {} over {transports}, {cost}", both_ways(ceiling)));
         self.say_first_line();
         for (index, status) in links.iter().enumerate() {
