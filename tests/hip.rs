@@ -73,6 +73,7 @@ cases! {
     a_destroyed_stream_finishes_its_work threads_do_not_share_buffers
     a_long_copy_outlasts_the_staging_rings a_held_stream_starves_no_other streams_wait_for_values
     a_full_arena_takes_memory_back advice_is_read_back
+    a_program_that_keeps_to_its_access_gets_its_results a_stale_write_does_not_reach_an_unmapped_handle
     virtual_memory_keeps_its_bytes stacks_and_heaps_grow_as_far_as_they_can
     reserved_addresses_take_memory_only_where_it_is_mapped cooperative_launch a_forked_child_attaches_anew
     per_thread_calls_have_their_own_default another_stream_gets_a_freed_block_only_after_the_free
@@ -190,6 +191,24 @@ fn writes_that_a_hidden_process_might_see_in_part_fail_by_name() {
     let ran = Ran::of(in_session(&*CALLS).arg("a_sharer_that_cannot_be_found_is_an_error"));
     assert!(ran.out.ends_with(": 719\n") && !ran.out.contains("WRONG"), "{ran:#?}");
     assert!(ran.err.contains("a process that /proc does not show"), "{ran:#?}");
+}
+
+#[test]
+fn a_kernel_that_exceeds_its_access_faults_and_a_write_that_a_scan_finds_is_named() {
+    let name = "a_kernel_that_exceeds_its_access_faults";
+    let found =
+        ["read-only", "read-only,plain,event", "read-only,graph", "closed", "never", "never,plain"];
+    let faults = ["never,alone,reads", "closed,alone,reads", "unmapped,alone"];
+    let mut each = in_session_with(&["--mode", "wire"], "sh");
+    each.args(["-c", &format!(r#"for it; do ACCESS=$it "$0" {name} || exit; done"#)]);
+    let ran = Ran::of(each.arg(&*CALLS).args(found).args(faults)).succeeded();
+    let addrs = ran.out.lines().filter_map(|line| line.strip_prefix("at "));
+    let named = ran
+        .err
+        .lines()
+        .filter_map(|line| line.split_once("the GPU wrote to ")?.1.split(',').next());
+    assert_eq!(Vec::from_iter(named), Vec::from_iter(addrs.take(found.len())), "{ran:#?}");
+    assert_eq!(ran.err.matches("has made read-only").count(), 3, "{ran:#?}");
 }
 
 #[test]

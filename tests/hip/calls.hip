@@ -6,6 +6,7 @@
 
 #include "harness.h"
 
+#include "access.h"
 #include "addresses.h"
 #include "concurrent.h"
 #include "graphs.h"

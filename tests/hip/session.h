@@ -199,6 +199,7 @@ SESSION_CASE(virtual_memory_keeps_its_bytes) {
     IS(hipMemMap(range + granule, granule, 0, handle, 0), hipErrorNotSupported);
     OK(hipMemUnmap(range, granule));
     OK(hipMemMap(range + granule, granule, 0, handle, 0));
+    OK(hipMemSetAccess(range + granule, granule, &access, 1));
     OK(hipMemRelease(handle));
     OK(hipMemcpyDtoH(&value, range + granule, 4));
     IS(value, 7);

@@ -55,7 +55,8 @@ impl Error {
 
     pub(crate) fn failure(failure: Failure) -> Self {
         let kind = match failure {
-            Failure::Fault(..)
+            Failure::Access(_)
+            | Failure::Fault(..)
             | Failure::Launch(_)
             | Failure::WorkerDied(_)
             | Failure::Lost(_)

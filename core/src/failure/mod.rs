@@ -71,6 +71,9 @@ pub enum Failure {
     /// A lasting session goes on, but not for this process.
     #[error("this process no longer has the GPU: {0}")]
     Withdrawn(String),
+    /// Work on the GPU wrote to reserved addresses that the program had closed to that.
+    #[error("GPU fault: {0}")]
+    Access(String),
 }
 
 impl Failure {
@@ -107,6 +110,7 @@ impl Failure {
             | Self::Link(text)
             | Self::Lost(text)
             | Self::Forked(text)
+            | Self::Access(text)
             | Self::HostMemory(text)
             | Self::Collective(text)
             | Self::Withdrawn(text)

@@ -11,7 +11,7 @@
 //! | --- | --- |
 //! | [`devices`], [`memory`], [`pool`], [`virtual_memory`], [`advice`], [`stream`], [`stream_value`], [`event`], [`ipc`], [`array`](mod@array), [`texture`], [`graph`], `limits`, [`profiler`] | the calls, by subject |
 //! | [`copy`], [`strided`], [`fill`], [`arguments`] | the shared halves of calls whose arguments differ between vendors |
-//! | `placement`, `missing` | where virtual memory's bytes lie, and launches of kernels that the GPU lacks |
+//! | `placement`, `access`, `missing` | where virtual memory's bytes lie, what kernels may do with them, and launches of kernels that the GPU lacks |
 //! | [`monitor`] | what the vendors' management libraries and `evenbeat status` show |
 //! | [`nccl`] | the calls of NCCL and RCCL |
 //! | [`runtime`], [`state`], [`gpu_choice`] | the process's attachment, and what is kept beside it |
@@ -27,6 +27,7 @@
 #![allow(missing_docs)]
 
 pub mod abi;
+mod access;
 pub mod advice;
 pub mod arguments;
 pub mod array;

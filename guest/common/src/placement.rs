@@ -5,7 +5,7 @@
 //! there when it is unmapped. They are copied only if it is then mapped elsewhere, or its place is needed.
 
 use evenbeat_core::device::{DeviceAddr, Extent};
-use evenbeat_guest::GpuId;
+use evenbeat_guest::{Access, GpuId};
 
 use crate::ffi::Handle;
 use crate::runtime::Runtime;
@@ -55,19 +55,21 @@ impl VirtualMemory {
         }
         for (range, _) in unready {
             self.mappings.entry(range.addr).and_modify(|mapping| mapping.is_ready = true);
-            if self.is_paged(range.addr) {
-                rt.process.pages().show(gpu, range)?;
-            }
         }
         self.set_aside(rt, gpu, 0)
     }
 
     /// Ends a mapping that no work uses.
     pub(crate) fn remove_mapping(&mut self, rt: &Runtime, addr: DeviceAddr) -> Result {
+        self.unguard(rt, &[addr])?;
         let Some(mapping) = self.mappings.remove(&addr) else { return Ok(()) };
-        if mapping.is_ready && self.is_paged(addr) {
-            rt.process.pages().hide(Extent { addr, len: mapping.len })?;
-        }
+        let range = Extent { addr, len: mapping.len };
+        let pages = rt.process.pages();
+        match self.is_paged(addr) {
+            true => pages.hide(range).and_then(|()| pages.set_access(range, Access::Write)),
+            false => pages.set_access(range, Access::None),
+        }?;
+        rt.enforce_access_later();
         self.backings.entry(mapping.backing).and_modify(|backing| backing.mapped = false);
         self.drop_if_unused(rt, mapping.backing)
     }
@@ -106,12 +108,13 @@ impl VirtualMemory {
             self.backings.entry(handle).and_modify(|backing| backing.references = 0);
             self.drop_if_unused(rt, handle)?;
         }
-        self.reserved.retain(|_, it| it.allocation.is_none_or(|(on, _)| on != gpu));
-        Ok(())
+        let mut gone =
+            self.reserved.extract_if(.., |_, it| it.allocation.is_some_and(|it| it.0 == gpu));
+        Ok(gone.try_for_each(|(_, it)| rt.process.pages().set_access(it.extent, Access::Write))?)
     }
 
     /// Moves a handle's bytes from reserved addresses to an allocation of their own.
-    fn evict(&mut self, rt: &Runtime, handle: Handle) -> Result {
+    pub(crate) fn evict(&mut self, rt: &Runtime, handle: Handle) -> Result {
         let Backing { gpu, len, place, .. } = self.backings[&handle];
         let Place::Reserved(addr) = place else { return Ok(()) };
         let kept = rt.allocate(gpu, len, 0)?;
@@ -120,7 +123,7 @@ impl VirtualMemory {
         self.give_back(rt, gpu, Extent { addr, len })
     }
 
-    fn give_back(&self, rt: &Runtime, gpu: GpuId, range: Extent) -> Result {
+    pub(crate) fn give_back(&self, rt: &Runtime, gpu: GpuId, range: Extent) -> Result {
         if self.is_paged(range.addr) {
             rt.process.pages().unmap(gpu, range)?;
         }

@@ -196,7 +196,11 @@ pub fn set_access(rt: &Runtime, pool: Handle, accesses: In<Access>, count: usize
     accesses.array(count)?.iter().try_for_each(|access| {
         let is_home = rt.gpu(access.location.device()?)? == home;
         require_or(is_home == (access.flags != 0), Error::InvalidDevice)?;
-        require(access.flags <= Access::READ_WRITE)
+        require(access.flags <= Access::READ_WRITE)?;
+        match access.flags {
+            0 | Access::READ_WRITE => Ok(()),
+            _ => Err(refuse_call("to make a pool read-only")),
+        }
     })
 }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Mutex, Once, OnceLock};
 use std::time::Duration;
 
@@ -49,6 +49,8 @@ pub struct Runtime {
     pub(crate) imports: Mutex<HashMap<u64, u64>>,
     pub pools: Mutex<Pools>,
     pub virtual_memory: Mutex<VirtualMemory>,
+    /// Whether that has changed since kernels were last held to its access.
+    pub(crate) has_unenforced_access: AtomicBool,
     pub(crate) textures: Mutex<Textures>,
     pub(crate) limits: Mutex<Vec<Raised>>,
     pub(crate) communicators: Mutex<Communicators>,
@@ -181,6 +183,7 @@ impl Runtime {
             imports: Mutex::default(),
             pools: Mutex::default(),
             virtual_memory: Mutex::default(),
+            has_unenforced_access: AtomicBool::new(false),
             textures: Mutex::default(),
             limits: Mutex::default(),
             communicators: Mutex::default(),

@@ -103,6 +103,7 @@ impl From<evenbeat_guest::Error> for Error {
                 failure @ (Failure::Lost(_)
                 | Failure::Withdrawn(_)
                 | Failure::Forked(_)
+                | Failure::Access(_)
                 | Failure::HostMemory(_)
                 | Failure::EventAbandoned
                 | Failure::Collective(_)
@@ -121,7 +122,7 @@ impl From<evenbeat_guest::Error> for Error {
             Guest::OutOfMemory => Self::OutOfMemory,
             Guest::NoBuffer | Guest::BadRegion => Self::InvalidValue,
             Guest::NoRoomForHostMemory(_) => with_message(Self::OutOfMemory),
-            Guest::AmbiguousPointer(_) | Guest::HostAddressTaken(_) => {
+            Guest::AmbiguousPointer(_) | Guest::HostAddressTaken(_) | Guest::NoAccess(..) => {
                 with_message(Self::InvalidValue)
             }
             Guest::Registered => Self::HostMemoryAlreadyRegistered,
@@ -192,7 +193,9 @@ impl From<GraphError> for Error {
 impl From<&Failure> for Error {
     fn from(failure: &Failure) -> Self {
         match failure {
-            Failure::Fault(FaultKind::Address, _) | Failure::Forked(_) => Self::IllegalAddress,
+            Failure::Fault(FaultKind::Address, _) | Failure::Forked(_) | Failure::Access(_) => {
+                Self::IllegalAddress
+            }
             Failure::Fault(FaultKind::Trap, _) => Self::Assert,
             Failure::Fault(..)
             | Failure::Launch(_)

@@ -1,17 +1,18 @@
 //! Reserving addresses, and mapping memory at them.
 //!
 //! A reservation takes no memory: the worker moves pages of the arena behind what is mapped, on its
-//! clock. Where no page can move, and where a page would be more than the whole, it is an allocation of its
+//! clock. Where no page can move, and where there are many that are smaller than a page, it is an allocation of its
 //! full size. Either way a handle can be mapped at only one place at a time.
 
 use std::collections::BTreeSet;
 
 use evenbeat_core::device::{DeviceAddr, Extent};
-use evenbeat_guest::{GpuId, lock};
+use evenbeat_guest::{Access, GpuId, lock};
 
 use crate::abi::Abi;
+use crate::access::SHARE_OF_ARENA;
 use crate::entry::refuse_call;
-use crate::ffi::{Access, Class, Handle, In, Location, Out, Ptr, require, require_or};
+use crate::ffi::{self, Class, Handle, In, Location, Out, Ptr, require, require_or};
 use crate::runtime::Runtime;
 use crate::state::virtual_memory::{Backing, Mapping, Place, Properties, Reservation};
 use crate::status::{Error, Result};
@@ -42,8 +43,15 @@ pub fn address_reserve(
     let gpu = rt.current();
     let page = rt.process.gpus().iter().map(|it| it.page_bytes).min().unwrap_or(0);
     let padded = len.saturating_add(alignment);
+    // Only a page that is not there makes a kernel fault, so the first small ones have their own.
+    let is_among_first = || {
+        let memory = lock(&rt.virtual_memory);
+        let small = memory.reserved.values().filter(|it| it.extent.len < page).count() as u64;
+        (small + 1) * page <= rt.process.gpu(gpu).arena.len / SHARE_OF_ARENA
+    };
     // With several GPUs, it is not known yet whose memory will be mapped.
-    let (addr, allocation) = if page > 0 && (padded > page || rt.gpus().count() > 1) {
+    let is_paged = page > 0 && (padded > page || rt.gpus().count() > 1 || is_among_first());
+    let (addr, allocation) = if is_paged {
         (rt.process.pages().reserve(len, alignment)?, None)
     } else {
         let start = rt.allocate(gpu, padded, 0).inspect_err(|&error| {
@@ -54,7 +62,9 @@ pub fn address_reserve(
                 );
             }
         })?;
-        (DeviceAddr(start.0.next_multiple_of(alignment)), Some((gpu, start)))
+        let addr = DeviceAddr(start.0.next_multiple_of(alignment));
+        rt.process.pages().set_access(Extent { addr, len }, Access::None)?;
+        (addr, Some((gpu, start)))
     };
     let reservation = Reservation { extent: Extent { addr, len }, allocation };
     lock(&rt.virtual_memory).reserved.insert(addr, reservation);
@@ -69,6 +79,7 @@ pub fn address_free(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
     memory.vacate(rt, extent)?;
     memory.reserved.remove(&extent.addr);
     drop(memory);
+    rt.process.pages().set_access(extent, Access::Write)?;
     Ok(match allocation {
         Some((_, start)) => rt.process.memory().free(start),
         None => rt.process.pages().release(extent.addr),
@@ -92,8 +103,15 @@ pub fn create(
     let mut memory = lock(&rt.virtual_memory);
     memory.set_aside(rt, gpu, len)?;
     *memory.unplaced.entry(gpu).or_default() += len;
-    let backing =
-        Backing { gpu, len, properties, references: 1, mapped: false, place: Place::Nowhere };
+    let backing = Backing {
+        gpu,
+        len,
+        properties,
+        references: 1,
+        mapped: false,
+        has_bytes: false,
+        place: Place::Nowhere,
+    };
     let new = rt.new_handle(Class::Backing);
     memory.backings.insert(new, backing);
     handle.set(new)
@@ -137,9 +155,16 @@ pub fn map(rt: &Runtime, ptr: Ptr, len: u64, offset: u64, handle: Handle, flags:
         return Err(refuse_call("at addresses that were reserved on another GPU"));
     }
     backing.mapped = true;
-    let mapping = Mapping { len, backing: handle, access: 0, is_ready: false };
+    let gpu = backing.gpu;
+    let mapping =
+        Mapping { len, backing: handle, access: Access::None, is_ready: false, guards: Vec::new() };
     memory.mappings.insert(extent.addr, mapping);
-    allocation.map_or(Ok(()), |(gpu, _)| memory.make_ready(rt, gpu, &[extent.addr]))
+    rt.enforce_access_later();
+    rt.process.pages().set_access(extent, Access::None)?;
+    match allocation {
+        Some(_) => memory.make_ready(rt, gpu, &[extent.addr]),
+        None => Ok(rt.process.pages().show(gpu, extent)?),
+    }
 }
 
 pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
@@ -150,20 +175,27 @@ pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
     // Another GPU may be in a collective that this thread has yet to join.
     gpus.into_iter().try_for_each(|gpu| rt.process.streams().synchronize_gpu(gpu))?;
     let mut memory = lock(&rt.virtual_memory);
-    memory.covering(ptr, len)?.into_iter().try_for_each(|start| memory.remove_mapping(rt, start))
+    let starts = memory.covering(ptr, len)?;
+    memory.unguard(rt, &starts)?;
+    starts.into_iter().try_for_each(|start| memory.remove_mapping(rt, start))
 }
 
-/// Access is kept for the program to read back. A kernel that exceeds it does not fault.
-pub fn set_access(rt: &Runtime, ptr: Ptr, len: u64, accesses: In<Access>, count: usize) -> Result {
+pub fn set_access(
+    rt: &Runtime,
+    ptr: Ptr,
+    len: u64,
+    accesses: In<ffi::Access>,
+    count: usize,
+) -> Result {
     let accesses = accesses.array(count)?;
-    let access = accesses.last().ok_or(Error::InvalidValue)?.flags;
-    let mut memory = lock(&rt.virtual_memory);
+    let access = read_access(accesses.last().ok_or(Error::InvalidValue)?.flags)?;
+    let memory = lock(&rt.virtual_memory);
     let starts = memory.covering(ptr, len)?;
     let gpu_of = |start| memory.backings[&memory.mappings[start].backing].gpu;
     let home = gpu_of(&starts[0]);
-    for Access { location, flags } in accesses {
+    for ffi::Access { location, flags } in accesses {
         let gpu = rt.gpu(location.device()?).or(Err(Error::InvalidValue))?;
-        require(*flags <= Access::READ_WRITE)?;
+        read_access(*flags)?;
         if starts.iter().any(|start| gpu_of(start) != gpu) {
             print_once(
                 "mapped memory is open only to its own GPU, since no kernel reaches another's",
@@ -171,18 +203,52 @@ pub fn set_access(rt: &Runtime, ptr: Ptr, len: u64, accesses: In<Access>, count:
             return Err(Error::InvalidDevice);
         }
     }
-    memory.make_ready(rt, home, &starts)?;
-    for start in starts {
-        memory.mappings.entry(start).and_modify(|mapping| mapping.access = access);
+    let could_be_used = |start| {
+        let old = memory.mappings[start].access;
+        old != access && old != Access::None
+    };
+    let waits = starts.iter().any(could_be_used);
+    drop(memory);
+    if waits {
+        rt.finish_earlier_work()?;
     }
-    Ok(())
+    let mut memory = lock(&rt.virtual_memory);
+    let mut starts = memory.covering(ptr, len)?;
+    starts.retain(|start| memory.mappings[start].access != access);
+    let before = Vec::from_iter(starts.iter().map(|start| memory.mappings[start].access));
+    let changed = memory.change_access(rt, home, &starts, access);
+    let enforced =
+        changed.and_then(|()| if access == Access::Read { memory.enforce(rt) } else { Ok(()) });
+    enforced.inspect_err(|_| {
+        for (&start, old) in starts.iter().zip(before) {
+            let _ = memory.change_access(rt, home, &[start], old);
+        }
+    })
 }
 
 pub fn get_access(rt: &Runtime, flags: Out<u64>, location: In<Location>, ptr: Ptr) -> Result {
     let gpu = rt.gpu(location.get()?.device()?).or(Err(Error::InvalidValue))?;
     let memory = lock(&rt.virtual_memory);
     let mapping = memory.mapping_at(ptr)?;
-    flags.set(if memory.backings[&mapping.backing].gpu == gpu { mapping.access.into() } else { 0 })
+    flags.set(if memory.backings[&mapping.backing].gpu == gpu {
+        flags_of(mapping.access).into()
+    } else {
+        0
+    })
+}
+
+/// Both vendors' number for some access.
+pub fn flags_of(access: Access) -> u32 {
+    match access {
+        Access::None => 0,
+        Access::Read => 1,
+        Access::Write => ffi::Access::READ_WRITE,
+    }
+}
+
+fn read_access(flags: u32) -> Result<Access> {
+    let all = [Access::None, Access::Read, Access::Write];
+    all.into_iter().find(|&access| flags_of(access) == flags).ok_or(Error::InvalidValue)
 }
 
 /// Each vendor's own.

@@ -201,6 +201,7 @@ fn launch(
     let function = rt.function_to_launch(function, stream.gpu())?;
     let grid = function.grid(config, &options)?;
     let args = pack(function.kernel.info(), params, extra)?;
+    rt.enforce_access()?;
     let launched = rt.process.launches().launch(stream, &function.kernel, grid, args);
     launched.map_err(|error| function.error_code(rt, grid, error))?;
     let mut events = options.events.into_iter().filter(|event| !event.is_null());

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
 
+use crate::access::AccessMap;
 use crate::os::address_space::{is_mapped, map_at, page_bytes, pages_around};
 
 /// Memory that the session knows about.
@@ -72,6 +73,7 @@ pub(crate) struct Buffers {
     /// The pages that the process has mapped for the host's copies of such variables.
     variable_pages: BTreeSet<DeviceAddr>,
     last_id: u64,
+    pub(crate) access: AccessMap,
 }
 
 impl Buffers {

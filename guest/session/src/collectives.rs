@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use evenbeat_core::collective::{Call, Factor, Join, Kind, Meeting, MemberId, Position};
-use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
+use evenbeat_core::device::{DeviceAddr, Extent, GpuId, Region};
 use evenbeat_core::limits::{COMMUNICATORS, GROUP_CALLS};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{Op, Request, StreamId};
 
+use crate::access::Access;
 use crate::arena::ask_arena;
 use crate::capture::Captures;
 use crate::channel::{Channel, Membership, State};
@@ -123,6 +124,8 @@ impl Collectives {
         if call.kind == Kind::AllToAll && position.ranks > 1 && from.overlaps(to) {
             return Err(CollectiveError::InPlace.into());
         }
+        self.addresses.check_access(Region::linear(from.addr, from.len), Access::Read)?;
+        self.addresses.check_access(Region::linear(to.addr, to.len), Access::Write)?;
         let factor = call.factor_extent().map(|it| self.reach(it, gpu)).transpose()?;
         let factor = factor.map_or(call.factor, Factor::At);
         Ok(Call { from: self.reach(from, gpu)?, to: self.reach(to, gpu)?, factor, ..call })

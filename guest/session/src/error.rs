@@ -9,6 +9,8 @@ use evenbeat_core::graph::{GraphError, Mismatch};
 use evenbeat_core::limits::{PROCESSES, SHARED_EVENTS};
 use evenbeat_core::order::OrderError;
 
+use crate::access::Access;
+
 /// Why a call on a [`Process`](crate::Process) failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -74,6 +76,9 @@ pub enum Error {
     /// The rows of a region overlap, it leaves its buffer, or it has not the other's shape.
     #[error("the region does not fit its buffer")]
     BadRegion,
+    /// A copy, a fill or a collective would exceed the access that the program has set.
+    #[error("a call would use {0:?}, in memory {1}")]
+    NoAccess(DeviceAddr, Access),
     /// The launch is beyond the GPU or the kernel.
     #[error(transparent)]
     Launch(#[from] BadLaunch),

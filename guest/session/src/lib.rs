@@ -33,6 +33,7 @@
 //! [`Streams::synchronize`], which sleeps until the service thread has read that the stream's last
 //! *point* has *settled*: the GPU has done all up to there, and its downloads have arrived.
 
+mod access;
 mod arena;
 mod args;
 mod buffers;
@@ -63,6 +64,7 @@ pub use evenbeat_core::program::StreamId;
 pub use evenbeat_core::share::ShareId;
 pub use evenbeat_ipc::SESSION_VARIABLE;
 
+pub use self::access::Access;
 pub use self::args::Args;
 pub use self::buffers::{Buffer, BufferPos, Kind};
 pub use self::capture::{CaptureInfo, Captures};

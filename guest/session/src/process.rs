@@ -295,6 +295,7 @@ impl Process {
         let pages = Pages {
             channel: channel.clone(),
             addresses: addresses.clone(),
+            coherence: coherence.clone(),
             returning: Default::default(),
         };
         let pointers = Arc::new(PointerSharing {

@@ -32,6 +32,22 @@
 #define hipMemsetD16Async(to, ...) cudaError_t(cuMemsetD16Async(CUdeviceptr(to), __VA_ARGS__))
 #define hipMemGetAddressRange(start, size, at) \
     cudaError_t(cuMemGetAddressRange((CUdeviceptr*)(start), size, CUdeviceptr(at)))
+#define hipMemAllocationProp CUmemAllocationProp
+#define hipMemGenericAllocationHandle_t CUmemGenericAllocationHandle
+#define hipMemAccessDesc CUmemAccessDesc
+#define hipMemAccessFlags CUmemAccess_flags
+#define hipMemAccessFlagsProtNone CU_MEM_ACCESS_FLAGS_PROT_NONE
+#define hipMemAccessFlagsProtRead CU_MEM_ACCESS_FLAGS_PROT_READ
+#define hipMemAccessFlagsProtReadWrite CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+#define hipMemAllocationTypePinned CU_MEM_ALLOCATION_TYPE_PINNED
+#define hipMemLocationTypeDevice CU_MEM_LOCATION_TYPE_DEVICE
+#define hipMemAddressReserve(start, size, ...) cudaError_t(cuMemAddressReserve((CUdeviceptr*)(start), size, 0, 0, 0))
+#define hipMemAddressFree(start, size) cudaError_t(cuMemAddressFree(CUdeviceptr(start), size))
+#define hipMemCreate(...) cudaError_t(cuMemCreate(__VA_ARGS__))
+#define hipMemRelease(handle) cudaError_t(cuMemRelease(handle))
+#define hipMemMap(start, ...) cudaError_t(cuMemMap(CUdeviceptr(start), __VA_ARGS__))
+#define hipMemUnmap(start, size) cudaError_t(cuMemUnmap(CUdeviceptr(start), size))
+#define hipMemSetAccess(start, ...) cudaError_t(cuMemSetAccess(CUdeviceptr(start), __VA_ARGS__))
 #define hipGraphInstantiate(instance, graph, ...) cudaGraphInstantiate(instance, graph)
 #if CUDA_VERSION >= 13000
 #define hipCtxCreate(context, flags, device) cudaError_t(cuCtxCreate(context, nullptr, flags, device))

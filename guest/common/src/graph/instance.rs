@@ -77,6 +77,7 @@ pub fn destroy(rt: &Runtime, instance: Handle) -> Result {
 }
 
 pub fn launch(rt: &'static Runtime, instance: Handle, stream: Handle) -> Result {
+    rt.enforce_access()?;
     rt.with_instance(instance, |instance| {
         Ok(rt.process.replays().replay(rt.stream(stream)?, instance)?)
     })

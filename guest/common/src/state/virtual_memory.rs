@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use evenbeat_core::device::{DeviceAddr, Extent};
-use evenbeat_guest::GpuId;
+use evenbeat_guest::{Access, GpuId};
 
 use crate::ffi::{Handle, Ptr, require};
 use crate::status::{Error, Result};
@@ -29,9 +29,17 @@ pub(crate) struct Reservation {
 pub(crate) struct Mapping {
     pub(crate) len: u64,
     pub(crate) backing: Handle,
-    pub(crate) access: u32,
-    /// Whether its handle's bytes are there, and copies may use them.
+    pub(crate) access: Access,
+    /// Whether its handle's bytes are there, and are to stay.
     pub(crate) is_ready: bool,
+    pub(crate) guards: Vec<Guard>,
+}
+
+/// A part of a mapping in which a kernel's write is found.
+pub(crate) struct Guard {
+    pub(crate) gpu: GpuId,
+    pub(crate) range: Extent,
+    pub(crate) shadow: DeviceAddr,
 }
 
 /// What a handle from `hipMemCreate` names.
@@ -43,6 +51,8 @@ pub(crate) struct Backing {
     /// The program's references, its mapping left out.
     pub(crate) references: u64,
     pub(crate) mapped: bool,
+    /// Whether it has ever had access, so that the program may know what it holds.
+    pub(crate) has_bytes: bool,
     pub(crate) place: Place,
 }
 

@@ -4,6 +4,7 @@ use evenbeat_core::device::Region;
 use evenbeat_guest::{StreamId, Until};
 use evenbeat_guest_common::ffi::{Handle, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result, Status};
+use evenbeat_guest_common::stderr::print_once;
 
 use crate::entry::api;
 use crate::runtime::Runtime;
@@ -42,9 +43,19 @@ pub fn direction_of(rt: &Runtime, to: Region, from: Region) -> CopyKind {
     ][usize::from(on_gpu(from))][usize::from(on_gpu(to))]
 }
 
-/// Fails if a copy is said to involve the GPU, and neither end is in a buffer.
+/// Fails if a copy is said to involve the GPU and neither end is in a buffer, or if an end that is said to
+/// be on the GPU is no memory that this process knows.
 pub fn check_direction(rt: &Runtime, to: Ptr, from: Ptr, direction: CopyKind) -> Result {
     let on_host = matches!(direction, CopyKind::HostToHost | CopyKind::Inferred);
+    let writes_gpu = matches!(direction, CopyKind::HostToDevice | CopyKind::DeviceToDevice);
+    let reads_gpu = matches!(direction, CopyKind::DeviceToHost | CopyKind::DeviceToDevice);
+    let is_unknown = |end: Ptr| end.addr().is_ok_and(|it| rt.process.addresses().is_unknown(it));
+    if writes_gpu && is_unknown(to) || reads_gpu && is_unknown(from) {
+        print_once(
+            "a copy names GPU memory in no buffer; none can reach that of a kernel's malloc",
+        );
+        return Err(Error::InvalidValue);
+    }
     require(on_host || rt.locate(to).is_ok() || rt.locate(from).is_ok())
 }
 

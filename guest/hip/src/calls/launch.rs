@@ -124,6 +124,7 @@ impl Launch<'_> {
         require(
             threads <= rt.process.gpu(stream.gpu()).max_block_threads.into() || abi() != Abi::V6,
         )?;
+        rt.enforce_access()?;
         if let Some(start) = start {
             rt.process.events().record(start, stream)?;
         }

@@ -18,12 +18,13 @@
 //! that would find another process's writes too is costly, so launches share one, at [`holds`].
 //!
 //! Start with [`triggers`], which has the calls that a launch makes, and then [`state`]. A block
-//! gets its mirror in [`sharing`].
+//! gets its mirror in [`sharing`]. The same scans find writes to read-only memory, for [`guards`].
 
 mod changes;
 mod download;
 mod event_probes;
 mod exchange;
+mod guards;
 mod holds;
 mod mirror;
 mod patches;

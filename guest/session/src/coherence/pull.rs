@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use evenbeat_core::device::{
     ChangeList, DeviceAddr, Extent, Isolation, Patch, Region, Scan, ScanSummary, differing_bytes,
 };
-use evenbeat_core::failure::{Failure, Violation};
+use evenbeat_core::failure::Failure;
 use evenbeat_core::limits::ISOLATION_WAIT;
 use evenbeat_core::program::{GpuOp, Op};
 
@@ -131,16 +131,14 @@ impl Coherence {
 
     /// Adds what a scan has found to the changes that the host is yet to be shown.
     pub(super) fn keep(&self, sync: &mut SyncState, mut found: Vec<Patch>) -> Result<(), Error> {
-        let SyncState { fetched, mirrors, .. } = sync;
+        let SyncState { fetched, mirrors, guards, .. } = sync;
         if !fetched.patches.is_empty() {
             fetched.patches.append(&mut found);
             found = std::mem::take(&mut fetched.patches);
         }
         normalize(&mut found);
         for patch in &mut found {
-            let mirror = mirrors
-                .of(patch)
-                .ok_or_else(|| self.channel.fail(Failure::from(Violation::UnexpectedChange)))?;
+            let mirror = mirrors.of(patch).ok_or_else(|| self.fail_for_change(guards, patch))?;
             patch.to = mirror.gpu(mirror.offset_of(patch));
             patch.clip(Extent { addr: mirror.on_gpu, len: mirror.block.used });
             for (at, &known) in mirror.shadow_words(patch).iter().enumerate() {
@@ -148,6 +146,7 @@ impl Coherence {
             }
         }
         found.retain(|patch| !patch.is_empty());
+        self.check_writable(mirrors, &found)?;
         fetched.patches = found;
         Ok(())
     }

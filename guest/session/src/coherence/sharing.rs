@@ -43,7 +43,7 @@ impl Coherence {
         self.remove_entries(&mut sync, block)?;
         let mut uses = sync.workspace.as_ref().map(|it| it.probes()).unwrap_or_default();
         uses.extend(sync.last);
-        let is_last = sync.mirrors.is_empty();
+        let is_last = !sync.has_scans();
         let mut unused = sync.workspace.as_mut().map(|it| it.take_spare()).unwrap_or_default();
         unused.extend(sync.workspace.take_if(|_| is_last).iter().flat_map(|it| it.allocations()));
         drop(sync);

@@ -66,7 +66,8 @@ pub(super) struct SyncState {
     pub(super) last: Option<Point>,
     pub(super) holds: Holds,
     pub(super) mirrors: Mirrors,
-    /// There is one while there are mirrors.
+    pub(super) guards: super::guards::Guards,
+    /// There is one while there are mirrors or guards.
     pub(super) workspace: Option<Workspace>,
     /// The last upload that reads a shadow in place.
     pub(super) shadow_upload: Option<Point>,
@@ -235,7 +236,7 @@ impl SyncState {
     }
 
     pub(super) fn may_have_changes(&self) -> bool {
-        self.has_writers() && !self.mirrors.is_empty()
+        self.has_writers() && self.has_scans()
     }
 
     pub(super) fn writers(&self) -> impl Iterator<Item = Point> {

@@ -1,15 +1,15 @@
 //! The moments at which the rest of the crate has a GPU's memory brought up to date.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard};
 
 use evenbeat_core::device::{DeviceAddr, Extent};
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 
 use super::sharing::Contents;
-use super::state::{Coherence, extend_to};
+use super::state::{Coherence, SyncState, extend_to};
 use crate::error::Error;
 use crate::host::Look;
 use crate::os::lock;
@@ -29,18 +29,24 @@ impl Coherence {
         addr: DeviceAddr,
         contents: Contents,
     ) -> Result<(), Error> {
-        if !self.used.swap(true, Ordering::AcqRel) {
-            // A kernel that is running already may yet be given the address.
-            let mut sync = self.lock_if_used()?.ok_or(Error::NoBuffer)?;
-            let running = self.channel.state()?.order.gpu_frontier(self.gpu);
-            running.into_iter().for_each(|point| extend_to(&mut sync.writers, point));
-        }
-        let mut sync = self.lock_if_used()?.ok_or(Error::NoBuffer)?;
+        let mut sync = self.start_using()?;
         let mut referenced = BTreeSet::new();
         self.add(&mut sync, addr, contents, &mut referenced)?;
         self.share_referenced(&mut sync, referenced)?;
         self.start_exchange(&mut sync);
         Ok(())
+    }
+
+    /// The state, which every launch keeps up to date from now on.
+    pub(super) fn start_using(&self) -> Result<MutexGuard<'_, SyncState>, Error> {
+        let is_first = !self.used.swap(true, Ordering::AcqRel);
+        let mut sync = self.lock_if_used()?.ok_or(Error::NoBuffer)?;
+        if is_first {
+            // A kernel that is running already may yet be given the address.
+            let running = self.channel.state()?.order.gpu_frontier(self.gpu);
+            running.into_iter().for_each(|point| extend_to(&mut sync.writers, point));
+        }
+        Ok(sync)
     }
 
     /// Shares memory that has just been registered, if the GPU has pages at any of its addresses: a
@@ -92,7 +98,7 @@ impl Coherence {
         let mut sync = lock(&self.sync);
         sync.enqueuing -= 1;
         if let Ok(point) = appended {
-            if sync.mirrors.is_empty() {
+            if !sync.has_scans() {
                 // With no mirrors no pull forgets settled writers, and each stream would leave one.
                 let state = self.channel.state()?;
                 sync.writers

@@ -9,6 +9,7 @@ use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
 use evenbeat_ipc::sync::MutexGuard;
 
 use super::side::{Side, is_empty};
+use crate::access::Access;
 use crate::capture::Captures;
 use crate::channel::{Channel, Role, STAGED_BYTES, State, Transfer};
 use crate::coherence::{CoherenceSet, Writes};
@@ -160,6 +161,7 @@ impl Copies {
         }
         let to = self.addresses.side(to)?;
         to.pos.ok_or(Error::NoBuffer)?;
+        self.addresses.check_access(to.region, Access::Write)?;
         if let Some(gpu) = to.gpu() {
             return self.streams.run_on(gpu, stream, |stream| {
                 let mut admitted = self.channel.admit(stream)?;
@@ -198,6 +200,7 @@ impl Copies {
         if to.bytes() == 0 {
             return Ok(Work::in_process(action));
         }
+        self.check_access(to, from)?;
         Ok(match (self.addresses.gpu_of(to)?, self.addresses.gpu_of(from)?) {
             (Some(gpu), Some(other)) if gpu == other => {
                 Work::on_gpu(action, gpu, Some(GpuOp::Copy { from, to }))
@@ -225,6 +228,7 @@ impl Copies {
             return Ok(Work::in_process(action));
         }
         self.addresses.locate(to.addr).ok_or(Error::NoBuffer)?;
+        self.addresses.check_access(to, Access::Write)?;
         Ok(match self.addresses.gpu_of(to)? {
             Some(gpu) => Work::on_gpu(action, gpu, Some(GpuOp::Fill { to, pattern })),
             None => Work::in_process(action),
@@ -287,6 +291,9 @@ impl Copies {
         from: Side,
         until: Until,
     ) -> Result<(), Error> {
+        if !(to.is_host() && from.is_host()) {
+            self.check_access(to.region, from.region)?;
+        }
         let pageable = !to.outlives_call || !from.outlives_call;
         match (to.gpu(), from.gpu()) {
             (None, None) => {
@@ -422,6 +429,11 @@ impl Copies {
         let promised = until == Until::Done && state.order.promise(point);
         drop(state);
         if promised { self.coherence.pull() } else { self.wait_if(until, point) }
+    }
+
+    fn check_access(&self, to: Region, from: Region) -> Result<(), Error> {
+        self.addresses.check_access(to, Access::Write)?;
+        self.addresses.check_access(from, Access::Read)
     }
 
     fn wait_if(&self, until: Until, point: Point) -> Result<(), Error> {

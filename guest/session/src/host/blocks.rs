@@ -51,6 +51,8 @@ pub(crate) struct Blocks {
     /// The blocks at whose addresses a GPU may have another's memory, so that a kernel would not
     /// fault.
     contested: BTreeSet<(DeviceAddr, GpuId)>,
+    /// The blocks that no kernel may write.
+    pub(crate) read_only: BTreeSet<DeviceAddr>,
     /// The bytes of the blocks that lie in arenas.
     pub(crate) arena_bytes: u64,
 }
@@ -97,6 +99,7 @@ impl Blocks {
             gpu_addrs: BTreeMap::new(),
             aliases: BTreeMap::new(),
             contested: BTreeSet::new(),
+            read_only: BTreeSet::new(),
             arena_bytes: 0,
         }
     }

@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use evenbeat_core::device::{DeviceAddr, Extent, GpuId};
+use evenbeat_core::device::{DeviceAddr, Extent, GpuId, Region};
 use evenbeat_core::program::VIRTUAL_ADDRESSES;
 
+use crate::access::Access;
 use crate::buffers::{Buffer, BufferPos, Buffers};
 use crate::channel::Channel;
 use crate::error::Error;
@@ -39,6 +40,24 @@ impl AddressMap {
             true => lock(&self.host.blocks).on_gpu(pos.addr(), gpu),
             false => (pos.buffer.gpu == gpu).then(|| pos.addr()),
         }
+    }
+
+    /// Whether an address is in no buffer, no arena and none of the host's memory.
+    pub fn is_unknown(&self, addr: DeviceAddr) -> bool {
+        self.locate(addr).is_none()
+            && !self.is_in_arena(addr)
+            && !is_mapped(pages_around(Extent { addr, len: 1 }))
+    }
+
+    /// What the program may do with a byte of a buffer.
+    pub fn access(&self, addr: DeviceAddr) -> Access {
+        self.buffers().map_or(Access::None, |buffers| buffers.access.at(addr))
+    }
+
+    /// Fails unless the program has given all of a region some access.
+    pub(crate) fn check_access(&self, region: Region, needed: Access) -> Result<(), Error> {
+        let lack = self.buffers()?.access.lack(region, needed);
+        lack.map_or(Ok(()), |(addr, access)| Err(Error::NoAccess(addr, access)))
     }
 
     /// The table. A thread that needs the channel's state too takes that first.

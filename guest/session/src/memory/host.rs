@@ -7,6 +7,7 @@ use evenbeat_core::program::Request;
 
 use super::address_map::AddressMap;
 use super::removal::remove_when_idle;
+use crate::access::Access;
 use crate::arena::{ask_for_addresses, take_from_arena};
 use crate::buffers::{BufferPos, Kind};
 use crate::channel::Channel;
@@ -113,9 +114,19 @@ impl HostMemory {
         shared.inspect_err(|_| drop(self.unregister(extent.addr)))
     }
 
+    /// Lets no GPU write to some memory that has just been registered.
+    pub fn forbid_writes(&self, extent: Extent) -> Result<(), Error> {
+        self.addresses.buffers()?.access.set(extent, Access::Read);
+        lock(&self.host.blocks).read_only.insert(extent.addr);
+        Ok(())
+    }
+
     /// Waits for all streams, and forgets the registered memory that starts at an address.
     pub fn unregister(&self, addr: DeviceAddr) -> Result<(), Error> {
         let buffer = remove_when_idle(&self.addresses, &self.streams, addr, &[Kind::Registered])?;
+        if lock(&self.host.blocks).read_only.remove(&addr) {
+            self.addresses.buffers()?.access.set(buffer.extent, Access::Write);
+        }
         self.release(buffer.extent)
     }
 

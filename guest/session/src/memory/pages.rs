@@ -7,7 +7,9 @@ use evenbeat_core::device::{DeviceAddr, Extent, GpuId, Region};
 use evenbeat_core::program::{GpuOp, Mapping, Notice, Op, Question, Request, StreamId};
 
 use super::address_map::AddressMap;
+use crate::access::Access;
 use crate::channel::Channel;
+use crate::coherence::CoherenceSet;
 use crate::error::{Error, Unsupported, wrong_answer};
 use crate::os::lock;
 
@@ -20,6 +22,7 @@ const MOST_RETURNING: usize = 1024;
 pub struct Pages {
     pub(crate) channel: Arc<Channel>,
     pub(crate) addresses: Arc<AddressMap>,
+    pub(crate) coherence: Arc<CoherenceSet>,
     /// The unmappings whose pages may still be on their way back to the arena.
     pub(crate) returning: Mutex<VecDeque<Question>>,
 }
@@ -85,6 +88,28 @@ impl Pages {
     /// Undoes that.
     pub fn hide(&self, range: Extent) -> Result<(), Error> {
         self.addresses.buffers().map(|mut buffers| buffers.cut(range))
+    }
+
+    /// Holds copies and fills of a range to some access.
+    pub fn set_access(&self, range: Extent, access: Access) -> Result<(), Error> {
+        self.addresses.buffers().map(|mut buffers| buffers.access.set(range, access))
+    }
+
+    /// Has the process fail, before a wait returns, if work on a GPU changes a range of whole lines. That
+    /// takes as much memory again, whose address this gives. A blank range is overwritten.
+    pub fn guard(
+        &self,
+        gpu: GpuId,
+        range: Extent,
+        access: Access,
+        is_blank: bool,
+    ) -> Result<DeviceAddr, Error> {
+        self.coherence.of(gpu).guard(range, access, is_blank)
+    }
+
+    /// Undoes that. The ranges must stay mapped until the work so far is over.
+    pub fn unguard(&self, gpu: GpuId, shadows: &[DeviceAddr]) -> Result<(), Error> {
+        self.coherence.of(gpu).unguard(shadows)
     }
 
     /// Copies within a stream's GPU, whether or not the two ranges are shown, and waits.

@@ -393,6 +393,7 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::NoRoom => "no room",
         Failure::NoQueue => "no queue",
         Failure::Forked(_)
+        | Failure::Access(_)
         | Failure::HostMemory(_)
         | Failure::MissingKernel(_)
         | Failure::EventAbandoned => "misuse",
