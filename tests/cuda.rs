@@ -55,6 +55,7 @@ fn a_default_nvcc_build_starts_allocates_copies_and_orders_its_streams() {
     let (mut command, launches) = in_session(1, "sh");
     let ran = Ran::of(command.args(["-c", script]).arg(&*HOST).args(listed.lines())).succeeded();
     assert!(!ran.err.contains("not supported") && !ran.err.contains("untested"), "{ran:#?}");
+    assert!(ran.err.contains("[(1, 128), (12, 1)]"), "{ran:#?}");
 
     let launches = fs::read_to_string(launches).unwrap();
     let launched: Vec<_> = launches.lines().filter(|line| !is_load(line)).collect();
@@ -203,7 +204,10 @@ Driver Version: 580.65.06   CUDA Version: 13.0
 fn a_managed_variable_is_on_the_host_however_it_is_found() {
     let [program, cubin] =
         [&["-arch=sm_90"][..], &["-arch=sm_90", "-cubin"]].map(|flags| build("managed.cu", flags));
-    assert_eq!(Ran::of(in_session(1, program).0.arg(cubin)).succeeded().out, "7 8\n");
+    assert_eq!(Ran::of(in_session(1, &program).0.arg(cubin)).succeeded().out, "7 8\n");
+    let ran = Ran::of(&mut in_session(1, &program).0).succeeded();
+    assert_eq!(ran.out, "0 5 0 -1 0 5\n");
+    assert!(ran.err.contains("`__managed__` variables is not supported"), "{ran:#?}");
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::ptr::{self, NonNull};
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, Units};
 use evenbeat_core::console::{BYTES as CONSOLE_BYTES, Words};
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, Made, NvidiaInfo, Object,
-    Region, Vendor,
+    Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, JitOptions, Made, NvidiaInfo,
+    Object, Region, Vendor,
 };
 use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::Kernel;
@@ -121,6 +121,33 @@ impl Cuda {
     fn attribute(&self, attribute: u32) -> Result<u32, DeviceError> {
         // SAFETY: the call takes only numbers and a pointer to its result.
         unsafe { get!(self.api, cuDeviceGetAttribute(attribute, self.gpu)).map(|n| n as u32) }
+    }
+
+    fn load_with(
+        &mut self,
+        image: &[u8],
+        options: &JitOptions,
+    ) -> Result<Module<Function>, DeviceError> {
+        let code = evenbeat_codeobj::nvidia::code(image, &self.arch()?);
+        let code = code.map_err(|bad| DeviceError::Refused(bad.to_string()))?;
+        let refused = |bad: BadImage| DeviceError::Refused(bad.to_string());
+        let mut image = Image::check(code).map_err(refused)?;
+        image.options.clone_from(options);
+        self.enter()?;
+        if let Some(printers) = self.printers.filter(|_| image.calls_host) {
+            let compile =
+                |ptx: &CStr| console::compile(&self.api, ptx.to_bytes(), options.clone()).ok();
+            image.redirect(printers, compile).map_err(refused)?;
+        }
+        let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let (handle, module) = module::load(&self.api, &image, shared_bytes)?;
+        self.owned.push(Owned::Module(handle));
+        if image.loses_text && self.host_console.is_none() {
+            self.unload(module)?;
+            let why = "its printf or assert is built in a way that would show the text on the bus";
+            return Err(DeviceError::Refused(why.into()));
+        }
+        Ok(module)
     }
 
     fn arch(&self) -> Result<String, DeviceError> {
@@ -372,24 +399,7 @@ unsafe impl Driver for Cuda {
     }
 
     fn load(&mut self, image: &[u8]) -> Result<Module<Function>, DeviceError> {
-        let code = evenbeat_codeobj::nvidia::code(image, &self.arch()?);
-        let code = code.map_err(|bad| DeviceError::Refused(bad.to_string()))?;
-        let refused = |bad: BadImage| DeviceError::Refused(bad.to_string());
-        let mut image = Image::check(code).map_err(refused)?;
-        self.enter()?;
-        if let Some(printers) = self.printers.filter(|_| image.calls_host) {
-            let compile = |ptx: &CStr| console::compile(&self.api, ptx.to_bytes(), Vec::new()).ok();
-            image.redirect(printers, compile).map_err(refused)?;
-        }
-        let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
-        let (handle, module) = module::load(&self.api, &image, shared_bytes)?;
-        self.owned.push(Owned::Module(handle));
-        if image.loses_text && self.host_console.is_none() {
-            self.unload(module)?;
-            let why = "its printf or assert is built in a way that would show the text on the bus";
-            return Err(DeviceError::Refused(why.into()));
-        }
-        Ok(module)
+        self.load_with(image, &Vec::new())
     }
 
     fn make(&mut self, object: &Object) -> Result<Module<Function>, DeviceError> {
@@ -401,6 +411,7 @@ unsafe impl Driver for Cuda {
                 let (cubin, log) = link::link(api, options, inputs)?;
                 Made::Linked(cubin.into(), log).into()
             }
+            Object::Compiled(ref options, ref image) => self.load_with(image, options)?,
             Object::Array(shape, levels) => textures.make_array(api, shape, levels)?,
             Object::Texture(texels, sampler, view) => {
                 textures.make_texture(api, texels, sampler, view)?.into()

@@ -7,6 +7,7 @@ use std::ffi::{CStr, c_void};
 
 use evenbeat_codeobj::nvidia::{is_constant, is_managed, is_state};
 use evenbeat_codeobj::{EMPTY_SECTIONS, SLACK_BYTES};
+use evenbeat_core::device::JitOptions;
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_SYMTAB, STT_OBJECT};
 use object::read::SectionIndex;
@@ -35,6 +36,8 @@ pub struct Image {
     pub loses_text: bool,
     /// Whether it may have variables or use the heap.
     pub has_state: bool,
+    /// For the compiler, if it is PTX.
+    pub options: JitOptions,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

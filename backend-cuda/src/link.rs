@@ -9,9 +9,9 @@ use evenbeat_core::failure::LoadFault;
 use crate::api::{Api, Handle, call};
 use crate::module::{JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES, Loader};
 
-const JIT_INFO_LOG_BUFFER: u32 = 3;
-const JIT_INFO_LOG_BUFFER_SIZE_BYTES: u32 = 4;
-const LOG_BYTES: usize = 16 << 10;
+pub const JIT_INFO_LOG_BUFFER: u32 = 3;
+pub const JIT_INFO_LOG_BUFFER_SIZE_BYTES: u32 = 4;
+pub const LOG_BYTES: usize = 16 << 10;
 
 /// Gives the cubin, and the linker's log.
 pub fn link(
@@ -94,7 +94,7 @@ unsafe fn add_and_complete(
 }
 
 /// The driver would take the value of any other option for a pointer in this process.
-fn split(options: &JitOptions) -> Result<(Vec<u32>, Vec<usize>), DeviceError> {
+pub fn split(options: &JitOptions) -> Result<(Vec<u32>, Vec<usize>), DeviceError> {
     match options.iter().find(|(name, _)| !is_numeric_option(*name)) {
         Some((name, _)) => Err(DeviceError::Refused(format!("option {name} takes no number"))),
         None => Ok(options.iter().map(|&(name, value)| (name, value as usize)).unzip()),

@@ -5,11 +5,13 @@ use std::ops::Deref;
 
 use evenbeat_backend_driver::Module;
 use evenbeat_core::device::{
-    DeviceAddr, DeviceError, Extent, GlobalInfo, KernelInfo, ModuleInfo, NvidiaKernel, Param,
+    DeviceAddr, DeviceError, Extent, GlobalInfo, KernelInfo, Made, ModuleInfo, NvidiaKernel, Param,
+    THREADS_PER_BLOCK,
 };
 
 use crate::api::{Api, Handle, INVALID_VALUE, NOT_FOUND, Status, call, get};
 use crate::image::Image;
+use crate::link::{JIT_INFO_LOG_BUFFER, JIT_INFO_LOG_BUFFER_SIZE_BYTES, LOG_BYTES, split};
 
 pub const JIT_ERROR_LOG_BUFFER: u32 = 5;
 pub const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: u32 = 6;
@@ -59,7 +61,7 @@ pub fn load(
     shared_bytes: u32,
 ) -> Result<(Handle, Module<Function>), DeviceError> {
     let api = &Loader(api);
-    let handle = compile(api, image)?;
+    let (handle, made) = compile(api, image)?;
     let describe = || {
         let mut kernels = Vec::new();
         for function in functions(api, handle)? {
@@ -70,23 +72,37 @@ pub fn load(
         let (kernels, functions) = kernels.into_iter().unzip();
         let globals = image.names.iter().filter_map(|it| global(api, handle, it).transpose());
         let globals = globals.collect::<Result<_, _>>()?;
-        let info = ModuleInfo { kernels, globals, has_state: image.has_state, made: None };
+        let info = ModuleInfo { kernels, globals, has_state: image.has_state, made };
         Ok((handle, Module { info, functions, handle: handle.0 }))
     };
     // SAFETY: if it fails, nothing has kept the module.
     describe().inspect_err(|_| _ = unsafe { (api.cuModuleUnload)(handle) })
 }
 
-fn compile(api: &Loader, image: &Image) -> Result<Handle, DeviceError> {
+fn compile(api: &Loader, image: &Image) -> Result<(Handle, Option<Made>), DeviceError> {
+    let (mut names, mut values) = split(&image.options)?;
+    let has_options = !names.is_empty();
     let mut log = [0u8; 1024];
-    let mut options = [JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values = [log.as_mut_ptr() as usize, log.len() - 1];
-    let options = options.as_mut_ptr();
-    let values = values.as_mut_ptr();
-    // SAFETY: an `Image` ends where its contents say it does, and the log is as long as stated.
-    let loaded = unsafe { get!(api, cuModuleLoadDataEx(image.as_ptr(), 2, options, values)) };
-    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-    loaded.map_err(|error| match error {
+    let mut info = vec![0u8; if has_options { LOG_BYTES } else { 0 }];
+    names.extend([JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES]);
+    values.extend([log.as_mut_ptr().expose_provenance(), log.len() - 1]);
+    if has_options {
+        names.extend([JIT_INFO_LOG_BUFFER, JIT_INFO_LOG_BUFFER_SIZE_BYTES]);
+        values.extend([info.as_mut_ptr().expose_provenance(), LOG_BYTES - 1]);
+    }
+    let count = names.len() as u32;
+    // SAFETY: an `Image` ends where its contents say it does, and the logs are as long as stated.
+    let loaded = unsafe {
+        get!(
+            api,
+            cuModuleLoadDataEx(image.as_ptr(), count, names.as_mut_ptr(), values.as_mut_ptr())
+        )
+    };
+    let text = |log| CStr::from_bytes_until_nul(log).unwrap_or_default().to_string_lossy();
+    let log = text(&log);
+    let threads = names.iter().position(|&it| it == THREADS_PER_BLOCK).map_or(0, |at| values[at]);
+    let made = has_options.then(|| Made::Compiled(text(&info).into_owned(), threads as u32));
+    loaded.map(|handle| (handle, made)).map_err(|error| match error {
         DeviceError::NotLoaded(kind, why) if !log.is_empty() => {
             DeviceError::NotLoaded(kind, format!("{why}: {}", log.trim_end()))
         }

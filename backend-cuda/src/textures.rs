@@ -114,7 +114,7 @@ impl Textures {
                     unsafe { (api.cuTexObjectDestroy)(texture) };
                 }
             }
-            Made::Limit | Made::Linked(..) => {}
+            Made::Limit | Made::Linked(..) | Made::Compiled(..) => {}
         }
     }
 

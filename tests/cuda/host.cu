@@ -73,6 +73,76 @@ CASE(each_context_has_its_own_variables) {
     IS(exchange(4), 1);
 }
 
+CASE(a_context_does_not_wait_for_another_unless_a_copy_joins_them) {
+    CUcontext held, free, found;
+    CUdeviceptr theirs, ours, spare;
+    CUstream stream;
+    volatile int* flag;
+    OK(cuInit(0));
+    OK(cuCtxCreate(&free, nullptr, 0, 0));
+    OK(cuMemAlloc(&ours, 4));
+    OK(cuMemAlloc(&spare, 4));
+    OK(cuStreamCreate(&stream, 0));
+    OK(cuCtxCreate(&held, nullptr, 0, 0));
+    OK(cuMemAlloc(&theirs, 4));
+    OK(cuMemAllocHost((void**)&flag, 4));
+    *flag = 0;
+    OK(cuStreamGetCtx(stream, &found));
+    HOLDS(found == free);
+    for (CUstream each : {CU_STREAM_PER_THREAD, CU_STREAM_LEGACY})
+        OK(cuStreamWaitValue32(each, CUdeviceptr(flag), 1, CU_STREAM_WAIT_VALUE_EQ));
+    OK(cuMemsetD32Async(theirs, 5, 1, nullptr));
+
+    OK(cuCtxSetCurrent(free));
+    for (CUstream each : {stream, CU_STREAM_PER_THREAD, CU_STREAM_LEGACY}) OK(cuMemsetD32Async(ours, 7, 1, each));
+    OK(cuCtxSynchronize());
+    IS(download((void*)ours, 1)[0], 7);
+    OK(cuMemFree(spare));
+    OK(cuMemcpyPeer(ours, free, theirs, held, 4));
+    IS(cuStreamQuery(nullptr), CUDA_ERROR_NOT_READY);
+    *flag = 1;
+    IS(download((void*)ours, 1)[0], 5);
+    OK(cuCtxDestroy(free));
+    OK(cuCtxDestroy(held));
+}
+
+CASE(the_compiler_gets_its_options_and_fills_their_outputs) {
+    const char* ptx = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry nothing() { ret; }";
+    char log[999] = "", errors[] = "unset";
+    CUjit_option names[] = {CU_JIT_WALL_TIME, CU_JIT_THREADS_PER_BLOCK, CU_JIT_LOG_VERBOSE,
+                            CU_JIT_INFO_LOG_BUFFER, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES,
+                            CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    void* values[] = {(void*)-1, (void*)128, (void*)1, log, (void*)sizeof log, errors, (void*)sizeof errors};
+    CUmodule module;
+    OK(cudaFree(nullptr));
+    OK(cuModuleLoadDataEx(&module, ptx, 7, names, values));
+    HOLDS(*(float*)&values[0] >= 0 && size_t(values[1]) >= 128 && size_t(values[4]) < sizeof log && !*errors);
+    std::fprintf(stderr, "%s\n", log);
+}
+
+CASE(a_context_may_ask_that_copies_wait) {
+    CUcontext own;
+    CUdeviceptr memory;
+    std::atomic<bool> has_run{false};
+    OK(cuInit(0));
+    OK(cuCtxCreate(&own, nullptr, CU_CTX_SYNC_MEMOPS, 0));
+    OK(cuMemAlloc(&memory, 8));
+    OK(cuLaunchHostFunc(nullptr, [](void* flag) { usleep(50'000), *(std::atomic<bool>*)flag = true; }, &has_run));
+    OK(cuMemcpyDtoD(memory, memory + 4, 4));
+    HOLDS(has_run);
+    OK(cuCtxDestroy(own));
+}
+
+CASE(no_copy_writes_memory_that_is_registered_as_read_only) {
+    int *values = upload({3}), *host = (int*)aligned_alloc(4096, 4096);
+    *host = 4;
+    OK(cudaHostRegister(host, 4096, cudaHostRegisterReadOnly));
+    HOLDS(cudaMemcpy(host, values, 4, cudaMemcpyDeviceToHost) != cudaSuccess && *host == 4);
+    OK(cudaHostUnregister(host));
+    OK(cudaMemcpy(host, values, 4, cudaMemcpyDeviceToHost));
+    IS(*host, 3);
+}
+
 CASE(allocation) {
     void *gpu, *pinned, *managed, *huge;
     cudaPointerAttributes attributes;

@@ -142,6 +142,32 @@ CASE(ptx) {
 __device__ int calls = 10;
 __global__ void count_call(int* out) { *out = ++calls; }
 
+// Without optimisation the product is rounded before the sum.
+CASE(the_compilers_options_change_a_result) {
+    const char* ptx = R"(.version 8.0
+        .target sm_90
+        .address_size 64
+        .visible .entry square_add(.param .u64 at) {
+            .reg .u64 p; .reg .f32 a, b;
+            ld.param.u64 p, [at]; ld.global.f32 a, [p]; ld.global.f32 b, [p+4];
+            mul.f32 a, a, a; add.f32 a, a, b; st.global.f32 [p], a; ret;
+        })";
+    for (size_t level : {0, 4})
+        for (bool is_library : {false, true}) {
+            int* values = upload({0x3f800800, int(0xbf801000)});
+            CUjit_option name = CU_JIT_OPTIMIZATION_LEVEL;
+            void *value = (void*)level, *arguments[] = {&values};
+            CUlibrary library;
+            CUmodule module;
+            CUfunction function;
+            if (is_library) OK(cuLibraryLoadData(&library, ptx, &name, &value, 1, nullptr, nullptr, 0));
+            OK(is_library ? cuLibraryGetModule(&module, library) : cuModuleLoadDataEx(&module, ptx, 1, &name, &value));
+            OK(cuModuleGetFunction(&function, module, "square_add"));
+            OK(cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, nullptr, arguments, nullptr));
+            IS(download(values, 1)[0], level ? 0x33800000 : 0);
+        }
+}
+
 CASE(a_reset_starts_variables_again) {
     for (int round = 0; round < 2; round++) {
         int* out = upload({0});

@@ -128,6 +128,8 @@ fn make(ModuleId(number): ModuleId, object: &Object) -> Result<ModuleInfo, Devic
     };
     match *object {
         Object::Limit(..) => Ok(Made::Limit.info()),
+        // Its log shows what it was asked.
+        Object::Compiled(ref options, _) => Ok(Made::Compiled(format!("{options:?}"), 128).info()),
         Object::Link(..) => Err(Object::unsupported()),
         Object::Texture(..) => Ok(Made::Texture(number.into()).info()),
         Object::Array(_, levels) => {

@@ -53,6 +53,14 @@ pub fn code<'a>(image: &'a [u8], arch: &str) -> Result<Cow<'a, [u8]>, Error> {
     Error::check_expanded(expanded, len)
 }
 
+/// Whether a [selected](select) image is for the driver to compile.
+pub fn is_ptx(selected: &[u8]) -> bool {
+    match selected.starts_with(MAGIC) {
+        true => ptx_len(selected) > 0,
+        false => !selected.starts_with(&object::elf::ELFMAG),
+    }
+}
+
 /// Whether a cubin's variable with this `st_other` is `__managed__`.
 pub fn is_managed(other: u8) -> bool {
     other & 4 != 0

@@ -9,7 +9,7 @@ use super::module_table::{LoadState, ModuleTable};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
 use crate::codec::decode;
-use crate::device::{ModuleId, ModuleInfo};
+use crate::device::{Made, ModuleId, ModuleInfo};
 use crate::failure::{Failure, LoadError, Violation, ensure};
 use crate::limits::{LOAD_ATTEMPTS, MODULES, TABLE_BYTES};
 use crate::message::Instruction;
@@ -283,7 +283,7 @@ impl Modules {
     fn give(&mut self, id: ModuleId, to: ProcessId, question: Question, processes: &mut Processes) {
         if let Some(info) = self.table.adopt(id, to) {
             // An array or a texture means nothing to another run.
-            let lasts = info.made.is_none() || !info.has_state;
+            let lasts = matches!(info.made, None | Some(Made::Compiled(..))) || !info.has_state;
             self.given.extend(self.table.get(id).filter(|_| lasts).map(|module| module.code));
             processes.tell(to, Notice::Loaded(question, Ok((id, info))));
         }

@@ -38,7 +38,7 @@ pub use self::info::{BadArguments, DeviceInfo, GlobalInfo, KernelInfo, ModuleInf
 pub use self::launch::{BadLaunch, Launch, ModuleId};
 pub use self::nvidia::{NvidiaInfo, NvidiaKernel};
 pub use self::object::{
-    ARRAY_KERNELS, JitOptions, Limit, LinkInput, Made, Object, is_numeric_option,
+    ARRAY_KERNELS, JitOptions, Limit, LinkInput, Made, Object, THREADS_PER_BLOCK, is_numeric_option,
 };
 pub use self::patch::{
     ChangeList, Isolation, Patch, Patches, Scan, ScanEntry, ScanSummary, differing_bytes,

@@ -26,6 +26,8 @@ pub enum Object {
     Array(ArrayShape, Option<u32>),
     /// A texture.
     Texture(Texels, Sampler, Option<View>),
+    /// The module of an image with PTX, compiled with some options.
+    Compiled(JitOptions, Bytes),
 }
 
 /// What a driver has made of an [`Object`].
@@ -39,6 +41,8 @@ pub enum Made {
     Array(u32, Vec<u64>),
     /// What a kernel names the texture by.
     Texture(u64),
+    /// The compiler's log, and what it made of [`THREADS_PER_BLOCK`].
+    Compiled(String, u32),
 }
 
 /// A limit that kernels run under.
@@ -72,6 +76,9 @@ pub struct LinkInput {
 /// Their parameters have 8 bytes each: the level's surface; the address of the box's first element in
 /// linear memory, and the pitches of rows and layers there; the box's origin; and its size.
 pub const ARRAY_KERNELS: [&str; 2] = ["evenbeat_to_array", "evenbeat_from_array"];
+
+/// The `CUjit_option` whose number the compiler may change.
+pub const THREADS_PER_BLOCK: u32 = 1;
 
 /// Whether a `CUjit_option` takes a number, and so means the same in another process.
 pub fn is_numeric_option(option: u32) -> bool {

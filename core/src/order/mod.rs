@@ -12,7 +12,7 @@ use crate::limits::{EVENTS, PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS
 use crate::program::{Op, Point, Request, StreamId};
 
 /// The first GPU's null stream. Each GPU has one, which waits for all its blocking streams, as they
-/// wait for it.
+/// wait for it. A program may [make more](Order::create_context), each with streams of its own.
 pub const NULL_STREAM: StreamId = StreamId(0);
 
 /// Whether a stream takes turns with its GPU's null stream. A per-thread stream is a blocking one.
@@ -90,9 +90,9 @@ impl Default for Order {
 impl Order {
     /// For a session of some GPUs.
     pub fn new(gpus: usize) -> Self {
-        let null = |gpu| (StreamId::new(gpu, 0), Stream::new(StreamKind::Blocking));
+        let null = |id| (id, Stream::new(StreamKind::Blocking, Some(id)));
         Self {
-            streams: GpuId::all(gpus).map(null).collect(),
+            streams: GpuId::all(gpus).map(|gpu| null(StreamId::new(gpu, 0))).collect(),
             busy: BTreeSet::new(),
             unsettled: 0,
             events: BTreeMap::new(),
@@ -106,12 +106,31 @@ impl Order {
 
     /// Makes a stream. A destroyed one counts toward the limit until its work has settled.
     pub fn create_stream(&mut self, gpu: GpuId, kind: StreamKind) -> Result<StreamId, OrderError> {
-        self.create(gpu, kind, 0)
+        let context = (kind == StreamKind::Blocking).then_some(StreamId::new(gpu, 0));
+        self.create(gpu, Stream::new(kind, context), 0)
+    }
+
+    /// Makes another null stream on a GPU. It names a *context*, whose streams take turns with it alone.
+    pub fn create_context(&mut self, gpu: GpuId) -> Result<StreamId, OrderError> {
+        let id = self.create_stream(gpu, StreamKind::Blocking)?;
+        self.streams.entry(id).and_modify(|stream| stream.context = Some(id));
+        Ok(id)
+    }
+
+    /// Makes a stream in the context of a null stream.
+    pub fn create_in(&mut self, null: StreamId, kind: StreamKind) -> Result<StreamId, OrderError> {
+        self.open(null)?;
+        self.create(null.gpu(), Stream::new(kind, Some(null)), 0)
+    }
+
+    /// The null stream that an open stream takes turns with, or is.
+    pub fn null_of(&self, id: StreamId) -> Option<StreamId> {
+        self.open(id).ok().filter(|stream| stream.kind == StreamKind::Blocking)?.context
     }
 
     /// Makes one that is [urgent](StreamId::is_urgent), and does not take turns.
     pub fn create_urgent_stream(&mut self, gpu: GpuId) -> Result<StreamId, OrderError> {
-        self.create(gpu, StreamKind::NonBlocking, StreamId::URGENT)
+        self.create(gpu, Stream::new(StreamKind::NonBlocking, None), StreamId::URGENT)
     }
 
     /// Closes a stream to new work. What it holds still runs, and is still waited for.
@@ -125,11 +144,9 @@ impl Order {
     /// Sends the waits that a stream owes before its next operation, and checks that there is
     /// room for that one. After [`OrderError::Full`], no wait is sent twice.
     pub fn admit(&mut self, id: StreamId, emit: Emit<'_>) -> Result<(), OrderError> {
-        let before = match self.open(id)?.kind {
-            StreamKind::Blocking if id == id.null() => self.frontier(id)?,
-            StreamKind::Blocking if self.busy.contains(&id.null()) => {
-                smallvec![self.end(id.null())]
-            }
+        let before = match self.null_of(id) {
+            Some(null) if id == null => self.frontier(id)?,
+            Some(null) if self.busy.contains(&null) => smallvec![self.end(null)],
             _ => Points::new(),
         };
         for point in before.into_iter().chain(self.promised) {
@@ -212,20 +229,19 @@ impl Order {
     /// The unsettled points that synchronising a stream waits for.
     pub fn frontier(&self, id: StreamId) -> Result<Points, OrderError> {
         self.open(id)?;
-        if id != id.null() {
+        if self.null_of(id) != Some(id) {
             return Ok(self.busy.get(&id).map(|&id| self.end(id)).into_iter().collect());
         }
-        let blocking =
-            self.busy_on(id.gpu()).filter(|id| self.streams[id].kind == StreamKind::Blocking);
-        Ok(blocking.map(|&id| self.end(id)).collect())
+        let mut points = self.context_frontier(id);
+        points.retain(|point| self.streams[&point.stream].kind == StreamKind::Blocking);
+        Ok(points)
     }
 
     /// The same, and for a blocking stream the null stream's unfinished work too.
     pub fn ahead(&self, id: StreamId) -> Result<Points, OrderError> {
         let mut points = self.frontier(id)?;
-        let null = self.end(id.null());
-        let takes_turns = id != id.null() && self.open(id)?.kind == StreamKind::Blocking;
-        points.extend((takes_turns && !self.looks_done(null)).then_some(null));
+        let null = self.null_of(id).filter(|null| *null != id && self.busy.contains(null));
+        points.extend(null.map(|null| self.end(null)).filter(|&end| !self.looks_done(end)));
         Ok(points)
     }
 
@@ -237,6 +253,12 @@ impl Order {
     /// The same, for the streams of one GPU.
     pub fn gpu_frontier(&self, gpu: GpuId) -> Points {
         self.busy_on(gpu).map(|&id| self.end(id)).collect()
+    }
+
+    /// The same, for those in the context of a null stream.
+    pub fn context_frontier(&self, null: StreamId) -> Points {
+        let inside = self.busy_on(null.gpu()).filter(|id| self.streams[id].context == Some(null));
+        inside.map(|&id| self.end(id)).collect()
     }
 
     /// Whether all operations up to a point have finished.
@@ -363,14 +385,14 @@ impl Order {
         can
     }
 
-    fn create(&mut self, gpu: GpuId, kind: StreamKind, flags: u64) -> Result<StreamId, OrderError> {
+    fn create(&mut self, gpu: GpuId, stream: Stream, flags: u64) -> Result<StreamId, OrderError> {
         self.open(StreamId::new(gpu, 0))?;
         if self.streams.len() >= STREAMS {
             return Err(OrderError::TooManyStreams);
         }
         self.last_id += 1;
         let id = StreamId::new(gpu, self.last_id | flags);
-        self.streams.insert(id, Stream::new(kind));
+        self.streams.insert(id, stream);
         Ok(id)
     }
 
@@ -414,6 +436,8 @@ impl Order {
 
 struct Stream {
     kind: StreamKind,
+    /// The null stream of its context, if it is in one.
+    context: Option<StreamId>,
     open: bool,
     enqueued: u64,
     settled: u64,
@@ -422,8 +446,8 @@ struct Stream {
 }
 
 impl Stream {
-    fn new(kind: StreamKind) -> Self {
-        Self { kind, open: true, enqueued: 0, settled: 0, waited: BTreeMap::new() }
+    fn new(kind: StreamKind, context: Option<StreamId>) -> Self {
+        Self { kind, context, open: true, enqueued: 0, settled: 0, waited: BTreeMap::new() }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Which vendor's interface a drop-in library offers, and in which version.
 
 use evenbeat_core::device::{ArrayShape, DeviceInfo, Vendor};
+use evenbeat_guest::StreamId;
 
 use crate::status::{Error, Result};
 
@@ -8,8 +9,11 @@ use crate::status::{Error, Result};
 pub struct VendorHooks {
     /// The interface that the program expects.
     pub abi: fn() -> Abi,
-    /// Fails unless this thread may use a default stream.
-    pub has_context: fn() -> Result,
+    /// The null stream of this thread's context, if the vendor's contexts have their own. It fails unless
+    /// this thread may use a default stream.
+    pub null_stream: fn() -> Result<Option<StreamId>>,
+    /// Whether that context was told that its copies and fills are always to wait.
+    pub syncs_memops: fn() -> bool,
     /// Fails unless a GPU can have such an array, and gives what a row is rounded up to: for the pitch of
     /// rows, and for that of layers.
     pub array_rows: fn(&DeviceInfo, &ArrayShape) -> Result<[u64; 2]>,

@@ -25,6 +25,6 @@ impl Runtime {
 
     /// Whether a place is in GPU memory that the program has not asked calls to wait for.
     pub fn is_plain(&self, pos: &BufferPos) -> bool {
-        !pos.buffer.kind.is_host() && !self.syncs_memops(pos)
+        !pos.buffer.kind.is_host() && !self.syncs_memops(pos) && !(self.hooks.syncs_memops)()
     }
 }

@@ -18,8 +18,7 @@ impl Runtime {
         self.trim_pools()
     }
 
-    /// Frees all that the program has on a GPU, but its modules and the managed memory that
-    /// `stays`.
+    /// Frees all that the program has on a GPU, but its modules and the memory that `stays`.
     pub fn reset(&self, gpu: GpuId, stays: impl Fn(Ptr) -> bool) -> Result {
         self.process.streams().synchronize_gpu(gpu)?;
         let streams: Vec<_> =
@@ -34,7 +33,7 @@ impl Runtime {
             lock(&self.buffer_settings).remove(&buffer.id);
             match buffer.kind {
                 Kind::Global => {}
-                Kind::Managed | Kind::Registered if stays(buffer.extent.addr.into()) => {}
+                _ if stays(buffer.extent.addr.into()) => {}
                 Kind::Registered => self.process.host_memory().unregister(buffer.extent.addr)?,
                 _ => self.process.memory().free(buffer.extent.addr)?,
             }

@@ -44,6 +44,15 @@ impl Runtime {
 
     /// Waits for all streams, and frees an allocation of any kind.
     pub fn free(&self, ptr: Ptr) -> Result {
+        self.free_with(ptr, |addr| self.process.memory().free(addr))
+    }
+
+    /// The same, where the caller says how a plain allocation is to go.
+    pub fn free_with(
+        &self,
+        ptr: Ptr,
+        free: impl FnOnce(DeviceAddr) -> std::result::Result<(), evenbeat_guest::Error>,
+    ) -> Result {
         let pos = self.locate(ptr)?;
         if let Some(freed) = self.process.graph_memory().free_live(ptr.addr()?) {
             return Ok(freed.and_then(|()| self.process.streams().synchronize_gpu(pos.buffer.gpu))?);
@@ -51,7 +60,7 @@ impl Runtime {
         require(!lock(&self.imports).contains_key(&pos.buffer.id))?;
         lock(&self.pools).take_out(ptr)?;
         require(!lock(&self.virtual_memory).holds(ptr))?;
-        self.process.memory().free(ptr.addr()?)?;
+        free(ptr.addr()?)?;
         lock(&self.buffer_settings).remove(&pos.buffer.id);
         Ok(())
     }

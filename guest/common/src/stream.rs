@@ -34,11 +34,11 @@ impl Runtime {
     pub fn stream(&'static self, handle: Handle) -> Result<StreamId> {
         match handle {
             Handle::NULL | LEGACY | PER_THREAD => {
-                (self.hooks.has_context)()?;
+                let null = self.null_stream()?;
                 let follows_the_call = handle.is_null() || self.abi != Abi::Cuda;
                 match handle == PER_THREAD || (follows_the_call && is_per_thread()) {
-                    true => self.thread_stream(self.current()),
-                    false => Ok(StreamId::new(self.current(), 0)),
+                    true => self.thread_stream(null),
+                    false => Ok(null),
                 }
             }
             _ => handle
@@ -51,9 +51,11 @@ impl Runtime {
 
     /// The same, if a default stream is to be that of some GPU.
     pub(crate) fn stream_on(&'static self, gpu: GpuId, handle: Handle) -> Result<StreamId> {
+        let own = self.null_stream().ok().filter(|null| null.gpu() == gpu);
+        let null = own.unwrap_or(StreamId::new(gpu, 0));
         match handle {
-            Handle::NULL | LEGACY => Ok(StreamId::new(gpu, 0)),
-            PER_THREAD => self.thread_stream(gpu),
+            Handle::NULL | LEGACY => Ok(null),
+            PER_THREAD => self.thread_stream(null),
             _ => self.stream(handle),
         }
     }
@@ -75,9 +77,13 @@ impl Runtime {
         Ok(self.process.streams().destroy(id)?)
     }
 
-    fn create_stream(&self, gpu: GpuId, stream: Stream) -> Result<StreamId> {
-        let id = self.process.streams().create(
-            gpu,
+    fn null_stream(&self) -> Result<StreamId> {
+        Ok((self.hooks.null_stream)()?.unwrap_or_else(|| StreamId::new(self.current(), 0)))
+    }
+
+    fn create_stream(&self, stream: Stream) -> Result<StreamId> {
+        let id = self.process.streams().create_in(
+            stream.null,
             match stream.flags {
                 0 => StreamKind::Blocking,
                 NON_BLOCKING => StreamKind::NonBlocking,
@@ -88,23 +94,32 @@ impl Runtime {
         Ok(id)
     }
 
-    fn thread_stream(&'static self, gpu: GpuId) -> Result<StreamId> {
+    fn thread_stream(&'static self, null: StreamId) -> Result<StreamId> {
+        let gpu = null.gpu();
         if let Some((owner, id)) = OWN_STREAMS.with(|own| own[gpu.index()].get())
             && ptr::eq(owner, self)
-            && lock(&self.streams).contains_key(&id)
+            && lock(&self.streams).get(&id).is_some_and(|stream| stream.null == null)
         {
             return Ok(id);
         }
-        let id = self.create_stream(gpu, Stream::default())?;
+        // SAFETY: the call takes nothing, and cannot fail.
+        let thread = Some(unsafe { libc::pthread_self() });
+        // It may have used this context before another on the same GPU.
+        let is_own = |(_, it): &(&StreamId, &Stream)| it.null == null && it.thread == thread;
+        let earlier = lock(&self.streams).iter().find(is_own).map(|(&id, _)| id);
+        let create = || self.create_stream(Stream { null, thread, flags: 0, priority: 0 });
+        let id = earlier.map_or_else(create, Ok)?;
         OWN_STREAMS.with(|own| own[gpu.index()].set(Some((self, id))));
         // This fails in a thread that is already ending, whose stream then stays.
         let _ = THREAD_END.try_with(|_| ());
         Ok(id)
     }
 
-    fn made_with(&'static self, handle: Handle) -> Result<Stream> {
+    /// What a stream was made with. A null stream has the defaults.
+    pub fn made_with(&'static self, handle: Handle) -> Result<Stream> {
         let id = self.stream(handle)?;
-        Ok(lock(&self.streams).get(&id).copied().unwrap_or_default())
+        let null = Stream { null: id, thread: None, flags: 0, priority: 0 };
+        Ok(lock(&self.streams).get(&id).copied().unwrap_or(null))
     }
 }
 
@@ -131,10 +146,8 @@ pub fn create_with_priority(
 ) -> Result {
     stream.check()?;
     let priority = priority.clamp(*priorities(rt).start(), *priorities(rt).end());
-    stream.set(Handle::new(
-        Class::Stream,
-        rt.create_stream(rt.current(), Stream { flags, priority })?.0,
-    ))
+    let id = rt.create_stream(Stream { null: rt.null_stream()?, thread: None, flags, priority })?;
+    stream.set(Handle::new(Class::Stream, id.0))
 }
 
 pub fn destroy(rt: &'static Runtime, stream: Handle) -> Result {

@@ -20,6 +20,7 @@ use evenbeat_guest_common::{
 use crate::copy::{ANY, DOWN, UP, WITHIN};
 use crate::entry::{anywhere, in_context, in_session, query};
 use crate::graph::{Description, kernel, put, with_edge_data};
+use crate::jit::NO_OPTIONS;
 use crate::launch::Config;
 use crate::symbol::Symbol;
 use crate::undocumented::tensor_map::{self, Part, Tensor};
@@ -132,8 +133,10 @@ calls! {
         cuCtxSetCacheConfig(preference) 3020 = context::set_cache_preference;
         cuCtxGetStreamPriorityRange(lowest, highest) 5050 = streams::device_get_stream_priority_range;
 
-        cuLibraryLoadData(library, image) 12000 = library::load_data;
-        cuLibraryLoadFromFile(library, path) 12000 = library::load_file;
+        cuLibraryLoadData(library, image, names, values, count) 12000
+            => library::load_data(rt, library, image, (count, names, values));
+        cuLibraryLoadFromFile(library, path, names, values, count) 12000
+            => library::load_file(rt, library, path, (count, names, values));
         cuLibraryUnload(library) 12000 = library::unload;
         cuLibraryGetKernel(kernel, library, name) 12000 = library::get_kernel;
         cuLibraryGetKernelCount(count, library) 12040 = library::count_kernels;
@@ -203,11 +206,10 @@ calls! {
 
     in_context(rt) {
         cuModuleLoad(module, path) 2000 = module::load_file;
-        cuModuleLoadData(module, image) 2000
-            => module::load_data(rt, module, image, 0, In::NULL, Out::NULL);
-        cuModuleLoadFatBinary(module, image) 2000
-            => module::load_data(rt, module, image, 0, In::NULL, Out::NULL);
-        cuModuleLoadDataEx(module, image, count, options, values) 2010 = module::load_data;
+        cuModuleLoadData(module, image) 2000 => module::load_data(rt, module, image, NO_OPTIONS);
+        cuModuleLoadFatBinary(module, image) 2000 => module::load_data(rt, module, image, NO_OPTIONS);
+        cuModuleLoadDataEx(module, image, count, names, values) 2010
+            => module::load_data(rt, module, image, (count, names, values));
         cuLibraryGetModule(module, library) 12000 = library::get_module;
         cuLibraryGetGlobal(ptr, len, library, name) 12000 = library::get_global;
 
@@ -262,7 +264,7 @@ calls! {
         cuMemAllocManaged(ptr, len, flags) 6000 = memory::allocate_managed;
         cuMemAllocHost_v2(ptr, len) 3020 => memory::allocate_on_host(rt, ptr, len, 0);
         cuMemHostAlloc(ptr, len, flags) 2020 = memory::allocate_on_host;
-        cuMemHostRegister_v2(ptr, len, flags) 6050 = allocation::host_register;
+        cuMemHostRegister_v2(ptr, len, flags) 6050 = memory::register;
         cuMemHostGetDevicePointer_v2(on_gpu, ptr, flags) 3020 = allocation::host_get_device_pointer;
 
         cuStreamCreate(stream, flags) 2000 => streams::create_with_priority(rt, stream, flags, 0);
@@ -332,7 +334,7 @@ calls! {
         cuMemcpy2DAsync_v2(copy, stream) 3020 ptsz => strided::driver_2d(rt, copy, stream, Enqueued);
         cuMemcpy3D_v2(copy) 3020 ptds => copy::strided(rt, copy, Handle::NULL, Done);
         cuMemcpy3DAsync_v2(copy, stream) 3020 ptsz => copy::strided(rt, copy, stream, Enqueued);
-        cuMemcpy3DPeer(copy) 4000 ptds => copy::strided(rt, copy, Handle::NULL, Done);
+        cuMemcpy3DPeer(copy) 4000 ptds = copy::strided_between;
         cuMemcpy3DPeerAsync(copy, stream) 4000 ptsz => copy::strided(rt, copy, stream, Enqueued);
         cuMemcpyPeer(to, target, from, source, len) 4000 ptds
             => copy::between(rt, [to, from], [target, source], len, None);

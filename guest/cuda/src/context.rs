@@ -4,20 +4,19 @@ use std::cell::RefCell;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use evenbeat_guest::{GpuId, lock};
+use evenbeat_guest::{GpuId, Kind, lock};
 use evenbeat_guest_common::entry::refuse_call;
-use evenbeat_guest_common::ffi::{Class, Handle, In, Out, Ptr, require, require_or};
+use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 
-use crate::current_context::{current, primary};
+use crate::current_context::{context_of, current, primary};
 use crate::runtime::Runtime;
 use crate::state::contexts::Context;
 
 /// How deep a thread's stack of contexts may be.
 const DEPTH: usize = 1 << 16;
-/// A handle holds its GPU below a number, which is zero for the primary context.
-const GPU_BITS: u32 = 8;
 const MAP_HOST: u32 = 0x8;
+const SYNC_MEMOPS: u32 = 0x80;
 const FLAGS: u32 = 0xff;
 const API_VERSION: u32 = 3020;
 
@@ -43,8 +42,36 @@ impl Runtime {
     fn close(&self, context: Handle) -> Result<Context> {
         let storage = self.with_context(context, |it| std::mem::take(&mut it.storage))?;
         storage.destroy(context);
+        // After a fault there is nothing to wait for, and the context still ends.
+        let _ = self.wait_for_context(context);
         self.unload_modules_of(context);
         lock(&self.contexts.live).remove(&context).ok_or(Error::ContextIsDestroyed)
+    }
+
+    /// Waits for a context's work. Another's may be polling for what the program does next.
+    fn wait_for_context(&self, context: Handle) -> Result {
+        let null = self.null_stream_of(context)?;
+        let streams = self.process.streams();
+        Ok(match self.has_other_context(context) {
+            true => streams.synchronize_context(null),
+            false => streams.synchronize_gpu(null.gpu()),
+        }?)
+    }
+
+    /// Waits for a context's work, and frees an allocation.
+    pub fn free_in(&self, context: Handle, ptr: Ptr) -> Result {
+        if !self.has_other_context(context) {
+            return self.free(ptr);
+        }
+        let is_on_gpu = self.locate(ptr)?.buffer.kind == Kind::Device;
+        if self.gpu_of(context).is_ok() {
+            self.wait_for_context(context)?;
+        }
+        let memory = self.process.memory();
+        self.free_with(
+            ptr,
+            |addr| if is_on_gpu { memory.free_soon(addr) } else { memory.free(addr) },
+        )
     }
 
     fn reset_primary(&self, gpu: GpuId) -> Result {
@@ -52,8 +79,7 @@ impl Runtime {
             return Ok(());
         }
         self.contexts.primary_ids[gpu.index()].store(0, Ordering::Release);
-        let shares_the_gpu = |other: &Handle| self.parse(*other).is_ok_and(|(_, on)| on == gpu);
-        if lock(&self.contexts.live).keys().any(shares_the_gpu) {
+        if self.has_other_context(primary(gpu)) {
             return Ok(());
         }
         let managed = self.forget_code_on(gpu);
@@ -67,7 +93,7 @@ pub fn retain_primary(rt: &Runtime, context: Out<Handle>, device: i32) -> Result
     let id = &rt.contexts.primary_ids[gpu.index()];
     retained[gpu.index()] += 1;
     if id.load(Ordering::Acquire) == 0 {
-        id.store(rt.contexts.open(|_| primary(gpu), 0).1, Ordering::Release);
+        id.store(rt.contexts.open(primary(gpu), 0), Ordering::Release);
     }
     context.set(primary(gpu))
 }
@@ -91,7 +117,7 @@ pub fn get_primary_state(rt: &Runtime, device: i32, flags: Out<u32>, active: Out
     active.set((rt.contexts.primary_ids[gpu.index()].load(Ordering::Acquire) != 0).into())
 }
 
-/// The flags say how a thread should wait. They are kept, and every wait sleeps.
+/// Most flags say how a thread should wait. They are kept, and every wait sleeps.
 pub fn set_primary_flags(rt: &Runtime, device: i32, flags: u32) -> Result {
     let gpu = check_flags(flags).and(rt.gpu(device))?;
     rt.device(gpu).flags.store(flags & !MAP_HOST, Ordering::Relaxed);
@@ -117,8 +143,8 @@ pub fn create(
         return Err(refuse_call("with affinities or for graphics"));
     }
     let gpu = context.check().and(check_flags(flags)).and(rt.gpu(device))?;
-    let handle = |id: u64| Handle::new(Class::Context, id << GPU_BITS | u64::from(gpu.0));
-    let (handle, _) = rt.contexts.open(handle, flags);
+    let handle = context_of(rt.process.streams().create_context(gpu)?);
+    rt.contexts.open(handle, flags);
     push(rt, handle).and(context.set(handle))
 }
 
@@ -136,14 +162,18 @@ pub fn create_with_affinities(
 
 pub fn destroy(rt: &Runtime, context: Handle) -> Result {
     require(!context.is_null())?;
-    let gpu = rt.gpu_of(context)?;
-    require_or(context != primary(gpu), Error::InvalidContext)?;
-    rt.process.streams().synchronize_gpu(gpu)?;
+    let null = rt.null_stream_of(context)?;
+    require_or(context != primary(null.gpu()), Error::InvalidContext)?;
+    rt.wait_for_context(context)?;
     for (ptr, id) in rt.close(context)?.allocations {
         if rt.locate(ptr).is_ok_and(|pos| pos.buffer.id == id) {
-            rt.free(ptr)?;
+            rt.free_in(context, ptr)?;
         }
     }
+    let inside =
+        Vec::from_iter(lock(&rt.streams).iter().filter(|it| it.1.null == null).map(|it| *it.0));
+    inside.into_iter().try_for_each(|stream| rt.destroy_stream(stream))?;
+    rt.process.streams().destroy(null)?;
     if current() == context { pop(rt, Out::NULL) } else { Ok(()) }
 }
 
@@ -190,11 +220,11 @@ pub fn get_api_version(rt: &Runtime, context: Handle, version: Out<u32>) -> Resu
 }
 
 pub fn get_flags(rt: &Runtime, flags: Out<u32>) -> Result {
-    let gpu = rt.context()?;
-    flags.set(match current() == primary(gpu) {
-        true => rt.device(gpu).flags.load(Ordering::Relaxed) | MAP_HOST,
-        false => rt.with_context(current(), |it| it.flags)?,
-    })
+    flags.set(current_flags(rt)?)
+}
+
+pub fn syncs_memops(rt: &Runtime) -> bool {
+    current_flags(rt).is_ok_and(|flags| flags & SYNC_MEMOPS != 0)
 }
 
 pub fn set_flags(rt: &Runtime, flags: u32) -> Result {
@@ -206,7 +236,10 @@ pub fn set_flags(rt: &Runtime, flags: u32) -> Result {
 }
 
 pub fn synchronize(rt: &Runtime, context: Handle) -> Result {
-    rt.synchronize(rt.gpu_of(context)?)
+    match rt.has_other_context(context) {
+        true => rt.wait_for_context(context),
+        false => rt.synchronize(rt.gpu_of(context)?),
+    }
 }
 
 pub fn get_cache_preference(rt: &Runtime, preference: Out<u32>) -> Result {
@@ -217,6 +250,14 @@ pub fn get_cache_preference(rt: &Runtime, preference: Out<u32>) -> Result {
 pub fn set_cache_preference(rt: &Runtime, preference: u32) -> Result {
     require(preference <= 3)
         .map(|()| rt.contexts.cache_preference.store(preference, Ordering::Relaxed))
+}
+
+fn current_flags(rt: &Runtime) -> Result<u32> {
+    let gpu = rt.context()?;
+    match current() == primary(gpu) {
+        true => Ok(rt.device(gpu).flags.load(Ordering::Relaxed) | MAP_HOST),
+        false => rt.with_context(current(), |it| it.flags),
+    }
 }
 
 fn check_flags(flags: u32) -> Result {

@@ -92,8 +92,17 @@ pub fn between(
     len: u64,
     stream: Option<Handle>,
 ) -> Result {
-    contexts.into_iter().try_for_each(|context| rt.gpu_of(context).map(drop))?;
-    linear(rt, ends, len, WITHIN, stream)
+    let copy = || linear(rt, ends, len, WITHIN, stream);
+    if stream.is_none() {
+        return in_turn_with(rt, contexts, copy);
+    }
+    contexts.into_iter().try_for_each(|context| rt.gpu_of(context).map(drop)).and_then(|()| copy())
+}
+
+/// The same, in three dimensions and with no stream.
+pub fn strided_between(rt: &'static Runtime, copy: In<Copy3D>) -> Result {
+    let &Copy3D { from, to, .. } = copy.get()?;
+    in_turn_with(rt, [to.context, from.context], || strided(rt, copy, Handle::NULL, Until::Done))
 }
 
 pub fn strided(rt: &'static Runtime, copy: In<Copy3D>, stream: Handle, until: Until) -> Result {
@@ -115,6 +124,22 @@ pub fn batch(
     let until = if waits { Until::Done } else { Until::Enqueued };
     let mut copies = to.array(count)?.iter().zip(from.array(count)?).zip(lens.array(count)?);
     copies.try_for_each(|((&to, &from), &len)| copy(rt, [to, from], len, ANY, stream, until))
+}
+
+/// Makes a copy in the default stream take its turn in the null streams of its two contexts too.
+fn in_turn_with(
+    rt: &'static Runtime,
+    [to, from]: [Handle; 2],
+    copy: impl FnOnce() -> Result,
+) -> Result {
+    let streams = rt.process.streams();
+    let own = rt.stream(Handle::NULL)?;
+    let here = rt.null_stream_of(Handle::NULL)?;
+    let nulls = [rt.null_stream_of(to)?, rt.null_stream_of(from)?];
+    let mut others = nulls.into_iter().filter(|&null| null != here);
+    others.clone().try_for_each(|null| streams.put_after(own, null))?;
+    copy()?;
+    Ok(others.try_for_each(|null| streams.put_after(null, own))?)
 }
 
 fn copy(

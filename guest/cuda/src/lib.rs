@@ -12,7 +12,7 @@
 //! | `entry` | what each call runs in: a check that it has the session or the context that it needs |
 //! | `context`, `copy`, `launch`, `library`, `module` and others | the calls that are CUDA's own, by subject |
 //! | `undocumented` | all that rests on behaviour that NVIDIA does not document |
-//! | `loader` | the way from a handle to a loaded function or variable |
+//! | `loader`, `managed_code` | the way from a handle to a loaded function or variable |
 //! | `runtime`, `state`, `current_context` | the runtime that both vendors share, and the state that only CUDA adds |
 //!
 //! Start with the table in `calls.rs`, and follow `cuLaunchKernel`.
@@ -44,6 +44,7 @@ mod limits;
 mod link;
 mod loader;
 mod lookup;
+mod managed_code;
 mod memory;
 mod module;
 mod nvml;

@@ -1,22 +1,26 @@
 //! The calls on libraries: code that is loaded wherever it is first used.
 
+use std::time::Duration;
+
 use evenbeat_core::device::Extent;
 use evenbeat_guest::lock;
 use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 
 use crate::image;
+use crate::jit::{Options, Outputs};
 use crate::runtime::Runtime;
 
-/// Its options are for a compiler, or promise that the image will last.
-pub fn load_data(rt: &Runtime, library: Out<Handle>, image: In<u8>) -> Result {
+/// The options that follow the compiler's promise that the image will last, or give the table for
+/// `cuLibraryGetUnifiedFunction`, which is refused.
+pub fn load_data(rt: &Runtime, library: Out<Handle>, image: In<u8>, options: Options) -> Result {
     library.check()?;
-    library.set(rt.new_library(image::at(&image)?, None, image::is_wrapper(&image)).handle)
+    library.set(load(rt, image::at(&image)?, image::is_wrapper(&image), &options)?)
 }
 
-pub fn load_file(rt: &Runtime, library: Out<Handle>, path: In<u8>) -> Result {
+pub fn load_file(rt: &Runtime, library: Out<Handle>, path: In<u8>, options: Options) -> Result {
     library.check()?;
-    library.set(rt.new_library(&image::read(&path)?, None, false).handle)
+    library.set(load(rt, &image::read(&path)?, false, &options)?)
 }
 
 pub fn unload(rt: &Runtime, library: Handle) -> Result {
@@ -75,4 +79,10 @@ pub fn write_variable(ptr: Out<Ptr>, len: Out<u64>, variable: Extent) -> Result 
     ptr.set_optional(variable.addr.into());
     len.set_optional(variable.len);
     require(!ptr.is_null() || !len.is_null())
+}
+
+/// Nothing is compiled until it is used, so there is nothing to tell.
+fn load(rt: &Runtime, image: &[u8], is_compiled_in: bool, options: &Options) -> Result<Handle> {
+    Outputs::find(options)?.write("", "", Duration::ZERO);
+    Ok(rt.new_library(image, None, is_compiled_in, options)?.handle)
 }

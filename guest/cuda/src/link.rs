@@ -1,6 +1,8 @@
 //! Linking. The inputs are gathered here, and the server's driver links them when the link is completed.
 //! The program gets that driver's own cubin, so it may keep it for a run on a local GPU.
 
+use std::time::{Duration, Instant};
+
 use evenbeat_core::device::{LinkInput, Made, Object};
 use evenbeat_core::limits::MODULE_BYTES;
 use evenbeat_guest::{Error as Guest, lock};
@@ -9,21 +11,18 @@ use evenbeat_guest_common::status::{Error, Result};
 use evenbeat_guest_common::stderr::print_once;
 
 use crate::image;
-use crate::jit::{self, Logs};
+use crate::jit::{self, Options, Outputs};
 use crate::runtime::Runtime;
 use crate::state::Link;
 
 const INPUT_PTX: u32 = 1;
 const INPUT_TYPES: u32 = 6;
 
-/// The options of one call: their count, their names and their values.
-pub type Options = (u32, In<u32>, Out<Ptr>);
-
-pub fn create(rt: &Runtime, (count, names, values): Options, out: Out<Handle>) -> Result {
-    let options = out.check().and_then(|()| jit::numbers(count, &names, &values))?;
-    let logs = Logs::find(count, &names, &values)?;
+pub fn create(rt: &Runtime, given: Options, out: Out<Handle>) -> Result {
+    let options = out.check().and_then(|()| jit::numbers(&given))?;
+    let outputs = Outputs::find(&given)?;
     let handle = rt.new_handle(Class::Link);
-    lock(&rt.links).insert(handle, Link { options, logs, ..Link::default() });
+    lock(&rt.links).insert(handle, Link { options, outputs, ..Link::default() });
     out.set(handle)
 }
 
@@ -45,12 +44,14 @@ pub fn add_file(rt: &Runtime, link: Handle, kind: u32, path: In<u8>, options: Op
 }
 
 pub fn complete(rt: &Runtime, link: Handle, start: Out<Ptr>, len: Out<usize>) -> Result {
-    let describe = |it: &Link| (Object::Link(it.options.clone(), it.inputs.clone()), it.logs);
-    let (object, logs) = lock(&rt.links).get(&link).map(describe).ok_or(Error::InvalidHandle)?;
+    let describe = |it: &Link| (Object::Link(it.options.clone(), it.inputs.clone()), it.outputs);
+    let (object, outputs) = lock(&rt.links).get(&link).map(describe).ok_or(Error::InvalidHandle)?;
+    let began = Instant::now();
     let made = rt.process.modules().make(rt.context()?, &object);
-    let made = made.inspect_err(|error: &Guest| logs.write("", &error.to_string()))?;
+    let made =
+        made.inspect_err(|error: &Guest| outputs.write("", &error.to_string(), began.elapsed()))?;
     let (_, Made::Linked(cubin, log)) = made else { return Err(Error::Unknown) };
-    logs.write(&log, "");
+    outputs.write(&log, "", began.elapsed());
     let mut links = lock(&rt.links);
     let kept = &mut links.get_mut(&link).ok_or(Error::InvalidHandle)?.cubin;
     *kept = cubin.into();
@@ -68,10 +69,11 @@ fn add(
     kind: u32,
     bytes: Vec<u8>,
     name: String,
-    (count, names, values): Options,
+    given: Options,
 ) -> Result {
     require(kind < INPUT_TYPES && !bytes.is_empty())?;
-    let options = jit::numbers(count, &names, &values)?;
+    let options = jit::numbers(&given)?;
+    Outputs::find(&given)?.write("", "", Duration::ZERO);
     let mut links = lock(&rt.links);
     let inputs = &mut links.get_mut(&link).ok_or(Error::InvalidHandle)?.inputs;
     if inputs.iter().map(|it| it.bytes.len()).sum::<usize>() + bytes.len() > MODULE_BYTES {

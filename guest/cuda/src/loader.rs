@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::ffi::CString;
 use std::sync::{Arc, Mutex, PoisonError, RwLockReadGuard, RwLockWriteGuard};
 
+use evenbeat_codeobj::nvidia::is_ptx;
 use evenbeat_core::device::Extent;
 use evenbeat_guest::{Error as Guest, GpuId, Kernel, Module, Unsupported, lock};
 use evenbeat_guest_common::ffi::{Class, Handle, Ptr};
 use evenbeat_guest_common::status::{Error, Result};
 
-use crate::current_context::{current, primary};
+use crate::jit::{self, Options};
 use crate::runtime::Runtime;
 use crate::state::code::{Code, GpuContext, Instance, Library, LibraryKernel, LibraryState};
 use crate::state::function::Function;
@@ -51,11 +52,11 @@ impl Runtime {
     }
 
     /// Loads a module on this thread's GPU, and waits to hear whether the GPU takes it.
-    pub fn load_module(&self, image: &[u8]) -> std::result::Result<Handle, Guest> {
-        let library = self.new_library(image, Some(current()), false);
-        self.instance(&library, self.this_context())
-            .map(|(handle, _)| handle)
-            .inspect_err(|_| self.unload(&library))
+    pub fn load_module(
+        &self,
+        library: &Arc<Library>,
+    ) -> std::result::Result<(Handle, Module), Guest> {
+        self.instance(library, self.this_context()).inspect_err(|_| self.unload(library))
     }
 
     /// All the functions of a module.
@@ -65,33 +66,37 @@ impl Runtime {
         names.iter().map(|name| self.function_in(&library, context, name)).collect()
     }
 
-    /// Unloads the modules that go with a context. Those of libraries go with a primary context
-    /// only when its GPU is reset.
+    /// Unloads the modules that go with a context, whose work is over.
     pub fn unload_modules_of(&self, context: Handle) {
         for library in self.libraries() {
             if library.owner == Some(context) {
                 self.unload(&library);
             } else {
-                self.forget_instances(&library, |(gpu, owner), instance| {
-                    owner == context && context != primary(gpu) && !instance.is_shared
+                self.forget_instances(&library, |(_, owner), instance| {
+                    owner == context && !instance.is_shared
                 });
+                // If that fails, so has the process.
+                let _ = self.restore_first_values(&mut lock(&library.state), context);
             }
         }
     }
 
     /// Has libraries load anew on a GPU, so that their variables start again. One with
-    /// `__managed__` variables stays, and this gives where those are.
+    /// `__managed__` variables stays, and this gives the memory that stays with it.
     pub fn forget_code_on(&self, gpu: GpuId) -> Vec<Ptr> {
         let mut managed = Vec::new();
         for library in self.libraries() {
-            managed.extend(lock(&library.state).managed.values().map(|it| Ptr::from(it.addr)));
+            let state = lock(&library.state);
+            managed.extend(state.managed.values().map(|it| Ptr::from(it.addr)));
+            managed.extend(state.first_values.iter().map(|it| Ptr::from(it.1)));
+            drop(state);
             self.forget_instances(&library, |(on, _), _| on == gpu);
         }
         managed
     }
 
     fn forget_instances(&self, library: &Library, goes: impl Fn(GpuContext, &Instance) -> bool) {
-        let LibraryState { instances, kernels, managed } = &mut *lock(&library.state);
+        let LibraryState { instances, kernels, managed, .. } = &mut *lock(&library.state);
         for (_, instance) in
             instances.extract_if(|&context, it| managed.is_empty() && goes(context, it))
         {
@@ -135,19 +140,27 @@ impl Runtime {
         image: &[u8],
         owner: Option<Handle>,
         is_compiled_in: bool,
-    ) -> Arc<Library> {
+        options: &Options,
+    ) -> Result<Arc<Library>> {
         let gpus = self.process.gpus();
-        let mut codes = Vec::<std::result::Result<_, _>>::new();
+        let mut codes = Vec::<std::result::Result<Arc<[u8]>, _>>::new();
         for (gpu, info) in GpuId::all(gpus.len()).zip(gpus) {
             let same_arch = gpus[..gpu.index()].iter().position(|other| other.arch == info.arch);
             let select = || self.process.modules().select(gpu, image).map(Arc::from);
             codes.push(same_arch.map_or_else(select, |same_arch| codes[same_arch].clone()));
         }
+        let options = jit::for_image(options, || codes.iter().flatten().any(|it| is_ptx(it)))?;
         let handle = self.new_handle(Class::Library);
-        let library =
-            Arc::new(Library { handle, owner, is_compiled_in, codes, state: Mutex::default() });
+        let library = Arc::new(Library {
+            handle,
+            owner,
+            is_compiled_in,
+            codes,
+            options,
+            state: Mutex::default(),
+        });
         self.change_code().libraries.insert(handle, library.clone());
-        library
+        Ok(library)
     }
 
     /// Makes its handles stale. Launches already made still run.
@@ -156,6 +169,9 @@ impl Runtime {
         for variable in state.managed.values() {
             // A later module may get its address on the GPU.
             let _ = self.process.host_memory().unregister(variable.addr);
+        }
+        for &(_, kept) in &state.first_values {
+            let _ = self.process.memory().free_soon(kept);
         }
         let mut code = self.change_code();
         code.libraries.remove(&library.handle);
@@ -170,11 +186,16 @@ impl Runtime {
         context @ (gpu, _): GpuContext,
     ) -> std::result::Result<(Handle, Module), Guest> {
         let mut state = lock(&library.state);
+        self.take_over(&mut state, context)?;
         if state.instance(context).is_none() {
             if !state.managed.is_empty() {
                 return Err(Unsupported::SecondManagedModule.into());
             }
-            let module = self.process.modules().load(gpu, &library.codes[gpu.index()].clone()?)?;
+            let code = library.codes[gpu.index()].clone()?;
+            let module = match !library.options.is_empty() && is_ptx(&code) {
+                true => self.process.modules().compile(gpu, &code, &library.options),
+                false => self.process.modules().load(gpu, &code),
+            }?;
             let handle = self.new_handle(Class::Module);
             self.change_code().modules.insert(handle, (library.clone(), context));
             let instance = Instance { handle, module, is_shared: false, functions: HashMap::new() };
@@ -258,6 +279,9 @@ impl Runtime {
         let mut state = lock(&library.state);
         if state.instances.len() > 1 {
             return Err(evenbeat_guest::Error::from(Unsupported::SecondManagedModule).into());
+        }
+        if state.managed.is_empty() && library.owner.is_none() {
+            state.first_values = self.keep_first_values(&module)?;
         }
         if !state.managed.contains_key(name) {
             let stream = self.device(module.gpu()).own_stream;

@@ -1,12 +1,14 @@
 //! Allocation in a context, and what a pointer points to.
 
 use evenbeat_core::device::{DeviceAddr, Extent};
-use evenbeat_guest::{BufferPos, Kind, lock};
+use evenbeat_guest::{Access, BufferPos, Kind, lock};
 use evenbeat_guest_common::advice::{self, CPU, NO_DEVICE};
+use evenbeat_guest_common::entry::refuse_call;
 use evenbeat_guest_common::ffi::{Handle, In, Location, Out, Ptr, require};
 use evenbeat_guest_common::memory::{self, kind_of};
 use evenbeat_guest_common::status::{Error, Result};
 use evenbeat_guest_common::strided::MemoryType;
+use evenbeat_guest_common::virtual_memory;
 
 use crate::runtime::Runtime;
 
@@ -16,7 +18,16 @@ const SYNC_MEMOPS: u32 = 6;
 
 pub fn allocate(rt: &Runtime, ptr: Out<Ptr>, len: u64) -> Result {
     require(len > 0)?;
-    made(rt, ptr, |ptr| memory::malloc(rt, ptr, len))
+    let place = ptr.ptr();
+    let allocate = || made(rt, Out::at(place), |ptr| memory::malloc(rt, ptr, len));
+    match allocate() {
+        // What was freed beside another context's work comes back once that is over.
+        Err(Error::OutOfMemory) if rt.has_other_context(Handle::NULL) => {
+            rt.process.streams().synchronize_gpu(rt.context()?)?;
+            allocate()
+        }
+        outcome => outcome,
+    }
 }
 
 pub fn allocate_pitched(
@@ -41,14 +52,32 @@ pub fn allocate_on_host(rt: &Runtime, ptr: Out<Ptr>, len: u64, flags: u32) -> Re
     made(rt, ptr, |ptr| memory::host_malloc(rt, ptr, len, flags))
 }
 
+pub fn register(rt: &Runtime, ptr: Ptr, len: u64, flags: u32) -> Result {
+    const IO_MEMORY: u32 = 0x4;
+    const READ_ONLY: u32 = 0x8;
+    if flags & IO_MEMORY != 0 {
+        return Err(refuse_call("for another device's memory"));
+    }
+    memory::host_register(rt, ptr, len, flags)?;
+    if flags & READ_ONLY != 0 {
+        rt.process.host_memory().forbid_writes(Extent { addr: ptr.addr()?, len })?;
+    }
+    Ok(())
+}
+
 /// Frees pinned memory, or else memory of any other kind.
 pub fn free(rt: &Runtime, ptr: Ptr, pinned: bool) -> Result {
-    require(ptr.is_null() || (kind_of(&rt.locate(ptr)?) == Kind::Pinned) == pinned)?;
-    memory::free(rt, ptr)
+    if ptr.is_null() {
+        return Ok(());
+    }
+    let pos = rt.locate(ptr)?;
+    require((kind_of(&pos) == Kind::Pinned) == pinned)?;
+    rt.free_in(rt.contexts.owner(ptr, &pos.buffer), ptr)
 }
 
 pub fn get_range(rt: &Runtime, start: Out<Ptr>, len: Out<u64>, ptr: Ptr) -> Result {
-    let pos = rt.locate(ptr).or(Err(Error::NotFound))?;
+    let is_open = |pos: &BufferPos| rt.process.addresses().access(pos.addr()) != Access::None;
+    let pos = rt.locate(ptr).ok().filter(is_open).ok_or(Error::NotFound)?;
     let whole = Extent { addr: DeviceAddr(ptr.0 as u64 - pos.offset), ..pos.buffer.extent };
     let range = lock(&rt.virtual_memory).range_of(ptr).unwrap_or(whole);
     start.set_optional(range.addr.into());
@@ -126,9 +155,10 @@ fn answer(
         11 | 19 => word(&|it| ptr.0 as u64 - it.offset),
         12 | 18 => word(&|it| it.buffer.extent.len),
         13 => int(&|_| 1),
-        16 => {
-            int(&|it| if it.buffer.gpu == rt.current() || it.buffer.kind.is_host() { 3 } else { 0 })
-        }
+        16 => int(&|it| match it.buffer.gpu == rt.current() || it.buffer.kind.is_host() {
+            true => virtual_memory::flags_of(rt.process.addresses().access(it.addr())),
+            false => 0,
+        }),
         10 => int(&|_| rt.is_exportable(ptr).into()),
         // No memory can be given to another device, or is said to be in a pool.
         15 | 21 => int(&|_| 0),

@@ -1,33 +1,45 @@
 //! The calls on modules: code that is loaded in one context.
 
-use evenbeat_guest::Error as Guest;
+use std::time::Instant;
+
+use evenbeat_core::device::Made;
 use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require_or};
 use evenbeat_guest_common::status::{Error, Result};
 
+use crate::current_context::current;
 use crate::image;
-use crate::jit::Logs;
+use crate::jit::{NO_OPTIONS, Options, Outputs};
 use crate::library::write_variable;
 use crate::runtime::Runtime;
 
 pub fn load_file(rt: &Runtime, module: Out<Handle>, path: In<u8>) -> Result {
     module.check()?;
-    module.set(rt.load_module(&image::read(&path)?)?)
+    module.set(
+        rt.load_module(&rt.new_library(
+            &image::read(&path)?,
+            Some(current()),
+            false,
+            &NO_OPTIONS,
+        )?)?
+        .0,
+    )
 }
 
-/// Of the options, only the logs are used. The server's driver compiles PTX with its defaults.
-pub fn load_data(
-    rt: &Runtime,
-    module: Out<Handle>,
-    image: In<u8>,
-    count: u32,
-    options: In<u32>,
-    values: Out<Ptr>,
-) -> Result {
+pub fn load_data(rt: &Runtime, module: Out<Handle>, image: In<u8>, options: Options) -> Result {
     let image = module.check().and(image::at(&image))?;
-    let loaded = rt.load_module(image);
-    let errors = loaded.as_ref().err().map(Guest::to_string).unwrap_or_default();
-    Logs::find(count, &options, &values)?.write("", &errors);
-    module.set(loaded?)
+    let outputs = Outputs::find(&options)?;
+    let began = Instant::now();
+    let loaded = rt.load_module(&rt.new_library(image, Some(current()), false, &options)?);
+    let (handle, loaded) =
+        loaded.inspect_err(|error| outputs.write("", &error.to_string(), began.elapsed()))?;
+    match rt.process.modules().made(&loaded)? {
+        Some(Made::Compiled(log, threads)) => {
+            outputs.write(&log, "", began.elapsed());
+            outputs.write_threads(threads);
+        }
+        _ => outputs.write("", "", began.elapsed()),
+    }
+    module.set(handle)
 }
 
 pub fn unload(rt: &Runtime, module: Handle) -> Result {

@@ -5,14 +5,14 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, RwLock};
 
-use evenbeat_guest::{GpuId, lock};
+use evenbeat_guest::{GpuId, StreamId, lock};
 use evenbeat_guest_common::abi::{Abi, VendorHooks};
-use evenbeat_guest_common::ffi::{Class, Handle, Ptr, require_or};
+use evenbeat_guest_common::ffi::{Handle, Ptr, require_or};
 use evenbeat_guest_common::gpu_choice::make_current;
 use evenbeat_guest_common::runtime::Runtime as Shared;
 use evenbeat_guest_common::status::{Error, Result};
 
-use crate::current_context::{current, primary, set_thread_context};
+use crate::current_context::{current, null_of, primary, set_thread_context};
 use crate::state::code::Code;
 use crate::state::contexts::{Context, Contexts};
 use crate::state::{Link, StreamHints};
@@ -22,7 +22,8 @@ pub const VERSION: u32 = 13000;
 
 static HOOKS: VendorHooks = VendorHooks {
     abi: || Abi::Cuda,
-    has_context: || Runtime::initialised()?.context().map(drop),
+    null_stream: || Runtime::initialised()?.null_stream_of(Handle::NULL).map(Some),
+    syncs_memops: || Runtime::initialised().is_ok_and(crate::context::syncs_memops),
     array_rows: crate::array::rows,
 };
 
@@ -68,6 +69,19 @@ impl Runtime {
         require_or(is_live, Error::ContextIsDestroyed).map(|()| gpu)
     }
 
+    /// The null stream of a context that is live.
+    pub fn null_stream_of(&self, context: Handle) -> Result<StreamId> {
+        self.gpu_of(context)?;
+        null_of(if context.is_null() { current() } else { context }).ok_or(Error::InvalidContext)
+    }
+
+    /// Whether a GPU has a live context besides one.
+    pub fn has_other_context(&self, context: Handle) -> bool {
+        let Ok((context, gpu)) = self.parse(context) else { return false };
+        let is_other = |it: &Handle| *it != context && self.parse(*it).is_ok_and(|it| it.1 == gpu);
+        lock(&self.contexts.live).keys().any(is_other)
+    }
+
     pub fn with_context<T>(
         &self,
         context: Handle,
@@ -94,7 +108,7 @@ impl Runtime {
     /// The context that a handle means, live or not, and its GPU.
     pub fn parse(&self, context: Handle) -> Result<(Handle, GpuId)> {
         let context = if context.is_null() { current() } else { context };
-        let gpu = GpuId(context.number(Class::Context).ok_or(Error::InvalidContext)? as u8);
+        let gpu = null_of(context).ok_or(Error::InvalidContext)?.gpu();
         require_or(gpu.index() < self.process.gpus().len(), Error::InvalidContext)?;
         Ok((context, gpu))
     }

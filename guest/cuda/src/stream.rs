@@ -5,6 +5,7 @@ use evenbeat_guest_common::ffi::{Handle, In, Out, require};
 use evenbeat_guest_common::status::Result;
 use evenbeat_guest_common::stream;
 
+use crate::current_context::context_of;
 use crate::launch::HINTS;
 use crate::runtime::Runtime;
 use crate::state::Value;
@@ -24,7 +25,7 @@ pub fn get_context(
     green: Out<Handle>,
 ) -> Result {
     require(!context.is_null() || !green.is_null())?;
-    context.set_optional(rt.context_on(rt.stream(stream)?.gpu()));
+    context.set_optional(context_of(rt.made_with(stream)?.null));
     green.set_optional(Handle::NULL);
     Ok(())
 }

@@ -16,7 +16,8 @@ use crate::version;
 
 static HOOKS: VendorHooks = VendorHooks {
     abi: version::abi,
-    has_context: || Ok(()),
+    null_stream: || Ok(None),
+    syncs_memops: || false,
     array_rows: crate::calls::array::rows,
 };
 

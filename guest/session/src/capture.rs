@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use evenbeat_core::device::GpuId;
 use evenbeat_core::graph::{Body, GraphId, Graphs, NodeId};
-use evenbeat_core::order::{EventId, StreamKind};
+use evenbeat_core::order::EventId;
 use evenbeat_core::program::StreamId;
 
 use crate::channel::Channel;
@@ -38,7 +38,7 @@ impl Captures {
     ) -> Result<(), Error> {
         self.channel.state()?.order.kind(stream)?;
         let mut captures = lock(&self.table);
-        if stream == stream.null() {
+        if self.is_null(stream)? {
             return Err(CaptureError::Unsupported.into());
         }
         if captures.streams.contains_key(&stream) {
@@ -189,9 +189,10 @@ impl Captures {
         let Some(mut captures) = self.table_if_capturing() else { return Ok(false) };
         let recorded = self.channel.state()?.order.event(event)?.point;
         let awaited = captures.events.get(&event).cloned();
+        let is_null = self.is_null(stream)?;
         match (captures.working(stream)?.map(|(_, position)| position), awaited) {
             (None, None) => return Ok(false),
-            (None, Some(awaited)) if stream == stream.null() => {
+            (None, Some(awaited)) if is_null => {
                 return Err(captures.invalidate(awaited.capture, CaptureError::Implicit));
             }
             (None, Some(awaited)) => drop(captures.streams.insert(stream, awaited)),
@@ -266,12 +267,14 @@ impl Captures {
         (self.under_way.load(Ordering::Acquire) > 0).then(|| lock(&self.table))
     }
 
-    /// If this is a null stream, the capture of a blocking stream on its GPU.
+    fn is_null(&self, stream: StreamId) -> Result<bool, Error> {
+        Ok(self.channel.state()?.order.null_of(stream) == Some(stream))
+    }
+
+    /// If this is a null stream, the capture of a stream that takes turns with it.
     fn blocked_by_capture(&self, captures: &Table, null: StreamId) -> Option<u64> {
         let state = self.channel.state().ok()?;
-        let blocks = |stream: StreamId| {
-            stream.null() == null && state.order.kind(stream) == Ok(StreamKind::Blocking)
-        };
+        let blocks = |stream: StreamId| state.order.null_of(stream) == Some(null);
         captures
             .streams
             .iter()

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use evenbeat_core::device::{Extent, GpuId, Made, Object, Vendor};
+use evenbeat_core::device::{Extent, GpuId, JitOptions, Made, Object, Vendor};
 use evenbeat_core::limits::PIECE_BYTES;
 use evenbeat_core::program::{Question, Request, StreamId};
 
@@ -57,6 +57,16 @@ impl Modules {
     /// Sends the [selected](Self::select) code of an image, without waiting for the GPU.
     pub fn load(&self, gpu: GpuId, image: &[u8]) -> Result<Module, Error> {
         self.send(gpu, &self.select(gpu, image)?)
+    }
+
+    /// The same, for selected PTX that the server's driver is to compile with some options.
+    pub fn compile(&self, gpu: GpuId, ptx: &[u8], options: &JitOptions) -> Result<Module, Error> {
+        self.send(gpu, &Object::Compiled(options.clone(), Bytes::copy_from_slice(ptx)).image())
+    }
+
+    /// What the driver had to tell of such a module. Waits for the module.
+    pub fn made(&self, module: &Module) -> Result<Option<Made>, Error> {
+        Ok(self.loaded(module)?.info.made.clone())
     }
 
     /// Has the server's driver make an object, and waits for it. It lasts as its module does.

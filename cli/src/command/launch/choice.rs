@@ -21,7 +21,10 @@ impl Choice {
     }
 
     /// On the server: the variables that its driver must be given.
-    pub fn missing(&self, variable: impl Fn(&str) -> Option<String>) -> Result<Vec<(String, String)>> {
+    pub fn missing(
+        &self,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Vec<(String, String)>> {
         // Slurm chooses a job's cards itself, as for any program that `srun` starts.
         if variable("SLURM_STEP_NUM_TASKS").is_some() {
             return Ok(Vec::new());

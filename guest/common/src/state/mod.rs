@@ -21,8 +21,12 @@ pub struct Device {
 }
 
 /// What a stream was made with.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Stream {
+    /// That of its context.
+    pub null: StreamId,
+    /// The thread whose default stream it is, if any.
+    pub(crate) thread: Option<libc::pthread_t>,
     pub(crate) flags: u32,
     pub(crate) priority: i32,
 }

@@ -8,7 +8,7 @@ use std::ffi::CString;
 use std::sync::{Arc, Mutex};
 
 use evenbeat_codeobj::Error::NoCode;
-use evenbeat_core::device::Extent;
+use evenbeat_core::device::{DeviceAddr, Extent, JitOptions};
 use evenbeat_guest::{Error as Guest, GpuId, Module};
 use evenbeat_guest_common::ffi::{Handle, require_or};
 use evenbeat_guest_common::status::{Error, Result};
@@ -33,6 +33,8 @@ pub struct Library {
     pub is_compiled_in: bool,
     /// For each GPU, the code that it would be sent.
     pub codes: Vec<std::result::Result<Arc<[u8]>, Guest>>,
+    /// For the compiler, where that is PTX.
+    pub options: JitOptions,
     pub state: Mutex<LibraryState>,
 }
 
@@ -42,6 +44,9 @@ pub struct LibraryState {
     pub kernels: HashMap<String, Handle>,
     /// Where the host has each `__managed__` variable that the program has asked for.
     pub managed: HashMap<String, Extent>,
+    /// A module with such variables outlives its context. These are its other variables, and the
+    /// allocations that hold their first values for the next.
+    pub first_values: Vec<(Extent, DeviceAddr)>,
 }
 
 /// A GPU, and a context on it.

@@ -1,11 +1,13 @@
-//! Contexts. All of a GPU's contexts share its memory and its null stream.
+//! Contexts. All of a GPU's contexts share its memory, and each has streams of its own.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use evenbeat_guest::lock;
+use evenbeat_guest::{Buffer, lock};
 use evenbeat_guest_common::ffi::{Handle, Ptr};
+
+use crate::current_context::primary;
 
 pub struct Contexts {
     /// For each GPU, the ID of its primary context, or zero while that is not active.
@@ -38,11 +40,18 @@ impl Contexts {
         }
     }
 
-    pub fn open(&self, handle: impl FnOnce(u64) -> Handle, flags: u32) -> (Handle, u64) {
+    /// The context that an allocation goes with.
+    pub fn owner(&self, ptr: Ptr, buffer: &Buffer) -> Handle {
+        let live = lock(&self.live);
+        let found = live.iter().find(|(_, it)| it.allocations.get(&ptr) == Some(&buffer.id));
+        found.map_or(primary(buffer.gpu), |(&handle, _)| handle)
+    }
+
+    /// Gives its ID.
+    pub fn open(&self, handle: Handle, flags: u32) -> u64 {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
-        let handle = handle(id);
         lock(&self.live).insert(handle, Context { id, flags, ..Context::default() });
-        (handle, id)
+        id
     }
 }
 

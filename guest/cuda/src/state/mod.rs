@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use evenbeat_core::device::{JitOptions, LinkInput};
 use evenbeat_guest::StreamId;
 
-use crate::jit::Logs;
+use crate::jit::Outputs;
 
 /// `CUlaunchAttributeValue`.
 pub type Value = [u32; 16];
@@ -21,7 +21,7 @@ pub type StreamHints = HashMap<StreamId, BTreeMap<u32, Value>>;
 #[derive(Default)]
 pub struct Link {
     pub options: JitOptions,
-    pub logs: Logs,
+    pub outputs: Outputs,
     pub inputs: Vec<LinkInput>,
     /// What completing it gave.
     pub cubin: Vec<u8>,

@@ -13,7 +13,7 @@ use super::handshake;
 use crate::entry::{anywhere, in_context, query};
 use crate::runtime::Runtime;
 use crate::state::contexts::Destructor;
-use crate::{context, current_context, image};
+use crate::{context, current_context};
 
 /// NVRTC asks for this, the driver's cache of compiled code, and does without it.
 const COMPILER_CACHE: u128 = 0xda9151d3_3ae6cc41_a5c04f26_d533e328;
@@ -101,7 +101,7 @@ extern "C" fn ignore() -> Status {
 
 extern "C" fn load_wrapper(module: Out<Handle>, wrapper: In<u8>) -> Status {
     name_call("loading a module");
-    in_context(|rt| module.set(rt.load_module(image::at(&wrapper)?)?))
+    in_context(|rt| crate::module::load_data(rt, module, wrapper, crate::jit::NO_OPTIONS))
 }
 
 extern "C" fn load_fat_binary(image: In<u8>, module: Out<Handle>) -> Status {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use evenbeat_core::device::GpuId;
-use evenbeat_core::order::{OrderError, StreamKind};
+use evenbeat_core::order::{Order, OrderError, StreamKind};
 use evenbeat_core::program::{Point, StreamId};
 
 use super::waiter::Waiter;
@@ -24,7 +24,24 @@ pub struct Streams {
 impl Streams {
     /// Makes a stream. At the limit, it waits for the work of destroyed ones.
     pub fn create(&self, gpu: GpuId, kind: StreamKind) -> Result<StreamId, Error> {
-        let made = self.channel.wait_for(|state| match state.order.create_stream(gpu, kind) {
+        self.make(|order| order.create_stream(gpu, kind))
+    }
+
+    /// The same, for the null stream of a new [context](Order::create_context).
+    pub fn create_context(&self, gpu: GpuId) -> Result<StreamId, Error> {
+        self.make(|order| order.create_context(gpu))
+    }
+
+    /// The same, for a stream in the context of a null stream.
+    pub fn create_in(&self, null: StreamId, kind: StreamKind) -> Result<StreamId, Error> {
+        self.make(|order| order.create_in(null, kind))
+    }
+
+    fn make(
+        &self,
+        make: impl Fn(&mut Order) -> Result<StreamId, OrderError>,
+    ) -> Result<StreamId, Error> {
+        let made = self.channel.wait_for(|state| match make(&mut state.order) {
             Err(OrderError::TooManyStreams) if state.order.has_lingering_streams() => None,
             made => Some(made),
         });
@@ -92,6 +109,18 @@ impl Streams {
         self.waiter.wait(&points)
     }
 
+    /// The same, for those in the context of a null stream.
+    pub fn synchronize_context(&self, null: StreamId) -> Result<(), Error> {
+        let points = self.channel.state()?.order.context_frontier(null);
+        self.waiter.wait(&points)
+    }
+
+    /// Holds a stream until all that another's next operation would wait for is over.
+    pub fn put_after(&self, stream: StreamId, other: StreamId) -> Result<(), Error> {
+        let points = self.channel.state()?.order.ahead(other)?;
+        points.into_iter().try_for_each(|point| self.follow(stream, point))
+    }
+
     /// Waits for the work that is outstanding, and gives up once none has ended for `idle_limit`.
     pub fn drain(&self, idle_limit: Duration) -> Result<(), Error> {
         let points = self.channel.state()?.order.whole_frontier();
@@ -104,7 +133,10 @@ impl Streams {
             if std::mem::replace(&mut least, left) > left {
                 deadline = Instant::now() + idle_limit;
             }
-            if left == 0 || Instant::now() > deadline {
+            if left == 0 {
+                return self.coherence.iter().try_for_each(|gpu| gpu.check_guards());
+            }
+            if Instant::now() > deadline {
                 return Ok(());
             }
             std::thread::sleep(Duration::from_millis(1));
