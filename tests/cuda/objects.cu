@@ -277,4 +277,19 @@ CASE(host_virtual_memory_reserves_more_than_the_gpu_has) {
     OK(cuMemMap(range + all - part, part, 0, handles[1], 0));
     OK(cuMemSetAccess(range + all - part, part, &access, 1));
     for (size_t at : {part - 4, 2 * part, all - 4}) IS(download((void*)(range + at), 1)[0], 7);
+
+    unsigned flags;
+    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READ;
+    OK(cuMemSetAccess(range, part, &access, 1));
+    OK(cuPointerGetAttribute(&flags, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, range));
+    IS(flags, CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ);
+    IS(cuMemsetD32(range + part - 4, 8, 1), CUDA_ERROR_INVALID_VALUE);
+    IS(download((void*)(range + part - 4), 1)[0], 7);
+    // Twice, so that what the first guard worked in has gone.
+    for (auto next : {CU_MEM_ACCESS_FLAGS_PROT_READWRITE, CU_MEM_ACCESS_FLAGS_PROT_READ, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}) {
+        access.flags = next;
+        OK(cuMemSetAccess(range, part, &access, 1));
+    }
+    OK(cuMemsetD32(range + part - 4, 8, 1));
+    IS(download((void*)(range + part - 4), 1)[0], 8);
 }

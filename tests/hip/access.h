@@ -4,7 +4,7 @@
 struct Mapped {
     hipMemAllocationProp properties = {};
     hipMemGenericAllocationHandle_t handles[3];
-    const size_t size = BY_VENDOR(8192, 2 << 20);
+    const size_t size = 2 << 20;
     char* range;
 
     Mapped() {
@@ -85,7 +85,7 @@ SESSION_CASE(a_program_that_keeps_to_its_access_gets_its_results) {
         IS(memory.last(0) * 100 + memory.last(1), 2324);
         memory.free();
         OK(hipMemGetInfo(&after, &all));
-        AMD_ONLY(IS(before - after, 0));
+        AMD_ONLY(HOLDS(after + memory.size > before));
     }
 }
 

@@ -5,6 +5,8 @@
 
 extern crate self as evenbeat_ipc;
 
+#[path = "../../../../guest/session/src/access.rs"]
+mod access;
 #[path = "../../../../guest/session/src/channel/mod.rs"]
 mod channel;
 #[path = "../../../../guest/session/src/error.rs"]
