@@ -111,6 +111,7 @@ fn only_kernels_that_run_on_are_preempted_to_keep_the_order_and_the_ledger_says_
         ("a_kernel_sees_no_flag_in_the_midst_of_a_large_change", true),
         ("a_kernel_that_never_rests_from_many_lines_keeps_its_order", true),
         ("a_host_function_makes_a_large_change_between_kernels", false),
+        ("a_large_change_does_not_hold_up_an_earlier_launch", false),
     ] {
         let ran = Ran::of(in_session(&*CALLS).arg(name)).succeeded();
         assert_eq!(ran.err.contains(" preemption"), is_preempted, "{name}: {}", ran.err);

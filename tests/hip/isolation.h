@@ -20,6 +20,25 @@ GPU_CASE(a_kernel_sees_no_flag_in_the_midst_of_a_large_change) {
     IS(stale.read()[0], 0);
 }
 
+__global__ void spin_until(int* flag, int value) {
+    while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) != value) {}
+}
+
+// The change comes too late for both kernels, so the one that ends the other must not wait for it.
+SESSION_CASE(a_large_change_does_not_hold_up_an_earlier_launch) {
+    Gpu flag({0});
+    Stream polling(hipStreamNonBlocking), raising(hipStreamNonBlocking);
+    char* much;
+    OK(hipMallocManaged(&much, 256 << 20));
+    for (int round = 1; round <= 3; round++) {
+        spin_until<<<1, 1, 0, polling>>>(flag.data, round);
+        for (int i = 0; i < 5; i++) raise_flag<<<1, 1, 0, raising>>>(flag.data, i < 4 ? 0 : round);
+        std::memset(much, round, 5 << 18);
+        OK(hipDeviceSynchronize());
+    }
+    IS(flag.read()[0], 3);
+}
+
 struct Refill {
     int* words;
     int count;

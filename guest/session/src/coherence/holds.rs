@@ -19,9 +19,13 @@ use crate::os::{lock, thread};
 
 /// The time between attempts to take the lock of a push.
 const RETRY: Duration = Duration::from_micros(100);
+/// A kernel may be polling for a launch that does not follow it, and a large push waits for kernels to
+/// end. So this many such launches are spared a hold, each time that the GPU has been idle.
+const MOST_SPARED: u32 = 16;
 
 #[derive(Default)]
 pub(super) struct Holds {
+    spared: u32,
     /// Their stream, and the way to their thread.
     started: Option<(StreamId, Sender<Hold>)>,
     /// The one that no push has released yet.
@@ -40,10 +44,6 @@ impl Holds {
         self.started.as_ref().map(|&(stream, _)| stream)
     }
 
-    pub(super) fn is_open(&self) -> bool {
-        self.open.is_some()
-    }
-
     /// Call it after a thorough push.
     pub(super) fn release(&mut self, pushed: Option<Point>) {
         self.open.take().into_iter().for_each(|(_, release)| _ = release.send(pushed));
@@ -51,6 +51,28 @@ impl Holds {
 }
 
 impl Coherence {
+    /// Whether a stream's next launch may be held. On an idle GPU it would only start later.
+    pub(super) fn may_hold(&self, sync: &mut SyncState, stream: StreamId) -> Result<bool, Error> {
+        if !sync.may_have_changes() {
+            sync.holds.spared = 0;
+            return Ok(false);
+        }
+        if sync.holds.spared == MOST_SPARED {
+            return Ok(true);
+        }
+        let order = &self.channel.state()?.order;
+        let is_ahead = |it| order.is_settled(it) || order.follows(stream, it) == Ok(true);
+        let is_last = sync.enqueuing == 0 && sync.writers().all(is_ahead);
+        sync.holds.spared += u32::from(!is_last);
+        Ok(is_last)
+    }
+
+    /// Lets held launches go now, since the program is about to wait.
+    pub(crate) fn end_holds(&self) -> Result<(), Error> {
+        let held = self.lock_if_used()?.filter(|it| it.holds.open.is_some());
+        held.map_or(Ok(()), |mut sync| self.push(&mut sync, Look::Thorough).map(drop))
+    }
+
     /// A point by which the GPU has all that anybody has written so far.
     pub(super) fn hold(self: &Arc<Self>, sync: &mut SyncState) -> Result<Option<Point>, Error> {
         if let Some((point, _)) = sync.holds.open {

@@ -43,7 +43,8 @@ impl Coherence {
         let runs = runs(&sync.mirrors, &patches);
         let mut words = patches.iter().flat_map(|patch| patch.masks).filter(|&mask| mask != 0);
         let mirrors = runs.chunk_by(|one, next| one.mirror.addr() == next.mirror.addr());
-        let file_pages = mirrors.flat_map(|runs| &runs[0].mirror.file_pages).collect::<Vec<_>>();
+        let file_pages =
+            mirrors.clone().flat_map(|runs| &runs[0].mirror.file_pages).collect::<Vec<_>>();
         let has_order = words.nth(1).is_some();
         let sharers = has_order.then(|| lock(&self.host.sharers).of(&file_pages));
         let is_alone = sharers.as_ref().is_some_and(Vec::is_empty);
@@ -51,13 +52,15 @@ impl Coherence {
         runs.iter().for_each(|run| tracker.note(run.mirror.addr(), run.pages));
         drop(tracker);
         let is_kept_out = written.map_err(|Conflict(word)| self.fail_for_conflict(word))?;
-        let has_hidden_sharer =
-            |run: &Run<'_>| lock(&self.host.sharers).has_hidden(&run.mirror.file_pages, run.pages);
+        let has_hidden_sharer = |runs: &[Run<'_>]| {
+            let pages: Vec<_> = runs.iter().map(|run| run.pages).collect();
+            lock(&self.host.sharers).has_hidden(&runs[0].mirror.file_pages, &pages)
+        };
         let happened = "a kernel's writes were put in pages that cannot be protected";
         if !is_kept_out {
             return Err(self.fail_for_intruder(Intruder::Thread, happened));
         }
-        if is_alone && runs.iter().any(has_hidden_sharer) {
+        if is_alone && mirrors.into_iter().any(has_hidden_sharer) {
             return Err(self.fail_for_intruder(Intruder::Hidden, happened));
         }
         for patch in &patches {

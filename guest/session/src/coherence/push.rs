@@ -27,7 +27,8 @@ impl Coherence {
     pub(super) fn push(&self, sync: &mut SyncState, least: Look) -> Result<Look, Error> {
         let mut changes = self.no_changes(sync, !sync.has_writers());
         let mut tracker = lock(&self.host.tracker);
-        let mut look = tracker.refresh(least);
+        let mut look =
+            if sync.mirrors.is_empty() { Look::Thorough } else { tracker.refresh(least) };
         if self.pass_over_mirrors(sync, &mut tracker, &mut changes)? {
             look = Look::Thorough;
             let intruder = self.find_one_moment(sync, &mut tracker, &mut changes)?;

@@ -80,9 +80,8 @@ impl Coherence {
             Ok(self.channel.admit(stream)?.append(op))
         };
         let Some(mut sync) = self.lock_if_used()? else { return append(None, None) };
-        // An idle GPU would only wait longer at a hold.
-        let is_first = writes == Writes::Any && !sync.has_writers();
-        let look = self.push(&mut sync, if is_first { Look::Thorough } else { Look::Quick })?;
+        let may_wait = writes == Writes::None || self.may_hold(&mut sync, stream)?;
+        let look = self.push(&mut sync, if may_wait { Look::Quick } else { Look::Thorough })?;
         if writes == Writes::None {
             let last = sync.last;
             drop(sync);
@@ -115,8 +114,7 @@ impl Coherence {
         let Some(mut sync) = self.lock_if_used()?.filter(|it| it.has_writers()) else {
             return Ok(());
         };
-        let look = if sync.holds.is_open() { Look::Thorough } else { Look::Quick };
-        self.push(&mut sync, look).map(drop)
+        self.push(&mut sync, Look::Quick).map(drop)
     }
 
     /// Sends the host's changes, and waits for them to arrive.

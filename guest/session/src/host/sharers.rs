@@ -12,6 +12,7 @@ use evenbeat_core::device::Extent;
 
 use super::threads::{Stat, own_process};
 use crate::os::maps::{self, FilePages};
+use crate::os::thread;
 
 /// The longest wait for a [`Turn`]. Any user can take its name.
 const TURN_WAIT: Duration = Duration::from_secs(2);
@@ -46,10 +47,11 @@ impl Sharers {
         let ids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let mut found = Vec::new();
         for id in ids.filter(|&id| id != own_process()) {
-            let Some(stat) = Stat::read(format!("/proc/{id}/stat")) else { continue };
+            let Some(stat) = Stat::of_live_thread(id) else { continue };
             let footprint = stat.footprint;
             let known = before.remove(&id).filter(|known| known.footprint == footprint);
-            let known = known.unwrap_or_else(|| Known { footprint, pages: maps::files_of(id) });
+            let known =
+                known.unwrap_or_else(|| Known { footprint, pages: maps::files_of(stat.id) });
             if known.pages.iter().any(|its| pages.iter().any(|ours| ours.overlaps(its))) {
                 found.push((stat.started, id));
             }
@@ -61,10 +63,10 @@ impl Sharers {
 
     /// Whether some pages of a block are mapped by a process that cannot be found, as far as that can
     /// be told: it can if no other mapping of the block is known.
-    pub(crate) fn has_hidden(&mut self, block: &[FilePages], pages: Extent) -> bool {
+    pub(crate) fn has_hidden(&mut self, block: &[FilePages], pages: &[Extent]) -> bool {
         let start = Instant::now();
         while !block.is_empty() && maps::are_mapped_again(pages) {
-            let own = maps::files_of(own_process());
+            let own = maps::files_of(thread::id());
             let is_twice_ours =
                 |part: &FilePages| own.iter().map(|it| it.common(part)).sum::<u64>() > part.len();
             if block.iter().any(is_twice_ours) || !self.of(&Vec::from_iter(block)).is_empty() {

@@ -28,7 +28,7 @@ pub(super) struct Thread {
 
 /// What we use of proc_pid_stat(5).
 pub(super) struct Stat {
-    id: libc::pid_t,
+    pub(super) id: libc::pid_t,
     name: String,
     state: char,
     blocked: u32,
@@ -49,7 +49,16 @@ impl Thread {
 }
 
 impl Stat {
-    pub(super) fn read(path: impl AsRef<Path>) -> Option<Self> {
+    /// A process whose first thread has ended shows its memory only under another's number.
+    pub(super) fn of_live_thread(process: libc::pid_t) -> Option<Self> {
+        let first = Self::read(format!("/proc/{process}/stat"))?;
+        if first.state != 'Z' {
+            return Some(first);
+        }
+        Self::read(format!("/proc/{}/stat", of(process).next()?.id))
+    }
+
+    fn read(path: impl AsRef<Path>) -> Option<Self> {
         let line = fs::read(path).ok()?;
         let line = String::from_utf8_lossy(&line);
         let (id, rest) = line.split_once(" (")?;

@@ -28,9 +28,10 @@ const CHEAP_BYTES: u64 = 128 << 10;
 const BYTES_A_MICROSECOND: u64 = 1024;
 /// Another process's write marks its pages first, and may fill them after they are protected again. So
 /// they count as written for this long.
-const FILLING_TIME: Duration = Duration::from_millis(20);
-/// The same, where no fault of ours can have marked them.
-const FOREIGN_FILLING_TIME: Duration = Duration::from_secs(10);
+const FILLING_TIME: Duration = Duration::from_secs(10);
+/// That would slow a program which writes much itself. So if a block has more than this much that our
+/// own faults account for, those pages count for only this long.
+const OWN_FILLING: (u64, Duration) = (64 << 10, Duration::from_millis(20));
 
 /// What a look at the host's memory must find.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,8 +74,14 @@ struct Watched {
     pages: Extent,
     /// For each GPU that has the block, the written pages that it has yet to be told of.
     unreported: BTreeMap<GpuId, Vec<Extent>>,
-    /// The runs that another process may still be filling, by start and length, and until when.
-    filling: BTreeMap<(DeviceAddr, u64), Instant>,
+    /// The runs that another process may still be filling, by start and length.
+    filling: BTreeMap<(DeviceAddr, u64), Filling>,
+}
+
+struct Filling {
+    found: Instant,
+    /// Whether more pages were marked than we had faults.
+    is_foreign: bool,
 }
 
 impl Tracker {
@@ -107,7 +114,7 @@ impl Tracker {
         let is_due = least == Look::Thorough
             || has_faulted
             || self.due.is_none_or(|due| due <= Instant::now());
-        let is_written = is_due && self.look_thoroughly(has_faulted);
+        let is_written = is_due && self.look_thoroughly(before);
         // Pinning a page for a device counts as writing it.
         if is_written && has_pinned_pages()
             || usage.blocks_read != before.blocks_read && reads_directly()
@@ -118,14 +125,15 @@ impl Tracker {
         if is_due { Look::Thorough } else { Look::Quick }
     }
 
-    /// Says whether any page was marked.
-    fn look_thoroughly(&mut self, has_faulted: bool) -> bool {
+    /// Says whether any page has been marked since the last look, which came after `before`.
+    fn look_thoroughly(&mut self, before: Usage) -> bool {
         let Some(Some(marks)) = &self.marks else { return false };
         let now = Instant::now();
         let scanned = self.watched.values().map(|it| it.pages.len).sum::<u64>();
         let is_cheap = scanned / SCAN_SPEEDUP <= CHEAP_BYTES;
+        let has_faulted = self.usage.page_faults != before.page_faults;
         let may_be_marked = is_cheap || self.all_faults.may_have_risen() || has_faulted;
-        let may_be_ours = || has_faulted || Usage::now().page_faults != self.usage.page_faults;
+        let own_faults = || (Usage::now().page_faults - before.page_faults) as u64;
         let mut is_written = false;
         self.watched.retain(|_, watched| {
             let mut found = Vec::new();
@@ -134,13 +142,13 @@ impl Tracker {
                 return false;
             }
             is_written |= !found.is_empty();
-            let is_foreign = !found.is_empty() && !may_be_ours();
-            watched.add(&found, now, if is_foreign { FOREIGN_FILLING_TIME } else { FILLING_TIME });
+            let pages = found.iter().map(|run| run.len).sum::<u64>() / page_bytes();
+            watched.add(&found, now, pages > 0 && pages > own_faults());
             true
         });
         let cost = self.watched.values().map(Watched::cost).sum::<u64>();
         let rest = Duration::from_micros(cost / BYTES_A_MICROSECOND);
-        self.due = (cost > CHEAP_BYTES).then(|| now + rest);
+        self.due = (cost > CHEAP_BYTES).then(|| Instant::now() + rest);
         is_written
     }
 
@@ -164,15 +172,19 @@ impl Tracker {
 
 impl Watched {
     /// Notes the runs that a scan has found, and those that may have been filled since the last.
-    fn add(&mut self, found: &[Extent], now: Instant, filling_time: Duration) {
+    fn add(&mut self, found: &[Extent], now: Instant, is_foreign: bool) {
         let mut filling = std::mem::take(&mut self.filling);
         for run in found {
-            let until = filling.entry((run.addr, run.len)).or_insert(now);
-            *until = (now + filling_time).max(*until);
+            let known = filling.entry((run.addr, run.len));
+            let known = known.or_insert(Filling { found: now, is_foreign });
+            known.is_foreign |= is_foreign;
+            known.found = now;
         }
-        filling.retain(|&(addr, len), until| {
+        let own = filling.iter().filter(|(_, it)| !it.is_foreign).map(|(&(_, len), _)| len);
+        let own_time = if own.sum::<u64>() > OWN_FILLING.0 { OWN_FILLING.1 } else { FILLING_TIME };
+        filling.retain(|&(addr, len), it| {
             self.note(Extent { addr, len });
-            now < *until
+            now - it.found < if it.is_foreign { FILLING_TIME } else { own_time }
         });
         self.filling = filling;
     }
@@ -235,4 +247,29 @@ fn reads_directly() -> bool {
         let flags = unsafe { libc::fcntl(fd, libc::F_GETFL) };
         flags >= 0 && flags & libc::O_DIRECT != 0
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_marked_page_is_compared_for_long_unless_it_is_one_of_many_of_our_own() {
+        let gpu = GpuId(0);
+        for (len, is_foreign, lasts) in
+            [(4096, false, true), (1 << 20, true, true), (1 << 20, false, false)]
+        {
+            let pages = Extent { addr: DeviceAddr(1 << 30), len: 1 << 30 };
+            let run = Extent { len, ..pages };
+            let mut watched = Watched { pages, unreported: [].into(), filling: [].into() };
+            let start = Instant::now();
+            watched.add(&[run], start, is_foreign);
+            let reported = [10, 30, 9_000, 11_000, 11_001].map(|millis| {
+                watched.unreported.insert(gpu, Vec::new());
+                watched.add(&[], start + Duration::from_millis(millis), false);
+                watched.unreported[&gpu] == [run]
+            });
+            assert_eq!(reported, [true, true, lasts, lasts, false], "{len} {is_foreign}");
+        }
+    }
 }

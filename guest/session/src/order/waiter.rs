@@ -27,6 +27,7 @@ impl Waiter {
         let Some(gpu) = points.first().map(|point| point.stream.gpu()) else {
             return self.channel.check().map(|()| None);
         };
+        self.coherence.iter().try_for_each(|gpu| gpu.end_holds())?;
         self.coherence.push_to_running()?;
         self.count_wait(points)?;
         if points.iter().any(|point| point.stream.gpu() != gpu) {

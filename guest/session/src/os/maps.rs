@@ -68,18 +68,19 @@ pub(crate) fn files_of(process: libc::pid_t) -> Vec<FilePages> {
     list(process).into_iter().flatten().filter_map(|mapping| mapping.file).collect()
 }
 
-/// Whether any shared page of a range has been touched through another mapping, of any process.
-pub(crate) fn are_mapped_again(pages: Extent) -> bool {
+/// Whether any shared page of some ranges has been touched through another mapping, of any process.
+pub(crate) fn are_mapped_again(ranges: &[Extent]) -> bool {
     // From proc_pid_pagemap(5).
     const PRESENT: u64 = 1 << 63;
     const SHARED: u64 = 1 << 61;
     const EXCLUSIVE: u64 = 1 << 56;
-    let mut entries = vec![[0; 8]; (pages.len / page_bytes()) as usize];
-    let first = pages.addr.0 / page_bytes() * 8;
-    let read = File::open("/proc/self/pagemap")
-        .and_then(|file| file.read_exact_at(entries.as_flattened_mut(), first));
+    let Ok(file) = File::open("/proc/thread-self/pagemap") else { return false };
     let is_again = |it| u64::from_ne_bytes(it) & (PRESENT | SHARED | EXCLUSIVE) == PRESENT | SHARED;
-    read.is_ok() && entries.into_iter().any(is_again)
+    ranges.iter().any(|pages| {
+        let mut entries = vec![[0; 8]; (pages.len / page_bytes()) as usize];
+        let read = file.read_exact_at(entries.as_flattened_mut(), pages.addr.0 / page_bytes() * 8);
+        read.is_ok() && entries.into_iter().any(is_again)
+    })
 }
 
 fn list(process: impl std::fmt::Display) -> Option<Vec<Mapping>> {
