@@ -195,6 +195,14 @@ fn writes_that_a_hidden_process_might_see_in_part_fail_by_name() {
 }
 
 #[test]
+fn read_only_memory_needs_no_second_copy() {
+    case(
+        "most_of_the_gpu_may_be_read_only",
+        &mut in_session_with(&["--arena=64MiB", "--mode=wire"], &*CALLS),
+    );
+}
+
+#[test]
 fn a_kernel_that_exceeds_its_access_faults_and_a_write_that_a_scan_finds_is_named() {
     let name = "a_kernel_that_exceeds_its_access_faults";
     let found =
@@ -204,10 +212,8 @@ fn a_kernel_that_exceeds_its_access_faults_and_a_write_that_a_scan_finds_is_name
     each.args(["-c", &format!(r#"for it; do ACCESS=$it "$0" {name} || exit; done"#)]);
     let ran = Ran::of(each.arg(&*CALLS).args(found).args(faults)).succeeded();
     let addrs = ran.out.lines().filter_map(|line| line.strip_prefix("at "));
-    let named = ran
-        .err
-        .lines()
-        .filter_map(|line| line.split_once("the GPU wrote to ")?.1.split(',').next());
+    let named =
+        ran.err.lines().filter_map(|line| line.split_once("16 KiB after ")?.1.split(',').next());
     assert_eq!(Vec::from_iter(named), Vec::from_iter(addrs.take(found.len())), "{ran:#?}");
     assert_eq!(ran.err.matches("has made read-only").count(), 3, "{ran:#?}");
 }

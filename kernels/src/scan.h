@@ -1,8 +1,9 @@
-// Finds what kernels have changed in memory that has a shadow.
+// Finds what kernels have changed in memory that has a shadow, or digests in place of one.
 namespace evenbeat {
 
 constexpr u32 LINE_BYTES = 8 * PATCH_WORDS;
 constexpr u32 TILE_BYTES = 16 << 10;
+constexpr u64 DIGESTS = 1ull << 63;
 constexpr u32 SNAPSHOT_LINES = 128;
 constexpr u32 SNAPSHOT_PASSES = 64;
 
@@ -75,13 +76,51 @@ EVENBEAT_FN void list_line(const ScanArgs &args, const ScanEntry &entry, u64 lin
     }
 }
 
+// As `ScanEntry::digest` has it.
+EVENBEAT_FN u64 mix(u32 low, u32 high, u64 addr) {
+    u64 word = ((u64)high << 32 | low) + addr * 0x9e3779b97f4a7c15;
+    word = (word ^ word >> 32) * 0xd6e8feb86659fd93;
+    word = (word ^ word >> 32) * 0xd6e8feb86659fd93;
+    return word ^ word >> 32;
+}
+
+// The whole block calls it. `halves` are zeros before and after.
+EVENBEAT_FN void check_digest(const ScanArgs &args, u64 *known, u64 start, u64 end, u32 *halves) {
+    u64 digest = 0;
+#pragma unroll
+    for (u32 i = 0; i < TILE_BYTES / 16 / COPY_THREADS; i++) {
+        u64 at = start + (i * COPY_THREADS + threadIdx.x) * 16;
+        if (at >= end) continue;
+        Quad quad = *(const Quad *)at;
+        digest ^= mix(quad.x, quad.y, at) ^ mix(quad.z, quad.w, at + 8);
+    }
+    __syncthreads();
+    atomicXor(halves, (u32)digest), atomicXor(halves + 1, (u32)(digest >> 32));
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    digest = (u64)halves[1] << 32 | halves[0];
+    halves[0] = halves[1] = 0;
+    if (start >= end || digest == *known) return;
+    u32 index = atomicAdd(&args.scratch->found, 1u);
+    if (args.updates_shadows && (index < args.capacity || args.capacity == 0)) *known = digest;
+    if (index >= args.capacity) return;
+    Patch &patch = ((Patch *)(args.list + 1))[index];
+    patch.to = (u64 *)start, patch.shadow = known;
+#pragma unroll
+    for (u32 i = 0; i < PATCH_WORDS; i++) patch.masks[i] = i ? 0 : 0xff, patch.words[i] = i ? 0 : digest;
+}
+
 extern "C" __global__ void __launch_bounds__(COPY_THREADS) evenbeat_scan(ScanArgs args) {
-    __shared__ u32 changed_tile;
-    if (threadIdx.x == 0) changed_tile = ~0u;
+    __shared__ u32 changed_tile, halves[2];
+    if (threadIdx.x == 0) changed_tile = ~0u, halves[0] = halves[1] = 0;
     for (u32 tile = blockIdx.x; tile < args.tiles; tile += args.blocks) {
         ScanEntry entry = entry_of(args, tile);
         u64 start = entry.addr / LINE_BYTES * LINE_BYTES + (tile - entry.first_tile) * TILE_BYTES;
         u64 end = entry.len ? entry.addr + entry.len : 0;
+        if (entry.shadow & DIGESTS) {
+            check_digest(args, (u64 *)(entry.shadow ^ DIGESTS) + (tile - entry.first_tile), start, end, halves);
+            continue;
+        }
         // Most tiles are unchanged, and neighbouring threads read those fastest.
         Quad difference = 0;
 #pragma unroll

@@ -4,10 +4,10 @@
 struct Mapped {
     hipMemAllocationProp properties = {};
     hipMemGenericAllocationHandle_t handles[3];
-    const size_t size = 2 << 20;
+    const size_t size;
     char* range;
 
-    Mapped() {
+    explicit Mapped(size_t size = 2 << 20) : size(size) {
         properties.type = hipMemAllocationTypePinned;
         properties.location.type = hipMemLocationTypeDevice;
         OK(hipMemAddressReserve((void**)&range, 3 * size, 0, nullptr, 0));
@@ -55,13 +55,8 @@ static void use_up_small_reservations() {
 
 SESSION_CASE(a_program_that_keeps_to_its_access_gets_its_results) {
     Gpu other(Ints(1));
-    // The module takes memory too.
-    append(other.data, 1, 0);
     for (bool is_plain : {false, true}) {
         if (is_plain) use_up_small_reservations();
-        size_t before, after, all;
-        OK(hipDeviceSynchronize());
-        OK(hipMemGetInfo(&before, &all));
         Mapped memory;
         memory.fill(0, 1), memory.fill(1, 2);
         memory.allow(1, hipMemAccessFlagsProtRead);
@@ -84,9 +79,19 @@ SESSION_CASE(a_program_that_keeps_to_its_access_gets_its_results) {
         append(memory.part(2) - 1, 1, 4);
         IS(memory.last(0) * 100 + memory.last(1), 2324);
         memory.free();
-        OK(hipMemGetInfo(&after, &all));
-        AMD_ONLY(HOLDS(after + memory.size > before));
     }
+}
+
+SESSION_CASE(most_of_the_gpu_may_be_read_only) {
+    Gpu other(Ints(1));
+    size_t left, all;
+    OK(hipMemGetInfo(&left, &all));
+    Mapped memory(left / 4 >> 21 << 21);
+    for (int i = 0; i < 3; i++) memory.fill(i, i + 1);
+    for (int i = 0; i < 3; i++) memory.allow(i, hipMemAccessFlagsProtRead);
+    copy_word<<<1, 1>>>(other.data, memory.part(3) - 1);
+    IS(other.read()[0], 3);
+    memory.free();
 }
 
 // The words in ACCESS say how.
@@ -100,8 +105,8 @@ SESSION_CASE(a_kernel_that_exceeds_its_access_faults) {
     if (is("read-only")) memory.allow(1, hipMemAccessFlagsProtRead);
     if (is("closed")) memory.allow(1, hipMemAccessFlagsProtNone);
     if (is("unmapped")) OK(hipMemUnmap(memory.part(1), memory.size));
-    int* word = memory.part(1) + 37;
-    std::printf("at %p\n", word);
+    int* word = memory.part(1) + 3 * 4096 + 37;
+    std::printf("at %p\n", word - 37);
     Stream& stream = *new Stream;
     if (is("graph")) OK(hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal));
     if (is("reads")) copy_word<<<1, 1, 0, stream>>>(other.data, word);

@@ -101,6 +101,37 @@ pub fn scans_list_each_change_once(harness: &mut Harness<'_>) {
     assert_eq!(bytes_of(&taken), expected);
 }
 
+pub fn digests_show_which_tiles_have_changed(harness: &mut Harness<'_>) {
+    const TILE: u64 = ScanEntry::TILE;
+    let len = 3 * TILE + 256;
+    let [plain, shadow, addr, digests] = [128, 128, len + 8, 32].map(|len| harness.allocate(len));
+    let bytes = harness.write_random(addr, len);
+    let before = ScanEntry { extent: Extent { addr: plain, len: 128 }, shadow, first_tile: 0 };
+    let entry = ScanEntry::with_digests(Extent { addr, len }, digests, 1);
+    let scanner = Scanner::new(harness, &[before, entry]);
+    assert_eq!(scanner.run(harness, 0, 0, true).0.count, 4);
+    for (tile, bytes) in (0..).zip(bytes.chunks(TILE as usize)) {
+        let wanted = ScanEntry::digest(addr.offset(tile * TILE), bytes);
+        assert_eq!(harness.read_word(digests.offset(8 * tile)), wanted);
+    }
+
+    // Two words change places, one bit is flipped, and the byte past the end is not its own.
+    harness.write(
+        addr.offset(TILE),
+        &[&bytes[TILE as usize + 8..][..8], &bytes[TILE as usize..][..8]].concat(),
+    );
+    harness.write(addr.offset(len - 1), &[bytes[len as usize - 1] ^ 0x80]);
+    let (summary, mut patches) = scanner.run(harness, 1, 9, false);
+    patches.sort_by_key(|patch| patch.to);
+    let found = Vec::from_iter(patches.iter().map(|patch| (patch.to, patch.shadow)));
+    assert_eq!(found, [1, 3].map(|tile| (addr.offset(tile * TILE), digests.offset(8 * tile))));
+    assert!(summary.count == 2 && patches.iter().all(|patch| !patch.is_empty()));
+    for left in [2, 1, 0] {
+        harness.write(addr.offset(len), &[left as u8 + 1]);
+        assert_eq!(scanner.run(harness, 0, 1, true).0.count, left);
+    }
+}
+
 pub fn a_snapshot_brings_listed_words_up_to_date(harness: &mut Harness<'_>) {
     let len = u64::from(ChangeList::SNAPSHOT_LINES + 1) * Patch::LINE as u64;
     let [addr, shadow] = [len; 2].map(|len| harness.allocate(len));

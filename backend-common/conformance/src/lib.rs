@@ -84,6 +84,7 @@ pub const CHECKS: &[Check] = checks! {
         changes::patches_write_only_their_bytes_and_shadows,
         changes::a_patch_over_a_change_is_a_conflict,
         changes::scans_list_each_change_once,
+        changes::digests_show_which_tiles_have_changed,
         changes::a_snapshot_brings_listed_words_up_to_date,
         changes::pages_move_out_and_back,
         reductions::reductions_match_their_definition,

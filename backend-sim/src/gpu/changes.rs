@@ -1,7 +1,7 @@
 //! Our kernels for memory that has a shadow, as native code.
 
 use evenbeat_core::device::{
-    ChangeList, DeviceAddr, Patch, Patches, Scan, ScanEntry, ScanSummary, differing_bytes,
+    ChangeList, DeviceAddr, Extent, Patch, Patches, Scan, ScanEntry, ScanSummary, differing_bytes,
 };
 
 use crate::{Fault, Memory};
@@ -38,8 +38,15 @@ pub fn scan_tile(
         first.wrapping_add(tile.wrapping_sub(entry.first_tile).wrapping_mul(ScanEntry::TILE));
     let end = entry.extent.addr.offset(entry.extent.len).0;
     let len = end.saturating_sub(start).min(ScanEntry::TILE).next_multiple_of(LINE);
+    if entry.extent.len == 0 || len == 0 {
+        return Ok(());
+    }
+    if let Some(digests) = entry.digests() {
+        let known = digests.offset(tile.wrapping_sub(entry.first_tile).wrapping_mul(8));
+        return check_digest(memory, scan, Extent { addr: DeviceAddr(start), len }, known, count);
+    }
     let shadow = entry.shadow.offset(start.wrapping_sub(entry.extent.addr.0));
-    if entry.extent.len == 0 || len == 0 || memory.are_equal(start, shadow.0, len as usize)? {
+    if memory.are_equal(start, shadow.0, len as usize)? {
         return Ok(());
     }
     for at in (0..len).step_by(Patch::LINE) {
@@ -83,6 +90,33 @@ pub fn snapshot(memory: &mut Memory, list: ChangeList) -> Result<(), Fault> {
         memory.write(at, &patch.encode())?;
     }
     memory.write(list.addr.0, &ScanSummary { is_snapshot: true, ..summary }.encode())
+}
+
+fn check_digest(
+    memory: &mut Memory,
+    scan: &Scan,
+    tile: Extent,
+    known: DeviceAddr,
+    count: &mut u32,
+) -> Result<(), Fault> {
+    let bytes = &mut [0; ScanEntry::TILE as usize][..tile.len as usize];
+    memory.read(tile.addr.0, bytes)?;
+    let digest = ScanEntry::digest(tile.addr, bytes);
+    if digest == memory.word(known.0)? {
+        return Ok(());
+    }
+    let is_listed = *count < scan.to.capacity;
+    if is_listed {
+        let mut patch = Patch { to: tile.addr, shadow: known, ..Patch::default() };
+        patch.masks[0] = 0xff;
+        patch.words[0] = digest.to_le_bytes();
+        memory.write(scan.to.patch(*count).0, &patch.encode())?;
+    }
+    if scan.updates_shadows && (is_listed || scan.to.capacity == 0) {
+        memory.set_word(known.0, digest)?;
+    }
+    *count = count.saturating_add(1);
+    Ok(())
 }
 
 fn entry_of(memory: &Memory, scan: &Scan, tile: u64) -> Result<ScanEntry, Fault> {

@@ -96,7 +96,8 @@ pub struct ScanSummary {
 pub struct ScanEntry {
     /// The whole lines around it can be read.
     pub extent: Extent,
-    /// The shadow has the same offset within a line, and shares no line with anything else.
+    /// The shadow has the same offset within a line, and shares no line with anything else. But see
+    /// [`with_digests`](Self::with_digests).
     pub shadow: DeviceAddr,
     /// The tiles of the entries before this one.
     pub first_tile: u64,
@@ -237,6 +238,33 @@ impl ScanEntry {
     pub const LEN_AT: u64 = 8;
     /// A scan deals its work out in *tiles* of this size, counted from an entry's first line.
     pub const TILE: u64 = 16 << 10;
+
+    /// Marks a shadow as digests. No GPU has an address with this bit.
+    const DIGESTS: u64 = 1 << 63;
+
+    /// For whole lines whose changes need only be noticed. In place of a shadow it has an aligned word for
+    /// each tile, with its [`digest`](Self::digest). A changed tile is listed as one patch of that word. A
+    /// scan that updates shadows, and has room to list nothing, updates all those words.
+    pub fn with_digests(extent: Extent, digests: DeviceAddr, first_tile: u64) -> Self {
+        Self { extent, shadow: DeviceAddr(digests.0 | Self::DIGESTS), first_tile }
+    }
+
+    /// Where those words lie, if it has them.
+    pub fn digests(&self) -> Option<DeviceAddr> {
+        (self.shadow.0 & Self::DIGESTS != 0).then_some(DeviceAddr(self.shadow.0 ^ Self::DIGESTS))
+    }
+
+    /// That of the bytes at an address. Any change to one word changes it, and so do all but about one
+    /// in 2^64 of the others, unless they are chosen for that.
+    pub fn digest(start: DeviceAddr, bytes: &[u8]) -> u64 {
+        let mix = |(index, word): (usize, &[u8; 8])| {
+            let place = start.offset(8 * index as u64).0.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            let round = |word: u64| (word ^ word >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
+            let word = round(round(u64::from_le_bytes(*word).wrapping_add(place)));
+            word ^ word >> 32
+        };
+        bytes.as_chunks().0.iter().enumerate().map(mix).fold(0, |all, it| all ^ it)
+    }
 
     /// The tiles that it takes.
     pub fn tiles(&self) -> u64 {

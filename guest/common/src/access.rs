@@ -142,11 +142,9 @@ impl VirtualMemory {
                     .guard(gpu, range, access, is_blank)
                     .inspect_err(|_| _ = self.give_back(rt, gpu, range))
             };
-            let shadow = rt.or_reclaim(gpu, range.len, make).inspect_err(|&error| {
+            let shadow = rt.or_reclaim(gpu, 0, make).inspect_err(|&error| {
                 if error == Error::OutOfMemory {
-                    print_once(&format!(
-                        "memory {access} takes twice its size on the GPU, and there is no room"
-                    ));
+                    print_once(&format!("the GPU has no room to keep watch on memory {access}"));
                 }
             })?;
             self.mappings

@@ -1,17 +1,18 @@
 //! Guards: ranges of GPU memory that no kernel may write, though the GPU would let it.
 //!
-//! Each has a shadow, and is scanned with the mirrors. So a write is found before any wait after it
+//! Each has [digests](ScanEntry::with_digests) for a shadow, and is scanned with the mirrors. So a write is found before any wait after it
 //! returns, and fails the process as a fault would.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use evenbeat_core::device::{DeviceAddr, Extent, Patch, Region};
+use evenbeat_core::device::{ChangeList, DeviceAddr, Extent, Patch, Region, Scan, ScanEntry};
 use evenbeat_core::failure::{Failure, Violation};
 use evenbeat_core::program::{GpuOp, Op, Request};
 
 use super::mirror::Mirrors;
 use super::state::{Coherence, SyncState};
+use super::workspace::ENTRY_BYTES;
 use crate::access::Access;
 use crate::arena::take_from_arena;
 use crate::error::Error;
@@ -40,15 +41,25 @@ impl Coherence {
         is_blank: bool,
     ) -> Result<DeviceAddr, Error> {
         let mut sync = self.start_using()?;
-        let shadow = take_from_arena(&self.channel, self.gpu, range.len)?;
+        let table_at = 8 * range.len.div_ceil(ScanEntry::TILE);
+        let shadow = take_from_arena(&self.channel, self.gpu, table_at + ENTRY_BYTES)?;
         self.prepare_workspace(&mut sync)
             .inspect_err(|_| self.channel.send(&Request::Free(shadow)))?;
-        let [from, to] = [range.addr, shadow].map(|addr| Region::linear(addr, range.len));
         if is_blank {
-            self.append(&mut sync, Op::Gpu(GpuOp::Fill { to: from, pattern: BLANK }))?;
+            let to = Region::linear(range.addr, range.len);
+            self.append(&mut sync, Op::Gpu(GpuOp::Fill { to, pattern: BLANK }))?;
         }
-        self.append(&mut sync, Op::Gpu(GpuOp::Copy { from, to }))?;
-        self.add_entry(&mut sync, shadow, range, shadow)?;
+        // A scan of it alone takes the digests, before any probe can look at them.
+        let entry = ScanEntry::with_digests(range, shadow, 0);
+        let table = shadow.offset(table_at);
+        self.upload(&mut sync, table, [entry.encode()].into_iter())?;
+        self.with_list(&mut sync, 0, 0, |sync, list| {
+            let workspace = sync.workspace.as_ref().ok_or(Error::NoBuffer)?;
+            let all = workspace.scan(ChangeList { capacity: 0, ..list }, true);
+            let scan = Scan { table, entries: 1, tiles: entry.tiles() as u32, ..all };
+            self.append(sync, Op::Gpu(GpuOp::Scan(scan)))
+        })?;
+        self.add_entry(&mut sync, shadow, range, entry.shadow)?;
         sync.guards.insert(shadow, Guard { range, access });
         self.start_exchange(&mut sync);
         Ok(shadow)
@@ -104,17 +115,14 @@ impl Coherence {
 
     /// Fails the process for a change that a scan has found in no mirror.
     pub(super) fn fail_for_change(&self, guards: &Guards, patch: &Patch) -> Error {
-        let before = guards.range(..=patch.shadow).next_back();
-        let found = before.and_then(|(shadow, guard)| {
-            let line = patch.shadow.0 - shadow.0;
-            let (first, _) = Patch { to: DeviceAddr(0), ..*patch }.bytes().next()?;
-            (line < guard.range.len)
-                .then(|| (guard.range.addr.offset(line + first.0), guard.access))
-        });
+        let before = guards.range(..=patch.shadow).next_back().map(|(_, guard)| guard);
+        let found = before.filter(|it| it.range.contains(Extent { addr: patch.to, len: 1 }));
         self.channel.fail(match found {
-            Some((addr, access)) => {
-                Failure::Access(format!("the GPU wrote to {addr:?}, in memory {access}"))
-            }
+            Some(Guard { access, .. }) => Failure::Access(format!(
+                "the GPU wrote within {} KiB after {:?}, to memory {access}",
+                ScanEntry::TILE >> 10,
+                patch.to
+            )),
             None => Violation::UnexpectedChange.into(),
         })
     }

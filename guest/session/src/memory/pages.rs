@@ -96,7 +96,7 @@ impl Pages {
     }
 
     /// Has the process fail, before a wait returns, if work on a GPU changes a range of whole lines. That
-    /// takes as much memory again, whose address this gives. A blank range is overwritten.
+    /// takes a little memory, whose address this gives. A blank range is overwritten.
     pub fn guard(
         &self,
         gpu: GpuId,
