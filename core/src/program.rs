@@ -114,6 +114,9 @@ pub enum Request {
     Join(Join),
     /// Gives up a place in a communicator. Its unfinished calls are dropped, and break that.
     Leave(MemberId),
+    /// Says that nodes of a graph which do not depend on a stream's operations from a point up to this
+    /// count have been put behind those. The client then [limits](crate::limits::QUEUE_WAIT) each one's time.
+    HoldsBranches(Point, u64),
 }
 
 impl Request {
@@ -306,6 +309,11 @@ impl StreamId {
     /// none of the program's.
     pub fn is_urgent(self) -> bool {
         self.0 & Self::URGENT != 0
+    }
+
+    /// Whether it moves only if the program has it do so. Trials and urgent work come unasked.
+    pub(crate) fn is_programs(self) -> bool {
+        !self.is_urgent() && self != Self::new(self.gpu(), Self::TRIAL)
     }
 
     /// The GPU that it is on.

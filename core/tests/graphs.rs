@@ -110,6 +110,24 @@ proptest! {
     }
 
     #[test]
+    fn a_task_holds_others_exactly_if_a_node_behind_it_is_free_of_one_of_its_own(recipe in recipes()) {
+        let (store, graph) = build(&recipe[..1]);
+        let flat = store.flatten(graph).unwrap();
+        let plan = Plan::new(&flat, |gpu| *gpu);
+        let of_nodes = ancestors(flat.nodes.iter().map(|node| node.before.clone()));
+        let placements = &plan.spread.nodes;
+        let of_tasks = ancestors(placements.iter().enumerate().map(|(task, placement)| {
+            let own = (0..task as u32).filter(|&it| placements[it as usize].strand == placement.strand);
+            own.chain(placement.waits.into_iter().flatten()).collect()
+        }));
+        for (index, task) in (0..).zip(&plan.tasks) {
+            let behind = plan.tasks.iter().zip(&of_tasks).filter(|(_, ahead)| ahead.contains(&index));
+            let is_free = |&node: &u32| task.nodes.iter().any(|own| !of_nodes[node as usize].contains(own));
+            prop_assert_eq!(task.holds_others, behind.flat_map(|(it, _)| &it.nodes).any(is_free));
+        }
+    }
+
+    #[test]
     fn a_duplicate_has_the_shape_of_its_original(recipe in recipes()) {
         let (mut store, graph) = build(&recipe);
         let copy = store.duplicate(graph).unwrap();
@@ -120,6 +138,15 @@ proptest! {
         store.destroy(graph).unwrap();
         prop_assert_eq!(flat.compare(0..flat.nodes.len(), &store.flatten(copy).unwrap(), PartialEq::eq), Ok(()));
     }
+}
+
+fn ancestors(graph: impl Iterator<Item = Vec<u32>>) -> Vec<BTreeSet<u32>> {
+    let mut all = Vec::<BTreeSet<u32>>::new();
+    for before in graph {
+        let further = before.iter().flat_map(|&it| all[it as usize].clone());
+        all.push(further.chain(before.clone()).collect());
+    }
+    all
 }
 
 fn spread(graph: &[&[u32]]) -> Spread {
@@ -150,6 +177,22 @@ fn only_branches_that_share_a_strand_add_order() {
     let fan = |width| spread(&[[&[][..]].as_slice(), &vec![&[0][..]; width]].concat()).adds_order;
     assert_eq!([1, STRANDS, STRANDS + 1].map(fan), [false, false, true]);
     assert!(!spread(&[&[], &[0], &[0], &[1, 2], &[3], &[3], &[4, 5]]).adds_order);
+}
+
+#[test]
+fn four_branches_with_nodes_that_need_the_process_do_not_hold_each_other() {
+    for (branches, holds) in [(2, false), (STRANDS, false), (STRANDS + 1, true)] {
+        let mut store = Store::default();
+        let graph = store.create().unwrap();
+        for _ in 0..branches {
+            let mut last = None;
+            for gpu in [Some(GpuId(0)), Some(GpuId(0)), None].repeat(20) {
+                last = Some(store.add(graph, last.as_slice(), Body::Work(gpu)).unwrap());
+            }
+        }
+        let plan = Plan::new(&store.flatten(graph).unwrap(), |gpu| *gpu);
+        assert_eq!(plan.tasks.iter().any(|task| task.holds_others), holds);
+    }
 }
 
 #[test]

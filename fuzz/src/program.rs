@@ -123,6 +123,7 @@ impl Program {
             Request::Identify(7),
             Request::Status(Question(99), FIRST),
             Request::Waiting(FIRST),
+            Request::HoldsBranches(Point { stream: StreamId(1), count: 0 }, 1),
             Request::Code(FIRST, Bytes::from_static(b"no code")),
             Request::Load(Question(4), FIRST),
         ];

@@ -272,6 +272,50 @@ static void splits() {
     });
 }
 
+// Each rank waits for its send before it receives, as NCCL's buffers allow.
+static void sends_are_buffered() {
+    on_each_rank([](Rank own) {
+        int next = (own.rank + 1) % RANKS, last = (own.rank + RANKS - 1) % RANKS;
+        Ints values(64, own.rank);
+        OK(ncclSend(values.data, 64, ncclInt32, next, own.comm, own.stream));
+        scale_add<<<1, 64, 0, own.stream>>>(values.data, 0, -1);
+        CHECK(values.is_all(-1, own.stream));
+        OK(ncclRecv(values.data, 64, ncclInt32, last, own.comm, own.stream));
+        CHECK(values.is_all(last, own.stream));
+        OK(ncclCommDestroy(own.comm));
+    });
+}
+
+// One rank has two communicators on parallel branches. The others finish with one before they use the other.
+static void branches_of_a_graph_wait_for_their_own_ranks() {
+    on_each_rank([](Rank own) {
+        Rank both[] = {own, {own.rank, nullptr, new_stream()}};
+        OK(ncclCommSplit(own.comm, 0, 0, &both[1].comm, nullptr));
+        Ints values[] = {Ints(64, 1), Ints(64, 2)};
+        hipEvent_t event;
+        OK(hipEventCreate(&event));
+        auto follow = [&](int later) {
+            OK(hipEventRecord(event, both[1 - later].stream));
+            OK(hipStreamWaitEvent(both[later].stream, event, 0));
+        };
+        if (own.rank == 0) {
+            OK(hipStreamBeginCapture(own.stream, hipStreamCaptureModeGlobal));
+            follow(1);
+        }
+        for (int side : {0, 0, 1, 1}) {
+            auto [_, comm, stream] = both[side];
+            OK(ncclAllReduce(values[side].data, values[side].data, 64, ncclInt32, ncclSum, comm, stream));
+            scale_add<<<1, 64, 0, stream>>>(values[side].data, 1, 1);
+            if (own.rank > 0) OK(hipStreamSynchronize(stream));
+        }
+        if (own.rank == 0) {
+            follow(0);
+            OK(hipGraphLaunch(end_capture(own.stream), own.stream));
+        }
+        CHECK(values[0].is_all(13, own.stream) && values[1].is_all(22, own.stream));
+    });
+}
+
 static ncclResult_t await_change(ncclComm_t comm, ncclResult_t from) {
     ncclResult_t state;
     do {
@@ -303,6 +347,24 @@ static void the_survivors_may_shrink_and_go_on() {
         OK(ncclCommShrink(own.comm, &dead, 1, &rest.comm, nullptr, abort_first));
         OK(ncclCommDestroy(own.comm));
         CHECK(reduces<int>(rest, ncclInt32, ncclSum, {1, 2, 4}, 5));
+    });
+}
+
+static void a_cycle_through_two_communicators_is_named() {
+    in_processes(1, [](int) {
+        ncclComm_t comms[2][2];
+        for (auto& pair : comms) OK(ncclCommInitAll(pair, 2, nullptr));
+        for (int rank : {0, 1}) {
+            OK(hipSetDevice(rank));
+            Ints values(1);
+            for (int which : {rank, 1 - rank})
+                ncclAllReduce(values.data, values.data, 1, ncclInt32, ncclSum, comms[which][rank], nullptr);
+        }
+        CHECK(await_change(comms[0][0], ncclSuccess) == ncclInvalidUsage);
+        CHECK(std::strstr(ncclGetLastError(nullptr), "ranks wait for each other"));
+        for (auto& pair : comms)
+            for (ncclComm_t comm : pair) OK(ncclCommAbort(comm));
+        OK(hipDeviceSynchronize());
     });
 }
 
@@ -362,6 +424,9 @@ int main(int count, char** names) {
         NAMED(stream_order_and_graphs),
         NAMED(all_ranks_in_one_thread),
         NAMED(splits),
+        NAMED(sends_are_buffered),
+        NAMED(branches_of_a_graph_wait_for_their_own_ranks),
+        NAMED(a_cycle_through_two_communicators_is_named),
         NAMED(a_dead_rank_ends_the_waits_of_the_others),
         NAMED(the_survivors_may_shrink_and_go_on),
         NAMED(mistakes_are_named),

@@ -11,7 +11,7 @@ mod ran;
 use self::ran::Ran;
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/collectives/collectives.hip");
-const CASES: usize = 8;
+const CASES: usize = 11;
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("collectives");

@@ -104,6 +104,58 @@ SESSION_CASE(a_graph_copies_pageable_memory_in_its_own_order) {
     IS(hipGraphDestroyNode(down), hipErrorInvalidValue);
 }
 
+__global__ void meet(int* own, int* other) {
+    atomicAdd(own, 1);
+    while (!atomicAdd(other, 0)) {}
+}
+
+// Adds a kernel that ends only once the one for the other word has begun.
+static void add_meeting(Graph& graph, Gpu& words, int own, std::vector<hipGraphNode_t> after = {}) {
+    int *mine = words.data + own, *other = words.data + 1 - own;
+    void* args[] = {&mine, &other};
+    hipKernelNodeParams params{};
+    params.func = (void*)meet, params.kernelParams = args;
+    params.gridDim = params.blockDim = dim3(1);
+    hipGraphNode_t node;
+    OK(hipGraphAddKernelNode(&node, graph, after.data(), after.size(), &params));
+}
+
+SESSION_CASE(branches_poll_for_each_other_past_a_host_function) {
+    Gpu words({0, 0}), digits({0});
+    Stream stream;
+    Graph graph;
+    hipGraphNode_t first = graph.append(digits, 1), call;
+    hipHostNodeParams nothing{[](void*) {}, nullptr};
+    OK(hipGraphAddHostNode(&call, graph, &first, 1, &nothing));
+    add_meeting(graph, words, 0, {call});
+    add_meeting(graph, words, 1);
+    Instance instance(graph);
+    OK(hipGraphLaunch(instance, stream));
+    HOLDS(words.read(stream) == Ints({1, 1}));
+}
+
+SESSION_CASE(branches_poll_for_each_other_with_no_room_to_cache_them) {
+    Gpu words({0, 0}), digits({0});
+    Stream stream;
+    Graph graph;
+    add_meeting(graph, words, 0);
+    add_meeting(graph, words, 1, {graph.append(digits, 2, {graph.append(digits, 1)})});
+    // Each takes over 32 KiB of the 256 MiB.
+    std::vector<std::unique_ptr<Instance>> instances;
+    while (instances.size() < 8192) instances.push_back(std::make_unique<Instance>(graph));
+    OK(hipGraphLaunch(*instances.back(), stream));
+    HOLDS(words.read(stream) == Ints({1, 1}) && digits.read(stream) == Ints({12}));
+    // With more branches than streams, each still runs once.
+    Graph wide;
+    hipGraphNode_t root = wide.append(digits, 3);
+    for (int branch = 0; branch < 5; branch++) add_meeting(wide, words, 0, {root});
+    Instance last(wide);
+    OK(hipGraphLaunch(last, stream));
+    HOLDS(words.read(stream) == Ints({6, 1}));
+    // To destroy them all would take longer than the rest.
+    for (auto& instance : instances) instance.release();
+}
+
 // As llama.cpp does: it keeps the pointers that it was given, and changes an argument through them.
 SESSION_CASE(a_captured_kernel_is_changed_through_its_own_parameters) {
     Gpu left({0}), right({0});

@@ -63,6 +63,7 @@ impl Error {
             | Failure::Forked(_)
             | Failure::HostMemory(_)
             | Failure::EventAbandoned
+            | Failure::Zeros
             | Failure::Collective(_)
             | Failure::NoQueue
             | Failure::NoRoom => ErrorKind::Gpu,

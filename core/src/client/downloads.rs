@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::collectives::Buffer;
 use super::peer_copies::{PeerCopies, Ticket};
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
@@ -25,11 +26,12 @@ pub(super) struct Downloads {
 }
 
 /// Who a download is for.
-#[derive(Clone, Copy)]
 pub(super) enum Recipient {
     Transfer(ProcessId, TransferId),
     /// A GPU of another server.
     Relay(Ticket),
+    /// Ranks that have yet to make their calls.
+    Buffer(Buffer),
 }
 
 #[derive(Default)]
@@ -69,7 +71,7 @@ impl Downloads {
     pub(super) fn expect(&mut self, queue: QueueId, recipient: Recipient, len: u64) -> u64 {
         match recipient {
             Recipient::Transfer(process, _) => self.meter.begin(Some(process), len),
-            Recipient::Relay(_) => self.meter.begin(None, len),
+            Recipient::Relay(_) | Recipient::Buffer(_) => self.meter.begin(None, len),
         }
         let queue = &mut self.queues[queue.index()];
         queue.expected.push_back((recipient, len));
@@ -78,7 +80,12 @@ impl Downloads {
     }
 
     pub(super) fn has_delivered(&self, queue: QueueId, end: u64) -> bool {
-        end <= self.queues[queue.index()].delivered
+        end <= self.delivered(queue)
+    }
+
+    /// The bytes that have come from a queue.
+    pub(super) fn delivered(&self, queue: QueueId) -> u64 {
+        self.queues[queue.index()].delivered
     }
 
     pub(super) fn is_idle(&self, queue: QueueId) -> bool {
@@ -147,6 +154,7 @@ impl DownloadQueue {
                     processes.tell(process, Notice::Store(transfer, bytes))
                 }
                 Recipient::Relay(ticket) => peer_copies.relay(ticket, &bytes),
+                Recipient::Buffer(ref buffer) => buffer.extend(&bytes),
             }
             content.split_to((len.next_multiple_of(COPY_ALIGNMENT) - len) as usize);
             *left -= len;

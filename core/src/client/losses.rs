@@ -1,4 +1,4 @@
-//! What idle processes lost when their workers went.
+//! What idle processes lost when their workers went, or to the [zeros](super::zeros) of one that died.
 //!
 //! Such a process fails only if it asks for GPU work while it still has anything that is lost. So one
 //! goes on that frees its memory first, or had none, or whose memory has been
@@ -33,14 +33,22 @@ impl Losses {
         shared: Vec<DeviceAddr>,
         gpus: &[Gpu],
     ) {
-        let new =
-            || Loss { failure: failure.clone(), memory: BTreeSet::new(), is_returning: false };
-        let loss = self.0.entry(process).or_insert_with(new);
-        loss.is_returning = false;
+        let loss = self.renew(process, failure);
         loss.memory.extend(shared);
         for gpu in gpus.iter().filter(|_| has_begun) {
             loss.memory.extend(gpu.arena.owned_by(process).map(|extent| extent.addr));
         }
+    }
+
+    /// Notes a shared allocation that zeros may have reached.
+    pub(super) fn add_zeros(&mut self, process: ProcessId, addr: DeviceAddr) {
+        let loss = self.renew(process, &Failure::Zeros);
+        loss.failure = Failure::Zeros;
+        loss.memory.insert(addr);
+    }
+
+    pub(super) fn is_to_zeros(&self, process: ProcessId) -> bool {
+        self.0.get(&process).is_some_and(|loss| loss.failure == Failure::Zeros)
     }
 
     pub(super) fn free(&mut self, process: ProcessId, addr: DeviceAddr) {
@@ -77,6 +85,14 @@ impl Losses {
         let back = self.0.extract_if(.., is_back);
         back.filter_map(|(process, loss)| Some((process, loss.check(process, gpus).err()?)))
             .collect()
+    }
+
+    fn renew(&mut self, process: ProcessId, failure: &Failure) -> &mut Loss {
+        let new =
+            || Loss { failure: failure.clone(), memory: BTreeSet::new(), is_returning: false };
+        let loss = self.0.entry(process).or_insert_with(new);
+        loss.is_returning = false;
+        loss
     }
 }
 

@@ -25,6 +25,7 @@
 //! | `processes`, `forks` | queue each process's notices, and keep a child out of its parent's memory |
 //! | `shared_memory`, `shared_events` | let processes give each other allocations and events |
 //! | `restarts`, `losses`, `quarantine` | replace the workers, and work out what each process has lost |
+//! | `zeros` | keeps a dead process's unfinished uploads from those that share its memory |
 //! | `printing` | hands kernels' text to their process |
 //! | `room`, `shared_queues` | end a wait for room on a GPU that kernels fill, or behind another stream's kernel |
 //! | `isolation` | keeps kernels from seeing a part of a large change to host memory |
@@ -66,6 +67,7 @@ mod streams;
 mod transfers;
 mod uploads;
 mod usage;
+mod zeros;
 
 pub use self::catalogue::{CodeId, CodeNamer};
 use self::diagnostics::Diagnostics;
@@ -280,7 +282,7 @@ impl Client {
                 let gpu = &resources.gpus[stream.gpu().index()];
                 resources.forks.check_op(process, &op, resources.memory(), gpu)?;
                 if let Op::Collectives(calls) = &mut op {
-                    resources.collectives.check((process, stream), calls, gpu)?;
+                    resources.collectives.admit((process, stream), calls, gpu)?;
                 }
                 self.streams.enqueue(process, stream, StreamOp::Op(op))?;
             }
@@ -295,6 +297,7 @@ impl Client {
                 self.advance();
             }
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
+            Request::HoldsBranches(start, end) => self.streams.note_holding(process, start, end)?,
             Request::SharesHostMemory => self.streams.note_host_memory(process),
             Request::Piece(gpu, bytes) => {
                 resources.forks.check_piece(process, &bytes, resources.memory())?;
@@ -468,21 +471,30 @@ impl Client {
     }
 
     fn abandon(&mut self, process: ProcessId) {
+        let mut zeroed = Vec::new();
         for gpu in &mut self.resources.gpus {
             gpu.code.abandon(process);
             gpu.modules.abandon(process);
             gpu.preloads.abandon(process);
-            gpu.uploads.abandon(process);
+            zeroed.extend(gpu.uploads.abandon(process));
             gpu.keep.iter_mut().for_each(|keep| keep.abandon(process));
             gpu.downloads.meter.abandon(process);
         }
         self.shared_events.abandon(process, &self.streams);
         let stranded = self.streams.waiting_for(process);
         self.resources.collectives.abandon(process, &mut self.resources.processes);
+        let exposed = self.contain_zeros(process, &zeroed);
         self.streams.abandon(process, &mut self.resources);
         for other in stranded {
             if self.resources.processes.is_live(other) {
                 self.reject(other, Failure::EventAbandoned);
+            }
+        }
+        for other in exposed {
+            match self.resources.processes.is_live(other) {
+                true => self.reject(other, Failure::Zeros),
+                // What it has left in flight can still pass them on.
+                false => self.abandon(other),
             }
         }
     }

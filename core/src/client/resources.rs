@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
+use bytes::Bytes;
+
 use super::catalogue::Catalogue;
 use super::code::Code;
-use super::collectives::{Collectives, GroupId};
+use super::collectives::{Buffer, Collectives, GroupId};
 use super::downloads::Recipient;
 use super::forks::{Forks, Memory};
 use super::gpu::Gpu;
@@ -48,6 +50,10 @@ pub(super) enum StreamOp {
     Send(Ticket, Region, GpuId),
     /// The second half, and the GPU that it comes from.
     Receive(Ticket, Region, GpuId),
+    /// A download of a call's input, for ranks that have yet to make theirs.
+    Buffer(Region, Buffer),
+    /// An upload of a piece of that.
+    Unbuffer(Region, Bytes),
     /// A kernel that shows whether the GPU has [room](super::room), and the memory that it writes.
     Trial(DeviceAddr),
     /// A wait for a point of another process, if there is one. The client holds it until that has
@@ -149,6 +155,13 @@ impl StreamOp {
 
     pub(super) fn brings_data(&self) -> bool {
         matches!(self, Self::Op(Op::Upload { .. } | Op::Wait(_)))
+    }
+}
+
+impl InFlight {
+    /// Whether it writes a piece from another GPU.
+    pub(super) fn is_received(&self) -> bool {
+        matches!(self.frees, Some(Freed::Slot(_)))
     }
 }
 
@@ -264,6 +277,11 @@ impl Resources {
         cooperates && info.vendor == Vendor::Amd && self.params.mode.pads_bus()
     }
 
+    /// Whether a step replays a cached graph of several strands.
+    pub(super) fn has_branches(&self, gpu: GpuId, step: &StreamOp) -> bool {
+        matches!(*step, StreamOp::Op(Op::Gpu(GpuOp::Replay { cached_graph, .. })) if self.gpus[gpu.index()].cached_graphs.strands(cached_graph) > 1)
+    }
+
     /// Sends the command for the step that will be a process's `point`, if it needs one, and makes
     /// ready for what comes of it. Gives `None` if it must wait. The step waits for no other stream
     /// and no host function.
@@ -309,7 +327,7 @@ impl Resources {
                     sent.command = OPEN;
                 } else {
                     sent.command = queues.send(queue, Command::Upload(to))?;
-                    uploads.expect(queue, Upload::Transfer(process, transfer, to.bytes()));
+                    uploads.expect(queue, Upload::Transfer(process, transfer, to.addr, to.bytes()));
                 }
             }
             StreamOp::Op(Op::Download { transfer, from }) => {
@@ -330,6 +348,14 @@ impl Resources {
                 let group = collectives.open(place, calls, piece_bytes, processes);
                 queues.open_group(queue);
                 (sent.command, sent.frees) = (OPEN, Some(Freed::Group(group)));
+            }
+            StreamOp::Buffer(from, ref buffer) => {
+                sent.command = queues.send(queue, Command::Download(from))?;
+                downloads.expect(queue, Recipient::Buffer(buffer.clone()), from.bytes());
+            }
+            StreamOp::Unbuffer(to, ref bytes) => {
+                sent.command = queues.send(queue, Command::Upload(to))?;
+                uploads.expect(queue, Upload::Relayed(bytes.clone()));
             }
             StreamOp::Trial(addr) => {
                 // Of our kernels, a scan needs the most room. This one has nothing to compare.

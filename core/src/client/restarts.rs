@@ -170,8 +170,9 @@ impl Client {
             let lacks_queue = self.shared_queues.waiter().is_some();
             self.reject(process, if lacks_queue { Failure::NoQueue } else { Failure::NoRoom });
         }
-        let is_live = |process| self.resources.processes.is_live(process);
-        if let Some(process) = self.shared_queues.poll(self.restarts.now, &self.streams, is_live) {
+        if let Some(process) =
+            self.shared_queues.poll(self.restarts.now, &self.streams, &self.resources)
+        {
             self.reject(process, Failure::NoQueue);
         }
         for (process, refusal) in self.deferred.poll(self.restarts.now) {

@@ -80,6 +80,18 @@ impl SharedMemory {
         })
     }
 
+    /// The start of the one that a byte lies in.
+    pub(super) fn start_of(&self, addr: DeviceAddr) -> Option<DeviceAddr> {
+        let (&start, allocation) = self.all.range(..=addr).next_back()?;
+        (addr.0 - start.0 < allocation.len).then_some(start)
+    }
+
+    /// Lets nobody else import one whose contents are wrong. Gives those that have it, the first time.
+    pub(super) fn spoil(&mut self, addr: DeviceAddr) -> Vec<ProcessId> {
+        let sound = self.all.get(&addr).filter(|it| self.names.remove(&it.name).is_some());
+        sound.into_iter().flat_map(|it| it.holders.keys().copied()).collect()
+    }
+
     /// The workers have gone, and with them the contents of each.
     pub(super) fn reset(&mut self) {
         self.names.clear();

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::diagnostics::{WaitReason, Waiter};
 use super::processes::ProcessId;
+use super::resources::Resources;
 use super::streams::{StreamKey, Streams};
 use crate::limits::QUEUE_WAIT;
 
@@ -34,14 +35,14 @@ impl SharedQueues {
         &mut self,
         now: Duration,
         streams: &Streams,
-        is_live: impl Fn(ProcessId) -> bool,
+        resources: &Resources,
     ) -> Option<ProcessId> {
         if now < self.next_look {
             return None;
         }
         self.next_look = now + INTERVAL;
         let before = std::mem::take(&mut self.held);
-        for (front, process) in streams.holding_up(is_live) {
+        for (front, process) in streams.holding_up(resources) {
             let since = before.get(&front).map_or(now, |held| held.since);
             self.held.insert(front, Held { process, since });
         }

@@ -1,7 +1,10 @@
 //! Stream order: when an operation may be sent, and when it has settled.
 
+mod stalls;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Range;
 
 use super::keep::OPEN;
 use super::processes::{ProcessId, Processes};
@@ -43,6 +46,8 @@ struct ProcessCounts {
     /// Those of them that may have more blocks than the GPU holds.
     large_grids: u64,
     shares_host_memory: bool,
+    /// Counts the steps that its program has enqueued, and again as they settle.
+    activity: u64,
     /// The process has failed or gone. Its memory is freed once its last operation has settled.
     abandoned: bool,
 }
@@ -60,6 +65,8 @@ struct StreamState {
     has_run: bool,
     /// Its share of the process's.
     large_grids: u64,
+    /// The unsettled steps that other branches of a graph have been put behind, numbered from zero.
+    holding: VecDeque<Range<u64>>,
     call: Call,
     destroyed: bool,
 }
@@ -109,6 +116,7 @@ impl Streams {
             Violation::TooManyOperations,
         )?;
         counts.ops += 1;
+        counts.activity += u64::from(id.is_programs());
         if stream.unsent.is_empty() {
             self.waiting[id.gpu().index()].push_back((process, id));
         }
@@ -196,37 +204,6 @@ impl Streams {
         here.filter(has_kernels).map(|(process, _)| *process)
     }
 
-    /// The streams at the front of their queues that hold unordered work up, with a kernel or a wait. Each comes
-    /// with its [progress](Self::progress), and with the process of that work, which must be a wanted one.
-    pub(super) fn holding_up(
-        &self,
-        is_wanted: impl Fn(ProcessId) -> bool,
-    ) -> impl Iterator<Item = ((StreamKey, u64), ProcessId)> {
-        let mut queues = BTreeMap::<_, Vec<_>>::new();
-        for (key, stream) in self.busy() {
-            queues.entry((key.1.gpu(), stream.queue.index())).or_default().push((key, stream));
-        }
-        queues.into_values().filter_map(move |streams| {
-            let fronts = streams.iter().filter_map(|(key, it)| Some((*key, it.flight.front()?)));
-            let blocking = fronts.filter(|(_, sent)| sent.runs_kernels || sent.after.is_some());
-            let (key, front) = blocking.min_by_key(|(_, sent)| sent.command)?;
-            let is_held = |(other, stream): &&(StreamKey, &StreamState)| match *other == key {
-                true => front.orders_branches,
-                false => stream.flight.back().is_some_and(|sent| sent.command > front.command),
-            };
-            let mut held = streams.iter().filter(is_held).map(|(other, _)| other.0);
-            Some(((key, self.progress(key)), held.find(|&process| is_wanted(process))?))
-        })
-    }
-
-    /// A number that changes when a step of a stream settles, or one of the stream that it waits for.
-    fn progress(&self, key @ (process, _): StreamKey) -> u64 {
-        let awaited =
-            |stream: &&StreamState| self.all.get(&(process, stream.flight.front()?.after?.stream));
-        let chain = std::iter::successors(self.all.get(&key), awaited).take(STREAMS);
-        chain.map(|stream| stream.settled).sum()
-    }
-
     /// The streams whose oldest step may be waiting for room, each with how far it has settled. Either another
     /// stream on their GPU has a large grid in flight, or no unit is reserved to read their own kernel's text.
     pub(super) fn short_of_room(
@@ -266,6 +243,14 @@ impl Streams {
     /// A process's steps that have yet to settle.
     pub(super) fn left(&self, process: ProcessId) -> u64 {
         self.of(process).map(|(_, stream)| stream.enqueued() - stream.settled).sum()
+    }
+
+    /// Whether a process has work in flight that may compute from any of its memory, and write to any.
+    pub(super) fn may_write(&self, process: ProcessId) -> bool {
+        self.of(process).any(|(_, stream)| {
+            stream.flight.iter().any(|sent| sent.may_write || sent.is_received())
+                || stream.unsent.iter().any(|step| matches!(step, StreamOp::Receive(..)))
+        })
     }
 
     /// The processes that wait for a point of another that has yet to settle.
@@ -389,7 +374,10 @@ impl Streams {
             && stream.flight.iter().any(|sent| sent.brings_data);
         // The program may have been told that a stream's first copies are over. Other streams then wait
         // for those, and the kernel behind them may be polling for another stream.
-        let may_hide = stream.may_block.then_some(key);
+        // And a replay whose time may be limited must be seen to start and to end.
+        let is_timed =
+            latest.is_some_and(|it| it.orders_branches) || resources.has_branches(gpu, step);
+        let may_hide = (stream.may_block && !is_timed).then_some(key);
         let sent = match *step {
             _ if awaits_search => None,
             StreamOp::WaitForProcess(Some((owner, point))) if !self.is_settled(owner, point) => {
@@ -514,6 +502,8 @@ impl Streams {
             resources.settled(process, &sent);
         }
         stream.settled += count as u64;
+        while stream.holding.pop_front_if(|it| it.end <= stream.settled).is_some() {}
+        counts.activity += u64::from(id.is_programs());
         resources
             .processes
             .tell(process, Notice::Settled(Point { stream: id, count: stream.settled }));

@@ -10,7 +10,7 @@ use super::processes::{ProcessId, Processes};
 use super::transfers::Meter;
 use crate::bulk::Bulk;
 use crate::credit::Credit;
-use crate::device::GpuId;
+use crate::device::{DeviceAddr, GpuId};
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::{PIECE_BYTES, QUEUES};
 use crate::params::SessionParams;
@@ -84,17 +84,17 @@ pub(super) struct Uploads {
 
 /// Where a piece goes when it comes.
 enum Asked {
-    /// To the place with this number in a queue.
-    Queued(QueueId, u64),
+    /// To the place with this number in a queue, for an upload that starts at this address.
+    Queued(QueueId, u64, DeviceAddr),
     /// To be looked up among the [kept](super::keep) ones.
     Kept(TransferId),
 }
 
 /// What is left of an upload.
 pub(super) enum Upload {
-    /// A process has these many bytes.
-    Transfer(ProcessId, TransferId, u64),
-    /// They are in hand: from a GPU of another server, or a piece that was not kept.
+    /// It starts at this address, and a process has these many bytes.
+    Transfer(ProcessId, TransferId, DeviceAddr, u64),
+    /// They are in hand: from a GPU of another server or a rank's buffer, or a piece that was not kept.
     Relayed(Bytes),
 }
 
@@ -128,7 +128,7 @@ impl Uploads {
 
     pub(super) fn expect(&mut self, queue: QueueId, upload: Upload) {
         match &upload {
-            &Upload::Transfer(process, _, bytes) => self.meter.begin(Some(process), bytes),
+            &Upload::Transfer(process, _, _, bytes) => self.meter.begin(Some(process), bytes),
             Upload::Relayed(bytes) => self.meter.begin(None, bytes.len() as u64),
         }
         self.queues[queue.index()].unasked.push_back(upload);
@@ -138,9 +138,11 @@ impl Uploads {
     pub(super) fn fetch(&mut self, processes: &mut Processes) {
         for (id, queue) in QueueId::all().zip(&mut self.queues) {
             while queue.held_bytes < 2 * self.capacity + FETCH_AHEAD_BYTES {
-                let (process, transfer, left) = match queue.unasked.front_mut() {
+                let (process, transfer, to, left) = match queue.unasked.front_mut() {
                     None => break,
-                    Some(Upload::Transfer(process, transfer, left)) => (process, transfer, left),
+                    Some(Upload::Transfer(process, transfer, to, left)) => {
+                        (process, transfer, to, left)
+                    }
                     Some(Upload::Relayed(bytes)) => {
                         queue.held_bytes += padded(bytes.len());
                         queue.pieces.push_back(Some(std::mem::take(bytes).into()));
@@ -156,12 +158,12 @@ impl Uploads {
                     self.asked
                         .entry(*process)
                         .or_default()
-                        .push_back((Asked::Queued(id, number), len));
+                        .push_back((Asked::Queued(id, number, *to), len));
                 }
                 queue.pieces.push_back((!live).then(|| ZEROS[..len].into()));
                 queue.held_bytes += padded(len);
                 *left -= len as u64;
-                queue.unasked.pop_front_if(|upload| matches!(upload, Upload::Transfer(_, _, 0)));
+                queue.unasked.pop_front_if(|upload| matches!(upload, Upload::Transfer(.., 0)));
             }
         }
     }
@@ -176,6 +178,11 @@ impl Uploads {
     ) {
         processes.tell(process, Notice::Fetch(self.gpu, transfer, len as u32));
         self.asked.entry(process).or_default().push_back((Asked::Kept(transfer), len));
+    }
+
+    /// The bytes that have left for a queue.
+    pub(super) fn sent(&self, queue: QueueId) -> u64 {
+        self.queues[queue.index()].offset
     }
 
     /// Whether a queue has taken in all that it was told to expect.
@@ -193,19 +200,28 @@ impl Uploads {
             .get_mut(&process)
             .and_then(|asked| asked.pop_front_if(|(_, len)| *len == bytes.len()));
         match asked.ok_or(Violation::UnaskedUpload)?.0 {
-            Asked::Queued(queue, number) => self.queues[queue.index()].place(number, bytes),
+            Asked::Queued(queue, number, _) => self.queues[queue.index()].place(number, bytes),
             Asked::Kept(transfer) => return Ok(Some((transfer, bytes))),
         }
         Ok(None)
     }
 
-    pub(super) fn abandon(&mut self, process: ProcessId) {
+    /// Has zeros stand for what a process has yet to supply. Gives the address of each such upload.
+    pub(super) fn abandon(&mut self, process: ProcessId) -> Vec<DeviceAddr> {
         self.meter.abandon(process);
+        let unasked = self.queues.iter().flat_map(|queue| &queue.unasked);
+        let own = unasked.filter_map(|upload| match *upload {
+            Upload::Transfer(owner, _, to, _) if owner == process => Some(to),
+            _ => None,
+        });
+        let mut zeroed: Vec<_> = own.collect();
         for (asked, len) in self.asked.remove(&process).unwrap_or_default() {
-            if let Asked::Queued(queue, number) = asked {
+            if let Asked::Queued(queue, number, to) = asked {
                 self.queues[queue.index()].place(number, ZEROS[..len].into());
+                zeroed.push(to);
             }
         }
+        zeroed
     }
 
     /// The next queue that has data ready and can have a slot.

@@ -57,7 +57,7 @@ pub enum Failure {
     NoRoom,
     /// A kernel held up unordered work for [`QUEUE_WAIT`](crate::limits::QUEUE_WAIT).
     #[error(
-        "for 5 minutes a kernel has held up another stream, or another branch of its graph, that shares its queue, and it may be polling for that; keep at most 12 streams busy, and launch kernels that poll for each other in streams and not in a graph"
+        "for 5 minutes a kernel or a node of a graph has held up another stream or branch that shares its queue, and it may be polling for that; keep at most 12 streams busy, and launch kernels that poll for each other in streams and not in a graph"
     )]
     NoQueue,
     /// The process waits for, or asks about, a shared event that can never happen.
@@ -74,6 +74,11 @@ pub enum Failure {
     /// Work on the GPU wrote to reserved addresses that the program had closed to that.
     #[error("GPU fault: {0}")]
     Access(String),
+    /// The process has shared memory that the zeros for another's unfinished upload may have reached.
+    #[error(
+        "a process ended or failed in the midst of a copy to the GPU, so memory that this one shares may hold wrong results"
+    )]
+    Zeros,
 }
 
 impl Failure {
@@ -115,7 +120,7 @@ impl Failure {
             | Self::Collective(text)
             | Self::Withdrawn(text)
             | Self::MissingKernel(text) => Some(text),
-            Self::Ended | Self::NoRoom | Self::NoQueue | Self::EventAbandoned => None,
+            Self::Ended | Self::NoRoom | Self::NoQueue | Self::EventAbandoned | Self::Zeros => None,
         }
     }
 

@@ -3,6 +3,7 @@
 //! A process keeps all its graphs in one [`Graphs`], children too, so nothing here recurses however
 //! deep they nest. To run one, it is [flattened](Graphs::flatten) and [planned](Plan::new).
 
+mod added_order;
 mod dot;
 mod flat;
 mod plan;

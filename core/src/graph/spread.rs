@@ -40,18 +40,22 @@ impl Spread {
         let mut continued = Vec::<bool>::new();
         let mut loads = [0_usize; STRANDS];
         for (node, before) in (0..).zip(graph) {
-            // A branch stays in its strand, and a new one goes where there is least to do.
-            let strand = match before.iter().rev().find(|&&earlier| !continued[earlier as usize]) {
-                Some(&earlier) => {
-                    continued[earlier as usize] = true;
-                    spread.nodes[earlier as usize].strand
-                }
-                None => (0..STRANDS).min_by_key(|&strand| loads[strand]).unwrap_or(0),
+            let branch = before.iter().rev().find(|&&earlier| !continued[earlier as usize]);
+            let own = branch.map(|&earlier| {
+                continued[earlier as usize] = true;
+                spread.nodes[earlier as usize].strand
+            });
+            let would_add_order = |strand: usize| {
+                let follows = || before.iter().filter_map(|&it| clocks[it as usize][strand]).max();
+                spread.adds_order || follows() < strand_clocks[strand][strand]
             };
+            // A branch stays in its strand, and a new one goes where there is least to do, as far as
+            // that adds no order.
+            let cost = |it: usize| (would_add_order(it), Some(it) != own, loads[it]);
+            let strand = (0..STRANDS).min_by_key(|&it| cost(it)).unwrap_or(0);
+            spread.adds_order = would_add_order(strand);
             let mut needed = [None; STRANDS];
             let clock = &mut strand_clocks[strand];
-            let follows = before.iter().filter_map(|&it| clocks[it as usize][strand]).max();
-            spread.adds_order |= follows < clock[strand];
             for &earlier in before {
                 let other = spread.nodes[earlier as usize].strand;
                 needed[other] = needed[other].max(Some(earlier));
@@ -78,6 +82,6 @@ impl Spread {
 }
 
 /// Whether each node waits for the one before it.
-pub(super) fn is_chain<'a>(graph: impl Iterator<Item = &'a [u32]>) -> bool {
+fn is_chain<'a>(graph: impl Iterator<Item = &'a [u32]>) -> bool {
     (0..).zip(graph).skip(1).all(|(node, before)| before.contains(&(node - 1)))
 }

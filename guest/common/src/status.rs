@@ -106,6 +106,7 @@ impl From<evenbeat_guest::Error> for Error {
                 | Failure::Access(_)
                 | Failure::HostMemory(_)
                 | Failure::EventAbandoned
+                | Failure::Zeros
                 | Failure::Collective(_)
                 | Failure::NoQueue
                 | Failure::NoRoom),
@@ -203,6 +204,7 @@ impl From<&Failure> for Error {
             | Failure::Lost(_)
             | Failure::HostMemory(_)
             | Failure::EventAbandoned
+            | Failure::Zeros
             | Failure::Collective(_)
             | Failure::NoQueue
             | Failure::NoRoom => Self::LaunchFailure,

@@ -18,7 +18,7 @@ use crate::collectives::Collectives;
 use crate::copy::Copies;
 use crate::error::{AttachError, Error};
 use crate::gpus::Gpus;
-use crate::graph::{GraphMemory, Instances, Replays};
+use crate::graph::{Branches, GraphMemory, Instances, Replays};
 use crate::host::{HostState, explain_fault};
 use crate::launches::Launches;
 use crate::memory::{AddressMap, HostMemory, Memory, Pages, PointerSharing};
@@ -360,6 +360,7 @@ impl Process {
             captures: captures.clone(),
             graph_memory: graph_memory.clone(),
             instances: instances.clone(),
+            branches: Branches { channel: channel.clone(), streams: streams.clone() },
         });
         Self {
             id: session.process,

@@ -6,8 +6,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::iter::Peekable;
+use std::time::Duration;
 
 use super::Seat;
+use super::buffers::Buffer;
+use super::communicator::Released;
 use super::plan::{Flow, Step};
 use crate::client::peer_copies::{PeerCopies, Ticket};
 use crate::client::processes::ProcessId;
@@ -17,7 +20,7 @@ use crate::device::{GpuId, Region};
 use crate::program::{Op, Point};
 use crate::record::QueueId;
 
-/// No number is used twice while a worker lasts.
+/// No number is used twice.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::client) struct GroupId(u64);
 
@@ -34,7 +37,9 @@ pub(super) struct Groups {
 struct Group {
     stream: StreamKey,
     queue: QueueId,
+    opened: Duration,
     seats: BTreeSet<Seat>,
+    /// Its calls that wait for partners.
     unmatched: isize,
     /// The flows that it is the target of, and those that it is a source of.
     flows: isize,
@@ -86,12 +91,18 @@ impl Groups {
         self.open.is_empty() && self.closed.is_empty()
     }
 
-    pub(super) fn open(&mut self, stream: StreamKey, queue: QueueId) -> GroupId {
+    /// The workers have gone, and every group with them.
+    pub(super) fn reset(&mut self) {
+        *self = Self { numbers: self.numbers, ..Self::default() };
+    }
+
+    pub(super) fn open(&mut self, stream: StreamKey, queue: QueueId, now: Duration) -> GroupId {
         self.numbers += 1;
         let (seats, begun, produced, sent, receiving) = Default::default();
         let group = Group {
             stream,
             queue,
+            opened: now,
             seats,
             unmatched: 0,
             flows: 0,
@@ -114,8 +125,15 @@ impl Groups {
         self.open.entry(group).and_modify(|group| group.unmatched += change);
     }
 
-    /// Takes the flows of some matched calls.
-    pub(super) fn start(&mut self, communicator: u64, flows: Vec<Flow>) {
+    /// Has a group download an input of its own.
+    pub(super) fn download(&mut self, group: GroupId, from: Region, to: Buffer) {
+        let step = Begun::Send(StreamOp::Buffer(from, to));
+        self.open.entry(group).and_modify(|group| group.begun.push_back(step));
+    }
+
+    /// Takes calls that wait no longer, and starts their flows.
+    pub(super) fn release(&mut self, communicator: u64, Released { calls, flows }: Released) {
+        calls.into_iter().for_each(|group| self.count_unmatched(group, -1));
         self.numbers += 1;
         for Flow { target, origin, sources: mut groups, steps } in flows {
             groups.push(target);
@@ -206,10 +224,15 @@ impl Groups {
         self.open.iter().chain(&self.closed).map(|(&id, group)| (id, group.stream.0))
     }
 
-    /// The owner and the number of the oldest that waits for a partner.
+    /// Those that wait for a partner, oldest first, with their streams and when they opened.
+    pub(super) fn waiting(&self) -> impl Iterator<Item = (GroupId, StreamKey, Duration)> {
+        let waiting = self.open.iter().filter(|(_, group)| group.unmatched > 0);
+        waiting.map(|(&id, group)| (id, group.stream, group.opened))
+    }
+
+    /// The owner and the number of the oldest of those.
     pub(super) fn waiter(&self) -> Option<(ProcessId, u64)> {
-        let (id, group) = self.open.iter().find(|(_, group)| group.unmatched > 0)?;
-        Some((group.stream.0, id.0))
+        self.waiting().next().map(|(id, (process, _), _)| (process, id.0))
     }
 }
 
@@ -306,6 +329,7 @@ fn begin_next(
             return Turn::Taken;
         }
         Some(Step::Work(op)) => Begun::Send(StreamOp::Op(Op::Gpu(op))),
+        Some(Step::Upload(to, bytes)) => Begun::Send(StreamOp::Unbuffer(to, bytes)),
         Some(Step::Produced(bytes)) => Begun::Produced { exchange: *exchange, bytes },
         Some(Step::Sent(bytes)) if open[&target].sent.get(exchange) < Some(&bytes) => {
             return Turn::Passed;

@@ -12,20 +12,29 @@
 //! | `communicator` | matches the calls of one |
 //! | `plan` | says what moves where for matched calls |
 //! | `groups` | sends those commands, in an order that cannot deadlock and keeps the lanes full |
+//! | `waits` | looks at the groups that wait, for the next two |
+//! | `buffers` | holds the inputs of calls that need nothing from the ranks that they wait for |
+//! | `deadlocks` | finds ranks that wait for each other |
 //!
 //! A communicator *breaks* when a call can never be matched, or a rank leaves in the midst of one. Its
 //! ranks are told, and their groups are then *held*: they neither close nor settle. A rank that leaves
 //! within [`ABORT_WAIT`] goes on with undefined results, as under NCCL. Otherwise its process fails.
 
+mod buffers;
 mod communicator;
+mod deadlocks;
 mod groups;
 mod meetings;
 mod plan;
+mod waits;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use self::buffers::Budget;
+pub(super) use self::buffers::Buffer;
 use self::communicator::{Communicator, Rank};
+use self::deadlocks::Deadlocks;
 pub(super) use self::groups::GroupId;
 use self::groups::Groups;
 use self::meetings::{Guest, Meetings, Name, Outcome};
@@ -34,6 +43,7 @@ use super::diagnostics::{WaitReason, Waiter};
 use super::gpu::Gpu;
 use super::peer_copies::PeerCopies;
 use super::processes::{ProcessId, Processes};
+use super::resources::Resources;
 use super::streams::StreamKey;
 use crate::collective::{Breakage, Call, FACTORS_BYTES, Join, Meeting, MemberId, Position};
 use crate::device::{Extent, Region};
@@ -54,7 +64,11 @@ pub(super) struct Collectives {
     communicators: BTreeMap<u64, Communicator>,
     made: u64,
     groups: Groups,
+    budget: Budget,
+    deadlocks: Deadlocks,
     now: Duration,
+    next_buffering: Duration,
+    next_search: Duration,
 }
 
 impl Collectives {
@@ -128,14 +142,14 @@ impl Collectives {
 
     /// The workers have gone, and every process that had a group open fails.
     pub(super) fn reset(&mut self) {
-        self.groups = Groups::default();
-        self.communicators.values_mut().for_each(|it| _ = it.take_unmatched());
+        self.groups.reset();
+        self.communicators.values_mut().for_each(Communicator::reset);
     }
 
-    /// Checks a group as it is enqueued. One thread may abort a communicator as another calls on it, so
-    /// the calls of ranks that have left are only taken out.
-    pub(super) fn check(
-        &self,
+    /// Checks and notes a group as it is enqueued. One thread may abort a communicator as another calls on
+    /// it, so the calls of ranks that have left are only taken out.
+    pub(super) fn admit(
+        &mut self,
         (process, stream): (ProcessId, StreamId),
         calls: &mut Vec<Call>,
         gpu: &Gpu,
@@ -143,8 +157,10 @@ impl Collectives {
         let malformed = Violation::MalformedCollective;
         ensure(calls.len() <= GROUP_CALLS && !stream.is_urgent(), malformed)?;
         calls.retain(|call| self.members.contains_key(&(process, call.member)));
+        let mut seats = BTreeSet::new();
         for call in calls {
             let (number, position) = self.position((process, call.member))?;
+            seats.insert((number, position.rank));
             let rank = self.communicators[&number].rank(position.rank);
             ensure(rank.gpu == stream.gpu() && call.bytes > 0, malformed)?;
             let [read, written] = call.lengths(position).ok_or(malformed)?;
@@ -153,6 +169,9 @@ impl Collectives {
             let all = buffers.into_iter().chain([rank.scratch]).chain(call.factor_extent());
             let mut used = all.filter(|it| it.len > 0);
             used.try_for_each(|it| gpu.check_region(&Region::linear(it.addr, it.len)))?;
+        }
+        for (number, rank) in seats {
+            self.communicator(number).rank_mut(rank).pending.push_back((process, stream));
         }
         Ok(())
     }
@@ -165,7 +184,7 @@ impl Collectives {
         piece_bytes: u64,
         processes: &mut Processes,
     ) -> GroupId {
-        let group = self.groups.open(stream, queue);
+        let group = self.groups.open(stream, queue, self.now);
         for call in calls {
             let Some(&Some(seat @ (number, rank))) = self.members.get(&(stream.0, call.member))
             else {
@@ -176,18 +195,9 @@ impl Collectives {
                 continue;
             }
             self.groups.count_unmatched(group, 1);
-            match self.communicator(number).offer(rank, group, *call) {
-                Ok(None) => {}
-                Ok(Some(parties)) => {
-                    parties.iter().for_each(|it| self.groups.count_unmatched(it.group, -1));
-                    self.groups.start(number, plan::flows(&parties, piece_bytes));
-                }
+            match self.communicator(number).offer((rank, group), *call, piece_bytes) {
+                Ok(released) => self.groups.release(number, released),
                 Err(why) => self.break_up(number, why, processes),
-            }
-        }
-        for (number, _) in self.groups.seats(group).collect::<Vec<_>>() {
-            if let Err(why) = self.communicator(number).check_progress() {
-                self.break_up(number, why, processes);
             }
         }
         self.break_dependents(processes);
@@ -197,6 +207,11 @@ impl Collectives {
     /// Whether a group may neither close nor settle, since its results would be wrong.
     pub(super) fn holds(&self, group: GroupId) -> bool {
         self.breakage_of(group).is_some()
+    }
+
+    /// The processes of such groups.
+    pub(super) fn held_processes(&self) -> impl Iterator<Item = ProcessId> {
+        self.groups.owners().filter(|&(group, _)| self.holds(group)).map(|(_, process)| process)
     }
 
     /// Forgets a group that has settled.
@@ -211,11 +226,27 @@ impl Collectives {
         Some((process, WaitReason::Ranks, number))
     }
 
-    /// Lets time pass. Gives a process whose group has been held for too long.
-    fn poll(&mut self, now: Duration, processes: &mut Processes) -> Option<(ProcessId, Failure)> {
+    /// Gives an open group's stream and queue, and its last command or zero.
+    fn close(&mut self, group: GroupId) -> (StreamKey, QueueId, u64) {
+        let last @ (stream, ..) = self.groups.close(group);
+        for (number, rank) in self.groups.seats(group) {
+            let Some(communicator) = self.communicators.get_mut(&number) else { continue };
+            let pending = &mut communicator.rank_mut(rank).pending;
+            pending.iter().position(|&it| it == stream).and_then(|index| pending.remove(index));
+        }
+        last
+    }
+
+    /// Lets time pass.
+    fn poll(&mut self, now: Duration, processes: &mut Processes) {
         self.now = now;
         let outcomes = self.meetings.expire(now);
         self.conclude(outcomes, processes);
+    }
+
+    /// A process whose group has been held for too long.
+    fn overdue(&self) -> Option<(ProcessId, Failure)> {
+        let now = self.now;
         self.groups.owners().find_map(|(group, process)| {
             let (why, since) = self.breakage_of(group)?;
             (now - *since >= ABORT_WAIT).then(|| (process, Failure::Collective(why.to_string())))
@@ -312,7 +343,7 @@ impl Client {
         let collectives = &mut self.resources.collectives;
         collectives.groups = groups;
         let done = collectives.groups.all_sent().find(|&group| !collectives.holds(group));
-        let Some((stream, queue, command)) = done.map(|it| collectives.groups.close(it)) else {
+        let Some((stream, queue, command)) = done.map(|it| collectives.close(it)) else {
             return moved;
         };
         self.resources.gpus[stream.1.gpu().index()].queues.close_group(queue);
@@ -320,11 +351,16 @@ impl Client {
         true
     }
 
-    /// Fails the processes that wait for a broken communicator, and have had their time to abort it.
+    /// Looks at the groups that wait. Fails the processes that wait for a broken communicator, and have had
+    /// their time to abort it.
     pub(super) fn watch_collectives(&mut self, now: Duration) {
-        while let Some((process, failure)) =
-            self.resources.collectives.poll(now, &mut self.resources.processes)
-        {
+        let Resources { collectives, processes, params, .. } = &mut self.resources;
+        collectives.poll(now, processes);
+        collectives.break_deadlocks(&self.streams, processes);
+        if collectives.buffer(&params.schedule) {
+            self.dispatch();
+        }
+        while let Some((process, failure)) = self.resources.collectives.overdue() {
             self.reject(process, failure);
             self.advance();
         }

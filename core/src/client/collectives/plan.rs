@@ -6,6 +6,8 @@
 
 use std::iter::once;
 
+use bytes::Bytes;
+
 use super::groups::GroupId;
 use crate::collective::{Call, FACTORS_BYTES, Factor, Kind};
 use crate::device::{DeviceAddr, Extent, GpuId, Operation, Reduce, Reduction, Region};
@@ -35,6 +37,8 @@ pub(super) struct Flow {
 pub(super) enum Step {
     /// A piece from another GPU. It waits until its source has [produced](Self::Produced) `needs` bytes.
     Piece { source: GroupId, from: Region, to: DeviceAddr, needs: u64 },
+    /// A piece that has been [buffered](super::buffers).
+    Upload(Region, Bytes),
     /// Work within the target's GPU.
     Work(GpuOp),
     /// So many bytes of the target's share are ready for other ranks.
@@ -52,16 +56,15 @@ pub(super) fn flows(parties: &[Party], piece: u64) -> Vec<Flow> {
         let read = Extent { addr: from.call.from.offset(read * bytes), len: bytes };
         copy((from, read), (to, to.call.to.offset(written * bytes)), piece, Pass::Plain)
     };
+    let from_root = |root| ranked().map(move |(j, to)| delivery(at(root), (j as u8, to), piece));
     let pairs = || ranked().flat_map(|from| ranked().map(move |to| (from, to)));
     match kind {
         Kind::Send(_) | Kind::Receive(_) => vec![block(parties[0], 0, parties[1], 0)],
         Kind::AllGather => pairs().map(|((i, from), (_, to))| block(from, 0, to, i)).collect(),
         Kind::AllToAll => pairs().map(|((i, from), (j, to))| block(from, j, to, i)).collect(),
         Kind::Gather(root) => ranked().map(|(i, from)| block(from, 0, at(root), i)).collect(),
-        Kind::Scatter(root) => ranked().map(|(j, to)| block(at(root), j, to, 0)).collect(),
-        Kind::Broadcast(root) if bytes <= 2 * piece => {
-            ranked().map(|(_, to)| block(at(root), 0, to, 0)).collect()
-        }
+        Kind::Scatter(root) => from_root(root).collect(),
+        Kind::Broadcast(root) if bytes <= 2 * piece => from_root(root).collect(),
         Kind::Broadcast(root) => {
             let root = at(root);
             let others: Vec<_> = parties.iter().copied().filter(|it| it.gpu != root.gpu).collect();
@@ -92,6 +95,19 @@ pub(super) fn flows(parties: &[Party], piece: u64) -> Vec<Flow> {
             own.chain(spread(parties, bytes, piece)).collect()
         }
     }
+}
+
+/// The rank that has all the data of a call, if each other rank needs only that.
+pub(super) fn root(kind: Kind) -> Option<u8> {
+    if let Kind::Broadcast(root) | Kind::Scatter(root) = kind { Some(root) } else { None }
+}
+
+/// What one rank gets from such a root, with no help from the others.
+pub(super) fn delivery(root: Party, (rank, to): (u8, Party), piece: u64) -> Flow {
+    let Call { kind, bytes, from, .. } = root.call;
+    let block = if let Kind::Scatter(_) = kind { rank.into() } else { 0 };
+    let read = Extent { addr: from.offset(block * bytes), len: bytes };
+    copy((root, read), (to, to.call.to), piece, Pass::Plain)
 }
 
 /// Whether each rank of an all-reduce should reduce everything itself. That saves a crossing of the lane,

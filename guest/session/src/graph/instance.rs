@@ -7,6 +7,7 @@ use std::sync::Arc;
 use evenbeat_core::cached_graph::{CachedGraphId, Draft, Step, StepLocation};
 use evenbeat_core::device::GpuId;
 use evenbeat_core::graph::{Flat, GraphError, GraphId, NodeId, Plan, Task};
+use evenbeat_core::limits::STREAM_OPS;
 use evenbeat_core::order::StreamKind;
 use evenbeat_core::program::{Notice, Op, Point, Request};
 
@@ -67,8 +68,32 @@ impl Instance {
         }
     }
 
+    /// The work at a position of its graph, unless that is switched off.
+    pub(super) fn enabled_work(&self, index: u32) -> Option<&Work> {
+        self.graph.nodes[index as usize].work.as_ref().filter(|_| self.enabled[index as usize])
+    }
+
     fn index_of(&self, node: NodeId) -> Result<usize, Error> {
         Ok(*self.indices.get(&node).ok_or(GraphError::NoNode)?)
+    }
+}
+
+impl Compiled {
+    /// Whether a launch may have to wait for room in one branch's stream, before it has enqueued another.
+    pub(super) fn may_fill_a_branch(&self) -> bool {
+        /// The operations that a node may need, with its waits and stamps, and the steps that one may write.
+        const NODE_OPS: usize = 8;
+        const PART_STEPS: usize = 64;
+        let mut has_branches = self.plan.spread.strands > 1;
+        let mut ops = 0;
+        for (task, cached_graph) in self.plan.tasks.iter().zip(&self.cached_graphs) {
+            has_branches |= cached_graph.is_none() && task.spread.strands > 1;
+            ops += match cached_graph {
+                Some(cached_graph) => NODE_OPS + cached_graph.unsent.len() / PART_STEPS,
+                None => NODE_OPS * task.nodes.len(),
+            };
+        }
+        has_branches && ops as u64 >= STREAM_OPS
     }
 }
 
@@ -146,13 +171,12 @@ impl Instances {
         let work = |index: u32| graph.nodes[index as usize].work.as_ref();
         let mut cached_graphs = Vec::new();
         let mut locations = vec![None; graph.nodes.len()];
-        for (task, Task { gpu, nodes, spread }) in plan.tasks.iter().enumerate() {
+        for (task, Task { gpu, nodes, spread, .. }) in plan.tasks.iter().enumerate() {
             let ops =
                 nodes.iter().map(|&index| Some((work(index)?.op()?, enabled[index as usize])));
-            // One operation gains nothing by being cached, but that the client learns what it may hold up.
-            let fewest = if spread.adds_order { 1 } else { 2 };
+            // One operation gains nothing by being cached.
             cached_graphs.push(match *gpu {
-                Some(gpu) if ops.clone().flatten().count() >= fewest => {
+                Some(gpu) if ops.clone().flatten().count() > 1 => {
                     let draft =
                         Draft::new(spread, ops.map(|op| op.map(|(op, on)| (op.clone(), on))));
                     let answer = self

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use evenbeat_core::cached_graph::parts;
-use evenbeat_core::graph::{Flat, Task};
-use evenbeat_core::order::StreamKind;
-use evenbeat_core::program::{GpuOp, Op, Point, StreamId};
+use evenbeat_core::device::GpuId;
+use evenbeat_core::graph::Task;
+use evenbeat_core::program::{GpuOp, Op, StreamId};
 
+use super::branches::Branches;
 use super::instance::{CachedGraph, Compiled, Instance, Instances};
 use super::memory::GraphMemory;
 use crate::capture::Captures;
@@ -32,6 +33,7 @@ pub struct Replays {
     pub(crate) captures: Arc<Captures>,
     pub(crate) graph_memory: Arc<GraphMemory>,
     pub(crate) instances: Arc<Instances>,
+    pub(crate) branches: Branches,
 }
 
 impl Replays {
@@ -43,17 +45,7 @@ impl Replays {
                 .iter()
                 .filter_map(|it| *lock(&it.last))
                 .try_for_each(|last| self.streams.follow(stream, last))?;
-            let mut branches = vec![stream];
-            let ran = self
-                .fork(&mut branches, compiled.plan.spread.strands)
-                .and_then(|()| self.run(instance, compiled, &branches));
-            let joined = branches[1..].iter().map(|&branch| {
-                self.streams
-                    .end(branch)
-                    .and_then(|end| self.streams.follow(stream, end))
-                    .and(self.streams.destroy(branch))
-            });
-            joined.fold(ran, Result::and)?;
+            self.run(stream, instance, compiled)?;
             let end = self.streams.end(stream)?;
             memory.iter().for_each(|it| *lock(&it.last) = Some(end));
             Ok(())
@@ -126,52 +118,31 @@ impl Replays {
         Ok(steps.map(|(allocation, _)| allocation.clone()).collect())
     }
 
-    fn fork(&self, branches: &mut Vec<StreamId>, count: usize) -> Result<(), Error> {
-        let Some(start) = (count > 1).then(|| self.mark(branches[0])).transpose()? else {
-            return Ok(());
-        };
-        for _ in 1..count {
-            let branch = self.streams.create(branches[0].gpu(), StreamKind::NonBlocking)?;
-            branches.push(branch);
-            self.streams.follow(branch, start)?;
-        }
-        Ok(())
-    }
-
-    /// The end of a stream, for others to wait for. With no stamp there, they would wait for the kernels
-    /// that follow it too.
-    fn mark(&self, stream: StreamId) -> Result<Point, Error> {
-        let end = self.streams.end(stream)?;
-        if self.channel.state()?.order.looks_done(end) {
-            return Ok(end);
-        }
-        Ok(self.channel.admit(stream)?.append(Op::Stamp))
-    }
-
     fn run(
         &self,
+        stream: StreamId,
         instance: &Instance,
         compiled: &mut Compiled,
-        branches: &[StreamId],
     ) -> Result<(), Error> {
+        let may_fill = compiled.may_fill_a_branch();
         let Compiled { plan, cached_graphs, .. } = compiled;
-        let mut ends = Vec::with_capacity(plan.tasks.len());
-        for ((task, placement), cached_graph) in
-            plan.tasks.iter().zip(&plan.spread.nodes).zip(cached_graphs)
-        {
-            let branch = branches[placement.strand];
-            let mut awaited =
-                placement.waits.iter().flatten().filter_map(|&earlier| ends[earlier as usize]);
-            awaited.try_for_each(|end| self.streams.follow(branch, end))?;
-            match cached_graph {
-                Some(cached_graph) => self.streams.run_on(cached_graph.gpu, branch, |stream| {
-                    self.replay_cached_graph(stream, cached_graph)
-                })?,
-                None => self.run_one_by_one(branch, task, &instance.graph, &instance.enabled)?,
+        self.branches.run(stream, &plan.spread, |index, branch| {
+            let task = &plan.tasks[index];
+            let holds = task.holds_others || may_fill;
+            match (&mut cached_graphs[index], task.gpu) {
+                (Some(cached_graph), _) => self.branches.holding(branch, holds, || {
+                    self.streams.run_on(cached_graph.gpu, branch, |stream| {
+                        self.replay_cached_graph(stream, cached_graph)
+                    })
+                }),
+                (None, Some(gpu)) => self.run_one_by_one((gpu, branch), task, instance, holds),
+                (None, None) => instance.enabled_work(task.nodes[0]).map_or(Ok(()), |work| {
+                    // A copy always ends, and the client knows what a collective waits for.
+                    let may_wait = matches!(work.action, Action::Call(_) | Action::Wait(_));
+                    self.branches.holding(branch, holds && may_wait, || self.run_here(branch, work))
+                }),
             }
-            ends.push(placement.awaited.then(|| self.mark(branch)).transpose()?);
-        }
-        Ok(())
+        })
     }
 
     fn send_cached_graph(
@@ -197,25 +168,35 @@ impl Replays {
         )
     }
 
+    /// Enqueues the nodes of a task that has no cached graph, with the branches that one would have.
     fn run_one_by_one(
         &self,
-        branch: StreamId,
+        (gpu, branch): (GpuId, StreamId),
         task: &Task,
-        graph: &Flat<Work>,
-        enabled: &[bool],
+        instance: &Instance,
+        holds: bool,
     ) -> Result<(), Error> {
-        let nodes = task.nodes.iter().map(|&index| index as usize).filter(|&index| enabled[index]);
-        let mut all = nodes.filter_map(|index| graph.nodes[index].work.as_ref());
-        if let Some(gpu) = task.gpu {
-            let mut ops = all.filter_map(Work::op).peekable();
-            return match ops.peek() {
-                Some(_) => self.streams.run_on(gpu, branch, |stream| {
-                    ops.try_for_each(|op| self.enqueue(stream, op.clone()))
-                }),
-                None => Ok(()),
-            };
-        }
-        all.try_for_each(|work| match work.action.clone() {
+        let op = |index: usize| instance.enabled_work(task.nodes[index])?.op();
+        let mut ops = (0..task.nodes.len()).filter_map(op);
+        let Some(first) = ops.next() else { return Ok(()) };
+        self.streams.run_on(gpu, branch, |stream| {
+            if ops.next().is_none() {
+                return self
+                    .branches
+                    .holding(stream, holds, || self.enqueue(stream, first.clone()));
+            }
+            let enqueue =
+                |index, stream| op(index).map_or(Ok(()), |op| self.enqueue(stream, op.clone()));
+            match holds || task.spread.adds_order {
+                true => self.branches.run_holding(stream, &task.spread, enqueue),
+                false => self.branches.run(stream, &task.spread, enqueue),
+            }
+        })
+    }
+
+    /// Enqueues a node that needs the process.
+    fn run_here(&self, branch: StreamId, work: &Work) -> Result<(), Error> {
+        match work.action.clone() {
             // SAFETY: whoever made the work answered for its memory.
             Action::Copy(to, from) => unsafe { self.copies.copy_in_order(branch, to, from) },
             Action::Upload(to, bytes) => self.copies.upload_shared(branch, to, bytes),
@@ -226,7 +207,7 @@ impl Replays {
             Action::Wait(event) => self.events.enqueue_wait(branch, event),
             Action::Collectives(group) => self.collectives.replay(branch, &group),
             Action::Launch(..) | Action::Allocate(_) | Action::Free(_) | Action::Keep => Ok(()),
-        })
+        }
     }
 
     fn enqueue(&self, stream: StreamId, op: GpuOp) -> Result<(), Error> {

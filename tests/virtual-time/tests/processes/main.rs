@@ -10,6 +10,7 @@ mod shared_queues;
 #[path = "../promises/speaker.rs"]
 mod speaker;
 mod transfers;
+mod zeros;
 
 use evenbeat_backend_sim::SimConfig;
 use evenbeat_core::client::{Diagnostic, RunId};

@@ -8,7 +8,7 @@ use evenbeat_core::device::GpuId;
 use evenbeat_core::failure::Failure;
 use evenbeat_core::graph::Spread;
 use evenbeat_core::limits::{QUEUE_WAIT, QUEUES, STRANDS};
-use evenbeat_core::program::{GpuOp, Notice, Op, Question, Request};
+use evenbeat_core::program::{GpuOp, Notice, Op, Point, Question, Request};
 use evenbeat_sim_session::sim::SimSession;
 
 use crate::{diagnostics, for_minutes, work};
@@ -41,6 +41,19 @@ fn so_does_one_behind_a_wait() {
 }
 
 #[test]
+fn so_does_one_behind_a_kernel_that_hides_the_end_of_a_fill() {
+    let mut sim = for_minutes();
+    let (stream, word) = (sim.stream(), sim.allocate(8));
+    let first = sim.launch(stream, "probe_count", 1, &[]);
+    sim.enqueue(stream, Op::Stamp);
+    sim.enqueue(stream, Op::Gpu(GpuOp::Fill { to: word, pattern: [0; 4] }));
+    sim.launch(stream, "probe_wait", 1, &[word.addr.0]);
+    sim.settle(first);
+    block(&mut sim, FOR_KERNELS);
+    expect(&mut sim, true);
+}
+
+#[test]
 fn streams_whose_kernels_keep_ending_are_left_alone() {
     let mut sim = for_minutes();
     let helper = sim.stream();
@@ -65,6 +78,7 @@ fn a_branch_too_many_fails_by_name_and_the_next_process_works() {
         let mut sim = for_minutes();
         block(&mut sim, busy);
         let (stream, gate) = (sim.stream(), sim.allocate(8));
+        sim.launch(stream, "probe_count", 1, &[]);
         let poll = sim.kernel(GPU, "probe_wait", 1, &[gate.addr.0]);
         let spread = Spread::new(std::iter::repeat_n(&[][..], branches));
         let draft = Draft::new(&spread, std::iter::repeat_n(Some((poll, true)), branches));
@@ -75,6 +89,24 @@ fn a_branch_too_many_fails_by_name_and_the_next_process_works() {
         };
         parts(draft.steps).for_each(|part| _ = sim.enqueue(stream, Op::Write(cached_graph, part)));
         sim.enqueue(stream, Op::Gpu(GpuOp::Replay { cached_graph, lent: Default::default() }));
+        expect(&mut sim, is_held);
+    }
+}
+
+#[test]
+fn so_does_a_node_that_its_process_has_put_another_branch_behind() {
+    for (is_call, is_held) in [(false, false), (false, true), (true, true)] {
+        let mut sim = for_minutes();
+        let stream = sim.stream();
+        sim.launch(stream, "probe_count", 1, &[]);
+        let first = sim.enqueue(stream, Op::Stamp);
+        sim.process.slow_calls.insert(stream);
+        match is_call {
+            true => _ = sim.enqueue(stream, Op::Call),
+            false => _ = sim.block(stream),
+        }
+        let start = Point { count: if is_held { first.count } else { 0 }, stream };
+        sim.request(Request::HoldsBranches(start, start.count + 1));
         expect(&mut sim, is_held);
     }
 }

@@ -388,7 +388,7 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::Protocol(_) => "protocol",
         Failure::Link(_) => "link",
         Failure::Ended | Failure::Withdrawn(_) => "ended",
-        Failure::Lost(_) => "lost",
+        Failure::Lost(_) | Failure::Zeros => "lost",
         Failure::Collective(_) => "collective",
         Failure::NoRoom => "no room",
         Failure::NoQueue => "no queue",

@@ -1,5 +1,8 @@
 //! Collectives under virtual time: their results, their traces, their speed, and ranks that die.
 
+mod buffers;
+mod deadlocks;
+
 use std::time::Duration;
 
 use evenbeat_backend_sim::SimConfig;
@@ -29,6 +32,8 @@ const MEMBER: MemberId = MemberId(0);
 struct World {
     sim: SimSession,
     ranks: Vec<Rank>,
+    /// The most milliseconds between two ranks' random calls.
+    lag: u64,
 }
 
 struct Rank {
@@ -66,7 +71,7 @@ impl World {
             let streams = [(); 2].map(|()| sim.stream_on(gpu));
             ranks.push(Rank { process: sim.next_process(), streams });
         }
-        let mut world = Self { sim, ranks };
+        let mut world = Self { sim, ranks, lag: 2 };
         for rank in 0..count {
             let joined = Notice::Member(MEMBER, Ok(Position { rank, ranks: count }));
             assert_eq!(world.at(rank, |sim, _| sim.process.answer.take()), Some(joined));
@@ -107,6 +112,26 @@ impl World {
         }
     }
 
+    /// Lets all the processes run for a while.
+    fn pass(&mut self, time: Duration) {
+        self.sim.run_to(self.sim.now + time);
+        self.ranks.iter_mut().for_each(|rank| rank.process.serve(&mut self.sim.client));
+    }
+
+    /// Has a rank make a call on a communicator, in one of its two streams. It moves nothing of note.
+    fn call(&mut self, rank: u8, (number, stream): (u64, usize), kind: Kind) -> Point {
+        let stream = self.ranks[usize::from(rank)].streams[stream];
+        self.at(rank, |sim, _| {
+            let at = sim.allocate_on(stream.gpu(), 64).addr;
+            let call = Call { member: MemberId(number), ..call(kind, 8, at, at) };
+            sim.enqueue(stream, Op::Collectives(vec![call]))
+        })
+    }
+
+    fn failures(&self) -> Vec<Option<String>> {
+        self.ranks.iter().map(|it| it.process.failure.as_ref().map(Failure::to_string)).collect()
+    }
+
     /// Has each rank make an all-reduce of zeros.
     fn all_reduce(&mut self, ranks: impl IntoIterator<Item = u8>, bytes: u64) -> Vec<Point> {
         let enqueue = |sim: &mut SimSession, stream: StreamId| {
@@ -137,7 +162,7 @@ impl World {
                 let stream = self.ranks[usize::from(rank)].streams[number as usize];
                 let reads = self.at(rank, |sim, _| enqueue_group(sim, stream, sides));
                 expected.extend(reads.into_iter().map(|read| (rank, read)));
-                self.sim.run_to(self.sim.now + ms(rng.next_u64() % 3));
+                self.sim.run_to(self.sim.now + ms(rng.next_u64() % (self.lag + 1)));
             }
         }
         self.settle();
@@ -278,6 +303,12 @@ fn sizes_and_operations_do_not_show() {
     ] {
         let traces = |seed, groups, most_bytes| {
             let mut world = World::of(mode, layout, Length::Fixed(ms(700)), 1);
+            if seed == 1 {
+                // This one is buffered.
+                world.call(0, (0, 0), Kind::Send(1));
+                world.settle();
+                world.call(1, (0, 0), Kind::Receive(0));
+            }
             world.run_random(seed, groups, most_bytes);
             world.sim.finish();
             (world.sim.wire_trace(), world.sim.bus_trace())
@@ -390,23 +421,6 @@ fn the_zeros_of_a_dead_ranks_upload_reach_no_other_communicator() {
     world.settle();
     let spoiled = Failure::Collective(Breakage::Spoiled(1).to_string());
     assert_eq!(world.ranks[2].process.failure, Some(spoiled));
-}
-
-#[test]
-fn ranks_that_wait_for_each_other_are_told_so() {
-    use Kind::{AllReduce, Send};
-    for kinds in [[Send(1), Send(2), Send(0)], [Send(1), AllReduce(SUM), AllReduce(SUM)]] {
-        let mut world = World::of(Mode::Encrypted, (1, 3), Length::Ladder, 1);
-        for (rank, kind) in (0..).zip(kinds) {
-            world.at(rank, |sim, stream| {
-                let at = sim.allocate_on(stream.gpu(), 8).addr;
-                sim.enqueue(stream, Op::Collectives(vec![call(kind, 8, at, at)]))
-            });
-        }
-        world.settle();
-        let failure = world.ranks[0].process.failure.as_ref().unwrap().to_string();
-        assert!(failure.contains("ranks wait for each other"), "{failure}");
-    }
 }
 
 #[test]

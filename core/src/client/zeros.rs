@@ -1,0 +1,38 @@
+//! Keeps the zeros that stand for a dead process's uploads from the processes that share its memory.
+//!
+//! An upload's command is sent before its data, and so is the work behind it. If the process goes, zeros
+//! take the place of the rest, so that the queue moves on. They may land in shared memory, and any work in
+//! flight may compute from them and write there. Whoever has such memory has [lost](super::losses) it.
+
+use super::Client;
+use super::processes::ProcessId;
+use crate::device::DeviceAddr;
+
+impl Client {
+    /// Call once a process has left its communicators, with the address of each of its uploads that gets
+    /// zeros. Gives the processes that must be abandoned too, since their work may read wrong results.
+    pub(super) fn contain_zeros(
+        &mut self,
+        process: ProcessId,
+        zeroed: &[DeviceAddr],
+    ) -> Vec<ProcessId> {
+        let Self { resources, streams, .. } = self;
+        let landed = zeroed.iter().filter_map(|&addr| resources.shared.start_of(addr));
+        let mut spoiled: Vec<_> = landed.map(|addr| (process, addr)).collect();
+        let has_zeros = !zeroed.is_empty() || resources.losses.is_to_zeros(process);
+        if has_zeros && streams.may_write(process) {
+            // The other ranks of its collectives hear of the breakage, but their streams have gone on.
+            for writer in [process].into_iter().chain(resources.collectives.held_processes()) {
+                spoiled.extend(resources.shared.held_by(writer).map(|addr| (writer, addr)));
+            }
+        }
+        let mut busy = Vec::new();
+        for (writer, addr) in spoiled {
+            for holder in resources.shared.spoil(addr).into_iter().filter(|&it| it != writer) {
+                resources.losses.add_zeros(holder, addr);
+                busy.extend((streams.left(holder) > 0).then_some(holder));
+            }
+        }
+        busy
+    }
+}
