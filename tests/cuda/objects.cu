@@ -292,4 +292,13 @@ CASE(host_virtual_memory_reserves_more_than_the_gpu_has) {
     }
     OK(cuMemsetD32(range + part - 4, 8, 1));
     IS(download((void*)(range + part - 4), 1)[0], 8);
+
+    // Unmapping returns while a stream waits for the program.
+    int* flag;
+    OK(cuMemAllocHost((void**)&flag, 4));
+    *flag = 0;
+    OK(cuStreamWaitValue32(nullptr, CUdeviceptr(flag), 1, CU_STREAM_WAIT_VALUE_EQ));
+    OK(cuMemUnmap(range, part));
+    *(volatile int*)flag = 1;
+    OK(cuCtxSynchronize());
 }

@@ -290,6 +290,11 @@ impl Order {
         self.promised
     }
 
+    /// The latest point that has been promised.
+    pub fn promised(&self) -> Option<Point> {
+        self.promised
+    }
+
     /// Whether nothing unfinished is ahead of a point, but for [offered](Self::offer) uploads.
     pub fn is_first_unfinished(&self, point: Point) -> bool {
         let before = Point { count: point.count.saturating_sub(1), ..point };

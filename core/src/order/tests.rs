@@ -39,6 +39,25 @@ fn only_blocking_streams_take_turns_with_the_null_stream() {
 }
 
 #[test]
+fn streams_take_turns_only_within_their_context() {
+    let (mut order, [outside]) = with_streams([StreamKind::Blocking]);
+    let null = order.create_context(GpuId(0)).unwrap();
+    let [inside, free] = [StreamKind::Blocking, StreamKind::NonBlocking]
+        .map(|kind| order.create_in(null, kind).unwrap());
+    let ends = [outside, inside, free].map(|id| work(&mut order, id).unwrap().0);
+    assert_eq!(work(&mut order, NULL_STREAM).unwrap().1, [ends[0]]);
+    let (in_null, waits) = work(&mut order, null).unwrap();
+    assert_eq!(waits, [ends[1]]);
+    assert_eq!(order.context_frontier(null)[..], [in_null, ends[1], ends[2]]);
+    assert_eq!(work(&mut order, inside).unwrap().1, [in_null]);
+
+    order.destroy_stream(null, &mut drop).unwrap();
+    order.settle(in_null, &mut drop);
+    assert_eq!(order.create_in(null, StreamKind::Blocking), Err(OrderError::NoStream));
+    assert_eq!(order.ahead(inside).unwrap().len(), 1, "it outlives its null stream");
+}
+
+#[test]
 fn a_destroyed_stream_keeps_its_work() {
     let (mut order, [a]) = with_streams([StreamKind::Blocking]);
     let (point, _) = work(&mut order, a).unwrap();

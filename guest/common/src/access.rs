@@ -18,7 +18,7 @@ use crate::state::virtual_memory::{Backing, Guard, Place, VirtualMemory};
 use crate::status::{Error, Result};
 use crate::stderr::print_once;
 
-/// How long a change of access waits while no work ends. A kernel may be polling for the program.
+/// How long a change to a mapping waits while no work ends. A kernel may be polling for the program.
 const IDLE_LIMIT: Duration = Duration::from_secs(2);
 /// Making kernels fault may take one part in this many of an arena, in each of its two ways.
 pub(crate) const SHARE_OF_ARENA: u64 = 16;
@@ -38,8 +38,8 @@ impl Runtime {
     }
 
     /// Lets outstanding work end under the access that it was enqueued with.
-    pub(crate) fn finish_earlier_work(&self) -> Result {
-        Ok(self.process.streams().drain(IDLE_LIMIT)?)
+    pub(crate) fn finish_earlier_work(&self, gpu: GpuId) -> Result {
+        Ok(self.process.streams().drain_gpu(gpu, IDLE_LIMIT)?)
     }
 }
 
@@ -97,9 +97,9 @@ impl VirtualMemory {
         let pages = rt.process.pages();
         for guards in all.chunk_by(|one, next| one.gpu == next.gpu) {
             pages.unguard(guards[0].gpu, &Vec::from_iter(guards.iter().map(|it| it.shadow)))?;
+            // A scan may still be reading the pages.
+            rt.finish_earlier_work(guards[0].gpu)?;
         }
-        // A scan may still be reading the pages.
-        rt.finish_earlier_work()?;
         all.iter().try_for_each(|guard| self.give_back(rt, guard.gpu, guard.range))
     }
 

@@ -173,7 +173,11 @@ pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
     let gpus: BTreeSet<_> = memory.covering(ptr, len)?.into_iter().map(gpu_of).collect();
     drop(memory);
     // Another GPU may be in a collective that this thread has yet to join.
-    gpus.into_iter().try_for_each(|gpu| rt.process.streams().synchronize_gpu(gpu))?;
+    gpus.into_iter().try_for_each(|gpu| match rt.abi {
+        // NVIDIA's driver does not wait here, so a kernel may be polling for what comes next.
+        Abi::Cuda => rt.finish_earlier_work(gpu),
+        _ => Ok(rt.process.streams().synchronize_gpu(gpu)?),
+    })?;
     let mut memory = lock(&rt.virtual_memory);
     let starts = memory.covering(ptr, len)?;
     memory.unguard(rt, &starts)?;
@@ -210,7 +214,7 @@ pub fn set_access(
     let waits = starts.iter().any(could_be_used);
     drop(memory);
     if waits {
-        rt.finish_earlier_work()?;
+        rt.finish_earlier_work(home)?;
     }
     let mut memory = lock(&rt.virtual_memory);
     let mut starts = memory.covering(ptr, len)?;

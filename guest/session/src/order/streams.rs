@@ -124,6 +124,19 @@ impl Streams {
     /// Waits for the work that is outstanding, and gives up once none has ended for `idle_limit`.
     pub fn drain(&self, idle_limit: Duration) -> Result<(), Error> {
         let points = self.channel.state()?.order.whole_frontier();
+        self.drain_up_to(&points, idle_limit)
+    }
+
+    /// The same for one GPU. What the program takes for done is waited for however long it takes.
+    pub fn drain_gpu(&self, gpu: GpuId, idle_limit: Duration) -> Result<(), Error> {
+        let state = self.channel.state()?;
+        let (promised, points) = (state.order.promised(), state.order.gpu_frontier(gpu));
+        drop(state);
+        self.channel.settle(promised.as_slice())?;
+        self.drain_up_to(&points, idle_limit)
+    }
+
+    fn drain_up_to(&self, points: &[Point], idle_limit: Duration) -> Result<(), Error> {
         let mut least = u64::MAX;
         let mut deadline = Instant::now();
         loop {
