@@ -155,6 +155,27 @@ fn a_kernels_text_reaches_only_its_program_and_the_server_outlives_a_fault() {
 }
 
 #[test]
+fn each_process_gets_its_own_text_and_a_call_returns_what_hips_does() {
+    let program = hipcc("tests/hip/printing.hip", &["-O1"]);
+    let rocm = Rocm::six("gfx90a");
+    let wanted = include_str!("hip/beside.txt");
+    let alone = outcome(rocm.linked_command(&program).arg("counts")).expect(0, "").stdout;
+    assert!(wanted.replace("inner: ", "").starts_with(&alone), "{alone}");
+    let command = format!("{} counts paused", program.display());
+    let run = |rocm: &Rocm, mode, arguments: &[&str]| {
+        let mut run = rocm.command(EVENBEAT);
+        run.args(["run", "--store=off", "--mode", mode]).args(ON_HIP).args(SLOW);
+        outcome(run.arg(&program).args(arguments))
+    };
+    for (rocm, mode) in [(&rocm, "encrypted"), (&rocm, "wire"), (&Rocm::five(), "wire")] {
+        assert_eq!(run(rocm, mode, &["beside", &command]).expect(0, "").stdout, wanted, "{mode}");
+    }
+    let failed = run(&rocm, "wire", &["assertion"]);
+    assert!(failed.stdout.starts_with("before it\n"), "{failed:#?}");
+    assert!(failed.stderr.contains("ticket < 100"), "{failed:#?}");
+}
+
+#[test]
 fn a_server_inside_a_session_does_not_take_our_library_for_amds() {
     outcome(on_sim(EVENBEAT).args(["run", "--store=off"]).args(ON_HIP).args(["--", "true"]))
         .expect(125, "is evenbeat's own drop-in library");

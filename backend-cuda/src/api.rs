@@ -293,8 +293,9 @@ fn fault_kind(status: Status) -> Option<FaultKind> {
         700 | 716 | 717 => Some(FaultKind::Address),
         // An illegal instruction or program counter.
         715 | 718 => Some(FaultKind::Instruction),
-        // A failed assertion, and the "unspecified launch failure" that `trap` causes.
-        710 | 719 => Some(FaultKind::Trap),
+        710 => Some(FaultKind::Assertion),
+        // The "unspecified launch failure" that `trap` causes.
+        719 => Some(FaultKind::Trap),
         // A driver shutting down, ECC, NVLink and contained errors, the watchdog, a destroyed
         // context, a broken stack, leaked tensor memory and a failed external device.
         4 | 214 | 220 | 226 | 702 | 709 | 714 | 721 | 911 => Some(FaultKind::Other),

@@ -2,22 +2,26 @@
 // These append to the console, which `core/src/console` describes.
 //
 // Code of any module calls them by their addresses. So they use no variable and no table, which would
-// be looked for in the caller's constant memory, and the console's address is put into the PTX as text.
+// be looked for in the caller's constant memory, and what they must know is put into the PTX as text.
 #include "prelude.h"
 
 namespace evenbeat {
 
-constexpr u64 RING_WORDS = 1 << 19, WINDOW_WORDS = 128, WORD_BYTES = 7, PROMPT_WORDS = 8192;
-// The places of two words behind the ring.
-constexpr u64 CREDIT = RING_WORDS, RESERVED = RING_WORDS + 32;
+constexpr u64 RING_WORDS = 1 << 19, WINDOW_WORDS = 128, WORD_BYTES = 7;
+// The places of words behind the ring.
+constexpr u64 CREDIT = RING_WORDS, OWNERS = RING_WORDS + 16, RESERVED = RING_WORDS + 32;
+// One more than the credit that a call last gave up on.
+constexpr u64 STALLED = RING_WORDS + 8;
+constexpr u32 QUEUES = 13;
 constexpr u32 PRINTF = 0, ASSERTION = 1;
 // A zero and one of these come before each argument.
 constexpr u32 NUMBER = 1, STRING = 2;
-constexpr u32 HEAD_BYTES = 5, MOST_BYTES = 1 << 20;
+constexpr u32 MOST_BYTES = 1 << 20;
 // The words of other threads that a failed assertion waits for.
 constexpr u32 LATER_WORDS = 64 * WINDOW_WORDS;
-// How long a call waits while no text leaves. With no reserved units, none may until the kernel has ended.
-constexpr u32 PRINTF_NAPS = 3000, ASSERTION_NAPS = 500000, NAP_NS = 20000;
+// How long a call waits while no text leaves, where none may until the kernel has ended.
+constexpr u32 PRINTF_US = 60000, ASSERTION_US = 10000000;
+constexpr u32 NAP_US = 20, LONGEST_NAP_US = 1000;
 
 using Word = volatile __attribute__((address_space(1))) u64;
 
@@ -27,7 +31,27 @@ EVENBEAT_FN Word *console() {
     return (Word *)address;
 }
 
-EVENBEAT_FN void nap() { asm volatile("nanosleep.u32 %0;" ::"n"(NAP_NS)); }
+// Whether the console is read by kernels that have no reserved units.
+EVENBEAT_FN bool may_stall() {
+    u32 flag;
+    asm volatile("mov.u32 %0, EVENBEAT_MAY_STALL;" : "=r"(flag));
+    return flag;
+}
+
+EVENBEAT_FN void nap(u32 us) { asm volatile("nanosleep.u32 %0;" ::"r"(1000 * us)); }
+
+// The owner in the latest announcement before this launch. Each is a launch's number, and 16 bits below it.
+// A grid that a kernel has launched has a negative number, which says nothing of its parent's.
+EVENBEAT_FN u64 owner() {
+    u64 launch, latest = 0;
+    asm volatile("mov.u64 %0, %%gridid;" : "=l"(launch));
+#pragma nounroll
+    for (u32 queue = 0; queue < QUEUES; ++queue) {
+        const u64 announced = console()[OWNERS + queue];
+        if (announced >> 16 < launch && announced > latest) latest = announced;
+    }
+    return launch >> 63 ? 0 : latest & 0xffff;
+}
 
 // A message is made twice: first it is only counted, and then it is written.
 struct Message {
@@ -47,7 +71,7 @@ struct Message {
     }
 
     __device__ __forceinline__ void store() {
-        while (place >= (console()[CREDIT] >> 1) + RING_WORDS) nap();
+        while (place >= (console()[CREDIT] >> 1) + RING_WORDS) nap(LONGEST_NAP_US);
         const u32 mark = 0x80 | (u32)(place / RING_WORDS) % 2 << 6 | (u32)place / WINDOW_WORDS % 64;
         console()[place % RING_WORDS] = word >> 8 | (u64)mark << 56;
         ++place;
@@ -65,11 +89,12 @@ struct Message {
 
     // Starts the second pass.
     __device__ __forceinline__ void reserve(u32 kind) {
-        const u32 len = bytes, words = (len + HEAD_BYTES + WORD_BYTES - 1) / WORD_BYTES;
+        const u32 words = (bytes + WORD_BYTES - 1) / WORD_BYTES;
+        word = ((owner() << 32 | bytes) << 8 | kind) << 8;
         asm volatile("atom.global.add.u64 %0, [%1], %2;"
-                     : "=l"(place) : "l"(console() + RESERVED), "l"((u64)words) : "memory");
-        bytes = words * WORD_BYTES - HEAD_BYTES;
-        word = ((u64)len << 8 | kind) << 24;
+                     : "=l"(place) : "l"(console() + RESERVED), "l"(1 + (u64)words) : "memory");
+        store();
+        bytes = words * WORD_BYTES;
         is_writing = true;
     }
 
@@ -80,17 +105,23 @@ struct Message {
     }
 };
 
-// Waits until the stream has been sent on up to a place, or as far as it goes.
-EVENBEAT_FN void await_sending(u64 end, u32 most_naps) {
-    u64 sent = 0;
+// Waits until the stream has been sent on up to a place, or as far as it goes. A fault takes the console
+// with it, and the driver's own calls lose nothing to one.
+EVENBEAT_FN void await_sending(u64 end, u32 most_us) {
+    u64 credit = 0;
 #pragma nounroll
-    for (u32 naps = 0; naps < most_naps; ++naps) {
-        nap();
-        const u64 latest = console()[CREDIT] >> 1;
-        if (latest >= end || latest >= console()[RESERVED]) break;
-        if (latest != sent) naps = 0;
-        sent = latest;
+    for (u32 waited = 0; waited < most_us || !may_stall();) {
+        const u64 latest = console()[CREDIT], sent = latest >> 1;
+        if (sent >= end || sent >= console()[RESERVED]) return;
+        if (latest != credit) waited = 0;
+        credit = latest;
+        // Those far back look less often, since the console may lie across the bus.
+        const u64 wanted = NAP_US + (end - sent) / 64;
+        const u32 us = wanted < LONGEST_NAP_US ? wanted : LONGEST_NAP_US;
+        nap(us);
+        waited += us;
     }
+    console()[STALLED] = credit + 1;
 }
 
 EVENBEAT_FN bool is_letter(u32 byte) { return (byte | 32) - 'a' < 26; }
@@ -138,12 +169,11 @@ extern "C" __device__ __attribute__((used)) int evenbeat_vprintf(const char *for
         const u32 count = put_call(message, format, args);
         if (!message.is_writing) continue;
         message.finish();
-        if (message.place <= PROMPT_WORDS || !console()[CREDIT]) await_sending(message.place, PRINTF_NAPS);
+        if (!may_stall() || console()[STALLED] != console()[CREDIT] + 1) await_sending(message.place, PRINTF_US);
         return count;
     }
 }
 
-// The fault takes the console with it, so it waits until its text has been read.
 extern "C" __device__ __attribute__((used)) void evenbeat_assertfail(const char *condition, const char *file,
                                                                       u32 line, const char *function, u64) {
     Message message;
@@ -164,7 +194,7 @@ extern "C" __device__ __attribute__((used)) void evenbeat_assertfail(const char 
         if (message.is_writing) break;
     }
     message.finish();
-    await_sending(message.place + LATER_WORDS, ASSERTION_NAPS);
+    await_sending(message.place + LATER_WORDS, ASSERTION_US);
     __builtin_trap();
 }
 

@@ -1,9 +1,5 @@
-//! Our own `vprintf` and `__assertfail`, which write to the console, and a console in host memory.
+//! Our own `vprintf` and `__assertfail`, which write to the console.
 
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use evenbeat_core::console::Words;
 use evenbeat_core::device::{DeviceError, GlobalInfo, JitOptions, LinkInput};
 
 use crate::api::{Api, get};
@@ -11,6 +7,7 @@ use crate::link::link;
 
 const PTX: &str = include_str!("../code/console.ptx");
 const ADDRESS_IN_PTX: &str = "EVENBEAT_CONSOLE";
+const STALL_IN_PTX: &str = "EVENBEAT_MAY_STALL";
 /// It has the addresses of the functions, in the order of [`HOST_CALLS`](crate::relocations::HOST_CALLS).
 const TABLE: &str = "evenbeat_console_functions";
 /// The fewest that the compiler gives a kernel that makes a call.
@@ -19,29 +16,11 @@ const REGISTERS: u32 = 24;
 const JIT_MAX_REGISTERS: u32 = 0;
 const JIT_INPUT_PTX: u32 = 1;
 
-/// A console in pinned memory, which kernels write as it is read.
-pub struct HostConsole(pub NonNull<[AtomicU64]>);
-
-impl HostConsole {
-    fn word(&self, index: u64) -> &AtomicU64 {
-        // SAFETY: the driver that has this keeps the memory, and only atomics touch it on the host.
-        unsafe { &self.0.as_ref()[index as usize] }
-    }
-}
-
-impl Words for HostConsole {
-    fn load(&mut self, index: u64) -> u64 {
-        self.word(index).load(Ordering::Acquire)
-    }
-
-    fn store(&mut self, index: u64, word: u64) {
-        self.word(index).store(word, Ordering::Release);
-    }
-}
-
-/// A cubin of our functions, for a console at an address.
-pub fn functions(api: &Api, console: u64) -> Result<Vec<u8>, DeviceError> {
+/// A cubin of our functions, for a console at an address. It `may_stall` if a grid can keep the kernels that
+/// read it off the GPU.
+pub fn functions(api: &Api, console: u64, may_stall: bool) -> Result<Vec<u8>, DeviceError> {
     let ptx = PTX.replace(ADDRESS_IN_PTX, &format!("{console:#x}"));
+    let ptx = ptx.replace(STALL_IN_PTX, if may_stall { "1" } else { "0" });
     compile(api, ptx.as_bytes(), vec![(JIT_MAX_REGISTERS, REGISTERS)])
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
-use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, Units};
+use evenbeat_backend_driver::{Dispatch, Driver, Module, Pager, SharedWords, Units};
 use evenbeat_core::console::{BYTES as CONSOLE_BYTES, Words};
 use evenbeat_core::device::{
     Builtin, DeviceAddr, DeviceError, DeviceInfo, Direction, Extent, JitOptions, Made, NvidiaInfo,
@@ -16,13 +16,12 @@ use crate::api::{
     Api, Handle, LaunchAttribute, LaunchConfig, NOT_READY, Resource, Status, call, get,
 };
 use crate::arena::Arena;
-use crate::console::{self, HostConsole};
 use crate::image::{BadImage, Image};
 use crate::module::{self, Function};
 use crate::nvml::Nvml;
 use crate::textures::Textures;
 use crate::time_slices::TimeSlices;
-use crate::{clusters, copies, limits, link};
+use crate::{clusters, console, copies, limits, link};
 
 /// The fewest compute units that recent GPUs split off without breaking up a cluster.
 const DEFAULT_RESERVED_UNITS: u32 = 8;
@@ -50,7 +49,7 @@ pub struct Cuda {
     time_slices: Option<TimeSlices>,
     /// The addresses of our functions that write to the console, if there is one.
     printers: Option<[u64; 2]>,
-    host_console: Option<HostConsole>,
+    host_console: Option<SharedWords>,
     textures: Textures,
     /// Released in reverse.
     owned: Vec<Owned>,
@@ -339,14 +338,21 @@ unsafe impl Driver for Cuda {
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {
         let mut module = self.load(evenbeat_kernels::PTX.to_bytes())?;
         // These stand in for what a local GPU does at once, so they go ahead of a grid's waiting blocks.
-        let urgent =
-            [Kernel::Progress, Kernel::CopyIn, Kernel::CopyOut, Kernel::Patch, Kernel::Scan];
+        let urgent = [
+            Kernel::Progress,
+            Kernel::CopyIn,
+            Kernel::CopyOut,
+            Kernel::Patch,
+            Kernel::Scan,
+            Kernel::Announce,
+        ];
         let mut greatest = 0;
         // SAFETY: the call takes only pointers to its results.
         unsafe { call!(self.api, cuCtxGetStreamPriorityRange(&mut 0, &raw mut greatest))? };
         // By default these would ask for the shared memory of 32 resident blocks. A unit cannot
         // change how much it has while a block runs, so they would not get in beside large blocks.
-        let small = [Kernel::Progress, Kernel::CopyIn, Kernel::CopyOut].map(Kernel::name);
+        let small =
+            [Kernel::Progress, Kernel::CopyIn, Kernel::CopyOut, Kernel::Announce].map(Kernel::name);
         for (kernel, function) in module.info.kernels.iter().zip(&mut module.functions) {
             if urgent.map(Kernel::name).contains(&kernel.name.as_str()) {
                 function.priority = greatest;
@@ -370,23 +376,21 @@ unsafe impl Driver for Cuda {
         self.time_slices.insert(slices).load_builtins(shared_bytes).map(Some)
     }
 
-    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<(), DeviceError> {
+    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<DeviceAddr, DeviceError> {
         let addr = match addr {
-            Some(addr) => addr.0,
+            Some(addr) => addr,
             None => {
                 let len = CONSOLE_BYTES as usize;
                 let start = self.pin(len)?;
-                // SAFETY: the memory is new, and that long.
-                unsafe { start.write_bytes(0, len) };
-                let words = NonNull::slice_from_raw_parts(start.cast(), len / 8);
-                self.host_console = Some(HostConsole(words));
-                start.addr().get() as u64
+                // SAFETY: the memory is new, and only `drop` frees it.
+                self.host_console.insert(unsafe { SharedWords::new(start, len) }).addr()
             }
         };
         self.enter()?;
-        let table = self.load(&console::functions(&self.api, addr)?)?.info.globals;
+        let may_stall = self.host_console.is_none() && self.split.is_none();
+        let table = self.load(&console::functions(&self.api, addr.0, may_stall)?)?.info.globals;
         self.printers = Some(console::addresses(&self.api, &table)?);
-        Ok(())
+        Ok(addr)
     }
 
     fn console(&mut self) -> Option<&mut dyn Words> {

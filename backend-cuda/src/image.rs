@@ -20,6 +20,8 @@ const ELF_MAGIC: &[u8] = b"\x7fELF";
 const STT_CUDA_OBJECT: u8 = 13;
 /// The function through which it takes memory from the heap.
 const HEAP_CALL: &str = "malloc";
+/// A part of the name of each through which it launches another.
+const LAUNCH_CALL: &str = "LaunchDevice";
 
 /// PTX, or a cubin that ends where it says it does.
 #[derive(Debug, Default)]
@@ -34,6 +36,8 @@ pub struct Image {
     pub calls_host: bool,
     /// Whether one may do so through the driver, although there is a console.
     pub loses_text: bool,
+    /// Whether one may launch others.
+    pub launches_children: bool,
     /// Whether it may have variables or use the heap.
     pub has_state: bool,
     /// For the compiler, if it is PTX.
@@ -113,6 +117,7 @@ impl Image {
             allowance = allowance.checked_sub(name.len())?;
             self.calls_host |= HOST_CALLS.contains(&&*name);
             self.has_state |= name == HEAP_CALL;
+            self.launches_children |= name.contains(LAUNCH_CALL);
             if matches!(symbol.st_type(), STT_OBJECT | STT_CUDA_OBJECT) {
                 let section = sections.section(SectionIndex(symbol.st_shndx(LE).into()));
                 let section = section.and_then(|it| sections.section_name(LE, it));

@@ -157,6 +157,7 @@ fn prepare(
                 needs_cluster: read(CLUSTER_SIZE_MUST_BE_SET).is_ok_and(|needs| needs != 0),
                 cluster: REQUIRED_CLUSTER.map(|side| read(side).unwrap_or(0) as u8),
                 unit_blocks: get!(api, cuOccupancyMaxActiveBlocksPerMultiprocessor(handle, 1, 0))?,
+                launches_children: image.launches_children,
             },
         }
     };

@@ -15,8 +15,7 @@
 //! | `sensors` | reads its temperature, power and load |
 //! | `rtc` | compiles evenbeat's own kernels for a GPU that has no shipped code |
 //!
-//! ROCm aborts the process on most GPU faults, and HIP writes a kernel's `printf` to the process's own
-//! output. So a device belongs in a process of its own. A direct one with a console takes that output over.
+//! ROCm aborts the process on most GPU faults, so a device belongs in a process of its own.
 
 mod gpu;
 mod hsa;

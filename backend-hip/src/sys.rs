@@ -11,7 +11,7 @@ pub type Status = c_uint;
 
 macro_rules! handles {
     ($($name:ident)*) => {$(
-        #[derive(Clone, Copy, Default)]
+        #[derive(Clone, Copy, PartialEq, Default)]
         #[repr(transparent)]
         pub struct $name(usize);
     )*};

@@ -58,6 +58,17 @@ fn the_built_code_matches_its_source() {
 }
 
 #[test]
+fn the_kernel_that_answers_printf_counts_as_snprintf_does() {
+    let program = concat!(env!("CARGO_TARGET_TMPDIR"), "/length");
+    for command in
+        [&["clang++-19", "tests/length.cpp", "-o", program][..], &[program, "1", "30000"]]
+    {
+        let output = std::process::Command::new(command[0]).args(&command[1..]).output().unwrap();
+        assert!(output.status.success(), "{}", text(&output));
+    }
+}
+
+#[test]
 fn a_missing_gpu_is_unavailable() {
     passes_on(&Rocm::five(), || {
         let expected = DeviceError::Unavailable("there is no AMD GPU 1; ROCm finds 1".into());

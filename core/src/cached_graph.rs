@@ -160,6 +160,10 @@ pub(crate) fn work_in(part: &[(u32, Step)]) -> impl Iterator<Item = &GpuOp> {
     part.iter().filter_map(|(_, step)| if let Step::Work(op, _) = step { Some(op) } else { None })
 }
 
+pub(crate) fn work_in_mut(part: &mut [(u32, Step)]) -> impl Iterator<Item = &mut GpuOp> {
+    part.iter_mut().filter_map(|(_, it)| if let Step::Work(op, _) = it { Some(op) } else { None })
+}
+
 fn arguments(op: &GpuOp) -> &[u8] {
     if let GpuOp::Launch(launch) = op { &launch.args } else { &[] }
 }

@@ -53,10 +53,20 @@ pub(crate) fn launch_in<To: DeserializeOwned>(
     keep_args: impl FnOnce(&[u8]) -> Bytes,
 ) -> Option<(To, Launch)> {
     let (to, rest) = postcard::take_from_bytes(message.strip_prefix(&[0])?).ok()?;
-    let Launch { module, kernel, grid, block, short_by, cluster, shared_bytes, cooperative, args } =
-        postcard::from_bytes(rest.strip_prefix(&[0, 0])?).ok()?;
+    let Launch {
+        module,
+        kernel,
+        grid,
+        block,
+        short_by,
+        cluster,
+        shared_bytes,
+        cooperative,
+        owner,
+        args,
+    } = postcard::from_bytes(rest.strip_prefix(&[0, 0])?).ok()?;
     let plain = Launch::plain(module, kernel, grid, block, keep_args(args));
-    Some((to, Launch { short_by, cluster, shared_bytes, cooperative, ..plain }))
+    Some((to, Launch { short_by, cluster, shared_bytes, cooperative, owner, ..plain }))
 }
 
 /// Messages on their way into records, where small ones share a record and large ones span several.

@@ -15,7 +15,7 @@ use crate::bulk::Bulk;
 use crate::cached_graph::{CachedGraphId, Part, Shape};
 use crate::codec::{decode, launch_in};
 use crate::collective::{Breakage, Call, Join, MemberId, Position};
-use crate::console::Message;
+use crate::console::{Message, Owner};
 use crate::device::{DeviceAddr, DeviceInfo, Extent, GpuId, ModuleId, ModuleInfo, Region};
 use crate::failure::{Failure, LoadError, Violation, ensure};
 pub use crate::gpu_op::GpuOp;
@@ -290,6 +290,13 @@ pub struct Point {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProcessId(pub u64);
 
+impl ProcessId {
+    /// What its kernels' text is marked with.
+    pub(crate) fn owner(self) -> Owner {
+        Owner(self.0 as u16)
+    }
+}
+
 /// A stream of one process. Bits 48 and up say which GPU it is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StreamId(pub u64);
@@ -366,6 +373,7 @@ mod tests {
                 cluster: [6; 3],
                 shared_bytes: 7,
                 cooperative: true,
+                owner: ProcessId(8).owner(),
                 ..launch
             };
             for request in [

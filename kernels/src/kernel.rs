@@ -17,11 +17,12 @@ pub enum Kernel {
     Scan,
     Snapshot,
     Reduce,
+    Announce,
 }
 
 impl Kernel {
     /// Every kernel, each at the index that `kernel as usize` gives.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::NoOp,
         Self::Progress,
         Self::InstallKey,
@@ -35,6 +36,7 @@ impl Kernel {
         Self::Scan,
         Self::Snapshot,
         Self::Reduce,
+        Self::Announce,
     ];
 
     /// Its symbol in the built code.
@@ -53,6 +55,7 @@ impl Kernel {
             Self::Scan => "evenbeat_scan",
             Self::Snapshot => "evenbeat_snapshot",
             Self::Reduce => "evenbeat_reduce",
+            Self::Announce => "evenbeat_announce",
         }
     }
 }

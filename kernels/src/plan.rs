@@ -118,6 +118,10 @@ impl Plan {
                 self.reduce(reduce, units);
                 Kernel::Reduce
             }
+            Builtin::Announce { word, owner } => {
+                self.longs([word.0, owner.0.into()]);
+                Kernel::Announce
+            }
         }
     }
 

@@ -28,6 +28,19 @@ extern "C" __global__ void evenbeat_progress(ProgressArgs args) {
     store_release(args.done.word, args.done.tag);
 }
 
+struct AnnounceArgs {
+    u64 *word;
+    u64 owner;
+};
+
+extern "C" __global__ void evenbeat_announce(AnnounceArgs args) {
+    u64 launch = 0;
+#ifdef __NVPTX__
+    asm volatile("mov.u64 %0, %%gridid;" : "=l"(launch));
+#endif
+    store_release(args.word, launch << 16 | args.owner);
+}
+
 // Every thread calls this after its last write, and before a barrier. On AMD a barrier need not
 // wait for stores, and a later fence waits only for those of its own wave.
 EVENBEAT_FN void finish_writes() {

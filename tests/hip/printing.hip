@@ -1,6 +1,7 @@
 // Kernels that print. It builds for both vendors, and says the same natively.
 //
-//   printing formats | order | flood LINES | assertion | stray | download | reader
+//   printing formats | counts [paused] | order | flood LINES | assertion | trap | stray [LINES] | beside COMMAND
+//            | rounds NUMBER | download | reader
 
 #include <hip/hip_runtime.h>
 
@@ -8,6 +9,13 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <unistd.h>
+
+#ifdef __NVCC__
+#define TRAP "trap;"
+#else
+#define TRAP "s_trap 2"
+#endif
 
 __global__ void formats(int number, const char* nothing) {
     printf("plain, 100%%\n");
@@ -33,9 +41,56 @@ __global__ void insist(int ticket) {
     assert(ticket < 100);
 }
 
-__global__ void stray(int* nowhere) {
+__global__ void trap() { asm volatile(TRAP); }
+
+__global__ void stray(int* nowhere, int lines) {
+    for (int line = 0; line < lines; line++) printf("a line among many, number %d\n", line);
     printf("last words\n");
     *nowhere = 1;
+}
+
+// HIP's returns the characters, and CUDA's the arguments.
+__global__ void counts(int* returned) {
+    returned[0] = printf("%5d|%-3s|%g|%%|%#x|%s\n", -7, "word", 0.25, 255, "a string that is longer than what one packet holds");
+    returned[1] = printf("%.1f\n", 9.96);
+}
+
+__global__ void hold(volatile int* gate) {
+    while (!*gate) {}
+    printf("held\n");
+}
+
+// Relays a command's output, while a kernel that can print is on the GPU. No module loads beside that, so the
+// command first loads its own, says so, and waits for its input.
+void beside(const char* command) {
+    int *gate, open = 0, input[2];
+    hipStream_t holder, opener;
+    if (hipMalloc(&gate, sizeof open) || hipMemcpy(gate, &open, sizeof open, hipMemcpyHostToDevice)) std::exit(1);
+    if (hipStreamCreate(&holder) || hipStreamCreate(&opener) || pipe(input) || dup2(input[0], 0)) std::exit(1);
+    FILE* output = popen(command, "r");
+    char line[200];
+    if (!std::fgets(line, sizeof line, output)) std::exit(1);
+    hold<<<1, 1, 0, holder>>>(gate);
+    if (write(input[1], "\n", 1) != 1) std::exit(1);
+    while (std::fgets(line, sizeof line, output)) std::printf("inner: %s", line);
+    open = 1;
+    if (pclose(output) || hipMemcpyAsync(gate, &open, sizeof open, hipMemcpyHostToDevice, opener)) std::exit(1);
+    if (hipDeviceSynchronize()) std::exit(1);
+}
+
+// Says a number 200 times, from two streams and from a graph.
+void rounds(int number) {
+    hipStream_t streams[2];
+    hipGraph_t graph;
+    hipGraphExec_t instance;
+    if (hipStreamCreate(streams) || hipStreamCreate(streams + 1)) std::exit(1);
+    if (hipStreamBeginCapture(streams[0], hipStreamCaptureModeGlobal)) std::exit(1);
+    for (int node = 0; node < 3; node++) say<<<1, 1, 0, streams[0]>>>(number);
+    if (hipStreamEndCapture(streams[0], &graph) || hipGraphInstantiate(&instance, graph, nullptr, nullptr, 0)) std::exit(1);
+    for (int round = 0; round < 40; round++) {
+        for (hipStream_t stream : streams) say<<<1, 1, 0, stream>>>(number);
+        if (hipGraphLaunch(instance, streams[round % 2])) std::exit(1);
+    }
 }
 
 // One process fills its pipe and then downloads much. The other reads that only after a download of its own.
@@ -49,14 +104,25 @@ void download(bool is_reader) {
     for (int byte; is_reader && (byte = std::getchar()) != EOF;) std::putchar(byte);
 }
 
-int main(int, char** arguments) {
+int main(int count, char** arguments) {
     std::string what = arguments[1];
     if (what == "formats") formats<<<1, 1>>>(5, nullptr);
     if (what == "flood") flood<<<4, 96>>>(std::atoi(arguments[2]));
     if (what == "assertion") insist<<<1, 1>>>(500);
-    if (what == "stray") stray<<<1, 1>>>((int*)16);
+    if (what == "stray") stray<<<1, 1>>>((int*)16, count > 2 ? std::atoi(arguments[2]) : 0);
+    if (what == "trap") trap<<<1, 1>>>();
+    if (what == "beside") beside(arguments[2]);
+    if (what == "rounds") rounds(std::atoi(arguments[2]));
+    if (what == "counts") {
+        int returned[2], *on_gpu;
+        hipFuncAttributes attributes;
+        if (hipMalloc(&on_gpu, sizeof returned) || hipFuncGetAttributes(&attributes, (const void*)counts)) return 1;
+        if (count > 2) std::puts("loaded"), std::fflush(stdout), std::getchar();
+        counts<<<1, 1>>>(on_gpu);
+        if (hipMemcpy(returned, on_gpu, sizeof returned, hipMemcpyDeviceToHost)) return 1;
+        std::printf("returned %d %d\n", returned[0], returned[1]);
+    }
     if (what == "download" || what == "reader") download(what == "reader");
-    // Enough that the later ones do not wait for their text to leave.
     for (int round = 0; what == "order" && round < 40; round++) {
         if (round == 20) flood<<<4, 96>>>(1500);
         say<<<1, 1>>>(round);

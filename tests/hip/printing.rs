@@ -64,20 +64,23 @@ fn text_gets_out_ahead_of_a_fault() {
     for ran in in_both_modes(&["assertion"]) {
         assert_eq!(ran.out, "before it\nstatus 710\n", "{ran:#?}");
         assert!(
-            ran.err.contains("printing.hip:33") && ran.err.contains("ticket < 100"),
+            ran.err.contains("printing.hip:41") && ran.err.contains("ticket < 100"),
             "{ran:#?}"
         );
     }
-    for ran in in_both_modes(&["stray"]) {
-        assert_eq!(ran.out, "last words\nstatus 700\n", "{ran:#?}");
+    for ran in in_both_modes(&["stray", "1000"]) {
+        assert!(ran.out.ends_with("number 999\nlast words\nstatus 700\n"), "{ran:#?}");
+        assert_eq!(ran.out.lines().count(), 1002);
     }
 }
 
+/// The other process has a kernel that can print on the GPU all the while.
 #[test]
-fn each_process_gets_its_own_text() {
-    let script = r#"for it in formats stray; do "$0" $it | sed "s/^/$it: /"; done"#;
-    let ran = Ran::of(in_session_with(&[], "sh").args(["-c", script]).arg(&*PRINTING)).succeeded();
-    assert!(ran.out.starts_with("formats: plain") && ran.out.contains("\nstray: last words\n"));
+fn each_process_gets_its_own_text_and_a_call_returns_its_length() {
+    let command = format!("{} counts paused", PRINTING.display());
+    for ran in in_both_modes(&["beside", &command]) {
+        assert_eq!(ran.succeeded().out, include_str!("beside.txt"));
+    }
 }
 
 #[test]

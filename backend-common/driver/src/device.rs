@@ -29,6 +29,7 @@ pub struct DriverDevice<D: Driver> {
     pub(crate) context: Context<D>,
     pub(crate) info: DeviceInfo,
     pub(crate) private: Extent,
+    pub(crate) console: DeviceAddr,
     pub(crate) mover: Option<Mover>,
     pub(crate) streams: Streams<D::Stream>,
     pub(crate) fences: Vec<D::Event>,
@@ -224,6 +225,10 @@ impl<D: Driver> Device for DriverDevice<D> {
 
     fn console(&mut self) -> Option<&mut dyn Words> {
         self.context.driver.console()
+    }
+
+    fn console_addr(&self) -> DeviceAddr {
+        self.console
     }
 
     fn drain(&mut self) -> Result<(), DeviceError> {

@@ -107,8 +107,9 @@ pub unsafe trait Driver {
     }
 
     /// Has the text of the kernels that are loaded from now on go to a console. That is in GPU memory
-    /// if there is an address, and otherwise where [`console`](Self::console) can reach it.
-    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<(), DeviceError>;
+    /// if there is an address, and otherwise where [`console`](Self::console) can reach it. Says where
+    /// kernels find it.
+    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<DeviceAddr, DeviceError>;
 
     /// The console that was opened with no address.
     fn console(&mut self) -> Option<&mut dyn Words> {

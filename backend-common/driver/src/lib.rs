@@ -13,6 +13,7 @@
 //! | `open` | takes every stream, event and buffer from the driver, and uses each once |
 //! | `device` | the calls of an open device, and closing it |
 //! | `pinned` | pinned memory as an owned value, which can be lent to another thread |
+//! | `shared_words` | pinned memory that kernels write as it is read |
 //! | `pages` | the thread that moves pages of the arena |
 //! | `watchdog` | ends the process if the driver stops taking the pipeline's work |
 
@@ -21,7 +22,9 @@ mod driver;
 mod open;
 mod pages;
 mod pinned;
+mod shared_words;
 mod watchdog;
 
 pub use self::device::DriverDevice;
 pub use self::driver::{Dispatch, Driver, Module, Pager, Units};
+pub use self::shared_words::SharedWords;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
+use evenbeat_core::console::Owner;
 use evenbeat_core::device::{
     Builtin, ChangeList, Device, DeviceError, Direction, Dma, DmaTracker, Extent, Fence,
     HostBuffer, HostBuffers, HostMemory, Isolation, KEY_CELL_BYTES, Key, Patches, Queue, Reduce,
@@ -76,9 +77,10 @@ impl<D: Driver> DriverDevice<D> {
         }
         let len = setup.private_bytes.max(WARM_BYTES);
         let private = Extent { addr: driver.allocate(len)?, len };
-        if setup.has_console {
-            driver.open_console((!setup.is_direct).then_some(private.addr))?;
-        }
+        let console = match setup.has_console {
+            true => driver.open_console((!setup.is_direct).then_some(private.addr))?,
+            false => private.addr,
+        };
         info.arena = allocate_arena(&mut driver, setup)?;
         let pager = driver.pager();
         info.page_bytes = pager.as_ref().map_or(0, |pager| pager.page_bytes());
@@ -90,6 +92,7 @@ impl<D: Driver> DriverDevice<D> {
             context,
             info,
             private,
+            console,
             mover,
             streams,
             fences,
@@ -169,6 +172,7 @@ impl<D: Driver> DriverDevice<D> {
             Builtin::Scan { scan, scratch },
             Builtin::Snapshot(list),
             Builtin::Reduce(Reduce::nothing(to)),
+            Builtin::Announce { word, owner: Owner::NONE },
             Builtin::Fill { to: Region::linear(cell, WARM_BYTES), pattern: [0; 4] },
         ] {
             self.builtin(queue, &builtin)?;

@@ -62,7 +62,7 @@ unsafe impl Driver for FakeDriver {
     fn pin(&mut self, bytes: usize) -> Outcome<NonNull<u8>> {
         Ok(NonNull::from(vec![0xff_u8; bytes].leak()).cast())
     }
-    fn open_console(&mut self, _: Option<DeviceAddr>) -> Result<(), DeviceError> {
+    fn open_console(&mut self, _: Option<DeviceAddr>) -> Result<DeviceAddr, DeviceError> {
         unreachable!("no setup here has a console")
     }
 

@@ -97,7 +97,7 @@ impl Function {
                 Hidden::SharedBase => place.shared_base.into(),
                 Hidden::PrivateBase => place.private_base.into(),
                 Hidden::Queue => place.queue,
-                Hidden::Hostcalls => hostcalls.buffer.0,
+                Hidden::Hostcalls => hostcalls.buffer(place.number).0,
                 Hidden::PrintBuffer => hostcalls.print_buffer().0,
                 Hidden::HeapState => hostcalls.heap_state().0,
                 Hidden::GridBarrier => barrier.0,

@@ -15,6 +15,7 @@ mod barriers;
 mod function;
 mod hostcalls;
 mod module;
+mod pool;
 mod queue;
 mod runtime;
 mod signal;
@@ -29,6 +30,7 @@ use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
 use evenbeat_core::device::{
     AmdArchitecture, DeviceAddr, DeviceError, DeviceInfo, Direction, Limit, Made, Object, Region,
 };
+use evenbeat_core::limits::QUEUES;
 use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::{SOURCE, amd_code};
 
@@ -36,6 +38,7 @@ use self::barriers::Barriers;
 use self::function::{Function, MOST_STACK_BYTES, STACK_BYTES};
 use self::hostcalls::Layout;
 use self::module::LoadedModule;
+pub use self::pool::GpuPool;
 use self::queue::{Queue, SLOTS};
 use self::runtime::Agents;
 use self::signal::{Signal, Signals};
@@ -53,6 +56,8 @@ pub struct Hsa {
     hsa: Agents,
     pool: sys::Pool,
     queues: Vec<Queue>,
+    /// How many of them are the program's, which are made in their order.
+    program_queues: usize,
     /// Where each was last recorded.
     events: Vec<Option<Rc<Signal>>>,
     signals: Rc<Signals>,
@@ -78,6 +83,7 @@ impl Hsa {
             hsa,
             pool: hsa.argument_pool()?,
             queues: Vec::new(),
+            program_queues: 0,
             events: Vec::new(),
             signals: Signals::new(hsa, SLOTS * evenbeat_core::device::Queue::PIPELINES)?,
             hostcalls: Layout::default(),
@@ -144,7 +150,7 @@ impl Hsa {
 
     fn answer(&mut self) {
         if let Some((function, queue)) = &self.answerer {
-            let args = [self.hostcalls.buffer.0, self.console.0].map(u64::to_le_bytes);
+            let args = [self.hostcalls.server.0, self.console.0].map(u64::to_le_bytes);
             submit(
                 &mut self.queues[*queue],
                 function,
@@ -193,7 +199,9 @@ unsafe impl Driver for Hsa {
             self.pool,
             &self.gpu.info.arch,
             &self.gpu.split.cu_mask(units),
+            self.program_queues % QUEUES,
         )?);
+        self.program_queues += usize::from(units != Units::Reserved);
         Ok(self.queues.len() - 1)
     }
 
@@ -218,9 +226,9 @@ unsafe impl Driver for Hsa {
         self.gpu.pin(bytes)
     }
 
-    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<(), DeviceError> {
+    fn open_console(&mut self, addr: Option<DeviceAddr>) -> Result<DeviceAddr, DeviceError> {
         self.console = addr.ok_or_else(|| refused("this driver's console is in GPU memory"))?;
-        Ok(())
+        Ok(self.console)
     }
 
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {

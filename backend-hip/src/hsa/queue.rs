@@ -40,17 +40,19 @@ pub struct Queue {
     held: Vec<[Option<Rc<Signal>>; 2]>,
     written: u64,
     kernel_fences: u32,
+    number: usize,
     /// The signal of the newest packet, if that is a barrier.
     end: Option<Rc<Signal>>,
 }
 
 impl Queue {
-    /// `mask` has a bit for each CU that it may use.
+    /// `mask` has a bit for each CU that it may use. `number` is as in [`Place`].
     pub fn new(
         hsa: Agents,
         pool: sys::Pool,
         arch: &str,
         mask: &[u32],
+        number: usize,
     ) -> Result<Self, DeviceError> {
         const ANY_PRODUCERS: u32 = 0;
         const UNKNOWN: u32 = u32::MAX;
@@ -58,7 +60,8 @@ impl Queue {
         let held = vec![Default::default(); SLOTS];
         // As HIP has them.
         let kernel_fences = if arch.starts_with("gfx120") { SYSTEM_WIDE_BEFORE } else { GPU_WIDE };
-        let mut queue = Self { hsa, shared, arguments, held, written: 0, kernel_fences, end: None };
+        let mut queue =
+            Self { hsa, shared, arguments, held, written: 0, kernel_fences, number, end: None };
         let Self { shared, arguments, .. } = &mut queue;
         let gpu = hsa.gpu;
         let bits = mask.len() as u32 * u32::BITS;
@@ -102,7 +105,10 @@ impl Queue {
             (bytes, (*self.shared).shared_base, (*self.shared).private_base)
         };
         let arguments = start as u64;
-        fill(bytes, Place { queue: self.shared as u64, shared_base, private_base });
+        fill(
+            bytes,
+            Place { queue: self.shared as u64, number: self.number, shared_base, private_base },
+        );
         self.end = None;
         let kernel = sys::Kernel { arguments, ..kernel };
         self.submit(KERNEL | IN_ORDER | self.kernel_fences | THREE_DIMENSIONS, Body { kernel });
@@ -160,6 +166,8 @@ impl Queue {
 #[derive(Clone, Copy)]
 pub struct Place {
     pub queue: u64,
+    /// Which of the program's queues it is. No kernel of any other calls its host.
+    pub number: usize,
     pub shared_base: u32,
     pub private_base: u32,
 }

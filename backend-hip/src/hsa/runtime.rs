@@ -42,13 +42,24 @@ impl Agents {
 
     /// The host's memory for kernels' arguments.
     pub fn argument_pool(&self) -> Result<Pool, DeviceError> {
+        const FOR_ARGUMENTS: u32 = 1;
+        self.pool(self.cpu, FOR_ARGUMENTS)?
+            .ok_or_else(|| refused("HSA has no memory for arguments"))
+    }
+
+    /// The GPU's ordinary memory.
+    pub fn gpu_pool(&self) -> Result<Pool, DeviceError> {
+        const COARSE_GRAINED: u32 = 4;
+        self.pool(self.gpu, COARSE_GRAINED)?.ok_or_else(|| refused("HSA has no memory on the GPU"))
+    }
+
+    fn pool(&self, agent: Agent, flag: u32) -> Result<Option<Pool>, DeviceError> {
         const SEGMENT: u32 = 0;
         const GLOBAL: u32 = 0;
         const FLAGS: u32 = 1;
-        const FOR_ARGUMENTS: u32 = 1;
         let mut pools = Vec::new();
         // SAFETY: the list outlives the call.
-        unsafe { call!(self, hsa_amd_agent_iterate_memory_pools(self.cpu, add, &mut pools)) }?;
+        unsafe { call!(self, hsa_amd_agent_iterate_memory_pools(agent, add, &mut pools)) }?;
         let get = |pool, attribute| {
             let mut value = 0;
             // SAFETY: both attributes have 32 bits.
@@ -58,9 +69,9 @@ impl Agents {
         };
         let serves = |&pool: &Pool| {
             get(pool, SEGMENT) == Some(GLOBAL)
-                && get(pool, FLAGS).is_some_and(|flags| flags & FOR_ARGUMENTS != 0)
+                && get(pool, FLAGS).is_some_and(|flags| flags & flag != 0)
         };
-        pools.into_iter().find(serves).ok_or_else(|| refused("HSA has no memory for arguments"))
+        Ok(pools.into_iter().find(serves))
     }
 
     pub fn check(&self, call: &str, status: Status) -> Result<(), DeviceError> {

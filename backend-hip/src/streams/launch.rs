@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use evenbeat_backend_driver::Dispatch;
-use evenbeat_core::device::DeviceError;
+use evenbeat_core::device::{DeviceAddr, DeviceError};
 use zeroize::Zeroizing;
 
 use super::module::Function;
@@ -17,13 +17,18 @@ pub fn launch(
     queue: sys::Stream,
     function: &Function,
     dispatch: &Dispatch<'_>,
+    hostcalls: DeviceAddr,
 ) -> Result<(), DeviceError> {
     let &Dispatch { grid, block, short_by, shared_bytes: shared, cooperative, args, .. } = dispatch;
     check_arguments(&function.name, function.kernarg_bytes)?;
     // The runtime reads wherever the kernel's metadata says, whatever length it is given.
     let mut buffer = Zeroizing::new(vec![0; function.kernarg_bytes.max(args.len())]);
     buffer[..args.len()].copy_from_slice(args);
-    let len = args.len();
+    let mut len = args.len();
+    for &(offset, place) in &function.buffers {
+        buffer[offset..][..8].copy_from_slice(&hostcalls.offset(place).0.to_le_bytes());
+        len = len.max(offset + 8);
+    }
     let mut extra = sys::extra(buffer.as_ptr(), &len);
     let extra = extra.as_mut_ptr().cast();
     let kernel = function.handle;

@@ -1,11 +1,12 @@
 //! [`Driver`] on HIP's streams, for the modes that do not pad the bus.
 
+mod hostcalls;
 mod launch;
 mod module;
-mod output;
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use evenbeat_backend_driver::{Dispatch, Driver, Module, Units};
 use evenbeat_core::console::Words;
@@ -15,19 +16,24 @@ use evenbeat_core::device::{
 use evenbeat_core::monitor::Sensors;
 use evenbeat_kernels::{SOURCE, amd_code};
 
+use self::hostcalls::Hostcalls;
 use self::module::{Function, LoadedModule};
-use self::output::Output;
 use crate::gpu::Gpu;
 use crate::runtime::{Runtime, call};
 use crate::sys::{self, Stream};
+
+/// The pause between looks at a stream that is to empty, while its kernel may be calling.
+const POLL: Duration = Duration::from_micros(100);
 
 /// One GPU, and all that we have taken from it.
 pub struct Hip {
     hip: &'static Runtime,
     streams: Vec<Stream>,
+    /// Those that are the program's, which are made in their order.
+    program_streams: Vec<Stream>,
     events: Vec<sys::Event>,
     modules: Vec<LoadedModule>,
-    output: Option<Output>,
+    hostcalls: Hostcalls,
     /// The largest stack that a program has asked for.
     stack_bytes: u64,
     gpu: Gpu,
@@ -38,9 +44,10 @@ impl Hip {
         Self {
             hip: gpu.hip,
             streams: Vec::new(),
+            program_streams: Vec::new(),
             events: Vec::new(),
             modules: Vec::new(),
-            output: None,
+            hostcalls: Hostcalls::default(),
             stack_bytes: 0,
             gpu,
         }
@@ -79,6 +86,7 @@ unsafe impl Driver for Hip {
         // SAFETY: the mask is as long as we say.
         unsafe { call!(self.hip, hipExtStreamCreateWithCUMask(&mut handle, words, mask)) }?;
         self.streams.push(handle);
+        self.program_streams.extend((units != Units::Reserved).then_some(handle));
         Ok(handle)
     }
 
@@ -107,16 +115,12 @@ unsafe impl Driver for Hip {
         self.gpu.pin(bytes)
     }
 
-    fn open_console(&mut self, _: Option<DeviceAddr>) -> Result<(), DeviceError> {
-        let refused = |error| DeviceError::Refused(format!("no pipe for kernels' text: {error}"));
-        self.output = Some(Output::capture().map_err(refused)?);
-        Ok(())
+    fn open_console(&mut self, _: Option<DeviceAddr>) -> Result<DeviceAddr, DeviceError> {
+        self.hostcalls.open_console(&mut self.gpu)
     }
 
     fn console(&mut self) -> Option<&mut dyn Words> {
-        let output = self.output.as_mut()?;
-        output.catch_up();
-        Some(output)
+        Some(self.hostcalls.console.as_mut()?)
     }
 
     fn load_builtins(&mut self) -> Result<Module<Function>, DeviceError> {
@@ -169,7 +173,12 @@ unsafe impl Driver for Hip {
             let each = launch::resident_blocks(self.hip, function, dispatch)?;
             self.gpu.check_resident(each, dispatch)?;
         }
-        launch::launch(self.hip, *stream, function, dispatch)
+        let mut buffer = DeviceAddr::default();
+        if !function.buffers.is_empty() {
+            let queue = self.program_streams.iter().position(|it| it == stream);
+            buffer = self.hostcalls.buffer(queue.unwrap_or(0), &mut self.gpu)?;
+        }
+        launch::launch(self.hip, *stream, function, dispatch, buffer)
     }
 
     unsafe fn copy(
@@ -204,6 +213,7 @@ unsafe impl Driver for Hip {
     }
 
     fn is_reached(&mut self, event: &sys::Event) -> Result<bool, DeviceError> {
+        self.hostcalls.serve()?;
         // SAFETY: handles live as long as the driver.
         self.hip.is_ready("hipEventQuery", unsafe { (self.hip.hipEventQuery)(*event) })
     }
@@ -220,11 +230,15 @@ unsafe impl Driver for Hip {
     }
 
     fn is_idle(&mut self, stream: &Stream) -> Result<bool, DeviceError> {
+        self.hostcalls.serve()?;
         // SAFETY: handles live as long as the driver.
         self.hip.is_ready("hipStreamQuery", unsafe { (self.hip.hipStreamQuery)(*stream) })
     }
 
     fn synchronize(&mut self, stream: &Stream) -> Result<(), DeviceError> {
+        while self.hostcalls.has_callers() && !self.is_idle(stream)? {
+            std::thread::sleep(POLL);
+        }
         // SAFETY: handles live as long as the driver.
         unsafe { call!(self.hip, hipStreamSynchronize(*stream)) }
     }

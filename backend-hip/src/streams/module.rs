@@ -1,12 +1,15 @@
 //! Loads code objects through HIP.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::ptr::null_mut;
 
 use evenbeat_backend_driver::Module;
-use evenbeat_codeobj::{self as codeobj, Global};
+use evenbeat_codeobj::{self as codeobj, CodeObject, Global};
 use evenbeat_core::device::{DeviceError, Param};
+use evenbeat_hostcalls::Server;
 
+use super::hostcalls::{self, HOSTCALL_BUFFER, PRINT_BUFFER};
 use crate::image::{self, refused, symbol};
 use crate::runtime::Runtime;
 use crate::sys;
@@ -22,7 +25,10 @@ pub struct LoadedModule {
 pub struct Function {
     pub handle: sys::Function,
     pub name: String,
+    /// As HIP knows them. They end with these buffers.
     pub params: Vec<Param>,
+    /// The offset of each buffer through which it calls its host, and that of the buffer in a server's memory.
+    pub buffers: Vec<(usize, u64)>,
     /// The size of its explicit and hidden arguments together.
     pub kernarg_bytes: usize,
 }
@@ -39,7 +45,7 @@ pub fn load(
     let file = image::select(image, arch)?;
     let code = image::parse(&file)?;
     check_managed(&code.globals)?;
-    let words = image::aligned(&file);
+    let words = image::aligned(&for_hip(&file, &code)?);
     let mut handle = sys::Module::default();
     // SAFETY: all that the file's headers point to lies within it, and it outlives the module.
     let status = unsafe { (hip.hipModuleLoadData)(&mut handle, words.as_ptr().cast()) };
@@ -48,6 +54,24 @@ pub fn load(
     let base = loaded.base(&code.globals)?;
     let module = image::describe(code, base, loaded.number(), |kernel| loaded.function(kernel))?;
     Ok((loaded, module))
+}
+
+fn for_hip<'a>(file: &'a [u8], code: &CodeObject<'_>) -> Result<Cow<'a, [u8]>, DeviceError> {
+    let calls_host = |code: &CodeObject<'_>| code.kernels.iter().any(|it| it.info.calls_host);
+    if !calls_host(code) {
+        return Ok(file.into());
+    }
+    let mut file = file.to_vec();
+    hostcalls::hide_from_hip(&mut file);
+    // The same bytes could have been anywhere in it, so it is checked again.
+    let changed = image::parse(&file)?;
+    let sizes =
+        |code: &CodeObject<'_>| Vec::from_iter(code.kernels.iter().map(|it| it.kernarg_bytes));
+    check_managed(&changed.globals)?;
+    if calls_host(&changed) || sizes(&changed) != sizes(code) {
+        return Err(refused("its calls on the host are declared in a way that is not supported"));
+    }
+    Ok(file.into())
 }
 
 /// The runtime takes any variable with `.managed` in its name for the storage of another, which it
@@ -73,7 +97,18 @@ impl LoadedModule {
     /// There is none if the runtime has passed over the kernel's note, as an older one may.
     fn function(&self, kernel: &codeobj::Kernel) -> Result<Option<Function>, DeviceError> {
         let name = kernel.info.name.clone();
-        let params = kernel.info.params.clone();
+        let mut params = kernel.info.params.clone();
+        let mut buffers = Vec::new();
+        for hidden in &kernel.hidden {
+            let place = match &*hidden.kind {
+                HOSTCALL_BUFFER => 0,
+                // It has no room, so such a kernel prints nothing.
+                PRINT_BUFFER => Server::ZEROS,
+                _ => continue,
+            };
+            params.push(hidden.param);
+            buffers.push((hidden.param.offset as usize, place));
+        }
         let symbol = symbol(&name)?;
         let mut handle = sys::Function::default();
         // SAFETY: the module is loaded, and the pointers are to locals.
@@ -83,7 +118,13 @@ impl LoadedModule {
             return Ok(None);
         }
         check(self.hip, "hipModuleGetFunction", status)?;
-        Ok(Some(Function { handle, name, params, kernarg_bytes: kernel.kernarg_bytes as usize }))
+        Ok(Some(Function {
+            handle,
+            name,
+            params,
+            buffers,
+            kernarg_bytes: kernel.kernarg_bytes as usize,
+        }))
     }
 
     /// Where the runtime put a module that has variables. Asking about each is also what lets a

@@ -91,6 +91,14 @@ impl Engine {
         self.clock = self.clock.max(time);
     }
 
+    /// Drops the residents of the first so many queues.
+    pub fn evict(&mut self, queues: usize) {
+        for Resident { unit, room, .. } in self.residents.extract_if(.., |it| it.queue < queues) {
+            self.units[unit].waves += room.waves;
+            self.units[unit].shared_bytes += room.shared_bytes;
+        }
+    }
+
     /// Makes a block or two resident, from queues chosen at random, if there is room.
     pub fn admit(
         &mut self,
@@ -151,7 +159,7 @@ impl Engine {
                 let usage = on.machine.run_block(grid, block, turn, self.clock)?;
                 if *calls_host {
                     on.host
-                        .serve(&mut on.machine.memory)
+                        .serve(&mut on.machine.memory, item.queue)
                         .map_err(|f| f.within(format_args!("kernel {}", grid.name())))?;
                 }
                 (Cost::executing(usage), block.finished())

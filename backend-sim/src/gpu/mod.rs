@@ -94,7 +94,7 @@ impl SimGpu {
         let apart = info.reserved_units.max(setup.is_direct.into());
         let unit = UnitSpace::of_unit(config.arch);
         let waves = (with_spare + apart) * unit.waves;
-        let host = HostcallServer::new(&mut machine.memory, waves, setup.has_console)?;
+        let host = HostcallServer::new(&mut machine.memory, waves, setup.has_console);
         let buffers = HostBuffers::new(
             setup.host_buffers.iter().map(|&len| Box::new(vec![0_u8; len]) as HostMemory),
         );
@@ -105,7 +105,7 @@ impl SimGpu {
             info,
             arch: config.arch,
             is_direct: setup.is_direct,
-            scheduler: Scheduler::new(hardware, engines, config),
+            scheduler: Scheduler::new(hardware, engines, config, setup.is_direct),
             modules: BTreeMap::new(),
             shipped: None,
             module_sizes: BTreeMap::new(),
@@ -429,17 +429,8 @@ fn planned(shipped: &[Arc<LoadedKernel>], plan: &Plan) -> Result<Work, DeviceErr
     let name = plan.kernel.name();
     let kernel = shipped.iter().find(|kernel| kernel.info.name == name);
     let kernel = kernel.ok_or_else(|| refused(format_args!("the shipped code lacks {name}")))?;
-    let launch = Launch {
-        module: ModuleId(0),
-        kernel: 0,
-        grid: [plan.blocks, 1, 1],
-        block: [plan.threads, 1, 1],
-        short_by: [0; 3],
-        cluster: [0; 3],
-        shared_bytes: 0,
-        cooperative: false,
-        args: Bytes::copy_from_slice(plan.args()),
-    };
+    let args = Bytes::copy_from_slice(plan.args());
+    let launch = Launch::plain(ModuleId(0), 0, [plan.blocks, 1, 1], [plan.threads, 1, 1], args);
     Ok(Work::Kernel(KernelLaunch { kernel: kernel.clone(), launch }))
 }
 

@@ -106,7 +106,7 @@ impl Kind {
                 Builtin::Copy { to, .. } | Builtin::Fill { to, .. } => (to.bytes(), to.width),
                 Builtin::Patch(patches) => (u64::from(patches.count) * PATCH_BYTES, PATCH_BYTES),
                 Builtin::Scan { scan, .. } => (u64::from(scan.tiles) * ScanEntry::TILE, u64::MAX),
-                Builtin::Snapshot(_) => (0, 0),
+                Builtin::Snapshot(_) | Builtin::Announce { .. } => (0, 0),
                 Builtin::Reduce(it) => {
                     (it.count.saturating_mul(it.reduction.element.bytes()), u64::MAX)
                 }
@@ -131,6 +131,7 @@ impl Kind {
             Self::Builtin(Builtin::Scan { .. }) => "kernel scan",
             Self::Builtin(Builtin::Snapshot(_)) => "kernel snapshot",
             Self::Builtin(Builtin::Reduce(_)) => "kernel reduce",
+            Self::Builtin(Builtin::Announce { .. }) => "kernel announce",
         }
     }
 }
@@ -177,6 +178,7 @@ impl Chunk<'_> {
         };
         match *kernel {
             Builtin::NoOp => {}
+            Builtin::Announce { word, owner } => self.memory.set_word(word.0, owner.0.into())?,
             Builtin::Progress { tag, stamp } => {
                 if let Some(stamp) = stamp {
                     self.memory.set_word(stamp.0, timer(now))?;

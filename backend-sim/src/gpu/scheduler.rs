@@ -44,6 +44,10 @@ pub struct Scheduler {
     /// The program's latest turn, which others share the memory with.
     program_turn: Cost,
     fault: Option<Fault>,
+    /// One that has stopped the program's queues, and waits for the pipeline to send their text on.
+    held_fault: Option<Fault>,
+    /// If so, the console can be read after a fault.
+    is_direct: bool,
 }
 
 #[derive(Default)]
@@ -55,7 +59,12 @@ struct Backlog {
 }
 
 impl Scheduler {
-    pub fn new(hardware: Hardware, engines: [Engine; 4], config: &SimConfig) -> Self {
+    pub fn new(
+        hardware: Hardware,
+        engines: [Engine; 4],
+        config: &SimConfig,
+        is_direct: bool,
+    ) -> Self {
         Self {
             hardware,
             activity: Arc::default(),
@@ -70,6 +79,8 @@ impl Scheduler {
             blocked: 0,
             program_turn: Cost::default(),
             fault: None,
+            held_fault: None,
+            is_direct,
         }
     }
 
@@ -98,7 +109,7 @@ impl Scheduler {
     }
 
     pub fn drain(&mut self) -> Result<(), Fault> {
-        self.wait_until(|this| this.active.is_empty() && this.incoming.is_empty())
+        self.wait_until(|this| this.queues.iter().all(|queue| queue.finished == queue.submitted))
     }
 
     pub fn drain_queue(&mut self, queue: usize) -> Result<(), Fault> {
@@ -139,11 +150,15 @@ impl Scheduler {
     }
 
     fn wait_until(&mut self, done: impl Fn(&Self) -> bool) -> Result<(), Fault> {
-        while !done(self) {
+        while self.fault.is_none() && !done(self) {
             self.accept();
             let Some(event) = self.next_event(Queue::COUNT) else { break };
             self.handle(event);
             self.block_until(event.0);
+        }
+        // No more text leaves while the caller waits.
+        if let Some(fault) = self.held_fault.clone().filter(|_| !done(self)) {
+            self.kill(fault);
         }
         self.alive()
     }
@@ -164,7 +179,8 @@ impl Scheduler {
     fn promote(&mut self, queue: usize, time: u64) {
         let is_held =
             self.awaited_by(queue).is_some_and(|(other, count)| self.finished(other) < count);
-        if is_held || self.active.iter().any(|item| item.queue == queue) {
+        let is_stopped = queue < QUEUES && self.held_fault.is_some();
+        if is_held || is_stopped || self.active.iter().any(|item| item.queue == queue) {
             return;
         }
         let Some((submitted, engine, work)) = self.queues[queue].items.pop_front() else { return };
@@ -178,7 +194,7 @@ impl Scheduler {
         };
         match task {
             Ok(task) => self.active.push(ActiveItem::new(queue, engine, ready, task)),
-            Err(fault) => self.kill(fault),
+            Err(fault) => self.fail(queue, fault),
         }
     }
 
@@ -210,6 +226,9 @@ impl Scheduler {
                     self.promote(waiter, time);
                 }
             }
+            if self.held_fault.is_some() && !self.has_unsent_text() {
+                self.held_fault.take().into_iter().for_each(|fault| self.kill(fault));
+            }
             return 300;
         }
         let contended =
@@ -227,10 +246,24 @@ impl Scheduler {
                 cost.host_ns
             }
             Err(fault) => {
-                self.kill(fault);
+                self.fail(queue, fault);
                 0
             }
         }
+    }
+
+    fn has_unsent_text(&mut self) -> bool {
+        self.hardware.host.has_unsent(&mut self.hardware.machine.memory)
+    }
+
+    /// AMD's calls wait until their text is printed, so no fault loses any. Here the fault waits instead.
+    fn fail(&mut self, queue: usize, fault: Fault) {
+        if self.is_direct || queue >= QUEUES || !self.has_unsent_text() {
+            return self.kill(fault);
+        }
+        self.held_fault = Some(fault);
+        self.active.retain(|item| item.queue >= QUEUES);
+        self.engines.iter_mut().for_each(|engine| engine.evict(QUEUES));
     }
 
     fn kill(&mut self, fault: Fault) {

@@ -66,6 +66,7 @@ impl Error {
             | Failure::Zeros
             | Failure::Collective(_)
             | Failure::NoQueue
+            | Failure::TextOfSeveral
             | Failure::NoRoom => ErrorKind::Gpu,
             Failure::MissingKernel(_) => ErrorKind::Invalid,
             Failure::Integrity(_) => ErrorKind::Integrity,

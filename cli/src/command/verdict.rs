@@ -186,10 +186,6 @@ pub fn words_for(diagnostic: &Diagnostic) -> String {
             "kernels have printed 64 MiB more than a process has written out, so further text is \
              dropped until it catches up"
         }
-        Diagnostic::TextOfSeveral => {
-            "a kernel printed while several processes had kernels on its GPU, so the text may be in \
-             another's output"
-        }
     };
     format!("warning: {warning}")
 }

@@ -31,8 +31,6 @@ pub enum Diagnostic {
     NoRoomToKeep,
     /// Kernels' text has been dropped, since its process did not take it.
     TextDropped,
-    /// Some has come while several processes had kernels that could have printed it.
-    TextOfSeveral,
     /// A process has waited long. Each is named once for each cause.
     Waiting(WaitReason),
 }

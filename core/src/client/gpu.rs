@@ -19,9 +19,9 @@ use super::uploads::{RecordContent, Uploads};
 use super::usage::Usage;
 use crate::arena::Arena;
 use crate::bulk::Bulk;
-use crate::cached_graph::{part_cost, work_in};
+use crate::cached_graph::{part_cost, work_in, work_in_mut};
 use crate::codec::Inbox;
-use crate::console::Messages;
+use crate::console::{Messages, Owner};
 use crate::device::{
     ChangeList, DeviceAddr, DeviceInfo, Direction, Extent, GpuId, Isolation, Patch, Patches,
     Region, ScanEntry, Vendor,
@@ -56,6 +56,8 @@ pub(super) struct Gpu {
     pub(super) cached_graphs: CachedGraphs,
     pub(super) usage: Usage,
     pub(super) messages: Messages,
+    /// Whether one of those has told of a failed assertion.
+    pub(super) has_asserted: bool,
     readings: Option<Readings>,
     /// The bytes in a record of data, up and down.
     records: [u64; 2],
@@ -92,6 +94,7 @@ impl Gpu {
             cached_graphs: CachedGraphs::default(),
             usage: Usage::default(),
             messages: Messages::default(),
+            has_asserted: false,
             readings: None,
             records: [params.schedule.up, params.schedule.down].map(|lane| lane.record.into()),
             inbox: Inbox::default(),
@@ -122,6 +125,7 @@ impl Gpu {
         self.cached_graphs.reset();
         self.inbox = Inbox::default();
         self.messages = Messages::default();
+        self.has_asserted = false;
         self.progress = Progress::none(params);
         self.transit.iter_mut().for_each(|(sent, _)| *sent = 0);
     }
@@ -260,8 +264,8 @@ impl Gpu {
         }
     }
 
-    /// Checks an operation as it is enqueued.
-    pub(super) fn check(&mut self, process: ProcessId, op: &Op) -> Result<(), Failure> {
+    /// Checks an operation as it is enqueued, and gives its launches their owner.
+    pub(super) fn check(&mut self, process: ProcessId, op: &mut Op) -> Result<(), Failure> {
         match op {
             Op::Gpu(GpuOp::Replay { cached_graph, .. }) => {
                 self.cached_graphs.check_replay(process, *cached_graph)
@@ -280,7 +284,7 @@ impl Gpu {
                     work_in(part).all(|op| op.isolation().is_none()),
                     Violation::InvalidIsolation,
                 )?;
-                work_in(part).try_for_each(|op| self.check_work(process, op))?;
+                work_in_mut(part).try_for_each(|op| self.check_work(process, op))?;
                 self.cached_graphs.check_part(process, *cached_graph, part)
             }
             Op::Forget(cached_graph) => self.cached_graphs.close(process, *cached_graph),
@@ -347,12 +351,14 @@ impl Gpu {
         Ok(())
     }
 
-    fn check_work(&self, process: ProcessId, op: &GpuOp) -> Result<(), Failure> {
+    fn check_work(&self, process: ProcessId, op: &mut GpuOp) -> Result<(), Failure> {
         match op {
             GpuOp::Launch(launch) => {
                 let kernel = self.modules.table.kernel(process, launch);
                 let runs = kernel.is_some_and(|kernel| launch.check(&self.info, kernel).is_ok());
                 ensure(runs && launch.args.len() <= ARGUMENT_BYTES, Violation::InvalidLaunch)?;
+                let may_print = kernel.is_some_and(|kernel| kernel.calls_host);
+                launch.owner = if may_print { process.owner() } else { Owner::NONE };
                 self.quarantine.check_launch(process, launch)
             }
             GpuOp::Copy { from, to } => {
@@ -360,7 +366,7 @@ impl Gpu {
                 self.check_region(from).and(self.check_region(to))
             }
             GpuOp::Fill { to, .. } => self.check_region(to),
-            &GpuOp::Patch(Patches { from, count, conflict, .. }) => {
+            &mut GpuOp::Patch(Patches { from, count, conflict, .. }) => {
                 conflict.map_or(Ok(()), |word| self.check_words(word, 8))?;
                 self.check_words(from, u64::from(count) * Patch::BYTES as u64)
             }

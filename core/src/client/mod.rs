@@ -277,7 +277,7 @@ impl Client {
                     resources.losses.admit(process, &mut resources.gpus)?;
                 }
                 let gpu = resources.gpu(stream.gpu())?;
-                gpu.check(process, &op)?;
+                gpu.check(process, &mut op)?;
                 gpu.count(process, &op);
                 let gpu = &resources.gpus[stream.gpu().index()];
                 resources.forks.check_op(process, &op, resources.memory(), gpu)?;

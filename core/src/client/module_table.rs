@@ -80,8 +80,17 @@ impl ModuleTable {
     }
 
     pub(super) fn may_print(&self, process: ProcessId) -> bool {
+        self.kernels_of(process).any(|kernel| kernel.calls_host)
+    }
+
+    /// Whether a kernel that one of its kernels launches may print.
+    pub(super) fn children_may_print(&self, process: ProcessId) -> bool {
+        self.kernels_of(process).any(|kernel| kernel.calls_host && kernel.nvidia.launches_children)
+    }
+
+    fn kernels_of(&self, process: ProcessId) -> impl Iterator<Item = &KernelInfo> {
         let infos = self.used_by(process).filter_map(|(_, module)| module.info.as_ref());
-        infos.flat_map(|info| &info.kernels).any(|kernel| kernel.calls_host)
+        infos.flat_map(|info| &info.kernels)
     }
 
     /// Enters a module that is yet to load, unless every number has been used.

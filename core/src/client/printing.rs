@@ -1,38 +1,62 @@
 //! Hands a GPU's [console](crate::console) messages to the process whose kernel made them.
-//!
-//! A message does not say which that was. But it comes before the news that its kernel has ended, so it
-//! is one of those that have kernels in flight.
 
 use super::Client;
 use super::diagnostics::Diagnostic;
+use super::gpu::Gpu;
 use super::processes::ProcessId;
-use crate::console::Message;
-use crate::device::GpuId;
-use crate::failure::Failure;
+use super::resources::Resources;
+use crate::console::{Kind, Message, Owner};
+use crate::device::{GpuId, Vendor};
+use crate::failure::{Failure, FaultKind};
 use crate::limits::{PIECE_BYTES, UNREAD_TEXT_BYTES};
 use crate::program::Notice;
 
 impl Client {
-    pub(super) fn pass_on_text(&mut self, gpu: GpuId) -> Result<(), Failure> {
-        loop {
-            let messages = &mut self.resources.gpus[gpu.index()].messages;
-            let mut batch = Vec::new();
-            let mut cost = 0;
-            while cost < PIECE_BYTES
-                && let Some(message) = messages.pop()?
-            {
-                cost += message.cost();
-                batch.push(message);
+    pub(super) fn pass_on_text(&mut self, id: GpuId) -> Result<(), Failure> {
+        let mut batch = Vec::new();
+        let mut cost = 0;
+        let mut owner = Owner::NONE;
+        while let Some((next, message)) = self.resources.gpus[id.index()].messages.pop()? {
+            self.resources.gpus[id.index()].has_asserted |= message.kind == Kind::CudaAssertion;
+            if next != owner || cost >= PIECE_BYTES {
+                self.print(id, owner, std::mem::take(&mut batch));
+                owner = next;
+                cost = 0;
             }
-            if batch.is_empty() {
-                return Ok(());
-            }
-            self.print(gpu, batch);
+            cost += message.cost();
+            batch.push(message);
         }
+        self.print(id, owner, batch);
+        Ok(())
     }
 
-    fn print(&mut self, gpu: GpuId, batch: Vec<Message>) {
-        let Some(process) = self.printer(gpu) else { return };
+    /// Adds to a worker's fault what only the client knows of kernels' text.
+    pub(super) fn explain_fault(&self, failure: Failure) -> Failure {
+        let Resources { gpus, params, .. } = &self.resources;
+        let is_nvidia = gpus.iter().all(|gpu| gpu.info.vendor == Vendor::Nvidia);
+        let (kind, text) = match failure {
+            // The driver tells a failed assertion from any other trap, but takes ours for a plain one.
+            Failure::Fault(FaultKind::Trap, _) if gpus.iter().any(|gpu| gpu.has_asserted) => {
+                (FaultKind::Assertion, "device-side assert triggered (CUDA error 710)".into())
+            }
+            Failure::Fault(FaultKind::Trap, text) if is_nvidia => (FaultKind::Other, text),
+            Failure::Fault(kind, text) if is_nvidia => (kind, text),
+            other => return other,
+        };
+        let may_have_given_up = |(id, gpu): (u8, &Gpu)| {
+            let may_print = |process| gpu.modules.table.may_print(process);
+            gpu.info.reserved_units == 0 && self.streams.with_kernels_on(GpuId(id)).any(may_print)
+        };
+        let may_be_lost = params.mode.pads_bus() && (0..).zip(gpus).any(may_have_given_up);
+        let note = "; with no reserved units, the last of the kernels' text may be lost";
+        Failure::Fault(kind, if may_be_lost { text + note } else { text })
+    }
+
+    fn print(&mut self, gpu: GpuId, owner: Owner, batch: Vec<Message>) {
+        if batch.is_empty() {
+            return;
+        }
+        let Some(process) = self.printer(gpu, owner) else { return };
         if self.resources.processes.unread_text(process) < UNREAD_TEXT_BYTES {
             self.resources.processes.tell(process, Notice::Printed(batch));
         } else {
@@ -40,16 +64,28 @@ impl Client {
         }
     }
 
-    fn printer(&mut self, gpu: GpuId) -> Option<ProcessId> {
+    /// A process may have the owner of one that has gone, but it does not begin until that one's kernels
+    /// have ended.
+    fn printer(&mut self, gpu: GpuId, owner: Owner) -> Option<ProcessId> {
+        let owner = if owner == Owner::NONE { self.parent(gpu)?.owner() } else { owner };
+        let processes = &self.resources.processes;
+        processes.live().find(|&process| process.owner() == owner && processes.has_begun(process))
+    }
+
+    /// A kernel that another has launched cannot tell whose it is. But its text comes before the news that
+    /// its parent has ended. If that leaves several processes, they fail.
+    fn parent(&mut self, gpu: GpuId) -> Option<ProcessId> {
         let mut running: Vec<_> = self.streams.with_kernels_on(gpu).collect();
         running.dedup();
-        if running.len() > 1 {
-            let table = &self.resources.gpus[gpu.index()].modules.table;
-            running.retain(|&process| table.may_print(process));
+        let table = &self.resources.gpus[gpu.index()].modules.table;
+        if running.len() > 1 && running.iter().any(|&process| table.children_may_print(process)) {
+            running.retain(|&process| table.children_may_print(process));
         }
-        for &process in running.iter().filter(|_| running.len() > 1) {
-            self.diagnostics.push_once(process, Diagnostic::TextOfSeveral);
+        if let [process] = running[..] {
+            return Some(process);
         }
-        running.into_iter().find(|&process| self.resources.processes.is_live(process))
+        running.retain(|&process| self.resources.processes.is_live(process));
+        running.into_iter().for_each(|process| self.reject(process, Failure::TextOfSeveral));
+        None
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::console::Message;
+use crate::console::{Message, Owner};
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::PROCESSES;
 use crate::program::Notice;
@@ -34,9 +34,16 @@ impl Processes {
     pub(super) fn admit(&mut self) -> Option<ProcessId> {
         (self.all.len() < PROCESSES).then(|| {
             self.admitted += 1;
+            while self.is_taken(ProcessId(self.admitted).owner()) {
+                self.admitted += 1;
+            }
             self.all.insert(ProcessId(self.admitted), Process::default());
             ProcessId(self.admitted)
         })
+    }
+
+    fn is_taken(&self, owner: Owner) -> bool {
+        owner == Owner::NONE || self.all.keys().any(|id| id.owner() == owner)
     }
 
     pub(super) fn remove(&mut self, id: ProcessId) {

@@ -121,7 +121,7 @@ impl Client {
                 self.fail_process(process, &failure);
             }
         }
-        self.give_up_workers(Some(failure));
+        self.give_up_workers(Some(self.explain_fault(failure)));
         self.dispatch();
     }
 

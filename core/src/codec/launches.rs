@@ -16,6 +16,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use super::history::History;
 use super::{differences, encode_to};
 use crate::bulk::Slab;
+use crate::console::Owner;
 use crate::device::{Launch, ModuleId};
 use crate::limits::{ARGUMENT_BYTES, LAUNCH_HISTORY};
 use crate::record::QueueId;
@@ -183,8 +184,18 @@ fn slot(entry: u64) -> usize {
 }
 
 fn write_image(launch: &Launch, image: &mut Vec<u8>) {
-    let Launch { module, kernel, grid, block, short_by, cluster, shared_bytes, cooperative, args } =
-        launch;
+    let Launch {
+        module,
+        kernel,
+        grid,
+        block,
+        short_by,
+        cluster,
+        shared_bytes,
+        cooperative,
+        owner,
+        args,
+    } = launch;
     image.clear();
     for word in [module.0, *kernel, *shared_bytes].iter().chain(grid).chain(block) {
         image.extend(word.to_le_bytes());
@@ -192,7 +203,7 @@ fn write_image(launch: &Launch, image: &mut Vec<u8>) {
     image.extend(short_by.iter().flat_map(|short| short.to_le_bytes()));
     image.extend(cluster);
     image.push(u8::from(*cooperative));
-    image.resize(FIELD_BYTES, 0);
+    image.extend(owner.0.to_le_bytes());
     image.extend_from_slice(args);
 }
 
@@ -208,6 +219,7 @@ fn read_image(image: &[u8], arguments: &mut Slab) -> Launch {
         short_by: [18, 19, 20].map(|index| u16::from_le_bytes(fields.as_chunks().0[index])),
         cluster: [42, 43, 44].map(|index| fields[index]),
         cooperative: fields[45] != 0,
+        owner: Owner(u16::from_le_bytes([fields[46], fields[47]])),
         args: arguments.copy(args),
     }
 }

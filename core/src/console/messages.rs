@@ -1,13 +1,11 @@
-//! Splits the console's stream into messages, and joins those that AMD's device library sends in parts.
-
-use std::collections::BTreeMap;
+//! Splits the console's stream into messages.
 
 use bytes::{Buf, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
-use super::{MESSAGE_HEAD_BYTES, WORD_BYTES};
-use crate::failure::{Failure, Violation, ensure};
-use crate::limits::{PRINT_BYTES, UNREAD_TEXT_BYTES};
+use super::{MESSAGE_HEAD_BYTES, Owner, Packets, WORD_BYTES};
+use crate::failure::{Failure, Violation};
+use crate::limits::PRINT_BYTES;
 
 /// One call of a kernel's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,25 +29,16 @@ pub enum Kind {
     /// Joined, those are a word whose lowest bit means stderr, the format, and the arguments. Each
     /// fills whole words.
     HipPrintf,
-    /// Finished text for stdout.
-    Output,
-    /// The same for stderr.
-    Error,
 }
 
-const KINDS: [Kind; 5] =
-    [Kind::CudaPrintf, Kind::CudaAssertion, Kind::HipPrintf, Kind::Output, Kind::Error];
-/// The flag of a call's last packet. Its number lies above the lowest byte.
-const IS_LAST: u64 = 2;
+const KINDS: [Kind; 3] = [Kind::CudaPrintf, Kind::CudaAssertion, Kind::HipPrintf];
 /// What holding a call costs, beside its bytes.
-const CALL_BYTES: usize = 64;
+pub(super) const CALL_BYTES: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Messages {
     stream: BytesMut,
-    /// AMD's calls that have more packets to come, by their numbers.
-    unfinished: BTreeMap<u64, Vec<u8>>,
-    unfinished_bytes: usize,
+    packets: Packets,
 }
 
 impl Messages {
@@ -57,8 +46,10 @@ impl Messages {
         self.stream.extend_from_slice(bytes);
     }
 
-    pub(crate) fn pop(&mut self) -> Result<Option<Message>, Failure> {
-        while let Some(&[kind, len @ ..]) = self.stream.first_chunk::<MESSAGE_HEAD_BYTES>() {
+    pub(crate) fn pop(&mut self) -> Result<Option<(Owner, Message)>, Failure> {
+        while let Some(&[kind, len @ .., low, high]) =
+            self.stream.first_chunk::<MESSAGE_HEAD_BYTES>()
+        {
             let len = u32::from_le_bytes(len) as usize;
             let kind = KINDS.get(usize::from(kind)).filter(|_| len <= PRINT_BYTES);
             let &kind = kind.ok_or(Violation::MalformedText)?;
@@ -67,29 +58,12 @@ impl Messages {
                 break;
             }
             let body = self.stream.copy_to_bytes(padded).slice(MESSAGE_HEAD_BYTES..).slice(..len);
-            let body = if kind == Kind::HipPrintf { self.join(&body)? } else { Some(body) };
+            let body = if kind == Kind::HipPrintf { self.packets.join(&body)? } else { Some(body) };
             if let Some(body) = body {
-                return Ok(Some(Message { kind, body }));
+                return Ok(Some((Owner(u16::from_le_bytes([low, high])), Message { kind, body })));
             }
         }
         Ok(None)
-    }
-
-    /// Takes a packet, and gives its call if that is whole.
-    fn join(&mut self, packet: &[u8]) -> Result<Option<Bytes>, Failure> {
-        let (&head, words) = packet.split_first_chunk().ok_or(Violation::MalformedText)?;
-        let head = u64::from_le_bytes(head);
-        let earlier = self.unfinished.remove(&(head >> 8));
-        self.unfinished_bytes -= earlier.as_ref().map_or(0, |call| call.len() + CALL_BYTES);
-        let mut call = earlier.unwrap_or_default();
-        call.extend(words.iter().take(PRINT_BYTES - call.len()));
-        if head & IS_LAST != 0 {
-            return Ok(Some(call.into()));
-        }
-        self.unfinished_bytes += call.len() + CALL_BYTES;
-        self.unfinished.insert(head >> 8, call);
-        ensure(self.unfinished_bytes <= 4 * UNREAD_TEXT_BYTES, Violation::MalformedText)
-            .map(|()| None)
     }
 }
 
@@ -105,6 +79,9 @@ mod tests {
     use super::super::{BYTES, CREDIT, RING_WORDS, append, mark};
     use super::*;
 
+    const IS_LAST: u64 = Packets::IS_LAST;
+    const OWNER: Owner = Owner(0x1234);
+
     fn packet(call: u64, flags: u64, text: &[u8]) -> Vec<u8> {
         [&(call << 8 | flags).to_le_bytes(), text].concat()
     }
@@ -115,12 +92,15 @@ mod tests {
         let mut bodies = Vec::new();
         let mut place = 0;
         for (kind, body) in sent {
-            let end = append(&mut ring, *kind, body).unwrap();
+            let end = append(&mut ring, *kind, OWNER, body).unwrap();
             while let [bytes @ .., its] = ring[(place % RING_WORDS) as usize].to_le_bytes()
                 && its == mark(place)
             {
                 messages.extend(&bytes);
-                bodies.extend(messages.pop().unwrap().map(|message| message.body));
+                if let Some((owner, message)) = messages.pop().unwrap() {
+                    assert_eq!(owner, OWNER);
+                    bodies.push(message.body);
+                }
                 place += 1;
             }
             assert_eq!(place, end);
@@ -132,7 +112,8 @@ mod tests {
     #[test]
     fn messages_of_any_length_come_whole_over_several_laps() {
         let lengths = (0..20).chain([PRINT_BYTES; 8]);
-        let sent: Vec<_> = lengths.map(|len| (Kind::Output, vec![len as u8 | 0x80; len])).collect();
+        let sent: Vec<_> =
+            lengths.map(|len| (Kind::CudaPrintf, vec![len as u8 | 0x80; len])).collect();
         assert!(through_the_ring(&sent).iter().eq(sent.iter().map(|(_, body)| body)));
     }
 
@@ -140,9 +121,9 @@ mod tests {
     fn a_full_ring_takes_no_more() {
         let mut ring = vec![0; BYTES as usize / 8];
         let room = RING_WORDS as usize * WORD_BYTES - MESSAGE_HEAD_BYTES;
-        assert_eq!(append(&mut ring, Kind::Output, &vec![1; room + 1]), None);
-        assert_eq!(append(&mut ring, Kind::Output, &vec![1; room]), Some(RING_WORDS));
-        assert_eq!(append(&mut ring, Kind::Output, &[]), None);
+        assert_eq!(append(&mut ring, Kind::CudaPrintf, OWNER, &vec![1; room + 1]), None);
+        assert_eq!(append(&mut ring, Kind::CudaPrintf, OWNER, &vec![1; room]), Some(RING_WORDS));
+        assert_eq!(append(&mut ring, Kind::CudaPrintf, OWNER, &[]), None);
     }
 
     #[test]
@@ -157,7 +138,7 @@ mod tests {
     fn an_unknown_kind_or_a_length_past_the_limit_is_refused() {
         for (kind, len) in [(KINDS.len() as u8, 0), (0, PRINT_BYTES as u32 + 1)] {
             let mut messages = Messages::default();
-            messages.extend(&[&[kind][..], &len.to_le_bytes()].concat());
+            messages.extend(&[&[kind][..], &len.to_le_bytes(), &[0; 2]].concat());
             assert_eq!(messages.pop(), Err(Violation::MalformedText.into()));
         }
     }

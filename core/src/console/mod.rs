@@ -6,16 +6,24 @@
 //! have been written. The kernels in `backend-cuda/src/console.cu` and `backend-hip/src/hsa/hostcalls.hip`
 //! have these numbers too.
 //!
+//! Each message names its [`Owner`]. A kernel cannot tell whose it is, so the worker
+//! [announces](crate::device::Builtin::Announce) that ahead of it, in its queue's word among the [`OWNERS`].
+//!
 //! | file | job |
 //! | --- | --- |
 //! | `messages` | puts messages together from the stream, on the client |
+//! | `packets` | joins the parts in which AMD's device library sends a call |
 //! | `text` | turns one into text, in the program's process |
 
 mod messages;
+mod packets;
 mod text;
+
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::messages::Messages;
 pub use self::messages::{Kind, Message};
+pub use self::packets::Packets;
 pub use self::text::{Converter, Value};
 
 /// The size of the ring.
@@ -23,23 +31,33 @@ pub const RING_WORDS: u64 = 1 << 19;
 /// A padded bus shows the worker this much of the ring at a time.
 pub const WINDOW_WORDS: u64 = 128;
 /// The word that holds twice the number of words that have been sent on, plus one. It is zero until
-/// the worker has seen that there are any.
+/// the worker has seen that there are any. Until then a call waits, so that the worker knows of the text
+/// before its kernel has ended.
 pub const CREDIT: u64 = RING_WORDS;
+/// The first of the words that say whose kernels each of the program's driver queues is running.
+pub const OWNERS: u64 = RING_WORDS + 16;
 /// The word that counts the places that writers have taken.
 pub const RESERVED: u64 = RING_WORDS + 32;
 /// The memory up to [`RESERVED`].
 pub const HEAD_BYTES: u64 = RESERVED * 8;
 /// All of it.
 pub const BYTES: u64 = HEAD_BYTES + 16;
-/// A call that ends within this many words of the start waits until its text has been sent on, so that a
-/// fault just after it loses nothing. So does any call before there is credit, so that the worker knows
-/// of the console before a kernel that prints has ended.
-pub const PROMPT_WORDS: u64 = 8192;
+
+const _: () = assert!(OWNERS + crate::limits::QUEUES as u64 <= RESERVED);
 
 /// The bytes of the stream in each word.
 pub(crate) const WORD_BYTES: usize = 7;
-/// A message starts with its kind and its length, in a new word.
-const MESSAGE_HEAD_BYTES: usize = 5;
+/// A message starts with a word that has its kind, four bytes of length and two of its owner.
+const MESSAGE_HEAD_BYTES: usize = WORD_BYTES;
+
+/// The process whose kernel may print. No two that are attached have the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner(pub u16);
+
+impl Owner {
+    /// That of a kernel that cannot print, and of a message whose writer could not tell.
+    pub const NONE: Self = Self(0);
+}
 
 /// A console's memory.
 pub trait Words {
@@ -50,14 +68,15 @@ pub trait Words {
 }
 
 /// Appends a message, if the ring has room and nobody else writes. Gives the place of its end.
-pub fn append(words: &mut dyn Words, kind: Kind, body: &[u8]) -> Option<u64> {
+pub fn append(words: &mut dyn Words, kind: Kind, owner: Owner, body: &[u8]) -> Option<u64> {
     let start = words.load(RESERVED);
-    if !has_room(words, body.len()) {
+    let end = start.checked_add(1 + body.len().div_ceil(WORD_BYTES) as u64)?;
+    if end > words.load(CREDIT) / 2 + RING_WORDS {
         return None;
     }
-    let end = start + words_for(body.len());
     words.store(RESERVED, end);
-    let mut bytes = [&[kind as u8][..], &(body.len() as u32).to_le_bytes(), body].concat();
+    let len = (body.len() as u32).to_le_bytes();
+    let mut bytes = [&[kind as u8][..], &len, &owner.0.to_le_bytes(), body].concat();
     bytes.resize(bytes.len().next_multiple_of(WORD_BYTES), 0);
     for (place, part) in (start..).zip(bytes.chunks(WORD_BYTES)) {
         let mut word = [mark(place); 8];
@@ -65,16 +84,6 @@ pub fn append(words: &mut dyn Words, kind: Kind, body: &[u8]) -> Option<u64> {
         words.store(place % RING_WORDS, u64::from_le_bytes(word));
     }
     Some(end)
-}
-
-/// Whether a message with this many bytes can be appended.
-pub fn has_room(words: &mut dyn Words, len: usize) -> bool {
-    words.load(RESERVED).saturating_add(words_for(len)) <= words.load(CREDIT) / 2 + RING_WORDS
-}
-
-/// The places that it takes.
-pub fn words_for(len: usize) -> u64 {
-    (MESSAGE_HEAD_BYTES + len).div_ceil(WORD_BYTES) as u64
 }
 
 /// The last byte of a word that was written for a place. It differs from zero, and from the marks of the

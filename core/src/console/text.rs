@@ -21,7 +21,7 @@ pub enum Value<'a> {
 }
 
 /// Appends what `snprintf` makes of a format that is one conversion, and that takes just this value.
-pub type Converter = fn(&CStr, Value<'_>, &mut Vec<u8>);
+pub type Converter<'a> = &'a mut dyn FnMut(&CStr, Value<'_>, &mut Vec<u8>);
 
 /// The arguments that are left.
 trait Arguments {
@@ -33,9 +33,9 @@ impl Message {
     /// Whether it is for stderr.
     pub fn is_error(&self) -> bool {
         match self.kind {
-            Kind::CudaAssertion | Kind::Error => true,
+            Kind::CudaAssertion => true,
             Kind::HipPrintf => self.body.first().is_some_and(|control| control & 1 == 1),
-            Kind::CudaPrintf | Kind::Output => false,
+            Kind::CudaPrintf => false,
         }
     }
 
@@ -45,7 +45,7 @@ impl Message {
     }
 
     /// Appends its text.
-    pub fn print(&self, convert: Converter, text: &mut Vec<u8>) {
+    pub fn print(&self, convert: Converter<'_>, text: &mut Vec<u8>) {
         match self.kind {
             Kind::CudaPrintf => {
                 let (format, args) = split_tagged(&self.body);
@@ -57,12 +57,11 @@ impl Message {
                 let format = words.string().unwrap_or_default();
                 print(format.as_bytes(), &mut words, convert, text);
             }
-            Kind::Output | Kind::Error => text.extend_from_slice(&self.body),
         }
     }
 }
 
-fn print(mut format: &[u8], args: &mut dyn Arguments, convert: Converter, text: &mut Vec<u8>) {
+fn print(mut format: &[u8], args: &mut dyn Arguments, convert: Converter<'_>, text: &mut Vec<u8>) {
     while let Some(at) = format.iter().position(|&byte| byte == b'%') {
         text.extend_from_slice(&format[..at]);
         let rest = &format[at + 1..];
@@ -84,7 +83,7 @@ const SIZES: &[u8] = b"hlLzjt";
 fn print_conversion(
     conversion: &[u8],
     args: &mut dyn Arguments,
-    convert: Converter,
+    convert: Converter<'_>,
     text: &mut Vec<u8>,
 ) -> Option<()> {
     let (&letter, mut rest) = conversion.split_last()?;
@@ -222,7 +221,7 @@ mod tests {
     use super::*;
 
     fn text(kind: Kind, parts: &[&[u8]]) -> String {
-        let show: Converter = |spec, value, text| {
+        let show: Converter<'_> = &mut |spec, value, text| {
             text.extend(format!("<{} {value:?}>", spec.to_string_lossy()).bytes())
         };
         let mut text = Vec::new();

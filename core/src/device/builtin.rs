@@ -8,6 +8,7 @@ use zeroize::Zeroize;
 use super::patch::{ChangeList, Isolation, Patches, Scan};
 use super::reduction::Reduce;
 use super::region::{DeviceAddr, Region};
+use crate::console::Owner;
 
 /// The size of AES-GCM's authenticator.
 pub const MAC_BYTES: usize = 16;
@@ -147,6 +148,14 @@ pub enum Builtin {
     Snapshot(ChangeList),
     /// Combines arrays, element by element.
     Reduce(Reduce),
+    /// Says whose the kernels after it are, for the [console](crate::console).
+    Announce {
+        /// An aligned 64-bit word. Its lowest 16 bits take the owner. On NVIDIA the rest take the
+        /// number of this launch, which grows with each that a program's queue is given.
+        word: DeviceAddr,
+        /// The owner.
+        owner: Owner,
+    },
 }
 
 impl Builtin {

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::info::{DeviceInfo, KernelInfo, Vendor};
+use crate::console::Owner;
 
 /// A loaded module. The client numbers them, and no number is used twice in a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,6 +29,8 @@ pub struct Launch<Args = Bytes> {
     pub shared_bytes: u32,
     /// Whether all blocks must be resident at once, so that they can wait for each other.
     pub cooperative: bool,
+    /// Whose it is, if the kernel may print. The client fills this in.
+    pub owner: Owner,
     /// The explicit arguments, laid out as [`KernelInfo::params`] says.
     pub args: Args,
 }
@@ -78,6 +81,7 @@ impl Launch {
             cluster: [0; 3],
             shared_bytes: 0,
             cooperative: false,
+            owner: Owner::NONE,
             args,
         }
     }

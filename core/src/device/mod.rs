@@ -149,6 +149,11 @@ pub trait Device {
         None
     }
 
+    /// Where kernels find the console.
+    fn console_addr(&self) -> DeviceAddr {
+        self.private_memory()
+    }
+
     /// Waits for all queues to empty. Never called while a schedule runs.
     fn drain(&mut self) -> Result<(), DeviceError>;
 

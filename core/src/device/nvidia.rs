@@ -49,4 +49,6 @@ pub struct NvidiaKernel {
     pub cluster: [u8; 3],
     /// The most blocks of it on one unit, however small they are. Its barriers can limit that.
     pub unit_blocks: u32,
+    /// Whether it may launch other kernels.
+    pub launches_children: bool,
 }

@@ -79,6 +79,11 @@ pub enum Failure {
         "a process ended or failed in the midst of a copy to the GPU, so memory that this one shares may hold wrong results"
     )]
     Zeros,
+    /// A child grid has printed, and it may have been any of several processes'.
+    #[error(
+        "a kernel that another kernel launched has printed, and the GPU cannot tell which of several processes it belongs to; run the processes that print from such kernels one at a time"
+    )]
+    TextOfSeveral,
 }
 
 impl Failure {
@@ -120,7 +125,12 @@ impl Failure {
             | Self::Collective(text)
             | Self::Withdrawn(text)
             | Self::MissingKernel(text) => Some(text),
-            Self::Ended | Self::NoRoom | Self::NoQueue | Self::EventAbandoned | Self::Zeros => None,
+            Self::Ended
+            | Self::NoRoom
+            | Self::NoQueue
+            | Self::EventAbandoned
+            | Self::Zeros
+            | Self::TextOfSeveral => None,
         }
     }
 
@@ -162,4 +172,6 @@ pub enum FaultKind {
     Trap,
     /// Any other.
     Other,
+    /// A failed `assert`, on a GPU that tells it from another trap.
+    Assertion,
 }

@@ -29,7 +29,7 @@
 //! | `queues`, `cached_graphs` | hold commands until they can run without waiting on the GPU |
 //! | `batch` | submits a fixed number of them each tick |
 //! | `status` | reads the *status block*, from which the worker learns what the GPU has finished |
-//! | `console` | passes kernels' text on, ahead of the news of their end |
+//! | `console`, `owners` | pass kernels' text on, ahead of the news of their end, and have it say whose it is |
 //! | `data_channel` | joins an `upload` and a `download` pipeline to one connection |
 //! | `bounce` | the buffers in which those pipelines take records across the bus |
 //! | `filler` | the bytes that cross the bus in place of a record up |
@@ -61,6 +61,7 @@ mod intake;
 mod layout;
 mod load_times;
 mod modules;
+mod owners;
 mod pages;
 mod peer_progress;
 mod policy;

@@ -40,7 +40,7 @@ pub fn mention_printf(kernel: &Kernel) {
     if kernel.info().loses_text {
         print_once(
             "a kernel's printf or assert is built in a way that is not supported, as with \
-             -mprintf-kind=buffered: its text is dropped",
+             -mprintf-kind=buffered: such a call fails, and prints nothing",
         );
     }
 }

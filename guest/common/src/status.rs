@@ -109,6 +109,7 @@ impl From<evenbeat_guest::Error> for Error {
                 | Failure::Zeros
                 | Failure::Collective(_)
                 | Failure::NoQueue
+                | Failure::TextOfSeveral
                 | Failure::NoRoom),
             ) => with_message(failure.into()),
             Guest::Failed(failure) => failure.into(),
@@ -197,7 +198,7 @@ impl From<&Failure> for Error {
             Failure::Fault(FaultKind::Address, _) | Failure::Forked(_) | Failure::Access(_) => {
                 Self::IllegalAddress
             }
-            Failure::Fault(FaultKind::Trap, _) => Self::Assert,
+            Failure::Fault(FaultKind::Trap | FaultKind::Assertion, _) => Self::Assert,
             Failure::Fault(..)
             | Failure::Launch(_)
             | Failure::WorkerDied(_)
@@ -207,6 +208,7 @@ impl From<&Failure> for Error {
             | Failure::Zeros
             | Failure::Collective(_)
             | Failure::NoQueue
+            | Failure::TextOfSeveral
             | Failure::NoRoom => Self::LaunchFailure,
             Failure::MissingKernel(_) => Self::NoBinaryForGpu,
             Failure::Ended | Failure::Withdrawn(_) => Self::Deinitialized,

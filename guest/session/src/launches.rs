@@ -102,6 +102,7 @@ impl Launches {
             cluster,
             shared_bytes,
             cooperative,
+            owner: Default::default(),
             args: args.freeze(),
         };
         launch.check(self.gpus.get(kernel.gpu), kernel.info())?;

@@ -77,6 +77,7 @@ fn each_plan_has_the_bytes_that_its_kernel_declares() {
         Builtin::Scan { scan, scratch },
         Builtin::Snapshot(list),
         Builtin::Reduce(Reduce::nothing(at)),
+        Builtin::Announce { word: at, owner: Default::default() },
     ];
     let ptx = PTX.to_str().unwrap();
     for (builtin, kernel) in builtins.iter().zip(Kernel::ALL) {

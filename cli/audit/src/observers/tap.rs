@@ -75,6 +75,10 @@ impl Device for Tap {
         self.device.console()
     }
 
+    fn console_addr(&self) -> DeviceAddr {
+        self.device.console_addr()
+    }
+
     fn spare_bytes(&mut self) -> Result<u64, DeviceError> {
         self.device.spare_bytes()
     }

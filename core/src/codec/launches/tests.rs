@@ -42,7 +42,8 @@ fn any_launch() -> impl Strategy<Value = Launch> {
             let (grid, block, short_by, cluster, shared_bytes, cooperative) = fields;
             let plain =
                 Launch::plain(ModuleId(module), kernel, grid, block, noise(seed, len).into());
-            Launch { short_by, cluster, shared_bytes, cooperative, ..plain }
+            let owner = Owner(short_by[0].reverse_bits());
+            Launch { short_by, cluster, shared_bytes, cooperative, owner, ..plain }
         },
     )
 }

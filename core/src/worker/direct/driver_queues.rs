@@ -13,6 +13,7 @@ use crate::program::GpuOp;
 use crate::record::QueueId;
 use crate::worker::drain::Launches;
 use crate::worker::error::TaskError;
+use crate::worker::owners::Owners;
 use crate::worker::queues::Submission;
 
 /// The fences of each queue: for events, which keep time, and for other marks.
@@ -34,6 +35,7 @@ pub(super) struct DriverQueues {
     /// One of our kernels that was given an empty GPU, which it must not lose to the program's.
     favoured: Option<(QueueId, u64)>,
     scratch: DeviceAddr,
+    owners: Owners,
 }
 
 #[derive(Default)]
@@ -61,7 +63,9 @@ impl DriverQueues {
             ..State::default()
         };
         let scratch = device.private_memory().offset(super::layout::SCRATCH);
-        Self { states: std::array::from_fn(state), latest_stamp: None, favoured: None, scratch }
+        let owners = Owners::new(device.console_addr());
+        let states = std::array::from_fn(state);
+        Self { states, latest_stamp: None, favoured: None, scratch, owners }
     }
 
     /// A queue's latest item.
@@ -85,11 +89,11 @@ impl DriverQueues {
         self.states.each_ref().map(|state| state.finished)
     }
 
-    /// Whether a queue would take an item without blocking, and has a fence to put behind it. Check
-    /// this before each.
+    /// Whether a queue would take an item and its announcement without blocking, and has a fence to put
+    /// behind them. Check this before each.
     pub(super) fn has_room(&self, id: QueueId) -> bool {
         let state = &self.states[id.index()];
-        state.items - state.finished < QUEUE_DEPTH && !state.free_marks.is_empty()
+        state.items - state.finished + 2 <= QUEUE_DEPTH && !state.free_marks.is_empty()
     }
 
     /// Submits an operation that is not a replay, unless it must wait. Says whether it did.
@@ -104,20 +108,28 @@ impl DriverQueues {
         let is_urgent = is_for_host_memory || id == QueueId::COPIES;
         let is_held = self.is_other_favoured(id);
         let scratch = self.scratch.offset(id.index() as u64 * SCRATCH_BYTES);
-        match Submission::of(driver_queue(id), op.clone(), scratch) {
-            Some(Submission::Launch(..)) if is_held => return Ok(false),
-            Some(Submission::Launch(queue, launch)) => {
+        let Some(submission) = Submission::of(driver_queue(id), op.clone(), scratch) else {
+            return Ok(true);
+        };
+        if is_held && matches!(submission, Submission::Launch(..)) {
+            return Ok(false);
+        }
+        if let Some(kernel) = self.owners.announce(&submission) {
+            device.builtin(driver_queue(id), &kernel)?;
+            self.states[id.index()].items += 1;
+        }
+        match submission {
+            Submission::Launch(queue, launch) => {
                 match device.launch(queue, &launch) {
                     Err(DeviceError::Refused(why)) => return Err(Failure::Launch(why).into()),
                     outcome => outcome?,
                 }
                 self.states[id.index()].latest_kernel = self.end(id) + 1;
             }
-            Some(Submission::Builtin(_, kernel)) if is_urgent => {
+            Submission::Builtin(_, kernel) if is_urgent => {
                 return Ok(self.run_urgently(id, &kernel, device)?);
             }
-            Some(Submission::Builtin(queue, kernel)) => device.builtin(queue, &kernel)?,
-            None => return Ok(true),
+            Submission::Builtin(queue, kernel) => device.builtin(queue, &kernel)?,
         }
         self.submitted(id, device)?;
         Ok(true)

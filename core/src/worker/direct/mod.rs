@@ -56,6 +56,8 @@ pub(super) struct Direct {
     /// In `batched` mode, the steps of a batch and the least time between two.
     batching: Option<(usize, Duration)>,
     next_batch: Duration,
+    /// One that the client is told of once the text before it has gone.
+    fault: Option<TaskError>,
 }
 
 /// When a poll can next do anything.
@@ -91,6 +93,7 @@ impl Direct {
             completed: [0; QUEUES],
             batching: (params.mode == Mode::Batched).then_some(batch),
             next_batch: Duration::ZERO,
+            fault: None,
         }
     }
 
@@ -101,13 +104,15 @@ impl Direct {
         device: &mut dyn Device,
         rings: &mut dyn Rings,
     ) -> Result<Outlook, Failure> {
-        let has_more = match self.try_poll(now, device, rings) {
-            Ok(has_more) => has_more,
-            Err(error) => {
-                self.send_last_text(device, rings);
-                self.intake.commands.fail_with(error, rings).map(|()| false)?
-            }
-        };
+        let has_more =
+            match self.fault.take().map_or_else(|| self.try_poll(now, device, rings), Err) {
+                Ok(has_more) => has_more,
+                Err(fault @ TaskError::Gpu(_)) if !self.send_last_text(device, rings) => {
+                    self.fault = Some(fault);
+                    return Ok(Outlook::Soon);
+                }
+                Err(error) => self.intake.commands.fail_with(error, rings).map(|()| false)?,
+            };
         Ok(match has_more {
             true => Outlook::Now,
             false if self.is_busy() => Outlook::Soon,
@@ -148,17 +153,21 @@ impl Direct {
         Ok(has_unread || had_data || has_unsubmitted)
     }
 
-    /// The console outlasts a fault here, and its text may say what led to that.
-    fn send_last_text(&mut self, device: &mut dyn Device, rings: &mut dyn Rings) {
-        while self.intake.commands.can_report(rings)
+    /// The console outlasts a fault here, and its text may say what led to that. Says whether all has gone.
+    fn send_last_text(&mut self, device: &mut dyn Device, rings: &mut dyn Rings) -> bool {
+        while !self.intake.commands.has_failed()
             && let Some(words) = device.console()
         {
             self.console.poll(words, &mut self.intake.commands.outbox);
             if self.intake.commands.outbox.waiting() == 0 {
                 break;
             }
+            if !self.intake.commands.can_report(rings) {
+                return false;
+            }
             self.intake.commands.report(self.progress(), rings);
         }
+        true
     }
 
     /// Says whether it stopped at its limit.

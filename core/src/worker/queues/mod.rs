@@ -81,21 +81,27 @@ impl Queues {
         staging: &mut Staging,
         peers: &PeerProgress,
     ) -> Result<(), Failure> {
+        let mut take_turn = |this: &mut Self, queue| {
+            let mut moved = false;
+            while this.has_work_within(queue, size.saturating_sub(batch.len()))
+                && this.step(queue, batch, staging, peers)?
+            {
+                moved = true;
+                this.turn = queue;
+                if !this.table.owners.keeps_turn() {
+                    break;
+                }
+            }
+            Ok::<_, Failure>(moved)
+        };
+        // The last batch may have ended between an announcement and its launch.
+        if self.table.owners.keeps_turn() {
+            take_turn(self, self.turn)?;
+        }
         for _ in 0..size.saturating_mul(STEPS_PER_SUBMISSION) {
             let mut moved = false;
             for queue in self.turn.round() {
-                let Some(next) = self.table[queue].held.front() else { continue };
-                // Each queue that gets work also needs room for its progress kernel. A replay may
-                // give its work to another queue than its own.
-                let lends =
-                    matches!(next, Command::Gpu(GpuOp::Replay { lent, .. }) if !lent.is_empty());
-                let others = QueueId::all()
-                    .filter(|&other| (lends || other != queue) && self.table.is_unmarked(other))
-                    .count();
-                if batch.len() + others + 2 <= size && self.step(queue, batch, staging, peers)? {
-                    moved = true;
-                    self.turn = queue;
-                }
+                moved |= take_turn(self, queue)?;
             }
             if !moved {
                 break;
@@ -154,6 +160,18 @@ impl Queues {
     /// Whether all that was submitted is over.
     pub(super) fn has_drained(&self) -> bool {
         self.table.states.iter().all(QueueState::has_drained)
+    }
+
+    /// Whether a queue holds a command, and a batch with so much room left can take a step of it.
+    fn has_work_within(&self, queue: QueueId, room: usize) -> bool {
+        let Some(next) = self.table[queue].held.front() else { return false };
+        // Each queue that gets work also needs room for its progress kernel. A replay may give its
+        // work to another queue than its own.
+        let lends = matches!(next, Command::Gpu(GpuOp::Replay { lent, .. }) if !lent.is_empty());
+        let others = QueueId::all()
+            .filter(|&other| (lends || other != queue) && self.table.is_unmarked(other))
+            .count();
+        others + 2 <= room
     }
 
     /// Takes a queue one launch further, or past one wait. Says whether it could.
@@ -235,6 +253,9 @@ impl Queues {
             }
         };
         let Some(submission) = submission else { return Ok(false) };
+        if self.table.announce(id, &submission, batch) {
+            return Ok(true);
+        }
         self.table.submit(id, submission, batch);
         let queue = &mut self.table[id];
         queue.effects.extend(effect.map(|effect| (queue.launches, effect)));

@@ -81,14 +81,16 @@ impl Replay {
                 && table.has_room(queue)
                 && self.take_step(strand, graph.step(index), table, batch)
             {
-                self.turn = strand;
+                // A strand that has only announced its launch goes first next time.
+                let has_stepped = self.strands[strand].done > done;
+                self.turn = if has_stepped { strand } else { strand + STRANDS - 1 };
                 return Advance::Moved;
             }
         }
         if over { Advance::Over } else { Advance::Blocked }
     }
 
-    /// Says whether the step could be taken.
+    /// Says whether the step could be taken, or its owner announced.
     fn take_step(
         &mut self,
         strand: usize,
@@ -118,6 +120,9 @@ impl Replay {
             Step::Work(op, _) => {
                 let on = table.driver_queue(queue);
                 if let Some(work) = Submission::of(on, op, table.layout.scratch_of(queue)) {
+                    if table.announce(queue, &work, batch) {
+                        return true;
+                    }
                     table.submit(queue, work, batch);
                     self.strands[strand].latest = table[queue].launches;
                 }

@@ -9,10 +9,12 @@ use crate::limits::{QUEUE_DEPTH, QUEUES};
 use crate::message::Command;
 use crate::record::QueueId;
 use crate::worker::layout::{Layout, Slot, Word};
+use crate::worker::owners::Owners;
 
 pub(super) struct QueueTable {
     pub(super) layout: Layout,
     pub(super) states: [QueueState; QUEUES],
+    pub(super) owners: Owners,
 }
 
 /// One of the client's queues.
@@ -62,7 +64,8 @@ pub(super) struct Stamp {
 impl QueueTable {
     pub(super) fn new(layout: &Layout) -> Self {
         let state = |index| QueueState { driver_queue: index as u8, ..QueueState::default() };
-        Self { layout: layout.clone(), states: std::array::from_fn(state) }
+        let owners = Owners::new(layout.console_word(0));
+        Self { layout: layout.clone(), states: std::array::from_fn(state), owners }
     }
 
     pub(super) fn driver_queue(&self, id: QueueId) -> Queue {
@@ -101,6 +104,18 @@ impl QueueTable {
             queue.marked = queue.launches;
         }
         batch.push_back(submission);
+    }
+
+    /// If a launch's owner must be announced first, adds that in its place. Says whether it did.
+    pub(super) fn announce(
+        &mut self,
+        id: QueueId,
+        submission: &Submission,
+        batch: &mut VecDeque<Submission>,
+    ) -> bool {
+        let Some(kernel) = self.owners.announce(submission) else { return false };
+        self.submit(id, Submission::Builtin(self.driver_queue(id), kernel), batch);
+        true
     }
 
     /// Adds a progress kernel, so that the status block will show the queue's launches so far to be

@@ -19,7 +19,7 @@ pub(crate) fn print(messages: &[Message]) {
         let stream = unsafe { if run[0].is_error() { stderr } else { stdout } };
         for message in run {
             text.clear();
-            message.print(convert, &mut text);
+            message.print(&mut convert, &mut text);
             // SAFETY: the text is as long as stated.
             unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream) };
         }

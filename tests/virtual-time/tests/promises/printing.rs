@@ -1,15 +1,19 @@
 //! A kernel's text.
 
+use std::sync::LazyLock;
+
 use evenbeat_core::length::Length;
+use evenbeat_core::params::Mode;
 use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
+
+static CODE: LazyLock<&[u8]> = LazyLock::new(|| crate::speaker::code("printing"));
 
 #[test]
 fn text_shows_only_without_padding_and_comes_before_its_kernel_settles() {
-    let code = crate::speaker::code("printing");
     for mode in MODES {
         let [silent, talking] = [0, 20].map(|lines| {
             let mut sim = SimSession::new(params(mode, 1, Length::Fixed(ms(1000))));
-            sim.process.probes = vec![sim.load(code).unwrap()];
+            sim.process.probes = vec![sim.load(*CODE).unwrap()];
             sim.run_to(ms(100));
             let stream = sim.stream();
             for round in 1..=2 {
@@ -22,5 +26,41 @@ fn text_shows_only_without_padding_and_comes_before_its_kernel_settles() {
         });
         assert_eq!(silent.bus_trace() == talking.bus_trace(), mode.pads_bus(), "{mode}");
         assert_eq!(silent.wire_trace() == talking.wire_trace(), mode.pads_wire(), "{mode}");
+    }
+}
+
+/// They have more streams than there are queues. The smallest batch has room for little but an announcement.
+#[test]
+fn processes_that_print_at_once_each_get_their_own_text_and_the_bus_shows_none_of_it() {
+    for (mode, launches) in [(Mode::Encrypted, 4), (Mode::Encrypted, 32), (Mode::Wire, 32)] {
+        let [idle, busy] = [0, 3].map(|rounds| {
+            let mut params = params(mode, 1, Length::Fixed(ms(2000)));
+            params.schedule.launches = launches;
+            let mut sim = SimSession::new(params);
+            let mut processes = [(); 3].map(|()| {
+                sim.process.probes = vec![sim.load(*CODE).unwrap()];
+                ([(); 5].map(|()| sim.stream()), sim.next_process())
+            });
+            sim.run_to(ms(200));
+            for index in 0..5 * rounds {
+                for (number, (streams, process)) in (0..).zip(&mut processes) {
+                    std::mem::swap(&mut sim.process, process);
+                    sim.launch(streams[index % 5], "say", 1, &[number]);
+                    std::mem::swap(&mut sim.process, process);
+                }
+            }
+            for (number, (_, process)) in (0_u64..).zip(processes) {
+                sim.process = process;
+                sim.settle_all();
+                assert_eq!(sim.process.printed.len(), 5 * rounds, "{mode}");
+                assert!(
+                    sim.process.printed.iter().all(|it| it.body.ends_with(&number.to_le_bytes()))
+                );
+            }
+            sim.finish();
+            sim
+        });
+        assert_eq!(idle.bus_trace() == busy.bus_trace(), mode.pads_bus(), "{mode}");
+        assert!(idle.wire_trace() == busy.wire_trace(), "{mode}");
     }
 }

@@ -392,6 +392,7 @@ pub fn name(failure: &Failure) -> &'static str {
         Failure::Collective(_) => "collective",
         Failure::NoRoom => "no room",
         Failure::NoQueue => "no queue",
+        Failure::TextOfSeveral => "text of several",
         Failure::Forked(_)
         | Failure::Access(_)
         | Failure::HostMemory(_)
