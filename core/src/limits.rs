@@ -94,7 +94,8 @@ pub const GROUP_CALLS: usize = 16_384;
 /// How long the ranks of a new communicator wait for the rest. That is PyTorch's longest default timeout.
 pub const JOIN_WAIT: Duration = Duration::from_secs(1800);
 /// How long processes whose ranks wait for each other may all do nothing on a GPU. Their communicators then
-/// break, since each may be waiting for its own call before it makes the next.
+/// break, since each may be waiting for its own call before it makes the next. It also takes the place of
+/// [`QUEUE_WAIT`] behind a collective.
 pub const RANKS_WAIT: Duration = Duration::from_secs(1800);
 /// Inputs of collectives that a client holds for ranks that have yet to call. Other calls wait for those.
 pub const BUFFERED_BYTES: u64 = 256 << 20;

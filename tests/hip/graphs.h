@@ -134,15 +134,24 @@ SESSION_CASE(branches_poll_for_each_other_past_a_host_function) {
     HOLDS(words.read(stream) == Ints({1, 1}));
 }
 
+struct Ballast {
+    char bytes[4000];
+};
+
+__global__ void take_ballast(Ballast) {}
+
 SESSION_CASE(branches_poll_for_each_other_with_no_room_to_cache_them) {
     Gpu words({0, 0}), digits({0});
     Stream stream;
     Graph graph;
     add_meeting(graph, words, 0);
     add_meeting(graph, words, 1, {graph.append(digits, 2, {graph.append(digits, 1)})});
-    // Each takes over 32 KiB of the 256 MiB.
+    OK(hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal));
+    for (int i = 0; i < 256; i++) take_ballast<<<1, 1, 0, stream>>>({});
+    Graph heavy(stream);
+    // Of the 256 MiB, each heavy instance takes just over 1 MiB, and any other over 32 KiB.
     std::vector<std::unique_ptr<Instance>> instances;
-    while (instances.size() < 8192) instances.push_back(std::make_unique<Instance>(graph));
+    for (int i = 0; i < 300; i++) instances.push_back(std::make_unique<Instance>(i < 256 ? heavy : graph));
     OK(hipGraphLaunch(*instances.back(), stream));
     HOLDS(words.read(stream) == Ints({1, 1}) && digits.read(stream) == Ints({12}));
     // With more branches than streams, each still runs once.
@@ -152,8 +161,6 @@ SESSION_CASE(branches_poll_for_each_other_with_no_room_to_cache_them) {
     Instance last(wide);
     OK(hipGraphLaunch(last, stream));
     HOLDS(words.read(stream) == Ints({6, 1}));
-    // To destroy them all would take longer than the rest.
-    for (auto& instance : instances) instance.release();
 }
 
 // As llama.cpp does: it keeps the pointers that it was given, and changes an argument through them.

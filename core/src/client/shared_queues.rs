@@ -11,7 +11,7 @@ use super::diagnostics::{WaitReason, Waiter};
 use super::processes::ProcessId;
 use super::resources::Resources;
 use super::streams::{StreamKey, Streams};
-use crate::limits::QUEUE_WAIT;
+use crate::limits::{QUEUE_WAIT, RANKS_WAIT};
 
 /// How often the streams are looked at.
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -19,11 +19,10 @@ const INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct SharedQueues {
     next_look: Duration,
-    /// By the stream in front, and its progress.
-    held: BTreeMap<(StreamKey, u64), Held>,
+    /// By the stream in front, its progress, and its limit.
+    held: BTreeMap<((StreamKey, u64), Duration), Held>,
 }
 
-#[derive(Clone, Copy)]
 struct Held {
     process: ProcessId,
     since: Duration,
@@ -43,17 +42,18 @@ impl SharedQueues {
         self.next_look = now + INTERVAL;
         let before = std::mem::take(&mut self.held);
         for (front, process) in streams.holding_up(resources) {
-            let since = before.get(&front).map_or(now, |held| held.since);
-            self.held.insert(front, Held { process, since });
+            // A rank that is only slow gets longer.
+            let limit = streams.open_step_ahead(front.0).map_or(QUEUE_WAIT, |_| RANKS_WAIT);
+            let since = before.get(&(front, limit)).map_or(now, |held| held.since);
+            self.held.insert((front, limit), Held { process, since });
         }
-        self.longest().filter(|held| now - held.since >= QUEUE_WAIT).map(|held| held.process)
+        let overdue = self.held.iter().find(|&(&(_, limit), held)| now - held.since >= limit);
+        overdue.map(|(_, held)| held.process)
     }
 
     pub(super) fn waiter(&self) -> Option<Waiter> {
-        self.longest().map(|held| (held.process, WaitReason::Queue, held.since.as_secs()))
-    }
-
-    fn longest(&self) -> Option<Held> {
-        self.held.values().min_by_key(|held| held.since).copied()
+        let for_kernels = self.held.iter().filter(|&(&(_, limit), _)| limit == QUEUE_WAIT);
+        let (_, longest) = for_kernels.min_by_key(|(_, held)| held.since)?;
+        Some((longest.process, WaitReason::Queue, longest.since.as_secs()))
     }
 }

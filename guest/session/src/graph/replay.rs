@@ -137,8 +137,11 @@ impl Replays {
                 }),
                 (None, Some(gpu)) => self.run_one_by_one((gpu, branch), task, instance, holds),
                 (None, None) => instance.enabled_work(task.nodes[0]).map_or(Ok(()), |work| {
-                    // A copy always ends, and the client knows what a collective waits for.
-                    let may_wait = matches!(work.action, Action::Call(_) | Action::Wait(_));
+                    // A copy always ends, however long it takes.
+                    let may_wait = matches!(
+                        work.action,
+                        Action::Call(_) | Action::Wait(_) | Action::Collectives(_)
+                    );
                     self.branches.holding(branch, holds && may_wait, || self.run_here(branch, work))
                 }),
             }

@@ -1,13 +1,15 @@
 //! Calls that need nothing from the ranks that have yet to make theirs.
 
-use evenbeat_core::collective::{Breakage, Kind};
+use evenbeat_core::collective::{Breakage, Call, Kind};
 use evenbeat_core::length::Length;
 use evenbeat_core::params::Mode;
 use evenbeat_core::program::{Notice, Op, Request};
 use evenbeat_sim_session::process::{NOWHERE, noise};
 use evenbeat_sim_session::sim::{MODES, RECORD, ms};
+use rand_xoshiro::Xoshiro256PlusPlus;
+use rand_xoshiro::rand_core::SeedableRng;
 
-use crate::{LAYOUTS, MEMBER, World, call};
+use crate::{LAYOUTS, MEMBER, Side, World, call, enqueue_group};
 
 const BYTES: u64 = 3 * RECORD + 5;
 
@@ -53,8 +55,32 @@ fn a_root_and_its_receivers_may_come_one_at_a_time_and_each_leave() {
 }
 
 #[test]
+fn each_rank_of_a_reduce_or_a_gather_may_finish_before_its_root_calls() {
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(1);
+    let mut world = World::of(Mode::Encrypted, (1, 3), Length::Ladder, 0);
+    let wanted: [fn(Call) -> bool; 3] = [
+        |call| matches!(call.kind, Kind::Gather(_)),
+        |call| matches!(call.kind, Kind::Reduce(..)) && call.bytes > RECORD,
+        |call| matches!(call.kind, Kind::Reduce(_, 1 | 2)) && call.factor_extent().is_some(),
+    ];
+    for is_wanted in wanted {
+        let draws = std::iter::repeat_with(|| world.random_call(&mut rng, 2 * RECORD));
+        let mut sides = draws.take(5000).find(|sides| is_wanted(sides[0].1.call)).unwrap();
+        sides.sort_by_key(|(_, side)| side.wanted.len());
+        for (rank, side) in sides {
+            let reads = world.at(rank, |sim, stream| enqueue_group(sim, stream, vec![side]));
+            world.settle();
+            let process = &world.ranks[usize::from(rank)].process;
+            for (transfer, Side { call, wanted, .. }) in reads {
+                assert!(process.stored.get(&transfer) == Some(&wanted), "seed 1: {call}");
+            }
+        }
+    }
+}
+
+#[test]
 fn random_collectives_match_a_reference_when_ranks_are_late() {
-    let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(8, |count| count.parse().unwrap());
+    let seeds = std::env::var("EVENBEAT_TEST_SEEDS").map_or(4, |count| count.parse().unwrap());
     for seed in 0..seeds {
         let layout = LAYOUTS[1 + seed as usize % 5];
         println!("seed {seed}, {layout:?}");

@@ -120,6 +120,18 @@ fn ranks_that_wait_before_their_next_calls_fail_at_the_limit() {
 }
 
 #[test]
+fn so_does_a_call_that_holds_up_another_branch_of_its_graph() {
+    let mut world = World::for_hours();
+    let end = world.call(0, (0, 0), REDUCE);
+    let start = Point { count: 0, ..end };
+    world.at(0, |sim, _| sim.request(Request::HoldsBranches(start, end.count)));
+    world.pass(RANKS_WAIT - MINUTE);
+    assert_eq!(world.failures(), [None, None]);
+    world.pass(2 * MINUTE);
+    world.expect_first_to_fail("has held up another stream or branch");
+}
+
+#[test]
 fn a_slow_rank_is_waited_for_if_it_waits_for_nobody_or_keeps_working() {
     for is_waiting in [false, true] {
         let mut world = World::for_hours();
