@@ -1,7 +1,7 @@
 //! From a [`Builtin`] to a launch. The arguments mirror the structures of the kernels' source.
 
 use evenbeat_core::device::{
-    Builtin, DeviceAddr, Element, Nonce, Patch, Patches, Reduce, Region, TagAt,
+    Builtin, DeviceAddr, Element, Isolation, Nonce, Patch, Patches, Reduce, Region, TagAt,
 };
 use zeroize::Zeroize;
 
@@ -12,6 +12,9 @@ use crate::walk::{COPY_THREADS, SLOT_COPY_THREADS, Walk, flatten};
 const CIPHER_THREADS: u32 = 512;
 /// Enough to keep the memory busy.
 const BLOCKS_PER_UNIT: u32 = 8;
+/// A scan runs before each wait. With more blocks it starves the pipeline of memory, and on an H200 the
+/// result of one over 1 GiB then comes 0.7 ms later.
+const SCAN_BLOCKS_PER_UNIT: u32 = 2;
 /// The size of the largest structure, `CopyOutArgs`.
 const MOST_ARGUMENT_BYTES: usize = 144;
 
@@ -101,7 +104,11 @@ impl Plan {
                 Kernel::Patch
             }
             Builtin::Scan { scan, scratch } => {
-                self.blocks = scan.tiles.clamp(1, units * BLOCKS_PER_UNIT);
+                let most = match scan.isolation {
+                    Isolation::Preempting => units * BLOCKS_PER_UNIT,
+                    _ => (units * SCAN_BLOCKS_PER_UNIT).max(BLOCKS_PER_UNIT),
+                };
+                self.blocks = scan.tiles.clamp(1, most);
                 self.threads = COPY_THREADS;
                 let updates = scan.updates_shadows.into();
                 let counts = [scan.entries, scan.tiles, scan.to.capacity, updates, self.blocks, 0];
