@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use evenbeat_core::device::Builtin;
+use evenbeat_core::failure::Failure;
 use evenbeat_core::length::Length;
 use evenbeat_core::params::Mode;
 use evenbeat_sim_session::sim::{MODES, SimSession, ms, params};
@@ -63,4 +65,29 @@ fn processes_that_print_at_once_each_get_their_own_text_and_the_bus_shows_none_o
         assert_eq!(idle.bus_trace() == busy.bus_trace(), mode.pads_bus(), "{mode}");
         assert!(idle.wire_trace() == busy.wire_trace(), "{mode}");
     }
+}
+
+/// With no announcement, text has no owner, as that of a child grid has on NVIDIA.
+#[test]
+fn text_with_no_owner_goes_to_the_only_process_that_could_have_made_it_or_fails_them_all() {
+    let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Fixed(ms(1000))));
+    sim.nodes[0].bus.flaw = Some(|kernel| match kernel {
+        Builtin::Announce { .. } => Some(Builtin::NoOp),
+        other => Some(other),
+    });
+    sim.process.probes = vec![sim.load(*CODE).unwrap()];
+    let stream = sim.stream();
+    let point = sim.launch(stream, "say", 1, &[1]);
+    sim.settle(point);
+    let mut first = sim.next_process();
+    sim.process.probes = vec![sim.load(*CODE).unwrap()];
+    for _ in 0..2 {
+        let stream = sim.stream();
+        sim.launch(stream, "say", 1, &[2]);
+        std::mem::swap(&mut sim.process, &mut first);
+    }
+    sim.run_to(sim.now + ms(200));
+    first.serve(&mut sim.client);
+    let got = [&first, &sim.process].map(|it| (it.printed.len(), it.failure.clone()));
+    assert_eq!(got, [1, 0].map(|lines| (lines, Some(Failure::TextOfSeveral))));
 }
