@@ -19,8 +19,8 @@ constexpr u32 NUMBER = 1, STRING = 2;
 constexpr u32 MOST_BYTES = 1 << 20;
 // The words of other threads that a failed assertion waits for.
 constexpr u32 LATER_WORDS = 64 * WINDOW_WORDS;
-// How long a call waits while no text leaves, where none may until the kernel has ended.
-constexpr u32 PRINTF_US = 60000, ASSERTION_US = 10000000;
+// How long it waits while no text leaves.
+constexpr u32 ASSERTION_US = 10000000;
 constexpr u32 NAP_US = 20, LONGEST_NAP_US = 1000;
 
 using Word = volatile __attribute__((address_space(1))) u64;
@@ -31,11 +31,11 @@ EVENBEAT_FN Word *console() {
     return (Word *)address;
 }
 
-// Whether the console is read by kernels that have no reserved units.
-EVENBEAT_FN bool may_stall() {
-    u32 flag;
-    asm volatile("mov.u32 %0, EVENBEAT_MAY_STALL;" : "=r"(flag));
-    return flag;
+// How long `printf` waits while no text leaves.
+EVENBEAT_FN u32 patience_us() {
+    u32 us;
+    asm volatile("mov.u32 %0, EVENBEAT_PATIENCE_US;" : "=r"(us));
+    return us;
 }
 
 EVENBEAT_FN void nap(u32 us) { asm volatile("nanosleep.u32 %0;" ::"r"(1000 * us)); }
@@ -110,7 +110,7 @@ struct Message {
 EVENBEAT_FN void await_sending(u64 end, u32 most_us) {
     u64 credit = 0;
 #pragma nounroll
-    for (u32 waited = 0; waited < most_us || !may_stall();) {
+    for (u32 waited = 0; waited < most_us;) {
         const u64 latest = console()[CREDIT], sent = latest >> 1;
         if (sent >= end || sent >= console()[RESERVED]) return;
         if (latest != credit) waited = 0;
@@ -169,7 +169,7 @@ extern "C" __device__ __attribute__((used)) int evenbeat_vprintf(const char *for
         const u32 count = put_call(message, format, args);
         if (!message.is_writing) continue;
         message.finish();
-        if (!may_stall() || console()[STALLED] != console()[CREDIT] + 1) await_sending(message.place, PRINTF_US);
+        if (console()[STALLED] != console()[CREDIT] + 1) await_sending(message.place, patience_us());
         return count;
     }
 }

@@ -1,5 +1,8 @@
 //! Our own `vprintf` and `__assertfail`, which write to the console.
 
+use std::time::Duration;
+
+use evenbeat_core::console::PATIENCE;
 use evenbeat_core::device::{DeviceError, GlobalInfo, JitOptions, LinkInput};
 
 use crate::api::{Api, get};
@@ -7,7 +10,9 @@ use crate::link::link;
 
 const PTX: &str = include_str!("../code/console.ptx");
 const ADDRESS_IN_PTX: &str = "EVENBEAT_CONSOLE";
-const STALL_IN_PTX: &str = "EVENBEAT_MAY_STALL";
+const PATIENCE_IN_PTX: &str = "EVENBEAT_PATIENCE_US";
+/// The [`PATIENCE`] where a grid can keep the kernels that read the console off the GPU.
+const SHORT_PATIENCE: Duration = Duration::from_millis(60);
 /// It has the addresses of the functions, in the order of [`HOST_CALLS`](crate::relocations::HOST_CALLS).
 const TABLE: &str = "evenbeat_console_functions";
 /// The fewest that the compiler gives a kernel that makes a call.
@@ -16,11 +21,12 @@ const REGISTERS: u32 = 24;
 const JIT_MAX_REGISTERS: u32 = 0;
 const JIT_INPUT_PTX: u32 = 1;
 
-/// A cubin of our functions, for a console at an address. It `may_stall` if a grid can keep the kernels that
-/// read it off the GPU.
+/// A cubin of our functions, for a console at an address. It `may_stall` if it is read by kernels that
+/// have no reserved units.
 pub fn functions(api: &Api, console: u64, may_stall: bool) -> Result<Vec<u8>, DeviceError> {
     let ptx = PTX.replace(ADDRESS_IN_PTX, &format!("{console:#x}"));
-    let ptx = ptx.replace(STALL_IN_PTX, if may_stall { "1" } else { "0" });
+    let patience = if may_stall { SHORT_PATIENCE } else { PATIENCE };
+    let ptx = ptx.replace(PATIENCE_IN_PTX, &patience.as_micros().to_string());
     compile(api, ptx.as_bytes(), vec![(JIT_MAX_REGISTERS, REGISTERS)])
 }
 

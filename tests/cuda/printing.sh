@@ -6,7 +6,7 @@ work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 
 # The threads of a flood come in any order. The driver's own buffer holds too little of the large one.
-all='"$0" formats; "$0" order | grep -v ^thread; "$0" flood 3000 | sort | md5sum
+all='"$0" formats; "$0" deep; "$0" order | grep -v ^thread; "$0" flood 3000 | sort | md5sum
 "$0" beside "$0 counts paused"
 for number in 1 2 3; do "$0" rounds $number | uniq -c >"$1.$number" & done; wait; cat "$1".[123]
 "$0" assertion 2>"$1"; cat "$1"; "$0" trap; "$0" stray 2000 | md5sum'

@@ -1,7 +1,7 @@
 // Kernels that print. It builds for both vendors, and says the same natively.
 //
 //   printing formats | counts [paused] | order | flood LINES | assertion | trap | stray [LINES] | beside COMMAND
-//            | rounds NUMBER | download | reader
+//            | rounds NUMBER | deep | download | reader
 
 #include <hip/hip_runtime.h>
 
@@ -47,6 +47,13 @@ __global__ void stray(int* nowhere, int lines) {
     for (int line = 0; line < lines; line++) printf("a line among many, number %d\n", line);
     printf("last words\n");
     *nowhere = 1;
+}
+
+// NVIDIA's driver holds the first launch of this until the GPU is empty, to give each thread more stack.
+__global__ void deep(int at) {
+    volatile int words[2048];
+    words[at] = at;
+    printf("deep %d\n", words[at]);
 }
 
 // HIP's returns the characters, and CUDA's the arguments.
@@ -110,6 +117,7 @@ int main(int count, char** arguments) {
     if (what == "flood") flood<<<4, 96>>>(std::atoi(arguments[2]));
     if (what == "assertion") insist<<<1, 1>>>(500);
     if (what == "stray") stray<<<1, 1>>>((int*)16, count > 2 ? std::atoi(arguments[2]) : 0);
+    if (what == "deep") say<<<1, 1>>>(0), deep<<<1, 1>>>(7);
     if (what == "trap") trap<<<1, 1>>>();
     if (what == "beside") beside(arguments[2]);
     if (what == "rounds") rounds(std::atoi(arguments[2]));

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use evenbeat_core::console::Words;
+use evenbeat_core::console::{PATIENCE, Words, mention_loss};
 use evenbeat_core::device::{
     Builtin, Device, DeviceAddr, DeviceError, DeviceInfo, Dma, DmaTracker, Extent, Fence,
     HostBuffer, HostBuffers, Launch, LentBuffer, ModuleId, ModuleInfo, Object, PageMove, Queue,
@@ -50,6 +50,8 @@ pub struct DriverDevice<D: Driver> {
 pub(crate) struct Context<D> {
     pub driver: ManuallyDrop<D>,
     pub fault: Option<DeviceError>,
+    /// Whether a launch has kept the console's reader waiting so long that a kernel may have given up on it.
+    pub has_blocked: bool,
 }
 
 pub(crate) struct Streams<S> {
@@ -98,7 +100,8 @@ impl<D: Driver> Device for DriverDevice<D> {
     }
 
     fn launch(&mut self, queue: Queue, launch: &Launch) -> Result<(), DeviceError> {
-        self.context.call(|driver| {
+        let start = Instant::now();
+        let outcome = self.context.call(|driver| {
             let module = self.modules.get(&launch.module).ok_or_else(|| missing("module"))?;
             let index = launch.kernel as usize;
             let kernel = module.info.kernels.get(index).ok_or_else(|| missing("kernel"))?;
@@ -112,7 +115,10 @@ impl<D: Driver> Device for DriverDevice<D> {
                 Dispatch { grid, block, short_by, cluster, shared_bytes, cooperative, args };
             // SAFETY: `check` compared the length of the arguments with the kernel's.
             unsafe { driver.launch(self.streams.get(queue)?, &module.functions[index], &dispatch) }
-        })
+        });
+        // A direct device's console outlasts a fault.
+        self.context.has_blocked |= !self.is_direct && start.elapsed() >= PATIENCE / 2;
+        outcome.map_err(|error| self.context.explain(error))
     }
 
     fn builtin(&mut self, queue: Queue, kernel: &Builtin) -> Result<(), DeviceError> {
@@ -294,11 +300,17 @@ impl<D> Context<D> {
         if let Some(fault) = &self.fault {
             return Err(fault.clone());
         }
-        call(&mut self.driver).inspect_err(|error| {
-            if matches!(error, DeviceError::Fault(..)) {
-                self.fault = Some(error.clone());
+        call(&mut self.driver).map_err(|error| self.explain(error))
+    }
+
+    fn explain(&mut self, mut error: DeviceError) -> DeviceError {
+        if let DeviceError::Fault(_, text) = &mut error {
+            if self.has_blocked {
+                mention_loss(text);
             }
-        })
+            self.fault = Some(error.clone());
+        }
+        error
     }
 }
 

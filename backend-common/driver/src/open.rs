@@ -87,7 +87,8 @@ impl<D: Driver> DriverDevice<D> {
         let mover = pager.map(Mover::start).transpose()?;
         let arena = info.arena;
 
-        let context = Context { driver: ManuallyDrop::new(driver), fault: None };
+        let context =
+            Context { driver: ManuallyDrop::new(driver), fault: None, has_blocked: false };
         let mut device = Self {
             context,
             info,

@@ -5,7 +5,7 @@ use super::diagnostics::Diagnostic;
 use super::gpu::Gpu;
 use super::processes::ProcessId;
 use super::resources::Resources;
-use crate::console::{Kind, Message, Owner};
+use crate::console::{Kind, Message, Owner, mention_loss};
 use crate::device::{GpuId, Vendor};
 use crate::failure::{Failure, FaultKind};
 use crate::limits::{PIECE_BYTES, UNREAD_TEXT_BYTES};
@@ -34,7 +34,7 @@ impl Client {
     pub(super) fn explain_fault(&self, failure: Failure) -> Failure {
         let Resources { gpus, params, .. } = &self.resources;
         let is_nvidia = gpus.iter().all(|gpu| gpu.info.vendor == Vendor::Nvidia);
-        let (kind, text) = match failure {
+        let (kind, mut text) = match failure {
             // The driver tells a failed assertion from any other trap, but takes ours for a plain one.
             Failure::Fault(FaultKind::Trap, _) if gpus.iter().any(|gpu| gpu.has_asserted) => {
                 (FaultKind::Assertion, "device-side assert triggered (CUDA error 710)".into())
@@ -47,9 +47,10 @@ impl Client {
             let may_print = |process| gpu.modules.table.may_print(process);
             gpu.info.reserved_units == 0 && self.streams.with_kernels_on(GpuId(id)).any(may_print)
         };
-        let may_be_lost = params.mode.pads_bus() && (0..).zip(gpus).any(may_have_given_up);
-        let note = "; with no reserved units, the last of the kernels' text may be lost";
-        Failure::Fault(kind, if may_be_lost { text + note } else { text })
+        if params.mode.pads_bus() && (0..).zip(gpus).any(may_have_given_up) {
+            mention_loss(&mut text);
+        }
+        Failure::Fault(kind, text)
     }
 
     fn print(&mut self, gpu: GpuId, owner: Owner, batch: Vec<Message>) {

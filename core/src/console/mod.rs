@@ -19,6 +19,8 @@ mod messages;
 mod packets;
 mod text;
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::messages::Messages;
@@ -44,6 +46,10 @@ pub const HEAD_BYTES: u64 = RESERVED * 8;
 pub const BYTES: u64 = HEAD_BYTES + 16;
 
 const _: () = assert!(OWNERS + crate::limits::QUEUES as u64 <= RESERVED);
+
+/// How long a call on NVIDIA waits for its text to be sent on, while none is. The worker may itself be waiting
+/// for the kernel, in a launch that needs more stack than any before.
+pub const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The bytes of the stream in each word.
 pub(crate) const WORD_BYTES: usize = 7;
@@ -84,6 +90,14 @@ pub fn append(words: &mut dyn Words, kind: Kind, owner: Owner, body: &[u8]) -> O
         words.store(place % RING_WORDS, u64::from_le_bytes(word));
     }
     Some(end)
+}
+
+/// Adds to the words of a fault that it may have come before all text had left the GPU.
+pub fn mention_loss(fault: &mut String) {
+    const LOSS: &str = "; the last of the kernels' text may be lost, a failed assert's included";
+    if !fault.ends_with(LOSS) {
+        fault.push_str(LOSS);
+    }
 }
 
 /// The last byte of a word that was written for a place. It differs from zero, and from the marks of the

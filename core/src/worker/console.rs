@@ -79,9 +79,14 @@ impl Console {
         }
     }
 
+    /// Whether it has seen text that is still on the GPU, or in the outbox.
+    pub(super) fn has_unsent(&self) -> bool {
+        self.sent < self.reserved
+    }
+
     /// Whether a direct worker must go on polling.
     pub(super) fn is_busy(&self) -> bool {
-        self.held.is_some() || self.sent < self.reserved
+        self.held.is_some() || self.has_unsent()
     }
 
     /// As much of this progress as has no text still to come.

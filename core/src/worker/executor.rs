@@ -16,6 +16,7 @@ use super::rings::Rings;
 use super::staging::Staging;
 use super::status::StatusReader;
 use super::timetable::Task;
+use crate::console::mention_loss;
 use crate::device::{Device, DeviceError};
 use crate::failure::{Failure, Violation, ensure};
 use crate::keys::{Cipher, GpuSecrets};
@@ -249,7 +250,12 @@ impl<C: Cipher> Executor<C> {
         outcome: Result<(), TaskError>,
         rings: &mut dyn Rings,
     ) -> Result<(), Failure> {
-        let Err(error) = outcome else { return Ok(()) };
+        let Err(mut error) = outcome else { return Ok(()) };
+        if let TaskError::Gpu(DeviceError::Fault(_, text)) = &mut error
+            && self.console.has_unsent()
+        {
+            mention_loss(text);
+        }
         if !self.intake.commands.has_failed() {
             // What follows a launch that did not happen must not run.
             self.batch.clear();
