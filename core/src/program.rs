@@ -117,6 +117,9 @@ pub enum Request {
     /// Says that nodes of a graph which do not depend on a stream's operations from a point up to this
     /// count have been put behind those. The client then [limits](crate::limits::QUEUE_WAIT) each one's time.
     HoldsBranches(Point, u64),
+    /// Says that a local GPU might have started dependent kernels before the one at a point had ended, or
+    /// before one in its graph. The client then limits its time in the same way.
+    HoldsDependants(Point),
 }
 
 impl Request {

@@ -124,6 +124,7 @@ impl Program {
             Request::Status(Question(99), FIRST),
             Request::Waiting(FIRST),
             Request::HoldsBranches(Point { stream: StreamId(1), count: 0 }, 1),
+            Request::HoldsDependants(Point { stream: StreamId(1), count: 1 }),
             Request::Code(FIRST, Bytes::from_static(b"no code")),
             Request::Load(Question(4), FIRST),
         ];

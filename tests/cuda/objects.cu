@@ -302,3 +302,21 @@ CASE(host_virtual_memory_reserves_more_than_the_gpu_has) {
     *(volatile int*)flag = 1;
     OK(cuCtxSynchronize());
 }
+
+__global__ void dependant() {}
+
+CASE(host_dependent_launches_end_in_a_stream_and_in_a_graph) {
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {dim3(1), dim3(1), 0, nullptr, &early, 1};
+    cudaGraph_t graph;
+    cudaGraphExec_t instance;
+    OK(cudaStreamCreate(&config.stream));
+    for (int launch = 0; launch < 3; launch++) OK(cudaLaunchKernelEx(&config, dependant));
+    OK(cudaStreamBeginCapture(config.stream, cudaStreamCaptureModeGlobal));
+    for (int launch = 0; launch < 3; launch++) OK(cudaLaunchKernelEx(&config, dependant));
+    OK(cudaStreamEndCapture(config.stream, &graph));
+    OK(cudaGraphInstantiate(&instance, graph));
+    for (int launch = 0; launch < 3; launch++) OK(cudaGraphLaunch(instance, config.stream));
+    IS(cudaStreamSynchronize(config.stream), cudaSuccess);
+}

@@ -92,7 +92,7 @@ impl fmt::Display for WaitReason {
                 "waiting for a kernel to end, since more host memory has changed than it can be shown at once"
             }
             Self::Queue => {
-                "waiting for a kernel of another stream or branch, since the GPU has no queue free"
+                "waiting for a kernel that holds up another stream, a branch or a dependent launch"
             }
             Self::Room => {
                 "waiting for a copy or an event, which has no room while kernels fill the GPU"

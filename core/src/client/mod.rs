@@ -297,6 +297,7 @@ impl Client {
                 self.advance();
             }
             Request::DestroyStream(stream) => self.streams.destroy(process, stream),
+            Request::HoldsDependants(point) => self.streams.note_dependants(process, point)?,
             Request::HoldsBranches(start, end) => self.streams.note_holding(process, start, end)?,
             Request::SharesHostMemory => self.streams.note_host_memory(process),
             Request::Piece(gpu, bytes) => {

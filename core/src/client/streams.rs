@@ -67,6 +67,8 @@ struct StreamState {
     large_grids: u64,
     /// The unsettled steps that other branches of a graph have been put behind, numbered from zero.
     holding: VecDeque<Range<u64>>,
+    /// The counts of its unsettled steps that have dependent launches behind them.
+    with_dependants: VecDeque<u64>,
     call: Call,
     destroyed: bool,
 }
@@ -503,6 +505,7 @@ impl Streams {
         }
         stream.settled += count as u64;
         while stream.holding.pop_front_if(|it| it.end <= stream.settled).is_some() {}
+        while stream.with_dependants.pop_front_if(|it| *it <= stream.settled).is_some() {}
         counts.activity += u64::from(id.is_programs());
         resources
             .processes

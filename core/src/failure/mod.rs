@@ -57,7 +57,7 @@ pub enum Failure {
     NoRoom,
     /// A kernel held up unordered work for [`QUEUE_WAIT`](crate::limits::QUEUE_WAIT).
     #[error(
-        "a kernel or a node of a graph has held up another stream or branch that shares its queue for 5 minutes (30 if it is a collective), and may be waiting for that; keep at most 12 streams busy, and launch kernels that poll for each other in streams and not in a graph"
+        "a kernel or a node of a graph has held up another stream, branch or dependent launch that shares its queue for 5 minutes (30 if it is a collective), and may be waiting for that; keep at most 12 streams busy, and launch kernels that poll for each other in separate streams and not in a graph"
     )]
     NoQueue,
     /// The process waits for, or asks about, a shared event that can never happen.

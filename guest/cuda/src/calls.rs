@@ -19,7 +19,7 @@ use evenbeat_guest_common::{
 
 use crate::copy::{ANY, DOWN, UP, WITHIN};
 use crate::entry::{anywhere, in_context, in_session, query};
-use crate::graph::{Description, kernel, put, with_edge_data};
+use crate::graph::{Description, kernel, note_edge_data, put, with_edge_data};
 use crate::jit::NO_OPTIONS;
 use crate::launch::Config;
 use crate::symbol::Symbol;
@@ -411,7 +411,8 @@ calls! {
 
         cuStreamBeginCapture_v2(stream, mode) 10010 ptsz = capture::begin_capture;
         cuStreamBeginCaptureToGraph(stream, graph, after, data, count, mode) 12030 ptsz
-            => ignoring(data, capture::begin_capture_to_graph(rt, stream, graph, after, Ptr::NULL, count, mode));
+            => capture::begin_capture_to_graph(rt, stream, graph, after, Ptr::NULL, count, mode)
+                .map(|()| note_edge_data(rt, data, count));
         cuStreamEndCapture(stream, graph) 10000 ptsz = capture::end_capture;
         cuStreamGetCaptureInfo(stream, status, id) 10010 ptsz = capture::get_status;
         cuStreamGetCaptureInfo_v2(stream, status, id, graph, frontier, count) 11030 ptsz
@@ -421,7 +422,8 @@ calls! {
         cuStreamUpdateCaptureDependencies(stream, nodes, count, alone) 11030 ptsz
             = capture::update_capture_dependencies;
         cuStreamUpdateCaptureDependencies_v2(stream, nodes, data, count, alone) 12030 ptsz
-            => ignoring(data, capture::update_capture_dependencies(rt, stream, nodes, count, alone));
+            => capture::update_capture_dependencies(rt, stream, nodes, count, alone)
+                .map(|()| note_edge_data(rt, data, count));
 
         cuGraphCreate(graph, flags) 10000 = graphs::create;
         cuGraphDestroy(graph) 10000 = graphs::destroy;
@@ -434,7 +436,8 @@ calls! {
         cuGraphDebugDotPrint(graph, path) 11030 = graphs::debug_dot_print;
         cuGraphAddDependencies(graph, from, to, count) 10000 = graphs::add_dependencies;
         cuGraphAddDependencies_v2(graph, from, to, data, count) 12030
-            => ignoring(data, graphs::add_dependencies(rt, graph, from, to, count));
+            => graphs::add_dependencies(rt, graph, from, to, count)
+                .map(|()| note_edge_data(rt, data, count));
         cuGraphRemoveDependencies(graph, from, to, count) 10000 = graphs::remove_dependencies;
         cuGraphRemoveDependencies_v2(graph, from, to, data, count) 12030
             => ignoring(data, graphs::remove_dependencies(rt, graph, from, to, count));
@@ -451,7 +454,8 @@ calls! {
         cuGraphAddEmptyNode(out, graph, before, count) 10000
             => put(rt, New(out, graph, before, count), Description::Empty);
         cuGraphAddNode_v2(out, graph, before, data, count, params) 12030
-            => ignoring(data, put(rt, New(out, graph, before, count), Description::Any(params)));
+            => put(rt, New(out, graph, before, count), Description::Any(params))
+                .map(|()| note_edge_data(rt, data, count));
         cuGraphAddKernelNode(out, graph, before, count, params) 10000
             => put(rt, New(out, graph, before, count), Description::Kernel(params, false));
         cuGraphKernelNodeSetParams(node, params) 10000

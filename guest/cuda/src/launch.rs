@@ -17,6 +17,7 @@ pub const PORTABLE_CLUSTER: u32 = 8;
 
 pub const COOPERATIVE: u32 = 2;
 pub const CLUSTER_DIMENSION: u32 = 4;
+const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
 const PROGRAMMATIC_EVENT: u32 = 7;
 const LAUNCH_COMPLETION_EVENT: u32 = 12;
 const DEVICE_UPDATABLE_KERNEL_NODE: u32 = 13;
@@ -50,6 +51,8 @@ struct Attribute {
 pub struct LaunchOptions {
     pub cooperative: bool,
     pub cluster: [u32; 3],
+    /// It may start before the kernel ahead has ended, and here starts after that.
+    is_dependant: bool,
     /// They may happen before the kernel's end, and here happen at it.
     events: [Handle; 2],
 }
@@ -77,6 +80,7 @@ impl LaunchOptions {
         match id {
             COOPERATIVE => self.cooperative = first != 0,
             CLUSTER_DIMENSION => self.cluster = [first, second, third],
+            PROGRAMMATIC_STREAM_SERIALIZATION => self.is_dependant = first != 0,
             PROGRAMMATIC_EVENT => self.events[0] = event,
             LAUNCH_COMPLETION_EVENT => self.events[1] = event,
             DEVICE_UPDATABLE_KERNEL_NODE if first != 0 => {
@@ -202,8 +206,14 @@ fn launch(
     let grid = function.grid(config, &options)?;
     let args = pack(function.kernel.info(), params, extra)?;
     rt.enforce_access()?;
+    if options.is_dependant {
+        rt.process.launches().note_dependants(stream)?;
+    }
     let launched = rt.process.launches().launch(stream, &function.kernel, grid, args);
     launched.map_err(|error| function.error_code(rt, grid, error))?;
     let mut events = options.events.into_iter().filter(|event| !event.is_null());
-    events.try_for_each(|event| event::record_with_flags(rt, event, config.stream, 0))
+    events.try_for_each(|event| {
+        rt.process.launches().note_dependants(stream)?;
+        event::record_with_flags(rt, event, config.stream, 0)
+    })
 }

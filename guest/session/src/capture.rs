@@ -4,7 +4,7 @@
 //! joined again, by an event the other way, before the capture ends.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use evenbeat_core::device::GpuId;
@@ -25,6 +25,8 @@ pub struct Captures {
     pub(crate) table: Mutex<Table>,
     /// How many there are. While there is none, no call needs the lock.
     pub(crate) under_way: AtomicUsize,
+    /// Whether any graph has had a kernel that a local GPU might start before the one ahead has ended.
+    pub(crate) has_dependants: AtomicBool,
 }
 
 impl Captures {

@@ -1,11 +1,12 @@
 //! Launching kernels, and how much of one a GPU holds at once.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use evenbeat_core::device::{BadLaunch, DeviceInfo, Launch, Vendor};
 use evenbeat_core::limits::ARGUMENT_BYTES;
-use evenbeat_core::program::{GpuOp, StreamId};
+use evenbeat_core::program::{GpuOp, Request, StreamId};
 
 use crate::args::Args;
 use crate::capture::Captures;
@@ -45,6 +46,25 @@ impl Launches {
         }
         let launch = GpuOp::Launch(self.prepare(kernel, grid, args)?);
         self.coherence.of(kernel.gpu).enqueue(stream, launch, Writes::Any).map(drop)
+    }
+
+    /// Says that a local GPU might start dependent kernels before a stream's latest has ended. Here they
+    /// wait for it, so if it polls for them the client ends that with an error.
+    pub fn note_dependants(&self, stream: StreamId) -> Result<(), Error> {
+        if self.captures.info(stream)?.is_some() {
+            self.note_dependants_in_graphs();
+            return Ok(());
+        }
+        let channel = &self.captures.channel;
+        let state = channel.state()?;
+        let busy = state.order.frontier(stream)?.into_iter().filter(|end| end.stream == stream);
+        busy.for_each(|end| channel.send(&Request::HoldsDependants(end)));
+        Ok(())
+    }
+
+    /// The same, for the kernels of every graph from now on.
+    pub fn note_dependants_in_graphs(&self) {
+        self.captures.has_dependants.store(true, Ordering::Relaxed);
     }
 
     /// A node's launch, on the kernel's GPU. `args` are laid out as for [`launch`](Self::launch).

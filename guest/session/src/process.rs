@@ -253,6 +253,7 @@ impl Process {
             graphs: graphs.clone(),
             table: Default::default(),
             under_way: Default::default(),
+            has_dependants: Default::default(),
         });
         let waiter = Arc::new(Waiter { channel: channel.clone(), coherence: coherence.clone() });
         let streams = Arc::new(Streams {

@@ -26,6 +26,19 @@ impl Streams {
         Ok(())
     }
 
+    /// Takes a [`Request::HoldsDependants`](crate::program::Request::HoldsDependants).
+    pub(in crate::client) fn note_dependants(
+        &mut self,
+        process: ProcessId,
+        Point { stream, count }: Point,
+    ) -> Result<(), Failure> {
+        let Some(stream) = self.all.get_mut(&(process, stream)) else { return Ok(()) };
+        ensure(count <= stream.enqueued(), Violation::InvalidWait)?;
+        let is_new = count > *stream.with_dependants.back().unwrap_or(&stream.settled);
+        stream.with_dependants.extend(is_new.then_some(count));
+        Ok(())
+    }
+
     /// The streams that hold unordered work up: with a kernel or a wait at the front of their queue, or with a
     /// node of a graph. Each comes with its [progress](Self::progress), and with the process of that work,
     /// which must be live.
@@ -43,7 +56,7 @@ impl Streams {
                 streams.iter().filter_map(|&(key, _)| Some((key, self.first_blocking(key)?)));
             let (key, front) = blocking.min_by_key(|(_, sent)| sent.command)?;
             let is_held = |(other, stream): &&(StreamKey, &StreamState)| match *other == key {
-                true => front.orders_branches,
+                true => front.orders_branches || self.holds_dependant(key, front),
                 false => stream.flight.back().is_some_and(|sent| sent.command > front.command),
             };
             let mut held = streams.iter().filter(is_held).map(|(other, _)| other.0);
@@ -105,6 +118,18 @@ impl Streams {
             Some(stream.settled + stream.flight.front().map_or(0, |_| moved()))
         };
         std::iter::successors(Some(key), awaited).take(STREAMS).filter_map(of_one).sum()
+    }
+
+    /// Whether a stream's first blocking step is a kernel that has one with dependants behind it, or is that.
+    /// The server reports several kernels together, so it is not known which is running.
+    fn holds_dependant(&self, key @ (process, _): StreamKey, front: &InFlight) -> bool {
+        let stream = &self.all[&key];
+        let mut sent = (stream.settled + 1..).zip(&stream.flight);
+        front.after.is_none_or(|point| self.is_settled(process, point))
+            && sent.any(|(count, sent)| {
+                sent.command >= front.command
+                    && stream.with_dependants.binary_search(&count).is_ok()
+            })
     }
 
     /// A stream's oldest step in flight that may never end. Those before it may be over, and not yet known

@@ -69,6 +69,13 @@ pub fn get_fill(rt: &Runtime, node: Handle, params: Out<FillParams>) -> Result {
     params.set(node::fill_params(rt, node)?)
 }
 
+/// Takes the data of some new edges. Any but the default lets a kernel start early, and none does here.
+pub fn note_edge_data(rt: &Runtime, data: In<[u8; 8]>, count: usize) {
+    if count > 0 && data.array(count).is_ok_and(|all| all.iter().any(|it| *it != [0; 8])) {
+        rt.process.launches().note_dependants_in_graphs();
+    }
+}
+
 /// Lets `list` give some nodes or edges, and gives the data of as many.
 pub fn with_edge_data(
     data: Out<u64>,

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use evenbeat_core::cached_graph::parts;
 use evenbeat_core::device::GpuId;
 use evenbeat_core::graph::Task;
-use evenbeat_core::program::{GpuOp, Op, StreamId};
+use evenbeat_core::program::{GpuOp, Op, Request, StreamId};
 
 use super::branches::Branches;
 use super::instance::{CachedGraph, Compiled, Instance, Instances};
@@ -214,6 +214,10 @@ impl Replays {
     }
 
     fn enqueue(&self, stream: StreamId, op: GpuOp) -> Result<(), Error> {
-        self.coherence.of(stream.gpu()).enqueue(stream, op, Writes::Any).map(drop)
+        let point = self.coherence.of(stream.gpu()).enqueue(stream, op, Writes::Any)?;
+        if self.captures.has_dependants.load(Ordering::Relaxed) {
+            self.channel.send(&Request::HoldsDependants(point));
+        }
+        Ok(())
     }
 }

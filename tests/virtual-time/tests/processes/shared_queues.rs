@@ -111,6 +111,25 @@ fn so_does_a_node_that_its_process_has_put_another_branch_behind() {
     }
 }
 
+#[test]
+fn so_does_a_dependent_launch_but_not_its_own_length() {
+    for is_held in [false, true] {
+        let mut sim = for_minutes();
+        let (stream, gate) = (sim.stream(), sim.allocate(8));
+        let first = sim.launch(stream, "probe_count", 1, &[]);
+        if !is_held {
+            sim.request(Request::HoldsDependants(first));
+            sim.settle(first);
+        }
+        let polling = sim.launch(stream, "probe_wait", 1, &[gate.addr.0]);
+        if is_held {
+            sim.request(Request::HoldsDependants(polling));
+        }
+        sim.launch(stream, "probe_count", 1, &[]);
+        expect(&mut sim, is_held);
+    }
+}
+
 fn block(sim: &mut SimSession, streams: usize) {
     for _ in 0..streams {
         let stream = sim.stream();
