@@ -131,15 +131,17 @@ impl Cuda {
         let code = code.map_err(|bad| DeviceError::Refused(bad.to_string()))?;
         let refused = |bad: BadImage| DeviceError::Refused(bad.to_string());
         let mut image = Image::check(code).map_err(refused)?;
-        image.options.clone_from(options);
+        let mut unused = options.clone();
         self.enter()?;
         if let Some(printers) = self.printers.filter(|_| image.calls_host) {
-            let compile =
-                |ptx: &CStr| console::compile(&self.api, ptx.to_bytes(), options.clone()).ok();
+            let compile = |ptx: &CStr| {
+                let cubin = console::compile(&self.api, ptx.to_bytes(), options.clone()).ok();
+                cubin.inspect(|_| unused.clear())
+            };
             image.redirect(printers, compile).map_err(refused)?;
         }
         let shared_bytes = self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
-        let (handle, module) = module::load(&self.api, &image, shared_bytes)?;
+        let (handle, module) = module::load_with(&self.api, &image, &unused, shared_bytes)?;
         self.owned.push(Owned::Module(handle));
         if image.loses_text && self.host_console.is_none() {
             self.unload(module)?;

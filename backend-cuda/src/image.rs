@@ -7,7 +7,6 @@ use std::ffi::{CStr, c_void};
 
 use evenbeat_codeobj::nvidia::{is_constant, is_managed, is_state};
 use evenbeat_codeobj::{EMPTY_SECTIONS, SLACK_BYTES};
-use evenbeat_core::device::JitOptions;
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_SYMTAB, STT_OBJECT};
 use object::read::SectionIndex;
@@ -40,8 +39,6 @@ pub struct Image {
     pub launches_children: bool,
     /// Whether it may have variables or use the heap.
     pub has_state: bool,
-    /// For the compiler, if it is PTX.
-    pub options: JitOptions,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

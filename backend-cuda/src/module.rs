@@ -5,8 +5,8 @@ use std::ops::Deref;
 
 use evenbeat_backend_driver::Module;
 use evenbeat_core::device::{
-    DeviceAddr, DeviceError, Extent, GlobalInfo, KernelInfo, Made, ModuleInfo, NvidiaKernel, Param,
-    THREADS_PER_BLOCK,
+    DeviceAddr, DeviceError, Extent, GlobalInfo, JitOptions, KernelInfo, Made, ModuleInfo,
+    NvidiaKernel, Param, THREADS_PER_BLOCK,
 };
 
 use crate::api::{Api, Handle, INVALID_VALUE, NOT_FOUND, Status, call, get};
@@ -60,8 +60,18 @@ pub fn load(
     image: &Image,
     shared_bytes: u32,
 ) -> Result<(Handle, Module<Function>), DeviceError> {
+    load_with(api, image, &Vec::new(), shared_bytes)
+}
+
+/// The same, with options for the compiler.
+pub fn load_with(
+    api: &Api,
+    image: &Image,
+    options: &JitOptions,
+    shared_bytes: u32,
+) -> Result<(Handle, Module<Function>), DeviceError> {
     let api = &Loader(api);
-    let (handle, made) = compile(api, image)?;
+    let (handle, made) = compile(api, image, options)?;
     let describe = || {
         let mut kernels = Vec::new();
         for function in functions(api, handle)? {
@@ -79,8 +89,12 @@ pub fn load(
     describe().inspect_err(|_| _ = unsafe { (api.cuModuleUnload)(handle) })
 }
 
-fn compile(api: &Loader, image: &Image) -> Result<(Handle, Option<Made>), DeviceError> {
-    let (mut names, mut values) = split(&image.options)?;
+fn compile(
+    api: &Loader,
+    image: &Image,
+    options: &JitOptions,
+) -> Result<(Handle, Option<Made>), DeviceError> {
+    let (mut names, mut values) = split(options)?;
     let has_options = !names.is_empty();
     let mut log = [0u8; 1024];
     let mut info = vec![0u8; if has_options { LOG_BYTES } else { 0 }];
