@@ -73,7 +73,7 @@ cases! {
     a_destroyed_stream_finishes_its_work threads_do_not_share_buffers
     a_long_copy_outlasts_the_staging_rings a_held_stream_starves_no_other streams_wait_for_values
     a_full_arena_takes_memory_back advice_is_read_back
-    a_program_that_keeps_to_its_access_gets_its_results a_stale_write_does_not_reach_an_unmapped_handle
+    a_program_that_keeps_to_its_access_gets_its_results unmapped_handles_that_share_their_pages_take_no_more_memory
     virtual_memory_keeps_its_bytes stacks_and_heaps_grow_as_far_as_they_can
     reserved_addresses_take_memory_only_where_it_is_mapped cooperative_launch a_forked_child_attaches_anew
     per_thread_calls_have_their_own_default another_stream_gets_a_freed_block_only_after_the_free
@@ -206,10 +206,18 @@ fn read_only_memory_needs_no_second_copy() {
 #[test]
 fn a_kernel_that_exceeds_its_access_faults_and_a_write_that_a_scan_finds_is_named() {
     let name = "a_kernel_that_exceeds_its_access_faults";
-    let found =
-        ["read-only", "read-only,plain,event", "read-only,graph", "closed", "never", "never,plain"];
+    let found = [
+        "read-only",
+        "read-only,plain,event",
+        "read-only,graph",
+        "closed",
+        "never",
+        "never,plain",
+        "unmapped",
+        "unmapped,plain",
+    ];
     let faults = ["never,alone,reads", "closed,alone,reads", "unmapped,alone"];
-    let mut each = in_session_with(&["--mode", "wire"], "sh");
+    let mut each = in_session("sh");
     each.args(["-c", &format!(r#"for it; do ACCESS=$it "$0" {name} || exit; done"#)]);
     let ran = Ran::of(each.arg(&*CALLS).args(found).args(faults)).succeeded();
     let addrs = ran.out.lines().filter_map(|line| line.strip_prefix("at "));

@@ -80,8 +80,10 @@ CASE(a_context_does_not_wait_for_another_unless_a_copy_joins_them) {
     volatile int* flag;
     OK(cuInit(0));
     OK(cuCtxCreate(&free, nullptr, 0, 0));
-    OK(cuMemAlloc(&ours, 4));
+    OK(cuMemAlloc(&ours, 1 << 20));
     OK(cuMemAlloc(&spare, 4));
+    size_t total;
+    OK(cuDeviceTotalMem(&total, 0));
     OK(cuStreamCreate(&stream, 0));
     OK(cuCtxCreate(&held, nullptr, 0, 0));
     OK(cuMemAlloc(&theirs, 4));
@@ -98,6 +100,11 @@ CASE(a_context_does_not_wait_for_another_unless_a_copy_joins_them) {
     OK(cuCtxSynchronize());
     IS(download((void*)ours, 1)[0], 7);
     OK(cuMemFree(spare));
+    IS(cuMemAlloc(&spare, total - 4096), CUDA_ERROR_OUT_OF_MEMORY);
+    CUgraph graph;
+    OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    IS(cuCtxSynchronize(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    IS(cuStreamEndCapture(stream, &graph), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     OK(cuMemcpyPeer(ours, free, theirs, held, 4));
     IS(cuStreamQuery(nullptr), CUDA_ERROR_NOT_READY);
     *flag = 1;

@@ -97,8 +97,8 @@ SESSION_CASE(most_of_the_gpu_may_be_read_only) {
 // The words in ACCESS say how.
 SESSION_CASE(a_kernel_that_exceeds_its_access_faults) {
     auto is = [](const char* word) { return std::strstr(std::getenv("ACCESS"), word) != nullptr; };
-    if (is("plain")) use_up_small_reservations();
     Gpu other(Ints(1, 0));
+    if (is("plain")) use_up_small_reservations();
     Mapped memory;
     if (!is("alone")) memory.fill(0, 1);
     if (!is("never")) memory.fill(1, 2);
@@ -131,18 +131,28 @@ SESSION_CASE(a_kernel_that_exceeds_its_access_faults) {
     std::_Exit(failures != 0);
 }
 
-SESSION_CASE(a_stale_write_does_not_reach_an_unmapped_handle) {
-    Gpu other(Ints(1, 7));
-    for (bool is_plain : {false, true}) {
-        if (is_plain) use_up_small_reservations();
-        Mapped memory;
-        memory.fill(0, 1), memory.fill(1, 2);
-        OK(hipMemUnmap(memory.part(1), memory.size));
-        copy_word<<<1, 1>>>(memory.part(2) - 1, other.data);
-        OK(hipDeviceSynchronize());
-        OK(hipMemMap(memory.part(1), memory.size, 0, memory.handles[1], 0));
-        memory.allow(1, hipMemAccessFlagsProtRead);
-        IS(memory.last(1), 2);
-        memory.free();
+SESSION_CASE(unmapped_handles_that_share_their_pages_take_no_more_memory) {
+    Gpu other(Ints(1));
+    append(other.data, 1, 0);
+    Mapped memory;
+    size_t before, after, all;
+    for (int i = 0; i < 3; i++) memory.fill(i, i + 1);
+    OK(hipMemUnmap(memory.part(1), memory.size));
+    OK(hipMemGetInfo(&before, &all));
+    copy_word<<<1, 1>>>(other.data, memory.part(2));
+    IS(other.read()[0], 3);
+    OK(hipMemGetInfo(&after, &all));
+    HOLDS(after + memory.size / 2 > before);
+    // Alone, they leave with their page, and come back.
+    OK(hipMemUnmap(memory.part(0), memory.size));
+    OK(hipMemUnmap(memory.part(2), memory.size));
+    append(other.data, 1, 0);
+    OK(hipMemGetInfo(&after, &all));
+    HOLDS(after > before);
+    for (int i = 0; i < 3; i++) {
+        OK(hipMemMap(memory.part(i), memory.size, 0, memory.handles[i], 0));
+        memory.allow(i, hipMemAccessFlagsProtRead);
+        IS(memory.last(i), i + 1);
     }
+    memory.free();
 }

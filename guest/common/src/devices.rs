@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use evenbeat_guest::{GpuId, Kind, lock};
+use evenbeat_guest::{GpuId, Kind, StreamId, lock};
 
 use crate::abi::Abi;
 use crate::ffi::{In, Out, Ptr, require};
@@ -13,9 +13,22 @@ use crate::status::{Error, Result};
 impl Runtime {
     /// Waits for all of a GPU's streams.
     pub fn synchronize(&self, gpu: GpuId) -> Result {
-        self.process.captures().refuse_on(gpu)?;
+        self.process.captures().refuse_in(|stream| stream.gpu() == gpu)?;
         self.process.streams().synchronize_gpu(gpu)?;
         self.trim_pools()
+    }
+
+    /// The same, for those in the context of a null stream.
+    pub fn synchronize_context(&self, null: StreamId) -> Result {
+        let inside = self.streams_in(null);
+        self.process.captures().refuse_in(|stream| inside.contains(&stream))?;
+        self.process.streams().synchronize_context(null)?;
+        self.trim_pools()
+    }
+
+    /// The program's streams in that context.
+    pub fn streams_in(&self, null: StreamId) -> Vec<StreamId> {
+        lock(&self.streams).iter().filter(|(_, it)| it.null == null).map(|(&id, _)| id).collect()
     }
 
     /// Frees all that the program has on a GPU, but its modules and the memory that `stays`.

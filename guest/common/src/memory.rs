@@ -1,5 +1,7 @@
 //! Allocating, registering and freeing memory.
 
+use std::sync::atomic::Ordering;
+
 use evenbeat_core::device::{DeviceAddr, Extent};
 use evenbeat_guest::{BufferPos, GpuId, Kind, lock};
 
@@ -71,7 +73,7 @@ impl Runtime {
         })
     }
 
-    /// Tries again if the pools have memory to give back, or unmapped pages are on their way.
+    /// Tries again if the pools have memory to give back, or freed memory is on its way.
     pub(crate) fn or_reclaim<T>(
         &self,
         gpu: GpuId,
@@ -81,12 +83,21 @@ impl Runtime {
         require_or(len <= self.process.gpu(gpu).arena.len, Error::OutOfMemory)?;
         match allocate() {
             Err(evenbeat_guest::Error::OutOfMemory)
-                if self.empty_pools()? | self.process.pages().await_returns()? =>
+                if self.empty_pools()?
+                    | self.process.pages().await_returns()?
+                    | self.await_late_frees()? =>
             {
                 Ok(allocate()?)
             }
             result => Ok(result?),
         }
+    }
+
+    /// Says whether there may have been any.
+    fn await_late_frees(&self) -> Result<bool> {
+        let has_any = self.has_late_frees.load(Ordering::Relaxed);
+        self.gpus().filter(|_| has_any).try_for_each(|gpu| self.finish_earlier_work(gpu))?;
+        Ok(has_any)
     }
 }
 

@@ -61,9 +61,9 @@ impl VirtualMemory {
 
     /// Ends a mapping that no work uses.
     pub(crate) fn remove_mapping(&mut self, rt: &Runtime, addr: DeviceAddr) -> Result {
-        self.unguard(rt, &[addr])?;
         let Some(mapping) = self.mappings.remove(&addr) else { return Ok(()) };
         let range = Extent { addr, len: mapping.len };
+        self.unguard(rt, range)?;
         let pages = rt.process.pages();
         match self.is_paged(addr) {
             true => pages.hide(range).and_then(|()| pages.set_access(range, Access::Write)),
@@ -90,6 +90,8 @@ impl VirtualMemory {
             }
             Place::Reserved(addr) => {
                 self.residents.remove(&addr);
+                self.unguard(rt, Extent { addr, len })?;
+                rt.enforce_access_later();
                 self.give_back(rt, gpu, Extent { addr, len })
             }
             Place::Kept(addr) => {
@@ -117,6 +119,7 @@ impl VirtualMemory {
     pub(crate) fn evict(&mut self, rt: &Runtime, handle: Handle) -> Result {
         let Backing { gpu, len, place, .. } = self.backings[&handle];
         let Place::Reserved(addr) = place else { return Ok(()) };
+        self.unguard(rt, Extent { addr, len })?;
         let kept = rt.allocate(gpu, len, 0)?;
         rt.process.pages().copy(rt.device(gpu).own_stream, kept, Extent { addr, len })?;
         self.set_place(handle, Place::Kept(kept));

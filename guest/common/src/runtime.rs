@@ -51,6 +51,8 @@ pub struct Runtime {
     pub virtual_memory: Mutex<VirtualMemory>,
     /// Whether that has changed since kernels were last held to its access.
     pub(crate) has_unenforced_access: AtomicBool,
+    /// Whether memory has been freed that comes back only after work which nobody waited for.
+    pub has_late_frees: AtomicBool,
     pub(crate) textures: Mutex<Textures>,
     pub(crate) limits: Mutex<Vec<Raised>>,
     pub(crate) communicators: Mutex<Communicators>,
@@ -184,6 +186,7 @@ impl Runtime {
             pools: Mutex::default(),
             virtual_memory: Mutex::default(),
             has_unenforced_access: AtomicBool::new(false),
+            has_late_frees: AtomicBool::new(false),
             textures: Mutex::default(),
             limits: Mutex::default(),
             communicators: Mutex::default(),

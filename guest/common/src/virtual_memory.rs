@@ -156,8 +156,8 @@ pub fn map(rt: &Runtime, ptr: Ptr, len: u64, offset: u64, handle: Handle, flags:
     }
     backing.mapped = true;
     let gpu = backing.gpu;
-    let mapping =
-        Mapping { len, backing: handle, access: Access::None, is_ready: false, guards: Vec::new() };
+    memory.unguard(rt, extent)?;
+    let mapping = Mapping { len, backing: handle, access: Access::None, is_ready: false };
     memory.mappings.insert(extent.addr, mapping);
     rt.enforce_access_later();
     rt.process.pages().set_access(extent, Access::None)?;
@@ -180,7 +180,7 @@ pub fn unmap(rt: &Runtime, ptr: Ptr, len: u64) -> Result {
     })?;
     let mut memory = lock(&rt.virtual_memory);
     let starts = memory.covering(ptr, len)?;
-    memory.unguard(rt, &starts)?;
+    memory.unguard(rt, Extent { addr: starts[0], len })?;
     starts.into_iter().try_for_each(|start| memory.remove_mapping(rt, start))
 }
 

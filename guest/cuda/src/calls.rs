@@ -229,10 +229,12 @@ calls! {
         cuArray3DCreate_v2(array, shape) 3020 = array::create;
         cuArrayGetDescriptor_v2(shape, array) 3020 = array::get_plane_shape;
         cuArray3DGetDescriptor_v2(shape, array) 3020 = array::get_shape;
-        cuArrayDestroy(array) 2000 = array::destroy;
+        cuArrayDestroy(array) 2000
+            => rt.wait_for_other_contexts().and_then(|()| array::destroy(rt, array));
         cuMipmappedArrayCreate(array, shape, levels) 5000 = array::create_mipmapped;
         cuMipmappedArrayGetLevel(array, whole, level) 5000 = array::get_level;
-        cuMipmappedArrayDestroy(array) 5000 = array::destroy_mipmapped;
+        cuMipmappedArrayDestroy(array) 5000
+            => rt.wait_for_other_contexts().and_then(|()| array::destroy_mipmapped(rt, array));
         cuTexObjectCreate(texture, resource, sampler, view) 5000 = texture::create;
         cuTexObjectDestroy(texture) 5000 => texture::destroy(rt, texture, Use::Texture);
         cuTexObjectGetResourceDesc(out, texture) 5000 => texture::get_resource(rt, out, texture, Use::Texture);
@@ -272,7 +274,8 @@ calls! {
         cuEventCreate(event, flags) 2000 = event::create_with_flags;
 
         cuIpcGetMemHandle(handle, ptr) 4010 = ipc::get_mem_handle;
-        cuIpcCloseMemHandle(ptr) 4010 = ipc::close_mem_handle;
+        cuIpcCloseMemHandle(ptr) 4010
+            => rt.wait_for_other_contexts().and_then(|()| ipc::close_mem_handle(rt, ptr));
         cuIpcGetEventHandle(handle, event) 4010 = ipc::get_event_handle;
     }
 
@@ -282,7 +285,8 @@ calls! {
 
         cuMemFree_v2(ptr) 3020 => memory::free(rt, ptr, false);
         cuMemFreeHost(ptr) 2000 => memory::free(rt, ptr, true);
-        cuMemHostUnregister(ptr) 4000 = allocation::host_unregister;
+        cuMemHostUnregister(ptr) 4000
+            => rt.wait_for_other_contexts().and_then(|()| allocation::host_unregister(rt, ptr));
         cuMemAdvise(ptr, len, advice, device) 8000 = advice::advise;
         cuMemAdvise_v2(ptr, len, advice, location) 12020 = memory::advise;
         cuMemPrefetchAsync(ptr, len, device, stream) 8000 ptsz = advice::prefetch_async;

@@ -4,10 +4,12 @@ use std::cell::RefCell;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use evenbeat_core::limits::QUEUE_WAIT;
 use evenbeat_guest::{GpuId, Kind, lock};
 use evenbeat_guest_common::entry::refuse_call;
 use evenbeat_guest_common::ffi::{Handle, In, Out, Ptr, require, require_or};
 use evenbeat_guest_common::status::{Error, Result};
+use evenbeat_guest_common::stderr::print_once;
 
 use crate::current_context::{context_of, current, primary};
 use crate::runtime::Runtime;
@@ -63,15 +65,34 @@ impl Runtime {
         if !self.has_other_context(context) {
             return self.free(ptr);
         }
-        let is_on_gpu = self.locate(ptr)?.buffer.kind == Kind::Device;
         if self.gpu_of(context).is_ok() {
             self.wait_for_context(context)?;
         }
-        let memory = self.process.memory();
-        self.free_with(
-            ptr,
-            |addr| if is_on_gpu { memory.free_soon(addr) } else { memory.free(addr) },
-        )
+        let buffer = self.locate(ptr)?.buffer;
+        if buffer.kind != Kind::Device {
+            return self.wait_for_all_on(buffer.gpu).and_then(|()| self.free(ptr));
+        }
+        self.has_late_frees.store(true, Ordering::Relaxed);
+        self.free_with(ptr, |addr| self.process.memory().free_soon(addr))
+    }
+
+    /// Comes before a call that waits for every context on this thread's GPU.
+    pub fn wait_for_other_contexts(&self) -> Result {
+        let has_any = self.context().ok().filter(|_| self.has_other_context(Handle::NULL));
+        let Some(gpu) = has_any else { return Ok(()) };
+        self.wait_for_context(Handle::NULL).and_then(|()| self.wait_for_all_on(gpu))
+    }
+
+    /// Gives up if a context seems to be polling for the program.
+    fn wait_for_all_on(&self, gpu: GpuId) -> Result {
+        let has_ended = self.process.streams().drain_gpu(gpu, QUEUE_WAIT)?;
+        if !has_ended {
+            print_once(
+                "freeing memory that any context may use has waited 5 minutes for another context's \
+                 work, which may be polling for this thread; free it once that has ended",
+            );
+        }
+        require_or(has_ended, Error::LaunchFailure)
     }
 
     fn reset_primary(&self, gpu: GpuId) -> Result {
@@ -170,9 +191,7 @@ pub fn destroy(rt: &Runtime, context: Handle) -> Result {
             rt.free_in(context, ptr)?;
         }
     }
-    let inside =
-        Vec::from_iter(lock(&rt.streams).iter().filter(|it| it.1.null == null).map(|it| *it.0));
-    inside.into_iter().try_for_each(|stream| rt.destroy_stream(stream))?;
+    rt.streams_in(null).into_iter().try_for_each(|stream| rt.destroy_stream(stream))?;
     rt.process.streams().destroy(null)?;
     if current() == context { pop(rt, Out::NULL) } else { Ok(()) }
 }
@@ -237,7 +256,7 @@ pub fn set_flags(rt: &Runtime, flags: u32) -> Result {
 
 pub fn synchronize(rt: &Runtime, context: Handle) -> Result {
     match rt.has_other_context(context) {
-        true => rt.wait_for_context(context),
+        true => rt.synchronize_context(rt.null_stream_of(context)?),
         false => rt.synchronize(rt.gpu_of(context)?),
     }
 }

@@ -11,9 +11,11 @@ const WALL_TIME: u32 = 2;
 const INFO_LOG_BUFFER: u32 = 3;
 const ERROR_LOG_BUFFER: u32 = 5;
 const ERROR_LOG_BUFFER_SIZE_BYTES: u32 = 6;
+const TARGET_FROM_CUCONTEXT: u32 = 8;
 const GLOBAL_SYMBOL_COUNT: u32 = 19;
-/// The last of those that list symbols.
-const REFERENCED_VARIABLE_COUNT: u32 = 28;
+/// What the driver takes with no option: full optimisation, no debugging, verbose log or lines, no mode of
+/// caching, and neither position independence nor overriding.
+const DEFAULTS: [(u32, u32); 7] = [(7, 4), (11, 0), (12, 0), (13, 0), (14, 0), (30, 0), (33, 0)];
 
 /// The options of one call: their count, their names and their values.
 pub type Options = (u32, In<u32>, Out<Ptr>);
@@ -75,28 +77,47 @@ impl Outputs {
 }
 
 /// The options that the server's driver is to get.
-pub fn numbers((count, names, values): &Options) -> Result<JitOptions> {
-    let mut numbers = Vec::new();
-    for (at, &name) in list(*count, names)?.iter().enumerate() {
-        match name {
-            WALL_TIME..=ERROR_LOG_BUFFER_SIZE_BYTES => {}
-            _ if is_numeric_option(name) => numbers.push((name, values.get_at(at)?.0 as u32)),
-            ..=REFERENCED_VARIABLE_COUNT => return Err(refuse_symbols()),
-            _ => return Err(refuse_call(&format!("with the compiler's option {name}"))),
-        }
-    }
-    Ok(numbers)
+pub fn numbers(options: &Options) -> Result<JitOptions> {
+    numbers_without(options, |_| false)
 }
 
-/// The same for an image to be loaded. Machine code needs no compiler, and with no options it may be
-/// found among what has been preloaded.
+/// The same for an image to be loaded. Machine code needs no compiler, and PTX with no options may be
+/// found among what has been preloaded, so those that change nothing are left out.
 pub fn for_image(options: &Options, has_ptx: impl FnOnce() -> bool) -> Result<JitOptions> {
     let (count, names, values) = options;
     let symbols = list(*count, names)?.iter().position(|&it| it == GLOBAL_SYMBOL_COUNT);
     if symbols.is_some_and(|at| values.get_at(at).is_ok_and(|count| count.0 as u32 > 0)) {
         return Err(refuse_symbols());
     }
-    if *count > 0 && has_ptx() { numbers(options) } else { Ok(Vec::new()) }
+    if *count == 0 || !has_ptx() {
+        return Ok(Vec::new());
+    }
+    // The other lists only let a linker drop what is not used.
+    let is_idle = |name| name == TARGET_FROM_CUCONTEXT || lists_symbols(name);
+    let mut numbers = numbers_without(options, is_idle)?;
+    numbers.retain(|option| !DEFAULTS.contains(option));
+    Ok(numbers)
+}
+
+fn numbers_without(
+    (count, names, values): &Options,
+    is_left_out: impl Fn(u32) -> bool,
+) -> Result<JitOptions> {
+    let mut numbers = Vec::new();
+    for (at, &name) in list(*count, names)?.iter().enumerate() {
+        match name {
+            WALL_TIME..=ERROR_LOG_BUFFER_SIZE_BYTES => {}
+            _ if is_left_out(name) => {}
+            _ if is_numeric_option(name) => numbers.push((name, values.get_at(at)?.0 as u32)),
+            _ if lists_symbols(name) => return Err(refuse_symbols()),
+            _ => return Err(refuse_call(&format!("with the compiler's option {name}"))),
+        }
+    }
+    Ok(numbers)
+}
+
+fn lists_symbols(name: u32) -> bool {
+    matches!(name, 17..=GLOBAL_SYMBOL_COUNT | 25..=28)
 }
 
 fn refuse_symbols() -> Error {

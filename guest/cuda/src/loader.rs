@@ -88,7 +88,8 @@ impl Runtime {
         for library in self.libraries() {
             let state = lock(&library.state);
             managed.extend(state.managed.values().map(|it| Ptr::from(it.addr)));
-            managed.extend(state.first_values.iter().map(|it| Ptr::from(it.1)));
+            let kept = state.instances.values().flat_map(Instance::first_values);
+            managed.extend(kept.map(|it| Ptr::from(it.1)));
             drop(state);
             self.forget_instances(&library, |(on, _), _| on == gpu);
         }
@@ -96,10 +97,11 @@ impl Runtime {
     }
 
     fn forget_instances(&self, library: &Library, goes: impl Fn(GpuContext, &Instance) -> bool) {
-        let LibraryState { instances, kernels, managed, .. } = &mut *lock(&library.state);
+        let LibraryState { instances, kernels, managed } = &mut *lock(&library.state);
         for (_, instance) in
             instances.extract_if(|&context, it| managed.is_empty() && goes(context, it))
         {
+            self.free_first_values(&instance);
             let mut code = self.change_code();
             code.forget(&instance);
             for kernel in kernels.values().filter_map(|kernel| code.kernels.get(kernel)) {
@@ -170,9 +172,7 @@ impl Runtime {
             // A later module may get its address on the GPU.
             let _ = self.process.host_memory().unregister(variable.addr);
         }
-        for &(_, kept) in &state.first_values {
-            let _ = self.process.memory().free_soon(kept);
-        }
+        state.instances.values().for_each(|instance| self.free_first_values(instance));
         let mut code = self.change_code();
         code.libraries.remove(&library.handle);
         state.instances.values().for_each(|instance| code.forget(instance));
@@ -198,17 +198,25 @@ impl Runtime {
             }?;
             let handle = self.new_handle(Class::Module);
             self.change_code().modules.insert(handle, (library.clone(), context));
-            let instance = Instance { handle, module, is_shared: false, functions: HashMap::new() };
+            let instance = Instance {
+                handle,
+                module,
+                is_shared: false,
+                functions: HashMap::new(),
+                first_values: None,
+            };
             state.instances.insert(context, instance);
         }
         let Instance { handle, module, .. } = state.instance(context).expect("it is there now");
         let handle = *handle;
         let module = module.clone();
         drop(state);
-        if !self.process.modules().has_variables(&module)?
-            && let Some(instance) = lock(&library.state).instance(context)
-        {
-            instance.is_shared = true;
+        let has_variables = self.process.modules().has_variables(&module)?;
+        if let Some(instance) = lock(&library.state).instance(context) {
+            instance.is_shared = !has_variables;
+            if instance.first_values.is_none() && library.owner.is_none() {
+                instance.first_values = Some(self.keep_first_values(&module)?);
+            }
         }
         Ok((handle, module))
     }
@@ -279,9 +287,6 @@ impl Runtime {
         let mut state = lock(&library.state);
         if state.instances.len() > 1 {
             return Err(evenbeat_guest::Error::from(Unsupported::SecondManagedModule).into());
-        }
-        if state.managed.is_empty() && library.owner.is_none() {
-            state.first_values = self.keep_first_values(&module)?;
         }
         if !state.managed.contains_key(name) {
             let stream = self.device(module.gpu()).own_stream;

@@ -18,16 +18,7 @@ const SYNC_MEMOPS: u32 = 6;
 
 pub fn allocate(rt: &Runtime, ptr: Out<Ptr>, len: u64) -> Result {
     require(len > 0)?;
-    let place = ptr.ptr();
-    let allocate = || made(rt, Out::at(place), |ptr| memory::malloc(rt, ptr, len));
-    match allocate() {
-        // What was freed beside another context's work comes back once that is over.
-        Err(Error::OutOfMemory) if rt.has_other_context(Handle::NULL) => {
-            rt.process.streams().synchronize_gpu(rt.context()?)?;
-            allocate()
-        }
-        outcome => outcome,
-    }
+    made(rt, ptr, |ptr| memory::malloc(rt, ptr, len))
 }
 
 pub fn allocate_pitched(

@@ -24,7 +24,9 @@ impl fmt::Display for Access {
     /// The words follow "memory".
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::None => "that hipMemSetAccess or cuMemSetAccess has given no access to",
+            Self::None => {
+                "that is not mapped, or has no access from hipMemSetAccess or cuMemSetAccess"
+            }
             Self::Read => "that the program has made read-only",
             Self::Write => "that may be written",
         })

@@ -7,7 +7,6 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use evenbeat_core::device::GpuId;
 use evenbeat_core::graph::{Body, GraphId, Graphs, NodeId};
 use evenbeat_core::order::EventId;
 use evenbeat_core::program::StreamId;
@@ -145,10 +144,10 @@ impl Captures {
         self.capture(stream, || Err(CaptureError::Unsupported.into())).map(drop)
     }
 
-    /// The same, for all the streams of a GPU.
-    pub fn refuse_on(&self, gpu: GpuId) -> Result<(), Error> {
+    /// The same, for all the streams of some kind.
+    pub fn refuse_in(&self, is_meant: impl Fn(StreamId) -> bool) -> Result<(), Error> {
         let Some(mut captures) = self.table_if_capturing() else { return Ok(()) };
-        let positions = captures.streams.iter().filter(|(stream, _)| stream.gpu() == gpu);
+        let positions = captures.streams.iter().filter(|(stream, _)| is_meant(**stream));
         let all: Vec<_> = positions.map(|(_, position)| position.capture).collect();
         let mut outcome = Ok(());
         for capture in all {

@@ -127,6 +127,11 @@ impl Modules {
         Ok(extent)
     }
 
+    /// Whether it has any that is `__managed__`. Waits for the module.
+    pub fn has_managed(&self, module: &Module) -> Result<bool, Error> {
+        Ok(self.loaded(module)?.info.globals.iter().any(|global| global.is_managed))
+    }
+
     /// Whether a module's code marks a variable as `__managed__`. Waits for the module.
     pub fn is_managed(&self, module: &Module, name: &str) -> Result<bool, Error> {
         Ok(self.loaded(module)?.info.globals.iter().any(|it| it.is_managed && it.name == name))

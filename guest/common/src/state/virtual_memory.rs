@@ -15,6 +15,8 @@ pub struct VirtualMemory {
     pub(crate) backings: HashMap<Handle, Backing>,
     /// The handles whose bytes lie at reserved addresses, mapped or not.
     pub(crate) residents: BTreeMap<DeviceAddr, Handle>,
+    /// No two overlap.
+    pub(crate) guards: BTreeMap<DeviceAddr, Guard>,
     /// For each GPU, the bytes of the handles that have no place yet.
     pub(crate) unplaced: HashMap<GpuId, u64>,
 }
@@ -32,10 +34,9 @@ pub(crate) struct Mapping {
     pub(crate) access: Access,
     /// Whether its handle's bytes are there, and are to stay.
     pub(crate) is_ready: bool,
-    pub(crate) guards: Vec<Guard>,
 }
 
-/// A part of a mapping in which a kernel's write is found.
+/// Reserved addresses at which a kernel's write is found.
 pub(crate) struct Guard {
     pub(crate) gpu: GpuId,
     pub(crate) range: Extent,

@@ -44,9 +44,6 @@ pub struct LibraryState {
     pub kernels: HashMap<String, Handle>,
     /// Where the host has each `__managed__` variable that the program has asked for.
     pub managed: HashMap<String, Extent>,
-    /// A module with such variables outlives its context. These are its other variables, and the
-    /// allocations that hold their first values for the next.
-    pub first_values: Vec<(Extent, DeviceAddr)>,
 }
 
 /// A GPU, and a context on it.
@@ -59,6 +56,9 @@ pub struct Instance {
     /// Whether it is known to have no variables, so that every context on its GPU can use it.
     pub is_shared: bool,
     pub functions: HashMap<String, Arc<Function>>,
+    /// If it has `__managed__` variables, and so may outlive its context: its other variables, and the
+    /// allocations that hold their first values. It is `None` until the module has loaded.
+    pub first_values: Option<Vec<(Extent, DeviceAddr)>>,
 }
 
 /// What a `CUkernel` names: a function of a library, on whichever GPU.
@@ -79,6 +79,12 @@ impl LibraryState {
         };
         let nearest = self.instances.iter_mut().filter(serves).min_by_key(|it| *it.0 != context);
         nearest.map(|(_, instance)| instance)
+    }
+}
+
+impl Instance {
+    pub fn first_values(&self) -> &[(Extent, DeviceAddr)] {
+        self.first_values.as_deref().unwrap_or_default()
     }
 }
 

@@ -124,11 +124,12 @@ impl Streams {
     /// Waits for the work that is outstanding, and gives up once none has ended for `idle_limit`.
     pub fn drain(&self, idle_limit: Duration) -> Result<(), Error> {
         let points = self.channel.state()?.order.whole_frontier();
-        self.drain_up_to(&points, idle_limit)
+        self.drain_up_to(&points, idle_limit).map(drop)
     }
 
-    /// The same for one GPU. What the program takes for done is waited for however long it takes.
-    pub fn drain_gpu(&self, gpu: GpuId, idle_limit: Duration) -> Result<(), Error> {
+    /// The same for one GPU, and says whether all has ended. What the program takes for done is waited for
+    /// however long it takes.
+    pub fn drain_gpu(&self, gpu: GpuId, idle_limit: Duration) -> Result<bool, Error> {
         let state = self.channel.state()?;
         let (promised, points) = (state.order.promised(), state.order.gpu_frontier(gpu));
         drop(state);
@@ -136,7 +137,7 @@ impl Streams {
         self.drain_up_to(&points, idle_limit)
     }
 
-    fn drain_up_to(&self, points: &[Point], idle_limit: Duration) -> Result<(), Error> {
+    fn drain_up_to(&self, points: &[Point], idle_limit: Duration) -> Result<bool, Error> {
         let mut least = u64::MAX;
         let mut deadline = Instant::now();
         loop {
@@ -147,10 +148,10 @@ impl Streams {
                 deadline = Instant::now() + idle_limit;
             }
             if left == 0 {
-                return self.coherence.iter().try_for_each(|gpu| gpu.check_guards());
+                return self.coherence.iter().try_for_each(|gpu| gpu.check_guards()).map(|()| true);
             }
             if Instant::now() > deadline {
-                return Ok(());
+                return Ok(false);
             }
             std::thread::sleep(Duration::from_millis(1));
         }
