@@ -10,6 +10,8 @@
 
 extern crate self as evenbeat_ipc;
 
+#[path = "../../../../guest/session/src/access.rs"]
+mod access;
 #[path = "../../../../guest/session/src/channel/mod.rs"]
 mod channel;
 mod client;
