@@ -66,6 +66,11 @@ fn a_default_nvcc_build_starts_allocates_copies_and_orders_its_streams() {
 }
 
 #[test]
+fn a_process_that_exits_waits_for_a_long_upload() {
+    Ran::of(&mut in_session(1, build("late_upload.c", &["-cudart=none"])).0).succeeded();
+}
+
+#[test]
 fn only_the_gpus_own_code_is_sent_and_it_is_loaded_once_whether_it_is_used_or_not() {
     let several =
         ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"];

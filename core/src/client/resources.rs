@@ -72,6 +72,7 @@ pub(super) struct InFlight {
     /// Whether it runs kernels of the program's, and so may never end.
     pub(super) runs_kernels: bool,
     pub(super) may_write: bool,
+    pub(super) output: Option<Output>,
     /// Whether a kernel of it may have more blocks than the GPU holds at once.
     pub(super) is_large_grid: bool,
     /// Whether it is a replay that puts nodes in an order which their graph does not have.
@@ -81,6 +82,14 @@ pub(super) struct InFlight {
     /// Whether it may be over but for a kernel of ours.
     pub(super) may_need_room: bool,
     frees: Option<Freed>,
+}
+
+/// Where a step may put what it makes of the GPU's memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Output {
+    /// In the allocation that has this address.
+    At(DeviceAddr),
+    Anywhere,
 }
 
 enum Freed {
@@ -104,6 +113,16 @@ impl StreamOp {
         self.runs_kernels()
             || matches!(self, Self::Op(Op::Gpu(GpuOp::Copy { .. } | GpuOp::Fill { .. })))
             || matches!(self, Self::Op(Op::Collectives(_)))
+    }
+
+    pub(super) fn output(&self) -> Option<Output> {
+        match self {
+            Self::Op(Op::Gpu(GpuOp::Copy { to, .. })) | Self::Receive(_, to, _) => {
+                Some(Output::At(to.addr))
+            }
+            Self::Op(Op::Collectives(_)) => Some(Output::Anywhere),
+            _ => self.runs_kernels().then_some(Output::Anywhere),
+        }
     }
 
     /// With no more blocks than units, a kernel leaves the spare ones free.
@@ -155,13 +174,6 @@ impl StreamOp {
 
     pub(super) fn brings_data(&self) -> bool {
         matches!(self, Self::Op(Op::Upload { .. } | Op::Wait(_)))
-    }
-}
-
-impl InFlight {
-    /// Whether it writes a piece from another GPU.
-    pub(super) fn is_received(&self) -> bool {
-        matches!(self.frees, Some(Freed::Slot(_)))
     }
 }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::keep::OPEN;
 use super::processes::{ProcessId, Processes};
 use super::queues::Queues;
-use super::resources::{InFlight, Resources, StreamOp};
+use super::resources::{InFlight, Output, Resources, StreamOp};
 use crate::device::GpuId;
 use crate::failure::{Failure, Violation, ensure};
 use crate::limits::{PROCESS_OPS, STREAM_OPS, STREAM_OPS_ASSURED, STREAMS};
@@ -247,12 +247,21 @@ impl Streams {
         self.of(process).map(|(_, stream)| stream.enqueued() - stream.settled).sum()
     }
 
-    /// Whether a process has work in flight that may compute from any of its memory, and write to any.
-    pub(super) fn may_write(&self, process: ProcessId) -> bool {
-        self.of(process).any(|(_, stream)| {
-            stream.flight.iter().any(|sent| sent.may_write || sent.is_received())
-                || stream.unsent.iter().any(|step| matches!(step, StreamOp::Receive(..)))
-        })
+    /// The outputs of the steps that will run even if their process is abandoned. With `of_uploads`, only of
+    /// those that may read what its uploads in flight bring.
+    pub(super) fn outputs(&self, process: ProcessId, of_uploads: bool) -> Vec<Output> {
+        let brings_data = |sent: &InFlight| sent.brings_data && sent.after.is_none();
+        let uploading = self.of(process).filter(|(_, it)| it.flight.iter().any(brings_data));
+        let uploading: Vec<_> = uploading.map(|(key, _)| key).collect();
+        let mut outputs = Vec::new();
+        for (key, stream) in self.of(process) {
+            let is_ahead =
+                |sent: &&InFlight| of_uploads && uploading == [key] && !brings_data(sent);
+            outputs.extend(stream.flight.iter().skip_while(is_ahead).filter_map(|it| it.output));
+            let pieces = stream.unsent.iter().filter(|it| matches!(it, StreamOp::Receive(..)));
+            outputs.extend(pieces.filter_map(StreamOp::output));
+        }
+        outputs
     }
 
     /// The processes that wait for a point of another that has yet to settle.
@@ -423,6 +432,7 @@ impl Streams {
         sent.may_need_room = step.may_need_room();
         sent.runs_kernels = step.runs_kernels();
         sent.may_write = step.may_write();
+        sent.output = step.output();
         sent.is_large_grid = step.is_large_grid(&resources.gpus[gpu.index()].info);
         if takes_turns {
             self.latest_turns[gpu.index()] = Some((process, point));

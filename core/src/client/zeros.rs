@@ -6,6 +6,7 @@
 
 use super::Client;
 use super::processes::ProcessId;
+use super::resources::Output;
 use crate::device::DeviceAddr;
 
 impl Client {
@@ -17,10 +18,18 @@ impl Client {
         zeroed: &[DeviceAddr],
     ) -> Vec<ProcessId> {
         let Self { resources, streams, .. } = self;
-        let landed = zeroed.iter().filter_map(|&addr| resources.shared.start_of(addr));
+        let has_lost = resources.losses.is_to_zeros(process);
+        if zeroed.is_empty() && !has_lost {
+            return Vec::new();
+        }
+        let mut outputs = streams.outputs(process, !has_lost);
+        outputs.extend(zeroed.iter().copied().map(Output::At));
+        let landed = outputs.iter().filter_map(|&output| match output {
+            Output::At(addr) => resources.shared.start_of(addr),
+            Output::Anywhere => None,
+        });
         let mut spoiled: Vec<_> = landed.map(|addr| (process, addr)).collect();
-        let has_zeros = !zeroed.is_empty() || resources.losses.is_to_zeros(process);
-        if has_zeros && streams.may_write(process) {
+        if outputs.contains(&Output::Anywhere) {
             // The other ranks of its collectives hear of the breakage, but their streams have gone on.
             for writer in [process].into_iter().chain(resources.collectives.held_processes()) {
                 spoiled.extend(resources.shared.held_by(writer).map(|addr| (writer, addr)));

@@ -20,8 +20,8 @@ use crate::schedule::Schedule;
 
 /// The least that a call waits before it is buffered.
 pub(super) const LEAST_WAIT: Duration = Duration::from_millis(10);
-/// It also waits this many times as long as its data would take over the wire. That bounds what the detour
-/// costs a rank that is only slow.
+/// It also waits this many times as long as its data would take at the schedule's rate. On a link that keeps
+/// that rate, this bounds what the detour costs a rank that is only slow.
 const PATIENCE: f64 = 4.0;
 /// What the smallest counts as, which limits their number.
 const LEAST_COST: u64 = 4 << 10;

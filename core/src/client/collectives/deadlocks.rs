@@ -5,7 +5,7 @@
 //!
 //! If the next call has not been enqueued, the process may be waiting for one of its own groups first, or
 //! may only be slow. Nothing tells those apart, since any of its threads could make the call. So a cycle of
-//! *processes* counts only once none of them has enqueued or finished any work for [`RANKS_WAIT`].
+//! *processes* counts only once none of them has had any other work on a GPU for [`RANKS_WAIT`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -27,7 +27,8 @@ pub(super) struct Wait {
     pub(super) seat: Seat,
     pub(super) stream: StreamKey,
     pub(super) call: Call,
-    /// The other rank, its process, and the stream of its oldest group if it has any.
+    /// The other rank, its process, and the stream of its oldest group. There is none if it has no group,
+    /// or if room for a buffer would end the wait too.
     pub(super) rank: u8,
     pub(super) process: ProcessId,
     pub(super) pending: Option<StreamKey>,
@@ -56,13 +57,16 @@ impl Deadlocks {
         let for_events = streams.waits_for_processes().map(|(from, to)| (from, to, None));
         let mut of_processes: Vec<_> = for_ranks.chain(for_events).collect();
         let before = std::mem::take(&mut self.still);
-        for &(process, ..) in &of_processes {
+        let stalled = waits.iter().map(|wait| wait.stream).collect();
+        for process in of_processes.iter().map(|it| it.0).collect::<BTreeSet<_>>() {
             let activity = streams.activity(process);
-            let same = before.get(&process).filter(|it| it.0 == activity);
+            let same = before
+                .get(&process)
+                .filter(|it| it.0 == activity && !streams.is_working(process, &stalled));
             self.still.insert(process, same.copied().unwrap_or((activity, now)));
         }
         of_processes.retain(|(process, ..)| now - self.still[process].1 >= RANKS_WAIT);
-        let stalled = in_cycles(of_processes).map(|wait| {
+        let likely = in_cycles(of_processes).map(|wait| {
             let minutes = RANKS_WAIT.as_secs() / 60;
             wait.breakage(
                 &format!("ranks have waited for each other for {minutes} minutes"),
@@ -70,7 +74,7 @@ impl Deadlocks {
                  that time",
             )
         });
-        certain.chain(stalled).collect()
+        certain.chain(likely).collect()
     }
 }
 

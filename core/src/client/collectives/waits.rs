@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::buffers::Budget;
 use super::deadlocks::Wait;
 use super::groups::GroupId;
 use super::{Collectives, buffers};
@@ -40,9 +41,12 @@ impl Collectives {
             for seat @ (number, own) in self.groups.seats(group) {
                 let Some(communicator) = self.communicators.get(&number) else { continue };
                 let awaited = communicator.awaited((own, group), &self.budget);
+                let with_room = communicator.awaited((own, group), &Budget::default());
                 waits.extend(awaited.into_iter().map(|(rank, call)| {
                     let other = communicator.rank(rank);
-                    let (process, pending) = (other.member.0, other.pending.front().copied());
+                    let process = other.member.0;
+                    let pending =
+                        other.pending.front().copied().filter(|_| with_room.contains_key(&rank));
                     Wait { seat, stream, call, rank, process, pending }
                 }));
             }

@@ -1,6 +1,6 @@
 //! What holds each stream up, for the parts that end waits which would otherwise last for ever.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{StreamKey, StreamState, Streams};
 use crate::client::gpu::Gpu;
@@ -93,6 +93,16 @@ impl Streams {
             let (owner, _) = self.all.get(key)?.next_wait(process)?;
             (owner != process).then_some((process, owner))
         })
+    }
+
+    /// Whether a process's program has a step in flight, other than the open ones of these streams.
+    pub(in crate::client) fn is_working(
+        &self,
+        process: ProcessId,
+        stalled: &BTreeSet<StreamKey>,
+    ) -> bool {
+        let mut streams = self.of(process).filter(|((_, id), _)| id.is_programs());
+        streams.any(|(key, stream)| stream.flight.len() > usize::from(stalled.contains(key)))
     }
 
     /// A number that changes whenever a step of a process's program is enqueued or settles.

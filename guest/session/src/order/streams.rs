@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use evenbeat_core::device::GpuId;
 use evenbeat_core::order::{Order, OrderError, StreamKind};
-use evenbeat_core::program::{Point, StreamId};
+use evenbeat_core::program::{Point, StreamId, TransferId};
 
 use super::waiter::Waiter;
 use crate::capture::Captures;
@@ -121,7 +121,7 @@ impl Streams {
         points.into_iter().try_for_each(|point| self.follow(stream, point))
     }
 
-    /// Waits for the work that is outstanding, and gives up once none has ended for `idle_limit`.
+    /// Waits for the work that is outstanding, and gives up once none has ended or moved data for `idle_limit`.
     pub fn drain(&self, idle_limit: Duration) -> Result<(), Error> {
         let points = self.channel.state()?.order.whole_frontier();
         self.drain_up_to(&points, idle_limit).map(drop)
@@ -138,13 +138,17 @@ impl Streams {
     }
 
     fn drain_up_to(&self, points: &[Point], idle_limit: Duration) -> Result<bool, Error> {
-        let mut least = u64::MAX;
+        // Other threads may start new transfers for ever.
+        let newer = TransferId(self.channel.state()?.next_number());
+        let mut before = None;
         let mut deadline = Instant::now();
         loop {
             let state = self.channel.state()?;
-            let left = points.iter().map(|&point| state.order.left(point)).sum();
+            let left: u64 = points.iter().map(|&point| state.order.left(point)).sum();
+            let transfers = state.transfers.iter().filter(|&(&id, _)| id < newer);
+            let bytes: u64 = transfers.map(|(_, transfer)| transfer.left()).sum();
             drop(state);
-            if std::mem::replace(&mut least, left) > left {
+            if before.replace((left, bytes)) != Some((left, bytes)) {
                 deadline = Instant::now() + idle_limit;
             }
             if left == 0 {

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use evenbeat_core::collective::Kind::{self, AllReduce, Broadcast, Receive, Send};
+use evenbeat_core::collective::{Call, MemberId};
+use evenbeat_core::device::GpuId;
 use evenbeat_core::length::Length;
 use evenbeat_core::limits::RANKS_WAIT;
 use evenbeat_core::params::{Mode, SessionParams};
@@ -11,7 +13,7 @@ use evenbeat_core::schedule::Schedule;
 use evenbeat_core::share::{ShareAnswer, ShareRequest};
 use evenbeat_sim_session::sim::{RECORD, ms, params};
 
-use crate::{SUM, World};
+use crate::{SUM, World, call};
 
 const REDUCE: Kind = AllReduce(SUM);
 const CERTAIN: &str = "ranks wait for each other";
@@ -128,7 +130,26 @@ fn so_does_a_call_that_holds_up_another_branch_of_its_graph() {
     world.pass(RANKS_WAIT - MINUTE);
     assert_eq!(world.failures(), [None, None]);
     world.pass(2 * MINUTE);
-    world.expect_first_to_fail("has held up another stream or branch");
+    world.expect_first_to_fail("has held up another stream");
+}
+
+#[test]
+fn a_rank_with_a_long_step_in_flight_is_waited_for() {
+    let mut world = World::for_hours();
+    world.call(0, (0, 0), REDUCE);
+    world.at(1, |sim, stream| {
+        let to = sim.allocate_on(stream.gpu(), 8);
+        sim.process.stopped = true;
+        sim.upload(stream, to, &[1; 8]);
+    });
+    let (stream, at) = (world.ranks[1].streams[1], world.sim.allocate_on(GpuId(1), 8).addr);
+    let second = Call { member: MemberId(1), ..call(REDUCE, 8, at, at) };
+    world.at(1, |sim, _| sim.enqueue(stream, Op::Collectives(vec![second])));
+    world.pass(RANKS_WAIT + MINUTE);
+    world.ranks[1].process.stopped = false;
+    world.call(1, (0, 0), REDUCE);
+    world.call(0, (1, 1), REDUCE);
+    world.expect_all_to_finish();
 }
 
 #[test]

@@ -9,6 +9,7 @@ use evenbeat_core::share::{ShareAnswer, ShareId, ShareRequest};
 use evenbeat_sim_session::process::Process;
 use evenbeat_sim_session::sim::{SimSession, ms, params};
 
+use self::Step::{Fill, Launch, Move, Upload};
 use crate::{with_slow_gpu, work};
 
 fn share(sim: &mut SimSession, request: ShareRequest) -> ShareAnswer {
@@ -33,12 +34,31 @@ fn hand_on(sim: &mut SimSession) -> (Process, Region, ShareId) {
     (exporter, word, name)
 }
 
-/// Uploads ones to private memory or to `word`, perhaps copies the former there, and is killed.
-fn die(sim: &mut SimSession, word: Region, (is_supplied, is_direct, copies): (bool, bool, bool)) {
-    let (stream, own) = (sim.stream(), sim.allocate(8));
-    sim.process.stopped = !is_supplied;
-    sim.upload(stream, if is_direct { word } else { own }, &[1; 8]);
-    copies.then(|| sim.enqueue(stream, Op::Gpu(GpuOp::Copy { from: own, to: word })));
+/// What a process does before it is killed. It has the shared word, and two of its own.
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Upload(usize),
+    Move(usize, usize),
+    Fill(usize),
+    Launch,
+}
+
+/// Its uploads are of ones, if it lives to supply them.
+fn die(sim: &mut SimSession, shared: Region, steps: &[Step], supplies: bool) {
+    let (stream, words) = (sim.stream(), [shared, sim.allocate(8), sim.allocate(8)]);
+    sim.process.stopped = !supplies;
+    for &step in steps {
+        match step {
+            Upload(to) => sim.upload(stream, words[to], &[1; 8]),
+            Move(from, to) => {
+                sim.enqueue(stream, Op::Gpu(GpuOp::Copy { from: words[from], to: words[to] }))
+            }
+            Fill(to) => {
+                sim.enqueue(stream, Op::Gpu(GpuOp::Fill { to: words[to], pattern: [2; 4] }))
+            }
+            Launch => sim.launch(stream, "probe_count", 1, &[]),
+        };
+    }
     sim.process.serve(&mut sim.client);
     sim.kill_process();
 }
@@ -52,19 +72,21 @@ fn read(sim: &mut SimSession, stream: StreamId, word: Region) -> Result<u8, Fail
 
 #[test]
 fn a_survivor_fails_by_name_only_if_zeros_can_reach_what_it_shares() {
-    for (how, wanted) in [
-        ((true, true, false), Ok(1)),
-        ((true, false, true), Ok(1)),
-        ((false, false, false), Ok(3)),
-        ((false, true, false), Err(Failure::Zeros)),
-        ((false, false, true), Err(Failure::Zeros)),
+    for (steps, supplies, wanted) in [
+        (&[Upload(0)][..], true, Ok(1)),
+        (&[Upload(1), Launch, Move(1, 0)], true, Ok(1)),
+        (&[Launch, Upload(1), Move(1, 2), Fill(0)], false, Ok(2)),
+        (&[Upload(0)], false, Err(Failure::Zeros)),
+        (&[Upload(1), Move(1, 0)], false, Err(Failure::Zeros)),
+        (&[Upload(1), Launch], false, Err(Failure::Zeros)),
     ] {
         let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
         let (survivor, word, _) = hand_on(&mut sim);
-        die(&mut sim, word, how);
+        sim.load_probe();
+        die(&mut sim, word, steps, supplies);
         sim.process = survivor;
         let stream = sim.stream();
-        assert_eq!(read(&mut sim, stream, word), wanted, "{how:?}");
+        assert_eq!(read(&mut sim, stream, word), wanted, "{steps:?}");
     }
 }
 
@@ -72,7 +94,7 @@ fn a_survivor_fails_by_name_only_if_zeros_can_reach_what_it_shares() {
 fn an_idle_one_goes_on_if_it_frees_that_first_and_nobody_can_open_it() {
     let mut sim = SimSession::new(params(Mode::Encrypted, 1, Length::Ladder));
     let (survivor, word, name) = hand_on(&mut sim);
-    die(&mut sim, word, (false, true, false));
+    die(&mut sim, word, &[Upload(0)], false);
     sim.next_process();
     assert_eq!(share(&mut sim, ShareRequest::ImportMemory(name)), ShareAnswer::Gone);
     sim.process = survivor;
@@ -90,7 +112,7 @@ fn a_busy_one_fails_at_once_and_so_does_whoever_shares_its_own_memory() {
     let stream = sim.stream();
     sim.block(stream);
     std::mem::swap(&mut second, &mut sim.process);
-    die(&mut sim, near, (false, true, false));
+    die(&mut sim, near, &[Upload(0)], false);
     second.serve(&mut sim.client);
     assert_eq!(second.failure, Some(Failure::Zeros));
     sim.process = third;
