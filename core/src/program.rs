@@ -23,7 +23,7 @@ use crate::monitor::GpuStatus;
 use crate::share::{ShareAnswer, ShareId, ShareRequest};
 
 /// Changes whenever these messages do. A library and a client that differ refuse each other.
-pub const VERSION: u32 = 13;
+pub const VERSION: u32 = 14;
 
 /// The addresses that a client hands out for host memory, so that no two processes have the same.
 /// They lie below every [arena's](GpuId::arena_room), and nothing else puts anything there unasked.

@@ -14,7 +14,7 @@ use crate::server::GpuSummary;
 use crate::store::Which;
 
 /// The version of the handshake and of everything after it.
-pub(crate) const VERSION: u32 = 6;
+pub(crate) const VERSION: u32 = 7;
 
 /// Each of the server's answers may be a refusal. That has the same form in every version.
 pub(crate) type Answer<T> = Result<T, RefusalText>;

@@ -32,7 +32,7 @@ use crate::server::{Config, GpuSummary, Server};
 use crate::store::Which;
 use crate::tls;
 
-const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-6.txt");
+const FIXTURE: &str = include_str!("../../../tests/fixtures/protocol-7.txt");
 
 fn params() -> SessionParams {
     let schedule = Schedule::from_toml(include_str!("../../../tests/fixtures/schedule-1.toml"));
