@@ -49,7 +49,34 @@ pub fn compile(api: &Api, ptx: &[u8], options: JitOptions) -> Result<Vec<u8>, De
 mod tests {
     use std::process::Command;
 
+    use super::*;
+    use crate::relocations::CALL_STACK_BYTES;
+
     const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+    #[test]
+    fn our_functions_fit_in_the_stack_that_is_left_for_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let ptx = PTX.replace(ADDRESS_IN_PTX, "0x7f0000000000").replace(PATIENCE_IN_PTX, "2000000");
+        std::fs::write(folder.path().join("c.ptx"), ptx).unwrap();
+        for arch in ["sm_75", "sm_90", "sm_120"] {
+            let mut ptxas = Command::new(format!("{ROOT}/target/cuda/nvidia/cu13/bin/ptxas"));
+            ptxas.args([
+                "-c",
+                "-v",
+                "-arch",
+                arch,
+                "-maxrregcount",
+                &REGISTERS.to_string(),
+                "c.ptx",
+            ]);
+            let log =
+                String::from_utf8(ptxas.current_dir(&folder).output().unwrap().stderr).unwrap();
+            let frame = |line: &str| line.trim().split_once(" bytes stack frame")?.0.parse().ok();
+            let most: u32 = log.lines().filter_map(frame).max().expect(&log);
+            assert!(most <= CALL_STACK_BYTES, "{arch}: {most}");
+        }
+    }
 
     #[test]
     fn the_shipped_ptx_matches_its_source() {

@@ -1,8 +1,8 @@
 //! Points a cubin's calls of `vprintf` and `__assertfail` at other functions.
 //!
 //! It names those in relocations, which the driver would fill with the addresses of its own. They are
-//! filled here instead, and taken out. The symbols stay, so the driver still gives such a kernel the stack
-//! for a call.
+//! filled here instead, and taken out. Ours use the caller's stack, so a kernel that would fill that is made
+//! to ask for more.
 
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_REL, SHT_RELA, SectionHeader64};
@@ -17,9 +17,21 @@ const R_CUDA_64: u32 = 2;
 const R_CUDA_ABS47_34: u32 = 58;
 const R_CUDA_ABS55_16_34: u32 = 75;
 
+/// What our functions may use of a thread's stack.
+pub const CALL_STACK_BYTES: u32 = 128;
+/// A thread has this much, unless its kernel or the program asks for more.
+const DEFAULT_STACK_BYTES: u32 = 1024;
+/// How `.nv.info` starts the entry with the stack that a kernel asks for. Its symbol and that size follow.
+const MIN_STACK_SIZE: [u8; 4] = [SIZED, 0x12, 8, 0];
+/// The form of an entry whose second half is the size of what follows.
+const SIZED: u8 = 4;
+
 /// Points a cubin's calls on its host at these functions. Says whether it could do so for all.
 pub fn redirect(cubin: &mut [u8], functions: [u64; 2]) -> bool {
     let Some(tables) = find_calls(cubin) else { return false };
+    if !tables.is_empty() {
+        lengthen_stacks(cubin);
+    }
     let mut is_whole = true;
     for Relocations { entries, entry_bytes, size_field, calls } in tables {
         let mut kept = Vec::new();
@@ -100,6 +112,23 @@ fn find_calls(cubin: &[u8]) -> Option<Vec<Relocations>> {
     Some(tables)
 }
 
+fn lengthen_stacks(cubin: &mut [u8]) -> Option<()> {
+    let sections = FileHeader64::<LE>::parse(&*cubin).ok()?.sections(LE, &*cubin).ok()?;
+    let (start, len) = sections.section_by_name(LE, b".nv.info")?.1.file_range(LE)?;
+    let mut rest = cubin.get_mut(start as usize..)?.get_mut(..len as usize)?;
+    while let Some(&head) = rest.first_chunk::<4>() {
+        let size = if head[0] == SIZED { u16::from_le_bytes([head[2], head[3]]) } else { 0 };
+        let entry;
+        (entry, rest) = rest.split_at_mut_checked(4 + usize::from(size))?;
+        if let Some(bytes) = entry.last_chunk_mut().filter(|_| head == MIN_STACK_SIZE) {
+            // The largest number means that the compiler does not know.
+            let longer = u32::from_le_bytes(*bytes).checked_add(CALL_STACK_BYTES);
+            *bytes = longer.filter(|&it| it > DEFAULT_STACK_BYTES).map_or(*bytes, u32::to_le_bytes);
+        }
+    }
+    Some(())
+}
+
 fn fill(cubin: &mut [u8], call: &Call, address: u64) -> Option<()> {
     let place = cubin.get_mut(call.place.clone())?;
     let words = u128::from(address / 4);
@@ -127,7 +156,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let [source, cubin] = ["k.cu", "k.cubin"].map(|name| folder.path().join(name));
         let text = "#include <cassert>\n#include <cstdio>\n\
-                    __global__ void k(int n) { printf(\"%d\", n); assert(n); }";
+                    __global__ void k(int n) { printf(\"%d\", n); assert(n); }\n\
+                    __global__ void deep(int n) { volatile int a[2048]; a[n] = n; assert(a[1]); }";
         std::fs::write(&source, text).unwrap();
         let mut nvcc = Command::new(format!("{ROOT}/target/cuda/nvidia/cu13/bin/nvcc"));
         nvcc.args(["-cubin", "-arch", arch]).args(flags).arg(source).arg("-o").arg(&cubin);
@@ -150,6 +180,21 @@ mod tests {
             assert!(redirect(&mut cubin, FUNCTIONS));
             assert!(has(&cubin) && find_calls(&cubin).unwrap().is_empty(), "{arch} {flags:?}");
         }
+    }
+
+    #[test]
+    fn only_a_kernel_whose_frame_leaves_no_room_for_a_call_asks_for_more_stack() {
+        let stacks = |cubin: &[u8]| {
+            let entries = cubin.windows(12).filter(|it| it.starts_with(&MIN_STACK_SIZE));
+            let mut sizes: Vec<_> =
+                entries.map(|it| u32::from_le_bytes(*it.last_chunk().unwrap())).collect();
+            sizes.sort_unstable();
+            sizes
+        };
+        let mut cubin = cubin("sm_90", &[]);
+        assert_eq!(stacks(&cubin), [8, 8192]);
+        assert!(redirect(&mut cubin, FUNCTIONS));
+        assert_eq!(stacks(&cubin), [8, 8192 + CALL_STACK_BYTES]);
     }
 
     #[test]
