@@ -27,7 +27,12 @@ wait
     echo graph --grid 100000
 } >"$work/cases"
 cat >"$work/each" <<'END'
-one() { timeout 20 "$0.d/$1" "${@:2}" >"$into/$1-$2" 2>"$into/$1-$2.err"; echo "status $?" >>"$into/$1-$2"; }
+one() {
+    # Natively, this case hangs if loading is eager.
+    [[ $2 != a_context_does_not_wait* ]] || local -x CUDA_MODULE_LOADING=LAZY
+    timeout 20 "$0.d/$1" "${@:2}" >"$into/$1-$2" 2>"$into/$1-$2.err"
+    echo "status $?" >>"$into/$1-$2"
+}
 into=$1
 mkdir "$into"
 one objects larger_stack_and_heap
