@@ -1,5 +1,5 @@
 //! Answers the calls that AMD's device library makes on its host for `printf`, `assert` and `malloc`. Text goes
-//! to the [console](evenbeat_core::console).
+//! to the [console].
 //!
 //! A wave pops a packet from a free stack, fills it, pushes it on a ready stack, and waits for the host to
 //! clear the packet's ready flag. The simulator and HIP's streams each give a [`Server`] the memory of those

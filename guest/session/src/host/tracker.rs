@@ -29,8 +29,8 @@ const BYTES_A_MICROSECOND: u64 = 1024;
 /// Another process's write marks its pages first, and may fill them after they are protected again. So
 /// they count as written for this long.
 const FILLING_TIME: Duration = Duration::from_secs(10);
-/// That would slow a program which writes much itself. So if a block has more than this much that our
-/// own faults account for, those pages count for only this long.
+/// That would slow a program which writes much itself. So if a block has more than this much, and our
+/// own faults account for all of it, its pages count for only this long.
 const OWN_FILLING: (u64, Duration) = (64 << 10, Duration::from_millis(20));
 
 /// What a look at the host's memory must find.
@@ -180,11 +180,12 @@ impl Watched {
             known.is_foreign |= is_foreign;
             known.found = now;
         }
-        let own = filling.iter().filter(|(_, it)| !it.is_foreign).map(|(&(_, len), _)| len);
-        let own_time = if own.sum::<u64>() > OWN_FILLING.0 { OWN_FILLING.1 } else { FILLING_TIME };
+        let is_much = filling.keys().map(|&(_, len)| len).sum::<u64>() > OWN_FILLING.0;
+        let is_own = filling.values().all(|it| !it.is_foreign);
+        let time = if is_much && is_own { OWN_FILLING.1 } else { FILLING_TIME };
         filling.retain(|&(addr, len), it| {
             self.note(Extent { addr, len });
-            now - it.found < if it.is_foreign { FILLING_TIME } else { own_time }
+            now - it.found < time
         });
         self.filling = filling;
     }
